@@ -1,0 +1,90 @@
+"""What can go wrong, named for the cause. Every message is fit to show to the caller.
+
+AgentPoolError
+├── ManifestError       the manifest, or something it names, is wrong
+├── InvalidRequest      the caller asked for something that makes no sense
+├── NotFound            no such node, session, run or interrupt, as far as this caller may know
+├── Conflict            it exists, but its state forbids this
+├── Forbidden           this caller may not do it
+├── Unavailable         the pool is not running, or its database cannot be used
+└── RunError            a run gave no answer
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+FailureCode = Literal[
+    "model_unavailable",  # cannot be reached, timed out, or answered with a server error
+    "model_rate_limited",
+    "model_refused",  # rejected the request: a bad key, an unknown model, too long a context
+    "model_misbehaved",  # cut its stream short, or never produced valid output
+    "limit_exceeded",
+    "timed_out",
+    "cancelled",
+    "interrupted",  # the process that ran it stopped
+    "misconfigured",
+    "internal",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a run failed, in words that hold no secret and no stack trace."""
+
+    code: FailureCode
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One mistake in a manifest. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int
+    message: str
+    severity: Literal["error", "warning"] = "error"
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}: {self.severity}: {self.message}"
+
+
+class AgentPoolError(Exception):
+    """The base of every error that agentpool raises on purpose."""
+
+
+class ManifestError(AgentPoolError):
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = tuple(problems)
+
+
+class InvalidRequest(AgentPoolError):
+    pass
+
+
+class NotFound(AgentPoolError):
+    pass
+
+
+class Conflict(AgentPoolError):
+    pass
+
+
+class Forbidden(AgentPoolError):
+    pass
+
+
+class Unavailable(AgentPoolError):
+    pass
+
+
+class RunError(AgentPoolError):
+    """A run failed or was cancelled. A node raises it to fail its run with a chosen message."""
+
+    def __init__(self, message: str, code: FailureCode = "internal") -> None:
+        super().__init__(message)
+        self.failure = Failure(code, message)
