@@ -1,0 +1,77 @@
+"""Fixtures and markers for every test. The modules of `tests/support/` describe what the fixtures give."""
+
+import os
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import QUIET, Daemon, write_manifest
+from tests.support.programs import NODE_FOLDER, require, run_node
+from tests.support.upstream import Upstream
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
+    parser.addoption("--soak", action="store_true", help="also run the tests marked soak")
+    parser.addoption("--real-model", action="store_true", help="also run the tests marked real_model")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by --quick")
+    config.addinivalue_line("markers", "soak: takes minutes, and runs only with --soak")
+    config.addinivalue_line("markers", "real_model: needs a real model, and runs only with --real-model")
+    os.environ.update(QUIET)
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = {"slow": config.option.quick, "soak": not config.option.soak, "real_model": not config.option.real_model}
+    deselected = {item for item in items if any(left_out.get(marker.name) for marker in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(deselected))
+    items[:] = [item for item in items if item not in deselected]
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def upstream():
+    """The scripted provider. `UPSTREAM_URL` names it, in this process and in those that tests start."""
+    with Upstream() as upstream, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UPSTREAM_URL", upstream.url)
+        yield upstream
+
+
+@contextmanager
+def _daemons(tmp_path_factory):
+    def start(manifest, *args, files=None, **options):
+        """Serve a manifest: text, which gets a new folder, or a path, such as another daemon's `config`."""
+        if not isinstance(manifest, Path):
+            manifest = write_manifest(tmp_path_factory.mktemp("daemon"), manifest, files)
+        return stack.enter_context(Daemon(manifest, *args, **options))
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def start_daemon(tmp_path_factory):
+    """Starts daemons that are stopped after the test."""
+    with _daemons(tmp_path_factory) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def start_module_daemon(tmp_path_factory):
+    """Starts daemons that are stopped after the module's last test."""
+    with _daemons(tmp_path_factory) as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def node():
+    """Runs a script of `tests/support/node/`: `node("client.mjs", daemon.url).stdout`."""
+    require(NODE_FOLDER / "node_modules" / ".bin" / "conformance", "scripts/test installs the npm clients")
+    return run_node

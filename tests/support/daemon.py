@@ -1,0 +1,182 @@
+"""Real `agentpool` processes. Tests get them from the `start_daemon` and `start_module_daemon` fixtures:
+
+    daemon = start_daemon(MANIFEST, "--protocol", "openai", env={"KEY": "x"}, files={"prompt.md": "Be brief."})
+    daemon.url, .port, .folder, .config, .pid, .log
+    daemon.kill(), .terminate(), .restart()
+
+A manifest reaches the scripted upstream with `base_url: ${UPSTREAM_URL}`. Beside it lie `shop.py` and `mcp_server.py`
+(start that one with `"${PYTHON} mcp_server.py"`). A daemon that logged a traceback fails its test, unless it was
+started with `allow_traceback=True`.
+
+For other commands: `run_cli("run", write_manifest(tmp_path, MANIFEST), "desk", prompt)`. To start a process yourself,
+as a client on stdio does, use `AGENTPOOL` and `child_env()`.
+"""
+
+import http.client
+import inspect
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import anyio
+
+AGENTPOOL = str(Path(sys.executable).with_name("agentpool"))
+DEADLINE = 90  # seconds: generous, because only a failing test waits that long
+
+_INHERITED = {"HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SYSTEMROOT", "TMPDIR", "UPSTREAM_URL"}
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
+    "NO_UPDATE_NOTIFIER": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+}
+
+# Each xdist worker has a block of ports, below those that the system hands to outgoing connections. Starting at a
+# place that depends on the process keeps two test sessions on one machine apart.
+_BLOCK = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8 * 2_500
+_ports = (_BLOCK + offset % 2_500 for offset in itertools.count(os.getpid() * 97))
+
+
+def free_port():
+    while True:
+        port = next(_ports)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def child_env(extra=None):
+    """An environment with no provider keys, no proxies and no telemetry."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    inherited = {name: value for name, value in os.environ.items() if name in _INHERITED}
+    return {**inherited, **QUIET, "PATH": path, "PYTHON": sys.executable, "NO_COLOR": "1", **(extra or {})}
+
+
+def wait_until(predicate, deadline=DEADLINE):
+    """Return the predicate's first true value, or fail after `deadline` seconds."""
+    end = time.monotonic() + deadline
+    while not (value := predicate()):
+        assert time.monotonic() < end, f"still false after {deadline} s: {predicate}"
+        time.sleep(0.02)
+    return value
+
+
+async def async_wait_until(predicate, deadline=DEADLINE):
+    """`wait_until` for async tests. The predicate may be async too."""
+    end = time.monotonic() + deadline
+    while True:
+        value = predicate()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < end, f"still false after {deadline} s: {predicate}"
+        await anyio.sleep(0.02)
+
+
+def write_manifest(folder, text, files=None):
+    """Write `agents.yml` and `files` into `folder`, beside the test tools, and return the manifest's path."""
+    for name, content in {"agents.yml": text, **(files or {})}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(content), encoding="utf-8")
+    for name in ("shop.py", "mcp_server.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
+    return folder / "agents.yml"
+
+
+def run_cli(*args, input="", env=None, cwd=None):
+    """Run `agentpool ARGS` to its end, and return the `CompletedProcess` with text output."""
+    command = [AGENTPOOL, *map(str, args)]
+    return subprocess.run(
+        command, input=input, env=child_env(env), cwd=cwd, capture_output=True, encoding="utf-8", timeout=DEADLINE
+    )
+
+
+class Daemon:
+    def __init__(self, config, *args, env=None, allow_traceback=False):
+        self.config = config
+        self.folder = config.parent
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._command = [AGENTPOOL, "serve", str(config), "--port", str(self.port), *map(str, args)]
+        self._env = child_env(env)
+        self._allow_traceback = allow_traceback
+        self._log = self.folder / f"daemon-{self.port}.log"
+        self._processes = []
+
+    def __enter__(self):
+        try:
+            self.restart()
+        except BaseException:
+            self._kill_leftovers()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.terminate()
+        finally:
+            self._kill_leftovers()
+        assert self._allow_traceback or "Traceback" not in self.log, f"the daemon logged a traceback:\n{self.log}"
+
+    @property
+    def pid(self):
+        return self._processes[-1].pid
+
+    @property
+    def log(self):
+        """All that it has written to stdout and stderr, across restarts."""
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def kill(self):
+        """Send SIGKILL, to the daemon alone, and wait for it to be gone."""
+        self._processes[-1].kill()
+        self._processes[-1].wait(DEADLINE)
+
+    def terminate(self):
+        """Send SIGTERM, and return the exit status."""
+        self._processes[-1].terminate()
+        return self._processes[-1].wait(DEADLINE)
+
+    def restart(self):
+        """Start on the same port and database, stopping first if it still runs, and wait until it is ready."""
+        if self._processes:
+            self.terminate()
+        with self._log.open("ab") as log:
+            # Not in the manifest's folder, so that a path resolved from the working directory is noticed.
+            process = subprocess.Popen(
+                self._command,
+                cwd=self.folder.parent,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._processes.append(process)
+        wait_until(self._is_ready)
+
+    def _is_ready(self):
+        status = self._processes[-1].poll()
+        assert status is None, f"the daemon exited with status {status}:\n{self.log}"
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)) as connection, suppress(OSError):
+            connection.request("GET", "/readiness")
+            return connection.getresponse().status == 200
+        return False
+
+    def _kill_leftovers(self):
+        for process in self._processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
