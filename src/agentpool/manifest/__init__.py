@@ -1,0 +1,118 @@
+"""YAML to validated models. Loading imports no user code and starts nothing.
+
+A loaded manifest has one form of each thing: shorthands are spelt out, the names of model variants and responses are
+replaced by what they name, and durations are seconds.
+"""
+
+from agentpool.manifest.conditions import (
+    CallableCondition,
+    CelCondition,
+    CompoundCondition,
+    Condition,
+    CostCondition,
+    MatchCondition,
+    MessageCountCondition,
+    TemplateCondition,
+    TimeCondition,
+    TokenThresholdCondition,
+    WordMatchCondition,
+)
+from agentpool.manifest.imports import ImportFailed, import_object
+from agentpool.manifest.loader import load_manifest, parse_manifest
+from agentpool.manifest.models import (
+    FallbackModelConfig,
+    ModelConfig,
+    ProviderModelConfig,
+    ScriptedCall,
+    ScriptedModelConfig,
+    ScriptedRule,
+)
+from agentpool.manifest.nodes import (
+    END,
+    START,
+    AgentConfig,
+    ConnectionConfig,
+    EdgeConfig,
+    GraphConfig,
+    MemberConfig,
+    StepConfig,
+    TeamConfig,
+    UsageLimitsConfig,
+)
+from agentpool.manifest.prompts import (
+    FilePromptConfig,
+    FunctionPromptConfig,
+    LibraryPromptConfig,
+    PromptConfig,
+    StaticPromptConfig,
+)
+from agentpool.manifest.responses import ImportedSchemaConfig, InlineSchemaConfig, ResponseConfig, response_model
+from agentpool.manifest.root import Manifest
+from agentpool.manifest.schema import manifest_schema
+from agentpool.manifest.settings import ServerConfig
+from agentpool.manifest.tools import (
+    FunctionToolConfig,
+    HttpMcpServerConfig,
+    McpServerConfig,
+    StdioMcpServerConfig,
+    SubagentToolConfig,
+    ToolConfig,
+    WorkerConfig,
+)
+from agentpool.manifest.tree import Loc
+from agentpool.manifest.variables import redact
+
+__all__ = [
+    "END",
+    "START",
+    "AgentConfig",
+    "CallableCondition",
+    "CelCondition",
+    "CompoundCondition",
+    "Condition",
+    "ConnectionConfig",
+    "CostCondition",
+    "EdgeConfig",
+    "FallbackModelConfig",
+    "FilePromptConfig",
+    "FunctionPromptConfig",
+    "FunctionToolConfig",
+    "GraphConfig",
+    "HttpMcpServerConfig",
+    "ImportFailed",
+    "ImportedSchemaConfig",
+    "InlineSchemaConfig",
+    "LibraryPromptConfig",
+    "Loc",
+    "Manifest",
+    "MatchCondition",
+    "McpServerConfig",
+    "MemberConfig",
+    "MessageCountCondition",
+    "ModelConfig",
+    "PromptConfig",
+    "ProviderModelConfig",
+    "ResponseConfig",
+    "ScriptedCall",
+    "ScriptedModelConfig",
+    "ScriptedRule",
+    "ServerConfig",
+    "StaticPromptConfig",
+    "StdioMcpServerConfig",
+    "StepConfig",
+    "SubagentToolConfig",
+    "TeamConfig",
+    "TemplateCondition",
+    "TimeCondition",
+    "TokenThresholdCondition",
+    "ToolConfig",
+    "UsageLimitsConfig",
+    "WordMatchCondition",
+    "WorkerConfig",
+    "import_object",
+    "load_manifest",
+    "manifest_schema",
+    "parse_manifest",
+    "redact",
+    "response_model",
+]

@@ -1,0 +1,89 @@
+"""Which language model an agent uses."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from agentpool.manifest.values import Config, Duration, Regex, Text, Timeout, Url, checked, expecting
+
+
+def _check_identifier(text: str) -> None:
+    provider, _, name = text.partition(":")
+    if not (provider and name):
+        raise ValueError(f"'{text}' is not of the form provider:model, such as openai:gpt-5-mini")
+
+
+Thinking = Annotated[
+    bool | Literal["minimal", "low", "medium", "high", "xhigh"],
+    expecting("true, false, minimal, low, medium, high or xhigh"),
+]
+
+
+class ProviderModelConfig(Config):
+    """A model of a provider, or of a server that speaks a provider's API."""
+
+    type: Literal["provider"] = Field(default="provider", description="The kind of model.")
+    identifier: Annotated[str, checked(_check_identifier)] = Field(description="provider:model")
+    base_url: Url | None = Field(default=None, description="Where the API is, if not at the provider.")
+    api_key: str | None = Field(default=None, repr=False, description="Default: the provider's own variable.")
+    api_type: Literal["chat", "responses"] | None = Field(
+        default=None, description="Which OpenAI API to speak. Default: chat with a base_url, else responses."
+    )
+    require_finish_reason: bool = Field(default=True, description="Fail a stream that ends without a finish reason.")
+    temperature: float | None = Field(default=None, ge=0, description="Randomness of sampling.")
+    max_tokens: PositiveInt | None = Field(default=None, description="The most tokens in one response.")
+    top_p: float | None = Field(default=None, ge=0, le=1, description="Sample from this share of the probability.")
+    top_k: PositiveInt | None = Field(default=None, description="Sample from this many tokens.")
+    timeout: Timeout | None = Field(default=None, description="How long to wait for the provider.")
+    seed: int | None = Field(default=None, description="Seed for sampling.")
+    parallel_tool_calls: bool | None = Field(default=None, description="Allow several tool calls in one response.")
+    presence_penalty: float | None = Field(default=None, description="Penalty for a token that has appeared.")
+    frequency_penalty: float | None = Field(default=None, description="Penalty for each appearance of a token.")
+    logit_bias: dict[str, int] | None = Field(default=None, description="Bias by token id.")
+    stop_sequences: list[str] | None = Field(default=None, description="Texts that end the response.")
+    extra_headers: dict[str, str] | None = Field(default=None, repr=False, description="Added to every request.")
+    extra_body: dict[str, Any] | None = Field(default=None, description="Merged into every request's body.")
+    thinking: Thinking | None = Field(default=None, description="Whether, or how hard, the model reasons.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
+        default=None, description="OpenAI's reasoning effort."
+    )
+
+
+class ScriptedCall(Config):
+    """A tool call that a scripted model makes."""
+
+    tool: Text = Field(description="The tool's name.")
+    arguments: dict[str, Any] = Field(default={}, description="Strings may hold {input} and named groups.")
+
+
+class ScriptedRule(Config):
+    """What a scripted model does. Texts may hold {input}, {result} and the named groups of `match`."""
+
+    match: Regex | None = Field(
+        default=None, description="Searched in the last user message, ignoring case. Without it, the rule always holds."
+    )
+    reasoning: str | None = Field(default=None, description="Streamed as the model's reasoning.")
+    call: tuple[ScriptedCall, ...] = Field(default=(), description="Tools to call before replying.")
+    reply: Annotated[str | dict[str, Any], expecting("text or a map")] | None = Field(
+        default=None, description="Text, or a map for structured output. With `call`, it follows the result."
+    )
+
+
+class ScriptedModelConfig(Config):
+    """A model that follows rules and needs no key."""
+
+    type: Literal["scripted"] = Field(default="scripted", description="The kind of model.")
+    rules: tuple[ScriptedRule, ...] = Field(default=(), description="The first match wins. With none, it echoes.")
+    delay: Duration = Field(default=0, description="The pause between words.")
+
+
+class FallbackModelConfig(Config):
+    """Models that stand in for each other."""
+
+    type: Literal["fallback"] = Field(default="fallback", description="The kind of model.")
+    models: tuple[ModelConfig, ...] = Field(min_length=1, description="Tried in order until one answers.")
+
+
+ModelConfig = Annotated[ProviderModelConfig | ScriptedModelConfig | FallbackModelConfig, Field(discriminator="type")]

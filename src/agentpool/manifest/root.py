@@ -1,0 +1,106 @@
+"""The manifest as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, PrivateAttr
+
+from agentpool.errors import Problem
+from agentpool.manifest.models import ModelConfig
+from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
+from agentpool.manifest.prompts import PromptLibraryConfig
+from agentpool.manifest.responses import ResponseConfig
+from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig
+from agentpool.manifest.tools import McpServerConfig
+from agentpool.manifest.tree import Item, Loc, Place
+from agentpool.manifest.values import Config, NodeRef
+from agentpool.manifest.variables import redact
+
+NO_FILE = Place("<manifest>")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What loading learned, besides the values."""
+
+    folder: Path = field(default_factory=Path.cwd)
+    path: Path | None = None
+    document: Item = field(default_factory=lambda: Item(None, NO_FILE))
+    warnings: tuple[Problem, ...] = ()
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)
+    environment: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
+
+
+class Manifest(Config):
+    """Agents, teams and graphs, and the settings of the pool that runs them."""
+
+    name: str | None = Field(default=None, description="The pool's name.")
+    default_agent: NodeRef | None = Field(default=None, description="The node for clients that name none.")
+    agents: dict[str, AgentConfig] = Field(default={}, description="Agents by name.")
+    teams: dict[str, TeamConfig] = Field(default={}, description="Teams by name.")
+    graphs: dict[str, GraphConfig] = Field(default={}, description="Graphs by name.")
+    responses: dict[str, ResponseConfig] = Field(default={}, description="Shapes of structured output, by name.")
+    model_variants: dict[str, ModelConfig] = Field(default={}, description="Models with their settings, by name.")
+    mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
+    prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
+    storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
+    approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="How approvals behave.")
+    delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")
+    server: ServerConfig = Field(default_factory=ServerConfig, description="How the daemon meets the network.")
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    def loaded_from(self, origin: Origin) -> Self:
+        manifest = self.model_copy()
+        manifest._origin = origin
+        return manifest
+
+    @property
+    def folder(self) -> Path:
+        """Where paths and import paths start. Absolute."""
+        return self._origin.folder
+
+    @property
+    def path(self) -> Path | None:
+        """The file, absolute, or None for a manifest that was given as a dict."""
+        return self._origin.path
+
+    @property
+    def warnings(self) -> tuple[Problem, ...]:
+        return self._origin.warnings
+
+    @property
+    def secrets(self) -> frozenset[str]:
+        """Texts that must reach neither clients nor the store."""
+        return self._origin.secrets
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """The variables that `.env` adds to the real environment."""
+        return self._origin.environment
+
+    def problem(self, loc: Loc, message: str) -> Problem:
+        """An error at the line where the value at `loc` was written. `loc` follows these models' fields."""
+        return self._origin.document.locate(loc).problem(redact(message, self.secrets))
+
+    def model_of(self, agent: str) -> ModelConfig:
+        """An agent's model. Loading has replaced every variant's name with the variant, in fallbacks too."""
+        return self.agents[agent].model
+
+    def response_of(self, agent: str) -> ResponseConfig | None:
+        """The shape of an agent's answer, or None for text. Loading has replaced a name with its response."""
+        return self.agents[agent].output_type
+
+    def mcp_servers_of(self, agent: str) -> dict[Loc, McpServerConfig]:
+        """The enabled MCP servers that an agent gets, the shared ones first, each under its `loc`."""
+        lists = {("mcp_servers",): self.mcp_servers, ("agents", agent, "mcp_servers"): self.agents[agent].mcp_servers}
+        return {
+            (*loc, index): server
+            for loc, servers in lists.items()
+            for index, server in enumerate(servers)
+            if server.enabled
+        }

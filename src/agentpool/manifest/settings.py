@@ -1,0 +1,54 @@
+"""Settings of the pool as a whole."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import ByteSize, Field, PositiveInt
+
+from agentpool.manifest.values import Config, Duration, Text, Timeout, Url, checked, expecting
+
+
+def _check_database(url: str) -> None:
+    if url != "memory" and "://" not in url:
+        raise ValueError("must be memory or a database URL, such as sqlite:///agents.db")
+
+
+class StorageConfig(Config):
+    """Where sessions and runs are kept."""
+
+    url: Annotated[str, checked(_check_database)] | None = Field(
+        default=None, repr=False, description="A database URL or memory. Default: a SQLite file beside the manifest."
+    )
+
+
+class ApprovalsConfig(Config):
+    """How approvals behave."""
+
+    expire_after: Timeout = Field(default=7 * 86400, description="How long an approval waits for its answer.")
+
+
+class DelegationConfig(Config):
+    """How agents hand work to each other."""
+
+    max_depth: PositiveInt = Field(default=5, description="How deeply subagents and workers may nest.")
+
+
+class LocalUserConfig(Config):
+    """Who a caller on this machine is."""
+
+    user: Text = Field(default="local", description="The user's name.")
+    workspace: Text = Field(default="default", description="The user's workspace.")
+
+
+class ServerConfig(Config):
+    """How the daemon meets the network."""
+
+    public_url: Url | None = Field(default=None, description="The address that clients use, as behind a proxy.")
+    allowed_hosts: tuple[Text, ...] = Field(default=(), description="Further names accepted in the Host header.")
+    allow_private_urls: bool = Field(default=False, description="Let callers name URLs on private networks.")
+    local_user: LocalUserConfig = Field(default_factory=LocalUserConfig, description="Who local callers are.")
+    drain_timeout: Duration = Field(default=30, description="How long runs get to finish at shutdown.")
+    max_body_size: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 500kB or 32MiB")] = Field(
+        default=ByteSize(32 * 2**20), description="The largest request body."
+    )

@@ -1,0 +1,100 @@
+"""A document whose every value remembers where it was written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from agentpool.errors import Problem
+
+Loc = tuple[str | int, ...]
+"""A path into the manifest, such as ("agents", "desk", "tools", 0)."""
+
+
+class Place(NamedTuple):
+    file: str
+    line: int = 1
+    column: int = 1
+
+    def problem(self, message: str, severity: Literal["error", "warning"] = "error") -> Problem:
+        return Problem(self.file, self.line, self.column, " ".join(message.split()), severity)
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A scalar, a list of items or a map of items."""
+
+    value: Any = field(repr=False)
+    place: Place
+    key_place: Place | None = None
+    spelling: str | None = field(default=None, repr=False)  # of a number or boolean, for fields that want text
+    unexpanded: bool = False  # it names a variable that is not set
+    reported: bool = False  # its problem is already known, so later stages keep quiet about it
+
+    @property
+    def is_map(self) -> bool:
+        return isinstance(self.value, dict)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.value, list)
+
+    @property
+    def entries(self) -> dict[str, Item]:
+        """The entries of a map. Anything else has none, so a malformed document is safe to explore."""
+        return self.value if self.is_map else {}
+
+    @property
+    def elements(self) -> list[Item]:
+        return self.value if self.is_list else []
+
+    @property
+    def text(self) -> str | None:
+        return self.value if isinstance(self.value, str) else self.spelling
+
+    @property
+    def start(self) -> Place:
+        """Where the item begins, counting its key."""
+        return self.key_place or self.place
+
+    def get(self, key: str) -> Item:
+        """The entry under a key, or a null in this item's place."""
+        return self.entries.get(key) or Item(None, self.place)
+
+    def holding(self, value: Any) -> Item:
+        """Another value in this item's place."""
+        return replace(self, value=value, spelling=None)
+
+    def with_entries(self, entries: Mapping[str, Item]) -> Item:
+        return self.holding({**self.entries, **entries})
+
+    def without(self, *keys: str) -> Item:
+        return self.holding({key: item for key, item in self.entries.items() if key not in keys})
+
+    def as_list(self) -> Item:
+        return self if self.is_list else self.holding([] if self.value is None else [self])
+
+    def children(self) -> Iterable[Item]:
+        return self.entries.values() or self.elements
+
+    def descendants(self) -> Iterator[Item]:
+        yield self
+        for child in self.children():
+            yield from child.descendants()
+
+    def child(self, step: str | int) -> Item | None:
+        if isinstance(step, int):
+            return self.elements[step] if 0 <= step < len(self.elements) else None
+        return self.entries.get(step) or self.entries.get(step.removesuffix("_"))
+
+    def locate(self, loc: Loc) -> Place:
+        """The place of the item at `loc`, or of the nearest one above it that was written."""
+        if loc and (child := self.child(loc[0])):
+            return child.locate(loc[1:])
+        return self.start if self.is_map or self.is_list else self.place
+
+    def plain(self) -> Any:
+        if self.is_map:
+            return {key: item.plain() for key, item in self.entries.items()}
+        return [item.plain() for item in self.elements] if self.is_list else self.value

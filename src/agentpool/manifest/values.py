@@ -1,0 +1,153 @@
+"""The base of every config model, and the kinds of value that they share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, None: 1}
+_DURATION = r"^(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?$"
+_CENTURY = 36500 * _SECONDS["d"]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_by_name=True, defer_build=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What a manifest declares. As the validation context, it lets each field check its own references."""
+
+    folder: Path
+    nodes: Collection[str]
+    prompts: Collection[str]
+    unexpanded: Collection[str]
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest choice, or else all of them."""
+    names = list(choices)
+    if near := get_close_matches(word[:100].lower(), names, n=1):
+        return f"did you mean '{near[0]}'?"
+    return f"choose from {', '.join(names)}" if names else "none is defined"
+
+
+def checked(check: Callable[[str], object]) -> AfterValidator:
+    """Run a check on a text, unless an unset variable hides what the text will be."""
+
+    def validate(text: str, info: ValidationInfo) -> str:
+        if not (isinstance(info.context, Scope) and text in info.context.unexpanded):
+            check(text)
+        return text
+
+    return AfterValidator(validate)
+
+
+def declared(kind: str, names: Callable[[Scope], Collection[str]]) -> AfterValidator:
+    def validate(name: str, info: ValidationInfo) -> str:
+        scope = info.context
+        if isinstance(scope, Scope) and name not in names(scope) and name not in scope.unexpanded:
+            raise ValueError(f"no {kind} is named '{name}'; {suggest(name, names(scope))}")
+        return name
+
+    return AfterValidator(validate)
+
+
+def expecting(what: str) -> WrapValidator:
+    """Give one error for a union, where pydantic would give one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {what}") from None
+
+    return WrapValidator(validate)
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if match := re.match(_DURATION, value.strip()):
+        return float(match[1]) * _SECONDS[match[2]]
+    raise ValueError("must be a number of seconds, or a duration such as 500ms, 30s, 5m, 2h or 7d")
+
+
+def _check_import_path(text: str) -> None:
+    parts = text.replace(":", ".", 1).split(".")
+    if len(parts) < 2 or not all(part.isidentifier() for part in parts):
+        raise ValueError(f"'{text}' is not an import path; write module.name or package.module:name")
+
+
+def _check_url(text: str) -> None:
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in {"http", "https"} and bool(url.hostname) and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("must be a URL such as https://example.com/path")
+
+
+def _check_regex(text: str) -> None:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+
+
+def check_template(text: str) -> None:
+    import jinja2
+
+    try:
+        jinja2.Environment().compile(text)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"is not a Jinja2 template: {error.message} (its line {error.lineno})") from None
+    except SyntaxError as error:
+        raise ValueError(f"is not a Jinja2 template: {error.msg}") from None
+
+
+def _check_cel(text: str) -> None:
+    import cel
+
+    try:
+        cel.compile(text)
+    except ValueError as error:
+        found = re.search(r"ERROR: <input>:\d+:(\d+)", str(error))
+        where = f" (near its character {found[1]})" if found else ""
+        raise ValueError(f"is not a CEL expression{where}; one looks like: output.ok && output.score > 3") from None
+
+
+Duration = Annotated[
+    float,
+    Field(ge=0, le=_CENTURY),
+    BeforeValidator(_seconds),
+    WithJsonSchema({"type": ["number", "string"], "minimum": 0, "pattern": _DURATION}),
+]
+"""Seconds."""
+Timeout = Annotated[Duration, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+ImportPath = Annotated[str, checked(_check_import_path)]
+Url = Annotated[str, checked(_check_url)]
+Regex = Annotated[str, checked(_check_regex)]
+Template = Annotated[str, checked(check_template)]
+Cel = Annotated[str, checked(_check_cel)]
+NodeRef = Annotated[str, declared("agent, team or graph", lambda scope: scope.nodes)]

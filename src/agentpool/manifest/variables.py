@@ -1,0 +1,90 @@
+"""Environment variables in a manifest, and the secrets that they carry."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+from urllib.parse import unquote
+
+from agentpool.errors import ManifestError, Problem
+from agentpool.manifest.tree import Item, Place
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
+_SECRET_NAME = re.compile(r"(?:^|[_-])(?:(?:api)?key|token|secret|pass(?:word|wd)?|credentials?)(?:$|[_-])", re.I)
+_URL_SECRET = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&#\s]+)", re.I)
+# Shorter values are stand-ins such as "none" or "unused"; redacting them would mangle ordinary text.
+_SHORTEST_SECRET = 8
+
+
+def read_dotenv(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that the folder's `.env` adds to an environment."""
+    path = folder / ".env"
+    if not path.is_file():
+        return {}
+    from dotenv import dotenv_values
+
+    try:
+        values = dotenv_values(path, encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError):
+        raise ManifestError([Place(str(path)).problem("cannot read this file; it must be readable UTF-8")]) from None
+    return {name: value for name, value in values.items() if value is not None and name not in environment}
+
+
+def expand(
+    item: Item, environment: Mapping[str, str], problems: list[Problem], unset: Literal["error", "warning"]
+) -> Item:
+    """Replace `${NAME}` and `${NAME:-default}` in every string. An unset variable stays as it was written."""
+    if item.is_map:
+        return item.holding({key: expand(entry, environment, problems, unset) for key, entry in item.entries.items()})
+    if item.is_list:
+        return item.holding([expand(element, environment, problems, unset) for element in item.elements])
+    if not isinstance(item.value, str) or "${" not in item.value:
+        return item
+    found: list[Problem] = []
+
+    def substitute(match: re.Match[str]) -> str:
+        name, default = match["name"], match["default"]
+        if match[0] == "$${":
+            return "${"
+        if name is None:
+            found.append(
+                item.place.problem("'${' must start ${NAME} or ${NAME:-default}; write $${ to keep it as text")
+            )
+        elif default is not None:
+            return environment.get(name) or _VARIABLE.sub(substitute, default)
+        elif name in environment:
+            return environment[name]
+        else:
+            advice = f"export it, put it in .env, or write ${{{name}:-default}}"
+            found.append(item.place.problem(f"the variable {name} is not set; {advice}", unset))
+        return match[0]
+
+    text = _VARIABLE.sub(substitute, item.value)
+    problems.extend(found)
+    return replace(item, value=text, unexpanded=bool(found))
+
+
+def find_secrets(document: Item, environment: Mapping[str, str]) -> frozenset[str]:
+    """API keys, header values, passwords in URLs, and the values of variables that are named like secrets."""
+    texts = [*_secrets_in(document), *(value for name, value in environment.items() if _SECRET_NAME.search(name))]
+    return frozenset(text for text in texts if len(text) >= _SHORTEST_SECRET)
+
+
+def _secrets_in(document: Item) -> Iterator[str]:
+    for item in document.descendants():
+        for match in _URL_SECRET.finditer(item.text or ""):
+            yield from (match[1] or match[2], unquote(match[1] or match[2]))
+        yield item.get("api_key").text or ""
+        for header in (*item.get("headers").children(), *item.get("extra_headers").children()):
+            yield from (header.text or "", re.sub(r"(?i)^(bearer|basic|token) +", "", header.text or ""))
+        yield from (value.text or "" for name, value in item.get("env").entries.items() if _SECRET_NAME.search(name))
+
+
+def redact(text: str, secrets: Collection[str]) -> str:
+    """The text with every secret blanked."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "[redacted]")
+    return text
