@@ -2,16 +2,120 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from agentpool.manifest.root import Manifest
+from pydantic import ValidationError
+
+from agentpool.errors import ManifestError, Problem
+from agentpool.manifest.checks import check_structure, node_names
+from agentpool.manifest.document import MAX_DEPTH, Reader
+from agentpool.manifest.root import Manifest, Origin
+from agentpool.manifest.shape import explain, normalise
+from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.values import Scope
+from agentpool.manifest.variables import expand, find_secrets, read_dotenv, redact
+
+ANCHOR_PREFIXES = ("x-", "_", ".")
 
 
 def load_manifest(path: str | Path, *, allow_unset: bool = False) -> Manifest:
-    raise NotImplementedError
+    """Read and check a manifest file.
+
+    With `allow_unset`, an unset variable is only a warning. A placeholder then stands in for its value, so the result
+    is fit to describe but not to run.
+
+    Raises:
+        ManifestError: With every problem that was found, warnings included.
+    """
+    path = Path(path)
+    loading = _Loading(path.absolute().parent, "warning" if allow_unset else "error")
+    return loading.finish(loading.reader.read_file(path, Place(str(path))), path)
 
 
 def parse_manifest(data: Mapping[str, Any], folder: str | Path) -> Manifest:
-    raise NotImplementedError
+    """Check a manifest that was written in Python, as if it were a file in `folder`.
+
+    Raises:
+        ManifestError: With every problem that was found, warnings included.
+    """
+    loading = _Loading(Path(folder).absolute(), "error")
+    return loading.finish(loading.reader.read_data(data), None)
+
+
+class _Loading:
+    def __init__(self, folder: Path, unset: Literal["error", "warning"]) -> None:
+        self._folder = Path(os.path.realpath(folder))
+        self._unset: Literal["error", "warning"] = unset
+        self._dotenv = read_dotenv(self._folder, os.environ)
+        self._environment = self._dotenv | dict(os.environ)
+        self._problems: list[Problem] = []
+        self._inherited: set[str] = set()
+        self.reader = Reader(self._problems)
+
+    def finish(self, document: Item, path: Path | None) -> Manifest:
+        lineage = (os.path.realpath(path),) if path else ()
+        document = self._inherit(document, path.parent if path else self._folder, lineage)
+        document = expand(document, self._environment, self._problems, self._unset)
+        secrets = find_secrets(document, self._environment)
+        document = normalise(document, self._problems)
+        self._problems.extend(check_structure(document))
+        manifest = self._validate(document)
+        problems = sorted(
+            (replace(problem, message=redact(problem.message, secrets)) for problem in dict.fromkeys(self._problems)),
+            key=lambda problem: (problem.file, problem.line, problem.column),
+        )
+        if manifest is None or any(problem.severity == "error" for problem in problems):
+            raise ManifestError(problems)
+        file = self._folder / path.name if path else None
+        return manifest.loaded_from(Origin(self._folder, file, document, tuple(problems), secrets, self._dotenv))
+
+    def _validate(self, document: Item) -> Manifest | None:
+        scope = Scope(
+            folder=self._folder,
+            nodes=node_names(document),
+            prompts=document.get("prompts").get("system_prompts").entries,
+            unexpanded={item.value for item in document.descendants() if item.unexpanded and item.text},
+        )
+        try:
+            return Manifest.model_validate(document.plain(), context=scope)
+        except ValidationError as error:
+            self._problems.extend(explain(error, document))
+            return None
+
+    def _inherit(self, document: Item, folder: Path, lineage: tuple[str, ...]) -> Item:
+        """The document on top of the files that it inherits. A file that is reached twice counts once."""
+        if not document.is_map:
+            found = "is empty" if document.value is None else "must be a map of keys"
+            example = "start with agents: {hello: {model: scripted}}"
+            raise ManifestError([*self._problems, document.place.problem(f"the manifest {found}; {example}")])
+        base = document.holding({})
+        for name in expand(document.get("INHERIT"), self._environment, self._problems, self._unset).as_list().elements:
+            if name.unexpanded or name.reported:
+                continue
+            if not name.text or "\0" in name.text:
+                self._problems.append(name.place.problem("INHERIT takes the path of a file, or a list of them"))
+                continue
+            path = folder / name.text
+            identity = os.path.realpath(path)
+            if identity in lineage or len(lineage) > MAX_DEPTH:
+                self._problems.append(name.place.problem(f"{name.text} inherits from itself; break the loop"))
+            elif identity not in self._inherited:
+                self._inherited.add(identity)
+                parent = self._inherit(self.reader.read_file(path, name.place), path.parent, (*lineage, identity))
+                base = _merge(base, parent)
+        anchors = [key for key in document.entries if key.startswith(ANCHOR_PREFIXES)]
+        return _merge(base, document.without("INHERIT", *anchors))
+
+
+def _merge(parent: Item, child: Item) -> Item:
+    if parent.is_list and child.is_list:
+        return child.holding([*parent.elements, *child.elements])
+    if parent.is_map and child.is_map:
+        return child.holding(
+            parent.entries | {key: _merge(parent.get(key), item) for key, item in child.entries.items()}
+        )
+    return child

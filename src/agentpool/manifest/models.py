@@ -16,8 +16,8 @@ def _check_identifier(text: str) -> None:
 
 
 Thinking = Annotated[
-    bool | Literal["minimal", "low", "medium", "high", "xhigh"],
-    expecting("true, false, minimal, low, medium, high or xhigh"),
+    bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"],
+    expecting("true, false, minimal, low, medium, high, xhigh or max"),
 ]
 
 

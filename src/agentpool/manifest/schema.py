@@ -1,9 +1,73 @@
-"""The JSON Schema that editors check a manifest against."""
+"""The JSON Schema that editors check a manifest against: the models' own, widened by the dialect."""
 
-from typing import Any
+from __future__ import annotations
 
+import re
+from typing import Any, cast
+
+from agentpool.manifest.dialect import ONE_OR_MORE, PROVIDER_TYPES, SHORTHANDS, WORKER_TYPES
+from agentpool.manifest.loader import ANCHOR_PREFIXES
+from agentpool.manifest.models import ProviderModelConfig
+from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.root import Manifest
+from agentpool.manifest.tools import StdioMcpServerConfig
+
+Schema = dict[str, Any]
 
 
-def manifest_schema() -> dict[str, Any]:
-    return Manifest.model_json_schema()
+def manifest_schema() -> Schema:
+    """A JSON Schema for manifests as users write them, shorthands included."""
+    schema = _loosen(Manifest.model_json_schema())
+    definitions: dict[str, Schema] = schema["$defs"]
+    for model, keys in ONE_OR_MORE.items():
+        properties = definitions[model.__name__]["properties"]
+        properties |= {key: _either(properties[key], properties[key]["items"]) for key in keys}
+    _add_older_spellings(schema["properties"], definitions)
+    for model in (*SHORTHANDS, ProviderModelConfig, ResponseConfig, StdioMcpServerConfig):
+        definitions[model.__name__] = _either(definitions[model.__name__], {"type": "string"})
+    schema["patternProperties"] = {f"^{re.escape(prefix)}".replace(r"\-", "-"): {} for prefix in ANCHOR_PREFIXES}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
+    def properties(name: str) -> Schema:
+        return definitions[name]["properties"]
+
+    def listing(items: Schema, description: str) -> Schema:
+        return {"type": "array", "items": items, "description": description}
+
+    text = {"type": "string"}
+    root["INHERIT"] = _either(listing(text, "Manifests that this one extends."), text)
+    root["graph"] = {"$ref": "#/$defs/GraphConfig", "description": "One graph; `graphs` takes several."}
+    agent = properties("AgentConfig")
+    functions = listing({"$ref": "#/$defs/FunctionToolConfig"}, "Several functions.")
+    agent["tools"]["items"]["anyOf"].append(
+        {"type": "object", "properties": {"type": {"const": "import_tools"}, "tools": functions}, "required": ["tools"]}
+    )
+    agent |= {"toolsets": agent["tools"], "system_prompts": agent["system_prompt"]}
+    properties("ProviderModelConfig")["type"] = {"enum": ["provider", *PROVIDER_TYPES], "description": "The provider."}
+    properties("WorkerConfig")["type"] = {"enum": list(WORKER_TYPES), "description": "The kind of worker."}
+    properties("ResponseFieldConfig")["constraints"] = {"type": "object", "description": "The field's limits."}
+    properties("StorageConfig")["providers"] = listing({"type": "object"}, "One provider, of type sql or memory.")
+
+
+def _either(schema: Schema, other: Schema) -> Schema:
+    return {"anyOf": [schema, other]} | {key: schema[key] for key in ("description",) if key in schema}
+
+
+def _loosen(node: Any) -> Any:
+    """Let maps leave out their type, variables stand for any scalar, and numbers stand for text."""
+    if isinstance(node, list):
+        return [_loosen(element) for element in cast("list[Any]", node)]
+    if not isinstance(node, dict):
+        return node
+    schema = {
+        "anyOf" if key == "oneOf" else key: _loosen(value)
+        for key, value in cast(Schema, node).items()
+        if key != "discriminator"
+    }
+    if schema == {"type": "string"}:
+        return {"type": ["string", "number", "boolean"]}
+    if schema.get("type") in ("integer", "number", "boolean") or "enum" in schema or "minimum" in schema:
+        return _either(schema, {"type": "string", "pattern": r"\$\{"})
+    return schema

@@ -66,11 +66,24 @@ class Item:
         """Another value in this item's place."""
         return replace(self, value=value, spelling=None)
 
+    def silenced(self) -> Item:
+        return replace(self, reported=True)
+
     def with_entries(self, entries: Mapping[str, Item]) -> Item:
         return self.holding({**self.entries, **entries})
 
+    def with_default(self, key: str, value: Any) -> Item:
+        """This map, with a value under a key that has none."""
+        if not self.is_map or self.get(key).value is not None:
+            return self
+        return self.with_entries({key: Item(value, self.start)})
+
     def without(self, *keys: str) -> Item:
         return self.holding({key: item for key, item in self.entries.items() if key not in keys})
+
+    def under(self, key: str) -> Item:
+        """A map that holds this item, in its place."""
+        return self.holding({key: self})
 
     def as_list(self) -> Item:
         return self if self.is_list else self.holding([] if self.value is None else [self])

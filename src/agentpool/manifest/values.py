@@ -42,11 +42,16 @@ class Scope:
     unexpanded: Collection[str]
 
 
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_folded = {choice.lower(): choice for choice in choices}
+    return next((by_folded[near] for near in get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0.7)), None)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest choice, or else all of them."""
     names = list(choices)
-    if near := get_close_matches(word[:100].lower(), names, n=1):
-        return f"did you mean '{near[0]}'?"
+    if meant := nearest(word, names):
+        return f"did you mean '{meant}'?"
     return f"choose from {', '.join(names)}" if names else "none is defined"
 
 
@@ -54,8 +59,12 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
     """Run a check on a text, unless an unset variable hides what the text will be."""
 
     def validate(text: str, info: ValidationInfo) -> str:
-        if not (isinstance(info.context, Scope) and text in info.context.unexpanded):
+        if isinstance(info.context, Scope) and text in info.context.unexpanded:
+            return text
+        try:
             check(text)
+        except RecursionError:
+            raise ValueError("is nested too deeply; simplify it") from None
         return text
 
     return AfterValidator(validate)

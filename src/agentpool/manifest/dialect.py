@@ -1,0 +1,219 @@
+"""Shorthands and older spellings, rewritten to the one form that the config models have."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+from agentpool.errors import Problem
+from agentpool.manifest.checks import find_cycles
+from agentpool.manifest.conditions import CelCondition
+from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
+from agentpool.manifest.nodes import END, START, AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, MemberConfig
+from agentpool.manifest.prompts import NamedPromptConfig, StaticPromptConfig
+from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
+from agentpool.manifest.root import Manifest
+from agentpool.manifest.settings import StorageConfig
+from agentpool.manifest.tools import FunctionToolConfig, StdioMcpServerConfig, WorkerConfig
+from agentpool.manifest.tree import Item
+from agentpool.manifest.values import Config, suggest
+
+PROVIDER_TYPES = {"string": "", "openai": "openai:", "anthropic": "anthropic:", "gemini": "google:"}
+WORKER_TYPES = ("agent", "team", "acp_agent")
+
+# The key that a bare string stands for.
+SHORTHANDS: dict[type[Config], str] = {
+    CelCondition: "expression",
+    ConnectionConfig: "name",
+    FunctionToolConfig: "import_path",
+    MemberConfig: "name",
+    NamedPromptConfig: "content",
+    ResponseFieldConfig: "type",
+    StaticPromptConfig: "content",
+    WorkerConfig: "name",
+}
+
+# Keys that take a list, or its one element.
+ONE_OR_MORE: dict[type[Config], tuple[str, ...]] = {
+    AgentConfig: ("system_prompt",),
+    EdgeConfig: ("from", "to"),
+    ScriptedRule: ("call",),
+}
+
+# The type of a map that names none, by a key that it has. Failing that, it is the first of its union.
+_IMPLIED_TYPES: dict[type[Config], dict[str, str]] = {
+    InlineSchemaConfig: {"import_path": "import"},
+    ProviderModelConfig: {"rules": "scripted", "models": "fallback"},
+    StaticPromptConfig: {"path": "file", "reference": "library", "function": "function"},
+    StdioMcpServerConfig: {"url": "streamable-http"},
+}
+
+
+class Dialect:
+    """The rewrites for one document. Each leaves alone what it does not recognise, for validation to report."""
+
+    def __init__(self, document: Item, problems: list[Problem]) -> None:
+        self._problems = problems
+        self._responses = _named(document.get("responses")).entries
+        self._variants = dict(document.get("model_variants").entries)
+        references = {name: list(_model_names(variant)) for name, variant in self._variants.items()}
+        for cycle, place in find_cycles(references):
+            problems.append(place.problem(f"a model variant refers to itself: {' -> '.join(cycle)}; break the loop"))
+            self._variants |= {name: self._variants[name].silenced() for name in cycle}
+        self._rewrites: dict[type[Config], Callable[[Item], Item]] = {
+            AgentConfig: _agent,
+            GraphConfig: _graph,
+            Manifest: self._manifest,
+            ProviderModelConfig: self._model,
+            ResponseConfig: self._response,
+            ResponseFieldConfig: self._response_field,
+            StdioMcpServerConfig: self._mcp_server,
+            StorageConfig: self._storage,
+            WorkerConfig: _worker,
+        }
+
+    def rewrite(self, item: Item, family: type[Config]) -> Item:
+        """Rewrite an item that stands where `family`, or a union that starts with it, is expected."""
+        if item.text is not None and family in SHORTHANDS:
+            item = item.under(SHORTHANDS[family])
+        for key in ONE_OR_MORE.get(family, ()):
+            if key in item.entries:
+                item = item.with_entries({key: item.get(key).as_list()})
+        if family in self._rewrites:
+            item = self._rewrites[family](item)
+        for key, kind in _IMPLIED_TYPES.get(family, {}).items():
+            if key in item.entries:
+                item = item.with_default("type", kind)
+        return item
+
+    def _refuse(self, item: Item, message: str) -> Item:
+        if not item.reported:
+            self._problems.append(item.place.problem(message))
+        return item.silenced()
+
+    def _manifest(self, item: Item) -> Item:
+        graphs = item.get("graphs")
+        for name, graph in graphs.entries.items():
+            if graph.get("name").text not in (None, name):
+                self._refuse(graph.get("name"), f"a graph is named by its key, '{name}'; remove its name")
+        if (graph := item.get("graph")).value is not None and (graphs.is_map or graphs.value is None):
+            name = graph.get("name").text or "graph"
+            if name in graphs.entries:
+                self._refuse(graph.get("name"), f"'{name}' already names a graph; rename one of them")
+            graphs = graphs.with_entries({name: graph})
+        return item.without("graph").with_entries(
+            {"graphs": _named(graphs), "responses": _named(item.get("responses"))}
+        )
+
+    def _model(self, item: Item) -> Item:
+        while item.text in self._variants and not item.reported:
+            item = self._variants[item.text]
+        if item.text == "scripted":
+            return item.under("type")
+        if item.text is not None:
+            if ":" in item.text or item.unexpanded:
+                return item.under("identifier")
+            advice = suggest(item.text, [*self._variants, "scripted"])
+            return self._refuse(item, f"'{item.text}' is neither provider:model nor a model variant; {advice}")
+        if (prefix := PROVIDER_TYPES.get(item.get("type").text or "")) is None:
+            return item
+        if (identifier := item.get("identifier")).text and not identifier.unexpanded:
+            item = item.with_entries({"identifier": identifier.holding(prefix + identifier.text.removeprefix(prefix))})
+        return item.without("type")
+
+    def _response(self, item: Item) -> Item:
+        if item.text is None:
+            return item
+        if item.unexpanded:
+            return item.holding(None)
+        if item.text in self._responses:
+            return self._responses[item.text]
+        return self._refuse(item, f"no response is named '{item.text}'; {suggest(item.text, self._responses)}")
+
+    def _response_field(self, item: Item) -> Item:
+        constraints = item.get("constraints")
+        if not constraints.is_map:
+            return item
+        limits = {"values" if key == "enum" else key: limit for key, limit in constraints.entries.items()}
+        for key in limits.keys() & item.entries.keys():
+            self._refuse(limits[key], f"'{key}' is also set outside 'constraints'; keep one of them")
+        return item.without("constraints").with_entries(limits)
+
+    def _mcp_server(self, item: Item) -> Item:
+        if item.text is not None and item.text.startswith(("http://", "https://")):
+            item = item.under("url")
+        elif item.text is not None:
+            try:
+                words = [item.holding(word) for word in shlex.split(item.text.replace("\\", "\\\\"))]
+            except ValueError:
+                return self._refuse(item, "this command has an unclosed quote; close it, or write {command, args}")
+            return item.holding({"command": words[0] if words else item.holding(""), "args": item.holding(words[1:])})
+        is_sse = (item.get("url").text or "").partition("?")[0].rstrip("/").endswith("/sse")
+        return item.with_default("type", "sse") if is_sse else item
+
+    def _storage(self, item: Item) -> Item:
+        providers = item.get("providers")
+        if not providers.is_list:
+            return item
+        item = item.without("providers")
+        for provider in providers.elements:
+            kind = provider.get("type")
+            if kind.text not in ("sql", "memory"):
+                self._refuse(kind, "this storage provider is not supported; use the type sql or memory")
+            elif "url" in item.entries:
+                self._refuse(provider, "more than one database is not supported; keep one")
+            else:
+                # Any other key of the provider moves up too, to be reported there.
+                item = item.with_entries(
+                    {"url": kind if kind.text == "memory" else provider.get("url")} | provider.without("type").entries
+                )
+        return item
+
+
+def _named(collection: Item) -> Item:
+    if not collection.is_map:
+        return collection
+    return collection.holding({name: item.with_default("name", name) for name, item in collection.entries.items()})
+
+
+def _model_names(item: Item) -> Iterator[Item]:
+    if item.text is not None:
+        yield item
+    for model in item.get("models").elements:
+        yield from _model_names(model)
+
+
+def _agent(item: Item) -> Item:
+    if not item.is_map:
+        return item
+    prompts = [part for key in ("system_prompt", "system_prompts") for part in item.get(key).as_list().elements]
+    tools = [
+        tool for key in ("tools", "toolsets") for entry in item.get(key).as_list().elements for tool in _tools(entry)
+    ]
+    return item.without("system_prompts", "toolsets").with_entries(
+        {"system_prompt": item.get("system_prompt").holding(prompts), "tools": item.get("tools").holding(tools)}
+    )
+
+
+def _tools(entry: Item) -> list[Item]:
+    """The functions of an `import_tools` entry, each with the options that the entry sets for all."""
+    if entry.get("type").text != "import_tools":
+        return [entry]
+    shared = entry.without("type", "tools").entries
+    tools = [tool if tool.is_map else tool.under("import_path") for tool in entry.get("tools").as_list().elements]
+    return [tool.holding(shared | tool.entries) for tool in tools or [entry.holding({})]]
+
+
+def _worker(item: Item) -> Item:
+    return item.without("type") if item.get("type").text in WORKER_TYPES else item
+
+
+def _graph(item: Item) -> Item:
+    if not item.is_map or item.get("edges").value not in (None, []):
+        return item
+    ids = [step.get("id") for step in item.get("steps").elements if step.get("id").text]
+    place = item.start
+    stops = [Item(START, place), *ids, Item(END, place)]
+    edges = [Item({"from": source, "to": target}, target.place) for source, target in pairwise(stops)]
+    return item.with_entries({"edges": Item(edges, place)})

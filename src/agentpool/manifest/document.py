@@ -1,0 +1,177 @@
+"""Reading YAML files, and Python's dicts, into items that know their place."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from yaml.reader import ReaderError
+
+from agentpool.errors import ManifestError, Problem
+from agentpool.manifest.tree import Item, Place
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+
+_TAG = "tag:yaml.org,2002:"
+_MERGE = _TAG + "merge"
+_SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    _TAG + "null": (r"~|null|Null|NULL|", lambda _: None),
+    _TAG + "bool": (r"true|True|TRUE|false|False|FALSE", lambda text: text.lower() == "true"),
+    _TAG + "int": (
+        r"[-+]?[0-9]{1,100}|0o[0-7]{1,100}|0x[0-9a-fA-F]{1,100}",
+        lambda text: int(text, 0 if text.startswith(("0o", "0x")) else 10),
+    ),
+    _TAG + "float": (r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", float),
+    _MERGE: (r"<<", str),
+    _TAG + "str": (r"(?s:.*)", str),
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Resolves scalars as YAML 1.2 does, so `off`, `no` and `1:30` are text."""
+
+    depth = 0
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        if kind is not yaml.ScalarNode:
+            return _TAG + ("map" if kind is yaml.MappingNode else "seq")
+        if not implicit[0]:
+            return _TAG + "str"
+        return next(tag for tag, (pattern, _) in _SCALARS.items() if re.fullmatch(pattern, value))
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            mark = parent.start_mark if parent else None
+            raise yaml.MarkedYAMLError(problem=f"it is nested more than {MAX_DEPTH} deep", problem_mark=mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+class Reader:
+    """Reads the files of one manifest. It collects the problems that it can read past, and raises the others."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self._problems = problems
+        self._values = 0
+
+    def read_file(self, path: Path, named_at: Place, depth: int = 0) -> Item:
+        try:
+            content = path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise ManifestError([named_at.problem(_unreadable(path, error))]) from None
+        try:
+            node = cast("yaml.Node | None", cast(Any, yaml).compose(content, _Loader))
+        except (yaml.YAMLError, ValueError, OverflowError) as error:
+            raise ManifestError([*self._problems, _syntax_problem(path, content, error)]) from None
+        return self._item(node, path, depth) if node else Item(None, Place(str(path)))
+
+    def read_data(self, data: Any, names: tuple[str, ...] = ()) -> Item:
+        """Data has no lines, so the path to each value stands in for a file name."""
+        place = Place(f"<{'.'.join(names) or 'manifest'}>")
+        self._count(1, len(names), place)
+        if isinstance(data, Mapping):
+            entries = cast("Mapping[Any, Any]", data).items()
+            return Item({str(key): self.read_data(value, (*names, str(key))) for key, value in entries}, place)
+        if isinstance(data, list | tuple):
+            elements = enumerate(cast("list[Any]", data))
+            return Item([self.read_data(value, (*names, str(index))) for index, value in elements], place)
+        if isinstance(data, Path):
+            return Item(str(data), place)
+        return Item(data, place, spelling=str(data).lower() if isinstance(data, int | float) else None)
+
+    def _count(self, values: int, depth: int, place: Place) -> None:
+        self._values += values
+        if depth > MAX_DEPTH:
+            message = f"this is nested more than {MAX_DEPTH} deep; does an alias or an !include contain itself?"
+            raise ManifestError([place.problem(message)])
+        if self._values > MAX_VALUES:
+            raise ManifestError([place.problem(f"the manifest grows past {MAX_VALUES} values; use fewer aliases")])
+
+    def _item(self, node: yaml.Node, path: Path, depth: int) -> Item:
+        place = Place(str(path), node.start_mark.line + 1, node.start_mark.column + 1)
+        self._count(1 + len(node.value) // 100, depth, place)
+        if node.tag == _TAG + "map" and isinstance(node, yaml.MappingNode):
+            return Item(self._entries(node, path, depth + 1), place)
+        if node.tag == _TAG + "seq" and isinstance(node, yaml.SequenceNode):
+            return Item([self._item(element, path, depth + 1) for element in node.value], place)
+        if isinstance(node, yaml.ScalarNode):
+            if re.search("[\ud800-\udfff]", node.value):
+                return self._refuse(place, r"a \u escape names half a character; write \U and eight digits")
+            if node.tag == "!include":
+                return self.read_file(path.parent / node.value, place, depth + 1)
+            if node.tag == "!ENV":
+                return Item(f"${{{node.value}}}", place)
+            if node.tag in _SCALARS and re.fullmatch(_SCALARS[node.tag][0], node.value):
+                value = _SCALARS[node.tag][1](node.value)
+                return Item(value, place, spelling=node.value if isinstance(value, int | float) else None)
+        elif node.tag == "!ENV" and len(node.value) == 2 and all(isinstance(n, yaml.ScalarNode) for n in node.value):
+            return Item(f"${{{node.value[0].value}:-{node.value[1].value}}}", place)
+        return self._refuse(place, "this tag cannot be used here; put text that starts with '!' in quotes")
+
+    def _entries(self, node: yaml.MappingNode, path: Path, depth: int) -> dict[str, Item]:
+        merged: dict[str, Item] = {}
+        own: dict[str, Item] = {}
+        for key_node, value_node in node.value:
+            key, value = self._item(key_node, path, depth), self._item(value_node, path, depth)
+            if key.is_map or key.is_list:
+                self._refuse(key.place, "a key must be text; put a value that starts with '{{' in quotes")
+            elif key_node.tag == _MERGE:
+                for source in value.as_list().elements:
+                    if not source.is_map:
+                        self._refuse(key.place, "'<<' merges maps; give it an alias of a map, or a list of them")
+                    merged = source.entries | merged
+            elif first := own.get(name := key.text or ""):
+                self._refuse(key.place, f"'{name}' is already set on line {first.start.line}; keep one of them")
+            else:
+                own[name] = replace(value, key_place=key.place)
+        return merged | own
+
+    def _refuse(self, place: Place, message: str) -> Item:
+        self._problems.append(place.problem(message))
+        return Item("", place, reported=True)
+
+
+def _unreadable(path: Path, error: Exception) -> str:
+    if isinstance(error, IsADirectoryError):
+        return f"{path} is a folder; name the YAML file in it"
+    if isinstance(error, FileNotFoundError):
+        return f"there is no file {path}; check the path"
+    return f"cannot read {path}: {error.strerror if isinstance(error, OSError) else error}"
+
+
+def _syntax_problem(path: Path, content: bytes, error: Exception) -> Problem:
+    """Says what PyYAML found, without its excerpt of the file, which could hold a secret."""
+    if isinstance(error, ReaderError):
+        line = content.count(b"\n", 0, error.position) + 1
+        return Place(str(path), line).problem(f"this is not text ({error.reason}); save the file as UTF-8")
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return Place(str(path)).problem("this is not valid YAML: an escape or a directive is out of range")
+    mark, found = error.problem_mark, error.problem or ""
+    unclosed = "end of stream" in found or "stream end" in found or "could not find" in found
+    if unclosed and error.context_mark:
+        mark = error.context_mark
+    lines = content.splitlines()
+    line = lines[mark.line] if mark.line < len(lines) else b""
+    place = Place(str(path), mark.line + 1, mark.column + 1)
+    if "'\\t'" in found:
+        return place.problem("YAML does not allow a tab here; use spaces")
+    if "another document" in found:
+        advice = "remove this '---'"
+    elif "undefined alias" in found:
+        found, advice = "this alias has no anchor", "define the anchor above it, or quote text that starts with '*'"
+    elif "unknown escape" in found:
+        advice = "use single quotes around text with backslashes"
+    elif b"${" in line and "flow" in (error.context or ""):
+        advice = "inside {...} or [...], put ${NAME} in quotes"
+    elif unclosed:
+        advice = "look for a missing quote, bracket or colon"
+    else:
+        advice = "check the indentation, and quote text that holds ': ' or starts with a symbol"
+    return place.problem(f"this is not valid YAML: {found.removeprefix('but ')}; {advice}")
