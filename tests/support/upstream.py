@@ -60,6 +60,11 @@ def text_of(message):
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
 
 
+def _role(message):
+    """pydantic-ai sends its own remarks, such as why an output was invalid, as fenced user messages."""
+    return "feedback" if message["role"] == "user" and text_of(message).startswith("<pyai:") else message["role"]
+
+
 @dataclass(frozen=True)
 class Request:
     body: dict
@@ -81,7 +86,7 @@ class Request:
     @property
     def prompt(self):
         """The text of the last user message."""
-        return next((text_of(message) for message in reversed(self.messages) if message["role"] == "user"), "")
+        return next((text_of(message) for message in reversed(self.messages) if _role(message) == "user"), "")
 
     @property
     def results(self):
@@ -100,13 +105,14 @@ class Request:
         return re.sub(r"\{(results?|prompt)\}", lambda found: values[found[1]], text)
 
     def _after(self, role):
-        last = max((index for index, message in enumerate(self.messages) if message["role"] == role), default=-1)
+        last = max((index for index, message in enumerate(self.messages) if _role(message) == role), default=-1)
         return self.messages[last + 1 :]
 
 
 class Upstream:
     def __init__(self):
         self.requests = []
+        self._canned = {}
         self._holding, self._released, self._hung_up = [], set(), set()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.upstream = self
@@ -123,6 +129,12 @@ class Upstream:
     def requests_for(self, prompt):
         """The requests whose last user message contains `prompt`, oldest first."""
         return [request for request in self.requests if prompt in request.prompt]
+
+    def canned(self, stream):
+        """A base URL under which every request gets this event stream, to stand in for an API of another shape."""
+        key = uuid.uuid4().hex
+        self._canned[key] = stream
+        return self.url.removesuffix("v1") + key
 
     def is_holding(self, hold):
         return hold.id in self._holding
@@ -187,6 +199,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if stream := self.server.upstream._canned.get(self.path.split("/")[1]):
+            return self._send(200, stream, {"content-type": "text/event-stream"})
         if self.path != "/v1/chat/completions":
             return self._refuse(404, f"nothing is served at {self.path}")
         self.asked = Request(body, {name.lower(): value for name, value in self.headers.items()})
@@ -290,8 +304,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(status, json.dumps({"error": {"message": message, "type": kind}}), {"retry-after-ms": "1"})
 
     def _send(self, status, body, headers=None):
-        self._begin(status, {"content-type": "application/json", "content-length": len(body), **(headers or {})})
-        self.wfile.write(body.encode())
+        data = body.encode()
+        self._begin(status, {"content-type": "application/json", "content-length": len(data), **(headers or {})})
+        self.wfile.write(data)
 
     def _begin(self, status, headers):
         self.send_response(status)

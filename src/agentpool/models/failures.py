@@ -1,0 +1,111 @@
+"""Turns what pydantic-ai and the providers' SDKs raise into a code and a sentence for the caller."""
+
+from __future__ import annotations
+
+import re
+from typing import cast
+
+from pydantic_ai import exceptions as ai
+
+from agentpool.errors import Failure, FailureCode
+
+_ADVICE = ("pydantic.dev", "github.com/pydantic", "Agent(")
+_SECRET = re.compile(r"\b(?:sk-|gsk_|xai-|AIza)[\w*.-]{8,}|(?<=Bearer )\S+")
+_MAX_DETAIL = 400
+# Known by name, because importing an SDK to catch its errors would slow every start.
+_TRANSPORT_ERRORS = {"httpx2.TransportError", "openai.APIConnectionError", "anthropic.APIConnectionError"}
+_TIMEOUTS = {"httpx2.TimeoutException", "openai.APITimeoutError", "anthropic.APITimeoutError"}
+_SDK_ERRORS = {"httpx2.DecodingError", "openai.APIError", "anthropic.APIError"}
+
+
+def describe_failure(error: BaseException) -> Failure | None:
+    """Why a model call failed, or None if `error` did not come from a model or from pydantic-ai."""
+    match error:
+        case ai.FallbackExceptionGroup():
+            return _describe_fallback(error)
+        case BaseExceptionGroup():
+            members = cast("BaseExceptionGroup[BaseException]", error).exceptions
+            return next(filter(None, map(describe_failure, members)), None)
+        case ai.ModelAPIError():
+            code, what = _classify(error)
+            return _failure(code, f"The model {error.model_name!r} {what}", _provider_words(error))
+        case ai.UsageLimitExceeded() | ai.ConcurrencyLimitExceeded():
+            return _failure("limit_exceeded", "The run reached a limit", error.message)
+        case ai.ContentFilterError():
+            return _failure("model_refused", "The provider's content filter stopped the answer")
+        case ai.OutputTokenLimitExceeded():
+            return _failure("limit_exceeded", "The model reached its token limit (max_tokens) before it had an answer")
+        case ai.UnexpectedModelBehavior():
+            return _failure("model_misbehaved", "The model gave no usable answer", error.message)
+        case ai.UserError():
+            return _failure("misconfigured", "The agent cannot run as it is set up", error.message)
+        case _:
+            return _describe_sdk_error(error)
+
+
+def _describe_fallback(group: ai.FallbackExceptionGroup) -> Failure:
+    failures = list(filter(None, map(describe_failure, group.exceptions)))
+    codes: set[FailureCode] = {failure.code for failure in failures}
+    code = codes.pop() if len(codes) == 1 else "model_unavailable"
+    return Failure(code, " ".join(["Every fallback model failed.", *(failure.message for failure in failures)]))
+
+
+def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
+    status = error.status_code if isinstance(error, ai.ModelHTTPError) and not error.in_stream else 0
+    http = f" (HTTP {status})" if status else ""
+    if isinstance(error, ai.ModelTimeoutError | ai.ModelRequestTimeout) or status == 408:
+        return "model_unavailable", f"did not answer in time{http}"
+    if isinstance(error, ai.ModelConnectionError):
+        if error.__cause__ is None:
+            return "model_misbehaved", "ended its stream before the answer was complete"
+        return "model_unavailable", "lost its connection" if error.phase == "read" else "cannot be reached"
+    if isinstance(error, ai.ModelQuotaExceededError):
+        return "model_refused", f"has no quota left{http}"
+    if isinstance(error, ai.ModelRateLimitError) or status == 429:
+        return "model_rate_limited", f"is rate limited{http}"
+    if isinstance(error, ai.ModelAuthenticationError) or status == 401:
+        return "model_refused", f"did not accept the API key{http}"
+    if isinstance(error, ai.ModelRequestRejectedError) or 400 <= status < 500:
+        return "model_refused", f"refused the request{http}"
+    if status or error.in_stream or isinstance(error, ai.ModelUnavailableError | ai.ModelServerError):
+        return "model_unavailable", f"failed{http}"
+    return "model_misbehaved", "sent an answer that cannot be read"
+
+
+def _provider_words(error: ai.ModelAPIError) -> str:
+    if isinstance(error, ai.ModelFeatureUnsupportedError):
+        return error.message
+    # A provider that refuses a key often quotes it.
+    if isinstance(error, ai.ModelAuthenticationError) or getattr(error, "status_code", None) == 401:
+        return ""
+    return _message_in(error.body)
+
+
+def _message_in(body: object) -> str:
+    match body:
+        case {"message": str(message)} | {"detail": str(message)}:
+            return message
+        case {"error": object() as inner} | [object() as inner]:
+            return _message_in(inner)
+        case str() if not body.lstrip().startswith("<"):  # a proxy's HTML page explains nothing
+            return body
+        case _:
+            return ""
+
+
+def _describe_sdk_error(error: BaseException) -> Failure | None:
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(error).__mro__}
+    if kinds & _TIMEOUTS:
+        return _failure("model_unavailable", "The model did not answer in time")
+    if kinds & _TRANSPORT_ERRORS:
+        return _failure("model_unavailable", "The connection to the model failed")
+    if kinds & _SDK_ERRORS:
+        return _failure("model_unavailable", "The model failed", _message_in(getattr(error, "body", None)))
+    return None
+
+
+def _failure(code: FailureCode, summary: str, detail: str = "") -> Failure:
+    sentences = re.split(r"(?<=\.) ", " ".join(detail.split()))
+    detail = " ".join(sentence for sentence in sentences if not any(advice in sentence for advice in _ADVICE))
+    detail = _SECRET.sub("[hidden]", detail)[:_MAX_DETAIL].rstrip(".")
+    return Failure(code, f"{summary}: {detail}." if detail else f"{summary}.")

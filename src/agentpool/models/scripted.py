@@ -1,0 +1,116 @@
+"""A model that follows rules from the manifest, for trying a client or a manifest without a key."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+import anyio
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelResponse,
+    TextContent,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.models.function import AgentInfo, DeltaThinkingPart, DeltaToolCall, FunctionModel
+
+from agentpool.manifest import ScriptedModelConfig, ScriptedRule
+
+_ECHO = ScriptedRule(reply="This is the scripted model, and none of its rules matches. You said: {input}")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+_Part = TextPart | ThinkingPart | ToolCallPart
+_Delta = str | dict[int, DeltaThinkingPart] | dict[int, DeltaToolCall]
+
+
+def scripted_model(config: ScriptedModelConfig) -> Model:
+    async def respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+        return ModelResponse(parts=_answer(config.rules, messages, info))
+
+    async def stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[_Delta]:
+        for index, part in enumerate(_answer(config.rules, messages, info)):
+            for delta in _deltas(index, part):
+                yield delta
+                await anyio.sleep(config.delay)
+
+    return FunctionModel(respond, stream_function=stream, model_name="scripted")
+
+
+def _answer(rules: Sequence[ScriptedRule], messages: list[ModelMessage], info: AgentInfo) -> list[_Part]:
+    prompt, results = _current_turn(messages)
+    rule, found = next(
+        (rule, found) for rule in (*rules, _ECHO) if (found := re.search(rule.match or "", prompt, re.IGNORECASE))
+    )
+    values = {"input": prompt, "result": "\n".join(results), **found.groupdict("")}
+    parts: list[_Part] = []
+    if rule.reasoning and not results:
+        parts.append(ThinkingPart(_fill(rule.reasoning, values)))
+    if rule.call and not results:
+        schemas = {tool.name: tool.parameters_json_schema for tool in info.function_tools}
+        parts += [ToolCallPart(call.tool, _fill(call.arguments, values, schemas.get(call.tool))) for call in rule.call]
+    elif not isinstance(rule.reply, dict):
+        parts.append(TextPart(_fill(rule.reply or ("{result}" if rule.call else "{input}"), values)))
+    elif tool := next(iter(info.output_tools), None):
+        parts.append(ToolCallPart(tool.name, _fill(rule.reply, values, tool.parameters_json_schema)))
+    else:
+        wanted = info.model_request_parameters.output_object
+        reply = _fill(rule.reply, values, wanted.json_schema if wanted else None)
+        parts.append(TextPart(json.dumps(reply, ensure_ascii=False)))
+    return parts
+
+
+def _current_turn(messages: list[ModelMessage]) -> tuple[str, list[str]]:
+    """The last user message, and the tool results since."""
+    results: list[str] = []
+    for part in (part for message in reversed(messages) for part in reversed(message.parts)):
+        if isinstance(part, ToolReturnPart):
+            results.insert(0, part.model_response_str())
+        # pydantic-ai sends its own remarks, such as why an output was invalid, as fenced user messages.
+        elif isinstance(part, UserPromptPart) and not (text := _text_of(part)).startswith("<pyai:"):
+            return text, results
+    return "", results
+
+
+def _text_of(part: UserPromptPart) -> str:
+    items = [part.content] if isinstance(part.content, str) else part.content
+    texts = (item.content if isinstance(item, TextContent) else item for item in items)
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
+def _fill(template: Any, values: Mapping[str, str], schema: Mapping[str, Any] | None = None) -> Any:
+    """Replace the placeholders at any depth. Text becomes a number or a boolean where `schema` asks for one."""
+    schema = schema if isinstance(schema, Mapping) else {}
+    if isinstance(template, dict):
+        fields = cast("dict[str, Any]", template)
+        return {key: _fill(item, values, schema.get("properties", {}).get(key)) for key, item in fields.items()}
+    if isinstance(template, list):
+        return [_fill(item, values, schema.get("items")) for item in cast("list[Any]", template)]
+    if not isinstance(template, str):
+        return template
+    text = _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
+    if schema.get("type") in ("integer", "number", "boolean"):
+        with suppress(ValueError):
+            return json.loads(text)
+    return text
+
+
+def _deltas(index: int, part: _Part) -> list[_Delta]:
+    match part:
+        case TextPart():
+            return [*_words(part.content)]
+        case ThinkingPart():
+            return [{index: DeltaThinkingPart(content=word)} for word in _words(part.content)]
+        case ToolCallPart():
+            return [{index: DeltaToolCall(part.tool_name, part.args_as_json_str(), tool_call_id=part.tool_call_id)}]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\s*\S+|\s+", text) or [""]

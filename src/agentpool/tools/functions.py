@@ -1,0 +1,60 @@
+"""Python functions as tools."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from pydantic_ai import Tool
+
+from agentpool.errors import AgentPoolError
+from agentpool.manifest import FunctionToolConfig, ImportFailed, import_object
+from agentpool.tools.names import is_valid_name
+
+Confirm = Literal["always", "never", "per_tool"]
+
+
+class ToolSetupError(AgentPoolError):
+    """An import path gives no usable tool. The message is one line."""
+
+
+def needs_approval(confirm: Confirm, *, marked: bool) -> bool:
+    return marked if confirm == "per_tool" else confirm == "always"
+
+
+def function_tool(config: FunctionToolConfig, folder: Path, *, confirm: Confirm) -> Tool[Any]:
+    """The function, or the ready `Tool`, that `config` names.
+
+    Raises:
+        ToolSetupError: It cannot be imported, or cannot be a tool.
+    """
+    tool = _load(config, folder)
+    tool.name = config.name or tool.name
+    if not is_valid_name(tool.name):
+        raise ToolSetupError(f"'{config.import_path}' is called '{tool.name}', which models refuse; give it a name")
+    tool.description = config.description or tool.description
+    tool.requires_approval = needs_approval(confirm, marked=config.requires_confirmation or tool.requires_approval)
+    if config.idempotent:
+        tool.metadata = {**(tool.metadata or {}), "idempotent": True}
+    return tool
+
+
+def _load(config: FunctionToolConfig, folder: Path) -> Tool[Any]:
+    path = config.import_path
+    try:
+        found = import_object(path, folder)
+    except ImportFailed as error:
+        raise ToolSetupError(" ".join(str(error).split())) from error
+    if isinstance(found, Tool):
+        # Several agents may use it, each with a policy of its own.
+        return copy.copy(cast("Tool[Any]", found))
+    if inspect.isclass(found) or not callable(found):
+        what = "a class" if inspect.isclass(found) else f"of type {type(found).__name__}"
+        raise ToolSetupError(f"'{path}' is {what}; a tool must be a function or a pydantic_ai.Tool")
+    try:
+        return Tool[Any](found, name=config.name or getattr(found, "__name__", path.replace(":", ".").split(".")[-1]))
+    except Exception as error:  # reading a signature evaluates the user's annotations, which may raise anything
+        reason = " ".join(str(error).split()).partition(". ")[0]
+        raise ToolSetupError(f"'{path}' cannot be a tool; check its parameters' types: {reason}") from error

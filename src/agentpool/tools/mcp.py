@@ -1,0 +1,183 @@
+"""The tools of MCP servers. The MCP SDK is imported only when a server is configured."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+from pydantic import TypeAdapter
+from pydantic_ai import RunContext, ToolDefinition
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+
+from agentpool.manifest import McpServerConfig
+from agentpool.tools.functions import Confirm, needs_approval
+from agentpool.tools.names import ToolOrigin, assign_names
+
+if TYPE_CHECKING:
+    from mcp_types import Tool
+
+    from agentpool.tools.mcp_connection import Connection
+
+logger = logging.getLogger(__name__)
+
+# What one agent makes of a server. Configs that differ only in these share a connection.
+_POLICY_KEYS = {"name", "enabled", "timeout", "enabled_tools", "disabled_tools", "requires_confirmation", "idempotent"}
+# The server checks arguments against its own schema.
+_ANY_ARGUMENTS = TypeAdapter(dict[str, Any]).validator
+
+
+class McpServers:
+    """Owns the connections to MCP servers while it is entered. It may be entered in one task and left in another."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._connections: list[tuple[dict[str, Any], Connection]] = []
+        self._entered = False
+
+    def toolset(
+        self, configs: Iterable[McpServerConfig], *, confirm: Confirm, taken: Collection[str] = ()
+    ) -> AbstractToolset[Any]:
+        """One toolset over several servers, with names that avoid `taken`. It starts and holds nothing itself."""
+        configs_by_connection: dict[Connection, list[McpServerConfig]] = {}
+        for config in configs:
+            if config.enabled:
+                configs_by_connection.setdefault(self._connection_for(config), []).append(config)
+        servers = [_Server(connection, shared) for connection, shared in configs_by_connection.items()]
+        return _McpToolset(servers, confirm, frozenset(taken))
+
+    async def __aenter__(self) -> Self:
+        self._entered = True
+        for _, connection in self._connections:
+            connection.open()
+        try:
+            await asyncio.gather(*(connection.connect() for _, connection in self._connections))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._entered = False
+        with anyio.CancelScope(shield=True):
+            await asyncio.gather(*(connection.close() for _, connection in self._connections))
+
+    def _connection_for(self, config: McpServerConfig) -> Connection:
+        from agentpool.tools.mcp_connection import Connection
+
+        address = config.model_dump(exclude=_POLICY_KEYS)
+        for known, connection in self._connections:
+            if known == address:
+                return connection
+        connection = Connection(config, self._folder)
+        self._connections.append((address, connection))
+        if self._entered:
+            connection.open()
+        return connection
+
+
+@dataclass(frozen=True, slots=True)
+class _Server:
+    """A server as one agent sees it. If the agent's configs name it twice, the more careful one wins."""
+
+    connection: Connection
+    configs: Sequence[McpServerConfig]
+
+    def offers(self, tool: str) -> bool:
+        enabled = any(config.enabled_tools is None or tool in config.enabled_tools for config in self.configs)
+        return enabled and not any(tool in config.disabled_tools for config in self.configs)
+
+    def gates(self, tool: str) -> bool:
+        return any(_selects(config.requires_confirmation, tool) for config in self.configs)
+
+    def may_repeat(self, tool: str) -> bool:
+        return all(_selects(config.idempotent, tool) for config in self.configs)
+
+    def warn_of_unknown_names(self) -> None:
+        known = {tool.name for tool in self.connection.tools}
+        for config in self.configs:
+            for key in ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent"):
+                names: Collection[str] | bool | None = getattr(config, key)
+                if isinstance(names, Collection) and (unknown := ", ".join(sorted(set(names) - known))):
+                    logger.warning("MCP server %r has no tool %s, which %s lists", self.connection.label, unknown, key)
+
+
+def _selects(selection: bool | Collection[str], tool: str) -> bool:
+    return selection if isinstance(selection, bool) else tool in selection
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    server: _Server
+    tool: str
+    definition: ToolDefinition
+
+
+class _McpToolset(AbstractToolset[Any]):
+    def __init__(self, servers: Sequence[_Server], confirm: Confirm, taken: Collection[str]) -> None:
+        self._servers = servers
+        self._confirm: Confirm = confirm
+        self._taken = taken
+        self._listings: list[Sequence[Tool]] = [() for _ in servers]
+        self._routes: dict[str, _Route] = {}
+
+    @property
+    def id(self) -> None:
+        return None
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        if down := [server.connection for server in self._servers if not server.connection.is_up]:
+            await asyncio.gather(*(connection.connect() for connection in down))
+        self._update_routes()
+        return {
+            name: ToolsetTool(
+                toolset=self,
+                tool_def=route.definition,
+                max_retries=ctx.max_retries,
+                args_validator=_ANY_ARGUMENTS,
+            )
+            for name, route in self._routes.items()
+            if route.server.connection.is_up
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if not (route := self._routes.get(name)):
+            raise ToolFailed(f"The tool {name} is no longer offered, and was not called.")
+        return await route.server.connection.call(route.tool, tool_args, route.server.configs[0].timeout)
+
+    def _update_routes(self) -> None:
+        # A server that is down keeps its last listing, so that the others' tools keep their names.
+        listings = [server.connection.tools for server in self._servers]
+        if listings == self._listings:
+            return
+        for server, before, now in zip(self._servers, self._listings, listings, strict=True):
+            if before != now:
+                server.warn_of_unknown_names()
+        self._listings = listings
+        offered = [
+            (server, tool, ToolOrigin(f"{place} {server.connection.label}", server.configs[0].name, tool.name))
+            for place, server in enumerate(self._servers)
+            for tool in server.connection.tools
+            if server.offers(tool.name)
+        ]
+        names = assign_names([origin for _, _, origin in offered], self._taken)
+        self._routes = {
+            name: _Route(server, tool.name, self._define(name, server, tool))
+            for name, (server, tool, _) in zip(names, offered, strict=True)
+        }
+
+    def _define(self, name: str, server: _Server, tool: Tool) -> ToolDefinition:
+        return ToolDefinition(
+            name=name,
+            description=tool.description,
+            parameters_json_schema=tool.input_schema,
+            kind="unapproved" if needs_approval(self._confirm, marked=server.gates(tool.name)) else "function",
+            metadata={"idempotent": True} if server.may_repeat(tool.name) else None,
+        )

@@ -1,0 +1,213 @@
+"""One connection to an MCP server, which comes back after the server does."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextvars
+import logging
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+import anyio
+import httpx2
+import mcp_types as types
+from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
+from pydantic_ai import BinaryContent
+from pydantic_ai.exceptions import ToolFailed
+
+from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
+from agentpool.tools.mcp_transports import open_transport
+
+logger = logging.getLogger(__name__)
+
+COOL_DOWN = 3.0
+"""Seconds between a failed attempt to connect and the next."""
+
+
+class Connection:
+    """Each attempt to connect lives in a task of its own, since the SDK's client must be left where it was entered."""
+
+    def __init__(self, config: McpServerConfig, folder: Path) -> None:
+        self.label = config.name or _describe(config)
+        self.tools: Sequence[types.Tool] = ()
+        """The last listing, which is kept while the server is down."""
+        self._config = config
+        self._folder = folder
+        self._is_open = False
+        self._attempt: _Attempt | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._retry_at = 0.0
+        self._last_problem: str | None = None
+        self._hangs = False
+
+    @property
+    def is_up(self) -> bool:
+        return self._attempt is not None and self._attempt.client is not None
+
+    def open(self) -> None:
+        self._is_open = True
+
+    async def close(self) -> None:
+        self._is_open = False
+        if self._attempt:
+            self._end(self._attempt)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def connect(self) -> None:
+        """Try to connect, unless the last attempt failed a moment ago. A failure is logged, not raised."""
+        if self._attempt is None and self._is_open and time.monotonic() >= self._retry_at:
+            self._attempt = _Attempt()
+            # An empty context, or the connection would hold on to that of the run which happened to start it.
+            task = asyncio.create_task(self._hold(self._attempt), context=contextvars.Context())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        # A server that hung last time may not cost every turn its whole timeout.
+        if self._attempt and not self._hangs:
+            await self._attempt.settled.wait()
+
+    async def call(self, tool: str, arguments: dict[str, Any], patience: float) -> Any:
+        """Call a tool, and repeat the call only if it certainly did not reach the server.
+
+        Raises:
+            ToolFailed: The tool failed, or its outcome is unknown. The message is for the model.
+        """
+        for _ in range(2):
+            await self.connect()
+            if not (attempt := self._attempt) or not (client := attempt.client):
+                break
+            try:
+                return _value_of(await client.call_tool(tool, arguments, read_timeout_seconds=patience))
+            except SessionNotFoundError:
+                self._end(attempt)
+            except ConnectionClosedError as error:
+                if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                    raise ToolFailed(_unknown_outcome("was lost during the call")) from error
+                self._end(attempt)
+            except RequestTimeoutError as error:
+                raise ToolFailed(_unknown_outcome(f"gave no answer in {patience:g} s")) from error
+            except MCPError as error:
+                raise ToolFailed(error.message) from error
+            except (RuntimeError, ValueError) as error:  # how the SDK refuses a malformed result
+                raise ToolFailed(_unknown_outcome("sent an answer that cannot be read")) from error
+        raise ToolFailed("The tool's server cannot be reached, so the tool was not called.")
+
+    async def _hold(self, attempt: _Attempt) -> None:
+        async def on_message(message: object) -> None:
+            if isinstance(message, types.ToolListChangedNotification):
+                attempt.tools_changed.set()
+
+        try:
+            with attempt.scope:
+                attempt.scope.deadline = anyio.current_time() + self._config.timeout
+                transport = open_transport(self._config, self._folder, on_end=lambda: self._lose(attempt))
+                async with Client(transport, message_handler=on_message, cache=None) as client:
+                    await self._serve(attempt, client)
+            if not attempt.settled.is_set():
+                self._fail(attempt, f"it did not answer in {self._config.timeout:g} s", hangs=True)
+        except Exception as error:  # whatever a server does wrong, the pool goes on
+            self._fail(attempt, _reason(error), hangs=False)
+        finally:
+            self._end(attempt)
+
+    async def _serve(self, attempt: _Attempt, client: Client) -> None:
+        self.tools = await _list_tools(client)
+        attempt.scope.deadline = math.inf
+        attempt.client = client
+        attempt.settled.set()
+        if self._last_problem:
+            logger.info("MCP server %r is up", self.label)
+        self._last_problem, self._hangs = None, False
+        while True:
+            await attempt.tools_changed.wait()
+            attempt.tools_changed.clear()
+            self.tools = await _list_tools(client)
+
+    def _lose(self, attempt: _Attempt) -> None:
+        if attempt.client:
+            logger.warning("MCP server %r went away; it will be reconnected when it is next needed", self.label)
+            self._end(attempt)
+
+    def _fail(self, attempt: _Attempt, problem: str, *, hangs: bool) -> None:
+        if attempt is not self._attempt:
+            return
+        if problem != self._last_problem:
+            logger.warning("MCP server %r is down, and its tools are missing until it is up: %s", self.label, problem)
+        self._last_problem, self._hangs = problem, hangs
+        self._retry_at = time.monotonic() + COOL_DOWN
+
+    def _end(self, attempt: _Attempt) -> None:
+        attempt.client = None
+        attempt.scope.cancel()
+        attempt.settled.set()
+        if attempt is self._attempt:
+            self._attempt = None
+
+
+class _Attempt:
+    def __init__(self) -> None:
+        self.client: Client | None = None
+        self.scope = anyio.CancelScope()
+        self.settled = asyncio.Event()
+        self.tools_changed = asyncio.Event()
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    if client.server_capabilities.tools is None:
+        return []
+    page = await client.list_tools()
+    tools = list(page.tools)
+    while page.next_cursor:
+        page = await client.list_tools(cursor=page.next_cursor)
+        tools += page.tools
+    return tools
+
+
+def _describe(config: McpServerConfig) -> str:
+    """Names a server without the parts where secrets are usually put: options, credentials and the URL's path."""
+    if isinstance(config, StdioMcpServerConfig):
+        program = next((arg for arg in config.args[:2] if arg != "-y"), "")
+        return " ".join([Path(config.command).name, *([program] if program and program[0] != "-" else [])])
+    return urlsplit(config.url).netloc.rpartition("@")[2]
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = cast("BaseExceptionGroup[BaseException]", error).exceptions[0]
+    if isinstance(error, httpx2.HTTPStatusError):
+        return f"HTTP {error.response.status_code}"
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def _unknown_outcome(what_happened: str) -> str:
+    return f"The tool's server {what_happened}. The tool may or may not have run; check before you call it again."
+
+
+def _value_of(result: types.CallToolResult) -> Any:
+    items = [_content_of(block) for block in result.content]
+    if result.is_error:
+        raise ToolFailed("\n".join(item for item in items if isinstance(item, str)) or "The tool failed.")
+    if not items:
+        return result.structured_content
+    return items[0] if len(items) == 1 else items
+
+
+def _content_of(block: types.ContentBlock) -> str | BinaryContent:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.ImageContent() | types.AudioContent():
+            return BinaryContent(base64.b64decode(block.data), media_type=block.mime_type)
+        case types.ResourceLink():
+            return block.uri
+        case types.EmbeddedResource(resource=resource):
+            if isinstance(resource, types.TextResourceContents):
+                return resource.text
+            media_type = resource.mime_type or "application/octet-stream"
+            return BinaryContent(base64.b64decode(resource.blob), media_type=media_type)
