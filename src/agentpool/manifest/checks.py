@@ -38,7 +38,7 @@ def find_cycles(references: Mapping[str, Sequence[Item]]) -> Iterator[tuple[list
             reference = next(next(reversed(trail.values())), None)
             if reference is None:
                 finished.add(trail.popitem()[0])
-            elif (name := reference.text) in trail:
+            elif (name := reference.text or "") in trail:
                 names = list(trail)
                 yield [*names[names.index(name) :], name], reference.place
             elif name in references and name not in finished:
@@ -77,7 +77,7 @@ def _check_graph(graph: Item) -> Iterator[Problem]:
         return
     steps = {step_id.text or "": step_id.place for step_id in ids}
     for step in listed.elements:
-        if ("agent" in step.entries) == ("function" in step.entries):
+        if (step.get("agent").value is None) == (step.get("function").value is None):
             yield step.place.problem("a step needs either 'agent' or 'function'; give it exactly one")
     if (output := graph.get("output")).text is not None and output.text not in steps and not output.unexpanded:
         yield output.place.problem(f"no step is named '{output.text}'; {suggest(output.text, steps)}")

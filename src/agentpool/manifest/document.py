@@ -44,7 +44,7 @@ class _Loader(yaml.SafeLoader):
             return _TAG + "str"
         return next(tag for tag, (pattern, _) in _SCALARS.items() if re.fullmatch(pattern, value))
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             mark = parent.start_mark if parent else None

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import operator
 from datetime import date, datetime
-from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, Union, cast
 
 from pydantic import (
     BaseModel,
@@ -85,7 +83,7 @@ class ResponseFieldConfig(Config):
         kind = _parse_type(self.type)
         if self.values:
             choices = cast(Any, Literal)[self.values]
-            kind = reduce(operator.or_, (_narrow(member, choices) for member in _members(kind)))
+            kind = cast(Any, Union)[tuple(_narrow(member, choices) for member in _members(kind))]
         if limits := self.model_dump(include=set(_LIMITS), exclude_none=True):
             kind = cast(Any, Annotated)[kind, Field(**limits)]
         return kind | None if self.optional else kind

@@ -48,9 +48,9 @@ class Manifest(Config):
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
-    approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="How approvals behave.")
+    approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")
     delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")
-    server: ServerConfig = Field(default_factory=ServerConfig, description="How the daemon meets the network.")
+    server: ServerConfig = Field(default_factory=ServerConfig, description="Settings for the daemon.")
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 

@@ -76,7 +76,7 @@ class _Fitter:
         for key, entry in item.entries.items():
             if key not in fields:
                 entries |= self._refuse_key(model, key, item)
-            elif entry.value is not None or fields[key] is Any:
+            elif entry.value is not None or fields[key] is Any or NoneType in get_args(fields[key]):
                 entries[key] = self.fit(entry, fields[key], depth + 1)
         return item.holding(entries)
 
@@ -144,6 +144,8 @@ def explain(error: ValidationError, document: Item) -> list[Problem]:
     for details in error.errors(include_url=False, include_input=False):
         if found := _follow(document, details):
             item, label = found
+            if details["type"] == "too_short" and item.children():
+                continue  # pydantic counts only the valid elements, and the others have errors of their own
             place, message = item.locate(()), _wording(details, item)
             problems.setdefault((place, message), place.problem(f"{label}: {message}"))
     return list(problems.values())

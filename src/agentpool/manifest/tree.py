@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -88,7 +88,7 @@ class Item:
     def as_list(self) -> Item:
         return self if self.is_list else self.holding([] if self.value is None else [self])
 
-    def children(self) -> Iterable[Item]:
+    def children(self) -> Collection[Item]:
         return self.entries.values() or self.elements
 
     def descendants(self) -> Iterator[Item]:

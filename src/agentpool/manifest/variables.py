@@ -13,7 +13,7 @@ from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.tree import Item, Place
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
-_SECRET_NAME = re.compile(r"(?:^|[_-])(?:(?:api)?key|token|secret|pass(?:word|wd)?|credentials?)(?:$|[_-])", re.I)
+_SECRET_NAME = re.compile(r"(?:key|token|secret|(?<![a-z])pass|passwd|password|credentials?)(?:[_-]?\d+)?$", re.I)
 _URL_SECRET = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&#\s]+)", re.I)
 # Shorter values are stand-ins such as "none" or "unused"; redacting them would mangle ordinary text.
 _SHORTEST_SECRET = 8

@@ -1,0 +1,130 @@
+import os
+
+import pytest
+
+from agentpool.errors import ManifestError
+from agentpool.manifest import load_manifest
+
+HELLO = "agents:\n  a: {model: scripted, description: blå}\n"
+BOMB = "x-0: &a0 [x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))
+VARIANT_BOMB = "model_variants:\n  m0: scripted\n" + "".join(
+    f"  m{n}: {{models: [{f'm{n - 1}, ' * 9}]}}\n" for n in range(1, 15)
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_from_any_editor_are_read(load, encoding):
+    assert load(HELLO.replace("\n", "\r\n").encode(encoding)).agents["a"].description == "blå"
+
+
+@pytest.mark.parametrize("text", ["off", "no", "1:30", "1.10", "007", "true", "2026-01-01", "a {word} and $5"])
+def test_a_text_field_keeps_what_was_written(load, text):
+    assert load(f"{HELLO}name: {text}").name == text
+
+
+def test_a_boolean_field_takes_yes_and_no(load):
+    assert load(f"{HELLO}server: {{allow_private_urls: yes}}").server.allow_private_urls is True
+    assert load(f"{HELLO}server: {{allow_private_urls: off}}").server.allow_private_urls is False
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "words"),
+    [
+        (b"", 1, "is empty"),
+        (b"# nothing\n- a\n", 2, "must be a map"),
+        (b"agents:\n\ta: {}\n", 2, "tab"),
+        (b"name: x\nagents: 'open\n\n\n", 2, "missing quote"),
+        (b"name: x\nagents: {a: {model: ${M}}}\n", 2, "put ${NAME} in quotes"),
+        (b"name: x\n---\nname: y\n", 2, "remove this '---'"),
+        (b"name: x\nagents: bl\xe5\n", 2, "UTF-8"),
+        (b'name: "\\U99999999"', 1, "not valid YAML"),
+        (b"name: *gone", 1, "no anchor"),
+        (HELLO.encode() + b'name: "\\ud800"', 3, "half a character"),
+        (HELLO.encode() + b"name: !!python/name:os.getcwd", 3, "tag"),
+        (HELLO.encode() + b"name: !include gone.yml", 3, "there is no file"),
+        (b"name: !include agents.yml", 1, "contain itself"),
+        (b"name: &a [*a]", 1, "contain itself"),
+        (b"name: " + b"[" * 100_000, 1, "nested"),
+        (BOMB.encode(), 1, "fewer aliases"),
+        (VARIANT_BOMB.encode(), None, "too large"),
+        (HELLO.encode() + b"INHERIT: agents.yml", 3, "inherits from itself"),
+        (HELLO.encode() + b"INHERIT: gone.yml", 3, "there is no file"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_broken_file_gives_one_located_problem(problems, content, line, words):
+    [problem] = problems(content)
+    assert words in problem.message
+    assert line in (None, problem.line)
+
+
+@pytest.mark.parametrize(("name", "words"), [("gone.yml", "no file"), ("gone/agents.yml", "no file"), ("", "a folder")])
+def test_a_path_that_is_no_file_is_named(tmp_path, name, words):
+    with pytest.raises(ManifestError, match=words) as raised:
+        load_manifest(tmp_path / name)
+    assert raised.value.problems[0].file == str(tmp_path / name)
+
+
+def test_inherited_maps_merge_and_lists_join_and_keep_their_places(load, tmp_path):
+    (tmp_path / "base.yml").write_text("agents:\n  a:\n    model: a:b\n    retries: 4\n    tools: [shop.one]\n")
+    (tmp_path / "middle.yml").write_text("INHERIT: base.yml\nname: !include name.yml")
+    (tmp_path / "name.yml").write_text("shop")
+    manifest = load("INHERIT: [base.yml, middle.yml]\nagents:\n  a: {model: scripted, tools: [shop.two]}")
+    agent = manifest.agents["a"]
+    assert (manifest.name, agent.model.type, agent.retries) == ("shop", "scripted", 4)
+    assert [tool.import_path for tool in agent.tools] == ["shop.one", "shop.two"]
+    places = [manifest.problem(("agents", "a", "tools", index), "") for index in (0, 1)]
+    assert [(place.file, place.line) for place in places] == [(str(tmp_path / "base.yml"), 5), (str(manifest.path), 3)]
+
+
+def test_a_prompt_file_is_found_from_the_manifests_folder(load, tmp_path):
+    (tmp_path / "tone.md").write_text("Braces {{ stay")
+    manifest = load("agents: {a: {model: scripted, system_prompt: {path: tone.md}}}")
+    assert manifest.agents["a"].system_prompt[0].path == tmp_path / "tone.md"
+    with pytest.raises(ManifestError, match="not a Jinja2 template"):
+        load("agents: {a: {model: scripted, system_prompt: {path: tone.md, variables: {x: 1}}}}")
+
+
+@pytest.mark.parametrize(
+    ("written", "expanded"),
+    [
+        ("'${SHOP_SET}-${SHOP_SET}'", "v-v"),
+        ("'${SHOP_EMPTY:-d}${SHOP_EMPTY}'", "d"),
+        ("'${SHOP_UNSET:-${SHOP_SET}}'", "v"),
+        ("'$${SHOP_UNSET} {\"a\": 1} $HOME'", '${SHOP_UNSET} {"a": 1} $HOME'),
+        ("'${SHOP_TRICKY}'", "${SHOP_SET}: [x"),
+        ("!ENV SHOP_SET", "v"),
+        ("!ENV [SHOP_UNSET, d]", "d"),
+    ],
+)
+def test_variables_expand_once(load, monkeypatch, written, expanded):
+    for name, value in {"SHOP_SET": "v", "SHOP_EMPTY": "", "SHOP_TRICKY": "${SHOP_SET}: [x"}.items():
+        monkeypatch.setenv(name, value)
+    assert load(f"{HELLO}name: {written}").name == expanded
+
+
+def test_dotenv_fills_in_for_the_real_environment(load, tmp_path, monkeypatch):
+    (tmp_path / ".env").write_text("SHOP_A=file\nSHOP_B=file\nSHOP_API_KEY=sk-from-dotenv\n")
+    monkeypatch.setenv("SHOP_A", "real")
+    manifest = load(HELLO + "name: ${SHOP_A} ${SHOP_B}")
+    assert manifest.name == "real file"
+    assert manifest.environment == {"SHOP_B": "file", "SHOP_API_KEY": "sk-from-dotenv"}
+    assert "sk-from-dotenv" in manifest.secrets
+    assert "SHOP_B" not in os.environ
+
+
+def test_an_unset_variable_is_one_error_or_one_warning_in_any_field(load, problems):
+    content = """
+        default_agent: ${SHOP_UNSET}
+        storage: {url: "${SHOP_UNSET}"}
+        mcp_servers: [{url: "${SHOP_UNSET}", timeout: "${SHOP_UNSET}", enabled: "${SHOP_UNSET}"}]
+        agents:
+          a:
+            model: ${SHOP_UNSET}
+            end_strategy: ${SHOP_UNSET}
+            output_type: ${SHOP_UNSET}
+            system_prompt: {path: "${SHOP_UNSET}/tone.md"}
+    """
+    for severity, found in {"error": problems(content), "warning": load(content, allow_unset=True).warnings}.items():
+        assert len(found) == content.count("SHOP_UNSET")
+        assert all(problem.severity == severity and "SHOP_UNSET is not set" in problem.message for problem in found)

@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+
+from agentpool.manifest import ImportFailed, import_object
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Make a folder of modules, which are forgotten after the test."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def folder(name, files):
+        for file, source in files.items():
+            path = tmp_path / name / file
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(source)
+        return tmp_path / name
+
+    yield folder
+    for name in [name for name in sys.modules if name.startswith("till")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("path", ["till.cash.Drawer.size", "till.cash:Drawer.size"])
+def test_both_spellings_reach_an_object(folder, path):
+    assert import_object(path, folder("shop", {"till/cash.py": "class Drawer:\n    size = 3"})) == 3
+
+
+def test_each_folder_gets_its_own_module_of_a_name(folder):
+    files = {"till.py": "from till_data import name\nsales = [name]"}
+    one, two = (folder(name, files | {"till_data.py": f"name = {name!r}"}) for name in ("one", "two"))
+    sales = import_object("till.sales", one)
+    assert (sales, import_object("till.sales", two)) == (["one"], ["two"])
+    assert import_object("till.sales", one) is sales
+
+
+def test_a_tool_can_import_its_neighbour_when_it_is_called(folder):
+    files = {"till.py": "def total():\n    import till_late\n    return till_late.total", "till_late.py": "total = 7"}
+    assert import_object("till.total", folder("shop", files))() == 7
+
+
+def test_installed_packages_are_found(folder):
+    assert import_object("sys.exit", folder("shop", {"till.py": ""})) is sys.exit
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "words"),
+    [
+        ("tilll.refund", "", "no module 'tilll'"),
+        ("till.refnd", "refund = 1", "did you mean 'refund'"),
+        ("till.refund", "import till_gone", "ModuleNotFoundError: No module named 'till_gone'"),
+        ("till.refund", "def (", "SyntaxError"),
+        ("till.refund", "raise SystemExit(3)", "SystemExit"),
+    ],
+)
+def test_a_failed_import_names_its_cause(folder, path, source, words):
+    with pytest.raises(ImportFailed, match=words):
+        import_object(path, folder("shop", {"till.py": source}))
