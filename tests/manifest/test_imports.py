@@ -35,6 +35,14 @@ def test_each_folder_gets_its_own_module_of_a_name(folder):
     assert import_object("till.sales", one) is sales
 
 
+def test_a_folder_does_not_see_another_folders_modules(folder):
+    one, two = folder("one", {"till.py": "sales = []"}), folder("two", {"till_other.py": ""})
+    sales = import_object("till.sales", one)
+    with pytest.raises(ImportFailed, match="no module 'till'"):
+        import_object("till.sales", two)
+    assert sys.modules["till"].sales is sales
+
+
 def test_a_tool_can_import_its_neighbour_when_it_is_called(folder):
     files = {"till.py": "def total():\n    import till_late\n    return till_late.total", "till_late.py": "total = 7"}
     assert import_object("till.total", folder("shop", files))() == 7

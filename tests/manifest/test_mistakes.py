@@ -62,7 +62,8 @@ def connection(condition):
         (agent("mcp_servers: [{command: x, idempotent: 7}]"), "7", "true, false or a list"),
         (agent("description: [x]"), "description", "must be text"),
         (connection("'output.ok &&'"), "'output", "not a CEL expression"),
-        (connection("'" + "(" * 20000 + "'"), "'(", "CEL expression"),
+        (connection("'" + "a." * 20000 + "a'"), "'a.", "2000 characters"),
+        (connection("'" + "(" * 1999 + "'"), "'(", "not a CEL expression"),
         (connection("{type: jinja2, template: '{{ x | nope }}'}"), "'{{", "No filter named 'nope'"),
         (connection("{type: and, conditions: [{type: cost}]}"), "{type: cost", "'max_cost' is missing"),
         ("default_agent: aa", "aa", "named 'aa'"),
@@ -125,7 +126,8 @@ def test_no_message_shows_a_secret(problems, monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", "sk-very-secret")
     found = problems("agents: {a: {model: '${SHOP_API_KEY}', retries: '${SHOP_API_KEY}'}}")
     found += problems("agents:\n  a:\n    model: {api_key: sk-very-secret, ]}")
-    assert len(found) == 3
+    found += problems("agents: {a: {model: {identifier: 'a:b', api_key:sk-another-very-secret}}}")
+    assert len(found) == 4
     assert not any("very-secret" in str(problem) for problem in found)
 
 

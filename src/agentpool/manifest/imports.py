@@ -17,6 +17,8 @@ from agentpool.manifest.values import suggest
 _lock = threading.RLock()
 # Each manifest folder's own modules, kept here while another folder's namesakes are in sys.modules.
 _shelved: dict[Path, dict[str, ModuleType]] = {}
+# Folders that were added to the end of sys.path. They stay, for tools that import a neighbour only when called.
+_appended: set[Path] = set()
 
 
 class ImportFailed(AgentPoolError):
@@ -61,28 +63,39 @@ def _import_module(name: str, import_path: str) -> ModuleType | None:
 
 @contextmanager
 def _importing_from(folder: Path) -> Generator[None]:
-    """Give a folder's modules their plain names, so that they can import each other and the host program's."""
+    """Give a folder's modules their plain names, and hide those of other manifests' folders meanwhile."""
     with _lock:
+        before = dict(sys.modules)
         own = _shelved.setdefault(folder, {})
         for other in _shelved.keys() - {folder}:
-            _shelve(other, in_favour_of=folder)
+            # A folder that the host program put on the path stays visible, but for the names that this one uses.
+            _shelve(other, _module_names(other if other in _appended else folder))
         sys.modules.update(own)
         own.clear()
-        # The folder stays on the path, last, for tools that import a neighbour only when they are called.
         if str(folder) not in sys.path:
+            _appended.add(folder)
             sys.path.append(str(folder))
-        sys.path.insert(0, str(folder))
+        hidden = [str(other) for other in _appended - {folder} if str(other) in sys.path]
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in hidden)]
         importlib.invalidate_caches()
         try:
             yield
         finally:
             sys.path.remove(str(folder))
+            sys.path.extend(hidden)
+            for modules in _shelved.values():
+                displaced = [name for name, module in modules.items() if before.get(name) is module]
+                free = [name for name in displaced if name.partition(".")[0] not in sys.modules]
+                sys.modules.update({name: modules.pop(name) for name in free})
 
 
-def _shelve(folder: Path, in_favour_of: Path) -> None:
-    """Set aside those modules of a folder whose names another folder uses too."""
-    rivals = {entry.stem for entry in in_favour_of.glob("*") if entry.suffix == ".py" or entry.is_dir()}
-    for top in rivals & sys.modules.keys():
+def _module_names(folder: Path) -> set[str]:
+    return {entry.stem for entry in folder.glob("*") if entry.suffix == ".py" or entry.is_dir()}
+
+
+def _shelve(folder: Path, names: set[str]) -> None:
+    """Take those of the named modules that came from a folder out of sys.modules, with their submodules."""
+    for top in names & sys.modules.keys():
         module = sys.modules[top]
         homes = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
         if any(home and Path(home).parent == folder for home in homes):

@@ -93,6 +93,11 @@ class _Fitter:
         if problem := unsupported_key(model, key, entry):
             self._problems.append(problem)
             return {}
+        if joined := re.match(r"([\w-]*)[:=\s]", key):
+            # A value has run into its key. It may be a secret, so it is not shown.
+            key = joined[1]
+            self._problems.append(entry.start.problem(f"the key '{key}' needs ': ' between it and its value"))
+            return {key: entry.holding("").silenced()} if key in _fields(model) else {}
         known = [*_fields(model), *(("graph", "INHERIT") if model is Manifest else ())]
         self._problems.append(entry.start.problem(f"unknown key '{key}'; {suggest(key, known)}"))
         meant = nearest(key, _fields(model))

@@ -26,6 +26,7 @@ from pydantic import (
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, None: 1}
 _DURATION = r"^(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?$"
 _CENTURY = 36500 * _SECONDS["d"]
+_LONGEST_CEL = 2000  # a far longer chain overflows the parser's stack, which ends the process
 
 
 class Config(BaseModel):
@@ -135,6 +136,8 @@ def check_template(text: str) -> None:
 
 
 def _check_cel(text: str) -> None:
+    if len(text) > _LONGEST_CEL:
+        raise ValueError(f"a CEL expression may have {_LONGEST_CEL} characters; use a callable condition")
     import cel
 
     try:
