@@ -3,9 +3,9 @@
     python mcp_server.py [--port N [--sse]] [--awkward]
 
 It speaks on stdio, or with a port on `http://127.0.0.1:N/mcp` (`/sse`). Its tools are `add`, `pid`, `getenv`, `record`,
-`fail`, `crash`, `hang` and `picture`. `record`, `crash` and `hang` append their `line` to the ledger in the working
-directory, which `shop.ledger(folder)` reads. `--awkward` adds `a.b`, `a_b` and a name of 90 letters, each of which
-returns its own name.
+`fail`, `crash`, `hang`, `picture` and `grow`. `record`, `crash` and `hang` append their `line` to the ledger in the
+working directory, which `shop.ledger(folder)` reads. `--awkward` adds `a.b`, `a_b` and a name of 90 letters, each of
+which returns its own name.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import anyio
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 from mcp_types import CallToolResult, ImageContent, TextContent
 
 server = MCPServer("test-server", log_level="ERROR")
@@ -69,6 +70,14 @@ async def hang(line: str) -> str:
 def picture() -> CallToolResult:
     """Return an image."""
     return CallToolResult(content=[ImageContent(type="image", data="iVBORw0KGgo=", mime_type="image/png")])
+
+
+@server.tool()
+async def grow(name: str, ctx: Context) -> str:
+    """Add a tool, and announce it."""
+    _add_tool_that_returns(name)
+    await ctx.session.send_tool_list_changed()
+    return "grown"
 
 
 def _add_tool_that_returns(name):

@@ -61,8 +61,9 @@ def text_of(message):
 
 
 def _role(message):
-    """pydantic-ai sends its own remarks, such as why an output was invalid, as fenced user messages."""
-    return "feedback" if message["role"] == "user" and text_of(message).startswith("<pyai:") else message["role"]
+    """pydantic-ai tells a model why its output was invalid in a fenced user message, which starts no new turn."""
+    fenced = message["role"] == "user" and re.search(r"<pyai:(validation_errors|retry_feedback)>", text_of(message))
+    return "feedback" if fenced else message["role"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from openai import AsyncStream
@@ -14,11 +14,11 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIChatModelSettings, 
 
 
 class TolerantChatModel(OpenAIChatModel):
-    """Skips keep-alives that were sent as data, and keeps apart tool calls that share an index or have none."""
+    """Skips keep-alives sent as data and partial usage, and keeps apart tool calls that share an index or an id."""
 
     @property
     def streamed_response_cls(self) -> type[OpenAIStreamedResponse]:
-        return _RenumberingStream
+        return _TolerantStream
 
     async def _process_streamed_response(
         self,
@@ -38,13 +38,23 @@ class _ChunksOnlyDecoder(SSEDecoder):
 
 
 @dataclass
-class _RenumberingStream(OpenAIStreamedResponse):
+class _TolerantStream(OpenAIStreamedResponse):
     _calls: list[tuple[int | None, str | None]] = field(default_factory=list[tuple[int | None, str | None]], init=False)
     """The index and id that each call began with. Its place in this list is its true index."""
+
+    def _map_chunk(self, chunk: ChatCompletionChunk) -> Iterator[ModelResponseStreamEvent]:
+        if (
+            chunk.usage
+            and not {"prompt_tokens", "completion_tokens"} <= chunk.usage.model_dump(exclude_none=True).keys()
+        ):
+            chunk.usage = None
+        return super()._map_chunk(chunk)
 
     def _map_tool_call_delta(self, choice: Choice) -> Iterable[ModelResponseStreamEvent]:
         for delta in choice.delta.tool_calls or ():
             delta.index = self._true_index(delta)
+            if any(delta.id == call_id for _, call_id in self._calls[: delta.index]):
+                delta.id = None  # so that it is given one of its own
         return super()._map_tool_call_delta(choice)
 
     def _true_index(self, delta: ChoiceDeltaToolCall) -> int:

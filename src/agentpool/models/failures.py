@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import cast
 
 from pydantic_ai import exceptions as ai
 
@@ -24,8 +23,7 @@ def describe_failure(error: BaseException) -> Failure | None:
         case ai.FallbackExceptionGroup():
             return _describe_fallback(error)
         case BaseExceptionGroup():
-            members = cast("BaseExceptionGroup[BaseException]", error).exceptions
-            return next(filter(None, map(describe_failure, members)), None)
+            return next(filter(None, map(describe_failure, error.exceptions)), None)
         case ai.ModelAPIError():
             code, what = _classify(error)
             return _failure(code, f"The model {error.model_name!r} {what}", _provider_words(error))

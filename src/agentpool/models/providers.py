@@ -12,8 +12,7 @@ from typing import Any, cast
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model, known_model_names
 from pydantic_ai.profiles.openai import OpenAIModelProfile
-from pydantic_ai.providers import Provider, infer_provider_class
-from pydantic_ai.providers.gateway import gateway_provider
+from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.errors import AgentPoolError
@@ -75,7 +74,9 @@ def _provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[
         advice = next((f"did you mean '{close}'?" for close in get_close_matches(kind, known)), _ANY_SERVER)
         raise ModelSetupError(f"there is no provider '{kind}'; {advice}") from None
     if kind.startswith("gateway/"):
-        return gateway_provider(kind.removeprefix("gateway/"), base_url=base_url, api_key=api_key or None)
+        if base_url or api_key:
+            raise ModelSetupError(f"'{kind}' takes no base_url or api_key; set PYDANTIC_AI_GATEWAY_API_KEY instead")
+        return infer_provider(kind)
 
     accepted = inspect.signature(provider_class).parameters
     url_name = next((name for name in ("azure_endpoint", "api_base") if name in accepted), "base_url")
@@ -104,6 +105,7 @@ def _profile(config: ProviderModelConfig, base_url: str | None) -> OpenAIModelPr
     profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=config.require_finish_reason)
     if base_url:
         # Many chat templates allow only one system message, and many servers repeat the usage so far in each chunk.
+        profile["supports_inline_system_prompts"] = False
         profile["openai_chat_supports_multiple_system_messages"] = False
         profile["openai_chat_streaming_repeats_usage_totals"] = True
     return profile

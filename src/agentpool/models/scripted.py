@@ -26,6 +26,8 @@ from agentpool.manifest import ScriptedModelConfig, ScriptedRule
 
 _ECHO = ScriptedRule(reply="This is the scripted model, and none of its rules matches. You said: {input}")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+# pydantic-ai tells a model why its output was invalid in a fenced user message.
+_NOT_FROM_THE_USER = re.compile(r"<pyai:(validation_errors|retry_feedback)>")
 
 _Part = TextPart | ThinkingPart | ToolCallPart
 _Delta = str | dict[int, DeltaThinkingPart] | dict[int, DeltaToolCall]
@@ -73,8 +75,7 @@ def _current_turn(messages: list[ModelMessage]) -> tuple[str, list[str]]:
     for part in (part for message in reversed(messages) for part in reversed(message.parts)):
         if isinstance(part, ToolReturnPart):
             results.insert(0, part.model_response_str())
-        # pydantic-ai sends its own remarks, such as why an output was invalid, as fenced user messages.
-        elif isinstance(part, UserPromptPart) and not (text := _text_of(part)).startswith("<pyai:"):
+        elif isinstance(part, UserPromptPart) and not _NOT_FROM_THE_USER.search(text := _text_of(part)):
             return text, results
     return "", results
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
-from pydantic import TypeAdapter
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
 
 from agentpool.manifest import McpServerConfig
 from agentpool.tools.functions import Confirm, needs_approval
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # What one agent makes of a server. Configs that differ only in these share a connection.
 _POLICY_KEYS = {"name", "enabled", "timeout", "enabled_tools", "disabled_tools", "requires_confirmation", "idempotent"}
 # The server checks arguments against its own schema.
-_ANY_ARGUMENTS = TypeAdapter(dict[str, Any]).validator
+_ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
 
 
 class McpServers:

@@ -7,6 +7,7 @@ import base64
 import contextvars
 import logging
 import math
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -172,8 +173,9 @@ async def _list_tools(client: Client) -> list[types.Tool]:
 def _describe(config: McpServerConfig) -> str:
     """Names a server without the parts where secrets are usually put: options, credentials and the URL's path."""
     if isinstance(config, StdioMcpServerConfig):
-        program = next((arg for arg in config.args[:2] if arg != "-y"), "")
-        return " ".join([Path(config.command).name, *([program] if program and program[0] != "-" else [])])
+        first = next((arg for arg in config.args if arg not in ("-y", "-m")), "")
+        command = Path(config.command).name
+        return f"{command} {first}" if re.fullmatch(r"[\w@./][\w@./-]*", first) else command
     return urlsplit(config.url).netloc.rpartition("@")[2]
 
 
