@@ -21,6 +21,7 @@ FailureCode = Literal[
     "model_rate_limited",
     "model_refused",  # rejected the request: a bad key, an unknown model, too long a context
     "model_misbehaved",  # cut its stream short, or never produced valid output
+    "invalid_input",
     "limit_exceeded",
     "timed_out",
     "cancelled",

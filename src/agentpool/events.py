@@ -1,0 +1,251 @@
+"""Everything that can happen in a run: one closed union, free of any protocol's words.
+
+A run has one log. Events of its members and subagents are in it too, under their own `session_id`, so one
+cursor resumes the whole tree and no child's event can arrive after its parent's ending.
+
+    RunStarted  ...  (RunWaiting  InterruptClosed+  RunResumed  ...)*  RunCompleted | RunFailed | RunCancelled
+
+A run that is cancelled while queued has nothing but its ending. An ending closes whatever is still open: after
+a failure or a cancellation, tool calls, steps and child sessions may lack their own last event.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from agentpool.errors import Failure
+from agentpool.interrupts import Interrupt
+from agentpool.messages import Message, MessageStatus, Reasoning, Reply, Text, ToolCall, ToolResult, Usage
+
+Progress = Literal["completed", "failed", "cancelled", "waiting"]
+
+
+@dataclass(frozen=True, slots=True)
+class RunStarted:
+    session_id: str
+    run_id: str
+    node: str
+    type: Literal["run_started"] = "run_started"
+
+
+@dataclass(frozen=True, slots=True)
+class RunWaiting:
+    """The run stands still until all these are answered. Repeated, with the rest, after an answer to only some."""
+
+    session_id: str
+    run_id: str
+    interrupts: tuple[Interrupt, ...]
+    usage: Usage
+    type: Literal["run_waiting"] = "run_waiting"
+
+
+@dataclass(frozen=True, slots=True)
+class InterruptClosed:
+    session_id: str
+    interrupt: Interrupt
+    type: Literal["interrupt_closed"] = "interrupt_closed"
+
+
+@dataclass(frozen=True, slots=True)
+class RunResumed:
+    """The run goes on, after its answers or after a crash."""
+
+    session_id: str
+    run_id: str
+    node: str
+    type: Literal["run_resumed"] = "run_resumed"
+
+
+@dataclass(frozen=True, slots=True)
+class RunCompleted:
+    """`reply.text` has already been sent as the text of the session's last message."""
+
+    session_id: str
+    run_id: str
+    reply: Reply
+    type: Literal["run_completed"] = "run_completed"
+
+
+@dataclass(frozen=True, slots=True)
+class RunFailed:
+    session_id: str
+    run_id: str
+    error: Failure
+    type: Literal["run_failed"] = "run_failed"
+
+
+@dataclass(frozen=True, slots=True)
+class RunCancelled:
+    session_id: str
+    run_id: str
+    type: Literal["run_cancelled"] = "run_cancelled"
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """More text, never empty. A session writes one message at a time; `message_id` is its id in the transcript."""
+
+    session_id: str
+    message_id: str
+    text: str
+    type: Literal["text_delta"] = "text_delta"
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    session_id: str
+    message_id: str
+    text: str
+    type: Literal["reasoning_delta"] = "reasoning_delta"
+
+
+@dataclass(frozen=True, slots=True)
+class MessageFinished:
+    """No more text belongs to this message. Its tool calls, if any, follow."""
+
+    session_id: str
+    message_id: str
+    status: MessageStatus = "complete"
+    model: str | None = None
+    usage: Usage | None = None
+    type: Literal["message_finished"] = "message_finished"
+
+
+@dataclass(frozen=True, slots=True)
+class MessageRetracted:
+    """What was streamed for this message is void: a retry or a takeover will write another in its place."""
+
+    session_id: str
+    message_id: str
+    type: Literal["message_retracted"] = "message_retracted"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallStarted:
+    """The model asked for one of the agent's tools, which may still need approval. Sent once for each call."""
+
+    session_id: str
+    message_id: str
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    type: Literal["tool_call_started"] = "tool_call_started"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallFinished:
+    """`message_id` is that of the transcript's message that holds the result."""
+
+    session_id: str
+    message_id: str
+    result: ToolResult
+    type: Literal["tool_call_finished"] = "tool_call_finished"
+
+
+@dataclass(frozen=True, slots=True)
+class PlanEntry:
+    text: str
+    status: Literal["pending", "in_progress", "completed"] = "pending"
+
+
+@dataclass(frozen=True, slots=True)
+class PlanUpdated:
+    """The whole plan, as it now stands."""
+
+    session_id: str
+    entries: tuple[PlanEntry, ...]
+    type: Literal["plan_updated"] = "plan_updated"
+
+
+@dataclass(frozen=True, slots=True)
+class StateChanged:
+    """The whole state that the session shares with its clients, as it now stands."""
+
+    session_id: str
+    state: Any
+    type: Literal["state_changed"] = "state_changed"
+
+
+@dataclass(frozen=True, slots=True)
+class StepStarted:
+    """A step of a team or graph begins. `path` is unique in the run; `name` recurs in loops and maps."""
+
+    session_id: str
+    path: str
+    name: str
+    type: Literal["step_started"] = "step_started"
+
+
+@dataclass(frozen=True, slots=True)
+class StepFinished:
+    session_id: str
+    path: str
+    name: str
+    status: Progress
+    type: Literal["step_finished"] = "step_finished"
+
+
+@dataclass(frozen=True, slots=True)
+class SpawnSessionStart:
+    """A member or subagent begins, or goes on if `resumed`. `call_id` is the tool call that delegated to it."""
+
+    session_id: str
+    child_session_id: str
+    node: str
+    call_id: str | None = None
+    resumed: bool = False
+    type: Literal["spawn_session_start"] = "spawn_session_start"
+
+
+@dataclass(frozen=True, slots=True)
+class SpawnSessionEnd:
+    """A child has ended or, with the status `waiting`, paused."""
+
+    session_id: str
+    child_session_id: str
+    node: str
+    status: Progress
+    error: Failure | None = None
+    type: Literal["spawn_session_end"] = "spawn_session_end"
+
+
+Ending = RunCompleted | RunFailed | RunCancelled
+
+Event = (
+    RunStarted
+    | RunWaiting
+    | InterruptClosed
+    | RunResumed
+    | Ending
+    | TextDelta
+    | ReasoningDelta
+    | MessageFinished
+    | MessageRetracted
+    | ToolCallStarted
+    | ToolCallFinished
+    | PlanUpdated
+    | StateChanged
+    | StepStarted
+    | StepFinished
+    | SpawnSessionStart
+    | SpawnSessionEnd
+)
+
+
+def replay(session_id: str, messages: Iterable[Message]) -> Iterator[Event]:
+    """Tell stored messages again as events. Users' messages have no event, and give none."""
+    for message in messages:
+        if message.role == "assistant":
+            for part in message.parts:
+                if isinstance(part, Text) and part.text:
+                    yield TextDelta(session_id, message.id, part.text)
+                elif isinstance(part, Reasoning) and part.text:
+                    yield ReasoningDelta(session_id, message.id, part.text)
+            yield MessageFinished(session_id, message.id, message.status, message.model, message.usage)
+        for part in message.parts:
+            if isinstance(part, ToolCall):
+                yield ToolCallStarted(session_id, message.id, part.id, part.name, part.arguments)
+            elif isinstance(part, ToolResult):
+                yield ToolCallFinished(session_id, message.id, part)

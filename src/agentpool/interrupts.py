@@ -1,0 +1,75 @@
+"""A run's questions to a person, and the answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from agentpool.errors import AgentPoolError
+from agentpool.messages import now
+
+InterruptKind = Literal["approval", "question", "breakpoint"]
+InterruptStatus = Literal["open", "approved", "rejected", "expired", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Answer:
+    approved: bool
+    arguments: dict[str, Any] | None = None
+    """Run the tool with these instead of the model's."""
+    note: str | None = None
+    """Kept with the answer. For a rejection it is the reason, which the model sees."""
+    for_session: bool = False
+    """Allow this node to use this tool for the rest of the session without asking."""
+    value: Any = None
+    """The reply to a question."""
+
+    @property
+    def refusal(self) -> str:
+        """What the model is told about a call that this answer rejected."""
+        return "The call was rejected and did not run." + (f" Reason: {self.note}" if self.note else "")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Interrupt:
+    """Something that a run waits for. Only its stored answer lets the run go on."""
+
+    id: str
+    kind: InterruptKind
+    run_id: str
+    session_id: str
+    """The session that the client knows, even if a member or subagent asks."""
+    asking_session_id: str
+    """The session of the node that asks."""
+    node: str
+    key: str
+    """The place in the run that asks, by which a resumed run finds the answer."""
+    message: str
+    """The question, as one sentence."""
+    tool: str | None = None
+    call_id: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict[str, Any])
+    status: InterruptStatus = "open"
+    answer: Answer | None = None
+    answered_by: str | None = None
+    created_at: datetime = field(default_factory=now)
+    expires_at: datetime
+
+    @property
+    def grant(self) -> str:
+        """What an answer `for_session` allows."""
+        return grant_of(self.node, self.tool)
+
+
+def grant_of(node: str, tool: str | None) -> str:
+    return f"{node}:{tool}"
+
+
+class AnswerNeeded(AgentPoolError):
+    """Raised by `run()` when the run waits. It stays stored; answer its `interrupts` to let it go on."""
+
+    def __init__(self, run_id: str, interrupts: tuple[Interrupt, ...]) -> None:
+        super().__init__(f"Run {run_id} waits for an answer. " + " ".join(f"{i.id}: {i.message}" for i in interrupts))
+        self.run_id = run_id
+        self.interrupts = interrupts

@@ -1,0 +1,206 @@
+"""What is said: the transcript's messages and their parts, and the value that passes between nodes.
+
+These classes are also the stored format. A field may be added, with a default; none may be renamed or removed.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+from pydantic import ConfigDict, Discriminator, with_config
+from pydantic_core import to_jsonable_python
+
+from agentpool.errors import Failure
+from agentpool.ids import new_id
+
+T = TypeVar("T", covariant=True)
+
+Native = dict[str, Any] | None
+"""What a provider needs back unchanged, such as a signature. No client sees it."""
+
+Outcome = Literal["success", "failed", "rejected"]
+MessageStatus = Literal["complete", "cancelled", "failed"]
+StopReason = Literal["finished", "max_tokens", "refusal", "client_calls"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def as_json(value: Any) -> Any:
+    """Turn any value into plain JSON data that can be stored and sent."""
+    if isinstance(value, str):
+        return well_formed(value)
+    try:
+        data = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
+    except ValueError:  # a cycle, or a key that is half a surrogate pair
+        return well_formed(str(value))
+    return json.loads(well_formed(json.dumps(data, ensure_ascii=False)), parse_constant=str)
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
+
+
+def well_formed(text: str) -> str:
+    """Replace halves of surrogate pairs, which UTF-8 cannot carry."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What model requests consumed. `cost` is in US dollars, and None if no price is known."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            other.cost if self.cost is None else self.cost + (other.cost or 0),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    native: Native = None
+    type: Literal["text"] = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+    native: Native = None
+    type: Literal["reasoning"] = "reasoning"
+
+
+@with_config(ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
+@dataclass(frozen=True, slots=True)
+class File:
+    """An image, a recording or a document, given by its `data` or by its `url`."""
+
+    media_type: str
+    data: bytes | None = None
+    url: str | None = None
+    name: str | None = None
+    type: Literal["file"] = "file"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A model's request for a tool. `id` is unique even where the provider's is not."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    native: Native = None
+    type: Literal["tool_call"] = "tool_call"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call_id: str
+    name: str
+    content: Any
+    outcome: Outcome = "success"
+    files: tuple[File, ...] = ()
+    type: Literal["tool_result"] = "tool_result"
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """A part that only its provider understands, such as a search that it ran itself."""
+
+    native: dict[str, Any]
+    type: Literal["opaque"] = "opaque"
+
+
+Part = Annotated[Text | Reasoning | File | ToolCall | ToolResult | Opaque, Discriminator("type")]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One entry of a session's transcript. `node` names who wrote it, and is None for what a client sent."""
+
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[Part, ...]
+    id: str = field(default_factory=lambda: new_id("msg"))
+    run_id: str | None = None
+    node: str | None = None
+    status: MessageStatus = "complete"
+    model: str | None = None
+    usage: Usage | None = None
+    created_at: datetime = field(default_factory=now)
+    native: Native = None
+
+    @classmethod
+    def user(cls, *content: str | File) -> Self:
+        return cls("user", tuple(Text(well_formed(item)) if isinstance(item, str) else item for item in content))
+
+    @property
+    def text(self) -> str:
+        # A user's parts are separate blocks; a model's are one text that was streamed in pieces.
+        separator = "\n\n" if self.role == "user" else ""
+        return separator.join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return tuple(part for part in self.parts if isinstance(part, File))
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolCall))
+
+    @property
+    def results(self) -> tuple[ToolResult, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolResult))
+
+
+@dataclass(frozen=True, slots=True)
+class ChatMessage(Generic[T]):
+    """What a node is given and what it gives back."""
+
+    content: T
+    """Text, or the structured output of a node that has an output type."""
+    name: str | None = None
+    """The node that answered."""
+    files: tuple[File, ...] = ()
+    session_id: str | None = None
+    run_id: str | None = None
+    usage: Usage = Usage()
+    stop_reason: StopReason = "finished"
+    client_calls: tuple[ToolCall, ...] = ()
+    """Calls to the client's own tools. Their results are the next run's input."""
+    error: Failure | None = None
+    """Set on the message of a member that failed, in a team that continues after failures."""
+
+    @property
+    def text(self) -> str:
+        return as_text(self.content)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TeamRun(ChatMessage[Any]):
+    """A team's answer, with each member's message in the order in which the members were declared."""
+
+    messages: tuple[Reply, ...]
+
+
+Reply = TeamRun | ChatMessage[Any]

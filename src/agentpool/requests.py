@@ -1,0 +1,82 @@
+"""What a caller asks for, in words that no protocol owns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentpool.messages import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who is asking. A session belongs to one user in one workspace; an admin sees the whole workspace."""
+
+    user: str
+    workspace: str = "default"
+    roles: tuple[str, ...] = ()
+
+    @property
+    def is_admin(self) -> bool:
+        return "admin" in self.roles
+
+
+@dataclass(frozen=True, slots=True)
+class ClientTool:
+    """A tool that the client runs itself. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str | None
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunOptions:
+    """What a client may add to one run. They reach the node that was asked, not its members or subagents."""
+
+    instructions: str | None = None
+    """Follows the agent's own system prompt."""
+    context: str | None = None
+    """Shown to the model as the user's data, and not kept in the session."""
+    client_tools: tuple[ClientTool, ...] = ()
+    required_tools: tuple[str, ...] = ()
+    """The model's first response must call one of these client tools."""
+    output_schema: dict[str, Any] | None = None
+    """The JSON Schema of an object that the answer must match, unless the agent has its own output type."""
+    settings: dict[str, Any] = field(default_factory=dict[str, Any])
+    """Model settings by their manifest names. They fill in only what the manifest leaves unset."""
+    state: Any = None
+    """Replaces the session's shared state when the run starts, unless None."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunRequest:
+    node: str
+    messages: tuple[Message, ...]
+    """The input. It ends with a user's message, or with the results of the client's own tools."""
+    data: Any = None
+    """The input as JSON, where it has a structure. The last message then holds the same as text."""
+    caller: Caller
+    session: str | None = None
+    """A session's id or alias. An unknown one is created, and so is a new session for None."""
+    resent: bool = False
+    """`messages` may begin with earlier turns, which the session may already hold."""
+    detached: bool = False
+    """The run goes on when its caller leaves, and resumes after a crash."""
+    options: RunOptions = RunOptions()
+    origin: str = "python"
+    """The protocol or command that the request came through."""
+    metadata: dict[str, Any] = field(default_factory=dict[str, Any])
+    """JSON that is kept with the run, for the protocol that made it."""
+    idempotency_key: str | None = None
+    """A second request of this caller with this key gets the first one's run."""
+
+    @property
+    def latest(self) -> tuple[Message, ...]:
+        """The messages after the assistant's last one: what this request has to say."""
+        start = max((index + 1 for index, m in enumerate(self.messages) if m.role == "assistant"), default=0)
+        return self.messages[start:]
+
+    @property
+    def prompt(self) -> str:
+        return "\n\n".join(message.text for message in self.latest if message.role == "user")
