@@ -1,0 +1,278 @@
+"""The event bus: a numbered log for each run, and a wake-up for those who follow it.
+
+A run's owner appends without ever waiting. Followers pull: from a short tail in memory while they keep up, and
+from the store when they do not, so a slow one loses nothing and slows no one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Collection, Generator
+from contextlib import aclosing, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from agentpool.errors import Failure, Unavailable
+from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunStarted, replay
+from agentpool.store import Cursor, Database, Run, logs, runs, transcripts
+from agentpool.store.logs import Changes
+from agentpool.store.records import epoch_start
+
+logger = logging.getLogger(__name__)
+
+FLUSH_AFTER = 0.04
+TAIL_LENGTH = 1024
+
+
+class Record(NamedTuple):
+    """An event, and where in which run's log it stands."""
+
+    run_id: str
+    position: int
+    event: Event
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.run_id, self.position)
+
+
+class RunLog:
+    """The writing end of one run's log, for one epoch. Once closed, it drops whatever it is given."""
+
+    def __init__(self, bus: EventBus, run: Run, on_lost: Callable[[], object]) -> None:
+        self.run = run
+        self.position = epoch_start(run.epoch)
+        self.floor = self.position if run.epoch > 1 else 0
+        """Every event after this position is in the tail."""
+        self.closed = False
+        self.failure: Failure | None = None
+        """Set if the log was given up because the store could not be written."""
+        self.writing: asyncio.Future[set[str]] | None = None
+        self._bus = bus
+        self._on_lost = on_lost
+        self._tail: list[Record] = []
+        self._changes = Changes(run.id, run.session_id, run.epoch)
+
+    @property
+    def changes(self) -> Changes:
+        """What will be stored next, within `FLUSH_AFTER` seconds. Add to it at once; do not keep it."""
+        if not self.closed:
+            self._bus.schedule(self)
+        return self._changes
+
+    def emit(self, event: Event) -> None:
+        if not self.closed:
+            self.changes.events.append(event)
+            self._show(event)
+
+    async def sync(self) -> None:
+        """Return once everything so far is on the disk."""
+        await self._settle()
+        await asyncio.shield(self._bus.write([self], sync=True))
+        self._check()
+
+    async def close(self, last: Callable[[Changes], Event | None]) -> None:
+        """Commit the rest. `last` adds to it and may name a last event, which followers get only afterwards."""
+        await self._settle()
+        if event := last(self._changes):
+            self._changes.events.append(event)
+        self.closed = True
+        await asyncio.shield(self._bus.write([self], held_back=bool(event)))
+        if event and self._bus.is_live(self):
+            self._show(event)
+        self._bus.retire(self)
+
+    def since(self, position: int) -> list[Record]:
+        unread = self.position - position
+        return self._tail[-unread:] if unread > 0 else []
+
+    def take(self, held_back: bool) -> Changes:
+        taken, self._changes = self._changes, Changes(self.run.id, self.run.session_id, self.run.epoch)
+        taken.position = self.position + held_back
+        if "status" in taken.run:
+            taken.run["position"] = taken.position
+        return taken
+
+    def stored_through(self, position: int) -> None:
+        if (excess := len(self._tail) - max(TAIL_LENGTH, self.position - position)) > 0:
+            self.floor = self._tail[excess - 1].position
+            del self._tail[:excess]
+
+    def lose(self, failure: Failure | None) -> None:
+        """Stop the run here: someone else has taken it or, given a `failure`, it cannot be stored."""
+        if failure:
+            self._show(RunFailed(self.run.session_id, self.run.id, failure))
+        self.closed, self.failure = True, failure
+        self._bus.retire(self)
+        self._on_lost()
+
+    def _show(self, event: Event) -> None:
+        self.position += 1
+        self._tail.append(Record(self.run.id, self.position, event))
+        self._bus.wake(self.run.session_id)
+
+    async def _settle(self) -> None:
+        # One write at a time, so that a write never lands on top of one that failed.
+        while self.writing is not None:
+            await asyncio.wait([self.writing])
+        self._check()
+
+    def _check(self) -> None:
+        if self.closed:
+            raise Unavailable("This process no longer owns the run.")
+
+
+class EventBus:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._live: dict[str, RunLog] = {}
+        self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._dirty: set[RunLog] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    @property
+    def watched_sessions(self) -> Collection[str]:
+        return self._watchers.keys()
+
+    def open(self, run: Run, on_lost: Callable[[], object]) -> RunLog:
+        """Begin to write a run that this process has just claimed."""
+        log = self._live[run.id] = RunLog(self, run, on_lost)
+        self.wake(run.session_id)
+        return log
+
+    def wake(self, session_id: str | None = None) -> None:
+        """Have the followers of a session, or of all, look for news."""
+        for watchers in self._watchers.values() if session_id is None else [self._watchers.get(session_id, ())]:
+            for watcher in watchers:
+                watcher.set()
+
+    def close(self) -> None:
+        """Followers get what there is, and then `Unavailable` instead of a wait."""
+        self._closed = True
+        self.wake()
+
+    async def follow_run(self, session_id: str, after: Cursor) -> AsyncGenerator[list[Record]]:
+        """Yield what follows a cursor, in batches of all that is waiting, up to and with the run's ending."""
+        run_id, position = after
+        log: RunLog | None = None
+        with self._watch(session_id) as changed:
+            while True:
+                changed.clear()
+                if log is None or (position >= log.position and not self.is_live(log)):
+                    log = self._live.get(run_id)
+                if log is not None and position >= log.floor:
+                    batch = log.since(position)
+                else:
+                    floor = log.floor if log else None
+                    if (batch := await self._database.read(_stored, session_id, run_id, position)) is None:
+                        return
+                    if not batch and floor is not None:  # the earlier epochs are read; this one is in the tail
+                        position = floor
+                        continue
+                if not batch:
+                    await self._wait(changed)
+                    continue
+                yield batch
+                position = batch[-1].position
+                if isinstance(batch[-1].event, Ending):
+                    return
+
+    async def follow_session(self, session_id: str) -> AsyncGenerator[list[Record]]:
+        """Follow a session's unfinished runs from their start, and all later ones, for ever.
+
+        The first batch is empty. Nothing that happens after it is missed.
+        """
+        with self._watch(session_id) as changed:
+            number = await self._database.read(runs.last_passed, session_id)
+            yield []
+            while True:
+                changed.clear()
+                if not (found := await self._database.read(runs.following, session_id, number)):
+                    await self._wait(changed)
+                    continue
+                number, run_id = found
+                async with aclosing(self.follow_run(session_id, Cursor(run_id, 0))) as batches:
+                    async for batch in batches:
+                        yield batch
+
+    # The rest serves `RunLog`.
+
+    def is_live(self, log: RunLog) -> bool:
+        return self._live.get(log.run.id) is log
+
+    def retire(self, log: RunLog) -> None:
+        if self.is_live(log):
+            del self._live[log.run.id]
+        self._dirty.discard(log)
+        self.wake(log.run.session_id)
+
+    def schedule(self, log: RunLog) -> None:
+        self._dirty.add(log)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(FLUSH_AFTER, self._flush)
+
+    def write(self, batch: list[RunLog], *, sync: bool = False, held_back: bool = False) -> asyncio.Future[set[str]]:
+        self._dirty.difference_update(batch)
+        changes = [log.take(held_back) for log in batch]
+        future = (self._database.sync if sync else self._database.write)(logs.apply, changes)
+        for log in batch:
+            log.writing = future
+        future.add_done_callback(partial(self._written, batch, changes))
+        return future
+
+    def _flush(self) -> None:
+        self._timer = None
+        if ready := [log for log in self._dirty if log.writing is None]:
+            self.write(ready)
+        for log in self._dirty:
+            self.schedule(log)
+
+    def _written(self, batch: list[RunLog], written: list[Changes], future: asyncio.Future[set[str]]) -> None:
+        if error := future.exception():
+            logger.error("Could not store %d run(s): %s", len(batch), error)
+        for log, changes in zip(batch, written, strict=True):
+            log.writing = None
+            if error:
+                log.lose(Failure("interrupted", "The run was stopped because it could not be stored."))
+            elif log.run.id in future.result():
+                log.lose(None)
+            else:
+                log.stored_through(changes.position)
+
+    async def _wait(self, changed: asyncio.Event) -> None:
+        if self._closed and not changed.is_set():
+            raise Unavailable("The server is shutting down. The run is stored; ask for it again in a moment.")
+        await changed.wait()
+
+    @contextmanager
+    def _watch(self, session_id: str) -> Generator[asyncio.Event]:
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(session_id, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.remove(changed)
+            if not watchers:
+                del self._watchers[session_id]
+
+
+def _stored(connection: Connection, session_id: str, run_id: str, after: int) -> list[Record] | None:
+    """The next stored events, or None if there will never be more."""
+    if found := logs.read(connection, run_id, after):
+        return [Record(run_id, position, event) for position, event in found]
+    if (run := runs.by_id(connection, run_id)) is None:  # deleted with its session
+        return [Record(run_id, after + 1, RunCancelled(session_id, run_id))]
+    if (ending := run.ending) is None:
+        return []
+    if after == run.position:
+        return None
+    # The log was pruned. Tell the run again from its transcript, in an epoch of its own.
+    said = [message for message in transcripts.load(connection, session_id, run_id) if message.node]
+    snapshot = enumerate([RunStarted(session_id, run_id, run.node), *replay(session_id, said), ending], 1)
+    records = (Record(run_id, epoch_start(run.epoch + 1) + number, event) for number, event in snapshot)
+    return [record for record in records if record.position > after] or None

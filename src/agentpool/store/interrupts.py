@@ -1,0 +1,73 @@
+"""The rows of interrupts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import fields
+
+from sqlalchemy import Connection, RowMapping, select, text
+
+from agentpool.errors import NotFound
+from agentpool.interrupts import Interrupt, InterruptKind
+from agentpool.messages import now
+from agentpool.requests import Caller
+from agentpool.store.paging import by_number
+from agentpool.store.records import Page
+from agentpool.store.schema import interrupts, sessions
+from agentpool.store.sessions import visible_to
+
+_FIELDS = [field.name for field in fields(Interrupt)]
+_SELECT = select(*(interrupts.c[name] for name in _FIELDS))
+_WITH_OWNER = _SELECT.join(sessions, sessions.c.id == interrupts.c.session_id)
+_OPEN = text("interrupts.status = 'open'")  # a literal, or SQLite would not use the partial index
+
+
+def insert(connection: Connection, raised: Iterable[Interrupt]) -> None:
+    if rows := [{name: getattr(interrupt, name) for name in _FIELDS} for interrupt in raised]:
+        connection.execute(interrupts.insert(), rows)
+
+
+def close(connection: Connection, closed: Interrupt) -> None:
+    statement = interrupts.update().where(interrupts.c.id == closed.id)
+    connection.execute(statement.values(status=closed.status, answer=closed.answer, answered_by=closed.answered_by))
+
+
+def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
+    query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, visible_to(caller))
+    if interrupt_id.isprintable() and (row := connection.execute(query).mappings().first()):
+        return _interrupt(row)
+    raise NotFound(f"There is no approval or question {interrupt_id!r}.")
+
+
+def of_run(connection: Connection, run_id: str) -> list[Interrupt]:
+    query = _SELECT.where(interrupts.c.run_id == run_id).order_by(interrupts.c.number)
+    return [_interrupt(row) for row in connection.execute(query).mappings()]
+
+
+def open_in(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
+    return tuple(interrupt for interrupt in of_run(connection, run_id) if interrupt.status == "open")
+
+
+def open_for(
+    connection: Connection,
+    caller: Caller,
+    *,
+    kind: InterruptKind | None,
+    session_id: str | None,
+    after: str | None,
+    limit: int,
+) -> Page[Interrupt]:
+    query = _WITH_OWNER.where(_OPEN, interrupts.c.expires_at > now(), visible_to(caller))
+    if kind is not None:
+        query = query.where(interrupts.c.kind == kind)
+    if session_id is not None:
+        query = query.where(interrupts.c.session_id == session_id)
+    return by_number(connection, query, interrupts.c.number, _interrupt, after=after, limit=limit)
+
+
+def overdue_runs(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= now())))
+
+
+def _interrupt(row: RowMapping) -> Interrupt:
+    return Interrupt(**{name: row[name] for name in _FIELDS})

@@ -1,0 +1,96 @@
+"""What a run writes while it works: its events and journal, and with them its messages and child sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, exists, select
+
+from agentpool.events import Event
+from agentpool.interrupts import Interrupt
+from agentpool.messages import Message
+from agentpool.store import interrupts, runs, schema, sessions, transcripts
+from agentpool.store.records import Session
+from agentpool.store.schema import events, journal
+
+BATCHES_PER_READ = 64
+RUNS_PER_PRUNE = 500
+
+_INSERT = events.insert()
+_EPOCHS = select(schema.runs.c.id, schema.runs.c.epoch).where(schema.runs.c.id.in_(bindparam("ids", expanding=True)))
+_FORGET = journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key"))
+
+
+@dataclass(slots=True)
+class Changes:
+    """What the owner of a run, in `epoch`, has to store. It is stored whole or not at all."""
+
+    run_id: str
+    session_id: str
+    epoch: int
+    position: int = 0
+    """That of the last of `events`."""
+    events: list[Event] = field(default_factory=list[Event])
+    children: list[Session] = field(default_factory=list[Session])
+    messages: list[tuple[str, Message]] = field(default_factory=list[tuple[str, Message]])
+    revisions: dict[tuple[str, str], Message | None] = field(default_factory=dict[tuple[str, str], Message | None])
+    """By session and message id; None removes the message."""
+    journal: dict[str, Any] = field(default_factory=dict[str, Any])
+    interrupts: tuple[Interrupt, ...] = ()
+    run: dict[str, Any] = field(default_factory=dict[str, Any])
+    """New values for the run's row."""
+    session: dict[str, Any] = field(default_factory=dict[str, Any])
+    """New values for its session's row."""
+
+
+def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
+    """Store the changes of many runs at once. Return the runs whose writer no longer owns them."""
+    current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in all_changes]})}
+    owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
+    write(connection, *owned)
+    return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
+
+
+def write(connection: Connection, *owned: Changes) -> None:
+    if children := [child for changes in owned for child in changes.children]:
+        sessions.insert(connection, *children)
+    transcripts.append(connection, (addition for changes in owned for addition in changes.messages))
+    if batches := [{"run_id": c.run_id, "position": c.position, "batch": c.events} for c in owned if c.events]:
+        connection.execute(_INSERT, batches)
+    if entries := [{"run_id": c.run_id, "key": key, "value": value} for c in owned for key, value in c.journal.items()]:
+        connection.execute(_FORGET, entries)
+        connection.execute(journal.insert(), entries)
+    for changes in owned:
+        for (session_id, message_id), revised in changes.revisions.items():
+            transcripts.revise(connection, session_id, message_id, revised)
+        interrupts.insert(connection, changes.interrupts)
+        if changes.run:
+            runs.update(connection, changes.run_id, **changes.run)
+        if changes.session:
+            sessions.update(connection, changes.session_id, **changes.session)
+
+
+def read(connection: Connection, run_id: str, after: int) -> list[tuple[int, Event]]:
+    """Some of the events that follow a position, each with its own."""
+    query = select(events.c.position, events.c.batch).where(events.c.run_id == run_id, events.c.position > after)
+    return [
+        (position, event)
+        for last, batch in connection.execute(query.order_by(events.c.position).limit(BATCHES_PER_READ))
+        for position, event in enumerate(batch, last - len(batch) + 1)
+        if position > after
+    ]
+
+
+def journal_of(connection: Connection, run_id: str) -> dict[str, Any]:
+    return {row.key: row.value for row in connection.execute(select(journal).where(journal.c.run_id == run_id))}
+
+
+def prune(connection: Connection, ended_before: datetime) -> int:
+    """Drop the events of some runs that ended long ago, and say of how many. Their transcripts stay."""
+    old = exists().where(schema.runs.c.id == events.c.run_id, schema.runs.c.ended_at < ended_before)
+    run_ids = connection.scalars(select(events.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
+    connection.execute(events.delete().where(events.c.run_id.in_(run_ids)))
+    return len(run_ids)

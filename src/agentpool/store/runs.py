@@ -1,0 +1,117 @@
+"""The rows of runs. What may follow what is decided in `agentpool.runs.transitions`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import fields, replace
+from typing import Any
+
+from sqlalchemy import Connection, RowMapping, bindparam, select, text
+
+from agentpool.errors import NotFound
+from agentpool.messages import Usage
+from agentpool.requests import Caller, RunRequest
+from agentpool.store import interrupts
+from agentpool.store.paging import by_number
+from agentpool.store.records import Page, Run
+from agentpool.store.schema import UNFINISHED, runs, sessions
+from agentpool.store.sessions import visible_to
+
+_FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
+_SELECT = select(*(runs.c[name] for name in _FIELDS))
+_INSERT = runs.insert()
+_UPDATE = runs.update().where(runs.c.id == bindparam("run"))
+_BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
+_UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
+_LINE = _UNFINISHED.where(runs.c.session_id == bindparam("session"))
+
+
+def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
+    row = {name: getattr(run, name) for name in _FIELDS}
+    connection.execute(_INSERT, {**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint})
+
+
+def update(connection: Connection, run_id: str, **values: Any) -> None:
+    connection.execute(_UPDATE, {"run": run_id, **values})
+
+
+def by_id(connection: Connection, run_id: str) -> Run | None:
+    row = connection.execute(_BY_ID, {"id": run_id}).mappings().first()
+    return _run(connection, row) if row else None
+
+
+def get(connection: Connection, caller: Caller, run_id: str) -> Run:
+    query = _BY_ID.join(sessions).where(visible_to(caller))
+    if run_id.isprintable() and (row := connection.execute(query, {"id": run_id}).mappings().first()):
+        return _run(connection, row)
+    raise NotFound(f"There is no run {run_id!r}.")
+
+
+def by_key(connection: Connection, key: str) -> tuple[Run, str] | None:
+    """The run that holds an idempotency key, and the fingerprint of its request."""
+    query = _SELECT.add_columns(runs.c.fingerprint).where(runs.c.idempotency_key == key)
+    row = connection.execute(query).mappings().first()
+    return (_run(connection, row), row["fingerprint"]) if row else None
+
+
+def request_of(connection: Connection, run_id: str) -> RunRequest:
+    return connection.execute(select(runs.c.request).where(runs.c.id == run_id)).scalar_one()
+
+
+def line_of(connection: Connection, session_id: str) -> list[Run]:
+    """A session's unfinished runs, without their interrupts. Only the first may be running or waiting."""
+    return [_bare(row) for row in connection.execute(_LINE, {"session": session_id}).mappings()]
+
+
+def queued_with(connection: Connection, process_id: str) -> list[Run]:
+    query = _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id)
+    return [_bare(row) for row in connection.execute(query).mappings()]
+
+
+def orphans(connection: Connection, living: Collection[str]) -> list[Run]:
+    """The queued and running runs that no living process holds."""
+    unheld = runs.c.process_id.is_(None) | runs.c.process_id.not_in(living)
+    return [_bare(row) for row in connection.execute(_UNFINISHED.where(runs.c.status != "waiting", unheld)).mappings()]
+
+
+def states(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[int, bool]]:
+    """The epoch of each of these runs that is unfinished, and whether it is to be cancelled."""
+    query = select(runs.c.id, runs.c.epoch, runs.c.cancel_requested).where(runs.c.id.in_(run_ids), text(UNFINISHED))
+    return {row.id: (row.epoch, row.cancel_requested) for row in connection.execute(query)}
+
+
+def usages(connection: Connection, session_id: str) -> list[Usage]:
+    return list(connection.scalars(select(runs.c.usage).where(runs.c.session_id == session_id)))
+
+
+def last_passed(connection: Connection, session_id: str) -> int:
+    """The number after which come the session's first unfinished run and all later ones."""
+    numbers = select(runs.c.number).where(runs.c.session_id == session_id).limit(1)
+    if first := connection.scalar(numbers.where(text(UNFINISHED)).order_by(runs.c.number)):
+        return first - 1
+    return connection.scalar(numbers.order_by(runs.c.number.desc())) or 0
+
+
+def following(connection: Connection, session_id: str, number: int) -> tuple[int, str] | None:
+    """The number and id of the session's next run."""
+    query = select(runs.c.number, runs.c.id).where(runs.c.session_id == session_id, runs.c.number > number)
+    row = connection.execute(query.order_by(runs.c.number).limit(1)).first()
+    return (row.number, row.id) if row else None
+
+
+def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **equal: str | None) -> Page[Run]:
+    """The caller's runs, newest first, whose columns have the values in `equal` that are not None."""
+    filters = [runs.c[name] == value for name, value in equal.items() if value is not None]
+    query = _SELECT.join(sessions).where(visible_to(caller), *filters)
+    return by_number(
+        connection, query, runs.c.number, lambda row: _run(connection, row), after=after, limit=limit, newest_first=True
+    )
+
+
+def _bare(row: RowMapping) -> Run:
+    return Run(**{name: row[name] for name in _FIELDS})
+
+
+def _run(connection: Connection, row: RowMapping) -> Run:
+    run = _bare(row)
+    return replace(run, interrupts=interrupts.open_in(connection, run.id)) if run.status == "waiting" else run

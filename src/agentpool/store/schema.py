@@ -1,0 +1,152 @@
+"""The tables. A change here needs a migration in `migrations/versions`, and a new `REVISION`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import Discriminator
+from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, MetaData, Table, Text, text
+
+from agentpool.errors import Failure
+from agentpool.events import Event
+from agentpool.interrupts import Answer
+from agentpool.messages import Message, Reply, Usage
+from agentpool.requests import RunRequest
+from agentpool.store.columns import Json, Timestamp, Words
+
+REVISION = "0001"
+
+metadata = MetaData()
+
+
+def _number() -> Column[int]:
+    """Orders rows by their arrival. SQLite counts by itself only in a column declared INTEGER."""
+    return Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+
+
+def _owned_by(name: str, table: str, *, primary_key: bool = False) -> Column[str]:
+    return Column(name, Text, ForeignKey(f"{table}.id", ondelete="CASCADE"), nullable=False, primary_key=primary_key)
+
+
+def _only(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
+
+
+ACTIVE = "status IN ('running', 'waiting')"
+UNFINISHED = "ended_at IS NULL"
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("workspace", Words, nullable=False),
+    Column("user", Words, nullable=False),
+    Column("alias", Words),
+    Column("node", Text),
+    Column("title", Words),
+    Column("cwd", Words),
+    Column("parent_id", Text, ForeignKey("sessions.id", ondelete="CASCADE")),
+    Column("forked_from", Text),
+    Column("forked_at", Words),
+    Column("metadata", Json(), nullable=False),
+    Column("state", Json()),
+    Column("grants", Json(tuple[str, ...]), nullable=False),
+    Column("created_at", Timestamp, nullable=False),
+    Column("updated_at", Timestamp, nullable=False),
+    Index("sessions_alias", "workspace", "user", "alias", unique=True, **_only("alias IS NOT NULL")),
+    Index("sessions_recent", "workspace", "updated_at", "id", **_only("parent_id IS NULL")),
+    Index("sessions_children", "parent_id", **_only("parent_id IS NOT NULL")),
+    Index("sessions_forks", "forked_from", **_only("forked_from IS NOT NULL")),
+)
+
+messages = Table(
+    "messages",
+    metadata,
+    _number(),
+    _owned_by("session_id", "sessions"),
+    Column("id", Words, nullable=False),
+    Column("run_id", Text),
+    Column("body", Json(Message), nullable=False),
+    Index("messages_of_session", "session_id", "number"),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    _number(),
+    Column("id", Text, nullable=False, unique=True),
+    _owned_by("session_id", "sessions"),
+    Column("node", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("origin", Text, nullable=False),
+    Column("prompt", Words, nullable=False),
+    Column("metadata", Json(), nullable=False),
+    Column("detached", Boolean, nullable=False),
+    Column("request", Json(RunRequest)),  # kept only until the run ends
+    Column("idempotency_key", Text),
+    Column("fingerprint", Text),
+    Column("usage", Json(Usage), nullable=False),
+    Column("reply", Json(Reply)),
+    Column("error", Json(Failure)),
+    Column("created_at", Timestamp, nullable=False),
+    Column("started_at", Timestamp),
+    Column("ended_at", Timestamp),
+    Column("epoch", Integer, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("process_id", Text),
+    Column("cancel_requested", Boolean, nullable=False),
+    Column("recoveries", Integer, nullable=False),
+    Index("runs_of_session", "session_id", "number"),
+    Index("runs_one_active", "session_id", unique=True, **_only(ACTIVE)),
+    Index("runs_unfinished", "session_id", "number", **_only(UNFINISHED)),
+    Index("runs_idempotency", "idempotency_key", unique=True, **_only("idempotency_key IS NOT NULL")),
+)
+
+events = Table(
+    "events",
+    metadata,
+    _owned_by("run_id", "runs", primary_key=True),
+    Column("position", BigInteger, primary_key=True, autoincrement=False),  # that of the batch's last event
+    Column("batch", Json(list[Annotated[Event, Discriminator("type")]]), nullable=False),
+)
+
+journal = Table(
+    "journal",
+    metadata,
+    _owned_by("run_id", "runs", primary_key=True),
+    Column("key", Words, primary_key=True),
+    Column("value", Json()),
+)
+
+interrupts = Table(
+    "interrupts",
+    metadata,
+    _number(),
+    Column("id", Text, nullable=False, unique=True),
+    _owned_by("run_id", "runs"),
+    Column("session_id", Text, nullable=False),
+    Column("asking_session_id", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("key", Words, nullable=False),
+    Column("message", Words, nullable=False),
+    Column("tool", Words),
+    Column("call_id", Text),
+    Column("arguments", Json(), nullable=False),
+    Column("status", Text, nullable=False),
+    Column("answer", Json(Answer)),
+    Column("answered_by", Words),
+    Column("created_at", Timestamp, nullable=False),
+    Column("expires_at", Timestamp, nullable=False),
+    Index("interrupts_of_run", "run_id", "key", unique=True),
+    Index("interrupts_open", "expires_at", **_only("status = 'open'")),
+)
+
+processes = Table(
+    "processes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("machine", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("seen_at", Timestamp, nullable=False),
+)

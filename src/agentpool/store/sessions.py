@@ -1,0 +1,112 @@
+"""Sessions and who may see them."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, RowMapping, and_, bindparam, select, tuple_
+
+from agentpool.errors import Conflict, InvalidRequest, NotFound
+from agentpool.ids import new_id
+from agentpool.messages import now
+from agentpool.requests import Caller
+from agentpool.store.columns import EPOCH, MICROSECOND
+from agentpool.store.paging import page_of, parse_marker
+from agentpool.store.records import Page, Session
+from agentpool.store.schema import sessions
+
+MAX_ALIAS = 256
+
+_FIELDS = [field.name for field in fields(Session)]
+_INSERT = sessions.insert()
+_UPDATE = sessions.update().where(sessions.c.id == bindparam("session"))
+_BY_ID = select(sessions).where(sessions.c.id == bindparam("id"))
+_BY_ALIAS = select(sessions).where(*(sessions.c[name] == bindparam(name) for name in ("workspace", "user", "alias")))
+
+
+def visible_to(caller: Caller) -> ColumnElement[bool]:
+    workspace = sessions.c.workspace == caller.workspace
+    return workspace if caller.is_admin else and_(workspace, sessions.c.user == caller.user)
+
+
+def new(workspace: str, user: str, **values: Any) -> Session:
+    """A session that is not stored yet."""
+    created = now()
+    values = {"id": new_id("ses"), "metadata": {}, "created_at": created, "updated_at": created, **values}
+    return Session(workspace=workspace, user=user, **values)
+
+
+def insert(connection: Connection, *created: Session) -> None:
+    connection.execute(_INSERT, [{name: getattr(session, name) for name in _FIELDS} for session in created])
+
+
+def create(connection: Connection, caller: Caller, *, alias: str | None = None, **values: Any) -> Session:
+    if alias is not None:
+        if not 0 < len(alias) <= MAX_ALIAS or not alias.isprintable():
+            raise InvalidRequest(f"A session id must be 1 to {MAX_ALIAS} printable characters.")
+        if find(connection, caller, alias):
+            raise Conflict(f"The session {alias!r} already exists.")
+    session = new(caller.workspace, caller.user, alias=alias, **values)
+    insert(connection, session)
+    return session
+
+
+def by_id(connection: Connection, session_id: str) -> Session | None:
+    row = connection.execute(_BY_ID, {"id": session_id}).mappings().first()
+    return _session(row) if row else None
+
+
+def find(connection: Connection, caller: Caller, name: str) -> Session | None:
+    """Look a session up by its id or by the caller's alias. Someone else's is not found."""
+    if not name.isprintable():
+        return None
+    session = by_id(connection, name) if name.startswith("ses_") else None
+    if session and session.workspace == caller.workspace and (caller.is_admin or session.user == caller.user):
+        return session
+    owned = {"workspace": caller.workspace, "user": caller.user, "alias": name}
+    row = connection.execute(_BY_ALIAS, owned).mappings().first()
+    return _session(row) if row else None
+
+
+def get(connection: Connection, caller: Caller, name: str) -> Session:
+    if session := find(connection, caller, name):
+        return session
+    raise NotFound(f"There is no session {name!r}.")
+
+
+def recent(
+    connection: Connection, caller: Caller, *, node: str | None, cwd: str | None, after: str | None, limit: int
+) -> Page[Session]:
+    """The sessions that people started, the most recently used first."""
+    query = select(sessions).where(visible_to(caller), sessions.c.parent_id.is_(None))
+    if node is not None:
+        query = query.where(sessions.c.node == node)
+    if cwd is not None:
+        query = query.where(sessions.c.cwd == cwd)
+    if after is not None:
+        time, last_id = parse_marker(after, r"([0-9]{1,17})\.(ses_[0-9a-f]+)").groups()
+        query = query.where(tuple_(sessions.c.updated_at, sessions.c.id) < (EPOCH + int(time) * MICROSECOND, last_id))
+    query = query.order_by(sessions.c.updated_at.desc(), sessions.c.id.desc()).limit(limit + 1)
+    rows = connection.execute(query).mappings().all()
+    return page_of(rows, limit, _session, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}")
+
+
+def offspring(connection: Connection, caller: Caller, session_id: str) -> list[Session]:
+    """A session's children and forks, oldest first."""
+    related = (sessions.c.parent_id == session_id) | (sessions.c.forked_from == session_id)
+    query = select(sessions).where(related, visible_to(caller)).order_by(sessions.c.created_at)
+    return [_session(row) for row in connection.execute(query).mappings()]
+
+
+def update(connection: Connection, session_id: str, **values: Any) -> None:
+    connection.execute(_UPDATE, {"session": session_id, "updated_at": now(), **values})
+
+
+def delete(connection: Connection, session_id: str) -> None:
+    """Delete a session with its messages, runs and children. Forks stay."""
+    connection.execute(sessions.delete().where(sessions.c.id == session_id))
+
+
+def _session(row: RowMapping) -> Session:
+    return Session(**{name: row[name] for name in _FIELDS})

@@ -1,0 +1,41 @@
+"""The messages of sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, bindparam, select
+
+from agentpool.messages import Message
+from agentpool.store.paging import by_number
+from agentpool.store.records import Page
+from agentpool.store.schema import messages
+
+_INSERT = messages.insert()
+_OF_SESSION = select(messages.c.body).where(messages.c.session_id == bindparam("session")).order_by(messages.c.number)
+
+
+def load(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
+    query = _OF_SESSION if run_id is None else _OF_SESSION.where(messages.c.run_id == run_id)
+    return list(connection.scalars(query, {"session": session_id}))
+
+
+def page(connection: Connection, session_id: str, *, after: str | None, limit: int) -> Page[Message]:
+    query = select(messages.c.body).where(messages.c.session_id == session_id)
+    return by_number(connection, query, messages.c.number, lambda row: row["body"], after=after, limit=limit)
+
+
+def append(connection: Connection, additions: Iterable[tuple[str, Message]]) -> None:
+    """Add each message to the end of the session that stands beside it."""
+    if rows := [{"session_id": session, "id": m.id, "run_id": m.run_id, "body": m} for session, m in additions]:
+        connection.execute(_INSERT, rows)
+
+
+def revise(connection: Connection, session_id: str, message_id: str, revised: Message | None) -> None:
+    """Replace a message, or with None remove it."""
+    statement = messages.update().values(body=revised) if revised else messages.delete()
+    connection.execute(statement.where(messages.c.session_id == session_id, messages.c.id == message_id))
+
+
+def clear(connection: Connection, session_id: str) -> None:
+    connection.execute(messages.delete().where(messages.c.session_id == session_id))
