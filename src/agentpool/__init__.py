@@ -1,0 +1,63 @@
+"""Define agents and teams once, in YAML, and reach them from any client.
+
+The names in `__all__` are the public API. They are imported on first use, so that reading a manifest or showing a
+command's help does not load the agent runtime.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentpool import events
+    from agentpool.errors import AgentPoolError, ManifestError, RunError
+    from agentpool.interrupts import AnswerNeeded
+    from agentpool.messages import ChatMessage, File, TeamRun
+    from agentpool.nodes.agent import Agent
+    from agentpool.nodes.context import AgentContext
+    from agentpool.nodes.host import HostContext
+    from agentpool.nodes.node import MessageNode
+    from agentpool.nodes.turn import Turn
+    from agentpool.pool import AgentPool
+
+__all__ = [
+    "Agent",
+    "AgentContext",
+    "AgentPool",
+    "AgentPoolError",
+    "AnswerNeeded",
+    "ChatMessage",
+    "File",
+    "HostContext",
+    "ManifestError",
+    "MessageNode",
+    "RunError",
+    "TeamRun",
+    "Turn",
+    "events",
+]
+
+_HOMES = {
+    "Agent": "nodes.agent",
+    "AgentContext": "nodes.context",
+    "AgentPool": "pool",
+    "AgentPoolError": "errors",
+    "AnswerNeeded": "interrupts",
+    "ChatMessage": "messages",
+    "File": "messages",
+    "HostContext": "nodes.host",
+    "ManifestError": "errors",
+    "MessageNode": "nodes.node",
+    "RunError": "errors",
+    "TeamRun": "messages",
+    "Turn": "nodes.turn",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "events":
+        return import_module("agentpool.events")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'agentpool' has no attribute {name!r}")
+    return getattr(import_module(f"agentpool.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Everything that can be given a message and answers it."""

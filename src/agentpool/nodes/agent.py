@@ -1,0 +1,246 @@
+"""The native agent: a pydantic-ai agent whose whole memory is the session's transcript."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, cast
+
+import pydantic_ai
+from pydantic import TypeAdapter
+from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, RunContext, StructuredDict, Tool, ToolOutput
+from pydantic_ai import messages as ai
+from pydantic_ai.agent import AgentRetries, EndStrategy
+from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
+from pydantic_ai.usage import RunUsage, UsageLimits
+
+from agentpool.errors import RunError
+from agentpool.messages import ChatMessage, Message, Reply, StopReason, Usage
+from agentpool.nodes import history
+from agentpool.nodes.calls import CallRules, Calls
+from agentpool.nodes.node import MessageNode, TOut
+from agentpool.nodes.transcript import Transcript
+from agentpool.nodes.turn import Suspended, Turn
+from agentpool.requests import RunOptions
+
+_STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
+
+
+class Agent(MessageNode[Any, TOut]):
+    kind = "native"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: Model,
+        system_prompt: str = "",
+        tools: Sequence[Tool[Any] | Callable[..., Any]] = (),
+        toolsets: Sequence[AbstractToolset[Any]] = (),
+        output_type: type[TOut] = str,
+        output_tool: ToolOutput[Any] | None = None,
+        delegates: Sequence[str] | None = (),
+        usage_limits: UsageLimits | None = None,
+        retries: AgentRetries | None = None,
+        end_strategy: EndStrategy = "early",
+        gate_lent_tools: bool = False,
+        description: str | None = None,
+        display_name: str | None = None,
+    ) -> None:
+        """`delegates` names the nodes that its tools may hand work to; None means all.
+
+        `output_tool` names and describes the tool through which the model gives an `output_type`.
+        `gate_lent_tools` asks for approval of the tools that a caller's connection lends, such as an editor's.
+        """
+        super().__init__(name, description=description, display_name=display_name)
+        self.model = model
+        self.system_prompt = system_prompt
+        self.tools = cast(list[Tool[Any]], [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools])
+        self.delegates = delegates
+        self._output = None if output_type is str else TypeAdapter(output_type)
+        self._output_tool_name = (output_tool and output_tool.name) or "final_result"
+        self._usage_limits = usage_limits
+        self._gate_lent_tools = gate_lent_tools
+        self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
+            model,
+            name=name,
+            deps_type=Calls,
+            output_type=[output_tool or output_type, DeferredToolRequests],
+            tools=self.tools,
+            toolsets=toolsets,
+            retries=retries,
+            end_strategy=end_strategy,
+            capabilities=[CallRules()],
+        )
+
+    @cached_property
+    def output_schema(self) -> dict[str, Any] | None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self._output and self._output.json_schema(mode="serialization")
+
+    def lifespan(self) -> AbstractAsyncContextManager[object]:
+        return self._agent
+
+    def restore(self, reply: Reply) -> ChatMessage[TOut]:
+        if self._output is None or reply.client_calls:
+            return reply
+        return replace(reply, content=self._output.validate_json(json.dumps(reply.content)))
+
+    async def process(self, turn: Turn) -> ChatMessage[Any]:
+        transcript, options = turn.transcript, self._usable(turn.options)
+        structured = self._output is not None or options.output_schema is not None
+        if transcript.answered:  # a crash came between the answer and the run's ending
+            text = transcript.own[-1].text
+            return ChatMessage(_parsed(text) if structured else text)
+        calls = Calls(turn, self.delegates)
+        unfinished = calls.resume()
+        scribe = _Scribe(turn, calls, options, self._output_tool_name if structured else None)
+        async with self._agent.iter(
+            message_history=history.to_model(transcript.messages, unfinished=unfinished),
+            deps=calls,
+            instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
+            output_type=self._output_type(options),
+            model_settings=self._settings(turn, options),
+            toolsets=[*map(self._lent, turn.run.toolsets), *_client_toolsets(options)],
+            usage_limits=self._usage_limits,
+            usage=_spent(transcript),
+            infer_name=False,
+        ) as run:
+            async for node in run:
+                if self._agent.is_model_request_node(node):
+                    unfinished = None
+                elif not self._agent.is_call_tools_node(node):
+                    continue
+                elif unfinished is None:
+                    scribe.write_response(node.model_response)
+                async with node.stream(run.ctx) as events:
+                    async for event in events:
+                        scribe.write_event(event)
+        assert run.result is not None
+        if isinstance(output := run.result.output, DeferredToolRequests):
+            return scribe.pause(output)
+        return ChatMessage(output, stop_reason=_STOP_REASONS.get(run.result.response.finish_reason, "finished"))
+
+    def _lent(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        taken = {tool.name for tool in self.tools}
+        toolset = toolset.filtered(lambda ctx, tool: tool.name not in taken)
+        return toolset.approval_required() if self._gate_lent_tools else toolset
+
+    def _usable(self, options: RunOptions) -> RunOptions:
+        """A client's tool cannot take the place of one of the agent's."""
+        taken = {tool.name for tool in self.tools}
+        if not any(tool.name in taken for tool in options.client_tools):
+            return options
+        return replace(options, client_tools=tuple(tool for tool in options.client_tools if tool.name not in taken))
+
+    def _output_type(self, options: RunOptions) -> Any:
+        if self._output is not None or options.output_schema is None:
+            return None
+        try:
+            shape = StructuredDict(options.output_schema, validate=True)
+        except pydantic_ai.UserError as error:
+            raise RunError(f"The schema for the answer cannot be used: {error}", "invalid_input") from error
+        if not options.output_schema.get("properties"):  # any object will do, which few providers can enforce
+            return [PromptedOutput(shape), DeferredToolRequests]
+        profile: Any = getattr(self.model, "profile", {})  # a fallback model has none
+        return [NativeOutput(shape) if profile.get("supports_json_schema_output") else shape, DeferredToolRequests]
+
+    def _settings(self, turn: Turn, options: RunOptions) -> Any:
+        fixed = self.model.settings or {}
+        settings = cast(ModelSettings, {name: value for name, value in options.settings.items() if name not in fixed})
+        if not options.required_tools:
+            return settings or None
+
+        def for_step(ctx: RunContext[Calls]) -> ModelSettings:
+            return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
+
+        return for_step
+
+
+class _Scribe:
+    """Writes what pydantic-ai reports into the turn's transcript."""
+
+    def __init__(self, turn: Turn, calls: Calls, options: RunOptions, output_tool: str | None) -> None:
+        self._turn = turn
+        self._transcript = turn.transcript
+        self._calls = calls
+        self._client_tools = {tool.name for tool in options.client_tools}
+        self._output = output_tool
+        """The output tool, if any. Then the only text is the validated output, which is said after the turn."""
+        self._last: Message | None = None
+
+    def write_event(self, event: ai.AgentStreamEvent) -> None:
+        match event:
+            case (
+                ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text))
+                | ai.PartStartEvent(part=ai.TextPart(content=text))
+            ) if not self._output:
+                self._transcript.add_text(text)
+            case (
+                ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str(text)))
+                | ai.PartStartEvent(part=ai.ThinkingPart(content=text))
+            ):
+                self._transcript.add_reasoning(text)
+            case ai.FunctionToolResultEvent():
+                self._calls.finish(event.part)
+            case ai.ModelResponseRejectedEvent():
+                self._transcript.retract(self._last)
+                self._last = None
+            case _:
+                pass
+
+    def write_response(self, response: ai.ModelResponse) -> None:
+        parts = list(history.parts_of(response))
+        if self._output:
+            parts = [p for p in parts if p.type != "text" and not (p.type == "tool_call" and p.name == self._output)]
+        usage = history.usage_of(response.usage)
+        self._turn.add_usage(usage)
+        native = history.native_of(response)
+        self._last = self._transcript.finish_message(parts, model=response.model_name, usage=usage, native=native)
+        if self._last:
+            self._calls.begin(self._last)
+            for call in self._last.calls:
+                if call.name not in self._client_tools:
+                    self._transcript.announce(self._last, call)
+
+    def pause(self, pending: DeferredToolRequests) -> ChatMessage[Any]:
+        """End a turn whose calls are not all answered: it waits for a person, or hands over to the client."""
+        if pending.approvals or any(part.tool_name not in self._client_tools for part in pending.calls):
+            raise Suspended
+        text = next(message.text for message in reversed(self._transcript.own) if message.calls)
+        calls = tuple(replace(self._calls[part], native=None) for part in pending.calls)
+        return ChatMessage(text, stop_reason="client_calls", client_calls=calls)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:  # an output type whose JSON form is a string is said without quotes
+        return text
+
+
+def _client_toolsets(options: RunOptions) -> list[AbstractToolset[Any]]:
+    definitions = [
+        pydantic_ai.ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.parameters)
+        for tool in options.client_tools
+    ]
+    return [ExternalToolset(definitions)] if definitions else []
+
+
+def _spent(transcript: Transcript) -> RunUsage:
+    """What the turn used before it paused, so that a limit holds for the whole of it."""
+    own = transcript.own
+    usage = sum((message.usage for message in own if message.usage), Usage())
+    answered = [message for message in own if message.role == "assistant"][:-1]
+    return RunUsage(
+        requests=usage.requests,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        tool_calls=sum(len(message.calls) for message in answered),
+        cost=None if usage.cost is None else Decimal(str(usage.cost)),
+    )

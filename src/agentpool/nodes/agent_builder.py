@@ -1,0 +1,152 @@
+"""From an agent's entry in the manifest to an `Agent`. Here the user's code is imported and keys are looked for."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import PydanticUserError
+from pydantic_ai import Tool, ToolOutput, UserError
+from pydantic_ai.agent import AgentRetries
+from pydantic_ai.usage import UsageLimits
+
+from agentpool.errors import ManifestError, Problem
+from agentpool.manifest import (
+    FilePromptConfig,
+    FunctionPromptConfig,
+    FunctionToolConfig,
+    ImportFailed,
+    LibraryPromptConfig,
+    Manifest,
+    PromptConfig,
+    StaticPromptConfig,
+    SubagentToolConfig,
+    import_object,
+    response_model,
+)
+from agentpool.models import ModelSetupError, build_model
+from agentpool.nodes.agent import Agent
+from agentpool.nodes.delegation import subagent_tool, worker_tool
+from agentpool.tools import McpServers, ToolSetupError, function_tool
+
+
+class _Mistake(Exception):
+    pass
+
+
+class AgentBuilder:
+    def __init__(self, manifest: Manifest, name: str, mcp_servers: McpServers) -> None:
+        self._manifest = manifest
+        self._name = name
+        self._config = manifest.agents[name]
+        self._mcp_servers = mcp_servers
+        self._problems: list[Problem] = []
+
+    def build(self) -> Agent[Any]:
+        """Raises `ManifestError`, with all that is wrong with this agent."""
+        config = self._config
+        given: dict[str, Any] = {"system_prompt": self._system_prompt(), "tools": self._tools()}
+        with self._blaming("model"):
+            given["model"] = build_model(config.model)
+        if response := config.output_type:
+            with self._blaming("output_type"):
+                shape = given["output_type"] = response_model(response, self._manifest.folder)
+                if response.result_tool_name or response.description:
+                    tool_name = response.result_tool_name
+                    given["output_tool"] = ToolOutput(shape, name=tool_name, description=response.description)
+        if servers := list(self._manifest.mcp_servers_of(self._name).values()):
+            taken = [tool.name for tool in given["tools"]]
+            given["toolsets"] = [
+                self._mcp_servers.toolset(servers, confirm=config.requires_tool_confirmation, taken=taken)
+            ]
+        if not self._problems:
+            with self._blaming():
+                return Agent(
+                    self._name,
+                    delegates=self._delegates(),
+                    usage_limits=UsageLimits(**config.usage_limits.model_dump()),
+                    retries=self._retries(),
+                    end_strategy=config.end_strategy,
+                    gate_lent_tools=config.requires_tool_confirmation == "always",
+                    description=config.description,
+                    display_name=config.display_name,
+                    **given,
+                )
+        raise ManifestError(self._problems)
+
+    def _system_prompt(self) -> str:
+        texts: list[str] = []
+        for index, prompt in enumerate(self._config.system_prompt):
+            with self._blaming("system_prompt", index):
+                texts.append(self._text_of(prompt).strip())
+        return "\n\n".join(filter(None, texts))
+
+    def _text_of(self, prompt: PromptConfig) -> str:
+        match prompt:
+            case StaticPromptConfig():
+                return prompt.content
+            case LibraryPromptConfig():
+                return self._manifest.prompts.system_prompts[prompt.reference].content
+            case FilePromptConfig():
+                text = prompt.path.read_text(encoding="utf-8-sig")
+                return _render(text, prompt.variables) if prompt.variables else text
+            case FunctionPromptConfig():
+                function = import_object(prompt.function, self._manifest.folder)
+                try:
+                    text = function(**prompt.arguments)
+                except Exception as error:
+                    raise _Mistake(f"{prompt.function} raised {type(error).__name__}: {error}") from error
+                if not isinstance(text, str):
+                    raise _Mistake(f"{prompt.function} must be a plain function that returns text")
+                return text
+
+    def _tools(self) -> list[Tool[Any]]:
+        confirm = self._config.requires_tool_confirmation
+        tools: dict[str, Tool[Any]] = {}
+
+        def add(tool: Tool[Any]) -> None:
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise _Mistake(f"the agent already has a tool named '{tool.name}'; give one of them another `name`")
+
+        for index, config in enumerate(self._config.tools):
+            with self._blaming("tools", index):
+                if not isinstance(config, FunctionToolConfig):
+                    add(subagent_tool(gated=confirm == "always"))
+                elif config.enabled:
+                    add(function_tool(config, self._manifest.folder, confirm=confirm))
+        for index, worker in enumerate(self._config.workers):
+            with self._blaming("workers", index):
+                add(worker_tool(worker.name, with_history=worker.pass_message_history, gated=confirm == "always"))
+        return list(tools.values())
+
+    def _delegates(self) -> list[str] | None:
+        names = [worker.name for worker in self._config.workers]
+        for tool in self._config.tools:
+            if isinstance(tool, SubagentToolConfig):
+                if tool.agents is None:
+                    return None
+                names += tool.agents
+        return names
+
+    def _retries(self) -> AgentRetries:
+        config = self._config
+        choices = (config.output_retries, config.output_type and config.output_type.output_retries, config.retries)
+        return {"tools": config.retries, "output": next(count for count in choices if count is not None)}
+
+    @contextmanager
+    def _blaming(self, *loc: str | int) -> Generator[None]:
+        try:
+            yield
+        except (_Mistake, ImportFailed, ModelSetupError, ToolSetupError, UserError, PydanticUserError) as error:
+            self._problems.append(self._manifest.problem(("agents", self._name, *loc), str(error).splitlines()[0]))
+
+
+def _render(template: str, variables: dict[str, Any]) -> str:
+    from jinja2 import StrictUndefined, TemplateError
+    from jinja2.sandbox import SandboxedEnvironment
+
+    try:
+        return SandboxedEnvironment(undefined=StrictUndefined).from_string(template).render(variables)
+    except TemplateError as error:
+        raise _Mistake(f"the file's template failed: {error}; check `variables`") from error

@@ -1,0 +1,169 @@
+"""The rules for an agent's tool calls: a gated one never runs unasked, and none runs twice unless that is safe."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai import (
+    ApprovalRequired,
+    CallDeferred,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRetry,
+    RunContext,
+    ToolDefinition,
+    ToolDenied,
+)
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
+from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
+from pydantic_ai.models import ModelRequestContext
+
+from agentpool.errors import AgentPoolError
+from agentpool.ids import new_id
+from agentpool.messages import Message, ToolCall, ToolResult, as_json, as_text, well_formed
+from agentpool.nodes import history
+from agentpool.nodes.context import AgentContext, DelegationService, running_call
+from agentpool.nodes.turn import Suspended, Turn
+
+logger = logging.getLogger(__name__)
+
+OUTCOME_UNKNOWN = (
+    "The server stopped while this call was running, and the call was not repeated. "
+    "Its outcome is unknown: it may or may not have taken effect."
+)
+
+
+class Calls(AgentContext):
+    """The tool calls of the response that an agent is working on."""
+
+    def __init__(self, turn: Turn, delegates: Sequence[str] | None) -> None:
+        super().__init__(turn, DelegationService(turn, delegates))
+        self._calls: dict[str, ToolCall] = {}
+        self._results: dict[str, ToolResult] = {}
+
+    def __getitem__(self, part: ToolCallPart | ToolReturnPart) -> ToolCall:
+        return self._calls[part.tool_call_id]
+
+    def begin(self, message: Message) -> None:
+        self._calls = {history.provider_id(call): call for call in message.calls}
+
+    def resume(self) -> Message | None:
+        """Take up the turn's last response, and return it, if some of its calls have no result yet."""
+        own = self._turn.transcript.own
+        self._results = {result.call_id: result for message in own for result in message.results}
+        last = next((message for message in reversed(own) if message.role == "assistant"), None)
+        if last is None or all(call.id in self._results for call in last.calls):
+            return None
+        # The transcript shows what really runs; the approval keeps what the model had asked for.
+        parts = tuple(self._as_approved(part) if isinstance(part, ToolCall) else part for part in last.parts)
+        if parts != last.parts:
+            self._turn.transcript.revise(last := replace(last, parts=parts))
+        self.begin(last)
+        return last
+
+    def finish(self, part: ToolReturnPart) -> None:
+        if (call := self._calls.get(part.tool_call_id)) and call.id not in self._results:
+            self._results[call.id] = history.result_of(call, part)
+            self._turn.transcript.add_result(self._results[call.id])
+
+    def verdict(self, part: ToolCallPart) -> bool | ToolDenied | None:
+        """Whether a gated call may run, or None if that has yet to be answered."""
+        turn, call = self._turn, self[part]
+        answer = turn.ask(call.id, f"{turn.node.name} wants to run {call.name}.", kind="approval", call=call)
+        return answer and (answer.approved or ToolDenied(answer.refusal))
+
+    async def execute(self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]]) -> Any:
+        turn, call = self._turn, self[part]
+        if result := self._results.get(call.id):  # it finished before the run paused or crashed
+            if result.outcome != "success":
+                raise ToolFailed(as_text(result.content))
+            return history.content_of(result)
+        if (answer := turn.answer(call.id)) and not answer.approved:  # the tool may have lost its gate since
+            return ToolDenied(answer.refusal)
+        started = f"{call.id}.started"
+        if turn.recall(started):
+            raise ToolFailed(OUTCOME_UNKNOWN)
+        if not (tool.metadata or {}).get("idempotent"):
+            turn.remember(started, True)
+            await turn.run.log.sync()
+        token = running_call.set((call.id, itertools.count()))
+        try:
+            return _sendable(await run())
+        except (Suspended, ApprovalRequired) as pause:
+            turn.remember(started, False)  # it chose to stop, and expects to be called again
+            raise pause if isinstance(pause, ApprovalRequired) else CallDeferred() from None
+        except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise ToolFailed(self._report(call, error)) from error
+        finally:
+            running_call.reset(token)
+
+    def _as_approved(self, call: ToolCall) -> ToolCall:
+        answer = self._turn.answer(call.id)
+        return replace(call, arguments=answer.arguments) if answer and answer.arguments is not None else call
+
+    def _report(self, call: ToolCall, error: BaseException) -> str:
+        """Log a tool's error, and word it for the model."""
+        text = str(error) if isinstance(error, AgentPoolError) else f"{type(error).__name__}: {error}"
+        text = well_formed(self._turn.run.host.redact(text))
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        details = error if logger.isEnabledFor(logging.DEBUG) else None
+        logger.warning("Tool %s failed at %s:%s: %s", call.name, frame.filename, frame.lineno, text, exc_info=details)
+        return text
+
+
+@dataclass
+class CallRules(AbstractCapability[Calls]):
+    """Puts `Calls` in charge of every tool of a pydantic-ai agent."""
+
+    async def after_model_request(
+        self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        if not response.tool_calls:
+            return response
+        # Some providers use one id for every call, and then no result can be paired with its own.
+        earlier = [m for m in ctx.messages if isinstance(m, ModelResponse) and m is not response]
+        used = {call.tool_call_id for message in earlier for call in message.tool_calls}
+        parts = list(response.parts)
+        for index, part in enumerate(parts):
+            if isinstance(part, ToolCallPart):
+                if part.tool_call_id in used:
+                    parts[index] = replace(part, tool_call_id=new_id("call"))
+                used.add(part.tool_call_id)
+        return replace(response, parts=parts)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Calls], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        verdicts = {part.tool_call_id: ctx.deps.verdict(part) for part in requests.approvals}
+        answered = {call_id: verdict for call_id, verdict in verdicts.items() if verdict is not None}
+        return requests.build_results(approvals=answered) if answered else None
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Calls],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: Callable[[dict[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        return await ctx.deps.execute(call, tool_def, lambda: handler(args))
+
+
+def _sendable(result: Any) -> Any:
+    """A result that could not be encoded for the model would fail the turn after its tool had taken effect."""
+    if isinstance(result, str):
+        return well_formed(result)
+    try:
+        ToolReturnPart("", result).model_response_str()
+    except ValueError:
+        return as_json(result)
+    return result

@@ -1,0 +1,71 @@
+"""What a tool gets in `RunContext.deps`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from agentpool.errors import RunError
+from agentpool.messages import ChatMessage, as_json
+from agentpool.nodes.turn import Turn
+from agentpool.requests import Caller
+
+running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
+"""The id of the tool call that is being carried out, and a counter of its delegations."""
+
+
+class DelegationService:
+    """Hands work to the nodes that an agent may use, and to no others."""
+
+    def __init__(self, turn: Turn, names: Sequence[str] | None) -> None:
+        self._turn = turn
+        self._names = names
+
+    @property
+    def available(self) -> dict[str, str | None]:
+        """The description of each node that can be asked, by name."""
+        registry = self._turn.run.host.registry
+        names = [name for name in registry if name != self._turn.node.name] if self._names is None else self._names
+        return {name: registry[name].description for name in names if name in registry}
+
+    async def delegate(self, name: str, prompt: str, *, with_history: bool = False) -> ChatMessage[Any]:
+        """Ask a node, in a child session.
+
+        If it needs an approval, the calling tool is stopped and later run again from the top; delegations that
+        had finished then give their stored answers.
+
+        Raises:
+            RunError: The node is not available, delegation is nested too deeply, or the node failed.
+        """
+        turn, host = self._turn, self._turn.run.host
+        if name not in self.available:
+            raise RunError(f"Cannot delegate to {name!r}. Available: {', '.join(self.available) or 'no one'}.")
+        if turn.depth >= (limit := host.manifest.delegation.max_depth):
+            raise RunError(f"Delegation may be nested only {limit} deep. Answer by yourself.", "limit_exceeded")
+        call_id, counter = running_call.get()
+        key = f"{call_id}.{next(counter)}"
+        return await turn.call(
+            host.registry[name], ChatMessage(prompt), key, with_history=with_history, call_id=call_id
+        )
+
+
+class AgentContext:
+    """Give a tool a first parameter `ctx: RunContext[AgentContext]` to find this in `ctx.deps`."""
+
+    def __init__(self, turn: Turn, delegation: DelegationService) -> None:
+        self.caller: Caller = turn.run.caller
+        self.shared_deps: Any = turn.run.host.shared_deps
+        self.session_id = turn.session_id
+        self.run_id = turn.run_id
+        self.delegation = delegation
+        self._turn = turn
+
+    @property
+    def state(self) -> Any:
+        """A copy of the JSON that the session shares with its clients."""
+        return as_json(self._turn.run.state)
+
+    async def set_state(self, state: Any) -> None:
+        """Replace the shared state, and tell clients."""
+        self._turn.set_state(state)

@@ -1,0 +1,42 @@
+"""All that a node may know of the pool that it lives in."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from agentpool.bus import Record
+from agentpool.manifest import Manifest, redact
+from agentpool.requests import Caller, RunRequest
+from agentpool.store import Database, Run
+from agentpool.tools import McpServers
+
+if TYPE_CHECKING:
+    from agentpool.nodes.node import AnyNode
+
+
+class RunService(Protocol):
+    """The runner, as far as nodes need it."""
+
+    async def submit(self, request: RunRequest, *, node: AnyNode | None = None) -> Run: ...
+
+    def follow(self, run: Run) -> AsyncGenerator[list[Record]]: ...
+
+    async def release(self, run: Run) -> None: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HostContext:
+    registry: Mapping[str, AnyNode]
+    manifest: Manifest
+    mcp_servers: McpServers
+    storage: Database
+    runner: RunService
+    local_caller: Caller
+    """Who stdio, the command line, Python and loopback callers are."""
+    shared_deps: Any = None
+
+    def redact(self, text: str) -> str:
+        """Hide the manifest's secrets in text that is about to be stored or shown."""
+        return redact(text, self.manifest.secrets)

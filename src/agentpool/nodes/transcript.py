@@ -1,0 +1,119 @@
+"""A node's pen: it streams what the node says to clients and writes the same into the session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from agentpool.bus import RunLog
+from agentpool.events import (
+    MessageFinished,
+    MessageRetracted,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallFinished,
+    ToolCallStarted,
+)
+from agentpool.ids import new_id
+from agentpool.messages import (
+    Message,
+    MessageStatus,
+    Native,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+    well_formed,
+)
+
+
+class Transcript:
+    def __init__(self, log: RunLog, session_id: str, node: str, messages: Iterable[Message]) -> None:
+        self.session_id = session_id
+        self.messages = list(messages)
+        """Everything that the node may see, oldest first, with its input and what it has written so far."""
+        self._log = log
+        self._node = node
+        self._draft_id: str | None = None
+        self._draft: list[TextDelta | ReasoningDelta] = []
+
+    @property
+    def own(self) -> list[Message]:
+        """What the node has written in this run, also before an approval or a crash."""
+        return [message for message in self.messages if message.run_id == self._log.run.id and message.node]
+
+    @property
+    def answered(self) -> bool:
+        """Whether the node's last word is text that calls no tool."""
+        own = self.own
+        return bool(own) and own[-1].status == "complete" and bool(own[-1].text) and not own[-1].calls
+
+    def add_text(self, text: str) -> None:
+        self._stream(TextDelta, text)
+
+    def add_reasoning(self, text: str) -> None:
+        self._stream(ReasoningDelta, text)
+
+    def finish_message(
+        self,
+        parts: Sequence[Part] | None = None,
+        *,
+        status: MessageStatus = "complete",
+        model: str | None = None,
+        usage: Usage | None = None,
+        native: Native = None,
+    ) -> Message | None:
+        """Store the message that was being streamed, as it was streamed or as the given `parts`."""
+        if parts is None:
+            parts = [
+                (Text if kind is TextDelta else Reasoning)("".join(delta.text for delta in deltas))
+                for kind, deltas in groupby(self._draft, type)
+            ]
+        if not parts and not self._draft:
+            return None
+        message_id = self._draft_id or new_id("msg")
+        self._draft_id, self._draft = None, []
+        message = Message(
+            "assistant", tuple(parts), message_id, self._log.run.id, self._node, status, model, usage, native=native
+        )
+        self.append(message)
+        self._log.emit(MessageFinished(self.session_id, message_id, status, model, usage))
+        return message
+
+    def announce(self, message: Message, call: ToolCall) -> None:
+        """Tell clients of a call, in a finished message, that this side will carry out."""
+        self._log.emit(ToolCallStarted(self.session_id, message.id, call.id, call.name, call.arguments))
+
+    def add_result(self, result: ToolResult) -> None:
+        message = Message("tool", (result,), run_id=self._log.run.id, node=self._node)
+        self.append(message)
+        self._log.emit(ToolCallFinished(self.session_id, message.id, result))
+
+    def append(self, message: Message) -> None:
+        """Store a message without telling clients."""
+        self.messages.append(message)
+        self._log.changes.messages.append((self.session_id, message))
+
+    def revise(self, message: Message) -> None:
+        """Replace the stored message that has this one's id."""
+        self.messages = [message if old.id == message.id else old for old in self.messages]
+        self._log.changes.revisions[self.session_id, message.id] = message
+
+    def retract(self, message: Message | None = None) -> None:
+        """Take back a finished message, or else the one being streamed."""
+        if message:
+            self.messages.remove(message)
+            self._log.changes.revisions[self.session_id, message.id] = None
+            self._log.emit(MessageRetracted(self.session_id, message.id))
+        elif self._draft_id:
+            self._log.emit(MessageRetracted(self.session_id, self._draft_id))
+            self._draft_id, self._draft = None, []
+
+    def _stream(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
+        if text:
+            self._draft_id = self._draft_id or new_id("msg")
+            delta = kind(self.session_id, self._draft_id, well_formed(text))
+            self._draft.append(delta)
+            self._log.emit(delta)

@@ -1,0 +1,264 @@
+"""One node's work within a run.
+
+A run is a tree of turns. It resumes by replay: the root node starts again from the top, and each call that had
+finished gives its answer from the journal. So whatever a node does between calls must follow from their answers.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai.toolsets import AbstractToolset
+
+from agentpool.bus import RunLog
+from agentpool.errors import AgentPoolError, Failure, RunError
+from agentpool.events import Event, Progress, SpawnSessionEnd, SpawnSessionStart, StateChanged
+from agentpool.ids import new_id
+from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
+from agentpool.messages import ChatMessage, Message, Reply, TeamRun, Text, ToolCall, Usage, as_json, now
+from agentpool.models import describe_failure
+from agentpool.nodes.host import HostContext
+from agentpool.nodes.node import AnyNode
+from agentpool.nodes.transcript import Transcript
+from agentpool.requests import Caller, RunOptions
+from agentpool.store import Session, sessions, transcripts
+
+logger = logging.getLogger(__name__)
+
+_REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
+
+
+class Suspended(Exception):
+    """A turn cannot go on until its questions are answered. Let the turns beside it finish, then raise it on."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ActiveRun:
+    """What all the turns of a run share."""
+
+    host: HostContext
+    log: RunLog
+    caller: Caller
+    session: Session
+    state: Any
+    journal: dict[str, Any]
+    answers: dict[str, Answer]
+    toolsets: Sequence[AbstractToolset[Any]] = ()
+    """Lent by the caller's connection, such as an editor's MCP servers."""
+    asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    run: ActiveRun
+    node: AnyNode
+    input: ChatMessage[Any]
+    transcript: Transcript
+    options: RunOptions = field(default_factory=RunOptions)
+    usage: Usage = field(default_factory=Usage)
+    """Of this turn and all below it."""
+    path: str = ""
+    """Where in the run this turn stands. It never depends on timing."""
+    parent: Turn | None = None
+    depth: int = 0
+    """How many delegations lead here."""
+
+    @property
+    def run_id(self) -> str:
+        return self.run.log.run.id
+
+    @property
+    def session_id(self) -> str:
+        return self.transcript.session_id
+
+    def emit(self, event: Event) -> None:
+        self.run.log.emit(event)
+
+    def recall(self, key: str) -> Any:
+        """What `remember` stored under this key, or None."""
+        return self.run.journal.get(f"{self.path}#{key}")
+
+    def remember(self, key: str, value: Any) -> None:
+        """Keep a value, as JSON, for when this turn is replayed."""
+        key = f"{self.path}#{key}"
+        self.run.journal[key] = self.run.log.changes.journal[key] = as_json(value)
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage += usage
+        if self.parent:
+            self.remember("usage", self.usage)
+            self.parent.add_usage(usage)
+        else:
+            self.run.log.changes.run["usage"] = self.usage
+
+    def set_state(self, state: Any) -> None:
+        """Replace the state that the session shares with its clients."""
+        self.run.state = self.run.log.changes.session["state"] = as_json(state)
+        self.emit(StateChanged(self.run.session.id, self.run.state))
+
+    def answer(self, key: str) -> Answer | None:
+        """The stored answer to what this turn asked under `key`."""
+        return self.run.answers.get(f"{self.path}#{key}")
+
+    def ask(self, key: str, message: str, *, kind: InterruptKind, call: ToolCall | None = None) -> Answer | None:
+        """Give the stored answer, or note the question and give None; the turn must then raise `Suspended`."""
+        if answer := self.answer(key):
+            return answer
+        if call and kind == "approval" and grant_of(self.node.name, call.name) in self.run.session.grants:
+            return Answer(approved=True)
+        key = f"{self.path}#{key}"
+        self.run.asked[key] = Interrupt(
+            id=new_id("int"),
+            kind=kind,
+            run_id=self.run_id,
+            session_id=self.run.session.id,
+            asking_session_id=self.session_id,
+            node=self.node.name,
+            key=key,
+            message=message,
+            tool=call.name if call else None,
+            call_id=call.id if call else None,
+            arguments=call.arguments if call else {},
+            expires_at=now() + timedelta(seconds=self.run.host.manifest.approvals.expire_after),
+        )
+        return None
+
+    async def perform(self) -> Reply:
+        """Have the node answer, and see that its answer is said and stored.
+
+        Raises:
+            RunError: For every kind of failure.
+            Suspended: The turn waits for answers.
+        """
+        try:
+            output = await self.node.process(self)
+        except Suspended:
+            self.transcript.finish_message()
+            raise
+        except asyncio.CancelledError:
+            self.transcript.finish_message(status="cancelled")
+            raise
+        except Exception as error:
+            self.transcript.finish_message(status="failed")
+            failure = _explain(self.node, error)
+            raise RunError(self.run.host.redact(failure.message), failure.code) from error
+        reply = _storable(output if isinstance(output, ChatMessage) else ChatMessage(output))  # pyright: ignore[reportUnknownArgumentType]
+        self.transcript.finish_message()
+        if not reply.client_calls and not self.transcript.answered:
+            self.transcript.add_text(reply.text)
+            self.transcript.finish_message()
+        return replace(reply, name=self.node.name, session_id=self.session_id, run_id=self.run_id, usage=self.usage)
+
+    async def call(
+        self,
+        node: AnyNode,
+        message: ChatMessage[Any],
+        key: str,
+        *,
+        with_history: bool = False,
+        call_id: str | None = None,
+        time_limit: float | None = None,
+    ) -> ChatMessage[Any]:
+        """Run a member or subagent in a child session, once however often this turn is replayed.
+
+        `key` tells it from this turn's other calls. `with_history` shows it the conversation so far. `call_id`
+        is the tool call that delegates, if one does. Raises as `perform` does.
+        """
+        path = f"{self.path}/{key}"
+        if (reply := self._outcome(path)) is not None:
+            return node.restore(reply)
+        known_id: str | None = self.run.journal.get(f"{path}#session")
+        stored = await self.run.host.storage.read(transcripts.load, known_id) if known_id else []
+        session_id = known_id or self._new_session(node)
+        history = self._conversation() if with_history else []
+        transcript = Transcript(self.run.log, session_id, node.name, [*history, *stored])
+        depth = self.depth + (call_id is not None)
+        child = Turn(run=self.run, node=node, input=message, transcript=transcript, path=path, parent=self, depth=depth)
+        if not known_id:
+            child.remember("session", session_id)
+            transcript.append(replace(Message.user(message.text, *message.files), run_id=self.run_id))
+        self.emit(SpawnSessionStart(self.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
+        status: Progress = "cancelled"
+        failure = None
+        try:
+            reply = await child._perform_once(time_limit)
+            status = "completed"
+            return reply
+        except Suspended:
+            status = "waiting"
+            raise
+        except RunError as error:
+            status, failure = "failed", error.failure
+            raise
+        finally:
+            self.emit(SpawnSessionEnd(self.session_id, session_id, node.name, status, failure))
+
+    async def call_inline(self, node: AnyNode, key: str) -> ChatMessage[Any]:
+        """Like `call`, but the node answers this turn's input in this turn's session. At most once in a turn."""
+        path = f"{self.path}/{key}"
+        if (reply := self._outcome(path)) is not None:
+            return node.restore(reply)
+        return await replace(self, node=node, path=path, parent=self)._perform_once(None)
+
+    def _outcome(self, path: str) -> Reply | None:
+        if failure := self.run.journal.get(f"{path}#failure"):
+            raise RunError(**failure)
+        reply = self.run.journal.get(f"{path}#reply")
+        return _REPLY.validate_python(reply) if reply else None
+
+    async def _perform_once(self, time_limit: float | None) -> ChatMessage[Any]:
+        self.usage = Usage(**stored) if (stored := self.recall("usage")) else Usage()
+        try:
+            try:
+                async with asyncio.timeout(time_limit):
+                    reply = await self.perform()
+            except TimeoutError:
+                raise RunError(f"{self.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
+        except (RunError, asyncio.CancelledError) as error:
+            for key in [key for key in self.run.asked if key.startswith((f"{self.path}#", f"{self.path}/"))]:
+                del self.run.asked[key]  # no one is left to use the answer
+            if isinstance(error, RunError):
+                self.remember("failure", error.failure)
+            raise
+        self.remember("reply", _REPLY.dump_python(reply, mode="json"))
+        return self.node.restore(reply)
+
+    def _new_session(self, node: AnyNode) -> str:
+        root = self.run.session
+        child = sessions.new(root.workspace, root.user, parent_id=self.session_id, node=node.name, cwd=root.cwd)
+        self.run.log.changes.children.append(child)
+        return child.id
+
+    def _conversation(self) -> list[Message]:
+        """What was said before this turn's input, without tools or reasoning."""
+        own = {message.id for message in self.transcript.own}
+        earlier = [message for message in self.transcript.messages if message.id not in own]
+        while earlier and earlier[-1].role == "user":
+            earlier.pop()
+        return [
+            Message(message.role, (Text(message.text), *message.files), created_at=message.created_at)
+            for message in earlier
+            if message.text and message.status != "failed"
+        ]
+
+
+def _storable(reply: Reply) -> Reply:
+    reply = replace(reply, content=as_json(reply.content))
+    return replace(reply, messages=tuple(map(_storable, reply.messages))) if isinstance(reply, TeamRun) else reply
+
+
+def _explain(node: AnyNode, error: Exception) -> Failure:
+    if isinstance(error, RunError):
+        return error.failure
+    if isinstance(error, AgentPoolError):
+        return Failure("internal", str(error))
+    if failure := describe_failure(error):
+        return failure
+    logger.error("%s failed unexpectedly", node.name, exc_info=error)
+    return Failure("internal", f"{node.name} failed with {type(error).__name__}. The server's log has the details.")

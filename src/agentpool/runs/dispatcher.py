@@ -1,0 +1,138 @@
+"""Decides what this process works on: a task for each run that it has claimed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
+
+from sqlalchemy import Connection
+
+from agentpool.bus import EventBus
+from agentpool.errors import Failure, Unavailable
+from agentpool.ids import new_id
+from agentpool.nodes.host import HostContext
+from agentpool.runs import transitions
+from agentpool.runs.claims import Claim, claim
+from agentpool.runs.execution import SHUT_DOWN, Attachments, Execution
+from agentpool.store import Database, Run, runs
+
+logger = logging.getLogger(__name__)
+
+STOP_TIMEOUT = 5
+"""How long runs get to clean up once they are told to stop."""
+
+
+class LocalDispatcher:
+    def __init__(self, database: Database, bus: EventBus, host: Callable[[], HostContext]) -> None:
+        self.process_id = new_id("proc")
+        self.draining = False
+        self.attachments: dict[str, Attachments] = {}
+        self.queued_in: set[str] = set()
+        """The sessions in which a run of this process waits for its turn."""
+        self._database = database
+        self._bus = bus
+        self._host = host
+        self._executions: dict[str, Execution] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unstored: dict[str, tuple[Run, Failure]] = {}
+        self._news = asyncio.Event()
+        self._stopped = False
+
+    def start(self, claimed: Claim) -> None:
+        run = claimed.run
+        execution = Execution(self._host(), self._bus, claimed, self.attachments.get(run.id, Attachments()))
+        self._executions[run.id] = execution
+        self._tasks.add(execution.task)
+        execution.task.add_done_callback(partial(self._finished, execution))
+
+    def wake(self, session_id: str | None = None) -> None:
+        """Something changed in the store: have the followers of a session, or of all, and this dispatcher look."""
+        self._bus.wake(session_id)
+        self._news.set()
+
+    async def serve(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            try:
+                await self._look()
+            except Unavailable as error:
+                logger.error("Cannot look for runs: %s", error)
+                await asyncio.sleep(1)
+                self._news.set()
+
+    async def drain(self, grace: float) -> None:
+        """Let the runs finish for `grace` seconds. Then hand back those that can resume, and fail the rest."""
+        if self._stopped:
+            return
+        self.draining = True
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(grace):
+                while True:
+                    await self._look()
+                    if not self._tasks:
+                        break
+                    await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        self._stopped = True
+        with contextlib.suppress(Unavailable):
+            for run in await self._database.read(runs.queued_with, self.process_id):
+                if not run.detached:
+                    await self._database.write(transitions.fail, run, SHUT_DOWN)
+        for execution in list(self._executions.values()):
+            if execution.run.detached:
+                with contextlib.suppress(Unavailable):
+                    await execution.hand_back()
+            execution.stop("shutdown")
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=STOP_TIMEOUT)
+        self._bus.close()
+
+    async def _look(self) -> None:
+        for run, failure in list(self._unstored.values()):
+            await self._database.write(transitions.fail, run, failure)
+            self._unstored.pop(run.id, None)
+            self._bus.wake(run.session_id)
+        executions, attached = dict(self._executions), set(self.attachments)
+        states, queued, ready = await self._database.read(_survey, self.process_id, executions.keys() | attached)
+        for run_id in attached - states.keys():
+            self.attachments.pop(run_id, None)
+        for run_id, execution in executions.items():
+            epoch, cancel_requested = states.get(run_id, (None, False))
+            if epoch != execution.run.epoch and not execution.log.closed:
+                execution.log.lose(None)
+            elif cancel_requested:
+                execution.stop("cancel")
+        self.queued_in = {run.session_id for run in queued}
+        for run in ready:
+            if not self._stopped and not (self.draining and run.detached):
+                claiming = self._database.write(claim, run.session_id, self.process_id)
+                claiming.add_done_callback(self._claimed)
+                await asyncio.shield(claiming)
+
+    def _claimed(self, claiming: asyncio.Future[Claim | None]) -> None:
+        if not claiming.exception() and (claimed := claiming.result()):
+            self.start(claimed)
+
+    def _finished(self, execution: Execution, task: asyncio.Task[None]) -> None:
+        run = execution.run
+        self._tasks.remove(task)
+        if self._executions.get(run.id) is execution:
+            del self._executions[run.id]
+        if execution.log.failure:
+            self._unstored[run.id] = run, execution.log.failure
+        if execution.ended:
+            self.attachments.pop(run.id, None)
+        if not execution.ended or run.session_id in self.queued_in:
+            self.wake(run.session_id)
+
+
+def _survey(
+    connection: Connection, process_id: str, run_ids: Collection[str]
+) -> tuple[dict[str, tuple[int, bool]], list[Run], list[Run]]:
+    """The states of the given runs, this process's queued runs, and those of them whose turn has come."""
+    queued = runs.queued_with(connection, process_id)
+    firsts = {runs.line_of(connection, session_id)[0].id for session_id in {run.session_id for run in queued}}
+    return runs.states(connection, run_ids), queued, [run for run in queued if run.id in firsts]

@@ -1,0 +1,157 @@
+"""One stretch of work on a run: from its claim until it ends, waits or is handed back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from pydantic_ai.toolsets import AbstractToolset
+
+from agentpool.bus import EventBus
+from agentpool.errors import Failure, RunError, Unavailable
+from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
+from agentpool.messages import ChatMessage, Message, Reply
+from agentpool.nodes.host import HostContext
+from agentpool.nodes.node import AnyNode
+from agentpool.nodes.transcript import Transcript
+from agentpool.nodes.turn import ActiveRun, Suspended, Turn
+from agentpool.runs import inputs, transitions
+from agentpool.runs.claims import Claim
+from agentpool.store.logs import Changes
+
+logger = logging.getLogger(__name__)
+
+Stop = Literal["cancel", "shutdown", "lost"]
+
+SHUT_DOWN = Failure("interrupted", "The server shut down before the run was finished.")
+
+
+@dataclass(frozen=True, slots=True)
+class Attachments:
+    """What a run borrows from the process that submitted it. None of it can be stored."""
+
+    node: AnyNode | None = None
+    """A node that is not in the registry."""
+    toolsets: Sequence[AbstractToolset[Any]] = ()
+
+
+class Execution:
+    def __init__(self, host: HostContext, bus: EventBus, claim: Claim, attachments: Attachments) -> None:
+        self.run = claim.run
+        self.log = bus.open(claim.run, on_lost=lambda: self.stop("lost"))
+        self.ended = False
+        """The run has its ending, as opposed to having paused or moved."""
+        self._claim = claim
+        self._node = attachments.node or host.registry.get(claim.run.node)
+        self._active = ActiveRun(
+            host=host,
+            log=self.log,
+            caller=claim.request.caller,
+            session=claim.session,
+            state=claim.session.state,
+            journal=claim.journal,
+            answers=claim.answers,
+            toolsets=attachments.toolsets,
+        )
+        self._turn: Turn | None = None
+        self._stop: Stop | None = "cancel" if claim.run.cancel_requested else None
+        self._working = False
+        self.task = asyncio.create_task(self._execute(), name=claim.run.id)
+
+    def stop(self, reason: Stop) -> None:
+        if self._stop is None:
+            self._stop = reason
+            if self._working:
+                self.task.cancel()
+
+    async def hand_back(self) -> None:
+        """Leave the run to another process, as it stands: whatever stopping it would write is dropped."""
+
+        def queue_again(changes: Changes) -> None:
+            changes.run.update(status="queued", process_id=None)
+            self.stop("lost")
+
+        await self.log.close(queue_again)
+
+    async def _execute(self) -> None:
+        outcome = await self._outcome()
+        try:
+            await self.log.close(lambda changes: self._conclude(changes, outcome))
+            if isinstance(outcome, Suspended):
+                await self._active.host.storage.write(transitions.honour_cancel, self.run.id)
+        except Unavailable:  # the log was lost, and has said why
+            return
+        self.ended = not isinstance(outcome, Suspended)
+
+    async def _outcome(self) -> Reply | Suspended | Failure | None:
+        self._working = True
+        try:
+            turn = self._turn = self._begin()
+            if self._stop is None:
+                return await turn.perform()
+        except asyncio.CancelledError:
+            self.task.uncancel()
+        except Suspended as suspended:
+            if self._stop is None:
+                return suspended if self._active.asked else Failure("internal", "The run paused with nothing to ask.")
+        except RunError as error:
+            if self._stop is None:
+                logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, error)
+                return error.failure
+        except Exception:
+            logger.exception("Run %s failed unexpectedly", self.run.id)
+            return Failure("internal", "The run failed. The server's log has the details.")
+        finally:
+            self._working = False
+        return SHUT_DOWN if self._stop == "shutdown" else None
+
+    def _begin(self) -> Turn:
+        claim, run, request = self._claim, self.run, self._claim.request
+        self.log.emit((RunResumed if claim.resumed else RunStarted)(run.session_id, run.id, run.node))
+        for retraction in claim.void:
+            self.log.emit(retraction)
+        if self._node is None:
+            raise RunError(f"{run.node} is not defined here any more, so its run cannot go on.", "misconfigured")
+        stored = [message for message in claim.transcript if message.run_id != run.id]
+        written = [message for message in claim.transcript if message.run_id == run.id]
+        before, new = inputs.split(request, stored)
+        transcript = Transcript(self.log, run.session_id, run.node, [*before, *stored])
+        if request.options.context:
+            transcript.messages.append(Message.user(request.options.context))
+        transcript.messages += written
+        files = tuple(file for message in request.latest for file in message.files)
+        given = ChatMessage(request.prompt if request.data is None else request.data, files=files)
+        turn = Turn(
+            run=self._active,
+            node=self._node,
+            input=given,
+            transcript=transcript,
+            options=request.options,
+            usage=run.usage,
+        )
+        if not claim.resumed:
+            for message in new:
+                transcript.append(replace(message, run_id=run.id, node=None))
+            if request.options.state is not None:
+                self._active.state = self.log.changes.session["state"] = request.options.state
+        return turn
+
+    def _conclude(self, changes: Changes, outcome: Reply | Suspended | Failure | None) -> Event:
+        session_id, run_id = self.run.session_id, self.run.id
+        match outcome:
+            case Suspended():
+                changes.interrupts = tuple(self._active.asked.values())
+                changes.run["status"] = "waiting"
+                return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)
+            case Failure():
+                changes.run.update(transitions.ended("failed"), error=outcome)
+                return RunFailed(session_id, run_id, outcome)
+            case None:
+                changes.run.update(transitions.ended("cancelled"))
+                return RunCancelled(session_id, run_id)
+            case _:
+                changes.run.update(transitions.ended("completed"), reply=outcome)
+                return RunCompleted(session_id, run_id, outcome)

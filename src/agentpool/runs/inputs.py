@@ -1,0 +1,67 @@
+"""Finds what is new in a request, so that the model sees each message once and the session holds it once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from agentpool.errors import RunError
+from agentpool.ids import new_id
+from agentpool.messages import Message
+from agentpool.requests import RunRequest
+
+
+def split(request: RunRequest, stored: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """Return the messages that precede the session, which only this run sees, and those that join it.
+
+    Raises:
+        RunError: The input holds the result of a call that is not open.
+    """
+    messages = list(request.messages)
+    before: list[Message] = []
+    if request.resent and stored:
+        before, messages = _before_session(request, stored[0]), _unseen(request.latest, stored)
+    elif request.resent and request.session is None:
+        start = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+        before, messages = messages[:start], messages[start:]
+    if any(message.results for message in request.latest):
+        _check_results([*stored, *messages], len(messages))
+    return before, messages
+
+
+def _before_session(request: RunRequest, first: Message) -> list[Message]:
+    """A session that a client took up in the middle of a conversation lacks the beginning."""
+    earlier = request.messages[: -len(request.latest)]
+    return list(earlier[: next((index for index, message in enumerate(earlier) if _same(message, first)), 0)])
+
+
+def _unseen(latest: Sequence[Message], stored: Sequence[Message]) -> list[Message]:
+    """Leave out what the session took in an earlier try, which failed or was cancelled."""
+    ids = {message.id for message in stored}
+    unanswered = list(takewhile(lambda message: not _is_answer(message), reversed(stored)))
+    unseen = [m for m in latest if m.id not in ids and not any(_same(m, earlier) for earlier in unanswered)]
+    if unseen or (stored[-1].role != "assistant" or stored[-1].status == "failed"):
+        return unseen
+    return [replace(latest[-1], id=new_id("msg"))]  # asked again after an answer: a turn of its own
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and message.status == "complete" and not message.calls
+
+
+def _same(one: Message, other: Message) -> bool:
+    if one.role == "tool":
+        return [result.call_id for result in one.results] == [result.call_id for result in other.results]
+    return (one.role, one.text, one.files) == (other.role, other.text, other.files)
+
+
+def _check_results(messages: Sequence[Message], new: int) -> None:
+    open_calls: set[str] = set()
+    for index, message in enumerate(messages):
+        if message.role == "assistant" and message.status != "failed":
+            open_calls = {call.id for call in message.calls}
+        for result in message.results:
+            if result.call_id not in open_calls and index >= len(messages) - new:
+                raise RunError(f"No call with the id {result.call_id!r} is waiting for a result.", "invalid_input")
+            open_calls.discard(result.call_id)

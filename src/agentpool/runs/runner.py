@@ -1,0 +1,207 @@
+"""The one door to runs. Every protocol, the command line and the Python API come through it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic_ai.toolsets import AbstractToolset
+
+from agentpool.bus import EventBus, Record
+from agentpool.errors import InvalidRequest, NotFound, Unavailable
+from agentpool.interrupts import Answer, Interrupt, InterruptKind
+from agentpool.nodes.host import HostContext
+from agentpool.nodes.node import AnyNode
+from agentpool.requests import Caller, RunRequest
+from agentpool.runs import transitions
+from agentpool.runs.claims import Claim
+from agentpool.runs.dispatcher import LocalDispatcher
+from agentpool.runs.execution import Attachments
+from agentpool.runs.transitions import Answered
+from agentpool.runs.upkeep import Upkeep
+from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
+
+HEARTBEAT = 3
+
+
+class Runner:
+    """A method that takes a `Caller` raises `NotFound` for what that caller may not see."""
+
+    def __init__(self, database: Database, host: Callable[[], HostContext]) -> None:
+        self.bus = EventBus(database)
+        self._database = database
+        self._host = host
+        self._dispatcher = LocalDispatcher(database, self.bus, host)
+        self._upkeep = Upkeep(database, self.bus, self._dispatcher)
+        self._running = False
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncGenerator[None]:
+        beat = partial(processes.beat, process_id=self._dispatcher.process_id)
+        await self._database.write(beat)
+        self._database.repeat(beat, HEARTBEAT)
+        self._database.on_change = self._dispatcher.wake
+        tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._upkeep.serve())]
+        self._running = True
+        try:
+            yield
+        finally:
+            await self.drain(0)
+            self._running = False
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self._database.repeat(None)
+            with contextlib.suppress(Unavailable):
+                await self._database.write(processes.leave, self._dispatcher.process_id)
+
+    async def adopt_orphans(self) -> None:
+        """From now on, recover the runs of every process that dies. A network daemon calls this as it starts."""
+        self._upkeep.recovers_all = True
+        await self._upkeep.round()
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new runs and give the others `grace` seconds. Then hand back the detached ones and fail the rest."""
+        await self._dispatcher.drain(grace)
+
+    async def check_ready(self) -> None:
+        """Raises `Unavailable`, with the reason, unless a run would be accepted now."""
+        self._check_accepting()
+        await self._database.read(processes.living)
+
+    def node(self, name: str) -> AnyNode:
+        registry = self._host().registry
+        if name not in registry:
+            raise NotFound(f"There is no agent or team {name!r}. Available: {', '.join(registry)}.")
+        return registry[name]
+
+    async def submit(
+        self, request: RunRequest, *, node: AnyNode | None = None, toolsets: Sequence[AbstractToolset[Any]] = ()
+    ) -> Run:
+        """Store a run, and start it when its session is free.
+
+        `node` stands in for one that is not registered, and `toolsets` are lent by the caller's connection.
+
+        Raises:
+            NotFound, InvalidRequest, Conflict, Unavailable: The run was not accepted.
+        """
+        self._check_accepting()
+        if node is None:
+            self.node(request.node)
+        if not any(message.text.strip() or message.files or message.results for message in request.latest):
+            raise InvalidRequest("There is nothing to answer: end the input with a user's message or a tool's result.")
+        storing = self._database.write(transitions.submit, request, self._dispatcher.process_id)
+        # A callback, so that a run that was stored is started even if this coroutine is cancelled.
+        storing.add_done_callback(partial(self._stored, Attachments(node, toolsets) if node or toolsets else None))
+        try:
+            stored = await asyncio.shield(storing)
+        except asyncio.CancelledError:
+            storing.add_done_callback(self._abandoned)
+            raise
+        return stored.run if isinstance(stored, Claim) else stored
+
+    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[Record]]:
+        """A run's events from its start or after a cursor, through any waits, to its ending."""
+        if after and after.run_id != run.id:
+            raise InvalidRequest("The event cursor belongs to another run.")
+        return self.bus.follow_run(run.session_id, after or Cursor(run.id, 0))
+
+    async def answer(
+        self, caller: Caller, answers: Mapping[str, Answer], *, toolsets: Sequence[AbstractToolset[Any]] = ()
+    ) -> Answered:
+        """Answer interrupts of one run, by their ids. It goes on once none is open.
+
+        Raises:
+            Conflict: One of them is no longer open. None of the answers was taken.
+        """
+        self._check_accepting()
+        answering = self._database.sync(transitions.answer, caller, answers, self._dispatcher.process_id)
+        answering.add_done_callback(partial(self._answered, toolsets))
+        return await asyncio.shield(answering)
+
+    async def cancel(self, caller: Caller, run_id: str) -> Run:
+        """Stop a run. A running one ends a moment later; one that has ended stays as it is."""
+        run = await self.get(caller, run_id)
+        return await self._cancel(run, only_bound=False) or run
+
+    async def release(self, run: Run) -> None:
+        """The run's caller has left. Cancel it, unless it is detached or waits for an answer."""
+        with contextlib.suppress(Unavailable):
+            await self._cancel(run, only_bound=True)
+
+    async def get(self, caller: Caller, run_id: str) -> Run:
+        return await self._database.read(runs.get, caller, run_id)
+
+    async def unfinished(self, caller: Caller, session: str) -> list[Run]:
+        """A session's runs that have not ended, in their order."""
+        found = await self._database.read(sessions.get, caller, session)
+        return [await self.get(caller, run.id) for run in await self._database.read(runs.line_of, found.id)]
+
+    async def recent(
+        self,
+        caller: Caller,
+        *,
+        session_id: str | None = None,
+        node: str | None = None,
+        origin: str | None = None,
+        status: RunStatus | None = None,
+        after: str | None = None,
+        limit: int = 50,
+    ) -> Page[Run]:
+        """Runs, the newest first."""
+        equal = {"session_id": session_id, "node": node, "origin": origin, "status": status}
+        return await self._database.read(runs.recent, caller, after=after, limit=limit, **equal)
+
+    async def interrupt(self, caller: Caller, interrupt_id: str) -> Interrupt:
+        return await self._database.read(interrupts.get, caller, interrupt_id)
+
+    async def open_interrupts(
+        self,
+        caller: Caller,
+        *,
+        kind: InterruptKind | None = None,
+        session_id: str | None = None,
+        after: str | None = None,
+        limit: int = 50,
+    ) -> Page[Interrupt]:
+        """What runs are waiting for, the oldest first."""
+        return await self._database.read(
+            interrupts.open_for, caller, kind=kind, session_id=session_id, after=after, limit=limit
+        )
+
+    def _check_accepting(self) -> None:
+        if not self._running:
+            raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
+        if self._dispatcher.draining:
+            raise Unavailable("The server is shutting down. Try again in a moment.")
+
+    def _stored(self, attachments: Attachments | None, storing: asyncio.Future[Claim | Run]) -> None:
+        if storing.exception():
+            return
+        stored = storing.result()
+        if attachments:
+            self._dispatcher.attachments[(stored.run if isinstance(stored, Claim) else stored).id] = attachments
+        if isinstance(stored, Claim):
+            self._dispatcher.start(stored)
+        else:
+            self._dispatcher.wake(stored.session_id)
+
+    def _abandoned(self, storing: asyncio.Future[Claim | Run]) -> None:
+        if self._running and not storing.exception():
+            stored = storing.result()
+            self._cancel(stored.run if isinstance(stored, Claim) else stored, only_bound=True)
+
+    def _answered(self, toolsets: Sequence[AbstractToolset[Any]], answering: asyncio.Future[Answered]) -> None:
+        if not answering.exception():
+            run = answering.result().run
+            if toolsets:
+                self._dispatcher.attachments.setdefault(run.id, Attachments(toolsets=toolsets))
+            self._dispatcher.wake(run.session_id)
+
+    def _cancel(self, run: Run, *, only_bound: bool) -> asyncio.Future[Run | None]:
+        cancelling = self._database.write(transitions.cancel, run.id, only_bound=only_bound)
+        cancelling.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
+        return asyncio.shield(cancelling)

@@ -1,0 +1,169 @@
+"""Reading and managing sessions. Each is named by its id or by its owner's alias."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sqlalchemy import Connection
+
+from agentpool.errors import Conflict, NotFound
+from agentpool.messages import Message, Usage
+from agentpool.requests import Caller
+from agentpool.store import Database, Page, Session, runs, sessions, transcripts
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    session: Session
+    messages: int
+    runs: int
+    usage: Usage
+    """Of all its runs, with their members and subagents."""
+    nodes: tuple[str, ...]
+    tool_calls: dict[str, int]
+    last_prompt: str | None
+    last_reply: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    ancestors: list[Session]
+    """The sessions that this one was spawned or forked from, the nearest first."""
+    children: list[Session]
+    forks: list[Session]
+
+
+class Sessions:
+    """Every method raises `NotFound` for a session that does not exist or that the caller may not see."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def create(
+        self,
+        caller: Caller,
+        *,
+        alias: str | None = None,
+        node: str | None = None,
+        title: str | None = None,
+        cwd: str | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Session:
+        values = {"node": node, "title": title, "cwd": cwd, "metadata": metadata or {}}
+        return await self._database.write(sessions.create, caller, alias=alias, **values)
+
+    async def get(self, caller: Caller, name: str) -> Session:
+        return await self._database.read(sessions.get, caller, name)
+
+    async def recent(
+        self,
+        caller: Caller,
+        *,
+        node: str | None = None,
+        cwd: str | None = None,
+        after: str | None = None,
+        limit: int = 50,
+    ) -> Page[Session]:
+        """The most recently used first, without the sessions of members and subagents."""
+        return await self._database.read(sessions.recent, caller, node=node, cwd=cwd, after=after, limit=limit)
+
+    async def update(self, caller: Caller, name: str, **values: Any) -> Session:
+        """Set `title`, `metadata`, `node` or `cwd`."""
+
+        def update(connection: Connection) -> Session:
+            session_id = sessions.get(connection, caller, name).id
+            sessions.update(connection, session_id, **values)
+            return sessions.get(connection, caller, session_id)
+
+        return await self._database.write(update)
+
+    async def delete(self, caller: Caller, name: str) -> None:
+        """Delete a session with its runs and children; a run in progress stops. Its forks stay."""
+
+        def delete(connection: Connection) -> None:
+            sessions.delete(connection, _top_level(connection, caller, name).id)
+
+        await self._database.write(delete)
+        self._database.on_change()
+
+    async def messages(self, caller: Caller, name: str, *, run_id: str | None = None) -> list[Message]:
+        """The whole transcript, or what one run added to it."""
+        return await self._database.read(transcripts.load, (await self.get(caller, name)).id, run_id)
+
+    async def page_of_messages(
+        self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50
+    ) -> Page[Message]:
+        return await self._database.read(transcripts.page, (await self.get(caller, name)).id, after=after, limit=limit)
+
+    async def clear(self, caller: Caller, name: str) -> None:
+        """Empty the transcript. Raises `Conflict` while the session has an unfinished run."""
+
+        def clear(connection: Connection) -> None:
+            session = _top_level(connection, caller, name)
+            if line := runs.line_of(connection, session.id):
+                raise Conflict(f"The session's run {line[0].id} is {line[0].status}. Cancel it first.")
+            transcripts.clear(connection, session.id)
+
+        await self._database.write(clear)
+
+    async def fork(
+        self, caller: Caller, name: str, *, at: str | None = None, alias: str | None = None, title: str | None = None
+    ) -> Session:
+        """Start a new session with a copy of the transcript, up to and with the message `at`. Grants stay behind."""
+
+        def fork(connection: Connection) -> Session:
+            source = sessions.get(connection, caller, name)
+            messages = transcripts.load(connection, source.id)
+            ids = [message.id for message in messages]
+            if at is not None:
+                if at not in ids:
+                    raise NotFound(f"The session has no message {at!r}.")
+                del messages[ids.index(at) + 1 :]
+            kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
+            origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
+            created = sessions.create(connection, caller, alias=alias, **kept, **origin)
+            transcripts.append(connection, ((created.id, replace(message, run_id=None)) for message in messages))
+            return created
+
+        return await self._database.write(fork)
+
+    async def lineage(self, caller: Caller, name: str) -> Lineage:
+        return await self._database.read(_lineage, caller, name)
+
+    async def summary(self, caller: Caller, name: str) -> Summary:
+        return await self._database.read(_summary, caller, name)
+
+
+def _top_level(connection: Connection, caller: Caller, name: str) -> Session:
+    session = sessions.get(connection, caller, name)
+    if session.parent_id:
+        raise Conflict(f"{session.id} belongs to a member or subagent, and changes only with {session.parent_id}.")
+    return session
+
+
+def _lineage(connection: Connection, caller: Caller, name: str) -> Lineage:
+    session = sessions.get(connection, caller, name)
+    offspring = sessions.offspring(connection, caller, session.id)
+    ancestors: list[Session] = []
+    while (above := session.parent_id or session.forked_from) and (session := sessions.find(connection, caller, above)):
+        ancestors.append(session)
+    return Lineage(ancestors, [s for s in offspring if s.parent_id], [s for s in offspring if not s.parent_id])
+
+
+def _summary(connection: Connection, caller: Caller, name: str) -> Summary:
+    session = sessions.get(connection, caller, name)
+    messages = transcripts.load(connection, session.id)
+    usages = runs.usages(connection, session.id)
+    last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
+    return Summary(
+        session,
+        messages=len(messages),
+        runs=len(usages),
+        usage=sum(usages or (message.usage for message in messages if message.usage), Usage()),
+        nodes=tuple(dict.fromkeys(message.node for message in messages if message.node)),
+        tool_calls=dict(Counter(call.name for message in messages for call in message.calls)),
+        last_prompt=last.get("user"),
+        last_reply=last.get("assistant"),
+    )

@@ -1,0 +1,75 @@
+"""What is done by the clock: heartbeats, recovery after a crash, expiry and pruning."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from datetime import timedelta
+
+from sqlalchemy import Connection
+
+from agentpool.bus import EventBus
+from agentpool.errors import Unavailable
+from agentpool.messages import now
+from agentpool.runs import transitions
+from agentpool.runs.dispatcher import LocalDispatcher
+from agentpool.store import Database, Run, interrupts, logs, processes, runs
+
+logger = logging.getLogger(__name__)
+
+INTERVAL = 1
+PRUNE_EVERY = timedelta(minutes=10)
+KEEP_EVENTS = timedelta(days=1)
+
+
+class Upkeep:
+    def __init__(self, database: Database, bus: EventBus, dispatcher: LocalDispatcher) -> None:
+        self.recovers_all = False
+        """Set in a network daemon. Other processes deal only with the sessions that they are using."""
+        self._database = database
+        self._bus = bus
+        self._dispatcher = dispatcher
+        self._last_round = self._trust_from = self._next_prune = now()
+
+    async def serve(self) -> None:
+        while True:
+            await asyncio.sleep(INTERVAL)
+            try:
+                await self.round()
+            except Unavailable as error:
+                logger.error("Upkeep failed: %s", error)
+
+    async def round(self) -> None:
+        if now() - self._last_round > processes.DEAD_AFTER / 2:
+            # We stood still, as on a laptop that slept. So may the others have: let them beat before judging them.
+            self._trust_from = now() + processes.DEAD_AFTER / 2
+        self._last_round = now()
+        if self._dispatcher.draining:
+            return
+        if now() >= self._trust_from:
+            await self._recover()
+        if now() >= self._next_prune and await self._database.write(_prune) < logs.RUNS_PER_PRUNE:
+            self._next_prune = now() + PRUNE_EVERY
+
+    async def _recover(self) -> None:
+        process_id = self._dispatcher.process_id
+        orphans, overdue = await self._database.read(_neglected, process_id)
+        for transition, found in ((transitions.recover, orphans), (transitions.expire, overdue)):
+            for run in filter(self._concerns_us, found):
+                await self._database.write(transition, run.id, process_id)
+                self._dispatcher.wake(run.session_id)
+
+    def _concerns_us(self, run: Run) -> bool:
+        used = run.session_id in self._dispatcher.queued_in or run.session_id in self._bus.watched_sessions
+        return used or self.recovers_all
+
+
+def _neglected(connection: Connection, process_id: str) -> tuple[list[Run], list[Run]]:
+    """The runs of dead processes, and those that have waited too long for an answer."""
+    overdue = [runs.by_id(connection, run_id) for run_id in interrupts.overdue_runs(connection)]
+    return runs.orphans(connection, {process_id, *processes.living(connection)}), [run for run in overdue if run]
+
+
+def _prune(connection: Connection) -> int:
+    processes.prune(connection)
+    return logs.prune(connection, now() - KEEP_EVENTS)

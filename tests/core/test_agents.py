@@ -1,0 +1,205 @@
+from contextlib import aclosing
+
+import anyio
+import pytest
+from pydantic_ai import RunContext, Tool
+
+import agentpool
+import agentpool_server
+from agentpool import Agent, AgentContext, AgentPool, AgentPoolError, File, ManifestError, MessageNode, RunError, events
+from agentpool.manifest import ProviderModelConfig
+from agentpool.models import build_model
+from tests.support import shop
+from tests.support.daemon import async_wait_until, write_manifest
+from tests.support.runs import LOCAL, text_in
+from tests.support.upstream import Call, Calls, Cut, Die, Hold, HttpError, Output, Say, script, text_of
+
+
+def agent_with(upstream, *tools):
+    model = build_model(ProviderModelConfig(identifier="openai:own", base_url=upstream.url))
+    return Agent("own", model=model, tools=tools)
+
+
+async def test_an_agent_calls_a_tool_and_answers(pool, upstream):
+    prompt = script(Call("find_order", order_id=7), Say("Good news: {result}"))
+    reply = await pool["desk"].run(prompt)
+    assert (reply.content, reply.name) == ("Good news: order 7 has shipped", "desk")
+    assert (reply.usage.requests, reply.usage.total_tokens) == (2, 30)
+    system = [message for message in upstream.requests_for(prompt)[-1].messages if message["role"] == "system"]
+    assert list(map(text_of, system)) == ["Be brief.\n\nNever guess."]
+
+
+async def test_a_stream_tells_the_run_in_order(pool):
+    prompt = script(Calls(Call("find_order", order_id=7), text="Looking", reasoning="Hm"), Say("Shipped"))
+    seen = [event async for event in pool["desk"].run_stream(prompt)]
+    assert [event.type for event in seen] == [
+        *("run_started", "reasoning_delta", "text_delta", "message_finished"),
+        *("tool_call_started", "tool_call_finished", "text_delta", "message_finished", "run_completed"),
+    ]
+    assert seen[4].call_id == seen[5].result.call_id
+    stored = await pool.sessions.messages(LOCAL, seen[0].session_id)
+    assert [message.id for message in stored[1:]] == [seen[2].message_id, seen[5].message_id, seen[6].message_id]
+
+
+async def test_a_session_keeps_its_history_across_restarts_and_agents(config, upstream):
+    async with AgentPool(config) as pool:
+        first = script(Calls(Call("find_order", order_id=7), reasoning="thinking hard"), Say("Shipped"))
+        await pool["desk"].run(first, session_id="s1", files=[File("image/png", b"\x89PNG\xff\xfe")])
+    async with AgentPool(config) as pool:
+        second = script(Say("Still shipped"))
+        await pool["frugal"].run(second, session_id="s1")
+    sent = upstream.requests_for(second)[-1].messages
+    assert [message["role"] for message in sent] == ["user", "assistant", "tool", "assistant", "user"]
+    assert sent[0]["content"][1]["image_url"]["url"] == "data:image/png;base64,iVBOR//+"
+    assert sent[1]["reasoning_content"] == "thinking hard"
+
+
+async def test_structured_output_is_enforced(pool):
+    reply = await pool["judge"].run(script(Output({"ok": True, "score": "many"}), Output({"ok": True, "score": 3})))
+    assert (reply.content.ok, reply.content.score, reply.text) == (True, 3, '{"ok": true, "score": 3}')
+    stored = await pool.sessions.messages(LOCAL, reply.session_id)
+    assert [message.text for message in stored[1:]] == [reply.text]
+    with pytest.raises(RunError) as raised:
+        await pool["judge"].run(script(Say("no"), Say("no"), Say("no")))
+    assert raised.value.failure.code == "model_misbehaved"
+
+
+async def test_a_usage_limit_holds_for_each_run_not_for_the_session(pool):
+    lookup = Call("find_order", order_id=1)
+    with pytest.raises(RunError) as raised:
+        await pool["frugal"].run(script(lookup, lookup, Say("done")), session_id="s")
+    assert raised.value.failure.code == "limit_exceeded"
+    assert (await pool["frugal"].run(script(lookup, Say("done")), session_id="s")).content == "done"
+
+
+@pytest.mark.parametrize("step", [Cut("half an"), Die("half an"), HttpError(401, "bad very-secret-key")])
+async def test_a_broken_reply_fails_the_run_and_is_not_shown_to_the_model_again(pool, upstream, step):
+    with pytest.raises(RunError) as raised:
+        await pool["desk"].run(script(step), session_id="s")
+    assert "very-secret-key" not in str(raised.value)
+    assert all(message.status == "failed" for message in (await pool.sessions.messages(LOCAL, "s"))[1:])
+    prompt = script(Say("fine"))
+    assert (await pool["desk"].run(prompt, session_id="s")).content == "fine"
+    assert "assistant" not in [message["role"] for message in upstream.requests_for(prompt)[-1].messages]
+
+
+async def test_a_tool_that_raises_is_reported_to_the_model(pool):
+    assert "the shelf fell over" in (await pool["desk"].run(script(Call("broken"), Say("{result}")))).content
+
+
+async def test_arguments_cut_short_do_not_run_the_tool_and_the_session_goes_on(pool, config):
+    await pool["desk"].run(script(Call("pay", '{"order_id": '), Say("sorry")), session_id="s")
+    assert (await pool["desk"].run(script(Say("next")), session_id="s")).content == "next"
+    assert shop.ledger(config.parent) == []
+
+
+async def test_one_upstream_id_for_every_call_still_gives_distinct_calls(pool):
+    calls = [Call("find_order", call_id="same", order_id=number) for number in range(4)]
+    prompt = script(calls[0], calls[1], Calls(*calls[2:]), Say("{results}"))
+    seen = [event async for event in pool["desk"].run_stream(prompt, session_id="s")]
+    assert len({event.call_id for event in seen if isinstance(event, events.ToolCallStarted)}) == 4
+    assert text_in(seen) == "order 2 has shipped | order 3 has shipped"
+    assert (await pool["desk"].run(script(calls[0], Say("{result}")), session_id="s")).content == "order 0 has shipped"
+
+
+@pytest.mark.parametrize("result", ["a\0b\ud83d", {"text": "a\0b\ud83d"}, object()], ids=["text", "map", "object"])
+async def test_a_result_that_cannot_be_encoded_fails_neither_the_turn_nor_the_save(open_pool, upstream, result):
+    pool = await open_pool(agent_with(upstream, Tool(lambda: result, name="odd")))
+    assert (
+        await pool["own"].run(script(Call("odd"), Say("한국어 🙂\u2028")), session_id="s")
+    ).content == "한국어 🙂\u2028"
+    assert (await pool.sessions.messages(LOCAL, "s"))[2].results[0].outcome == "success"
+
+
+async def test_a_tool_sees_the_caller_the_shared_deps_and_the_state(open_pool, upstream):
+    async def whoami(ctx: RunContext[AgentContext]) -> str:
+        await ctx.deps.set_state({"visits": (ctx.deps.state or {"visits": 0})["visits"] + 1})
+        return f"{ctx.deps.caller.user} {ctx.deps.shared_deps} {ctx.deps.state['visits']}"
+
+    pool = await open_pool(agent_with(upstream, whoami), shared_deps="db")
+    replies = [await pool["own"].run(script(Call("whoami"), Say("{result}")), session_id="s") for _ in range(2)]
+    assert [reply.content for reply in replies] == ["local db 1", "local db 2"]
+
+
+async def test_leaving_a_stream_cancels_the_run_and_hangs_up_on_the_model(pool, upstream):
+    hold = Hold("so far")
+    async with aclosing(pool["desk"].run_stream(script(hold), session_id="s")) as stream:
+        async for event in stream:
+            if isinstance(event, events.TextDelta):
+                break
+    await async_wait_until(lambda: upstream.hung_up(hold))
+    assert (await pool["desk"].run(script(Say("next")), session_id="s")).content == "next"
+    assert [run.status for run in (await pool.runner.recent(LOCAL)).items] == ["completed", "cancelled"]
+
+
+@pytest.mark.parametrize("tool", ["slow", "slow_async"])
+async def test_cancelling_during_a_tool_leaves_a_session_that_works(pool, config, tool):
+    async with anyio.create_task_group() as group:
+        group.start_soon(lambda: pool["desk"].run(script(Call(tool)), session_id="s"))
+        await async_wait_until(lambda: shop.ledger(config.parent))
+        group.cancel_scope.cancel()
+    assert (await pool["desk"].run(script(Say("next")), session_id="s")).content == "next"
+    assert shop.ledger(config.parent) == ["started slow"]
+    shop.release(config.parent)
+
+
+async def test_a_custom_node_is_run_and_stored_like_any_other(open_pool):
+    class Shout(MessageNode[str, str]):
+        async def process(self, turn):
+            return f"{turn.input.text.upper()} ({len(turn.transcript.messages)})"
+
+    pool = await open_pool(Shout("shout"), manifest=None)
+    assert text_in([event async for event in pool["shout"].run_stream("hi", session_id="s")]) == "HI (1)"
+    assert (await pool["shout"].run("again", session_id="s")).content == "AGAIN (3)"
+
+
+async def test_misuse_is_explained(config):
+    pool = AgentPool(config)
+    with pytest.raises(AgentPoolError, match="no agent or team 'dsek'. Available: desk"):
+        pool["dsek"]
+    with pytest.raises(AgentPoolError, match="async with"):
+        await pool["desk"].run("hi")
+    async with pool:
+        with pytest.raises(AgentPoolError, match="nothing to answer"):
+            await pool["desk"].run(" ")
+
+
+def test_everything_that_cannot_be_built_is_reported_at_its_line(tmp_path, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
+    manifest = """\
+    agents:
+      a:
+        model: anthropic:claude-sonnet-4-5
+        tools:
+          - shop.missing
+          - shop.refund
+          - shop.refund
+    """
+    with pytest.raises(ManifestError) as raised:
+        AgentPool(write_manifest(tmp_path, manifest))
+    found = {problem.line: problem.message for problem in raised.value.problems}
+    assert sorted(found) == [3, 5, 7]
+    assert "ANTHROPIC_API_KEY" in found[3]
+
+
+async def test_a_system_prompt_is_put_together_from_its_parts(tmp_path, upstream):
+    manifest = """
+    prompts: {system_prompts: {tone: {content: Be kind.}}}
+    agents:
+      a:
+        model: {identifier: "openai:a", base_url: "${UPSTREAM_URL}"}
+        system_prompt:
+          - 'Answer like {"this": 1}.'
+          - {type: file, path: shop.md, variables: {name: Acme}}
+          - {type: library, reference: tone}
+          - {type: function, function: shop.find_order, arguments: {order_id: 1}}
+    """
+    async with AgentPool(write_manifest(tmp_path, manifest, {"shop.md": "\ufeffYou work at {{ name }}.\n"})) as pool:
+        await pool["a"].run(prompt := script(Say("ok")))
+    expected = 'Answer like {"this": 1}.\n\nYou work at Acme.\n\nBe kind.\n\norder 1 has shipped'
+    assert text_of(upstream.requests_for(prompt)[0].messages[0]) == expected
+
+
+@pytest.mark.parametrize("package", [agentpool, agentpool_server])
+def test_every_public_name_can_be_imported(package):
+    assert all(getattr(package, name) for name in package.__all__)
