@@ -1,0 +1,112 @@
+"""Builds the ASGI app from the chosen protocols."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Scope
+
+from agentpool.errors import AgentPoolError, Unavailable
+from agentpool.pool import AgentPool
+from agentpool_server.protocols import PACKAGES, package_of
+from agentpool_server.security.guard import Guard
+from agentpool_server.web import ClientLeft, Front, status_of
+
+
+def create_app(pool: AgentPool, *, protocols: Iterable[str] | None = None, allow_anonymous: bool = False) -> Starlette:
+    """An app for any ASGI server. Its lifespan starts and stops the pool.
+
+    Args:
+        protocols: Their names, as for `--protocol`. Default: all.
+        allow_anonymous: Also answer callers on other machines.
+    """
+    fronts = create_fronts(pool, protocols)
+
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncGenerator[None]:
+        async with serving(pool, fronts):
+            yield
+
+    app = assemble(pool, fronts, allow_anonymous=allow_anonymous)
+    app.router.lifespan_context = lifespan
+    return app
+
+
+def create_fronts(pool: AgentPool, protocols: Iterable[str] | None) -> list[Front]:
+    return [package_of(protocol).create_front(pool) for protocol in dict.fromkeys(protocols or PACKAGES)]
+
+
+@asynccontextmanager
+async def serving(pool: AgentPool, fronts: Sequence[Front]) -> AsyncGenerator[None]:
+    """Run the pool as a network daemon's, with whatever its fronts need."""
+    async with pool, AsyncExitStack() as stack:
+        for front in fronts:
+            await stack.enter_async_context(front.lifespan())
+        await pool.runner.adopt_orphans()
+        yield
+
+
+def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool) -> Starlette:
+    """The app without a lifespan: it works inside `serving`."""
+    refuse = partial(_refusal, fronts)
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        match error:
+            case ClientLeft() | ClientDisconnect():
+                return Response(status_code=499)
+            case AgentPoolError():
+                return refuse(request.scope, status_of(error), str(error))
+            case HTTPException():
+                asked = f"{error.detail}: {request.method} {request.url.path}"
+                response = refuse(
+                    request.scope, error.status_code, asked if error.status_code in (404, 405) else error.detail
+                )
+                response.headers.update(error.headers or {})
+                return response
+            case _:  # Starlette raises it on, for the ASGI server to log
+                return refuse(request.scope, 500, "Something went wrong. The server's log has the details.")
+
+    async def health(request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def readiness(request: Request) -> Response:
+        try:
+            await pool.runner.check_ready()
+        except Unavailable as error:
+            return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
+        return JSONResponse({"status": "ready"})
+
+    guard = Middleware(
+        Guard,
+        config=pool.manifest.server,
+        local_caller=pool.get_context().local_caller,
+        allow_anonymous=allow_anonymous,
+        refuse=refuse,
+    )
+    return Starlette(
+        routes=[
+            *(route for front in fronts for route in front.routes),
+            Route("/health", health),
+            Route("/readiness", readiness),
+        ],
+        middleware=[guard],
+        exception_handlers=dict.fromkeys(
+            (AgentPoolError, HTTPException, ClientLeft, ClientDisconnect, Exception), on_error
+        ),
+    )
+
+
+def _refusal(fronts: Sequence[Front], scope: Scope, status: int, message: str) -> Response:
+    path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
+    for front in fronts:
+        if any(path.startswith(f"{prefix}/") for prefix in front.prefixes):
+            return front.error(status, message)
+    return JSONResponse({"status": status, "detail": message}, status, media_type="application/problem+json")

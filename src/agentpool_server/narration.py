@@ -1,0 +1,53 @@
+"""For clients that have no notion of children or of approvals: both, in plain words."""
+
+from __future__ import annotations
+
+import json
+
+from agentpool.events import Event, ReasoningDelta, SpawnSessionEnd, SpawnSessionStart, TextDelta, ToolCallStarted
+from agentpool.interrupts import Interrupt
+
+
+class Narrator:
+    """Tells what the members and subagents of one session do, as running text."""
+
+    def __init__(self, session_id: str) -> None:
+        self._session_id = session_id
+        self._names: dict[str, str] = {}
+        self._speaking: str | None = None
+
+    def tell(self, event: Event) -> str:
+        """More text for this event, or none."""
+        match event:
+            case SpawnSessionStart():
+                self._names[event.child_session_id] = event.node
+            case SpawnSessionEnd(status="failed") if event.error:
+                return self._line(event.child_session_id, f"failed: {event.error.message}")
+            case _ if event.session_id == self._session_id:
+                pass
+            case TextDelta() | ReasoningDelta():
+                if self._speaking == (speech := f"{event.type} {event.message_id}"):
+                    return event.text
+                line = self._line(event.session_id, event.text)
+                self._speaking = speech
+                return line
+            case ToolCallStarted():
+                return self._line(event.session_id, f"calls {event.name}")
+            case _:
+                pass
+        return ""
+
+    def _line(self, session_id: str, text: str) -> str:
+        gap = "" if self._speaking is None else "\n\n"
+        self._speaking = ""
+        return f"{gap}[{self._names.get(session_id, 'member')}] {text}"
+
+
+def describe(interrupt: Interrupt) -> str:
+    """What is asked, on one line, with the arguments and the id that an answer needs."""
+    if interrupt.tool is None:
+        return f"{interrupt.message} ({interrupt.id})"
+    arguments = json.dumps(interrupt.arguments, ensure_ascii=False)
+    if not arguments.isprintable():  # nothing may hide from, or reorder the text for, the person who decides
+        arguments = json.dumps(interrupt.arguments)
+    return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"

@@ -1,0 +1,112 @@
+"""What every protocol on HTTP needs: its place in the app, its caller, its body, and a status for each error."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute
+from starlette.types import Receive
+
+from agentpool.errors import AgentPoolError, Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
+from agentpool.requests import Caller
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=BaseModel)
+
+_ERROR_STATUS = {InvalidRequest: 400, Forbidden: 403, NotFound: 404, Conflict: 409, Unavailable: 503}
+_FAILURE_STATUS = {
+    "invalid_input": 400,
+    "cancelled": 409,
+    "limit_exceeded": 422,
+    "model_rate_limited": 429,
+    "model_unavailable": 502,
+    "model_refused": 502,
+    "model_misbehaved": 502,
+    "interrupted": 503,
+    "timed_out": 504,
+}
+
+
+class Address(NamedTuple):
+    """What `serve` prints for one kind of client."""
+
+    client: str
+    where: str
+    example: str
+    """One line to paste into that client."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Front:
+    """What a protocol's package gives the app, from its `create_front(pool)`."""
+
+    prefixes: tuple[str, ...]
+    """The paths at and under which errors take this protocol's shape."""
+    routes: Sequence[BaseRoute]
+    error: Callable[[int, str], Response]
+    """Words a status and a message. The app uses it for any `AgentPoolError` that a route raises, too."""
+    addresses: Callable[[str], Sequence[Address]]
+    """Given the daemon's base URL."""
+    lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+
+
+class ClientLeft(Exception):
+    """The client closed the connection before it had its answer."""
+
+
+class InvalidBody(InvalidRequest):
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def caller_of(connection: HTTPConnection) -> Caller:
+    return connection.scope["agentpool.caller"]
+
+
+def status_of(error: AgentPoolError | Failure) -> int:
+    if isinstance(error, Failure):
+        return _FAILURE_STATUS.get(error.code, 500)
+    return next((status for kind, status in _ERROR_STATUS.items() if isinstance(error, kind)), 500)
+
+
+async def read_body(request: Request, model: type[Body]) -> Body:
+    """Validate a JSON body. An empty one counts as `{}`. Raises `InvalidBody`, naming the first wrong field."""
+    try:
+        return model.model_validate_json((await request.body()).removeprefix(b"\xef\xbb\xbf") or b"{}")
+    except ValidationError as error:
+        raise invalid_body(error) from None
+
+
+def invalid_body(error: ValidationError) -> InvalidBody:
+    first = error.errors(include_url=False, include_input=False)[0]
+    field = ".".join(map(str, first["loc"]))
+    message = first["msg"].removeprefix("Value error, ").rstrip(".")
+    return InvalidBody(f"{field}: {message}." if field else f"{message}.", field or None)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, once the body has been read. If the client leaves first, cancel it and raise `ClientLeft`."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(disconnect())
+    watching.add_done_callback(lambda _: working.cancel())
+    try:
+        return await working
+    except asyncio.CancelledError:
+        if watching.done():
+            raise ClientLeft from None
+        raise
+    finally:
+        watching.cancel()
