@@ -1,0 +1,52 @@
+"""The `agentpool` command. Commands import the runtime only when they run, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from agentpool.errors import AgentPoolError, InvalidRequest, ManifestError, NotFound
+from agentpool_server.cli import console, process, serve
+
+FAILED = 1
+BAD_USAGE = 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve.serve)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        console.say(f"agentpool {version('agentpool')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Define agents and teams once, in YAML, and reach them from any client."""
+    process.configure_logging()
+
+
+def main() -> None:
+    try:
+        app(prog_name="agentpool")
+    except ManifestError as error:
+        console.note(str(error))
+        sys.exit(BAD_USAGE)
+    except AgentPoolError as error:
+        console.note(f"Error: {error}")
+        sys.exit(BAD_USAGE if isinstance(error, InvalidRequest | NotFound) else FAILED)

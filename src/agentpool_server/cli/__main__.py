@@ -1,0 +1,3 @@
+from agentpool_server.cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""Printing. Results go to stdout and all else to stderr; what users and models wrote stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+# What could move the cursor, restyle the terminal or reorder a line.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    _write(sys.stdout, text + end)
+
+
+def note(text: str = "", end: str = "\n") -> None:
+    _write(sys.stderr, text + end)
+
+
+def say_json(data: object) -> None:
+    say(json.dumps(data, indent=2))
+
+
+def say_table(*rows: Sequence[str]) -> None:
+    """Aligned columns, and one line for each row."""
+    cells = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _write(stream: TextIO, text: str) -> None:
+    if stream.isatty():
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    stream.flush()

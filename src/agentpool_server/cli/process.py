@@ -1,0 +1,69 @@
+"""What a command does to its process: logging, the garbage collector, the event loop and signals."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from agentpool.errors import RunError
+
+T = TypeVar("T")
+
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+def configure_logging(level: LogLevel = "warning") -> None:
+    """Libraries stay at warnings: below that they log every request, some with its headers."""
+    ours = logging.getLevelNamesMapping()[level.upper()]
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=max(ours, logging.WARNING), force=True)
+    for package in ("agentpool", "agentpool_server"):
+        logging.getLogger(package).setLevel(ours)
+
+
+@contextmanager
+def starting_up() -> Generator[None]:
+    """What start-up allocates stays for good, so the collector need not look at it, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)
+        gc.enable()
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on a new event loop. Each SIGINT or SIGTERM cancels it."""
+    import asyncio
+
+    async def stoppable() -> T:
+        task = asyncio.create_task(work)
+        with on_signal(signal.SIGINT, task.cancel), on_signal(signal.SIGTERM, task.cancel):
+            try:
+                return await task
+            except asyncio.CancelledError:
+                raise RunError("Interrupted.", "cancelled") from None
+
+    if sys.platform == "win32":
+        return asyncio.run(stoppable())
+    import uvloop
+
+    return uvloop.run(stoppable())
+
+
+@contextmanager
+def on_signal(number: signal.Signals, callback: Callable[[], object]) -> Generator[None]:
+    """Have the running event loop call back for a signal, in place of whatever handled it before."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    previous = signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)

@@ -1,0 +1,91 @@
+"""`agentpool serve`"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentpool.errors import InvalidRequest
+from agentpool_server.cli import console, loading, process
+from agentpool_server.cli.options import Config, Db
+from agentpool_server.protocols import ON_STDIO, PACKAGES, package_of
+
+if TYPE_CHECKING:
+    from agentpool.pool import AgentPool
+    from agentpool_server.web import Front
+
+DEFAULT_PORT = 8000
+
+
+def serve(
+    config: Config,
+    protocols: Annotated[
+        list[str] | None,
+        typer.Option("--protocol", metavar="P", help=f"One of {', '.join(PACKAGES)}; may be repeated. Default: all."),
+    ] = None,
+    host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        typer.Option("--port", metavar="PORT", min=0, max=65535, help=f"0 picks a free one. Default: {DEFAULT_PORT}."),
+    ] = None,
+    db: Db = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Answer other machines, without asking who they are.")
+    ] = False,
+    log_level: Annotated[process.LogLevel, typer.Option(help="How much to log on stderr.")] = "info",
+) -> None:
+    """Serve a manifest's agents and teams.
+
+    With --protocol acp alone and no --port, it speaks on stdio, as editors expect.
+    """
+    process.configure_logging(log_level)
+    chosen = list(dict.fromkeys(protocols or PACKAGES))
+    if port is None and len(chosen) == 1 and chosen[0] in ON_STDIO:
+        _serve_stdio(config, db, chosen[0])
+    else:
+        _serve_network(config, db, chosen, host, DEFAULT_PORT if port is None else port, allow_anonymous)
+
+
+def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
+    from agentpool_server import stdio
+
+    wire = stdio.take_wire()
+    pool = loading.build_pool(config, db)
+    with process.starting_up():
+        package = package_of(protocol)
+    process.run(stdio.serve(pool, package, wire))
+
+
+def _serve_network(
+    config: Path, db: str | None, protocols: list[str], host: str, port: int, allow_anonymous: bool
+) -> None:
+    from agentpool_server import daemon
+    from agentpool_server.security.guard import is_loopback
+
+    if not (allow_anonymous or is_loopback(host)):
+        raise InvalidRequest(f"On {host!r}, other machines could use your agents. Add --allow-anonymous to let them.")
+    with daemon.reserve(host, port) as reserved:
+        pool = loading.build_pool(config, db)
+        with process.starting_up():
+            from agentpool_server.app import create_fronts
+
+            fronts = create_fronts(pool, protocols)
+
+        def announce() -> None:
+            _announce(pool, fronts, daemon.url_of(reserved))
+
+        process.run(daemon.serve(pool, fronts, reserved, allow_anonymous=allow_anonymous, on_ready=announce))
+
+
+def _announce(pool: AgentPool, fronts: Sequence[Front], url: str) -> None:
+    manifest = pool.manifest
+    console.say(f"Serving {', '.join(pool)} on {url}")
+    for front in fronts:
+        for address in front.addresses((manifest.server.public_url or url).rstrip("/")):
+            console.say(f"\n  {address.client}: {address.where}\n    {address.example}")
+    console.say(f"\nDatabase: {pool.get_context().storage.path or 'in memory, so sessions end with this process'}")
+    if scripted := [name for name in manifest.agents if manifest.model_of(name).type == "scripted"]:
+        console.say(f"On the scripted model, which follows rules and is no language model: {', '.join(scripted)}")

@@ -1,0 +1,109 @@
+"""Runs a pool behind uvicorn, and takes it down without cutting off what is under way."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from agentpool.errors import Unavailable
+
+if TYPE_CHECKING:
+    from agentpool.pool import AgentPool
+    from agentpool_server.web import Front
+
+logger = logging.getLogger(__name__)
+
+CLOSE_TIMEOUT = 5
+"""How long responses get to reach their clients once the runs have stopped."""
+
+
+@contextmanager
+def reserve(host: str, port: int) -> Generator[socket.socket]:
+    """Bind an address without listening on it, so that no client gets in before the pool is ready."""
+    with _explaining(host, port):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
+        reserved = socket.socket(family, kind, protocol)
+    with closing(reserved):
+        with _explaining(host, port):
+            if os.name == "posix":  # on Windows it would let two servers share the port
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(address)
+        yield reserved
+
+
+def url_of(reserved: socket.socket) -> str:
+    """Where a client on this machine finds the daemon."""
+    host, port = reserved.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def serve(
+    pool: AgentPool,
+    fronts: Sequence[Front],
+    reserved: socket.socket,
+    *,
+    allow_anonymous: bool,
+    on_ready: Callable[[], None],
+) -> None:
+    """Serve until cancelled, then drain while the port still answers. A second cancellation cuts that short."""
+    from agentpool_server.app import assemble, serving  # slow, and `reserve` must not wait for it
+
+    config = uvicorn.Config(
+        assemble(pool, fronts, allow_anonymous=allow_anonymous),
+        http="httptools",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=CLOSE_TIMEOUT,
+    )
+    config.load()
+    server = _Server(config)
+    async with serving(pool, fronts):
+        with _explaining(*reserved.getsockname()[:2]):
+            reserved.listen(config.backlog)
+        on_ready()
+        answering = asyncio.create_task(server.serve([reserved]))
+        try:
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(answering)
+            await _drain(pool)
+        finally:
+            server.should_exit = True
+            await answering
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """Leave them alone: uvicorn would close the port before the runs have drained."""
+        yield
+
+
+async def _drain(pool: AgentPool) -> None:
+    grace = pool.manifest.server.drain_timeout
+    logger.info("Stopping. Runs have %g s to finish; a second signal stops them now.", grace)
+    draining = asyncio.create_task(pool.runner.drain(grace))
+    try:
+        await asyncio.shield(draining)
+    except asyncio.CancelledError:
+        await asyncio.create_task(pool.runner.drain(0))
+        await draining
+
+
+@contextmanager
+def _explaining(host: str, port: int) -> Generator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise Unavailable(f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host.") from None
