@@ -155,7 +155,7 @@ async def test_a_custom_node_is_run_and_stored_like_any_other(open_pool):
 
 async def test_misuse_is_explained(config):
     pool = AgentPool(config)
-    with pytest.raises(AgentPoolError, match="no agent or team 'dsek'. Available: desk"):
+    with pytest.raises(AgentPoolError, match=r"no agent or team 'dsek'\. Available: desk"):
         pool["dsek"]
     with pytest.raises(AgentPoolError, match="async with"):
         await pool["desk"].run("hi")
