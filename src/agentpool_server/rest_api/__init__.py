@@ -1,0 +1,26 @@
+"""The REST API, under `/api/v1`."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from agentpool.pool import AgentPool
+from agentpool_server.rest_api.openapi import document_of
+from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
+from agentpool_server.rest_api.table import OPERATIONS
+from agentpool_server.web import Address, Front
+
+
+def create_front(pool: AgentPool) -> Front:
+    async def openapi(request: Request) -> Response:
+        servers = [{"url": request.scope.get("root_path") or "/"}]
+        return JSONResponse({**document_of(OPERATIONS), "servers": servers})
+
+    def addresses(url: str) -> list[Address]:
+        invoke = f"{url}{PREFIX}/agents/{next(iter(pool), 'NAME')}/invoke"
+        return [Address("REST", url + PREFIX, f"""curl {invoke} --json '{{"input": "Hello"}}'""")]
+
+    routes = [*routes_of(OPERATIONS, pool), Route(f"{PREFIX}/openapi.json", openapi)]
+    return Front(prefixes=(PREFIX,), routes=routes, error=problem, addresses=addresses)

@@ -1,0 +1,67 @@
+"""What there is to run. Any node counts as an agent here, a team or a graph too."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from agentpool.errors import InvalidRequest
+from agentpool.nodes.agent import Agent
+from agentpool.nodes.node import AnyNode
+from agentpool.store import Page
+from agentpool_server.rest_api.inputs import Paging
+from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.views import AgentCard, AgentHealth, AgentView, ToolView
+
+RUNS_FOR_HEALTH = 20
+
+
+async def list_agents(call: Call, query: Paging) -> Page[AgentView]:
+    """List agents, teams and graphs."""
+    names = list(call.pool)
+    if query.after is not None:
+        if query.after not in names:
+            raise InvalidRequest("`after` must be the `next` value of the previous page.")
+        del names[: names.index(query.after) + 1]
+    shown = names[: query.limit]
+    return Page([_view(call.pool[name]) for name in shown], shown[-1] if shown != names else None)
+
+
+async def get_agent(call: Call, name: str) -> AgentView:
+    """Get an agent, team or graph."""
+    return _view(call.pool[name])
+
+
+async def get_card(call: Call, name: str) -> AgentCard:
+    """Get what an agent can do, and the shape of its answer."""
+    node = call.pool[name]
+    model, tools = (node.model.model_name, node.tools) if isinstance(node, Agent) else (None, [])
+    return AgentCard(
+        name=node.name,
+        display_name=node.display_name,
+        description=node.description,
+        kind=node.kind,
+        model=model,
+        tools=[ToolView(tool.name, tool.description, tool.function_schema.json_schema) for tool in tools],
+        output_schema=node.output_schema,
+    )
+
+
+async def get_health(call: Call, name: str) -> AgentHealth:
+    """Get how an agent's recent runs went.
+
+    No model is called.
+    """
+    node = call.pool[name]
+    await call.pool.runner.check_ready()
+    runs = (await call.pool.runner.recent(call.caller, node=node.name, limit=RUNS_FOR_HEALTH)).items
+    last = next((run for run in runs if run.status in ("completed", "failed")), None)
+    return AgentHealth(
+        name=node.name,
+        status="unknown" if last is None else "failing" if last.error else "ok",
+        recent_runs=dict(Counter(run.status for run in runs)),
+        last_error=next((run.error for run in runs if run.error), None),
+    )
+
+
+def _view(node: AnyNode) -> AgentView:
+    return AgentView(node.name, node.display_name, node.description, node.kind)

@@ -1,0 +1,142 @@
+"""The bodies, queries and headers that clients send."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, cast
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+
+from agentpool.interrupts import InterruptKind
+from agentpool.store import RunStatus
+
+MAX_DEPTH = 64
+
+
+def _storable(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"JSON may be nested at most {MAX_DEPTH} levels deep")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("Numbers must be finite")
+    if isinstance(value, dict | list):
+        for item in cast(list[Any], value.values() if isinstance(value, dict) else value):
+            _storable(item, depth + 1)
+    return cast(Any, value)
+
+
+Json = Annotated[Any, AfterValidator(lambda value: _storable(value))]
+JsonObject = Annotated[dict[str, Any], AfterValidator(lambda value: _storable(value))]
+Alias = Annotated[str, Field(min_length=1, max_length=256)]
+Wait = Annotated[bool, Field(description="Answer once the run has ended or waits. With false, answer at once.")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, val_json_bytes="base64")
+
+
+class Upload(Body):
+    media_type: str = Field(pattern=r"^[A-Za-z0-9.+-]+/[A-Za-z0-9.+_-]+$")
+    data: bytes
+    name: str | None = None
+
+
+class Prompt(Body):
+    input: Json = Field(json_schema_extra={"not": {"type": "null"}})
+    """Text, or any other JSON value."""
+    session_id: Alias | None = None
+    """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
+    files: list[Upload] = []
+
+    @field_validator("input")
+    @classmethod
+    def _given(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("Give text or a JSON value other than null")
+        return value
+
+
+class Invocation(Prompt):
+    wait: Wait = True
+
+
+class Approval(Body):
+    arguments: JsonObject | None = None
+    """Run the tool with these instead of the model's."""
+    note: str | None = None
+    for_session: bool = False
+    """Let this agent use this tool for the rest of the session without asking."""
+    wait: Wait = True
+
+
+class Rejection(Body):
+    reason: str | None = None
+    """The model sees it."""
+    wait: Wait = True
+
+
+class InterruptAnswer(Approval):
+    approved: bool | None = None
+    """Required for an approval. For a question or a breakpoint it is true unless given."""
+    value: Json = None
+    """The reply to a question."""
+
+
+class SessionChanges(Body):
+    title: str | None = None
+    agent: str | None = None
+    metadata: JsonObject = {}
+    """Replaced as a whole."""
+
+
+class NewSession(SessionChanges):
+    alias: Alias | None = None
+    """A name of your own, which works wherever the id does."""
+
+
+class Fork(Body):
+    at: str | None = None
+    """The id of the last message to take along. Default: all."""
+    alias: Alias | None = None
+    title: str | None = None
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Paging(Query):
+    limit: int = Field(default=50, ge=1, le=500)
+    after: str | None = None
+    """The `next` of the previous page."""
+
+
+class SessionFilter(Paging):
+    agent: str | None = None
+
+
+class ApprovalFilter(Paging):
+    session_id: str | None = None
+    """A session's id or alias."""
+
+
+class InterruptFilter(ApprovalFilter):
+    kind: InterruptKind | None = None
+
+
+class RunFilter(SessionFilter, ApprovalFilter):
+    status: RunStatus | None = None
+
+
+class EventQuery(Query):
+    after: str | None = None
+    """The `id` of the last event that you have."""
+
+
+class EventHeaders(BaseModel):
+    last_event_id: str | None = Field(default=None, alias="Last-Event-ID", description="Takes the place of `after`.")
+
+
+class InvokeHeaders(BaseModel):
+    idempotency_key: Alias | None = Field(
+        default=None, alias="Idempotency-Key", description="A repeat with this key gets the first request's run."
+    )

@@ -1,0 +1,110 @@
+"""The OpenAPI 3.1 document of a route table."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator
+from functools import cache
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from pydantic import Discriminator, TypeAdapter
+from pydantic.json_schema import JsonSchemaMode
+
+from agentpool.events import Event
+from agentpool_server.rest_api.operations import PROBLEM, Operation, by_path
+from agentpool_server.rest_api.public import PublicSchema
+from agentpool_server.rest_api.views import Problem, StreamCut
+from agentpool_server.sse import EventStream
+
+Schema = dict[str, Any]
+
+_REF = "#/components/schemas/{model}"
+_MEANINGS = {
+    200: "Done.",
+    201: "Created.",
+    202: "The run has not ended: it is queued, running or waiting.",
+    204: "There is nothing to send.",
+}
+_ERRORS = {
+    400: "The request is malformed. `detail` names the field.",
+    403: "The host, the origin or the caller is not allowed.",
+    404: "Something that the request names does not exist, or is someone else's.",
+    413: "The body is over `server.max_body_size`.",
+    503: "The server is shutting down, or cannot use its database.",
+}
+_STREAM = "Server-sent events. Each has a cursor as `id`, its type as `event`, and JSON of this schema as `data`."
+
+
+@cache
+def document_of(operations: tuple[Operation, ...]) -> Schema:
+    schemas, components = _schemas(operations)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "agentpool", "version": version("agentpool")},
+        "paths": {
+            path: {operation.method.lower(): _describe(operation, schemas) for operation in group}
+            for path, group in by_path(operations).items()
+        },
+        "components": {"schemas": components},
+    }
+
+
+def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Schema]:
+    """The schema of each body and reply, by its type, and the definitions that they refer to."""
+    modes: dict[Any, JsonSchemaMode] = {Problem: "serialization"}
+    for operation in operations:
+        modes.update({reply: "serialization" for reply in operation.replies.values() if reply})
+        if body := operation.models.get("body"):
+            modes[body] = "validation"
+    events: Any = Annotated[Event | StreamCut, Discriminator("type")]
+    adapters = [(kind, mode, TypeAdapter[Any](events if kind is EventStream else kind)) for kind, mode in modes.items()]
+    found, shared = TypeAdapter.json_schemas(adapters, ref_template=_REF, schema_generator=PublicSchema)
+    schemas = {kind: schema for (kind, _), schema in found.items()}
+    components = {**shared["$defs"], "Event": schemas[EventStream]}
+    return {**schemas, EventStream: {"$ref": _REF.format(model="Event")}}, components
+
+
+def _describe(operation: Operation, schemas: dict[Any, Schema]) -> Schema:
+    summary, _, details = (inspect.getdoc(operation.handler) or "").partition("\n\n")
+    errors = {**_ERRORS, 409: operation.conflict} if operation.conflict else _ERRORS
+    responses = {status: _reply(status, kind, schemas) for status, kind in operation.replies.items()}
+    for status, meaning in errors.items():
+        responses[status] = {"description": meaning, "content": {PROBLEM: {"schema": schemas[Problem]}}}
+    described: Schema = {
+        "operationId": operation.handler.__name__,
+        "tags": [operation.path.split("/")[1]],
+        "summary": summary,
+        "description": details or summary,
+        "parameters": list(_parameters(operation)),
+        "responses": {str(status): responses[status] for status in sorted(responses)},
+    }
+    if body := operation.models.get("body"):
+        required = any(field.is_required() for field in body.model_fields.values())
+        described["requestBody"] = {"required": required, "content": {"application/json": {"schema": schemas[body]}}}
+    return described
+
+
+def _reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
+    if kind is None:
+        return {"description": _MEANINGS[status]}
+    if kind is EventStream:
+        return {"description": _STREAM, "content": {"text/event-stream": {"schema": schemas[kind]}}}
+    return {"description": _MEANINGS[status], "content": {"application/json": {"schema": schemas[kind]}}}
+
+
+def _parameters(operation: Operation) -> Iterator[Schema]:
+    for name in re.findall(r"{(\w+)}", operation.path):
+        yield {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+    for part, place in (("query", "query"), ("headers", "header")):
+        if model := operation.models.get(part):
+            described = model.model_json_schema(schema_generator=PublicSchema)
+            for name, schema in described["properties"].items():
+                yield {"name": name, "in": place, "required": name in described.get("required", ()), **_typed(schema)}
+
+
+def _typed(schema: Schema) -> Schema:
+    """A parameter is left out, never null."""
+    about = {"description": schema.pop("description")} if "description" in schema else {}
+    return {**about, "schema": schema.get("anyOf", [schema])[0]}

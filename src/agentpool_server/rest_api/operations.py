@@ -1,0 +1,115 @@
+"""One entry of the route table, and how a request reaches its handler."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from http import HTTPStatus
+from typing import Any, get_type_hints
+from urllib.parse import quote, unquote
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.types import Receive, Scope
+
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller
+from agentpool_server.rest_api.public import public
+from agentpool_server.rest_api.views import Problem
+from agentpool_server.sse import encode
+from agentpool_server.web import caller_of, invalid_body, read_body
+
+PREFIX = "/api/v1"
+PROBLEM = "application/problem+json"
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What every handler gets first."""
+
+    pool: AgentPool
+    caller: Caller
+    receive: Receive
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """The handler's signature and docstring declare the rest.
+
+    After the `Call` it takes the path's parameters in their order, and then any of `body`, `query` and `headers`,
+    each annotated with its model. It returns a `Response`, or the value for the first of `replies`.
+    """
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    replies: Mapping[int, Any]
+    """What each status carries: a dataclass, `EventStream` or None."""
+    conflict: str | None = None
+    """When it answers 409."""
+
+    @cached_property
+    def models(self) -> dict[str, type[BaseModel]]:
+        hints = get_type_hints(self.handler)
+        return {part: hints[part] for part in ("body", "query", "headers") if part in hints}
+
+    async def answer(self, pool: AgentPool, request: Request) -> Response:
+        parts = {part: await _read(request, part, model) for part, model in self.models.items()}
+        call = Call(pool, caller_of(request), request.receive)
+        result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
+        return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
+
+
+def respond(status: int, value: object = None, media_type: str = "application/json") -> Response:
+    if value is None:
+        return Response(status_code=status)
+    return Response(encode(public(value)), status, media_type=media_type)
+
+
+def problem(status: int, detail: str) -> Response:
+    return respond(status, Problem(HTTPStatus(status).phrase, status, detail), PROBLEM)
+
+
+def by_path(operations: Iterable[Operation]) -> dict[str, list[Operation]]:
+    paths: dict[str, list[Operation]] = {}
+    for operation in operations:
+        paths.setdefault(PREFIX + operation.path, []).append(operation)
+    return paths
+
+
+def routes_of(operations: Iterable[Operation], pool: AgentPool) -> list[Route]:
+    return [_Resource(path, group, pool) for path, group in by_path(operations).items()]
+
+
+class _Resource(Route):
+    """All the methods of one path."""
+
+    def __init__(self, path: str, operations: Sequence[Operation], pool: AgentPool) -> None:
+        self._operations = {operation.method: operation for operation in operations}
+        self._pool = pool
+        super().__init__(path, self._answer, methods=list(self._operations))
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        # Match the path as it was sent, so that an alias may hold an escaped slash.
+        raw = scope.get("raw_path")
+        return super().matches({**scope, "path": raw.decode(errors="replace") if raw else quote(scope["path"])})
+
+    async def _answer(self, request: Request) -> Response:
+        return await self._operations["GET" if request.method == "HEAD" else request.method].answer(self._pool, request)
+
+
+async def _read(request: Request, part: str, model: type[BaseModel]) -> BaseModel:
+    if part == "body":
+        return await read_body(request, model)
+    if part == "query":
+        given = dict(request.query_params)
+    else:
+        names = (field.alias or name for name, field in model.model_fields.items())
+        given = {name: request.headers[name] for name in names if name in request.headers}
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise invalid_body(error) from None

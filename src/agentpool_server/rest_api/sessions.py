@@ -1,0 +1,94 @@
+"""Sessions, each named by its id or its alias."""
+
+from __future__ import annotations
+
+from agentpool.messages import Message
+from agentpool.store import Page
+from agentpool_server.rest_api.inputs import Fork, NewSession, Paging, SessionChanges, SessionFilter
+from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.views import SessionLineage, SessionSummary, SessionView, session_view
+
+
+async def create_session(call: Call, body: NewSession) -> SessionView:
+    """Create an empty session."""
+    created = await call.pool.sessions.create(
+        call.caller, alias=body.alias, node=_known(call, body.agent), title=body.title, metadata=body.metadata
+    )
+    return session_view(created)
+
+
+async def list_sessions(call: Call, query: SessionFilter) -> Page[SessionView]:
+    """List sessions, the most recently used first.
+
+    Those of members and subagents are found through `lineage`.
+    """
+    page = await call.pool.sessions.recent(call.caller, node=query.agent, after=query.after, limit=query.limit)
+    return Page([session_view(session) for session in page.items], page.next)
+
+
+async def get_session(call: Call, name: str) -> SessionView:
+    """Get a session."""
+    return session_view(await call.pool.sessions.get(call.caller, name))
+
+
+async def update_session(call: Call, name: str, body: SessionChanges) -> SessionView:
+    """Change the fields that are given."""
+    values = body.model_dump(exclude_unset=True)
+    if "agent" in values:
+        values["node"] = _known(call, values.pop("agent"))
+    return session_view(await call.pool.sessions.update(call.caller, name, **values))
+
+
+async def delete_session(call: Call, name: str) -> None:
+    """Delete a session with its runs and children.
+
+    A run in progress stops. Forks stay.
+    """
+    await call.pool.sessions.delete(call.caller, name)
+
+
+async def list_messages(call: Call, name: str, query: Paging) -> Page[Message]:
+    """List a session's messages, the oldest first."""
+    return await call.pool.sessions.page_of_messages(call.caller, name, after=query.after, limit=query.limit)
+
+
+async def clear_messages(call: Call, name: str) -> None:
+    """Empty a session's transcript."""
+    await call.pool.sessions.clear(call.caller, name)
+
+
+async def get_summary(call: Call, name: str) -> SessionSummary:
+    """Get a session's counts, usage and last exchange."""
+    summary = await call.pool.sessions.summary(call.caller, name)
+    return SessionSummary(
+        session=session_view(summary.session),
+        messages=summary.messages,
+        runs=summary.runs,
+        usage=summary.usage,
+        agents=summary.nodes,
+        tool_calls=summary.tool_calls,
+        last_prompt=summary.last_prompt,
+        last_reply=summary.last_reply,
+    )
+
+
+async def fork_session(call: Call, name: str, body: Fork) -> SessionView:
+    """Start a new session with a copy of the transcript, up to any message."""
+    fork = await call.pool.sessions.fork(call.caller, name, at=body.at, alias=body.alias, title=body.title)
+    return session_view(fork)
+
+
+async def get_lineage(call: Call, name: str) -> SessionLineage:
+    """Get a session's ancestors, children and forks."""
+    lineage = await call.pool.sessions.lineage(call.caller, name)
+    groups = (lineage.ancestors, lineage.children, lineage.forks)
+    return SessionLineage(*([session_view(session) for session in group] for group in groups))
+
+
+async def id_of(call: Call, name: str | None) -> str | None:
+    """The id of the session that a filter names, if it names one."""
+    return None if name is None else (await call.pool.sessions.get(call.caller, name)).id
+
+
+def _known(call: Call, agent: str | None) -> str | None:
+    return None if agent is None else call.pool[agent].name

@@ -1,0 +1,47 @@
+"""Every route. Both the validation of requests and the OpenAPI document come from here."""
+
+from __future__ import annotations
+
+from agentpool.interrupts import Interrupt
+from agentpool.messages import Message
+from agentpool.store import Page
+from agentpool_server.rest_api import agents, approvals, runs, sessions, views
+from agentpool_server.rest_api.operations import Operation
+from agentpool_server.sse import EventStream
+
+RUN = {200: views.RunView, 202: views.RunView}
+
+KEY_REUSED = "The idempotency key was used for a different request."
+CLOSED = "It was already answered, has expired, or its run has ended."
+ALIAS_TAKEN = "The alias names another session."
+CHILD = "The session belongs to a member or subagent."
+BUSY = "The session has an unfinished run, or belongs to a member or subagent."
+
+OPERATIONS = (
+    Operation("GET", "/agents", agents.list_agents, {200: Page[views.AgentView]}),
+    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.AgentView}),
+    Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
+    Operation("GET", "/agents/{name}/health", agents.get_health, {200: views.AgentHealth}),
+    Operation("POST", "/agents/{name}/invoke", runs.invoke, RUN, KEY_REUSED),
+    Operation("POST", "/agents/{name}/invoke/stream", runs.invoke_stream, {200: EventStream}, KEY_REUSED),
+    Operation("GET", "/runs", runs.list_runs, {200: Page[views.ListedRun]}),
+    Operation("GET", "/runs/{id}", runs.get_run, {200: views.RunView}),
+    Operation("GET", "/runs/{id}/events", runs.stream_events, {200: EventStream, 204: None}),
+    Operation("POST", "/runs/{id}/cancel", runs.cancel_run, RUN),
+    Operation("GET", "/approvals", approvals.list_approvals, {200: Page[Interrupt]}),
+    Operation("GET", "/approvals/{id}", approvals.get_approval, {200: Interrupt}),
+    Operation("POST", "/approvals/{id}/approve", approvals.approve, RUN, CLOSED),
+    Operation("POST", "/approvals/{id}/reject", approvals.reject, RUN, CLOSED),
+    Operation("GET", "/interrupts", approvals.list_interrupts, {200: Page[Interrupt]}),
+    Operation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, RUN, CLOSED),
+    Operation("POST", "/sessions", sessions.create_session, {201: views.SessionView}, ALIAS_TAKEN),
+    Operation("GET", "/sessions", sessions.list_sessions, {200: Page[views.SessionView]}),
+    Operation("GET", "/sessions/{id}", sessions.get_session, {200: views.SessionView}),
+    Operation("PATCH", "/sessions/{id}", sessions.update_session, {200: views.SessionView}),
+    Operation("DELETE", "/sessions/{id}", sessions.delete_session, {204: None}, CHILD),
+    Operation("GET", "/sessions/{id}/messages", sessions.list_messages, {200: Page[Message]}),
+    Operation("DELETE", "/sessions/{id}/messages", sessions.clear_messages, {204: None}, BUSY),
+    Operation("GET", "/sessions/{id}/summary", sessions.get_summary, {200: views.SessionSummary}),
+    Operation("POST", "/sessions/{id}/fork", sessions.fork_session, {201: views.SessionView}, ALIAS_TAKEN),
+    Operation("GET", "/sessions/{id}/lineage", sessions.get_lineage, {200: views.SessionLineage}),
+)

@@ -1,0 +1,178 @@
+"""What clients get back. Messages, interrupts and events go out as the core's own dataclasses, through `public`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from agentpool.errors import Failure
+from agentpool.messages import Usage
+from agentpool.store import Run, RunStatus, Session
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """An error, as RFC 9457 describes it."""
+
+    title: str
+    status: int
+    detail: str
+    type: str = "about:blank"
+
+
+@dataclass(frozen=True, slots=True)
+class StreamCut:
+    """The server could not go on with this stream. The run is stored: reconnect with the last event's id."""
+
+    message: str
+    type: Literal["stream_cut"] = "stream_cut"
+
+
+@dataclass(frozen=True, slots=True)
+class PendingApproval:
+    id: str
+    tool: str | None
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class RunView:
+    """`output` is text or the agent's structured answer, and null unless the run completed."""
+
+    run_id: str
+    session_id: str
+    agent: str
+    status: RunStatus
+    output: Any
+    usage: Usage
+    error: Failure | None
+    approvals: list[PendingApproval]
+
+
+@dataclass(frozen=True, slots=True)
+class ListedRun(RunView):
+    """`origin` is the protocol or command that the run came through."""
+
+    prompt: str
+    origin: str
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+def run_view(run: Run) -> RunView:
+    return RunView(*_state(run))
+
+
+def listed_run(run: Run) -> ListedRun:
+    return ListedRun(
+        *_state(run),
+        prompt=run.prompt,
+        origin=run.origin,
+        created_at=run.created_at,
+        started_at=run.started_at,
+        ended_at=run.ended_at,
+    )
+
+
+def _state(run: Run) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval]]:
+    approvals = [PendingApproval(i.id, i.tool, i.arguments) for i in run.interrupts if i.kind == "approval"]
+    error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
+    return run.id, run.session_id, run.node, run.status, run.reply and run.reply.content, run.usage, error, approvals
+
+
+@dataclass(frozen=True, slots=True)
+class SessionView:
+    """`agent` is the one that ran last. `parent_id` is set on the session of a member or subagent."""
+
+    id: str
+    alias: str | None
+    agent: str | None
+    title: str | None
+    user: str
+    metadata: dict[str, Any]
+    parent_id: str | None
+    forked_from: str | None
+    forked_at: str | None
+    created_at: datetime
+    updated_at: datetime
+
+
+def session_view(session: Session) -> SessionView:
+    return SessionView(
+        id=session.id,
+        alias=session.alias,
+        agent=session.node,
+        title=session.title,
+        user=session.user,
+        metadata=session.metadata,
+        parent_id=session.parent_id,
+        forked_from=session.forked_from,
+        forked_at=session.forked_at,
+        created_at=session.created_at,
+        updated_at=session.updated_at,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class SessionSummary:
+    """`usage` is that of all the session's runs, with their members and subagents."""
+
+    session: SessionView
+    messages: int
+    runs: int
+    usage: Usage
+    agents: tuple[str, ...]
+    tool_calls: dict[str, int]
+    last_prompt: str | None
+    last_reply: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class SessionLineage:
+    """`ancestors` are the sessions that this one was spawned or forked from, the nearest first."""
+
+    ancestors: list[SessionView]
+    children: list[SessionView]
+    forks: list[SessionView]
+
+
+@dataclass(frozen=True, slots=True)
+class AgentView:
+    name: str
+    display_name: str
+    description: str | None
+    kind: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolView:
+    name: str
+    description: str | None
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class AgentCard(AgentView):
+    """`model` and `tools` are a native agent's model and function tools. `output_schema` is null for text."""
+
+    model: str | None
+    tools: list[ToolView]
+    output_schema: dict[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentHealth:
+    """Judged by recent runs: `failing` if the last that completed or failed did fail, `unknown` if there is none."""
+
+    name: str
+    status: Literal["ok", "failing", "unknown"]
+    recent_runs: dict[str, int]
+    last_error: Failure | None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentGraph:
+    name: str
+    mermaid: str
