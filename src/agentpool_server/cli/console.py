@@ -6,14 +6,17 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TextIO
 
 # What could move the cursor, restyle the terminal or reorder a line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+_RESULTS = sys.stdout  # kept, for commands that send the prints of users' code to stderr
+
 
 def say(text: str = "", end: str = "\n") -> None:
-    _write(sys.stdout, text + end)
+    _write(_RESULTS, text + end)
 
 
 def note(text: str = "", end: str = "\n") -> None:
@@ -24,6 +27,10 @@ def say_json(data: object) -> None:
     say(json.dumps(data, indent=2))
 
 
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
 def say_table(*rows: Sequence[str]) -> None:
     """Aligned columns, and one line for each row."""
     cells = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
@@ -32,8 +39,13 @@ def say_table(*rows: Sequence[str]) -> None:
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def _write(stream: TextIO, text: str) -> None:
+def fit_for(stream: TextIO, text: str) -> str:
+    """Escape what the stream cannot encode and, on a terminal, control characters."""
     if stream.isatty():
         text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
-    stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    return text.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    stream.write(fit_for(stream, text))
     stream.flush()

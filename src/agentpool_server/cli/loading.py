@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from agentpool_server.cli import console, process
 
 if TYPE_CHECKING:
     from agentpool.manifest import Manifest
     from agentpool.pool import AgentPool
+    from agentpool.requests import Caller
+    from agentpool.store import Database, Page
+
+T = TypeVar("T")
 
 
 def read_manifest(config: Path, *, allow_unset: bool = False) -> Manifest:
@@ -28,3 +33,41 @@ def build_pool(config: Path, db: str | None) -> AgentPool:
         from agentpool.pool import AgentPool
 
         return AgentPool(manifest, db=db)
+
+
+def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Awaitable[T]]) -> T:
+    """Work on the manifest's database alone, as its local user. This needs no key and starts no MCP server."""
+    with process.starting_up():
+        from agentpool.requests import Caller
+        from agentpool.store import Database
+        from agentpool.store.location import database_for
+
+    manifest = read_manifest(config, allow_unset=True)
+    local = manifest.server.local_user
+    database = database_for(manifest, db)
+    if database.path and _is_missing(database.path):
+        console.note(f"There is no database at {database.path} yet.")
+        database = Database(None)  # as empty, and it leaves no file behind
+
+    async def opened() -> T:
+        async with database:
+            return await work(database, Caller(local.user, local.workspace, ("admin",)))
+
+    return process.run(opened())
+
+
+async def every_page(read: Callable[[str | None], Awaitable[Page[T]]]) -> list[T]:
+    page = await read(None)
+    items = [*page.items]
+    while page.next:
+        page = await read(page.next)
+        items += page.items
+    return items
+
+
+def _is_missing(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:  # opening the database reports the other errors
+        return isinstance(error, FileNotFoundError)
+    return False

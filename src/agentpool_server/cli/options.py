@@ -1,9 +1,10 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share, and how their groups read them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The manifest, a YAML file.")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="An agent, team or graph.")]
@@ -17,3 +18,12 @@ Session = Annotated[
     str | None, typer.Option("--session", metavar="SESSION", help="Continue this session. An unknown name starts one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class ListByDefault(TyperGroup):
+    """A group whose `list` subcommand may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
+            args = ["list", *args]
+        return super().parse_args(ctx, args)

@@ -11,16 +11,24 @@ from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
 from agentpool.errors import RunError
+from agentpool_server.cli import console
 
 T = TypeVar("T")
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return console.fit_for(sys.stderr, super().format(record))
+
+
 def configure_logging(level: LogLevel = "warning") -> None:
     """Libraries stay at warnings: below that they log every request, some with its headers."""
     ours = logging.getLevelNamesMapping()[level.upper()]
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=max(ours, logging.WARNING), force=True)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], level=max(ours, logging.WARNING), force=True)
     for package in ("agentpool", "agentpool_server"):
         logging.getLogger(package).setLevel(ours)
 

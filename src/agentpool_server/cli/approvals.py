@@ -1,0 +1,97 @@
+"""`agentpool approvals`"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentpool_server.cli import console, loading, process
+from agentpool_server.cli.options import Config, Db, Json, ListByDefault
+
+if TYPE_CHECKING:
+    from agentpool.interrupts import Answer, Interrupt
+    from agentpool.requests import Caller
+    from agentpool.store import Database
+
+app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List and answer the tool calls that wait.")
+
+ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="The approval's id.")]
+
+
+@app.command("list")
+def list_(config: Config, db: Db = None, as_json: Json = False) -> None:
+    """List the open approvals, the oldest first (the default)."""
+    from agentpool import messages
+    from agentpool_server.narration import describe
+
+    approvals = loading.in_store(config, db, _open_approvals)
+    if as_json:
+        shown = ("id", "run_id", "session_id", "node", "tool", "arguments", "created_at", "expires_at")
+        console.say_json(messages.as_json([{key: getattr(approval, key) for key in shown} for approval in approvals]))
+    elif not approvals:
+        console.note("No approval is open.")
+    else:
+        console.say_table(*((console.local_time(a.created_at), a.session_id, describe(a)) for a in approvals))
+
+
+@app.command()
+def approve(
+    config: Config,
+    approval_id: ApprovalId,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Run the tool with these instead of the model's.")
+    ] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with the answer.")] = None,
+    for_session: Annotated[
+        bool, typer.Option("--for-session", help="Do not ask about this tool again in this session.")
+    ] = False,
+    db: Db = None,
+) -> None:
+    """Let the tool run, and follow the run to its next stop."""
+    from agentpool.interrupts import Answer
+    from agentpool_server.cli.questions import parse_arguments
+
+    edited = None if arguments is None else parse_arguments(arguments)
+    _answer(config, db, approval_id, Answer(approved=True, arguments=edited, note=note, for_session=for_session))
+
+
+@app.command()
+def reject(
+    config: Config,
+    approval_id: ApprovalId,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="What the model is told.")] = None,
+    db: Db = None,
+) -> None:
+    """Refuse the tool, and follow the run to its next stop."""
+    from agentpool.interrupts import Answer
+
+    _answer(config, db, approval_id, Answer(approved=False, note=reason))
+
+
+async def _open_approvals(database: Database, caller: Caller) -> list[Interrupt]:
+    from agentpool.store.interrupts import open_for
+
+    return await loading.every_page(
+        lambda after: database.read(open_for, caller, kind="approval", session_id=None, after=after, limit=500)
+    )
+
+
+def _answer(config: Path, db: str | None, approval_id: str, answer: Answer) -> None:
+    streams = sys.stdout.isatty()
+
+    async def answer_and_follow() -> bool:
+        from agentpool_server.cli.terminal import Terminal
+
+        terminal = Terminal(pool, config, db, keyboard=None, streams=streams)
+        async with pool:
+            run, after = await pool.runner.answer(terminal.caller, {approval_id: answer})
+            return terminal.report(await terminal.follow(run, after))
+
+    with redirect_stdout(sys.stderr):
+        pool = loading.build_pool(config, db)
+        if not process.run(answer_and_follow()):
+            raise typer.Exit(1)

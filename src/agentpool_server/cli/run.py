@@ -1,0 +1,66 @@
+"""`agentpool run`"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentpool_server.cli import console, loading, process
+from agentpool_server.cli.options import Config, Db, Json, Name, Session
+
+if TYPE_CHECKING:
+    from agentpool.store import Run
+
+
+def run(
+    config: Config,
+    name: Name,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask. With -, it is read from stdin.")],
+    session: Session = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Ask once, and print the answer."""
+    streams = sys.stdout.isatty() and not as_json  # a pipe gets the final answer and nothing else
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace")
+
+    async def ask() -> bool:
+        from agentpool_server.cli.keyboard import Keyboard
+        from agentpool_server.cli.terminal import Terminal
+
+        keyboard = Keyboard() if sys.stdin.isatty() and sys.stderr.isatty() else None
+        terminal = Terminal(pool, config, db, keyboard=keyboard, streams=streams)
+        node = pool[name]
+        async with pool:
+            started = await terminal.submit(node.name, prompt, session)
+            stop = await terminal.follow(started)
+            if as_json:
+                console.say_json(_outcome(await pool.runner.get(terminal.caller, started.id)))
+            return terminal.report(stop, with_answer=not as_json)
+
+    with redirect_stdout(sys.stderr):
+        pool = loading.build_pool(config, db)
+        if not process.run(ask()):
+            raise typer.Exit(1)
+
+
+def _outcome(run: Run) -> object:
+    from agentpool.messages import as_json
+
+    return as_json(
+        {
+            "run_id": run.id,
+            "session_id": run.session_id,
+            "agent": run.node,
+            "status": run.status,
+            "output": run.reply and run.reply.content,
+            "stop_reason": run.reply and run.reply.stop_reason,
+            "usage": run.usage,
+            "error": run.error,
+            "approvals": [{"id": i.id, "tool": i.tool, "arguments": i.arguments} for i in run.interrupts],
+        }
+    )

@@ -1,0 +1,156 @@
+"""The terminal as a client of the pool: it shows a run, asks its questions, and says how it stopped."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import shlex
+import signal
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from agentpool.errors import Conflict, NotFound
+from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFailed, RunWaiting
+from agentpool.interrupts import Interrupt
+from agentpool.messages import Message
+from agentpool.pool import AgentPool
+from agentpool.requests import RunRequest
+from agentpool.store import Cursor, Run
+from agentpool_server.cli import console, process, questions
+from agentpool_server.cli.keyboard import Keyboard
+from agentpool_server.cli.renderer import Renderer
+from agentpool_server.mixins import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
+from agentpool_server.narration import describe
+
+Stop = Ending | RunWaiting
+
+_CUT_SHORT = {
+    "max_tokens": "The answer was cut off at the model's token limit.",
+    "refusal": "The model refused to answer.",
+}
+
+
+class Terminal:
+    """Without a `keyboard`, a run that needs an answer is left waiting. `config` and `db` are as the user gave them."""
+
+    def __init__(
+        self, pool: AgentPool, config: Path, db: str | None, *, keyboard: Keyboard | None, streams: bool
+    ) -> None:
+        self.caller = pool.get_context().local_caller
+        self._runner = pool.runner
+        self._keyboard = keyboard
+        self._streams = streams
+        self._location = [str(config), *(["--db", db] if db else [])]
+        self._is_durable = pool.get_context().storage.path is not None
+        logging.getLogger("agentpool.runs.execution").setLevel(logging.ERROR)  # `report` says why a run failed
+
+    async def submit(self, node: str, prompt: str, session: str | None) -> Run:
+        messages = (Message.user(prompt),)
+        request = RunRequest(node=node, messages=messages, caller=self.caller, session=session, origin="cli")
+        return await self._runner.submit(request)
+
+    async def follow(self, run: Run, after: Cursor | None = None) -> Stop:
+        """Show a run until it ends, or waits for an answer that cannot be had here. Ctrl-C cancels the run.
+
+        A run that was stored as waiting goes on from its question, unless `after` says otherwise.
+        """
+        renderer = Renderer(run.session_id, streams=self._streams)
+        cursor = after or Cursor(run.id, 0)
+
+        def show(event: Event, at: Cursor) -> None:
+            nonlocal cursor
+            cursor = at
+            renderer.show(event)
+
+        async def next_stop() -> Stop:
+            try:
+                return await RunFollower(self._runner, run, show, after=cursor).follow()
+            finally:
+                renderer.end_line()
+
+        with self._cancelling_on_ctrl_c(run):
+            if run.interrupts and after is None:
+                stop, cursor = RunWaiting(run.session_id, run.id, run.interrupts, run.usage), run.cursor
+            else:
+                stop = await next_stop()
+            while isinstance(stop, RunWaiting) and await self._settle(run, stop.interrupts[0], cursor):
+                stop = await next_stop()
+        return stop
+
+    def report(self, stop: Stop, *, with_answer: bool = True) -> bool:
+        """Print what has not been shown yet, and return whether the run gave a whole answer."""
+        match stop:
+            case RunCompleted(reply=reply):
+                if with_answer and not self._streams:
+                    console.say(reply.text)
+                if reply.stop_reason not in _CUT_SHORT:
+                    return True
+                console.note(f"Error: {_CUT_SHORT[reply.stop_reason]}")
+            case RunFailed():
+                console.note(f"Error: {stop.error.message}")
+            case RunCancelled():
+                console.note("The run was cancelled.")
+            case RunWaiting():
+                for interrupt in stop.interrupts:
+                    self._explain_wait(interrupt)
+        return False
+
+    def _explain_wait(self, interrupt: Interrupt) -> None:
+        console.note(f"Waiting: {describe(interrupt)}")
+        if not self._is_durable:
+            console.note("The database is in memory, so this cannot be answered later.")
+            return
+        for verb in ("approve", "reject"):
+            console.note(f"  {shlex.join(['agentpool', 'approvals', verb, *self._location, interrupt.id])}")
+
+    async def _settle(self, run: Run, interrupt: Interrupt, cursor: Cursor) -> bool:
+        """Ask until there is an answer, from here or from another client. False if none can come from here."""
+        if self._keyboard is None:
+            return False
+        if (await self._runner.interrupt(self.caller, interrupt.id)).status != "open":
+            return True
+        moved_on = await _NextEvent(self._runner).start_event_consumer(run.session_id, run=run, after=cursor)
+        asking = asyncio.create_task(questions.ask(self._keyboard, interrupt))
+        try:
+            await asyncio.wait([asking, moved_on], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asking.cancel()
+            moved_on.cancel()
+            await asyncio.gather(asking, moved_on, return_exceptions=True)
+        if asking.cancelled():
+            self._keyboard.discard_typed()
+            return True
+        try:
+            await self._runner.answer(self.caller, {interrupt.id: asking.result()})
+        except EOFError:
+            return False
+        except (Conflict, NotFound) as error:  # another client was quicker
+            console.note(str(error))
+        return True
+
+    @contextmanager
+    def _cancelling_on_ctrl_c(self, run: Run) -> Generator[None]:
+        following = asyncio.current_task()
+        cancelling: asyncio.Task[None] | None = None
+
+        async def cancel() -> None:
+            with suppress(NotFound):
+                await self._runner.cancel(self.caller, run.id)
+
+        def on_ctrl_c() -> None:
+            nonlocal cancelling
+            if cancelling is None:
+                cancelling = asyncio.create_task(cancel())
+            elif following:  # the run does not stop, and the user insists
+                following.cancel()
+
+        with process.on_signal(signal.SIGINT, on_ctrl_c):
+            yield
+
+
+class _NextEvent(ProtocolEventConsumerMixin):
+    """Its consumer ends as soon as anything happens."""
+
+    async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
+        raise ConsumerShutdown
