@@ -137,6 +137,8 @@ class RunFollower(ProtocolEventConsumerMixin):
     async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
         if self._on_event and (handling := self._on_event(event, cursor)):
             await handling
-        if isinstance(event, Ending) or (isinstance(event, RunWaiting) and not self._through_waits):
+        # A wait before the run's own position was answered before this follower came.
+        stops = not self._through_waits and cursor.position >= self.run.position
+        if isinstance(event, Ending) or (isinstance(event, RunWaiting) and stops):
             self._last = event
             raise ConsumerShutdown

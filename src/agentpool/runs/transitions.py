@@ -217,7 +217,8 @@ def _identity(request: RunRequest) -> tuple[str, str] | tuple[None, None]:
     if request.idempotency_key is None:
         return None, None
     caller = request.caller
-    content = [request.node, request.session, [message.parts for message in request.messages], request.options]
+    said = [message.parts for message in request.messages]
+    content = [request.node, request.session, said, request.data, request.options]
     return _digest([caller.workspace, caller.user, request.idempotency_key]), _digest(content)
 
 
