@@ -59,7 +59,9 @@ def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Sche
         if body := operation.models.get("body"):
             modes[body] = "validation"
     events: Any = Annotated[Event | StreamCut, Discriminator("type")]
-    adapters = [(kind, mode, TypeAdapter[Any](events if kind is EventStream else kind)) for kind, mode in modes.items()]
+    adapters: list[tuple[Any, JsonSchemaMode, TypeAdapter[Any]]] = [
+        (kind, mode, TypeAdapter(events if kind is EventStream else kind)) for kind, mode in modes.items()
+    ]
     found, shared = TypeAdapter.json_schemas(adapters, ref_template=_REF, schema_generator=PublicSchema)
     schemas = {kind: schema for (kind, _), schema in found.items()}
     components = {**shared["$defs"], "Event": schemas[EventStream]}

@@ -1,0 +1,28 @@
+import json
+
+from tests.support.upstream import HttpError, script
+
+
+def test_agents_are_listed_and_read(api):
+    listed = api.everything("/agents")
+    assert [agent["name"] for agent in listed] == ["desk", "judge", "patient"]
+    assert api.get("/agents/desk") == listed[0]
+    assert listed[0]["description"] == "Answers questions about orders."
+
+
+def test_a_card_shows_tools_and_output_but_no_secret(api):
+    card = api.get("/agents/desk/card")
+    assert [tool["name"] for tool in card["tools"]] == ["find_order", "slow_async", "refund"]
+    assert (card["model"], card["output_schema"]) == ("desk", None)
+    assert "very-secret-key" not in json.dumps(card)
+    assert "ok" in api.get("/agents/judge/card")["output_schema"]["properties"]
+
+
+def test_health_follows_the_last_run(api):
+    assert api.get("/agents/patient/health")["status"] == "unknown"
+    failed = api.invoke(script(HttpError(401)), agent="patient")
+    health = api.get("/agents/patient/health")
+    assert (health["status"], health["last_error"]) == ("failing", failed["error"])
+    api.invoke("hello", agent="patient")
+    health = api.get("/agents/patient/health")
+    assert (health["status"], health["recent_runs"]) == ("ok", {"completed": 1, "failed": 1})

@@ -1,0 +1,74 @@
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import pytest
+
+from tests.support.daemon import wait_until
+from tests.support.upstream import Call, Hold, Say, script
+
+
+def texts(api, session):
+    return [message["parts"][0]["text"] for message in api.everything(f"/sessions/{session}/messages")]
+
+
+def test_a_session_is_created_changed_and_deleted(api):
+    created = api.post("/sessions", 201, alias="kept", title="Old", metadata={"native": 1})
+    assert api.get("/sessions/kept") == api.get(f"/sessions/{created['id']}") == created
+    api.post("/sessions", 409, alias="kept")
+    changed = api.send("PATCH", "/sessions/kept", 200, json={"title": "New", "agent": "judge"}).json()
+    assert (changed["title"], changed["agent"], changed["metadata"]) == ("New", "judge", {"native": 1})
+    api.send("PATCH", "/sessions/kept", 404, json={"agent": "nobody"})
+    api.send("DELETE", "/sessions/kept", 204)
+    api.get("/sessions/kept", 404)
+
+
+def test_sessions_are_listed_by_last_use(api):
+    ids = [api.post("/sessions", 201)["id"] for _ in range(3)]
+    api.invoke("hello", session_id=ids[0])
+    listed = [session["id"] for session in api.everything("/sessions")]
+    assert (listed[:3], len(set(listed))) == ([ids[0], ids[2], ids[1]], len(listed))
+
+
+@pytest.mark.parametrize("alias", ["a/b", "x/messages", "50%2F off?#", "grüße 🌊", "ses_0", "/"])
+def test_an_awkward_alias_works_in_a_path(api, alias):
+    run, escaped = api.invoke("hello", session_id=alias), quote(alias, safe="")
+    assert api.get(f"/sessions/{escaped}")["id"] == run["session_id"]
+    assert texts(api, escaped) == ["hello", "desk says: hello"]
+
+
+def test_a_fork_takes_the_transcript_up_to_any_message(api):
+    for turn in ("one", "two"):
+        source = api.invoke(turn, session_id="trunk")["session_id"]
+    at = api.get("/sessions/trunk/messages")["items"][1]["id"]
+    fork = api.post("/sessions/trunk/fork", 201, at=at, alias="branch")
+    api.invoke("three", session_id="branch")
+    assert texts(api, "branch") == ["one", "desk says: one", "three", "desk says: three"]
+    assert texts(api, "trunk") == ["one", "desk says: one", "two", "desk says: two"]
+    assert (fork["forked_from"], fork["forked_at"]) == (source, at)
+    assert [session["id"] for session in api.get("/sessions/branch/lineage")["ancestors"]] == [source]
+    assert [session["id"] for session in api.get("/sessions/trunk/lineage")["forks"]] == [fork["id"]]
+    api.post("/sessions/trunk/fork", 404, at="msg_0")
+
+
+def test_the_summary_counts_what_happened(api):
+    run = api.invoke(script(Call("find_order", order_id=7), Say("shipped")))
+    summary = api.get(f"/sessions/{run['session_id']}/summary")
+    assert (summary["messages"], summary["runs"], summary["usage"]) == (4, 1, run["usage"])
+    assert (summary["agents"], summary["tool_calls"], summary["last_reply"]) == (["desk"], {"find_order": 1}, "shipped")
+
+
+def test_messages_are_cleared_only_between_runs(api):
+    run = api.invoke(script(Call("refund", order_id=201)), 202, session_id="cleared")
+    api.send("DELETE", "/sessions/cleared/messages", 409)
+    api.post(f"/runs/{run['run_id']}/cancel")
+    api.send("DELETE", "/sessions/cleared/messages", 204)
+    assert texts(api, "cleared") == []
+
+
+def test_deleting_a_session_cancels_the_run_that_a_caller_waits_for(api, upstream):
+    hold = Hold()
+    with ThreadPoolExecutor() as threads:
+        invoking = threads.submit(api.invoke, script(hold), session_id="doomed")
+        wait_until(lambda: upstream.is_holding(hold))
+        api.send("DELETE", "/sessions/doomed", 204)
+        assert invoking.result()["status"] == "cancelled"
