@@ -52,6 +52,10 @@ class Converter(ABC):
     def cut(self, reason: str) -> bytes:
         """The error that ends a stream whose run has not ended, because this server cannot go on."""
 
+    def flush(self) -> bytes:
+        """Whatever `convert` held back in order to join it with later events. Called before each write."""
+        return b""
+
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
 
@@ -100,7 +104,7 @@ class _Writer(RunFollower):
             self._frames.append(self._converter.cut(str(error)))
         finally:
             pinger.cancel()
-        await send({"type": "http.response.body", "body": b"".join(self._frames)})
+        await send({"type": "http.response.body", "body": self._take()})
 
     def _convert(self, event: Event, cursor: Cursor) -> None:
         self._frames.append(self._converter.convert(event, cursor))
@@ -111,9 +115,12 @@ class _Writer(RunFollower):
     async def _after_event_batch(self, session_id: str) -> None:
         await self._write()
 
+    def _take(self) -> bytes:
+        frames, self._frames = self._frames, []
+        return b"".join(frames) + self._converter.flush()
+
     async def _write(self) -> None:
-        body, self._frames = b"".join(self._frames), []
-        if body:
+        if body := self._take():
             self._written_at = asyncio.get_running_loop().time()
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
 

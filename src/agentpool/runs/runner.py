@@ -158,6 +158,10 @@ class Runner:
     async def interrupt(self, caller: Caller, interrupt_id: str) -> Interrupt:
         return await self._database.read(interrupts.get, caller, interrupt_id)
 
+    async def interrupts_of(self, caller: Caller, run_id: str) -> list[Interrupt]:
+        """All that a run has asked, answered or not, the oldest first."""
+        return await self._database.read(interrupts.of_run, (await self.get(caller, run_id)).id)
+
     async def open_interrupts(
         self,
         caller: Caller,
