@@ -1,0 +1,38 @@
+"""The pool's nodes, as models."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from agentpool.errors import NotFound
+from agentpool.nodes.node import AnyNode
+from agentpool.pool import AgentPool
+from agentpool_server.openai_api_server.errors import UnknownModel
+
+
+def node_for(pool: AgentPool, model: str) -> AnyNode:
+    try:
+        return pool[model]
+    except NotFound as error:
+        raise UnknownModel(str(error)) from None
+
+
+class Catalogue:
+    def __init__(self, pool: AgentPool) -> None:
+        self._pool = pool
+        self._created = int(time.time())
+
+    async def list(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._entry(name) for name in self._pool]})
+
+    async def retrieve(self, request: Request) -> Response:
+        return JSONResponse(self._entry(request.path_params["name"]))
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        node = node_for(self._pool, name)
+        shown = {"name": node.display_name or name, "description": node.description}  # chat UIs read these
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "agentpool", **shown}

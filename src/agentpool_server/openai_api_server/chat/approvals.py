@@ -1,0 +1,103 @@
+"""Finds the approvals that a chat reply is for, and answers them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agentpool.errors import Conflict, NotFound
+from agentpool.events import Event, RunCompleted, RunWaiting, TextDelta
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import Message, now
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller
+from agentpool.store import Cursor, Run
+from agentpool_server.narration import describe
+from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, notice
+from agentpool_server.replies import Decision
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """The part of a run that one completion tells."""
+
+    run: Run
+    after: Cursor | None = None
+    """None for a run that this request started."""
+    notice: str = ""
+    """Said first: which approvals had been closed before the reply came."""
+    past: Sequence[Event] = ()
+    """All that there is to tell, if the run has already stopped."""
+
+
+class Approvals:
+    def __init__(self, pool: AgentPool, caller: Caller, session: str | None) -> None:
+        self._runner = pool.runner
+        self._sessions = pool.sessions
+        self._caller = caller
+        self._session = session
+
+    async def answer(self, conversation: Sequence[Message]) -> Stretch | None:
+        """Take the last message as an answer, or give None if it is not one.
+
+        Raises:
+            NotFound, InvalidRequest: It is an answer, but to nothing that it may answer.
+        """
+        if not conversation or (decision := decision_in(conversation[-1])) is None:
+            return None
+        last = next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None)
+        asked = await (self._shown_in(last) if last else self._of_session(decision))
+        return await self._settle(decision.among(asked), decision.answer) if asked else None
+
+    async def _shown_in(self, message: Message) -> list[Interrupt]:
+        shown: list[Interrupt] = []
+        for interrupt_id, line in asked_in(message).items():
+            interrupt = await self._runner.interrupt(self._caller, interrupt_id)
+            # A model can imitate a question, and put a harmless description beside another approval's id.
+            if line != describe(interrupt):
+                raise NotFound(f"There is no approval {interrupt_id} as the last assistant message describes it.")
+            shown.append(interrupt)
+        return shown
+
+    async def _of_session(self, decision: Decision) -> list[Interrupt]:
+        """What the session waits for or, if another client was quicker, what its last run waited for."""
+        if self._session is None:
+            return []
+        try:
+            session = await self._sessions.get(self._caller, self._session)
+        except NotFound:
+            return []
+        line = await self._runner.unfinished(self._caller, session.id)
+        if not (runs := line or (await self._runner.recent(self._caller, session_id=session.id, limit=1)).items):
+            return []
+        if runs[0].interrupts and not decision.ids:
+            return list(runs[0].interrupts)
+        return await self._runner.interrupts_of(self._caller, runs[0].id)
+
+    async def _settle(self, chosen: Sequence[Interrupt], answer: Answer) -> Stretch:
+        said = "\n".join(notice(interrupt) for interrupt in chosen if not _is_open(interrupt))
+        if not (answers := {interrupt.id: answer for interrupt in chosen if _is_open(interrupt)}):
+            run = await self._runner.get(self._caller, chosen[0].run_id)
+            return Stretch(run, run.cursor, said, _outcome(run))
+        try:
+            run, after = await self._runner.answer(self._caller, answers)
+        except Conflict:
+            current = [await self._runner.interrupt(self._caller, interrupt.id) for interrupt in chosen]
+            if sum(map(_is_open, current)) == len(answers):
+                raise
+            return await self._settle(current, answer)
+        return Stretch(run, after, said)
+
+
+def _is_open(interrupt: Interrupt) -> bool:
+    return interrupt.status == "open" and interrupt.expires_at > now()
+
+
+def _outcome(run: Run) -> list[Event]:
+    """How a run stopped, or nothing if it is on its way."""
+    if isinstance(ending := run.ending, RunCompleted) and ending.reply.text:
+        return [TextDelta(run.session_id, run.id, ending.reply.text), ending]
+    if ending:
+        return [ending]
+    waiting = tuple(filter(_is_open, run.interrupts))
+    return [RunWaiting(run.session_id, run.id, waiting, run.usage)] if waiting else []

@@ -1,0 +1,85 @@
+"""`POST /v1/chat/completions`."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from agentpool.errors import Failure, Unavailable
+from agentpool.pool import AgentPool
+from agentpool.requests import RunRequest
+from agentpool_server.mixins import RunFollower
+from agentpool_server.openai_api_server.catalogue import node_for
+from agentpool_server.openai_api_server.chat.approvals import Approvals, Stretch
+from agentpool_server.openai_api_server.chat.converter import StreamedCompletion, WholeCompletion
+from agentpool_server.openai_api_server.chat.messages import conversation_in
+from agentpool_server.openai_api_server.chat.questions import without_approvals
+from agentpool_server.openai_api_server.chat.request import CompletionRequest
+from agentpool_server.openai_api_server.errors import ApiError
+from agentpool_server.sse import HEADERS, EventStream, encode
+from agentpool_server.web import caller_of, read_body, while_connected
+
+SESSION_HEADER = "x-session-id"
+
+
+class Completions:
+    def __init__(self, pool: AgentPool) -> None:
+        self._pool = pool
+
+    async def create(self, request: Request) -> Response:
+        body = await read_body(request, CompletionRequest)
+        is_chore = body.is_chore
+        stretch = await self._begin(request, body, None if is_chore else _session_of(request))
+        # A client that keeps the last id it was given must not be led into a chore's session.
+        headers = {} if is_chore else {SESSION_HEADER: stretch.run.session_id}
+        if body.stream:
+            return self._stream(stretch, StreamedCompletion(stretch, body.model, with_usage=body.wants_usage), headers)
+        completion = WholeCompletion(stretch, body.model)
+        await while_connected(request.receive, self._collect(stretch, completion))
+        if isinstance(completion.outcome, ApiError):
+            return completion.outcome.response(headers)
+        return Response(encode(completion.outcome), headers=headers, media_type="application/json")
+
+    async def _begin(self, request: Request, body: CompletionRequest, session: str | None) -> Stretch:
+        node, caller = node_for(self._pool, body.model), caller_of(request)
+        conversation = list(conversation_in(body.messages))
+        if answered := await Approvals(self._pool, caller, session).answer(conversation):
+            return answered
+        asked = RunRequest(
+            node=node.name,
+            messages=tuple(without_approvals(conversation)),
+            caller=caller,
+            session=session,
+            resent=True,
+            options=body.options(),
+            origin="openai",
+        )
+        return Stretch(await self._pool.runner.submit(asked))
+
+    def _stream(self, stretch: Stretch, completion: StreamedCompletion, headers: dict[str, str]) -> Response:
+        if not stretch.past:
+            run, after = stretch.run, stretch.after
+            return EventStream(self._pool.runner, run, completion, after=after, owns=after is None, headers=headers)
+        for event in stretch.past:
+            completion.take(event, stretch.run.cursor)
+        frames = completion.start() + completion.flush()
+        return Response(frames, headers={**HEADERS, **headers}, media_type=EventStream.media_type)
+
+    async def _collect(self, stretch: Stretch, completion: WholeCompletion) -> None:
+        run, after = stretch.run, stretch.after
+        for event in stretch.past:
+            completion.take(event, run.cursor)
+        if not stretch.past:
+            try:
+                await RunFollower(self._pool.runner, run, completion.take, after=after, owns=after is None).follow()
+            except Unavailable as error:
+                completion.fail(Failure("interrupted", str(error)))
+
+
+def _session_of(request: Request) -> str | None:
+    """Clients write a header that is not ASCII in UTF-8 or in Latin-1, and Starlette has read it as the latter."""
+    name = request.headers.get(SESSION_HEADER, "")
+    try:
+        return name.encode("latin-1").decode() or None
+    except UnicodeDecodeError:
+        return name

@@ -1,0 +1,119 @@
+"""The messages of a request, and the conversation that they make."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import BaseModel, BeforeValidator, model_validator
+
+from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_json
+from agentpool_server.openai_api_server.content import read_audio, read_document, read_image
+
+
+def _as_image(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else [] if value is None else value
+
+
+class Image(BaseModel):
+    url: str
+
+
+class Audio(BaseModel):
+    data: str
+    format: Literal["wav", "mp3"]
+
+
+class Document(BaseModel):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class ContentPart(BaseModel):
+    """Its content is in the field that `type` names."""
+
+    type: Literal["text", "refusal", "image_url", "input_audio", "file"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Annotated[Image | None, BeforeValidator(_as_image)] = None
+    input_audio: Audio | None = None
+    file: Document | None = None
+
+    @cached_property
+    def part(self) -> Text | File:
+        match getattr(self, self.type):
+            case str(text):
+                return Text(text)
+            case Image(url=url):
+                return read_image(url)
+            case Audio(data=data, format=encoding):
+                return read_audio(data, encoding)
+            case Document(file_data=data, filename=name):
+                return read_document(data, name)
+            case _:
+                raise ValueError(f"A part of the type {self.type} needs the field {self.type}")
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        _ = self.part  # read it now, so that an error names this part
+        return self
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = ""
+
+    @property
+    def parsed_arguments(self) -> dict[str, Any]:
+        """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
+        try:
+            value = as_json(json.loads(self.arguments or "{}"))
+        except (ValueError, RecursionError):
+            value = None
+        return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": self.arguments}
+
+
+class Call(BaseModel):
+    id: str
+    function: CalledFunction
+
+
+class SentMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = []
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(item.part.text for item in self.content if isinstance(item.part, Text))
+
+    @model_validator(mode="after")
+    def _answers_a_call(self) -> Self:
+        if self.role == "tool" and not self.tool_call_id:
+            raise ValueError("A tool's message needs a tool_call_id")
+        return self
+
+
+def instructions_in(sent: Sequence[SentMessage]) -> str | None:
+    return "\n\n".join(m.text for m in sent if m.role in ("system", "developer") and m.text) or None
+
+
+def conversation_in(sent: Sequence[SentMessage]) -> Iterator[Message]:
+    tools: dict[str, str] = {}
+    for message in sent:
+        if message.role == "user":
+            yield Message("user", tuple(item.part for item in message.content))
+        elif message.role == "assistant":
+            calls = [ToolCall(c.id, c.function.name, c.function.parsed_arguments) for c in message.tool_calls or ()]
+            tools.update((call.id, call.name) for call in calls)
+            yield Message("assistant", (Text(message.text), *calls) if message.text else tuple(calls))
+        elif message.role == "tool" and (call_id := message.tool_call_id):
+            files = tuple(item.part for item in message.content if isinstance(item.part, File))
+            yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), message.text, files=files),))

@@ -1,0 +1,61 @@
+"""Approvals as chat text: writing the question, and recognising it when a client sends it back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from agentpool.interrupts import Interrupt
+from agentpool.messages import Message, Text
+from agentpool_server.narration import describe
+from agentpool_server.replies import Decision, how_to_reply, read_decision
+
+_HEADING = "Approval needed:"
+_QUESTION = re.compile(r"\s+```\r?\n(.+)\n```\s+Reply `approve` or `reject`[^\n]*\s*", re.DOTALL)
+_ID_AT_END = re.compile(r"(int_[0-9a-f]+)\)$")
+_NOTICE = re.compile(r"^Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\.\s*", re.MULTILINE)
+
+
+def question(interrupts: Sequence[Interrupt]) -> str:
+    # The fence keeps a chat UI from rendering arguments as Markdown, which could hide part of them.
+    lines = "\n".join(map(describe, interrupts))
+    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{how_to_reply(len(interrupts))}"
+
+
+def notice(closed: Interrupt) -> str:
+    status = "expired" if closed.status == "open" else closed.status
+    return f"Approval {closed.id} was already {status}, so your reply did not change it."
+
+
+def asked_in(message: Message) -> dict[str, str]:
+    """The lines of the question that ends a message, by their ids. An id anywhere else does not count."""
+    _, lines = _split(message.text)
+    return {found[1]: line for line in lines if (found := _ID_AT_END.search(line))}
+
+
+def decision_in(message: Message) -> Decision | None:
+    return read_decision(message.text) if message.role == "user" and not message.files else None
+
+
+def without_approvals(messages: Sequence[Message]) -> Iterator[Message]:
+    """The conversation for the model, which neither asked these questions nor was given the answers."""
+    asking = False
+    for message, following in zip(messages, [*messages[1:], None], strict=False):
+        if message.role == "assistant":
+            said, lines = _split(message.text)
+            said, asking = _NOTICE.sub("", said), bool(lines)
+            # An unanswered question leaves an empty message, which marks where the next turn begins.
+            if said or not (asking and following and decision_in(following)):
+                yield replace(message, parts=(Text(said), *message.calls) if said else message.calls)
+        elif not (asking and decision_in(message)):
+            yield message
+
+
+def _split(text: str) -> tuple[str, list[str]]:
+    """What the model said, and the lines of the question after it."""
+    # With its line break, the heading cannot come from arguments: `describe` escapes those.
+    start = max(text.rfind(f"{_HEADING}\n"), text.rfind(f"{_HEADING}\r\n"))
+    if start < 0 or not (found := _QUESTION.fullmatch(text, start + len(_HEADING))):
+        return text, []
+    return text[:start].rstrip(), found[1].splitlines()

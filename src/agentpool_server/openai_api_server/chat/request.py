@@ -1,0 +1,170 @@
+"""The body of a request. Fields that are not named here are ignored, since clients send many."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_validator, model_validator
+
+from agentpool.requests import ClientTool, RunOptions
+from agentpool_server.openai_api_server.chat.messages import SentMessage, instructions_in
+from agentpool_server.openai_api_server.schemas import OutputSchema, ToolSchema
+from agentpool_server.web import InvalidBody
+
+_CHORE = re.compile(
+    r"\s*### Task:(?!\s*Respond to the user query)"  # Open WebUI; the exception wraps a real question about files
+    r"|.{0,80}5-word-or-less title for the conversation"  # LibreChat
+    r"|Analyze this conversation and provide:\s+1\. The detected language"  # LibreChat, with structured output
+)
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_choice(value: object) -> object:
+    return {"type": value} if isinstance(value, str) else value
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: ToolSchema | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(BaseModel):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type in ("function", "allowed_tools") and getattr(self, self.type) is None:
+            raise ValueError(f"A choice of the type {self.type} needs the field {self.type}")
+        return self
+
+    def apply(self, offered: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The tools that the model may call, and those of which it must call one."""
+        if self.function:
+            return offered, (self.function.name,)
+        if self.allowed_tools:
+            allowed = tuple(tool.function.name for tool in self.allowed_tools.tools)
+            return allowed, allowed if self.allowed_tools.mode == "required" else ()
+        return () if self.type == "none" else offered, offered if self.type == "required" else ()
+
+
+class NamedSchema(BaseModel):
+    definition: OutputSchema = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("A format of the type json_schema needs the field json_schema")
+        return self
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        return self.json_schema.definition if self.json_schema else {"type": "object"}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class CompletionRequest(BaseModel):
+    model: str
+    messages: list[SentMessage] = Field(min_length=1)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Annotated[ToolChoice | None, BeforeValidator(_as_choice)] = None
+    response_format: ResponseFormat | None = None
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    seed: int | None = None
+    stop: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
+    logit_bias: dict[str, int] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+
+    @field_validator("n")
+    @classmethod
+    def _one_choice(cls, n: int | None) -> int | None:
+        if n not in (None, 1):
+            raise ValueError("Only 1 is supported, because each choice would run the agent's tools again")
+        return n
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    @property
+    def is_chore(self) -> bool:
+        """Whether a chat UI is asking on its own behalf, for a title, tags or suggestions."""
+        return _CHORE.match(self.messages[-1].text) is not None
+
+    def options(self) -> RunOptions:
+        """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
+        client_tools, required_tools = self._tools()
+        return RunOptions(
+            instructions=instructions_in(self.messages),
+            client_tools=client_tools,
+            required_tools=required_tools,
+            output_schema=self.response_format.output_schema if self.response_format else None,
+            settings=self._settings(),
+        )
+
+    def _tools(self) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
+        offered: dict[str, ClientTool] = {}
+        for function in (tool.function for tool in self.tools or ()):
+            if function.name in offered:
+                raise InvalidBody(f"tools: Two tools are named {function.name}.", "tools")
+            parameters = function.parameters or {"type": "object", "properties": {}}
+            offered[function.name] = ClientTool(function.name, function.description, parameters)
+        if self.tool_choice is None:
+            return tuple(offered.values()), ()
+        allowed, required = self.tool_choice.apply(tuple(offered))
+        if self.tool_choice.type == "required" and not offered:
+            raise InvalidBody("tool_choice: A call is required, but the request has no tools.", "tool_choice")
+        if unknown := next((name for name in (*allowed, *required) if name not in offered), None):
+            raise InvalidBody(f"tool_choice: {unknown} is not one of the request's tools.", "tool_choice")
+        return tuple(tool for name, tool in offered.items() if name in allowed), required
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "seed": self.seed,
+            "stop_sequences": self.stop or None,
+            "logit_bias": self.logit_bias or None,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "thinking": False if self.reasoning_effort == "none" else self.reasoning_effort,
+        }
+        return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,50 @@
+"""Reads a person's plain-text answer to an approval, for protocols that have no message of their own for one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agentpool.errors import InvalidRequest
+from agentpool.interrupts import Answer, Interrupt
+
+_ID = re.compile(r"int_[0-9a-f]+", re.IGNORECASE)
+_REJECTION = re.compile(rf"reject((?:[\s,:]+{_ID.pattern})*)(?:[\s,.:;!`]+(.*))?", re.IGNORECASE | re.DOTALL)
+_MARKS = " \t\r\n.,:;!…。`*\"'"  # no question mark: "approve?" decides nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    answer: Answer
+    ids: tuple[str, ...] = ()
+    """The approvals that it singles out. With none, it is for all that were asked."""
+
+    def among(self, asked: Sequence[Interrupt]) -> list[Interrupt]:
+        """Those of `asked` that it is for. Raises `InvalidRequest` if it names any other."""
+        known = [interrupt.id for interrupt in asked]
+        if stray := next((named for named in self.ids if named not in known), None):
+            raise InvalidRequest(f"{stray} is not one of the approvals that were asked for: {', '.join(known)}.")
+        return [interrupt for interrupt in asked if not self.ids or interrupt.id in self.ids]
+
+
+def read_decision(text: str) -> Decision | None:
+    """Read `approve [all] [always] [ID...]` or `reject [ID...] [REASON]`. Any other text decides nothing."""
+    text = text.strip(_MARKS)
+    if rejection := _REJECTION.fullmatch(text):
+        reason = (rejection[2] or "").lstrip("-\N{EN DASH}\N{EM DASH} ")
+        note = None if reason.lower() in ("", "all") else reason
+        return Decision(Answer(approved=False, note=note), tuple(_ID.findall(rejection[1].lower())))
+    if text[:7].lower() != "approve":
+        return None
+    verb, *words = re.split(r"[\s,:]+", text.lower())
+    ids = tuple(word for word in words if word not in ("all", "always"))
+    if verb != "approve" or not all(map(_ID.fullmatch, ids)):
+        return None
+    return Decision(Answer(approved=True, for_session="always" in words), ids)
+
+
+def how_to_reply(open_approvals: int) -> str:
+    """One line that tells a person what `read_decision` understands."""
+    line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject <reason>`."
+    return line if open_approvals == 1 else f"{line} That answers them all; for one, `approve <id>` or `reject <id>`."
