@@ -16,7 +16,7 @@ from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.messages import ChatMessage
 from agentpool.nodes.host import HostContext
-from agentpool.nodes.node import AnyNode, reply_of
+from agentpool.nodes.node import AnyNode, reply_of, with_parts
 from agentpool.nodes.registry import build_nodes
 from agentpool.requests import Caller
 from agentpool.runs import Runner, Sessions
@@ -83,13 +83,19 @@ class AgentPool:
         """The one for clients that name none: `default_agent`, or else the first."""
         return self[self.manifest.default_agent or next(iter(self), "")]
 
-    def register(self, node: Node) -> Node:
-        """Add a node that was built in Python. It is then served like those of the manifest."""
+    def register(self, node: Node, *, name: str | None = None) -> Node:
+        """Add a node that was built in Python, under its own name or this one. It is then served like the others."""
         if self._stack is not None:
             raise InvalidRequest("Nodes can be registered only before the pool starts.")
-        if node.name in self:
-            raise InvalidRequest(f"The pool already has a node named {node.name!r}.")
-        self._publish({**self._host.registry, node.name: node})
+        if node.is_registered:
+            raise InvalidRequest(f"{node.name!r} is already registered, in this or another pool.")
+        name = node.name if name is None else name
+        if name in self:
+            raise InvalidRequest(f"The pool already has a node named {name!r}.")
+        if node.display_name == node.name:
+            node.display_name = name
+        node.name = name
+        self._publish({**self._host.registry, name: node})
         return node
 
     async def approve(
@@ -108,7 +114,9 @@ class AgentPool:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._database)
             await stack.enter_async_context(self._host.mcp_servers)
-            for node in self._host.registry.values():
+            for node in with_parts(self._host.registry.values()):
+                node.bind(self._host)
+                node.seal()
                 await stack.enter_async_context(node.lifespan())
             await stack.enter_async_context(self.runner.running())
             self._stack = stack.pop_all()

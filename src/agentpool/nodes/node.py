@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 import anyio
 
@@ -18,10 +19,17 @@ from agentpool.nodes.host import HostContext
 from agentpool.requests import RunRequest
 
 if TYPE_CHECKING:
+    # The graph package is built on this module, so the methods that lead into it import it when they are called.
+    from agentpool.nodes.graphs.conditions import When
+    from agentpool.nodes.graphs.connections import Connection
+    from agentpool.nodes.graphs.plan import Plan
+    from agentpool.nodes.graphs.team import Team
     from agentpool.nodes.turn import Turn
 
 TIn = TypeVar("TIn", contravariant=True)
 TOut = TypeVar("TOut", covariant=True)
+
+ConnectionType = Literal["run", "context", "forward"]
 
 
 class MessageNode(ABC, Generic[TIn, TOut]):
@@ -36,7 +44,9 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         self.name = name
         self.description = description
         self.display_name = display_name or name
+        self.connections: tuple[Connection[AnyNode], ...] = ()
         self._host: HostContext | None = None
+        self._sealed = False
 
     @abstractmethod
     async def process(self, turn: Turn) -> TOut | ChatMessage[TOut]:
@@ -62,10 +72,25 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         return nullcontext()
 
     @property
+    def plan(self) -> Plan | None:
+        """The steps and edges of a team or graph."""
+        return None
+
+    @property
+    def members(self) -> Sequence[AnyNode]:
+        """The nodes that a team or graph is made of."""
+        return ()
+
+    @property
+    def is_registered(self) -> bool:
+        return self._host is not None and self._host.registry.get(self.name) is self
+
+    @property
     def host_context(self) -> HostContext:
-        if self._host is None:
-            raise Unavailable(f"{self.name!r} is in no pool. Add it with `pool.register()` before the pool starts.")
-        return self._host
+        """That of the node's pool. A team that is not registered uses its members'."""
+        if host := self._host or next((node._host for node in with_parts([self]) if node._host), None):
+            return host
+        raise Unavailable(f"{self.name!r} is in no pool. Add it with `pool.register()` before the pool starts.")
 
     def bind(self, host: HostContext) -> None:
         """Called by the pool that the node joins."""
@@ -74,6 +99,68 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         if self._host is not None and self._host.runner is not host.runner:
             raise InvalidRequest(f"{self.name!r} already belongs to another pool.")
         self._host = host
+
+    def seal(self) -> None:
+        """Called by the pool as it starts. From then on the node's connections are fixed."""
+        self._sealed = True
+
+    def add_connection(
+        self,
+        target: Member,
+        *,
+        connection_type: ConnectionType = "run",
+        transform: Callable[[Any], Any] | None = None,
+        filter_condition: When | None = None,
+        stop_condition: When | None = None,
+    ) -> None:
+        """Pass each of this node's answers on to a node or function. A condition is CEL, or a function of the answer.
+
+        Raises:
+            InvalidRequest: The pool has started, or an argument makes no sense.
+        """
+        from agentpool.nodes.graphs.conditions import as_test
+        from agentpool.nodes.graphs.connections import Connection
+        from agentpool.nodes.graphs.functions import Function, as_node
+
+        if self._sealed:
+            raise InvalidRequest(f"Connections can be added to {self.name!r} only before its pool starts.")
+        if connection_type not in get_args(ConnectionType):
+            raise InvalidRequest(f"The connection_type must be run, context or forward, not {connection_type!r}.")
+        change = None if transform is None else Function.of(transform)
+        tests = as_test(filter_condition), as_test(stop_condition)
+        self.connections += (Connection(as_node(target), connection_type, change, *tests),)
+
+    def __or__(self, other: Member) -> Team:
+        """A team in which `other` gets this node's answer."""
+        return _combine("sequential", self, other)
+
+    def __ror__(self, other: Member) -> Team:
+        return _combine("sequential", other, self)
+
+    def __and__(self, other: Member) -> Team:
+        """A team in which both answer at once."""
+        return _combine("parallel", self, other)
+
+    def __rand__(self, other: Member) -> Team:
+        return _combine("parallel", other, self)
+
+    async def respond(self, turn: Turn) -> TOut | ChatMessage[TOut]:
+        """What a turn calls: `process`, and then the node's connections.
+
+        Raises:
+            RunError: Also if the turn began under another definition, as replaying it could then go astray.
+        """
+        definition, recorded = self._definition(), turn.recall("definition")
+        if definition != recorded:
+            if recorded or turn.transcript.own:
+                message = f"{self.name} was edited while this run was paused, so the run cannot go on. Start a new one."
+                raise RunError(message, "misconfigured")
+            turn.remember("definition", definition)
+        if not self.connections:
+            return await self.process(turn)
+        from agentpool.nodes.graphs.connections import relay
+
+        return await relay(turn)
 
     async def run(self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = ()) -> ChatMessage[TOut]:
         """Answer a prompt, in the session with this id or alias, or else in a new one.
@@ -100,7 +187,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
             caller=host.local_caller,
             session=session_id,
         )
-        run = await host.runner.submit(request, node=None if self._host else self)
+        run = await host.runner.submit(request, node=None if self.is_registered else self)
         stopped = False
         try:
             async with aclosing(host.runner.follow(run)) as batches:
@@ -118,8 +205,33 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    def _definition(self) -> str | None:
+        """A hash of every plan and connection below this node, or None if there is none."""
+        if not (self.plan or self.connections):
+            return None
+        shapes = [(node.name, node.plan, node.connections) for node in with_parts([self])]
+        return hashlib.sha256(ascii(shapes).encode()).hexdigest()
+
 
 AnyNode = MessageNode[Any, Any]
+
+Member = AnyNode | Callable[[Any], Any]
+"""A node, or a sync or async function of one value."""
+
+
+def with_parts(nodes: Iterable[AnyNode]) -> list[AnyNode]:
+    """The nodes, and all that they hold or are connected to, each once."""
+    found = list(dict.fromkeys(nodes))
+    for node in found:
+        parts = dict.fromkeys([*node.members, *(connection.target for connection in node.connections)])
+        found += [part for part in parts if part not in found]
+    return found
+
+
+def _combine(mode: Literal["sequential", "parallel"], first: Member, second: Member) -> Team:
+    from agentpool.nodes.graphs.team import combine
+
+    return combine(mode, first, second)
 
 
 def reply_of(last: Event | None) -> Reply:

@@ -5,12 +5,19 @@ from __future__ import annotations
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import Manifest
 from agentpool.nodes.agent_builder import AgentBuilder
+from agentpool.nodes.graphs.configs import Plans
+from agentpool.nodes.graphs.connections import Connection
+from agentpool.nodes.graphs.functions import FunctionNode
+from agentpool.nodes.graphs.graph import Graph
+from agentpool.nodes.graphs.team import Team
 from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
 
 def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNode]:
     """Raises `ManifestError`, with all that could not be built."""
+    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    plans = Plans(manifest)
     nodes: dict[str, AnyNode] = {}
     problems: list[Problem] = []
     for name in manifest.agents:
@@ -18,6 +25,24 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNod
             nodes[name] = AgentBuilder(manifest, name, mcp_servers).build()
         except ManifestError as error:
             problems += error.problems
-    if problems:
+    if problems := problems + plans.import_functions():
         raise ManifestError(list(dict.fromkeys(problems)))
-    return nodes
+
+    def node(name: str) -> AnyNode:
+        if name in nodes:
+            return nodes[name]
+        plan, config = plans.plans[name], manifest.teams.get(name) or manifest.graphs[name]
+        about = {"description": config.description, "display_name": config.display_name}
+        if name in manifest.teams:
+            nodes[name] = Team(name, manifest.teams[name].mode, plan, [node(step.node) for step in plan.steps], **about)
+        else:
+            members = {s.id: FunctionNode(s.function) if s.function else node(s.node) for s in plan.steps}
+            nodes[name] = Graph(name, plan, members, **about)
+        return nodes[name]
+
+    for name, links in plans.connections.items():
+        node(name).connections = tuple(
+            Connection(node(link.target), link.type, link.transform, link.filter_condition, link.stop_condition)
+            for link in links
+        )
+    return {name: node(name) for name in names}

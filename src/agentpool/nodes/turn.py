@@ -137,7 +137,7 @@ class Turn:
             Suspended: The turn waits for answers.
         """
         try:
-            output = await self.node.process(self)
+            output = await self.node.respond(self)
         except Suspended:
             self.transcript.finish_message()
             raise
@@ -205,6 +205,10 @@ class Turn:
         if (reply := self._outcome(path)) is not None:
             return node.restore(reply)
         return await replace(self, node=node, path=path, parent=self)._perform_once(None)
+
+    def has_finished(self, key: str) -> bool:
+        """Whether the call with this key would give its answer, or its failure, from the journal."""
+        return any(f"{self.path}/{key}#{outcome}" in self.run.journal for outcome in ("reply", "failure"))
 
     def _outcome(self, path: str) -> Reply | None:
         if failure := self.run.journal.get(f"{path}#failure"):

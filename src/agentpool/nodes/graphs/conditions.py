@@ -1,0 +1,114 @@
+"""Deciding whether a condition holds."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from pydantic import ValidationError
+
+from agentpool import manifest
+from agentpool.errors import InvalidRequest, RunError
+from agentpool.messages import Usage, as_json, as_text, now
+from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.graphs.plan import Test
+
+When = str | Callable[[Any], Any]
+"""A condition in Python: a CEL expression, or a function of the output."""
+
+_FALSE = ("", "false", "none", "no", "0", "[]", "{}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    """All that a condition may look at."""
+
+    output: Any
+    variables: Mapping[str, Any]
+    """`input`, `output` and `steps`, as JSON."""
+    messages: int
+    own_messages: int
+    """Those of the steps that the edge leads from."""
+    usage: Usage
+    seconds: float
+
+
+def as_test(when: When | None) -> Test | None:
+    """Raises `InvalidRequest`."""
+    if when is None:
+        return None
+    if not isinstance(when, str):
+        function = Function.of(when)
+        return Test(manifest.CallableCondition.model_construct(predicate=function.name), {function.name: function})
+    try:
+        return Test(manifest.CelCondition(expression=when))
+    except ValidationError:
+        raise InvalidRequest(f"{when!r} is not a CEL expression. One looks like: output.score > 3") from None
+
+
+async def holds(test: Test, facts: Facts) -> bool:
+    """Raises `RunError` if that cannot be told."""
+    match condition := test.condition:
+        case manifest.CompoundCondition():
+            decisive = condition.type == "or"
+            for part in condition.conditions:
+                if await holds(Test(part, test.functions), facts) == decisive:
+                    return decisive
+            return not decisive
+        case manifest.CallableCondition():
+            return bool(await test.functions[condition.predicate](facts.output))
+        case manifest.CelCondition():
+            return _evaluate(condition.expression, facts.variables)
+        case manifest.TemplateCondition():
+            from agentpool.nodes.graphs.templates import render
+
+            return render(condition.template, {**facts.variables, "now": now()}).strip().lower() not in _FALSE
+        case manifest.MatchCondition():
+            return _field(facts.variables["output"], condition.field) == as_json(condition.value)
+        case manifest.WordMatchCondition():
+            fold = str if condition.case_sensitive else str.casefold
+            text = fold(as_text(facts.output))
+            return (all if condition.mode == "all" else any)(fold(word) in text for word in condition.words)
+        case manifest.MessageCountCondition():
+            return (facts.messages if condition.count_mode == "total" else facts.own_messages) >= condition.max_messages
+        case manifest.TokenThresholdCondition():
+            usage = facts.usage
+            used = {"total": usage.total_tokens, "prompt": usage.input_tokens, "completion": usage.output_tokens}
+            return used[condition.count_type] >= condition.max_tokens
+        case manifest.CostCondition():
+            return (facts.usage.cost or 0) >= condition.max_cost
+        case manifest.TimeCondition():
+            return facts.seconds >= condition.duration
+
+
+def parsed(value: Any) -> Any:
+    """The data in a text that is JSON, and anything else as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _evaluate(expression: str, variables: Mapping[str, Any]) -> bool:
+    import cel
+
+    try:
+        verdict = cel.compile(expression).execute(dict(variables))
+    except Exception as error:  # the library has no base class for its errors
+        raise RunError(
+            f"`{expression}` cannot be evaluated: {type(error).__name__}: {error}", "misconfigured"
+        ) from error
+    if not isinstance(verdict, bool):
+        raise RunError(f"`{expression}` is neither true nor false.", "misconfigured")
+    return verdict
+
+
+def _field(output: Any, path: str) -> Any:
+    value = parsed(output)
+    for name in path.split("."):
+        if not isinstance(value, dict) or name not in value:
+            raise RunError(f"The output has no field {path!r}.", "misconfigured")
+        value = cast(Any, value[name])
+    return value

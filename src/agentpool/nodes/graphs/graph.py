@@ -1,0 +1,61 @@
+"""The node that runs a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from agentpool.errors import RunError
+from agentpool.messages import ChatMessage, Reply
+from agentpool.nodes.graphs.compiler import Program
+from agentpool.nodes.graphs.plan import Plan
+from agentpool.nodes.graphs.walk import Walk
+from agentpool.nodes.node import AnyNode, MessageNode
+from agentpool.nodes.turn import Turn
+
+
+class Graph(MessageNode[Any, Any]):
+    kind = "graph"
+
+    def __init__(
+        self,
+        name: str,
+        plan: Plan,
+        nodes: Mapping[str, AnyNode],
+        *,
+        description: str | None = None,
+        display_name: str | None = None,
+    ) -> None:
+        """`nodes` holds the node of each step, by the step's id."""
+        super().__init__(name, description=description, display_name=display_name)
+        self._plan = plan
+        self._nodes = nodes
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def members(self) -> Sequence[AnyNode]:
+        return tuple(self._nodes.values())
+
+    async def process(self, turn: Turn) -> Reply:
+        return self._conclude(await self._program.run(turn))
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self._plan, self._nodes)
+
+    def _conclude(self, walk: Walk) -> Reply:
+        if not walk.ended:
+            raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
+        if (chosen := self._plan.output) is not None:
+            if chosen not in walk.outputs:
+                raise RunError(f"{self.name} ended without running {chosen}, its `output` step.", "misconfigured")
+            answer = walk.outputs[chosen]
+        elif len(walk.ended) == 1:
+            (answer,) = walk.ended.values()
+        else:
+            answer = ChatMessage({source: reply.content for source, reply in walk.ended.items()})
+        return ChatMessage(answer.content, stop_reason=answer.stop_reason)

@@ -1,0 +1,84 @@
+"""The plain description of a graph. It names nodes and holds none, so it can be drawn and compared without a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
+from typing import Literal
+
+from agentpool.manifest import END, START, Condition
+from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.node import ConnectionType
+
+MAX_STEPS = 100
+
+Mode = Literal["sequential", "parallel"]
+OnError = Literal["stop", "continue"]
+
+
+@dataclass(frozen=True, slots=True)
+class Test:
+    """A condition, with the functions that it names."""
+
+    condition: Condition
+    functions: Mapping[str, Function] = field(default_factory=dict[str, Function])
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    id: str
+    node: str
+    prompt_template: str | None = None
+    time_limit: float | None = None
+    function: Function | None = None
+    """Set if `node` is an import path in a manifest."""
+    action: ConnectionType = "run"
+    """Whether the node answers the step's input, is only told of it, or hands it on unseen."""
+    label: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    condition: Test | None = None
+    stop_condition: Test | None = None
+    transform: Function | None = None
+    map: bool = False
+    label: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Its `repr` holds all that decides what runs, and nothing cosmetic: a paused run is checked against it."""
+
+    steps: tuple[Step, ...]
+    edges: tuple[Edge, ...]
+    max_steps: int = MAX_STEPS
+    output: str | None = None
+    shared_prompt: str | None = None
+    on_error: OnError = "stop"
+    relay: bool = False
+    """The first step answers the client itself. The others follow from its answer, and may stop anywhere."""
+
+
+def chain(ids: Sequence[str]) -> tuple[Edge, ...]:
+    return tuple(Edge((source,), (target,)) for source, target in pairwise([START, *ids, END]))
+
+
+def team_plan(
+    mode: Mode, members: Sequence[Step], shared_prompt: str | None = None, on_error: OnError = "stop"
+) -> Plan:
+    ids: list[str] = []
+    for member in members:
+        ids.append(free_id(member.id, ids))
+    steps = tuple(replace(member, id=step_id) for member, step_id in zip(members, ids, strict=True))
+    edges = chain(ids) if mode == "sequential" else (Edge((START,), tuple(ids)), Edge(tuple(ids), (END,)))
+    return Plan(steps, edges, max_steps=len(steps), shared_prompt=shared_prompt, on_error=on_error)
+
+
+def free_id(name: str, taken: Collection[str]) -> str:
+    """The name, or else the first of `name_2`, `name_3`, ... that is neither taken nor reserved."""
+    candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
+    return next(found for found in candidates if found not in taken and found not in (START, END))

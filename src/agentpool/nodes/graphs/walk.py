@@ -1,0 +1,212 @@
+"""One passage through a plan, in rounds: all steps that are due run at once, and then their edges are followed.
+
+Edges are followed only between rounds, in declared order, and what user code, the clock or the usage decides is
+journaled. So a replay takes the same way and gives every step the same key, however the timing differs.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+from urllib.parse import quote
+
+from agentpool.errors import RunError
+from agentpool.manifest import END, START
+from agentpool.messages import ChatMessage, Reply, as_json
+from agentpool.nodes.graphs.conditions import Facts, holds, parsed
+from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
+from agentpool.nodes.node import AnyNode
+from agentpool.nodes.turn import Turn
+
+Sources = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One call of a step's node. Its key is the step's id, the number of the visit and, in a map, of the item."""
+
+    step: Step
+    key: str
+    given: Reply
+
+
+@dataclass(frozen=True, slots=True)
+class _Visit:
+    step: Step
+    jobs: tuple[Job, ...]
+    mapped: bool
+
+
+class Walk:
+    def __init__(self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn) -> None:
+        self.plan = plan
+        self.nodes = nodes
+        """By step id."""
+        self.turn = turn
+        self.replies: dict[str, Reply] = {}
+        """By job key."""
+        self.outputs: dict[str, Reply] = {}
+        """The latest of each step, by id."""
+        self.ended: dict[str, Reply] = {}
+        """What has reached the end, by where it came from."""
+        self._steps = {step.id: step for step in plan.steps}
+        self._due: list[_Visit] = []
+        self._joins: dict[Sources, dict[str, Reply]] = {e.sources: {} for e in plan.edges if len(e.sources) > 1}
+        self._visits: Counter[str] = Counter()
+        self._said: Counter[str] = Counter()
+        self._crossings: Counter[int] = Counter()
+        self._cut: set[int] = set()
+        self._spent = 0
+        self._began: float = turn.recall("began") or time.time()
+        turn.remember("began", self._began)
+
+    async def advance(self) -> list[Job]:
+        """Follow the edges of the steps that have just run, and give the next round's jobs: none if it is over.
+
+        Raises:
+            RunError: At a dead end, after `max_steps`, or if a condition or transform fails.
+        """
+        if not self._visits:
+            self._visits[START] = 1
+            await self._leave(START, self.turn.input)
+            await self._fire_joins()
+            if jobs := self._jobs():
+                return jobs
+        while self._due:
+            visits, self._due = self._due, []
+            outputs = [(visit.step.id, self._record(visit)) for visit in visits]
+            for step_id, output in outputs:
+                if not output.client_calls:  # that is no answer yet, but a request to the client
+                    await self._leave(step_id, output)
+            await self._fire_joins()
+            if jobs := self._jobs():
+                return jobs
+        return []
+
+    def variables(self, output: Reply) -> dict[str, Any]:
+        """What templates and conditions see."""
+        steps = {step_id: reply.content for step_id, reply in self.outputs.items() if not reply.error}
+        return as_json({"input": self.turn.input.content, "output": output.content, "steps": steps})
+
+    def _jobs(self) -> list[Job]:
+        return [job for visit in self._due for job in visit.jobs]
+
+    def _record(self, visit: _Visit) -> Reply:
+        """Note a step's output, and give what it hands on."""
+        replies = [self.replies[job.key] for job in visit.jobs]
+        output = ChatMessage([reply.content for reply in replies]) if visit.mapped else replies[0]
+        self.outputs[visit.step.id] = output
+        if visit.step.action == "run":
+            self._said[visit.step.id] += len(replies)
+        return visit.jobs[0].given if output.error else output
+
+    async def _leave(self, source: str, output: Reply) -> None:
+        for sources, arrived in self._joins.items():
+            if source in sources:
+                arrived[source] = output
+        await self._follow((source,), output)
+
+    async def _fire_joins(self) -> None:
+        while sources := self._ready_join():
+            arrived, self._joins[sources] = self._joins[sources], {}
+            await self._follow(
+                sources, ChatMessage({name: arrived[name].content for name in sources if name in arrived})
+            )
+
+    def _ready_join(self) -> Sources | None:
+        """A join is ready once something has arrived and none of its sources can still run."""
+        begun = [sources for sources, arrived in self._joins.items() if arrived]
+        for join in begun:
+            coming = [visit.step.id for visit in self._due]
+            coming += [to for edge in self.plan.edges if join != edge.sources in begun for to in edge.targets]
+            if self._reachable(coming, avoiding=join).isdisjoint(join):
+                return join
+        return begun[0] if begun and not self._due else None  # joins in a loop may each wait for the other
+
+    def _reachable(self, origins: Iterable[str], avoiding: Sources) -> set[str]:
+        edges = [edge for edge in self.plan.edges if edge.sources != avoiding]
+        found = set(origins)
+        while more := {to for edge in edges if not found.isdisjoint(edge.sources) for to in edge.targets} - found:
+            found |= more
+        return found
+
+    async def _follow(self, sources: Sources, output: Reply) -> None:
+        edges = self.plan.edges
+        crossed = [await self._cross(index, output) for index, edge in enumerate(edges) if edge.sources == sources]
+        other_way = any(edge.sources != sources and set(edge.sources) & set(sources) for edge in edges)
+        if not (any(crossed) or other_way or self.plan.relay):
+            where = f"{self.turn.node.name} came to a dead end after {_listed(sources)}"
+            raise RunError(f"{where}: the condition of no edge holds. Add an edge for this case.", "misconfigured")
+
+    async def _cross(self, index: int, output: Reply) -> bool:
+        edge = self.plan.edges[index]
+        self._crossings[index] += 1
+        key = f"edge:{index}:{self._crossings[index]}"
+        try:
+            if index in self._cut or (
+                edge.stop_condition and await self._test(f"{key}:stop", edge.stop_condition, edge, output)
+            ):
+                self._cut.add(index)
+                return False
+            if edge.condition and not await self._test(f"{key}:if", edge.condition, edge, output):
+                return False
+            if transform := edge.transform:
+                content = await self._once(f"{key}:transform", lambda: transform(output.content))
+                output = ChatMessage(content, files=output.files)
+            inputs = [replace(output, content=item) for item in _items(output)] if edge.map else [output]
+        except RunError as error:
+            way = f"the way from {_listed(edge.sources)} to {_listed(edge.targets)}"
+            raise RunError(f"In {self.turn.node.name}, {way} failed: {error}", error.failure.code) from error
+        for target in edge.targets:
+            if target == END:
+                self.ended[_listed(edge.sources)] = output
+            else:
+                self._schedule(self._steps[target], inputs, mapped=edge.map)
+        return True
+
+    async def _test(self, key: str, test: Test, edge: Edge, output: Reply) -> bool:
+        facts = Facts(
+            output=output.content,
+            variables=self.variables(output),
+            messages=self._said.total(),
+            own_messages=sum(self._said[source] for source in edge.sources),
+            usage=self.turn.usage,
+            seconds=time.time() - self._began,
+        )
+        return await self._once(key, lambda: holds(test, facts))
+
+    async def _once(self, key: str, compute: Callable[[], Awaitable[Any]]) -> Any:
+        if self.turn.recall(key) is None:
+            self.turn.remember(key, {"value": await compute()})
+        return as_json(self.turn.recall(key)["value"])
+
+    def _schedule(self, step: Step, inputs: Sequence[Reply], *, mapped: bool) -> None:
+        self._spent += max(len(inputs), 1)
+        if self._spent > (limit := self.plan.max_steps):
+            name = self.turn.node.name
+            if self.plan.relay:
+                message = f"The connections of {name} went on for over {limit} steps. Give them a stop_condition."
+            else:
+                message = f"{name} would exceed its max_steps of {limit} at the step {step.id}."
+            raise RunError(message, "limit_exceeded")
+        self._visits[step.id] += 1
+        key = f"{quote(step.id, safe='')}:{self._visits[step.id]}"
+        jobs = (Job(step, f"{key}:{number}" if mapped else key, given) for number, given in enumerate(inputs, 1))
+        self._due.append(_Visit(step, tuple(jobs), mapped))
+
+
+def _items(output: Reply) -> list[Any]:
+    value = parsed(as_json(output.content))
+    # A model's structured answer is always an object, so its list comes wrapped in one.
+    fields = cast(dict[str, Any], value).values() if isinstance(value, dict) else [value]
+    lists = [cast(list[Any], field) for field in fields if isinstance(field, list)]
+    if len(lists) != 1:
+        raise RunError("`map` needs a list, or an object with one list in it.", "invalid_input")
+    return lists[0]
+
+
+def _listed(ids: Sources) -> str:
+    return " and ".join(ids)
