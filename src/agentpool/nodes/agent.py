@@ -65,6 +65,7 @@ class Agent(MessageNode[Any, TOut]):
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._output_tool_name = (output_tool and output_tool.name) or "final_result"
+        self._toolsets = toolsets
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
         self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
@@ -127,8 +128,17 @@ class Agent(MessageNode[Any, TOut]):
         return ChatMessage(output, stop_reason=_STOP_REASONS.get(run.result.response.finish_reason, "finished"))
 
     def _lent(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        taken = {tool.name for tool in self.tools}
-        toolset = toolset.filtered(lambda ctx, tool: tool.name not in taken)
+        """A lent tool gives way to one of the agent's, as when an editor names an MCP server of the manifest's too."""
+
+        async def unrivalled(
+            ctx: pydantic_ai.RunContext[Any], offered: list[pydantic_ai.ToolDefinition]
+        ) -> list[pydantic_ai.ToolDefinition]:
+            taken = {tool.name for tool in self.tools}
+            for own in self._toolsets:
+                taken.update(await own.get_tools(ctx))
+            return [tool for tool in offered if tool.name not in taken]
+
+        toolset = toolset.prepared(unrivalled)
         return toolset.approval_required() if self._gate_lent_tools else toolset
 
     def _usable(self, options: RunOptions) -> RunOptions:
