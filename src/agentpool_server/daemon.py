@@ -41,8 +41,8 @@ def reserve(host: str, port: int) -> Generator[socket.socket]:
 
 def url_of(reserved: socket.socket) -> str:
     """Where a client on this machine finds the daemon."""
-    host, port = reserved.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    bound, port = reserved.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, str(bound))
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

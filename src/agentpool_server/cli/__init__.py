@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
@@ -45,11 +44,17 @@ def _root(
 
 
 def main() -> None:
+    process.leave(_run_command())
+
+
+def _run_command() -> int:
     try:
         app(prog_name="agentpool")
-    except ManifestError as error:
-        console.note(str(error))
-        sys.exit(BAD_USAGE)
+    except SystemExit as ending:
+        if not isinstance(ending.code, int):
+            raise
+        return ending.code
     except AgentPoolError as error:
-        console.note(f"Error: {error}")
-        sys.exit(BAD_USAGE if isinstance(error, InvalidRequest | NotFound) else FAILED)
+        console.note(str(error) if isinstance(error, ManifestError) else f"Error: {error}")
+        return BAD_USAGE if isinstance(error, ManifestError | InvalidRequest | NotFound) else FAILED
+    return 0

@@ -1,14 +1,17 @@
-"""What a command does to its process: logging, the garbage collector, the event loop and signals."""
+"""What a command does to its process: logging, the garbage collector, the event loop, signals and its exit."""
 
 from __future__ import annotations
 
 import gc
 import logging
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from agentpool.errors import RunError
 from agentpool_server.cli import console
@@ -16,6 +19,9 @@ from agentpool_server.cli import console
 T = TypeVar("T")
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+
+THREAD_GRACE = 2
+"""How long the exit waits for threads."""
 
 
 class _Formatter(logging.Formatter):
@@ -45,11 +51,18 @@ def starting_up() -> Generator[None]:
         gc.enable()
 
 
+class _Executor(ThreadPoolExecutor):
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Never hold up the closing of the event loop: `leave` decides how long threads get."""
+        super().shutdown(wait=False, cancel_futures=cancel_futures)
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a new event loop. Each SIGINT or SIGTERM cancels it."""
     import asyncio
 
     async def stoppable() -> T:
+        asyncio.get_running_loop().set_default_executor(_Executor())
         task = asyncio.create_task(work)
         with on_signal(signal.SIGINT, task.cancel), on_signal(signal.SIGTERM, task.cancel):
             try:
@@ -70,8 +83,23 @@ def on_signal(number: signal.Signals, callback: Callable[[], object]) -> Generat
     import asyncio
 
     loop = asyncio.get_running_loop()
-    previous = signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+    previous = signal.signal(number, lambda _number, _frame: loop.call_soon_threadsafe(callback))
     try:
         yield
     finally:
         signal.signal(number, previous)
+
+
+def leave(status: int) -> NoReturn:
+    """Exit, even if a cancelled run's tool still works in its thread, which Python would wait for without end."""
+
+    def give_up() -> None:
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            console.note("Leaving without waiting for a thread that is still at work, such as a tool's.")
+            sys.stdout.flush()
+            os._exit(status)
+
+    watchdog = threading.Timer(THREAD_GRACE, give_up)
+    watchdog.daemon = True
+    watchdog.start()
+    sys.exit(status)
