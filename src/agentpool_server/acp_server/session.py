@@ -59,7 +59,8 @@ class OpenSession:
             known = set(self._turns)
             unfinished = await self._pool.runner.unfinished(stage.caller, self._id)
             messages = await self._pool.sessions.messages(stage.caller, self._id)
-            await stage.editor.show(stage.converter.replay(messages, {run.id for run in unfinished}))
+            converter = Converter(self._id) if self._turns else stage.converter  # a turn may be using that one
+            await stage.editor.show(converter.replay(messages, {run.id for run in unfinished}))
             if not self._turns:
                 self._last = asyncio.current_task()
             for run in unfinished:

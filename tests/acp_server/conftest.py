@@ -1,0 +1,61 @@
+import pytest
+
+from agentpool import AgentPool
+from tests.support.acp_client import SCHEMA, start_editor
+from tests.support.daemon import write_manifest
+
+MANIFEST = """
+model_variants:
+  house: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: key}
+  aide: {identifier: "openai:clerk", base_url: "${UPSTREAM_URL}", api_key: key}
+server: {max_body_size: 6MB}
+agents:
+  desk:
+    model: house
+    workers: [clerk]
+    tools:
+      - shop.find_order
+      - {import_path: shop.refund, requires_confirmation: true}
+      - {import_path: shop.refund, name: pay, requires_confirmation: true}
+      - shop.slow
+      - shop.slow_async
+      - shop.noisy
+      - shop.broken
+  clerk:
+    model: aide
+    tools: [{import_path: shop.refund, requires_confirmation: true}]
+teams:
+  back: {mode: sequential, members: [clerk]}
+  office: {mode: parallel, members: [desk, back]}
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def protocol_schema(node):
+    """It comes with the npm clients."""
+    assert SCHEMA.exists()
+
+
+@pytest.fixture
+def config(tmp_path):
+    return write_manifest(tmp_path, MANIFEST)
+
+
+@pytest.fixture(scope="module")
+async def editor(request, tmp_path_factory):
+    """One process for a module's tests that do not end it."""
+    config = write_manifest(tmp_path_factory.mktemp("acp"), MANIFEST)
+    async with start_editor(config, "--log-level", getattr(request.module, "LOG_LEVEL", "info")) as editor:
+        yield editor
+
+
+@pytest.fixture
+async def session(editor):
+    return await editor.new_session()
+
+
+@pytest.fixture
+async def other_client(editor):
+    """Another pool on the shared process's database."""
+    async with AgentPool(editor.folder / "agents.yml") as pool:
+        yield pool
