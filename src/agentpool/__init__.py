@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from agentpool.messages import ChatMessage, File, TeamRun
     from agentpool.nodes.agent import Agent
     from agentpool.nodes.context import AgentContext
+    from agentpool.nodes.graphs.builder import GraphBuilder
     from agentpool.nodes.host import HostContext
     from agentpool.nodes.node import MessageNode
     from agentpool.nodes.turn import Turn
@@ -29,6 +30,7 @@ __all__ = [
     "AnswerNeeded",
     "ChatMessage",
     "File",
+    "GraphBuilder",
     "HostContext",
     "ManifestError",
     "MessageNode",
@@ -46,6 +48,7 @@ _HOMES = {
     "AnswerNeeded": "interrupts",
     "ChatMessage": "messages",
     "File": "messages",
+    "GraphBuilder": "nodes.graphs.builder",
     "HostContext": "nodes.host",
     "ManifestError": "errors",
     "MessageNode": "nodes.node",

@@ -1,6 +1,7 @@
 import pytest
 
 from agentpool import AgentPool, AnswerNeeded, File, RunError, TeamRun, events
+from agentpool.requests import RunOptions
 from tests.support import shop
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of, outcome_of, submit, text_in
@@ -63,6 +64,27 @@ async def test_a_member_may_appear_twice(pool):
 async def test_a_structured_answer_keeps_its_type(pool):
     reply = await pool["judged"].run(script(Output({"ok": True, "notes": "fine"})))
     assert (reply.content.notes, reply.messages[0].content.ok) == ("fine", True)
+
+
+async def test_a_team_that_answers_in_text_refuses_to_promise_a_shape(pool):
+    assert (pool["judged"].output_schema, pool["panel"].output_schema) == (pool["critic"].output_schema, None)
+    run = await submit(pool, "x", "line", options=RunOptions(output_schema={"type": "object"}))
+    assert (await outcome_of(pool, run)).error.code == "invalid_input"
+
+
+async def test_a_team_that_was_stopped_midway_goes_on_in_the_next_pool(write, upstream, tmp_path):
+    config, hold = write(TEAMS), Hold()
+    prompt = script(alpha=[hold], beta=[Call("pay", order_id=1), Say("paid")])
+    async with AgentPool(config) as pool:
+        run = await submit(pool, prompt, "panel", detached=True)
+        await events_of(pool, run, until=events.StepFinished)
+        await async_wait_until(lambda: upstream.is_holding(hold))
+    upstream.release(hold)
+    async with AgentPool(config) as pool:
+        await pool.runner.adopt_orphans()
+        reply = (await outcome_of(pool, run)).reply
+    assert [message.content for message in reply.messages] == ["so far and the rest", "paid"]
+    assert shop.ledger(tmp_path) == ["refund 1"]
 
 
 async def test_the_shared_prompt_and_templates_treat_the_input_as_data(pool):

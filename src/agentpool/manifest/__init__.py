@@ -4,6 +4,7 @@ A loaded manifest has one form of each thing: shorthands are spelt out, the name
 replaced by what they name, and durations are seconds.
 """
 
+from agentpool.manifest.checks import graph_mistakes
 from agentpool.manifest.conditions import (
     CallableCondition,
     CelCondition,
@@ -60,6 +61,7 @@ from agentpool.manifest.tools import (
     WorkerConfig,
 )
 from agentpool.manifest.tree import Loc
+from agentpool.manifest.values import check_template
 from agentpool.manifest.variables import redact
 
 __all__ = [
@@ -109,6 +111,8 @@ __all__ = [
     "UsageLimitsConfig",
     "WordMatchCondition",
     "WorkerConfig",
+    "check_template",
+    "graph_mistakes",
     "import_object",
     "load_manifest",
     "manifest_schema",

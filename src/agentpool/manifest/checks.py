@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from agentpool.errors import Problem
+from agentpool.manifest.document import Reader
 from agentpool.manifest.nodes import END, START
 from agentpool.manifest.tree import Item, Place
 from agentpool.manifest.values import suggest
@@ -27,6 +29,11 @@ def check_structure(document: Item) -> Iterator[Problem]:
     yield from _check_nesting(document)
     for graph in document.get("graphs").children():
         yield from _check_graph(graph)
+
+
+def graph_mistakes(graph: Mapping[str, Any]) -> list[str]:
+    """What is wrong with the steps and edges of a graph that comes from no file."""
+    return [problem.message for problem in _check_graph(Reader([]).read_data(graph))]
 
 
 def find_cycles(references: Mapping[str, Sequence[Item]]) -> Iterator[tuple[list[str], Place]]:
@@ -112,6 +119,8 @@ def _check_endpoints(edges: Item, steps: list[str]) -> Iterator[Problem]:
                 elif name.value != terminal and name.value not in steps:
                     advice = suggest(name.value, [*steps, terminal])
                     yield name.place.problem(f"no step is named '{name.value}'; {advice}")
+        if edge.get("map").value is True and any(name.value == END for name in edge.get("to").elements):
+            yield edge.get("map").place.problem("'map' runs a step for each item, and 'end' is no step; remove it")
 
 
 def _check_paths(edges: Item, steps: Mapping[str, Place]) -> Iterator[Problem]:

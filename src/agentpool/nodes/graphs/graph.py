@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from agentpool.errors import RunError
+from agentpool.manifest import END
 from agentpool.messages import ChatMessage, Reply
 from agentpool.nodes.graphs.compiler import Program
 from agentpool.nodes.graphs.plan import Plan
@@ -40,7 +41,21 @@ class Graph(MessageNode[Any, Any]):
     def members(self) -> Sequence[AnyNode]:
         return tuple(self._nodes.values())
 
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """That of the step whose answer, unchanged, is always the graph's."""
+        plan = self._plan
+        endings = {(edge.sources, edge.transform is None) for edge in plan.edges if END in edge.targets}
+        for step_id, node in self._nodes.items():
+            answers = step_id == plan.output if plan.output else endings == {((step_id,), True)}
+            if answers and not any(edge.map and step_id in edge.targets for edge in plan.edges):
+                return node.output_schema
+        return None
+
     async def process(self, turn: Turn) -> Reply:
+        if turn.options.output_schema is not None and self.output_schema is None:
+            advice = "Give the agent that answers last an output_type."
+            raise RunError(f"The {self.kind} {self.name} cannot answer in a requested shape. {advice}", "invalid_input")
         return self._conclude(await self._program.run(turn))
 
     @cached_property

@@ -32,6 +32,10 @@ class Team(Graph):
         super().__init__(name, plan, nodes, description=description, display_name=display_name)
         self.mode: Mode = mode
 
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        return super().output_schema if self.mode == "sequential" and self.plan.on_error == "stop" else None
+
     def restore(self, reply: Reply) -> ChatMessage[Any]:
         if not isinstance(reply, TeamRun) or len(reply.messages) != len(self.members):  # from before an edit
             return reply

@@ -69,30 +69,19 @@ class Walk:
         Raises:
             RunError: At a dead end, after `max_steps`, or if a condition or transform fails.
         """
-        if not self._visits:
-            self._visits[START] = 1
-            await self._leave(START, self.turn.input)
-            await self._fire_joins()
-            if jobs := self._jobs():
-                return jobs
-        while self._due:
-            visits, self._due = self._due, []
-            outputs = [(visit.step.id, self._record(visit)) for visit in visits]
-            for step_id, output in outputs:
-                if not output.client_calls:  # that is no answer yet, but a request to the client
-                    await self._leave(step_id, output)
-            await self._fire_joins()
-            if jobs := self._jobs():
-                return jobs
-        return []
+        await self._move_on(self._record_round() if self._due else [(START, self.turn.input)])
+        while self._due and not any(visit.jobs for visit in self._due):  # maps over empty lists
+            await self._move_on(self._record_round())
+        return [job for visit in self._due for job in visit.jobs]
 
     def variables(self, output: Reply) -> dict[str, Any]:
         """What templates and conditions see."""
         steps = {step_id: reply.content for step_id, reply in self.outputs.items() if not reply.error}
         return as_json({"input": self.turn.input.content, "output": output.content, "steps": steps})
 
-    def _jobs(self) -> list[Job]:
-        return [job for visit in self._due for job in visit.jobs]
+    def _record_round(self) -> list[tuple[str, Reply]]:
+        visits, self._due = self._due, []
+        return [(visit.step.id, self._record(visit)) for visit in visits]
 
     def _record(self, visit: _Visit) -> Reply:
         """Note a step's output, and give what it hands on."""
@@ -103,25 +92,25 @@ class Walk:
             self._said[visit.step.id] += len(replies)
         return visit.jobs[0].given if output.error else output
 
-    async def _leave(self, source: str, output: Reply) -> None:
-        for sources, arrived in self._joins.items():
-            if source in sources:
-                arrived[source] = output
-        await self._follow((source,), output)
-
-    async def _fire_joins(self) -> None:
+    async def _move_on(self, outputs: Sequence[tuple[str, Reply]]) -> None:
+        for source, output in outputs:
+            if output.client_calls:  # that is no answer yet, but a request to the client
+                continue
+            for sources, arrived in self._joins.items():
+                if source in sources:
+                    arrived[source] = output
+            await self._follow((source,), output)
         while sources := self._ready_join():
             arrived, self._joins[sources] = self._joins[sources], {}
-            await self._follow(
-                sources, ChatMessage({name: arrived[name].content for name in sources if name in arrived})
-            )
+            joined = {source: arrived[source].content for source in sources if source in arrived}
+            await self._follow(sources, ChatMessage(joined))
 
     def _ready_join(self) -> Sources | None:
         """A join is ready once something has arrived and none of its sources can still run."""
         begun = [sources for sources, arrived in self._joins.items() if arrived]
         for join in begun:
-            coming = [visit.step.id for visit in self._due]
-            coming += [to for edge in self.plan.edges if join != edge.sources in begun for to in edge.targets]
+            others = [edge for edge in self.plan.edges if edge.sources in begun and edge.sources != join]
+            coming = [visit.step.id for visit in self._due] + [to for edge in others for to in edge.targets]
             if self._reachable(coming, avoiding=join).isdisjoint(join):
                 return join
         return begun[0] if begun and not self._due else None  # joins in a loop may each wait for the other

@@ -1,0 +1,87 @@
+"""Any node as a Mermaid flowchart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from agentpool.errors import NotFound
+from agentpool.manifest import END, START, CelCondition, Manifest
+from agentpool.nodes.graphs.configs import Plans
+from agentpool.nodes.graphs.connections import relay_of, relay_plan
+from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
+from agentpool.nodes.node import AnyNode
+
+
+def diagram_of(manifest: Manifest, name: str) -> str:
+    """Draw a manifest's node. This needs no key and imports none of the user's code.
+
+    Raises:
+        NotFound: The manifest has no such node.
+    """
+    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    if name not in names:
+        raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
+    plans = Plans(manifest)
+    relay, _ = relay_plan(name, lambda sender: plans.connections.get(sender, ()), str)
+    return _flowchart(plans.plans.get(name), relay)
+
+
+def diagram_of_node(node: AnyNode) -> str:
+    """Draw a node that is already built, from a manifest or in Python."""
+    return _flowchart(node.plan, relay_of(node)[0])
+
+
+def _flowchart(own: Plan | None, relay: Plan) -> str:
+    if own and not any(START not in edge.sources and END not in edge.targets for edge in relay.edges):
+        lines = _lines(own, "n")
+    else:
+        lines = _lines(relay, "n", first=own)
+    return "\n".join(["flowchart TD", *(f"  {line}" for line in lines)])
+
+
+def _lines(plan: Plan, prefix: str, first: Plan | None = None) -> Iterator[str]:
+    """`first` is drawn inside the first step. Ids are our own, so that no name is read as Mermaid's syntax."""
+    ids = {name: f"{prefix}{index}" for index, name in enumerate([START, *(step.id for step in plan.steps), END])}
+    yield f'{ids[START]}(["{START}"])'
+    for step in plan.steps:
+        box = f"{ids[step.id]}[{_quoted(_title(step))}]"
+        if first and step is plan.steps[0]:
+            yield from (f"subgraph {box}", *(f"  {line}" for line in _lines(first, "m")), "end")
+        else:
+            yield box
+    yield f'{ids[END]}(["{END}"])'
+    for index, edge in enumerate(plan.edges):
+        source = ids[edge.sources[0]]
+        if len(edge.sources) > 1:
+            source = f"{prefix}j{index}"
+            yield f'{source}(("join"))'
+            yield from (f"{ids[name]} --> {source}" for name in edge.sources)
+        arrow = "-.->" if edge.condition or edge.stop_condition else "-->"
+        caption = f"|{_quoted(text)}|" if (text := edge.label or _caption(edge)) else ""
+        yield from (f"{source} {arrow}{caption} {ids[name]}" for name in edge.targets)
+
+
+def _title(step: Step) -> str:
+    return step.label or (step.id if step.id == step.node else f"{step.id} ({step.node})")
+
+
+def _caption(edge: Edge) -> str:
+    parts = [
+        edge.condition and _summary(edge.condition),
+        edge.stop_condition and f"until {_summary(edge.stop_condition)}",
+        edge.transform and edge.transform.name,
+        "each item" if edge.map else None,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _summary(test: Test) -> str:
+    if isinstance(test.condition, CelCondition):
+        return test.condition.expression
+    return test.condition.predicate if test.condition.type == "callable" else test.condition.type
+
+
+def _quoted(text: str) -> str:
+    plain = re.sub(r"[^\w .,()!?=+/'-]", lambda found: f"#{ord(found[0])};", " ".join(text.split()))
+    return f'"{plain or " "}"'

@@ -1,0 +1,97 @@
+"""Graphs written in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from agentpool.errors import InvalidRequest
+from agentpool.manifest import check_template, graph_mistakes
+from agentpool.nodes.graphs.conditions import When, as_test
+from agentpool.nodes.graphs.functions import Function, as_node
+from agentpool.nodes.graphs.graph import Graph
+from agentpool.nodes.graphs.plan import MAX_STEPS, Edge, Plan, Step, chain
+from agentpool.nodes.node import AnyNode, Member
+
+StepFunction = TypeVar("StepFunction", bound=Callable[[Any], Any])
+
+
+class GraphBuilder:
+    """Collects steps and edges, which mean what they do in a manifest. Its methods raise `InvalidRequest`."""
+
+    def __init__(
+        self, name: str, *, description: str | None = None, max_steps: int = MAX_STEPS, output: str | None = None
+    ) -> None:
+        self._name = name
+        self._description = description
+        self._max_steps = max_steps
+        self._output = output
+        self._steps: list[Step] = []
+        self._edges: list[Edge] = []
+        self._nodes: dict[str, AnyNode] = {}
+
+    def step(self, function: StepFunction) -> StepFunction:
+        """A decorator that makes a sync or async function of one value a step, with the function's name as its id."""
+        self.add_step(function)
+        return function
+
+    def add_step(
+        self,
+        member: Member,
+        *,
+        id: str | None = None,
+        prompt_template: str | None = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Self:
+        """Add a node or a function. Its name is the step's id unless one is given."""
+        node = as_node(member)
+        step = Step(id or node.name, node.name, prompt_template, timeout, label=label)
+        if prompt_template is not None:
+            try:
+                check_template(prompt_template)
+            except ValueError as error:
+                raise InvalidRequest(f"The prompt_template of {step.id!r} {error}.") from None
+        self._steps.append(step)
+        self._nodes[step.id] = node
+        return self
+
+    def add_edge(
+        self,
+        source: str | Sequence[str],
+        target: str | Sequence[str],
+        *,
+        condition: When | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        map: bool = False,
+        label: str | None = None,
+    ) -> Self:
+        """Lead from steps or "start" to steps or "end". A condition is CEL, or a function of the output."""
+        change = None if transform is None else Function.of(transform)
+        self._edges.append(Edge(_ids(source), _ids(target), as_test(condition), transform=change, map=map, label=label))
+        return self
+
+    def build(self) -> Graph:
+        """Check the graph and make it a node. Without edges, the steps run in the order in which they were added."""
+        if not self._steps:
+            raise InvalidRequest(f"The graph {self._name!r} has no steps.")
+        edges = tuple(self._edges) or chain([step.id for step in self._steps])
+        outline = {
+            "output": self._output,
+            "steps": [{"id": step.id, "agent": step.node} for step in self._steps],
+            "edges": [{"from": list(edge.sources), "to": list(edge.targets), "map": edge.map} for edge in edges],
+        }
+        if mistakes := graph_mistakes(outline):
+            raise InvalidRequest("\n".join([f"The graph {self._name!r} cannot be built:", *mistakes]))
+        plan = Plan(tuple(self._steps), edges, self._max_steps, self._output)
+        return Graph(self._name, plan, dict(self._nodes), description=self._description)
+
+
+def _ids(ends: Any) -> tuple[str, ...]:
+    match ends:
+        case str():
+            return (ends,)
+        case [str(), *_] if all(isinstance(end, str) for end in ends):
+            return tuple(ends)
+        case _:
+            raise InvalidRequest(f"An edge takes the id of a step, or a list of ids, and not {ends!r}.")
