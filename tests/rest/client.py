@@ -26,6 +26,8 @@ agents:
       - {import_path: shop.refund, requires_confirmation: true}
   judge: {model: house, output_type: Verdict}
   patient: {model: house}
+teams:
+  panel: {mode: sequential, members: [desk, judge]}
 """
 
 
@@ -104,6 +106,8 @@ class Api:
 
     def _validator(self, response):
         schema = self._described(response)["content"][response.headers["content-type"].partition(";")[0]]["schema"]
+        if "contentSchema" in (data := schema.get("properties", {}).get("data", {})):  # an event's
+            schema = data["contentSchema"]
         # Closed, so that a field which the document does not name fails too.
         schemas = {
             name: {**part, "additionalProperties": False} if "properties" in part else part

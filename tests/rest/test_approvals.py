@@ -1,6 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import httpx2
+
+from agentpool import AgentPool, MessageNode
+from agentpool.nodes.turn import Suspended
+from agentpool_server import create_app
 from tests.rest.client import text_of, until
 from tests.support import shop
 from tests.support.upstream import Call, Calls, Say, script
@@ -96,3 +101,24 @@ def test_as_an_interrupt_an_approval_needs_an_explicit_yes(api):
     assert "approved" in api.post(path, 400)["detail"]
     assert api.post(path, approved=True)["output"] == "refunded order 12"
     api.post(path, 409, approved=False)
+
+
+class Greeter(MessageNode):
+    async def process(self, turn):
+        if not (answer := turn.ask("name", "Who is there?", kind="question")):
+            raise Suspended
+        return f"Hello, {answer.value['name']}"
+
+
+async def test_a_question_is_answered_with_a_value_and_is_no_approval():
+    pool = AgentPool(db="memory")
+    pool.register(Greeter("greeter"))
+    transport = httpx2.ASGITransport(create_app(pool, protocols=["rest"]))
+    async with pool, httpx2.AsyncClient(transport=transport, base_url="http://localhost/api/v1") as http:
+        waiting = await http.post("/agents/greeter/invoke", json={"input": "Knock"})
+        assert (waiting.status_code, waiting.json()["approvals"]) == (202, [])
+        (asked,) = (await http.get("/interrupts")).json()["items"]
+        assert (await http.get("/approvals")).json()["items"] == []
+        assert (await http.post(f"/approvals/{asked['id']}/approve")).status_code == 404
+        answered = await http.post(f"/interrupts/{asked['id']}/answer", json={"value": {"name": "Ada"}})
+    assert answered.json()["output"] == "Hello, Ada"

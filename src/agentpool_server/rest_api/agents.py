@@ -6,11 +6,12 @@ from collections import Counter
 
 from agentpool.errors import InvalidRequest
 from agentpool.nodes.agent import Agent
+from agentpool.nodes.diagram import diagram_of_node
 from agentpool.nodes.node import AnyNode
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Paging
 from agentpool_server.rest_api.operations import Call
-from agentpool_server.rest_api.views import AgentCard, AgentHealth, AgentView, ToolView
+from agentpool_server.rest_api.views import AgentCard, AgentGraph, AgentHealth, AgentView, ToolView
 
 RUNS_FOR_HEALTH = 20
 
@@ -61,6 +62,11 @@ async def get_health(call: Call, name: str) -> AgentHealth:
         recent_runs=dict(Counter(run.status for run in runs)),
         last_error=next((run.error for run in runs if run.error), None),
     )
+
+
+async def get_graph(call: Call, name: str) -> AgentGraph:
+    """Get an agent, team or graph as a Mermaid flowchart."""
+    return AgentGraph(name, diagram_of_node(call.pool[name]))
 
 
 def _view(node: AnyNode) -> AgentView:

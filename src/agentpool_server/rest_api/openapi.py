@@ -34,7 +34,19 @@ _ERRORS = {
     413: "The body is over `server.max_body_size`.",
     503: "The server is shutting down, or cannot use its database.",
 }
-_STREAM = "Server-sent events. Each has a cursor as `id`, its type as `event`, and JSON of this schema as `data`."
+_FRAME = {
+    "type": "object",
+    "required": ["event", "data"],
+    "properties": {
+        "id": {"type": "string", "description": "The cursor to resume from."},
+        "event": {"type": "string", "description": "The event's `type`."},
+        "data": {
+            "type": "string",
+            "contentMediaType": "application/json",
+            "contentSchema": {"$ref": _REF.format(model="Event")},
+        },
+    },
+}
 
 
 @cache
@@ -64,8 +76,7 @@ def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Sche
     ]
     found, shared = TypeAdapter.json_schemas(adapters, ref_template=_REF, schema_generator=PublicSchema)
     schemas = {kind: schema for (kind, _), schema in found.items()}
-    components = {**shared["$defs"], "Event": schemas[EventStream]}
-    return {**schemas, EventStream: {"$ref": _REF.format(model="Event")}}, components
+    return schemas, {**shared["$defs"], "Event": schemas[EventStream]}
 
 
 def _describe(operation: Operation, schemas: dict[Any, Schema]) -> Schema:
@@ -92,7 +103,7 @@ def _reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
     if kind is None:
         return {"description": _MEANINGS[status]}
     if kind is EventStream:
-        return {"description": _STREAM, "content": {"text/event-stream": {"schema": schemas[kind]}}}
+        return {"description": "Server-sent events.", "content": {"text/event-stream": {"schema": _FRAME}}}
     return {"description": _MEANINGS[status], "content": {"application/json": {"schema": schemas[kind]}}}
 
 

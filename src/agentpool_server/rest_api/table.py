@@ -22,6 +22,7 @@ OPERATIONS = (
     Operation("GET", "/agents/{name}", agents.get_agent, {200: views.AgentView}),
     Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
     Operation("GET", "/agents/{name}/health", agents.get_health, {200: views.AgentHealth}),
+    Operation("GET", "/agents/{name}/graph", agents.get_graph, {200: views.AgentGraph}),
     Operation("POST", "/agents/{name}/invoke", runs.invoke, RUN, KEY_REUSED),
     Operation("POST", "/agents/{name}/invoke/stream", runs.invoke_stream, {200: EventStream}, KEY_REUSED),
     Operation("GET", "/runs", runs.list_runs, {200: Page[views.ListedRun]}),
