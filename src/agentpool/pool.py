@@ -21,6 +21,7 @@ from agentpool.nodes.registry import build_nodes
 from agentpool.requests import Caller
 from agentpool.runs import Runner, Sessions
 from agentpool.store.location import database_for
+from agentpool.store.notes import Notes
 from agentpool.tools import McpServers
 
 Node = TypeVar("Node", bound=AnyNode)
@@ -51,6 +52,7 @@ class AgentPool:
             os.environ.setdefault(name, value)  # providers read their keys from there
         self.runner = Runner(self._database, self.get_context)
         self.sessions = Sessions(self._database)
+        self.notes = Notes(self._database)
         local = self.manifest.server.local_user
         self._host = HostContext(
             registry={},

@@ -106,3 +106,14 @@ async def test_pruned_events_are_replaced_by_a_snapshot(pool):
     snapshot = await events_of(pool, run, records[1].cursor)
     assert (snapshot[0], text_in(snapshot), snapshot[-1]) == (records[0].event, "one two three", records[-1].event)
     assert await events_of(pool, run, records[-1].cursor) == []
+
+
+async def test_a_note_is_seen_by_its_sessions_owner_and_goes_with_the_session(pool):
+    session = await pool.sessions.create(ann := Caller("ann"))
+    await asyncio.gather(*(pool.notes.update(session.id, "test", "count", lambda n: (n or 0) + 1) for _ in range(5)))
+    assert await pool.notes.find(ann, "test", key="count") == [(session.id, "count", 5)]
+    assert await pool.notes.find(Caller("bob"), "test") == []
+    await pool.sessions.delete(ann, session.id)
+    assert await pool.notes.find(None, "test") == []
+    with pytest.raises(NotFound):
+        await pool.notes.put(session.id, "test", "count", 1)

@@ -142,6 +142,18 @@ interrupts = Table(
     Index("interrupts_open", "expires_at", **_only("status = 'open'")),
 )
 
+notes = Table(
+    "notes",
+    metadata,
+    _number(),
+    _owned_by("session_id", "sessions"),
+    Column("kind", Text, nullable=False),
+    Column("key", Words, nullable=False),
+    Column("value", Json()),
+    Index("notes_by_key", "kind", "key", "session_id", unique=True),
+    Index("notes_of_session", "session_id", "kind"),
+)
+
 processes = Table(
     "processes",
     metadata,

@@ -56,6 +56,18 @@ def upgrade() -> None:
     )
     op.create_index("messages_of_session", "messages", ["session_id", "number"])
     op.create_table(
+        "notes",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
+        sa.Column("session_id", sa.Text, nullable=False),
+        sa.Column("kind", sa.Text, nullable=False),
+        sa.Column("key", sa.Text, nullable=False),
+        sa.Column("value", sa.Text),
+        sa.ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("number"),
+    )
+    op.create_index("notes_by_key", "notes", ["kind", "key", "session_id"], unique=True)
+    op.create_index("notes_of_session", "notes", ["session_id", "kind"])
+    op.create_table(
         "runs",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
         sa.Column("id", sa.Text, nullable=False),

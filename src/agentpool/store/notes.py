@@ -1,0 +1,68 @@
+"""JSON that a protocol or a kind of node keeps beside a session, such as an id of its own. It goes with the session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, select
+
+from agentpool.errors import NotFound
+from agentpool.requests import Caller
+from agentpool.store import sessions
+from agentpool.store.database import Database
+from agentpool.store.schema import notes
+from agentpool.store.schema import sessions as session_rows
+
+
+class Note(NamedTuple):
+    session_id: str
+    key: str
+    value: Any
+
+
+class Notes:
+    """A note is named by its session, its `kind` (such as `a2a.push`) and its `key`."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def put(self, session_id: str, kind: str, key: str, value: Any) -> None:
+        """Store a value, or with None remove it. Raises `NotFound` if the session is gone."""
+        await self.update(session_id, kind, key, lambda _: value)
+
+    async def update(self, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
+        """Replace a value, or None, by what `change` makes of it, in one transaction. Return the new value."""
+        return await self._database.write(_update, session_id, kind, key, change)
+
+    async def find(
+        self, caller: Caller | None, kind: str, *, key: str | None = None, session_id: str | None = None
+    ) -> list[Note]:
+        """The notes that a caller may see, or for None everyone's, the oldest first."""
+        conditions = [notes.c.kind == kind]
+        if caller is not None:
+            conditions.append(sessions.visible_to(caller))
+        if key is not None:
+            conditions.append(notes.c.key == key)
+        if session_id is not None:
+            conditions.append(notes.c.session_id == session_id)
+        return await self._database.read(_find, conditions)
+
+
+def _update(connection: Connection, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
+    named = (notes.c.session_id == session_id, notes.c.kind == kind, notes.c.key == key)
+    old = connection.scalar(select(notes.c.value).where(*named))
+    if (new := change(old)) is None:
+        connection.execute(notes.delete().where(*named))
+    elif old is not None:
+        connection.execute(notes.update().where(*named).values(value=new))
+    elif sessions.by_id(connection, session_id):
+        connection.execute(notes.insert().values(session_id=session_id, kind=kind, key=key, value=new))
+    else:
+        raise NotFound(f"There is no session {session_id!r}.")
+    return new
+
+
+def _find(connection: Connection, conditions: list[ColumnElement[bool]]) -> list[Note]:
+    query = select(notes.c.session_id, notes.c.key, notes.c.value).join(session_rows).where(*conditions)
+    return [Note(*row) for row in connection.execute(query.order_by(notes.c.number))]
