@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from agentpool.requests import Caller
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 _ERROR_STATUS = {InvalidRequest: 400, Forbidden: 403, NotFound: 404, Conflict: 409, Unavailable: 503}
 _FAILURE_STATUS = {
     "invalid_input": 400,
@@ -79,8 +81,11 @@ def status_of(error: AgentPoolError | Failure) -> int:
 
 async def read_body(request: Request, model: type[Body]) -> Body:
     """Validate a JSON body. An empty one counts as `{}`. Raises `InvalidBody`, naming the first wrong field."""
+    body = (await request.body()).removeprefix(b"\xef\xbb\xbf") or b"{}"
+    # JavaScript cuts strings between the halves of a surrogate pair, which pydantic's parser refuses.
+    body = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], body)
     try:
-        return model.model_validate_json((await request.body()).removeprefix(b"\xef\xbb\xbf") or b"{}")
+        return model.model_validate_json(body)
     except ValidationError as error:
         raise invalid_body(error) from None
 
