@@ -118,7 +118,8 @@ class WholeCompletion(Completion):
         self._passages["content"] = [kept for kept in self._passages["content"] if kept[0] != passage]
 
     def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
-        message: dict[str, Any] = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        message: dict[str, Any] = {"role": "assistant", "refusal": None, "annotations": []}
+        message["content"] = None if calls else ""
         for channel, passages in self._passages.items():
             if passages:
                 message[channel] = "\n\n".join("".join(pieces) for _, pieces in passages)

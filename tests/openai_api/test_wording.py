@@ -1,0 +1,68 @@
+"""What needs no daemon: reading replies and questions, and converting events that are hard to provoke."""
+
+import json
+
+import pytest
+
+from agentpool.events import MessageRetracted, RunCompleted, TextDelta
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import ChatMessage, Message, Text, now
+from agentpool.store import Run
+from agentpool_server.openai_api_server.chat.approvals import Stretch
+from agentpool_server.openai_api_server.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+from agentpool_server.openai_api_server.chat.questions import asked_in, question
+from agentpool_server.replies import Decision, read_decision
+
+
+@pytest.mark.parametrize(
+    ("text", "decision"),
+    [
+        (" `APPROVE`. ", Decision(Answer(approved=True))),
+        ("approve all", Decision(Answer(approved=True))),
+        ("Approve, always!", Decision(Answer(approved=True, for_session=True))),
+        ("approve int_1a, int_2b", Decision(Answer(approved=True), ("int_1a", "int_2b"))),
+        ("Reject.", Decision(Answer(approved=False))),
+        ("reject - Too much", Decision(Answer(approved=False, note="Too much"))),
+        ("reject int_1a: approve less", Decision(Answer(approved=False, note="approve less"), ("int_1a",))),
+        ("approve the budget", None),
+        ("approve all but the first", None),
+        ("approve\nnothing", None),
+        ("approve?", None),
+        ("approved", None),
+        ("do not approve", None),
+        ("rejections are hard", None),
+        ("", None),
+    ],
+)
+def test_only_a_clear_reply_decides(text, decision):
+    assert read_decision(text) == decision
+
+
+def approval(name, **arguments):
+    places = dict.fromkeys(("run_id", "session_id", "asking_session_id", "node", "key", "message", "tool"), "x")
+    return Interrupt(id=name, kind="approval", arguments=arguments, expires_at=now(), **places)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_question_inside_a_tools_arguments_is_not_asked(line_end):
+    text = question([approval("int_1", note=question([approval("int_2")]))]).replace("\n", line_end)
+    assert list(asked_in(Message("assistant", (Text(text),)))) == ["int_1"]
+
+
+def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
+    fields = {"node": "desk", "origin": "openai", "prompt": "", "metadata": {}, "detached": False}
+    run = Run(id="run", session_id="s", status="running", created_at=now(), **fields)
+    whole = WholeCompletion(Stretch(run), "desk")
+    streamed = StreamedCompletion(Stretch(run), "desk", with_usage=False)
+    for event in (
+        TextDelta("s", "a", "Wr"),
+        TextDelta("s", "a", "ong."),
+        MessageRetracted("s", "a"),
+        TextDelta("s", "b", "Right."),
+        RunCompleted("s", "run", ChatMessage("Right.")),
+    ):
+        whole.take(event, run.cursor)
+        streamed.take(event, run.cursor)
+    assert whole.outcome["choices"][0]["message"]["content"] == "Right."
+    joined = json.loads(streamed.flush().split(b"\n\n")[0].removeprefix(b"data: "))
+    assert joined["choices"][0]["delta"] == {"content": f"Wrong.\n\n{WITHDRAWN}\n\nRight."}
