@@ -6,6 +6,7 @@ These classes are also the stored format. A field may be added, with a default; 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -149,6 +150,8 @@ class Message:
     usage: Usage | None = None
     created_at: datetime = field(default_factory=now)
     native: Native = None
+    summarizes: str | None = None
+    """Set on a summary: the id of the last message that it stands for."""
 
     @classmethod
     def user(cls, *content: str | File) -> Self:
@@ -171,6 +174,15 @@ class Message:
     @property
     def results(self) -> tuple[ToolResult, ...]:
         return tuple(part for part in self.parts if isinstance(part, ToolResult))
+
+
+def since_summary(messages: Sequence[Message]) -> Sequence[Message]:
+    """What a model is shown of a transcript: its last summary, in place of all that this stands for, and the rest."""
+    if not (summary := next((message for message in reversed(messages) if message.summarizes), None)):
+        return messages
+    start = next((index + 1 for index, message in enumerate(messages) if message.id == summary.summarizes), 0)
+    recap = Message.user(f"A summary of the conversation so far:\n\n{summary.text}")
+    return [recap, *(message for message in messages[start:] if not message.summarizes)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from agentpool.events import Ending, Event, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.messages import ChatMessage
+from agentpool.models.variants import ModelVariants
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode, reply_of, with_parts
 from agentpool.nodes.registry import build_nodes
@@ -57,6 +58,7 @@ class AgentPool:
         self._host = HostContext(
             registry={},
             manifest=self.manifest,
+            models=ModelVariants(self.manifest.model_variants),
             mcp_servers=McpServers(self.manifest.folder),
             storage=self._database,
             runner=self.runner,
@@ -115,6 +117,7 @@ class AgentPool:
             raise InvalidRequest("A pool runs once. Make a new AgentPool to start again.")
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._database)
+            await stack.enter_async_context(aclosing(self._host.models))
             await stack.enter_async_context(self._host.mcp_servers)
             for node in with_parts(self._host.registry.values()):
                 node.bind(self._host)

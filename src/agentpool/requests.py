@@ -43,6 +43,8 @@ class RunOptions:
     """The model's first response must call one of these client tools."""
     output_schema: dict[str, Any] | None = None
     """The JSON Schema of an object that the answer must match, unless the agent has its own output type."""
+    model: str | None = None
+    """One of the manifest's `model_variants`, in place of the agent's own model."""
     settings: dict[str, Any] = field(default_factory=dict[str, Any])
     """Model settings by their manifest names. They fill in only what the manifest leaves unset."""
     state: Any = None
@@ -61,6 +63,8 @@ class RunRequest:
     """A session's id or alias. An unknown one is created, and so is a new session for None."""
     resent: bool = False
     """`messages` may begin with earlier turns, which the session may already hold."""
+    commands: bool = False
+    """The last message may be a slash command."""
     detached: bool = False
     """The run goes on when its caller leaves, and resumes after a crash."""
     options: RunOptions = RunOptions()

@@ -8,6 +8,10 @@ from tests.support.daemon import write_manifest
 MANIFEST = """
 model_variants:
   house: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: very-secret-key}
+  other: {identifier: "openai:other", base_url: "${UPSTREAM_URL}"}
+commands:
+  review: "Review {arguments} closely."
+  tally: {content: Count these., agent: frugal}
 responses:
   Verdict: {response_schema: {type: inline, fields: {ok: {type: bool}, score: {type: int}}}}
 server: {drain_timeout: 0}

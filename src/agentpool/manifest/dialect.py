@@ -11,7 +11,7 @@ from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.conditions import CelCondition
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import END, START, AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, MemberConfig
-from agentpool.manifest.prompts import NamedPromptConfig, StaticPromptConfig
+from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, StaticPromptConfig
 from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
@@ -25,6 +25,7 @@ WORKER_TYPES = ("agent", "team", "acp_agent")
 # The key that a bare string stands for.
 SHORTHANDS: dict[type[Config], str] = {
     CelCondition: "expression",
+    CommandConfig: "content",
     ConnectionConfig: "name",
     FunctionToolConfig: "import_path",
     MemberConfig: "name",

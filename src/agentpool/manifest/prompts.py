@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from agentpool.manifest.values import Config, ImportPath, Scope, check_template, declared
+from agentpool.manifest.values import Config, ImportPath, NodeRef, Scope, Text, check_template, declared
 
 
 class StaticPromptConfig(Config):
@@ -72,6 +72,17 @@ class NamedPromptConfig(Config):
 
     content: str = Field(description="The text.")
     category: str | None = Field(default=None, description="A label for people who read the manifest.")
+
+
+class CommandConfig(Config):
+    """A prompt that users send by typing /name."""
+
+    type: Literal["static"] = Field(default="static", description="The kind of command.")
+    content: Text = Field(
+        description="The prompt. What the user types after the name replaces {arguments}, or follows."
+    )
+    description: str | None = Field(default=None, description="Shown in the client's list of commands.")
+    agent: NodeRef | None = Field(default=None, description="Who answers it. Default: the session's current node.")
 
 
 class PromptLibraryConfig(Config):

@@ -12,7 +12,7 @@ from pydantic import Field, PrivateAttr
 from agentpool.errors import Problem
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
-from agentpool.manifest.prompts import PromptLibraryConfig
+from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig
 from agentpool.manifest.tools import McpServerConfig
@@ -47,6 +47,7 @@ class Manifest(Config):
     model_variants: dict[str, ModelConfig] = Field(default={}, description="Models with their settings, by name.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
+    commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")
     delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")

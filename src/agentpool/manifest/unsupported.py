@@ -35,7 +35,7 @@ _KEYS = (
     _Keys(
         (Manifest,),
         errors="resilience middleware file_agents skills jobs resources compaction conversion pool_server team_mode",
-        warnings="commands observability session_pool acp opencode include_packages",
+        warnings="observability session_pool acp opencode include_packages",
     ),
     _Keys((NodeConfig,), errors="triggers alerts middleware", warnings="event_handlers"),
     _Keys(

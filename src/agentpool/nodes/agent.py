@@ -98,15 +98,17 @@ class Agent(MessageNode[Any, TOut]):
         if transcript.answered:  # a crash came between the answer and the run's ending
             text = transcript.own[-1].text
             return ChatMessage(_parsed(text) if structured else text)
+        model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates)
         unfinished = calls.resume()
         scribe = _Scribe(turn, calls, options, self._output_tool_name if structured else None)
         async with self._agent.iter(
             message_history=history.to_model(transcript.messages, unfinished=unfinished),
             deps=calls,
+            model=model if options.model else None,
             instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
-            output_type=self._output_type(options),
-            model_settings=self._settings(turn, options),
+            output_type=self._output_type(model, options),
+            model_settings=self._settings(turn, model, options),
             toolsets=[*map(self._lent, turn.run.toolsets), *_client_toolsets(options)],
             usage_limits=self._usage_limits,
             usage=_spent(transcript),
@@ -148,7 +150,7 @@ class Agent(MessageNode[Any, TOut]):
             return options
         return replace(options, client_tools=tuple(tool for tool in options.client_tools if tool.name not in taken))
 
-    def _output_type(self, options: RunOptions) -> Any:
+    def _output_type(self, model: Model, options: RunOptions) -> Any:
         if self._output is not None or options.output_schema is None:
             return None
         try:
@@ -157,11 +159,11 @@ class Agent(MessageNode[Any, TOut]):
             raise RunError(f"The schema for the answer cannot be used: {error}", "invalid_input") from error
         if not options.output_schema.get("properties"):  # any object will do, which few providers can enforce
             return [PromptedOutput(shape), DeferredToolRequests]
-        profile: Any = getattr(self.model, "profile", {})  # a fallback model has none
+        profile: Any = getattr(model, "profile", {})  # a fallback model has none
         return [NativeOutput(shape) if profile.get("supports_json_schema_output") else shape, DeferredToolRequests]
 
-    def _settings(self, turn: Turn, options: RunOptions) -> Any:
-        fixed = self.model.settings or {}
+    def _settings(self, turn: Turn, model: Model, options: RunOptions) -> Any:
+        fixed = model.settings or {}
         settings = cast(ModelSettings, {name: value for name, value in options.settings.items() if name not in fixed})
         if not options.required_tools:
             return settings or None

@@ -25,6 +25,7 @@ from agentpool.messages import (
     ToolResult,
     Usage,
     as_json,
+    since_summary,
 )
 
 NO_RESULT = "The turn ended before this call gave a result. Whether it took effect is unknown."
@@ -38,7 +39,7 @@ _FROM_MODEL: dict[str, Outcome] = {"success": "success", "denied": "rejected"}
 def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) -> list[ai.ModelMessage]:
     """The history for a model, in which every call has a result. It ends with `unfinished`, if that is given."""
     history: list[ai.ModelMessage] = []
-    for response, following in _exchanges(messages):
+    for response, following in _exchanges(since_summary(messages)):
         if response is not None:
             parts = [converted for part in response.parts if (converted := _response_part(part))]
             extra = response.native or {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from agentpool.bus import Record
 from agentpool.manifest import Manifest, redact
+from agentpool.models.variants import ModelVariants
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Database, Run
 from agentpool.tools import McpServers
@@ -30,6 +31,7 @@ class RunService(Protocol):
 class HostContext:
     registry: Mapping[str, AnyNode]
     manifest: Manifest
+    models: ModelVariants
     mcp_servers: McpServers
     storage: Database
     runner: RunService

@@ -21,7 +21,7 @@ from agentpool.errors import AgentPoolError, Failure, RunError
 from agentpool.events import Event, Progress, SpawnSessionEnd, SpawnSessionStart, StateChanged
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
-from agentpool.messages import ChatMessage, Message, Reply, TeamRun, Text, ToolCall, Usage, as_json, now
+from agentpool.messages import ChatMessage, Message, Reply, TeamRun, Text, ToolCall, Usage, as_json, now, since_summary
 from agentpool.models import describe_failure
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
@@ -247,7 +247,7 @@ class Turn:
             earlier.pop()
         return [
             Message(message.role, (Text(message.text), *message.files), created_at=message.created_at)
-            for message in earlier
+            for message in since_summary(earlier)
             if message.text and message.status != "failed"
         ]
 

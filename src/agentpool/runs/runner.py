@@ -16,7 +16,7 @@ from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import transitions
+from agentpool.runs import commands, transitions
 from agentpool.runs.claims import Claim
 from agentpool.runs.dispatcher import LocalDispatcher
 from agentpool.runs.execution import Attachments
@@ -72,6 +72,11 @@ class Runner:
         self._check_accepting()
         await self._database.read(processes.living)
 
+    @property
+    def commands(self) -> list[commands.Command]:
+        """What a request with `commands` understands."""
+        return commands.available(self._host())
+
     def node(self, name: str) -> AnyNode:
         registry = self._host().registry
         if name not in registry:
@@ -93,6 +98,8 @@ class Runner:
             self.node(request.node)
         if not any(message.text.strip() or message.files or message.results for message in request.latest):
             raise InvalidRequest("There is nothing to answer: end the input with a user's message or a tool's result.")
+        if request.commands and node is None:
+            request, node = commands.expand(self._host(), request)
         storing = self._database.write(transitions.submit, request, self._dispatcher.process_id)
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
         storing.add_done_callback(partial(self._stored, Attachments(node, toolsets) if node or toolsets else None))
