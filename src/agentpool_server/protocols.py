@@ -10,11 +10,12 @@ from agentpool.errors import InvalidRequest
 PACKAGES = {
     "openai": "openai_api_server",
     "acp": "acp_server",
+    "mcp": "mcp_server",
     "rest": "rest_api",
 }
 """Each has `create_front(pool) -> Front`."""
 
-ON_STDIO = ("acp",)
+ON_STDIO = ("acp", "mcp")
 """These also have `async serve_stdio(pool, reader, writer)`, over the process's original binary streams."""
 
 

@@ -39,7 +39,7 @@ def serve(
 ) -> None:
     """Serve a manifest's agents and teams.
 
-    With --protocol acp alone and no --port, it speaks on stdio, as editors expect.
+    With --protocol acp or mcp alone and no --port, it speaks on stdio, as editors expect.
     """
     process.configure_logging(log_level)
     chosen = list(dict.fromkeys(protocols or PACKAGES))

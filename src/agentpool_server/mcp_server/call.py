@@ -1,0 +1,170 @@
+"""One `tools/call`: it starts or picks up a run, and stays with it until there is something to return."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import anyio
+from mcp import MCPError
+from mcp_types import (
+    INVALID_PARAMS,
+    CallToolRequestParams,
+    CallToolResult,
+    ElicitRequest,
+    InputRequiredResult,
+    TextContent,
+)
+
+from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
+from agentpool.events import Event, InterruptClosed
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import Message
+from agentpool.pool import AgentPool
+from agentpool.requests import RunRequest
+from agentpool.store import Cursor, Run
+from agentpool_server.mcp_server import results
+from agentpool_server.mcp_server.forms import answer_in, form_for
+from agentpool_server.mcp_server.peer import Peer
+from agentpool_server.mcp_server.progress import Progress
+from agentpool_server.mcp_server.tools import read_arguments
+from agentpool_server.mixins import RunFollower
+
+Outcome = CallToolResult | InputRequiredResult
+
+
+class Call:
+    def __init__(self, pool: AgentPool, peer: Peer, params: CallToolRequestParams) -> None:
+        self._pool = pool
+        self._runner = pool.runner
+        self._peer = peer
+        self._params = params
+        self._owns = False
+        self._dismissed: set[str] = set()
+        """The approvals that the user saw and left open. Asking again at once would trap them in the form."""
+        self._too_late: list[str] = []
+        """The approvals that had closed before this user's answer came."""
+
+    async def serve(self) -> Outcome:
+        """Raises `MCPError` for a `requestState` that does not belong to this call."""
+        outcome: Outcome = results.refusal("The client has left.")
+        try:
+            run = await self._find_run()
+            progress = Progress(run)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(progress.report_to, self._peer)
+                tasks.start_soon(self._cancel_on_leaving, tasks.cancel_scope)
+                outcome = await self._attend(run, progress)
+                tasks.cancel_scope.cancel()
+        except* AgentPoolError as errors:
+            outcome = results.refusal(str(_first(errors)))
+        except* MCPError as errors:
+            raise _first(errors) from None
+        if self._too_late and isinstance(outcome, CallToolResult):
+            late = f"The user's answer to {', '.join(self._too_late)} did not count: it was no longer open."
+            outcome.content.append(TextContent(text=late))
+        return outcome
+
+    async def _cancel_on_leaving(self, scope: anyio.CancelScope) -> None:
+        await self._peer.left.wait()
+        scope.cancel()
+
+    async def _find_run(self) -> Run:
+        arguments = read_arguments(self._params.arguments)
+        if self._params.request_state is not None or self._params.input_responses:
+            return await self._take_answers(arguments.session_id)
+        if arguments.prompt and arguments.prompt.strip():
+            self._owns = True
+            request = RunRequest(
+                node=self._params.name,
+                messages=(Message.user(arguments.prompt),),
+                caller=self._peer.caller,
+                session=arguments.session_id or None,
+                origin="mcp",
+            )
+            return await self._runner.submit(request)
+        if arguments.session_id:
+            return await self._pick_up(arguments.session_id)
+        raise InvalidRequest("Give a prompt, or the session_id of a session whose run you want to pick up.")
+
+    async def _pick_up(self, name: str) -> Run:
+        caller = self._peer.caller
+        session = await self._pool.sessions.get(caller, name)
+        runs = await self._runner.unfinished(caller, session.id)
+        runs = runs or (await self._runner.recent(caller, session_id=session.id, limit=1)).items
+        if not runs:
+            raise NotFound(f"The session {name!r} has no run to pick up. Give a prompt.")
+        if runs[0].node != self._params.name:  # its output would not match this tool's schema
+            raise InvalidRequest(f"That session's run belongs to {runs[0].node}. Call that tool with this session_id.")
+        return runs[0]
+
+    async def _take_answers(self, session: str | None) -> Run:
+        """The state is just the run's id. It needs no seal or expiry, since the store says who may answer what."""
+        caller, replies = self._peer.caller, self._params.input_responses or {}
+        foreign = MCPError(INVALID_PARAMS, "The requestState or inputResponses do not belong to this call.")
+        try:
+            run = await self._runner.get(caller, self._params.request_state or "")
+            session_id = (await self._pool.sessions.get(caller, session)).id if session else run.session_id
+        except NotFound:
+            raise foreign from None
+        approvals = {i.id for i in await self._runner.interrupts_of(caller, run.id) if i.kind == "approval"}
+        if (run.node, run.session_id) != (self._params.name, session_id) or not replies.keys() <= approvals:
+            raise foreign
+        await self._answer({approval_id: answer_in(reply) for approval_id, reply in replies.items()})
+        return await self._runner.get(caller, run.id)
+
+    async def _attend(self, run: Run, progress: Progress) -> Outcome:
+        while not run.ending:
+            approvals = [asked for asked in run.interrupts if asked.kind == "approval"]
+            if run.status != "waiting":
+                await RunFollower(self._runner, run, progress.note, after=run.cursor, owns=self._owns).follow()
+            elif not (approvals and self._peer.can_elicit) or any(a.id in self._dismissed for a in approvals):
+                return results.waiting(run, self._pool, self._peer)
+            elif self._peer.asks_by_result:
+                requests = {approval.id: ElicitRequest(params=form_for(approval)) for approval in approvals}
+                return InputRequiredResult(input_requests={**requests}, request_state=run.id)
+            else:
+                await self._ask_all(run, approvals)
+            run = await self._runner.get(self._peer.caller, run.id)
+        return results.ended(run)
+
+    async def _ask_all(self, run: Run, approvals: list[Interrupt]) -> None:
+        """Return when each has been answered or dismissed. One that closes elsewhere is withdrawn here."""
+        questions = {approval.id: anyio.CancelScope() for approval in approvals}
+
+        async def ask(approval: Interrupt) -> None:
+            with questions[approval.id]:
+                await self._answer({approval.id: await self._peer.ask(approval)})
+
+        def withdraw(event: Event, cursor: Cursor) -> None:
+            if isinstance(event, InterruptClosed) and event.interrupt.id in questions:
+                questions[event.interrupt.id].cancel()
+
+        follower = RunFollower(self._runner, run, withdraw, after=run.cursor, through_waits=True, owns=False)
+        async with anyio.create_task_group() as watching:
+            watching.start_soon(follower.follow)
+            async with anyio.create_task_group() as asking:
+                for approval in approvals:
+                    asking.start_soon(ask, approval)
+            watching.cancel_scope.cancel()
+
+    async def _answer(self, answers: dict[str, Answer | None]) -> None:
+        """Store them together, so that allowing a tool for the session does not overrule a rejection beside it."""
+        timely: dict[str, Answer] = {}
+        for approval_id, answer in answers.items():
+            if answer is None:
+                self._dismissed.add(approval_id)
+            elif (await self._runner.interrupt(self._peer.caller, approval_id)).status == "open":
+                timely[approval_id] = answer
+            else:
+                self._too_late.append(approval_id)
+        if timely:
+            with suppress(Conflict):  # one closed this instant; the rest are still open, and are asked again
+                await self._runner.answer(self._peer.caller, timely)
+
+
+def _first(error: Exception) -> Exception:
+    match error:
+        case ExceptionGroup(exceptions=[Exception() as inner, *_]):
+            return _first(inner)
+        case _:
+            return error

@@ -1,0 +1,83 @@
+"""Streamable HTTP, at one address for both eras."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+
+import anyio
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecuritySettings
+from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Match, Route
+from starlette.types import Receive, Scope, Send
+
+from agentpool.pool import AgentPool
+from agentpool_server.mcp_server.peer import Context, Peer
+from agentpool_server.mcp_server.server import create_server
+from agentpool_server.web import Address, Front, caller_of
+
+PATH = "/mcp"
+IDLE_TIMEOUT = 12 * 3600
+"""Seconds after which a handshake client has to shake hands again. It outlasts the pauses of a working day."""
+
+_APPROVALS = "/api/v1/approvals"
+_ENDED = "agentpool.mcp.ended"
+
+
+def create_front(pool: AgentPool) -> Front:
+    transports = StreamableHTTPSessionManager(
+        create_server(pool, partial(_peer_of, pool)),
+        # The guard has checked Host, Origin and size by now, against the manifest.
+        security_settings=TransportSecuritySettings(enable_dns_rebinding_protection=False),
+        max_request_body_size=int(pool.manifest.server.max_body_size),
+        session_idle_timeout=IDLE_TIMEOUT,
+    )
+    return Front(
+        prefixes=(PATH,),
+        # No GET: nothing is sent outside a call, and its endless stream would hold up every shutdown.
+        routes=[Route(PATH, _Endpoint(transports), methods=["POST", "DELETE"])],
+        error=_error,
+        addresses=_addresses,
+        lifespan=transports.run,
+    )
+
+
+class _Endpoint:
+    """In the handshake era the SDK lets a handler work on after its connection has closed. This tells the handler."""
+
+    def __init__(self, transports: StreamableHTTPSessionManager) -> None:
+        self._transports = transports
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ended = scope[_ENDED] = anyio.Event()
+        try:
+            await self._transports.handle_request(scope, receive, send)
+        finally:
+            ended.set()
+
+
+def _peer_of(pool: AgentPool, context: Context) -> Peer:
+    request: Request | None = context.request
+    assert request is not None
+    return Peer(context, caller_of(request), _approvals_url(pool, request), request.scope[_ENDED])
+
+
+def _approvals_url(pool: AgentPool, request: Request) -> str | None:
+    listing = {"type": "http", "method": "GET", "path": _APPROVALS}
+    if not any(route.matches(listing)[0] is Match.FULL for route in request.app.routes):
+        return None
+    base = pool.manifest.server.public_url or str(request.url.replace(query="")).removesuffix(PATH)
+    return base.rstrip("/") + _APPROVALS
+
+
+def _error(status: int, message: str) -> Response:
+    error = {"code": INTERNAL_ERROR if status >= 500 else INVALID_REQUEST, "message": message}
+    return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, status)
+
+
+def _addresses(base: str) -> list[Address]:
+    settings = {"mcpServers": {"agentpool": {"type": "http", "url": base + PATH}}}
+    return [Address("MCP clients", base + PATH, json.dumps(settings))]

@@ -1,0 +1,38 @@
+"""The SDK's server, which speaks both eras on any transport."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError
+from mcp.server import Server
+from mcp_types import INVALID_PARAMS, CallToolRequestParams, ListToolsResult, PaginatedRequestParams
+
+from agentpool.errors import NotFound
+from agentpool.pool import AgentPool
+from agentpool_server.mcp_server.call import Call, Outcome
+from agentpool_server.mcp_server.peer import Context, Peer
+from agentpool_server.mcp_server.tools import INPUT_SCHEMA, tool_for
+
+
+def create_server(pool: AgentPool, peer_of: Callable[[Context], Peer]) -> Server[Any]:
+    async def list_tools(context: Context, params: PaginatedRequestParams | None) -> ListToolsResult:
+        return ListToolsResult(tools=[tool_for(pool[name]) for name in pool])
+
+    async def call_tool(context: Context, params: CallToolRequestParams) -> Outcome:
+        try:
+            pool.runner.node(params.name)
+        except NotFound as error:
+            raise MCPError(INVALID_PARAMS, str(error)) from None
+        return await Call(pool, peer_of(context), params).serve()
+
+    return Server(
+        "agentpool",
+        version=version("agentpool"),
+        title=pool.manifest.name,
+        get_tool_input_schema=lambda _: INPUT_SCHEMA,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
