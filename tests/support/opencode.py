@@ -10,7 +10,6 @@ highlighted code. So `offline_env` requires `rg`, and tests show the UI only pla
 """
 
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -87,5 +86,5 @@ def openapi_document():
         with tempfile.TemporaryDirectory(dir=_CACHE) as home, (Path(home) / "openapi.json").open("w") as file:
             done = run_opencode(Path(home), "generate", stdout=file)
             assert done.returncode == 0, done.stderr
-            os.replace(file.name, kept)
+            Path(file.name).replace(kept)
     return json.loads(kept.read_text(encoding="utf-8"))
