@@ -1,9 +1,10 @@
 import asyncio
+import json
 
 import pytest
 
 from agentpool import AgentPool, AnswerNeeded, RunError, events
-from agentpool.errors import Conflict, NotFound
+from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.interrupts import Answer
 from agentpool.requests import Caller
 from tests.support import shop
@@ -157,3 +158,21 @@ async def test_answers_are_taken_all_or_none(pool):
         await pool.runner.answer(LOCAL, {first.id: YES, "int_0": NO})
     run, after = await pool.runner.answer(LOCAL, {first.id: YES, second.id: NO})
     assert isinstance(await outcome_of(pool, run, after), events.RunCompleted)
+
+
+def nested(depth):
+    return {"order_id": json.loads("[" * depth + "]" * depth)}
+
+
+async def test_arguments_nested_as_deep_as_a_request_may_be_leave_the_session_readable(pool):
+    (approval,) = await ask(pool, session_id="s")
+    await pool.approve(approval.id, arguments=nested(198))
+    assert (await pool.sessions.messages(LOCAL, "s"))[1].calls[0].arguments == nested(198)
+    assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
+
+
+async def test_an_answer_that_cannot_be_stored_is_refused_and_the_question_stays_open(pool):
+    (approval,) = await ask(pool)
+    with pytest.raises(InvalidRequest, match="nested too deeply"):
+        await pool.approve(approval.id, arguments=nested(300))
+    assert (await pool.approve(approval.id)).content == "refunded order 7"

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 from sqlalchemy import BigInteger, Dialect, Text, TypeDecorator
 
-from agentpool.messages import as_json, as_text, well_formed
+from agentpool.errors import InvalidRequest
+from agentpool.messages import as_json, well_formed
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -59,7 +61,17 @@ class Json(TypeDecorator[Any]):
         try:
             return self._adapter.dump_json(value).decode()
         except PydanticSerializationError:  # half a surrogate pair must not cost the whole save
-            return as_text(as_json(value))
+            text = json.dumps(as_json(value), ensure_ascii=False)
+        try:
+            self.process_result_value(text, dialect)
+        except ValidationError:
+            raise InvalidRequest("The data cannot be stored: it is nested too deeply, or is not JSON.") from None
+        return text
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
-        return None if value is None else self._adapter.validate_json(value)
+        if value is None:
+            return None
+        try:
+            return self._adapter.validate_json(value)
+        except ValidationError:  # pydantic writes deeper nesting than its own parser reads
+            return self._adapter.validate_python(json.loads(value))

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from sqlalchemy import Connection, NullPool, create_engine
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError, StatementError
 
-from agentpool.errors import Unavailable
+from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
 
 P = ParamSpec("P")
@@ -187,5 +187,7 @@ def _report(batch: list[_Job]) -> None:
 
 
 def _explain(error: Exception) -> Exception:
+    if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
+        return error.orig
     cause = error.orig if isinstance(error, DBAPIError) and not isinstance(error, IntegrityError) else error
     return Unavailable(f"The database failed: {cause}.") if isinstance(cause, sqlite3.Error) else error
