@@ -173,3 +173,14 @@ async def test_a_consumer_whose_set_up_fails_never_starts(pool):
         await client.start_event_consumer("ses_1")
     await client.stop_event_consumer("ses_1")
     assert (client.calls, list(pool.runner.bus.watched_sessions)) == ([], [])
+
+
+@pytest.mark.parametrize("error", [BaseException, SystemExit, asyncio.CancelledError])
+async def test_whatever_a_node_raises_fails_its_run_and_frees_the_session(open_pool, error):
+    class Odd(MessageNode):
+        async def process(self, turn):
+            raise error
+
+    pool = await open_pool(Odd("odd"))
+    assert (await outcome_of(pool, await submit(pool, "hi", node="odd", session="s"))).error.code == "internal"
+    assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"

@@ -21,6 +21,7 @@ from agentpool.nodes.turn import ActiveRun, Suspended, Turn
 from agentpool.runs import inputs, transitions
 from agentpool.runs.claims import Claim
 from agentpool.store.logs import Changes
+from agentpool.tools.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Attachments:
     node: AnyNode | None = None
     """A node that is not in the registry."""
     toolsets: Sequence[AbstractToolset[Any]] = ()
+    workspace: Workspace | None = None
 
 
 class Execution:
@@ -55,6 +57,7 @@ class Execution:
             journal=claim.journal,
             answers=claim.answers,
             toolsets=attachments.toolsets,
+            workspace=attachments.workspace,
         )
         self._turn: Turn | None = None
         self._stop: Stop | None = "cancel" if claim.run.cancel_requested else None
@@ -93,6 +96,8 @@ class Execution:
             if self._stop is None:
                 return await turn.perform()
         except asyncio.CancelledError:
+            if not (self._stop or self.task.cancelling()):  # only something that the node awaited was cancelled
+                return self._unexpected()
             self.task.uncancel()
         except Suspended as suspended:
             if self._stop is None:
@@ -101,12 +106,17 @@ class Execution:
             if self._stop is None:
                 logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, error)
                 return error.failure
-        except Exception:
-            logger.exception("Run %s failed unexpectedly", self.run.id)
-            return Failure("internal", "The run failed. The server's log has the details.")
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException:  # whatever a node raises, its run must end
+            return self._unexpected()
         finally:
             self._working = False
         return SHUT_DOWN if self._stop == "shutdown" else None
+
+    def _unexpected(self) -> Failure:
+        logger.exception("Run %s failed unexpectedly", self.run.id)
+        return Failure("internal", "The run failed. The server's log has the details.")
 
     def _begin(self) -> Turn:
         claim, run, request = self._claim, self.run, self._claim.request
