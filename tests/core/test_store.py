@@ -117,3 +117,11 @@ async def test_a_note_is_seen_by_its_sessions_owner_and_goes_with_the_session(po
     assert await pool.notes.find(None, "test") == []
     with pytest.raises(NotFound):
         await pool.notes.put(session.id, "test", "count", 1)
+
+
+async def test_an_alias_never_stands_in_for_a_deleted_ancestor(pool):
+    first = await pool.sessions.create(LOCAL)
+    fork = await pool.sessions.fork(LOCAL, first.id)
+    await pool.sessions.delete(LOCAL, first.id)
+    namesake = await pool.sessions.fork(LOCAL, fork.id, alias=first.id)
+    assert (await pool.sessions.lineage(LOCAL, namesake.id)).ancestors == [fork]

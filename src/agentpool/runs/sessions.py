@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from sqlalchemy import Connection
 
 from agentpool.errors import Conflict, NotFound
+from agentpool.manifest import Manifest
 from agentpool.messages import Message, Usage
 from agentpool.requests import Caller
 from agentpool.store import Database, Page, Session, runs, sessions, transcripts
+from agentpool.tools.folders import session_folder
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +41,10 @@ class Lineage:
 class Sessions:
     """Every method raises `NotFound` for a session that does not exist or that the caller may not see."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, manifest: Manifest | None = None) -> None:
+        """The manifest says where sessions may work: setting a `cwd` raises as `session_folder` does."""
         self._database = database
+        self._manifest = manifest
 
     async def create(
         self,
@@ -51,6 +56,7 @@ class Sessions:
         cwd: str | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> Session:
+        await self._check_folder(caller, cwd)
         values = {"node": node, "title": title, "cwd": cwd, "metadata": metadata or {}}
         return await self._database.write(sessions.create, caller, alias=alias, **values)
 
@@ -71,6 +77,7 @@ class Sessions:
 
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
         """Set `title`, `metadata`, `node` or `cwd`."""
+        await self._check_folder(caller, values.get("cwd"))
 
         def update(connection: Connection) -> Session:
             session_id = sessions.get(connection, caller, name).id
@@ -135,6 +142,10 @@ class Sessions:
     async def summary(self, caller: Caller, name: str) -> Summary:
         return await self._database.read(_summary, caller, name)
 
+    async def _check_folder(self, caller: Caller, cwd: str | None) -> None:
+        if cwd is not None:
+            await asyncio.to_thread(session_folder, self._manifest or Manifest(), caller, cwd)
+
 
 def _top_level(connection: Connection, caller: Caller, name: str) -> Session:
     session = sessions.get(connection, caller, name)
@@ -148,6 +159,8 @@ def _lineage(connection: Connection, caller: Caller, name: str) -> Lineage:
     offspring = sessions.offspring(connection, caller, session.id)
     ancestors: list[Session] = []
     while (above := session.parent_id or session.forked_from) and (session := sessions.find(connection, caller, above)):
+        if session.id != above:  # an alias that reads like the id of a deleted ancestor, which could close a loop
+            break
         ancestors.append(session)
     return Lineage(ancestors, [s for s in offspring if s.parent_id], [s for s in offspring if not s.parent_id])
 
