@@ -125,3 +125,12 @@ async def test_an_alias_never_stands_in_for_a_deleted_ancestor(pool):
     await pool.sessions.delete(LOCAL, first.id)
     namesake = await pool.sessions.fork(LOCAL, fork.id, alias=first.id)
     assert (await pool.sessions.lineage(LOCAL, namesake.id)).ancestors == [fork]
+
+
+async def test_a_run_that_cannot_be_read_fails_and_those_behind_it_go_on(pool, config, upstream):
+    prompts = script(hold := Hold()), "unreadable", script(Say("fine"))
+    _, damaged, behind = [await submit(pool, prompt, session="s") for prompt in prompts]
+    sql(config.parent / ".agentpool/agents.db", "UPDATE runs SET request = '[]' WHERE prompt = 'unreadable'")
+    upstream.release(hold)
+    assert "could not be read" in (await outcome_of(pool, damaged)).error.message
+    assert (await outcome_of(pool, behind)).reply.content == "fine"

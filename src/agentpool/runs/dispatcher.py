@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 STOP_TIMEOUT = 5
 """How long runs get to clean up once they are told to stop."""
 
+UNREADABLE = Failure("internal", "The run or its session could not be read. The server's log has the details.")
+
 
 class LocalDispatcher:
     def __init__(self, database: Database, bus: EventBus, host: Callable[[], HostContext]) -> None:
@@ -59,8 +61,8 @@ class LocalDispatcher:
             self._news.clear()
             try:
                 await self._look()
-            except Unavailable as error:
-                logger.error("Cannot look for runs: %s", error)
+            except Exception as error:  # without this loop, nothing would be started or cancelled again
+                logger.error("Cannot look for runs: %s", error, exc_info=not isinstance(error, Unavailable))
                 await asyncio.sleep(1)
                 self._news.set()
 
@@ -108,9 +110,19 @@ class LocalDispatcher:
         self.queued_in = {run.session_id for run in queued}
         for run in ready:
             if not self._stopped and not (self.draining and run.detached):
-                claiming = self._database.write(claim, run.session_id, self.process_id)
-                claiming.add_done_callback(self._claimed)
-                await asyncio.shield(claiming)
+                await self._claim(run)
+
+    async def _claim(self, run: Run) -> None:
+        claiming = self._database.write(claim, run.session_id, self.process_id)
+        claiming.add_done_callback(self._claimed)
+        try:
+            await asyncio.shield(claiming)
+        except Unavailable:
+            raise
+        except Exception:  # trying again would only hold up the runs behind it
+            logger.exception("Cannot start run %s", run.id)
+            await self._database.write(transitions.fail, run, UNREADABLE)
+            self.wake(run.session_id)
 
     def _claimed(self, claiming: asyncio.Future[Claim | None]) -> None:
         if not claiming.exception() and (claimed := claiming.result()):

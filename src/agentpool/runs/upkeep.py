@@ -36,8 +36,8 @@ class Upkeep:
             await asyncio.sleep(INTERVAL)
             try:
                 await self.round()
-            except Unavailable as error:
-                logger.error("Upkeep failed: %s", error)
+            except Exception as error:  # without this loop, nothing would be recovered or expire again
+                logger.error("Upkeep failed: %s", error, exc_info=not isinstance(error, Unavailable))
 
     async def round(self) -> None:
         if now() - self._last_round > processes.DEAD_AFTER / 2:
