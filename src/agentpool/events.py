@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Message, MessageStatus, Reasoning, Reply, Text, ToolCall, ToolResult, Usage
+from agentpool.messages import Message, MessageStatus, Reasoning, Reply, Text, ToolCall, ToolKind, ToolResult, Usage
 
 Progress = Literal["completed", "failed", "cancelled", "waiting"]
 
@@ -131,6 +131,9 @@ class ToolCallStarted:
     call_id: str
     name: str
     arguments: dict[str, Any]
+    kind: ToolKind = "other"
+    paths: tuple[str, ...] = ()
+    """The files and folders that it names, absolute."""
     type: Literal["tool_call_started"] = "tool_call_started"
 
 
@@ -246,6 +249,6 @@ def replay(session_id: str, messages: Iterable[Message]) -> Iterator[Event]:
             yield MessageFinished(session_id, message.id, message.status, message.model, message.usage)
         for part in message.parts:
             if isinstance(part, ToolCall):
-                yield ToolCallStarted(session_id, message.id, part.id, part.name, part.arguments)
+                yield ToolCallStarted(session_id, message.id, part.id, part.name, part.arguments, part.kind, part.paths)
             elif isinstance(part, ToolResult):
                 yield ToolCallFinished(session_id, message.id, part)

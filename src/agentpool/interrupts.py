@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from agentpool.errors import AgentPoolError
-from agentpool.messages import now
+from agentpool.messages import FileChange, now
 
 InterruptKind = Literal["approval", "question", "breakpoint"]
 InterruptStatus = Literal["open", "approved", "rejected", "expired", "cancelled"]
@@ -23,7 +23,7 @@ class Answer:
     for_session: bool = False
     """Allow this node to use this tool for the rest of the session without asking."""
     value: Any = None
-    """The reply to a question."""
+    """The reply to a question: a label or the user's own words, or a list of them. Not `approved` dismisses it."""
 
     @property
     def refusal(self) -> str:
@@ -50,6 +50,9 @@ class Interrupt:
     tool: str | None = None
     call_id: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict[str, Any])
+    """The call's. A question's are always `{question: str, options: [{label, description}], multiple: bool}`."""
+    preview: tuple[FileChange, ...] = ()
+    """What the call would do to files, if it were approved now."""
     status: InterruptStatus = "open"
     answer: Answer | None = None
     answered_by: str | None = None

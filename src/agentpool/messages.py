@@ -23,6 +23,7 @@ Native = dict[str, Any] | None
 """What a provider needs back unchanged, such as a signature. No client sees it."""
 
 Outcome = Literal["success", "failed", "rejected"]
+ToolKind = Literal["read", "edit", "search", "execute", "fetch", "plan", "question", "delegate", "other"]
 MessageStatus = Literal["complete", "cancelled", "failed"]
 StopReason = Literal["finished", "max_tokens", "refusal", "client_calls"]
 
@@ -112,7 +113,19 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     native: Native = None
+    kind: ToolKind = "other"
+    paths: tuple[str, ...] = ()
+    """The files and folders that it names, absolute. They are not checked: the call may yet be refused."""
     type: Literal["tool_call"] = "tool_call"
+
+
+@dataclass(frozen=True, slots=True)
+class FileChange:
+    """A file's whole text before and after. `path` is absolute, and `old` is None for a new file."""
+
+    path: str
+    old: str | None
+    new: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +135,9 @@ class ToolResult:
     content: Any
     outcome: Outcome = "success"
     files: tuple[File, ...] = ()
+    changes: tuple[FileChange, ...] = ()
+    """What it did to files. Clients see this and `exit_code`; the model does not."""
+    exit_code: int | None = None
     type: Literal["tool_result"] = "tool_result"
 
 

@@ -52,7 +52,7 @@ class AgentPool:
         for name, value in self.manifest.environment.items():
             os.environ.setdefault(name, value)  # providers read their keys from there
         self.runner = Runner(self._database, self.get_context)
-        self.sessions = Sessions(self._database)
+        self.sessions = Sessions(self._database, self.manifest)
         self.notes = Notes(self._database)
         local = self.manifest.server.local_user
         self._host = HostContext(

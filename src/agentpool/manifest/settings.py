@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import ByteSize, Field, PositiveInt
 
+from agentpool.manifest.builtins import FolderPath
 from agentpool.manifest.values import Config, Duration, Text, Timeout, Url, checked, expecting
 
 
@@ -48,6 +50,9 @@ class ServerConfig(Config):
     allowed_hosts: tuple[Text, ...] = Field(default=(), description="Further names accepted in the Host header.")
     allow_private_urls: bool = Field(default=False, description="Let callers name URLs on private networks.")
     local_user: LocalUserConfig = Field(default_factory=LocalUserConfig, description="Who local callers are.")
+    roots: tuple[FolderPath, ...] = Field(
+        default=(Path(),), description="Where callers who are not admins may work. Default: the manifest's folder."
+    )
     drain_timeout: Duration = Field(default=30, description="How long runs get to finish at shutdown.")
     max_body_size: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 500kB or 32MiB")] = Field(
         default=ByteSize(32 * 2**20), description="The largest request body."

@@ -62,7 +62,7 @@ _KEYS = (
         warnings="cache_instructions cache_tool_definitions cache_messages",
     ),
     _Keys((StorageConfig,), errors="retention log_messages", warnings="default_provider title_generation_model"),
-    _Keys((ServerConfig,), errors="auth rate_limits cors_origins roots"),
+    _Keys((ServerConfig,), errors="auth rate_limits cors_origins"),
 )
 
 # Values that ask for what happens anyway, and so earn only a warning. An empty list or map is one too.

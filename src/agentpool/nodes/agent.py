@@ -99,7 +99,7 @@ class Agent(MessageNode[Any, TOut]):
             text = transcript.own[-1].text
             return ChatMessage(_parsed(text) if structured else text)
         model = await turn.run.host.models.get(options.model) if options.model else self.model
-        calls = Calls(turn, self.delegates)
+        calls = Calls(turn, self.delegates, self.tools)
         unfinished = calls.resume()
         scribe = _Scribe(turn, calls, options, self._output_tool_name if structured else None)
         async with self._agent.iter(
@@ -207,7 +207,7 @@ class _Scribe:
                 pass
 
     def write_response(self, response: ai.ModelResponse) -> None:
-        parts = list(history.parts_of(response))
+        parts = [self._calls.describe(p) if p.type == "tool_call" else p for p in history.parts_of(response)]
         if self._output:
             parts = [p for p in parts if p.type != "text" and not (p.type == "tool_call" and p.name == self._output)]
         usage = history.usage_of(response.usage)

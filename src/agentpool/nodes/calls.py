@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 from pydantic_ai import (
     ApprovalRequired,
@@ -16,6 +18,7 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelRetry,
     RunContext,
+    Tool,
     ToolDefinition,
     ToolDenied,
 )
@@ -26,7 +29,7 @@ from pydantic_ai.models import ModelRequestContext
 
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
-from agentpool.messages import Message, ToolCall, ToolResult, as_json, as_text, well_formed
+from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text, well_formed
 from agentpool.nodes import history
 from agentpool.nodes.context import AgentContext, DelegationService, running_call
 from agentpool.nodes.turn import Suspended, Turn
@@ -42,10 +45,44 @@ OUTCOME_UNKNOWN = (
 class Calls(AgentContext):
     """The tool calls of the response that an agent is working on."""
 
-    def __init__(self, turn: Turn, delegates: Sequence[str] | None) -> None:
+    def __init__(self, turn: Turn, delegates: Sequence[str] | None, tools: Sequence[Tool[Any]]) -> None:
         super().__init__(turn, DelegationService(turn, delegates))
         self._calls: dict[str, ToolCall] = {}
         self._results: dict[str, ToolResult] = {}
+        self._metadata = {tool.name: tool.metadata or {} for tool in tools}
+        self._details: dict[str, dict[str, Any]] = {}
+        self.previews: dict[str, tuple[FileChange, ...]] = {}
+        """What calls would change, by their ids, for their approvals to show."""
+
+    @property
+    def turn(self) -> Turn:
+        return self._turn
+
+    @property
+    def running(self) -> ToolCall:
+        """The call whose tool asks."""
+        return next(call for call in self._calls.values() if call.id == running_call.get()[0])
+
+    def report(self, *, changes: tuple[FileChange, ...] = (), exit_code: int | None = None) -> None:
+        """Add what only clients see to the result of the running call."""
+        self._details[self.running.id] = {"changes": changes, "exit_code": exit_code}
+
+    def pending(self, provider_id: str | None) -> ToolCall | None:
+        """The call with this id, unless it has begun or was rejected before the run paused or crashed."""
+        call = self._calls[provider_id or ""]
+        answer = self._turn.answer(call.id)
+        settled = (
+            call.id in self._results or self._turn.recall(f"{call.id}.started") or (answer and not answer.approved)
+        )
+        return None if settled else call
+
+    def describe(self, call: ToolCall) -> ToolCall:
+        """Add the `kind` in its tool's metadata, and the path in the argument that `path_argument` there names."""
+        metadata, run = self._metadata.get(call.name, {}), self._turn.run
+        kind, name = metadata.get("kind"), call.arguments.get(metadata.get("path_argument", ""))
+        folder = run.session.cwd or run.host.manifest.folder
+        paths = (os.path.normpath(Path(folder, name)),) if isinstance(name, str) else ()
+        return replace(call, kind=kind if kind in get_args(ToolKind) else "other", paths=paths)
 
     def __getitem__(self, part: ToolCallPart | ToolReturnPart) -> ToolCall:
         return self._calls[part.tool_call_id]
@@ -69,13 +106,14 @@ class Calls(AgentContext):
 
     def finish(self, part: ToolReturnPart) -> None:
         if (call := self._calls.get(part.tool_call_id)) and call.id not in self._results:
-            self._results[call.id] = history.result_of(call, part)
+            self._results[call.id] = replace(history.result_of(call, part), **self._details.pop(call.id, {}))
             self._turn.transcript.add_result(self._results[call.id])
 
     def verdict(self, part: ToolCallPart) -> bool | ToolDenied | None:
         """Whether a gated call may run, or None if that has yet to be answered."""
         turn, call = self._turn, self[part]
-        answer = turn.ask(call.id, f"{turn.node.name} wants to run {call.name}.", kind="approval", call=call)
+        message = f"{turn.node.name} wants to run {call.name}."
+        answer = turn.ask(call.id, message, kind="approval", call=call, preview=self.previews.get(call.id, ()))
         return answer and (answer.approved or ToolDenied(answer.refusal))
 
     async def execute(self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]]) -> Any:
@@ -107,7 +145,9 @@ class Calls(AgentContext):
 
     def _as_approved(self, call: ToolCall) -> ToolCall:
         answer = self._turn.answer(call.id)
-        return replace(call, arguments=answer.arguments) if answer and answer.arguments is not None else call
+        if answer is None or answer.arguments is None:
+            return call
+        return self.describe(replace(call, arguments=answer.arguments))
 
     def _report(self, call: ToolCall, error: BaseException) -> str:
         """Log a tool's error, and word it for the model."""

@@ -11,7 +11,7 @@ from pydantic_ai import RunContext, Tool, ToolDefinition
 from agentpool.nodes.context import AgentContext
 
 # Calling one again after a crash is safe: the child resumes from the journal, under its own tools' rules.
-_REPEATABLE = {"idempotent": True}
+_REPEATABLE = {"idempotent": True, "kind": "delegate"}
 
 
 def subagent_tool(*, gated: bool) -> Tool[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,6 +13,7 @@ from agentpool.models.variants import ModelVariants
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Database, Run
 from agentpool.tools import McpServers
+from agentpool.tools.folders import Folder
 
 if TYPE_CHECKING:
     from agentpool.nodes.node import AnyNode
@@ -38,6 +40,10 @@ class HostContext:
     local_caller: Caller
     """Who stdio, the command line, Python and loopback callers are."""
     shared_deps: Any = None
+
+    async def folder(self, caller: Caller, cwd: str | None) -> Folder:
+        """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""
+        return await asyncio.to_thread(Folder.of, self.manifest, self.storage.path, caller, cwd)
 
     def redact(self, text: str) -> str:
         """Hide the manifest's secrets in text that is about to be stored or shown."""

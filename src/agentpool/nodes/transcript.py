@@ -84,7 +84,10 @@ class Transcript:
 
     def announce(self, message: Message, call: ToolCall) -> None:
         """Tell clients of a call, in a finished message, that this side will carry out."""
-        self._log.emit(ToolCallStarted(self.session_id, message.id, call.id, call.name, call.arguments))
+        started = ToolCallStarted(
+            self.session_id, message.id, call.id, call.name, call.arguments, call.kind, call.paths
+        )
+        self._log.emit(started)
 
     def add_result(self, result: ToolResult) -> None:
         message = Message("tool", (result,), run_id=self._log.run.id, node=self._node)

@@ -21,13 +21,27 @@ from agentpool.errors import AgentPoolError, Failure, RunError
 from agentpool.events import Event, Progress, SpawnSessionEnd, SpawnSessionStart, StateChanged
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
-from agentpool.messages import ChatMessage, Message, Reply, TeamRun, Text, ToolCall, Usage, as_json, now, since_summary
+from agentpool.messages import (
+    ChatMessage,
+    FileChange,
+    Message,
+    Reply,
+    TeamRun,
+    Text,
+    ToolCall,
+    Usage,
+    as_json,
+    now,
+    since_summary,
+)
 from agentpool.models import describe_failure
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import Caller, RunOptions
 from agentpool.store import Session, sessions, transcripts
+from agentpool.tools.folders import Folder
+from agentpool.tools.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +65,11 @@ class ActiveRun:
     answers: dict[str, Answer]
     toolsets: Sequence[AbstractToolset[Any]] = ()
     """Lent by the caller's connection, such as an editor's MCP servers."""
+    workspace: Workspace | None = None
     asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
+
+    async def folder(self) -> Folder:
+        return await self.host.folder(self.caller, self.session.cwd)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -106,7 +124,15 @@ class Turn:
         """The stored answer to what this turn asked under `key`."""
         return self.run.answers.get(f"{self.path}#{key}")
 
-    def ask(self, key: str, message: str, *, kind: InterruptKind, call: ToolCall | None = None) -> Answer | None:
+    def ask(
+        self,
+        key: str,
+        message: str,
+        *,
+        kind: InterruptKind,
+        call: ToolCall | None = None,
+        preview: tuple[FileChange, ...] = (),
+    ) -> Answer | None:
         """Give the stored answer, or note the question and give None; the turn must then raise `Suspended`."""
         if answer := self.answer(key):
             return answer
@@ -125,6 +151,7 @@ class Turn:
             tool=call.name if call else None,
             call_id=call.id if call else None,
             arguments=call.arguments if call else {},
+            preview=preview,
             expires_at=now() + timedelta(seconds=self.run.host.manifest.approvals.expire_after),
         )
         return None

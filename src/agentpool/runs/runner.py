@@ -23,6 +23,7 @@ from agentpool.runs.execution import Attachments
 from agentpool.runs.transitions import Answered
 from agentpool.runs.upkeep import Upkeep
 from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
+from agentpool.tools.workspace import Workspace
 
 HEARTBEAT = 3
 
@@ -84,11 +85,16 @@ class Runner:
         return registry[name]
 
     async def submit(
-        self, request: RunRequest, *, node: AnyNode | None = None, toolsets: Sequence[AbstractToolset[Any]] = ()
+        self,
+        request: RunRequest,
+        *,
+        node: AnyNode | None = None,
+        toolsets: Sequence[AbstractToolset[Any]] = (),
+        workspace: Workspace | None = None,
     ) -> Run:
         """Store a run, and start it when its session is free.
 
-        `node` stands in for one that is not registered, and `toolsets` are lent by the caller's connection.
+        `node` stands in for one that is not registered. The caller's connection lends `toolsets` and `workspace`.
 
         Raises:
             NotFound, InvalidRequest, Conflict, Unavailable: The run was not accepted.
@@ -102,7 +108,8 @@ class Runner:
             request, node = commands.expand(self._host(), request)
         storing = self._database.write(transitions.submit, request, self._dispatcher.process_id)
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
-        storing.add_done_callback(partial(self._stored, Attachments(node, toolsets) if node or toolsets else None))
+        lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
+        storing.add_done_callback(partial(self._stored, lent))
         try:
             stored = await asyncio.shield(storing)
         except asyncio.CancelledError:
@@ -117,7 +124,12 @@ class Runner:
         return self.bus.follow_run(run.session_id, after or Cursor(run.id, 0))
 
     async def answer(
-        self, caller: Caller, answers: Mapping[str, Answer], *, toolsets: Sequence[AbstractToolset[Any]] = ()
+        self,
+        caller: Caller,
+        answers: Mapping[str, Answer],
+        *,
+        toolsets: Sequence[AbstractToolset[Any]] = (),
+        workspace: Workspace | None = None,
     ) -> Answered:
         """Answer interrupts of one run, by their ids. It goes on once none is open.
 
@@ -126,7 +138,7 @@ class Runner:
         """
         self._check_accepting()
         answering = self._database.sync(transitions.answer, caller, answers, self._dispatcher.process_id)
-        answering.add_done_callback(partial(self._answered, toolsets))
+        answering.add_done_callback(partial(self._answered, Attachments(None, toolsets, workspace)))
         return await asyncio.shield(answering)
 
     async def cancel(self, caller: Caller, run_id: str) -> Run:
@@ -205,11 +217,13 @@ class Runner:
             stored = storing.result()
             self._cancel(stored.run if isinstance(stored, Claim) else stored, only_bound=True)
 
-    def _answered(self, toolsets: Sequence[AbstractToolset[Any]], answering: asyncio.Future[Answered]) -> None:
+    def _answered(self, lent: Attachments, answering: asyncio.Future[Answered]) -> None:
         if not answering.exception():
             run = answering.result().run
-            if toolsets:
-                self._dispatcher.attachments.setdefault(run.id, Attachments(toolsets=toolsets))
+            if lent.toolsets or lent.workspace:  # the connection that lent before may have gone
+                had = self._dispatcher.attachments.get(run.id, lent)
+                both = Attachments(had.node, lent.toolsets or had.toolsets, lent.workspace or had.workspace)
+                self._dispatcher.attachments[run.id] = both
             self._dispatcher.wake(run.session_id)
 
     def _cancel(self, run: Run, *, only_bound: bool) -> asyncio.Future[Run | None]:

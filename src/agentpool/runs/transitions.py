@@ -80,6 +80,8 @@ def answer(connection: Connection, caller: Caller, answers: Mapping[str, Answer]
         if asked.status != "open" or asked.expires_at <= now():
             status = "expired" if asked.status == "open" else asked.status
             raise Conflict(f"The {asked.kind} {asked.id} is no longer open: it was {status}.")
+        if asked.kind == "question" and given.approved and given.value in (None, "", []):
+            raise InvalidRequest(f"The question {asked.id} needs a value as its answer, unless it is dismissed.")
         closed.append(_closed(asked, "approved" if given.approved else "rejected", given, caller.user))
     if len({interrupt.run_id for interrupt in closed}) != 1:
         raise InvalidRequest("Give at least one answer, and all for the same run.")

@@ -10,7 +10,7 @@ from sqlalchemy import BigInteger, Boolean, Column, ForeignKey, Index, Integer, 
 from agentpool.errors import Failure
 from agentpool.events import Event
 from agentpool.interrupts import Answer
-from agentpool.messages import Message, Reply, Usage
+from agentpool.messages import FileChange, Message, Reply, Usage
 from agentpool.requests import RunRequest
 from agentpool.store.columns import Json, Timestamp, Words
 
@@ -133,6 +133,7 @@ interrupts = Table(
     Column("tool", Words),
     Column("call_id", Text),
     Column("arguments", Json(), nullable=False),
+    Column("preview", Json(tuple[FileChange, ...]), nullable=False),
     Column("status", Text, nullable=False),
     Column("answer", Json(Answer)),
     Column("answered_by", Words),

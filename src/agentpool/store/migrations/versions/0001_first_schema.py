@@ -124,6 +124,7 @@ def upgrade() -> None:
         sa.Column("tool", sa.Text),
         sa.Column("call_id", sa.Text),
         sa.Column("arguments", sa.Text, nullable=False),
+        sa.Column("preview", sa.Text, nullable=False),
         sa.Column("status", sa.Text, nullable=False),
         sa.Column("answer", sa.Text),
         sa.Column("answered_by", sa.Text),

@@ -1,0 +1,75 @@
+"""The toolsets that come with agentpool."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
+
+from agentpool.manifest.values import Config, Scope, Text, Timeout, expecting
+
+
+def _find_folder(path: Path, info: ValidationInfo) -> Path:
+    scope = info.context
+    if not isinstance(scope, Scope) or path in map(Path, scope.unexpanded):
+        return path
+    try:
+        path = scope.folder / path.expanduser()
+        if path.is_dir():
+            return path
+    except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
+        pass
+    raise ValueError(f"there is no folder {path}; paths start at the manifest's folder")
+
+
+FolderPath = Annotated[Path, AfterValidator(_find_folder)]
+
+
+class _ToolsetConfig(Config):
+    enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
+
+
+class FilesConfig(_ToolsetConfig):
+    """Reading, searching and changing files in the session's folder."""
+
+    type: Literal["file_access", "read", "grep", "list_directory"] = Field(
+        default="file_access", description="file_access gives all the file tools; the others give one each."
+    )
+    read_only: bool = Field(default=False, description="Leave out the tools that change files.")
+    requires_confirmation: bool = Field(default=True, description="Ask for approval before each change.")
+    hidden: tuple[Text, ...] = Field(
+        default=(".env", ".env.*"), description="Patterns for names of files and folders that the tools refuse."
+    )
+
+
+class ShellConfig(_ToolsetConfig):
+    """Shell commands. They start in the session's folder, and are not confined to it."""
+
+    type: Literal["bash", "process_management", "execution"] = Field(default="bash", description="The kind of tool.")
+    requires_confirmation: bool = Field(default=True, description="Ask for approval before each command.")
+    timeout: Timeout = Field(default=120, description="How long a command may run.")
+    max_output: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 30kB")] = Field(
+        default=ByteSize(30_000), description="How much output is kept: half from its start and half from its end."
+    )
+    env: dict[str, str] = Field(default={}, repr=False, description="Variables added to a command's environment.")
+
+
+class SkillsConfig(_ToolsetConfig):
+    """Instructions in SKILL.md files, which the model loads when it needs them."""
+
+    type: Literal["skills"] = Field(default="skills", description="The kind of tool.")
+    paths: tuple[FolderPath, ...] | None = Field(
+        default=None, description="Skills, or folders of them. Default: skills, .agents/skills and .claude/skills."
+    )
+
+
+class PlainToolsetConfig(_ToolsetConfig):
+    """A toolset that has no settings."""
+
+    type: Literal["plan", "question", "resources"] = Field(
+        description="Keeping a plan, asking the user, or reading the resources of the agent's MCP servers and skills."
+    )
+
+
+BuiltinConfig = FilesConfig | ShellConfig | SkillsConfig | PlainToolsetConfig

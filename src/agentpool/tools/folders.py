@@ -1,0 +1,135 @@
+"""Which folder a session works in, and what can be seen there. All of it touches the disk, so call it in a thread."""
+
+from __future__ import annotations
+
+import heapq
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from agentpool.errors import Forbidden, InvalidRequest
+from agentpool.manifest import Manifest
+from agentpool.requests import Caller
+
+SEARCH_TIME = 20
+"""Seconds after which a search gives what it has."""
+
+# Searches enter these only if they start there.
+_GENERATED = {".git", ".hg", ".svn", ".venv", ".tox", ".mypy_cache", ".ruff_cache", "__pycache__", "node_modules"}
+_TEMPLATES = (".example", ".sample", ".template")
+
+
+def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
+    """The real folder that this caller gets for a session's `cwd`.
+
+    Without a `cwd` it is the manifest's folder or, for a caller who may not use that, the first of `server.roots`.
+
+    Raises:
+        Forbidden: The caller is no admin, and the folder is outside `server.roots`.
+        InvalidRequest: It is not the absolute path of a folder.
+    """
+    if cwd is not None and not Path(cwd).is_absolute():
+        raise InvalidRequest(f"cwd must be an absolute path, and {cwd!r} is not.")
+    folder = _real(manifest.folder / (cwd or ""))
+    roots = [_real(manifest.folder / root) for root in manifest.server.roots]
+    if not caller.is_admin and not any(map(folder.is_relative_to, roots)):
+        if cwd is not None or not roots:
+            raise Forbidden("Only an admin may work in a folder outside `server.roots`.")
+        folder = roots[0]
+    if not is_folder(folder):
+        raise InvalidRequest(f"There is no folder {cwd or str(folder)!r}.")
+    return folder
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """A folder that cannot be left, and in which the server's own files cannot be seen."""
+
+    root: Path
+    private: tuple[Path, ...] = ()
+    hidden: tuple[str, ...] = (".env", ".env.*")
+    """Patterns for the names of further files and folders that cannot be seen."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, database: Path | None, caller: Caller, cwd: str | None) -> Folder:
+        """Raises as `session_folder` does."""
+        own = [manifest.path, manifest.folder / ".env"]
+        own += [Path(f"{_real(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
+        return cls(session_folder(manifest, caller, cwd), tuple(_real(path) for path in own if path))
+
+    def resolve(self, name: str) -> Path:
+        """The real path for one that is absolute or starts at the root. It need not exist.
+
+        Raises:
+            Forbidden: It leads outside, or to something hidden.
+            InvalidRequest: It is not a path.
+        """
+        path = _real(self.root / name)
+        if not path.is_relative_to(self.root):
+            raise Forbidden(f"{name} is outside the session's folder, {self.root}.")
+        if self._hides(path) or any(map(self._hides_name, Path(name).parts[-1:])):
+            raise Forbidden(f"{name} is private: it may hold the server's secrets or data.")
+        return path
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def entries(self, folder: Path) -> list[Path]:
+        """What can be seen in a folder that was resolved, by name."""
+        return [path for path in sorted(folder.iterdir()) if self._shows(path)]
+
+    def walk(self, start: Path) -> Iterator[Path]:
+        """The files and folders below a folder that was resolved. Links to folders are not entered."""
+        for parent, folders, files in os.walk(start):
+            folders[:] = sorted(name for name in folders if name not in _GENERATED and self._shows(Path(parent, name)))
+            yield from filter(self._shows, (Path(parent, name) for name in sorted(files)))
+            yield from (Path(parent, name) for name in folders)
+
+    def find(self, query: str, *, limit: int = 50, folders: bool = False) -> list[str]:
+        """Paths from the root that hold the query's letters in order, the best first. A folder's ends in `/`."""
+        query, deadline = query.lower(), time.monotonic() + SEARCH_TIME
+        ranked: list[tuple[int, int, str]] = []
+        for path in self.walk(self.root):
+            if time.monotonic() > deadline:
+                break
+            name = self.name_of(path) + ("/" if is_folder(path) else "")
+            letters = iter(name.lower())
+            if (folders or not name.endswith("/")) and all(letter in letters for letter in query):
+                ranked.append(((query not in path.name.lower()) + (query not in name.lower()), len(name), name))
+        return [name for _, _, name in heapq.nsmallest(limit, ranked)]
+
+    def _shows(self, path: Path) -> bool:
+        """For an entry of a folder that is itself shown."""
+        if self._hides_name(path.name) or path in self.private:
+            return False
+        return not path.is_symlink() or ((real := _real(path)).is_relative_to(self.root) and not self._hides(real))
+
+    def _hides(self, path: Path) -> bool:
+        # Some file systems ignore case.
+        if any(str(path).lower() == str(own).lower() for own in self.private) or ".agentpool" in self.root.parts:
+            return True
+        return any(map(self._hides_name, path.relative_to(self.root).parts))
+
+    def _hides_name(self, name: str) -> bool:
+        name = name.lower()
+        if name.endswith(_TEMPLATES):
+            return False
+        return name == ".agentpool" or any(fnmatchcase(name, pattern.lower()) for pattern in self.hidden)
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
+
+
+def _real(path: Path) -> Path:
+    try:
+        # At a loop of links, realpath stops following and only tidies the rest, which may hold a link again.
+        real = os.path.realpath(path)
+        if real != os.path.realpath(real):
+            return Path("/")
+    except ValueError:
+        raise InvalidRequest(f"{path.name!r} cannot be part of a path.") from None
+    return Path(real)

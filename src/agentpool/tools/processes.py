@@ -1,0 +1,99 @@
+"""Runs a shell command on the server, in a process group that does not outlive it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+import signal
+from collections.abc import Mapping
+
+from agentpool.errors import InvalidRequest
+from agentpool.manifest import Manifest, redact
+from agentpool.tools.workspace import Command, CommandResult
+
+_PRIVATE = re.compile(r"^AGENTPOOL_|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_NEEDED = re.compile(r"PATH|HOME|GIT_CONFIG_KEY_\d+")
+_CHUNK = 2**16
+_PIPE_CHUNKS = 16  # the most that a pipe can hold
+
+
+def environment_for(manifest: Manifest) -> dict[str, str]:
+    """The server's environment without what `.env` adds, and without keys and other secrets."""
+
+    def is_private(name: str, value: str) -> bool:
+        return name in manifest.environment or bool(_PRIVATE.search(name)) or redact(value, manifest.secrets) != value
+
+    return {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) or not is_private(name, value)}
+
+
+class Output:
+    """Keeps the beginning and the end of a stream, however long it is."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._kept = bytearray()
+        self.omitted = 0
+
+    def add(self, data: bytes) -> None:
+        self._kept += data
+        if (excess := len(self._kept) - self._limit) > 0:
+            del self._kept[self._limit // 2 : self._limit // 2 + excess]
+            self.omitted += excess
+
+    def __str__(self) -> str:
+        gap = f"\n[{self.omitted:,} bytes are left out here]\n".encode() if self.omitted else b""
+        kept = self._kept[: self._limit // 2] + gap + self._kept[self._limit // 2 :]
+        return kept.decode(errors="replace").replace("\0", "\N{REPLACEMENT CHARACTER}")
+
+
+async def run_command(command: Command, environment: Mapping[str, str]) -> CommandResult:
+    """Raises `InvalidRequest` if the command cannot be started."""
+    loop, output = asyncio.get_running_loop(), Output(command.max_output)
+    # A pipe of our own, since asyncio would wait for every background process that holds one of its pipes.
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+
+    def read() -> None:
+        with contextlib.suppress(BlockingIOError):
+            output.add(os.read(reader, _CHUNK))
+
+    loop.add_reader(reader, read)
+    try:
+        process = await _start(command, environment, writer)
+        timed_out = False
+        try:
+            async with asyncio.timeout(command.timeout):
+                await process.wait()
+        except TimeoutError:
+            timed_out = True
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            code = await process.wait()
+        for _ in range(_PIPE_CHUNKS):
+            read()
+    finally:
+        loop.remove_reader(reader)
+        os.close(reader)
+        os.close(writer)
+    return CommandResult(str(output), code if code >= 0 else None, timed_out, truncated=output.omitted > 0)
+
+
+async def _start(command: Command, environment: Mapping[str, str], output: int) -> asyncio.subprocess.Process:
+    if "\0" in command.line:
+        raise InvalidRequest("A command cannot hold a null character.")
+    try:
+        return await asyncio.create_subprocess_exec(
+            *(shutil.which("bash") or "/bin/sh", "-c", command.line),
+            cwd=command.cwd,
+            env=dict(environment),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise InvalidRequest(f"The command could not be started: {error.strerror}.") from error

@@ -1,0 +1,73 @@
+"""Text files on the server's disk. A text is exactly what its file holds, with line endings and byte order mark."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import stat
+from pathlib import Path
+
+from agentpool.errors import InvalidRequest
+
+MAX_SIZE = 2 * 2**20
+BOM = "\N{ZERO WIDTH NO-BREAK SPACE}"
+
+
+def read_text(path: Path) -> str | None:
+    """None if there is no such file. Raises `InvalidRequest` unless it is readable text of at most `MAX_SIZE`."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise InvalidRequest(f"{path} is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}.")
+        check_size(path, status.st_size)
+        text = path.read_bytes().decode()
+    except FileNotFoundError:
+        return None
+    except UnicodeDecodeError:
+        text = None
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read {path}: {error.strerror}.") from error
+    if text is None or "\0" in text:
+        raise InvalidRequest(f"{path} is a binary file of {status.st_size:,} bytes, not UTF-8 text.")
+    return text
+
+
+def check_size(path: Path, size: int) -> None:
+    if size > MAX_SIZE:
+        raise InvalidRequest(f"{path} is too large: {size:,} bytes, and the limit is {MAX_SIZE:,}.")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace or create a file, whole or not at all, keeping its mode. Raises `InvalidRequest` if it cannot."""
+    draft = path.with_name(f".agentpool-{secrets.token_hex(6)}.tmp")
+    try:
+        mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
+        if mode is not None and not (mode & 0o222 and os.access(path, os.W_OK)):
+            raise InvalidRequest(f"{path} is read-only.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                if mode is not None:
+                    draft.chmod(mode)
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InvalidRequest(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines as an editor numbers them. `str.splitlines` would also break at form feeds."""
+    text = text.removeprefix(BOM).replace("\r\n", "\n")
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def with_endings_of(model: str, text: str) -> str:
+    """The text with the line ending that most lines of `model` have."""
+    if "\n" not in model:
+        return text
+    text = text.replace("\r\n", "\n")
+    return text.replace("\n", "\r\n") if 2 * model.count("\r\n") > model.count("\n") else text
