@@ -18,6 +18,7 @@ from agentpool.manifest.conditions import (
     TokenThresholdCondition,
     WordMatchCondition,
 )
+from agentpool.manifest.external import A2aAgentConfig, AcpAgentConfig, AguiAgentConfig, PythonAgentConfig
 from agentpool.manifest.imports import ImportFailed, import_object
 from agentpool.manifest.loader import load_manifest, parse_manifest
 from agentpool.manifest.models import (
@@ -67,7 +68,10 @@ from agentpool.manifest.variables import redact
 __all__ = [
     "END",
     "START",
+    "A2aAgentConfig",
+    "AcpAgentConfig",
     "AgentConfig",
+    "AguiAgentConfig",
     "CallableCondition",
     "CelCondition",
     "CompoundCondition",
@@ -94,6 +98,7 @@ __all__ = [
     "ModelConfig",
     "PromptConfig",
     "ProviderModelConfig",
+    "PythonAgentConfig",
     "ResponseConfig",
     "ScriptedCall",
     "ScriptedModelConfig",

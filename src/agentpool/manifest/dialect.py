@@ -186,7 +186,13 @@ def _model_names(item: Item) -> Iterator[Item]:
 
 
 def _agent(item: Item) -> Item:
-    if not item.is_map:
+    if item.get("type").text == "acp" and "env_vars" in item.entries:
+        older, env = item.get("env_vars"), item.get("env")
+        if older.is_map and env.is_map:
+            return item.without("env_vars").with_entries({"env": older.with_entries(env.entries)})
+        if env.value is None:
+            return item.without("env_vars").with_entries({"env": older})
+    if not item.is_map or item.get("type").text not in (None, "native"):
         return item
     prompts = [part for key in ("system_prompt", "system_prompts") for part in item.get(key).as_list().elements]
     tools = [

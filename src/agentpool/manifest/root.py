@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import Problem
+from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
@@ -19,6 +20,8 @@ from agentpool.manifest.tools import McpServerConfig
 from agentpool.manifest.tree import Item, Loc, Place
 from agentpool.manifest.values import Config, NodeRef
 from agentpool.manifest.variables import redact
+
+Kind = TypeVar("Kind", bound=Config)
 
 NO_FILE = Place("<manifest>")
 
@@ -33,6 +36,8 @@ class Origin:
     warnings: tuple[Problem, ...] = ()
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     environment: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
+    homes: Mapping[str, Path] = field(default_factory=dict[str, Path])
+    """The subfolder of each agent that was found in one."""
 
 
 class Manifest(Config):
@@ -40,7 +45,7 @@ class Manifest(Config):
 
     name: str | None = Field(default=None, description="The pool's name.")
     default_agent: NodeRef | None = Field(default=None, description="The node for clients that name none.")
-    agents: dict[str, AgentConfig] = Field(default={}, description="Agents by name.")
+    agents: dict[str, AnyAgentConfig] = Field(default={}, description="Agents by name.")
     teams: dict[str, TeamConfig] = Field(default={}, description="Teams by name.")
     graphs: dict[str, GraphConfig] = Field(default={}, description="Graphs by name.")
     responses: dict[str, ResponseConfig] = Field(default={}, description="Shapes of structured output, by name.")
@@ -88,17 +93,29 @@ class Manifest(Config):
         """An error at the line where the value at `loc` was written. `loc` follows these models' fields."""
         return self._origin.document.locate(loc).problem(redact(message, self.secrets))
 
+    def agent(self, name: str, kind: type[Kind]) -> Kind:
+        """The entry of an agent that is known to be of this kind."""
+        config = self.agents[name]
+        assert isinstance(config, kind)
+        return config
+
+    def folder_of(self, agent: str) -> Path:
+        """Where an agent's paths and import paths start. Absolute."""
+        return self._origin.homes.get(agent, self.folder)
+
     def model_of(self, agent: str) -> ModelConfig:
         """An agent's model. Loading has replaced every variant's name with the variant, in fallbacks too."""
-        return self.agents[agent].model
+        return self.agent(agent, AgentConfig).model
 
     def response_of(self, agent: str) -> ResponseConfig | None:
         """The shape of an agent's answer, or None for text. Loading has replaced a name with its response."""
-        return self.agents[agent].output_type
+        return self.agent(agent, AgentConfig).output_type
 
     def mcp_servers_of(self, agent: str) -> dict[Loc, McpServerConfig]:
         """The enabled MCP servers that an agent gets, the shared ones first, each under its `loc`."""
-        lists = {("mcp_servers",): self.mcp_servers, ("agents", agent, "mcp_servers"): self.agents[agent].mcp_servers}
+        if not isinstance(config := self.agents[agent], AgentConfig | AcpAgentConfig):
+            return {}
+        lists = {("mcp_servers",): self.mcp_servers, ("agents", agent, "mcp_servers"): config.mcp_servers}
         return {
             (*loc, index): server
             for loc, servers in lists.items()

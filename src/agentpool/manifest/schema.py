@@ -45,6 +45,9 @@ def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
         {"type": "object", "properties": {"type": {"const": "import_tools"}, "tools": functions}, "required": ["tools"]}
     )
     agent |= {"toolsets": agent["tools"], "system_prompts": agent["system_prompt"]}
+    properties("AcpAgentConfig")["env_vars"] = properties("AcpAgentConfig")["env"]
+    for name in ("AcpAgentConfig", "A2aAgentConfig", "AguiAgentConfig", "PythonAgentConfig"):
+        definitions[name]["required"] = ["type", *definitions[name].get("required", ())]
     properties("ProviderModelConfig")["type"] = {"enum": ["provider", *PROVIDER_TYPES], "description": "The provider."}
     properties("WorkerConfig")["type"] = {"enum": list(WORKER_TYPES), "description": "The kind of worker."}
     properties("ResponseFieldConfig")["constraints"] = {"type": "object", "description": "The field's limits."}

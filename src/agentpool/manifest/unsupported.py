@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentpool.errors import Problem
+from agentpool.manifest.external import AcpAgentConfig, AguiAgentConfig, ExternalAgentConfig
 from agentpool.manifest.models import FallbackModelConfig, ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.nodes import (
     AgentConfig,
@@ -43,6 +44,13 @@ _KEYS = (
         errors="memory resilience hooks environment knowledge session tool_mode inherits capabilities",
         warnings="avatar debug",
     ),
+    _Keys(
+        (ExternalAgentConfig,),
+        errors="hooks environment requires_tool_confirmation mcp_servers",
+        warnings="avatar debug",
+    ),
+    _Keys((AcpAgentConfig,), errors="registry_id extra_args"),
+    _Keys((AguiAgentConfig,), errors="startup_command tools", warnings="startup_delay"),
     _Keys((TeamConfig,), errors="mcp_servers"),
     _Keys((GraphConfig,), errors="joins"),
     _Keys((StepConfig,), errors="shared_prompt mcp_servers member_retry_attempts member_retry_delay"),
@@ -77,7 +85,7 @@ _HARMLESS: dict[str, Any] = {
 
 # Under the first class of each union.
 _TYPES: dict[type[Config], str] = {
-    AgentConfig: "acp a2a agui python claude_code codex",
+    AgentConfig: "claude_code codex",
     ProviderModelConfig: "test function import input",
     StaticPromptConfig: "package",
     ConnectionConfig: "file callable",

@@ -107,10 +107,10 @@ def _check_import_path(text: str) -> None:
         raise ValueError(f"'{text}' is not an import path; write module.name or package.module:name")
 
 
-def _check_url(text: str) -> None:
+def _check_url(text: str, schemes: Collection[str] = ("http", "https")) -> None:
     try:
         url = urlsplit(text)
-        valid = url.scheme in {"http", "https"} and bool(url.hostname) and url.port != 0
+        valid = url.scheme in schemes and bool(url.hostname) and url.port != 0
     except ValueError:
         valid = False
     if not valid:
@@ -159,6 +159,7 @@ Timeout = Annotated[Duration, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 ImportPath = Annotated[str, checked(_check_import_path)]
 Url = Annotated[str, checked(_check_url)]
+SocketUrl = Annotated[str, checked(lambda text: _check_url(text, ("http", "https", "ws", "wss")))]
 Regex = Annotated[str, checked(_check_regex)]
 Template = Annotated[str, checked(check_template)]
 Cel = Annotated[str, checked(_check_cel)]

@@ -80,7 +80,8 @@ def _secrets_in(document: Item) -> Iterator[str]:
         yield item.get("api_key").text or ""
         for header in (*item.get("headers").children(), *item.get("extra_headers").children()):
             yield from (header.text or "", re.sub(r"(?i)^(bearer|basic|token) +", "", header.text or ""))
-        yield from (value.text or "" for name, value in item.get("env").entries.items() if _SECRET_NAME.search(name))
+        for env in (item.get("env"), item.get("env_vars")):
+            yield from (value.text or "" for name, value in env.entries.items() if _SECRET_NAME.search(name))
 
 
 def redact(text: str, secrets: Collection[str]) -> str:

@@ -13,6 +13,7 @@ from pydantic_ai.usage import UsageLimits
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import (
+    AgentConfig,
     FilePromptConfig,
     FunctionPromptConfig,
     FunctionToolConfig,
@@ -39,7 +40,8 @@ class AgentBuilder:
     def __init__(self, manifest: Manifest, name: str, mcp_servers: McpServers) -> None:
         self._manifest = manifest
         self._name = name
-        self._config = manifest.agents[name]
+        self._config = manifest.agent(name, AgentConfig)
+        self._folder = manifest.folder_of(name)
         self._mcp_servers = mcp_servers
         self._problems: list[Problem] = []
 
@@ -51,7 +53,7 @@ class AgentBuilder:
             given["model"] = build_model(config.model)
         if response := config.output_type:
             with self._blaming("output_type"):
-                shape = given["output_type"] = response_model(response, self._manifest.folder)
+                shape = given["output_type"] = response_model(response, self._folder)
                 if response.result_tool_name or response.description:
                     tool_name = response.result_tool_name
                     given["output_tool"] = ToolOutput(shape, name=tool_name, description=response.description)
@@ -92,7 +94,7 @@ class AgentBuilder:
                 text = prompt.path.read_text(encoding="utf-8-sig")
                 return _render(text, prompt.variables) if prompt.variables else text
             case FunctionPromptConfig():
-                function = import_object(prompt.function, self._manifest.folder)
+                function = import_object(prompt.function, self._folder)
                 try:
                     text = function(**prompt.arguments)
                 except Exception as error:
@@ -114,7 +116,7 @@ class AgentBuilder:
                 if not isinstance(config, FunctionToolConfig):
                     add(subagent_tool(gated=confirm == "always"))
                 elif config.enabled:
-                    add(function_tool(config, self._manifest.folder, confirm=confirm))
+                    add(function_tool(config, self._folder, confirm=confirm))
         for index, worker in enumerate(self._config.workers):
             with self._blaming("workers", index):
                 add(worker_tool(worker.name, with_history=worker.pass_message_history, gated=confirm == "always"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import Manifest
 from agentpool.nodes.agent_builder import AgentBuilder
+from agentpool.nodes.external import build_external
 from agentpool.nodes.graphs.configs import Plans
 from agentpool.nodes.graphs.connections import Connection
 from agentpool.nodes.graphs.functions import FunctionNode
@@ -20,9 +21,12 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNod
     plans = Plans(manifest)
     nodes: dict[str, AnyNode] = {}
     problems: list[Problem] = []
-    for name in manifest.agents:
+    for name, agent in manifest.agents.items():
         try:
-            nodes[name] = AgentBuilder(manifest, name, mcp_servers).build()
+            if agent.type == "native":
+                nodes[name] = AgentBuilder(manifest, name, mcp_servers).build()
+            else:
+                nodes[name] = build_external(manifest, name, mcp_servers)
         except ManifestError as error:
             problems += error.problems
     if problems := problems + plans.import_functions():

@@ -1,0 +1,78 @@
+"""Agents that were built elsewhere: programs, remote servers and the user's own Python."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from agentpool.manifest.nodes import AgentConfig, ConnectionConfig, NodeConfig
+from agentpool.manifest.tools import McpServerConfig
+from agentpool.manifest.values import ImportPath, SocketUrl, Text, Timeout, Url
+
+
+class ExternalAgentConfig(NodeConfig):
+    connections: tuple[ConnectionConfig, ...] = Field(default=(), description="Where the agent's output goes next.")
+
+
+class AcpAgentConfig(ExternalAgentConfig):
+    """A program or server that speaks the Agent Client Protocol."""
+
+    type: Literal["acp"] = Field(default="acp", description="The kind of agent.")
+    provider: Literal["opencode", "claude", "codex", "gemini", "goose", "custom"] = Field(
+        default="custom", description="A known program, which then needs no `command`."
+    )
+    command: Text | None = Field(default=None, description="The program.")
+    args: tuple[str, ...] = Field(default=(), description="Its arguments. They follow those of a `provider`.")
+    env: dict[str, str] = Field(default={}, repr=False, description="Variables added to its environment.")
+    cwd: Text | None = Field(default=None, description="The folder that it works in, from the manifest's folder.")
+    url: SocketUrl | None = Field(default=None, description="A running agent to connect to, in place of a program.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent to `url`.")
+    allow_file_operations: bool = Field(default=True, description="Serve its requests to read and write files.")
+    allow_terminal: bool = Field(default=False, description="Serve its requests to run commands.")
+    auto_approve: bool = Field(default=False, description="Grant its permission requests without asking anyone.")
+    mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
+    max_processes: PositiveInt = Field(default=4, description="The most copies of the program that run at once.")
+    idle_timeout: Timeout = Field(default=600, description="How long an unused process is kept.")
+    timeout: Timeout = Field(default=600, description="How long the agent may stay silent.")
+
+    @model_validator(mode="after")
+    def _is_a_program_or_a_server(self) -> Self:
+        if self.url is None:
+            if self.command is None and self.provider == "custom":
+                raise ValueError("an ACP agent needs a 'command', a 'provider' or a 'url'; add one")
+            if self.headers:
+                raise ValueError("'headers' are sent to a 'url', and there is none; remove them")
+        elif self.command or self.args or self.env or self.provider != "custom":
+            raise ValueError("'url' starts no program; remove it, or 'command', 'provider', 'args' and 'env'")
+        return self
+
+
+class A2aAgentConfig(ExternalAgentConfig):
+    """A remote agent that speaks A2A."""
+
+    type: Literal["a2a"] = Field(default="a2a", description="The kind of agent.")
+    url: Url = Field(description="The agent's address, or that of its card.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
+    timeout: Timeout = Field(default=60, description="How long the agent may stay silent.")
+
+
+class AguiAgentConfig(ExternalAgentConfig):
+    """A remote agent that speaks AG-UI."""
+
+    type: Literal["agui"] = Field(default="agui", description="The kind of agent.")
+    endpoint: Url = Field(description="Where runs are posted.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
+    timeout: Timeout = Field(default=60, description="How long the agent may stay silent.")
+
+
+class PythonAgentConfig(ExternalAgentConfig):
+    """A function, a generator, a node, a pydantic-ai agent, a LangChain runnable or a compiled LangGraph graph."""
+
+    type: Literal["python"] = Field(default="python", description="The kind of agent.")
+    import_path: ImportPath = Field(description="The object, as module.name or module:name.")
+
+
+AnyAgentConfig = Annotated[
+    AgentConfig | AcpAgentConfig | A2aAgentConfig | AguiAgentConfig | PythonAgentConfig, Field(discriminator="type")
+]
