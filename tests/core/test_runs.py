@@ -184,3 +184,21 @@ async def test_whatever_a_node_raises_fails_its_run_and_frees_the_session(open_p
     pool = await open_pool(Odd("odd"))
     assert (await outcome_of(pool, await submit(pool, "hi", node="odd", session="s"))).error.code == "internal"
     assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
+
+
+async def test_an_answer_that_was_cut_short_is_still_so_after_a_resume(open_pool, monkeypatch):
+    old, new = await open_pool(), await open_pool()
+    process, answered = old["desk"].process, asyncio.Event()
+
+    async def never_end(turn):
+        await process(turn)
+        answered.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(old["desk"], "process", never_end)
+    run = await submit(old, script(Say("half", finish_reason="length")), detached=True)
+    await answered.wait()
+    await old.runner.drain(0)
+    await new.runner.adopt_orphans()
+    seen = await events_of(new, run)
+    assert (text_in(seen), seen[-1].reply.stop_reason) == ("half", "max_tokens")

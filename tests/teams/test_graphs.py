@@ -230,3 +230,17 @@ async def test_a_loop_around_a_map_around_a_team_resumes_in_new_pools(write, tmp
     done = [e.path for e in seen if isinstance(e, events.StepFinished) and e.status == "completed"]
     assert len(done) == len(set(done)) == 14
     assert reply.usage.requests == 16
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        "{from: start, to: [a, b]}, {from: [a, b], to: end}",
+        "{from: start, to: [a, b]}, {from: a, to: end}, {from: b, to: end}",
+        "{from: start, to: b}, {from: b, to: a}, {from: a, to: end, transform: own.same}",
+        "{from: start, to: b}, {from: b, to: a, transform: own.listed, map: true}, {from: a, to: end}",
+    ],
+)
+async def test_an_answer_made_of_one_that_was_cut_short_says_so(start, edges):
+    pool = await start(graph(edges, a="agent: alpha", b="same"), CODE + "def listed(value): return [value]")
+    assert (await pool["g"].run(script(Say("half", finish_reason="length")))).stop_reason == "max_tokens"

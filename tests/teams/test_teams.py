@@ -182,3 +182,9 @@ async def test_a_run_whose_team_was_edited_fails_without_running_the_tool(write,
         with pytest.raises(RunError, match="outer was edited") as raised:
             await pool.approve(waiting.value.interrupts[0].id)
     assert (raised.value.failure.code, shop.ledger(tmp_path)) == ("misconfigured", [])
+
+
+@pytest.mark.parametrize(("team", "beta"), [("panel", Say("whole")), ("skipping", HttpError(400))])
+async def test_an_answer_that_holds_one_that_was_cut_short_says_so(pool, team, beta):
+    reply = await pool[team].run(script(alpha=[Say("{prompt}", finish_reason="length")], beta=[beta]))
+    assert reply.stop_reason == "max_tokens"

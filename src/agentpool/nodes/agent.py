@@ -97,7 +97,7 @@ class Agent(MessageNode[Any, TOut]):
         structured = self._output is not None or options.output_schema is not None
         if transcript.answered:  # a crash came between the answer and the run's ending
             text = transcript.own[-1].text
-            return ChatMessage(_parsed(text) if structured else text)
+            return ChatMessage(_parsed(text) if structured else text, stop_reason=turn.recall("stop") or "finished")
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates, self.tools)
         unfinished = calls.resume()
@@ -212,6 +212,8 @@ class _Scribe:
             parts = [p for p in parts if p.type != "text" and not (p.type == "tool_call" and p.name == self._output)]
         usage = history.usage_of(response.usage)
         self._turn.add_usage(usage)
+        if (reason := _STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
+            self._turn.remember("stop", reason)
         native = history.native_of(response)
         self._last = self._transcript.finish_message(parts, model=response.model_name, usage=usage, native=native)
         if self._last:

@@ -11,7 +11,7 @@ from agentpool.manifest import END
 from agentpool.messages import ChatMessage, Reply
 from agentpool.nodes.graphs.compiler import Program
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.graphs.walk import Walk
+from agentpool.nodes.graphs.walk import Walk, joined
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -72,5 +72,5 @@ class Graph(MessageNode[Any, Any]):
         elif len(walk.ended) == 1:
             (answer,) = walk.ended.values()
         else:
-            answer = ChatMessage({source: reply.content for source, reply in walk.ended.items()})
+            answer = joined(walk.ended)
         return ChatMessage(answer.content, stop_reason=answer.stop_reason)

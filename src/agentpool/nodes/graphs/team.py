@@ -11,7 +11,7 @@ from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.graphs.functions import as_node
 from agentpool.nodes.graphs.graph import Graph
 from agentpool.nodes.graphs.plan import Mode, Plan, Step, team_plan
-from agentpool.nodes.graphs.walk import Walk
+from agentpool.nodes.graphs.walk import Walk, stop_reason_of
 from agentpool.nodes.node import AnyNode, Member
 
 
@@ -49,7 +49,8 @@ class Team(Graph):
             raise RunError(
                 f"Every member of {self.name} failed. {' '.join(self._failures(messages))}", failures[0].code
             )
-        stop_reason = messages[-1].stop_reason if self.mode == "sequential" else "finished"
+        answers = [message for message in messages if not message.error]
+        stop_reason = stop_reason_of(answers[-1:] if self.mode == "sequential" else answers)
         return self._team_run(TeamRun("", stop_reason=stop_reason, messages=()), messages)
 
     def _team_run(self, reply: TeamRun, messages: Sequence[Reply]) -> TeamRun:

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
-from agentpool.messages import ChatMessage, Reply, as_json
+from agentpool.messages import ChatMessage, Reply, StopReason, as_json
 from agentpool.nodes.graphs.conditions import Facts, holds, parsed
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
 from agentpool.nodes.node import AnyNode
@@ -86,7 +86,8 @@ class Walk:
     def _record(self, visit: _Visit) -> Reply:
         """Note a step's output, and give what it hands on."""
         replies = [self.replies[job.key] for job in visit.jobs]
-        output = ChatMessage([reply.content for reply in replies]) if visit.mapped else replies[0]
+        contents = [reply.content for reply in replies]
+        output = ChatMessage(contents, stop_reason=stop_reason_of(replies)) if visit.mapped else replies[0]
         self.outputs[visit.step.id] = output
         if visit.step.action == "run":
             self._said[visit.step.id] += len(replies)
@@ -102,8 +103,7 @@ class Walk:
             await self._follow((source,), output)
         while sources := self._ready_join():
             arrived, self._joins[sources] = self._joins[sources], {}
-            joined = {source: arrived[source].content for source in sources if source in arrived}
-            await self._follow(sources, ChatMessage(joined))
+            await self._follow(sources, joined({source: arrived[source] for source in sources if source in arrived}))
 
     def _ready_join(self) -> Sources | None:
         """A join is ready once something has arrived and none of its sources can still run."""
@@ -144,7 +144,7 @@ class Walk:
                 return False
             if transform := edge.transform:
                 content = await self._once(f"{key}:transform", lambda: transform(output.content))
-                output = ChatMessage(content, files=output.files)
+                output = ChatMessage(content, files=output.files, stop_reason=output.stop_reason)
             inputs = [replace(output, content=item) for item in _items(output)] if edge.map else [output]
         except RunError as error:
             way = f"the way from {_listed(edge.sources)} to {_listed(edge.targets)}"
@@ -185,6 +185,19 @@ class Walk:
         key = f"{quote(step.id, safe='')}:{self._visits[step.id]}"
         jobs = (Job(step, f"{key}:{number}" if mapped else key, given) for number, given in enumerate(inputs, 1))
         self._due.append(_Visit(step, tuple(jobs), mapped))
+
+
+def joined(replies: Mapping[str, Reply]) -> Reply:
+    contents = {source: reply.content for source, reply in replies.items()}
+    return ChatMessage(contents, stop_reason=stop_reason_of(replies.values()))
+
+
+def stop_reason_of(parts: Iterable[Reply]) -> StopReason:
+    """An answer is finished only if all that it is made of are."""
+    for part in parts:
+        if part.stop_reason != "finished":
+            return part.stop_reason
+    return "finished"
 
 
 def _items(output: Reply) -> list[Any]:
