@@ -108,3 +108,11 @@ async def test_a_body_over_the_limit_is_refused_in_the_protocols_own_shape():
 
 async def test_a_pool_that_is_not_running_is_healthy_but_not_ready():
     assert [(await call(path)).status_code for path in ("/health", "/readiness")] == [200, 503]
+
+
+async def test_a_body_that_no_header_announces_is_bounded_too():
+    async def as_over_http2(scope, receive, send):
+        await app()({**scope, "headers": [(b"host", b"localhost")]}, receive, send)
+
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(as_over_http2)) as client:
+        assert (await client.post("http://localhost/test/me", content=b"x" * 101)).status_code == 413

@@ -54,7 +54,7 @@ class Guard:
             if scope["type"] == "websocket":
                 return await send({"type": "websocket.close", "code": 1008})  # the client sees 403
             return await self._refuse(scope, refusal.status_code, refusal.detail)(scope, receive, send)
-        return await self._app(scope, self._bounded(receive) if "transfer-encoding" in headers else receive, send)
+        return await self._app(scope, self._bounded(receive), send)
 
     def _admit(self, scope: Scope, headers: Headers) -> Caller:
         host = headers.get("host", "").lower()
