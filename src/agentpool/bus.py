@@ -217,7 +217,9 @@ class EventBus:
 
     def write(self, batch: list[RunLog], *, sync: bool = False, held_back: bool = False) -> asyncio.Future[set[str]]:
         self._dirty.difference_update(batch)
-        changes = [log.take(held_back) for log in batch]
+        return self._store(batch, [log.take(held_back) for log in batch], sync=sync)
+
+    def _store(self, batch: list[RunLog], changes: list[Changes], *, sync: bool = False) -> asyncio.Future[set[str]]:
         future = (self._database.sync if sync else self._database.write)(logs.apply, changes)
         for log in batch:
             log.writing = future
@@ -232,7 +234,12 @@ class EventBus:
             self.schedule(log)
 
     def _written(self, batch: list[RunLog], written: list[Changes], future: asyncio.Future[set[str]]) -> None:
-        if error := future.exception():
+        error = future.exception()
+        if error and len(batch) > 1 and not isinstance(error, Unavailable):  # it may be the fault of only one
+            for log, changes in zip(batch, written, strict=True):
+                self._store([log], [changes])
+            return
+        if error:
             logger.error("Could not store %d run(s): %s", len(batch), error)
         for log, changes in zip(batch, written, strict=True):
             log.writing = None

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from agentpool import AgentPool
+from agentpool import AgentPool, MessageNode
 from agentpool.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from agentpool.messages import now
 from agentpool.requests import Caller
@@ -134,3 +134,22 @@ async def test_a_run_that_cannot_be_read_fails_and_those_behind_it_go_on(pool, c
     upstream.release(hold)
     assert "could not be read" in (await outcome_of(pool, damaged)).error.message
     assert (await outcome_of(pool, behind)).reply.content == "fine"
+
+
+async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(open_pool, config):
+    together, done = asyncio.Barrier(2), asyncio.Event()
+
+    class Keeper(MessageNode):
+        async def process(self, turn):
+            await together.wait()
+            turn.remember(turn.input.text, True)
+            await done.wait()
+            return "kept"
+
+    pool = await open_pool(Keeper("keeper"))
+    refusal = "CREATE TRIGGER picky BEFORE INSERT ON journal WHEN new.key = '#bad' BEGIN SELECT raise(ABORT, 'no'); END"
+    sql(config.parent / ".agentpool/agents.db", refusal)
+    bad, good = [await submit(pool, prompt, node="keeper") for prompt in ("bad", "good")]
+    assert (await outcome_of(pool, bad)).type == "run_failed"
+    done.set()
+    assert (await outcome_of(pool, good)).type == "run_completed"
