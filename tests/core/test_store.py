@@ -153,3 +153,11 @@ async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(o
     assert (await outcome_of(pool, bad)).type == "run_failed"
     done.set()
     assert (await outcome_of(pool, good)).type == "run_completed"
+
+
+async def test_a_journal_is_pruned_with_its_events(pool, config):
+    await (pool["desk"] | pool["frugal"]).run("hi")
+    path = config.parent / ".agentpool/agents.db"
+    assert sql(path, "SELECT * FROM journal")
+    await pool.get_context().storage.write(logs.prune, now())
+    assert sql(path, "SELECT * FROM journal") == []

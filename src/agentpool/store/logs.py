@@ -89,8 +89,9 @@ def journal_of(connection: Connection, run_id: str) -> dict[str, Any]:
 
 
 def prune(connection: Connection, ended_before: datetime) -> int:
-    """Drop the events of some runs that ended long ago, and say of how many. Their transcripts stay."""
+    """Drop the events and journals of some runs that ended long ago, and say of how many. Their transcripts stay."""
     old = exists().where(schema.runs.c.id == events.c.run_id, schema.runs.c.ended_at < ended_before)
     run_ids = connection.scalars(select(events.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
-    connection.execute(events.delete().where(events.c.run_id.in_(run_ids)))
+    for table in (events, journal):
+        connection.execute(table.delete().where(table.c.run_id.in_(run_ids)))
     return len(run_ids)
