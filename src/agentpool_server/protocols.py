@@ -9,6 +9,7 @@ from agentpool.errors import InvalidRequest
 
 PACKAGES = {
     "openai": "openai_api_server",
+    "agui": "agui_server",
     "acp": "acp_server",
     "mcp": "mcp_server",
     "rest": "rest_api",

@@ -1,0 +1,37 @@
+"""AG-UI: a run is one POST that is answered with events, and a thread is a session."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from functools import partial
+from http import HTTPStatus
+
+from ag_ui import core as ag
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from agentpool.pool import AgentPool
+from agentpool_server.agui_server.endpoints import Endpoints
+from agentpool_server.agui_server.wire import dump
+from agentpool_server.web import Address, Front
+
+
+def create_front(pool: AgentPool) -> Front:
+    endpoints = Endpoints(pool)
+    routes = [
+        Route("/agui/{name}", endpoints.run, methods=["POST"]),
+        Route("/agui/{name}/threads/{thread_id:path}", endpoints.reload),
+    ]
+    return Front(prefixes=("/agui",), routes=routes, error=_refusal, addresses=partial(_addresses, pool))
+
+
+def _refusal(status: int, message: str) -> Response:
+    return JSONResponse(dump(ag.RunErrorEvent(message=message, code=HTTPStatus(status).name.lower())), status)
+
+
+def _addresses(pool: AgentPool, base_url: str) -> list[Address]:
+    name = pool.manifest.default_agent or next(iter(pool), "NAME")
+    body = {"threadId": "t1", "runId": "r1", "messages": [{"id": "m1", "role": "user", "content": "Hello"}]}
+    example = f"curl {base_url}/agui/{name} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    return [Address("AG-UI", f"{base_url}/agui/{name}", example)]

@@ -1,0 +1,101 @@
+"""A session as an AG-UI client sees it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ag_ui import core as ag
+
+from agentpool.errors import Conflict, InvalidRequest, NotFound
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import Message, now
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller, RunRequest
+from agentpool.store import Cursor, Run, Session
+from agentpool_server.agui_server.interrupts import read_answer, write_interrupt
+from agentpool_server.agui_server.messages import write_message
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    pool: AgentPool
+    caller: Caller
+    session: Session
+
+    async def messages(self) -> list[ag.Message]:
+        """The transcript, with what members and subagents said."""
+        said = await self._transcript(self.session.id, None)
+        return [written for message, subagent in said for written in write_message(message, subagent)]
+
+    async def interrupts(self) -> list[ag.Interrupt]:
+        line = await self.pool.runner.unfinished(self.caller, self.session.id)
+        return [write_interrupt(interrupt) for run in line for interrupt in run.interrupts]
+
+    async def is_waiting(self) -> bool:
+        return bool((await self.pool.runner.open_interrupts(self.caller, session_id=self.session.id, limit=1)).items)
+
+    async def lacks_message_of(self, request: RunRequest) -> bool:
+        """Whether the user has said something since the session last heard from them."""
+        stored = await self.pool.sessions.messages(self.caller, self.session.id)
+        known = {message.id: message.parts for message in stored}
+        last = next((message.parts for message in reversed(stored) if message.role == "user"), None)
+        return any(m.role == "user" and m.parts not in (known.get(m.id), last) for m in request.latest)
+
+    async def resume(self, entries: Sequence[ag.ResumeEntry], request: RunRequest) -> tuple[Run, Cursor | None] | None:
+        """Take the answers. Return their run and where to follow it from, or None if the client has moved on.
+
+        Raises:
+            NotFound, InvalidRequest: None of the answers was taken.
+        """
+        asked, answers = await self._read(entries)
+        if await self.lacks_message_of(request):
+            if any(answer.approved for answer in answers.values()):
+                raise InvalidRequest("resume: Send the answers first, and the new message in the next run.")
+            return None
+        if not answers:  # someone else was quicker, so this client catches up with the whole run
+            return (await self.pool.runner.get(self.caller, asked[-1].run_id), None) if asked else None
+        if request.options.state is not None:
+            await self.pool.sessions.update(self.caller, self.session.id, state=request.options.state)
+        try:
+            return await self.pool.runner.answer(self.caller, answers)
+        except Conflict:
+            if (await self._read(entries))[1].keys() == answers.keys():
+                raise
+            return await self.resume(entries, request)
+
+    async def _read(self, entries: Sequence[ag.ResumeEntry]) -> tuple[list[Interrupt], dict[str, Answer]]:
+        """The interrupts that the entries name, and the answers to those that are open."""
+        asked: dict[str, Interrupt] = {}
+        answers: dict[str, Answer] = {}
+        for entry in entries:
+            if entry.interrupt_id in asked:
+                raise InvalidRequest(f"resume: {entry.interrupt_id} is answered twice.")
+            if (interrupt := await self._interrupt(entry.interrupt_id)) is None:
+                require_cancelled(entry)
+                continue
+            asked[interrupt.id] = interrupt
+            if interrupt.status == "open" and interrupt.expires_at > now():
+                answers[interrupt.id] = read_answer(entry, interrupt)
+        return list(asked.values()), answers
+
+    async def _interrupt(self, interrupt_id: str) -> Interrupt | None:
+        try:
+            interrupt = await self.pool.runner.interrupt(self.caller, interrupt_id)
+        except NotFound:
+            return None
+        return interrupt if interrupt.session_id == self.session.id else None
+
+    async def _transcript(self, session_id: str, subagent: str | None) -> list[tuple[Message, str | None]]:
+        stored = await self.pool.sessions.messages(self.caller, session_id)
+        own = [(message, subagent) for message in stored if not (subagent and message.role == "user")]
+        children = (await self.pool.sessions.lineage(self.caller, session_id)).children
+        below = [await self._transcript(child.id, child.id) for child in children]
+        return list(heapq.merge(own, *below, key=lambda entry: entry[0].created_at))
+
+
+def require_cancelled(unknown: ag.ResumeEntry) -> None:
+    """A client starts no run until it has addressed its interrupts, so it may cancel one that is gone."""
+    if unknown.status != "cancelled":
+        raise NotFound(f"This thread has no interrupt {unknown.interrupt_id!r}. Cancel it to go on.")
