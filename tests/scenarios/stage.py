@@ -3,12 +3,22 @@
 import asyncio
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.scenarios.driver import Approval, discover
 from tests.support import shop
 from tests.support.upstream import Call, Say, script, text_of
 
 DRIVERS = discover()
+
+
+def selected(session):
+    """The tests of this pytest session that will run on a backend."""
+    return [item for item in session.items if is_on_a_backend(item) and not item.get_closest_marker("skip")]
+
+
+def is_on_a_backend(item):
+    return item.path.parent == Path(__file__).parent and "backend" in item.fixturenames
 
 
 def unique():

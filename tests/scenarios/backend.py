@@ -1,0 +1,73 @@
+"""What stands behind the protocols. All backends share one daemon, which holds only those that a test run selects.
+
+To add one, add a module to `backends/` with a table of its variants:
+
+    @contextmanager
+    def remote(folder):
+        with serve_a_remote_agent(folder) as url:
+            yield {"type": "a2a", "url": url}
+
+    BACKENDS = {"remote-a2a": Backend(remote)}
+
+Each key names the agent in the manifest, and its tests: `pytest tests/scenarios -k remote-a2a`.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from tests.scenarios import backends
+
+MAIN_FRONTS = ("chat-streamed", "acp", "a2a-jsonrpc")
+PLAIN_TEXT = "test_a_prompt_gets_its_answer_in_a_new_session"
+
+
+@dataclass(frozen=True)
+class Backend:
+    define: Callable
+    """A context manager of the daemon's folder, where it may put files, that gives the agent's entry in the manifest.
+
+    The agent asks the model `desk` at `UPSTREAM_URL`, and has `find_order` and a gated `refund` from that folder's
+    `shop.py`. The context outlives restarts of the daemon.
+    """
+    fronts: tuple[str, ...] | None = MAIN_FRONTS
+    """The drivers that run every scenario, or None for all. Plain text runs on all in any case."""
+    lacks: Mapping[str, str] = field(default_factory=dict)
+    """Why a test cannot hold for this kind of node, by the test's name. It is reported as skipped."""
+    agent: str = ""
+
+    @property
+    def sequence(self):
+        """The agent, and then a member on the model `clerk`."""
+        return f"{self.agent}-relay"
+
+    @property
+    def parallel(self):
+        """The same two members, side by side."""
+        return f"{self.agent}-panel"
+
+    def runs(self, test, fronts):
+        return self.fronts is None or test == PLAIN_TEXT or set(fronts) <= set(self.fronts)
+
+
+def model(name):
+    return {"identifier": f"openai:{name}", "base_url": "${UPSTREAM_URL}", "api_key": "unused"}
+
+
+def manifest_of(entries):
+    """The manifest that holds each of these pairs of a backend and its entry."""
+    teams = {
+        team: {"mode": mode, "members": [backend.agent, "clerk"]}
+        for backend, _ in entries
+        for team, mode in ((backend.sequence, "sequential"), (backend.parallel, "parallel"))
+    }
+    agents = {backend.agent: entry for backend, entry in entries}
+    return {"server": {"drain_timeout": 0}, "agents": {**agents, "clerk": {"model": model("clerk")}}, "teams": teams}
+
+
+def discover():
+    """The variants of every module in `backends/`, by name."""
+    names = [f"{backends.__name__}.{module.name}" for module in pkgutil.iter_modules(backends.__path__)]
+    tables = [importlib.import_module(name).BACKENDS for name in names]
+    return {name: replace(backend, agent=name) for table in tables for name, backend in table.items()}
