@@ -202,3 +202,10 @@ async def test_an_answer_that_was_cut_short_is_still_so_after_a_resume(open_pool
     await new.runner.adopt_orphans()
     seen = await events_of(new, run)
     assert (text_in(seen), seen[-1].reply.stop_reason) == ("half", "max_tokens")
+
+
+async def test_runs_are_counted_and_found_by_their_last_change(pool):
+    await outcome_of(pool, await submit(pool, "first"))
+    await outcome_of(pool, later := await submit(pool, "second"))
+    assert [run.id for run in (await pool.runner.recent(LOCAL, changed_since=later.started_at)).items] == [later.id]
+    assert [await pool.runner.count(LOCAL, node=node) for node in ("desk", "judge")] == [2, 0]

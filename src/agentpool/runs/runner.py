@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -167,12 +168,19 @@ class Runner:
         node: str | None = None,
         origin: str | None = None,
         status: RunStatus | None = None,
+        changed_since: datetime | None = None,
         after: str | None = None,
         limit: int = 50,
     ) -> Page[Run]:
-        """Runs, the newest first."""
+        """Runs, the newest first. A run changes when it is stored, starts, asks something or ends."""
         equal = {"session_id": session_id, "node": node, "origin": origin, "status": status}
-        return await self._database.read(runs.recent, caller, after=after, limit=limit, **equal)
+        return await self._database.read(
+            runs.recent, caller, after=after, limit=limit, changed_since=changed_since, **equal
+        )
+
+    async def count(self, caller: Caller, **filters: Any) -> int:
+        """How many runs `recent` has for these filters, on all its pages."""
+        return await self._database.read(runs.count, caller, **filters)
 
     async def interrupt(self, caller: Caller, interrupt_id: str) -> Interrupt:
         return await self._database.read(interrupts.get, caller, interrupt_id)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import fields, replace
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, RowMapping, bindparam, select, text
+from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, select, text
 
 from agentpool.errors import NotFound
 from agentpool.messages import Usage
@@ -15,6 +16,7 @@ from agentpool.store import interrupts
 from agentpool.store.paging import by_number
 from agentpool.store.records import Page, Run
 from agentpool.store.schema import UNFINISHED, runs, sessions
+from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
 
 _FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
@@ -99,13 +101,27 @@ def following(connection: Connection, session_id: str, number: int) -> tuple[int
     return (row.number, row.id) if row else None
 
 
-def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **equal: str | None) -> Page[Run]:
-    """The caller's runs, newest first, whose columns have the values in `equal` that are not None."""
-    filters = [runs.c[name] == value for name, value in equal.items() if value is not None]
-    query = _SELECT.join(sessions).where(visible_to(caller), *filters)
+def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
+    """The caller's runs that match, newest first."""
+    query = _SELECT.join(sessions).where(visible_to(caller), *_matching(**filters))
     return by_number(
         connection, query, runs.c.number, lambda row: _run(connection, row), after=after, limit=limit, newest_first=True
     )
+
+
+def count(connection: Connection, caller: Caller, **filters: Any) -> int:
+    query = select(func.count()).select_from(runs.join(sessions)).where(visible_to(caller), *_matching(**filters))
+    return connection.execute(query).scalar_one()
+
+
+def _matching(changed_since: datetime | None = None, **equal: str | None) -> list[ColumnElement[bool]]:
+    """A filter that is None lets every run pass."""
+    conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
+    if changed_since is not None:
+        asked_at = select(func.max(interrupt_rows.c.created_at)).where(interrupt_rows.c.run_id == runs.c.id)
+        changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
+        conditions.append(changed_at >= changed_since)
+    return conditions
 
 
 def _bare(row: RowMapping) -> Run:
