@@ -1,0 +1,31 @@
+"""A2A 1.0 and 0.3, under `/a2a/{name}`. A task is a view of a run, and a context is a session."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
+from starlette.routing import Route
+
+from agentpool.pool import AgentPool
+from agentpool_server.a2a_server.bindings import routes_of
+from agentpool_server.a2a_server.cards import PREFIX, serve_card
+from agentpool_server.a2a_server.errors import Refusal, quieten_sdk
+from agentpool_server.a2a_server.handler import Handler
+from agentpool_server.a2a_server.push import Webhooks
+from agentpool_server.web import Address, Front
+
+
+def create_front(pool: AgentPool) -> Front:
+    def addresses(url: str) -> list[Address]:
+        card = f"{url}{PREFIX}/{next(iter(pool), 'NAME')}{AGENT_CARD_WELL_KNOWN_PATH}"
+        return [Address("A2A", f"{url}{PREFIX}/NAME/", f"curl {card}")]
+
+    quieten_sdk()
+    webhooks = Webhooks(pool)
+    routes = [
+        Route(AGENT_CARD_WELL_KNOWN_PATH, partial(serve_card, pool)),
+        Route(f"{PREFIX}/{{name}}{AGENT_CARD_WELL_KNOWN_PATH}", partial(serve_card, pool)),
+        *routes_of(pool, Handler(pool, webhooks)),
+    ]
+    return Front(prefixes=(PREFIX,), routes=routes, error=Refusal, addresses=addresses, lifespan=webhooks.delivering)

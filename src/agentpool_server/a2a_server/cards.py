@@ -1,0 +1,50 @@
+"""The agent card: what a node is, and where and how it is reached."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from urllib.parse import quote
+
+from a2a.server.request_handlers.response_helpers import agent_card_to_dict
+from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from agentpool.nodes.node import AnyNode
+from agentpool.pool import AgentPool
+
+PREFIX = "/a2a"
+
+_VERSION = version("agentpool")
+
+
+async def serve_card(pool: AgentPool, request: Request) -> Response:
+    node = pool[request.path_params["name"]] if "name" in request.path_params else pool.default_node
+    base = pool.manifest.server.public_url or _own_address(request)
+    card = _card_of(node, f"{base.rstrip('/')}{PREFIX}/{quote(node.name, safe='')}")
+    return JSONResponse(agent_card_to_dict(card), headers={"cache-control": "max-age=60"})
+
+
+def _own_address(request: Request) -> str:
+    url = request.url.replace(path=request.scope.get("root_path", ""), query="")
+    if url.hostname in ("0.0.0.0", "::"):  # only a client on this machine gets through with a wildcard
+        url = url.replace(hostname="localhost")
+    return str(url)
+
+
+def _card_of(node: AnyNode, url: str) -> AgentCard:
+    description = node.description or f"The {node.kind} {node.display_name}."
+    return AgentCard(
+        name=node.display_name,
+        description=description,
+        version=_VERSION,
+        supported_interfaces=[
+            AgentInterface(url=address, protocol_binding=binding, protocol_version=protocol)
+            for protocol in ("1.0", "0.3")
+            for binding, address in (("JSONRPC", url), ("HTTP+JSON", f"{url}/rest"))
+        ],
+        capabilities=AgentCapabilities(streaming=True, push_notifications=True),
+        default_input_modes=["text/plain", "application/json", "image/*", "audio/*", "application/pdf"],
+        default_output_modes=["application/json" if node.output_schema else "text/plain"],
+        skills=[AgentSkill(id=node.name, name=node.display_name, description=description, tags=[node.kind])],
+    )

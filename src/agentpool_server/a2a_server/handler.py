@@ -1,0 +1,221 @@
+"""A2A's methods, over the pool's runner."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from datetime import UTC
+from typing import Any
+
+from a2a import types as wire
+from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import RequestHandler
+from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
+from a2a.utils.errors import TaskNotCancelableError, UnsupportedOperationError
+from a2a.utils.proto_utils import validate_proto_required_fields
+from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
+
+from agentpool.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from agentpool.pool import AgentPool
+from agentpool.store import Cursor, Run
+from agentpool_server.a2a_server.bindings import Call
+from agentpool_server.a2a_server.converter import Update
+from agentpool_server.a2a_server.errors import translated
+from agentpool_server.a2a_server.messages import ORIGIN, is_decision, read_answers, read_request
+from agentpool_server.a2a_server.push import Webhook, Webhooks
+from agentpool_server.a2a_server.streams import TaskStream
+from agentpool_server.a2a_server.tasks import STATES, task_of
+from agentpool_server.mixins import RunFollower
+
+ANSWERS = "a2a.answer"
+"""By message id, the interrupts that it answered: a repeat must not answer the run's next question."""
+
+
+class Handler(RequestHandler):
+    def __init__(self, pool: AgentPool, webhooks: Webhooks) -> None:
+        self._pool = pool
+        self._runner = pool.runner
+        self._webhooks = webhooks
+
+    async def on_message_send(self, params: wire.SendMessageRequest, context: ServerCallContext) -> wire.Task:
+        with translated():
+            call = Call.of(context)
+            run, _ = await self._receive(params, call)
+            if not params.configuration.return_immediately:
+                call.accepted = True
+                with suppress(Unavailable):  # the client gets the task as it stands, and can ask for it later
+                    await RunFollower(self._runner, run, owns=False).follow()
+                run = await self._runner.get(call.caller, run.id)
+            return apply_history_length(task_of(run), params.configuration)
+
+    async def on_message_send_stream(
+        self, params: wire.SendMessageRequest, context: ServerCallContext
+    ) -> AsyncGenerator[wire.Task | Update]:
+        with translated():
+            call = Call.of(context)
+            run, after = await self._receive(params, call)
+            async with aclosing(self._stream(call, run, after).events(catch_up=run.position > 0 and not after)) as news:
+                async for item in news:
+                    yield apply_history_length(item, params.configuration) if isinstance(item, wire.Task) else item
+
+    async def on_subscribe_to_task(
+        self, params: wire.SubscribeToTaskRequest, context: ServerCallContext
+    ) -> AsyncGenerator[wire.Task | Update]:
+        with translated():
+            call = Call.of(context)
+            run = await self._run(call, params.id)
+            if run.ended_at:
+                raise Conflict(f"The task is {run.status}, so nothing more will happen. Get it instead.")
+            async with aclosing(self._stream(call, run).events(catch_up=True)) as news:
+                async for item in news:
+                    yield item
+
+    async def on_get_task(self, params: wire.GetTaskRequest, context: ServerCallContext) -> wire.Task:
+        with translated():
+            validate_history_length(params)
+            return apply_history_length(task_of(await self._run(Call.of(context), params.id)), params)
+
+    async def on_list_tasks(self, params: wire.ListTasksRequest, context: ServerCallContext) -> wire.ListTasksResponse:
+        with translated():
+            call = Call.of(context)
+            size = params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
+            validate_page_size(size)
+            validate_history_length(params)
+            if (filters := await self._filters(params, call)) is None:
+                return wire.ListTasksResponse(page_size=size)
+            try:
+                page = await self._runner.recent(call.caller, after=params.page_token or None, limit=size, **filters)
+            except InvalidRequest:
+                raise InvalidRequest("`pageToken` must be the `nextPageToken` of the previous page.") from None
+            return wire.ListTasksResponse(
+                tasks=[apply_history_length(task_of(run), params) for run in page.items],
+                next_page_token=page.next,
+                page_size=size,
+                total_size=await self._runner.count(call.caller, **filters),
+            )
+
+    async def on_cancel_task(self, params: wire.CancelTaskRequest, context: ServerCallContext) -> wire.Task:
+        with translated():
+            call = Call.of(context)
+            run = await self._runner.cancel(call.caller, (await self._run(call, params.id)).id)
+            await RunFollower(self._runner, run, after=run.cursor, through_waits=True, owns=False).follow()
+            run = await self._runner.get(call.caller, run.id)
+            if run.status != "cancelled":
+                raise TaskNotCancelableError(f"The task has already {run.status}.")
+            return task_of(run)
+
+    async def on_create_task_push_notification_config(
+        self, params: wire.TaskPushNotificationConfig, context: ServerCallContext
+    ) -> wire.TaskPushNotificationConfig:
+        with translated():
+            call = Call.of(context)
+            run = await self._run(call, params.task_id)
+            await self._webhooks.check(params)
+            return (await self._webhooks.put(call, run, params, run.position)).shown()
+
+    async def on_get_task_push_notification_config(
+        self, params: wire.GetTaskPushNotificationConfigRequest, context: ServerCallContext
+    ) -> wire.TaskPushNotificationConfig:
+        with translated():
+            call = Call.of(context)
+            if webhook := await self._webhook(call, await self._run(call, params.task_id), params.id):
+                return webhook.shown()
+            raise NotFound(f"The task has no push notification config {params.id!r}.")
+
+    async def on_list_task_push_notification_configs(
+        self, params: wire.ListTaskPushNotificationConfigsRequest, context: ServerCallContext
+    ) -> wire.ListTaskPushNotificationConfigsResponse:
+        with translated():
+            call = Call.of(context)
+            webhooks = await self._webhooks.of(call.caller, await self._run(call, params.task_id))
+            return wire.ListTaskPushNotificationConfigsResponse(configs=[webhook.shown() for webhook in webhooks])
+
+    async def on_delete_task_push_notification_config(
+        self, params: wire.DeleteTaskPushNotificationConfigRequest, context: ServerCallContext
+    ) -> None:
+        with translated():
+            call = Call.of(context)
+            run = await self._run(call, params.task_id)
+            if webhook := await self._webhook(call, run, params.id):
+                await self._webhooks.delete(run, webhook)
+
+    async def on_get_extended_agent_card(
+        self, params: wire.GetExtendedAgentCardRequest, context: ServerCallContext
+    ) -> wire.AgentCard:
+        raise UnsupportedOperationError("There is no extended card. The public one says everything.")
+
+    async def _receive(self, params: wire.SendMessageRequest, call: Call) -> tuple[Run, Cursor | None]:
+        """Start or answer a run. For an answer, also give the place from which its consequences follow."""
+        validate_proto_required_fields(params)
+        validate_history_length(params.configuration)
+        message, config = params.message, params.configuration.task_push_notification_config
+        if message.role != wire.Role.ROLE_USER:
+            raise InvalidRequest("The message's role must be the user's.")
+        if notified := params.configuration.HasField("task_push_notification_config"):
+            await self._webhooks.check(config)
+        if run := await self._addressed(message, call):
+            run, after = await self._answer(run, message, call)
+        else:
+            run, after = await self._runner.submit(await read_request(message, call, self._pool.manifest.server)), None
+        if notified:
+            await self._webhooks.put(call, run, config, (after or run.cursor).position)
+        return run, after
+
+    async def _addressed(self, message: wire.Message, call: Call) -> Run | None:
+        """The task that a message is for. A plain `approve` or `reject` finds it by the context alone."""
+        session_id = await self._session_id(call, message.context_id)
+        if message.task_id:
+            run = await self._run(call, message.task_id)
+            if message.context_id and session_id != run.session_id:
+                raise InvalidRequest(f"The task does not belong to the context {message.context_id!r}.")
+            return run
+        if session_id is None or not is_decision(message):
+            return None
+        if earlier := await self._pool.notes.find(call.caller, ANSWERS, session_id=session_id, key=message.message_id):
+            return await self._run(call, earlier[0].value["task"])
+        line = await self._runner.unfinished(call.caller, session_id)
+        return next(
+            (run for run in line if run.interrupts and (run.node, run.origin) == (call.node.name, ORIGIN)), None
+        )
+
+    async def _answer(self, run: Run, message: wire.Message, call: Call) -> tuple[Run, Cursor | None]:
+        notes, still_open = self._pool.notes, {interrupt.id for interrupt in run.interrupts}
+        for earlier in await notes.find(call.caller, ANSWERS, session_id=run.session_id, key=message.message_id):
+            if earlier.value["task"] == run.id and not still_open.issuperset(earlier.value["interrupts"]):
+                return run, None
+        if not still_open:
+            raise Conflict(f"The task is {run.status}, and needs no input. Leave out `taskId` to start another.")
+        answers = read_answers(message, run.interrupts)
+        await notes.put(run.session_id, ANSWERS, message.message_id, {"task": run.id, "interrupts": list(answers)})
+        try:
+            return await self._runner.answer(call.caller, answers)
+        except Exception:  # so that a repeat is refused too, and does not pass for the answer that someone else gave
+            await notes.put(run.session_id, ANSWERS, message.message_id, None)
+            raise
+
+    async def _filters(self, params: wire.ListTasksRequest, call: Call) -> dict[str, Any] | None:
+        """The runner's filters, or None if no task can match."""
+        session_id = await self._session_id(call, params.context_id)
+        status = next((ours for ours, theirs in STATES.items() if theirs == params.status), None)
+        if (params.context_id and session_id is None) or (params.status and status is None):
+            return None
+        since = params.status_timestamp_after.ToDatetime(UTC) if params.HasField("status_timestamp_after") else None
+        return {"node": call.node.name, "session_id": session_id, "status": status, "changed_since": since}
+
+    async def _session_id(self, call: Call, context_id: str) -> str | None:
+        with suppress(NotFound):
+            return (await self._pool.sessions.get(call.caller, context_id)).id if context_id else None
+
+    async def _run(self, call: Call, task_id: str) -> Run:
+        if not task_id:
+            raise InvalidRequest("The task's id is missing.")
+        with suppress(NotFound):
+            if (run := await self._runner.get(call.caller, task_id)).node == call.node.name:
+                return run
+        raise NotFound(f"{call.node.name} has no task {task_id!r}.")
+
+    async def _webhook(self, call: Call, run: Run, config_id: str) -> Webhook | None:
+        return next((hook for hook in await self._webhooks.of(call.caller, run) if hook.id == config_id), None)
+
+    def _stream(self, call: Call, run: Run, after: Cursor | None = None) -> TaskStream:
+        return TaskStream(self._runner, run, structured=call.node.output_schema is not None, after=after)

@@ -1,0 +1,126 @@
+"""Reads a client's message: as the input of a new run, or as the answer to a waiting one."""
+
+from __future__ import annotations
+
+import mimetypes
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from a2a import types as wire
+from google.protobuf.json_format import MessageToDict, SerializeToJsonError
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from agentpool.errors import InvalidRequest
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.manifest import ServerConfig
+from agentpool.messages import File, Message, as_text
+from agentpool.requests import RunRequest
+from agentpool.urls import UrlScreen
+from agentpool_server.a2a_server.bindings import Call
+from agentpool_server.replies import Decision, read_decision
+from agentpool_server.web import invalid_body
+
+ORIGIN = "a2a"
+
+
+class _Verdict(BaseModel):
+    """A data part that answers one interrupt or, without an `id`, all that are open."""
+
+    model_config = ConfigDict(strict=True)
+
+    approved: bool
+    id: str | None = None
+    reason: str | None = None
+    arguments: dict[str, Any] | None = None
+    always: bool = False
+    value: Any = None
+
+
+async def read_request(message: wire.Message, call: Call, config: ServerConfig) -> RunRequest:
+    """Files that are given by URL are fetched now, so that only screened addresses are ever connected to."""
+    content: list[str | File] = []
+    room = int(config.max_body_size)
+    for part in message.parts:
+        if part.HasField("text"):
+            content.append(part.text)
+        elif part.HasField("data"):
+            content.append(as_text(_data(part)))
+        else:
+            content.append(file := await _file(part, UrlScreen(config.allow_private_urls), room))
+            room -= len(file.data or b"")
+    only_data = len(message.parts) == 1 and message.parts[0].HasField("data")
+    return RunRequest(
+        node=call.node.name,
+        messages=(Message.user(*content),),
+        data=_data(message.parts[0]) if only_data else None,
+        caller=call.caller,
+        session=message.context_id or None,
+        detached=True,
+        origin=ORIGIN,
+        metadata={"a2a_context_id": message.context_id, "a2a_message_id": message.message_id},
+        idempotency_key=f"{ORIGIN} {call.node.name} {message.context_id!r} {message.message_id}",
+    )
+
+
+def is_decision(message: wire.Message) -> bool:
+    """Whether a message says `approve` or `reject`, and nothing else."""
+    return all(part.HasField("text") for part in message.parts) and read_decision(_text(message)) is not None
+
+
+def read_answers(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Answer]:
+    """The answers by their interrupts' ids. Raises `InvalidRequest`."""
+    if not all(part.HasField("text") or part.HasField("data") for part in message.parts):
+        raise InvalidRequest("Answer with text or data. To send a file, leave out `taskId`: that starts a new task.")
+    decisions = [_decision(_data(part), asked) for part in message.parts if part.HasField("data")]
+    text = _text(message)
+    if not decisions and (decision := read_decision(text)):
+        decisions = [decision]
+    if decisions:
+        answers = [(interrupt.id, decision.answer) for decision in decisions for interrupt in decision.among(asked)]
+        if len(dict(answers)) < len(answers):
+            raise InvalidRequest("The message answers the same question twice. Give each data part its own `id`.")
+        return dict(answers)
+    if not text.strip():
+        raise InvalidRequest("The answer is empty.")
+    reply, refusal = Answer(approved=True, value=text), Answer(approved=False, note=text)
+    return {interrupt.id: reply if interrupt.kind == "question" else refusal for interrupt in asked}
+
+
+def _decision(data: Any, asked: Sequence[Interrupt]) -> Decision:
+    try:
+        verdict = _Verdict.model_validate(data)
+    except ValidationError as error:
+        raise InvalidRequest(f'Answer with data such as {{"approved": true}}. {invalid_body(error)}') from None
+    if verdict.arguments is not None and verdict.id is None and len(asked) > 1:
+        raise InvalidRequest("Several approvals are open, so `arguments` needs the `id` of one.")
+    answer = Answer(
+        approved=verdict.approved,
+        arguments=verdict.arguments,
+        note=verdict.reason,
+        for_session=verdict.always,
+        value=verdict.value,
+    )
+    return Decision(answer, () if verdict.id is None else (verdict.id,))
+
+
+def _text(message: wire.Message) -> str:
+    return "\n\n".join(part.text for part in message.parts if part.HasField("text"))
+
+
+def _data(part: wire.Part) -> Any:
+    try:
+        return MessageToDict(part)["data"]
+    except (ValueError, SerializeToJsonError):
+        raise InvalidRequest("The numbers in a data part must be finite.") from None
+
+
+async def _file(part: wire.Part, screen: UrlScreen, limit: int) -> File:
+    if part.HasField("url"):
+        data, served_as = await screen.download(part.url, limit)
+    elif part.raw:
+        data, served_as = part.raw, ""
+    else:
+        raise InvalidRequest("A part must hold `text`, `data`, `url`, or base64 in `raw`.")
+    guessed = mimetypes.guess_type(part.filename or urlsplit(part.url).path)[0]
+    return File(part.media_type or served_as or guessed or "application/octet-stream", data, name=part.filename or None)

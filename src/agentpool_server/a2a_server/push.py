@@ -1,0 +1,189 @@
+"""Push notifications. A run's log is their queue: each webhook has a stored place in it, which outlives a restart."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import httpx2
+from a2a.compat.v0_3.conversions import to_compat_task
+from a2a.types import StreamResponse, Task, TaskPushNotificationConfig
+from google.protobuf.json_format import MessageToDict
+from pydantic import BaseModel
+
+from agentpool.errors import InvalidRequest, NotFound, Unavailable
+from agentpool.events import Event, RunResumed, RunStarted, RunWaiting
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller
+from agentpool.store import Cursor, Run
+from agentpool.urls import TIMEOUT, UrlScreen
+from agentpool_server.a2a_server import tasks
+from agentpool_server.a2a_server.bindings import Call
+from agentpool_server.mixins import RunFollower
+
+logger = logging.getLogger(__name__)
+
+WEBHOOKS = "a2a.push"
+PLACES = "a2a.push.place"
+"""How far each webhook has been told. One that has had its task's ending has no place."""
+
+MAX_PER_TASK = 10
+PAUSES = (0, 1, 4, 15, 60)
+"""The seconds before each try."""
+
+
+class Webhook(BaseModel):
+    id: str
+    task_id: str
+    owner: Caller
+    legacy: bool
+    url: str
+    token: str
+    scheme: str
+    credentials: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.task_id} {self.id} {self.owner.user}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        authorization = self.credentials and f"{self.scheme or 'Bearer'} {self.credentials}"
+        headers = {"x-a2a-notification-token": self.token, "authorization": authorization}
+        return {name: value.strip() for name, value in headers.items() if value}
+
+    def shown(self) -> TaskPushNotificationConfig:
+        """What its owner gets back: all but the credentials."""
+        authentication = {"scheme": self.scheme} if self.scheme else None
+        return TaskPushNotificationConfig(
+            id=self.id, task_id=self.task_id, url=self.url, token=self.token, authentication=authentication
+        )
+
+    def body(self, task: Task) -> dict[str, Any]:
+        if self.legacy:
+            return to_compat_task(task).model_dump(mode="json", by_alias=True, exclude_none=True)
+        return MessageToDict(StreamResponse(task=task))
+
+
+class Webhooks:
+    """A webhook is seen only by the user who set it."""
+
+    def __init__(self, pool: AgentPool) -> None:
+        self._runner = pool.runner
+        self._notes = pool.notes
+        self._screen = UrlScreen(pool.manifest.server.allow_private_urls)
+        self._deliveries: dict[str, asyncio.Task[None]] = {}
+
+    @asynccontextmanager
+    async def delivering(self) -> AsyncGenerator[None]:
+        for session_id, key, position in await self._notes.find(None, PLACES):
+            if webhook := await self._stored(session_id, key):
+                self._start(session_id, webhook, position)
+        try:
+            yield
+        finally:
+            for delivery in (deliveries := list(self._deliveries.values())):
+                delivery.cancel()
+            await asyncio.gather(*deliveries, return_exceptions=True)
+
+    async def check(self, config: TaskPushNotificationConfig) -> None:
+        """Raises `InvalidRequest` for a webhook that could not be told."""
+        texts = (config.id, config.token, config.authentication.scheme, config.authentication.credentials)
+        if not all(text.isascii() and text.isprintable() and len(text) <= 8192 for text in texts):
+            raise InvalidRequest("A webhook's id, token and authentication must each be a line of printable ASCII.")
+        await self._screen.check(config.url)
+
+    async def put(self, call: Call, run: Run, config: TaskPushNotificationConfig, position: int) -> Webhook:
+        """Store a webhook that has been checked, and tell it of the changes after a position in the run's log."""
+        webhook = Webhook(
+            id=config.id or run.id,
+            task_id=run.id,
+            owner=call.caller,
+            legacy=call.legacy,
+            url=config.url,
+            token=config.token,
+            scheme=config.authentication.scheme,
+            credentials=config.authentication.credentials,
+        )
+        existing = await self.of(call.caller, run)
+        if webhook in existing:
+            return webhook
+        if sum(other.id != webhook.id for other in existing) >= MAX_PER_TASK:
+            raise InvalidRequest(f"A task can have at most {MAX_PER_TASK} webhooks.")
+        await self._notes.put(run.session_id, PLACES, webhook.key, position)
+        await self._notes.put(run.session_id, WEBHOOKS, webhook.key, webhook.model_dump(mode="json"))
+        self._start(run.session_id, webhook, position)
+        return webhook
+
+    async def of(self, caller: Caller, run: Run) -> list[Webhook]:
+        notes = await self._notes.find(caller, WEBHOOKS, session_id=run.session_id)
+        webhooks = (Webhook.model_validate(note.value) for note in notes)
+        return [webhook for webhook in webhooks if (webhook.task_id, webhook.owner.user) == (run.id, caller.user)]
+
+    async def delete(self, run: Run, webhook: Webhook) -> None:
+        self._stop(webhook)
+        for kind in (WEBHOOKS, PLACES):
+            await self._notes.put(run.session_id, kind, webhook.key, None)
+
+    async def _stored(self, session_id: str, key: str) -> Webhook | None:
+        notes = await self._notes.find(None, WEBHOOKS, session_id=session_id, key=key)
+        return Webhook.model_validate(notes[0].value) if notes else None
+
+    def _start(self, session_id: str, webhook: Webhook, position: int) -> None:
+        def forget(delivery: asyncio.Task[None]) -> None:
+            if self._deliveries.get(webhook.key) is delivery:
+                del self._deliveries[webhook.key]
+
+        self._stop(webhook)
+        self._deliveries[webhook.key] = asyncio.create_task(self._deliver(session_id, webhook, position))
+        self._deliveries[webhook.key].add_done_callback(forget)
+
+    def _stop(self, webhook: Webhook) -> None:
+        if delivery := self._deliveries.get(webhook.key):
+            delivery.cancel()
+
+    async def _deliver(self, session_id: str, webhook: Webhook, position: int) -> None:
+        async def on_event(event: Event, cursor: Cursor) -> None:
+            if isinstance(event, RunStarted | RunResumed | RunWaiting):
+                status = tasks.stopped(run, event) if isinstance(event, RunWaiting) else tasks.working(run)
+                await self._notify(session_id, webhook, tasks.task_of(run, status))
+                await self._notes.put(session_id, PLACES, webhook.key, cursor.position)
+
+        with suppress(NotFound, Unavailable):  # the webhook was deleted, or the next start goes on from its place
+            run = await self._runner.get(webhook.owner, webhook.task_id)
+            after = Cursor(run.id, position)
+            await RunFollower(self._runner, run, on_event, after=after, through_waits=True, owns=False).follow()
+            await self._notify(session_id, webhook, tasks.task_of(await self._runner.get(webhook.owner, run.id)))
+            await self._notes.put(session_id, PLACES, webhook.key, None)
+
+    async def _notify(self, session_id: str, webhook: Webhook, task: Task) -> None:
+        problem = ""
+        for pause in PAUSES:
+            await asyncio.sleep(pause)
+            if await self._stored(session_id, webhook.key) != webhook:
+                raise NotFound("Another process has deleted or replaced the webhook.")
+            try:
+                response = await self._post(webhook, task)
+            except (httpx2.HTTPError, TimeoutError) as error:
+                problem = f"It could not be reached ({type(error).__name__})."
+                continue
+            except InvalidRequest as error:
+                problem = str(error)
+                break
+            if response.is_success:
+                return
+            problem = f"It answered {response.status_code}."
+            if not response.is_server_error and response.status_code not in (408, 429):
+                break
+        logger.warning("Gave up telling a webhook about task %s. %s", task.id, problem)
+
+    async def _post(self, webhook: Webhook, task: Task) -> httpx2.Response:
+        async with (
+            asyncio.timeout(TIMEOUT),
+            self._screen.client() as client,
+            client.stream("POST", webhook.url, json=webhook.body(task), headers=webhook.headers) as response,
+        ):
+            return response  # with its body unread, which may be of any size
