@@ -38,9 +38,11 @@ def _before_session(request: RunRequest, first: Message) -> list[Message]:
 
 def _unseen(latest: Sequence[Message], stored: Sequence[Message]) -> list[Message]:
     """Leave out what the session took in an earlier try, which failed or was cancelled."""
-    ids = {message.id for message in stored}
+    known = {message.id: message for message in stored}
+    # A message that was edited under its old id is a new one.
+    latest = [m if _same(m, known.get(m.id, m)) else replace(m, id=new_id("msg")) for m in latest]
     unanswered = list(takewhile(lambda message: not _is_answer(message), reversed(stored)))
-    unseen = [m for m in latest if m.id not in ids and not any(_same(m, earlier) for earlier in unanswered)]
+    unseen = [m for m in latest if m.id not in known and not any(_same(m, earlier) for earlier in unanswered)]
     if unseen or (stored[-1].role != "assistant" or stored[-1].status == "failed"):
         return unseen
     return [replace(latest[-1], id=new_id("msg"))]  # asked again after an answer: a turn of its own
