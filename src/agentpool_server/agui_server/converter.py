@@ -15,7 +15,7 @@ from agentpool_server.agui_server.conversation import Conversation
 from agentpool_server.agui_server.interrupts import write_interrupt
 from agentpool_server.agui_server.messages import write_call, write_result
 from agentpool_server.agui_server.outline import Outline
-from agentpool_server.agui_server.wire import frames, run_started
+from agentpool_server.agui_server.wire import frames, run_started, write_state
 from agentpool_server.sse import Converter, frame
 
 
@@ -25,7 +25,7 @@ class AguiConverter(Converter):
     def __init__(self, asked: ag.RunAgentInput, run: Run, state: Any) -> None:
         self._asked = asked
         self._run = run
-        self._state = state
+        self._state: Any = state
         self._conversation = Conversation(asked.messages)
         self._outline = Outline()
         said = [m.id for m in asked.messages if m.role == "assistant" and m.subagent_run_id is None]
@@ -73,7 +73,7 @@ class AguiConverter(Converter):
             case ev.SpawnSessionEnd():
                 return self._conversation.close(event.child_session_id) + self._outline.finish_subagent(event)
             case ev.StateChanged():
-                before, self._state = self._state, {} if event.state is None else event.state
+                before, self._state = self._state, write_state(event.state)
                 return _state_change(before, self._state)
             case ev.PlanUpdated():
                 plan = ag.ActivitySnapshotEvent(

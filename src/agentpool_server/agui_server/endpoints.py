@@ -12,7 +12,7 @@ from agentpool.requests import Caller
 from agentpool_server.agui_server.converter import AguiConverter
 from agentpool_server.agui_server.request import read_request
 from agentpool_server.agui_server.thread import Thread, require_cancelled
-from agentpool_server.agui_server.wire import dump, frames, run_started
+from agentpool_server.agui_server.wire import dump, frames, run_started, write_state
 from agentpool_server.sse import HEADERS, EventStream, encode
 from agentpool_server.web import caller_of, read_body
 
@@ -51,7 +51,7 @@ class Endpoints:
             # Before the messages, which then hold every call that is asked about.
             "interrupts": [dump(interrupt) for interrupt in await thread.interrupts()],
             "messages": [dump(message) for message in await thread.messages()],
-            "state": {} if thread.session.state is None else thread.session.state,
+            "state": write_state(thread.session.state),
         }
         return Response(encode(body), headers={"cache-control": "no-store"}, media_type="application/json")
 

@@ -19,6 +19,11 @@ def frames(*events: ag.BaseEvent) -> bytes:
     return b"".join(frame(dump(event)) for event in events)
 
 
+def write_state(state: Any) -> Any:
+    """Clients know no state as an empty object."""
+    return {} if state is None else state
+
+
 def run_started(asked: ag.RunAgentInput) -> ag.RunStartedEvent:
     return ag.RunStartedEvent(
         thread_id=asked.thread_id,
