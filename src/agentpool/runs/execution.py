@@ -13,7 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from agentpool.bus import EventBus
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
-from agentpool.messages import ChatMessage, Message, Reply
+from agentpool.messages import ChatMessage, Message, Reply, now
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
@@ -153,7 +153,8 @@ class Execution:
         session_id, run_id = self.run.session_id, self.run.id
         match outcome:
             case Suspended():
-                changes.interrupts = tuple(self._active.asked.values())
+                asked_at = now()  # one time for all, which marks this wait's place among the run's messages
+                changes.interrupts = tuple(replace(i, created_at=asked_at) for i in self._active.asked.values())
                 changes.run["status"] = "waiting"
                 return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)
             case Failure():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -104,14 +105,31 @@ class Sessions:
     ) -> Page[Message]:
         return await self._database.read(transcripts.page, (await self.get(caller, name)).id, after=after, limit=limit)
 
+    async def append(self, caller: Caller, name: str, messages: Sequence[Message]) -> None:
+        """Add to the transcript without a run. Raises `Conflict` while the session has an unfinished one."""
+
+        def append(connection: Connection) -> None:
+            session_id = _idle(connection, caller, name).id
+            transcripts.append(connection, ((session_id, message) for message in messages))
+
+        await self._database.write(append)
+
+    async def revise(self, caller: Caller, name: str, change: Callable[[Message], Message | None]) -> None:
+        """Replace each message by what `change` makes of it, or for None remove it. Raises `Conflict` as `append`."""
+
+        def revise(connection: Connection) -> None:
+            session_id = _idle(connection, caller, name).id
+            for message in transcripts.load(connection, session_id):
+                if (revised := change(message)) != message:
+                    transcripts.revise(connection, session_id, message.id, revised)
+
+        await self._database.write(revise)
+
     async def clear(self, caller: Caller, name: str) -> None:
         """Empty the transcript. Raises `Conflict` while the session has an unfinished run."""
 
         def clear(connection: Connection) -> None:
-            session = _top_level(connection, caller, name)
-            if line := runs.line_of(connection, session.id):
-                raise Conflict(f"The session's run {line[0].id} is {line[0].status}. Cancel it first.")
-            transcripts.clear(connection, session.id)
+            transcripts.clear(connection, _idle(connection, caller, name).id)
 
         await self._database.write(clear)
 
@@ -151,6 +169,13 @@ def _top_level(connection: Connection, caller: Caller, name: str) -> Session:
     session = sessions.get(connection, caller, name)
     if session.parent_id:
         raise Conflict(f"{session.id} belongs to a member or subagent, and changes only with {session.parent_id}.")
+    return session
+
+
+def _idle(connection: Connection, caller: Caller, name: str) -> Session:
+    session = _top_level(connection, caller, name)
+    if line := runs.line_of(connection, session.id):
+        raise Conflict(f"The session's run {line[0].id} is {line[0].status}. Cancel it first.")
     return session
 
 
