@@ -12,6 +12,8 @@ from agentpool.pool import AgentPool
 from agentpool_server.openai_api_server.catalogue import Catalogue
 from agentpool_server.openai_api_server.chat.completions import Completions
 from agentpool_server.openai_api_server.errors import naming_fields, refusal
+from agentpool_server.openai_api_server.responses.conversations import Conversations
+from agentpool_server.openai_api_server.responses.endpoints import Responses
 from agentpool_server.web import Address, Front
 
 
@@ -21,6 +23,8 @@ def create_front(pool: AgentPool) -> Front:
         Route("/v1/chat/completions", naming_fields(Completions(pool).create), methods=["POST"]),
         Route("/v1/models", catalogue.list),
         Route("/v1/models/{name:path}", naming_fields(catalogue.retrieve)),
+        *Responses(pool).routes(),
+        *Conversations(pool).routes(),
     ]
     return Front(prefixes=("/v1",), routes=routes, error=refusal, addresses=partial(_addresses, pool))
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, model_validator
 
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_json
+from agentpool.messages import File, Message, Text, ToolCall, ToolResult
 from agentpool_server.openai_api_server.content import read_audio, read_document, read_image
+from agentpool_server.openai_api_server.tools import CalledFunction
 
 
 def _as_image(value: object) -> object:
@@ -63,20 +63,6 @@ class ContentPart(BaseModel):
     def _readable(self) -> Self:
         _ = self.part  # read it now, so that an error names this part
         return self
-
-
-class CalledFunction(BaseModel):
-    name: str
-    arguments: str = ""
-
-    @property
-    def parsed_arguments(self) -> dict[str, Any]:
-        """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
-        try:
-            value = as_json(json.loads(self.arguments or "{}"))
-        except (ValueError, RecursionError):
-            value = None
-        return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": self.arguments}
 
 
 class Call(BaseModel):

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from agentpool.requests import ClientTool, RunOptions
+from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.chat.messages import SentMessage, instructions_in
-from agentpool_server.openai_api_server.schemas import OutputSchema, ToolSchema
-from agentpool_server.web import InvalidBody
+from agentpool_server.openai_api_server.schemas import OutputSchema
+from agentpool_server.openai_api_server.tools import Function, ToolChoice, offer
 
 _CHORE = re.compile(
     r"\s*### Task:(?!\s*Respond to the user query)"  # Open WebUI; the exception wraps a real question about files
@@ -27,12 +27,6 @@ def _as_choice(value: object) -> object:
     return {"type": value} if isinstance(value, str) else value
 
 
-class Function(BaseModel):
-    name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
-    description: str | None = None
-    parameters: ToolSchema | None = None
-
-
 class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Function
@@ -43,7 +37,7 @@ class AllowedTools(BaseModel):
     tools: list[Tool]
 
 
-class ToolChoice(BaseModel):
+class Choice(BaseModel):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
@@ -54,14 +48,13 @@ class ToolChoice(BaseModel):
             raise ValueError(f"A choice of the type {self.type} needs the field {self.type}")
         return self
 
-    def apply(self, offered: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The tools that the model may call, and those of which it must call one."""
+    @property
+    def choice(self) -> ToolChoice:
         if self.function:
-            return offered, (self.function.name,)
-        if self.allowed_tools:
-            allowed = tuple(tool.function.name for tool in self.allowed_tools.tools)
-            return allowed, allowed if self.allowed_tools.mode == "required" else ()
-        return () if self.type == "none" else offered, offered if self.type == "required" else ()
+            return ToolChoice("required", self.function.name)
+        if allowed := self.allowed_tools:
+            return ToolChoice(allowed.mode, allowed=tuple(tool.function.name for tool in allowed.tools))
+        return ToolChoice(self.type if self.type in ("none", "required") else "auto")
 
 
 class NamedSchema(BaseModel):
@@ -96,7 +89,7 @@ class CompletionRequest(BaseModel):
     stream_options: StreamOptions | None = None
     n: int | None = None
     tools: list[Tool] | None = None
-    tool_choice: Annotated[ToolChoice | None, BeforeValidator(_as_choice)] = None
+    tool_choice: Annotated[Choice | None, BeforeValidator(_as_choice)] = None
     response_format: ResponseFormat | None = None
 
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -129,7 +122,8 @@ class CompletionRequest(BaseModel):
 
     def options(self) -> RunOptions:
         """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
-        client_tools, required_tools = self._tools()
+        functions = (tool.function for tool in self.tools or ())
+        client_tools, required_tools = offer(functions, self.tool_choice.choice if self.tool_choice else None)
         return RunOptions(
             instructions=instructions_in(self.messages),
             client_tools=client_tools,
@@ -137,22 +131,6 @@ class CompletionRequest(BaseModel):
             output_schema=self.response_format.output_schema if self.response_format else None,
             settings=self._settings(),
         )
-
-    def _tools(self) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
-        offered: dict[str, ClientTool] = {}
-        for function in (tool.function for tool in self.tools or ()):
-            if function.name in offered:
-                raise InvalidBody(f"tools: Two tools are named {function.name}.", "tools")
-            parameters = function.parameters or {"type": "object", "properties": {}}
-            offered[function.name] = ClientTool(function.name, function.description, parameters)
-        if self.tool_choice is None:
-            return tuple(offered.values()), ()
-        allowed, required = self.tool_choice.apply(tuple(offered))
-        if self.tool_choice.type == "required" and not offered:
-            raise InvalidBody("tool_choice: A call is required, but the request has no tools.", "tool_choice")
-        if unknown := next((name for name in (*allowed, *required) if name not in offered), None):
-            raise InvalidBody(f"tool_choice: {unknown} is not one of the request's tools.", "tool_choice")
-        return tuple(tool for name, tool in offered.items() if name in allowed), required
 
     def _settings(self) -> dict[str, Any]:
         settings = {

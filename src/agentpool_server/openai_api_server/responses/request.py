@@ -1,0 +1,184 @@
+"""The body of a request. Fields that are not named here are ignored, since clients send many."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
+
+from agentpool.requests import RunOptions
+from agentpool_server.openai_api_server.responses.inputs import InputItem
+from agentpool_server.openai_api_server.schemas import OutputSchema
+from agentpool_server.openai_api_server.tools import Function, ToolChoice, offer
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _as_name(value: object) -> object:
+    return cast(dict[str, object], value).get("id", "") if isinstance(value, dict) else value
+
+
+def _as_choice(value: object) -> object:
+    return {"type": value} if isinstance(value, str) else value
+
+
+def _function_or_none(value: object) -> object:
+    """OpenAI's hosted tools are passed over: an agent's tools come from the manifest."""
+    hosted = isinstance(value, dict) and cast(dict[str, object], value).get("type", "function") != "function"
+    return None if hosted else cast(object, value)
+
+
+class FunctionTool(Function):
+    type: Literal["function"] = "function"
+    strict: bool | None = None
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"] = "function"
+    name: str
+
+
+class Choice(BaseModel):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    name: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = []
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "function" and not self.name:
+            raise ValueError("A choice of the type function needs the field name")
+        return self
+
+    @property
+    def choice(self) -> ToolChoice:
+        if self.type == "allowed_tools":
+            return ToolChoice(self.mode, allowed=tuple(tool.name for tool in self.tools))
+        return ToolChoice("required", self.name) if self.type == "function" else ToolChoice(self.type)
+
+    @property
+    def echo(self) -> object:
+        fields = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}.get(self.type)
+        return self.model_dump(include=fields) if fields else self.type
+
+
+class Format(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "output"
+    description: str | None = None
+    definition: OutputSchema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "json_schema" and self.definition is None:
+            raise ValueError("A format of the type json_schema needs the field schema")
+        return self
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        return {"text": None, "json_object": {"type": "object"}, "json_schema": self.definition}[self.type]
+
+    @property
+    def echo(self) -> object:
+        return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
+
+
+class TextOptions(BaseModel):
+    format: Format | None = None
+
+
+class ReasoningOptions(BaseModel):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None
+
+
+class ResponseRequest(BaseModel):
+    model: str
+    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_name)] = None
+    stream: bool | None = None
+    background: bool | None = None
+    store: bool | None = None
+    metadata: dict[str, str] | None = None
+    tools: list[Annotated[FunctionTool | None, BeforeValidator(_function_or_none)]] | None = None
+    tool_choice: Annotated[Choice | None, BeforeValidator(_as_choice)] = None
+    text: TextOptions | None = None
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    max_output_tokens: PositiveInt | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: ReasoningOptions | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.previous_response_id and self.conversation:
+            raise ValueError("Give previous_response_id or conversation, not both")
+        if self.background and not self.stored:
+            raise ValueError("A background response must be stored, or it could not be retrieved")
+        return self
+
+    @property
+    def stored(self) -> bool:
+        return self.store is not False
+
+    def options(self, guidance: Iterable[str]) -> RunOptions:
+        """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
+        client_tools, required_tools = offer(self._functions, self.tool_choice.choice if self.tool_choice else None)
+        effort = self.reasoning.effort if self.reasoning else None
+        settings = {
+            **self._sampling,
+            "max_tokens": self.max_output_tokens,
+            "thinking": False if effort == "none" else effort,
+        }
+        return RunOptions(
+            instructions="\n\n".join(filter(None, (self.instructions, *guidance))) or None,
+            client_tools=client_tools,
+            required_tools=required_tools,
+            output_schema=self._format.output_schema,
+            settings={name: value for name, value in settings.items() if value is not None},
+        )
+
+    def echo(self) -> dict[str, Any]:
+        """The fields of a response that repeat its request. Strict clients want each, so unset ones get defaults."""
+        return {
+            "model": self.model,
+            "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "conversation": {"id": self.conversation} if self.conversation else None,
+            "background": bool(self.background),
+            "store": self.stored,
+            "metadata": self.metadata or {},
+            "tools": [function.model_dump() for function in self._functions],
+            "tool_choice": self.tool_choice.echo if self.tool_choice else "auto",
+            "text": {"format": self._format.echo},
+            "reasoning": (self.reasoning or ReasoningOptions()).model_dump(),
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": 1,
+            "top_p": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "parallel_tool_calls": True,
+            **self._sampling,
+        }
+
+    @property
+    def _functions(self) -> list[FunctionTool]:
+        return [tool for tool in self.tools or () if tool]
+
+    @property
+    def _format(self) -> Format:
+        return (self.text and self.text.format) or Format()
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        names = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "parallel_tool_calls"}
+        return self.model_dump(include=names, exclude_none=True)
