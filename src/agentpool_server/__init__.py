@@ -5,6 +5,7 @@ The names in `__all__` are the public API. They are imported on first use, so th
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from agentpool_server.app import create_app
 
 __all__ = ["create_app"]
+
+# The A2A SDK reads this as it is imported, and otherwise traces every call in a way that it warns is deprecated.
+os.environ.setdefault("OTEL_INSTRUMENTATION_A2A_SDK_ENABLED", "false")
 
 
 def __getattr__(name: str) -> Any:
