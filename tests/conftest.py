@@ -10,6 +10,8 @@ from tests.support.daemon import QUIET, Daemon, write_manifest
 from tests.support.programs import NODE_FOLDER, require, run_node
 from tests.support.upstream import Upstream
 
+os.environ.update(QUIET)  # now, since some libraries read it as another conftest imports them
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
@@ -21,7 +23,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by --quick")
     config.addinivalue_line("markers", "soak: takes minutes, and runs only with --soak")
     config.addinivalue_line("markers", "real_model: needs a real model, and runs only with --real-model")
-    os.environ.update(QUIET)
 
 
 def pytest_collection_modifyitems(config, items):
