@@ -42,7 +42,7 @@ class Call:
         self._dismissed: set[str] = set()
         """The approvals that the user saw and left open. Asking again at once would trap them in the form."""
         self._too_late: list[str] = []
-        """The approvals that had closed before this user's answer came."""
+        """The approvals that were decided otherwise before this user's answer came."""
 
     async def serve(self) -> Outcome:
         """Raises `MCPError` for a `requestState` that does not belong to this call."""
@@ -153,9 +153,9 @@ class Call:
         for approval_id, answer in answers.items():
             if answer is None:
                 self._dismissed.add(approval_id)
-            elif (await self._runner.interrupt(self._peer.caller, approval_id)).status == "open":
+            elif (stored := await self._runner.interrupt(self._peer.caller, approval_id)).status == "open":
                 timely[approval_id] = answer
-            else:
+            elif stored.answer != answer:
                 self._too_late.append(approval_id)
         if timely:
             with suppress(Conflict):  # one closed this instant; the rest are still open, and are asked again
