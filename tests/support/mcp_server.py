@@ -77,7 +77,14 @@ async def grow(name: str, ctx: Context) -> str:
     """Add a tool, and announce it."""
     _add_tool_that_returns(name)
     await ctx.session.send_tool_list_changed()
+    await ctx.notify_tools_changed()  # for subscribers, since protocol 2026-07-28
     return "grown"
+
+
+@server.resource("shop://hours")
+def hours() -> str:
+    """When the shop is open."""
+    return "nine to five"
 
 
 def _add_tool_that_returns(name):

@@ -37,7 +37,9 @@ class FilesConfig(_ToolsetConfig):
         default="file_access", description="file_access gives all the file tools; the others give one each."
     )
     read_only: bool = Field(default=False, description="Leave out the tools that change files.")
-    requires_confirmation: bool = Field(default=True, description="Ask for approval before each change.")
+    requires_confirmation: bool = Field(
+        default=True, description="Ask for approval before each change. Reads need none."
+    )
     hidden: tuple[Text, ...] = Field(
         default=(".env", ".env.*"), description="Patterns for names of files and folders that the tools refuse."
     )

@@ -1,4 +1,4 @@
-"""What an agent may call: functions, other nodes and the tools of MCP servers."""
+"""What an agent may call: functions, built-in toolsets, other nodes and the tools of MCP servers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from agentpool.manifest.builtins import BuiltinConfig
 from agentpool.manifest.values import Config, ImportPath, NodeRef, Text, Timeout, Url, checked, expecting
 
 
@@ -48,7 +49,7 @@ class SubagentToolConfig(Config):
     agents: tuple[NodeRef, ...] | None = Field(default=None, description="Default: every node that the caller may use.")
 
 
-ToolConfig = Annotated[FunctionToolConfig | SubagentToolConfig, Field(discriminator="type")]
+ToolConfig = Annotated[FunctionToolConfig | SubagentToolConfig | BuiltinConfig, Field(discriminator="type")]
 
 
 class WorkerConfig(Config):

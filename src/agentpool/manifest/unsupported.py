@@ -90,9 +90,8 @@ _TYPES: dict[type[Config], str] = {
     StaticPromptConfig: "package",
     ConnectionConfig: "file callable",
     FunctionToolConfig: (
-        "file_access skills search code process_management execution agent_cli agent_management openapi custom plan "
-        "vfs workers notifications code_mode mcp_discovery bash read grep list_directory delete_path download_file "
-        "execute_code question"
+        "search code agent_cli agent_management openapi custom vfs workers notifications code_mode mcp_discovery "
+        "delete_path download_file execute_code"
     ),
 }
 

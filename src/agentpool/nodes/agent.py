@@ -28,6 +28,7 @@ from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
+from agentpool.tools.resources import Resources, ResourceSource
 
 _STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
 
@@ -43,6 +44,7 @@ class Agent(MessageNode[Any, TOut]):
         system_prompt: str = "",
         tools: Sequence[Tool[Any] | Callable[..., Any]] = (),
         toolsets: Sequence[AbstractToolset[Any]] = (),
+        resources: Sequence[ResourceSource] = (),
         output_type: type[TOut] = str,
         output_tool: ToolOutput[Any] | None = None,
         delegates: Sequence[str] | None = (),
@@ -62,6 +64,7 @@ class Agent(MessageNode[Any, TOut]):
         self.model = model
         self.system_prompt = system_prompt
         self.tools = cast(list[Tool[Any]], [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools])
+        self.resources = Resources(resources)
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._output_tool_name = (output_tool and output_tool.name) or "final_result"

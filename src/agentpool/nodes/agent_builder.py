@@ -26,10 +26,13 @@ from agentpool.manifest import (
     import_object,
     response_model,
 )
+from agentpool.manifest.builtins import SkillsConfig
 from agentpool.models import ModelSetupError, build_model
 from agentpool.nodes.agent import Agent
+from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
 from agentpool.nodes.delegation import subagent_tool, worker_tool
 from agentpool.tools import McpServers, ToolSetupError, function_tool
+from agentpool.tools.resources import ResourceSource
 
 
 class _Mistake(Exception):
@@ -66,6 +69,7 @@ class AgentBuilder:
             with self._blaming():
                 return Agent(
                     self._name,
+                    resources=self._resources(),
                     delegates=self._delegates(),
                     usage_limits=UsageLimits(**config.usage_limits.model_dump()),
                     retries=self._retries(),
@@ -109,18 +113,30 @@ class AgentBuilder:
 
         def add(tool: Tool[Any]) -> None:
             if tools.setdefault(tool.name, tool) is not tool:
-                raise _Mistake(f"the agent already has a tool named '{tool.name}'; give one of them another `name`")
+                raise _Mistake(
+                    f"the agent already has a tool named '{tool.name}'; drop one, or give a function another `name`"
+                )
 
         for index, config in enumerate(self._config.tools):
             with self._blaming("tools", index):
-                if not isinstance(config, FunctionToolConfig):
+                if isinstance(config, SubagentToolConfig):
                     add(subagent_tool(gated=confirm == "always"))
-                elif config.enabled:
+                elif not config.enabled:
+                    continue
+                elif isinstance(config, FunctionToolConfig):
                     add(function_tool(config, self._folder, confirm=confirm))
+                else:
+                    for tool in builtin_tools(config, self._folder, confirm=confirm):
+                        add(tool)
         for index, worker in enumerate(self._config.workers):
             with self._blaming("workers", index):
                 add(worker_tool(worker.name, with_history=worker.pass_message_history, gated=confirm == "always"))
         return list(tools.values())
+
+    def _resources(self) -> list[ResourceSource]:
+        configs = [tool for tool in self._config.tools if isinstance(tool, SkillsConfig) and tool.enabled]
+        servers = self._mcp_servers.resources(self._manifest.mcp_servers_of(self._name).values())
+        return [*(skills_of(config, self._folder) for config in configs), *servers]
 
     def _delegates(self) -> list[str] | None:
         names = [worker.name for worker in self._config.workers]

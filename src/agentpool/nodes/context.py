@@ -10,6 +10,7 @@ from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, as_json
 from agentpool.nodes.turn import Turn
 from agentpool.requests import Caller
+from agentpool.tools.resources import ResourceSource
 
 running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
 """The id of the tool call that is being carried out, and a counter of its delegations."""
@@ -59,6 +60,7 @@ class AgentContext:
         self.session_id = turn.session_id
         self.run_id = turn.run_id
         self.delegation = delegation
+        self.resources: ResourceSource = turn.node.resources
         self._turn = turn
 
     @property

@@ -17,6 +17,7 @@ from agentpool.interrupts import AnswerNeeded
 from agentpool.messages import ChatMessage, File, Message, Reply, as_json, as_text
 from agentpool.nodes.host import HostContext
 from agentpool.requests import RunRequest
+from agentpool.tools.resources import Resources, ResourceSource
 
 if TYPE_CHECKING:
     # The graph package is built on this module, so the methods that lead into it import it when they are called.
@@ -39,6 +40,8 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     """
 
     kind = "custom"
+    resources: ResourceSource = Resources()
+    """What the node's MCP servers and skills hold."""
 
     def __init__(self, name: str, *, description: str | None = None, display_name: str | None = None) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""What agents can call: Python functions and the tools of MCP servers.
+"""What agents can call: Python functions, the tools of MCP servers, and what the built-in toolsets stand on.
 
 Every tool carries its policy on its `ToolDefinition`: `kind == "unapproved"` if a call needs approval, and
 `metadata["idempotent"]` if a call is safe to repeat.

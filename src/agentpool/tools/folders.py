@@ -109,7 +109,7 @@ class Folder:
 
     def _hides(self, path: Path) -> bool:
         # Some file systems ignore case.
-        if any(str(path).lower() == str(own).lower() for own in self.private) or ".agentpool" in self.root.parts:
+        if any(str(path).lower() == str(own).lower() for own in self.private) or self.root.name == ".agentpool":
             return True
         return any(map(self._hides_name, path.relative_to(self.root).parts))
 

@@ -18,6 +18,7 @@ from pydantic_core import SchemaValidator, core_schema
 from agentpool.manifest import McpServerConfig
 from agentpool.tools.functions import Confirm, needs_approval
 from agentpool.tools.names import ToolOrigin, assign_names
+from agentpool.tools.resources import ResourceSource
 
 if TYPE_CHECKING:
     from mcp_types import Tool
@@ -50,6 +51,10 @@ class McpServers:
                 configs_by_connection.setdefault(self._connection_for(config), []).append(config)
         servers = [_Server(connection, shared) for connection, shared in configs_by_connection.items()]
         return _McpToolset(servers, confirm, frozenset(taken))
+
+    def resources(self, configs: Iterable[McpServerConfig]) -> list[ResourceSource]:
+        """One source for each server."""
+        return list(dict.fromkeys(self._connection_for(config) for config in configs if config.enabled))
 
     async def __aenter__(self) -> Self:
         self._entered = True

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import contextvars
 import logging
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -18,17 +19,23 @@ import anyio
 import httpx2
 import mcp_types as types
 from mcp import Client
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 from pydantic_ai import BinaryContent
 from pydantic_ai.exceptions import ToolFailed
 
+from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
+from agentpool.messages import File
 from agentpool.tools.mcp_transports import open_transport
+from agentpool.tools.resources import Resource
 
 logger = logging.getLogger(__name__)
 
 COOL_DOWN = 3.0
 """Seconds between a failed attempt to connect and the next."""
+
+_NO_SUCH_RESOURCE = (-32002, types.INVALID_PARAMS)  # before and since protocol 2026-07-28
 
 
 class Connection:
@@ -99,6 +106,40 @@ class Connection:
                 raise ToolFailed(_unknown_outcome("sent an answer that cannot be read")) from error
         raise ToolFailed("The tool's server cannot be reached, so the tool was not called.")
 
+    async def list_resources(self) -> Sequence[Resource]:
+        async with self._asking() as client:
+            if client.server_capabilities.resources is None:
+                return []
+            page = await client.list_resources()
+            found = list(page.resources)
+            while page.next_cursor:
+                page = await client.list_resources(cursor=page.next_cursor)
+                found += page.resources
+            return [Resource(item.uri, item.name, item.description, item.mime_type) for item in found]
+
+    async def read_resource(self, uri: str) -> Sequence[str | File]:
+        async with self._asking() as client:
+            try:
+                if client.server_capabilities.resources is not None:
+                    return [_part_of(contents) for contents in (await client.read_resource(uri)).contents]
+            except MCPError as error:
+                if error.code not in _NO_SUCH_RESOURCE:
+                    raise
+        raise NotFound(f"The MCP server {self.label!r} has no resource {uri!r}.")
+
+    @contextlib.asynccontextmanager
+    async def _asking(self) -> AsyncGenerator[Client]:
+        await self.connect()
+        if not (attempt := self._attempt) or not attempt.client:
+            raise Unavailable(f"The MCP server {self.label!r} cannot be reached.")
+        try:
+            async with asyncio.timeout(self._config.timeout):
+                yield attempt.client
+        except (MCPError, TimeoutError, RuntimeError, ValueError) as error:
+            if isinstance(error, SessionNotFoundError | ConnectionClosedError):
+                self._end(attempt)
+            raise Unavailable(f"The MCP server {self.label!r} failed: {_reason(error)}") from error
+
     async def _hold(self, attempt: _Attempt) -> None:
         async def on_message(message: object) -> None:
             if isinstance(message, types.ToolListChangedNotification):
@@ -108,7 +149,11 @@ class Connection:
             with attempt.scope:
                 attempt.scope.deadline = anyio.current_time() + self._config.timeout
                 transport = open_transport(self._config, self._folder, on_end=lambda: self._lose(attempt))
-                async with Client(transport, message_handler=on_message, cache=None) as client:
+                async with (
+                    Client(transport, message_handler=on_message, cache=None) as client,
+                    anyio.create_task_group() as tasks,
+                ):
+                    tasks.start_soon(_subscribe, client, attempt.tools_changed)
                     await self._serve(attempt, client)
             if not attempt.settled.is_set():
                 self._fail(attempt, f"it did not answer in {self._config.timeout:g} s", hangs=True)
@@ -159,6 +204,23 @@ class _Attempt:
         self.tools_changed = asyncio.Event()
 
 
+async def _subscribe(client: Client, changed: asyncio.Event) -> None:
+    """Since protocol 2026-07-28, a server announces changes only to those who ask."""
+    offer = client.server_capabilities.tools
+    while offer and offer.list_changed:
+        try:
+            async with client.listen(tools_list_changed=True) as subscription:
+                changed.set()  # what changed before the subscription began is not announced
+                async for _ in subscription:
+                    changed.set()
+        except ListenNotSupportedError:
+            return
+        except (SubscriptionLost, MCPError, TimeoutError) as error:
+            if isinstance(error, MCPError) and error.code == types.METHOD_NOT_FOUND:
+                return
+        await asyncio.sleep(COOL_DOWN)
+
+
 async def _list_tools(client: Client) -> list[types.Tool]:
     if client.server_capabilities.tools is None:
         return []
@@ -198,6 +260,12 @@ def _value_of(result: types.CallToolResult) -> Any:
     if not items:
         return result.structured_content
     return items[0] if len(items) == 1 else items
+
+
+def _part_of(contents: types.TextResourceContents | types.BlobResourceContents) -> str | File:
+    if isinstance(contents, types.TextResourceContents):
+        return contents.text
+    return File(contents.mime_type or "application/octet-stream", base64.b64decode(contents.blob))
 
 
 def _content_of(block: types.ContentBlock) -> str | BinaryContent:

@@ -1,0 +1,148 @@
+"""The tools that change files. Each change is worked out before its approval, to show it, and again when it is made."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pydantic_ai import RunContext, Tool
+from pydantic_ai.exceptions import ToolFailed
+
+from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
+from agentpool.messages import FileChange, ToolCall, well_formed
+from agentpool.nodes.builtins.documents import Document
+from agentpool.nodes.builtins.files import Files
+from agentpool.nodes.calls import Calls
+from agentpool.tools.texts import BOM, check_size, with_endings_of
+
+_LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+"""Members and sessions that work side by side must not lose each other's edits."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Write:
+    filePath: str
+    content: str
+
+    def apply(self, old: str | None) -> str:
+        if not old:
+            return self.content
+        return BOM * old.startswith(BOM) + with_endings_of(old, self.content.removeprefix(BOM))
+
+
+@dataclass(frozen=True, slots=True)
+class _Edit:
+    filePath: str
+    oldString: str
+    newString: str
+    replaceAll: bool
+
+    def apply(self, old: str | None) -> str:
+        if old is None:
+            raise NotFound(f"There is no file {self.filePath}. To create one, use write.")
+        if not self.oldString or self.oldString == self.newString:
+            raise InvalidRequest("oldString must not be empty, and must differ from newString.")
+        found, replacement = with_endings_of(old, self.oldString), with_endings_of(old, self.newString)
+        if found not in old and "\n" in found:  # the file's line endings may be mixed
+            other = "\n" if "\r\n" in found else "\r\n"
+            found, replacement = with_endings_of(other, found), with_endings_of(other, replacement)
+        if (start := old.find(found)) < 0:
+            raise InvalidRequest(f"oldString is not in {self.filePath}, so nothing was changed. Read the file again.")
+        if not self.replaceAll and old.find(found, start + 1) >= 0:
+            raise InvalidRequest(
+                f"oldString is in {self.filePath} more than once, so nothing was changed. "
+                "Add some of the lines around it, or set replaceAll."
+            )
+        check_size(Path(self.filePath), len(old) + old.count(found) * (len(replacement) - len(found)))
+        return old.replace(found, replacement)
+
+
+class Edits:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    def tools(self, *, gated: bool) -> list[Tool[Any]]:
+        return [
+            Tool(
+                function,
+                args_validator=self._previewer(shape) if gated else None,
+                requires_approval=gated,
+                sequential=True,
+                metadata={"kind": "edit", "path_argument": "filePath"},
+            )
+            for function, shape in ((self.write, _Write), (self.edit, _Edit))
+        ]
+
+    async def write(self, ctx: RunContext[Calls], filePath: str, content: str) -> str:
+        """Create a text file with its folders, or replace all that a file holds.
+
+        Args:
+            filePath: A path from the session's folder, or an absolute one inside it.
+            content: The whole text.
+        """
+        change = await self._make(ctx.deps, _Write(filePath, content))
+        return f"{'Created' if change.old is None else 'Wrote'} {filePath}."
+
+    async def edit(
+        self, ctx: RunContext[Calls], filePath: str, oldString: str, newString: str, replaceAll: bool = False
+    ) -> str:
+        """Replace a piece of text in a file.
+
+        Args:
+            filePath: A path from the session's folder, or an absolute one inside it.
+            oldString: The text exactly as the file has it, without line numbers. It must be there only once.
+            newString: What takes its place.
+            replaceAll: Replace it wherever it is.
+        """
+        await self._make(ctx.deps, _Edit(filePath, oldString, newString, replaceAll))
+        return f"Edited {filePath}."
+
+    def _previewer(self, shape: type[_Write | _Edit]) -> Callable[..., Any]:
+        """No one is asked to approve a change that cannot be made."""
+
+        async def preview(ctx: RunContext[Calls], **arguments: Any) -> None:
+            calls, wanted = ctx.deps, shape(**arguments)
+            if not (call := calls.pending(ctx.tool_call_id)) or calls.turn.answer(call.id):
+                return
+            try:
+                change = await _work_out(await self._files.open(calls, wanted.filePath), wanted)
+            except AgentPoolError as error:
+                raise ToolFailed(well_formed(str(error))) from error
+            calls.previews[call.id] = (change,)
+            calls.turn.remember(_seen(call, change), _digest(change.old))
+
+        return preview
+
+    async def _make(self, calls: Calls, wanted: _Write | _Edit) -> FileChange:
+        document = await self._files.open(calls, wanted.filePath)
+        async with _LOCKS.setdefault(document.path, asyncio.Lock()):
+            change = await _work_out(document, wanted)
+            seen = calls.turn.recall(_seen(calls.running, change))
+            if isinstance(wanted, _Write) and seen not in (None, _digest(change.old)):
+                raise Conflict(f"{wanted.filePath} changed while the approval was open, so it was left as it is.")
+            await document.write(change.new)
+        calls.report(changes=(change,))
+        return change
+
+
+async def _work_out(document: Document, wanted: _Write | _Edit) -> FileChange:
+    old = await document.read()
+    new = well_formed(await asyncio.to_thread(wanted.apply, old))
+    if "\0" in new:
+        raise InvalidRequest("A text file cannot hold a null character.")
+    check_size(document.path, len(new.encode()))
+    return FileChange(well_formed(str(document.path)), old, new)
+
+
+def _seen(call: ToolCall, change: FileChange) -> str:
+    """The journal's key for the text that an approval showed."""
+    return f"{call.id}.seen.{_digest(change.path)}"
+
+
+def _digest(text: str | None) -> str:
+    return "absent" if text is None else hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,105 @@
+"""The tools that read and search the session's folder."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_ai import RunContext, Tool
+
+from agentpool.errors import InvalidRequest, NotFound
+from agentpool.manifest.builtins import FilesConfig
+from agentpool.nodes.builtins.documents import Document
+from agentpool.nodes.calls import Calls
+from agentpool.tools import searches
+from agentpool.tools.folders import Folder
+from agentpool.tools.texts import lines_of
+
+PAGE_LINES = 2000
+PAGE_SIZE = 50_000
+LONGEST_LINE = 2000
+
+
+class Files:
+    def __init__(self, config: FilesConfig) -> None:
+        self._hidden = config.hidden
+
+    def tools(self) -> list[Tool[Any]]:
+        search = {"idempotent": True, "kind": "search", "path_argument": "path"}
+        return [
+            Tool(self.read, metadata={"idempotent": True, "kind": "read", "path_argument": "filePath"}),
+            Tool(self.list_folder, name="list", metadata=search),
+            Tool(self.glob, metadata=search),
+            Tool(self.grep, metadata=search),
+        ]
+
+    async def open(self, calls: Calls, name: str) -> Document:
+        folder = await self._folder(calls)
+        return Document(await asyncio.to_thread(folder.resolve, name), calls.turn.run.workspace)
+
+    async def read(
+        self,
+        ctx: RunContext[Calls],
+        filePath: str,
+        offset: Annotated[int, Field(ge=0)] = 1,
+        limit: Annotated[int, Field(gt=0)] = PAGE_LINES,
+    ) -> str:
+        """Read a text file. Each line comes after its number and a tab, which are not part of the file.
+
+        Args:
+            filePath: A path from the session's folder, or an absolute one inside it.
+            offset: The number of the first line to read.
+            limit: How many lines to read.
+        """
+        if (text := await (await self.open(ctx.deps, filePath)).read()) is None:
+            raise NotFound(f"There is no file {filePath}.")
+        return await asyncio.to_thread(page_of, text, max(offset, 1), limit)
+
+    async def list_folder(self, ctx: RunContext[Calls], path: str = ".") -> str:
+        """List what a folder holds. The names of folders end in a slash.
+
+        Args:
+            path: The folder. Default: the session's.
+        """
+        return await asyncio.to_thread(searches.list_folder, await self._folder(ctx.deps), path)
+
+    async def glob(self, ctx: RunContext[Calls], pattern: str, path: str = ".") -> str:
+        """Find files by name.
+
+        Args:
+            pattern: Such as `src/**/*.{ts,tsx}`. Without a slash, it matches names at any depth.
+            path: The folder to search. Default: the session's.
+        """
+        return await asyncio.to_thread(searches.glob, await self._folder(ctx.deps), pattern, path)
+
+    async def grep(self, ctx: RunContext[Calls], pattern: str, path: str = ".", include: str | None = None) -> str:
+        """Find the lines that match a regular expression.
+
+        Args:
+            pattern: In ripgrep's syntax, which has no look-around. Start it with `(?i)` to ignore case.
+            path: The file or folder to search. Default: the session's folder.
+            include: Search only files that match this, such as `*.py`.
+        """
+        return await asyncio.to_thread(searches.grep, await self._folder(ctx.deps), pattern, path, include)
+
+    async def _folder(self, calls: Calls) -> Folder:
+        return replace(await calls.turn.run.folder(), hidden=self._hidden)
+
+
+def page_of(text: str, first: int, limit: int) -> str:
+    if not (lines := lines_of(text)):
+        return "The file is empty."
+    if first > len(lines):
+        raise InvalidRequest(f"The file has only {len(lines)} lines.")
+    page: list[str] = []
+    size = 0
+    for number, line in enumerate(lines[first - 1 : first - 1 + min(limit, PAGE_LINES)], first):
+        rest = f" [{len(line) - LONGEST_LINE:,} more characters are left out]" if len(line) > LONGEST_LINE else ""
+        page.append(f"{number}\t{line[:LONGEST_LINE]}{rest}")
+        if (size := size + len(page[-1])) > PAGE_SIZE:
+            break
+    if (following := first + len(page)) <= len(lines):
+        page.append(f"(The file has {len(lines)} lines. Read on with offset={following}.)")
+    return "\n".join(page)

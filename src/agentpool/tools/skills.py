@@ -1,0 +1,102 @@
+"""Skills: folders that hold a SKILL.md. They are read anew each time, so an edit needs no restart."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+from urllib.parse import quote, unquote
+
+import yaml
+
+from agentpool.errors import InvalidRequest, NotFound
+from agentpool.tools.folders import Folder, is_folder
+from agentpool.tools.resources import Resource
+from agentpool.tools.texts import lines_of, read_text
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PATHS = ("skills", ".agents/skills", ".claude/skills")
+MAIN_FILE = "SKILL.md"
+MAX_FILES = 200
+
+_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    description: str
+    instructions: str
+    folder: Folder
+
+    def files(self) -> list[str]:
+        paths = (path for path in self.folder.walk(self.folder.root) if not is_folder(path))
+        return [self.folder.name_of(path) for path in islice(paths, MAX_FILES)]
+
+    def read(self, name: str) -> str:
+        if (text := read_text(self.folder.resolve(name))) is None:
+            raise NotFound(f"The skill {self.name} has no file {name!r}.")
+        return text
+
+
+class Skills:
+    """The skills in some folders. As a `ResourceSource`, it has each of their files at `skill://NAME/FILE`."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self._warn_once = cache(logger.warning)
+
+    async def all(self) -> dict[str, Skill]:
+        """By name. Of two with one name, that of the earlier path counts."""
+        return await asyncio.to_thread(self._scan)
+
+    async def get(self, name: str) -> Skill:
+        if name not in (skills := await self.all()):
+            raise NotFound(f"There is no skill {name!r}. Available: {', '.join(skills) or 'none'}.")
+        return skills[name]
+
+    async def list_resources(self) -> Sequence[Resource]:
+        found: list[Resource] = []
+        for skill in (await self.all()).values():
+            for file in await asyncio.to_thread(skill.files):
+                uri = f"skill://{quote(skill.name, safe='')}/{quote(file, errors='replace')}"
+                found.append(Resource(uri, f"{skill.name}/{file}", skill.description if file == MAIN_FILE else None))
+        return found
+
+    async def read_resource(self, uri: str) -> Sequence[str]:
+        if not uri.startswith("skill://"):
+            raise NotFound(f"{uri!r} is not a skill's.")
+        name, _, file = uri.removeprefix("skill://").partition("/")
+        return [await asyncio.to_thread((await self.get(unquote(name))).read, unquote(file) or MAIN_FILE)]
+
+    def _scan(self) -> dict[str, Skill]:
+        skills: dict[str, Skill] = {}
+        for path in self._paths:
+            for file in [*path.glob(MAIN_FILE)] or sorted(path.glob(f"*/{MAIN_FILE}")):
+                try:
+                    skill = _load(file)
+                except InvalidRequest as error:
+                    self._warn_once("The skill in %s is left out: %s", file.parent, str(error))
+                else:
+                    skills.setdefault(skill.name, skill)
+        return skills
+
+
+def _load(file: Path) -> Skill:
+    parts = _FRONT_MATTER.fullmatch("\n".join(lines_of(read_text(file) or "")))
+    try:
+        about = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
+    except (yaml.YAMLError, RecursionError):
+        raise InvalidRequest("Its front matter is not YAML. Put a value in quotes if it holds ': '.") from None
+    fields = cast("dict[str, Any]", about) if isinstance(about, dict) else {}
+    name, description = fields.get("name") or file.parent.name, fields.get("description")
+    if not (parts and description and isinstance(name, str) and isinstance(description, str)):
+        raise InvalidRequest(f"{MAIN_FILE} must begin with a `description:` between two lines of `---`.")
+    return Skill(name, " ".join(description.split()), parts[2].strip(), Folder(file.parent.resolve()))
