@@ -8,7 +8,7 @@ from tests.support.daemon import Daemon, write_manifest
 @pytest.fixture(scope="package")
 def daemon(tmp_path_factory, upstream):
     config = write_manifest(tmp_path_factory.mktemp("responses"), MANIFEST)
-    with Daemon(config, "--protocol", "openai") as daemon:
+    with Daemon(config, "--protocol", "openai", "--allow-anonymous") as daemon:
         yield daemon
 
 

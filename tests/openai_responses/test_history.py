@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.openai_api.chat import order, unique, user
-from tests.openai_responses.client import WEATHER, of_type, requests_in, seen
+from tests.openai_responses.client import WEATHER, answer, of_type, requests_in, resent, seen
 from tests.support.upstream import Call, Say, script
 
 
@@ -87,6 +87,30 @@ def test_a_waiting_conversation_shows_its_approval_and_refuses_changes(client):
     assert client.conversations.items.list(name).first_id == requests_in(response)[0].id
     with pytest.raises(openai.ConflictError):
         client.conversations.items.create(name, items=[user("A")])
+
+
+def test_a_conversation_that_only_records_an_approval_does_not_answer_it(client):
+    response = client.responses.create(model="desk", input=script(Call("refund", order_id=order()), Say("{result}")))
+    [request] = requests_in(response)
+    record = client.conversations.create(items=[user("A"), *resent(response), answer(request)])
+    assert [item.type for item in client.conversations.items.list(record.id)] == ["message"]
+    assert "rejected" in client.responses.create(model="desk", input=[answer(request, False)]).output_text
+
+
+def test_what_belongs_to_another_caller_does_not_exist(client):
+    name = client.conversations.create().id
+    response = client.responses.create(model="desk", input=script(Call("refund", order_id=order())), conversation=name)
+    stranger = client.with_options(default_headers={"Via": "1.1 proxy"})  # which makes it the anonymous user
+    responses = stranger.responses
+    for call in (responses.retrieve, responses.cancel, responses.delete, responses.input_items.list):
+        with pytest.raises(openai.NotFoundError, match="no response"):
+            call(response.id)
+    for call in (stranger.conversations.retrieve, stranger.conversations.delete, stranger.conversations.items.list):
+        with pytest.raises(openai.NotFoundError):
+            call(name)
+    for fields in ({"input": "Hi", "previous_response_id": response.id}, {"input": [answer(requests_in(response)[0])]}):
+        with pytest.raises(openai.NotFoundError):
+            responses.create(model="desk", **fields)
 
 
 def test_an_output_without_its_call_cannot_join_a_conversation(client):

@@ -17,7 +17,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Session
 from agentpool_server.openai_api_server.errors import naming_fields
-from agentpool_server.openai_api_server.responses.inputs import ApprovalResponse, InputItem, messages_in
+from agentpool_server.openai_api_server.responses.inputs import InputItem, messages_in
 from agentpool_server.openai_api_server.responses.items import (
     Guidance,
     Item,
@@ -142,8 +142,6 @@ class Conversations:
 
 
 def _read(sent: Sequence[InputItem], transcript: Sequence[Message]) -> tuple[list[Guidance], list[Message]]:
-    if any(isinstance(item, ApprovalResponse) for item in sent):
-        raise InvalidBody("items: An approval is answered in the input of POST /v1/responses.", "items")
     guidance, messages = guidance_in(sent), messages_in(sent, transcript)
     calls = {call.id for message in (*transcript, *messages) for call in message.calls}
     if stray := next(
