@@ -58,7 +58,8 @@ def routes_of(pool: AgentPool, handler: RequestHandler) -> list[Route]:
     routes = [
         *create_jsonrpc_routes(handler, base, contexts, enable_v0_3_compat=True),
         *create_jsonrpc_routes(handler, f"{base}/", contexts, enable_v0_3_compat=True),
-        *create_rest_routes(handler, contexts, enable_v0_3_compat=True, path_prefix=f"{base}/rest"),
+        # Without 0.3, for which the SDK cannot read a client's webhook, nor delete one.
+        *create_rest_routes(handler, contexts, path_prefix=f"{base}/rest"),
     ]
     return [
         Route(route.path, partial(_respond, pool, route.endpoint), methods=route.methods)
@@ -86,11 +87,9 @@ async def _respond(pool: AgentPool, endpoint: Endpoint, request: Request) -> Res
 
 
 async def _is_legacy(request: Request) -> bool:
-    if binding := request.scope["path"].partition(f"{PREFIX}/{request.path_params['name']}/rest")[2]:
-        return binding.startswith("/v1/")
     try:
         return "/" in (await request.json())["method"]
-    except (ValueError, LookupError, TypeError, RecursionError):  # the SDK tells the client what is wrong
+    except (ValueError, LookupError, TypeError, RecursionError):  # HTTP+JSON, or a mistake that the SDK reports
         return False
 
 

@@ -39,9 +39,9 @@ def _card_of(node: AnyNode, url: str) -> AgentCard:
         description=description,
         version=_VERSION,
         supported_interfaces=[
-            AgentInterface(url=address, protocol_binding=binding, protocol_version=protocol)
-            for protocol in ("1.0", "0.3")
-            for binding, address in (("JSONRPC", url), ("HTTP+JSON", f"{url}/rest"))
+            AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0"),
+            AgentInterface(url=f"{url}/rest", protocol_binding="HTTP+JSON", protocol_version="1.0"),
+            AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="0.3"),
         ],
         capabilities=AgentCapabilities(streaming=True, push_notifications=True),
         default_input_modes=["text/plain", "application/json", "image/*", "audio/*", "application/pdf"],

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import mimetypes
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 from a2a import types as wire
-from google.protobuf.json_format import MessageToDict, SerializeToJsonError
+from google.protobuf.json_format import MessageToJson, SerializeToJsonError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from agentpool.errors import InvalidRequest
@@ -110,9 +111,14 @@ def _text(message: wire.Message) -> str:
 
 def _data(part: wire.Part) -> Any:
     try:
-        return MessageToDict(part)["data"]
+        return json.loads(MessageToJson(part.data), parse_float=_number)
     except (ValueError, SerializeToJsonError):
         raise InvalidRequest("The numbers in a data part must be finite.") from None
+
+
+def _number(text: str) -> float:
+    """Protobuf makes a float of every number, which would turn order 7 into order 7.0."""
+    return int(number) if (number := float(text)).is_integer() and abs(number) <= 2**53 else number
 
 
 async def _file(part: wire.Part, screen: UrlScreen, limit: int) -> File:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from a2a.types import Task
 
-from agentpool.events import Event
+from agentpool.events import Ending, Event, RunWaiting
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 from agentpool_server.a2a_server.converter import TaskConverter, Update
@@ -58,7 +58,7 @@ class TaskStream(RunFollower):
         if self._position >= self.run.position:
             self._news.set()
 
-    def _stopped(self, following: asyncio.Future[object]) -> None:
+    def _stopped(self, following: asyncio.Task[Ending | RunWaiting]) -> None:
         if not following.cancelled():
             following.exception()  # seen, in case the client has left
         self._news.set()

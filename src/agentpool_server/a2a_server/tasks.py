@@ -54,8 +54,10 @@ def answer_of(reply: Reply) -> Part:
 
 
 def stored_status(run: Run) -> TaskStatus:
-    if stop := run.ending or (run.interrupts and RunWaiting(run.session_id, run.id, run.interrupts, run.usage)):
-        return stopped(run, stop)
+    if run.ending:
+        return stopped(run, run.ending)
+    if run.interrupts:
+        return stopped(run, RunWaiting(run.session_id, run.id, run.interrupts, run.usage))
     return _status(run, "running" if run.started_at else "queued", run.started_at or run.created_at)
 
 

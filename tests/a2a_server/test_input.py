@@ -1,0 +1,90 @@
+"""Tasks that need input."""
+
+import itertools
+
+import pytest
+from a2a.types import GetTaskRequest, Part, SubscribeToTaskRequest
+from a2a.utils.errors import InvalidParamsError
+
+from tests.a2a_server.client import answer_of, assemble, content_of, data, request, send, state_of, unique
+from tests.support.shop import ledger
+from tests.support.upstream import Call, Calls, Say, script
+
+orders = itertools.count(100)
+
+
+def refunds(daemon, *numbers):
+    return [ledger(daemon.folder).count(f"refund {number}") for number in numbers]
+
+
+async def ask(client, order):
+    return await send(client, script(Call("refund", order_id=order), Say("{result}")))
+
+
+async def test_the_question_is_in_text_and_data_and_plain_text_answers_it(daemon, client, streamer):
+    task = await ask(client, order := next(orders))
+    text, asked = content_of(task.status.message.parts)
+    [approval] = asked["interrupts"]
+    assert (state_of(task), approval["tool"], approval["arguments"]) == (
+        "input_required",
+        "refund",
+        {"order_id": order},
+    )
+    assert all(word in text for word in ("refund", str(order), approval["id"], "`approve`"))
+    watched = assemble([response async for response in streamer.subscribe(SubscribeToTaskRequest(id=task.id))])
+    assert watched.status == task.status
+    done = assemble([response async for response in streamer.send_message(request("Approve.", task=task.id))])
+    assert (done.id, answer_of(done), refunds(daemon, order)) == (task.id, f"refunded order {order}", [1])
+
+
+async def test_a_client_that_keeps_only_the_context_can_answer(daemon, client):
+    task, message_id = await ask(client, order := next(orders)), unique()
+    for _ in range(2):
+        done = await send(client, "approve", context=task.context_id, id=message_id)
+        assert (done.id, state_of(done), refunds(daemon, order)) == (task.id, "completed", [1])
+
+
+async def test_any_other_text_rejects_the_call_and_reaches_the_model(daemon, client):
+    task = await ask(client, order := next(orders))
+    done = await send(client, "yes, but which order is that?", task=task.id)
+    assert (done.id, refunds(daemon, order)) == (task.id, [0])
+    assert "rejected and did not run. Reason: yes, but which order is that?" in answer_of(done)
+
+
+async def test_what_is_no_answer_leaves_the_task_waiting(daemon, client):
+    task = await ask(client, order := next(orders))
+    wrong = [
+        data({"approved": "false"}),
+        data({}),
+        data([]),
+        data({"approved": True, "id": "int_0"}),
+        Part(raw=b"x"),
+        " ",
+    ]
+    for part in wrong:
+        with pytest.raises(InvalidParamsError):
+            await send(client, part, task=task.id)
+    with pytest.raises(InvalidParamsError, match="twice"):
+        await send(client, data({"approved": False}), data({"approved": True}), task=task.id)
+    with pytest.raises(InvalidParamsError, match="context"):
+        await send(client, "approve", task=task.id, context=unique())
+    assert (await client.get_task(GetTaskRequest(id=task.id)), refunds(daemon, order)) == (task, [0])
+
+
+async def test_approvals_are_answered_one_by_one_and_with_other_arguments(daemon, client, streamer):
+    one, two, instead = next(orders), next(orders), next(orders)
+    task = await send(client, script(Calls(Call("refund", order_id=one), Call("refund", order_id=two))))
+    first, second = content_of(task.status.message.parts)[1]["interrupts"]
+    edit = data({"id": first["id"], "approved": True, "arguments": {"order_id": instead}})
+    task = assemble([response async for response in streamer.send_message(request(edit, task=task.id))])
+    assert content_of(task.status.message.parts)[1] == {"interrupts": [second]}
+    task = await send(client, data({"approved": False, "reason": "too late"}), task=task.id)
+    assert ("too late" in answer_of(task), refunds(daemon, one, two, instead)) == (True, [0, 0, 1])
+
+
+async def test_a_repeated_answer_does_not_approve_the_next_call(daemon, client):
+    one, two, message_id = next(orders), next(orders), unique()
+    task = await send(client, script(Call("refund", order_id=one), Call("refund", order_id=two)))
+    for _ in range(2):
+        task = await send(client, "approve", task=task.id, id=message_id)
+        assert (state_of(task), refunds(daemon, one, two)) == ("input_required", [1, 0])
