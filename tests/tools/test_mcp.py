@@ -191,6 +191,8 @@ async def test_an_http_server_is_used_once_it_is_up_and_again_after_a_restart(fo
                 assert await run(toolset, Call("record", line=line)) == f"recorded {line}"
             assert "recorded" not in await run(toolset, Call("record", line="while it is down"))
     assert ledger(folder) == ["first", "second"]
+    assert "Traceback" not in caplog.text
+    assert kind != "sse" or "went away" in caplog.text
 
 
 async def test_a_server_with_sessions_may_restart_between_turns_and_announce_new_tools(folder, run, monkeypatch):

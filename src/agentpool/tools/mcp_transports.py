@@ -32,6 +32,14 @@ _CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.Incomplet
 _Incoming = SessionMessage | Exception
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The SDK logs a traceback when an SSE server goes away. The connection says so itself, in one line."""
+    return not (record.exc_info and isinstance(record.exc_info[1], httpx2.TransportError))
+
+
+logging.getLogger(sse_client.__module__).addFilter(_is_news)
+
+
 @asynccontextmanager
 async def open_transport(
     config: McpServerConfig, folder: Path, *, on_end: Callable[[], None]
