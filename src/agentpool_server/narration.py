@@ -45,9 +45,20 @@ class Narrator:
 
 def describe(interrupt: Interrupt) -> str:
     """What is asked, on one line, with the arguments and the id that an answer needs."""
+    if interrupt.kind == "question":
+        return f"{interrupt.node} asks: {_question(interrupt)} (question {interrupt.id})"
     if interrupt.tool is None:
         return f"{interrupt.message} ({interrupt.id})"
     arguments = json.dumps(interrupt.arguments, ensure_ascii=False)
     if not arguments.isprintable():  # nothing may hide from, or reorder the text for, the person who decides
         arguments = json.dumps(interrupt.arguments)
     return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
+
+
+def _question(asked: Interrupt) -> str:
+    options = [
+        f"[{number}] " + ": ".join(filter(None, [option["label"], option["description"]]))
+        for number, option in enumerate(asked.arguments.get("options", ()), 1)
+    ]
+    words = " ".join([asked.message, *options]).split()
+    return "".join(letter for letter in " ".join(words) if letter.isprintable())

@@ -1,4 +1,4 @@
-"""Reads a person's plain-text answer to an approval, for protocols that have no message of their own for one."""
+"""Reads a person's plain-text answer to an approval or a question, for protocols that have no message for one."""
 
 from __future__ import annotations
 
@@ -42,6 +42,18 @@ def read_decision(text: str) -> Decision | None:
     if verb != "approve" or not all(map(_ID.fullmatch, ids)):
         return None
     return Decision(Answer(approved=True, for_session="always" in words), ids)
+
+
+def read_reply(question: Interrupt, text: str) -> Answer:
+    """Read the answer to a question: the numbers of its options, or any words. No text dismisses it."""
+    if not (text := text.strip()):
+        return Answer(approved=False)
+    labels = [option["label"] for option in question.arguments.get("options", ())]
+    numbered = {str(number): label for number, label in enumerate(labels, 1)}
+    chosen = [numbered.get(word) for word in re.split(r"[\s,]+", text)]
+    if text in labels or None in chosen:
+        return Answer(approved=True, value=text)
+    return Answer(approved=True, value=chosen[0] if len(chosen) == 1 else chosen)
 
 
 def how_to_reply(open_approvals: int) -> str:

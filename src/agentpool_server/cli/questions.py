@@ -1,4 +1,4 @@
-"""Putting an approval to the person at the keyboard."""
+"""Putting an approval or a question to the person at the keyboard."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.interrupts import Answer, Interrupt
 from agentpool_server.cli import console
 from agentpool_server.narration import describe
+from agentpool_server.replies import read_reply
 
 if TYPE_CHECKING:
     from agentpool_server.cli.keyboard import Keyboard
@@ -16,10 +17,12 @@ if TYPE_CHECKING:
 CHOICES = "Allow it? [y]es, [a]lways in this session, [n]o, [e]dit the arguments: "
 
 
-async def ask(keyboard: Keyboard, approval: Interrupt) -> Answer:
+async def ask(keyboard: Keyboard, interrupt: Interrupt) -> Answer:
     """Ask until the answer is clear. Raises `EOFError` if the input ends first."""
     keyboard.discard_typed()
-    console.note(describe(approval))
+    console.note(describe(interrupt))
+    if interrupt.kind == "question":
+        return read_reply(interrupt, await keyboard.ask("Your answer, or nothing to dismiss it: "))
     while True:
         match (await keyboard.ask(CHOICES)).lower():
             case "y" | "yes" | "approve":

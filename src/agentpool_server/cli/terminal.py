@@ -101,6 +101,9 @@ class Terminal:
         if not self._is_durable:
             console.note("The database is in memory, so this cannot be answered later.")
             return
+        if interrupt.kind == "question":
+            console.note(f"  {shlex.join(['agentpool', 'chat', *self._location, '--session', interrupt.session_id])}")
+            return
         for verb in ("approve", "reject"):
             console.note(f"  {shlex.join(['agentpool', 'approvals', verb, *self._location, interrupt.id])}")
 

@@ -1,8 +1,9 @@
-"""Finds the approvals that a chat reply is for, and answers them."""
+"""Finds the approvals, or the question, that a chat reply is for, and answers them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from agentpool.errors import Conflict, NotFound
@@ -13,8 +14,8 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Run
 from agentpool_server.narration import describe
-from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, notice
-from agentpool_server.replies import Decision
+from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, notice, own_question_in
+from agentpool_server.replies import Decision, read_reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +44,30 @@ class Approvals:
         Raises:
             NotFound, InvalidRequest: It is an answer, but to nothing that it may answer.
         """
-        if not conversation or (decision := decision_in(conversation[-1])) is None:
+        if not conversation:
             return None
-        last = next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None)
+        said, last = (
+            conversation[-1],
+            next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None),
+        )
+        if said.role == "user" and not said.files and (question := await self._open_question(last)):
+            return Stretch(*await self._runner.answer(self._caller, {question.id: read_reply(question, said.text)}))
+        if (decision := decision_in(said)) is None:
+            return None
         asked = await (self._shown_in(last) if last else self._of_session(decision))
+        asked = [interrupt for interrupt in asked if interrupt.kind != "question"]
         return await self._settle(decision.among(asked), decision.answer) if asked else None
+
+    async def _open_question(self, last: Message | None) -> Interrupt | None:
+        """The model's own question that ends the last message or, without one, that the session was shown."""
+        waiting: Sequence[Interrupt] = ()
+        with suppress(NotFound):
+            if last and (interrupt_id := own_question_in(last)):
+                shown = await self._runner.interrupt(self._caller, interrupt_id)
+                waiting = [shown] if describe(shown) in last.text else []
+            elif not last and self._session and (line := await self._runner.unfinished(self._caller, self._session)):
+                waiting = line[0].interrupts
+        return waiting[0] if waiting and all(one.kind == "question" and _is_open(one) for one in waiting) else None
 
     async def _shown_in(self, message: Message) -> list[Interrupt]:
         shown: list[Interrupt] = []

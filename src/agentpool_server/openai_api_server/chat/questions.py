@@ -14,13 +14,17 @@ from agentpool_server.replies import Decision, how_to_reply, read_decision
 _HEADING = "Approval needed:"
 _QUESTION = re.compile(r"\s+```\r?\n(.+)\n```\s+Reply `approve` or `reject`[^\n]*\s*", re.DOTALL)
 _ID_AT_END = re.compile(r"(int_[0-9a-f]+)\)$")
+_OWN_QUESTION = re.compile(r"\(question (int_[0-9a-f]+)\)\s*$")
 _NOTICE = re.compile(r"^Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\.\s*", re.MULTILINE)
 
 
 def question(interrupts: Sequence[Interrupt]) -> str:
+    """The approvals or, once there are none, the first of the model's own questions."""
+    if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
+        return describe(interrupts[0])
     # The fence keeps a chat UI from rendering arguments as Markdown, which could hide part of them.
-    lines = "\n".join(map(describe, interrupts))
-    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{how_to_reply(len(interrupts))}"
+    lines = "\n".join(map(describe, approvals))
+    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{how_to_reply(len(approvals))}"
 
 
 def notice(closed: Interrupt) -> str:
@@ -32,6 +36,11 @@ def asked_in(message: Message) -> dict[str, str]:
     """The lines of the question that ends a message, by their ids. An id anywhere else does not count."""
     _, lines = _split(message.text)
     return {found[1]: line for line in lines if (found := _ID_AT_END.search(line))}
+
+
+def own_question_in(message: Message) -> str | None:
+    """The id of the model's own question, if the message ends with one. Such text stays in the conversation."""
+    return found[1] if (found := _OWN_QUESTION.search(message.text)) else None
 
 
 def decision_in(message: Message) -> Decision | None:

@@ -1,0 +1,123 @@
+import psutil
+import pytest
+
+from agentpool import AgentPool
+from agentpool.errors import Forbidden
+from agentpool.interrupts import Answer
+from agentpool.messages import Message
+from agentpool.nodes.builtins.shell import submit_command
+from agentpool.requests import Caller, RunRequest
+from agentpool.tools.workspace import CommandResult, NotLent
+from tests.support.daemon import async_wait_until
+from tests.support.runs import LOCAL, events_of
+from tests.support.tool_calls import answer, result_of, results_of, start, waiting
+from tests.support.upstream import Call, Say, script
+
+LINGER = "sleep 600 & echo $! >pid.tmp; mv pid.tmp pid; echo begun"
+
+
+async def child_in(folder):
+    await async_wait_until((folder / "pid").exists)
+    return int((folder / "pid").read_text())
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def test_a_command_runs_in_the_folder_without_input_and_its_failure_shows(pool, folder):
+    good, bad = await results_of(pool, Call("bash", command="cat; pwd"), Call("bash", command="echo oh >&2; exit 3"))
+    assert (good.content, good.outcome, good.exit_code) == (str(folder), "success", 0)
+    assert (bad.content, bad.outcome, bad.exit_code) == ("oh\nThe command ended with exit code 3.", "failed", 3)
+
+
+async def test_a_command_needs_approval(pool, folder):
+    (approval,) = await waiting(pool, Call("bash", command="touch made"), node="careful")
+    assert not (folder / "made").exists()
+    await answer(pool, {approval.id: Answer(approved=True)})
+    assert (folder / "made").exists()
+
+
+async def test_a_command_that_never_ends_is_killed_with_its_children(pool, folder):
+    result = await result_of(pool, Call("bash", command=f"{LINGER}; yes", timeout=1500))
+    assert (result.outcome, result.content[:5], len(result.content) < 1200) == ("failed", "begun", True)
+    assert ("bytes are left out" in result.content, "within 1.5 s" in result.content) == (True, True)
+    child = await child_in(folder)
+    await async_wait_until(lambda: is_gone(child))
+
+
+@pytest.mark.parametrize("end", ["exit", "cancel", "shutdown"])
+async def test_no_child_outlives_its_command(config, folder, end):
+    async with AgentPool(config) as pool:
+        run = await start(pool, Call("bash", command=LINGER if end == "exit" else f"{LINGER}; wait"))
+        child = await child_in(folder)
+        if end == "cancel":
+            await pool.runner.cancel(LOCAL, run.id)
+        if end != "shutdown":
+            await events_of(pool, run)
+            await async_wait_until(lambda: is_gone(child))
+    await async_wait_until(lambda: is_gone(child))
+
+
+async def test_secrets_are_neither_in_the_environment_nor_in_the_output(pool, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "k")
+    monkeypatch.setenv("INNOCENT", "very-secret-key")
+    result = await result_of(
+        pool, Call("bash", command='echo "$OPENAI_API_KEY$INNOCENT$GREETING"; grep key agents.yml')
+    )
+    assert (result.content.split()[0], "api_key: [redacted]" in result.content) == ("hello", True)
+
+
+async def test_only_an_admin_runs_a_command_directly_and_the_session_records_it(pool):
+    def request(caller):
+        return RunRequest(node="careful", messages=(Message.user("echo hi"),), caller=caller, session="s")
+
+    with pytest.raises(Forbidden):
+        await submit_command(pool.get_context(), request(Caller("guest")))
+    await events_of(pool, await submit_command(pool.get_context(), request(LOCAL)))
+    _, called, answered = await pool.sessions.messages(LOCAL, "s")
+    assert (called.calls[0].arguments, answered.results[0].content) == ({"command": "echo hi"}, "hi")
+    assert (await pool["careful"].run("and now?", session_id="s")).content == "desk says: and now?"
+
+
+class Editor:
+    def __init__(self, buffers):
+        self.buffers = buffers
+        self.is_gone = False
+
+    async def read_text(self, path):
+        if self.is_gone:
+            raise NotLent
+        return self.buffers[path]
+
+    async def write_text(self, path, text):
+        if self.is_gone:
+            raise NotLent
+        self.buffers[path] = text
+
+    async def run(self, command):
+        return CommandResult(f"editor ran {command.line}" + "." * 5000, 0)
+
+
+async def test_an_editor_does_the_io_under_our_limits(pool, folder):
+    editor = Editor({folder / "notes.txt": "unsaved", folder.parent / "outside.txt": "treasure"})
+    calls = Call("read", filePath="notes.txt"), Call("read", filePath="../outside.txt"), Call("bash", command="ls")
+    read, outside, ran = await results_of(pool, *calls, workspace=editor)
+    assert (read.content, outside.outcome) == ("1\tunsaved", "failed")
+    assert (ran.content.startswith("editor ran ls"), len(ran.content) < 1100) == (True, True)
+
+
+@pytest.mark.parametrize("gone", [False, True])
+async def test_a_subagent_uses_the_editor_or_the_disk_once_that_has_gone(pool, folder, gone):
+    notes = folder / "notes.txt"
+    editor = Editor({notes: "one, unsaved"})
+    task = script(Call("edit", filePath="notes.txt", oldString="one", newString="1"), Say("{result}"))
+    (approval,) = await waiting(pool, Call("delegate", agent="careful", prompt=task), workspace=editor)
+    assert approval.preview[0].new == "1, unsaved"
+    editor.is_gone = gone
+    await answer(pool, {approval.id: Answer(approved=True)})
+    expected = ("one, unsaved", "1\ntwo\ntwo\n") if gone else ("1, unsaved", "one\ntwo\ntwo\n")
+    assert (editor.buffers[notes], notes.read_text()) == expected
