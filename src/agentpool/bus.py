@@ -17,6 +17,7 @@ from sqlalchemy import Connection
 
 from agentpool.errors import Failure, Unavailable
 from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunStarted, replay
+from agentpool.requests import Caller
 from agentpool.store import Cursor, Database, Run, logs, runs, transcripts
 from agentpool.store.logs import Changes
 from agentpool.store.records import epoch_start
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 FLUSH_AFTER = 0.04
 TAIL_LENGTH = 1024
+ARRIVALS = "arrivals"
+"""Watched in place of a session by those who wait for new runs."""
 
 
 class Record(NamedTuple):
@@ -142,6 +145,7 @@ class EventBus:
         """Begin to write a run that this process has just claimed."""
         log = self._live[run.id] = RunLog(self, run, on_lost)
         self.wake(run.session_id)
+        self.wake(ARRIVALS)
         return log
 
     def wake(self, session_id: str | None = None) -> None:
@@ -198,6 +202,36 @@ class EventBus:
                 async with aclosing(self.follow_run(session_id, Cursor(run_id, 0))) as batches:
                     async for batch in batches:
                         yield batch
+
+    async def arrivals(self, caller: Caller) -> AsyncGenerator[list[Run]]:
+        """Yield a caller's unfinished runs, and then for ever the new ones, whichever process takes them."""
+        with self._watch(ARRIVALS) as changed:
+            number, found = await self._database.read(runs.arrivals, caller, None)
+            yield found
+            while True:
+                await self._wait(changed)
+                changed.clear()
+                number, found = await self._database.read(runs.arrivals, caller, number)
+                if found:
+                    yield found
+
+    async def settle(self, run_id: str) -> None:
+        """Return once the store has all that the run's followers have been told."""
+        if log := self._live.get(run_id):
+            while log.writing is not None:
+                await asyncio.wait([log.writing])
+            if log in self._dirty:
+                await asyncio.wait([self.write([log])])
+
+    async def so_far(self, run_id: str) -> list[Event]:
+        """The events of a run up to now."""
+        await self.settle(run_id)
+        found: list[tuple[int, Event]] = []
+        while batch := await self._database.read(logs.read, run_id, found[-1][0] if found else 0):
+            found += batch
+            if len(batch) < logs.BATCHES_PER_READ:  # the rest was written since
+                break
+        return [event for _, event in found]
 
     # The rest serves `RunLog`.
 

@@ -146,7 +146,9 @@ def _prompt_part(message: Message) -> ai.UserPromptPart:
 
 def _file(file: File) -> ai.UserContent:
     if file.data is not None:
-        return ai.BinaryContent.narrow_type(ai.BinaryContent(file.data, media_type=file.media_type))
+        return ai.BinaryContent.narrow_type(
+            ai.BinaryContent(file.data, media_type=file.media_type, identifier=file.name)
+        )
     kinds = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl}
     kind, _, subtype = file.media_type.partition("/")
     return kinds.get(kind, ai.DocumentUrl)(file.url or "", media_type=None if subtype == "*" else file.media_type)

@@ -202,7 +202,7 @@ class Turn:
             return node.restore(reply)
         known_id: str | None = self.run.journal.get(f"{path}#session")
         stored = await self.run.host.storage.read(transcripts.load, known_id) if known_id else []
-        session_id = known_id or self._new_session(node)
+        session_id = known_id or self._new_session(node, call_id)
         history = self._conversation() if with_history else []
         transcript = Transcript(self.run.log, session_id, node.name, [*history, *stored])
         depth = self.depth + (call_id is not None)
@@ -260,9 +260,11 @@ class Turn:
         self.remember("reply", _REPLY.dump_python(reply, mode="json"))
         return self.node.restore(reply)
 
-    def _new_session(self, node: AnyNode) -> str:
-        root = self.run.session
-        child = sessions.new(root.workspace, root.user, parent_id=self.session_id, node=node.name, cwd=root.cwd)
+    def _new_session(self, node: AnyNode, call_id: str | None) -> str:
+        root, cause = self.run.session, {"run_id": self.run_id, "call_id": call_id}
+        child = sessions.new(
+            root.workspace, root.user, parent_id=self.session_id, node=node.name, cwd=root.cwd, metadata=cause
+        )
         self.run.log.changes.children.append(child)
         return child.id
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentpool.bus import EventBus, Record
+from agentpool.bus import ARRIVALS, EventBus, Record
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import HostContext
@@ -155,8 +155,10 @@ class Runner:
     async def get(self, caller: Caller, run_id: str) -> Run:
         return await self._database.read(runs.get, caller, run_id)
 
-    async def unfinished(self, caller: Caller, session: str) -> list[Run]:
-        """A session's runs that have not ended, in their order."""
+    async def unfinished(self, caller: Caller, session: str | None = None) -> list[Run]:
+        """The runs that have not ended, in their order: a session's, or those of all the caller's sessions."""
+        if session is None:
+            return await self._database.read(runs.unfinished_for, caller)
         found = await self._database.read(sessions.get, caller, session)
         return [await self.get(caller, run.id) for run in await self._database.read(runs.line_of, found.id)]
 
@@ -219,6 +221,7 @@ class Runner:
             self._dispatcher.start(stored)
         else:
             self._dispatcher.wake(stored.session_id)
+            self.bus.wake(ARRIVALS)
 
     def _abandoned(self, storing: asyncio.Future[Claim | Run]) -> None:
         if self._running and not storing.exception():

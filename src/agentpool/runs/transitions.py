@@ -21,6 +21,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
 from agentpool.requests import Caller, RunRequest
+from agentpool.runs import rewinds
 from agentpool.runs.claims import Claim
 from agentpool.store import Cursor, Run, Session, interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.logs import Changes
@@ -52,6 +53,7 @@ def submit(connection: Connection, request: RunRequest, process_id: str) -> Clai
         line, transcript = [], []
     else:
         line = _make_way(connection, session, request.caller)
+        rewinds.go_on(connection, session)
         sessions.update(connection, session.id, node=request.node, title=session.title or title)
         transcript = [] if line else transcripts.load(connection, session.id)
     run = Run(

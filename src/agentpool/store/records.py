@@ -61,10 +61,12 @@ class Session:
     title: str | None = None
     cwd: str | None = None
     parent_id: str | None = None
-    """Set on the session of a member or subagent."""
+    """Set on the session of a member or subagent, whose `metadata` has the `run_id` and any `call_id` that began it."""
     forked_from: str | None = None
     forked_at: str | None = None
     """The id of the last message that the fork took along."""
+    rewound_to: str | None = None
+    """The id of the first message that was taken back. It and all after it go when the session goes on."""
     metadata: dict[str, Any]
     state: Any = None
     grants: tuple[str, ...] = ()

@@ -101,6 +101,23 @@ def following(connection: Connection, session_id: str, number: int) -> tuple[int
     return (row.number, row.id) if row else None
 
 
+def unfinished_for(connection: Connection, caller: Caller) -> list[Run]:
+    """All of the caller's unfinished runs, each session's in their order."""
+    return [
+        _run(connection, row)
+        for row in connection.execute(_UNFINISHED.join(sessions).where(visible_to(caller))).mappings()
+    ]
+
+
+def arrivals(connection: Connection, caller: Caller, after: int | None) -> tuple[int, list[Run]]:
+    """The newest run's number, and the caller's runs after a number or, for None, the unfinished ones."""
+    newest = connection.scalar(select(func.max(runs.c.number))) or 0
+    if after is None:
+        return newest, unfinished_for(connection, caller)
+    query = _SELECT.join(sessions).where(visible_to(caller), runs.c.number > after).order_by(runs.c.number)
+    return max(newest, after), [_run(connection, row) for row in connection.execute(query).mappings()]
+
+
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
     """The caller's runs that match, newest first."""
     query = _SELECT.join(sessions).where(visible_to(caller), *_matching(**filters))

@@ -48,6 +48,7 @@ sessions = Table(
     Column("parent_id", Text, ForeignKey("sessions.id", ondelete="CASCADE")),
     Column("forked_from", Text),
     Column("forked_at", Words),
+    Column("rewound_to", Words),
     Column("metadata", Json(), nullable=False),
     Column("state", Json()),
     Column("grants", Json(tuple[str, ...]), nullable=False),
@@ -100,6 +101,7 @@ runs = Table(
     Index("runs_one_active", "session_id", unique=True, **_only(ACTIVE)),
     Index("runs_unfinished", "session_id", "number", **_only(UNFINISHED)),
     Index("runs_idempotency", "idempotency_key", unique=True, **_only("idempotency_key IS NOT NULL")),
+    sqlite_autoincrement=True,  # followers go by the number, so that of a deleted run must not come again
 )
 
 events = Table(

@@ -38,12 +38,21 @@ async def redo_changes(folder: Folder, messages: Iterable[Message]) -> list[File
     return await asyncio.to_thread(_restore, folder, list(messages), undo=False)
 
 
-def _restore(folder: Folder, messages: list[Message], *, undo: bool) -> list[FileChange]:
+def net_changes(messages: Iterable[Message]) -> list[FileChange]:
+    """Each file that these messages changed, as it was before the first of them and after the last."""
+    return [FileChange(name, history[0].old, history[-1].new) for name, history in _histories(messages).items()]
+
+
+def _histories(messages: Iterable[Message]) -> dict[str, list[FileChange]]:
     histories: dict[str, list[FileChange]] = {}
     for message in sorted(messages, key=lambda message: message.created_at):
         for change in (change for result in message.results for change in result.changes):
             histories.setdefault(change.path, []).append(change)
-    changes = [FileChange(name, history[0].old, history[-1].new) for name, history in histories.items()]
+    return histories
+
+
+def _restore(folder: Folder, messages: list[Message], *, undo: bool) -> list[FileChange]:
+    histories, changes = _histories(messages), net_changes(messages)
     steps: list[_Step] = []
     for change in changes:
         path = folder.resolve(change.path)

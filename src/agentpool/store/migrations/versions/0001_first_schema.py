@@ -30,6 +30,7 @@ def upgrade() -> None:
         sa.Column("parent_id", sa.Text),
         sa.Column("forked_from", sa.Text),
         sa.Column("forked_at", sa.Text),
+        sa.Column("rewound_to", sa.Text),
         sa.Column("metadata", sa.Text, nullable=False),
         sa.Column("state", sa.Text),
         sa.Column("grants", sa.Text, nullable=False),
@@ -95,6 +96,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("number"),
         sa.UniqueConstraint("id"),
+        sqlite_autoincrement=True,
     )
     op.create_index(
         "runs_idempotency", "runs", ["idempotency_key"], unique=True, **_only("idempotency_key IS NOT NULL")

@@ -1,0 +1,28 @@
+from contextlib import aclosing
+
+import anyio
+
+from agentpool.ids import new_id
+from agentpool.requests import Caller
+from tests.support.daemon import DEADLINE
+from tests.support.runs import LOCAL, outcome_of, submit
+
+
+def test_ids_sort_in_the_order_in_which_they_were_made():
+    ids = [new_id("msg") for _ in range(50)]
+    assert ids == sorted(ids)
+
+
+async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_deletion(pool, open_pool):
+    other, ann = await open_pool(), Caller("ann")
+    with anyio.fail_after(DEADLINE):
+        async with aclosing(pool.runner.bus.arrivals(ann)) as arrivals:
+            assert await anext(arrivals) == []
+            for taker in (pool, other, pool):
+                run = await submit(taker, "hi", caller=ann)
+                assert [found.id for found in await anext(arrivals)] == [run.id]
+                await outcome_of(taker, run)
+                await taker.sessions.delete(ann, run.session_id)
+            await submit(pool, "not hers", caller=LOCAL)
+            run = await submit(pool, "hers", caller=ann)
+            assert [found.id for found in await anext(arrivals)] == [run.id]
