@@ -17,6 +17,15 @@ NOW_AND_THEN = [
     ("2026-07-28", "dns-rebinding-protection"),
     ("2026-07-28", "http-header-validation"),
 ]
+NOT_APPLICABLE = {
+    "server-stateless": [  # these call the suite's own tools
+        "sep-2575-server-rejects-undeclared-capability",
+        "sep-2575-missing-capability-http-400",
+        "sep-2575-http-server-no-independent-requests-on-stream",
+        "sep-2575-server-no-log-without-loglevel",
+    ],
+    "caching": [f"sep-2549-{kind}-list-caching-hints" for kind in ("prompts", "resources", "resources-templates")],
+}
 
 
 @pytest.mark.parametrize(
@@ -42,3 +51,13 @@ def test_an_npm_client_works_without_a_warning(daemon, node, client, version):
 def test_a_conformance_scenario_passes(daemon, node, version, scenario):
     done = node(CONFORMANCE, "server", "--url", f"{daemon.url}/mcp", "--scenario", scenario, "--spec-version", version)
     assert " 0 failed, 0 warnings" in done.stdout, done.stdout
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("scenario", NOT_APPLICABLE)
+def test_a_conformance_scenario_passes_as_far_as_it_applies(daemon, node, tmp_path, scenario):
+    expected = tmp_path / "expected.yml"
+    expected.write_text(json.dumps({"server": [f"{scenario}:{check}" for check in NOT_APPLICABLE[scenario]]}))
+    chosen = ["--scenario", scenario, "--spec-version", "2026-07-28", "--expected-failures", expected]
+    done = node(CONFORMANCE, "server", "--url", f"{daemon.url}/mcp", *chosen)
+    assert f" {len(NOT_APPLICABLE[scenario])} failed, 0 warnings" in done.stdout, done.stdout
