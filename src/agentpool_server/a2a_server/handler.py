@@ -195,6 +195,8 @@ class Handler(RequestHandler):
 
     async def _filters(self, params: wire.ListTasksRequest, call: Call) -> dict[str, Any] | None:
         """The runner's filters, or None if no task can match."""
+        if params.status not in wire.TaskState.values():
+            raise InvalidRequest(f"{params.status} is not the number of a task's state.")
         session_id = await self._session_id(call, params.context_id)
         status = next((ours for ours, theirs in STATES.items() if theirs == params.status), None)
         if (params.context_id and session_id is None) or (params.status and status is None):
