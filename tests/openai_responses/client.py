@@ -13,6 +13,7 @@ agents:
       - shop.find_order
       - {import_path: shop.refund, requires_confirmation: true}
   clerk: {model: small, tools: *tools}
+  curious: {model: house, tools: [{type: question}]}
   forecaster:
     model:
       type: scripted

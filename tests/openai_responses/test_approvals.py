@@ -79,3 +79,12 @@ def test_an_answer_that_is_unclear_or_misplaced_runs_nothing(client, daemon):
         with pytest.raises(openai.NotFoundError):
             client.responses.create(model="desk", input=[yes], conversation=elsewhere)
     assert times_run(daemon, number) == 0
+
+
+def test_a_question_is_answered_in_the_reason(client):
+    first = client.responses.create(model="curious", input=script(Call("question", question="Size?"), Say("{result}")))
+    [request] = requests_in(first)
+    assert (request.name, "Size?" in request.arguments) == ("question", True)
+    with pytest.raises(openai.BadRequestError, match="is a question"):
+        client.responses.create(model="curious", input=[answer(request)])
+    assert "Large" in client.responses.create(model="curious", input=[answer(request, reason="Large")]).output_text

@@ -66,8 +66,11 @@ async def check_closed(runner: Runner, caller: Caller, sent: Sequence[ApprovalRe
 
 
 def _answer(interrupt: Interrupt, response: ApprovalResponse) -> Answer:
-    reply = response.reason if interrupt.kind == "question" else None
-    return Answer(approved=response.approve, note=response.reason, value=reply)
+    if interrupt.kind != "question" or not response.approve:
+        return Answer(approved=response.approve, note=response.reason)
+    if not response.reason:
+        raise InvalidRequest(f"{interrupt.id} is a question. Give the reply as the reason, or set approve to false.")
+    return Answer(approved=True, value=response.reason)
 
 
 def _is_open(interrupt: Interrupt) -> bool:

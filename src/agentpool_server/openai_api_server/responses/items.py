@@ -63,9 +63,10 @@ def call_item(call: ToolCall) -> Item:
 
 
 def approval_item(interrupt: Interrupt) -> Item:
-    """A question or a breakpoint has no tool, and goes by its kind."""
-    arguments = interrupt.arguments if interrupt.tool else {"message": interrupt.message}
-    asked = {"name": interrupt.tool or interrupt.kind, "arguments": _json(arguments)}
+    """A question or a breakpoint goes by its kind."""
+    tool = interrupt.tool if interrupt.kind == "approval" else None
+    arguments = interrupt.arguments if tool else {**interrupt.arguments, "message": interrupt.message}
+    asked = {"name": tool or interrupt.kind, "arguments": _json(arguments)}
     return {"type": "mcp_approval_request", "id": interrupt.id, "server_label": SERVER_LABEL, **asked}
 
 
