@@ -56,7 +56,7 @@ def connection(condition):
         (agent("end_strategy: erly"), "erly", "did you mean 'early'?"),
         (agent("memory: {type: summary}"), "memory", "'memory' is not supported"),
         (agent("tools: [refund]"), "refund", "not an import path"),
-        (agent("tools: [{type: bash}]"), "bash", "not supported"),
+        (agent("tools: [{type: vfs}]"), "vfs", "not supported"),
         (agent("tools: [{import_path: a.b, approver_role: boss}]"), "approver_role", "not supported"),
         (agent("tools: [{type: subagent, agents: [zed]}]"), "zed", "no agent, team or graph is named 'zed'"),
         (agent("workers: [zed]"), "zed", "choose from a, b"),

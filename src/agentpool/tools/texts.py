@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import stat
@@ -20,16 +21,15 @@ def read_text(path: Path) -> str | None:
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise InvalidRequest(f"{path} is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}.")
         check_size(path, status.st_size)
-        text = path.read_bytes().decode()
+        data = path.read_bytes()
     except FileNotFoundError:
         return None
-    except UnicodeDecodeError:
-        text = None
     except OSError as error:
         raise InvalidRequest(f"Cannot read {path}: {error.strerror}.") from error
-    if text is None or "\0" in text:
-        raise InvalidRequest(f"{path} is a binary file of {status.st_size:,} bytes, not UTF-8 text.")
-    return text
+    if b"\0" not in data:
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode()
+    raise InvalidRequest(f"{path} is a binary file of {len(data):,} bytes, not UTF-8 text.")
 
 
 def check_size(path: Path, size: int) -> None:

@@ -67,6 +67,7 @@ class Edits:
         self._files = files
 
     def tools(self, *, gated: bool) -> list[Tool[Any]]:
+        changes: list[tuple[Callable[..., Any], type[_Write | _Edit]]] = [(self.write, _Write), (self.edit, _Edit)]
         return [
             Tool(
                 function,
@@ -75,7 +76,7 @@ class Edits:
                 sequential=True,
                 metadata={"kind": "edit", "path_argument": "filePath"},
             )
-            for function, shape in ((self.write, _Write), (self.edit, _Edit))
+            for function, shape in changes
         ]
 
     async def write(self, ctx: RunContext[Calls], filePath: str, content: str) -> str:

@@ -44,10 +44,8 @@ def shell_tool(config: ShellConfig) -> Tool[Any]:
             description: What it does, in a few words.
             timeout: Milliseconds after which to kill it, if that is sooner than the server's limit.
         """
-        limits = (
-            config.model_copy(update={"timeout": min(timeout, config.timeout * 1000) / 1000}) if timeout else config
-        )
-        result = await _run(ctx.deps.turn, ctx.deps.running.id, command, limits)
+        seconds = timeout / 1000 if timeout and timeout < config.timeout * 1000 else config.timeout
+        result = await _run(ctx.deps.turn, ctx.deps.running.id, command, config.model_copy(update={"timeout": seconds}))
         ctx.deps.report(exit_code=result.exit_code)
         if result.outcome != "success":
             raise ToolFailed(result.content)
