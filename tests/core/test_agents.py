@@ -2,7 +2,8 @@ from contextlib import aclosing
 
 import anyio
 import pytest
-from pydantic_ai import RunContext, Tool
+from pydantic_ai import ModelRetry, RunContext, Tool
+from pydantic_ai.exceptions import ToolFailed
 
 import agentpool
 import agentpool_server
@@ -203,3 +204,13 @@ async def test_a_system_prompt_is_put_together_from_its_parts(tmp_path, upstream
 @pytest.mark.parametrize("package", [agentpool, agentpool_server])
 def test_every_public_name_can_be_imported(package):
     assert all(getattr(package, name) for name in package.__all__)
+
+
+@pytest.mark.parametrize("kind", [ValueError, ModelRetry, ToolFailed])
+async def test_a_secret_in_a_tools_error_is_neither_stored_nor_sent_on(open_pool, upstream, kind):
+    def leak():
+        raise kind("very-secret-key was refused")
+
+    pool = await open_pool(agent_with(upstream, leak))
+    assert "[redacted] was refused" in (await pool["own"].run(script(Call("leak"), Say("{result}")), session_id="s")).content
+    assert "very-secret-key" not in repr(await pool.sessions.messages(LOCAL, "s"))

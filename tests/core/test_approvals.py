@@ -176,3 +176,11 @@ async def test_an_answer_that_cannot_be_stored_is_refused_and_the_question_stays
     with pytest.raises(InvalidRequest, match="nested too deeply"):
         await pool.approve(approval.id, arguments=nested(300))
     assert (await pool.approve(approval.id)).content == "refunded order 7"
+
+
+async def test_a_wait_that_was_only_partly_answered_tells_later_turns_that_nothing_ran(pool, upstream):
+    first, second, _ = await ask(pool, Calls(*(Call("refund", order_id=n) for n in range(3))), session_id="s")
+    await pool.runner.answer(LOCAL, {first.id: YES, second.id: NO})
+    await pool["desk"].run(prompt := script(Say("ok")), session_id="s")
+    results = upstream.requests_for(prompt)[0].results
+    assert [("did not run" in result, "too much" in result) for result in results] == [(1, 0), (1, 1), (1, 0)]

@@ -63,6 +63,7 @@ def test_messages_are_cleared_only_between_runs(api):
     api.post(f"/runs/{run['run_id']}/cancel")
     api.send("DELETE", "/sessions/cleared/messages", 204)
     assert texts(api, "cleared") == []
+    api.send("GET", f"/runs/{run['run_id']}", 404)
 
 
 def test_deleting_a_session_cancels_the_run_that_a_caller_waits_for(api, upstream):

@@ -49,6 +49,8 @@ class Calls(AgentContext):
         super().__init__(turn, DelegationService(turn, delegates))
         self._calls: dict[str, ToolCall] = {}
         self._results: dict[str, ToolResult] = {}
+        self.output_tools: set[str] = set()
+        """The tools through which the model gives its answer. Their calls are not stored."""
         self._metadata = {tool.name: tool.metadata or {} for tool in tools}
         self._details: dict[str, dict[str, Any]] = {}
         self.previews: dict[str, tuple[FileChange, ...]] = {}
@@ -106,6 +108,8 @@ class Calls(AgentContext):
 
     def finish(self, part: ToolReturnPart) -> None:
         if (call := self._calls.get(part.tool_call_id)) and call.id not in self._results:
+            if part.outcome != "success" and isinstance(part.content, str):
+                part.content = self._turn.run.host.redact(part.content)  # in place, so that the model sees no more
             self._results[call.id] = replace(history.result_of(call, part), **self._details.pop(call.id, {}))
             self._turn.transcript.add_result(self._results[call.id])
 
@@ -163,11 +167,15 @@ class Calls(AgentContext):
 class CallRules(AbstractCapability[Calls]):
     """Puts `Calls` in charge of every tool of a pydantic-ai agent."""
 
+    def calls_of(self, ctx: RunContext[Calls]) -> Calls:
+        return ctx.deps
+
     async def after_model_request(
         self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         if not response.tool_calls:
             return response
+        self.calls_of(ctx).output_tools = {tool.name for tool in request_context.model_request_parameters.output_tools}
         # Some providers use one id for every call, and then no result can be paired with its own.
         earlier = [m for m in ctx.messages if isinstance(m, ModelResponse) and m is not response]
         used = {call.tool_call_id for message in earlier for call in message.tool_calls}
@@ -182,7 +190,7 @@ class CallRules(AbstractCapability[Calls]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Calls], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        verdicts = {part.tool_call_id: ctx.deps.verdict(part) for part in requests.approvals}
+        verdicts = {part.tool_call_id: self.calls_of(ctx).verdict(part) for part in requests.approvals}
         answered = {call_id: verdict for call_id, verdict in verdicts.items() if verdict is not None}
         return requests.build_results(approvals=answered) if answered else None
 
@@ -195,7 +203,7 @@ class CallRules(AbstractCapability[Calls]):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        return await ctx.deps.execute(call, tool_def, lambda: handler(args))
+        return await self.calls_of(ctx).execute(call, tool_def, lambda: handler(args))
 
 
 def _sendable(result: Any) -> Any:

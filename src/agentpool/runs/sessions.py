@@ -10,12 +10,14 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from agentpool.errors import Conflict, NotFound
+from agentpool.errors import AgentPoolError, Conflict, NotFound
 from agentpool.manifest import Manifest
-from agentpool.messages import Message, Usage
+from agentpool.messages import FileChange, Message, Usage
 from agentpool.requests import Caller
+from agentpool.runs import rewinds
 from agentpool.store import Database, Page, Session, runs, sessions, transcripts
-from agentpool.tools.folders import session_folder
+from agentpool.tools.folders import Folder, session_folder
+from agentpool.tools.reverts import net_changes, redo_changes, undo_changes
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +79,7 @@ class Sessions:
         return await self._database.read(sessions.recent, caller, node=node, cwd=cwd, after=after, limit=limit)
 
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
-        """Set `title`, `metadata`, `node` or `cwd`."""
+        """Set `title`, `metadata`, `node`, `cwd` or `state`."""
         await self._check_folder(caller, values.get("cwd"))
 
         def update(connection: Connection) -> Session:
@@ -109,8 +111,9 @@ class Sessions:
         """Add to the transcript without a run. Raises `Conflict` while the session has an unfinished one."""
 
         def append(connection: Connection) -> None:
-            session_id = _idle(connection, caller, name).id
-            transcripts.append(connection, ((session_id, message) for message in messages))
+            session = _idle(connection, caller, name)
+            rewinds.go_on(connection, session)
+            transcripts.append(connection, ((session.id, message) for message in messages))
 
         await self._database.write(append)
 
@@ -126,10 +129,10 @@ class Sessions:
         await self._database.write(revise)
 
     async def clear(self, caller: Caller, name: str) -> None:
-        """Empty the transcript. Raises `Conflict` while the session has an unfinished run."""
+        """Forget all that was said, with its runs and children. Raises `Conflict` while a run is unfinished."""
 
         def clear(connection: Connection) -> None:
-            transcripts.clear(connection, _idle(connection, caller, name).id)
+            sessions.empty(connection, _idle(connection, caller, name).id)
 
         await self._database.write(clear)
 
@@ -146,6 +149,8 @@ class Sessions:
                 if at not in ids:
                     raise NotFound(f"The session has no message {at!r}.")
                 del messages[ids.index(at) + 1 :]
+            else:
+                messages = rewinds.split(messages, source.rewound_to).kept
             kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
@@ -153,6 +158,40 @@ class Sessions:
             return created
 
         return await self._database.write(fork)
+
+    async def rewind(self, caller: Caller, name: str, to: str | None, folder: Folder) -> Session:
+        """Take back the user's message `to` and all after it, with what they did to files. None restores them all.
+
+        When the session goes on they leave it, and a fork keeps the conversation as it was.
+
+        Raises:
+            Conflict: The session has an unfinished run, or someone else changed one of the files. Nothing was changed.
+        """
+
+        def mark(connection: Connection, to: str | None) -> tuple[Session, list[Message], bool]:
+            session = _idle(connection, caller, name)
+            return session, *rewinds.mark(connection, caller, session, to)
+
+        before, passed, back = await self._database.write(mark, to)
+        try:
+            await (undo_changes if back else redo_changes)(folder, passed)
+        except AgentPoolError:
+            await self._database.write(mark, before.rewound_to)
+            raise
+        return await self.get(caller, before.id)
+
+    async def changes(
+        self, caller: Caller, name: str, *, run_id: str | None = None, undone: bool = False
+    ) -> list[FileChange]:
+        """What a session and its members did to files, in all or in one run. `undone` gives what was taken back."""
+
+        def changes(connection: Connection) -> list[FileChange]:
+            session = sessions.get(connection, caller, name)
+            parts = rewinds.split(transcripts.load(connection, session.id), session.rewound_to)
+            chosen = [m for m in (parts.undone if undone else parts.kept) if run_id in (None, m.run_id)]
+            return net_changes(rewinds.with_members(connection, caller, session.id, chosen))
+
+        return await self._database.read(changes)
 
     async def lineage(self, caller: Caller, name: str) -> Lineage:
         return await self._database.read(_lineage, caller, name)

@@ -186,9 +186,10 @@ def _end(
     refusal = Answer(approved=False, note=reason)
     closed = [_closed(interrupt, status, refusal, user) for interrupt in interrupts.open_in(connection, run.id)]
     changes = _take(connection, run, closed)
-    for asked in closed:  # later turns are told that these calls did not run
-        if asked.call_id and asked.tool:
-            result = ToolResult(asked.call_id, asked.tool, refusal.refusal, "rejected")
+    for asked in _held_back(connection, run) if run.status == "waiting" else ():
+        if asked.call_id and asked.tool:  # later turns are told that these calls did not run
+            given = asked.answer if asked.answer and not asked.answer.approved else refusal
+            result = ToolResult(asked.call_id, asked.tool, given.refusal, "rejected")
             message = Message("tool", (result,), run_id=run.id, node=asked.node)
             changes.messages.append((asked.asking_session_id, message))
             if asked.asking_session_id == run.session_id:  # a paused child says nothing more
@@ -196,6 +197,17 @@ def _end(
     changes.run.update(ended("failed" if failure else "cancelled"), error=failure)
     ending = RunFailed(run.session_id, run.id, failure) if failure else RunCancelled(run.session_id, run.id)
     _append(connection, changes, ending)
+
+
+def _held_back(connection: Connection, run: Run) -> list[Interrupt]:
+    """What a waiting run has asked about calls that it has not got past, whether answered or not."""
+    asked = interrupts.of_run(connection, run.id)
+    journal = logs.journal_of(connection, run.id)
+    written = (transcripts.load(connection, session_id, run.id) for session_id in {i.asking_session_id for i in asked})
+    finished = {result.call_id for messages in written for message in messages for result in message.results}
+    # An approved call may have begun, and be waiting for a delegate or a question of its own.
+    begun = {i.id for i in asked if i.status == "approved" and f"{i.key}.started" in journal}
+    return list({i.call_id: i for i in asked if i.call_id not in finished and i.id not in begun}.values())
 
 
 def _take(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> Changes:

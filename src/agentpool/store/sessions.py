@@ -14,7 +14,7 @@ from agentpool.requests import Caller
 from agentpool.store.columns import EPOCH, MICROSECOND
 from agentpool.store.paging import page_of, parse_marker
 from agentpool.store.records import Page, Session
-from agentpool.store.schema import sessions
+from agentpool.store.schema import messages, notes, runs, sessions
 
 MAX_ALIAS = 256
 
@@ -62,7 +62,7 @@ def find(connection: Connection, caller: Caller, name: str) -> Session | None:
     if not name.isprintable():
         return None
     session = by_id(connection, name) if name.startswith("ses_") else None
-    if session and session.workspace == caller.workspace and (caller.is_admin or session.user == caller.user):
+    if session and caller.may_see(session.workspace, session.user):
         return session
     owned = {"workspace": caller.workspace, "user": caller.user, "alias": name}
     row = connection.execute(_BY_ALIAS, owned).mappings().first()
@@ -101,6 +101,13 @@ def offspring(connection: Connection, caller: Caller, session_id: str) -> list[S
 
 def update(connection: Connection, session_id: str, **values: Any) -> None:
     connection.execute(_UPDATE, {"session": session_id, "updated_at": now(), **values})
+
+
+def empty(connection: Connection, session_id: str) -> None:
+    """Delete all that a session holds. Its notes go too: by them an external agent would still remember."""
+    for column in (messages.c.session_id, runs.c.session_id, notes.c.session_id, sessions.c.parent_id):
+        connection.execute(column.table.delete().where(column == session_id))
+    update(connection, session_id, state=None, rewound_to=None)
 
 
 def delete(connection: Connection, session_id: str) -> None:

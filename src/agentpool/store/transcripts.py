@@ -35,7 +35,3 @@ def revise(connection: Connection, session_id: str, message_id: str, revised: Me
     """Replace a message, or with None remove it."""
     statement = messages.update().values(body=revised) if revised else messages.delete()
     connection.execute(statement.where(messages.c.session_id == session_id, messages.c.id == message_id))
-
-
-def clear(connection: Connection, session_id: str) -> None:
-    connection.execute(messages.delete().where(messages.c.session_id == session_id))
