@@ -212,5 +212,8 @@ async def test_a_secret_in_a_tools_error_is_neither_stored_nor_sent_on(open_pool
         raise kind("very-secret-key was refused")
 
     pool = await open_pool(agent_with(upstream, leak))
-    assert "[redacted] was refused" in (await pool["own"].run(script(Call("leak"), Say("{result}")), session_id="s")).content
+    assert (
+        "[redacted] was refused"
+        in (await pool["own"].run(script(Call("leak"), Say("{result}")), session_id="s")).content
+    )
     assert "very-secret-key" not in repr(await pool.sessions.messages(LOCAL, "s"))
