@@ -20,6 +20,10 @@ class Caller:
     def is_admin(self) -> bool:
         return "admin" in self.roles
 
+    def may_see(self, workspace: str, user: str) -> bool:
+        """Whether what belongs to this user in this workspace is the caller's to see."""
+        return workspace == self.workspace and (self.is_admin or user == self.user)
+
 
 @dataclass(frozen=True, slots=True)
 class ClientTool:
