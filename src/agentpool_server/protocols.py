@@ -11,6 +11,7 @@ PACKAGES = {
     "openai": "openai_api_server",
     "agui": "agui_server",
     "acp": "acp_server",
+    "opencode": "opencode_server",
     "a2a": "a2a_server",
     "mcp": "mcp_server",
     "rest": "rest_api",

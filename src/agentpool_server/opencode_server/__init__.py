@@ -1,0 +1,53 @@
+"""OpenCode's server API, under `/opencode`: for its terminal UI, `opencode run` and its SDK."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from agentpool.errors import NotFound
+from agentpool.pool import AgentPool
+from agentpool_server.opencode_server import answers, catalogue, prompts, sessions
+from agentpool_server.opencode_server.feed import Feed, Feeds
+from agentpool_server.opencode_server.visit import Handler, Routes, Visit
+from agentpool_server.web import Address, Front
+
+PREFIX = "/opencode"
+
+_ERROR_NAMES = {400: "BadRequest", 403: "ForbiddenError", 404: "NotFoundError", 409: "ConflictError"}
+
+_routes = Routes({**catalogue.routes, **sessions.routes, **prompts.routes, **answers.routes})
+
+
+def create_front(pool: AgentPool) -> Front:
+    feeds = Feeds()
+
+    def route(path: str, handler: Handler, *methods: str) -> Route:
+        async def endpoint(request: Request) -> Response:
+            result = await handler(Visit(pool, feeds, request))
+            return result if isinstance(result, Response) else JSONResponse(result)
+
+        return Route(PREFIX + path, endpoint, methods=methods)
+
+    def addresses(url: str) -> list[Address]:
+        return [Address("OpenCode", url + PREFIX, f"opencode attach {url}{PREFIX}")]
+
+    routes = [route(path, handler, method) for (method, path), handler in _routes.items()]
+    routes.append(route("/{rest:path}", _not_offered, "GET", "POST", "PUT", "PATCH", "DELETE"))
+    return Front(prefixes=(PREFIX,), routes=routes, error=_error, addresses=addresses)
+
+
+@_routes.on("GET", "/event")
+@_routes.on("GET", "/global/event")
+async def events(visit: Visit) -> Feed:
+    wrapped = visit.request.url.path.endswith("/global/event")
+    return Feed(visit.pool, visit.feeds, visit.caller, await visit.directory(), wrapped=wrapped)
+
+
+async def _not_offered(visit: Visit) -> None:
+    raise NotFound(f"agentpool does not offer {visit.request.method} /{visit.request.path_params['rest']}.")
+
+
+def _error(status: int, message: str) -> Response:
+    return JSONResponse({"name": _ERROR_NAMES.get(status, "UnknownError"), "data": {"message": message}}, status)

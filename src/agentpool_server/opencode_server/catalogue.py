@@ -1,0 +1,154 @@
+"""What a client asks for as it starts: the agents, the models, the commands, and where it is."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Literal
+
+from pydantic import Field
+
+from agentpool_server.opencode_server.views import OWN_MODEL, PROJECT, PROVIDER, VERSION, Json, present
+from agentpool_server.opencode_server.visit import Handler, Routes, Shape, Visit
+
+routes = Routes()
+
+# A client asks for all of these. They are features of OpenCode's own server, of which this one has none.
+_FIXED: dict[str, Any] = {
+    "/global/health": {"healthy": True, "version": VERSION},
+    "/experimental/capabilities": {"backgroundSubagents": False},
+    "/experimental/console": {"consoleManagedProviders": [], "switchableOrgCount": 0},
+    "/experimental/resource": {},
+    "/experimental/workspace": [],
+    "/experimental/workspace/status": [],
+    "/provider/auth": {},
+    "/formatter": [],
+    "/lsp": [],
+    "/mcp": {},
+    "/vcs": {},
+}
+_NOTHING_AT = ("/api/integration", "/api/reference", "/api/skill")
+
+
+class Search(Shape):
+    query: str = ""
+    type: Literal["file", "directory"] | None = None
+    dirs: bool = True
+    limit: int = Field(default=50, gt=0)
+
+
+@routes.on("GET", "/agent")
+async def agents(visit: Visit) -> list[Json]:
+    """The default comes first, and a client starts with that."""
+    nodes = {node.name: node for node in (visit.pool.default_node, *(visit.pool[name] for name in visit.pool))}
+    return [
+        present(name=name, description=node.description, mode="primary", permission=[], options={})
+        for name, node in nodes.items()
+    ]
+
+
+@routes.on("GET", "/config")
+async def config(visit: Visit) -> Json:
+    return {"default_agent": visit.pool.default_node.name, "model": f"{PROVIDER}/{OWN_MODEL}", "share": "disabled"}
+
+
+@routes.on("GET", "/config/providers")
+async def configured_providers(visit: Visit) -> Json:
+    return {"providers": [_provider(visit)], "default": {PROVIDER: OWN_MODEL}}
+
+
+@routes.on("GET", "/provider")
+async def providers(visit: Visit) -> Json:
+    return {"all": [_provider(visit)], "default": {PROVIDER: OWN_MODEL}, "connected": [PROVIDER]}
+
+
+@routes.on("GET", "/command")
+async def commands(visit: Visit) -> list[Json]:
+    """Without the built-in `/compact`, which a client has of its own."""
+    return [
+        {"name": name, "description": description, "template": f"/{name} $ARGUMENTS", "hints": ["$ARGUMENTS"]}
+        for name, description, takes_arguments in visit.pool.runner.commands
+        if takes_arguments
+    ]
+
+
+@routes.on("GET", "/path")
+async def paths(visit: Visit) -> Json:
+    directory = await visit.directory()
+    return {"home": "", "state": "", "config": "", "worktree": directory, "directory": directory}
+
+
+@routes.on("GET", "/project/current")
+async def project(visit: Visit) -> Json:
+    return {"id": PROJECT, "worktree": await visit.directory(), "time": {"created": 0, "updated": 0}, "sandboxes": []}
+
+
+@routes.on("GET", "/project")
+async def projects(visit: Visit) -> list[Json]:
+    return [await project(visit)]
+
+
+@routes.on("GET", f"/project/{PROJECT}/directories")
+async def directories(visit: Visit) -> list[Json]:
+    return [{"directory": await visit.directory()}]
+
+
+@routes.on("GET", "/api/location")
+async def location(visit: Visit) -> Json:
+    directory = await visit.directory()
+    return {"directory": directory, "project": {"id": PROJECT, "directory": directory}}
+
+
+@routes.on("GET", "/find/file")
+async def find_files(visit: Visit) -> list[str]:
+    search, folder = visit.query(Search), await visit.folder()
+    folders = search.type == "directory" or (search.dirs and search.type is None)
+    found = await asyncio.to_thread(folder.find, search.query, limit=search.limit, folders=folders)
+    return [name for name in found if search.type != "directory" or name.endswith("/")]
+
+
+@routes.on("GET", "/api/fs/find")
+async def find_entries(visit: Visit) -> Json:
+    entries = [
+        {"path": name, "type": "directory" if name.endswith("/") else "file"} for name in await find_files(visit)
+    ]
+    return {"location": await location(visit), "data": entries}
+
+
+async def _nothing_here(visit: Visit) -> Json:
+    return {"location": await location(visit), "data": []}
+
+
+def _always(value: Any) -> Handler:
+    async def answer(visit: Visit) -> Any:
+        return value
+
+    return answer
+
+
+routes.update({("GET", path): _always(value) for path, value in _FIXED.items()})
+routes.update({("GET", path): _nothing_here for path in _NOTHING_AT})
+
+
+def _provider(visit: Visit) -> Json:
+    names = {OWN_MODEL: "The agent's own model"} | {name: name for name in visit.pool.get_context().models.names}
+    models = {model_id: _model(model_id, name) for model_id, name in names.items()}
+    return {"id": PROVIDER, "name": PROVIDER, "source": "config", "env": [], "options": {}, "models": models}
+
+
+def _model(model_id: str, name: str) -> Json:
+    """Prices and limits are not known here. A client shows no share of the context for a limit of 0."""
+    text = {"text": True, "audio": False, "image": False, "video": False, "pdf": False}
+    abilities = {"temperature": False, "reasoning": True, "attachment": True, "toolcall": True, "interleaved": False}
+    return {
+        "id": model_id,
+        "providerID": PROVIDER,
+        "api": {"id": model_id, "url": "", "npm": ""},
+        "name": name,
+        "capabilities": {**abilities, "input": {**text, "image": True, "pdf": True}, "output": text},
+        "cost": {"input": 0, "output": 0, "cache": {"read": 0, "write": 0}},
+        "limit": {"context": 0, "output": 0},
+        "status": "active",
+        "options": {},
+        "headers": {},
+        "release_date": "",
+    }

@@ -1,0 +1,178 @@
+"""The event streams. Each tells its client of all that caller's runs, whichever protocol or process began them."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Iterable
+from contextlib import aclosing, suppress
+from functools import partial
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from agentpool.errors import NotFound, Unavailable
+from agentpool.events import Ending, Event, RunStarted, SpawnSessionStart, ToolCallFinished
+from agentpool.ids import new_id
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller
+from agentpool.store import Cursor, Run, Session
+from agentpool_server.mixins import RunFollower
+from agentpool_server.opencode_server import views
+from agentpool_server.opencode_server.converter import RunConverter
+from agentpool_server.opencode_server.views import News
+from agentpool_server.sse import HEADERS, frame
+from agentpool_server.web import ClientLeft, while_connected
+
+HEARTBEAT = 10
+READING_TIME = 0.25
+"""`opencode run` exits as soon as its prompt returns, and prints only the events that it has read by then."""
+
+
+class Feeds:
+    """The open streams, for the news that comes of no run."""
+
+    def __init__(self) -> None:
+        self.open: set[Feed] = set()
+
+    def announce(self, session: Session, *news: News) -> None:
+        for feed in self._seeing(session):
+            feed.announcements.put_nowait(news)
+
+    def mark_undone(self, session: Session, message_ids: list[str]) -> None:
+        """Clients only hide the messages that were taken back, and must be told to drop them if the session goes on."""
+        for feed in self._seeing(session):
+            feed.undone[session.id] = message_ids
+
+    async def let_read(self, session: Session, run: Run) -> None:
+        """Give the clients of `/event` time to read the end of a run."""
+        if feeds := [feed for feed in self._seeing(session) if not feed.wrapped]:
+            if relays := [relay for feed in feeds if (relay := feed.relays.get(run.id))]:
+                await asyncio.wait(relays, timeout=HEARTBEAT)
+            await asyncio.sleep(READING_TIME)
+
+    def _seeing(self, session: Session) -> list[Feed]:
+        return [feed for feed in self.open if feed.caller.may_see(session.workspace, session.user)]
+
+
+class Feed(Response):
+    media_type = "text/event-stream"
+
+    def __init__(self, pool: AgentPool, feeds: Feeds, caller: Caller, directory: str, *, wrapped: bool) -> None:
+        self.status_code = 200
+        self.init_headers(HEADERS)
+        self.pool = pool
+        self.caller = caller
+        self.directory = directory
+        self.wrapped = wrapped
+        self.announcements: asyncio.Queue[Iterable[News]] = asyncio.Queue()
+        self.undone: dict[str, list[str]] = {}
+        self.relays: dict[str, asyncio.Task[None]] = {}
+        self._feeds = feeds
+        self._latest: dict[str, asyncio.Task[None]] = {}
+        """For each session, the relay of its newest run."""
+        stream_id = views.renamed(new_id("run"), "evt")
+        self._event_ids = (f"{stream_id}{number:08x}" for number in itertools.count())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        self._feeds.open.add(self)
+        try:
+            with suppress(ClientLeft):
+                await while_connected(receive, self._serve())
+        finally:
+            self._feeds.open.remove(self)
+
+    async def write(self, news: Iterable[News], directory: str | None = None) -> None:
+        events = [{"id": next(self._event_ids), "type": kind, "properties": fields} for kind, fields in news]
+        if self.wrapped:
+            events = [{"directory": directory or self.directory, "payload": event} for event in events]
+        if events:
+            await self._send({"type": "http.response.body", "body": b"".join(map(frame, events)), "more_body": True})
+
+    async def _serve(self) -> None:
+        try:
+            async with aclosing(self.pool.runner.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
+                runs = await anext(arrivals)  # from here on nothing is missed
+                await self.write([("server.connected", {})])
+                announcer = tasks.create_task(self._announce())
+                with suppress(Unavailable):  # the relays still have their runs' last events to send
+                    while True:
+                        for run in runs:
+                            relay = tasks.create_task(self._relay(run, self._latest.get(run.session_id)))
+                            relay.add_done_callback(partial(self._forget, run))
+                            self.relays[run.id] = self._latest[run.session_id] = relay
+                        runs = await anext(arrivals)
+                announcer.cancel()
+        except* Unavailable:
+            pass  # the client connects again
+        await self._send({"type": "http.response.body", "body": b""})
+
+    async def _announce(self) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(HEARTBEAT):
+                    news = await self.announcements.get()
+            except TimeoutError:
+                news: Iterable[News] = [("server.heartbeat", {})]
+            await self.write(news)
+
+    async def _relay(self, run: Run, earlier: asyncio.Task[None] | None) -> None:
+        with suppress(NotFound):  # the session was deleted
+            session = await self.pool.sessions.get(self.caller, run.session_id)
+            await _Relay(self, run, session.cwd or self.directory).follow_after(earlier)
+
+    def _forget(self, run: Run, relay: asyncio.Task[None]) -> None:
+        del self.relays[run.id]
+        if self._latest[run.session_id] is relay:
+            del self._latest[run.session_id]
+
+
+class _Relay(RunFollower):
+    """Follows one run for a feed, and reads for the converter what events do not carry."""
+
+    def __init__(self, feed: Feed, run: Run, directory: str) -> None:
+        super().__init__(feed.pool.runner, run, self._convert, through_waits=True, owns=False)
+        self._feed = feed
+        self._sessions = feed.pool.sessions
+        self._directory = directory
+        self._converter = RunConverter(run, directory)
+        self._changed_files = False
+
+    async def follow_after(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            self._converter.show_queued()
+            await self._write()
+            await asyncio.wait([earlier])
+        await self.follow()
+        await self._write()
+
+    async def _convert(self, event: Event, cursor: Cursor) -> None:
+        if isinstance(event, RunStarted):
+            await self._open(event.session_id)
+            if undone := self._feed.undone.pop(event.session_id, None):
+                self._converter.news += [
+                    ("message.removed", {"sessionID": event.session_id, "messageID": m}) for m in undone
+                ]
+        elif isinstance(event, SpawnSessionStart):
+            await self._open(event.child_session_id)
+        elif isinstance(event, ToolCallFinished):
+            self._changed_files |= bool(event.result.changes)
+        elif isinstance(event, Ending) and self._changed_files:
+            changes = await self._sessions.changes(self._feed.caller, event.session_id)
+            self._converter.news.append(views.diff_news(event.session_id, changes, self._directory))
+        self._converter.convert(event, cursor)
+
+    async def _open(self, session_id: str) -> None:
+        await self.runner.bus.settle(self.run.id)
+        session = await self._sessions.get(self._feed.caller, session_id)
+        self._converter.open(session, await self._sessions.messages(self._feed.caller, session_id, run_id=self.run.id))
+
+    async def _after_event_batch(self, session_id: str) -> None:
+        await self._write()
+
+    async def _write(self) -> None:
+        news = self._converter.news.copy()
+        self._converter.news.clear()
+        await self._feed.write(news, self._directory)

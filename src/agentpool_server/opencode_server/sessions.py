@@ -1,0 +1,262 @@
+"""The routes that read and manage sessions."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+from starlette.responses import JSONResponse, Response
+
+from agentpool.errors import InvalidRequest, NotFound
+from agentpool.messages import Message
+from agentpool.store import Session
+from agentpool_server.opencode_server import settings, views
+from agentpool_server.opencode_server.settings import ModelChoice, Rule
+from agentpool_server.opencode_server.thread import Entry
+from agentpool_server.opencode_server.views import Json
+from agentpool_server.opencode_server.visit import Routes, Shape, Visit
+
+routes = Routes()
+
+PAGE = 200
+
+
+class Creation(Shape):
+    parent_id: str | None = None
+    title: str | None = None
+    agent: str | None = None
+    model: ModelChoice | None = None
+    metadata: dict[str, Any] | None = None
+    permission: tuple[Rule, ...] = ()
+
+
+class Update(Shape):
+    title: str | None = None
+    metadata: dict[str, Any] | None = None
+    permission: tuple[Rule, ...] | None = None
+    time: dict[str, Any] | None = None
+
+
+class Listing(Shape):
+    start: float = 0
+    search: str = ""
+    limit: int = Field(default=100, gt=0)
+
+
+class Window(Shape):
+    limit: int = Field(default=0, ge=0)
+    before: str | None = None
+
+
+class Place(Shape):
+    message_id: str | None = None
+
+
+class Revert(Shape):
+    message_id: str
+    part_id: str | None = None
+
+
+class Todo(Shape):
+    content: str
+    status: str = "pending"
+    priority: str = "medium"
+
+
+_TODOS = TypeAdapter(list[Todo])
+
+
+@routes.on("POST", "/session")
+async def create(visit: Visit) -> Json:
+    body = await visit.body(Creation)
+    if body.parent_id:
+        raise InvalidRequest("Only members and subagents have child sessions here. Leave parentID out.")
+    node = visit.pool[body.agent].name if body.agent else None
+    model, unattended = body.model and body.model.variant(visit), settings.denies_questions(body.permission)
+    cwd = await visit.directory()
+    session = await visit.pool.sessions.create(
+        visit.caller, node=node, title=body.title, cwd=cwd, metadata=body.metadata
+    )
+    if model or unattended:
+        await settings.remember(visit, session, model=model, unattended=unattended)
+    return await _announce(visit, session, "created", "updated")
+
+
+@routes.on("GET", "/session")
+async def recent(visit: Visit) -> list[Json]:
+    """A request that names a folder gets that folder's sessions, and those that have none."""
+    listing, directory = visit.query(Listing), await visit.directory()
+    named = visit.named_directory
+    found: list[Json] = []
+    after = None
+    while len(found) < listing.limit:
+        page = await visit.pool.sessions.recent(visit.caller, after=after, limit=PAGE)
+        here = [views.session_view(s, directory) for s in page.items if not named or s.cwd in (None, named, directory)]
+        found += [
+            s for s in here if s["time"]["updated"] >= listing.start and listing.search.lower() in s["title"].lower()
+        ]
+        if not (after := page.next) or views.milliseconds(page.items[-1].updated_at) < listing.start:
+            break
+    return found[: listing.limit]
+
+
+@routes.on("GET", "/session/status")
+async def statuses(visit: Visit) -> Json:
+    return {run.session_id: {"type": "busy"} for run in await visit.pool.runner.unfinished(visit.caller)}
+
+
+@routes.on("GET", "/session/{session}")
+async def get(visit: Visit) -> Json:
+    return await _describe(visit, await visit.session())
+
+
+@routes.on("PATCH", "/session/{session}")
+async def update(visit: Visit) -> Json:
+    session, body = await visit.session(), await visit.body(Update)
+    if body.time:
+        raise InvalidRequest("Sessions cannot be archived here.")
+    if body.permission is not None:
+        await settings.remember(visit, session, unattended=settings.denies_questions(body.permission))
+    values = views.present(title=body.title, metadata=body.metadata)
+    return await _announce(visit, await visit.pool.sessions.update(visit.caller, session.id, **values), "updated")
+
+
+@routes.on("DELETE", "/session/{session}")
+async def delete(visit: Visit) -> bool:
+    session = await visit.session()
+    view = views.session_view(session, await visit.directory(session))
+    await visit.pool.sessions.delete(visit.caller, session.id)
+    visit.feeds.announce(session, views.session_news("deleted", view))
+    return True
+
+
+@routes.on("GET", "/session/{session}/children")
+async def children(visit: Visit) -> list[Json]:
+    session = await visit.session()
+    lineage, directory = await visit.pool.sessions.lineage(visit.caller, session.id), await visit.directory(session)
+    return [views.session_view(child, directory) for child in lineage.children]
+
+
+@routes.on("GET", "/session/{session}/message")
+async def messages(visit: Visit) -> Response:
+    """The last `limit` messages. The header names the `before` for those that came earlier."""
+    session, window = await visit.session(), visit.query(Window)
+    entries = await visit.history(session)
+    mark_undone(visit, session, entries)
+    earlier = entries[: _index(entries, window.before)] if window.before else entries
+    shown = earlier[-window.limit :]
+    headers = {"x-next-cursor": shown[0].info["id"]} if len(shown) < len(earlier) else None
+    return JSONResponse([entry.view() for entry in shown], headers=headers)
+
+
+@routes.on("GET", "/session/{session}/message/{message}")
+async def message(visit: Visit) -> Json:
+    entries = await visit.history(await visit.session())
+    return entries[_index(entries, visit.request.path_params["message"])].view()
+
+
+@routes.on("GET", "/session/{session}/todo")
+async def todos(visit: Visit) -> list[Json]:
+    """The plan is that of the last call that set one."""
+    transcript = await visit.pool.sessions.messages(visit.caller, (await visit.session()).id)
+    done = {result.call_id for message in transcript for result in message.results if result.outcome == "success"}
+    for call in reversed([call for message in transcript for call in message.calls]):
+        if call.kind == "plan" and call.id in done:
+            with suppress(ValidationError):  # an external agent's planning tool has arguments of its own
+                return [todo.model_dump() for todo in _TODOS.validate_python(call.arguments.get("todos"))]
+    return []
+
+
+@routes.on("GET", "/session/{session}/diff")
+async def diff(visit: Visit) -> list[Json]:
+    session, place = await visit.session(), visit.query(Place)
+    run_id = ((await _prompt_at(visit, session, place.message_id)).run_id or "") if place.message_id else None
+    changes, directory = (
+        await visit.pool.sessions.changes(visit.caller, session.id, run_id=run_id),
+        await visit.directory(session),
+    )
+    return await asyncio.to_thread(lambda: [views.diff_view(change, directory) for change in changes])
+
+
+@routes.on("POST", "/session/{session}/fork")
+async def fork(visit: Visit) -> Json:
+    """The fork holds what came before the message."""
+    session, place, sessions = await visit.session(), await visit.body(Place), visit.pool.sessions
+    title, last = f"{session.title or 'Session'} (fork)", None
+    if place.message_id:
+        ids = [message.id for message in await sessions.messages(visit.caller, session.id)]
+        shown = [views.message_id(own_id) for own_id in ids]
+        cut = (
+            shown.index(place.message_id)
+            if place.message_id in shown
+            else ids.index((await _prompt_at(visit, session, place.message_id)).id) + 1
+        )
+        if cut == 0:
+            empty = await sessions.create(visit.caller, node=session.node, title=title, cwd=session.cwd)
+            return await _announce(visit, empty, "created", "updated")
+        last = ids[cut - 1]
+    return await _announce(
+        visit, await sessions.fork(visit.caller, session.id, at=last, title=title), "created", "updated"
+    )
+
+
+@routes.on("POST", "/session/{session}/revert")
+async def revert(visit: Visit) -> Json:
+    session, body = await visit.session(), await visit.body(Revert)
+    if body.part_id:
+        raise InvalidRequest("Only whole turns can be reverted here. Leave partID out.")
+    return await _rewind(visit, session, (await _prompt_at(visit, session, body.message_id)).id)
+
+
+@routes.on("POST", "/session/{session}/unrevert")
+async def unrevert(visit: Visit) -> Json:
+    return await _rewind(visit, await visit.session(), None)
+
+
+def mark_undone(visit: Visit, session: Session, entries: list[Entry]) -> None:
+    if session.rewound_to:
+        ids, first = [entry.info["id"] for entry in entries], views.message_id(session.rewound_to)
+        visit.feeds.mark_undone(session, ids[ids.index(first) :] if first in ids else [])
+
+
+async def _rewind(visit: Visit, session: Session, to: str | None) -> Json:
+    sessions = visit.pool.sessions
+    session = await sessions.rewind(visit.caller, session.id, to, await visit.folder(session))
+    visit.feeds.mark_undone(session, [])
+    mark_undone(visit, session, await visit.history(session))
+    changes = await sessions.changes(visit.caller, session.id)
+    visit.feeds.announce(session, views.diff_news(session.id, changes, await visit.directory(session)))
+    return await _announce(visit, session, "updated")
+
+
+async def _prompt_at(visit: Visit, session: Session, message_id: str) -> Message:
+    """The user's message that has this id, or to which the message with this id answers."""
+    entries = await visit.history(session)
+    info = entries[_index(entries, message_id)].info
+    for stored in await visit.pool.sessions.messages(visit.caller, session.id):
+        if views.message_id(stored.id) == info.get("parentID", message_id):
+            return stored
+    raise NotFound(f"The message {message_id!r} answers no prompt of this session.")
+
+
+def _index(entries: list[Entry], message_id: str) -> int:
+    for index, entry in enumerate(entries):
+        if entry.info["id"] == message_id:
+            return index
+    raise NotFound(f"The session has no message {message_id!r}.")
+
+
+async def _describe(visit: Visit, session: Session) -> Json:
+    view = views.session_view(session, await visit.directory(session))
+    if session.rewound_to:
+        undone = await visit.pool.sessions.changes(visit.caller, session.id, undone=True)
+        view["revert"]["diff"] = await asyncio.to_thread(views.patch_of, undone, view["directory"])
+    return view
+
+
+async def _announce(visit: Visit, session: Session, *kinds: str) -> Json:
+    view = await _describe(visit, session)
+    visit.feeds.announce(session, *(views.session_news(kind, view) for kind in kinds))
+    return view

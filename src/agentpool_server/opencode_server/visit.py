@@ -1,0 +1,78 @@
+"""One request, with what every route needs, and the table in which a module lists its routes."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+from starlette.requests import Request
+
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller
+from agentpool.store import Session
+from agentpool.tools.folders import Folder
+from agentpool_server.opencode_server import history
+from agentpool_server.opencode_server.feed import Feeds
+from agentpool_server.opencode_server.thread import Entry
+from agentpool_server.web import caller_of, invalid_body, read_body
+
+
+class Shape(BaseModel):
+    """A body or a query. Its `message_id` is OpenCode's `messageID`."""
+
+    model_config = ConfigDict(alias_generator=lambda name: to_camel(name).replace("Id", "ID"), frozen=True)
+
+
+S = TypeVar("S", bound=Shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    pool: AgentPool
+    feeds: Feeds
+    request: Request
+
+    @property
+    def caller(self) -> Caller:
+        return caller_of(self.request)
+
+    @property
+    def named_directory(self) -> str | None:
+        query, header = self.request.query_params, self.request.headers.get("x-opencode-directory", "")
+        return query.get("directory") or query.get("location[directory]") or unquote(header) or None
+
+    async def folder(self, session: Session | None = None) -> Folder:
+        """A session's folder, or else the one that the request names. Raises if the caller may not work there."""
+        return await self.pool.get_context().folder(self.caller, session.cwd if session else self.named_directory)
+
+    async def directory(self, session: Session | None = None) -> str:
+        """For showing only, so a session can be read when its folder has gone."""
+        return session.cwd if session and session.cwd else str((await self.folder(session)).root)
+
+    async def session(self) -> Session:
+        return await self.pool.sessions.get(self.caller, self.request.path_params["session"])
+
+    async def history(self, session: Session) -> list[Entry]:
+        return await history.load(self.pool, self.caller, session, await self.directory(session))
+
+    async def body(self, shape: type[S]) -> S:
+        return await read_body(self.request, shape)
+
+    def query(self, shape: type[S]) -> S:
+        try:
+            return shape.model_validate(dict(self.request.query_params))
+        except ValidationError as error:
+            raise invalid_body(error) from None
+
+
+Handler = Callable[[Visit], Awaitable[Any]]
+"""Returns a response, or what to send as JSON."""
+
+
+class Routes(dict[tuple[str, str], Handler]):
+    def on(self, method: str, path: str) -> Callable[[Handler], Handler]:
+        return lambda handler: self.setdefault((method, path), handler)
