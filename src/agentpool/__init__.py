@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from agentpool.messages import ChatMessage, File, TeamRun
     from agentpool.nodes.agent import Agent
     from agentpool.nodes.context import AgentContext
+    from agentpool.nodes.external.python.context import FunctionContext
     from agentpool.nodes.graphs.builder import GraphBuilder
     from agentpool.nodes.host import HostContext
     from agentpool.nodes.node import MessageNode
@@ -30,6 +31,7 @@ __all__ = [
     "AnswerNeeded",
     "ChatMessage",
     "File",
+    "FunctionContext",
     "GraphBuilder",
     "HostContext",
     "ManifestError",
@@ -48,6 +50,7 @@ _HOMES = {
     "AnswerNeeded": "interrupts",
     "ChatMessage": "messages",
     "File": "messages",
+    "FunctionContext": "nodes.external.python.context",
     "GraphBuilder": "nodes.graphs.builder",
     "HostContext": "nodes.host",
     "ManifestError": "errors",

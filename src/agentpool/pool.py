@@ -8,14 +8,15 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
-from agentpool.errors import InvalidRequest
+from agentpool.errors import InvalidRequest, ManifestError, Problem
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
+from agentpool.nodes.external.python import node_of
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode, reply_of, with_parts
 from agentpool.nodes.registry import build_nodes
@@ -68,6 +69,13 @@ class AgentPool:
         self._stack: AsyncExitStack | None = None
         self._publish(build_nodes(self.manifest, self._host.mcp_servers))
 
+    @classmethod
+    def from_folder(cls, folder: str | os.PathLike[str], *, db: str | None = None, shared_deps: Any = None) -> Self:
+        """A pool of the agents in a folder's subfolders. Raises `ManifestError`."""
+        if not Path(folder).is_dir():
+            raise ManifestError([Problem(str(folder), 1, 1, "there is no such folder")])
+        return cls(folder, db=db, shared_deps=shared_deps)
+
     def get_context(self) -> HostContext:
         """What nodes see of this pool."""
         return self._host
@@ -87,10 +95,15 @@ class AgentPool:
         """The one for clients that name none: `default_agent`, or else the first."""
         return self[self.manifest.default_agent or next(iter(self), "")]
 
-    def register(self, node: Node, *, name: str | None = None) -> Node:
-        """Add a node that was built in Python, under its own name or this one. It is then served like the others."""
+    @overload
+    def register(self, agent: Node, /, *, name: str | None = None) -> Node: ...
+    @overload
+    def register(self, agent: object, /, *, name: str | None = None) -> AnyNode: ...
+    def register(self, agent: object, /, *, name: str | None = None) -> AnyNode:
+        """Add a node, or anything else that `type: python` takes, under its own name or this one."""
         if self._stack is not None:
             raise InvalidRequest("Nodes can be registered only before the pool starts.")
+        node = node_of(agent, name)
         if node.is_registered:
             raise InvalidRequest(f"{node.name!r} is already registered, in this or another pool.")
         name = node.name if name is None else name

@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
+import traceback
 from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from agentpool.errors import AgentPoolError
+from agentpool.manifest.packages import full_name, is_isolated
+from agentpool.manifest.tree import Place
 from agentpool.manifest.values import suggest
 
 _lock = threading.RLock()
@@ -24,6 +27,11 @@ _appended: set[Path] = set()
 class ImportFailed(AgentPoolError):
     """An import path leads nowhere, or its module failed while it was imported."""
 
+    def __init__(self, message: str, place: Place | None = None) -> None:
+        super().__init__(message)
+        self.place = place
+        """The line of the folder's own code that raised."""
+
 
 def import_object(import_path: str, folder: Path) -> Any:
     """The object at `package.module.name` or `package.module:name`, looking in `folder` first.
@@ -33,8 +41,9 @@ def import_object(import_path: str, folder: Path) -> Any:
     """
     module_name, colon, attributes = import_path.partition(":")
     names = attributes.split(".") if colon else []
-    with _importing_from(Path(folder).resolve()):
-        while (found := _import_module(module_name, import_path)) is None:
+    home = Path(folder).resolve()
+    with nullcontext() if is_isolated(home) else _importing_from(home):
+        while (found := _import_module(module_name, import_path, home)) is None:
             if colon or "." not in module_name:
                 advice = f"put it in {folder} or install it"
                 raise ImportFailed(f"cannot import '{import_path}': there is no module '{module_name}'; {advice}")
@@ -52,13 +61,23 @@ def _describe(found: object) -> str:
     return str(getattr(found, "__file__", None) or getattr(found, "__name__", type(found).__name__))
 
 
-def _import_module(name: str, import_path: str) -> ModuleType | None:
+def _import_module(name: str, import_path: str, folder: Path) -> ModuleType | None:
+    name = full_name(name, folder) if is_isolated(folder) else name
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return None
-        raise ImportFailed(f"cannot import '{import_path}': it raised {type(error).__name__}: {error}") from error
+        message = f"cannot import '{import_path}': it raised {type(error).__name__}: {error}"
+        raise ImportFailed(message, _last_line_in(folder, error)) from error
+
+
+def _last_line_in(folder: Path, error: BaseException) -> Place | None:
+    lines = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        lines.append((error.filename, error.lineno))
+    own = [Place(file, line or 1) for file, line in lines if Path(file).is_relative_to(folder)]
+    return next((place for place in reversed(own) if "site-packages" not in Path(place.file).parts), None)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.checks import check_structure, node_names
+from agentpool.manifest.discovery import SHARED_MANIFEST, Home, discover
 from agentpool.manifest.document import MAX_DEPTH, Reader
 from agentpool.manifest.root import Manifest, Origin
 from agentpool.manifest.shape import explain, normalise
@@ -23,7 +24,7 @@ ANCHOR_PREFIXES = ("x-", "_", ".")
 
 
 def load_manifest(path: str | Path, *, allow_unset: bool = False) -> Manifest:
-    """Read and check a manifest file.
+    """Read and check a manifest file, or a folder that has a subfolder for each agent.
 
     With `allow_unset`, an unset variable is only a warning. A placeholder then stands in for its value, so the result
     is fit to describe but not to run.
@@ -32,7 +33,10 @@ def load_manifest(path: str | Path, *, allow_unset: bool = False) -> Manifest:
         ManifestError: With every problem that was found, warnings included.
     """
     path = Path(path)
-    loading = _Loading(path.absolute().parent, "warning" if allow_unset else "error")
+    unset = "warning" if allow_unset else "error"
+    if path.is_dir():
+        return _Loading(path.absolute(), unset).discover(path)
+    loading = _Loading(path.absolute().parent, unset)
     return loading.finish(loading.reader.read_file(path, Place(str(path))), path)
 
 
@@ -59,6 +63,16 @@ class _Loading:
     def finish(self, document: Item, path: Path | None) -> Manifest:
         lineage = (os.path.realpath(path),) if path else ()
         document = self._inherit(document, path.parent if path else self._folder, lineage)
+        return self._check(document, self._folder / path.name if path else None, {})
+
+    def discover(self, folder: Path) -> Manifest:
+        path, shared = folder / SHARED_MANIFEST, Item({}, Place(str(folder)))
+        if path.is_file():
+            shared = self._inherit(self.reader.read_file(path, shared.place), folder, (os.path.realpath(path),))
+        document, homes = discover(folder, shared, self._problems)
+        return self._check(document, self._folder, homes)
+
+    def _check(self, document: Item, path: Path | None, homes: Mapping[str, Home]) -> Manifest:
         document = expand(document, self._environment, self._problems, self._unset)
         secrets = find_secrets(document, self._environment)
         document = normalise(document, self._problems)
@@ -70,8 +84,7 @@ class _Loading:
         )
         if manifest is None or any(problem.severity == "error" for problem in problems):
             raise ManifestError(problems)
-        file = self._folder / path.name if path else None
-        return manifest.loaded_from(Origin(self._folder, file, document, tuple(problems), secrets, self._dotenv))
+        return manifest.loaded_from(Origin(self._folder, path, document, tuple(problems), secrets, self._dotenv, homes))
 
     def _validate(self, document: Item) -> Manifest | None:
         scope = Scope(

@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import Problem
+from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, Home
 from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
@@ -36,8 +37,7 @@ class Origin:
     warnings: tuple[Problem, ...] = ()
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     environment: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
-    homes: Mapping[str, Path] = field(default_factory=dict[str, Path])
-    """The subfolder of each agent that was found in one."""
+    homes: Mapping[str, Home] = field(default_factory=dict[str, Home])
 
 
 class Manifest(Config):
@@ -72,8 +72,23 @@ class Manifest(Config):
 
     @property
     def path(self) -> Path | None:
-        """The file, absolute, or None for a manifest that was given as a dict."""
+        """The file or the folder of agents, absolute, or None for a manifest that was given as a dict."""
         return self._origin.path
+
+    @property
+    def sources(self) -> list[Path]:
+        """The YAML files that define the agents."""
+        if self.homes:
+            return [
+                self.folder / SHARED_MANIFEST,
+                *(home.folder / name for home in self.homes.values() for name in ENTRIES),
+            ]
+        return [self.path] if self.path else []
+
+    @property
+    def homes(self) -> Mapping[str, Home]:
+        """The subfolder of each agent that was found in one."""
+        return self._origin.homes
 
     @property
     def warnings(self) -> tuple[Problem, ...]:
@@ -89,9 +104,9 @@ class Manifest(Config):
         """The variables that `.env` adds to the real environment."""
         return self._origin.environment
 
-    def problem(self, loc: Loc, message: str) -> Problem:
-        """An error at the line where the value at `loc` was written. `loc` follows these models' fields."""
-        return self._origin.document.locate(loc).problem(redact(message, self.secrets))
+    def problem(self, loc: Loc, message: str, place: Place | None = None) -> Problem:
+        """An error at `place`, or else where the value at `loc` was written. `loc` follows these models' fields."""
+        return (place or self._origin.document.locate(loc)).problem(redact(message, self.secrets))
 
     def agent(self, name: str, kind: type[Kind]) -> Kind:
         """The entry of an agent that is known to be of this kind."""
@@ -101,7 +116,7 @@ class Manifest(Config):
 
     def folder_of(self, agent: str) -> Path:
         """Where an agent's paths and import paths start. Absolute."""
-        return self._origin.homes.get(agent, self.folder)
+        return self.homes[agent].folder if agent in self.homes else self.folder
 
     def model_of(self, agent: str) -> ModelConfig:
         """An agent's model. Loading has replaced every variant's name with the variant, in fallbacks too."""

@@ -67,7 +67,6 @@ class Agent(MessageNode[Any, TOut]):
         self.resources = Resources(resources)
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
-        self._output_tool_name = (output_tool and output_tool.name) or "final_result"
         self._toolsets = toolsets
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
@@ -85,14 +84,14 @@ class Agent(MessageNode[Any, TOut]):
 
     @cached_property
     def output_schema(self) -> dict[str, Any] | None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self._output and self._output.json_schema(mode="serialization")
+        return super().output_schema or (self._output and self._output.json_schema(mode="serialization"))
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         return self._agent
 
     def restore(self, reply: Reply) -> ChatMessage[TOut]:
-        if self._output is None or reply.client_calls:
-            return reply
+        if self._output is None or self.contract.response or reply.client_calls:
+            return super().restore(reply)
         return replace(reply, content=self._output.validate_json(json.dumps(reply.content)))
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
@@ -104,10 +103,10 @@ class Agent(MessageNode[Any, TOut]):
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates, self.tools)
         unfinished = calls.resume()
-        scribe = _Scribe(turn, calls, options, self._output_tool_name if structured else None)
-        async with self._agent.iter(
+        scribe = _Scribe(turn, calls, options, structured=structured)
+        async with self._start(
+            calls,
             message_history=history.to_model(transcript.messages, unfinished=unfinished),
-            deps=calls,
             model=model if options.model else None,
             instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
             output_type=self._output_type(model, options),
@@ -131,6 +130,9 @@ class Agent(MessageNode[Any, TOut]):
         if isinstance(output := run.result.output, DeferredToolRequests):
             return scribe.pause(output)
         return ChatMessage(output, stop_reason=_STOP_REASONS.get(run.result.response.finish_reason, "finished"))
+
+    def _start(self, calls: Calls, **options: Any) -> AbstractAsyncContextManager[pydantic_ai.AgentRun[Any, Any]]:
+        return self._agent.iter(deps=calls, **options)
 
     def _lent(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         """A lent tool gives way to one of the agent's, as when an editor names an MCP server of the manifest's too."""
@@ -180,13 +182,13 @@ class Agent(MessageNode[Any, TOut]):
 class _Scribe:
     """Writes what pydantic-ai reports into the turn's transcript."""
 
-    def __init__(self, turn: Turn, calls: Calls, options: RunOptions, output_tool: str | None) -> None:
+    def __init__(self, turn: Turn, calls: Calls, options: RunOptions, *, structured: bool) -> None:
         self._turn = turn
         self._transcript = turn.transcript
         self._calls = calls
         self._client_tools = {tool.name for tool in options.client_tools}
-        self._output = output_tool
-        """The output tool, if any. Then the only text is the validated output, which is said after the turn."""
+        self._structured = structured
+        """Then the only text is the validated output, which is said after the turn."""
         self._last: Message | None = None
 
     def write_event(self, event: ai.AgentStreamEvent) -> None:
@@ -194,7 +196,7 @@ class _Scribe:
             case (
                 ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text))
                 | ai.PartStartEvent(part=ai.TextPart(content=text))
-            ) if not self._output:
+            ) if not self._structured:
                 self._transcript.add_text(text)
             case (
                 ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str(text)))
@@ -211,8 +213,9 @@ class _Scribe:
 
     def write_response(self, response: ai.ModelResponse) -> None:
         parts = [self._calls.describe(p) if p.type == "tool_call" else p for p in history.parts_of(response)]
-        if self._output:
-            parts = [p for p in parts if p.type != "text" and not (p.type == "tool_call" and p.name == self._output)]
+        if self._structured:
+            parts = [p for p in parts if p.type != "text"]
+        parts = [p for p in parts if not (p.type == "tool_call" and p.name in self._calls.output_tools)]
         usage = history.usage_of(response.usage)
         self._turn.add_usage(usage)
         if (reason := _STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):

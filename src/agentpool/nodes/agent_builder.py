@@ -30,6 +30,7 @@ from agentpool.manifest.builtins import SkillsConfig
 from agentpool.models import ModelSetupError, build_model
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
+from agentpool.nodes.contract import Contract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
 from agentpool.tools import McpServers, ToolSetupError, function_tool
 from agentpool.tools.resources import ResourceSource
@@ -40,12 +41,13 @@ class _Mistake(Exception):
 
 
 class AgentBuilder:
-    def __init__(self, manifest: Manifest, name: str, mcp_servers: McpServers) -> None:
+    def __init__(self, manifest: Manifest, name: str, mcp_servers: McpServers, contract: Contract) -> None:
         self._manifest = manifest
         self._name = name
         self._config = manifest.agent(name, AgentConfig)
         self._folder = manifest.folder_of(name)
         self._mcp_servers = mcp_servers
+        self._contract = contract
         self._problems: list[Problem] = []
 
     def build(self) -> Agent[Any]:
@@ -54,6 +56,8 @@ class AgentBuilder:
         given: dict[str, Any] = {"system_prompt": self._system_prompt(), "tools": self._tools()}
         with self._blaming("model"):
             given["model"] = build_model(config.model)
+        if self._contract.response:
+            given["output_type"] = self._contract.response
         if response := config.output_type:
             with self._blaming("output_type"):
                 shape = given["output_type"] = response_model(response, self._folder)

@@ -6,30 +6,35 @@ import re
 from collections.abc import Iterator
 
 from agentpool.errors import NotFound
-from agentpool.manifest import END, START, CelCondition, Manifest
+from agentpool.manifest import END, START, CelCondition, Manifest, PythonAgentConfig
+from agentpool.nodes.external import build_external
 from agentpool.nodes.graphs.configs import Plans
 from agentpool.nodes.graphs.connections import relay_of, relay_plan
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
 from agentpool.nodes.node import AnyNode
+from agentpool.tools import McpServers
 
 
 def diagram_of(manifest: Manifest, name: str) -> str:
-    """Draw a manifest's node. This needs no key and imports none of the user's code.
+    """Draw a manifest's node. This needs no key, and imports the user's code only to draw a Python agent.
 
     Raises:
         NotFound: The manifest has no such node.
+        ManifestError: A Python agent cannot be imported.
     """
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
     if name not in names:
         raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
     plans = Plans(manifest)
     relay, _ = relay_plan(name, lambda sender: plans.connections.get(sender, ()), str)
+    if isinstance(manifest.agents.get(name), PythonAgentConfig):
+        return _flowchart(build_external(manifest, name, McpServers(manifest.folder)).topology, relay)
     return _flowchart(plans.plans.get(name), relay)
 
 
 def diagram_of_node(node: AnyNode) -> str:
     """Draw a node that is already built, from a manifest or in Python."""
-    return _flowchart(node.plan, relay_of(node)[0])
+    return _flowchart(node.topology, relay_of(node)[0])
 
 
 def _flowchart(own: Plan | None, relay: Plan) -> str:
@@ -57,7 +62,7 @@ def _lines(plan: Plan, prefix: str, first: Plan | None = None) -> Iterator[str]:
             source = f"{prefix}j{index}"
             yield f'{source}(("join"))'
             yield from (f"{ids[name]} --> {source}" for name in edge.sources)
-        arrow = "-.->" if edge.condition or edge.stop_condition else "-->"
+        arrow = "-.->" if edge.condition or edge.stop_condition or edge.conditional else "-->"
         caption = f"|{_quoted(text)}|" if (text := edge.label or _caption(edge)) else ""
         yield from (f"{source} {arrow}{caption} {ids[name]}" for name in edge.targets)
 

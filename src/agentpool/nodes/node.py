@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 import anyio
@@ -15,6 +16,7 @@ from agentpool.errors import InvalidRequest, RunError, Unavailable
 from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFailed, RunWaiting
 from agentpool.interrupts import AnswerNeeded
 from agentpool.messages import ChatMessage, File, Message, Reply, as_json, as_text
+from agentpool.nodes.contract import Contract
 from agentpool.nodes.host import HostContext
 from agentpool.requests import RunRequest
 from agentpool.tools.resources import Resources, ResourceSource
@@ -40,6 +42,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     """
 
     kind = "custom"
+    contract = Contract()
     resources: ResourceSource = Resources()
     """What the node's MCP servers and skills hold."""
 
@@ -64,11 +67,11 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     @property
     def output_schema(self) -> dict[str, Any] | None:
         """The JSON Schema of the answer's content, or None for text."""
-        return None
+        return self.contract.response and self.contract.response.model_json_schema(mode="serialization")
 
     def restore(self, reply: Reply) -> ChatMessage[TOut]:
         """Give a stored reply, whose content is JSON, its Python type back."""
-        return reply
+        return self.contract.read_response(self.name, reply)
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         """Hold what the node needs for as long as its pool runs."""
@@ -78,6 +81,11 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     def plan(self) -> Plan | None:
         """The steps and edges of a team or graph."""
         return None
+
+    @property
+    def topology(self) -> Plan | None:
+        """What a diagram shows of the node."""
+        return self.plan
 
     @property
     def members(self) -> Sequence[AnyNode]:
@@ -160,10 +168,15 @@ class MessageNode(ABC, Generic[TIn, TOut]):
                 raise RunError(message, "misconfigured")
             turn.remember("definition", definition)
         if not self.connections:
-            return await self.process(turn)
+            return await self.process_checked(turn)
         from agentpool.nodes.graphs.connections import relay
 
         return await relay(turn)
+
+    async def process_checked(self, turn: Turn) -> TOut | ChatMessage[TOut]:
+        """`process`, held to the node's contract."""
+        turn.input = replace(turn.input, content=self.contract.read_request(self.name, turn.input.content))
+        return self.contract.read_response(self.name, await self.process(turn))
 
     async def run(self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = ()) -> ChatMessage[TOut]:
         """Answer a prompt, in the session with this id or alias, or else in a new one.

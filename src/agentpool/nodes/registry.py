@@ -11,6 +11,7 @@ from agentpool.nodes.graphs.connections import Connection
 from agentpool.nodes.graphs.functions import FunctionNode
 from agentpool.nodes.graphs.graph import Graph
 from agentpool.nodes.graphs.team import Team
+from agentpool.nodes.homes import belongings_of
 from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
@@ -23,10 +24,12 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNod
     problems: list[Problem] = []
     for name, agent in manifest.agents.items():
         try:
+            contract = belongings_of(manifest, name).contract
             if agent.type == "native":
-                nodes[name] = AgentBuilder(manifest, name, mcp_servers).build()
+                nodes[name] = AgentBuilder(manifest, name, mcp_servers, contract).build()
             else:
                 nodes[name] = build_external(manifest, name, mcp_servers)
+            nodes[name].contract = contract
         except ManifestError as error:
             problems += error.problems
     if problems := problems + plans.import_functions():
@@ -45,7 +48,7 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNod
         return nodes[name]
 
     for name, links in plans.connections.items():
-        node(name).connections = tuple(
+        node(name).connections += tuple(
             Connection(node(link.target), link.type, link.transform, link.filter_condition, link.stop_condition)
             for link in links
         )

@@ -203,7 +203,7 @@ class Turn:
         known_id: str | None = self.run.journal.get(f"{path}#session")
         stored = await self.run.host.storage.read(transcripts.load, known_id) if known_id else []
         session_id = known_id or self._new_session(node, call_id)
-        history = self._conversation() if with_history else []
+        history = self.conversation() if with_history else []
         transcript = Transcript(self.run.log, session_id, node.name, [*history, *stored])
         depth = self.depth + (call_id is not None)
         child = Turn(run=self.run, node=node, input=message, transcript=transcript, path=path, parent=self, depth=depth)
@@ -268,7 +268,7 @@ class Turn:
         self.run.log.changes.children.append(child)
         return child.id
 
-    def _conversation(self) -> list[Message]:
+    def conversation(self) -> list[Message]:
         """What was said before this turn's input, without tools or reasoning."""
         own = {message.id for message in self.transcript.own}
         earlier = [message for message in self.transcript.messages if message.id not in own]

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import ARRIVALS, EventBus, Record
-from agentpool.errors import InvalidRequest, NotFound, Unavailable
+from agentpool.errors import InvalidRequest, NotFound, RunError, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
@@ -107,6 +107,7 @@ class Runner:
             raise InvalidRequest("There is nothing to answer: end the input with a user's message or a tool's result.")
         if request.commands and node is None:
             request, node = commands.expand(self._host(), request)
+        _check_input(node or self.node(request.node), request)
         storing = self._database.write(transitions.submit, request, self._dispatcher.process_id)
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
         lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
@@ -241,3 +242,12 @@ class Runner:
         cancelling = self._database.write(transitions.cancel, run.id, only_bound=only_bound)
         cancelling.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
         return asyncio.shield(cancelling)
+
+
+def _check_input(node: AnyNode, request: RunRequest) -> None:
+    """Refuse an input that does not fit before it is stored."""
+    if request.prompt or not any(message.results for message in request.latest):
+        try:
+            node.contract.read_request(node.name, request.prompt if request.data is None else request.data)
+        except RunError as error:
+            raise InvalidRequest(str(error)) from None

@@ -56,7 +56,7 @@ class Folder:
     @classmethod
     def of(cls, manifest: Manifest, database: Path | None, caller: Caller, cwd: str | None) -> Folder:
         """Raises as `session_folder` does."""
-        own = [manifest.path, manifest.folder / ".env"]
+        own = [*manifest.sources, manifest.folder / ".env"]
         own += [Path(f"{_real(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
         return cls(session_folder(manifest, caller, cwd), tuple(_real(path) for path in own if path))
 

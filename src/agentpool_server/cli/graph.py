@@ -1,12 +1,15 @@
 """`agentpool graph`"""
 
+import os
+
 from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Name
 
 
 def graph(config: Config, name: Name) -> None:
-    """Print a team or graph as a Mermaid diagram."""
+    """Print a team, a graph or a LangChain or LangGraph agent as a Mermaid diagram."""
     manifest = loading.read_manifest(config, allow_unset=True)
+    os.environ.update(manifest.environment)  # a Python agent may read its key as it is imported
 
     from agentpool.nodes.diagram import diagram_of
 

@@ -9,56 +9,32 @@ import typer
 
 from agentpool.errors import Conflict, Unavailable
 from agentpool_server.cli import console
-
-MANIFEST = r"""agents:
-  assistant:
-    description: Answers questions and adds numbers.
-    # For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-5-mini) and the provider's key.
-    # A .env file in this folder is read too.
-    model: ${AGENTPOOL_MODEL:-rehearsal}
-    system_prompt: You are a concise assistant. Use your tool to add numbers.
-    tools:
-      - tools.add
-
-model_variants:
-  # A scripted model follows these rules, and needs no key.
-  rehearsal:
-    type: scripted
-    rules:
-      - match: '(?P<a>-?\d+(\.\d+)?) *(\+|and|plus) *(?P<b>-?\d+(\.\d+)?)'
-        call: [{tool: add, arguments: {a: "{a}", b: "{b}"}}]
-        reply: That makes {result}.
-      - reply: I am the scripted model. Try "add 2 and 3", or set AGENTPOOL_MODEL to use a real one.
-"""
-
-TOOLS = '''"""Any function can be a tool. The model sees its name, its parameters and its docstring."""
-
-
-def add(a: float, b: float) -> float:
-    """Add two numbers."""
-    return a + b
-'''
+from agentpool_server.cli.scaffolds import SCAFFOLDS
 
 
 def init(
     folder: Annotated[
         Path, typer.Argument(metavar="[FOLDER]", help="Default: the current one.", show_default=False)
     ] = Path(),
+    template: Annotated[
+        str, typer.Option("--template", metavar="KIND", help=f"One of {', '.join(SCAFFOLDS)}.")
+    ] = "yaml",
 ) -> None:
-    """Write a small manifest that works without a key."""
-    manifest = folder / "agents.yml"
-    files = {manifest: MANIFEST, folder / "tools.py": TOOLS}
+    """Write a small agent to start from. The default one works without a key."""
+    if (scaffold := SCAFFOLDS.get(template)) is None:
+        raise typer.BadParameter(f"choose from {', '.join(SCAFFOLDS)}.", param_hint="--template")
+    files = {folder / name: text for name, text in scaffold.files.items()}
     if taken := next((path for path in files if os.path.lexists(path)), None):
         raise Conflict(f"{taken} already exists, so nothing was written. Name another folder.")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x", encoding="utf-8") as file:
                 file.write(text)
     except OSError as error:
         raise Unavailable(f"Cannot write to {folder}: {error.strerror}.") from None
-    config = shlex.quote(str(manifest))
-    console.say(f"Wrote {' and '.join(map(str, files))}. Try:\n")
-    console.say(f"  agentpool run {config} assistant 'add 2 and 3'")
+    config = shlex.quote(str(folder / scaffold.config))
+    console.say(f"Wrote {', '.join(map(str, files))}. {f'{scaffold.first}, then try' if scaffold.first else 'Try'}:\n")
+    console.say(f"  agentpool run {config} assistant {shlex.quote(scaffold.prompt)}")
     console.say(f"  agentpool chat {config}")
     console.say(f"  agentpool serve {config}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The manifest, a YAML file.")]
+Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The manifest, a YAML file; or a folder of agents.")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="An agent, team or graph.")]
 Db = Annotated[
     str | None,

@@ -7,8 +7,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agentpool.pool import AgentPool
-from agentpool_server.rest_api.openapi import document_of
+from agentpool_server.rest_api.openapi import document_of, with_contracts
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
+from agentpool_server.rest_api.own_routes import own_routes
 from agentpool_server.rest_api.table import OPERATIONS
 from agentpool_server.web import Address, Front
 
@@ -16,11 +17,12 @@ from agentpool_server.web import Address, Front
 def create_front(pool: AgentPool) -> Front:
     async def openapi(request: Request) -> Response:
         servers = [{"url": request.scope.get("root_path") or "/"}]
-        return JSONResponse({**document_of(OPERATIONS), "servers": servers})
+        document = with_contracts(document_of(OPERATIONS), pool.get_context().registry.values())
+        return JSONResponse({**document, "servers": servers})
 
     def addresses(url: str) -> list[Address]:
         invoke = f"{url}{PREFIX}/agents/{next(iter(pool), 'NAME')}/invoke"
         return [Address("REST", url + PREFIX, f"""curl {invoke} --json '{{"input": "Hello"}}'""")]
 
-    routes = [*routes_of(OPERATIONS, pool), Route(f"{PREFIX}/openapi.json", openapi)]
+    routes = [*routes_of(OPERATIONS, pool), Route(f"{PREFIX}/openapi.json", openapi), *own_routes(pool)]
     return Front(prefixes=(PREFIX,), routes=routes, error=problem, addresses=addresses)

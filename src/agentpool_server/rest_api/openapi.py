@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from functools import cache
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from pydantic import Discriminator, TypeAdapter
+from pydantic import BaseModel, Discriminator, TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 
 from agentpool.events import Event
-from agentpool_server.rest_api.operations import PROBLEM, Operation, by_path
+from agentpool.nodes.node import AnyNode
+from agentpool_server.rest_api.operations import PREFIX, PROBLEM, Operation, by_path
 from agentpool_server.rest_api.public import PublicSchema
 from agentpool_server.rest_api.views import Problem, StreamCut
 from agentpool_server.sse import EventStream
@@ -21,6 +23,7 @@ from agentpool_server.sse import EventStream
 Schema = dict[str, Any]
 
 _REF = "#/components/schemas/{model}"
+_INVOKE = PREFIX + "/agents/{name}/invoke"
 _MEANINGS = {
     200: "Done.",
     201: "Created.",
@@ -61,6 +64,34 @@ def document_of(operations: tuple[Operation, ...]) -> Schema:
         },
         "components": {"schemas": components},
     }
+
+
+def with_contracts(document: Schema, nodes: Iterable[AnyNode]) -> Schema:
+    """The document, with an `invoke` path of its own for each node that has a request or response model."""
+    paths, components = dict(document["paths"]), dict(document["components"]["schemas"])
+
+    def narrowed(general: Schema, key: str, model: type[BaseModel], mode: JsonSchemaMode, node: str) -> Schema:
+        # Two folders may have models of one name.
+        schema = model.model_json_schema(ref_template=_REF.format(model=f"{node}.{{model}}"), mode=mode)
+        components.update({f"{node}.{name}": part for name, part in schema.pop("$defs", {}).items()})
+        shape = schema if mode == "validation" else {"anyOf": [schema, {"type": "null"}]}
+        return {"allOf": [general, {"properties": {key: shape}}]}
+
+    for node in nodes:
+        if not (node.contract.request or node.contract.response):
+            continue
+        operation = deepcopy(paths[_INVOKE]["post"])
+        operation["operationId"] = f"invoke_agent_{node.name}"
+        operation["summary"] = node.description or f"Run {node.name}."
+        operation["parameters"] = [parameter for parameter in operation["parameters"] if parameter["in"] != "path"]
+        if request := node.contract.request:
+            body = operation["requestBody"]["content"]["application/json"]
+            body["schema"] = narrowed(body["schema"], "input", request, "validation", node.name)
+        if response := node.contract.response:
+            body = operation["responses"]["200"]["content"]["application/json"]
+            body["schema"] = narrowed(body["schema"], "output", response, "serialization", node.name)
+        paths[_INVOKE.format(name=node.name)] = {"post": operation}
+    return {**document, "paths": paths, "components": {**document["components"], "schemas": components}}
 
 
 def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Schema]:

@@ -85,6 +85,7 @@ class Plans:
         return connections
 
     def _function(self, import_path: str, loc: Loc) -> Function:
-        load = cache(partial(import_object, import_path, self._manifest.folder))
+        folder = self._manifest.folder_of(str(loc[1]))
+        load = cache(partial(import_object, import_path, folder))
         self._functions[loc] = Function(import_path, load)
         return self._functions[loc]

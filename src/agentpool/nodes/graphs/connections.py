@@ -84,7 +84,7 @@ class _Alone(MessageNode[Any, Any]):
         self._node = node
 
     async def process(self, turn: Turn) -> Any:
-        return await self._node.process(turn)
+        return await self._node.process_checked(turn)
 
     def restore(self, reply: Reply) -> ChatMessage[Any]:
         return self._node.restore(reply)

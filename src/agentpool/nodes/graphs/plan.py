@@ -47,6 +47,8 @@ class Edge:
     transform: Function | None = None
     map: bool = False
     label: str | None = field(default=None, repr=False)
+    conditional: bool = field(default=False, repr=False)
+    """For drawing another library's graph, whose own code decides whether the edge is taken."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,121 @@
+"""A folder of agents as a manifest: each subfolder that holds an agent becomes an entry of `agents`."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from agentpool.errors import ManifestError, Problem
+from agentpool.manifest.document import Reader
+from agentpool.manifest.tree import Item, Place
+
+SHARED_MANIFEST = "agents.yml"
+SYSTEM_PROMPT = "system"
+ENTRIES = ("agent.yml", "agent.yaml")
+
+_MODULES = ("agent.py", "__init__.py")
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """The subfolder in which an agent was found."""
+
+    folder: Path
+    """Absolute."""
+    prompts: Mapping[str, str]
+
+
+def discover(folder: Path, shared: Item, problems: list[Problem]) -> tuple[Item, dict[str, Home]]:
+    """The shared manifest with every subfolder's agent added, and their homes. No code is imported."""
+    agents, homes = dict(shared.get("agents").entries), dict[str, Home]()
+    for home in _subfolders(folder):
+        try:
+            prompts = _read_prompts(home / "prompts.json")
+            entry = _read_entry(home, prompts, problems)
+            for module in sorted(home.glob("*.py")):
+                _check_syntax(module)
+        except ManifestError as error:
+            problems += error.problems
+            entry, prompts = Item(None, Place(str(home)), reported=True), {}
+        if home.name in agents:
+            problems.append(agents[home.name].start.problem(f"the folder {home} has this name too; rename one"))
+        agents[home.name], homes[home.name] = entry, Home(home.resolve(), prompts)
+    if not homes:
+        advice = "give each agent a subfolder with an agent.yml, an agent.py or an __init__.py"
+        raise ManifestError([*problems, Place(str(folder)).problem(f"this folder holds no agents; {advice}")])
+    return shared.with_entries({"agents": shared.get("agents").holding(agents)}), homes
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        visible = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
+        return [path for path in visible if _first(path, *ENTRIES, *_MODULES)]
+    except OSError as error:
+        raise _mistake(Place(str(error.filename or folder)), f"cannot read this: {error.strerror}") from None
+
+
+def _first(folder: Path, *names: str) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _read_entry(home: Path, prompts: Mapping[str, str], problems: list[Problem]) -> Item:
+    file, module = _first(home, *ENTRIES), _first(home, *_MODULES)
+    entry = Reader(problems).read_file(file, Place(str(file))) if file else Item({}, Place(str(module)))
+    if entry.value is None:
+        entry = entry.holding({})
+    if module and "model" not in entry.entries:
+        entry = entry.with_default("type", "python")
+    kind = entry.get("type").text
+    if module and kind == "python" and entry.get("import_path").value is None:
+        return entry.with_entries({"import_path": Item(f"{module.stem}:agent", Place(str(module)))})
+    if not entry.is_map or kind not in (None, "native"):
+        return entry
+    parts = [_prompt(part, home, prompts) for part in entry.get("system_prompt").as_list().elements]
+    if not parts and SYSTEM_PROMPT in prompts:
+        parts = [_literal(entry, prompts[SYSTEM_PROMPT])]
+    return entry.with_entries({"system_prompt": entry.get("system_prompt").holding(parts)})
+
+
+def _prompt(part: Item, home: Path, prompts: Mapping[str, str]) -> Item:
+    """Let a part of a system prompt name the folder's own prompts and files."""
+    if (name := part.get("reference").text) and name in prompts:
+        return _literal(part, prompts[name])
+    if (path := part.get("path")).text and not path.text.startswith("${"):
+        return part.with_entries({"path": path.holding(str(home.resolve() / path.text))})
+    return part
+
+
+def _literal(item: Item, text: str) -> Item:
+    return replace(item, value=text.replace("${", "$${"))
+
+
+def _read_prompts(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        return {}
+    try:
+        prompts: Any = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise _mistake(Place(str(path), error.lineno, error.colno), f"this is not JSON: {error.msg}") from None
+    except (OSError, ValueError, RecursionError):
+        raise _mistake(Place(str(path)), "cannot read this file; it must be readable JSON, in UTF-8") from None
+    if not isinstance(prompts, dict) or not all(isinstance(v, str) for v in cast("dict[str, Any]", prompts).values()):
+        raise _mistake(Place(str(path)), 'this must map names to texts, as in {"system": "Be brief."}')
+    return cast("dict[str, str]", prompts)
+
+
+def _check_syntax(path: Path) -> None:
+    try:
+        ast.parse(path.read_bytes(), str(path))
+    except SyntaxError as error:
+        place = Place(str(path), error.lineno or 1, error.offset or 1)
+        raise _mistake(place, f"this is not valid Python: {error.msg}") from None
+    except (OSError, ValueError, RecursionError):
+        raise _mistake(Place(str(path)), "cannot read this file as Python") from None
+
+
+def _mistake(place: Place, message: str) -> ManifestError:
+    return ManifestError([place.problem(message)])

@@ -1,0 +1,71 @@
+"""The user's own Python objects as nodes. LangChain and LangGraph are imported only for an object of theirs."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import sys
+from typing import Any, cast
+
+from pydantic_ai.agent import AbstractAgent
+
+from agentpool.errors import InvalidRequest, ManifestError
+from agentpool.manifest import Manifest, PythonAgentConfig
+from agentpool.nodes.external.python.function import FunctionAgent
+from agentpool.nodes.external.python.pydantic_agent import PydanticAgent
+from agentpool.nodes.homes import Belongings, belongings_of, import_for
+from agentpool.nodes.node import AnyNode, MessageNode
+from agentpool.tools import McpServers
+
+
+def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
+    config = manifest.agent(name, PythonAgentConfig)
+    belongings = belongings_of(manifest, name)
+    source = import_for(manifest, name, config.import_path)
+    if isinstance(source, MessageNode):
+        source = copy.copy(cast(AnyNode, source))  # its module outlives the pool, and several entries may name it
+    try:
+        node = node_of(source, name, belongings)
+    except InvalidRequest as error:
+        raise ManifestError([manifest.problem(("agents", name, "import_path"), str(error))]) from error
+    node.display_name = config.display_name or (name if node.display_name == node.name else node.display_name)
+    node.description = config.description or node.description
+    node.name = name
+    return node
+
+
+def node_of(source: Any, name: str | None = None, belongings: Belongings | None = None) -> AnyNode:
+    """A node as it is, and anything else that can be an agent wrapped in one.
+
+    Raises:
+        InvalidRequest: The object cannot be an agent, or has no name.
+    """
+    if isinstance(source, MessageNode):
+        return cast(AnyNode, source)
+    belongings = belongings or Belongings()
+    name = name or getattr(source, "name", None) or getattr(source, "__name__", None)
+    if not isinstance(name, str):
+        raise InvalidRequest(f"This {type(source).__name__} has no name of its own. Give it one with `name=`.")
+    if isinstance(source, AbstractAgent):
+        return PydanticAgent(name, cast("AbstractAgent[Any, Any]", source), belongings)
+    if _is_a(source, "langgraph.pregel", "Pregel"):
+        from agentpool.nodes.external.python.graph import GraphAgent
+
+        return GraphAgent(name, source, belongings)
+    if _is_a(source, "langchain_core.runnables.base", "Runnable"):
+        from agentpool.nodes.external.python.chain import ChainAgent
+
+        return ChainAgent(name, source, belongings)
+    if _is_a(source, "langgraph.graph.state", "StateGraph"):
+        raise InvalidRequest("This graph is not compiled. Name the result of its `compile()`.")
+    if inspect.isclass(source) or not callable(source):
+        what = f"The class {source.__name__}" if inspect.isclass(source) else f"A {type(source).__name__}"
+        raise InvalidRequest(
+            f"{what} cannot be an agent. Use a function, a generator function, a node, a pydantic-ai agent, "
+            "a LangChain runnable or a compiled LangGraph graph."
+        )
+    return FunctionAgent(name, source, belongings)
+
+
+def _is_a(source: object, module: str, kind: str) -> bool:
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], kind))

@@ -1,0 +1,110 @@
+"""A function or a generator as an agent."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any
+
+import anyio.to_thread
+
+from agentpool.errors import InvalidRequest
+from agentpool.messages import as_text
+from agentpool.nodes.external.python.context import FunctionContext, Paused
+from agentpool.nodes.external.python.failures import users_code
+from agentpool.nodes.homes import Belongings
+from agentpool.nodes.node import MessageNode
+from agentpool.nodes.turn import Suspended, Turn
+
+_PAUSED_AT = "paused_at"
+_CONTEXT_NAMES = ("ctx", "context")
+_DONE = object()
+
+
+class FunctionAgent(MessageNode[Any, Any]):
+    kind = "python"
+
+    def __init__(self, name: str, function: Callable[..., Any], belongings: Belongings) -> None:
+        """Raises `InvalidRequest` unless the function takes a prompt, and perhaps a context."""
+        summary = (inspect.getdoc(function) or "").partition("\n\n")[0] if inspect.isroutine(function) else ""
+        super().__init__(name, description=summary or None)
+        self._function = function
+        self._belongings = belongings
+        self._prompt, self._context = _parameters(name, function)
+
+    async def process(self, turn: Turn) -> Any:
+        context = FunctionContext(turn, self._belongings)
+        async with users_code(turn):
+            try:
+                result = await self._call(turn, context)
+                if inspect.isgenerator(result):
+                    result = _in_threads(result)
+                if inspect.isasyncgen(result):
+                    return await self._stream(turn, context, result)
+                return "" if result is None else result
+            except* Paused:
+                turn.remember(_PAUSED_AT, context.asked[-1])
+            raise Suspended
+
+    async def _call(self, turn: Turn, context: FunctionContext) -> Any:
+        prompt = turn.input.text if self._prompt.annotation in (str, "str") else turn.input.content
+        call = partial(self._function)
+        for parameter, value in ((self._prompt, prompt), (self._context, context)):
+            if parameter and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+                call = partial(call, value)
+            elif parameter:
+                call = partial(call, **{parameter.name: value})
+        if inspect.iscoroutinefunction(self._function) or inspect.isasyncgenfunction(self._function):
+            result = call()
+        else:
+            result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
+        return await result if inspect.isawaitable(result) else result
+
+    async def _stream(self, turn: Turn, context: FunctionContext, pieces: AsyncGenerator[Any]) -> str:
+        """Say the pieces, but not those of a replay that were said before the pause."""
+        paused_at = turn.recall(_PAUSED_AT)
+        said = "".join(message.text for message in turn.transcript.own)
+        live = self.contract.response is None  # otherwise nothing is said until all of it is known to fit
+        replayed: list[str] = []
+        new: list[str] = []
+        async with aclosing(pieces):
+            async for piece in pieces:
+                if piece is None:
+                    continue
+                if live and paused_at and paused_at not in context.asked:
+                    replayed.append(as_text(piece))
+                    continue
+                new.append(as_text(piece))
+                if live:
+                    turn.transcript.add_text(new[-1])
+        if live and paused_at and paused_at not in context.asked:  # this time it took another way
+            new = ["".join(replayed).removeprefix(said)]
+            turn.transcript.add_text(new[0])
+        return said + "".join(new)
+
+
+async def _in_threads(pieces: Generator[Any]) -> AsyncGenerator[Any]:
+    try:
+        while (piece := await anyio.to_thread.run_sync(next, pieces, _DONE, abandon_on_cancel=True)) is not _DONE:
+            yield piece
+    finally:
+        with suppress(ValueError):  # it is still at work in an abandoned thread, and is closed when that lets go
+            pieces.close()
+
+
+def _parameters(name: str, function: Callable[..., Any]) -> tuple[inspect.Parameter, inspect.Parameter | None]:
+    """The parameter for the prompt, and that for the context."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # some built-in functions have no signature to read
+        return inspect.Parameter("prompt", inspect.Parameter.POSITIONAL_ONLY), None
+    parameters = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL]
+    marked = (p for p in parameters if p.name in _CONTEXT_NAMES or FunctionContext.__name__ in str(p.annotation))
+    context = next(marked, required[1] if len(required) > 1 else None)
+    prompt = next((p for p in parameters if p is not context), None)
+    if prompt is None or any(p not in (prompt, context) for p in required):
+        raise InvalidRequest(f"The function of {name} must take (prompt) or (prompt, ctx).")
+    return prompt, context

@@ -1,0 +1,94 @@
+"""What LangChain's chains and LangGraph's graphs share: their messages, their config and their drawing."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.graph import Graph
+
+from agentpool.errors import RunError
+from agentpool.manifest import END, START
+from agentpool.messages import File, Message, ToolResult, Usage, as_json, as_text
+from agentpool.nodes.graphs.plan import Edge, Plan, Step, free_id
+from agentpool.nodes.history import NO_RESULT, provider_id
+from agentpool.nodes.homes import Belongings
+from agentpool.nodes.turn import Turn
+
+_TERMINALS = {"__start__": START, "__end__": END}
+
+
+def config_of(turn: Turn, belongings: Belongings) -> RunnableConfig:
+    given = {"caller": turn.run.caller, "shared_deps": turn.run.host.shared_deps, "prompts": belongings.prompts}
+    return {"configurable": {"thread_id": turn.session_id, "session_id": turn.session_id, **given}}
+
+
+def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:
+    """Our messages as theirs. Every call is followed by a result."""
+    results = {result.call_id: result for message in messages for result in message.results}
+    for message in messages:
+        if message.role == "user":
+            blocks: list[Any] = [{"type": "text", "text": message.text}, *map(_block, message.files)]
+            yield HumanMessage(blocks if message.files else message.text, id=message.id)
+        elif message.role == "assistant" and message.status != "failed" and (message.text or message.calls):
+            calls = [{"id": provider_id(call), "name": call.name, "args": call.arguments} for call in message.calls]
+            yield AIMessage(message.text, tool_calls=calls, id=message.id)
+            for call in message.calls:
+                result = results.get(call.id) or ToolResult(call.id, call.name, NO_RESULT, "failed")
+                status = "success" if result.outcome == "success" else "error"
+                yield ToolMessage(as_text(result.content), tool_call_id=provider_id(call), status=status)
+
+
+def as_object(content: Any) -> dict[str, Any] | None:
+    """An input that is a JSON object, or the text of one."""
+    data = as_json(content)
+    if isinstance(data, str):
+        with suppress(ValueError, RecursionError):
+            data = json.loads(data)
+    return cast("dict[str, Any]", data) if isinstance(data, dict) else None
+
+
+def reasoning_in(message: AIMessage) -> str:
+    return "".join(block.get("reasoning", "") for block in message.content_blocks if block["type"] == "reasoning")
+
+
+def usage_of(message: AIMessage) -> Usage | None:
+    if not (used := message.usage_metadata):
+        return None
+    cached = used.get("input_token_details", {}).get("cache_read") or 0
+    reasoning = used.get("output_token_details", {}).get("reasoning") or 0
+    return Usage(1, used["input_tokens"], used["output_tokens"], cached, reasoning)
+
+
+def check_whole(message: AIMessage) -> None:
+    """LangChain takes an OpenAI stream that just stops for a finished answer. Raises `RunError` for one."""
+    about = message.response_metadata
+    if about.get("model_provider") == "openai" and not (about.get("finish_reason") or about.get("status")):
+        raise RunError("The model's answer was cut off before its end.", "model_misbehaved")
+
+
+def plan_of(graph: Graph) -> Plan:
+    """The real nodes and edges, for drawing."""
+    ids: dict[str, str] = {}
+    for key, node in graph.nodes.items():
+        ids[key] = _TERMINALS.get(key) or free_id(node.name, list(ids.values()))
+    edges = [
+        Edge((ids[e.source],), (ids[e.target],), label=str(e.data) if e.data else None, conditional=e.conditional)
+        for e in graph.edges
+    ]
+    if START not in ids.values() and (first := graph.first_node()):
+        edges.insert(0, Edge((START,), (ids[first.id],)))
+    if START not in ids.values() and (last := graph.last_node()):
+        edges.append(Edge((ids[last.id],), (END,)))
+    return Plan(tuple(Step(name, name) for name in ids.values() if name not in (START, END)), tuple(edges))
+
+
+def _block(file: File) -> dict[str, Any]:
+    kind = file.media_type.partition("/")[0]
+    source = {"url": file.url} if file.data is None else {"base64": base64.b64encode(file.data).decode()}
+    return {"type": kind if kind in ("image", "audio", "video") else "file", "mime_type": file.media_type, **source}

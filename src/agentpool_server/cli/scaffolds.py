@@ -1,0 +1,158 @@
+"""The files that `agentpool init` writes, for each kind of agent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Scaffold:
+    """Files that define one agent, named `assistant`."""
+
+    files: Mapping[str, str]
+    prompt: str = "Hello"
+    config: str = "agents.yml"
+    first: str | None = None
+    """What must be done before it can run."""
+
+
+_MANIFEST = r"""agents:
+  assistant:
+    description: Answers questions and adds numbers.
+    # For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-5-mini) and the provider's key.
+    # A .env file in this folder is read too.
+    model: ${AGENTPOOL_MODEL:-rehearsal}
+    system_prompt: You are a concise assistant. Use your tool to add numbers.
+    tools:
+      - tools.add
+
+model_variants:
+  # A scripted model follows these rules, and needs no key.
+  rehearsal:
+    type: scripted
+    rules:
+      - match: '(?P<a>-?\d+(\.\d+)?) *(\+|and|plus) *(?P<b>-?\d+(\.\d+)?)'
+        call: [{tool: add, arguments: {a: "{a}", b: "{b}"}}]
+        reply: That makes {result}.
+      - reply: I am the scripted model. Try "add 2 and 3", or set AGENTPOOL_MODEL to use a real one.
+"""
+
+_TOOLS = '''"""Any function can be a tool. The model sees its name, its parameters and its docstring."""
+
+
+def add(a: float, b: float) -> float:
+    """Add two numbers."""
+    return a + b
+'''
+
+_PYTHON_MANIFEST = """agents:
+  assistant:
+    type: python
+    import_path: assistant.agent
+"""
+
+_FUNCTION = '''from agentpool import FunctionContext
+
+
+async def agent(prompt: str, ctx: FunctionContext):
+    """Repeats what it is told, and asks before it shouts."""
+    yield f"Message {len(ctx.history) // 2 + 1}: "
+    if prompt.endswith("!") and ctx.approve("shout", {"text": prompt}):
+        yield prompt.upper()
+    else:
+        yield prompt
+'''
+
+_PYDANTIC_AI = '''import os
+
+from pydantic_ai import Agent
+
+# pydantic-ai's test model needs no key: it calls each tool once, with made-up arguments.
+# For a real one, set AGENTPOOL_MODEL (say, to openai:gpt-5-mini) and the provider's key.
+agent = Agent(os.environ.get("AGENTPOOL_MODEL", "test"), instructions="Use your tool to add numbers.")
+
+
+@agent.tool_plain
+def add(a: float, b: float) -> float:
+    """Add two numbers."""
+    return a + b
+'''
+
+_LANGGRAPH = """from langchain_core.messages import AIMessage
+from langgraph.graph import START, MessagesState, StateGraph
+
+
+def reply(state: MessagesState):
+    # With a chat model, this becomes: return {"messages": [model.invoke(state["messages"])]}
+    return {"messages": [AIMessage(f"You said: {state['messages'][-1].text}")]}
+
+
+agent = StateGraph(MessagesState).add_node(reply).add_edge(START, "reply").compile()
+"""
+
+_ACP = """agents:
+  assistant:
+    type: acp
+    provider: opencode  # or claude, codex, gemini or goose; any other program takes `command` and `args`
+"""
+
+_A2A = """agents:
+  assistant:
+    type: a2a
+    url: ${AGENT_URL}
+    # headers: {Authorization: "Bearer ${AGENT_TOKEN}"}
+"""
+
+_AGUI = """agents:
+  assistant:
+    type: agui
+    endpoint: ${AGENT_URL}
+    # headers: {Authorization: "Bearer ${AGENT_TOKEN}"}
+"""
+
+_FOLDER = {
+    "assistant/agent.py": '''from schemas import Request, Response
+
+from agentpool import FunctionContext
+
+
+def agent(request: Request, ctx: FunctionContext) -> Response:
+    """Greets someone by name."""
+    return Response(greeting=ctx.prompts["greeting"].format(name=request.name, place=ctx.config.PLACE))
+''',
+    "assistant/prompts.json": '{"greeting": "Welcome to {place}, {name}."}\n',
+    "assistant/config.py": 'PLACE = "agentpool"\n',
+    "assistant/schemas.py": """from pydantic import BaseModel
+
+
+class Request(BaseModel):
+    name: str
+
+
+class Response(BaseModel):
+    greeting: str
+""",
+    "assistant/api.py": """import config
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+
+async def place(request):
+    return JSONResponse({"place": config.PLACE})
+
+
+routes = [Route("/place", place)]  # served at /api/v1/agents/assistant/place
+""",
+}
+
+SCAFFOLDS = {
+    "yaml": Scaffold({"agents.yml": _MANIFEST, "tools.py": _TOOLS}, "add 2 and 3"),
+    "python": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _FUNCTION}),
+    "pydantic-ai": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _PYDANTIC_AI}, "add 2 and 3"),
+    "langgraph": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _LANGGRAPH}, first="Install langgraph"),
+    "acp": Scaffold({"agents.yml": _ACP}, first="Install opencode, or name another program in the manifest"),
+    "a2a": Scaffold({"agents.yml": _A2A}, first="Set AGENT_URL to the remote agent's address"),
+    "agui": Scaffold({"agents.yml": _AGUI}, first="Set AGENT_URL to the remote agent's endpoint"),
+    "folder": Scaffold(_FOLDER, "Ada", config="."),
+}

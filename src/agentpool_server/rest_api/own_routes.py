@@ -1,0 +1,38 @@
+"""The routes that agents' folders bring in their `api.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+from starlette.routing import BaseRoute, Mount, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from agentpool.nodes.homes import import_from_home, mistake_in
+from agentpool.pool import AgentPool
+from agentpool_server.rest_api.operations import PREFIX
+from agentpool_server.rest_api.table import OPERATIONS
+
+_BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.path.startswith("/agents/{name}/")}
+
+
+def own_routes(pool: AgentPool) -> Iterator[Mount]:
+    """A mount under each such agent's path. Raises `ManifestError`."""
+    for name in pool.manifest.homes:
+        if (module := import_from_home(pool.manifest, name, "api")) is None:
+            continue
+        routes: Any = getattr(module, "routes", None) or getattr(getattr(module, "router", None), "routes", None)
+        if not isinstance(routes, list | tuple) or not all(isinstance(r, BaseRoute) for r in cast("list[Any]", routes)):
+            raise mistake_in(module, "this defines no routes; set `routes` to a list of Starlette routes")
+        routes = cast("list[BaseRoute]", routes)
+        if taken := _BUILT_IN.intersection(getattr(route, "path", "") for route in routes):
+            raise mistake_in(module, f"every agent already has the route {min(taken)}; choose another path")
+        yield Mount(f"{PREFIX}/agents/{name}", _knowing(pool, name, Router(routes)))
+
+
+def _knowing(pool: AgentPool, name: str, app: ASGIApp) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        state = {**scope.get("state", {}), "pool": pool, "agent": pool[name]}
+        await app({**scope, "state": state}, receive, send)
+
+    return answer
