@@ -1,0 +1,47 @@
+"""What was said in a session that an agent with a memory of its own has not heard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agentpool.messages import File, Message, since_summary
+from agentpool.nodes.turn import Turn
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    messages: Sequence[Message]
+    """What the agent lacks of the conversation before this turn's input."""
+    afresh: bool
+    """The agent needs a new conversation: it has none, or the session was cleared or taken back since."""
+    mark: str
+    """Keep this once the agent has the input, and give it to `of` in its next turn."""
+
+    @classmethod
+    def of(cls, turn: Turn, mark: str | None) -> Backlog:
+        context = Message.user(turn.options.context or "").parts  # shown for one run, and not stored
+        said = [m for m in turn.transcript.messages if m.run_id or m.parts != context]
+        end = max((index for index, message in enumerate(said) if message.role == "user"), default=len(said) - 1)
+        start = end
+        while start and said[start - 1].role == "user" and said[start - 1].run_id == turn.run_id:
+            start -= 1
+        heard = next((index + 1 for index, message in enumerate(said) if message.id == mark), None)
+        if heard is None:
+            earlier = since_summary(said[:start])
+        else:
+            earlier = [m for m in said[heard:start] if m.node != turn.node.name and not m.summarizes]
+        missed = [m for m in earlier if (m.text or m.files) and m.status != "failed"]
+        return cls(missed, heard is None, said[end].id)
+
+    @property
+    def text(self) -> str:
+        """The messages as one text, to go before the input. Empty if there are none."""
+        if not self.messages:
+            return ""
+        lines = [f"[{message.node or message.role}] {message.text}" for message in self.messages]
+        return "\n\n".join(["Earlier in this conversation, which you have not seen:", *lines, "The new message:"])
+
+    @property
+    def files(self) -> list[File]:
+        return [file for message in self.messages for file in message.files]
