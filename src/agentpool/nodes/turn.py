@@ -177,7 +177,8 @@ class Turn:
             raise RunError(self.run.host.redact(failure.message), failure.code) from error
         reply = _storable(output if isinstance(output, ChatMessage) else ChatMessage(output))  # pyright: ignore[reportUnknownArgumentType]
         self.transcript.finish_message()
-        if not reply.client_calls and not self.transcript.answered:
+        said = "".join(message.text for message in self.transcript.own)
+        if not (reply.client_calls or self.transcript.answered or reply.text == said):
             self.transcript.add_text(reply.text)
             self.transcript.finish_message()
         return replace(reply, name=self.node.name, session_id=self.session_id, run_id=self.run_id, usage=self.usage)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, cast
 
-from starlette.routing import BaseRoute, Mount, Router
+from starlette.routing import BaseRoute, Match, Mount, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.nodes.homes import import_from_home, mistake_in
@@ -27,7 +27,16 @@ def own_routes(pool: AgentPool) -> Iterator[Mount]:
         routes = cast("list[BaseRoute]", routes)
         if taken := _BUILT_IN.intersection(getattr(route, "path", "") for route in routes):
             raise mistake_in(module, f"every agent already has the route {min(taken)}; choose another path")
-        yield Mount(f"{PREFIX}/agents/{name}", _knowing(pool, name, Router(routes)))
+        yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name, Router(routes)))
+
+
+class _Beside(Mount):
+    """Leaves the built-in paths to the API, which can then tell a wrong method from a wrong path."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, child = super().matches(scope)
+        built_in = match is Match.FULL and scope["path"].removeprefix(child["root_path"]) in _BUILT_IN
+        return (Match.NONE, {}) if built_in else (match, child)
 
 
 def _knowing(pool: AgentPool, name: str, app: ASGIApp) -> ASGIApp:

@@ -47,6 +47,8 @@ class FunctionContext:
         self.config: Any = belongings.config
         self.asked: list[str] = []
         """The keys of the questions that this call has come to."""
+        self.unanswered: dict[str, ToolCall | None] = {}
+        """Those that stopped it, each with the action that it is about."""
         self._turn = turn
 
     def approve(self, action: str, arguments: Mapping[str, Any] | None = None) -> Decision:
@@ -68,4 +70,5 @@ class FunctionContext:
         self.asked.append(key)
         if answer := self._turn.ask(key, message, kind=kind, call=call):
             return answer
+        self.unanswered[key] = call
         raise Paused

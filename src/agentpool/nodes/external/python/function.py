@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any
 
 import anyio.to_thread
+from pydantic import TypeAdapter
 
 from agentpool.errors import InvalidRequest
-from agentpool.messages import as_text
+from agentpool.messages import ToolCall, as_text
+from agentpool.nodes.external.python import actions
 from agentpool.nodes.external.python.context import FunctionContext, Paused
 from agentpool.nodes.external.python.failures import users_code
 from agentpool.nodes.homes import Belongings
@@ -21,6 +23,7 @@ from agentpool.nodes.turn import Suspended, Turn
 _PAUSED_AT = "paused_at"
 _CONTEXT_NAMES = ("ctx", "context")
 _DONE = object()
+_QUESTIONS = TypeAdapter(dict[str, ToolCall | None])
 
 
 class FunctionAgent(MessageNode[Any, Any]):
@@ -37,6 +40,7 @@ class FunctionAgent(MessageNode[Any, Any]):
     async def process(self, turn: Turn) -> Any:
         context = FunctionContext(turn, self._belongings)
         async with users_code(turn):
+            _resume(turn)
             try:
                 result = await self._call(turn, context)
                 if inspect.isgenerator(result):
@@ -45,7 +49,7 @@ class FunctionAgent(MessageNode[Any, Any]):
                     return await self._stream(turn, context, result)
                 return "" if result is None else result
             except* Paused:
-                turn.remember(_PAUSED_AT, context.asked[-1])
+                _pause(turn, context)
             raise Suspended
 
     async def _call(self, turn: Turn, context: FunctionContext) -> Any:
@@ -62,9 +66,9 @@ class FunctionAgent(MessageNode[Any, Any]):
             result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
         return await result if inspect.isawaitable(result) else result
 
-    async def _stream(self, turn: Turn, context: FunctionContext, pieces: AsyncGenerator[Any]) -> str:
+    async def _stream(self, turn: Turn, context: FunctionContext, pieces: AsyncGenerator[Any, Any]) -> str:
         """Say the pieces, but not those of a replay that were said before the pause."""
-        paused_at = turn.recall(_PAUSED_AT)
+        paused_at = next(iter(turn.recall(_PAUSED_AT) or ()), None)
         said = "".join(message.text for message in turn.transcript.own)
         live = self.contract.response is None  # otherwise nothing is said until all of it is known to fit
         replayed: list[str] = []
@@ -85,7 +89,19 @@ class FunctionAgent(MessageNode[Any, Any]):
         return said + "".join(new)
 
 
-async def _in_threads(pieces: Generator[Any]) -> AsyncGenerator[Any]:
+def _pause(turn: Turn, context: FunctionContext) -> None:
+    turn.remember(_PAUSED_AT, context.unanswered)
+    for call in filter(None, context.unanswered.values()):
+        actions.show(turn, call)
+
+
+def _resume(turn: Turn) -> None:
+    for key, call in _QUESTIONS.validate_python(turn.recall(_PAUSED_AT) or {}).items():
+        if call and (answer := turn.answer(key)):
+            actions.settle(turn, call, answer)
+
+
+async def _in_threads(pieces: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
     try:
         while (piece := await anyio.to_thread.run_sync(next, pieces, _DONE, abandon_on_cancel=True)) is not _DONE:
             yield piece

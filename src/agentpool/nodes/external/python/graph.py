@@ -14,8 +14,8 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
-from langgraph.channels.delta import DeltaChannel
-from langgraph.pregel import Pregel
+from langgraph.channels.delta import DeltaChannel  # pyright: ignore[reportMissingTypeStubs]
+from langgraph.pregel import Pregel  # pyright: ignore[reportMissingTypeStubs]
 from langgraph.types import Command
 from pydantic import TypeAdapter
 
@@ -84,7 +84,7 @@ class GraphAgent(MessageNode[Any, Any]):
                 given = _resumption(turn, stop, rejected)
             answer = self._answer(state.values)
         self._say(turn, answer)
-        deltas = [name for name, channel in graph.channels.items() if isinstance(channel, DeltaChannel)]
+        deltas = [name for name, channel in cast(Any, graph).channels.items() if isinstance(channel, DeltaChannel)]
         note = {"seen": turn.transcript.messages[-1].id, "thread": saver.lasting(deltas)}
         await turn.run.log.sync()  # the note names the last message, so that must be stored first
         await notes.put(turn.session_id, _NOTE, self.name, note)
@@ -136,7 +136,7 @@ class GraphAgent(MessageNode[Any, Any]):
             turn.transcript.finish_message()
 
 
-async def _advance(graph: AnyGraph, given: Any, config: RunnableConfig, stream: GraphStream) -> tuple[Pause, ...]:
+async def _advance(graph: Any, given: Any, config: RunnableConfig, stream: GraphStream) -> tuple[Pause, ...]:
     """Run the graph until it ends or stops, and return the interrupts that it met."""
     met: list[tuple[str, Any]] = []
     parts = graph.astream(given, config, stream_mode=["messages", "tasks"], subgraphs=True, durability="exit")

@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, as_json
+from agentpool.nodes.external.python import actions
 from agentpool.nodes.turn import Suspended, Turn
 
 
@@ -64,7 +65,13 @@ def replies_to(turn: Turn, pauses: Iterable[Pause], rejected: set[str]) -> dict[
 
 def _ask(turn: Turn, pause: Pause, call: ToolCall) -> Answer | None:
     message = pause.message or f"{turn.node.name} wants to run {call.name}."
-    return turn.ask(f"{pause.id}.{call.id}", message, kind="approval", call=call)
+    answer = turn.ask(f"{pause.id}.{call.id}", message, kind="approval", call=call)
+    if call.native is None:  # no model made this call, so the stream tells nothing of it
+        if answer:
+            actions.settle(turn, call, answer)
+        else:
+            actions.show(turn, call)
+    return answer
 
 
 def _plain_reply(answer: Answer) -> Any:

@@ -153,13 +153,12 @@ class GraphStream:
         call = self._own_call(_call_id(self._tasks.get(task_id, {}).get("input")))
         child = self._children[name] = _Subgraph(title, self._rejected, agent)
         prompt = ChatMessage(_last_prompt(first.get("input")) or self.turn.input.text)
+        while self.turn.has_finished(name):  # the journal would answer in its place
+            name += "+"
         child.work = asyncio.create_task(self.turn.call(child, prompt, name, call_id=call.id if call else None))
         await asyncio.wait([child.work, child.stream], return_when=asyncio.FIRST_COMPLETED)
-        if not child.stream.done():  # the journal has its ending: LangGraph is trying a failed node again
-            del self._children[name]
-            child.work.exception()
-            self._children[name] = child = await self._open(f"{name}+", first)
-            del self._children[f"{name}+"]
+        if not child.stream.done():
+            child.work.result()  # raises what kept the session from opening
         return child
 
     async def _close_child(self, name: str, status: Progress) -> None:
@@ -211,5 +210,6 @@ def _call_id(given: Any) -> str | None:
 
 
 def _last_prompt(state: Any) -> str | None:
-    messages = cast("Mapping[str, Any]", state).get("messages", ()) if isinstance(state, Mapping) else ()
-    return next((str(message.text) for message in reversed(messages) if isinstance(message, HumanMessage)), None)
+    messages: Any = cast("Mapping[str, Any]", state).get("messages") if isinstance(state, Mapping) else None
+    latest = reversed(cast("list[object]", messages) if isinstance(messages, list) else [])
+    return next((str(message.text) for message in latest if isinstance(message, HumanMessage)), None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -35,13 +35,14 @@ class PydanticAgent(Agent[Any]):
         """Raises `InvalidRequest` if the agent has no usable model, or an output that cannot be stored."""
         if agent.model is None:
             raise InvalidRequest(f"The pydantic-ai agent {name} has no model. Give it one.")
-        outputs = [kind for kind in types_from_output_spec(agent.output_type) if kind is not DeferredToolRequests]
+        kinds: Sequence[Any] = types_from_output_spec(agent.output_type)
+        outputs: list[Any] = [kind for kind in kinds if kind is not DeferredToolRequests]
         try:
             super().__init__(
                 name,
                 model=infer_model(agent.model),
                 system_prompt=belongings.prompts.get(SYSTEM_PROMPT, ""),
-                output_type=reduce(operator.or_, outputs),
+                output_type=reduce(lambda union, kind: union | kind, outputs),
                 description=agent.description,
             )
         except (UserError, PydanticUserError) as error:
