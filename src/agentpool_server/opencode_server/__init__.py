@@ -42,7 +42,7 @@ def create_front(pool: AgentPool) -> Front:
 @_routes.on("GET", "/global/event")
 async def events(visit: Visit) -> Feed:
     wrapped = visit.request.url.path.endswith("/global/event")
-    return Feed(visit.pool, visit.feeds, visit.caller, await visit.directory(), wrapped=wrapped)
+    return Feed(visit.pool, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
 
 
 async def _not_offered(visit: Visit) -> None:

@@ -23,12 +23,15 @@ def request_view(asked: Interrupt, message_id: str | None, directory: str) -> Js
     if asked.kind == "question":
         return {**head, "questions": [{**asked.arguments, "header": asked.node, "custom": True}]}
     name = shown_name(asked.tool, asked.arguments) if asked.tool else asked.message
-    metadata: Json = {"agent": asked.node, "input": asked.arguments}
+    metadata: Json = {"agent": asked.node, "tool": asked.tool, "input": asked.arguments}
     if name in ("edit", "write") and asked.preview:
         name = "edit"
         metadata |= {"filepath": asked.preview[0].path, "diff": patch_of(asked.preview, directory)}
     elif name == "edit":
         metadata["filepath"] = asked.arguments["filePath"]
+    elif asked.tool and asked.asking_session_id != asked.session_id:
+        # The dialog leaves the arguments to the call above it, and a member's call is on another screen.
+        name = f"{name} {as_text(asked.arguments)}"
     always = [f"every call of {asked.tool} by {asked.node} in this session"] if asked.tool else []
     return {**head, "permission": name, "patterns": [as_text(asked.arguments)], "metadata": metadata, "always": always}
 

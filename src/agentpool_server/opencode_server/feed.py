@@ -6,6 +6,7 @@ import asyncio
 import itertools
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
+from datetime import timedelta
 from functools import partial
 
 from starlette.responses import Response
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from agentpool.errors import NotFound, Unavailable
 from agentpool.events import Ending, Event, RunStarted, SpawnSessionStart, ToolCallFinished
 from agentpool.ids import new_id
+from agentpool.messages import now
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Run, Session
@@ -25,6 +27,7 @@ from agentpool_server.sse import HEADERS, frame
 from agentpool_server.web import ClientLeft, while_connected
 
 HEARTBEAT = 10
+RECONNECTING_TIME = timedelta(minutes=1)
 READING_TIME = 0.25
 """`opencode run` exits as soon as its prompt returns, and prints only the events that it has read by then."""
 
@@ -34,6 +37,7 @@ class Feeds:
 
     def __init__(self) -> None:
         self.open: set[Feed] = set()
+        self.started_at = now()
 
     def announce(self, session: Session, *news: News) -> None:
         for feed in self._seeing(session):
@@ -95,6 +99,7 @@ class Feed(Response):
         try:
             async with aclosing(self.pool.runner.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
                 runs = await anext(arrivals)  # from here on nothing is missed
+                runs = await self._missed(runs) + runs
                 await self.write([("server.connected", {})])
                 announcer = tasks.create_task(self._announce())
                 with suppress(Unavailable):  # the relays still have their runs' last events to send
@@ -108,6 +113,17 @@ class Feed(Response):
         except* Unavailable:
             pass  # the client connects again
         await self._send({"type": "http.response.body", "body": b""})
+
+    async def _missed(self, unfinished: list[Run]) -> list[Run]:
+        """The runs that a restart cut and that have ended since. The terminal UI reconnects, but fetches nothing."""
+        started = self._feeds.started_at
+        if not self.wrapped or now() - started > RECONNECTING_TIME:
+            return []
+        known = {run.id for run in unfinished}
+        latest = reversed((await self.pool.runner.recent(self.caller)).items)
+        return [
+            run for run in latest if run.ended_at and run.created_at < started < run.ended_at and run.id not in known
+        ]
 
     async def _announce(self) -> None:
         while True:

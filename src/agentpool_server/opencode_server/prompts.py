@@ -26,7 +26,7 @@ from agentpool_server.opencode_server.attachments import read_attachment
 from agentpool_server.opencode_server.sessions import mark_undone
 from agentpool_server.opencode_server.settings import ModelChoice
 from agentpool_server.opencode_server.views import Json, News
-from agentpool_server.opencode_server.visit import Routes, Shape, Visit
+from agentpool_server.opencode_server.visit import Routes, Shape, Visit, refusing_aloud
 from agentpool_server.web import status_of, while_connected
 
 routes = Routes()
@@ -99,6 +99,7 @@ async def prompt_async(visit: Visit) -> Response:
 
 
 @routes.on("POST", "/session/{session}/command")
+@refusing_aloud
 async def command(visit: Visit) -> Json:
     session, body = await visit.session(), await visit.body(Command)
     if body.command not in (names := [known.name for known in visit.pool.runner.commands]):
@@ -111,6 +112,7 @@ async def command(visit: Visit) -> Json:
 
 
 @routes.on("POST", "/session/{session}/shell")
+@refusing_aloud
 async def shell(visit: Visit) -> Json:
     session, body = await visit.session(), await visit.body(Shell)
     request = replace(await _request(visit, session, body, [body.command], body.model), commands=False)
@@ -118,6 +120,7 @@ async def shell(visit: Visit) -> Json:
 
 
 @routes.on("POST", "/session/{session}/summarize")
+@refusing_aloud
 async def summarize(visit: Visit) -> bool:
     session, model = await visit.session(), await visit.body(ModelChoice)
     run = await visit.pool.runner.submit(await _request(visit, session, Sending(), ["/compact"], model))

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 from typing import Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.messages import Message
+from agentpool.nodes.builtins.plan import plan_in
+from agentpool.runs.rewinds import split
 from agentpool.store import Session
 from agentpool_server.opencode_server import settings, views
 from agentpool_server.opencode_server.settings import ModelChoice, Rule
 from agentpool_server.opencode_server.thread import Entry
 from agentpool_server.opencode_server.views import Json
-from agentpool_server.opencode_server.visit import Routes, Shape, Visit
+from agentpool_server.opencode_server.visit import Routes, Shape, Visit, refusing_aloud
 
 routes = Routes()
 
@@ -59,15 +60,6 @@ class Revert(Shape):
     part_id: str | None = None
 
 
-class Todo(Shape):
-    content: str
-    status: str = "pending"
-    priority: str = "medium"
-
-
-_TODOS = TypeAdapter(list[Todo])
-
-
 @routes.on("POST", "/session")
 async def create(visit: Visit) -> Json:
     body = await visit.body(Creation)
@@ -87,13 +79,13 @@ async def create(visit: Visit) -> Json:
 @routes.on("GET", "/session")
 async def recent(visit: Visit) -> list[Json]:
     """A request that names a folder gets that folder's sessions, and those that have none."""
-    listing, directory = visit.query(Listing), await visit.directory()
-    named = visit.named_directory
+    listing, default = visit.query(Listing), await visit.default_directory()
+    folders = visit.named_directory and (None, visit.named_directory, await visit.directory())
     found: list[Json] = []
     after = None
     while len(found) < listing.limit:
         page = await visit.pool.sessions.recent(visit.caller, after=after, limit=PAGE)
-        here = [views.session_view(s, directory) for s in page.items if not named or s.cwd in (None, named, directory)]
+        here = [views.session_view(s, default) for s in page.items if not folders or s.cwd in folders]
         found += [
             s for s in here if s["time"]["updated"] >= listing.start and listing.search.lower() in s["title"].lower()
         ]
@@ -159,14 +151,9 @@ async def message(visit: Visit) -> Json:
 
 @routes.on("GET", "/session/{session}/todo")
 async def todos(visit: Visit) -> list[Json]:
-    """The plan is that of the last call that set one."""
-    transcript = await visit.pool.sessions.messages(visit.caller, (await visit.session()).id)
-    done = {result.call_id for message in transcript for result in message.results if result.outcome == "success"}
-    for call in reversed([call for message in transcript for call in message.calls]):
-        if call.kind == "plan" and call.id in done:
-            with suppress(ValidationError):  # an external agent's planning tool has arguments of its own
-                return [todo.model_dump() for todo in _TODOS.validate_python(call.arguments.get("todos"))]
-    return []
+    session = await visit.session()
+    transcript = await visit.pool.sessions.messages(visit.caller, session.id)
+    return views.todos_view(plan_in(split(transcript, session.rewound_to).kept))
 
 
 @routes.on("GET", "/session/{session}/diff")
@@ -203,6 +190,7 @@ async def fork(visit: Visit) -> Json:
 
 
 @routes.on("POST", "/session/{session}/revert")
+@refusing_aloud
 async def revert(visit: Visit) -> Json:
     session, body = await visit.session(), await visit.body(Revert)
     if body.part_id:
@@ -211,6 +199,7 @@ async def revert(visit: Visit) -> Json:
 
 
 @routes.on("POST", "/session/{session}/unrevert")
+@refusing_aloud
 async def unrevert(visit: Visit) -> Json:
     return await _rewind(visit, await visit.session(), None)
 

@@ -43,7 +43,10 @@ def denies_questions(rules: tuple[Rule, ...]) -> bool:
 
 
 async def remember(visit: Visit, session: Session, **settings: str | bool | None) -> None:
-    await visit.pool.notes.update(session.id, *_NOTE, lambda known: {**(known or {}), **settings})
+    def merge(known: Json | None) -> Json:
+        return {**(known or {}), **settings}
+
+    await visit.pool.notes.update(session.id, *_NOTE, merge)
 
 
 async def recall(visit: Visit, session: Session) -> Json:

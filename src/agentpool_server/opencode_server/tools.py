@@ -98,7 +98,7 @@ class ToolView:
             case "todowrite":
                 return {"todos": self.input["todos"]}
             case "question":
-                return {"answers": [[as_text(result.content)]]}
+                return {"answers": [[as_text(result.content).removeprefix("The user answered: ")]]}
             case _:
                 return {}
 

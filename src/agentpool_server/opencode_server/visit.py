@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.requests import Request
 
+from agentpool.errors import AgentPoolError
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Session
@@ -53,6 +54,10 @@ class Visit:
         """For showing only, so a session can be read when its folder has gone."""
         return session.cwd if session and session.cwd else str((await self.folder(session)).root)
 
+    async def default_directory(self) -> str:
+        """Where a session works that has no folder of its own."""
+        return str((await self.pool.get_context().folder(self.caller, None)).root)
+
     async def session(self) -> Session:
         return await self.pool.sessions.get(self.caller, self.request.path_params["session"])
 
@@ -71,6 +76,21 @@ class Visit:
 
 Handler = Callable[[Visit], Awaitable[Any]]
 """Returns a response, or what to send as JSON."""
+
+
+def refusing_aloud(handler: Handler) -> Handler:
+    """For the routes of a session whose answer the terminal UI ignores: it shows a refusal only if that is an event."""
+
+    async def handle(visit: Visit) -> Any:
+        session = await visit.session()
+        try:
+            return await handler(visit)
+        except AgentPoolError as error:
+            failure = {"name": "UnknownError", "data": {"message": str(error)}}
+            visit.feeds.announce(session, ("session.error", {"sessionID": session.id, "error": failure}))
+            raise
+
+    return handle
 
 
 class Routes(dict[tuple[str, str], Handler]):

@@ -67,7 +67,7 @@ class OpenCode(Driver):
         if turn.done():
             return turn.result()
         approvals = (
-            Approval(request["permission"], request["metadata"]["input"], request["id"].replace("per_", "int_"))
+            Approval(request["metadata"]["tool"], request["metadata"]["input"], request["id"].replace("per_", "int_"))
             for request in self._client.heard("permission.asked", session)[asked:]
         )
         return Outcome("waiting", session, approvals=tuple(approvals))

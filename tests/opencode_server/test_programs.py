@@ -1,0 +1,76 @@
+"""OpenCode's own clients."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.opencode_server.terminal import attach
+from tests.support.acp_client import start_editor
+from tests.support.daemon import wait_until
+from tests.support.opencode import run_opencode
+from tests.support.upstream import Call, Hold, Say, script
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_sdk_prompts_streams_and_approves(daemon, node, tmp_path):
+    prompt = script(Call("refund", order_id=70), Say("{result}"))
+    assert json.loads(node("opencode.mjs", f"{daemon.url}/opencode", tmp_path, prompt).stdout) == {
+        "directory": str(tmp_path),
+        "answer": "desk says: hi",
+        "streamed": "refunded order 70",
+        "history": ["hi", "desk says: hi", prompt, "", "refunded order 70"],
+        "error": "NotFoundError",
+    }
+
+
+def test_opencode_run_prints_the_answer(daemon, tmp_path):
+    prompt = script(Call("find_order", order_id=7), Say("Good news: {result}"))
+    done = run_opencode(tmp_path, "run", "--attach", f"{daemon.url}/opencode", prompt)
+    assert (done.returncode, done.stdout.strip()) == (0, "Good news: order 7 has shipped"), done.stderr
+
+
+async def begin_over_acp(daemon, prompt):
+    async with start_editor(daemon.config) as editor:
+        await (await editor.new_session()).prompt(prompt)
+
+
+async def test_the_terminal_ui_streams_edits_aborts_and_reopens_an_editors_session(daemon, upstream, tmp_path):
+    await begin_over_acp(daemon, "Begun in the editor")
+    await asyncio.to_thread(work_in_the_terminal, daemon, upstream, tmp_path)
+
+
+def work_in_the_terminal(daemon, upstream, home):
+    (file := daemon.folder / "greeting.txt").write_text("good morning\n")
+    title = "Started in the terminal"
+    with attach(home, f"{daemon.url}/opencode") as terminal:
+        terminal.see("Ask anything", "own model")
+        terminal.enter(f"{title} " + script(hold := Hold("The tide is", " coming in.")))
+        assert "coming in" not in terminal.see("The tide is")
+        upstream.release(hold)
+        terminal.see("The tide is coming in.")
+
+        terminal.enter(script(Call("edit", filePath=file.name, oldString="morning", newString="night"), Say("Edited.")))
+        terminal.see("Permission required", "Edit greeting.txt", "good night", "Allow once")
+        assert file.read_text() == "good morning\n"
+        terminal.press("Enter")
+        terminal.see("Edited.")
+        assert file.read_text() == "good night\n"
+
+        terminal.enter(script(hold := Hold("Still thinking")))
+        terminal.see("Still thinking", "esc interrupt")
+        terminal.press("Escape")
+        terminal.see("again to interrupt")
+        terminal.press("Escape")
+        terminal.see("interrupted")
+        wait_until(lambda: upstream.hung_up(hold))
+
+        terminal.press("C-x", "n")
+        terminal.see("Ask anything")
+        terminal.press("C-x", "l")
+        terminal.see("Sessions", title, "Begun in the editor")
+        terminal.press("-l", "in the editor")
+        terminal.lose_sight_of(title)
+        terminal.press("Enter")
+        terminal.see("desk says: Begun in the editor")
