@@ -1,4 +1,4 @@
-"""The Agent Client Protocol, version 1, for editors. Its SDK is imported only once an editor connects."""
+"""The Agent Client Protocol, version 1, for editors. Its SDK is imported only when it is served."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import json
 import shutil
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from starlette.responses import PlainTextResponse
+from starlette.responses import JSONResponse
+from starlette.routing import Route, WebSocketRoute
 
 from agentpool.pool import AgentPool
 from agentpool_server.web import Address, Front
@@ -18,12 +20,15 @@ __all__ = ["create_front", "serve_stdio"]
 
 
 def create_front(pool: AgentPool) -> Front:
-    """No routes: an editor starts a process of its own, and shares the daemon's sessions through the database."""
+    from agentpool_server.acp_server.network import Network
+
+    network = Network(pool)
     return Front(
-        prefixes=(),
-        routes=(),
-        error=lambda status, message: PlainTextResponse(message, status),
-        addresses=lambda _: _editor_settings(pool),
+        prefixes=("/acp",),
+        routes=[Route("/acp", network.http, methods=["GET", "POST", "DELETE"]), WebSocketRoute("/acp", network.socket)],
+        error=lambda status, message: JSONResponse({"error": message}, status),
+        addresses=partial(_addresses, pool),
+        lifespan=network.running,
     )
 
 
@@ -36,12 +41,17 @@ async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> No
     await transport.carry(AcpAgent(pool, pool.get_context().local_caller, transport).serve())
 
 
-def _editor_settings(pool: AgentPool) -> list[Address]:
-    if (manifest := pool.manifest.path) is None:
-        return []
+def _addresses(pool: AgentPool, url: str) -> list[Address]:
+    addresses = [Address("ACP editors", f"{url}/acp (WebSocket or HTTP)", _editor_settings("attach", url))]
+    if manifest := pool.manifest.path:
+        args = ["serve", str(manifest.absolute()), "--protocol", "acp"]
+        if (database := pool.get_context().storage.path) and database.parent != pool.manifest.folder / ".agentpool":
+            args += ["--db", f"sqlite:///{database}"]
+        addresses.append(Address("ACP editors, without this daemon", "stdio", _editor_settings(*args)))
+    return addresses
+
+
+def _editor_settings(*args: str) -> str:
     command = shutil.which("agentpool", path=sysconfig.get_path("scripts")) or str(Path(sys.argv[0]).absolute())
-    args = ["serve", str(manifest.absolute()), "--protocol", "acp"]
-    if (database := pool.get_context().storage.path) and database.parent != pool.manifest.folder / ".agentpool":
-        args += ["--db", f"sqlite:///{database}"]
     settings = {"agent_servers": {"agentpool": {"type": "custom", "command": command, "args": args}}}
-    return [Address("ACP editors", "stdio, from the editor's settings", json.dumps(settings, ensure_ascii=False))]
+    return json.dumps(settings, ensure_ascii=False)

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Literal
 
 from acp import RequestError, schema
@@ -18,14 +17,16 @@ from acp._transport import Transport
 from acp.connection import Connection
 from pydantic import BaseModel, ValidationError
 
-from agentpool.errors import AgentPoolError, InvalidRequest, NotFound
-from agentpool.events import RunCompleted, RunFailed
+from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound
+from agentpool.events import RunCompleted, RunFailed, RunWaiting
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
 from agentpool.messages import StopReason
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.tools.folders import session_folder
 from agentpool_server.acp_server.content import message_of
 from agentpool_server.acp_server.editor import Editor
+from agentpool_server.acp_server.screen import Screen
 from agentpool_server.acp_server.session import OpenSession
 from agentpool_server.web import invalid_body
 
@@ -35,33 +36,44 @@ _INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
 _STOP_REASONS: dict[StopReason, Literal["max_tokens", "refusal"]] = {"max_tokens": "max_tokens", "refusal": "refusal"}
 
 _Method = tuple[type[BaseModel], Callable[[Any], Awaitable[BaseModel | None]]]
+_Opening = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
 _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
 
 
 class AcpAgent:
-    def __init__(self, pool: AgentPool, caller: Caller, transport: Transport) -> None:
+    def __init__(self, pool: AgentPool, caller: Caller, transport: Transport, *, one_stream: bool = True) -> None:
+        """Without `one_stream`, messages about different sessions may overtake each other."""
+        self._one_stream = one_stream
         self._pool = pool
         self._caller = caller
         self._connection = Connection(self._dispatch, transport, listening=False)
+        self._editor = Editor(self._connection)
         self._connected = True
         self._sessions: dict[str, OpenSession] = {}
-        self._open = AsyncExitStack()
         self._requests: dict[str, _Method] = {
             "initialize": (schema.InitializeRequest, self._initialize),
             "session/new": (schema.NewSessionRequest, self._new_session),
             "session/load": (schema.LoadSessionRequest, self._load_session),
+            "session/resume": (schema.ResumeSessionRequest, self._resume_session),
+            "session/list": (schema.ListSessionsRequest, self._list_sessions),
+            "session/close": (schema.CloseSessionRequest, self._close_session),
+            "session/delete": (schema.DeleteSessionRequest, self._delete_session),
+            "session/set_mode": (schema.SetSessionModeRequest, self._set_mode),
+            "session/set_config_option": (schema.SetSessionConfigOptionSelectRequest, self._set_option),
             "session/prompt": (schema.PromptRequest, self._prompt),
         }
         self._notifications: dict[str, _Method] = {"session/cancel": (schema.CancelNotification, self._cancel)}
 
     async def serve(self) -> None:
         """Answer the editor until it leaves. Then let go of its runs, and stop its MCP servers."""
-        async with self._open:
+        async with AsyncExitStack() as leaving:
             try:
                 await self._connection.main_loop()
             finally:
                 self._connected = False
                 await self._connection.close()
+                for session in self._sessions.values():
+                    leaving.push_async_exit(session)
 
     async def _dispatch(self, method: str, params: Any, is_notification: bool) -> BaseModel | None:
         try:
@@ -86,7 +98,7 @@ class AcpAgent:
             raise
         except NotFound as error:
             raise RequestError(_NOT_FOUND, str(error)) from None
-        except InvalidRequest as error:
+        except (InvalidRequest, Forbidden) as error:
             raise RequestError(_INVALID_PARAMS, str(error)) from None
         except AgentPoolError as error:
             raise RequestError(_INTERNAL_ERROR, str(error)) from None
@@ -95,36 +107,81 @@ class AcpAgent:
             raise RequestError(_INTERNAL_ERROR, "Something went wrong. The server's log has the details.") from None
 
     async def _initialize(self, request: schema.InitializeRequest) -> schema.InitializeResponse:
+        self._editor.offers = request.client_capabilities or schema.ClientCapabilities()
+        if not self._one_stream:  # a subagent's updates could come before its announcement
+            self._editor.offers.subagents = None
         return schema.InitializeResponse(
             protocol_version=1,
             agent_info=schema.Implementation(name="agentpool", version=version("agentpool")),
             agent_capabilities=schema.AgentCapabilities(
                 load_session=True,
-                prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
+                prompt_capabilities=schema.PromptCapabilities(image=True, audio=True, embedded_context=True),
                 mcp_capabilities=schema.McpCapabilities(http=True, sse=True),
+                session_capabilities=schema.SessionCapabilities(
+                    list=schema.SessionListCapabilities(),
+                    resume=schema.SessionResumeCapabilities(),
+                    close=schema.SessionCloseCapabilities(),
+                    delete=schema.SessionDeleteCapabilities(),
+                ),
             ),
             auth_methods=[],
         )
 
     async def _new_session(self, request: schema.NewSessionRequest) -> schema.NewSessionResponse:
-        cwd, servers = _folder(request.cwd), [_mcp_config(server) for server in request.mcp_servers]
-        session = await self._pool.sessions.create(self._caller, cwd=request.cwd)
-        await self._open_session(session.id, session.id, cwd, servers)
-        return schema.NewSessionResponse(session_id=session.id)
+        session = await self._open_session(None, request)
+        return schema.NewSessionResponse(session_id=session.id, **(await session.greet(replay=False)).state())
 
     async def _load_session(self, request: schema.LoadSessionRequest) -> schema.LoadSessionResponse:
-        cwd, servers = _folder(request.cwd), [_mcp_config(server) for server in request.mcp_servers]
-        session = await self._pool.sessions.get(self._caller, request.session_id)
-        if session.cwd != request.cwd:
-            await self._pool.sessions.update(self._caller, session.id, cwd=request.cwd)
-        opened = await self._open_session(request.session_id, session.id, cwd, servers)
-        await opened.replay()
-        return schema.LoadSessionResponse()
+        session = await self._open_session(request.session_id, request)
+        return schema.LoadSessionResponse(**(await session.greet(replay=True)).state())
+
+    async def _resume_session(self, request: schema.ResumeSessionRequest) -> schema.ResumeSessionResponse:
+        session = await self._open_session(request.session_id, request)
+        return schema.ResumeSessionResponse(**(await session.greet(replay=False)).state())
+
+    async def _list_sessions(self, request: schema.ListSessionsRequest) -> schema.ListSessionsResponse:
+        # A session that was begun without a folder works in this one, which the store cannot search for.
+        home = str(await asyncio.to_thread(session_folder, self._pool.manifest, self._caller, None))
+        cwd, cursor = None if request.cwd == home else request.cwd, request.cursor
+        while True:
+            page = await self._pool.sessions.recent(self._caller, cwd=cwd, after=cursor)
+            found = [
+                schema.SessionInfo(
+                    session_id=s.id, cwd=s.cwd or home, title=s.title, updated_at=s.updated_at.isoformat()
+                )
+                for s in page.items
+                if request.cwd in (None, s.cwd or home)
+            ]
+            cursor = page.next
+            if found or cursor is None:
+                return schema.ListSessionsResponse(sessions=found, next_cursor=cursor)
+
+    async def _close_session(self, request: schema.CloseSessionRequest) -> schema.CloseSessionResponse:
+        await self._close(request.session_id)
+        return schema.CloseSessionResponse()
+
+    async def _delete_session(self, request: schema.DeleteSessionRequest) -> schema.DeleteSessionResponse:
+        stored = await self._pool.sessions.get(self._caller, request.session_id)
+        for name in [name for name, session in self._sessions.items() if session.id == stored.id]:
+            with suppress(NotFound):  # it was closed meanwhile
+                await self._close(name)
+        await self._pool.sessions.delete(self._caller, stored.id)
+        return schema.DeleteSessionResponse()
+
+    async def _set_mode(self, request: schema.SetSessionModeRequest) -> schema.SetSessionModeResponse:
+        await self._session(request.session_id).choose("agent", request.mode_id)
+        return schema.SetSessionModeResponse()
+
+    async def _set_option(
+        self, request: schema.SetSessionConfigOptionSelectRequest
+    ) -> schema.SetSessionConfigOptionResponse:
+        settings = await self._session(request.session_id).choose(request.config_id, request.value)
+        return schema.SetSessionConfigOptionResponse(config_options=settings.options())
 
     async def _prompt(self, request: schema.PromptRequest) -> schema.PromptResponse:
         turn = await self._session(request.session_id).prompt(message_of(request.prompt))
         try:
-            ending = await asyncio.shield(turn.task)
+            ending = await turn.outcome()
         except asyncio.CancelledError:
             if self._connected:  # the editor withdrew the request
                 await turn.cancel()
@@ -134,6 +191,8 @@ class AcpAgent:
                 return schema.PromptResponse(stop_reason=_STOP_REASONS.get(ending.reply.stop_reason, "end_turn"))
             case RunFailed():
                 raise RequestError(_INTERNAL_ERROR, ending.error.message, {"code": ending.error.code})
+            case RunWaiting():
+                return schema.PromptResponse(stop_reason="end_turn")
             case _:
                 return schema.PromptResponse(stop_reason="cancelled")
 
@@ -145,22 +204,32 @@ class AcpAgent:
             raise NotFound(f"No session {name!r} is open here. Use session/new or session/load first.")
         return self._sessions[name]
 
-    async def _open_session(
-        self, name: str, session_id: str, cwd: Path, servers: Sequence[McpServerConfig]
-    ) -> OpenSession:
-        if session := self._sessions.get(name):
-            session.lend(servers)
-            return session
-        session = OpenSession(self._pool, self._caller, Editor(self._connection, name), session_id, cwd)
+    async def _open_session(self, name: str | None, request: _Opening) -> OpenSession:
+        """Open a stored session or, without a name, a new one."""
+        pool, caller = self._pool, self._caller
+        if request.additional_directories or request.system_prompt:
+            raise InvalidRequest("additionalDirectories and systemPrompt are not supported.")
+        if request.mcp_servers and not caller.is_admin:
+            raise Forbidden("Only an admin may add MCP servers.")
+        servers = [_mcp_config(server) for server in request.mcp_servers or ()]
+        folder = await asyncio.to_thread(session_folder, pool.manifest, caller, request.cwd)
+        if name is None:
+            stored = await pool.sessions.create(caller, cwd=request.cwd)
+        elif (stored := await pool.sessions.get(caller, name)).cwd != request.cwd:
+            await pool.sessions.update(caller, stored.id, cwd=request.cwd)
+        name = name or stored.id
+        if not (session := self._sessions.get(name)):
+            screen = Screen(self._editor, name, folder)
+            session = self._sessions[name] = OpenSession(pool, caller, screen, stored.id, folder)
+            await session.__aenter__()
         session.lend(servers)
-        self._sessions[name] = await self._open.enter_async_context(session)
         return session
 
-
-def _folder(cwd: str) -> Path:
-    if not (folder := Path(cwd)).is_absolute():
-        raise InvalidRequest(f"cwd must be an absolute path, and {cwd!r} is not.")
-    return folder
+    async def _close(self, name: str) -> None:
+        async with AsyncExitStack() as closing:
+            session = closing.push_async_exit(self._session(name))
+            del self._sessions[name]
+            await session.wind_up()
 
 
 def _mcp_config(server: _McpServer) -> McpServerConfig:

@@ -33,6 +33,8 @@ def block_of(part: Text | File) -> Block:
     data = base64.b64encode(part.data).decode()
     if part.media_type.startswith("image/"):
         return schema.ImageContentBlock(data=data, mime_type=part.media_type)
+    if part.media_type.startswith("audio/"):
+        return schema.AudioContentBlock(data=data, mime_type=part.media_type)
     resource = schema.BlobResourceContents(blob=data, mime_type=part.media_type, uri=part.name or "file")
     return schema.EmbeddedResourceContentBlock(resource=resource)
 
@@ -50,7 +52,7 @@ def _content_of(block: Block) -> str | File:
         case schema.ImageContentBlock():
             return File(block.mime_type, _decoded(block.data, "An image"))
         case schema.AudioContentBlock():
-            raise InvalidRequest("Audio is not supported in a prompt.")
+            return File(block.mime_type, _decoded(block.data, "A recording"))
         case schema.ResourceContentBlock():
             return f"[{block.name}]({block.uri})"
         case schema.EmbeddedResourceContentBlock():
@@ -61,12 +63,12 @@ def _embedded(resource: schema.TextResourceContents | schema.BlobResourceContent
     if isinstance(resource, schema.TextResourceContents):
         return f"{resource.uri}:\n{fenced(resource.text)}"
     data = _decoded(resource.blob, resource.uri)
-    if resource.mime_type and resource.mime_type.startswith(("image/", "application/pdf")):
+    if resource.mime_type and resource.mime_type.startswith(("image/", "audio/", "application/pdf")):
         return File(resource.mime_type, data, name=well_formed(resource.uri))
     try:
         return f"{resource.uri}:\n{fenced(data.decode())}"
     except UnicodeDecodeError:
-        raise InvalidRequest(f"{resource.uri} cannot be attached: it is not text, an image or a PDF.") from None
+        raise InvalidRequest(f"{resource.uri} cannot be attached: it is not text, an image, audio or a PDF.") from None
 
 
 def _decoded(data: str, what: str) -> bytes:

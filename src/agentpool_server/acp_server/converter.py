@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from pathlib import Path
 
 from acp import schema
 
 from agentpool import events
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
-from agentpool.messages import File, Message, Text, ToolResult, as_text
-from agentpool_server.acp_server.content import block_of, fenced
+from agentpool.messages import File, Message, Text, ToolResult
+from agentpool.nodes.builtins.plan import plan_in
+from agentpool_server.acp_server.calls import Call, Embedded, diffs_of, text_content
+from agentpool_server.acp_server.content import block_of
 from agentpool_server.acp_server.editor import Update
 
 # An update replaces a call's whole content. Sending a member's text only once it has grown by this factor keeps the
@@ -40,15 +42,16 @@ class _Member:
 
 
 class Converter:
-    def __init__(self, session_id: str) -> None:
-        self._session_id = session_id
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        """The id or alias by which the editor knows the session."""
+        self.folder = folder
         self._replayed: set[str] = set()
         self._prompted: set[str | None] = set()
-        self._open_calls: dict[str, str] = {}
-        """The title of each, by its id."""
+        self._open_calls: dict[str, Call] = {}
         self._members: dict[str, _Member] = {}
 
-    def replay(self, messages: Iterable[Message], unfinished: Collection[str]) -> Iterator[Update]:
+    def replay(self, messages: Sequence[Message], unfinished: Collection[str]) -> Iterator[Update]:
         """Tell a transcript. The logs of its `unfinished` runs may follow: what was told here is not told again."""
         for run_id, said in groupby(messages, lambda message: message.run_id):
             self._prompted.add(run_id)
@@ -56,14 +59,16 @@ class Converter:
                 if message.role == "user":
                     parts = (part for part in message.parts if isinstance(part, Text | File))
                     yield from (schema.UserMessageChunk(content=block_of(p), message_id=message.id) for p in parts)
-                for event in events.replay(self._session_id, [message]):
+                for event in events.replay(self.name, [message]):
                     yield from self.convert(event)
                 if message.status != "complete":
                     yield remark("This answer was not finished.")
                 if run_id in unfinished:
                     self._replayed.add(message.id)
             if run_id not in unfinished:
-                yield from self._close_calls()
+                yield from self.close_calls()
+        if plan := plan_in(messages):
+            yield _plan(plan)
 
     def prompt_of(self, run_id: str, prompt: str) -> Iterator[Update]:
         """What another client asked, unless the replay has shown it."""
@@ -76,8 +81,7 @@ class Converter:
             case _ if isinstance(event, _Said) and event.message_id in self._replayed:
                 pass
             case events.ToolCallStarted():
-                title = f"{member.node}: {event.name}" if member else event.name
-                yield self._open(event.call_id, title, raw_input=event.arguments)
+                yield self._open(Call.of(event, self.folder, member.node if member else None))
             case events.ToolCallFinished():
                 yield from self._finish(event.result)
             case events.SpawnSessionStart():
@@ -93,52 +97,67 @@ class Converter:
             case events.MessageRetracted():
                 yield remark("The answer above was withdrawn.")
             case events.PlanUpdated():
-                entries = [schema.PlanEntry(content=e.text, priority="medium", status=e.status) for e in event.entries]
-                yield schema.AgentPlanUpdate(entries=entries)
+                yield _plan(event.entries)
             case events.InterruptClosed():
                 yield from self._release(event.interrupt)
             case events.RunCompleted() | events.RunFailed() | events.RunCancelled():
-                yield from self._close_calls()
+                yield from self.close_calls()
             case _:
                 pass
 
     def announce(self, interrupt: Interrupt) -> Iterator[Update]:
-        """Show the call that an approval is for as waiting."""
-        call = self.call_for(interrupt)
-        if call.tool_call_id not in self._open_calls:
-            yield self._open(call.tool_call_id, call.title or "", raw_input=call.raw_input)
-        yield schema.ToolCallProgress(tool_call_id=call.tool_call_id, status="pending")
-
-    def call_for(self, interrupt: Interrupt) -> schema.ToolCallUpdate:
+        """Show the call that an interrupt holds up as waiting, with what it would change."""
         call_id = interrupt.call_id or interrupt.id
-        title = self._open_calls.get(call_id, interrupt.message)
-        return schema.ToolCallUpdate(tool_call_id=call_id, title=title, status="pending", raw_input=interrupt.arguments)
-
-    def _open(self, call_id: str, title: str, **details: Any) -> Update:
-        self._open_calls[call_id] = title
-        return schema.ToolCallStart(tool_call_id=call_id, title=title, status="in_progress", **details)
-
-    def _finish(self, result: ToolResult) -> Iterator[Update]:
-        if self._open_calls.pop(result.call_id, None) is None:
-            return
-        delegated = any(member.call_id == result.call_id for member in self._members.values())
-        text = as_text(result.content)
-        parts = (Text(text if delegated else fenced(text)), *result.files)
+        if not self.is_open(call_id):
+            yield self._open(Call(call_id, interrupt.message, arguments=interrupt.arguments))
         yield schema.ToolCallProgress(
-            tool_call_id=result.call_id,
-            status="completed" if result.outcome == "success" else "failed",
-            content=[schema.ContentToolCallContent(content=block_of(part)) for part in parts],
-            raw_output=result.content,
+            tool_call_id=call_id, status="pending", content=diffs_of(interrupt.preview) or None
         )
 
+    def call_for(self, interrupt: Interrupt) -> schema.ToolCallUpdate:
+        """For an interrupt that has just been announced."""
+        return self._open_calls[interrupt.call_id or interrupt.id].proposal(interrupt)
+
+    def is_open(self, call_id: str) -> bool:
+        return call_id in self._open_calls
+
+    def embed(self, call_id: str | None, content: Embedded) -> Iterator[Update]:
+        """Show a terminal or a subagent inside a call, from now on."""
+        if call_id and (call := self._open_calls.get(call_id)) and content not in call.embedded:
+            call.embedded.append(content)
+            yield schema.ToolCallProgress(tool_call_id=call_id, content=[*call.embedded])
+
+    def close_calls(self) -> Iterator[Update]:
+        while self._open_calls:
+            call_id, call = self._open_calls.popitem()
+            content = [
+                *call.embedded,
+                *self._output_of(call_id),
+                text_content("The turn ended before this gave a result."),
+            ]
+            yield schema.ToolCallProgress(tool_call_id=call_id, status="failed", content=[*content])
+        self._members.clear()
+
+    def _open(self, call: Call) -> Update:
+        self._open_calls[call.id] = call
+        return call.start()
+
+    def _finish(self, result: ToolResult) -> Iterator[Update]:
+        if call := self._open_calls.pop(result.call_id, None):
+            yield call.finish(result)
+
     def _release(self, interrupt: Interrupt) -> Iterator[Update]:
-        if (call_id := interrupt.call_id) in self._open_calls and (answer := interrupt.answer) and answer.approved:
+        answer = interrupt.answer
+        approved = answer is not None and answer.approved
+        if self._open_calls.pop(interrupt.id, None):  # it held up no tool, so no result will follow
+            yield schema.ToolCallProgress(tool_call_id=interrupt.id, status="completed" if approved else "failed")
+        elif (call_id := interrupt.call_id) in self._open_calls and answer and approved:
             yield schema.ToolCallProgress(tool_call_id=call_id, status="in_progress", raw_input=answer.arguments)
 
     def _spawn(self, event: events.SpawnSessionStart) -> Iterator[Update]:
         self._members.setdefault(event.child_session_id, _Member(event.node, event.call_id or event.child_session_id))
         if event.call_id is None and event.child_session_id not in self._open_calls:
-            yield self._open(event.child_session_id, event.node, kind="think")
+            yield self._open(Call(event.child_session_id, event.node, "delegate"))
 
     def _dismiss(self, event: events.SpawnSessionEnd) -> Iterator[Update]:
         call_id = event.child_session_id
@@ -147,7 +166,7 @@ class Converter:
         yield schema.ToolCallProgress(
             tool_call_id=call_id,
             status="completed" if event.status == "completed" else "failed",
-            content=[*self._output_of(call_id), *([_content(event.error.message)] if event.error else [])],
+            content=[*self._output_of(call_id), *([text_content(event.error.message)] if event.error else [])],
         )
 
     def _fill(self, member: _Member, event: Event) -> Iterator[Update]:
@@ -169,14 +188,7 @@ class Converter:
     def _output_of(self, call_id: str) -> Iterator[schema.ContentToolCallContent]:
         for member in self._members.values():
             if member.call_id == call_id:
-                yield from map(_content, member.texts.values())
-
-    def _close_calls(self) -> Iterator[Update]:
-        while self._open_calls:
-            call_id, _ = self._open_calls.popitem()
-            content = [*self._output_of(call_id), _content("The turn ended before this gave a result.")]
-            yield schema.ToolCallProgress(tool_call_id=call_id, status="failed", content=[*content])
-        self._members.clear()
+                yield from map(text_content, member.texts.values())
 
 
 def remark(text: str) -> Update:
@@ -188,5 +200,6 @@ def _text(text: str) -> schema.TextContentBlock:
     return schema.TextContentBlock(text=text)
 
 
-def _content(text: str) -> schema.ContentToolCallContent:
-    return schema.ContentToolCallContent(content=_text(text))
+def _plan(entries: Iterable[events.PlanEntry]) -> Update:
+    steps = [schema.PlanEntry(content=entry.text, priority="medium", status=entry.status) for entry in entries]
+    return schema.AgentPlanUpdate(entries=steps)

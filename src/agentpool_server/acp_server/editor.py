@@ -1,15 +1,17 @@
-"""What can be said to an editor, and asked of it, about one session."""
+"""The other side of a connection: what it offers, what can be said to it, and what can be asked of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from acp import schema
+from acp import RequestError, schema
 from acp.connection import Connection
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
+
+Response = TypeVar("Response", bound=BaseModel)
 
 Update = (
     schema.UserMessageChunk
@@ -18,34 +20,38 @@ Update = (
     | schema.ToolCallStart
     | schema.ToolCallProgress
     | schema.AgentPlanUpdate
+    | schema.AvailableCommandsUpdate
+    | schema.CurrentModeUpdate
+    | schema.ConfigOptionUpdate
+    | schema.SessionInfoUpdate
+    | schema.UsageUpdate
+    | schema.SessionUpdateSubagentUpdate
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Editor:
     connection: Connection
-    session_name: str
-    """The id or alias by which the editor knows the session."""
+    offers: schema.ClientCapabilities = field(default_factory=schema.ClientCapabilities)
 
-    async def show(self, updates: Iterable[Update]) -> None:
+    async def show(self, session_name: str, updates: Iterable[Update]) -> None:
         for update in updates:
-            params = {"sessionId": self.session_name, "update": _on_the_wire(update)}
+            params = {"sessionId": session_name, "update": _on_the_wire(update)}
             with suppress(ConnectionError):  # it has left, and the session is about to be closed
                 await self.connection.send_notification("session/update", params)
 
-    async def request_permission(
-        self, call: schema.ToolCallUpdate, options: list[schema.PermissionOption]
-    ) -> str | None:
-        """The id of the chosen option, or None if the user stopped the turn. Cancelling this withdraws the request.
+    async def ask(self, method: str, request: BaseModel, response: type[Response]) -> Response:
+        """Cancelling this withdraws the request.
 
         Raises:
             ConnectionError: The editor has left.
-            RequestError, ValidationError: It answered with an error, or with nonsense.
+            RequestError: It answered with an error, or with nonsense.
         """
-        request = schema.RequestPermissionRequest(session_id=self.session_name, tool_call=call, options=options)
-        response = await self.connection.send_request("session/request_permission", _on_the_wire(request))
-        outcome = schema.RequestPermissionResponse.model_validate(response).outcome
-        return outcome.option_id if isinstance(outcome, schema.AllowedOutcome) else None
+        answer = await self.connection.send_request(method, _on_the_wire(request))
+        try:
+            return response.model_validate(answer or {})
+        except ValidationError:
+            raise RequestError(-32603, f"The answer to {method} makes no sense") from None
 
 
 def _on_the_wire(model: BaseModel) -> dict[str, Any]:

@@ -4,31 +4,45 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
+from acp import schema
+
+from agentpool.errors import NotFound
 from agentpool.manifest import McpServerConfig
 from agentpool.messages import Message
 from agentpool.pool import AgentPool
-from agentpool.requests import Caller, RunRequest
+from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import Run
 from agentpool.tools import McpServers
 from agentpool_server.acp_server.converter import Converter
-from agentpool_server.acp_server.editor import Editor
+from agentpool_server.acp_server.screen import Screen
+from agentpool_server.acp_server.settings import Settings, commands_of
 from agentpool_server.acp_server.turn import Stage, Turn
+from agentpool_server.acp_server.workspace import EditorWorkspace
+
+SETTLE = 0.05
+"""Seconds between the response that names a session and its commands. Zed drops them if they come sooner."""
 
 
 class OpenSession:
     """While it is entered, it holds the editor's MCP servers and shows the session's turns one after another."""
 
-    def __init__(self, pool: AgentPool, caller: Caller, editor: Editor, session_id: str, cwd: Path) -> None:
+    def __init__(self, pool: AgentPool, caller: Caller, screen: Screen, session_id: str, cwd: Path) -> None:
+        self.id = session_id
         self._pool = pool
-        self._id = session_id
-        self._stage = Stage(pool.runner, caller, editor, Converter(session_id))
+        self._caller = caller
+        self._screen = screen
+        self._stage = Stage(pool.runner, caller, screen, EditorWorkspace(screen), self._show_usage)
         self._servers = McpServers(cwd)
         self._turns: dict[str, Turn] = {}
         self._last: asyncio.Task[Any] | None = None
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._settings: Settings | None = None
+        self._title: str | None = None
         # First come, first served: prompts keep their order, and a cancellation finds every prompt sent before it.
         self._in_order = asyncio.Lock()
 
@@ -38,59 +52,128 @@ class OpenSession:
 
     async def __aexit__(self, *_: object) -> None:
         turns = list(self._turns.values())
+        tasks = [*self._greetings, *(turn.task for turn in turns)]
         try:
-            for turn in turns:
-                turn.task.cancel()
-            await asyncio.gather(*(turn.task for turn in turns), return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
             for turn in reversed(turns):
                 if turn.prompted:
                     await self._pool.runner.release(turn.run)
         finally:
+            await self._stage.workspace.close()
             await self._servers.__aexit__()
 
     def lend(self, servers: Sequence[McpServerConfig]) -> None:
         """Offer the tools of these servers to every run from now on."""
         self._stage.toolsets = [self._servers.toolset(servers, confirm="per_tool")] if servers else []
 
-    async def replay(self) -> None:
-        """Show the history now, and the runs that are still under way once the calling task has ended."""
-        stage = self._stage
+    async def greet(self, *, replay: bool) -> Settings:
+        """Show the history now. The commands and the runs under way follow once the calling task has ended."""
+        screen = self._screen
         async with self._in_order:
             known = set(self._turns)
-            unfinished = await self._pool.runner.unfinished(stage.caller, self._id)
-            messages = await self._pool.sessions.messages(stage.caller, self._id)
-            converter = Converter(self._id) if self._turns else stage.converter  # a turn may be using that one
-            await stage.editor.show(converter.replay(messages, {run.id for run in unfinished}))
+            unfinished = await self._pool.runner.unfinished(self._caller, self.id)
+            self._settings = self._title = None
+            if replay:
+                messages = await self._pool.sessions.messages(self._caller, self.id)
+                shared = screen.converter  # which a turn may be using
+                converter = Converter(shared.name, shared.folder) if self._turns else shared
+                await screen.show(converter.replay(messages, {run.id for run in unfinished}))
+            settings = await self._refresh(with_title=replay)
+            if replay:
+                await self._show_usage()
             if not self._turns:
                 self._last = asyncio.current_task()
             for run in unfinished:
                 if run.id not in known:
                     self._follow(run, prompted=False)
+            self._greetings.add(greeting := asyncio.create_task(self._offer_commands(asyncio.current_task())))
+            greeting.add_done_callback(self._greetings.discard)
+            return settings
+
+    async def choose(self, option: str, value: str) -> Settings:
+        """It holds from the next prompt on."""
+        async with self._in_order:
+            await (await self._refresh()).choose(self._caller, self.id, option, value)
+            return await self._refresh()
 
     async def prompt(self, message: Message) -> Turn:
-        """Start a turn, or queue it behind those that are under way."""
-        pool, stage = self._pool, self._stage
+        """Answer a question that was asked in words. Otherwise start a turn, or queue it behind those under way."""
         async with self._in_order:
-            known = set(self._turns)
-            last_node = (await pool.sessions.get(stage.caller, self._id)).node
-            node = last_node if last_node and last_node in pool else pool.default_node.name
-            request = RunRequest(node=node, messages=(message,), caller=stage.caller, session=self._id, origin="acp")
-            run = await pool.runner.submit(request, toolsets=stage.toolsets)
-            try:
-                if run.status == "queued":  # another client's run may be ahead, and must not wait unseen
-                    line = await pool.runner.unfinished(stage.caller, self._id)
-                    for ahead in takewhile(lambda other: other.id != run.id, line):
-                        if ahead.id not in known:
-                            self._follow(ahead, prompted=False)
-            except BaseException:
-                await pool.runner.release(run)
-                raise
-            return self._follow(run, prompted=True)
+            if message.text.strip() and not message.files:
+                for turn in list(self._turns.values()):
+                    if await turn.reply(message.text):
+                        return turn
+            return await self._start(message)
 
     async def cancel(self) -> None:
         async with self._in_order:
             for turn in reversed(list(self._turns.values())):  # the queued ones first, or they would start
                 await turn.cancel()
+
+    async def wind_up(self) -> None:
+        """Cancel the editor's own turns, and see them end. Those of other clients go on unseen."""
+        async with self._in_order:
+            turns = list(self._turns.values())
+            for turn in reversed(turns):
+                if turn.prompted:
+                    await turn.cancel()
+                else:
+                    turn.task.cancel()
+        if turns:
+            await asyncio.wait([turn.task for turn in turns])
+
+    async def _start(self, message: Message) -> Turn:
+        pool, stage, caller = self._pool, self._stage, self._caller
+        known = set(self._turns)
+        settings = await self._refresh()
+        request = RunRequest(
+            node=settings.node,
+            messages=(message,),
+            caller=caller,
+            session=self.id,
+            commands=True,
+            options=RunOptions(model=settings.model),
+            origin="acp",
+        )
+        run = await pool.runner.submit(request, toolsets=stage.toolsets, workspace=stage.workspace)
+        try:
+            if run.node != settings.node:  # a command's own agent answers only that command
+                await pool.sessions.update(caller, self.id, node=settings.node)
+            if self._title is None:
+                await self._refresh()
+            if run.status == "queued":  # another client's run may be ahead, and must not wait unseen
+                line = await pool.runner.unfinished(caller, self.id)
+                for ahead in takewhile(lambda other: other.id != run.id, line):
+                    if ahead.id not in known:
+                        self._follow(ahead, prompted=False)
+        except BaseException:
+            await pool.runner.release(run)
+            raise
+        return self._follow(run, prompted=True)
+
+    async def _refresh(self, *, with_title: bool = True) -> Settings:
+        """Read the settings and the title, which other clients change too, and show what is new."""
+        session = await self._pool.sessions.get(self._caller, self.id)
+        shown, self._settings = self._settings, await Settings.of(self._pool, self._caller, session)
+        if shown not in (None, self._settings):
+            await self._screen.show(self._settings.updates())
+        if with_title and session.title != self._title:
+            self._title = session.title
+            await self._screen.show([schema.SessionInfoUpdate(title=session.title)])
+        return self._settings
+
+    async def _show_usage(self) -> None:
+        if self._settings:
+            with suppress(NotFound):  # the session was deleted
+                await self._screen.show(await self._settings.usage(self._caller, self.id))
+
+    async def _offer_commands(self, after: asyncio.Task[Any] | None) -> None:
+        if after:
+            await asyncio.wait([after])
+        await asyncio.sleep(SETTLE)
+        await self._screen.show([commands_of(self._pool)])
 
     def _follow(self, run: Run, *, prompted: bool) -> Turn:
         turn = self._turns[run.id] = Turn(self._stage, run, prompted=prompted, after=self._last)

@@ -1,25 +1,28 @@
-"""One run as an editor sees it. A turn knows nothing of the request that may be waiting for its ending."""
+"""One run as an editor sees it. A turn may outlive the prompt that began it, and be taken up by another."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from acp import schema
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.errors import Conflict, NotFound
 from agentpool.events import Ending, Event, InterruptClosed, RunCancelled, RunFailed, RunWaiting
-from agentpool.interrupts import Interrupt
+from agentpool.interrupts import Answer, Interrupt
 from agentpool.requests import Caller
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
-from agentpool_server.acp_server.converter import Converter, remark
-from agentpool_server.acp_server.editor import Editor
-from agentpool_server.acp_server.permissions import ask_permission
+from agentpool_server.acp_server import dialogs
+from agentpool_server.acp_server.converter import remark
+from agentpool_server.acp_server.screen import Screen
+from agentpool_server.acp_server.workspace import EditorWorkspace
 from agentpool_server.mixins import RunFollower
+from agentpool_server.replies import read_reply
 
 
 @dataclass(slots=True)
@@ -28,13 +31,14 @@ class Stage:
 
     runner: Runner
     caller: Caller
-    editor: Editor
-    converter: Converter
+    screen: Screen
+    workspace: EditorWorkspace
+    after_turn: Callable[[], Awaitable[None]]
     toolsets: Sequence[AbstractToolset[Any]] = ()
 
 
 class Turn:
-    """Shows a run from its start to its ending, once `after` is done, and asks for its approvals on the way."""
+    """Shows a run from its start to its ending, once `after` is done, and asks what it waits for on the way."""
 
     def __init__(self, stage: Stage, run: Run, *, prompted: bool, after: asyncio.Task[Any] | None) -> None:
         self.run = run
@@ -43,8 +47,30 @@ class Turn:
         self._stage = stage
         self._cancelled = False
         self._asking = asyncio.TaskGroup()
-        self._questions: dict[str, asyncio.Task[None]] = {}
+        self._dialogs: dict[str, asyncio.Task[None]] = {}
+        self._spoken: Interrupt | None = None
+        """The question that was asked in words, which the next prompt answers."""
+        self._pause = asyncio.Future[RunWaiting]()
+        self._has_prompt = prompted
         self.task = asyncio.create_task(self._play(after))
+
+    async def outcome(self) -> Ending | RunWaiting:
+        """What ends the open prompt: the run's ending, or a question in words."""
+        pause = self._pause
+        await asyncio.wait([self.task, pause], return_when=asyncio.FIRST_COMPLETED)
+        return pause.result() if pause.done() else self.task.result()
+
+    async def reply(self, text: str) -> bool:
+        """Take a prompt's text as the answer to the question in words. False if none is open."""
+        question, self._spoken = self._spoken, None
+        if question is None:
+            return False
+        self._pause, self._has_prompt = asyncio.Future(), True
+        try:
+            await self._answer(question, read_reply(question, text))
+        except Conflict:  # another client answered first
+            self._has_prompt = False
+        return self._has_prompt
 
     async def cancel(self) -> None:
         self._cancelled = True
@@ -52,43 +78,64 @@ class Turn:
             await self._stage.runner.cancel(self._stage.caller, self.run.id)
 
     async def _play(self, after: asyncio.Task[Any] | None) -> Ending | RunWaiting:
-        stage = self._stage
+        stage, screen = self._stage, self._stage.screen
         if after:
             await asyncio.wait([after])
         if not self.prompted:
-            await stage.editor.show(stage.converter.prompt_of(self.run.id, self.run.prompt))
+            await screen.show(screen.converter.prompt_of(self.run.id, self.run.prompt))
         try:
             async with self._asking:
                 last = await RunFollower(stage.runner, self.run, self._show, through_waits=True, owns=False).follow()
-                for question in self._questions.values():
-                    question.cancel()
+                for dialog in self._dialogs.values():
+                    dialog.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
-        if isinstance(last, RunFailed) and not self.prompted:  # there is no request to fail
-            await stage.editor.show([remark(f"The turn failed. {last.error.message}")])
+        if isinstance(last, RunFailed) and not self._has_prompt:
+            await screen.show([remark(f"The turn failed. {last.error.message}")])
+        await stage.after_turn()
         return RunCancelled(self.run.session_id, self.run.id) if self._cancelled else last
 
     async def _show(self, event: Event, cursor: Cursor) -> None:
-        if isinstance(event, InterruptClosed) and (question := self._questions.pop(event.interrupt.id, None)):
-            question.cancel()
-        await self._stage.editor.show(self._stage.converter.convert(event))
-        if isinstance(event, RunWaiting):
-            for interrupt in event.interrupts:
-                if interrupt.kind == "approval" and interrupt.id not in self._questions:
-                    await self._raise(interrupt)
+        if isinstance(event, InterruptClosed):
+            if dialog := self._dialogs.pop(event.interrupt.id, None):
+                dialog.cancel()
+            if self._spoken and self._spoken.id == event.interrupt.id:
+                self._spoken = None
+        await self._stage.screen.tell(event)
+        if isinstance(event, RunWaiting) and not self._cancelled:
+            await self._raise(event)
 
-    async def _raise(self, interrupt: Interrupt) -> None:
-        stage = self._stage
-        # A log that is read from its start also holds the questions that were answered long ago.
-        if (await stage.runner.interrupt(stage.caller, interrupt.id)).status == "open" and not self._cancelled:
-            await stage.editor.show(stage.converter.announce(interrupt))
-            self._questions[interrupt.id] = self._asking.create_task(self._ask(interrupt))
+    async def _raise(self, waiting: RunWaiting) -> None:
+        stage, screen = self._stage, self._stage.screen
+        in_words: list[Interrupt] = []
+        for asked in waiting.interrupts:
+            # A log that is read from its start also holds the questions that were answered long ago.
+            if asked.id in self._dialogs or (await stage.runner.interrupt(stage.caller, asked.id)).status != "open":
+                continue
+            call = await screen.announce(asked)
+            if asked.kind == "question" and not dialogs.has_forms(screen.editor):
+                in_words.append(asked)
+            else:
+                self._dialogs[asked.id] = self._asking.create_task(self._ask(asked, call))
+        # This ends the prompt, so it comes last. After each answer, the run says again what it still waits for.
+        if in_words and not self._dialogs and not self._spoken:
+            await screen.show([dialogs.in_words(in_words[0])])
+            self._spoken, self._has_prompt = in_words[0], False
+            if not self._pause.done():
+                self._pause.set_result(waiting)
 
-    async def _ask(self, interrupt: Interrupt) -> None:
-        stage = self._stage
+    async def _ask(self, asked: Interrupt, call: schema.ToolCallUpdate) -> None:
+        editor, name = self._stage.screen.editor, self._stage.screen.name_of(asked.asking_session_id)
         with suppress(ConnectionError, Conflict):  # the editor left, or another client answered first
-            answer = await ask_permission(stage.editor, stage.converter.call_for(interrupt))
+            if asked.kind == "question":
+                answer = await dialogs.ask_by_form(editor, name, asked)
+            else:
+                answer = await dialogs.ask_permission(editor, name, asked, call)
             if answer is None:
                 await self.cancel()
             elif not self._cancelled:
-                await stage.runner.answer(stage.caller, {interrupt.id: answer}, toolsets=stage.toolsets)
+                await self._answer(asked, answer)
+
+    async def _answer(self, asked: Interrupt, answer: Answer) -> None:
+        stage = self._stage
+        await stage.runner.answer(stage.caller, {asked.id: answer}, toolsets=stage.toolsets, workspace=stage.workspace)

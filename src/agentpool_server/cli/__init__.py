@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from agentpool.errors import AgentPoolError, InvalidRequest, ManifestError, NotFound
-from agentpool_server.cli import approvals, chat, console, graph, init, process, run, schema, serve, sessions, validate
+from agentpool_server.cli import (
+    approvals,
+    attach,
+    chat,
+    console,
+    graph,
+    init,
+    process,
+    run,
+    schema,
+    serve,
+    sessions,
+    validate,
+)
 
 FAILED = 1
 BAD_USAGE = 2
@@ -19,7 +32,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, run.run, chat.chat, init.init, validate.validate, schema.schema, graph.graph):
+for command in (
+    serve.serve,
+    attach.attach,
+    run.run,
+    chat.chat,
+    init.init,
+    validate.validate,
+    schema.schema,
+    graph.graph,
+):
     app.command()(command)
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(sessions.app, name="sessions")
