@@ -49,9 +49,9 @@ class Output:
         return kept.decode(errors="replace").replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
-async def run_command(command: Command, environment: Mapping[str, str]) -> CommandResult:
-    """Raises `InvalidRequest` if the command cannot be started."""
-    loop, output = asyncio.get_running_loop(), Output(command.max_output)
+async def run_command(command: Command, environment: Mapping[str, str], live: Output | None = None) -> CommandResult:
+    """`live` gets the output as it comes. Raises `InvalidRequest` if the command cannot be started."""
+    loop, output = asyncio.get_running_loop(), live or Output(command.max_output)
     # A pipe of our own, since asyncio would wait for every background process that holds one of its pipes.
     reader, writer = os.pipe()
     os.set_blocking(reader, False)

@@ -5,17 +5,21 @@ import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_openai import ChatOpenAI
+from langgraph.func import entrypoint
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import interrupt
 from openai import DefaultAsyncHttpxClient
+from pydantic import BaseModel
 
 from agentpool import RunError
 from agentpool.nodes.diagram import diagram_of_node
-from tests.support.upstream import Call, Calls, Say, script, text_of
+from tests.support.daemon import async_wait_until
+from tests.support.upstream import Call, Calls, Hold, Say, script, text_of
 
 
 @pytest.fixture
@@ -219,3 +223,56 @@ async def test_a_deep_agent_keeps_its_files_and_messages_between_turns(serving, 
         last = script(Call("read_file", file_path="/note.txt"), Say("{result}"))
         assert "buy tea" in (await pool["it"].run(last, session_id="s")).text
     assert [seen_with(upstream, last).count(text) for text in (first, "saved", "and now?")] == [1, 1, 1]
+
+
+async def test_a_subgraph_with_a_memory_of_its_own_keeps_it(serving):
+    inner = counter().builder.compile(checkpointer=True)
+    async with serving(StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner").compile()) as pool:
+        replies = [(await pool["it"].run(prompt, session_id="s")).text for prompt in "ab"]
+    assert replies == ["turn 1, 1 messages", "turn 2, 3 messages"]
+
+
+async def test_an_entrypoint_is_a_graph_too(serving, asked):
+    @entrypoint()
+    def buy(item):
+        return f"bought {item}" if interrupt("Sure?") else "nothing"
+
+    async with serving(buy) as pool:
+        [approval] = await asked(pool["it"].run("tea"))
+        assert (await pool.approve(approval.id)).text == "bought tea"
+
+
+async def test_a_structured_response_is_the_answer(serving, model):
+    class Verdict(BaseModel):
+        score: int
+
+    async with serving(create_agent(model(), response_format=ToolStrategy(Verdict))) as pool:
+        assert (await pool["it"].run(script(Call("Verdict", score=3)))).content == {"score": 3}
+
+
+async def test_cancelling_reaches_a_subgraphs_model_and_the_next_turn_works(serving, model, upstream):
+    graph = StateGraph(MessagesState).add_node("inner", create_agent(model())).add_edge(START, "inner").compile()
+    async with serving(graph) as pool:
+        events = pool["it"].run_stream(script(hold := Hold()), session_id="s")
+        while (await anext(events)).type != "text_delta":
+            pass
+        await events.aclose()
+        await async_wait_until(lambda: upstream.hung_up(hold))
+        assert (await pool["it"].run("again", session_id="s")).text == "desk says: again"
+
+
+async def test_a_new_message_in_place_of_an_answer_leaves_the_tool_unrun(serving, model, refund, refunds, asked):
+    async with serving(
+        create_agent(model(), [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+    ) as pool:
+        await asked(pool["it"].run(script(Call("refund", order_id=7), Say("{result}")), session_id="s"))
+        assert ((await pool["it"].run("never mind", session_id="s")).text, refunds) == ("desk says: never mind", [])
+
+
+async def test_leave_for_the_session_is_not_asked_again(serving, model, refund, refunds, asked):
+    async with serving(
+        create_agent(model(), [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+    ) as pool:
+        prompt = script(Call("refund", order_id=1), Call("refund", order_id=2), Say("done"))
+        [approval] = await asked(pool["it"].run(prompt))
+        assert ((await pool.approve(approval.id, for_session=True)).text, refunds) == ("done", [1, 2])

@@ -1,0 +1,181 @@
+"""All that one ACP agent has going in this process: its links, and the prompts that are open on them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agentpool.errors import Failure, RunError, Unavailable
+from agentpool.events import RunWaiting
+from agentpool.messages import ChatMessage
+from agentpool.nodes.external.acp import sessions
+from agentpool.nodes.external.acp.calls import fail_open_calls
+from agentpool.nodes.external.acp.content import prompt_of
+from agentpool.nodes.external.acp.link import Link
+from agentpool.nodes.external.acp.prompt import Prompt
+from agentpool.nodes.external.acp.sessions import RemoteSession
+from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.host import HostContext
+from agentpool.nodes.turn import Suspended, Turn
+from agentpool.store import Cursor, Run, interrupts
+
+_PROMPTED = "prompted"
+
+
+@dataclass(frozen=True, slots=True)
+class _Waiting:
+    """A prompt whose run waits for an approval."""
+
+    prompt: Prompt
+    run: Run
+    watchers: tuple[asyncio.Task[None], ...]
+
+
+class Client:
+    def __init__(self, setup: Setup, host: HostContext) -> None:
+        self._setup = setup
+        self._host = host
+        self._links: list[Link] = []
+        self._waiting: dict[str, _Waiting] = {}
+        self._closing: dict[str, asyncio.Task[None]] = {}
+        """Like `_waiting`, by the id of our session."""
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def answer(self, turn: Turn) -> ChatMessage[str]:
+        """Raises `RunError` or `Suspended`."""
+        prompt = None
+        try:
+            if turn.recall(_PROMPTED):
+                prompt = self._take_up(turn)
+                await self._check_expiry(turn)
+            else:
+                prompt = await self._send(turn)
+                turn.remember(_PROMPTED, True)
+            return await prompt.follow(turn)
+        except Suspended:
+            assert prompt is not None
+            self._park(turn, prompt)
+            prompt = None
+            raise
+        except RunError as error:
+            turn.transcript.finish_message(status="failed")
+            fail_open_calls(turn, f"The turn failed before this call gave a result: {error}")
+            raise
+        finally:
+            if prompt:
+                self._close(turn.session_id, prompt)
+
+    async def aclose(self) -> None:
+        failure = Failure("interrupted", f"{self._setup.name} was stopped when the server shut down.")
+        for session_id, waiting in list(self._waiting.items()):
+            self._drop(session_id)
+            with contextlib.suppress(Unavailable):
+                await self._host.runner.abandon(waiting.run, failure)
+        if self._closing:  # a moment for the agent to hear of the cancellations
+            await asyncio.wait(self._closing.values(), timeout=1)
+        for link in self._links:
+            link.stop("was stopped when the server shut down.", "interrupted")
+        await asyncio.gather(*self._tasks, *(link.closed for link in self._links), return_exceptions=True)
+
+    async def _send(self, turn: Turn) -> Prompt:
+        if turn.options.output_schema or turn.options.required_tools:
+            raise RunError(f"{turn.node.name} answers in text only: ask for no schema and no tool.", "invalid_input")
+        self._drop(turn.session_id)  # this turn has superseded it
+        if closing := self._closing.get(turn.session_id):
+            await asyncio.wait([closing])
+        folder = await self._setup.folder_for(turn)
+        session = await RemoteSession.of(turn)
+        if session and (session.cwd != str(folder.root) or Backlog.of(turn, session.seen).afresh):
+            session = None
+        link = await self._link_for(session)
+        try:
+            await link.ready()
+            if session and not await sessions.reopen(self._setup, link, session):
+                session = None
+            missed = Backlog.of(turn, session.seen if session else None)
+            blocks = prompt_of(turn, missed, link.capabilities)
+            if session:
+                session = replace(session, seen=missed.mark)
+            else:
+                session_id = await sessions.create(self._setup, link, folder.root)
+                session = RemoteSession(session_id, str(folder.root), missed.mark)
+            link.sessions.pop(session.id, None)
+            link.sessions[session.id] = session.seen
+            await session.save(turn)
+            return Prompt(self._setup, link, session, folder, blocks)
+        finally:
+            link.release()
+
+    async def _link_for(self, session: RemoteSession | None) -> Link:
+        """Hold the link that has the session open, or else an idle one, a new one or the least busy one."""
+        while True:
+            self._links = [link for link in self._links if not link.closed.done()]
+            live = [link for link in self._links if not link.ended.done()]
+            link = next((link for link in live if session and session.is_open_on(link)), None)
+            if link is None:
+                link = min(live, key=lambda link: link.users, default=None)
+                if (link is None or link.users) and len(self._links) < self._setup.config.max_processes:
+                    self._links.append(link := Link(self._setup))
+            if link:
+                link.hold()
+                return link
+            await asyncio.wait([link.closed for link in self._links], return_when=asyncio.FIRST_COMPLETED)
+
+    def _park(self, turn: Turn, prompt: Prompt) -> None:
+        run, here = turn.run.log.run, Cursor(turn.run_id, turn.run.log.position)
+        watchers = self._drop_at_ending(turn.session_id, run, here), self._fail_at_death(prompt, run, here)
+        self._waiting[turn.session_id] = _Waiting(prompt, run, tuple(map(self._spawn, watchers)))
+
+    def _unpark(self, session_id: str) -> Prompt | None:
+        if (waiting := self._waiting.pop(session_id, None)) is None:
+            return None
+        for watcher in waiting.watchers:
+            watcher.cancel()
+        return waiting.prompt
+
+    def _take_up(self, turn: Turn) -> Prompt:
+        if prompt := self._unpark(turn.session_id):
+            return prompt
+        message = (
+            f"{turn.node.name} was stopped with its server while it waited for this answer, so the call did not run."
+        )
+        raise RunError(message, "interrupted")
+
+    async def _check_expiry(self, turn: Turn) -> None:
+        """No one is there to see what the agent would do next, so its prompt is cancelled."""
+        asked = await self._host.storage.read(interrupts.of_run, turn.run_id)
+        if any(i.status == "expired" and i.key.startswith(f"{turn.path}#") for i in asked):
+            raise RunError(f"No one answered {turn.node.name} in time, so the call did not run.", "timed_out")
+
+    async def _drop_at_ending(self, session_id: str, run: Run, after: Cursor) -> None:
+        with contextlib.suppress(Unavailable):  # the server is shutting down, and `aclose` follows
+            async with contextlib.aclosing(self._host.runner.follow(run, after)) as batches:
+                async for _ in batches:
+                    pass
+            self._drop(session_id)
+
+    async def _fail_at_death(self, prompt: Prompt, run: Run, after: Cursor) -> None:
+        failure = await asyncio.shield(prompt.link.ended)
+        with contextlib.suppress(Unavailable):
+            async with contextlib.aclosing(self._host.runner.follow(run, after)) as batches:
+                async for batch in batches:  # other members may still be at work, and only then does the run wait
+                    if any(isinstance(record.event, RunWaiting) for record in batch):
+                        await self._host.runner.abandon(run, failure)
+
+    def _drop(self, session_id: str) -> None:
+        if prompt := self._unpark(session_id):
+            self._close(session_id, prompt)
+
+    def _close(self, session_id: str, prompt: Prompt) -> None:
+        """In the background, so that a run's ending does not wait for the agent. The session's next turn does."""
+        task = self._closing[session_id] = self._spawn(prompt.close())
+        task.add_done_callback(lambda _: self._closing.pop(session_id, None))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,152 @@
+"""One connection to an agent, which is one process if the agent is a program. Several sessions share it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any, TypeVar, cast
+
+from acp import RequestError, schema
+from acp.connection import Connection
+from pydantic import BaseModel, ValidationError
+
+from agentpool.errors import FailureCode, RunError
+from agentpool.messages import as_text
+from agentpool.nodes.external.acp.channels import Channel, Program, Remote
+from agentpool.nodes.external.acp.setup import Setup
+
+PROTOCOL_VERSION = 1
+START_TIMEOUT = 120
+"""The longest wait for anything but a prompt, however long the agent's own `timeout` is."""
+
+_AUTHENTICATION_REQUIRED = -32000
+
+Response = TypeVar("Response", bound=BaseModel)
+Listener = Callable[[str, dict[str, Any]], Awaitable[Any]]
+
+
+class Refused(RunError):
+    """The agent answered with an error, and is still there."""
+
+    def __init__(self, channel: Channel, cause: str, code: FailureCode) -> None:
+        super().__init__(channel.failure(cause, code).message, code)
+        self.cause = cause
+
+
+class Link:
+    def __init__(self, setup: Setup) -> None:
+        self.capabilities = schema.AgentCapabilities()
+        self.listeners: dict[str, Listener] = {}
+        """Who gets the agent's updates and requests, by its id for the session. The rest are dropped or refused."""
+        self.sessions: dict[str, str] = {}
+        """The sessions that are open here, the least recently used first, with the mark of what each has seen."""
+        self.users = 0
+        self._setup = setup
+        self._channel = Remote(setup, setup.config.url) if setup.config.url else Program(setup)
+        self.ended = self._channel.ended
+        self._connection = Connection(self._receive, self._channel)
+        self._idle: asyncio.TimerHandle | None = None
+        self._starting = asyncio.create_task(self._start())
+        self.closed = asyncio.create_task(self._close_at_end())
+
+    def hold(self) -> None:
+        self.users += 1
+        if self._idle:
+            self._idle.cancel()
+
+    def release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self._idle = asyncio.get_running_loop().call_later(self._setup.config.idle_timeout, self.stop, "was idle.")
+
+    def stop(self, cause: str, code: FailureCode = "model_unavailable") -> None:
+        self._channel.end(cause, code)
+
+    def error(self, cause: str, code: FailureCode) -> RunError:
+        """With the last lines of stderr."""
+        return RunError(self._channel.failure(cause, code).message, code)
+
+    async def ready(self) -> None:
+        """Raises `RunError`."""
+        await asyncio.wait([self._starting])
+        self._check()
+
+    async def request(self, method: str, params: BaseModel, kind: type[Response]) -> Response:
+        """Make a request that needs no model. An agent that does not answer it is stopped. Raises as `exchange`."""
+        patience = min(self._setup.config.timeout, START_TIMEOUT)
+        try:
+            async with asyncio.timeout(patience):
+                return await self.exchange(method, params, kind)
+        except TimeoutError:
+            self.stop(f"did not answer {method} within {patience:g} s.", "timed_out")
+            raise self._loss() from None
+
+    async def exchange(self, method: str, params: BaseModel, kind: type[Response]) -> Response:
+        """Raises `RunError`, which is `Refused` unless the link has ended."""
+        self._check()
+        wire = params.model_dump(mode="json", by_alias=True, exclude_none=True, exclude_unset=True)
+        try:
+            return kind.model_validate(await self._connection.send_request(method, wire) or {})
+        except ConnectionError:
+            self.stop("sent a message that could not be read.", "model_misbehaved")
+            raise self._loss() from None
+        except RequestError as error:
+            code = "model_refused" if error.code == _AUTHENTICATION_REQUIRED else "model_unavailable"
+            raise Refused(self._channel, f"failed at {method}: {_words_of(error)}.", code) from None
+        except ValidationError:
+            raise Refused(self._channel, f"gave an invalid answer to {method}.", "model_misbehaved") from None
+
+    async def cancel(self, session_id: str) -> None:
+        await self._channel.send({"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": session_id}})
+
+    async def _start(self) -> None:
+        config = self._setup.config
+        files = config.allow_file_operations
+        offer = schema.InitializeRequest(
+            protocol_version=PROTOCOL_VERSION,
+            client_info=schema.Implementation(name="agentpool", version=version("agentpool")),
+            client_capabilities=schema.ClientCapabilities(
+                fs=schema.FileSystemCapabilities(read_text_file=files, write_text_file=files),
+                terminal=config.allow_terminal,
+            ),
+        )
+        await self._channel.open()
+        try:
+            agreed = await self.request("initialize", offer, schema.InitializeResponse)
+        except RunError as error:
+            if isinstance(error, Refused):
+                self.stop(error.cause, error.failure.code)
+            return
+        if agreed.protocol_version != PROTOCOL_VERSION:
+            self.stop(f"speaks version {agreed.protocol_version} of ACP, not {PROTOCOL_VERSION}.", "misconfigured")
+        self.capabilities = agreed.agent_capabilities or self.capabilities
+
+    async def _close_at_end(self) -> None:
+        await asyncio.wait([self.ended])
+        if isinstance(self._channel, Remote):  # it may hang in connecting, whereas a process must be known to be ended
+            self._starting.cancel()
+        await asyncio.wait([self._starting])
+        await self._connection.close()
+
+    async def _receive(self, method: str, params: Any, is_notification: bool) -> Any:
+        fields = cast(dict[str, Any], params) if isinstance(params, dict) else {}
+        if listener := self.listeners.get(str(fields.get("sessionId"))):
+            if not is_notification or method == "session/update":
+                return await listener(method, fields)
+        elif not is_notification:
+            raise RequestError(-32800, "No prompt is open in this session.")
+        return None
+
+    def _check(self) -> None:
+        if self.ended.done():
+            raise self._loss()
+
+    def _loss(self) -> RunError:
+        return RunError(self.ended.result().message, self.ended.result().code)
+
+
+def _words_of(error: RequestError) -> str:
+    data: Any = error.data
+    details = cast(dict[str, Any], data).get("details", data) if isinstance(data, dict) else data
+    return f"{error}: {as_text(details)}".rstrip(".") if details else str(error).rstrip(".")

@@ -1,0 +1,101 @@
+"""The agent's session that stands for one of ours: found again where that is possible, and otherwise made."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from acp import schema
+
+from agentpool.manifest import StdioMcpServerConfig
+from agentpool.nodes.external.acp.link import Link, Refused
+from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.turn import Turn
+from agentpool.store.notes import Notes
+
+MAX_OPEN = 64
+"""The most sessions that stay open in one process, if it can close them."""
+
+_NOTE = "acp.session"
+
+_Server = schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer | schema.McpServerStdio
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteSession:
+    id: str
+    cwd: str
+    seen: str
+    """The mark of the last turn that it was given."""
+    cost: float = 0
+    """All that it has reported, in US dollars."""
+
+    @classmethod
+    async def of(cls, turn: Turn) -> RemoteSession | None:
+        found = await Notes(turn.run.host.storage).find(None, _NOTE, key=turn.node.name, session_id=turn.session_id)
+        return cls(**found[0].value) if found else None
+
+    async def save(self, turn: Turn) -> None:
+        await Notes(turn.run.host.storage).put(turn.session_id, _NOTE, turn.node.name, asdict(self))
+
+    def is_open_on(self, link: Link) -> bool:
+        """Not if it has since had turns through another link."""
+        return link.sessions.get(self.id) == self.seen
+
+
+async def reopen(setup: Setup, link: Link, session: RemoteSession) -> bool:
+    """Whether the agent still has the session. No one listens to it yet, so what the agent replays is dropped."""
+    if session.is_open_on(link):
+        return True
+    await _make_room(link)
+    servers = list(_servers(setup, link))
+    if _abilities(link).resume is not None:
+        with contextlib.suppress(Refused):
+            resume = schema.ResumeSessionRequest(session_id=session.id, cwd=session.cwd, mcp_servers=servers)
+            await link.request("session/resume", resume, schema.ResumeSessionResponse)
+            return True
+    if link.capabilities.load_session:
+        with contextlib.suppress(Refused):
+            load = schema.LoadSessionRequest(session_id=session.id, cwd=session.cwd, mcp_servers=servers)
+            await link.request("session/load", load, schema.LoadSessionResponse)
+            return True
+    return False
+
+
+async def create(setup: Setup, link: Link, cwd: Path) -> str:
+    await _make_room(link)
+    new = schema.NewSessionRequest(cwd=str(cwd), mcp_servers=list(_servers(setup, link)))
+    return (await link.request("session/new", new, schema.NewSessionResponse)).session_id
+
+
+async def _make_room(link: Link) -> None:
+    """Clients that name no session would otherwise fill the agent's memory, with one session for each request."""
+    if len(link.sessions) < MAX_OPEN or _abilities(link).close is None:
+        return
+    if oldest := next((session_id for session_id in link.sessions if session_id not in link.listeners), None):
+        del link.sessions[oldest]
+        with contextlib.suppress(Refused):
+            await link.request(
+                "session/close", schema.CloseSessionRequest(session_id=oldest), schema.CloseSessionResponse
+            )
+
+
+def _abilities(link: Link) -> schema.SessionCapabilities:
+    return link.capabilities.session_capabilities or schema.SessionCapabilities()
+
+
+def _servers(setup: Setup, link: Link) -> Iterator[_Server]:
+    takes = link.capabilities.mcp_capabilities or schema.McpCapabilities()
+    for number, server in enumerate(setup.mcp_servers, 1):
+        name = server.name or f"server{number}"
+        if isinstance(server, StdioMcpServerConfig):
+            # ACP cannot say where a server starts, and the manifest's paths count on its folder.
+            args = ["-c", 'cd "$0" && exec "$@"', str(setup.manifest.folder), server.command, *server.args]
+            env = [schema.EnvVariable(name=key, value=value) for key, value in server.env.items()]
+            yield schema.McpServerStdio(name=name, command="/bin/sh", args=args, env=env)
+        elif takes.sse if server.type == "sse" else takes.http:
+            headers = [schema.HttpHeader(name=key, value=value) for key, value in server.headers.items()]
+            kind = schema.SseMcpServer if server.type == "sse" else schema.HttpMcpServer
+            yield kind(name=name, url=server.url, headers=headers)
