@@ -13,7 +13,8 @@ def no_ambient_keys(monkeypatch):
 
 @pytest.fixture
 def model_config(upstream):
-    return lambda **keys: ProviderModelConfig(**{"identifier": "openai:alpha", "base_url": upstream.url, **keys})
+    usual = {"identifier": "openai:alpha", "base_url": upstream.url, "resilience": {"retry": {"attempts": 1}}}
+    return lambda **keys: ProviderModelConfig(**usual | keys)
 
 
 @pytest.fixture

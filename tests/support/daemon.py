@@ -47,6 +47,8 @@ QUIET = {
 _BLOCK = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8 * 2_500
 _ports = (_BLOCK + offset % 2_500 for offset in itertools.count(os.getpid() * 97))
 
+QUICK_RESILIENCE = "resilience: {retry: {attempts: 3, initial_delay: 0}, circuit_breaker: {failures: 1000000}}"
+
 
 def free_port():
     while True:
@@ -89,7 +91,14 @@ async def async_wait_until(predicate, deadline=DEADLINE):
 
 
 def write_manifest(folder, text, files=None):
-    """Write `agents.yml` and `files` into `folder`, beside the test tools, and return the manifest's path."""
+    """Write `agents.yml` and `files` into `folder`, beside the test tools, and return the manifest's path.
+
+    Tests share models that they make fail, so a manifest that uses the upstream and says nothing of `resilience` gets
+    retries without waits, and a breaker that stays closed.
+    """
+    text = textwrap.dedent(text)
+    if "${UPSTREAM_URL}" in text and "\nagents:" in f"\n{text}" and "resilience" not in text:
+        text = f"{text.rstrip()}\n{QUICK_RESILIENCE}\n"
     for name, content in {"agents.yml": text, **(files or {})}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(textwrap.dedent(content), encoding="utf-8")

@@ -301,7 +301,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _refuse(self, status, message):
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        # The header keeps the SDK's retries from costing a test seconds.
+        # The header keeps retries from costing a test seconds.
         self._send(status, json.dumps({"error": {"message": message, "type": kind}}), {"retry-after-ms": "1"})
 
     def _send(self, status, body, headers=None):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.values import Config, Duration, Regex, Text, Timeout, Url, checked, expecting
 
 
@@ -32,6 +33,8 @@ class ProviderModelConfig(Config):
         default=None, description="Which OpenAI API to speak. Default: chat with a base_url, else responses."
     )
     require_finish_reason: bool = Field(default=True, description="Fail a stream that ends without a finish reason.")
+    resilience: ResilienceConfig = Field(default_factory=ResilienceConfig, description="Overrides the top-level keys.")
+    context_window: PositiveInt | None = Field(default=None, description="How many tokens the model can hold.")
     temperature: float | None = Field(default=None, ge=0, description="Randomness of sampling.")
     max_tokens: PositiveInt | None = Field(default=None, description="The most tokens in one response.")
     top_p: float | None = Field(default=None, ge=0, le=1, description="Sample from this share of the probability.")
@@ -84,6 +87,7 @@ class FallbackModelConfig(Config):
 
     type: Literal["fallback"] = Field(default="fallback", description="The kind of model.")
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="Tried in order until one answers.")
+    resilience: ResilienceConfig = Field(default_factory=ResilienceConfig, description="For each of these models.")
 
 
 ModelConfig = Annotated[ProviderModelConfig | ScriptedModelConfig | FallbackModelConfig, Field(discriminator="type")]

@@ -9,27 +9,36 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 
 from agentpool.manifest import FallbackModelConfig, ModelConfig, ProviderModelConfig, ScriptedModelConfig
+from agentpool.manifest.resilience import ResilienceConfig
+from agentpool.models.breakers import Breakers, BreakerState
 from agentpool.models.failures import describe_failure
 from agentpool.models.providers import ModelSetupError, provider_model
+from agentpool.models.resilience import ResilientModel
 from agentpool.models.scripted import scripted_model
 
-__all__ = ["ModelSetupError", "build_model", "describe_failure"]
+__all__ = ["BreakerState", "Breakers", "ModelSetupError", "build_model", "describe_failure"]
 
 # Nothing phones home, and nothing prints where a protocol may own the terminal.
 pydantic_ai.BANNER_ENABLED = False
 os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 
 
-def build_model(config: ModelConfig) -> Model:
+def build_model(
+    config: ModelConfig, resilience: ResilienceConfig | None = None, breakers: Breakers | None = None
+) -> Model:
     """The model that `config` describes. Its HTTP clients close when it, or its agent, is left as a context manager.
+
+    `resilience` holds where the model sets nothing else. Without `breakers` it shares its breaker with no other.
 
     Raises:
         ModelSetupError: The provider is unknown, not installed, or lacks its key.
     """
+    resilience, breakers = resilience or ResilienceConfig(), breakers or Breakers()
     match config:
         case ProviderModelConfig():
-            return provider_model(config)
+            return ResilientModel(provider_model(config), config.resilience.over(resilience), breakers.of(config))
         case ScriptedModelConfig():
             return scripted_model(config)
         case FallbackModelConfig():
-            return FallbackModel(*map(build_model, config.models))
+            shared = config.resilience.over(resilience)
+            return FallbackModel(*(build_model(model, shared, breakers) for model in config.models))

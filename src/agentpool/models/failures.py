@@ -11,10 +11,33 @@ from agentpool.errors import Failure, FailureCode
 _ADVICE = ("pydantic.dev", "github.com/pydantic", "Agent(")
 _SECRET = re.compile(r"\b(?:sk-|gsk_|xai-|AIza)[\w*.-]{8,}|(?<=Bearer )\S+")
 _MAX_DETAIL = 400
+# How llama.cpp, LM Studio and Together word it, which pydantic-ai does not know.
+_OVERFLOW = re.compile(r"exceeds the available context|context length of only|`inputs` tokens \+", re.IGNORECASE)
 # Known by name, because importing an SDK to catch its errors would slow every start.
 _TRANSPORT_ERRORS = {"httpx2.TransportError", "openai.APIConnectionError", "anthropic.APIConnectionError"}
 _TIMEOUTS = {"httpx2.TimeoutException", "openai.APITimeoutError", "anthropic.APITimeoutError"}
 _SDK_ERRORS = {"httpx2.DecodingError", "openai.APIError", "anthropic.APIError"}
+
+
+class BreakerOpen(ai.ModelUnavailableError):
+    """No request was sent, because the model has failed too often."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether a request may succeed later: after a rate limit, a timeout, a lost connection or a server error."""
+    if isinstance(error, ai.ModelConnectionError):
+        return True
+    failure = describe_failure(error)
+    return failure is not None and failure.code in ("model_unavailable", "model_rate_limited")
+
+
+def is_overflow(error: BaseException) -> bool:
+    """Whether the request was too long for the model, or for one of several fallback models."""
+    if isinstance(error, ai.FallbackExceptionGroup):
+        return any(map(is_overflow, error.exceptions))
+    if isinstance(error, ai.ModelContextWindowExceededError):
+        return True
+    return isinstance(error, ai.ModelAPIError) and bool(_OVERFLOW.search(_message_in(error.body)))
 
 
 def describe_failure(error: BaseException) -> Failure | None:
@@ -51,6 +74,8 @@ def _describe_fallback(group: ai.FallbackExceptionGroup) -> Failure:
 def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
     status = error.status_code if isinstance(error, ai.ModelHTTPError) and not error.in_stream else 0
     http = f" (HTTP {status})" if status else ""
+    if isinstance(error, BreakerOpen):
+        return "model_unavailable", f"keeps failing, so its circuit breaker is open; try again in {error.retry_after} s"
     if isinstance(error, ai.ModelTimeoutError | ai.ModelRequestTimeout) or status == 408:
         return "model_unavailable", f"did not answer in time{http}"
     if isinstance(error, ai.ModelConnectionError):

@@ -38,7 +38,7 @@ def provider_model(config: ProviderModelConfig) -> Model:
         stock = infer_model(f"{kind}:{name}", lambda _: provider)
         # `infer_model` knows which class suits a provider, but takes neither settings nor a profile.
         model = _model_class(stock, base_url)(
-            name, provider=provider, settings=_settings(config), profile=_profile(config, base_url)
+            name, provider=provider, settings=_settings(config, stock), profile=_profile(config, base_url)
         )
     except ImportError as error:
         raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
@@ -94,8 +94,10 @@ def _model_class(stock: Model, base_url: str | None) -> Callable[..., Model]:
     return type(stock)
 
 
-def _settings(config: ProviderModelConfig) -> ModelSettings:
+def _settings(config: ProviderModelConfig, stock: Model) -> ModelSettings:
     settings = config.model_dump(include=set(ModelSettings.__annotations__), exclude_none=True)
+    if "max_retries" not in stock.unsupported_settings:
+        settings["max_retries"] = 0  # the SDK's retries would multiply ours
     if config.reasoning_effort:
         settings["openai_reasoning_effort"] = config.reasoning_effort
     return cast("ModelSettings", settings)
@@ -103,6 +105,8 @@ def _settings(config: ProviderModelConfig) -> ModelSettings:
 
 def _profile(config: ProviderModelConfig, base_url: str | None) -> OpenAIModelProfile:
     profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=config.require_finish_reason)
+    if config.context_window:
+        profile["context_window"] = config.context_window
     if base_url:
         # Many chat templates allow only one system message, and many servers repeat the usage so far in each chunk.
         profile["supports_inline_system_prompts"] = False

@@ -1,0 +1,205 @@
+"""Decides, before each request, what an agent's model is shown of its session. The stored messages all stay."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from itertools import dropwhile, takewhile
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai import messages as ai
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import RetryModelRequest
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
+
+from agentpool.errors import RunError
+from agentpool.manifest.memory import MemoryConfig, SlidingWindowConfig, SummaryConfig, TokenLimitConfig
+from agentpool.messages import RECAP_ID, Message, Text, as_text, since_summary
+from agentpool.models.failures import describe_failure, is_overflow
+from agentpool.nodes import history
+from agentpool.nodes.compaction import BYTES_PER_TOKEN, summarise
+from agentpool.nodes.turn import Turn
+
+logger = logging.getLogger(__name__)
+
+TOO_LONG = (
+    "The input does not fit the model's context window, even with nothing else of the session. "
+    "Shorten it, or choose a model with a larger window."
+)
+FULL = 0.8
+"""The share of a model's window at which a session is compacted. The rest is for the answer."""
+KEPT = 0.25
+"""The share that compacting leaves as it is."""
+TOKENS_PER_FILE = 1000
+
+Measure = Callable[[Sequence[Message]], int]
+
+
+class Memory(AbstractCapability[Any]):
+    """The memory of one turn."""
+
+    def __init__(self, turn: Turn, config: MemoryConfig | None) -> None:
+        super().__init__()
+        self._turn = turn
+        self._config = config
+        self._input = _input_of(turn)
+        self._first_shown = self._unsummarised()
+        self._may_summarise = True
+        self._shows_recap = True
+
+    def history(self, unfinished: Message | None) -> list[ai.ModelMessage]:
+        """What the turn starts from. Each request then carries only a part of it."""
+        return history.to_model(self._first_shown, unfinished=unfinished)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        if self._may_summarise and (due := self._due(request_context)):
+            await self._summarise_if_possible(request_context.model, due)
+        shown = self._shown()
+        ids = {message.id for message in shown}
+        hidden = [m for m in self._turn.transcript.messages if m.id not in ids and not m.summarizes]
+        if hidden:
+            recaps = [message for message in self._first_shown if message.id == RECAP_ID]
+            request_context.messages = [
+                *history.to_model([message for message in shown if message.id == RECAP_ID]),
+                *history.without(request_context.messages, [*recaps, *hidden], [m for m in shown if m.id != RECAP_ID]),
+            ]
+        return request_context
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ai.ModelResponse:
+        if not is_overflow(error):
+            raise error
+        shown = self._shown()
+        older = self._older(shown, tokens_in, int(tokens_in(shown) * KEPT))
+        if older := older or [message for message in shown if not self._is_pinned(message)]:
+            await self._summarise(request_context.model, older)
+        elif shown[0].id == RECAP_ID:
+            self._shows_recap = False
+        else:
+            raise RunError(TOO_LONG, "invalid_input") from error
+        raise RetryModelRequest
+
+    def _unsummarised(self) -> list[Message]:
+        """The last summary and what follows it, with the turn's input even if the summary covers that."""
+        messages = self._turn.transcript.messages
+        recent = since_summary(messages)
+        ids = self._input | {message.id for message in recent}
+        return [*(m for m in recent[:1] if m.id == RECAP_ID), *(m for m in messages if m.id in ids)]
+
+    def _shown(self) -> list[Message]:
+        messages = [message for message in self._unsummarised() if self._shows_recap or message.id != RECAP_ID]
+        match self._config:
+            case SlidingWindowConfig(max_messages=limit):
+                hidden = self._older(messages, _count, limit)
+            case TokenLimitConfig(max_tokens=limit):
+                hidden = self._older(messages, tokens_in, limit)
+            case SummaryConfig() | None:
+                return messages
+        ids = {message.id for message in hidden}
+        return [message for message in messages if message.id not in ids]
+
+    def _due(self, request: ModelRequestContext) -> list[Message]:
+        """The messages to summarise before this request."""
+        shown, config = self._shown(), self._config
+        if isinstance(config, SummaryConfig) and _count(shown) > config.summarize_after:
+            return self._older(shown, _count, config.summarize_after // 2)
+        window = request.model.context_window
+        if window and tokens_in(shown) + _overhead(request.model_request_parameters) > window * FULL:
+            older = self._older(shown, tokens_in, int(window * KEPT))
+            return older if tokens_in(older) > window * (1 - FULL) / 2 else []  # less would not be worth a request
+        return []
+
+    def _older(self, messages: Sequence[Message], measure: Measure, limit: int) -> list[Message]:
+        """What must go for the rest to be within a limit. The input and the results just received never do."""
+        if measure(messages) <= limit:
+            return []
+        steps = _steps(message for message in messages if not self._is_pinned(message))
+        start = next((index for index, message in enumerate(messages) if message.id in self._input), 0)
+        this_turn = {message.id for message in messages[start:]}
+        room = limit - measure([message for message in messages if self._is_pinned(message)])
+        kept: list[list[Message]] = []
+        for step in reversed(steps):
+            room -= measure(step)
+            if room < 0 and (kept or step[-1].id not in this_turn):
+                break
+            kept.append(step)
+        # Providers want a conversation to begin with the user.
+        kept = list(dropwhile(lambda step: step[0].role != "user" and step[-1].id not in this_turn, reversed(kept)))
+        return [message for step in steps[: len(steps) - len(kept)] for message in step]
+
+    def _is_pinned(self, message: Message) -> bool:
+        return message.id == RECAP_ID or message.id in self._input
+
+    async def _summarise_if_possible(self, model: Model, older: Sequence[Message]) -> None:
+        """The request may well fit without the summary."""
+        try:
+            await self._summarise(model, older)
+        except Exception as error:
+            if not (failure := error.failure if isinstance(error, RunError) else describe_failure(error)):
+                raise
+            self._may_summarise = False
+            reason = self._turn.run.host.redact(failure.message)
+            logger.warning("%s goes on without a summary: %s", self._turn.node.name, reason)
+
+    async def _summarise(self, model: Model, older: Sequence[Message]) -> None:
+        shown, ids = self._shown(), {message.id for message in older}
+        covered = shown[: max(index for index, message in enumerate(shown) if message.id in ids) + 1]
+        text = await summarise(self._turn, model, covered)
+        summary = Message("assistant", (Text(text),), run_id=self._turn.run_id, summarizes=covered[-1].id)
+        self._turn.transcript.append(summary)
+
+
+def tokens_in(messages: Sequence[Message]) -> int:
+    """An estimate, since few providers publish their tokenizer."""
+    texts = (
+        text
+        for message in messages
+        for text in (
+            message.role,
+            message.text,
+            *(call.name + as_text(call.arguments) for call in message.calls),
+            *(as_text(result.content) for result in message.results),
+        )
+    )
+    files = sum(len(holder.files) for message in messages for holder in (message, *message.results))
+    return _tokens(texts) + files * TOKENS_PER_FILE
+
+
+def _overhead(parameters: ModelRequestParameters) -> int:
+    """The tokens of the instructions and the tools' definitions."""
+    tools = [*parameters.function_tools, *parameters.output_tools]
+    definitions = (f"{tool.name}{tool.description}{tool.parameters_json_schema}" for tool in tools)
+    return _tokens([*definitions, *(part.content for part in parameters.instruction_parts or ())])
+
+
+def _tokens(texts: Iterable[str]) -> int:
+    return -(-sum(len(text.encode(errors="replace")) for text in texts) // BYTES_PER_TOKEN)
+
+
+def _count(messages: Sequence[Message]) -> int:
+    return sum(len(message.results) or 1 for message in messages if message.id != RECAP_ID)
+
+
+def _steps(messages: Iterable[Message]) -> list[list[Message]]:
+    """What stays or goes as one: a user's message, or a response with the results of its calls."""
+    steps: list[list[Message]] = []
+    for message in messages:
+        if message.role != "tool" or not steps:
+            steps.append([message])
+            continue
+        # A client may put a message of the user's between a call and its result.
+        start = next((index for index in reversed(range(len(steps))) if steps[index][0].calls), len(steps) - 1)
+        steps[start:] = [[*(earlier for step in steps[start:] for earlier in step), message]]
+    return steps
+
+
+def _input_of(turn: Turn) -> set[str]:
+    """The ids of the user's messages that the turn answers, and of the context that its client gave."""
+    messages = [message for message in turn.transcript.messages if not message.summarizes]
+    context = {m.id for m in messages if m.role == "user" and not m.run_id and m.text == turn.options.context}
+    latest = list(dropwhile(lambda m: m.role != "user", (m for m in reversed(messages) if m.id not in context)))
+    return context | {m.id for m in takewhile(lambda m: m.role == "user" and m.run_id == latest[0].run_id, latest)}
