@@ -54,7 +54,7 @@ def connection(condition):
         (agent("retries: true"), "true", "whole number"),
         (agent("retries: -1"), "-1", "greater than or equal to 0"),
         (agent("end_strategy: erly"), "erly", "did you mean 'early'?"),
-        (agent("memory: {type: summary}"), "memory", "'memory' is not supported"),
+        (agent("knowledge: {paths: [a]}"), "knowledge", "'knowledge' is not supported"),
         (agent("tools: [refund]"), "refund", "not an import path"),
         (agent("tools: [{type: vfs}]"), "vfs", "not supported"),
         (agent("tools: [{import_path: a.b, approver_role: boss}]"), "approver_role", "not supported"),

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from agentpool.manifest.conditions import Condition
+from agentpool.manifest.memory import MemoryConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.prompts import PromptConfig
 from agentpool.manifest.responses import ResponseConfig
@@ -57,6 +58,7 @@ class AgentConfig(NodeConfig):
     workers: tuple[WorkerConfig, ...] = Field(default=(), description="Other nodes, each as a tool.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
     output_type: ResponseConfig | None = Field(default=None, description="A name in `responses`, or a response.")
+    memory: MemoryConfig | None = Field(default=None, description="How much of a session the model is shown.")
     usage_limits: UsageLimitsConfig = Field(default_factory=UsageLimitsConfig, description="Limits for each run.")
     retries: NonNegativeInt = Field(default=1, description="Further tries after an invalid tool call.")
     output_retries: NonNegativeInt | None = Field(default=None, description="Further tries after an invalid answer.")

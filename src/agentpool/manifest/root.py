@@ -15,6 +15,7 @@ from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
+from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig
 from agentpool.manifest.tools import McpServerConfig
@@ -50,6 +51,7 @@ class Manifest(Config):
     graphs: dict[str, GraphConfig] = Field(default={}, description="Graphs by name.")
     responses: dict[str, ResponseConfig] = Field(default={}, description="Shapes of structured output, by name.")
     model_variants: dict[str, ModelConfig] = Field(default={}, description="Models with their settings, by name.")
+    resilience: ResilienceConfig = Field(default_factory=ResilienceConfig, description="For every model.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentpool.errors import Problem
 from agentpool.manifest.external import AcpAgentConfig, AguiAgentConfig, ExternalAgentConfig
-from agentpool.manifest.models import FallbackModelConfig, ProviderModelConfig, ScriptedModelConfig
+from agentpool.manifest.models import ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.nodes import (
     AgentConfig,
     ConnectionConfig,
@@ -35,13 +35,13 @@ class _Keys:
 _KEYS = (
     _Keys(
         (Manifest,),
-        errors="resilience middleware file_agents skills jobs resources compaction conversion pool_server team_mode",
+        errors="middleware file_agents skills jobs resources compaction conversion pool_server team_mode",
         warnings="observability session_pool acp opencode include_packages",
     ),
     _Keys((NodeConfig,), errors="triggers alerts middleware", warnings="event_handlers"),
     _Keys(
         (AgentConfig,),
-        errors="memory resilience hooks environment knowledge session tool_mode inherits capabilities",
+        errors="resilience hooks environment knowledge session tool_mode inherits capabilities",
         warnings="avatar debug",
     ),
     _Keys(
@@ -63,7 +63,7 @@ _KEYS = (
     _Keys((WorkerConfig,), errors="reset_history_on_run"),
     _Keys((FunctionToolConfig,), errors="approver_role permission_level"),
     _Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth approver_role", warnings="lazy"),
-    _Keys((ProviderModelConfig, FallbackModelConfig, ScriptedModelConfig), errors="resilience"),
+    _Keys((ScriptedModelConfig,), errors="resilience"),
     _Keys(
         (ProviderModelConfig,),
         errors="thinking_budget",

@@ -1,0 +1,100 @@
+"""How often runs may be submitted. The `limits` library is imported only once there is something to count."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agentpool.errors import ManifestError, TooManyRequests, Unavailable
+from agentpool.manifest import Manifest
+from agentpool.requests import RunRequest
+
+if TYPE_CHECKING:
+    from limits.aio.storage import Storage
+
+logger = logging.getLogger(__name__)
+
+REDIS_TIMEOUT = 5
+
+
+class Quota(NamedTuple):
+    rate: str
+    key: tuple[str, ...]
+    what: str
+    """What is counted, as in "Too many …"."""
+
+
+class Meter:
+    """Counts in windows, each of which opens with the first thing that it counts."""
+
+    def __init__(self, storage: Storage | None = None) -> None:
+        self._storage = storage
+
+    async def count(self, *quotas: Quota) -> None:
+        """Raises `TooManyRequests` if a quota is used up. Then the others are not charged."""
+        from limits import parse
+        from limits.aio.storage import MemoryStorage
+        from limits.aio.strategies import FixedWindowRateLimiter
+
+        self._storage = self._storage or MemoryStorage()
+        limiter = FixedWindowRateLimiter(self._storage)
+        for passes in (limiter.test, limiter.hit):
+            for quota in quotas:
+                # The library joins a key's parts with slashes, which names may hold too.
+                rate, key = parse(quota.rate), ascii(quota.key)
+                if not await passes(rate, key):
+                    wait = math.ceil((await limiter.get_window_stats(rate, key)).reset_time - time.time())
+                    raise TooManyRequests(f"Too many {quota.what}: the limit is {quota.rate}.", max(wait, 1))
+
+
+class Rates:
+    """The manifest's `server.rate_limits`."""
+
+    def __init__(self) -> None:
+        self._meter = Meter()
+        self._outages: tuple[type[Exception], ...] = ()
+
+    @asynccontextmanager
+    async def connected(self, manifest: Manifest) -> AsyncGenerator[None]:
+        """Raises `ManifestError` if Redis is named and cannot be used."""
+        if (url := manifest.server.rate_limits.storage) == "memory":
+            yield
+            return
+        loc = ("server", "rate_limits", "storage")
+        try:
+            from limits.aio.storage import RedisStorage
+            from redis import RedisError
+            from redis.asyncio import BlockingConnectionPool
+
+            patience = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), REDIS_TIMEOUT)
+            connections: Any = BlockingConnectionPool.from_url(url, **patience)  # pyright: ignore[reportUnknownMemberType]
+        except ImportError:
+            raise ManifestError([manifest.problem(loc, "Redis needs: pip install 'agentpool[redis]'")]) from None
+        except ValueError:
+            raise ManifestError([manifest.problem(loc, "this is no valid Redis URL")]) from None
+        storage = RedisStorage(url, implementation="redispy", key_prefix="agentpool", connection_pool=connections)
+        self._meter, self._outages = Meter(storage), (RedisError,)
+        try:
+            yield
+        finally:
+            await connections.aclose()
+
+    async def count(self, manifest: Manifest, request: RunRequest) -> None:
+        """Raises `TooManyRequests`, or `Unavailable` if the count cannot be kept."""
+        config, caller = manifest.server.rate_limits, request.caller
+        quotas: list[Quota] = []
+        if config.per_user:
+            quotas.append(Quota(config.per_user, ("user", caller.workspace, caller.user), "runs for one user"))
+        if config.per_agent:
+            quotas.append(Quota(config.per_agent, ("agent", request.node), f"runs of {request.node}"))
+        if not quotas:
+            return
+        try:
+            await self._meter.count(*quotas)
+        except self._outages as error:
+            logger.error("Cannot count runs in Redis: %s", error)
+            raise Unavailable("The rate limits cannot be checked at the moment. Try again soon.") from None

@@ -1,0 +1,108 @@
+"""From a credential to a caller."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import hmac
+import inspect
+import logging
+import traceback
+from collections.abc import Callable
+
+from starlette.requests import HTTPConnection
+
+from agentpool.errors import AgentPoolError, ManifestError, Unavailable
+from agentpool.manifest import ImportFailed, Manifest, import_object, redact
+from agentpool.manifest.access import AuthConfig
+from agentpool.requests import Caller
+from agentpool.runs.rates import Meter, Quota
+from agentpool_server.security.credentials import credentials_in
+
+logger = logging.getLogger(__name__)
+
+Custom = Callable[[str, HTTPConnection], object]
+
+
+class Unauthenticated(AgentPoolError):
+    def __init__(self, message: str, challenge: str = 'Bearer realm="agentpool"') -> None:
+        super().__init__(message)
+        self.challenge = challenge
+
+
+class Identity:
+    """Raises `ManifestError` if the custom function cannot be imported."""
+
+    def __init__(self, manifest: Manifest, config: AuthConfig) -> None:
+        self._manifest = manifest
+        self._keys = [
+            (_digest(entry.key), Caller(entry.user, entry.workspace, entry.roles, entry.agents, entry.can_approve))
+            for entry in config.api_keys
+        ]
+        self._tokens = None
+        if config.jwt:
+            from agentpool_server.security.tokens import Tokens  # slow to import
+
+            self._tokens = Tokens(config.jwt)
+        self._custom = _import_custom(manifest, config.custom) if config.custom else None
+        self._failures = Meter()
+
+    async def caller_of(self, connection: HTTPConnection) -> Caller:
+        """Only failures are counted and refused, so no one can lock out a valid credential from their address.
+
+        Raises:
+            Unauthenticated, TooManyRequests: There is no valid credential.
+            Unavailable: It cannot be checked.
+        """
+        credentials = credentials_in(connection)
+        for credential in credentials or [""]:
+            if caller := await self._identify(credential, connection):
+                return caller
+        if not credentials:
+            raise Unauthenticated("This server needs a credential. Send it as `Authorization: Bearer CREDENTIAL`.")
+        address = connection.client.host if connection.client else ""
+        rate = self._manifest.server.rate_limits.failed_auth
+        await self._failures.count(Quota(rate, (address,), "wrong credentials from this address"))
+        raise Unauthenticated(
+            "The credential is wrong or has expired.", 'Bearer realm="agentpool", error="invalid_token"'
+        )
+
+    async def _identify(self, credential: str, connection: HTTPConnection) -> Caller | None:
+        digest = _digest(credential)
+        if holders := [caller for known, caller in self._keys if hmac.compare_digest(known, digest)]:
+            return holders[0]
+        if self._tokens and (caller := await self._tokens.identify(credential)):
+            return caller
+        return await self._ask(self._custom, credential, connection) if self._custom else None
+
+    async def _ask(self, custom: Custom, credential: str, connection: HTTPConnection) -> Caller | None:
+        try:
+            found = await asyncio.to_thread(custom, credential, connection)
+            found = await found if inspect.isawaitable(found) else found
+            if found is None or isinstance(found, Caller):
+                return found
+            problem = f"it must return a Caller or None, not {type(found).__name__}"
+        except Exception as error:  # the user's code, whose message may well quote the credential
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            said = redact(str(error), {*self._manifest.secrets, *credentials_in(connection)})
+            problem = f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {said}"
+        logger.error("server.auth.custom failed: %s", problem)
+        raise Unavailable("The credential cannot be checked. The server's log has the details.")
+
+
+def _digest(credential: str) -> bytes:
+    """Of one length, so that comparing tells nothing of a key's."""
+    return hashlib.sha256(credential.encode()).digest()
+
+
+def _import_custom(manifest: Manifest, import_path: str) -> Custom:
+    try:
+        function = import_object(import_path, manifest.folder)
+        inspect.signature(function).bind("credential", "request")
+    except ImportFailed as error:
+        problem = str(error)
+    except (TypeError, ValueError):
+        problem = f"'{import_path}' must be a function of a credential and a request"
+    else:
+        return function
+    raise ManifestError([manifest.problem(("server", "auth", "custom"), problem)])
