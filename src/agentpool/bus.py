@@ -135,7 +135,7 @@ class EventBus:
         self._watchers: dict[str, set[asyncio.Event]] = {}
         self._dirty: set[RunLog] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._closed = asyncio.Event()
 
     @property
     def watched_sessions(self) -> Collection[str]:
@@ -156,8 +156,11 @@ class EventBus:
 
     def close(self) -> None:
         """Followers get what there is, and then `Unavailable` instead of a wait."""
-        self._closed = True
+        self._closed.set()
         self.wake()
+
+    async def until_closed(self) -> None:
+        await self._closed.wait()
 
     async def follow_run(self, session_id: str, after: Cursor) -> AsyncGenerator[list[Record]]:
         """Yield what follows a cursor, in batches of all that is waiting, up to and with the run's ending."""
@@ -285,7 +288,7 @@ class EventBus:
                 log.stored_through(changes.position)
 
     async def _wait(self, changed: asyncio.Event) -> None:
-        if self._closed and not changed.is_set():
+        if self._closed.is_set() and not changed.is_set():
             raise Unavailable("The server is shutting down. The run is stored; ask for it again in a moment.")
         await changed.wait()
 

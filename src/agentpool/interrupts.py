@@ -60,6 +60,11 @@ class Interrupt:
     expires_at: datetime
 
     @property
+    def is_open(self) -> bool:
+        """Whether it can be answered. One that is overdue keeps its status until the next round of upkeep."""
+        return self.status == "open" and self.expires_at > now()
+
+    @property
     def grant(self) -> str:
         """What an answer `for_session` allows."""
         return grant_of(self.node, self.tool)

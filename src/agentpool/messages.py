@@ -27,6 +27,9 @@ ToolKind = Literal["read", "edit", "search", "execute", "fetch", "plan", "questi
 MessageStatus = Literal["complete", "cancelled", "failed"]
 StopReason = Literal["finished", "max_tokens", "refusal", "client_calls"]
 
+RECAP_ID = "recap"
+"""The id of the message in which a model is shown a summary."""
+
 
 def now() -> datetime:
     return datetime.now(UTC)
@@ -76,6 +79,16 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
             other.cost if self.cost is None else self.cost + (other.cost or 0),
+        )
+
+    def __sub__(self, earlier: Usage) -> Usage:
+        return Usage(
+            self.requests - earlier.requests,
+            self.input_tokens - earlier.input_tokens,
+            self.output_tokens - earlier.output_tokens,
+            self.cached_tokens - earlier.cached_tokens,
+            self.reasoning_tokens - earlier.reasoning_tokens,
+            None if self.cost is None else self.cost - (earlier.cost or 0),
         )
 
 
@@ -180,6 +193,11 @@ class Message:
         return separator.join(part.text for part in self.parts if isinstance(part, Text))
 
     @property
+    def is_hidden(self) -> bool:
+        """Whether it is a summary that nobody asked for, which only models see."""
+        return self.summarizes is not None and self.node is None
+
+    @property
     def files(self) -> tuple[File, ...]:
         return tuple(part for part in self.parts if isinstance(part, File))
 
@@ -197,7 +215,8 @@ def since_summary(messages: Sequence[Message]) -> Sequence[Message]:
     if not (summary := next((message for message in reversed(messages) if message.summarizes), None)):
         return messages
     start = next((index + 1 for index, message in enumerate(messages) if message.id == summary.summarizes), 0)
-    recap = Message.user(f"A summary of the conversation so far:\n\n{summary.text}")
+    text = Text(f"A summary of the conversation so far:\n\n{summary.text}")
+    recap = Message("user", (text,), RECAP_ID, created_at=summary.created_at)
     return [recap, *(message for message in messages[start:] if not message.summarizes)]
 
 

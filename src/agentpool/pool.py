@@ -59,7 +59,7 @@ class AgentPool:
         self._host = HostContext(
             registry={},
             manifest=self.manifest,
-            models=ModelVariants(self.manifest.model_variants),
+            models=ModelVariants(self.manifest.model_variants, self.manifest.resilience),
             mcp_servers=McpServers(self.manifest.folder),
             storage=self._database,
             runner=self.runner,
@@ -67,7 +67,7 @@ class AgentPool:
             shared_deps=shared_deps,
         )
         self._stack: AsyncExitStack | None = None
-        self._publish(build_nodes(self.manifest, self._host.mcp_servers))
+        self._publish(build_nodes(self.manifest, self._host.mcp_servers, self._host.models))
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str], *, db: str | None = None, shared_deps: Any = None) -> Self:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 
 import httpx2
 
 from agentpool.errors import InvalidRequest
+from agentpool.messages import File, Message, Part, ToolResult
 
 TIMEOUT = 30
 
 _NAT64 = IPv6Network("64:ff9b::/96")
+_LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa")
 _tls = cache(httpx2.create_ssl_context)
 
 
@@ -33,6 +37,12 @@ class UrlScreen:
     """Its errors name at most the host, since the rest of a URL may be a secret."""
 
     allow_private: bool
+
+    def check_link(self, url: str) -> None:
+        """For a URL that is only handed on, and so is not looked up. Raises `InvalidRequest`."""
+        parsed = _parse(url)
+        if not self.allow_private and ("\\" in url or _is_local(parsed.raw_host.decode())):  # parsers differ on "\"
+            raise _private(parsed)
 
     async def check(self, url: str) -> None:
         """Raises `InvalidRequest`, with the reason, unless a request to this URL would be made now."""
@@ -75,8 +85,42 @@ class UrlScreen:
             raise httpx2.ConnectError(f"The host {url.host} was not found.") from None
         addresses = list(dict.fromkeys(str(info[4][0]) for info in found))
         if not self.allow_private and not all(map(is_public, addresses)):
-            raise InvalidRequest(f"{url.host} is not a public address, and `server.allow_private_urls` is off.")
+            raise _private(url)
         return addresses
+
+
+async def screen_files(messages: Sequence[Message], new: int, screen: UrlScreen, room: int) -> tuple[Message, ...]:
+    """Check every link to a file, and fetch the documents and recordings that the last `new` messages link to.
+
+    Few providers take those as links. Together they may have `room` bytes. Raises `InvalidRequest`.
+    """
+    for message in messages:
+        for file in (*message.files, *(file for result in message.results for file in result.files)):
+            if file.url is not None:
+                screen.check_link(file.url)
+    old, fetcher = len(messages) - new, _Fetcher(screen, room)
+    return (*messages[:old], *[await fetcher.message(message) for message in messages[old:]])
+
+
+@dataclass(slots=True)
+class _Fetcher:
+    screen: UrlScreen
+    room: int
+
+    async def message(self, message: Message) -> Message:
+        return replace(message, parts=tuple([await self._part(part) for part in message.parts]))
+
+    async def _part(self, part: Part) -> Part:
+        if isinstance(part, ToolResult):
+            return replace(part, files=tuple([await self._file(file) for file in part.files]))
+        return await self._file(part) if isinstance(part, File) else part
+
+    async def _file(self, file: File) -> File:
+        if file.url is None or file.data is not None or file.media_type.startswith(("image/", "video/")):
+            return file
+        data, _ = await self.screen.download(file.url, self.room)
+        self.room -= len(data)
+        return replace(file, data=data)
 
 
 class _ScreenedTransport(httpx2.AsyncHTTPTransport):
@@ -95,6 +139,21 @@ class _ScreenedTransport(httpx2.AsyncHTTPTransport):
             except (httpx2.ConnectError, httpx2.ConnectTimeout):
                 continue
         return await super().handle_async_request(_pinned(request, last))
+
+
+def _is_local(host: str) -> bool:
+    """Whether a host is a private address in any notation, or a name that only a private network knows."""
+    host = host.lower().rstrip(".")
+    with suppress(OSError):
+        host = socket.inet_ntoa(socket.inet_aton(host))
+    try:
+        return not is_public(host)
+    except ValueError:
+        return "." not in host or "%" in host or host.endswith(_LOCAL_DOMAINS)
+
+
+def _private(url: httpx2.URL) -> InvalidRequest:
+    return InvalidRequest(f"{url.host} is not a public address, and `server.allow_private_urls` is off.")
 
 
 def _pinned(request: httpx2.Request, address: str) -> httpx2.Request:

@@ -64,6 +64,7 @@ async def serve(
         log_config=None,
         access_log=False,
         proxy_headers=False,
+        ws_max_size=2 * pool.manifest.server.max_body_size,  # so that a message just over the limit can be told so
         timeout_graceful_shutdown=CLOSE_TIMEOUT,
     )
     config.load()

@@ -6,12 +6,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 import anyio
 
 from agentpool.bus import Record
 from agentpool.errors import Unavailable
-from agentpool.events import Ending, Event, RunWaiting, SpawnSessionStart
+from agentpool.events import Ending, Event, ReasoningDelta, RunWaiting, SpawnSessionStart, TextDelta
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 
@@ -20,12 +21,33 @@ class ConsumerShutdown(Exception):
     """Raised by a hook to end its consumer."""
 
 
+def join_deltas(batch: list[Record]) -> list[Record]:
+    """Make one delta of those that continue a message, even among other sessions' deltas. It has the first's place."""
+    joined: list[tuple[Record, list[str]]] = []
+    writing: dict[str, tuple[tuple[str, str], list[str]]] = {}
+    for record in batch:
+        event, pieces = record.event, list[str]()
+        if not isinstance(event, TextDelta | ReasoningDelta):
+            writing.clear()
+        elif (going := writing.get(event.session_id)) and going[0] == (event.type, event.message_id):
+            going[1].append(event.text)
+            continue
+        else:
+            pieces.append(event.text)
+            writing[event.session_id] = (event.type, event.message_id), pieces
+        joined.append((record, pieces))
+    return [r._replace(event=replace(r.event, text="".join(text))) if len(text) > 1 else r for r, text in joined]
+
+
 class ProtocolEventConsumerMixin:
     """Feeds a session's events to hooks, in order. A hook that is slow holds up no one else and misses nothing.
 
     An instance stands for one client. Several may follow one session, each with its own consumer. The hooks get
     the id of the session that was asked for; an event of a member or subagent has another `session_id` of its own.
     """
+
+    joins_deltas = False
+    """Deltas that are waiting together arrive as one. Not for a client that resumes from a delta's cursor."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -84,7 +106,7 @@ class ProtocolEventConsumerMixin:
             with suppress(ConsumerShutdown):
                 async with aclosing(batches):
                     async for batch in batches:
-                        for run_id, position, event in batch:
+                        for run_id, position, event in join_deltas(batch) if self.joins_deltas else batch:
                             if isinstance(event, SpawnSessionStart):
                                 await self._on_spawn_session_start(session_id, event, Cursor(run_id, position))
                             else:

@@ -40,6 +40,8 @@ class Converter(ABC):
     """Turns one run's events into a protocol's frames. It does no I/O."""
 
     keep_alive_after: float = 15
+    joins_deltas = False
+    """As for `ProtocolEventConsumerMixin`."""
 
     def start(self) -> bytes:
         """What is sent before any event."""
@@ -53,7 +55,7 @@ class Converter(ABC):
         """The error that ends a stream whose run has not ended, because this server cannot go on."""
 
     def flush(self) -> bytes:
-        """Whatever `convert` held back in order to join it with later events. Called before each write."""
+        """The frames that `convert` has not returned. Called before each write."""
         return b""
 
     def keep_alive(self) -> bytes:
@@ -91,6 +93,7 @@ class EventStream(Response):
 class _Writer(RunFollower):
     def __init__(self, runner: Runner, run: Run, converter: Converter, **options: Any) -> None:
         super().__init__(runner, run, self._convert, **options)
+        self.joins_deltas = converter.joins_deltas
         self._converter = converter
         self._frames = [converter.start()]
         self._written_at = 0.0

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -15,6 +20,11 @@ if TYPE_CHECKING:
 
 DRAIN_TIMEOUT = 2
 """Short, because a client that has let go of its child process soon kills it."""
+CHUNK = 2**18
+
+T = TypeVar("T")
+
+_LEADING_ID = re.compile(rb'\s*\{[^{]*?"id"\s*:\s*(?:(0|-?[1-9]\d{0,18})|"([\w.:-]*)")\s*,')
 
 
 class Wire(NamedTuple):
@@ -22,6 +32,49 @@ class Wire(NamedTuple):
 
     stdin: BinaryIO
     stdout: BinaryIO
+
+
+class Lines:
+    """One message to a line. The streams may be pipes, sockets, files or a terminal, so threads do the blocking."""
+
+    def __init__(self, reader: BinaryIO, writer: BinaryIO, limit: int) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._limit = limit
+        self._unread = b""
+
+    async def read(self) -> bytes:
+        """The next line, or nothing at the end. Of one that is too long, just enough to show that."""
+        return await _in_thread(self._read)
+
+    async def write(self, data: bytes | bytearray) -> None:
+        """One call at a time. Raises `OSError` if no one reads any more."""
+        await _in_thread(partial(self._write, bytearray(data)))
+
+    def excess(self, line: bytes) -> str | None:
+        """The reason to refuse a line, if it is too long."""
+        if len(line.removesuffix(b"\n")) <= self._limit:
+            return None
+        return f"The message is over {self._limit} bytes, which server.max_body_size allows."
+
+    def _read(self) -> bytes:
+        line = bytearray()
+        with suppress(ConnectionError):  # how a socket ends when its other side has left output unread
+            while not line.endswith(b"\n") and (chunk := self._unread or self._reader.read(CHUNK)):
+                part, newline, self._unread = chunk.partition(b"\n")
+                line += (part if len(line) <= self._limit else b"") + newline
+        return bytes(line)
+
+    def _write(self, data: bytearray) -> None:
+        while data:
+            del data[: self._writer.write(data)]
+
+
+def leading_id(line: bytes) -> int | str | None:
+    """The id of a refused request, where it stands before the parameters. Without it, its sender would wait on."""
+    if not (found := _LEADING_ID.match(line[:200])):
+        return None
+    return int(found[1]) if found[1] else found[2].decode()
 
 
 def take_wire() -> Wire:
@@ -41,3 +94,18 @@ async def serve(pool: AgentPool, package: ModuleType, wire: Wire) -> None:
         with suppress(asyncio.CancelledError):
             await asyncio.create_task(package.serve_stdio(pool, *wire))
         await pool.runner.drain(min(DRAIN_TIMEOUT, pool.manifest.server.drain_timeout))
+
+
+def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """A pool's thread that is blocked on a stream would keep the process from exiting. This one does not."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except OSError as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="stdio", daemon=True).start()
+    return asyncio.wrap_future(future)

@@ -23,7 +23,7 @@ agents:
   desk:
     description: Answers questions about orders.
     model: house
-    tools: [shop.find_order, {import_path: shop.refund, requires_confirmation: true}]
+    tools: [shop.find_order, {type: question}, {import_path: shop.refund, requires_confirmation: true}]
   clerk: {model: {identifier: "openai:clerk", base_url: "${UPSTREAM_URL}"}}
 teams:
   office: {mode: sequential, members: [desk, clerk]}

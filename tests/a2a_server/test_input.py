@@ -88,3 +88,33 @@ async def test_a_repeated_answer_does_not_approve_the_next_call(daemon, client):
     for _ in range(2):
         task = await send(client, "approve", task=task.id, id=message_id)
         assert (state_of(task), refunds(daemon, one, two)) == ("input_required", [1, 0])
+
+
+def question(text):
+    return Call("question", question=text, options=[{"label": "Small"}, {"label": "Large"}])
+
+
+@pytest.mark.parametrize(("reply", "told"), [("2", "Large"), ("approve", "approve"), (data({"value": "Big"}), "Big")])
+async def test_a_question_is_answered_by_number_in_any_words_or_as_data(client, reply, told):
+    task = await send(client, script(question("Size?"), Say("{result}")))
+    assert "Size? [1] Small [2] Large" in content_of(task.status.message.parts)[0]
+    assert answer_of(await send(client, reply, task=task.id)) == f"The user answered: {told}"
+
+
+async def test_text_answers_the_approvals_and_then_each_question_in_turn(daemon, client):
+    calls = Calls(question("One?"), Call("refund", order_id=(order := next(orders))), question("Two?"))
+    task = await send(client, script(calls, Say("{results}")))
+    for _ in range(3):
+        shown = content_of(task.status.message.parts)[0]
+        [reply] = [reply for word, reply in (("refund", "approve"), ("One?", "1"), ("Two?", "2")) if word in shown]
+        task = await send(client, reply, context=task.context_id)
+    assert answer_of(task) == f"The user answered: Small | refunded order {order} | The user answered: Large"
+
+
+async def test_the_reply_to_a_question_approves_no_call_beside_it(daemon, client):
+    task = await send(client, script(Calls(question("Size?"), Call("refund", order_id=(order := next(orders))))))
+    task = await send(client, data({"approved": True, "value": "Large"}), task=task.id)
+    [left] = content_of(task.status.message.parts)[1]["interrupts"]
+    with pytest.raises(InvalidParamsError):
+        await send(client, data({"value": "yes", "id": left["id"]}), task=task.id)
+    assert (left["tool"], refunds(daemon, order)) == ("refund", [0])

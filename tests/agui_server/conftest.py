@@ -13,6 +13,7 @@ _tools: &tools
   - {import_path: shop.find_order}
   - {import_path: shop.broken}
   - {import_path: own.add_item}
+server: {allow_private_urls: true}
 responses:
   Verdict: {response_schema: {type: inline, fields: {ok: {type: bool}}}}
 agents:
@@ -23,6 +24,7 @@ agents:
     workers: [{name: panel}]
   alpha: {model: {<<: *model, identifier: "openai:alpha"}, tools: *tools}
   beta: {model: {<<: *model, identifier: "openai:beta"}, tools: *tools}
+  curious: {model: {<<: *model, identifier: "openai:curious"}, tools: [{type: question}]}
   critic: {model: {<<: *model, identifier: "openai:critic"}, output_type: Verdict}
 teams:
   panel: {mode: parallel, members: [alpha, beta]}

@@ -3,9 +3,11 @@
 from ag_ui.core import RunAgentInput
 
 from agentpool import events as ev
+from agentpool.bus import Record
 from agentpool.messages import ChatMessage, now
 from agentpool.store import Run
 from agentpool_server.agui_server.converter import AguiConverter
+from agentpool_server.mixins import join_deltas
 from tests.agui_server.client import Agent, user
 
 QUESTION = user("hi")
@@ -17,7 +19,8 @@ async def shown(client, *events):
     agent = Agent(client, "http://127.0.0.1/unused")
     converter = AguiConverter(RunAgentInput(thread_id=agent.thread, run_id="r", messages=[QUESTION]), run, None)
     events = *events, ev.RunCompleted("s", "run", ChatMessage("done"))
-    frames = converter.start() + b"".join(converter.convert(event, run.cursor) for event in events)
+    batch = join_deltas([Record(run.id, position, event) for position, event in enumerate(events)])
+    frames = converter.start() + b"".join(converter.convert(record.event, run.cursor) for record in batch)
     seen = await agent.run(QUESTION, frames=frames.decode(), runId="r")
     assert seen.outcome == "success"
     return seen

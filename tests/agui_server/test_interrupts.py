@@ -134,3 +134,14 @@ async def test_a_frontend_call_beside_an_approval_is_handed_over_afterwards(conn
     _, call = seen.messages[1]["toolCalls"]
     seen = await agent.run({"id": unique(), "role": "tool", "toolCallId": call["id"], "content": "noon"}, tools=tools)
     assert seen.answer == "refunded order 1 | noon"
+
+
+async def test_a_question_takes_a_value_and_not_an_approval(connect):
+    prompt = script(Call("question", question="Size?", options=[{"label": "Large"}]), Say("{result}"))
+    (asked,) = (await (agent := connect("curious")).run(prompt)).interrupts
+    assert (asked["reason"], asked["responseSchema"]["required"]) == ("input_required", ["value"])
+    assert asked["metadata"]["arguments"]["options"][0]["label"] == "Large"
+    assert "still open" in (await agent.run(resume=[resolved(asked, approved=True)])).error
+    assert (await agent.run(resume=[resolved(asked, value="Large")])).answer == "The user answered: Large"
+    (asked,) = (await agent.run(script(Call("question", question="Colour?"), Say("{result}")))).interrupts
+    assert "dismissed" in (await agent.run(resume=[resolved(asked, approved=False)])).answer

@@ -170,11 +170,12 @@ async def test_a_message_that_is_edited_after_a_failure_is_answered_as_edited(co
     ("message", "parameters", "words"),
     [
         (user([image(type="data", value="?", mimeType="image/png")]), {}, "not valid base64"),
-        (user([image(type="url", value="cat.png")]), {}, "must be http"),
+        (user([image(type="url", value="cat.png")]), {}, "must start with"),
         (user([image(type="file", value="upload-1")]), {}, "stores no uploads"),
         (user("  "), {}, "nothing to answer"),
         (user("hi"), {"tools": [CLOCK, CLOCK]}, "a name of its own"),
         (user("hi"), {"tools": [{**CLOCK, "parameters": "text"}]}, "JSON Schema"),
+        (user("hi"), {"tools": [{**CLOCK, "parameters": {"$ref": "#/$defs/none"}}]}, "points at nothing"),
     ],
 )
 async def test_bad_input_is_explained_to_the_client(connect, message, parameters, words):

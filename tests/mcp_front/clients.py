@@ -23,7 +23,7 @@ agents:
   desk:
     description: Answers about orders.
     model: house
-    tools: [shop.find_order, shop.noisy, {import_path: shop.refund, requires_confirmation: true}]
+    tools: [shop.find_order, shop.noisy, {type: question}, {import_path: shop.refund, requires_confirmation: true}]
   botanist: {model: house, output_type: Tree}
 teams:
   relay: {mode: sequential, members: [desk]}

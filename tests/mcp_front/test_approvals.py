@@ -8,6 +8,7 @@ from mcp_types import INTERNAL_ERROR, ElicitResult, ErrorData
 
 from tests.mcp_front.clients import User, connect, decide, new_order, refunding, text_of, times_refunded
 from tests.support.daemon import DEADLINE, async_wait_until, run_cli
+from tests.support.upstream import Call, Say, script
 
 
 async def test_a_tool_allowed_for_the_session_is_asked_about_once(daemon, mode):
@@ -138,3 +139,32 @@ async def test_a_state_counts_only_for_its_own_caller_tool_and_run(daemon, rest)
             await stranger.session.call_tool("desk", {}, input_responses=answers, request_state=mine.request_state)
         assert str(daemon.folder) not in text_of(await stranger.call_tool("desk", refunding(order)))
     assert times_refunded(daemon.folder, order) == 0
+
+
+def asking(**more):
+    options = [{"label": "Small"}, {"label": "Large"}]
+    return {"prompt": script(Call("question", question="Size?", options=options, **more), Say("{result}"))}
+
+
+@pytest.mark.parametrize(
+    ("multiple", "reply", "told"),
+    [
+        (False, ElicitResult(action="accept", content={"choice": "Large"}), "answered: Large"),
+        (False, ElicitResult(action="accept", content={"answer": "Huge"}), "answered: Huge"),
+        (True, ElicitResult(action="accept", content={"answer": "1, 2"}), 'answered: ["Small", "Large"]'),
+        (False, ElicitResult(action="decline"), "dismissed"),
+    ],
+)
+async def test_a_question_is_put_as_a_form(daemon, mode, multiple, reply, told):
+    async with connect(daemon, mode, user := User(reply)) as client:
+        result = await client.call_tool("desk", asking(multiple=multiple))
+    assert "Size? [1] Small [2] Large" in user.asked[0]
+    assert told in result.structured_content["output"]
+
+
+async def test_a_question_that_cannot_be_put_names_an_address_that_answers_it(daemon, rest):
+    async with connect(daemon, "auto") as client:
+        left = await client.call_tool("desk", asking())
+    assert (left.is_error, left.structured_content["approvals"]) == (True, [])
+    answered = await rest.post(re.search(r"POST (\S+)", text_of(left))[1], json={"value": "Large"})
+    assert answered.json()["output"] == "The user answered: Large"

@@ -64,5 +64,6 @@ def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
         whole.take(event, run.cursor)
         streamed.take(event, run.cursor)
     assert whole.outcome["choices"][0]["message"]["content"] == "Right."
-    joined = json.loads(streamed.flush().split(b"\n\n")[0].removeprefix(b"data: "))
-    assert joined["choices"][0]["delta"] == {"content": f"Wrong.\n\n{WITHDRAWN}\n\nRight."}
+    chunks = [json.loads(frame.removeprefix(b"data: ")) for frame in streamed.flush().split(b"\n\n")[:-2]]
+    said = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    assert said == f"Wrong.\n\n{WITHDRAWN}\n\nRight."

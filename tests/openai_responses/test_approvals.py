@@ -88,3 +88,11 @@ def test_a_question_is_answered_in_the_reason(client):
     with pytest.raises(openai.BadRequestError, match="is a question"):
         client.responses.create(model="curious", input=[answer(request)])
     assert "Large" in client.responses.create(model="curious", input=[answer(request, reason="Large")]).output_text
+
+
+def test_a_question_takes_the_number_of_an_option_and_a_later_reply_is_told_that_it_did_not_count(client):
+    asking = Call("question", question="Size?", options=[{"label": "Small"}, {"label": "Large"}])
+    [request] = requests_in(client.responses.create(model="curious", input=script(asking, Say("{result}"))))
+    first, late = (client.responses.create(model="curious", input=[answer(request, reason=n)]) for n in "21")
+    assert first.output_text == late.output_text == "The user answered: Large"
+    assert "did not change it" in reasoning_of(late)[0]

@@ -21,9 +21,11 @@ from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
 
 from agentpool.errors import RunError
+from agentpool.manifest.memory import MemoryConfig
 from agentpool.messages import ChatMessage, Message, Reply, StopReason, Usage
 from agentpool.nodes import history
 from agentpool.nodes.calls import CallRules, Calls
+from agentpool.nodes.memory import Memory
 from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended, Turn
@@ -48,6 +50,7 @@ class Agent(MessageNode[Any, TOut]):
         output_type: type[TOut] = str,
         output_tool: ToolOutput[Any] | None = None,
         delegates: Sequence[str] | None = (),
+        memory: MemoryConfig | None = None,
         usage_limits: UsageLimits | None = None,
         retries: AgentRetries | None = None,
         end_strategy: EndStrategy = "early",
@@ -68,6 +71,7 @@ class Agent(MessageNode[Any, TOut]):
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._toolsets = toolsets
+        self._memory = memory
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
         self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
@@ -103,10 +107,12 @@ class Agent(MessageNode[Any, TOut]):
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates, self.tools)
         unfinished = calls.resume()
+        memory = Memory(turn, self._memory)
         scribe = _Scribe(turn, calls, options, structured=structured)
         async with self._start(
             calls,
-            message_history=history.to_model(transcript.messages, unfinished=unfinished),
+            message_history=memory.history(unfinished),
+            capabilities=[memory],
             model=model if options.model else None,
             instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
             output_type=self._output_type(model, options),

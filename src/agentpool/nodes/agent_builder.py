@@ -27,7 +27,8 @@ from agentpool.manifest import (
     response_model,
 )
 from agentpool.manifest.builtins import SkillsConfig
-from agentpool.models import ModelSetupError, build_model
+from agentpool.models import ModelSetupError
+from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
 from agentpool.nodes.contract import Contract
@@ -41,12 +42,15 @@ class _Mistake(Exception):
 
 
 class AgentBuilder:
-    def __init__(self, manifest: Manifest, name: str, mcp_servers: McpServers, contract: Contract) -> None:
+    def __init__(
+        self, manifest: Manifest, name: str, mcp_servers: McpServers, models: ModelVariants, contract: Contract
+    ) -> None:
         self._manifest = manifest
         self._name = name
         self._config = manifest.agent(name, AgentConfig)
         self._folder = manifest.folder_of(name)
         self._mcp_servers = mcp_servers
+        self._models = models
         self._contract = contract
         self._problems: list[Problem] = []
 
@@ -55,7 +59,7 @@ class AgentBuilder:
         config = self._config
         given: dict[str, Any] = {"system_prompt": self._system_prompt(), "tools": self._tools()}
         with self._blaming("model"):
-            given["model"] = build_model(config.model)
+            given["model"] = self._models.build(config.model)
         if self._contract.response:
             given["output_type"] = self._contract.response
         if response := config.output_type:
@@ -75,6 +79,7 @@ class AgentBuilder:
                     self._name,
                     resources=self._resources(),
                     delegates=self._delegates(),
+                    memory=config.memory,
                     usage_limits=UsageLimits(**config.usage_limits.model_dump()),
                     retries=self._retries(),
                     end_strategy=config.end_strategy,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -39,6 +41,8 @@ _FROM_MODEL: dict[str, Outcome] = {"success": "success", "denied": "rejected"}
 def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) -> list[ai.ModelMessage]:
     """The history for a model, in which every call has a result. It ends with `unfinished`, if that is given."""
     history: list[ai.ModelMessage] = []
+    # An external agent may go on talking, or make further calls, before a result arrives.
+    late = {result.call_id: result for message in messages for result in message.results}
     for response, following in _exchanges(since_summary(messages)):
         if response is not None:
             parts = [converted for part in response.parts if (converted := _response_part(part))]
@@ -46,12 +50,33 @@ def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) 
             history.append(ai.ModelResponse(parts, model_name=response.model, timestamp=response.created_at, **extra))
             if response is unfinished:
                 break
-        results = {result.call_id: result for message in following for result in message.results}
+        results = ChainMap({result.call_id: result for message in following for result in message.results}, late)
         returns = [_return_part(call, results) for call in (response.calls if response else ())]
         prompts = [_prompt_part(message) for message in following if message.role == "user"]
         if returns or prompts:
             history.append(ai.ModelRequest([*returns, *prompts]))
     return history
+
+
+def without(
+    history: Sequence[ai.ModelMessage], hidden: Sequence[Message], shown: Sequence[Message]
+) -> list[ai.ModelMessage]:
+    """Leave some of the transcript's messages out of a history, which may also hold what no transcript does."""
+    kept = _marks(shown)
+    gone = _marks(hidden) - kept
+    rest: list[ai.ModelMessage] = []
+    skipping = False  # a response takes the results of its calls with it
+    for message in history:
+        if isinstance(message, ai.ModelResponse):
+            marks = {message.timestamp, *(call.tool_call_id for call in message.tool_calls)}
+            if not (skipping := not marks.isdisjoint(gone)):
+                rest.append(message)
+        elif skipping:
+            if prompts := [p for p in message.parts if isinstance(p, ai.UserPromptPart) and p.timestamp in kept]:
+                rest.append(replace(message, parts=prompts))
+        elif parts := [p for p in message.parts if not (isinstance(p, ai.UserPromptPart) and p.timestamp in gone)]:
+            rest.append(replace(message, parts=parts))
+    return rest
 
 
 def parts_of(response: ai.ModelResponse) -> Iterator[Part]:
@@ -99,6 +124,11 @@ def content_of(result: ToolResult) -> Any:
 def provider_id(call: ToolCall) -> str:
     """The id by which the model knows a call."""
     return (call.native or {}).get("tool_call_id", call.id)
+
+
+def _marks(messages: Sequence[Message]) -> set[object]:
+    """What messages can be known by in a model's history: their times, and the ids of their calls."""
+    return {mark for message in messages for mark in (message.created_at, *map(provider_id, message.calls))}
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[Message]]]:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from agentpool.bus import Record
+from agentpool.errors import Failure
 from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
 from agentpool.requests import Caller, RunRequest
-from agentpool.store import Database, Run
+from agentpool.store import Cursor, Database, Run
 from agentpool.tools import McpServers
 from agentpool.tools.folders import Folder
 from agentpool.tools.resources import ResourceSource
@@ -25,9 +26,11 @@ class RunService(Protocol):
 
     async def submit(self, request: RunRequest, *, node: AnyNode | None = None) -> Run: ...
 
-    def follow(self, run: Run) -> AsyncGenerator[list[Record]]: ...
+    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[Record]]: ...
 
     async def release(self, run: Run) -> None: ...
+
+    async def abandon(self, run: Run, failure: Failure) -> None: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import Manifest
+from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_builder import AgentBuilder
 from agentpool.nodes.external import build_external
 from agentpool.nodes.graphs.configs import Plans
@@ -16,7 +17,7 @@ from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
 
-def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNode]:
+def build_nodes(manifest: Manifest, mcp_servers: McpServers, models: ModelVariants) -> dict[str, AnyNode]:
     """Raises `ManifestError`, with all that could not be built."""
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
     plans = Plans(manifest)
@@ -26,7 +27,7 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers) -> dict[str, AnyNod
         try:
             contract = belongings_of(manifest, name).contract
             if agent.type == "native":
-                nodes[name] = AgentBuilder(manifest, name, mcp_servers, contract).build()
+                nodes[name] = AgentBuilder(manifest, name, mcp_servers, models, contract).build()
             else:
                 nodes[name] = build_external(manifest, name, mcp_servers)
             nodes[name].contract = contract

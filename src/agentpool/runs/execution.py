@@ -127,7 +127,7 @@ class Execution:
             raise RunError(f"{run.node} is not defined here any more, so its run cannot go on.", "misconfigured")
         stored = [message for message in claim.transcript if message.run_id != run.id]
         written = [message for message in claim.transcript if message.run_id == run.id]
-        before, new = inputs.split(request, stored)
+        before, new = inputs.split(request, [message for message in stored if not message.is_hidden])
         transcript = Transcript(self.log, run.session_id, run.node, [*before, *stored])
         if request.options.context:
             transcript.messages.append(Message.user(request.options.context))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import ARRIVALS, EventBus, Record
-from agentpool.errors import InvalidRequest, NotFound, RunError, Unavailable
+from agentpool.errors import Failure, InvalidRequest, NotFound, RunError, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
@@ -25,6 +26,7 @@ from agentpool.runs.transitions import Answered
 from agentpool.runs.upkeep import Upkeep
 from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
 from agentpool.tools.workspace import Workspace
+from agentpool.urls import UrlScreen, screen_files
 
 HEARTBEAT = 3
 
@@ -108,6 +110,7 @@ class Runner:
         if request.commands and node is None:
             request, node = commands.expand(self._host(), request)
         _check_input(node or self.node(request.node), request)
+        request = await self._screened(request)
         storing = self._database.write(transitions.submit, request, self._dispatcher.process_id)
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
         lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
@@ -152,6 +155,12 @@ class Runner:
         """The run's caller has left. Cancel it, unless it is detached or waits for an answer."""
         with contextlib.suppress(Unavailable):
             await self._cancel(run, only_bound=True)
+
+    async def abandon(self, run: Run, failure: Failure) -> None:
+        """Fail a run if it waits, because whoever asked has gone."""
+        abandoning = self._database.write(transitions.abandon, run.id, failure)
+        abandoning.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
+        await asyncio.shield(abandoning)
 
     async def get(self, caller: Caller, run_id: str) -> Run:
         return await self._database.read(runs.get, caller, run_id)
@@ -205,6 +214,13 @@ class Runner:
         return await self._database.read(
             interrupts.open_for, caller, kind=kind, session_id=session_id, after=after, limit=limit
         )
+
+    async def _screened(self, request: RunRequest) -> RunRequest:
+        server = self._host().manifest.server
+        screen, new = UrlScreen(server.allow_private_urls), len(request.latest if request.resent else request.messages)
+        messages = await screen_files(request.messages, new, screen, server.max_body_size)
+        self._check_accepting()  # a download takes time
+        return replace(request, messages=messages)
 
     def _check_accepting(self) -> None:
         if not self._running:

@@ -18,6 +18,7 @@ from agentpool.runs import rewinds
 from agentpool.store import Database, Page, Session, runs, sessions, transcripts
 from agentpool.tools.folders import Folder, session_folder
 from agentpool.tools.reverts import net_changes, redo_changes, undo_changes
+from agentpool.urls import UrlScreen, screen_files
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ class Sessions:
 
     async def messages(self, caller: Caller, name: str, *, run_id: str | None = None) -> list[Message]:
         """The whole transcript, or what one run added to it."""
-        return await self._database.read(transcripts.load, (await self.get(caller, name)).id, run_id)
+        return await self._database.read(transcripts.visible, (await self.get(caller, name)).id, run_id)
 
     async def page_of_messages(
         self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50
@@ -109,11 +110,15 @@ class Sessions:
 
     async def append(self, caller: Caller, name: str, messages: Sequence[Message]) -> None:
         """Add to the transcript without a run. Raises `Conflict` while the session has an unfinished one."""
+        server = (self._manifest or Manifest()).server
+        screened = await screen_files(
+            messages, len(messages), UrlScreen(server.allow_private_urls), server.max_body_size
+        )
 
         def append(connection: Connection) -> None:
             session = _idle(connection, caller, name)
             rewinds.go_on(connection, session)
-            transcripts.append(connection, ((session.id, message) for message in messages))
+            transcripts.append(connection, ((session.id, message) for message in screened))
 
         await self._database.write(append)
 
@@ -122,8 +127,13 @@ class Sessions:
 
         def revise(connection: Connection) -> None:
             session_id = _idle(connection, caller, name).id
+            changed = False
             for message in transcripts.load(connection, session_id):
-                if (revised := change(message)) != message:
+                if message.is_hidden:
+                    if changed:  # it may tell of what is gone
+                        transcripts.revise(connection, session_id, message.id, None)
+                elif (revised := change(message)) != message:
+                    changed = True
                     transcripts.revise(connection, session_id, message.id, revised)
 
         await self._database.write(revise)
@@ -231,7 +241,7 @@ def _lineage(connection: Connection, caller: Caller, name: str) -> Lineage:
 
 def _summary(connection: Connection, caller: Caller, name: str) -> Summary:
     session = sessions.get(connection, caller, name)
-    messages = transcripts.load(connection, session.id)
+    messages = transcripts.visible(connection, session.id)
     usages = runs.usages(connection, session.id)
     last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
     return Summary(

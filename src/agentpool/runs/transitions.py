@@ -130,6 +130,12 @@ def fail(connection: Connection, known: Run, failure: Failure) -> None:
         _end(connection, run, failure)
 
 
+def abandon(connection: Connection, run_id: str, failure: Failure) -> None:
+    """Fail a run that waits for an answer which no one could use. Its interrupts close with the reason."""
+    if (run := runs.by_id(connection, run_id)) and run.status == "waiting":
+        _end(connection, run, failure, reason=failure.message)
+
+
 def recover(connection: Connection, run_id: str, process_id: str) -> None:
     """Deal with a run whose process died: queue it here, or end it if it cannot go on without its caller."""
     run = runs.by_id(connection, run_id)

@@ -20,9 +20,15 @@ def load(connection: Connection, session_id: str, run_id: str | None = None) -> 
     return list(connection.scalars(query, {"session": session_id}))
 
 
+def visible(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
+    """What clients are shown."""
+    return [message for message in load(connection, session_id, run_id) if not message.is_hidden]
+
+
 def page(connection: Connection, session_id: str, *, after: str | None, limit: int) -> Page[Message]:
     query = select(messages.c.body).where(messages.c.session_id == session_id)
-    return by_number(connection, query, messages.c.number, lambda row: row["body"], after=after, limit=limit)
+    found = by_number(connection, query, messages.c.number, lambda row: row["body"], after=after, limit=limit)
+    return Page([message for message in found.items if not message.is_hidden], found.next)
 
 
 def append(connection: Connection, additions: Iterable[tuple[str, Message]]) -> None:

@@ -21,7 +21,7 @@ from agentpool.store import Cursor, Run
 from agentpool_server.a2a_server.bindings import Call
 from agentpool_server.a2a_server.converter import Update
 from agentpool_server.a2a_server.errors import translated
-from agentpool_server.a2a_server.messages import ORIGIN, is_decision, read_answers, read_request
+from agentpool_server.a2a_server.messages import ORIGIN, is_answer, is_text, read_answers, read_request
 from agentpool_server.a2a_server.push import Webhook, Webhooks
 from agentpool_server.a2a_server.streams import TaskStream
 from agentpool_server.a2a_server.tasks import STATES, task_of
@@ -162,21 +162,20 @@ class Handler(RequestHandler):
         return run, after
 
     async def _addressed(self, message: wire.Message, call: Call) -> Run | None:
-        """The task that a message is for. A plain `approve` or `reject` finds it by the context alone."""
+        """The task that a message is for. An answer in plain text finds it by the context alone."""
         session_id = await self._session_id(call, message.context_id)
         if message.task_id:
             run = await self._run(call, message.task_id)
             if message.context_id and session_id != run.session_id:
                 raise InvalidRequest(f"The task does not belong to the context {message.context_id!r}.")
             return run
-        if session_id is None or not is_decision(message):
+        if session_id is None or not is_text(message):
             return None
         if earlier := await self._pool.notes.find(call.caller, ANSWERS, session_id=session_id, key=message.message_id):
             return await self._run(call, earlier[0].value["task"])
         line = await self._runner.unfinished(call.caller, session_id)
-        return next(
-            (run for run in line if run.interrupts and (run.node, run.origin) == (call.node.name, ORIGIN)), None
-        )
+        own = (run for run in line if (run.node, run.origin) == (call.node.name, ORIGIN))
+        return next((run for run in own if is_answer(message, run.interrupts)), None)
 
     async def _answer(self, run: Run, message: wire.Message, call: Call) -> tuple[Run, Cursor | None]:
         notes, still_open = self._pool.notes, {interrupt.id for interrupt in run.interrupts}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import mimetypes
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,18 +18,19 @@ from agentpool.messages import File, Message, as_text
 from agentpool.requests import RunRequest
 from agentpool.urls import UrlScreen
 from agentpool_server.a2a_server.bindings import Call
-from agentpool_server.replies import Decision, read_decision
+from agentpool_server.files import type_of
+from agentpool_server.replies import Decision, read_decision, read_reply
 from agentpool_server.web import invalid_body
 
 ORIGIN = "a2a"
 
 
 class _Verdict(BaseModel):
-    """A data part that answers one interrupt or, without an `id`, all that are open."""
+    """A data part that answers one interrupt or, without an `id`, all that are open and of its kind."""
 
     model_config = ConfigDict(strict=True)
 
-    approved: bool
+    approved: bool | None = None
     id: str | None = None
     reason: str | None = None
     arguments: dict[str, Any] | None = None
@@ -64,45 +64,60 @@ async def read_request(message: wire.Message, call: Call, config: ServerConfig) 
     )
 
 
-def is_decision(message: wire.Message) -> bool:
-    """Whether a message says `approve` or `reject`, and nothing else."""
-    return all(part.HasField("text") for part in message.parts) and read_decision(_text(message)) is not None
+def is_text(message: wire.Message) -> bool:
+    return all(part.HasField("text") for part in message.parts)
+
+
+def is_answer(message: wire.Message, asked: Sequence[Interrupt]) -> bool:
+    """Whether a text that names no task is for these: it says `approve` or `reject`, or they are all questions."""
+    only_questions = all(interrupt.kind == "question" for interrupt in asked)
+    return bool(asked) and (only_questions or read_decision(_text(message)) is not None)
 
 
 def read_answers(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Answer]:
     """The answers by their interrupts' ids. Raises `InvalidRequest`."""
     if not all(part.HasField("text") or part.HasField("data") for part in message.parts):
         raise InvalidRequest("Answer with text or data. To send a file, leave out `taskId`: that starts a new task.")
-    decisions = [_decision(_data(part), asked) for part in message.parts if part.HasField("data")]
-    text = _text(message)
-    if not decisions and (decision := read_decision(text)):
-        decisions = [decision]
-    if decisions:
-        answers = [(interrupt.id, decision.answer) for decision in decisions for interrupt in decision.among(asked)]
-        if len(dict(answers)) < len(answers):
-            raise InvalidRequest("The message answers the same question twice. Give each data part its own `id`.")
-        return dict(answers)
+    if is_text(message):
+        return _in_text(_text(message), asked)
+    answers = [pair for part in message.parts if part.HasField("data") for pair in _in_data(_data(part), asked).items()]
+    if len(dict(answers)) < len(answers):
+        raise InvalidRequest("The message answers the same question twice. Give each data part its own `id`.")
+    return dict(answers)
+
+
+def _in_text(text: str, asked: Sequence[Interrupt]) -> dict[str, Answer]:
+    """Approvals come first. Once there are none, each text answers the first question, whatever its words."""
     if not text.strip():
         raise InvalidRequest("The answer is empty.")
-    reply, refusal = Answer(approved=True, value=text), Answer(approved=False, note=text)
-    return {interrupt.id: reply if interrupt.kind == "question" else refusal for interrupt in asked}
+    if not (approvals := [interrupt for interrupt in asked if interrupt.kind != "question"]):
+        return {asked[0].id: read_reply(asked[0], text)}
+    decision = read_decision(text) or Decision(Answer(approved=False, note=text))
+    return {interrupt.id: decision.answer for interrupt in decision.among(approvals)}
 
 
-def _decision(data: Any, asked: Sequence[Interrupt]) -> Decision:
+def _in_data(data: Any, asked: Sequence[Interrupt]) -> dict[str, Answer]:
+    wanted = 'Answer an approval with data such as {"approved": true}, and a question with {"value": "the reply"}.'
     try:
         verdict = _Verdict.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequest(f'Answer with data such as {{"approved": true}}. {invalid_body(error)}') from None
-    if verdict.arguments is not None and verdict.id is None and len(asked) > 1:
-        raise InvalidRequest("Several approvals are open, so `arguments` needs the `id` of one.")
+        raise InvalidRequest(f"{wanted} {invalid_body(error)}") from None
+    replies = verdict.value is not None
     answer = Answer(
-        approved=verdict.approved,
+        approved=replies if verdict.approved is None else verdict.approved,
         arguments=verdict.arguments,
         note=verdict.reason,
         for_session=verdict.always,
         value=verdict.value,
     )
-    return Decision(answer, () if verdict.id is None else (verdict.id,))
+    chosen = Decision(answer, () if verdict.id is None else (verdict.id,)).among(asked)
+    if verdict.approved is not False:  # a reply must not approve a call, and an approval says nothing to a question
+        chosen = [interrupt for interrupt in chosen if (interrupt.kind == "question") == replies]
+    if not chosen or (verdict.approved is None and not replies):
+        raise InvalidRequest(wanted)
+    if len(chosen) > 1 and (replies or verdict.arguments is not None):
+        raise InvalidRequest(f"Several are open, so `{'value' if replies else 'arguments'}` needs the `id` of one.")
+    return {interrupt.id: answer for interrupt in chosen}
 
 
 def _text(message: wire.Message) -> str:
@@ -128,5 +143,5 @@ async def _file(part: wire.Part, screen: UrlScreen, limit: int) -> File:
         data, served_as = part.raw, ""
     else:
         raise InvalidRequest("A part must hold `text`, `data`, `url`, or base64 in `raw`.")
-    guessed = mimetypes.guess_type(part.filename or urlsplit(part.url).path)[0]
-    return File(part.media_type or served_as or guessed or "application/octet-stream", data, name=part.filename or None)
+    media_type = part.media_type or served_as or type_of(part.filename or urlsplit(part.url).path)
+    return File(media_type, data, name=part.filename or None)

@@ -81,9 +81,9 @@ def stopped(run: Run, event: Ending | RunWaiting) -> TaskStatus:
 
 
 def _question(asked: Sequence[Interrupt]) -> list[Part]:
-    lines = [describe(interrupt) for interrupt in asked]
-    if any(interrupt.kind != "question" for interrupt in asked):
-        lines.append(how_to_reply(len(asked)))
+    """The text has what a reply in text would answer: the approvals or, once there are none, the first question."""
+    approvals = [interrupt for interrupt in asked if interrupt.kind != "question"]
+    lines = [*map(describe, approvals), how_to_reply(len(approvals))] if approvals else [describe(asked[0])]
     interrupts = [
         {"id": i.id, "kind": i.kind, "agent": i.node, "message": i.message, "tool": i.tool, "arguments": i.arguments}
         for i in asked

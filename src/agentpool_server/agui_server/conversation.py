@@ -29,15 +29,14 @@ class _Draft:
     """A content frame, up to its delta."""
     closing: bytes
     pieces: list[str] = field(default_factory=list[str])
-    sent: int = 0
 
-    def flush(self) -> bytes:
-        text, self.sent = "".join(self.pieces[self.sent :]), len(self.pieces)
-        return b"%s%s}\n\n" % (self.head, encode(text)) if text else b""
+    def write(self, text: str) -> bytes:
+        self.pieces.append(text)
+        return b"%s%s}\n\n" % (self.head, encode(text))
 
     def close(self) -> bytes:
         self.message.content = (self.message.content or "") + "".join(self.pieces)
-        return self.flush() + self.closing
+        return self.closing
 
 
 class Conversation:
@@ -49,11 +48,9 @@ class Conversation:
         self._calls = {call.id for m in held if m.role == "assistant" for call in m.tool_calls or ()}
 
     def write(self, delta: Delta, subagent: str | None) -> bytes:
-        """The text itself waits for `flush`."""
         draft = self._drafts.get(delta.session_id)
         if draft and draft.first.message_id == delta.message_id and draft.first.type == delta.type:
-            draft.pieces.append(delta.text)
-            return b""
+            return draft.write(delta.text)
         closed = self.close(delta.session_id)
         message_id = delta.message_id if isinstance(delta, TextDelta) else reasoning_id(delta.message_id)
         ahead = self._ahead.pop(message_id, 0)
@@ -61,11 +58,7 @@ class Conversation:
             self._ahead[message_id] = ahead - len(delta.text)
             return closed
         opened = self._open(delta, message_id, subagent)
-        self._drafts[delta.session_id].pieces.append(delta.text[ahead:])
-        return closed + opened
-
-    def flush(self) -> bytes:
-        return b"".join([draft.flush() for draft in self._drafts.values()])
+        return closed + opened + self._drafts[delta.session_id].write(delta.text[ahead:])
 
     def close(self, session_id: str) -> bytes:
         return draft.close() if (draft := self._drafts.pop(session_id, None)) else b""

@@ -22,6 +22,8 @@ from agentpool_server.sse import Converter, frame
 class AguiConverter(Converter):
     """One AG-UI run, which is the stretch of a run of ours up to its next wait. `state` is what it begins with."""
 
+    joins_deltas = True
+
     def __init__(self, asked: ag.RunAgentInput, run: Run, state: Any) -> None:
         self._asked = asked
         self._run = run
@@ -43,10 +45,7 @@ class AguiConverter(Converter):
         if isinstance(event, ev.Ending | ev.RunWaiting):
             answered = isinstance(event, ev.RunWaiting) and cursor.position < self._run.position
             return b"" if answered else self._conversation.close_all() + self._stop(event)
-        return self.flush() + self._progress(event, subagent)
-
-    def flush(self) -> bytes:
-        return self._conversation.flush()
+        return self._progress(event, subagent)
 
     def cut(self, reason: str) -> bytes:
         return self._conversation.close_all() + self._error(reason, "interrupted")
@@ -117,17 +116,17 @@ class AguiConverter(Converter):
 
     def _usage(self, total: Usage) -> list[ag.TokenUsage] | None:
         """What was used since this request came, so that a client can add up its runs."""
-        before = self._run.usage
-        if total.total_tokens <= before.total_tokens:
+        used = total - self._run.usage
+        if used.total_tokens <= 0:
             return None
-        used = ag.TokenUsage(
-            input_tokens=total.input_tokens - before.input_tokens,
-            output_tokens=total.output_tokens - before.output_tokens,
-            total_tokens=total.total_tokens - before.total_tokens,
-            reasoning_tokens=total.reasoning_tokens - before.reasoning_tokens or None,
-            cached_input_tokens=total.cached_tokens - before.cached_tokens or None,
+        tokens = ag.TokenUsage(
+            input_tokens=used.input_tokens,
+            output_tokens=used.output_tokens,
+            total_tokens=used.total_tokens,
+            reasoning_tokens=used.reasoning_tokens or None,
+            cached_input_tokens=used.cached_tokens or None,
         )
-        return [used]
+        return [tokens]
 
 
 def _state_change(before: Any, after: Any) -> bytes:

@@ -26,7 +26,16 @@ class Decision(BaseModel):
     for_session: bool = Field(False, alias="forSession", description="Do not ask about this tool again in this thread.")
 
 
+class Reply(BaseModel):
+    """The answer to a question."""
+
+    model_config = ConfigDict(strict=True)
+
+    value: str | list[str] = Field(description="An option's label or the user's own words, or a list of them.")
+
+
 _DECISION_SCHEMA = Decision.model_json_schema()
+_REPLY_SCHEMA = Reply.model_json_schema()
 
 
 def write_interrupt(interrupt: Interrupt) -> ag.Interrupt:
@@ -36,7 +45,7 @@ def write_interrupt(interrupt: Interrupt) -> ag.Interrupt:
         reason=_REASONS[interrupt.kind],
         message=interrupt.message,
         tool_call_id=interrupt.call_id,
-        response_schema=None if interrupt.kind == "question" else _DECISION_SCHEMA,
+        response_schema=_REPLY_SCHEMA if interrupt.kind == "question" else _DECISION_SCHEMA,
         expires_at=interrupt.expires_at.isoformat(timespec="milliseconds"),
         subagent_run_id=None if interrupt.asking_session_id == interrupt.session_id else interrupt.asking_session_id,
         metadata={name: value for name, value in details.items() if value is not None},
@@ -48,9 +57,7 @@ def read_answer(entry: ag.ResumeEntry, asked: Interrupt) -> Answer:
     if entry.status == "cancelled":
         return Answer(approved=False)
     if asked.kind == "question":
-        if entry.payload is None:
-            raise InvalidRequest(f"resume: The question {asked.id} needs its reply as the payload.")
-        return Answer(approved=True, value=as_json(entry.payload))
+        return _read_reply(as_json(entry.payload), asked)
     try:
         decision = Decision.model_validate(as_json(entry.payload))
     except ValidationError as error:
@@ -63,3 +70,18 @@ def read_answer(entry: ag.ResumeEntry, asked: Interrupt) -> Answer:
         note=decision.reason,
         for_session=decision.for_session,
     )
+
+
+def _read_reply(payload: object, asked: Interrupt) -> Answer:
+    match payload:
+        case {"approved": False}:
+            return Answer(approved=False)
+        case str() | [*_]:
+            payload = {"value": as_json(payload)}
+        case _:
+            pass
+    try:
+        return Answer(approved=True, value=Reply.model_validate(payload).value)
+    except ValidationError:
+        wanted = f'resume: The question {asked.id} needs a payload like {{"value": "the reply"}}, and is still open.'
+        raise InvalidRequest(wanted) from None

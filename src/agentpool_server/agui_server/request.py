@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
 
 from ag_ui import core as ag
 
@@ -12,6 +10,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_json
 from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
 from agentpool_server.agui_server.content import read_content
+from agentpool_server.schemas import arguments_in, self_contained
 
 
 def read_request(asked: ag.RunAgentInput, node: str, caller: Caller) -> RunRequest:
@@ -48,7 +47,10 @@ def _client_tools(offered: Sequence[ag.Tool]) -> tuple[ClientTool, ...]:
             raise InvalidRequest(f"tools: Each tool needs a name of its own, which {tool.name!r} is not.")
         if not isinstance(schema, dict):
             raise InvalidRequest(f"tools: The parameters of {tool.name!r} must be a JSON Schema object.")
-        tools[tool.name] = ClientTool(tool.name, tool.description or None, as_json(schema))
+        try:
+            tools[tool.name] = ClientTool(tool.name, tool.description or None, self_contained(as_json(schema)))
+        except ValueError as error:
+            raise InvalidRequest(f"tools: The parameters of {tool.name!r} cannot be used. {error}.") from None
     return tuple(tools.values())
 
 
@@ -58,20 +60,12 @@ def _conversation(sent: Sequence[ag.Message]) -> Iterator[Message]:
         if isinstance(message, ag.UserMessage):
             yield Message("user", tuple(read_content(message)), message.id)
         elif isinstance(message, ag.AssistantMessage) and (message.content or message.tool_calls):
-            calls = [ToolCall(c.id, c.function.name, _arguments(c.function)) for c in message.tool_calls or ()]
+            made = message.tool_calls or ()
+            calls = [ToolCall(call.id, call.function.name, arguments_in(call.function.arguments)) for call in made]
             tools.update((call.id, call.name) for call in calls)
             yield Message("assistant", (Text(message.content), *calls) if message.content else (*calls,), message.id)
         elif isinstance(message, ag.ToolMessage):
             yield Message("tool", (_result(message, tools.get(message.tool_call_id, "tool")),), message.id)
-
-
-def _arguments(function: ag.FunctionCall) -> dict[str, Any]:
-    """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
-    try:
-        value = as_json(json.loads(function.arguments or "{}"))
-    except (ValueError, RecursionError):
-        value = None
-    return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": function.arguments}
 
 
 def _result(message: ag.ToolMessage, tool: str) -> ToolResult:

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from ag_ui import core as ag
 
-from agentpool.errors import Conflict, InvalidRequest, NotFound
+from agentpool.errors import InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import Message, now
+from agentpool.messages import File, Message, Part
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.agui_server.interrupts import read_answer, write_interrupt
 from agentpool_server.agui_server.messages import write_message
+from agentpool_server.answers import settle
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +40,9 @@ class Thread:
     async def lacks_message_of(self, request: RunRequest) -> bool:
         """Whether the user has said something since the session last heard from them."""
         stored = await self.pool.sessions.messages(self.caller, self.session.id)
-        known = {message.id: message.parts for message in stored}
-        last = next((message.parts for message in reversed(stored) if message.role == "user"), None)
-        return any(m.role == "user" and m.parts not in (known.get(m.id), last) for m in request.latest)
+        known = {message.id: _as_sent(message) for message in stored}
+        last = next((_as_sent(message) for message in reversed(stored) if message.role == "user"), None)
+        return any(m.role == "user" and _as_sent(m) not in (known.get(m.id), last) for m in request.latest)
 
     async def resume(self, entries: Sequence[ag.ResumeEntry], request: RunRequest) -> tuple[Run, Cursor | None] | None:
         """Take the answers. Return their run and where to follow it from, or None if the client has moved on.
@@ -58,12 +59,8 @@ class Thread:
             return (await self.pool.runner.get(self.caller, asked[-1].run_id), None) if asked else None
         if request.options.state is not None:
             await self.pool.sessions.update(self.caller, self.session.id, state=request.options.state)
-        try:
-            return await self.pool.runner.answer(self.caller, answers)
-        except Conflict:
-            if (await self._read(entries))[1].keys() == answers.keys():
-                raise
-            return await self.resume(entries, request)
+        run, after, _ = await settle(self.pool.runner, self.caller, answers)
+        return run, after
 
     async def _read(self, entries: Sequence[ag.ResumeEntry]) -> tuple[list[Interrupt], dict[str, Answer]]:
         """The interrupts that the entries name, and the answers to those that are open."""
@@ -76,7 +73,7 @@ class Thread:
                 require_cancelled(entry)
                 continue
             asked[interrupt.id] = interrupt
-            if interrupt.status == "open" and interrupt.expires_at > now():
+            if interrupt.is_open:
                 answers[interrupt.id] = read_answer(entry, interrupt)
         return list(asked.values()), answers
 
@@ -93,6 +90,11 @@ class Thread:
         children = (await self.pool.sessions.lineage(self.caller, session_id)).children
         below = [await self._transcript(child.id, child.id) for child in children]
         return list(heapq.merge(own, *below, key=lambda entry: entry[0].created_at))
+
+
+def _as_sent(message: Message) -> list[Part | str]:
+    """A linked file goes by its URL, since the stored one may have been fetched."""
+    return [part.url or part if isinstance(part, File) else part for part in message.parts]
 
 
 def require_cancelled(unknown: ag.ResumeEntry) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 import anyio
 from mcp import MCPError
 from mcp_types import (
@@ -15,13 +13,14 @@ from mcp_types import (
     TextContent,
 )
 
-from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
+from agentpool.errors import AgentPoolError, InvalidRequest, NotFound
 from agentpool.events import Event, InterruptClosed
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
 from agentpool.store import Cursor, Run
+from agentpool_server.answers import settle
 from agentpool_server.mcp_server import results
 from agentpool_server.mcp_server.forms import answer_in, form_for
 from agentpool_server.mcp_server.peer import Peer
@@ -40,9 +39,9 @@ class Call:
         self._params = params
         self._owns = False
         self._dismissed: set[str] = set()
-        """The approvals that the user saw and left open. Asking again at once would trap them in the form."""
+        """The interrupts that the user saw and left open. Asking again at once would trap them in the form."""
         self._too_late: list[str] = []
-        """The approvals that were decided otherwise before this user's answer came."""
+        """Those that were answered otherwise before this user's answer came."""
 
     async def serve(self) -> Outcome:
         """Raises `MCPError` for a `requestState` that does not belong to this call."""
@@ -106,60 +105,53 @@ class Call:
             session_id = (await self._pool.sessions.get(caller, session)).id if session else run.session_id
         except NotFound:
             raise foreign from None
-        approvals = {i.id for i in await self._runner.interrupts_of(caller, run.id) if i.kind == "approval"}
-        if (run.node, run.session_id) != (self._params.name, session_id) or not replies.keys() <= approvals:
+        asked = {interrupt.id: interrupt for interrupt in await self._runner.interrupts_of(caller, run.id)}
+        if (run.node, run.session_id) != (self._params.name, session_id) or not replies.keys() <= asked.keys():
             raise foreign
-        await self._answer({approval_id: answer_in(reply) for approval_id, reply in replies.items()})
+        await self._answer({key: answer_in(reply, asked[key]) for key, reply in replies.items()})
         return await self._runner.get(caller, run.id)
 
     async def _attend(self, run: Run, progress: Progress) -> Outcome:
         while not run.ending:
-            approvals = [asked for asked in run.interrupts if asked.kind == "approval"]
-            if run.status != "waiting":
+            if run.status != "waiting" or not all(asked.is_open for asked in run.interrupts):  # one is about to expire
                 await RunFollower(self._runner, run, progress.note, after=run.cursor, owns=self._owns).follow()
-            elif not (approvals and self._peer.can_elicit) or any(a.id in self._dismissed for a in approvals):
+            elif not self._peer.can_elicit or any(asked.id in self._dismissed for asked in run.interrupts):
                 return results.waiting(run, self._pool, self._peer)
             elif self._peer.asks_by_result:
-                requests = {approval.id: ElicitRequest(params=form_for(approval)) for approval in approvals}
+                requests = {asked.id: ElicitRequest(params=form_for(asked)) for asked in run.interrupts}
                 return InputRequiredResult(input_requests={**requests}, request_state=run.id)
             else:
-                await self._ask_all(run, approvals)
+                await self._ask_all(run)
             run = await self._runner.get(self._peer.caller, run.id)
         return results.ended(run)
 
-    async def _ask_all(self, run: Run, approvals: list[Interrupt]) -> None:
+    async def _ask_all(self, run: Run) -> None:
         """Return when each has been answered or dismissed. One that closes elsewhere is withdrawn here."""
-        questions = {approval.id: anyio.CancelScope() for approval in approvals}
+        forms = {asked.id: anyio.CancelScope() for asked in run.interrupts}
 
-        async def ask(approval: Interrupt) -> None:
-            with questions[approval.id]:
-                await self._answer({approval.id: await self._peer.ask(approval)})
+        async def ask(asked: Interrupt) -> None:
+            with forms[asked.id]:
+                await self._answer({asked.id: await self._peer.ask(asked)})
 
         def withdraw(event: Event, cursor: Cursor) -> None:
-            if isinstance(event, InterruptClosed) and event.interrupt.id in questions:
-                questions[event.interrupt.id].cancel()
+            if isinstance(event, InterruptClosed) and event.interrupt.id in forms:
+                forms[event.interrupt.id].cancel()
 
         follower = RunFollower(self._runner, run, withdraw, after=run.cursor, through_waits=True, owns=False)
         async with anyio.create_task_group() as watching:
             watching.start_soon(follower.follow)
             async with anyio.create_task_group() as asking:
-                for approval in approvals:
-                    asking.start_soon(ask, approval)
+                for asked in run.interrupts:
+                    asking.start_soon(ask, asked)
             watching.cancel_scope.cancel()
 
     async def _answer(self, answers: dict[str, Answer | None]) -> None:
         """Store them together, so that allowing a tool for the session does not overrule a rejection beside it."""
-        timely: dict[str, Answer] = {}
-        for approval_id, answer in answers.items():
-            if answer is None:
-                self._dismissed.add(approval_id)
-            elif (stored := await self._runner.interrupt(self._peer.caller, approval_id)).status == "open":
-                timely[approval_id] = answer
-            elif stored.answer != answer:
-                self._too_late.append(approval_id)
-        if timely:
-            with suppress(Conflict):  # one closed this instant; the rest are still open, and are asked again
-                await self._runner.answer(self._peer.caller, timely)
+        given = {key: answer for key, answer in answers.items() if answer is not None}
+        self._dismissed |= answers.keys() - given.keys()
+        if given:
+            settled = await settle(self._runner, self._peer.caller, given)
+            self._too_late += [closed.id for closed in settled.late if closed.answer != given[closed.id]]
 
 
 def _first(error: Exception) -> Exception:

@@ -23,7 +23,7 @@ PATH = "/mcp"
 IDLE_TIMEOUT = 12 * 3600
 """Seconds after which a handshake client has to shake hands again. It outlasts the pauses of a working day."""
 
-_APPROVALS = "/api/v1/approvals"
+_REST = "/api/v1"
 _ENDED = "agentpool.mcp.ended"
 
 
@@ -62,15 +62,15 @@ class _Endpoint:
 def _peer_of(pool: AgentPool, context: Context) -> Peer:
     request: Request | None = context.request
     assert request is not None
-    return Peer(context, caller_of(request), _approvals_url(pool, request), request.scope[_ENDED])
+    return Peer(context, caller_of(request), _rest_url(pool, request), request.scope[_ENDED])
 
 
-def _approvals_url(pool: AgentPool, request: Request) -> str | None:
-    listing = {"type": "http", "method": "GET", "path": _APPROVALS}
+def _rest_url(pool: AgentPool, request: Request) -> str | None:
+    listing = {"type": "http", "method": "GET", "path": f"{_REST}/approvals"}
     if not any(route.matches(listing)[0] is Match.FULL for route in request.app.routes):
         return None
     base = pool.manifest.server.public_url or str(request.url.replace(query="")).removesuffix(PATH)
-    return base.rstrip("/") + _APPROVALS
+    return base.rstrip("/") + _REST
 
 
 def _error(status: int, message: str) -> Response:

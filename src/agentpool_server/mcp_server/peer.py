@@ -25,8 +25,8 @@ Context = ServerRequestContext[Any, Any]
 class Peer:
     context: Context
     caller: Caller
-    approvals_url: str | None = None
-    """Where this client finds the REST API's approvals, if they are served."""
+    rest_url: str | None = None
+    """Where this client finds the REST API, if that is served."""
     left: anyio.Event = field(default_factory=anyio.Event)
     """Set by a transport that can lose a request's connection without the SDK cancelling its handler."""
 
@@ -41,15 +41,15 @@ class Peer:
         """Since 2026 a server sends no requests: it returns its questions, and is called again with the answers."""
         return self.context.protocol_version in MODERN_PROTOCOL_VERSIONS
 
-    async def ask(self, approval: Interrupt) -> Answer | None:
+    async def ask(self, asked: Interrupt) -> Answer | None:
         """The user's answer, or None if they gave none."""
-        form = form_for(approval)
+        form = form_for(asked)
         try:
             reply = await self.context.session.elicit_form(form.message, form.requested_schema, self.context.request_id)
         except (MCPError, ValidationError) as error:
-            logger.warning("An MCP client could not ask about %s: %s", approval.id, error)
+            logger.warning("An MCP client could not ask about %s: %s", asked.id, error)
             return None
-        return answer_in(reply)
+        return answer_in(reply, asked)
 
     async def report(self, count: int, message: str | None) -> None:
         await self.context.session.report_progress(count, None, message)

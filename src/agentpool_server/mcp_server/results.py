@@ -35,28 +35,37 @@ def ended(run: Run) -> CallToolResult:
 
 
 def waiting(run: Run, pool: AgentPool, peer: Peer) -> CallToolResult:
-    lines = [f"No answer yet: {run.node} is waiting for a person's decision. Show this to the user; do not decide it."]
+    lines = [f"No answer yet: {run.node} is waiting for a person. Show this to the user; do not answer it yourself."]
     for asked in run.interrupts:
         lines += ["", describe(asked), *(f"  {place}" for place in _places(asked, pool, peer))]
-    next_time = "the user is asked again if it is still open" if peer.can_elicit else "do so once they have decided"
+    next_time = "the user is asked again if it is still open" if peer.can_elicit else "do so once they have answered"
     lines += [
         "",
         f'To get the outcome, call {run.node} with session_id "{run.session_id}" and no prompt; {next_time}. '
         "A prompt in this session, whatever it says, rejects what is waiting.",
     ]
-    approvals = [{"id": i.id, "tool": i.tool, "arguments": i.arguments} for i in run.interrupts if i.tool]
+    approvals = [{"id": i.id, "tool": i.tool, "arguments": i.arguments} for i in run.interrupts if i.kind == "approval"]
     return _result(run, ["\n".join(lines)], approvals=approvals)
 
 
 def _places(asked: Interrupt, pool: AgentPool, peer: Peer) -> list[str]:
+    if asked.kind == "approval":
+        places = _places_to_approve(asked, pool, peer)
+    else:
+        body = '{"value": "THE REPLY"}' if asked.kind == "question" else '{"approved": true}'
+        places = [f"Over REST: POST {peer.rest_url}/interrupts/{asked.id}/answer with {body}"] if peer.rest_url else []
+    return places or ["It can be answered from another client of this server."]
+
+
+def _places_to_approve(asked: Interrupt, pool: AgentPool, peer: Peer) -> list[str]:
     places: list[str] = []
-    if peer.approvals_url:
-        places.append(f"Over REST: POST {peer.approvals_url}/{asked.id}/approve (or /reject)")
+    if peer.rest_url:
+        places.append(f"Over REST: POST {peer.rest_url}/approvals/{asked.id}/approve (or /reject)")
     manifest, database = pool.manifest.path, pool.get_context().storage.path
     if manifest and database and peer.caller.is_admin:  # the server's paths are no one else's business
         words = ["agentpool", "approvals", "approve", str(manifest.absolute()), asked.id, f"--db=sqlite:///{database}"]
         places.append(f"In a terminal: {shlex.join(words)} (or reject)")
-    return places or ["It can be answered from a client of this server that supports approvals."]
+    return places
 
 
 def _result(run: Run, texts: list[str], **fields: Any) -> CallToolResult:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from agentpool.messages import as_json
 from agentpool.requests import ClientTool
-from agentpool_server.openai_api_server.schemas import ToolSchema
+from agentpool_server.schemas import ToolSchema, arguments_in
 from agentpool_server.web import InvalidBody
 
 
@@ -27,12 +25,7 @@ class CalledFunction(BaseModel):
 
     @property
     def parsed_arguments(self) -> dict[str, Any]:
-        """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
-        try:
-            value = as_json(json.loads(self.arguments or "{}"))
-        except (ValueError, RecursionError):
-            value = None
-        return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": self.arguments}
+        return arguments_in(self.arguments)
 
 
 @dataclass(frozen=True, slots=True)

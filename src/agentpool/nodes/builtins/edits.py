@@ -131,6 +131,19 @@ class Edits:
         return change
 
 
+async def work_out_write(document: Document, text: str) -> FileChange:
+    """What `overwrite` would do now."""
+    return await _work_out(document, _Write(str(document.path), text))
+
+
+async def overwrite(document: Document, text: str, seen: str | None) -> None:
+    """Write for an agent whose tools are its own. Raises `Conflict` unless the file still holds `seen`."""
+    async with _LOCKS.setdefault(document.path, asyncio.Lock()):
+        if (change := await work_out_write(document, text)).old not in (seen, change.new):
+            raise Conflict(f"{document.path} changed while the approval was open, so it was left as it is.")
+        await document.write(change.new)
+
+
 async def _work_out(document: Document, wanted: _Write | _Edit) -> FileChange:
     old = await document.read()
     new = well_formed(await asyncio.to_thread(wanted.apply, old))

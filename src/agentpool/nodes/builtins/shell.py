@@ -94,12 +94,16 @@ async def _run(turn: Turn, call_id: str, line: str, config: ShellConfig) -> Tool
         session_id=turn.session_id,
         call_id=call_id,
     )
-    result = await _in_editor(turn, command)
-    if result is None:
-        result = await run_command(command, environment_for(turn.run.host.manifest) | config.env)
-    text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), _ending(command, result)]))
+    result = await carry_out(turn, command, config.env)
+    text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), ending_of(command, result)]))
     outcome = "success" if result.exit_code == 0 and not result.timed_out else "failed"
     return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)
+
+
+async def carry_out(turn: Turn, command: Command, env: dict[str, str], live: Output | None = None) -> CommandResult:
+    """In the editor if it lends its terminal, and otherwise on the server, where `env` and `live` apply."""
+    result = await _in_editor(turn, command)
+    return result or await run_command(command, environment_for(turn.run.host.manifest) | env, live)
 
 
 async def _in_editor(turn: Turn, command: Command) -> CommandResult | None:
@@ -117,7 +121,7 @@ async def _in_editor(turn: Turn, command: Command) -> CommandResult | None:
     return replace(result, output=("[Part of the output is left out]\n" if result.truncated else "") + str(output))
 
 
-def _ending(command: Command, result: CommandResult) -> str:
+def ending_of(command: Command, result: CommandResult) -> str:
     if result.timed_out:
         return f"The command did not end within {command.timeout:g} s, and was killed."
     if result.exit_code is None:

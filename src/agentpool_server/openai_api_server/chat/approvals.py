@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from agentpool.errors import Conflict, NotFound
+from agentpool.errors import NotFound
 from agentpool.events import Event, RunCompleted, RunWaiting, TextDelta
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import Message, now
+from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Run
+from agentpool_server.answers import settle, too_late
 from agentpool_server.narration import describe
-from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, notice, own_question_in
+from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, own_question_in
 from agentpool_server.replies import Decision, read_reply
 
 
@@ -51,7 +52,7 @@ class Approvals:
             next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None),
         )
         if said.role == "user" and not said.files and (question := await self._open_question(last)):
-            return Stretch(*await self._runner.answer(self._caller, {question.id: read_reply(question, said.text)}))
+            return await self._settle([question], read_reply(question, said.text))
         if (decision := decision_in(said)) is None:
             return None
         asked = await (self._shown_in(last) if last else self._of_session(decision))
@@ -67,7 +68,7 @@ class Approvals:
                 waiting = [shown] if describe(shown) in last.text else []
             elif not last and self._session and (line := await self._runner.unfinished(self._caller, self._session)):
                 waiting = line[0].interrupts
-        return waiting[0] if waiting and all(one.kind == "question" and _is_open(one) for one in waiting) else None
+        return waiting[0] if waiting and all(one.kind == "question" and one.is_open for one in waiting) else None
 
     async def _shown_in(self, message: Message) -> list[Interrupt]:
         shown: list[Interrupt] = []
@@ -95,22 +96,9 @@ class Approvals:
         return await self._runner.interrupts_of(self._caller, runs[0].id)
 
     async def _settle(self, chosen: Sequence[Interrupt], answer: Answer) -> Stretch:
-        said = "\n".join(notice(interrupt) for interrupt in chosen if not _is_open(interrupt))
-        if not (answers := {interrupt.id: answer for interrupt in chosen if _is_open(interrupt)}):
-            run = await self._runner.get(self._caller, chosen[0].run_id)
-            return Stretch(run, run.cursor, said, _outcome(run))
-        try:
-            run, after = await self._runner.answer(self._caller, answers)
-        except Conflict:
-            current = [await self._runner.interrupt(self._caller, interrupt.id) for interrupt in chosen]
-            if sum(map(_is_open, current)) == len(answers):
-                raise
-            return await self._settle(current, answer)
-        return Stretch(run, after, said)
-
-
-def _is_open(interrupt: Interrupt) -> bool:
-    return interrupt.status == "open" and interrupt.expires_at > now()
+        run, after, late = await settle(self._runner, self._caller, {interrupt.id: answer for interrupt in chosen})
+        notice = "\n".join(map(too_late, late))
+        return Stretch(run, after, notice) if after else Stretch(run, run.cursor, notice, _outcome(run))
 
 
 def _outcome(run: Run) -> list[Event]:
@@ -119,5 +107,5 @@ def _outcome(run: Run) -> list[Event]:
         return [TextDelta(run.session_id, run.id, ending.reply.text), ending]
     if ending:
         return [ending]
-    waiting = tuple(filter(_is_open, run.interrupts))
+    waiting = tuple(interrupt for interrupt in run.interrupts if interrupt.is_open)
     return [RunWaiting(run.session_id, run.id, waiting, run.usage)] if waiting else []

@@ -49,6 +49,8 @@ class Completion(ABC):
         self._notice = stretch.notice
         self._reported = stretch.run.usage
         self._narrator = Narrator(self._session_id)
+
+    def _give_notice(self) -> None:
         if self._notice:
             self._say("content", "notice", self._notice)
 
@@ -79,13 +81,13 @@ class Completion(ABC):
 
     def _usage(self, total: Usage) -> dict[str, Any]:
         """What the run has used since it last waited, so that a conversation's completions add up."""
-        before = self._reported
+        used = total - self._reported
         return {
-            "prompt_tokens": total.input_tokens - before.input_tokens,
-            "completion_tokens": total.output_tokens - before.output_tokens,
-            "total_tokens": total.total_tokens - before.total_tokens,
-            "prompt_tokens_details": {"cached_tokens": total.cached_tokens - before.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": total.reasoning_tokens - before.reasoning_tokens},
+            "prompt_tokens": used.input_tokens,
+            "completion_tokens": used.output_tokens,
+            "total_tokens": used.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
         }
 
     @abstractmethod
@@ -106,6 +108,7 @@ class WholeCompletion(Completion):
         self.outcome: dict[str, Any] | ApiError = ApiError(500, "The run gave no answer.", "internal")
         self._passages: dict[Channel, list[tuple[str, list[str]]]] = {"content": [], "reasoning_content": []}
         super().__init__(stretch, model)
+        self._give_notice()
 
     def _say(self, channel: Channel, passage: str, text: str) -> None:
         passages = self._passages[channel]
@@ -133,18 +136,17 @@ class WholeCompletion(Completion):
 
 
 class StreamedCompletion(Completion, Converter):
-    """Text is held until the next `flush`, so all the deltas that were waiting go out as one chunk."""
+    joins_deltas = True
 
     def __init__(self, stretch: Stretch, model: str, *, with_usage: bool) -> None:
         self._with_usage = with_usage
         self._frames: list[bytes] = []
-        self._held: list[str] = []
-        self._channel: Channel = "content"
         self._passages: dict[Channel, str] = {}
         super().__init__(stretch, model)
         fixed = {**self._envelope, "object": "chat.completion.chunk"}
         self._head = b'data: %s,"choices":' % encode(fixed)[:-1]
         self._tail = b',"usage":null}\n\n' if with_usage else b"}\n\n"
+        self._give_notice()
 
     def start(self) -> bytes:
         return self._chunk({"role": "assistant", "content": ""})
@@ -154,7 +156,6 @@ class StreamedCompletion(Completion, Converter):
         return b""
 
     def flush(self) -> bytes:
-        self._release()
         frames, self._frames = self._frames, []
         return b"".join(frames)
 
@@ -163,20 +164,16 @@ class StreamedCompletion(Completion, Converter):
         return self.flush()
 
     def _say(self, channel: Channel, passage: str, text: str) -> None:
-        if channel != self._channel:
-            self._release()
-            self._channel = channel
         if (previous := self._passages.get(channel)) != passage:
             self._passages[channel] = passage
             text = ("" if previous is None else "\n\n") + _opening(passage, text)
-        self._held.append(text)
+        self._frames.append(self._chunk({channel: text}))
 
     def _retract(self, passage: str) -> None:
         if self._passages.get("content") == passage:
             self._say("content", "withdrawal", WITHDRAWN)
 
     def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
-        self._release()
         self._frames += (self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls))
         self._frames.append(self._chunk({}, encode(reason)))
         if self._with_usage:
@@ -184,13 +181,7 @@ class StreamedCompletion(Completion, Converter):
         self._frames.append(_DONE)
 
     def _fail(self, error: ApiError) -> None:
-        self._release()
         self._frames.append(frame(error.body))
-
-    def _release(self) -> None:
-        if self._held:
-            self._frames.append(self._chunk({self._channel: "".join(self._held)}))
-            self._held.clear()
 
     def _chunk(self, delta: dict[str, Any], reason: bytes = b"null") -> bytes:
         return b'%s[{"index":0,"delta":%s,"finish_reason":%s}]%s' % (self._head, encode(delta), reason, self._tail)

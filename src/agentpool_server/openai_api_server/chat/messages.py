@@ -9,7 +9,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, model_validator
 
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult
-from agentpool_server.openai_api_server.content import read_audio, read_document, read_image
+from agentpool_server.files import read_image
+from agentpool_server.openai_api_server.content import read_audio, read_document
 from agentpool_server.openai_api_server.tools import CalledFunction
 
 

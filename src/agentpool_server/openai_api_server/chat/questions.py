@@ -27,11 +27,6 @@ def question(interrupts: Sequence[Interrupt]) -> str:
     return f"{_HEADING}\n\n```\n{lines}\n```\n\n{how_to_reply(len(approvals))}"
 
 
-def notice(closed: Interrupt) -> str:
-    status = "expired" if closed.status == "open" else closed.status
-    return f"Approval {closed.id} was already {status}, so your reply did not change it."
-
-
 def asked_in(message: Message) -> dict[str, str]:
     """The lines of the question that ends a message, by their ids. An id anywhere else does not count."""
     _, lines = _split(message.text)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_valid
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.chat.messages import SentMessage, instructions_in
-from agentpool_server.openai_api_server.schemas import OutputSchema
 from agentpool_server.openai_api_server.tools import Function, ToolChoice, offer
+from agentpool_server.schemas import OutputSchema
 
 _CHORE = re.compile(
     r"\s*### Task:(?!\s*Respond to the user query)"  # Open WebUI; the exception wraps a real question about files

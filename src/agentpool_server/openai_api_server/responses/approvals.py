@@ -7,19 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from agentpool.errors import Conflict, InvalidRequest, NotFound
+from agentpool.errors import InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.runs import Runner
 from agentpool.store import Run
+from agentpool_server.answers import settle, too_late
 from agentpool_server.openai_api_server.responses.inputs import ApprovalResponse
+from agentpool_server.replies import read_reply
 
 ALONE = "Send an mcp_approval_response without new messages, and those once the run has gone on."
 
 
 @dataclass(frozen=True, slots=True)
-class Settled:
+class Standing:
     """Where a run stands after the answers. The fields are those of `Stretch`."""
 
     run: Run
@@ -29,10 +30,10 @@ class Settled:
 
     @property
     def unanswered(self) -> list[str]:
-        return [i.id for i in self.run.interrupts if _is_open(i) and i.created_at == self.since]
+        return [i.id for i in self.run.interrupts if i.is_open and i.created_at == self.since]
 
 
-async def settle(runner: Runner, caller: Caller, sent: Sequence[ApprovalResponse], session_id: str | None) -> Settled:
+async def take(runner: Runner, caller: Caller, sent: Sequence[ApprovalResponse], session_id: str | None) -> Standing:
     """Answer those that are still open. If none is, what the run made of the earlier answers is the outcome."""
     given = {response.approval_request_id: response for response in sent}
     if any(response.approve != given[response.approval_request_id].approve for response in sent):
@@ -40,43 +41,33 @@ async def settle(runner: Runner, caller: Caller, sent: Sequence[ApprovalResponse
     asked = [await runner.interrupt(caller, interrupt_id) for interrupt_id in given]
     if stray := next((i for i in asked if session_id not in (None, i.session_id)), None):
         raise NotFound(f"There is no approval {stray.id!r} in this conversation.")
-    still_open = [interrupt for interrupt in asked if _is_open(interrupt)]
-    overruled = (i for i in asked if i not in still_open and (i.status == "approved") != given[i.id].approve)
-    notice = "\n".join(map(_notice, overruled))
-    if not still_open:
-        closed = [i for i in await runner.interrupts_of(caller, asked[-1].run_id) if not _is_open(i)]
-        run = await runner.get(caller, asked[-1].run_id)
-        stopped = run.ended_at or any(map(_is_open, run.interrupts))
-        return Settled(run, None if stopped else run.position, max(i.created_at for i in closed), notice)
-    try:
-        run, after = await runner.answer(caller, {i.id: _answer(i, given[i.id]) for i in still_open})
-    except Conflict:
-        if all([_is_open(await runner.interrupt(caller, interrupt.id)) for interrupt in still_open]):
-            raise
-        return await settle(runner, caller, sent, session_id)  # another client was quicker
-    return Settled(run, after.position, still_open[0].created_at, notice)
+    run, after, late = await settle(runner, caller, {i.id: _answer(i, given[i.id]) for i in asked})
+    notice = "\n".join(too_late(i) for i in late if _differs(i, given[i.id]))
+    if after:
+        taken = {i.id for i in asked} - {i.id for i in late}
+        return Standing(run, after.position, max(i.created_at for i in asked if i.id in taken), notice)
+    since = max(i.created_at for i in await runner.interrupts_of(caller, run.id) if not i.is_open)
+    stopped = run.ended_at or any(i.is_open for i in run.interrupts)
+    return Standing(run, None if stopped else run.position, since, notice)
 
 
 async def check_closed(runner: Runner, caller: Caller, sent: Sequence[ApprovalResponse]) -> None:
     """Answers that new messages follow can only be history. One that is still awaited must not be dropped."""
     for response in sent:
         with suppress(NotFound):
-            if _is_open(await runner.interrupt(caller, response.approval_request_id)):
+            if (await runner.interrupt(caller, response.approval_request_id)).is_open:
                 raise InvalidRequest(ALONE)
 
 
 def _answer(interrupt: Interrupt, response: ApprovalResponse) -> Answer:
     if interrupt.kind != "question" or not response.approve:
         return Answer(approved=response.approve, note=response.reason)
-    if not response.reason:
+    answer = read_reply(interrupt, response.reason or "")
+    if interrupt.is_open and not answer.approved:
         raise InvalidRequest(f"{interrupt.id} is a question. Give the reply as the reason, or set approve to false.")
-    return Answer(approved=True, value=response.reason)
+    return answer
 
 
-def _is_open(interrupt: Interrupt) -> bool:
-    return interrupt.status == "open" and interrupt.expires_at > now()
-
-
-def _notice(closed: Interrupt) -> str:
-    status = "expired" if closed.status == "open" else closed.status
-    return f"Approval {closed.id} was already {status}, so this answer did not change it."
+def _differs(closed: Interrupt, response: ApprovalResponse) -> bool:
+    stored, sent = closed.answer or Answer(approved=False), _answer(closed, response)
+    return (stored.approved, stored.value) != (sent.approved, sent.value)

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from agentpool.errors import Conflict, NotFound
+from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.messages import Message, Part, ToolCall, ToolResult
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
@@ -79,7 +79,11 @@ class Conversations:
         body, caller = await read_body(request, Creation), caller_of(request)
         guidance, messages = _read(body.items or (), ())
         session = await self._sessions.create(caller, metadata=body.metadata)
-        await self._add(caller, session, guidance, messages)
+        try:
+            await self._add(caller, session, guidance, messages)
+        except InvalidRequest:
+            await self._sessions.delete(caller, session.id)
+            raise
         return _shown(session)
 
     async def retrieve(self, request: Request) -> Response:

@@ -144,14 +144,13 @@ class ResponseConverter(Converter):
         self._output.emit(f"response.{event}", response=self.response)
 
     def _usage(self, total: Usage) -> dict[str, Any]:
-        before = self._stretch.reported
-        cached = total.cached_tokens - before.cached_tokens
+        used = total - self._stretch.reported
         return {
-            "input_tokens": total.input_tokens - before.input_tokens,
-            "output_tokens": total.output_tokens - before.output_tokens,
-            "total_tokens": total.total_tokens - before.total_tokens,
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens_details": {"reasoning_tokens": total.reasoning_tokens - before.reasoning_tokens},
+            "input_tokens": used.input_tokens,
+            "output_tokens": used.output_tokens,
+            "total_tokens": used.total_tokens,
+            "input_tokens_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
         }
 
 

@@ -11,7 +11,7 @@ from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
 from agentpool_server.openai_api_server.catalogue import node_for
-from agentpool_server.openai_api_server.responses.approvals import ALONE, check_closed, settle
+from agentpool_server.openai_api_server.responses.approvals import ALONE, check_closed, take
 from agentpool_server.openai_api_server.responses.conversations import guidance_of, keep_guidance
 from agentpool_server.openai_api_server.responses.inputs import (
     ApprovalResponse,
@@ -66,17 +66,17 @@ class Intake:
             raise NotFound(f"There is no conversation {body.conversation!r}.")
         if session_id and messages_in(body.input):  # without a session they are history, which the run has
             raise InvalidRequest(ALONE)
-        settled = await settle(self._pool.runner, self._caller, answers, session_id)
+        standing = await take(self._pool.runner, self._caller, answers, session_id)
         stretch = Stretch(
-            run_id=settled.run.id,
+            run_id=standing.run.id,
             echo=body.echo(),
             input=[{"id": f"mcpr_{answer.approval_request_id}", **answer.model_dump()} for answer in answers],
             guidance=guidance,
-            after=settled.after,
-            since=settled.since,
-            unanswered=settled.unanswered,
-            reported=settled.run.usage,
-            notice=settled.notice,
+            after=standing.after,
+            since=standing.since,
+            unanswered=standing.unanswered,
+            reported=standing.run.usage,
+            notice=standing.notice,
         )
         return await View.of(self._pool, self._caller, stretch)
 

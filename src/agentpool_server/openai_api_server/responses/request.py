@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_valid
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.responses.inputs import InputItem
-from agentpool_server.openai_api_server.schemas import OutputSchema
 from agentpool_server.openai_api_server.tools import Function, ToolChoice, offer
+from agentpool_server.schemas import OutputSchema
 
 
 def _as_items(value: object) -> object:

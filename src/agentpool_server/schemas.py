@@ -1,7 +1,8 @@
-"""The JSON Schemas in a request. They are checked before a run exists, so that a stream can be refused too."""
+"""A client's JSON Schemas, and the arguments of its calls. Schemas are checked before a run exists."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, cast
 
@@ -11,11 +12,23 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
+from agentpool.messages import as_json
+
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("const", "default", "enum", "examples")
 
 
-def _self_contained(schema: dict[str, Any]) -> dict[str, Any]:
+def arguments_in(text: str) -> dict[str, Any]:
+    """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
+    try:
+        value = as_json(json.loads(text or "{}"))
+    except (ValueError, RecursionError):
+        value = None
+    return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": text}
+
+
+def self_contained(schema: dict[str, Any]) -> dict[str, Any]:
+    """Raises `ValueError` for a reference that leads out of the schema, or nowhere."""
     for reference in _references(schema):
         if not reference.startswith("#"):
             raise ValueError(f"A $ref must point inside its schema, and {reference!r} does not")
@@ -49,5 +62,5 @@ def _references(schema: object) -> Iterator[str]:
                 yield from _references(value)
 
 
-ToolSchema = Annotated[dict[str, Any], AfterValidator(_self_contained)]
+ToolSchema = Annotated[dict[str, Any], AfterValidator(self_contained)]
 OutputSchema = Annotated[ToolSchema, AfterValidator(_enforceable)]
