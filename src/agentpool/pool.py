@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Self, TypeVar, overload
 
-from agentpool.errors import InvalidRequest, ManifestError, Problem
+from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
@@ -19,9 +19,10 @@ from agentpool.models.variants import ModelVariants
 from agentpool.nodes.external.python import node_of
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode, reply_of, with_parts
-from agentpool.nodes.registry import build_nodes
 from agentpool.requests import Caller
 from agentpool.runs import Runner, Sessions
+from agentpool.snapshots import Snapshot, Snapshots
+from agentpool.store import Run
 from agentpool.store.location import database_for
 from agentpool.store.notes import Notes
 from agentpool.tools import McpServers
@@ -48,26 +49,29 @@ class AgentPool:
         db: str | None = None,
         shared_deps: Any = None,
     ) -> None:
-        self.manifest = _read(manifest)
-        self._database = database_for(self.manifest, db)
-        for name, value in self.manifest.environment.items():
-            os.environ.setdefault(name, value)  # providers read their keys from there
+        manifest = _read(manifest)
+        self._database = database_for(manifest, db)
+        self._exported = _export(manifest.environment)
         self.runner = Runner(self._database, self.get_context)
-        self.sessions = Sessions(self._database, self.manifest)
+        self.sessions = Sessions(self._database, manifest)
         self.notes = Notes(self._database)
-        local = self.manifest.server.local_user
-        self._host = HostContext(
+        local = manifest.server.local_user
+        host = HostContext(
             registry={},
-            manifest=self.manifest,
-            models=ModelVariants(self.manifest.model_variants, self.manifest.resilience),
-            mcp_servers=McpServers(self.manifest.folder),
+            manifest=manifest,
+            models=ModelVariants(manifest.model_variants, manifest.resilience),
+            mcp_servers=McpServers(manifest.folder),
             storage=self._database,
             runner=self.runner,
             local_caller=Caller(local.user, local.workspace, ("admin",)),
             shared_deps=shared_deps,
         )
         self._stack: AsyncExitStack | None = None
-        self._publish(build_nodes(self.manifest, self._host.mcp_servers, self._host.models))
+        self._is_open = False
+        self._registered: dict[str, AnyNode] = {}
+        self._reloading = asyncio.Lock()
+        self._snapshots = Snapshots(Snapshot(host), self.runner.any_unfinished)
+        self._snapshots.current.publish({})
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str], *, db: str | None = None, shared_deps: Any = None) -> Self:
@@ -76,9 +80,14 @@ class AgentPool:
             raise ManifestError([Problem(str(folder), 1, 1, "there is no such folder")])
         return cls(folder, db=db, shared_deps=shared_deps)
 
-    def get_context(self) -> HostContext:
-        """What nodes see of this pool."""
-        return self._host
+    @property
+    def manifest(self) -> Manifest:
+        """The one in use, which `reload` replaces."""
+        return self._host.manifest
+
+    def get_context(self, run: Run | None = None) -> HostContext:
+        """What nodes see of this pool: now, or in a run that may have begun before a reload."""
+        return self._snapshots.host_of(run)
 
     def __getitem__(self, name: str) -> AnyNode:
         """Raises `NotFound`, naming the nodes that there are."""
@@ -112,8 +121,37 @@ class AgentPool:
         if node.display_name == node.name:
             node.display_name = name
         node.name = name
-        self._publish({**self._host.registry, name: node})
+        self._snapshots.current.publish({**self._registered, name: node})
+        self._registered[name] = node
         return node
+
+    async def reload(self, manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None = None) -> list[str]:
+        """Serve another manifest, by default the same file read again. Runs that were accepted keep the old one.
+
+        Returns:
+            The changed settings that keep their old values until a restart.
+
+        Raises:
+            ManifestError: With every mistake. After any error, the old manifest is still in use.
+        """
+        if (source := self.manifest.path if manifest is None else manifest) is None:
+            raise InvalidRequest("This pool's manifest has no file to read again. Pass the new one to `reload`.")
+        async with self._reloading:
+            if not self._is_open:
+                raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
+            new, pending = (await asyncio.to_thread(_read, source, self._exported)).succeeding(self.manifest)
+            before = self._exported
+            self._exported = _export(new.environment, before)
+            try:
+                snapshot = await asyncio.to_thread(self._build, new)
+                snapshot.publish({})
+                await snapshot.open()
+            except BaseException:
+                self._exported = _export(before, self._exported)
+                raise
+            snapshot.publish(self._registered)
+            self._snapshots.swap(snapshot)
+            return pending
 
     async def approve(
         self, approval_id: str, *, arguments: dict[str, Any] | None = None, for_session: bool = False
@@ -130,29 +168,50 @@ class AgentPool:
             raise InvalidRequest("A pool runs once. Make a new AgentPool to start again.")
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._database)
-            await stack.enter_async_context(aclosing(self._host.models))
-            await stack.enter_async_context(self._host.mcp_servers)
-            for node in with_parts(self._host.registry.values()):
-                node.bind(self._host)
-                node.seal()
-                await stack.enter_async_context(node.lifespan())
+            stack.push_async_callback(self._snapshots.aclose)
+            await self._snapshots.current.open()
+            await self._open_registered(stack)
             await stack.enter_async_context(self.runner.running())
-            self._stack = stack.pop_all()
+            self._stack, self._is_open = stack.pop_all(), True
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         assert self._stack is not None
+        self._is_open = False
         try:
+            async with self._reloading:  # one that is under way would otherwise open what no one closes
+                pass
             if error_type is None:
                 await self.runner.drain(self.manifest.server.drain_timeout)
         finally:
             await self._stack.aclose()
 
-    def _publish(self, nodes: dict[str, AnyNode]) -> None:
-        host = replace(self._host, registry=MappingProxyType(nodes))
-        for node in reversed(nodes.values()):  # the newest first: it is the one that may be refused
-            node.bind(host)
-        self._host = host
+    @property
+    def _host(self) -> HostContext:
+        return self._snapshots.current.host
+
+    async def _open_registered(self, stack: AsyncExitStack) -> None:
+        """They outlive every reload, and so must the nodes of the first manifest if they are made of those."""
+        first = self._snapshots.current
+        built = with_parts(first.nodes.values())
+        for node in with_parts(self._registered.values()):
+            if node in built:
+                self._snapshots.pinned = first
+            else:
+                node.bind(first.host)
+                node.seal()
+                await stack.enter_async_context(node.lifespan())
+
+    def _build(self, manifest: Manifest) -> Snapshot:
+        old = self._host
+        models = ModelVariants(manifest.model_variants, manifest.resilience)
+        models.breakers = old.models.breakers  # a model that is down stays so
+        servers = old.mcp_servers.successor(manifest.folder)
+        snapshot = Snapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
+        if taken := snapshot.nodes.keys() & self._registered.keys():
+            message = f"{min(taken)!r} names a node that was registered in Python; choose another name"
+            raise ManifestError([manifest.problem(("agents", min(taken)), message)])
+        return snapshot
 
     async def _answer(self, interrupt_id: str, answer: Answer) -> ChatMessage[Any]:
         run, after = await self.runner.answer(self._host.local_caller, {interrupt_id: answer})
@@ -165,9 +224,20 @@ class AgentPool:
         return self[run.node].restore(reply) if run.node in self else reply
 
 
-def _read(manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None) -> Manifest:
+def _export(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict[str, str]:
+    """Put what `.env` adds into the environment, where providers read their keys, in place of what it added earlier."""
+    added = {name: value for name, value in variables.items() if name in earlier or name not in os.environ}
+    for name in set(earlier) - added.keys():
+        os.environ.pop(name, None)
+    os.environ.update(added)
+    return added
+
+
+def _read(
+    manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None, exported: Collection[str] = ()
+) -> Manifest:
     if isinstance(manifest, Manifest):
         return manifest
     if isinstance(manifest, Mapping):
         return parse_manifest(manifest, Path.cwd())
-    return Manifest() if manifest is None else load_manifest(Path(manifest))
+    return Manifest() if manifest is None else load_manifest(Path(manifest), exported=exported)

@@ -16,6 +16,7 @@ from agentpool.errors import Unavailable
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
+    from agentpool_server.reloads import Reloads
     from agentpool_server.web import Front
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ async def serve(
     reserved: socket.socket,
     *,
     allow_anonymous: bool,
+    reloads: Reloads,
     on_ready: Callable[[], None],
 ) -> None:
     """Serve until cancelled, then drain while the port still answers. A second cancellation cuts that short."""
@@ -74,12 +76,16 @@ async def serve(
             reserved.listen(config.backlog)
         on_ready()
         answering = asyncio.create_task(server.serve([reserved]))
+        reloading = asyncio.create_task(reloads.serve())
         try:
             with suppress(asyncio.CancelledError):
                 await asyncio.shield(answering)
+            reloading.cancel()
             await _drain(pool)
         finally:
+            reloading.cancel()
             server.should_exit = True
+            await asyncio.wait([reloading])
             await answering
 
 

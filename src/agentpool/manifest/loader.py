@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -23,11 +23,11 @@ from agentpool.manifest.variables import expand, find_secrets, read_dotenv, reda
 ANCHOR_PREFIXES = ("x-", "_", ".")
 
 
-def load_manifest(path: str | Path, *, allow_unset: bool = False) -> Manifest:
+def load_manifest(path: str | Path, *, allow_unset: bool = False, exported: Collection[str] = ()) -> Manifest:
     """Read and check a manifest file, or a folder that has a subfolder for each agent.
 
     With `allow_unset`, an unset variable is only a warning. A placeholder then stands in for its value, so the result
-    is fit to describe but not to run.
+    is fit to describe but not to run. `exported` names the variables that came from an earlier reading of `.env`.
 
     Raises:
         ManifestError: With every problem that was found, warnings included.
@@ -35,8 +35,8 @@ def load_manifest(path: str | Path, *, allow_unset: bool = False) -> Manifest:
     path = Path(path)
     unset = "warning" if allow_unset else "error"
     if path.is_dir():
-        return _Loading(path.absolute(), unset).discover(path)
-    loading = _Loading(path.absolute().parent, unset)
+        return _Loading(path.absolute(), unset, exported).discover(path)
+    loading = _Loading(path.absolute().parent, unset, exported)
     return loading.finish(loading.reader.read_file(path, Place(str(path))), path)
 
 
@@ -51,11 +51,12 @@ def parse_manifest(data: Mapping[str, Any], folder: str | Path) -> Manifest:
 
 
 class _Loading:
-    def __init__(self, folder: Path, unset: Literal["error", "warning"]) -> None:
+    def __init__(self, folder: Path, unset: Literal["error", "warning"], exported: Collection[str] = ()) -> None:
         self._folder = Path(os.path.realpath(folder))
         self._unset: Literal["error", "warning"] = unset
-        self._dotenv = read_dotenv(self._folder, os.environ)
-        self._environment = self._dotenv | dict(os.environ)
+        real = {name: value for name, value in os.environ.items() if name not in exported}
+        self._dotenv = read_dotenv(self._folder, real)
+        self._environment = self._dotenv | real
         self._problems: list[Problem] = []
         self._inherited: set[str] = set()
         self.reader = Reader(self._problems)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from pydantic import Field, PrivateAttr
 
@@ -17,7 +17,7 @@ from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
 from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.responses import ResponseConfig
-from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig
+from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig, TracingConfig
 from agentpool.manifest.tools import McpServerConfig
 from agentpool.manifest.tree import Item, Loc, Place
 from agentpool.manifest.values import Config, NodeRef
@@ -59,6 +59,7 @@ class Manifest(Config):
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")
     delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")
     server: ServerConfig = Field(default_factory=ServerConfig, description="Settings for the daemon.")
+    tracing: TracingConfig | None = Field(default=None, description="Where OpenTelemetry traces are sent.")
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -66,6 +67,21 @@ class Manifest(Config):
         manifest = self.model_copy()
         manifest._origin = origin
         return manifest
+
+    def succeeding(self, running: Manifest) -> tuple[Self, list[str]]:
+        """This one with the settings that a running pool cannot change, and the names of those that differed."""
+        pending = [f"server.{name}" for name, value in self.server if value != getattr(running.server, name)]
+        pending += ["storage.url"] * (self.storage.url != running.storage.url)
+        pending += ["tracing"] * (self.tracing != running.tracing)
+        storage = self.storage.model_copy(update={"url": running.storage.url})
+        kept = self.model_copy(update={"server": running.server, "storage": storage, "tracing": running.tracing})
+        return kept.loaded_from(replace(self._origin, secrets=self.secrets | running.secrets)), pending
+
+    def files(self) -> set[Path]:
+        """What loading reads, or would if it were there, apart from Python code."""
+        documents = {Path(item.place.file) for item in self._origin.document.descendants()}
+        named = {path for path in {*documents, *_paths_in(self)} if path.is_file()}
+        return {*self.sources, self.folder / ".env", *named}
 
     @property
     def folder(self) -> Path:
@@ -139,3 +155,12 @@ class Manifest(Config):
             for index, server in enumerate(servers)
             if server.enabled
         }
+
+
+def _paths_in(value: object) -> Iterator[Path]:
+    if isinstance(value, Path):
+        yield value
+    elif isinstance(value, Config | dict | tuple):
+        parts = vars(value) if isinstance(value, Config) else cast("dict[str, object] | tuple[object, ...]", value)
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _paths_in(part)

@@ -22,6 +22,17 @@ class StorageConfig(Config):
     url: Annotated[str, checked(_check_database)] | None = Field(
         default=None, repr=False, description="A database URL or memory. Default: a SQLite file beside the manifest."
     )
+    retention: Timeout | None = Field(default=None, description="Delete sessions unused for this long. Default: never.")
+
+
+class TracingConfig(Config):
+    """Where OpenTelemetry traces are sent."""
+
+    endpoint: Url = Field(repr=False, description="An OTLP/HTTP receiver, such as http://127.0.0.1:4318.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent with each export.")
+    service_name: Text = Field(default="agentpool", description="The service that the spans belong to.")
+    sample_ratio: float = Field(default=1, ge=0, le=1, description="The share of new traces that is kept.")
+    include_content: bool = Field(default=False, description="Record prompts, answers, and tools' inputs and results.")
 
 
 class ApprovalsConfig(Config):

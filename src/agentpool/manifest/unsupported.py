@@ -69,7 +69,7 @@ _KEYS = (
         errors="thinking_budget",
         warnings="cache_instructions cache_tool_definitions cache_messages",
     ),
-    _Keys((StorageConfig,), errors="retention log_messages", warnings="default_provider title_generation_model"),
+    _Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
     _Keys((ServerConfig,), errors="auth rate_limits cors_origins"),
 )
 

@@ -33,6 +33,12 @@ class RunService(Protocol):
     async def abandon(self, run: Run, failure: Failure) -> None: ...
 
 
+class Hosts(Protocol):
+    """Gives the current context, or the one that a run began under before a reload."""
+
+    def __call__(self, run: Run | None = None) -> HostContext: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HostContext:
     registry: Mapping[str, AnyNode]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 
 from sqlalchemy import Connection
@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from agentpool.bus import EventBus
 from agentpool.errors import Failure, Unavailable
 from agentpool.ids import new_id
-from agentpool.nodes.host import HostContext
+from agentpool.nodes.host import Hosts
 from agentpool.runs import transitions
 from agentpool.runs.claims import Claim, claim
 from agentpool.runs.execution import SHUT_DOWN, Attachments, Execution
@@ -28,7 +28,7 @@ UNREADABLE = Failure("internal", "The run or its session could not be read. The 
 
 
 class LocalDispatcher:
-    def __init__(self, database: Database, bus: EventBus, host: Callable[[], HostContext]) -> None:
+    def __init__(self, database: Database, bus: EventBus, host: Hosts) -> None:
         self.process_id = new_id("proc")
         self.draining = False
         self.attachments: dict[str, Attachments] = {}
@@ -45,7 +45,7 @@ class LocalDispatcher:
 
     def start(self, claimed: Claim) -> None:
         run = claimed.run
-        execution = Execution(self._host(), self._bus, claimed, self.attachments.get(run.id, Attachments()))
+        execution = Execution(self._host(run), self._bus, claimed, self.attachments.get(run.id, Attachments()))
         self._executions[run.id] = execution
         self._tasks.add(execution.task)
         execution.task.add_done_callback(partial(self._finished, execution))

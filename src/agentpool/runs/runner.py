@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -15,7 +15,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from agentpool.bus import ARRIVALS, EventBus, Record
 from agentpool.errors import Failure, InvalidRequest, NotFound, RunError, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
-from agentpool.nodes.host import HostContext
+from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import commands, transitions
@@ -34,12 +34,12 @@ HEARTBEAT = 3
 class Runner:
     """A method that takes a `Caller` raises `NotFound` for what that caller may not see."""
 
-    def __init__(self, database: Database, host: Callable[[], HostContext]) -> None:
+    def __init__(self, database: Database, host: Hosts) -> None:
         self.bus = EventBus(database)
         self._database = database
         self._host = host
         self._dispatcher = LocalDispatcher(database, self.bus, host)
-        self._upkeep = Upkeep(database, self.bus, self._dispatcher)
+        self._upkeep = Upkeep(database, self.bus, self._dispatcher, host)
         self._running = False
 
     @contextlib.asynccontextmanager
@@ -70,6 +70,10 @@ class Runner:
     async def drain(self, grace: float) -> None:
         """Refuse new runs and give the others `grace` seconds. Then hand back the detached ones and fail the rest."""
         await self._dispatcher.drain(grace)
+
+    async def any_unfinished(self, since: datetime, until: datetime) -> bool:
+        """Whether a run that was accepted between these times has yet to end in this process."""
+        return await self._database.read(runs.any_unfinished, self._dispatcher.process_id, since, until)
 
     async def check_ready(self) -> None:
         """Raises `Unavailable`, with the reason, unless a run would be accepted now."""

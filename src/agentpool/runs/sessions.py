@@ -119,6 +119,7 @@ class Sessions:
             session = _idle(connection, caller, name)
             rewinds.go_on(connection, session)
             transcripts.append(connection, ((session.id, message) for message in screened))
+            sessions.update(connection, session.id)  # it counts as used
 
         await self._database.write(append)
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
 from agentpool.bus import EventBus
 from agentpool.errors import Unavailable
 from agentpool.messages import now
+from agentpool.nodes.host import Hosts
 from agentpool.runs import transitions
 from agentpool.runs.dispatcher import LocalDispatcher
-from agentpool.store import Database, Run, interrupts, logs, processes, runs
+from agentpool.store import Database, Run, interrupts, logs, processes, runs, sessions
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +24,15 @@ KEEP_EVENTS = timedelta(days=1)
 
 
 class Upkeep:
-    def __init__(self, database: Database, bus: EventBus, dispatcher: LocalDispatcher) -> None:
+    def __init__(self, database: Database, bus: EventBus, dispatcher: LocalDispatcher, host: Hosts) -> None:
         self.recovers_all = False
         """Set in a network daemon. Other processes deal only with the sessions that they are using."""
         self._database = database
         self._bus = bus
         self._dispatcher = dispatcher
+        self._host = host
         self._last_round = self._trust_from = self._next_prune = now()
+        self._retained_at: datetime | None = None
 
     async def serve(self) -> None:
         while True:
@@ -50,6 +53,18 @@ class Upkeep:
             await self._recover()
         if now() >= self._next_prune and await self._database.write(_prune) < logs.RUNS_PER_PRUNE:
             self._next_prune = now() + PRUNE_EVERY
+        if retention := self._host().manifest.storage.retention:
+            await self._retain(timedelta(seconds=retention))
+
+    async def _retain(self, period: timedelta) -> None:
+        """A batch in each round, so that a backlog does not hold up the writes of runs."""
+        if self._retained_at and now() - self._retained_at < min(period, PRUNE_EVERY):
+            return
+        if deleted := await self._database.write(sessions.prune, now() - period):
+            logger.info("Deleted %d session(s) older than storage.retention", deleted)
+            self._dispatcher.wake()
+        if deleted < sessions.PER_PRUNE:
+            self._retained_at = now()
 
     async def _recover(self) -> None:
         process_id = self._dispatcher.process_id

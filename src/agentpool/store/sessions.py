@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import fields
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, and_, bindparam, select, tuple_
+from sqlalchemy import ColumnElement, Connection, RowMapping, and_, bindparam, exists, select, tuple_
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.ids import new_id
@@ -17,6 +18,7 @@ from agentpool.store.records import Page, Session
 from agentpool.store.schema import messages, notes, runs, sessions
 
 MAX_ALIAS = 256
+PER_PRUNE = 100
 
 _FIELDS = [field.name for field in fields(Session)]
 _INSERT = sessions.insert()
@@ -113,6 +115,16 @@ def empty(connection: Connection, session_id: str) -> None:
 def delete(connection: Connection, session_id: str) -> None:
     """Delete a session with its messages, runs and children. Forks stay."""
     connection.execute(sessions.delete().where(sessions.c.id == session_id))
+
+
+def prune(connection: Connection, unused_since: datetime) -> int:
+    """Delete some of the sessions in which nothing has happened since then, and say how many."""
+    lately = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
+    in_use = exists().where(runs.c.session_id == sessions.c.id, lately)
+    old = select(sessions.c.id).where(sessions.c.parent_id.is_(None), sessions.c.updated_at < unused_since, ~in_use)
+    found = connection.scalars(old.limit(PER_PRUNE)).all()
+    connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
+    return len(found)
 
 
 def _session(row: RowMapping) -> Session:

@@ -40,6 +40,15 @@ class McpServers:
         self._folder = folder
         self._connections: list[tuple[dict[str, Any], Connection]] = []
         self._entered = False
+        self._inherited: list[tuple[dict[str, Any], Connection]] = []
+        self._holders: dict[Connection, int] = {}
+
+    def successor(self, folder: Path) -> McpServers:
+        """One that shares this one's connection to each server that both name. Enter it before leaving this one."""
+        servers = McpServers(folder)
+        if folder == self._folder:
+            servers._inherited, servers._holders = self._connections, self._holders
+        return servers
 
     def toolset(
         self, configs: Iterable[McpServerConfig], *, confirm: Confirm, taken: Collection[str] = ()
@@ -57,9 +66,9 @@ class McpServers:
         return list(dict.fromkeys(self._connection_for(config) for config in configs if config.enabled))
 
     async def __aenter__(self) -> Self:
-        self._entered = True
+        self._entered, self._inherited = True, []
         for _, connection in self._connections:
-            connection.open()
+            self._hold(connection)
         try:
             await asyncio.gather(*(connection.connect() for _, connection in self._connections))
         except BaseException:
@@ -68,9 +77,19 @@ class McpServers:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._entered = False
+        held, self._entered = self._connections if self._entered else [], False
         with anyio.CancelScope(shield=True):
-            await asyncio.gather(*(connection.close() for _, connection in self._connections))
+            await asyncio.gather(*(self._release(connection) for _, connection in held))
+
+    def _hold(self, connection: Connection) -> None:
+        self._holders[connection] = self._holders.get(connection, 0) + 1
+        connection.open()
+
+    async def _release(self, connection: Connection) -> None:
+        self._holders[connection] -= 1
+        if not self._holders[connection]:
+            del self._holders[connection]
+            await connection.close()
 
     def _connection_for(self, config: McpServerConfig) -> Connection:
         from agentpool.tools.mcp_connection import Connection
@@ -79,10 +98,11 @@ class McpServers:
         for known, connection in self._connections:
             if known == address:
                 return connection
-        connection = Connection(config, self._folder)
+        inherited = (connection for known, connection in self._inherited if known == address)
+        connection = next(inherited, None) or Connection(config, self._folder)
         self._connections.append((address, connection))
         if self._entered:
-            connection.open()
+            self._hold(connection)
         return connection
 
 

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NoReturn, TypeVar
 
 from agentpool.errors import RunError
@@ -88,6 +88,10 @@ def on_signal(number: signal.Signals, callback: Callable[[], object]) -> Generat
         yield
     finally:
         signal.signal(number, previous)
+
+
+def on_hangup(callback: Callable[[], object]) -> AbstractContextManager[None]:
+    return nullcontext() if sys.platform == "win32" else on_signal(signal.SIGHUP, callback)
 
 
 def leave(status: int) -> NoReturn:

@@ -35,6 +35,9 @@ def serve(
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Answer other machines, without asking who they are.")
     ] = False,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Read the manifest again when it changes. SIGHUP does so at any time.")
+    ] = False,
     log_level: Annotated[process.LogLevel, typer.Option(help="How much to log on stderr.")] = "info",
 ) -> None:
     """Serve a manifest's agents and teams.
@@ -44,9 +47,11 @@ def serve(
     process.configure_logging(log_level)
     chosen = list(dict.fromkeys(protocols or PACKAGES))
     if port is None and len(chosen) == 1 and chosen[0] in ON_STDIO:
+        if reload:
+            raise InvalidRequest("--reload is for a daemon on a port. Add --port, or have the client start it again.")
         _serve_stdio(config, db, chosen[0])
     else:
-        _serve_network(config, db, chosen, host, DEFAULT_PORT if port is None else port, allow_anonymous)
+        _serve_network(config, db, chosen, host, DEFAULT_PORT if port is None else port, allow_anonymous, reload)
 
 
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
@@ -60,9 +65,10 @@ def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
 
 
 def _serve_network(
-    config: Path, db: str | None, protocols: list[str], host: str, port: int, allow_anonymous: bool
+    config: Path, db: str | None, protocols: list[str], host: str, port: int, allow_anonymous: bool, watch: bool
 ) -> None:
     from agentpool_server import daemon
+    from agentpool_server.reloads import Reloads
     from agentpool_server.security.guard import is_loopback
 
     if not (allow_anonymous or is_loopback(host)):
@@ -77,7 +83,14 @@ def _serve_network(
         def announce() -> None:
             _announce(pool, fronts, daemon.url_of(reserved))
 
-        process.run(daemon.serve(pool, fronts, reserved, allow_anonymous=allow_anonymous, on_ready=announce))
+        async def work() -> None:
+            reloads = Reloads(pool, watch=watch)
+            with process.on_hangup(reloads.ask):
+                await daemon.serve(
+                    pool, fronts, reserved, allow_anonymous=allow_anonymous, reloads=reloads, on_ready=announce
+                )
+
+        process.run(work())
 
 
 def _announce(pool: AgentPool, fronts: Sequence[Front], url: str) -> None:
