@@ -6,7 +6,7 @@ from tests.support.upstream import Call, Hold, Say, script
 AT_START = """/path /project /project/current /project/agentpool/directories /config /config/providers /provider
 /provider/auth /agent /command /lsp /mcp /formatter /vcs /session/status /global/health /experimental/capabilities
 /experimental/console /experimental/resource /experimental/workspace /experimental/workspace/status /api/location
-/api/integration /api/reference /api/skill"""
+/api/integration /api/reference /api/skill /api/agent /api/model /api/provider /api/command /skill"""
 
 
 async def test_the_catalogues_offer_the_nodes_the_models_and_the_commands(client):
@@ -14,6 +14,9 @@ async def test_the_catalogues_offer_the_nodes_the_models_and_the_commands(client
     assert [agent["name"] for agent in found["/agent"]] == ["desk", "clerk", "office"]
     assert list(found["/provider"]["all"][0]["models"]) == ["own", "house", "aide"]
     assert [command["name"] for command in found["/command"]] == ["review"]
+    assert [agent["id"] for agent in found["/api/agent"]["data"]] == ["desk", "clerk", "office"]
+    assert [model["id"] for model in found["/api/model"]["data"]] == ["own", "house", "aide"]
+    assert [command["name"] for command in found["/api/command"]["data"]] == ["review"]
 
 
 async def test_the_directory_comes_from_the_request_and_only_an_admin_may_leave_the_roots(client, stranger, tmp_path):

@@ -24,9 +24,12 @@ _FIXED: dict[str, Any] = {
     "/formatter": [],
     "/lsp": [],
     "/mcp": {},
+    "/skill": [],
     "/vcs": {},
 }
 _NOTHING_AT = ("/api/integration", "/api/reference", "/api/skill")
+_PLAIN_REQUEST: Json = {"headers": {}, "body": {}}
+_NATIVE_API: Json = {"type": "native", "settings": {}}
 
 
 class Search(Shape):
@@ -98,6 +101,29 @@ async def location(visit: Visit) -> Json:
     return {"directory": directory, "project": {"id": PROJECT, "directory": directory}}
 
 
+@routes.on("GET", "/api/agent")
+async def agents_here(visit: Visit) -> Json:
+    common: Json = {"mode": "primary", "hidden": False, "permissions": [], "request": _PLAIN_REQUEST}
+    found = [present(id=agent["name"], description=agent.get("description"), **common) for agent in await agents(visit)]
+    return await _located(visit, found)
+
+
+@routes.on("GET", "/api/provider")
+async def providers_here(visit: Visit) -> Json:
+    return await _located(visit, [{"id": PROVIDER, "name": PROVIDER, "api": _NATIVE_API, "request": _PLAIN_REQUEST}])
+
+
+@routes.on("GET", "/api/model")
+async def models_here(visit: Visit) -> Json:
+    return await _located(visit, [_newer_model(model) for model in _provider(visit)["models"].values()])
+
+
+@routes.on("GET", "/api/command")
+async def commands_here(visit: Visit) -> Json:
+    fields = ("name", "description", "template")
+    return await _located(visit, [{field: command[field] for field in fields} for command in await commands(visit)])
+
+
 @routes.on("GET", "/find/file")
 async def find_files(visit: Visit) -> list[str]:
     search, folder = visit.query(Search), await visit.folder()
@@ -111,11 +137,16 @@ async def find_entries(visit: Visit) -> Json:
     entries = [
         {"path": name, "type": "directory" if name.endswith("/") else "file"} for name in await find_files(visit)
     ]
-    return {"location": await location(visit), "data": entries}
+    return await _located(visit, entries)
 
 
 async def _nothing_here(visit: Visit) -> Json:
-    return {"location": await location(visit), "data": []}
+    return await _located(visit, [])
+
+
+async def _located(visit: Visit, data: list[Json]) -> Json:
+    """A list as the newer routes, those under `/api/`, give it."""
+    return {"location": await location(visit), "data": data}
 
 
 def _always(value: Any) -> Handler:
@@ -151,4 +182,19 @@ def _model(model_id: str, name: str) -> Json:
         "options": {},
         "headers": {},
         "release_date": "",
+    }
+
+
+def _newer_model(model: Json) -> Json:
+    abilities = model["capabilities"]
+    media = {way: [kind for kind, able in abilities[way].items() if able] for way in ("input", "output")}
+    return {
+        **{field: model[field] for field in ("id", "providerID", "name", "status", "limit")},
+        "api": {"id": model["id"], **_NATIVE_API},
+        "capabilities": {"tools": True, **media},
+        "request": _PLAIN_REQUEST,
+        "variants": [],
+        "time": {"released": 0},
+        "cost": [],
+        "enabled": True,
     }
