@@ -74,3 +74,58 @@ def work_in_the_terminal(daemon, upstream, home):
         terminal.lose_sight_of(title)
         terminal.press("Enter")
         terminal.see("desk says: Begun in the editor")
+
+
+@pytest.mark.soak
+def test_the_terminal_ui_runs_commands_attaches_asks_delegates_undoes_and_forks(daemon, upstream, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "tides.txt").write_text("high water at noon\n")
+    with attach(tmp_path, f"{daemon.url}/opencode", "--dir", str(folder)) as terminal:
+        terminal.see("Ask anything", "own model")
+        terminal.enter("/review the plan")
+        terminal.see("desk says: Review the plan closely.")
+
+        terminal.press("-l", "!")
+        terminal.see("Shell")
+        terminal.enter("echo $((6 * 7))nd")
+        terminal.see("42nd")
+        terminal.enter("/compact")
+        wait_until(lambda: terminal.screen.count("desk says:") > 1)
+
+        terminal.press("-l", "@tid")
+        terminal.see("tides.txt")
+        terminal.press("Enter")
+        terminal.enter(prompt := script(Say("Attached.")))
+        terminal.see("Attached.")
+        sent = str(upstream.requests_for(prompt)[-1].messages)
+        assert "high water at noon" in sent
+        assert "A summary of the conversation" in sent
+
+        options = [{"label": "Red", "description": "Warm"}, {"label": "Blue", "description": "Cold"}]
+        terminal.enter(script(Call("question", question="Which colour?", options=options), Say("So: {result}")))
+        terminal.see("Which colour?", "2. Blue")
+        terminal.press("2")
+        terminal.see("So: The user answered: Blue")
+
+        task = script(Call("write", filePath="note.txt", content="low water\n"), Say("Written."))
+        plan = Call("todowrite", todos=[{"content": "Check the moon", "status": "pending"}])
+        terminal.enter(script(plan, Call("ask_clerk", prompt=task), Say("Delegated.")))
+        terminal.see("Check the moon", "Clerk", "Delegated.")
+        terminal.press("C-x", "Down")
+        terminal.see("low water", "Written.")
+        terminal.press("Up")
+        terminal.see("Delegated.")
+
+        terminal.press("C-x", "u")
+        terminal.see("reverted")
+        assert not (folder / "note.txt").exists()
+        terminal.press("C-x", "r")
+        terminal.see("Delegated.")
+        assert (folder / "note.txt").read_text() == "low water\n"
+
+        terminal.enter("/fork")
+        terminal.see("Full session")
+        terminal.press("Enter")
+        terminal.lose_sight_of("Full session")
+        terminal.press("C-x", "l")
+        terminal.see("(fork)")

@@ -6,11 +6,14 @@
     openapi_document()                                     what this version says that its server does
 
 No switch stops two of its downloads: ripgrep, unless `rg` is on the PATH, and the terminal UI's grammars for
-highlighted code. So `offline_env` requires `rg`, and tests show the UI only plain text and `.txt` files.
+highlighted code. So `offline_env` requires `rg`, and tests show the UI only plain text and `.txt` files. Should it
+try one anyway, its proxy for every host but 127.0.0.1 is a port of ours that refuses all connections.
 """
 
+import atexit
 import json
 import platform
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,6 +32,7 @@ _SWITCHED_OFF = (
     "CLAUDE_CODE",
     "EXTERNAL_SKILLS",
     "PROJECT_CONFIG",
+    "SHARE",
 )
 
 
@@ -57,9 +61,18 @@ def offline_env(home, *, provider_url=None):
         config |= {"enabled_providers": ["mock"], "model": "mock/m", "small_model": "mock/m"}
         config |= {"permission": {"bash": "ask"}, "provider": {"mock": provider}}
     switches = {f"OPENCODE_DISABLE_{name}": "1" for name in _SWITCHED_OFF}
-    return child_env(
-        {"HOME": str(home), **folders, **switches, "OPENCODE_PURE": "1", "OPENCODE_CONFIG_CONTENT": json.dumps(config)}
-    )
+    switches |= {"OPENCODE_PURE": "1", "OPENCODE_CONFIG_CONTENT": json.dumps(config)}
+    proxies = {"HTTP_PROXY": _dead_end(), "HTTPS_PROXY": _dead_end(), "NO_PROXY": "127.0.0.1"}
+    return child_env({"HOME": str(home), **folders, **switches, **proxies})
+
+
+@cache
+def _dead_end():
+    """The URL of a port that this process holds without listening on it."""
+    held = socket.socket()
+    held.bind(("127.0.0.1", 0))
+    atexit.register(held.close)
+    return f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 def run_opencode(home, *args, stdout=subprocess.PIPE):
