@@ -48,6 +48,10 @@ def open_in(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
     return tuple(interrupt for interrupt in of_run(connection, run_id) if interrupt.status == "open")
 
 
+def open_from(connection: Connection, node: str) -> list[Interrupt]:
+    return [_interrupt(row) for row in connection.execute(_SELECT.where(_OPEN, interrupts.c.node == node)).mappings()]
+
+
 def open_for(
     connection: Connection,
     caller: Caller,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from agentpool.manifest import AcpAgentConfig, Manifest
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external import unrepeatable
+from agentpool.nodes.external.acp.orphans import close_orphans
 from agentpool.nodes.external.acp.setup import Setup
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Turn
@@ -43,6 +44,7 @@ class AcpAgent(MessageNode[Any, str]):
     @asynccontextmanager
     async def lifespan(self) -> AsyncGenerator[None]:
         self._setup.warn_of_withheld_servers()
+        await close_orphans(self.host_context, self.name)
         try:
             yield
         finally:

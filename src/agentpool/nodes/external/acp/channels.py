@@ -202,8 +202,11 @@ class Remote(Channel):
                 await self._held.aclose()
 
     async def _pump(self, transport: Transport) -> None:
-        while (message := await transport.receive()) is not None:
-            self._inbox.put_nowait(message)
+        try:
+            while (message := await transport.receive()) is not None:
+                self._inbox.put_nowait(message)
+        except _NETWORK_ERRORS as error:
+            self._lose(error)
         self.end("closed the connection.")
 
     def _lose(self, error: Exception) -> None:

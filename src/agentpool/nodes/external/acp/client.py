@@ -15,6 +15,7 @@ from agentpool.nodes.external.acp import sessions
 from agentpool.nodes.external.acp.calls import fail_open_calls
 from agentpool.nodes.external.acp.content import prompt_of
 from agentpool.nodes.external.acp.link import Link
+from agentpool.nodes.external.acp.orphans import PROMPTED, lost_request
 from agentpool.nodes.external.acp.prompt import Prompt
 from agentpool.nodes.external.acp.sessions import RemoteSession
 from agentpool.nodes.external.acp.setup import Setup
@@ -22,8 +23,6 @@ from agentpool.nodes.external.backlog import Backlog
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.store import Cursor, Run, interrupts
-
-_PROMPTED = "prompted"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,12 +48,12 @@ class Client:
         """Raises `RunError` or `Suspended`."""
         prompt = None
         try:
-            if turn.recall(_PROMPTED):
+            if turn.recall(PROMPTED):
                 prompt = self._take_up(turn)
                 await self._check_expiry(turn)
             else:
                 prompt = await self._send(turn)
-                turn.remember(_PROMPTED, True)
+                turn.remember(PROMPTED, True)
             return await prompt.follow(turn)
         except Suspended:
             assert prompt is not None
@@ -140,10 +139,8 @@ class Client:
     def _take_up(self, turn: Turn) -> Prompt:
         if prompt := self._unpark(turn.session_id):
             return prompt
-        message = (
-            f"{turn.node.name} was stopped with its server while it waited for this answer, so the call did not run."
-        )
-        raise RunError(message, "interrupted")
+        failure = lost_request(turn.node.name)
+        raise RunError(failure.message, failure.code)
 
     async def _check_expiry(self, turn: Turn) -> None:
         """No one is there to see what the agent would do next, so its prompt is cancelled."""

@@ -43,7 +43,7 @@ class _Request:
     params: BaseModel
     serve: Callable[[Turn, str, Any], Awaitable[Any]]
     response: asyncio.Future[Any] = field(default_factory=asyncio.Future[Any])
-    key: str = field(default_factory=lambda: new_id("req"))
+    key: str = field(default_factory=lambda: new_id("call"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Prompt:
         self._session = session
         self._cost = session.cost
         self._inbox: asyncio.Queue[schema.SessionNotification | _Request | _Exit | None] = asyncio.Queue()
-        self._services = Services(setup, folder, lambda *ended: self._inbox.put_nowait(_Exit(*ended)))
+        self._services = Services(setup, folder, lambda call, terminal: self._inbox.put_nowait(_Exit(call, terminal)))
         self._unanswered: set[_Request] = set()
         self._serving: _Request | None = None
         self._closing = False

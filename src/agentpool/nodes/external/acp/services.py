@@ -99,7 +99,7 @@ class Services:
             arguments |= {"cwd": str(cwd)} if cwd != self._folder.root else {}
             self._require(turn, key, call := self._own_call(key, "bash", "execute", arguments))
         assert call is not None
-        terminal_id = new_id("term")
+        terminal_id = new_id("proc")
         terminal = self.terminals[terminal_id] = Terminal(turn, call.id, request, cwd)
         if is_own:
             terminal.task.add_done_callback(lambda _: self._on_exit(call, terminal))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from agentpool.nodes.external.acp.link import Link, Refused
 from agentpool.nodes.external.acp.setup import Setup
 from agentpool.nodes.turn import Turn
 from agentpool.store.notes import Notes
+
+logger = logging.getLogger(__name__)
 
 MAX_OPEN = 64
 """The most sessions that stay open in one process, if it can close them."""
@@ -99,3 +102,5 @@ def _servers(setup: Setup, link: Link) -> Iterator[_Server]:
             headers = [schema.HttpHeader(name=key, value=value) for key, value in server.headers.items()]
             kind = schema.SseMcpServer if server.type == "sse" else schema.HttpMcpServer
             yield kind(name=name, url=server.url, headers=headers)
+        else:
+            logger.warning("%s does not get the MCP server %s: it cannot use %s", setup.name, name, server.type)
