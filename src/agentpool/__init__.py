@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from agentpool.nodes.node import MessageNode
     from agentpool.nodes.turn import Turn
     from agentpool.pool import AgentPool
+    from agentpool.requests import Caller
 
 __all__ = [
     "Agent",
@@ -29,6 +30,7 @@ __all__ = [
     "AgentPool",
     "AgentPoolError",
     "AnswerNeeded",
+    "Caller",
     "ChatMessage",
     "File",
     "FunctionContext",
@@ -48,6 +50,7 @@ _HOMES = {
     "AgentPool": "pool",
     "AgentPoolError": "errors",
     "AnswerNeeded": "interrupts",
+    "Caller": "requests",
     "ChatMessage": "messages",
     "File": "messages",
     "FunctionContext": "nodes.external.python.context",

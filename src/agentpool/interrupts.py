@@ -53,6 +53,8 @@ class Interrupt:
     """The call's. A question's are always `{question: str, options: [{label, description}], multiple: bool}`."""
     preview: tuple[FileChange, ...] = ()
     """What the call would do to files, if it were approved now."""
+    approver_role: str | None = None
+    """Only a caller with this role may answer. All who have it in the workspace see the interrupt."""
     status: InterruptStatus = "open"
     answer: Answer | None = None
     answered_by: str | None = None

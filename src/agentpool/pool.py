@@ -17,7 +17,7 @@ from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.external.python import node_of
-from agentpool.nodes.host import HostContext
+from agentpool.nodes.host import HostContext, Roster
 from agentpool.nodes.node import AnyNode, reply_of, with_parts
 from agentpool.requests import Caller
 from agentpool.runs import Runner, Sessions
@@ -63,7 +63,7 @@ class AgentPool:
             mcp_servers=McpServers(manifest.folder),
             storage=self._database,
             runner=self.runner,
-            local_caller=Caller(local.user, local.workspace, ("admin",)),
+            local_caller=Caller(local.user, local.workspace, ("admin", *local.roles)),
             shared_deps=shared_deps,
         )
         self._stack: AsyncExitStack | None = None
@@ -89,9 +89,13 @@ class AgentPool:
         """What nodes see of this pool: now, or in a run that may have begun before a reload."""
         return self._snapshots.host_of(run)
 
+    def nodes_for(self, caller: Caller) -> Roster:
+        """The nodes that this caller may use. A protocol lists and looks up nodes only through this."""
+        return self._host.nodes_for(caller)
+
     def __getitem__(self, name: str) -> AnyNode:
         """Raises `NotFound`, naming the nodes that there are."""
-        return self.runner.node(name)
+        return self.nodes_for(self._host.local_caller)[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._host.registry
@@ -102,7 +106,7 @@ class AgentPool:
     @property
     def default_node(self) -> AnyNode:
         """The one for clients that name none: `default_agent`, or else the first."""
-        return self[self.manifest.default_agent or next(iter(self), "")]
+        return self.nodes_for(self._host.local_caller).default
 
     @overload
     def register(self, agent: Node, /, *, name: str | None = None) -> Node: ...

@@ -15,6 +15,14 @@ class Caller:
     user: str
     workspace: str = "default"
     roles: tuple[str, ...] = ()
+    agents: tuple[str, ...] | None = None
+    """The names of the nodes that it may use, or None for all."""
+    can_approve: bool = True
+
+    def __post_init__(self) -> None:
+        # Users' code makes callers too, and `"admin" in "not-admin"` holds.
+        if isinstance(self.roles, str) or isinstance(self.agents, str):
+            raise TypeError("A caller's roles and agents are tuples of names, not one string.")
 
     @property
     def is_admin(self) -> bool:

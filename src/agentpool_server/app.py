@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -14,10 +14,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Scope
 
-from agentpool.errors import AgentPoolError, Unavailable
+from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
 from agentpool_server.protocols import PACKAGES, package_of
 from agentpool_server.security.guard import Guard
+from agentpool_server.security.identity import Identity
 from agentpool_server.web import ClientLeft, Front, status_of
 
 
@@ -26,7 +27,7 @@ def create_app(pool: AgentPool, *, protocols: Iterable[str] | None = None, allow
 
     Args:
         protocols: Their names, as for `--protocol`. Default: all.
-        allow_anonymous: Also answer callers on other machines.
+        allow_anonymous: Without `server.auth`, also answer callers on other machines.
     """
     fronts = create_fronts(pool, protocols)
 
@@ -59,20 +60,7 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
     refuse = partial(_refusal, fronts)
 
     async def on_error(request: Request, error: Exception) -> Response:
-        match error:
-            case ClientLeft() | ClientDisconnect():
-                return Response(status_code=499)
-            case AgentPoolError():
-                return refuse(request.scope, status_of(error), str(error))
-            case HTTPException():
-                asked = f"{error.detail}: {request.method} {request.url.path}"
-                response = refuse(
-                    request.scope, error.status_code, asked if error.status_code in (404, 405) else error.detail
-                )
-                response.headers.update(error.headers or {})
-                return response
-            case _:  # Starlette raises it on, for the ASGI server to log
-                return refuse(request.scope, 500, "Something went wrong. The server's log has the details.")
+        return refuse(request.scope, error)
 
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -84,19 +72,21 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
             return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
         return JSONResponse({"status": "ready"})
 
+    server = pool.manifest.server
+    open_routes = [Route("/health", health), Route("/readiness", readiness)]
+    open_routes = [*open_routes, *(route for front in fronts for route in front.open_routes)]
     guard = Middleware(
         Guard,
-        config=pool.manifest.server,
+        config=server,
+        identity=Identity(pool.manifest, server.auth) if server.auth else None,
+        open_routes=open_routes,
         local_caller=pool.get_context().local_caller,
         allow_anonymous=allow_anonymous,
         refuse=refuse,
     )
     return Starlette(
-        routes=[
-            *(route for front in fronts for route in front.routes),
-            Route("/health", health),
-            Route("/readiness", readiness),
-        ],
+        # The open ones first, so that what the guard lets through for them reaches no other.
+        routes=[*open_routes, *(route for front in fronts for route in front.routes)],
         middleware=[guard],
         exception_handlers=dict.fromkeys(
             (AgentPoolError, HTTPException, ClientLeft, ClientDisconnect, Exception), on_error
@@ -104,7 +94,27 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
     )
 
 
-def _refusal(fronts: Sequence[Front], scope: Scope, status: int, message: str) -> Response:
+def _refusal(fronts: Sequence[Front], scope: Scope, error: Exception) -> Response:
+    headers: Mapping[str, str] = {}
+    match error:
+        case ClientLeft() | ClientDisconnect():
+            return Response(status_code=499)
+        case TooManyRequests():
+            status, message, headers = status_of(error), str(error), {"retry-after": str(error.retry_after)}
+        case AgentPoolError():
+            status, message = status_of(error), str(error)
+        case HTTPException():
+            status, message, headers = error.status_code, error.detail, error.headers or {}
+            if status in (404, 405):
+                message = f"{message}: {scope.get('method', 'GET')} {scope['path']}"
+        case _:  # Starlette raises it on, for the ASGI server to log
+            status, message = 500, "Something went wrong. The server's log has the details."
+    response = _worded(fronts, scope, status, message)
+    response.headers.update(headers)
+    return response
+
+
+def _worded(fronts: Sequence[Front], scope: Scope, status: int, message: str) -> Response:
     path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
     for front in fronts:
         if any(path.startswith(f"{prefix}/") for prefix in front.prefixes):

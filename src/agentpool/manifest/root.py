@@ -12,6 +12,7 @@ from pydantic import Field, PrivateAttr
 from agentpool.errors import Problem
 from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, Home
 from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
+from agentpool.manifest.limits import LimitsConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
@@ -58,6 +59,7 @@ class Manifest(Config):
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")
     delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")
+    limits: LimitsConfig = Field(default_factory=LimitsConfig, description="Caps on all runs.")
     server: ServerConfig = Field(default_factory=ServerConfig, description="Settings for the daemon.")
     tracing: TracingConfig | None = Field(default=None, description="Where OpenTelemetry traces are sent.")
 

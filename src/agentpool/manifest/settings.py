@@ -7,7 +7,9 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field, PositiveInt
 
+from agentpool.manifest.access import AuthConfig, WebOrigin
 from agentpool.manifest.builtins import FolderPath
+from agentpool.manifest.limits import RateLimitsConfig
 from agentpool.manifest.values import Config, Duration, Text, Timeout, Url, checked, expecting
 
 
@@ -52,6 +54,7 @@ class LocalUserConfig(Config):
 
     user: Text = Field(default="local", description="The user's name.")
     workspace: Text = Field(default="default", description="The user's workspace.")
+    roles: tuple[Text, ...] = Field(default=(), description="Roles besides admin, such as a tool's approver_role.")
 
 
 class ServerConfig(Config):
@@ -59,6 +62,9 @@ class ServerConfig(Config):
 
     public_url: Url | None = Field(default=None, description="The address that clients use, as behind a proxy.")
     allowed_hosts: tuple[Text, ...] = Field(default=(), description="Further names accepted in the Host header.")
+    cors_origins: tuple[WebOrigin, ...] = Field(default=(), description="Web pages that may call the daemon.")
+    auth: AuthConfig | None = Field(default=None, description="With it, every caller needs a credential.")
+    rate_limits: RateLimitsConfig = Field(default_factory=RateLimitsConfig, description="How often callers may ask.")
     allow_private_urls: bool = Field(default=False, description="Let callers name URLs on private networks.")
     local_user: LocalUserConfig = Field(default_factory=LocalUserConfig, description="Who local callers are.")
     roots: tuple[FolderPath, ...] = Field(
@@ -68,3 +74,4 @@ class ServerConfig(Config):
     max_body_size: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 500kB or 32MiB")] = Field(
         default=ByteSize(32 * 2**20), description="The largest request body."
     )
+    max_json_depth: PositiveInt = Field(default=128, description="How deeply a request's JSON may be nested.")

@@ -29,6 +29,7 @@ class FunctionToolConfig(Config):
     description: str | None = Field(default=None, description="Default: the function's docstring.")
     enabled: bool = Field(default=True, description="Whether the agent gets the tool.")
     requires_confirmation: bool = Field(default=False, description="Ask for approval before each call.")
+    approver_role: Text | None = Field(default=None, description="Ask for approval, which only this role can give.")
     category: Literal["read_only", "write", "external", "admin"] | None = Field(
         default=None, description="What the tool does to the world. read_only implies idempotent."
     )
@@ -66,6 +67,9 @@ class _McpServerConfig(Config):
     enabled_tools: tuple[str, ...] | None = Field(default=None, description="Offer only these tools.")
     disabled_tools: tuple[str, ...] = Field(default=(), description="Never offer these tools.")
     requires_confirmation: ToolSelection = Field(default=False, description="Tools that need approval; true for all.")
+    approver_role: Text | None = Field(
+        default=None, description="The role that approves. Without requires_confirmation, all tools need it."
+    )
     idempotent: ToolSelection = Field(default=False, description="Tools that are safe to repeat; true for all.")
 
 
@@ -84,6 +88,7 @@ class HttpMcpServerConfig(_McpServerConfig):
     type: Literal["streamable-http", "sse"] = Field(default="streamable-http", description="The transport.")
     url: Url = Field(description="The server's endpoint.")
     headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
+    forward_caller: bool = Field(default=False, description="Name the caller in the headers of each tool call.")
 
 
 McpServerConfig = Annotated[StdioMcpServerConfig | HttpMcpServerConfig, Field(discriminator="type")]

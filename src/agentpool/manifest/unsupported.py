@@ -19,7 +19,7 @@ from agentpool.manifest.nodes import (
 )
 from agentpool.manifest.prompts import StaticPromptConfig
 from agentpool.manifest.root import Manifest
-from agentpool.manifest.settings import ServerConfig, StorageConfig
+from agentpool.manifest.settings import StorageConfig
 from agentpool.manifest.tools import FunctionToolConfig, HttpMcpServerConfig, StdioMcpServerConfig, WorkerConfig
 from agentpool.manifest.tree import Item
 from agentpool.manifest.values import Config
@@ -61,8 +61,8 @@ _KEYS = (
         warnings="priority",
     ),
     _Keys((WorkerConfig,), errors="reset_history_on_run"),
-    _Keys((FunctionToolConfig,), errors="approver_role permission_level"),
-    _Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth approver_role", warnings="lazy"),
+    _Keys((FunctionToolConfig,), errors="permission_level"),
+    _Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
     _Keys((ScriptedModelConfig,), errors="resilience"),
     _Keys(
         (ProviderModelConfig,),
@@ -70,7 +70,6 @@ _KEYS = (
         warnings="cache_instructions cache_tool_definitions cache_messages",
     ),
     _Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
-    _Keys((ServerConfig,), errors="auth rate_limits cors_origins"),
 )
 
 # Values that ask for what happens anyway, and so earn only a warning. An empty list or map is one too.

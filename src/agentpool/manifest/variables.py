@@ -15,6 +15,7 @@ from agentpool.manifest.tree import Item, Place
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
 _SECRET_NAME = re.compile(r"(?:key|token|secret|(?<![a-z])pass|passwd|password|credentials?)(?:[_-]?\d+)?$", re.I)
 _URL_SECRET = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&#\s]+)", re.I)
+_PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|(http-)?referer|x-title|.*-(version|beta)", re.I)
 # Shorter values are stand-ins such as "none" or "unused"; redacting them would mangle ordinary text.
 _SHORTEST_SECRET = 8
 
@@ -78,8 +79,11 @@ def _secrets_in(document: Item) -> Iterator[str]:
         for match in _URL_SECRET.finditer(item.text or ""):
             yield from (match[1] or match[2], unquote(match[1] or match[2]))
         yield item.get("api_key").text or ""
-        for header in (*item.get("headers").children(), *item.get("extra_headers").children()):
-            yield from (header.text or "", re.sub(r"(?i)^(bearer|basic|token) +", "", header.text or ""))
+        yield from (entry.get("key").text or "" for entry in item.get("api_keys").children())
+        yield item.get("jwt").get("secret").text or ""
+        for name, header in (*item.get("headers").entries.items(), *item.get("extra_headers").entries.items()):
+            if not _PLAIN_HEADER.fullmatch(name):
+                yield from (header.text or "", re.sub(r"(?i)^(bearer|basic|token) +", "", header.text or ""))
         for env in (item.get("env"), item.get("env_vars")):
             yield from (value.text or "" for name, value in env.entries.items() if _SECRET_NAME.search(name))
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
 from pydantic_ai import BinaryContent, ToolReturn
 
-from agentpool.errors import RunError
+from agentpool.errors import Failure
 from agentpool.manifest.limits import BudgetConfig
 from agentpool.messages import Usage, as_text
 
 
-def check_budget(budget: BudgetConfig, usage: Usage, whose: str) -> None:
-    """Raises `RunError` if more was spent than the budget allows."""
+def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
     spent = {
         "input_tokens_limit": usage.input_tokens,
         "output_tokens_limit": usage.output_tokens,
@@ -22,22 +22,23 @@ def check_budget(budget: BudgetConfig, usage: Usage, whose: str) -> None:
     }
     for key, amount in spent.items():
         if (limit := getattr(budget, key)) is not None and amount > float(limit):
-            message = f"The run reached a limit: it spent {round(amount, 6)}, and {whose} {key} is {limit}."
-            raise RunError(message, "limit_exceeded")
+            message = f"The run reached a limit: it spent {round(amount, 6)}, and limits.{key} is {limit}."
+            return Failure("limit_exceeded", message)
+    return None
 
 
-def clip_result(result: Any, limit: int) -> Any:
-    """A tool's result with at most `limit` bytes of text. Data that is over it becomes text; files stay whole."""
+def edit_result(result: Any, edit: Callable[[str], str]) -> Any:
+    """A tool's result with its text edited. Data that the edit changes becomes text; files stay whole."""
     if isinstance(result, ToolReturn):
         wrapped = cast("ToolReturn[Any]", result)
-        return replace(wrapped, return_value=clip_result(wrapped.return_value, limit))
+        return replace(wrapped, return_value=edit_result(wrapped.return_value, edit))
     items = cast("list[Any]", result) if isinstance(result, list) else [result]
     files = [item for item in items if isinstance(item, BinaryContent)]
     whole = cast(Any, result)
     text = as_text([item for item in items if not isinstance(item, BinaryContent)] if files else whole)
-    if (clipped := clip(text, limit)) is text:
+    if (edited := edit(text)) == text:
         return whole
-    return [clipped, *files] if files else clipped
+    return [edited, *files] if files else edited
 
 
 def clip(text: str, limit: int) -> str:

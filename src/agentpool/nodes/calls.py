@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
 import os
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -31,8 +33,10 @@ from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
 from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text, well_formed
 from agentpool.nodes import history
+from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.context import AgentContext, DelegationService, running_call
 from agentpool.nodes.turn import Suspended, Turn
+from agentpool.tools.callers import acting_for
 
 logger = logging.getLogger(__name__)
 
@@ -109,15 +113,16 @@ class Calls(AgentContext):
     def finish(self, part: ToolReturnPart) -> None:
         if (call := self._calls.get(part.tool_call_id)) and call.id not in self._results:
             if part.outcome != "success" and isinstance(part.content, str):
-                part.content = self._turn.run.host.redact(part.content)  # in place, so that the model sees no more
+                part.content = self._fit(None, part.content)  # in place, so that the model sees no more
             self._results[call.id] = replace(history.result_of(call, part), **self._details.pop(call.id, {}))
             self._turn.transcript.add_result(self._results[call.id])
 
-    def verdict(self, part: ToolCallPart) -> bool | ToolDenied | None:
+    def verdict(self, part: ToolCallPart, tool: ToolDefinition) -> bool | ToolDenied | None:
         """Whether a gated call may run, or None if that has yet to be answered."""
         turn, call = self._turn, self[part]
         message = f"{turn.node.name} wants to run {call.name}."
-        answer = turn.ask(call.id, message, kind="approval", call=call, preview=self.previews.get(call.id, ()))
+        preview, role = self.previews.get(call.id, ()), (tool.metadata or {}).get("approver_role")
+        answer = turn.ask(call.id, message, kind="approval", call=call, preview=preview, approver_role=role)
         return answer and (answer.approved or ToolDenied(answer.refusal))
 
     async def execute(self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]]) -> Any:
@@ -135,8 +140,9 @@ class Calls(AgentContext):
             turn.remember(started, True)
             await turn.run.log.sync()
         token = running_call.set((call.id, itertools.count()))
+        acting = acting_for.set(turn.run.caller)
         try:
-            return _sendable(await run())
+            return edit_result(_sendable(await self._in_time(call, run)), partial(self._fit, call.kind))
         except (Suspended, ApprovalRequired) as pause:
             turn.remember(started, False)  # it chose to stop, and expects to be called again
             raise pause if isinstance(pause, ApprovalRequired) else CallDeferred() from None
@@ -145,7 +151,24 @@ class Calls(AgentContext):
         except (Exception, SystemExit) as error:
             raise ToolFailed(self._report(call, error)) from error
         finally:
+            acting_for.reset(acting)
             running_call.reset(token)
+
+    async def _in_time(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
+        seconds = None if call.kind == "delegate" else self._turn.run.host.manifest.limits.tool_timeout
+        deadline = asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                return await run()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        raise ToolFailed(f"The call was given up after {seconds:g} s. It may or may not have taken effect.")
+
+    def _fit(self, kind: ToolKind | None, text: str) -> str:
+        """What is kept of a tool's text. A file's is not redacted, or the blanks could be written back into it."""
+        host = self._turn.run.host
+        return clip(text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output)
 
     def _as_approved(self, call: ToolCall) -> ToolCall:
         answer = self._turn.answer(call.id)
@@ -190,7 +213,8 @@ class CallRules(AbstractCapability[Calls]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Calls], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        verdicts = {part.tool_call_id: self.calls_of(ctx).verdict(part) for part in requests.approvals}
+        calls, tools = self.calls_of(ctx), ctx.tools
+        verdicts = {part.tool_call_id: calls.verdict(part, tools[part.tool_name]) for part in requests.approvals}
         answered = {call_id: verdict for call_id, verdict in verdicts.items() if verdict is not None}
         return requests.build_results(approvals=answered) if answered else None
 

@@ -26,8 +26,10 @@ class DelegationService:
     @property
     def available(self) -> dict[str, str | None]:
         """The description of each node that can be asked, by name."""
-        registry = self._turn.run.host.registry
-        names = [name for name in registry if name != self._turn.node.name] if self._names is None else self._names
+        run, names = self._turn.run, self._names
+        if names is None:
+            names = [name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name]
+        registry = run.host.registry
         return {name: registry[name].description for name in names if name in registry}
 
     async def delegate(self, name: str, prompt: str, *, with_history: bool = False) -> ChatMessage[Any]:

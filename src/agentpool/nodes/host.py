@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from agentpool.bus import Record
-from agentpool.errors import Failure
+from agentpool.errors import Failure, NotFound
 from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
 from agentpool.requests import Caller, RunRequest
@@ -39,6 +39,22 @@ class Hosts(Protocol):
     def __call__(self, run: Run | None = None) -> HostContext: ...
 
 
+class Roster(dict[str, "AnyNode"]):
+    """The nodes that one caller may use, by name. Any other name raises `NotFound`, whether or not it exists."""
+
+    def __init__(self, nodes: Mapping[str, AnyNode], preferred: str | None) -> None:
+        super().__init__(nodes)
+        self._preferred = preferred
+
+    def __missing__(self, name: str) -> AnyNode:
+        raise NotFound(f"There is no agent or team {name!r}. Available: {', '.join(self) or 'none'}.")
+
+    @property
+    def default(self) -> AnyNode:
+        """The one for clients that name none: `default_agent`, or else the first."""
+        return self.get(self._preferred or "") or self[next(iter(self), "")]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HostContext:
     registry: Mapping[str, AnyNode]
@@ -50,6 +66,12 @@ class HostContext:
     local_caller: Caller
     """Who stdio, the command line, Python and loopback callers are."""
     shared_deps: Any = None
+
+    def nodes_for(self, caller: Caller) -> Roster:
+        """The only place that decides which nodes a caller sees and may run."""
+        allowed = caller.agents
+        nodes = self.registry if allowed is None else {n: node for n, node in self.registry.items() if n in allowed}
+        return Roster(nodes, self.manifest.default_agent)
 
     async def folder(self, caller: Caller, cwd: str | None) -> Folder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
@@ -63,6 +63,7 @@ class ActiveRun:
     state: Any
     journal: dict[str, Any]
     answers: dict[str, Answer]
+    on_usage: Callable[[Usage], None]
     toolsets: Sequence[AbstractToolset[Any]] = ()
     """Lent by the caller's connection, such as an editor's MCP servers."""
     workspace: Workspace | None = None
@@ -114,6 +115,7 @@ class Turn:
             self.parent.add_usage(usage)
         else:
             self.run.log.changes.run["usage"] = self.usage
+            self.run.on_usage(self.usage)
 
     def set_state(self, state: Any) -> None:
         """Replace the state that the session shares with its clients."""
@@ -132,6 +134,7 @@ class Turn:
         kind: InterruptKind,
         call: ToolCall | None = None,
         preview: tuple[FileChange, ...] = (),
+        approver_role: str | None = None,
     ) -> Answer | None:
         """Give the stored answer, or note the question and give None; the turn must then raise `Suspended`."""
         if answer := self.answer(key):
@@ -152,6 +155,7 @@ class Turn:
             call_id=call.id if call else None,
             arguments=call.arguments if call else {},
             preview=preview,
+            approver_role=approver_role,
             expires_at=now() + timedelta(seconds=self.run.host.manifest.approvals.expire_after),
         )
         return None

@@ -11,6 +11,7 @@ from agentpool.events import MessageFinished, MessageRetracted, ReasoningDelta, 
 from agentpool.interrupts import Answer
 from agentpool.messages import Message, now
 from agentpool.requests import RunRequest
+from agentpool.runs.limits import Room
 from agentpool.store import Run, Session, interrupts, logs, runs, sessions, transcripts
 
 
@@ -28,11 +29,13 @@ class Claim:
     """The messages that an earlier owner began and never finished."""
 
 
-def claim(connection: Connection, session_id: str, process_id: str) -> Claim | None:
-    """Take the session's next run, if its turn has come and it is queued with this process."""
+def claim(connection: Connection, session_id: str, room: Room) -> Claim | None:
+    """Take the session's next run, if its turn has come, it is queued with this process, and there is room."""
     line = runs.line_of(connection, session_id)
     session = sessions.by_id(connection, session_id)
-    if not (session and line and line[0].status == "queued" and line[0].process_id == process_id):
+    if not (session and line and line[0].status == "queued" and line[0].process_id == room.process_id):
+        return None
+    if not room.admits(connection, session):
         return None
     run = replace(line[0], status="running", epoch=line[0].epoch + 1, started_at=line[0].started_at or now())
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from agentpool.errors import InvalidRequest
+from agentpool.manifest.prompts import CommandConfig
 from agentpool.messages import Message, Text
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.compaction import Compactor
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode, with_parts
-from agentpool.requests import RunRequest
+from agentpool.requests import Caller, RunRequest
 
 PLACEHOLDER = "{arguments}"
 
@@ -23,8 +24,8 @@ class Command(NamedTuple):
     takes_arguments: bool
 
 
-def available(host: HostContext) -> list[Command]:
-    own = {name: Command(name, c.description or c.content[:80], True) for name, c in host.manifest.commands.items()}
+def available(host: HostContext, caller: Caller) -> list[Command]:
+    own = {name: Command(name, c.description or c.content[:80], True) for name, c in _own(host, caller).items()}
     return list({"compact": Command("compact", "Go on from a summary of this session", False), **own}.values())
 
 
@@ -38,7 +39,7 @@ def expand(host: HostContext, request: RunRequest) -> tuple[RunRequest, AnyNode 
     if not (isinstance(first, Text) and (typed := re.fullmatch(r"\s*/(\S+)\s*(.*)", first.text, re.DOTALL))):
         return request, None
     name, arguments = typed.groups()
-    if command := host.manifest.commands.get(name):
+    if command := _own(host, request.caller).get(name):
         template = command.content if PLACEHOLDER in command.content else f"{command.content}\n\n{PLACEHOLDER}"
         parts = (Text(template.replace(PLACEHOLDER, arguments).strip()), *filter(None, rest))
         messages: tuple[Message, ...] = (*earlier, replace(last, parts=parts))
@@ -49,3 +50,9 @@ def expand(host: HostContext, request: RunRequest) -> tuple[RunRequest, AnyNode 
     if not (model := next((node.model for node in nodes if isinstance(node, Agent)), None)):
         raise InvalidRequest("Compacting takes a model, and no agent of this pool has one.")
     return replace(request, detached=False), Compactor(request.node, model)
+
+
+def _own(host: HostContext, caller: Caller) -> dict[str, CommandConfig]:
+    """The manifest's commands, but for those that run a node which the caller may not use."""
+    nodes = host.nodes_for(caller)
+    return {name: c for name, c in host.manifest.commands.items() if c.agent is None or c.agent in nodes}

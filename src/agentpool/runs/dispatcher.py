@@ -17,6 +17,7 @@ from agentpool.nodes.host import Hosts
 from agentpool.runs import transitions
 from agentpool.runs.claims import Claim, claim
 from agentpool.runs.execution import SHUT_DOWN, Attachments, Execution
+from agentpool.runs.limits import Room
 from agentpool.store import Database, Run, runs
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class LocalDispatcher:
         self.attachments: dict[str, Attachments] = {}
         self.queued_in: set[str] = set()
         """The sessions in which a run of this process waits for its turn."""
+        self.submitting = 0
+        """How many runs are on their way into the store."""
         self._database = database
         self._bus = bus
         self._host = host
@@ -41,7 +44,13 @@ class LocalDispatcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._unstored: dict[str, tuple[Run, Failure]] = {}
         self._news = asyncio.Event()
+        self._surveying = False
         self._stopped = False
+
+    @property
+    def room(self) -> Room:
+        claiming = 2  # one by `serve`, and one by `drain`
+        return Room(self._host().manifest.limits, self.process_id, len(self._tasks) + self.submitting + claiming)
 
     def start(self, claimed: Claim) -> None:
         run = claimed.run
@@ -98,7 +107,10 @@ class LocalDispatcher:
             self._unstored.pop(run.id, None)
             self._bus.wake(run.session_id)
         executions, attached = dict(self._executions), set(self.attachments)
-        states, queued, ready = await self._database.read(_survey, self.process_id, executions.keys() | attached)
+        self._surveying = True
+        known = executions.keys() | attached
+        states, queued, ready = await self._database.read(_survey, self.room, known, self.draining)
+        self._surveying = False
         for run_id in attached - states.keys():
             self.attachments.pop(run_id, None)
         for run_id, execution in executions.items():
@@ -113,7 +125,7 @@ class LocalDispatcher:
                 await self._claim(run)
 
     async def _claim(self, run: Run) -> None:
-        claiming = self._database.write(claim, run.session_id, self.process_id)
+        claiming = self._database.write(claim, run.session_id, self.room)
         claiming.add_done_callback(self._claimed)
         try:
             await asyncio.shield(claiming)
@@ -139,12 +151,14 @@ class LocalDispatcher:
             self.attachments.pop(run.id, None)
         if not execution.ended or run.session_id in self.queued_in:
             self.wake(run.session_id)
+        elif self.queued_in or self._surveying:  # another session's run may be waiting for this one's place
+            self._news.set()
 
 
 def _survey(
-    connection: Connection, process_id: str, run_ids: Collection[str]
+    connection: Connection, room: Room, run_ids: Collection[str], draining: bool
 ) -> tuple[dict[str, tuple[int, bool]], list[Run], list[Run]]:
-    """The states of the given runs, this process's queued runs, and those of them whose turn has come."""
-    queued = runs.queued_with(connection, process_id)
-    firsts = {runs.line_of(connection, session_id)[0].id for session_id in {run.session_id for run in queued}}
-    return runs.states(connection, run_ids), queued, [run for run in queued if run.id in firsts]
+    """The states of the given runs, this process's queued runs, and those of them that can start."""
+    queued = runs.queued_with(connection, room.process_id)
+    wanted = [run for run in queued if not (draining and run.detached)]
+    return runs.states(connection, run_ids), queued, room.startable(connection, wanted) if wanted else []

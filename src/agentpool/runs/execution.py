@@ -13,7 +13,8 @@ from pydantic_ai.toolsets import AbstractToolset
 from agentpool.bus import EventBus
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
-from agentpool.messages import ChatMessage, Message, Reply, now
+from agentpool.messages import ChatMessage, Message, Reply, Usage, now
+from agentpool.nodes.budgets import overspent
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
@@ -25,7 +26,7 @@ from agentpool.tools.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-Stop = Literal["cancel", "shutdown", "lost"]
+Stop = Literal["cancel", "shutdown", "lost", "limit"]
 
 SHUT_DOWN = Failure("interrupted", "The server shut down before the run was finished.")
 
@@ -56,12 +57,15 @@ class Execution:
             state=claim.session.state,
             journal=claim.journal,
             answers=claim.answers,
+            on_usage=self._check_budget,
             toolsets=attachments.toolsets,
             workspace=attachments.workspace,
         )
         self._turn: Turn | None = None
         self._stop: Stop | None = "cancel" if claim.run.cancel_requested else None
         self._working = False
+        self._limits = host.manifest.limits
+        self._exceeded: Failure | None = None
         self.task = asyncio.create_task(self._execute(), name=claim.run.id)
 
     def stop(self, reason: Stop) -> None:
@@ -80,7 +84,14 @@ class Execution:
         await self.log.close(queue_again)
 
     async def _execute(self) -> None:
-        outcome = await self._outcome()
+        seconds = self._limits.run_timeout
+        overdue = Failure("timed_out", f"The run was stopped after {seconds:g} s, which limits.run_timeout allows.")
+        timer = asyncio.get_running_loop().call_later(seconds, self._exceed, overdue)
+        try:
+            outcome = await self._outcome()
+        finally:
+            timer.cancel()
+        outcome = self._exceeded or outcome
         try:
             await self.log.close(lambda changes: self._conclude(changes, outcome))
             if isinstance(outcome, Suspended):
@@ -113,6 +124,17 @@ class Execution:
         finally:
             self._working = False
         return SHUT_DOWN if self._stop == "shutdown" else None
+
+    def _check_budget(self, usage: Usage) -> None:
+        if failure := overspent(self._limits, usage):
+            self._exceed(failure)
+
+    def _exceed(self, failure: Failure) -> None:
+        """Stop the run from outside, so that no team can catch the failure and spend on."""
+        if self._stop is None and self._exceeded is None:
+            logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, failure.message)
+            self._exceeded = failure
+            asyncio.get_running_loop().call_soon(self.stop, "limit")  # not at once: this may be the run's own task
 
     def _unexpected(self) -> Failure:
         logger.exception("Run %s failed unexpectedly", self.run.id)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
@@ -14,49 +15,53 @@ RETRY_AFTER = 5
 """No one knows when a place in line comes free."""
 
 
-def has_room(connection: Connection, limits: LimitsConfig, process_id: str, session: Session) -> bool:
-    """Whether one more run of this session's owner may start in this process."""
-    return _free_slots(connection, limits, process_id) > 0 and _owners_slots(connection, limits, session) > 0
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What one process can take on."""
 
+    limits: LimitsConfig
+    process_id: str
+    load: int
+    """No more of its runs than this are at work. Below the cap, that saves counting them."""
 
-def startable(connection: Connection, limits: LimitsConfig, process_id: str, ready: Sequence[Run]) -> list[Run]:
-    """Those of the runs that there is room for, the oldest first. A user at the cap holds up no one else."""
-    free = _free_slots(connection, limits, process_id) if ready else 0
-    slots: dict[tuple[str, str], int] = {}
-    chosen: list[Run] = []
-    for run in sorted(ready, key=lambda run: run.created_at):
-        if len(chosen) >= free:
-            break
-        if limits.concurrent_runs_per_user and (session := sessions.by_id(connection, run.session_id)):
-            if (owner := (session.workspace, session.user)) not in slots:
-                slots[owner] = _owners_slots(connection, limits, session)
-            if slots[owner] <= 0:
+    def admits(self, connection: Connection, session: Session) -> bool:
+        """Whether one more run of this session's owner may start."""
+        crowded = self.load >= self.limits.concurrent_runs and self._free(connection) <= 0
+        return not crowded and self._free_for(connection, session) > 0
+
+    def startable(self, connection: Connection, queued: Iterable[Run]) -> list[Run]:
+        """The runs whose turn has come and that fit, the oldest first. A user at the cap holds up no one else."""
+        free = self._free(connection)
+        free_for: dict[tuple[str, str], int] = {}
+        chosen: list[Run] = []
+        for run in sorted(queued, key=lambda run: run.created_at):
+            if len(chosen) >= free:
+                break
+            if not (session := sessions.by_id(connection, run.session_id)):
                 continue
-            slots[owner] -= 1
-        chosen.append(run)
-    return chosen
+            if (owner := (session.workspace, session.user)) not in free_for:
+                free_for[owner] = self._free_for(connection, session)
+            if free_for[owner] > 0 and runs.line_of(connection, session.id)[0].id == run.id:
+                free_for[owner] -= 1
+                chosen.append(run)
+        return chosen
 
+    def check_queue(self, connection: Connection, session: Session, line: Sequence[Run]) -> None:
+        """Raises `TooManyRequests` unless one more run may be queued behind the session's `line`."""
+        limits, per_user = self.limits, self.limits.queued_runs_per_user
+        if line and sum(run.status == "queued" for run in line) >= limits.queued_runs_per_session:
+            whose = "This session's"
+        elif per_user is not None and runs.count_of_owner(connection, session, "queued") >= per_user:
+            whose = "This user's"
+        elif runs.count_in_process(connection, self.process_id, "queued") >= limits.queued_runs:
+            whose = "The server's"
+        else:
+            return
+        raise TooManyRequests(f"{whose} queue of runs is full.", RETRY_AFTER)
 
-def check_queue(
-    connection: Connection, limits: LimitsConfig, process_id: str, session: Session, line: Sequence[Run]
-) -> None:
-    """Raises `TooManyRequests` unless one more run may be queued behind the session's `line`."""
-    per_user = limits.queued_runs_per_user
-    if line and sum(run.status == "queued" for run in line) >= limits.queued_runs_per_session:
-        whose = "This session's"
-    elif per_user is not None and runs.count_of_owner(connection, session, "queued") >= per_user:
-        whose = "This user's"
-    elif runs.count_in_process(connection, process_id, "queued") >= limits.queued_runs:
-        whose = "The server's"
-    else:
-        return
-    raise TooManyRequests(f"{whose} queue of runs is full.", RETRY_AFTER)
+    def _free(self, connection: Connection) -> int:
+        return self.limits.concurrent_runs - runs.count_in_process(connection, self.process_id, "running")
 
-
-def _free_slots(connection: Connection, limits: LimitsConfig, process_id: str) -> int:
-    return limits.concurrent_runs - runs.count_in_process(connection, process_id, "running")
-
-
-def _owners_slots(connection: Connection, limits: LimitsConfig, session: Session) -> int:
-    cap = limits.concurrent_runs_per_user
-    return limits.concurrent_runs if cap is None else cap - runs.count_of_owner(connection, session, "running")
+    def _free_for(self, connection: Connection, session: Session) -> int:
+        cap = self.limits.concurrent_runs_per_user
+        return self.limits.concurrent_runs if cap is None else cap - runs.count_of_owner(connection, session, "running")

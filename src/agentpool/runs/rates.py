@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 REDIS_TIMEOUT = 5
+UNCOUNTED = ("python", "cli")
+"""The origins that do not come through a server."""
 
 
 class Quota(NamedTuple):
@@ -36,19 +38,27 @@ class Meter:
 
     async def count(self, *quotas: Quota) -> None:
         """Raises `TooManyRequests` if a quota is used up. Then the others are not charged."""
+        await self.check(*quotas)
+        await self._ask(quotas, charge=True)
+
+    async def check(self, *quotas: Quota) -> None:
+        """Raises as `count` does, and charges nothing."""
+        if self._storage:
+            await self._ask(quotas, charge=False)
+
+    async def _ask(self, quotas: Iterable[Quota], *, charge: bool) -> None:
         from limits import parse
         from limits.aio.storage import MemoryStorage
         from limits.aio.strategies import FixedWindowRateLimiter
 
         self._storage = self._storage or MemoryStorage()
         limiter = FixedWindowRateLimiter(self._storage)
-        for passes in (limiter.test, limiter.hit):
-            for quota in quotas:
-                # The library joins a key's parts with slashes, which names may hold too.
-                rate, key = parse(quota.rate), ascii(quota.key)
-                if not await passes(rate, key):
-                    wait = math.ceil((await limiter.get_window_stats(rate, key)).reset_time - time.time())
-                    raise TooManyRequests(f"Too many {quota.what}: the limit is {quota.rate}.", max(wait, 1))
+        for quota in quotas:
+            # The library joins a key's parts with slashes, which names may hold too.
+            rate, key = parse(quota.rate), ascii(quota.key)
+            if not await (limiter.hit if charge else limiter.test)(rate, key):
+                wait = math.ceil((await limiter.get_window_stats(rate, key)).reset_time - time.time())
+                raise TooManyRequests(f"Too many {quota.what}: the limit is {quota.rate}.", max(wait, 1))
 
 
 class Rates:
@@ -91,7 +101,7 @@ class Rates:
             quotas.append(Quota(config.per_user, ("user", caller.workspace, caller.user), "runs for one user"))
         if config.per_agent:
             quotas.append(Quota(config.per_agent, ("agent", request.node), f"runs of {request.node}"))
-        if not quotas:
+        if not quotas or request.origin in UNCOUNTED:
             return
         try:
             await self._meter.count(*quotas)

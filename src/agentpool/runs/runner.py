@@ -22,6 +22,7 @@ from agentpool.runs import commands, transitions
 from agentpool.runs.claims import Claim
 from agentpool.runs.dispatcher import LocalDispatcher
 from agentpool.runs.execution import Attachments
+from agentpool.runs.rates import Rates
 from agentpool.runs.transitions import Answered
 from agentpool.runs.upkeep import Upkeep
 from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
@@ -40,10 +41,16 @@ class Runner:
         self._host = host
         self._dispatcher = LocalDispatcher(database, self.bus, host)
         self._upkeep = Upkeep(database, self.bus, self._dispatcher, host)
+        self._rates = Rates()
         self._running = False
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:
+        async with self._rates.connected(self._host().manifest), self._dispatching():
+            yield
+
+    @contextlib.asynccontextmanager
+    async def _dispatching(self) -> AsyncGenerator[None]:
         beat = partial(processes.beat, process_id=self._dispatcher.process_id)
         await self._database.write(beat)
         self._database.repeat(beat, HEARTBEAT)
@@ -82,8 +89,11 @@ class Runner:
 
     @property
     def commands(self) -> list[commands.Command]:
-        """What a request with `commands` understands."""
-        return commands.available(self._host())
+        return self.commands_for(self._host().local_caller)
+
+    def commands_for(self, caller: Caller) -> list[commands.Command]:
+        """What this caller's request with `commands` understands."""
+        return commands.available(self._host(), caller)
 
     def node(self, name: str) -> AnyNode:
         registry = self._host().registry
@@ -104,18 +114,21 @@ class Runner:
         `node` stands in for one that is not registered. The caller's connection lends `toolsets` and `workspace`.
 
         Raises:
-            NotFound, InvalidRequest, Conflict, Unavailable: The run was not accepted.
+            NotFound, InvalidRequest, Conflict, TooManyRequests, Unavailable: The run was not accepted.
         """
         self._check_accepting()
-        if node is None:
-            self.node(request.node)
+        nodes = self._host().nodes_for(request.caller)
+        named = node or nodes[request.node]
         if not any(message.text.strip() or message.files or message.results for message in request.latest):
             raise InvalidRequest("There is nothing to answer: end the input with a user's message or a tool's result.")
         if request.commands and node is None:
             request, node = commands.expand(self._host(), request)
-        _check_input(node or self.node(request.node), request)
+            named = node or nodes[request.node]
+        _check_input(named, request)
+        await self._rates.count(self._host().manifest, request)
         request = await self._screened(request)
-        storing = self._database.write(transitions.submit, request, self._dispatcher.process_id)
+        storing = self._database.write(transitions.submit, request, self._dispatcher.room)
+        self._dispatcher.submitting += 1
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
         lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
         storing.add_done_callback(partial(self._stored, lent))
@@ -144,11 +157,19 @@ class Runner:
 
         Raises:
             Conflict: One of them is no longer open. None of the answers was taken.
+            Forbidden: One of them is not this caller's to answer.
         """
         self._check_accepting()
         answering = self._database.sync(transitions.answer, caller, answers, self._dispatcher.process_id)
         answering.add_done_callback(partial(self._answered, Attachments(None, toolsets, workspace)))
         return await asyncio.shield(answering)
+
+    async def decide(self, caller: Caller, answers: Mapping[str, Answer]) -> None:
+        """Like `answer`, also for an approver who sees the interrupts by role, and nothing else of their run."""
+        self._check_accepting()
+        deciding = self._database.sync(transitions.decide, caller, answers, self._dispatcher.process_id)
+        deciding.add_done_callback(lambda _: self._dispatcher.wake())
+        await asyncio.shield(deciding)
 
     async def cancel(self, caller: Caller, run_id: str) -> Run:
         """Stop a run. A running one ends a moment later; one that has ended stays as it is."""
@@ -233,6 +254,7 @@ class Runner:
             raise Unavailable("The server is shutting down. Try again in a moment.")
 
     def _stored(self, attachments: Attachments | None, storing: asyncio.Future[Claim | Run]) -> None:
+        self._dispatcher.submitting -= 1
         if storing.exception():
             return
         stored = storing.result()

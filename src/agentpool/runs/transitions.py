@@ -15,14 +15,16 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from agentpool.errors import Conflict, Failure, InvalidRequest
+from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest
 from agentpool.events import Event, InterruptClosed, RunCancelled, RunFailed, RunWaiting, ToolCallFinished
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import rewinds
+from agentpool.runs.approvers import objection_to
 from agentpool.runs.claims import Claim
+from agentpool.runs.limits import Room
 from agentpool.store import Cursor, Run, Session, interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.logs import Changes
 from agentpool.store.records import epoch_start
@@ -39,8 +41,8 @@ class Answered(NamedTuple):
     """Follow from here to see what comes of the answers."""
 
 
-def submit(connection: Connection, request: RunRequest, process_id: str) -> Claim | Run:
-    """Store a new run. In a session that is idle it is claimed at once."""
+def submit(connection: Connection, request: RunRequest, room: Room) -> Claim | Run:
+    """Store a new run. In a session that is idle it is claimed at once, if there is room."""
     key, fingerprint = _identity(request)
     if key and (earlier := runs.by_key(connection, key)):
         if earlier[1] != fingerprint:
@@ -56,47 +58,59 @@ def submit(connection: Connection, request: RunRequest, process_id: str) -> Clai
         rewinds.go_on(connection, session)
         sessions.update(connection, session.id, node=request.node, title=session.title or title)
         transcript = [] if line else transcripts.load(connection, session.id)
+    if queued := bool(line) or not room.admits(connection, session):
+        room.check_queue(connection, session, line)
     run = Run(
         id=new_id("run"),
         session_id=session.id,
         node=request.node,
-        status="queued" if line else "running",
+        status="queued" if queued else "running",
         origin=request.origin,
         prompt=request.prompt,
         metadata=request.metadata,
         detached=request.detached,
         created_at=now(),
-        started_at=None if line else now(),
-        epoch=0 if line else 1,
-        process_id=process_id,
+        started_at=None if queued else now(),
+        epoch=0 if queued else 1,
+        process_id=room.process_id,
     )
     runs.insert(connection, run, request, key, fingerprint)
-    return run if line else Claim(run, request, session, transcript)
+    return run if queued else Claim(run, request, session, transcript)
 
 
 def answer(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> Answered:
-    """Consume the answers to interrupts of one run, all or none."""
+    """Like `decide`, for a caller who may see the run."""
+    run = decide(connection, caller, answers, process_id)
+    return Answered(runs.get(connection, caller, run.id), run.cursor)
+
+
+def decide(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> Run:
+    """Consume the answers to interrupts of one run, all or none. Return the run as it was."""
     closed: list[Interrupt] = []
     for interrupt_id, given in answers.items():
         asked = interrupts.get(connection, caller, interrupt_id)
         if asked.status != "open" or asked.expires_at <= now():
             status = "expired" if asked.status == "open" else asked.status
             raise Conflict(f"The {asked.kind} {asked.id} is no longer open: it was {status}.")
+        if objection := objection_to(caller, asked):
+            raise Forbidden(objection)
         if asked.kind == "question" and given.approved and given.value in (None, "", []):
             raise InvalidRequest(f"The question {asked.id} needs a value as its answer, unless it is dismissed.")
         closed.append(_closed(asked, "approved" if given.approved else "rejected", given, caller.user))
     if len({interrupt.run_id for interrupt in closed}) != 1:
         raise InvalidRequest("Give at least one answer, and all for the same run.")
-    run = runs.get(connection, caller, closed[0].run_id)
+    run = runs.by_id(connection, closed[0].run_id)
+    assert run is not None
     if grants := {
         i.grant for i in closed if i.kind == "approval" and i.status == "approved" and answers[i.id].for_session
     }:
-        session = sessions.get(connection, caller, run.session_id)
+        session = sessions.by_id(connection, run.session_id)
+        assert session is not None
         sessions.update(connection, session.id, grants=tuple(sorted({*session.grants, *grants})))
         covered = [i for i in run.interrupts if i.id not in answers and i.kind == "approval" and i.grant in grants]
         closed += [_closed(interrupt, "approved", Answer(approved=True), caller.user) for interrupt in covered]
     _go_on(connection, run, closed, process_id)
-    return Answered(runs.get(connection, caller, run.id), run.cursor)
+    return run
 
 
 def expire(connection: Connection, run_id: str, process_id: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import fields
 
-from sqlalchemy import Connection, RowMapping, select, text
+from sqlalchemy import ColumnElement, Connection, RowMapping, select, text
 
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt, InterruptKind
@@ -33,7 +33,7 @@ def close(connection: Connection, closed: Interrupt) -> None:
 
 
 def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
-    query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, visible_to(caller))
+    query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, _shown_to(caller))
     if interrupt_id.isprintable() and (row := connection.execute(query).mappings().first()):
         return _interrupt(row)
     raise NotFound(f"There is no approval or question {interrupt_id!r}.")
@@ -61,7 +61,7 @@ def open_for(
     after: str | None,
     limit: int,
 ) -> Page[Interrupt]:
-    query = _WITH_OWNER.where(_OPEN, interrupts.c.expires_at > now(), visible_to(caller))
+    query = _WITH_OWNER.where(_OPEN, interrupts.c.expires_at > now(), _shown_to(caller))
     if kind is not None:
         query = query.where(interrupts.c.kind == kind)
     if session_id is not None:
@@ -71,6 +71,11 @@ def open_for(
 
 def overdue_runs(connection: Connection) -> set[str]:
     return set(connection.scalars(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= now())))
+
+
+def _shown_to(caller: Caller) -> ColumnElement[bool]:
+    for_role = (sessions.c.workspace == caller.workspace) & interrupts.c.approver_role.in_(caller.roles)
+    return visible_to(caller) | for_role
 
 
 def _interrupt(row: RowMapping) -> Interrupt:

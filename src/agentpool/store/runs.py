@@ -7,14 +7,14 @@ from dataclasses import fields, replace
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, select, text
+from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, exists, func, select, text
 
 from agentpool.errors import NotFound
 from agentpool.messages import Usage
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import interrupts
 from agentpool.store.paging import by_number
-from agentpool.store.records import Page, Run
+from agentpool.store.records import Page, Run, RunStatus, Session
 from agentpool.store.schema import UNFINISHED, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
@@ -25,6 +25,7 @@ _INSERT = runs.insert()
 _UPDATE = runs.update().where(runs.c.id == bindparam("run"))
 _BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
+_COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
 _LINE = _UNFINISHED.where(runs.c.session_id == bindparam("session"))
 
 
@@ -129,6 +130,18 @@ def recent(connection: Connection, caller: Caller, *, after: str | None, limit: 
 def count(connection: Connection, caller: Caller, **filters: Any) -> int:
     query = select(func.count()).select_from(runs.join(sessions)).where(visible_to(caller), *_matching(**filters))
     return connection.execute(query).scalar_one()
+
+
+def count_in_process(connection: Connection, process_id: str, status: RunStatus) -> int:
+    return connection.execute(_COUNT.where(runs.c.process_id == process_id), {"status": status}).scalar_one()
+
+
+def count_of_owner(connection: Connection, session: Session, status: RunStatus) -> int:
+    """Of the unfinished runs in all sessions of this one's owner."""
+    owned = exists().where(
+        sessions.c.id == runs.c.session_id, sessions.c.workspace == session.workspace, sessions.c.user == session.user
+    )
+    return connection.execute(_COUNT.where(owned), {"status": status}).scalar_one()
 
 
 def _matching(changed_since: datetime | None = None, **equal: str | None) -> list[ColumnElement[bool]]:

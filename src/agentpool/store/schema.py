@@ -136,6 +136,7 @@ interrupts = Table(
     Column("call_id", Text),
     Column("arguments", Json(), nullable=False),
     Column("preview", Json(tuple[FileChange, ...]), nullable=False),
+    Column("approver_role", Words),
     Column("status", Text, nullable=False),
     Column("answer", Json(Answer)),
     Column("answered_by", Words),

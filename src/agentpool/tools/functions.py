@@ -38,6 +38,9 @@ def function_tool(config: FunctionToolConfig, folder: Path, *, confirm: Confirm)
     tool.requires_approval = needs_approval(confirm, marked=config.requires_confirmation or tool.requires_approval)
     if config.idempotent:
         tool.metadata = {**(tool.metadata or {}), "idempotent": True}
+    if config.approver_role:  # whatever `confirm` says
+        tool.requires_approval = True
+        tool.metadata = {**(tool.metadata or {}), "approver_role": config.approver_role}
     return tool
 
 

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # What one agent makes of a server. Configs that differ only in these share a connection.
-_POLICY_KEYS = {"name", "enabled", "timeout", "enabled_tools", "disabled_tools", "requires_confirmation", "idempotent"}
+_TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
+_POLICY_KEYS = {"name", "enabled", "timeout", "approver_role", *_TOOL_LISTS}
 # The server checks arguments against its own schema.
 _ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
 
@@ -120,13 +121,17 @@ class _Server:
     def gates(self, tool: str) -> bool:
         return any(_selects(config.requires_confirmation, tool) for config in self.configs)
 
+    def approver_role(self, tool: str) -> str | None:
+        gating = (config for config in self.configs if _selects(config.requires_confirmation or True, tool))
+        return next((config.approver_role for config in gating if config.approver_role), None)
+
     def may_repeat(self, tool: str) -> bool:
         return all(_selects(config.idempotent, tool) for config in self.configs)
 
     def warn_of_unknown_names(self) -> None:
         known = {tool.name for tool in self.connection.tools}
         for config in self.configs:
-            for key in ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent"):
+            for key in _TOOL_LISTS:
                 names: Collection[str] | bool | None = getattr(config, key)
                 if isinstance(names, Collection) and (unknown := ", ".join(sorted(set(names) - known))):
                     logger.warning("MCP server %r has no tool %s, which %s lists", self.connection.label, unknown, key)
@@ -199,10 +204,12 @@ class _McpToolset(AbstractToolset[Any]):
         }
 
     def _define(self, name: str, server: _Server, tool: Tool) -> ToolDefinition:
+        role = server.approver_role(tool.name)
+        metadata = {"idempotent": server.may_repeat(tool.name), "approver_role": role}
         return ToolDefinition(
             name=name,
             description=tool.description,
             parameters_json_schema=tool.input_schema,
-            kind="unapproved" if needs_approval(self._confirm, marked=server.gates(tool.name)) else "function",
-            metadata={"idempotent": True} if server.may_repeat(tool.name) else None,
+            kind="unapproved" if role or needs_approval(self._confirm, marked=server.gates(tool.name)) else "function",
+            metadata={key: value for key, value in metadata.items() if value} or None,
         )

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -23,6 +24,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
+from agentpool.tools.callers import name_caller
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,8 @@ async def open_transport(
 def _transport(config: McpServerConfig, folder: Path) -> AbstractAsyncContextManager[TransportStreams]:
     if isinstance(config, HttpMcpServerConfig):
         if config.type == "sse":
-            return sse_client(config.url, headers=config.headers, timeout=config.timeout)
+            client = partial(_http_client, config)
+            return sse_client(config.url, headers=config.headers, timeout=config.timeout, httpx_client_factory=client)
         return _streamable_http(config)
     if sys.platform == "win32":  # where the SDK's job object ends a server's children
         return stdio_client(
@@ -61,11 +64,21 @@ def _transport(config: McpServerConfig, folder: Path) -> AbstractAsyncContextMan
     return _stdio(config, folder)
 
 
+def _http_client(
+    config: HttpMcpServerConfig,
+    headers: dict[str, str] | None = None,
+    timeout: httpx2.Timeout | None = None,
+    auth: httpx2.Auth | None = None,
+) -> httpx2.AsyncClient:
+    hooks = [name_caller] if config.forward_caller else []
+    return httpx2.AsyncClient(headers=headers, timeout=timeout, auth=auth, event_hooks={"request": hooks})
+
+
 @asynccontextmanager
 async def _streamable_http(config: HttpMcpServerConfig) -> AsyncGenerator[TransportStreams]:
     # Each call has a deadline of its own.
     async with (
-        httpx2.AsyncClient(headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None)) as http,
+        _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None)) as http,
         streamable_http_client(config.url, http_client=http, keep_open_on_network_error=True) as streams,
     ):
         yield streams

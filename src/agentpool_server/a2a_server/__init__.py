@@ -23,9 +23,15 @@ def create_front(pool: AgentPool) -> Front:
 
     quieten_sdk()
     webhooks = Webhooks(pool)
-    routes = [
+    cards = [
         Route(AGENT_CARD_WELL_KNOWN_PATH, partial(serve_card, pool)),
         Route(f"{PREFIX}/{{name}}{AGENT_CARD_WELL_KNOWN_PATH}", partial(serve_card, pool)),
-        *routes_of(pool, Handler(pool, webhooks)),
     ]
-    return Front(prefixes=(PREFIX,), routes=routes, error=Refusal, addresses=addresses, lifespan=webhooks.delivering)
+    return Front(
+        prefixes=(PREFIX,),
+        routes=routes_of(pool, Handler(pool, webhooks)),
+        open_routes=cards,
+        error=Refusal,
+        addresses=addresses,
+        lifespan=webhooks.delivering,
+    )

@@ -16,10 +16,12 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from agentpool.errors import TooManyRequests
 from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.a2a_server.cards import PREFIX
+from agentpool_server.a2a_server.errors import throttled
 from agentpool_server.sse import HEADERS
 from agentpool_server.web import caller_of
 
@@ -69,9 +71,10 @@ def routes_of(pool: AgentPool, handler: RequestHandler) -> list[Route]:
 
 
 async def _respond(pool: AgentPool, endpoint: Endpoint, request: Request) -> Response:
-    node = pool[request.path_params["name"]]
+    node = pool.nodes_for(caller_of(request))[request.path_params["name"]]
     await request.body()  # here, since the SDK would turn a 413 into something else
     call = request.state.a2a_call = Call(caller_of(request), node, await _is_legacy(request))
+    throttled.set(refusals := list[TooManyRequests]())
     answering = asyncio.create_task(endpoint(request))
     try:
         while not await _finishes_soon(answering):
@@ -81,6 +84,8 @@ async def _respond(pool: AgentPool, endpoint: Endpoint, request: Request) -> Res
         answering.cancel()
         raise
     response = answering.result()
+    if refusals:
+        raise refusals[0]
     if isinstance(response, EventSourceResponse):
         response.ping_interval = KEEP_ALIVE
     return response

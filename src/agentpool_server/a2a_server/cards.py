@@ -10,6 +10,7 @@ from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from agentpool.errors import NotFound
 from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
 
@@ -19,10 +20,24 @@ _VERSION = version("agentpool")
 
 
 async def serve_card(pool: AgentPool, request: Request) -> Response:
-    node = pool[request.path_params["name"]] if "name" in request.path_params else pool.default_node
+    name, auth = request.path_params.get("name"), pool.manifest.server.auth
+    if auth and name is not None and name not in pool:  # a stranger is not told what else there is
+        raise NotFound(f"There is no agent or team {name!r}.")
+    node = pool.default_node if name is None else pool[name]
     base = pool.manifest.server.public_url or _own_address(request)
     card = _card_of(node, f"{base.rstrip('/')}{PREFIX}/{quote(node.name, safe='')}")
+    if auth:
+        _demand_credential(card)
     return JSONResponse(agent_card_to_dict(card), headers={"cache-control": "max-age=60"})
+
+
+def _demand_credential(card: AgentCard) -> None:
+    """Either way of sending it will do."""
+    card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
+    key = card.security_schemes["apiKey"].api_key_security_scheme
+    key.location, key.name = "header", "X-API-Key"
+    for name in ("bearer", "apiKey"):
+        card.security_requirements.add().schemes[name].SetInParent()
 
 
 def _own_address(request: Request) -> str:

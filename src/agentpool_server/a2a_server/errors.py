@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Generator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from a2a.utils.errors import A2AError, InternalError, InvalidParamsError, TaskNotFoundError, UnsupportedOperationError
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, NotFound
+from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, NotFound, TooManyRequests
 from agentpool_server.a2a_server.cards import PREFIX
 
 logger = logging.getLogger(__name__)
+
+throttled: ContextVar[list[TooManyRequests]] = ContextVar("throttled")
+"""A2A has no error of this kind, so it goes round the SDK, to be answered with HTTP's 429."""
 
 _ERRORS: dict[type[AgentPoolError], type[A2AError]] = {
     InvalidRequest: InvalidParamsError,
@@ -47,6 +51,8 @@ def translated() -> Generator[None]:
     except A2AError:
         raise
     except AgentPoolError as error:
+        if isinstance(error, TooManyRequests):
+            throttled.get([]).append(error)
         kind = next((theirs for ours, theirs in _ERRORS.items() if isinstance(error, ours)), InternalError)
         raise kind(str(error)) from None
     except Exception:

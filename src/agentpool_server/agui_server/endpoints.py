@@ -23,7 +23,7 @@ class Endpoints:
 
     async def run(self, request: Request) -> Response:
         runner, caller = self._pool.runner, caller_of(request)
-        node = runner.node(request.path_params["name"])
+        node = self._pool.nodes_for(caller)[request.path_params["name"]]
         asked = await read_body(request, ag.RunAgentInput)
         wanted = read_request(asked, node.name, caller)
         thread = await self._find(caller, asked.thread_id)
@@ -44,7 +44,7 @@ class Endpoints:
 
     async def reload(self, request: Request) -> Response:
         caller, thread_id = caller_of(request), request.path_params["thread_id"]
-        self._pool.runner.node(request.path_params["name"])
+        _ = self._pool.nodes_for(caller)[request.path_params["name"]]
         thread = Thread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
         body = {
             "threadId": thread_id,

@@ -22,6 +22,7 @@ def read_manifest(config: Path, *, allow_unset: bool = False) -> Manifest:
     from agentpool.manifest import load_manifest
 
     manifest = load_manifest(config, allow_unset=allow_unset)
+    process.keep_out_of_log(manifest.secrets)
     for warning in manifest.warnings:
         console.note(str(warning))
     return manifest
@@ -51,7 +52,7 @@ def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Aw
 
     async def opened() -> T:
         async with database:
-            return await work(database, Caller(local.user, local.workspace, ("admin",)))
+            return await work(database, Caller(local.user, local.workspace, ("admin", *local.roles)))
 
     return process.run(opened())
 

@@ -71,8 +71,10 @@ def _serve_network(
     from agentpool_server.reloads import Reloads
     from agentpool_server.security.guard import is_loopback
 
-    if not (allow_anonymous or is_loopback(host)):
-        raise InvalidRequest(f"On {host!r}, other machines could use your agents. Add --allow-anonymous to let them.")
+    if not (allow_anonymous or is_loopback(host) or load_manifest(config).server.auth):
+        raise InvalidRequest(
+            f"On {host!r}, other machines could use your agents. Set `server.auth`, or add --allow-anonymous."
+        )
     with daemon.reserve(host, port) as reserved:
         pool = loading.build_pool(config, db)
         with process.starting_up():

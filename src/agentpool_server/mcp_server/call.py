@@ -19,6 +19,7 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
+from agentpool.runs.approvers import objection_to
 from agentpool.store import Cursor, Run
 from agentpool_server.answers import settle
 from agentpool_server.mcp_server import results
@@ -115,7 +116,7 @@ class Call:
         while not run.ending:
             if run.status != "waiting" or not all(asked.is_open for asked in run.interrupts):  # one is about to expire
                 await RunFollower(self._runner, run, progress.note, after=run.cursor, owns=self._owns).follow()
-            elif not self._peer.can_elicit or any(asked.id in self._dismissed for asked in run.interrupts):
+            elif not all(map(self._can_ask, run.interrupts)):
                 return results.waiting(run, self._pool, self._peer)
             elif self._peer.asks_by_result:
                 requests = {asked.id: ElicitRequest(params=form_for(asked)) for asked in run.interrupts}
@@ -124,6 +125,9 @@ class Call:
                 await self._ask_all(run)
             run = await self._runner.get(self._peer.caller, run.id)
         return results.ended(run)
+
+    def _can_ask(self, asked: Interrupt) -> bool:
+        return self._peer.can_elicit and asked.id not in self._dismissed and not objection_to(self._peer.caller, asked)
 
     async def _ask_all(self, run: Run) -> None:
         """Return when each has been answered or dismissed. One that closes elsewhere is withdrawn here."""

@@ -6,13 +6,15 @@ import json
 from functools import partial
 
 import anyio
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
 from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.pool import AgentPool
 from agentpool_server.mcp_server.peer import Context, Peer
@@ -52,9 +54,18 @@ class _Endpoint:
         self._transports = transports
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        # Read here, since the SDK would take the guard's refusal of a body for a fault of its own.
+        unread: list[Message] = [{"type": "http.request", "body": await request.body()}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        # By this the SDK keeps a handshake's session to the caller who opened it.
+        scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=repr(caller_of(request)), scopes=[]))
         ended = scope[_ENDED] = anyio.Event()
         try:
-            await self._transports.handle_request(scope, receive, send)
+            await self._transports.handle_request(scope, replay, send)
         finally:
             ended.set()
 

@@ -19,14 +19,15 @@ from agentpool_server.mcp_server.tools import INPUT_SCHEMA, tool_for
 
 def create_server(pool: AgentPool, peer_of: Callable[[Context], Peer]) -> Server[Any]:
     async def list_tools(context: Context, params: PaginatedRequestParams | None) -> ListToolsResult:
-        return ListToolsResult(tools=[tool_for(pool[name]) for name in pool])
+        return ListToolsResult(tools=[tool_for(node) for node in pool.nodes_for(peer_of(context).caller).values()])
 
     async def call_tool(context: Context, params: CallToolRequestParams) -> Outcome:
+        peer = peer_of(context)
         try:
-            pool.runner.node(params.name)
+            _ = pool.nodes_for(peer.caller)[params.name]
         except NotFound as error:
             raise MCPError(INVALID_PARAMS, str(error)) from None
-        return await Call(pool, peer_of(context), params).serve()
+        return await Call(pool, peer, params).serve()
 
     return Server(
         "agentpool",

@@ -11,12 +11,14 @@ from starlette.responses import JSONResponse, Response
 from agentpool.errors import NotFound
 from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
+from agentpool.requests import Caller
 from agentpool_server.openai_api_server.errors import UnknownModel
+from agentpool_server.web import caller_of
 
 
-def node_for(pool: AgentPool, model: str) -> AnyNode:
+def node_for(pool: AgentPool, caller: Caller, model: str) -> AnyNode:
     try:
-        return pool[model]
+        return pool.nodes_for(caller)[model]
     except NotFound as error:
         raise UnknownModel(str(error)) from None
 
@@ -27,12 +29,13 @@ class Catalogue:
         self._created = int(time.time())
 
     async def list(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._entry(name) for name in self._pool]})
+        nodes = self._pool.nodes_for(caller_of(request)).values()
+        return JSONResponse({"object": "list", "data": [self._entry(node) for node in nodes]})
 
     async def retrieve(self, request: Request) -> Response:
-        return JSONResponse(self._entry(request.path_params["name"]))
+        return JSONResponse(self._entry(node_for(self._pool, caller_of(request), request.path_params["name"])))
 
-    def _entry(self, name: str) -> dict[str, Any]:
-        node = node_for(self._pool, name)
+    def _entry(self, node: AnyNode) -> dict[str, Any]:
+        name = node.name
         shown = {"name": node.display_name or name, "description": node.description}  # chat UIs read these
         return {"id": name, "object": "model", "created": self._created, "owned_by": "agentpool", **shown}

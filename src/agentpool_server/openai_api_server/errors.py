@@ -25,6 +25,7 @@ _CODES = {
     405: "method_not_allowed",
     409: "conflict",
     413: "request_too_large",
+    429: "rate_limit_exceeded",
     503: "unavailable",
 }
 
@@ -54,9 +55,9 @@ class ApiError:
 
 
 def refusal(status: int, message: str) -> Response:
-    """The answer to a request that was not accepted. So after a 503 it is safe to send again."""
+    """The answer to a request that was not accepted. So after a 429 or 503 it is safe to send again."""
     error = ApiError(status, message, _CODES.get(status, "internal"))
-    return JSONResponse(error.body, status) if status == 503 else error.response()
+    return JSONResponse(error.body, status) if status in (429, 503) else error.response()
 
 
 def naming_fields(endpoint: Endpoint) -> Endpoint:

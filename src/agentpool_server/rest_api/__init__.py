@@ -7,17 +7,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agentpool.pool import AgentPool
-from agentpool_server.rest_api.openapi import document_of, with_contracts
+from agentpool_server.rest_api.openapi import document_of, with_contracts, with_security
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
 from agentpool_server.rest_api.own_routes import own_routes
 from agentpool_server.rest_api.table import OPERATIONS
-from agentpool_server.web import Address, Front
+from agentpool_server.web import Address, Front, caller_of
 
 
 def create_front(pool: AgentPool) -> Front:
     async def openapi(request: Request) -> Response:
         servers = [{"url": request.scope.get("root_path") or "/"}]
-        document = with_contracts(document_of(OPERATIONS), pool.get_context().registry.values())
+        document = with_contracts(document_of(OPERATIONS), pool.nodes_for(caller_of(request)).values())
+        if pool.manifest.server.auth:
+            document = with_security(document)
         return JSONResponse({**document, "servers": servers})
 
     def addresses(url: str) -> list[Address]:

@@ -18,23 +18,23 @@ RUNS_FOR_HEALTH = 20
 
 async def list_agents(call: Call, query: Paging) -> Page[AgentView]:
     """List agents, teams and graphs."""
-    names = list(call.pool)
+    names = list(call.nodes)
     if query.after is not None:
         if query.after not in names:
             raise InvalidRequest("`after` must be the `next` value of the previous page.")
         del names[: names.index(query.after) + 1]
     shown = names[: query.limit]
-    return Page([_view(call.pool[name]) for name in shown], shown[-1] if shown != names else None)
+    return Page([_view(call.nodes[name]) for name in shown], shown[-1] if shown != names else None)
 
 
 async def get_agent(call: Call, name: str) -> AgentView:
     """Get an agent, team or graph."""
-    return _view(call.pool[name])
+    return _view(call.nodes[name])
 
 
 async def get_card(call: Call, name: str) -> AgentCard:
     """Get what an agent can do, and the shape of its answer."""
-    node = call.pool[name]
+    node = call.nodes[name]
     model, tools = (node.model.model_name, node.tools) if isinstance(node, Agent) else (None, [])
     return AgentCard(
         name=node.name,
@@ -52,7 +52,7 @@ async def get_health(call: Call, name: str) -> AgentHealth:
 
     No model is called.
     """
-    node = call.pool[name]
+    node = call.nodes[name]
     await call.pool.runner.check_ready()
     runs = (await call.pool.runner.recent(call.caller, node=node.name, limit=RUNS_FOR_HEALTH)).items
     last = next((run for run in runs if run.status in ("completed", "failed")), None)
@@ -66,7 +66,7 @@ async def get_health(call: Call, name: str) -> AgentHealth:
 
 async def get_graph(call: Call, name: str) -> AgentGraph:
     """Get an agent, team or graph as a Mermaid flowchart."""
-    return AgentGraph(name, diagram_of_node(call.pool[name]))
+    return AgentGraph(name, diagram_of_node(call.nodes[name]))
 
 
 def _view(node: AnyNode) -> AgentView:

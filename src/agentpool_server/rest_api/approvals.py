@@ -8,7 +8,7 @@ from agentpool.errors import InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Approval, ApprovalFilter, InterruptAnswer, InterruptFilter, Rejection
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.operations import Call, respond
 from agentpool_server.rest_api.runs import outcome_of
 from agentpool_server.rest_api.sessions import id_of
 
@@ -56,5 +56,11 @@ async def answer_interrupt(call: Call, interrupt_id: str, body: InterruptAnswer)
 
 
 async def _answer(call: Call, asked: Interrupt, answer: Answer, wait: bool) -> Response:
-    answered = await call.pool.runner.answer(call.caller, {asked.id: answer})
+    runner = call.pool.runner
+    try:
+        await runner.get(call.caller, asked.run_id)
+    except NotFound:  # the caller has the approver's role, and the run is someone else's
+        await runner.decide(call.caller, {asked.id: answer})
+        return respond(204)
+    answered = await runner.answer(call.caller, {asked.id: answer})
     return await outcome_of(call, answered.run, wait=wait)

@@ -32,9 +32,11 @@ _MEANINGS = {
 }
 _ERRORS = {
     400: "The request is malformed. `detail` names the field.",
+    401: "The server has `server.auth`, and the credential is missing, wrong or expired.",
     403: "The host, the origin or the caller is not allowed.",
     404: "Something that the request names does not exist, or is someone else's.",
     413: "The body is over `server.max_body_size`.",
+    429: "A rate limit is used up, or a queue is full. `Retry-After` says how long to wait.",
     503: "The server is shutting down, or cannot use its database.",
 }
 _FRAME = {
@@ -92,6 +94,16 @@ def with_contracts(document: Schema, nodes: Iterable[AnyNode]) -> Schema:
             body["schema"] = narrowed(body["schema"], "output", response, "serialization", node.name)
         paths[_INVOKE.format(name=node.name)] = {"post": operation}
     return {**document, "paths": paths, "components": {**document["components"], "schemas": components}}
+
+
+def with_security(document: Schema) -> Schema:
+    """The document of a server that needs a credential. Either way of sending it will do."""
+    schemes = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+    }
+    security: list[Schema] = [{name: []} for name in schemes]
+    return {**document, "security": security, "components": {**document["components"], "securitySchemes": schemes}}
 
 
 def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Schema]:

@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope
 
+from agentpool.nodes.host import Roster
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.rest_api.public import public
@@ -33,6 +34,10 @@ class Call:
     pool: AgentPool
     caller: Caller
     receive: Receive
+
+    @property
+    def nodes(self) -> Roster:
+        return self.pool.nodes_for(self.caller)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, cast
 
+from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute, Match, Mount, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -12,6 +13,7 @@ from agentpool.nodes.homes import import_from_home, mistake_in
 from agentpool.pool import AgentPool
 from agentpool_server.rest_api.operations import PREFIX
 from agentpool_server.rest_api.table import OPERATIONS
+from agentpool_server.web import caller_of
 
 _BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.path.startswith("/agents/{name}/")}
 
@@ -41,7 +43,8 @@ class _Beside(Mount):
 
 def _knowing(pool: AgentPool, name: str, app: ASGIApp) -> ASGIApp:
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        state = {**scope.get("state", {}), "pool": pool, "agent": pool[name]}
+        caller = caller_of(HTTPConnection(scope))
+        state = {**scope.get("state", {}), "pool": pool, "agent": pool.nodes_for(caller)[name], "caller": caller}
         await app({**scope, "state": state}, receive, send)
 
     return answer

@@ -91,4 +91,4 @@ async def id_of(call: Call, name: str | None) -> str | None:
 
 
 def _known(call: Call, agent: str | None) -> str | None:
-    return None if agent is None else call.pool[agent].name
+    return None if agent is None else call.nodes[agent].name

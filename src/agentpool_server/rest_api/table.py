@@ -10,6 +10,8 @@ from agentpool_server.rest_api.operations import Operation
 from agentpool_server.sse import EventStream
 
 RUN = {200: views.RunView, 202: views.RunView}
+ANSWERED = {**RUN, 204: None}
+"""An approver is not shown someone else's run."""
 
 KEY_REUSED = "The idempotency key was used for a different request."
 CLOSED = "It was already answered, has expired, or its run has ended."
@@ -31,10 +33,10 @@ OPERATIONS = (
     Operation("POST", "/runs/{id}/cancel", runs.cancel_run, RUN),
     Operation("GET", "/approvals", approvals.list_approvals, {200: Page[Interrupt]}),
     Operation("GET", "/approvals/{id}", approvals.get_approval, {200: Interrupt}),
-    Operation("POST", "/approvals/{id}/approve", approvals.approve, RUN, CLOSED),
-    Operation("POST", "/approvals/{id}/reject", approvals.reject, RUN, CLOSED),
+    Operation("POST", "/approvals/{id}/approve", approvals.approve, ANSWERED, CLOSED),
+    Operation("POST", "/approvals/{id}/reject", approvals.reject, ANSWERED, CLOSED),
     Operation("GET", "/interrupts", approvals.list_interrupts, {200: Page[Interrupt]}),
-    Operation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, RUN, CLOSED),
+    Operation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, ANSWERED, CLOSED),
     Operation("POST", "/sessions", sessions.create_session, {201: views.SessionView}, ALIAS_TAKEN),
     Operation("GET", "/sessions", sessions.list_sessions, {200: Page[views.SessionView]}),
     Operation("GET", "/sessions/{id}", sessions.get_session, {200: views.SessionView}),

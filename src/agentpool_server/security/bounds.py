@@ -58,7 +58,7 @@ class Bounds:
         return bounded, unless_closed
 
     def _fault_of(self, data: bytes) -> str | None:
-        if len(data) > self._size:
+        if len(data) > 2 * self._size:  # one that is less far over gets its protocol's own error
             return f"The message is over the limit of {self._size} bytes."
         try:
             Nesting(self._depth).check(data)

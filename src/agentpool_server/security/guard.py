@@ -2,104 +2,106 @@
 
 from __future__ import annotations
 
-import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import BaseRoute, Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from agentpool.errors import AgentPoolError, Forbidden
 from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
+from agentpool_server.security.addresses import host_name, is_loopback, parse_address
+from agentpool_server.security.bounds import Bounds
+from agentpool_server.security.credentials import settle_subprotocol
+from agentpool_server.security.identity import Identity
 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return host.lower() == "localhost" if address is None else address.is_loopback
-
-
 class Guard:
-    """Keeps web pages from driving the daemon, names the caller, and bounds the body."""
+    """Keeps web pages from driving the daemon, names the caller, and bounds what it sends."""
 
     def __init__(
         self,
         app: ASGIApp,
         *,
         config: ServerConfig,
+        identity: Identity | None,
+        open_routes: Sequence[BaseRoute],
         local_caller: Caller,
         allow_anonymous: bool,
-        refuse: Callable[[Scope, int, str], Response],
+        refuse: Callable[[Scope, Exception], Response],
     ) -> None:
         self._app = app
+        self._identity = identity
+        self._open_routes = open_routes
         self._local_caller = local_caller
         self._allow_anonymous = allow_anonymous
         self._refuse = refuse
-        self._limit = int(config.max_body_size)
-        self._too_large = f"The request's body is over the limit of {self._limit} bytes."
+        self._bounds = Bounds(config)
         public = urlsplit(config.public_url or "")
-        self._public_origin = f"{public.scheme}://{public.netloc}".lower()
-        self._names = {"localhost", public.hostname, *map(_host_name, config.allowed_hosts)} - {None, ""}
+        self._names = {"localhost", public.hostname, *map(host_name, config.allowed_hosts)} - {None, ""}
+        listed = [origin.lower().rstrip("/") for origin in config.cors_origins]
+        self._origins = {f"{public.scheme}://{public.netloc}".lower(), *listed}
+        # Around the check of credentials: a preflight has none, and a page must be able to read a refusal.
+        self._next: ASGIApp = _with_cors(self._admit, listed) if listed else self._admit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
         try:
-            scope["agentpool.caller"] = self._admit(scope, headers)
-        except HTTPException as refusal:
-            if scope["type"] == "websocket":
-                return await send({"type": "websocket.close", "code": 1008})  # the client sees 403
-            return await self._refuse(scope, refusal.status_code, refusal.detail)(scope, receive, send)
-        return await self._app(scope, self._bounded(receive), send)
+            self._check_site(Headers(scope=scope))
+        except Forbidden as error:
+            return await self._turn_away(error, scope, receive, send)
+        return await self._next(scope, receive, send)
 
-    def _admit(self, scope: Scope, headers: Headers) -> Caller:
+    def _check_site(self, headers: Headers) -> None:
         host = headers.get("host", "").lower()
-        name = _host_name(host)
+        name = host_name(host)
         # A page can point a name of its own at this machine, but it cannot be served from our address.
-        if name not in self._names and _address(name) is None:
-            raise HTTPException(403, f"The host {host!r} is not allowed. Add it to `server.allowed_hosts`.")
+        if name not in self._names and parse_address(name) is None:
+            raise Forbidden(f"The host {host!r} is not allowed. Add it to `server.allowed_hosts`.")
         origin = headers.get("origin")
-        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", self._public_origin):
-            raise HTTPException(403, f"Pages from {origin!r} may not call this server.")
-        length = headers.get("content-length", "")
-        if length.isdecimal() and (len(length) > 18 or int(length) > self._limit):
-            raise HTTPException(413, self._too_large)
-        peer = _address(scope["client"][0]) if scope.get("client") else None
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self._origins):
+            raise Forbidden(f"Pages from {origin!r} may not call this server. Add it to `server.cors_origins`.")
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = HTTPConnection(scope)
+        try:
+            if self._identity is None:
+                scope["agentpool.caller"] = self._by_address(connection)
+            elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
+                scope["agentpool.caller"] = await self._identity.caller_of(connection)
+            self._bounds.check_announced(connection.headers)
+        except (AgentPoolError, HTTPException) as error:
+            return await self._turn_away(error, scope, receive, send)
+        if scope["type"] == "websocket":
+            return await self._app(scope, *self._bounds.on_socket(receive, settle_subprotocol(scope, send)))
+        return await self._app(scope, self._bounds.on_body(receive), send)
+
+    def _by_address(self, connection: HTTPConnection) -> Caller:
+        headers = connection.headers
+        peer = parse_address(connection.client.host) if connection.client else None
         nearby = peer is None or peer.is_loopback  # a Unix socket has no address
-        if nearby and is_loopback(name) and not any(header in headers for header in PROXY_HEADERS):
+        proxied = not is_loopback(host_name(headers.get("host", ""))) or any(h in headers for h in PROXY_HEADERS)
+        if nearby and not proxied:
             return self._local_caller
         if not nearby and not self._allow_anonymous:
-            raise HTTPException(403, "This server answers only its own machine.")
+            raise Forbidden("This server answers only its own machine.")
         return Caller("anonymous", self._local_caller.workspace)
 
-    def _bounded(self, receive: Receive) -> Receive:
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._limit:
-                raise HTTPException(413, self._too_large)
-            return message
-
-        return counting
+    async def _turn_away(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
+            return await send({"type": "websocket.close", "code": 1008})  # the client sees 403
+        return await self._refuse(scope, error)(scope, receive, send)
 
 
-def _host_name(host: str) -> str:
-    try:
-        return urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        return ""
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
+def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    every = ["*"]
+    return CORSMiddleware(app, origins, every, every, allow_private_network=True, expose_headers=every)

@@ -8,11 +8,13 @@ import hmac
 import inspect
 import logging
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable
 
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from agentpool.errors import AgentPoolError, ManifestError, Unavailable
+from agentpool.errors import ManifestError, Unavailable
 from agentpool.manifest import ImportFailed, Manifest, import_object, redact
 from agentpool.manifest.access import AuthConfig
 from agentpool.requests import Caller
@@ -21,13 +23,14 @@ from agentpool_server.security.credentials import credentials_in
 
 logger = logging.getLogger(__name__)
 
+MAX_REMEMBERED = 10_000
+
 Custom = Callable[[str, HTTPConnection], object]
 
 
-class Unauthenticated(AgentPoolError):
+class Unauthenticated(HTTPException):
     def __init__(self, message: str, challenge: str = 'Bearer realm="agentpool"') -> None:
-        super().__init__(message)
-        self.challenge = challenge
+        super().__init__(401, message, {"www-authenticate": challenge})
 
 
 class Identity:
@@ -46,26 +49,37 @@ class Identity:
             self._tokens = Tokens(config.jwt)
         self._custom = _import_custom(manifest, config.custom) if config.custom else None
         self._failures = Meter()
+        self._accepted: OrderedDict[tuple[str, bytes], None] = OrderedDict()
 
     async def caller_of(self, connection: HTTPConnection) -> Caller:
-        """Only failures are counted and refused, so no one can lock out a valid credential from their address.
+        """An address with too many failures gets no more guesses, but keeps the credentials that have worked from it.
 
         Raises:
             Unauthenticated, TooManyRequests: There is no valid credential.
             Unavailable: It cannot be checked.
         """
         credentials = credentials_in(connection)
+        address = connection.client.host if connection.client else ""
+        quota = Quota(self._manifest.server.rate_limits.failed_auth, (address,), "wrong credentials from this address")
+        offered = (address, _digest("\n".join(credentials)))
+        if credentials and offered not in self._accepted:
+            await self._failures.check(quota)
         for credential in credentials or [""]:
             if caller := await self._identify(credential, connection):
+                self._remember(offered)
                 return caller
         if not credentials:
             raise Unauthenticated("This server needs a credential. Send it as `Authorization: Bearer CREDENTIAL`.")
-        address = connection.client.host if connection.client else ""
-        rate = self._manifest.server.rate_limits.failed_auth
-        await self._failures.count(Quota(rate, (address,), "wrong credentials from this address"))
+        await self._failures.count(quota)
         raise Unauthenticated(
             "The credential is wrong or has expired.", 'Bearer realm="agentpool", error="invalid_token"'
         )
+
+    def _remember(self, offered: tuple[str, bytes]) -> None:
+        self._accepted[offered] = None
+        self._accepted.move_to_end(offered)
+        if len(self._accepted) > MAX_REMEMBERED:
+            self._accepted.popitem(last=False)
 
     async def _identify(self, credential: str, connection: HTTPConnection) -> Caller | None:
         digest = _digest(credential)

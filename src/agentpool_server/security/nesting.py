@@ -41,6 +41,7 @@ class Nesting:
         return b"".join(outside)
 
     def _descend(self, steps: bytes) -> None:
-        if max(accumulate(memoryview(steps).cast("b"), initial=self._depth)) > self._limit:
+        downs, depths = steps.count(1), accumulate(memoryview(steps).cast("b"), initial=self._depth)
+        if self._depth + downs > self._limit and max(depths) > self._limit:
             raise InvalidRequest(f"The JSON is nested over {self._limit} deep, which server.max_json_depth allows.")
-        self._depth += 2 * steps.count(1) - len(steps)
+        self._depth += 2 * downs - len(steps)

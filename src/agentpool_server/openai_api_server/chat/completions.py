@@ -41,7 +41,8 @@ class Completions:
         return Response(encode(completion.outcome), headers=headers, media_type="application/json")
 
     async def _begin(self, request: Request, body: CompletionRequest, session: str | None) -> Stretch:
-        node, caller = node_for(self._pool, body.model), caller_of(request)
+        caller = caller_of(request)
+        node = node_for(self._pool, caller, body.model)
         conversation = list(conversation_in(body.messages))
         if answered := await Approvals(self._pool, caller, session).answer(conversation):
             return answered

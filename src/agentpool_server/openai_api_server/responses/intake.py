@@ -33,7 +33,7 @@ class Intake:
 
     async def begin(self) -> View:
         pool, body = self._pool, self._body
-        node_for(pool, body.model)
+        node_for(pool, self._caller, body.model)
         previous = await View.find(pool, self._caller, body.previous_response_id) if body.previous_response_id else None
         session_id, inherited = (
             (previous.run.session_id, previous.stretch.guidance) if previous else await self._named()

@@ -1,7 +1,5 @@
 """The first schema."""
 
-from typing import Any
-
 import sqlalchemy as sa
 from alembic import op
 
@@ -12,141 +10,190 @@ down_revision = None
 def upgrade() -> None:
     op.create_table(
         "processes",
-        sa.Column("id", sa.Text, nullable=False),
-        sa.Column("machine", sa.Text, nullable=False),
-        sa.Column("pid", sa.Integer, nullable=False),
-        sa.Column("seen_at", sa.BigInteger, nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("machine", sa.Text(), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=False),
+        sa.Column("seen_at", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
         "sessions",
-        sa.Column("id", sa.Text, nullable=False),
-        sa.Column("workspace", sa.Text, nullable=False),
-        sa.Column("user", sa.Text, nullable=False),
-        sa.Column("alias", sa.Text),
-        sa.Column("node", sa.Text),
-        sa.Column("title", sa.Text),
-        sa.Column("cwd", sa.Text),
-        sa.Column("parent_id", sa.Text),
-        sa.Column("forked_from", sa.Text),
-        sa.Column("forked_at", sa.Text),
-        sa.Column("rewound_to", sa.Text),
-        sa.Column("metadata", sa.Text, nullable=False),
-        sa.Column("state", sa.Text),
-        sa.Column("grants", sa.Text, nullable=False),
-        sa.Column("created_at", sa.BigInteger, nullable=False),
-        sa.Column("updated_at", sa.BigInteger, nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("workspace", sa.Text(), nullable=False),
+        sa.Column("user", sa.Text(), nullable=False),
+        sa.Column("alias", sa.Text(), nullable=True),
+        sa.Column("node", sa.Text(), nullable=True),
+        sa.Column("title", sa.Text(), nullable=True),
+        sa.Column("cwd", sa.Text(), nullable=True),
+        sa.Column("parent_id", sa.Text(), nullable=True),
+        sa.Column("forked_from", sa.Text(), nullable=True),
+        sa.Column("forked_at", sa.Text(), nullable=True),
+        sa.Column("rewound_to", sa.Text(), nullable=True),
+        sa.Column("metadata", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=True),
+        sa.Column("grants", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("updated_at", sa.BigInteger(), nullable=False),
         sa.ForeignKeyConstraint(["parent_id"], ["sessions.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(
-        "sessions_alias", "sessions", ["workspace", "user", "alias"], unique=True, **_only("alias IS NOT NULL")
+        "sessions_alias",
+        "sessions",
+        ["workspace", "user", "alias"],
+        unique=True,
+        sqlite_where=sa.text("alias IS NOT NULL"),
+        postgresql_where=sa.text("alias IS NOT NULL"),
     )
-    op.create_index("sessions_children", "sessions", ["parent_id"], **_only("parent_id IS NOT NULL"))
-    op.create_index("sessions_forks", "sessions", ["forked_from"], **_only("forked_from IS NOT NULL"))
-    op.create_index("sessions_recent", "sessions", ["workspace", "updated_at", "id"], **_only("parent_id IS NULL"))
+    op.create_index(
+        "sessions_children",
+        "sessions",
+        ["parent_id"],
+        unique=False,
+        sqlite_where=sa.text("parent_id IS NOT NULL"),
+        postgresql_where=sa.text("parent_id IS NOT NULL"),
+    )
+    op.create_index(
+        "sessions_forks",
+        "sessions",
+        ["forked_from"],
+        unique=False,
+        sqlite_where=sa.text("forked_from IS NOT NULL"),
+        postgresql_where=sa.text("forked_from IS NOT NULL"),
+    )
+    op.create_index(
+        "sessions_recent",
+        "sessions",
+        ["workspace", "updated_at", "id"],
+        unique=False,
+        sqlite_where=sa.text("parent_id IS NULL"),
+        postgresql_where=sa.text("parent_id IS NULL"),
+    )
     op.create_table(
         "messages",
-        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
-        sa.Column("session_id", sa.Text, nullable=False),
-        sa.Column("id", sa.Text, nullable=False),
-        sa.Column("run_id", sa.Text),
-        sa.Column("body", sa.Text, nullable=False),
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("session_id", sa.Text(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True),
+        sa.Column("body", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("number"),
     )
-    op.create_index("messages_of_session", "messages", ["session_id", "number"])
+    op.create_index("messages_of_session", "messages", ["session_id", "number"], unique=False)
     op.create_table(
         "notes",
-        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
-        sa.Column("session_id", sa.Text, nullable=False),
-        sa.Column("kind", sa.Text, nullable=False),
-        sa.Column("key", sa.Text, nullable=False),
-        sa.Column("value", sa.Text),
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("session_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("number"),
     )
     op.create_index("notes_by_key", "notes", ["kind", "key", "session_id"], unique=True)
-    op.create_index("notes_of_session", "notes", ["session_id", "kind"])
+    op.create_index("notes_of_session", "notes", ["session_id", "kind"], unique=False)
     op.create_table(
         "runs",
-        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
-        sa.Column("id", sa.Text, nullable=False),
-        sa.Column("session_id", sa.Text, nullable=False),
-        sa.Column("node", sa.Text, nullable=False),
-        sa.Column("status", sa.Text, nullable=False),
-        sa.Column("origin", sa.Text, nullable=False),
-        sa.Column("prompt", sa.Text, nullable=False),
-        sa.Column("metadata", sa.Text, nullable=False),
-        sa.Column("detached", sa.Boolean, nullable=False),
-        sa.Column("request", sa.Text),
-        sa.Column("idempotency_key", sa.Text),
-        sa.Column("fingerprint", sa.Text),
-        sa.Column("usage", sa.Text, nullable=False),
-        sa.Column("reply", sa.Text),
-        sa.Column("error", sa.Text),
-        sa.Column("created_at", sa.BigInteger, nullable=False),
-        sa.Column("started_at", sa.BigInteger),
-        sa.Column("ended_at", sa.BigInteger),
-        sa.Column("epoch", sa.Integer, nullable=False),
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("session_id", sa.Text(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("origin", sa.Text(), nullable=False),
+        sa.Column("prompt", sa.Text(), nullable=False),
+        sa.Column("metadata", sa.Text(), nullable=False),
+        sa.Column("detached", sa.Boolean(), nullable=False),
+        sa.Column("request", sa.Text(), nullable=True),
+        sa.Column("idempotency_key", sa.Text(), nullable=True),
+        sa.Column("fingerprint", sa.Text(), nullable=True),
+        sa.Column("usage", sa.Text(), nullable=False),
+        sa.Column("reply", sa.Text(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("started_at", sa.BigInteger(), nullable=True),
+        sa.Column("ended_at", sa.BigInteger(), nullable=True),
+        sa.Column("epoch", sa.Integer(), nullable=False),
         sa.Column("position", sa.BigInteger(), nullable=False),
-        sa.Column("process_id", sa.Text),
-        sa.Column("cancel_requested", sa.Boolean, nullable=False),
-        sa.Column("recoveries", sa.Integer, nullable=False),
+        sa.Column("process_id", sa.Text(), nullable=True),
+        sa.Column("cancel_requested", sa.Boolean(), nullable=False),
+        sa.Column("recoveries", sa.Integer(), nullable=False),
         sa.ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("number"),
         sa.UniqueConstraint("id"),
         sqlite_autoincrement=True,
     )
     op.create_index(
-        "runs_idempotency", "runs", ["idempotency_key"], unique=True, **_only("idempotency_key IS NOT NULL")
+        "runs_idempotency",
+        "runs",
+        ["idempotency_key"],
+        unique=True,
+        sqlite_where=sa.text("idempotency_key IS NOT NULL"),
+        postgresql_where=sa.text("idempotency_key IS NOT NULL"),
     )
-    op.create_index("runs_of_session", "runs", ["session_id", "number"])
-    op.create_index("runs_one_active", "runs", ["session_id"], unique=True, **_only("status IN ('running', 'waiting')"))
-    op.create_index("runs_unfinished", "runs", ["session_id", "number"], **_only("ended_at IS NULL"))
+    op.create_index("runs_of_session", "runs", ["session_id", "number"], unique=False)
+    op.create_index(
+        "runs_one_active",
+        "runs",
+        ["session_id"],
+        unique=True,
+        sqlite_where=sa.text("status IN ('running', 'waiting')"),
+        postgresql_where=sa.text("status IN ('running', 'waiting')"),
+    )
+    op.create_index(
+        "runs_unfinished",
+        "runs",
+        ["session_id", "number"],
+        unique=False,
+        sqlite_where=sa.text("ended_at IS NULL"),
+        postgresql_where=sa.text("ended_at IS NULL"),
+    )
     op.create_table(
         "events",
-        sa.Column("run_id", sa.Text, nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
         sa.Column("position", sa.BigInteger(), autoincrement=False, nullable=False),
-        sa.Column("batch", sa.Text, nullable=False),
+        sa.Column("batch", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("run_id", "position"),
     )
     op.create_table(
         "interrupts",
-        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
-        sa.Column("id", sa.Text, nullable=False),
-        sa.Column("run_id", sa.Text, nullable=False),
-        sa.Column("session_id", sa.Text, nullable=False),
-        sa.Column("asking_session_id", sa.Text, nullable=False),
-        sa.Column("kind", sa.Text, nullable=False),
-        sa.Column("node", sa.Text, nullable=False),
-        sa.Column("key", sa.Text, nullable=False),
-        sa.Column("message", sa.Text, nullable=False),
-        sa.Column("tool", sa.Text),
-        sa.Column("call_id", sa.Text),
-        sa.Column("arguments", sa.Text, nullable=False),
-        sa.Column("preview", sa.Text, nullable=False),
-        sa.Column("status", sa.Text, nullable=False),
-        sa.Column("answer", sa.Text),
-        sa.Column("answered_by", sa.Text),
-        sa.Column("created_at", sa.BigInteger, nullable=False),
-        sa.Column("expires_at", sa.BigInteger, nullable=False),
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("session_id", sa.Text(), nullable=False),
+        sa.Column("asking_session_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("message", sa.Text(), nullable=False),
+        sa.Column("tool", sa.Text(), nullable=True),
+        sa.Column("call_id", sa.Text(), nullable=True),
+        sa.Column("arguments", sa.Text(), nullable=False),
+        sa.Column("preview", sa.Text(), nullable=False),
+        sa.Column("approver_role", sa.Text(), nullable=True),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("answer", sa.Text(), nullable=True),
+        sa.Column("answered_by", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("number"),
         sa.UniqueConstraint("id"),
     )
     op.create_index("interrupts_of_run", "interrupts", ["run_id", "key"], unique=True)
-    op.create_index("interrupts_open", "interrupts", ["expires_at"], **_only("status = 'open'"))
+    op.create_index(
+        "interrupts_open",
+        "interrupts",
+        ["expires_at"],
+        unique=False,
+        sqlite_where=sa.text("status = 'open'"),
+        postgresql_where=sa.text("status = 'open'"),
+    )
     op.create_table(
         "journal",
-        sa.Column("run_id", sa.Text, nullable=False),
-        sa.Column("key", sa.Text, nullable=False),
-        sa.Column("value", sa.Text),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("run_id", "key"),
     )
-
-
-def _only(condition: str) -> dict[str, Any]:
-    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
