@@ -22,6 +22,7 @@ FailureCode = Literal[
     "model_refused",  # rejected the request: a bad key, an unknown model, too long a context
     "model_misbehaved",  # cut its stream short, or never produced valid output
     "invalid_input",
+    "refused",  # by middleware
     "limit_exceeded",
     "timed_out",
     "cancelled",

@@ -25,6 +25,7 @@ _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9
 _ERROR_STATUS = {InvalidRequest: 400, Forbidden: 403, NotFound: 404, Conflict: 409, Unavailable: 503}
 _FAILURE_STATUS = {
     "invalid_input": 400,
+    "refused": 400,
     "cancelled": 409,
     "limit_exceeded": 422,
     "model_rate_limited": 429,

@@ -9,6 +9,7 @@ from itertools import pairwise
 from agentpool.errors import Problem
 from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.conditions import CelCondition
+from agentpool.manifest.middleware import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import END, START, AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, MemberConfig
 from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, StaticPromptConfig
@@ -24,11 +25,13 @@ WORKER_TYPES = ("agent", "team", "acp_agent")
 
 # The key that a bare string stands for.
 SHORTHANDS: dict[type[Config], str] = {
+    CapabilityConfig: "type",
     CelCondition: "expression",
     CommandConfig: "content",
     ConnectionConfig: "name",
     FunctionToolConfig: "import_path",
     MemberConfig: "name",
+    MiddlewareConfig: "import_path",
     NamedPromptConfig: "content",
     ResponseFieldConfig: "type",
     StaticPromptConfig: "content",
@@ -39,6 +42,7 @@ SHORTHANDS: dict[type[Config], str] = {
 ONE_OR_MORE: dict[type[Config], tuple[str, ...]] = {
     AgentConfig: ("system_prompt",),
     EdgeConfig: ("from", "to"),
+    ListenersConfig: tuple(ListenersConfig.model_fields),
     ScriptedRule: ("call",),
 }
 

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from agentpool.manifest.conditions import Condition
 from agentpool.manifest.memory import MemoryConfig
+from agentpool.manifest.middleware import CapabilityConfig, MiddlewareConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.prompts import PromptConfig
 from agentpool.manifest.responses import ResponseConfig
@@ -35,6 +36,7 @@ class ConnectionConfig(Config):
 class NodeConfig(Config):
     display_name: str | None = Field(default=None, description="The name that people see.")
     description: str | None = Field(default=None, description="What it is for. Shown to clients and to other agents.")
+    middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around this node, outermost first.")
 
 
 class UsageLimitsConfig(Config):
@@ -59,6 +61,7 @@ class AgentConfig(NodeConfig):
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
     output_type: ResponseConfig | None = Field(default=None, description="A name in `responses`, or a response.")
     memory: MemoryConfig | None = Field(default=None, description="How much of a session the model is shown.")
+    capabilities: tuple[CapabilityConfig, ...] = Field(default=(), description="Capabilities of pydantic-ai.")
     usage_limits: UsageLimitsConfig = Field(default_factory=UsageLimitsConfig, description="Limits for each run.")
     retries: NonNegativeInt = Field(default=1, description="Further tries after an invalid tool call.")
     output_retries: NonNegativeInt | None = Field(default=None, description="Further tries after an invalid answer.")

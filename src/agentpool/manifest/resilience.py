@@ -16,6 +16,7 @@ class RetryConfig(Config):
     initial_delay: Duration = Field(default=1, description="The first wait. Each further one is twice as long.")
     max_delay: Duration = Field(default=8, description="Where the waits stop growing.")
     max_retry_after: Duration = Field(default=60, description="The longest Retry-After that is waited for.")
+    after_output: bool = Field(default=True, description="Also retry a stream that has begun, and retract its text.")
 
 
 class CircuitBreakerConfig(Config):

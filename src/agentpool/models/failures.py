@@ -8,6 +8,8 @@ from pydantic_ai import exceptions as ai
 
 from agentpool.errors import Failure, FailureCode
 
+TRANSIENT_CODES = ("model_unavailable", "model_rate_limited")
+
 _ADVICE = ("pydantic.dev", "github.com/pydantic", "Agent(")
 _SECRET = re.compile(r"\b(?:sk-|gsk_|xai-|AIza)[\w*.-]{8,}|(?<=Bearer )\S+")
 _MAX_DETAIL = 400
@@ -28,7 +30,7 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, ai.ModelConnectionError):
         return True
     failure = describe_failure(error)
-    return failure is not None and failure.code in ("model_unavailable", "model_rate_limited")
+    return failure is not None and failure.code in TRANSIENT_CODES
 
 
 def is_overflow(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio
@@ -14,12 +15,13 @@ from pydantic_ai._fallback import request_stream_until_first_event
 from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.manifest.resilience import ResilienceConfig, RetryConfig
 from agentpool.models.breakers import Breaker
-from agentpool.models.failures import BreakerOpen, is_transient
+from agentpool.models.failures import TRANSIENT_CODES, BreakerOpen, describe_failure, is_overflow, is_transient
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +39,50 @@ def backoff(config: RetryConfig) -> Iterator[float]:
         delay *= 2
 
 
+@dataclass(slots=True)
+class _Tries:
+    """What is left of one model's policy for one request."""
+
+    config: RetryConfig
+    breaker: Breaker
+    delays: Iterator[float]
+    wait: float = 0
+    last_word: Exception | None = None
+    """The failure after which the model is not asked again."""
+
+    def allow_another(self, error: Exception) -> bool:
+        wait = next(self.delays, None) if is_transient(error) and not isinstance(error, BreakerOpen) else None
+        if wait is not None and isinstance(error, ModelAPIError) and error.retry_after is not None:
+            wait = error.retry_after if error.retry_after <= self.config.max_retry_after else None
+        if wait is None or self.breaker.state != "closed":
+            self.last_word = None if is_overflow(error) else error  # a shorter request may follow
+            return False
+        logger.info("%s failed with %s; trying again in %.1f s", self.breaker.name, type(error).__name__, wait)
+        self.wait = wait
+        return True
+
+
+class Attempts:
+    """The attempts at one request, kept by a reader who can take back a broken stream's output and ask again.
+
+    A model finds it as `attempts` on the run's deps. So the policy counts all requests, however each of them failed.
+    """
+
+    def __init__(self) -> None:
+        self.by_model: dict[int, _Tries] = {}
+        self.streaming: _Tries | None = None
+
+    def may_restart(self, error: Exception, model: Model) -> bool:
+        """Whether to ask `model` again, after this error reached the reader."""
+        tries, self.streaming = self.streaming, None
+        failure = describe_failure(error)
+        if not (tries and tries.config.after_output and failure and failure.code in TRANSIENT_CODES):
+            return False
+        return tries.allow_another(error) or isinstance(model, FallbackModel)
+
+
 class ResilientModel(WrapperModel):
-    """A stream is repeated only until its first output, since many clients cannot take back what they have shown."""
+    """A stream is repeated here until its first output. After that it is for its reader to: see `Attempts`."""
 
     def __init__(self, wrapped: Model, config: ResilienceConfig, breaker: Breaker) -> None:
         super().__init__(wrapped)
@@ -55,7 +99,7 @@ class ResilientModel(WrapperModel):
             with self._breaker.request(self._config.circuit_breaker):
                 return await self.wrapped.request(messages, model_settings, model_request_parameters)
 
-        return await self._retrying(attempt)
+        return await _retrying(attempt, self._tries())
 
     @asynccontextmanager
     async def request_stream(
@@ -78,25 +122,27 @@ class ResilientModel(WrapperModel):
                 responding()
                 return stream, stack.pop_all()
 
-        stream, stack = await self._retrying(attempt)
+        kept = getattr(run_context and run_context.deps, "attempts", None)
+        attempts = kept if isinstance(kept, Attempts) else Attempts()
+        tries = attempts.by_model.setdefault(id(self), self._tries())
+        stream, stack = await _retrying(attempt, tries)
+        attempts.streaming = tries
         async with stack:
             yield stream
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        for delay in backoff(self._config.retry):
-            try:
-                return await attempt()
-            except Exception as error:
-                if (wait := self._wait_after(error, delay)) is None:
-                    raise
-                logger.info("%s failed with %s; trying again in %.1f s", self._breaker.name, type(error).__name__, wait)
-            await anyio.sleep(wait)
-        return await attempt()
+    def _tries(self) -> _Tries:
+        return _Tries(self._config.retry, self._breaker, backoff(self._config.retry))
 
-    def _wait_after(self, error: Exception, delay: float) -> float | None:
-        """How long to wait before the next attempt, or None if there is to be none."""
-        if isinstance(error, BreakerOpen) or not is_transient(error) or self._breaker.state != "closed":
-            return None
-        if not isinstance(error, ModelAPIError) or error.retry_after is None:
-            return delay
-        return error.retry_after if error.retry_after <= self._config.retry.max_retry_after else None
+
+async def _retrying(attempt: Callable[[], Awaitable[T]], tries: _Tries) -> T:
+    if tries.last_word:
+        raise tries.last_word
+    while True:
+        if tries.wait:
+            await anyio.sleep(tries.wait)
+            tries.wait = 0
+        try:
+            return await attempt()
+        except Exception as error:
+            if not tries.allow_another(error):
+                raise

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 
 from agentpool.bus import RunLog
@@ -34,6 +36,10 @@ class Transcript:
         self.session_id = session_id
         self.messages = list(messages)
         """Everything that the node may see, oldest first, with its input and what it has written so far."""
+        self.muted = False
+        """No text or reasoning is streamed, because middleware has yet to see the answer that it goes into."""
+        self.on_result: Callable[[ToolResult], None] | None = None
+        self._withheld: list[Message] | None = None
         self._log = log
         self._node = node
         self._draft_id: str | None = None
@@ -49,6 +55,24 @@ class Transcript:
         """Whether the node's last word is text that calls no tool."""
         own = self.own
         return bool(own) and own[-1].status == "complete" and bool(own[-1].text) and not own[-1].calls
+
+    @contextmanager
+    def withholding(self) -> Generator[list[Message]]:
+        """Neither stream nor store the node's text. It sees the text until the end; the list holds those messages."""
+        outer = self.muted, self._withheld
+        withheld: list[Message] = []
+        self.muted, self._withheld = True, withheld
+        try:
+            yield withheld
+        finally:
+            self.retract()
+            ids = {message.id for message in withheld}
+            for message in [message for message in self.messages if message.id in ids]:
+                if message.calls or message.files:
+                    self.revise(_without_text(message))
+                else:
+                    self.remove(message)
+            self.muted, self._withheld = outer
 
     def add_text(self, text: str) -> None:
         self._stream(TextDelta, text)
@@ -79,7 +103,10 @@ class Transcript:
             "assistant", tuple(parts), message_id, self._log.run.id, self._node, status, model, usage, native=native
         )
         self.append(message)
-        self._log.emit(MessageFinished(self.session_id, message_id, status, model, usage))
+        if self._withheld is not None:
+            self._withheld.append(message)
+        if self._withheld is None or message.calls or message.files:
+            self._log.emit(MessageFinished(self.session_id, message_id, status, model, usage))
         return message
 
     def announce(self, message: Message, call: ToolCall) -> None:
@@ -93,30 +120,53 @@ class Transcript:
         message = Message("tool", (result,), run_id=self._log.run.id, node=self._node)
         self.append(message)
         self._log.emit(ToolCallFinished(self.session_id, message.id, result))
+        if self._log.watch:
+            self._log.watch.tool_finished(self._node, result)
+        if self.on_result:
+            self.on_result(result)
 
     def append(self, message: Message) -> None:
         """Store a message without telling clients."""
         self.messages.append(message)
-        self._log.changes.messages.append((self.session_id, message))
+        self._log.changes.messages.append((self.session_id, self._as_stored(message)))
 
     def revise(self, message: Message) -> None:
         """Replace the stored message that has this one's id."""
         self.messages = [message if old.id == message.id else old for old in self.messages]
-        self._log.changes.revisions[self.session_id, message.id] = message
+        self._log.changes.revisions[self.session_id, message.id] = self._as_stored(message)
+
+    def remove(self, message: Message) -> None:
+        """Delete a stored message without telling clients."""
+        self.messages = [old for old in self.messages if old.id != message.id]
+        self._log.changes.revisions[self.session_id, message.id] = None
 
     def retract(self, message: Message | None = None) -> None:
         """Take back a finished message, or else the one being streamed."""
         if message:
-            self.messages.remove(message)
-            self._log.changes.revisions[self.session_id, message.id] = None
-            self._log.emit(MessageRetracted(self.session_id, message.id))
+            self.remove(message)
+            if message.calls or not self.muted:
+                self._log.emit(MessageRetracted(self.session_id, message.id))
         elif self._draft_id:
-            self._log.emit(MessageRetracted(self.session_id, self._draft_id))
+            if not self.muted:
+                self._log.emit(MessageRetracted(self.session_id, self._draft_id))
             self._draft_id, self._draft = None, []
+
+    def _as_stored(self, message: Message) -> Message:
+        return _without_text(message) if self._withheld is not None and message.node else message
+
+    def _begin_draft(self) -> str:
+        if self._log.watch:
+            self._log.watch.output_begins()
+        return new_id("msg")
 
     def _stream(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
         if text:
-            self._draft_id = self._draft_id or new_id("msg")
+            self._draft_id = self._draft_id or self._begin_draft()
             delta = kind(self.session_id, self._draft_id, well_formed(text))
             self._draft.append(delta)
-            self._log.emit(delta)
+            if not self.muted:
+                self._log.emit(delta)
+
+
+def _without_text(message: Message) -> Message:
+    return replace(message, parts=tuple(part for part in message.parts if not isinstance(part, Text)))
