@@ -6,6 +6,7 @@ AgentPoolError
 ├── NotFound            no such node, session, run or interrupt, as far as this caller may know
 ├── Conflict            it exists, but its state forbids this
 ├── Forbidden           this caller may not do it
+├── TooManyRequests     a rate limit is used up, or a queue is full
 ├── Unavailable         the pool is not running, or its database cannot be used
 └── RunError            a run gave no answer
 """
@@ -78,6 +79,12 @@ class Conflict(AgentPoolError):
 
 class Forbidden(AgentPoolError):
     pass
+
+
+class TooManyRequests(AgentPoolError):
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(f"{message} Try again in {retry_after} s.")
+        self.retry_after = retry_after
 
 
 class Unavailable(AgentPoolError):

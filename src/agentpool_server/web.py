@@ -15,14 +15,30 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import Receive
 
-from agentpool.errors import AgentPoolError, Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
+from agentpool.errors import (
+    AgentPoolError,
+    Conflict,
+    Failure,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    TooManyRequests,
+    Unavailable,
+)
 from agentpool.requests import Caller
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
-_ERROR_STATUS = {InvalidRequest: 400, Forbidden: 403, NotFound: 404, Conflict: 409, Unavailable: 503}
+_ERROR_STATUS = {
+    InvalidRequest: 400,
+    Forbidden: 403,
+    NotFound: 404,
+    Conflict: 409,
+    TooManyRequests: 429,
+    Unavailable: 503,
+}
 _FAILURE_STATUS = {
     "invalid_input": 400,
     "refused": 400,
@@ -53,6 +69,8 @@ class Front:
     prefixes: tuple[str, ...]
     """The paths at and under which errors take this protocol's shape."""
     routes: Sequence[BaseRoute]
+    open_routes: Sequence[BaseRoute] = ()
+    """Further routes, which need no credential and so may have no caller."""
     error: Callable[[int, str], Response]
     """Words a status and a message. The app uses it for any `AgentPoolError` that a route raises, too."""
     addresses: Callable[[str], Sequence[Address]]

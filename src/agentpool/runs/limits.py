@@ -7,18 +7,12 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from agentpool.errors import AgentPoolError
+from agentpool.errors import TooManyRequests
 from agentpool.manifest.limits import LimitsConfig
 from agentpool.store import Run, Session, runs, sessions
 
 RETRY_AFTER = 5
 """No one knows when a place in line comes free."""
-
-
-class TooManyRequests(AgentPoolError):
-    def __init__(self, message: str, retry_after: int) -> None:
-        super().__init__(f"{message} Try again in {retry_after} s.")
-        self.retry_after = retry_after
 
 
 @dataclass(frozen=True, slots=True)

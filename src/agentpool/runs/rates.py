@@ -9,10 +9,9 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from agentpool.errors import ManifestError, Unavailable
+from agentpool.errors import ManifestError, TooManyRequests, Unavailable
 from agentpool.manifest import Manifest
 from agentpool.requests import RunRequest
-from agentpool.runs.limits import TooManyRequests
 
 if TYPE_CHECKING:
     from limits.aio.storage import Storage

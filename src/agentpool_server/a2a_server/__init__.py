@@ -27,9 +27,10 @@ def create_front(pool: AgentPool) -> Front:
         Route(AGENT_CARD_WELL_KNOWN_PATH, partial(serve_card, pool)),
         Route(f"{PREFIX}/{{name}}{AGENT_CARD_WELL_KNOWN_PATH}", partial(serve_card, pool)),
     ]
+    routes = routes_of(pool, Handler(pool, webhooks))
     return Front(
         prefixes=(PREFIX,),
-        routes=routes_of(pool, Handler(pool, webhooks)),
+        routes=routes,
         open_routes=cards,
         error=Refusal,
         addresses=addresses,

@@ -16,10 +16,10 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from agentpool.errors import TooManyRequests
 from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
-from agentpool.runs.limits import TooManyRequests
 from agentpool_server.a2a_server.cards import PREFIX
 from agentpool_server.a2a_server.errors import throttled
 from agentpool_server.sse import HEADERS

@@ -11,8 +11,7 @@ from a2a.utils.errors import A2AError, InternalError, InvalidParamsError, TaskNo
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, NotFound
-from agentpool.runs.limits import TooManyRequests
+from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, NotFound, TooManyRequests
 from agentpool_server.a2a_server.cards import PREFIX
 
 logger = logging.getLogger(__name__)
