@@ -17,6 +17,7 @@ from sqlalchemy import Connection
 
 from agentpool.errors import Failure, Unavailable
 from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunStarted, replay
+from agentpool.observability.observer import RunWatch
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Database, Run, logs, runs, transcripts
 from agentpool.store.logs import Changes
@@ -54,6 +55,7 @@ class RunLog:
         self.failure: Failure | None = None
         """Set if the log was given up because the store could not be written."""
         self.writing: asyncio.Future[set[str]] | None = None
+        self.watch: RunWatch | None = None
         self._bus = bus
         self._on_lost = on_lost
         self._tail: list[Record] = []

@@ -19,6 +19,8 @@ from agentpool.models.variants import ModelVariants
 from agentpool.nodes.external.python import node_of
 from agentpool.nodes.host import HostContext, Roster
 from agentpool.nodes.node import AnyNode, reply_of, with_parts
+from agentpool.observability.logs import hide
+from agentpool.observability.observer import Observer
 from agentpool.requests import Caller
 from agentpool.runs import Runner, Sessions
 from agentpool.snapshots import Snapshot, Snapshots
@@ -50,6 +52,7 @@ class AgentPool:
         shared_deps: Any = None,
     ) -> None:
         manifest = _read(manifest)
+        hide(manifest.secrets)
         self._database = database_for(manifest, db)
         self._exported = _export(manifest.environment)
         self.runner = Runner(self._database, self.get_context)
@@ -63,6 +66,7 @@ class AgentPool:
             mcp_servers=McpServers(manifest.folder),
             storage=self._database,
             runner=self.runner,
+            observer=Observer(manifest),
             local_caller=Caller(local.user, local.workspace, ("admin", *local.roles)),
             shared_deps=shared_deps,
         )
@@ -144,6 +148,7 @@ class AgentPool:
             if not self._is_open:
                 raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
             new, pending = (await asyncio.to_thread(_read, source, self._exported)).succeeding(self.manifest)
+            hide(new.secrets)
             before = self._exported
             self._exported = _export(new.environment, before)
             try:
@@ -172,6 +177,7 @@ class AgentPool:
             raise InvalidRequest("A pool runs once. Make a new AgentPool to start again.")
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._database)
+            await stack.enter_async_context(self._host.observer.exporting())
             stack.push_async_callback(self._snapshots.aclose)
             await self._snapshots.current.open()
             await self._open_registered(stack)

@@ -86,6 +86,8 @@ class RunRequest:
     """JSON that is kept with the run, for the protocol that made it."""
     idempotency_key: str | None = None
     """A second request of this caller with this key gets the first one's run."""
+    traceparent: str | None = None
+    """The W3C trace context that the run continues. With tracing on, the runner fills in the current one."""
 
     @property
     def latest(self) -> tuple[Message, ...]:

@@ -16,6 +16,7 @@ from starlette.types import Scope
 
 from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
+from agentpool_server.monitoring import metrics_route, trace_middleware
 from agentpool_server.protocols import PACKAGES, package_of
 from agentpool_server.security.guard import Guard
 from agentpool_server.security.identity import Identity
@@ -86,8 +87,8 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
     )
     return Starlette(
         # The open ones first, so that what the guard lets through for them reaches no other.
-        routes=[*open_routes, *(route for front in fronts for route in front.routes)],
-        middleware=[guard],
+        routes=[*open_routes, *(route for front in fronts for route in front.routes), metrics_route(pool)],
+        middleware=[guard, *trace_middleware(pool)],
         exception_handlers=dict.fromkeys(
             (AgentPoolError, HTTPException, ClientLeft, ClientDisconnect, Exception), on_error
         ),

@@ -112,7 +112,7 @@ class Agent(MessageNode[Any, TOut]):
         async with self._start(
             calls,
             message_history=memory.history(unfinished),
-            capabilities=[memory],
+            capabilities=[*turn.run.host.observer.capabilities(), memory],
             model=model if options.model else None,
             instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
             output_type=self._output_type(model, options),

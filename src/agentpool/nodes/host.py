@@ -11,6 +11,7 @@ from agentpool.bus import Record
 from agentpool.errors import Failure, NotFound
 from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
+from agentpool.observability.observer import Observer
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Database, Run
 from agentpool.tools import McpServers
@@ -63,6 +64,7 @@ class HostContext:
     mcp_servers: McpServers
     storage: Database
     runner: RunService
+    observer: Observer
     local_caller: Caller
     """Who stdio, the command line, Python and loopback callers are."""
     shared_deps: Any = None

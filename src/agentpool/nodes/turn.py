@@ -109,10 +109,14 @@ class Turn:
         self.run.journal[key] = self.run.log.changes.journal[key] = as_json(value)
 
     def add_usage(self, usage: Usage) -> None:
+        self.run.host.observer.metrics.usage[self.node.name] += usage
+        self._add_up(usage)
+
+    def _add_up(self, usage: Usage) -> None:
         self.usage += usage
         if self.parent:
             self.remember("usage", self.usage)
-            self.parent.add_usage(usage)
+            self.parent._add_up(usage)
         else:
             self.run.log.changes.run["usage"] = self.usage
             self.run.on_usage(self.usage)
@@ -253,7 +257,8 @@ class Turn:
         try:
             try:
                 async with asyncio.timeout(time_limit):
-                    reply = await self.perform()
+                    with self.run.host.observer.member(self.node.name, self.session_id):
+                        reply = await self.perform()
             except TimeoutError:
                 raise RunError(f"{self.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
         except (RunError, asyncio.CancelledError) as error:

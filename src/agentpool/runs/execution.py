@@ -19,6 +19,7 @@ from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import ActiveRun, Suspended, Turn
+from agentpool.observability.observer import RunWatch
 from agentpool.runs import inputs, transitions
 from agentpool.runs.claims import Claim
 from agentpool.store.logs import Changes
@@ -27,6 +28,9 @@ from agentpool.tools.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 Stop = Literal["cancel", "shutdown", "lost", "limit"]
+
+TRACE_KEY = "#traceparent"
+"""In the journal, so that a run stays in one trace through its waits and crashes."""
 
 SHUT_DOWN = Failure("interrupted", "The server shut down before the run was finished.")
 
@@ -48,6 +52,7 @@ class Execution:
         self.ended = False
         """The run has its ending, as opposed to having paused or moved."""
         self._claim = claim
+        self._watch = self.log.watch = RunWatch(host.observer, claim.run, resumed=claim.resumed)
         self._node = attachments.node or host.registry.get(claim.run.node)
         self._active = ActiveRun(
             host=host,
@@ -84,6 +89,13 @@ class Execution:
         await self.log.close(queue_again)
 
     async def _execute(self) -> None:
+        earlier = self._claim.journal.get(TRACE_KEY)
+        with self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
+            if traceparent and not earlier:
+                self.log.changes.journal[TRACE_KEY] = traceparent
+            await self._work()
+
+    async def _work(self) -> None:
         seconds = self._limits.run_timeout
         overdue = Failure("timed_out", f"The run was stopped after {seconds:g} s, which limits.run_timeout allows.")
         timer = asyncio.get_running_loop().call_later(seconds, self._exceed, overdue)
@@ -99,6 +111,7 @@ class Execution:
         except Unavailable:  # the log was lost, and has said why
             return
         self.ended = not isinstance(outcome, Suspended)
+        self._watch.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
 
     async def _outcome(self) -> Reply | Suspended | Failure | None:
         self._working = True
@@ -188,3 +201,9 @@ class Execution:
             case _:
                 changes.run.update(transitions.ended("completed"), reply=outcome)
                 return RunCompleted(session_id, run_id, outcome)
+
+
+def _status_of(outcome: Reply | Suspended | Failure | None) -> str:
+    if isinstance(outcome, Suspended | Failure):
+        return "waiting" if isinstance(outcome, Suspended) else "failed"
+    return "cancelled" if outcome is None else "completed"

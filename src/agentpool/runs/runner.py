@@ -127,6 +127,8 @@ class Runner:
         _check_input(named, request)
         await self._rates.count(self._host().manifest, request)
         request = await self._screened(request)
+        if tracing := self._host().observer.tracing:
+            request = replace(request, traceparent=request.traceparent or tracing.traceparent())
         storing = self._database.write(transitions.submit, request, self._dispatcher.room)
         self._dispatcher.submitting += 1
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.

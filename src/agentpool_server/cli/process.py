@@ -14,17 +14,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NoReturn, TypeVar
 
 from agentpool.errors import RunError
+from agentpool.observability.logs import JsonFormatter, TextFormatter
 from agentpool_server.cli import console
 
 T = TypeVar("T")
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["text", "json"]
 
 THREAD_GRACE = 2
 """How long the exit waits for threads."""
 
 
-class _Formatter(logging.Formatter):
+class _Formatter(TextFormatter):
     secrets: Collection[str] = ()
 
     def format(self, record: logging.LogRecord) -> str:
@@ -41,12 +43,13 @@ def keep_out_of_log(secrets: Collection[str]) -> None:
     _Formatter.secrets = secrets
 
 
-def configure_logging(level: LogLevel = "warning") -> None:
+def configure_logging(level: LogLevel = "warning", log_format: LogFormat = "text") -> None:
     """Libraries stay at warnings: below that they log every request, some with its headers."""
     ours = logging.getLevelNamesMapping()[level.upper()]
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(JsonFormatter() if log_format == "json" else _Formatter())
     logging.basicConfig(handlers=[handler], level=max(ours, logging.WARNING), force=True)
+    logging.captureWarnings(log_format == "json")  # or they would be the only lines that are not JSON
     for package in ("agentpool", "agentpool_server"):
         logging.getLogger(package).setLevel(ours)
 

@@ -39,12 +39,13 @@ def serve(
         bool, typer.Option("--reload", help="Read the manifest again when it changes. SIGHUP does so at any time.")
     ] = False,
     log_level: Annotated[process.LogLevel, typer.Option(help="How much to log on stderr.")] = "info",
+    log_format: Annotated[process.LogFormat, typer.Option(help="json gives one object to a line.")] = "text",
 ) -> None:
     """Serve a manifest's agents and teams.
 
     With --protocol acp or mcp alone and no --port, it speaks on stdio, as editors expect.
     """
-    process.configure_logging(log_level)
+    process.configure_logging(log_level, log_format)
     chosen = list(dict.fromkeys(protocols or PACKAGES))
     if port is None and len(chosen) == 1 and chosen[0] in ON_STDIO:
         if reload:
@@ -67,9 +68,10 @@ def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
 def _serve_network(
     config: Path, db: str | None, protocols: list[str], host: str, port: int, allow_anonymous: bool, watch: bool
 ) -> None:
+    from agentpool.manifest import load_manifest
     from agentpool_server import daemon
     from agentpool_server.reloads import Reloads
-    from agentpool_server.security.guard import is_loopback
+    from agentpool_server.security.addresses import is_loopback
 
     if not (allow_anonymous or is_loopback(host) or load_manifest(config).server.auth):
         raise InvalidRequest(

@@ -1,0 +1,87 @@
+"""Metrics in the text format that Prometheus reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from sqlalchemy import ColumnElement, Connection, func, select, text
+
+from agentpool.observability.logs import hidden
+from agentpool.observability.metrics import BOUNDS, Histogram, Metrics
+from agentpool.store import Database
+from agentpool.store.schema import UNFINISHED, interrupts, runs
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Series = Mapping[Any, float]
+"""Values by their label, or by a tuple of labels."""
+
+
+async def expose(metrics: Metrics, database: Database, breakers: Mapping[str, str]) -> str:
+    unfinished, approvals = await database.read(_pending)
+    return hidden(generate_latest(_Scrape(metrics, unfinished, approvals, breakers)).decode())
+
+
+@dataclass(frozen=True)
+class _Scrape(Collector):
+    metrics: Metrics
+    unfinished: Series
+    approvals: Series
+    breakers: Mapping[str, str]
+
+    def collect(self) -> Iterator[Metric]:
+        metrics, usage = self.metrics, self.metrics.usage.items()
+        kinds = ("input", "output", "cached", "reasoning")
+        tokens = {(node, kind): getattr(used, f"{kind}_tokens") for node, used in usage for kind in kinds}
+        requests = {node: used.requests for node, used in usage}
+        cost = {node: used.cost for node, used in usage if used.cost is not None}
+        states = {
+            (model, state): float(state == current)
+            for model, current in self.breakers.items()
+            for state in ("closed", "open", "half_open")
+        }
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        yield _family(counter, "runs_started", "Runs that began.", "agent", metrics.started)
+        yield _family(counter, "runs", "Runs that ended while at work.", "agent status", metrics.ended)
+        yield _family(gauge, "unfinished_runs", "Unfinished runs in the database.", "agent status", self.unfinished)
+        yield _histogram("run_duration_seconds", "Work on a run, until it ends or waits.", metrics.duration)
+        yield _histogram("time_to_first_token_seconds", "From a run's start to its first output.", metrics.first_token)
+        yield _family(counter, "model_requests", "Requests that a model answered.", "agent", requests)
+        yield _family(counter, "tokens", "Tokens used.", "agent kind", tokens)
+        yield _family(counter, "cost_dollars", "The cost of models whose price is known.", "agent", cost)
+        yield _family(counter, "tool_calls", "Tool calls with a result.", "agent tool outcome", metrics.tool_calls)
+        yield _family(gauge, "open_approvals", "Open approvals in the database.", "agent", self.approvals)
+        yield _family(gauge, "breaker_state", "1 for the state of a model's circuit breaker.", "model state", states)
+        yield from ProcessCollector(registry=None).collect()
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, about: str, labels: str, series: Series
+) -> Metric:
+    family = kind(f"agentpool_{name}", about, labels=labels.split())
+    for key, value in series.items():
+        family.add_metric([key] if isinstance(key, str) else key, value)
+    return family
+
+
+def _histogram(name: str, about: str, series: Mapping[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"agentpool_{name}", about, labels=["agent"])
+    for node, histogram in series.items():
+        buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
+        family.add_metric([node], list(buckets), histogram.total)
+    return family
+
+
+def _pending(connection: Connection) -> tuple[Series, Series]:
+    def count(condition: Any, *labels: ColumnElement[str]) -> Series:
+        rows = connection.execute(select(*labels, func.count()).where(condition).group_by(*labels))
+        return {tuple(row[:-1]): row[-1] for row in rows}
+
+    approvals = text("status = 'open' AND kind = 'approval'")  # literal, so that the partial index applies
+    return count(text(UNFINISHED), runs.c.node, runs.c.status), count(approvals, interrupts.c.node)

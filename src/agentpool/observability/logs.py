@@ -1,0 +1,62 @@
+"""What a log line knows of its run, and what it must not show."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+run_fields: ContextVar[dict[str, str] | None] = ContextVar("run_fields", default=None)
+"""Set in the task of a run, and so in the tasks and threads of its members and tools."""
+
+_secrets: set[str] = set()
+
+
+def hide(secrets: Iterable[str]) -> None:
+    """Keep these out of logs and traces for as long as the process lives."""
+    _secrets.update(secrets)
+
+
+def hidden(text: str) -> str:
+    """The text without any secret, as it is written or as JSON escapes it."""
+    if not _secrets:
+        return text
+    from agentpool.manifest import redact  # slow to import, and commands set up logging before they need it
+
+    secrets = _secrets.copy()
+    return redact(text, secrets.union(json.dumps(secret)[1:-1] for secret in secrets))
+
+
+class TextFormatter(logging.Formatter):
+    """Time, level, message, and then `name=value` for each field."""
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in _fields(record).items())])
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(super().format(record))
+
+
+class JsonFormatter(logging.Formatter):
+    """One object to a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": hidden(record.getMessage()),
+            **_fields(record),
+        }
+        if record.exc_info:
+            line["exception"] = hidden(self.formatException(record.exc_info))
+        return json.dumps(line)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {**(run_fields.get() or {}), **getattr(record, "run_summary", {})}

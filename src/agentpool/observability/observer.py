@@ -1,0 +1,107 @@
+"""The one place that runs report to. It feeds metrics, traces and logs."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import AsyncGenerator, Generator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from agentpool.errors import Failure, ManifestError
+from agentpool.manifest import Manifest
+from agentpool.messages import ToolResult
+from agentpool.observability.logs import run_fields
+from agentpool.observability.metrics import Metrics
+from agentpool.store import Run
+
+if TYPE_CHECKING:
+    from pydantic_ai.capabilities import AbstractCapability
+
+    from agentpool.observability.tracing import Tracing
+
+logger = logging.getLogger(__name__)
+
+
+class Observer:
+    """A pool has one, through all its reloads."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        """Raises `ManifestError` if the manifest asks for traces and the extra is missing."""
+        self.metrics = Metrics()
+        self.tracing = _tracing_for(manifest)
+
+    @asynccontextmanager
+    async def exporting(self) -> AsyncGenerator[None]:
+        if self.tracing:
+            self.tracing.start()
+        try:
+            yield
+        finally:
+            if self.tracing:
+                await self.tracing.aclose()
+
+    def capabilities(self) -> list[AbstractCapability[Any]]:
+        """For one run of a pydantic-ai agent."""
+        return [self.tracing.capability()] if self.tracing else []
+
+    def member(self, node: str, session_id: str) -> AbstractContextManager[None]:
+        """Around the work of a member, step or subagent."""
+        if not self.tracing:
+            return nullcontext()
+        return self.tracing.span(f"member {node}", {"agent": node, "session_id": session_id})
+
+
+class RunWatch:
+    """Observes one stretch of work on a run."""
+
+    def __init__(self, observer: Observer, run: Run, *, resumed: bool) -> None:
+        self._metrics = observer.metrics
+        self._tracing = observer.tracing
+        self._run = run
+        self._began = time.monotonic()
+        self._awaits_output = not resumed
+        self._metrics.started[run.node] += not resumed
+
+    @contextmanager
+    def working(self, traceparent: str | None) -> Generator[str | None]:
+        """Enter this in the run's own task. With tracing on, it gives the `traceparent` of its span."""
+        run = self._run
+        fields = {"run_id": run.id, "session_id": run.session_id, "agent": run.node}
+        run_fields.set(fields)
+        if not (tracing := self._tracing):
+            yield None
+            return
+        with tracing.span(f"run {run.node}", {**fields, "origin": run.origin}, tracing.under(traceparent)):
+            fields["trace_id"] = tracing.trace_id()
+            yield tracing.traceparent()
+
+    def output_begins(self) -> None:
+        """Called for each message, not for each token."""
+        if self._awaits_output:
+            self._awaits_output = False
+            self._metrics.first_token[self._run.node].observe(time.monotonic() - self._began)
+
+    def tool_finished(self, node: str, result: ToolResult) -> None:
+        self._metrics.count_tool_call(node, result)
+
+    def stopped(self, status: str, failure: Failure | None) -> None:
+        """The run's ending, or that it waits, has been stored."""
+        seconds = time.monotonic() - self._began
+        self._metrics.duration[self._run.node].observe(seconds)
+        if status != "waiting":
+            self._metrics.ended[self._run.node, status] += 1
+        if self._tracing:
+            self._tracing.conclude(status, failure and failure.code)
+        logger.info("Run %s", status, extra={"run_summary": {"origin": self._run.origin, "seconds": round(seconds, 3)}})
+
+
+def _tracing_for(manifest: Manifest) -> Tracing | None:
+    if manifest.tracing is None:
+        return None
+    try:
+        from agentpool.observability.tracing import Tracing
+    except ImportError as error:
+        advice = "tracing needs an extra; install it with: pip install 'agentpool[tracing]'"
+        raise ManifestError([manifest.problem(("tracing",), advice)]) from error
+    return Tracing(manifest.tracing)
