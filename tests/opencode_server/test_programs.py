@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.opencode_server.terminal import attach
+from tests.support import shop
 from tests.support.acp_client import start_editor
 from tests.support.daemon import wait_until
 from tests.support.opencode import run_opencode
@@ -129,3 +130,23 @@ def test_the_terminal_ui_runs_commands_attaches_asks_delegates_undoes_and_forks(
         terminal.lose_sight_of("Full session")
         terminal.press("C-x", "l")
         terminal.see("(fork)")
+
+
+@pytest.mark.soak
+def test_opencode_run_takes_an_agent_a_file_a_command_and_an_earlier_session(daemon, upstream, tmp_path):
+    def run(*args):
+        done = run_opencode(tmp_path, "run", "--attach", f"{daemon.url}/opencode", "--dir", tmp_path, *args)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    (file := tmp_path / "tides.txt").write_text("high water at noon\n")
+    assert run(first := script(Say("Seen.")), "--agent", "clerk", "--title", "Tides", "--file", file) == "Seen."
+    assert "high water at noon" in str(upstream.requests_for(first)[-1].messages)
+    assert run("--continue", "--fork", "--auto", second := script(Call("refund", order_id=71), Say("{result}"))) == (
+        "refunded order 71"
+    )
+    assert "Seen." in str(upstream.requests_for(second)[-1].messages)
+    run(script(Call("refund", order_id=72), Say("{result}")))
+    assert "refund 72" not in shop.ledger(daemon.folder)
+    printed = map(json.loads, run("--format", "json", "--command", "review", "it").splitlines())
+    assert [line["part"]["text"] for line in printed if line["type"] == "text"] == ["desk says: Review it closely."]
