@@ -1,8 +1,8 @@
 import pytest
 
 from agentpool import AgentPool
-from tests.support.acp_client import SCHEMA, start_editor
-from tests.support.daemon import write_manifest
+from tests.support.acp_client import EVERYTHING, SCHEMA, connect_editor, start_editor
+from tests.support.daemon import Daemon, write_manifest
 
 MANIFEST = """
 model_variants:
@@ -29,6 +29,26 @@ teams:
   office: {mode: parallel, members: [desk, back]}
 """
 
+CODER = """
+model_variants:
+  house: {identifier: "openai:coder", base_url: "${UPSTREAM_URL}", api_key: key, context_window: 100000}
+  aide: {identifier: "openai:clerk", base_url: "${UPSTREAM_URL}", api_key: key}
+server: {max_body_size: 1MB}
+commands:
+  review: "Review {arguments}."
+  letter: {content: Write a letter., description: A letter, agent: clerk}
+agents:
+  coder:
+    model: house
+    workers: [clerk]
+    tools: [{type: file_access}, {type: bash}, {type: plan}, {type: question}]
+  clerk:
+    model: aide
+    tools: [{import_path: shop.refund, requires_confirmation: true}]
+teams:
+  back: {mode: sequential, members: [clerk]}
+"""
+
 
 @pytest.fixture(scope="session", autouse=True)
 def protocol_schema(node):
@@ -46,6 +66,27 @@ async def editor(request, tmp_path_factory):
     """One process for a module's tests that do not end it."""
     config = write_manifest(tmp_path_factory.mktemp("acp"), MANIFEST)
     async with start_editor(config, "--log-level", getattr(request.module, "LOG_LEVEL", "info")) as editor:
+        yield editor
+
+
+@pytest.fixture(scope="package")
+def daemon(upstream, tmp_path_factory):
+    config = write_manifest(tmp_path_factory.mktemp("coder"), CODER)
+    with Daemon(config, "--protocol", "acp", "--protocol", "rest") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+async def ide(daemon):
+    """An editor on the daemon that offers all that the protocol knows."""
+    async with connect_editor(daemon, offers=EVERYTHING) as editor:
+        yield editor
+
+
+@pytest.fixture
+async def plain(daemon):
+    """An editor on the daemon that offers nothing."""
+    async with connect_editor(daemon) as editor:
         yield editor
 
 

@@ -121,7 +121,7 @@ async def test_after_the_editor_leaves_a_new_process_and_a_daemon_go_on(config, 
         replayed = session.updates(received=editor.before_last_response())
         assert [kind for kind, _ in groupby(update["sessionUpdate"] for update in replayed)] == [
             *("user_message_chunk", "tool_call", "tool_call_update", "agent_thought_chunk", "agent_message_chunk"),
-            *("user_message_chunk", "agent_message_chunk"),
+            *("user_message_chunk", "agent_message_chunk", "session_info_update"),
         ]
         await session.prompt(third := script(Say("Anything else?")))
         assert "order 7 has shipped" in map(text_of, upstream.requests_for(third)[0].messages)

@@ -11,6 +11,7 @@ from tests.support.shop import ledger, release
 from tests.support.upstream import Call, Cut, Hold, HttpError, Say, script, text_of
 
 PNG = "iVBORw0KGgo="
+WAV = "UklGRg=="
 
 
 def embedded(**resource):
@@ -42,12 +43,13 @@ async def test_a_tool_that_raises_is_a_failed_call(session):
     assert session.calls()["broken"]["status"] == "failed"
 
 
-async def test_links_images_and_embedded_resources_reach_the_model(session, upstream):
+async def test_links_images_audio_and_embedded_resources_reach_the_model(session, upstream):
     prompt = script(Say("seen"))
     await session.prompt(
         prompt,
         schema.ResourceContentBlock(name="a.py", uri="file:///a.py"),
         schema.ImageContentBlock(data=PNG, mime_type="image/png"),
+        schema.AudioContentBlock(data=WAV, mime_type="audio/wav"),
         embedded(uri="file:///b.md", text="```\ncode\n```"),
         embedded(uri="file:///c.txt", blob=base64.b64encode(b"plain").decode()),
     )
@@ -56,6 +58,7 @@ async def test_links_images_and_embedded_resources_reach_the_model(session, upst
     assert "file:///b.md:\n````\n```\ncode\n```\n````" in request.prompt
     assert "file:///c.txt:\n```\nplain\n```" in request.prompt
     assert f"data:image/png;base64,{PNG}" in json.dumps(request.messages)
+    assert WAV in json.dumps(request.messages)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ async def test_links_images_and_embedded_resources_reach_the_model(session, upst
     [
         (" ", "nothing to answer"),
         (schema.ImageContentBlock(data="not base64!", mime_type="image/png"), "not valid base64"),
-        (schema.AudioContentBlock(data=PNG, mime_type="audio/wav"), "Audio"),
+        (schema.AudioContentBlock(data="", mime_type="audio/wav"), "is empty"),
         (embedded(uri="file:///a.bin", blob=PNG), "cannot be attached"),
     ],
 )

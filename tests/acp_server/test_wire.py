@@ -7,9 +7,8 @@ import pytest
 from acp import RequestError, schema
 
 from agentpool import AgentPool
-from agentpool.events import PlanEntry, PlanUpdated
 from agentpool_server.acp_server import create_front
-from agentpool_server.acp_server.converter import Converter
+from tests.support.acp_client import check_messages
 from tests.support.daemon import AGENTPOOL, DEADLINE, run_cli
 from tests.support.upstream import Call, Say, script
 
@@ -69,17 +68,15 @@ def test_a_request_just_before_the_end_of_input_is_answered(config):
     request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": 1}}
     done = run_cli("serve", config, "--protocol", "acp", input=json.dumps(request))
     assert (done.returncode, json.loads(done.stdout)["result"]["protocolVersion"]) == (0, 1)
-
-
-def test_a_plan_is_sent_whole():
-    plan = PlanUpdated("ses", (PlanEntry("look", "completed"), PlanEntry("leap")))
-    (update,) = Converter("ses").convert(plan)
-    assert [(entry.content, entry.status) for entry in update.entries] == [("look", "completed"), ("leap", "pending")]
+    check_messages([json.loads(done.stdout)], [request])
 
 
 def test_the_editor_settings_hold_absolute_paths(config, monkeypatch):
     monkeypatch.chdir(config.parent)
-    (address,) = create_front(AgentPool(Path(config.name), db="sqlite:///other.db")).addresses("http://127.0.0.1:1")
+    relayed, address = create_front(AgentPool(Path(config.name), db="sqlite:///other.db")).addresses(
+        "http://127.0.0.1:1"
+    )
+    assert json.loads(relayed.example)["agent_servers"]["agentpool"]["args"] == ["attach", "http://127.0.0.1:1"]
     settings = json.loads(address.example)["agent_servers"]["agentpool"]
     assert settings["command"] == AGENTPOOL
     assert settings["args"] == [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from acp import RequestError, schema
@@ -29,10 +28,10 @@ Update = (
 )
 
 
-@dataclass(slots=True)
 class Editor:
-    connection: Connection
-    offers: schema.ClientCapabilities = field(default_factory=schema.ClientCapabilities)
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.offers = schema.ClientCapabilities()
 
     async def show(self, session_name: str, updates: Iterable[Update]) -> None:
         for update in updates:

@@ -52,7 +52,7 @@ class OpenSession:
 
     async def __aexit__(self, *_: object) -> None:
         turns = list(self._turns.values())
-        tasks = [*self._greetings, *(turn.task for turn in turns)]
+        tasks: list[asyncio.Task[Any]] = [*self._greetings, *(turn.task for turn in turns)]
         try:
             for task in tasks:
                 task.cancel()
@@ -95,7 +95,7 @@ class OpenSession:
     async def choose(self, option: str, value: str) -> Settings:
         """It holds from the next prompt on."""
         async with self._in_order:
-            await (await self._refresh()).choose(self._caller, self.id, option, value)
+            await (await self._refresh()).choose(self.id, option, value)
             return await self._refresh()
 
     async def prompt(self, message: Message) -> Turn:
@@ -167,13 +167,13 @@ class OpenSession:
     async def _show_usage(self) -> None:
         if self._settings:
             with suppress(NotFound):  # the session was deleted
-                await self._screen.show(await self._settings.usage(self._caller, self.id))
+                await self._screen.show(await self._settings.usage(self.id))
 
     async def _offer_commands(self, after: asyncio.Task[Any] | None) -> None:
         if after:
             await asyncio.wait([after])
         await asyncio.sleep(SETTLE)
-        await self._screen.show([commands_of(self._pool)])
+        await self._screen.show([commands_of(self._pool, self._caller)])
 
     def _follow(self, run: Run, *, prompted: bool) -> Turn:
         turn = self._turns[run.id] = Turn(self._stage, run, prompted=prompted, after=self._last)

@@ -24,6 +24,7 @@ Option = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 @dataclass(frozen=True, slots=True)
 class Settings:
     pool: AgentPool
+    caller: Caller
     node: str
     model: str | None
     """A model variant in place of the agent's own model."""
@@ -31,9 +32,11 @@ class Settings:
     @classmethod
     async def of(cls, pool: AgentPool, caller: Caller, session: Session) -> Self:
         """What was last chosen, as far as the manifest still has it."""
-        node = session.node if session.node and session.node in pool else pool.default_node.name
+        nodes = pool.nodes_for(caller)
+        node = session.node if session.node and session.node in nodes else nodes.default.name
         notes = await pool.notes.find(caller, _NOTE, key="model", session_id=session.id)
-        return cls(pool, node, next((note.value for note in notes if note.value in _models_for(pool, node)), None))
+        model = next((note.value for note in notes if note.value in _models_for(pool, node)), None)
+        return cls(pool, caller, node, model)
 
     def state(self) -> dict[str, Any]:
         """The fields of a response that opens a session."""
@@ -54,28 +57,30 @@ class Settings:
         mode = schema.CurrentModeUpdate(current_mode_id=self.node)
         return [mode, schema.ConfigOptionUpdate(config_options=self.options())]
 
-    async def choose(self, caller: Caller, session_id: str, option: str, value: str) -> None:
+    async def choose(self, session_id: str, option: str, value: str) -> None:
         """Store a choice. Raises `InvalidRequest` unless it is on offer."""
         models = _models_for(self.pool, self.node)
-        offered = {"agent": list(self.pool)} | ({"model": [OWN_MODEL, *models]} if models else {})
+        offered = {"agent": list(self.pool.nodes_for(self.caller))} | (
+            {"model": [OWN_MODEL, *models]} if models else {}
+        )
         if option not in offered:
             raise InvalidRequest(f"There is no option {option!r}. Available: {', '.join(offered)}.")
         if value not in offered[option]:
             raise InvalidRequest(f"There is no {option} {value!r}. Available: {', '.join(offered[option])}.")
         if option == "agent":
-            await self.pool.sessions.update(caller, session_id, node=value)
+            await self.pool.sessions.update(self.caller, session_id, node=value)
         else:
             await self.pool.notes.put(session_id, _NOTE, "model", None if value == OWN_MODEL else value)
 
-    async def usage(self, caller: Caller, session_id: str) -> list[Update]:
+    async def usage(self, session_id: str) -> list[Update]:
         """How full the model's context is, or nothing unless both its size and the tokens in it are known."""
         if not (size := await self._context_size()):
             return []
-        answers = [m for m in await self.pool.sessions.messages(caller, session_id) if m.role == "assistant"]
+        answers = [m for m in await self.pool.sessions.messages(self.caller, session_id) if m.role == "assistant"]
         if not (answers and (last := answers[-1].usage) and last.total_tokens):
             return []
         used = last.output_tokens if answers[-1].summarizes else last.total_tokens
-        spent = (await self.pool.sessions.summary(caller, session_id)).usage.cost
+        spent = (await self.pool.sessions.summary(self.caller, session_id)).usage.cost
         cost = None if spent is None else schema.Cost(amount=spent, currency="USD")
         return [schema.UsageUpdate(used=used, size=size, cost=cost)]
 
@@ -91,15 +96,15 @@ class Settings:
     def _nodes(self) -> list[schema.SessionConfigSelectOption]:
         return [
             schema.SessionConfigSelectOption(value=n.name, name=n.display_name or n.name, description=n.description)
-            for n in map(self.pool.runner.node, self.pool)
+            for n in self.pool.nodes_for(self.caller).values()
         ]
 
 
-def commands_of(pool: AgentPool) -> Update:
+def commands_of(pool: AgentPool, caller: Caller) -> Update:
     hint = schema.AvailableCommandInput(schema.UnstructuredCommandInput(hint="more to say, if any"))
     commands = [
         schema.AvailableCommand(name=c.name, description=c.description, input=hint if c.takes_arguments else None)
-        for c in pool.runner.commands
+        for c in pool.runner.commands_for(caller)
     ]
     return schema.AvailableCommandsUpdate(available_commands=commands)
 

@@ -16,6 +16,7 @@ from agentpool.events import Ending, Event, InterruptClosed, RunCancelled, RunFa
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.requests import Caller
 from agentpool.runs import Runner
+from agentpool.runs.approvers import objection_to
 from agentpool.store import Cursor, Run
 from agentpool_server.acp_server import dialogs
 from agentpool_server.acp_server.converter import remark
@@ -65,7 +66,7 @@ class Turn:
         question, self._spoken = self._spoken, None
         if question is None:
             return False
-        self._pause, self._has_prompt = asyncio.Future(), True
+        self._pause, self._has_prompt = asyncio.Future[RunWaiting](), True
         try:
             await self._answer(question, read_reply(question, text))
         except Conflict:  # another client answered first
@@ -113,7 +114,9 @@ class Turn:
             if asked.id in self._dialogs or (await stage.runner.interrupt(stage.caller, asked.id)).status != "open":
                 continue
             call = await screen.announce(asked)
-            if asked.kind == "question" and not dialogs.has_forms(screen.editor):
+            if objection := objection_to(stage.caller, asked):
+                self._dialogs[asked.id] = self._asking.create_task(screen.show([remark(objection)]))
+            elif asked.kind == "question" and not dialogs.has_forms(screen.editor):
                 in_words.append(asked)
             else:
                 self._dialogs[asked.id] = self._asking.create_task(self._ask(asked, call))

@@ -21,21 +21,38 @@ LAST_WORDS = 2
 """Seconds that open requests get to be answered once the input has ended."""
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
+_WHEN_REFUSED = "Check the key (--key or AGENTPOOL_KEY), and that it serves ACP and allows this host name."
 
 
-def attach(url: Annotated[str, typer.Argument(metavar="URL", help="The daemon's address, or its /acp.")]) -> None:
+def attach(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The daemon's address, or its /acp.")],
+    key: Annotated[
+        str | None,
+        typer.Option("--key", metavar="KEY", envvar="AGENTPOOL_KEY", help="An API key or token. Or set AGENTPOOL_KEY."),
+    ] = None,
+) -> None:
     """Connect an editor to a running daemon. It speaks ACP on stdio."""
-    from websockets.exceptions import WebSocketException
+    from websockets.exceptions import InvalidStatus, WebSocketException
     from websockets.sync.client import connect
 
-    endpoint, relay = _endpoint(url), _Relay()
+    endpoint, headers, relay = _endpoint(url), _credentials(key), _Relay()
     try:
-        with connect(endpoint, max_size=None, max_queue=None, compression=None, proxy=None, ping_timeout=60) as daemon:
+        with connect(
+            endpoint,
+            additional_headers=headers,
+            max_size=None,
+            max_queue=None,
+            compression=None,
+            proxy=None,
+            ping_timeout=60,
+        ) as daemon:
             relay.run(daemon)
     except BrokenPipeError:  # the editor has stopped reading
         return
     except (OSError, WebSocketException) as error:
-        reason = f"Cannot reach agentpool at {url}: {error}. Is `agentpool serve` running there, with ACP?"
+        refused = isinstance(error, InvalidStatus) and error.response.status_code in (401, 403)
+        advice = _WHEN_REFUSED if refused else "Is `agentpool serve` running there, with ACP?"
+        reason = f"Cannot reach agentpool at {url}: {error}. {advice}"
         relay.await_request()
     else:
         if relay.editor_left:
@@ -115,6 +132,12 @@ def _endpoint(url: str) -> str:
             path = parts.path.rstrip("/").removesuffix("/acp") + "/acp"
             return parts._replace(scheme=_SCHEMES[parts.scheme], path=path, fragment="").geturl()
     raise InvalidRequest(f"{url!r} is not a daemon's address, such as http://127.0.0.1:8000.")
+
+
+def _credentials(key: str | None) -> dict[str, str]:
+    if key and not (key.isascii() and key.isprintable()):
+        raise InvalidRequest("The key may hold only printable ASCII characters.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

@@ -1,18 +1,19 @@
-"""ACP on stdio, through the official SDK: an editor whose own process shares the daemon's database.
+"""ACP through the official SDK: an editor whose own process shares the daemon's database, and one on its `/acp`.
 
-REST stands in for two things that an editor is not offered: choosing a session's node, and hearing of the end of a
-turn that it found under way.
+REST stands in for two things that an editor is not offered: giving a new session an alias, and hearing of the end of
+a turn that it found under way.
 """
 
 import asyncio
 import itertools
 from contextlib import asynccontextmanager
+from functools import partial
 
 import acp
 import httpx2
 
 from tests.scenarios.driver import Approval, Driver, OpenCall, Outcome
-from tests.support.acp_client import Session, start_editor
+from tests.support.acp_client import Session, connect_editor, start_editor
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.programs import NODE_FOLDER, require
 
@@ -21,7 +22,10 @@ _STATUSES = {"end_turn": "completed", "cancelled": "cancelled"}
 
 class Acp(Driver):
     holds_questions = True
-    names_nodes = False
+
+    def __init__(self, daemon, on_stdio):
+        super().__init__(daemon)
+        self._on_stdio = on_stdio
 
     @asynccontextmanager
     async def connect(self):
@@ -30,7 +34,7 @@ class Acp(Driver):
         try:
             async with (
                 httpx2.AsyncClient(base_url=f"{self.daemon.url}/api/v1", timeout=DEADLINE) as self._rest,
-                start_editor(self.daemon.config) as self._editor,
+                start_editor(self.daemon.config) if self._on_stdio else connect_editor(self.daemon) as self._editor,
             ):
                 yield
         finally:  # only now, because to withdraw a prompt is to cancel its turn
@@ -39,7 +43,10 @@ class Acp(Driver):
             await asyncio.gather(*(call.task for call in self._calls.values()), return_exceptions=True)
 
     async def send(self, node, prompt, session=None):
-        opened = await self._open(node, session)
+        try:
+            opened = await self._open(node, session)
+        except acp.RequestError as error:
+            return Outcome("failed", session, error=str(error))
         return await self._begin(opened, self._prompt(opened, prompt, len(opened.said()))).outcome()
 
     async def answer(self, node, session, approval, *, approved):
@@ -69,7 +76,7 @@ class Acp(Driver):
             if (await self._rest.get(f"/sessions/{name}")).status_code == 404:
                 (await self._rest.post("/sessions", json={"alias": name})).raise_for_status()
             session = await self._editor.load_session(name)
-        (await self._rest.patch(f"/sessions/{session.id}", json={"agent": node})).raise_for_status()
+        await session.choose("agent", node)
         return session
 
     async def _find_turn(self, name, approval):
@@ -115,4 +122,4 @@ class Acp(Driver):
         return Outcome(run["status"], session.id, session.said()[shown:], error=error)
 
 
-DRIVERS = {"acp": Acp}
+DRIVERS = {"acp": partial(Acp, on_stdio=True), "acp-socket": partial(Acp, on_stdio=False)}
