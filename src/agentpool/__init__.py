@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from agentpool.nodes.external.python.context import FunctionContext
     from agentpool.nodes.graphs.builder import GraphBuilder
     from agentpool.nodes.host import HostContext
+    from agentpool.nodes.middleware import Middleware, MiddlewareContext, Refused
     from agentpool.nodes.node import MessageNode
     from agentpool.nodes.turn import Turn
     from agentpool.pool import AgentPool
@@ -38,6 +39,9 @@ __all__ = [
     "HostContext",
     "ManifestError",
     "MessageNode",
+    "Middleware",
+    "MiddlewareContext",
+    "Refused",
     "RunError",
     "TeamRun",
     "Turn",
@@ -58,6 +62,9 @@ _HOMES = {
     "HostContext": "nodes.host",
     "ManifestError": "errors",
     "MessageNode": "nodes.node",
+    "Middleware": "nodes.middleware",
+    "MiddlewareContext": "nodes.middleware",
+    "Refused": "nodes.middleware",
     "RunError": "errors",
     "TeamRun": "messages",
     "Turn": "nodes.turn",

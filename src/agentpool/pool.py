@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,10 @@ from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.external.python import node_of
+from agentpool.nodes.graphs.functions import Function
 from agentpool.nodes.host import HostContext, Roster
+from agentpool.nodes.listeners import Listener, Topic
+from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.node import AnyNode, reply_of, with_parts
 from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
@@ -73,6 +76,8 @@ class AgentPool:
         self._stack: AsyncExitStack | None = None
         self._is_open = False
         self._registered: dict[str, AnyNode] = {}
+        self._middleware: list[Middleware] = []
+        self._listeners: list[tuple[Topic, Listener]] = []
         self._reloading = asyncio.Lock()
         self._snapshots = Snapshots(Snapshot(host), self.runner.any_unfinished)
         self._snapshots.current.publish({})
@@ -132,6 +137,20 @@ class AgentPool:
         self._snapshots.current.publish({**self._registered, name: node})
         self._registered[name] = node
         return node
+
+    def add_middleware(self, middleware: object) -> None:
+        """Add a layer around each run, inside the manifest's: an object with `before`, `after` or `on_error`."""
+        if self._stack is not None:
+            raise InvalidRequest("Middleware can be added only before the pool starts.")
+        layer = Middleware.of(middleware)
+        self._snapshots.current.extend([layer], [])
+        self._middleware.append(layer)
+
+    def add_listener(self, topic: Topic, listener: Callable[[Any], object]) -> None:
+        """Have a sync or async function told of each `run_completed`, `tool_executed` or `tokens_used`."""
+        entry: tuple[Topic, Listener] = topic, Function.of(listener)
+        self._snapshots.current.extend([], [entry])
+        self._listeners.append(entry)
 
     async def reload(self, manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None = None) -> list[str]:
         """Serve another manifest, by default the same file read again. Runs that were accepted keep the old one.
@@ -218,6 +237,7 @@ class AgentPool:
         models.breakers = old.models.breakers  # a model that is down stays so
         servers = old.mcp_servers.successor(manifest.folder)
         snapshot = Snapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
+        snapshot.extend(self._middleware, self._listeners)
         if taken := snapshot.nodes.keys() & self._registered.keys():
             message = f"{min(taken)!r} names a node that was registered in Python; choose another name"
             raise ManifestError([manifest.problem(("agents", min(taken)), message)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -12,7 +12,10 @@ from types import MappingProxyType
 
 from agentpool.errors import Unavailable
 from agentpool.messages import now
+from agentpool.nodes.extensions import Extensions
 from agentpool.nodes.host import HostContext
+from agentpool.nodes.listeners import Listener, Topic
+from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.node import AnyNode, with_parts
 from agentpool.nodes.registry import build_nodes
 from agentpool.store import Run
@@ -31,8 +34,9 @@ class Snapshot:
 
     def __init__(self, host: HostContext) -> None:
         """Build the nodes of the host's manifest. Raises `ManifestError`."""
-        self.nodes = build_nodes(host.manifest, host.mcp_servers, host.models)
-        self.host = host
+        extensions = Extensions(host.manifest)
+        self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
+        self.nodes = build_nodes(host.manifest, host.mcp_servers, host.models, extensions)
         self.since = now()
         self._closing = asyncio.Event()
         self._holding: asyncio.Task[None] | None = None
@@ -43,6 +47,12 @@ class Snapshot:
         for node in reversed([*host.registry.values()]):  # the newest first: it is the one that may be refused
             node.bind(host)
         self.host = host
+
+    def extend(self, middleware: Iterable[Middleware], listeners: Iterable[tuple[Topic, Listener]]) -> None:
+        """Add what was given in Python to what the manifest names."""
+        self.host = replace(self.host, middleware=(*self.host.middleware, *middleware))
+        for topic, listener in listeners:
+            self.host.listeners.add(topic, listener)
 
     async def open(self) -> None:
         opened = asyncio.get_running_loop().create_future()
@@ -64,6 +74,7 @@ class Snapshot:
     async def _hold(self, opened: asyncio.Future[None]) -> None:
         """A task of its own, since a lifespan must be left in the task that entered it."""
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(aclosing(self.host.listeners))
             await stack.enter_async_context(aclosing(self.host.models))
             await stack.enter_async_context(self.host.mcp_servers)
             for node in with_parts(self.nodes.values()):

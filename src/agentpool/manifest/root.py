@@ -13,6 +13,7 @@ from agentpool.errors import Problem
 from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, Home
 from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
 from agentpool.manifest.limits import LimitsConfig
+from agentpool.manifest.middleware import ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
@@ -53,6 +54,8 @@ class Manifest(Config):
     responses: dict[str, ResponseConfig] = Field(default={}, description="Shapes of structured output, by name.")
     model_variants: dict[str, ModelConfig] = Field(default={}, description="Models with their settings, by name.")
     resilience: ResilienceConfig = Field(default_factory=ResilienceConfig, description="For every model.")
+    middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around each run, outermost first.")
+    listeners: ListenersConfig = Field(default_factory=ListenersConfig, description="Told what happened.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")

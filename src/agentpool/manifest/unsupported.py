@@ -35,13 +35,13 @@ class _Keys:
 _KEYS = (
     _Keys(
         (Manifest,),
-        errors="middleware file_agents skills jobs resources compaction conversion pool_server team_mode",
+        errors="file_agents skills jobs resources compaction conversion pool_server team_mode",
         warnings="observability session_pool acp opencode include_packages",
     ),
-    _Keys((NodeConfig,), errors="triggers alerts middleware", warnings="event_handlers"),
+    _Keys((NodeConfig,), errors="triggers alerts", warnings="event_handlers"),
     _Keys(
         (AgentConfig,),
-        errors="resilience hooks environment knowledge session tool_mode inherits capabilities",
+        errors="resilience hooks environment knowledge session tool_mode inherits",
         warnings="avatar debug",
     ),
     _Keys(

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, RunContext, StructuredDict, Tool, ToolOutput
 from pydantic_ai import messages as ai
 from pydantic_ai.agent import AgentRetries, EndStrategy
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
@@ -23,8 +24,10 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 from agentpool.errors import RunError
 from agentpool.manifest.memory import MemoryConfig
 from agentpool.messages import ChatMessage, Message, Reply, StopReason, Usage
+from agentpool.models.resilience import Attempts
+from agentpool.models.wire import Tap
 from agentpool.nodes import history
-from agentpool.nodes.calls import CallRules, Calls
+from agentpool.nodes.calls import CallRules, Calls, GateAll
 from agentpool.nodes.memory import Memory
 from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.transcript import Transcript
@@ -46,6 +49,7 @@ class Agent(MessageNode[Any, TOut]):
         system_prompt: str = "",
         tools: Sequence[Tool[Any] | Callable[..., Any]] = (),
         toolsets: Sequence[AbstractToolset[Any]] = (),
+        capabilities: Sequence[AbstractCapability[Any]] = (),
         resources: Sequence[ResourceSource] = (),
         output_type: type[TOut] = str,
         output_tool: ToolOutput[Any] | None = None,
@@ -61,7 +65,8 @@ class Agent(MessageNode[Any, TOut]):
         """`delegates` names the nodes that its tools may hand work to; None means all.
 
         `output_tool` names and describes the tool through which the model gives an `output_type`.
-        `gate_lent_tools` asks for approval of the tools that a caller's connection lends, such as an editor's.
+        `gate_lent_tools` asks for approval of the tools that a caller's connection lends, such as an editor's,
+        and of those that `capabilities` bring.
         """
         super().__init__(name, description=description, display_name=display_name)
         self.model = model
@@ -74,6 +79,7 @@ class Agent(MessageNode[Any, TOut]):
         self._memory = memory
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
+        gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
         self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
             model,
             name=name,
@@ -83,7 +89,7 @@ class Agent(MessageNode[Any, TOut]):
             toolsets=toolsets,
             retries=retries,
             end_strategy=end_strategy,
-            capabilities=[CallRules()],
+            capabilities=[CallRules(), *gates, *capabilities],
         )
 
     @cached_property
@@ -106,6 +112,16 @@ class Agent(MessageNode[Any, TOut]):
             return ChatMessage(_parsed(text) if structured else text, stop_reason=turn.recall("stop") or "finished")
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates, self.tools)
+        while True:
+            try:
+                return await self._converse(calls, model, options, structured=structured)
+            except Exception as error:
+                if not calls.attempts.may_restart(error, model):
+                    raise
+                transcript.retract()
+
+    async def _converse(self, calls: Calls, model: Model, options: RunOptions, *, structured: bool) -> ChatMessage[Any]:
+        turn, transcript = calls.turn, calls.turn.transcript
         unfinished = calls.resume()
         memory = Memory(turn, self._memory)
         scribe = _Scribe(turn, calls, options, structured=structured)
@@ -128,10 +144,12 @@ class Agent(MessageNode[Any, TOut]):
                 elif not self._agent.is_call_tools_node(node):
                     continue
                 elif unfinished is None:
+                    calls.attempts = Attempts()
                     scribe.write_response(node.model_response)
-                async with node.stream(run.ctx) as events:
-                    async for event in events:
-                        scribe.write_event(event)
+                with scribe.tap.opened(run.ctx.deps.root_capability, asking=self._agent.is_model_request_node(node)):
+                    async with node.stream(run.ctx) as events:
+                        async for event in events:
+                            scribe.write_event(event)
         assert run.result is not None
         if isinstance(output := run.result.output, DeferredToolRequests):
             return scribe.pause(output)
@@ -196,19 +214,12 @@ class _Scribe:
         self._structured = structured
         """Then the only text is the validated output, which is said after the turn."""
         self._last: Message | None = None
+        self.tap = Tap(None if structured else turn.transcript.add_text, turn.transcript.add_reasoning)
 
     def write_event(self, event: ai.AgentStreamEvent) -> None:
         match event:
-            case (
-                ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text))
-                | ai.PartStartEvent(part=ai.TextPart(content=text))
-            ) if not self._structured:
-                self._transcript.add_text(text)
-            case (
-                ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str(text)))
-                | ai.PartStartEvent(part=ai.ThinkingPart(content=text))
-            ):
-                self._transcript.add_reasoning(text)
+            case ai.PartDeltaEvent() | ai.PartStartEvent():
+                self.tap.report(event)
             case ai.FunctionToolResultEvent():
                 self._calls.finish(event.part)
             case ai.ModelResponseRejectedEvent():

@@ -11,7 +11,7 @@ from pydantic_ai import Tool, ToolOutput, UserError
 from pydantic_ai.agent import AgentRetries
 from pydantic_ai.usage import UsageLimits
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import InvalidRequest, ManifestError, Problem
 from agentpool.manifest import (
     AgentConfig,
     FilePromptConfig,
@@ -33,6 +33,7 @@ from agentpool.nodes.agent import Agent
 from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
 from agentpool.nodes.contract import Contract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
+from agentpool.nodes.extensions import capability
 from agentpool.tools import McpServers, ToolSetupError, function_tool
 from agentpool.tools.resources import ResourceSource
 
@@ -60,6 +61,10 @@ class AgentBuilder:
         given: dict[str, Any] = {"system_prompt": self._system_prompt(), "tools": self._tools()}
         with self._blaming("model"):
             given["model"] = self._models.build(config.model)
+        given["capabilities"] = []
+        for index, entry in enumerate(config.capabilities):
+            with self._blaming("capabilities", index):
+                given["capabilities"].append(capability(entry, self._folder))
         if self._contract.response:
             given["output_type"] = self._contract.response
         if response := config.output_type:
@@ -165,7 +170,15 @@ class AgentBuilder:
     def _blaming(self, *loc: str | int) -> Generator[None]:
         try:
             yield
-        except (_Mistake, ImportFailed, ModelSetupError, ToolSetupError, UserError, PydanticUserError) as error:
+        except (
+            _Mistake,
+            ImportFailed,
+            InvalidRequest,
+            ModelSetupError,
+            ToolSetupError,
+            UserError,
+            PydanticUserError,
+        ) as error:
             self._problems.append(self._manifest.problem(("agents", self._name, *loc), str(error).splitlines()[0]))
 
 

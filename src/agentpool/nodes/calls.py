@@ -28,10 +28,12 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
 from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text, well_formed
+from agentpool.models.resilience import Attempts
 from agentpool.nodes import history
 from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.context import AgentContext, DelegationService, running_call
@@ -59,6 +61,8 @@ class Calls(AgentContext):
         self._details: dict[str, dict[str, Any]] = {}
         self.previews: dict[str, tuple[FileChange, ...]] = {}
         """What calls would change, by their ids, for their approvals to show."""
+        self.attempts = Attempts()
+        """At the request that is under way."""
 
     @property
     def turn(self) -> Turn:
@@ -228,6 +232,16 @@ class CallRules(AbstractCapability[Calls]):
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
         return await self.calls_of(ctx).execute(call, tool_def, lambda: handler(args))
+
+
+@dataclass
+class GateAll(AbstractCapability[Calls]):
+    """Asks before every tool, wherever it comes from, but for those whose gates are settled."""
+
+    settled: frozenset[str]
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Calls]) -> AbstractToolset[Calls]:
+        return toolset.approval_required(lambda _ctx, tool, _arguments: tool.name not in self.settled)
 
 
 def _sendable(result: Any) -> Any:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from agentpool.bus import Record
 from agentpool.errors import Failure, NotFound
 from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
+from agentpool.nodes.listeners import Listeners
+from agentpool.nodes.middleware import Middleware
 from agentpool.observability.observer import Observer
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Database, Run
@@ -68,6 +70,9 @@ class HostContext:
     local_caller: Caller
     """Who stdio, the command line, Python and loopback callers are."""
     shared_deps: Any = None
+    middleware: tuple[Middleware, ...] = ()
+    """Around each run, outermost first."""
+    listeners: Listeners = field(default_factory=Listeners)
 
     def nodes_for(self, caller: Caller) -> Roster:
         """The only place that decides which nodes a caller sees and may run."""

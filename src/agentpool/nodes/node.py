@@ -18,6 +18,7 @@ from agentpool.interrupts import AnswerNeeded
 from agentpool.messages import ChatMessage, File, Message, Reply, as_json, as_text
 from agentpool.nodes.contract import Contract
 from agentpool.nodes.host import HostContext
+from agentpool.nodes.middleware import Middleware
 from agentpool.requests import RunRequest
 from agentpool.tools.resources import Resources, ResourceSource
 
@@ -51,6 +52,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         self.description = description
         self.display_name = display_name or name
         self.connections: tuple[Connection[AnyNode], ...] = ()
+        self.middleware: tuple[Middleware, ...] = ()
         self._host: HostContext | None = None
         self._sealed = False
 
@@ -141,6 +143,16 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         tests = as_test(filter_condition), as_test(stop_condition)
         self.connections += (Connection(as_node(target), connection_type, change, *tests),)
 
+    def add_middleware(self, middleware: object) -> None:
+        """Add a layer inside those that the node has: an object with `before`, `after` or `on_error`.
+
+        Raises:
+            InvalidRequest: The pool has started, or the object is no middleware.
+        """
+        if self._sealed:
+            raise InvalidRequest(f"Middleware can be added to {self.name!r} only before its pool starts.")
+        self.middleware += (Middleware.of(middleware),)
+
     def __or__(self, other: Member) -> Team:
         """A team in which `other` gets this node's answer."""
         return _combine("sequential", self, other)
@@ -174,7 +186,14 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         return await relay(turn)
 
     async def process_checked(self, turn: Turn) -> TOut | ChatMessage[TOut]:
-        """`process`, held to the node's contract."""
+        """`process`, held to the node's contract, inside its middleware."""
+        if not self.middleware:
+            return await self._process_by_contract(turn)
+        from agentpool.nodes.layers import apply
+
+        return await apply(self.middleware, "middleware", self, turn, self._process_by_contract)
+
+    async def _process_by_contract(self, turn: Turn) -> TOut | ChatMessage[TOut]:
         turn.input = replace(turn.input, content=self.contract.read_request(self.name, turn.input.content))
         return self.contract.read_response(self.name, await self.process(turn))
 

@@ -6,6 +6,7 @@ from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import Manifest
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_builder import AgentBuilder
+from agentpool.nodes.extensions import Extensions
 from agentpool.nodes.external import build_external
 from agentpool.nodes.graphs.configs import Plans
 from agentpool.nodes.graphs.connections import Connection
@@ -17,8 +18,10 @@ from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
 
-def build_nodes(manifest: Manifest, mcp_servers: McpServers, models: ModelVariants) -> dict[str, AnyNode]:
-    """Raises `ManifestError`, with all that could not be built."""
+def build_nodes(
+    manifest: Manifest, mcp_servers: McpServers, models: ModelVariants, extensions: Extensions
+) -> dict[str, AnyNode]:
+    """Raises `ManifestError`, with all that could not be built, and all that `extensions` has found wrong."""
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
     plans = Plans(manifest)
     nodes: dict[str, AnyNode] = {}
@@ -33,7 +36,8 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers, models: ModelVarian
             nodes[name].contract = contract
         except ManifestError as error:
             problems += error.problems
-    if problems := problems + plans.import_functions():
+    middleware = {name: extensions.middleware_of(name) for name in names}
+    if problems := problems + plans.import_functions() + extensions.problems:
         raise ManifestError(list(dict.fromkeys(problems)))
 
     def node(name: str) -> AnyNode:
@@ -53,4 +57,6 @@ def build_nodes(manifest: Manifest, mcp_servers: McpServers, models: ModelVarian
             Connection(node(link.target), link.type, link.transform, link.filter_condition, link.stop_condition)
             for link in links
         )
+    for name, layers in middleware.items():
+        node(name).middleware = layers + node(name).middleware
     return {name: node(name) for name in names}

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -45,7 +46,7 @@ from agentpool.tools.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
+REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
 
 
 class Suspended(Exception):
@@ -109,6 +110,7 @@ class Turn:
         self.run.journal[key] = self.run.log.changes.journal[key] = as_json(value)
 
     def add_usage(self, usage: Usage) -> None:
+        self.run.host.listeners.tokens_used(self, usage)
         self.run.host.observer.metrics.usage[self.node.name] += usage
         self._add_up(usage)
 
@@ -164,6 +166,11 @@ class Turn:
         )
         return None
 
+    def drop_questions(self) -> None:
+        """Forget what this turn and those below it have asked, since no one is left to use the answers."""
+        for key in [key for key in self.run.asked if key.startswith((f"{self.path}#", f"{self.path}/"))]:
+            del self.run.asked[key]
+
     async def perform(self) -> Reply:
         """Have the node answer, and see that its answer is said and stored.
 
@@ -171,8 +178,10 @@ class Turn:
             RunError: For every kind of failure.
             Suspended: The turn waits for answers.
         """
+        if "tool_executed" in (listeners := self.run.host.listeners):
+            self.transcript.on_result = partial(listeners.tool_executed, self)
         try:
-            output = await self.node.respond(self)
+            output = await self._respond()
         except Suspended:
             self.transcript.finish_message()
             raise
@@ -181,15 +190,23 @@ class Turn:
             raise
         except Exception as error:
             self.transcript.finish_message(status="failed")
-            failure = _explain(self.node, error)
+            failure = explain(self.node, error)
             raise RunError(self.run.host.redact(failure.message), failure.code) from error
-        reply = _storable(output if isinstance(output, ChatMessage) else ChatMessage(output))  # pyright: ignore[reportUnknownArgumentType]
+        reply = storable(output if isinstance(output, ChatMessage) else ChatMessage(output))  # pyright: ignore[reportUnknownArgumentType]
         self.transcript.finish_message()
         said = "".join(message.text for message in self.transcript.own)
         if not (reply.client_calls or self.transcript.answered or reply.text == said):
             self.transcript.add_text(reply.text)
             self.transcript.finish_message()
         return replace(reply, name=self.node.name, session_id=self.session_id, run_id=self.run_id, usage=self.usage)
+
+    async def _respond(self) -> Any:
+        layers = self.run.host.middleware
+        if not layers or self.parent or self.node.kind == "compaction":
+            return await self.node.respond(self)
+        from agentpool.nodes.layers import apply  # which is built on this module
+
+        return await apply(layers, "pool_middleware", self.node, self, self.node.respond)
 
     async def call(
         self,
@@ -214,6 +231,7 @@ class Turn:
         session_id = known_id or self._new_session(node, call_id)
         history = self.conversation() if with_history else []
         transcript = Transcript(self.run.log, session_id, node.name, [*history, *stored])
+        transcript.muted = self.transcript.muted
         depth = self.depth + (call_id is not None)
         child = Turn(run=self.run, node=node, input=message, transcript=transcript, path=path, parent=self, depth=depth)
         if not known_id:
@@ -250,7 +268,7 @@ class Turn:
         if failure := self.run.journal.get(f"{path}#failure"):
             raise RunError(**failure)
         reply = self.run.journal.get(f"{path}#reply")
-        return _REPLY.validate_python(reply) if reply else None
+        return REPLY.validate_python(reply) if reply else None
 
     async def _perform_once(self, time_limit: float | None) -> ChatMessage[Any]:
         self.usage = Usage(**stored) if (stored := self.recall("usage")) else Usage()
@@ -262,12 +280,11 @@ class Turn:
             except TimeoutError:
                 raise RunError(f"{self.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
         except (RunError, asyncio.CancelledError) as error:
-            for key in [key for key in self.run.asked if key.startswith((f"{self.path}#", f"{self.path}/"))]:
-                del self.run.asked[key]  # no one is left to use the answer
+            self.drop_questions()
             if isinstance(error, RunError):
                 self.remember("failure", error.failure)
             raise
-        self.remember("reply", _REPLY.dump_python(reply, mode="json"))
+        self.remember("reply", REPLY.dump_python(reply, mode="json"))
         return self.node.restore(reply)
 
     def _new_session(self, node: AnyNode, call_id: str | None) -> str:
@@ -291,12 +308,12 @@ class Turn:
         ]
 
 
-def _storable(reply: Reply) -> Reply:
+def storable(reply: Reply) -> Reply:
     reply = replace(reply, content=as_json(reply.content))
-    return replace(reply, messages=tuple(map(_storable, reply.messages))) if isinstance(reply, TeamRun) else reply
+    return replace(reply, messages=tuple(map(storable, reply.messages))) if isinstance(reply, TeamRun) else reply
 
 
-def _explain(node: AnyNode, error: Exception) -> Failure:
+def explain(node: AnyNode, error: Exception) -> Failure:
     if isinstance(error, RunError):
         return error.failure
     if isinstance(error, AgentPoolError):

@@ -111,6 +111,8 @@ class Execution:
         except Unavailable:  # the log was lost, and has said why
             return
         self.ended = not isinstance(outcome, Suspended)
+        if self._turn and isinstance(outcome, ChatMessage):
+            self._active.host.listeners.run_completed(self._turn, outcome)
         self._watch.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
 
     async def _outcome(self) -> Reply | Suspended | Failure | None:

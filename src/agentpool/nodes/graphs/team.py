@@ -81,6 +81,7 @@ def combine(mode: Mode, *operands: Member) -> Team:
     """A team of the operands. A chain of one operator is one flat team, but a registered team stays a member."""
     members: list[AnyNode] = []
     for node in map(as_node, operands):
-        flat = isinstance(node, _Combination) and node.mode == mode and not (node.is_registered or node.connections)
+        distinct = node.is_registered or node.connections or node.middleware
+        flat = isinstance(node, _Combination) and node.mode == mode and not distinct
         members += node.members if flat else [node]
     return _Combination(mode, members)
