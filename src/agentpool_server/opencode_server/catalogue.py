@@ -42,7 +42,7 @@ class Search(Shape):
 @routes.on("GET", "/agent")
 async def agents(visit: Visit) -> list[Json]:
     """The default comes first, and a client starts with that."""
-    nodes = {node.name: node for node in (visit.pool.default_node, *(visit.pool[name] for name in visit.pool))}
+    nodes = {node.name: node for node in (visit.nodes.default, *visit.nodes.values())}
     return [
         present(name=name, description=node.description, mode="primary", permission=[], options={})
         for name, node in nodes.items()
@@ -51,7 +51,7 @@ async def agents(visit: Visit) -> list[Json]:
 
 @routes.on("GET", "/config")
 async def config(visit: Visit) -> Json:
-    return {"default_agent": visit.pool.default_node.name, "model": f"{PROVIDER}/{OWN_MODEL}", "share": "disabled"}
+    return {"default_agent": visit.nodes.default.name, "model": f"{PROVIDER}/{OWN_MODEL}", "share": "disabled"}
 
 
 @routes.on("GET", "/config/providers")
@@ -69,7 +69,7 @@ async def commands(visit: Visit) -> list[Json]:
     """Without the built-in `/compact`, which a client has of its own."""
     return [
         {"name": name, "description": description, "template": f"/{name} $ARGUMENTS", "hints": ["$ARGUMENTS"]}
-        for name, description, takes_arguments in visit.pool.runner.commands
+        for name, description, takes_arguments in visit.pool.runner.commands_for(visit.caller)
         if takes_arguments
     ]
 

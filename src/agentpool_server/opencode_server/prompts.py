@@ -102,7 +102,7 @@ async def prompt_async(visit: Visit) -> Response:
 @refusing_aloud
 async def command(visit: Visit) -> Json:
     session, body = await visit.session(), await visit.body(Command)
-    if body.command not in (names := [known.name for known in visit.pool.runner.commands]):
+    if body.command not in (names := [known.name for known in visit.pool.runner.commands_for(visit.caller)]):
         raise InvalidRequest(f"There is no command {body.command!r}. Available: {', '.join(names)}.")
     provider, _, name = (body.model or "").partition("/")
     model = ModelChoice.model_validate({"providerID": provider, "modelID": name}) if body.model else None
@@ -170,7 +170,7 @@ async def _content(visit: Visit, session: Session, parts: Sequence[Part]) -> lis
 async def _request(
     visit: Visit, session: Session, body: Sending, content: list[str | File], choice: ModelChoice | None
 ) -> RunRequest:
-    pool, message = visit.pool, Message.user(*content)
+    nodes, message = visit.nodes, Message.user(*content)
     if body.message_id or session.rewound_to:
         entries = await visit.history(session)
         mark_undone(visit, session, entries)
@@ -178,11 +178,11 @@ async def _request(
             raise Conflict(f"The session already has a message {body.message_id}.")
         message = replace(message, id=body.message_id or message.id)
     model = choice.variant(visit) if choice else (await settings.recall(visit, session)).get("model")
-    node = body.agent or (session.node if session.node and session.node in pool else pool.default_node.name)
+    node = body.agent or (session.node if session.node and session.node in nodes else nodes.default.name)
     first = next((item for item in content[:1] if isinstance(item, str)), "")
     sent = {"id": message.id, "created_at": message.created_at.isoformat(), "text": first, "model": model}
     return RunRequest(
-        node=pool[node].name,
+        node=nodes[node].name,
         messages=(message,),
         caller=visit.caller,
         session=session.id,

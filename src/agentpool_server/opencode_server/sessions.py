@@ -65,7 +65,7 @@ async def create(visit: Visit) -> Json:
     body = await visit.body(Creation)
     if body.parent_id:
         raise InvalidRequest("Only members and subagents have child sessions here. Leave parentID out.")
-    node = visit.pool[body.agent].name if body.agent else None
+    node = visit.nodes[body.agent].name if body.agent else None
     model, unattended = body.model and body.model.variant(visit), settings.denies_questions(body.permission)
     cwd = await visit.directory()
     session = await visit.pool.sessions.create(

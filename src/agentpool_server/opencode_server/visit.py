@@ -12,6 +12,7 @@ from pydantic.alias_generators import to_camel
 from starlette.requests import Request
 
 from agentpool.errors import AgentPoolError
+from agentpool.nodes.host import Roster
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Session
@@ -40,6 +41,10 @@ class Visit:
     @property
     def caller(self) -> Caller:
         return caller_of(self.request)
+
+    @property
+    def nodes(self) -> Roster:
+        return self.pool.nodes_for(self.caller)
 
     @property
     def named_directory(self) -> str | None:
