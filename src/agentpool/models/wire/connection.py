@@ -1,0 +1,129 @@
+"""One HTTP/1.1 connection to a provider, parsed by httptools as its bytes arrive."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import cast
+
+import httptools
+import httpx2
+
+MAX_HEAD = 100 * 1024
+MAX_UNREAD = 256 * 1024
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._error: Exception | None = None
+        self._paused = False
+        self._reset()
+
+    @property
+    def reusable(self) -> bool:
+        return self._complete and self._keep_alive and not self._body and self._error is None
+
+    async def request(self, message: bytes, patience: float | None) -> None:
+        """Send a request, and return once `status` and `headers` hold the response's."""
+        self._reset()
+        if self._error is None:
+            self.transport.write(message)
+        while not self.status:
+            await self._news(patience)
+
+    async def read(self, patience: float | None) -> bytes:
+        """All of the body that is waiting, as soon as there is any, and nothing once it is over."""
+        while not self._body and not self._complete:
+            await self._news(patience)
+        body, self._body, self._unread = self._body, [], 0
+        if self._paused and self._error is None:
+            self._paused = False
+            self.transport.resume_reading()
+        return b"".join(body)
+
+    def close(self) -> None:
+        self._fail(httpx2.ReadError("The connection was closed."))
+
+    def _reset(self) -> None:
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []
+        self._parser = httptools.HttpResponseParser(self)
+        self._body: list[bytes] = []
+        self._unread = 0
+        self._complete = self._keep_alive = False
+
+    async def _news(self, patience: float | None) -> None:
+        if self._error:
+            raise self._error
+        self._waiter = self._loop.create_future()
+        timer = None if patience is None else self._loop.call_later(patience, self._time_out)
+        try:
+            await self._waiter
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _time_out(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._fail(httpx2.ReadTimeout("The server sent nothing in time."))
+
+    def _fail(self, error: Exception) -> None:
+        if self._error is None:
+            self._error = error
+            self.transport.abort()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(httpx2.RemoteProtocolError(f"The server's answer is not HTTP: {error}"))
+        if not self.status and self._unread > MAX_HEAD:
+            self._fail(httpx2.RemoteProtocolError("The server's headers are too long."))
+        elif self._unread > MAX_UNREAD and not self._paused and self._error is None:
+            self._paused = True
+            self.transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc:
+            self._error = self._error or httpx2.ReadError(str(exc))
+        elif self._error is None:
+            framed = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+            self._complete |= bool(self.status) and not framed
+            self._error = httpx2.RemoteProtocolError("The server hung up before its answer was complete.")
+        self._wake()
+
+    # The parser calls these.
+
+    def on_message_begin(self) -> None:
+        if self._complete:  # it must not pass as the answer to the next request
+            raise httptools.HttpParserError("an answer to no request")
+        self.headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:
+            self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status, self._keep_alive = status, self._parser.should_keep_alive()
+
+    def on_body(self, body: bytes) -> None:
+        self._body.append(body)
+
+    def on_message_complete(self) -> None:
+        self._complete = bool(self.status)

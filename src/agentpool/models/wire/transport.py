@@ -1,0 +1,163 @@
+"""An httpx2 transport on the event loop's own sockets.
+
+The stock one spends three times the CPU on each chunk. aiohttp does not, but adds 0.4 s and 11 MiB to every start.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import socket
+import ssl
+import time
+from base64 import b64encode
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cached_property, partial
+from typing import cast
+
+import aiohappyeyeballs
+import httpx2
+
+from agentpool.models.wire.connection import Connection
+
+MAX_IDLE = 100
+IDLE_SECONDS = 5.0
+_NEXT_ADDRESS_AFTER = 0.25
+_HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
+
+_Origin = tuple[str, str, int]
+
+
+class Transport(httpx2.AsyncBaseTransport):
+    """Speaks HTTP/1.1, with or without TLS, directly or through an `http://` proxy."""
+
+    def __init__(self, proxy: httpx2.Proxy | None = None) -> None:
+        self._proxy = proxy
+        credentials = proxy and proxy.raw_auth
+        self._proxy_headers = (
+            [(b"Proxy-Authorization", b"Basic " + b64encode(b":".join(credentials)))] if credentials else []
+        )
+        self._idle: defaultdict[_Origin, deque[tuple[Connection, float]]] = defaultdict(deque)
+        self._busy: set[Connection] = set()
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        url, timeouts = request.url, request.extensions.get("timeout", {})
+        if url.scheme not in ("http", "https"):
+            raise httpx2.UnsupportedProtocol(f"{url.scheme!r} is neither http nor https.")
+        target, headers = url.raw_path, request.headers.raw
+        if self._proxy and url.scheme == "http":
+            target, headers = b"http://" + url.netloc + target, headers + self._proxy_headers
+        body = await request.aread()
+        if body and "transfer-encoding" in request.headers:
+            body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+        message = _head(request.method, target, headers) + body
+
+        origin = _origin(url)
+        connection = self._reuse(origin) or await self._connect(origin, timeouts.get("connect"))
+        self._busy.add(connection)
+        release = partial(self._release, origin, connection)
+        try:
+            await connection.request(message, timeouts.get("read"))
+        except BaseException:
+            release()
+            raise
+        stream = _Body(connection, timeouts.get("read"), release)
+        return httpx2.Response(connection.status, headers=connection.headers, stream=stream)
+
+    async def aclose(self) -> None:
+        for connection in (*self._busy, *(connection for idle in self._idle.values() for connection, _ in idle)):
+            connection.close()
+        self._idle.clear()
+        await asyncio.sleep(0)  # the loop closes the sockets in its next turn
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """Trusts the system's authorities, or those of SSL_CERT_FILE or SSL_CERT_DIR."""
+        context = httpx2.create_ssl_context()
+        context.set_alpn_protocols(["http/1.1"])
+        return context
+
+    def _reuse(self, origin: _Origin) -> Connection | None:
+        idle = self._idle[origin]
+        while idle:
+            connection, expiry = idle.pop()
+            if connection.reusable and time.monotonic() < expiry:
+                return connection
+            connection.close()
+        return None
+
+    def _release(self, origin: _Origin, connection: Connection) -> None:
+        self._busy.discard(connection)
+        if not connection.reusable:
+            connection.close()
+            return
+        idle, now = self._idle[origin], time.monotonic()
+        idle.append((connection, now + IDLE_SECONDS))
+        while len(idle) > MAX_IDLE or idle[0][1] < now:
+            idle.popleft()[0].close()
+
+    async def _connect(self, origin: _Origin, patience: float | None) -> Connection:
+        _, host, port = _origin(self._proxy.url) if self._proxy else origin
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(patience):
+                addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+                sock = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
+                _, connection = await loop.create_connection(Connection, sock=sock)
+                if origin[0] == "https":
+                    await self._secure(connection, *origin[1:])
+                return connection
+        except TimeoutError as error:
+            raise httpx2.ConnectTimeout(f"{host} did not accept a connection in time.") from error
+        except OSError as error:
+            raise httpx2.ConnectError(str(error)) from error
+
+    async def _secure(self, connection: Connection, host: str, port: int) -> None:
+        try:
+            if self._proxy:
+                address = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+                await connection.request(_head("CONNECT", address, [(b"Host", address), *self._proxy_headers]), None)
+                if connection.status >= 300:
+                    raise httpx2.ProxyError(f"The proxy answered HTTP {connection.status}.")
+            loop = asyncio.get_running_loop()
+            secured = await loop.start_tls(connection.transport, connection, self._tls, server_hostname=host)
+            connection.transport = cast(asyncio.Transport, secured)
+        except BaseException:
+            connection.close()
+            raise
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, connection: Connection, patience: float | None, release: Callable[[], None]) -> None:
+        self._connection: Connection | None = connection
+        self._patience = patience
+        self._release = release
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._connection is None:
+            raise httpx2.StreamClosed
+        if piece := await self._connection.read(self._patience):
+            return piece
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        if self._connection:
+            self._connection = None
+            self._release()
+
+
+def _origin(url: httpx2.URL) -> _Origin:
+    return url.scheme, url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
+
+
+def _head(method: str, target: bytes, headers: Sequence[tuple[bytes, bytes]]) -> bytes:
+    lines = [b"%b %b HTTP/1.1" % (method.encode(), target)]
+    for name, value in headers:
+        if not _HEADER.fullmatch(line := name + b": " + value):
+            raise httpx2.LocalProtocolError(f"The header {name!r} has a character that HTTP does not allow.")
+        lines.append(line)
+    return b"\r\n".join(lines) + b"\r\n\r\n"
