@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.opencode_server.conftest import MANIFEST
 from tests.opencode_server.terminal import attach
 from tests.support import shop
 from tests.support.acp_client import start_editor
@@ -150,3 +151,13 @@ def test_opencode_run_takes_an_agent_a_file_a_command_and_an_earlier_session(dae
     assert "refund 72" not in shop.ledger(daemon.folder)
     printed = map(json.loads, run("--format", "json", "--command", "review", "it").splitlines())
     assert [line["part"]["text"] for line in printed if line["type"] == "text"] == ["desk says: Review it closely."]
+
+
+@pytest.mark.soak
+def test_opencodes_password_is_an_api_key(start_daemon, tmp_path):
+    key = "a-long-key-for-this-test-only"
+    auth = f"server: {{auth: {{api_keys: [{{key: {key}, user: ada}}]}}, "
+    daemon = start_daemon(MANIFEST.replace("server: {", auth), "--protocol", "opencode")
+    attached = "run", "--attach", f"{daemon.url}/opencode", "hi", "--password"
+    assert run_opencode(tmp_path, *attached, key).stdout.strip() == "desk says: hi"
+    assert run_opencode(tmp_path, *attached, "wrong").returncode == 1
