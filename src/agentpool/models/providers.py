@@ -18,6 +18,7 @@ from pydantic_ai.settings import ModelSettings
 from agentpool.errors import AgentPoolError
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models.whole_streams import WholeStreamModel
+from agentpool.models.wire import build_provider, trim_requests
 
 _EXTRAS = {"bedrock", "cohere", "google", "groq", "huggingface", "mistral", "xai"}
 _ANY_SERVER = "for any OpenAI-compatible server, use openai:MODEL with a base_url"
@@ -44,6 +45,7 @@ def provider_model(config: ProviderModelConfig) -> Model:
         raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
     except UserError as error:
         raise ModelSetupError(f"'{config.identifier}' {_setup_advice(error)}") from error
+    trim_requests(model)
     return WholeStreamModel(model) if config.require_finish_reason else model
 
 
@@ -83,7 +85,7 @@ def _provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[
     arguments = {name: value for name, value in ((url_name, base_url), ("api_key", api_key)) if value}
     if refused := arguments.keys() - accepted.keys():
         raise ModelSetupError(f"the provider '{kind}' takes no {' or '.join(sorted(refused))}; {_ANY_SERVER}")
-    return provider_class(**arguments)
+    return build_provider(provider_class, arguments)
 
 
 def _model_class(stock: Model, base_url: str | None) -> Callable[..., Model]:
