@@ -25,7 +25,7 @@ Series = Mapping[Any, float]
 
 async def expose(metrics: Metrics, database: Database, breakers: Mapping[str, str]) -> str:
     unfinished, approvals = await database.read(_pending)
-    return hidden(generate_latest(_Scrape(metrics, unfinished, approvals, breakers)).decode())
+    return generate_latest(_Scrape(metrics, unfinished, approvals, breakers)).decode()
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _family(
 ) -> Metric:
     family = kind(f"agentpool_{name}", about, labels=labels.split())
     for key, value in series.items():
-        family.add_metric([key] if isinstance(key, str) else key, value)
+        family.add_metric([hidden(label) for label in ([key] if isinstance(key, str) else key)], value)
     return family
 
 
@@ -74,7 +74,7 @@ def _histogram(name: str, about: str, series: Mapping[str, Histogram]) -> Metric
     family = HistogramMetricFamily(f"agentpool_{name}", about, labels=["agent"])
     for node, histogram in series.items():
         buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
-        family.add_metric([node], list(buckets), histogram.total)
+        family.add_metric([hidden(node)], list(buckets), histogram.total)
     return family
 
 

@@ -68,7 +68,8 @@ class PydanticAgent(Agent[Any]):
     def _start(self, calls: Calls, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         deps = calls if self._own.deps_type is AgentContext else getattr(self._config, "deps", calls.shared_deps)
         # pydantic-ai adds system prompts only to an empty history, and ours always holds the prompt.
-        return self._own.iter(deps=deps, capabilities=[_Rules(calls), ReinjectSystemPrompt()], **options)
+        capabilities = [_Rules(calls), *options.pop("capabilities"), ReinjectSystemPrompt()]
+        return self._own.iter(deps=deps, capabilities=capabilities, **options)
 
     def _usable(self, options: RunOptions) -> RunOptions:
         """Handing a call to the client takes an output type, and this agent's are its author's to choose."""
