@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import ARRIVALS, EventBus, Record
-from agentpool.errors import Failure, InvalidRequest, NotFound, RunError, Unavailable
+from agentpool.errors import Failure, InvalidRequest, RunError, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode
@@ -87,19 +87,9 @@ class Runner:
         self._check_accepting()
         await self._database.read(processes.living)
 
-    @property
-    def commands(self) -> list[commands.Command]:
-        return self.commands_for(self._host().local_caller)
-
     def commands_for(self, caller: Caller) -> list[commands.Command]:
         """What this caller's request with `commands` understands."""
         return commands.available(self._host(), caller)
-
-    def node(self, name: str) -> AnyNode:
-        registry = self._host().registry
-        if name not in registry:
-            raise NotFound(f"There is no agent or team {name!r}. Available: {', '.join(registry)}.")
-        return registry[name]
 
     async def submit(
         self,
