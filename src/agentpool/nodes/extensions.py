@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -77,7 +77,12 @@ def capability(config: CapabilityConfig, folder: Path) -> AbstractCapability[Any
 
 def _middleware(config: MiddlewareConfig, folder: Path) -> Middleware:
     if config.import_path:
-        return Middleware.of(_instance(config.import_path, config.args, folder))
+        found = import_object(path := config.import_path, folder)
+        if inspect.isfunction(found) and not config.args and len(inspect.signature(found).parameters) == 2:
+            with suppress(InvalidRequest):  # it may be a factory whose parameters have defaults
+                return Middleware.of(_make(path, found, {}))
+            raise InvalidRequest(f"'{path}' is one hook, so say which: write {{before: {path}}}, or after, or on_error")
+        return Middleware.of(_instance(path, config.args, folder))
     return Middleware(**{hook: import_object(path, folder) for hook in HOOKS if (path := getattr(config, hook))})
 
 
