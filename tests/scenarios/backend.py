@@ -10,10 +10,14 @@ To add one, add a module to `backends/` with a table of its variants:
     BACKENDS = {"remote-a2a": Backend(remote)}
 
 Each key names the agent in the manifest, and its tests: `pytest tests/scenarios -k remote-a2a`.
+
+`--soak` runs every scenario of every backend on every front. Without it only the native agent does that; each other
+backend runs plain text on every front, and each other scenario on one of `MAIN_FRONTS`, which differs among backends.
 """
 
 import importlib
 import pkgutil
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -31,8 +35,10 @@ class Backend:
     The agent asks the model `desk` at `UPSTREAM_URL`, and has `find_order` and a gated `refund` from that folder's
     `shop.py`. The context outlives restarts of the daemon.
     """
-    fronts: tuple[str, ...] | None = MAIN_FRONTS
-    """The drivers that run every scenario, or None for all. Plain text runs on all in any case."""
+    on_every_front: bool = False
+    """Even without `--soak`."""
+    soak: bool = False
+    """It runs only with `--soak`."""
     lacks: Mapping[str, str] = field(default_factory=dict)
     """Why a test cannot hold for this kind of node, by the test's name. It is reported as skipped."""
     agent: str = ""
@@ -47,8 +53,12 @@ class Backend:
         """The same two members, side by side."""
         return f"{self.agent}-panel"
 
-    def runs(self, test, fronts):
-        return self.fronts is None or test == PLAIN_TEXT or set(fronts) <= set(self.fronts)
+    def runs_by_default(self, test, fronts):
+        """`fronts` are those that the case names: none, one, or two of which the second answers the first."""
+        if self.soak or self.on_every_front or test == PLAIN_TEXT:
+            return not self.soak
+        start = zlib.crc32(f"{self.agent} {test}".encode()) % len(MAIN_FRONTS)
+        return tuple(fronts) == (MAIN_FRONTS * 2)[start : start + len(fronts)]
 
 
 def model(name):

@@ -13,17 +13,17 @@ from tests.support.daemon import DEADLINE, Daemon, write_manifest  # noqa: E402
 BACKENDS = discover()
 
 
+@pytest.hookimpl(tryfirst=True)  # before the marked tests are deselected
 def pytest_collection_modifyitems(items):
-    """Leave out the pairs of a backend and a front that are not worth their time."""
-    left_out = set()
+    """Keep most pairs of a backend and a front for `--soak`."""
     for item in filter(is_on_a_backend, items):
         params = dict(item.callspec.params)
         backend = BACKENDS[params.pop("backend")]
-        if not backend.runs(item.originalname, [name for name in DRIVERS if name in params.values()]):
-            left_out.add(item)
-        elif reason := backend.lacks.get(item.originalname):
+        fronts = [value for value in params.values() if isinstance(value, str) and value in DRIVERS]
+        if not backend.runs_by_default(item.originalname, fronts):
+            item.add_marker(pytest.mark.soak)
+        if reason := backend.lacks.get(item.originalname):
             item.add_marker(pytest.mark.skip(reason=reason))
-    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=BACKENDS)

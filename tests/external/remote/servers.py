@@ -17,6 +17,7 @@ from openai import AsyncOpenAI
 from pydantic_ai import Agent, AgentRunResultEvent, DeferredToolRequests, DeferredToolResults, Tool, ToolDenied
 from pydantic_ai.messages import PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.ui.ag_ui import AGUIAdapter
 from starlette.applications import Starlette
@@ -128,24 +129,28 @@ class Desk(Executor):
         return result
 
 
+async def naming_the_model(events):
+    """Say what failed, as `Desk` does. pydantic-ai's own words for a cut stream do not."""
+    async for event in events:
+        if event.type == "RUN_ERROR":
+            event.message = f"The model failed: {event.message}"
+        yield event
+
+
 def desk_app(folder, upstream_url, url):
     """The scenarios' desk, with the tools in `folder`, at `/a2a` and at `/agui`."""
     shop = runpy.run_path(str(folder / "shop.py"))
     client = AsyncOpenAI(base_url=upstream_url, api_key="unused", max_retries=0)
+    profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
     agent = Agent(
-        OpenAIChatModel("desk", provider=OpenAIProvider(openai_client=client)),
+        OpenAIChatModel("desk", provider=OpenAIProvider(openai_client=client), profile=profile),
         tools=[shop["find_order"], Tool(shop["refund"], requires_approval=True)],
         output_type=[str, DeferredToolRequests],
     )
 
-    @agent.output_validator
-    def is_whole(ctx, output):
-        if ctx.messages[-1].kind == "response" and ctx.messages[-1].finish_reason is None:
-            raise ConnectionError("the model's stream was cut")
-        return output
-
     async def agui(request):
-        return await AGUIAdapter.dispatch_request(request, agent=agent)
+        adapter = await AGUIAdapter.from_request(request, agent=agent)
+        return adapter.streaming_response(naming_the_model(adapter.run_stream()))
 
     a2a, close = a2a_mount(url, "/a2a", Desk(agent))
     return app_of([a2a, Route("/agui", agui, methods=["POST"])], close, client.close)

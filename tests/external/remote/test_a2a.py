@@ -3,6 +3,7 @@
 import asyncio
 import json
 import uuid
+from functools import partial
 
 import httpx2
 import pytest
@@ -40,8 +41,8 @@ class Puppet(Executor):
         def saying(text):
             return task.new_agent_message([Part(text=text)])
 
-        match "answer" if context.current_task else prompt.partition(" ")[0]:
-            case "answer":
+        match prompt.partition(" ")[0]:
+            case word if context.current_task and word != "hang":
                 await task.add_artifact([Part(text=prompt)], "a", append=True)
             case "ask":
                 await task.add_artifact([Part(text="To: ")], "a")
@@ -180,23 +181,27 @@ async def test_a_missing_card_is_named(pool):
 
 
 @pytest.mark.slow
-async def test_a_turn_that_a_crash_cut_off_fails_and_is_not_sent_again(start_daemon, url, puppet):
+async def test_turns_that_a_crash_cut_off_fail_and_are_not_sent_again(start_daemon, url, puppet):
     daemon = start_daemon(f"agents: {{it: {{type: a2a, url: '{url}/rpc'}}}}", "--protocol", "rest")
-    prompt = f"hang {uuid.uuid4()}"
+    prompt, reply = f"hang {uuid.uuid4()}", f"hang {uuid.uuid4()}"
     async with httpx2.AsyncClient(base_url=f"{daemon.url}/api/v1", timeout=DEADLINE) as rest:
-        run = (await rest.post("agents/it/invoke", json={"input": prompt, "wait": False})).json()["run_id"]
-        async with rest.sse(f"runs/{run}/events") as events:
-            async for event in events:
-                if "so far" in event.data:
-                    break
+
+        async def error_of(run):
+            return (await rest.get(f"runs/{run['run_id']}")).json()["error"]
+
+        resumed = (await rest.post("agents/it/invoke", json={"input": "ask"})).json()
+        [question] = (await rest.get("interrupts")).json()["items"]
+        answering = asyncio.create_task(rest.post(f"interrupts/{question['id']}/answer", json={"value": reply}))
+        fresh = (await rest.post("agents/it/invoke", json={"input": prompt, "wait": False})).json()
+        await async_wait_until(lambda: puppet.task_for(prompt) and puppet.task_for(reply))
         daemon.kill()
+        await asyncio.gather(answering, return_exceptions=True)
         daemon.restart()
-
-        async def error():
-            return (await rest.get(f"runs/{run}")).json()["error"]
-
-        assert "was not rerun" in str(await async_wait_until(error))
-    assert [context.get_user_input() for context in puppet.heard].count(prompt) == 1
+        for run in fresh, resumed:
+            assert "was not rerun" in str(await async_wait_until(partial(error_of, run)))
+    await async_wait_until(lambda: puppet.task_for(reply) in puppet.cancelled)
+    heard = [context.get_user_input() for context in puppet.heard]
+    assert (heard.count(prompt), heard.count(reply)) == (1, 1)
 
 
 async def test_the_text_before_a_question_is_not_said_twice(pool):

@@ -1,6 +1,5 @@
 """A broken server fails the run with the cause, whichever protocol it should speak."""
 
-import asyncio
 import socket
 
 import pytest
@@ -21,7 +20,7 @@ class Stream:
         await send(STREAM)
         await send({"type": "http.response.body", "body": self._body, "more_body": self._then != "end"})
         while self._then == "hang" and (await receive())["type"] != "http.disconnect":
-            await asyncio.sleep(0)
+            pass
 
 
 FAULTS = {

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
+from uuid import uuid4
 
 import httpx2
 from ag_ui import core as ag
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import AguiAgentConfig
 from agentpool.messages import ChatMessage, Usage, as_json
@@ -107,7 +107,7 @@ def _input_of(turn: Turn, thread: Thread, resume: list[ag.ResumeEntry]) -> ag.Ru
     given = {"Instructions": turn.options.instructions, "Context": turn.options.context}
     return ag.RunAgentInput(
         thread_id=thread.id,
-        run_id=new_id("run"),
+        run_id=str(uuid4()),
         protocol_version="1.0",
         state=state_of(turn),
         messages=thread.messages,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 from typing import Self
+from uuid import uuid4
 
 from ag_ui import core as ag
 from pydantic import BaseModel, Field
@@ -23,7 +24,8 @@ _MEDIA = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
 
 
 class Thread(BaseModel):
-    id: str = Field(default_factory=lambda: new_id("thr"))
+    id: str = Field(default_factory=lambda: str(uuid4()))
+    """A UUID, as the official client sends."""
     messages: list[ag.Message] = []
     seen: str | None = None
     """The mark of the last turn that it was given."""
@@ -47,7 +49,7 @@ class Thread(BaseModel):
         if missed.afresh:
             self.messages = []
         if missed.afresh or self.waits:  # a server takes nothing new on a thread whose interrupts are open
-            self.id = new_id("thr")
+            self.id = str(uuid4())
         self.seen, self.summary, self.waits = missed.mark, summary, False
         self._close_calls()
         for message in missed.messages:
