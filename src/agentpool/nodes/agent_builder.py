@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import PydanticUserError
 from pydantic_ai import Tool, ToolOutput, UserError
 from pydantic_ai.agent import AgentRetries
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
 from agentpool.errors import InvalidRequest, ManifestError, Problem
@@ -61,10 +62,10 @@ class AgentBuilder:
         given: dict[str, Any] = {"system_prompt": self._system_prompt(), "tools": self._tools()}
         with self._blaming("model"):
             given["model"] = self._models.build(config.model)
-        given["capabilities"] = []
+        capabilities: list[AbstractCapability[Any]] = []
         for index, entry in enumerate(config.capabilities):
             with self._blaming("capabilities", index):
-                given["capabilities"].append(capability(entry, self._folder))
+                capabilities.append(capability(entry, self._folder))
         if self._contract.response:
             given["output_type"] = self._contract.response
         if response := config.output_type:
@@ -82,6 +83,7 @@ class AgentBuilder:
             with self._blaming():
                 return Agent(
                     self._name,
+                    capabilities=capabilities,
                     resources=self._resources(),
                     delegates=self._delegates(),
                     memory=config.memory,

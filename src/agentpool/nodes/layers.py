@@ -16,7 +16,8 @@ from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, Message, Reply, TeamRun
 from agentpool.nodes.middleware import Hook, Middleware, MiddlewareContext, Refused
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.turn import REPLY, Suspended, Turn, explain, storable
+from agentpool.nodes.outcomes import REPLY, explain, storable
+from agentpool.nodes.turn import Suspended, Turn
 
 logger = logging.getLogger(__name__)
 

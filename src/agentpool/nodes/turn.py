@@ -7,18 +7,16 @@ finished gives its answer from the journal. So whatever a node does between call
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import RunLog
-from agentpool.errors import AgentPoolError, Failure, RunError
+from agentpool.errors import RunError
 from agentpool.events import Event, Progress, SpawnSessionEnd, SpawnSessionStart, StateChanged
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
@@ -27,7 +25,6 @@ from agentpool.messages import (
     FileChange,
     Message,
     Reply,
-    TeamRun,
     Text,
     ToolCall,
     Usage,
@@ -35,18 +32,14 @@ from agentpool.messages import (
     now,
     since_summary,
 )
-from agentpool.models import describe_failure
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
+from agentpool.nodes.outcomes import REPLY, explain, storable
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import Caller, RunOptions
 from agentpool.store import Session, sessions, transcripts
 from agentpool.tools.folders import Folder
 from agentpool.tools.workspace import Workspace
-
-logger = logging.getLogger(__name__)
-
-REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
 
 
 class Suspended(Exception):
@@ -306,19 +299,3 @@ class Turn:
             for message in since_summary(earlier)
             if message.text and message.status != "failed"
         ]
-
-
-def storable(reply: Reply) -> Reply:
-    reply = replace(reply, content=as_json(reply.content))
-    return replace(reply, messages=tuple(map(storable, reply.messages))) if isinstance(reply, TeamRun) else reply
-
-
-def explain(node: AnyNode, error: Exception) -> Failure:
-    if isinstance(error, RunError):
-        return error.failure
-    if isinstance(error, AgentPoolError):
-        return Failure("internal", str(error))
-    if failure := describe_failure(error):
-        return failure
-    logger.error("%s failed unexpectedly", node.name, exc_info=error)
-    return Failure("internal", f"{node.name} failed with {type(error).__name__}. The server's log has the details.")
