@@ -4,7 +4,7 @@ import httpx2
 import pytest
 from acp import RequestError
 
-from tests.support.acp_client import Session, attach_editor, connect_editor
+from tests.support.acp_client import Session, attach_editor, check_messages, connect_editor
 from tests.support.daemon import DEADLINE, async_wait_until, run_cli
 from tests.support.upstream import Call, Say, script
 
@@ -47,6 +47,7 @@ def test_without_the_right_key_nobody_gets_in(guarded):
     done = run_cli("attach", guarded.url, "--key", "sesame", input=json.dumps(hello))
     assert done.returncode == 1
     assert "Check the key" in json.loads(done.stdout)["error"]["message"]
+    check_messages([json.loads(done.stdout)], [hello])
     assert "sesame" not in done.stdout + done.stderr
     assert httpx2.post(f"{guarded.url}/acp", json=hello, trust_env=False, timeout=DEADLINE).status_code == 401
 

@@ -8,7 +8,7 @@ from acp import RequestError, schema
 from websockets.exceptions import InvalidStatus
 
 from tests.support.acp_client import EVERYTHING, attach_editor, check_messages, connect_editor
-from tests.support.daemon import DEADLINE, async_wait_until, free_port, run_cli
+from tests.support.daemon import AGENTPOOL, DEADLINE, async_wait_until, free_port, run_cli
 from tests.support.upstream import Call, Hold, Say, script
 
 HELLO = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": 1}}
@@ -34,6 +34,14 @@ async def test_a_turn_asks_uses_the_editor_and_is_loaded_again(connect):
         session = await editor.load_session(session.id)
         assert session.said() == "clerk says: hi"
         assert await session.prompt("again") == "end_turn"
+
+
+@pytest.mark.parametrize("scheme", ["ws", "http"])
+def test_the_npm_sdk_prompts_allows_and_loads(daemon, node, scheme):
+    url, prompt = f"{scheme}://127.0.0.1:{daemon.port}/acp", script(Call("bash", command="printf hi"), Say("{result}"))
+    seen = json.loads(node("acp.mjs", AGENTPOOL, url, daemon.folder, "[]", prompt).stdout)
+    assert (seen["stopReason"], seen["reply"], seen["replayed"]) == ("end_turn", "hi", "hi")
+    check_messages(seen["received"], seen["sent"])
 
 
 async def test_leaving_cancels_the_turn(connect, upstream):
@@ -72,9 +80,9 @@ async def test_an_http_connection_is_its_callers_until_it_is_deleted(daemon):
     url, listing = f"{daemon.url}/acp", {**HELLO, "id": 2, "method": "session/list", "params": {}}
     async with httpx2.AsyncClient(trust_env=False, timeout=DEADLINE) as http:
         assert (await http.post(url, json=listing)).status_code == 400
-        assert (await http.post(url, content="{")).json()["error"]["code"] == -32700
-        hello = await http.post(url, json=HELLO)
-        check_messages([hello.json()], [HELLO])
+        garbled, hello = await http.post(url, content="{"), await http.post(url, json=HELLO)
+        assert garbled.json()["error"]["code"] == -32700
+        check_messages([garbled.json(), hello.json()], [HELLO])
         mine = {"Acp-Connection-Id": hello.headers["Acp-Connection-Id"]}
         assert (await http.post(url, json=listing, headers=mine | PROXIED)).status_code == 404
         assert (await http.post(url, json=listing, headers=mine)).status_code == 202

@@ -28,7 +28,6 @@ async def test_initialize_offers_version_one_whatever_is_asked(editor):
 async def test_a_turn_streams_thoughts_tool_calls_and_text(session):
     assert await session.prompt(script(Call("find_order", order_id=7), Say("So: {result}", "Hm, yes"))) == "end_turn"
     assert session.said() == "So: order 7 has shipped"
-    assert len(session.updates("agent_message_chunk")) > 1
     assert session.said("agent_thought_chunk") == "Hm, yes"
     call = session.calls()["find_order"]
     assert (call["rawInput"], call["status"], call["rawOutput"]) == (
@@ -36,6 +35,13 @@ async def test_a_turn_streams_thoughts_tool_calls_and_text(session):
         "completed",
         "order 7 has shipped",
     )
+
+
+async def test_text_is_shown_while_the_model_still_writes(session, upstream):
+    turn = session.start(script(hold := Hold("so far", " and the rest")))
+    await async_wait_until(lambda: session.said() == "so far")
+    upstream.release(hold)
+    assert (await turn, session.said()) == ("end_turn", "so far and the rest")
 
 
 async def test_a_tool_that_raises_is_a_failed_call(session):

@@ -1,14 +1,18 @@
 // An editor on the npm SDK: node acp.mjs AGENTPOOL CONFIG CWD MCP_SERVERS_JSON PROMPT
+// With the ws:// or http:// address of /acp as CONFIG, it starts no process.
 // It prompts, allows what is asked, loads the session again, and prints all that passed as JSON.
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { Readable, Writable } from "node:stream";
 import * as acp from "@agentclientprotocol/sdk";
+import { createHttpStream } from "@agentclientprotocol/sdk/experimental/http-client";
+import { createWebSocketStream } from "@agentclientprotocol/sdk/experimental/ws-client";
 
 const [command, config, cwd, servers, text] = process.argv.slice(2);
-const child = spawn(command, ["serve", config, "--protocol", "acp"], { stdio: ["pipe", "pipe", "inherit"] });
-const exited = once(child, "exit");
-const wire = acp.ndJsonStream(Writable.toWeb(child.stdin), Readable.toWeb(child.stdout));
+const connect = { ws: createWebSocketStream, http: createHttpStream }[config.split("://")[0]];
+const child = !connect && spawn(command, ["serve", config, "--protocol", "acp"], { stdio: ["pipe", "pipe", "inherit"] });
+const exited = child ? once(child, "exit") : [0];
+const wire = child ? acp.ndJsonStream(Writable.toWeb(child.stdin), Readable.toWeb(child.stdout)) : connect(config);
 
 const sent = [];
 const received = [];
@@ -42,6 +46,6 @@ const result = await acp
     return { stopReason, reply, replayed: said };
   });
 
-child.stdin.end();
+child.stdin?.end();
 const [status] = await exited;
-console.log(JSON.stringify({ ...result, status, sent, received }));
+process.stdout.write(JSON.stringify({ ...result, status, sent, received }), () => process.exit());
