@@ -49,7 +49,7 @@ def test_a_port_in_use_is_one_line(config):
 
 
 def test_other_machines_are_let_in_only_on_request(tmp_path):
-    done = run_cli("serve", tmp_path / "unread.yml", "--host", "0.0.0.0")
+    done = run_cli("serve", write_manifest(tmp_path, "agents: {desk: {model: scripted}}"), "--host", "0.0.0.0")
     assert (done.returncode, "--allow-anonymous" in done.stderr) == (2, True)
 
 
