@@ -31,7 +31,7 @@ class ResilienceConfig(Config):
 
     retry: RetryConfig = Field(default_factory=RetryConfig, description="How failed requests are repeated.")
     circuit_breaker: CircuitBreakerConfig = Field(
-        default_factory=CircuitBreakerConfig, description="When a failing model is left alone."
+        default_factory=CircuitBreakerConfig, description="When requests to a failing model stop, and resume."
     )
 
     def over(self, inherited: Self) -> Self:
