@@ -45,7 +45,7 @@ class BudgetConfig(Config):
 
 
 class LimitsConfig(BudgetConfig):
-    """Caps on all runs."""
+    """What no run may exceed."""
 
     concurrent_runs: PositiveInt = Field(default=2000, description="Runs at work in one process. More are queued.")
     concurrent_runs_per_user: PositiveInt | None = Field(default=None, description="One user's runs at work.")
