@@ -75,7 +75,7 @@ def connection(condition):
         ("default_agent: aa", "aa", "named 'aa'"),
         ("storag: {}", "storag", "did you mean 'storage'?"),
         ("storage: {providers: [{type: file}]}", "file", "not supported"),
-        ("server: {auth: {api_keys: [x]}}", "auth", "not supported"),
+        ("server: {auth: {api_keys: [x]}}", "x]", "must be a map"),
         ("server: {drain_timeout: soon}", "soon", "500ms, 30s"),
         ("server: {max_body_size: big}", "big", "32MiB"),
         ("model_variants: {m: {type: fallback, models: [n]}, n: m}", "m}", "m -> n -> m"),

@@ -25,7 +25,7 @@ INVOKE = "/agents/desk/invoke"
         (INVOKE, '{"input": NaN}', "input"),
         (INVOKE, '{"input": "hi", "files": [{"media_type": "image/png", "data": "?"}]}', "files.0.data"),
         pytest.param(INVOKE, '{"input": ' + "9" * 5000 + "}", "JSON", id="huge"),
-        pytest.param(INVOKE, '{"input": ' + "[" * 199 + "]" * 199 + "}", "input", id="deep"),
+        pytest.param(INVOKE, '{"input": ' + "[" * 199 + "]" * 199 + "}", "max_json_depth", id="deep"),
         pytest.param("/sessions", '{"metadata": {"a": ' + "[" * 99_999, "JSON", id="deeper"),
         ("/approvals/any/approve", '{"argument": {}}', "argument"),
         ("/approvals/any/reject", '{"note": "no"}', "note"),

@@ -62,7 +62,7 @@ class Manifest(Config):
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")
     delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")
-    limits: LimitsConfig = Field(default_factory=LimitsConfig, description="Caps on all runs.")
+    limits: LimitsConfig = Field(default_factory=LimitsConfig, description="Caps and budgets for every run.")
     server: ServerConfig = Field(default_factory=ServerConfig, description="Settings for the daemon.")
     tracing: TracingConfig | None = Field(default=None, description="Where OpenTelemetry traces are sent.")
 

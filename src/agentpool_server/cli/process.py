@@ -40,7 +40,7 @@ class _Formatter(TextFormatter):
 
 def keep_out_of_log(secrets: Collection[str]) -> None:
     """Blank them in every line, also in tracebacks and in what libraries and users' code log."""
-    _Formatter.secrets = secrets
+    _Formatter.secrets = {*_Formatter.secrets, *secrets}
 
 
 def configure_logging(level: LogLevel = "warning", log_format: LogFormat = "text") -> None:

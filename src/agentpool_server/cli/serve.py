@@ -88,7 +88,7 @@ def _serve_network(
             _announce(pool, fronts, daemon.url_of(reserved))
 
         async def work() -> None:
-            reloads = Reloads(pool, watch=watch)
+            reloads = Reloads(pool, watch=watch, on_reload=lambda: process.keep_out_of_log(pool.manifest.secrets))
             with process.on_hangup(reloads.ask):
                 await daemon.serve(
                     pool, fronts, reserved, allow_anonymous=allow_anonymous, reloads=reloads, on_ready=announce
