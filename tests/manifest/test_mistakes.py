@@ -124,7 +124,7 @@ def test_a_manifest_needs_a_node(problems):
 
 
 def test_a_cosmetic_key_that_is_not_supported_is_a_warning(load):
-    manifest = load("observability: {enabled: true}\nagents: {a: {model: scripted, triggers: []}}")
+    manifest = load("observability: {enabled: true}\nagents: {a: {model: scripted, hooks: []}}")
     assert [(warning.line, warning.severity) for warning in manifest.warnings] == [(1, "warning"), (2, "warning")]
 
 

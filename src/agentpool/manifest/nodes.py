@@ -14,6 +14,7 @@ from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.prompts import PromptConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.tools import McpServerConfig, ToolConfig, WorkerConfig
+from agentpool.manifest.triggers import Alerts, Triggers
 from agentpool.manifest.values import Config, ImportPath, NodeRef, Template, Text, Timeout
 
 START = "start"
@@ -37,6 +38,8 @@ class NodeConfig(Config):
     display_name: str | None = Field(default=None, description="The name that people see.")
     description: str | None = Field(default=None, description="What it is for. Shown to clients and to other agents.")
     middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around this node, outermost first.")
+    triggers: Triggers = Field(default=(), description="What starts it when no one is there.")
+    alerts: Alerts = Field(default=(), description="Checks on the answers of its triggered runs.")
 
 
 class UsageLimitsConfig(Config):

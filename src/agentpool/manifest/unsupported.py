@@ -22,6 +22,7 @@ from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
 from agentpool.manifest.tools import FunctionToolConfig, HttpMcpServerConfig, StdioMcpServerConfig, WorkerConfig
 from agentpool.manifest.tree import Item
+from agentpool.manifest.triggers import TimeTriggerConfig, WebhookTriggerConfig
 from agentpool.manifest.values import Config
 
 
@@ -38,7 +39,8 @@ _KEYS = (
         errors="file_agents skills jobs resources compaction conversion pool_server team_mode",
         warnings="observability session_pool acp opencode include_packages",
     ),
-    _Keys((NodeConfig,), errors="triggers alerts", warnings="event_handlers"),
+    _Keys((NodeConfig,), warnings="event_handlers"),
+    _Keys((WebhookTriggerConfig,), errors="port path"),
     _Keys(
         (AgentConfig,),
         errors="resilience hooks environment knowledge session tool_mode inherits",
@@ -87,6 +89,7 @@ _TYPES: dict[type[Config], str] = {
     AgentConfig: "claude_code codex",
     ProviderModelConfig: "test function import input",
     StaticPromptConfig: "package",
+    TimeTriggerConfig: "email",
     ConnectionConfig: "file callable",
     FunctionToolConfig: (
         "search code agent_cli agent_management openapi custom vfs workers notifications code_mode mcp_discovery "

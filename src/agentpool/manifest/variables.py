@@ -80,6 +80,8 @@ def _secrets_in(document: Item) -> Iterator[str]:
             yield from (match[1] or match[2], unquote(match[1] or match[2]))
         yield item.get("api_key").text or ""
         yield from (entry.get("key").text or "" for entry in item.get("api_keys").children())
+        yield from (trigger.get("secret").text or "" for trigger in item.get("triggers").children())
+        yield item.get("webhook").text or ""
         yield item.get("jwt").get("secret").text or ""
         for name, header in (*item.get("headers").entries.items(), *item.get("extra_headers").entries.items()):
             if not _PLAIN_HEADER.fullmatch(name):

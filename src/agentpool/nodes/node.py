@@ -17,6 +17,7 @@ from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFaile
 from agentpool.interrupts import AnswerNeeded
 from agentpool.messages import ChatMessage, File, Message, Reply, as_json, as_text
 from agentpool.nodes.contract import Contract
+from agentpool.nodes.duties import Duties
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.middleware import Middleware
 from agentpool.requests import RunRequest
@@ -44,6 +45,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
 
     kind = "custom"
     contract = Contract()
+    duties = Duties()
     resources: ResourceSource = Resources()
     """What the node's MCP servers and skills hold."""
 

@@ -6,6 +6,7 @@ from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import Manifest
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_builder import AgentBuilder
+from agentpool.nodes.duties import duties_of, metric_problems
 from agentpool.nodes.extensions import Extensions
 from agentpool.nodes.external import build_external
 from agentpool.nodes.graphs.configs import Plans
@@ -34,6 +35,8 @@ def build_nodes(
             else:
                 nodes[name] = build_external(manifest, name, mcp_servers)
             nodes[name].contract = contract
+            if agent.alerts:
+                problems += metric_problems(manifest, name, nodes[name].output_schema)
         except ManifestError as error:
             problems += error.problems
     middleware = {name: extensions.middleware_of(name) for name in names}
@@ -59,4 +62,5 @@ def build_nodes(
         )
     for name, layers in middleware.items():
         node(name).middleware = layers + node(name).middleware
+        node(name).duties = duties_of(manifest, name)
     return {name: node(name) for name in names}

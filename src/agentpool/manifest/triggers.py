@@ -1,0 +1,181 @@
+"""What starts a node when no one is there, and who is told what comes of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic import AfterValidator, Field, NonNegativeInt
+
+from agentpool.manifest.values import Config, Duration, Template, Text, Url, checked, nearest, suggest
+
+Operator = Literal["gt", "gte", "lt", "lte", "eq", "ne"]
+Format = Literal["discord", "slack", "json"]
+Overlap = Literal["skip", "queue", "allow"]
+
+_OVERLAP = "While this trigger's last run is unfinished: skip the new one, queue it, or allow both."
+
+
+def ticks(schedule: str, timezone: str, after: datetime) -> Iterator[datetime]:
+    """The times of a cron schedule that follow `after`, in UTC."""
+    from cronsim import CronSim
+
+    for local in CronSim(schedule, after.astimezone(ZoneInfo(timezone))):
+        # From within an hour that repeats, cronsim first gives the times of its earlier passing.
+        if (tick := local.astimezone(UTC)) > after:
+            yield (after := tick)
+
+
+def cron_label(schedule: str) -> str:
+    """A valid schedule in plain words, such as "Every 15th minute"."""
+    from cronsim import CronSim
+
+    return CronSim(schedule, datetime.now(UTC)).explain()
+
+
+def metric_mistake(metric: str, schema: Mapping[str, Any] | None) -> str | None:
+    """Why no answer with this JSON Schema, or for None no text, can hold the metric. None if one can."""
+    if schema is None:
+        return f"'{metric}' must be a field of a structured answer; give the agent an output_type"
+    shapes = _shapes(schema, schema)
+    for name in metric.split("."):
+        if any(s.get("type", "object") == "object" and "properties" not in s for s in shapes):
+            return None  # its keys are known only once there is an answer
+        fields = {key: field for shape in shapes for key, field in shape.get("properties", {}).items()}
+        if name not in fields:
+            return f"the answer has no field '{name}'; {suggest(name, fields)}"
+        shapes = _shapes(fields[name], schema)
+    if not any(shape.get("type", "number") in ("number", "integer", "boolean") for shape in shapes):
+        return f"the field '{metric}' is not a number; make it an int or a float"
+    return None
+
+
+def _shapes(shape: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    if "$ref" in shape:
+        shape = root.get("$defs", {}).get(shape["$ref"].rpartition("/")[2], {})
+    choices: Sequence[Mapping[str, Any]] = shape.get("anyOf") or shape.get("oneOf") or ()
+    return [found for choice in choices for found in _shapes(choice, root)] or [shape]
+
+
+def _check_cron(schedule: str) -> None:
+    from cronsim import CronSimError
+
+    example = "write minute, hour, day, month and weekday, such as '*/15 * * * *'"
+    try:
+        first = next(ticks(schedule, "UTC", datetime.now(UTC)), None)
+    except (CronSimError, ValueError) as error:
+        raise ValueError(f"is not a cron schedule ({str(error).lower()}); {example}") from None
+    if first is None:
+        raise ValueError(f"names a day that never comes; {example}")
+
+
+def _check_timezone(name: str) -> None:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        meant = nearest(name, available_timezones())
+        advice = f"did you mean '{meant}'?" if meant else "write one such as Europe/Oslo or UTC"
+        raise ValueError(f"'{name}' is not a time zone; {advice}") from None
+
+
+def _check_metric(metric: str) -> None:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", metric):
+        raise ValueError("must name a field of the answer, such as error_rate or totals.errors")
+
+
+Cron = Annotated[str, Field(max_length=200), checked(_check_cron)]
+TimeZone = Annotated[str, checked(_check_timezone)]
+Metric = Annotated[str, Field(max_length=200), checked(_check_metric)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
+
+
+class ChannelConfig(Config):
+    """A webhook that takes messages for people."""
+
+    webhook: Url = Field(repr=False, description="Where messages are posted.")
+    format: Format = Field(default="json", description="Whose kind of webhook it is.")
+
+
+class AlertConfig(ChannelConfig):
+    """Checks the answer of each triggered run, and sends a message if the condition holds."""
+
+    name: Name | None = Field(default=None, description="Default: the metric, the operator and the threshold.")
+    metric: Metric = Field(description="A numeric field of the structured answer. Dots lead into nested ones.")
+    operator: Operator = Field(description="How the metric is compared with the threshold.")
+    threshold: float = Field(description="What the metric is compared with.")
+    cooldown: Duration = Field(default=900, description="How long the alert is silent after a message.")
+
+    @property
+    def id(self) -> str:
+        return self.name or f"{self.metric}-{self.operator}-{self.threshold:.15g}"
+
+
+class BaseTriggerConfig(Config):
+    name: Name | None = Field(default=None, description="Default: its type. Two of one type need names.")
+    enabled: bool = Field(default=True, description="With false, it never fires.")
+    template: Template | None = Field(default=None, description="A Jinja2 template for the run's input.")
+    notify: ChannelConfig | None = Field(default=None, description="Told when its run waits for a person.")
+
+
+class TimeTriggerConfig(BaseTriggerConfig):
+    """Starts a run at the times of a cron schedule."""
+
+    type: Literal["time"] = Field(default="time", description="The kind of trigger.")
+    schedule: Cron = Field(description="Five cron fields, or six with the second first.")
+    timezone: TimeZone = Field(default="UTC", description="The schedule's time zone, such as Europe/Oslo.")
+    prompt: Text = Field(description="The run's input.")
+    skip_missed: bool = Field(default=False, description="Do not make up for ticks that passed while no daemon ran.")
+    overlap: Overlap = Field(default="skip", description=_OVERLAP)
+
+    @property
+    def label(self) -> str:
+        return f"{cron_label(self.schedule)} ({self.timezone})"
+
+    def ticks(self, after: datetime) -> Iterator[datetime]:
+        return ticks(self.schedule, self.timezone, after)
+
+
+class WebhookTriggerConfig(BaseTriggerConfig):
+    """Starts a run for each signed request."""
+
+    type: Literal["webhook"] = Field(default="webhook", description="The kind of trigger.")
+    secret: Text = Field(repr=False, description="The key that requests are signed with.")
+    signature: Literal["standard", "github"] = Field(
+        default="standard", description="How they are signed: as Standard Webhooks specifies, or as GitHub does."
+    )
+    overlap: Overlap = Field(default="allow", description=_OVERLAP)
+
+
+class FileTriggerConfig(BaseTriggerConfig):
+    """Starts a run for each file that is added, modified or deleted."""
+
+    type: Literal["file"] = Field(default="file", description="The kind of trigger.")
+    paths: tuple[Text, ...] = Field(min_length=1, description="Files and folders, from the manifest's folder.")
+    extensions: tuple[Text, ...] = Field(default=(), description="Only files that end in one of these.")
+    ignore_paths: tuple[Text, ...] = Field(default=(), description="Names or paths to leave out. `*` matches any text.")
+    recursive: bool = Field(default=True, description="Look into subfolders.")
+    debounce: NonNegativeInt = Field(default=1000, description="Milliseconds for which a file must stay unchanged.")
+    overlap: Overlap = Field(default="queue", description=_OVERLAP)
+
+
+TriggerConfig = Annotated[TimeTriggerConfig | WebhookTriggerConfig | FileTriggerConfig, Field(discriminator="type")]
+
+Named = TypeVar("Named", bound=TriggerConfig | AlertConfig)
+
+
+def name_of(config: TriggerConfig | AlertConfig) -> str:
+    return config.id if isinstance(config, AlertConfig) else config.name or config.type
+
+
+def _distinct(configs: tuple[Named, ...]) -> tuple[Named, ...]:
+    names = [name_of(config) for config in configs]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"two are called '{twice}'; give each a name of its own")
+    return configs
+
+
+Triggers = Annotated[tuple[TriggerConfig, ...], AfterValidator(_distinct)]
+Alerts = Annotated[tuple[AlertConfig, ...], AfterValidator(_distinct)]
