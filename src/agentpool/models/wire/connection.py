@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import cast
 
 import httptools
@@ -10,6 +11,9 @@ import httpx2
 
 MAX_HEAD = 100 * 1024
 MAX_UNREAD = 256 * 1024
+
+Sink = Callable[[bytes], bool]
+"""Takes a piece of a body, and says whether it has enough for now."""
 
 
 class Connection(asyncio.Protocol):
@@ -19,6 +23,9 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._error: Exception | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._heard_at = 0.0
+        self._sink: Sink | None = None
         self._paused = False
         self._reset()
 
@@ -34,15 +41,18 @@ class Connection(asyncio.Protocol):
         while not self.status:
             await self._news(patience)
 
-    async def read(self, patience: float | None) -> bytes:
-        """All of the body that is waiting, as soon as there is any, and nothing once it is over."""
-        while not self._body and not self._complete:
-            await self._news(patience)
-        body, self._body, self._unread = self._body, [], 0
-        if self._paused and self._error is None:
-            self._paused = False
-            self.transport.resume_reading()
-        return b"".join(body)
+    async def pour(self, sink: Sink, patience: float | None) -> bool:
+        """Give `sink` the body until it has enough (True) or the body is over (False).
+
+        The event loop calls it as bytes arrive, which spares waking a task that waits some forty frames deep.
+        """
+        self._sink = sink
+        try:
+            while self._drain() and not self._complete:
+                await self._news(patience)
+            return self._sink is None
+        finally:
+            self._sink = None
 
     def close(self) -> None:
         self._fail(httpx2.ReadError("The connection was closed."))
@@ -55,19 +65,33 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         self._complete = self._keep_alive = False
 
+    def _drain(self) -> bool:
+        """Give the sink all that is waiting, and say whether it wants more."""
+        if self._sink and self._body:
+            body, self._body, self._unread = self._body, [], 0
+            if self._paused and self._error is None:
+                self._paused = False
+                self.transport.resume_reading()
+            if self._sink(b"".join(body)):
+                self._sink = None
+        return self._sink is not None
+
     async def _news(self, patience: float | None) -> None:
         if self._error:
             raise self._error
         self._waiter = self._loop.create_future()
-        timer = None if patience is None else self._loop.call_later(patience, self._time_out)
+        if patience is not None:
+            self._timer = self._loop.call_later(patience, self._time_out, patience)
         try:
             await self._waiter
         finally:
-            if timer:
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
 
-    def _time_out(self) -> None:
-        if self._waiter and not self._waiter.done():
+    def _time_out(self, patience: float) -> None:
+        if (left := self._heard_at + patience - self._loop.time()) > 0:
+            self._timer = self._loop.call_later(left, self._time_out, patience)
+        else:
             self._fail(httpx2.ReadTimeout("The server sent nothing in time."))
 
     def _fail(self, error: Exception) -> None:
@@ -87,10 +111,17 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unread += len(data)
+        self._heard_at = self._loop.time()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(httpx2.RemoteProtocolError(f"The server's answer is not HTTP: {error}"))
+        if self._sink and self._waiter and not self._waiter.done():
+            try:
+                if self._drain() and not self._complete:
+                    return
+            except Exception as error:  # it belongs to the task that waits, not to the loop
+                self._waiter.set_exception(error)
         if not self.status and self._unread > MAX_HEAD:
             self._fail(httpx2.RemoteProtocolError("The server's headers are too long."))
         elif self._unread > MAX_UNREAD and not self._paused and self._error is None:

@@ -10,22 +10,25 @@ text and what is reasoning.
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Literal
 
 import httpx2
 from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
 
+from agentpool.models.wire.connection import Sink
 from agentpool.models.wire.deltas import Delta, EventSplitter, read_delta
+from agentpool.models.wire.transport import Body
 
 Kind = Literal["text", "reasoning", "arguments"]
 Listener = Callable[[str], None]
 
 MAX_OWED = 1024
-# What pydantic-ai may hold back or remove: a piece of a tag such as <think>, or a joiner that it put in a special token.
+# What pydantic-ai may hold back or remove: a piece of a tag such as <think>, or a joiner in a special token.
 _DELICATE = re.compile("[<>\u200b-\u200d\u2060\ufeff]")
 
 current_tap: ContextVar[Tap | None] = ContextVar("current_tap", default=None)
@@ -83,6 +86,9 @@ class TappedStream(httpx2.AsyncByteStream):
     def __init__(self, response: httpx2.Response, tap: Tap) -> None:
         self._response = response
         self._tap = tap
+        self._splitter = EventSplitter()
+        self._due: list[bytes] = []
+        """Events that the SDK must have now."""
         self._latest: Delta | None = None
         self._owed: list[str] = []
         """Texts in the envelope of `_latest` that the SDK has not had."""
@@ -90,48 +96,46 @@ class TappedStream(httpx2.AsyncByteStream):
         """Set while deltas in that envelope go straight to the listener."""
 
     async def __aiter__(self) -> AsyncGenerator[bytes]:
-        splitter = EventSplitter()
+        body = self._response.stream
+        plain = isinstance(body, Body) and "content-encoding" not in self._response.headers
+        pour = body.pour if plain else partial(_pour, self._response.aiter_bytes())
         try:
-            async for piece in self._pieces():
-                if events := self._sort(splitter.feed(piece)):
-                    yield b"\n\n".join(events) + b"\n\n"
-                if self._owed and (self._kind is None or len(self._owed) > MAX_OWED):
-                    text, reported = "".join(self._owed), list[tuple[Kind, str]]()
+            while await pour(self._sort):
+                if self._due:
+                    yield self._take_due()
+                if self._must_settle:
+                    text, reported = self._settle(), list[tuple[Kind, str]]()
                     self._tap.reported = reported
-                    # The SDK asks for more only when this has gone all the way.
-                    yield b"".join(self._settle()) + b"\n\n"
+                    yield self._take_due()  # the SDK asks for more only when this has gone all the way
                     self._tap.reported = None
                     self._kind = reported[0][0] if [said for _, said in reported] == [text] else None
         except httpx2.RequestError:
-            for event in self._settle():
-                yield event + b"\n\n"
+            if self._settle():
+                yield self._take_due()
             raise
-        if rest := b"\n\n".join([*self._settle(), splitter.rest]):
+        self._settle()
+        if rest := self._take_due() + self._splitter.rest:
             yield rest
 
     async def aclose(self) -> None:
         await self._response.aclose()
 
-    def _pieces(self) -> AsyncIterator[bytes]:
-        if "content-encoding" in self._response.headers:
-            return self._response.aiter_bytes()
-        assert isinstance(self._response.stream, httpx2.AsyncByteStream)
-        return aiter(self._response.stream)
+    @property
+    def _must_settle(self) -> bool:
+        return len(self._owed) > (MAX_OWED if self._kind else 0)
 
-    def _sort(self, events: list[bytes]) -> list[bytes]:
-        """Hand the listener what it can have now, and return what the SDK must have now."""
-        due: list[bytes] = []
-        tapped: list[str] = []
-        kind = self._kind
-        for event in events:
+    def _sort(self, piece: bytes) -> bool:
+        """Hand the listener what it can have now, and say whether the SDK has something to read."""
+        kind, tapped = self._kind, list[str]()
+        for event in self._splitter.feed(piece):
             delta = read_delta(event)
             if delta and _DELICATE.search(delta.text):
                 delta = None
             if not (delta and self._latest and delta.envelope == self._latest.envelope):
-                due += self._settle()
+                self._settle()
                 self._latest = self._kind = None
                 if delta is None or delta.text.isspace():  # some models' leading white space is dropped
-                    due.append(event)
+                    self._due.append(event)
                     continue
             self._latest = delta
             self._owed.append(delta.text)
@@ -139,9 +143,22 @@ class TappedStream(httpx2.AsyncByteStream):
                 tapped.append(delta.text)
         if kind and tapped:
             self._tap.foretell(kind, "".join(tapped))
-        return due
+        return bool(self._due) or self._must_settle
 
-    def _settle(self) -> Iterator[bytes]:
-        if self._latest and self._owed:
-            text, self._owed = "".join(self._owed), []
-            yield self._latest.saying(text)
+    def _settle(self) -> str:
+        """Make what is owed due, as one event, and return its text."""
+        text, self._owed = "".join(self._owed), []
+        if self._latest and text:
+            self._due.append(self._latest.saying(text))
+        return text
+
+    def _take_due(self) -> bytes:
+        due, self._due = self._due, []
+        return b"\n\n".join([*due, b""])
+
+
+async def _pour(pieces: AsyncIterator[bytes], sink: Sink) -> bool:
+    async for piece in pieces:
+        if sink(piece):
+            return True
+    return False

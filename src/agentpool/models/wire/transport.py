@@ -16,10 +16,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import cached_property, partial
 from typing import cast
 
-import aiohappyeyeballs
 import httpx2
+from aiohappyeyeballs import start_connection  # pyright: ignore[reportUnknownVariableType]
 
-from agentpool.models.wire.connection import Connection
+from agentpool.models.wire.connection import Connection, Sink
 
 MAX_IDLE = 100
 IDLE_SECONDS = 5.0
@@ -62,7 +62,7 @@ class Transport(httpx2.AsyncBaseTransport):
         except BaseException:
             release()
             raise
-        stream = _Body(connection, timeouts.get("read"), release)
+        stream = Body(connection, timeouts.get("read"), release)
         return httpx2.Response(connection.status, headers=connection.headers, stream=stream)
 
     async def aclose(self) -> None:
@@ -103,7 +103,7 @@ class Transport(httpx2.AsyncBaseTransport):
         try:
             async with asyncio.timeout(patience):
                 addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-                sock = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
+                sock = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
                 _, connection = await loop.create_connection(Connection, sock=sock)
                 if origin[0] == "https":
                     await self._secure(connection, *origin[1:])
@@ -128,7 +128,7 @@ class Transport(httpx2.AsyncBaseTransport):
             raise
 
 
-class _Body(httpx2.AsyncByteStream):
+class Body(httpx2.AsyncByteStream):
     def __init__(self, connection: Connection, patience: float | None, release: Callable[[], None]) -> None:
         self._connection: Connection | None = connection
         self._patience = patience
@@ -138,11 +138,16 @@ class _Body(httpx2.AsyncByteStream):
         return self
 
     async def __anext__(self) -> bytes:
+        pieces: list[bytes] = []
+        if await self.pour(lambda piece: pieces.append(piece) is None):
+            return pieces[0]
+        raise StopAsyncIteration
+
+    async def pour(self, sink: Sink) -> bool:
+        """See `Connection.pour`."""
         if self._connection is None:
             raise httpx2.StreamClosed
-        if piece := await self._connection.read(self._patience):
-            return piece
-        raise StopAsyncIteration
+        return await self._connection.pour(sink, self._patience)
 
     async def aclose(self) -> None:
         if self._connection:
