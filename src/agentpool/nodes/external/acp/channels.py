@@ -60,7 +60,10 @@ class Channel(ABC):
             self._inbox.put_nowait(None)
 
     def failure(self, cause: str, code: FailureCode) -> Failure:
-        return Failure(code, self._redact(f"{self._setup.name} {cause}"))
+        return Failure(code, self.describe(cause))
+
+    def describe(self, cause: str) -> str:
+        return self._redact(f"{self._setup.name} {cause}")
 
     def _redact(self, text: str) -> str:
         return redact(well_formed(text), self._setup.manifest.secrets)

@@ -27,10 +27,10 @@ Listener = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 
 class Refused(RunError):
-    """The agent answered with an error, and is still there."""
+    """The agent answered with an error, and is still there. Its stderr would add only a stack trace."""
 
     def __init__(self, channel: Channel, cause: str, code: FailureCode) -> None:
-        super().__init__(channel.failure(cause, code).message, code)
+        super().__init__(channel.describe(cause), code)
         self.cause = cause
 
 
