@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import QUIET, Daemon, write_manifest
+from tests.support.postgres import Postgres
 from tests.support.programs import NODE_FOLDER, require, run_node
 from tests.support.upstream import Upstream
 
@@ -17,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
     parser.addoption("--soak", action="store_true", help="also run the tests marked soak")
     parser.addoption("--real-model", action="store_true", help="also run the tests marked real_model")
+    parser.addoption("--postgres", action="store_true", help="run every core test and scenario on PostgreSQL too")
 
 
 def pytest_configure(config):
@@ -69,6 +71,13 @@ def start_module_daemon(tmp_path_factory):
     """Starts daemons that are stopped after the module's last test."""
     with _daemons(tmp_path_factory) as start:
         yield start
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A server that all tests share. Each makes its own `postgres.new_database()`."""
+    with Postgres() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Collection, Generator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
 
@@ -20,15 +20,18 @@ from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunStarted,
 from agentpool.observability.observer import RunWatch
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Database, Run, logs, runs, transcripts
+from agentpool.store.database import patience
 from agentpool.store.logs import Changes
+from agentpool.store.news import ARRIVALS
 from agentpool.store.records import epoch_start
 
 logger = logging.getLogger(__name__)
 
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
 FLUSH_AFTER = 0.04
 TAIL_LENGTH = 1024
-ARRIVALS = "arrivals"
-"""Watched in place of a session by those who wait for new runs."""
 
 
 class Record(NamedTuple):
@@ -177,7 +180,7 @@ class EventBus:
                     batch = log.since(position)
                 else:
                     floor = log.floor if log else None
-                    if (batch := await self._database.read(_stored, session_id, run_id, position)) is None:
+                    if (batch := await self._read(_stored, session_id, run_id, position)) is None:
                         return
                     if not batch and floor is not None:  # the earlier epochs are read; this one is in the tail
                         position = floor
@@ -200,7 +203,7 @@ class EventBus:
             yield []
             while True:
                 changed.clear()
-                if not (found := await self._database.read(runs.following, session_id, number)):
+                if not (found := await self._read(runs.following, session_id, number)):
                     await self._wait(changed)
                     continue
                 number, run_id = found
@@ -216,7 +219,7 @@ class EventBus:
             while True:
                 await self._wait(changed)
                 changed.clear()
-                number, found = await self._database.read(runs.arrivals, caller, number)
+                number, found = await self._read(runs.arrivals, caller, number)
                 if found:
                     yield found
 
@@ -259,7 +262,8 @@ class EventBus:
         return self._store(batch, [log.take(held_back) for log in batch], sync=sync)
 
     def _store(self, batch: list[RunLog], changes: list[Changes], *, sync: bool = False) -> asyncio.Future[set[str]]:
-        future = (self._database.sync if sync else self._database.write)(logs.apply, changes)
+        with patience():
+            future = (self._database.sync if sync else self._database.append)(logs.apply, changes)
         for log in batch:
             log.writing = future
         future.add_done_callback(partial(self._written, batch, changes))
@@ -288,6 +292,11 @@ class EventBus:
                 log.lose(None)
             else:
                 log.stored_through(changes.position)
+
+    def _read(self, work: Callable[[Connection, *Ts], R], *args: *Ts) -> asyncio.Future[R]:
+        """A stream that has begun outlasts an outage of the database."""
+        with patience():
+            return self._database.read(work, *args)
 
     async def _wait(self, changed: asyncio.Event) -> None:
         if self._closed.is_set() and not changed.is_set():

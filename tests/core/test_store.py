@@ -9,7 +9,8 @@ from agentpool import AgentPool, MessageNode
 from agentpool.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from agentpool.messages import now
 from agentpool.requests import Caller
-from agentpool.store import Database, logs, sessions
+from agentpool.store import logs, sessions
+from agentpool.store.sqlite import SqliteDatabase
 from tests.support.runs import LOCAL, events_of, outcome_of, records_of, submit, text_in
 from tests.support.upstream import Hold, Say, script
 
@@ -33,7 +34,7 @@ def layout(path):
 async def test_the_migrations_build_the_schema_that_a_new_database_gets(tmp_path):
     direct, migrated = tmp_path / "direct.db", tmp_path / "migrated.db"
     sql(migrated, "CREATE TABLE agentpool_version (version_num VARCHAR(32) NOT NULL, PRIMARY KEY (version_num))")
-    async with Database(direct), Database(migrated):
+    async with SqliteDatabase(direct), SqliteDatabase(migrated):
         pass
     assert layout(migrated) == layout(direct)
     assert sql(migrated, "SELECT * FROM agentpool_version") == sql(direct, "SELECT * FROM agentpool_version")
@@ -52,12 +53,12 @@ async def test_a_database_that_is_not_ours_to_open_is_refused_untouched(tmp_path
     sql(path, statement) if statement else path.write_text("just some notes\n" * 20)
     before = path.read_bytes()
     with pytest.raises(Unavailable, match=reason):
-        await Database(path).__aenter__()
+        await SqliteDatabase(path).__aenter__()
     assert path.read_bytes() == before
 
 
 async def test_one_failing_job_does_not_undo_those_committed_with_it(tmp_path):
-    async with Database(tmp_path / "a.db") as database:
+    async with SqliteDatabase(tmp_path / "a.db") as database:
         jobs = [database.write(sessions.create, LOCAL, alias=str(number % 25)) for number in range(50)]
         results = await asyncio.gather(*jobs, return_exceptions=True)
     assert [isinstance(result, Conflict) for result in results] == [False] * 25 + [True] * 25

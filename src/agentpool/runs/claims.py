@@ -12,7 +12,7 @@ from agentpool.interrupts import Answer
 from agentpool.messages import Message, now
 from agentpool.requests import RunRequest
 from agentpool.runs.limits import Room
-from agentpool.store import Run, Session, interrupts, logs, runs, sessions, transcripts
+from agentpool.store import Run, Session, interrupts, logs, news, runs, sessions, transcripts
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,7 @@ def claim(connection: Connection, session_id: str, room: Room) -> Claim | None:
         return None
     run = replace(line[0], status="running", epoch=line[0].epoch + 1, started_at=line[0].started_at or now())
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
+    news.announce(connection, session_id)
     resumed, void = _inspect_log(connection, run.id)
     return Claim(
         run,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from functools import partial
 
 from sqlalchemy import Connection
@@ -25,10 +26,14 @@ logger = logging.getLogger(__name__)
 STOP_TIMEOUT = 5
 """How long runs get to clean up once they are told to stop."""
 
+DRAIN_POLL = 0.1
+
 UNREADABLE = Failure("internal", "The run or its session could not be read. The server's log has the details.")
 
 
-class LocalDispatcher:
+class Dispatcher:
+    """Keeps the runs that it accepts or recovers. `DbosDispatcher` shares them out among replicas."""
+
     def __init__(self, database: Database, bus: EventBus, host: Hosts) -> None:
         self.process_id = new_id("proc")
         self.draining = False
@@ -64,6 +69,27 @@ class LocalDispatcher:
         self._bus.wake(session_id)
         self._news.set()
 
+    def hear(self, topics: Collection[str]) -> None:
+        """Another process changed only these sessions, or other topics of `agentpool.store.news`."""
+        for topic in topics:
+            self._bus.wake(topic)
+        capped = self.queued_in and self._host().manifest.limits.concurrent_runs_per_user is not None
+        ours = self.queued_in.union(execution.run.session_id for execution in self._executions.values())
+        if capped or self._surveying or not ours.isdisjoint(topics):
+            self._news.set()
+
+    async def enlist(self) -> None:
+        """Prepare to take the runs of other processes."""
+
+    async def recover(self, orphans: Sequence[Run]) -> None:
+        """See to it that the runs of dead processes go on, or end."""
+        for run in orphans:
+            await self._database.write(transitions.recover, run.id, self.process_id)
+            self.wake(run.session_id)
+
+    async def prune(self, before: datetime) -> None:
+        """Drop any records of its own from before then."""
+
     async def serve(self) -> None:
         while True:
             await self._news.wait()
@@ -71,7 +97,8 @@ class LocalDispatcher:
             try:
                 await self._look()
             except Exception as error:  # without this loop, nothing would be started or cancelled again
-                logger.error("Cannot look for runs: %s", error, exc_info=not isinstance(error, Unavailable))
+                if not self._database.is_away:
+                    logger.error("Cannot look for runs: %s", error, exc_info=not isinstance(error, Unavailable))
                 await asyncio.sleep(1)
                 self._news.set()
 
@@ -80,14 +107,15 @@ class LocalDispatcher:
         if self._stopped:
             return
         self.draining = True
-        with contextlib.suppress(TimeoutError, Unavailable):
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
-                while True:
-                    await self._look()
-                    if not self._tasks:
-                        break
-                    await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+                while await self._has_work():
+                    if self._tasks:
+                        await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+                    else:
+                        await asyncio.sleep(DRAIN_POLL)
         self._stopped = True
+        self._database.waits = False
         with contextlib.suppress(Unavailable):
             for run in await self._database.read(runs.queued_with, self.process_id):
                 if not run.detached:
@@ -100,6 +128,17 @@ class LocalDispatcher:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=STOP_TIMEOUT)
         self._bus.close()
+
+    async def _has_work(self) -> bool:
+        """Whether a run is at work here, or cannot leave and is in line behind one that is at work elsewhere."""
+        with contextlib.suppress(Unavailable):
+            await self._look()
+            if self.queued_in and await self._database.read(_is_due, self.process_id):
+                return True
+        return bool(self._tasks)
+
+    async def _pass_on(self, queued: Sequence[Run]) -> None:
+        """Let other processes have any of these runs, which did not start here."""
 
     async def _look(self) -> None:
         for run, failure in list(self._unstored.values()):
@@ -123,6 +162,7 @@ class LocalDispatcher:
         for run in ready:
             if not self._stopped and not (self.draining and run.detached):
                 await self._claim(run)
+        await self._pass_on([run for run in queued if run.id not in self._executions])
 
     async def _claim(self, run: Run) -> None:
         claiming = self._database.write(claim, run.session_id, self.room)
@@ -153,6 +193,19 @@ class LocalDispatcher:
             self.wake(run.session_id)
         elif self.queued_in or self._surveying:  # another session's run may be waiting for this one's place
             self._news.set()
+
+
+def dispatcher_for(database: Database, bus: EventBus, host: Hosts) -> Dispatcher:
+    if not database.is_server:
+        return Dispatcher(database, bus, host)
+    from agentpool.runs.dbos_dispatcher import DbosDispatcher
+
+    return DbosDispatcher(database, bus, host)
+
+
+def _is_due(connection: Connection, process_id: str) -> bool:
+    bound = (run for run in runs.queued_with(connection, process_id) if not run.detached)
+    return any(runs.line_of(connection, run.session_id)[0].status != "waiting" for run in bound)
 
 
 def _survey(

@@ -22,6 +22,7 @@ from agentpool.nodes.turn import ActiveRun, Suspended, Turn
 from agentpool.observability.observer import RunWatch
 from agentpool.runs import inputs, transitions
 from agentpool.runs.claims import Claim
+from agentpool.store.database import patience
 from agentpool.store.logs import Changes
 from agentpool.tools.workspace import Workspace
 
@@ -90,7 +91,7 @@ class Execution:
 
     async def _execute(self) -> None:
         earlier = self._claim.journal.get(TRACE_KEY)
-        with self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
+        with patience(), self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
             if traceparent and not earlier:
                 self.log.changes.journal[TRACE_KEY] = traceparent
             await self._work()

@@ -53,7 +53,7 @@ class Room:
             whose = "This session's"
         elif per_user is not None and runs.count_of_owner(connection, session, "queued") >= per_user:
             whose = "This user's"
-        elif runs.count_in_process(connection, self.process_id, "queued") >= limits.queued_runs:
+        elif runs.count_queued_for(connection, self.process_id) >= limits.queued_runs:
             whose = "The server's"
         else:
             return

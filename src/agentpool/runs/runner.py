@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentpool.bus import ARRIVALS, EventBus, Record
+from agentpool.bus import EventBus, Record
 from agentpool.errors import Failure, InvalidRequest, RunError, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import Hosts
@@ -20,12 +20,13 @@ from agentpool.nodes.node import AnyNode
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import commands, transitions
 from agentpool.runs.claims import Claim
-from agentpool.runs.dispatcher import LocalDispatcher
+from agentpool.runs.dispatcher import dispatcher_for
 from agentpool.runs.execution import Attachments
 from agentpool.runs.rates import Rates
 from agentpool.runs.transitions import Answered
 from agentpool.runs.upkeep import Upkeep
 from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
+from agentpool.store.news import ARRIVALS
 from agentpool.tools.workspace import Workspace
 from agentpool.urls import UrlScreen, screen_files
 
@@ -39,7 +40,7 @@ class Runner:
         self.bus = EventBus(database)
         self._database = database
         self._host = host
-        self._dispatcher = LocalDispatcher(database, self.bus, host)
+        self._dispatcher = dispatcher_for(database, self.bus, host)
         self._upkeep = Upkeep(database, self.bus, self._dispatcher, host)
         self._rates = Rates()
         self._running = False
@@ -54,7 +55,7 @@ class Runner:
         beat = partial(processes.beat, process_id=self._dispatcher.process_id)
         await self._database.write(beat)
         self._database.repeat(beat, HEARTBEAT)
-        self._database.on_change = self._dispatcher.wake
+        self._database.on_change, self._database.on_news = self._dispatcher.wake, self._dispatcher.hear
         tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._upkeep.serve())]
         self._running = True
         try:
@@ -71,6 +72,7 @@ class Runner:
 
     async def adopt_orphans(self) -> None:
         """From now on, recover the runs of every process that dies. A network daemon calls this as it starts."""
+        await self._dispatcher.enlist()
         self._upkeep.recovers_all = True
         await self._upkeep.round()
 

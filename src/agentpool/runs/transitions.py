@@ -150,8 +150,8 @@ def abandon(connection: Connection, run_id: str, failure: Failure) -> None:
         _end(connection, run, failure, reason=failure.message)
 
 
-def recover(connection: Connection, run_id: str, process_id: str) -> None:
-    """Deal with a run whose process died: queue it here, or end it if it cannot go on without its caller."""
+def recover(connection: Connection, run_id: str, process_id: str | None) -> None:
+    """Queue a run whose process died with another, or with none yet. End it if it cannot go on without its caller."""
     run = runs.by_id(connection, run_id)
     if not run or run.status not in ("queued", "running") or run.process_id in processes.living(connection):
         return

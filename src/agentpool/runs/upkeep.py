@@ -13,7 +13,7 @@ from agentpool.errors import Unavailable
 from agentpool.messages import now
 from agentpool.nodes.host import Hosts
 from agentpool.runs import transitions
-from agentpool.runs.dispatcher import LocalDispatcher
+from agentpool.runs.dispatcher import Dispatcher
 from agentpool.store import Database, Run, interrupts, logs, processes, runs, sessions
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ KEEP_EVENTS = timedelta(days=1)
 
 
 class Upkeep:
-    def __init__(self, database: Database, bus: EventBus, dispatcher: LocalDispatcher, host: Hosts) -> None:
+    def __init__(self, database: Database, bus: EventBus, dispatcher: Dispatcher, host: Hosts) -> None:
         self.recovers_all = False
         """Set in a network daemon. Other processes deal only with the sessions that they are using."""
         self._database = database
@@ -40,11 +40,13 @@ class Upkeep:
             try:
                 await self.round()
             except Exception as error:  # without this loop, nothing would be recovered or expire again
-                logger.error("Upkeep failed: %s", error, exc_info=not isinstance(error, Unavailable))
+                if not self._database.is_away:
+                    logger.error("Upkeep failed: %s", error, exc_info=not isinstance(error, Unavailable))
 
     async def round(self) -> None:
-        if now() - self._last_round > processes.DEAD_AFTER / 2:
-            # We stood still, as on a laptop that slept. So may the others have: let them beat before judging them.
+        if self._database.is_away or now() - self._last_round > processes.DEAD_AFTER / 2:
+            # The database is away, or we stood still as on a laptop that slept. The others may not have been able to
+            # beat either, so let them before judging them.
             self._trust_from = now() + processes.DEAD_AFTER / 2
         self._last_round = now()
         if self._dispatcher.draining:
@@ -53,6 +55,7 @@ class Upkeep:
             await self._recover()
         if now() >= self._next_prune and await self._database.write(_prune) < logs.RUNS_PER_PRUNE:
             self._next_prune = now() + PRUNE_EVERY
+            await self._dispatcher.prune(now() - PRUNE_EVERY)
         if retention := self._host().manifest.storage.retention:
             await self._retain(timedelta(seconds=retention))
 
@@ -69,10 +72,10 @@ class Upkeep:
     async def _recover(self) -> None:
         process_id = self._dispatcher.process_id
         orphans, overdue = await self._database.read(_neglected, process_id)
-        for transition, found in ((transitions.recover, orphans), (transitions.expire, overdue)):
-            for run in filter(self._concerns_us, found):
-                await self._database.write(transition, run.id, process_id)
-                self._dispatcher.wake(run.session_id)
+        await self._dispatcher.recover([run for run in orphans if self._concerns_us(run)])
+        for run in filter(self._concerns_us, overdue):
+            await self._database.write(transitions.expire, run.id, process_id)
+            self._dispatcher.wake(run.session_id)
 
     def _concerns_us(self, run: Run) -> bool:
         used = run.session_id in self._dispatcher.queued_in or run.session_id in self._bus.watched_sessions

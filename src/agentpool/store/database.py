@@ -1,55 +1,83 @@
-"""Transactions on SQLite, run by one thread that commits all waiting work together."""
+"""Transactions, run by one thread that commits all waiting work together."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import queue
-import sqlite3
 import threading
-import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Generator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
-from sqlalchemy import Connection, NullPool, create_engine
-from sqlalchemy.exc import DBAPIError, IntegrityError, StatementError
+from sqlalchemy import Connection
 
-from agentpool.errors import AgentPoolError, Unavailable
-from agentpool.store import migrations
+from agentpool.errors import Unavailable
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Mode = Literal["read", "write", "sync"]
+Mode = Literal["read", "append", "write", "sync"]
 
-LOCK_TIMEOUT = 30
-POLL_INTERVAL = 0.05
+AWAY = "The database is away. Try again in a moment."
+
+_patient = ContextVar("patient", default=False)
 
 
 @dataclass(slots=True)
-class _Job:
+class Job:
     work: Callable[[Connection], Any]
     mode: Mode
     future: asyncio.Future[Any] | None = None
+    patient: bool = False
     result: Any = None
     error: Exception | None = None
 
 
-class Database:
+Jobs = queue.SimpleQueue[Job | None]
+"""None ends it."""
+
+
+@contextlib.contextmanager
+def patience() -> Generator[None]:
+    """Work given in here waits for a database server that is away. Other work fails at once, with `Unavailable`."""
+    token = _patient.set(True)
+    try:
+        yield
+    finally:
+        _patient.reset(token)
+
+
+class Database(ABC):
     """Runs functions over a connection, each as if in a transaction of its own, in the order given.
 
-    A function may be run twice, so it must have no effect outside the database. Once given, it is run even if
-    its caller is cancelled.
+    A function that writes has the database to itself, among all processes: what it has read stays true until it
+    commits, and rows are numbered in the order of their commits. One that reads sees a single moment.
+
+    A function may be run twice, so it must have no effect outside the database. It is committed at most once, even if
+    its caller is cancelled. It must not catch a statement's error, after which PostgreSQL refuses the rest.
     """
 
-    def __init__(self, path: Path | None) -> None:
-        """Without a path, the database is in memory."""
-        self.path = path
+    path: Path | None = None
+    """The file, if the database is one."""
+    is_server = False
+
+    def __init__(self) -> None:
         self.on_change: Callable[[], None] = lambda: None
         """Called on the event loop soon after another process has written."""
-        self._jobs: queue.SimpleQueue[_Job | None] | None = None
+        self.on_news: Callable[[Collection[str]], None] = lambda topics: self.on_change()
+        """Called in its place if the database can tell what the change is about. See `agentpool.store.news`."""
+        self.waits = True
+        """Once this is cleared, `patience` has no effect, also on work that is already waiting."""
+        self._jobs: Jobs | None = None
         self._repeated: tuple[Callable[[Connection], object], float] | None = None
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the server is known not to answer. The log has said so, once."""
+        return False
 
     def read(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
         return self._submit(lambda connection: work(connection, *args, **kw), "read")
@@ -62,14 +90,21 @@ class Database:
         """Commit to the disk, so that it survives a power cut too."""
         return self._submit(lambda connection: work(connection, *args, **kw), "sync")
 
+    def append(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
+        """Like `write`, for work on runs that this process owns. Other processes may append at the same time."""
+        return self._submit(lambda connection: work(connection, *args, **kw), "append")
+
     def repeat(self, work: Callable[[Connection], object] | None, interval: float = 0) -> None:
-        """Commit `work` every `interval` seconds, even while the event loop is blocked. None stops that."""
+        """Commit `work` every `interval` seconds, even while the event loop is blocked. None stops that.
+
+        It may write only rows of its own, since it need not have the database to itself.
+        """
         self._repeated = work and (work, interval)
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
         connection = await asyncio.to_thread(self._connect)
-        self._jobs = queue.SimpleQueue()
+        self._jobs = Jobs()
         self._thread = threading.Thread(target=self._serve, args=(connection, self._jobs), name="store", daemon=True)
         self._thread.start()
         return self
@@ -80,103 +115,41 @@ class Database:
             self._jobs = None
             await asyncio.to_thread(self._thread.join)
 
+    @abstractmethod
+    def _connect(self) -> Connection:
+        """Open the database and bring its schema up to date, or raise `Unavailable`."""
+
+    @abstractmethod
+    def _serve(self, connection: Connection, jobs: Jobs) -> None:
+        """Run and report the jobs until they end, and close the connection."""
+
     def _submit(self, work: Callable[[Connection], R], mode: Mode) -> asyncio.Future[R]:
         if self._jobs is None:
             raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
         future: asyncio.Future[R] = self._loop.create_future()
-        self._jobs.put(_Job(work, mode, future))
+        patient = self.waits and _patient.get()
+        if not patient and self.is_away:
+            future.set_exception(Unavailable(AWAY))
+        else:
+            self._jobs.put(Job(work, mode, future, patient))
         return future
 
-    def _connect(self) -> Connection:
-        def open_file() -> sqlite3.Connection:
-            # No isolation level: the driver must not begin transactions by itself.
-            return sqlite3.connect(self.path or ":memory:", LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
-
-        try:
-            with contextlib.ExitStack() as on_failure:
-                if self.path:
-                    self.path.parent.mkdir(parents=True, exist_ok=True)
-                    with contextlib.suppress(FileExistsError):
-                        self.path.touch(0o600, exist_ok=False)
-                engine = create_engine("sqlite://", creator=open_file, poolclass=NullPool, hide_parameters=True)
-                connection = on_failure.enter_context(engine.connect())
-                self._driver: Any = connection.connection.driver_connection
-                self._driver.execute("BEGIN IMMEDIATE")
-                migrations.upgrade(connection)
-                connection.commit()
-                self._use_write_ahead_log()
-                self._driver.execute("PRAGMA foreign_keys = ON")
-                on_failure.pop_all()
-                return connection
-        except (OSError, sqlite3.Error, DBAPIError, Unavailable) as error:
-            reason = error.orig if isinstance(error, DBAPIError) else error
-            raise Unavailable(f"Cannot open the database {self.path}: {reason}") from error
-
-    def _use_write_ahead_log(self) -> None:
-        # SQLite does not wait for this lock by itself, and processes that start together compete for it.
-        deadline = time.monotonic() + LOCK_TIMEOUT
-        while True:
-            try:
-                self._driver.execute("PRAGMA journal_mode = WAL").fetchall()
-                self._driver.execute("PRAGMA synchronous = NORMAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-
-    def _serve(self, connection: Connection, jobs: queue.SimpleQueue[_Job | None]) -> None:
-        version, next_poll, last_repeat = None, 0.0, time.monotonic()
-        with connection:
-            while True:
-                waiting: list[_Job | None] = []
-                with contextlib.suppress(queue.Empty):
-                    waiting.append(jobs.get(timeout=POLL_INTERVAL))
-                    while not jobs.empty():
-                        waiting.append(jobs.get())
-                if batch := [job for job in waiting if job]:
-                    self._transact(connection, batch)
-                    self._loop.call_soon_threadsafe(_report, batch)
-                if len(batch) < len(waiting):
-                    return
-                if (repeated := self._repeated) and time.monotonic() - last_repeat >= repeated[1]:
-                    last_repeat = time.monotonic()
-                    self._transact(connection, [_Job(repeated[0], "write")])
-                if time.monotonic() >= next_poll:
-                    next_poll = time.monotonic() + POLL_INTERVAL
-                    version = self._poll(version)
-
-    def _poll(self, known: int | None) -> int | None:
-        try:
-            (version,) = self._driver.execute("PRAGMA data_version").fetchone()
-        except sqlite3.Error:
-            return known
-        if version != known:
-            self._loop.call_soon_threadsafe(self.on_change)
-        return version
-
-    def _transact(self, connection: Connection, batch: list[_Job]) -> None:
-        modes = {job.mode for job in batch}
-        try:
-            if "sync" in modes:
-                self._driver.execute("PRAGMA synchronous = FULL")
-            try:
-                with connection.begin():
-                    self._driver.execute("BEGIN" if modes == {"read"} else "BEGIN IMMEDIATE")
-                    for job in batch:
-                        job.result = job.work(connection)
-            finally:
-                if "sync" in modes:
-                    self._driver.execute("PRAGMA synchronous = NORMAL")
-        except Exception as error:
-            if len(batch) == 1:
-                batch[0].error = _explain(error)
-            else:  # one job's failure must not be the others'
-                for job in batch:
-                    self._transact(connection, [job])
+    def _report(self, batch: list[Job]) -> None:
+        self._loop.call_soon_threadsafe(_resolve, batch)
 
 
-def _report(batch: list[_Job]) -> None:
+def collect(jobs: Jobs, timeout: float) -> tuple[list[Job], bool]:
+    """All the jobs that are waiting, and whether they are the last."""
+    waiting: list[Job | None] = []
+    with contextlib.suppress(queue.Empty):
+        waiting.append(jobs.get(timeout=timeout))
+        while not jobs.empty():
+            waiting.append(jobs.get())
+    batch = [job for job in waiting if job]
+    return batch, len(batch) < len(waiting)
+
+
+def _resolve(batch: list[Job]) -> None:
     for job in batch:
         if job.future is None or job.future.cancelled():
             continue
@@ -184,10 +157,3 @@ def _report(batch: list[_Job]) -> None:
             job.future.set_exception(job.error)
         else:
             job.future.set_result(job.result)
-
-
-def _explain(error: Exception) -> Exception:
-    if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
-        return error.orig
-    cause = error.orig if isinstance(error, DBAPIError) and not isinstance(error, IntegrityError) else error
-    return Unavailable(f"The database failed: {cause}.") if isinstance(cause, sqlite3.Error) else error

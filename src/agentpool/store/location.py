@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
-from sqlalchemy import make_url
+from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.store.database import Database
+from agentpool.store.sqlite import SqliteDatabase
 
 MEMORY = "memory"
 
@@ -21,21 +23,38 @@ def database_for(manifest: Manifest, url: str | None = None) -> Database:
     A relative path starts where it was written: in the working directory, or in the manifest's folder.
     """
     if given := url or os.environ.get("AGENTPOOL_DB"):
-        return Database(_sqlite_path(given, Path.cwd()))
+        return database_at(given, Path.cwd())
     if written := manifest.environment.get("AGENTPOOL_DB") or manifest.storage.url:
-        return Database(_sqlite_path(written, manifest.folder))
-    return Database(manifest.path and manifest.folder / ".agentpool" / f"{manifest.path.stem}.db")
+        return database_at(written, manifest.folder)
+    return SqliteDatabase(manifest.path and manifest.folder / ".agentpool" / f"{manifest.path.stem}.db")
 
 
-def _sqlite_path(url: str, folder: Path) -> Path | None:
+def database_at(url: str, folder: Path) -> Database:
+    """Not yet opened. A relative path starts in `folder`."""
     if url == MEMORY:
-        return None
+        return SqliteDatabase(None)
     try:
         parsed = make_url(url)
     except (ArgumentError, ValueError):
         raise InvalidRequest(f"The database must be `{MEMORY}` or a URL such as sqlite:///agents.db.") from None
-    if parsed.get_backend_name() != "sqlite":
-        raise InvalidRequest(f"{parsed.get_backend_name()} databases are not supported; use sqlite:///agents.db.")
+    match parsed.get_backend_name():
+        case "sqlite":
+            return SqliteDatabase(_sqlite_path(parsed, folder))
+        case "postgresql" | "postgres":
+            return _postgres(parsed)
+        case other:
+            raise InvalidRequest(f"{other} databases are not supported; use sqlite:///agents.db or postgresql://….")
+
+
+def _postgres(url: URL) -> Database:
+    if not (find_spec("psycopg") and find_spec("dbos")):
+        raise InvalidRequest("PostgreSQL needs an extra; install it with: pip install 'agentpool[postgres]'")
+    from agentpool.store.postgres import PostgresDatabase
+
+    return PostgresDatabase(url)
+
+
+def _sqlite_path(parsed: URL, folder: Path) -> Path | None:
     if parsed.host:
         raise InvalidRequest(f"A SQLite URL has three slashes before its path, as in sqlite:///{parsed.host}.")
     if parsed.database in (None, "", ":memory:"):

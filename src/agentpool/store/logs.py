@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, exists, select
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
-from agentpool.store import interrupts, runs, schema, sessions, transcripts
+from agentpool.store import interrupts, news, runs, schema, sessions, transcripts
 from agentpool.store.records import Session
 from agentpool.store.schema import events, journal
 
@@ -51,6 +51,7 @@ def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
     current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in all_changes]})}
     owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
     write(connection, *owned)
+    news.announce(connection, *(changes.session_id for changes in owned))
     return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, exists,
 from agentpool.errors import NotFound
 from agentpool.messages import Usage
 from agentpool.requests import Caller, RunRequest
-from agentpool.store import interrupts
+from agentpool.store import interrupts, news
 from agentpool.store.paging import by_number
 from agentpool.store.records import Page, Run, RunStatus, Session
 from agentpool.store.schema import UNFINISHED, runs, sessions
@@ -32,6 +32,7 @@ _LINE = _UNFINISHED.where(runs.c.session_id == bindparam("session"))
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
     row = {name: getattr(run, name) for name in _FIELDS}
     connection.execute(_INSERT, {**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint})
+    news.announce(connection, run.session_id, news.ARRIVALS)
 
 
 def update(connection: Connection, run_id: str, **values: Any) -> None:
@@ -134,6 +135,12 @@ def count(connection: Connection, caller: Caller, **filters: Any) -> int:
 
 def count_in_process(connection: Connection, process_id: str, status: RunStatus) -> int:
     return connection.execute(_COUNT.where(runs.c.process_id == process_id), {"status": status}).scalar_one()
+
+
+def count_queued_for(connection: Connection, process_id: str) -> int:
+    """Those queued with this process, and those that wait for any process to take them."""
+    ours = (runs.c.process_id == process_id) | runs.c.process_id.is_(None)
+    return connection.execute(_COUNT.where(ours), {"status": "queued"}).scalar_one()
 
 
 def count_of_owner(connection: Connection, session: Session, status: RunStatus) -> int:

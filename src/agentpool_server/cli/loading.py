@@ -40,15 +40,15 @@ def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Aw
     """Work on the manifest's database alone, as its local user. This needs no key and starts no MCP server."""
     with process.starting_up():
         from agentpool.requests import Caller
-        from agentpool.store import Database
         from agentpool.store.location import database_for
+        from agentpool.store.sqlite import SqliteDatabase
 
     manifest = read_manifest(config, allow_unset=True)
     local = manifest.server.local_user
     database = database_for(manifest, db)
     if database.path and _is_missing(database.path):
         console.note(f"There is no database at {database.path} yet.")
-        database = Database(None)  # as empty, and it leaves no file behind
+        database = SqliteDatabase(None)  # as empty, and it leaves no file behind
 
     async def opened() -> T:
         async with database:

@@ -11,7 +11,9 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="An agent, team or gra
 Db = Annotated[
     str | None,
     typer.Option(
-        "--db", metavar="URL", help="sqlite:///PATH or memory. Default: a file in .agentpool/ beside the manifest."
+        "--db",
+        metavar="URL",
+        help="sqlite:///PATH, postgresql://… or memory. Default: a file in .agentpool/ beside the manifest.",
     ),
 ]
 Session = Annotated[

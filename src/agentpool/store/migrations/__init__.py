@@ -23,7 +23,7 @@ def upgrade(connection: Connection) -> None:
     tables = set(inspect(connection).get_table_names())
     if version.name not in tables:
         if taken := tables & schema.metadata.tables.keys():
-            raise Unavailable(f"another program's table `{min(taken)}` is in it. Choose another file.")
+            raise Unavailable(f"another program's table `{min(taken)}` is in it. Choose another database.")
         schema.metadata.create_all(connection, checkfirst=False)
         version.create(connection)
         connection.execute(version.insert().values(version_num=schema.REVISION))

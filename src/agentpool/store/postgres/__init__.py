@@ -1,0 +1,5 @@
+"""The store on PostgreSQL. It needs the `postgres` extra, and is imported only for a URL that names it."""
+
+from agentpool.store.postgres.database import PostgresDatabase
+
+__all__ = ["PostgresDatabase"]
