@@ -1,5 +1,5 @@
 # A coding agent for an editor or a terminal. It works in the folder that the client opened.
-# Set OPENAI_API_KEY, or set AGENTPOOL_MODEL (say, to anthropic:claude-sonnet-4-5) and that provider's key.
+# Set OPENAI_API_KEY, or set AGENTPOOL_MODEL (say, to anthropic:claude-sonnet-5-5) and that provider's key.
 name: coder
 default_agent: coder
 

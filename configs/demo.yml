@@ -1,5 +1,5 @@
 # A small shop. It runs on scripted models, which follow the rules at the end of this file and need no key.
-# For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-5-mini) and the provider's key.
+# For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-6-luna) and the provider's key.
 name: shop
 default_agent: desk
 

@@ -39,7 +39,7 @@ def test_validate_needs_no_key_and_runs_no_code(tmp_path):
     manifest = """
     agents:
       desk:
-        model: {identifier: "openai:gpt-5-mini", api_key: "${SHOP_KEY}"}
+        model: {identifier: "openai:gpt-6-luna", api_key: "${SHOP_KEY}"}
         tools: [trap.spring]
     """
     done = run_cli("validate", write_manifest(tmp_path, manifest, {"trap.py": "raise SystemExit(9)"}))
@@ -70,7 +70,7 @@ def test_the_demo_works_without_a_key():
 
 
 def test_the_demo_takes_a_real_model_from_the_environment():
-    done = run_cli("run", DEMO, "desk", "hi", "--db", "memory", env={"AGENTPOOL_MODEL": "openai:gpt-5-mini"})
+    done = run_cli("run", DEMO, "desk", "hi", "--db", "memory", env={"AGENTPOOL_MODEL": "openai:gpt-6-luna"})
     assert (done.returncode, "OPENAI_API_KEY" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 

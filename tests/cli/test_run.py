@@ -74,7 +74,7 @@ def test_sessions_can_be_listed_forked_deleted_and_shown(config):
 
 
 def test_listing_nothing_needs_no_key_and_creates_no_database(config):
-    config.write_text('agents: {desk: {model: {identifier: "openai:gpt-5-mini", api_key: "${SHOP_KEY}"}}}')
+    config.write_text('agents: {desk: {model: {identifier: "openai:gpt-6-luna", api_key: "${SHOP_KEY}"}}}')
     done = run_cli("approvals", "list", config, "--json")
     assert (done.returncode, done.stdout, (config.parent / ".agentpool").exists()) == (0, "[]\n", False)
 

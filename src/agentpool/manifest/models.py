@@ -13,7 +13,7 @@ from agentpool.manifest.values import Config, Duration, Regex, Text, Timeout, Ur
 def _check_identifier(text: str) -> None:
     provider, _, name = text.partition(":")
     if not (provider and name):
-        raise ValueError(f"'{text}' is not of the form provider:model, such as openai:gpt-5-mini")
+        raise ValueError(f"'{text}' is not of the form provider:model, such as openai:gpt-6-luna")
 
 
 Thinking = Annotated[

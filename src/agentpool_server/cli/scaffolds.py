@@ -20,7 +20,7 @@ class Scaffold:
 _MANIFEST = r"""agents:
   assistant:
     description: Answers questions and adds numbers.
-    # For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-5-mini) and the provider's key.
+    # For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-6-luna) and the provider's key.
     # A .env file in this folder is read too.
     model: ${AGENTPOOL_MODEL:-rehearsal}
     system_prompt: You are a concise assistant. Use your tool to add numbers.
@@ -69,7 +69,7 @@ _PYDANTIC_AI = '''import os
 from pydantic_ai import Agent
 
 # pydantic-ai's test model needs no key: it calls each tool once, with made-up arguments.
-# For a real one, set AGENTPOOL_MODEL (say, to openai:gpt-5-mini) and the provider's key.
+# For a real one, set AGENTPOOL_MODEL (say, to openai:gpt-6-luna) and the provider's key.
 agent = Agent(os.environ.get("AGENTPOOL_MODEL", "test"), instructions="Use your tool to add numbers.")
 
 
