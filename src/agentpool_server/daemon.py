@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+KEEP_ALIVE = 75
+"""Longer than clients and proxies keep an idle connection, so that none is closed under a new request."""
+
 CLOSE_TIMEOUT = 5
 """How long responses get to reach their clients once the runs have stopped."""
 
@@ -67,6 +70,7 @@ async def serve(
         access_log=False,
         proxy_headers=False,
         ws_max_size=2 * pool.manifest.server.max_body_size,  # so that a message just over the limit can be told so
+        timeout_keep_alive=KEEP_ALIVE,
         timeout_graceful_shutdown=CLOSE_TIMEOUT,
     )
     config.load()
