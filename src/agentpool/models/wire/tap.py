@@ -97,8 +97,10 @@ class TappedStream(httpx2.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncGenerator[bytes]:
         body = self._response.stream
-        plain = isinstance(body, Body) and "content-encoding" not in self._response.headers
-        pour = body.pour if plain else partial(_pour, self._response.aiter_bytes())
+        if isinstance(body, Body) and "content-encoding" not in self._response.headers:
+            pour = body.pour
+        else:
+            pour = partial(_pour, self._response.aiter_bytes())
         try:
             while await pour(self._sort):
                 if self._due:
