@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 REDIS_TIMEOUT = 5
-UNCOUNTED = ("python", "cli")
+UNCOUNTED = ("python", "cli", "eval")
 """The origins that do not come through a server."""
 
 
