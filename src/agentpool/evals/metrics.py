@@ -1,0 +1,122 @@
+"""What an answer is worth, from 0 to 1. A metric gives None for a case that it has nothing to say about."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from pydantic_ai.models import Model
+from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_input_output_expected
+
+from agentpool.evals.datasets import Case, parsed
+from agentpool.messages import Usage, as_json, as_text
+from agentpool.runs.traces import Trace
+
+RUBRIC = "The output answers the input correctly. If there is an expected output, it says the same in substance."
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """What came of one case. With an `error` there is no `output`."""
+
+    case: Case
+    output: Any = None
+    error: str | None = None
+    trace: Trace = field(default_factory=Trace)
+    usage: Usage = field(default_factory=Usage)
+    run_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    value: float
+    reason: str | None = None
+
+
+Verdict = Score | float | bool | None
+Metric = Callable[[Attempt], Verdict | Awaitable[Verdict]]
+
+
+def exact_match(attempt: Attempt) -> bool | None:
+    """The output is the expected one, but for the space around it. Text that holds JSON equals that value."""
+    expected = attempt.case.expected_output
+    return None if expected is None else _same(attempt.output, expected)
+
+
+def key_match(attempt: Attempt) -> Score | None:
+    """The share of the expected map's keys that have the same value in the output."""
+    expected, output = _map(attempt.case.expected_output), _map(attempt.output)
+    wrong = [key for key in expected if key not in output or not _same(output[key], expected[key])]
+    return _share(len(expected), wrong, "wrong or missing")
+
+
+def contains_terms(attempt: Attempt) -> Score | None:
+    """The share of `metadata.terms`, or else of the expected output, that the output holds in any letter case."""
+    case, text = attempt.case, _folded(as_text(attempt.output))
+    if "terms" in case.metadata:
+        terms = _names(case.metadata["terms"])
+    elif isinstance(parsed(case.expected_output), list):
+        terms = _names(case.expected_output)
+    else:
+        terms = [] if case.expected_output is None else [as_text(case.expected_output).strip()]
+    return _share(len(terms), [term for term in terms if _folded(term) not in text], "missing")
+
+
+def tools_called(attempt: Attempt) -> Score | None:
+    """The share of `metadata.tools` that the model asked for, approved or not. An empty list allows no call."""
+    if "tools" not in attempt.case.metadata:
+        return None
+    called = dict.fromkeys(call.name for call in attempt.trace.tool_calls)
+    if not (wanted := _names(attempt.case.metadata["tools"])):
+        return Score(0, f"called: {', '.join(called)}") if called else Score(1)
+    return _share(len(wanted), [name for name in wanted if name not in called], "not called")
+
+
+@dataclass(frozen=True, slots=True)
+class Judge:
+    """A model decides whether the output meets the case's `metadata.rubric`, or else this one."""
+
+    model: Model
+    rubric: str = RUBRIC
+    name: str = "judge"
+
+    async def __call__(self, attempt: Attempt) -> Score:
+        case = attempt.case
+        rubric, asked, said = case.metadata.get("rubric", self.rubric), as_text(case.input), as_text(attempt.output)
+        if case.expected_output is None:
+            grade = await judge_input_output(asked, said, rubric, self.model)
+        else:
+            grade = await judge_input_output_expected(asked, said, as_text(case.expected_output), rubric, self.model)
+        return Score(float(grade.pass_), grade.reason)
+
+
+def _same(one: Any, other: Any) -> bool:
+    one, other = parsed(as_json(one)), parsed(as_json(other))
+    if isinstance(one, str) and isinstance(other, str):
+        return unicodedata.normalize("NFC", one) == unicodedata.normalize("NFC", other)
+    return one == other and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _map(value: Any) -> dict[str, Any]:
+    value = parsed(as_json(value))
+    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
+
+
+def _names(value: Any) -> list[str]:
+    """A list, or a spreadsheet's cell with commas or semicolons."""
+    listed = parsed(value)
+    items = cast("list[Any]", listed) if isinstance(listed, list) else re.split(r"[,;\n]", as_text(value))
+    return [text for item in items if (text := as_text(item).strip())]
+
+
+def _share(total: int, lacking: list[str], label: str) -> Score | None:
+    if not total:
+        return None
+    return Score(1 - len(lacking) / total, f"{label}: {', '.join(lacking)}" if lacking else None)

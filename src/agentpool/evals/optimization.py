@@ -1,0 +1,149 @@
+"""Chooses among candidates on the train split, and only then looks at the test split."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from agentpool.errors import InvalidRequest
+from agentpool.evals.datasets import Dataset
+from agentpool.evals.evaluation import Target, evaluate
+from agentpool.evals.metrics import Metric
+from agentpool.evals.reports import Report
+from agentpool.messages import Usage, as_json
+
+Candidate = Mapping[str, Any]
+"""The values that can be tuned, by name. What they mean is up to the function that builds a target from them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """When a search stops. It is checked before each trial, so the last one may pass `tokens` or `cost`."""
+
+    trials: int | None = None
+    """Candidates besides the first."""
+    tokens: int | None = None
+    cost: float | None = None
+    """US dollars."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    candidate: Candidate
+    report: Report
+    """On the train split."""
+
+
+class SearchStopped(Exception):
+    """Ends a search early, for this reason. The best candidate so far stands."""
+
+
+class Trials:
+    """All that an optimiser is given. It holds nothing of the test split."""
+
+    def __init__(self, score: Callable[[Candidate], Awaitable[Report]], budget: Budget) -> None:
+        self.done: list[Trial] = []
+        """The first is that of the candidate to beat."""
+        self.usage = Usage()
+        """An optimiser adds what it uses itself."""
+        self._score = score
+        self._budget = budget
+
+    @property
+    def best(self) -> Trial:
+        """Of equals, the earliest."""
+        return max(self.done, key=lambda trial: trial.report.score)
+
+    async def run(self, candidate: Candidate) -> Trial:
+        """Score a candidate on the train split, once however often it is proposed. Raises `SearchStopped`."""
+        if earlier := next((trial for trial in self.done if trial.candidate == candidate), None):
+            return earlier
+        if self.done:
+            self.check_budget()
+        self.done.append(trial := Trial(dict(candidate), await self._score(candidate)))
+        self.usage += trial.report.usage
+        return trial
+
+    def check_budget(self) -> None:
+        """Raises `SearchStopped` if there is none left for another trial."""
+        budget, usage = self._budget, self.usage
+        if budget.cost is not None and usage.cost is None and usage.requests:
+            raise SearchStopped("No price is known for this model, so a budget of cost cannot be kept.")
+        for unit, limit, spent in (
+            ("trials", budget.trials, len(self.done) - 1),
+            ("tokens", budget.tokens, usage.total_tokens),
+            ("US dollars", budget.cost, usage.cost or 0),
+        ):
+            if limit is not None and spent >= limit:
+                raise SearchStopped(f"The budget of {limit} {unit} is used up.")
+
+
+class Optimizer(Protocol):
+    async def search(self, trials: Trials) -> None:
+        """Propose candidates to `trials.run`. The first has already been run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Optimization:
+    best: Candidate
+    trials: tuple[Trial, ...]
+    before: Report
+    """Of the first candidate, on the test split."""
+    after: Report
+    """Of the best, on the test split."""
+    usage: Usage
+    """Of the search, without the test split."""
+    stopped: str | None
+    """Why the search ended early, if it did."""
+
+    @property
+    def changed(self) -> bool:
+        """Whether a candidate beat the first on the train split."""
+        return self.best != self.trials[0].candidate
+
+    def as_json(self) -> dict[str, Any]:
+        trials = [{"candidate": trial.candidate, "train_score": trial.report.score} for trial in self.trials]
+        search = {"best": self.best, "trials": trials, "usage": self.usage, "stopped": self.stopped}
+        return as_json(search) | {"before": self.before.as_json(), "after": self.after.as_json()}
+
+
+async def optimize(
+    build: Callable[[Candidate], Target],
+    start: Candidate,
+    dataset: Dataset,
+    optimizer: Optimizer,
+    metrics: Sequence[Metric] = (),
+    *,
+    budget: Budget | None = None,
+    **options: Any,
+) -> Optimization:
+    """Look for a candidate that beats `start`. `build` makes what is evaluated, and `options` go to `evaluate`.
+
+    Raises:
+        InvalidRequest: A split is empty, or an input is in both.
+    """
+    train, test = dataset.train, dataset.test
+    if not (train and test):
+        raise InvalidRequest(
+            f"The dataset has {len(train)} train and {len(test)} test cases, and needs some of each. "
+            "Add cases, set their `split`, or change the test share."
+        )
+    held_out = {case.key for case in test}
+    if leaked := next((case for case in train if case.key in held_out), None):
+        raise InvalidRequest(f"The input of {leaked.name!r} is in both splits. Keep it in one.")
+
+    async def score(cases: Dataset, candidate: Candidate) -> Report:
+        return await evaluate(build(candidate), cases, metrics, **options)
+
+    trials, stopped = Trials(partial(score, train), budget or Budget()), None
+    first = await trials.run(start)
+    try:
+        await optimizer.search(trials)
+    except SearchStopped as reason:
+        stopped = str(reason)
+    best = trials.best
+    before = await score(test, first.candidate)
+    after = before if best is first else await score(test, best.candidate)
+    return Optimization(best.candidate, tuple(trials.done), before, after, trials.usage, stopped)

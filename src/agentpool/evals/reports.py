@@ -1,0 +1,99 @@
+"""The results of an evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from agentpool.evals.metrics import Attempt, Score
+from agentpool.messages import Usage, as_json
+
+
+@dataclass(frozen=True, slots=True)
+class CaseResult:
+    attempt: Attempt
+    scores: Mapping[str, Score]
+    """By the name of each metric that applies."""
+    error: str | None
+    """Why the case has no score: its run failed, or a metric did."""
+    seconds: float
+
+    @property
+    def score(self) -> float:
+        return 0.0 if self.error else fmean(score.value for score in self.scores.values())
+
+    @property
+    def passed(self) -> bool:
+        return self.score == 1
+
+    @property
+    def remarks(self) -> str:
+        """What there is to say about a score."""
+        return self.error or "; ".join(f"{name}: {s.reason}" for name, s in self.scores.items() if s.reason)
+
+    def as_json(self) -> dict[str, Any]:
+        attempt = self.attempt
+        outcome = {"output": attempt.output, "score": self.score, "passed": self.passed, "scores": self.scores}
+        cost = {"seconds": self.seconds, "usage": attempt.usage}
+        about = {"error": self.error, **cost, "run_id": attempt.run_id, "context": attempt.trace}
+        return as_json(attempt.case) | as_json(outcome | about)
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    name: str
+    metrics: tuple[str, ...]
+    cases: tuple[CaseResult, ...]
+    """In the dataset's order."""
+
+    @property
+    def score(self) -> float:
+        """The mean over all cases, with 0 for those that have an error."""
+        return round(fmean(case.score for case in self.cases), 9)
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Each metric's mean over the cases that it applies to, with 0 for those that have an error."""
+        values = {
+            name: [0 if c.error else c.scores[name].value for c in self.cases if c.error or name in c.scores]
+            for name in self.metrics
+        }
+        return {name: fmean(found) for name, found in values.items() if found}
+
+    @property
+    def failures(self) -> list[CaseResult]:
+        return [case for case in self.cases if not case.passed]
+
+    @property
+    def usage(self) -> Usage:
+        return sum((case.attempt.usage for case in self.cases), Usage())
+
+    def latency(self, percentile: float) -> float:
+        """The seconds within which this share of the cases, from 0 to 100, was answered."""
+        seconds = sorted(case.seconds for case in self.cases)
+        return seconds[max(math.ceil(len(seconds) * percentile / 100) - 1, 0)]
+
+    @property
+    def summary(self) -> str:
+        usage, errors = self.usage, sum(case.error is not None for case in self.cases)
+        cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
+        return (
+            f"score {self.score:.3f}, {len(self.cases) - len(self.failures)} of {len(self.cases)} passed, "
+            f"{errors} with errors; {usage.total_tokens} tokens, {cost}; "
+            f"latency {self.latency(50):.2f} s median, {self.latency(95):.2f} s p95"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "score": self.score,
+            "scores": self.scores,
+            "passed": len(self.cases) - len(self.failures),
+            "failed": len(self.failures),
+            "usage": as_json(self.usage),
+            "latency": {"median": self.latency(50), "p95": self.latency(95)},
+            "cases": [case.as_json() for case in self.cases],
+        }
