@@ -58,7 +58,9 @@ def test_a_broken_file_gives_one_located_problem(problems, content, line, words)
     assert line in (None, problem.line)
 
 
-@pytest.mark.parametrize(("name", "words"), [("gone.yml", "no file"), ("gone/agents.yml", "no file"), ("", "a folder")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("gone.yml", "no file"), ("gone/agents.yml", "no file"), ("", "no agents")]
+)
 def test_a_path_that_is_no_file_is_named(tmp_path, name, words):
     with pytest.raises(ManifestError, match=words) as raised:
         load_manifest(tmp_path / name)

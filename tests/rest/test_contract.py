@@ -20,7 +20,6 @@ INVOKE = "/agents/desk/invoke"
         (INVOKE, '{"input": "hi", "sesion_id": "s"}', "sesion_id"),
         (INVOKE, '{"input": "hi", "wait": "no"}', "wait"),
         (INVOKE, '{"input": "hi", "session_id": "a\\u0000"}', "session id"),
-        (INVOKE, '{"input": "\\ud800"}', "JSON"),
         (INVOKE, '{"input": [1e999]}', "input"),
         (INVOKE, '{"input": NaN}', "input"),
         (INVOKE, '{"input": "hi", "files": [{"media_type": "image/png", "data": "?"}]}', "files.0.data"),
@@ -34,6 +33,11 @@ INVOKE = "/agents/desk/invoke"
 )
 def test_a_bad_body_is_a_problem_that_names_the_mistake(api, path, body, named):
     assert named in api.send("POST", path, 400, content=body).json()["detail"]
+
+
+def test_half_a_surrogate_pair_is_replaced(api):
+    run = api.send("POST", INVOKE, 200, content='{"input": "cut \\ud800"}').json()
+    assert run["output"] == "desk says: cut \ufffd"
 
 
 @pytest.mark.parametrize("path", ["/agents", "/runs", "/approvals", "/interrupts", "/sessions"])

@@ -73,13 +73,10 @@ def read_answer(entry: ag.ResumeEntry, asked: Interrupt) -> Answer:
 
 
 def _read_reply(payload: object, asked: Interrupt) -> Answer:
-    match payload:
-        case {"approved": False}:
-            return Answer(approved=False)
-        case str() | [*_]:
-            payload = {"value": as_json(payload)}
-        case _:
-            pass
+    if isinstance(given := as_json(payload), str | list):
+        payload = {"value": given}
+    elif isinstance(given, dict) and given.get("approved") is False:  # pyright: ignore[reportUnknownMemberType]
+        return Answer(approved=False)
     try:
         return Answer(approved=True, value=Reply.model_validate(payload).value)
     except ValidationError:
