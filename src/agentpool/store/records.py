@@ -76,6 +76,19 @@ class Session:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Check:
+    """What one alert made of a run. It has `failed`, with a `reason`, if the run gave no number to compare."""
+
+    alert: str
+    metric: str
+    operator: str
+    threshold: float
+    state: Literal["ok", "fired", "failed"]
+    value: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
     id: str
     session_id: str

@@ -11,7 +11,7 @@ from agentpool.errors import Failure
 from agentpool.events import Event
 from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, Message, Reply, Usage
-from agentpool.requests import RunRequest
+from agentpool.requests import Caller, RunRequest
 from agentpool.store.columns import Json, Timestamp, Words
 
 REVISION = "0001"
@@ -156,6 +156,20 @@ notes = Table(
     Column("value", Json()),
     Index("notes_by_key", "kind", "key", "session_id", unique=True),
     Index("notes_of_session", "session_id", "kind"),
+)
+
+stored_agents = Table(
+    "stored_agents",
+    metadata,
+    _number(),
+    Column("workspace", Words, nullable=False),
+    Column("name", Words, nullable=False),
+    Column("owner", Json(Caller), nullable=False),
+    Column("definition", Json(), nullable=False),
+    Column("created_at", Timestamp, nullable=False),
+    Column("updated_at", Timestamp, nullable=False),
+    Index("stored_agents_by_name", "workspace", "name", unique=True),
+    sqlite_autoincrement=True,  # other processes notice a change by a higher number
 )
 
 processes = Table(
