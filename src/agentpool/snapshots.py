@@ -12,12 +12,14 @@ from types import MappingProxyType
 
 from agentpool.errors import Unavailable
 from agentpool.messages import now
+from agentpool.nodes.catalogue import build_stock
 from agentpool.nodes.extensions import Extensions
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.listeners import Listener, Topic
 from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.node import AnyNode, with_parts
 from agentpool.nodes.registry import build_nodes
+from agentpool.nodes.shelf import Shelf
 from agentpool.store import Run
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Snapshot:
         extensions = Extensions(host.manifest)
         self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
         self.nodes = build_nodes(host.manifest, host.mcp_servers, host.models, extensions)
+        self.host = replace(self.host, stock=build_stock(host), stored=Shelf())
         self.since = now()
         self._closing = asyncio.Event()
         self._holding: asyncio.Task[None] | None = None
@@ -81,6 +84,8 @@ class Snapshot:
                 node.bind(self.host)
                 node.seal()
                 await stack.enter_async_context(node.lifespan())
+            if self.host.stock:
+                await stack.enter_async_context(self.host.stock.lifespan())
             opened.set_result(None)
             await self._closing.wait()
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
 
+from agentpool.manifest.permissions import LEVEL_DESCRIPTION, PermissionLevel
 from agentpool.manifest.values import Config, Scope, Text, Timeout, expecting
 
 
@@ -28,6 +29,7 @@ FolderPath = Annotated[Path, AfterValidator(_find_folder)]
 
 class _ToolsetConfig(Config):
     enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
+    permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
 
 
 class FilesConfig(_ToolsetConfig):

@@ -92,6 +92,7 @@ class _Loading:
             folder=self._folder,
             nodes=node_names(document),
             prompts=document.get("prompts").get("system_prompts").entries,
+            variants=document.get("model_variants").entries,
             unexpanded={item.value for item in document.descendants() if item.unexpanded and item.text},
         )
         try:

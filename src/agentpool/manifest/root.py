@@ -10,6 +10,7 @@ from typing import Self, TypeVar, cast
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import Problem
+from agentpool.manifest.catalogue import BuilderConfig, CatalogueConfig, StoredAgentsConfig
 from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, Home
 from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
 from agentpool.manifest.limits import LimitsConfig
@@ -57,6 +58,9 @@ class Manifest(Config):
     middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around each run, outermost first.")
     listeners: ListenersConfig = Field(default_factory=ListenersConfig, description="Told what happened.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
+    catalogue: CatalogueConfig = Field(default_factory=CatalogueConfig, description="Tools for stored agents.")
+    stored_agents: StoredAgentsConfig = Field(default_factory=StoredAgentsConfig, description="Bounds on those.")
+    builder: BuilderConfig = Field(default_factory=BuilderConfig, description="What drafts them.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from agentpool.manifest.builtins import BuiltinConfig
+from agentpool.manifest.permissions import LEVEL_DESCRIPTION, Category, PermissionLevel
 from agentpool.manifest.values import Config, ImportPath, NodeRef, Text, Timeout, Url, checked, expecting
 
 
@@ -30,9 +31,10 @@ class FunctionToolConfig(Config):
     enabled: bool = Field(default=True, description="Whether the agent gets the tool.")
     requires_confirmation: bool = Field(default=False, description="Ask for approval before each call.")
     approver_role: Text | None = Field(default=None, description="Ask for approval, which only this role can give.")
-    category: Literal["read_only", "write", "external", "admin"] | None = Field(
+    category: Category | None = Field(
         default=None, description="What the tool does to the world. read_only implies idempotent."
     )
+    permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
     idempotent: bool = Field(
         default=False, validate_default=True, description="A call that a crash cut short may be repeated."
     )
@@ -71,6 +73,8 @@ class _McpServerConfig(Config):
         default=None, description="The role that approves. Without requires_confirmation, all tools need it."
     )
     idempotent: ToolSelection = Field(default=False, description="Tools that are safe to repeat; true for all.")
+    category: Category | None = Field(default=None, description="What its tools do to the world. Default: write.")
+    permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
 
 
 class StdioMcpServerConfig(_McpServerConfig):

@@ -63,7 +63,6 @@ _KEYS = (
         warnings="priority",
     ),
     _Keys((WorkerConfig,), errors="reset_history_on_run"),
-    _Keys((FunctionToolConfig,), errors="permission_level"),
     _Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
     _Keys((ScriptedModelConfig,), errors="resilience"),
     _Keys(

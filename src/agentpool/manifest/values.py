@@ -40,6 +40,7 @@ class Scope:
     folder: Path
     nodes: Collection[str]
     prompts: Collection[str]
+    variants: Collection[str]
     unexpanded: Collection[str]
 
 

@@ -36,6 +36,7 @@ from agentpool.nodes.contract import Contract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
 from agentpool.nodes.extensions import capability
 from agentpool.tools import McpServers, ToolSetupError, function_tool
+from agentpool.tools.permissions import label
 from agentpool.tools.resources import ResourceSource
 
 
@@ -45,8 +46,16 @@ class _Mistake(Exception):
 
 class AgentBuilder:
     def __init__(
-        self, manifest: Manifest, name: str, mcp_servers: McpServers, models: ModelVariants, contract: Contract
+        self,
+        manifest: Manifest,
+        name: str,
+        mcp_servers: McpServers,
+        models: ModelVariants,
+        contract: Contract,
+        loc: tuple[str, ...] = (),
     ) -> None:
+        """`loc` is where the entry was written, if not under `agents`."""
+        self._loc = loc or ("agents", name)
         self._manifest = manifest
         self._name = name
         self._config = manifest.agent(name, AgentConfig)
@@ -86,6 +95,7 @@ class AgentBuilder:
                     capabilities=capabilities,
                     resources=self._resources(),
                     delegates=self._delegates(),
+                    search_above=self._manifest.catalogue.search_above,
                     memory=config.memory,
                     usage_limits=UsageLimits(**config.usage_limits.model_dump()),
                     retries=self._retries(),
@@ -143,7 +153,7 @@ class AgentBuilder:
                     add(function_tool(config, self._folder, confirm=confirm))
                 else:
                     for tool in builtin_tools(config, self._folder, confirm=confirm):
-                        add(tool)
+                        add(label(tool, None, config.permission_level))
         for index, worker in enumerate(self._config.workers):
             with self._blaming("workers", index):
                 add(worker_tool(worker.name, with_history=worker.pass_message_history, gated=confirm == "always"))
@@ -181,7 +191,7 @@ class AgentBuilder:
             UserError,
             PydanticUserError,
         ) as error:
-            self._problems.append(self._manifest.problem(("agents", self._name, *loc), str(error).splitlines()[0]))
+            self._problems.append(self._manifest.problem((*self._loc, *loc), str(error).splitlines()[0]))
 
 
 def _render(template: str, variables: dict[str, Any]) -> str:

@@ -29,8 +29,7 @@ class DelegationService:
         run, names = self._turn.run, self._names
         if names is None:
             names = [name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name]
-        registry = run.host.registry
-        return {name: registry[name].description for name in names if name in registry}
+        return {name: node.description for name in names if (node := run.host.node(run.caller.workspace, name))}
 
     async def delegate(self, name: str, prompt: str, *, with_history: bool = False) -> ChatMessage[Any]:
         """Ask a node, in a child session.
@@ -42,15 +41,14 @@ class DelegationService:
             RunError: The node is not available, delegation is nested too deeply, or the node failed.
         """
         turn, host = self._turn, self._turn.run.host
-        if name not in self.available:
+        node = host.node(turn.run.caller.workspace, name)
+        if node is None or name not in self.available:
             raise RunError(f"Cannot delegate to {name!r}. Available: {', '.join(self.available) or 'no one'}.")
         if turn.depth >= (limit := host.manifest.delegation.max_depth):
             raise RunError(f"Delegation may be nested only {limit} deep. Answer by yourself.", "limit_exceeded")
         call_id, counter = running_call.get()
         key = f"{call_id}.{next(counter)}"
-        return await turn.call(
-            host.registry[name], ChatMessage(prompt), key, with_history=with_history, call_id=call_id
-        )
+        return await turn.call(node, ChatMessage(prompt), key, with_history=with_history, call_id=call_id)
 
 
 class AgentContext:

@@ -163,7 +163,10 @@ def _response_part(part: Part) -> ai.ModelResponsePart | None:
 
 def _return_part(call: ToolCall, results: Mapping[str, ToolResult]) -> ai.ToolReturnPart:
     result = results.get(call.id) or ToolResult(call.id, call.name, NO_RESULT, "failed")
-    return ai.ToolReturnPart(call.name, content_of(result), provider_id(call), outcome=_TO_MODEL[result.outcome])
+    part = ai.ToolReturnPart(call.name, content_of(result), provider_id(call), outcome=_TO_MODEL[result.outcome])
+    # Only a search's own type of result keeps the tools that it found available.
+    kind = (call.native or {}).get("tool_kind")
+    return ai.ToolReturnPart.narrow_type(part, tool_kind=kind) if kind else part
 
 
 def _prompt_part(message: Message) -> ai.UserPromptPart:

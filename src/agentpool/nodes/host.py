@@ -13,6 +13,7 @@ from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.listeners import Listeners
 from agentpool.nodes.middleware import Middleware
+from agentpool.nodes.shelf import Shelf
 from agentpool.observability.observer import Observer
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Database, Run
@@ -73,12 +74,23 @@ class HostContext:
     middleware: tuple[Middleware, ...] = ()
     """Around each run, outermost first."""
     listeners: Listeners = field(default_factory=Listeners)
+    stored: Shelf = field(default_factory=Shelf)
+    stock: AnyNode | None = None
+    """Holds the catalogue's own tools."""
 
     def nodes_for(self, caller: Caller) -> Roster:
         """The only place that decides which nodes a caller sees and may run."""
-        allowed = caller.agents
-        nodes = self.registry if allowed is None else {n: node for n, node in self.registry.items() if n in allowed}
+        nodes, allowed = self.registry, caller.agents
+        if self.stored.workspaces:
+            nodes = {**nodes, **self.stored.nodes_for(caller)}
+        if allowed is not None:
+            nodes = {name: node for name, node in nodes.items() if name in allowed}
         return Roster(nodes, self.manifest.default_agent)
+
+    def node(self, workspace: str, name: str) -> AnyNode | None:
+        """What a name means in a workspace, for work that has already been allowed."""
+        shelved = self.stored.find(workspace, name)
+        return shelved.node if shelved else self.registry.get(name)
 
     async def folder(self, caller: Caller, cwd: str | None) -> Folder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""

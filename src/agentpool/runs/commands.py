@@ -46,7 +46,7 @@ def expand(host: HostContext, request: RunRequest) -> tuple[RunRequest, AnyNode 
         return replace(request, node=command.agent or request.node, messages=messages), None
     if name != "compact":
         return request, None
-    nodes = with_parts([host.registry[request.node], *host.registry.values()])
+    nodes = with_parts([host.nodes_for(request.caller)[request.node], *host.registry.values()])
     if not (model := next((node.model for node in nodes if isinstance(node, Agent)), None)):
         raise InvalidRequest("Compacting takes a model, and no agent of this pool has one.")
     return replace(request, detached=False), Compactor(request.node, model)

@@ -54,7 +54,7 @@ class Execution:
         """The run has its ending, as opposed to having paused or moved."""
         self._claim = claim
         self._watch = self.log.watch = RunWatch(host.observer, claim.run, resumed=claim.resumed)
-        self._node = attachments.node or host.registry.get(claim.run.node)
+        self._node = attachments.node or host.node(claim.request.caller.workspace, claim.run.node)
         self._active = ActiveRun(
             host=host,
             log=self.log,
@@ -119,6 +119,8 @@ class Execution:
     async def _outcome(self) -> Reply | Suspended | Failure | None:
         self._working = True
         try:
+            if self._node is None:
+                self._node = await self._newly_stored()
             turn = self._turn = self._begin()
             if self._stop is None:
                 return await turn.perform()
@@ -155,6 +157,13 @@ class Execution:
     def _unexpected(self) -> Failure:
         logger.exception("Run %s failed unexpectedly", self.run.id)
         return Failure("internal", "The run failed. The server's log has the details.")
+
+    async def _newly_stored(self) -> AnyNode | None:
+        """A run may reach this process sooner than the news of its agent."""
+        host = self._active.host
+        if host.stored.catch_up:
+            await host.stored.catch_up()
+        return host.node(self._active.caller.workspace, self.run.node)
 
     def _begin(self) -> Turn:
         claim, run, request = self._claim, self.run, self._claim.request

@@ -93,14 +93,15 @@ class Rates:
         finally:
             await connections.aclose()
 
-    async def count(self, manifest: Manifest, request: RunRequest) -> None:
+    async def count(self, manifest: Manifest, request: RunRequest, *, stored: bool = False) -> None:
         """Raises `TooManyRequests`, or `Unavailable` if the count cannot be kept."""
         config, caller = manifest.server.rate_limits, request.caller
         quotas: list[Quota] = []
         if config.per_user:
             quotas.append(Quota(config.per_user, ("user", caller.workspace, caller.user), "runs for one user"))
         if config.per_agent:
-            quotas.append(Quota(config.per_agent, ("agent", request.node), f"runs of {request.node}"))
+            agent = (caller.workspace, request.node) if stored else (request.node,)
+            quotas.append(Quota(config.per_agent, ("agent", *agent), f"runs of {request.node}"))
         if not quotas or request.origin in UNCOUNTED:
             return
         try:

@@ -117,7 +117,7 @@ class Runner:
             request, node = commands.expand(self._host(), request)
             named = node or nodes[request.node]
         _check_input(named, request)
-        await self._rates.count(self._host().manifest, request)
+        await self._rates.count(self._host().manifest, request, stored=request.node not in self._host().registry)
         request = await self._screened(request)
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())

@@ -12,6 +12,7 @@ from pydantic_ai import Tool
 from agentpool.errors import AgentPoolError
 from agentpool.manifest import FunctionToolConfig, ImportFailed, import_object
 from agentpool.tools.names import is_valid_name
+from agentpool.tools.permissions import label
 
 Confirm = Literal["always", "never", "per_tool"]
 
@@ -41,7 +42,7 @@ def function_tool(config: FunctionToolConfig, folder: Path, *, confirm: Confirm)
     if config.approver_role:  # whatever `confirm` says
         tool.requires_approval = True
         tool.metadata = {**(tool.metadata or {}), "approver_role": config.approver_role}
-    return tool
+    return label(tool, config.category, config.permission_level)
 
 
 def _load(config: FunctionToolConfig, folder: Path) -> Tool[Any]:

@@ -18,6 +18,7 @@ from pydantic_core import SchemaValidator, core_schema
 from agentpool.manifest import McpServerConfig
 from agentpool.tools.functions import Confirm, needs_approval
 from agentpool.tools.names import ToolOrigin, assign_names
+from agentpool.tools.permissions import LEVELS, level_for
 from agentpool.tools.resources import ResourceSource
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 # What one agent makes of a server. Configs that differ only in these share a connection.
 _TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
-_POLICY_KEYS = {"name", "enabled", "timeout", "approver_role", *_TOOL_LISTS}
+_POLICY_KEYS = {"name", "enabled", "timeout", "approver_role", "category", "permission_level", *_TOOL_LISTS}
 # The server checks arguments against its own schema.
 _ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
 
@@ -125,6 +126,11 @@ class _Server:
         gating = (config for config in self.configs if _selects(config.requires_confirmation or True, tool))
         return next((config.approver_role for config in gating if config.approver_role), None)
 
+    def labels(self, tool: str) -> dict[str, str | None]:
+        offering = (config for config in self.configs if config.enabled_tools is None or tool in config.enabled_tools)
+        config = max(offering, key=lambda config: LEVELS.index(level_for(config.category, config.permission_level)))
+        return {"category": config.category, "permission_level": config.permission_level}
+
     def may_repeat(self, tool: str) -> bool:
         return all(_selects(config.idempotent, tool) for config in self.configs)
 
@@ -205,7 +211,7 @@ class _McpToolset(AbstractToolset[Any]):
 
     def _define(self, name: str, server: _Server, tool: Tool) -> ToolDefinition:
         role = server.approver_role(tool.name)
-        metadata = {"idempotent": server.may_repeat(tool.name), "approver_role": role}
+        metadata = {"idempotent": server.may_repeat(tool.name), "approver_role": role, **server.labels(tool.name)}
         return ToolDefinition(
             name=name,
             description=tool.description,

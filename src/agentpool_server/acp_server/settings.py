@@ -35,7 +35,7 @@ class Settings:
         nodes = pool.nodes_for(caller)
         node = session.node if session.node and session.node in nodes else nodes.default.name
         notes = await pool.notes.find(caller, _NOTE, key="model", session_id=session.id)
-        model = next((note.value for note in notes if note.value in _models_for(pool, node)), None)
+        model = next((note.value for note in notes if note.value in _models_for(pool, caller, node)), None)
         return cls(pool, caller, node, model)
 
     def state(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Settings:
     def options(self) -> list[Option]:
         select, choice = schema.SessionConfigOptionSelect, schema.SessionConfigSelectOption
         agent = select(id="agent", name="Agent", category="mode", current_value=self.node, options=self._nodes())
-        if not (names := _models_for(self.pool, self.node)):
+        if not (names := _models_for(self.pool, self.caller, self.node)):
             return [agent]
         models = [choice(value=OWN_MODEL, name="The agent's own"), *(choice(value=name, name=name) for name in names)]
         chosen = self.model or OWN_MODEL
@@ -59,7 +59,7 @@ class Settings:
 
     async def choose(self, session_id: str, option: str, value: str) -> None:
         """Store a choice. Raises `InvalidRequest` unless it is on offer."""
-        models = _models_for(self.pool, self.node)
+        models = _models_for(self.pool, self.caller, self.node)
         offered = {"agent": list(self.pool.nodes_for(self.caller))} | (
             {"model": [OWN_MODEL, *models]} if models else {}
         )
@@ -85,7 +85,7 @@ class Settings:
         return [schema.UsageUpdate(used=used, size=size, cost=cost)]
 
     async def _context_size(self) -> int | None:
-        if not isinstance(node := self.pool[self.node], Agent):
+        if not isinstance(node := self.pool.nodes_for(self.caller).get(self.node), Agent):
             return None
         try:
             model = await self.pool.get_context().models.get(self.model) if self.model else node.model
@@ -109,6 +109,6 @@ def commands_of(pool: AgentPool, caller: Caller) -> Update:
     return schema.AvailableCommandsUpdate(available_commands=commands)
 
 
-def _models_for(pool: AgentPool, node: str) -> tuple[str, ...]:
+def _models_for(pool: AgentPool, caller: Caller, node: str) -> tuple[str, ...]:
     """A choice of model reaches neither a team's members nor an external agent."""
-    return pool.get_context().models.names if isinstance(pool[node], Agent) else ()
+    return pool.get_context().models.names if isinstance(pool.nodes_for(caller).get(node), Agent) else ()

@@ -1,0 +1,47 @@
+"""The nodes of stored agents. Unlike those of the registry, they belong to a workspace and change at any time."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from agentpool.manifest.stored_agents import AgentStatus
+from agentpool.requests import Caller
+from agentpool.store.stored_agents import StoredAgent
+
+if TYPE_CHECKING:
+    from agentpool.nodes.node import AnyNode
+
+
+@dataclass(frozen=True, slots=True)
+class Shelved:
+    node: AnyNode
+    status: AgentStatus
+    record: StoredAgent
+
+    def is_for(self, caller: Caller) -> bool:
+        """A draft is only for its creator and for admins."""
+        owner = self.record.owner
+        return self.status != "draft" or caller.may_see(owner.workspace, owner.user)
+
+
+class Shelf:
+    """A manifest has its own, since the nodes are made of its models and tools."""
+
+    def __init__(self) -> None:
+        self.workspaces: Mapping[str, Mapping[str, Shelved]] = {}
+        """Replaced whole at each change. It holds no name that the registry has."""
+        self.catch_up: Callable[[], Awaitable[None]] | None = None
+        """Reads what other processes have stored, without waiting to be told."""
+
+    def __iter__(self) -> Iterator[AnyNode]:
+        """Those of every workspace."""
+        return (shelved.node for held in self.workspaces.values() for shelved in held.values())
+
+    def nodes_for(self, caller: Caller) -> dict[str, AnyNode]:
+        held = self.workspaces.get(caller.workspace, {})
+        return {name: shelved.node for name, shelved in held.items() if shelved.is_for(caller)}
+
+    def find(self, workspace: str, name: str) -> Shelved | None:
+        return self.workspaces.get(workspace, {}).get(name)
