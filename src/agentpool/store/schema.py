@@ -13,6 +13,7 @@ from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, Message, Reply, Usage
 from agentpool.requests import Caller, RunRequest
 from agentpool.store.columns import Json, Timestamp, Words
+from agentpool.store.records import Check
 
 REVISION = "0001"
 
@@ -170,6 +171,51 @@ stored_agents = Table(
     Column("updated_at", Timestamp, nullable=False),
     Index("stored_agents_by_name", "workspace", "name", unique=True),
     sqlite_autoincrement=True,  # other processes notice a change by a higher number
+)
+
+firings = Table(
+    "firings",
+    metadata,
+    _number(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("post", Words, nullable=False),
+    Column("trigger", Text, nullable=False),
+    Column("in_turn", Boolean, nullable=False),
+    Column("request", Json(RunRequest)),  # kept only until its run is stored
+    Column("run_id", Text, ForeignKey("runs.id", ondelete="CASCADE")),
+    Column("checks", Json(tuple[Check, ...])),
+    Column("created_at", Timestamp, nullable=False),
+    Column("due_at", Timestamp, nullable=False),
+    Index("firings_of_run", "run_id"),
+    Index("firings_open", "number", **_only("checks IS NULL")),
+)
+
+outbox = Table(
+    "outbox",
+    metadata,
+    _number(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("kind", Text, nullable=False),
+    Column("address", Words, nullable=False),
+    Column("subject", Words, nullable=False),
+    Column("run_id", Text, ForeignKey("runs.id", ondelete="CASCADE")),
+    Column("body", Json()),  # kept only while it is pending
+    Column("status", Text, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("problem", Words),
+    Column("due_at", Timestamp, nullable=False),
+    Column("expires_at", Timestamp, nullable=False),
+    Index("outbox_of_run", "run_id"),
+    Index("outbox_pending", "kind", "address", "number", **_only("status = 'pending'")),
+)
+
+marks = Table(
+    "marks",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("key", Words, primary_key=True),
+    Column("at", Timestamp, nullable=False),
+    Column("note", Words),
 )
 
 processes = Table(
