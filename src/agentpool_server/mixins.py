@@ -16,6 +16,8 @@ from agentpool.events import Ending, Event, ReasoningDelta, RunWaiting, SpawnSes
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 
+_DELTAS = (TextDelta, ReasoningDelta)
+
 
 class ConsumerShutdown(Exception):
     """Raised by a hook to end its consumer."""
@@ -23,11 +25,14 @@ class ConsumerShutdown(Exception):
 
 def join_deltas(batch: list[Record]) -> list[Record]:
     """Make one delta of those that continue a message, even among other sessions' deltas. It has the first's place."""
+    if len(batch) == 1:
+        return batch
     joined: list[tuple[Record, list[str]]] = []
     writing: dict[str, tuple[tuple[str, str], list[str]]] = {}
     for record in batch:
-        event, pieces = record.event, list[str]()
-        if not isinstance(event, TextDelta | ReasoningDelta):
+        event = record.event
+        pieces: list[str] = []
+        if not isinstance(event, _DELTAS):
             writing.clear()
         elif (going := writing.get(event.session_id)) and going[0] == (event.type, event.message_id):
             going[1].append(event.text)
@@ -159,6 +164,8 @@ class RunFollower(ProtocolEventConsumerMixin):
     async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
         if self._on_event and (handling := self._on_event(event, cursor)):
             await handling
+        if isinstance(event, _DELTAS):
+            return
         # A wait before the run's own position was answered before this follower came.
         stops = not self._through_waits and cursor.position >= self.run.position
         if isinstance(event, Ending) or (isinstance(event, RunWaiting) and stops):

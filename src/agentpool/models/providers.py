@@ -17,6 +17,7 @@ from pydantic_ai.settings import ModelSettings
 
 from agentpool.errors import AgentPoolError
 from agentpool.manifest import ProviderModelConfig
+from agentpool.models.tool_schemas import remember_tool_schemas
 from agentpool.models.whole_streams import WholeStreamModel
 from agentpool.models.wire import build_provider, trim_requests
 
@@ -46,6 +47,7 @@ def provider_model(config: ProviderModelConfig) -> Model:
     except UserError as error:
         raise ModelSetupError(f"'{config.identifier}' {_setup_advice(error)}") from error
     trim_requests(model)
+    remember_tool_schemas(model)
     return WholeStreamModel(model) if config.require_finish_reason else model
 
 

@@ -14,7 +14,7 @@ import pydantic_ai
 from pydantic import TypeAdapter
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, RunContext, StructuredDict, Tool, ToolOutput
 from pydantic_ai import messages as ai
-from pydantic_ai.agent import AgentRetries, EndStrategy
+from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
@@ -27,13 +27,14 @@ from agentpool.messages import ChatMessage, Message, Reply, StopReason, Usage
 from agentpool.models.resilience import Attempts
 from agentpool.models.wire import Tap
 from agentpool.nodes import history
-from agentpool.nodes.calls import CallRules, Calls, GateAll
+from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering, RememberingRules
 from agentpool.nodes.memory import Memory
 from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
 from agentpool.tools.resources import Resources, ResourceSource
+from agentpool.tools.search import searchable
 
 _STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
 
@@ -54,6 +55,7 @@ class Agent(MessageNode[Any, TOut]):
         output_type: type[TOut] = str,
         output_tool: ToolOutput[Any] | None = None,
         delegates: Sequence[str] | None = (),
+        search_above: int | None = None,
         memory: MemoryConfig | None = None,
         usage_limits: UsageLimits | None = None,
         retries: AgentRetries | None = None,
@@ -64,6 +66,7 @@ class Agent(MessageNode[Any, TOut]):
     ) -> None:
         """`delegates` names the nodes that its tools may hand work to; None means all.
 
+        With more tools than `search_above`, the model finds them by search.
         `output_tool` names and describes the tool through which the model gives an `output_type`.
         `gate_lent_tools` asks for approval of the tools that a caller's connection lends, such as an editor's,
         and of those that `capabilities` bring.
@@ -75,21 +78,24 @@ class Agent(MessageNode[Any, TOut]):
         self.resources = Resources(resources)
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
-        self._toolsets = toolsets
+        self.toolsets = toolsets
         self._memory = memory
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
         gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
+        # pydantic-ai copies its context for every hook of every capability, so where nothing comes between, one serves.
+        ours = [CallRules(), *gates, *capabilities, Remembering()] if capabilities else [RememberingRules()]
+        offered, toolsets = searchable(self.tools, toolsets, search_above)
         self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
             model,
             name=name,
             deps_type=Calls,
             output_type=[output_tool or output_type, DeferredToolRequests],
-            tools=self.tools,
+            tools=offered,
             toolsets=toolsets,
             retries=retries,
             end_strategy=end_strategy,
-            capabilities=[CallRules(), *gates, *capabilities],
+            capabilities=ours,
         )
 
     @cached_property
@@ -127,8 +133,9 @@ class Agent(MessageNode[Any, TOut]):
         scribe = _Scribe(turn, calls, options, structured=structured)
         async with self._start(
             calls,
+            memory,
             message_history=memory.history(unfinished),
-            capabilities=[*turn.run.host.observer.capabilities(), memory],
+            capabilities=turn.run.host.observer.capabilities(),
             model=model if options.model else None,
             instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
             output_type=self._output_type(model, options),
@@ -155,7 +162,8 @@ class Agent(MessageNode[Any, TOut]):
             return scribe.pause(output)
         return ChatMessage(output, stop_reason=_STOP_REASONS.get(run.result.response.finish_reason, "finished"))
 
-    def _start(self, calls: Calls, **options: Any) -> AbstractAsyncContextManager[pydantic_ai.AgentRun[Any, Any]]:
+    def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
+        calls.memory = memory
         return self._agent.iter(deps=calls, **options)
 
     def _lent(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
@@ -165,7 +173,7 @@ class Agent(MessageNode[Any, TOut]):
             ctx: pydantic_ai.RunContext[Any], offered: list[pydantic_ai.ToolDefinition]
         ) -> list[pydantic_ai.ToolDefinition]:
             taken = {tool.name for tool in self.tools}
-            for own in self._toolsets:
+            for own in self.toolsets:
                 taken.update(await own.get_tools(ctx))
             return [tool for tool in offered if tool.name not in taken]
 

@@ -39,6 +39,7 @@ from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.context import AgentContext, DelegationService, running_call
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.tools.callers import acting_for
+from agentpool.tools.permissions import refusal
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Calls(AgentContext):
         """What calls would change, by their ids, for their approvals to show."""
         self.attempts = Attempts()
         """At the request that is under way."""
+        self.memory: AbstractCapability[Any] = AbstractCapability()
 
     @property
     def turn(self) -> Turn:
@@ -124,6 +126,8 @@ class Calls(AgentContext):
     def verdict(self, part: ToolCallPart, tool: ToolDefinition) -> bool | ToolDenied | None:
         """Whether a gated call may run, or None if that has yet to be answered."""
         turn, call = self._turn, self[part]
+        if refused := refusal(self.caller, tool):  # no one is asked about a call that cannot run
+            return ToolDenied(refused)
         message = f"{turn.node.name} wants to run {call.name}."
         preview, role = self.previews.get(call.id, ()), (tool.metadata or {}).get("approver_role")
         answer = turn.ask(call.id, message, kind="approval", call=call, preview=preview, approver_role=role)
@@ -140,6 +144,8 @@ class Calls(AgentContext):
         started = f"{call.id}.started"
         if turn.recall(started):
             raise ToolFailed(OUTCOME_UNKNOWN)
+        if refused := refusal(self.caller, tool):
+            return ToolDenied(refused)
         if not (tool.metadata or {}).get("idempotent"):
             turn.remember(started, True)
             await turn.run.log.sync()
@@ -232,6 +238,26 @@ class CallRules(AbstractCapability[Calls]):
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
         return await self.calls_of(ctx).execute(call, tool_def, lambda: handler(args))
+
+
+@dataclass
+class Remembering(AbstractCapability[Calls]):
+    """Stands in for each turn's memory: a capability given to one run has pydantic-ai arrange all of them anew."""
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Calls], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        return await ctx.deps.memory.prepare_model_request(ctx, request_context)
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        return await ctx.deps.memory.on_model_request_error(ctx, request_context=request_context, error=error)
+
+
+@dataclass
+class RememberingRules(CallRules, Remembering):
+    pass
 
 
 @dataclass

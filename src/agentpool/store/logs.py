@@ -20,6 +20,16 @@ BATCHES_PER_READ = 64
 RUNS_PER_PRUNE = 500
 
 _INSERT = events.insert()
+_INSERT_IF_OWNED = (
+    events.insert()
+    .from_select(
+        ["run_id", "position", "batch"],
+        select(schema.runs.c.id, *(bindparam(name, type_=events.c[name].type) for name in ("position", "batch"))).where(
+            schema.runs.c.id == bindparam("run"), schema.runs.c.epoch == bindparam("epoch")
+        ),
+    )
+    .execution_options(preserve_rowcount=True)
+)
 _EPOCHS = select(schema.runs.c.id, schema.runs.c.epoch).where(schema.runs.c.id.in_(bindparam("ids", expanding=True)))
 _FORGET = journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key"))
 
@@ -48,19 +58,29 @@ class Changes:
 
 def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
     """Store the changes of many runs at once. Return the runs whose writer no longer owns them."""
-    current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in all_changes]})}
-    owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
-    write(connection, *owned)
+    owned = all_changes
+    batches = [
+        {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": c.events} for c in owned if c.events
+    ]
+    # Nearly always each run has events and still is its writer's, and then their count proves it.
+    if not batches or connection.execute(_INSERT_IF_OWNED, batches).rowcount != len(owned):
+        current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
+        owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
+    _write_besides_events(connection, owned)
     news.announce(connection, *(changes.session_id for changes in owned))
     return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
 
 
 def write(connection: Connection, *owned: Changes) -> None:
+    if batches := [{"run_id": c.run_id, "position": c.position, "batch": c.events} for c in owned if c.events]:
+        connection.execute(_INSERT, batches)
+    _write_besides_events(connection, owned)
+
+
+def _write_besides_events(connection: Connection, owned: Sequence[Changes]) -> None:
     if children := [child for changes in owned for child in changes.children]:
         sessions.insert(connection, *children)
     transcripts.append(connection, (addition for changes in owned for addition in changes.messages))
-    if batches := [{"run_id": c.run_id, "position": c.position, "batch": c.events} for c in owned if c.events]:
-        connection.execute(_INSERT, batches)
     if entries := [{"run_id": c.run_id, "key": key, "value": value} for c in owned for key, value in c.journal.items()]:
         connection.execute(_FORGET, entries)
         connection.execute(journal.insert(), entries)

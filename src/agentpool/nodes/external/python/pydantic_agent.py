@@ -24,6 +24,7 @@ from agentpool.nodes.calls import CallRules, Calls
 from agentpool.nodes.context import AgentContext
 from agentpool.nodes.external.python.failures import explain
 from agentpool.nodes.homes import Belongings
+from agentpool.nodes.memory import Memory
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
 
@@ -65,10 +66,10 @@ class PydanticAgent(Agent[Any]):
                 raise
             raise explain(self.name, error) from error  # from its instructions, validators or hooks
 
-    def _start(self, calls: Calls, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
+    def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         deps = calls if self._own.deps_type is AgentContext else getattr(self._config, "deps", calls.shared_deps)
         # pydantic-ai adds system prompts only to an empty history, and ours always holds the prompt.
-        capabilities = [_Rules(calls), *options.pop("capabilities"), ReinjectSystemPrompt()]
+        capabilities = [_Rules(calls), *options.pop("capabilities"), memory, ReinjectSystemPrompt()]
         return self._own.iter(deps=deps, capabilities=capabilities, **options)
 
     def _usable(self, options: RunOptions) -> RunOptions:
