@@ -18,7 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
     parser.addoption("--soak", action="store_true", help="also run the tests marked soak")
     parser.addoption("--real-model", action="store_true", help="also run the tests marked real_model")
-    parser.addoption("--postgres", action="store_true", help="run every core test and scenario on PostgreSQL too")
+    parser.addoption("--postgres", action="store_true", help="run the scenarios on two replicas behind nginx")
 
 
 def pytest_configure(config):

@@ -1,23 +1,89 @@
 import asyncio
 import sqlite3
-from contextlib import closing
+import uuid
+from contextlib import aclosing, closing
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from agentpool import AgentPool, MessageNode
 from agentpool.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from agentpool.events import TextDelta
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store import logs, sessions
+from agentpool.store.location import database_at
 from agentpool.store.sqlite import SqliteDatabase
+from tests.support import shop
+from tests.support.daemon import async_wait_until
+from tests.support.postgres import query
 from tests.support.runs import LOCAL, events_of, outcome_of, records_of, submit, text_in
-from tests.support.upstream import Hold, Say, script
+from tests.support.upstream import Call, Hold, Say, script
 
 
 def sql(path, statement):
     with closing(sqlite3.connect(path)) as connection, connection:
         return connection.execute(statement).fetchall()
+
+
+class Store:
+    """One database of either kind, and a way to it behind the pool's back."""
+
+    def __init__(self, url, path=None):
+        self.url, self.path = url, path
+
+    def sql(self, statement):
+        return sql(self.path, statement) if self.path else query(self.url, statement)
+
+    def open(self):
+        return database_at(self.url, Path())
+
+    def refuse(self, table, when="1 = 1", *, as_if_full=False):
+        """Fail inserts until `relent`: for the fault of their data, or of the database."""
+        if self.path:
+            failure = "abs(-9223372036854775808)" if as_if_full else "raise(ABORT, 'no')"
+            action = f"BEGIN SELECT {failure}; END"
+        else:
+            failure = "disk_full" if as_if_full else "check_violation"
+            self.sql(f"CREATE FUNCTION refuse() RETURNS trigger AS 'BEGIN RAISE {failure}; END' LANGUAGE plpgsql")
+            action = "EXECUTE FUNCTION refuse()"
+        self.sql(f"CREATE TRIGGER refusal BEFORE INSERT ON {table} FOR EACH ROW WHEN ({when}) {action}")
+
+    def relent(self):
+        self.sql("DROP TRIGGER refusal" if self.path else "DROP FUNCTION refuse CASCADE")
+
+    def layout(self):
+        if self.path:
+            return layout(self.path)
+        columns = "table_name, column_name, data_type, is_nullable, column_default FROM information_schema.columns"
+        constraints = "conrelid::regclass::text, pg_get_constraintdef(oid) FROM pg_constraint"
+        return [
+            set(self.sql(f"SELECT {columns} WHERE table_schema = 'public'")),
+            set(self.sql(f"SELECT {constraints} WHERE connamespace = 'public'::regnamespace")),
+            set(self.sql("SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' AND tablename !~ '_version$'")),
+        ]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_store(request, tmp_path):
+    def new():
+        if request.param == "postgres":
+            return Store(request.getfixturevalue("postgres").new_database())
+        path = tmp_path / f"{uuid.uuid4().hex}.db"
+        return Store(f"sqlite:///{path}", path)
+
+    return new
+
+
+@pytest.fixture
+def store(new_store):
+    return new_store()
+
+
+@pytest.fixture
+async def pool(open_pool, store):
+    return await open_pool(db=store.url)
 
 
 def layout(path):
@@ -31,13 +97,13 @@ def layout(path):
     return found
 
 
-async def test_the_migrations_build_the_schema_that_a_new_database_gets(tmp_path):
-    direct, migrated = tmp_path / "direct.db", tmp_path / "migrated.db"
-    sql(migrated, "CREATE TABLE agentpool_version (version_num VARCHAR(32) NOT NULL, PRIMARY KEY (version_num))")
-    async with SqliteDatabase(direct), SqliteDatabase(migrated):
+async def test_the_migrations_build_the_schema_that_a_new_database_gets(new_store):
+    direct, migrated = new_store(), new_store()
+    migrated.sql("CREATE TABLE agentpool_version (version_num VARCHAR(32) NOT NULL, PRIMARY KEY (version_num))")
+    async with direct.open(), migrated.open():
         pass
-    assert layout(migrated) == layout(direct)
-    assert sql(migrated, "SELECT * FROM agentpool_version") == sql(direct, "SELECT * FROM agentpool_version")
+    assert migrated.layout() == direct.layout()
+    assert migrated.sql("SELECT * FROM agentpool_version") == direct.sql("SELECT * FROM agentpool_version")
 
 
 @pytest.mark.parametrize(
@@ -57,12 +123,49 @@ async def test_a_database_that_is_not_ours_to_open_is_refused_untouched(tmp_path
     assert path.read_bytes() == before
 
 
-async def test_one_failing_job_does_not_undo_those_committed_with_it(tmp_path):
-    async with SqliteDatabase(tmp_path / "a.db") as database:
+async def test_one_failing_job_does_not_undo_those_committed_with_it(store):
+    async with store.open() as database:
         jobs = [database.write(sessions.create, LOCAL, alias=str(number % 25)) for number in range(50)]
         results = await asyncio.gather(*jobs, return_exceptions=True)
     assert [isinstance(result, Conflict) for result in results] == [False] * 25 + [True] * 25
-    assert sql(tmp_path / "a.db", "SELECT count(*) FROM sessions") == [(25,)]
+    assert store.sql("SELECT count(*) FROM sessions") == [(25,)]
+
+
+async def test_processes_that_start_together_share_one_schema_and_write_as_if_in_turn(store):
+    def count_up(connection):
+        session = sessions.find(connection, LOCAL, "s") or sessions.create(connection, LOCAL, alias="s", state=0)
+        sessions.update(connection, session.id, state=session.state + 1)
+        return session.state
+
+    async def process():
+        async with store.open() as database:
+            await together.wait()
+            return [await database.write(count_up) for _ in range(25)]
+
+    together = asyncio.Barrier(4)
+    counts = await asyncio.gather(*(process() for _ in range(4)))
+    assert sorted(count for counted in counts for count in counted) == list(range(100))
+
+
+async def test_of_two_processes_that_answer_an_approval_at_once_one_wins(open_pool, store, config):
+    pools = [await open_pool(db=store.url) for _ in range(2)]
+    run = await submit(pools[0], script(Call("refund", order_id=7), Say("{result}")))
+    [asked] = (await outcome_of(pools[1], run)).interrupts
+    answers = await asyncio.gather(*(pool.approve(asked.id) for pool in pools), return_exceptions=True)
+    assert sorted(isinstance(answer, Conflict) for answer in answers) == [False, True]
+    assert shop.ledger(config.parent) == ["refund 7"]
+
+
+async def test_a_run_is_seen_arriving_and_is_cancelled_from_another_process(open_pool, store, upstream):
+    owner, other = [await open_pool(db=store.url) for _ in range(2)]
+    async with aclosing(other.runner.bus.arrivals(LOCAL)) as arrivals:
+        assert await anext(arrivals) == []
+        run = await submit(owner, script(hold := Hold()))
+        assert [found.id for found in await anext(arrivals)] == [run.id]
+    await events_of(other, run, until=TextDelta)
+    await other.runner.cancel(LOCAL, run.id)
+    assert (await outcome_of(other, run)).type == "run_cancelled"
+    await async_wait_until(lambda: upstream.hung_up(hold))
 
 
 async def test_the_database_is_beside_the_manifest_unless_it_is_named(config, tmp_path, monkeypatch):
@@ -88,13 +191,12 @@ async def test_an_alias_belongs_to_its_owner(pool):
     assert (await pool.sessions.recent(Caller("local", "elsewhere", ("admin",)))).items == []
 
 
-async def test_a_run_that_cannot_be_stored_is_reported_as_failed_and_the_session_recovers(pool, config, upstream):
-    path = config.parent / ".agentpool/agents.db"
+async def test_a_run_that_cannot_be_stored_is_reported_as_failed_and_the_session_recovers(pool, store, upstream):
     run = await submit(pool, script(hold := Hold("")), session="s")
-    sql(path, "CREATE TRIGGER full BEFORE INSERT ON messages BEGIN SELECT abs(-9223372036854775808); END")
+    store.refuse("messages", as_if_full=True)
     upstream.release(hold)
     assert (await outcome_of(pool, run)).error.code == "interrupted"
-    sql(path, "DROP TRIGGER full")
+    store.relent()
     assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
     assert (await pool.runner.get(LOCAL, run.id)).status == "failed"
 
@@ -128,16 +230,16 @@ async def test_an_alias_never_stands_in_for_a_deleted_ancestor(pool):
     assert (await pool.sessions.lineage(LOCAL, namesake.id)).ancestors == [fork]
 
 
-async def test_a_run_that_cannot_be_read_fails_and_those_behind_it_go_on(pool, config, upstream):
+async def test_a_run_that_cannot_be_read_fails_and_those_behind_it_go_on(pool, store, upstream):
     prompts = script(hold := Hold()), "unreadable", script(Say("fine"))
     _, damaged, behind = [await submit(pool, prompt, session="s") for prompt in prompts]
-    sql(config.parent / ".agentpool/agents.db", "UPDATE runs SET request = '[]' WHERE prompt = 'unreadable'")
+    store.sql("UPDATE runs SET request = '[]' WHERE prompt = 'unreadable'")
     upstream.release(hold)
     assert "could not be read" in (await outcome_of(pool, damaged)).error.message
     assert (await outcome_of(pool, behind)).reply.content == "fine"
 
 
-async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(open_pool, config):
+async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(open_pool, store):
     together, done = asyncio.Barrier(2), asyncio.Event()
 
     class Keeper(MessageNode):
@@ -147,18 +249,16 @@ async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(o
             await done.wait()
             return "kept"
 
-    pool = await open_pool(Keeper("keeper"))
-    refusal = "CREATE TRIGGER picky BEFORE INSERT ON journal WHEN new.key = '#bad' BEGIN SELECT raise(ABORT, 'no'); END"
-    sql(config.parent / ".agentpool/agents.db", refusal)
+    pool = await open_pool(Keeper("keeper"), db=store.url)
+    store.refuse("journal", "new.key = '#bad'")
     bad, good = [await submit(pool, prompt, node="keeper") for prompt in ("bad", "good")]
     assert (await outcome_of(pool, bad)).type == "run_failed"
     done.set()
     assert (await outcome_of(pool, good)).type == "run_completed"
 
 
-async def test_a_journal_is_pruned_with_its_events(pool, config):
+async def test_a_journal_is_pruned_with_its_events(pool, store):
     await (pool["desk"] | pool["frugal"]).run("hi")
-    path = config.parent / ".agentpool/agents.db"
-    assert sql(path, "SELECT * FROM journal")
+    assert store.sql("SELECT * FROM journal")
     await pool.get_context().storage.write(logs.prune, now())
-    assert sql(path, "SELECT * FROM journal") == []
+    assert store.sql("SELECT * FROM journal") == []

@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("tests.scenarios.stage", "tests.scenarios.drivers
 from tests.scenarios.backend import discover, manifest_of  # noqa: E402
 from tests.scenarios.stage import DRIVERS, Stage, is_on_a_backend, selected  # noqa: E402
 from tests.support.daemon import DEADLINE, Daemon, write_manifest  # noqa: E402
+from tests.support.replicas import replicas_for  # noqa: E402
 
 BACKENDS = discover()
 
@@ -37,7 +38,11 @@ def daemon(request, upstream, tmp_path_factory):
     needed = {item.callspec.params["backend"] for item in selected(request.session)}
     with ExitStack() as stack:
         entries = [(BACKENDS[name], stack.enter_context(BACKENDS[name].define(folder))) for name in sorted(needed)]
-        yield stack.enter_context(Daemon(write_manifest(folder, json.dumps(manifest_of(entries)))))
+        manifest = manifest_of(entries)
+        if request.config.option.postgres:
+            yield stack.enter_context(replicas_for(folder, manifest, request.getfixturevalue("postgres")))
+        else:
+            yield stack.enter_context(Daemon(write_manifest(folder, json.dumps(manifest))))
 
 
 @pytest.fixture(scope="package")

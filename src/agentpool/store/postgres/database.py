@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
+import uuid
 from collections import deque
 from typing import Any
 
@@ -16,7 +17,6 @@ from sqlalchemy import URL, Connection, event
 from sqlalchemy.exc import StatementError
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
-from agentpool.ids import new_id
 from agentpool.store import migrations, news
 from agentpool.store.database import AWAY, Database, Job, Jobs, collect
 from agentpool.store.postgres import connections
@@ -52,7 +52,7 @@ class PostgresDatabase(Database):
     def __init__(self, url: URL) -> None:
         super().__init__()
         self.url = connections.completed(url)
-        self._id = new_id("db")
+        self._id = uuid.uuid4().hex
         self._connection: Connection | None = None
         self._pending: deque[list[Job]] = deque()
         """The transactions to run, in their order."""
@@ -83,13 +83,13 @@ class PostgresDatabase(Database):
                 send(connection, f"DELETE FROM {_RECEIPTS} WHERE at < now() - interval '7 days'")
                 connection.commit()
                 on_failure.pop_all()
+                self._connection = connection
                 return connection
         except (*FAILURES, StatementError, Unavailable) as error:
             name = self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
             raise Unavailable(f"Cannot open the database {name}: {reason_of(error)}") from error
 
     def _serve(self, connection: Connection, jobs: Jobs) -> None:
-        self._connection = connection
         listener = Listener(self._engine, self._id, self._tell, lambda: self._repeated)
         listener.start()
         closing = False
@@ -100,7 +100,8 @@ class PostgresDatabase(Database):
             if closing:
                 self.waits = False
             # A connection that broke while it was idle says nothing about the server, so a new one gets a try.
-            if not (self._connection is not None and self._work_off()) and not self._work_off():
+            tries = 1 if self._connection is None else 2
+            if not any(self._work_off() for _ in range(tries)):
                 self._turn_away()
         listener.close()
         if self._connection is not None:

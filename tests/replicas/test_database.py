@@ -1,0 +1,155 @@
+"""What only a database server can do to us."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from agentpool import AgentPool
+from agentpool.errors import InvalidRequest, Unavailable
+from agentpool.messages import now
+from agentpool.store import processes, sessions
+from agentpool.store.location import database_at
+from agentpool.store.postgres import connections
+from tests.support.daemon import DEADLINE, async_wait_until, child_env, free_port
+from tests.support.postgres import query
+from tests.support.runs import LOCAL
+
+
+@pytest.fixture
+def db(postgres):
+    return postgres.new_database()
+
+
+def opened(url):
+    return database_at(url, Path())
+
+
+@asynccontextmanager
+async def cutting(port, cuts):
+    """A relay that cuts the line at each COMMIT while `cuts` lasts: True after it has passed, False before."""
+    relays = []
+
+    async def relay(client_in, client_out):
+        relays.append(asyncio.current_task())
+        server_in, server_out = await asyncio.open_connection("127.0.0.1", port)
+        muted = asyncio.Event()
+
+        async def answer():
+            with suppress(ConnectionError):
+                while (data := await server_in.read(65536)) and not muted.is_set():
+                    client_out.write(data)
+
+        answering = asyncio.create_task(answer())
+        with suppress(ConnectionError):
+            while data := await client_in.read(65536):
+                if cuts and b"COMMIT" in data:
+                    if cuts.pop():
+                        muted.set()
+                        server_out.write(data)
+                        await answering
+                    break
+                server_out.write(data)
+        client_out.close()
+        server_out.close()
+        await answering
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        yield server.sockets[0].getsockname()[1]
+        await asyncio.gather(*relays)
+
+
+@pytest.mark.parametrize("passed", [True, False], ids=["after", "before"])
+async def test_a_write_whose_connection_breaks_at_its_commit_is_stored_once(postgres, db, passed):
+    cuts = []
+    async with cutting(postgres.port, cuts) as port, opened(db.replace(f":{postgres.port}/", f":{port}/")) as database:
+        cuts.append(passed)
+        session = await database.write(sessions.create, LOCAL)
+    assert (cuts, query(db, "SELECT id FROM sessions")) == ([], [(session.id,)])
+
+
+async def test_a_replica_that_freezes_inside_a_transaction_loses_its_lock_and_tries_again(db, monkeypatch):
+    monkeypatch.setattr(connections, "_SETTINGS", "SET idle_in_transaction_session_timeout = '1s'")
+    inside, thawed = threading.Event(), threading.Event()
+
+    def freeze(connection):
+        sessions.create(connection, LOCAL, alias="frozen")
+        inside.set()
+        assert thawed.wait(DEADLINE)
+
+    async with opened(db) as frozen, opened(db) as other:
+        writing = frozen.write(freeze)
+        await async_wait_until(inside.is_set)
+        await other.write(sessions.create, LOCAL, alias="other")
+        thawed.set()
+        await writing
+    assert query(db, "SELECT alias FROM sessions ORDER BY created_at") == [("other",), ("frozen",)]
+
+
+async def test_heartbeats_go_by_the_clock_of_the_database(db, monkeypatch):
+    async with opened(db) as database:
+        monkeypatch.setattr(processes, "now", lambda: now() - timedelta(hours=1))
+        await database.write(processes.beat, "slow")
+        monkeypatch.setattr(processes, "now", lambda: now() + timedelta(hours=1))
+        await database.write(processes.prune)
+        assert await database.read(processes.living) == {"slow"}
+        monkeypatch.setattr(processes, "REPLICA_DEAD_AFTER", timedelta(0))
+        assert await database.read(processes.living) == set()
+        await database.write(processes.prune)
+    assert query(db, "SELECT * FROM processes") == []
+
+
+@pytest.mark.parametrize(
+    ("statement", "reason"),
+    [
+        ("CREATE TABLE agentpool_version AS SELECT '9999' AS version_num", "newer"),
+        ("CREATE TABLE messages (body text)", "another program"),
+    ],
+)
+async def test_a_database_that_is_not_ours_is_refused_untouched(db, statement, reason):
+    query(db, statement)
+    with pytest.raises(Unavailable, match=reason):
+        await opened(db).__aenter__()
+    assert query(db, "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'") == [(1,)]
+
+
+async def test_a_server_that_is_not_there_is_named_without_the_password():
+    address = f"127.0.0.1:{free_port()}/pool"
+    with pytest.raises(Unavailable, match=address) as raised:
+        await opened(f"postgres://ann:very-secret@{address}").__aenter__()
+    assert "very-secret" not in str(raised.value)
+
+
+async def test_text_that_postgres_refuses_is_the_callers_mistake(db):
+    async with AgentPool(db=db) as pool:
+        with pytest.raises(InvalidRequest, match="character"):
+            await pool.sessions.recent(LOCAL, node="a\0b")
+        assert (await pool.sessions.create(LOCAL, title="a\0b")).id
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dbos", None)
+    with pytest.raises(InvalidRequest, match=r"pip install 'agentpool\[postgres\]'"):
+        AgentPool(db="postgresql://127.0.0.1/pool")
+
+
+@pytest.mark.slow
+def test_a_daemon_on_sqlite_imports_nothing_of_postgres():
+    program = """
+import asyncio, sys
+from agentpool import AgentPool
+
+async def main():
+    async with AgentPool(db="memory") as pool:
+        await pool.runner.adopt_orphans()
+
+asyncio.run(main())
+print([name for name in sys.modules if name.startswith(("dbos", "psycopg", "agentpool.store.postgres"))])
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=child_env(), capture_output=True, timeout=DEADLINE)
+    assert done.stdout.strip() == b"[]", done.stderr
