@@ -30,7 +30,8 @@ def _owned_by(name: str, table: str, *, primary_key: bool = False) -> Column[str
 
 
 def _only(condition: str) -> dict[str, Any]:
-    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
+    """For a partial index. `postgres.indexes` carries it over."""
+    return {"sqlite_where": text(condition)}
 
 
 ACTIVE = "status IN ('running', 'waiting')"
