@@ -14,7 +14,7 @@ from agentpool.manifest.tree import Item, Place
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
 _SECRET_NAME = re.compile(r"(?:key|token|secret|(?<![a-z])pass|passwd|password|credentials?)(?:[_-]?\d+)?$", re.I)
-_URL_SECRET = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&#\s]+)", re.I)
+URL_SECRET = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&#\s]+)", re.I)
 _PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|(http-)?referer|x-title|.*-(version|beta)", re.I)
 # Shorter values are stand-ins such as "none" or "unused"; redacting them would mangle ordinary text.
 _SHORTEST_SECRET = 8
@@ -76,7 +76,7 @@ def find_secrets(document: Item, environment: Mapping[str, str]) -> frozenset[st
 
 def _secrets_in(document: Item) -> Iterator[str]:
     for item in document.descendants():
-        for match in _URL_SECRET.finditer(item.text or ""):
+        for match in URL_SECRET.finditer(item.text or ""):
             yield from (match[1] or match[2], unquote(match[1] or match[2]))
         yield item.get("api_key").text or ""
         yield from (entry.get("key").text or "" for entry in item.get("api_keys").children())

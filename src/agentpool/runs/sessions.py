@@ -15,7 +15,7 @@ from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
 from agentpool.requests import Caller
 from agentpool.runs import rewinds
-from agentpool.store import Database, Page, Session, runs, sessions, transcripts
+from agentpool.store import Database, Page, Session, runs, search, sessions, transcripts
 from agentpool.tools.folders import Folder, session_folder
 from agentpool.tools.reverts import net_changes, redo_changes, undo_changes
 from agentpool.urls import UrlScreen, screen_files
@@ -79,6 +79,12 @@ class Sessions:
         """The most recently used first, without the sessions of members and subagents."""
         return await self._database.read(sessions.recent, caller, node=node, cwd=cwd, after=after, limit=limit)
 
+    async def search(
+        self, caller: Caller, phrase: str, *, node: str | None = None, after: str | None = None, limit: int = 50
+    ) -> Page[Session]:
+        """As `recent`, but only those whose title, alias or messages hold the phrase."""
+        return await self._database.read(search.sessions_with, caller, phrase, node=node, after=after, limit=limit)
+
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
         """Set `title`, `metadata`, `node`, `cwd` or `state`."""
         await self._check_folder(caller, values.get("cwd"))
@@ -104,9 +110,10 @@ class Sessions:
         return await self._database.read(transcripts.visible, (await self.get(caller, name)).id, run_id)
 
     async def page_of_messages(
-        self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50
+        self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50, newest_first: bool = False
     ) -> Page[Message]:
-        return await self._database.read(transcripts.page, (await self.get(caller, name)).id, after=after, limit=limit)
+        found = (await self.get(caller, name)).id
+        return await self._database.read(transcripts.page, found, after=after, limit=limit, newest_first=newest_first)
 
     async def append(self, caller: Caller, name: str, messages: Sequence[Message]) -> None:
         """Add to the transcript without a run. Raises `Conflict` while the session has an unfinished one."""

@@ -78,10 +78,19 @@ def get(connection: Connection, caller: Caller, name: str) -> Session:
 
 
 def recent(
-    connection: Connection, caller: Caller, *, node: str | None, cwd: str | None, after: str | None, limit: int
+    connection: Connection,
+    caller: Caller,
+    *,
+    node: str | None,
+    cwd: str | None,
+    after: str | None,
+    limit: int,
+    where: ColumnElement[bool] | None = None,
 ) -> Page[Session]:
     """The sessions that people started, the most recently used first."""
     query = select(sessions).where(visible_to(caller), sessions.c.parent_id.is_(None))
+    if where is not None:
+        query = query.where(where)
     if node is not None:
         query = query.where(sessions.c.node == node)
     if cwd is not None:

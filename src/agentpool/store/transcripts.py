@@ -25,9 +25,19 @@ def visible(connection: Connection, session_id: str, run_id: str | None = None) 
     return [message for message in load(connection, session_id, run_id) if not message.is_hidden]
 
 
-def page(connection: Connection, session_id: str, *, after: str | None, limit: int) -> Page[Message]:
+def page(
+    connection: Connection, session_id: str, *, after: str | None, limit: int, newest_first: bool = False
+) -> Page[Message]:
     query = select(messages.c.body).where(messages.c.session_id == session_id)
-    found = by_number(connection, query, messages.c.number, lambda row: row["body"], after=after, limit=limit)
+    found = by_number(
+        connection,
+        query,
+        messages.c.number,
+        lambda row: row["body"],
+        after=after,
+        limit=limit,
+        newest_first=newest_first,
+    )
     return Page([message for message in found.items if not message.is_hidden], found.next)
 
 

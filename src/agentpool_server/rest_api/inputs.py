@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
@@ -112,6 +112,16 @@ class Paging(Query):
 
 class SessionFilter(Paging):
     agent: str | None = None
+
+
+class SessionSearch(SessionFilter):
+    q: str | None = Field(default=None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
+    """A phrase in the title, the alias or a message's text."""
+
+
+class MessageOrder(Paging):
+    order: Literal["oldest", "newest"] = "oldest"
+    """Which come first."""
 
 
 class ApprovalFilter(Paging):

@@ -17,7 +17,7 @@ from agentpool.events import Event
 from agentpool.nodes.node import AnyNode
 from agentpool_server.rest_api.operations import PREFIX, PROBLEM, Operation, by_path
 from agentpool_server.rest_api.public import PublicSchema
-from agentpool_server.rest_api.views import Problem, StreamCut
+from agentpool_server.rest_api.views import InterruptsOpen, Problem, StreamCut
 from agentpool_server.sse import EventStream
 
 Schema = dict[str, Any]
@@ -113,7 +113,7 @@ def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Sche
         modes.update({reply: "serialization" for reply in operation.replies.values() if reply})
         if body := operation.models.get("body"):
             modes[body] = "validation"
-    events: Any = Annotated[Event | StreamCut, Discriminator("type")]
+    events: Any = Annotated[Event | InterruptsOpen | StreamCut, Discriminator("type")]
     adapters: list[tuple[Any, JsonSchemaMode, TypeAdapter[Any]]] = [
         (kind, mode, TypeAdapter(events if kind is EventStream else kind)) for kind, mode in modes.items()
     ]

@@ -34,6 +34,7 @@ class Call:
     pool: AgentPool
     caller: Caller
     receive: Receive
+    scope: Scope
 
     @property
     def nodes(self) -> Roster:
@@ -63,7 +64,7 @@ class Operation:
 
     async def answer(self, pool: AgentPool, request: Request) -> Response:
         parts = {part: await _read(request, part, model) for part, model in self.models.items()}
-        call = Call(pool, caller_of(request), request.receive)
+        call = Call(pool, caller_of(request), request.receive, request.scope)
         result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
         return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from agentpool.messages import Message
 from agentpool.store import Page
-from agentpool_server.rest_api.inputs import Fork, NewSession, Paging, SessionChanges, SessionFilter
+from agentpool_server.rest_api.inputs import Fork, MessageOrder, NewSession, SessionChanges, SessionSearch
 from agentpool_server.rest_api.operations import Call
 from agentpool_server.rest_api.views import SessionLineage, SessionSummary, SessionView, session_view
 
@@ -17,12 +19,14 @@ async def create_session(call: Call, body: NewSession) -> SessionView:
     return session_view(created)
 
 
-async def list_sessions(call: Call, query: SessionFilter) -> Page[SessionView]:
+async def list_sessions(call: Call, query: SessionSearch) -> Page[SessionView]:
     """List sessions, the most recently used first.
 
     Those of members and subagents are found through `lineage`.
     """
-    page = await call.pool.sessions.recent(call.caller, node=query.agent, after=query.after, limit=query.limit)
+    sessions = call.pool.sessions
+    find = partial(sessions.search, phrase=query.q) if query.q else sessions.recent
+    page = await find(call.caller, node=query.agent, after=query.after, limit=query.limit)
     return Page([session_view(session) for session in page.items], page.next)
 
 
@@ -47,9 +51,11 @@ async def delete_session(call: Call, name: str) -> None:
     await call.pool.sessions.delete(call.caller, name)
 
 
-async def list_messages(call: Call, name: str, query: Paging) -> Page[Message]:
-    """List a session's messages, the oldest first."""
-    return await call.pool.sessions.page_of_messages(call.caller, name, after=query.after, limit=query.limit)
+async def list_messages(call: Call, name: str, query: MessageOrder) -> Page[Message]:
+    """List a session's messages."""
+    return await call.pool.sessions.page_of_messages(
+        call.caller, name, after=query.after, limit=query.limit, newest_first=query.order == "newest"
+    )
 
 
 async def clear_messages(call: Call, name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.store import Page
-from agentpool_server.rest_api import agents, approvals, runs, sessions, views
+from agentpool_server.rest_api import agents, approvals, feeds, runs, sessions, setup, views
 from agentpool_server.rest_api.operations import Operation
 from agentpool_server.sse import EventStream
 
@@ -20,9 +20,12 @@ CHILD = "The session belongs to a member or subagent."
 BUSY = "The session has an unfinished run, or belongs to a member or subagent."
 
 OPERATIONS = (
+    Operation("GET", "/me", setup.get_me, {200: setup.Me}),
     Operation("GET", "/agents", agents.list_agents, {200: Page[views.AgentView]}),
     Operation("GET", "/agents/{name}", agents.get_agent, {200: views.AgentView}),
     Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
+    Operation("GET", "/agents/{name}/config", setup.get_config, {200: setup.AgentSettings}),
+    Operation("GET", "/agents/{name}/snippets", setup.list_snippets, {200: Page[setup.Snippet]}),
     Operation("GET", "/agents/{name}/health", agents.get_health, {200: views.AgentHealth}),
     Operation("GET", "/agents/{name}/graph", agents.get_graph, {200: views.AgentGraph}),
     Operation("POST", "/agents/{name}/invoke", runs.invoke, RUN, KEY_REUSED),
@@ -36,6 +39,7 @@ OPERATIONS = (
     Operation("POST", "/approvals/{id}/approve", approvals.approve, ANSWERED, CLOSED),
     Operation("POST", "/approvals/{id}/reject", approvals.reject, ANSWERED, CLOSED),
     Operation("GET", "/interrupts", approvals.list_interrupts, {200: Page[Interrupt]}),
+    Operation("GET", "/interrupts/events", feeds.stream_interrupts, {200: EventStream}),
     Operation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, ANSWERED, CLOSED),
     Operation("POST", "/sessions", sessions.create_session, {201: views.SessionView}, ALIAS_TAKEN),
     Operation("GET", "/sessions", sessions.list_sessions, {200: Page[views.SessionView]}),
@@ -44,6 +48,7 @@ OPERATIONS = (
     Operation("DELETE", "/sessions/{id}", sessions.delete_session, {204: None}, CHILD),
     Operation("GET", "/sessions/{id}/messages", sessions.list_messages, {200: Page[Message]}),
     Operation("DELETE", "/sessions/{id}/messages", sessions.clear_messages, {204: None}, BUSY),
+    Operation("GET", "/sessions/{id}/events", feeds.stream_session, {200: EventStream}),
     Operation("GET", "/sessions/{id}/summary", sessions.get_summary, {200: views.SessionSummary}),
     Operation("POST", "/sessions/{id}/fork", sessions.fork_session, {201: views.SessionView}, ALIAS_TAKEN),
     Operation("GET", "/sessions/{id}/lineage", sessions.get_lineage, {200: views.SessionLineage}),

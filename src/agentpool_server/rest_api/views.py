@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from agentpool.errors import Failure
+from agentpool.interrupts import Interrupt
 from agentpool.messages import Usage
 from agentpool.store import Run, RunStatus, Session
 
@@ -27,6 +28,15 @@ class StreamCut:
 
     message: str
     type: Literal["stream_cut"] = "stream_cut"
+
+
+@dataclass(frozen=True, slots=True)
+class InterruptsOpen:
+    """The first page of `GET /interrupts`, as it now stands."""
+
+    items: list[Interrupt]
+    next: str | None
+    type: Literal["interrupts_open"] = "interrupts_open"
 
 
 @dataclass(frozen=True, slots=True)

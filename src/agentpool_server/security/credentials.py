@@ -7,6 +7,8 @@ import base64
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope, Send
 
+from agentpool_server.security import cookies
+
 KEY_HEADERS = ("x-api-key", "api-key")
 SUBPROTOCOL = "bearer"
 """A browser cannot give a WebSocket headers. It offers this subprotocol, and its credential as the next."""
@@ -19,6 +21,7 @@ def credentials_in(connection: HTTPConnection) -> list[str]:
         _authorization(headers.get("authorization", "")),
         *(headers.get(name, "").strip() for name in KEY_HEADERS),
         *_offered_pair(connection.scope)[1:],
+        cookies.joined(connection),
     ]
     return list(dict.fromkeys(filter(None, found)))
 

@@ -1,0 +1,36 @@
+"""Finding sessions by what was said in them."""
+
+from __future__ import annotations
+
+import json
+
+from sqlalchemy import ColumnElement, Connection, Text, exists, select, type_coerce
+
+from agentpool.requests import Caller
+from agentpool.store import sessions as session_rows
+from agentpool.store.records import Page, Session
+from agentpool.store.schema import messages, sessions
+
+
+def sessions_with(
+    connection: Connection, caller: Caller, phrase: str, *, node: str | None, after: str | None, limit: int
+) -> Page[Session]:
+    """Those whose title, alias or messages' text holds the phrase. A page may be short, and still not the last."""
+    named = sessions.c.title.icontains(phrase, autoescape=True) | sessions.c.alias.icontains(phrase, autoescape=True)
+    likely = named | exists().where(messages.c.session_id == sessions.c.id, _in_body(phrase))
+    page = session_rows.recent(connection, caller, node=node, cwd=None, after=after, limit=limit, where=likely)
+    return Page([session for session in page.items if _holds(connection, session, phrase)], page.next)
+
+
+def _in_body(phrase: str) -> ColumnElement[bool]:
+    """It also holds for the stored JSON's own words and for what clients are not shown, so `_holds` looks again."""
+    return type_coerce(messages.c.body, Text).icontains(json.dumps(phrase, ensure_ascii=False)[1:-1], autoescape=True)
+
+
+def _holds(connection: Connection, session: Session, phrase: str) -> bool:
+    wanted = phrase.lower()
+    if any(wanted in name.lower() for name in (session.title, session.alias) if name):
+        return True
+    query = select(messages.c.body).where(messages.c.session_id == session.id, _in_body(phrase))
+    with connection.scalars(query) as found:
+        return any(wanted in message.text.lower() for message in found if not message.is_hidden)
