@@ -7,7 +7,7 @@ import time
 from typing import Literal
 
 
-def new_id(prefix: Literal["ses", "run", "msg", "call", "int", "proc"]) -> str:
+def new_id(prefix: Literal["ses", "run", "fbk", "msg", "call", "int", "proc"]) -> str:
     # The time comes first, so that new rows land together at the end of an index, and to a fraction of the
     # millisecond, so that ids sort in the order in which they were made.
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)

@@ -18,6 +18,8 @@ class Caller:
     agents: tuple[str, ...] | None = None
     """The names of the nodes that it may use, or None for all."""
     can_approve: bool = True
+    prompt_version: str | None = field(default=None, compare=False, repr=False)
+    """What its connection asks for. It is no part of who the caller is: the runner moves it into a run's options."""
 
     def __post_init__(self) -> None:
         # Users' code makes callers too, and `"admin" in "not-admin"` holds.
@@ -57,6 +59,8 @@ class RunOptions:
     """The JSON Schema of an object that the answer must match, unless the agent has its own output type."""
     model: str | None = None
     """One of the manifest's `model_variants`, in place of the agent's own model."""
+    prompt_version: str | None = None
+    """One of the agent's, in place of its default or its split."""
     settings: dict[str, Any] = field(default_factory=dict[str, Any])
     """Model settings by their manifest names. They fill in only what the manifest leaves unset."""
     state: Any = None

@@ -33,7 +33,7 @@ class Notes:
 
     async def update(self, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
         """Replace a value, or None, by what `change` makes of it, in one transaction. Return the new value."""
-        return await self._database.write(_update, session_id, kind, key, change)
+        return await self._database.write(update, session_id, kind, key, change)
 
     async def find(
         self, caller: Caller | None, kind: str, *, key: str | None = None, session_id: str | None = None
@@ -49,7 +49,7 @@ class Notes:
         return await self._database.read(_find, conditions)
 
 
-def _update(connection: Connection, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
+def update(connection: Connection, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
     named = (notes.c.session_id == session_id, notes.c.kind == kind, notes.c.key == key)
     old = connection.scalar(select(notes.c.value).where(*named))
     if (new := change(old)) is None:
