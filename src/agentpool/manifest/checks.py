@@ -12,6 +12,7 @@ from typing import Any
 from agentpool.errors import Problem
 from agentpool.manifest.document import Reader
 from agentpool.manifest.nodes import END, START
+from agentpool.manifest.prompt_versions import check_versions
 from agentpool.manifest.tree import Item, Place
 from agentpool.manifest.values import suggest
 
@@ -27,6 +28,7 @@ def node_names(document: Item) -> list[str]:
 def check_structure(document: Item) -> Iterator[Problem]:
     yield from _check_names(document)
     yield from _check_nesting(document)
+    yield from check_versions(document)
     for graph in document.get("graphs").children():
         yield from _check_graph(graph)
 

@@ -12,6 +12,7 @@ from agentpool.manifest.conditions import CelCondition
 from agentpool.manifest.middleware import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import END, START, AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, MemberConfig
+from agentpool.manifest.prompt_versions import PromptVersionConfig
 from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, StaticPromptConfig
 from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
 from agentpool.manifest.root import Manifest
@@ -33,6 +34,7 @@ SHORTHANDS: dict[type[Config], str] = {
     MemberConfig: "name",
     MiddlewareConfig: "import_path",
     NamedPromptConfig: "content",
+    PromptVersionConfig: "system_prompt",
     ResponseFieldConfig: "type",
     StaticPromptConfig: "content",
     WorkerConfig: "name",
@@ -43,6 +45,7 @@ ONE_OR_MORE: dict[type[Config], tuple[str, ...]] = {
     AgentConfig: ("system_prompt",),
     EdgeConfig: ("from", "to"),
     ListenersConfig: tuple(ListenersConfig.model_fields),
+    PromptVersionConfig: ("system_prompt",),
     ScriptedRule: ("call",),
 }
 

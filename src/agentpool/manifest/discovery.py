@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, cast
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.document import Reader
+from agentpool.manifest.prompt_versions import PROMPTS_FILE, VERSIONS_KEY, read_prompts_file, versions_in, with_versions
 from agentpool.manifest.tree import Item, Place
 
 SHARED_MANIFEST = "agents.yml"
@@ -34,8 +34,8 @@ def discover(folder: Path, shared: Item, problems: list[Problem]) -> tuple[Item,
     agents, homes = dict(shared.get("agents").entries), dict[str, Home]()
     for home in _subfolders(folder):
         try:
-            prompts = _read_prompts(home / "prompts.json")
-            entry = _read_entry(home, prompts, problems)
+            prompts, versions = _read_prompts(home / PROMPTS_FILE)
+            entry = _at_home(with_versions(_read_entry(home, prompts, problems), versions, problems), home, prompts)
             for module in sorted(home.glob("*.py")):
                 _check_syntax(module)
         except ManifestError as error:
@@ -80,6 +80,19 @@ def _read_entry(home: Path, prompts: Mapping[str, str], problems: list[Problem])
     return entry.with_entries({"system_prompt": entry.get("system_prompt").holding(parts)})
 
 
+def _at_home(entry: Item, home: Path, prompts: Mapping[str, str]) -> Item:
+    """Let the parts of an agent's prompt versions name its folder's prompts and files too."""
+    config = entry.get(VERSIONS_KEY)
+    for name, version in config.get("versions").entries.items():
+        if "system_prompt" in version.entries:
+            parts = version.get("system_prompt").as_list()
+            parts = parts.holding([_prompt(part, home, prompts) for part in parts.elements])
+            versions = config.get("versions").with_entries({name: version.with_entries({"system_prompt": parts})})
+            config = config.with_entries({"versions": versions})
+            entry = entry.with_entries({VERSIONS_KEY: config})
+    return entry
+
+
 def _prompt(part: Item, home: Path, prompts: Mapping[str, str]) -> Item:
     """Let a part of a system prompt name the folder's own prompts and files."""
     if (name := part.get("reference").text) and name in prompts:
@@ -93,18 +106,14 @@ def _literal(item: Item, text: str) -> Item:
     return replace(item, value=text.replace("${", "$${"))
 
 
-def _read_prompts(path: Path) -> dict[str, str]:
-    if not path.is_file():
-        return {}
-    try:
-        prompts: Any = json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        raise _mistake(Place(str(path), error.lineno, error.colno), f"this is not JSON: {error.msg}") from None
-    except (OSError, ValueError, RecursionError):
-        raise _mistake(Place(str(path)), "cannot read this file; it must be readable JSON, in UTF-8") from None
+def _read_prompts(path: Path) -> tuple[dict[str, str], Item]:
+    """The file's texts by name, and its prompt versions."""
+    prompts = read_prompts_file(path)
+    if (versions := versions_in(prompts, path)).value is not None:
+        del prompts[VERSIONS_KEY]
     if not isinstance(prompts, dict) or not all(isinstance(v, str) for v in cast("dict[str, Any]", prompts).values()):
         raise _mistake(Place(str(path)), 'this must map names to texts, as in {"system": "Be brief."}')
-    return cast("dict[str, str]", prompts)
+    return cast("dict[str, str]", prompts), versions
 
 
 def _check_syntax(path: Path) -> None:

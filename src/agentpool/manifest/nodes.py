@@ -11,6 +11,7 @@ from agentpool.manifest.conditions import Condition
 from agentpool.manifest.memory import MemoryConfig
 from agentpool.manifest.middleware import CapabilityConfig, MiddlewareConfig
 from agentpool.manifest.models import ModelConfig
+from agentpool.manifest.prompt_versions import PromptVersionsConfig
 from agentpool.manifest.prompts import PromptConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.tools import McpServerConfig, ToolConfig, WorkerConfig
@@ -59,6 +60,7 @@ class AgentConfig(NodeConfig):
     type: Literal["native"] = Field(default="native", description="The kind of agent.")
     model: ModelConfig = Field(description="provider:model, a name in model_variants, scripted, or a map.")
     system_prompt: tuple[PromptConfig, ...] = Field(default=(), description="Text, or a list of parts.")
+    prompt_versions: PromptVersionsConfig | None = Field(default=None, description="Other versions of the prompt.")
     tools: tuple[ToolConfig, ...] = Field(default=(), description="Functions and toolsets.")
     workers: tuple[WorkerConfig, ...] = Field(default=(), description="Other nodes, each as a tool.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
