@@ -14,6 +14,7 @@ from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.checks import check_structure, node_names
 from agentpool.manifest.discovery import SHARED_MANIFEST, Home, discover
 from agentpool.manifest.document import MAX_DEPTH, Reader
+from agentpool.manifest.prompt_versions import with_shared_versions
 from agentpool.manifest.root import Manifest, Origin
 from agentpool.manifest.shape import explain, normalise
 from agentpool.manifest.tree import Item, Place
@@ -74,6 +75,8 @@ class _Loading:
         return self._check(document, self._folder, homes)
 
     def _check(self, document: Item, path: Path | None, homes: Mapping[str, Home]) -> Manifest:
+        if path:
+            document = with_shared_versions(document, self._folder, self._problems)
         document = expand(document, self._environment, self._problems, self._unset)
         secrets = find_secrets(document, self._environment)
         document = normalise(document, self._problems)

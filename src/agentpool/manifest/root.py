@@ -17,6 +17,7 @@ from agentpool.manifest.limits import LimitsConfig
 from agentpool.manifest.middleware import ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
+from agentpool.manifest.prompt_versions import PROMPTS_FILE
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
 from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.responses import ResponseConfig
@@ -90,7 +91,7 @@ class Manifest(Config):
         """What loading reads, or would if it were there, apart from Python code."""
         documents = {Path(item.place.file) for item in self._origin.document.descendants()}
         named = {path for path in {*documents, *_paths_in(self)} if path.is_file()}
-        return {*self.sources, self.folder / ".env", *named}
+        return {*self.sources, self.folder / ".env", self.folder / PROMPTS_FILE, *named}
 
     @property
     def folder(self) -> Path:
