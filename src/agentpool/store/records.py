@@ -98,6 +98,8 @@ class Run:
     prompt: str
     metadata: dict[str, Any]
     detached: bool
+    prompt_version: str | None = None
+    """None for a node that has no prompt, such as a team."""
     usage: Usage = field(default_factory=Usage)
     reply: Reply | None = None
     error: Failure | None = None

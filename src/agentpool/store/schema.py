@@ -82,6 +82,7 @@ runs = Table(
     Column("node", Text, nullable=False),
     Column("status", Text, nullable=False),
     Column("origin", Text, nullable=False),
+    Column("prompt_version", Text),
     Column("prompt", Words, nullable=False),
     Column("metadata", Json(), nullable=False),
     Column("detached", Boolean, nullable=False),
@@ -217,6 +218,20 @@ marks = Table(
     Column("key", Words, primary_key=True),
     Column("at", Timestamp, nullable=False),
     Column("note", Words),
+)
+
+feedback = Table(
+    "feedback",
+    metadata,
+    _number(),
+    Column("id", Text, nullable=False, unique=True),
+    _owned_by("run_id", "runs"),
+    Column("user", Words, nullable=False),
+    Column("rating", Integer),
+    Column("comment", Words),
+    Column("correction", Json()),
+    Column("created_at", Timestamp, nullable=False),
+    Index("feedback_of_run", "run_id", "user", unique=True),
 )
 
 processes = Table(

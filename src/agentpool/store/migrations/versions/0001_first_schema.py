@@ -51,23 +51,12 @@ def upgrade() -> None:
         ["workspace", "user", "alias"],
         unique=True,
         sqlite_where=sa.text("alias IS NOT NULL"),
-        postgresql_where=sa.text("alias IS NOT NULL"),
     )
     op.create_index(
-        "sessions_children",
-        "sessions",
-        ["parent_id"],
-        unique=False,
-        sqlite_where=sa.text("parent_id IS NOT NULL"),
-        postgresql_where=sa.text("parent_id IS NOT NULL"),
+        "sessions_children", "sessions", ["parent_id"], unique=False, sqlite_where=sa.text("parent_id IS NOT NULL")
     )
     op.create_index(
-        "sessions_forks",
-        "sessions",
-        ["forked_from"],
-        unique=False,
-        sqlite_where=sa.text("forked_from IS NOT NULL"),
-        postgresql_where=sa.text("forked_from IS NOT NULL"),
+        "sessions_forks", "sessions", ["forked_from"], unique=False, sqlite_where=sa.text("forked_from IS NOT NULL")
     )
     op.create_index(
         "sessions_recent",
@@ -75,7 +64,6 @@ def upgrade() -> None:
         ["workspace", "updated_at", "id"],
         unique=False,
         sqlite_where=sa.text("parent_id IS NULL"),
-        postgresql_where=sa.text("parent_id IS NULL"),
     )
     op.create_table(
         "stored_agents",
@@ -121,6 +109,7 @@ def upgrade() -> None:
         sa.Column("node", sa.Text(), nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("origin", sa.Text(), nullable=False),
+        sa.Column("prompt_version", sa.Text(), nullable=True),
         sa.Column("prompt", sa.Text(), nullable=False),
         sa.Column("metadata", sa.Text(), nullable=False),
         sa.Column("detached", sa.Boolean(), nullable=False),
@@ -149,24 +138,13 @@ def upgrade() -> None:
         ["idempotency_key"],
         unique=True,
         sqlite_where=sa.text("idempotency_key IS NOT NULL"),
-        postgresql_where=sa.text("idempotency_key IS NOT NULL"),
     )
     op.create_index("runs_of_session", "runs", ["session_id", "number"], unique=False)
     op.create_index(
-        "runs_one_active",
-        "runs",
-        ["session_id"],
-        unique=True,
-        sqlite_where=sa.text("status IN ('running', 'waiting')"),
-        postgresql_where=sa.text("status IN ('running', 'waiting')"),
+        "runs_one_active", "runs", ["session_id"], unique=True, sqlite_where=sa.text("status IN ('running', 'waiting')")
     )
     op.create_index(
-        "runs_unfinished",
-        "runs",
-        ["session_id", "number"],
-        unique=False,
-        sqlite_where=sa.text("ended_at IS NULL"),
-        postgresql_where=sa.text("ended_at IS NULL"),
+        "runs_unfinished", "runs", ["session_id", "number"], unique=False, sqlite_where=sa.text("ended_at IS NULL")
     )
     op.create_table(
         "events",
@@ -176,6 +154,21 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("run_id", "position"),
     )
+    op.create_table(
+        "feedback",
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("user", sa.Text(), nullable=False),
+        sa.Column("rating", sa.Integer(), nullable=True),
+        sa.Column("comment", sa.Text(), nullable=True),
+        sa.Column("correction", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("number"),
+        sa.UniqueConstraint("id"),
+    )
+    op.create_index("feedback_of_run", "feedback", ["run_id", "user"], unique=True)
     op.create_table(
         "firings",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
@@ -193,14 +186,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("id"),
     )
     op.create_index("firings_of_run", "firings", ["run_id"], unique=False)
-    op.create_index(
-        "firings_open",
-        "firings",
-        ["number"],
-        unique=False,
-        sqlite_where=sa.text("checks IS NULL"),
-        postgresql_where=sa.text("checks IS NULL"),
-    )
+    op.create_index("firings_open", "firings", ["number"], unique=False, sqlite_where=sa.text("checks IS NULL"))
     op.create_table(
         "interrupts",
         sa.Column("number", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
@@ -228,12 +214,7 @@ def upgrade() -> None:
     )
     op.create_index("interrupts_of_run", "interrupts", ["run_id", "key"], unique=True)
     op.create_index(
-        "interrupts_open",
-        "interrupts",
-        ["expires_at"],
-        unique=False,
-        sqlite_where=sa.text("status = 'open'"),
-        postgresql_where=sa.text("status = 'open'"),
+        "interrupts_open", "interrupts", ["expires_at"], unique=False, sqlite_where=sa.text("status = 'open'")
     )
     op.create_table(
         "journal",
@@ -268,5 +249,4 @@ def upgrade() -> None:
         ["kind", "address", "number"],
         unique=False,
         sqlite_where=sa.text("status = 'pending'"),
-        postgresql_where=sa.text("status = 'pending'"),
     )

@@ -1,0 +1,147 @@
+"""What people thought of runs. It goes with its run's session."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, RowMapping, func, select
+
+from agentpool.errors import InvalidRequest, NotFound
+from agentpool.ids import new_id
+from agentpool.messages import now
+from agentpool.requests import Caller
+from agentpool.store import runs as run_rows
+from agentpool.store.paging import by_number
+from agentpool.store.records import Page
+from agentpool.store.schema import feedback, runs, sessions
+from agentpool.store.sessions import visible_to
+
+GIVEN = ("rating", "comment", "correction")
+
+_ROWS = feedback.join(runs).join(sessions)
+_SELECT = select(
+    *(feedback.c[name] for name in ("id", "run_id", "user", *GIVEN, "created_at")),
+    runs.c.session_id,
+    runs.c.node.label("agent"),
+    runs.c.prompt_version,
+    runs.c.prompt.label("input"),
+    runs.c.reply,
+).select_from(_ROWS)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Feedback:
+    """One user's view of one run. `input` and `output` are the run's, and `correction` is the right answer."""
+
+    id: str
+    run_id: str
+    session_id: str
+    agent: str
+    prompt_version: str | None
+    user: str
+    rating: int | None
+    comment: str | None
+    correction: Any
+    input: str
+    output: Any
+    created_at: datetime
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FeedbackTotals:
+    """Of one version of one agent. `count` includes feedback without a rating."""
+
+    agent: str
+    prompt_version: str | None
+    count: int
+    ratings: int
+    mean_rating: float | None
+    corrections: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Filter:
+    """What is None lets all pass."""
+
+    agent: str | None = None
+    prompt_version: str | None = None
+    run_id: str | None = None
+    session_id: str | None = None
+    min_rating: int | None = None
+    max_rating: int | None = None
+    corrected: bool | None = None
+
+
+def give(connection: Connection, caller: Caller, run_id: str, given: dict[str, Any]) -> tuple[Feedback, bool]:
+    """Store the caller's feedback on a run, or change these fields of it. Say whether it is new."""
+    own = feedback.c.run_id == run_rows.get(connection, caller, run_id).id, feedback.c.user == caller.user
+    earlier = connection.execute(select(*(feedback.c[name] for name in GIVEN)).where(*own)).mappings().first()
+    if not given or all(value is None for value in {**(earlier or {}), **given}.values()):
+        raise InvalidRequest("Give a rating, a comment or a correction.")
+    if earlier:
+        connection.execute(feedback.update().where(*own).values(given))
+    else:
+        row = {"id": new_id("fbk"), "run_id": run_id, "user": caller.user, "created_at": now(), **given}
+        connection.execute(feedback.insert().values(row))
+    return _feedback(connection.execute(_SELECT.where(*own)).mappings().one()), not earlier
+
+
+def get(connection: Connection, caller: Caller, feedback_id: str) -> Feedback:
+    query = _SELECT.where(feedback.c.id == feedback_id, *_matching(caller, Filter()))
+    if feedback_id.isprintable() and (row := connection.execute(query).mappings().first()):
+        return _feedback(row)
+    raise NotFound(f"There is no feedback {feedback_id!r}.")
+
+
+def delete(connection: Connection, caller: Caller, feedback_id: str) -> None:
+    connection.execute(feedback.delete().where(feedback.c.id == get(connection, caller, feedback_id).id))
+
+
+def recent(connection: Connection, caller: Caller, only: Filter, *, after: str | None, limit: int) -> Page[Feedback]:
+    query = _SELECT.where(*_matching(caller, only))
+    return by_number(connection, query, feedback.c.number, _feedback, after=after, limit=limit, newest_first=True)
+
+
+def totals(connection: Connection, caller: Caller, only: Filter) -> list[FeedbackTotals]:
+    group, rating = (runs.c.node, runs.c.prompt_version), feedback.c.rating
+    sums = func.count(), func.count(rating), func.sum(rating), func.count(feedback.c.correction)
+    rows = connection.execute(select(*group, *sums).select_from(_ROWS).where(*_matching(caller, only)).group_by(*group))
+    found = [
+        FeedbackTotals(
+            agent=agent,
+            prompt_version=version,
+            count=count,
+            ratings=ratings,
+            mean_rating=int(points) / ratings if points else None,
+            corrections=corrections,
+        )
+        for agent, version, count, ratings, points, corrections in rows
+    ]
+    return sorted(found, key=lambda total: (total.agent, total.prompt_version or ""))
+
+
+def _matching(caller: Caller, only: Filter) -> list[ColumnElement[bool]]:
+    """An admin sees the workspace's feedback, and anyone else only what they gave."""
+    conditions = [visible_to(caller)] + ([] if caller.is_admin else [feedback.c.user == caller.user])
+    for column, value in (
+        (runs.c.node, only.agent),
+        (runs.c.prompt_version, only.prompt_version),
+        (runs.c.id, only.run_id),
+        (runs.c.session_id, only.session_id),
+    ):
+        if value is not None:
+            conditions.append(column == (value if value.isprintable() else ""))
+    if only.min_rating is not None:
+        conditions.append(feedback.c.rating >= only.min_rating)
+    if only.max_rating is not None:
+        conditions.append(feedback.c.rating <= only.max_rating)
+    if only.corrected is not None:
+        conditions.append(feedback.c.correction.is_not(None) if only.corrected else feedback.c.correction.is_(None))
+    return conditions
+
+
+def _feedback(row: RowMapping) -> Feedback:
+    values = {str(name): value for name, value in row.items() if name not in ("reply", "number")}
+    return Feedback(**values, output=row["reply"] and row["reply"].content)
