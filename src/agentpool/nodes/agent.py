@@ -30,6 +30,7 @@ from agentpool.nodes import history
 from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering, RememberingRules
 from agentpool.nodes.memory import Memory
 from agentpool.nodes.node import MessageNode, TOut
+from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
@@ -48,6 +49,7 @@ class Agent(MessageNode[Any, TOut]):
         *,
         model: Model,
         system_prompt: str = "",
+        prompt_versions: PromptVersions | None = None,
         tools: Sequence[Tool[Any] | Callable[..., Any]] = (),
         toolsets: Sequence[AbstractToolset[Any]] = (),
         capabilities: Sequence[AbstractCapability[Any]] = (),
@@ -74,6 +76,7 @@ class Agent(MessageNode[Any, TOut]):
         super().__init__(name, description=description, display_name=display_name)
         self.model = model
         self.system_prompt = system_prompt
+        self.prompt_versions = prompt_versions or PromptVersions()
         self.tools = cast(list[Tool[Any]], [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools])
         self.resources = Resources(resources)
         self.delegates = delegates
@@ -116,17 +119,21 @@ class Agent(MessageNode[Any, TOut]):
         if transcript.answered:  # a crash came between the answer and the run's ending
             text = transcript.own[-1].text
             return ChatMessage(_parsed(text) if structured else text, stop_reason=turn.recall("stop") or "finished")
+        version = await self.prompt_versions.of(turn) if self.prompt_versions else PromptVersion()
+        options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates, self.tools)
         while True:
             try:
-                return await self._converse(calls, model, options, structured=structured)
+                return await self._converse(calls, model, options, version, structured=structured)
             except Exception as error:
                 if not calls.attempts.may_restart(error, model):
                     raise
                 transcript.retract()
 
-    async def _converse(self, calls: Calls, model: Model, options: RunOptions, *, structured: bool) -> ChatMessage[Any]:
+    async def _converse(
+        self, calls: Calls, model: Model, options: RunOptions, version: PromptVersion, *, structured: bool
+    ) -> ChatMessage[Any]:
         turn, transcript = calls.turn, calls.turn.transcript
         unfinished = calls.resume()
         memory = Memory(turn, self._memory)
@@ -137,9 +144,10 @@ class Agent(MessageNode[Any, TOut]):
             message_history=memory.history(unfinished),
             capabilities=turn.run.host.observer.capabilities(),
             model=model if options.model else None,
-            instructions="\n\n".join(filter(None, [self.system_prompt, options.instructions])) or None,
+            instructions="\n\n".join(filter(None, [version.prompt or self.system_prompt, options.instructions]))
+            or None,
             output_type=self._output_type(model, options),
-            model_settings=self._settings(turn, model, options),
+            model_settings=self._settings(turn, model, options, version),
             toolsets=[*map(self._lent, turn.run.toolsets), *_client_toolsets(options)],
             usage_limits=self._usage_limits,
             usage=_spent(transcript),
@@ -199,9 +207,10 @@ class Agent(MessageNode[Any, TOut]):
         profile: Any = getattr(model, "profile", {})  # a fallback model has none
         return [NativeOutput(shape) if profile.get("supports_json_schema_output") else shape, DeferredToolRequests]
 
-    def _settings(self, turn: Turn, model: Model, options: RunOptions) -> Any:
+    def _settings(self, turn: Turn, model: Model, options: RunOptions, version: PromptVersion) -> Any:
         fixed = model.settings or {}
-        settings = cast(ModelSettings, {name: value for name, value in options.settings.items() if name not in fixed})
+        asked = {name: value for name, value in options.settings.items() if name not in fixed}
+        settings = cast(ModelSettings, {**asked, **version.settings})
         if not options.required_tools:
             return settings or None
 

@@ -28,6 +28,7 @@ from agentpool.manifest import (
     response_model,
 )
 from agentpool.manifest.builtins import SkillsConfig
+from agentpool.manifest.prompt_versions import BASE
 from agentpool.models import ModelSetupError
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent import Agent
@@ -35,6 +36,7 @@ from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
 from agentpool.nodes.contract import Contract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
 from agentpool.nodes.extensions import capability
+from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
 from agentpool.tools import McpServers, ToolSetupError, function_tool
 from agentpool.tools.permissions import label
 from agentpool.tools.resources import ResourceSource
@@ -68,7 +70,11 @@ class AgentBuilder:
     def build(self) -> Agent[Any]:
         """Raises `ManifestError`, with all that is wrong with this agent."""
         config = self._config
-        given: dict[str, Any] = {"system_prompt": self._system_prompt(), "tools": self._tools()}
+        given: dict[str, Any] = {
+            "system_prompt": self._system_prompt(config.system_prompt),
+            "prompt_versions": self._versions(),
+            "tools": self._tools(),
+        }
         with self._blaming("model"):
             given["model"] = self._models.build(config.model)
         capabilities: list[AbstractCapability[Any]] = []
@@ -107,10 +113,20 @@ class AgentBuilder:
                 )
         raise ManifestError(self._problems)
 
-    def _system_prompt(self) -> str:
+    def _versions(self) -> PromptVersions | None:
+        if (config := self._config.prompt_versions) is None:
+            return None
+        versions = {BASE: PromptVersion()}
+        for name, version in config.versions.items():
+            prompt = self._system_prompt(version.system_prompt, "prompt_versions", "versions", name)
+            settings = version.settings.model_dump(exclude_none=True)
+            versions[name] = PromptVersion(prompt or None, version.model, settings, version.description)
+        return PromptVersions(versions, config.default, config.split)
+
+    def _system_prompt(self, parts: tuple[PromptConfig, ...], *loc: str) -> str:
         texts: list[str] = []
-        for index, prompt in enumerate(self._config.system_prompt):
-            with self._blaming("system_prompt", index):
+        for index, prompt in enumerate(parts):
+            with self._blaming(*loc, "system_prompt", index):
                 texts.append(self._text_of(prompt).strip())
         return "\n\n".join(filter(None, texts))
 

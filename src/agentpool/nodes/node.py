@@ -20,6 +20,7 @@ from agentpool.nodes.contract import Contract
 from agentpool.nodes.duties import Duties
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.middleware import Middleware
+from agentpool.nodes.prompt_versions import PromptVersions
 from agentpool.requests import RunRequest
 from agentpool.tools.resources import Resources, ResourceSource
 
@@ -46,6 +47,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     kind = "custom"
     contract = Contract()
     duties = Duties()
+    prompt_versions: PromptVersions | None = None
     resources: ResourceSource = Resources()
     """What the node's MCP servers and skills hold."""
 
