@@ -46,6 +46,8 @@ class Prompt(Body):
     session_id: Alias | None = None
     """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
     files: list[Upload] = []
+    prompt_version: str | None = Field(default=None, min_length=1)
+    """One of the agent's versions, in place of its default or its split. The header `X-Prompt-Version` does the same."""
 
     @field_validator("input")
     @classmethod
@@ -57,6 +59,8 @@ class Prompt(Body):
 
 class Invocation(Prompt):
     wait: Wait = True
+    context: bool = False
+    """Add the steps, tool calls and their results to a run that has ended or waits."""
 
 
 class Approval(Body):

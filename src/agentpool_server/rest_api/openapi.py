@@ -15,7 +15,7 @@ from pydantic.json_schema import JsonSchemaMode
 
 from agentpool.events import Event
 from agentpool.nodes.node import AnyNode
-from agentpool_server.rest_api.operations import PREFIX, PROBLEM, Operation, by_path
+from agentpool_server.rest_api.operations import PREFIX, PROBLEM, JsonLines, Operation, by_path
 from agentpool_server.rest_api.public import PublicSchema
 from agentpool_server.rest_api.views import InterruptsOpen, Problem, StreamCut
 from agentpool_server.sse import EventStream
@@ -110,7 +110,7 @@ def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Sche
     """The schema of each body and reply, by its type, and the definitions that they refer to."""
     modes: dict[Any, JsonSchemaMode] = {Problem: "serialization"}
     for operation in operations:
-        modes.update({reply: "serialization" for reply in operation.replies.values() if reply})
+        modes.update({reply: "serialization" for reply in operation.replies.values() if reply not in (None, JsonLines)})
         if body := operation.models.get("body"):
             modes[body] = "validation"
     events: Any = Annotated[Event | InterruptsOpen | StreamCut, Discriminator("type")]
@@ -145,6 +145,11 @@ def _describe(operation: Operation, schemas: dict[Any, Schema]) -> Schema:
 def _reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
     if kind is None:
         return {"description": _MEANINGS[status]}
+    if kind is JsonLines:
+        return {
+            "description": "One JSON object a line.",
+            "content": {JsonLines.media_type: {"schema": {"type": "string"}}},
+        }
     if kind is EventStream:
         return {"description": "Server-sent events.", "content": {"text/event-stream": {"schema": _FRAME}}}
     return {"description": _MEANINGS[status], "content": {"application/json": {"schema": schemas[kind]}}}

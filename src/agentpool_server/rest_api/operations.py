@@ -53,7 +53,7 @@ class Operation:
     path: str
     handler: Callable[..., Awaitable[Any]]
     replies: Mapping[int, Any]
-    """What each status carries: a dataclass, `EventStream` or None."""
+    """What each status carries: a dataclass, `EventStream`, `JsonLines` or None."""
     conflict: str | None = None
     """When it answers 409."""
 
@@ -67,6 +67,10 @@ class Operation:
         call = Call(pool, caller_of(request), request.receive, request.scope)
         result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
         return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
+
+
+class JsonLines(Response):
+    media_type = "application/x-ndjson"
 
 
 def respond(status: int, value: object = None, media_type: str = "application/json") -> Response:

@@ -10,14 +10,15 @@ from starlette.responses import Response
 from agentpool.errors import NotFound, Unavailable
 from agentpool.events import Event
 from agentpool.messages import File, Message, as_text
-from agentpool.requests import RunRequest
+from agentpool.requests import RunOptions, RunRequest
+from agentpool.runs.traces import Trace, trace_of
 from agentpool.store import Cursor, Page, Run
 from agentpool_server.mixins import RunFollower
 from agentpool_server.rest_api.inputs import EventHeaders, EventQuery, Invocation, InvokeHeaders, Prompt, RunFilter
 from agentpool_server.rest_api.operations import Call, respond
 from agentpool_server.rest_api.public import public
 from agentpool_server.rest_api.sessions import id_of
-from agentpool_server.rest_api.views import ListedRun, RunView, StreamCut, listed_run, run_view
+from agentpool_server.rest_api.views import ListedRun, RunView, StreamCut, listed_run, run_view, run_with_context
 from agentpool_server.sse import Converter, EventStream, frame
 from agentpool_server.web import while_connected
 
@@ -36,7 +37,7 @@ async def invoke(call: Call, name: str, body: Invocation, headers: InvokeHeaders
 
     The run goes on if you leave, and resumes after a crash. One that failed or was cancelled is a 200 too.
     """
-    return await outcome_of(call, await _submit(call, name, body, headers), wait=body.wait)
+    return await outcome_of(call, await _submit(call, name, body, headers), wait=body.wait, context=body.context)
 
 
 async def invoke_stream(call: Call, name: str, body: Prompt, headers: InvokeHeaders) -> Response:
@@ -64,6 +65,11 @@ async def get_run(call: Call, run_id: str) -> RunView:
     return run_view(await call.pool.runner.get(call.caller, run_id))
 
 
+async def get_context(call: Call, run_id: str) -> Trace:
+    """Get a run's steps, messages, tool calls and their results, with those of its members and subagents."""
+    return await trace_of(call.pool.runner, await call.pool.runner.get(call.caller, run_id))
+
+
 async def stream_events(call: Call, run_id: str, query: EventQuery, headers: EventHeaders) -> Response:
     """Stream a run's events, through any waits, to its ending.
 
@@ -87,11 +93,16 @@ async def cancel_run(call: Call, run_id: str) -> Response:
     return await outcome_of(call, await call.pool.runner.cancel(call.caller, run_id), wait=True, through_waits=True)
 
 
-async def outcome_of(call: Call, run: Run, *, wait: bool, through_waits: bool = False) -> Response:
+async def outcome_of(
+    call: Call, run: Run, *, wait: bool, through_waits: bool = False, context: bool = False
+) -> Response:
     """The run, with 200 once it has ended and 202 before."""
     if wait:
         run = await while_connected(call.receive, _at_rest(call, run, through_waits))
-    return respond(200 if run.ending else 202, run_view(run))
+    view = run_view(run)
+    if context and run.status not in ("queued", "running"):
+        view = run_with_context(run, await trace_of(call.pool.runner, run))
+    return respond(200 if run.ending else 202, view)
 
 
 async def _at_rest(call: Call, run: Run, through_waits: bool) -> Run:
@@ -117,6 +128,7 @@ async def _submit(call: Call, name: str, prompt: Prompt, headers: InvokeHeaders)
         caller=call.caller,
         session=prompt.session_id,
         detached=True,
+        options=RunOptions(prompt_version=prompt.prompt_version),
         origin="rest",
         idempotency_key=headers.idempotency_key,
     )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
+from agentpool.runs.traces import Trace
 from agentpool.store import Page
-from agentpool_server.rest_api import agents, approvals, feeds, runs, sessions, setup, views
-from agentpool_server.rest_api.operations import Operation
+from agentpool.store.feedback import Feedback, FeedbackTotals
+from agentpool_server.rest_api import agents, approvals, feedback, feeds, prompts, runs, sessions, setup, views
+from agentpool_server.rest_api.operations import JsonLines, Operation
 from agentpool_server.sse import EventStream
 
 RUN = {200: views.RunView, 202: views.RunView}
+INVOKED = dict.fromkeys(RUN, views.RunView | views.RunWithContext)
 ANSWERED = {**RUN, 204: None}
 """An approver is not shown someone else's run."""
 
@@ -28,10 +31,12 @@ OPERATIONS = (
     Operation("GET", "/agents/{name}/snippets", setup.list_snippets, {200: Page[setup.Snippet]}),
     Operation("GET", "/agents/{name}/health", agents.get_health, {200: views.AgentHealth}),
     Operation("GET", "/agents/{name}/graph", agents.get_graph, {200: views.AgentGraph}),
-    Operation("POST", "/agents/{name}/invoke", runs.invoke, RUN, KEY_REUSED),
+    Operation("GET", "/agents/{name}/prompts", prompts.list_prompts, {200: Page[prompts.PromptView]}),
+    Operation("POST", "/agents/{name}/invoke", runs.invoke, INVOKED, KEY_REUSED),
     Operation("POST", "/agents/{name}/invoke/stream", runs.invoke_stream, {200: EventStream}, KEY_REUSED),
     Operation("GET", "/runs", runs.list_runs, {200: Page[views.ListedRun]}),
     Operation("GET", "/runs/{id}", runs.get_run, {200: views.RunView}),
+    Operation("GET", "/runs/{id}/context", runs.get_context, {200: Trace}, "The run is queued or running."),
     Operation("GET", "/runs/{id}/events", runs.stream_events, {200: EventStream, 204: None}),
     Operation("POST", "/runs/{id}/cancel", runs.cancel_run, RUN),
     Operation("GET", "/approvals", approvals.list_approvals, {200: Page[Interrupt]}),
@@ -41,6 +46,12 @@ OPERATIONS = (
     Operation("GET", "/interrupts", approvals.list_interrupts, {200: Page[Interrupt]}),
     Operation("GET", "/interrupts/events", feeds.stream_interrupts, {200: EventStream}),
     Operation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, ANSWERED, CLOSED),
+    Operation("POST", "/feedback", feedback.give_feedback, {201: Feedback, 200: Feedback}),
+    Operation("GET", "/feedback", feedback.list_feedback, {200: Page[Feedback]}),
+    Operation("GET", "/feedback/totals", feedback.total_feedback, {200: Page[FeedbackTotals]}),
+    Operation("GET", "/feedback/export", feedback.export_feedback, {200: JsonLines}),
+    Operation("GET", "/feedback/{id}", feedback.get_feedback, {200: Feedback}),
+    Operation("DELETE", "/feedback/{id}", feedback.delete_feedback, {204: None}),
     Operation("POST", "/sessions", sessions.create_session, {201: views.SessionView}, ALIAS_TAKEN),
     Operation("GET", "/sessions", sessions.list_sessions, {200: Page[views.SessionView]}),
     Operation("GET", "/sessions/{id}", sessions.get_session, {200: views.SessionView}),

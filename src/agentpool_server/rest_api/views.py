@@ -9,6 +9,7 @@ from typing import Any, Literal
 from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Usage
+from agentpool.runs.traces import Trace
 from agentpool.store import Run, RunStatus, Session
 
 
@@ -58,6 +59,12 @@ class RunView:
     usage: Usage
     error: Failure | None
     approvals: list[PendingApproval]
+    prompt_version: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class RunWithContext(RunView):
+    context: Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,12 +79,17 @@ class ListedRun(RunView):
 
 
 def run_view(run: Run) -> RunView:
-    return RunView(*_state(run))
+    return RunView(*_state(run), run.prompt_version)
+
+
+def run_with_context(run: Run, trace: Trace) -> RunWithContext:
+    return RunWithContext(*_state(run), run.prompt_version, trace)
 
 
 def listed_run(run: Run) -> ListedRun:
     return ListedRun(
         *_state(run),
+        prompt_version=run.prompt_version,
         prompt=run.prompt,
         origin=run.origin,
         created_at=run.created_at,

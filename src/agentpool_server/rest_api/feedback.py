@@ -1,0 +1,95 @@
+"""Feedback on runs. An admin sees that of the workspace, and anyone else their own."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+from starlette.responses import Response
+
+from agentpool.runs.feedback import export
+from agentpool.store import Database, Page, feedback
+from agentpool.store.feedback import Feedback, FeedbackTotals, Filter
+from agentpool_server.rest_api.inputs import Body, Json, Paging, Query
+from agentpool_server.rest_api.operations import Call, JsonLines, respond
+from agentpool_server.rest_api.sessions import id_of
+
+Rating = Annotated[int, Field(ge=1, le=5)]
+
+
+class NewFeedback(Body):
+    run_id: str
+    rating: Rating | None = None
+    """From 1, the worst, to 5."""
+    comment: str | None = None
+    correction: Json = None
+    """What the answer should have been: text, or any other JSON value."""
+
+    @field_validator("comment", "correction")
+    @classmethod
+    def _blank_is_none(cls, value: object) -> object:
+        return None if isinstance(value, str) and not value.strip() else value
+
+
+class FeedbackFilter(Query):
+    agent: str | None = None
+    prompt_version: str | None = None
+    run_id: str | None = None
+    session_id: str | None = None
+    """A session's id or alias."""
+    min_rating: Rating | None = None
+    max_rating: Rating | None = None
+    corrected: bool | None = None
+    """Only feedback with a correction, or only without."""
+
+
+class FeedbackPaging(Paging, FeedbackFilter):
+    pass
+
+
+async def give_feedback(call: Call, body: NewFeedback) -> Response:
+    """Rate, comment on or correct a run.
+
+    You have one feedback for each run. Sending it again changes the fields that are given, and answers 200.
+    """
+    given = {name: getattr(body, name) for name in feedback.GIVEN if name in body.model_fields_set}
+    stored, is_new = await _store(call).write(feedback.give, call.caller, body.run_id, given)
+    return respond(201 if is_new else 200, stored)
+
+
+async def list_feedback(call: Call, query: FeedbackPaging) -> Page[Feedback]:
+    """List feedback, the newest first."""
+    only = await _filter(call, query)
+    return await _store(call).read(feedback.recent, call.caller, only, after=query.after, limit=query.limit)
+
+
+async def total_feedback(call: Call, query: FeedbackFilter) -> Page[FeedbackTotals]:
+    """Total the feedback for each prompt version of each agent."""
+    return Page(await _store(call).read(feedback.totals, call.caller, await _filter(call, query)), None)
+
+
+async def export_feedback(call: Call, query: FeedbackFilter) -> Response:
+    """Export feedback as a dataset.
+
+    It has a case for each run that was corrected, or rated 4 or 5.
+    """
+    return JsonLines(await export(_store(call), call.caller, await _filter(call, query)))
+
+
+async def get_feedback(call: Call, feedback_id: str) -> Feedback:
+    """Get one feedback."""
+    return await _store(call).read(feedback.get, call.caller, feedback_id)
+
+
+async def delete_feedback(call: Call, feedback_id: str) -> None:
+    """Delete one feedback."""
+    await _store(call).write(feedback.delete, call.caller, feedback_id)
+
+
+def _store(call: Call) -> Database:
+    return call.pool.get_context().storage
+
+
+async def _filter(call: Call, query: FeedbackFilter) -> Filter:
+    values = query.model_dump(exclude={"session_id", "after", "limit"})
+    return Filter(**values, session_id=await id_of(call, query.session_id))
