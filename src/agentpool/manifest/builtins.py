@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
 
+from agentpool.manifest.openapi import OpenApiConfig
 from agentpool.manifest.permissions import LEVEL_DESCRIPTION, PermissionLevel
 from agentpool.manifest.values import Config, Scope, Text, Timeout, expecting
 
@@ -76,4 +77,4 @@ class PlainToolsetConfig(_ToolsetConfig):
     )
 
 
-BuiltinConfig = FilesConfig | ShellConfig | SkillsConfig | PlainToolsetConfig
+BuiltinConfig = FilesConfig | ShellConfig | SkillsConfig | OpenApiConfig | PlainToolsetConfig

@@ -91,7 +91,7 @@ _TYPES: dict[type[Config], str] = {
     TimeTriggerConfig: "email",
     ConnectionConfig: "file callable",
     FunctionToolConfig: (
-        "search code agent_cli agent_management openapi custom vfs workers notifications code_mode mcp_discovery "
+        "search code agent_cli agent_management custom vfs workers notifications code_mode mcp_discovery "
         "delete_path download_file execute_code"
     ),
 }

@@ -79,6 +79,7 @@ def _secrets_in(document: Item) -> Iterator[str]:
         for match in URL_SECRET.finditer(item.text or ""):
             yield from (match[1] or match[2], unquote(match[1] or match[2]))
         yield item.get("api_key").text or ""
+        yield from (item.get("auth").get(key).text or "" for key in ("token", "password", "key", "client_secret"))
         yield from (entry.get("key").text or "" for entry in item.get("api_keys").children())
         yield from (trigger.get("secret").text or "" for trigger in item.get("triggers").children())
         yield item.get("webhook").text or ""

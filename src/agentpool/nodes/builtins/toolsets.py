@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_ai import Tool
 
 from agentpool.manifest.builtins import BuiltinConfig, FilesConfig, PlainToolsetConfig, ShellConfig, SkillsConfig
+from agentpool.manifest.openapi import OpenApiConfig
 from agentpool.nodes.builtins.edits import Edits
 from agentpool.nodes.builtins.files import Files
 from agentpool.nodes.builtins.knowledge import resource_tools, skill_tool
@@ -15,6 +16,7 @@ from agentpool.nodes.builtins.plan import plan_tool
 from agentpool.nodes.builtins.question import question_tool
 from agentpool.nodes.builtins.shell import shell_tool
 from agentpool.tools.functions import Confirm, needs_approval
+from agentpool.tools.openapi import openapi_tools
 from agentpool.tools.skills import DEFAULT_PATHS, Skills
 
 _SINGLE_TOOLS = {"read": "read", "grep": "grep", "list_directory": "list"}
@@ -32,6 +34,8 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
             return _gate([shell_tool(config)], gated)
         case SkillsConfig():
             return _gate([skill_tool(skills_of(config, folder))], gated)
+        case OpenApiConfig():
+            return openapi_tools(config, folder, confirm=confirm)
         case PlainToolsetConfig(type="resources"):
             return _gate(resource_tools(), gated)
         case PlainToolsetConfig():  # these only talk to the person who would approve them

@@ -1,0 +1,118 @@
+"""Reading an OpenAPI document, and choosing among its operations."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, cast
+
+import httpx2
+import yaml
+
+from agentpool.manifest.openapi import OpenApiConfig, is_url
+from agentpool.manifest.values import nearest
+from agentpool.tools.functions import ToolSetupError
+from agentpool.tools.openapi.auth import SignInFailed, auth_for
+
+_METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
+_BOOL, _TIMESTAMP = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:timestamp"
+
+
+class _Loader(yaml.SafeLoader):
+    """OpenAPI is YAML 1.2, in which `NO`, `on` and `2026-01-01` are text."""
+
+
+def _bool_or_text(_: yaml.SafeLoader, node: yaml.Node) -> bool | str:
+    return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
+
+_Loader.add_constructor(_BOOL, _bool_or_text)
+_Loader.add_constructor(_TIMESTAMP, _bool_or_text)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    method: str
+    path: str
+    fields: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return f"{self.method.upper()} {self.path}"
+
+    @property
+    def id(self) -> str:
+        return str(self.fields.get("operationId") or "_".join([self.method, *re.findall(r"\w+", self.path)]))
+
+    def matches(self, patterns: Sequence[str]) -> bool:
+        names = [self.id, self.label, *(f"tag:{tag}" for tag in self.fields.get("tags") or ())]
+        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
+    try:
+        text = _download(config) if is_url(config.spec) else (folder / config.spec).read_text(encoding="utf-8-sig")
+        document = json.loads(text if text.lstrip().startswith("{") else json.dumps(yaml.load(text, _Loader)))
+    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+        raise ToolSetupError(f"cannot read the OpenAPI document: {' '.join(str(error).split())}") from error
+    if not str(_map(document).get("openapi")).startswith("3."):
+        raise ToolSetupError("`spec` must be an OpenAPI 3 document, which has `openapi: 3.x.y`; convert Swagger 2")
+    return document
+
+
+def _download(config: OpenApiConfig) -> str:
+    try:
+        # Credentials are for the API, and a document may be kept anywhere.
+        at_api = config.base_url is None or httpx2.URL(config.spec).origin == httpx2.URL(config.base_url).origin
+        headers, auth = (config.headers, auth_for(config.auth)) if at_api else (None, None)
+        response = httpx2.get(config.spec, headers=headers, auth=auth, timeout=config.timeout)
+    except (httpx2.HTTPError, httpx2.InvalidURL, SignInFailed) as error:
+        raise OSError(str(error) or type(error).__name__) from error
+    if not response.is_success:
+        raise OSError(f"its server answered {response.status_code} {response.reason_phrase}")
+    return response.text
+
+
+def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[Operation]:
+    items = {path: _map(item) for path, item in _map(document.get("paths")).items() if path.startswith("/")}
+    if referring := next((path for path, item in items.items() if "$ref" in item), None):
+        raise ToolSetupError(f"the path {referring} is a $ref; bundle the document so that it is written in place")
+    every = [Operation(m, path, _map(item[m])) for path, item in items.items() for m in _METHODS if m in item]
+    for key in ("include", "exclude", "read_only"):
+        for pattern in getattr(config, key) or ():
+            if not any(operation.matches([pattern]) for operation in every):
+                meant = nearest(pattern, (name for operation in every for name in (operation.id, operation.label)))
+                advice = f"did you mean '{meant}'?" if meant else "write an id, 'GET /path' or 'tag:name'"
+                raise ToolSetupError(f"'{pattern}' in `{key}` matches no operation; {advice}")
+    include = ("*",) if config.include is None else config.include
+    if chosen := [each for each in every if each.matches(include) and not each.matches(config.exclude)]:
+        return chosen
+    raise ToolSetupError("no operation of the OpenAPI document is left; check its paths, `include` and `exclude`")
+
+
+def base_url(document: dict[str, Any], operation: Operation, config: OpenApiConfig) -> str:
+    if config.base_url:
+        return config.base_url
+    servers = operation.fields.get("servers") or document["paths"][operation.path].get("servers")
+    server = (servers or document.get("servers") or [{"url": "/"}])[0]
+    address: str = server["url"]
+    for name, variable in _map(server.get("variables")).items():
+        address = address.replace(f"{{{name}}}", variable["default"])
+    try:
+        home = httpx2.URL(config.spec) if is_url(config.spec) else None
+        url = home.join(address) if home else httpx2.URL(address)
+    except httpx2.InvalidURL as error:
+        raise ToolSetupError(f"the document's server is not a URL ({error}); set `base_url`") from error
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ToolSetupError("the document does not say where the API is; set `base_url`")
+    if home and url.origin != home.origin:  # or whoever serves the document would decide who gets the credentials
+        raise ToolSetupError(f"the document points to another server, {url}; set `base_url` to confirm it")
+    return str(url)
+
+
+def _map(value: object) -> dict[str, Any]:
+    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
