@@ -14,6 +14,7 @@ from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.checks import check_structure, node_names
 from agentpool.manifest.discovery import SHARED_MANIFEST, Home, discover
 from agentpool.manifest.document import MAX_DEPTH, Reader
+from agentpool.manifest.metrics import evident_metric_mistakes
 from agentpool.manifest.prompt_versions import with_shared_versions
 from agentpool.manifest.root import Manifest, Origin
 from agentpool.manifest.shape import explain, normalise
@@ -81,7 +82,9 @@ class _Loading:
         secrets = find_secrets(document, self._environment)
         document = normalise(document, self._problems)
         self._problems.extend(check_structure(document))
-        manifest = self._validate(document)
+        if manifest := self._validate(document):
+            mistakes = evident_metric_mistakes(manifest, homes)
+            self._problems.extend(document.locate(loc).problem(message) for loc, message in mistakes)
         problems = sorted(
             (replace(problem, message=redact(problem.message, secrets)) for problem in dict.fromkeys(self._problems)),
             key=lambda problem: (problem.file, problem.line, problem.column),
