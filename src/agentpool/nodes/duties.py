@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from agentpool.errors import Problem
 from agentpool.manifest import Manifest
-from agentpool.manifest.triggers import AlertConfig, TriggerConfig, metric_mistake
+from agentpool.manifest.triggers import AlertConfig, TriggerConfig
 from agentpool.requests import Caller
 
 
@@ -24,15 +23,3 @@ class Duties:
 def duties_of(manifest: Manifest, name: str) -> Duties:
     config = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs[name]
     return Duties(config.triggers, config.alerts)
-
-
-def metric_problems(manifest: Manifest, name: str, schema: dict[str, object] | None) -> list[Problem]:
-    """The alerts of an agent that no answer with this schema could set off."""
-    config = manifest.agents[name]
-    if schema is None and config.type != "native":  # it may answer with JSON all the same
-        return []
-    return [
-        manifest.problem(("agents", name, "alerts", index, "metric"), f"metric: {mistake}")
-        for index, alert in enumerate(config.alerts)
-        if (mistake := metric_mistake(alert.metric, schema))
-    ]

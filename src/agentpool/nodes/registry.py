@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest import Manifest
+from agentpool.manifest.metrics import metric_mistakes
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_builder import AgentBuilder
-from agentpool.nodes.duties import duties_of, metric_problems
+from agentpool.nodes.duties import duties_of
 from agentpool.nodes.extensions import Extensions
 from agentpool.nodes.external import build_external
 from agentpool.nodes.graphs.configs import Plans
@@ -36,7 +37,7 @@ def build_nodes(
                 nodes[name] = build_external(manifest, name, mcp_servers)
             nodes[name].contract = contract
             if agent.alerts:
-                problems += metric_problems(manifest, name, nodes[name].output_schema)
+                problems += [manifest.problem(*m) for m in metric_mistakes(manifest, name, nodes[name].output_schema)]
         except ManifestError as error:
             problems += error.problems
     middleware = {name: extensions.middleware_of(name) for name in names}
