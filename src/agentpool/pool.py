@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+from agentpool.automation.outbox import Outbox
+from agentpool.automation.triggers import Triggers
 from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.interrupts import Answer
@@ -61,6 +63,8 @@ class AgentPool:
         self.runner = Runner(self._database, self.get_context)
         self.sessions = Sessions(self._database, manifest)
         self.notes = Notes(self._database)
+        self.outbox = Outbox(self._database)
+        self.triggers = Triggers(self._database, self.runner, self.get_context, self.outbox)
         local = manifest.server.local_user
         host = HostContext(
             registry={},

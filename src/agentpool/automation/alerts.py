@@ -1,0 +1,142 @@
+"""Checks a triggered run, and puts what people must hear of it into the outbox."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any, cast
+
+from sqlalchemy import Connection
+
+from agentpool.automation.channels import parcel_for
+from agentpool.automation.outbox import Parcel, digest
+from agentpool.automation.posts import Post, posts_in
+from agentpool.errors import NotFound
+from agentpool.interrupts import Interrupt
+from agentpool.manifest.triggers import AlertConfig
+from agentpool.messages import as_json, as_text, now
+from agentpool.nodes.host import HostContext, Hosts
+from agentpool.store import Run, firings, letters, marks
+from agentpool.store.firings import Firing
+from agentpool.store.letters import Letter
+from agentpool.store.records import Check
+from agentpool.urls import UrlScreen
+
+NOTICE = "notice"
+PATIENCE = timedelta(days=1)
+LONGEST_QUOTE = 4000
+
+_OPERATORS = {
+    "gt": (operator.gt, "above"),
+    "gte": (operator.ge, "at least"),
+    "lt": (operator.lt, "below"),
+    "lte": (operator.le, "at most"),
+    "eq": (operator.eq, "equal to"),
+    "ne": (operator.ne, "not"),
+}
+
+
+def check(alert: AlertConfig, outcome: Run | str) -> Check:
+    """`outcome` is a run that has ended, or the reason that there is none."""
+    about: dict[str, Any] = {"alert": alert.id, **alert.model_dump(include={"metric", "operator", "threshold"})}
+    if isinstance(outcome, str):
+        return Check(**about, state="failed", reason=f"The run could not start. {outcome}")
+    if outcome.reply is None:
+        reason = f"The run failed. {outcome.error.message}" if outcome.error else "The run was cancelled."
+        return Check(**about, state="failed", reason=reason)
+    if (value := _number_at(alert.metric, outcome.reply.content)) is None:
+        return Check(**about, state="failed", reason=f"The answer has no number at {alert.metric}.")
+    holds = _OPERATORS[alert.operator][0](value, alert.threshold)
+    return Check(**about, state="fired" if holds else "ok", value=value)
+
+
+def letter_id(firing_id: str, alert: str) -> str:
+    return digest(firing_id, alert)
+
+
+def settle(connection: Connection, host: HostContext, post: Post | None, firing: Firing, outcome: Run | str) -> None:
+    """Close a firing with its checks, and post their letters, in one transaction."""
+    alerts = post.node.duties.alerts if post else ()
+    checks = tuple(check(alert, outcome) for alert in alerts)
+    if not firings.close(connection, firing.id, checks) or post is None:
+        return
+    run = outcome if isinstance(outcome, Run) else None
+    for alert, result in zip(alerts, checks, strict=True):
+        address = post.address("alert", alert.id)
+        # A cooldown for each state, so that a failed check cannot silence the alert itself.
+        cooling, until = f"{result.state} {address}", now() + timedelta(seconds=alert.cooldown)
+        if result.state == "ok" or (
+            alert.cooldown and not marks.advance(connection, "cooldown", cooling, until, by=now())
+        ):
+            continue
+        event = "alert" if result.state == "fired" else "check_failed"
+        notice = _notice(host, event, _wording(post, result, run), post, firing) | asdict(result)
+        subject = f"the alert {alert.id} of {post.node.name}"
+        letters.post(connection, _letter(letter_id(firing.id, alert.id), address, subject, firing, notice))
+
+
+def waiting_letter(host: HostContext, post: Post, firing: Firing, asked: Interrupt) -> Letter:
+    text = f"{post.node.name} waits for an answer to the {asked.kind} {asked.id}.\n{asked.message}"
+    about = {"interrupt_id": asked.id, "kind": asked.kind, "tool": asked.tool, "expires_at": as_json(asked.expires_at)}
+    notice = _notice(host, "waiting", text, post, firing) | about
+    return _letter(asked.id, post.address("trigger", firing.trigger), f"the {asked.kind} {asked.id}", firing, notice)
+
+
+async def pack(hosts: Hosts, letter: Letter) -> Parcel:
+    """With the webhook that is configured now, so that correcting a URL also saves the letters that wait for it."""
+    host = hosts()
+    for post in posts_in(host).values():
+        if channel := post.channels.get(letter.address):
+            trusted = post.node.duties.caller is None or host.manifest.server.allow_private_urls
+            return parcel_for(channel, letter.body, UrlScreen(allow_private=trusted))
+    raise NotFound("Its webhook is no longer configured.")
+
+
+def _number_at(metric: str, answer: Any) -> float | None:
+    value = as_json(answer)
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    for name in metric.split("."):
+        value = cast("dict[str, Any]", value).get(name) if isinstance(value, dict) else None
+    with suppress(OverflowError):
+        if isinstance(value, int | float) and math.isfinite(value):
+            return float(value)
+    return None
+
+
+def _wording(post: Post, result: Check, run: Run | None) -> str:
+    if result.value is None:
+        return f"{post.node.name}: {result.metric} could not be checked. {result.reason}"
+    condition = f"{_OPERATORS[result.operator][1]} {result.threshold:.15g}"
+    answer = as_text(run.reply.content) if run and run.reply else ""
+    return f"{post.node.name}: {result.metric} is {result.value:.15g}, which is {condition}.\n{answer}"
+
+
+def _notice(host: HostContext, event: str, text: str, post: Post, firing: Firing) -> dict[str, Any]:
+    headline, _, details = host.redact(text).partition("\n")
+    lines = [headline[:LONGEST_QUOTE], firing.run_id and f"Run: {firing.run_id}", details[:LONGEST_QUOTE]]
+    return {
+        "event": event,
+        "text": "\n".join(filter(None, lines)),
+        "agent": post.node.name,
+        "trigger": firing.trigger,
+        "run_id": firing.run_id,
+        "time": as_json(now()),
+    }
+
+
+def _letter(own_id: str, address: str, subject: str, firing: Firing, notice: dict[str, Any]) -> Letter:
+    return Letter(
+        id=own_id,
+        kind=NOTICE,
+        address=address,
+        subject=subject,
+        run_id=firing.run_id,
+        body={"id": own_id, **notice},
+        expires_at=now() + PATIENCE,
+    )

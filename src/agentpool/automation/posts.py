@@ -1,0 +1,45 @@
+"""A post is a node together with the caller that it works for when no one is there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from agentpool.manifest.triggers import ChannelConfig, TriggerConfig, name_of
+from agentpool.nodes.host import HostContext
+from agentpool.nodes.node import AnyNode
+from agentpool.requests import Caller
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    node: AnyNode
+    caller: Caller
+
+    @classmethod
+    def of(cls, host: HostContext, node: AnyNode) -> Post:
+        return cls(node, node.duties.caller or host.local_caller)
+
+    @property
+    def key(self) -> str:
+        """Names it in the store. It outlasts reloads and restarts."""
+        return f"{self.node.name} {self.caller.workspace}"
+
+    @property
+    def triggers(self) -> dict[str, TriggerConfig]:
+        return {name_of(trigger): trigger for trigger in self.node.duties.triggers}
+
+    @property
+    def channels(self) -> dict[str, ChannelConfig]:
+        """Each of its webhooks, by its address in the outbox."""
+        alerts = {self.address("alert", alert.id): alert for alert in self.node.duties.alerts}
+        notified = {self.address("trigger", name): t.notify for name, t in self.triggers.items() if t.notify}
+        return {**alerts, **notified}
+
+    def address(self, kind: str, name: str) -> str:
+        return f"{kind} {name} {self.key}"
+
+
+def posts_in(host: HostContext) -> dict[str, Post]:
+    """Those of the registry's nodes that have triggers or alerts, by their keys."""
+    posts = (Post.of(host, node) for node in host.registry.values() if node.duties)
+    return {post.key: post for post in posts}

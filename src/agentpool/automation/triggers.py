@@ -1,0 +1,139 @@
+"""The one door to triggers, executions and alerts."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from agentpool.automation import alerts, executions, schedules
+from agentpool.automation.executions import Execution, Statistics, TriggerState
+from agentpool.automation.firings import Cause, Fired, Firings
+from agentpool.automation.outbox import Outbox
+from agentpool.automation.posts import Post, posts_in
+from agentpool.automation.scheduler import Scheduler
+from agentpool.automation.signatures import delivery_of
+from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
+from agentpool.messages import as_json, now
+from agentpool.nodes.host import Hosts
+from agentpool.requests import Caller
+from agentpool.runs import Runner
+from agentpool.store import Database, Page, Run, marks
+
+MANUAL = "manual"
+
+
+class Triggers:
+    """A method that takes a `Caller` raises `NotFound` for a node that this caller may not use."""
+
+    def __init__(self, database: Database, runner: Runner, hosts: Hosts, outbox: Outbox) -> None:
+        self._database = database
+        self._runner = runner
+        self._hosts = hosts
+        self._firings = Firings(database, runner, hosts, outbox)
+        outbox.packers[alerts.NOTICE] = partial(alerts.pack, hosts)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncGenerator[None]:
+        """Fire triggers and check alerts. Only a network daemon does."""
+        scheduler = Scheduler(self._database, self._hosts, self._firings)
+        tasks = [asyncio.create_task(scheduler.serve()), asyncio.create_task(self._firings.serve())]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def fire(
+        self, caller: Caller, name: str, *, trigger: str | None = None, input: Any = None, key: str | None = None
+    ) -> Run:
+        """Start a run of the caller's own, whose alerts are checked. Without `input`, it is a time trigger's.
+
+        A repeat with the same `key` gets the first run. Raises as `Runner.submit` does, and `Forbidden`.
+        """
+        post = self._managed(caller, name)
+        if trigger is not None and trigger not in post.triggers:
+            raise InvalidRequest(
+                f"trigger: {name} has no trigger {trigger!r}. It has: {', '.join(post.triggers) or 'none'}."
+            )
+        timed = next((t for n, t in post.triggers.items() if t.type == "time" and trigger in (None, n)), None)
+        cause = schedules.cause_at(post, timed, now()) if timed else Cause(post, trigger or MANUAL, "", None)
+        if input is not None:
+            cause = replace(cause, input=input, mistake=None)
+        elif timed is None:
+            raise InvalidRequest("input: Give one, since there is no time trigger to take the prompt from.")
+        occasion = json.dumps([MANUAL, caller.workspace, caller.user, key or secrets.token_hex()])
+        cause = replace(cause, occasion=occasion, overlap="allow", by=caller)
+        fired = await self._firings.request(cause)
+        # Without a run, a request with the same key is starting it at this moment.
+        return await (self._runner.get(caller, fired.run_id) if fired.run_id else self._runner.submit(cause.request()))
+
+    async def receive(self, name: str, trigger: str, headers: Mapping[str, str], body: bytes) -> Fired:
+        """Fire a webhook trigger. A repeat of a request fires nothing, and gets the first one's run.
+
+        Raises:
+            NotFound: There is no such trigger, or it is not enabled.
+            Forbidden: The signature is wrong.
+            InvalidRequest, TooManyRequests, Unavailable: The run was not accepted.
+        """
+        posts = (post for post in posts_in(self._hosts()).values() if post.node.name == name)
+        hooks = [(post, t) for post in posts if (t := post.triggers.get(trigger)) and t.enabled and t.type == "webhook"]
+        for post, hook in hooks:
+            if delivery := delivery_of(hook, headers, body):
+                text = body.decode(errors="replace")
+                payload = _parsed(text)
+                default = text if payload is None else payload
+                cause = Cause.of(post, hook, delivery, default, {"body": text, "payload": payload})
+                return await self._firings.request(cause)
+        if hooks:
+            raise Forbidden("The signature is missing, wrong or too old.")
+        raise NotFound(f"There is no webhook trigger {trigger!r} of {name!r}.")
+
+    async def pause(self, caller: Caller, name: str) -> None:
+        """Keep a node's triggers from firing, in all processes, until `resume`. Raises `Forbidden` or `Conflict`."""
+        if not (post := self._managed(caller, name)).triggers:
+            raise Conflict(f"{name} has no triggers to pause.")
+        await self._database.sync(marks.advance, "pause", post.key, now(), caller.user)
+
+    async def resume(self, caller: Caller, name: str) -> None:
+        """Nothing is made up for. Raises `Forbidden`."""
+        await self._database.sync(marks.remove, "pause", self._managed(caller, name).key)
+
+    async def states(self, caller: Caller, name: str) -> list[TriggerState]:
+        """Raises `Forbidden`."""
+        return await self._database.read(executions.trigger_states, self._managed(caller, name))
+
+    async def executions(
+        self, caller: Caller, name: str, *, triggered: bool = False, after: str | None = None, limit: int = 50
+    ) -> Page[Execution]:
+        """A node's runs that the caller may see, the newest first."""
+        node = self._post(caller, name).node.name
+        return await self._database.read(executions.recent, caller, node, triggered=triggered, after=after, limit=limit)
+
+    async def statistics(self, caller: Caller, name: str) -> Statistics:
+        """Of a node's runs that the caller may see."""
+        return await self._database.read(executions.statistics, caller, self._post(caller, name))
+
+    def _post(self, caller: Caller, name: str) -> Post:
+        host = self._hosts()
+        return Post.of(host, host.nodes_for(caller)[name])
+
+    def _managed(self, caller: Caller, name: str) -> Post:
+        """Whoever may only talk to a node must not set off or silence its alerts."""
+        post = self._post(caller, name)
+        if post.node.duties and not caller.may_see(post.caller.workspace, post.caller.user):
+            raise Forbidden(f"The triggers of {name} are for their owner, and the admins of the owner's workspace.")
+        return post
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return as_json(json.loads(text))
+    except (ValueError, RecursionError):
+        return None

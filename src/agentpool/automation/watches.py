@@ -1,0 +1,93 @@
+"""Files that change. They are polled: that works on shared volumes, and every process sees the same stamps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from agentpool.manifest.triggers import FileTriggerConfig
+
+Stamp = tuple[int, int, int]
+
+
+class Change(NamedTuple):
+    path: Path
+    before: Stamp | None
+    after: Stamp | None
+
+    @property
+    def kind(self) -> str:
+        return "deleted" if self.after is None else "modified" if self.before else "added"
+
+    @property
+    def version(self) -> str:
+        """Tells it from the file's other changes."""
+        return str(self.after) if self.after else f"without {self.before}"
+
+
+class Watch:
+    """What one trigger knows of its files. Its methods block."""
+
+    def __init__(self, trigger: FileTriggerConfig, folder: Path, database: Path | None) -> None:
+        self._trigger = trigger
+        self._folder = folder
+        self._database = database
+        self._suffixes = tuple(f".{extension.lstrip('.').lower()}" for extension in trigger.extensions)
+        self._known = dict(self._stamps())
+        self._changing: dict[Path, tuple[Stamp | None, float]] = {}
+
+    def changes(self, clock: float) -> list[Change]:
+        """Those that have come to rest, and have not been passed to `done`."""
+        found = dict(self._stamps())
+        differing = {
+            path: found.get(path) for path in {*found, *self._known} if found.get(path) != self._known.get(path)
+        }
+        self._changing = {
+            path: seen if (seen := self._changing.get(path)) and seen[0] == stamp else (stamp, clock)
+            for path, stamp in differing.items()
+        }
+        return [
+            Change(path, self._known.get(path), stamp)
+            for path, (stamp, since) in sorted(self._changing.items())
+            if clock - since >= self._trigger.debounce / 1000
+        ]
+
+    def done(self, change: Change) -> None:
+        if change.after:
+            self._known[change.path] = change.after
+        else:
+            del self._known[change.path]
+
+    def _stamps(self) -> Iterator[tuple[Path, Stamp]]:
+        for path in self._files():
+            if path.name.lower().endswith(self._suffixes or "") and not self._is_ours(path):
+                with suppress(OSError):
+                    status = path.stat()
+                    yield path, (status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+
+    def _files(self) -> Iterator[Path]:
+        for root in (self._folder / path for path in self._trigger.paths):
+            if root.is_file():
+                yield root
+            for parent, folders, files in os.walk(root):
+                here = Path(parent)
+                folders[:] = [name for name in folders if self._trigger.recursive and self._counts(here / name)]
+                yield from filter(self._counts, (here / name for name in files))
+
+    def _counts(self, path: Path) -> bool:
+        spellings = (path.name, Path(os.path.relpath(path, self._folder)).as_posix(), path.as_posix())
+        patterns = (pattern.removeprefix("./").rstrip("/") for pattern in self._trigger.ignore_paths)
+        if path.name.startswith(".") or path.name == "__pycache__":
+            return False
+        return not any(fnmatchcase(spelling, pattern) for pattern in patterns for spelling in spellings)
+
+    def _is_ours(self, path: Path) -> bool:
+        """Each run writes to the database, which would fire the next."""
+        database = self._database
+        return bool(
+            database and path.name.startswith(database.name) and path.parent.resolve() == database.parent.resolve()
+        )
