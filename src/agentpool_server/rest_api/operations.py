@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
-from typing import Any, get_type_hints
+from typing import Any, ClassVar, get_type_hints
 from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, ValidationError
@@ -56,6 +56,8 @@ class Operation:
     """What each status carries: a dataclass, `EventStream`, `JsonLines` or None."""
     conflict: str | None = None
     """When it answers 409."""
+    is_open: ClassVar[bool] = False
+    """It needs no credential, and so may have no caller."""
 
     @cached_property
     def models(self) -> dict[str, type[BaseModel]]:
