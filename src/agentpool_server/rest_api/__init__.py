@@ -26,5 +26,6 @@ def create_front(pool: AgentPool) -> Front:
         invoke = f"{url}{PREFIX}/agents/{next(iter(pool), 'NAME')}/invoke"
         return [Address("REST", url + PREFIX, f"""curl {invoke} --json '{{"input": "Hello"}}'""")]
 
-    routes = [*routes_of(OPERATIONS, pool), Route(f"{PREFIX}/openapi.json", openapi), *own_routes(pool)]
-    return Front(prefixes=(PREFIX,), routes=routes, error=problem, addresses=addresses)
+    guarded, signed = (routes_of((op for op in OPERATIONS if op.is_open is flag), pool) for flag in (False, True))
+    routes = [*guarded, Route(f"{PREFIX}/openapi.json", openapi), *own_routes(pool)]
+    return Front(prefixes=(PREFIX,), routes=routes, open_routes=signed, error=problem, addresses=addresses)
