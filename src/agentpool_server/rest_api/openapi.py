@@ -139,6 +139,8 @@ def _describe(operation: Operation, schemas: dict[Any, Schema]) -> Schema:
     if body := operation.models.get("body"):
         required = any(field.is_required() for field in body.model_fields.values())
         described["requestBody"] = {"required": required, "content": {"application/json": {"schema": schemas[body]}}}
+    if operation.is_open:
+        described |= {"security": [], "requestBody": {"content": {"*/*": {"schema": {}}}}}
     return described
 
 
