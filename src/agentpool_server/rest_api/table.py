@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+from agentpool.automation.executions import Execution, Statistics, TriggerState
+from agentpool.automation.firings import Fired
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.runs.traces import Trace
 from agentpool.store import Page
 from agentpool.store.feedback import Feedback, FeedbackTotals
-from agentpool_server.rest_api import agents, approvals, feedback, feeds, prompts, runs, sessions, setup, views
+from agentpool_server.rest_api import (
+    agents,
+    approvals,
+    automation,
+    feedback,
+    feeds,
+    prompts,
+    runs,
+    sessions,
+    setup,
+    views,
+)
+from agentpool_server.rest_api.automation import SignedOperation
 from agentpool_server.rest_api.operations import JsonLines, Operation
 from agentpool_server.sse import EventStream
 
@@ -17,6 +31,7 @@ ANSWERED = {**RUN, 204: None}
 """An approver is not shown someone else's run."""
 
 KEY_REUSED = "The idempotency key was used for a different request."
+NO_TRIGGERS = "The agent has no triggers."
 CLOSED = "It was already answered, has expired, or its run has ended."
 ALIAS_TAKEN = "The alias names another session."
 CHILD = "The session belongs to a member or subagent."
@@ -34,6 +49,13 @@ OPERATIONS = (
     Operation("GET", "/agents/{name}/prompts", prompts.list_prompts, {200: Page[prompts.PromptView]}),
     Operation("POST", "/agents/{name}/invoke", runs.invoke, INVOKED, KEY_REUSED),
     Operation("POST", "/agents/{name}/invoke/stream", runs.invoke_stream, {200: EventStream}, KEY_REUSED),
+    Operation("GET", "/agents/{name}/executions", automation.list_executions, {200: Page[Execution]}),
+    Operation("GET", "/agents/{name}/statistics", automation.get_statistics, {200: Statistics}),
+    Operation("POST", "/agents/{name}/trigger", automation.trigger_agent, RUN, KEY_REUSED),
+    Operation("GET", "/agents/{name}/triggers", automation.list_triggers, {200: Page[TriggerState]}),
+    Operation("POST", "/agents/{name}/pause", automation.pause_triggers, {200: Page[TriggerState]}, NO_TRIGGERS),
+    Operation("POST", "/agents/{name}/resume", automation.resume_triggers, {200: Page[TriggerState]}),
+    SignedOperation("POST", "/agents/{name}/webhooks/{id}", automation.receive_webhook, {202: Fired}),
     Operation("GET", "/runs", runs.list_runs, {200: Page[views.ListedRun]}),
     Operation("GET", "/runs/{id}", runs.get_run, {200: views.RunView}),
     Operation("GET", "/runs/{id}/context", runs.get_context, {200: Trace}, "The run is queued or running."),

@@ -1,0 +1,104 @@
+"""Triggers, and the record of what agents have done."""
+
+from __future__ import annotations
+
+from urllib.parse import unquote
+
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from agentpool.automation.executions import Execution, Statistics, TriggerState
+from agentpool.automation.firings import Fired
+from agentpool.errors import Forbidden, NotFound
+from agentpool.pool import AgentPool
+from agentpool.store import Page
+from agentpool_server.rest_api.inputs import Body, InvokeHeaders, Json, Paging, Wait
+from agentpool_server.rest_api.operations import Call, Operation, respond
+from agentpool_server.rest_api.runs import outcome_of
+
+
+class ManualTrigger(Body):
+    input: Json = None
+    """Text, or any other JSON value. Default: the prompt of the time trigger."""
+    trigger: str | None = None
+    """The trigger whose prompt and `notify` apply. Default: the first time trigger."""
+    wait: Wait = True
+
+
+class ExecutionFilter(Paging):
+    triggered: bool = False
+    """Only the runs that a trigger started."""
+
+
+class Signature(BaseModel):
+    id: str | None = Field(default=None, alias="webhook-id", description="A repeat with this id fires nothing.")
+    time: str | None = Field(default=None, alias="webhook-timestamp", description="Seconds since 1970.")
+    standard: str | None = Field(default=None, alias="webhook-signature", description="As in Standard Webhooks.")
+    github: str | None = Field(default=None, alias="x-hub-signature-256", description="With `signature: github`.")
+
+
+class SignedOperation(Operation):
+    """Its request has no caller: a signature of the exact body is its credential."""
+
+    is_open = True
+
+    async def answer(self, pool: AgentPool, request: Request) -> Response:
+        names = map(unquote, request.path_params.values())
+        headers = Signature.model_validate(dict(request.headers))
+        return respond(202, await self.handler(pool, *names, headers, await request.body()))
+
+
+async def trigger_agent(call: Call, name: str, body: ManualTrigger, headers: InvokeHeaders) -> Response:
+    """Run an agent as its trigger would, and check its alerts.
+
+    The run is your own. It starts even if the triggers are paused, or another run is unfinished.
+    """
+    key = headers.idempotency_key
+    run = await call.pool.triggers.fire(call.caller, name, trigger=body.trigger, input=body.input, key=key)
+    return await outcome_of(call, run, wait=body.wait)
+
+
+async def receive_webhook(pool: AgentPool, name: str, trigger: str, headers: Signature, content: bytes) -> Fired:
+    """Fire a webhook trigger.
+
+    The body may be any text or JSON. It is signed with the trigger's secret, and needs no other credential.
+    """
+    try:
+        return await pool.triggers.receive(name, trigger, headers.model_dump(by_alias=True, exclude_none=True), content)
+    except (Forbidden, NotFound) as error:
+        if isinstance(error, NotFound) and not pool.manifest.server.auth:
+            raise
+        # With `server.auth`, a stranger does not learn which agents there are.
+        raise HTTPException(401, "The signature is missing, wrong or too old.") from None
+
+
+async def list_triggers(call: Call, name: str) -> Page[TriggerState]:
+    """List an agent's triggers."""
+    return Page(await call.pool.triggers.states(call.caller, name), None)
+
+
+async def pause_triggers(call: Call, name: str) -> Page[TriggerState]:
+    """Pause an agent's triggers, on all replicas and across restarts."""
+    await call.pool.triggers.pause(call.caller, name)
+    return await list_triggers(call, name)
+
+
+async def resume_triggers(call: Call, name: str) -> Page[TriggerState]:
+    """Let an agent's triggers fire again.
+
+    What they skipped is not made up for.
+    """
+    await call.pool.triggers.resume(call.caller, name)
+    return await list_triggers(call, name)
+
+
+async def list_executions(call: Call, name: str, query: ExecutionFilter) -> Page[Execution]:
+    """List an agent's runs with their tools, costs and alerts, the newest first."""
+    return await call.pool.triggers.executions(call.caller, name, **query.model_dump())
+
+
+async def get_statistics(call: Call, name: str) -> Statistics:
+    """Get an agent's run count, success rate, mean duration, and last and next run."""
+    return await call.pool.triggers.statistics(call.caller, name)
