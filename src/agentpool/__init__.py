@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from agentpool.nodes.context import AgentContext
     from agentpool.nodes.external.python.context import FunctionContext
     from agentpool.nodes.graphs.builder import GraphBuilder
+    from agentpool.nodes.graphs.plan import sketch
     from agentpool.nodes.host import HostContext
     from agentpool.nodes.middleware import Middleware, MiddlewareContext, Refused
     from agentpool.nodes.node import MessageNode
@@ -46,6 +47,7 @@ __all__ = [
     "TeamRun",
     "Turn",
     "events",
+    "sketch",
 ]
 
 _HOMES = {
@@ -68,6 +70,7 @@ _HOMES = {
     "RunError": "errors",
     "TeamRun": "messages",
     "Turn": "nodes.turn",
+    "sketch": "nodes.graphs.plan",
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, overload
 
 from agentpool.automation.outbox import Outbox
 from agentpool.automation.triggers import Triggers
+from agentpool.debugger import Debugger
 from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.interrupts import Answer
@@ -85,6 +86,7 @@ class AgentPool:
         self._reloading = asyncio.Lock()
         self._snapshots = Snapshots(Snapshot(host), self.runner.any_unfinished)
         self._snapshots.current.publish({})
+        self.debugger = Debugger(self.runner, self.get_context)
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str], *, db: str | None = None, shared_deps: Any = None) -> Self:

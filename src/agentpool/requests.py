@@ -90,6 +90,10 @@ class RunRequest:
     """JSON that is kept with the run, for the protocol that made it."""
     idempotency_key: str | None = None
     """A second request of this caller with this key gets the first one's run."""
+    breakpoints: tuple[str, ...] = ()
+    """The steps to pause before: `step`, `graph/step` or `*`."""
+    journal: dict[str, Any] = field(default_factory=dict[str, Any])
+    """What a re-run takes over from its original. It is trusted, so no client may supply it."""
     traceparent: str | None = None
     """The W3C trace context that the run continues. With tracing on, the runner fills in the current one."""
 

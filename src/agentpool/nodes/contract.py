@@ -31,7 +31,7 @@ class Contract:
         try:
             return _fit(self.request, content)
         except ValidationError as error:
-            raise RunError(f"The input does not fit what {node} takes. {_mistakes(error)}", "invalid_input") from None
+            raise RunError(f"The input does not fit what {node} takes. {mistakes(error)}", "invalid_input") from None
 
     def read_response(self, node: str, output: Any) -> Any:
         """Raises `RunError` if it does not fit."""
@@ -43,7 +43,7 @@ class Contract:
         try:
             return replace(message, content=_fit(self.response, message.content))
         except ValidationError as error:
-            raise RunError(f"The answer of {node} does not fit its response model. {_mistakes(error)}") from None
+            raise RunError(f"The answer of {node} does not fit its response model. {mistakes(error)}") from None
 
 
 def _fit(model: type[BaseModel], content: Any) -> BaseModel:
@@ -62,6 +62,6 @@ def _from_text(model: type[BaseModel], text: str) -> Any:
     return {required[0]: text} if len(required) == 1 else text
 
 
-def _mistakes(error: ValidationError) -> str:
+def mistakes(error: ValidationError) -> str:
     found = error.errors()[:_MISTAKES_SHOWN]
     return " ".join(f"{'.'.join(map(str, e['loc'])) or 'As JSON'}: {e['msg']}." for e in found)

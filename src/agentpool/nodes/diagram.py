@@ -62,8 +62,8 @@ def _lines(plan: Plan, prefix: str, first: Plan | None = None) -> Iterator[str]:
             source = f"{prefix}j{index}"
             yield f'{source}(("join"))'
             yield from (f"{ids[name]} --> {source}" for name in edge.sources)
-        arrow = "-.->" if edge.condition or edge.stop_condition or edge.conditional else "-->"
-        caption = f"|{_quoted(text)}|" if (text := edge.label or _caption(edge)) else ""
+        arrow = "-.->" if edge.is_conditional else "-->"
+        caption = f"|{_quoted(text)}|" if (text := edge.label or caption_of(edge)) else ""
         yield from (f"{source} {arrow}{caption} {ids[name]}" for name in edge.targets)
 
 
@@ -71,7 +71,7 @@ def _title(step: Step) -> str:
     return step.label or (step.id if step.id == step.node else f"{step.id} ({step.node})")
 
 
-def _caption(edge: Edge) -> str:
+def caption_of(edge: Edge) -> str:
     parts = [
         edge.condition and _summary(edge.condition),
         edge.stop_condition and f"until {_summary(edge.stop_condition)}",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
@@ -89,9 +89,18 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         return None
 
     @property
+    def view(self) -> Plan | None:
+        """The steps that the node reports, as the debugger shows them. Without any, it is one step itself."""
+        return self.plan
+
+    @property
     def topology(self) -> Plan | None:
         """What a diagram shows of the node."""
-        return self.plan
+        return self.view
+
+    def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+        """Raises `RunError` unless the node could go on from a state with these changes."""
+        return
 
     @property
     def members(self) -> Sequence[AnyNode]:
@@ -177,7 +186,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         Raises:
             RunError: Also if the turn began under another definition, as replaying it could then go astray.
         """
-        definition, recorded = self._definition(), turn.recall("definition")
+        definition, recorded = self.definition(), turn.recall("definition")
         if definition != recorded:
             if recorded or turn.transcript.own:
                 message = f"{self.name} was edited while this run was paused, so the run cannot go on. Start a new one."
@@ -244,7 +253,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def _definition(self) -> str | None:
+    def definition(self) -> str | None:
         """A hash of every plan and connection below this node, or None if there is none."""
         if not (self.plan or self.connections):
             return None

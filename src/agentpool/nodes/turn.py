@@ -33,7 +33,7 @@ from agentpool.messages import (
     since_summary,
 )
 from agentpool.nodes.host import HostContext
-from agentpool.nodes.node import AnyNode
+from agentpool.nodes.node import AnyNode, Member
 from agentpool.nodes.outcomes import REPLY, explain, storable
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import Caller, RunOptions
@@ -61,6 +61,7 @@ class ActiveRun:
     toolsets: Sequence[AbstractToolset[Any]] = ()
     """Lent by the caller's connection, such as an editor's MCP servers."""
     workspace: Workspace | None = None
+    breakpoints: tuple[str, ...] = ()
     asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
 
     async def folder(self) -> Folder:
@@ -81,6 +82,8 @@ class Turn:
     parent: Turn | None = None
     depth: int = 0
     """How many delegations lead here."""
+    steps: list[str] = field(default_factory=list[str], init=False)
+    """Those taken through `step` so far."""
 
     @property
     def run_id(self) -> str:
@@ -134,6 +137,7 @@ class Turn:
         call: ToolCall | None = None,
         preview: tuple[FileChange, ...] = (),
         approver_role: str | None = None,
+        arguments: dict[str, Any] | None = None,
     ) -> Answer | None:
         """Give the stored answer, or note the question and give None; the turn must then raise `Suspended`."""
         if answer := self.answer(key):
@@ -152,7 +156,7 @@ class Turn:
             message=message,
             tool=call.name if call else None,
             call_id=call.id if call else None,
-            arguments=call.arguments if call else {},
+            arguments=call.arguments if call else arguments or {},
             preview=preview,
             approver_role=approver_role,
             expires_at=now() + timedelta(seconds=self.run.host.manifest.approvals.expire_after),
@@ -245,6 +249,12 @@ class Turn:
             raise
         finally:
             self.emit(SpawnSessionEnd(self.session_id, session_id, node.name, status, failure))
+
+    async def step(self, name: str, member: Member, value: Any) -> Any:
+        """What a node or function makes of a value, as a step with events, a breakpoint and a checkpoint."""
+        from agentpool.nodes.checkpoints import own_step  # which is built on this module
+
+        return await own_step(self, name, member, value)
 
     async def call_inline(self, node: AnyNode, key: str) -> ChatMessage[Any]:
         """Like `call`, but the node answers this turn's input in this turn's session. At most once in a turn."""

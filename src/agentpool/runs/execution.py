@@ -15,6 +15,7 @@ from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
 from agentpool.nodes.budgets import overspent
+from agentpool.nodes.checkpoints import hold_run
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
@@ -23,7 +24,7 @@ from agentpool.observability.observer import RunWatch
 from agentpool.runs import inputs, transitions
 from agentpool.runs.claims import Claim
 from agentpool.store.database import patience
-from agentpool.store.logs import Changes
+from agentpool.store.logs import CHECKPOINT, Changes
 from agentpool.tools.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ Stop = Literal["cancel", "shutdown", "lost", "limit"]
 
 TRACE_KEY = "#traceparent"
 """In the journal, so that a run stays in one trace through its waits and crashes."""
+
+DATA_KEY = "#data"
+"""In the journal: an input that has a structure, for a re-run. The run's row holds it only as text."""
 
 SHUT_DOWN = Failure("interrupted", "The server shut down before the run was finished.")
 
@@ -66,6 +70,7 @@ class Execution:
             on_usage=self._check_budget,
             toolsets=attachments.toolsets,
             workspace=attachments.workspace,
+            breakpoints=claim.request.breakpoints,
         )
         self._turn: Turn | None = None
         self._stop: Stop | None = "cancel" if claim.run.cancel_requested else None
@@ -123,6 +128,8 @@ class Execution:
                 self._node = await self._newly_stored()
             turn = self._turn = self._begin()
             if self._stop is None:
+                if CHECKPOINT in self._active.journal or (self._active.breakpoints and not self._claim.resumed):
+                    hold_run(turn)
                 return await turn.perform()
         except asyncio.CancelledError:
             if not (self._stop or self.task.cancelling()):  # only something that the node awaited was cancelled
@@ -190,6 +197,9 @@ class Execution:
             usage=run.usage,
         )
         if not claim.resumed:
+            if seed := request.journal | ({} if request.data is None else {DATA_KEY: request.data}):
+                self._active.journal.update(seed)
+                self.log.changes.journal.update(seed)
             for message in new:
                 transcript.append(replace(message, run_id=run.id, node=None))
             if request.options.state is not None:

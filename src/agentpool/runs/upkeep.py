@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 INTERVAL = 1
 PRUNE_EVERY = timedelta(minutes=10)
 KEEP_EVENTS = timedelta(days=1)
+KEEP_CHECKPOINTS = timedelta(days=30)
 
 
 class Upkeep:
@@ -90,4 +91,6 @@ def _neglected(connection: Connection, process_id: str) -> tuple[list[Run], list
 
 def _prune(connection: Connection) -> int:
     processes.prune(connection)
-    return logs.prune(connection, now() - KEEP_EVENTS)
+    return max(
+        logs.prune(connection, now() - KEEP_EVENTS), logs.prune_checkpoints(connection, now() - KEEP_CHECKPOINTS)
+    )

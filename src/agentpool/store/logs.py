@@ -18,6 +18,8 @@ from agentpool.store.schema import events, journal
 
 BATCHES_PER_READ = 64
 RUNS_PER_PRUNE = 500
+CHECKPOINT = "#checkpoint"
+"""Ends the journal's key for a visit to a step."""
 
 _INSERT = events.insert()
 _INSERT_IF_OWNED = (
@@ -110,9 +112,19 @@ def journal_of(connection: Connection, run_id: str) -> dict[str, Any]:
 
 
 def prune(connection: Connection, ended_before: datetime) -> int:
-    """Drop the events and journals of some runs that ended long ago, and say of how many. Their transcripts stay."""
+    """Drop the events of some runs that ended long ago, with journals that hold no checkpoint, and say of how many."""
     old = exists().where(schema.runs.c.id == events.c.run_id, schema.runs.c.ended_at < ended_before)
     run_ids = connection.scalars(select(events.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
-    for table in (events, journal):
-        connection.execute(table.delete().where(table.c.run_id.in_(run_ids)))
+    stepped = select(journal.c.run_id).where(journal.c.run_id.in_(run_ids), journal.c.key.endswith(CHECKPOINT))
+    connection.execute(events.delete().where(events.c.run_id.in_(run_ids)))
+    connection.execute(journal.delete().where(journal.c.run_id.in_({*run_ids} - {*connection.scalars(stepped)})))
+    return len(run_ids)
+
+
+def prune_checkpoints(connection: Connection, ended_before: datetime) -> int:
+    """Drop some of the journals that `prune` spared, and say how many."""
+    kept = exists().where(journal.c.run_id == schema.runs.c.id)
+    old = select(schema.runs.c.id).where(schema.runs.c.ended_at < ended_before, kept)
+    run_ids = connection.scalars(old.limit(RUNS_PER_PRUNE)).all()
+    connection.execute(journal.delete().where(journal.c.run_id.in_(run_ids)))
     return len(run_ids)

@@ -8,6 +8,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.diagram import diagram_of_node
 from agentpool.nodes.node import AnyNode
+from agentpool.nodes.outline import outline_of
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Paging
 from agentpool_server.rest_api.operations import Call
@@ -65,8 +66,9 @@ async def get_health(call: Call, name: str) -> AgentHealth:
 
 
 async def get_graph(call: Call, name: str) -> AgentGraph:
-    """Get an agent, team or graph as a Mermaid flowchart."""
-    return AgentGraph(name, diagram_of_node(call.nodes[name]))
+    """Get an agent, team or graph as nodes and edges, and as a Mermaid flowchart."""
+    outline = outline_of(node := call.nodes[name])
+    return AgentGraph(name, diagram_of_node(node), outline.nodes, outline.edges)
 
 
 def _view(node: AnyNode) -> AgentView:

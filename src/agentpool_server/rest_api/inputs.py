@@ -27,6 +27,9 @@ def _storable(value: Any, depth: int = 0) -> Any:
 Json = Annotated[Any, AfterValidator(lambda value: _storable(value))]
 JsonObject = Annotated[dict[str, Any], AfterValidator(lambda value: _storable(value))]
 Alias = Annotated[str, Field(min_length=1, max_length=256)]
+Breakpoints = Annotated[
+    list[Alias], Field(max_length=256, description="Pause before these: a step's id, `graph/step`, or `*` for all.")
+]
 Wait = Annotated[bool, Field(description="Answer once the run has ended or waits. With false, answer at once.")]
 
 
@@ -46,6 +49,7 @@ class Prompt(Body):
     session_id: Alias | None = None
     """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
     files: list[Upload] = []
+    breakpoints: Breakpoints = []
     prompt_version: str | None = Field(default=None, min_length=1)
     """One of the agent's versions, in place of its default or its split. The header `X-Prompt-Version` does the same."""
 

@@ -120,6 +120,7 @@ async def _at_rest(call: Call, run: Run, through_waits: bool) -> Run:
 
 
 async def _submit(call: Call, name: str, prompt: Prompt, headers: InvokeHeaders) -> Run:
+    call.pool.debugger.check_breakpoints(call.caller, name, prompt.breakpoints)
     files = (File(upload.media_type, upload.data, name=upload.name) for upload in prompt.files)
     request = RunRequest(
         node=name,
@@ -130,6 +131,7 @@ async def _submit(call: Call, name: str, prompt: Prompt, headers: InvokeHeaders)
         detached=True,
         options=RunOptions(prompt_version=prompt.prompt_version),
         origin="rest",
+        breakpoints=tuple(prompt.breakpoints),
         idempotency_key=headers.idempotency_key,
     )
     return await call.pool.runner.submit(request)

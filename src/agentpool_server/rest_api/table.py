@@ -13,6 +13,7 @@ from agentpool_server.rest_api import (
     agents,
     approvals,
     automation,
+    debugger,
     feedback,
     feeds,
     prompts,
@@ -39,8 +40,8 @@ BUSY = "The session has an unfinished run, or belongs to a member or subagent."
 
 OPERATIONS = (
     Operation("GET", "/me", setup.get_me, {200: setup.Me}),
-    Operation("GET", "/agents", agents.list_agents, {200: Page[views.AgentView]}),
-    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.AgentView}),
+    Operation("GET", "/agents", agents.list_agents, {200: Page[views.ListedAgent]}),
+    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.ListedAgent}),
     Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
     Operation("GET", "/agents/{name}/config", setup.get_config, {200: setup.AgentSettings}),
     Operation("GET", "/agents/{name}/snippets", setup.list_snippets, {200: Page[setup.Snippet]}),
@@ -61,6 +62,7 @@ OPERATIONS = (
     Operation("GET", "/runs/{id}/context", runs.get_context, {200: Trace}, "The run is queued or running."),
     Operation("GET", "/runs/{id}/events", runs.stream_events, {200: EventStream, 204: None}),
     Operation("POST", "/runs/{id}/cancel", runs.cancel_run, RUN),
+    *debugger.OPERATIONS,
     Operation("GET", "/approvals", approvals.list_approvals, {200: Page[Interrupt]}),
     Operation("GET", "/approvals/{id}", approvals.get_approval, {200: Interrupt}),
     Operation("POST", "/approvals/{id}/approve", approvals.approve, ANSWERED, CLOSED),

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Usage
+from agentpool.nodes.outline import OutlineEdge, OutlineNode
 from agentpool.runs.traces import Trace
 from agentpool.store import Run, RunStatus, Session
 
@@ -196,5 +197,9 @@ class AgentHealth:
 
 @dataclass(frozen=True, slots=True)
 class AgentGraph:
+    """A step's `id` is the `name` in its events."""
+
     name: str
     mermaid: str
+    nodes: list[OutlineNode]
+    edges: list[OutlineEdge]

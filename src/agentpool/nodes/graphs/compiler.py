@@ -66,9 +66,9 @@ class Program:
         graph.add_edge(join, route)
         self._graph = graph.build()
 
-    async def run(self, turn: Turn) -> Walk:
+    async def run(self, turn: Turn, walk: Walk | None = None) -> Walk:
         """Raises `RunError` or `Suspended`."""
-        walk = Walk(self._plan, self._nodes, turn)
+        walk = walk or Walk(self._plan, self._nodes, turn)
         stop = await self._graph.run(deps=_Deps(walk), inputs=[], infer_name=False)
         if stop.waiting:
             raise Suspended

@@ -11,7 +11,7 @@ from agentpool.manifest import END
 from agentpool.messages import ChatMessage, Reply
 from agentpool.nodes.graphs.compiler import Program
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.graphs.walk import Walk, joined
+from agentpool.nodes.graphs.walk import Walk, joined, restored
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -51,6 +51,10 @@ class Graph(MessageNode[Any, Any]):
             if answers and not any(edge.map and step_id in edge.targets for edge in plan.edges):
                 return node.output_schema
         return None
+
+    def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+        for step_id in changes.keys() & self._nodes.keys():
+            restored(self._plan, self._nodes[step_id], step_id, ChatMessage(changes[step_id]))
 
     async def process(self, turn: Turn) -> Reply:
         if turn.options.output_schema is not None and self.output_schema is None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from agentpool.errors import RunError
-from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.messages import ChatMessage, Reply
+from agentpool.nodes.checkpoints import Visit, edit_of
 from agentpool.nodes.graphs.walk import Job, Walk
 from agentpool.nodes.turn import Suspended, Turn
 
@@ -24,7 +25,7 @@ async def perform(walk: Walk, job: Job) -> Reply | None:
         return ChatMessage(job.given.content, name=step.node)
     inline = walk.plan.relay and not walk.replies
     try:
-        return await (turn.call_inline(walk.nodes[step.id], job.key) if inline else _call(walk, job))
+        return await _call(walk, job, inline=inline)
     except Suspended:
         return None
     except RunError as error:
@@ -35,37 +36,38 @@ async def perform(walk: Walk, job: Job) -> Reply | None:
         raise RunError(f"In {turn.node.name}, {step.id} failed: {error}", error.failure.code) from error
 
 
-async def _call(walk: Walk, job: Job) -> Reply:
-    turn, step = walk.turn, job.step
+async def _call(walk: Walk, job: Job, *, inline: bool) -> Reply:
+    turn, step, node = walk.turn, job.step, walk.nodes[job.step.id]
 
-    async def call() -> Reply:
-        message = _input(walk, job)
-        return await turn.call(walk.nodes[step.id], message, job.key, with_history=True, time_limit=step.time_limit)
+    async def call(message: Reply) -> Reply:
+        if inline:
+            return await turn.call_inline(node, job.key)
+        return await turn.call(node, message, job.key, with_history=True, time_limit=step.time_limit)
 
-    if turn.has_finished(job.key):
-        return await call()
-    path = f"{turn.path}/{job.key}"
-    turn.emit(StepStarted(turn.session_id, path, step.id))
-    status: Progress = "cancelled"
+    visit = Visit(turn, job.key, step.id, walk.round, inline=inline, stateful=walk.stateful)
     try:
-        reply = await call()
-        status = "completed"
-        return reply
-    except (Suspended, RunError) as error:
-        status = "waiting" if isinstance(error, Suspended) else "failed"
-        raise
-    finally:
-        turn.emit(StepFinished(turn.session_id, path, step.id, status))
+        message = turn.input if inline else _input(walk, job)
+    except RunError as error:
+        if "input" not in edit_of(turn, job.key):
+            return await visit.make(ChatMessage(None), partial(_fail, error))
+        message = walk.given(job)
+    return await (call(message) if turn.has_finished(job.key) else visit.make(message, call))
+
+
+async def _fail(error: RunError, _: Reply) -> Reply:
+    """A step whose template cannot be filled in still gets its events, and a checkpoint to mend it from."""
+    raise error
 
 
 def _input(walk: Walk, job: Job) -> ChatMessage[Any]:
-    message = ChatMessage(job.given.content, files=job.given.files)
+    given = walk.given(job)
+    message = ChatMessage(given.content, files=given.files)
     shared_prompt = walk.plan.shared_prompt
     before: list[str] = list(_context(walk.turn, job.step.node).values())
     if (template := job.step.prompt_template) is not None:
         from agentpool.nodes.graphs import templates
 
-        variables = walk.variables(job.given)
+        variables = walk.variables(given)
         variables |= {"prompt": variables["output"], "shared_prompt": shared_prompt or ""}
         files = walk.turn.input.files if "input" in templates.variables_in(template) else ()
         message = ChatMessage(templates.render(template, variables), files=tuple(dict.fromkeys(files + message.files)))

@@ -50,6 +50,10 @@ class Edge:
     conditional: bool = field(default=False, repr=False)
     """For drawing another library's graph, whose own code decides whether the edge is taken."""
 
+    @property
+    def is_conditional(self) -> bool:
+        return bool(self.condition or self.stop_condition or self.conditional)
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -67,6 +71,12 @@ class Plan:
 
 def chain(ids: Sequence[str]) -> tuple[Edge, ...]:
     return tuple(Edge((source,), (target,)) for source, target in pairwise([START, *ids, END]))
+
+
+def sketch(*edges: tuple[str, str]) -> Plan:
+    """The `view` of a node that takes its own steps, from pairs of their names, "start" and "end"."""
+    ids = dict.fromkeys(name for edge in edges for name in edge if name not in (START, END))
+    return Plan(tuple(Step(name, name) for name in ids), tuple(Edge((source,), (target,)) for source, target in edges))
 
 
 def team_plan(

@@ -9,13 +9,17 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 from urllib.parse import quote
+
+from pydantic import ValidationError
 
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
 from agentpool.messages import ChatMessage, Reply, StopReason, as_json
+from agentpool.nodes.checkpoints import edit_of, in_round, note_state
+from agentpool.nodes.contract import mistakes
 from agentpool.nodes.graphs.conditions import Facts, holds, parsed
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
 from agentpool.nodes.node import AnyNode
@@ -40,7 +44,15 @@ class _Visit:
     mapped: bool
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Joined(ChatMessage[Any]):
+    parts: Mapping[str, Reply]
+
+
 class Walk:
+    stateful = False
+    """Its steps are given its state."""
+
     def __init__(self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn) -> None:
         self.plan = plan
         self.nodes = nodes
@@ -52,6 +64,8 @@ class Walk:
         """The latest of each step, by id."""
         self.ended: dict[str, Reply] = {}
         """What has reached the end, by where it came from."""
+        self.round = 1
+        """The one that is due or running."""
         self._steps = {step.id: step for step in plan.steps}
         self._due: list[_Visit] = []
         self._joins: dict[Sources, dict[str, Reply]] = {e.sources: {} for e in plan.edges if len(e.sources) > 1}
@@ -59,6 +73,7 @@ class Walk:
         self._said: Counter[str] = Counter()
         self._crossings: Counter[int] = Counter()
         self._cut: set[int] = set()
+        self._edits: list[tuple[Reply, Reply]] = []
         self._spent = 0
         self._began: float = turn.recall("began") or time.time()
         turn.remember("began", self._began)
@@ -69,15 +84,45 @@ class Walk:
         Raises:
             RunError: At a dead end, after `max_steps`, or if a condition or transform fails.
         """
+        self.round += bool(self._due)
         await self._move_on(self._record_round() if self._due else [(START, self.turn.input)])
         while self._due and not any(visit.jobs for visit in self._due):  # maps over empty lists
             await self._move_on(self._record_round())
+        for visit in self._due:
+            for job in visit.jobs:
+                self._change(edit_of(self.turn, job.key).get("state", {}))
+        if self._due:
+            note_state(self.turn, self.round, self.state)
         return [job for visit in self._due for job in visit.jobs]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {step_id: reply.content for step_id, reply in self.outputs.items() if not reply.error}
 
     def variables(self, output: Reply) -> dict[str, Any]:
         """What templates and conditions see."""
-        steps = {step_id: reply.content for step_id, reply in self.outputs.items() if not reply.error}
-        return as_json({"input": self.turn.input.content, "output": output.content, "steps": steps})
+        return as_json({"input": self.turn.input.content, "output": output.content, "steps": self.state})
+
+    def given(self, job: Job) -> Reply:
+        """What has come over the edge to a job, as it was edited since."""
+        return self._edited(job.given)
+
+    def _change(self, changes: Mapping[str, Any]) -> None:
+        for step_id, content in changes.items():
+            old = self.outputs[step_id]
+            new = ChatMessage(content, name=old.name, files=old.files, session_id=old.session_id, usage=old.usage)
+            self.outputs[step_id] = restored(self.plan, self.nodes[step_id], step_id, new)
+            self._edits.append((old, self.outputs[step_id]))
+            for held in (self.ended, *self._joins.values()):
+                held.update({source: self._edited(reply) for source, reply in held.items()})
+
+    def _edited(self, reply: Reply) -> Reply:
+        for old, new in self._edits:
+            if isinstance(reply, _Joined) and any(part is old for part in reply.parts.values()):
+                reply = joined({source: new if part is old else part for source, part in reply.parts.items()})
+            elif reply is old:
+                reply = new
+        return reply
 
     def _record_round(self) -> list[tuple[str, Reply]]:
         visits, self._due = self._due, []
@@ -91,7 +136,7 @@ class Walk:
         self.outputs[visit.step.id] = output
         if visit.step.action == "run":
             self._said[visit.step.id] += len(replies)
-        return visit.jobs[0].given if output.error else output
+        return self.given(visit.jobs[0]) if output.error else output
 
     async def _move_on(self, outputs: Sequence[tuple[str, Reply]]) -> None:
         for source, output in outputs:
@@ -133,7 +178,7 @@ class Walk:
     async def _cross(self, index: int, output: Reply) -> bool:
         edge = self.plan.edges[index]
         self._crossings[index] += 1
-        key = f"edge:{index}:{self._crossings[index]}"
+        key = in_round(self.round, f"edge:{index}:{self._crossings[index]}")
         try:
             if index in self._cut or (
                 edge.stop_condition and await self._test(f"{key}:stop", edge.stop_condition, edge, output)
@@ -145,7 +190,7 @@ class Walk:
             if transform := edge.transform:
                 content = await self._once(f"{key}:transform", lambda: transform(output.content))
                 output = ChatMessage(content, files=output.files, stop_reason=output.stop_reason)
-            inputs = [replace(output, content=item) for item in _items(output)] if edge.map else [output]
+            inputs = [ChatMessage(item, files=output.files) for item in _items(output)] if edge.map else [output]
         except RunError as error:
             way = f"the way from {_listed(edge.sources)} to {_listed(edge.targets)}"
             raise RunError(f"In {self.turn.node.name}, {way} failed: {error}", error.failure.code) from error
@@ -189,7 +234,17 @@ class Walk:
 
 def joined(replies: Mapping[str, Reply]) -> Reply:
     contents = {source: reply.content for source, reply in replies.items()}
-    return ChatMessage(contents, stop_reason=stop_reason_of(replies.values()))
+    return _Joined(contents, stop_reason=stop_reason_of(replies.values()), parts=replies)
+
+
+def restored(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Reply:
+    """A step's output that was written by hand, with its Python type. Raises `RunError` if it does not fit."""
+    if any(edge.map and step_id in edge.targets for edge in plan.edges):
+        return output
+    try:
+        return node.restore(output)
+    except ValidationError as error:
+        raise RunError(f"That does not fit the output of {step_id}. {mistakes(error)}", "invalid_input") from None
 
 
 def stop_reason_of(parts: Iterable[Reply]) -> StopReason:

@@ -1,0 +1,121 @@
+"""Looking into a run, and steering it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from agentpool.debugger import Checkpoint, Span
+from agentpool.debugger.controls import RERUN_OF
+from agentpool.errors import InvalidRequest
+from agentpool.nodes.checkpoints import Edit
+from agentpool.store import Page
+from agentpool_server.rest_api.inputs import Body, Breakpoints, Json, JsonObject, Paging, Wait
+from agentpool_server.rest_api.operations import Call, Operation
+from agentpool_server.rest_api.runs import outcome_of
+from agentpool_server.rest_api.views import ListedRun, RunView, listed_run
+
+
+class RunBreakpoints(Body):
+    breakpoints: Breakpoints = []
+
+
+class Continuation(Body):
+    breakpoints: Breakpoints | None = None
+    """Replace the run's own first. `["*"]` goes one step."""
+    wait: Wait = True
+
+
+class StateChange(Body):
+    path: str | None = None
+    """The checkpoint's. Default: the one that is paused or, for a re-run, the run itself."""
+    input: Json = None
+    """Replaces the step's input."""
+    state: JsonObject = {}
+    """Replaces these keys of the state."""
+
+    @property
+    def edit(self) -> Edit:
+        return Edit(state=self.state) if self.input is None else Edit(input=self.input, state=self.state)
+
+
+class Rerun(StateChange):
+    breakpoints: Breakpoints = []
+    wait: Wait = True
+
+
+@dataclass(frozen=True, slots=True)
+class BreakpointsView:
+    breakpoints: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """`spans` are in order of time, and `parent_id` makes them a tree. `rerun_of` is the run that this one repeats."""
+
+    run: ListedRun
+    rerun_of: str | None
+    spans: list[Span]
+
+
+async def get_timeline(call: Call, run_id: str) -> Timeline:
+    """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
+    run, spans = await call.pool.debugger.timeline(call.caller, run_id)
+    return Timeline(listed_run(run), run.metadata.get(RERUN_OF), spans)
+
+
+async def list_checkpoints(call: Call, run_id: str, query: Paging) -> Page[Checkpoint]:
+    """List a run's checkpoints: the run itself, and then each visit to a step."""
+    history = await call.pool.debugger.history(call.caller, run_id)
+    paths, after = history.paths, query.after or "0"
+    if not (after.isascii() and after.isdigit() and len(after) < 10):
+        raise InvalidRequest("`after` must be the `next` value of the previous page.")
+    end = int(after) + query.limit
+    return Page([history.checkpoint(path) for path in paths[int(after) : end]], str(end) if end < len(paths) else None)
+
+
+async def get_breakpoints(call: Call, run_id: str) -> BreakpointsView:
+    """Get the steps before which a run will pause."""
+    return BreakpointsView(await call.pool.debugger.breakpoints(call.caller, run_id))
+
+
+async def set_breakpoints(call: Call, run_id: str, body: RunBreakpoints) -> BreakpointsView:
+    """Replace the breakpoints of a run that waits or is queued."""
+    await call.pool.debugger.set_breakpoints(call.caller, run_id, body.breakpoints)
+    return BreakpointsView(tuple(body.breakpoints))
+
+
+async def edit_state(call: Call, run_id: str, body: StateChange) -> Checkpoint:
+    """Change the input or the state of a step that is paused at a breakpoint."""
+    return await call.pool.debugger.edit(call.caller, run_id, body.path, body.edit)
+
+
+async def continue_run(call: Call, run_id: str, body: Continuation) -> Response:
+    """Go on from a run's breakpoints, and get the run as `invoke` gives it."""
+    return await outcome_of(
+        call, await call.pool.debugger.resume(call.caller, run_id, body.breakpoints), wait=body.wait
+    )
+
+
+async def rerun(call: Call, run_id: str, body: Rerun) -> Response:
+    """Run again from a checkpoint, in a fork of the session, and get the new run as `invoke` gives it.
+
+    The original stays as it is. No approval is carried over.
+    """
+    run = await call.pool.debugger.rerun(call.caller, run_id, body.path or "", body.edit, body.breakpoints)
+    return await outcome_of(call, run, wait=body.wait)
+
+
+_RUN = {200: RunView, 202: RunView}
+_NOT_PAUSED = "The run is not at a breakpoint."
+
+OPERATIONS = (
+    Operation("GET", "/runs/{id}/timeline", get_timeline, {200: Timeline}),
+    Operation("GET", "/runs/{id}/checkpoints", list_checkpoints, {200: Page[Checkpoint]}),
+    Operation("GET", "/runs/{id}/breakpoints", get_breakpoints, {200: BreakpointsView}),
+    Operation("PUT", "/runs/{id}/breakpoints", set_breakpoints, {200: BreakpointsView}, "The run is at work or over."),
+    Operation("PATCH", "/runs/{id}/state", edit_state, {200: Checkpoint}, _NOT_PAUSED),
+    Operation("POST", "/runs/{id}/continue", continue_run, _RUN, _NOT_PAUSED),
+    Operation("POST", "/runs/{id}/rerun", rerun, _RUN, "The run cannot be taken up at this checkpoint."),
+)
