@@ -40,8 +40,8 @@ BUSY = "The session has an unfinished run, or belongs to a member or subagent."
 
 OPERATIONS = (
     Operation("GET", "/me", setup.get_me, {200: setup.Me}),
-    Operation("GET", "/agents", agents.list_agents, {200: Page[views.ListedAgent]}),
-    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.ListedAgent}),
+    Operation("GET", "/agents", agents.list_agents, {200: Page[views.AgentView]}),
+    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.AgentView}),
     Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
     Operation("GET", "/agents/{name}/config", setup.get_config, {200: setup.AgentSettings}),
     Operation("GET", "/agents/{name}/snippets", setup.list_snippets, {200: Page[setup.Snippet]}),
