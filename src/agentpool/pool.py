@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from agentpool.automation.outbox import Outbox
+from agentpool.automation.stored_agents import StoredAgents
 from agentpool.automation.triggers import Triggers
 from agentpool.debugger import Debugger
 from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
@@ -66,6 +67,7 @@ class AgentPool:
         self.notes = Notes(self._database)
         self.outbox = Outbox(self._database)
         self.triggers = Triggers(self._database, self.runner, self.get_context, self.outbox)
+        self.stored = StoredAgents(self._database, self.get_context)
         local = manifest.server.local_user
         host = HostContext(
             registry={},
@@ -113,10 +115,10 @@ class AgentPool:
         return self.nodes_for(self._host.local_caller)[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._host.registry
+        return name in self.nodes_for(self._host.local_caller)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._host.registry)
+        return iter(self.nodes_for(self._host.local_caller))
 
     @property
     def default_node(self) -> AnyNode:
@@ -184,7 +186,8 @@ class AgentPool:
                 self._exported = _export(before, self._exported)
                 raise
             snapshot.publish(self._registered)
-            self._snapshots.swap(snapshot)
+            async with self.stored.handing_over(snapshot.host):
+                self._snapshots.swap(snapshot)
             return pending
 
     async def approve(
@@ -206,7 +209,9 @@ class AgentPool:
             stack.push_async_callback(self._snapshots.aclose)
             await self._snapshots.current.open()
             await self._open_registered(stack)
+            await self.stored.load()
             await stack.enter_async_context(self.runner.running())
+            await stack.enter_async_context(self.stored.following())
             self._stack, self._is_open = stack.pop_all(), True
         return self
 

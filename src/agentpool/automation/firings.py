@@ -168,7 +168,7 @@ class Firings:
         try:
             run = await self._runner.submit(request)
         except (TooManyRequests, Unavailable):  # it is tried again when its lease is over
-            return
+            return None
         except AgentPoolError as error:
             return await self._refuse(firing, str(error))
         await self._database.write(firings.started, firing.id, run.id)
@@ -207,7 +207,8 @@ class Firings:
 
     async def _tend(self, firing: Firing, post: Post | None, held_up: bool) -> None:
         host = self._hosts()
-        known = post is not None or firing.post.split()[0] in host.registry
+        name, _, workspace = firing.post.partition(" ")
+        known = host.node(workspace, name) is not None
         if not known and now() - (firing.ended_at or firing.due_at) < STRANGERS_AFTER:
             return
         if firing.run_id is None:

@@ -21,8 +21,7 @@ class Post:
 
     @property
     def key(self) -> str:
-        """Names it in the store. It outlasts reloads and restarts."""
-        return f"{self.node.name} {self.caller.workspace}"
+        return key_of(self.node.name, self.caller.workspace)
 
     @property
     def triggers(self) -> dict[str, TriggerConfig]:
@@ -39,7 +38,12 @@ class Post:
         return f"{kind} {name} {self.key}"
 
 
+def key_of(node: str, workspace: str) -> str:
+    """Names a post in the store. It outlasts reloads and restarts."""
+    return f"{node} {workspace}"
+
+
 def posts_in(host: HostContext) -> dict[str, Post]:
-    """Those of the registry's nodes that have triggers or alerts, by their keys."""
-    posts = (Post.of(host, node) for node in host.registry.values() if node.duties)
+    """Those of the nodes, stored ones too, that have triggers or alerts, by their keys."""
+    posts = (Post.of(host, node) for node in (*host.registry.values(), *host.stored) if node.duties)
     return {post.key: post for post in posts}

@@ -14,7 +14,6 @@ from agentpool.manifest.triggers import (
     ChannelConfig,
     Cron,
     Format,
-    Metric,
     Name,
     Operator,
     Overlap,
@@ -67,7 +66,7 @@ class Channel(Config):
 class Alert(Channel):
     """A check on the answer of each triggered run."""
 
-    metric: Metric = Field(description="A numeric field of the answer.")
+    metric: FieldName = Field(description="A numeric field of the answer.")
     operator: Operator = Field(description="How the metric is compared with the threshold.")
     threshold: float = Field(description="What the metric is compared with.")
     cooldown: Duration = Field(default=900, description="How long the alert is silent after a message.")
@@ -100,6 +99,15 @@ class AgentDefinition(Config):
         return self.model_copy(update=channels)
 
     @property
+    def missing(self) -> list[str]:
+        """The fields that must be given before it can leave the draft."""
+        return [f"{key}.webhook" for key, channel in self.channels() if not channel.webhook]
+
+    @property
+    def schedule_label(self) -> str | None:
+        return trigger.label if (trigger := self.trigger) else None
+
+    @property
     def response(self) -> ResponseConfig | None:
         """The shape of its answer. The metric may be null, so that a model need not invent one."""
         metric = self.alert and self.alert.metric
@@ -119,7 +127,7 @@ class AgentDefinition(Config):
         notify = self.notify
         return TimeTriggerConfig(
             schedule=schedule.cron,
-            enabled=self.status == "active",
+            enabled=self.status != "draft",
             notify=ChannelConfig(webhook=notify.webhook, format=notify.format) if notify and notify.webhook else None,
             **schedule.model_dump(exclude={"cron"}),
         )

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from agentpool.manifest.stored_agents import AgentStatus
 from agentpool.requests import Caller
 from agentpool.store.stored_agents import StoredAgent
 
@@ -17,13 +16,12 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class Shelved:
     node: AnyNode
-    status: AgentStatus
     record: StoredAgent
 
     def is_for(self, caller: Caller) -> bool:
         """A draft is only for its creator and for admins."""
         owner = self.record.owner
-        return self.status != "draft" or caller.may_see(owner.workspace, owner.user)
+        return not self.record.is_draft or caller.may_see(owner.workspace, owner.user)
 
 
 class Shelf:

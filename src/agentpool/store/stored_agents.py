@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
@@ -24,6 +23,10 @@ class StoredAgent:
     created_at: datetime
     updated_at: datetime
 
+    @property
+    def is_draft(self) -> bool:
+        return self.definition.get("status") == "draft"
+
 
 _NAMES = [field.name for field in fields(StoredAgent)]
 _ALL = select(*(stored_agents.c[name] for name in _NAMES))
@@ -31,10 +34,10 @@ _ALL = select(*(stored_agents.c[name] for name in _NAMES))
 
 def changed_since(connection: Connection, known: Version | None) -> tuple[Version, list[StoredAgent]] | None:
     """Every workspace's agents, the oldest first, unless they are still those of this version."""
-    count, last = connection.execute(select(func.count(), func.max(stored_agents.c.number))).one()
-    if (count, last) == known:
+    total, last = connection.execute(select(func.count(), func.max(stored_agents.c.number))).one()
+    if (total, last) == known:
         return None
-    return (count, last), [StoredAgent(*row) for row in connection.execute(_ALL.order_by(stored_agents.c.created_at))]
+    return (total, last), [StoredAgent(*row) for row in connection.execute(_ALL.order_by(stored_agents.c.created_at))]
 
 
 def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None:
@@ -42,17 +45,18 @@ def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None
     return None if row is None else StoredAgent(*row)
 
 
-def change(
-    connection: Connection, workspace: str, name: str, edit: Callable[[StoredAgent | None, int], StoredAgent | None]
-) -> StoredAgent | None:
-    """Replace an agent, or None, by what `edit` makes of it and of the number of agents in the workspace."""
-    count = connection.execute(select(func.count()).where(stored_agents.c.workspace == workspace)).scalar_one()
-    new = edit(get(connection, workspace, name), count)
+def count(connection: Connection, workspace: str) -> int:
+    return connection.execute(select(func.count()).where(stored_agents.c.workspace == workspace)).scalar_one()
+
+
+def put(connection: Connection, agent: StoredAgent) -> None:
+    remove(connection, agent.owner.workspace, agent.name)
+    values = {name: getattr(agent, name) for name in _NAMES}
+    connection.execute(stored_agents.insert().values(workspace=agent.owner.workspace, **values))
+
+
+def remove(connection: Connection, workspace: str, name: str) -> None:
     connection.execute(stored_agents.delete().where(_named(workspace, name)))
-    if new is not None:
-        values = {name: getattr(new, name) for name in _NAMES}
-        connection.execute(stored_agents.insert().values(workspace=workspace, **values))
-    return new
 
 
 def _named(workspace: str, name: str) -> ColumnElement[bool]:

@@ -23,11 +23,9 @@ def chat(
 
     from agentpool_server.cli.conversation import Conversation
 
-    conversation = Conversation(pool, config, db, name)
-
     async def talk() -> bool:
         async with pool:
-            return await conversation.hold(session)
+            return await Conversation(pool, config, db, name).hold(session)
 
     if not process.run(talk()):
         raise typer.Exit(1)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+from agentpool.errors import Conflict, Unavailable
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +19,19 @@ class Scaffold:
     config: str = "agents.yml"
     first: str | None = None
     """What must be done before it can run."""
+
+
+def write_new(files: Mapping[Path, str], private: Collection[Path] = ()) -> None:
+    """Overwrite nothing. Only their owner can read the `private` ones."""
+    if taken := next((path for path in files if os.path.lexists(path)), None):
+        raise Conflict(f"{taken} already exists, so nothing was written. Name another folder.")
+    for path, text in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600 if path in private else 0o666, exist_ok=False)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise Unavailable(f"Cannot write to {path.parent}: {error.strerror}.") from None
 
 
 _MANIFEST = r"""agents:

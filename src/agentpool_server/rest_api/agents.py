@@ -7,17 +7,16 @@ from collections import Counter
 from agentpool.errors import InvalidRequest
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.diagram import diagram_of_node
-from agentpool.nodes.node import AnyNode
 from agentpool.nodes.outline import outline_of
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Paging
 from agentpool_server.rest_api.operations import Call
-from agentpool_server.rest_api.views import AgentCard, AgentGraph, AgentHealth, AgentView, ToolView
+from agentpool_server.rest_api.views import AgentCard, AgentGraph, AgentHealth, ListedAgent, ToolView
 
 RUNS_FOR_HEALTH = 20
 
 
-async def list_agents(call: Call, query: Paging) -> Page[AgentView]:
+async def list_agents(call: Call, query: Paging) -> Page[ListedAgent]:
     """List agents, teams and graphs."""
     names = list(call.nodes)
     if query.after is not None:
@@ -25,12 +24,12 @@ async def list_agents(call: Call, query: Paging) -> Page[AgentView]:
             raise InvalidRequest("`after` must be the `next` value of the previous page.")
         del names[: names.index(query.after) + 1]
     shown = names[: query.limit]
-    return Page([_view(call.nodes[name]) for name in shown], shown[-1] if shown != names else None)
+    return Page(await _views(call, shown), shown[-1] if shown != names else None)
 
 
-async def get_agent(call: Call, name: str) -> AgentView:
+async def get_agent(call: Call, name: str) -> ListedAgent:
     """Get an agent, team or graph."""
-    return _view(call.nodes[name])
+    return (await _views(call, [name]))[0]
 
 
 async def get_card(call: Call, name: str) -> AgentCard:
@@ -71,5 +70,7 @@ async def get_graph(call: Call, name: str) -> AgentGraph:
     return AgentGraph(name, diagram_of_node(node), outline.nodes, outline.edges)
 
 
-def _view(node: AnyNode) -> AgentView:
-    return AgentView(node.name, node.display_name, node.description, node.kind)
+async def _views(call: Call, names: list[str]) -> list[ListedAgent]:
+    nodes, statuses = call.nodes, await call.pool.stored.statuses(call.caller, names)
+    shown = [nodes[name] for name in names]
+    return [ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name)) for n in shown]

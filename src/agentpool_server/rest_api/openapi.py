@@ -39,6 +39,11 @@ _ERRORS = {
     429: "A rate limit is used up, or a queue is full. `Retry-After` says how long to wait.",
     503: "The server is shutting down, or cannot use its database.",
 }
+_MODEL_ERRORS = {
+    422: "A budget was used up.",
+    502: "The model failed, or gave no valid answer.",
+    504: "The model took too long.",
+}
 _FRAME = {
     "type": "object",
     "required": ["event", "data"],
@@ -125,6 +130,7 @@ def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Sche
 def _describe(operation: Operation, schemas: dict[Any, Schema]) -> Schema:
     summary, _, details = (inspect.getdoc(operation.handler) or "").partition("\n\n")
     errors = {**_ERRORS, 409: operation.conflict} if operation.conflict else _ERRORS
+    errors = errors | _MODEL_ERRORS if operation.asks_model else errors
     responses = {status: _reply(status, kind, schemas) for status, kind in operation.replies.items()}
     for status, meaning in errors.items():
         responses[status] = {"description": meaning, "content": {PROBLEM: {"schema": schemas[Problem]}}}

@@ -56,6 +56,8 @@ class Operation:
     """What each status carries: a dataclass, `EventStream`, `JsonLines` or None."""
     conflict: str | None = None
     """When it answers 409."""
+    asks_model: bool = False
+    """A model's failure is its own, rather than part of a run that it gives."""
     is_open: ClassVar[bool] = False
     """It needs no credential, and so may have no caller."""
 

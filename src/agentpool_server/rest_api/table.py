@@ -20,6 +20,7 @@ from agentpool_server.rest_api import (
     runs,
     sessions,
     setup,
+    stored_agents,
     views,
 )
 from agentpool_server.rest_api.automation import SignedOperation
@@ -40,8 +41,8 @@ BUSY = "The session has an unfinished run, or belongs to a member or subagent."
 
 OPERATIONS = (
     Operation("GET", "/me", setup.get_me, {200: setup.Me}),
-    Operation("GET", "/agents", agents.list_agents, {200: Page[views.AgentView]}),
-    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.AgentView}),
+    Operation("GET", "/agents", agents.list_agents, {200: Page[views.ListedAgent]}),
+    Operation("GET", "/agents/{name}", agents.get_agent, {200: views.ListedAgent}),
     Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
     Operation("GET", "/agents/{name}/config", setup.get_config, {200: setup.AgentSettings}),
     Operation("GET", "/agents/{name}/snippets", setup.list_snippets, {200: Page[setup.Snippet]}),
@@ -87,4 +88,5 @@ OPERATIONS = (
     Operation("GET", "/sessions/{id}/summary", sessions.get_summary, {200: views.SessionSummary}),
     Operation("POST", "/sessions/{id}/fork", sessions.fork_session, {201: views.SessionView}, ALIAS_TAKEN),
     Operation("GET", "/sessions/{id}/lineage", sessions.get_lineage, {200: views.SessionLineage}),
+    *stored_agents.OPERATIONS,
 )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
+from agentpool.manifest.stored_agents import AgentStatus
 from agentpool.messages import Usage
 from agentpool.nodes.outline import OutlineEdge, OutlineNode
 from agentpool.runs.traces import Trace
@@ -167,6 +168,13 @@ class AgentView:
     display_name: str
     description: str | None
     kind: str
+
+
+@dataclass(frozen=True, slots=True)
+class ListedAgent(AgentView):
+    """Only a stored agent has a `status`."""
+
+    status: AgentStatus | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,224 @@
+"""The one door to stored agents. It also keeps this process's nodes in step with the store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from pydantic import ValidationError
+from sqlalchemy import Connection
+
+from agentpool.automation.loops import keep_doing
+from agentpool.automation.posts import key_of
+from agentpool.automation.stored_checks import check_author, check_definition
+from agentpool.automation.stored_nodes import stock_shelf
+from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
+from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
+from agentpool.messages import now
+from agentpool.nodes.host import HostContext, Hosts
+from agentpool.requests import Caller
+from agentpool.store import Database, marks, stored_agents
+from agentpool.store.stored_agents import StoredAgent, Version
+
+LOOK_EVERY = 60
+"""Seconds between looks at the store when no news comes."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedAgent:
+    """A stored agent. Its webhooks are secrets: `agent` holds none, and `missing` names those that it lacks."""
+
+    agent: AgentDefinition
+    schedule_label: str | None
+    missing: list[str]
+    owner: str
+    created_at: datetime
+    updated_at: datetime
+
+
+class StoredAgents:
+    """An agent's definition is for its creator and the workspace's admins. Others get `Forbidden` or `NotFound`."""
+
+    def __init__(self, database: Database, hosts: Hosts) -> None:
+        self._database = database
+        self._hosts = hosts
+        self._version: Version | None = None
+        self._records: list[StoredAgent] = []
+        self._changing = asyncio.Lock()
+
+    async def load(self) -> None:
+        """Before the pool takes its first run."""
+        self._hosts().stored.catch_up = self._refresh
+        await self._refresh()
+
+    @asynccontextmanager
+    async def handing_over(self, host: HostContext) -> AsyncGenerator[None]:
+        """Build the agents anew for a host that becomes the current one inside this block."""
+        async with self._changing:
+            await stock_shelf(host, self._records)
+            host.stored.catch_up = self._refresh
+            yield
+
+    @asynccontextmanager
+    async def following(self) -> AsyncGenerator[None]:
+        """Take up what other processes store. It costs one small query when one of them has written."""
+        news, others = asyncio.Event(), self._database.on_change
+
+        def on_change() -> None:
+            others()
+            news.set()
+
+        async def look() -> float:
+            await self._refresh()
+            return LOOK_EVERY
+
+        self._database.on_change = on_change
+        task = asyncio.create_task(keep_doing("read the stored agents", look, news))
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def get(self, caller: Caller, name: str) -> SavedAgent:
+        return _shown(await self._owned(caller, name))
+
+    async def statuses(self, caller: Caller, names: list[str]) -> dict[str, AgentStatus]:
+        """Those of these nodes that are stored agents."""
+        shelf = self._hosts().stored
+        records = [shelved.record for name in names if (shelved := shelf.find(caller.workspace, name))]
+
+        def read(connection: Connection) -> dict[str, AgentStatus]:
+            return {record.name: _status_of(connection, record) for record in records}
+
+        return await self._database.read(read) if records else {}
+
+    async def create(self, caller: Caller, definition: AgentDefinition) -> SavedAgent:
+        """Raises `InvalidRequest`, `Forbidden`, or `Conflict` if the name is taken or the workspace is full."""
+        check_author(self._hosts().manifest, caller)
+        return await self._save(None, caller, definition)
+
+    async def replace(self, caller: Caller, name: str, definition: AgentDefinition) -> SavedAgent:
+        """A webhook that is left out stays as it is. Raises as `create` does."""
+        old = await self._owned(caller, name)
+        if definition.name != name:
+            raise InvalidRequest(f"name: must stay {name}. To rename an agent, create another and delete this one.")
+        check_author(self._hosts().manifest, caller)
+        kept = {key: c.webhook or (old.definition.get(key) or {}).get("webhook") for key, c in definition.channels()}
+        owner = caller if caller.user == old.owner.user else old.owner
+        return await self._save(old, owner, definition.with_webhooks(kept))
+
+    async def set_status(self, caller: Caller, name: str, status: AgentStatus) -> SavedAgent:
+        """Raises as `create` does. Stopping an agent needs no check, so that a faulty one can be stopped too."""
+        old = await self._owned(caller, name)
+        definition = _definition_of(old).model_copy(update={"status": status})
+        if status == "draft" or (status == "paused" and not old.is_draft):
+            return await self._save(old, old.owner, definition, check=False)
+        return await self.replace(caller, name, definition)
+
+    async def delete(self, caller: Caller, name: str) -> None:
+        """Its sessions stay."""
+        old = await self._owned(caller, name)
+        is_hidden = name in self._hosts().registry  # then the pause is that of the manifest's node
+
+        def delete(connection: Connection) -> None:
+            _check_unchanged(connection, old)
+            stored_agents.remove(connection, caller.workspace, name)
+            if not is_hidden:
+                marks.remove(connection, "pause", key_of(name, caller.workspace))
+
+        await self._commit(self._database.sync(delete))
+
+    async def _owned(self, caller: Caller, name: str) -> StoredAgent:
+        def read(connection: Connection) -> StoredAgent | None:
+            record = stored_agents.get(connection, caller.workspace, name)
+            return record and replace(
+                record, definition={**record.definition, "status": _status_of(connection, record)}
+            )
+
+        record = await self._database.read(read) if caller.agents is None or name in caller.agents else None
+        if record and caller.may_see(record.owner.workspace, record.owner.user):
+            return record
+        if record and not record.is_draft:
+            raise Forbidden(f"The definition of {name} is for its creator and for admins.")
+        if name in self._hosts().registry and name in self._hosts().nodes_for(caller):
+            raise Conflict(f"{name} is not a stored agent. It is defined in the manifest or in code.")
+        raise NotFound(f"There is no stored agent {name!r}.")
+
+    async def _save(
+        self, old: StoredAgent | None, owner: Caller, definition: AgentDefinition, *, check: bool = True
+    ) -> SavedAgent:
+        host, name = self._hosts(), definition.name
+        if name in host.registry:
+            raise Conflict(f"name: {name} is taken by one of the manifest's nodes.")
+        if check:
+            await check_definition(host, definition, owner)
+        room, time = host.manifest.stored_agents.max_per_workspace, now()
+        record = StoredAgent(name, owner, definition.model_dump(mode="json"), old.created_at if old else time, time)
+
+        def save(connection: Connection) -> None:
+            if old:
+                _check_unchanged(connection, old)
+            elif stored_agents.get(connection, owner.workspace, name):
+                raise Conflict(f"name: the workspace already has an agent named {name}.")
+            elif stored_agents.count(connection, owner.workspace) >= room:
+                raise Conflict(f"The workspace has its {room} stored agents. Delete one first.")
+            stored_agents.put(connection, record)
+            if definition.status == "paused":
+                marks.advance(connection, "pause", key_of(name, owner.workspace), time, owner.user)
+            else:
+                marks.remove(connection, "pause", key_of(name, owner.workspace))
+
+        await self._commit(self._database.sync(save))
+        return _shown(record)
+
+    async def _commit(self, writing: Awaitable[None]) -> None:
+        """A process is not told of its own writes, so this one must look even if the caller has left."""
+
+        async def commit() -> None:
+            await writing
+            await self._refresh()
+
+        await asyncio.shield(commit())
+
+    async def _refresh(self) -> None:
+        async with self._changing:
+            if changed := await self._database.read(stored_agents.changed_since, self._version):
+                await stock_shelf(self._hosts(), changed[1])
+                self._version, self._records = changed
+
+
+def _status_of(connection: Connection, record: StoredAgent) -> AgentStatus:
+    """The scheduler's own pause decides, since its triggers can be paused and resumed without a new definition."""
+    if record.is_draft:
+        return "draft"
+    return "paused" if marks.get(connection, "pause", key_of(record.name, record.owner.workspace)) else "active"
+
+
+def _check_unchanged(connection: Connection, old: StoredAgent) -> None:
+    current = stored_agents.get(connection, old.owner.workspace, old.name)
+    if current is None or current.updated_at != old.updated_at:
+        raise Conflict(f"{old.name} was changed or deleted at the same moment. Read it again.")
+
+
+def _definition_of(record: StoredAgent) -> AgentDefinition:
+    try:
+        return AgentDefinition.model_validate(record.definition)
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise Conflict(f"The {field} of {record.name} is not valid on this server. Replace or delete it.") from None
+
+
+def _shown(record: StoredAgent) -> SavedAgent:
+    definition = _definition_of(record)
+    return SavedAgent(
+        agent=definition.with_webhooks({}),
+        schedule_label=definition.schedule_label,
+        missing=definition.missing,
+        owner=record.owner.user,
+        created_at=record.created_at,
+        updated_at=record.updated_at,
+    )

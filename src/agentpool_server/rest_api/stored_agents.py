@@ -1,0 +1,111 @@
+"""Agents that callers make while the daemon runs, and the tools that they are made of."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field
+from starlette.exceptions import HTTPException
+
+from agentpool.automation.builder import Draft, draft_agent
+from agentpool.automation.stored_agents import SavedAgent
+from agentpool.errors import InvalidRequest, RunError
+from agentpool.manifest.permissions import Category
+from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Prose
+from agentpool.manifest.triggers import TimeZone
+from agentpool.nodes.catalogue import catalogue_of
+from agentpool.store import Page
+from agentpool.tools.catalogue import CatalogueEntry
+from agentpool_server.rest_api.inputs import Body, Paging
+from agentpool_server.rest_api.operations import Call, Operation
+from agentpool_server.web import status_of, while_connected
+
+
+class StatusChange(Body):
+    status: AgentStatus
+
+
+class Description(Body):
+    description: Prose
+    """What the agent should do, in your own words."""
+    timezone: TimeZone = "UTC"
+    """That of the schedule, unless the description names one."""
+
+
+class ToolFilter(Paging):
+    category: Category | None = None
+    q: Annotated[str, Field(max_length=200)] = ""
+    """Words that must all be in the name or the description."""
+
+
+async def create_agent(call: Call, body: AgentDefinition) -> SavedAgent:
+    """Store an agent in your workspace.
+
+    It is served on every protocol at once.
+    """
+    return await call.pool.stored.create(call.caller, body)
+
+
+async def get_definition(call: Call, name: str) -> SavedAgent:
+    """Get a stored agent's definition."""
+    return await call.pool.stored.get(call.caller, name)
+
+
+async def replace_agent(call: Call, name: str, body: AgentDefinition) -> SavedAgent:
+    """Replace a stored agent's definition."""
+    return await call.pool.stored.replace(call.caller, name, body)
+
+
+async def set_agent_status(call: Call, name: str, body: StatusChange) -> SavedAgent:
+    """Activate or pause a stored agent, or make it a draft again."""
+    return await call.pool.stored.set_status(call.caller, name, body.status)
+
+
+async def delete_agent(call: Call, name: str) -> None:
+    """Delete a stored agent.
+
+    Its sessions stay.
+    """
+    await call.pool.stored.delete(call.caller, name)
+
+
+async def parse_description(call: Call, body: Description) -> Draft:
+    """Have a model draft an agent.
+
+    Nothing is saved. To confirm the draft, send its `agent` to `POST /agents`.
+    """
+    pool = call.pool
+    drafting = draft_agent(pool.get_context(), pool.sessions, call.caller, body.description, body.timezone)
+    try:
+        return await while_connected(call.receive, drafting)
+    except RunError as error:
+        raise HTTPException(status_of(error.failure), str(error)) from None
+
+
+async def list_tools(call: Call, query: ToolFilter) -> Page[CatalogueEntry]:
+    """List the catalogue's tools, by name."""
+    entries = await catalogue_of(call.pool.get_context(), call.caller).entries(call.caller)
+    if query.after is not None and all(entry.name != query.after for entry in entries):
+        raise InvalidRequest("`after` must be the `next` value of the previous page.")
+    words = query.q.casefold().split()
+    found = [
+        entry
+        for entry in entries
+        if entry.name > (query.after or "")
+        and query.category in (None, entry.category)
+        and all(word in f"{entry.name} {entry.description or ''}".casefold() for word in words)
+    ]
+    return Page(found[: query.limit], found[query.limit - 1].name if len(found) > query.limit else None)
+
+
+_NOT_STORED = "It is not a stored agent, or someone changed it at the same moment."
+
+OPERATIONS = (
+    Operation("POST", "/agents", create_agent, {201: SavedAgent}, "The name is taken, or the workspace is full."),
+    Operation("PUT", "/agents/{name}", replace_agent, {200: SavedAgent}, _NOT_STORED),
+    Operation("PATCH", "/agents/{name}", set_agent_status, {200: SavedAgent}, _NOT_STORED),
+    Operation("DELETE", "/agents/{name}", delete_agent, {204: None}, _NOT_STORED),
+    Operation("GET", "/agents/{name}/definition", get_definition, {200: SavedAgent}, "It is not a stored agent."),
+    Operation("POST", "/agent-builder/parse", parse_description, {200: Draft}, asks_model=True),
+    Operation("GET", "/tools", list_tools, {200: Page[CatalogueEntry]}),
+)
