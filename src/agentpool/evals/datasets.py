@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -50,7 +51,7 @@ class Case:
         """The same for cases with the same input, in whichever format they were written."""
         value = as_json(parsed(self.input))
         text = " ".join(value.split()) if isinstance(value, str) else json.dumps(value, sort_keys=True)
-        return hashlib.sha256(text.encode()).digest()
+        return hashlib.sha256(unicodedata.normalize("NFC", text).encode()).digest()
 
 
 class Dataset:

@@ -98,7 +98,7 @@ def _header(lines: list[str]) -> tuple[int, str] | None:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 class _Loader(yaml.SafeLoader):

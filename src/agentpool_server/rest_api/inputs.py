@@ -51,7 +51,7 @@ class Prompt(Body):
     files: list[Upload] = []
     breakpoints: Breakpoints = []
     prompt_version: str | None = Field(default=None, min_length=1)
-    """One of the agent's versions, in place of its default or its split. The header `X-Prompt-Version` does the same."""
+    """One of the agent's versions, in place of its default or its split. `X-Prompt-Version` does the same."""
 
     @field_validator("input")
     @classmethod
