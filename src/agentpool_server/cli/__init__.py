@@ -12,8 +12,11 @@ from agentpool_server.cli import (
     attach,
     chat,
     console,
+    eval,
+    feedback,
     graph,
     init,
+    optimize,
     process,
     run,
     schema,
@@ -41,9 +44,12 @@ for command in (
     validate.validate,
     schema.schema,
     graph.graph,
+    optimize.optimize,
 ):
     app.command()(command)
 app.add_typer(approvals.app, name="approvals")
+app.command("eval")(eval.evaluate)
+app.add_typer(feedback.app, name="feedback")
 app.add_typer(sessions.app, name="sessions")
 
 
