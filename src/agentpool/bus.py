@@ -11,19 +11,20 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Collection, Generator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, Unavailable
-from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunStarted, replay
+from agentpool.events import Ending, Event, RunFailed
 from agentpool.observability.observer import RunWatch
 from agentpool.requests import Caller
-from agentpool.store import Cursor, Database, Run, logs, runs, transcripts
+from agentpool.store import Cursor, Database, Run, logs, runs
 from agentpool.store.database import patience
 from agentpool.store.logs import Changes
 from agentpool.store.news import ARRIVALS
 from agentpool.store.records import epoch_start
+from agentpool.store.replays import Record, records_after
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +33,6 @@ Ts = TypeVarTuple("Ts")
 
 FLUSH_AFTER = 0.04
 TAIL_LENGTH = 1024
-
-
-class Record(NamedTuple):
-    """An event, and where in which run's log it stands."""
-
-    run_id: str
-    position: int
-    event: Event
-
-    @property
-    def cursor(self) -> Cursor:
-        return Cursor(self.run_id, self.position)
 
 
 class RunLog:
@@ -180,7 +169,7 @@ class EventBus:
                     batch = log.since(position)
                 else:
                     floor = log.floor if log else None
-                    if (batch := await self._read(_stored, session_id, run_id, position)) is None:
+                    if (batch := await self._read(records_after, session_id, run_id, position)) is None:
                         return
                     if not batch and floor is not None:  # the earlier epochs are read; this one is in the tail
                         position = floor
@@ -314,20 +303,3 @@ class EventBus:
             watchers.remove(changed)
             if not watchers:
                 del self._watchers[session_id]
-
-
-def _stored(connection: Connection, session_id: str, run_id: str, after: int) -> list[Record] | None:
-    """The next stored events, or None if there will never be more."""
-    if found := logs.read(connection, run_id, after):
-        return [Record(run_id, position, event) for position, event in found]
-    if (run := runs.by_id(connection, run_id)) is None:  # deleted with its session
-        return [Record(run_id, after + 1, RunCancelled(session_id, run_id))]
-    if (ending := run.ending) is None:
-        return []
-    if after == run.position:
-        return None
-    # The log was pruned. Tell the run again from its transcript, in an epoch of its own.
-    said = [message for message in transcripts.load(connection, session_id, run_id) if message.node]
-    snapshot = enumerate([RunStarted(session_id, run_id, run.node), *replay(session_id, said), ending], 1)
-    records = (Record(run_id, epoch_start(run.epoch + 1) + number, event) for number, event in snapshot)
-    return [record for record in records if record.position > after] or None

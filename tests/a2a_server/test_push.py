@@ -127,3 +127,19 @@ async def test_a_download_is_screened_and_bounded(site):
     assert await UrlScreen(allow_private=True).download(url, 100) == (b"pixels", "image/png")
     with pytest.raises(InvalidRequest, match="over the limit"):
         await UrlScreen(allow_private=True).download(url, 3)
+
+
+@pytest.mark.slow
+async def test_one_of_several_daemons_posts_and_another_takes_over_when_it_dies(start_daemon, site):
+    first, url = start_daemon(MANIFEST, "--protocol", "a2a"), site.page()
+    prompt = script(Call("refund", order_id=6), Call("refund", order_id=8))
+    async with connect(first) as client:
+        task = await send(client, prompt, task_push_notification_config={"url": url})
+    second = start_daemon(first.config, "--protocol", "a2a")
+    async with connect(second) as client:
+        await send(client, "approve", task=task.id)
+        await async_wait_until(lambda: states(site, url).count("input_required") >= 2)
+        assert states(site, url) == ["working", "input_required"] * 2
+        first.kill()
+        await client.cancel_task(wire.CancelTaskRequest(id=task.id))
+    await async_wait_until(lambda: states(site, url)[-1] == "canceled")

@@ -149,7 +149,7 @@ async def main():
         await pool.runner.adopt_orphans()
 
 asyncio.run(main())
-print([name for name in sys.modules if name.startswith(("dbos", "psycopg", "agentpool.store.postgres"))])
+print([name for name in sys.modules if name.startswith(("dbos", "psycopg")) or ".postgres" in name])
 """
     done = subprocess.run([sys.executable, "-c", program], env=child_env(), capture_output=True, timeout=DEADLINE)
     assert done.stdout.strip() == b"[]", done.stderr

@@ -84,6 +84,10 @@ class Runner:
         """Whether a run that was accepted between these times has yet to end in this process."""
         return await self._database.read(runs.any_unfinished, self._dispatcher.process_id, since, until)
 
+    @property
+    def process_id(self) -> str:
+        return self._dispatcher.process_id
+
     async def check_ready(self) -> None:
         """Raises `Unavailable`, with the reason, unless a run would be accepted now."""
         self._check_accepting()

@@ -75,6 +75,11 @@ class Database(ABC):
         self._repeated: tuple[Callable[[Connection], object], float] | None = None
 
     @property
+    def location(self) -> str | None:
+        """Where it is, without any password, or None if it ends with this process."""
+        return self.path and str(self.path)
+
+    @property
     def is_away(self) -> bool:
         """Whether the server is known not to answer. The log has said so, once."""
         return False

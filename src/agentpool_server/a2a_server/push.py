@@ -18,7 +18,7 @@ from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event, RunResumed, RunStarted, RunWaiting
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
-from agentpool.store import Cursor, Run
+from agentpool.store import Cursor, Run, processes
 from agentpool.urls import TIMEOUT, UrlScreen
 from agentpool_server.a2a_server import tasks
 from agentpool_server.a2a_server.bindings import Call
@@ -29,6 +29,9 @@ logger = logging.getLogger(__name__)
 WEBHOOKS = "a2a.push"
 PLACES = "a2a.push.place"
 """How far each webhook has been told. One that has had its task's ending has no place."""
+TELLERS = "a2a.push.teller"
+"""The process that tells each webhook. Another takes over once that one is gone."""
+ADOPT_EVERY = 5
 
 MAX_PER_TASK = 10
 PAUSES = (0, 1, 4, 15, 60)
@@ -74,18 +77,18 @@ class Webhooks:
     def __init__(self, pool: AgentPool) -> None:
         self._runner = pool.runner
         self._notes = pool.notes
+        self._storage = pool.get_context().storage
         self._screen = UrlScreen(pool.manifest.server.allow_private_urls)
         self._deliveries: dict[str, asyncio.Task[None]] = {}
 
     @asynccontextmanager
     async def delivering(self) -> AsyncGenerator[None]:
-        for session_id, key, position in await self._notes.find(None, PLACES):
-            if webhook := await self._stored(session_id, key):
-                self._start(session_id, webhook, position)
+        await self._adopt()
+        adopting = asyncio.create_task(self._keep_adopting())
         try:
             yield
         finally:
-            for delivery in (deliveries := list(self._deliveries.values())):
+            for delivery in (deliveries := [adopting, *self._deliveries.values()]):
                 delivery.cancel()
             await asyncio.gather(*deliveries, return_exceptions=True)
 
@@ -113,6 +116,7 @@ class Webhooks:
             return webhook
         if sum(other.id != webhook.id for other in existing) >= MAX_PER_TASK:
             raise InvalidRequest(f"A task can have at most {MAX_PER_TASK} webhooks.")
+        await self._notes.put(run.session_id, TELLERS, webhook.key, self._runner.process_id)
         await self._notes.put(run.session_id, PLACES, webhook.key, position)
         await self._notes.put(run.session_id, WEBHOOKS, webhook.key, webhook.model_dump(mode="json"))
         self._start(run.session_id, webhook, position)
@@ -125,8 +129,34 @@ class Webhooks:
 
     async def delete(self, run: Run, webhook: Webhook) -> None:
         self._stop(webhook)
-        for kind in (WEBHOOKS, PLACES):
+        for kind in (WEBHOOKS, PLACES, TELLERS):
             await self._notes.put(run.session_id, kind, webhook.key, None)
+
+    async def _keep_adopting(self) -> None:
+        while True:
+            await asyncio.sleep(ADOPT_EVERY)
+            with suppress(NotFound, Unavailable):
+                await self._adopt()
+
+    async def _adopt(self) -> None:
+        """Go on with the webhooks that no living process tells."""
+        places = [place for place in await self._notes.find(None, PLACES) if place.key not in self._deliveries]
+        if not places:
+            return
+        tellers = {note.key: note.value for note in await self._notes.find(None, TELLERS)}
+        others = await self._storage.read(processes.living) - {self._runner.process_id}
+        for session_id, key, _ in places:
+            if tellers.get(key) not in others:
+                await self._take_over(session_id, key, tellers.get(key))
+
+    async def _take_over(self, session_id: str, key: str, gone: str | None) -> None:
+        me = self._runner.process_id
+        if await self._notes.update(session_id, TELLERS, key, lambda teller: me if teller == gone else teller) != me:
+            return
+        webhook = await self._stored(session_id, key)
+        places = await self._notes.find(None, PLACES, key=key)
+        if webhook and places and key not in self._deliveries:
+            self._start(session_id, webhook, places[0].value)
 
     async def _stored(self, session_id: str, key: str) -> Webhook | None:
         notes = await self._notes.find(None, WEBHOOKS, session_id=session_id, key=key)
@@ -152,12 +182,13 @@ class Webhooks:
                 await self._notify(session_id, webhook, tasks.task_of(run, status))
                 await self._notes.put(session_id, PLACES, webhook.key, cursor.position)
 
-        with suppress(NotFound, Unavailable):  # the webhook was deleted, or the next start goes on from its place
+        with suppress(NotFound, Unavailable):  # the webhook was deleted, or whoever adopts it goes on from its place
             run = await self._runner.get(webhook.owner, webhook.task_id)
             after = Cursor(run.id, position)
             await RunFollower(self._runner, run, on_event, after=after, through_waits=True, owns=False).follow()
             await self._notify(session_id, webhook, tasks.task_of(await self._runner.get(webhook.owner, run.id)))
-            await self._notes.put(session_id, PLACES, webhook.key, None)
+            for kind in (PLACES, TELLERS):
+                await self._notes.put(session_id, kind, webhook.key, None)
 
     async def _notify(self, session_id: str, webhook: Webhook, task: Task) -> None:
         problem = ""

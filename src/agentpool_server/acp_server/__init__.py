@@ -43,9 +43,11 @@ async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> No
 
 def _addresses(pool: AgentPool, url: str) -> list[Address]:
     addresses = [Address("ACP editors", f"{url}/acp (WebSocket or HTTP)", _editor_settings("attach", url))]
-    if manifest := pool.manifest.path:
+    storage = pool.get_context().storage
+    # A server's URL may hold a password, so only a manifest that names the database can lead an editor to it.
+    if (manifest := pool.manifest.path) and (pool.manifest.storage.url or not storage.is_server):
         args = ["serve", str(manifest.absolute()), "--protocol", "acp"]
-        if (database := pool.get_context().storage.path) and database.parent != pool.manifest.folder / ".agentpool":
+        if (database := storage.path) and database.parent != pool.manifest.folder / ".agentpool":
             args += ["--db", f"sqlite:///{database}"]
         addresses.append(Address("ACP editors, without this daemon", "stdio", _editor_settings(*args)))
     return addresses

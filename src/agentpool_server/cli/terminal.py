@@ -42,7 +42,7 @@ class Terminal:
         self._keyboard = keyboard
         self._streams = streams
         self._location = [str(config), *(["--db", db] if db else [])]
-        self._is_durable = pool.get_context().storage.path is not None
+        self._is_durable = pool.get_context().storage.location is not None
         logging.getLogger("agentpool.runs.execution").setLevel(logging.ERROR)  # `report` says why a run failed
 
     async def submit(self, node: str, prompt: str, session: str | None) -> Run:

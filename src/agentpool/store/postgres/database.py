@@ -64,6 +64,10 @@ class PostgresDatabase(Database):
         self._busy_since: float | None = None
 
     @property
+    def location(self) -> str:
+        return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+
+    @property
     def is_away(self) -> bool:
         stalled = (since := self._busy_since) is not None and time.monotonic() - since > STALLED_AFTER
         return stalled or self._away_since is not None
@@ -86,8 +90,7 @@ class PostgresDatabase(Database):
                 self._connection = connection
                 return connection
         except (*FAILURES, StatementError, Unavailable) as error:
-            name = self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
-            raise Unavailable(f"Cannot open the database {name}: {reason_of(error)}") from error
+            raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 
     def _serve(self, connection: Connection, jobs: Jobs) -> None:
         listener = Listener(self._engine, self._id, self._tell, lambda: self._repeated)
