@@ -6,7 +6,7 @@ import asyncio
 import re
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -89,7 +89,10 @@ class InvalidBody(InvalidRequest):
 
 
 def caller_of(connection: HTTPConnection) -> Caller:
-    return connection.scope["agentpool.caller"]
+    """Who is asking, with the prompt version that they ask for. So every protocol takes that header."""
+    caller: Caller = connection.scope["agentpool.caller"]
+    version = connection.headers.get("x-prompt-version")
+    return replace(caller, prompt_version=version) if version else caller
 
 
 def status_of(error: AgentPoolError | Failure) -> int:

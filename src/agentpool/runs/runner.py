@@ -121,11 +121,12 @@ class Runner:
             request, node = commands.expand(self._host(), request)
             named = node or nodes[request.node]
         _check_input(named, request)
+        request = _with_version(named, request)
         await self._rates.count(self._host().manifest, request, stored=request.node not in self._host().registry)
         request = await self._screened(request)
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
-        storing = self._database.write(transitions.submit, request, self._dispatcher.room)
+        storing = self._database.write(transitions.submit, request, self._dispatcher.room, named.prompt_versions)
         self._dispatcher.submitting += 1
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
         lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
@@ -282,6 +283,16 @@ class Runner:
         cancelling = self._database.write(transitions.cancel, run.id, only_bound=only_bound)
         cancelling.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
         return asyncio.shield(cancelling)
+
+
+def _with_version(node: AnyNode, request: RunRequest) -> RunRequest:
+    """Put the prompt version that the request or its connection names into its options, or refuse it."""
+    if (name := request.options.prompt_version or request.caller.prompt_version) is None or node.kind == "compaction":
+        return request
+    if name not in (names := node.prompt_versions.by_name if node.prompt_versions else ()):
+        raise InvalidRequest(f"{node.name} has no prompt version {name!r}. Available: {', '.join(names) or 'none'}.")
+    caller = replace(request.caller, prompt_version=None)
+    return replace(request, caller=caller, options=replace(request.options, prompt_version=name))
 
 
 def _check_input(node: AnyNode, request: RunRequest) -> None:

@@ -20,6 +20,7 @@ from agentpool.events import Event, InterruptClosed, RunCancelled, RunFailed, Ru
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
+from agentpool.nodes.prompt_versions import PromptVersions
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import rewinds
 from agentpool.runs.approvers import objection_to
@@ -41,7 +42,9 @@ class Answered(NamedTuple):
     """Follow from here to see what comes of the answers."""
 
 
-def submit(connection: Connection, request: RunRequest, room: Room) -> Claim | Run:
+def submit(
+    connection: Connection, request: RunRequest, room: Room, versions: PromptVersions | None = None
+) -> Claim | Run:
     """Store a new run. In a session that is idle it is claimed at once, if there is room."""
     key, fingerprint = _identity(request)
     if key and (earlier := runs.by_key(connection, key)):
@@ -69,6 +72,8 @@ def submit(connection: Connection, request: RunRequest, room: Room) -> Claim | R
         prompt=request.prompt,
         metadata=request.metadata,
         detached=request.detached,
+        prompt_version=request.options.prompt_version
+        or (versions and versions.choose(connection, session.id, request.node)),
         created_at=now(),
         started_at=None if queued else now(),
         epoch=0 if queued else 1,
