@@ -101,7 +101,8 @@ class Api:
 
     def _described(self, response):
         path = response.request.url.raw_path.decode().partition("?")[0]
-        (item,) = (item for at, item in self.document["paths"].items() if re.fullmatch(_pattern(at), path))
+        paths = self.document["paths"]  # as OpenAPI has it, a concrete path comes before a template
+        (item,) = [paths[path]] if path in paths else (paths[at] for at in paths if re.fullmatch(_pattern(at), path))
         return item[response.request.method.lower()]["responses"][str(response.status_code)]
 
     def _validator(self, response):
