@@ -107,7 +107,7 @@ class StoredAgents:
         if definition.name != name:
             raise InvalidRequest(f"name: must stay {name}. To rename an agent, create another and delete this one.")
         check_author(self._hosts().manifest, caller)
-        kept = {key: c.webhook or (old.definition.get(key) or {}).get("webhook") for key, c in definition.channels()}
+        kept = {key: channel.webhook or _webhook_in(old, key) for key, channel in definition.channels()}
         owner = caller if caller.user == old.owner.user else old.owner
         return await self._save(old, owner, definition.with_webhooks(kept))
 
@@ -196,6 +196,11 @@ def _status_of(connection: Connection, record: StoredAgent) -> AgentStatus:
     if record.is_draft:
         return "draft"
     return "paused" if marks.get(connection, "pause", key_of(record.name, record.owner.workspace)) else "active"
+
+
+def _webhook_in(record: StoredAgent, key: str) -> str | None:
+    channel = record.definition.get(key)
+    return channel["webhook"] if channel else None
 
 
 def _check_unchanged(connection: Connection, old: StoredAgent) -> None:

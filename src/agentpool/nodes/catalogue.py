@@ -18,7 +18,7 @@ def build_stock(host: HostContext) -> AnyNode | None:
     if not (listed.tools or listed.mcp_servers):
         return None
     config = AgentConfig(model=ScriptedModelConfig(), tools=listed.tools, mcp_servers=listed.mcp_servers)
-    manifest = host.manifest.model_copy(update={"agents": {"_catalogue": config}})
+    manifest = host.manifest.model_copy(update={"agents": {"_catalogue": config}, "mcp_servers": ()})
     return AgentBuilder(manifest, "_catalogue", host.mcp_servers, host.models, Contract(), ("catalogue",)).build()
 
 

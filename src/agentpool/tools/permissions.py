@@ -26,7 +26,7 @@ def label(tool: Tool[Any], category: Category | None, level: PermissionLevel | N
 def category_of(tool: ToolDefinition) -> Category:
     """A tool of which nothing is known may write."""
     metadata = tool.metadata or {}
-    if (category := metadata.get("category")) in get_args(Category):
+    if (category := metadata.get("category", "")) in get_args(Category):
         return category
     return "read_only" if metadata.get("kind") in _HARMLESS_KINDS or tool.tool_kind == "tool-search" else "write"
 

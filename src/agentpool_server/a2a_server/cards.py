@@ -21,18 +21,17 @@ _VERSION = version("agentpool")
 
 async def serve_card(pool: AgentPool, request: Request) -> Response:
     name, auth = request.path_params.get("name"), pool.manifest.server.auth
-    is_public = name is None or name in pool.get_context().registry
-    if is_public:
-        node = pool.default_node if name is None else pool[name]
+    if name is None or name in pool.get_context().registry:
+        node, caching = pool.default_node if name is None else pool[name], "max-age=60"
     elif caller := request.scope.get("agentpool.caller"):  # a stored agent is known only in its workspace
-        node = pool.nodes_for(caller)[name]
+        node, caching = pool.nodes_for(caller)[name], "no-store"
     else:  # a stranger is not told what else there is
         raise NotFound(f"There is no agent or team {name!r}.")
     base = pool.manifest.server.public_url or _own_address(request)
     card = _card_of(node, f"{base.rstrip('/')}{PREFIX}/{quote(node.name, safe='')}")
     if auth:
         _demand_credential(card)
-    return JSONResponse(agent_card_to_dict(card), headers={"cache-control": "max-age=60" if is_public else "no-store"})
+    return JSONResponse(agent_card_to_dict(card), headers={"cache-control": caching})
 
 
 def _demand_credential(card: AgentCard) -> None:

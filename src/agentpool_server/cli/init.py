@@ -1,6 +1,7 @@
 """`agentpool init`"""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,7 +77,7 @@ def _scaffold(folder: Path, template: str) -> None:
     console.say(f"  agentpool serve {config}")
 
 
-def _refuse(options: dict[str, object], reason: str) -> None:
+def _refuse(options: Mapping[str, object], reason: str) -> None:
     if name := next((name for name, value in options.items() if value), None):
         raise typer.BadParameter(reason, param_hint=f"--{name}")
 
