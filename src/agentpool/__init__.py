@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentpool import events
+    from agentpool.class_agents import GraphAgent
     from agentpool.errors import AgentPoolError, ManifestError, RunError
     from agentpool.interrupts import AnswerNeeded
     from agentpool.messages import ChatMessage, File, TeamRun
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from agentpool.nodes.external.python.context import FunctionContext
     from agentpool.nodes.graphs.builder import GraphBuilder
     from agentpool.nodes.graphs.plan import sketch
+    from agentpool.nodes.graphs.step_context import StepContext
     from agentpool.nodes.host import HostContext
     from agentpool.nodes.middleware import Middleware, MiddlewareContext, Refused
     from agentpool.nodes.node import MessageNode
@@ -36,6 +38,7 @@ __all__ = [
     "ChatMessage",
     "File",
     "FunctionContext",
+    "GraphAgent",
     "GraphBuilder",
     "HostContext",
     "ManifestError",
@@ -44,6 +47,7 @@ __all__ = [
     "MiddlewareContext",
     "Refused",
     "RunError",
+    "StepContext",
     "TeamRun",
     "Turn",
     "events",
@@ -60,6 +64,7 @@ _HOMES = {
     "ChatMessage": "messages",
     "File": "messages",
     "FunctionContext": "nodes.external.python.context",
+    "GraphAgent": "class_agents",
     "GraphBuilder": "nodes.graphs.builder",
     "HostContext": "nodes.host",
     "ManifestError": "errors",
@@ -68,6 +73,7 @@ _HOMES = {
     "MiddlewareContext": "nodes.middleware",
     "Refused": "nodes.middleware",
     "RunError": "errors",
+    "StepContext": "nodes.graphs.step_context",
     "TeamRun": "messages",
     "Turn": "nodes.turn",
     "sketch": "nodes.graphs.plan",

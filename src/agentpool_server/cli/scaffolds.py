@@ -108,6 +108,42 @@ def reply(state: MessagesState):
 agent = StateGraph(MessagesState).add_node(reply).add_edge(START, "reply").compile()
 """
 
+_CLASS = '''from pydantic import BaseModel
+
+from agentpool import GraphAgent, GraphBuilder
+
+
+class State(BaseModel):
+    text: str
+    words: int = 0
+    output: str = ""
+
+
+class Assistant(GraphAgent[State]):
+    """Counts words, and shortens long texts."""
+
+    params = {"limit": 8}  # what `fit` tunes and `save` keeps
+
+    def build_graph(self) -> GraphBuilder:
+        graph = GraphBuilder(self.name)
+        graph.add_node("count", self.count).add_node("shorten", self.shorten).add_node("reply", self.reply)
+        graph.add_conditional_edges("count", self.is_long, {True: "shorten", False: "reply"})
+        return graph.set_entry_point("count").add_edge("shorten", "reply").set_finish_point("reply")
+
+    def count(self, state: State):
+        return {"words": len(state.text.split())}
+
+    def is_long(self, state: State) -> bool:
+        return state.words > self.params["limit"]
+
+    def shorten(self, state: State):
+        # An async step that takes (state, ctx) can ask an agent with ctx.call, or a model with ctx.complete.
+        return {"text": " ".join(state.text.split()[: self.params["limit"]]) + "..."}
+
+    def reply(self, state: State):
+        return {"output": f"{state.words} word(s): {state.text}"}
+'''
+
 _ACP = """agents:
   assistant:
     type: acp
@@ -168,6 +204,7 @@ SCAFFOLDS = {
     "python": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _FUNCTION}),
     "pydantic-ai": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _PYDANTIC_AI}, "add 2 and 3"),
     "langgraph": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _LANGGRAPH}, first="Install langgraph"),
+    "class": Scaffold({"assistant/agent.py": _CLASS}, config="."),
     "acp": Scaffold({"agents.yml": _ACP}, first="Install opencode, or name another program in the manifest"),
     "a2a": Scaffold({"agents.yml": _A2A}, first="Set AGENT_URL to the remote agent's address"),
     "agui": Scaffold({"agents.yml": _AGUI}, first="Set AGENT_URL to the remote agent's endpoint"),

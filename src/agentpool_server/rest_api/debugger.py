@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pydantic import Field
 from starlette.responses import Response
 
 from agentpool.debugger import Checkpoint, Span
@@ -18,7 +19,7 @@ from agentpool_server.rest_api.views import ListedRun, RunView, listed_run
 
 
 class RunBreakpoints(Body):
-    breakpoints: Breakpoints = []
+    breakpoints: Breakpoints = Field(default=[])
 
 
 class Continuation(Body):
@@ -32,7 +33,7 @@ class StateChange(Body):
     """The checkpoint's. Default: the one that is paused or, for a re-run, the run itself."""
     input: Json = None
     """Replaces the step's input."""
-    state: JsonObject = {}
+    state: JsonObject = Field(default={})
     """Replaces these keys of the state."""
 
     @property
@@ -41,7 +42,7 @@ class StateChange(Body):
 
 
 class Rerun(StateChange):
-    breakpoints: Breakpoints = []
+    breakpoints: Breakpoints = Field(default=[])
     wait: Wait = True
 
 

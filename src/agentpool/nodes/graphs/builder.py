@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from agentpool.errors import InvalidRequest
-from agentpool.manifest import check_template, graph_mistakes
+from agentpool.manifest import END, START, check_template, graph_mistakes
 from agentpool.nodes.graphs.conditions import When, as_test
 from agentpool.nodes.graphs.functions import Function, as_node
 from agentpool.nodes.graphs.graph import Graph
-from agentpool.nodes.graphs.plan import MAX_STEPS, Edge, Plan, Step, chain
-from agentpool.nodes.node import AnyNode, Member
+from agentpool.nodes.graphs.plan import MAX_STEPS, Edge, Plan, Router, Step, chain
+from agentpool.nodes.node import AnyNode, Member, MessageNode
 
 StepFunction = TypeVar("StepFunction", bound=Callable[[Any], Any])
 
@@ -28,7 +29,7 @@ class GraphBuilder:
         self._output = output
         self._steps: list[Step] = []
         self._edges: list[Edge] = []
-        self._nodes: dict[str, AnyNode] = {}
+        self._members: dict[str, Any] = {}
 
     def step(self, function: StepFunction) -> StepFunction:
         """A decorator that makes a sync or async function of one value a step, with the function's name as its id."""
@@ -45,15 +46,39 @@ class GraphBuilder:
         label: str | None = None,
     ) -> Self:
         """Add a node or a function. Its name is the step's id unless one is given."""
-        node = as_node(member)
-        step = Step(id or node.name, node.name, prompt_template, timeout, label=label)
+        name = as_node(member).name
+        step = Step(id or name, name, prompt_template, timeout, label=label)
         if prompt_template is not None:
             try:
                 check_template(prompt_template)
             except ValueError as error:
                 raise InvalidRequest(f"The prompt_template of {step.id!r} {error}.") from None
         self._steps.append(step)
-        self._nodes[step.id] = node
+        self._members[step.id] = member
+        return self
+
+    def add_node(self, id: str, member: Member | Callable[..., Any], *, timeout: float | None = None) -> Self:
+        """Add a step by its id. In a class agent it is a method of the state, and perhaps of a `StepContext`."""
+        if not (callable(member) or isinstance(member, MessageNode)):  # pyright: ignore[reportUnnecessaryIsInstance]
+            raise InvalidRequest(f"The step {id!r} must be a function or a node, not a {type(member).__name__}.")
+        self._steps.append(Step(id, id, time_limit=timeout))
+        self._members[id] = member
+        return self
+
+    def set_entry_point(self, id: str) -> Self:
+        return self.add_edge(START, id)
+
+    def set_finish_point(self, id: str) -> Self:
+        return self.add_edge(id, END)
+
+    def add_conditional_edges(
+        self, source: str, router: Callable[[Any], Any], targets: Mapping[Any, str] | Sequence[str]
+    ) -> Self:
+        """Let a function of the output choose one way or a list of ways: steps, "end", or keys of `targets`."""
+        ways: Mapping[Any, str] = targets if isinstance(targets, Mapping) else {to: to for to in _ids(targets)}
+        choice = Router(Function.of(router), tuple(ways))
+        for index, (key, target) in enumerate(ways.items()):
+            self._edges.append(Edge(_ids(source), _ids(target), route=(choice, index), label=str(key)))
         return self
 
     def add_edge(
@@ -73,6 +98,11 @@ class GraphBuilder:
 
     def build(self) -> Graph:
         """Check the graph and make it a node. Without edges, the steps run in the order in which they were added."""
+        plan, nodes = self.assemble(lambda _, member: as_node(member))
+        return Graph(self._name, plan, nodes, description=self._description)
+
+    def assemble(self, node_of: Callable[[str, Any], AnyNode]) -> tuple[Plan, dict[str, AnyNode]]:
+        """The checked plan, and by id the node that `node_of` makes of what each step was given."""
         if not self._steps:
             raise InvalidRequest(f"The graph {self._name!r} has no steps.")
         edges = tuple(self._edges) or chain([step.id for step in self._steps])
@@ -83,8 +113,9 @@ class GraphBuilder:
         }
         if mistakes := graph_mistakes(outline):
             raise InvalidRequest("\n".join([f"The graph {self._name!r} cannot be built:", *mistakes]))
-        plan = Plan(tuple(self._steps), edges, self._max_steps, self._output)
-        return Graph(self._name, plan, dict(self._nodes), description=self._description)
+        nodes = {step_id: node_of(step_id, member) for step_id, member in self._members.items()}
+        steps = tuple(replace(step, node=nodes[step.id].name) for step in self._steps)
+        return Plan(steps, edges, self._max_steps, self._output), nodes
 
 
 def _ids(ends: Any) -> tuple[str, ...]:

@@ -62,6 +62,8 @@ async def _fail(error: RunError, _: Reply) -> Reply:
 def _input(walk: Walk, job: Job) -> ChatMessage[Any]:
     given = walk.given(job)
     message = ChatMessage(given.content, files=given.files)
+    if walk.stateful:
+        return message
     shared_prompt = walk.plan.shared_prompt
     before: list[str] = list(_context(walk.turn, job.step.node).values())
     if (template := job.step.prompt_template) is not None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
-from typing import Literal
+from typing import Any, Literal, cast
 
+from agentpool.errors import RunError
 from agentpool.manifest import END, START, Condition
 from agentpool.nodes.graphs.functions import Function
 from agentpool.nodes.node import ConnectionType
@@ -23,6 +24,23 @@ class Test:
 
     condition: Condition
     functions: Mapping[str, Function] = field(default_factory=dict[str, Function])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Router:
+    """A function that chooses among `ways`. It is asked once for all of their edges."""
+
+    function: Function
+    ways: tuple[Any, ...]
+
+    async def choose(self, output: Any) -> list[int]:
+        """The places of the chosen ways. Raises `RunError`."""
+        choice = await self.function(output)
+        chosen = cast("list[Any]", choice) if isinstance(choice, list) else [choice]
+        if unknown := [way for way in chosen if way not in self.ways]:
+            ways = ", ".join(map(repr, self.ways))
+            raise RunError(f"{self.function.name} chose {unknown[0]!r}, which is none of {ways}.", "misconfigured")
+        return [self.ways.index(way) for way in chosen]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +64,15 @@ class Edge:
     stop_condition: Test | None = None
     transform: Function | None = None
     map: bool = False
+    route: tuple[Router, int] | None = None
+    """It is taken if the router chooses the way at this place."""
     label: str | None = field(default=None, repr=False)
     conditional: bool = field(default=False, repr=False)
     """For drawing another library's graph, whose own code decides whether the edge is taken."""
 
     @property
     def is_conditional(self) -> bool:
-        return bool(self.condition or self.stop_condition or self.conditional)
+        return bool(self.condition or self.stop_condition or self.route or self.conditional)
 
 
 @dataclass(frozen=True, slots=True)

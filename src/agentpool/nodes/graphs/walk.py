@@ -21,7 +21,7 @@ from agentpool.messages import ChatMessage, Reply, StopReason, as_json
 from agentpool.nodes.checkpoints import edit_of, in_round, note_state
 from agentpool.nodes.contract import mistakes
 from agentpool.nodes.graphs.conditions import Facts, holds, parsed
-from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
+from agentpool.nodes.graphs.plan import Edge, Plan, Router, Step, Test
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.turn import Turn
 
@@ -187,6 +187,8 @@ class Walk:
                 return False
             if edge.condition and not await self._test(f"{key}:if", edge.condition, edge, output):
                 return False
+            if edge.route and not await self._is_chosen(*edge.route, index, output):
+                return False
             if transform := edge.transform:
                 content = await self._once(f"{key}:transform", lambda: transform(output.content))
                 output = ChatMessage(content, files=output.files, stop_reason=output.stop_reason)
@@ -200,6 +202,10 @@ class Walk:
             else:
                 self._schedule(self._steps[target], inputs, mapped=edge.map)
         return True
+
+    async def _is_chosen(self, router: Router, way: int, index: int, output: Reply) -> bool:
+        key = in_round(self.round, f"edge:{index - way}:{self._crossings[index]}:route")
+        return way in await self._once(key, lambda: router.choose(output.content))
 
     async def _test(self, key: str, test: Test, edge: Edge, output: Reply) -> bool:
         facts = Facts(

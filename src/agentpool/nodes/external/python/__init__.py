@@ -13,6 +13,7 @@ from agentpool.errors import InvalidRequest, ManifestError
 from agentpool.manifest import Manifest, PythonAgentConfig
 from agentpool.nodes.external.python.function import FunctionAgent
 from agentpool.nodes.external.python.pydantic_agent import PydanticAgent
+from agentpool.nodes.graphs.class_graph import ClassGraph, adopt
 from agentpool.nodes.homes import Belongings, belongings_of, import_for
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.tools import McpServers
@@ -21,7 +22,7 @@ from agentpool.tools import McpServers
 def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
     config = manifest.agent(name, PythonAgentConfig)
     belongings = belongings_of(manifest, name)
-    source = import_for(manifest, name, config.import_path)
+    source = _class_in(manifest, name, config.import_path) or import_for(manifest, name, config.import_path)
     if isinstance(source, MessageNode):
         source = copy.copy(cast(AnyNode, source))  # its module outlives the pool, and several entries may name it
     try:
@@ -40,6 +41,8 @@ def node_of(source: Any, name: str | None = None, belongings: Belongings | None 
     Raises:
         InvalidRequest: The object cannot be an agent, or has no name.
     """
+    if isinstance(source, ClassGraph) or _is_agent_class(source):
+        return adopt(cast("ClassGraph[Any]", source), belongings)
     if isinstance(source, MessageNode):
         return cast(AnyNode, source)
     belongings = belongings or Belongings()
@@ -49,9 +52,9 @@ def node_of(source: Any, name: str | None = None, belongings: Belongings | None 
     if isinstance(source, AbstractAgent):
         return PydanticAgent(name, cast("AbstractAgent[Any, Any]", source), belongings)
     if _is_a(source, "langgraph.pregel", "Pregel"):
-        from agentpool.nodes.external.python.graph import GraphAgent
+        from agentpool.nodes.external.python.graph import LangGraphAgent
 
-        return GraphAgent(name, source, belongings)
+        return LangGraphAgent(name, source, belongings)
     if _is_a(source, "langchain_core.runnables.base", "Runnable"):
         from agentpool.nodes.external.python.chain import ChainAgent
 
@@ -65,6 +68,21 @@ def node_of(source: Any, name: str | None = None, belongings: Belongings | None 
             "a LangChain runnable or a compiled LangGraph graph."
         )
     return FunctionAgent(name, source, belongings)
+
+
+def _class_in(manifest: Manifest, name: str, import_path: str) -> Any:
+    """The one class agent in a module that was expected to have an `agent`, if it has none."""
+    module_name, _, attribute = import_path.partition(":")
+    if attribute != "agent" or name not in manifest.homes:
+        return None
+    module = import_for(manifest, name, module_name)
+    own = {kind for kind in vars(module).values() if _is_agent_class(kind) and kind.__module__ == module.__name__}
+    leaves = [kind for kind in own if not any(other is not kind and issubclass(other, kind) for other in own)]
+    return leaves[0] if len(leaves) == 1 and not hasattr(module, "agent") else None
+
+
+def _is_agent_class(source: object) -> bool:
+    return inspect.isclass(source) and issubclass(source, ClassGraph)
 
 
 def _is_a(source: object, module: str, kind: str) -> bool:

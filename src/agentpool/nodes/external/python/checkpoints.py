@@ -51,7 +51,7 @@ class Checkpoints(BaseCheckpointSaver[int]):
         # A namespace that holds a task's id belongs to one finished call of a subgraph.
         kept = {namespace: saved for namespace, saved in self.thread.items() if ":" not in namespace}
         *older, last = sorted(root := kept[""])
-        kept[""] = {key: _only(root[key], deltas) for key in (older if deltas else ())} | {last: root[last]}
+        kept[""] = {key: only(root[key], deltas) for key in (older if deltas else ())} | {last: root[last]}
         return kept
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -121,7 +121,7 @@ class Checkpoints(BaseCheckpointSaver[int]):
         return self.serde.loads_typed((packed[0], base64.b64decode(packed[1])))
 
 
-def _only(saved: Saved, channels: Collection[str]) -> Saved:
+def only(saved: Saved, channels: Collection[str]) -> Saved:
     values = {name: value for name, value in saved.get("values", {}).items() if name in channels}
     writes = {key: write for key, write in saved.get("writes", {}).items() if write["channel"] in channels}
     return {**saved, "values": values, "writes": writes}

@@ -7,7 +7,7 @@ that fails or is cancelled leaves the graph's state as it was, and the next one 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, cast
@@ -15,6 +15,7 @@ from typing import Any, cast
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels.delta import DeltaChannel  # pyright: ignore[reportMissingTypeStubs]
+from langgraph.constants import START
 from langgraph.pregel import Pregel  # pyright: ignore[reportMissingTypeStubs]
 from langgraph.types import Command
 from pydantic import TypeAdapter
@@ -22,10 +23,19 @@ from pydantic import TypeAdapter
 from agentpool.errors import RunError
 from agentpool.events import Progress
 from agentpool.messages import ChatMessage, Message, as_text, since_summary
+from agentpool.nodes.checkpoints import Visit, breaks_at, edit_of
 from agentpool.nodes.external.python import runnables
 from agentpool.nodes.external.python.checkpoints import Checkpoints
 from agentpool.nodes.external.python.failures import users_code
-from agentpool.nodes.external.python.graph_pauses import Pause, pause_of, replies_to
+from agentpool.nodes.external.python.graph_pauses import (
+    Pause,
+    allow_again,
+    allowed_in,
+    asked_again,
+    pause_of,
+    replies_to,
+)
+from agentpool.nodes.external.python.graph_rounds import Rounds, update_of
 from agentpool.nodes.external.python.graph_stream import GraphStream
 from agentpool.nodes.graphs.plan import Plan
 from agentpool.nodes.homes import Belongings
@@ -41,18 +51,18 @@ _STOP = "stop"
 
 @dataclass(frozen=True, slots=True)
 class _Stop:
-    """Where a graph stands still: at interrupts, or else at a breakpoint before some nodes."""
+    """Where a graph stands still: at interrupts, or else before the nodes of its last round."""
 
     thread: dict[str, Any]
-    pauses: tuple[Pause, ...]
-    before: tuple[str, ...]
-    checkpoint: str
+    pauses: tuple[Pause, ...] = ()
+    rerun: bool = False
+    """The run begins here. Its `pauses` ask again for what the original had been allowed."""
 
 
 _STOPS = TypeAdapter(_Stop)
 
 
-class GraphAgent(MessageNode[Any, Any]):
+class LangGraphAgent(MessageNode[Any, Any]):
     kind = "python"
 
     def __init__(self, name: str, graph: AnyGraph, belongings: Belongings) -> None:
@@ -64,31 +74,76 @@ class GraphAgent(MessageNode[Any, Any]):
     def topology(self) -> Plan:
         return runnables.plan_of(self._graph.get_graph(xray=True))
 
+    @property
+    def view(self) -> Plan:
+        return runnables.plan_of(self._graph.get_graph())
+
+    def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+        update_of(self._graph, changes)
+
     async def process(self, turn: Turn) -> Any:
         notes, config = Notes(turn.run.host.storage), runnables.config_of(turn, self._belongings)
+        channels = cast(Any, self._graph).channels
+        deltas = [name for name, channel in channels.items() if isinstance(channel, DeltaChannel)]
+        rounds = Rounds(turn, deltas)
         rejected: set[str] = set()
         async with users_code(turn):
+            if rounds.all and not turn.recall(_STOP):
+                turn.remember(_STOP, _Stop(rounds.thread(), asked_again(rounds.all[-1]["allowed"]), rerun=True))
+            stream = GraphStream(turn, rejected, rounds=rounds)
             if stored := turn.recall(_STOP):
                 stop = _STOPS.validate_python(stored)
-                saver, given = Checkpoints(stop.thread), _resumption(turn, stop, rejected)
+                saver, given = Checkpoints(stop.thread), self._resumption(turn, stop, rounds, rejected)
+                if stop.rerun:
+                    stream.restate((await self._graph.copy({"checkpointer": saver}).aget_state(config)).values)
             else:
                 saver, given = await self._begin(turn, notes)
-            graph = self._graph.copy({"checkpointer": saver})
+                rounds.begin(saver.thread)
+            graph = self._graph.copy({"checkpointer": saver, "interrupt_before_nodes": self._breakpoints(turn)})
             while True:
-                pauses = await _advance(graph, given, config, GraphStream(turn, rejected))
+                try:
+                    pauses = await _advance(graph, given, config, stream, rounds)
+                finally:
+                    rounds.keep(saver.thread)
                 state = await graph.aget_state(config)
                 if not (pauses or state.next):
                     break
-                stop = _Stop(saver.thread, pauses, state.next, state.config.get("configurable", {})["checkpoint_id"])
-                turn.remember(_STOP, stop)
-                given = _resumption(turn, stop, rejected)
+                turn.remember(_STOP, stop := _Stop(saver.thread, pauses))
+                given = self._resumption(turn, stop, rounds, rejected)
+                stream = GraphStream(turn, rejected, rounds=rounds)
             answer = self._answer(state.values)
         self._say(turn, answer)
-        deltas = [name for name, channel in cast(Any, graph).channels.items() if isinstance(channel, DeltaChannel)]
         note = {"seen": turn.transcript.messages[-1].id, "thread": saver.lasting(deltas)}
         await turn.run.log.sync()  # the note names the last message, so that must be stored first
         await notes.put(turn.session_id, _NOTE, self.name, note)
         return answer
+
+    def _breakpoints(self, turn: Turn) -> Any:
+        own, wanted = self._graph.interrupt_before_nodes, turn.run.breakpoints
+        names = [name for name in self._graph.nodes if name != START and breaks_at(wanted, turn.node.name, name)]
+        return own if own == "*" else [*own, *names]
+
+    def _resumption(self, turn: Turn, stop: _Stop, rounds: Rounds, rejected: set[str]) -> Command[Any] | None:
+        """The input that lets the graph go on. Raises `Suspended` until there are answers."""
+        if stop.pauses and not stop.rerun:
+            replies = replies_to(turn, stop.pauses, rejected)
+            rounds.allow(allowed_in(turn, stop.pauses))
+            return Command(resume=replies)
+        tasks = rounds.all[-1]["tasks"]
+        visits = [Visit(turn, task, name, len(rounds.all), inline=True, stateful=True) for task, name in tasks.items()]
+        waits = False
+        for visit in [visit for visit in visits if visit.is_held] or ([] if stop.rerun else visits):
+            try:
+                visit.hold()
+            except Suspended:
+                waits = True
+        if waits:
+            raise Suspended
+        if stop.rerun:
+            allow_again(turn, stop.pauses)
+            rounds.allow(rounds.all[-1]["allowed"])
+        changes = {name: value for task in tasks for name, value in edit_of(turn, task).get("state", {}).items()}
+        return Command(update=update_of(self._graph, changes)) if changes else None
 
     async def _begin(self, turn: Turn, notes: Notes) -> tuple[Checkpoints, Any]:
         """The session's checkpoints, and the input that brings the graph up to date with the session."""
@@ -136,15 +191,22 @@ class GraphAgent(MessageNode[Any, Any]):
             turn.transcript.finish_message()
 
 
-async def _advance(graph: Any, given: Any, config: RunnableConfig, stream: GraphStream) -> tuple[Pause, ...]:
+async def _advance(
+    graph: Any, given: Any, config: RunnableConfig, stream: GraphStream, rounds: Rounds
+) -> tuple[Pause, ...]:
     """Run the graph until it ends or stops, and return the interrupts that it met."""
     met: list[tuple[str, Any]] = []
-    parts = graph.astream(given, config, stream_mode=["messages", "tasks"], subgraphs=True, durability="exit")
+    parts = graph.astream(
+        given, config, stream_mode=["messages", "tasks", "checkpoints"], subgraphs=True, durability="sync"
+    )
     status: Progress = "failed"
     try:
         async with aclosing(cast("AsyncGenerator[Any]", parts)) as streamed:
             async for namespace, mode, data in streamed:
-                await stream.write(namespace, mode, data)
+                if mode != "checkpoints":
+                    await stream.write(namespace, mode, data)
+                elif not namespace:
+                    rounds.reach(data)
                 if mode == "tasks":
                     met += [(data["name"], interrupt) for interrupt in data.get("interrupts", ())]
         status = "waiting" if met else "completed"
@@ -156,16 +218,3 @@ async def _advance(graph: Any, given: Any, config: RunnableConfig, stream: Graph
     # An interrupt is told once by each graph that it passes through, and first by its own.
     innermost = {interrupt["id"]: (node, interrupt) for node, interrupt in reversed(met)}
     return tuple(pause_of(node, interrupt, stream.open_calls) for node, interrupt in reversed(innermost.values()))
-
-
-def _resumption(turn: Turn, stop: _Stop, rejected: set[str]) -> Command[Any] | None:
-    """The input that lets the graph go on. Raises `Suspended` until there are answers."""
-    if stop.pauses:
-        return Command(resume=replies_to(turn, stop.pauses, rejected))
-    place = " and ".join(stop.before)
-    answer = turn.ask(stop.checkpoint, f"{turn.node.name} has paused before {place}.", kind="breakpoint")
-    if answer is None:
-        raise Suspended
-    if not answer.approved:
-        raise RunError(f"{turn.node.name} was stopped before {place}.", "cancelled")
-    return None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
+from agentpool.errors import RunError
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, as_json
 from agentpool.nodes.external.python import actions
+from agentpool.nodes.external.python.graph_rounds import Action
 from agentpool.nodes.turn import Suspended, Turn
 
 
@@ -63,9 +65,52 @@ def replies_to(turn: Turn, pauses: Iterable[Pause], rejected: set[str]) -> dict[
     return replies
 
 
-def _ask(turn: Turn, pause: Pause, call: ToolCall) -> Answer | None:
+def allowed_in(turn: Turn, pauses: Iterable[Pause]) -> list[Action]:
+    """What has been approved of these, as it is to run."""
+    answers = ((call, _answer(turn, pause, call)) for pause in pauses for call in pause.calls)
+    return [
+        Action(name=call.name, arguments=call.arguments if answer.arguments is None else answer.arguments)
+        for call, answer in answers
+        if answer and answer.approved
+    ]
+
+
+def asked_again(allowed: Iterable[Action]) -> tuple[Pause, ...]:
+    """A node that acts on an approval may come after the node that asked for it, so a re-run cannot rely on that."""
+    return tuple(
+        Pause(
+            "again",
+            "plain",
+            (ToolCall(new_id("call"), action["name"], action["arguments"]),),
+            f"This re-run rests on an earlier approval of {action['name']}, and may act on it again.",
+        )
+        for action in allowed
+    )
+
+
+def allow_again(turn: Turn, pauses: Sequence[Pause]) -> None:
+    """Raises `Suspended` until all are answered, and `RunError` unless they were approved as they stand."""
+    asked = [(call, _answer(turn, pause, call)) for pause in pauses for call in pause.calls]
+    for call, answer in asked:
+        if answer and not (answer.approved and answer.arguments in (None, call.arguments)):
+            advice = "To decide anew, run it again from the step that asks."
+            raise RunError(f"{call.name} was not approved again as it was. {advice}", "cancelled")
+    if unanswered := [call for call, answer in asked if answer is None]:
+        for call in unanswered:
+            if not any(call.id == shown.id for message in turn.transcript.own for shown in message.calls):
+                actions.show(turn, call)
+        raise Suspended
+    for call, answer in asked:
+        actions.settle(turn, call, cast(Answer, answer))
+
+
+def _answer(turn: Turn, pause: Pause, call: ToolCall) -> Answer | None:
     message = pause.message or f"{turn.node.name} wants to run {call.name}."
-    answer = turn.ask(f"{pause.id}.{call.id}", message, kind="approval", call=call)
+    return turn.ask(f"{pause.id}.{call.id}", message, kind="approval", call=call)
+
+
+def _ask(turn: Turn, pause: Pause, call: ToolCall) -> Answer | None:
+    answer = _answer(turn, pause, call)
     if call.native is None:  # no model made this call, so the stream tells nothing of it
         if answer:
             actions.settle(turn, call, answer)

@@ -11,11 +11,13 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, ToolMessage
 
-from agentpool.errors import RunError
+from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Outcome, Part, Reasoning, Text, ToolCall, ToolResult, as_json
+from agentpool.nodes.checkpoints import Visit
 from agentpool.nodes.external.python import runnables
+from agentpool.nodes.external.python.graph_rounds import Rounds
 from agentpool.nodes.history import provider_id
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Suspended, Turn
@@ -36,8 +38,12 @@ class _Draft:
 class GraphStream:
     """One graph's part of the stream."""
 
-    def __init__(self, turn: Turn, rejected: set[str], agent: str | None = None) -> None:
-        """`rejected` holds the ids of the calls that were refused. `agent` is what LangChain calls this graph."""
+    def __init__(self, turn: Turn, rejected: set[str], agent: str | None = None, rounds: Rounds | None = None) -> None:
+        """`rejected` holds the ids of the calls that were refused. `agent` is what LangChain calls this graph.
+
+        A subgraph has no `rounds`.
+        """
+        self._rounds = rounds
         self.turn = turn
         self._rejected = rejected
         self._agent = agent
@@ -65,10 +71,20 @@ class GraphStream:
         elif "input" in data:
             self._agent = self._agent or data.get("metadata", {}).get("lc_agent_name")
             self._tasks[data["id"]] = data
+            has_state = self._rounds and "__pregel_push" not in data["triggers"] and isinstance(data["input"], dict)
+            self._visit(data).begin(None if has_state else data["input"])
             self.turn.emit(StepStarted(self.turn.session_id, f"{self.turn.path}/{data['id']}", data["name"]))
         else:
             status = "waiting" if data["interrupts"] else "failed" if data["error"] else "completed"
-            await self._finish_task(data["id"], status)
+            await self._finish_task(data["id"], status, data)
+
+    def restate(self, values: Any) -> None:
+        """A re-run may begin between a model's calls and their results, which need those calls in the session."""
+        match values:
+            case {"messages": [*_, AIMessage(tool_calls=[_, *_]) as last]} if last.id not in self._written:
+                self._store([last.model_copy(update={"usage_metadata": None, "response_metadata": {}})])
+            case _:
+                pass
 
     async def close(self, status: Progress) -> None:
         """End all that is still open."""
@@ -77,7 +93,7 @@ class GraphStream:
         for name in list(self._children):
             await self._close_child(name, status)
 
-    async def _finish_task(self, task_id: str, status: Progress) -> None:
+    async def _finish_task(self, task_id: str, status: Progress, outcome: Task | None = None) -> None:
         for name in [name for name in self._children if name.endswith(task_id)]:
             await self._close_child(name, status)
         if status in ("completed", "waiting"):
@@ -87,7 +103,14 @@ class GraphStream:
         self._drafts = [draft for draft in self._drafts if draft.done or draft.task != task_id]
         self._show()
         if task := self._tasks.pop(task_id, None):
+            error = outcome and status == "failed" and self.turn.run.host.redact(as_json(str(outcome["error"])))
+            output = as_json(outcome["result"]) if outcome and status == "completed" else None
+            self._visit(task).end(status, output=output, error=Failure("internal", error) if error else None)
             self.turn.emit(StepFinished(self.turn.session_id, f"{self.turn.path}/{task_id}", task["name"], status))
+
+    def _visit(self, task: Task) -> Visit:
+        number = len(self._rounds.all) if self._rounds else 0
+        return Visit(self.turn, task["id"], task["name"], number, inline=True, stateful=True)
 
     def _write_message(self, message: BaseMessage, task: str) -> None:
         if isinstance(message, ToolMessage):

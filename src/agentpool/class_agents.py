@@ -1,0 +1,163 @@
+"""Agents written as a class, which can be evaluated and fitted like a model."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import json
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+from agentpool.errors import InvalidRequest
+from agentpool.manifest import Manifest
+from agentpool.nodes.graphs.class_graph import ClassGraph
+from agentpool.nodes.graphs.stateful import State
+from agentpool.pool import AgentPool
+
+if TYPE_CHECKING:
+    # It is an extra, and an agent is served without it.
+    from agentpool.evals import Case, Dataset, Metric, Optimization, Optimizer, Report
+
+    Cases = Dataset | str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+
+class GraphAgent(ClassGraph[State]):
+    """Subclass `GraphAgent[State]`, and wire its methods in `build_graph`.
+
+    An agent that is in no pool gets one of its own, in memory, for each `transform`, `evaluate` and `fit`.
+    """
+
+    params: Mapping[str, Any] = MappingProxyType({})
+    """What `fit` tunes and `save` keeps, as JSON. A subclass gives the defaults."""
+    manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None = None
+    """For the pool of its own: the models and nodes that its steps ask."""
+
+    _dataset: Dataset | None = None
+    _metrics: Sequence[Metric] = ()
+    _optimizer: Optimizer | None = None
+
+    def compile(
+        self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), optimizer: Optimizer | None = None
+    ) -> Self:
+        """Check the graph, and choose what `fit` and `evaluate` use. Raises `InvalidRequest`."""
+        _ = self.plan
+        self._dataset = None if dataset is None else _dataset_of(dataset)
+        self._metrics, self._optimizer = tuple(metrics), optimizer
+        return self
+
+    def with_params(self, params: Mapping[str, Any]) -> Self:
+        """A copy with these values. Raises `InvalidRequest` for a name that the class does not declare."""
+        twin = copy.copy(self)
+        twin.params = self._merged(params)
+        return twin
+
+    async def atransform(self, input: Any) -> Any:
+        """The answer to one input. Raises as `run` does."""
+        async with self._at_home() as agent:
+            return (await agent.run(input)).content
+
+    async def aevaluate(self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), **options: Any) -> Report:
+        """Score the agent on these cases, by default all that it was compiled with. See `evals.evaluate`."""
+        from agentpool.evals import evaluate
+
+        cases = self._cases(dataset)
+        async with self._at_home() as agent:
+            return await evaluate(agent, cases, metrics or self._metrics, **options)
+
+    async def afit(self, dataset: Cases | None = None, **options: Any) -> Optimization:
+        """Take the `params` that do best on the train split. See `evals.optimize`."""
+        from agentpool.evals import NoOptimizer, optimize
+
+        cases, optimizer = self._cases(dataset), self._optimizer or NoOptimizer()
+        async with self._at_home() as agent:
+            result = await optimize(agent.with_params, dict(self.params), cases, optimizer, self._metrics, **options)
+        self.params = self._merged(result.best)
+        self.forget_graph()
+        return result
+
+    def transform(self, input: Any) -> Any:
+        return _wait_for(self.atransform, input)
+
+    def evaluate(self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), **options: Any) -> Report:
+        return _wait_for(self.aevaluate, dataset, metrics, **options)
+
+    def fit(self, dataset: Cases | None = None, **options: Any) -> Optimization:
+        return _wait_for(self.afit, dataset, **options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the `params` as JSON. Raises `InvalidRequest` if they are not JSON, and `OSError`."""
+        saved = {"format": FORMAT, "class": type(self).__name__, "params": dict(self.params)}
+        try:
+            data = json.dumps(saved, ensure_ascii=False, indent=2, allow_nan=False).encode()
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"The params of {self.name} cannot be saved as JSON: {error}") from None
+        draft = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")  # so that a failure leaves an earlier file whole
+        try:
+            draft.write_bytes(data + b"\n")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Self:
+        """`cls(*args, **kwargs)` with the params in a file, which names no code to run. Raises `InvalidRequest`."""
+        try:
+            saved: Any = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise InvalidRequest(f"{path}: cannot read this file: {error.strerror}") from None
+        except (ValueError, RecursionError):
+            saved = None
+        match saved:
+            case {"format": 1, "class": cls.__name__, "params": dict()}:
+                return cls(*args, **kwargs).with_params(cast("dict[str, Any]", saved["params"]))
+            case _:
+                raise InvalidRequest(f"{path}: this is not the JSON that {cls.__name__}.save() writes")
+
+    def _merged(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        if unknown := params.keys() - self.params.keys():
+            known = ", ".join(self.params) or "none"
+            raise InvalidRequest(f"{type(self).__name__} has no param {min(unknown)!r}. Its `params` are: {known}.")
+        return copy.deepcopy({**self.params, **params})
+
+    def _cases(self, dataset: Cases | None) -> Dataset:
+        if dataset is not None:
+            return _dataset_of(dataset)
+        if self._dataset is None:
+            raise InvalidRequest(f"{self.name} has no dataset. Pass one, here or to `compile`.")
+        return self._dataset
+
+    @asynccontextmanager
+    async def _at_home(self) -> AsyncGenerator[Self]:
+        if self._host:
+            yield self
+            return
+        twin, pool = copy.copy(self), AgentPool(self.manifest, db="memory")
+        twin.bind(pool.get_context())  # not registered, since the manifest may name this class too
+        async with pool, twin.lifespan():
+            yield twin
+
+
+def _dataset_of(cases: Cases) -> Dataset:
+    from agentpool.evals import Dataset
+
+    if isinstance(cases, str | os.PathLike):
+        return Dataset.load(cast("str", cases))
+    return cases if isinstance(cases, Dataset) else Dataset(cases)
+
+
+def _wait_for(method: Callable[..., Coroutine[Any, Any, T]], *args: Any, **options: Any) -> T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise InvalidRequest(f"This would block the event loop. Use `await agent.{method.__name__}(…)`.")
+    return asyncio.run(method(*args, **options))
