@@ -38,9 +38,9 @@ class Frame(NamedTuple):
 
 
 class Api:
-    def __init__(self, daemon):
+    def __init__(self, daemon, headers=None):
         self.daemon = daemon
-        self.http = httpx2.Client(base_url=f"{daemon.url}/api/v1", timeout=DEADLINE, trust_env=False)
+        self.http = httpx2.Client(base_url=f"{daemon.url}/api/v1", headers=headers, timeout=DEADLINE, trust_env=False)
         self.document = self.http.get("/openapi.json").json()
 
     def close(self):
