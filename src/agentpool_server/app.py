@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -12,12 +13,12 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
 from agentpool_server.monitoring import metrics_route, trace_middleware
-from agentpool_server.protocols import PACKAGES, package_of
+from agentpool_server.protocols import chosen, package_of
 from agentpool_server.security.guard import Guard
 from agentpool_server.security.identity import Identity
 from agentpool_server.web import ClientLeft, Front, status_of
@@ -43,7 +44,7 @@ def create_app(pool: AgentPool, *, protocols: Iterable[str] | None = None, allow
 
 
 def create_fronts(pool: AgentPool, protocols: Iterable[str] | None) -> list[Front]:
-    return [package_of(protocol).create_front(pool) for protocol in dict.fromkeys(protocols or PACKAGES)]
+    return [package_of(protocol).create_front(pool) for protocol in chosen(protocols)]
 
 
 @asynccontextmanager
@@ -95,6 +96,32 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
     )
 
 
+class Opening:
+    """A daemon's app. It answers for its first front at once, and holds other requests until the rest have loaded."""
+
+    def __init__(self, pool: AgentPool, first: Front, *, allow_anonymous: bool) -> None:
+        self._assemble = partial(assemble, pool, allow_anonymous=allow_anonymous)
+        self._first = first
+        self._app: ASGIApp = self._assemble([first])
+        self._settled = asyncio.Event()
+
+    def complete(self, others: Sequence[Front]) -> None:
+        if others:
+            self._app = self._assemble([self._first, *others])
+        self._settled.set()
+
+    def give_up(self) -> None:
+        """Turn away what is held, and all that follows, unless the app is complete."""
+        if not self._settled.is_set():
+            self._app = _problem(503, "The server stopped before it had started.")
+            self._settled.set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not (self._settled.is_set() or _is_under(scope, ("/health", *self._first.prefixes))):
+            await self._settled.wait()
+        await self._app(scope, receive, send)
+
+
 def _refusal(fronts: Sequence[Front], scope: Scope, error: Exception) -> Response:
     headers: Mapping[str, str] = {}
     match error:
@@ -116,8 +143,14 @@ def _refusal(fronts: Sequence[Front], scope: Scope, error: Exception) -> Respons
 
 
 def _worded(fronts: Sequence[Front], scope: Scope, status: int, message: str) -> Response:
-    path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
-    for front in fronts:
-        if any(path.startswith(f"{prefix}/") for prefix in front.prefixes):
-            return front.error(status, message)
+    error = next((front.error for front in fronts if _is_under(scope, front.prefixes)), _problem)
+    return error(status, message)
+
+
+def _problem(status: int, message: str) -> Response:
     return JSONResponse({"status": status, "detail": message}, status, media_type="application/problem+json")
+
+
+def _is_under(scope: Scope, prefixes: Iterable[str]) -> bool:
+    path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
+    return any(path.startswith(f"{prefix}/") for prefix in prefixes)

@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -52,18 +52,23 @@ def url_of(reserved: socket.socket) -> str:
 
 async def serve(
     pool: AgentPool,
-    fronts: Sequence[Front],
+    first: Front,
+    load_others: Callable[[], Sequence[Front]],
     reserved: socket.socket,
     *,
     allow_anonymous: bool,
     reloads: Reloads,
-    on_ready: Callable[[], None],
+    on_ready: Callable[[Sequence[Front]], None],
 ) -> None:
-    """Serve until cancelled, then drain while the port still answers. A second cancellation cuts that short."""
-    from agentpool_server.app import assemble, serving  # slow, and `reserve` must not wait for it
+    """Serve until cancelled, then drain while the port still answers. A second cancellation cuts that short.
 
+    The port opens for the `first` front. The others, whose SDKs take seconds to import, then load in a thread.
+    """
+    from agentpool_server.app import Opening, serving  # slow, and `reserve` must not wait for it
+
+    app = Opening(pool, first, allow_anonymous=allow_anonymous)
     config = uvicorn.Config(
-        assemble(pool, fronts, allow_anonymous=allow_anonymous),
+        app,
         http="httptools",
         lifespan="off",
         log_config=None,
@@ -75,18 +80,24 @@ async def serve(
     )
     config.load()
     server = _Server(config)
-    async with serving(pool, fronts):
+    async with serving(pool, [first]), AsyncExitStack() as lifespans:
         with _explaining(*reserved.getsockname()[:2]):
             reserved.listen(config.backlog)
-        on_ready()
         answering = asyncio.create_task(server.serve([reserved]))
         reloading = asyncio.create_task(reloads.serve())
         try:
             with suppress(asyncio.CancelledError):
+                others = await asyncio.to_thread(load_others)
+                for front in others:
+                    await lifespans.enter_async_context(front.lifespan())
+                on_ready([first, *others])
+                app.complete(others)
                 await asyncio.shield(answering)
+            app.give_up()
             reloading.cancel()
             await _drain(pool)
         finally:
+            app.give_up()
             reloading.cancel()
             server.should_exit = True
             await asyncio.wait([reloading])

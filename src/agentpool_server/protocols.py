@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
@@ -22,7 +23,14 @@ ON_STDIO = ("acp", "mcp")
 """These also have `async serve_stdio(pool, reader, writer)`, over the process's original binary streams."""
 
 
+def chosen(protocols: Iterable[str] | None) -> list[str]:
+    """Each of these once, or all if none is named. Raises `InvalidRequest` for an unknown one."""
+    names = list(dict.fromkeys(protocols or PACKAGES))
+    for name in names:
+        if name not in PACKAGES:
+            raise InvalidRequest(f"There is no protocol {name!r}. Choose from: {', '.join(PACKAGES)}.")
+    return names
+
+
 def package_of(protocol: str) -> ModuleType:
-    if protocol not in PACKAGES:
-        raise InvalidRequest(f"There is no protocol {protocol!r}. Choose from: {', '.join(PACKAGES)}.")
     return import_module(f"agentpool_server.{PACKAGES[protocol]}")

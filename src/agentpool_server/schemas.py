@@ -8,9 +8,6 @@ from typing import Annotated, Any, cast
 
 from pydantic import AfterValidator
 from pydantic_ai import StructuredDict, UserError
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
 
 from agentpool.messages import as_json
 
@@ -29,6 +26,10 @@ def arguments_in(text: str) -> dict[str, Any]:
 
 def self_contained(schema: dict[str, Any]) -> dict[str, Any]:
     """Raises `ValueError` for a reference that leads out of the schema, or nowhere."""
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
     for reference in _references(schema):
         if not reference.startswith("#"):
             raise ValueError(f"A $ref must point inside its schema, and {reference!r} does not")

@@ -11,7 +11,8 @@ import threading
 from collections.abc import Callable, Collection, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, NoReturn, TypeVar
+from types import ModuleType
+from typing import Any, Literal, NoReturn, TypeVar, cast
 
 from agentpool.errors import RunError
 from agentpool.observability.logs import JsonFormatter, TextFormatter
@@ -57,6 +58,8 @@ def configure_logging(level: LogLevel = "warning", log_format: LogFormat = "text
 @contextmanager
 def starting_up() -> Generator[None]:
     """What start-up allocates stays for good, so the collector need not look at it, now or later."""
+    # pydantic-ai imports httpx, which loads rich and Pygments for a command of its own unless that fails.
+    sys.modules.setdefault("httpx._main", cast(ModuleType, None))
     gc.disable()
     try:
         yield

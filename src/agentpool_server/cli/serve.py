@@ -11,7 +11,7 @@ import typer
 from agentpool.errors import InvalidRequest
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
-from agentpool_server.protocols import ON_STDIO, PACKAGES, package_of
+from agentpool_server.protocols import ON_STDIO, PACKAGES, chosen, package_of
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
@@ -46,13 +46,13 @@ def serve(
     With --protocol acp or mcp alone and no --port, it speaks on stdio, as editors expect.
     """
     process.configure_logging(log_level, log_format)
-    chosen = list(dict.fromkeys(protocols or PACKAGES))
-    if port is None and len(chosen) == 1 and chosen[0] in ON_STDIO:
+    names = chosen(protocols)
+    if port is None and len(names) == 1 and names[0] in ON_STDIO:
         if reload:
             raise InvalidRequest("--reload is for a daemon on a port. Add --port, or have the client start it again.")
-        _serve_stdio(config, db, chosen[0])
+        _serve_stdio(config, db, names[0])
     else:
-        _serve_network(config, db, chosen, host, DEFAULT_PORT if port is None else port, allow_anonymous, reload)
+        _serve_network(config, db, names, host, DEFAULT_PORT if port is None else port, allow_anonymous, reload)
 
 
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
@@ -82,16 +82,26 @@ def _serve_network(
         with process.starting_up():
             from agentpool_server.app import create_fronts
 
-            fronts = create_fronts(pool, protocols)
+            [first] = create_fronts(pool, protocols[:1])
 
-        def announce() -> None:
+        def load_others() -> list[Front]:
+            with process.starting_up():
+                return [package_of(protocol).create_front(pool) for protocol in protocols[1:]]
+
+        def announce(fronts: Sequence[Front]) -> None:
             _announce(pool, fronts, daemon.url_of(reserved))
 
         async def work() -> None:
             reloads = Reloads(pool, watch=watch, on_reload=lambda: process.keep_out_of_log(pool.manifest.secrets))
             with process.on_hangup(reloads.ask):
                 await daemon.serve(
-                    pool, fronts, reserved, allow_anonymous=allow_anonymous, reloads=reloads, on_ready=announce
+                    pool,
+                    first,
+                    load_others,
+                    reserved,
+                    allow_anonymous=allow_anonymous,
+                    reloads=reloads,
+                    on_ready=announce,
                 )
 
         process.run(work())
