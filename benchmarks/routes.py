@@ -1,0 +1,100 @@
+"""Measure `busy` through every protocol and to every kind of provider, on one daemon that serves all protocols."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import statistics
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from compare import FIRST_REPLY, WORKLOADS
+from connection import fetch
+from front_clients import CLIENTS
+from harness import HERE, Server, drive, mock, parser_for, print_table, serve_command, serving
+from load_client import Load, rss_mib
+
+BUSY = WORKLOADS["busy"]
+BASELINE = "Chat Completions"
+MOST = 1.5
+"""What another front may cost, in multiples of the baseline."""
+
+FRONTS = {name: replace(BUSY, client=client) for name, client in CLIENTS.items()}
+UPSTREAMS = {
+    "To Responses": replace(BUSY, model="responses"),
+    "To Anthropic": replace(BUSY, model="anthropic"),
+    "Through TLS": replace(BUSY, model="tls"),
+    "Through TLS and a proxy": replace(BUSY, model="proxied"),
+}
+
+
+def certify(folder: Path) -> tuple[str, str]:
+    """A certificate for loopback, and its key."""
+    certificate, key = str(folder / "certificate.pem"), str(folder / "key.pem")
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", *names]
+    subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
+
+
+def measure_start(agentpool: str, database: Path, upstream: Server) -> None:
+    env = {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}
+    rows = [["Start", "Port open, s", "First reply, s", "Ready, s", "Idle MiB"]]
+    for name, protocols in {"One protocol": ["openai"], "All protocols": []}.items():
+        started = time.perf_counter()
+        with serving(serve_command(agentpool, HERE / "bench.yml", database, *protocols), env) as daemon:
+            moments = [time.perf_counter()]
+            drive(name, FIRST_REPLY, daemon)
+            moments.append(time.perf_counter())
+            asyncio.run(fetch(daemon.port, "/readiness"))
+            moments.append(time.perf_counter())
+            rows.append([name, *(f"{moment - started:.1f}" for moment in moments), f"{rss_mib([daemon.pid]):.0f}"])
+    print_table(*rows)
+
+
+def measure(loads: dict[str, Load], daemon: Server, rounds: int) -> dict[str, float]:
+    for name, load in loads.items():
+        drive(name, replace(load, tokens=20, requests=8, concurrency=8), daemon)
+    drive(BASELINE, BUSY, daemon)  # the first to need so much memory would pay for it
+    samples = [{name: drive(name, load, daemon) for name, load in loads.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name].cpu_ms_per_request for sample in samples) for name in loads}
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*FRONTS, *UPSTREAMS], default=[], metavar="ROUTE")
+    parser.add_argument("--rounds", type=int, default=2)
+    args = parser.parse_args()
+    loads = {name: load for name, load in (FRONTS | UPSTREAMS).items() if name in (BASELINE, *(args.only or [name]))}
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        certificate, key = certify(scratch)
+        plain = stack.enter_context(mock("upstream"))
+        secure = stack.enter_context(mock("upstream", "--tls", certificate, key))
+        proxy = stack.enter_context(mock("proxy", "--target", str(secure.port)))
+        if not args.only:
+            measure_start(args.agentpool, scratch / "start.db", plain)
+        env = {
+            "BENCH_UPSTREAM": f"http://127.0.0.1:{plain.port}",
+            "BENCH_TLS_PORT": str(secure.port),
+            "SSL_CERT_FILE": certificate,
+            "HTTPS_PROXY": f"http://127.0.0.1:{proxy.port}",
+            "NO_PROXY": "localhost",
+        }
+        command = serve_command(args.agentpool, HERE / "routes.yml", scratch / "routes.db")
+        daemon = stack.enter_context(serving(command, env))
+        asyncio.run(fetch(daemon.port, "/readiness"))
+        costs = measure(loads, daemon, args.rounds)
+        if "Through TLS and a proxy" in loads and not asyncio.run(fetch(proxy.port, "/stats"))["tunnels"]:
+            raise SystemExit("The proxy was not used.")
+    rows = ([name, f"{cost:.1f}", f"{cost / costs[BASELINE]:.2f}x"] for name, cost in costs.items())
+    print_table(["Route", "CPU ms per request", "Against the first"], *rows)
+    if dear := [name for name in FRONTS if costs.get(name, 0) > MOST * costs[BASELINE]]:
+        raise SystemExit(f"Over {MOST}x: {', '.join(dear)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""Check that memory stays bounded and cost stays in proportion as things grow. Exits 1 if a limit is passed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import statistics
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import load_client
+import stores
+from compare import WARM_UP
+from connection import BadReply, Connection, fetch
+from harness import HERE, Server, checked, drive, mock, parser_for, print_table, serve_command, serving
+from load_client import Load, Reply, alone, chat, cpu_seconds, rss_mib
+from mock_upstream import reply_tokens
+
+PATIENCE = 300
+TURN = Load(0, tokens=20, requests=30, concurrency=1, timeout=PATIENCE)
+TEAM_SIZES = (4, 40)
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    limit: float
+    unit: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    agentpool: str
+    folder: Path
+    upstream: Server
+
+    @contextlib.contextmanager
+    def daemon(self, database: str) -> Generator[Server]:
+        """A new one for each figure of memory, since it would first fill what an earlier load had freed."""
+        command = serve_command(self.agentpool, self.folder / "scale.yml", self.folder / database, "openai", "rest")
+        with serving(command, {"PYTHONPATH": str(HERE)}) as daemon:
+            asyncio.run(fetch(daemon.port, "/readiness"))
+            drive("warm-up", WARM_UP, daemon)
+            yield daemon
+
+    async def count(self, counter: str) -> int:
+        return (await fetch(self.upstream.port, "/stats"))[counter]
+
+    async def until(self, counter: str, least: int) -> None:
+        async with asyncio.timeout(PATIENCE):
+            while await self.count(counter) < least:  # noqa: ASYNC110, the counter is another process's
+                await asyncio.sleep(0.1)
+
+
+def manifest_for(upstream: Server) -> dict[str, Any]:
+    model = {"identifier": "openai:gpt-4o-mini", "base_url": f"http://127.0.0.1:{upstream.port}/v1", "api_key": "no"}
+    tools = ["find_order", "search_catalogue", "stock_level", "delivery_estimate", "open_ticket"]
+    agent = {"model": model, "tools": [f"shop_tools.{tool}" for tool in tools]}
+    members = [f"member{number}" for number in range(max(TEAM_SIZES))]
+    return {
+        "agents": {
+            **dict.fromkeys(["bench", *members], agent),
+            "gated": {**agent, "requires_tool_confirmation": "always"},
+        },
+        "teams": {
+            f"{mode}{size}": {"mode": mode, "members": members[:size]}
+            for mode in ("parallel", "sequential")
+            for size in TEAM_SIZES
+        },
+    }
+
+
+def streams(bench: Bench) -> Iterator[Figure]:
+    load = Load(0, tokens=20, hold=True, requests=1000, concurrency=1000, timeout=PATIENCE)
+
+    async def all_at_once(daemon: Server) -> load_client.Result:
+        running = asyncio.create_task(load_client.run(replace(load, port=daemon.port), daemon.pid))
+        await bench.until("held_streams", load.requests)
+        await fetch(bench.upstream.port, "/release", {})
+        return await running
+
+    with bench.daemon("streams.db") as daemon:
+        result = checked("1,000 streams", asyncio.run(all_at_once(daemon)))
+    each = (result.rss_mib_peak - result.rss_mib_before) * 1024 / load.requests
+    yield Figure("Memory for each of 1,000 open streams", each, 400, "KiB")
+
+
+def stalled(bench: Bench) -> Iterator[Figure]:
+    async def read_late(connection: Connection, load: Load, prompt: str) -> Reply:
+        finished = await bench.count("finished_streams")
+        connection.pause()
+        reading = asyncio.create_task(chat(connection, load, prompt))
+        await bench.until("finished_streams", finished + 1)
+        await asyncio.sleep(1)
+        connection.resume()
+        return await reading
+
+    with bench.daemon("stalled.db") as daemon:
+        result = drive("stalled", replace(TURN, client=alone(read_late), tokens=200_000, requests=1), daemon)
+    yield Figure(
+        "Memory for a stalled reader of 200,000 tokens", result.rss_mib_peak - result.rss_mib_before, 32, "MiB"
+    )
+
+
+def endurance(bench: Bench) -> Iterator[Figure]:
+    runs = replace(TURN, tokens=5, concurrency=8)
+    with bench.daemon("endurance.db") as daemon:
+        early = drive("runs", replace(runs, requests=2000), daemon).rss_mib_peak
+        late = drive("runs", replace(runs, requests=8000), daemon).rss_mib_peak
+    yield Figure("Growth of memory from run 2,000 to run 10,000", late - early, 3, "MiB")
+
+
+def waiting(bench: Bench) -> Iterator[Figure]:
+    async def leave_waiting(daemon: Server, count: int) -> float:
+        with contextlib.closing(await Connection.open(daemon.port)) as connection:
+            for _ in range(count):
+                run = await connection.fetch("/api/v1/agents/gated/invoke", {"input": "tool=1"})
+                if run["status"] != "waiting":
+                    raise BadReply(run)
+        return rss_mib([daemon.pid])
+
+    with bench.daemon("waiting.db") as daemon:
+        early, late = asyncio.run(leave_waiting(daemon, 300)), asyncio.run(leave_waiting(daemon, 700))
+    # The limit is what SQLite's cache of 2 MiB can add as it fills.
+    yield Figure("Memory for each run that waits for an approval", (late - early) * 1024 / 700, 3, "KiB")
+
+
+def growth(bench: Bench) -> Iterator[Figure]:
+    with bench.daemon("growth.db") as daemon:
+
+        def turns(requests: int, **changes: Any) -> Callable[[], float]:
+            return lambda: drive("turn", replace(TURN, requests=requests, **changes), daemon).cpu_ms_per_request
+
+        def resent(count: int) -> Callable[[], float]:
+            said = "".join(reply_tokens(20, 0))
+            return turns(
+                3, history=({"role": "user", "content": said}, {"role": "assistant", "content": said}) * (count // 2)
+            )
+
+        def stored(count: int) -> Callable[[], float]:
+            session = {"x-session-id": f"history{count}"}
+            turns(1, headers=session)()
+            stores.lengthen(bench.folder / "growth.db", session["x-session-id"], count)
+            turns(1, headers=session)()
+            if asyncio.run(bench.count("last_message_count")) <= count:
+                raise BadReply("The model was not shown the whole session.")
+            return turns(2, headers=session)
+
+        def team(mode: str, size: int) -> Callable[[], float]:
+            def has_all_members(run: Any) -> bool:
+                return run["status"] == "completed" and run["usage"]["requests"] == size
+
+            return lambda: _cost(daemon, f"/api/v1/agents/{mode}{size}/invoke", {"input": "go"}, has_all_members, 1)
+
+        pairs = {
+            "output, from 2,000 tokens": (turns(2, tokens=2000), turns(2, tokens=20_000)),
+            "resent history, from 200 messages": (resent(200), resent(2000)),
+            "stored history, from 200 messages": (stored(200), stored(2000)),
+            "parallel team, from 4": [team("parallel", size) for size in TEAM_SIZES],
+            "sequential team, from 4": [team("sequential", size) for size in TEAM_SIZES],
+        }
+        for name, (small, large) in pairs.items():
+            yield Figure(f"CPU for ten times the {name}", _ratio(small, large), 12, "x")
+
+
+def sessions(bench: Bench) -> Iterator[Figure]:
+    with bench.daemon("few.db") as few, bench.daemon("many.db") as many:
+        stores.crowd(bench.folder / "few.db", 100)
+        stores.crowd(bench.folder / "many.db", 100_000)
+
+        def turn(daemon: Server) -> Callable[[], float]:
+            return lambda: drive("turn", replace(TURN, requests=10), daemon).cpu_ms_per_request
+
+        def page(daemon: Server) -> Callable[[], float]:
+            return lambda: _cost(daemon, "/api/v1/sessions?limit=50", None, lambda page: len(page["items"]) == 50, 20)
+
+        for name, work in {"a turn": turn, "a page of sessions": page}.items():
+            yield Figure(f"CPU for {name} with 100,000 sessions, against 100", _ratio(work(few), work(many)), 1.25, "x")
+
+
+def _cost(daemon: Server, path: str, body: object, is_right: Callable[[Any], bool], times: int) -> float:
+    before = cpu_seconds([daemon.pid])
+    for _ in range(times):
+        if not is_right(answer := asyncio.run(fetch(daemon.port, path, body))):
+            raise BadReply(answer)
+    return cpu_seconds([daemon.pid]) - before
+
+
+def _ratio(small: Callable[[], float], large: Callable[[], float]) -> float:
+    return statistics.median(large() / small() for _ in range(5))
+
+
+CHECKS = {check.__name__: check for check in (streams, stalled, endurance, waiting, growth, sessions)}
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
+    args = parser.parse_args()
+    with mock("upstream") as upstream, tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "scale.yml").write_text(json.dumps(manifest_for(upstream)))
+        bench = Bench(args.agentpool, Path(scratch), upstream)
+        figures = [figure for name in args.only for figure in CHECKS[name](bench)]
+    rows = ([f.name, f"{f.value:.2f} {f.unit}", f"{f.limit:g} {f.unit}"] for f in figures)
+    print_table(["Scale", "Measured", "Limit"], *rows)
+    if over := [figure.name for figure in figures if figure.value > figure.limit]:
+        raise SystemExit(f"Over the limit: {'; '.join(over)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Fills a daemon's SQLite file with copies of what a real run stored, which is far quicker than running them."""
+
+from __future__ import annotations
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+
+def crowd(database: Path, total: int) -> None:
+    """Copy a session, with its run, messages and events, until there are `total`."""
+    with closing(sqlite3.connect(database)) as connection, connection:
+        session, run, stored = connection.execute("SELECT session_id, id, count(*) OVER () FROM runs").fetchone()
+        copies = total - stored
+        _copy(connection, "sessions", ("id", session), copies, id="id || n", updated_at="updated_at - n")
+        _copy(connection, "runs", ("id", run), copies, id="id || n", session_id="session_id || n")
+        _copy(connection, "messages", ("run_id", run), copies, session_id="session_id || n", run_id="run_id || n")
+        _copy(connection, "events", ("run_id", run), copies, run_id="run_id || n")
+
+
+def lengthen(database: Path, alias: str, total: int) -> None:
+    """Repeat a session's only exchange until it has `total` messages."""
+    with closing(sqlite3.connect(database)) as connection, connection:
+        (session,) = connection.execute("SELECT id FROM sessions WHERE alias = ?", [alias]).fetchone()
+        renamed = {"id": "id || n", "body": "replace(body, id, id || n)"}
+        _copy(connection, "messages", ("session_id", session), total // 2 - 1, **renamed)
+
+
+def _copy(connection: sqlite3.Connection, table: str, key: tuple[str, str], times: int, **changed: str) -> None:
+    """`changed` gives SQL for the columns that differ in copy `n`."""
+    columns = [name for _, name, *_ in connection.execute(f"PRAGMA table_info({table})") if name != "number"]
+    connection.execute(
+        f"WITH RECURSIVE copies(n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM copies LIMIT ?), "
+        f"originals AS MATERIALIZED (SELECT * FROM {table} WHERE {key[0]} = ? ORDER BY rowid) "
+        f"INSERT INTO {table} ({', '.join(columns)}) "
+        f"SELECT {', '.join(changed.get(name, name) for name in columns)} FROM copies CROSS JOIN originals",
+        [times, key[1]],
+    )
