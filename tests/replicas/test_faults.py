@@ -157,6 +157,10 @@ class Load:
             await asyncio.sleep(0.1)  # the pace of the load
 
 
+def test_a_replica_says_which_database_it_uses(replicas):
+    assert f"Database: {replicas.db}\n" in replicas[0].log
+
+
 async def test_another_replica_finishes_a_team_run_whose_owner_was_killed(replicas, http, upstream):
     second = script(clerk=[Call("refund", order_id=2), hold := Hold("half", " and the rest")])
     prompt = script(desk=[Call("refund", order_id=1), Say(second)])

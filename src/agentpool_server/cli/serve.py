@@ -113,7 +113,7 @@ def _announce(pool: AgentPool, fronts: Sequence[Front], url: str) -> None:
     for front in fronts:
         for address in front.addresses((manifest.server.public_url or url).rstrip("/")):
             console.say(f"\n  {address.client}: {address.where}\n    {address.example}")
-    console.say(f"\nDatabase: {pool.get_context().storage.path or 'in memory, so sessions end with this process'}")
+    console.say(f"\nDatabase: {pool.get_context().storage.location or 'in memory, so sessions end with this process'}")
     models = {name: agent.model for name, agent in manifest.agents.items() if agent.type == "native"}
     if scripted := [name for name, model in models.items() if model.type == "scripted"]:
         console.say(f"On the scripted model, which follows rules and is no language model: {', '.join(scripted)}")
