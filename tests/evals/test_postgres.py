@@ -1,0 +1,24 @@
+"""The queries of feedback and of a split give the same on PostgreSQL."""
+
+import json
+
+import pytest
+
+from agentpool import AgentPool
+from agentpool.runs.feedback import export
+from agentpool.store import feedback
+
+MANIFEST = {"agents": {"desk": {"model": "scripted", "prompt_versions": {"versions": {"a": "A."}, "split": {"a": 1}}}}}
+
+
+@pytest.mark.slow
+async def test_feedback_is_changed_totalled_and_exported(postgres):
+    async with AgentPool(MANIFEST, db=postgres.new_database()) as pool:
+        store, caller = pool.get_context().storage, pool.get_context().local_caller
+        one, two = [await pool["desk"].run(text, session_id="s") for text in ("one", "two")]
+        for reply, given in ((one, {"rating": 1}), (two, {"rating": 2}), (one, {"correction": "1\0", "comment": "\0"})):
+            await store.write(feedback.give, caller, reply.run_id, given)
+        (total,) = await store.read(feedback.totals, caller, feedback.Filter(agent="desk"))
+        assert (total.prompt_version, total.count, total.mean_rating, total.corrections) == ("a", 2, 1.5, 1)
+        assert json.loads(await export(store, caller, feedback.Filter(corrected=True)))["expected_output"] == "1\0"
+        assert await store.read(feedback.totals, caller, feedback.Filter(agent="\0")) == []
