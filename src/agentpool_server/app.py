@@ -54,6 +54,8 @@ async def serving(pool: AgentPool, fronts: Sequence[Front]) -> AsyncGenerator[No
         for front in fronts:
             await stack.enter_async_context(front.lifespan())
         await pool.runner.adopt_orphans()
+        await stack.enter_async_context(pool.outbox.running())
+        await stack.enter_async_context(pool.triggers.running())
         yield
 
 
