@@ -57,7 +57,7 @@ def connection(condition):
         (agent("knowledge: {paths: [a]}"), "knowledge", "'knowledge' is not supported"),
         (agent("tools: [refund]"), "refund", "not an import path"),
         (agent("tools: [{type: vfs}]"), "vfs", "not supported"),
-        (agent("tools: [{import_path: a.b, permission_level: basic}]"), "permission_level", "not supported"),
+        (agent("tools: [{import_path: a.b, permission_level: basik}]"), "basik", "did you mean 'basic'"),
         (agent("tools: [{type: subagent, agents: [zed]}]"), "zed", "no agent, team or graph is named 'zed'"),
         (agent("workers: [zed]"), "zed", "choose from a, b"),
         (agent("connections: [{type: node, name: zed}]"), "zed", "named 'zed'"),

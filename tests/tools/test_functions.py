@@ -54,7 +54,10 @@ def test_the_agents_policy_overrides_the_tools(load, confirm, marked, kind):
 
 
 def test_only_a_tool_that_the_manifest_calls_safe_is_idempotent(load):
-    assert load("shop.find_order", category="read_only").tool_def.metadata == {"idempotent": True}
+    assert load("shop.find_order", category="read_only").tool_def.metadata == {
+        "idempotent": True,
+        "category": "read_only",
+    }
     assert load("shop.refund").tool_def.metadata is None
 
 
