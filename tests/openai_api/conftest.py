@@ -6,7 +6,7 @@ from tests.support.daemon import Daemon, free_port, write_manifest
 
 @pytest.fixture(scope="package")
 def daemon(tmp_path_factory, upstream):
-    config = write_manifest(tmp_path_factory.mktemp("openai"), MANIFEST)
+    config = write_manifest(tmp_path_factory.mktemp("openai"), MANIFEST + "server: {allow_private_urls: true}")
     with Daemon(config, "--protocol", "openai", "--protocol", "rest", env={"CLOSED_PORT": str(free_port())}) as daemon:
         yield daemon
 

@@ -175,7 +175,8 @@ def test_a_graph_that_could_not_run_is_refused_at_its_line(write, manifest, word
     config = write(manifest, CODE)
     with pytest.raises(ManifestError, match=words) as raised:
         AgentPool(config)
-    assert [problem.line for problem in raised.value.problems] == [len(config.read_text().splitlines())]
+    (problem,) = raised.value.problems
+    assert config.read_text().splitlines()[problem.line - 1] == manifest.splitlines()[-1]
 
 
 async def test_a_draft_is_mended_until_the_critic_accepts_it(start):
