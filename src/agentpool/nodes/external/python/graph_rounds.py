@@ -42,6 +42,8 @@ class Rounds:
         self.all: list[Round] = []
         while stored := turn.recall(in_round(len(self.all) + 1, "saved")):
             self.all.append(stored)
+        self._first = max(len(self.all), 1)
+        """Those before it are over, and a re-run's thread holds only a part of them."""
 
     @property
     def allowed(self) -> list[Action]:
@@ -66,7 +68,7 @@ class Rounds:
             note_state(self._turn, len(self.all), snapshot["values"])
 
     def keep(self, thread: Thread) -> None:
-        for number, found in enumerate(self.all, 1):
+        for number, found in enumerate(self.all[self._first - 1 :], self._first):
             if found["tasks"]:
                 kept = {**found, "saved": thread.get("", {}).get(found["checkpoint"], {})}
                 if kept != self._turn.recall(key := in_round(number, "saved")):

@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import pytest
+
+from agentpool import AgentPool, GraphBuilder
+from agentpool.errors import Conflict
+from agentpool.messages import now
+from agentpool.store import logs
+from tests.support.runs import LOCAL, outcome_of, submit
+
+
+def pool_of(db, *functions):
+    builder = GraphBuilder("chain")
+    for function in functions:
+        builder.add_step(function)
+    pool = AgentPool({"agents": {"echo": {"model": "scripted"}}, "server": {"drain_timeout": 0}}, db=db)
+    pool.register(builder.build())
+    return pool
+
+
+async def test_checkpoints_outlast_events_until_their_own_time_is_up():
+    async with pool_of("memory", str.strip, str.upper) as pool:
+        run_id, store = (await pool["chain"].run(" a ")).run_id, pool.get_context().storage
+        assert await store.write(logs.prune, now()) == 1
+        again = await pool.debugger.rerun(LOCAL, run_id, "/upper:1", {"input": "b"})
+        assert (await outcome_of(pool, again)).reply.content == "B"
+        await store.write(logs.prune_checkpoints, now())
+        assert (await pool.debugger.history(LOCAL, run_id)).paths == [""]
+        assert [span.output for span in (await pool.debugger.timeline(LOCAL, run_id))[1]] == ["a", "A"]
+
+
+async def test_after_an_edit_of_the_graph_only_the_whole_run_is_repeated(tmp_path):
+    db = f"sqlite:///{tmp_path}/agents.db"
+    async with pool_of(db, str.strip, str.upper) as pool:
+        run_id = (await pool["chain"].run(" a b ")).run_id
+    async with pool_of(db, str.title, str.upper) as pool:
+        with pytest.raises(Conflict, match="edited since"):
+            await pool.debugger.rerun(LOCAL, run_id, "/upper:1", {})
+        again = await pool.debugger.rerun(LOCAL, run_id, "", {})
+        assert (await outcome_of(pool, again)).reply.content == " A B "
+
+
+class Guard:
+    def before(self, message, ctx):
+        return f"<{message.text}>"
+
+    def after(self, reply, ctx):
+        return reply.text.replace("PIN", "***")
+
+
+async def test_middleware_applies_once_to_a_rerun_and_what_it_withholds_is_for_admins():
+    pool, ann = pool_of("memory", str.strip, str.upper), replace(LOCAL, user="ann", roles=())
+    pool.add_middleware(Guard())
+    async with pool:
+        run = await submit(pool, "pin", "chain", ann)
+        await outcome_of(pool, run)
+        for path in ("", "/strip:1", "/upper:1"):
+            again = await pool.debugger.rerun(ann, run.id, path, {})
+            assert (await outcome_of(pool, again)).reply.content == "<***>"
+        assert "PIN" in str((await pool.debugger.timeline(LOCAL, run.id))[1])
+        assert "PIN" not in str((await pool.debugger.timeline(ann, run.id))[1])
