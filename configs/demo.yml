@@ -1,7 +1,14 @@
 # A small shop. It runs on scripted models, which follow the rules at the end of this file and need no key.
-# For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-6-luna) and the provider's key.
+# Open http://127.0.0.1:8000 to see it in Studio. For a real model, set AGENTPOOL_MODEL (say, to openai:gpt-6-luna)
+# and the provider's key.
 name: shop
 default_agent: desk
+
+builder:
+  model: ${AGENTPOOL_MODEL:-scripted_builder}
+
+responses:
+  Verdict: {response_schema: {type: inline, fields: {ok: {type: bool}, notes: {type: str}}}}
 
 agents:
   desk:
@@ -13,17 +20,57 @@ agents:
         category: read_only
       - import_path: demo_shop.refund
         requires_confirmation: true
+    triggers:
+      - {type: time, name: morning, schedule: "0 9 * * 1", prompt: "Where is order 9?", skip_missed: true}
 
   writer:
     description: Turns notes into a letter to the customer.
     model: ${AGENTPOOL_MODEL:-scripted_writer}
     system_prompt: Turn the help desk's notes into a short, friendly letter to the customer. Add no facts.
+    prompt_versions:
+      versions:
+        brief: Turn the help desk's notes into a letter of two sentences. Add no facts.
+      split: {base: 80, brief: 20}
+
+  sommelier:
+    description: Knows the teas, and how to brew them.
+    model: ${AGENTPOOL_MODEL:-scripted_sommelier}
+    system_prompt: Recommend a tea that suits the customer, with a small table on how to brew it.
+
+  critic:
+    description: Checks a letter before it is sent.
+    model: ${AGENTPOOL_MODEL:-scripted_critic}
+    system_prompt: A letter is ok if it thanks the customer. Otherwise say in the notes what to add.
+    output_type: Verdict
 
 teams:
   support:
     description: The desk deals with the request, and the writer words the reply.
     mode: sequential
     members: [desk, writer]
+
+  counter:
+    description: The desk and the sommelier answer side by side.
+    mode: parallel
+    members: [desk, sommelier]
+
+graphs:
+  letter:
+    description: Looks the order up, and mends a letter until the critic is content. Try it in the debugger.
+    output: draft
+    max_steps: 12
+    steps:
+      - {id: look_up, agent: desk}
+      - id: draft
+        agent: writer
+        prompt_template: "{{ steps.look_up }}{% if steps.check %} {{ steps.check.notes }}{% endif %}"
+      - {id: check, agent: critic}
+    edges:
+      - {from: start, to: look_up}
+      - {from: look_up, to: draft}
+      - {from: draft, to: check}
+      - {from: check, to: draft, condition: "!output.ok", label: mend}
+      - {from: check, to: end, condition: output.ok, label: ok}
 
 model_variants:
   scripted_desk:
@@ -47,3 +94,33 @@ model_variants:
     delay: 0.02
     rules:
       - reply: "Dear customer,\n\n{input}\n\nKind regards,\nThe tea shop"
+
+  scripted_sommelier:
+    type: scripted
+    delay: 0.02
+    rules:
+      - reply: |-
+          Try our **sencha** while you wait.
+
+          | Tea | Water | Time |
+          |---|--:|--:|
+          | Sencha | 70 °C | 1 min |
+          | Oolong | 90 °C | 3 min |
+
+  scripted_critic:
+    type: scripted
+    rules:
+      - match: thank
+        reply: {ok: true, notes: It is ready.}
+      - reply: {ok: false, notes: Thank you for shopping with us.}
+
+  scripted_builder:
+    type: scripted
+    rules:
+      - reply:
+          name: order-watch
+          description: A sample from the scripted model, which drafts this whatever you describe.
+          system_prompt: "{input}"
+          tools: [find_order]
+          cron: "0 9 * * *"
+          suggested_query: Where is order 7?

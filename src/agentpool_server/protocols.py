@@ -16,6 +16,7 @@ PACKAGES = {
     "a2a": "a2a_server",
     "mcp": "mcp_server",
     "rest": "rest_api",
+    "studio": "studio",
 }
 """Each has `create_front(pool) -> Front`."""
 
@@ -24,12 +25,12 @@ ON_STDIO = ("acp", "mcp")
 
 
 def chosen(protocols: Iterable[str] | None) -> list[str]:
-    """Each of these once, or all if none is named. Raises `InvalidRequest` for an unknown one."""
+    """Each of these once, or all if none is named. Studio brings REST. Raises `InvalidRequest` for an unknown one."""
     names = list(dict.fromkeys(protocols or PACKAGES))
     for name in names:
         if name not in PACKAGES:
             raise InvalidRequest(f"There is no protocol {name!r}. Choose from: {', '.join(PACKAGES)}.")
-    return names
+    return [*names, "rest"] if "studio" in names and "rest" not in names else names
 
 
 def package_of(protocol: str) -> ModuleType:

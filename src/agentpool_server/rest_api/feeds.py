@@ -30,7 +30,7 @@ Write = Callable[[bytes], Awaitable[None]]
 async def stream_session(call: Call, name: str) -> Response:
     """Stream a session's unfinished runs from their start, and all later ones, whichever client starts them.
 
-    Once the response has begun, nothing is missed. It has no end and no resumption: connect and read the messages again.
+    Once the response has begun, nothing is missed. It never ends. If it breaks, connect and read the messages again.
     """
     session = await call.pool.sessions.get(call.caller, name)
 

@@ -1,0 +1,34 @@
+"""Studio, under `/studio`: one page whose ES modules call the REST API."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from starlette.responses import Response
+from starlette.routing import Route
+
+from agentpool.pool import AgentPool
+from agentpool_server.studio import pages, sign_in
+from agentpool_server.web import Address, Front
+
+PREFIX = "/studio"
+
+
+def create_front(pool: AgentPool) -> Front:
+    return Front(
+        prefixes=(PREFIX,),
+        routes=[Route(f"{PREFIX}/sign-in", sign_in.sign_in, methods=["POST"])],
+        open_routes=[
+            Route("/", pages.welcome),
+            Route(PREFIX, pages.enter),
+            Route(f"{PREFIX}/", partial(pages.shell, pool)),
+            Route(f"{PREFIX}/assets/{{name:path}}", pages.asset),
+            Route(f"{PREFIX}/sign-out", sign_in.sign_out, methods=["POST"]),
+        ],
+        error=_error,
+        addresses=lambda url: [Address("Studio", url + PREFIX, "Open it in a browser.")],
+    )
+
+
+def _error(status: int, detail: str) -> Response:
+    return pages.render("error.html", status, detail=detail)

@@ -1,0 +1,48 @@
+import { at, post, send } from "../lib/api.js";
+import { ask } from "../lib/dialog.js";
+import { h } from "../lib/dom.js";
+import { words } from "../lib/format.js";
+import { badge, button, field, when } from "../lib/widgets.js";
+
+export function triggers({ name, status }, states, reload) {
+  const isTimed = states.some(({ type }) => type === "time");
+  const isPaused = states.some(({ paused }) => paused);
+
+  function fire() {
+    const input = h("textarea", { rows: 3, required: !isTimed });
+    const hint = isTimed ? "Leave it empty for the schedule's own prompt." : "Its alerts are checked, as after any trigger.";
+    ask(`Trigger ${name}`, field("Input", input, hint), "Run", async () => {
+      const run = await post(at`/agents/${name}/trigger`, { input: input.value.trim() || null, wait: false });
+      location.hash = at`#/runs/${run.run_id}`;
+    });
+  }
+
+  async function toggle() {
+    await post(at`/agents/${name}/${isPaused ? "resume" : "pause"}`);
+    await reload();
+  }
+
+  async function activate() {
+    await send("PATCH", at`/agents/${name}`, { status: "active" });
+    location.reload();
+  }
+
+  return [
+    states.length ? h("ul.rows", states.map(row)) : h("p.muted", "It has none, so it runs only when it is asked."),
+    h(
+      ".actions",
+      button("Trigger now", fire),
+      status === "draft" ? button("Activate", activate) : states.length > 0 && button(isPaused ? "Resume" : "Pause", toggle),
+    ),
+  ];
+}
+
+const row = ({ name, type, label, enabled, paused, next_run, skipped_at, skipped_because }) =>
+  h(
+    "li",
+    h("code", name),
+    h("span", label ?? words(type)),
+    badge(!enabled ? "off" : paused ? "paused" : "active"),
+    next_run && h("span.muted", "Next ", when(next_run)),
+    skipped_at && h("span.muted", "Skipped ", when(skipped_at), `: ${skipped_because}`),
+  );

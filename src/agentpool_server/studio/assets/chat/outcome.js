@@ -1,0 +1,26 @@
+// The line under a turn.
+
+import { at } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { between, client, dollars, duration, tokens } from "../lib/format.js";
+import { problem } from "../lib/states.js";
+import { badge } from "../lib/widgets.js";
+
+export function outcome(run, ratings) {
+  const { status, usage, ended_at: ended } = run;
+  const figures = [
+    run.agent,
+    run.origin && run.origin !== "rest" && `through ${client(run.origin)}`,
+    ended && run.started_at && duration(between(run.started_at, ended)),
+    ended && usage.requests > 0 && tokens(usage),
+    ended && usage.cost && dollars(usage.cost),
+  ];
+  return [
+    status === "failed" && problem(run.error.message),
+    h(
+      ".meta",
+      status === "completed" ? ratings.controls(run) : badge(status, status === "cancelled" ? "Stopped" : undefined),
+      h("a", { href: at`#/runs/${run.run_id}`, title: "See the run" }, figures.filter(Boolean).join(" · ")),
+    ),
+  ];
+}

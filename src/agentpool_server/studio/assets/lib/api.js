@@ -1,0 +1,81 @@
+// The REST API, and the sign-in that goes with each request.
+
+const BASE = new URL("../api/v1", document.baseURI).href;
+const HALF = `agentpool.sign-in:${BASE}`;
+
+/** `status` is 0 when the daemon could not be reached. */
+export class ApiError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** A tag for paths, which encodes what is put into them. */
+export const at = (parts, ...values) => String.raw({ raw: parts }, ...values.map(encodeURIComponent));
+
+export const get = (path, query) => json(request("GET", path, { query }));
+export const post = (path, body = {}, headers) => json(request("POST", path, { body, headers }));
+export const send = (method, path, body) => json(request(method, path, { body }));
+
+/** The items on all of a list's pages. */
+export async function all(path, query) {
+  const items = [];
+  let after;
+  do {
+    const page = await get(path, { ...query, limit: 500, after });
+    items.push(...page.items);
+    after = page.next;
+  } while (after);
+  return items;
+}
+
+export async function request(method, path, { query = {}, body, headers, signal } = {}) {
+  const url = new URL(BASE + path);
+  for (const [name, value] of Object.entries(query)) if (value || value === 0) url.searchParams.set(name, value);
+  const half = localStorage.getItem(HALF);
+  headers = { ...headers, ...(half && { "x-agentpool-sign-in": half }) };
+  if (body) headers["content-type"] = "application/json";
+  const response = await reach(url, { method, headers, signal, body: body && JSON.stringify(body) });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    localStorage.removeItem(HALF);
+    dispatchEvent(new Event("signed-out"));
+  }
+  const problem = await response.json().catch(() => ({}));
+  throw new ApiError(response.status, problem.detail ?? `The server answered ${response.status}.`);
+}
+
+export const isSignedIn = () => localStorage.getItem(HALF) !== null;
+
+export async function signIn(credential) {
+  if (!/^[\x20-\x7e]+$/.test(credential)) throw new ApiError(400, "That is not an API key or a token.");
+  const response = await reach("sign-in", { method: "POST", headers: { authorization: `Bearer ${credential}` } });
+  if (!response.ok) {
+    const reasons = {
+      400: "That credential is too long for a browser's cookie.",
+      401: "That credential is wrong or has expired.",
+      429: "There were too many wrong credentials. Try again in a minute.",
+    };
+    throw new ApiError(response.status, reasons[response.status] ?? `The server answered ${response.status}.`);
+  }
+  localStorage.setItem(HALF, (await response.json()).half);
+}
+
+export async function signOut() {
+  localStorage.removeItem(HALF);
+  await reach("sign-out", { method: "POST" });
+}
+
+async function reach(url, options) {
+  try {
+    return await fetch(url, options);
+  } catch {
+    throw new ApiError(0, "The daemon cannot be reached.");
+  }
+}
+
+async function json(responding) {
+  const response = await responding;
+  return response.status === 204 ? null : response.json();
+}

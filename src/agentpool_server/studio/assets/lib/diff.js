@@ -1,0 +1,46 @@
+// A change to a file, line by line.
+
+import { h } from "./dom.js";
+
+const CONTEXT = 3;
+const MOST_COMPARISONS = 4_000_000;
+
+export function diff({ path, old, new: changed }) {
+  const lines = compared(linesOf(old), linesOf(changed));
+  const near = (index) => lines.slice(Math.max(index - CONTEXT, 0), index + CONTEXT + 1).some(([mark]) => mark !== " ");
+  const rows = lines.map(([mark, text], index) => {
+    if (near(index)) return h({ "+": "ins", "-": "del", " ": "span" }[mark], `${mark} ${text}`);
+    return (index === 0 || near(index - 1)) && h("span.muted", "⋯");
+  });
+  return h("figure.diff", h("figcaption", path, old === null && " (new file)"), h("pre", { tabindex: 0 }, rows));
+}
+
+const linesOf = (text) => (text ? text.replace(/\n$/, "").split("\n") : []);
+const marked = (mark, lines) => lines.map((line) => [mark, line]);
+
+function compared(before, after) {
+  const shorter = Math.min(before.length, after.length);
+  let head = 0;
+  let tail = 0;
+  while (head < shorter && before[head] === after[head]) head++;
+  while (head + tail < shorter && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
+  const middle = aligned(before.slice(head, before.length - tail), after.slice(head, after.length - tail));
+  return [...marked(" ", before.slice(0, head)), ...middle, ...marked(" ", before.slice(before.length - tail))];
+}
+
+/** By the longest common subsequence, unless that would take too long. */
+function aligned(before, after) {
+  const lines = [];
+  let [i, j] = [0, 0];
+  if (before.length * after.length <= MOST_COMPARISONS) {
+    const common = Array.from({ length: before.length + 1 }, () => new Uint16Array(after.length + 1));
+    for (let a = before.length - 1; a >= 0; a--)
+      for (let b = after.length - 1; b >= 0; b--)
+        common[a][b] = before[a] === after[b] ? common[a + 1][b + 1] + 1 : Math.max(common[a + 1][b], common[a][b + 1]);
+    while (i < before.length && j < after.length) {
+      if (before[i] === after[j]) lines.push([" ", before[i++]]), j++;
+      else lines.push(common[i + 1][j] >= common[i][j + 1] ? ["-", before[i++]] : ["+", after[j++]]);
+    }
+  }
+  return [...lines, ...marked("-", before.slice(i)), ...marked("+", after.slice(j))];
+}

@@ -1,0 +1,19 @@
+import { h } from "./dom.js";
+import { asText } from "./format.js";
+
+/** A box for changing a value. Text stays text; anything else is edited as JSON, which `read()` parses or refuses. */
+export function editor(value, label) {
+  const text = asText(value) ?? "";
+  const rows = Math.min(Math.max(text.split("\n").length, 3), 16);
+  const box = h("textarea.mono", { value: text, rows, spellcheck: "false", "aria-label": label });
+  const untouched = box.value;
+  box.isChanged = () => box.value !== untouched;
+  box.read = () => {
+    try {
+      return typeof value === "string" ? box.value : JSON.parse(box.value);
+    } catch (error) {
+      throw new Error(`${label}: this is not JSON. ${error.message}`);
+    }
+  };
+  return box;
+}

@@ -1,0 +1,66 @@
+import { composer } from "../chat/composer.js";
+import { conversation } from "../chat/conversation.js";
+import { sessionList } from "../chat/sessions.js";
+import { all, at, get, post, send } from "../lib/api.js";
+import { ask } from "../lib/dialog.js";
+import { fill, h } from "../lib/dom.js";
+import { asInput } from "../lib/format.js";
+import { empty } from "../lib/states.js";
+import { field, iconButton } from "../lib/widgets.js";
+
+export async function chatPage({ me, signal, query }, sessionId) {
+  const [agents, session] = await Promise.all([all("/agents"), sessionId && get(at`/sessions/${sessionId}`)]);
+  if (!agents.length) return empty("There is no agent to talk to", "Your credential may use none of this pool's agents.");
+  const wanted = [query.get("agent"), session?.agent, me.default_agent].find((name) => agents.some((it) => it.name === name));
+  const options = agents.map(({ name, display_name }) => h("option", { value: name }, display_name));
+  const picker = h("select", { "aria-label": "Agent", value: wanted }, options);
+  const sessions = sessionList(session?.id, me);
+  const onChange = () => (box.setRunning(Boolean(live.thread.active)), sessions.refresh());
+  const live = session && conversation(session.id, { me, signal, onChange });
+
+  const box = composer({
+    draft: sessionId,
+    picker,
+    async onSend(text, files) {
+      const body = { input: asInput(text), files, session_id: session?.id, wait: false };
+      const run = await post(at`/agents/${picker.value}/invoke`, body);
+      if (live) live.sent();
+      else if (!signal.aborted) location.hash = at`#/chat/${run.session_id}`;
+    },
+    onStop: () => live.thread.active && post(at`/runs/${live.thread.active.run_id}/cancel`),
+  });
+
+  const toggle = iconButton("list", "Sessions", () => (toggle.ariaExpanded = page.classList.toggle("browsing")));
+  const title = h("h1.clipped", session ? (session.title ?? session.alias ?? "Untitled") : "New chat");
+  const bar = h("header.bar", toggle, title, session && !session.parent_id && sessionActions(session, title, sessions));
+  const page = h(".chat", bar, sessions, h(".talk", live?.element ?? welcome(agents, picker), h(".column", box)));
+  sessions.addEventListener("click", (event) => event.target.closest("a") && page.classList.remove("browsing"));
+  return page;
+}
+
+function welcome(agents, picker) {
+  const element = h(".scroller.welcome");
+  const show = () => {
+    const { display_name, description } = agents.find(({ name }) => name === picker.value);
+    fill(element, empty(`Talk to ${display_name}`, description));
+  };
+  picker.addEventListener("change", show);
+  show();
+  return element;
+}
+
+function sessionActions({ id }, title, sessions) {
+  const rename = () => {
+    const name = h("input", { value: title.textContent, required: true });
+    ask("Rename this session", field("Title", name), "Rename", async () => {
+      fill(title, (await send("PATCH", at`/sessions/${id}`, { title: name.value })).title);
+      sessions.refresh();
+    });
+  };
+  const remove = () =>
+    ask("Delete this session?", h("p", "Its messages and runs go too, for every client."), "Delete", async () => {
+      await send("DELETE", at`/sessions/${id}`);
+      location.hash = "#/chat";
+    });
+  return [iconButton("edit", "Rename", rename), iconButton("trash", "Delete", remove)];
+}

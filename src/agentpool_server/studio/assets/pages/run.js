@@ -1,0 +1,74 @@
+import { graphOf } from "../graph/drawing.js";
+import { interruptCards } from "../interrupts/cards.js";
+import { all, at, get, post } from "../lib/api.js";
+import { coalesced, fill, h } from "../lib/dom.js";
+import { between, client, dollars, duration, NONE } from "../lib/format.js";
+import { markdown } from "../lib/markdown.js";
+import { problem, toast } from "../lib/states.js";
+import { follow } from "../lib/stream.js";
+import { badge, button, code, facts, heading, labelled, section, tabs, when } from "../lib/widgets.js";
+import { debuggerFor } from "../runs/debugger.js";
+import { timeline } from "../runs/timeline.js";
+
+export async function runPage({ me, waiting, signal }, runId, isDebugging) {
+  const read = () => Promise.all([get(at`/runs/${runId}/timeline`), all(at`/runs/${runId}/checkpoints`)]);
+  const [first, agents] = await Promise.all([read(), all("/agents")]);
+  const { agent, ended_at } = first[0].run;
+  const outline = agents.some(({ name }) => name === agent) && (await get(at`/agents/${agent}/graph`));
+  const body = isDebugging ? await debuggerFor(runId, outline, me) : overview(outline);
+  const [head, cards] = [h(".stack"), interruptCards(me)];
+
+  function show([{ run, rerun_of, spans }, checkpoints]) {
+    const state = JSON.stringify([run.status, run.usage]);
+    if (head.dataset.state !== state) fill(head, summary(run, rerun_of)).dataset.state = state;
+    body.show(run, checkpoints, spans);
+  }
+
+  show(first);
+  const isShown = ({ run_id, kind }) => run_id === runId && !(isDebugging && kind === "breakpoint");
+  waiting.watch(signal, () => cards.show(waiting.items?.filter(isShown) ?? []));
+  if (!ended_at) {
+    const report = (error) => error.status === 0 || toast(error.message, "bad");
+    const refresh = coalesced(() => read().then(show, report), 200);
+    const onEvent = ({ type }) => {
+      if (!type.endsWith("_delta")) refresh();
+      return ["run_completed", "run_failed", "run_cancelled"].includes(type);
+    };
+    follow(at`/runs/${runId}/events`, { signal, onEvent }).catch(report);
+  }
+  const views = { Timeline: at`#/runs/${runId}`, Debugger: at`#/runs/${runId}/debug` };
+  return [head, cards, tabs(views, isDebugging ? "Debugger" : "Timeline"), body];
+}
+
+function summary(run, original) {
+  const { usage, agent } = run;
+  return [
+    heading(
+      ["Run of ", h("a", { href: at`#/agents/${agent}` }, agent), badge(run.status)],
+      [h("code", run.run_id), original && [" repeats ", h("a", { href: at`#/runs/${original}/debug` }, "the original run")]],
+      h("a.button", { href: at`#/chat/${run.session_id}` }, "Open the session"),
+      !run.ended_at && button("Stop", () => post(at`/runs/${run.run_id}/cancel`), "danger"),
+    ),
+    facts({
+      Started: when(run.started_at),
+      Duration: duration(between(run.started_at, run.ended_at)),
+      Through: client(run.origin),
+      "Tokens in / out": usage.requests ? `${usage.input_tokens} / ${usage.output_tokens}` : NONE,
+      Cost: dollars(usage.cost),
+    }),
+    run.status === "failed" && problem(run.error.message),
+  ];
+}
+
+function overview(outline) {
+  const [graph, spans, exchange] = [outline && graphOf(outline), timeline(), h(".pair")];
+  const element = h(".stack.loose", graph, section("Timeline", spans), exchange);
+  element.show = (run, checkpoints, found) => {
+    if (graph) graph.light(checkpoints);
+    spans.show(run, found);
+    if (exchange.dataset.status === run.status) return;
+    const output = typeof run.output === "string" ? h(".card", markdown(run.output)) : run.output !== null && code(run.output);
+    fill(exchange, labelled("Input", code(checkpoints[0].input)), output && labelled("Output", output)).dataset.status = run.status;
+  };
+  return element;
+}
