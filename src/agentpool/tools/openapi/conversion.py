@@ -13,8 +13,7 @@ import httpx2
 from fastmcp.exceptions import ValidationError as BadArguments
 from fastmcp.utilities.openapi import HTTPRoute, parse_openapi_to_http_routes
 from fastmcp.utilities.openapi.director import RequestDirector
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
+from jsonschema import Draft202012Validator, exceptions
 from jsonschema_path import SchemaPath
 from pydantic import ValidationError
 from pydantic_ai import ModelRetry, RunContext, Tool
@@ -99,7 +98,7 @@ class _Endpoint:
 
 
 def _describe(error: Any) -> str:
-    error = cast(Any, best_match)([error])
+    error = cast(Any, exceptions).best_match([error])
     where = ".".join(map(str, error.absolute_path))
     return f"- {where}: {error.message[:300]}" if where else f"- {error.message[:300]}"
 

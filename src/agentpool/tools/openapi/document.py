@@ -27,7 +27,8 @@ class _Loader(yaml.SafeLoader):
 
 
 def _bool_or_text(_: yaml.SafeLoader, node: yaml.Node) -> bool | str:
-    return {"true": True, "false": False}.get(node.value.lower(), node.value)
+    text = str(node.value)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 _Loader.add_constructor(_BOOL, _bool_or_text)
