@@ -1,0 +1,80 @@
+import pytest
+
+from agentpool import AgentPool, AnswerNeeded
+from agentpool.errors import Conflict, InvalidRequest, RunError
+from agentpool.manifest.stored_agents import AgentDefinition
+from agentpool.requests import Caller
+from tests.support.daemon import async_wait_until, write_manifest
+from tests.support.upstream import Call, Say, script
+
+ANN = Caller("ann")
+
+
+def manifest(folder, reply, variant="house", agent="desk"):
+    text = f"""
+    model_variants: {{{variant}: {{rules: [{{reply: {reply}}}]}}}}
+    stored_agents: {{max_per_workspace: 2}}
+    agents: {{{agent}: {{model: scripted}}}}
+    """
+    return write_manifest(folder, text)
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+async def test_every_process_follows_each_change_and_a_new_one_finds_it(tmp_path, request, database):
+    url = request.getfixturevalue("postgres").new_database() if database == "postgresql" else None
+    config = manifest(tmp_path, "one")
+    async with AgentPool(config, db=url) as first, AgentPool(config, db=url) as second:
+        await first.stored.create(ANN, AgentDefinition(name="helper"))
+        await async_wait_until(lambda: "helper" in second, 30)
+        assert (await second["helper"].run("Hi")).content == "one"
+        await second.stored.replace(ANN, "helper", AgentDefinition(name="helper", description="New."))
+        await async_wait_until(lambda: first["helper"].description == "New.", 30)
+        async with AgentPool(config, db=url) as third:
+            assert third["helper"].description == "New."
+        await first.stored.delete(ANN, "helper")
+        await async_wait_until(lambda: "helper" not in second, 30)
+
+
+async def test_it_survives_a_reload_and_takes_the_new_models(tmp_path):
+    async with AgentPool(manifest(tmp_path, "one"), db="memory") as pool:
+        await pool.stored.create(ANN, AgentDefinition(name="helper", model="house"))
+        await pool.reload(manifest(tmp_path, "two"))
+        assert (await pool["helper"].run("Hi")).content == "two"
+
+        await pool.reload(manifest(tmp_path, "three", variant="renamed"))
+        with pytest.raises(RunError, match=r"must be edited.*no model 'house'"):
+            await pool["helper"].run("Hi")
+        assert (await pool.stored.set_status(ANN, "helper", "paused")).agent.status == "paused"
+
+        await pool.reload(manifest(tmp_path, "four", agent="helper"))
+        assert (await pool["helper"].run("the manifest's")).content != "four"
+        await pool.reload(manifest(tmp_path, "five"))
+        assert (await pool["helper"].run("Hi")).content == "five"
+
+
+async def test_a_workspace_has_only_so_many_and_a_private_webhook_is_refused(tmp_path):
+    async with AgentPool(manifest(tmp_path, "one"), db="memory") as pool:
+        alert = {"metric": "rate", "operator": "gt", "threshold": 1, "webhook": "http://127.0.0.1:9/"}
+        with pytest.raises(InvalidRequest, match=r"alert\.webhook: .* not a public address"):
+            await pool.stored.create(ANN, AgentDefinition.model_validate({"name": "a", "alert": alert}))
+        for name in "ab":
+            await pool.stored.create(ANN, AgentDefinition(name=name))
+        with pytest.raises(Conflict, match="has its 2 stored agents"):
+            await pool.stored.create(ANN, AgentDefinition(name="c"))
+        await pool.stored.create(Caller("ann", "elsewhere"), AgentDefinition(name="c"))
+
+
+async def test_a_process_that_gets_a_run_before_the_news_of_its_agent_catches_up(tmp_path):
+    text = """
+    model_variants: {house: {identifier: "openai:house", base_url: "${UPSTREAM_URL}"}}
+    agents: {desk: {model: house, tools: [{import_path: shop.refund, requires_confirmation: true}]}}
+    """
+    config = write_manifest(tmp_path, text)
+    async with AgentPool(config) as deaf:
+        deaf.get_context().storage.on_change = lambda: None
+        async with AgentPool(config) as other:
+            await other.stored.create(ANN, AgentDefinition(name="helper", tools=("refund",)))
+            with pytest.raises(AnswerNeeded) as waiting:
+                await other["helper"].run(script(Call("refund", order_id=9), Say("{result}")))
+        assert "helper" not in deaf
+        assert (await deaf.approve(waiting.value.interrupts[0].id)).content == "refunded order 9"
