@@ -1,0 +1,49 @@
+"""A webhook receiver on loopback. Like Discord, it refuses a `content` of over 2,000 characters."""
+
+import json
+import threading
+from collections import defaultdict
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+
+class Post(NamedTuple):
+    body: dict
+    headers: dict
+    query: str
+
+
+class Receiver(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.posts = defaultdict(list)
+        """By path, without its slash. Those that were refused count too."""
+        self.answers = defaultdict(list)
+        """By path: the statuses and headers of its next answers."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        path, _, query = self.path[1:].partition("?")
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        status, headers = self.server.answers[path].pop(0) if self.server.answers[path] else (200, {})
+        self.server.posts[path].append(Post(body, dict(self.headers), query))
+        self.send_response(400 if len(body.get("content", "")) > 2000 else status)
+        for name, value in {"content-length": "0", **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def receiving():
+    with Receiver() as receiver:
+        threading.Thread(target=receiver.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield receiver
+        finally:
+            receiver.shutdown()
