@@ -257,8 +257,12 @@ async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(o
     assert (await outcome_of(pool, good)).type == "run_completed"
 
 
-async def test_a_journal_is_pruned_with_its_events(pool, store):
+async def test_a_journal_is_pruned_with_its_events_unless_it_holds_checkpoints(pool, store):
+    await pool["desk"].run(script(Call("pay", order_id=1), Say("paid")))
+    [lone] = set(store.sql("SELECT run_id FROM journal"))
     await (pool["desk"] | pool["frugal"]).run("hi")
-    assert store.sql("SELECT * FROM journal")
+    [team] = set(store.sql("SELECT run_id FROM journal")) - {lone}
     await pool.get_context().storage.write(logs.prune, now())
+    assert set(store.sql("SELECT run_id FROM journal")) == {team}
+    await pool.get_context().storage.write(logs.prune_checkpoints, now())
     assert store.sql("SELECT * FROM journal") == []
