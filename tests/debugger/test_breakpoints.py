@@ -101,7 +101,8 @@ def test_continuing_answers_no_approval_and_a_step_that_has_begun_is_not_paused(
 
 
 def test_a_breakpoint_that_names_no_step_is_refused(api):
-    assert "a, b, c" in api.invoke("x", 400, "chain", breakpoints=["d"])["detail"]
+    for name in ("d", "echo", "chain", "fan/a"):
+        assert "a, b, c" in api.invoke("x", 400, "chain", breakpoints=[name])["detail"]
 
 
 def test_the_identity_rules_hold(api):

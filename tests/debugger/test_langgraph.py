@@ -144,3 +144,18 @@ async def test_messages_are_edited_as_they_are_shown():
         messages = [shown | {"content": "new"}, {"role": "user", "content": "more"}]
         await pool.debugger.edit(LOCAL, run.id, None, {"input": {"messages": messages}})
         assert (await go_on(pool, run)).reply.content == "new/more"
+
+
+async def test_the_nodes_of_a_subgraph_are_shown_inside_it_and_rerun_with_it():
+    from langgraph.graph import START, StateGraph
+
+    ran = []
+    async with serving(StateGraph(State).add_node("inner", chain(ran)).add_edge(START, "inner").compile()) as pool:
+        shown = outline_of(pool["it"]).nodes[1].graph.nodes[1:-1]
+        assert [(node.id, node.breakable) for node in shown] == [("a", False), ("b", False), ("c", False)]
+        run = await submit(pool, "x", "it")
+        await outcome_of(pool, run)
+        steps = await steps_of(pool, run)
+        assert [name for name, point in steps.items() if not point.can_rerun] == ["a", "b", "c"]
+        again = await pool.debugger.rerun(LOCAL, run.id, steps["inner"].path, {"state": {"text": "y"}})
+        assert (await outcome_of(pool, again)).reply.content["text"] == "yabc"

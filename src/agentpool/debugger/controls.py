@@ -15,6 +15,7 @@ from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import Message, as_text
+from agentpool.nodes.agent import Agent
 from agentpool.nodes.checkpoints import EDIT, EVERY_STEP, Edit
 from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode, with_parts
@@ -50,10 +51,13 @@ class Debugger:
             return
         _check_approver(caller)
         nodes = self._host().nodes_for(caller)
-        own = {nodes[name].name}  # a delegate may be any node, with steps of its own
-        reachable = with_parts([nodes[name], *nodes.values()])
-        steps = {(node.name, step) for node in reachable for step in _steps(outline_of(node))}
-        known = {EVERY_STEP, *own, *(step for _, step in steps), *(f"{node}/{step}" for node, step in steps)}
+        parts = with_parts([root := nodes[name]])
+        if any(map(_may_ask_others, parts)):
+            parts = with_parts([root, *nodes.values(), *self._host().registry.values()])
+        graphs = [node for node in parts if node is root or node.view or node.connections]
+        steps = {(node.name, step) for node in graphs for step in _steps(outline_of(node))}
+        steps |= {(node.name, step.id) for node in graphs if node.connections and node.view for step in node.view.steps}
+        known = {EVERY_STEP, *(step for _, step in steps), *(f"{node}/{step}" for node, step in steps)}
         if unknown := [point for point in breakpoints if point not in known]:
             choice = ", ".join(_steps(outline_of(nodes[name])))
             raise InvalidRequest(f"breakpoints: There is no step {unknown[0]!r}. Those of {name} are {choice}.")
@@ -203,6 +207,12 @@ def _check_approver(caller: Caller) -> None:
 
 def _differences(given: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if key not in shown or as_text([value]) != as_text([shown[key]])}
+
+
+def _may_ask_others(node: AnyNode) -> bool:
+    if isinstance(node, Agent):
+        return node.delegates is None or bool(node.delegates)
+    return node.kind in ("class", "custom")
 
 
 def _member(node: AnyNode, step_id: str) -> AnyNode | None:

@@ -58,9 +58,12 @@ def _own(node: AnyNode, above: tuple[AnyNode, ...]) -> Outline | None:
     return _drawn(plan, {step.id: _inside(member, above) for step, member in members})
 
 
-def _drawn(plan: Plan, inner: dict[str, Outline | None]) -> Outline:
+def _drawn(plan: Plan, inner: dict[str, Outline | None], *, breakable: bool = True) -> Outline:
+    inner = inner | {step.id: _drawn(step.inner, {}, breakable=False) for step in plan.steps if step.inner}
     steps = [
-        OutlineNode(step.id, step.label or step.id, "step", step.node, step.action == "run", inner.get(step.id))
+        OutlineNode(
+            step.id, step.label or step.id, "step", step.node, breakable and step.action == "run", inner.get(step.id)
+        )
         for step in plan.steps
     ]
     edges = [

@@ -103,7 +103,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
             for base in vars(kind).get("__orig_bases__", ()):
                 origin = get_origin(base)
                 if isinstance(origin, type) and issubclass(origin, ClassGraph) and isinstance(get_args(base)[0], type):
-                    return Shape.of(get_args(base)[0])
+                    return Shape[State].of(get_args(base)[0])
         raise InvalidRequest(f"{type(self).__name__} must name its state, as in `class Mine(GraphAgent[State])`.")
 
     @cached_property

@@ -54,6 +54,8 @@ class Step:
     action: ConnectionType = "run"
     """Whether the node answers the step's input, is only told of it, or hands it on unseen."""
     label: str | None = field(default=None, repr=False)
+    inner: Plan | None = field(default=None, repr=False)
+    """For showing a subgraph of another library's, which has no breakpoints."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,7 +76,8 @@ def _class_in(manifest: Manifest, name: str, import_path: str) -> Any:
     if attribute != "agent" or name not in manifest.homes:
         return None
     module = import_for(manifest, name, module_name)
-    own = {kind for kind in vars(module).values() if _is_agent_class(kind) and kind.__module__ == module.__name__}
+    found: list[Any] = list(module.__dict__.values())
+    own = {kind for kind in found if _is_agent_class(kind) and kind.__module__ == module.__name__}
     leaves = [kind for kind in own if not any(other is not kind and issubclass(other, kind) for other in own)]
     return leaves[0] if len(leaves) == 1 and not hasattr(module, "agent") else None
 

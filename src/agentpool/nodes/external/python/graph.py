@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage
@@ -76,7 +76,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
 
     @property
     def view(self) -> Plan:
-        return runnables.plan_of(self._graph.get_graph())
+        return _view_of(self._graph)
 
     def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
         update_of(self._graph, changes)
@@ -89,6 +89,10 @@ class LangGraphAgent(MessageNode[Any, Any]):
         rejected: set[str] = set()
         async with users_code(turn):
             if rounds.all and not turn.recall(_STOP):
+                if gone := {*rounds.all[-1]["tasks"].values()} - self._graph.nodes.keys():
+                    raise RunError(
+                        f"{self.name} has no node {min(gone)} any more. Run all of it again.", "misconfigured"
+                    )
                 turn.remember(_STOP, _Stop(rounds.thread(), asked_again(rounds.all[-1]["allowed"]), rerun=True))
             stream = GraphStream(turn, rejected, rounds=rounds)
             if stored := turn.recall(_STOP):
@@ -189,6 +193,12 @@ class LangGraphAgent(MessageNode[Any, Any]):
         if not (turn.transcript.answered and turn.transcript.own[-1].text == text):
             turn.transcript.add_text(text)
             turn.transcript.finish_message()
+
+
+def _view_of(graph: Any) -> Plan:
+    plan, inner = runnables.plan_of(graph.get_graph()), dict(graph.get_subgraphs())
+    steps = (replace(step, inner=_view_of(inner[step.id])) if step.id in inner else step for step in plan.steps)
+    return replace(plan, steps=tuple(steps))
 
 
 async def _advance(

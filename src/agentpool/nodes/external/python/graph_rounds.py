@@ -84,7 +84,7 @@ class Rounds:
 
 def update_of(graph: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Edits, which are JSON, as writes that replace what the channels hold. Raises `RunError`."""
-    fields = graph.stream_channels_list if hasattr(graph, "builder") else []
+    fields: list[str] = graph.stream_channels_list if hasattr(graph, "builder") else []
     update: dict[str, Any] = {}
     for name, value in changes.items():
         if name not in fields:
@@ -108,7 +108,7 @@ def _messages(given: Any) -> list[Any]:
     def read(item: Any) -> Any:
         if isinstance(item, dict) and "type" in item:
             return messages_from_dict([{"type": item["type"], "data": item}])[0]
-        return convert_to_messages([item])[0]
+        return convert_to_messages([cast(Any, item)])[0]
 
     try:
         if isinstance(given, list):

@@ -103,9 +103,11 @@ class GraphStream:
         self._drafts = [draft for draft in self._drafts if draft.done or draft.task != task_id]
         self._show()
         if task := self._tasks.pop(task_id, None):
-            error = outcome and status == "failed" and self.turn.run.host.redact(as_json(str(outcome["error"])))
+            error = self.turn.run.host.redact(as_json(str(outcome["error"] or ""))) if outcome else ""
             output = as_json(outcome["result"]) if outcome and status == "completed" else None
-            self._visit(task).end(status, output=output, error=Failure("internal", error) if error else None)
+            self._visit(task).end(
+                status, output=output, error=Failure("internal", error) if status == "failed" and error else None
+            )
             self.turn.emit(StepFinished(self.turn.session_id, f"{self.turn.path}/{task_id}", task["name"], status))
 
     def _visit(self, task: Task) -> Visit:
