@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
@@ -93,6 +94,15 @@ def caller_of(connection: HTTPConnection) -> Caller:
     caller: Caller = connection.scope["agentpool.caller"]
     version = connection.headers.get("x-prompt-version")
     return replace(caller, prompt_version=version) if version else caller
+
+
+async def visitor_of(connection: HTTPConnection) -> Caller | None:
+    """The caller of an open route, or None for a stranger. Its credential is checked only now."""
+    if (identify := connection.scope.get("agentpool.identify")) is None:
+        return caller_of(connection)
+    with suppress(HTTPException):
+        return await identify(connection)
+    return None
 
 
 def status_of(error: AgentPoolError | Failure) -> int:

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from agentpool.errors import NotFound
 from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
+from agentpool_server.web import visitor_of
 
 PREFIX = "/a2a"
 
@@ -23,7 +24,7 @@ async def serve_card(pool: AgentPool, request: Request) -> Response:
     name, auth = request.path_params.get("name"), pool.manifest.server.auth
     if name is None or name in pool.get_context().registry:
         node, caching = pool.default_node if name is None else pool[name], "max-age=60"
-    elif caller := request.scope.get("agentpool.caller"):  # a stored agent is known only in its workspace
+    elif caller := await visitor_of(request):  # a stored agent is known only in its workspace
         node, caching = pool.nodes_for(caller)[name], "no-store"
     else:  # a stranger is not told what else there is
         raise NotFound(f"There is no agent or team {name!r}.")

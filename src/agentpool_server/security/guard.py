@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -19,7 +18,7 @@ from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
 from agentpool_server.security.addresses import host_name, is_loopback, parse_address
 from agentpool_server.security.bounds import Bounds
-from agentpool_server.security.credentials import credentials_in, settle_subprotocol
+from agentpool_server.security.credentials import settle_subprotocol
 from agentpool_server.security.identity import Identity
 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
@@ -79,9 +78,8 @@ class Guard:
                 scope["agentpool.caller"] = self._by_address(connection)
             elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
                 scope["agentpool.caller"] = await self._identity.caller_of(connection)
-            elif credentials_in(connection):  # an open route may show more to someone it knows
-                with suppress(AgentPoolError):
-                    scope["agentpool.caller"] = await self._identity.caller_of(connection)
+            else:
+                scope["agentpool.identify"] = self._identity.caller_of
             self._bounds.check_announced(connection.headers)
         except (AgentPoolError, HTTPException) as error:
             return await self._turn_away(error, scope, receive, send)
