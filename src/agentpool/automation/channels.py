@@ -26,7 +26,7 @@ def parcel_for(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen
     match channel.format:
         case "discord":
             content = _fitted(notice["text"], DISCORD_LENGTH, _escape_discord)
-            message = {"content": content, "allowed_mentions": {"parse": []}, "flags": _SUPPRESS_EMBEDS}
+            message = {"content": content, "allowed_mentions": {"parse": list[str]()}, "flags": _SUPPRESS_EMBEDS}
             # Without `wait`, Discord reports success for a message that it has not saved.
             url = httpx2.URL(channel.webhook).copy_set_param("wait", "true")
             return Parcel(str(url), message, screen, gap=DISCORD_GAP)

@@ -168,10 +168,11 @@ class Firings:
         try:
             run = await self._runner.submit(request)
         except (TooManyRequests, Unavailable):  # it is tried again when its lease is over
-            return None
+            pass
         except AgentPoolError as error:
-            return await self._refuse(firing, str(error))
-        await self._database.write(firings.started, firing.id, run.id)
+            await self._refuse(firing, str(error))
+        else:
+            await self._database.write(firings.started, firing.id, run.id)
 
     async def _refuse(self, firing: Firing, reason: str) -> None:
         logger.warning("The trigger %s of %s started no run. %s", firing.trigger, firing.post.split()[0], reason)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -81,8 +80,8 @@ class Scheduler:
             if not (post := self._post(job)):
                 return LOOK_EVERY
             if after is None:
-                after = await self._database.write(schedules.resume_from, post, trigger, now())
-                after = max(after, since or after)
+                reached = await self._database.write(schedules.resume_from, post, trigger, now())
+                after = max(reached, since or reached)
             if tick := schedules.last_tick(trigger, after, now()):
                 cause = schedules.cause_at(post, trigger, tick)
                 admitted = await self._database.write(schedules.claim, cause, trigger, tick, now())
@@ -106,7 +105,7 @@ class Scheduler:
             changes = await asyncio.to_thread(watch.changes, began)
             pause = max(SCAN_EVERY, (time.monotonic() - began) / SCAN_SHARE)
             for change in changes:
-                path = well_formed(os.path.relpath(change.path, folder))
+                path = well_formed(watch.name_of(change.path))
                 said, variables = f"The file {path} was {change.kind}.", {"path": path, "change": change.kind}
                 cause = Cause.of(post, trigger, f"{path} {change.version}", said, variables)
                 admitted = await self._database.write(admit, cause)

@@ -62,6 +62,9 @@ class Watch:
         else:
             del self._known[change.path]
 
+    def name_of(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self._folder)).as_posix()
+
     def _stamps(self) -> Iterator[tuple[Path, Stamp]]:
         for path in self._files():
             if path.name.lower().endswith(self._suffixes or "") and not self._is_ours(path):
@@ -79,7 +82,7 @@ class Watch:
                 yield from filter(self._counts, (here / name for name in files))
 
     def _counts(self, path: Path) -> bool:
-        spellings = (path.name, Path(os.path.relpath(path, self._folder)).as_posix(), path.as_posix())
+        spellings = (path.name, self.name_of(path), path.as_posix())
         patterns = (pattern.removeprefix("./").rstrip("/") for pattern in self._trigger.ignore_paths)
         if path.name.startswith(".") or path.name == "__pycache__":
             return False

@@ -27,7 +27,8 @@ def evident_metric_mistakes(manifest: Manifest, homes: Collection[str]) -> Itera
             continue
         if (response := agent.output_type) is None:
             yield from metric_mistakes(manifest, name, None)
-        elif (schema := response.response_schema).type == "inline":
-            if not any("${" in field.type for field in schema.fields.values()):
-                model = response_model(response, manifest.folder)
-                yield from metric_mistakes(manifest, name, model.model_json_schema(mode="serialization"))
+            continue
+        schema = response.response_schema
+        if schema.type == "inline" and not any("${" in field.type for field in schema.fields.values()):
+            model = response_model(response, manifest.folder)
+            yield from metric_mistakes(manifest, name, model.model_json_schema(mode="serialization"))

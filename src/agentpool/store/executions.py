@@ -41,7 +41,7 @@ def totals(connection: Connection, caller: Caller, node: str) -> Totals:
 
 def checks_of(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[str, tuple[Check, ...]]]:
     """The firing and the checks of each of these runs that has had them."""
-    query = select(*firings.c["run_id", "id", "checks"]).where(firings.c.run_id.in_(run_ids))
+    query = select(firings.c.run_id, firings.c.id, firings.c.checks).where(firings.c.run_id.in_(run_ids))
     return {run_id: (firing_id, checks) for run_id, firing_id, checks in connection.execute(query) if checks}
 
 
