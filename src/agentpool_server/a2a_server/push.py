@@ -1,30 +1,30 @@
-"""Push notifications. A run's log is their queue: each webhook has a stored place in it, which outlives a restart."""
+"""Push notifications. Each webhook has a stored place in its run's log, from which its letters go to the outbox."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
-import httpx2
 from a2a.compat.v0_3.conversions import to_compat_task
 from a2a.types import StreamResponse, Task, TaskPushNotificationConfig
 from google.protobuf.json_format import MessageToDict
 from pydantic import BaseModel
 
+from agentpool.automation.outbox import Parcel, digest
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event, RunResumed, RunStarted, RunWaiting
+from agentpool.messages import now
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Run, processes
-from agentpool.urls import TIMEOUT, UrlScreen
+from agentpool.store.letters import Letter
+from agentpool.urls import UrlScreen
 from agentpool_server.a2a_server import tasks
 from agentpool_server.a2a_server.bindings import Call
 from agentpool_server.mixins import RunFollower
-
-logger = logging.getLogger(__name__)
 
 WEBHOOKS = "a2a.push"
 PLACES = "a2a.push.place"
@@ -34,8 +34,7 @@ TELLERS = "a2a.push.teller"
 ADOPT_EVERY = 5
 
 MAX_PER_TASK = 10
-PAUSES = (0, 1, 4, 15, 60)
-"""The seconds before each try."""
+PATIENCE = timedelta(minutes=2)
 
 
 class Webhook(BaseModel):
@@ -51,6 +50,11 @@ class Webhook(BaseModel):
     @property
     def key(self) -> str:
         return f"{self.task_id} {self.id} {self.owner.user}"
+
+    @property
+    def version(self) -> str:
+        """Tells it from a webhook that has taken its place."""
+        return digest(self.model_dump(mode="json"))
 
     @property
     def headers(self) -> dict[str, str]:
@@ -80,6 +84,8 @@ class Webhooks:
         self._storage = pool.get_context().storage
         self._screen = UrlScreen(pool.manifest.server.allow_private_urls)
         self._deliveries: dict[str, asyncio.Task[None]] = {}
+        self._outbox = pool.outbox
+        self._outbox.packers[WEBHOOKS] = self._pack
 
     @asynccontextmanager
     async def delivering(self) -> AsyncGenerator[None]:
@@ -179,42 +185,35 @@ class Webhooks:
         async def on_event(event: Event, cursor: Cursor) -> None:
             if isinstance(event, RunStarted | RunResumed | RunWaiting):
                 status = tasks.stopped(run, event) if isinstance(event, RunWaiting) else tasks.working(run)
-                await self._notify(session_id, webhook, tasks.task_of(run, status))
+                await self._notify(session_id, webhook, tasks.task_of(run, status), cursor.position)
                 await self._notes.put(session_id, PLACES, webhook.key, cursor.position)
 
         with suppress(NotFound, Unavailable):  # the webhook was deleted, or whoever adopts it goes on from its place
             run = await self._runner.get(webhook.owner, webhook.task_id)
             after = Cursor(run.id, position)
             await RunFollower(self._runner, run, on_event, after=after, through_waits=True, owns=False).follow()
-            await self._notify(session_id, webhook, tasks.task_of(await self._runner.get(webhook.owner, run.id)))
+            ended = await self._runner.get(webhook.owner, run.id)
+            await self._notify(session_id, webhook, tasks.task_of(ended), None)
             for kind in (PLACES, TELLERS):
                 await self._notes.put(session_id, kind, webhook.key, None)
 
-    async def _notify(self, session_id: str, webhook: Webhook, task: Task) -> None:
-        problem = ""
-        for pause in PAUSES:
-            await asyncio.sleep(pause)
-            if await self._stored(session_id, webhook.key) != webhook:
-                raise NotFound("Another process has deleted or replaced the webhook.")
-            try:
-                response = await self._post(webhook, task)
-            except (httpx2.HTTPError, TimeoutError) as error:
-                problem = f"It could not be reached ({type(error).__name__})."
-                continue
-            except InvalidRequest as error:
-                problem = str(error)
-                break
-            if response.is_success:
-                return
-            problem = f"It answered {response.status_code}."
-            if not response.is_server_error and response.status_code not in (408, 429):
-                break
-        logger.warning("Gave up telling a webhook about task %s. %s", task.id, problem)
+    async def _notify(self, session_id: str, webhook: Webhook, task: Task, position: int | None) -> None:
+        if await self._stored(session_id, webhook.key) != webhook:
+            raise NotFound("Another process has deleted or replaced the webhook.")
+        letter = Letter(
+            id=digest(webhook.version, position),
+            kind=WEBHOOKS,
+            address=f"{session_id} {webhook.version} {webhook.key}",
+            subject=f"task {task.id}",
+            run_id=task.id,
+            body=webhook.body(task),
+            expires_at=now() + PATIENCE,
+        )
+        await self._outbox.post(letter)
 
-    async def _post(self, webhook: Webhook, task: Task) -> httpx2.Response:
-        async with (
-            asyncio.timeout(TIMEOUT),
-            self._screen.client() as client,
-            client.stream("POST", webhook.url, json=webhook.body(task), headers=webhook.headers) as response,
-        ):
-            return response  # with its body unread, which may be of any size
+    async def _pack(self, letter: Letter) -> Parcel | None:
+        session_id, version, key = letter.address.split(" ", 2)
+        webhook = await self._stored(session_id, key)
+        if webhook is None or webhook.version != version:
+            return None
+        return Parcel(webhook.url, letter.body, self._screen, webhook.headers)
