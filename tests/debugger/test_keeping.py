@@ -18,8 +18,10 @@ def pool_of(db, *functions):
     return pool
 
 
-async def test_checkpoints_outlast_events_until_their_own_time_is_up():
-    async with pool_of("memory", str.strip, str.upper) as pool:
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+async def test_checkpoints_outlast_events_until_their_own_time_is_up(kind, request):
+    db = request.getfixturevalue("postgres").new_database() if kind == "postgres" else "memory"
+    async with pool_of(db, str.strip, str.upper) as pool:
         run_id, store = (await pool["chain"].run(" a ")).run_id, pool.get_context().storage
         assert await store.write(logs.prune, now()) == 1
         again = await pool.debugger.rerun(LOCAL, run_id, "/upper:1", {"input": "b"})
