@@ -20,17 +20,20 @@ PACKAGES = {
 }
 """Each has `create_front(pool) -> Front`."""
 
+NEEDS = {"studio": ("rest",)}
+"""What is served with a protocol, and before it."""
+
 ON_STDIO = ("acp", "mcp")
 """These also have `async serve_stdio(pool, reader, writer)`, over the process's original binary streams."""
 
 
 def chosen(protocols: Iterable[str] | None) -> list[str]:
-    """Each of these once, or all if none is named. Studio brings REST. Raises `InvalidRequest` for an unknown one."""
+    """Each of these once, or all if none is named. Raises `InvalidRequest` for an unknown one."""
     names = list(dict.fromkeys(protocols or PACKAGES))
     for name in names:
         if name not in PACKAGES:
             raise InvalidRequest(f"There is no protocol {name!r}. Choose from: {', '.join(PACKAGES)}.")
-    return [*names, "rest"] if "studio" in names and "rest" not in names else names
+    return list(dict.fromkeys(part for name in names for part in (*NEEDS.get(name, ()), name)))
 
 
 def package_of(protocol: str) -> ModuleType:
