@@ -36,11 +36,13 @@ async def modules() -> str:
 # Stands in for an SDK that is slow to import: the REST front imports it as it loads.
 GATED_API = """
 import pathlib, time
+from starlette.responses import Response
+from starlette.routing import Route
 
 here = pathlib.Path(__file__).parent
 while not (here / "go").exists():
     time.sleep(0.02)
-routes = []
+routes = [Route("/own", lambda request: Response())]
 """
 
 
@@ -68,5 +70,5 @@ def test_the_first_protocol_answers_while_the_others_load(tmp_path, monkeypatch)
             assert not held.done()
         finally:
             (folder / "desk/go").touch()
-        assert held.result().json()["items"] == []
+        assert held.result().json() == {"items": [], "next": None}
         assert f"{daemon.url}/api/v1" in daemon.log

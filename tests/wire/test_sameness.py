@@ -163,6 +163,8 @@ async def test_random_streams_give_the_same_with_the_wire_as_without(name, seeds
         short_way.clear()
         monkeypatch.setattr(providers, "build_provider", lambda kind, arguments: kind(**arguments))
         monkeypatch.setattr(providers, "trim_requests", lambda model: None)
+        monkeypatch.setattr(providers, "remember_tool_schemas", lambda model: None)
+        monkeypatch.setattr("agentpool.nodes.agent.RelayedModel", lambda *_: None)
         stock = await play(server, name, seeds)
     assert not short_way
     for seed, ours, theirs in zip(seeds, wired, stock, strict=True):

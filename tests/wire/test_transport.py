@@ -1,5 +1,6 @@
 import asyncio
 import ssl
+import time
 from base64 import b64encode
 
 import httpx2
@@ -104,6 +105,22 @@ async def test_a_wrong_certificate_is_refused(fault, proxied, certify, monkeypat
         with pytest.raises(httpx2.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
             await post(server, scheme="https")
     assert not server.heads
+
+
+async def test_a_busy_event_loop_is_not_taken_for_a_slow_server():
+    async def hog():
+        while True:
+            time.sleep(0.02)  # noqa: ASYNC251
+            await asyncio.sleep(0)
+
+    async with provider() as server, httpx2.AsyncClient(transport=transport.Transport()) as client:
+        server.replies = [[OK]]
+        hogging = asyncio.create_task(hog())
+        try:
+            timeout = httpx2.Timeout(None, connect=0.01)
+            assert (await client.post(f"http://127.0.0.1:{server.port}", json={}, timeout=timeout)).status_code == 200
+        finally:
+            hogging.cancel()
 
 
 async def test_a_server_that_never_shakes_hands_times_out():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -101,9 +101,21 @@ class ResilientModel(WrapperModel):
 
         return await _retrying(attempt, self._tries())
 
-    @asynccontextmanager
-    async def request_stream(
+    def request_stream(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AbstractAsyncContextManager[StreamedResponse]:
+        kept = getattr(run_context and run_context.deps, "attempts", None)
+        attempts = kept if isinstance(kept, Attempts) else Attempts()
+        return self.stream(attempts, messages, model_settings, model_request_parameters, run_context)
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        attempts: Attempts,
         messages: list[ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
@@ -122,8 +134,6 @@ class ResilientModel(WrapperModel):
                 responding()
                 return stream, stack.pop_all()
 
-        kept = getattr(run_context and run_context.deps, "attempts", None)
-        attempts = kept if isinstance(kept, Attempts) else Attempts()
         tries = attempts.by_model.setdefault(id(self), self._tries())
         stream, stack = await _retrying(attempt, tries)
         attempts.streaming = tries

@@ -13,7 +13,6 @@ from typing import Any, cast
 import pydantic_ai
 from pydantic import TypeAdapter
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, RunContext, StructuredDict, Tool, ToolOutput
-from pydantic_ai import messages as ai
 from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model
@@ -23,21 +22,19 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 
 from agentpool.errors import RunError
 from agentpool.manifest.memory import MemoryConfig
-from agentpool.messages import ChatMessage, Message, Reply, StopReason, Usage
-from agentpool.models.resilience import Attempts
-from agentpool.models.wire import Tap
-from agentpool.nodes import history
+from agentpool.messages import ChatMessage, Reply, Usage
+from agentpool.models.relay import RelayedModel
+from agentpool.models.resilience import Attempts, ResilientModel
 from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering, RememberingRules
 from agentpool.nodes.memory import Memory
 from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
+from agentpool.nodes.scribe import STOP_REASONS, Scribe
 from agentpool.nodes.transcript import Transcript
-from agentpool.nodes.turn import Suspended, Turn
+from agentpool.nodes.turn import Turn
 from agentpool.requests import RunOptions
 from agentpool.tools.resources import Resources, ResourceSource
 from agentpool.tools.search import searchable
-
-_STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
 
 
 class Agent(MessageNode[Any, TOut]):
@@ -85,6 +82,8 @@ class Agent(MessageNode[Any, TOut]):
         self._memory = memory
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
+        # Capabilities may watch the stream, and limits on tokens are checked along it.
+        self._may_relay = not capabilities and not (usage_limits and usage_limits.has_token_limits())
         gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
         # pydantic-ai copies its context for every hook of every capability, so where nothing comes between, one serves.
         ours = [CallRules(), *gates, *capabilities, Remembering()] if capabilities else [RememberingRules()]
@@ -137,13 +136,17 @@ class Agent(MessageNode[Any, TOut]):
         turn, transcript = calls.turn, calls.turn.transcript
         unfinished = calls.resume()
         memory = Memory(turn, self._memory)
-        scribe = _Scribe(turn, calls, options, structured=structured)
+        scribe = Scribe(turn, calls, options, structured=structured)
+        observers = turn.run.host.observer.capabilities()
+        relay = None
+        if isinstance(model, ResilientModel) and self._may_relay and not observers:
+            relay = RelayedModel(model, lambda: calls.attempts, scribe.tap)
         async with self._start(
             calls,
             memory,
             message_history=memory.history(unfinished),
-            capabilities=turn.run.host.observer.capabilities(),
-            model=model if options.model else None,
+            capabilities=observers,
+            model=relay or (model if options.model else None),
             instructions="\n\n".join(filter(None, [version.prompt or self.system_prompt, options.instructions]))
             or None,
             output_type=self._output_type(model, options),
@@ -156,6 +159,8 @@ class Agent(MessageNode[Any, TOut]):
             async for node in run:
                 if self._agent.is_model_request_node(node):
                     unfinished = None
+                    if relay:
+                        continue
                 elif not self._agent.is_call_tools_node(node):
                     continue
                 elif unfinished is None:
@@ -168,7 +173,7 @@ class Agent(MessageNode[Any, TOut]):
         assert run.result is not None
         if isinstance(output := run.result.output, DeferredToolRequests):
             return scribe.pause(output)
-        return ChatMessage(output, stop_reason=_STOP_REASONS.get(run.result.response.finish_reason, "finished"))
+        return ChatMessage(output, stop_reason=STOP_REASONS.get(run.result.response.finish_reason, "finished"))
 
     def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         calls.memory = memory
@@ -218,57 +223,6 @@ class Agent(MessageNode[Any, TOut]):
             return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
 
         return for_step
-
-
-class _Scribe:
-    """Writes what pydantic-ai reports into the turn's transcript."""
-
-    def __init__(self, turn: Turn, calls: Calls, options: RunOptions, *, structured: bool) -> None:
-        self._turn = turn
-        self._transcript = turn.transcript
-        self._calls = calls
-        self._client_tools = {tool.name for tool in options.client_tools}
-        self._structured = structured
-        """Then the only text is the validated output, which is said after the turn."""
-        self._last: Message | None = None
-        self.tap = Tap(None if structured else turn.transcript.add_text, turn.transcript.add_reasoning)
-
-    def write_event(self, event: ai.AgentStreamEvent) -> None:
-        match event:
-            case ai.PartDeltaEvent() | ai.PartStartEvent():
-                self.tap.report(event)
-            case ai.FunctionToolResultEvent():
-                self._calls.finish(event.part)
-            case ai.ModelResponseRejectedEvent():
-                self._transcript.retract(self._last)
-                self._last = None
-            case _:
-                pass
-
-    def write_response(self, response: ai.ModelResponse) -> None:
-        parts = [self._calls.describe(p) if p.type == "tool_call" else p for p in history.parts_of(response)]
-        if self._structured:
-            parts = [p for p in parts if p.type != "text"]
-        parts = [p for p in parts if not (p.type == "tool_call" and p.name in self._calls.output_tools)]
-        usage = history.usage_of(response.usage)
-        self._turn.add_usage(usage)
-        if (reason := _STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
-            self._turn.remember("stop", reason)
-        native = history.native_of(response)
-        self._last = self._transcript.finish_message(parts, model=response.model_name, usage=usage, native=native)
-        if self._last:
-            self._calls.begin(self._last)
-            for call in self._last.calls:
-                if call.name not in self._client_tools:
-                    self._transcript.announce(self._last, call)
-
-    def pause(self, pending: DeferredToolRequests) -> ChatMessage[Any]:
-        """End a turn whose calls are not all answered: it waits for a person, or hands over to the client."""
-        if pending.approvals or any(part.tool_name not in self._client_tools for part in pending.calls):
-            raise Suspended
-        text = next(message.text for message in reversed(self._transcript.own) if message.calls)
-        calls = tuple(replace(self._calls[part], native=None) for part in pending.calls)
-        return ChatMessage(text, stop_reason="client_calls", client_calls=calls)
 
 
 def _parsed(text: str) -> Any:

@@ -45,9 +45,9 @@ class Tap:
         """How many characters the listeners have had that pydantic-ai has yet to report."""
 
     @contextmanager
-    def opened(self, capability: AbstractCapability[Any], *, asking: bool) -> Generator[None]:
+    def opened(self, capability: AbstractCapability[Any] | None = None, *, asking: bool = True) -> Generator[None]:
         """Surrounds a step of a run. Only one that is `asking` the model is tapped, if no `capability` watches it."""
-        watched = capability.has_wrap_run_event_stream or capability.has_on_event
+        watched = capability is not None and (capability.has_wrap_run_event_stream or capability.has_on_event)
         self._ahead = 0
         token = current_tap.set(self if asking and not watched else None)
         try:

@@ -12,7 +12,8 @@ import ssl
 import time
 from base64 import b64encode
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import cached_property, partial
 from typing import cast
 
@@ -24,6 +25,7 @@ from agentpool.models.wire.connection import Connection, Sink
 MAX_IDLE = 100
 IDLE_SECONDS = 5.0
 _NEXT_ADDRESS_AFTER = 0.25
+_TIMEOUT_STEPS = 50
 _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
 
 _Origin = tuple[str, str, int]
@@ -101,7 +103,7 @@ class Transport(httpx2.AsyncBaseTransport):
         _, host, port = _origin(self._proxy.url) if self._proxy else origin
         loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(patience):
+            async with _timeout_while_free(patience):
                 addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                 sock = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
                 _, connection = await loop.create_connection(Connection, sock=sock)
@@ -126,6 +128,33 @@ class Transport(httpx2.AsyncBaseTransport):
         except BaseException:
             connection.close()
             raise
+
+
+@asynccontextmanager
+async def _timeout_while_free(seconds: float | None) -> AsyncGenerator[None]:
+    """A timeout that passes in steps, one at most to a turn of the event loop.
+
+    A connection takes a dozen turns, and in a burst of a thousand runs they outlast any timeout through no fault of
+    the server's.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle | None = None
+
+    def step(length: float, left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(length, step, length, left - 1)
+        else:
+            deadline.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as deadline:
+        if seconds is not None:
+            step(seconds / _TIMEOUT_STEPS, _TIMEOUT_STEPS)
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
 
 
 class Body(httpx2.AsyncByteStream):

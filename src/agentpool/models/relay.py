@@ -1,0 +1,41 @@
+"""A model that streams to its listener, and gives pydantic-ai only the finished response.
+
+On its way through a run, each event passes some ten generators and locks that serve only capabilities and consumers
+of pydantic-ai's own stream. Where there are none, this spares them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pydantic_ai import messages as ai
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from agentpool.models.resilience import Attempts, ResilientModel
+from agentpool.models.wire import Tap
+
+
+class RelayedModel(WrapperModel):
+    """For one run of an agent."""
+
+    def __init__(self, model: ResilientModel, attempts: Callable[[], Attempts], tap: Tap) -> None:
+        super().__init__(model)
+        self._model = model
+        self._attempts = attempts
+        self._tap = tap
+
+    async def request(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ai.ModelResponse:
+        asking = self._model.stream(self._attempts(), messages, model_settings, model_request_parameters)
+        with self._tap.opened():
+            async with asking as stream:
+                async for event in stream:
+                    if isinstance(event, (ai.PartDeltaEvent, ai.PartStartEvent)):
+                        self._tap.report(event)
+        return stream.get()
