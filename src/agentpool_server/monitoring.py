@@ -27,7 +27,9 @@ def metrics_route(pool: AgentPool) -> Route:
 
         host = pool.get_context()
         text = await expose(host.observer.metrics, host.storage, host.models.breakers.states())
-        return Response(text, media_type=CONTENT_TYPE)
+        # A scraper that kept its connection would only ever see one worker.
+        headers = None if host.observer.metrics.worker is None else {"connection": "close"}
+        return Response(text, headers=headers, media_type=CONTENT_TYPE)
 
     return Route("/metrics", metrics)
 

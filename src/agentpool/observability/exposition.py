@@ -36,6 +36,15 @@ class _Scrape(Collector):
     breakers: Mapping[str, str]
 
     def collect(self) -> Iterator[Metric]:
+        gauge = GaugeMetricFamily
+        yield _family(gauge, "unfinished_runs", "Unfinished runs in the database.", "agent status", self.unfinished)
+        yield _family(gauge, "open_approvals", "Open approvals in the database.", "agent", self.approvals)
+        worker = {} if self.metrics.worker is None else {"worker": str(self.metrics.worker)}
+        for family in self._of_this_process():
+            family.samples = [sample._replace(labels={**sample.labels, **worker}) for sample in family.samples]
+            yield family
+
+    def _of_this_process(self) -> Iterator[Metric]:
         metrics, usage = self.metrics, self.metrics.usage.items()
         kinds = ("input", "output", "cached", "reasoning")
         tokens = {(node, kind): getattr(used, f"{kind}_tokens") for node, used in usage for kind in kinds}
@@ -48,15 +57,13 @@ class _Scrape(Collector):
         }
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
         yield _family(counter, "runs_started", "Runs that began.", "agent", metrics.started)
-        yield _family(counter, "runs", "Runs that ended while at work.", "agent status", metrics.ended)
-        yield _family(gauge, "unfinished_runs", "Unfinished runs in the database.", "agent status", self.unfinished)
+        yield _family(counter, "runs", "Runs that ended.", "agent status", metrics.ended)
         yield _histogram("run_duration_seconds", "Work on a run, until it ends or waits.", metrics.duration)
         yield _histogram("time_to_first_token_seconds", "From a run's start to its first output.", metrics.first_token)
         yield _family(counter, "model_requests", "Requests that a model answered.", "agent", requests)
         yield _family(counter, "tokens", "Tokens used.", "agent kind", tokens)
         yield _family(counter, "cost_dollars", "The cost of models whose price is known.", "agent", cost)
         yield _family(counter, "tool_calls", "Tool calls with a result.", "agent tool outcome", metrics.tool_calls)
-        yield _family(gauge, "open_approvals", "Open approvals in the database.", "agent", self.approvals)
         yield _family(gauge, "breaker_state", "1 for the state of a model's circuit breaker.", "model state", states)
         yield from ProcessCollector(registry=None).collect()
 

@@ -29,6 +29,8 @@ class Metrics:
     """Every key is, or begins with, the name of a node."""
 
     def __init__(self) -> None:
+        self.worker: int | None = None
+        """Set if several processes answer at one address, so that their series stay apart."""
         self.started = Counter[str]()
         self.ended = Counter[tuple[str, str]]()
         self.duration = defaultdict[str, Histogram](Histogram)
@@ -36,6 +38,9 @@ class Metrics:
         self.usage = defaultdict[str, Usage](Usage)
         self.tool_calls = Counter[tuple[str, str, str]]()
         self._tools: set[str] = set()
+
+    def count_ending(self, node: str, status: str) -> None:
+        self.ended[node, status] += 1
 
     def count_tool_call(self, node: str, result: ToolResult) -> None:
         name = result.name[:64]

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from socket import socket
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,13 +16,19 @@ import typer
 from agentpool.errors import InvalidRequest
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
+from agentpool_server.cli.worker import Worker
 from agentpool_server.protocols import ON_STDIO, PACKAGES, chosen, package_of
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
     from agentpool_server.web import Front
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_PORT = 8000
+
+ONE_PROCESS = {"acp": "ACP over plain HTTP", "mcp": "MCP clients that shake hands", "opencode": "OpenCode's terminal"}
+"""Clients whose requests all have to reach the same process."""
 
 
 def serve(
@@ -32,6 +43,9 @@ def serve(
         typer.Option("--port", metavar="PORT", min=0, max=65535, help=f"0 picks a free one. Default: {DEFAULT_PORT}."),
     ] = None,
     db: Db = None,
+    workers: Annotated[
+        int, typer.Option("--workers", metavar="N", min=1, help="How many processes share the port and the database.")
+    ] = 1,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Answer other machines, without asking who they are.")
     ] = False,
@@ -50,9 +64,22 @@ def serve(
     if port is None and len(names) == 1 and names[0] in ON_STDIO:
         if reload:
             raise InvalidRequest("--reload is for a daemon on a port. Add --port, or have the client start it again.")
+        if workers > 1:
+            raise InvalidRequest("--workers is for a daemon on a port. Add --port.")
         _serve_stdio(config, db, names[0])
-    else:
-        _serve_network(config, db, names, host, DEFAULT_PORT if port is None else port, allow_anonymous, reload)
+        return
+    if not allow_anonymous:
+        _check_exposure(config, host)
+    if worker := Worker.inherited():
+        with worker.reserved:
+            _serve_network(config, db, names, worker.reserved, allow_anonymous, reload, worker)
+        return
+    from agentpool_server import daemon
+
+    with daemon.reserve(host, DEFAULT_PORT if port is None else port) as reserved:
+        if workers > 1:
+            raise typer.Exit(_supervise(config, db, names, reserved, workers))
+        _serve_network(config, db, names, reserved, allow_anonymous, reload)
 
 
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
@@ -65,35 +92,69 @@ def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
     process.run(stdio.serve(pool, package, wire))
 
 
-def _serve_network(
-    config: Path, db: str | None, protocols: list[str], host: str, port: int, allow_anonymous: bool, watch: bool
-) -> None:
+def _check_exposure(config: Path, host: str) -> None:
     from agentpool.manifest import load_manifest
-    from agentpool_server import daemon
-    from agentpool_server.reloads import Reloads
     from agentpool_server.security.addresses import is_loopback
 
-    if not (allow_anonymous or is_loopback(host) or load_manifest(config).server.auth):
+    if not (is_loopback(host) or load_manifest(config).server.auth):
         raise InvalidRequest(
             f"On {host!r}, other machines could use your agents. Set `server.auth`, or add --allow-anonymous."
         )
-    with daemon.reserve(host, port) as reserved:
-        pool = loading.build_pool(config, db)
+
+
+def _supervise(config: Path, db: str | None, protocols: list[str], reserved: socket, count: int) -> int:
+    from agentpool.manifest import load_manifest
+    from agentpool.store.location import database_for
+    from agentpool_server.cli.supervisor import Supervisor
+
+    if sys.platform == "win32":
+        raise InvalidRequest("--workers is not available on Windows. Start daemons on several ports.")
+    manifest = load_manifest(config)
+    if database_for(manifest, db).location is None:
+        raise InvalidRequest("Workers cannot share a database in memory. Name a file or PostgreSQL with --db.")
+    rates = manifest.server.rate_limits
+    if (rates.per_user or rates.per_agent) and rates.storage == "memory":
+        logger.warning("Each worker counts rate limits for itself. To share them, set server.rate_limits.storage.")
+    if bound := [what for protocol, what in ONE_PROCESS.items() if protocol in protocols]:
+        logger.warning("These need a daemon without --workers: %s.", "; ".join(bound))
+    return process.run(Supervisor(reserved, count).serve())
+
+
+def _serve_network(
+    config: Path,
+    db: str | None,
+    protocols: list[str],
+    reserved: socket,
+    allow_anonymous: bool,
+    watch: bool,
+    worker: Worker | None = None,
+) -> None:
+    from agentpool_server import daemon
+    from agentpool_server.reloads import Reloads
+
+    pool = loading.build_pool(config, db)
+    if worker:
+        pool.get_context().observer.metrics.worker = worker.number
+    with process.starting_up():
+        from agentpool_server.app import create_fronts
+
+        [first] = create_fronts(pool, protocols[:1])
+
+    def load_others() -> list[Front]:
         with process.starting_up():
-            from agentpool_server.app import create_fronts
+            return [package_of(protocol).create_front(pool) for protocol in protocols[1:]]
 
-            [first] = create_fronts(pool, protocols[:1])
+    def on_ready(fronts: Sequence[Front]) -> None:
+        announce = partial(_announce, pool, fronts, daemon.url_of(reserved))
+        if worker:
+            worker.report_ready(announce)
+        else:
+            announce()
 
-        def load_others() -> list[Front]:
-            with process.starting_up():
-                return [package_of(protocol).create_front(pool) for protocol in protocols[1:]]
-
-        def announce(fronts: Sequence[Front]) -> None:
-            _announce(pool, fronts, daemon.url_of(reserved))
-
-        async def work() -> None:
-            reloads = Reloads(pool, watch=watch, on_reload=lambda: process.keep_out_of_log(pool.manifest.secrets))
-            with process.on_hangup(reloads.ask):
+    async def work() -> None:
+        reloads = Reloads(pool, watch=watch, on_reload=lambda: process.keep_out_of_log(pool.manifest.secrets))
+        with process.on_hangup(reloads.ask):
+            async with worker.obeying(reloads.ask, lambda: pool.runner.drain(0)) if worker else nullcontext():
                 await daemon.serve(
                     pool,
                     first,
@@ -101,10 +162,10 @@ def _serve_network(
                     reserved,
                     allow_anonymous=allow_anonymous,
                     reloads=reloads,
-                    on_ready=announce,
+                    on_ready=on_ready,
                 )
 
-        process.run(work())
+    process.run(work())
 
 
 def _announce(pool: AgentPool, fronts: Sequence[Front], url: str) -> None:
