@@ -12,6 +12,7 @@ from agentpool_server.cli import (
     attach,
     chat,
     console,
+    db,
     eval,
     feedback,
     graph,
@@ -48,6 +49,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(approvals.app, name="approvals")
+app.add_typer(db.app, name="db")
 app.command("eval")(eval.evaluate)
 app.add_typer(feedback.app, name="feedback")
 app.add_typer(sessions.app, name="sessions")
