@@ -27,6 +27,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.acp_server.agent import AcpAgent
 from agentpool_server.acp_server.wire import admit, decode
+from agentpool_server.sse import HEADERS
 from agentpool_server.web import caller_of
 
 LIMIT_HEADER = b"agentpool-max-body-size"
@@ -70,7 +71,7 @@ class Network:
         if refusal := link.validate_stream(connection_id=connection_id, session_id=session):
             return refusal
         stream = link.stream(connection_id, session)
-        return StreamingResponse(stream, media_type=CONTENT_TYPE_SSE, headers={"Cache-Control": "no-cache"})
+        return StreamingResponse(stream, media_type=CONTENT_TYPE_SSE, headers=HEADERS)
 
     async def _post(self, request: Request) -> Response:
         try:
