@@ -94,11 +94,12 @@ function drawn({ nodes, edges }, graph, isWide, step) {
   return { canvas, width, height };
 }
 
-function arrow({ first, last, bends, isBack, conditional }, point) {
+function arrow({ first, last, bends, isBack, label, conditional }, point) {
   // Each edge meets a box a little towards its own side, so that one which goes back does not hide another.
   const side = (box, bend) => box.across + Math.max(-1, Math.min(1, (bend.across - box.across) / 30)) * (box.breadth / 6);
   const [start, end] = [first.along + first.length / 2, last.along - last.length / 2];
-  const passing = bends.flatMap(({ along, across, room }) => [[along - room / 2, across], [along + room / 2, across]]);
+  const isDirect = bends.length === 1 && !label;
+  const passing = (isDirect ? [] : bends).flatMap(({ along, across, room }) => [[along - room / 2, across], [along + room / 2, across]]);
   const points =
     first === last
       ? [[start, side(first, bends[0]) - 5], [bends[0].along, bends[0].across], [start, side(first, bends[0]) + 5]]

@@ -1,6 +1,6 @@
 // Places a graph's nodes in ranks. `along` is the direction of flow, and `across` is at right angles to it.
 
-const BETWEEN_RANKS = 16;
+const BETWEEN_RANKS = 18;
 const BETWEEN_NODES = 18;
 
 /**

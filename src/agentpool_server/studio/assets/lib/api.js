@@ -1,5 +1,7 @@
 // The REST API, and the sign-in that goes with each request.
 
+import { parse } from "./json.js";
+
 const BASE = new URL("../api/v1", document.baseURI).href;
 const HALF = `agentpool.sign-in:${BASE}`;
 
@@ -77,5 +79,5 @@ async function reach(url, options) {
 
 async function json(responding) {
   const response = await responding;
-  return response.status === 204 ? null : response.json();
+  return response.status === 204 ? null : parse(await response.text());
 }

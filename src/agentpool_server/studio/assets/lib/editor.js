@@ -1,5 +1,6 @@
 import { h } from "./dom.js";
 import { asText } from "./format.js";
+import { parse } from "./json.js";
 
 /** A box for changing a value. Text stays text; anything else is edited as JSON, which `read()` parses or refuses. */
 export function editor(value, label) {
@@ -10,7 +11,7 @@ export function editor(value, label) {
   box.isChanged = () => box.value !== untouched;
   box.read = () => {
     try {
-      return typeof value === "string" ? box.value : JSON.parse(box.value);
+      return typeof value === "string" ? box.value : parse(box.value);
     } catch (error) {
       throw new Error(`${label}: this is not JSON. ${error.message}`);
     }

@@ -1,5 +1,7 @@
 // Numbers and times in words.
 
+import { parse } from "./json.js";
+
 const RELATIVE = new Intl.RelativeTimeFormat("en", { numeric: "auto", style: "short" });
 const UNITS = { year: 31_536_000, month: 2_592_000, day: 86_400, hour: 3600, minute: 60 };
 const ORIGINS = { rest: "REST", agui: "AG-UI", a2a: "A2A", acp: "ACP", mcp: "MCP", opencode: "OpenCode", cli: "CLI" };
@@ -33,7 +35,7 @@ export const words = (name) => name.charAt(0).toUpperCase() + name.slice(1).repl
 /** A JSON object goes as data, for a node that takes a request model. Any other node is shown it as text. */
 export function asInput(text) {
   try {
-    return text.trimStart().startsWith("{") ? JSON.parse(text) : text;
+    return text.trimStart().startsWith("{") ? parse(text) : text;
   } catch {
     return text;
   }

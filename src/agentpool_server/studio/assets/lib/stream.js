@@ -1,6 +1,7 @@
 // Follows server-sent events, and connects again whenever they break off.
 
 import { ApiError, request } from "./api.js";
+import { parse } from "./json.js";
 
 const SILENT_FOR = 40_000; // the server sends a keep-alive every 15 seconds
 const LONGEST_PAUSE = 4000;
@@ -43,7 +44,7 @@ async function* eventsOf(response, attempt) {
     if (value === undefined) return;
     const lines = (rest + value).split("\n");
     rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+    for (const line of lines) if (line.startsWith("data: ")) yield parse(line.slice(6));
   }
 }
 

@@ -10,7 +10,7 @@ import { words } from "../lib/format.js";
 import { loaded } from "../lib/states.js";
 import { heading, tabs, tag } from "../lib/widgets.js";
 
-const TABS = { overview: overviewTab, prompts: promptsTab, debug: debugTab, connect: connectTab, configuration: configTab };
+const TABS = { overview: overviewTab, prompts: promptsTab, debug: debugTab, connect: connectTab, config: configTab };
 
 export async function agentPage({ me }, name, tab) {
   const [agent, health] = await Promise.all([get(at`/agents/${name}`), get(at`/agents/${name}/health`)]);

@@ -53,7 +53,7 @@ function summary(run, original) {
       Started: when(run.started_at),
       Duration: duration(between(run.started_at, run.ended_at)),
       Through: client(run.origin),
-      "Tokens in / out": usage.requests ? `${usage.input_tokens} / ${usage.output_tokens}` : NONE,
+      Tokens: usage.requests ? `${usage.input_tokens} in, ${usage.output_tokens} out` : NONE,
       Cost: dollars(usage.cost),
     }),
     run.status === "failed" && problem(run.error.message),
