@@ -69,11 +69,12 @@ class Interrupt:
     @property
     def grant(self) -> str:
         """What an answer `for_session` allows."""
-        return grant_of(self.node, self.tool)
+        return grant_of(self.node, self.tool, self.approver_role)
 
 
-def grant_of(node: str, tool: str | None) -> str:
-    return f"{node}:{tool}"
+def grant_of(node: str, tool: str | None, approver_role: str | None) -> str:
+    """With the role, so that a grant from before a reload does not open a tool that demands one since."""
+    return f"{node}:{tool}@{approver_role}" if approver_role else f"{node}:{tool}"
 
 
 class AnswerNeeded(AgentPoolError):

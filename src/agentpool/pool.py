@@ -30,6 +30,7 @@ from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
 from agentpool.requests import Caller
 from agentpool.runs import Runner, Sessions
+from agentpool.sign_in import sign_in_of
 from agentpool.snapshots import Snapshot, Snapshots
 from agentpool.store import Run
 from agentpool.store.location import database_for
@@ -243,6 +244,7 @@ class AgentPool:
                 await stack.enter_async_context(node.lifespan())
 
     def _build(self, manifest: Manifest) -> Snapshot:
+        sign_in_of(manifest)  # a faulty one would lock everyone out
         old = self._host
         models = ModelVariants(manifest.model_variants, manifest.resilience)
         models.breakers = old.models.breakers  # a model that is down stays so

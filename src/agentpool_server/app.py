@@ -76,13 +76,12 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
             return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
         return JSONResponse({"status": "ready"})
 
-    server = pool.manifest.server
     open_routes = [Route("/health", health), Route("/readiness", readiness)]
     open_routes = [*open_routes, *(route for front in fronts for route in front.open_routes)]
     guard = Middleware(
         Guard,
-        config=server,
-        identity=Identity(pool.manifest, server.auth) if server.auth else None,
+        config=pool.manifest.server,
+        identity=Identity(lambda: pool.manifest),
         open_routes=open_routes,
         local_caller=pool.get_context().local_caller,
         allow_anonymous=allow_anonymous,

@@ -80,11 +80,13 @@ class Manifest(Config):
 
     def succeeding(self, running: Manifest) -> tuple[Self, list[str]]:
         """This one with the settings that a running pool cannot change, and the names of those that differed."""
-        pending = [f"server.{name}" for name, value in self.server if value != getattr(running.server, name)]
+        server = self.server.succeeding(running.server)
+        differing = (name for name, value in self.server if value != getattr(server, name))
+        pending = [f"server.{name}.storage" if name == "rate_limits" else f"server.{name}" for name in differing]
         pending += ["storage.url"] * (self.storage.url != running.storage.url)
         pending += ["tracing"] * (self.tracing != running.tracing)
         storage = self.storage.model_copy(update={"url": running.storage.url})
-        kept = self.model_copy(update={"server": running.server, "storage": storage, "tracing": running.tracing})
+        kept = self.model_copy(update={"server": server, "storage": storage, "tracing": running.tracing})
         return kept.loaded_from(replace(self._origin, secrets=self.secrets | running.secrets)), pending
 
     def files(self) -> set[Path]:

@@ -75,3 +75,9 @@ class ServerConfig(Config):
         default=ByteSize(32 * 2**20), description="The largest request body."
     )
     max_json_depth: PositiveInt = Field(default=128, description="How deeply a request's JSON may be nested.")
+
+    def succeeding(self, running: ServerConfig) -> ServerConfig:
+        """The running one with this one's credentials and rates. A reload never takes `auth` away."""
+        auth = running.auth if self.auth in (None, running.auth) else self.auth
+        rates = self.rate_limits.model_copy(update={"storage": running.rate_limits.storage})
+        return running.model_copy(update={"auth": auth, "rate_limits": rates})

@@ -142,7 +142,8 @@ class Turn:
         """Give the stored answer, or note the question and give None; the turn must then raise `Suspended`."""
         if answer := self.answer(key):
             return answer
-        if call and kind == "approval" and grant_of(self.node.name, call.name) in self.run.session.grants:
+        grants = self.run.session.grants
+        if call and kind == "approval" and grant_of(self.node.name, call.name, approver_role) in grants:
             return Answer(approved=True)
         key = f"{self.path}#{key}"
         self.run.asked[key] = Interrupt(

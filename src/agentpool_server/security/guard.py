@@ -20,6 +20,7 @@ from agentpool_server.security.addresses import host_name, is_loopback, parse_ad
 from agentpool_server.security.bounds import Bounds
 from agentpool_server.security.credentials import settle_subprotocol
 from agentpool_server.security.identity import Identity
+from agentpool_server.security.leases import Lease
 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
@@ -32,7 +33,7 @@ class Guard:
         app: ASGIApp,
         *,
         config: ServerConfig,
-        identity: Identity | None,
+        identity: Identity,
         open_routes: Sequence[BaseRoute],
         local_caller: Caller,
         allow_anonymous: bool,
@@ -74,10 +75,13 @@ class Guard:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
         try:
-            if self._identity is None:
+            if self._identity.config is None:
                 scope["agentpool.caller"] = self._by_address(connection)
             elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
+                lasts = scope.get("method", "GET") == "GET"  # any other request ends by itself
+                lease = Lease(self._identity, connection, receive, send) if lasts else None
                 scope["agentpool.caller"] = await self._identity.caller_of(connection)
+                receive, send = (lease.receive, lease.send) if lease else (receive, send)
             else:
                 scope["agentpool.identify"] = self._identity.caller_of
             self._bounds.check_announced(connection.headers)

@@ -9,23 +9,22 @@ import inspect
 import logging
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from agentpool.errors import ManifestError, Unavailable
-from agentpool.manifest import ImportFailed, Manifest, import_object, redact
+from agentpool.errors import Unavailable
+from agentpool.manifest import Manifest, redact
 from agentpool.manifest.access import AuthConfig
 from agentpool.requests import Caller
 from agentpool.runs.rates import Meter, Quota
+from agentpool.sign_in import SignIn, sign_in_of
 from agentpool_server.security.credentials import credentials_in
 
 logger = logging.getLogger(__name__)
 
 MAX_REMEMBERED = 10_000
-
-Custom = Callable[[str, HTTPConnection], object]
 
 
 class Unauthenticated(HTTPException):
@@ -34,22 +33,21 @@ class Unauthenticated(HTTPException):
 
 
 class Identity:
-    """Raises `ManifestError` if the custom function cannot be imported."""
+    """Follows the `server.auth` of the manifest in use. Raises `ManifestError` for a faulty custom function."""
 
-    def __init__(self, manifest: Manifest, config: AuthConfig) -> None:
+    def __init__(self, manifest: Callable[[], Manifest]) -> None:
         self._manifest = manifest
-        self._keys = [
-            (_digest(entry.key), Caller(entry.user, entry.workspace, entry.roles, entry.agents, entry.can_approve))
-            for entry in config.api_keys
-        ]
-        self._tokens = None
-        if config.jwt:
-            from agentpool_server.security.tokens import Tokens  # slow to import
-
-            self._tokens = Tokens(config.jwt)
-        self._custom = _import_custom(manifest, config.custom) if config.custom else None
+        self._config: AuthConfig | None = None
+        self._keys: list[tuple[bytes, Caller]] = []
+        self._tokens = self._custom = None
         self._failures = Meter()
         self._accepted: OrderedDict[tuple[str, bytes], None] = OrderedDict()
+        self._keep_up()
+
+    @property
+    def config(self) -> AuthConfig | None:
+        """It is another object only after a reload that changed it."""
+        return self._manifest().server.auth
 
     async def caller_of(self, connection: HTTPConnection) -> Caller:
         """An address with too many failures gets no more guesses, but keeps the credentials that have worked from it.
@@ -60,20 +58,45 @@ class Identity:
         """
         credentials = credentials_in(connection)
         address = connection.client.host if connection.client else ""
-        quota = Quota(self._manifest.server.rate_limits.failed_auth, (address,), "wrong credentials from this address")
+        quota = Quota(
+            self._manifest().server.rate_limits.failed_auth, (address,), "wrong credentials from this address"
+        )
         offered = (address, _digest("\n".join(credentials)))
         if credentials and offered not in self._accepted:
             await self._failures.check(quota)
-        for credential in credentials or [""]:
-            if caller := await self._identify(credential, connection):
-                self._remember(offered)
-                return caller
+        if caller := await self.bearer_of(credentials, connection):
+            self._remember(offered)
+            return caller
         if not credentials:
             raise Unauthenticated("This server needs a credential. Send it as `Authorization: Bearer CREDENTIAL`.")
         await self._failures.count(quota)
         raise Unauthenticated(
             "The credential is wrong or has expired.", 'Bearer realm="agentpool", error="invalid_token"'
         )
+
+    async def bearer_of(self, credentials: Sequence[str], connection: HTTPConnection) -> Caller | None:
+        """Counts no failure. Raises `Unavailable`."""
+        self._keep_up()
+        for credential in credentials or [""]:
+            if caller := await self._identify(credential, connection):
+                return caller
+        return None
+
+    def _keep_up(self) -> None:
+        if (config := self.config) is self._config or config is None:
+            return
+        self._custom = sign_in_of(self._manifest())
+        self._keys = [
+            (_digest(entry.key), Caller(entry.user, entry.workspace, entry.roles, entry.agents, entry.can_approve))
+            for entry in config.api_keys
+        ]
+        if config.jwt is None:
+            self._tokens = None
+        elif not self._config or config.jwt != self._config.jwt:  # or else the keys that were fetched stay
+            from agentpool_server.security.tokens import Tokens  # slow to import
+
+            self._tokens = Tokens(config.jwt)
+        self._config = config
 
     def _remember(self, offered: tuple[str, bytes]) -> None:
         self._accepted[offered] = None
@@ -89,7 +112,7 @@ class Identity:
             return caller
         return await self._ask(self._custom, credential, connection) if self._custom else None
 
-    async def _ask(self, custom: Custom, credential: str, connection: HTTPConnection) -> Caller | None:
+    async def _ask(self, custom: SignIn, credential: str, connection: HTTPConnection) -> Caller | None:
         try:
             found = await asyncio.to_thread(custom, credential, connection)
             found = await found if inspect.isawaitable(found) else found
@@ -98,7 +121,7 @@ class Identity:
             problem = f"it must return a Caller or None, not {type(found).__name__}"
         except Exception as error:  # the user's code, whose message may well quote the credential
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            said = redact(str(error), {*self._manifest.secrets, *credentials_in(connection)})
+            said = redact(str(error), {*self._manifest().secrets, *credentials_in(connection)})
             problem = f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {said}"
         logger.error("server.auth.custom failed: %s", problem)
         raise Unavailable("The credential cannot be checked. The server's log has the details.")
@@ -107,16 +130,3 @@ class Identity:
 def _digest(credential: str) -> bytes:
     """Of one length, so that comparing tells nothing of a key's."""
     return hashlib.sha256(credential.encode()).digest()
-
-
-def _import_custom(manifest: Manifest, import_path: str) -> Custom:
-    try:
-        function = import_object(import_path, manifest.folder)
-        inspect.signature(function).bind("credential", "request")
-    except ImportFailed as error:
-        problem = str(error)
-    except (TypeError, ValueError):
-        problem = f"'{import_path}' must be a function of a credential and a request"
-    else:
-        return function
-    raise ManifestError([manifest.problem(("server", "auth", "custom"), problem)])
