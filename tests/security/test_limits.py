@@ -17,9 +17,17 @@ from agentpool.manifest import ServerConfig
 from agentpool.manifest.limits import LimitsConfig, RateLimitsConfig
 from agentpool_server.app import assemble, create_fronts
 from tests.security.team import starts
-from tests.support.daemon import DEADLINE, child_env, free_port, is_listening, wait_until, write_manifest
+from tests.support.daemon import (
+    DEADLINE,
+    async_wait_until,
+    child_env,
+    free_port,
+    is_listening,
+    wait_until,
+    write_manifest,
+)
 from tests.support.programs import require
-from tests.support.runs import outcome_of, submit
+from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, Hold, Say, script
 
 ANN, BOB, CAT = Caller("ann"), Caller("bob"), Caller("cat")
@@ -50,7 +58,7 @@ def caller(ctx: Context) -> str:
     headers = ctx.request_context.request.headers
     return "|".join(headers.get(f"x-agentpool-{name}", "-") for name in ("user", "workspace", "roles"))
 
-server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+server.run(sys.argv[1], host="127.0.0.1", port=int(sys.argv[2]))
 '''
 
 
@@ -59,6 +67,7 @@ async def open_pool(tmp_path_factory):
     async def start(limits=None, rates=None, mcp_servers=()):
         model = {"identifier": "openai:desk", "base_url": "${UPSTREAM_URL}"}
         tools = ["gadgets.flood", "gadgets.whoami", "shop.slow_async", "shop.refund"]
+        tools += [{"import_path": "shop.refund", "name": "write_off", "requires_confirmation": True}]
         manifest = {
             "agents": {"desk": {"model": model, "tools": tools}, "other": {"model": model}, "third": {"model": model}},
             "teams": {"line": {"mode": "sequential", "members": ["desk", "other", "third"]}},
@@ -154,6 +163,23 @@ async def test_a_user_at_the_cap_holds_up_no_one_else(open_pool, upstream):
     assert (await outcome_of(pool, queued)).reply.text == "desk says: second"
 
 
+async def test_runs_that_end_while_they_wait_or_are_queued_are_counted_once(open_pool):
+    pool = await open_pool()
+    running = await submit(pool, script(Call("slow_async")), session="s")
+    queued = await submit(pool, "Hi", "other", session="s")
+    for run in (queued, queued, running):
+        await pool.runner.cancel(LOCAL, run.id)
+    await outcome_of(pool, running)
+    held = pool.get_context().observer.metrics.ended
+    await async_wait_until(lambda: held == {("other", "cancelled"): 1, ("desk", "cancelled"): 1})
+
+    asking = script(Call("write_off", order_id=7))
+    await outcome_of(pool, await submit(pool, asking, session="t"))
+    await outcome_of(pool, replacing := await submit(pool, asking, session="t"))
+    await pool.runner.cancel(LOCAL, replacing.id)
+    assert held == {("other", "cancelled"): 1, ("desk", "cancelled"): 3}
+
+
 async def test_a_sessions_queue_has_its_own_cap(open_pool):
     pool = await open_pool({"queued_runs_per_session": 1})
     for prompt in (script(Hold()), "second"):
@@ -190,10 +216,11 @@ async def test_a_run_over_its_budget_starts_no_tool(open_pool):
     assert not (pool.manifest.folder / "ledger.txt").exists()
 
 
-async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(open_pool):
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(open_pool, transport, path):
     ask, odd = script(Call("caller"), Say("{result}")), Caller("b\r\nob", "shop", ("a,b", "finance"))
-    with listening(sys.executable, "-c", CRM) as port:
-        server = {"type": "streamable-http", "url": f"http://127.0.0.1:{port}/mcp"}
+    with listening(sys.executable, "-c", CRM, transport) as port:
+        server = {"type": transport, "url": f"http://127.0.0.1:{port}/{path}"}
         pool = await open_pool(mcp_servers=[server | {"forward_caller": True}])
         assert await answer_to(pool, script(Call("whoami"), Say("{result}")), caller=ANN) == "ann"
         runs = [await submit(pool, ask, caller=caller) for caller in (ANN, odd)]

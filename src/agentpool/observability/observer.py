@@ -90,7 +90,7 @@ class RunWatch:
         seconds = time.monotonic() - self._began
         self._metrics.duration[self._run.node].observe(seconds)
         if status != "waiting":
-            self._metrics.ended[self._run.node, status] += 1
+            self._metrics.count_ending(self._run.node, status)
         if self._tracing:
             self._tracing.conclude(status, failure and failure.code)
         logger.info("Run %s", status, extra={"run_summary": {"origin": self._run.origin, "seconds": round(seconds, 3)}})

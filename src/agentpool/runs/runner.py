@@ -56,6 +56,7 @@ class Runner:
         await self._database.write(beat)
         self._database.repeat(beat, HEARTBEAT)
         self._database.on_change, self._database.on_news = self._dispatcher.wake, self._dispatcher.hear
+        self._database.on_ending = self._host().observer.metrics.count_ending
         tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._upkeep.serve())]
         self._running = True
         try:

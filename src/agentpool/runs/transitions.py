@@ -27,6 +27,7 @@ from agentpool.runs.approvers import objection_to
 from agentpool.runs.claims import Claim
 from agentpool.runs.limits import Room
 from agentpool.store import Cursor, Run, Session, interrupts, logs, processes, runs, sessions, transcripts
+from agentpool.store.database import note_ending
 from agentpool.store.logs import Changes
 from agentpool.store.records import epoch_start
 
@@ -222,6 +223,7 @@ def _end(
     changes.run.update(ended("failed" if failure else "cancelled"), error=failure)
     ending = RunFailed(run.session_id, run.id, failure) if failure else RunCancelled(run.session_id, run.id)
     _append(connection, changes, ending)
+    note_ending(connection, run.node, "failed" if failure else "cancelled")
 
 
 def _held_back(connection: Connection, run: Run) -> list[Interrupt]:

@@ -7,7 +7,7 @@ import contextlib
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ Mode = Literal["read", "append", "write", "sync"]
 
 AWAY = "The database is away. Try again in a moment."
 
+_JOB = "job"
 _patient = ContextVar("patient", default=False)
 
 
@@ -34,6 +35,11 @@ class Job:
     patient: bool = False
     result: Any = None
     error: Exception | None = None
+    endings: Sequence[tuple[str, str]] = ()
+
+    def run(self, connection: Connection) -> None:
+        connection.info[_JOB], self.endings = self, ()
+        self.result = self.work(connection)
 
 
 Jobs = queue.SimpleQueue[Job | None]
@@ -69,6 +75,8 @@ class Database(ABC):
         """Called on the event loop soon after another process has written."""
         self.on_news: Callable[[Collection[str]], None] = lambda topics: self.on_change()
         """Called in its place if the database can tell what the change is about. See `agentpool.store.news`."""
+        self.on_ending: Callable[[str, str], None] = lambda node, status: None
+        """Called on the event loop with what `note_ending` was given, once that is committed."""
         self.waits = True
         """Once this is cleared, `patience` has no effect, also on work that is already waiting."""
         self._jobs: Jobs | None = None
@@ -140,7 +148,7 @@ class Database(ABC):
         return future
 
     def _report(self, batch: list[Job]) -> None:
-        self._loop.call_soon_threadsafe(_resolve, batch)
+        self._loop.call_soon_threadsafe(_resolve, batch, self.on_ending)
 
 
 def collect(jobs: Jobs, timeout: float) -> tuple[list[Job], bool]:
@@ -154,8 +162,16 @@ def collect(jobs: Jobs, timeout: float) -> tuple[list[Job], bool]:
     return batch, len(batch) < len(waiting)
 
 
-def _resolve(batch: list[Job]) -> None:
+def note_ending(connection: Connection, node: str, status: str) -> None:
+    """Say that this transaction ends a run which is not at work, and so cannot report that itself."""
+    job: Job = connection.info[_JOB]
+    job.endings = (*job.endings, (node, status))
+
+
+def _resolve(batch: list[Job], on_ending: Callable[[str, str], None]) -> None:
     for job in batch:
+        for ending in () if job.error else job.endings:
+            on_ending(*ending)
         if job.future is None or job.future.cancelled():
             continue
         if job.error:

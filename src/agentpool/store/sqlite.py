@@ -98,7 +98,7 @@ class SqliteDatabase(Database):
                 with connection.begin():
                     self._driver.execute("BEGIN" if modes == {"read"} else "BEGIN IMMEDIATE")
                     for job in batch:
-                        job.result = job.work(connection)
+                        job.run(connection)
             finally:
                 if "sync" in modes:
                     self._driver.execute("PRAGMA synchronous = NORMAL")

@@ -198,7 +198,7 @@ class PostgresDatabase(Database):
         """Return the topics of what the job wrote."""
         topics = connection.info[news.TOPICS] = set[str]()
         self._wrote = False
-        job.result = job.work(connection)
+        job.run(connection)
         return topics or {EVERYTHING} if self._wrote else set()
 
     def _note_statement(self, connection: Connection, cursor: object, statement: str, *_: Any) -> None:
