@@ -206,6 +206,7 @@ class CallRules(AbstractCapability[Calls]):
     async def after_model_request(
         self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        history.mend(response)
         if not response.tool_calls:
             return response
         self.calls_of(ctx).output_tools = {tool.name for tool in request_context.model_request_parameters.output_tools}

@@ -28,6 +28,7 @@ from agentpool.messages import (
     Usage,
     as_json,
     since_summary,
+    well_formed,
 )
 
 NO_RESULT = "The turn ended before this call gave a result. Whether it took effect is unknown."
@@ -77,6 +78,15 @@ def without(
         elif parts := [p for p in message.parts if not (isinstance(p, ai.UserPromptPart) and p.timestamp in gone)]:
             rest.append(replace(message, parts=parts))
     return rest
+
+
+def mend(response: ai.ModelResponse) -> None:
+    """Join the surrogate pairs that a stream split between deltas. Apart, they cannot be sent back to a model."""
+    for part in response.parts:
+        if isinstance(part, ai.TextPart | ai.ThinkingPart):
+            part.content = well_formed(part.content)
+        elif isinstance(part, ai.ToolCallPart) and isinstance(part.args, str):
+            part.args = well_formed(part.args)
 
 
 def parts_of(response: ai.ModelResponse) -> Iterator[Part]:

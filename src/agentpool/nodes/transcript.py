@@ -44,6 +44,8 @@ class Transcript:
         self._node = node
         self._draft_id: str | None = None
         self._draft: list[TextDelta | ReasoningDelta] = []
+        self._half = ""
+        """The first half of a surrogate pair, which waits for the next delta."""
 
     @property
     def own(self) -> list[Message]:
@@ -90,6 +92,9 @@ class Transcript:
         native: Native = None,
     ) -> Message | None:
         """Store the message that was being streamed, as it was streamed or as the given `parts`."""
+        if self._half:
+            self._half = ""
+            self._stream(type(self._draft[-1]) if self._draft else TextDelta, "\N{REPLACEMENT CHARACTER}")
         if parts is None:
             parts = [
                 (Text if kind is TextDelta else Reasoning)("".join(delta.text for delta in deltas))
@@ -142,6 +147,7 @@ class Transcript:
 
     def retract(self, message: Message | None = None) -> None:
         """Take back a finished message, or else the one being streamed."""
+        self._half = ""
         if message:
             self.remove(message)
             if message.calls or not self.muted:
@@ -160,9 +166,14 @@ class Transcript:
         return new_id("msg")
 
     def _stream(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
+        if self._half or not text.isascii():
+            text, self._half = self._half + text, ""
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, self._half = text[:-1], text[-1]
+            text = well_formed(text)
         if text:
             self._draft_id = self._draft_id or self._begin_draft()
-            delta = kind(self.session_id, self._draft_id, well_formed(text))
+            delta = kind(self.session_id, self._draft_id, text)
             self._draft.append(delta)
             if not self.muted:
                 self._log.emit(delta)
