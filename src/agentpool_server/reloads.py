@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,8 +23,7 @@ Stamps = dict[Path, tuple[int, int, int] | None]
 
 
 class Reloads:
-    def __init__(self, pool: AgentPool, *, watch: bool, on_reload: Callable[[], None]) -> None:
-        self._on_reload = on_reload
+    def __init__(self, pool: AgentPool, *, watch: bool) -> None:
         self._pool = pool
         self._watch = watch
         self._asked = asyncio.Event()
@@ -65,7 +64,6 @@ class Reloads:
         except Exception as error:  # whatever the new nodes raise as they start, the old ones go on
             logger.error("%s %s", KEPT, error, exc_info=not isinstance(error, AgentPoolError))
             return set()
-        self._on_reload()
         for warning in self._pool.manifest.warnings:
             logger.warning("%s", warning)
         if pending:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from agentpool.observability.logs import hide
 from agentpool_server.cli import console, process
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def read_manifest(config: Path, *, allow_unset: bool = False) -> Manifest:
     from agentpool.manifest import load_manifest
 
     manifest = load_manifest(config, allow_unset=allow_unset)
-    process.keep_out_of_log(manifest.secrets)
+    hide(manifest.secrets)
     for warning in manifest.warnings:
         console.note(str(warning))
     return manifest

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
@@ -28,20 +28,8 @@ THREAD_GRACE = 2
 
 
 class _Formatter(TextFormatter):
-    secrets: Collection[str] = ()
-
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        if self.secrets:
-            from agentpool.manifest import redact
-
-            text = redact(text, self.secrets)
-        return console.fit_for(sys.stderr, text)
-
-
-def keep_out_of_log(secrets: Collection[str]) -> None:
-    """Blank them in every line, also in tracebacks and in what libraries and users' code log."""
-    _Formatter.secrets = {*_Formatter.secrets, *secrets}
+        return console.fit_for(sys.stderr, super().format(record))
 
 
 def configure_logging(level: LogLevel = "warning", log_format: LogFormat = "text") -> None:

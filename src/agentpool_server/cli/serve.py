@@ -152,7 +152,7 @@ def _serve_network(
             announce()
 
     async def work() -> None:
-        reloads = Reloads(pool, watch=watch, on_reload=lambda: process.keep_out_of_log(pool.manifest.secrets))
+        reloads = Reloads(pool, watch=watch)
         with process.on_hangup(reloads.ask):
             async with worker.obeying(reloads.ask, lambda: pool.runner.drain(0)) if worker else nullcontext():
                 await daemon.serve(
