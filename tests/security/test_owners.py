@@ -46,6 +46,7 @@ def anns(http):
         approval=run["approvals"][0]["id"],
         permission=next(p["id"] for p in ann.get("/opencode/permission").json() if p["sessionID"] == session),
         line=line,
+        feedback=ann.post("/api/v1/feedback", json={"run_id": run["run_id"], "correction": private}).json()["id"],
         messages=ann.get(f"/api/v1/sessions/{session}/messages").json(),
     )
 
@@ -87,6 +88,13 @@ def by_id(anns):
     yield "POST", f"/api/v1/interrupts/{anns.approval}/answer", {"approved": True}
     yield "POST", f"/opencode/permission/{anns.permission}/reply", {"reply": "once"}
     yield "DELETE", response, None
+    yield from (("GET", f"{run}/{end}", None) for end in ("timeline", "checkpoints", "breakpoints"))
+    yield from (("POST", f"{run}/{end}", {}) for end in ("continue", "rerun"))
+    yield "PUT", f"{run}/breakpoints", {"breakpoints": ["*"]}
+    yield "PATCH", f"{run}/state", {"input": "Mine"}
+    yield "POST", "/api/v1/feedback", {"run_id": anns.run, "rating": 1}
+    yield from ((method, f"/api/v1/feedback/{anns.feedback}", None) for method in ("GET", "DELETE"))
+    yield "GET", f"/api/v1/feedback?session_id={anns.session}", None
 
 
 @STRANGERS
@@ -113,7 +121,7 @@ def test_those_ids_do_exist_for_the_owner_and_the_workspaces_admin(http, anns):
 
 @STRANGERS
 def test_lists_hold_nothing_of_another_owner(http, anns, user):
-    paths = [f"/api/v1/{name}" for name in ("sessions", "runs", "approvals", "interrupts")]
+    paths = [f"/api/v1/{name}" for name in ("sessions", "runs", "approvals", "interrupts", "agents/desk/executions")]
     for path in (
         *paths,
         "/opencode/session",
@@ -122,6 +130,45 @@ def test_lists_hold_nothing_of_another_owner(http, anns, user):
         "/a2a/desk/rest/tasks",
     ):
         assert anns.session not in json.dumps(without_aliases(http[user].get(path).raise_for_status().json())), path
+
+
+@STRANGERS
+def test_feedback_statistics_and_search_tell_nothing_of_another_owner(http, anns, user):
+    def found(client):
+        def get(path):
+            return client.get(f"/api/v1/{path}").raise_for_status()
+
+        only = f"?run_id={anns.run}"
+        lists = [f"feedback{only}", f"feedback/totals{only}", f"sessions?q={anns.private}"]
+        return [*(bool(get(path).json()["items"]) for path in lists), bool(get(f"feedback/export{only}").text)]
+
+    assert (found(http["ann"]), found(http[user])) == ([True] * 4, [False] * 4)
+    counted, listed = (http[user].get(f"/api/v1/agents/desk/{end}").json() for end in ("statistics", "executions"))
+    assert counted["runs"] == len(listed["items"])
+
+
+def test_a_stored_agent_is_its_workspaces_to_use_and_its_creators_to_change(http):
+    definition = {"name": "annex", "system_prompt": (private := unique())}
+    definition["schedule"] = {"cron": "0 0 1 1 *", "prompt": private}
+    assert http["ann"].post("/api/v1/agents", json=definition).status_code == 201
+    path = "/api/v1/agents/annex"
+    requests = [
+        ("GET", f"{path}/definition", None),
+        ("PUT", path, definition),
+        ("PATCH", path, {"status": "draft"}),
+        ("POST", f"{path}/pause", None),
+        ("POST", f"{path}/trigger", {"input": "Hi"}),
+        ("DELETE", path, None),
+    ]
+    for user, status in (("bob", 403), ("rival", 404), ("site", 404)):
+        assert {http[user].request(method, url, json=body).status_code for method, url, body in requests} == {status}
+        for end in ("", "/card", "/config", "/prompts", "/graph", "/health", "/executions", "/triggers"):
+            shown = http[user].get(path + end)
+            assert private not in shown.text and (user == "bob" or shown.status_code in (403, 404)), end
+    assert http["bob"].post(f"{path}/invoke", json={"input": "Hi"}).json()["status"] == "completed"
+    assert {http["rival"].post(url, json=body).status_code for url, body in starts("annex", "Hi").values()} == {404}
+    assert http[None].get("/a2a/annex/.well-known/agent-card.json").status_code == 404
+    assert http["ann"].delete(path).status_code == 204
 
 
 def without_aliases(listing):
