@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,11 +22,9 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.a2a_server.cards import PREFIX
 from agentpool_server.a2a_server.errors import throttled
+from agentpool_server.a2a_server.frames import KEEP_ALIVE, Frames
 from agentpool_server.sse import HEADERS
 from agentpool_server.web import caller_of
-
-KEEP_ALIVE = 2
-"""The Python SDK's client gives up after 5 seconds of silence."""
 
 Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -41,6 +39,7 @@ class Call:
     """The client speaks 0.3."""
     accepted: bool = False
     """The answer will be a task, so its HTTP status can be sent ahead of it."""
+    frames: Frames = field(default_factory=Frames)
 
     @staticmethod
     def of(context: ServerCallContext) -> Call:
@@ -86,9 +85,7 @@ async def _respond(pool: AgentPool, endpoint: Endpoint, request: Request) -> Res
     response = answering.result()
     if refusals:
         raise refusals[0]
-    if isinstance(response, EventSourceResponse):
-        response.ping_interval = KEEP_ALIVE
-    return response
+    return call.frames.taking_over(response) if isinstance(response, EventSourceResponse) else response
 
 
 async def _is_legacy(request: Request) -> bool:

@@ -70,6 +70,23 @@ class TaskConverter:
         updates, self._updates = self._updates, []
         return updates
 
+    def take_text(self) -> str:
+        """If all that is new is more text for the artifact, that text. It is then not given as an update."""
+        if self._updates or not self._sent:
+            return ""
+        text, self._unsent = "".join(self._unsent), []
+        self._sent.append(text)
+        return text
+
+    def chunk_of(self, part: Part, *, append: bool, last: bool = False) -> TaskArtifactUpdateEvent:
+        return TaskArtifactUpdateEvent(
+            task_id=self._run.id,
+            context_id=tasks.context_of(self._run),
+            artifact=tasks.artifact_of(part),
+            append=append,
+            last_chunk=last,
+        )
+
     def snapshot(self) -> Task:
         """The task with all that has been converted, which is then not given as updates."""
         self.take()
@@ -132,12 +149,4 @@ class TaskConverter:
             self._unsent = []
 
     def _chunk(self, part: Part, *, append: bool, last: bool = False) -> None:
-        self._updates.append(
-            TaskArtifactUpdateEvent(
-                task_id=self._run.id,
-                context_id=tasks.context_of(self._run),
-                artifact=tasks.artifact_of(part),
-                append=append,
-                last_chunk=last,
-            )
-        )
+        self._updates.append(self.chunk_of(part, append=append, last=last))

@@ -54,7 +54,8 @@ class Handler(RequestHandler):
         with translated():
             call = Call.of(context)
             run, after = await self._receive(params, call)
-            async with aclosing(self._stream(call, run, after).events(catch_up=run.position > 0 and not after)) as news:
+            stream = self._stream(call, run, after)
+            async with aclosing(stream.events(call.frames, catch_up=run.position > 0 and not after)) as news:
                 async for item in news:
                     yield apply_history_length(item, params.configuration) if isinstance(item, wire.Task) else item
 
@@ -66,7 +67,7 @@ class Handler(RequestHandler):
             run = await self._run(call, params.id)
             if run.ended_at:
                 raise Conflict(f"The task is {run.status}, so nothing more will happen. Get it instead.")
-            async with aclosing(self._stream(call, run).events(catch_up=True)) as news:
+            async with aclosing(self._stream(call, run).events(call.frames, catch_up=True)) as news:
                 async for item in news:
                     yield item
 

@@ -6,12 +6,13 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from a2a.types import Task
+from a2a.types import Part, Task
 
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 from agentpool_server.a2a_server.converter import TaskConverter, Update
+from agentpool_server.a2a_server.frames import BLANK, Frames
 from agentpool_server.mixins import RunFollower
 
 CATCH_UP = 1
@@ -27,7 +28,7 @@ class TaskStream(RunFollower):
         self._position = 0
         self._news = asyncio.Event()
 
-    async def events(self, *, catch_up: bool) -> AsyncGenerator[Task | Update]:
+    async def events(self, frames: Frames, *, catch_up: bool) -> AsyncGenerator[Task | Update]:
         """The task, then its updates until it ends or needs input. With `catch_up`, the task has its text so far."""
         following = asyncio.create_task(self.follow())
         following.add_done_callback(self._stopped)
@@ -42,6 +43,10 @@ class TaskStream(RunFollower):
             while not following.done():
                 await self._news.wait()
                 self._news.clear()
+                if text := self._converter.take_text():
+                    if frames.pattern is None:
+                        yield self._converter.chunk_of(Part(text=BLANK), append=True)
+                    await frames.append(text)
                 for update in self._converter.take():
                     yield update
             for update in self._converter.take():
