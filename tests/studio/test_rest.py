@@ -6,6 +6,7 @@ import uuid
 
 import httpx2
 
+from agentpool import AgentPool
 from tests.rest.client import text_of, until
 from tests.support.daemon import DEADLINE, child_env
 from tests.support.programs import require
@@ -13,7 +14,11 @@ from tests.support.upstream import Call, Say, script
 
 GUARDED = """
 server:
-  auth: {api_keys: [{key: key-of-ann, user: ann}, {key: key-of-bob, user: bob}, {key: key-of-ops, user: ops, roles: [admin]}]}
+  auth:
+    api_keys:
+      - {key: key-of-ann, user: ann}
+      - {key: key-of-bob, user: bob}
+      - {key: key-of-ops, user: ops, roles: [admin]}
 agents:
   desk:
     model: scripted
@@ -39,6 +44,15 @@ def test_search_finds_titles_and_text_and_not_the_stored_form(api):
     assert found(f'"{word}" at 100% in Å') == [said]
     assert found(f"{word[:5]}%{word[6:]}") == found(f"{word[:5]}_{word[6:]}") == found("input_tokens") == []
     assert "q" in api.get("/sessions", 400, q="\0")["detail"]
+
+
+async def test_search_works_on_postgresql(postgres):
+    async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=postgres.new_database()) as pool:
+        first = await pool["desk"].run("Hello")
+        await pool["desk"].run("A pot for 50%", session_id=first.session_id)
+        await pool["desk"].run("A pot for 500")
+        found = await pool.sessions.search(pool.get_context().local_caller, "POT for 50%")
+    assert [session.id for session in found.items] == [first.session_id]
 
 
 def test_messages_can_be_read_from_the_end(api):

@@ -20,7 +20,12 @@ const ROUTES = [
   [/^\/inbox$/, "inbox", "Inbox", inboxPage],
   [/^\/runs$/, "runs", "Runs", runsPage],
   [/^\/runs\/([^/]+)(?:\/(debug))?$/, "runs", "Run", runPage],
-  [/^/, "", "Not found", () => empty("There is no such page", null, h("a.button", { href: "#/agents" }, "See the agents"))],
+  [
+    /^/,
+    "",
+    "Not found",
+    () => empty("There is no such page", null, h("a.button", { href: "#/agents" }, "See the agents")),
+  ],
 ];
 
 export function route(main, context, signal, onPage) {
@@ -31,7 +36,11 @@ export function route(main, context, signal, onPage) {
     const here = AbortSignal.any([signal, visit.signal]);
     const [path, search] = location.hash.slice(1).split("?");
     const [pattern, place, title, page] = ROUTES.find(([pattern]) => pattern.test(path));
-    const names = () => path.match(pattern).slice(1).map((name) => name && decodeURIComponent(name));
+    const names = () =>
+      path
+        .match(pattern)
+        .slice(1)
+        .map((name) => name && decodeURIComponent(name));
     const render = async () => page({ ...context, signal: here, query: new URLSearchParams(search) }, ...names());
     fill(main, loaded(render, h(place === "chat" ? ".page.full" : ".page.stack")));
     main.scrollTop = 0;

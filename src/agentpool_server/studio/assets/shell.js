@@ -39,7 +39,12 @@ export function shell(me, signal) {
   return h(
     ".shell",
     h("button.button.skip", { onclick: () => main.focus() }, "Skip to the page"),
-    h(".brand", h("img", { src: "assets/icon.svg", alt: "" }), h("strong", me.pool ?? "agentpool"), h("span", "Studio")),
+    h(
+      ".brand",
+      h("img", { src: "assets/icon.svg", alt: "" }),
+      h("strong", me.pool ?? "agentpool"),
+      h("span", "Studio"),
+    ),
     h("nav.places", { "aria-label": "Pages" }, links),
     h(
       ".account",

@@ -17,8 +17,11 @@ const scalar = (value) => (typeof value === "string" && isBare(value) ? value : 
 
 function yaml(value) {
   if (!isNested(value)) return [scalar(value)];
-  if (Array.isArray(value)) return value.flatMap((item) => yaml(item).map((line, index) => (index ? "  " : "- ") + line));
+  if (Array.isArray(value))
+    return value.flatMap((item) => yaml(item).map((line, index) => (index ? "  " : "- ") + line));
   return Object.entries(value).flatMap(([key, item]) =>
-    isNested(item) ? [`${scalar(key)}:`, ...yaml(item).map((line) => `  ${line}`)] : [`${scalar(key)}: ${scalar(item)}`],
+    isNested(item)
+      ? [`${scalar(key)}:`, ...yaml(item).map((line) => `  ${line}`)]
+      : [`${scalar(key)}: ${scalar(item)}`],
   );
 }

@@ -17,6 +17,11 @@ export async function debugTab({ name }) {
   const graph = graphOf(await get(at`/agents/${name}/graph`), { breakpoints });
   return [
     section("Breakpoints", h("p.hint", "Choose a step to pause before it."), graph),
-    form("form.stack", start, field("Input", input), h(".actions", h("button.button.primary", { type: "submit" }, "Start the run"))),
+    form(
+      "form.stack",
+      start,
+      field("Input", input),
+      h(".actions", h("button.button.primary", { type: "submit" }, "Start the run")),
+    ),
   ];
 }

@@ -12,7 +12,12 @@ const STATUSES = { active: "Active", draft: "Draft: its schedule does not run", 
 export const localZone = () => Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 const text = (value, more) => h("input", { value, ...more });
-const choice = (options, value) => h("select", { value }, Object.entries(options).map(([value, label]) => h("option", { value }, label)));
+const choice = (options, value) =>
+  h(
+    "select",
+    { value },
+    Object.entries(options).map(([value, label]) => h("option", { value }, label)),
+  );
 
 export function definitionForm({ agent, schedule_label, missing }, catalogue, { isNew, onSave, extra }) {
   const name = text(agent.name, { required: true, readonly: !isNew, autocapitalize: "off" });
@@ -40,7 +45,11 @@ export function definitionForm({ agent, schedule_label, missing }, catalogue, { 
     save,
     h(
       ".stack",
-      h(".pair", field("Name", name, "What clients call it."), field("Model", model, "One of the manifest's model variants.")),
+      h(
+        ".pair",
+        field("Name", name, "What clients call it."),
+        field("Model", model, "One of the manifest's model variants."),
+      ),
       field("Description", description),
       field("Instructions", prompt),
     ),
@@ -77,7 +86,11 @@ function alertFields(given, hasWebhook) {
   const metric = text(given?.metric, { required: true, placeholder: "error_rate" });
   const operator = choice(OPERATORS, given?.operator);
   const threshold = text(given?.threshold, { required: true, type: "number", step: "any" });
-  const webhook = text("", { type: "url", autocomplete: "off", placeholder: hasWebhook ? "Stored, and hidden" : "https://" });
+  const webhook = text("", {
+    type: "url",
+    autocomplete: "off",
+    placeholder: hasWebhook ? "Stored, and hidden" : "https://",
+  });
   const format = choice(FORMATS, given?.format);
   const read = () => ({
     ...given,
@@ -87,6 +100,17 @@ function alertFields(given, hasWebhook) {
     webhook: webhook.value.trim() || null,
     format: format.value,
   });
-  const condition = h(".pair.thirds", field("When the number", metric), field("is", operator), field("Threshold", threshold));
-  return optional("Send an alert", Boolean(given), read, condition, h(".pair", field("Webhook", webhook), field("Format", format)));
+  const condition = h(
+    ".pair.thirds",
+    field("When the number", metric),
+    field("is", operator),
+    field("Threshold", threshold),
+  );
+  return optional(
+    "Send an alert",
+    Boolean(given),
+    read,
+    condition,
+    h(".pair", field("Webhook", webhook), field("Format", format)),
+  );
 }

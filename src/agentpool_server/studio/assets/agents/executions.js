@@ -21,11 +21,18 @@ const COLUMNS = {
 };
 
 const alert = ({ state, metric, value, reason }) =>
-  h("div", { title: reason }, state === "fired" ? badge("waiting", `Alert: ${metric} is ${value}`) : badge("failed", "Check failed"));
+  h(
+    "div",
+    { title: reason },
+    state === "fired" ? badge("waiting", `Alert: ${metric} is ${value}`) : badge("failed", "Check failed"),
+  );
 
 export function executions({ name }, page) {
   if (!page.items.length) return empty("It has not run yet");
-  return [chart(page.items.filter((it) => it.duration !== null).reverse()), pagedTable(COLUMNS, page, at`/agents/${name}/executions`)];
+  return [
+    chart(page.items.filter((it) => it.duration !== null).reverse()),
+    pagedTable(COLUMNS, page, at`/agents/${name}/executions`),
+  ];
 }
 
 function chart(ended) {

@@ -9,7 +9,9 @@ import { triggers } from "./triggers.js";
 
 export async function overviewTab(agent, { health, reload }) {
   const parts = ["statistics", "graph", "card", "triggers", "executions"];
-  const [figures, outline, card, states, history] = await Promise.all(parts.map((part) => get(at`/agents/${agent.name}/${part}`)));
+  const [figures, outline, card, states, history] = await Promise.all(
+    parts.map((part) => get(at`/agents/${agent.name}/${part}`)),
+  );
   const tools = card.tools.map(({ name, description }) => h("li", h("code", name), h("span.muted", description)));
   return [
     health.status === "failing" && problem(`The last run failed: ${health.last_error.message}`),

@@ -28,11 +28,20 @@ export async function promptsTab({ name }) {
   ]);
   const totalOf = (version) => totals.items.find((total) => total.prompt_version === version.name);
   return [
-    section("Versions", versions.length ? versions.map((it) => card(it, totalOf(it))) : h("p.muted", "It has no prompt of its own.")),
+    section(
+      "Versions",
+      versions.length ? versions.map((it) => card(it, totalOf(it))) : h("p.muted", "It has no prompt of its own."),
+    ),
     section(
       "Feedback",
       feedback.items.length
-        ? [pagedTable(COLUMNS, feedback, "/feedback", query), h(".actions", button("Export as a dataset", () => download(name)))]
+        ? [
+            pagedTable(COLUMNS, feedback, "/feedback", query),
+            h(
+              ".actions",
+              button("Export as a dataset", () => download(name)),
+            ),
+          ]
         : empty("No feedback yet", "Rate or correct an answer in a chat, and it appears here."),
     ),
   ];
@@ -48,7 +57,12 @@ function card(version, total) {
   return h(
     "article.card.stack",
     { "aria-label": `Version ${version.name}` },
-    h(".meta", h("h3", version.name), version.default && tag("Default"), figures.filter(Boolean).map((it) => h("span", it))),
+    h(
+      ".meta",
+      h("h3", version.name),
+      version.default && tag("Default"),
+      figures.filter(Boolean).map((it) => h("span", it)),
+    ),
     version.description && h("p", version.description),
     version.prompt && code(version.prompt),
   );

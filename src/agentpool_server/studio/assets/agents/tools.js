@@ -12,16 +12,30 @@ export function toolBrowser(catalogue, initial) {
   const entries = [...catalogue, ...gone.map((name) => ({ name, category: "gone", allowed: true }))].map((tool) => {
     const checked = initial.includes(tool.name);
     const box = h("input", { type: "checkbox", checked, disabled: !tool.allowed && !checked, onchange: show });
-    const marks = [tool.requires_approval && badge("waiting", "Asks first"), !tool.allowed && tag(`Needs the level ${tool.permission_level}`)];
-    const row = h("label.check", box, h("span", h("span.meta", h("code", tool.name), marks), h("span.hint", tool.description)));
+    const marks = [
+      tool.requires_approval && badge("waiting", "Asks first"),
+      !tool.allowed && tag(`Needs the level ${tool.permission_level}`),
+    ];
+    const row = h(
+      "label.check",
+      box,
+      h("span", h("span.meta", h("code", tool.name), marks), h("span.hint", tool.description)),
+    );
     return { ...tool, box, row };
   });
   const groups = Object.entries({ ...CATEGORIES, gone: "No longer in the catalogue" }).map(([category, title]) =>
-    h("fieldset", h("legend.label", title), entries.filter((tool) => tool.category === category).map(({ row }) => row)),
+    h(
+      "fieldset",
+      h("legend.label", title),
+      entries.filter((tool) => tool.category === category).map(({ row }) => row),
+    ),
   );
   const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search tools", oninput: show });
   search.addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
-  const [total, nothing] = [h("span.hint"), h("p.muted", entries.length ? "No tool matches." : "The catalogue is empty.")];
+  const [total, nothing] = [
+    h("span.hint"),
+    h("p.muted", entries.length ? "No tool matches." : "The catalogue is empty."),
+  ];
   const chosen = () => entries.filter(({ box }) => box.checked).map(({ name }) => name);
 
   function show() {
@@ -34,5 +48,7 @@ export function toolBrowser(catalogue, initial) {
   }
 
   show();
-  return Object.assign(h(".card.stack.tool-browser", h(".bar", search, total), h(".stack", groups), nothing), { chosen });
+  return Object.assign(h(".card.stack.tool-browser", h(".bar", search, total), h(".stack", groups), nothing), {
+    chosen,
+  });
 }

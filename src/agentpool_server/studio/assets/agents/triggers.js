@@ -10,7 +10,9 @@ export function triggers({ name, status }, states, reload) {
 
   function fire() {
     const input = h("textarea", { rows: 3, required: !isTimed });
-    const hint = isTimed ? "Leave it empty for the schedule's own prompt." : "Its alerts are checked, as after any trigger.";
+    const hint = isTimed
+      ? "Leave it empty for the schedule's own prompt."
+      : "Its alerts are checked, as after any trigger.";
     ask(`Trigger ${name}`, field("Input", input, hint), "Run", async () => {
       const run = await post(at`/agents/${name}/trigger`, { input: input.value.trim() || null, wait: false });
       location.hash = at`#/runs/${run.run_id}`;
@@ -32,7 +34,9 @@ export function triggers({ name, status }, states, reload) {
     h(
       ".actions",
       button("Trigger now", fire),
-      status === "draft" ? button("Activate", activate) : states.length > 0 && button(isPaused ? "Resume" : "Pause", toggle),
+      status === "draft"
+        ? button("Activate", activate)
+        : states.length > 0 && button(isPaused ? "Resume" : "Pause", toggle),
     ),
   ];
 }

@@ -11,14 +11,23 @@ const drafts = new Map();
 export function composer({ draft, picker, onSend, onStop }) {
   let files = [];
   const chips = h(".chips");
-  const box = h("textarea", { rows: 1, placeholder: "Write a message", "aria-label": "Message", value: drafts.get(draft) });
+  const box = h("textarea", {
+    rows: 1,
+    placeholder: "Write a message",
+    "aria-label": "Message",
+    value: drafts.get(draft),
+  });
   const chooser = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach(chooser.files) });
   const stop = iconButton("stop", "Stop", onStop);
 
   function setFiles(kept) {
     files = kept;
-    const remove = (file) => iconButton("close", `Remove ${file.name}`, () => setFiles(files.filter((it) => it !== file)));
-    fill(chips, files.map((file) => h(".chip", file.name, remove(file))));
+    const remove = (file) =>
+      iconButton("close", `Remove ${file.name}`, () => setFiles(files.filter((it) => it !== file)));
+    fill(
+      chips,
+      files.map((file) => h(".chip", file.name, remove(file))),
+    );
   }
 
   async function attach(chosen) {
@@ -41,7 +50,13 @@ export function composer({ draft, picker, onSend, onStop }) {
   }
 
   const send = h("button.icon-button.primary", { type: "submit", "aria-label": "Send", title: "Send" }, icon("send"));
-  const bar = h(".bar", iconButton("attach", "Attach files", () => chooser.click()), picker, stop, send);
+  const bar = h(
+    ".bar",
+    iconButton("attach", "Attach files", () => chooser.click()),
+    picker,
+    stop,
+    send,
+  );
   const element = form("form.composer", submit, chips, box, chooser, bar);
 
   box.addEventListener("input", () => drafts.set(draft, box.value));

@@ -24,14 +24,18 @@ export function conversation(sessionId, { me, signal, onChange }) {
   let children = [];
   let sticks = true;
 
-  const earlier = button("Show earlier messages", async () => {
-    const stretch = await history.earlier();
-    const fromEnd = element.scrollHeight - element.scrollTop;
-    sticks = false;
-    thread.show(stretch, children, true);
-    showTop();
-    element.scrollTop = element.scrollHeight - fromEnd;
-  }, "small");
+  const earlier = button(
+    "Show earlier messages",
+    async () => {
+      const stretch = await history.earlier();
+      const fromEnd = element.scrollHeight - element.scrollTop;
+      sticks = false;
+      thread.show(stretch, children, true);
+      showTop();
+      element.scrollTop = element.scrollHeight - fromEnd;
+    },
+    "small",
+  );
 
   function showTop() {
     if (history.hasEarlier) return earlier.isConnected || fill(top, earlier);
@@ -55,7 +59,7 @@ export function conversation(sessionId, { me, signal, onChange }) {
     signal,
     onOpen: () => (thread.dropUnfinished(), inTurn(true)),
     onEvent: (event) => {
-      if (thread.handle(event) || event.type === "interrupt_closed") onChange(), refresh();
+      if (thread.handle(event) || event.type === "interrupt_closed") (onChange(), refresh());
     },
   }).catch((error) => fill(top, problem(error.message)));
 

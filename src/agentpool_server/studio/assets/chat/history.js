@@ -28,9 +28,12 @@ export class History {
       const page = await this.#messages(after, PAGE);
       [fetched, after] = [[...fetched, ...page.items], page.next];
       const oldest = fetched.at(-1)?.run_id;
-      whole = after ? fetched.findLastIndex((it) => it.role === "user" && (!oldest || it.run_id !== oldest)) + 1 : fetched.length;
+      whole = after
+        ? fetched.findLastIndex((it) => it.role === "user" && (!oldest || it.run_id !== oldest)) + 1
+        : fetched.length;
     } while (after && !whole);
-    const runs = this.#after.runs === null ? { items: [], next: null } : await this.#runs(this.#after.runs, fetched.length);
+    const runs =
+      this.#after.runs === null ? { items: [], next: null } : await this.#runs(this.#after.runs, fetched.length);
     this.#after = { messages: after, runs: runs.next };
     this.#held = fetched.slice(whole);
     return { messages: this.#unseen(fetched.slice(0, whole)), runs: runs.items };

@@ -11,7 +11,10 @@ const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const ENDINGS = { cancelled: "Stopped here.", failed: "Broke off here." };
 
 export const promptOf = (parts) =>
-  h(".bubble", parts.map((part) => (part.type === "file" ? file(part) : h("p.plain", part.text))));
+  h(
+    ".bubble",
+    parts.map((part) => (part.type === "file" ? file(part) : h("p.plain", part.text))),
+  );
 
 export function file({ media_type: type, data, url, name }) {
   const label = name ?? type;

@@ -31,7 +31,10 @@ export class Ratings {
       const answer = editor(given().correction ?? output, "The right answer");
       const comment = h("input", { value: given().comment });
       ask("Correct the answer", [field("The right answer", answer), field("Comment", comment)], "Save", async () => {
-        await change({ comment: comment.value.trim() || null, ...(answer.isChanged() && { correction: answer.read() || null }) });
+        await change({
+          comment: comment.value.trim() || null,
+          ...(answer.isChanged() && { correction: answer.read() || null }),
+        });
         toast("Saved");
       });
     });
@@ -46,7 +49,8 @@ export class Ratings {
 
   async #save(runId, changes) {
     const { id, rating, comment, correction } = { ...this.#given.get(runId), ...changes };
-    if (rating ?? comment ?? correction) return this.#given.set(runId, await post("/feedback", { run_id: runId, ...changes }));
+    if (rating ?? comment ?? correction)
+      return this.#given.set(runId, await post("/feedback", { run_id: runId, ...changes }));
     if (id) await send("DELETE", at`/feedback/${id}`);
     this.#given.delete(runId);
   }

@@ -28,13 +28,27 @@ export function sessionList(current, me) {
     return [...page.items.map(row), ...(page.next ? [more] : [])];
   }
 
-  const list = loaded(async () => {
-    const found = await rows();
-    return found.length ? found : h("p.hint", phrase ? "No session says that." : "Sessions from every client appear here.");
-  }, h("nav.session-list", { "aria-label": "Sessions" }));
+  const list = loaded(
+    async () => {
+      const found = await rows();
+      return found.length
+        ? found
+        : h("p.hint", phrase ? "No session says that." : "Sessions from every client appear here.");
+    },
+    h("nav.session-list", { "aria-label": "Sessions" }),
+  );
 
-  const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search sessions", maxlength: 200, value: phrase });
-  search.addEventListener("input", debounced(() => ((phrase = search.value.trim()), list.reload()), 200));
+  const search = h("input", {
+    type: "search",
+    placeholder: "Search",
+    "aria-label": "Search sessions",
+    maxlength: 200,
+    value: phrase,
+  });
+  search.addEventListener(
+    "input",
+    debounced(() => ((phrase = search.value.trim()), list.reload()), 200),
+  );
   const start = h("a.icon-button", { href: "#/chat", "aria-label": "New chat", title: "New chat" }, icon("plus"));
   return Object.assign(h("aside.sessions", h(".bar", search, start), list), { refresh: debounced(list.reload, 300) });
 }

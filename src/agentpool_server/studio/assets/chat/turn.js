@@ -53,7 +53,10 @@ export class Turn {
       case "tool_call_finished":
         return this.#call(event.result.call_id, event.result.name, {}).finish(event.result);
       case "plan_updated":
-        return fill(this.#plan, event.entries.map(({ text, status }) => h("li", { "data-status": status }, text)));
+        return fill(
+          this.#plan,
+          event.entries.map(({ text, status }) => h("li", { "data-status": status }, text)),
+        );
     }
   }
 

@@ -23,14 +23,16 @@ export function graphOf(outline, { breakpoints, onToggle } = {}) {
     const key = `${graph}/${node.id}`;
     const isSet = () => breakpoints.has(key) || breakpoints.has(node.id);
     const toggle = () => {
-      if (isSet()) breakpoints.delete(key), breakpoints.delete(node.id);
+      if (isSet()) (breakpoints.delete(key), breakpoints.delete(node.id));
       else breakpoints.add(key);
       paint();
       onToggle?.();
     };
     const text = [h("span.clipped", node.label), !node.graph && isNamed(node) && h("span.hint.clipped", node.agent)];
     const canBreak = breakpoints && node.breakable;
-    const face = canBreak ? h("button.face", { onclick: toggle, "aria-label": `Break before ${node.label}` }, text) : h(".face", text);
+    const face = canBreak
+      ? h("button.face", { onclick: toggle, "aria-label": `Break before ${node.label}` }, text)
+      : h(".face", text);
     const box = h(node.graph ? ".step.group" : ".step", { "data-step": key }, face);
     steps.push({ key, box, face, label: node.label, isSet: canBreak && isSet });
     return box;
@@ -79,15 +81,26 @@ function drawn({ nodes, edges }, graph, isWide, step) {
     if (!node.graph) return { id: node.id, element, ...flow(width, 48) };
     const inner = drawn(node.graph, node.agent, isWide, step);
     element.append(inner.canvas);
-    return { id: node.id, element, ...flow(Math.max(inner.width + 2 * PADDING, width), inner.height + TITLE + PADDING) };
+    return {
+      id: node.id,
+      element,
+      ...flow(Math.max(inner.width + 2 * PADDING, width), inner.height + TITLE + PADDING),
+    };
   });
-  const lines = edges.map((edge) => ({ ...edge, ...(edge.label ? flow(widthOf(edge.label, 24, 160), 20) : flow(4, 4)) }));
+  const lines = edges.map((edge) => ({
+    ...edge,
+    ...(edge.label ? flow(widthOf(edge.label, 24, 160), 20) : flow(4, 4)),
+  }));
   const extent = layOut(boxes, lines);
   const [width, height] = point(extent.length, extent.breadth);
   const canvas = h(
     ".canvas",
     { style: { width: `${width}px`, height: `${height}px` } },
-    svg("svg", { width, height, "aria-hidden": "true" }, lines.map((line) => arrow(line, point))),
+    svg(
+      "svg",
+      { width, height, "aria-hidden": "true" },
+      lines.map((line) => arrow(line, point)),
+    ),
     lines.map(({ label, bends }) => label && placed(h(".edge-label.clipped", { title: label }, label), bends[0])),
     boxes.map((box) => placed(box.element, box)),
   );
@@ -96,13 +109,21 @@ function drawn({ nodes, edges }, graph, isWide, step) {
 
 function arrow({ first, last, bends, isBack, label, conditional }, point) {
   // Each edge meets a box a little towards its own side, so that one which goes back does not hide another.
-  const side = (box, bend) => box.across + Math.max(-1, Math.min(1, (bend.across - box.across) / 30)) * (box.breadth / 6);
+  const side = (box, bend) =>
+    box.across + Math.max(-1, Math.min(1, (bend.across - box.across) / 30)) * (box.breadth / 6);
   const [start, end] = [first.along + first.length / 2, last.along - last.length / 2];
   const isDirect = bends.length === 1 && !label;
-  const passing = (isDirect ? [] : bends).flatMap(({ along, across, room }) => [[along - room / 2, across], [along + room / 2, across]]);
+  const passing = (isDirect ? [] : bends).flatMap(({ along, across, room }) => [
+    [along - room / 2, across],
+    [along + room / 2, across],
+  ]);
   const points =
     first === last
-      ? [[start, side(first, bends[0]) - 5], [bends[0].along, bends[0].across], [start, side(first, bends[0]) + 5]]
+      ? [
+          [start, side(first, bends[0]) - 5],
+          [bends[0].along, bends[0].across],
+          [start, side(first, bends[0]) + 5],
+        ]
       : [[start, side(first, bends[0])], ...passing, [end, side(last, bends.at(-1))]];
   if (isBack) points.reverse();
   const curves = points.slice(1).map(([along, across], index) => {

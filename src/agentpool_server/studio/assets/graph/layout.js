@@ -12,11 +12,14 @@ export function layOut(boxes, edges) {
   const order = flowOrder(boxes, edges);
   for (const edge of edges) {
     edge.isBack = order.indexOf(edge.source) >= order.indexOf(edge.target);
-    [edge.first, edge.last] = (edge.isBack ? [edge.target, edge.source] : [edge.source, edge.target]).map((id) => byId.get(id));
+    [edge.first, edge.last] = (edge.isBack ? [edge.target, edge.source] : [edge.source, edge.target]).map((id) =>
+      byId.get(id),
+    );
   }
   // Two ranks apart, which leaves one for the labels.
   for (const id of order)
-    for (const { first, last } of edges) if (first.id === id && first !== last) last.rank = Math.max(last.rank, first.rank + 2);
+    for (const { first, last } of edges)
+      if (first.id === id && first !== last) last.rank = Math.max(last.rank, first.rank + 2);
   const ranks = [];
   for (const item of [...boxes, ...edges.flatMap(bendsOf)]) (ranks[item.rank] ??= []).push(item);
   return place(ranks.filter(Boolean));

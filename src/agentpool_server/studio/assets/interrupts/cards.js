@@ -15,11 +15,12 @@ export function interruptCards(me, about = () => null) {
   const element = h(".stack.asks");
   const cards = new Map();
   // An answered card goes and the next moves up, where the rest of a double click would answer that one too.
-  const once = (event) => event.detail > 1 && event.target.closest("button") && (event.preventDefault(), event.stopPropagation());
+  const once = (event) =>
+    event.detail > 1 && event.target.closest("button") && (event.preventDefault(), event.stopPropagation());
   element.addEventListener("click", once, { capture: true });
   element.show = (interrupts) => {
     const open = new Set(interrupts.map(({ id }) => id));
-    for (const [id, card] of cards) if (!open.has(id)) card.remove(), cards.delete(id);
+    for (const [id, card] of cards) if (!open.has(id)) (card.remove(), cards.delete(id));
     for (const interrupt of interrupts.filter(({ id }) => !cards.has(id)))
       cards.set(interrupt.id, element.appendChild(card(interrupt, me, about(interrupt))));
   };

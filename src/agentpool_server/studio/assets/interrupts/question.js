@@ -3,7 +3,9 @@ import { form } from "../lib/states.js";
 import { button } from "../lib/widgets.js";
 
 export function question({ id, node, arguments: { question, options, multiple } }, answer) {
-  const boxes = options.map(({ label }) => h("input", { type: multiple ? "checkbox" : "radio", name: id, value: label }));
+  const boxes = options.map(({ label }) =>
+    h("input", { type: multiple ? "checkbox" : "radio", name: id, value: label }),
+  );
   const choices = options.map(({ label, description }, index) =>
     h("label.check", boxes[index], h("span", label, description && h("span.hint", description))),
   );
@@ -18,5 +20,9 @@ export function question({ id, node, arguments: { question, options, multiple } 
     h("button.button.primary", { type: "submit" }, "Answer"),
     button("Dismiss", () => answer({ approved: false })),
   );
-  return { title: `${node} asks`, details: h("p.plain", question), controls: form("form.stack", reply, choices, own, actions) };
+  return {
+    title: `${node} asks`,
+    details: h("p.plain", question),
+    controls: form("form.stack", reply, choices, own, actions),
+  };
 }

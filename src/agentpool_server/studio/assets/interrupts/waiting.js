@@ -19,7 +19,11 @@ export class Waiting extends EventTarget {
       onBreak: () => this.#announce(false),
     }).catch((error) => error.status === 401 || toast(error.message, "bad"));
     // A hidden tab has no stream, but its title still shows the count.
-    const look = () => get("/interrupts", { limit: 200 }).then((page) => this.#take(page), () => this.#announce(false));
+    const look = () =>
+      get("/interrupts", { limit: 200 }).then(
+        (page) => this.#take(page),
+        () => this.#announce(false),
+      );
     const timer = setInterval(() => document.hidden && look(), WHILE_HIDDEN);
     signal.addEventListener("abort", () => clearInterval(timer));
   }

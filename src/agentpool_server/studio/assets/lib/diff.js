@@ -38,7 +38,7 @@ function aligned(before, after) {
       for (let b = after.length - 1; b >= 0; b--)
         common[a][b] = before[a] === after[b] ? common[a + 1][b + 1] + 1 : Math.max(common[a + 1][b], common[a][b + 1]);
     while (i < before.length && j < after.length) {
-      if (before[i] === after[j]) lines.push([" ", before[i++]]), j++;
+      if (before[i] === after[j]) (lines.push([" ", before[i++]]), j++);
       else lines.push(common[i + 1][j] >= common[i][j + 1] ? ["-", before[i++]] : ["+", after[j++]]);
     }
   }

@@ -31,7 +31,7 @@ export function markdown(text = "") {
 
 function blocksOf(lines, depth) {
   const blocks = [];
-  for (let start = 0; start < lines.length; ) {
+  for (let start = 0; start < lines.length;) {
     if (!lines[start].trim()) {
       start++;
       continue;
@@ -64,12 +64,20 @@ function kindOf(lines, start, depth) {
     return [(at) => belongs(lines[at].trim() ? lines[at] : lines[at + 1]), list];
   }
   if (startsTable(lines, start)) return [(at) => lines[at].includes("|"), table];
-  const interrupts = (at) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((it) => it.test(lines[at])) || startsTable(lines, at);
+  const interrupts = (at) =>
+    [FENCE, HEADING, RULE, QUOTE, ITEM].some((it) => it.test(lines[at])) || startsTable(lines, at);
   return [(at) => lines[at].trim() && !interrupts(at), (own) => h("p", inline(own.join("\n")))];
 }
 
 const nested = (lines, depth) => blocksOf(lines, depth).map((block) => block.build());
-const quote = (lines, depth) => h("blockquote", nested(lines.map((line) => line.replace(QUOTE, "")), depth));
+const quote = (lines, depth) =>
+  h(
+    "blockquote",
+    nested(
+      lines.map((line) => line.replace(QUOTE, "")),
+      depth,
+    ),
+  );
 const startsTable = (lines, at) => lines[at].includes("|") && /^(?=.*\|)(?=.*-)[\s|:-]+$/.test(lines[at + 1] ?? "");
 
 function heading([line]) {
@@ -86,13 +94,36 @@ function list(lines, depth) {
     if (ITEM.test(line) && line.search(/\S/) < level + 2) items.push([line.replace(ITEM, "")]);
     else items.at(-1).push(line.replace(indent, ""));
   }
-  return h(number ? "ol" : "ul", { start: number }, items.map((item) => h("li", nested(item, depth))));
+  return h(
+    number ? "ol" : "ul",
+    { start: number },
+    items.map((item) => h("li", nested(item, depth))),
+  );
 }
 
 function table(lines) {
-  const cells = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/, WIDEST).map((cell) => cell.trim());
+  const cells = (line) =>
+    line
+      .trim()
+      .replace(/^\||\|$/g, "")
+      .split(/(?<!\\)\|/, WIDEST)
+      .map((cell) => cell.trim());
   const [head, rule, ...rows] = lines.map(cells);
   const align = (column) => (/^:.*:$/.test(rule[column]) ? "center" : /:$/.test(rule[column]) ? "right" : "left");
-  const row = (tag, row) => h("tr", row.map((cell, at) => h(tag, { style: { textAlign: align(at) } }, inline(cell))));
-  return h(".scrolls", h("table", h("thead", row("th", head)), h("tbody", rows.map((cells) => row("td", cells)))));
+  const row = (tag, row) =>
+    h(
+      "tr",
+      row.map((cell, at) => h(tag, { style: { textAlign: align(at) } }, inline(cell))),
+    );
+  return h(
+    ".scrolls",
+    h(
+      "table",
+      h("thead", row("th", head)),
+      h(
+        "tbody",
+        rows.map((cells) => row("td", cells)),
+      ),
+    ),
+  );
 }

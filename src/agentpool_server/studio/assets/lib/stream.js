@@ -23,7 +23,8 @@ export async function follow(path, { signal, onOpen, onEvent, onBreak }) {
       pause = 250;
       for await (const event of eventsOf(response, attempt)) if (signal.aborted || (await onEvent(event))) return;
     } catch (error) {
-      if (!(error instanceof ApiError) || (error.status >= 400 && error.status < 500 && error.status !== 429)) throw error;
+      if (!(error instanceof ApiError) || (error.status >= 400 && error.status < 500 && error.status !== 429))
+        throw error;
     } finally {
       attempt.abort();
     }

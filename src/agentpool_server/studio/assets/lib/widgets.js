@@ -25,7 +25,11 @@ export const button = (label, work, kind = "") =>
   h(kind ? `button.button.${kind}` : "button.button", { onclick: (event) => act(event.currentTarget, work) }, label);
 
 export const iconButton = (name, label, work) =>
-  h("button.icon-button", { "aria-label": label, title: label, onclick: (e) => act(e.currentTarget, work) }, icon(name));
+  h(
+    "button.icon-button",
+    { "aria-label": label, title: label, onclick: (e) => act(e.currentTarget, work) },
+    icon(name),
+  );
 
 export const copyButton = (text) =>
   iconButton("copy", "Copy", async () => {
@@ -49,7 +53,10 @@ export const field = (label, control, hint) =>
 
 /** An object's entries as figures. */
 export const facts = (entries) =>
-  h("dl.facts", Object.entries(entries).map(([name, value]) => h("div", h("dt", name), h("dd", value ?? NONE))));
+  h(
+    "dl.facts",
+    Object.entries(entries).map(([name, value]) => h("div", h("dt", name), h("dd", value ?? NONE))),
+  );
 
 export const section = (title, ...content) => h("section.section", h("h2", title), content);
 
@@ -68,12 +75,23 @@ export const tabs = (links, current) =>
 export const table = (columns, rows) =>
   h(
     "table.table",
-    h("thead", h("tr", Object.keys(columns).map((title) => h("th", { scope: "col" }, title)))),
+    h(
+      "thead",
+      h(
+        "tr",
+        Object.keys(columns).map((title) => h("th", { scope: "col" }, title)),
+      ),
+    ),
     h("tbody", rowsOf(columns, rows)),
   );
 
 export const rowsOf = (columns, rows) =>
-  rows.map((row) => h("tr", Object.entries(columns).map(([title, cell]) => h("td", { "data-title": title }, cell(row)))));
+  rows.map((row) =>
+    h(
+      "tr",
+      Object.entries(columns).map(([title, cell]) => h("td", { "data-title": title }, cell(row))),
+    ),
+  );
 
 /** A disclosure whose content is built each time that it opens. */
 export function folded(spec, summary, content) {

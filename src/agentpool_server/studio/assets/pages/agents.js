@@ -26,8 +26,14 @@ export async function agentsPage() {
     "Mean time": ({ figures }) => later(figures, (it) => duration(it.mean_duration)),
   };
   return [
-    heading("Agents", "Every agent, team and graph in this pool.", h("a.button.primary", { href: "#/new" }, icon("plus"), "New agent")),
-    rows.length ? table(columns, rows) : empty("There are no agents", "Your credential may use none of this pool's agents."),
+    heading(
+      "Agents",
+      "Every agent, team and graph in this pool.",
+      h("a.button.primary", { href: "#/new" }, icon("plus"), "New agent"),
+    ),
+    rows.length
+      ? table(columns, rows)
+      : empty("There are no agents", "Your credential may use none of this pool's agents."),
   ];
 }
 

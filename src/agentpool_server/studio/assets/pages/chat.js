@@ -10,8 +10,11 @@ import { field, iconButton } from "../lib/widgets.js";
 
 export async function chatPage({ me, signal, query }, sessionId) {
   const [agents, session] = await Promise.all([all("/agents"), sessionId && get(at`/sessions/${sessionId}`)]);
-  if (!agents.length) return empty("There is no agent to talk to", "Your credential may use none of this pool's agents.");
-  const wanted = [query.get("agent"), session?.agent, me.default_agent].find((name) => agents.some((it) => it.name === name));
+  if (!agents.length)
+    return empty("There is no agent to talk to", "Your credential may use none of this pool's agents.");
+  const wanted = [query.get("agent"), session?.agent, me.default_agent].find((name) =>
+    agents.some((it) => it.name === name),
+  );
   const options = agents.map(({ name, display_name }) => h("option", { value: name }, display_name));
   const picker = h("select", { "aria-label": "Agent", value: wanted }, options);
   const sessions = sessionList(session?.id, me);

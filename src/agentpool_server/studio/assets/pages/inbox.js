@@ -29,6 +29,7 @@ function whoAsked({ session_id, run_id, approver_role: role, expires_at }, me) {
     );
   };
   // Whoever answers for a role may see nothing else of the session, and the card is whole without it.
-  if (me.isAdmin || !me.roles.includes(role)) Promise.all([get(at`/sessions/${session_id}`), runs()]).then(show, () => {});
+  if (me.isAdmin || !me.roles.includes(role))
+    Promise.all([get(at`/sessions/${session_id}`), runs()]).then(show, () => {});
   return line;
 }

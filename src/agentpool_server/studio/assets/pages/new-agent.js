@@ -22,10 +22,19 @@ function saved({ agent }) {
 function creating(catalogue) {
   const element = h(".stack");
   const wish = h("textarea", { rows: 4, required: true, placeholder: EXAMPLE });
-  const describe = () => fill(element, heading("New agent", "Say what it should do. Nothing is saved until you confirm."), asking);
+  const describe = () =>
+    fill(element, heading("New agent", "Say what it should do. Nothing is saved until you confirm."), asking);
   const review = (draft) => {
-    const options = { isNew: true, onSave: async (agent) => saved(await post("/agents", agent)), extra: button("Back", describe) };
-    fill(element, heading("Review the draft", "Once it is saved, every client can reach it."), definitionForm(draft, catalogue, options));
+    const options = {
+      isNew: true,
+      onSave: async (agent) => saved(await post("/agents", agent)),
+      extra: button("Back", describe),
+    };
+    fill(
+      element,
+      heading("Review the draft", "Once it is saved, every client can reach it."),
+      definitionForm(draft, catalogue, options),
+    );
     element.querySelector("input").focus();
   };
   const asking = form(
@@ -49,5 +58,8 @@ async function editing(name, catalogue) {
     });
   const onSave = async (agent) => saved(await send("PUT", at`/agents/${name}`, agent));
   const stored = await get(at`/agents/${name}/definition`);
-  return [heading(`Edit ${name}`), definitionForm(stored, catalogue, { onSave, extra: button("Delete", remove, "danger") })];
+  return [
+    heading(`Edit ${name}`),
+    definitionForm(stored, catalogue, { onSave, extra: button("Delete", remove, "danger") }),
+  ];
 }

@@ -45,7 +45,10 @@ function summary(run, original) {
   return [
     heading(
       ["Run of ", h("a", { href: at`#/agents/${agent}` }, agent), badge(run.status)],
-      [h("code", run.run_id), original && [" repeats ", h("a", { href: at`#/runs/${original}/debug` }, "the original run")]],
+      [
+        h("code", run.run_id),
+        original && [" repeats ", h("a", { href: at`#/runs/${original}/debug` }, "the original run")],
+      ],
       h("a.button", { href: at`#/chat/${run.session_id}` }, "Open the session"),
       !run.ended_at && button("Stop", () => post(at`/runs/${run.run_id}/cancel`), "danger"),
     ),
@@ -67,8 +70,10 @@ function overview(outline) {
     if (graph) graph.light(checkpoints);
     spans.show(run, found);
     if (exchange.dataset.status === run.status) return;
-    const output = typeof run.output === "string" ? h(".card", markdown(run.output)) : run.output !== null && code(run.output);
-    fill(exchange, labelled("Input", code(checkpoints[0].input)), output && labelled("Output", output)).dataset.status = run.status;
+    const output =
+      typeof run.output === "string" ? h(".card", markdown(run.output)) : run.output !== null && code(run.output);
+    fill(exchange, labelled("Input", code(checkpoints[0].input)), output && labelled("Output", output)).dataset.status =
+      run.status;
   };
   return element;
 }

@@ -18,15 +18,29 @@ const COLUMNS = {
 
 export async function runsPage() {
   const filter = (label, any, values, name) =>
-    h("select", { "aria-label": label, onchange: () => list.reload() }, h("option", { value: "" }, any), values.map((value) => h("option", { value }, name(value))));
-  const agent = filter("Agent", "All agents", (await all("/agents")).map(({ name }) => name), String);
+    h(
+      "select",
+      { "aria-label": label, onchange: () => list.reload() },
+      h("option", { value: "" }, any),
+      values.map((value) => h("option", { value }, name(value))),
+    );
+  const agent = filter(
+    "Agent",
+    "All agents",
+    (await all("/agents")).map(({ name }) => name),
+    String,
+  );
   const status = filter("Status", "Any status", STATUSES, words);
   const list = loaded(async () => {
     const query = { agent: agent.value, status: status.value };
     const page = await get("/runs", query);
     if (page.items.length) return pagedTable(COLUMNS, page, "/runs", query);
     if (query.agent || query.status) return empty("No run matches");
-    return empty("No runs yet", "Runs from every client appear here.", h("a.button.primary", { href: "#/chat" }, "Start a chat"));
+    return empty(
+      "No runs yet",
+      "Runs from every client appear here.",
+      h("a.button.primary", { href: "#/chat" }, "Start a chat"),
+    );
   });
   return [heading("Runs", "What has happened, the newest first.", agent, status, button("Refresh", list.reload)), list];
 }

@@ -5,7 +5,12 @@ import { field } from "../lib/widgets.js";
 
 export function signInPage() {
   document.title = "Sign in · Studio";
-  const credential = h("input", { type: "password", autocomplete: "current-password", required: true, autofocus: true });
+  const credential = h("input", {
+    type: "password",
+    autocomplete: "current-password",
+    required: true,
+    autofocus: true,
+  });
   const submit = async () => {
     await signIn(credential.value.trim());
     location.reload();

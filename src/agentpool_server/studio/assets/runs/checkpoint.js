@@ -14,7 +14,9 @@ export function checkpointPanel({ path, step, status, input, state, output, erro
   // A class agent's or LangGraph's input is its state.
   const hasState = Object.keys(state).length > 0;
   const parts = { ...(!(hasState && same(input, state)) && { Input: input ?? "" }), ...(hasState && { State: state }) };
-  const boxes = Object.fromEntries(isEditable ? Object.entries(parts).map(([name, value]) => [name, editor(value, name)]) : []);
+  const boxes = Object.fromEntries(
+    isEditable ? Object.entries(parts).map(([name, value]) => [name, editor(value, name)]) : [],
+  );
 
   function change() {
     const changed = { path };

@@ -18,12 +18,17 @@ export async function debuggerFor(runId, outline, me) {
   // At other times they go along with the next Continue or Re-run.
   const onToggle = () =>
     ["waiting", "queued"].includes(run.status) &&
-    send("PUT", at`/runs/${runId}/breakpoints`, { breakpoints: [...breakpoints] }).catch((error) => toast(error.message, "bad"));
+    send("PUT", at`/runs/${runId}/breakpoints`, { breakpoints: [...breakpoints] }).catch((error) =>
+      toast(error.message, "bad"),
+    );
 
   const actions = {
     apply: (change) => send("PATCH", at`/runs/${runId}/state`, change),
     async resume(isOneStep) {
-      await post(at`/runs/${runId}/continue`, { breakpoints: [...breakpoints, ...(isOneStep ? [EVERY_STEP] : [])], wait: false });
+      await post(at`/runs/${runId}/continue`, {
+        breakpoints: [...breakpoints, ...(isOneStep ? [EVERY_STEP] : [])],
+        wait: false,
+      });
       chosen = null;
     },
     async rerun(change) {
@@ -38,9 +43,19 @@ export async function debuggerFor(runId, outline, me) {
 
   function paint() {
     const current =
-      checkpoints.find(({ path }) => path === chosen) ?? checkpoints.find(({ status }) => status === "paused") ?? checkpoints.at(-1);
+      checkpoints.find(({ path }) => path === chosen) ??
+      checkpoints.find(({ status }) => status === "paused") ??
+      checkpoints.at(-1);
     const focused = [...list.querySelectorAll("button")].indexOf(document.activeElement);
-    fill(list, checkpoints.map((it) => h("li", entry(it, it === current, () => ((chosen = it.path), paint())))));
+    fill(
+      list,
+      checkpoints.map((it) =>
+        h(
+          "li",
+          entry(it, it === current, () => ((chosen = it.path), paint())),
+        ),
+      ),
+    );
     list.querySelectorAll("button")[focused]?.focus();
     // Built again only if it is another, so that edits are not lost.
     const identity = `${current.path} ${current.status} ${Boolean(run.ended_at)}`;

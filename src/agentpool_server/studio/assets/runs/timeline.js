@@ -19,8 +19,11 @@ export function timeline() {
       if (!rows.has(span.id)) rows.set(span.id, row());
       return rows.get(span.id).show(span, depth, share);
     });
-    if (!wanted.length) return fill(element, empty(run.ended_at ? "No step, model or tool was called" : "Nothing has finished yet"));
-    wanted.forEach((row, index) => element.children[index] === row || element.insertBefore(row, element.children[index] ?? null));
+    if (!wanted.length)
+      return fill(element, empty(run.ended_at ? "No step, model or tool was called" : "Nothing has finished yet"));
+    wanted.forEach(
+      (row, index) => element.children[index] === row || element.insertBefore(row, element.children[index] ?? null),
+    );
     while (element.children.length > wanted.length) element.lastChild.remove();
   };
   return element;
@@ -42,7 +45,13 @@ function row() {
     span = next;
     const { kind, status, usage, started_at: start, ended_at: end } = span;
     name.style.paddingLeft = `${Math.min(depth, 6) * 16}px`;
-    fill(name, h("span.kind", KINDS[kind]), h("span.clipped", span.name), span.reused && tag("Reused"), status !== "completed" && badge(status));
+    fill(
+      name,
+      h("span.kind", KINDS[kind]),
+      h("span.clipped", span.name),
+      span.reused && tag("Reused"),
+      status !== "completed" && badge(status),
+    );
     Object.assign(bar.style, { left: `${Math.min(share(start), 99)}%`, width: `${share(end) - share(start)}%` });
     Object.assign(bar.dataset, { kind, tone: toneOf(status) });
     const used = usage?.requests > 0 && [tokens(usage), usage.cost && dollars(usage.cost)].filter(Boolean).join(" · ");
@@ -55,14 +64,19 @@ function row() {
 
 function details({ kind, agent, input, output, error, usage }) {
   const split = usage?.requests > 0 && `${usage.input_tokens} tokens in, ${usage.output_tokens} out`;
-  const said = kind === "model" && output && [
-    output.reasoning && labelled("Reasoning", code(output.reasoning)),
-    output.text && labelled("Output", code(output.text)),
-    output.tool_calls.length > 0 && labelled("Tool calls", code(output.tool_calls.map(({ id, ...call }) => call))),
-  ];
+  const said = kind === "model" &&
+    output && [
+      output.reasoning && labelled("Reasoning", code(output.reasoning)),
+      output.text && labelled("Output", code(output.text)),
+      output.tool_calls.length > 0 && labelled("Tool calls", code(output.tool_calls.map(({ id, ...call }) => call))),
+    ];
   return [
     h("p.meta", h("span", `By ${agent}`), split && h("span", split)),
     error && problem(error.message),
-    h(".pair", input !== null && labelled("Input", code(input)), h(".stack", said || (output !== null && labelled("Output", code(output))))),
+    h(
+      ".pair",
+      input !== null && labelled("Input", code(input)),
+      h(".stack", said || (output !== null && labelled("Output", code(output)))),
+    ),
   ];
 }
