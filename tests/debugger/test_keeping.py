@@ -5,6 +5,7 @@ import pytest
 from agentpool import AgentPool, GraphBuilder
 from agentpool.errors import Conflict
 from agentpool.messages import now
+from agentpool.requests import RunOptions
 from agentpool.store import logs
 from tests.support.runs import LOCAL, outcome_of, submit
 
@@ -40,6 +41,29 @@ async def test_after_an_edit_of_the_graph_only_the_whole_run_is_repeated(tmp_pat
             await pool.debugger.rerun(LOCAL, run_id, "/upper:1", {})
         again = await pool.debugger.rerun(LOCAL, run_id, "", {})
         assert (await outcome_of(pool, again)).reply.content == " A B "
+
+
+async def test_a_rerun_has_the_originals_options_until_they_are_pruned_and_its_version_for_good(upstream):
+    model = {"identifier": "openai:desk", "base_url": upstream.url, "api_key": "none"}
+    desk = {
+        "model": model,
+        "system_prompt": "Be kind.",
+        "prompt_versions": {"versions": {"brief": {"system_prompt": "Be brief."}}},
+    }
+    async with AgentPool({"agents": {"desk": desk}}, db="memory") as pool:
+        run = await submit(pool, "Hi", options=RunOptions(prompt_version="brief", instructions="In Dutch."))
+        await outcome_of(pool, run)
+
+        async def told(caller):
+            await outcome_of(pool, await pool.debugger.rerun(caller, run.id, "", {}))
+            return str(upstream.requests[-1].messages)
+
+        for caller, prompt in ((LOCAL, "Be brief."), (replace(LOCAL, prompt_version="base"), "Be kind.")):
+            said = await told(caller)
+            assert prompt in said and "In Dutch." in said
+        await pool.get_context().storage.write(logs.prune, now())
+        said = await told(LOCAL)
+        assert "Be brief." in said and "In Dutch." not in said
 
 
 class Guard:

@@ -20,7 +20,7 @@ from agentpool.nodes.checkpoints import EDIT, EVERY_STEP, Edit
 from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode, with_parts
 from agentpool.nodes.outline import Outline, outline_of
-from agentpool.requests import Caller, RunRequest
+from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs import Runner
 from agentpool.store import Run, logs, runs, sessions
 from agentpool.store.logs import Changes
@@ -127,6 +127,7 @@ class Debugger:
         if path and edit:
             journal[path + EDIT] = edit
         given = history.input if path else edit.get("input", history.input)
+        options = _options_again(await self._database.read(runs.options_of, run.id), caller, run, node)
         fork, sent = await self._database.write(forks.session_before, caller, run)
         # Stored messages have been through middleware, which a run from the top applies again.
         if not (sent and (path or given == "")):
@@ -138,6 +139,7 @@ class Debugger:
             caller=caller,
             session=fork.id,
             detached=True,
+            options=options,
             origin="debugger",
             metadata={RERUN_OF: run.id},
             breakpoints=tuple(breakpoints),
@@ -186,6 +188,13 @@ class Debugger:
                 taker.contract.read_request(taker.name, new["input"])
         except RunError as error:
             raise InvalidRequest(str(error)) from None
+
+
+def _options_again(options: RunOptions, caller: Caller, run: Run, node: AnyNode) -> RunOptions:
+    """With the run's prompt version, unless the caller names another, or it was not asked for and is gone."""
+    is_there = node.prompt_versions and run.prompt_version in node.prompt_versions.by_name
+    version = caller.prompt_version or (run.prompt_version if is_there else options.prompt_version)
+    return replace(options, prompt_version=version)
 
 
 def _paused(history: History, path: str | None) -> str:

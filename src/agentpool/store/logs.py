@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -117,7 +117,7 @@ def prune(connection: Connection, ended_before: datetime) -> int:
     run_ids = connection.scalars(select(events.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
     stepped = select(journal.c.run_id).where(journal.c.run_id.in_(run_ids), journal.c.key.endswith(CHECKPOINT))
     connection.execute(events.delete().where(events.c.run_id.in_(run_ids)))
-    connection.execute(journal.delete().where(journal.c.run_id.in_({*run_ids} - {*connection.scalars(stepped)})))
+    _forget(connection, {*run_ids} - {*connection.scalars(stepped)})
     return len(run_ids)
 
 
@@ -126,5 +126,12 @@ def prune_checkpoints(connection: Connection, ended_before: datetime) -> int:
     kept = exists().where(journal.c.run_id == schema.runs.c.id)
     old = select(schema.runs.c.id).where(schema.runs.c.ended_at < ended_before, kept)
     run_ids = connection.scalars(old.limit(RUNS_PER_PRUNE)).all()
-    connection.execute(journal.delete().where(journal.c.run_id.in_(run_ids)))
+    _forget(connection, run_ids)
     return len(run_ids)
+
+
+def _forget(connection: Connection, run_ids: Collection[str]) -> None:
+    """Drop what is kept only for a re-run."""
+    connection.execute(journal.delete().where(journal.c.run_id.in_(run_ids)))
+    with_options = schema.runs.c.id.in_(run_ids), schema.runs.c.options.is_not(None)
+    connection.execute(schema.runs.update().where(*with_options).values(options=None))

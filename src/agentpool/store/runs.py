@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, exists,
 
 from agentpool.errors import NotFound
 from agentpool.messages import Usage
-from agentpool.requests import Caller, RunRequest
+from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import interrupts, news
 from agentpool.store.paging import by_number
 from agentpool.store.records import Page, Run, RunStatus, Session
@@ -19,6 +19,7 @@ from agentpool.store.schema import UNFINISHED, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
 
+_NO_OPTIONS = RunOptions()
 _FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
 _SELECT = select(*(runs.c[name] for name in _FIELDS))
 _INSERT = runs.insert()
@@ -31,6 +32,7 @@ _LINE = _UNFINISHED.where(runs.c.session_id == bindparam("session"))
 
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
     row = {name: getattr(run, name) for name in _FIELDS}
+    row["options"] = None if request.options == _NO_OPTIONS else request.options
     connection.execute(_INSERT, {**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint})
     news.announce(connection, run.session_id, news.ARRIVALS)
 
@@ -60,6 +62,11 @@ def by_key(connection: Connection, key: str) -> tuple[Run, str] | None:
 
 def request_of(connection: Connection, run_id: str) -> RunRequest:
     return connection.execute(select(runs.c.request).where(runs.c.id == run_id)).scalar_one()
+
+
+def options_of(connection: Connection, run_id: str) -> RunOptions:
+    """Those of its request, until they are pruned."""
+    return connection.scalar(select(runs.c.options).where(runs.c.id == run_id)) or _NO_OPTIONS
 
 
 def line_of(connection: Connection, session_id: str) -> list[Run]:

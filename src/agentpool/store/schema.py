@@ -11,7 +11,7 @@ from agentpool.errors import Failure
 from agentpool.events import Event
 from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, Message, Reply, Usage
-from agentpool.requests import Caller, RunRequest
+from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.columns import Json, Timestamp, Words
 from agentpool.store.records import Check
 
@@ -87,6 +87,7 @@ runs = Table(
     Column("metadata", Json(), nullable=False),
     Column("detached", Boolean, nullable=False),
     Column("request", Json(RunRequest)),  # kept only until the run ends
+    Column("options", Json(RunOptions)),  # for a re-run: null if it had none, and kept as long as its journal
     Column("idempotency_key", Text),
     Column("fingerprint", Text),
     Column("usage", Json(Usage), nullable=False),

@@ -114,6 +114,7 @@ def upgrade() -> None:
         sa.Column("metadata", sa.Text(), nullable=False),
         sa.Column("detached", sa.Boolean(), nullable=False),
         sa.Column("request", sa.Text(), nullable=True),
+        sa.Column("options", sa.Text(), nullable=True),
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("fingerprint", sa.Text(), nullable=True),
         sa.Column("usage", sa.Text(), nullable=False),
