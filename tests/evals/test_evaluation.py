@@ -1,6 +1,8 @@
 """Scoring functions and nodes, and choosing among candidates."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -20,7 +22,7 @@ from agentpool.evals import (
     optimize,
     tools_called,
 )
-from tests.support.daemon import write_manifest
+from tests.support.daemon import DEADLINE, child_env, write_manifest
 from tests.support.upstream import Call, Hold, HttpError, Output, Say, script
 
 MANIFEST = """
@@ -139,6 +141,23 @@ async def test_a_model_judges_by_the_rubric(pool, upstream):
     assert all(said in upstream.requests[-1].prompt for said in ("Go away", "It is polite."))
 
 
+async def test_a_judges_tokens_are_reported_and_count_against_the_budget(pool):
+    verdict = script(Output({"reason": "Rude.", "pass": False, "score": 0}))
+    cases = Dataset({"input": f"{split} {verdict}", "split": split} for split in ("train", "test"))
+    judge, grid = Judge(await pool.get_context().models.get("remote")), GridSearch({"factor": [2]})
+    result = await optimize(lambda _: len, {"factor": 1}, cases, grid, [judge], budget=Budget(tokens=10))
+    assert (result.usage.total_tokens, result.stopped) == (15, "The budget of 10 tokens is used up.")
+    report = result.before
+    assert (report.usage.total_tokens, report.scoring_usage.total_tokens) == (0, 15)
+    assert report.as_json()["scoring_usage"]["cost"] > 0 and "; scoring 15 tokens, $" in report.summary
+
+
+async def test_a_judge_that_gives_no_verdict_is_paid_for_too(pool):
+    judge = Judge(await pool.get_context().models.get("remote"))
+    report = await evaluate(len, Dataset([{"input": script(*[Output({"reason": 1})] * 2)}]), [judge])
+    assert "judge failed" in report.cases[0].error and report.scoring_usage.total_tokens == 30
+
+
 async def test_a_grid_chooses_on_the_train_split_even_if_the_test_split_disagrees():
     dataset = Dataset([*NUMBERS.train, {"input": 10, "expected_output": 20, "split": "test"}])
     result = await optimize(times, {"factor": 2}, dataset, GridSearch({"factor": [1, 2, 3, 4]}))
@@ -163,3 +182,10 @@ async def test_the_fitters_own_tokens_count_against_the_budget(pool):
 async def test_splits_that_cannot_show_an_improvement_are_refused(cases, said):
     with pytest.raises(InvalidRequest, match=said):
         await optimize(times, {"factor": 1}, Dataset(cases), NoOptimizer())
+
+
+def test_without_the_extra_the_command_says_how_to_install_it():
+    code = "import sys; sys.modules['pydantic_evals'] = None; from agentpool_server.cli import main; main()"
+    command = [sys.executable, "-c", code, "eval", "agents.yml", "desk", "cases.jsonl"]
+    done = subprocess.run(command, env=child_env(), capture_output=True, text=True, timeout=DEADLINE)
+    assert (done.returncode, done.stderr) == (1, "Error: Evaluation needs: pip install 'agentpool[evals]'\n")

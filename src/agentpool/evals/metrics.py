@@ -8,11 +8,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_input_output_expected
 
 from agentpool.evals.datasets import Case, parsed
 from agentpool.messages import Usage, as_json, as_text
+from agentpool.nodes.history import usage_of
 from agentpool.runs.traces import Trace
 
 RUBRIC = "The output answers the input correctly. If there is an expected output, it says the same in substance."
@@ -28,6 +31,8 @@ class Attempt:
     trace: Trace = field(default_factory=Trace)
     usage: Usage = field(default_factory=Usage)
     run_id: str | None = None
+    charges: list[Usage] = field(default_factory=list[Usage])
+    """A metric that asks a model appends what that used."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +91,27 @@ class Judge:
     async def __call__(self, attempt: Attempt) -> Score:
         case = attempt.case
         rubric, asked, said = case.metadata.get("rubric", self.rubric), as_text(case.input), as_text(attempt.output)
-        if case.expected_output is None:
-            grade = await judge_input_output(asked, said, rubric, self.model)
-        else:
-            grade = await judge_input_output_expected(asked, said, as_text(case.expected_output), rubric, self.model)
+        model = _Metered(self.model)
+        try:
+            if case.expected_output is None:
+                grade = await judge_input_output(asked, said, rubric, model)
+            else:
+                grade = await judge_input_output_expected(asked, said, as_text(case.expected_output), rubric, model)
+        finally:  # an answer that is no verdict is paid for too
+            attempt.charges.extend(usage_of(response.usage) for response in model.responses)
         return Score(float(grade.pass_), grade.reason)
+
+
+class _Metered(WrapperModel):
+    """Keeps its responses, since the judges of pydantic-evals give only their verdict."""
+
+    def __init__(self, wrapped: Model) -> None:
+        super().__init__(wrapped)
+        self.responses: list[ModelResponse] = []
+
+    async def request(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        self.responses.append(response := await super().request(*args, **kwargs))
+        return response
 
 
 def _same(one: Any, other: Any) -> bool:

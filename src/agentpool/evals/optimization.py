@@ -47,7 +47,7 @@ class Trials:
         self.done: list[Trial] = []
         """The first is that of the candidate to beat."""
         self.usage = Usage()
-        """An optimiser adds what it uses itself."""
+        self._is_priced = True
         self._score = score
         self._budget = budget
 
@@ -63,14 +63,20 @@ class Trials:
         if self.done:
             self.check_budget()
         self.done.append(trial := Trial(dict(candidate), await self._score(candidate)))
-        self.usage += trial.report.usage
+        self.charge(trial.report.usage)
+        self.charge(trial.report.scoring_usage)
         return trial
+
+    def charge(self, usage: Usage) -> None:
+        """Count this against the budget. An optimiser calls it with what it uses itself."""
+        self.usage += usage
+        self._is_priced &= usage.cost is not None or not usage.requests
 
     def check_budget(self) -> None:
         """Raises `SearchStopped` if there is none left for another trial."""
         budget, usage = self._budget, self.usage
-        if budget.cost is not None and usage.cost is None and usage.requests:
-            raise SearchStopped("No price is known for this model, so a budget of cost cannot be kept.")
+        if budget.cost is not None and not self._is_priced:
+            raise SearchStopped("No price is known for one of the models, so a budget of cost cannot be kept.")
         for unit, limit, spent in (
             ("trials", budget.trials, len(self.done) - 1),
             ("tokens", budget.tokens, usage.total_tokens),

@@ -86,7 +86,7 @@ class PromptFitter:
             if (failure := describe_failure(error)) is None:
                 raise
             raise SearchStopped(f"The model that rewrites the prompt failed: {failure.message}") from error
-        trials.usage += usage_of(result.response.usage)
+        trials.charge(usage_of(result.response.usage))
         return "" if result.response.finish_reason in ("length", "content_filter") else result.output.strip()
 
 

@@ -30,6 +30,11 @@ class CaseResult:
         return self.score == 1
 
     @property
+    def scoring_usage(self) -> Usage:
+        """What its metrics used, such as a judge."""
+        return sum(self.attempt.charges, Usage())
+
+    @property
     def remarks(self) -> str:
         """What there is to say about a score."""
         return self.error or "; ".join(f"{name}: {s.reason}" for name, s in self.scores.items() if s.reason)
@@ -37,7 +42,7 @@ class CaseResult:
     def as_json(self) -> dict[str, Any]:
         attempt = self.attempt
         outcome = {"output": attempt.output, "score": self.score, "passed": self.passed, "scores": self.scores}
-        cost = {"seconds": self.seconds, "usage": attempt.usage}
+        cost = {"seconds": self.seconds, "usage": attempt.usage, "scoring_usage": self.scoring_usage}
         about = {"error": self.error, **cost, "run_id": attempt.run_id, "context": attempt.trace}
         return as_json(attempt.case) | as_json(outcome | about)
 
@@ -71,6 +76,11 @@ class Report:
     def usage(self) -> Usage:
         return sum((case.attempt.usage for case in self.cases), Usage())
 
+    @property
+    def scoring_usage(self) -> Usage:
+        """What the metrics used, on top of `usage`."""
+        return sum((case.scoring_usage for case in self.cases), Usage())
+
     def latency(self, percentile: float) -> float:
         """The seconds within which this share of the cases, from 0 to 100, was answered."""
         seconds = sorted(case.seconds for case in self.cases)
@@ -78,11 +88,11 @@ class Report:
 
     @property
     def summary(self) -> str:
-        usage, errors = self.usage, sum(case.error is not None for case in self.cases)
-        cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
+        errors = sum(case.error is not None for case in self.cases)
+        scoring = f"; scoring {_spent(self.scoring_usage)}" if self.scoring_usage.total_tokens else ""
         return (
             f"score {self.score:.3f}, {len(self.cases) - len(self.failures)} of {len(self.cases)} passed, "
-            f"{errors} with errors; {usage.total_tokens} tokens, {cost}; "
+            f"{errors} with errors; {_spent(self.usage)}{scoring}; "
             f"latency {self.latency(50):.2f} s median, {self.latency(95):.2f} s p95"
         )
 
@@ -94,6 +104,11 @@ class Report:
             "passed": len(self.cases) - len(self.failures),
             "failed": len(self.failures),
             "usage": as_json(self.usage),
+            "scoring_usage": as_json(self.scoring_usage),
             "latency": {"median": self.latency(50), "p95": self.latency(95)},
             "cases": [case.as_json() for case in self.cases],
         }
+
+
+def _spent(usage: Usage) -> str:
+    return f"{usage.total_tokens} tokens, " + ("cost unknown" if usage.cost is None else f"${usage.cost:.4f}")
