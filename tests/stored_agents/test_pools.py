@@ -3,8 +3,9 @@ import pytest
 from agentpool import AgentPool, AnswerNeeded
 from agentpool.errors import Conflict, InvalidRequest, RunError
 from agentpool.manifest.stored_agents import AgentDefinition
-from agentpool.requests import Caller
-from tests.support.daemon import async_wait_until, write_manifest
+from agentpool.requests import Caller, RunOptions
+from tests.support.daemon import DEADLINE, write_manifest
+from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, Say, script
 
 ANN = Caller("ann")
@@ -20,19 +21,19 @@ def manifest(folder, reply, variant="house", agent="desk"):
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
-async def test_every_process_follows_each_change_and_a_new_one_finds_it(tmp_path, request, database):
+async def test_every_process_serves_a_change_by_the_time_it_is_answered(tmp_path, request, monkeypatch, database):
+    monkeypatch.setattr("agentpool.automation.stored_agents.PATIENCE", DEADLINE)
     url = request.getfixturevalue("postgres").new_database() if database == "postgresql" else None
     config = manifest(tmp_path, "one")
     async with AgentPool(config, db=url) as first, AgentPool(config, db=url) as second:
         await first.stored.create(ANN, AgentDefinition(name="helper"))
-        await async_wait_until(lambda: "helper" in second, 30)
         assert (await second["helper"].run("Hi")).content == "one"
         await second.stored.replace(ANN, "helper", AgentDefinition(name="helper", description="New."))
-        await async_wait_until(lambda: first["helper"].description == "New.", 30)
+        assert first["helper"].description == "New."
         async with AgentPool(config, db=url) as third:
             assert third["helper"].description == "New."
         await first.stored.delete(ANN, "helper")
-        await async_wait_until(lambda: "helper" not in second, 30)
+        assert "helper" not in second
 
 
 async def test_it_survives_a_reload_and_takes_the_new_models(tmp_path):
@@ -62,6 +63,19 @@ async def test_a_workspace_has_only_so_many_and_a_private_webhook_is_refused(tmp
         with pytest.raises(Conflict, match="has its 2 stored agents"):
             await pool.stored.create(ANN, AgentDefinition(name="c"))
         await pool.stored.create(Caller("ann", "elsewhere"), AgentDefinition(name="c"))
+
+
+async def test_a_model_above_the_callers_level_cannot_be_chosen_for_a_run_either(tmp_path):
+    config = manifest(tmp_path, "dear")
+    async with AgentPool(config, db="memory") as pool:
+        await pool.stored.create(ANN, AgentDefinition(name="helper"))
+        config.write_text(config.read_text() + "catalogue: {model_levels: {house: admin}}\n")
+        await pool.reload(config)
+        runs = [await submit(pool, "Hi", caller=caller, options=RunOptions(model="house")) for caller in (ANN, LOCAL)]
+        refused, answered = [await outcome_of(pool, run) for run in runs]
+        assert (refused.error.code, answered.reply.content) == ("refused", "dear")
+        with pytest.raises(RunError, match=r"must be edited.*permission level admin"):
+            await pool["helper"].run("Hi")
 
 
 async def test_a_process_that_gets_a_run_before_the_news_of_its_agent_catches_up(tmp_path):

@@ -104,7 +104,7 @@ async def draft_agent(
 
     builder = Agent(
         NAME,
-        model=await _model(host),
+        model=await _model(host, caller),
         system_prompt=_INSTRUCTIONS.format(catalogue=_listing(catalogue)),
         output_type=_held_to(check),
         retries={"output": RETRIES},
@@ -115,10 +115,10 @@ async def draft_agent(
     return Draft(definition, definition.schedule_label, proposal.suggested_query, definition.missing)
 
 
-async def _model(host: HostContext) -> Model:
+async def _model(host: HostContext, caller: Caller) -> Model:
     config = host.manifest.builder.model
     try:
-        return host.models.build(config) if config else await model_for(host, None)
+        return host.models.build(config) if config else await model_for(host, caller, None)
     except (ModelSetupError, RunError) as error:
         raise Unavailable(f"The builder has no model to ask; set `builder.model`. {host.redact(str(error))}") from None
 

@@ -14,7 +14,7 @@ from agentpool.urls import UrlScreen
 
 DISCORD_LENGTH = 2000
 DISCORD_GAP = 2
-"""A channel takes 30 messages a minute from its webhooks."""
+"""Discord publishes no rate, but users report 30 messages a minute for a channel. Its headers have the last word."""
 SLACK_LENGTH = 4000
 SLACK_GAP = 1
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from sqlalchemy import Connection
 
@@ -108,6 +109,13 @@ def last_skip(connection: Connection, post: str, trigger: str) -> marks.Mark | N
 def note_skip(connection: Connection, post: str, trigger: str, reason: str) -> Fired:
     marks.advance(connection, "skip", f"{trigger} {post}", now(), reason)
     return Fired("skipped", reason=reason)
+
+
+def vacate(connection: Connection, post: str) -> None:
+    """Leave nothing for the next node of this name: no firing, unsent message, cooldown, pause or missed tick."""
+    firings.abandon(connection, post)
+    letters.recall(connection, alerts.NOTICE, post, "Its agent was deleted.")
+    marks.forget(connection, post)
 
 
 def admit(connection: Connection, cause: Cause) -> Admitted:
@@ -209,7 +217,7 @@ class Firings:
     async def _tend(self, firing: Firing, post: Post | None, held_up: bool) -> None:
         host = self._hosts()
         name, _, workspace = firing.post.partition(" ")
-        known = host.node(workspace, name) is not None
+        known = host.node(unquote(workspace), name) is not None
         if not known and now() - (firing.ended_at or firing.due_at) < STRANGERS_AFTER:
             return
         if firing.run_id is None:

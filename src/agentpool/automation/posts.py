@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from agentpool.manifest.triggers import ChannelConfig, TriggerConfig, name_of
 from agentpool.nodes.host import HostContext
@@ -39,8 +40,8 @@ class Post:
 
 
 def key_of(node: str, workspace: str) -> str:
-    """Names a post in the store. It outlasts reloads and restarts."""
-    return f"{node} {workspace}"
+    """Names a post in the store, across reloads and restarts. It is always two words, so it can end other keys."""
+    return f"{node} {quote(workspace)}"
 
 
 def posts_in(host: HostContext) -> dict[str, Post]:

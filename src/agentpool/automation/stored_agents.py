@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
+from agentpool.automation.firings import vacate
 from agentpool.automation.loops import keep_doing
-from agentpool.automation.posts import key_of
+from agentpool.automation.posts import Post, key_of
 from agentpool.automation.stored_checks import check_author, check_definition
 from agentpool.automation.stored_nodes import stock_shelf
-from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
+from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
 from agentpool.messages import now
 from agentpool.nodes.host import HostContext, Hosts
@@ -25,6 +26,9 @@ from agentpool.store.stored_agents import StoredAgent, Version
 
 LOOK_EVERY = 60
 """Seconds between looks at the store when no news comes."""
+PATIENCE = 2
+"""Seconds for which a change waits until the other processes serve it. One of them may have died."""
+ASK_EVERY = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,7 @@ class StoredAgents:
     def __init__(self, database: Database, hosts: Hosts) -> None:
         self._database = database
         self._hosts = hosts
-        self._version: Version | None = None
+        self._version: Version = stored_agents.EMPTY
         self._records: list[StoredAgent] = []
         self._changing = asyncio.Lock()
 
@@ -121,14 +125,14 @@ class StoredAgents:
 
     async def delete(self, caller: Caller, name: str) -> None:
         """Its sessions stay."""
-        old = await self._owned(caller, name)
-        is_hidden = name in self._hosts().registry  # then the pause is that of the manifest's node
+        old, host, key = await self._owned(caller, name), self._hosts(), key_of(name, caller.workspace)
+        is_taken_over = name in host.registry and Post.of(host, host.registry[name]).key == key
 
         def delete(connection: Connection) -> None:
             _check_unchanged(connection, old)
             stored_agents.remove(connection, caller.workspace, name)
-            if not is_hidden:
-                marks.remove(connection, "pause", key_of(name, caller.workspace))
+            if not is_taken_over:
+                vacate(connection, key)
 
         await self._commit(self._database.sync(delete))
 
@@ -166,6 +170,8 @@ class StoredAgents:
                 raise Conflict(f"name: the workspace already has an agent named {name}.")
             elif stored_agents.count(connection, owner.workspace) >= room:
                 raise Conflict(f"The workspace has its {room} stored agents. Delete one first.")
+            else:  # the manifest may once have had a node of this name
+                vacate(connection, key_of(name, owner.workspace))
             stored_agents.put(connection, record)
             if definition.status == "paused":
                 marks.advance(connection, "pause", key_of(name, owner.workspace), time, owner.user)
@@ -183,12 +189,19 @@ class StoredAgents:
             await self._refresh()
 
         await asyncio.shield(commit())
+        # The caller's next request may reach any replica. Waiting here spares every request a look at the store.
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(PATIENCE):
+                while not await self._database.read(stored_agents.is_served_by_all):  # noqa: ASYNC110
+                    await asyncio.sleep(ASK_EVERY)
 
     async def _refresh(self) -> None:
         async with self._changing:
             if changed := await self._database.read(stored_agents.changed_since, self._version):
                 await stock_shelf(self._hosts(), changed[1])
                 self._version, self._records = changed
+                with suppress(Unavailable):  # it only keeps the process that saved from waiting
+                    await self._database.write(stored_agents.confirm, self._hosts().runner.process_id, self._version)
 
 
 def _status_of(connection: Connection, record: StoredAgent) -> AgentStatus:

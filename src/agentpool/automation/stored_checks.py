@@ -34,11 +34,12 @@ def check_author(manifest: Manifest, caller: Caller) -> None:
 
 
 async def check_definition(host: HostContext, definition: AgentDefinition, owner: Caller) -> None:
-    """Raises `InvalidRequest`, or `Forbidden` for a tool that is above its owner's level."""
+    """Raises `InvalidRequest`, or `Forbidden` for a model or tool that is above its owner's level."""
     try:
-        await model_for(host, definition.model)
+        await model_for(host, owner, definition.model)
     except RunError as error:
-        raise InvalidRequest(f"model: {error}") from None
+        refusal = Forbidden if error.failure.code == "refused" else InvalidRequest
+        raise refusal(f"model: {error}") from None
     check_parts(host.manifest, definition, await catalogue_of(host).entries(owner) if definition.tools else ())
     screen = UrlScreen(host.manifest.server.allow_private_urls)
     for key, channel in definition.channels():

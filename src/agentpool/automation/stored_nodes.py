@@ -19,6 +19,7 @@ from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.shelf import Shelved
 from agentpool.nodes.turn import Turn
+from agentpool.requests import Caller
 from agentpool.store.stored_agents import StoredAgent
 
 RETRIES = 3
@@ -38,13 +39,16 @@ class Unusable(MessageNode[Any, Any]):
         raise RunError(f"{self.name} must be edited before it can run. {self._reason}", "misconfigured")
 
 
-async def model_for(host: HostContext, name: str | None) -> Model:
-    """A model that stored agents may use, or for None their default. Raises `RunError`."""
-    allowed = host.manifest.stored_agents.models or host.models.names
-    if name is not None and name not in allowed:
+async def model_for(host: HostContext, owner: Caller, name: str | None) -> Model:
+    """A model that this caller's stored agents may use, or for None the first of them. Raises `RunError`."""
+    offered = host.manifest.stored_agents.models or host.models.names
+    allowed = [each for each in offered if each in host.models_for(owner)]
+    if name is not None and name not in offered:
         raise RunError(f"Stored agents have no model '{name}'; {suggest(name, allowed)}.", "invalid_input")
-    if allowed:
-        return await host.models.get(name or allowed[0])
+    if offered:
+        name = name or (allowed or offered)[0]
+        host.check_model(owner, name)
+        return await host.models.get(name)
     nodes = [host.registry.get(host.manifest.default_agent or ""), *host.registry.values()]
     if model := next((node.model for node in nodes if isinstance(node, Agent)), None):
         return model
@@ -69,7 +73,7 @@ async def _node_of(host: HostContext, record: StoredAgent) -> AnyNode:
         node = Unusable(record.name, f"Its {error.errors()[0]['loc'][0]} is not valid here.")
     else:
         try:
-            node = _agent_of(host, definition, await model_for(host, definition.model))
+            node = _agent_of(host, definition, await model_for(host, record.owner, definition.model))
         except RunError as error:
             node = Unusable(record.name, str(error))
         node.description, node.display_name = definition.description, definition.display_name or record.name

@@ -21,6 +21,9 @@ class CatalogueConfig(Config):
     tools: tuple[ToolConfig, ...] = Field(default=(), description="Functions and toolsets, as an agent lists them.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers, as an agent lists them.")
     from_agents: bool = Field(default=True, description="Also hold the tools of the manifest's agents.")
+    model_levels: dict[VariantRef, PermissionLevel] = Field(
+        default={}, description="The least level that may choose each of these model variants. Default: basic."
+    )
     search_above: PositiveInt = Field(default=40, description="An agent with more tools finds them by search.")
 
 

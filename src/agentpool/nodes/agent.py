@@ -118,6 +118,7 @@ class Agent(MessageNode[Any, TOut]):
         if transcript.answered:  # a crash came between the answer and the run's ending
             text = transcript.own[-1].text
             return ChatMessage(_parsed(text) if structured else text, stop_reason=turn.recall("stop") or "finished")
+        turn.run.host.check_model(turn.run.caller, options.model)
         version = await self.prompt_versions.of(turn) if self.prompt_versions else PromptVersion()
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model

@@ -38,6 +38,7 @@ class Compactor(MessageNode[str, str]):
         *earlier, request = turn.transcript.messages
         if not earlier:
             raise RunError("There is nothing to compact yet.", "invalid_input")
+        turn.run.host.check_model(turn.run.caller, turn.options.model)
         model = await turn.run.host.models.get(turn.options.model) if turn.options.model else self._model
         summary = await summarise(turn, model, since_summary(earlier))
         turn.transcript.add_text(summary)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from agentpool.bus import Record
-from agentpool.errors import Failure, NotFound
+from agentpool.errors import Failure, NotFound, RunError
 from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.listeners import Listeners
@@ -19,6 +19,7 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Database, Run
 from agentpool.tools import McpServers
 from agentpool.tools.folders import Folder
+from agentpool.tools.permissions import reaches
 from agentpool.tools.resources import ResourceSource
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 
 class RunService(Protocol):
     """The runner, as far as nodes need it."""
+
+    @property
+    def process_id(self) -> str: ...
 
     async def submit(self, request: RunRequest, *, node: AnyNode | None = None) -> Run: ...
 
@@ -91,6 +95,18 @@ class HostContext:
         """What a name means in a workspace, for work that has already been allowed."""
         shelved = self.stored.find(workspace, name)
         return shelved.node if shelved else self.registry.get(name)
+
+    def models_for(self, caller: Caller) -> tuple[str, ...]:
+        """The variants that a caller may choose, for a run or for a stored agent."""
+        levels = self.manifest.catalogue.model_levels
+        return tuple(name for name in self.models.names if reaches(caller, levels.get(name, "basic")))
+
+    def check_model(self, caller: Caller, name: str | None) -> None:
+        """Raises `RunError` for a variant that is above the caller's level."""
+        if (level := self.manifest.catalogue.model_levels.get(name or "")) and not reaches(caller, level):
+            raise RunError(
+                f"The model {name} needs the permission level {level}, which {caller.user} lacks.", "refused"
+            )
 
     async def folder(self, caller: Caller, cwd: str | None) -> Folder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""

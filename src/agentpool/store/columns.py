@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
-from sqlalchemy import BigInteger, Dialect, Text, TypeDecorator
+from sqlalchemy import BigInteger, ColumnElement, Dialect, Text, TypeDecorator, func
 
 from agentpool.errors import InvalidRequest
 from agentpool.messages import as_json, well_formed
@@ -39,6 +39,11 @@ class Words(TypeDecorator[str]):
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
         return None if value is None else well_formed(value).replace("\0", "\ufffd")
+
+
+def ends_with(column: ColumnElement[str], ending: str) -> ColumnElement[bool]:
+    """In this letter case, which LIKE ignores on SQLite."""
+    return func.substr(column, func.length(column) - len(ending) + 1) == ending
 
 
 class Json(TypeDecorator[Any]):

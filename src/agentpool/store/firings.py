@@ -78,6 +78,11 @@ def close(connection: Connection, firing_id: str, checks: tuple[Check, ...]) -> 
     return _change(connection, firing_id, checks=checks, request=None)
 
 
+def abandon(connection: Connection, post: str) -> None:
+    """Close a post's open firings unchecked. Those without a run get none."""
+    connection.execute(firings.update().where(firings.c.post == post, _OPEN).values(checks=(), request=None))
+
+
 def prune(connection: Connection, before: datetime) -> None:
     """Forget those that never got a run. The others go with theirs."""
     runless = firings.c.run_id.is_(None), firings.c.checks.is_not(None)

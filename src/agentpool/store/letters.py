@@ -12,6 +12,7 @@ from sqlalchemy import Connection, func, select, text
 from agentpool.errors import NotFound
 from agentpool.messages import now
 from agentpool.store import runs
+from agentpool.store.columns import ends_with
 from agentpool.store.schema import outbox
 
 LetterStatus = Literal["pending", "sent", "failed"]
@@ -71,6 +72,12 @@ def change(connection: Connection, letter: Letter, **values: Any) -> Letter | No
     unchanged = outbox.c.attempts == letter.attempts, outbox.c.due_at == letter.due_at
     statement = outbox.update().where(outbox.c.id == letter.id, _PENDING, *unchanged).values(**values)
     return replace(letter, **values) if connection.execute(statement).rowcount else None
+
+
+def recall(connection: Connection, kind: str, post: str, problem: str) -> None:
+    """Give up the pending letters whose address has a post's key as its last words."""
+    theirs = outbox.c.kind == kind, ends_with(outbox.c.address, f" {post}")
+    connection.execute(outbox.update().where(_PENDING, *theirs).values(status="failed", problem=problem, body=None))
 
 
 def prune(connection: Connection, before: datetime) -> None:

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, select
 
+from agentpool.store.columns import ends_with
 from agentpool.store.schema import marks
 
-Kind = Literal["tick", "skip", "pause", "cooldown", "pace"]
+Kind = Literal["tick", "skip", "pause", "cooldown", "pace", "shelf"]
 
 
 class Mark(NamedTuple):
@@ -40,6 +41,11 @@ def remove(connection: Connection, kind: Kind, key: str) -> None:
     connection.execute(marks.delete().where(marks.c.kind == kind, marks.c.key == key))
 
 
+def forget(connection: Connection, post: str) -> None:
+    """Remove those whose key is a post's, or has it as its last words."""
+    connection.execute(marks.delete().where((marks.c.key == post) | ends_with(marks.c.key, f" {post}")))
+
+
 def prune(connection: Connection, before: datetime) -> None:
-    """Forget the waits that are over."""
-    connection.execute(marks.delete().where(marks.c.kind.in_(("cooldown", "pace")), marks.c.at < before))
+    """Forget the waits that are over, and what processes said long ago."""
+    connection.execute(marks.delete().where(marks.c.kind.in_(("cooldown", "pace", "shelf")), marks.c.at < before))

@@ -8,10 +8,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
+from agentpool.messages import now
 from agentpool.requests import Caller
+from agentpool.store import marks, processes
 from agentpool.store.schema import stored_agents
 
 Version = tuple[int, int | None]
+EMPTY: Version = (0, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +35,24 @@ _NAMES = [field.name for field in fields(StoredAgent)]
 _ALL = select(*(stored_agents.c[name] for name in _NAMES))
 
 
-def changed_since(connection: Connection, known: Version | None) -> tuple[Version, list[StoredAgent]] | None:
+def changed_since(connection: Connection, known: Version) -> tuple[Version, list[StoredAgent]] | None:
     """Every workspace's agents, the oldest first, unless they are still those of this version."""
-    total, last = connection.execute(select(func.count(), func.max(stored_agents.c.number))).one()
-    if (total, last) == known:
+    if (version := _version(connection)) == known:
         return None
-    return (total, last), [StoredAgent(*row) for row in connection.execute(_ALL.order_by(stored_agents.c.created_at))]
+    return version, [StoredAgent(*row) for row in connection.execute(_ALL.order_by(stored_agents.c.created_at))]
+
+
+def confirm(connection: Connection, process_id: str, version: Version) -> None:
+    """Say that a process serves this version."""
+    marks.remove(connection, "shelf", process_id)
+    marks.advance(connection, "shelf", process_id, now(), str(version))
+
+
+def is_served_by_all(connection: Connection) -> bool:
+    """Whether every living process has confirmed the current version."""
+    current = str(_version(connection))
+    confirmed = (marks.get(connection, "shelf", process_id) for process_id in processes.living(connection))
+    return all((mark.note if mark else str(EMPTY)) == current for mark in confirmed)
 
 
 def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None:
@@ -57,6 +72,11 @@ def put(connection: Connection, agent: StoredAgent) -> None:
 
 def remove(connection: Connection, workspace: str, name: str) -> None:
     connection.execute(stored_agents.delete().where(_named(workspace, name)))
+
+
+def _version(connection: Connection) -> Version:
+    total, last = connection.execute(select(func.count(), func.max(stored_agents.c.number))).one()
+    return total, last
 
 
 def _named(workspace: str, name: str) -> ColumnElement[bool]:

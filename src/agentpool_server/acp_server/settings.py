@@ -111,4 +111,4 @@ def commands_of(pool: AgentPool, caller: Caller) -> Update:
 
 def _models_for(pool: AgentPool, caller: Caller, node: str) -> tuple[str, ...]:
     """A choice of model reaches neither a team's members nor an external agent."""
-    return pool.get_context().models.names if isinstance(pool.nodes_for(caller).get(node), Agent) else ()
+    return pool.get_context().models_for(caller) if isinstance(pool.nodes_for(caller).get(node), Agent) else ()

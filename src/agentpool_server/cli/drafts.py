@@ -77,6 +77,8 @@ class Drafting:
         host = pool.get_context()
         draft = await draft_agent(host, pool.sessions, host.local_caller, self._description, self._timezone)
         console.say(_described(draft))
+        if self._channel["webhook"] and not draft.agent.alert:
+            console.note("The draft has no alert, so nothing will be sent to --webhook.")
         if not (self._agreed or await _agrees(question)):
             console.note("Nothing was saved. With --yes, the draft is saved without a question.")
             raise typer.Exit(1)

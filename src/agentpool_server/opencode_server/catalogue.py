@@ -161,7 +161,8 @@ routes.update({("GET", path): _nothing_here for path in _NOTHING_AT})
 
 
 def _provider(visit: Visit) -> Json:
-    names = {OWN_MODEL: "The agent's own model"} | {name: name for name in visit.pool.get_context().models.names}
+    variants = visit.pool.get_context().models_for(visit.caller)
+    names = {OWN_MODEL: "The agent's own model"} | {name: name for name in variants}
     models = {model_id: _model(model_id, name) for model_id, name in names.items()}
     return {"id": PROVIDER, "name": PROVIDER, "source": "config", "env": [], "options": {}, "models": models}
 

@@ -20,7 +20,7 @@ class ModelChoice(Shape):
 
     def variant(self, visit: Visit) -> str | None:
         """One of the manifest's `model_variants`, or None for the agent's own model."""
-        names = visit.pool.get_context().models.names
+        names = visit.pool.get_context().models_for(visit.caller)
         if self.provider_id != PROVIDER or self.model_id not in (OWN_MODEL, *names):
             available = ", ".join(f"{PROVIDER}/{name}" for name in (OWN_MODEL, *names))
             raise InvalidRequest(f"There is no model {self.provider_id}/{self.model_id}. Available: {available}.")
