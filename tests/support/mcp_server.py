@@ -67,9 +67,10 @@ async def hang(line: str) -> str:
 
 
 @server.tool()
-def picture() -> CallToolResult:
+def picture(megabytes: int = 0) -> CallToolResult:
     """Return an image."""
-    return CallToolResult(content=[ImageContent(type="image", data="iVBORw0KGgo=", mime_type="image/png")])
+    data = "AAAA" * megabytes * 2**18 + "iVBORw0KGgo="
+    return CallToolResult(content=[ImageContent(type="image", data=data, mime_type="image/png")])
 
 
 @server.tool()

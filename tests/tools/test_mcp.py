@@ -195,6 +195,19 @@ async def test_an_http_server_is_used_once_it_is_up_and_again_after_a_restart(fo
     assert kind != "sse" or "went away" in caplog.text
 
 
+@pytest.mark.parametrize(("kind", "path", "args"), [("streamable-http", "mcp", []), ("sse", "sse", ["--sse"])])
+async def test_a_screenshot_of_megabytes_comes_through_an_event_stream(folder, monkeypatch, kind, path, args):
+    monkeypatch.setattr("agentpool.tools.mcp_connection.Client", partial(Client, mode="legacy"))  # which streams
+    port, servers = free_port(), McpServers(folder)
+    toolset = servers.toolset([HttpMcpServerConfig(type=kind, url=f"http://127.0.0.1:{port}/{path}")], confirm="never")
+    context = RunContext(deps=None, model=AnyModel(), usage=RunUsage())
+    with http_server(folder, port, *args):
+        async with servers:
+            tool = (await toolset.get_tools(context))["picture"]
+            image = await toolset.call_tool("picture", {"megabytes": 2}, context, tool)
+    assert len(image.data) > 2**20
+
+
 async def test_a_server_with_sessions_may_restart_between_turns_and_announce_new_tools(folder, run, monkeypatch):
     # The test server speaks both eras of MCP, and only the older one has sessions.
     monkeypatch.setattr("agentpool.tools.mcp_connection.Client", partial(Client, mode="legacy"))

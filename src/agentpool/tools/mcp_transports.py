@@ -29,6 +29,7 @@ from agentpool.tools.callers import name_caller
 logger = logging.getLogger(__name__)
 
 _GRACE = 2.0  # seconds for a process to leave after its stdin is closed, and again after SIGTERM
+_MAX_EVENT_SIZE = 64 * 2**20  # the SDK's 1 MiB is less than a screenshot
 _CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, ConnectionError)
 
 _Incoming = SessionMessage | Exception
@@ -55,7 +56,13 @@ def _transport(config: McpServerConfig, folder: Path) -> AbstractAsyncContextMan
     if isinstance(config, HttpMcpServerConfig):
         if config.type == "sse":
             client = partial(_http_client, config)
-            return sse_client(config.url, headers=config.headers, timeout=config.timeout, httpx_client_factory=client)
+            return sse_client(
+                config.url,
+                headers=config.headers,
+                timeout=config.timeout,
+                httpx_client_factory=client,
+                max_sse_event_size=_MAX_EVENT_SIZE,
+            )
         return _streamable_http(config)
     if sys.platform == "win32":  # where the SDK's job object ends a server's children
         return stdio_client(
@@ -79,7 +86,9 @@ async def _streamable_http(config: HttpMcpServerConfig) -> AsyncGenerator[Transp
     # Each call has a deadline of its own.
     async with (
         _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None)) as http,
-        streamable_http_client(config.url, http_client=http, keep_open_on_network_error=True) as streams,
+        streamable_http_client(
+            config.url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=_MAX_EVENT_SIZE
+        ) as streams,
     ):
         yield streams
 
