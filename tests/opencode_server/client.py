@@ -112,7 +112,7 @@ async def connect(daemon, contract=None, headers=None):
         http.stream("GET", "/global/event") as stream,
     ):
         client = Client(http, contract)
-        listening = asyncio.create_task(client.listen(stream.aiter_lines()))
+        listening = asyncio.create_task(client.listen(stream.aiter_lines(max_line_length=None)))
         try:
             await async_wait_until(lambda: client.events)
             yield client

@@ -21,7 +21,10 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import yaml
+
 from tests.scenarios import backends
+from tests.support.daemon import QUICK_RESILIENCE
 
 MAIN_FRONTS = ("chat-streamed", "acp", "a2a-jsonrpc")
 PLAIN_TEXT = "test_a_prompt_gets_its_answer_in_a_new_session"
@@ -65,6 +68,17 @@ def model(name):
     return {"identifier": f"openai:{name}", "base_url": "${UPSTREAM_URL}", "api_key": "unused"}
 
 
+PORTER = {
+    "model": model("desk"),
+    "system_prompt": "Carry things.",
+    "tools": [
+        *("shop.find_order", "shop.slow_async", "shop.garbled"),
+        {"import_path": "shop.refund", "requires_confirmation": True},
+    ],
+}
+"""A native agent, for the cases that need no backend."""
+
+
 def manifest_of(entries):
     """The manifest that holds each of these pairs of a backend and its entry."""
     teams = {
@@ -72,8 +86,9 @@ def manifest_of(entries):
         for backend, _ in entries
         for team, mode in ((backend.sequence, "sequential"), (backend.parallel, "parallel"))
     }
-    agents = {backend.agent: entry for backend, entry in entries}
-    return {"server": {"drain_timeout": 0}, "agents": {**agents, "clerk": {"model": model("clerk")}}, "teams": teams}
+    agents = {backend.agent: entry for backend, entry in entries} | {"porter": PORTER}
+    settings = {"server": {"drain_timeout": 0}, **yaml.safe_load(QUICK_RESILIENCE)}
+    return {**settings, "agents": {**agents, "clerk": {"model": model("clerk")}}, "teams": teams}
 
 
 def discover():

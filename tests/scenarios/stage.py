@@ -93,6 +93,10 @@ class Stage:
     def times_run(self, refund):
         return shop.ledger(self.daemon.folder).count(f"refund {refund.order}")
 
+    def has_started(self, key):
+        """Whether the slow tool has been called with this key."""
+        return f"started {key}" in shop.ledger(self.daemon.folder)
+
     def seen_with(self, prompt):
         """The conversation that the model was last given for this prompt, as pairs of role and text."""
         messages = self._upstream.requests_for(prompt)[-1].messages
@@ -110,8 +114,11 @@ class Stage:
 
     async def stored(self, session):
         """The session's transcript, as pairs of role and text."""
-        messages = await self._list(f"sessions/{session}/messages")
+        messages = await self.messages(session)
         return [(message["role"], "".join(part.get("text", "") for part in message["parts"])) for message in messages]
+
+    async def messages(self, session):
+        return await self._list(f"sessions/{session}/messages")
 
     async def _list(self, path, **filters):
         return (await self._get(path, limit=500, **filters))["items"]

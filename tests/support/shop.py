@@ -48,6 +48,11 @@ def broken() -> str:
     raise RuntimeError("the shelf fell over")
 
 
+def garbled() -> str:
+    """Give text that UTF-8 and some databases cannot hold."""
+    return "a NUL \x00 and half a pair \ud83d between words"
+
+
 def ledger(folder):
     path = folder / "ledger.txt"
     return path.read_text(encoding="utf-8").splitlines() if path.exists() else []

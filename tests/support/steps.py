@@ -87,7 +87,10 @@ class Hold:
 
 
 class Raw:
-    """Stream exactly these: a string as it is, and a dict as a data line, with a chunk's envelope around it."""
+    """Stream exactly these: a string as it is, and a dict as a data line, with a chunk's envelope around it.
+
+    A string can hold part of a character, as `bytes.decode(errors="surrogateescape")` gives it.
+    """
 
     def __init__(self, *chunks):
         self.chunks = chunks

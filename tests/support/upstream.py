@@ -267,7 +267,7 @@ class _Handler(BaseHTTPRequestHandler):
         def send(item):
             if isinstance(item, dict):
                 item = f"data: {json.dumps({**envelope, 'object': 'chat.completion.chunk', **item})}\n\n"
-            data = item.encode()
+            data = item.encode(errors="surrogateescape")
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
         self._begin(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
