@@ -98,6 +98,7 @@ async def test_a_tokens_claims_say_who_the_caller_is():
         "roles": ["finance"],
         "agents": ["a", "b"],
         "can_approve": False,
+        "prompt_version": None,
     }
 
 
