@@ -1,0 +1,234 @@
+"""Measures replicas on PostgreSQL, and works out what limits fifty of them. The tables are those of docs/deploy.md.
+
+It starts its own server on loopback, with fsync on, and takes about a minute. Run it in .venv, after scripts/test.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import harness
+import load_client
+import psutil
+import psycopg
+from connection import Connection
+from harness import Server
+from load_client import Load, Reply
+
+sys.path.append(str(harness.HERE.parent))
+
+from agentpool.store.postgres.database import LOCK
+from tests.support.postgres import Postgres
+
+SHORT = Load(0, tokens=20, requests=10, concurrency=1)
+CROWD = 16
+PACED = Load(0, tokens=100, delay_ms=20)
+PACED_RUNS = 4
+SECONDS = 4
+"""How long each load lasts."""
+FLEET = 50
+
+
+class Cost(NamedTuple):
+    commits: float
+    log_kib: float
+    database_ms: float
+    bystander_ms: float
+    """The CPU time of a replica that only hears of the work."""
+
+
+class Gauges:
+    """Reads PostgreSQL's counters and clocks."""
+
+    def __init__(self, connection: psycopg.Connection[Any], bystander: Server) -> None:
+        self._connection = connection
+        self._bystander = bystander
+        self._postmaster = psutil.Process(connection.info.backend_pid).ppid()
+
+    def cost_of(self, replica: Server, callers: int, load: Load = SHORT) -> tuple[float, Cost]:
+        """The runs of one second, and what that second costs."""
+        before, clocks = self._counters(), self._clocks()
+        rate = runs_a_second([replica], callers, load)
+        database = sum(now - clocks.get(pid, 0) for pid, now in self._clocks().items())
+        seconds, bystander, commits, log = (new - old for new, old in zip(self._counters(), before, strict=True))
+        return rate, Cost(*(total / seconds for total in (commits, log / 1024, database * 1000, bystander * 1000)))
+
+    def locked_ms(self, replica: Server, callers: int) -> float:
+        """How long a run holds the pool's lock, in either mode. That is sampled, which slows the work a little."""
+        held = f"SELECT EXISTS (SELECT FROM pg_locks WHERE granted AND classid::int8 << 32 | objid::int8 = {LOCK})"
+        samples: list[bool] = []
+        with ThreadPoolExecutor() as threads:
+            rate = threads.submit(runs_a_second, [replica], callers)
+            while not wait([rate], timeout=0.005).done:
+                samples.append(self._row(held)[0])
+        return statistics.mean(samples) / rate.result() * 1000
+
+    def connections(self) -> int:
+        others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        return self._row(f"{others} AND backend_type = 'client backend'")[0]
+
+    def _counters(self) -> tuple[float, ...]:
+        commits, log = self._row(
+            "SELECT txid_snapshot_xmax(txid_current_snapshot()), pg_current_wal_insert_lsn() - '0/0'"
+        )
+        return time.perf_counter(), load_client.cpu_seconds([self._bystander.pid]), commits, float(log)
+
+    def _clocks(self) -> dict[int, float]:
+        clocks: dict[int, float] = {}
+        for pid in load_client.process_tree(self._postmaster):
+            with suppress(OSError):  # it has just ended
+                clocks[pid] = load_client.cpu_seconds([pid])
+        return clocks
+
+    def _row(self, statement: str) -> Any:
+        return self._connection.execute(statement.encode()).fetchone()
+
+
+def first_text_ms(servers: Sequence[Server]) -> list[float]:
+    """They take turns, so that a busy moment of the machine does not fall on one of them."""
+    rounds = [[harness.drive("a daemon", SHORT, server).first_text_ms for server in servers] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def runs_a_second(servers: Sequence[Server], callers: int, load: Load = SHORT, seconds: float = SECONDS) -> float:
+    """With that many callers on each server. Every reply is checked."""
+    seeds, started = itertools.count(), time.perf_counter()
+
+    async def call(server: Server) -> None:
+        with closing(await Connection.open(server.port)) as connection:
+            while time.perf_counter() - started < seconds:
+                seed = next(seeds)
+                (await load_client.chat(connection, load, load.prompt(seed))).check(load, seed)
+
+    async def call_all() -> None:
+        async with asyncio.timeout(load.timeout):
+            await asyncio.gather(asyncio.sleep(seconds), *(call(server) for server in servers for _ in range(callers)))
+
+    asyncio.run(call_all())
+    return next(seeds) / (time.perf_counter() - started)
+
+
+async def token_delays_ms(owner: Server, other: Server, seed: int) -> list[float]:
+    """How much later each token reaches a reader on the other replica than one on the run's own."""
+
+    async def arrivals(server: Server, run_id: str) -> list[float]:
+        reply, times = Reply(), list[float]()
+        with closing(await Connection.open(server.port)) as connection:
+            connection.send(f"/api/v1/runs/{run_id}/events")
+            async for data in connection.events():
+                if (event := json.loads(data))["type"] == "text_delta":
+                    reply.add_text(event["text"])
+                    times.append(time.perf_counter())
+                reply.finished = event["type"] == "run_completed"
+        reply.check(PACED, seed)
+        return times
+
+    with closing(await Connection.open(owner.port)) as connection:
+        run = await connection.fetch("/api/v1/agents/bench/invoke", {"input": PACED.prompt(seed), "wait": False})
+    near, far = await asyncio.gather(arrivals(owner, run["run_id"]), arrivals(other, run["run_id"]))
+    return [(there - here) * 1000 for here, there in zip(near, far, strict=True)]
+
+
+async def all_token_delays_ms(owner: Server, other: Server) -> list[float]:
+    runs = await asyncio.gather(*(token_delays_ms(owner, other, seed) for seed in range(PACED_RUNS)))
+    return [delay for delays in runs for delay in delays]
+
+
+@contextmanager
+def daemons(agentpool: str, urls: Sequence[str]) -> Generator[list[Server]]:
+    with harness.mock("upstream") as upstream, ExitStack() as stack:
+        command = [agentpool, "serve", str(harness.HERE / "bench.yml"), "--protocol", "openai", "--protocol", "rest"]
+        env = {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}
+        with ThreadPoolExecutor() as threads:
+            servers = list(
+                threads.map(stack.enter_context, [harness.serving([*command, "--db", u], env) for u in urls])
+            )
+        runs_a_second(servers, 4, seconds=2)  # to warm up
+        yield servers
+
+
+def report_speed(alone: Server, first: Server, second: Server) -> None:
+    on_sqlite, on_postgres = first_text_ms([alone, first])
+    delays = statistics.quantiles(asyncio.run(all_token_delays_ms(first, second)), n=100)
+    rates = [runs_a_second(servers, CROWD) for servers in ([alone], [first], [first, second])]
+    harness.print_table(
+        ("Figure", "Measured", "Target"),
+        ("First text on SQLite, median", f"{on_sqlite:.1f} ms", ""),
+        ("Added on PostgreSQL", f"{on_postgres - on_sqlite:.1f} ms", "100 ms"),
+        ("A token's delay to another replica, median", f"{delays[49]:.0f} ms", ""),
+        ("The same, p95", f"{delays[94]:.0f} ms", "100 ms"),
+        ("Runs a second on SQLite", f"{rates[0]:.0f}", ""),
+        ("Runs a second, one replica", f"{rates[1]:.0f}", ""),
+        ("Runs a second, two replicas", f"{rates[2]:.0f}", ""),
+    )
+
+
+def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
+    def per_run(callers: int) -> list[float]:
+        rate, cost = gauges.cost_of(replica, callers)
+        net = (max(busy - resting, 0) / rate for busy, resting in zip(cost, idle, strict=True))
+        return [*net, gauges.locked_ms(replica, callers)]
+
+    _, streaming = gauges.cost_of(replica, CROWD, PACED)
+    commits, log, database, bystander, locked = zip(per_run(1), per_run(CROWD), strict=True)
+
+    def each(name: str, costs: Sequence[float]) -> tuple[str, ...]:
+        return name, *(f"{cost:.2f}" for cost in costs)
+
+    def filling(name: str, costs_ms: Sequence[float]) -> tuple[str, ...]:
+        return name, *(f"{1000 / cost:.0f}" if cost else "-" for cost in costs_ms)
+
+    def in_fleet(name: str, of_one: float) -> tuple[str, ...]:
+        return name, f"{of_one:.1f}", f"{of_one * FLEET:.0f}"
+
+    harness.print_table(
+        ("For each run", "1 caller", f"{CROWD} callers"),
+        each("Commits", commits),
+        each("Write-ahead log, KiB", log),
+        each("The lock is held, ms", locked),
+        each("PostgreSQL's CPU, ms", database),
+        each("CPU of each other replica, ms", bystander),
+    )
+    harness.print_table(
+        ("The pool's runs a second that fill", "1 caller", f"{CROWD} callers"),
+        filling("The lock", locked),
+        filling("One core of PostgreSQL", database),
+        filling("Every replica's core with notifications", bystander),
+    )
+    harness.print_table(
+        ("All the time", "1 replica", f"{FLEET} replicas"),
+        in_fleet("Connections", gauges.connections() / 2),
+        in_fleet("At rest: PostgreSQL's CPU, % of a core", idle.database_ms / 2 / 10),
+        in_fleet("Streaming: commits a second", streaming.commits - idle.commits),
+        in_fleet("Streaming: PostgreSQL's CPU, % of a core", (streaming.database_ms - idle.database_ms) / 10),
+        in_fleet("Streaming: each other replica's CPU, %", max(streaming.bystander_ms - idle.bystander_ms, 0) / 10),
+    )
+
+
+def main() -> None:
+    agentpool = harness.parser_for(__doc__).parse_args().agentpool
+    with tempfile.TemporaryDirectory() as folder, Postgres(fsync="on", shared_buffers="128MB") as postgres:
+        url = postgres.new_database()
+        with (
+            daemons(agentpool, [f"sqlite:///{Path(folder, 'alone.db')}", url, url]) as (alone, first, second),
+            psycopg.connect(url, autocommit=True) as connection,
+        ):
+            gauges = Gauges(connection, second)
+            _, idle = gauges.cost_of(first, callers=0)  # now, before the loads leave work for autovacuum
+            report_speed(alone, first, second)
+            report_cost(gauges, first, idle)
+
+
+if __name__ == "__main__":
+    main()
