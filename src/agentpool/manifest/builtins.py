@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
+from pydantic import AfterValidator, ByteSize, Field, ValidationInfo, model_validator
 
 from agentpool.manifest.openapi import OpenApiConfig
 from agentpool.manifest.permissions import LEVEL_DESCRIPTION, PermissionLevel
@@ -46,6 +46,16 @@ class FilesConfig(_ToolsetConfig):
     hidden: tuple[Text, ...] = Field(
         default=(".env", ".env.*"), description="Patterns for names of files and folders that the tools refuse."
     )
+
+    @model_validator(mode="after")
+    def _confirms_something(self) -> Self:
+        asked = self.requires_confirmation and "requires_confirmation" in self.model_fields_set
+        if asked and (self.read_only or self.type != "file_access"):
+            raise ValueError(
+                "'requires_confirmation' gates changes, and these tools only read; "
+                "remove it, or give the agent requires_tool_confirmation: always"
+            )
+        return self
 
 
 class ShellConfig(_ToolsetConfig):

@@ -9,6 +9,7 @@ from itertools import pairwise
 from agentpool.errors import Problem
 from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.conditions import CelCondition
+from agentpool.manifest.document import MAX_DEPTH
 from agentpool.manifest.middleware import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import END, START, AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, MemberConfig
@@ -70,7 +71,7 @@ class Dialect:
             problems.append(place.problem(f"a model variant refers to itself: {' -> '.join(cycle)}; break the loop"))
             self._variants |= {name: self._variants[name].silenced() for name in cycle}
         self._rewrites: dict[type[Config], Callable[[Item], Item]] = {
-            AgentConfig: _agent,
+            AgentConfig: self._agent,
             GraphConfig: _graph,
             Manifest: self._manifest,
             ProviderModelConfig: self._model,
@@ -111,8 +112,42 @@ class Dialect:
                 self._refuse(graph.get("name"), f"'{name}' already names a graph; rename one of them")
             graphs = graphs.with_entries({name: graph})
         return item.without("graph").with_entries(
-            {"graphs": _named(graphs), "responses": _named(item.get("responses"))}
+            {
+                "agents": self._heirs(item.get("agents")),
+                "graphs": _named(graphs),
+                "responses": _named(item.get("responses")),
+            }
         )
+
+    def _heirs(self, agents: Item) -> Item:
+        """The agents, each with the keys that it `inherits` from another and does not set itself."""
+        written = agents.entries
+        parents = {name: agent.get("inherits") for name, agent in written.items() if "inherits" in agent.entries}
+        for cycle, place in find_cycles({name: [parent] for name, parent in parents.items()}):
+            self._problems.append(place.problem(f"an agent inherits from itself: {' -> '.join(cycle)}; break the loop"))
+        heirs: dict[str, Item] = {}
+        for name in parents:
+            heir, lineage = written[name], [name]
+            while (parent := heir.get("inherits")).value is not None and not heir.reported:
+                if parent.text in lineage:
+                    heir = heir.silenced()
+                elif len(lineage) > MAX_DEPTH:
+                    self._refuse(parent, f"agents inherit more than {MAX_DEPTH} deep here; shorten the chain")
+                    heir = heir.silenced()
+                elif parent.text in written:
+                    lineage.append(parent.text)
+                    heir = heir.holding(written[parent.text].entries | heir.without("inherits").entries)
+                else:
+                    self._refuse(parent, f"no agent is named '{parent.text}'; {suggest(parent.text or '', written)}")
+                    heir = heir.silenced()
+            heirs[name] = heir.without("inherits")
+        return agents.with_entries(heirs) if heirs else agents
+
+    def _agent(self, item: Item) -> Item:
+        if item.get("type").text == "acp" and (provider := item.get("provider")).text == "registry":
+            self._refuse(provider, "the provider 'registry' is not supported; name the program in 'command'")
+            return item.silenced()
+        return _agent(item)
 
     def _model(self, item: Item) -> Item:
         while item.text in self._variants and not item.reported:
@@ -168,7 +203,7 @@ class Dialect:
         for provider in providers.elements:
             kind = provider.get("type")
             if kind.text not in ("sql", "memory"):
-                self._refuse(kind, "this storage provider is not supported; use the type sql or memory")
+                self._refuse(kind, f"the storage provider '{kind.text or ''}' is not supported; use sql or memory")
             elif "url" in item.entries:
                 self._refuse(provider, "more than one database is not supported; keep one")
             else:

@@ -12,11 +12,13 @@ import yaml
 from yaml.reader import ReaderError
 
 from agentpool.errors import ManifestError, Problem
+from agentpool.manifest.encoding import line_of, read_written
 from agentpool.manifest.tree import Item, Place
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 
+_NOT_TEXT = "this is not text; remove control characters, and save the file as UTF-8"
 _TAG = "tag:yaml.org,2002:"
 _MERGE = _TAG + "merge"
 _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
@@ -63,7 +65,9 @@ class Reader:
 
     def read_file(self, path: Path, named_at: Place, depth: int = 0) -> Item:
         try:
-            content = path.read_bytes()
+            content = read_written(path)
+        except UnicodeDecodeError as error:
+            raise ManifestError([Place(str(path), line_of(error)).problem(_NOT_TEXT)]) from None
         except (OSError, ValueError) as error:
             raise ManifestError([named_at.problem(_unreadable(path, error))]) from None
         try:
@@ -146,11 +150,10 @@ def _unreadable(path: Path, error: Exception) -> str:
     return f"cannot read {path}: {error.strerror if isinstance(error, OSError) else error}"
 
 
-def _syntax_problem(path: Path, content: bytes, error: Exception) -> Problem:
+def _syntax_problem(path: Path, content: str, error: Exception) -> Problem:
     """Says what PyYAML found, without its excerpt of the file, which could hold a secret."""
     if isinstance(error, ReaderError):
-        line = content.count(b"\n", 0, error.position) + 1
-        return Place(str(path), line).problem(f"this is not text ({error.reason}); save the file as UTF-8")
+        return Place(str(path), content.count("\n", 0, error.position) + 1).problem(_NOT_TEXT)
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return Place(str(path)).problem("this is not valid YAML: an escape or a directive is out of range")
     mark, found = error.problem_mark, error.problem or ""
@@ -158,9 +161,9 @@ def _syntax_problem(path: Path, content: bytes, error: Exception) -> Problem:
     if unclosed and error.context_mark:
         mark = error.context_mark
     lines = content.splitlines()
-    line = lines[mark.line] if mark.line < len(lines) else b""
+    line = lines[mark.line] if mark.line < len(lines) else ""
     place = Place(str(path), mark.line + 1, mark.column + 1)
-    if "'\\t'" in found:
+    if "'\\t'" in found or "\t" in line[: len(line) - len(line.lstrip())]:
         return place.problem("YAML does not allow a tab here; use spaces")
     if "another document" in found:
         advice = "remove this '---'"
@@ -168,7 +171,7 @@ def _syntax_problem(path: Path, content: bytes, error: Exception) -> Problem:
         found, advice = "this alias has no anchor", "define the anchor above it, or quote text that starts with '*'"
     elif "unknown escape" in found:
         advice = "use single quotes around text with backslashes"
-    elif b"${" in line and "flow" in (error.context or ""):
+    elif "${" in line and "flow" in (error.context or ""):
         advice = "inside {...} or [...], put ${NAME} in quotes"
     elif unclosed:
         advice = "look for a missing quote, bracket or colon"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.values import Config, Duration, Regex, Text, Timeout, Url, checked, expecting
+
+_OWN_APIS = ("anthropic", "bedrock", "cohere", "google", "google-cloud", "groq", "huggingface", "mistral", "xai")
 
 
 def _check_identifier(text: str) -> None:
@@ -52,6 +54,13 @@ class ProviderModelConfig(Config):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
         default=None, description="OpenAI's reasoning effort."
     )
+
+    @model_validator(mode="after")
+    def _effort_is_understood(self) -> Self:
+        provider = self.identifier.partition(":")[0]
+        if self.reasoning_effort and provider.removeprefix("gateway/") in _OWN_APIS:
+            raise ValueError(f"{provider} takes no 'reasoning_effort'; use 'thinking'")
+        return self
 
 
 class ScriptedCall(Config):

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.document import MAX_DEPTH
+from agentpool.manifest.encoding import read_written
 from agentpool.manifest.models import Thinking
 from agentpool.manifest.prompts import PromptConfig
 from agentpool.manifest.tree import Item, Place
@@ -63,12 +64,25 @@ def read_prompts_file(path: Path) -> Any:
     if not path.is_file():
         return {}
     try:
-        return json.loads(path.read_bytes())
+        text = read_written(path)
+        prompts = json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, text))
+        json.dumps(prompts, ensure_ascii=False).encode()  # an escape may name half a character
+        return prompts
     except json.JSONDecodeError as error:
         problem = Place(str(path), error.lineno, error.colno).problem(f"this is not JSON: {error.msg}")
     except (OSError, ValueError, RecursionError):
         problem = Place(str(path)).problem("cannot read this file; it must be readable JSON, in UTF-8")
     raise ManifestError([problem])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]], text: str) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in entries:
+            position = max(0, text.rfind(json.dumps(key, ensure_ascii=False)))
+            raise json.JSONDecodeError(f"'{key}' is set twice; keep one of them", text, position)
+        entries[key] = value
+    return entries
 
 
 def versions_in(prompts: Any, path: Path) -> Item:

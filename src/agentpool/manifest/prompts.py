@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from agentpool.manifest.encoding import read_written
 from agentpool.manifest.values import Config, ImportPath, NodeRef, Scope, Text, check_template, declared
 
 
@@ -22,7 +23,7 @@ class FilePromptConfig(Config):
 
     type: Literal["file"] = Field(default="file", description="The kind of prompt.")
     variables: dict[str, Any] = Field(default={}, description="With these, the file is a Jinja2 template.")
-    path: Path = Field(description="A UTF-8 file, found from the manifest's folder.")
+    path: Path = Field(description="A text file, found from the manifest's folder.")
 
     @field_validator("path")
     @classmethod
@@ -32,10 +33,10 @@ class FilePromptConfig(Config):
         if not isinstance(scope, Scope) or path in map(Path, scope.unexpanded):
             return path
         path = scope.folder / path
-        if not path.is_file():
-            raise ValueError(f"there is no file {path}; paths start at the manifest's folder")
         try:
-            text = path.read_text(encoding="utf-8")
+            if not path.is_file():
+                raise ValueError(f"there is no file {path}; paths start at the manifest's folder")
+            text = read_written(path)
         except OSError as error:
             raise ValueError(f"cannot read {path}: {error.strerror}") from None
         except UnicodeDecodeError:
@@ -43,6 +44,9 @@ class FilePromptConfig(Config):
         if info.data.get("variables"):
             check_template(text)
         return path
+
+    def read(self) -> str:
+        return read_written(self.path)
 
 
 class LibraryPromptConfig(Config):

@@ -44,10 +44,15 @@ def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
     agent["tools"]["items"]["anyOf"].append(
         {"type": "object", "properties": {"type": {"const": "import_tools"}, "tools": functions}, "required": ["tools"]}
     )
-    agent |= {"toolsets": agent["tools"], "system_prompts": agent["system_prompt"]}
-    properties("AcpAgentConfig")["env_vars"] = properties("AcpAgentConfig")["env"]
+    agent["toolsets"] = agent["tools"] | {"description": "Added to `tools`."}
+    agent["system_prompts"] = agent["system_prompt"] | {"description": "Added to `system_prompt`."}
+    acp = properties("AcpAgentConfig")
+    acp["env_vars"] = acp["env"] | {"description": "Added to `env`."}
     for name in ("AcpAgentConfig", "A2aAgentConfig", "AguiAgentConfig", "PythonAgentConfig"):
         definitions[name]["required"] = ["type", *definitions[name].get("required", ())]
+    agent["inherits"] = text | {"description": "An agent whose keys this one has, unless it sets them itself."}
+    definitions["AgentConfig"]["if"] = {"not": {"required": ["inherits"]}}
+    definitions["AgentConfig"]["then"] = {"required": definitions["AgentConfig"].pop("required")}
     properties("ProviderModelConfig")["type"] = {"enum": ["provider", *PROVIDER_TYPES], "description": "The provider."}
     properties("WorkerConfig")["type"] = {"enum": list(WORKER_TYPES), "description": "The kind of worker."}
     properties("ResponseFieldConfig")["constraints"] = {"type": "object", "description": "The field's limits."}

@@ -16,7 +16,7 @@ from agentpool.manifest.dialect import Dialect
 from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.tree import Item, Place
-from agentpool.manifest.unsupported import is_unsupported_type, unsupported_key
+from agentpool.manifest.unsupported import unsupported_key, unsupported_type
 from agentpool.manifest.values import Config, nearest, suggest
 
 _WORDING = {
@@ -82,8 +82,8 @@ class _Fitter:
 
     def _refuse_type(self, kind: Item, family: type[Config], types: list[str]) -> None:
         name = kind.text or ""
-        if is_unsupported_type(family, name):
-            self._problems.append(kind.place.problem(f"the type '{name}' is not supported; use {' or '.join(types)}"))
+        if problem := unsupported_type(family, kind, types):
+            self._problems.append(problem)
         elif not kind.reported:
             self._problems.append(kind.place.problem(f"unknown type '{name}'; {suggest(name, types)}"))
 

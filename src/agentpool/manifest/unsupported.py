@@ -27,50 +27,50 @@ from agentpool.manifest.values import Config
 
 
 @dataclass(frozen=True, slots=True)
-class _Keys:
+class Keys:
     owners: tuple[type[Config], ...]
     errors: str = ""  # ignoring one would change what an agent does, or who may reach it
     warnings: str = ""
 
 
-_KEYS = (
-    _Keys(
+KEYS = (
+    Keys(
         (Manifest,),
         errors="file_agents skills jobs resources compaction conversion pool_server team_mode",
         warnings="observability session_pool acp opencode include_packages",
     ),
-    _Keys((NodeConfig,), warnings="event_handlers"),
-    _Keys((WebhookTriggerConfig,), errors="port path"),
-    _Keys(
+    Keys((NodeConfig,), warnings="event_handlers"),
+    Keys((WebhookTriggerConfig,), errors="port path"),
+    Keys(
         (AgentConfig,),
-        errors="resilience hooks environment knowledge session tool_mode inherits",
+        errors="resilience hooks environment knowledge session tool_mode",
         warnings="avatar debug",
     ),
-    _Keys(
+    Keys(
         (ExternalAgentConfig,),
         errors="hooks environment requires_tool_confirmation mcp_servers",
         warnings="avatar debug",
     ),
-    _Keys((AcpAgentConfig,), errors="registry_id extra_args"),
-    _Keys((AguiAgentConfig,), errors="startup_command tools", warnings="startup_delay"),
-    _Keys((TeamConfig,), errors="mcp_servers"),
-    _Keys((GraphConfig,), errors="joins"),
-    _Keys((StepConfig,), errors="shared_prompt mcp_servers member_retry_attempts member_retry_delay"),
-    _Keys((EdgeConfig,), errors="stop_condition join mode async delay", warnings="priority"),
-    _Keys(
+    Keys((AcpAgentConfig,), errors="registry_id extra_args"),
+    Keys((AguiAgentConfig,), errors="startup_command tools", warnings="startup_delay"),
+    Keys((TeamConfig,), errors="mcp_servers"),
+    Keys((GraphConfig,), errors="joins"),
+    Keys((StepConfig,), errors="shared_prompt mcp_servers member_retry_attempts member_retry_delay"),
+    Keys((EdgeConfig,), errors="stop_condition join mode async delay", warnings="priority"),
+    Keys(
         (ConnectionConfig,),
         errors="exit_condition delay queued queue_strategy wait_for_completion",
         warnings="priority",
     ),
-    _Keys((WorkerConfig,), errors="reset_history_on_run"),
-    _Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
-    _Keys((ScriptedModelConfig,), errors="resilience"),
-    _Keys(
+    Keys((WorkerConfig,), errors="reset_history_on_run"),
+    Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
+    Keys((ScriptedModelConfig,), errors="resilience"),
+    Keys(
         (ProviderModelConfig,),
         errors="thinking_budget",
         warnings="cache_instructions cache_tool_definitions cache_messages",
     ),
-    _Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
+    Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
 )
 
 # Values that ask for what happens anyway, and so earn only a warning. An empty list or map is one too.
@@ -84,7 +84,7 @@ _HARMLESS: dict[str, Any] = {
 }
 
 # Under the first class of each union.
-_TYPES: dict[type[Config], str] = {
+TYPES: dict[type[Config], str] = {
     AgentConfig: "claude_code codex",
     ProviderModelConfig: "test function import input",
     StaticPromptConfig: "package",
@@ -97,14 +97,43 @@ _TYPES: dict[type[Config], str] = {
 }
 
 
+# What does the same job here, in another shape.
+INSTEAD = {
+    "agent_cli": "use the toolset subagent",
+    "agent_management": "use the toolset subagent",
+    "claude_code": "use {type: acp, provider: claude}",
+    "codex": "use {type: acp, provider: codex}",
+    "compaction": "long sessions are compacted anyway; to choose how, give an agent 'memory'",
+    "event_handlers": "use 'listeners'",
+    "execute_code": "use the toolset bash",
+    "exit_condition": "use 'stop_condition'",
+    "file_agents": "serve a folder of agents",
+    "hooks": "use 'middleware', or 'capabilities' for tool calls",
+    "observability": "use 'tracing'",
+    "path": "webhooks have their own addresses on the daemon",
+    "pool_server": "'agentpool serve' serves MCP",
+    "port": "webhooks arrive at the daemon's port",
+    "resilience": "set it on a provider's model, or at the top level",
+    "skills": "give an agent the toolset {type: skills, paths: [...]}",
+    "test": "use the type scripted",
+    "thinking_budget": "use 'thinking'",
+    "workers": "use the agent's key 'workers'",
+}
+
+
 def unsupported_key(owner: type[Config], key: str, item: Item) -> Problem | None:
-    for keys in _KEYS:
+    for keys in KEYS:
         if issubclass(owner, keys.owners) and key in (*keys.errors.split(), *keys.warnings.split()):
             if key in keys.warnings.split() or item.value in (None, [], {}, _HARMLESS.get(key)):
-                return item.start.problem(f"'{key}' is not supported, and is ignored", "warning")
-            return item.start.problem(f"'{key}' is not supported; remove it")
+                advice = f"; {INSTEAD[key]}" if key in INSTEAD else ""
+                return item.start.problem(f"'{key}' is not supported, and is ignored{advice}", "warning")
+            advice = f" ({INSTEAD[key]})" if key in INSTEAD else ""
+            return item.start.problem(f"'{key}' is not supported; remove it{advice}")
     return None
 
 
-def is_unsupported_type(family: type[Config], name: str) -> bool:
-    return name in _TYPES.get(family, "").split()
+def unsupported_type(family: type[Config], kind: Item, supported: list[str]) -> Problem | None:
+    if (name := kind.text or "") not in TYPES.get(family, "").split():
+        return None
+    advice = INSTEAD.get(name) or f"use {' or '.join(supported)}"
+    return kind.place.problem(f"the type '{name}' is not supported; {advice}")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
 
 from agentpool.errors import ManifestError, Problem
+from agentpool.manifest.encoding import line_of, read_written
 from agentpool.manifest.tree import Item, Place
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
@@ -28,9 +30,12 @@ def read_dotenv(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
     from dotenv import dotenv_values
 
     try:
-        values = dotenv_values(path, encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError):
-        raise ManifestError([Place(str(path)).problem("cannot read this file; it must be readable UTF-8")]) from None
+        text = read_written(path)
+    except OSError as error:
+        raise ManifestError([Place(str(path)).problem(f"cannot read this file: {error.strerror}")]) from None
+    except UnicodeDecodeError as error:
+        raise ManifestError([Place(str(path), line_of(error)).problem("cannot read this; save it as UTF-8")]) from None
+    values = dotenv_values(stream=StringIO(text))
     return {name: value for name, value in values.items() if value is not None and name not in environment}
 
 

@@ -137,7 +137,7 @@ class AgentBuilder:
             case LibraryPromptConfig():
                 return self._manifest.prompts.system_prompts[prompt.reference].content
             case FilePromptConfig():
-                text = prompt.path.read_text(encoding="utf-8-sig")
+                text = prompt.read()
                 return _render(text, prompt.variables) if prompt.variables else text
             case FunctionPromptConfig():
                 function = import_object(prompt.function, self._folder)
