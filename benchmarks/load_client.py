@@ -51,7 +51,8 @@ async def chat(connection: Connection, load: Load, prompt: str) -> Reply:
     messages = [*load.history, {"role": "user", "content": prompt}]
     body = {"model": load.model, "messages": messages, "stream": load.stream, **options}
     connection.send("/v1/chat/completions", body, load.headers)
-    reply, completion_tokens = Reply(), None
+    reply = Reply()
+    completion_tokens: int = -1
 
     def take(data: bytes) -> None:
         nonlocal completion_tokens

@@ -65,6 +65,9 @@ def responses_stream(model: str, tokens: list[str]) -> Stream:
     item: dict[str, Any] = {"id": "msg_1", "type": "message", "role": "assistant", "status": "in_progress"}
     response: dict[str, Any] = {"id": "resp_1", "object": "response", "created_at": 1, "model": model, "tools": []}
 
+    def text(token: str) -> bytes:
+        return event("output_text.delta", **place, delta=token, logprobs=[])
+
     def closing() -> list[bytes]:
         whole = {**part, "text": "".join(tokens)}
         done = {**item, "status": "completed", "content": [whole]}
@@ -88,7 +91,7 @@ def responses_stream(model: str, tokens: list[str]) -> Stream:
         event("output_item.added", output_index=0, item={**item, "content": []}),
         event("content_part.added", **place, part=part),
     ]
-    return Stream(opening, lambda token: event("output_text.delta", **place, delta=token, logprobs=[]), closing)
+    return Stream(opening, text, closing)
 
 
 def anthropic_stream(model: str, tokens: list[str]) -> Stream:

@@ -28,7 +28,7 @@ def lengthen(database: Path, alias: str, total: int) -> None:
 
 def _copy(connection: sqlite3.Connection, table: str, key: tuple[str, str], times: int, **changed: str) -> None:
     """`changed` gives SQL for the columns that differ in copy `n`."""
-    columns = [name for _, name, *_ in connection.execute(f"PRAGMA table_info({table})") if name != "number"]
+    columns = [str(name) for _, name, *_ in connection.execute(f"PRAGMA table_info({table})") if name != "number"]
     connection.execute(
         f"WITH RECURSIVE copies(n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM copies LIMIT ?), "
         f"originals AS MATERIALIZED (SELECT * FROM {table} WHERE {key[0]} = ? ORDER BY rowid) "

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from sse_starlette import EventSourceResponse
-from sse_starlette.event import ensure_bytes
+from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVariableType]
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -31,7 +31,7 @@ class Frames(Response):
 
     def taking_over(self, response: EventSourceResponse) -> Frames:
         self.status_code, self.raw_headers = response.status_code, response.raw_headers
-        self._events = cast("AsyncGenerator[Any]", response.body_iterator)
+        self._events = cast("AsyncGenerator[Any]", response.body_iterator)  # pyright: ignore[reportUnknownMemberType]
         return self
 
     async def append(self, text: str) -> None:

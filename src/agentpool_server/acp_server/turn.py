@@ -84,9 +84,11 @@ class Turn:
             await asyncio.wait([after])
         if not self.prompted:
             await screen.show(screen.converter.prompt_of(self.run.id, self.run.prompt))
+        follower = RunFollower(stage.runner, self.run, self._show, through_waits=True, owns=False)
+        follower.joins_deltas = True
         try:
             async with self._asking:
-                last = await RunFollower(stage.runner, self.run, self._show, through_waits=True, owns=False).follow()
+                last = await follower.follow()
                 for dialog in self._dialogs.values():
                     dialog.cancel()
         except ExceptionGroup as group:
