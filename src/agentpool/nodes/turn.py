@@ -299,12 +299,20 @@ class Turn:
         self.run.log.changes.children.append(child)
         return child.id
 
+    def around_input(self) -> tuple[list[Message], list[Message]]:
+        """The messages before this turn's input, and those from it on. One that is tried again is an earlier run's."""
+        context = Message.user(self.options.context or "").parts  # shown for one run, and not stored
+        said = [m for m in self.transcript.messages if m.run_id or m.parts != context]
+        start = max((index for index, message in enumerate(said) if message.role == "user"), default=0)
+        while start and said[start - 1].role == "user" and said[start - 1].run_id == self.run_id:
+            start -= 1
+        return said[:start], said[start:]
+
     def conversation(self) -> list[Message]:
         """What was said before this turn's input, without tools or reasoning."""
-        own = {message.id for message in self.transcript.own}
-        earlier = [message for message in self.transcript.messages if message.id not in own]
-        while earlier and earlier[-1].role == "user":
-            earlier.pop()
+        earlier, rest = self.around_input()
+        if self.input.content == "" and not self.input.files:  # the input is the results of a client's tools
+            earlier += [message for message in rest if message.run_id != self.run_id]
         return [
             Message(message.role, (Text(message.text), *message.files), created_at=message.created_at)
             for message in since_summary(earlier)

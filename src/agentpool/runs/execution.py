@@ -186,12 +186,10 @@ class Execution:
         if request.options.context:
             transcript.messages.append(Message.user(request.options.context))
         transcript.messages += written
-        files = tuple(file for message in request.latest for file in message.files)
-        given = ChatMessage(request.prompt if request.data is None else request.data, files=files)
         turn = Turn(
             run=self._active,
             node=self._node,
-            input=given,
+            input=inputs.input_of(request, new),
             transcript=transcript,
             options=request.options,
             usage=run.usage,

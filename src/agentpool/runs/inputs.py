@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from agentpool.errors import RunError
 from agentpool.ids import new_id
-from agentpool.messages import Message
+from agentpool.messages import ChatMessage, Message
 from agentpool.requests import RunRequest
 
 
@@ -28,6 +29,15 @@ def split(request: RunRequest, stored: Sequence[Message]) -> tuple[list[Message]
     if any(message.results for message in request.latest):
         _check_results([*stored, *messages], len(messages))
     return before, messages
+
+
+def input_of(request: RunRequest, new: Sequence[Message]) -> ChatMessage[Any]:
+    """What the node is to answer. A resent message whose turn failed is history, unless nothing follows it."""
+    said = [message for message in replace(request, messages=tuple(new)).latest if message.role == "user"]
+    said = said or [message for message in request.latest if message.role == "user"][-1:]
+    text = "\n\n".join(message.text for message in said)
+    files = tuple(file for message in said for file in message.files)
+    return ChatMessage(text if request.data is None else request.data, files=files)
 
 
 def _before_session(request: RunRequest, first: Message) -> list[Message]:

@@ -18,7 +18,7 @@ from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import commands, transitions
+from agentpool.runs import commands, inputs, transitions
 from agentpool.runs.claims import Claim
 from agentpool.runs.dispatcher import dispatcher_for
 from agentpool.runs.execution import Attachments
@@ -299,7 +299,8 @@ def _with_version(node: AnyNode, request: RunRequest) -> RunRequest:
 def _check_input(node: AnyNode, request: RunRequest) -> None:
     """Refuse an input that does not fit before it is stored."""
     if request.prompt or not any(message.results for message in request.latest):
+        new = request.messages[-1:] if request.resent else request.messages  # those before may have been refused
         try:
-            node.contract.read_request(node.name, request.prompt if request.data is None else request.data)
+            node.contract.read_request(node.name, inputs.input_of(request, new).content)
         except RunError as error:
             raise InvalidRequest(str(error)) from None

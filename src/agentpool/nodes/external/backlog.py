@@ -20,19 +20,16 @@ class Backlog:
 
     @classmethod
     def of(cls, turn: Turn, mark: str | None) -> Backlog:
-        context = Message.user(turn.options.context or "").parts  # shown for one run, and not stored
-        said = [m for m in turn.transcript.messages if m.run_id or m.parts != context]
-        end = max((index for index, message in enumerate(said) if message.role == "user"), default=len(said) - 1)
-        start = end
-        while start and said[start - 1].role == "user" and said[start - 1].run_id == turn.run_id:
-            start -= 1
+        earlier, rest = turn.around_input()
+        said = [*earlier, *rest]
         heard = next((index + 1 for index, message in enumerate(said) if message.id == mark), None)
         if heard is None:
-            earlier = since_summary(said[:start])
+            earlier = since_summary(earlier)
         else:
-            earlier = [m for m in said[heard:start] if m.node != turn.node.name and not m.summarizes]
+            earlier = [m for m in earlier[heard:] if m.node != turn.node.name and not m.summarizes]
+        last = next((message for message in reversed(said) if message.role == "user"), said[-1])
         missed = [m for m in earlier if (m.text or m.files) and m.status != "failed"]
-        return cls(missed, heard is None, said[end].id)
+        return cls(missed, heard is None, last.id)
 
     @property
     def text(self) -> str:

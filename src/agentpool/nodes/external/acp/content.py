@@ -25,7 +25,7 @@ Block = (
 def prompt_of(turn: Turn, missed: Backlog, capabilities: schema.AgentCapabilities) -> list[Block]:
     """Raises `RunError` if the input holds a file that the agent cannot take."""
     takes = capabilities.prompt_capabilities or schema.PromptCapabilities()
-    texts = (turn.options.instructions, missed.text, turn.options.context, _new_text(turn))
+    texts = (turn.options.instructions, missed.text, turn.options.context, turn.input.text)
     blocks: list[Block] = [schema.TextContentBlock(text=text) for text in texts if text]
     blocks += filter(None, (_block_of(file, takes) for file in missed.files))  # an old file must not block a session
     for file in turn.input.files:
@@ -45,12 +45,6 @@ def text_of(block: Block) -> str:
             return well_formed(resource.text if isinstance(resource, schema.TextResourceContents) else resource.uri)
         case _:
             return well_formed(f"[a file of the type {block.mime_type}]")
-
-
-def _new_text(turn: Turn) -> str:
-    """A client that resends history repeats a message whose turn failed. The agent has it, or the backlog does."""
-    new = "\n\n".join(m.text for m in turn.transcript.messages if m.role == "user" and m.run_id == turn.run_id)
-    return new if new and turn.input.text.endswith(f"\n\n{new}") else turn.input.text
 
 
 def _block_of(file: File, takes: schema.PromptCapabilities) -> Block | None:

@@ -57,7 +57,10 @@ class Thread(BaseModel):
                 self.messages.append(_user_message(message.id, message.text, message.files))
             elif message.text:
                 self.messages.append(ag.AssistantMessage(id=message.id, content=message.text))
-        self.messages.append(_user_message(missed.mark, turn.input.text, turn.input.files))
+        if all(message.id != missed.mark for message in self.messages):
+            self.messages.append(_user_message(missed.mark, turn.input.text, turn.input.files))
+        while self.messages[-1].role not in ("user", "tool"):  # what it had said when its last try at this input failed
+            self.messages.pop()
 
     @property
     def last_word(self) -> str:
