@@ -104,6 +104,24 @@ async def test_an_approval_closes_when_its_program_dies_or_the_pool_stops(tmp_pa
     assert shop.ledger(tmp_path) == []
 
 
+async def test_a_reload_lets_a_program_finish_its_runs_and_leaves_no_process(tmp_path, upstream):
+    async with serving(tmp_path, {"desk": desk(max_processes=1)}) as pool:
+        old = await pid_of(pool, "s")
+        approval = await asked(pool["desk"].run(doing(Call("refund", order_id=1))))
+        run = await submit(pool, script(hold := Hold()))
+        await async_wait_until(lambda: upstream.is_holding(hold))
+        await pool.reload()
+        new = await pid_of(pool, "s")
+        upstream.release(hold)
+        assert (await outcome_of(pool, run)).reply.content == hold.text + hold.then
+        assert (await pool.approve(approval.id)).content == "refunded order 1"
+        await async_wait_until(lambda: not is_alive(old))
+        approval = await asked(pool["desk"].run(doing(Call("refund", order_id=2))))
+        await pool.reload()  # and the pool stops while the replaced program still waits
+        assert is_alive(new)
+    assert (is_alive(new), shop.ledger(tmp_path)) == (False, ["refund 1"])
+
+
 async def test_an_approval_that_expires_cancels_the_prompt(tmp_path):
     async with serving(tmp_path, {"desk": desk()}, approvals={"expire_after": 0.1}) as pool:
         await pool.runner.adopt_orphans()

@@ -1,8 +1,23 @@
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
 from agentpool import AgentPool
+from tests.external.remote.servers import desk_app, served
+from tests.support.daemon import write_manifest
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_manifest(tmp_path_factory.mktemp("desk"), "").parent
+
+
+@pytest.fixture(scope="module")
+def adapter(folder, upstream):
+    """The endpoint of an agent behind pydantic-ai's AG-UI adapter."""
+    with served(partial(desk_app, folder, upstream.url)) as url:
+        yield f"{url}/agui"
 
 
 @pytest.fixture

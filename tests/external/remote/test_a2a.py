@@ -12,11 +12,12 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from agentpool.events import ReasoningDelta, RunCancelled, TextDelta
-from agentpool.messages import File
+from agentpool.messages import File, Message
 from tests.external.remote.servers import Executor, a2a_mount, app_of, data, served
 from tests.external.remote.turns import answered, asked, failure_of
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.runs import LOCAL, events_of, outcome_of, submit, text_in
+from tests.support.upstream import Hold, script
 
 VARIANTS = {"rpc": {}, "rest": {"binding": "HTTP+JSON"}, "old": {"version": "0.3"}, "polled": {"streaming": False}}
 
@@ -147,11 +148,28 @@ async def test_cancelling_cancels_the_task(pool, puppet):
     await async_wait_until(lambda: task in puppet.cancelled)
 
 
-async def test_a_task_whose_run_was_cancelled_while_it_waited_is_cancelled_by_the_next_turn(pool, puppet):
+@pytest.mark.parametrize("how", ["cancel", "delete"])
+async def test_a_task_is_cancelled_as_soon_as_its_waiting_run_ends(pool, puppet, how):
     question = await asked(pool, prompt := f"ask {uuid.uuid4()}", session="s")
-    await pool.runner.cancel(LOCAL, question.run_id)
+    await (pool.runner.cancel(LOCAL, question.run_id) if how == "cancel" else pool.sessions.delete(LOCAL, "s"))
+    await async_wait_until(lambda: puppet.task_for(prompt) in puppet.cancelled)
     assert (await pool["it"].run("again", session_id="s")).content == "heard again"
+
+
+async def test_a_task_whose_run_was_cancelled_after_a_restart_is_cancelled_by_the_next_turn(serving, url, puppet):
+    async with serving(type="a2a", url=f"{url}/rpc") as pool:
+        question = await asked(pool, prompt := f"ask {uuid.uuid4()}", session="s")
+    assert puppet.task_for(prompt) not in puppet.cancelled
+    async with serving(type="a2a", url=f"{url}/rpc") as pool:
+        await pool.runner.cancel(LOCAL, question.run_id)
+        assert (await pool["it"].run("again", session_id="s")).content == "heard again"
     assert puppet.task_for(prompt) in puppet.cancelled
+
+
+async def test_a_resent_message_whose_turn_failed_is_not_sent_again_with_the_next(pool):
+    await failure_of(pool, "failed", session_id="s")
+    run = await submit(pool, [Message.user("failed"), Message.user("next")], "it", session="s", resent=True)
+    assert (await outcome_of(pool, run)).reply.content == "heard next"
 
 
 @pytest.mark.parametrize("variant", ["rpc", "polled"])
@@ -181,8 +199,12 @@ async def test_a_missing_card_is_named(pool):
 
 
 @pytest.mark.slow
-async def test_turns_that_a_crash_cut_off_fail_and_are_not_sent_again(start_daemon, url, puppet):
-    daemon = start_daemon(f"agents: {{it: {{type: a2a, url: '{url}/rpc'}}}}", "--protocol", "rest")
+async def test_turns_of_either_protocol_that_a_crash_cut_off_fail_and_are_not_sent_again(
+    start_daemon, url, puppet, adapter, upstream
+):
+    agents = {"it": {"type": "a2a", "url": f"{url}/rpc"}, "widget": {"type": "agui", "endpoint": adapter}}
+    daemon = start_daemon(json.dumps({"agents": agents}), "--protocol", "rest")
+    held = {"input": script(hold := Hold()), "session_id": "s"}
     prompt, reply = f"hang {uuid.uuid4()}", f"hang {uuid.uuid4()}"
     async with httpx2.AsyncClient(base_url=f"{daemon.url}/api/v1", timeout=DEADLINE) as rest:
 
@@ -193,12 +215,18 @@ async def test_turns_that_a_crash_cut_off_fail_and_are_not_sent_again(start_daem
         [question] = (await rest.get("interrupts")).json()["items"]
         answering = asyncio.create_task(rest.post(f"interrupts/{question['id']}/answer", json={"value": reply}))
         fresh = (await rest.post("agents/it/invoke", json={"input": prompt, "wait": False})).json()
-        await async_wait_until(lambda: puppet.task_for(prompt) and puppet.task_for(reply))
+        widget = (await rest.post("agents/widget/invoke", json={**held, "wait": False})).json()
+        await async_wait_until(lambda: puppet.task_for(prompt) and puppet.task_for(reply) and upstream.is_holding(hold))
         daemon.kill()
         await asyncio.gather(answering, return_exceptions=True)
         daemon.restart()
-        for run in fresh, resumed:
+        for run in fresh, resumed, widget:
             assert "was not rerun" in str(await async_wait_until(partial(error_of, run)))
+        assert len(upstream.requests_for(held["input"])) == 1
+        await async_wait_until(lambda: upstream.hung_up(hold))
+        again = (await rest.post("agents/widget/invoke", json={**held, "input": "again"})).json()
+        assert (again["status"], again["output"]) == ("completed", "desk says: again")
+        assert [message["content"] for message in upstream.requests[-1].messages] == [held["input"], "again"]
     await async_wait_until(lambda: puppet.task_for(reply) in puppet.cancelled)
     heard = [context.get_user_input() for context in puppet.heard]
     assert (heard.count(prompt), heard.count(reply)) == (1, 1)

@@ -1,19 +1,17 @@
 """`type: agui`, against pydantic-ai's adapter and against streams that it never sends."""
 
 import json
-from functools import partial
 
 import pytest
 from starlette.responses import Response
 from starlette.routing import Route
 
 from agentpool.events import MessageRetracted, ReasoningDelta, StateChanged, ToolCallFinished, ToolCallStarted
-from agentpool.messages import File
-from tests.external.remote.servers import app_of, desk_app, served
+from agentpool.messages import File, Message
+from tests.external.remote.servers import app_of, served
 from tests.external.remote.turns import answered, asked, failure_of
 from tests.support import shop
-from tests.support.daemon import write_manifest
-from tests.support.runs import LOCAL, events_of, submit, text_in
+from tests.support.runs import LOCAL, events_of, outcome_of, submit, text_in
 from tests.support.upstream import Call, Say, script
 
 
@@ -61,17 +59,6 @@ async def pool(serving, player):
         yield pool
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_manifest(tmp_path_factory.mktemp("desk"), "").parent
-
-
-@pytest.fixture(scope="module")
-def adapter(folder, upstream):
-    with served(partial(desk_app, folder, upstream.url)) as url:
-        yield f"{url}/agui"
-
-
 @pytest.fixture
 async def desk(serving, adapter):
     async with serving(type="agui", endpoint=adapter) as pool:
@@ -113,6 +100,14 @@ async def test_the_thread_is_sent_back_as_it_was_written_with_what_others_said(p
     assert (prompt, reasoning["encryptedValue"]) == (first["messages"][0], "sealed")
     assert (answer["id"], between["content"], other["role"]) == ("m", "between", "assistant")
     assert [part["type"] for part in last["content"]] == ["text", "image"]
+
+
+@pytest.mark.parametrize("more", [[], ["next"]], ids=["alone", "with-another"])
+async def test_a_resent_message_whose_turn_failed_is_in_the_thread_once(pool, posted, more):
+    await failure_of(pool, failing := play(text("half"), event("RUN_ERROR", message="no")), session_id="s")
+    await outcome_of(pool, await submit(pool, map(Message.user, [failing, *more]), "it", session="s", resent=True))
+    sent = posted[-1]["messages"]
+    assert ([m["content"] for m in sent if m["role"] == "user"], sent[-1]["role"]) == ([failing, *more], "user")
 
 
 async def test_state_is_shared_with_the_session(pool, posted):

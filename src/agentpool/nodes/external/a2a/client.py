@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,17 +17,19 @@ from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from a2a.utils.errors import A2AError
 from google.protobuf.json_format import Error as ProtobufError
 
-from agentpool.errors import RunError
+from agentpool.errors import NotFound, RunError, Unavailable
+from agentpool.events import Event
 from agentpool.ids import new_id
 from agentpool.manifest import A2aAgentConfig
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external import unrepeatable
 from agentpool.nodes.external.a2a.parts import answer_of, prompt_of, questions_in, text_of
 from agentpool.nodes.external.a2a.task import UNDER_WAY, RemoteTask
+from agentpool.nodes.external.background import Background, later_events
 from agentpool.nodes.external.backlog import Backlog
 from agentpool.nodes.external.remote.questions import answers_in, pose, settle
 from agentpool.nodes.external.remote.server import Server, drain
-from agentpool.nodes.turn import Turn
+from agentpool.nodes.turn import Suspended, Turn
 from agentpool.store.notes import Notes
 
 logger = logging.getLogger(__name__)
@@ -46,22 +48,34 @@ class Client:
         self._name = name
         self._server = Server(name, config.url, config.headers, config.timeout)
         self._connection: tuple[sdk.Client, bool] | None = None
-        self._cancellations: set[asyncio.Task[None]] = set()
+        self._cancellations = Background()
+        """So that a run's ending does not wait for the remote."""
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        """For each task that waits for an answer, by the id of our session."""
 
     async def answer(self, turn: Turn) -> ChatMessage[Any]:
         task = RemoteTask(turn)
+        if watcher := self._watchers.pop(turn.session_id, None):
+            watcher.cancel()
         try:
             async with unrepeatable(turn):
                 with self._server.explained(*_SDK_ERRORS):
                     return await self._work(turn, task)
+        except Suspended:
+            watching = self._cancel_at_ending(_notes(turn), turn.session_id, task.id, later_events(turn))
+            self._watchers[turn.session_id] = asyncio.create_task(watching)
+            raise
         except (RunError, asyncio.CancelledError) as error:
             if isinstance(error, RunError) and not task.has_ended:
                 self._connection = None  # the agent may come back with another card
             if task.id and not task.has_ended:
-                self._in_background(self._cancel(task.id))
+                self._cancellations.spawn(self._cancel(task.id))
             raise
 
     async def aclose(self) -> None:
+        for watcher in (watchers := list(self._watchers.values())):
+            watcher.cancel()
+        await asyncio.gather(*watchers, return_exceptions=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_TIMEOUT):
                 await asyncio.gather(*self._cancellations)
@@ -75,9 +89,7 @@ class Client:
                 settle(turn, question, answer)
             parts = [answer_of(*pair) for pair in answered]
             await self._follow(turn, task, await self._send(parts, task.context_id, task.id))
-        await Notes(turn.run.host.storage).update(
-            turn.session_id, _NOTE, self._name, lambda note: note and {**note, "unfinished": None}
-        )
+        await self._note_finished(_notes(turn), turn.session_id, task.id)
         words = text_of(task.status.message.parts)
         match task.status.state:
             case TaskState.TASK_STATE_COMPLETED:
@@ -90,10 +102,9 @@ class Client:
                 raise self._server.error("failed", words=words)
 
     async def _begin(self, turn: Turn, task: RemoteTask) -> None:
-        notes = Notes(turn.run.host.storage)
-        found = await notes.find(None, _NOTE, key=self._name, session_id=turn.session_id)
-        last: dict[str, Any] = found[0].value if found else {}
-        if last.get("unfinished"):  # its run was cancelled while it waited, or ended in a crash
+        notes = _notes(turn)
+        last = await self._last_context(notes, turn.session_id)
+        if last.get("unfinished"):  # its run has ended, and this process did not see to it
             await self._cancel(last["unfinished"])
         missed = Backlog.of(turn, last.get("seen"))
         updates = await self._send(prompt_of(turn, missed), "" if missed.afresh else last["id"])
@@ -101,7 +112,7 @@ class Client:
         try:
             first = await asyncio.shield(opening)
         except asyncio.CancelledError:
-            self._in_background(self._cancel_once_named(opening, updates))
+            self._cancellations.spawn(self._cancel_once_named(opening, updates))
             raise
         if first is None:
             raise self._server.cut()
@@ -186,7 +197,29 @@ class Client:
                 await self._cancel(task_id)
             await drain(updates)
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        """So that a run's ending does not wait for the remote."""
-        self._cancellations.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._cancellations.discard)
+    async def _cancel_at_ending(
+        self, notes: Notes, session_id: str, task_id: str, events: AsyncIterator[Event]
+    ) -> None:
+        with suppress(Unavailable):  # the server is shutting down, and the run may outlive it
+            with suppress(NotFound):  # the session was deleted
+                async for _ in events:
+                    pass
+            last = await self._last_context(notes, session_id)
+            if last.get("unfinished", task_id) == task_id:  # or else another process has finished it
+                await asyncio.shield(self._cancellations.spawn(self._cancel(task_id)))
+                await self._note_finished(notes, session_id, task_id)
+        del self._watchers[session_id]
+
+    async def _last_context(self, notes: Notes, session_id: str) -> dict[str, Any]:
+        found = await notes.find(None, _NOTE, key=self._name, session_id=session_id)
+        return found[0].value if found else {}
+
+    async def _note_finished(self, notes: Notes, session_id: str, task_id: str) -> None:
+        def finish(note: dict[str, Any] | None) -> dict[str, Any] | None:
+            return {**note, "unfinished": None} if note and note["unfinished"] == task_id else note
+
+        await notes.update(session_id, _NOTE, self._name, finish)
+
+
+def _notes(turn: Turn) -> Notes:
+    return Notes(turn.run.host.storage)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from agentpool.errors import Failure, RunError, Unavailable
-from agentpool.events import RunWaiting
+from agentpool.events import Event, RunWaiting
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external.acp import sessions
 from agentpool.nodes.external.acp.calls import fail_open_calls
@@ -19,10 +18,11 @@ from agentpool.nodes.external.acp.orphans import PROMPTED, lost_request
 from agentpool.nodes.external.acp.prompt import Prompt
 from agentpool.nodes.external.acp.sessions import RemoteSession
 from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.background import Background, later_events
 from agentpool.nodes.external.backlog import Backlog
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.turn import Suspended, Turn
-from agentpool.store import Cursor, Run, interrupts
+from agentpool.store import Run, interrupts
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Client:
         self._waiting: dict[str, _Waiting] = {}
         self._closing: dict[str, asyncio.Task[None]] = {}
         """Like `_waiting`, by the id of our session."""
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
 
     async def answer(self, turn: Turn) -> ChatMessage[str]:
         """Raises `RunError` or `Suspended`."""
@@ -125,9 +125,12 @@ class Client:
             await asyncio.wait([link.closed for link in self._links], return_when=asyncio.FIRST_COMPLETED)
 
     def _park(self, turn: Turn, prompt: Prompt) -> None:
-        run, here = turn.run.log.run, Cursor(turn.run_id, turn.run.log.position)
-        watchers = self._drop_at_ending(turn.session_id, run, here), self._fail_at_death(prompt, run, here)
-        self._waiting[turn.session_id] = _Waiting(prompt, run, tuple(map(self._spawn, watchers)))
+        run = turn.run.log.run
+        watchers = (
+            self._tasks.spawn(self._drop_at_ending(turn.session_id, later_events(turn))),
+            self._tasks.spawn(self._fail_at_death(prompt, run, later_events(turn))),
+        )
+        self._waiting[turn.session_id] = _Waiting(prompt, run, watchers)
 
     def _unpark(self, session_id: str) -> Prompt | None:
         if (waiting := self._waiting.pop(session_id, None)) is None:
@@ -148,19 +151,18 @@ class Client:
         if any(i.status == "expired" and i.key.startswith(f"{turn.path}#") for i in asked):
             raise RunError(f"No one answered {turn.node.name} in time, so the call did not run.", "timed_out")
 
-    async def _drop_at_ending(self, session_id: str, run: Run, after: Cursor) -> None:
+    async def _drop_at_ending(self, session_id: str, events: AsyncGenerator[Event]) -> None:
         with contextlib.suppress(Unavailable):  # the server is shutting down, and `aclose` follows
-            async with contextlib.aclosing(self._host.runner.follow(run, after)) as batches:
-                async for _ in batches:
-                    pass
+            async for _ in events:
+                pass
             self._drop(session_id)
 
-    async def _fail_at_death(self, prompt: Prompt, run: Run, after: Cursor) -> None:
+    async def _fail_at_death(self, prompt: Prompt, run: Run, events: AsyncGenerator[Event]) -> None:
         failure = await asyncio.shield(prompt.link.ended)
         with contextlib.suppress(Unavailable):
-            async with contextlib.aclosing(self._host.runner.follow(run, after)) as batches:
-                async for batch in batches:  # other members may still be at work, and only then does the run wait
-                    if any(isinstance(record.event, RunWaiting) for record in batch):
+            async with contextlib.aclosing(events):
+                async for event in events:  # other members may still be at work, and only then does the run wait
+                    if isinstance(event, RunWaiting):
                         await self._host.runner.abandon(run, failure)
 
     def _drop(self, session_id: str) -> None:
@@ -169,10 +171,5 @@ class Client:
 
     def _close(self, session_id: str, prompt: Prompt) -> None:
         """In the background, so that a run's ending does not wait for the agent. The session's next turn does."""
-        task = self._closing[session_id] = self._spawn(prompt.close())
+        task = self._closing[session_id] = self._tasks.spawn(prompt.close())
         task.add_done_callback(lambda _: self._closing.pop(session_id, None))
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
