@@ -67,6 +67,16 @@ class McpServers:
         """One source for each server."""
         return list(dict.fromkeys(self._connection_for(config) for config in configs if config.enabled))
 
+    async def reachable(self, configs: Iterable[McpServerConfig]) -> dict[str, bool]:
+        """Whether each server is up, by its name. A name that several share is up only if they all are."""
+        named = [(config.name, self._connection_for(config)) for config in configs]
+        await asyncio.gather(*(connection.connect() for _, connection in named))
+        states: dict[str, bool] = {}
+        for name, connection in named:
+            name = name or connection.label
+            states[name] = states.get(name, True) and connection.is_up
+        return states
+
     async def __aenter__(self) -> Self:
         self._entered, self._inherited = True, []
         for _, connection in self._connections:

@@ -40,6 +40,9 @@ class Skill:
         paths = (path for path in self.folder.walk(self.folder.root) if not is_folder(path))
         return [self.folder.name_of(path) for path in islice(paths, MAX_FILES)]
 
+    def uri_of(self, file: str) -> str:
+        return f"skill://{quote(self.name, safe='')}/{quote(file, errors='replace')}"
+
     def read(self, name: str) -> str:
         if (text := read_text(self.folder.resolve(name))) is None:
             raise NotFound(f"The skill {self.name} has no file {name!r}.")
@@ -66,8 +69,8 @@ class Skills:
         found: list[Resource] = []
         for skill in (await self.all()).values():
             for file in await asyncio.to_thread(skill.files):
-                uri = f"skill://{quote(skill.name, safe='')}/{quote(file, errors='replace')}"
-                found.append(Resource(uri, f"{skill.name}/{file}", skill.description if file == MAIN_FILE else None))
+                description = skill.description if file == MAIN_FILE else None
+                found.append(Resource(skill.uri_of(file), f"{skill.name}/{file}", description))
         return found
 
     async def read_resource(self, uri: str) -> Sequence[str]:

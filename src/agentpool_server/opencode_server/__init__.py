@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from agentpool.errors import NotFound
 from agentpool.pool import AgentPool
-from agentpool_server.opencode_server import answers, catalogue, prompts, sessions
+from agentpool_server.opencode_server import answers, catalogue, equipment, prompts, sessions
 from agentpool_server.opencode_server.feed import Feed, Feeds
 from agentpool_server.opencode_server.visit import Handler, Routes, Visit
 from agentpool_server.web import Address, Front
@@ -17,7 +17,7 @@ PREFIX = "/opencode"
 
 _ERROR_NAMES = {400: "BadRequest", 403: "ForbiddenError", 404: "NotFoundError", 409: "ConflictError"}
 
-_routes = Routes({**catalogue.routes, **sessions.routes, **prompts.routes, **answers.routes})
+_routes = Routes({**catalogue.routes, **equipment.routes, **sessions.routes, **prompts.routes, **answers.routes})
 
 
 def create_front(pool: AgentPool) -> Front:

@@ -23,11 +23,9 @@ _FIXED: dict[str, Any] = {
     "/provider/auth": {},
     "/formatter": [],
     "/lsp": [],
-    "/mcp": {},
-    "/skill": [],
     "/vcs": {},
 }
-_NOTHING_AT = ("/api/integration", "/api/reference", "/api/skill")
+_NOTHING_AT = ("/api/integration", "/api/reference")
 _PLAIN_REQUEST: Json = {"headers": {}, "body": {}}
 _NATIVE_API: Json = {"type": "native", "settings": {}}
 
@@ -105,23 +103,23 @@ async def location(visit: Visit) -> Json:
 async def agents_here(visit: Visit) -> Json:
     common: Json = {"mode": "primary", "hidden": False, "permissions": [], "request": _PLAIN_REQUEST}
     found = [present(id=agent["name"], description=agent.get("description"), **common) for agent in await agents(visit)]
-    return await _located(visit, found)
+    return await located(visit, found)
 
 
 @routes.on("GET", "/api/provider")
 async def providers_here(visit: Visit) -> Json:
-    return await _located(visit, [{"id": PROVIDER, "name": PROVIDER, "api": _NATIVE_API, "request": _PLAIN_REQUEST}])
+    return await located(visit, [{"id": PROVIDER, "name": PROVIDER, "api": _NATIVE_API, "request": _PLAIN_REQUEST}])
 
 
 @routes.on("GET", "/api/model")
 async def models_here(visit: Visit) -> Json:
-    return await _located(visit, [_newer_model(model) for model in _provider(visit)["models"].values()])
+    return await located(visit, [_newer_model(model) for model in _provider(visit)["models"].values()])
 
 
 @routes.on("GET", "/api/command")
 async def commands_here(visit: Visit) -> Json:
     fields = ("name", "description", "template")
-    return await _located(visit, [{field: command[field] for field in fields} for command in await commands(visit)])
+    return await located(visit, [{field: command[field] for field in fields} for command in await commands(visit)])
 
 
 @routes.on("GET", "/find/file")
@@ -137,14 +135,14 @@ async def find_entries(visit: Visit) -> Json:
     entries = [
         {"path": name, "type": "directory" if name.endswith("/") else "file"} for name in await find_files(visit)
     ]
-    return await _located(visit, entries)
+    return await located(visit, entries)
 
 
 async def _nothing_here(visit: Visit) -> Json:
-    return await _located(visit, [])
+    return await located(visit, [])
 
 
-async def _located(visit: Visit, data: list[Json]) -> Json:
+async def located(visit: Visit, data: list[Json]) -> Json:
     """A list as the newer routes, those under `/api/`, give it."""
     return {"location": await location(visit), "data": data}
 
