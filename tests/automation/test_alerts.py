@@ -6,6 +6,7 @@ import pytest
 from agentpool import AgentPool
 from agentpool.automation.channels import parcel_for
 from agentpool.errors import Forbidden
+from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.manifest.triggers import ChannelConfig
 from agentpool.messages import now
 from agentpool.requests import Caller
@@ -28,8 +29,8 @@ async def run(pool, prompt):
     return await checked(pool, (await pool.triggers.fire(me(pool), "monitor", input=prompt)).id)
 
 
-async def test_an_alert_fires_on_its_condition_and_then_cools_down(upstream, receiver):
-    async with served(monitor(upstream, alert(f"{receiver.url}/hook"))) as pool:
+async def test_an_alert_fires_on_its_condition_and_then_cools_down(upstream, receiver, db):
+    async with served(monitor(upstream, alert(f"{receiver.url}/hook")), db) as pool:
         await pool["monitor"].run(answer(99))  # not triggered, and so not checked
         runs = [await run(pool, answer(rate)) for rate in (5, None, 7.5, 8)]
     assert [(r.alert_fired, r.alerts[0].state, r.alerts[0].value, r.alerts[0].delivery) for r in runs] == [
@@ -61,10 +62,10 @@ async def test_a_tick_that_can_start_no_run_is_a_failed_check(upstream, receiver
     assert "'nothing' is undefined" in receiver.posts["hook"][0].body["reason"]
 
 
-async def test_a_passing_refusal_is_retried_and_a_final_one_is_recorded(upstream, receiver):
+async def test_a_passing_refusal_is_retried_and_a_final_one_is_recorded(upstream, receiver, db):
     receiver.answers.update(flaky=[(503, {})], gone=[(404, {})])
     alerts = [alert(f"{receiver.url}/{name}", name=name) for name in ("flaky", "gone")]
-    async with served(monitor(upstream, *alerts)) as pool:
+    async with served(monitor(upstream, *alerts), db) as pool:
         flaky, gone = (await run(pool, answer(9))).alerts
     assert (flaky.delivery, gone.delivery, gone.problem) == ("sent", "failed", "It answered 404.")
     assert (len(receiver.posts["flaky"]), len(receiver.posts["gone"])) == (2, 1)
@@ -88,10 +89,8 @@ async def test_a_rate_limit_holds_back_every_letter_to_its_url(upstream, receive
     assert len(receiver.posts["hook"]) == 1
 
 
-async def test_a_run_that_ended_unchecked_is_checked_once_by_the_processes_that_come_later(
-    upstream, receiver, tmp_path
-):
-    source, db = monitor(upstream, alert(f"{receiver.url}/hook", cooldown=0)), f"sqlite:///{tmp_path}/a.db"
+async def test_a_run_that_ended_unchecked_is_checked_once_by_the_processes_that_come_later(upstream, receiver, db):
+    source = monitor(upstream, alert(f"{receiver.url}/hook", cooldown=0))
     async with AgentPool(source, db=db) as pool:  # leaves what a daemon leaves that is killed as the run ends
         await pool.triggers.fire(me(pool), "monitor", input=answer(9))
         (execution,) = await ended(pool, 1)
@@ -123,6 +122,32 @@ async def test_a_callers_duties_are_the_callers_and_their_urls_are_screened(upst
         (result,) = (await checked(pool, (await pool.triggers.fire(ann, "monitor", input=answer(9))).id)).alerts
         assert (await pool.triggers.statistics(Caller("bob"), "monitor")).runs == 0
     assert "not a public address" in result.problem and not receiver.posts
+
+
+async def test_an_agent_that_takes_a_deleted_ones_name_gets_neither_its_cooldown_nor_its_messages(
+    upstream, receiver, db
+):
+    ann, neighbour = Caller("ann", "shop"), Caller("ann", "monitor shop")
+    source = manifest(upstream, desk={}) | {"server": {"drain_timeout": 0, "allow_private_urls": True}}
+
+    async def create_and_fire(owner, name, hook):
+        await pool.stored.create(owner, AgentDefinition(name=name, alert=alert(f"{receiver.url}/{hook}")))
+        prompt = script(Output({"summary": hook, "error_rate": 9}))
+        await pool.triggers.fire(owner, name, input=prompt)
+        await async_wait_until(lambda: receiver.posts[hook])
+
+    async def deliveries(owner, name):
+        return [each.alerts[0].delivery for each in (await pool.triggers.executions(owner, name)).items]
+
+    receiver.answers.update({hook: [(503, {"retry-after": "600"})] for hook in ("old", "other")})
+    async with served(source, db) as pool:
+        await create_and_fire(ann, "monitor", "old")
+        await create_and_fire(neighbour, "watch", "other")
+        await pool.stored.delete(ann, "monitor")
+        await create_and_fire(ann, "monitor", "new")
+        assert (await deliveries(ann, "monitor"))[1:] == ["failed"]
+        assert await deliveries(neighbour, "watch") == ["pending"]
+    assert ['"new"' in post.body["text"] for post in receiver.posts["new"]] == [True]
 
 
 @pytest.mark.parametrize(("service", "field", "length"), [("discord", "content", 2000), ("slack", "text", 4000)])

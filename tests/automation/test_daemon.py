@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.automation.pools import checked, ended, served
 from tests.rest.client import Api
 from tests.support.daemon import wait_until
 from tests.support.shop import ledger, release
@@ -126,17 +127,23 @@ def test_githubs_signature_is_understood(api):
 
 
 @pytest.mark.slow
-def test_a_scheduled_alert_arrives_once_though_one_of_two_daemons_is_killed(start_daemon, receiver):
+async def test_a_scheduled_alert_arrives_once_though_its_replica_is_killed(
+    start_daemon, receiver, postgres, monkeypatch, caplog
+):
     prompt = script(Call("slow_async", key="check"), Output({"error_rate": 9}))
     source = MANIFEST.replace("[shop.find_order]", "[{import_path: shop.slow_async, idempotent: true}]", 1)
-    env = {"HOOKS": receiver.url, "CRON": "*/2 * * * * *", "PROMPT": prompt}
-    first = start_daemon(source, "--protocol", "rest", env=env)
+    db, env = postgres.new_database(), {"HOOKS": receiver.url, "CRON": "*/2 * * * * *", "PROMPT": prompt}
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    first = start_daemon(source, "--protocol", "rest", "--db", db, env=env)
     wait_until(lambda: ledger(first.folder))
-    with closing(Api(start_daemon(first.config, "--protocol", "rest", env=env))) as api:
+    async with served(first.config, db) as survivor:
         first.kill()
         release(first.folder, "check")
-        wait_until(lambda: delivered(api))
-        wait_until(lambda: api.get("/agents/monitor/statistics")["completed"] > 1)
-        assert delivered(api) == api.everything("/agents/monitor/executions")[-1:]
+        found = [await checked(survivor, each.run_id) for each in await ended(survivor, 2)]
+    assert [(each.status, each.alerts[0].delivery) for each in found[:2]] == [
+        ("completed", "sent"),
+        ("completed", "cooldown"),
+    ]
     assert len(receiver.posts["alerts"]) == 1
-    assert receiver.url not in first.log + api.daemon.log
+    assert receiver.url not in first.log + caplog.text

@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -30,16 +31,19 @@ def only_post(pool):
 @pytest.mark.parametrize("schedule", ["30 2 * * *", "30 1 * * *"])
 @pytest.mark.parametrize("night", [datetime(2027, 3, 14, tzinfo=UTC), datetime(2027, 11, 7, tzinfo=UTC)])
 async def test_three_replicas_fire_a_daily_job_once_a_day_when_the_clocks_change(upstream, schedule, night):
-    async with AgentPool(monitor(upstream, schedule, timezone=NEW_YORK.key, overlap="allow"), db="memory") as pool:
-        database, (post, trigger) = pool.get_context().storage, only_post(pool)
+    def three_days(connection, post, trigger):
         clock, fired = night - timedelta(days=1), []
         while (clock := clock + timedelta(minutes=25)) < night + timedelta(days=2):
             for skew in (0, -40, 40):  # each begins anew every time, so also in the middle of the odd hour
                 time = clock + timedelta(seconds=skew)
-                after = await database.write(schedules.resume_from, post, trigger, time)
+                after = schedules.resume_from(connection, post, trigger, time)
                 if tick := schedules.last_tick(trigger, after - timedelta(hours=skew > 0), time):
                     cause = schedules.cause_at(post, trigger, tick)
-                    fired += [tick] * bool(await database.write(schedules.claim, cause, trigger, tick, time))
+                    fired += [tick] * bool(schedules.claim(connection, cause, trigger, tick, time))
+        return fired
+
+    async with AgentPool(monitor(upstream, schedule, timezone=NEW_YORK.key, overlap="allow"), db="memory") as pool:
+        fired = await pool.get_context().storage.write(three_days, *only_post(pool))
     assert [tick.astimezone(NEW_YORK).day for tick in fired] == [night.day - 1, night.day, night.day + 1]
 
 
@@ -48,8 +52,8 @@ def test_the_last_tick_of_a_long_outage_is_found_at_once():
     assert schedules.last_tick(trigger, end - timedelta(days=3650), end) == end
 
 
-async def test_replicas_share_the_ticks_and_a_pause(upstream, tmp_path):
-    source, db = monitor(upstream, overlap="allow", template="{{ prompt }} {{ time }}"), f"sqlite:///{tmp_path}/a.db"
+async def test_replicas_share_the_ticks_and_a_pause(upstream, db):
+    source = monitor(upstream, overlap="allow", template="{{ prompt }} {{ time }}")
     async with AsyncExitStack() as stack:
         one, other, _ = [await stack.enter_async_context(served(source, db)) for _ in range(3)]
         prompts = [each.prompt for each in await ended(other, 3)]
@@ -66,6 +70,15 @@ async def test_replicas_share_the_ticks_and_a_pause(upstream, tmp_path):
         assert (statistics.runs, statistics.paused, statistics.next_run) == (count, True, None)
         await other.triggers.resume(me(other), "monitor")
         await ended(one, count + 1)
+
+
+async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upstream, db):
+    source, start = monitor(upstream, overlap="allow"), now()
+    async with AgentPool(source, db=db) as one, AgentPool(source, db=db) as other:
+        (post, trigger), stores = only_post(one), [pool.get_context().storage for pool in (one, other)]
+        for tick in (start + timedelta(seconds=seconds) for seconds in range(20)):
+            claim = schedules.claim, schedules.cause_at(post, trigger, tick), trigger, tick, tick
+            assert (await asyncio.gather(*(store.write(*claim) for store in stores))).count(None) == 1
 
 
 @pytest.mark.parametrize("skip_missed", [False, True])
@@ -86,9 +99,9 @@ async def test_a_tick_is_skipped_while_the_last_run_is_unfinished(upstream):
         await ended(pool, 2)
 
 
-async def test_a_tick_whose_process_died_before_its_run_began_is_run_by_another(upstream, tmp_path, monkeypatch):
+async def test_a_tick_whose_process_died_before_its_run_began_is_run_by_another(upstream, db, monkeypatch):
     monkeypatch.setattr("agentpool.automation.firings.LEASE", timedelta(0))
-    source, db = monitor(upstream, NEW_YEAR), f"sqlite:///{tmp_path}/a.db"
+    source = monitor(upstream, NEW_YEAR)
     async with AgentPool(source, db=db) as pool:
         (post, trigger), tick = only_post(pool), now()
         cause = schedules.cause_at(post, trigger, tick)

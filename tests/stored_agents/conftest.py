@@ -3,13 +3,13 @@ from functools import cache
 
 import pytest
 
-from tests.stored_agents.shop import MANIFEST, UserApi
+from tests.stored_agents.shop import CLASS_AGENT, MANIFEST, UserApi
 from tests.support.daemon import Daemon, write_manifest
 
 
 @pytest.fixture(scope="package")
 def daemon(tmp_path_factory):
-    with Daemon(write_manifest(tmp_path_factory.mktemp("stored"), MANIFEST)) as daemon:
+    with Daemon(write_manifest(tmp_path_factory.mktemp("stored"), MANIFEST, {"classy.py": CLASS_AGENT})) as daemon:
         yield daemon
 
 

@@ -11,9 +11,11 @@ model_variants:
   house: {identifier: "openai:house", base_url: "${UPSTREAM_URL}"}
   other: {identifier: "openai:other", base_url: "${UPSTREAM_URL}"}
   costly: {identifier: "openai:costly", base_url: "${UPSTREAM_URL}"}
-stored_agents: {models: [house, other], min_interval: 2s}
+  large: {identifier: "openai:large", base_url: "${UPSTREAM_URL}"}
+stored_agents: {models: [large, house, other], min_interval: 2s}
 builder: {model: {identifier: "openai:builder", base_url: "${UPSTREAM_URL}"}}
 catalogue:
+  model_levels: {large: admin}
   tools:
     - {import_path: shop.refund, name: purge, category: admin, requires_confirmation: true}
     - {import_path: shop.slow_async, name: count_errors, category: read_only}
@@ -28,6 +30,7 @@ agents:
   clerk:
     model: house
     tools: [{import_path: shop.refund, requires_confirmation: true}]
+  echo: {type: python, import_path: classy.Echo}
 server:
   drain_timeout: 0
   allow_private_urls: true
@@ -38,7 +41,29 @@ server:
       - {key: key-of-bob, user: bob, workspace: shop}
       - {key: key-of-guest, user: guest, workspace: shop, roles: [basic]}
       - {key: key-of-site, user: site, workspace: shop, agents: [clerk]}
+      - {key: key-of-local, user: local}
       - {key: key-of-rival, user: ann, workspace: elsewhere, roles: [admin]}
+"""
+
+CLASS_AGENT = """
+from pydantic import BaseModel
+
+from agentpool import GraphAgent, GraphBuilder
+
+
+class Talk(BaseModel):
+    text: str
+    output: str = ""
+
+
+class Echo(GraphAgent[Talk]):
+    '''Says things.'''
+
+    def build_graph(self):
+        return GraphBuilder(self.name).add_node("ask", self.ask)
+
+    async def ask(self, state, ctx):
+        return {"output": await ctx.complete(state.text, model="house")}
 """
 
 DESIGN = {
@@ -54,9 +79,7 @@ DESIGN = {
 
 class UserApi(Api):
     def __init__(self, daemon, user):
-        super().__init__(daemon)
-        self.http.headers["authorization"] = f"Bearer key-of-{user}"
-        self.document = self.http.get("/openapi.json").json()
+        super().__init__(daemon, {"authorization": f"Bearer key-of-{user}"})
 
     def create(self, expect=201, **definition):
         """Store an agent, under a new name unless one is given. Return its name, or else the refusal."""

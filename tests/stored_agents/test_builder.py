@@ -1,16 +1,15 @@
 import json
 import sqlite3
 import stat
-import threading
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from agentpool.manifest import load_manifest
-from tests.stored_agents.shop import DESIGN, MANIFEST, SENTENCE, UserApi
-from tests.support.daemon import run_cli, wait_until, write_manifest
+from tests.automation.receiver import receiving
+from tests.stored_agents.shop import DESIGN, SENTENCE, UserApi
+from tests.support.daemon import run_cli, wait_until
 from tests.support.upstream import Call, Hold, HttpError, Output, script
 
 PARSE = "/agent-builder/parse"
@@ -18,24 +17,6 @@ PARSE = "/agent-builder/parse"
 
 def described(*designs):
     return f"{SENTENCE} {script(*map(Output, designs))}"
-
-
-@pytest.fixture
-def receiver():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.received.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received, server.url = [], f"http://127.0.0.1:{server.server_port}/hook"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_description_gives_a_draft_and_saves_nothing(as_user, upstream):
@@ -90,31 +71,31 @@ def test_init_writes_a_manifest_in_which_the_models_words_stay_text(tmp_path, up
 
 
 @pytest.mark.slow
-def test_init_stores_an_agent_beside_a_manifest_only_once_it_is_confirmed(tmp_path):
-    config = write_manifest(tmp_path, MANIFEST)
-    command = "init", config, "--describe", described({**DESIGN, "alert": None})
+def test_init_stores_an_agent_beside_a_manifest_only_once_it_is_confirmed(daemon, as_user):
+    command = "init", daemon.config, "--describe", described({**DESIGN, "name": "from-init", "alert": None})
     refused = run_cli(*command, input="n\n")
     assert (refused.returncode, "Nothing was saved" in refused.stderr) == (1, True)
-    assert "Stored payment-monitor, with the status active." in run_cli(*command, "--yes").stdout
-    assert run_cli("run", config, "payment-monitor", "Hi").stdout.strip() == "house says: Hi"
+    assert "from-init" not in as_user("local").listed()
+    done = run_cli(*command, "--yes", "--webhook", "http://127.0.0.1:9/hook")
+    assert ("Stored from-init, with the status active." in done.stdout, "has no alert" in done.stderr) == (True, True)
+    assert as_user("local").invoke("Hi", agent="from-init")["output"] == "large says: Hi"  # an admin made it
+    as_user("local").send("DELETE", "/agents/from-init", 204)
 
 
 @pytest.mark.slow
-def test_the_sentence_becomes_one_webhook_though_one_of_two_processes_is_killed(start_daemon, upstream, receiver):
-    options = "--protocol", "rest"
-    doomed = start_daemon(MANIFEST, *options)
-    survivor = start_daemon(doomed.config, *options)
+def test_the_sentence_becomes_one_webhook_though_one_of_two_processes_is_killed(daemon, start_daemon, upstream):
+    doomed, survivor = start_daemon(daemon.config, "--protocol", "rest"), daemon
     hold = Hold("", then=Output({"summary": "Cards are failing.", "error_rate": 7.5}))
     query = script(Call("find_order", order_id=1), hold)
     design = {**DESIGN, "tools": ["find_order"], "suggested_query": query}
-    with closing(UserApi(doomed, "ann")) as first, closing(UserApi(survivor, "ann")) as second:
+    with receiving() as receiver, closing(UserApi(doomed, "ann")) as first, closing(UserApi(survivor, "ann")) as second:
         agent = first.post(PARSE, description=described(design))["agent"]
         # One tick and no cooldown, so that nothing can hide a lost alert or a second one.
         tick = datetime.now(UTC) + timedelta(seconds=10)
         agent["schedule"]["cron"] = f"{tick.second} {tick.minute} {tick.hour} {tick.day} {tick.month} *"
-        agent["alert"] |= {"webhook": receiver.url, "cooldown": 0}
+        agent["alert"] |= {"webhook": f"{receiver.url}/hook", "cooldown": 0}
         name = first.create(**{**agent, "status": "active"})
-        wait_until(lambda: name in second.listed())
+        assert name in second.listed()
 
         wait_until(lambda: upstream.is_holding(hold))
         if not _has_the_run(doomed):
@@ -130,8 +111,9 @@ def test_the_sentence_becomes_one_webhook_though_one_of_two_processes_is_killed(
         (execution,) = wait_until(delivered)
         doomed.restart()
         assert len(second.get(f"/agents/{name}/executions")["items"]) == 1
+        second.send("DELETE", f"/agents/{name}", 204)
     assert (execution["status"], execution["alert_fired"], execution["tools"]) == ("completed", True, {"find_order": 1})
-    (notice,) = receiver.received
+    (notice,) = (post.body for post in receiver.posts["hook"])
     assert (notice["event"], notice["agent"], notice["value"]) == ("alert", "payment-monitor", 7.5)
 
 

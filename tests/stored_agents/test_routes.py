@@ -30,8 +30,9 @@ def test_an_agent_is_created_replaced_and_deleted(ann, upstream):
     ann.send("DELETE", f"/agents/{name}", 404)
 
 
-def test_it_is_served_on_every_protocol_at_once(ann, daemon):
-    name = ann.create(description="Says things.")
+@pytest.mark.parametrize("kind", ["stored", "class"])
+def test_a_stored_or_a_class_agent_is_served_on_every_protocol_at_once(ann, daemon, kind):
+    name = ann.create(description="Says things.") if kind == "stored" else "echo"
     headers = {"authorization": "Bearer key-of-ann"}
     with httpx2.Client(base_url=daemon.url, headers={**headers, "a2a-version": "1.0"}, timeout=DEADLINE) as http:
         for protocol, (path, body) in starts(name, script(Say("stored-reply"))).items():
@@ -50,10 +51,8 @@ def test_it_is_served_on_every_protocol_at_once(ann, daemon):
 
         card = f"/a2a/{name}/.well-known/agent-card.json"
         assert http.get(card).json()["description"] == "Says things."
-        assert [http.get(card, headers={"authorization": key}).status_code for key in ("", "Bearer key-of-rival")] == [
-            404,
-            404,
-        ]
+        statuses = {http.get(card, headers={"authorization": key}).status_code for key in ("", "Bearer key-of-rival")}
+        assert statuses == {404 if kind == "stored" else 200}
 
     with connect(f"ws://127.0.0.1:{daemon.port}/acp", additional_headers=headers, proxy=None) as socket:
         heard = []
@@ -110,6 +109,18 @@ def test_not_everyone_may_make_agents_and_no_one_may_change_the_manifests(ann, a
     assert "tools.1: purge needs" in ann.create(403, tools=["refund", "purge"])
     assert "manifest" in ann.create(409, name="desk")
     as_user("boss").send("DELETE", "/agents/desk", 409)
+
+
+def test_a_model_is_for_callers_of_its_level_and_the_default_is_the_first_of_theirs(ann, as_user, daemon):
+    boss, name = as_user("boss"), ann.create()
+    assert ann.create(403, model="large").startswith("model: The model large needs the permission level admin")
+    boss.send("PUT", f"/agents/{name}", 403, json={"name": name, "model": "large"})
+    assert [ann.invoke("Hi", agent=each)["output"] for each in (name, boss.create())] == [
+        "house says: Hi",
+        "large says: Hi",
+    ]
+    offered = [api.http.get(f"{daemon.url}/opencode/config/providers").json()["providers"][0] for api in (ann, boss)]
+    assert ["large" in provider["models"] for provider in offered] == [False, True]
 
 
 @pytest.mark.parametrize(
