@@ -22,6 +22,7 @@ from agentpool.evals import (
     optimize,
     tools_called,
 )
+from agentpool.extras import install_advice
 from tests.support.daemon import DEADLINE, child_env, write_manifest
 from tests.support.upstream import Call, Hold, HttpError, Output, Say, script
 
@@ -188,4 +189,4 @@ def test_without_the_extra_the_command_says_how_to_install_it():
     code = "import sys; sys.modules['pydantic_evals'] = None; from agentpool_server.cli import main; main()"
     command = [sys.executable, "-c", code, "eval", "agents.yml", "desk", "cases.jsonl"]
     done = subprocess.run(command, env=child_env(), capture_output=True, text=True, timeout=DEADLINE)
-    assert (done.returncode, done.stderr) == (1, "Error: Evaluation needs: pip install 'agentpool[evals]'\n")
+    assert (done.returncode, done.stderr) == (1, f"Error: Evaluation {install_advice('evals')}\n")

@@ -83,7 +83,7 @@ def test_a_model_that_cannot_be_built_says_how_to_mend_it(keys, advice):
 
 @pytest.mark.skipif(importlib.util.find_spec("groq") is not None, reason="the groq extra is installed")
 def test_a_missing_extra_gives_the_command_that_installs_it():
-    with pytest.raises(ModelSetupError, match=r"pip install '\.\[groq\]'"):
+    with pytest.raises(ModelSetupError, match=r"pip install .*'pydantic-ai-slim\[groq\]'"):
         build_model(ProviderModelConfig(identifier="groq:llama"))
 
 

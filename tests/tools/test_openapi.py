@@ -260,4 +260,4 @@ def test_the_converter_is_needed_only_by_an_enabled_toolset(manifest):
         return subprocess.run(command, env=child_env(), capture_output=True, text=True, timeout=DEADLINE)
 
     assert "alpha says: hello" in run(manifest(enabled=False)).stdout
-    assert "pip install '.[openapi]'" in run(manifest()).stderr
+    assert "needs the 'openapi' extra; run: " in run(manifest()).stderr

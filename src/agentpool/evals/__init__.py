@@ -7,9 +7,10 @@ result = await optimize(build, {"prompt": "Be brief."}, dataset, GridSearch({"pr
 from importlib.util import find_spec
 
 from agentpool.errors import Unavailable
+from agentpool.extras import install_advice
 
 if find_spec("pydantic_evals") is None:
-    raise Unavailable("Evaluation needs: pip install 'agentpool[evals]'")
+    raise Unavailable(f"Evaluation {install_advice('evals')}")
 
 from agentpool.evals.datasets import Case, Dataset
 from agentpool.evals.evaluation import Target, evaluate

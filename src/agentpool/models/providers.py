@@ -16,6 +16,7 @@ from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.errors import AgentPoolError
+from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models.tool_schemas import remember_tool_schemas
 from agentpool.models.whole_streams import WholeStreamModel
@@ -122,7 +123,7 @@ def _profile(config: ProviderModelConfig, base_url: str | None) -> OpenAIModelPr
 def _install_advice(kind: str, error: ImportError) -> str:
     extra = kind.removeprefix("gateway/").partition("-")[0]
     if extra in _EXTRAS:
-        return f"needs the '{extra}' extra; in agentpool's source folder, run: pip install '.[{extra}]'"
+        return install_advice(extra)
     return f"needs a package that is not installed: {' '.join(str(error).split())}"
 
 

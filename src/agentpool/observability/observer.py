@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 from typing import TYPE_CHECKING, Any
 
 from agentpool.errors import Failure, ManifestError
+from agentpool.extras import install_advice
 from agentpool.manifest import Manifest
 from agentpool.messages import ToolResult
 from agentpool.observability.logs import run_fields
@@ -102,6 +103,6 @@ def _tracing_for(manifest: Manifest) -> Tracing | None:
     try:
         from agentpool.observability.tracing import Tracing
     except ImportError as error:
-        advice = "tracing needs an extra; install it with: pip install 'agentpool[tracing]'"
+        advice = f"tracing {install_advice('tracing')}"
         raise ManifestError([manifest.problem(("tracing",), advice)]) from error
     return Tracing(manifest.tracing)

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentpool.errors import ManifestError, TooManyRequests, Unavailable
+from agentpool.extras import install_advice
 from agentpool.manifest import Manifest
 from agentpool.requests import RunRequest
 
@@ -83,7 +84,7 @@ class Rates:
             patience = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), REDIS_TIMEOUT)
             connections: Any = BlockingConnectionPool.from_url(url, **patience)  # pyright: ignore[reportUnknownMemberType]
         except ImportError:
-            raise ManifestError([manifest.problem(loc, "Redis needs: pip install 'agentpool[redis]'")]) from None
+            raise ManifestError([manifest.problem(loc, f"Redis {install_advice('redis')}")]) from None
         except ValueError:
             raise ManifestError([manifest.problem(loc, "this is no valid Redis URL")]) from None
         storage = RedisStorage(url, implementation="redispy", key_prefix="agentpool", connection_pool=connections)

@@ -10,6 +10,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from agentpool.errors import InvalidRequest
+from agentpool.extras import install_advice
 from agentpool.manifest import Manifest
 from agentpool.store.database import Database
 from agentpool.store.sqlite import SqliteDatabase
@@ -48,7 +49,7 @@ def database_at(url: str, folder: Path) -> Database:
 
 def _postgres(url: URL) -> Database:
     if not (find_spec("psycopg") and find_spec("dbos")):
-        raise InvalidRequest("PostgreSQL needs an extra; install it with: pip install 'agentpool[postgres]'")
+        raise InvalidRequest(f"PostgreSQL {install_advice('postgres')}")
     from agentpool.store.postgres import PostgresDatabase
 
     return PostgresDatabase(url)

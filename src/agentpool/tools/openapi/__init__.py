@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_ai import Tool
 
+from agentpool.extras import install_advice
 from agentpool.manifest.openapi import OpenApiConfig
 from agentpool.tools.functions import Confirm, ToolSetupError
 
@@ -16,6 +17,5 @@ def openapi_tools(config: OpenApiConfig, folder: Path, *, confirm: Confirm) -> l
     try:
         from agentpool.tools.openapi.conversion import convert
     except ImportError as error:
-        advice = "in agentpool's source folder, run: pip install '.[openapi]'"
-        raise ToolSetupError(f"this toolset needs the 'openapi' extra; {advice}") from error
+        raise ToolSetupError(f"this toolset {install_advice('openapi')}") from error
     return convert(config, folder, confirm)
