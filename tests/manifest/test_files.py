@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from agentpool import AgentPool
 from agentpool.errors import ManifestError
 from agentpool.manifest import load_manifest
 
@@ -38,6 +39,8 @@ def test_a_boolean_field_takes_yes_and_no(load):
         (b"name: x\n---\nname: y\n", 2, "remove this '---'"),
         (b"name: x\nagents: bl\xe5\n", 2, "UTF-8"),
         (b'name: "\\U99999999"', 1, "not valid YAML"),
+        ("name:\xa0x\nagents: {}\n".encode(), 1, "no-break space"),
+        (b"```yaml\nname: x\n```\n", 1, "remove the ```"),
         (b"name: *gone", 1, "no anchor"),
         (HELLO.encode() + b'name: "\\ud800"', 3, "half a character"),
         (HELLO.encode() + b"name: !!python/name:os.getcwd", 3, "tag"),
@@ -130,3 +133,43 @@ def test_an_unset_variable_is_one_error_or_one_warning_in_any_field(load, proble
     for severity, found in {"error": problems(content), "warning": load(content, allow_unset=True).warnings}.items():
         assert len(found) == content.count("SHOP_UNSET")
         assert all(problem.severity == severity and "SHOP_UNSET is not set" in problem.message for problem in found)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_every_file_of_a_manifest_may_come_from_windows(tmp_path, upstream, monkeypatch, encoding):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    folder = tmp_path / "My Agents 日本"
+    folder.mkdir()
+    files = {
+        ".env": "SHOP_CITY=서울\n",
+        "base file.yml": f"model_variants:\n  house: {{identifier: 'openai:alpha', base_url: '{upstream.url}'}}\n",
+        "tone.md": "简短\n回答\n",
+        "prompts.json": '{"prompt_versions":\n{"a": {"versions": {"v2": "短く"}}}}\n',
+        "agents.yml": "INHERIT: base file.yml\nagents:\n  a:\n    model: house\n    system_prompt:\n"
+        '    - path: tone.md\n    - |\n      ${SHOP_CITY}\n      {"a": 1} {word}\n    - off\n',
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding=encoding, newline="\r\n")
+    async with AgentPool(folder / "agents.yml", db="memory") as pool:
+        await pool["a"].run(f"saved as {encoding}")
+        assert pool.manifest.agents["a"].prompt_versions.versions["v2"].system_prompt[0].content == "短く"
+    [request] = upstream.requests_for(f"saved as {encoding}")
+    assert request.messages[0]["content"] == '简短\n回答\n\n서울\n{"a": 1} {word}\n\noff'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (".env", b"A=1\nB=bl\xe5\n", "UTF-8"),
+        (".env", b"A=1\nB=\0\n", "UTF-8"),
+        ("prompts.json", b'{"a": "x",\n"a": "y"}', "'a' is set twice"),
+        ("agents.yml", "agents:\n\ta: {}\n".encode("utf-16"), "tab"),
+        ("agents.yml", b"name: x\n  \tagents: {}\n", "tab"),
+    ],
+)
+def test_a_broken_file_beside_the_manifest_is_named_with_its_line(tmp_path, name, content, words):
+    (tmp_path / "agents.yml").write_text(HELLO, encoding="utf-8")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ManifestError, match=words) as raised:
+        load_manifest(tmp_path / "agents.yml")
+    assert [(problem.file, problem.line) for problem in raised.value.problems] == [(str(tmp_path / name), 2)]

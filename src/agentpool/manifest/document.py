@@ -165,7 +165,12 @@ def _syntax_problem(path: Path, content: str, error: Exception) -> Problem:
     place = Place(str(path), mark.line + 1, mark.column + 1)
     if "'\\t'" in found or "\t" in line[: len(line) - len(line.lstrip())]:
         return place.problem("YAML does not allow a tab here; use spaces")
-    if "another document" in found:
+    for number, earlier in enumerate(lines[: mark.line + 1], 1):
+        if space := re.match(r" *(-|[\w-]+:)?\xa0", earlier):
+            return Place(str(path), number, space.end()).problem("this is a no-break space; type a plain one")
+    if line.startswith("```"):
+        advice = "remove the ``` lines around it"
+    elif "another document" in found:
         advice = "remove this '---'"
     elif "undefined alias" in found:
         found, advice = "this alias has no anchor", "define the anchor above it, or quote text that starts with '*'"
