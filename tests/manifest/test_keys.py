@@ -193,6 +193,14 @@ def test_an_agent_inherits_what_it_does_not_set(load):
     assert [tool.import_path for tool in last.tools] == ["shop.two"]
 
 
+def test_an_agent_in_a_folder_inherits_a_prompt_too(tmp_path):
+    for name, entry in {"first": "{model: scripted, system_prompt: Hi}", "heir": "inherits: first"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "agent.yml").write_text(entry)
+        (tmp_path / name / "__init__.py").touch()
+    assert load_manifest(tmp_path).agents["heir"].system_prompt[0].content == "Hi"
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

@@ -67,7 +67,7 @@ def _read_entry(home: Path, prompts: Mapping[str, str], problems: list[Problem])
     entry = Reader(problems).read_file(file, Place(str(file))) if file else Item({}, Place(str(module)))
     if entry.value is None:
         entry = entry.holding({})
-    if module and "model" not in entry.entries:
+    if module and not entry.entries.keys() & {"model", "inherits"}:
         entry = entry.with_default("type", "python")
     kind = entry.get("type").text
     if module and kind == "python" and entry.get("import_path").value is None:
@@ -77,7 +77,7 @@ def _read_entry(home: Path, prompts: Mapping[str, str], problems: list[Problem])
     parts = [_prompt(part, home, prompts) for part in entry.get("system_prompt").as_list().elements]
     if not parts and SYSTEM_PROMPT in prompts:
         parts = [_literal(entry, prompts[SYSTEM_PROMPT])]
-    return entry.with_entries({"system_prompt": entry.get("system_prompt").holding(parts)})
+    return entry.with_entries({"system_prompt": entry.get("system_prompt").holding(parts)}) if parts else entry
 
 
 def _at_home(entry: Item, home: Path, prompts: Mapping[str, str]) -> Item:
