@@ -61,11 +61,11 @@ def config(tmp_path):
     return write_manifest(tmp_path, MANIFEST)
 
 
-@pytest.fixture(scope="module")
-async def editor(request, tmp_path_factory):
-    """One process for a module's tests that do not end it."""
+@pytest.fixture(scope="package")
+async def editor(tmp_path_factory):
+    """One process for all tests that do not end it."""
     config = write_manifest(tmp_path_factory.mktemp("acp"), MANIFEST)
-    async with start_editor(config, "--log-level", getattr(request.module, "LOG_LEVEL", "info")) as editor:
+    async with start_editor(config) as editor:
         yield editor
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from acp import schema
 
-from agentpool import AgentPool
+from tests.acp_server.conftest import MANIFEST
 from tests.support.acp_client import check_messages, start_editor
 from tests.support.daemon import AGENTPOOL, async_wait_until, child_env, free_port, is_listening, write_manifest
 from tests.support.shop import ledger
@@ -38,10 +38,19 @@ ALL_KINDS_OF_TOOL = Calls(Call("refund", order_id=7), Call("add", a=2, b=3), Cal
 ALL_RESULTS = {"refunded order 7", "5", "the editor's"}
 
 
-async def statuses(config):
-    async with AgentPool(config) as pool:
-        runs = await pool.runner.recent(pool.get_context().local_caller)
-        return {run.session_id: run.status for run in runs.items}
+@pytest.fixture(scope="module")
+def config(editor):
+    """That of the shared process, which goes on with what a test's own process leaves behind."""
+    return editor.folder / "agents.yml"
+
+
+@pytest.fixture(scope="module")
+def neighbour(config, start_module_daemon):
+    return start_module_daemon(config, "--protocol", "openai", "--protocol", "rest")
+
+
+async def status_of(pool, session):
+    return (await pool.runner.recent(pool.get_context().local_caller, session_id=session.id)).items[0].status
 
 
 async def test_function_tools_and_the_mcp_tools_of_manifest_and_editor_are_called(tmp_path):
@@ -81,11 +90,10 @@ async def mcp_on_http(folder, *args):
         await server.wait()
 
 
-async def test_an_editors_mcp_server_on_http_serves_only_its_session(config, upstream):
+async def test_an_editors_mcp_server_on_http_serves_only_its_session(editor, config, upstream):
     async with (
         mcp_on_http(config.parent) as http,
         mcp_on_http(config.parent, "--sse") as sse,
-        start_editor(config) as editor,
     ):
         for kind, url in ((schema.HttpMcpServer, f"{http}/mcp"), (schema.SseMcpServer, f"{sse}/sse")):
             session = await editor.new_session(kind(name="web", url=url, headers=[]))
@@ -97,63 +105,62 @@ async def test_an_editors_mcp_server_on_http_serves_only_its_session(config, ups
         assert "'missing' is down" in editor.log
 
 
-async def test_after_the_editor_leaves_a_new_process_and_a_daemon_go_on(config, upstream, start_daemon):
+async def test_after_the_editor_leaves_another_process_and_a_daemon_go_on(
+    editor, neighbour, other_client, config, upstream
+):
     first = script(Call("find_order", order_id=7), Say("It shipped.", "Let me see"))
-    async with start_editor(config) as editor:
-        finished, waiting = await editor.new_session(), await editor.new_session()
-        running = await editor.new_session(schema.McpServerStdio(**EDITORS_SERVER))
+    async with start_editor(config) as leaving:
+        finished, waiting = await leaving.new_session(), await leaving.new_session()
+        running = await leaving.new_session(schema.McpServerStdio(**EDITORS_SERVER))
         await finished.prompt(first)
         await finished.prompt("thanks")
         turns = [
-            waiting.start(script(Call("refund", order_id=1), Say("{result}"))),
+            waiting.start(script(Call("refund", order_id=201), Say("{result}"))),
             running.start(script(Call("hang", line="hanging"))),
         ]
         await waiting.question()
         await async_wait_until(lambda: "hanging" in ledger(config.parent))
-        (child,) = psutil.Process(editor.process.pid).children(recursive=True)
-        assert await editor.leave() == 0
+        (child,) = psutil.Process(leaving.process.pid).children(recursive=True)
+        assert await leaving.leave() == 0
         await asyncio.gather(*turns, return_exceptions=True)
     assert not child.is_running()
-    assert await statuses(config) == {finished.id: "completed", waiting.id: "waiting", running.id: "cancelled"}
+    statuses = [await status_of(other_client, session) for session in (finished, waiting, running)]
+    assert statuses == ["completed", "waiting", "cancelled"]
 
-    async with start_editor(config) as editor:
-        session = await editor.load_session(finished.id)
-        replayed = session.updates(received=editor.before_last_response())
-        assert [kind for kind, _ in groupby(update["sessionUpdate"] for update in replayed)] == [
-            *("user_message_chunk", "tool_call", "tool_call_update", "agent_thought_chunk", "agent_message_chunk"),
-            *("user_message_chunk", "agent_message_chunk", "session_info_update"),
-        ]
-        await session.prompt(third := script(Say("Anything else?")))
-        assert "order 7 has shipped" in map(text_of, upstream.requests_for(third)[0].messages)
+    seen = len(editor.received)
+    session = await editor.load_session(finished.id)
+    replayed = session.updates(received=editor.before_last_response()[seen:])
+    assert [kind for kind, _ in groupby(update["sessionUpdate"] for update in replayed)] == [
+        *("user_message_chunk", "tool_call", "tool_call_update", "agent_thought_chunk", "agent_message_chunk"),
+        *("user_message_chunk", "agent_message_chunk", "session_info_update"),
+    ]
+    await session.prompt(third := script(Say("Anything else?")))
+    assert "order 7 has shipped" in map(text_of, upstream.requests_for(third)[0].messages)
 
-        assert (await editor.load_session(running.id)).calls()["hang"]["status"] == "failed"
+    assert (await editor.load_session(running.id)).calls()["hang"]["status"] == "failed"
 
-        session = await editor.load_session(waiting.id)
-        question = await session.question()
-        assert "session/request_permission" not in [m.get("method") for m in editor.before_last_response()]
-        assert session.updates("tool_call", received=editor.before_last_response())
-        question.answer("allow_once")
-        await async_wait_until(lambda: session.said() == "refunded order 1")
-        assert ledger(config.parent).count("refund 1") == 1
+    session = await editor.load_session(waiting.id)
+    question = await session.question()
+    assert "session/request_permission" not in [m.get("method") for m in editor.before_last_response()[seen:]]
+    assert session.updates("tool_call", received=editor.before_last_response())
+    question.answer("allow_once")
+    await async_wait_until(lambda: session.said() == "refunded order 201")
+    assert ledger(config.parent).count("refund 201") == 1
 
-        daemon = await asyncio.to_thread(start_daemon, config, "--protocol", "openai", "--protocol", "rest")
-        async with openai.AsyncOpenAI(base_url=f"{daemon.url}/v1", api_key="none") as client:
-            reply = await client.chat.completions.create(
-                model="desk",
-                messages=[{"role": "user", "content": (fourth := script(Say("Goodbye.")))}],
-                extra_headers={"X-Session-Id": finished.id},
-            )
-        assert reply.choices[0].message.content == "Goodbye."
-        assert {first, "It shipped.", "Anything else?"} <= {*map(text_of, upstream.requests_for(fourth)[0].messages)}
+    async with openai.AsyncOpenAI(base_url=f"{neighbour.url}/v1", api_key="none") as client:
+        reply = await client.chat.completions.create(
+            model="desk",
+            messages=[{"role": "user", "content": (fourth := script(Say("Goodbye.")))}],
+            extra_headers={"X-Session-Id": finished.id},
+        )
+    assert reply.choices[0].message.content == "Goodbye."
+    assert {first, "It shipped.", "Anything else?"} <= {*map(text_of, upstream.requests_for(fourth)[0].messages)}
 
 
-async def test_an_approval_is_answered_through_a_daemon_and_the_editor_sees_the_turn_finish(
-    editor, session, start_daemon
-):
-    daemon = await asyncio.to_thread(start_daemon, editor.folder / "agents.yml", "--protocol", "rest")
+async def test_an_approval_is_answered_through_a_daemon_and_the_editor_sees_the_turn_finish(editor, session, neighbour):
     turn = session.start(script(Call("refund", order_id=200), Say("{result}")))
     question = await session.question()
-    async with httpx2.AsyncClient(base_url=f"{daemon.url}/api/v1", trust_env=False, timeout=60) as rest:
+    async with httpx2.AsyncClient(base_url=f"{neighbour.url}/api/v1", trust_env=False, timeout=60) as rest:
         listed = (await rest.get("/approvals")).json()["items"]
         (approval,) = [item for item in listed if item["arguments"] == {"order_id": 200}]
         (await rest.post(f"/approvals/{approval['id']}/approve")).raise_for_status()
@@ -162,7 +169,8 @@ async def test_an_approval_is_answered_through_a_daemon_and_the_editor_sees_the_
     assert ledger(editor.folder).count("refund 200") == 1
 
 
-async def test_after_a_kill_during_a_tool_the_session_loads_and_takes_the_next_prompt(config):
+async def test_after_a_kill_during_a_tool_the_session_loads_and_takes_the_next_prompt(tmp_path):
+    config = write_manifest(tmp_path, MANIFEST)  # its own, or a daemon would end the run before the session is loaded
     async with start_editor(config) as editor:
         session = await editor.new_session()
         turn = session.start(script(Call("slow_async", key="killed")))

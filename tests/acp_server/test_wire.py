@@ -8,11 +8,19 @@ from acp import RequestError, schema
 
 from agentpool import AgentPool
 from agentpool_server.acp_server import create_front
-from tests.support.acp_client import check_messages
-from tests.support.daemon import AGENTPOOL, DEADLINE, run_cli
+from tests.acp_server.conftest import MANIFEST
+from tests.support.acp_client import check_messages, start_editor
+from tests.support.daemon import AGENTPOOL, DEADLINE, run_cli, write_manifest
 from tests.support.upstream import Call, Say, script
 
-LOG_LEVEL = "debug"
+
+@pytest.fixture(scope="module")
+async def editor(tmp_path_factory):
+    """A process that logs all it can, none of which may reach stdout."""
+    async with start_editor(
+        write_manifest(tmp_path_factory.mktemp("wire"), MANIFEST), "--log-level", "debug"
+    ) as editor:
+        yield editor
 
 
 async def test_what_a_tool_prints_goes_to_stderr(editor, session):

@@ -95,19 +95,16 @@ async def approve_elsewhere(daemon, session):
         (await rest.post(f"/approvals/{approval['id']}/approve")).raise_for_status()
 
 
-async def test_a_write_that_another_process_approves_still_goes_to_the_editor(daemon):
+async def test_a_write_that_another_process_approves_goes_to_the_editor_until_that_has_left(daemon):
     async with start_editor(daemon.config, offers=EVERYTHING) as editor:
         session = await editor.new_session()
         turn = session.start(calling("write", filePath="held.txt", content="new"))
         await session.question()
         await approve_elsewhere(daemon, session)
         assert await turn == "end_turn"
-    assert editor.buffers == {daemon.folder / "held.txt": "new"}
-    assert not (daemon.folder / "held.txt").exists()
+        assert editor.buffers == {daemon.folder / "held.txt": "new"}
+        assert not (daemon.folder / "held.txt").exists()
 
-
-async def test_a_write_that_is_approved_after_the_editor_left_goes_to_the_disk(daemon):
-    async with start_editor(daemon.config, offers=EVERYTHING) as editor:
         session = await editor.new_session()
         turn = session.start(calling("write", filePath="left.txt", content="new"))
         await session.question()
