@@ -134,7 +134,7 @@ async def test_text_that_postgres_refuses_is_the_callers_mistake(db):
 
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "dbos", None)
-    with pytest.raises(InvalidRequest, match="needs the 'postgres' extra; run: .*pip install .*psycopg"):
+    with pytest.raises(InvalidRequest, match=r"needs the 'postgres' extra; run: .*pip install .*psycopg"):
         AgentPool(db="postgresql://127.0.0.1/pool")
 
 
