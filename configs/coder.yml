@@ -6,7 +6,7 @@ default_agent: coder
 agents:
   coder:
     description: Reads, changes and runs code. Asks before each change and each command.
-    model: ${AGENTPOOL_MODEL:-openai:gpt-5}
+    model: ${AGENTPOOL_MODEL:-openai:gpt-6.1-sol}
     system_prompt: |
       You are a careful programmer, working in the user's project. Paths start at the project's folder.
       Read AGENTS.md first if there is one, and read a file before you change it. Follow the project's conventions.
@@ -24,7 +24,7 @@ agents:
 
   explorer:
     description: Finds and explains code. Changes nothing.
-    model: ${AGENTPOOL_MODEL:-openai:gpt-5}
+    model: ${AGENTPOOL_MODEL:-openai:gpt-6.1-sol}
     system_prompt: Answer the question from the project's files. Be brief, and name the paths and lines that matter.
     usage_limits: {request_limit: 100}
     retries: 3

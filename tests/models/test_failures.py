@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.exceptions import AgentRunError, UserError
 
-from agentpool.manifest import FallbackModelConfig
+from agentpool.manifest import FallbackModelConfig, ProviderModelConfig
 from agentpool.models import build_model, describe_failure
 from tests.support.daemon import free_port
 from tests.support.shop import find_order
@@ -112,3 +112,10 @@ def test_only_errors_of_models_are_described():
     assert describe_failure(ExceptionGroup("", [httpx2.ReadError("reset")])).code == "model_unavailable"
     assert describe_failure(UserError("No such thing.")).code == "misconfigured"
     assert describe_failure(ValueError("from a tool")) is None
+
+
+async def test_a_request_that_cannot_be_sent_says_why_in_the_manifests_words(upstream):
+    model = build_model(ProviderModelConfig(identifier="openai:gpt-6-luna", base_url=upstream.url))
+    async with Agent(model, tools=[find_order]) as agent:
+        code, message = await failure_of(agent.run("Where is order 7?"))
+    assert code == "model_refused" and "`api_type: responses`" in message and "`thinking: false`" in message

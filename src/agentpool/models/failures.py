@@ -103,6 +103,8 @@ def _provider_words(error: ai.ModelAPIError) -> str:
     # A provider that refuses a key often quotes it.
     if isinstance(error, ai.ModelAuthenticationError) or getattr(error, "status_code", None) == 401:
         return ""
+    if type(error) is ai.ModelRequestRejectedError and error.body is None:  # by pydantic-ai, before it was sent
+        return error.message.replace("`OpenAIResponsesModel`", "`api_type: responses`").replace("=False`", ": false`")
     return _message_in(error.body)
 
 

@@ -52,7 +52,7 @@ class Drafting:
     def write_to(self, config: Path, model: str | None) -> None:
         """As a new manifest, which has no tools to choose from."""
         if not (model := model or os.environ.get(MODEL_VARIABLE)):
-            raise InvalidRequest(f"Name the model that drafts: --model openai:gpt-5-mini, or set {MODEL_VARIABLE}.")
+            raise InvalidRequest(f"Name the model that drafts: --model openai:gpt-6-luna, or set {MODEL_VARIABLE}.")
         dotenv = config.with_name(".env")
         if self._channel["webhook"] and os.path.lexists(dotenv):
             raise Conflict(f"{dotenv} already exists. Leave out --webhook, and set {WEBHOOK_VARIABLE} there.")
