@@ -1,8 +1,9 @@
-"""The manual's examples work, and its links lead somewhere."""
+"""The manual's links lead somewhere. `tests/manual/test_claims.py` says which tests run its examples."""
 
 import ast
 import inspect
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,14 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def all_blocks(page):
+    """The language and the text of each code block."""
+    found = re.findall(r"^(`{3,})(\w*)\n(.*?)^\1$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [(language, text) for _, language, text in found]
+
+
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return [text for kind, text in all_blocks(page) if kind == language]
 
 
 async def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
@@ -37,3 +44,21 @@ def test_every_link_has_its_target(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], path
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in (ROOT / "docs").rglob("*.md") if f"({page.relative_to(ROOT)}" not in readme] == []
+
+
+def test_the_readme_names_every_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    table = PAGES[0].read_text(encoding="utf-8").partition("| Extra |")[2]
+    named = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
+    assert sorted(named) == sorted(project["optional-dependencies"])
+
+
+def test_the_architecture_names_every_package_of_the_library():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    names = [path.stem for path in (ROOT / "src/agentpool").glob("[a-z]*") if path.suffix in ("", ".py")]
+    assert [name for name in names if not re.search(rf"`(agentpool\.)?{name}`", page)] == []
