@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from agentpool import events
     from agentpool.class_agents import GraphAgent
-    from agentpool.errors import AgentPoolError, ManifestError, RunError
+    from agentpool.errors import (
+        AgentPoolError,
+        Conflict,
+        InvalidRequest,
+        ManifestError,
+        NotFound,
+        RunError,
+        Unavailable,
+    )
     from agentpool.interrupts import AnswerNeeded
     from agentpool.messages import ChatMessage, File, TeamRun
     from agentpool.nodes.agent import Agent
@@ -36,20 +44,24 @@ __all__ = [
     "AnswerNeeded",
     "Caller",
     "ChatMessage",
+    "Conflict",
     "File",
     "FunctionContext",
     "GraphAgent",
     "GraphBuilder",
     "HostContext",
+    "InvalidRequest",
     "ManifestError",
     "MessageNode",
     "Middleware",
     "MiddlewareContext",
+    "NotFound",
     "Refused",
     "RunError",
     "StepContext",
     "TeamRun",
     "Turn",
+    "Unavailable",
     "events",
     "sketch",
 ]
@@ -62,20 +74,24 @@ _HOMES = {
     "AnswerNeeded": "interrupts",
     "Caller": "requests",
     "ChatMessage": "messages",
+    "Conflict": "errors",
     "File": "messages",
     "FunctionContext": "nodes.external.python.context",
     "GraphAgent": "class_agents",
     "GraphBuilder": "nodes.graphs.builder",
     "HostContext": "nodes.host",
+    "InvalidRequest": "errors",
     "ManifestError": "errors",
     "MessageNode": "nodes.node",
     "Middleware": "nodes.middleware",
     "MiddlewareContext": "nodes.middleware",
+    "NotFound": "errors",
     "Refused": "nodes.middleware",
     "RunError": "errors",
     "StepContext": "nodes.graphs.step_context",
     "TeamRun": "messages",
     "Turn": "nodes.turn",
+    "Unavailable": "errors",
     "sketch": "nodes.graphs.plan",
 }
 

@@ -19,6 +19,31 @@ from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message, MessageStatus, Reasoning, Reply, Text, ToolCall, ToolKind, ToolResult, Usage
 
+__all__ = [
+    "Ending",
+    "Event",
+    "InterruptClosed",
+    "MessageFinished",
+    "MessageRetracted",
+    "PlanEntry",
+    "PlanUpdated",
+    "ReasoningDelta",
+    "RunCancelled",
+    "RunCompleted",
+    "RunFailed",
+    "RunResumed",
+    "RunStarted",
+    "RunWaiting",
+    "SpawnSessionEnd",
+    "SpawnSessionStart",
+    "StateChanged",
+    "StepFinished",
+    "StepStarted",
+    "TextDelta",
+    "ToolCallFinished",
+    "ToolCallStarted",
+]
+
 Progress = Literal["completed", "failed", "cancelled", "waiting"]
 
 

@@ -13,7 +13,7 @@ if find_spec("pydantic_evals") is None:
     raise Unavailable(f"Evaluation {install_advice('evals')}")
 
 from agentpool.evals.datasets import Case, Dataset
-from agentpool.evals.evaluation import Target, evaluate
+from agentpool.evals.evaluation import evaluate
 from agentpool.evals.metrics import (
     Attempt,
     Judge,
@@ -24,14 +24,13 @@ from agentpool.evals.metrics import (
     key_match,
     tools_called,
 )
-from agentpool.evals.optimization import Budget, Candidate, Optimization, Optimizer, Trial, Trials, optimize
+from agentpool.evals.optimization import Budget, Optimization, Optimizer, Trial, Trials, optimize
 from agentpool.evals.optimizers import GridSearch, NoOptimizer, PromptFitter
 from agentpool.evals.reports import CaseResult, Report
 
 __all__ = [
     "Attempt",
     "Budget",
-    "Candidate",
     "Case",
     "CaseResult",
     "Dataset",
@@ -44,7 +43,6 @@ __all__ = [
     "PromptFitter",
     "Report",
     "Score",
-    "Target",
     "Trial",
     "Trials",
     "contains_terms",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from agentpool.interrupts import AnswerNeeded
 from agentpool.messages import ChatMessage, File, Message, Reply, as_json, as_text
 from agentpool.nodes.contract import Contract
 from agentpool.nodes.duties import Duties
+from agentpool.nodes.fingerprints import fingerprint
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.prompt_versions import PromptVersions
@@ -257,8 +257,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         """A hash of every plan and connection below this node, or None if there is none."""
         if not (self.plan or self.connections):
             return None
-        shapes = [(node.name, node.plan, node.connections) for node in with_parts([self])]
-        return hashlib.sha256(ascii(shapes).encode()).hexdigest()
+        return fingerprint([(node.name, node.plan, node.connections) for node in with_parts([self])])
 
 
 AnyNode = MessageNode[Any, Any]

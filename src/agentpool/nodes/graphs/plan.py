@@ -79,7 +79,7 @@ class Edge:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Its `repr` holds all that decides what runs, and nothing cosmetic: a paused run is checked against it."""
+    """A paused run is checked against its `fingerprint`, so a field that is cosmetic has `repr=False`."""
 
     steps: tuple[Step, ...]
     edges: tuple[Edge, ...]
