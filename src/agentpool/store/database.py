@@ -60,7 +60,8 @@ class Database(ABC):
     """Runs functions over a connection, each as if in a transaction of its own, in the order given.
 
     A function that writes has the database to itself, among all processes: what it has read stays true until it
-    commits, and rows are numbered in the order of their commits. One that reads sees a single moment.
+    commits, and rows are numbered in the order of their commits. One that reads sees a single moment, which
+    may lie after appends that were given later.
 
     A function may be run twice, so it must have no effect outside the database. It is committed at most once, even if
     its caller is cancelled. It must not catch a statement's error, after which PostgreSQL refuses the rest.

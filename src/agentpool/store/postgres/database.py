@@ -123,6 +123,7 @@ class PostgresDatabase(Database):
             connection = self._connection or self._reconnect()
             while self._pending:
                 self._busy_since = time.monotonic()
+                self._pending.extendleft(reversed(_apart(self._pending.popleft())))
                 error = self._transact(connection, self._pending[0])
                 batch = self._pending.popleft()
                 if error and len(batch) > 1:  # one job's failure must not be the others'
@@ -204,6 +205,13 @@ class PostgresDatabase(Database):
     def _note_statement(self, connection: Connection, cursor: object, statement: str, *_: Any) -> None:
         if connection is self._connection and not statement.startswith("SELECT"):
             self._wrote = True
+
+
+def _apart(batch: list[Job]) -> list[list[Job]]:
+    """Under the shared lock other replicas commit too, so a read among appends would not see a single moment."""
+    if {job.mode for job in batch} != {"append", "read"}:
+        return [batch]
+    return [[job for job in batch if job.mode == mode] for mode in ("append", "read")]
 
 
 def _explain(error: Exception) -> Exception:
