@@ -134,7 +134,8 @@ class DbosDispatcher(Dispatcher):
             if self.draining or self._is_full:
                 await self._database.write(self._offer_orphans, [run_id])
             elif run := await self._database.write(_adopt, run_id, self.process_id):
-                await self._claim(run)
+                if not self.draining:  # a drain that began meanwhile would not know of the run
+                    await self._claim(run)
                 self.wake(run.session_id)
         self._loop.call_later(SETTLE, self._ask_for_more)
 

@@ -48,6 +48,7 @@ class Dispatcher:
         self._executions: dict[str, Execution] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._unstored: dict[str, tuple[Run, Failure]] = {}
+        self._released: dict[str, Run] = {}
         self._news = asyncio.Event()
         self._surveying = False
         self._stopped = False
@@ -77,6 +78,13 @@ class Dispatcher:
         ours = self.queued_in.union(execution.run.session_id for execution in self._executions.values())
         if capped or self._surveying or not ours.isdisjoint(topics):
             self._news.set()
+
+    def release_later(self, run: Run) -> None:
+        """Its caller has left while the store could not be told. A bound run stops now; the store hears of it later."""
+        self._released[run.id] = run
+        if (execution := self._executions.get(run.id)) and not execution.run.detached:
+            execution.stop("cancel")
+        self._news.set()
 
     async def enlist(self) -> None:
         """Prepare to take the runs of other processes."""
@@ -140,11 +148,19 @@ class Dispatcher:
     async def _pass_on(self, queued: Sequence[Run]) -> None:
         """Let other processes have any of these runs, which did not start here."""
 
-    async def _look(self) -> None:
+    async def _store_overdue(self) -> None:
+        """Tell the store what it could not be told at the time."""
         for run, failure in list(self._unstored.values()):
             await self._database.write(transitions.fail, run, failure)
             self._unstored.pop(run.id, None)
             self._bus.wake(run.session_id)
+        for run in list(self._released.values()):
+            await self._database.write(transitions.cancel, run.id, only_bound=True)
+            self._released.pop(run.id, None)
+            self._bus.wake(run.session_id)
+
+    async def _look(self) -> None:
+        await self._store_overdue()
         executions, attached = dict(self._executions), set(self.attachments)
         self._surveying = True
         known = executions.keys() | attached

@@ -178,8 +178,10 @@ class Runner:
 
     async def release(self, run: Run) -> None:
         """The run's caller has left. Cancel it, unless it is detached or waits for an answer."""
-        with contextlib.suppress(Unavailable):
+        try:
             await self._cancel(run, only_bound=True)
+        except Unavailable:
+            self._dispatcher.release_later(run)
 
     async def abandon(self, run: Run, failure: Failure) -> None:
         """Fail a run if it waits, because whoever asked has gone."""
