@@ -77,6 +77,7 @@ ALIKE = {
 
 NOT_RUN = {
     "architecture mermaid 1": "a diagram",
+    "architecture sh 1": "rewrites the committed files that tests/compatibility checks",
     "deploy sh 3": "needs Docker and a cluster; the page says what was checked instead",
     "performance sh": "the benchmarks take minutes on a quiet machine",
 }
