@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Collection, Generator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import TypeVar, TypeVarTuple
 
@@ -17,12 +17,14 @@ from sqlalchemy import Connection
 
 from agentpool.errors import Failure, Unavailable
 from agentpool.events import Ending, Event, RunFailed
+from agentpool.interrupts import Interrupt
+from agentpool.messages import now
 from agentpool.observability.observer import RunWatch
 from agentpool.requests import Caller
-from agentpool.store import Cursor, Database, Run, logs, runs
+from agentpool.store import Cursor, Database, Page, Run, interrupts, logs, runs
 from agentpool.store.database import patience
 from agentpool.store.logs import Changes
-from agentpool.store.news import ARRIVALS
+from agentpool.store.news import ARRIVALS, WAITS
 from agentpool.store.records import epoch_start
 from agentpool.store.replays import Record, records_after
 
@@ -33,6 +35,9 @@ Ts = TypeVarTuple("Ts")
 
 FLUSH_AFTER = 0.04
 TAIL_LENGTH = 1024
+
+NOT_OURS = "This process no longer owns the run."
+NOT_STORED = Failure("interrupted", "The run was stopped because it could not be stored.")
 
 
 class RunLog:
@@ -72,12 +77,17 @@ class RunLog:
         self._check()
 
     async def close(self, last: Callable[[Changes], Event | None]) -> None:
-        """Commit the rest. `last` adds to it and may name a last event, which followers get only afterwards."""
+        """Commit the rest. `last` adds to it and may name a last event, which followers get only afterwards.
+
+        Raises:
+            Unavailable: Nothing was stored, since the run is someone else's by now or the database failed.
+        """
         await self._settle()
         if event := last(self._changes):
             self._changes.events.append(event)
         self.closed = True
-        await asyncio.shield(self._bus.write([self], held_back=bool(event)))
+        if self.run.id in await asyncio.shield(self._bus.write([self], held_back=bool(event))):
+            raise Unavailable(NOT_OURS)
         if event and self._bus.is_live(self):
             self._show(event)
         self._bus.retire(self)
@@ -119,7 +129,7 @@ class RunLog:
 
     def _check(self) -> None:
         if self.closed:
-            raise Unavailable("This process no longer owns the run.")
+            raise Unavailable(NOT_OURS)
 
 
 class EventBus:
@@ -212,6 +222,22 @@ class EventBus:
                 if found:
                     yield found
 
+    async def waits(self, caller: Caller, limit: int) -> AsyncGenerator[Page[Interrupt]]:
+        """Yield the oldest open interrupts that a caller sees: now, and for ever when they change."""
+        told, sessions = None, set[str]()
+        while True:
+            with self._watch(WAITS, *sessions) as changed:
+                page = await self._database.read(
+                    interrupts.open_for, caller, kind=None, session_id=None, after=None, limit=limit
+                )
+                if page != told:
+                    yield (told := page)
+                watched, sessions = sessions, {asked.session_id for asked in page.items}
+                if sessions <= watched:  # or else one may have closed unnoticed
+                    expiry = min(((asked.expires_at - now()).total_seconds() for asked in page.items), default=None)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._wait(changed), expiry)
+
     async def settle(self, run_id: str) -> None:
         """Return once the store has all that the run's followers have been told."""
         if log := self._live.get(run_id):
@@ -273,14 +299,18 @@ class EventBus:
             return
         if error:
             logger.error("Could not store %d run(s): %s", len(batch), error)
+        # A process that is leaving cannot store the failure later, and another will go on with a detached run.
+        leaving = isinstance(error, Unavailable) and not self._database.waits
         for log, changes in zip(batch, written, strict=True):
             log.writing = None
             if error:
-                log.lose(Failure("interrupted", "The run was stopped because it could not be stored."))
+                log.lose(None if leaving and log.run.detached else NOT_STORED)
             elif log.run.id in future.result():
                 log.lose(None)
             else:
                 log.stored_through(changes.position)
+                if changes.interrupts:
+                    self.wake(WAITS)
 
     def _read(self, work: Callable[[Connection, *Ts], R], *args: *Ts) -> asyncio.Future[R]:
         """A stream that has begun outlasts an outage of the database."""
@@ -293,13 +323,14 @@ class EventBus:
         await changed.wait()
 
     @contextmanager
-    def _watch(self, session_id: str) -> Generator[asyncio.Event]:
+    def _watch(self, *topics: str) -> Generator[asyncio.Event]:
         changed = asyncio.Event()
-        watchers = self._watchers.setdefault(session_id, set())
-        watchers.add(changed)
+        for topic in topics:
+            self._watchers.setdefault(topic, set()).add(changed)
         try:
             yield changed
         finally:
-            watchers.remove(changed)
-            if not watchers:
-                del self._watchers[session_id]
+            for topic in topics:
+                self._watchers[topic].remove(changed)
+                if not self._watchers[topic]:
+                    del self._watchers[topic]

@@ -1,15 +1,19 @@
 """The REST routes that Studio needed, without a browser."""
 
+import asyncio
 import json
 import subprocess
 import uuid
+from contextlib import aclosing
 
 import httpx2
+import pytest
 
 from agentpool import AgentPool
 from tests.rest.client import text_of, until
 from tests.support.daemon import DEADLINE, child_env
 from tests.support.programs import require
+from tests.support.runs import LOCAL, submit
 from tests.support.upstream import Call, Say, script
 
 GUARDED = """
@@ -81,6 +85,32 @@ def test_the_interrupts_stream_tells_each_change(api):
         assert next(frames).data["items"][-1]["id"] == run["approvals"][0]["id"]
         api.post(f"/runs/{run['run_id']}/cancel")
         assert next(frames).data["items"] == before
+
+
+def shop(db, **more):
+    return AgentPool({"agents": {"desk": {"model": "scripted"}}, "server": {"drain_timeout": 0}, **more}, db=db)
+
+
+async def next_ids(pages):
+    return [asked.run_id for asked in (await asyncio.wait_for(anext(pages), DEADLINE)).items]
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgresql"])
+async def test_the_interrupts_of_another_process_wake_those_who_follow_them(store, tmp_path, request):
+    db = f"sqlite:///{tmp_path}/a.db" if store == "sqlite" else request.getfixturevalue("postgres").new_database()
+    async with shop(db) as here, shop(db) as there, aclosing(here.runner.bus.waits(LOCAL, 10)) as pages:
+        assert await next_ids(pages) == []
+        run = await submit(there, "Hello", "desk", breakpoints=("desk",))
+        assert await next_ids(pages) == [run.id]
+        assert (await asyncio.gather(next_ids(pages), there.debugger.resume(LOCAL, run.id)))[0] == []
+
+
+async def test_an_interrupt_leaves_the_list_when_it_expires():
+    pool = shop("memory", approvals={"expire_after": 2})
+    async with pool, aclosing(pool.runner.bus.waits(LOCAL, 9)) as pages:
+        assert await next_ids(pages) == []
+        run = await submit(pool, "Hello", "desk", breakpoints=("desk",))
+        assert [await next_ids(pages), await next_ids(pages)] == [[run.id], []]
 
 
 def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(start_daemon):

@@ -70,6 +70,8 @@ def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
         owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
     _write_besides_events(connection, owned)
     news.announce(connection, *(changes.session_id for changes in owned))
+    if any(changes.interrupts for changes in owned):
+        news.announce(connection, news.WAITS)
     return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
 
 

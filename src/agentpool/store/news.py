@@ -7,6 +7,9 @@ from sqlalchemy import Connection
 ARRIVALS = "arrivals"
 """The topic of new runs. A session's topic is its id."""
 
+WAITS = "waits"
+"""The topic of new interrupts. One that closes is news of its session."""
+
 TOPICS = "agentpool.topics"
 """A database that delivers news keeps a set under this key of `Connection.info`."""
 

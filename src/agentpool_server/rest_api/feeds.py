@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import aclosing
 from typing import Any
 
 from starlette.responses import Response
@@ -21,7 +22,6 @@ from agentpool_server.rest_api.views import InterruptsOpen
 from agentpool_server.sse import HEADERS, frame
 from agentpool_server.web import ClientLeft, while_connected
 
-LOOK_EVERY = 0.5
 MOST_LISTED = 200
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -42,20 +42,12 @@ async def stream_session(call: Call, name: str) -> Response:
 
 async def stream_interrupts(call: Call) -> Response:
     """Stream the list of open interrupts: now, and whenever it changes."""
-    runner = call.pool.runner
 
     async def follow(write: Write) -> None:
-        told = None
-        while True:
-            # An approver may not follow the runs that ask for it, and an interrupt expires without an event.
-            page = await runner.open_interrupts(call.caller, limit=MOST_LISTED)
-            if (listed := InterruptsOpen(page.items, page.next)) != told:
-                await write(frame(public(told := listed), event=listed.type))
-            try:
-                await asyncio.wait_for(runner.bus.until_closed(), LOOK_EVERY)
-            except TimeoutError:
-                continue
-            raise Unavailable("The server is shutting down.")
+        async with aclosing(call.pool.runner.bus.waits(call.caller, MOST_LISTED)) as pages:
+            async for page in pages:
+                listed = InterruptsOpen(page.items, page.next)
+                await write(frame(public(listed), event=listed.type))
 
     return _Feed(follow)
 
