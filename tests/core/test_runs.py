@@ -8,6 +8,7 @@ import pytest
 from agentpool import MessageNode, events
 from agentpool.bus import TAIL_LENGTH
 from agentpool.errors import Conflict, Unavailable
+from agentpool.runs import transitions
 from agentpool.store import processes, runs
 from agentpool_server.mixins import ConsumerShutdown, ProtocolEventConsumerMixin
 from tests.support import shop
@@ -130,6 +131,25 @@ async def test_an_owner_that_was_taken_for_dead_writes_nothing_more(open_pool, u
     seen = await events_of(frozen, run)
     assert [event.type for event in seen].count("run_completed") == 1
     assert [message.role for message in await daemon.sessions.messages(LOCAL, run.session_id)] == ["user", "assistant"]
+
+
+async def test_an_owner_whose_ending_is_refused_tells_no_listener(open_pool):
+    class Ousted(MessageNode):
+        async def process(self, turn):
+            if turn.recall("ousted"):
+                return "the new owner's"
+            turn.remember("ousted", True)
+            await turn.run.log.sync()
+            host = turn.run.host
+            await host.storage.write(runs.update, turn.run_id, process_id="proc_gone")
+            await host.storage.write(transitions.recover, turn.run_id, host.runner.process_id)
+            return "the old owner's"
+
+    pool, heard = await open_pool(Ousted("ousted")), []
+    pool.add_listener("run_completed", heard.append)
+    await submit(pool, "hi", node="ousted", detached=True)
+    await async_wait_until(lambda: heard)
+    assert [notice.reply.text for notice in heard] == ["the new owner's"]
 
 
 class Recorder(ProtocolEventConsumerMixin):

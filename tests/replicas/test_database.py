@@ -10,15 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from agentpool import AgentPool
+from agentpool import AgentPool, MessageNode
 from agentpool.errors import InvalidRequest, Unavailable
+from agentpool.events import TextDelta
 from agentpool.messages import now
-from agentpool.store import processes, sessions
+from agentpool.store import logs, processes, sessions
 from agentpool.store.location import database_at
 from agentpool.store.postgres import connections
 from tests.support.daemon import DEADLINE, async_wait_until, child_env, free_port
-from tests.support.postgres import query
-from tests.support.runs import LOCAL
+from tests.support.postgres import Postgres, query
+from tests.support.runs import LOCAL, events_of, outcome_of, submit
 
 
 @pytest.fixture
@@ -89,6 +90,80 @@ async def test_a_replica_that_freezes_inside_a_transaction_loses_its_lock_and_tr
         thawed.set()
         await writing
     assert query(db, "SELECT alias FROM sessions ORDER BY created_at") == [("other",), ("frozen",)]
+
+
+async def test_a_read_that_waits_among_appends_still_sees_a_single_moment(db):
+    busy, free = threading.Event(), threading.Event()
+
+    def hold_up(_):
+        busy.set()
+        assert free.wait(DEADLINE)
+
+    def look_twice(connection):
+        before = processes.living(connection)
+        query(db, "INSERT INTO processes VALUES ('new', 'elsewhere', 1, %s)", [2**52])
+        return before, processes.living(connection)
+
+    async with opened(db) as database:
+        holding = database.read(hold_up)
+        await async_wait_until(busy.is_set)
+        together = database.append(logs.apply, []), database.read(look_twice)
+        free.set()
+        *_, seen = await asyncio.gather(holding, *together)
+    assert seen == (set(), set())
+
+
+class Endless(MessageNode[str, str]):
+    def __init__(self):
+        super().__init__("desk")
+        self.begun, self.stopped = [], []
+
+    async def process(self, turn):
+        self.begun.append(turn.input.text)
+        try:
+            turn.transcript.add_text("half")
+            await turn.run.log.sync()
+            await asyncio.Event().wait()
+        finally:
+            self.stopped.append(turn.input.text)
+
+
+@pytest.fixture
+def server():
+    with Postgres() as server:
+        yield server
+
+
+def pool_with(node, db):
+    pool = AgentPool({"server": {"drain_timeout": 0}, "agents": {"idle": {"model": "scripted"}}}, db=db)
+    pool.register(node)
+    return pool
+
+
+async def test_runs_whose_callers_leave_while_the_database_is_away_are_cancelled(server):
+    async with pool_with(node := Endless(), server.new_database()) as pool:
+        left = [await submit(pool, prompt, session="s") for prompt in ("at work", "in line")]
+        await events_of(pool, left[0], until=TextDelta)
+        await asyncio.to_thread(server.stop)
+        for run in left:
+            await pool.runner.release(run)
+        await async_wait_until(lambda: node.stopped)
+        await asyncio.to_thread(server.start)
+        assert [(await outcome_of(pool, run)).type for run in left] == ["run_cancelled"] * 2
+    assert node.begun == ["at work"]
+
+
+async def test_a_run_that_will_be_recovered_is_not_said_to_fail_by_a_replica_that_stops_in_an_outage(server):
+    async with pool_with(Endless(), db := server.new_database()) as pool:
+        run = await submit(pool, "hi", detached=True)
+        following = asyncio.create_task(outcome_of(pool, run))
+        await events_of(pool, run, until=TextDelta)
+        await asyncio.to_thread(server.stop)
+        await pool.runner.drain(0)
+        with pytest.raises(Unavailable):
+            await following
+    await asyncio.to_thread(server.start)
+    assert query(db, "SELECT status FROM runs") == [("running",)]
 
 
 async def test_heartbeats_go_by_the_clock_of_the_database(db, monkeypatch):
