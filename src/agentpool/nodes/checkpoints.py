@@ -19,7 +19,7 @@ from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.messages import ChatMessage, Message, Reply, as_json, now
 from agentpool.nodes.graphs.functions import as_node
 from agentpool.nodes.node import Member
-from agentpool.nodes.turn import Suspended, Turn
+from agentpool.nodes.turn import Suspended, Turn, reporting
 from agentpool.store.logs import CHECKPOINT
 
 EVERY_STEP = "*"
@@ -141,27 +141,17 @@ class Visit:
                 self.hold(given)
             turn.emit(StepStarted(turn.session_id, self.path, mark.step))
         self.begin(given)
-        status: Progress = "cancelled"
-        failure = None
-        try:
-            reply = await call(message)
-            status = "completed"
-            return reply
-        except Suspended:
-            status = "waiting"
-            raise
-        except RunError as error:
-            status, failure = "failed", error.failure
-            raise
-        finally:
-            self.end(status, error=failure)
-            if not mark.inline:
-                turn.emit(StepFinished(turn.session_id, self.path, mark.step, status))
+        with reporting(self._finish):
+            return await call(message)
+
+    def _finish(self, status: Progress, failure: Failure | None) -> None:
+        self.end(status, error=failure)
+        if not self.mark.inline:
+            self._turn.emit(StepFinished(self._turn.session_id, self.path, self.mark.step, status))
 
     def _store(self, **changes: Any) -> None:
-        self.mark, run = replace(self.mark, **changes), self._turn.run
-        key = self.path + CHECKPOINT
-        run.journal[key] = run.log.changes.journal[key] = MARK.dump_python(self.mark, mode="json")
+        self.mark = replace(self.mark, **changes)
+        self._turn.run.record(self.path + CHECKPOINT, MARK.dump_python(self.mark, mode="json"))
 
 
 async def own_step(turn: Turn, step: str, member: Member, value: Any) -> Any:

@@ -16,7 +16,7 @@ from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, Message, Reply, TeamRun
 from agentpool.nodes.middleware import Hook, Middleware, MiddlewareContext, Refused
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.outcomes import REPLY, explain, storable
+from agentpool.nodes.outcomes import REPLY, as_reply, as_run_error, storable
 from agentpool.nodes.turn import Suspended, Turn
 
 logger = logging.getLogger(__name__)
@@ -64,9 +64,8 @@ class _Layers:
         except Suspended:
             raise
         except Exception as error:
-            failure = explain(self._node, error)
-            raise RunError(self._turn.run.host.redact(failure.message), failure.code) from error
-        return storable(cast("Reply", output) if isinstance(output, ChatMessage) else ChatMessage(output))
+            raise as_run_error(self._turn.run.host, self._node, error) from error
+        return as_reply(output)
 
     async def _layer(self, index: int) -> Reply:
         layer, turn = self._layers[index], self._turn

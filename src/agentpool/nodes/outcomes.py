@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
 from agentpool.errors import AgentPoolError, Failure, RunError
-from agentpool.messages import Reply, TeamRun, as_json
+from agentpool.messages import ChatMessage, Reply, TeamRun, as_json
 from agentpool.models import describe_failure
+from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,18 @@ def storable(reply: Reply) -> Reply:
     return replace(reply, messages=tuple(map(storable, reply.messages))) if isinstance(reply, TeamRun) else reply
 
 
-def explain(node: AnyNode, error: Exception) -> Failure:
+def as_reply(output: Any) -> Reply:
+    """A node may return a message, or only its content."""
+    return storable(cast("Reply", output) if isinstance(output, ChatMessage) else ChatMessage(output))
+
+
+def as_run_error(host: HostContext, node: AnyNode, error: Exception) -> RunError:
+    """In words that hold no secret."""
+    failure = _explain(node, error)
+    return RunError(host.redact(failure.message), failure.code)
+
+
+def _explain(node: AnyNode, error: Exception) -> Failure:
     if isinstance(error, RunError):
         return error.failure
     if isinstance(error, AgentPoolError):

@@ -7,16 +7,14 @@ finished gives its answer from the journal. So whatever a node does between call
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from pydantic_ai.toolsets import AbstractToolset
-
-from agentpool.bus import RunLog
-from agentpool.errors import RunError
+from agentpool.errors import Failure, RunError
 from agentpool.events import Event, Progress, SpawnSessionEnd, SpawnSessionStart, StateChanged
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
@@ -32,40 +30,34 @@ from agentpool.messages import (
     now,
     since_summary,
 )
-from agentpool.nodes.host import HostContext
+from agentpool.nodes.active_run import ActiveRun
 from agentpool.nodes.node import AnyNode, Member
-from agentpool.nodes.outcomes import REPLY, explain, storable
+from agentpool.nodes.outcomes import REPLY, as_reply, as_run_error
 from agentpool.nodes.transcript import Transcript
-from agentpool.requests import Caller, RunOptions
-from agentpool.store import Session, sessions, transcripts
-from agentpool.tools.folders import Folder
-from agentpool.tools.workspace import Workspace
+from agentpool.requests import RunOptions
+from agentpool.store import sessions, transcripts
 
 
 class Suspended(Exception):
     """A turn cannot go on until its questions are answered. Let the turns beside it finish, then raise it on."""
 
 
-@dataclass(slots=True, kw_only=True)
-class ActiveRun:
-    """What all the turns of a run share."""
-
-    host: HostContext
-    log: RunLog
-    caller: Caller
-    session: Session
-    state: Any
-    journal: dict[str, Any]
-    answers: dict[str, Answer]
-    on_usage: Callable[[Usage], None]
-    toolsets: Sequence[AbstractToolset[Any]] = ()
-    """Lent by the caller's connection, such as an editor's MCP servers."""
-    workspace: Workspace | None = None
-    breakpoints: tuple[str, ...] = ()
-    asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
-
-    async def folder(self) -> Folder:
-        return await self.host.folder(self.caller, self.session.cwd)
+@contextmanager
+def reporting(report: Callable[[Progress, Failure | None], None]) -> Generator[None]:
+    """Tell `report` how the work inside came to a stop."""
+    status: Progress = "cancelled"
+    failure = None
+    try:
+        yield
+        status = "completed"
+    except Suspended:
+        status = "waiting"
+        raise
+    except RunError as error:
+        status, failure = "failed", error.failure
+        raise
+    finally:
+        report(status, failure)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -102,8 +94,7 @@ class Turn:
 
     def remember(self, key: str, value: Any) -> None:
         """Keep a value, as JSON, for when this turn is replayed."""
-        key = f"{self.path}#{key}"
-        self.run.journal[key] = self.run.log.changes.journal[key] = as_json(value)
+        self.run.record(f"{self.path}#{key}", as_json(value))
 
     def add_usage(self, usage: Usage) -> None:
         self.run.host.listeners.tokens_used(self, usage)
@@ -188,9 +179,8 @@ class Turn:
             raise
         except Exception as error:
             self.transcript.finish_message(status="failed")
-            failure = explain(self.node, error)
-            raise RunError(self.run.host.redact(failure.message), failure.code) from error
-        reply = storable(output if isinstance(output, ChatMessage) else ChatMessage(output))  # pyright: ignore[reportUnknownArgumentType]
+            raise as_run_error(self.run.host, self.node, error) from error
+        reply = as_reply(output)
         self.transcript.finish_message()
         said = "".join(message.text for message in self.transcript.own)
         if not (reply.client_calls or self.transcript.answered or reply.text == said):
@@ -236,20 +226,8 @@ class Turn:
             child.remember("session", session_id)
             transcript.append(replace(Message.user(message.text, *message.files), run_id=self.run_id))
         self.emit(SpawnSessionStart(self.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
-        status: Progress = "cancelled"
-        failure = None
-        try:
-            reply = await child._perform_once(time_limit)
-            status = "completed"
-            return reply
-        except Suspended:
-            status = "waiting"
-            raise
-        except RunError as error:
-            status, failure = "failed", error.failure
-            raise
-        finally:
-            self.emit(SpawnSessionEnd(self.session_id, session_id, node.name, status, failure))
+        with reporting(lambda *how: self.emit(SpawnSessionEnd(self.session_id, session_id, node.name, *how))):
+            return await child._perform_once(time_limit)
 
     async def step(self, name: str, member: Member, value: Any) -> Any:
         """What a node or function makes of a value, as a step with events, a breakpoint and a checkpoint."""

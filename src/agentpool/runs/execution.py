@@ -14,12 +14,13 @@ from agentpool.bus import EventBus
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
+from agentpool.nodes.active_run import ActiveRun
 from agentpool.nodes.budgets import overspent
 from agentpool.nodes.checkpoints import hold_run
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
-from agentpool.nodes.turn import ActiveRun, Suspended, Turn
+from agentpool.nodes.turn import Suspended, Turn
 from agentpool.observability.observer import RunWatch
 from agentpool.runs import inputs, transitions
 from agentpool.runs.claims import Claim
@@ -30,6 +31,9 @@ from agentpool.tools.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 Stop = Literal["cancel", "shutdown", "lost", "limit"]
+
+Outcome = Reply | Suspended | Failure | None
+"""None if the run was cancelled."""
 
 TRACE_KEY = "#traceparent"
 """In the journal, so that a run stays in one trace through its waits and crashes."""
@@ -121,7 +125,7 @@ class Execution:
             self._active.host.listeners.run_completed(self._turn, outcome)
         self._watch.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
 
-    async def _outcome(self) -> Reply | Suspended | Failure | None:
+    async def _outcome(self) -> Outcome:
         self._working = True
         try:
             if self._node is None:
@@ -195,16 +199,17 @@ class Execution:
             usage=run.usage,
         )
         if not claim.resumed:
-            if seed := request.journal | ({} if request.data is None else {DATA_KEY: request.data}):
-                self._active.journal.update(seed)
-                self.log.changes.journal.update(seed)
+            for key, value in request.journal.items():
+                self._active.record(key, value)
+            if request.data is not None:
+                self._active.record(DATA_KEY, request.data)
             for message in new:
                 transcript.append(replace(message, run_id=run.id, node=None))
             if request.options.state is not None:
                 self._active.state = self.log.changes.session["state"] = request.options.state
         return turn
 
-    def _conclude(self, changes: Changes, outcome: Reply | Suspended | Failure | None) -> Event:
+    def _conclude(self, changes: Changes, outcome: Outcome) -> Event:
         session_id, run_id = self.run.session_id, self.run.id
         match outcome:
             case Suspended():
@@ -223,7 +228,13 @@ class Execution:
                 return RunCompleted(session_id, run_id, outcome)
 
 
-def _status_of(outcome: Reply | Suspended | Failure | None) -> str:
-    if isinstance(outcome, Suspended | Failure):
-        return "waiting" if isinstance(outcome, Suspended) else "failed"
-    return "cancelled" if outcome is None else "completed"
+def _status_of(outcome: Outcome) -> str:
+    match outcome:
+        case Suspended():
+            return "waiting"
+        case Failure():
+            return "failed"
+        case None:
+            return "cancelled"
+        case _:
+            return "completed"
