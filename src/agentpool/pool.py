@@ -33,6 +33,7 @@ from agentpool.runs import Runner, Sessions
 from agentpool.sign_in import sign_in_of
 from agentpool.snapshots import Snapshot, Snapshots
 from agentpool.store import Run
+from agentpool.store.database import NOT_RUNNING
 from agentpool.store.location import database_for
 from agentpool.store.notes import Notes
 from agentpool.tools import McpServers
@@ -174,7 +175,7 @@ class AgentPool:
             raise InvalidRequest("This pool's manifest has no file to read again. Pass the new one to `reload`.")
         async with self._reloading:
             if not self._is_open:
-                raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
+                raise Unavailable(NOT_RUNNING)
             new, pending = (await asyncio.to_thread(_read, source, self._exported)).succeeding(self.manifest)
             hide(new.secrets)
             before = self._exported

@@ -1,4 +1,4 @@
-"""Finds what is new in a request, so that the model sees each message once and the session holds it once."""
+"""What a request gives its node. The model sees each message once, and the session holds it once."""
 
 from __future__ import annotations
 
@@ -7,10 +7,31 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from agentpool.errors import RunError
+from agentpool.errors import InvalidRequest, RunError
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Message
+from agentpool.nodes.node import AnyNode
 from agentpool.requests import RunRequest
+
+
+def with_version(node: AnyNode, request: RunRequest) -> RunRequest:
+    """Put the prompt version that the request or its connection names into its options, or refuse it."""
+    if (name := request.options.prompt_version or request.caller.prompt_version) is None or node.kind == "compaction":
+        return request
+    if name not in (names := node.prompt_versions.by_name if node.prompt_versions else ()):
+        raise InvalidRequest(f"{node.name} has no prompt version {name!r}. Available: {', '.join(names) or 'none'}.")
+    caller = replace(request.caller, prompt_version=None)
+    return replace(request, caller=caller, options=replace(request.options, prompt_version=name))
+
+
+def check(node: AnyNode, request: RunRequest) -> None:
+    """Refuse an input that does not fit before it is stored."""
+    if request.prompt or not any(message.results for message in request.latest):
+        new = request.messages[-1:] if request.resent else request.messages  # those before may have been refused
+        try:
+            node.contract.read_request(node.name, input_of(request, new).content)
+        except RunError as error:
+            raise InvalidRequest(str(error)) from None
 
 
 def split(request: RunRequest, stored: Sequence[Message]) -> tuple[list[Message], list[Message]]:

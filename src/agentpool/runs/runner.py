@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import EventBus, Record
-from agentpool.errors import Failure, InvalidRequest, RunError, Unavailable
+from agentpool.errors import Failure, InvalidRequest, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode
@@ -26,6 +26,7 @@ from agentpool.runs.rates import Rates
 from agentpool.runs.transitions import Answered
 from agentpool.runs.upkeep import Upkeep
 from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
+from agentpool.store.database import NOT_RUNNING
 from agentpool.store.news import ARRIVALS
 from agentpool.tools.workspace import Workspace
 from agentpool.urls import UrlScreen, screen_files
@@ -121,23 +122,22 @@ class Runner:
         if request.commands and node is None:
             request, node = commands.expand(self._host(), request)
             named = node or nodes[request.node]
-        _check_input(named, request)
-        request = _with_version(named, request)
+        inputs.check(named, request)
+        request = inputs.with_version(named, request)
         await self._rates.count(self._host().manifest, request, stored=request.node not in self._host().registry)
         request = await self._screened(request)
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
+        lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
         storing = self._database.write(transitions.submit, request, self._dispatcher.room, named.prompt_versions)
         self._dispatcher.submitting += 1
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
-        lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
         storing.add_done_callback(partial(self._stored, lent))
         try:
-            stored = await asyncio.shield(storing)
+            return _run_of(await asyncio.shield(storing))
         except asyncio.CancelledError:
             storing.add_done_callback(self._abandoned)
             raise
-        return stored.run if isinstance(stored, Claim) else stored
 
     def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[Record]]:
         """A run's events from its start or after a cursor, through any waits, to its ending."""
@@ -251,7 +251,7 @@ class Runner:
 
     def _check_accepting(self) -> None:
         if not self._running:
-            raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
+            raise Unavailable(NOT_RUNNING)
         if self._dispatcher.draining:
             raise Unavailable("The server is shutting down. Try again in a moment.")
 
@@ -261,7 +261,7 @@ class Runner:
             return
         stored = storing.result()
         if attachments:
-            self._dispatcher.attachments[(stored.run if isinstance(stored, Claim) else stored).id] = attachments
+            self._dispatcher.attachments[_run_of(stored).id] = attachments
         if isinstance(stored, Claim):
             self._dispatcher.start(stored)
         else:
@@ -270,8 +270,7 @@ class Runner:
 
     def _abandoned(self, storing: asyncio.Future[Claim | Run]) -> None:
         if self._running and not storing.exception():
-            stored = storing.result()
-            self._cancel(stored.run if isinstance(stored, Claim) else stored, only_bound=True)
+            self._cancel(_run_of(storing.result()), only_bound=True)
 
     def _answered(self, lent: Attachments, answering: asyncio.Future[Answered]) -> None:
         if not answering.exception():
@@ -288,21 +287,5 @@ class Runner:
         return asyncio.shield(cancelling)
 
 
-def _with_version(node: AnyNode, request: RunRequest) -> RunRequest:
-    """Put the prompt version that the request or its connection names into its options, or refuse it."""
-    if (name := request.options.prompt_version or request.caller.prompt_version) is None or node.kind == "compaction":
-        return request
-    if name not in (names := node.prompt_versions.by_name if node.prompt_versions else ()):
-        raise InvalidRequest(f"{node.name} has no prompt version {name!r}. Available: {', '.join(names) or 'none'}.")
-    caller = replace(request.caller, prompt_version=None)
-    return replace(request, caller=caller, options=replace(request.options, prompt_version=name))
-
-
-def _check_input(node: AnyNode, request: RunRequest) -> None:
-    """Refuse an input that does not fit before it is stored."""
-    if request.prompt or not any(message.results for message in request.latest):
-        new = request.messages[-1:] if request.resent else request.messages  # those before may have been refused
-        try:
-            node.contract.read_request(node.name, inputs.input_of(request, new).content)
-        except RunError as error:
-            raise InvalidRequest(str(error)) from None
+def _run_of(stored: Claim | Run) -> Run:
+    return stored.run if isinstance(stored, Claim) else stored

@@ -22,6 +22,7 @@ R = TypeVar("R")
 Mode = Literal["read", "append", "write", "sync"]
 
 AWAY = "The database is away. Try again in a moment."
+NOT_RUNNING = "The pool is not running. Use it inside `async with pool:`."
 
 _JOB = "job"
 _patient = ContextVar("patient", default=False)
@@ -139,7 +140,7 @@ class Database(ABC):
 
     def _submit(self, work: Callable[[Connection], R], mode: Mode) -> asyncio.Future[R]:
         if self._jobs is None:
-            raise Unavailable("The pool is not running. Use it inside `async with pool:`.")
+            raise Unavailable(NOT_RUNNING)
         future: asyncio.Future[R] = self._loop.create_future()
         patient = self.waits and _patient.get()
         if not patient and self.is_away:

@@ -91,6 +91,12 @@ def states(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[
     return {row.id: (row.epoch, row.cancel_requested) for row in connection.execute(query)}
 
 
+def any_unfinished(connection: Connection, process_id: str, since: datetime, until: datetime) -> bool:
+    accepted = runs.c.created_at >= since, runs.c.created_at < until
+    query = select(runs.c.id).where(text(UNFINISHED), runs.c.process_id == process_id, *accepted)
+    return connection.scalar(query.limit(1)) is not None
+
+
 def usages(connection: Connection, session_id: str) -> list[Usage]:
     return list(connection.scalars(select(runs.c.usage).where(runs.c.session_id == session_id)))
 
@@ -175,9 +181,3 @@ def _bare(row: RowMapping) -> Run:
 def _run(connection: Connection, row: RowMapping) -> Run:
     run = _bare(row)
     return replace(run, interrupts=interrupts.open_in(connection, run.id)) if run.status == "waiting" else run
-
-
-def any_unfinished(connection: Connection, process_id: str, since: datetime, until: datetime) -> bool:
-    accepted = runs.c.created_at >= since, runs.c.created_at < until
-    query = select(runs.c.id).where(text(UNFINISHED), runs.c.process_id == process_id, *accepted)
-    return connection.scalar(query.limit(1)) is not None
