@@ -36,6 +36,11 @@ class ToolChoice:
     """None for all that are offered."""
 
 
+def as_choice(value: object) -> object:
+    """A `tool_choice` may be just the name of its type."""
+    return {"type": value} if isinstance(value, str) else value
+
+
 def offer(functions: Iterable[Function], choice: ToolChoice | None) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
     """The tools that the model may call, and the names of those of which it must call one.
 

@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_valid
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.chat.messages import SentMessage, instructions_in
-from agentpool_server.openai_api_server.tools import Function, ToolChoice, offer
+from agentpool_server.openai_api_server.sampling import Effort, Sampling
+from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
 
 _CHORE = re.compile(
@@ -21,10 +22,6 @@ _CHORE = re.compile(
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
-
-
-def _as_choice(value: object) -> object:
-    return {"type": value} if isinstance(value, str) else value
 
 
 class Tool(BaseModel):
@@ -82,27 +79,22 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class CompletionRequest(BaseModel):
+class CompletionRequest(Sampling):
     model: str
     messages: list[SentMessage] = Field(min_length=1)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = None
     tools: list[Tool] | None = None
-    tool_choice: Annotated[Choice | None, BeforeValidator(_as_choice)] = None
+    tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
     response_format: ResponseFormat | None = None
 
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     seed: int | None = None
     stop: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
     logit_bias: dict[str, int] | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Effort | None = None
 
     @field_validator("n")
     @classmethod
@@ -129,20 +121,11 @@ class CompletionRequest(BaseModel):
             client_tools=client_tools,
             required_tools=required_tools,
             output_schema=self.response_format.output_schema if self.response_format else None,
-            settings=self._settings(),
+            settings=self.settings(
+                self.reasoning_effort,
+                max_tokens=self.max_completion_tokens or self.max_tokens,
+                seed=self.seed,
+                stop_sequences=self.stop or None,
+                logit_bias=self.logit_bias or None,
+            ),
         )
-
-    def _settings(self) -> dict[str, Any]:
-        settings = {
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "seed": self.seed,
-            "stop_sequences": self.stop or None,
-            "logit_bias": self.logit_bias or None,
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "thinking": False if self.reasoning_effort == "none" else self.reasoning_effort,
-        }
-        return {name: value for name, value in settings.items() if value is not None}

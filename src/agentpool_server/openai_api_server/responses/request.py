@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_valid
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.responses.inputs import InputItem
-from agentpool_server.openai_api_server.tools import Function, ToolChoice, offer
+from agentpool_server.openai_api_server.sampling import Effort, Sampling
+from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
 
 
@@ -19,10 +20,6 @@ def _as_items(value: object) -> object:
 
 def _as_name(value: object) -> object:
     return cast(dict[str, object], value).get("id", "") if isinstance(value, dict) else value
-
-
-def _as_choice(value: object) -> object:
-    return {"type": value} if isinstance(value, str) else value
 
 
 def _function_or_none(value: object) -> object:
@@ -92,13 +89,13 @@ class TextOptions(BaseModel):
 
 
 class ReasoningOptions(BaseModel):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
 
 
-class ResponseRequest(BaseModel):
+class ResponseRequest(Sampling):
     model: str
-    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = []
+    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     conversation: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_name)] = None
@@ -107,15 +104,10 @@ class ResponseRequest(BaseModel):
     store: bool | None = None
     metadata: dict[str, str] | None = None
     tools: list[Annotated[FunctionTool | None, BeforeValidator(_function_or_none)]] | None = None
-    tool_choice: Annotated[Choice | None, BeforeValidator(_as_choice)] = None
+    tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
     text: TextOptions | None = None
 
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     max_output_tokens: PositiveInt | None = None
-    parallel_tool_calls: bool | None = None
     reasoning: ReasoningOptions | None = None
 
     @model_validator(mode="after")
@@ -134,17 +126,12 @@ class ResponseRequest(BaseModel):
         """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
         client_tools, required_tools = offer(self._functions, self.tool_choice.choice if self.tool_choice else None)
         effort = self.reasoning.effort if self.reasoning else None
-        settings = {
-            **self._sampling,
-            "max_tokens": self.max_output_tokens,
-            "thinking": False if effort == "none" else effort,
-        }
         return RunOptions(
             instructions="\n\n".join(filter(None, (self.instructions, *guidance))) or None,
             client_tools=client_tools,
             required_tools=required_tools,
             output_schema=self._format.output_schema,
-            settings={name: value for name, value in settings.items() if value is not None},
+            settings=self.settings(effort, max_tokens=self.max_output_tokens),
         )
 
     def echo(self) -> dict[str, Any]:
@@ -167,7 +154,7 @@ class ResponseRequest(BaseModel):
             "presence_penalty": 0,
             "frequency_penalty": 0,
             "parallel_tool_calls": True,
-            **self._sampling,
+            **self.sampling,
         }
 
     @property
@@ -177,8 +164,3 @@ class ResponseRequest(BaseModel):
     @property
     def _format(self) -> Format:
         return (self.text and self.text.format) or Format()
-
-    @property
-    def _sampling(self) -> dict[str, Any]:
-        names = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "parallel_tool_calls"}
-        return self.model_dump(include=names, exclude_none=True)
