@@ -20,6 +20,7 @@ from agentpool_server.rest_api import (
     runs,
     sessions,
     setup,
+    snippets,
     stored_agents,
     views,
 )
@@ -45,7 +46,7 @@ OPERATIONS = (
     Operation("GET", "/agents/{name}", agents.get_agent, {200: views.ListedAgent}),
     Operation("GET", "/agents/{name}/card", agents.get_card, {200: views.AgentCard}),
     Operation("GET", "/agents/{name}/config", setup.get_config, {200: setup.AgentSettings}),
-    Operation("GET", "/agents/{name}/snippets", setup.list_snippets, {200: Page[setup.Snippet]}),
+    Operation("GET", "/agents/{name}/snippets", snippets.list_snippets, {200: Page[snippets.Snippet]}),
     Operation("GET", "/agents/{name}/health", agents.get_health, {200: views.AgentHealth}),
     Operation("GET", "/agents/{name}/graph", agents.get_graph, {200: views.AgentGraph}),
     Operation("GET", "/agents/{name}/prompts", prompts.list_prompts, {200: Page[prompts.PromptView]}),
