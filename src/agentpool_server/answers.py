@@ -37,6 +37,12 @@ async def settle(runner: Runner, caller: Caller, answers: Mapping[str, Answer]) 
             refused = timely
 
 
+async def current_run(runner: Runner, caller: Caller, session_id: str) -> Run | None:
+    """The run that a session is at or, if another client has seen that to its end, its last."""
+    runs = await runner.unfinished(caller, session_id)
+    return next(iter(runs or (await runner.recent(caller, session_id=session_id, limit=1)).items), None)
+
+
 def too_late(closed: Interrupt) -> str:
     """Tells a person that their answer did not count."""
     status = "expired" if closed.status == "open" else closed.status

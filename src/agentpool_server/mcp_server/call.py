@@ -21,7 +21,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
 from agentpool.runs.approvers import objection_to
 from agentpool.store import Cursor, Run
-from agentpool_server.answers import settle
+from agentpool_server.answers import current_run, settle
 from agentpool_server.mcp_server import results
 from agentpool_server.mcp_server.forms import answer_in, form_for
 from agentpool_server.mcp_server.peer import Peer
@@ -89,13 +89,11 @@ class Call:
     async def _pick_up(self, name: str) -> Run:
         caller = self._peer.caller
         session = await self._pool.sessions.get(caller, name)
-        runs = await self._runner.unfinished(caller, session.id)
-        runs = runs or (await self._runner.recent(caller, session_id=session.id, limit=1)).items
-        if not runs:
+        if not (run := await current_run(self._runner, caller, session.id)):
             raise NotFound(f"The session {name!r} has no run to pick up. Give a prompt.")
-        if runs[0].node != self._params.name:  # its output would not match this tool's schema
-            raise InvalidRequest(f"That session's run belongs to {runs[0].node}. Call that tool with this session_id.")
-        return runs[0]
+        if run.node != self._params.name:  # its output would not match this tool's schema
+            raise InvalidRequest(f"That session's run belongs to {run.node}. Call that tool with this session_id.")
+        return run
 
     async def _take_answers(self, session: str | None) -> Run:
         """The state is just the run's id. It needs no seal or expiry, since the store says who may answer what."""

@@ -13,7 +13,7 @@ from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Run
-from agentpool_server.answers import settle, too_late
+from agentpool_server.answers import current_run, settle, too_late
 from agentpool_server.narration import describe
 from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, own_question_in
 from agentpool_server.replies import Decision, read_reply
@@ -88,12 +88,11 @@ class Approvals:
             session = await self._sessions.get(self._caller, self._session)
         except NotFound:
             return []
-        line = await self._runner.unfinished(self._caller, session.id)
-        if not (runs := line or (await self._runner.recent(self._caller, session_id=session.id, limit=1)).items):
+        if not (run := await current_run(self._runner, self._caller, session.id)):
             return []
-        if runs[0].interrupts and not decision.ids:
-            return list(runs[0].interrupts)
-        return await self._runner.interrupts_of(self._caller, runs[0].id)
+        if run.interrupts and not decision.ids:
+            return list(run.interrupts)
+        return await self._runner.interrupts_of(self._caller, run.id)
 
     async def _settle(self, chosen: Sequence[Interrupt], answer: Answer) -> Stretch:
         run, after, late = await settle(self._runner, self._caller, {interrupt.id: answer for interrupt in chosen})
