@@ -6,6 +6,7 @@ import json
 
 from agentpool.events import Event, ReasoningDelta, SpawnSessionEnd, SpawnSessionStart, TextDelta, ToolCallStarted
 from agentpool.interrupts import Interrupt
+from agentpool_server.replies import numbered_options
 
 
 class Narrator:
@@ -56,9 +57,6 @@ def describe(interrupt: Interrupt) -> str:
 
 
 def _question(asked: Interrupt) -> str:
-    options = [
-        f"[{number}] " + ": ".join(filter(None, [option["label"], option["description"]]))
-        for number, option in enumerate(asked.arguments.get("options", ()), 1)
-    ]
+    options = [f"[{number}] {option}" for number, option in numbered_options(asked)]
     words = " ".join([asked.message, *options]).split()
     return "".join(letter for letter in " ".join(words) if letter.isprintable())

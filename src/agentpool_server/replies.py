@@ -44,11 +44,21 @@ def read_decision(text: str) -> Decision | None:
     return Decision(Answer(approved=True, for_session="always" in words), ids)
 
 
+def labels_of(question: Interrupt) -> list[str]:
+    return [option["label"] for option in question.arguments.get("options", ())]
+
+
+def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
+    """Each option in words, with the number by which `read_reply` knows it."""
+    options = enumerate(question.arguments.get("options", ()), 1)
+    return [(number, ": ".join(filter(None, [it["label"], it["description"]]))) for number, it in options]
+
+
 def read_reply(question: Interrupt, text: str) -> Answer:
     """Read the answer to a question: the numbers of its options, or any words. No text dismisses it."""
     if not (text := text.strip()):
         return Answer(approved=False)
-    labels = [option["label"] for option in question.arguments.get("options", ())]
+    labels = labels_of(question)
     numbered = {str(number): label for number, label in enumerate(labels, 1)}
     chosen = [numbered.get(word) for word in re.split(r"[\s,]+", text)]
     if text in labels or None in chosen:

@@ -10,6 +10,7 @@ from acp import schema
 
 from agentpool.errors import InvalidRequest
 from agentpool.messages import File, Message, Text, well_formed
+from agentpool_server.files import decoded
 
 Block = (
     schema.TextContentBlock
@@ -73,9 +74,6 @@ def _embedded(resource: schema.TextResourceContents | schema.BlobResourceContent
 
 def _decoded(data: str, what: str) -> bytes:
     try:
-        decoded = base64.b64decode("".join(data.split()), validate=True)
-    except ValueError:
-        raise InvalidRequest(f"{what} in the prompt is not valid base64.") from None
-    if not decoded:
-        raise InvalidRequest(f"{what} in the prompt is empty.")
-    return decoded
+        return decoded(data)
+    except ValueError as error:
+        raise InvalidRequest(f"{what} in the prompt cannot be used. {error}.") from None

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import as_json
 from agentpool_server.acp_server.editor import Editor, Update
+from agentpool_server.replies import numbered_options
 
 logger = logging.getLogger(__name__)
 
@@ -69,10 +70,7 @@ async def ask_by_form(editor: Editor, name: str, question: Interrupt) -> Answer:
 
 def in_words(question: Interrupt) -> Update:
     """The question as a part of the conversation, for the next prompt to answer."""
-    lines = [
-        f"{number}. " + ": ".join(filter(None, [option["label"], option["description"]]))
-        for number, option in enumerate(question.arguments.get("options", ()), 1)
-    ]
+    lines = [f"{number}. {option}" for number, option in numbered_options(question)]
     numbers = "one or more numbers" if question.arguments.get("multiple") else "a number"
     choices = ["\n".join(lines), f"Reply with {numbers}, or in your own words."] if lines else []
     text = "\n\n".join(["", question.message, *choices, ""])

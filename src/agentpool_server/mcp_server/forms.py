@@ -9,7 +9,7 @@ from mcp_types import ElicitRequestFormParams, ElicitResult, InputResponse
 
 from agentpool.interrupts import Answer, Interrupt
 from agentpool_server.narration import describe
-from agentpool_server.replies import read_reply
+from agentpool_server.replies import labels_of, read_reply
 
 _DECISIONS = ["approve", "approve_for_session", "reject"]
 _DECISION_SCHEMA = {
@@ -49,7 +49,7 @@ def answer_in(reply: InputResponse, asked: Interrupt) -> Answer | None:
 def _reply_schema(question: Interrupt) -> dict[str, Any]:
     """Several options are chosen by their numbers, since older clients cannot show a list to tick."""
     answer = {"type": "string", "title": "Answer"}
-    labels = [option["label"] for option in question.arguments.get("options", ())]
+    labels = labels_of(question)
     if labels and not question.arguments.get("multiple"):
         choice = {"type": "string", "title": "Choice", "enum": labels}
         return {"type": "object", "properties": {"choice": choice, "answer": {**answer, "title": "Or in your words"}}}
