@@ -17,13 +17,15 @@ PREFIX = "/studio"
 def create_front(pool: AgentPool) -> Front:
     return Front(
         prefixes=(PREFIX,),
-        routes=[Route(f"{PREFIX}/sign-in", sign_in.sign_in, methods=["POST"])],
+        routes=[
+            Route(f"{PREFIX}/sign-in", sign_in.sign_in, methods=["POST"]),
+            Route(f"{PREFIX}/sign-out", sign_in.sign_out, methods=["POST"]),
+        ],
         open_routes=[
             Route("/", pages.welcome),
             Route(PREFIX, pages.enter),
             Route(f"{PREFIX}/", partial(pages.shell, pool)),
             Route(f"{PREFIX}/assets/{{name:path}}", pages.asset),
-            Route(f"{PREFIX}/sign-out", sign_in.sign_out, methods=["POST"]),
         ],
         error=_error,
         addresses=lambda url: [Address("Studio", url + PREFIX, "Open it in a browser.")],

@@ -35,8 +35,7 @@ export async function all(path, query) {
 export async function request(method, path, { query = {}, body, headers, signal } = {}) {
   const url = new URL(BASE + path);
   for (const [name, value] of Object.entries(query)) if (value || value === 0) url.searchParams.set(name, value);
-  const half = localStorage.getItem(HALF);
-  headers = { ...headers, ...(half && { "x-agentpool-sign-in": half }) };
+  headers = { ...headers, ...ownHalf() };
   if (body) headers["content-type"] = "application/json";
   const response = await reach(url, { method, headers, signal, body: body && JSON.stringify(body) });
   if (response.ok) return response;
@@ -49,6 +48,7 @@ export async function request(method, path, { query = {}, body, headers, signal 
 }
 
 export const isSignedIn = () => localStorage.getItem(HALF) !== null;
+const ownHalf = () => (isSignedIn() ? { "x-agentpool-sign-in": localStorage.getItem(HALF) } : {});
 
 export async function signIn(credential) {
   if (!/^[\x20-\x7e]+$/.test(credential)) throw new ApiError(400, "That is not an API key or a token.");
@@ -65,8 +65,9 @@ export async function signIn(credential) {
 }
 
 export async function signOut() {
-  localStorage.removeItem(HALF);
-  await reach("sign-out", { method: "POST" });
+  const headers = ownHalf();
+  localStorage.removeItem(HALF); // which ends the sign-in, even if the daemon cannot clear the cookie
+  await reach("sign-out", { method: "POST", headers });
 }
 
 async function reach(url, options) {
