@@ -28,6 +28,8 @@ agents:
     system_prompt: Watch the shelves.
     prompt_versions: {versions: {brief: Watch briefly.}}
     triggers: [{type: time, name: yearly, schedule: "0 0 29 2 *", prompt: Count the shelves.}]
+  notary: {type: python, import_path: steps.notary}
+  tally: {type: python, import_path: steps.Tally}
 teams:
   panel: {mode: parallel, members: [desk, watch]}
   nest: {mode: sequential, members: [panel, polish]}
@@ -47,6 +49,34 @@ graphs:
 
 FILES = {
     "steps.py": """
+        from pydantic import BaseModel
+
+        from agentpool import GraphAgent, GraphBuilder
+
+
+        class Count(BaseModel):
+            text: str
+            words: int = 0
+            output: str = ""
+
+
+        def count(state):
+            return {"words": len(state.text.split())}
+
+
+        def tell(state):
+            return {"output": f"{state.words} in {state.text}"}
+
+
+        class Tally(GraphAgent[Count]):
+            def build_graph(self):
+                return GraphBuilder(self.name).add_node("count", count).add_node("tell", tell)
+
+
+        def notary(prompt: str, ctx):
+            return "stamped" if ctx.approve("stamp", {"text": prompt}) else "not stamped"
+
+
         def shout(text):
             return text.upper()
 
@@ -55,4 +85,20 @@ FILES = {
             return f"{text}, signed"
     """,
     "menu.txt": "sencha\noolong\nassam\n",
+}
+
+LANGGRAPH = """
+server: {drain_timeout: 0}
+agents:
+  tally: {type: python, import_path: chain.graph}
+"""
+
+LANGGRAPH_FILES = {
+    **FILES,
+    "chain.py": """
+        from langgraph.graph import START, StateGraph
+        from steps import Count, count, tell
+
+        graph = StateGraph(Count).add_sequence([count, tell]).add_edge(START, "count").compile()
+    """,
 }

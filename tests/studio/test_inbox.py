@@ -1,3 +1,5 @@
+import json
+
 import openai
 import pytest
 from playwright.sync_api import expect
@@ -54,6 +56,18 @@ def test_an_edit_shows_its_diff_and_a_rejection_tells_the_model_why(inbox, daemo
     inbox.get_by_role("button", name="Reject").click()
     assert "Keep the oolong" in output_of(api, run["run_id"])
     assert "oolong" in (daemon.folder / "menu.txt").read_text()
+
+
+def test_characters_that_hide_or_reorder_text_are_shown_and_survive_an_edit(inbox, api):
+    sly = "tea\u202etxt.sh\U000e0041"
+    shown = r"tea\u202etxt.sh\udb40\udc41"
+    api.invoke(script(Call("edit", filePath="menu.txt", oldString="assam", newString=sly)), 202, agent="scribe")
+    expect(inbox.locator(".diff ins")).to_have_text(f"+ {shown}")
+    inbox.get_by_role("button", name="Edit").click()
+    edited = inbox.get_by_label("Arguments").input_value()
+    assert (shown in edited, json.loads(edited)["newString"]) == (True, sly)
+    api.invoke(sly, 202, agent="notary")
+    expect(inbox.locator(".code")).to_contain_text(shown)
 
 
 def test_a_card_answered_elsewhere_goes_and_the_others_keep_their_notes(inbox, api):

@@ -1,11 +1,12 @@
 import { diff } from "../lib/diff.js";
 import { fill, h } from "../lib/dom.js";
 import { editor } from "../lib/editor.js";
+import { asText, revealed } from "../lib/format.js";
 import { form } from "../lib/states.js";
 import { button, code } from "../lib/widgets.js";
 
 export function approval({ node, tool, message, arguments: given, preview }, answer) {
-  const shown = () => (preview.length ? preview.map(diff) : code(given));
+  const shown = () => (preview.length ? preview.map(diff) : code(revealed(asText(given))));
   const details = h(".stack", shown());
   const note = h("input", { placeholder: "Note or reason (optional)", "aria-label": "Note or reason" });
   const always = h("input", { type: "checkbox" });
@@ -34,7 +35,7 @@ export function approval({ node, tool, message, arguments: given, preview }, ans
     h("label.check", always, "Allow for this session"),
   );
   return {
-    title: tool ? [node, " wants to run ", h("code", tool)] : message,
+    title: tool ? [node, " wants to run ", h("code", tool)] : revealed(message),
     details,
     controls: form("form.stack", approve, note, actions),
   };

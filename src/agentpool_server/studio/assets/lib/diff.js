@@ -1,6 +1,7 @@
 // A change to a file, line by line.
 
 import { h } from "./dom.js";
+import { revealed } from "./format.js";
 
 const CONTEXT = 3;
 const MOST_COMPARISONS = 4_000_000;
@@ -9,10 +10,11 @@ export function diff({ path, old, new: changed }) {
   const lines = compared(linesOf(old), linesOf(changed));
   const near = (index) => lines.slice(Math.max(index - CONTEXT, 0), index + CONTEXT + 1).some(([mark]) => mark !== " ");
   const rows = lines.map(([mark, text], index) => {
-    if (near(index)) return h({ "+": "ins", "-": "del", " ": "span" }[mark], `${mark} ${text}`);
+    if (near(index)) return h({ "+": "ins", "-": "del", " ": "span" }[mark], `${mark} ${revealed(text)}`);
     return (index === 0 || near(index - 1)) && h("span.muted", "⋯");
   });
-  return h("figure.diff", h("figcaption", path, old === null && " (new file)"), h("pre", { tabindex: 0 }, rows));
+  const caption = h("figcaption", revealed(path), old === null && " (new file)");
+  return h("figure.diff", caption, h("pre", { tabindex: 0 }, rows));
 }
 
 const linesOf = (text) => (text ? text.replace(/\n$/, "").split("\n") : []);

@@ -1,10 +1,10 @@
 import { h } from "./dom.js";
-import { asText } from "./format.js";
+import { asText, revealed } from "./format.js";
 import { parse } from "./json.js";
 
 /** A box for changing a value. Text stays text; anything else is edited as JSON, which `read()` parses or refuses. */
 export function editor(value, label) {
-  const text = asText(value) ?? "";
+  const text = typeof value === "string" ? value : revealed(asText(value) ?? "");
   const rows = Math.min(Math.max(text.split("\n").length, 3), 16);
   const box = h("textarea.mono", { value: text, rows, spellcheck: "false", "aria-label": label });
   const untouched = box.value;

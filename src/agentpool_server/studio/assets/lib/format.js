@@ -32,6 +32,12 @@ export const asText = (value) => (typeof value === "string" ? value : JSON.strin
 export const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 export const words = (name) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
 
+const UNSEEN = /(?![\t\n\r])[\p{C}\p{Zl}\p{Zp}]/gu;
+const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+
+/** With JSON's escapes for what would hide from, or reorder the text for, the person who decides. */
+export const revealed = (text) => text.replace(UNSEEN, (letter) => letter.split("").map(escaped).join(""));
+
 /** A JSON object goes as data, for a node that takes a request model. Any other node is shown it as text. */
 export function asInput(text) {
   try {
