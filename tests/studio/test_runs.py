@@ -1,8 +1,10 @@
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.studio.manifests import LANGGRAPH, LANGGRAPH_FILES
 from tests.support.upstream import Call, Hold, Say, script
 
 pytestmark = pytest.mark.slow
@@ -46,9 +48,45 @@ def test_a_run_pauses_at_a_breakpoint_takes_an_edit_and_goes_on_by_steps(visit, 
     page.get_by_role("button", name="Step", exact=True).click()
     expect(page.get_by_role("heading", name="Paused before sign")).to_be_visible()
     expect(page.get_by_label("Input")).to_have_value("OTHER WORDS")
+    page.get_by_label("Input").fill("A SLIP")
+    page.get_by_role("button", name="Save changes").click()
+    expect(page.get_by_label("Checkpoints").get_by_role("button", name="sign")).to_contain_text("Edited")
+    page.get_by_label("Input").fill("OTHER WORDS")
     page.get_by_role("button", name="Continue").click()
     expect(page.get_by_role("heading", level=1)).to_contain_text("Completed")
     assert api.get(f"/runs/{page.url.split('/')[-2]}")["output"] == "OTHER WORDS, signed"
+
+
+@pytest.mark.parametrize("kind", ["class", "langgraph"])
+def test_a_typed_state_is_checked_edited_and_rerun(kind, visit, daemon, start_daemon):
+    if kind == "langgraph":
+        daemon = start_daemon(LANGGRAPH, "--protocol", "studio", files=LANGGRAPH_FILES)
+    page = visit(daemon, "/agents/tally/debug", allow="status of 400")
+    page.get_by_role("button", name="Break before tell").click()
+    page.get_by_label("Input").fill("green tea")
+    page.get_by_role("button", name="Start the run").click()
+    expect(page.get_by_role("heading", name="Paused before tell")).to_be_visible()
+    box = page.get_by_label("State")
+    state = json.loads(box.input_value())
+    assert (state["text"], state["words"]) == ("green tea", 2)
+
+    def go_on(button, edited):
+        box.fill(json.dumps(edited))
+        page.get_by_role("button", name=button).click()
+
+    go_on("Continue", {"text": "green tea"})
+    expect(page.get_by_role("alert")).to_contain_text("not removed")
+    go_on("Continue", {**state, "words": "many"})
+    expect(page.get_by_role("alert")).to_contain_text("integer")
+    go_on("Continue", {**state, "words": 7})
+    expect(page.get_by_text("7 in green tea")).to_be_visible()
+    expect(step(page, "tally/tell")).to_have_attribute("data-tone", "good")
+
+    page.get_by_role("button", name="Break before tell", pressed=True).click()
+    expect(page.get_by_role("button", name="Re-run from here")).to_be_visible()
+    go_on("Re-run from here", {**state, "words": 9})
+    expect(page.get_by_role("link", name="the original run")).to_be_visible()
+    expect(page.get_by_text("9 in green tea")).to_be_visible()
 
 
 def test_a_lone_agent_pauses_too_and_is_continued_from_the_inbox(visit, daemon):

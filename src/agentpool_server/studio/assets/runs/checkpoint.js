@@ -24,6 +24,8 @@ export function checkpointPanel({ path, step, status, input, state, output, erro
     if (boxes.State?.isChanged()) {
       const edited = boxes.State.read();
       if (edited?.constructor !== Object) throw new Error("State: this must be a JSON object.");
+      const removed = Object.keys(state).find((key) => !Object.hasOwn(edited, key));
+      if (removed) throw new Error(`State: ${removed} can be changed, but not removed.`);
       changed.state = Object.fromEntries(Object.entries(edited).filter(([key, value]) => !same(value, state[key])));
     }
     return changed;
@@ -31,12 +33,17 @@ export function checkpointPanel({ path, step, status, input, state, output, erro
 
   const apply = () => Object.keys(change()).length > 1 && actions.apply(change());
   const resume = async (isOneStep) => (await apply(), actions.resume(isOneStep));
+  async function save() {
+    const saved = await apply();
+    toast(saved ? "Saved" : "Nothing was changed");
+    if (saved) actions.showSaved(saved);
+  }
   const submit = (label) => h("button.button.primary", { type: "submit" }, label);
   const controls = isPaused
     ? me.can_approve && [
         submit("Continue"),
         button("Step", () => resume(true)),
-        isEditable && button("Save changes", async () => toast((await apply()) ? "Saved" : "Nothing was changed")),
+        isEditable && button("Save changes", save),
       ]
     : canRerun && [submit(path ? "Re-run from here" : "Re-run"), h("span.hint", "In a fork. This run stays as it is.")];
 

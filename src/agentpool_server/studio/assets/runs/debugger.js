@@ -24,6 +24,13 @@ export async function debuggerFor(runId, outline, me) {
 
   const actions = {
     apply: (change) => send("PATCH", at`/runs/${runId}/state`, change),
+    // Later edits count from what was saved, and the input may have followed from the state.
+    showSaved(saved) {
+      checkpoints = checkpoints.map((it) => (it.path === saved.path ? saved : it));
+      shown = null;
+      paint();
+      panel.querySelector("textarea")?.focus();
+    },
     async resume(isOneStep) {
       await post(at`/runs/${runId}/continue`, {
         breakpoints: [...breakpoints, ...(isOneStep ? [EVERY_STEP] : [])],
