@@ -1,5 +1,5 @@
 import { badge } from "../lib/widgets.js";
 
-const LABELS = { ok: "Healthy", failing: "Failing", unknown: "Not yet run" };
+const LABELS = { ok: "Healthy", failing: "Failing", unknown: "No result yet" };
 
 export const healthBadge = ({ status }) => badge(status, LABELS[status]);
