@@ -1,7 +1,7 @@
 """Chromium on a daemon's Studio. A test fails if its page logs an error, or asks any other server for anything."""
 
 import re
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -38,33 +38,51 @@ def browser():
         browser.close()
 
 
+def open_window(browser, **options):
+    context = browser.new_context(reduced_motion="reduce", **options)  # animations cost CPU
+    context.set_default_timeout(DEADLINE * 1000)
+    return context.new_page()
+
+
+@pytest.fixture(scope="module")
+def window(browser):
+    """Shared, because opening one costs more than most tests do."""
+    return open_window(browser)
+
+
 @pytest.fixture
-def visit(browser):
+def visit(browser, window):
     """`visit(daemon, "/inbox")` gives a page. `allow` is a pattern for the errors that the test brings about."""
-    contexts, faults = [], []
+    pages, faults = [], []
 
-    def visit(daemon, path="", *, allow="$^", **options):
-        context = browser.new_context(reduced_motion="reduce", **options)  # animations cost CPU
-        contexts.append(context)
-        context.set_default_timeout(DEADLINE * 1000)
-        page = context.new_page()
+    with ExitStack() as cleanup:
 
-        def logged(message):
-            if message.type == "error" and not re.search(allow, message.text):
-                faults.append(f"{message.text} at {message.location['url']}")
+        def visit(daemon, path="", *, allow="$^", **options):
+            page = open_window(browser, **options) if options or window in pages else window
+            pages.append(page)
+            cleanup.callback(tidy if page is window else lambda page: page.context.close(), page)
 
-        def asked(request):
-            if not request.url.startswith((f"{daemon.url}/", "data:")):
-                faults.append(f"asked for {request.url}")
+            def logged(message):
+                if message.type == "error" and not re.search(allow, message.text):
+                    faults.append(f"{message.text} at {message.location['url']}")
 
-        page.on("console", logged)
-        page.on("request", asked)
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.goto(f"{daemon.url}/studio/#{path}")
-        return page
+            def asked(request):
+                if not request.url.startswith((f"{daemon.url}/", "data:")):
+                    faults.append(f"asked for {request.url}")
 
-    yield visit
-    found = list(faults)
-    for context in contexts:
-        context.close()
+            listeners = {"console": logged, "request": asked, "pageerror": lambda error: faults.append(error.stack)}
+            for event, listener in listeners.items():
+                page.on(event, listener)
+                cleanup.callback(page.remove_listener, event, listener)
+            page.goto(f"{daemon.url}/studio/#{path}")
+            return page
+
+        yield visit
+        found = list(faults)
     assert found == []
+
+
+def tidy(page):
+    page.evaluate("localStorage.clear()")
+    page.goto("about:blank")
+    page.context.clear_cookies()
