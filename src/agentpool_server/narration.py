@@ -6,7 +6,6 @@ import json
 
 from agentpool.events import Event, ReasoningDelta, SpawnSessionEnd, SpawnSessionStart, TextDelta, ToolCallStarted
 from agentpool.interrupts import Interrupt
-from agentpool_server.replies import numbered_options
 
 
 class Narrator:
@@ -54,6 +53,12 @@ def describe(interrupt: Interrupt) -> str:
     if not arguments.isprintable():  # nothing may hide from, or reorder the text for, the person who decides
         arguments = json.dumps(interrupt.arguments)
     return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
+
+
+def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
+    """Each option in words, with the number by which a reply may choose it."""
+    options = enumerate(question.arguments.get("options", ()), 1)
+    return [(number, ": ".join(filter(None, [it["label"], it["description"]]))) for number, it in options]
 
 
 def _question(asked: Interrupt) -> str:

@@ -48,12 +48,6 @@ def labels_of(question: Interrupt) -> list[str]:
     return [option["label"] for option in question.arguments.get("options", ())]
 
 
-def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
-    """Each option in words, with the number by which `read_reply` knows it."""
-    options = enumerate(question.arguments.get("options", ()), 1)
-    return [(number, ": ".join(filter(None, [it["label"], it["description"]]))) for number, it in options]
-
-
 def read_reply(question: Interrupt, text: str) -> Answer:
     """Read the answer to a question: the numbers of its options, or any words. No text dismisses it."""
     if not (text := text.strip()):

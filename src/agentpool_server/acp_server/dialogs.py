@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import as_json
 from agentpool_server.acp_server.editor import Editor, Update
-from agentpool_server.replies import numbered_options
+from agentpool_server.narration import numbered_options
 
 logger = logging.getLogger(__name__)
 
