@@ -226,7 +226,8 @@ class Turn:
             child.remember("session", session_id)
             transcript.append(replace(Message.user(message.text, *message.files), run_id=self.run_id))
         self.emit(SpawnSessionStart(self.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
-        with reporting(lambda *how: self.emit(SpawnSessionEnd(self.session_id, session_id, node.name, *how))):
+        end = partial(SpawnSessionEnd, self.session_id, session_id, node.name)
+        with reporting(lambda status, failure: self.emit(end(status, failure))):
             return await child._perform_once(time_limit)
 
     async def step(self, name: str, member: Member, value: Any) -> Any:
