@@ -73,10 +73,13 @@ def read_answer(entry: ag.ResumeEntry, asked: Interrupt) -> Answer:
 
 
 def _read_reply(payload: object, asked: Interrupt) -> Answer:
-    if isinstance(given := as_json(payload), str | list):
-        payload = {"value": given}
-    elif isinstance(given, dict) and given.get("approved") is False:  # pyright: ignore[reportUnknownMemberType]
-        return Answer(approved=False)
+    match payload:
+        case {"approved": False}:
+            return Answer(approved=False)
+        case _ if isinstance(as_json(payload), str | list):
+            payload = {"value": payload}
+        case _:
+            pass
     try:
         return Answer(approved=True, value=Reply.model_validate(payload).value)
     except ValidationError:
