@@ -1,5 +1,6 @@
 """Fixtures and markers for every test. The modules of `tests/support/` describe what the fixtures give."""
 
+import gc
 import os
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,6 +13,17 @@ from tests.support.programs import NODE_FOLDER, require, run_node
 from tests.support.upstream import Upstream
 
 os.environ.update(QUIET)  # now, since some libraries read it as another conftest imports them
+
+# Here, because one folder's tests may import another's client before that folder's conftest is read.
+pytest.register_assert_rewrite(
+    "tests.a2a_server.client",
+    "tests.agui_server.client",
+    "tests.opencode_server.client",
+    "tests.properties.streams",
+    "tests.scenarios.drivers",
+    "tests.scenarios.stage",
+)
+gc.set_threshold(50_000, 20, 20)  # collecting imports every SDK, and the collector would walk them again and again
 
 
 def pytest_addoption(parser):
@@ -32,6 +44,10 @@ def pytest_collection_modifyitems(config, items):
     deselected = {item for item in items if any(left_out.get(marker.name) for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(deselected))
     items[:] = [item for item in items if item not in deselected]
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.a2a_server.client import MANIFEST, connect, unique
 from tests.support.daemon import DEADLINE, Daemon, write_manifest
-
-pytest.register_assert_rewrite("tests.a2a_server.client")
-
-from tests.a2a_server.client import MANIFEST, connect, unique  # noqa: E402
 
 Visit = namedtuple("Visit", "headers body")
 

@@ -1,10 +1,8 @@
 import httpx2
 import pytest
 
-pytest.register_assert_rewrite("tests.agui_server.client")
-
-from tests.agui_server.client import Agent, node_client  # noqa: E402
-from tests.support.daemon import DEADLINE, Daemon, write_manifest  # noqa: E402
+from tests.agui_server.client import Agent, node_client
+from tests.support.daemon import DEADLINE, Daemon, write_manifest
 
 MANIFEST = """
 _model: &model {base_url: "${UPSTREAM_URL}", api_key: key}

@@ -1,10 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.opencode_server.client")
-
-from tests.opencode_server.client import Contract, connect  # noqa: E402
-from tests.support.daemon import Daemon, write_manifest  # noqa: E402
-from tests.support.opencode import openapi_document  # noqa: E402
+from tests.opencode_server.client import Contract, connect
+from tests.support.daemon import Daemon, write_manifest
+from tests.support.opencode import openapi_document
 
 MANIFEST = """
 model_variants:

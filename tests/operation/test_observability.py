@@ -198,7 +198,7 @@ async def test_a_receiver_that_is_down_fails_no_run(caplog):
 
 def test_tracing_without_its_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "agentpool.observability.tracing", None)
-    with pytest.raises(ManifestError, match=r"agentpool\[tracing\]"):
+    with pytest.raises(ManifestError, match=r"needs the 'tracing' extra; run: .*install .*opentelemetry-sdk"):
         AgentPool({"agents": {"a": {"model": "scripted"}}, "tracing": {"endpoint": "http://127.0.0.1:1"}}, db="memory")
 
 

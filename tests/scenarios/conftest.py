@@ -4,12 +4,10 @@ from contextlib import ExitStack
 import httpx2
 import pytest
 
-pytest.register_assert_rewrite("tests.scenarios.stage", "tests.scenarios.drivers")
-
-from tests.scenarios.backend import discover, manifest_of  # noqa: E402
-from tests.scenarios.stage import DRIVERS, Stage, is_on_a_backend, selected  # noqa: E402
-from tests.support.daemon import DEADLINE, Daemon, write_manifest  # noqa: E402
-from tests.support.replicas import replicas_for  # noqa: E402
+from tests.scenarios.backend import discover, manifest_of
+from tests.scenarios.stage import DRIVERS, Stage, is_on_a_backend, selected
+from tests.support.daemon import DEADLINE, Daemon, write_manifest
+from tests.support.replicas import replicas_for
 
 BACKENDS = discover()
 
