@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by --quick")
-    config.addinivalue_line("markers", "soak: takes minutes, and runs only with --soak")
+    config.addinivalue_line("markers", "soak: too costly for every run, and runs only with --soak")
     config.addinivalue_line("markers", "real_model: needs a real model, and runs only with --real-model")
 
 

@@ -77,7 +77,7 @@ async def test_a_webhook_that_cannot_work_is_refused_before_the_run_starts(clien
     assert not (await client.list_tasks(wire.ListTasksRequest(context_id=context))).tasks
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_task_that_finishes_after_a_crash_is_still_posted_if_its_url_is_still_allowed(
     start_daemon, site, upstream
 ):
@@ -129,7 +129,7 @@ async def test_a_download_is_screened_and_bounded(site):
         await UrlScreen(allow_private=True).download(url, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_one_of_several_daemons_posts_and_another_takes_over_when_it_dies(start_daemon, site):
     first, url = start_daemon(MANIFEST, "--protocol", "a2a"), site.page()
     prompt = script(Call("refund", order_id=6), Call("refund", order_id=8))

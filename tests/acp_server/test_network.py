@@ -122,7 +122,7 @@ def test_attach_refuses_what_is_no_address_or_no_key(daemon):
         assert (done.returncode, done.stdout, complaint in done.stderr) == (2, "", True)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_daemon_stops_with_editors_connected_and_an_open_prompt_is_told(config, start_daemon):
     daemon = await asyncio.to_thread(start_daemon, config, "--protocol", "acp")
     async with attach_editor(daemon) as editor, connect_editor(daemon, "http"):

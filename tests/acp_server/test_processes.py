@@ -90,6 +90,7 @@ async def mcp_on_http(folder, *args):
         await server.wait()
 
 
+@pytest.mark.soak
 async def test_an_editors_mcp_server_on_http_serves_only_its_session(editor, config, upstream):
     async with (
         mcp_on_http(config.parent) as http,

@@ -126,7 +126,7 @@ def test_githubs_signature_is_understood(api):
     assert wait_until(lambda: api.get(f"/runs/{fired['run_id']}")["output"]) == 'desk says: {"ref": "main"}'
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_scheduled_alert_arrives_once_though_its_replica_is_killed(
     start_daemon, receiver, postgres, monkeypatch, caplog
 ):

@@ -56,7 +56,7 @@ def test_a_chat_session_is_asked_for_approvals_first_and_then_the_question(chat)
     assert chat("mint", **session) == "The user answered: mint | hi"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_chat_command_answers_what_the_run_command_left_waiting(daemon):
     waited = run_cli("run", daemon.config, "desk", PROMPT)
     command = waited.stderr.splitlines()[-1].split()

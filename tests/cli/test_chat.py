@@ -47,7 +47,7 @@ def test_a_chat_on_a_terminal_asks_about_each_approval_and_survives_ctrl_c(confi
     assert shop.ledger(config.parent) == ["refund 3", "refund 5", "refund 6"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_waiting_session_asks_on_opening_and_goes_on_when_another_client_answers(config, on_terminal, upstream):
     left = run_cli("chat", config, input=f"/agent echo\nforget me\n/new\n/agent desk\n{refund(7)}\n")
     assert (left.returncode, "You said: forget me" in left.stdout) == (1, True)

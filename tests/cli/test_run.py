@@ -35,6 +35,7 @@ def test_an_unknown_agent_is_bad_usage(config):
 
 
 @pytest.mark.parametrize("tool", ["slow", "in_executor"])
+@pytest.mark.soak
 def test_ctrl_c_ends_the_command_though_a_tool_goes_on_in_its_thread(config, on_terminal, tool):
     source = "import asyncio, shop\nasync def in_executor() -> str: return await asyncio.to_thread(shop.slow)"
     (config.parent / "threaded.py").write_text(source)
@@ -63,7 +64,7 @@ def test_without_a_terminal_an_approval_waits_for_the_printed_command(config):
     assert shop.ledger(config.parent) == ["refund 8", "refund 9"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_sessions_can_be_listed_forked_deleted_and_shown(config):
     run_cli("run", config, "echo", "remember me", "--session", "mine")
     fork = run_cli("sessions", "fork", config, "mine").stdout.strip()

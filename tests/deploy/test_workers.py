@@ -109,6 +109,7 @@ def drain(daemon, upstream):
     assert is_gone(owner)
 
 
+@pytest.mark.soak
 def test_a_second_signal_cuts_the_drain_short(start_daemon, upstream):
     daemon = start(start_daemon)
     workers = workers_of(daemon)
@@ -120,6 +121,7 @@ def test_a_second_signal_cuts_the_drain_short(start_daemon, upstream):
     wait_until(lambda: upstream.hung_up(hold))
 
 
+@pytest.mark.soak
 def test_no_worker_outlives_a_supervisor_that_is_killed(start_daemon, upstream):
     daemon = start(start_daemon)
     workers = workers_of(daemon)
@@ -129,6 +131,7 @@ def test_no_worker_outlives_a_supervisor_that_is_killed(start_daemon, upstream):
     assert not is_listening(daemon.port)
 
 
+@pytest.mark.soak
 def test_a_worker_that_cannot_start_ends_the_daemon_with_its_status(tmp_path):
     config = write_manifest(tmp_path, "agents: {desk: {model: scripted, tools: [shop.missing]}}")
     done = run_cli("serve", config, "--workers", "2", "--port", "0", "--protocol", "rest")

@@ -55,7 +55,7 @@ def test_the_manifest_decides_how_large_a_body_may_be(daemon):
     assert "6000000 bytes" in chunked.json()["error"]["message"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_after_a_restart_a_state_still_counts_and_a_handshake_must_start_over(start_daemon):
     daemon, order = start_daemon(MANIFEST, "--protocol", "mcp", files=FILES), new_order()
     session, arguments = shake_hands(daemon), refunding(order)

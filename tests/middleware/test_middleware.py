@@ -168,7 +168,7 @@ async def test_a_python_agent_gets_the_rewritten_input(start):
     assert text_in([event async for event in pool["shout"].run_stream("hi")]) == "HI <A a>"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_no_hook_runs_twice_across_an_approval_and_a_crash_and_clients_see_its_work(start_daemon, write):
     guard = "  guard: {<<: *desk, middleware: [{before: hooks.guard}]}"
     daemon = start_daemon(write(TAGGED + guard), "--protocol", "rest", "--protocol", "openai")

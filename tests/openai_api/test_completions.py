@@ -170,7 +170,7 @@ def test_a_nul_and_half_a_surrogate_pair_fail_nothing(daemon):
     assert response.json()["choices"][0]["message"]["content"] == "desk says: a\0b\ufffd 😀 \\ud83d"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_silent_tool_is_bridged_by_comments_and_no_frame_has_an_id(client, daemon):
     key, lines = unique(), []
     messages = [user(script(Call("slow_async", key=key), Say("Done.")))]

@@ -87,7 +87,7 @@ def test_a_session_takes_200_turns(client, upstream):
     assert seen(upstream, prompts[-1])[::2] == prompts
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_sessions_and_approvals_survive_a_crash(start_daemon, upstream):
     daemon = start_daemon(SMALL, "--protocol", "openai")
     with connect(daemon) as client:

@@ -55,7 +55,7 @@ def test_a_stream_resumes_with_the_same_numbers(client, upstream):
         assert helper.get_final_response().output_text == "so far and the rest"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_responses_outlive_a_crash_and_the_pruning_of_their_events(start_daemon, upstream):
     daemon = start_daemon(MANIFEST, "--protocol", "openai")
     steps = [Calls(Call("refund", order_id=order()), text=text) for text in ("First", "Second")]

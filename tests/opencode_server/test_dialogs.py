@@ -59,7 +59,7 @@ async def test_an_answer_from_another_protocol_closes_the_dialog(client, strange
     assert await last_words(client, session) == "refunded order 4"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_after_a_crash_a_client_gets_the_open_request_and_the_turn_it_missed(start_daemon, contract, upstream):
     daemon = start_daemon(MANIFEST, "--protocol", "opencode")
     async with connect(daemon, contract) as client:

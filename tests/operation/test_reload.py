@@ -173,7 +173,7 @@ async def test_a_reload_reads_dotenv_again_and_names_what_needs_a_restart(tmp_pa
         assert pool.manifest.environment == {"RELOADED_MODEL": "new"}
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_watching_daemon_serves_an_edit_on_every_front_and_survives_a_mistake(start_daemon, upstream):
     daemon = start_daemon(agents(desk="old"), "--reload")
 

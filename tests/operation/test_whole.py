@@ -105,6 +105,7 @@ def ops(daemon):
         yield client
 
 
+@pytest.mark.soak
 def test_each_kind_of_node_answers_or_says_why_not(ops):
     def run(node, text="Hi", how="invoke"):
         return ops.post(f"/agents/{node}/{how}", json={"input": text}).json()

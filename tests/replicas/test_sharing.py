@@ -42,6 +42,7 @@ async def replica(config, db):
         yield pool
 
 
+@pytest.mark.soak
 async def test_a_full_replica_passes_on_a_run_unless_it_needs_its_caller(start_daemon, config, db, upstream):
     daemon = start_daemon(config, "--db", db, "--protocol", "rest")
     async with replica(config, db) as full, httpx2.AsyncClient(timeout=DEADLINE, trust_env=False) as http:
@@ -61,6 +62,7 @@ async def test_a_full_replica_passes_on_a_run_unless_it_needs_its_caller(start_d
 
 
 @pytest.mark.parametrize("status", ["PENDING", "ERROR"], ids=["taker-died", "offer-failed"])
+@pytest.mark.soak
 async def test_a_run_whose_offer_came_to_nothing_is_still_taken(config, db, upstream, status):
     async with replica(config, db) as leaving:
         await submit(leaving, script(hold := Hold()), detached=True)

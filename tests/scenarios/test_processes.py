@@ -31,6 +31,7 @@ def is_alive(process):
 
 
 @pytest.mark.parametrize("ending", ["end of input", pytest.param("signal", marks=pytest.mark.soak)])
+@pytest.mark.soak
 async def test_twenty_turns_use_one_wrapped_mcp_server_and_none_of_its_processes_is_left(tmp_path, ending):
     async with start_editor(write_manifest(tmp_path, MANIFEST + WRAPPED, {"wrapper.sh": WRAPPER})) as editor:
         served_by = set()

@@ -97,6 +97,7 @@ async def killed(stage):
 
 
 @pytest.mark.parametrize("name", DRIVERS)
+@pytest.mark.soak
 async def test_a_session_goes_on_after_a_crash_during_a_tool_which_is_not_repeated(killed, stage, name):
     outcome = await (await stage.driver(name)).send("porter", prompt := unique(), session := killed[name])
     assert (outcome.status, outcome.text.endswith(f"desk says: {prompt}")) == ("completed", True), outcome

@@ -70,7 +70,7 @@ def test_init_writes_a_manifest_in_which_the_models_words_stay_text(tmp_path, up
     assert stat.S_IMODE((tmp_path / ".env").stat().st_mode) == 0o600
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_init_stores_an_agent_beside_a_manifest_only_once_it_is_confirmed(daemon, as_user):
     command = "init", daemon.config, "--describe", described({**DESIGN, "name": "from-init", "alert": None})
     refused = run_cli(*command, input="n\n")

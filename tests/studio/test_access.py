@@ -104,6 +104,7 @@ def test_an_approval_for_a_role_is_answered_by_that_role_alone(visit, daemon):
     assert ledger(daemon.folder) == ["refund 7"]
 
 
+@pytest.mark.soak
 def test_a_chat_goes_on_by_itself_after_a_crash(visit, daemon, upstream):
     hold = Hold("so far")
     page = sign_in(visit(daemon, "/chat", allow="net::ERR_"), "key-of-ann")

@@ -197,6 +197,7 @@ def test_another_clients_session_is_found_followed_renamed_and_deleted(visit, da
     api.get(f"/sessions/{alias}", 404)
 
 
+@pytest.mark.soak
 def test_a_long_session_opens_at_its_end_and_pages_back_without_gaps(visit, daemon, api):
     said = [(role, f"{role} {n}") for n in range(1000) for role in ("user", "assistant")]
     conversation = api.http.post(f"{daemon.url}/v1/conversations", json={}).json()["id"]

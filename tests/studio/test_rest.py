@@ -113,6 +113,7 @@ async def test_an_interrupt_leaves_the_list_when_it_expires():
         assert [await next_ids(pages), await next_ids(pages)] == [[run.id], []]
 
 
+@pytest.mark.soak
 def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(start_daemon):
     require("curl", "the snippets use it")
     daemon = start_daemon(GUARDED, env={"SHOP_TOKEN": "open-sesame"})

@@ -58,6 +58,7 @@ def test_a_run_pauses_at_a_breakpoint_takes_an_edit_and_goes_on_by_steps(visit, 
 
 
 @pytest.mark.parametrize("kind", ["class", "langgraph"])
+@pytest.mark.soak
 def test_a_typed_state_is_checked_edited_and_rerun(kind, visit, daemon, start_daemon):
     if kind == "langgraph":
         daemon = start_daemon(LANGGRAPH, "--protocol", "studio", files=LANGGRAPH_FILES)

@@ -177,6 +177,7 @@ async def test_servers_that_cannot_start_are_named_and_stop_nothing(folder, capl
 
 
 @pytest.mark.parametrize(("kind", "path", "args"), [("streamable-http", "mcp", []), ("sse", "sse", ["--sse"])])
+@pytest.mark.soak
 async def test_an_http_server_is_used_once_it_is_up_and_again_after_a_restart(folder, run, caplog, kind, path, args):
     port = free_port()
     servers = McpServers(folder)

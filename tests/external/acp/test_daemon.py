@@ -33,6 +33,7 @@ def ending_of(rest, run_id):
     return wait_until(ended)
 
 
+@pytest.mark.soak
 def test_no_child_is_left_after_fifty_turns_and_a_shutdown_nor_after_a_crash(start_daemon, upstream):
     daemon = start_daemon(json.dumps({"agents": {"desk": desk(max_processes=1)}}), *PROTOCOLS)
     assert psutil.Process(daemon.pid).children() == []

@@ -177,7 +177,7 @@ def test_a_function_imports_neither_langchain_nor_langgraph(tmp_path):
     assert run_cli("run", config, "a", "?").stdout == "[]\n"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_function_that_a_crash_cut_off_is_not_run_again(start_daemon):
     daemon = start_daemon("agents: {a: {type: python, import_path: shop.slow_async}}", "--protocol", "rest")
     run = httpx2.post(f"{daemon.url}/api/v1/agents/a/invoke", json={"input": "k", "wait": False}).json()

@@ -198,7 +198,7 @@ async def test_a_missing_card_is_named(pool):
     assert "no agent card at /nowhere/.well-known/agent-card.json" in (await failure_of(pool, "hello")).message
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_turns_of_either_protocol_that_a_crash_cut_off_fail_and_are_not_sent_again(
     start_daemon, url, puppet, adapter, upstream
 ):
