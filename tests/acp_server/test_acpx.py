@@ -68,6 +68,7 @@ def test_acpx_denies_a_command(acpx, tmp_path):
     assert (status, said(checked(messages)), (tmp_path / "a.txt").exists()) == (5, "not run", False)
 
 
+@pytest.mark.soak
 def test_acpx_cancels_a_turn_and_reloads_the_session(acpx, upstream, tmp_path):
     assert acpx("sessions", "new")[0] == 0
     with ThreadPoolExecutor() as background:

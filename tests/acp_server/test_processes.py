@@ -170,6 +170,7 @@ async def test_an_approval_is_answered_through_a_daemon_and_the_editor_sees_the_
     assert ledger(editor.folder).count("refund 200") == 1
 
 
+@pytest.mark.soak
 async def test_after_a_kill_during_a_tool_the_session_loads_and_takes_the_next_prompt(tmp_path):
     config = write_manifest(tmp_path, MANIFEST)  # its own, or a daemon would end the run before the session is loaded
     async with start_editor(config) as editor:

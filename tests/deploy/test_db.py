@@ -68,6 +68,7 @@ def tables_in(url):
     return {name for (name,) in query(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")}
 
 
+@pytest.mark.soak
 def test_an_approval_that_waits_in_sqlite_is_answered_in_postgres(start_daemon, url):
     daemon = start_daemon(MANIFEST, "--protocol", "rest")
     with httpx2.Client(timeout=DEADLINE, trust_env=False) as http:

@@ -238,6 +238,7 @@ async def test_runs_ride_out_a_restart_of_postgres_while_new_callers_get_503(ser
     await load.check(replicas)
 
 
+@pytest.mark.soak
 async def test_a_rolling_restart_fails_no_run_and_the_messages_of_a_session_never_interleave(replicas, http, upstream):
     async def is_draining(replica):
         return (await http.get(f"{replica.url}/readiness")).status_code == AWAY

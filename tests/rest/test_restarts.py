@@ -45,6 +45,7 @@ def test_a_team_killed_while_one_member_waits_finishes_after_the_approval(start_
     assert sorted(child["agent"] for child in children) == ["clerk", "scout"]
 
 
+@pytest.mark.soak
 def test_a_run_outlives_a_shutdown_and_a_crash(start_daemon, upstream):
     daemon, hold, key = start_daemon(MANIFEST, "--protocol", "rest"), Hold(), {"Idempotency-Key": "kept"}
     prompt = script(hold)

@@ -1,11 +1,21 @@
 """Sessions and approvals belong to no protocol."""
 
+from itertools import permutations
+
 import pytest
 
 from tests.scenarios.stage import DRIVERS, unique
 
 
-@pytest.mark.parametrize("named_by", ["id", "alias"])
+def pairs():
+    """Without `--soak`, each protocol raises an approval for the next, and so answers one too."""
+    names = list(DRIVERS)
+    ring = set(zip(names, [*names[1:], names[0]], strict=True))
+    for pair in permutations(names, 2):
+        yield pytest.param(*pair, id="-to-".join(pair), marks=() if pair in ring else pytest.mark.soak)
+
+
+@pytest.mark.parametrize("named_by", ["id", pytest.param("alias", marks=pytest.mark.soak)])
 async def test_one_session_goes_through_every_protocol_and_each_turn_is_seen_once(stage, backend, named_by):
     alias, said = unique(), []
     session = alias
@@ -20,10 +30,7 @@ async def test_one_session_goes_through_every_protocol_and_each_turn_is_seen_onc
     assert await stage.stored(alias) == said
 
 
-@pytest.mark.parametrize(
-    ("raised_on", "answered_on"),
-    [pytest.param(one, other, id=f"{one}-to-{other}") for one in DRIVERS for other in DRIVERS if one != other],
-)
+@pytest.mark.parametrize(("raised_on", "answered_on"), list(pairs()))
 async def test_an_approval_from_one_protocol_is_answered_on_another(stage, backend, raised_on, answered_on):
     asker, answerer = await stage.driver(raised_on), await stage.driver(answered_on)
     refund = await stage.raise_refund(asker, backend.agent)
