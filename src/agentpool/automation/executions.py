@@ -67,12 +67,16 @@ class Statistics:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TriggerState:
-    """`label` is the schedule in plain words. `skipped_at` is when it last fired without starting a run."""
+    """`label` is the schedule in plain words. `skipped_at` is when it last fired without starting a run.
+
+    `stopped_because` is set while its owner lacks the credential for it.
+    """
 
     name: str
     type: str
     enabled: bool
     paused: bool
+    stopped_because: str | None
     schedule: str | None
     timezone: str | None
     label: str | None
@@ -113,11 +117,11 @@ def recent(
     return Page([execution(run) for run in page.items], page.next)
 
 
-def statistics(connection: Connection, caller: Caller, post: Post) -> Statistics:
+def statistics(connection: Connection, caller: Caller, post: Post, lapse: str | None) -> Statistics:
     totals = executions.totals(connection, caller, post.node.name)
     paused = marks.get(connection, "pause", post.key) is not None
     ended = totals.completed + totals.failed
-    upcoming = filter(None, map(_next_run, () if paused else post.triggers.values()))
+    upcoming = filter(None, map(_next_run, () if paused or lapse else post.triggers.values()))
     return Statistics(
         agent=post.node.name,
         success_rate=totals.completed / ended if ended else None,
@@ -127,7 +131,7 @@ def statistics(connection: Connection, caller: Caller, post: Post) -> Statistics
     )
 
 
-def trigger_states(connection: Connection, post: Post) -> list[TriggerState]:
+def trigger_states(connection: Connection, post: Post, lapse: str | None) -> list[TriggerState]:
     paused = marks.get(connection, "pause", post.key) is not None
 
     def state(name: str, trigger: TriggerConfig) -> TriggerState:
@@ -138,10 +142,11 @@ def trigger_states(connection: Connection, post: Post) -> list[TriggerState]:
             type=trigger.type,
             enabled=trigger.enabled,
             paused=paused,
+            stopped_because=lapse,
             schedule=timed.schedule if timed else None,
             timezone=timed.timezone if timed else None,
             label=timed.label if timed else None,
-            next_run=None if paused else _next_run(trigger),
+            next_run=None if paused or lapse else _next_run(trigger),
             skipped_at=skip.at if skip else None,
             skipped_because=skip.note if skip else None,
         )

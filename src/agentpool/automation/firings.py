@@ -19,8 +19,9 @@ from sqlalchemy import Connection
 from agentpool.automation import alerts
 from agentpool.automation.loops import IDLE, keep_doing
 from agentpool.automation.outbox import Outbox, digest
+from agentpool.automation.owners import lapse_of
 from agentpool.automation.posts import Post, posts_in
-from agentpool.errors import AgentPoolError, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
+from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import Overlap, TriggerConfig, name_of
 from agentpool.messages import Message, as_text, now
@@ -174,6 +175,8 @@ class Firings:
 
     async def _start(self, firing: Firing, request: RunRequest) -> None:
         try:
+            if lapse := lapse_of(self._hosts(), request.caller):
+                raise Forbidden(lapse)
             run = await self._runner.submit(request)
         except (TooManyRequests, Unavailable):  # it is tried again when its lease is over
             pass

@@ -161,6 +161,7 @@ class StoredAgents:
         if check:
             await check_definition(host, definition, owner)
         room, time = host.manifest.stored_agents.max_per_workspace, now()
+        owner = replace(owner, prompt_version=None)  # it belongs to one request, and would fail every scheduled run
         record = StoredAgent(name, owner, definition.model_dump(mode="json"), old.created_at if old else time, time)
 
         def save(connection: Connection) -> None:

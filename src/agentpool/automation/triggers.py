@@ -15,6 +15,7 @@ from agentpool.automation import alerts, executions, schedules
 from agentpool.automation.executions import Execution, Statistics, TriggerState
 from agentpool.automation.firings import Cause, Fired, Firings
 from agentpool.automation.outbox import Outbox
+from agentpool.automation.owners import lapse_of
 from agentpool.automation.posts import Post, posts_in
 from agentpool.automation.scheduler import Scheduler
 from agentpool.automation.signatures import delivery_of
@@ -107,7 +108,8 @@ class Triggers:
 
     async def states(self, caller: Caller, name: str) -> list[TriggerState]:
         """Raises `Forbidden`."""
-        return await self._database.read(executions.trigger_states, self._managed(caller, name))
+        post = self._managed(caller, name)
+        return await self._database.read(executions.trigger_states, post, lapse_of(self._hosts(), post.caller))
 
     async def executions(
         self, caller: Caller, name: str, *, triggered: bool = False, after: str | None = None, limit: int = 50
@@ -118,7 +120,8 @@ class Triggers:
 
     async def statistics(self, caller: Caller, name: str) -> Statistics:
         """Of a node's runs that the caller may see."""
-        return await self._database.read(executions.statistics, caller, self._post(caller, name))
+        post = self._post(caller, name)
+        return await self._database.read(executions.statistics, caller, post, lapse_of(self._hosts(), post.caller))
 
     def _post(self, caller: Caller, name: str) -> Post:
         host = self._hosts()

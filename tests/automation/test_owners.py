@@ -1,0 +1,62 @@
+"""A stored schedule, as its owner's access changes."""
+
+import pytest
+
+from agentpool import AgentPool
+from agentpool.automation.owners import lapse_of
+from agentpool.manifest.stored_agents import AgentDefinition
+from agentpool.requests import Caller
+from tests.automation.pools import EVERY_SECOND, alert, ended, executions, manifest, me, served, skipped
+from tests.support.daemon import async_wait_until
+
+BOB = {"key": "key-of-bob", "user": "bob"}
+ANN = {"key": "key-of-ann", "user": "ann"}
+
+
+def guarded(upstream, *keys, **auth):
+    server = {"drain_timeout": 0, "allow_private_urls": True, "auth": {"api_keys": [BOB, *keys], **auth}}
+    return manifest(upstream, desk={}) | {"server": server, "stored_agents": {"min_interval": 1}}
+
+
+async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, receiver):
+    schedule = {"cron": EVERY_SECOND, "prompt": "Check."}
+    definition = AgentDefinition(name="monitor", schedule=schedule, alert=alert(f"{receiver.url}/hook", cooldown=0))
+    async with served(guarded(upstream, ANN)) as pool:
+        saved = await pool.stored.create(Caller("ann", prompt_version="of-that-request"), definition)
+        await ended(pool, 1)
+
+        await pool.reload(guarded(upstream))
+        state = await skipped(pool, "ann, no longer has an API key")
+        assert (state.stopped_because, state.next_run) == (state.skipped_because, None)
+        count = len(await executions(pool))
+        await async_wait_until(lambda: sum("API key" in post.body["text"] for post in receiver.posts["hook"]) > 1)
+        assert len(await executions(pool)) == count
+        assert await pool.stored.get(me(pool), "monitor") == saved
+
+        await pool.reload(guarded(upstream, ANN | {"key": "a-new-key"}))
+        await ended(pool, count + 1)
+        assert (await pool.triggers.states(me(pool), "monitor"))[0].stopped_because is None
+
+
+@pytest.mark.parametrize(
+    ("roles", "key", "goes_on"),
+    [
+        ((), {"roles": ["admin"]}, True),
+        (("basic",), {}, True),
+        (("finance",), {"roles": ["finance"], "can_approve": False}, True),
+        (("admin",), {}, False),
+        ((), {"roles": ["basic"]}, False),
+        ((), {"agents": ["desk"]}, False),
+        ((), {"workspace": "elsewhere"}, False),
+    ],
+)
+def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, goes_on):
+    host = AgentPool(guarded(upstream, ANN | key), db="memory").get_context()
+    assert (lapse_of(host, Caller("ann", roles=roles)) is None) == goes_on
+
+
+def test_the_local_user_and_the_bearers_of_tokens_need_no_key(upstream):
+    keys_only = AgentPool(guarded(upstream), db="memory").get_context()
+    jwt = {"secret": "s" * 32, "issuer": "us", "audience": "agentpool"}
+    assert lapse_of(keys_only, keys_only.local_caller) is None
+    assert lapse_of(AgentPool(guarded(upstream, jwt=jwt), db="memory").get_context(), Caller("ann")) is None
