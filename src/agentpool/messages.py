@@ -27,6 +27,8 @@ ToolKind = Literal["read", "edit", "search", "execute", "fetch", "plan", "questi
 MessageStatus = Literal["complete", "cancelled", "failed"]
 StopReason = Literal["finished", "max_tokens", "refusal", "client_calls"]
 
+UNKNOWN_TYPE = "application/octet-stream"
+
 RECAP_ID = "recap"
 """The id of the message in which a model is shown a summary."""
 

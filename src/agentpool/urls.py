@@ -13,7 +13,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 import httpx2
 
 from agentpool.errors import InvalidRequest
-from agentpool.messages import File, Message, Part, ToolResult
+from agentpool.messages import UNKNOWN_TYPE, File, Message, Part, ToolResult
 
 TIMEOUT = 30
 
@@ -92,7 +92,8 @@ class UrlScreen:
 async def screen_files(messages: Sequence[Message], new: int, screen: UrlScreen, room: int) -> tuple[Message, ...]:
     """Check every link to a file, and fetch the documents and recordings that the last `new` messages link to.
 
-    Few providers take those as links. Together they may have `room` bytes. Raises `InvalidRequest`.
+    Few providers take those as links. A file of unknown type is fetched too, and has the type that it is served as.
+    Together they may have `room` bytes. Raises `InvalidRequest`.
     """
     for message in messages:
         for file in (*message.files, *(file for result in message.results for file in result.files)):
@@ -118,9 +119,10 @@ class _Fetcher:
     async def _file(self, file: File) -> File:
         if file.url is None or file.data is not None or file.media_type.startswith(("image/", "video/")):
             return file
-        data, _ = await self.screen.download(file.url, self.room)
+        data, served_as = await self.screen.download(file.url, self.room)
         self.room -= len(data)
-        return replace(file, data=data)
+        known = file.media_type != UNKNOWN_TYPE or not served_as
+        return replace(file, data=data, media_type=file.media_type if known else served_as)
 
 
 class _ScreenedTransport(httpx2.AsyncHTTPTransport):

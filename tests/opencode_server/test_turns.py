@@ -167,6 +167,13 @@ async def test_attached_files_reach_the_model(client, session, tmp_path, upstrea
     assert [part["type"] for part in (await client.history(session))[0]["parts"]] == ["text", "file", "file", "file"]
 
 
+async def test_text_is_attached_inline_even_if_it_is_empty(client, session, upstream):
+    parts = file_part("data:text/plain,two%20words"), file_part("data:text/plain;base64,")
+    await client.prompt(session, prompt := script(Say("Seen.")), *parts)
+    sent = str(upstream.requests_for(prompt)[-1].messages)
+    assert ("two words" in sent, "(empty)" in sent) == (True, True)
+
+
 async def test_a_file_outside_the_folder_or_unreadable_is_refused(client, tmp_path):
     (inside := tmp_path / "inside").mkdir()
     (tmp_path / "outside.txt").write_text("not for the model")
@@ -186,6 +193,8 @@ async def test_a_file_outside_the_folder_or_unreadable_is_refused(client, tmp_pa
         ("message", {"parts": [{"type": "agent", "name": "clerk"}]}, "parts.0"),
         ("message", {"parts": [], "tools": {"bash": False}}, "manifest"),
         ("message", {"parts": [], "model": {"providerID": "openai", "modelID": "gpt"}}, "agentpool/own"),
+        ("message", {"parts": [], "format": {"type": "json_schema"}}, "the field schema"),
+        ("message", {"parts": [], "format": {"type": "json_schema", "schema": {"$ref": "#/no"}}}, "points at nothing"),
         ("command", {"command": "nothing", "arguments": ""}, "review"),
         ("summarize", {"providerID": "agentpool", "modelID": "own"}, "nothing to compact"),
         ("share", None, "does not offer POST"),

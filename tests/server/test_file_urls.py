@@ -13,7 +13,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.urls import UrlScreen
 from agentpool_server import create_app
 from tests.support.daemon import write_manifest
-from tests.support.upstream import Call, script
+from tests.support.upstream import Call, Say, script
 
 MANIFEST = """
 server: {allow_private_urls: %s}
@@ -25,13 +25,17 @@ agents:
 
 
 class Page(SimpleHTTPRequestHandler):
+    def guess_type(self, path):
+        return "text/plain; charset=utf-8"
+
     def log_message(self, *_):
         self.server.visits.append(self.path)
 
 
 @pytest.fixture
 def site(tmp_path):
-    (tmp_path / "note.txt").write_text("the linked words", encoding="utf-8")
+    for name in "note.txt", "note":
+        (tmp_path / name).write_text("the linked words", encoding="utf-8")
     with HTTPServer(("127.0.0.1", 0), partial(Page, directory=tmp_path)) as site:
         site.url, site.visits = f"http://127.0.0.1:{site.server_port}", []
         thread = threading.Thread(target=site.serve_forever, args=(0.02,))
@@ -52,6 +56,20 @@ async def http(request, tmp_path):
 def agui(kind, url, text="Look"):
     content = [{"type": "text", "text": text}, {"type": kind, "source": {"type": "url", "value": url}}]
     return {"threadId": uuid.uuid4().hex, "runId": "r", "messages": [{"id": "m", "role": "user", "content": content}]}
+
+
+def agui_file(url, text="Look"):
+    return "/agui/desk", agui("document", url, text)
+
+
+def a2a_file(url, text="Look"):
+    message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": [{"text": text}, {"url": url}]}
+    return "/a2a/desk/rest/message:send", {"message": message}
+
+
+def responses_file(url, text="Look"):
+    content = [{"type": "input_text", "text": text}, {"type": "input_file", "file_url": url}]
+    return "/v1/responses", {"model": "desk", "input": [{"role": "user", "content": content}]}
 
 
 @pytest.mark.parametrize(
@@ -82,9 +100,10 @@ async def test_no_protocol_takes_a_private_url(http, site):
         ("/v1/chat/completions", {"model": "desk", "messages": chat + later, "stream": True}),
         ("/v1/responses", {"model": "desk", "input": items}),
         ("/v1/conversations", {"items": items}),
+        responses_file(url),
         ("/agui/desk", agui("image", url)),
-        ("/agui/desk", agui("document", url)),
-        ("/a2a/desk/rest/message:send", {"message": {"messageId": "m", "role": "ROLE_USER", "parts": [{"url": url}]}}),
+        agui_file(url),
+        a2a_file(url),
     ):
         response = await http.post(path, json=body)
         assert (response.status_code, "allow_private_urls" in response.text) == (400, True), (path, response.text)
@@ -100,3 +119,18 @@ async def test_a_linked_document_is_fetched_once_and_a_missing_one_is_refused(ht
     assert site.visits == ["/note.txt"]
     missing = await http.post("/agui/desk", json=agui("document", f"{site.url}/none.txt"))
     assert (missing.status_code, "answered 404" in missing.text) == (400, True)
+
+
+@pytest.mark.parametrize("http", ["true"], indirect=True)
+async def test_every_protocol_reads_a_url_in_the_same_way(http, site, upstream):
+    async def seen(sending, url):
+        path, body = sending(url, prompt := script(Say("Seen.")))
+        response = await http.post(path, json=body)
+        return str(upstream.requests_for(prompt)[0].messages) if response.is_success else response.text
+
+    for sending in agui_file, a2a_file, responses_file:
+        assert "the linked words" in await seen(sending, f"{site.url}/note")
+        assert "the inline words" in await seen(sending, "data:text/plain,the%20inline%20words")
+        assert f"{site.url}/cat.png" in await seen(sending, f"{site.url}/cat.png")
+        assert "must start with data:" in await seen(sending, "note.txt")
+    assert site.visits == ["/note"] * 3

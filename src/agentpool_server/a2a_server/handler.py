@@ -157,7 +157,7 @@ class Handler(RequestHandler):
         if run := await self._addressed(message, call):
             run, after = await self._answer(run, message, call)
         else:
-            run, after = await self._runner.submit(await read_request(message, call, self._pool.manifest.server)), None
+            run, after = await self._runner.submit(read_request(message, call)), None
         if notified:
             await self._webhooks.put(call, run, config, (after or run.cursor).position)
         return run, after

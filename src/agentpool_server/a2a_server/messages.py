@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from a2a import types as wire
 from google.protobuf.json_format import MessageToJson, SerializeToJsonError
@@ -13,12 +12,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from agentpool.errors import InvalidRequest
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.manifest import ServerConfig
 from agentpool.messages import File, Message, as_text
 from agentpool.requests import RunRequest
-from agentpool.urls import UrlScreen
 from agentpool_server.a2a_server.bindings import Call
-from agentpool_server.files import type_of
+from agentpool_server.files import read_url, type_of
 from agentpool_server.replies import Decision, read_decision, read_reply
 from agentpool_server.web import invalid_body
 
@@ -38,22 +35,11 @@ class _Verdict(BaseModel):
     value: Any = None
 
 
-async def read_request(message: wire.Message, call: Call, config: ServerConfig) -> RunRequest:
-    """Files that are given by URL are fetched now, so that only screened addresses are ever connected to."""
-    content: list[str | File] = []
-    room = int(config.max_body_size)
-    for part in message.parts:
-        if part.HasField("text"):
-            content.append(part.text)
-        elif part.HasField("data"):
-            content.append(as_text(_data(part)))
-        else:
-            content.append(file := await _file(part, UrlScreen(config.allow_private_urls), room))
-            room -= len(file.data or b"")
+def read_request(message: wire.Message, call: Call) -> RunRequest:
     only_data = len(message.parts) == 1 and message.parts[0].HasField("data")
     return RunRequest(
         node=call.node.name,
-        messages=(Message.user(*content),),
+        messages=(Message.user(*map(_content, message.parts)),),
         data=_data(message.parts[0]) if only_data else None,
         caller=call.caller,
         session=message.context_id or None,
@@ -120,6 +106,24 @@ def _in_data(data: Any, asked: Sequence[Interrupt]) -> dict[str, Answer]:
     return {interrupt.id: answer for interrupt in chosen}
 
 
+def _content(part: wire.Part) -> str | File:
+    name = part.filename or None
+    match part.WhichOneof("content"):
+        case "text":
+            return part.text
+        case "data":
+            return as_text(_data(part))
+        case "raw" if part.raw:
+            return File(part.media_type or type_of(name), part.raw, name=name)
+        case "url":
+            try:
+                return read_url(part.url, media_type=part.media_type, name=name)
+            except ValueError as error:
+                raise InvalidRequest(f"A file in the message cannot be used. {error}.") from None
+        case _:
+            raise InvalidRequest("A part must hold `text`, `data`, `url`, or base64 in `raw`.")
+
+
 def _text(message: wire.Message) -> str:
     return "\n\n".join(part.text for part in message.parts if part.HasField("text"))
 
@@ -134,14 +138,3 @@ def _data(part: wire.Part) -> Any:
 def _number(text: str) -> float:
     """Protobuf makes a float of every number, which would turn order 7 into order 7.0."""
     return int(number) if (number := float(text)).is_integer() and abs(number) <= 2**53 else number
-
-
-async def _file(part: wire.Part, screen: UrlScreen, limit: int) -> File:
-    if part.HasField("url"):
-        data, served_as = await screen.download(part.url, limit)
-    elif part.raw:
-        data, served_as = part.raw, ""
-    else:
-        raise InvalidRequest("A part must hold `text`, `data`, `url`, or base64 in `raw`.")
-    media_type = part.media_type or served_as or type_of(part.filename or urlsplit(part.url).path)
-    return File(media_type, data, name=part.filename or None)

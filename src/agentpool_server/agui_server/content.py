@@ -10,7 +10,7 @@ from ag_ui import core as ag
 
 from agentpool.errors import InvalidRequest
 from agentpool.messages import File, Text
-from agentpool_server.files import UNKNOWN_TYPE, decoded, read_image, read_url
+from agentpool_server.files import decoded, read_image, read_url
 
 Content = str | list[ag.ContentPart]
 Media = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
@@ -45,10 +45,7 @@ def _read_file(part: Media) -> File:
         raise ValueError("This server stores no uploads, so send it as data or by its URL")
     if isinstance(source, ag.DataSource):
         return File(source.mime_type, decoded(source.value), name=name)
-    file = (read_image if part.type == "image" else read_url)(source.value, media_type=source.mime_type, name=name)
-    if file.url and file.media_type == UNKNOWN_TYPE:
-        raise ValueError("Its type is unknown, so give a mimeType")
-    return file
+    return (read_image if part.type == "image" else read_url)(source.value, media_type=source.mime_type, name=name)
 
 
 def _write_file(file: File) -> Media:

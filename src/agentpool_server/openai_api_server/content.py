@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from agentpool.messages import File
-from agentpool_server.files import UNKNOWN_TYPE, decoded, is_data_url, read_url, type_of
+from agentpool.messages import UNKNOWN_TYPE, File
+from agentpool_server.files import decoded, is_data_url, read_url, type_of
 
 
 def read_audio(data: str, encoding: str) -> File:

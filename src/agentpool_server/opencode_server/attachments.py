@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import base64
-import mimetypes
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, unquote_to_bytes, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from agentpool.errors import InvalidRequest
 from agentpool.messages import File
 from agentpool.tools.folders import Folder, is_folder
 from agentpool.tools.texts import lines_of, read_text
+from agentpool_server.files import is_data_url, read_url, type_of
 
 MAX_MEDIA_SIZE = 20 * 2**20
 
@@ -20,7 +19,7 @@ _MEDIA = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf
 def read_attachment(url: str, media_type: str, name: str | None, folder: Folder) -> File:
     """Raises `InvalidRequest`, or `Forbidden` for a file that is not the session's to read."""
     try:
-        if url.startswith("data:"):
+        if is_data_url(url):
             return _inline(url, media_type, name)
         if url.startswith("file://"):
             address = urlsplit(url)
@@ -32,16 +31,17 @@ def read_attachment(url: str, media_type: str, name: str | None, folder: Folder)
 
 
 def _inline(url: str, media_type: str, name: str | None) -> File:
-    head, payload = url.split(",", 1)
-    data = base64.b64decode(payload, validate=True) if head.endswith(";base64") else unquote_to_bytes(payload)
-    return File(media_type, data, name=name) if media_type in _MEDIA else _text(data.decode(), name)
+    if not url.partition(",")[2] and media_type.startswith("text/"):  # a client may attach an empty source file
+        return _text("", name)
+    file = read_url(url, media_type=media_type, name=name)
+    return file if file.media_type in _MEDIA else _text((file.data or b"").decode(), name)
 
 
 def _on_disk(path: Path, lines: dict[str, list[str]], folder: Folder) -> File:
     name = folder.name_of(path)
     if is_folder(path):
         return _text("\n".join(entry.name + "/" * is_folder(entry) for entry in folder.entries(path)), f"{name}/")
-    if (media_type := mimetypes.guess_type(path)[0]) in _MEDIA and path.is_file():
+    if (media_type := type_of(path.name)) in _MEDIA and path.is_file():
         if path.stat().st_size > MAX_MEDIA_SIZE:
             raise InvalidRequest(f"{name} cannot be attached: it is over {MAX_MEDIA_SIZE:,} bytes.")
         return File(media_type, path.read_bytes(), name=name)

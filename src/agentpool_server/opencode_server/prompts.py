@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -27,6 +27,7 @@ from agentpool_server.opencode_server.sessions import mark_undone
 from agentpool_server.opencode_server.settings import ModelChoice
 from agentpool_server.opencode_server.views import Json, News
 from agentpool_server.opencode_server.visit import Routes, Shape, Visit, refusing_aloud
+from agentpool_server.schemas import OutputSchema
 from agentpool_server.web import status_of, while_connected
 
 routes = Routes()
@@ -52,7 +53,13 @@ Part = Annotated[TextPart | FilePart, Field(discriminator="type")]
 
 class Format(Shape):
     type: Literal["text", "json_schema"]
-    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    json_schema: OutputSchema | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("A format has the field schema if, and only if, its type is json_schema")
+        return self
 
 
 class Sending(Shape):

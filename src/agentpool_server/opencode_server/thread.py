@@ -6,7 +6,6 @@ client that merges the two sees each message once. OpenCode sorts a message's pa
 
 from __future__ import annotations
 
-import base64
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -24,6 +23,7 @@ from agentpool.events import (
 from agentpool.ids import made_at
 from agentpool.messages import File, Message, Text, ToolResult, Usage
 from agentpool.store import Session
+from agentpool_server.files import data_url
 from agentpool_server.opencode_server import views
 from agentpool_server.opencode_server.tools import ToolView
 from agentpool_server.opencode_server.views import Json, News
@@ -74,12 +74,8 @@ class Thread:
             if isinstance(part, Text):
                 self._put(entry, f"{index:04}", type="text", text=part.text)
             elif isinstance(part, File):
-                url = part.url or f"data:{part.media_type};base64,{base64.b64encode(part.data or b'').decode()}"
-                self._put(
-                    entry,
-                    f"{index:04}",
-                    **views.present(type="file", mime=part.media_type, url=url, filename=part.name),
-                )
+                file = views.present(mime=part.media_type, url=part.url or data_url(part), filename=part.name)
+                self._put(entry, f"{index:04}", type="file", **file)
         self._prompt = entry
 
     def add_answer(self, message_id: str, created: int) -> Entry:

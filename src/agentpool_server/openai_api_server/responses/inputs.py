@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult
-from agentpool_server.files import read_image
+from agentpool_server.files import read_image, read_url
 from agentpool_server.openai_api_server.content import read_document
 from agentpool_server.openai_api_server.tools import CalledFunction
 
@@ -46,7 +46,7 @@ class ContentPart(BaseModel):
             return read_image(self.image_url)
         if self.type == "input_file":
             if self.file_url and not self.file_data:
-                raise ValueError("This server fetches no file_url. Send the file as file_data")
+                return read_url(self.file_url, name=self.filename)
             return read_document(self.file_data, self.filename)
         field = "refusal" if self.type == "refusal" else "text"
         if (text := getattr(self, field)) is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
@@ -15,6 +14,7 @@ from starlette.responses import Response
 from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text, now
+from agentpool_server.files import data_url
 from agentpool_server.openai_api_server.responses.inputs import InputItem, SentMessage
 from agentpool_server.sse import encode
 from agentpool_server.web import InvalidBody, invalid_body
@@ -141,7 +141,7 @@ def _output_item(result: ToolResult, with_data: bool) -> Item:
 def _content(part: Text | File, with_data: bool) -> Item:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
-    data = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}" if part.data and with_data else None
+    data = data_url(part) if part.data and with_data else None
     if part.media_type.startswith("image/"):
         return {"type": "input_image", "detail": "auto", "image_url": data or part.url}
     return {"type": "input_file", "filename": part.name, "file_data": data, "file_url": part.url}
