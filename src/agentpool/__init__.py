@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from agentpool.nodes.graphs.builder import GraphBuilder
     from agentpool.nodes.graphs.plan import sketch
     from agentpool.nodes.graphs.step_context import StepContext
-    from agentpool.nodes.host import HostContext
     from agentpool.nodes.middleware import Middleware, MiddlewareContext, Refused
     from agentpool.nodes.node import MessageNode
     from agentpool.nodes.turn import Turn
@@ -49,7 +48,6 @@ __all__ = [
     "FunctionContext",
     "GraphAgent",
     "GraphBuilder",
-    "HostContext",
     "InvalidRequest",
     "ManifestError",
     "MessageNode",
@@ -79,7 +77,6 @@ _HOMES = {
     "FunctionContext": "nodes.external.python.context",
     "GraphAgent": "class_agents",
     "GraphBuilder": "nodes.graphs.builder",
-    "HostContext": "nodes.host",
     "InvalidRequest": "errors",
     "ManifestError": "errors",
     "MessageNode": "nodes.node",

@@ -81,7 +81,7 @@ async def test_skills_are_listed_and_loaded_on_demand(pool, upstream, caplog):
 async def test_an_mcp_server_gives_resources_and_tools_that_it_adds_later(config, upstream):
     config.write_text(f"{config.read_text()}mcp_servers: [{{command: '{sys.executable}', args: [mcp_server.py]}}]\n")
     async with AgentPool(config) as pool:
-        source = pool.get_context().resources_of("desk")
+        source = pool["desk"].resources
         uris = [resource.uri for resource in await source.list_resources()]
         assert uris == ["skill://tea/SKILL.md", "skill://tea/times.md", "shop://hours"]
         assert await source.read_resource("skill://tea/times.md") == ["three minutes"]

@@ -53,11 +53,13 @@ def python_names():
                     yield from class_member(path, thing, member)
 
 
-def class_member(path, owner, name):
-    if name == "()":
-        yield from signature(path, owner.__init__)
+def class_member(path, owner, entry):
+    name, _, listed = entry.partition("(")
+    public = set(re.findall(r"\w+", listed))
+    if not name:
+        yield from signature(path, owner.__init__, public)
     elif inspect.isroutine(member := getattr(owner, name, None)):
-        yield from signature(f"{path}.{name}", member)
+        yield from signature(f"{path}.{name}", member, public)
     elif hasattr(owner, name) or any(_sets(base, name) for base in owner.__mro__ if "agentpool" in base.__module__):
         yield f"{path}.{name}"
     else:
@@ -68,12 +70,16 @@ def _sets(owner, name):
     return name in inspect.get_annotations(owner) or re.search(rf"self\.{name}\b[^\n(]* = ", inspect.getsource(owner))
 
 
-def signature(path, function):
+def signature(path, function, public=frozenset()):
+    """Of the optional parameters, those in `public`, or else all."""
     parameters = [part for part in inspect.signature(function).parameters.values() if part.name != "self"]
+    assert public <= {part.name for part in parameters}, f"docs/python.md gives {path} a parameter that it lacks"
     named = [part for part in parameters if part.kind not in (part.VAR_POSITIONAL, part.VAR_KEYWORD)]
     required = ", ".join(part.name for part in named if part.default is part.empty)
     yield f"{path}({required}){' async' if inspect.iscoroutinefunction(function) else ''}"
     for place, part in enumerate(parameters):
+        if public and part.name not in public:
+            continue
         if part not in named:
             yield f"{path} takes {part.replace(annotation=part.empty)}"
         elif part.default is not part.empty:

@@ -20,7 +20,6 @@ from agentpool.store import Cursor, Database, Run
 from agentpool.tools import McpServers
 from agentpool.tools.folders import Folder
 from agentpool.tools.permissions import reaches
-from agentpool.tools.resources import ResourceSource
 
 if TYPE_CHECKING:
     from agentpool.nodes.node import AnyNode
@@ -111,10 +110,6 @@ class HostContext:
     async def folder(self, caller: Caller, cwd: str | None) -> Folder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""
         return await asyncio.to_thread(Folder.of, self.manifest, self.storage.path, caller, cwd)
-
-    def resources_of(self, node: str) -> ResourceSource:
-        """What the MCP servers and skills of a node in the registry hold."""
-        return self.registry[node].resources
 
     def redact(self, text: str) -> str:
         """Hide the manifest's secrets in text that is about to be stored or shown."""
