@@ -82,6 +82,8 @@ class Forbidden(AgentPoolError):
 
 
 class TooManyRequests(AgentPoolError):
+    code = "too_many_requests"
+
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(f"{message} Try again in {retry_after} s.")
         self.retry_after = retry_after
