@@ -29,6 +29,14 @@ def test_an_upstream_that_is_down_fails_the_run(config):
     assert done.stderr == f"Error: {outcome['error']['message']}\n"
 
 
+@pytest.mark.soak
+def test_a_question_is_not_listed_as_an_approval(config):
+    config.write_text(config.read_text().replace("shop.noisy", "type: question"))
+    done = run_cli("run", config, "desk", script(Call("question", question="Which order?")), "--json")
+    outcome = json.loads(done.stdout)
+    assert (outcome["status"], outcome["approvals"], "agentpool chat" in done.stderr) == ("waiting", [], True)
+
+
 def test_an_unknown_agent_is_bad_usage(config):
     done = run_cli("run", config, "dsek", "hi")
     assert (done.returncode, done.stderr) == (2, "Error: There is no agent or team 'dsek'. Available: desk, echo.\n")

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentpool_server.cli import console, loading, process
+from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Db, Json, ListByDefault
 
 if TYPE_CHECKING:
     from agentpool.interrupts import Answer, Interrupt
+    from agentpool.pool import AgentPool
     from agentpool.requests import Caller
     from agentpool.store import Database
 
@@ -83,15 +83,12 @@ async def _open_approvals(database: Database, caller: Caller) -> list[Interrupt]
 def _answer(config: Path, db: str | None, approval_id: str, answer: Answer) -> None:
     streams = sys.stdout.isatty()
 
-    async def answer_and_follow() -> bool:
+    async def answer_and_follow(pool: AgentPool) -> bool:
         from agentpool_server.cli.terminal import Terminal
 
         terminal = Terminal(pool, config, db, keyboard=None, streams=streams)
-        async with pool:
-            run, after = await pool.runner.answer(terminal.caller, {approval_id: answer})
-            return terminal.report(await terminal.follow(run, after))
+        run, after = await pool.runner.answer(terminal.caller, {approval_id: answer})
+        return terminal.report(await terminal.follow(run, after))
 
-    with redirect_stdout(sys.stderr):
-        pool = loading.build_pool(config, db)
-        if not process.run(answer_and_follow()):
-            raise typer.Exit(1)
+    if not loading.in_pool(config, db, answer_and_follow):
+        raise typer.Exit(1)

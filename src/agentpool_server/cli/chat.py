@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentpool_server.cli import loading, process
+from agentpool_server.cli import loading
 from agentpool_server.cli.options import Config, Db, Session
+
+if TYPE_CHECKING:
+    from agentpool.pool import AgentPool
 
 
 def chat(
@@ -19,13 +22,11 @@ def chat(
     db: Db = None,
 ) -> None:
     """Talk to an agent or team in the terminal."""
-    pool = loading.build_pool(config, db)
 
-    from agentpool_server.cli.conversation import Conversation
+    async def talk(pool: AgentPool) -> bool:
+        from agentpool_server.cli.conversation import Conversation
 
-    async def talk() -> bool:
-        async with pool:
-            return await Conversation(pool, config, db, name).hold(session)
+        return await Conversation(pool, config, db, name).hold(session)
 
-    if not process.run(talk()):
+    if not loading.in_pool(config, db, talk):
         raise typer.Exit(1)

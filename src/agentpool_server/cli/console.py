@@ -39,6 +39,12 @@ def say_table(*rows: Sequence[str]) -> None:
         say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def brief(text: str, width: int) -> str:
+    """On one line, and cut off with dots if that is longer than `width`."""
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"{line[: width - 3]}..."
+
+
 def fit_for(stream: TextIO, text: str) -> str:
     """Escape what the stream cannot encode and, on a terminal, control characters."""
     if stream.isatty():

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, cast
 
@@ -34,16 +32,13 @@ class Drafting:
     def store_in(self, config: Path, db: str | None) -> None:
         """With a manifest's builder and catalogue. A daemon that runs on its database serves the agent at once."""
 
-        async def store() -> AgentDefinition:
-            async with pool:
-                agent = await self._confirmed(pool, f"Store it in the database of {config}?")
-                agent = agent if agent.missing else agent.model_copy(update={"status": "active"})
-                await pool.stored.create(pool.get_context().local_caller, agent)
-                return agent
+        async def store(pool: AgentPool) -> AgentDefinition:
+            agent = await self._confirmed(pool, f"Store it in the database of {config}?")
+            agent = agent if agent.missing else agent.model_copy(update={"status": "active"})
+            await pool.stored.create(pool.get_context().local_caller, agent)
+            return agent
 
-        with redirect_stdout(sys.stderr):
-            pool = loading.build_pool(config, db)
-            agent = process.run(store())
+        agent = loading.in_pool(config, db, store)
         console.say(f"Stored {agent.name}, with the status {agent.status}.")
         if agent.missing:
             console.say(f"Its alert has no webhook. Give it one with PUT /api/v1/agents/{agent.name} to activate it.")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Db, Json, ListByDefault
+
+if TYPE_CHECKING:
+    from agentpool.store.feedback import Feedback
 
 app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, total and export feedback on runs.")
 
@@ -36,12 +39,7 @@ def list_(
     elif not found:
         console.note("There is no feedback.")
     else:
-        rows = (
-            (f.run_id, f.agent, f.prompt_version or "-", str(f.rating or "-"), fixed, f.comment or "")
-            for f in found
-            for fixed in ["no" if f.correction is None else "yes"]
-        )
-        console.say_table(("RUN", "AGENT", "VERSION", "RATING", "CORRECTED", "COMMENT"), *rows)
+        console.say_table(("RUN", "AGENT", "VERSION", "RATING", "CORRECTED", "COMMENT"), *map(_row, found))
 
 
 @app.command()
@@ -74,3 +72,8 @@ def export(config: Config, agent: Agent = None, prompt_version: Version = None, 
         console.say(cases, end="")
     else:
         console.note("No run was corrected, or rated 4 or 5.")
+
+
+def _row(given: Feedback) -> tuple[str, ...]:
+    rating, corrected = str(given.rating or "-"), "no" if given.correction is None else "yes"
+    return given.run_id, given.agent, given.prompt_version or "-", rating, corrected, given.comment or ""

@@ -1,6 +1,8 @@
 """`agentpool graph`"""
 
 import os
+import sys
+from contextlib import redirect_stdout
 
 from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Name
@@ -13,4 +15,5 @@ def graph(config: Config, name: Name) -> None:
 
     from agentpool.nodes.diagram import diagram_of
 
-    console.say(diagram_of(manifest, name).rstrip("\n"))
+    with redirect_stdout(sys.stderr):
+        console.say(diagram_of(manifest, name).rstrip("\n"))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -35,6 +37,18 @@ def build_pool(config: Path, db: str | None) -> AgentPool:
         from agentpool.pool import AgentPool
 
         return AgentPool(manifest, db=db)
+
+
+def in_pool(config: Path, db: str | None, work: Callable[[AgentPool], Awaitable[T]]) -> T:
+    """Work with the manifest's running pool. What the user's code prints goes to stderr, since it is no result."""
+
+    async def started() -> T:
+        async with pool:
+            return await work(pool)
+
+    with redirect_stdout(sys.stderr):
+        pool = build_pool(config, db)
+        return process.run(started())
 
 
 def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Awaitable[T]]) -> T:

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from agentpool.errors import InvalidRequest, RunError
-from agentpool_server.cli import console, loading, process
-from agentpool_server.cli import eval as shared
+from agentpool_server.cli import console, loading, process, scoring
 from agentpool_server.cli.options import Config, Json
 
 if TYPE_CHECKING:
     from agentpool.evals import Optimization, Optimizer
     from agentpool.evals.agents import Tuning
+    from agentpool.pool import AgentPool
 
 
 def optimize(
     config: Config,
     name: Annotated[str, typer.Argument(metavar="NAME", help="An agent with a model and a prompt.")],
-    dataset: shared.DatasetFile,
+    dataset: scoring.DatasetFile,
     optimizer: Annotated[Literal["none", "grid", "prompt"], typer.Option(help="How to find candidates.")] = "prompt",
     prompt_version: Annotated[
         list[str] | None, typer.Option(metavar="VERSION", help="For grid: a version to try. Repeatable. Default: all.")
@@ -46,14 +44,14 @@ def optimize(
         str | None, typer.Option(metavar="VERSION", help="The new version's name. Default: v2, v3 and so on.")
     ] = None,
     promote: Annotated[bool, typer.Option("--promote", help="Make the best the default, and end any split.")] = False,
-    metric: shared.Metrics = None,
-    judge_model: shared.JudgeModel = None,
-    rubric: shared.Rubric = None,
-    test_share: shared.TestShare = 0.3,
-    concurrency: shared.Concurrency = 4,
-    timeout: shared.Timeout = None,
-    approve: shared.Approve = False,
-    db: shared.RunsDb = "memory",
+    metric: scoring.Metrics = None,
+    judge_model: scoring.JudgeModel = None,
+    rubric: scoring.Rubric = None,
+    test_share: scoring.TestShare = 0.3,
+    concurrency: scoring.Concurrency = 4,
+    timeout: scoring.Timeout = None,
+    approve: scoring.Approve = False,
+    db: scoring.RunsDb = "memory",
     as_json: Json = False,
 ) -> None:
     """Look for a better prompt version, and add it to prompts.json."""
@@ -69,29 +67,26 @@ def optimize(
 
     async def chosen(tuning: Tuning) -> Optimizer:
         if optimizer == "prompt":
-            fitter = await shared.model_of(tuning.agent, fitter_model, "--fitter-model")
+            fitter = await scoring.model_of(tuning.agent, fitter_model, "--fitter-model")
             return evals.PromptFitter(fitter, max_trials or 5)
         if optimizer == "grid":
             return tuning.grid(prompt_version or (), model or (), _settings(setting or ()))
         return evals.NoOptimizer()
 
-    async def search() -> tuple[Tuning, Optimization]:
-        async with pool:
-            tuning = Tuning(pool[name])
-            tuning.check_name(save_as)
-            return tuning, await evals.optimize(
-                tuning.build,
-                tuning.start,
-                cases,
-                await chosen(tuning),
-                await shared.metrics_of(tuning.agent, metric, judge_model, rubric),
-                budget=evals.Budget(max_trials, max_tokens, max_cost),
-                **shared.running(concurrency, timeout, approve),
-            )
+    async def search(pool: AgentPool) -> tuple[Tuning, Optimization]:
+        tuning = Tuning(pool[name])
+        tuning.check_name(save_as)
+        return tuning, await evals.optimize(
+            tuning.build,
+            tuning.start,
+            cases,
+            await chosen(tuning),
+            await scoring.metrics_of(tuning.agent, metric, judge_model, rubric),
+            budget=evals.Budget(max_trials, max_tokens, max_cost),
+            **scoring.running(concurrency, timeout, approve),
+        )
 
-    with redirect_stdout(sys.stderr):
-        pool = loading.build_pool(config, db)
-        tuning, result = process.run(search())
+    tuning, result = loading.in_pool(config, db, search)
     version = None
     try:
         version = tuning.save(result, save_as, promote=promote) if result.changed else None
@@ -121,7 +116,7 @@ def _print(tuning: Tuning, result: Optimization, version: str | None, promoted: 
     for number, trial in enumerate(result.trials):
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in trial.candidate.items() if key != "prompt")
         mark = f"{number}{'*' if trial.candidate == result.best else ''}"
-        rows.append((mark, f"{trial.report.score:.3f}", settings or "-", shared.cell(trial.candidate["prompt"], 80)))
+        rows.append((mark, f"{trial.report.score:.3f}", settings or "-", console.brief(trial.candidate["prompt"], 80)))
     console.say_table(*rows)
     cost = "" if result.usage.cost is None else f", ${result.usage.cost:.4f}"
     console.say(f"\nThe search used {result.usage.total_tokens} tokens{cost}. {result.stopped or ''}".rstrip())

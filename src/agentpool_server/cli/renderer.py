@@ -45,9 +45,9 @@ class Renderer:
             case MessageRetracted() if self._streams:
                 self._line("[that answer was withdrawn]")
             case ToolCallStarted():
-                self._line(f"[{event.name}] {_brief(json.dumps(event.arguments, ensure_ascii=False))}")
+                self._line(f"[{event.name}] {console.brief(json.dumps(event.arguments, ensure_ascii=False), BRIEF)}")
             case ToolCallFinished(result=result):
-                self._line(f"[{result.name}] {result.outcome}: {_brief(as_text(result.content))}")
+                self._line(f"[{result.name}] {result.outcome}: {console.brief(as_text(result.content), BRIEF)}")
             case InterruptClosed(interrupt=closed):
                 self._line(f"[{closed.tool or closed.kind}] {closed.status}")
             case _:
@@ -68,8 +68,3 @@ class Renderer:
             text = label + text
         write(text, end="")
         self._passage, self._unfinished = passage, None if text.endswith("\n") else write
-
-
-def _brief(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= BRIEF else f"{line[:BRIEF]}…"

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentpool_server.cli import console, loading, process
+from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Db, Json, Name, Session
 
 if TYPE_CHECKING:
+    from agentpool.pool import AgentPool
     from agentpool.store import Run
 
 
@@ -28,28 +28,26 @@ def run(
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace")
 
-    async def ask() -> bool:
+    async def ask(pool: AgentPool) -> bool:
         from agentpool_server.cli.keyboard import Keyboard
         from agentpool_server.cli.terminal import Terminal
 
         keyboard = Keyboard() if sys.stdin.isatty() and sys.stderr.isatty() else None
         terminal = Terminal(pool, config, db, keyboard=keyboard, streams=streams)
-        async with pool:
-            started = await terminal.submit(pool[name].name, prompt, session)
-            stop = await terminal.follow(started)
-            if as_json:
-                console.say_json(_outcome(await pool.runner.get(terminal.caller, started.id)))
-            return terminal.report(stop, with_answer=not as_json)
+        started = await terminal.submit(pool[name].name, prompt, session)
+        stop = await terminal.follow(started)
+        if as_json:
+            console.say_json(_outcome(await pool.runner.get(terminal.caller, started.id)))
+        return terminal.report(stop, with_answer=not as_json)
 
-    with redirect_stdout(sys.stderr):
-        pool = loading.build_pool(config, db)
-        if not process.run(ask()):
-            raise typer.Exit(1)
+    if not loading.in_pool(config, db, ask):
+        raise typer.Exit(1)
 
 
 def _outcome(run: Run) -> object:
     from agentpool.messages import as_json
 
+    approvals = (asked for asked in run.interrupts if asked.kind == "approval")
     return as_json(
         {
             "run_id": run.id,
@@ -60,6 +58,6 @@ def _outcome(run: Run) -> object:
             "stop_reason": run.reply and run.reply.stop_reason,
             "usage": run.usage,
             "error": run.error,
-            "approvals": [{"id": i.id, "tool": i.tool, "arguments": i.arguments} for i in run.interrupts],
+            "approvals": [{"id": a.id, "tool": a.tool, "arguments": a.arguments} for a in approvals],
         }
     )
