@@ -58,6 +58,7 @@ def test_every_form_gives_the_same_cases(tmp_path, name, text, encoding):
     [
         ("a.csv", 'Title\ninput,expected\n"a\nb",1\n,2\nc,3,4\n', [":5: this case has no input", ":6: this row has"]),
         ("a.csv", 'input,expected\na,1\n"b,2\nc,3\n', [":3: a quote"]),
+        ("a.yml", "- input: !!int one\n- input: a\n- input: !!bool b\n", [":1: a value does not", ":3: a value"]),
         ("a.csv", "question,answer\na,1\n", [":1: no row is a header"]),
         ("a.csv", "input,Input\na,1\n", [":1: two columns are named input"]),
         ("a.csv", "input,expected_ouput\na,1\n", [":2: 'expected_ouput' is not a field"]),

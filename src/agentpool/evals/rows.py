@@ -126,12 +126,19 @@ def _yaml(text: str) -> Rows:
             root = next((value for key, value in root.value if field_name(str(key.value)) == "cases"), root)
         if isinstance(root, yaml.SequenceNode):
             for node in root.value:
-                yield node.start_mark.line + 1, loader.construct_object(node, deep=True)
+                yield node.start_mark.line + 1, _constructed(loader, node)
         elif root is not None:
             yield root.start_mark.line + 1, ValueError("this must be a list of cases, or a map with one under `cases`")
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         yield mark.line + 1 if mark else 1, ValueError(f"this is not YAML: {getattr(error, 'problem', error)}")
+
+
+def _constructed(loader: Any, node: yaml.Node) -> object:
+    try:
+        return loader.construct_object(node, deep=True)
+    except (AttributeError, LookupError, ValueError):  # PyYAML checks no value that has a tag
+        return ValueError("a value does not fit its tag, such as !!int; leave the tag out")
 
 
 _READERS: dict[str, Callable[[str], Rows]] = {
