@@ -17,15 +17,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from google.auth.exceptions import RefreshError
-from google.oauth2.credentials import Credentials
-from google_auth_httplib2 import AuthorizedHttp
-from googleapiclient.discovery import build_from_document
-from googleapiclient.discovery_cache import get_static_doc
-from googleapiclient.errors import HttpError
-from googleapiclient.http import build_http
 from pydantic_ai.exceptions import ToolFailed
 from services import Event, Mail, Page, Task
+
+from agentpool.extras import install_advice
+
+try:
+    from google.auth.exceptions import RefreshError
+    from google.oauth2.credentials import Credentials
+    from google_auth_httplib2 import AuthorizedHttp
+    from googleapiclient.discovery import build_from_document
+    from googleapiclient.discovery_cache import get_static_doc
+    from googleapiclient.errors import HttpError
+    from googleapiclient.http import build_http
+except ImportError as error:
+    raise ImportError(f"this example {install_advice('assistant')}") from error
 
 Json = dict[str, Any]
 

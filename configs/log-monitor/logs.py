@@ -6,9 +6,15 @@ from collections import Counter
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from opensearchpy import OpenSearch
 from pydantic import Field
 from pydantic_ai.exceptions import ToolFailed
+
+from agentpool.extras import install_advice
+
+try:
+    from opensearchpy import OpenSearch
+except ImportError as error:
+    raise ImportError(f"this example {install_advice('log-monitor')}") from error
 
 # The fields of your index: a date, two keywords and a text.
 TIME, SERVICE, LEVEL, MESSAGE = "@timestamp", "service", "level", "message"
