@@ -168,3 +168,12 @@ async def test_a_guest_starts_in_the_first_root_if_the_manifests_folder_is_none(
     config.write_text(config.read_text().replace("drain_timeout: 0", "roots: [src]"))
     async with AgentPool(config) as pool:
         assert (await result_of(pool, Call("list"), caller=GUEST)).content == "app.py"
+
+
+async def test_the_files_that_a_manifest_inherits_or_includes_are_private_too(config, folder):
+    (folder / "base.yml").write_text("name: !include name.yml")
+    (folder / "name.yml").write_text("shop")
+    config.write_text(f"{config.read_text()}INHERIT: base.yml\n")
+    async with AgentPool(config) as pool:
+        results = await results_of(pool, Call("read", filePath="base.yml"), Call("read", filePath="name.yml"))
+    assert ["is private" in result.content for result in results] == [True, True]

@@ -86,7 +86,7 @@ async def test_an_evaluation_uses_one_version_whatever_the_split(tmp_path, upstr
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"default": "bb"}, "prompts.json:1:1: error: no version is named 'bb'"),
+        ({"default": "bb"}, "prompts.json:1:42: error: no version is named 'bb'"),
         ({"split": {"c": 1}}, "no version is named 'c'"),
         ({"split": {"a": 0}}, "every weight is 0"),
         ({"split": {"a": -1}}, "0"),

@@ -150,7 +150,7 @@ def test_a_folders_routes_stand_behind_the_same_guard(daemon):
         ("agent.yml", "model: scripted\ntols: []", r"agent.yml:2:1: error: unknown key 'tols'"),
         ("agent.yml", "- a list", r"agent.yml:1:1: error: .*must be a map"),
         ("prompts.json", '{\n"a": }', r"prompts.json:2:6: error: this is not JSON"),
-        ("prompts.json", '{"a": 1}', r"prompts.json:1:1: error: this must map names to texts"),
+        ("prompts.json", '{\n"a": 1}', r"prompts.json:2:6: error: this must map names to texts"),
         ("schemas.py", "Request = dict", r"schemas.py:1:1: error: Request must be a pydantic model"),
         ("api.py", "paths = []", r"api.py:1:1: error: this defines no routes"),
     ],

@@ -173,3 +173,35 @@ def test_a_broken_file_beside_the_manifest_is_named_with_its_line(tmp_path, name
     with pytest.raises(ManifestError, match=words) as raised:
         load_manifest(tmp_path / "agents.yml")
     assert [(problem.file, problem.line) for problem in raised.value.problems] == [(str(tmp_path / name), 2)]
+
+
+def test_a_wrong_value_in_the_prompts_file_is_named_at_its_line(problems, tmp_path):
+    lines = [
+        '{"note": "a \\" {[ text: , \\\\", "prompt_versions": {"a": {',
+        '\t"versions": {"v2": {"system_prompt": ["\\ud83d\\ude00", "${KEPT}"],',
+        '\t\t"settings": {"temperature": true,',
+        '\t\t\t"sed": 1}}},',
+        '\t"default":',
+        '\t\t"v3"}}}',
+    ]
+    (tmp_path / "prompts.json").write_text("\n".join(lines))
+    found = problems(HELLO)
+    assert {problem.file for problem in found} == {str(tmp_path / "prompts.json")}
+    assert [(problem.line, problem.column) for problem in found] == [(3, 31), (4, 4), (6, 3)]
+
+
+def test_a_line_of_dotenv_that_cannot_be_read_is_a_warning_without_its_text(load, tmp_path):
+    (tmp_path / ".env").write_text("SHOP_A=1\n\nSHOP_KEY: hunter-two\nSHOP_B=${SHOP_A}2\n")
+    manifest = load(HELLO)
+    [warning] = manifest.warnings
+    assert (warning.file, warning.line, "hunter" in warning.message) == (str(tmp_path / ".env"), 3, False)
+    assert manifest.environment == {"SHOP_A": "1", "SHOP_B": "12"}
+
+
+def test_the_files_to_watch_include_those_that_left_no_value(load, tmp_path):
+    (tmp_path / "base.yml").write_text("agents: {a: {model: scripted}}")
+    assert tmp_path / "base.yml" in load(f"{HELLO}INHERIT: base.yml").files()
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/agent.yml").write_text("model: scripted")
+    (tmp_path / "b/prompts.json").write_text('{"system": "Hi"}')
+    assert tmp_path / "b/prompts.json" in load_manifest(tmp_path).files()

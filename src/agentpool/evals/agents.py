@@ -17,14 +17,8 @@ from agentpool.errors import Conflict, InvalidRequest, RunError
 from agentpool.evals.optimization import Candidate, Optimization
 from agentpool.evals.optimizers import GridSearch
 from agentpool.manifest import AgentConfig
-from agentpool.manifest.prompt_versions import (
-    NAME_ADVICE,
-    PROMPTS_FILE,
-    VERSION_NAME,
-    VERSIONS_KEY,
-    VersionSettingsConfig,
-    read_prompts_file,
-)
+from agentpool.manifest.prompt_versions import NAME_ADVICE, VERSION_NAME, VERSIONS_KEY, VersionSettingsConfig
+from agentpool.manifest.prompts_file import PROMPTS_FILE, read_prompts_file
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
@@ -96,7 +90,7 @@ class Tuning:
         try:
             draft.touch(exist_ok=False)
             try:
-                prompts = read_prompts_file(path)
+                prompts = read_prompts_file(path).plain()
                 config = self._section(prompts)
                 name = existing if existing and not name else self._add(config, result, name)
                 config.update({"default": name, "split": {}} if promote else {})

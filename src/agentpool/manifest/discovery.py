@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
 from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.document import Reader
-from agentpool.manifest.prompt_versions import PROMPTS_FILE, VERSIONS_KEY, read_prompts_file, versions_in, with_versions
+from agentpool.manifest.prompt_versions import VERSIONS_KEY
+from agentpool.manifest.prompts_file import PROMPTS_FILE, literal, read_prompts_file, with_versions
 from agentpool.manifest.tree import Item, Place
 
 SHARED_MANIFEST = "agents.yml"
@@ -29,13 +29,13 @@ class Home:
     prompts: Mapping[str, str]
 
 
-def discover(folder: Path, shared: Item, problems: list[Problem]) -> tuple[Item, dict[str, Home]]:
+def discover(folder: Path, shared: Item, reader: Reader, problems: list[Problem]) -> tuple[Item, dict[str, Home]]:
     """The shared manifest with every subfolder's agent added, and their homes. No code is imported."""
     agents, homes = dict(shared.get("agents").entries), dict[str, Home]()
     for home in _subfolders(folder):
         try:
             prompts, versions = _read_prompts(home / PROMPTS_FILE)
-            entry = _at_home(with_versions(_read_entry(home, prompts, problems), versions, problems), home, prompts)
+            entry = _at_home(with_versions(_read_entry(home, prompts, reader), versions, problems), home, prompts)
             for module in sorted(home.glob("*.py")):
                 _check_syntax(module)
         except ManifestError as error:
@@ -55,16 +55,16 @@ def _subfolders(folder: Path) -> list[Path]:
         visible = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
         return [path for path in visible if _first(path, *ENTRIES, *_MODULES)]
     except OSError as error:
-        raise _mistake(Place(str(error.filename or folder)), f"cannot read this: {error.strerror}") from None
+        raise Place(str(error.filename or folder)).error(f"cannot read this: {error.strerror}") from None
 
 
 def _first(folder: Path, *names: str) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _read_entry(home: Path, prompts: Mapping[str, str], problems: list[Problem]) -> Item:
+def _read_entry(home: Path, prompts: Mapping[str, str], reader: Reader) -> Item:
     file, module = _first(home, *ENTRIES), _first(home, *_MODULES)
-    entry = Reader(problems).read_file(file, Place(str(file))) if file else Item({}, Place(str(module)))
+    entry = reader.read_file(file, Place(str(file))) if file else Item({}, Place(str(module)))
     if entry.value is None:
         entry = entry.holding({})
     if module and not entry.entries.keys() & {"model", "inherits"}:
@@ -76,7 +76,7 @@ def _read_entry(home: Path, prompts: Mapping[str, str], problems: list[Problem])
         return entry
     parts = [_prompt(part, home, prompts) for part in entry.get("system_prompt").as_list().elements]
     if not parts and SYSTEM_PROMPT in prompts:
-        parts = [_literal(entry, prompts[SYSTEM_PROMPT])]
+        parts = [literal(entry.holding(prompts[SYSTEM_PROMPT]))]
     return entry.with_entries({"system_prompt": entry.get("system_prompt").holding(parts)}) if parts else entry
 
 
@@ -96,24 +96,20 @@ def _at_home(entry: Item, home: Path, prompts: Mapping[str, str]) -> Item:
 def _prompt(part: Item, home: Path, prompts: Mapping[str, str]) -> Item:
     """Let a part of a system prompt name the folder's own prompts and files."""
     if (name := part.get("reference").text) and name in prompts:
-        return _literal(part, prompts[name])
+        return literal(part.holding(prompts[name]))
     if (path := part.get("path")).text and not path.text.startswith("${"):
         return part.with_entries({"path": path.holding(str(home.resolve() / path.text))})
     return part
 
 
-def _literal(item: Item, text: str) -> Item:
-    return replace(item, value=text.replace("${", "$${"))
-
-
 def _read_prompts(path: Path) -> tuple[dict[str, str], Item]:
     """The file's texts by name, and its prompt versions."""
     prompts = read_prompts_file(path)
-    if (versions := versions_in(prompts, path)).value is not None:
-        del prompts[VERSIONS_KEY]
-    if not isinstance(prompts, dict) or not all(isinstance(v, str) for v in cast("dict[str, Any]", prompts).values()):
-        raise _mistake(Place(str(path)), 'this must map names to texts, as in {"system": "Be brief."}')
-    return cast("dict[str, str]", prompts), versions
+    texts = prompts.without(VERSIONS_KEY)
+    wrong = [text for text in texts.children() if not isinstance(text.value, str)] if prompts.is_map else [prompts]
+    if wrong:
+        raise wrong[0].place.error('this must map names to texts, as in {"system": "Be brief."}')
+    return texts.plain(), prompts.get(VERSIONS_KEY)
 
 
 def _check_syntax(path: Path) -> None:
@@ -121,10 +117,6 @@ def _check_syntax(path: Path) -> None:
         ast.parse(path.read_bytes(), str(path))
     except SyntaxError as error:
         place = Place(str(path), error.lineno or 1, error.offset or 1)
-        raise _mistake(place, f"this is not valid Python: {error.msg}") from None
+        raise place.error(f"this is not valid Python: {error.msg}") from None
     except (OSError, ValueError, RecursionError):
-        raise _mistake(Place(str(path)), "cannot read this file as Python") from None
-
-
-def _mistake(place: Place, message: str) -> ManifestError:
-    return ManifestError([place.problem(message)])
+        raise Place(str(path)).error("cannot read this file as Python") from None

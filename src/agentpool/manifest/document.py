@@ -62,14 +62,17 @@ class Reader:
     def __init__(self, problems: list[Problem]) -> None:
         self._problems = problems
         self._values = 0
+        self.files: list[Path] = []
+        """Those that were read, absolute."""
 
     def read_file(self, path: Path, named_at: Place, depth: int = 0) -> Item:
         try:
             content = read_written(path)
         except UnicodeDecodeError as error:
-            raise ManifestError([Place(str(path), line_of(error)).problem(_NOT_TEXT)]) from None
+            raise Place(str(path), line_of(error)).error(_NOT_TEXT) from None
         except (OSError, ValueError) as error:
-            raise ManifestError([named_at.problem(_unreadable(path, error))]) from None
+            raise named_at.error(_unreadable(path, error)) from None
+        self.files.append(path.absolute())
         try:
             node = cast("yaml.Node | None", cast(Any, yaml).compose(content, _Loader))
         except (yaml.YAMLError, ValueError, OverflowError) as error:
@@ -93,10 +96,9 @@ class Reader:
     def _count(self, values: int, depth: int, place: Place) -> None:
         self._values += values
         if depth > MAX_DEPTH:
-            message = f"this is nested more than {MAX_DEPTH} deep; does an alias or an !include contain itself?"
-            raise ManifestError([place.problem(message)])
+            raise place.error(f"this is nested more than {MAX_DEPTH} deep; does an alias or !include contain itself?")
         if self._values > MAX_VALUES:
-            raise ManifestError([place.problem(f"the manifest grows past {MAX_VALUES} values; use fewer aliases")])
+            raise place.error(f"the manifest grows past {MAX_VALUES} values; use fewer aliases")
 
     def _item(self, node: yaml.Node, path: Path, depth: int) -> Item:
         place = Place(str(path), node.start_mark.line + 1, node.start_mark.column + 1)

@@ -15,7 +15,7 @@ from agentpool.manifest.checks import check_structure, node_names
 from agentpool.manifest.discovery import SHARED_MANIFEST, Home, discover
 from agentpool.manifest.document import MAX_DEPTH, Reader
 from agentpool.manifest.metrics import evident_metric_mistakes
-from agentpool.manifest.prompt_versions import with_shared_versions
+from agentpool.manifest.prompts_file import with_shared_versions
 from agentpool.manifest.root import Manifest, Origin
 from agentpool.manifest.shape import explain, normalise
 from agentpool.manifest.tree import Item, Place
@@ -57,9 +57,9 @@ class _Loading:
         self._folder = Path(os.path.realpath(folder))
         self._unset: Literal["error", "warning"] = unset
         real = {name: value for name, value in os.environ.items() if name not in exported}
-        self._dotenv = read_dotenv(self._folder, real)
-        self._environment = self._dotenv | real
         self._problems: list[Problem] = []
+        self._dotenv = read_dotenv(self._folder, real, self._problems)
+        self._environment = self._dotenv | real
         self._inherited: set[str] = set()
         self.reader = Reader(self._problems)
 
@@ -72,7 +72,7 @@ class _Loading:
         path, shared = folder / SHARED_MANIFEST, Item({}, Place(str(folder)))
         if path.is_file():
             shared = self._inherit(self.reader.read_file(path, shared.place), folder, (os.path.realpath(path),))
-        document, homes = discover(folder, shared, self._problems)
+        document, homes = discover(folder, shared, self.reader, self._problems)
         return self._check(document, self._folder, homes)
 
     def _check(self, document: Item, path: Path | None, homes: Mapping[str, Home]) -> Manifest:
@@ -91,7 +91,9 @@ class _Loading:
         )
         if manifest is None or any(problem.severity == "error" for problem in problems):
             raise ManifestError(problems)
-        return manifest.loaded_from(Origin(self._folder, path, document, tuple(problems), secrets, self._dotenv, homes))
+        files = tuple(dict.fromkeys(self.reader.files))
+        origin = Origin(self._folder, path, document, tuple(problems), secrets, self._dotenv, homes, files)
+        return manifest.loaded_from(origin)
 
     def _validate(self, document: Item) -> Manifest | None:
         scope = Scope(

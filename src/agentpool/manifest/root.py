@@ -17,8 +17,8 @@ from agentpool.manifest.limits import LimitsConfig
 from agentpool.manifest.middleware import ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
-from agentpool.manifest.prompt_versions import PROMPTS_FILE
 from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
+from agentpool.manifest.prompts_file import PROMPTS_FILE
 from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig, TracingConfig
@@ -43,6 +43,7 @@ class Origin:
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     environment: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
     homes: Mapping[str, Home] = field(default_factory=dict[str, Home])
+    files: tuple[Path, ...] = ()
 
 
 class Manifest(Config):
@@ -91,9 +92,8 @@ class Manifest(Config):
 
     def files(self) -> set[Path]:
         """What loading reads, or would if it were there, apart from Python code."""
-        documents = {Path(item.place.file) for item in self._origin.document.descendants()}
-        named = {path for path in {*documents, *_paths_in(self)} if path.is_file()}
-        return {*self.sources, self.folder / ".env", self.folder / PROMPTS_FILE, *named}
+        prompts = (folder / PROMPTS_FILE for folder in (self.folder, *(home.folder for home in self.homes.values())))
+        return {*self.sources, self.folder / ".env", *prompts, *filter(Path.is_file, _paths_in(self))}
 
     @property
     def folder(self) -> Path:
@@ -107,13 +107,9 @@ class Manifest(Config):
 
     @property
     def sources(self) -> list[Path]:
-        """The YAML files that define the agents."""
-        if self.homes:
-            return [
-                self.folder / SHARED_MANIFEST,
-                *(home.folder / name for home in self.homes.values() for name in ENTRIES),
-            ]
-        return [self.path] if self.path else []
+        """The YAML files that define the agents, inherited and included ones too, and those that would if created."""
+        entries = [home.folder / name for home in self.homes.values() for name in ENTRIES]
+        return [*self._origin.files, *entries, *[self.folder / SHARED_MANIFEST] * bool(entries)]
 
     @property
     def homes(self) -> Mapping[str, Home]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import Problem
 from agentpool.manifest.dialect import Dialect
 from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES
 from agentpool.manifest.root import Manifest
@@ -47,7 +47,7 @@ class _Fitter:
     def fit(self, item: Item, annotation: Any, depth: int = 0) -> Item:
         self._values += 1
         if self._values > 2 * MAX_VALUES or depth > MAX_DEPTH:
-            raise ManifestError([item.place.problem("the manifest grows too large here; nest fewer model variants")])
+            raise item.place.error("the manifest grows too large here; nest fewer model variants")
         kinds = list(_alternatives(annotation))
         if item.reported or kinds == [Any]:
             return item

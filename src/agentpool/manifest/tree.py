@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestError, Problem
 
 Loc = tuple[str | int, ...]
 """A path into the manifest, such as ("agents", "desk", "tools", 0)."""
@@ -19,6 +19,10 @@ class Place(NamedTuple):
 
     def problem(self, message: str, severity: Literal["error", "warning"] = "error") -> Problem:
         return Problem(self.file, self.line, self.column, " ".join(message.split()), severity)
+
+    def error(self, message: str) -> ManifestError:
+        """For a problem that cannot be read past."""
+        return ManifestError([self.problem(message)])
 
 
 @dataclass(frozen=True, slots=True)

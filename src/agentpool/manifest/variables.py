@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import Problem
 from agentpool.manifest.encoding import line_of, read_written
 from agentpool.manifest.tree import Item, Place
 
@@ -22,20 +22,25 @@ _PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|(http-)?refere
 _SHORTEST_SECRET = 8
 
 
-def read_dotenv(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:
+def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[Problem]) -> dict[str, str]:
     """The variables that the folder's `.env` adds to an environment."""
     path = folder / ".env"
     if not path.is_file():
         return {}
-    from dotenv import dotenv_values
+    from dotenv.main import resolve_variables
+    from dotenv.parser import parse_stream
 
     try:
         text = read_written(path)
     except OSError as error:
-        raise ManifestError([Place(str(path)).problem(f"cannot read this file: {error.strerror}")]) from None
+        raise Place(str(path)).error(f"cannot read this file: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise ManifestError([Place(str(path), line_of(error)).problem("cannot read this; save it as UTF-8")]) from None
-    values = dotenv_values(stream=StringIO(text))
+        raise Place(str(path), line_of(error)).error("cannot read this; save it as UTF-8") from None
+    bindings = list(parse_stream(StringIO(text)))
+    for written, line in (binding.original for binding in bindings if binding.error):
+        place = Place(str(path), line + written.count("\n", 0, len(written) - len(written.lstrip())))
+        problems.append(place.problem("this line is ignored; write NAME=value, and close any quote", "warning"))
+    values = resolve_variables([(binding.key, binding.value) for binding in bindings if binding.key], override=True)
     return {name: value for name, value in values.items() if value is not None and name not in environment}
 
 
