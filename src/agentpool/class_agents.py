@@ -48,7 +48,7 @@ class GraphAgent(ClassGraph[State]):
         self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), optimizer: Optimizer | None = None
     ) -> Self:
         """Check the graph, and choose what `fit` and `evaluate` use. Raises `InvalidRequest`."""
-        _ = self.plan
+        self.check_wiring()
         self._dataset = None if dataset is None else _dataset_of(dataset)
         self._metrics, self._optimizer = tuple(metrics), optimizer
         return self
@@ -136,6 +136,7 @@ class GraphAgent(ClassGraph[State]):
 
     @asynccontextmanager
     async def _at_home(self) -> AsyncGenerator[Self]:
+        self.check_wiring()
         if self._host:
             yield self
             return

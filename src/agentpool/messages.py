@@ -53,6 +53,14 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
 
 
+def parsed(value: Any) -> Any:
+    """The data in a text that is JSON, and anything else as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
 def well_formed(text: str) -> str:
     """Replace halves of surrogate pairs, which UTF-8 cannot carry."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
@@ -15,7 +15,6 @@ from agentpool.automation.stored_agents import StoredAgents
 from agentpool.automation.triggers import Triggers
 from agentpool.debugger import Debugger
 from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
-from agentpool.events import Ending, Event, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.messages import ChatMessage
@@ -25,7 +24,8 @@ from agentpool.nodes.graphs.functions import Function
 from agentpool.nodes.host import HostContext, Roster
 from agentpool.nodes.listeners import Listener, Topic
 from agentpool.nodes.middleware import Middleware
-from agentpool.nodes.node import AnyNode, reply_of, with_parts
+from agentpool.nodes.node import AnyNode, with_parts
+from agentpool.nodes.replies import reply_to
 from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
 from agentpool.requests import Caller
@@ -259,12 +259,7 @@ class AgentPool:
 
     async def _answer(self, interrupt_id: str, answer: Answer) -> ChatMessage[Any]:
         run, after = await self.runner.answer(self._host.local_caller, {interrupt_id: answer})
-        last: Event | None = None
-        async with aclosing(self.runner.follow(run, after)) as batches:
-            async for batch in batches:
-                if last := next((r.event for r in batch if isinstance(r.event, Ending | RunWaiting)), None):
-                    break
-        reply = reply_of(last)
+        reply = await reply_to(self.runner, run, after)
         return self[run.node].restore(reply) if run.node in self else reply
 
 

@@ -127,6 +127,23 @@ def test_wrong_wiring_is_refused_as_the_agent_is_registered(wire, state, words):
         AgentPool(db="memory").register(agent_of(wire, state))
 
 
+@pytest.mark.parametrize("name", ["answer", "plan", "respond", "process"])
+def test_a_step_may_not_take_the_place_of_one_of_the_agents_own_methods(name):
+    def step(self, state):
+        return {"count": 1}
+
+    step.__name__ = name
+
+    class Clashing(GraphAgent[State]):
+        def build_graph(self):
+            return GraphBuilder(self.name).add_node("first", getattr(self, name))
+
+    setattr(Clashing, name, step)
+    for use in (AgentPool(db="memory").register, lambda agent: agent.transform("x")):
+        with pytest.raises(InvalidRequest, match=f"needs its own `{name}`"):
+            use(Clashing())
+
+
 MANIFEST = """
 model_variants:
   house: {identifier: "openai:house", base_url: "${UPSTREAM_URL}", api_key: key}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import operator
 from contextlib import suppress
@@ -18,7 +17,7 @@ from agentpool.automation.posts import Post, posts_in
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import AlertConfig
-from agentpool.messages import as_json, as_text, now
+from agentpool.messages import as_json, as_text, now, parsed
 from agentpool.nodes.host import HostContext, Hosts
 from agentpool.store import Run, firings, letters, marks
 from agentpool.store.firings import Firing
@@ -97,10 +96,7 @@ async def pack(hosts: Hosts, letter: Letter) -> Parcel:
 
 
 def _number_at(metric: str, answer: Any) -> float | None:
-    value = as_json(answer)
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    value = parsed(as_json(answer))
     for name in metric.split("."):
         value = cast("dict[str, Any]", value).get(name) if isinstance(value, dict) else None
     with suppress(OverflowError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,6 @@ from pydantic_ai.models import Model
 from agentpool.automation.stored_checks import check_author, check_parts
 from agentpool.automation.stored_nodes import RETRIES, model_for
 from agentpool.errors import AgentPoolError, RunError, Unavailable
-from agentpool.events import Ending, RunWaiting
 from agentpool.manifest.stored_agents import AgentDefinition, Alert, FieldName, Prose, Schedule
 from agentpool.manifest.triggers import Cron, Name, Operator, TimeZone
 from agentpool.messages import Message
@@ -23,7 +22,8 @@ from agentpool.models import ModelSetupError
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.catalogue import catalogue_of
 from agentpool.nodes.host import HostContext
-from agentpool.nodes.node import AnyNode, reply_of
+from agentpool.nodes.node import AnyNode
+from agentpool.nodes.replies import reply_to
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import Sessions
 from agentpool.tools.catalogue import CatalogueEntry
@@ -150,11 +150,7 @@ async def _ask(host: HostContext, sessions: Sessions, caller: Caller, builder: A
     request = RunRequest(node=NAME, messages=(Message.user(description),), caller=caller, origin="builder")
     run = await host.runner.submit(request, node=builder)
     try:
-        async with aclosing(host.runner.follow(run)) as batches:
-            async for batch in batches:
-                if last := next((r.event for r in batch if isinstance(r.event, Ending | RunWaiting)), None):
-                    return reply_of(last).content
-        return reply_of(None)
+        return (await reply_to(host.runner, run)).content
     finally:
         with anyio.CancelScope(shield=True), suppress(AgentPoolError):
             await sessions.delete(caller, run.session_id)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
-from agentpool.messages import ToolCall
+from agentpool.messages import ToolCall, ToolResult
+from agentpool.nodes.history import NO_RESULT
 from agentpool.nodes.transcript import Transcript
+
+NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]+")
+"""What a model would refuse in a tool's name, later in the session."""
 
 
 def record_call(transcript: Transcript, call: ToolCall) -> None:
@@ -23,6 +28,11 @@ def open_calls(transcript: Transcript) -> list[ToolCall]:
     own = transcript.own
     finished = {result.call_id for message in own for result in message.results}
     return [call for message in own for call in message.calls if call.id not in finished]
+
+
+def fail_open_calls(transcript: Transcript, reason: str = NO_RESULT) -> None:
+    for call in open_calls(transcript):
+        transcript.add_result(ToolResult(call.id, call.name, reason, "failed"))
 
 
 def edit_call(transcript: Transcript, call_id: str, arguments: dict[str, Any]) -> None:

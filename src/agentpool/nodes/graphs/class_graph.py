@@ -10,11 +10,10 @@ from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, cast, get_args, get_origin
 
 from agentpool.errors import InvalidRequest, RunError
-from agentpool.messages import as_json, as_text
+from agentpool.messages import as_json, as_text, parsed
 from agentpool.nodes.checkpoints import in_round
 from agentpool.nodes.graphs.builder import GraphBuilder
 from agentpool.nodes.graphs.compiler import Program
-from agentpool.nodes.graphs.conditions import parsed
 from agentpool.nodes.graphs.functions import Function
 from agentpool.nodes.graphs.plan import Plan
 from agentpool.nodes.graphs.stateful import Shape, State, StateStep, StateWalk
@@ -65,12 +64,15 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
 
     @property
     def plan(self) -> Plan:
-        """Raises `InvalidRequest` if the class is wired wrongly."""
         return self._wiring[0]
 
     @property
     def members(self) -> Sequence[AnyNode]:
         return tuple(self._wiring[1].values())
+
+    def check_wiring(self) -> None:
+        """Raises `InvalidRequest`."""
+        _ = self._wiring
 
     def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
         self._shape.read({**before, **changes})
@@ -119,6 +121,11 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
                 raise InvalidRequest(
                     f"The step {step_id!r} must be a method. Ask a node with `await ctx.call(name, …)`."
                 )
+            if getattr(function, "__self__", None) is self and hasattr(ClassGraph, name := function.__name__):
+                raise InvalidRequest(
+                    f"Every class agent needs its own `{name}`, so the method of the step {step_id!r} must have "
+                    f"another name, such as `{name}_step`."
+                )
             return StateStep(re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, shape, self.belongings)
 
         plan, nodes = builder.assemble(cast("Callable[[str, Any], AnyNode]", step_of))
@@ -139,7 +146,8 @@ def adopt(source: ClassGraph[Any] | type[ClassGraph[Any]], belongings: Belonging
         if belongings:
             node = copy.copy(node)
             node.belongings = belongings
-        _ = node.plan, node.name
+        node.check_wiring()
+        _ = node.name  # missing if its constructor does not call ours
     except InvalidRequest:
         raise
     except Exception as error:  # the constructor and `build_graph` are the user's code

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 
 from agentpool import manifest
 from agentpool.errors import InvalidRequest, RunError
-from agentpool.messages import Usage, as_json, as_text, now
+from agentpool.messages import Usage, as_json, as_text, now, parsed
 from agentpool.nodes.graphs.functions import Function
 from agentpool.nodes.graphs.plan import Test
 
@@ -81,14 +80,6 @@ async def holds(test: Test, facts: Facts) -> bool:
             return (facts.usage.cost or 0) >= condition.max_cost
         case manifest.TimeCondition():
             return facts.seconds >= condition.duration
-
-
-def parsed(value: Any) -> Any:
-    """The data in a text that is JSON, and anything else as it is."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
 
 
 def _evaluate(expression: str, variables: Mapping[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from agentpool.manifest import (
     import_object,
 )
 from agentpool.nodes.graphs.connections import Connection
-from agentpool.nodes.graphs.functions import Function, takes_one_value
+from agentpool.nodes.graphs.functions import Function, takes
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test, team_plan
 
 
@@ -34,7 +34,7 @@ class Plans:
         problems: list[Problem] = []
         for loc, function in self._functions.items():
             try:
-                if not takes_one_value(function.load()):
+                if not takes(function.load(), 1):
                     problems.append(self._manifest.problem(loc, f"'{function.name}' must be a function of one value"))
             except ImportFailed as error:
                 problems.append(self._manifest.problem(loc, str(error).splitlines()[0]))

@@ -30,7 +30,7 @@ class Function:
     def of(cls, function: Callable[[Any], Any]) -> Self:
         """Raises `InvalidRequest` unless it can be called with one value."""
         name = getattr(function, "__name__", type(function).__name__)
-        if not takes_one_value(function):
+        if not takes(function, 1):
             raise InvalidRequest(f"Expected a function that takes one value, but got {name}.")
         return cls(name, lambda: function)
 
@@ -72,11 +72,12 @@ def as_node(member: Member) -> AnyNode:
     return member if isinstance(member, MessageNode) else FunctionNode(Function.of(member))  # pyright: ignore[reportUnknownVariableType]
 
 
-def takes_one_value(function: Any) -> bool:
+def takes(function: Any, count: int) -> bool:
+    """Whether it can be called with so many values."""
     try:
-        inspect.signature(function).bind(None)
+        inspect.signature(function).bind(*[None] * count)
     except TypeError:
         return False
     except ValueError:  # some built-in functions have no signature to read
-        return True
+        return count == 1
     return True

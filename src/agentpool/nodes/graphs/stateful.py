@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, Self, TypeVar, cast
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -14,7 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.messages import ChatMessage, Reply, as_json
 from agentpool.nodes.contract import mistakes
-from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.graphs.functions import Function, takes
 from agentpool.nodes.graphs.plan import Plan
 from agentpool.nodes.graphs.step_context import StepContext
 from agentpool.nodes.graphs.walk import Job, Sources, Walk
@@ -110,8 +108,8 @@ class StateStep(MessageNode[Any, Any]):
         self._function = function
         self._shape = shape
         self._belongings = belongings
-        self._takes_context = _takes(function, 2)
-        if not (self._takes_context or _takes(function, 1)):
+        self._takes_context = takes(function, 2)
+        if not (self._takes_context or takes(function, 1)):
             raise InvalidRequest(f"The step {name!r} must take (state) or (state, ctx).")
 
     async def process(self, turn: Turn) -> Fields:
@@ -133,16 +131,4 @@ class StateStep(MessageNode[Any, Any]):
         return {name: value for name, value in after.items() if name not in before or before[name] != value}
 
     def _bound(self, context: StepContext) -> Callable[[Any], Any]:
-        return partial(_with_context, self._function, context) if self._takes_context else self._function
-
-
-def _with_context(function: Callable[..., Any], context: StepContext, state: Any) -> Any:
-    return function(state, context)
-
-
-def _takes(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
+        return (lambda state: self._function(state, context)) if self._takes_context else self._function

@@ -17,10 +17,10 @@ from pydantic import ValidationError
 
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
-from agentpool.messages import ChatMessage, Reply, StopReason, as_json
+from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parsed
 from agentpool.nodes.checkpoints import edit_of, in_round, note_state
 from agentpool.nodes.contract import mistakes
-from agentpool.nodes.graphs.conditions import Facts, holds, parsed
+from agentpool.nodes.graphs.conditions import Facts, holds
 from agentpool.nodes.graphs.plan import Edge, Plan, Router, Step, Test
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.turn import Turn

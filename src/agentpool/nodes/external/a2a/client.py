@@ -27,10 +27,10 @@ from agentpool.nodes.external.a2a.parts import answer_of, prompt_of, questions_i
 from agentpool.nodes.external.a2a.task import UNDER_WAY, RemoteTask
 from agentpool.nodes.external.background import Background, later_events
 from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.external.remote.questions import answers_in, pose, settle
 from agentpool.nodes.external.remote.server import Server, drain
 from agentpool.nodes.turn import Suspended, Turn
-from agentpool.store.notes import Notes
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Client:
                 with self._server.explained(*_SDK_ERRORS):
                     return await self._work(turn, task)
         except Suspended:
-            watching = self._cancel_at_ending(_notes(turn), turn.session_id, task.id, later_events(turn))
+            watching = self._cancel_at_ending(NodeNote.of(turn, _NOTE), task.id, later_events(turn))
             self._watchers[turn.session_id] = asyncio.create_task(watching)
             raise
         except (RunError, asyncio.CancelledError) as error:
@@ -89,7 +89,7 @@ class Client:
                 settle(turn, question, answer)
             parts = [answer_of(*pair) for pair in answered]
             await self._follow(turn, task, await self._send(parts, task.context_id, task.id))
-        await self._note_finished(_notes(turn), turn.session_id, task.id)
+        await _mark_finished(NodeNote.of(turn, _NOTE), task.id)
         words = text_of(task.status.message.parts)
         match task.status.state:
             case TaskState.TASK_STATE_COMPLETED:
@@ -102,8 +102,8 @@ class Client:
                 raise self._server.error("failed", words=words)
 
     async def _begin(self, turn: Turn, task: RemoteTask) -> None:
-        notes = _notes(turn)
-        last = await self._last_context(notes, turn.session_id)
+        note = NodeNote.of(turn, _NOTE)
+        last = await note.read()
         if last.get("unfinished"):  # its run has ended, and this process did not see to it
             await self._cancel(last["unfinished"])
         missed = Backlog.of(turn, last.get("seen"))
@@ -118,7 +118,7 @@ class Client:
             raise self._server.cut()
         stopped = task.apply(first)
         context = {"id": task.context_id, "seen": missed.mark, "unfinished": task.id}
-        await notes.put(turn.session_id, _NOTE, self._name, context if task.context_id else None)
+        await note.write(context if task.context_id else None)
         await self._follow(turn, task, updates, stopped)
 
     async def _follow(self, turn: Turn, task: RemoteTask, updates: _Updates, stopped: bool = False) -> None:
@@ -197,29 +197,17 @@ class Client:
                 await self._cancel(task_id)
             await drain(updates)
 
-    async def _cancel_at_ending(
-        self, notes: Notes, session_id: str, task_id: str, events: AsyncIterator[Event]
-    ) -> None:
+    async def _cancel_at_ending(self, note: NodeNote, task_id: str, events: AsyncIterator[Event]) -> None:
         with suppress(Unavailable):  # the server is shutting down, and the run may outlive it
             with suppress(NotFound):  # the session was deleted
                 async for _ in events:
                     pass
-            last = await self._last_context(notes, session_id)
+            last = await note.read()
             if last.get("unfinished", task_id) == task_id:  # or else another process has finished it
                 await asyncio.shield(self._cancellations.spawn(self._cancel(task_id)))
-                await self._note_finished(notes, session_id, task_id)
-        del self._watchers[session_id]
-
-    async def _last_context(self, notes: Notes, session_id: str) -> dict[str, Any]:
-        found = await notes.find(None, _NOTE, key=self._name, session_id=session_id)
-        return found[0].value if found else {}
-
-    async def _note_finished(self, notes: Notes, session_id: str, task_id: str) -> None:
-        def finish(note: dict[str, Any] | None) -> dict[str, Any] | None:
-            return {**note, "unfinished": None} if note and note["unfinished"] == task_id else note
-
-        await notes.update(session_id, _NOTE, self._name, finish)
+                await _mark_finished(note, task_id)
+        del self._watchers[note.session_id]
 
 
-def _notes(turn: Turn) -> Notes:
-    return Notes(turn.run.host.storage)
+async def _mark_finished(note: NodeNote, task_id: str) -> None:
+    await note.change(lambda last: {**last, "unfinished": None} if last and last["unfinished"] == task_id else last)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ from agentpool.ids import new_id
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json, well_formed
 from agentpool.nodes.external.acp.content import text_of
 from agentpool.nodes.external.acp.terminals import Terminal
-from agentpool.nodes.external.calls import edit_call, open_calls, record_call
+from agentpool.nodes.external.calls import NOT_IN_A_NAME, edit_call, record_call
 from agentpool.nodes.turn import Turn
 
 Report = schema.ToolCallStart | schema.ToolCallUpdate
@@ -29,7 +28,6 @@ _KINDS: dict[str | None, ToolKind] = {
     "execute": "execute",
     "fetch": "fetch",
 }
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]+")
 
 
 @dataclass(slots=True)
@@ -101,14 +99,9 @@ class RemoteCall:
         return well_formed(os.path.normpath(self.cwd / name))
 
 
-def fail_open_calls(turn: Turn, reason: str) -> None:
-    for call in open_calls(turn.transcript):
-        turn.transcript.add_result(ToolResult(call.id, call.name, reason, "failed"))
-
-
 def _name_of(state: schema.ToolCallUpdate) -> str:
-    """One that a model would accept later in the session. Leave for the whole session is given by this name."""
+    """Leave for the whole session is given by this name."""
     name = state.name or state.title or ""
-    if not state.name and _NOT_IN_A_NAME.search(name) and state.kind in _KINDS:
+    if not state.name and NOT_IN_A_NAME.search(name) and state.kind in _KINDS:
         return state.kind or name
-    return _NOT_IN_A_NAME.sub("_", name).strip("_")[:64] or state.kind or "tool"
+    return NOT_IN_A_NAME.sub("_", name).strip("_")[:64] or state.kind or "tool"

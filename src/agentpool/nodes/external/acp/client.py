@@ -11,7 +11,6 @@ from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunWaiting
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external.acp import sessions
-from agentpool.nodes.external.acp.calls import fail_open_calls
 from agentpool.nodes.external.acp.content import prompt_of
 from agentpool.nodes.external.acp.link import Link
 from agentpool.nodes.external.acp.orphans import PROMPTED, lost_request
@@ -20,6 +19,7 @@ from agentpool.nodes.external.acp.sessions import RemoteSession
 from agentpool.nodes.external.acp.setup import Setup
 from agentpool.nodes.external.background import Background, later_events
 from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.calls import fail_open_calls
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.store import Run, interrupts
@@ -62,7 +62,7 @@ class Client:
             raise
         except RunError as error:
             turn.transcript.finish_message(status="failed")
-            fail_open_calls(turn, f"The turn failed before this call gave a result: {error}")
+            fail_open_calls(turn.transcript, f"The turn failed before this call gave a result: {error}")
             raise
         finally:
             if prompt:

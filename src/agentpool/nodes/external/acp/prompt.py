@@ -19,14 +19,14 @@ from agentpool.errors import AgentPoolError, RunError
 from agentpool.events import PlanEntry, PlanUpdated
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, StopReason, Usage, well_formed
-from agentpool.nodes.external.acp.calls import RemoteCall, fail_open_calls
+from agentpool.nodes.external.acp.calls import RemoteCall
 from agentpool.nodes.external.acp.content import Block, text_of
 from agentpool.nodes.external.acp.link import Link
 from agentpool.nodes.external.acp.services import Services
 from agentpool.nodes.external.acp.sessions import RemoteSession
 from agentpool.nodes.external.acp.setup import Setup
 from agentpool.nodes.external.acp.terminals import Terminal
-from agentpool.nodes.history import NO_RESULT
+from agentpool.nodes.external.calls import fail_open_calls
 from agentpool.nodes.turn import Turn
 from agentpool.tools.folders import Folder
 
@@ -207,7 +207,7 @@ class Prompt:
 
     async def _conclude(self, turn: Turn, response: schema.PromptResponse) -> ChatMessage[str]:
         self._record_calls(turn)
-        fail_open_calls(turn, NO_RESULT)
+        fail_open_calls(turn.transcript)
         usage = _usage_of(response.usage)
         if self._cost != self._session.cost:  # its total, which may start again when the session is reloaded
             spent = self._cost - self._session.cost

@@ -13,8 +13,8 @@ from acp import schema
 from agentpool.manifest import StdioMcpServerConfig
 from agentpool.nodes.external.acp.link import Link, Refused
 from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.turn import Turn
-from agentpool.store.notes import Notes
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +37,11 @@ class RemoteSession:
 
     @classmethod
     async def of(cls, turn: Turn) -> RemoteSession | None:
-        found = await Notes(turn.run.host.storage).find(None, _NOTE, key=turn.node.name, session_id=turn.session_id)
-        return cls(**found[0].value) if found else None
+        found = await NodeNote.of(turn, _NOTE).read()
+        return cls(**found) if found else None
 
     async def save(self, turn: Turn) -> None:
-        await Notes(turn.run.host.storage).put(turn.session_id, _NOTE, turn.node.name, asdict(self))
+        await NodeNote.of(turn, _NOTE).write(asdict(self))
 
     def is_open_on(self, link: Link) -> bool:
         """Not if it has since had turns through another link."""

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
 from ag_ui import core as ag
 
 from agentpool.interrupts import Answer
-from agentpool.messages import ToolCall, as_json, as_text
+from agentpool.messages import ToolCall, as_json, as_text, parsed
 from agentpool.nodes.external.remote.questions import Question, is_edit
 
 
@@ -66,10 +64,7 @@ def resume_entry(question: Question, answer: Answer) -> ag.ResumeEntry:
 
 def _typed(value: Any, schema: dict[str, Any]) -> Any:
     """People answer in text. What is not JSON is sent as it is, for the agent to judge."""
-    if isinstance(value, str) and schema.get("type", "string") != "string":
-        with suppress(ValueError):
-            return as_json(json.loads(value))
-    return value
+    return value if schema.get("type", "string") == "string" else as_json(parsed(value))
 
 
 def _fields(schema: dict[str, Any]) -> dict[str, Any]:

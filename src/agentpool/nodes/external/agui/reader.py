@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import logging
-from contextlib import suppress
 from typing import Any, cast
 
 import jsonpatch
@@ -12,7 +10,7 @@ from ag_ui import core as ag
 from jsonpointer import JsonPointerException
 
 from agentpool.ids import new_id
-from agentpool.messages import Outcome, ToolCall, ToolResult, as_json
+from agentpool.messages import Outcome, ToolCall, ToolResult, as_json, parsed
 from agentpool.nodes.external.agui.thread import Thread
 from agentpool.nodes.external.calls import open_calls, record_call
 from agentpool.nodes.external.remote.questions import new_call
@@ -164,7 +162,5 @@ def state_of(turn: Turn) -> Any:
 
 
 def _arguments_in(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(arguments := json.loads(text or "{}"), dict):
-            return cast(dict[str, Any], arguments)
-    return {"input": text}
+    arguments = parsed(text or "{}")
+    return cast(dict[str, Any], arguments) if isinstance(arguments, dict) else {"input": text}

@@ -15,9 +15,9 @@ from pydantic import BaseModel, Field
 from agentpool.ids import new_id
 from agentpool.messages import File, as_json
 from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.history import NO_RESULT
 from agentpool.nodes.turn import Turn
-from agentpool.store.notes import Notes
 
 _NOTE = "agui.thread"
 _MEDIA = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
@@ -35,12 +35,10 @@ class Thread(BaseModel):
 
     @classmethod
     async def of(cls, turn: Turn) -> Self:
-        found = await Notes(turn.run.host.storage).find(None, _NOTE, key=turn.node.name, session_id=turn.session_id)
-        return cls.model_validate(found[0].value) if found else cls()
+        return cls.model_validate(await NodeNote.of(turn, _NOTE).read())
 
     async def save(self, turn: Turn) -> None:
-        value = as_json(self.model_dump(by_alias=True, exclude_none=True))
-        await Notes(turn.run.host.storage).put(turn.session_id, _NOTE, turn.node.name, value)
+        await NodeNote.of(turn, _NOTE).write(as_json(self.model_dump(by_alias=True, exclude_none=True)))
 
     def add_input(self, turn: Turn) -> None:
         """Add what the agent has missed of the session, and then this turn's input."""

@@ -13,8 +13,12 @@ def show(turn: Turn, call: ToolCall) -> None:
         turn.transcript.announce(message, call)
 
 
+def is_shown(turn: Turn, call: ToolCall) -> bool:
+    return any(call.id == shown.id for message in turn.transcript.own for shown in message.calls)
+
+
 def settle(turn: Turn, call: ToolCall, answer: Answer) -> None:
     """Give a call that was shown its answer as its result."""
-    if any(call.id == shown.id for message in turn.transcript.own for shown in message.calls):
+    if is_shown(turn, call):
         content, outcome = ("Approved.", "success") if answer.approved else (answer.refusal, "rejected")
         turn.transcript.add_result(ToolResult(call.id, call.name, content, outcome))

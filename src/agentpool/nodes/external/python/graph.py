@@ -24,6 +24,7 @@ from agentpool.errors import RunError
 from agentpool.events import Progress
 from agentpool.messages import ChatMessage, Message, as_text, since_summary
 from agentpool.nodes.checkpoints import Visit, breaks_at, edit_of
+from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.external.python import runnables
 from agentpool.nodes.external.python.checkpoints import Checkpoints
 from agentpool.nodes.external.python.failures import users_code
@@ -41,7 +42,6 @@ from agentpool.nodes.graphs.plan import Plan
 from agentpool.nodes.homes import Belongings
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Suspended, Turn
-from agentpool.store.notes import Notes
 
 AnyGraph = Pregel[Any, Any, Any, Any]
 
@@ -82,7 +82,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
         update_of(self._graph, changes)
 
     async def process(self, turn: Turn) -> Any:
-        notes, config = Notes(turn.run.host.storage), runnables.config_of(turn, self._belongings)
+        note, config = NodeNote.of(turn, _NOTE), runnables.config_of(turn, self._belongings)
         channels = cast(Any, self._graph).channels
         deltas = [name for name, channel in channels.items() if isinstance(channel, DeltaChannel)]
         rounds = Rounds(turn, deltas)
@@ -101,7 +101,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
                 if stop.rerun:
                     stream.restate((await self._graph.copy({"checkpointer": saver}).aget_state(config)).values)
             else:
-                saver, given = await self._begin(turn, notes)
+                saver, given = self._begin(turn, await note.read())
                 rounds.begin(saver.thread)
             graph = self._graph.copy({"checkpointer": saver, "interrupt_before_nodes": self._breakpoints(turn)})
             while True:
@@ -117,9 +117,8 @@ class LangGraphAgent(MessageNode[Any, Any]):
                 stream = GraphStream(turn, rejected, rounds=rounds)
             answer = self._answer(state.values)
         self._say(turn, answer)
-        note = {"seen": turn.transcript.messages[-1].id, "thread": saver.lasting(deltas)}
         await turn.run.log.sync()  # the note names the last message, so that must be stored first
-        await notes.put(turn.session_id, _NOTE, self.name, note)
+        await note.write({"seen": turn.transcript.messages[-1].id, "thread": saver.lasting(deltas)})
         return answer
 
     def _breakpoints(self, turn: Turn) -> Any:
@@ -149,14 +148,13 @@ class LangGraphAgent(MessageNode[Any, Any]):
         changes = {name: value for task in tasks for name, value in edit_of(turn, task).get("state", {}).items()}
         return Command(update=update_of(self._graph, changes)) if changes else None
 
-    async def _begin(self, turn: Turn, notes: Notes) -> tuple[Checkpoints, Any]:
+    def _begin(self, turn: Turn, last: Mapping[str, Any]) -> tuple[Checkpoints, Any]:
         """The session's checkpoints, and the input that brings the graph up to date with the session."""
         messages = turn.transcript.messages
         ids = [message.id for message in messages]
-        for note in await notes.find(None, _NOTE, key=self.name, session_id=turn.session_id):
-            if note.value["seen"] in ids:  # or else the session was cleared
-                unseen = [m for m in messages[ids.index(note.value["seen"]) + 1 :] if not m.summarizes]
-                return Checkpoints(note.value["thread"]), self._input(turn, unseen)
+        if last and last["seen"] in ids:  # or else the session was cleared
+            unseen = [m for m in messages[ids.index(last["seen"]) + 1 :] if not m.summarizes]
+            return Checkpoints(last["thread"]), self._input(turn, unseen)
         return Checkpoints({}), self._input(turn, since_summary(messages))
 
     def _input(self, turn: Turn, unseen: Sequence[Message]) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 from agentpool.errors import RunError
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, as_json
+from agentpool.nodes.external.calls import edit_call
 from agentpool.nodes.external.python import actions
 from agentpool.nodes.external.python.graph_rounds import Action
 from agentpool.nodes.turn import Suspended, Turn
@@ -97,7 +98,7 @@ def allow_again(turn: Turn, pauses: Sequence[Pause]) -> None:
             raise RunError(f"{call.name} was not approved again as it was. {advice}", "cancelled")
     if unanswered := [call for call, answer in asked if answer is None]:
         for call in unanswered:
-            if not any(call.id == shown.id for message in turn.transcript.own for shown in message.calls):
+            if not actions.is_shown(turn, call):
                 actions.show(turn, call)
         raise Suspended
     for call, answer in asked:
@@ -129,8 +130,5 @@ def _decision(turn: Turn, call: ToolCall, answer: Answer) -> dict[str, Any]:
         return {"type": "reject", "message": answer.refusal}
     if answer.arguments in (None, call.arguments):
         return {"type": "approve"}
-    for message in turn.transcript.own:  # the transcript shows what really runs
-        if call in message.calls:
-            parts = (replace(call, arguments=answer.arguments) if part == call else part for part in message.parts)
-            turn.transcript.revise(replace(message, parts=tuple(parts)))
+    edit_call(turn.transcript, call.id, answer.arguments or {})
     return {"type": "edit", "edited_action": {"name": call.name, "args": answer.arguments}}

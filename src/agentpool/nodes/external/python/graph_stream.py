@@ -16,6 +16,7 @@ from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Outcome, Part, Reasoning, Text, ToolCall, ToolResult, as_json
 from agentpool.nodes.checkpoints import Visit
+from agentpool.nodes.external.calls import open_calls
 from agentpool.nodes.external.python import runnables
 from agentpool.nodes.external.python.graph_rounds import Rounds
 from agentpool.nodes.history import provider_id
@@ -56,9 +57,7 @@ class GraphStream:
     @property
     def open_calls(self) -> Iterator[ToolCall]:
         """The tool calls that have no result, in subgraphs too."""
-        own = self.turn.transcript.own
-        answered = {result.call_id for message in own for result in message.results}
-        yield from (call for message in own for call in message.calls if call.id not in answered)
+        yield from open_calls(self.turn.transcript)
         for child in self._finished:
             yield from child.open_calls
 
@@ -168,8 +167,7 @@ class GraphStream:
             self.turn.transcript.add_result(result)
 
     def _own_call(self, known_as: str | None) -> ToolCall | None:
-        own = {call.id for message in self.turn.transcript.own for call in message.calls}
-        return next((call for call in self.open_calls if call.id in own and provider_id(call) == known_as), None)
+        return next((call for call in open_calls(self.turn.transcript) if provider_id(call) == known_as), None)
 
     async def _open(self, name: str, first: Task) -> _Subgraph:
         node, _, task_id = name.partition(":")

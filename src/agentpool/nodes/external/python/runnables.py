@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import base64
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
@@ -14,7 +12,7 @@ from langchain_core.runnables.graph import Graph
 
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
-from agentpool.messages import File, Message, ToolResult, Usage, as_json, as_text
+from agentpool.messages import File, Message, ToolResult, Usage, as_json, as_text, parsed
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, free_id
 from agentpool.nodes.history import NO_RESULT, provider_id
 from agentpool.nodes.homes import Belongings
@@ -46,10 +44,7 @@ def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:
 
 def as_object(content: Any) -> dict[str, Any] | None:
     """An input that is a JSON object, or the text of one."""
-    data = as_json(content)
-    if isinstance(data, str):
-        with suppress(ValueError, RecursionError):
-            data = json.loads(data)
+    data = parsed(as_json(content))
     return cast("dict[str, Any]", data) if isinstance(data, dict) else None
 
 

@@ -10,9 +10,8 @@ from typing import Any, Protocol
 
 from agentpool.errors import RunError
 from agentpool.manifest import A2aAgentConfig, AguiAgentConfig
-from agentpool.messages import ChatMessage, ToolResult
-from agentpool.nodes.external.calls import open_calls
-from agentpool.nodes.history import NO_RESULT
+from agentpool.messages import ChatMessage
+from agentpool.nodes.external.calls import fail_open_calls
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -47,9 +46,9 @@ class RemoteAgent(MessageNode[Any, Any]):
             reply = await self._client.answer(turn)
         except RunError:
             turn.transcript.finish_message(status="failed")
-            _fail_open_calls(turn)
+            fail_open_calls(turn.transcript)
             raise
-        _fail_open_calls(turn)
+        fail_open_calls(turn.transcript)
         return reply
 
     @asynccontextmanager
@@ -60,8 +59,3 @@ class RemoteAgent(MessageNode[Any, Any]):
             client, self._client = self._client, None
             if client:
                 await client.aclose()
-
-
-def _fail_open_calls(turn: Turn) -> None:
-    for call in open_calls(turn.transcript):
-        turn.transcript.add_result(ToolResult(call.id, call.name, NO_RESULT, "failed"))

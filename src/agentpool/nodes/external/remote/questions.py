@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -12,11 +11,10 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, ToolResult, as_json, as_text, well_formed
-from agentpool.nodes.external.calls import edit_call, record_call
+from agentpool.nodes.external.calls import NOT_IN_A_NAME, edit_call, record_call
 from agentpool.nodes.turn import Suspended, Turn
 
 _OPEN = "questions"
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]+")
 
 
 class _Option(BaseModel):
@@ -60,8 +58,7 @@ _QUESTIONS = TypeAdapter(list[Question])
 
 
 def new_call(name: str, arguments: dict[str, Any]) -> ToolCall:
-    """With a name that a model would accept later in the session."""
-    return ToolCall(new_id("call"), _NOT_IN_A_NAME.sub("_", name)[:64] or "tool", as_json(arguments))
+    return ToolCall(new_id("call"), NOT_IN_A_NAME.sub("_", name)[:64] or "tool", as_json(arguments))
 
 
 def pose(turn: Turn, questions: Sequence[Question]) -> None:
