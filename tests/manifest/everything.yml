@@ -6,6 +6,7 @@ storage: {providers: [{type: sql, url: "sqlite:///chat.db"}]}
 approvals: {expire_after: 2h}
 delegation: {max_depth: "${SHOP_DEPTH:-3}"}
 server: {drain_timeout: 500ms, max_body_size: 1MiB, allowed_hosts: [shop.test], local_user: {user: ops}}
+skills: []
 mcp_servers:
   - python 'order server.py' --fast
   - http://127.0.0.1:9/sse
@@ -51,7 +52,7 @@ agents:
         filter_condition: {type: or, conditions: [{type: word_match, words: [refund]}, {type: time, duration: 5m}]}
   critic: {model: "${SHOP_MODEL:-sturdy}", system_prompt: Judge., output_type: Verdict}
   writer: {type: native, model: {type: gemini, identifier: gemini-2.5-pro}}
-  parrot: {model: canned}
+  parrot: {model: canned, event_handlers: [simple, {type: builtin, handler: detailed}]}
 teams:
   pair: {mode: parallel, members: [critic, {name: writer, prompt_template: "{{ prompt }}"}], member_timeout: 30}
 graph:

@@ -66,6 +66,7 @@ WORKS = {
     "agent": """display_name: B; description: D; mcp_servers: [python server.py]; requires_tool_confirmation: always;
         requires_tool_confirmation: never; system_prompt: Hi; system_prompts: [Hi]; tools: [__main__.f]; retries: 3;
         output_type: Verdict; output_retries: 2; end_strategy: exhaustive; usage_limits: {request_limit: 3};
+        event_handlers: [simple]; event_handlers: [{type: builtin, handler: detailed}];
         workers: [a]; capabilities: [{type: Thinking, args: {effort: high}}]""",
     "bare": """type: native, model: house; inherits: a; type: acp, provider: claude; type: acp, provider: codex;
         type: acp, provider: gemini; type: acp, provider: goose; type: acp, provider: opencode""",
@@ -84,7 +85,7 @@ WORKS = {
     "tool": """type: import_tools, tools: [{import_path: gone.f, name: g}]; type: bash; type: read; type: grep;
         type: list_directory; type: question""",
     "toolset": f"""type: file_access; type: skills; type: subagent; type: process_management; type: execution;
-        type: plan; type: openapi, spec: {URL}""",
+        type: plan; type: search; type: code; type: agent_cli; type: agent_management; type: openapi, spec: {URL}""",
     "stdio": "args: [x]; env: {A: b}; name: n; enabled: false; timeout: 5; enabled_tools: [x]; disabled_tools: [x]",
     "http": "type: sse; type: streamable-http, headers: {A: b}",
     "team": "shared_prompt: Hi; member_timeout: 5; display_name: T; description: D; connections: [a]",
@@ -110,7 +111,7 @@ WORKS = {
 }
 
 REFUSED = {
-    "top": """file_agents: {c: c.md}; skills: {paths: [x]}; jobs: {j: x}; resources: [x]; compaction: x; conversion: x;
+    "top": """file_agents: {c: c.md}; jobs: {j: x}; resources: [x]; compaction: x; conversion: x;
         pool_server: {enabled: true}; team_mode: {enabled: true}""",
     "agent": "hooks: {pre_run: [x]}; environment: docker; knowledge: {paths: [x]}; session: s; tool_mode: codemode",
     "bare": "type: claude_code; type: codex; provider: registry, type: acp, registry_id: x",
@@ -121,8 +122,8 @@ REFUSED = {
     "model": "type: test, custom_output_text: x; type: function, function: a.f; type: import, model: a.M; type: input",
     "setting": "thinking_budget: 1024",
     "tool": "type: delete_path; type: download_file; type: execute_code",
-    "toolset": """type: search; type: code; type: agent_cli; type: agent_management; type: custom; type: vfs;
-        type: workers; type: notifications; type: code_mode; type: mcp_discovery""",
+    "toolset": """type: custom; type: vfs; type: workers; type: notifications; type: code_mode; type: mcp_discovery;
+        engine: x, type: search; languages: [x], type: code; spawn: true, type: agent_cli""",
     "http": "auth: {oauth: true}",
     "team": "mcp_servers: [x]",
     "target": "type: file, path: out.txt; type: callable, callable: gone.f",
@@ -138,13 +139,11 @@ REFUSED = {
 }
 
 WARNED = {
-    "top": "observability: {enabled: true}; session_pool: x; acp: x; opencode: x; include_packages: [x]; skills: []",
-    "agent": "event_handlers: [simple]",
+    "top": "observability: {enabled: true}; session_pool: x; acp: x; opencode: x; include_packages: [x]",
     "agui": "startup_delay: 2",
     "worker": "reset_history_on_run: true",
     "setting": "cache_instructions: true; cache_tool_definitions: true; cache_messages: true",
     "stdio": "lazy: true",
-    "team": "event_handlers: [simple]",
     "connection": "priority: 1; wait_for_completion: true",
     "edge": "priority: 1",
     "storage": "default_provider: sql; title_generation_model: x; log_messages: true",
@@ -179,6 +178,33 @@ def test_a_key_takes_effect_or_is_named_at_its_line(load, tmp_path, outcome, for
         key, value = re.match(r"(\w+): (\w*)", keys).groups()
         assert f"'{value if key in ('type', 'provider') else key}' is not supported" in problem.message
         assert (problem.severity, problem.line) == (outcome, 6)
+
+
+@pytest.mark.parametrize("skills", ["{paths: [.]}", "[.]"])
+def test_top_level_skills_are_the_default_paths_of_the_toolset(load, tmp_path, skills):
+    agents = "  b: {model: scripted, tools: [{type: skills, paths: [..]}]}\n"
+    [warning] = load(f"{PRELUDE}{agents}skills: {skills}").warnings
+    assert ("no agent uses these skills" in warning.message, warning.line) == (True, 7)
+    manifest = load(f"{PRELUDE}{agents}  c: {{model: scripted, toolsets: [{{type: skills}}]}}\nskills: {skills}")
+    assert [manifest.agents[name].tools[0].paths for name in "bc"] == [(tmp_path / "..",), (tmp_path,)]
+    assert manifest.warnings == ()
+
+
+def test_a_mistake_in_top_level_skills_is_reported_once(problems):
+    found = problems(PRELUDE + AGENT % "tools: [{type: skills}]" + "\nskills:\n  paths: [lost]\n  inject: true")
+    assert [(problem.line, problem.message[:20]) for problem in found] == [
+        (8, "paths[0]: there is n"),
+        (9, "the option 'inject' "),
+    ]
+
+
+def test_an_event_handler_that_is_not_built_in_is_a_warning_and_a_misspelt_one_an_error(load, problems):
+    others = "{type: callback, import_path: gone.f}, gone.f, {type: builtin, colour: red}"
+    manifest = load(PRELUDE + FORMS["team"] % f"event_handlers: [{others}, {{type: builtin}}]")
+    assert manifest.teams["t"].event_handlers == ("simple",)
+    assert [("is not supported" in warning.message, warning.line) for warning in manifest.warnings] == [(True, 6)] * 3
+    [problem] = problems(PRELUDE + AGENT % "event_handlers: [simpel]")
+    assert "did you mean 'simple'" in problem.message
 
 
 def test_an_agent_inherits_what_it_does_not_set(load):
@@ -242,7 +268,8 @@ def test_validate_needs_no_key_and_starts_and_reaches_nothing(tmp_path):
             output_type: {{response_schema: {{import_path: trap.Answer}}}}
             capabilities: [trap.Capability]
             tools: [trap.f, {{type: subagent}}, {{type: file_access}}, {{type: bash}}, {{type: skills}}, {{type: plan}},
-                    {{type: question}}, {{type: resources}}, {{type: openapi, spec: {URL}}}]
+                    {{type: search}}, {{type: code}}, {{type: agent_cli}}, {{type: question}},
+                    {{type: resources}}, {{type: openapi, spec: {URL}}}]
             triggers: [{{schedule: "* * * * *", prompt: Go}}, {{type: file, paths: [.]}}, {{type: webhook, secret: s}}]
             alerts: [{{metric: x, operator: gt, threshold: 1, webhook: {URL}}}]
           preset: {{type: acp, provider: claude}}

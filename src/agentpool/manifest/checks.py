@@ -29,6 +29,7 @@ def check_structure(document: Item) -> Iterator[Problem]:
     yield from _check_names(document)
     yield from _check_nesting(document)
     yield from check_versions(document)
+    yield from _check_skills(document)
     for graph in document.get("graphs").children():
         yield from _check_graph(graph)
 
@@ -77,6 +78,14 @@ def _check_nesting(document: Item) -> Iterator[Problem]:
     }
     for cycle, place in find_cycles(parts):
         yield place.problem(f"'{cycle[0]}' contains itself: {' -> '.join(cycle)}; break the loop")
+
+
+def _check_skills(document: Item) -> Iterator[Problem]:
+    paths = document.get("skills").get("paths")
+    owners = [document.get("catalogue"), *document.get("agents").children()]
+    if paths.elements and all(tool.get("paths") != paths for owner in owners for tool in owner.get("tools").elements):
+        advice = "give an agent the toolset {type: skills}"
+        yield paths.place.problem(f"no agent uses these skills; {advice}", "warning")
 
 
 def _check_graph(graph: Item) -> Iterator[Problem]:

@@ -7,17 +7,29 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from agentpool.errors import Problem
+from agentpool.manifest.builtins import SkillFoldersConfig
 from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.conditions import CelCondition
 from agentpool.manifest.document import MAX_DEPTH
+from agentpool.manifest.event_handlers import handler_names
 from agentpool.manifest.middleware import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
-from agentpool.manifest.nodes import END, START, AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, MemberConfig
+from agentpool.manifest.nodes import (
+    END,
+    START,
+    AgentConfig,
+    ConnectionConfig,
+    EdgeConfig,
+    GraphConfig,
+    MemberConfig,
+    NodeConfig,
+)
 from agentpool.manifest.prompt_versions import PromptVersionConfig
 from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, StaticPromptConfig
 from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
+from agentpool.manifest.tool_lists import tool_list
 from agentpool.manifest.tools import FunctionToolConfig, StdioMcpServerConfig, WorkerConfig
 from agentpool.manifest.tree import Item
 from agentpool.manifest.values import Config, suggest
@@ -65,6 +77,7 @@ class Dialect:
     def __init__(self, document: Item, problems: list[Problem]) -> None:
         self._problems = problems
         self._responses = _named(document.get("responses")).entries
+        self._skills = _skill_folders(document.get("skills")).get("paths")
         self._variants = dict(document.get("model_variants").entries)
         references = {name: list(_model_names(variant)) for name, variant in self._variants.items()}
         for cycle, place in find_cycles(references):
@@ -72,11 +85,13 @@ class Dialect:
             self._variants |= {name: self._variants[name].silenced() for name in cycle}
         self._rewrites: dict[type[Config], Callable[[Item], Item]] = {
             AgentConfig: self._agent,
+            FunctionToolConfig: self._tool,
             GraphConfig: _graph,
             Manifest: self._manifest,
             ProviderModelConfig: self._model,
             ResponseConfig: self._response,
             ResponseFieldConfig: self._response_field,
+            SkillFoldersConfig: _skill_folders,
             StdioMcpServerConfig: self._mcp_server,
             StorageConfig: self._storage,
             WorkerConfig: _worker,
@@ -89,6 +104,8 @@ class Dialect:
         for key in ONE_OR_MORE.get(family, ()):
             if key in item.entries:
                 item = item.with_entries({key: item.get(key).as_list()})
+        if issubclass(family, NodeConfig) and "event_handlers" in item.entries:
+            item = item.with_entries({"event_handlers": handler_names(item.get("event_handlers"), self._problems)})
         if family in self._rewrites:
             item = self._rewrites[family](item)
         for key, kind in _IMPLIED_TYPES.get(family, {}).items():
@@ -148,6 +165,11 @@ class Dialect:
             self._refuse(provider, "the provider 'registry' is not supported; name the program in 'command'")
             return item.silenced()
         return _agent(item)
+
+    def _tool(self, item: Item) -> Item:
+        if item.get("type").text == "skills" and item.get("paths").value is None and self._skills.value is not None:
+            return item.with_entries({"paths": self._skills})
+        return item
 
     def _model(self, item: Item) -> Item:
         while item.text in self._variants and not item.reported:
@@ -237,21 +259,13 @@ def _agent(item: Item) -> Item:
     if not item.is_map or item.get("type").text not in (None, "native"):
         return item
     prompts = [part for key in ("system_prompt", "system_prompts") for part in item.get(key).as_list().elements]
-    tools = [
-        tool for key in ("tools", "toolsets") for entry in item.get(key).as_list().elements for tool in _tools(entry)
-    ]
     return item.without("system_prompts", "toolsets").with_entries(
-        {"system_prompt": item.get("system_prompt").holding(prompts), "tools": item.get("tools").holding(tools)}
+        {"system_prompt": item.get("system_prompt").holding(prompts), "tools": tool_list(item)}
     )
 
 
-def _tools(entry: Item) -> list[Item]:
-    """The functions of an `import_tools` entry, each with the options that the entry sets for all."""
-    if entry.get("type").text != "import_tools":
-        return [entry]
-    shared = entry.without("type", "tools").entries
-    tools = [tool if tool.is_map else tool.under("import_path") for tool in entry.get("tools").as_list().elements]
-    return [tool.holding(shared | tool.entries) for tool in tools or [entry.holding({})]]
+def _skill_folders(item: Item) -> Item:
+    return item.under("paths") if item.is_list else item
 
 
 def _worker(item: Item) -> Item:

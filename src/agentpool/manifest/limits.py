@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt
 
-from agentpool.manifest.values import Config, Timeout, checked, expecting
+from agentpool.manifest.values import Config, Size, Timeout, checked
 
 
 def _check_rate(text: str) -> None:
@@ -54,6 +54,4 @@ class LimitsConfig(BudgetConfig):
     queued_runs_per_session: NonNegativeInt = Field(default=100, description="One session's queued runs.")
     run_timeout: Timeout = Field(default=12 * 3600, description="How long a run may work. Waits do not count.")
     tool_timeout: Timeout = Field(default=3600, description="How long a tool call may take. Delegation is exempt.")
-    max_tool_output: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 100kB")] = Field(
-        default=ByteSize(2**20), description="How much of a tool's text is kept."
-    )
+    max_tool_output: Size = Field(default=ByteSize(2**20), description="How much of a tool's text is kept.")

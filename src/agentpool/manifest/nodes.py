@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from agentpool.manifest.conditions import Condition
+from agentpool.manifest.event_handlers import EventHandler
 from agentpool.manifest.memory import MemoryConfig
 from agentpool.manifest.middleware import CapabilityConfig, MiddlewareConfig
 from agentpool.manifest.models import ModelConfig
@@ -39,6 +40,7 @@ class NodeConfig(Config):
     display_name: str | None = Field(default=None, description="The name that people see.")
     description: str | None = Field(default=None, description="What it is for. Shown to clients and to other agents.")
     middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around this node, outermost first.")
+    event_handlers: tuple[EventHandler, ...] = Field(default=(), description="Log its tool calls and answers.")
     triggers: Triggers = Field(default=(), description="What starts it when no one is there.")
     alerts: Alerts = Field(default=(), description="Checks on the answers of its triggered runs.")
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
 
 from agentpool.manifest.permissions import LEVEL_DESCRIPTION, PermissionLevel
-from agentpool.manifest.values import Config, Scope, Text, Timeout, Url, checked, expecting
+from agentpool.manifest.values import Config, Scope, Size, Text, Timeout, Url, checked
 
 
 def is_url(spec: str) -> bool:
@@ -100,6 +100,4 @@ class OpenApiConfig(Config):
         default=None, description="Goes in front of each tool's name."
     )
     timeout: Timeout = Field(default=30, description="How long a call may take.")
-    max_response: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 100kB")] = Field(
-        default=ByteSize(100_000), description="How much of a response is read."
-    )
+    max_response: Size = Field(default=ByteSize(100_000), description="How much of a response is read.")

@@ -10,6 +10,7 @@ from typing import Self, TypeVar, cast
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import Problem
+from agentpool.manifest.builtins import SkillFoldersConfig
 from agentpool.manifest.catalogue import BuilderConfig, CatalogueConfig, StoredAgentsConfig
 from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, Home
 from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
@@ -64,6 +65,7 @@ class Manifest(Config):
     stored_agents: StoredAgentsConfig = Field(default_factory=StoredAgentsConfig, description="Bounds on those.")
     builder: BuilderConfig = Field(default_factory=BuilderConfig, description="What drafts them.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
+    skills: SkillFoldersConfig = Field(default_factory=SkillFoldersConfig, description="Where skills are.")
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")

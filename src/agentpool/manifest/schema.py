@@ -39,6 +39,10 @@ def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
     text = {"type": "string"}
     root["INHERIT"] = _either(listing(text, "Manifests that this one extends."), text)
     root["graph"] = {"$ref": "#/$defs/GraphConfig", "description": "One graph; `graphs` takes several."}
+    root["skills"] = _either(root["skills"], listing(text, "Its paths."))
+    for node in definitions.values():
+        if handlers := node["properties"].get("event_handlers"):
+            handlers["items"] = _either(handlers["items"], {"type": "object"})
     agent = properties("AgentConfig")
     functions = listing({"$ref": "#/$defs/FunctionToolConfig"}, "Several functions.")
     agent["tools"]["items"]["anyOf"].append(

@@ -10,7 +10,7 @@ from pydantic import ByteSize, Field, PositiveInt
 from agentpool.manifest.access import AuthConfig, WebOrigin
 from agentpool.manifest.builtins import FolderPath
 from agentpool.manifest.limits import RateLimitsConfig
-from agentpool.manifest.values import Config, Duration, Text, Timeout, Url, checked, expecting
+from agentpool.manifest.values import Config, Duration, Size, Text, Timeout, Url, checked
 
 
 def _check_database(url: str) -> None:
@@ -71,9 +71,7 @@ class ServerConfig(Config):
         default=(Path(),), description="Where callers who are not admins may work. Default: the manifest's folder."
     )
     drain_timeout: Duration = Field(default=30, description="How long runs get to finish at shutdown.")
-    max_body_size: Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 500kB or 32MiB")] = Field(
-        default=ByteSize(32 * 2**20), description="The largest request body."
-    )
+    max_body_size: Size = Field(default=ByteSize(32 * 2**20), description="The largest request body.")
     max_json_depth: PositiveInt = Field(default=128, description="How deeply a request's JSON may be nested.")
 
     def succeeding(self, running: ServerConfig) -> ServerConfig:

@@ -16,7 +16,7 @@ from agentpool.manifest.dialect import Dialect
 from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.tree import Item, Place
-from agentpool.manifest.unsupported import unsupported_key, unsupported_type
+from agentpool.manifest.unsupported import TOOLSETS, unsupported_key, unsupported_type
 from agentpool.manifest.values import Config, nearest, suggest
 
 _WORDING = {
@@ -99,8 +99,9 @@ class _Fitter:
             self._problems.append(entry.start.problem(f"the key '{key}' needs ': ' between it and its value"))
             return {key: entry.holding("").silenced()} if key in _fields(model) else {}
         known = [*_fields(model), *(("graph", "INHERIT") if model is Manifest else ())]
-        self._problems.append(entry.start.problem(f"unknown key '{key}'; {suggest(key, known)}"))
         meant = nearest(key, _fields(model))
+        what = f"the option '{key}' is not supported" if model in TOOLSETS and not meant else f"unknown key '{key}'"
+        self._problems.append(entry.start.problem(f"{what}; {suggest(key, known)}"))
         return {meant: entry.silenced()} if meant and item.get(meant).value is None else {}
 
 

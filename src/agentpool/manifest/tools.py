@@ -48,7 +48,10 @@ class FunctionToolConfig(Config):
 class SubagentToolConfig(Config):
     """Lets the agent hand a task to another node."""
 
-    type: Literal["subagent"] = Field(default="subagent", description="The kind of tool.")
+    type: Literal["subagent", "agent_cli", "agent_management"] = Field(
+        default="subagent", description="subagent gives delegate; the others give list_agents too."
+    )
+    enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
     agents: tuple[NodeRef, ...] | None = Field(default=None, description="Default: every node that the caller may use.")
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from agentpool.errors import Problem
+from agentpool.manifest.builtins import BuiltinConfig, SkillFoldersConfig
 from agentpool.manifest.external import AcpAgentConfig, AguiAgentConfig, ExternalAgentConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.nodes import (
@@ -13,14 +14,19 @@ from agentpool.manifest.nodes import (
     ConnectionConfig,
     EdgeConfig,
     GraphConfig,
-    NodeConfig,
     StepConfig,
     TeamConfig,
 )
 from agentpool.manifest.prompts import StaticPromptConfig
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
-from agentpool.manifest.tools import FunctionToolConfig, HttpMcpServerConfig, StdioMcpServerConfig, WorkerConfig
+from agentpool.manifest.tools import (
+    FunctionToolConfig,
+    HttpMcpServerConfig,
+    StdioMcpServerConfig,
+    SubagentToolConfig,
+    WorkerConfig,
+)
 from agentpool.manifest.tree import Item
 from agentpool.manifest.triggers import TimeTriggerConfig, WebhookTriggerConfig
 from agentpool.manifest.values import Config
@@ -36,10 +42,9 @@ class Keys:
 KEYS = (
     Keys(
         (Manifest,),
-        errors="file_agents skills jobs resources compaction conversion pool_server team_mode",
+        errors="file_agents jobs resources compaction conversion pool_server team_mode",
         warnings="observability session_pool acp opencode include_packages",
     ),
-    Keys((NodeConfig,), warnings="event_handlers"),
     Keys((WebhookTriggerConfig,), errors="port path"),
     Keys(
         (AgentConfig,),
@@ -73,6 +78,9 @@ KEYS = (
     Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
 )
 
+# Other manifests give these many options. A key that resembles none of ours is taken for one of those.
+TOOLSETS: tuple[type[Config], ...] = (*get_args(BuiltinConfig), SubagentToolConfig, SkillFoldersConfig)
+
 # Values that ask for what happens anyway, and so earn only a warning. An empty list or map is one too.
 _HARMLESS: dict[str, Any] = {
     "async": False,
@@ -91,20 +99,16 @@ TYPES: dict[type[Config], str] = {
     TimeTriggerConfig: "email",
     ConnectionConfig: "file callable",
     FunctionToolConfig: (
-        "search code agent_cli agent_management custom vfs workers notifications code_mode mcp_discovery "
-        "delete_path download_file execute_code"
+        "custom vfs workers notifications code_mode mcp_discovery delete_path download_file execute_code"
     ),
 }
 
 
 # What does the same job here, in another shape.
 INSTEAD = {
-    "agent_cli": "use the toolset subagent",
-    "agent_management": "use the toolset subagent",
     "claude_code": "use {type: acp, provider: claude}",
     "codex": "use {type: acp, provider: codex}",
     "compaction": "long sessions are compacted anyway; to choose how, give an agent 'memory'",
-    "event_handlers": "use 'listeners'",
     "execute_code": "use the toolset bash",
     "exit_condition": "use 'stop_condition'",
     "file_agents": "serve a folder of agents",
@@ -114,7 +118,6 @@ INSTEAD = {
     "pool_server": "'agentpool serve' serves MCP",
     "port": "webhooks arrive at the daemon's port",
     "resilience": "set it on a provider's model, or at the top level",
-    "skills": "give an agent the toolset {type: skills, paths: [...]}",
     "test": "use the type scripted",
     "thinking_budget": "use 'thinking'",
     "workers": "use the agent's key 'workers'",

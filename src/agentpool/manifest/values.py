@@ -14,6 +14,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     ValidationError,
@@ -157,6 +158,7 @@ Duration = Annotated[
 ]
 """Seconds."""
 Timeout = Annotated[Duration, Field(gt=0)]
+Size = Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 100kB or 32MiB")]
 Text = Annotated[str, Field(min_length=1)]
 ImportPath = Annotated[str, checked(_check_import_path)]
 Url = Annotated[str, checked(_check_url)]

@@ -34,7 +34,7 @@ from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Turn
 from agentpool.requests import RunOptions
 from agentpool.tools.resources import Resources, ResourceSource
-from agentpool.tools.search import searchable
+from agentpool.tools.tool_search import searchable
 
 
 class Agent(MessageNode[Any, TOut]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 from pydantic import PydanticUserError
@@ -32,6 +33,7 @@ from agentpool.manifest.prompt_versions import BASE
 from agentpool.models import ModelSetupError
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent import Agent
+from agentpool.nodes.builtins.agents import agents_tool
 from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
 from agentpool.nodes.contract import Contract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
@@ -152,6 +154,9 @@ class AgentBuilder:
     def _tools(self) -> list[Tool[Any]]:
         confirm = self._config.requires_tool_confirmation
         tools: dict[str, Tool[Any]] = {}
+        # One of each, however many toolsets give it.
+        delegate = cache(partial(subagent_tool, gated=confirm == "always"))
+        list_agents = cache(partial(agents_tool, gated=confirm == "always"))
 
         def add(tool: Tool[Any]) -> None:
             if tools.setdefault(tool.name, tool) is not tool:
@@ -161,10 +166,12 @@ class AgentBuilder:
 
         for index, config in enumerate(self._config.tools):
             with self._blaming("tools", index):
-                if isinstance(config, SubagentToolConfig):
-                    add(subagent_tool(gated=confirm == "always"))
-                elif not config.enabled:
+                if not config.enabled:
                     continue
+                if isinstance(config, SubagentToolConfig):
+                    add(delegate())
+                    if config.type != "subagent":
+                        add(list_agents())
                 elif isinstance(config, FunctionToolConfig):
                     add(function_tool(config, self._folder, confirm=confirm))
                 else:
@@ -183,7 +190,7 @@ class AgentBuilder:
     def _delegates(self) -> list[str] | None:
         names = [worker.name for worker in self._config.workers]
         for tool in self._config.tools:
-            if isinstance(tool, SubagentToolConfig):
+            if isinstance(tool, SubagentToolConfig) and tool.enabled:
                 if tool.agents is None:
                     return None
                 names += tool.agents

@@ -14,6 +14,7 @@ from agentpool.errors import AgentPoolError, InvalidRequest, Problem
 from agentpool.manifest import Manifest, import_object
 from agentpool.manifest.middleware import CapabilityConfig, MiddlewareConfig
 from agentpool.manifest.values import suggest
+from agentpool.nodes.builtins.event_handlers import work_logger
 from agentpool.nodes.graphs.functions import Function
 from agentpool.nodes.listeners import Listeners, Topic
 from agentpool.nodes.middleware import HOOKS, Middleware
@@ -43,6 +44,11 @@ class Extensions:
             for index, path in enumerate(getattr(self._manifest.listeners, topic)):
                 with self._blaming("listeners", topic, index):
                     listeners.add(topic, Function.of(import_object(path, self._manifest.folder)))
+        for name, config in {**self._manifest.agents, **self._manifest.teams, **self._manifest.graphs}.items():
+            if config.event_handlers:
+                log = work_logger(name, self._manifest.secrets, detailed="detailed" in config.event_handlers)
+                listeners.add("tool_executed", log)
+                listeners.add("run_completed", log)
         return listeners
 
     def _layers(self, configs: Sequence[MiddlewareConfig], folder: Path, *loc: str) -> tuple[Middleware, ...]:

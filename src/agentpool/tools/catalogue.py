@@ -47,8 +47,9 @@ class Catalogue:
         self._toolsets = [toolset for source in sources for toolset in source.toolsets]
         self._tools: dict[str, Tool[Any]] = {}
         for tool in (tool for source in sources for tool in source.tools):
-            known = self._tools.get(tool.name)
-            delegates = (tool.metadata or {}).get("kind") == "delegate"  # those lead to their own agent's delegates
+            known, metadata = self._tools.get(tool.name), tool.metadata or {}
+            # Those lead to their own agent's delegates.
+            delegates = metadata.get("kind") == "delegate" or "delegation" in metadata
             if not delegates and (known is None or _guard(tool.tool_def) > _guard(known.tool_def)):
                 self._tools[tool.name] = tool
 

@@ -2,7 +2,7 @@
 
 read(filePath, offset, limit)    write(filePath, content)    edit(filePath, oldString, newString, replaceAll)
 list(path)    glob(pattern, path)    grep(pattern, path, include)    bash(command, description, timeout in ms)
-todowrite(todos: [{content, status}])    skill(name, file)    question(question, options, multiple)
+todowrite(todos: [{content, status}])    skill(name, file)    websearch(query)
 
-Only `question` differs: OpenCode's takes a list of such questions.
+OpenCode's `question` takes a list of questions like ours, and it has none of the other tools.
 """

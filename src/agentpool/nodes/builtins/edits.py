@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from pydantic_ai import RunContext, Tool
@@ -24,12 +24,23 @@ _LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 """Members and sessions that work side by side must not lose each other's edits."""
 
 
+class Change(Protocol):
+    """A tool's arguments, and what they make of a file's text."""
+
+    @property
+    def filePath(self) -> str: ...
+
+    def apply(self, path: Path, old: str | None) -> str:
+        """Runs in a thread. Raises an `AgentPoolError` if the change cannot be made."""
+        ...
+
+
 @dataclass(frozen=True, slots=True)
 class _Write:
     filePath: str
     content: str
 
-    def apply(self, old: str | None) -> str:
+    def apply(self, path: Path, old: str | None) -> str:
         if not old:
             return self.content
         return BOM * old.startswith(BOM) + with_endings_of(old, self.content.removeprefix(BOM))
@@ -42,7 +53,7 @@ class _Edit:
     newString: str
     replaceAll: bool
 
-    def apply(self, old: str | None) -> str:
+    def apply(self, path: Path, old: str | None) -> str:
         if old is None:
             raise NotFound(f"There is no file {self.filePath}. To create one, use write.")
         if not self.oldString or self.oldString == self.newString:
@@ -58,7 +69,7 @@ class _Edit:
                 f"oldString is in {self.filePath} more than once, so nothing was changed. "
                 "Add some of the lines around it, or set replaceAll."
             )
-        check_size(Path(self.filePath), len(old) + old.count(found) * (len(replacement) - len(found)))
+        check_size(path, len(old) + old.count(found) * (len(replacement) - len(found)))
         return old.replace(found, replacement)
 
 
@@ -67,17 +78,17 @@ class Edits:
         self._files = files
 
     def tools(self, *, gated: bool) -> list[Tool[Any]]:
-        changes: list[tuple[Callable[..., Any], type[_Write | _Edit]]] = [(self.write, _Write), (self.edit, _Edit)]
-        return [
-            Tool(
-                function,
-                args_validator=self._previewer(shape) if gated else None,
-                requires_approval=gated,
-                sequential=True,
-                metadata={"kind": "edit", "path_argument": "filePath"},
-            )
-            for function, shape in changes
-        ]
+        return [self.tool(self.write, _Write, gated=gated), self.tool(self.edit, _Edit, gated=gated)]
+
+    def tool(self, function: Callable[..., Any], shape: Callable[..., Change], *, gated: bool) -> Tool[Any]:
+        """`shape` takes the arguments that `function` does, and gives the change that it will `make`."""
+        return Tool(
+            function,
+            args_validator=self._previewer(shape) if gated else None,
+            requires_approval=gated,
+            sequential=True,
+            metadata={"kind": "edit", "path_argument": "filePath"},
+        )
 
     async def write(self, ctx: RunContext[Calls], filePath: str, content: str) -> str:
         """Create a text file with its folders, or replace all that a file holds.
@@ -86,7 +97,7 @@ class Edits:
             filePath: A path from the session's folder, or an absolute one inside it.
             content: The whole text.
         """
-        change = await self._make(ctx.deps, _Write(filePath, content))
+        change = await self.make(ctx.deps, _Write(filePath, content))
         return f"{'Created' if change.old is None else 'Wrote'} {filePath}."
 
     async def edit(
@@ -100,10 +111,10 @@ class Edits:
             newString: What takes its place.
             replaceAll: Replace it wherever it is.
         """
-        await self._make(ctx.deps, _Edit(filePath, oldString, newString, replaceAll))
+        await self.make(ctx.deps, _Edit(filePath, oldString, newString, replaceAll))
         return f"Edited {filePath}."
 
-    def _previewer(self, shape: type[_Write | _Edit]) -> Callable[..., Any]:
+    def _previewer(self, shape: Callable[..., Change]) -> Callable[..., Any]:
         """No one is asked to approve a change that cannot be made."""
 
         async def preview(ctx: RunContext[Calls], **arguments: Any) -> None:
@@ -119,12 +130,12 @@ class Edits:
 
         return preview
 
-    async def _make(self, calls: Calls, wanted: _Write | _Edit) -> FileChange:
+    async def make(self, calls: Calls, wanted: Change) -> FileChange:
         document = await self._files.open(calls, wanted.filePath)
         async with _LOCKS.setdefault(document.path, asyncio.Lock()):
             change = await _work_out(document, wanted)
             seen = calls.turn.recall(_seen(calls.running, change))
-            if isinstance(wanted, _Write) and seen not in (None, _digest(change.old)):
+            if not isinstance(wanted, _Edit) and seen not in (None, _digest(change.old)):
                 raise Conflict(f"{wanted.filePath} changed while the approval was open, so it was left as it is.")
             await document.write(change.new)
         calls.report(changes=(change,))
@@ -144,9 +155,9 @@ async def overwrite(document: Document, text: str, seen: str | None) -> None:
         await document.write(change.new)
 
 
-async def _work_out(document: Document, wanted: _Write | _Edit) -> FileChange:
+async def _work_out(document: Document, wanted: Change) -> FileChange:
     old = await document.read()
-    new = well_formed(await asyncio.to_thread(wanted.apply, old))
+    new = well_formed(await asyncio.to_thread(wanted.apply, document.path, old))
     if "\0" in new:
         raise InvalidRequest("A text file cannot hold a null character.")
     check_size(document.path, len(new.encode()))

@@ -10,29 +10,29 @@ from pydantic import Field
 from pydantic_ai import RunContext, Tool
 
 from agentpool.errors import InvalidRequest, NotFound
-from agentpool.manifest.builtins import FilesConfig
 from agentpool.nodes.builtins.documents import Document
 from agentpool.nodes.calls import Calls
-from agentpool.tools import searches
+from agentpool.tools import file_search
 from agentpool.tools.folders import Folder
 from agentpool.tools.texts import lines_of
 
 PAGE_LINES = 2000
 PAGE_SIZE = 50_000
 LONGEST_LINE = 2000
+READS = {"idempotent": True, "kind": "read", "path_argument": "filePath"}
+SEARCHES = {"idempotent": True, "kind": "search", "path_argument": "path"}
 
 
 class Files:
-    def __init__(self, config: FilesConfig) -> None:
-        self._hidden = config.hidden
+    def __init__(self, hidden: tuple[str, ...]) -> None:
+        self._hidden = hidden
 
     def tools(self) -> list[Tool[Any]]:
-        search = {"idempotent": True, "kind": "search", "path_argument": "path"}
         return [
-            Tool(self.read, metadata={"idempotent": True, "kind": "read", "path_argument": "filePath"}),
-            Tool(self.list_folder, name="list", metadata=search),
-            Tool(self.glob, metadata=search),
-            Tool(self.grep, metadata=search),
+            Tool(self.read, metadata=READS),
+            Tool(self.list_folder, name="list", metadata=SEARCHES),
+            Tool(self.glob, metadata=SEARCHES),
+            Tool(self.grep, metadata=SEARCHES),
         ]
 
     async def open(self, calls: Calls, name: str) -> Document:
@@ -63,7 +63,7 @@ class Files:
         Args:
             path: The folder. Default: the session's.
         """
-        return await asyncio.to_thread(searches.list_folder, await self._folder(ctx.deps), path)
+        return await asyncio.to_thread(file_search.list_folder, await self._folder(ctx.deps), path)
 
     async def glob(self, ctx: RunContext[Calls], pattern: str, path: str = ".") -> str:
         """Find files by name.
@@ -72,7 +72,7 @@ class Files:
             pattern: Such as `src/**/*.{ts,tsx}`. Without a slash, it matches names at any depth.
             path: The folder to search. Default: the session's.
         """
-        return await asyncio.to_thread(searches.glob, await self._folder(ctx.deps), pattern, path)
+        return await asyncio.to_thread(file_search.glob, await self._folder(ctx.deps), pattern, path)
 
     async def grep(self, ctx: RunContext[Calls], pattern: str, path: str = ".", include: str | None = None) -> str:
         """Find the lines that match a regular expression.
@@ -82,7 +82,7 @@ class Files:
             path: The file or folder to search. Default: the session's folder.
             include: Search only files that match this, such as `*.py`.
         """
-        return await asyncio.to_thread(searches.grep, await self._folder(ctx.deps), pattern, path, include)
+        return await asyncio.to_thread(file_search.grep, await self._folder(ctx.deps), pattern, path, include)
 
     async def _folder(self, calls: Calls) -> Folder:
         return replace(await calls.turn.run.folder(), hidden=self._hidden)

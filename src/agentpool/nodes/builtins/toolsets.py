@@ -7,14 +7,24 @@ from typing import Any
 
 from pydantic_ai import Tool
 
-from agentpool.manifest.builtins import BuiltinConfig, FilesConfig, PlainToolsetConfig, ShellConfig, SkillsConfig
+from agentpool.manifest.builtins import (
+    BuiltinConfig,
+    CodeConfig,
+    FilesConfig,
+    PlainToolsetConfig,
+    SearchConfig,
+    ShellConfig,
+    SkillsConfig,
+)
 from agentpool.manifest.openapi import OpenApiConfig
+from agentpool.nodes.builtins.code import Code
 from agentpool.nodes.builtins.edits import Edits
 from agentpool.nodes.builtins.files import Files
 from agentpool.nodes.builtins.knowledge import resource_tools, skill_tool
 from agentpool.nodes.builtins.plan import plan_tool
 from agentpool.nodes.builtins.question import question_tool
 from agentpool.nodes.builtins.shell import shell_tool
+from agentpool.nodes.builtins.web import search_tool
 from agentpool.tools.functions import Confirm, needs_approval
 from agentpool.tools.openapi import openapi_tools
 from agentpool.tools.skills import DEFAULT_PATHS, Skills
@@ -24,12 +34,18 @@ _SINGLE_TOOLS = {"read": "read", "grep": "grep", "list_directory": "list"}
 
 def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> list[Tool[Any]]:
     """`folder` is the manifest's."""
-    gated = needs_approval(
-        confirm, marked=isinstance(config, FilesConfig | ShellConfig) and config.requires_confirmation
-    )
+    always = confirm == "always"
+    gated = needs_approval(confirm, marked=getattr(config, "requires_confirmation", False))
     match config:
         case FilesConfig():
-            return _file_tools(config, gate_reads=confirm == "always", gate_changes=gated)
+            files = Files(config.hidden)
+            tools = [tool for tool in files.tools() if _SINGLE_TOOLS.get(config.type, tool.name) == tool.name]
+            return _gate(tools, always) + (Edits(files).tools(gated=gated) if config.changes_files else [])
+        case CodeConfig():
+            code = Code(Files(config.hidden))
+            return _gate(code.readers(), always) + ([code.formatter(gated=gated)] if config.changes_files else [])
+        case SearchConfig():
+            return _gate([search_tool(config)], gated)
         case ShellConfig():
             return _gate([shell_tool(config)], gated)
         case SkillsConfig():
@@ -44,14 +60,6 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
 
 def skills_of(config: SkillsConfig, folder: Path) -> Skills:
     return Skills([folder / path for path in (DEFAULT_PATHS if config.paths is None else config.paths)])
-
-
-def _file_tools(config: FilesConfig, *, gate_reads: bool, gate_changes: bool) -> list[Tool[Any]]:
-    files = Files(config)
-    tools = _gate(files.tools(), gate_reads)
-    if config.type in _SINGLE_TOOLS:
-        return [tool for tool in tools if tool.name == _SINGLE_TOOLS[config.type]]
-    return tools if config.read_only else [*tools, *Edits(files).tools(gated=gate_changes)]
 
 
 def _gate(tools: list[Tool[Any]], gated: bool) -> list[Tool[Any]]:

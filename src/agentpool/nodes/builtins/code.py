@@ -1,0 +1,85 @@
+"""The tools that check and format Python in the session's folder, and find definitions there."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_ai import RunContext, Tool
+
+from agentpool.errors import InvalidRequest, NotFound
+from agentpool.nodes.builtins.edits import Edits
+from agentpool.nodes.builtins.files import READS, SEARCHES, Files
+from agentpool.nodes.calls import Calls
+from agentpool.tools.file_search import MAX_RESULTS
+from agentpool.tools.linter import Linter
+from agentpool.tools.texts import BOM
+
+_MODIFIERS = r"(?:(?:[a-z]+|pub\(\w+\))\s+)*"
+_KEYWORDS = "class|const|def|enum|fn|fun|func|function|interface|module|struct|trait|type"
+_RECEIVER = r"(?:\([^)]*\)\s*)?"  # of a method in Go
+
+
+@dataclass(frozen=True, slots=True)
+class _Format:
+    linter: Linter
+    filePath: str
+
+    def apply(self, path: Path, old: str | None) -> str:
+        if old is None:
+            raise NotFound(f"There is no file {self.filePath}.")
+        new = BOM * old.startswith(BOM) + self.linter.format(path, old.removeprefix(BOM))
+        if new == old:
+            raise InvalidRequest(f"{self.filePath} is formatted already, so nothing was changed.")
+        return new
+
+
+class Code:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._edits = Edits(files)
+        self._linter = Linter()
+
+    def readers(self) -> list[Tool[Any]]:
+        return [Tool(self.check_code, metadata=READS), Tool(self.find_definition, metadata=SEARCHES)]
+
+    def formatter(self, *, gated: bool) -> Tool[Any]:
+        return self._edits.tool(self.format_code, partial(_Format, self._linter), gated=gated)
+
+    async def check_code(self, ctx: RunContext[Calls], filePath: str) -> str:
+        """Find syntax errors and likely mistakes in a Python file, with Ruff. Each comes after its line and column.
+
+        Args:
+            filePath: A path from the session's folder, or an absolute one inside it.
+        """
+        document = await self._files.open(ctx.deps, filePath)
+        if (text := await document.read()) is None:
+            raise NotFound(f"There is no file {filePath}.")
+        findings = await asyncio.to_thread(self._linter.check, document.path, text)
+        if len(findings) > MAX_RESULTS:
+            findings[MAX_RESULTS:] = [f"({len(findings) - MAX_RESULTS} more are left out.)"]
+        return "\n".join(findings) or "Ruff found no mistake."
+
+    async def format_code(self, ctx: RunContext[Calls], filePath: str) -> str:
+        """Format a Python file with Ruff, and save it.
+
+        Args:
+            filePath: A path from the session's folder, or an absolute one inside it.
+        """
+        await self._edits.make(ctx.deps, _Format(self._linter, filePath))
+        return f"Formatted {filePath}."
+
+    async def find_definition(
+        self, ctx: RunContext[Calls], name: Annotated[str, Field(pattern=r"^\w+$")], path: str = "."
+    ) -> str:
+        """Find the lines that define a name with a keyword such as def, class, function, fn, func or type.
+
+        Args:
+            name: The name alone, without its module or class.
+            path: The file or folder to search. Default: the session's folder.
+        """
+        return await self._files.grep(ctx, rf"^\s*{_MODIFIERS}(?:{_KEYWORDS})\s+{_RECEIVER}{name}\b", path)
