@@ -1,10 +1,14 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from agentpool import AgentPool
 from agentpool.errors import ManifestError
 from agentpool.manifest import load_manifest
+from agentpool.manifest.openapi import OpenApiConfig
+from agentpool.tools.openapi.document import read_document
 
 HELLO = "agents:\n  a: {model: scripted, description: blå}\n"
 BOMB = "x-0: &a0 [x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))
@@ -205,3 +209,19 @@ def test_the_files_to_watch_include_those_that_left_no_value(load, tmp_path):
     (tmp_path / "b/agent.yml").write_text("model: scripted")
     (tmp_path / "b/prompts.json").write_text('{"system": "Hi"}')
     assert tmp_path / "b/prompts.json" in load_manifest(tmp_path).files()
+
+
+def test_dotenv_can_be_exported_in_a_locale_that_lacks_its_letters(tmp_path):
+    (tmp_path / ".env").write_text("SHOP_CITY=서울", encoding="utf-8")
+    script = (
+        "import os; from agentpool.manifest import parse_manifest;"
+        "manifest = parse_manifest({'name': '${SHOP_CITY}', 'agents': {'a': {'model': 'scripted'}}}, '.');"
+        "os.environ.update(manifest.environment); os.write(1, os.environb[b'SHOP_CITY'] + manifest.name.encode())"
+    )
+    env = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env) == "서울서울".encode()
+
+
+def test_an_openapi_file_may_come_from_windows(tmp_path):
+    (tmp_path / "api.yml").write_text("openapi: 3.1.0\ninfo: {title: blå}\n", encoding="utf-16", newline="\r\n")
+    assert read_document(OpenApiConfig(spec="api.yml"), tmp_path)["info"] == {"title": "blå"}

@@ -8,8 +8,8 @@ from itertools import islice, pairwise
 from agentpool.automation.stored_nodes import model_for
 from agentpool.errors import Forbidden, InvalidRequest, RunError
 from agentpool.manifest import Manifest, response_model
+from agentpool.manifest.metrics import metric_mistake
 from agentpool.manifest.stored_agents import AgentDefinition
-from agentpool.manifest.triggers import metric_mistake
 from agentpool.manifest.values import suggest
 from agentpool.messages import now
 from agentpool.nodes.catalogue import catalogue_of

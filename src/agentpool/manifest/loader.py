@@ -20,7 +20,7 @@ from agentpool.manifest.root import Manifest, Origin
 from agentpool.manifest.shape import explain, normalise
 from agentpool.manifest.tree import Item, Place
 from agentpool.manifest.values import Scope
-from agentpool.manifest.variables import expand, find_secrets, read_dotenv, redact
+from agentpool.manifest.variables import as_exported, expand, find_secrets, read_dotenv, redact
 
 ANCHOR_PREFIXES = ("x-", "_", ".")
 
@@ -92,7 +92,8 @@ class _Loading:
         if manifest is None or any(problem.severity == "error" for problem in problems):
             raise ManifestError(problems)
         files = tuple(dict.fromkeys(self.reader.files))
-        origin = Origin(self._folder, path, document, tuple(problems), secrets, self._dotenv, homes, files)
+        added = {as_exported(name): as_exported(value) for name, value in self._dotenv.items()}
+        origin = Origin(self._folder, path, document, tuple(problems), secrets, added, homes, files)
         return manifest.loaded_from(origin)
 
     def _validate(self, document: Item) -> Manifest | None:

@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from agentpool.manifest.responses import response_model
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.tree import Loc
-from agentpool.manifest.triggers import metric_mistake
+from agentpool.manifest.values import suggest
+
+
+def metric_mistake(metric: str, schema: Mapping[str, Any] | None) -> str | None:
+    """Why no answer with this JSON Schema, or for None no text, can hold the metric. None if one can."""
+    if schema is None:
+        return f"'{metric}' must be a field of a structured answer; give the agent an output_type"
+    shapes = _shapes(schema, schema)
+    for name in metric.split("."):
+        if any(s.get("type", "object") == "object" and "properties" not in s for s in shapes):
+            return None  # its keys are known only once there is an answer
+        fields = {key: field for shape in shapes for key, field in shape.get("properties", {}).items()}
+        if name not in fields:
+            return f"the answer has no field '{name}'; {suggest(name, fields)}"
+        shapes = _shapes(fields[name], schema)
+    if not any(shape.get("type", "number") in ("number", "integer", "boolean") for shape in shapes):
+        return f"the field '{metric}' is not a number; make it an int or a float"
+    return None
+
+
+def _shapes(shape: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    if "$ref" in shape:
+        shape = root.get("$defs", {}).get(shape["$ref"].rpartition("/")[2], {})
+    choices: Sequence[Mapping[str, Any]] = shape.get("anyOf") or shape.get("oneOf") or ()
+    return [found for choice in choices for found in _shapes(choice, root)] or [shape]
 
 
 def metric_mistakes(manifest: Manifest, agent: str, schema: Mapping[str, Any] | None) -> Iterator[tuple[Loc, str]]:

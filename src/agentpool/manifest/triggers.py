@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, NonNegativeInt
 
-from agentpool.manifest.values import Config, Duration, Template, Text, Url, checked, nearest, suggest
+from agentpool.manifest.values import Config, Duration, Template, Text, Url, checked, nearest
 
 Operator = Literal["gt", "gte", "lt", "lte", "eq", "ne"]
 Format = Literal["discord", "slack", "json"]
@@ -34,30 +34,6 @@ def cron_label(schedule: str) -> str:
     from cronsim import CronSim
 
     return CronSim(schedule, datetime.now(UTC)).explain()
-
-
-def metric_mistake(metric: str, schema: Mapping[str, Any] | None) -> str | None:
-    """Why no answer with this JSON Schema, or for None no text, can hold the metric. None if one can."""
-    if schema is None:
-        return f"'{metric}' must be a field of a structured answer; give the agent an output_type"
-    shapes = _shapes(schema, schema)
-    for name in metric.split("."):
-        if any(s.get("type", "object") == "object" and "properties" not in s for s in shapes):
-            return None  # its keys are known only once there is an answer
-        fields = {key: field for shape in shapes for key, field in shape.get("properties", {}).items()}
-        if name not in fields:
-            return f"the answer has no field '{name}'; {suggest(name, fields)}"
-        shapes = _shapes(fields[name], schema)
-    if not any(shape.get("type", "number") in ("number", "integer", "boolean") for shape in shapes):
-        return f"the field '{metric}' is not a number; make it an int or a float"
-    return None
-
-
-def _shapes(shape: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    if "$ref" in shape:
-        shape = root.get("$defs", {}).get(shape["$ref"].rpartition("/")[2], {})
-    choices: Sequence[Mapping[str, Any]] = shape.get("anyOf") or shape.get("oneOf") or ()
-    return [found for choice in choices for found in _shapes(choice, root)] or [shape]
 
 
 def _check_cron(schedule: str) -> None:

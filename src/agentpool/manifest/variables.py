@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -42,6 +43,11 @@ def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[Pro
         problems.append(place.problem("this line is ignored; write NAME=value, and close any quote", "warning"))
     values = resolve_variables([(binding.key, binding.value) for binding in bindings if binding.key], override=True)
     return {name: value for name, value in values.items() if value is not None and name not in environment}
+
+
+def as_exported(text: str) -> str:
+    """What a shell would put in the environment for this text, which a locale other than UTF-8 may not hold."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
 
 
 def expand(

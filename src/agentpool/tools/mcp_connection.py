@@ -10,9 +10,9 @@ import logging
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import anyio
@@ -31,6 +31,8 @@ from agentpool.tools.mcp_transports import open_transport
 from agentpool.tools.resources import Resource
 
 logger = logging.getLogger(__name__)
+
+Page = TypeVar("Page", types.ListToolsResult, types.ListResourcesResult)
 
 COOL_DOWN = 3.0
 """Seconds between a failed attempt to connect and the next."""
@@ -110,11 +112,7 @@ class Connection:
         async with self._asking() as client:
             if client.server_capabilities.resources is None:
                 return []
-            page = await client.list_resources()
-            found = list(page.resources)
-            while page.next_cursor:
-                page = await client.list_resources(cursor=page.next_cursor)
-                found += page.resources
+            found = [item async for page in _pages(client.list_resources) for item in page.resources]
             return [Resource(item.uri, item.name, item.description, item.mime_type) for item in found]
 
     async def read_resource(self, uri: str) -> Sequence[str | File]:
@@ -224,12 +222,13 @@ async def _subscribe(client: Client, changed: asyncio.Event) -> None:
 async def _list_tools(client: Client) -> list[types.Tool]:
     if client.server_capabilities.tools is None:
         return []
-    page = await client.list_tools()
-    tools = list(page.tools)
+    return [tool async for page in _pages(client.list_tools) for tool in page.tools]
+
+
+async def _pages(fetch: Callable[..., Awaitable[Page]]) -> AsyncIterator[Page]:
+    yield (page := await fetch())
     while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    return tools
+        yield (page := await fetch(cursor=page.next_cursor))
 
 
 def _describe(config: McpServerConfig) -> str:
@@ -277,7 +276,5 @@ def _content_of(block: types.ContentBlock) -> str | BinaryContent:
         case types.ResourceLink():
             return block.uri
         case types.EmbeddedResource(resource=resource):
-            if isinstance(resource, types.TextResourceContents):
-                return resource.text
-            media_type = resource.mime_type or "application/octet-stream"
-            return BinaryContent(base64.b64decode(resource.blob), media_type=media_type)
+            part = _part_of(resource)
+            return part if isinstance(part, str) else BinaryContent(part.data or b"", media_type=part.media_type)

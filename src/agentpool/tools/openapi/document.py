@@ -13,6 +13,7 @@ from typing import Any, cast
 import httpx2
 import yaml
 
+from agentpool.manifest.encoding import read_written
 from agentpool.manifest.openapi import OpenApiConfig, is_url
 from agentpool.manifest.values import nearest
 from agentpool.tools.functions import ToolSetupError
@@ -56,7 +57,7 @@ class Operation:
 
 def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
     try:
-        text = _download(config) if is_url(config.spec) else (folder / config.spec).read_text(encoding="utf-8-sig")
+        text = _download(config) if is_url(config.spec) else read_written(folder / config.spec)
         document = json.loads(text if text.lstrip().startswith("{") else json.dumps(yaml.load(text, _Loader)))
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise ToolSetupError(f"cannot read the OpenAPI document: {' '.join(str(error).split())}") from error
