@@ -26,13 +26,13 @@ def line_of(text):
 
 
 def test_names_of_models_are_replaced_by_the_models(shop):
-    house, claude, scripted = shop.model_of("critic").models
-    assert house == shop.model_of("desk")
+    house, claude, scripted = shop.agents["critic"].model.models
+    assert house == shop.agents["desk"].model
     assert (house.temperature, house.timeout) == (0, 120)
     assert claude.identifier == "anthropic:claude-sonnet-4-5"
     assert (scripted.type, scripted.rules) == ("scripted", ())
-    assert shop.model_of("writer").identifier == "google:gemini-2.5-pro"
-    assert shop.model_of("parrot").rules[0].call[0].arguments == {"id": "{id}"}
+    assert shop.agents["writer"].model.identifier == "google:gemini-2.5-pro"
+    assert shop.agents["parrot"].model.rules[0].call[0].arguments == {"id": "{id}"}
 
 
 def test_prompts_tools_and_workers_have_one_form(shop):
@@ -99,7 +99,7 @@ def test_a_later_problem_points_at_what_the_user_wrote(shop, loc, text):
 
 
 def test_an_inline_response_becomes_a_model_that_enforces_it(shop):
-    verdict = response_model(shop.response_of("critic"), shop.folder)
+    verdict = response_model(shop.agents["critic"].output_type, shop.folder)
     assert verdict.__name__ == "Verdict"
     assert verdict(ok=True, score=2).model_dump() == {"ok": True, "score": 2, "mood": None, "notes": []}
     with pytest.raises(ValidationError) as raised:
@@ -114,7 +114,7 @@ def test_a_response_may_use_any_field_name_and_nested_types(tmp_path):
         "model_name": {"type": "list[str]", "values": ["a"], "max_length": 1},
     }
     agent = {"model": "scripted", "output_type": {"response_schema": {"fields": fields}}}
-    model = response_model(parse_manifest({"agents": {"a": agent}}, tmp_path).response_of("a"), tmp_path)
+    model = response_model(parse_manifest({"agents": {"a": agent}}, tmp_path).agents["a"].output_type, tmp_path)
     answer = {"json": {"a": 1}, "_id": None, "model_name": ["a"]}
     assert model.model_validate(answer).model_dump() == answer
     with pytest.raises(ValidationError, match="3 validation errors"):

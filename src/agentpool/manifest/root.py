@@ -146,14 +146,6 @@ class Manifest(Config):
         """Where an agent's paths and import paths start. Absolute."""
         return self.homes[agent].folder if agent in self.homes else self.folder
 
-    def model_of(self, agent: str) -> ModelConfig:
-        """An agent's model. Loading has replaced every variant's name with the variant, in fallbacks too."""
-        return self.agent(agent, AgentConfig).model
-
-    def response_of(self, agent: str) -> ResponseConfig | None:
-        """The shape of an agent's answer, or None for text. Loading has replaced a name with its response."""
-        return self.agent(agent, AgentConfig).output_type
-
     def mcp_servers_of(self, agent: str) -> dict[Loc, McpServerConfig]:
         """The enabled MCP servers that an agent gets, the shared ones first, each under its `loc`."""
         if not isinstance(config := self.agents[agent], AgentConfig | AcpAgentConfig):
