@@ -21,7 +21,7 @@ from agentpool_server.monitoring import metrics_route, trace_middleware
 from agentpool_server.protocols import chosen, package_of
 from agentpool_server.security.guard import Guard
 from agentpool_server.security.identity import Identity
-from agentpool_server.web import ClientLeft, Front, status_of
+from agentpool_server.web import UNEXPECTED, ClientLeft, Front, status_of
 
 
 def create_app(pool: AgentPool, *, protocols: Iterable[str] | None = None, allow_anonymous: bool = False) -> Starlette:
@@ -137,7 +137,7 @@ def _refusal(fronts: Sequence[Front], scope: Scope, error: Exception) -> Respons
             if status in (404, 405):
                 message = f"{message}: {scope.get('method', 'GET')} {scope['path']}"
         case _:  # Starlette raises it on, for the ASGI server to log
-            status, message = 500, "Something went wrong. The server's log has the details."
+            status, message = 500, UNEXPECTED
     response = _worded(fronts, scope, status, message)
     response.headers.update(headers)
     return response

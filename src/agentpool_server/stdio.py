@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable
@@ -24,8 +23,6 @@ CHUNK = 2**18
 
 T = TypeVar("T")
 
-_LEADING_ID = re.compile(rb'\s*\{[^{]*?"id"\s*:\s*(?:(0|-?[1-9]\d{0,18})|"([\w.:-]*)")\s*,')
-
 
 class Wire(NamedTuple):
     """The real standard streams, unbuffered. They stay open for as long as the process lives."""
@@ -40,7 +37,7 @@ class Lines:
     def __init__(self, reader: BinaryIO, writer: BinaryIO, limit: int) -> None:
         self._reader = reader
         self._writer = writer
-        self._limit = limit
+        self.limit = limit
         self._unread = b""
 
     async def read(self) -> bytes:
@@ -51,30 +48,17 @@ class Lines:
         """One call at a time. Raises `OSError` if no one reads any more."""
         await _in_thread(partial(self._write, bytearray(data)))
 
-    def excess(self, line: bytes) -> str | None:
-        """The reason to refuse a line, if it is too long."""
-        if len(line.removesuffix(b"\n")) <= self._limit:
-            return None
-        return f"The message is over {self._limit} bytes, which server.max_body_size allows."
-
     def _read(self) -> bytes:
         line = bytearray()
         with suppress(ConnectionError):  # how a socket ends when its other side has left output unread
             while not line.endswith(b"\n") and (chunk := self._unread or self._reader.read(CHUNK)):
                 part, newline, self._unread = chunk.partition(b"\n")
-                line += (part if len(line) <= self._limit else b"") + newline
+                line += (part if len(line) <= self.limit else b"") + newline
         return bytes(line)
 
     def _write(self, data: bytearray) -> None:
         while data:
             del data[: self._writer.write(data)]
-
-
-def leading_id(line: bytes) -> int | str | None:
-    """The id of a refused request, where it stands before the parameters. Without it, its sender would wait on."""
-    if not (found := _LEADING_ID.match(line[:200])):
-        return None
-    return int(found[1]) if found[1] else found[2].decode()
 
 
 def take_wire() -> Wire:

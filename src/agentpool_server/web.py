@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import re
+import shlex
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
@@ -27,6 +29,11 @@ from agentpool.errors import (
     Unavailable,
 )
 from agentpool.requests import Caller
+
+if TYPE_CHECKING:
+    from agentpool.pool import AgentPool
+
+UNEXPECTED = "Something went wrong. The server's log has the details."
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
@@ -89,6 +96,27 @@ class InvalidBody(InvalidRequest):
         self.field = field
 
 
+def example_node(pool: AgentPool) -> str:
+    return pool.manifest.default_agent or next(iter(pool), "NAME")
+
+
+def curl(url: str, body: object) -> str:
+    return f"curl {shlex.quote(url)} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+
+
+def public_url(pool: AgentPool, request: Request) -> str:
+    """Where the client of this request finds the daemon."""
+    url = request.url.replace(path=request.scope.get("root_path", ""), query="")
+    if url.hostname in ("0.0.0.0", "::"):  # only a client on this machine gets through with a wildcard
+        url = url.replace(hostname="localhost")
+    return (pool.manifest.server.public_url or str(url)).rstrip("/")
+
+
+def is_served(request: Request, prefix: str) -> bool:
+    """Whether the app has the routes of the protocol at this path."""
+    return any(getattr(route, "path", "").startswith(prefix) for route in request.app.routes)
+
+
 def caller_of(connection: HTTPConnection) -> Caller:
     """Who is asking, with the prompt version that they ask for. So every protocol takes that header."""
     caller: Caller = connection.scope["agentpool.caller"]
@@ -118,6 +146,18 @@ async def read_body(request: Request, model: type[Body]) -> Body:
     body = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], body)
     try:
         return model.model_validate_json(body)
+    except ValidationError as error:
+        raise invalid_body(error) from None
+
+
+def read_query(request: Request, model: type[Body]) -> Body:
+    return validated(model, dict(request.query_params))
+
+
+def validated(model: type[Body], data: object) -> Body:
+    """Raises `InvalidBody`, naming the first wrong field."""
+    try:
+        return model.model_validate(data)
     except ValidationError as error:
         raise invalid_body(error) from None
 

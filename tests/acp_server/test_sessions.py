@@ -1,9 +1,11 @@
 import pytest
 from acp import RequestError
 
+from agentpool.messages import Message, ToolResult
 from tests.support.acp_client import Session, connect_editor
 from tests.support.daemon import async_wait_until
-from tests.support.upstream import Call, Hold, Say, script
+from tests.support.runs import LOCAL, outcome_of, submit
+from tests.support.upstream import Call, Die, Hold, HttpError, Say, script
 
 
 async def listed(editor, **filters):
@@ -112,6 +114,27 @@ async def test_a_plan_is_shown_and_shown_again_on_loading(plain, ide):
             ("look", "completed"),
             ("leap", "pending"),
         ]
+
+
+async def test_loading_shows_each_turn_that_failed_in_its_place(plain, ide):
+    session, reasons = await plain.new_session(), []
+    for step in HttpError(400), Say("fine"), Die():
+        try:
+            await session.prompt(script(step))
+        except RequestError as error:
+            reasons.append(f"\n\n[The turn failed. {error}]\n\n")
+    first, last = reasons
+    said = (await ide.load_session(session.id)).said()
+    assert (said.startswith(f"{first}fine"), said.endswith(last), said.count("[")) == (True, True, 2), said
+
+
+async def test_loading_shows_a_turn_that_failed_before_its_prompt_was_stored(editor, session, other_client):
+    stray = Message("tool", (ToolResult("unasked", "clock", "noon"),))
+    run = await submit(other_client, [stray, Message.user("And now?")], session=session.id)
+    await outcome_of(other_client, run)
+    assert await other_client.sessions.messages(LOCAL, session.id) == []
+    await editor.load_session(session.id)
+    assert (session.said("user_message_chunk"), "The turn failed. No call" in session.said()) == ("And now?", True)
 
 
 async def test_a_subagent_is_a_session_for_an_editor_that_shows_those(ide):

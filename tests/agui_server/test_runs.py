@@ -61,7 +61,19 @@ async def test_a_failed_tool_and_an_answer_that_was_cut_short_are_marked(connect
 async def test_a_failure_after_some_text_ends_with_the_error_and_reloads_as_failed(connect, reload):
     seen = await (agent := connect()).run(script(Die()))
     assert (seen.outcome, "model" in seen.last["message"]) == ("error", True)
-    assert (await reload(agent))["messages"][-1]["metadata"] == {"status": "failed"}
+    error = {"code": seen.last["code"], "message": seen.last["message"]}
+    assert (await reload(agent))["messages"][-1]["metadata"] == {"status": "failed", "error": error}
+
+
+async def test_a_turn_that_failed_without_a_word_is_restored_with_its_error(connect, reload):
+    failed = (await (agent := connect()).run(script(HttpError(400)))).last
+    error = {"code": "model_refused", "message": failed["message"]}
+    restored = await connect(thread=agent.thread).run()
+    assert (restored.last, [m["metadata"] for m in restored.messages]) == (failed, [{"error": error}])
+    assert (await reload(agent))["error"] == error
+    await agent.run("again")
+    thread = await reload(agent)
+    assert (thread["error"], [m.get("metadata") for m in thread["messages"]]) == (None, [{"error": error}, None, None])
 
 
 async def test_nested_parallel_members_interleave_under_their_own_ids(connect, reload, upstream):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.openai_api.chat import order, unique, user
 from tests.openai_responses.client import WEATHER, answer, of_type, requests_in, resent, seen
-from tests.support.upstream import Call, Say, script
+from tests.support.upstream import Call, HttpError, Say, script
 
 
 def test_a_previous_response_hands_on_its_input_and_session_but_not_its_instructions(client, upstream):
@@ -79,6 +79,15 @@ def test_a_conversation_lists_only_the_clients_calls_as_function_calls(client):
     assert kinds() == ["message", "mcp_call", "function_call", "function_call_output", "message"]
     client.conversations.items.delete(call.id, conversation_id=name)
     assert kinds() == ["message", "mcp_call", "message"]
+
+
+def test_the_messages_of_a_turn_that_failed_are_incomplete(client):
+    conversation = client.conversations.create().id
+    with pytest.raises(openai.InternalServerError):
+        client.responses.create(model="desk", input=script(HttpError(400)), conversation=conversation)
+    client.responses.create(model="desk", input="again", conversation=conversation)
+    items = client.conversations.items.list(conversation, order="asc")
+    assert [item.status for item in items] == ["incomplete", "completed", "completed"]
 
 
 def test_a_waiting_conversation_shows_its_approval_and_refuses_changes(client):

@@ -1,5 +1,6 @@
 """Rates, caps and budgets, on pools in this process."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -8,15 +9,23 @@ from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 import httpx2
+import jsonschema
 import pytest
+from acp import RequestError
+from acp._transport import memory_transport_pair
+from mcp import Client
 
 from agentpool import AgentPool, Caller
 from agentpool.errors import Forbidden, TooManyRequests, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import ServerConfig
 from agentpool.manifest.limits import LimitsConfig, RateLimitsConfig
+from agentpool_server.acp_server.agent import AcpAgent
 from agentpool_server.app import assemble, create_fronts
+from agentpool_server.mcp_server.peer import Peer
+from agentpool_server.mcp_server.server import create_server
 from tests.security.team import starts
+from tests.support.acp_client import Editor
 from tests.support.daemon import (
     DEADLINE,
     async_wait_until,
@@ -112,6 +121,27 @@ async def test_a_used_up_rate_is_a_429_on_every_protocol(open_pool):
             assert refused.status_code == 429, path
             assert 0 < int(refused.headers["retry-after"]) <= 3600
         assert len((await http.get("/api/v1/runs")).json()["items"]) == 1
+
+
+async def test_mcp_and_acp_give_the_time_to_wait_as_data(open_pool):
+    pool = await open_pool(rates={"per_user": "1/hour"})
+    await submit(pool, "Hi", origin="rest")
+    for mode in "legacy", "auto":
+        async with Client(create_server(pool, lambda context: Peer(context, LOCAL)), mode=mode) as client:
+            schema = (await client.list_tools()).tools[0].output_schema
+            refused = await client.call_tool("desk", {"prompt": "Hi"})
+        jsonschema.validate(refused.structured_content, schema)
+        error = refused.structured_content["error"]
+        assert (refused.is_error, error["code"], 0 < error["retry_after"] <= 3600) == (True, "too_many_requests", True)
+    ours, theirs = memory_transport_pair()
+    serving = asyncio.create_task(AcpAgent(pool, LOCAL, ours).serve())
+    editor = Editor(theirs, pool.manifest.folder)
+    await editor.greet({})
+    with pytest.raises(RequestError) as caught:
+        await (await editor.new_session()).prompt("Hi")
+    await editor.agent.close()
+    await asyncio.wait_for(serving, DEADLINE)
+    assert (caught.value.data["code"], 0 < caught.value.data["retryAfter"] <= 3600) == ("too_many_requests", True)
 
 
 async def test_users_and_nodes_are_counted_apart_and_a_refusal_costs_nothing(open_pool):

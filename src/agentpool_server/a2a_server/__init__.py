@@ -13,12 +13,12 @@ from agentpool_server.a2a_server.cards import PREFIX, serve_card
 from agentpool_server.a2a_server.errors import Refusal, quieten_sdk
 from agentpool_server.a2a_server.handler import Handler
 from agentpool_server.a2a_server.push import Webhooks
-from agentpool_server.web import Address, Front
+from agentpool_server.web import Address, Front, example_node
 
 
 def create_front(pool: AgentPool) -> Front:
     def addresses(url: str) -> list[Address]:
-        card = f"{url}{PREFIX}/{next(iter(pool), 'NAME')}{AGENT_CARD_WELL_KNOWN_PATH}"
+        card = f"{url}{PREFIX}/{example_node(pool)}{AGENT_CARD_WELL_KNOWN_PATH}"
         return [Address("A2A", f"{url}{PREFIX}/NAME/", f"curl {card}")]
 
     quieten_sdk()

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from agentpool.errors import NotFound
 from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
-from agentpool_server.web import visitor_of
+from agentpool_server.web import public_url, visitor_of
 
 PREFIX = "/a2a"
 
@@ -28,8 +28,7 @@ async def serve_card(pool: AgentPool, request: Request) -> Response:
         node, caching = pool.nodes_for(caller)[name], "no-store"
     else:  # a stranger is not told what else there is
         raise NotFound(f"There is no agent or team {name!r}.")
-    base = pool.manifest.server.public_url or _own_address(request)
-    card = _card_of(node, f"{base.rstrip('/')}{PREFIX}/{quote(node.name, safe='')}")
+    card = _card_of(node, f"{public_url(pool, request)}{PREFIX}/{quote(node.name, safe='')}")
     if auth:
         _demand_credential(card)
     return JSONResponse(agent_card_to_dict(card), headers={"cache-control": caching})
@@ -42,13 +41,6 @@ def _demand_credential(card: AgentCard) -> None:
     key.location, key.name = "header", "X-API-Key"
     for name in ("bearer", "apiKey"):
         card.security_requirements.add().schemes[name].SetInParent()
-
-
-def _own_address(request: Request) -> str:
-    url = request.url.replace(path=request.scope.get("root_path", ""), query="")
-    if url.hostname in ("0.0.0.0", "::"):  # only a client on this machine gets through with a wildcard
-        url = url.replace(hostname="localhost")
-    return str(url)
 
 
 def _card_of(node: AnyNode, url: str) -> AgentCard:

@@ -12,7 +12,9 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, NotFound, TooManyRequests
+from agentpool_server import jsonrpc
 from agentpool_server.a2a_server.cards import PREFIX
+from agentpool_server.web import UNEXPECTED
 
 logger = logging.getLogger(__name__)
 
@@ -57,15 +59,14 @@ def translated() -> Generator[None]:
         raise kind(str(error)) from None
     except Exception:
         logger.exception("An A2A request failed.")
-        raise InternalError("Something went wrong. The server's log has the details.") from None
+        raise InternalError(UNEXPECTED) from None
 
 
 class Refusal(JSONResponse):
     """The answer to a request that reached no method, in the shape of the binding that it was sent to."""
 
     def __init__(self, status: int, message: str) -> None:
-        error = {"code": -32603 if status >= 500 else -32600, "message": message}
-        super().__init__({"jsonrpc": "2.0", "id": None, "error": error}, status)
+        super().__init__(jsonrpc.refusal(status, message), status)
         self._message = message
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""The agent's side of one connection: ACP's methods, and its words for errors.
+"""The agent's side of one connection: ACP's methods.
 
 It uses the SDK's connection and models but not its router, which lets `_meta` override a request's parameters.
 """
@@ -10,30 +10,26 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any
 
 from acp import RequestError, schema
 from acp._transport import Transport
 from acp.connection import Connection
 from pydantic import BaseModel, ValidationError
 
-from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound
-from agentpool.events import RunCompleted, RunFailed, RunWaiting
+from agentpool.errors import Forbidden, InvalidRequest, NotFound
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
-from agentpool.messages import StopReason
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.tools.folders import session_folder
 from agentpool_server.acp_server.content import message_of
 from agentpool_server.acp_server.editor import Editor
+from agentpool_server.acp_server.errors import translated
 from agentpool_server.acp_server.screen import Screen
 from agentpool_server.acp_server.session import OpenSession
-from agentpool_server.web import invalid_body
+from agentpool_server.web import invalid_body, validated
 
 logger = logging.getLogger(__name__)
-
-_INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
-_STOP_REASONS: dict[StopReason, Literal["max_tokens", "refusal"]] = {"max_tokens": "max_tokens", "refusal": "refusal"}
 
 _Method = tuple[type[BaseModel], Callable[[Any], Awaitable[BaseModel | None]]]
 _Opening = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
@@ -88,23 +84,8 @@ class AcpAgent:
         if method not in methods:
             raise RequestError.method_not_found(method)
         model, handler = methods[method]
-        try:
-            request = model.model_validate(params or {})
-        except ValidationError as error:
-            raise RequestError(_INVALID_PARAMS, str(invalid_body(error))) from None
-        try:
-            return await handler(request)
-        except RequestError:
-            raise
-        except NotFound as error:
-            raise RequestError(_NOT_FOUND, str(error)) from None
-        except (InvalidRequest, Forbidden) as error:
-            raise RequestError(_INVALID_PARAMS, str(error)) from None
-        except AgentPoolError as error:
-            raise RequestError(_INTERNAL_ERROR, str(error)) from None
-        except Exception:  # the SDK would send the exception's text
-            logger.exception("%s failed unexpectedly", method)
-            raise RequestError(_INTERNAL_ERROR, "Something went wrong. The server's log has the details.") from None
+        with translated(method):
+            return await handler(validated(model, params or {}))
 
     async def _initialize(self, request: schema.InitializeRequest) -> schema.InitializeResponse:
         self._editor.offers = request.client_capabilities or schema.ClientCapabilities()
@@ -181,20 +162,11 @@ class AcpAgent:
     async def _prompt(self, request: schema.PromptRequest) -> schema.PromptResponse:
         turn = await self._session(request.session_id).prompt(message_of(request.prompt))
         try:
-            ending = await turn.outcome()
+            return await turn.response()
         except asyncio.CancelledError:
             if self._connected:  # the editor withdrew the request
                 await turn.cancel()
             raise
-        match ending:
-            case RunCompleted():
-                return schema.PromptResponse(stop_reason=_STOP_REASONS.get(ending.reply.stop_reason, "end_turn"))
-            case RunFailed():
-                raise RequestError(_INTERNAL_ERROR, ending.error.message, {"code": ending.error.code})
-            case RunWaiting():
-                return schema.PromptResponse(stop_reason="end_turn")
-            case _:
-                return schema.PromptResponse(stop_reason="cancelled")
 
     async def _cancel(self, request: schema.CancelNotification) -> None:
         await self._session(request.session_id).cancel()

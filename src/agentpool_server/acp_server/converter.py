@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -10,10 +10,12 @@ from pathlib import Path
 from acp import schema
 
 from agentpool import events
+from agentpool.errors import Failure
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Text, ToolResult
 from agentpool.nodes.builtins.plan import plan_in
+from agentpool.store import Run
 from agentpool_server.acp_server.calls import Call, Embedded, diffs_of, text_content
 from agentpool_server.acp_server.content import block_of
 from agentpool_server.acp_server.editor import Update
@@ -51,22 +53,32 @@ class Converter:
         self._open_calls: dict[str, Call] = {}
         self._members: dict[str, _Member] = {}
 
-    def replay(self, messages: Sequence[Message], unfinished: Collection[str]) -> Iterator[Update]:
+    def replay(
+        self, messages: Sequence[Message], unfinished: Collection[str], failed: Mapping[str, Run]
+    ) -> Iterator[Update]:
         """Tell a transcript. The logs of its `unfinished` runs may follow: what was told here is not told again."""
+        failed = {run_id: run for run_id, run in failed.items() if run_id not in unfinished}  # it has only just failed
         for run_id, said in groupby(messages, lambda message: message.run_id):
             self._prompted.add(run_id)
+            failure = failed[run_id].error if run_id in failed else None
             for message in said:
                 if message.role == "user":
                     parts = (part for part in message.parts if isinstance(part, Text | File))
                     yield from (schema.UserMessageChunk(content=block_of(p), message_id=message.id) for p in parts)
                 for event in events.replay(self.name, [message]):
                     yield from self.convert(event)
-                if message.status != "complete":
+                if message.status != "complete" and not failure:
                     yield remark("This answer was not finished.")
                 if run_id in unfinished:
                     self._replayed.add(message.id)
             if run_id not in unfinished:
                 yield from self.close_calls()
+            if failure:
+                yield failure_remark(failure)
+        for run in failed.values():  # the last ones may have failed before their prompts joined the transcript
+            if run.error and run.id not in self._prompted and all(m.created_at < run.created_at for m in messages[-1:]):
+                yield from self.prompt_of(run.id, run.prompt)
+                yield failure_remark(run.error)
         if plan := plan_in(messages):
             yield _plan(plan)
 
@@ -194,6 +206,11 @@ class Converter:
 def remark(text: str) -> Update:
     """Something that the server, and not the agent, has to say in the conversation."""
     return schema.AgentMessageChunk(content=_text(f"\n\n[{text}]\n\n"))
+
+
+def failure_remark(failure: Failure) -> Update:
+    """For a turn that has no open prompt to end with the error."""
+    return remark(f"The turn failed. {failure.message}")
 
 
 def _text(text: str) -> schema.TextContentBlock:

@@ -10,6 +10,8 @@ from acp import RequestError, schema
 from acp.connection import Connection
 from pydantic import BaseModel, ValidationError
 
+from agentpool_server.jsonrpc import INTERNAL_ERROR
+
 Response = TypeVar("Response", bound=BaseModel)
 
 Update = (
@@ -50,7 +52,7 @@ class Editor:
         try:
             return response.model_validate(answer or {})
         except ValidationError:
-            raise RequestError(-32603, f"The answer to {method} makes no sense") from None
+            raise RequestError(INTERNAL_ERROR, f"The answer to {method} makes no sense") from None
 
 
 def _on_the_wire(model: BaseModel) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from agentpool import events
 from agentpool.errors import Failure
 from agentpool_server.acp_server.converter import Converter
 from agentpool_server.acp_server.editor import Update
+from agentpool_server.jsonrpc import INTERNAL_ERROR
 
 Addressed = tuple[str, Iterable[Update]]
 """Updates, with the name of the session that they are for."""
@@ -54,7 +55,7 @@ class Family:
         reason = {"completed": "end_turn", "failed": "error"}.get(status, "cancelled")
         state: dict[str, Any] = {"state": "idle", "stopReason": reason}
         if error and status == "failed":
-            state["error"] = {"code": -32603, "message": error.message}
+            state["error"] = {"code": INTERNAL_ERROR, "message": error.message}
         yield child_id, self._children.pop(child_id).close_calls()
         yield self._parents.pop(child_id).name, [_update(child_id, state)]
 

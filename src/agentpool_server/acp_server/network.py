@@ -27,6 +27,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.acp_server.agent import AcpAgent
 from agentpool_server.acp_server.wire import admit, decode
+from agentpool_server.jsonrpc import error_response
 from agentpool_server.sse import HEADERS
 from agentpool_server.web import caller_of
 
@@ -77,7 +78,7 @@ class Network:
         try:
             message = decode(await request.body(), self._limit)
         except RequestError as error:
-            return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error.to_error_obj()}, 400)
+            return JSONResponse(error_response(error.code, str(error)), 400)
         if is_initialize_request(message):
             connection_id, link = None, _HttpLink(self._pool, caller_of(request))
         else:

@@ -23,6 +23,7 @@ from agentpool_server.acp_server.screen import Screen
 from agentpool_server.acp_server.settings import Settings, commands_of
 from agentpool_server.acp_server.turn import Stage, Turn
 from agentpool_server.acp_server.workspace import EditorWorkspace
+from agentpool_server.failures import failed_runs
 
 SETTLE = 0.05
 """Seconds between the response that names a session and its commands. Zed drops them if they come sooner."""
@@ -70,16 +71,12 @@ class OpenSession:
 
     async def greet(self, *, replay: bool) -> Settings:
         """Show the history now. The commands and the runs under way follow once the calling task has ended."""
-        screen = self._screen
         async with self._in_order:
             known = set(self._turns)
             unfinished = await self._pool.runner.unfinished(self._caller, self.id)
             self._settings = self._title = None
             if replay:
-                messages = await self._pool.sessions.messages(self._caller, self.id)
-                shared = screen.converter  # which a turn may be using
-                converter = Converter(shared.name, shared.folder) if self._turns else shared
-                await screen.show(converter.replay(messages, {run.id for run in unfinished}))
+                await self._replay({run.id for run in unfinished})
             settings = await self._refresh(with_title=replay)
             if replay:
                 await self._show_usage()
@@ -123,6 +120,13 @@ class OpenSession:
                     turn.task.cancel()
         if turns:
             await asyncio.wait([turn.task for turn in turns])
+
+    async def _replay(self, unfinished: set[str]) -> None:
+        failed = await failed_runs(self._pool.runner, self._caller, self.id)
+        messages = await self._pool.sessions.messages(self._caller, self.id)
+        shared = self._screen.converter  # which a turn may be using
+        converter = Converter(shared.name, shared.folder) if self._turns else shared
+        await self._screen.show(converter.replay(messages, unfinished, failed))
 
     async def _start(self, message: Message) -> Turn:
         pool, stage, caller = self._pool, self._stage, self._caller

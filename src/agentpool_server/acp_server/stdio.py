@@ -8,7 +8,8 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from agentpool_server.acp_server.wire import RequestId, admit
+from agentpool_server.acp_server.wire import admit
+from agentpool_server.jsonrpc import RequestId
 from agentpool_server.stdio import CHUNK, Lines
 
 LAST_WORDS = 2
@@ -20,7 +21,6 @@ class StdioTransport:
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, max_line: int) -> None:
         self._lines = Lines(reader, writer, max_line)
-        self._max_line = max_line
         self._unwritten = bytearray()
         self._unanswered: set[RequestId] = set()
         self._writing = False
@@ -45,7 +45,7 @@ class StdioTransport:
 
     async def receive(self) -> dict[str, Any] | None:
         while line := await self._lines.read():
-            if line.strip() and (message := await admit(line.removesuffix(b"\n"), self._max_line, self.send)):
+            if line.strip() and (message := await admit(line.removesuffix(b"\n"), self._lines.limit, self.send)):
                 if "id" in message and message.get("method") not in (None, "session/prompt"):
                     self._unanswered.add(message["id"])
                 return message

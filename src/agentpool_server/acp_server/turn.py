@@ -6,24 +6,28 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from acp import schema
+from acp import RequestError, schema
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.errors import Conflict, NotFound
-from agentpool.events import Ending, Event, InterruptClosed, RunCancelled, RunFailed, RunWaiting
+from agentpool.events import Ending, Event, InterruptClosed, RunCancelled, RunCompleted, RunFailed, RunWaiting
 from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import StopReason
 from agentpool.requests import Caller
 from agentpool.runs import Runner
 from agentpool.runs.approvers import objection_to
 from agentpool.store import Cursor, Run
 from agentpool_server.acp_server import dialogs
-from agentpool_server.acp_server.converter import remark
+from agentpool_server.acp_server.converter import failure_remark, remark
 from agentpool_server.acp_server.screen import Screen
 from agentpool_server.acp_server.workspace import EditorWorkspace
+from agentpool_server.jsonrpc import INTERNAL_ERROR
 from agentpool_server.mixins import RunFollower
 from agentpool_server.replies import read_reply
+
+_STOP_REASONS: dict[StopReason, Literal["max_tokens", "refusal"]] = {"max_tokens": "max_tokens", "refusal": "refusal"}
 
 
 @dataclass(slots=True)
@@ -55,11 +59,19 @@ class Turn:
         self._has_prompt = prompted
         self.task = asyncio.create_task(self._play(after))
 
-    async def outcome(self) -> Ending | RunWaiting:
-        """What ends the open prompt: the run's ending, or a question in words."""
+    async def response(self) -> schema.PromptResponse:
+        """Ends the open prompt, at the run's ending or at a question in words. Raises `RequestError` for a failure."""
         pause = self._pause
         await asyncio.wait([self.task, pause], return_when=asyncio.FIRST_COMPLETED)
-        return pause.result() if pause.done() else self.task.result()
+        match pause.result() if pause.done() else self.task.result():
+            case RunCompleted(reply=reply):
+                return schema.PromptResponse(stop_reason=_STOP_REASONS.get(reply.stop_reason, "end_turn"))
+            case RunFailed(error=error):
+                raise RequestError(INTERNAL_ERROR, error.message, {"code": error.code})
+            case RunWaiting():
+                return schema.PromptResponse(stop_reason="end_turn")
+            case RunCancelled():
+                return schema.PromptResponse(stop_reason="cancelled")
 
     async def reply(self, text: str) -> bool:
         """Take a prompt's text as the answer to the question in words. False if none is open."""
@@ -94,7 +106,7 @@ class Turn:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         if isinstance(last, RunFailed) and not self._has_prompt:
-            await screen.show([remark(f"The turn failed. {last.error.message}")])
+            await screen.show([failure_remark(last.error)])
         await stage.after_turn()
         return RunCancelled(self.run.session_id, self.run.id) if self._cancelled else last
 

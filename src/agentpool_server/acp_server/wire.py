@@ -10,9 +10,7 @@ from typing import Any
 from acp import RequestError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from agentpool_server.stdio import leading_id
-
-RequestId = int | str | None
+from agentpool_server.jsonrpc import INVALID_REQUEST, PARSE_ERROR, RequestId, error_response, excess, leading_id
 
 _RESULT = re.compile(rb'\s*\{[^{]*?"result"\s*:')
 
@@ -30,8 +28,8 @@ class _Envelope(BaseModel):
 
 def decode(data: bytes, limit: int) -> dict[str, Any]:
     """Raises `RequestError` unless this is one JSON-RPC message of at most `limit` bytes."""
-    if len(data) > limit:
-        raise RequestError(-32600, f"The message is over {limit} bytes, which server.max_body_size allows.")
+    if reason := excess(data, limit):
+        raise RequestError(INVALID_REQUEST, reason)
     try:
         message = json.loads(data)
         envelope = _Envelope.model_validate(message)
@@ -49,8 +47,7 @@ async def admit(data: bytes, limit: int, send: Callable[[dict[str, Any]], Awaita
     try:
         return decode(data, limit)
     except RequestError as error:
-        request_id = None if error.code == -32700 else leading_id(data)
-        refusal = {"jsonrpc": "2.0", "id": request_id, "error": error.to_error_obj()}
+        refusal = error_response(error.code, str(error), None if error.code == PARSE_ERROR else leading_id(data))
     if _RESULT.match(data[:200]):  # such as a huge file's text: it is our own request that must fail
         return refusal
     await send(refusal)

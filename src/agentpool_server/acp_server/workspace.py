@@ -11,12 +11,11 @@ from acp import RequestError, schema
 
 from agentpool.errors import Unavailable
 from agentpool.tools.workspace import Command, CommandResult, NotLent
+from agentpool_server.acp_server.errors import NOT_FOUND
 from agentpool_server.acp_server.screen import Screen
 
 CLEAN_UP = 2
 """Seconds that a cancelled run waits for its terminal to be killed and released."""
-
-_NOT_FOUND = -32002
 
 
 class EditorWorkspace:
@@ -40,7 +39,7 @@ class EditorWorkspace:
             try:
                 return (await self._editor.ask("fs/read_text_file", request, schema.ReadTextFileResponse)).content
             except RequestError as error:  # editors differ in the code that they give for a missing file
-                if error.code == _NOT_FOUND or not await asyncio.to_thread(path.exists):
+                if error.code == NOT_FOUND or not await asyncio.to_thread(path.exists):
                     raise FileNotFoundError(path) from None
                 raise
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import shlex
 from functools import partial
 from http import HTTPStatus
 
@@ -14,7 +12,7 @@ from starlette.routing import Route
 from agentpool.pool import AgentPool
 from agentpool_server.agui_server.endpoints import Endpoints
 from agentpool_server.agui_server.wire import dump
-from agentpool_server.web import Address, Front
+from agentpool_server.web import Address, Front, curl, example_node
 
 
 def create_front(pool: AgentPool) -> Front:
@@ -31,7 +29,6 @@ def _refusal(status: int, message: str) -> Response:
 
 
 def _addresses(pool: AgentPool, base_url: str) -> list[Address]:
-    name = pool.manifest.default_agent or next(iter(pool), "NAME")
+    url = f"{base_url}/agui/{example_node(pool)}"
     body = {"threadId": "t1", "runId": "r1", "messages": [{"id": "m1", "role": "user", "content": "Hello"}]}
-    example = f"curl {base_url}/agui/{name} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
-    return [Address("AG-UI", f"{base_url}/agui/{name}", example)]
+    return [Address("AG-UI", url, curl(url, body))]

@@ -52,6 +52,7 @@ class Endpoints:
             "interrupts": [dump(interrupt) for interrupt in await thread.interrupts()],
             "messages": [dump(message) for message in await thread.messages()],
             "state": write_state(thread.session.state),
+            "error": await thread.failure(),
         }
         return Response(encode(body), headers={"cache-control": "no-store"}, media_type="application/json")
 
@@ -71,6 +72,8 @@ async def _snapshots(asked: ag.RunAgentInput, thread: Thread | None) -> bytes:
     events: list[ag.BaseEvent] = [ag.MessagesSnapshotEvent(messages=[*kept, *stored])]
     if thread and thread.session.state is not None:
         events.append(ag.StateSnapshotEvent(snapshot=thread.session.state))
+    if thread and (failure := await thread.failure()):
+        return frames(run_started(asked), *events, ag.RunErrorEvent(message=failure.message, code=failure.code))
     outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts) if interrupts else ag.RunFinishedSuccessOutcome()
     finished = ag.RunFinishedEvent(thread_id=asked.thread_id, run_id=asked.run_id, outcome=outcome)
     return frames(run_started(asked), *events, finished)

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from ag_ui import core as ag
 
-from agentpool.errors import InvalidRequest, NotFound
+from agentpool.errors import Failure, InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import File, Message, Part
+from agentpool.messages import File, Message, Part, as_json
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.agui_server.interrupts import read_answer, write_interrupt
 from agentpool_server.agui_server.messages import write_message
-from agentpool_server.answers import settle
+from agentpool_server.answers import current_run, settle
+from agentpool_server.failures import failed_runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +27,19 @@ class Thread:
     session: Session
 
     async def messages(self) -> list[ag.Message]:
-        """The transcript, with what members and subagents said."""
+        """The transcript, with what members and subagents said. A turn that failed has the error on its last one."""
         said = await self._transcript(self.session.id, None)
-        return [written for message, subagent in said for written in write_message(message, subagent)]
+        written = [(shown, message.run_id) for message, subagent in said for shown in write_message(message, subagent)]
+        last = {run_id: shown for shown, run_id in written if shown.subagent_run_id is None}
+        for run in (await failed_runs(self.pool.runner, self.caller, self.session.id)).values():
+            if shown := last.get(run.id):
+                shown.metadata = {**(shown.metadata or {}), "error": as_json(run.error)}
+        return [shown for shown, _ in written]
+
+    async def failure(self) -> Failure | None:
+        """Why the last turn failed, if it did."""
+        run = await current_run(self.pool.runner, self.caller, self.session.id)
+        return run.error if run else None
 
     async def interrupts(self) -> list[ag.Interrupt]:
         line = await self.pool.runner.unfinished(self.caller, self.session.id)

@@ -13,7 +13,7 @@ from mcp_types import (
     TextContent,
 )
 
-from agentpool.errors import AgentPoolError, InvalidRequest, NotFound
+from agentpool.errors import AgentPoolError, InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event, InterruptClosed
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message
@@ -26,8 +26,9 @@ from agentpool_server.mcp_server import results
 from agentpool_server.mcp_server.forms import answer_in, form_for
 from agentpool_server.mcp_server.peer import Peer
 from agentpool_server.mcp_server.progress import Progress
-from agentpool_server.mcp_server.tools import read_arguments
+from agentpool_server.mcp_server.tools import Arguments
 from agentpool_server.mixins import RunFollower
+from agentpool_server.web import validated
 
 Outcome = CallToolResult | InputRequiredResult
 
@@ -46,7 +47,7 @@ class Call:
 
     async def serve(self) -> Outcome:
         """Raises `MCPError` for a `requestState` that does not belong to this call."""
-        outcome: Outcome = results.refusal("The client has left.")
+        outcome: Outcome = results.refusal(Unavailable("The client has left."))
         try:
             run = await self._find_run()
             progress = Progress(run)
@@ -56,7 +57,7 @@ class Call:
                 outcome = await self._attend(run, progress)
                 tasks.cancel_scope.cancel()
         except* AgentPoolError as errors:
-            outcome = results.refusal(str(_first(errors)))
+            outcome = results.refusal(_first(errors))
         except* MCPError as errors:
             raise _first(errors) from None
         if self._too_late and isinstance(outcome, CallToolResult):
@@ -69,7 +70,7 @@ class Call:
         scope.cancel()
 
     async def _find_run(self) -> Run:
-        arguments = read_arguments(self._params.arguments)
+        arguments = validated(Arguments, self._params.arguments or {})
         if self._params.request_state is not None or self._params.input_responses:
             return await self._take_answers(arguments.session_id)
         if arguments.prompt and arguments.prompt.strip():

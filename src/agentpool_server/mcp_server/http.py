@@ -10,16 +10,16 @@ from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
-from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match, Route
+from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.pool import AgentPool
+from agentpool_server import jsonrpc
 from agentpool_server.mcp_server.peer import Context, Peer
 from agentpool_server.mcp_server.server import create_server
-from agentpool_server.web import Address, Front, caller_of
+from agentpool_server.web import Address, Front, caller_of, is_served, public_url
 
 PATH = "/mcp"
 IDLE_TIMEOUT = 12 * 3600
@@ -73,20 +73,12 @@ class _Endpoint:
 def _peer_of(pool: AgentPool, context: Context) -> Peer:
     request: Request | None = context.request
     assert request is not None
-    return Peer(context, caller_of(request), _rest_url(pool, request), request.scope[_ENDED])
-
-
-def _rest_url(pool: AgentPool, request: Request) -> str | None:
-    listing = {"type": "http", "method": "GET", "path": f"{_REST}/approvals"}
-    if not any(route.matches(listing)[0] is Match.FULL for route in request.app.routes):
-        return None
-    base = pool.manifest.server.public_url or str(request.url.replace(query="")).removesuffix(PATH)
-    return base.rstrip("/") + _REST
+    rest_url = public_url(pool, request) + _REST if is_served(request, _REST) else None
+    return Peer(context, caller_of(request), rest_url, request.scope[_ENDED])
 
 
 def _error(status: int, message: str) -> Response:
-    error = {"code": INTERNAL_ERROR if status >= 500 else INVALID_REQUEST, "message": message}
-    return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, status)
+    return JSONResponse(jsonrpc.refusal(status, message), status)
 
 
 def _addresses(base: str) -> list[Address]:

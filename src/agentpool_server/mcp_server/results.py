@@ -7,6 +7,7 @@ from typing import Any
 
 from mcp_types import CallToolResult, TextContent
 
+from agentpool.errors import TooManyRequests
 from agentpool.interrupts import Interrupt
 from agentpool.messages import as_json
 from agentpool.pool import AgentPool
@@ -17,8 +18,12 @@ from agentpool_server.narration import describe
 _CAVEATS = {"max_tokens": "The answer was cut off at the token limit. ", "refusal": "The model refused to answer. "}
 
 
-def refusal(message: str) -> CallToolResult:
-    return CallToolResult(content=[TextContent(text=message)], is_error=True)
+def refusal(error: Exception) -> CallToolResult:
+    result = CallToolResult(content=[TextContent(text=str(error))], is_error=True)
+    if isinstance(error, TooManyRequests):
+        details = {"code": error.code, "message": str(error), "retry_after": error.retry_after}
+        result.structured_content = {"status": "refused", "error": details}
+    return result
 
 
 def ended(run: Run) -> CallToolResult:

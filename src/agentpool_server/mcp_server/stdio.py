@@ -7,12 +7,12 @@ from typing import BinaryIO
 
 import anyio
 from mcp.server.stdio import stdio_server
-from mcp_types import INVALID_REQUEST
 
 from agentpool.pool import AgentPool
+from agentpool_server.jsonrpc import INVALID_REQUEST, error_response, excess, leading_id
 from agentpool_server.mcp_server.peer import Peer
 from agentpool_server.mcp_server.server import create_server
-from agentpool_server.stdio import Lines, leading_id
+from agentpool_server.stdio import Lines
 
 
 async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> None:
@@ -35,9 +35,8 @@ class _Streams(anyio.AsyncFile[str]):
 
     async def readline(self) -> str:
         """A line that is too long is refused here, and the next is read."""
-        while excess := self._lines.excess(line := await self._lines.read()):
-            error = {"code": INVALID_REQUEST, "message": excess}
-            await self.write(json.dumps({"jsonrpc": "2.0", "id": leading_id(line), "error": error}) + "\n")
+        while reason := excess((line := await self._lines.read()).removesuffix(b"\n"), self._lines.limit):
+            await self.write(json.dumps(error_response(INVALID_REQUEST, reason, leading_id(line))) + "\n")
         return line.decode(errors="replace")
 
     async def write(self, b: object) -> int:

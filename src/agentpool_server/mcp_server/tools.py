@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from mcp_types import Tool
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from agentpool.nodes.node import AnyNode
-from agentpool_server.web import invalid_body
 
 _TEXT = {"type": "string"}
 
@@ -39,14 +38,6 @@ class Arguments(BaseModel):
     session_id: str | None = None
 
 
-def read_arguments(given: dict[str, Any] | None) -> Arguments:
-    """Raises `InvalidRequest`, naming the first wrong argument."""
-    try:
-        return Arguments.model_validate(given or {})
-    except ValidationError as error:
-        raise invalid_body(error) from None
-
-
 def tool_for(node: AnyNode) -> Tool:
     return Tool(
         name=node.name,
@@ -61,18 +52,19 @@ def _result_schema(node: AnyNode) -> dict[str, Any]:
     output = {"description": "The answer, once the run has completed.", **(node.output_schema or {})}
     # References start at the document's root, so that is where the node's definitions have to stand.
     definitions = {key: output.pop(key) for key in ("$defs", "definitions") if key in output}
+    seconds = {"type": "integer", "description": "The seconds to wait before calling again."}
     approval = {"type": "object", "properties": {"id": _TEXT, "tool": _TEXT, "arguments": {"type": "object"}}}
     return {
         "type": "object",
         "properties": {
             "session_id": _TEXT,
             "run_id": _TEXT,
-            "status": {**_TEXT, "enum": ["completed", "waiting", "failed", "cancelled"]},
+            "status": {**_TEXT, "enum": ["completed", "waiting", "failed", "cancelled", "refused"]},
             "output": output,
             "stop_reason": _TEXT,
-            "error": {"type": "object", "properties": {"code": _TEXT, "message": _TEXT}},
+            "error": {"type": "object", "properties": {"code": _TEXT, "message": _TEXT, "retry_after": seconds}},
             "approvals": {"type": "array", "items": approval},
         },
-        "required": ["session_id", "run_id", "status"],
+        "required": ["status"],
         **definitions,
     }

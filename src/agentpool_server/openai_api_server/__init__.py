@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import shlex
 from functools import partial
 
 from starlette.routing import Route
@@ -14,7 +12,7 @@ from agentpool_server.openai_api_server.chat.completions import Completions
 from agentpool_server.openai_api_server.errors import naming_fields, refusal
 from agentpool_server.openai_api_server.responses.conversations import Conversations
 from agentpool_server.openai_api_server.responses.endpoints import Responses
-from agentpool_server.web import Address, Front
+from agentpool_server.web import Address, Front, curl, example_node
 
 
 def create_front(pool: AgentPool) -> Front:
@@ -30,7 +28,5 @@ def create_front(pool: AgentPool) -> Front:
 
 
 def _addresses(pool: AgentPool, base_url: str) -> list[Address]:
-    model = pool.manifest.default_agent or next(iter(pool), "NAME")
-    body = shlex.quote(json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}]}))
-    example = f"curl {base_url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
-    return [Address("OpenAI", f"{base_url}/v1", example)]
+    body = {"model": example_node(pool), "messages": [{"role": "user", "content": "Hello"}]}
+    return [Address("OpenAI", f"{base_url}/v1", curl(f"{base_url}/v1/chat/completions", body))]

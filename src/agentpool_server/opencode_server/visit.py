@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 from starlette.requests import Request
 
@@ -20,7 +20,7 @@ from agentpool.tools.folders import Folder
 from agentpool_server.opencode_server import history
 from agentpool_server.opencode_server.feed import Feeds
 from agentpool_server.opencode_server.thread import Entry
-from agentpool_server.web import caller_of, invalid_body, read_body
+from agentpool_server.web import caller_of, read_body, read_query
 
 
 class Shape(BaseModel):
@@ -73,10 +73,7 @@ class Visit:
         return await read_body(self.request, shape)
 
     def query(self, shape: type[S]) -> S:
-        try:
-            return shape.model_validate(dict(self.request.query_params))
-        except ValidationError as error:
-            raise invalid_body(error) from None
+        return read_query(self.request, shape)
 
 
 Handler = Callable[[Visit], Awaitable[Any]]

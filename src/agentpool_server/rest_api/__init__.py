@@ -11,7 +11,7 @@ from agentpool_server.rest_api.openapi import document_of, with_contracts, with_
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
 from agentpool_server.rest_api.own_routes import own_routes
 from agentpool_server.rest_api.table import OPERATIONS
-from agentpool_server.web import Address, Front, caller_of
+from agentpool_server.web import Address, Front, caller_of, curl, example_node
 
 
 def create_front(pool: AgentPool) -> Front:
@@ -23,8 +23,8 @@ def create_front(pool: AgentPool) -> Front:
         return JSONResponse({**document, "servers": servers})
 
     def addresses(url: str) -> list[Address]:
-        invoke = f"{url}{PREFIX}/agents/{next(iter(pool), 'NAME')}/invoke"
-        return [Address("REST", url + PREFIX, f"""curl {invoke} --json '{{"input": "Hello"}}'""")]
+        invoke = f"{url}{PREFIX}/agents/{example_node(pool)}/invoke"
+        return [Address("REST", url + PREFIX, curl(invoke, {"input": "Hello"}))]
 
     guarded, signed = (routes_of((op for op in OPERATIONS if op.is_open is flag), pool) for flag in (False, True))
     routes = [*guarded, Route(f"{PREFIX}/openapi.json", openapi), *own_routes(pool)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 
-from agentpool.errors import InvalidRequest
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.diagram import diagram_of_node
 from agentpool.nodes.outline import outline_of
@@ -18,13 +17,8 @@ RUNS_FOR_HEALTH = 20
 
 async def list_agents(call: Call, query: Paging) -> Page[ListedAgent]:
     """List agents, teams and graphs."""
-    names = list(call.nodes)
-    if query.after is not None:
-        if query.after not in names:
-            raise InvalidRequest("`after` must be the `next` value of the previous page.")
-        del names[: names.index(query.after) + 1]
-    shown = names[: query.limit]
-    return Page(await _views(call, shown), shown[-1] if shown != names else None)
+    page = query.of(list(call.nodes))
+    return Page(await _views(call, page.items), page.next)
 
 
 async def get_agent(call: Call, name: str) -> ListedAgent:

@@ -9,13 +9,12 @@ from starlette.responses import Response
 
 from agentpool.debugger import Checkpoint, Span
 from agentpool.debugger.controls import RERUN_OF
-from agentpool.errors import InvalidRequest
 from agentpool.nodes.checkpoints import Edit
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Body, Breakpoints, Json, JsonObject, Paging, Wait
-from agentpool_server.rest_api.operations import Call, Operation
+from agentpool_server.rest_api.operations import Call
 from agentpool_server.rest_api.runs import outcome_of
-from agentpool_server.rest_api.views import ListedRun, RunView, listed_run
+from agentpool_server.rest_api.views import ListedRun, listed_run
 
 
 class RunBreakpoints(Body):
@@ -69,11 +68,9 @@ async def get_timeline(call: Call, run_id: str) -> Timeline:
 async def list_checkpoints(call: Call, run_id: str, query: Paging) -> Page[Checkpoint]:
     """List a run's checkpoints: the run itself, and then each visit to a step."""
     history = await call.pool.debugger.history(call.caller, run_id)
-    paths, after = history.paths, query.after or "0"
-    if not (after.isascii() and after.isdigit() and len(after) < 10):
-        raise InvalidRequest("`after` must be the `next` value of the previous page.")
-    end = int(after) + query.limit
-    return Page([history.checkpoint(path) for path in paths[int(after) : end]], str(end) if end < len(paths) else None)
+    paths = {str(number): path for number, path in enumerate(history.paths, 1)}  # the run's own path is empty
+    page = query.of(list(paths))
+    return Page([history.checkpoint(paths[number]) for number in page.items], page.next)
 
 
 async def get_breakpoints(call: Call, run_id: str) -> BreakpointsView:
@@ -106,17 +103,3 @@ async def rerun(call: Call, run_id: str, body: Rerun) -> Response:
     """
     run = await call.pool.debugger.rerun(call.caller, run_id, body.path or "", body.edit, body.breakpoints)
     return await outcome_of(call, run, wait=body.wait)
-
-
-_RUN = {200: RunView, 202: RunView}
-_NOT_PAUSED = "The run is not at a breakpoint."
-
-OPERATIONS = (
-    Operation("GET", "/runs/{id}/timeline", get_timeline, {200: Timeline}),
-    Operation("GET", "/runs/{id}/checkpoints", list_checkpoints, {200: Page[Checkpoint]}),
-    Operation("GET", "/runs/{id}/breakpoints", get_breakpoints, {200: BreakpointsView}),
-    Operation("PUT", "/runs/{id}/breakpoints", set_breakpoints, {200: BreakpointsView}, "The run is at work or over."),
-    Operation("PATCH", "/runs/{id}/state", edit_state, {200: Checkpoint}, _NOT_PAUSED),
-    Operation("POST", "/runs/{id}/continue", continue_run, _RUN, _NOT_PAUSED),
-    Operation("POST", "/runs/{id}/rerun", rerun, _RUN, "The run cannot be taken up at this checkpoint."),
-)

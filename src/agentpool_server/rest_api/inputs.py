@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
+from agentpool.errors import InvalidRequest
 from agentpool.interrupts import InterruptKind
-from agentpool.store import RunStatus
+from agentpool.store import Page, RunStatus
 
 MAX_DEPTH = 64
 
@@ -116,6 +117,13 @@ class Paging(Query):
     limit: int = Field(default=50, ge=1, le=500)
     after: str | None = None
     """The `next` of the previous page."""
+
+    def of(self, names: list[str]) -> Page[str]:
+        """This page of a list that is in memory."""
+        if self.after is not None and self.after not in names:
+            raise InvalidRequest("`after` must be the `next` value of the previous page.")
+        rest = names if self.after is None else names[names.index(self.after) + 1 :]
+        return Page(rest[: self.limit], rest[self.limit - 1] if len(rest) > self.limit else None)
 
 
 class SessionFilter(Paging):

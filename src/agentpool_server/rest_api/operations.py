@@ -9,11 +9,11 @@ from http import HTTPStatus
 from typing import Any, ClassVar, get_type_hints
 from urllib.parse import quote, unquote
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
-from starlette.types import Receive, Scope
+from starlette.types import Scope
 
 from agentpool.nodes.host import Roster
 from agentpool.pool import AgentPool
@@ -21,7 +21,7 @@ from agentpool.requests import Caller
 from agentpool_server.rest_api.public import public
 from agentpool_server.rest_api.views import Problem
 from agentpool_server.sse import encode
-from agentpool_server.web import caller_of, invalid_body, read_body
+from agentpool_server.web import caller_of, read_body, read_query, validated
 
 PREFIX = "/api/v1"
 PROBLEM = "application/problem+json"
@@ -33,8 +33,7 @@ class Call:
 
     pool: AgentPool
     caller: Caller
-    receive: Receive
-    scope: Scope
+    request: Request
 
     @property
     def nodes(self) -> Roster:
@@ -68,7 +67,7 @@ class Operation:
 
     async def answer(self, pool: AgentPool, request: Request) -> Response:
         parts = {part: await _read(request, part, model) for part, model in self.models.items()}
-        call = Call(pool, caller_of(request), request.receive, request.scope)
+        call = Call(pool, caller_of(request), request)
         result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
         return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
 
@@ -119,11 +118,6 @@ async def _read(request: Request, part: str, model: type[BaseModel]) -> BaseMode
     if part == "body":
         return await read_body(request, model)
     if part == "query":
-        given = dict(request.query_params)
-    else:
-        names = (field.alias or name for name, field in model.model_fields.items())
-        given = {name: request.headers[name] for name in names if name in request.headers}
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise invalid_body(error) from None
+        return read_query(request, model)
+    names = (field.alias or name for name, field in model.model_fields.items())
+    return validated(model, {name: request.headers[name] for name in names if name in request.headers})

@@ -98,7 +98,7 @@ async def outcome_of(
 ) -> Response:
     """The run, with 200 once it has ended and 202 before."""
     if wait:
-        run = await while_connected(call.receive, _at_rest(call, run, through_waits))
+        run = await while_connected(call.request.receive, _at_rest(call, run, through_waits))
     view = run_view(run)
     if context and run.status not in ("queued", "running"):
         view = run_with_context(run, await trace_of(call.pool.runner, run))

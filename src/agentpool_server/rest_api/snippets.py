@@ -6,10 +6,9 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from starlette.requests import Request
-
 from agentpool.store import Page
 from agentpool_server.rest_api.operations import PREFIX, Call
+from agentpool_server.web import is_served, public_url
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +22,9 @@ class Snippet:
 
 async def list_snippets(call: Call, name: str) -> Page[Snippet]:
     """List what to paste into a client to reach an agent, for each protocol that is served."""
-    request, server = Request(call.scope), call.pool.manifest.server
-    url = (server.public_url or str(request.base_url)).rstrip("/")
-    snippets = _snippets(url, call.nodes[name].name, keyed=server.auth is not None)
-    paths = [getattr(route, "path", "") for route in request.app.routes]
-    return Page([found for at, found in snippets.items() if any(path.startswith(at) for path in paths)], None)
+    url, keyed = public_url(call.pool, call.request), call.pool.manifest.server.auth is not None
+    snippets = _snippets(url, call.nodes[name].name, keyed=keyed)
+    return Page([found for at, found in snippets.items() if is_served(call.request, at)], None)
 
 
 def _snippets(url: str, name: str, *, keyed: bool) -> dict[str, Snippet]:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from agentpool.automation.builder import Draft, draft_agent
 from agentpool.automation.stored_agents import SavedAgent
-from agentpool.errors import InvalidRequest, RunError
+from agentpool.errors import RunError
 from agentpool.manifest.permissions import Category
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Prose
 from agentpool.manifest.triggers import TimeZone
@@ -17,7 +17,7 @@ from agentpool.nodes.catalogue import catalogue_of
 from agentpool.store import Page
 from agentpool.tools.catalogue import CatalogueEntry
 from agentpool_server.rest_api.inputs import Body, Paging
-from agentpool_server.rest_api.operations import Call, Operation
+from agentpool_server.rest_api.operations import Call
 from agentpool_server.web import status_of, while_connected
 
 
@@ -77,7 +77,7 @@ async def parse_description(call: Call, body: Description) -> Draft:
     pool = call.pool
     drafting = draft_agent(pool.get_context(), pool.sessions, call.caller, body.description, body.timezone)
     try:
-        return await while_connected(call.receive, drafting)
+        return await while_connected(call.request.receive, drafting)
     except RunError as error:
         raise HTTPException(status_of(error.failure), str(error)) from None
 
@@ -85,27 +85,12 @@ async def parse_description(call: Call, body: Description) -> Draft:
 async def list_tools(call: Call, query: ToolFilter) -> Page[CatalogueEntry]:
     """List the catalogue's tools, by name."""
     entries = await catalogue_of(call.pool.get_context(), call.caller).entries(call.caller)
-    if query.after is not None and all(entry.name != query.after for entry in entries):
-        raise InvalidRequest("`after` must be the `next` value of the previous page.")
     words = query.q.casefold().split()
-    found = [
-        entry
+    found = {
+        entry.name: entry
         for entry in entries
-        if entry.name > (query.after or "")
-        and query.category in (None, entry.category)
+        if query.category in (None, entry.category)
         and all(word in f"{entry.name} {entry.description or ''}".casefold() for word in words)
-    ]
-    return Page(found[: query.limit], found[query.limit - 1].name if len(found) > query.limit else None)
-
-
-_NOT_STORED = "It is not a stored agent, or someone changed it at the same moment."
-
-OPERATIONS = (
-    Operation("POST", "/agents", create_agent, {201: SavedAgent}, "The name is taken, or the workspace is full."),
-    Operation("PUT", "/agents/{name}", replace_agent, {200: SavedAgent}, _NOT_STORED),
-    Operation("PATCH", "/agents/{name}", set_agent_status, {200: SavedAgent}, _NOT_STORED),
-    Operation("DELETE", "/agents/{name}", delete_agent, {204: None}, _NOT_STORED),
-    Operation("GET", "/agents/{name}/definition", get_definition, {200: SavedAgent}, "It is not a stored agent."),
-    Operation("POST", "/agent-builder/parse", parse_description, {200: Draft}, asks_model=True),
-    Operation("GET", "/tools", list_tools, {200: Page[CatalogueEntry]}),
-)
+    }
+    page = query.of(list(found))
+    return Page([found[name] for name in page.items], page.next)

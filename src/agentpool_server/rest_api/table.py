@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from agentpool.automation.builder import Draft
 from agentpool.automation.executions import Execution, Statistics, TriggerState
 from agentpool.automation.firings import Fired
+from agentpool.automation.stored_agents import SavedAgent
+from agentpool.debugger import Checkpoint
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.runs.traces import Trace
 from agentpool.store import Page
 from agentpool.store.feedback import Feedback, FeedbackTotals
+from agentpool.tools.catalogue import CatalogueEntry
 from agentpool_server.rest_api import (
     agents,
     approvals,
@@ -39,6 +43,11 @@ CLOSED = "It was already answered, has expired, or its run has ended."
 ALIAS_TAKEN = "The alias names another session."
 CHILD = "The session belongs to a member or subagent."
 BUSY = "The session has an unfinished run, or belongs to a member or subagent."
+AT_WORK = "The run is at work or over."
+NOT_PAUSED = "The run is not at a breakpoint."
+NO_ROOM = "The name is taken, or the workspace is full."
+NOT_STORED = "It is not a stored agent."
+UNCHANGEABLE = "It is not a stored agent, or someone changed it at the same moment."
 
 OPERATIONS = (
     Operation("GET", "/me", setup.get_me, {200: setup.Me}),
@@ -64,7 +73,13 @@ OPERATIONS = (
     Operation("GET", "/runs/{id}/context", runs.get_context, {200: Trace}, "The run is queued or running."),
     Operation("GET", "/runs/{id}/events", runs.stream_events, {200: EventStream, 204: None}),
     Operation("POST", "/runs/{id}/cancel", runs.cancel_run, RUN),
-    *debugger.OPERATIONS,
+    Operation("GET", "/runs/{id}/timeline", debugger.get_timeline, {200: debugger.Timeline}),
+    Operation("GET", "/runs/{id}/checkpoints", debugger.list_checkpoints, {200: Page[Checkpoint]}),
+    Operation("GET", "/runs/{id}/breakpoints", debugger.get_breakpoints, {200: debugger.BreakpointsView}),
+    Operation("PUT", "/runs/{id}/breakpoints", debugger.set_breakpoints, {200: debugger.BreakpointsView}, AT_WORK),
+    Operation("PATCH", "/runs/{id}/state", debugger.edit_state, {200: Checkpoint}, NOT_PAUSED),
+    Operation("POST", "/runs/{id}/continue", debugger.continue_run, RUN, NOT_PAUSED),
+    Operation("POST", "/runs/{id}/rerun", debugger.rerun, RUN, "The run cannot be taken up at this checkpoint."),
     Operation("GET", "/approvals", approvals.list_approvals, {200: Page[Interrupt]}),
     Operation("GET", "/approvals/{id}", approvals.get_approval, {200: Interrupt}),
     Operation("POST", "/approvals/{id}/approve", approvals.approve, ANSWERED, CLOSED),
@@ -89,5 +104,11 @@ OPERATIONS = (
     Operation("GET", "/sessions/{id}/summary", sessions.get_summary, {200: views.SessionSummary}),
     Operation("POST", "/sessions/{id}/fork", sessions.fork_session, {201: views.SessionView}, ALIAS_TAKEN),
     Operation("GET", "/sessions/{id}/lineage", sessions.get_lineage, {200: views.SessionLineage}),
-    *stored_agents.OPERATIONS,
+    Operation("POST", "/agents", stored_agents.create_agent, {201: SavedAgent}, NO_ROOM),
+    Operation("PUT", "/agents/{name}", stored_agents.replace_agent, {200: SavedAgent}, UNCHANGEABLE),
+    Operation("PATCH", "/agents/{name}", stored_agents.set_agent_status, {200: SavedAgent}, UNCHANGEABLE),
+    Operation("DELETE", "/agents/{name}", stored_agents.delete_agent, {204: None}, UNCHANGEABLE),
+    Operation("GET", "/agents/{name}/definition", stored_agents.get_definition, {200: SavedAgent}, NOT_STORED),
+    Operation("POST", "/agent-builder/parse", stored_agents.parse_description, {200: Draft}, asks_model=True),
+    Operation("GET", "/tools", stored_agents.list_tools, {200: Page[CatalogueEntry]}),
 )

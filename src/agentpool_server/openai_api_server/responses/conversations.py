@@ -16,6 +16,7 @@ from agentpool.messages import Message, Part, ToolCall, ToolResult
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Session
+from agentpool_server.failures import failed_runs
 from agentpool_server.openai_api_server.errors import naming_fields
 from agentpool_server.openai_api_server.responses.inputs import InputItem, messages_in
 from agentpool_server.openai_api_server.responses.items import (
@@ -141,7 +142,8 @@ class Conversations:
         unanswered = {m.run_id for m in messages if m.run_id and any(call.id not in answered for call in m.calls)}
         replies = [(await runner.get(caller, run_id)).reply for run_id in unanswered]
         client_calls = {call.id for reply in replies if reply for call in reply.client_calls}
-        said = _in_order(items_of(messages, client_calls), await guidance_of(self._pool, caller, session.id))
+        failed = await failed_runs(runner, caller, session.id)
+        said = _in_order(items_of(messages, client_calls, failed), await guidance_of(self._pool, caller, session.id))
         return said + [approval_item(i) for run in await runner.unfinished(caller, session.id) for i in run.interrupts]
 
 

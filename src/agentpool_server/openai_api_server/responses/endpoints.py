@@ -15,11 +15,11 @@ from agentpool_server.openai_api_server.chat.completions import SESSION_HEADER
 from agentpool_server.openai_api_server.errors import ApiError, naming_fields
 from agentpool_server.openai_api_server.responses.converter import ResponseConverter, resource
 from agentpool_server.openai_api_server.responses.intake import Intake
-from agentpool_server.openai_api_server.responses.items import as_response, page_of, read_query
+from agentpool_server.openai_api_server.responses.items import as_response, page_of
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
 from agentpool_server.openai_api_server.responses.stretch import NOTE, View
 from agentpool_server.sse import HEADERS, EventStream
-from agentpool_server.web import InvalidBody, caller_of, read_body, while_connected
+from agentpool_server.web import InvalidBody, caller_of, read_body, read_query, while_connected
 
 
 class Retrieval(BaseModel):

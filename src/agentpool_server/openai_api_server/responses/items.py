@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -17,10 +17,9 @@ from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_tex
 from agentpool_server.files import data_url
 from agentpool_server.openai_api_server.responses.inputs import InputItem, SentMessage
 from agentpool_server.sse import encode
-from agentpool_server.web import InvalidBody, invalid_body
+from agentpool_server.web import InvalidBody, read_query
 
 Item = dict[str, Any]
-Query = TypeVar("Query", bound=BaseModel)
 
 SERVER_LABEL = "agentpool"
 
@@ -75,16 +74,23 @@ def id_of(part: ToolCall | ToolResult) -> str:
 
 
 def items_of(
-    messages: Sequence[Message], client_calls: Collection[str] = (), *, with_data: bool = True
+    messages: Sequence[Message],
+    client_calls: Collection[str] = (),
+    failed: Collection[str] = (),
+    *,
+    with_data: bool = True,
 ) -> Iterator[tuple[datetime, Item]]:
-    """Each item with its time. A call is the client's if it sent the call or its result, or if in `client_calls`."""
+    """Each item with its time. The messages of the runs that `failed` are incomplete.
+
+    A call is the client's if it sent the call or its result, or if in `client_calls`.
+    """
     results = {result.call_id: (result, message.node) for message in messages for result in message.results}
     for message in messages:
+        status = "completed" if message.status == "complete" and message.run_id not in failed else "incomplete"
         if message.role == "user":
             content = [_content(part, with_data) for part in message.parts if isinstance(part, Text | File)]
-            yield message.created_at, message_item(message.id, content, role="user")
+            yield message.created_at, message_item(message.id, content, status, "user")
         elif message.text:
-            status = "completed" if message.status == "complete" else "incomplete"
             yield message.created_at, message_item(message.id, [output_text(message.text)], status)
         for call in message.calls:
             result, node = results.get(call.id, (None, message.node))
@@ -94,13 +100,6 @@ def items_of(
                 yield message.created_at, _ran_item(call, result)
         for result in message.results if message.node is None else ():
             yield message.created_at, _output_item(result, with_data)
-
-
-def read_query(request: Request, model: type[Query]) -> Query:
-    try:
-        return model.model_validate(dict(request.query_params))
-    except ValidationError as error:
-        raise invalid_body(error) from None
 
 
 def page_of(items: list[Item], request: Request) -> Response:
