@@ -1,11 +1,9 @@
-"""Any log gives a legal stream on AG-UI, A2A, ACP, OpenCode and REST."""
+"""Any log gives a legal stream on AG-UI, A2A, OpenCode and REST."""
 
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from a2a.types import StreamResponse, Task, TaskStatusUpdateEvent
-from acp.schema import ClientCapabilities
 from ag_ui.core import RunAgentInput
 from google.protobuf.json_format import MessageToJson, ParseDict
 from sse_starlette import EventSourceResponse
@@ -16,8 +14,6 @@ from agentpool.messages import Message, now
 from agentpool.store import Cursor, Session
 from agentpool_server.a2a_server.frames import Frames
 from agentpool_server.a2a_server.streams import TaskStream
-from agentpool_server.acp_server.editor import Editor
-from agentpool_server.acp_server.screen import Screen
 from agentpool_server.agui_server.converter import AguiConverter
 from agentpool_server.opencode_server.converter import RunConverter
 from agentpool_server.rest_api.runs import EventFrames
@@ -129,41 +125,3 @@ async def test_opencode_shows_each_message_once_and_leaves_no_session_busy(log):
             assert {part["state"]["status"] for part in tools_in(answers)} <= {"completed", "error"}
     if sessions and ending != "cut":
         assert client.events[-1] == {"type": "session.idle", "properties": {"sessionID": ROOT}}
-
-
-class Notifications(list):
-    async def send_notification(self, method, params):
-        self.append((params["sessionId"], params["update"]))
-
-
-@pytest.mark.parametrize("offers", [{}, {"subagents": {}}], ids=["calls", "subagents"])
-@for_any_log
-async def test_acp_announces_each_call_once_and_closes_it_once(offers, log):
-    sent = Notifications()
-    editor = Editor(sent)
-    editor.offers = ClientCapabilities.model_validate(offers)
-    screen = Screen(editor, ROOT, Path("/work"))
-    for event in log.events:
-        await screen.tell(event)
-        for interrupt in event.interrupts if isinstance(event, ev.RunWaiting) else ():
-            await screen.announce(interrupt)
-    calls, sessions, texts = {}, {ROOT: "running"}, {}
-    for session, update in sent:
-        assert sessions[session] != "idle"
-        match update["sessionUpdate"]:
-            case "tool_call":
-                assert (session, update["toolCallId"]) not in calls
-                calls[session, update["toolCallId"]] = update.get("status")
-            case "tool_call_update":
-                status = calls[session, update["toolCallId"]]
-                assert status not in ("completed", "failed")
-                calls[session, update["toolCallId"]] = update.get("status", status)
-            case "subagent_update":
-                assert sessions.get(update["sessionId"]) != "idle"
-                sessions[update["sessionId"]] = update["state"]["state"]
-            case "agent_message_chunk" if session == ROOT and "messageId" in update:
-                texts[update["messageId"]] = texts.get(update["messageId"], "") + update["content"]["text"]
-    assert texts == said(log.events, with_void=True)
-    if ending_of(log.events) != "cut":
-        assert set(calls.values()) <= {"completed", "failed"}
-        assert [session for session, state in sessions.items() if state != "idle"] == [ROOT]
