@@ -1,6 +1,10 @@
-"""schemathesis makes requests, valid and not, for every operation in the OpenAPI document. None may get a 5xx."""
+"""schemathesis makes requests, valid and not, for every operation in the OpenAPI document. None may get a 5xx.
+
+It does so once without `server.auth`, and once with it as callers of every kind.
+"""
 
 from contextlib import closing
+from itertools import cycle
 from unittest import SkipTest
 
 import pytest
@@ -29,7 +33,6 @@ builder:
     type: scripted
     rules:
       - reply: {name: a, description: A draft, system_prompt: Go, tools: [], cron: "0 9 * * *", suggested_query: Go}
-server: {drain_timeout: 0, allow_private_urls: true}
 agents:
   desk:
     model: house
@@ -38,12 +41,31 @@ agents:
   writer: {model: house}
 teams:
   panel: {mode: sequential, members: [writer, desk]}
+server:
+  drain_timeout: 0
+  allow_private_urls: true
 """
+AUTH = """
+  rate_limits: {failed_auth: 100000/minute}
+  auth:
+    api_keys:
+      - {key: owner-key-0123456789, user: ann, roles: [admin]}
+      - {key: plain-key-0123456789, user: ann}
+      - {key: narrow-key-0123456789, user: ann, agents: [desk], can_approve: false}
+      - {key: other-key-0123456789, user: bob, workspace: elsewhere}
+"""
+KEYS = [f"{name}-key-0123456789" for name in ("owner", "plain", "narrow", "other")]
+
+
+@pytest.fixture(scope="module", params=["open", "keyed"])
+def keyed(request):
+    return request.param == "keyed"
 
 
 @pytest.fixture(scope="module")
-def api(start_module_daemon):
-    with closing(Api(start_module_daemon(MANIFEST, "--protocol", "rest"))) as api:
+def api(start_module_daemon, keyed):
+    daemon = start_module_daemon(MANIFEST + AUTH * keyed, "--protocol", "rest")
+    with closing(Api(daemon, {"x-api-key": KEYS[0]})) as api:
         yield api
 
 
@@ -79,7 +101,7 @@ def aimed_at(url, value):
 
 
 @pytest.mark.parametrize("route", [f"{operation.method} {operation.path}" for operation in OPERATIONS])
-def test_no_request_is_a_server_error(api, schema, route):
+def test_no_request_is_a_server_error(api, schema, keyed, route):
     from schemathesis import GenerationMode
 
     method, path = route.split()
@@ -87,6 +109,7 @@ def test_no_request_is_a_server_error(api, schema, route):
     real = things_at(api, path) if "{" in path else []
     ended = api.invoke("hello")["run_id"]
     statuses = []
+    keys = cycle([*KEYS, "wrong-key-0123456789", *KEYS[:2], ""] if keyed else [""])
 
     def send(case, thing):
         if thing:
@@ -98,9 +121,15 @@ def test_no_request_is_a_server_error(api, schema, route):
             if path == "/feedback" and len(statuses) % 2:
                 case.body["run_id"] = ended
         request = case.as_transport_kwargs(base_url=api.daemon.url)
+        key = next(keys)
+        made_up = ("authorization", "x-api-key")
+        request["headers"] = {name: value for name, value in request["headers"].items() if name.lower() not in made_up}
+        request["headers"]["x-api-key"] = key
         # Streamed, since some responses never end.
         with http.request(**request, stream=True, allow_redirects=False, timeout=DEADLINE) as response:
             assert response.status_code < 500, f"{request}\n{response.text}\n{api.daemon.log[-3000:]}"
+            if "/webhooks/" not in path:  # which takes a signature instead
+                assert (response.status_code == 401) == (keyed and key not in KEYS), request
             statuses.append(response.status_code)
 
     with requests.Session() as http:
