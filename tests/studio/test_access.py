@@ -21,6 +21,7 @@ agents:
   desk:
     model: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: unused}
     tools: [{import_path: shop.refund, approver_role: finance}]
+    triggers: [{type: time, schedule: "0 0 29 2 *", prompt: Count the shelves.}]
 """
 
 
@@ -53,6 +54,12 @@ def test_a_browser_signs_in_with_a_key_that_it_does_not_keep_and_signs_out(visit
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_role("heading", name="Sign in to Studio")).to_be_visible()
     assert page.context.storage_state() == {"cookies": [], "origins": []}
+
+
+def test_an_agents_page_opens_for_someone_who_may_not_see_its_triggers(visit, daemon):
+    page = sign_in(visit(daemon, "/agents/desk", allow="status of 403"), "key-of-ann")
+    expect(page.get_by_text("They are for its owner and for admins.")).to_be_visible()
+    expect(page.get_by_role("heading", name="History")).to_be_visible()
 
 
 def test_a_sign_in_that_has_lapsed_leads_back_to_the_form(visit, daemon):

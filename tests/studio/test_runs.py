@@ -1,5 +1,6 @@
 import json
 import re
+import uuid
 
 import pytest
 from playwright.sync_api import expect
@@ -34,6 +35,25 @@ def test_the_graph_lights_up_and_the_timeline_fills_as_a_run_goes(visit, daemon,
     expect(tool.get_by_text("order 7 has shipped")).to_be_visible()
     expect(page.locator(".span .figures").first).to_have_text(re.compile(r"\d+ tokens.*\d m?s"))
     expect(page.locator(".prose")).to_have_text("SO FAR AND THE REST, signed")
+
+
+def test_a_tall_graph_leaves_the_timeline_in_sight_and_shows_where_the_run_stands(visit, daemon, api):
+    run = api.invoke("Hello", 202, agent="nest", breakpoints=["polish/sign"])
+    page = visit(daemon, f"/runs/{run['run_id']}", viewport={"width": 800, "height": 900})
+    expect(step(page, "polish/sign")).to_be_in_viewport(ratio=1)
+    assert page.locator(".canvas").first.bounding_box()["height"] > 600
+    expect(page.locator(".span").first).to_be_in_viewport()
+    api.send("POST", f"/runs/{run['run_id']}/cancel")
+
+
+def test_the_lists_of_runs_and_sessions_take_in_what_other_clients_do(visit, daemon, api):
+    api.invoke("Earlier")
+    pages = [visit(daemon, "/runs"), visit(daemon, "/chat")]
+    for page in pages:
+        expect(page.get_by_role("link", name="Earlier").first).to_be_visible()
+    api.invoke(word := uuid.uuid4().hex)
+    for page in pages:
+        expect(page.get_by_role("link", name=word)).to_be_visible()
 
 
 def test_a_run_pauses_at_a_breakpoint_takes_an_edit_and_goes_on_by_steps(visit, daemon, api):

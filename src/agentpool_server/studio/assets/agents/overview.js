@@ -8,10 +8,11 @@ import { executions } from "./executions.js";
 import { triggers } from "./triggers.js";
 
 export async function overviewTab(agent, { health, reload }) {
-  const parts = ["statistics", "graph", "card", "triggers", "executions"];
-  const [figures, outline, card, states, history] = await Promise.all(
-    parts.map((part) => get(at`/agents/${agent.name}/${part}`)),
-  );
+  const read = (part) => get(at`/agents/${agent.name}/${part}`);
+  const [figures, outline, card, history, states] = await Promise.all([
+    ...["statistics", "graph", "card", "executions"].map(read),
+    read("triggers").catch((error) => (error.status === 403 ? null : Promise.reject(error))),
+  ]);
   const tools = card.tools.map(({ name, description }) => h("li", h("code", name), h("span.muted", description)));
   return [
     health.status === "failing" && problem(`The last run failed: ${health.last_error.message}`),
@@ -24,7 +25,7 @@ export async function overviewTab(agent, { health, reload }) {
     }),
     section("Graph", graphOf(outline)),
     tools.length > 0 && section("Tools", h("ul.rows", tools)),
-    section("Triggers", triggers(agent, states.items, reload)),
+    section("Triggers", triggers(agent, states?.items, reload)),
     section("History", executions(agent, history)),
   ];
 }

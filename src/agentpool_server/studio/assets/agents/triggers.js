@@ -5,6 +5,7 @@ import { words } from "../lib/format.js";
 import { badge, button, field, when } from "../lib/widgets.js";
 
 export function triggers({ name, status }, states, reload) {
+  if (!states) return h("p.muted", "They are for its owner and for admins.");
   const isTimed = states.some(({ type }) => type === "time");
   const isPaused = states.some(({ paused }) => paused);
 
@@ -41,12 +42,13 @@ export function triggers({ name, status }, states, reload) {
   ];
 }
 
-const row = ({ name, type, label, enabled, paused, next_run, skipped_at, skipped_because }) =>
+const row = ({ name, type, label, enabled, paused, stopped_because, next_run, skipped_at, skipped_because }) =>
   h(
     "li",
     h("code", name),
     h("span", label ?? words(type)),
-    badge(!enabled ? "off" : paused ? "paused" : "active"),
+    stopped_because ? badge("failed", "Stopped") : badge(!enabled ? "off" : paused ? "paused" : "active"),
+    stopped_because && h("span", stopped_because),
     next_run && h("span.muted", "Next ", when(next_run)),
-    skipped_at && h("span.muted", "Skipped ", when(skipped_at), `: ${skipped_because}`),
+    skipped_at && !stopped_because && h("span.muted", "Skipped ", when(skipped_at), `: ${skipped_because}`),
   );

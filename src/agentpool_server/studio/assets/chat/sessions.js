@@ -2,8 +2,8 @@
 
 import { at, get } from "../lib/api.js";
 import { debounced, h } from "../lib/dom.js";
+import { fresh } from "../lib/fresh.js";
 import { icon } from "../lib/icons.js";
-import { loaded } from "../lib/states.js";
 import { button, when } from "../lib/widgets.js";
 
 const PAGE = 40;
@@ -11,7 +11,7 @@ const PAGE = 40;
 let phrase = "";
 
 /** An element with `refresh()`. */
-export function sessionList(current, me) {
+export function sessionList(current, me, signal) {
   const row = ({ id, title, alias, agent, user, updated_at }) =>
     h(
       "a.session",
@@ -20,23 +20,24 @@ export function sessionList(current, me) {
       h("span.hint.clipped", agent && `${agent} · `, user !== me.user && `${user} · `, when(updated_at)),
     );
 
-  async function rows(after) {
+  async function read(after) {
     let page = { items: [], next: after };
     do page = await get("/sessions", { q: phrase, after: page.next, limit: PAGE });
     while (page.next && !page.items.length);
-    const more = button("Show more", async () => more.replaceWith(...(await rows(page.next))), "small");
-    return [...page.items.map(row), ...(page.next ? [more] : [])];
+    return page;
   }
 
-  const list = loaded(
-    async () => {
-      const found = await rows();
-      return found.length
-        ? found
-        : h("p.hint", phrase ? "No session says that." : "Sessions from every client appear here.");
-    },
-    h("nav.session-list", { "aria-label": "Sessions" }),
-  );
+  function rows({ items, next }) {
+    const more = button("Show more", async () => more.replaceWith(...rows(await read(next))), "small");
+    return [...items.map(row), ...(next ? [more] : [])];
+  }
+
+  const nothing = () => h("p.hint", phrase ? "No session says that." : "Sessions from every client appear here.");
+  const list = fresh(read, (page) => (page.items.length ? rows(page) : nothing()), {
+    signal,
+    element: h("nav.session-list", { "aria-label": "Sessions" }),
+    isHeld: () => phrase, // a search may read every message
+  });
 
   const search = h("input", {
     type: "search",

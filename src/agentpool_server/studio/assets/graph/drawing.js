@@ -6,6 +6,7 @@ import { layOut } from "./layout.js";
 
 const PADDING = 12;
 const TITLE = 34;
+const NEEDS_A_LOOK = '.step:not(.group):is([data-tone="busy"], [data-tone="wait"], [data-tone="bad"])';
 
 const widthOf = (text, least, most) => Math.min(Math.max(text.length * 7.5 + least / 2, least), most);
 
@@ -18,6 +19,7 @@ export function graphOf(outline, { breakpoints, onToggle } = {}) {
   let steps = [];
   let statuses = new Map();
   let width;
+  let followed;
 
   function step(node, graph) {
     const key = `${graph}/${node.id}`;
@@ -44,6 +46,16 @@ export function graphOf(outline, { breakpoints, onToggle } = {}) {
       box.title = statuses.has(key) ? `${label}: ${statuses.get(key)}` : label;
       if (isSet) face.ariaPressed = isSet();
     }
+    follow();
+  }
+
+  /** Scroll the graph, and not the page, when another step needs a look. */
+  function follow() {
+    const box = element.querySelector(NEEDS_A_LOOK);
+    if (!box || box === followed) return;
+    followed = box;
+    const [step, frame] = [box.getBoundingClientRect(), element.getBoundingClientRect()];
+    element.scrollTop += step.top - frame.top - (frame.height - step.height) / 2;
   }
 
   new ResizeObserver(([{ contentRect }]) => {

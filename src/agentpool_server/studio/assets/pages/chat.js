@@ -17,7 +17,7 @@ export async function chatPage({ me, signal, query }, sessionId) {
   );
   const options = agents.map(({ name, display_name }) => h("option", { value: name }, display_name));
   const picker = h("select", { "aria-label": "Agent", value: wanted }, options);
-  const sessions = sessionList(session?.id, me);
+  const sessions = sessionList(session?.id, me, signal);
   const onChange = () => (box.setRunning(Boolean(live.thread.active)), sessions.refresh());
   const live = session && conversation(session.id, { me, signal, onChange });
 

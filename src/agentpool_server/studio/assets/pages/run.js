@@ -65,7 +65,7 @@ function summary(run, original) {
 
 function overview(outline) {
   const [graph, spans, exchange] = [outline && graphOf(outline), timeline(), h(".pair")];
-  const element = h(".stack.loose", graph, section("Timeline", spans), exchange);
+  const element = h(".run.stack.loose", graph, section("Timeline", spans), exchange);
   element.show = (run, checkpoints, found) => {
     if (graph) graph.light(checkpoints);
     spans.show(run, found);

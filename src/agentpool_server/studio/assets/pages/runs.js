@@ -1,8 +1,9 @@
 import { all, at, get } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { between, client, duration, NONE, words } from "../lib/format.js";
+import { fresh } from "../lib/fresh.js";
 import { pagedTable } from "../lib/paged.js";
-import { empty, loaded } from "../lib/states.js";
+import { empty } from "../lib/states.js";
 import { badge, button, heading, when } from "../lib/widgets.js";
 
 const STATUSES = ["queued", "running", "waiting", "completed", "failed", "cancelled"];
@@ -16,7 +17,7 @@ const COLUMNS = {
   Tokens: ({ usage }) => (usage.requests ? (usage.input_tokens + usage.output_tokens).toLocaleString("en") : NONE),
 };
 
-export async function runsPage() {
+export async function runsPage({ signal }) {
   const filter = (label, any, values, name) =>
     h(
       "select",
@@ -31,16 +32,16 @@ export async function runsPage() {
     String,
   );
   const status = filter("Status", "Any status", STATUSES, words);
-  const list = loaded(async () => {
-    const query = { agent: agent.value, status: status.value };
-    const page = await get("/runs", query);
-    if (page.items.length) return pagedTable(COLUMNS, page, "/runs", query);
-    if (query.agent || query.status) return empty("No run matches");
+  const query = () => ({ agent: agent.value, status: status.value });
+  const render = (page) => {
+    if (page.items.length) return pagedTable(COLUMNS, page, "/runs", query());
+    if (agent.value || status.value) return empty("No run matches");
     return empty(
       "No runs yet",
       "Runs from every client appear here.",
       h("a.button.primary", { href: "#/chat" }, "Start a chat"),
     );
-  });
+  };
+  const list = fresh(() => get("/runs", query()), render, { signal });
   return [heading("Runs", "What has happened, the newest first.", agent, status, button("Refresh", list.reload)), list];
 }

@@ -71,7 +71,7 @@ export async function debuggerFor(runId, outline, me) {
   }
 
   const element = h(
-    ".stack.loose",
+    ".run.stack.loose",
     graph && section("Breakpoints", h("p.hint", "Choose a step to pause before it."), graph),
     h(".debugger", section("Checkpoints", list), panel),
   );
