@@ -4,6 +4,9 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
+from tests.manual.examples import assert_shows, examples
 from tests.support.daemon import child_env, run_cli, write_manifest
 
 DEMO = Path(__file__).parents[2] / "configs" / "demo.yml"
@@ -61,12 +64,13 @@ def test_schema_is_json():
 
 
 def test_the_demo_works_without_a_key():
-    lines = "hello\nWhere is order 7?\n/agent support\nRefund order 8\ny\n"
+    lines = "hello\nWhere is order 7?\n/agent support\nRefund order 7\ny\n"
     done = run_cli("chat", DEMO, "--db", "memory", input=lines)
     assert done.returncode == 0, done.stderr
     assert "scripted model" in done.stdout and "is on its way" in done.stdout
-    assert "Dear customer,\n\nRefunded $12 for order 8." in done.stdout
+    assert "Dear customer,\n\nRefunded $48 for order 7." in done.stdout
     assert "[desk] calls refund" in done.stderr
+    assert_shows(examples("cli", "text")[0].replace("01a2", ""), done.stderr)
 
 
 def test_the_demo_takes_a_real_model_from_the_environment():
@@ -77,3 +81,17 @@ def test_the_demo_takes_a_real_model_from_the_environment():
 def test_graph_prints_mermaid():
     done = run_cli("graph", DEMO, "support")
     assert (done.returncode, "desk" in done.stdout, "writer" in done.stdout, "-->" in done.stdout) == (0, *[True] * 3)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("command", "result"), [("graph", "-->"), ("chat", "HI")])
+def test_what_an_agents_code_prints_is_no_part_of_the_result(tmp_path, command, result):
+    source = """
+    from langgraph.graph import START, MessagesState, StateGraph
+    print("noise")
+    def shout(state): return {"messages": [("ai", state["messages"][-1].text.upper())]}
+    agent = StateGraph(MessagesState).add_node(shout).add_edge(START, "shout").compile()
+    """
+    config = write_manifest(tmp_path, "agents: {loud: {type: python, import_path: loud.agent}}", {"loud.py": source})
+    done = run_cli(command, config, "loud", input="hi\n")
+    assert (result in done.stdout, "noise" in done.stdout, "noise" in done.stderr) == (True, False, True), done.stderr

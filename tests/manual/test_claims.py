@@ -1,4 +1,4 @@
-"""Which test stands behind each code block of the manual. A block that is in none of these tables fails.
+"""Which test stands behind each code block of the manual. A block that is in neither table fails.
 
 A key is a page and a language, for each such block on it, or has numbers too, which count those blocks from 1.
 A value is a test's file and the start of its name.
@@ -14,70 +14,67 @@ from agentpool_server.cli import app
 from tests.test_docs import PAGES, ROOT, all_blocks, blocks
 
 FILES, REQUESTS = "manual/test_files.py::test_", "manual/test_requests.py::test_"
+COMMANDS, EXCHANGES = "manual/test_commands.py::test_", "manual/test_exchanges.py::test_"
 
 RUN = {
     "* yaml": FILES + "a_manifest_builds_and_its_nodes_answer",
     "a2a python 1": "a2a_server/test_wire.py::test_the_manuals_example_runs",
     "acp json 1 2": REQUESTS + "a_clients_settings_start_a_server",
     "agui js 1": "agui_server/test_runs.py::test_the_manuals_snippet_works",
+    "architecture sh 1": COMMANDS + "the_compatibility_files_are_written",
     "assistant python 1": FILES + "the_assistant_takes_a_service_of_your_own",
+    "assistant sh 1": COMMANDS + "the_assistant_signs_in_and_reads_the_tasks",
     "automation sh 1": REQUESTS + "a_trigger_is_tried_and_listed",
     "catalogue json 1": REQUESTS + "the_catalogue_lists_what_is_shown",
     "class-agents python": "class_agents/test_lifecycle.py::test_the_manuals_examples_run",
     "cli sh 1": FILES + "what_init_writes_is_run_and_served",
+    "cli text 1": "cli/test_manifests.py::test_the_demo_works_without_a_key",
     "debugger python 1": FILES + "the_node_with_steps_runs",
     "debugger sh 1": REQUESTS + "the_debugger_pauses_edits_continues_and_reruns",
+    "deploy sh 1": COMMANDS + "four_workers_serve",
+    "deploy sh 2": COMMANDS + "a_waiting_approval_moves_to_postgres",
     "evals csv 1": FILES + "the_dataset_loads",
     "evals python 1": "evals/test_example.py::test_the_python_example_runs",
     "evals sh 1 2 3": "evals/test_example.py::test_corrections_become_a_served_version_and_the_test_split_stays_unseen",
     "folders python 1 2": FILES + "a_folders_models_and_routes_are_served_to_whom_the_function_signs_in",
     "folders sh 1": FILES + "what_init_writes_is_run_and_served",
     "folders text 1": FILES + "mistakes_read_as_shown",
+    "log-monitor sh 1": COMMANDS + "the_log_monitor_serves_and_investigates",
     "manifest text 1": FILES + "mistakes_read_as_shown",
     "mcp json 1": REQUESTS + "a_clients_settings_start_a_server",
     "mcp python 1": "mcp_front/test_http.py::test_the_manuals_example_runs",
     "middleware python 1": "middleware/test_manual.py::test_the_manuals_middleware_works",
     "observability json 1": REQUESTS + "a_log_line_has_the_fields_that_are_shown",
+    "observability text 1": EXCHANGES + "a_teams_trace_is_the_tree_that_is_shown",
     "openai sh 1": REQUESTS + "chat_completions_answers_and_asks",
     "openai text 1": REQUESTS + "chat_completions_answers_and_asks",
     "openai-responses python 1": "openai_responses/test_manual.py::test_the_manuals_example_runs",
+    "openapi-tools text 1": EXCHANGES + "an_apis_tool_words_a_mistake_as_shown",
     "opencode js 1": REQUESTS + "opencodes_sdk_gets_an_answer",
+    "opencode sh 1": COMMANDS + "opencode_attaches_and_runs",
+    "operation sh 1": COMMANDS + "a_hangup_reloads_the_manifest",
     "prompts json 1": FILES + "the_file_of_prompts_adds_a_default_and_ends_the_split",
     "prompts sh 1 2": REQUESTS + "a_version_is_chosen_and_its_run_corrected",
     "python python": "test_docs.py::test_the_python_examples_run",
     "python-agents python 1": FILES + "the_function_agent_asks_before_it_refunds",
+    "README sh 1": COMMANDS + "the_demo_sets_itself_up_in_a_fresh_clone",  # its other line is this test run
+    "remote-agents json 1": EXCHANGES + "an_a2a_agent_asks_for_an_approval_with_the_part_that_is_shown",
     **{
         f"rest {kind} 1": REQUESTS + "rest_gives_the_run_and_the_events_that_are_shown"
         for kind in ("sh", "json", "text")
     },
+    "scale-out sh 1": COMMANDS + "two_replicas_share_an_approval",
     "security python 1": FILES + "a_folders_models_and_routes_are_served_to_whom_the_function_signs_in",
     "stored-agents sh 1": REQUESTS + "a_described_agent_is_stored",
+    "stored-agents sh 2": COMMANDS + "init_stores_one_described_agent_and_writes_another",
     "teams python 1": "teams/test_manual.py::test_the_python_example_in_the_manual_runs",
     "tools markdown 1": FILES + "the_skill_is_read_as_a_resource",
     "tools python 1": FILES + "the_skill_is_read_as_a_resource",
     "tutorial *": "manual/test_tutorial.py::test_the_tutorial_can_be_followed",
 }
 
-# These blocks name a database, a service or a terminal of the reader's. The test does the same with its own.
-ALIKE = {
-    "assistant sh 1": "examples/test_assistant.py::test_tomorrow_2pm_reaches_the_calendar_in_the_users_zone",
-    "cli text 1": "cli/test_chat.py::test_a_chat_on_a_terminal_asks_about_each_approval_and_survives_ctrl_c",
-    "deploy sh 1": "deploy/test_workers.py::test_workers_outlast_a_death_reload_together_and_drain",
-    "deploy sh 2": "deploy/test_db.py::test_an_approval_that_waits_in_sqlite_is_answered_in_postgres",
-    "log-monitor sh 1": "examples/test_log_monitor.py::test_the_schedule_leads_to_an_alert",
-    "observability text 1": "operation/test_observability.py::test_a_team_run_is_one_connected_trace",
-    "openapi-tools text 1": "tools/test_openapi.py::test_invalid_arguments_go_back_to_the_model_before_anyone_is_asked",
-    "opencode sh 1": "opencode_server/test_programs.py::test_opencode_run_prints_the_answer",
-    "operation sh 1": "operation/test_reload.py::test_sighup_reloads_a_daemon_that_does_not_watch",
-    "README sh 1": "cli/test_manifests.py::test_the_demo_works_without_a_key",
-    "remote-agents json 1": "scenarios/test_turns.py::test_an_approved_tool_runs_once",
-    "scale-out sh 1": "replicas/test_scenarios.py::test_an_approval_from_one_replica_is_answered_on_the_other",
-    "stored-agents sh 2": "stored_agents/test_builder.py::test_init_writes_a_manifest_in_which",
-}
-
 NOT_RUN = {
     "architecture mermaid 1": "a diagram",
-    "architecture sh 1": "rewrites the committed files that tests/compatibility checks",
     "deploy sh 3": "needs Docker and a cluster; the page says what was checked instead",
     "performance sh": "the benchmarks take minutes on a quiet machine",
 }
@@ -95,20 +92,20 @@ def numbered(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_block_is_claimed(page):
-    claims = RUN | ALIKE | NOT_RUN
+    claims = RUN | NOT_RUN
     assert [block[1:] for block in numbered(page) if not any(covers(claim, *block) for claim in claims)] == []
 
 
 def test_every_claim_has_its_block_and_its_test():
     every = [block for page in PAGES for block in numbered(page)]
-    assert [claim for claim in RUN | ALIKE | NOT_RUN if not any(covers(claim, *block) for block in every)] == []
-    for test in (RUN | ALIKE).values():
+    assert [claim for claim in RUN | NOT_RUN if not any(covers(claim, *block) for block in every)] == []
+    for test in RUN.values():
         path, _, name = test.partition("::")
         assert f"def {name}" in (ROOT / "tests" / path).read_text(encoding="utf-8"), test
 
 
 def test_every_command_line_is_one_that_agentpool_takes():
-    """This also holds for the blocks that are not run as they stand."""
+    """This also holds for the blocks that are not run."""
     lines = [line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()]
     commands = [shlex.split(line.partition(" > ")[0], comments=True) for line in lines if re.match("agentpool ", line)]
     assert commands
