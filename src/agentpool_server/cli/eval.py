@@ -76,7 +76,7 @@ def evaluate(
 def _print(report: Report) -> None:
     from agentpool.evals.documents import shown
 
-    rows = [("CASE", "SCORE", "SECONDS", "EXPECTED", "OUTPUT", "REMARKS")]
+    rows: list[tuple[str, ...]] = [("CASE", "SCORE", "SECONDS", "EXPECTED", "OUTPUT", "REMARKS")]
     for result in report.cases:
         case = result.attempt.case
         texts = (console.brief(shown(value), CELL) for value in (case.expected_output, result.attempt.output))

@@ -9,7 +9,10 @@ from agentpool_server.cli.options import Config, Name
 
 
 def graph(config: Config, name: Name) -> None:
-    """Print a team, a graph or a LangChain or LangGraph agent as a Mermaid diagram."""
+    """Print a team's or a graph's steps as a Mermaid diagram.
+
+    It also draws a LangChain or LangGraph agent.
+    """
     manifest = loading.read_manifest(config, allow_unset=True)
     os.environ.update(manifest.environment)  # a Python agent may read its key as it is imported
 
