@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Connection, bindparam, exists, select
 
@@ -13,6 +13,7 @@ from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.store import interrupts, news, runs, schema, sessions, transcripts
+from agentpool.store.prepared import Prepared
 from agentpool.store.records import Session
 from agentpool.store.schema import events, journal
 
@@ -22,18 +23,22 @@ CHECKPOINT = "#checkpoint"
 """Ends the journal's key for a visit to a step."""
 
 _INSERT = events.insert()
-_INSERT_IF_OWNED = (
-    events.insert()
-    .from_select(
+_INSERT_IF_OWNED = Prepared(
+    events.insert().from_select(
         ["run_id", "position", "batch"],
         select(schema.runs.c.id, *(bindparam(name, type_=events.c[name].type) for name in ("position", "batch"))).where(
             schema.runs.c.id == bindparam("run"), schema.runs.c.epoch == bindparam("epoch")
         ),
     )
-    .execution_options(preserve_rowcount=True)
 )
 _EPOCHS = select(schema.runs.c.id, schema.runs.c.epoch).where(schema.runs.c.id.in_(bindparam("ids", expanding=True)))
-_FORGET = journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key"))
+_FORGET = Prepared(journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key")))
+_RECORD = Prepared(journal.insert())
+
+
+# Calling `list[Event]` takes ten times as long, and every batch of every run makes a `Changes`.
+_no_items = cast(Callable[[], list[Any]], list)
+_no_keys = cast(Callable[[], dict[Any, Any]], dict)
 
 
 @dataclass(slots=True)
@@ -45,17 +50,22 @@ class Changes:
     epoch: int
     position: int = 0
     """That of the last of `events`."""
-    events: list[Event] = field(default_factory=list[Event])
-    children: list[Session] = field(default_factory=list[Session])
-    messages: list[tuple[str, Message]] = field(default_factory=list[tuple[str, Message]])
-    revisions: dict[tuple[str, str], Message | None] = field(default_factory=dict[tuple[str, str], Message | None])
+    events: list[Event] = field(default_factory=_no_items)
+    children: list[Session] = field(default_factory=_no_items)
+    messages: list[tuple[str, Message]] = field(default_factory=_no_items)
+    revisions: dict[tuple[str, str], Message | None] = field(default_factory=_no_keys)
     """By session and message id; None removes the message."""
-    journal: dict[str, Any] = field(default_factory=dict[str, Any])
+    journal: dict[str, Any] = field(default_factory=_no_keys)
     interrupts: tuple[Interrupt, ...] = ()
-    run: dict[str, Any] = field(default_factory=dict[str, Any])
+    run: dict[str, Any] = field(default_factory=_no_keys)
     """New values for the run's row."""
-    session: dict[str, Any] = field(default_factory=dict[str, Any])
+    session: dict[str, Any] = field(default_factory=_no_keys)
     """New values for its session's row."""
+
+    @property
+    def besides_events(self) -> bool:
+        rows = self.children or self.messages or self.revisions or self.journal or self.interrupts
+        return bool(rows or self.run or self.session)
 
 
 def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
@@ -65,10 +75,10 @@ def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
         {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": c.events} for c in owned if c.events
     ]
     # Nearly always each run has events and still is its writer's, and then their count proves it.
-    if not batches or connection.execute(_INSERT_IF_OWNED, batches).rowcount != len(owned):
+    if not batches or _INSERT_IF_OWNED.execute(connection, batches) != len(owned):
         current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
         owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
-    _write_besides_events(connection, owned)
+    _write_besides_events(connection, [changes for changes in owned if changes.besides_events])
     news.announce(connection, *(changes.session_id for changes in owned))
     if any(changes.interrupts for changes in owned):
         news.announce(connection, news.WAITS)
@@ -82,12 +92,14 @@ def write(connection: Connection, *owned: Changes) -> None:
 
 
 def _write_besides_events(connection: Connection, owned: Sequence[Changes]) -> None:
+    if not owned:
+        return
     if children := [child for changes in owned for child in changes.children]:
         sessions.insert(connection, *children)
     transcripts.append(connection, (addition for changes in owned for addition in changes.messages))
     if entries := [{"run_id": c.run_id, "key": key, "value": value} for c in owned for key, value in c.journal.items()]:
-        connection.execute(_FORGET, entries)
-        connection.execute(journal.insert(), entries)
+        _FORGET.execute(connection, [{"run_id": entry["run_id"], "key": entry["key"]} for entry in entries])
+        _RECORD.execute(connection, entries)
     for changes in owned:
         for (session_id, message_id), revised in changes.revisions.items():
             transcripts.revise(connection, session_id, message_id, revised)

@@ -7,13 +7,14 @@ from dataclasses import fields, replace
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, exists, func, select, text
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select, text
 
 from agentpool.errors import NotFound
 from agentpool.messages import Usage
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import interrupts, news
 from agentpool.store.paging import by_number
+from agentpool.store.prepared import Prepared, Row
 from agentpool.store.records import Page, Run, RunStatus, Session
 from agentpool.store.schema import UNFINISHED, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
@@ -22,23 +23,24 @@ from agentpool.store.sessions import visible_to
 _NO_OPTIONS = RunOptions()
 _FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
 _SELECT = select(*(runs.c[name] for name in _FIELDS))
-_INSERT = runs.insert()
-_UPDATE = runs.update().where(runs.c.id == bindparam("run"))
+_INSERT = Prepared(runs.insert())
+_UPDATE = Prepared(runs.update().where(runs.c.id == bindparam("run")))
 _BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
 _COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
-_LINE = _UNFINISHED.where(runs.c.session_id == bindparam("session"))
+_LINE = Prepared(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
+_USAGES = Prepared(select(runs.c.usage).where(runs.c.session_id == bindparam("session")))
 
 
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
     row = {name: getattr(run, name) for name in _FIELDS}
     row["options"] = None if request.options == _NO_OPTIONS else request.options
-    connection.execute(_INSERT, {**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint})
+    _INSERT.execute(connection, [{**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint}])
     news.announce(connection, run.session_id, news.ARRIVALS)
 
 
 def update(connection: Connection, run_id: str, **values: Any) -> None:
-    connection.execute(_UPDATE, {"run": run_id, **values})
+    _UPDATE.execute(connection, [{"run": run_id, **values}])
 
 
 def by_id(connection: Connection, run_id: str) -> Run | None:
@@ -71,7 +73,7 @@ def options_of(connection: Connection, run_id: str) -> RunOptions:
 
 def line_of(connection: Connection, session_id: str) -> list[Run]:
     """A session's unfinished runs, without their interrupts. Only the first may be running or waiting."""
-    return [_bare(row) for row in connection.execute(_LINE, {"session": session_id}).mappings()]
+    return [_bare(row) for row in _LINE.fetch(connection, session=session_id)]
 
 
 def queued_with(connection: Connection, process_id: str) -> list[Run]:
@@ -98,7 +100,7 @@ def any_unfinished(connection: Connection, process_id: str, since: datetime, unt
 
 
 def usages(connection: Connection, session_id: str) -> list[Usage]:
-    return list(connection.scalars(select(runs.c.usage).where(runs.c.session_id == session_id)))
+    return [row["usage"] for row in _USAGES.fetch(connection, session=session_id)]
 
 
 def last_passed(connection: Connection, session_id: str) -> int:
@@ -174,10 +176,10 @@ def _matching(changed_since: datetime | None = None, **equal: str | None) -> lis
     return conditions
 
 
-def _bare(row: RowMapping) -> Run:
+def _bare(row: Row) -> Run:
     return Run(**{name: row[name] for name in _FIELDS})
 
 
-def _run(connection: Connection, row: RowMapping) -> Run:
+def _run(connection: Connection, row: Row) -> Run:
     run = _bare(row)
     return replace(run, interrupts=interrupts.open_in(connection, run.id)) if run.status == "waiting" else run

@@ -6,7 +6,7 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, and_, bindparam, exists, select, tuple_
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, exists, select, tuple_
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.ids import new_id
@@ -14,6 +14,7 @@ from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store.columns import EPOCH, MICROSECOND
 from agentpool.store.paging import page_of, parse_marker
+from agentpool.store.prepared import Prepared, Row
 from agentpool.store.records import Page, Session
 from agentpool.store.schema import messages, notes, runs, sessions
 
@@ -21,10 +22,12 @@ MAX_ALIAS = 256
 PER_PRUNE = 100
 
 _FIELDS = [field.name for field in fields(Session)]
-_INSERT = sessions.insert()
-_UPDATE = sessions.update().where(sessions.c.id == bindparam("session"))
-_BY_ID = select(sessions).where(sessions.c.id == bindparam("id"))
-_BY_ALIAS = select(sessions).where(*(sessions.c[name] == bindparam(name) for name in ("workspace", "user", "alias")))
+_INSERT = Prepared(sessions.insert())
+_UPDATE = Prepared(sessions.update().where(sessions.c.id == bindparam("session")))
+_BY_ID = Prepared(select(sessions).where(sessions.c.id == bindparam("id")))
+_BY_ALIAS = Prepared(
+    select(sessions).where(*(sessions.c[name] == bindparam(name) for name in ("workspace", "user", "alias")))
+)
 
 
 def visible_to(caller: Caller) -> ColumnElement[bool]:
@@ -40,7 +43,7 @@ def new(workspace: str, user: str, **values: Any) -> Session:
 
 
 def insert(connection: Connection, *created: Session) -> None:
-    connection.execute(_INSERT, [{name: getattr(session, name) for name in _FIELDS} for session in created])
+    _INSERT.execute(connection, [{name: getattr(session, name) for name in _FIELDS} for session in created])
 
 
 def create(connection: Connection, caller: Caller, *, alias: str | None = None, **values: Any) -> Session:
@@ -55,8 +58,7 @@ def create(connection: Connection, caller: Caller, *, alias: str | None = None, 
 
 
 def by_id(connection: Connection, session_id: str) -> Session | None:
-    row = connection.execute(_BY_ID, {"id": session_id}).mappings().first()
-    return _session(row) if row else None
+    return next(map(_session, _BY_ID.fetch(connection, id=session_id)), None)
 
 
 def find(connection: Connection, caller: Caller, name: str) -> Session | None:
@@ -66,9 +68,8 @@ def find(connection: Connection, caller: Caller, name: str) -> Session | None:
     session = by_id(connection, name) if name.startswith("ses_") else None
     if session and caller.may_see(session.workspace, session.user):
         return session
-    owned = {"workspace": caller.workspace, "user": caller.user, "alias": name}
-    row = connection.execute(_BY_ALIAS, owned).mappings().first()
-    return _session(row) if row else None
+    owned = _BY_ALIAS.fetch(connection, workspace=caller.workspace, user=caller.user, alias=name)
+    return next(map(_session, owned), None)
 
 
 def get(connection: Connection, caller: Caller, name: str) -> Session:
@@ -111,7 +112,7 @@ def offspring(connection: Connection, caller: Caller, session_id: str) -> list[S
 
 
 def update(connection: Connection, session_id: str, **values: Any) -> None:
-    connection.execute(_UPDATE, {"session": session_id, "updated_at": now(), **values})
+    _UPDATE.execute(connection, [{"session": session_id, "updated_at": now(), **values}])
 
 
 def empty(connection: Connection, session_id: str) -> None:
@@ -136,5 +137,5 @@ def prune(connection: Connection, unused_since: datetime) -> int:
     return len(found)
 
 
-def _session(row: RowMapping) -> Session:
+def _session(row: Row) -> Session:
     return Session(**{name: row[name] for name in _FIELDS})

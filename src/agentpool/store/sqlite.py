@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, NullPool, create_engine
-from sqlalchemy.exc import DBAPIError, IntegrityError, StatementError
+from sqlalchemy.exc import DBAPIError, StatementError
 
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
 from agentpool.store.database import Database, Job, Jobs, collect
+from agentpool.store.prepared import DRIVER
 
 LOCK_TIMEOUT = 30
 POLL_INTERVAL = 0.05
@@ -39,6 +40,7 @@ class SqliteDatabase(Database):
                 engine = create_engine("sqlite://", creator=open_file, poolclass=NullPool, hide_parameters=True)
                 connection = on_failure.enter_context(engine.connect())
                 self._driver: Any = connection.connection.driver_connection
+                connection.info[DRIVER] = self._driver
                 self._driver.execute("BEGIN IMMEDIATE")
                 migrations.upgrade(connection)
                 connection.commit()
@@ -95,7 +97,7 @@ class SqliteDatabase(Database):
             if "sync" in modes:
                 self._driver.execute("PRAGMA synchronous = FULL")
             try:
-                with connection.begin():
+                with self._driver:
                     self._driver.execute("BEGIN" if modes == {"read"} else "BEGIN IMMEDIATE")
                     for job in batch:
                         job.run(connection)
@@ -113,5 +115,7 @@ class SqliteDatabase(Database):
 def _explain(error: Exception) -> Exception:
     if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
         return error.orig
-    cause = error.orig if isinstance(error, DBAPIError) and not isinstance(error, IntegrityError) else error
-    return Unavailable(f"The database failed: {cause}.") if isinstance(cause, sqlite3.Error) else error
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    if isinstance(cause, sqlite3.Error) and not isinstance(cause, sqlite3.IntegrityError):
+        return Unavailable(f"The database failed: {cause}.")
+    return error

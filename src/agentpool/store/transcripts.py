@@ -8,16 +8,19 @@ from sqlalchemy import Connection, bindparam, select
 
 from agentpool.messages import Message
 from agentpool.store.paging import by_number
+from agentpool.store.prepared import Prepared
 from agentpool.store.records import Page
 from agentpool.store.schema import messages
 
-_INSERT = messages.insert()
+_INSERT = Prepared(messages.insert())
 _OF_SESSION = select(messages.c.body).where(messages.c.session_id == bindparam("session")).order_by(messages.c.number)
+_ALL = Prepared(_OF_SESSION)
 
 
 def load(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
-    query = _OF_SESSION if run_id is None else _OF_SESSION.where(messages.c.run_id == run_id)
-    return list(connection.scalars(query, {"session": session_id}))
+    if run_id is None:
+        return [row["body"] for row in _ALL.fetch(connection, session=session_id)]
+    return list(connection.scalars(_OF_SESSION.where(messages.c.run_id == run_id), {"session": session_id}))
 
 
 def visible(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
@@ -44,7 +47,7 @@ def page(
 def append(connection: Connection, additions: Iterable[tuple[str, Message]]) -> None:
     """Add each message to the end of the session that stands beside it."""
     if rows := [{"session_id": session, "id": m.id, "run_id": m.run_id, "body": m} for session, m in additions]:
-        connection.execute(_INSERT, rows)
+        _INSERT.execute(connection, rows)
 
 
 def revise(connection: Connection, session_id: str, message_id: str, revised: Message | None) -> None:
