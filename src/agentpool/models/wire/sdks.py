@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from pydantic_ai.models import Model
@@ -29,26 +28,18 @@ def trim_requests(model: Model) -> None:
     """Spare the SDK what it would do for each request of a model that has a provider of its own."""
     client: Any = getattr(model, "client", None)
     lineage = _lineage(type(model))
-    if "OpenAIChatModel" in lineage:
-        client.chat.completions.create = _untransformed(client.chat.completions.create, "messages")
-    elif "OpenAIResponsesModel" in lineage:
-        client.responses.create = _untransformed(client.responses.create, "input")
+    if {"OpenAIChatModel", "OpenAIResponsesModel"} & lineage:
+        from agentpool.models.wire.openai_calls import Create
+
+        api, history = (
+            (client.chat.completions, "messages") if "OpenAIChatModel" in lineage else (client.responses, "input")
+        )
+        api.create = Create(client, api.create, history)
     elif "AnthropicModel" not in lineage:
         return
     # As a setting, it makes pydantic-ai copy the SDK's client for each request.
     if model.settings and "max_retries" in model.settings:
         client.max_retries = model.settings.pop("max_retries")
-
-
-def _untransformed(create: Callable[..., Any], history: str) -> Callable[..., Any]:
-    """The SDK walks every message and tool by its type hints, only to copy it. It leaves `extra_body` as it is."""
-
-    def call(*, extra_body: dict[str, Any] | None = None, **arguments: Any) -> Any:
-        bulk = {name: arguments[name] for name in (history, "tools") if isinstance(arguments.get(name), list)}
-        emptied = dict.fromkeys(bulk, ())
-        return create(**arguments | emptied, extra_body={**bulk, **(extra_body or {})})
-
-    return call
 
 
 def _lineage(kind: type) -> set[str]:

@@ -23,7 +23,7 @@ from aiohappyeyeballs import start_connection  # pyright: ignore[reportUnknownVa
 from agentpool.models.wire.connection import Connection, Sink
 
 MAX_IDLE = 100
-IDLE_SECONDS = 5.0
+IDLE_SECONDS = 15.0
 _NEXT_ADDRESS_AFTER = 0.25
 _TIMEOUT_STEPS = 50
 _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")

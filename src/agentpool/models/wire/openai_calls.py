@@ -1,0 +1,89 @@
+"""Streamed requests to OpenAI's APIs, less the work that the SDK would repeat for each.
+
+The SDK walks every message and tool by its type hints only to copy it, and builds the same address and headers each
+time. So the first request goes through it, and later ones reuse that request's head with a new body.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+import httpx2
+from openai import APIConnectionError, APITimeoutError, AsyncOpenAI, AsyncStream, NotGiven, Omit
+from pydantic_core import PydanticSerializationError, to_json
+
+_OPTIONS = ("extra_headers", "extra_query", "timeout")
+# Any of these gives a client credentials that change, or a say in each request.
+_PER_REQUEST = ("_api_key_provider", "_provider_runtime", "_workload_identity_auth", "custom_auth")
+
+
+class Create:
+    """Stands in for the `create` of `client.chat.completions` or `client.responses`."""
+
+    def __init__(self, client: AsyncOpenAI, create: Callable[..., Awaitable[Any]], history: str) -> None:
+        """`history` names the argument that holds the messages."""
+        self._client: Any = client
+        self._create = create
+        self._history = history
+        self._is_plain = type(client) is AsyncOpenAI and not any(getattr(client, name, True) for name in _PER_REQUEST)
+        self._precedent: _Precedent | None = None
+
+    async def __call__(self, **arguments: Any) -> Any:
+        given = {name: value for name, value in arguments.items() if not isinstance(value, (Omit, NotGiven))}
+        extra_body: dict[str, Any] = given.pop("extra_body", None) or {}
+        options = {name: given.pop(name) for name in _OPTIONS if name in given}
+        precedent = self._precedent if given.get("stream") else None
+        if precedent and precedent.options == options and (content := _encoded({**given, **extra_body})):
+            return await self._repeat(precedent, content)
+        # The SDK leaves `extra_body` as it is.
+        bulk = {name: given[name] for name in (self._history, "tools") if isinstance(given.get(name), list)}
+        emptied = dict.fromkeys(bulk, ())
+        answer = await self._create(**given | emptied, **options, extra_body={**bulk, **extra_body})
+        if self._is_plain and given.get("stream"):
+            self._precedent = _Precedent(options, answer)
+        return answer
+
+    async def _repeat(self, precedent: _Precedent, content: bytes) -> AsyncStream[Any]:
+        http: httpx2.AsyncClient = self._client._client
+        request = httpx2.Request(
+            "POST",
+            precedent.url,
+            headers=precedent.headers,
+            cookies=http.cookies or None,
+            content=content,
+            extensions=precedent.extensions,
+        )
+        try:
+            response = await http.send(request, stream=True)
+            if not response.is_success:
+                async with aclosing(response):
+                    await response.aread()
+                raise self._client._make_status_error_from_response(response)
+        except httpx2.TimeoutException as error:
+            raise APITimeoutError(request=request) from error
+        except httpx2.RequestError as error:
+            raise APIConnectionError(request=request) from error
+        return AsyncStream(cast_to=precedent.event_type, response=response, client=self._client)
+
+
+class _Precedent:
+    """What the SDK made of a request, besides its body."""
+
+    def __init__(self, options: dict[str, Any], stream: Any) -> None:
+        request: httpx2.Request = stream.response.request
+        self.options = options
+        self.event_type = stream._cast_to
+        self.url = request.url
+        self.extensions = dict(request.extensions)
+        self.headers = request.headers.copy()
+        for name in ("content-length", "cookie"):
+            self.headers.pop(name, None)
+
+
+def _encoded(body: dict[str, Any]) -> bytes | None:
+    try:
+        return to_json(body)
+    except PydanticSerializationError:  # it is for the SDK to encode, or to refuse
+        return None
