@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ _RESPONSES_TYPES = (
     "response.reasoning_summary_text.delta",
     "response.function_call_arguments.delta",
 )
+_PADDING = re.compile(rb',"obfuscation":"(\w*"})$')
+_PADDED_END = re.compile(rb'\w*"}')
+_END = re.compile(b"")
 
 _Place = tuple[dict[str, Any], str]
 
@@ -60,6 +64,30 @@ class Delta:
         encoded = to_json(data if self._number is None else {**data, "sequence_number": self._number})
         holder[key] = None
         return b"%bdata: %b" % (head, encoded)
+
+
+class Mould:
+    """Reads the events that repeat a delta byte for byte, but for its text and padding, without parsing them whole."""
+
+    def __init__(self, event: bytes, delta: Delta) -> None:
+        self._before, _, after = event.partition(to_json(delta.text))
+        padding = _PADDING.search(after)
+        self._after = after[: padding.start(1)] if padding else after
+        self._rest = _PADDED_END if padding else _END
+        probe = read_delta(b'%b"\\u0000"%b' % (self._before, after))
+        self._fits = probe is not None and (probe.text, probe.envelope) == ("\0", delta.envelope)
+
+    def text_in(self, event: bytes) -> str | None:
+        if not (self._fits and event.startswith(self._before)):
+            return None
+        end = event.rfind(self._after)
+        if end < 0 or not self._rest.fullmatch(event, end + len(self._after)):
+            return None
+        try:
+            text = from_json(event[len(self._before) : end], cache_strings=False)
+        except ValueError:
+            return None
+        return text if isinstance(text, str) else None
 
 
 def read_delta(event: bytes) -> Delta | None:

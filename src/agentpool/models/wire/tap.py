@@ -21,7 +21,7 @@ from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
 
 from agentpool.models.wire.connection import Sink
-from agentpool.models.wire.deltas import Delta, EventSplitter, read_delta
+from agentpool.models.wire.deltas import Delta, EventSplitter, Mould, read_delta
 from agentpool.models.wire.transport import Body
 
 Kind = Literal["text", "reasoning", "arguments"]
@@ -90,6 +90,7 @@ class TappedStream(httpx2.AsyncByteStream):
         self._due: list[bytes] = []
         """Events that the SDK must have now."""
         self._latest: Delta | None = None
+        self._mould: Mould | None = None
         self._owed: list[str] = []
         """Texts in the envelope of `_latest` that the SDK has not had."""
         self._kind: Kind | None = None
@@ -128,24 +129,35 @@ class TappedStream(httpx2.AsyncByteStream):
 
     def _sort(self, piece: bytes) -> bool:
         """Hand the listener what it can have now, and say whether the SDK has something to read."""
-        kind, tapped = self._kind, list[str]()
+        kind = self._kind
+        tapped: list[str] = []
         for event in self._splitter.feed(piece):
-            delta = read_delta(event)
-            if delta and _DELICATE.search(delta.text):
-                delta = None
-            if not (delta and self._latest and delta.envelope == self._latest.envelope):
-                self._settle()
-                self._latest = self._kind = None
-                if delta is None or delta.text.isspace():  # some models' leading white space is dropped
-                    self._due.append(event)
-                    continue
-            self._latest = delta
-            self._owed.append(delta.text)
-            if self._kind:
-                tapped.append(delta.text)
+            text = self._mould and self._mould.text_in(event)
+            if not text or _DELICATE.search(text):
+                text = self._read(event)
+            if text:
+                self._owed.append(text)
+                if self._kind:
+                    tapped.append(text)
         if kind and tapped:
             self._tap.foretell(kind, "".join(tapped))
         return bool(self._due) or self._must_settle
+
+    def _read(self, event: bytes) -> str | None:
+        """The text of a delta. Any other event is made due."""
+        delta = read_delta(event)
+        if delta and _DELICATE.search(delta.text):
+            delta = None
+        if delta and self._latest and delta.envelope == self._latest.envelope:
+            self._mould = self._mould or Mould(event, delta)
+        else:
+            self._settle()
+            self._latest = self._mould = self._kind = None
+            if delta is None or delta.text.isspace():  # some models' leading white space is dropped
+                self._due.append(event)
+                return None
+        self._latest = delta
+        return delta.text
 
     def _settle(self) -> str:
         """Make what is owed due, as one event, and return its text."""
