@@ -6,10 +6,12 @@ import re
 from dataclasses import asdict
 
 import pytest
+from pydantic_ai.capabilities import AbstractCapability
 
-from agentpool import AgentPool
+from agentpool import Agent, AgentPool
 from agentpool.events import ReasoningDelta, TextDelta
 from agentpool.models import providers
+from agentpool.nodes import agent_builder
 from tests.support.runs import LOCAL, events_of, submit
 from tests.wire.formats import FORMATS, model
 from tests.wire.provider import END, HANG_UP, STREAM, framed, provider
@@ -122,6 +124,11 @@ def joined(events):
     return told
 
 
+def with_a_capability(name, **keys):
+    """Any capability sends an agent's steps and events through all of pydantic-ai."""
+    return Agent(name, **keys | {"capabilities": [AbstractCapability()]})
+
+
 async def play(server, name, seeds):
     url = f"http://127.0.0.1:{server.port}"
     agents = {}
@@ -164,7 +171,7 @@ async def test_random_streams_give_the_same_with_the_wire_as_without(name, seeds
         monkeypatch.setattr(providers, "build_provider", lambda kind, arguments: kind(**arguments))
         monkeypatch.setattr(providers, "trim_requests", lambda model: None)
         monkeypatch.setattr(providers, "remember_tool_schemas", lambda model: None)
-        monkeypatch.setattr("agentpool.nodes.agent.RelayedModel", lambda *_: None)
+        monkeypatch.setattr(agent_builder, "Agent", with_a_capability)
         stock = await play(server, name, seeds)
     assert not short_way
     for seed, ours, theirs in zip(seeds, wired, stock, strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection, Generator
 from contextlib import aclosing, contextmanager, suppress
+from itertools import chain
 from typing import TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
@@ -24,11 +25,31 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 
+class _Bell:
+    """An `asyncio.Event` for one waiter. It rings for every token, at half that one's cost."""
+
+    def __init__(self) -> None:
+        self.rung = False
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        self.rung = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def wait(self) -> asyncio.Future[None]:
+        self._waiter = self._loop.create_future()
+        if self.rung:
+            self._waiter.set_result(None)
+        return self._waiter
+
+
 class EventBus:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._writer = LogWriter(database, self.wake)
-        self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._watchers: dict[str, set[_Bell]] = {}
         self._closed = asyncio.Event()
 
     @property
@@ -44,9 +65,8 @@ class EventBus:
 
     def wake(self, session_id: str | None = None) -> None:
         """Have the followers of a session, or of all, look for news."""
-        for watchers in self._watchers.values() if session_id is None else [self._watchers.get(session_id, ())]:
-            for watcher in watchers:
-                watcher.set()
+        for watcher in chain(*self._watchers.values()) if session_id is None else self._watchers.get(session_id, ()):
+            watcher.ring()
 
     def close(self) -> None:
         """Followers get what there is, and then `Unavailable` instead of a wait."""
@@ -62,7 +82,7 @@ class EventBus:
         log: RunLog | None = None
         with self._watch(session_id) as changed:
             while True:
-                changed.clear()
+                changed.rung = False
                 if log is None or (position >= log.position and not self._writer.is_live(log)):
                     log = self._writer.live.get(run_id)
                 if log is not None and position >= log.floor:
@@ -91,7 +111,7 @@ class EventBus:
             number = await self._database.read(runs.last_passed, session_id)
             yield []
             while True:
-                changed.clear()
+                changed.rung = False
                 if not (found := await self._read(runs.following, session_id, number)):
                     await self._wait(changed)
                     continue
@@ -107,7 +127,7 @@ class EventBus:
             yield found
             while True:
                 await self._wait(changed)
-                changed.clear()
+                changed.rung = False
                 number, found = await self._read(runs.arrivals, caller, number)
                 if found:
                     yield found
@@ -147,14 +167,14 @@ class EventBus:
         with patience():
             return self._database.read(work, *args)
 
-    async def _wait(self, changed: asyncio.Event) -> None:
-        if self._closed.is_set() and not changed.is_set():
+    def _wait(self, changed: _Bell) -> asyncio.Future[None]:
+        if not changed.rung and self._closed.is_set():
             raise Unavailable("The server is shutting down. The run is stored; ask for it again in a moment.")
-        await changed.wait()
+        return changed.wait()
 
     @contextmanager
-    def _watch(self, *topics: str) -> Generator[asyncio.Event]:
-        changed = asyncio.Event()
+    def _watch(self, *topics: str) -> Generator[_Bell]:
+        changed = _Bell()
         for topic in topics:
             self._watchers.setdefault(topic, set()).add(changed)
         try:

@@ -40,7 +40,7 @@ class RunLog:
         self.writing: asyncio.Future[set[str]] | None = None
         self.watch: RunWatch | None = None
         self._writer = writer
-        self._on_lost = on_lost
+        self._on_lost: Callable[[], object] | None = on_lost
         self._tail: list[Record] = []
         self._changes = Changes(run.id, run.session_id, run.epoch)
 
@@ -53,7 +53,8 @@ class RunLog:
 
     def emit(self, event: Event) -> None:
         if not self.closed:
-            self.changes.events.append(event)
+            self._changes.events.append(event)
+            self._writer.schedule(self)
             self._show(event)
 
     async def sync(self) -> None:
@@ -77,6 +78,7 @@ class RunLog:
         if event and self._writer.is_live(self):
             self._show(event)
         self._writer.retire(self)
+        self._on_lost = None  # it leads back here, and a cycle would keep the whole run until the collector comes
 
     def since(self, position: int) -> list[Record]:
         unread = self.position - position
@@ -100,7 +102,8 @@ class RunLog:
             self._show(RunFailed(self.run.session_id, self.run.id, failure))
         self.closed, self.failure = True, failure
         self._writer.retire(self)
-        self._on_lost()
+        if self._on_lost:
+            self._on_lost()
 
     def _show(self, event: Event) -> None:
         self.position += 1

@@ -14,7 +14,6 @@ from agentpool.models.breakers import Breakers, BreakerState
 from agentpool.models.failures import describe_failure
 from agentpool.models.providers import ModelSetupError, provider_model
 from agentpool.models.resilience import ResilientModel
-from agentpool.models.scripted import scripted_model
 
 __all__ = ["BreakerState", "Breakers", "ModelSetupError", "build_model", "describe_failure"]
 
@@ -38,6 +37,8 @@ def build_model(
         case ProviderModelConfig():
             return ResilientModel(provider_model(config), config.resilience.over(resilience), breakers.of(config))
         case ScriptedModelConfig():
+            from agentpool.models.scripted import scripted_model
+
             return scripted_model(config)
         case FallbackModelConfig():
             shared = config.resilience.over(resilience)

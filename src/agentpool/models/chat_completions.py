@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from openai import AsyncStream
@@ -41,6 +41,12 @@ class _ChunksOnlyDecoder(SSEDecoder):
 class _TolerantStream(OpenAIStreamedResponse):
     _calls: list[tuple[int | None, str | None]] = field(default_factory=list[tuple[int | None, str | None]], init=False)
     """The index and id that each call began with. Its place in this list is its true index."""
+
+    async def validate_chunks(self) -> AsyncIterator[ChatCompletionChunk]:
+        """Past the lock that pydantic-ai takes for each chunk, at a turn of the event loop apiece."""
+        yield await anext(self._response)  # the one that it has peeked at
+        async for chunk in self._response._source_iter or self._response:  # pyright: ignore[reportPrivateUsage]
+            yield chunk
 
     def _map_chunk(self, chunk: ChatCompletionChunk) -> Iterator[ModelResponseStreamEvent]:
         if (

@@ -49,7 +49,8 @@ def provider_model(config: ProviderModelConfig) -> Model:
         raise ModelSetupError(f"'{config.identifier}' {_setup_advice(error)}") from error
     trim_requests(model)
     remember_tool_schemas(model)
-    return WholeStreamModel(model) if config.require_finish_reason else model
+    checks_itself = type(stock).__name__ == "OpenAIChatModel"  # as its profile tells it to
+    return WholeStreamModel(model) if config.require_finish_reason and not checks_itself else model
 
 
 def _with_api_type(kind: str, api_type: str | None, base_url: str | None) -> str:

@@ -32,10 +32,11 @@ class RelayedModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ai.ModelResponse:
-        asking = self._model.stream(self._attempts(), messages, model_settings, model_request_parameters)
         with self._tap.opened():
-            async with asking as stream:
-                async for event in stream:
-                    if isinstance(event, (ai.PartDeltaEvent, ai.PartStartEvent)):
-                        self._tap.report(event)
-        return stream.get()
+            return await self._model.relay(
+                self._attempts(), self._hear, messages, model_settings, model_request_parameters
+            )
+
+    def _hear(self, event: ai.ModelResponseStreamEvent) -> None:
+        if isinstance(event, (ai.PartDeltaEvent, ai.PartStartEvent)):
+            self._tap.report(event)

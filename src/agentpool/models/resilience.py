@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import anyio
 from pydantic_ai import RunContext
 from pydantic_ai._fallback import request_stream_until_first_event
 from pydantic_ai.exceptions import ModelAPIError
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -101,21 +101,32 @@ class ResilientModel(WrapperModel):
 
         return await _retrying(attempt, self._tries())
 
-    def request_stream(  # pyright: ignore[reportIncompatibleMethodOverride]
+    async def relay(
         self,
+        attempts: Attempts,
+        listener: Callable[[ModelResponseStreamEvent], None],
         messages: list[ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AbstractAsyncContextManager[StreamedResponse]:
-        kept = getattr(run_context and run_context.deps, "attempts", None)
-        attempts = kept if isinstance(kept, Attempts) else Attempts()
-        return self.stream(attempts, messages, model_settings, model_request_parameters, run_context)
+    ) -> ModelResponse:
+        """Like `request_stream`, read to its end for a listener."""
+
+        async def attempt() -> ModelResponse:
+            with self._breaker.request(self._config.circuit_breaker) as responding:
+                async with self.wrapped.request_stream(messages, model_settings, model_request_parameters) as stream:
+                    async for event in stream:
+                        if attempts.streaming is None:
+                            attempts.streaming = tries
+                            responding()
+                        listener(event)
+            return stream.get()
+
+        tries, attempts.streaming = attempts.by_model.setdefault(id(self), self._tries()), None
+        return await _retrying(attempt, tries, until=lambda: attempts.streaming is not None)
 
     @asynccontextmanager
-    async def stream(
+    async def request_stream(
         self,
-        attempts: Attempts,
         messages: list[ModelMessage],
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
@@ -134,6 +145,8 @@ class ResilientModel(WrapperModel):
                 responding()
                 return stream, stack.pop_all()
 
+        kept = getattr(run_context and run_context.deps, "attempts", None)
+        attempts = kept if isinstance(kept, Attempts) else Attempts()
         tries = attempts.by_model.setdefault(id(self), self._tries())
         stream, stack = await _retrying(attempt, tries)
         attempts.streaming = tries
@@ -144,7 +157,7 @@ class ResilientModel(WrapperModel):
         return _Tries(self._config.retry, self._breaker, backoff(self._config.retry))
 
 
-async def _retrying(attempt: Callable[[], Awaitable[T]], tries: _Tries) -> T:
+async def _retrying(attempt: Callable[[], Awaitable[T]], tries: _Tries, until: Callable[[], bool] = lambda: False) -> T:
     if tries.last_word:
         raise tries.last_word
     while True:
@@ -154,5 +167,5 @@ async def _retrying(attempt: Callable[[], Awaitable[T]], tries: _Tries) -> T:
         try:
             return await attempt()
         except Exception as error:
-            if not tries.allow_another(error):
+            if until() or not tries.allow_another(error):
                 raise

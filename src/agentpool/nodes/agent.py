@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from decimal import Decimal
@@ -12,24 +13,35 @@ from typing import Any, cast
 
 import pydantic_ai
 from pydantic import TypeAdapter
-from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, RunContext, StructuredDict, Tool, ToolOutput
+from pydantic_ai import (
+    CallToolsNode,
+    DeferredToolRequests,
+    NativeOutput,
+    PromptedOutput,
+    RunContext,
+    StructuredDict,
+    Tool,
+    ToolOutput,
+)
 from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
+from pydantic_graph import End, GraphRunContext
 
 from agentpool.errors import RunError
 from agentpool.manifest.memory import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.relay import RelayedModel
 from agentpool.models.resilience import Attempts, ResilientModel
-from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering, RememberingRules
+from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering
 from agentpool.nodes.memory import Memory
 from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
 from agentpool.nodes.scribe import STOP_REASONS, Scribe
+from agentpool.nodes.sole_capability import SoleCapability
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Turn
 from agentpool.requests import RunOptions
@@ -82,11 +94,11 @@ class Agent(MessageNode[Any, TOut]):
         self._memory = memory
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
+        self._is_plain = not capabilities
         # Capabilities may watch the stream, and limits on tokens are checked along it.
-        self._may_relay = not capabilities and not (usage_limits and usage_limits.has_token_limits())
+        self._may_relay = self._is_plain and not (usage_limits and usage_limits.has_token_limits())
         gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
-        # pydantic-ai copies its context for every hook of every capability, so where nothing comes between, one serves.
-        ours = [CallRules(), *gates, *capabilities, Remembering()] if capabilities else [RememberingRules()]
+        ours = [CallRules(), *gates, *capabilities, Remembering()] if capabilities else [SoleCapability()]
         offered, toolsets = searchable(self.tools, toolsets, search_above)
         self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
             model,
@@ -157,24 +169,27 @@ class Agent(MessageNode[Any, TOut]):
             usage=_spent(transcript),
             infer_name=False,
         ) as run:
-            async for node in run:
+            node, graph = run.next_node, run.ctx
+            calls.graph = weakref.proxy(graph)
+            while not isinstance(node, End):
                 if self._agent.is_model_request_node(node):
                     unfinished = None
-                    if relay:
-                        continue
-                elif not self._agent.is_call_tools_node(node):
-                    continue
-                elif unfinished is None:
-                    calls.attempts = Attempts()
-                    scribe.write_response(node.model_response)
-                with scribe.tap.opened(run.ctx.deps.root_capability, asking=self._agent.is_model_request_node(node)):
-                    async with node.stream(run.ctx) as events:
-                        async for event in events:
-                            scribe.write_event(event)
+                    if not relay:
+                        await scribe.follow(node)
+                elif self._agent.is_call_tools_node(node):
+                    if unfinished is None:
+                        calls.attempts = Attempts()
+                        scribe.write_response(node.model_response)
+                    await scribe.follow(node)
+                node = await self._step(run, graph, node)
         assert run.result is not None
         if isinstance(output := run.result.output, DeferredToolRequests):
             return scribe.pause(output)
         return ChatMessage(output, stop_reason=STOP_REASONS.get(run.result.response.finish_reason, "finished"))
+
+    def _step(self, run: AgentRun[Any, Any], graph: GraphRunContext[Any, Any], node: Any) -> Awaitable[Any]:
+        """Between two steps, pydantic-ai calls capabilities' hooks and sees to what tools have left for it."""
+        return node.run(graph) if self._is_plain and not isinstance(node, CallToolsNode) else run.next(node)
 
     def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         calls.memory = memory

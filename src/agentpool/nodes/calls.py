@@ -29,6 +29,7 @@ from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
+from pydantic_graph import GraphRunContext
 
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
@@ -51,6 +52,9 @@ OUTCOME_UNKNOWN = (
 
 class Calls(AgentContext):
     """The tool calls of the response that an agent is working on."""
+
+    graph: GraphRunContext[Any, Any]
+    """That of pydantic-ai's run, once it has begun. A weak proxy, since the run holds this object."""
 
     def __init__(self, turn: Turn, delegates: Sequence[str] | None, tools: Sequence[Tool[Any]]) -> None:
         super().__init__(turn, DelegationService(turn, delegates))
@@ -254,11 +258,6 @@ class Remembering(AbstractCapability[Calls]):
         self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
         return await ctx.deps.memory.on_model_request_error(ctx, request_context=request_context, error=error)
-
-
-@dataclass
-class RememberingRules(CallRules, Remembering):
-    pass
 
 
 @dataclass

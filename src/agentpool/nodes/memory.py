@@ -161,7 +161,7 @@ def tokens_in(messages: Sequence[Message]) -> int:
         for text in (
             message.role,
             message.text,
-            *(call.name + as_text(call.arguments) for call in message.calls),
+            *(f"{call.name}{call.arguments}" for call in message.calls),
             *(as_text(result.content) for result in message.results),
         )
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests
+from pydantic_ai import DeferredToolRequests, ModelRequestNode
 from pydantic_ai import messages as ai
 
 from agentpool.messages import ChatMessage, Message, StopReason
@@ -29,7 +29,15 @@ class Scribe:
         self._last: Message | None = None
         self.tap = Tap(None if structured else turn.transcript.add_text, turn.transcript.add_reasoning)
 
-    def write_event(self, event: ai.AgentStreamEvent) -> None:
+    async def follow(self, node: Any) -> None:
+        """Carry out a step that asks the model or calls tools, and write its events as they come."""
+        graph = self._calls.graph
+        with self.tap.opened(graph.deps.root_capability, asking=isinstance(node, ModelRequestNode)):
+            async with node.stream(graph) as events:
+                async for event in events:
+                    self._write_event(event)
+
+    def _write_event(self, event: ai.AgentStreamEvent) -> None:
         match event:
             case ai.PartDeltaEvent() | ai.PartStartEvent():
                 self.tap.report(event)

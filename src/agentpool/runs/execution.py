@@ -104,6 +104,7 @@ class Execution:
             if traceparent and not earlier:
                 self.log.changes.journal[TRACE_KEY] = traceparent
             await self._work()
+        del self._active, self._turn  # they lead back here, and a cycle would keep the transcript in memory
 
     async def _work(self) -> None:
         seconds = self._limits.run_timeout

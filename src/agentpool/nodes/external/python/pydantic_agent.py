@@ -51,7 +51,7 @@ class PydanticAgent(Agent[Any]):
         functions = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
         self.tools = [tool for toolset in functions for tool in toolset.tools.values()]
         self._own = agent
-        self._may_relay = False
+        self._is_plain = self._may_relay = False
         self._config = belongings.config
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
