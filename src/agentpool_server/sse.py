@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -124,11 +125,11 @@ class _Writer(RunFollower):
 
     async def _write(self) -> None:
         if body := self._take():
-            self._written_at = asyncio.get_running_loop().time()
+            self._written_at = time.monotonic()
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _keep_alive(self) -> None:
-        clock, interval = asyncio.get_running_loop().time, self._converter.keep_alive_after
+        clock, interval = time.monotonic, self._converter.keep_alive_after
         self._written_at = clock()
         while True:
             await asyncio.sleep(self._written_at + interval - clock())

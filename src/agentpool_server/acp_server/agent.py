@@ -31,6 +31,8 @@ from agentpool_server.web import invalid_body, validated
 
 logger = logging.getLogger(__name__)
 
+_VERSION = version("agentpool")
+
 _Method = tuple[type[BaseModel], Callable[[Any], Awaitable[BaseModel | None]]]
 _Opening = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
 _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
@@ -93,7 +95,7 @@ class AcpAgent:
             self._editor.offers.subagents = None
         return schema.InitializeResponse(
             protocol_version=1,
-            agent_info=schema.Implementation(name="agentpool", version=version("agentpool")),
+            agent_info=schema.Implementation(name="agentpool", version=_VERSION),
             agent_capabilities=schema.AgentCapabilities(
                 load_session=True,
                 prompt_capabilities=schema.PromptCapabilities(image=True, audio=True, embedded_context=True),

@@ -103,9 +103,9 @@ class Converter:
             case _ if member:
                 yield from self._fill(member, event)
             case events.TextDelta():
-                yield schema.AgentMessageChunk(content=_text(event.text), message_id=event.message_id)
+                yield _chunk("agent_message_chunk", event)
             case events.ReasoningDelta():
-                yield schema.AgentThoughtChunk(content=_text(event.text), message_id=event.message_id)
+                yield _chunk("agent_thought_chunk", event)
             case events.MessageRetracted():
                 yield remark("The answer above was withdrawn.")
             case events.PlanUpdated():
@@ -211,6 +211,11 @@ def remark(text: str) -> Update:
 def failure_remark(failure: Failure) -> Update:
     """For a turn that has no open prompt to end with the error."""
     return remark(f"The turn failed. {failure.message}")
+
+
+def _chunk(kind: str, delta: events.TextDelta | events.ReasoningDelta) -> Update:
+    """Without the SDK's models, which would double the cost of a token."""
+    return {"sessionUpdate": kind, "content": {"type": "text", "text": delta.text}, "messageId": delta.message_id}
 
 
 def _text(text: str) -> schema.TextContentBlock:

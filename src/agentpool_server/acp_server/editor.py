@@ -27,6 +27,7 @@ Update = (
     | schema.SessionInfoUpdate
     | schema.UsageUpdate
     | schema.SessionUpdateSubagentUpdate
+    | dict[str, Any]  # as on the wire
 )
 
 
@@ -37,7 +38,7 @@ class Editor:
 
     async def show(self, session_name: str, updates: Iterable[Update]) -> None:
         for update in updates:
-            params = {"sessionId": session_name, "update": _on_the_wire(update)}
+            params = {"sessionId": session_name, "update": update if isinstance(update, dict) else _on_the_wire(update)}
             with suppress(ConnectionError):  # it has left, and the session is about to be closed
                 await self.connection.send_notification("session/update", params)
 

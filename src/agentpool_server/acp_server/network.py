@@ -20,7 +20,7 @@ from acp.ws.server import _WebSocketTransport  # pyright: ignore[reportPrivateUs
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Message
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.pool import AgentPool
@@ -36,6 +36,8 @@ LIMIT_HEADER = b"agentpool-max-body-size"
 
 LISTEN_WITHIN = 60
 """Seconds that an HTTP client has to open its stream. Until it does, there is no telling whether it has left."""
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Network:
@@ -158,8 +160,16 @@ class _ScreenedSocket:
         self._websocket = websocket
         self._limit = limit
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._websocket, name)
+    @property
+    def client_state(self) -> WebSocketState:
+        return self._websocket.client_state
+
+    @property
+    def application_state(self) -> WebSocketState:
+        return self._websocket.application_state
+
+    async def close(self) -> None:
+        await self._websocket.close()
 
     async def receive(self) -> Message:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
@@ -171,6 +181,6 @@ class _ScreenedSocket:
 
     async def send_json(self, message: dict[str, Any]) -> None:
         try:
-            await self._websocket.send_text(json.dumps(message, separators=(",", ":")))
+            await self._websocket.send_text(_ENCODER.encode(message))
         except (WebSocketDisconnect, RuntimeError):  # Starlette's two ways to say that it is closed
             raise ConnectionError("The editor has left.") from None

@@ -34,8 +34,9 @@ class Settings:
         """What was last chosen, as far as the manifest still has it."""
         nodes = pool.nodes_for(caller)
         node = session.node if session.node and session.node in nodes else nodes.default.name
-        notes = await pool.notes.find(caller, _NOTE, key="model", session_id=session.id)
-        model = next((note.value for note in notes if note.value in _models_for(pool, caller, node)), None)
+        models = _models_for(pool, caller, node)
+        notes = await pool.notes.find(caller, _NOTE, key="model", session_id=session.id) if models else ()
+        model = next((note.value for note in notes if note.value in models), None)
         return cls(pool, caller, node, model)
 
     def state(self) -> dict[str, Any]:

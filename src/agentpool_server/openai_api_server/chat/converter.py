@@ -146,13 +146,22 @@ class StreamedCompletion(Completion, Converter):
         fixed = {**self._envelope, "object": "chat.completion.chunk"}
         self._head = b'data: %s,"choices":' % encode(fixed)[:-1]
         self._tail = b',"usage":null}\n\n' if with_usage else b"}\n\n"
+        before, _, after = self._chunk({"content": None}).rpartition(b'"content":null')
+        self._around_text = before + b'"content":', after
         self._give_notice()
 
     def start(self) -> bytes:
         return self._chunk({"role": "assistant", "content": ""})
 
     def convert(self, event: Event, cursor: Cursor) -> bytes:
-        self.take(event, cursor)
+        if (  # nearly every event
+            isinstance(event, TextDelta)
+            and event.session_id == self._session_id
+            and event.message_id == self._passages.get("content")
+        ):
+            self._frames.append(encode(event.text).join(self._around_text))
+        else:
+            self.take(event, cursor)
         return b""
 
     def flush(self) -> bytes:
