@@ -74,7 +74,7 @@ def _root(
 
 
 def main() -> None:
-    process.leave(_run_command())
+    process.leave(process.on_roomy_stack(_run_command))
 
 
 def _run_command() -> int:

@@ -57,6 +57,17 @@ def starting_up() -> Generator[None]:
         gc.enable()
 
 
+def on_roomy_stack(work: Callable[[], T]) -> T:
+    """Call `work` above a frame so large that CPython allocates its stack in one piece, with room to spare.
+
+    Otherwise it maps and unmaps 16 KiB whenever a call crosses the end of a piece: 30,000 times in a daemon's imports.
+    """
+    return work()
+
+
+on_roomy_stack.__code__ = on_roomy_stack.__code__.replace(co_stacksize=2**16)
+
+
 class _Executor(ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Never hold up the closing of the event loop: `leave` decides how long threads get."""

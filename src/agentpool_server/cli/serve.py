@@ -68,14 +68,15 @@ def serve(
             raise InvalidRequest("--workers is for a daemon on a port. Add --port.")
         _serve_stdio(config, db, names[0])
         return
-    if not allow_anonymous:
-        _check_exposure(config, host)
+    with process.starting_up():
+        from agentpool_server import daemon
+
+        if not allow_anonymous:
+            _check_exposure(config, host)
     if worker := Worker.inherited():
         with worker.reserved:
             _serve_network(config, db, names, worker.reserved, allow_anonymous, reload, worker)
         return
-    from agentpool_server import daemon
-
     with daemon.reserve(host, DEFAULT_PORT if port is None else port) as reserved:
         if workers > 1:
             raise typer.Exit(_supervise(config, db, names, reserved, workers))
@@ -158,7 +159,7 @@ def _serve_network(
                 await daemon.serve(
                     pool,
                     first,
-                    load_others,
+                    partial(process.on_roomy_stack, load_others),
                     reserved,
                     allow_anonymous=allow_anonymous,
                     reloads=reloads,
