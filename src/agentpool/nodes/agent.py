@@ -189,7 +189,8 @@ class Agent(MessageNode[Any, TOut]):
 
     def _step(self, run: AgentRun[Any, Any], graph: GraphRunContext[Any, Any], node: Any) -> Awaitable[Any]:
         """Between two steps, pydantic-ai calls capabilities' hooks and sees to what tools have left for it."""
-        return node.run(graph) if self._is_plain and not isinstance(node, CallToolsNode) else run.next(node)
+        direct = self._is_plain and type(node) is not CallToolsNode
+        return cast(Any, node).run(graph) if direct else run.next(cast(Any, node))
 
     def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         calls.memory = memory
