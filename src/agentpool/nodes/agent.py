@@ -14,7 +14,6 @@ from typing import Any, cast
 import pydantic_ai
 from pydantic import TypeAdapter
 from pydantic_ai import (
-    CallToolsNode,
     DeferredToolRequests,
     NativeOutput,
     PromptedOutput,
@@ -189,8 +188,9 @@ class Agent(MessageNode[Any, TOut]):
 
     def _step(self, run: AgentRun[Any, Any], graph: GraphRunContext[Any, Any], node: Any) -> Awaitable[Any]:
         """Between two steps, pydantic-ai calls capabilities' hooks and sees to what tools have left for it."""
-        direct = self._is_plain and type(node) is not CallToolsNode
-        return cast(Any, node).run(graph) if direct else run.next(cast(Any, node))
+        if self._is_plain and not self._agent.is_call_tools_node(node):
+            return node.run(graph)
+        return run.next(node)
 
     def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         calls.memory = memory
