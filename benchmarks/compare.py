@@ -28,15 +28,24 @@ WARM_UP = Load(0, tokens=20, requests=12)
 Figures = dict[str, dict[str, float]]
 
 
+def first_reply_after(name: str, command: list[str], env: dict[str, str]) -> float:
+    started = time.perf_counter()
+    with serving(command, env) as server:
+        drive(name, FIRST_REPLY, server)
+        return time.perf_counter() - started
+
+
 def measure(commands: dict[str, list[str]], env: dict[str, str], workloads: list[str], rounds: int) -> Figures:
     figures: Figures = {}
+    starts = [
+        {name: first_reply_after(name, command, env) for name, command in commands.items()} for _ in range(rounds)
+    ]
     with contextlib.ExitStack() as stack:
         servers: dict[str, Server] = {}
         for name, command in commands.items():
-            started = time.perf_counter()
             servers[name] = stack.enter_context(serving(command, env))
             first = drive(name, FIRST_REPLY, servers[name])
-            figures[name] = {"start_s": time.perf_counter() - started, "idle_mib": first.rss_mib_peak}
+            figures[name] = {"start_s": statistics.median(s[name] for s in starts), "idle_mib": first.rss_mib_peak}
             drive(name, WARM_UP, servers[name])
         for workload in workloads:
             # The floor relays and runs no tools.
@@ -67,7 +76,7 @@ def main() -> None:
     parser.add_argument("--peers", required=True, help="the Python that has requirements.txt installed")
     parser.add_argument("--against", nargs="+", default=["naive", "langgraph", "floor"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     with mock("upstream") as provider, tempfile.TemporaryDirectory() as scratch:

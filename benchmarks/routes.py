@@ -40,18 +40,24 @@ def certify(folder: Path) -> tuple[str, str]:
     return certificate, key
 
 
-def measure_start(agentpool: str, database: Path, upstream: Server) -> None:
+def measure_start(agentpool: str, database: Path, upstream: Server, rounds: int) -> None:
     env = {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}
-    rows = [["Start", "Port open, s", "First reply, s", "Ready, s", "Idle MiB"]]
-    for name, protocols in {"One protocol": ["openai"], "All protocols": []}.items():
+
+    def start(protocols: list[str]) -> list[float]:
         started = time.perf_counter()
         with serving(serve_command(agentpool, HERE / "bench.yml", database, *protocols), env) as daemon:
             moments = [time.perf_counter()]
-            drive(name, FIRST_REPLY, daemon)
+            drive("agentpool", FIRST_REPLY, daemon)
             moments.append(time.perf_counter())
             asyncio.run(fetch(daemon.port, "/readiness"))
             moments.append(time.perf_counter())
-            rows.append([name, *(f"{moment - started:.1f}" for moment in moments), f"{rss_mib([daemon.pid]):.0f}"])
+            return [*(moment - started for moment in moments), rss_mib([daemon.pid])]
+
+    samples = [{"One protocol": start(["openai"]), "All protocols": start([])} for _ in range(rounds)]
+    rows = [["Start", "Port open, s", "First reply, s", "Ready, s", "Idle MiB"]]
+    for name in samples[0]:
+        columns = zip(*(sample[name] for sample in samples), strict=True)
+        rows.append([name, *(f"{statistics.median(column):.1f}" for column in columns)])
     print_table(*rows)
 
 
@@ -66,7 +72,7 @@ def measure(loads: dict[str, Load], daemon: Server, rounds: int) -> dict[str, fl
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--only", nargs="+", choices=[*FRONTS, *UPSTREAMS], default=[], metavar="ROUTE")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     loads = {name: load for name, load in (FRONTS | UPSTREAMS).items() if name in (BASELINE, *(args.only or [name]))}
     with contextlib.ExitStack() as stack:
@@ -76,7 +82,7 @@ def main() -> None:
         secure = stack.enter_context(mock("upstream", "--tls", certificate, key))
         proxy = stack.enter_context(mock("proxy", "--target", str(secure.port)))
         if not args.only:
-            measure_start(args.agentpool, scratch / "start.db", plain)
+            measure_start(args.agentpool, scratch / "start.db", plain, args.rounds)
         env = {
             "BENCH_UPSTREAM": f"http://127.0.0.1:{plain.port}",
             "BENCH_TLS_PORT": str(secure.port),
