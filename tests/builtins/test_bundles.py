@@ -162,3 +162,31 @@ async def test_event_handlers_log_the_work_of_their_own_node(config, caplog):
     ]
     assert ("-> 'Steep it.'" in lines[0], "[redacted]" in lines[1], "very-secret" in str(lines)) == (True, True, False)
     assert ":" not in lines[3]
+
+
+@pytest.mark.parametrize("call", [Call("skill", name='pass"word\\å'), Call("x\x1b[2J\nforged")], ids=["secret", "name"])
+async def test_a_model_can_put_neither_a_secret_nor_a_control_character_in_the_log(config, caplog, monkeypatch, call):
+    monkeypatch.setenv("SHOP_PASSWORD", 'pass"word\\å')
+    caplog.set_level(logging.INFO, "agentpool.nodes.builtins.event_handlers")
+    async with AgentPool(config) as pool:
+        await results_of(pool, call)
+    line = next(record.getMessage() for record in caplog.records if record.name.endswith("event_handlers"))
+    arguments = line.partition(" -> ")[0]
+    assert ("desk called" in arguments, "word" in arguments, line.isprintable()) == (True, False, True)
+
+
+async def test_a_skill_beside_the_manifest_does_not_give_the_manifest_away(config):
+    config.write_text(config.read_text().replace("skills: [library]", "skills: [.]"))
+    (config.parent / "SKILL.md").write_text("---\nname: shop\ndescription: How to sell.\n---\nSmile.\n")
+    async with AgentPool(config) as pool:
+        main, manifest = await results_of(pool, *(Call("skill", name="shop", file=f) for f in (None, config.name)))
+        assert [resource.name for resource in await pool["desk"].resources.list_resources()] == ["shop/SKILL.md"]
+    assert (main.content, manifest.outcome, "very-secret" in manifest.content) == ("Smile.", "failed", False)
+
+
+def test_a_toolset_may_be_listed_twice_as_when_a_manifest_inherits_it(config):
+    heir = config.with_name("heir.yml")
+    again = "{type: code}, {type: search, max_results: 2}, {type: skills}"
+    heir.write_text(f"INHERIT: {config.name}\nagents: {{desk: {{tools: [{again}]}}}}")
+    first, second = ([tool.name for tool in AgentPool(path)["desk"].tools] for path in (config, heir))
+    assert first == second

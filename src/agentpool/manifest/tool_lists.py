@@ -6,6 +6,7 @@ from agentpool.manifest.tree import Item
 
 _SHELLS = ("bash", "process_management", "execution")
 _FILE_TOOLS = ("read", "grep", "list_directory")
+_BUNDLES = ("file_access", "code", "search", "skills", "plan", "question", "resources")
 
 
 def tool_list(agent: Item) -> Item:
@@ -30,6 +31,9 @@ def _is_covered(index: int, tools: list[Item]) -> bool:
         wider = [tool for tool in tools[:index] if tool.get("type").text in _SHELLS]
     elif kind in _FILE_TOOLS:
         wider = [tool for tool in tools if tool.get("type").text == "file_access"]
+    elif kind in _BUNDLES:
+        wider = []
     else:
         return False
+    wider += [tool for tool in tools[:index] if tool.get("type").text == kind]
     return tools[index].without("type").plain() in (tool.without("type").plain() for tool in wider)

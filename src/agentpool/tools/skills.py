@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 
 import yaml
 
-from agentpool.errors import InvalidRequest, NotFound
+from agentpool.errors import Forbidden, InvalidRequest, NotFound
 from agentpool.tools.folders import Folder, is_folder
 from agentpool.tools.resources import Resource
 from agentpool.tools.texts import lines_of, read_text
@@ -35,8 +35,12 @@ class Skill:
     description: str
     instructions: str
     folder: Folder
+    holds_manifest: bool
+    """Then its other files are not its own: the manifest and the database may be among them."""
 
     def files(self) -> list[str]:
+        if self.holds_manifest:
+            return [MAIN_FILE]
         paths = (path for path in self.folder.walk(self.folder.root) if not is_folder(path))
         return [self.folder.name_of(path) for path in islice(paths, MAX_FILES)]
 
@@ -44,6 +48,8 @@ class Skill:
         return f"skill://{quote(self.name, safe='')}/{quote(file, errors='replace')}"
 
     def read(self, name: str) -> str:
+        if self.holds_manifest and name != MAIN_FILE:
+            raise Forbidden(f"The skill {self.name} is in the manifest's folder, so it gives only its {MAIN_FILE}.")
         if (text := read_text(self.folder.resolve(name))) is None:
             raise NotFound(f"The skill {self.name} has no file {name!r}.")
         return text
@@ -52,8 +58,10 @@ class Skill:
 class Skills:
     """The skills in some folders. As a `ResourceSource`, it has each of their files at `skill://NAME/FILE`."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Sequence[Path | str], home: Path) -> None:
+        """`home` is the manifest's folder, from which the paths start."""
+        self._paths = [home / path for path in paths]
+        self._home = home
         self._warn_once = cache(logger.warning)
 
     async def all(self) -> dict[str, Skill]:
@@ -84,7 +92,7 @@ class Skills:
         for path in self._paths:
             for file in [*path.glob(MAIN_FILE)] or sorted(path.glob(f"*/{MAIN_FILE}")):
                 try:
-                    skill = _load(file)
+                    skill = _load(file, self._home)
                 except InvalidRequest as error:
                     self._warn_once("The skill in %s is left out: %s", file.parent, str(error))
                 else:
@@ -92,7 +100,7 @@ class Skills:
         return skills
 
 
-def _load(file: Path) -> Skill:
+def _load(file: Path, home: Path) -> Skill:
     parts = _FRONT_MATTER.fullmatch("\n".join(lines_of(read_text(file) or "")))
     try:
         about = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
@@ -102,4 +110,6 @@ def _load(file: Path) -> Skill:
     name, description = fields.get("name") or file.parent.name, fields.get("description")
     if not (parts and description and isinstance(name, str) and isinstance(description, str)):
         raise InvalidRequest(f"{MAIN_FILE} must begin with a `description:` between two lines of `---`.")
-    return Skill(name, " ".join(description.split()), parts[2].strip(), Folder(file.parent.resolve()))
+    root = file.parent.resolve()
+    holds_manifest = home.resolve().is_relative_to(root)
+    return Skill(name, " ".join(description.split()), parts[2].strip(), Folder(root), holds_manifest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Collection
 
@@ -15,16 +16,21 @@ _SHOWN = 500
 
 
 def work_logger(node: str, secrets: Collection[str], *, detailed: bool) -> Listener:
+    secrets = {*secrets, *(json.dumps(secret, ensure_ascii=False)[1:-1] for secret in secrets)}  # as in arguments
+
+    def quoted(value: object) -> str:
+        """Cut and escaped only once it is redacted, or a secret could remain in part or in another form."""
+        return repr(redact(as_text(value), secrets)[:_SHOWN])
+
     async def log(notice: ToolExecutedNotice | RunCompletedNotice) -> None:
         if notice.node != node:
             return
         if isinstance(notice, ToolExecutedNotice):
-            line = f"called {notice.tool} ({notice.result.outcome})"
+            line = f"called {quoted(notice.tool)[1:-1]} ({notice.result.outcome})"  # the model wrote the name
             details = [notice.arguments, notice.result.content]
         else:
             line, details = "answered", [notice.reply.text]
-        # Cut only once it is redacted, or half a secret could remain.
-        shown = " -> ".join(repr(redact(as_text(detail), secrets)[:_SHOWN]) for detail in details if detailed)
+        shown = " -> ".join(quoted(detail) for detail in details if detailed)
         logger.info("%s %s in %s%s", node, line, notice.run_id, shown and f": {shown}")
 
     return log

@@ -59,7 +59,7 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
 
 
 def skills_of(config: SkillsConfig, folder: Path) -> Skills:
-    return Skills([folder / path for path in (DEFAULT_PATHS if config.paths is None else config.paths)])
+    return Skills(DEFAULT_PATHS if config.paths is None else config.paths, folder)
 
 
 def _gate(tools: list[Tool[Any]], gated: bool) -> list[Tool[Any]]:
