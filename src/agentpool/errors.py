@@ -13,6 +13,7 @@ AgentPoolError
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -61,8 +62,13 @@ class AgentPoolError(Exception):
 
 class ManifestError(AgentPoolError):
     def __init__(self, problems: Sequence[Problem]) -> None:
-        super().__init__("\n".join(map(str, problems)))
-        self.problems = tuple(problems)
+        """Of the problems that one missing extra causes, only the first is kept."""
+        by_cause: dict[str | int, Problem] = {}
+        for index, problem in enumerate(problems):
+            advice = re.search(r"needs the '[\w-]+' extra; run: .*", problem.message)
+            by_cause.setdefault(advice[0] if advice else index, problem)
+        self.problems = tuple(by_cause.values())
+        super().__init__("\n".join(map(str, self.problems)))
 
 
 class InvalidRequest(AgentPoolError):

@@ -15,7 +15,7 @@ def test_an_example_without_its_extra_says_how_to_install_it(copy_example, model
         monkeypatch.setenv(variable, value)
     with pytest.raises(ManifestError) as refused:
         AgentPool(copy_example(name), db="memory")
-    assert str(refused.value).endswith(install_advice(name))
+    assert (str(refused.value).endswith(install_advice(name)), len(refused.value.problems)) == (True, 1)
 
 
 @pytest.mark.parametrize(
