@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -13,9 +13,9 @@ from agentpool import events
 from agentpool.errors import Failure
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
-from agentpool.messages import File, Message, Text, ToolResult
+from agentpool.messages import File, Text, ToolResult
 from agentpool.nodes.builtins.plan import plan_in
-from agentpool.store import Run
+from agentpool.runs.histories import History
 from agentpool_server.acp_server.calls import Call, Embedded, diffs_of, text_content
 from agentpool_server.acp_server.content import block_of
 from agentpool_server.acp_server.editor import Update
@@ -53,14 +53,11 @@ class Converter:
         self._open_calls: dict[str, Call] = {}
         self._members: dict[str, _Member] = {}
 
-    def replay(
-        self, messages: Sequence[Message], unfinished: Collection[str], failed: Mapping[str, Run]
-    ) -> Iterator[Update]:
+    def replay(self, history: History, unfinished: Collection[str]) -> Iterator[Update]:
         """Tell a transcript. The logs of its `unfinished` runs may follow: what was told here is not told again."""
-        failed = {run_id: run for run_id, run in failed.items() if run_id not in unfinished}  # it has only just failed
-        for run_id, said in groupby(messages, lambda message: message.run_id):
+        for run_id, said in groupby(history.messages, lambda message: message.run_id):
             self._prompted.add(run_id)
-            failure = failed[run_id].error if run_id in failed else None
+            failure = None if run_id in unfinished else history.failures.get(run_id or "")
             for message in said:
                 if message.role == "user":
                     parts = (part for part in message.parts if isinstance(part, Text | File))
@@ -75,11 +72,11 @@ class Converter:
                 yield from self.close_calls()
             if failure:
                 yield failure_remark(failure)
-        for run in failed.values():  # the last ones may have failed before their prompts joined the transcript
-            if run.error and run.id not in self._prompted and all(m.created_at < run.created_at for m in messages[-1:]):
+        for run in history.unheard:
+            if run.id not in unfinished:
                 yield from self.prompt_of(run.id, run.prompt)
-                yield failure_remark(run.error)
-        if plan := plan_in(messages):
+                yield failure_remark(history.failures[run.id])
+        if plan := plan_in(history.messages):
             yield _plan(plan)
 
     def prompt_of(self, run_id: str, prompt: str) -> Iterator[Update]:

@@ -16,6 +16,7 @@ from agentpool.manifest import McpServerConfig
 from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunOptions, RunRequest
+from agentpool.runs.histories import read_history
 from agentpool.store import Run
 from agentpool.tools import McpServers
 from agentpool_server.acp_server.converter import Converter
@@ -23,7 +24,6 @@ from agentpool_server.acp_server.screen import Screen
 from agentpool_server.acp_server.settings import Settings, commands_of
 from agentpool_server.acp_server.turn import Stage, Turn
 from agentpool_server.acp_server.workspace import EditorWorkspace
-from agentpool_server.failures import failed_runs
 
 SETTLE = 0.05
 """Seconds between the response that names a session and its commands. Zed drops them if they come sooner."""
@@ -122,11 +122,10 @@ class OpenSession:
             await asyncio.wait([turn.task for turn in turns])
 
     async def _replay(self, unfinished: set[str]) -> None:
-        failed = await failed_runs(self._pool.runner, self._caller, self.id)
-        messages = await self._pool.sessions.messages(self._caller, self.id)
+        history = await read_history(self._pool.get_context().storage, self._caller, self.id)
         shared = self._screen.converter  # which a turn may be using
         converter = Converter(shared.name, shared.folder) if self._turns else shared
-        await self._screen.show(converter.replay(messages, unfinished, failed))
+        await self._screen.show(converter.replay(history, unfinished))
 
     async def _start(self, message: Message) -> Turn:
         pool, stage, caller = self._pool, self._stage, self._caller

@@ -11,6 +11,7 @@ from agentpool.errors import InvalidRequest, RunError
 from agentpool.nodes.agent import Agent
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.runs.histories import read_history
 from agentpool.store import Session
 from agentpool_server.acp_server.editor import Update
 
@@ -77,7 +78,8 @@ class Settings:
         """How full the model's context is, or nothing unless both its size and the tokens in it are known."""
         if not (size := await self._context_size()):
             return []
-        answers = [m for m in await self.pool.sessions.messages(self.caller, session_id) if m.role == "assistant"]
+        history = await read_history(self.pool.get_context().storage, self.caller, session_id)
+        answers = [message for message in history.messages if message.role == "assistant"]
         if not (answers and (last := answers[-1].usage) and last.total_tokens):
             return []
         used = last.output_tokens if answers[-1].summarizes else last.total_tokens

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ag_ui import core as ag
@@ -13,11 +13,14 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, Part, as_json
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
+from agentpool.runs.histories import History, read_history
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.agui_server.interrupts import read_answer, write_interrupt
 from agentpool_server.agui_server.messages import write_message
 from agentpool_server.answers import current_run, settle
-from agentpool_server.failures import failed_runs
+
+_Said = list[tuple[Message, str | None]]
+"""Messages, each with the session of the member or subagent that wrote it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +31,22 @@ class Thread:
 
     async def messages(self) -> list[ag.Message]:
         """The transcript, with what members and subagents said. A turn that failed has the error on its last one."""
-        said = await self._transcript(self.session.id, None)
+        line = await self.pool.runner.unfinished(self.caller, self.session.id)
+        history = await self._history()
+        run_ids = {*(message.run_id for message in history.messages), *(run.id for run in line)}
+        said = await self._with_members(self.session.id, [(message, None) for message in history.messages], run_ids)
         written = [(shown, message.run_id) for message, subagent in said for shown in write_message(message, subagent)]
         last = {run_id: shown for shown, run_id in written if shown.subagent_run_id is None}
-        for run in (await failed_runs(self.pool.runner, self.caller, self.session.id)).values():
-            if shown := last.get(run.id):
-                shown.metadata = {**(shown.metadata or {}), "error": as_json(run.error)}
+        for run_id, failure in history.failures.items():
+            if shown := last.get(run_id):
+                shown.metadata = {**(shown.metadata or {}), "error": as_json(failure)}
         return [shown for shown, _ in written]
 
     async def failure(self) -> Failure | None:
         """Why the last turn failed, if it did."""
+        if self.session.rewound_to:
+            history = await self._history()
+            return history.failures.get(history.messages[-1].run_id or "") if history.messages else None
         run = await current_run(self.pool.runner, self.caller, self.session.id)
         return run.error if run else None
 
@@ -95,11 +104,17 @@ class Thread:
             return None
         return interrupt if interrupt.session_id == self.session.id else None
 
-    async def _transcript(self, session_id: str, subagent: str | None) -> list[tuple[Message, str | None]]:
-        stored = await self.pool.sessions.messages(self.caller, session_id)
-        own = [(message, subagent) for message in stored if not (subagent and message.role == "user")]
-        children = (await self.pool.sessions.lineage(self.caller, session_id)).children
-        below = [await self._transcript(child.id, child.id) for child in children]
+    async def _history(self) -> History:
+        return await read_history(self.pool.get_context().storage, self.caller, self.session.id)
+
+    async def _with_members(self, session_id: str, own: _Said, run_ids: Collection[str | None]) -> _Said:
+        """Only those of these runs, since the members of a turn that was undone keep their sessions."""
+        below: list[_Said] = []
+        for child in (await self.pool.sessions.lineage(self.caller, session_id)).children:
+            if child.metadata.get("run_id", "") in run_ids:
+                stored = await self.pool.sessions.messages(self.caller, child.id)
+                said: _Said = [(message, child.id) for message in stored if message.role != "user"]
+                below.append(await self._with_members(child.id, said, run_ids))
         return list(heapq.merge(own, *below, key=lambda entry: entry[0].created_at))
 
 

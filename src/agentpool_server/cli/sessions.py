@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from agentpool.messages import Message
     from agentpool.requests import Caller
     from agentpool.runs import Sessions
+    from agentpool.runs.histories import History
     from agentpool.store import Session
 
 T = TypeVar("T")
@@ -47,11 +49,12 @@ def list_(config: Config, db: Db = None, as_json: Json = False) -> None:
 @app.command()
 def show(config: Config, session: SessionName, db: Db = None) -> None:
     """Print a session's messages."""
-    for message in _with_sessions(config, db, lambda sessions, caller: sessions.messages(caller, session)):
-        author = message.node if message.role == "assistant" and message.node else message.role
-        status = "" if message.status == "complete" else f", {message.status}"
-        console.say(f"{author} ({message.id}{status})")
-        for line in "\n".join(_contents(message)).split("\n"):
+    from agentpool.runs.histories import read_history
+
+    history = loading.in_store(config, db, lambda database, caller: read_history(database, caller, session))
+    for heading, text in _passages(history):
+        console.say(heading)
+        for line in text.split("\n"):
             console.say(f"  {line}")
 
 
@@ -77,6 +80,22 @@ def _with_sessions(config: Path, db: str | None, work: Callable[[Sessions, Calle
     from agentpool.runs import Sessions
 
     return loading.in_store(config, db, lambda database, caller: work(Sessions(database), caller))
+
+
+def _passages(history: History) -> Iterator[tuple[str, str]]:
+    def failure_of(run_id: str | None) -> Iterator[tuple[str, str]]:
+        if failure := history.failures.get(run_id or ""):
+            yield f"failed ({run_id}, {failure.code})", failure.message
+
+    for run_id, turn in groupby(history.messages, lambda message: message.run_id):
+        for message in turn:
+            author = message.node if message.role == "assistant" and message.node else message.role
+            status = "" if message.status == "complete" else f", {message.status}"
+            yield f"{author} ({message.id}{status})", "\n".join(_contents(message))
+        yield from failure_of(run_id)
+    for run in history.unheard:
+        yield "user (not stored)", run.prompt
+        yield from failure_of(run.id)
 
 
 def _contents(message: Message) -> Iterator[str]:

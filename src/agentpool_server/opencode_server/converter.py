@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
-from dataclasses import replace
-from datetime import datetime
+from collections.abc import Sequence
 
 from agentpool.events import (
     Ending,
@@ -20,9 +18,10 @@ from agentpool.events import (
     ToolCallStarted,
 )
 from agentpool.messages import Message
+from agentpool.runs.histories import may_precede_prompt
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.opencode_server import dialogs, views
-from agentpool_server.opencode_server.history import end_turn, model_of
+from agentpool_server.opencode_server.history import end_turn, model_of, prompt_of
 from agentpool_server.opencode_server.thread import Thread
 from agentpool_server.opencode_server.views import Json, News
 
@@ -38,20 +37,20 @@ class RunConverter:
         """For each call, the id of the message that holds it."""
         self._asked: set[str] = set()
         self._queued: str | None = None
+        self._heard = False
+        """Whether the run's input has joined the transcript."""
 
     def show_queued(self) -> None:
         """A prompt joins the transcript only when its turn comes, but its sender must see it at once."""
         if sent := self._run.metadata.get("opencode"):
-            created = datetime.fromisoformat(sent["created_at"])
-            thread = Thread(self._run.session_id, self._directory, self.news)
-            thread.begin(self._run.node, model_of(self._run))
-            thread.add_prompt(replace(Message.user(sent["text"]), id=sent["id"], created_at=created))
+            self._show_unstored_prompt()
             self._queued = sent["id"]
 
-    def open(self, session: Session, said: Iterable[Message]) -> None:
+    def open(self, session: Session, said: Sequence[Message]) -> None:
         """The run's own session, or a member's, begins its turn. `said` is what the run has stored in it."""
         if session.id in self._threads:
             return
+        self._heard |= bool(said)
         prompts = [message for message in said if message.role == "user"]
         view = views.session_view(session, self._directory)
         if parent := self._threads.get(session.parent_id or ""):
@@ -89,6 +88,12 @@ class RunConverter:
                 if thread := self._threads.get(event.session_id):
                     thread.apply(event, now)
 
+    def _show_unstored_prompt(self) -> Thread:
+        thread = Thread(self._run.session_id, self._directory, self.news)
+        thread.begin(self._run.node, model_of(self._run))
+        thread.add_prompt(prompt_of(self._run))
+        return thread
+
     def _ask(self, waiting: RunWaiting) -> None:
         for asked in waiting.interrupts:
             if asked.id not in self._asked:
@@ -105,6 +110,9 @@ class RunConverter:
                 parent.end_member(child.session_id, answer, error, now)
 
     def _end(self, ending: Ending, now: int) -> None:
+        if isinstance(ending, RunFailed) and not self._heard and may_precede_prompt(ending.error):
+            end_turn(self._show_unstored_prompt(), ending, now)
+            self._queued = None
         if not (root := self._threads.pop(ending.session_id, None)):  # it never started
             if isinstance(ending, RunFailed):
                 self._report(views.error_view(ending.error))

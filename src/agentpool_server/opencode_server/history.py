@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import groupby
 
 from agentpool.events import Ending, Event, MessageRetracted, ReasoningDelta, RunCompleted, RunFailed, TextDelta, replay
-from agentpool.messages import Message
+from agentpool.messages import Message, Text
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.runs.histories import read_history
 from agentpool.store import Run, Session
 from agentpool_server.opencode_server import views
 from agentpool_server.opencode_server.thread import Entry, Thread
@@ -24,6 +26,21 @@ _NO_ANSWER: Json = {"name": "UnknownError", "data": {"message": "The agent stopp
 
 def model_of(run: Run) -> str | None:
     return run.metadata.get("opencode", {}).get("model")
+
+
+def prompt_of(run: Run) -> Message:
+    """Stands in for a prompt that is not in the transcript."""
+    message = replace(Message.user(run.prompt), run_id=run.id)
+    if not (sent := run.metadata.get("opencode")):
+        return replace(message, id=views.renamed(run.id, "msg"), created_at=run.created_at)
+    created = datetime.fromisoformat(sent["created_at"])
+    return replace(message, id=sent["id"], parts=(Text(sent["text"]),), created_at=created)
+
+
+async def transcript(pool: AgentPool, caller: Caller, session: Session) -> list[Message]:
+    """With the turns that were undone, which the client hides, and the last prompts that failed to be stored."""
+    history = await read_history(pool.get_context().storage, caller, session.id, with_undone=True)
+    return [*history.messages, *map(prompt_of, history.unheard)]
 
 
 def end_turn(thread: Thread, ending: Ending, now: int) -> Json | None:
@@ -45,7 +62,7 @@ async def load(pool: AgentPool, caller: Caller, session: Session, directory: str
     else:
         runs = [await pool.runner.get(caller, session.metadata["run_id"])]
     events = [event for run in runs if run.status == "running" for event in await pool.runner.bus.so_far(run.id)]
-    messages = await pool.sessions.messages(caller, session.id)
+    messages = await transcript(pool, caller, session)
     children = [
         _Child(child, [] if child.metadata.get("call_id") else await pool.sessions.messages(caller, child.id))
         for child in (await pool.sessions.lineage(caller, session.id)).children

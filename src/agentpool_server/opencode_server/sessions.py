@@ -13,7 +13,7 @@ from agentpool.messages import Message
 from agentpool.nodes.builtins.plan import plan_in
 from agentpool.runs.rewinds import split
 from agentpool.store import Session
-from agentpool_server.opencode_server import settings, views
+from agentpool_server.opencode_server import history, settings, views
 from agentpool_server.opencode_server.settings import ModelChoice, Rule
 from agentpool_server.opencode_server.thread import Entry
 from agentpool_server.opencode_server.views import Json
@@ -173,17 +173,17 @@ async def fork(visit: Visit) -> Json:
     session, place, sessions = await visit.session(), await visit.body(Place), visit.pool.sessions
     title, last = f"{session.title or 'Session'} (fork)", None
     if place.message_id:
-        ids = [message.id for message in await sessions.messages(visit.caller, session.id)]
+        ids = [message.id for message in await history.transcript(visit.pool, visit.caller, session)]
         shown = [views.message_id(own_id) for own_id in ids]
         cut = (
             shown.index(place.message_id)
             if place.message_id in shown
             else ids.index((await _prompt_at(visit, session, place.message_id)).id) + 1
         )
-        if cut == 0:
+        if not (kept := (await sessions.messages(visit.caller, session.id))[:cut]):
             empty = await sessions.create(visit.caller, node=session.node, title=title, cwd=session.cwd)
             return await _announce(visit, empty, "created", "updated")
-        last = ids[cut - 1]
+        last = kept[-1].id
     return await _announce(
         visit, await sessions.fork(visit.caller, session.id, at=last, title=title), "created", "updated"
     )
@@ -211,8 +211,15 @@ def mark_undone(visit: Visit, session: Session, entries: list[Entry]) -> None:
 
 
 async def _rewind(visit: Visit, session: Session, to: str | None) -> Json:
-    sessions = visit.pool.sessions
-    session = await sessions.rewind(visit.caller, session.id, to, await visit.folder(session))
+    sessions, folder = visit.pool.sessions, await visit.folder(session)
+    stored = {None, *(message.id for message in await sessions.messages(visit.caller, session.id))}
+    # A prompt that was never stored comes after all that was, so undoing it only leaves a mark.
+    if not {session.rewound_to, to} <= stored:
+        await sessions.rewind(visit.caller, session.id, None, folder)
+    if to in stored:
+        session = await sessions.rewind(visit.caller, session.id, to, folder)
+    else:
+        session = await sessions.update(visit.caller, session.id, rewound_to=to)
     visit.feeds.mark_undone(session, [])
     mark_undone(visit, session, await visit.history(session))
     changes = await sessions.changes(visit.caller, session.id)
@@ -224,7 +231,7 @@ async def _prompt_at(visit: Visit, session: Session, message_id: str) -> Message
     """The user's message that has this id, or to which the message with this id answers."""
     entries = await visit.history(session)
     info = entries[_index(entries, message_id)].info
-    for stored in await visit.pool.sessions.messages(visit.caller, session.id):
+    for stored in await history.transcript(visit.pool, visit.caller, session):
         if views.message_id(stored.id) == info.get("parentID", message_id):
             return stored
     raise NotFound(f"The message {message_id!r} answers no prompt of this session.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from agentpool.messages import Message
+from agentpool.runs.histories import read_history
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Fork, MessageOrder, NewSession, SessionChanges, SessionSearch
 from agentpool_server.rest_api.operations import Call
@@ -53,9 +54,14 @@ async def delete_session(call: Call, name: str) -> None:
 
 async def list_messages(call: Call, name: str, query: MessageOrder) -> Page[Message]:
     """List a session's messages."""
-    return await call.pool.sessions.page_of_messages(
+    sessions = call.pool.sessions
+    page = await sessions.page_of_messages(
         call.caller, name, after=query.after, limit=query.limit, newest_first=query.order == "newest"
     )
+    if not (await sessions.get(call.caller, name)).rewound_to:
+        return page
+    kept = {message.id for message in (await read_history(call.pool.get_context().storage, call.caller, name)).messages}
+    return Page([message for message in page.items if message.id in kept], page.next)
 
 
 async def clear_messages(call: Call, name: str) -> None:

@@ -15,8 +15,8 @@ from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.messages import Message, Part, ToolCall, ToolResult
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.runs.histories import History, read_history
 from agentpool.store import Session
-from agentpool_server.failures import failed_runs
 from agentpool_server.openai_api_server.errors import naming_fields
 from agentpool_server.openai_api_server.responses.inputs import InputItem, messages_in
 from agentpool_server.openai_api_server.responses.items import (
@@ -104,7 +104,7 @@ class Conversations:
 
     async def add_items(self, request: Request) -> Response:
         body, caller, session = await read_body(request, Addition), caller_of(request), await self._find(request)
-        guidance, messages = _read(body.items, await self._sessions.messages(caller, session.id))
+        guidance, messages = _read(body.items, (await self._history(caller, session)).messages)
         await self._add(caller, session, guidance, messages)
         return listing(_in_order(items_of(messages), guidance))
 
@@ -125,6 +125,9 @@ class Conversations:
     async def _find(self, request: Request) -> Session:
         return await self._sessions.get(caller_of(request), request.path_params["name"])
 
+    async def _history(self, caller: Caller, session: Session) -> History:
+        return await read_history(self._pool.get_context().storage, caller, session.id)
+
     async def _add(self, caller: Caller, session: Session, guidance: list[Guidance], messages: list[Message]) -> None:
         await self._sessions.append(caller, session.id, messages)
         await keep_guidance(self._pool, session.id, guidance)
@@ -137,12 +140,12 @@ class Conversations:
         raise NotFound(f"The conversation has no item {item_id!r}.")
 
     async def _items(self, caller: Caller, session: Session) -> list[Item]:
-        runner, messages = self._pool.runner, await self._sessions.messages(caller, session.id)
+        history = await self._history(caller, session)
+        runner, messages, failed = self._pool.runner, history.messages, history.failures
         answered = {result.call_id for message in messages for result in message.results}
         unanswered = {m.run_id for m in messages if m.run_id and any(call.id not in answered for call in m.calls)}
         replies = [(await runner.get(caller, run_id)).reply for run_id in unanswered]
         client_calls = {call.id for reply in replies if reply for call in reply.client_calls}
-        failed = await failed_runs(runner, caller, session.id)
         said = _in_order(items_of(messages, client_calls, failed), await guidance_of(self._pool, caller, session.id))
         return said + [approval_item(i) for run in await runner.unfinished(caller, session.id) for i in run.interrupts]
 

@@ -10,6 +10,7 @@ from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
+from agentpool.runs.histories import read_history
 from agentpool_server.openai_api_server.catalogue import node_for
 from agentpool_server.openai_api_server.responses.approvals import ALONE, check_closed, take
 from agentpool_server.openai_api_server.responses.conversations import guidance_of, keep_guidance
@@ -85,7 +86,7 @@ class Intake:
         options = body.options(each.text for each in guidance)
         transcript: list[Message] = []
         if session_id and (previous or any(isinstance(item, FunctionOutput) for item in body.input)):
-            transcript = await self._pool.sessions.messages(self._caller, session_id)
+            transcript = (await read_history(self._pool.get_context().storage, self._caller, session_id)).messages
         messages = messages_in(body.input, transcript)
         if not messages:
             raise InvalidRequest("There is nothing to answer: the input needs a user's message or a function's output.")
