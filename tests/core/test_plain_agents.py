@@ -1,14 +1,20 @@
 """An agent without capabilities takes short cuts through pydantic-ai, which its tools must not notice."""
 
+import asyncio
 import gc
 import weakref
+from contextlib import suppress
 
 import anyio
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, Tool
 
-from agentpool import AgentContext, AgentPool
+from agentpool import Agent, AgentContext, AgentPool
+from agentpool.events import RunCancelled
+from agentpool.manifest import ProviderModelConfig
+from agentpool.models import build_model
 from agentpool.nodes.transcript import Transcript
 from tests.support.daemon import DEADLINE
+from tests.support.runs import LOCAL, outcome_of, submit
 from tests.wire.formats import chat, model
 from tests.wire.provider import provider, streamed
 
@@ -50,3 +56,27 @@ async def test_an_ended_run_frees_its_transcript_without_the_collector(monkeypat
             assert len(transcripts) < 100  # asyncio keeps up to 100 cancelled timers, each with its run's context
     finally:
         gc.enable()
+
+
+async def test_a_cancellation_that_a_step_swallows_still_stops_the_run():
+    called, preparing = [], asyncio.Event()
+
+    async def prepare(ctx, definition):
+        if not preparing.is_set():
+            preparing.set()
+            with suppress(asyncio.CancelledError):
+                await asyncio.Future()
+        return definition
+
+    async with provider() as server:
+        server.replies = [streamed(chat([answer])) for answer in [("call", ["{}"]), ("text", ["Shipped."])]]
+        config = ProviderModelConfig(**model("chat", f"http://127.0.0.1:{server.port}"))
+        tool = Tool(lambda: called.append(True), name="find_order", prepare=prepare)
+        pool = AgentPool(manifest(server), db="memory")
+        pool.register(Agent("clerk", model=build_model(config), tools=[tool]))
+        async with pool:
+            run = await submit(pool, "Where is it?", node="clerk")
+            await preparing.wait()
+            await pool.runner.cancel(LOCAL, run.id)
+            assert isinstance(await outcome_of(pool, run), RunCancelled)
+    assert (called, len(server.bodies)) == ([], 1)

@@ -22,6 +22,7 @@ from pydantic_ai import (
     Tool,
     ToolOutput,
 )
+from pydantic_ai._utils import raise_if_cancelling
 from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model
@@ -181,6 +182,7 @@ class Agent(MessageNode[Any, TOut]):
                         scribe.write_response(node.model_response)
                     await scribe.follow(node)
                 node = await self._step(run, graph, node)
+                raise_if_cancelling()  # the step may have swallowed it
         assert run.result is not None
         if isinstance(output := run.result.output, DeferredToolRequests):
             return scribe.pause(output)
