@@ -39,15 +39,25 @@ async def test_a_later_request_has_the_head_and_body_of_the_first(name):
     assert server.bodies[1]["top_k"] == 3
 
 
-async def test_a_later_request_sends_the_latest_cookie():
+@pytest.mark.parametrize(
+    ("keys", "variable", "cookies"),
+    [
+        ({}, "", ["", "host=a", "host=b"]),
+        ({"extra_headers": {"Cookie": "user=u"}}, "", ["user=u"] * 3),
+        ({}, "cookie: user=u", ["user=u"] * 3),
+    ],
+    ids=["the server's latest", "the manifest's", "the environment's"],
+)
+async def test_a_later_request_sends_its_cookie(keys, variable, cookies, monkeypatch):
     def setting(value):
         return [STREAM[:-2] + b"Set-Cookie: host=%b\r\n\r\n" % value, *map(framed, hello("chat")), END]
 
-    async with desk() as (pool, server):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", variable)
+    async with desk(**keys) as (pool, server):
         server.replies = [setting(b"a"), setting(b"b"), setting(b"c")]
         for _ in range(3):
             await ending(pool)
-    assert [head.lower().partition("cookie: ")[2][:6] for head in server.heads] == ["", "host=a", "host=b"]
+    assert [head.lower().partition("cookie: ")[2][:6] for head in server.heads] == cookies
 
 
 @pytest.mark.parametrize("name", APIS)

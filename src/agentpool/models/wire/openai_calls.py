@@ -78,8 +78,10 @@ class _Precedent:
         self.url = request.url
         self.extensions = dict(request.extensions)
         self.headers = request.headers.copy()
-        for name in ("content-length", "cookie"):
-            self.headers.pop(name, None)
+        self.headers.pop("content-length", None)
+        configured: list[str] = [*stream._client.default_headers, *(options.get("extra_headers") or ())]
+        if "cookie" not in map(str.lower, configured):  # it is the server's, which may set another
+            self.headers.pop("cookie", None)
 
 
 def _encoded(body: dict[str, Any]) -> bytes | None:
