@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -30,6 +31,12 @@ class Server:
     """One list for each request: bytes to write, a number of loop turns to let pass, an event to await, or HANG_UP."""
     left: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when a connection has ended."""
+    latest: asyncio.StreamWriter | None = None
+
+    def hang_up(self):
+        """End the latest connection at once, before the event loop can notice."""
+        with self.latest.get_extra_info("socket").dup() as sock:
+            sock.shutdown(socket.SHUT_RDWR)
 
 
 @asynccontextmanager
@@ -38,6 +45,7 @@ async def _serving(serve, tls):
 
     async def handle(reader, writer):
         server.connections += 1
+        server.latest = writer
         tasks.append(asyncio.current_task())
         try:
             with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):

@@ -183,6 +183,19 @@ async def test_a_connection_is_used_again_only_if_it_is_sound(first, idle_second
     assert server.connections == connections
 
 
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_an_idle_connection_that_the_server_has_just_closed_is_not_used(scheme, certify, monkeypatch):
+    monkeypatch.setattr(transport, "TRUSTED_SECONDS", 0)
+    async with provider(certify() if scheme == "https" else None) as server, http_client() as client:
+        server.replies = [[OK]] * 3
+        for _ in range(2):
+            await post(server, client, scheme)
+        assert server.connections == 1
+        server.hang_up()
+        assert (await post(server, client, scheme)).text == "ok"
+    assert (server.connections, len(server.heads)) == (2, 3)
+
+
 async def test_a_header_cannot_smuggle_in_another():
     async with provider() as server:
         with pytest.raises(httpx2.LocalProtocolError) as raised:

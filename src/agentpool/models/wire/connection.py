@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections.abc import Callable
 from typing import cast
 
@@ -19,7 +20,8 @@ Sink = Callable[[bytes], bool]
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._error: Exception | None = None
@@ -32,6 +34,14 @@ class Connection(asyncio.Protocol):
     @property
     def reusable(self) -> bool:
         return self._complete and self._keep_alive and not self._body and self._error is None
+
+    def is_silent(self) -> bool:
+        """Whether the server has neither sent anything nor hung up. A busy event loop hears of that late."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     async def request(self, message: bytes, patience: float | None) -> None:
         """Send a request, and return once `status` and `headers` hold the response's."""

@@ -24,6 +24,8 @@ from agentpool.models.wire.connection import Connection, Sink
 
 MAX_IDLE = 100
 IDLE_SECONDS = 15.0
+TRUSTED_SECONDS = 0.5
+"""A connection that was idle for longer is checked before it is used. Many servers hang up after 2 or 5 seconds."""
 _NEXT_ADDRESS_AFTER = 0.25
 _TIMEOUT_STEPS = 50
 _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
@@ -83,8 +85,9 @@ class Transport(httpx2.AsyncBaseTransport):
     def _reuse(self, origin: _Origin) -> Connection | None:
         idle = self._idle[origin]
         while idle:
-            connection, expiry = idle.pop()
-            if connection.reusable and time.monotonic() < expiry:
+            connection, since = idle.pop()
+            unused = time.monotonic() - since
+            if connection.reusable and unused < IDLE_SECONDS and (unused < TRUSTED_SECONDS or connection.is_silent()):
                 return connection
             connection.close()
         return None
@@ -95,8 +98,8 @@ class Transport(httpx2.AsyncBaseTransport):
             connection.close()
             return
         idle, now = self._idle[origin], time.monotonic()
-        idle.append((connection, now + IDLE_SECONDS))
-        while len(idle) > MAX_IDLE or idle[0][1] < now:
+        idle.append((connection, now))
+        while len(idle) > MAX_IDLE or now - idle[0][1] > IDLE_SECONDS:
             idle.popleft()[0].close()
 
     async def _connect(self, origin: _Origin, patience: float | None) -> Connection:
@@ -106,7 +109,7 @@ class Transport(httpx2.AsyncBaseTransport):
             async with _timeout_while_free(patience):
                 addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                 sock = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
-                _, connection = await loop.create_connection(Connection, sock=sock)
+                _, connection = await loop.create_connection(partial(Connection, sock), sock=sock)
                 if origin[0] == "https":
                     await self._secure(connection, *origin[1:])
                 return connection
