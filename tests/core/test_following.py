@@ -1,11 +1,14 @@
+import asyncio
 from contextlib import aclosing
 
 import anyio
 
 from agentpool.ids import new_id
 from agentpool.requests import Caller
+from agentpool.store.news import WAITS
 from tests.support.daemon import DEADLINE
 from tests.support.runs import LOCAL, outcome_of, submit
+from tests.support.upstream import Call, script
 
 
 def test_ids_sort_in_the_order_in_which_they_were_made():
@@ -26,3 +29,25 @@ async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_de
             await submit(pool, "not hers", caller=LOCAL)
             run = await submit(pool, "hers", caller=ann)
             assert [found.id for found in await anext(arrivals)] == [run.id]
+
+
+async def test_a_follower_of_interrupts_that_is_cancelled_as_news_arrives_stops(open_pool):
+    pool = await open_pool(db="memory")
+    await outcome_of(pool, await submit(pool, script(Call("refund", order_id=7))))
+    bus = pool.runner.bus
+    wait, waiting = bus._wait, asyncio.Event()
+    bus._wait = lambda changed: waiting.set() or wait(changed)
+
+    async def follow():
+        async for _ in bus.waits(LOCAL, 10):
+            pass
+
+    following = asyncio.create_task(follow())
+    with anyio.fail_after(DEADLINE):
+        await waiting.wait()
+        waiting.clear()
+        bus.wake(WAITS)
+        following.cancel()
+        following.add_done_callback(lambda _: waiting.set())
+        await waiting.wait()
+    assert following.cancelled()

@@ -146,7 +146,8 @@ class EventBus:
                 if sessions <= watched:  # or else one may have closed unnoticed
                     expiry = min(((asked.expires_at - now()).total_seconds() for asked in page.items), default=None)
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._wait(changed), expiry)
+                        async with asyncio.timeout(expiry):
+                            await self._wait(changed)
 
     async def settle(self, run_id: str) -> None:
         """Return once the store has all that the run's followers have been told."""
