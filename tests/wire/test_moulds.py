@@ -28,8 +28,9 @@ EVENTS = st.builds(
 
 
 @pytest.mark.parametrize("paddings", [(None, None), ("x7Qa", "b")])
-def test_a_mould_reads_the_next_delta(paddings):
-    first = chunk("One", paddings[0])
+@pytest.mark.parametrize("text", ["One", ",", ":", "a", "content"])
+def test_a_mould_reads_the_next_delta(text, paddings):
+    first = chunk(text, paddings[0])
     assert Mould(first, read_delta(first)).text_in(chunk(' "two"\n', paddings[1])) == ' "two"\n'
 
 

@@ -57,6 +57,10 @@ class Delta:
     _place: _Place
     _number: object
 
+    @property
+    def key(self) -> str:
+        return self._place[1]
+
     def saying(self, text: str) -> bytes:
         """This event with another text."""
         (head, data), (holder, key) = self.envelope, self._place
@@ -70,7 +74,9 @@ class Mould:
     """Reads the events that repeat a delta byte for byte, but for its text and padding, without parsing them whole."""
 
     def __init__(self, event: bytes, delta: Delta) -> None:
-        self._before, _, after = event.partition(to_json(delta.text))
+        head, key, rest = event.partition(b'"%b":' % delta.key.encode())  # a text such as "," is found elsewhere too
+        space, _, after = rest.partition(to_json(delta.text))
+        self._before = head + key + space
         padding = _PADDING.search(after)
         self._after = after[: padding.start(1)] if padding else after
         self._rest = _PADDED_END if padding else _END
