@@ -127,6 +127,7 @@ async def test_no_other_client_shows_a_turn_that_was_undone(pool, connect, show)
     undo = {"messageID": next(m for m in await opencode.history("s") if text_of(m) == "beta")["info"]["id"]}
     await opencode.post("/session/s/revert", undo)
     assert await seen() == [["alpha"]] * 5
+    assert (await pool.sessions.summary(LOCAL, "s")).last_prompt == "alpha"
     await opencode.post("/session/s/unrevert")
     assert await seen() == whole
     await opencode.post("/session/s/revert", undo)

@@ -250,6 +250,8 @@ def _lineage(connection: Connection, caller: Caller, name: str) -> Lineage:
 def _summary(connection: Connection, caller: Caller, name: str) -> Summary:
     session = sessions.get(connection, caller, name)
     messages = transcripts.visible(connection, session.id)
+    if session.rewound_to:
+        messages = rewinds.split(messages, session.rewound_to).kept
     usages = runs.usages(connection, session.id)
     last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
     return Summary(
