@@ -1,6 +1,6 @@
 import pytest
 
-from agentpool import AgentPool, AnswerNeeded, events
+from agentpool import AgentPool, AnswerNeeded, Caller, events
 from tests.support import shop
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of, outcome_of, submit
@@ -22,7 +22,7 @@ async def consult(ctx: RunContext[AgentContext], first: str, second: str) -> str
 AGENTS = {
     "boss": "tools: [{type: subagent, agents: [alpha, beta, critic, panel, boss]}, own.consult]",
     "chief": "workers: [boss, {name: alpha, pass_message_history: true}]",
-    "free": "tools: [{type: subagent}]",
+    "free": "tools: [{type: subagent}], workers: [alpha]",
 }
 REFUND = script(Call("refund", order_id=7), Say("{result}"))
 
@@ -60,6 +60,15 @@ async def test_only_listed_nodes_are_offered_and_run(pool, upstream):
 async def test_without_a_list_every_other_node_may_be_asked(pool):
     assert (await pool["free"].run(delegating("gamma", "hi"))).content == "gamma says: hi"
     assert "Cannot delegate" in (await pool["free"].run(delegating("free", "hi"))).content
+
+
+async def test_a_limited_caller_keeps_the_workers_of_an_agent_that_may_ask_anyone(pool):
+    async def answer(prompt):
+        run = await submit(pool, prompt, "free", caller=Caller("guest", agents=("free",)))
+        return (await outcome_of(pool, run)).reply.content
+
+    assert await answer(script(Call("ask_alpha", prompt="hi"), Say("{result}"))) == "alpha says: hi"
+    assert "Cannot delegate" in await answer(delegating("gamma", "hi"))
 
 
 async def test_delegation_stops_at_its_depth_limit(pool):

@@ -220,7 +220,7 @@ def _differences(given: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str
 
 def _may_ask_others(node: AnyNode) -> bool:
     if isinstance(node, Agent):
-        return node.delegates is None or bool(node.delegates)
+        return bool(node.delegates)
     return node.kind in ("class", "custom")
 
 

@@ -65,7 +65,7 @@ class Agent(MessageNode[Any, TOut]):
         resources: Sequence[ResourceSource] = (),
         output_type: type[TOut] = str,
         output_tool: ToolOutput[Any] | None = None,
-        delegates: Sequence[str] | None = (),
+        delegates: Sequence[str] = (),
         search_above: int | None = None,
         memory: MemoryConfig | None = None,
         usage_limits: UsageLimits | None = None,
@@ -75,7 +75,7 @@ class Agent(MessageNode[Any, TOut]):
         description: str | None = None,
         display_name: str | None = None,
     ) -> None:
-        """`delegates` names the nodes that its tools may hand work to; None means all.
+        """`delegates` names the nodes that its tools may hand work to; `"*"` stands for all that the caller may use.
 
         With more tools than `search_above`, the model finds them by search.
         `output_tool` names and describes the tool through which the model gives an `output_type`.

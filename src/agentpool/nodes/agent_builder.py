@@ -35,6 +35,7 @@ from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.builtins.agents import agents_tool
 from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
+from agentpool.nodes.context import EVERYONE
 from agentpool.nodes.contract import Contract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
 from agentpool.nodes.extensions import capability
@@ -187,13 +188,11 @@ class AgentBuilder:
         servers = self._mcp_servers.resources(self._manifest.mcp_servers_of(self._name).values())
         return [*(skills_of(config, self._folder) for config in configs), *servers]
 
-    def _delegates(self) -> list[str] | None:
+    def _delegates(self) -> list[str]:
         names = [worker.name for worker in self._config.workers]
         for tool in self._config.tools:
             if isinstance(tool, SubagentToolConfig) and tool.enabled:
-                if tool.agents is None:
-                    return None
-                names += tool.agents
+                names += [EVERYONE] if tool.agents is None else tool.agents
         return names
 
     def _retries(self) -> AgentRetries:

@@ -56,7 +56,7 @@ class Calls(AgentContext):
     graph: GraphRunContext[Any, Any]
     """That of pydantic-ai's run, once it has begun. A weak proxy, since the run holds this object."""
 
-    def __init__(self, turn: Turn, delegates: Sequence[str] | None, tools: Sequence[Tool[Any]]) -> None:
+    def __init__(self, turn: Turn, delegates: Sequence[str], tools: Sequence[Tool[Any]]) -> None:
         super().__init__(turn, DelegationService(turn, delegates))
         self._calls: dict[str, ToolCall] = {}
         self._results: dict[str, ToolResult] = {}

@@ -12,6 +12,9 @@ from agentpool.nodes.turn import Turn
 from agentpool.requests import Caller
 from agentpool.tools.resources import ResourceSource
 
+EVERYONE = "*"
+"""Among an agent's delegates, every other node that the caller may use."""
+
 running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
 """The id of the tool call that is being carried out, and a counter of its delegations."""
 
@@ -19,7 +22,7 @@ running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
 class DelegationService:
     """Hands work to the nodes that an agent may use, and to no others."""
 
-    def __init__(self, turn: Turn, names: Sequence[str] | None) -> None:
+    def __init__(self, turn: Turn, names: Sequence[str]) -> None:
         self._turn = turn
         self._names = names
 
@@ -27,8 +30,8 @@ class DelegationService:
     def available(self) -> dict[str, str | None]:
         """The description of each node that can be asked, by name."""
         run, names = self._turn.run, self._names
-        if names is None:
-            names = [name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name]
+        if EVERYONE in names:
+            names = [*(name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name), *names]
         return {name: node.description for name in names if (node := run.host.node(run.caller.workspace, name))}
 
     async def delegate(self, name: str, prompt: str, *, with_history: bool = False) -> ChatMessage[Any]:
