@@ -49,7 +49,8 @@ class Reloads:
         last = self._loaded
         while not self._asked.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), LOOK_EVERY)
+                async with asyncio.timeout(LOOK_EVERY):
+                    await self._asked.wait()
             previous, last = last, await asyncio.to_thread(self._stamps)
             if last != self._loaded and last == previous:  # the editor has finished writing
                 return

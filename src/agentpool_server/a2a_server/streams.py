@@ -35,7 +35,8 @@ class TaskStream(RunFollower):
         try:
             if catch_up and self.run.started_at:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), CATCH_UP)
+                    async with asyncio.timeout(CATCH_UP):
+                        await self._news.wait()
             told_all = self._last is not None
             yield self._converter.snapshot()
             if told_all:  # clients look for a stream's ending in a status update

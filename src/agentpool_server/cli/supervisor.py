@@ -74,7 +74,8 @@ class Supervisor:
             pause = FIRST_PAUSE if was_ready else min(2 * pause, LONGEST_PAUSE)
             logger.warning("Worker %d ended %s. Starting another in %g s.", number, ending, pause)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._stopping.wait()
 
     async def _run(self, number: int) -> int:
         """Run this process's own command again, as a worker."""

@@ -104,7 +104,8 @@ class Program(Channel, asyncio.SubprocessProtocol):
             if not self._exited.is_set():
                 stop()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._exited.wait(), GRACE)
+                    async with asyncio.timeout(GRACE):
+                        await self._exited.wait()
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
