@@ -86,7 +86,9 @@ class Upkeep:
 def _neglected(connection: Connection, process_id: str) -> tuple[list[Run], list[Run]]:
     """The runs of dead processes, and those that have waited too long for an answer."""
     overdue = [runs.by_id(connection, run_id) for run_id in interrupts.overdue_runs(connection)]
-    return runs.orphans(connection, {process_id, *processes.living(connection)}), [run for run in overdue if run]
+    alone = runs.holders(connection) <= {process_id}
+    orphans = [] if alone else runs.orphans(connection, {process_id, *processes.living(connection)})
+    return orphans, [run for run in overdue if run]
 
 
 def _prune(connection: Connection) -> int:

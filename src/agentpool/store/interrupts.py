@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import fields
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, select, text
+from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select, text
 
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt, InterruptKind
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store.paging import by_number
+from agentpool.store.prepared import Prepared
 from agentpool.store.records import Page
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
@@ -20,6 +21,7 @@ _FIELDS = [field.name for field in fields(Interrupt)]
 _SELECT = select(*(interrupts.c[name] for name in _FIELDS))
 _WITH_OWNER = _SELECT.join(sessions, sessions.c.id == interrupts.c.session_id)
 _OPEN = text("interrupts.status = 'open'")  # a literal, or SQLite would not use the partial index
+_OVERDUE = Prepared(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= bindparam("now")))
 
 
 def insert(connection: Connection, raised: Iterable[Interrupt]) -> None:
@@ -70,7 +72,7 @@ def open_for(
 
 
 def overdue_runs(connection: Connection) -> set[str]:
-    return set(connection.scalars(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= now())))
+    return {row["run_id"] for row in _OVERDUE.fetch(connection, now=now())}
 
 
 def _shown_to(caller: Caller) -> ColumnElement[bool]:

@@ -29,6 +29,7 @@ _BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
 _COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
 _LINE = Prepared(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
+_HOLDERS = Prepared(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
 _USAGES = Prepared(select(runs.c.usage).where(runs.c.session_id == bindparam("session")))
 
 
@@ -79,6 +80,11 @@ def line_of(connection: Connection, session_id: str) -> list[Run]:
 def queued_with(connection: Connection, process_id: str) -> list[Run]:
     query = _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id)
     return [_bare(row) for row in connection.execute(query).mappings()]
+
+
+def holders(connection: Connection) -> set[str | None]:
+    """The processes that hold queued and running runs. None stands for runs that no process holds."""
+    return {row["process_id"] for row in _HOLDERS.fetch(connection)}
 
 
 def orphans(connection: Connection, living: Collection[str]) -> list[Run]:
