@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from agentpool.errors import Unavailable
 from agentpool.events import Event
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 from agentpool_server.mixins import RunFollower
-from agentpool_server.web import ClientLeft, while_connected
-
-HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+from agentpool_server.streams import Stream, Write
 
 
 def encode(data: Any) -> bytes:
@@ -40,7 +34,6 @@ def frame(data: Any, *, event: str | None = None, id: str | None = None) -> byte
 class Converter(ABC):
     """Turns one run's events into a protocol's frames. It does no I/O."""
 
-    keep_alive_after: float = 15
     joins_deltas = False
     """As for `ProtocolEventConsumerMixin`."""
 
@@ -59,14 +52,9 @@ class Converter(ABC):
         """The frames that `convert` has not returned. Called before each write."""
         return b""
 
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
 
-
-class EventStream(Response):
+class EventStream(Stream):
     """Streams a run, with one write for all the events that are waiting. The options are `RunFollower`'s."""
-
-    media_type = "text/event-stream"
 
     def __init__(
         self,
@@ -79,16 +67,11 @@ class EventStream(Response):
         owns: bool = True,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self.status_code = 200
-        self.init_headers({**HEADERS, **(headers or {})})
+        super().__init__(headers)
         self._writer = _Writer(runner, run, converter, after=after, through_waits=through_waits, owns=owns)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        try:
-            await while_connected(receive, self._writer.write_to(send))
-        except ClientLeft:
-            return
+    async def produce(self) -> bytes:
+        return await self._writer.write_to(self.write)
 
 
 class _Writer(RunFollower):
@@ -97,42 +80,26 @@ class _Writer(RunFollower):
         self.joins_deltas = converter.joins_deltas
         self._converter = converter
         self._frames = [converter.start()]
-        self._written_at = 0.0
 
-    async def write_to(self, send: Send) -> None:
-        self._send = send
-        pinger = asyncio.create_task(self._keep_alive())
+    async def write_to(self, write: Write) -> bytes:
+        """Return the last frames unwritten."""
+        self._write = write
         try:
             await self.follow()
         except Unavailable as error:
             self._frames.append(self._converter.cut(str(error)))
-        finally:
-            pinger.cancel()
-        await send({"type": "http.response.body", "body": self._take()})
+        return self._take()
 
     def _convert(self, event: Event, cursor: Cursor) -> None:
         self._frames.append(self._converter.convert(event, cursor))
 
     async def _before_consumer_loop(self, session_id: str) -> None:
-        await self._write()
+        await self._write(self._take())
 
     async def _after_event_batch(self, session_id: str) -> None:
-        await self._write()
+        if body := self._take():
+            await self._write(body)
 
     def _take(self) -> bytes:
         frames, self._frames = self._frames, []
         return b"".join(frames) + self._converter.flush()
-
-    async def _write(self) -> None:
-        if body := self._take():
-            self._written_at = time.monotonic()
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
-
-    async def _keep_alive(self) -> None:
-        clock, interval = time.monotonic, self._converter.keep_alive_after
-        self._written_at = clock()
-        while True:
-            await asyncio.sleep(self._written_at + interval - clock())
-            if clock() >= self._written_at + interval:
-                self._frames.append(self._converter.keep_alive())
-                await self._write()

@@ -23,7 +23,7 @@ from agentpool.requests import Caller
 from agentpool_server.a2a_server.cards import PREFIX
 from agentpool_server.a2a_server.errors import throttled
 from agentpool_server.a2a_server.frames import KEEP_ALIVE, Frames
-from agentpool_server.sse import HEADERS
+from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of
 
 Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]

@@ -28,7 +28,7 @@ from agentpool.requests import Caller
 from agentpool_server.acp_server.agent import AcpAgent
 from agentpool_server.acp_server.wire import admit, decode
 from agentpool_server.jsonrpc import error_response
-from agentpool_server.sse import HEADERS
+from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of
 
 LIMIT_HEADER = b"agentpool-max-body-size"

@@ -13,7 +13,8 @@ from agentpool_server.agui_server.converter import AguiConverter
 from agentpool_server.agui_server.request import read_request
 from agentpool_server.agui_server.thread import Thread, require_cancelled
 from agentpool_server.agui_server.wire import dump, frames, run_started, write_state
-from agentpool_server.sse import HEADERS, EventStream, encode
+from agentpool_server.sse import EventStream, encode
+from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of, read_body
 
 

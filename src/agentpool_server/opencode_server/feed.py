@@ -9,9 +9,6 @@ from contextlib import aclosing, suppress
 from datetime import timedelta
 from functools import partial
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
 from agentpool.errors import NotFound, Unavailable
 from agentpool.events import Ending, Event, RunStarted, SpawnSessionStart, ToolCallFinished
 from agentpool.ids import new_id
@@ -23,8 +20,8 @@ from agentpool_server.mixins import RunFollower
 from agentpool_server.opencode_server import views
 from agentpool_server.opencode_server.converter import RunConverter
 from agentpool_server.opencode_server.views import News
-from agentpool_server.sse import HEADERS, frame
-from agentpool_server.web import ClientLeft, while_connected
+from agentpool_server.sse import frame
+from agentpool_server.streams import Stream
 
 HEARTBEAT = 10
 RECONNECTING_TIME = timedelta(minutes=1)
@@ -59,12 +56,11 @@ class Feeds:
         return [feed for feed in self.open if feed.caller.may_see(session.workspace, session.user)]
 
 
-class Feed(Response):
-    media_type = "text/event-stream"
+class Feed(Stream):
+    keep_alive_after = HEARTBEAT
 
     def __init__(self, pool: AgentPool, feeds: Feeds, caller: Caller, directory: str, *, wrapped: bool) -> None:
-        self.status_code = 200
-        self.init_headers(HEADERS)
+        super().__init__()
         self.pool = pool
         self.caller = caller
         self.directory = directory
@@ -78,29 +74,20 @@ class Feed(Response):
         stream_id = views.renamed(new_id("run"), "evt")
         self._event_ids = (f"{stream_id}{number:08x}" for number in itertools.count())
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+    async def tell(self, news: Iterable[News], directory: str | None = None) -> None:
+        await self.write(self._frames(news, directory))
+
+    def keep_alive(self) -> bytes:
+        return self._frames([("server.heartbeat", {})])
+
+    async def produce(self) -> bytes:
         self._feeds.open.add(self)
         try:
-            with suppress(ClientLeft):
-                await while_connected(receive, self._serve())
-        finally:
-            self._feeds.open.remove(self)
-
-    async def write(self, news: Iterable[News], directory: str | None = None) -> None:
-        events = [{"id": next(self._event_ids), "type": kind, "properties": fields} for kind, fields in news]
-        if self.wrapped:
-            events = [{"directory": directory or self.directory, "payload": event} for event in events]
-        if events:
-            await self._send({"type": "http.response.body", "body": b"".join(map(frame, events)), "more_body": True})
-
-    async def _serve(self) -> None:
-        try:
+            await self.write()
             async with aclosing(self.pool.runner.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
                 runs = await anext(arrivals)  # from here on nothing is missed
                 runs = await self._missed(runs) + runs
-                await self.write([("server.connected", {})])
+                await self.tell([("server.connected", {})])
                 announcer = tasks.create_task(self._announce())
                 with suppress(Unavailable):  # the relays still have their runs' last events to send
                     while True:
@@ -112,7 +99,15 @@ class Feed(Response):
                 announcer.cancel()
         except* Unavailable:
             pass  # the client connects again
-        await self._send({"type": "http.response.body", "body": b""})
+        finally:
+            self._feeds.open.remove(self)
+        return b""
+
+    def _frames(self, news: Iterable[News], directory: str | None = None) -> bytes:
+        events = [{"id": next(self._event_ids), "type": kind, "properties": fields} for kind, fields in news]
+        if self.wrapped:
+            events = [{"directory": directory or self.directory, "payload": event} for event in events]
+        return b"".join(map(frame, events))
 
     async def _missed(self, unfinished: list[Run]) -> list[Run]:
         """The runs that a restart cut and that have ended since. The terminal UI reconnects, but fetches nothing."""
@@ -127,12 +122,7 @@ class Feed(Response):
 
     async def _announce(self) -> None:
         while True:
-            try:
-                async with asyncio.timeout(HEARTBEAT):
-                    news = await self.announcements.get()
-            except TimeoutError:
-                news: Iterable[News] = [("server.heartbeat", {})]
-            await self.write(news)
+            await self.tell(await self.announcements.get())
 
     async def _relay(self, run: Run, earlier: asyncio.Task[None] | None) -> None:
         with suppress(NotFound):  # the session was deleted
@@ -191,4 +181,4 @@ class _Relay(RunFollower):
     async def _write(self) -> None:
         news = self._converter.news.copy()
         self._converter.news.clear()
-        await self._feed.write(news, self._directory)
+        await self._feed.tell(news, self._directory)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from agentpool.errors import Unavailable
 from agentpool.events import Event
@@ -19,12 +16,10 @@ from agentpool_server.rest_api.operations import Call
 from agentpool_server.rest_api.public import public
 from agentpool_server.rest_api.runs import EventFrames
 from agentpool_server.rest_api.views import InterruptsOpen
-from agentpool_server.sse import HEADERS, frame
-from agentpool_server.web import ClientLeft, while_connected
+from agentpool_server.sse import frame
+from agentpool_server.streams import COMMENT, Stream, Write
 
 MOST_LISTED = 200
-
-Write = Callable[[bytes], Awaitable[None]]
 
 
 async def stream_session(call: Call, name: str) -> Response:
@@ -62,7 +57,7 @@ class _SessionFollower(ProtocolEventConsumerMixin):
         self._frames: list[bytes] = []
 
     async def _before_consumer_loop(self, session_id: str) -> None:
-        await self._write(self._converter.keep_alive())
+        await self._write(COMMENT)
 
     async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
         self._frames.append(self._converter.convert(event, cursor))
@@ -72,40 +67,18 @@ class _SessionFollower(ProtocolEventConsumerMixin):
         await self._write(b"".join(frames))
 
 
-class _Feed(Response):
-    """Its headers go out with the first write, so a client that has them is already being followed."""
+class _Feed(Stream):
+    """A client that has its headers is already being followed."""
 
-    media_type = "text/event-stream"
-
-    def __init__(self, follow: Callable[[Write], Coroutine[Any, Any, None]]) -> None:
-        self.status_code = 200
-        self.init_headers(HEADERS)
+    def __init__(self, follow: Callable[[Write], Awaitable[None]]) -> None:
+        super().__init__()
         self._follow = follow
-        self._begun = False
-        self._converter = EventFrames()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
-        pinger = asyncio.create_task(self._keep_alive())
+    async def produce(self) -> bytes:
         try:
-            await while_connected(receive, self._follow(self._write))
+            await self._follow(self.write)
         except Unavailable as error:
-            if not self._begun:
+            if not self.begun:
                 raise
-            await send({"type": "http.response.body", "body": self._converter.cut(str(error))})
-        except ClientLeft:
-            return
-        finally:
-            pinger.cancel()
-
-    async def _write(self, body: bytes) -> None:
-        if not self._begun:
-            self._begun = True
-            await self._send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
-
-    async def _keep_alive(self) -> None:
-        while True:
-            await asyncio.sleep(self._converter.keep_alive_after)
-            if self._begun:
-                await self._write(self._converter.keep_alive())
+            return EventFrames().cut(str(error))
+        return b""

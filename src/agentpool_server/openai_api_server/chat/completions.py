@@ -16,7 +16,8 @@ from agentpool_server.openai_api_server.chat.messages import conversation_in
 from agentpool_server.openai_api_server.chat.questions import without_approvals
 from agentpool_server.openai_api_server.chat.request import CompletionRequest
 from agentpool_server.openai_api_server.errors import ApiError
-from agentpool_server.sse import HEADERS, EventStream, encode
+from agentpool_server.sse import EventStream, encode
+from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of, read_body, while_connected
 
 SESSION_HEADER = "x-session-id"

@@ -18,7 +18,8 @@ from agentpool_server.openai_api_server.responses.intake import Intake
 from agentpool_server.openai_api_server.responses.items import as_response, page_of
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
 from agentpool_server.openai_api_server.responses.stretch import NOTE, View
-from agentpool_server.sse import HEADERS, EventStream
+from agentpool_server.sse import EventStream
+from agentpool_server.streams import HEADERS
 from agentpool_server.web import InvalidBody, caller_of, read_body, read_query, while_connected
 
 

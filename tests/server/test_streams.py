@@ -1,0 +1,43 @@
+"""What every streamed response shares."""
+
+import asyncio
+
+import pytest
+
+from agentpool.errors import Unavailable
+from agentpool_server.streams import COMMENT, Stream
+from tests.support.daemon import DEADLINE
+
+
+async def serve(produce, sent):
+    class Scripted(Stream):
+        keep_alive_after = 0.02
+
+        async def produce(self):
+            return await produce(self)
+
+    async def send(message):
+        sent.append(message.get("status") or (message["body"], message["more_body"]))
+
+    async with asyncio.timeout(DEADLINE):
+        await Scripted()({}, asyncio.Event().wait, send)
+
+
+async def test_empty_writes_do_not_put_off_the_keep_alive():
+    async def produce(stream):
+        while len(sent) < 2:
+            await stream.write(b"")
+            await asyncio.sleep(0)
+        return b"end"
+
+    await serve(produce, sent := [])
+    assert sent == [200, (COMMENT, True), (b"end", False)]
+
+
+async def test_an_error_before_the_first_write_leaves_the_status_open():
+    async def produce(stream):
+        raise Unavailable("Not now.")
+
+    with pytest.raises(Unavailable):
+        await serve(produce, sent := [])
+    assert sent == []
