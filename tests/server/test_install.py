@@ -42,7 +42,7 @@ def test_an_installed_copy_serves_the_demo_and_studio_from_another_folder(tmp_pa
     assets = {path.relative_to(clone / ASSETS): path.read_bytes() for path in (clone / ASSETS).rglob("*.*")}
     shutil.rmtree(clone)
     monkeypatch.setattr(daemons, "AGENTPOOL", str(venv / "bin/agentpool"))
-    daemon = start_daemon(configs / "demo.yml")
+    daemon = start_daemon(configs / "demo.yml", cold=True)
 
     with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none") as client:
         reply = client.chat.completions.create(model="letter", messages=[{"role": "user", "content": "Order 7?"}])
@@ -58,7 +58,7 @@ def test_an_installed_copy_serves_the_demo_and_studio_from_another_folder(tmp_pa
     if source == "wheel":
         (configs / "cases.jsonl").write_text('{"input": "Where is order 7?", "expected_output": "7"}\n')
         evaluation = ("eval", configs / "demo.yml", "desk", configs / "cases.jsonl")
-        advice = daemons.run_cli(*evaluation).stderr
+        advice = daemons.run_cli(*evaluation, cold=True).stderr
         assert "needs the 'evals' extra" in advice
         run(*shlex.split(advice.partition("run: ")[2]), cwd=tmp_path)
-        assert daemons.run_cli(*evaluation).returncode == 0
+        assert daemons.run_cli(*evaluation, cold=True).returncode == 0

@@ -27,7 +27,8 @@ from acp.http.client import create_http_stream
 from acp.ws.client import create_websocket_stream
 from jsonschema import Draft202012Validator
 
-from tests.support.daemon import AGENTPOOL, DEADLINE, async_wait_until, child_env
+from tests.support.daemon import DEADLINE, FORKS, async_wait_until, child_env
+from tests.support.fork_server import AsyncForkedProcess
 from tests.support.programs import NODE_FOLDER
 
 SCHEMA = NODE_FOLDER / "node_modules/@agentclientprotocol/sdk/schema/v1/schema.json"
@@ -284,14 +285,8 @@ async def connect_editor(daemon, scheme="ws", *, offers=None, headers=None):
 async def _on_stdio(folder, *args, env=None, offers=None):
     log = folder / f"acp-{uuid.uuid4().hex[:8]}.log"
     with log.open("wb") as stderr:
-        process = await asyncio.create_subprocess_exec(
-            *(AGENTPOOL, *args),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=stderr,
-            env=child_env(env),
-            cwd=folder.parent,
-            limit=2**26,
+        process = await AsyncForkedProcess.start(
+            FORKS, [*map(str, args)], env=child_env(env), cwd=folder.parent, stderr=stderr.fileno(), limit=2**26
         )
     editor = StdioEditor(process, folder, log)
     try:

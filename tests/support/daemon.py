@@ -10,6 +10,8 @@ started with `allow_traceback=True`.
 
 For other commands: `run_cli("run", write_manifest(tmp_path, MANIFEST), "desk", prompt)`. To start a process yourself,
 as a client on stdio does, use `AGENTPOOL` and `child_env()`.
+
+Daemons and commands are forks of a process that has done the imports. With `cold=True` they are the installed program.
 """
 
 import http.client
@@ -21,12 +23,15 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import anyio
+
+from tests.support.fork_server import ForkServer
 
 AGENTPOOL = str(Path(sys.executable).with_name("agentpool"))
 DEADLINE = 90  # seconds: generous, because only a failing test waits that long
@@ -70,6 +75,18 @@ def child_env(extra=None):
     return {**inherited, **QUIET, "PATH": path, "PYTHON": sys.executable, "NO_COLOR": "1", **(extra or {})}
 
 
+FORKS = ForkServer(AGENTPOOL, child_env())
+
+
+def _start(args, *, env, cwd, cold, **streams):
+    """Start `agentpool ARGS` in a session of its own. The streams are open files."""
+    read_by_the_interpreter = any(name.startswith(("PYTHON", "LC_", "LANG")) for name in env or ())
+    if cold or read_by_the_interpreter:
+        return subprocess.Popen([AGENTPOOL, *args], env=child_env(env), cwd=cwd, start_new_session=True, **streams)
+    descriptors = {name: stream.fileno() for name, stream in streams.items()}
+    return FORKS.start(args, env=child_env(env), cwd=Path(cwd or "").absolute(), **descriptors)
+
+
 def wait_until(predicate, deadline=DEADLINE):
     """Return the predicate's first true value, or fail after `deadline` seconds."""
     end = time.monotonic() + deadline
@@ -107,22 +124,31 @@ def write_manifest(folder, text, files=None):
     return folder / "agents.yml"
 
 
-def run_cli(*args, input="", env=None, cwd=None):
+def run_cli(*args, input="", env=None, cwd=None, cold=False):
     """Run `agentpool ARGS` to its end, and return the `CompletedProcess` with text output."""
-    command = [AGENTPOOL, *map(str, args)]
-    return subprocess.run(
-        command, input=input, env=child_env(env), cwd=cwd, capture_output=True, encoding="utf-8", timeout=DEADLINE
-    )
+    with ExitStack() as stack:
+        stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(3))
+        stdin.write(input)
+        stdin.seek(0)
+        process = _start([*map(str, args)], env=env, cwd=cwd, cold=cold, stdin=stdin, stdout=stdout, stderr=stderr)
+        try:
+            status = process.wait(DEADLINE)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(process.args, status, stdout.read(), stderr.read())
 
 
 class Daemon:
-    def __init__(self, config, *args, env=None, allow_traceback=False):
+    def __init__(self, config, *args, env=None, allow_traceback=False, cold=False):
         self.config = config
         self.folder = config.parent
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._command = [AGENTPOOL, "serve", str(config), "--port", str(self.port), *map(str, args)]
-        self._env = child_env(env)
+        self._args = ["serve", str(config), "--port", str(self.port), *map(str, args)]
+        self._env = env
+        self._cold = cold
         self._allow_traceback = allow_traceback
         self._log = self.folder / f"daemon-{self.port}.log"
         self._processes = []
@@ -165,16 +191,16 @@ class Daemon:
         """Start on the same port and database, stopping first if it still runs, and wait until it is ready."""
         if self._processes:
             self.terminate()
-        with self._log.open("ab") as log:
+        with self._log.open("ab") as log, Path(os.devnull).open("rb") as nothing:
             # Not in the manifest's folder, so that a path resolved from the working directory is noticed.
-            process = subprocess.Popen(
-                self._command,
-                cwd=self.folder.parent,
+            process = _start(
+                self._args,
                 env=self._env,
-                stdin=subprocess.DEVNULL,
+                cwd=self.folder.parent,
+                cold=self._cold,
+                stdin=nothing,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
             )
         self._processes.append(process)
         wait_until(self._is_ready)
