@@ -80,7 +80,8 @@ WORKS = {
         type: anthropic, identifier: claude; type: gemini, identifier: flash; type: fallback, models: [house]""",
     "setting": f"""temperature: 0; max_tokens: 9; top_p: 0.5; timeout: 9; seed: 1; parallel_tool_calls: false;
         presence_penalty: 1; frequency_penalty: 1; logit_bias: {{7: 1}}; stop_sequences: [x]; extra_headers: {{A: b}};
-        extra_body: {{a: b}}; base_url: {URL}; api_key: k; reasoning_effort: low; api_type: chat""",
+        extra_body: {{a: b}}; base_url: {URL}; api_key: k; reasoning_effort: low; api_type: chat;
+        cache_instructions: true; cache_tool_definitions: 1h; cache_messages: false""",
     "function": "type: import, name: g; description: D; enabled: false; requires_confirmation: true",
     "tool": """type: import_tools, tools: [{import_path: gone.f, name: g}]; type: bash; type: read; type: grep;
         type: list_directory; type: question""",
@@ -142,7 +143,6 @@ WARNED = {
     "top": "observability: {enabled: true}; session_pool: x; acp: x; opencode: x; include_packages: [x]",
     "agui": "startup_delay: 2",
     "worker": "reset_history_on_run: true",
-    "setting": "cache_instructions: true; cache_tool_definitions: true; cache_messages: true",
     "stdio": "lazy: true",
     "connection": "priority: 1; wait_for_completion: true",
     "edge": "priority: 1",

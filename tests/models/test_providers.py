@@ -26,7 +26,7 @@ async def test_settings_reach_the_provider(ask, model_config, upstream):
 
 
 @pytest.mark.parametrize(
-    ("ambient", "own", "sent"), [("ambient", "own", "own"), ("ambient", None, "ambient"), ("", None, "none")]
+    ("ambient", "own", "sent"), [("ambient", "own", "own"), ("ambient", None, "none"), ("", None, "none")]
 )
 async def test_the_manifests_key_wins_over_the_ambient_one(
     ask, model_config, upstream, monkeypatch, ambient, own, sent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -24,19 +25,34 @@ Thinking = Annotated[
 ]
 
 
+CacheLifetime = Annotated[bool | Literal["5m", "1h"], expecting("true, false, 5m or 1h")]
+
+
+class PriceConfig(Config):
+    """What a model costs, in US dollars for a million tokens."""
+
+    input: Decimal = Field(ge=0, description="Tokens sent to the model.")
+    output: Decimal = Field(ge=0, description="Tokens that the model writes.")
+    cached_input: Decimal | None = Field(default=None, ge=0, description="Tokens read from a cache. Default: input.")
+    cache_write: Decimal | None = Field(default=None, ge=0, description="Tokens written to a cache. Default: input.")
+
+
 class ProviderModelConfig(Config):
     """A model of a provider, or of a server that speaks a provider's API."""
 
     type: Literal["provider"] = Field(default="provider", description="The kind of model.")
     identifier: Annotated[str, checked(_check_identifier)] = Field(description="provider:model")
     base_url: Url | None = Field(default=None, description="Where the API is, if not at the provider.")
-    api_key: str | None = Field(default=None, repr=False, description="Default: the provider's own variable.")
+    api_key: str | None = Field(
+        default=None, repr=False, description="Default: the provider's own variable, but none for another server."
+    )
     api_type: Literal["chat", "responses"] | None = Field(
         default=None, description="Which OpenAI API to speak. Default: chat with a base_url, else responses."
     )
     require_finish_reason: bool = Field(default=True, description="Fail a stream that ends without a finish reason.")
     resilience: ResilienceConfig = Field(default_factory=ResilienceConfig, description="Overrides the top-level keys.")
     context_window: PositiveInt | None = Field(default=None, description="How many tokens the model can hold.")
+    price: PriceConfig | None = Field(default=None, description="Default: the provider's list price, if known.")
     temperature: float | None = Field(default=None, ge=0, description="Randomness of sampling.")
     max_tokens: PositiveInt | None = Field(default=None, description="The most tokens in one response.")
     top_p: float | None = Field(default=None, ge=0, le=1, description="Sample from this share of the probability.")
@@ -51,8 +67,17 @@ class ProviderModelConfig(Config):
     extra_headers: dict[str, str] | None = Field(default=None, repr=False, description="Added to every request.")
     extra_body: dict[str, Any] | None = Field(default=None, description="Merged into every request's body.")
     thinking: Thinking | None = Field(default=None, description="Whether, or how hard, the model reasons.")
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = Field(
         default=None, description="OpenAI's reasoning effort."
+    )
+    cache_instructions: CacheLifetime | None = Field(
+        default=None, description="Cache the system prompt. Default: true for Anthropic."
+    )
+    cache_tool_definitions: CacheLifetime | None = Field(
+        default=None, description="Cache the tools. Default: true for Anthropic."
+    )
+    cache_messages: CacheLifetime | None = Field(
+        default=None, description="Cache the history. Default: true for Anthropic."
     )
 
     @model_validator(mode="after")

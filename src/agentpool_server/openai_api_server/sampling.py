@@ -2,11 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+_EFFORT_SYNONYMS = {"off": "none", "disable": "none", "disabled": "none", "min": "minimal", "ultra": "max"}
+_EFFORT_SYNONYMS |= dict.fromkeys(("", "auto", "default", "adaptive"), "default")
+
+
+def _effort(value: object) -> object:
+    return _EFFORT_SYNONYMS.get(word := value.strip().lower(), word) if isinstance(value, str) else value
+
+
+def _stop_sequences(value: list[str] | str | None) -> list[str] | None:
+    return [text for text in ([value] if isinstance(value, str) else value or ()) if text] or None
+
+
+def _whole_biases(biases: dict[str, float] | None) -> dict[str, int] | None:
+    return {token: round(bias) for token, bias in biases.items()} if biases else None
+
+
+Effort = Annotated[
+    Literal["default", "none", "minimal", "low", "medium", "high", "xhigh", "max"], BeforeValidator(_effort)
+]
+TokenLimit = Annotated[
+    Annotated[int, Field(ge=-2)] | None, AfterValidator(lambda limit: limit if limit and limit > 0 else None)
+]
+"""Clients of llama.cpp, Ollama and LM Studio send 0, -1 or -2 for no limit."""
+Seed = Annotated[int | None, AfterValidator(lambda seed: None if seed == -1 else seed)]
+"""They send -1 for a random seed."""
+Stop = Annotated[list[str] | str | None, AfterValidator(_stop_sequences)]
+LogitBias = Annotated[
+    dict[str, FiniteFloat] | None, BeforeValidator(lambda biases: biases or None), AfterValidator(_whole_biases)
+]
+Summary = Annotated[
+    Literal["auto", "concise", "detailed"] | None, BeforeValidator(lambda word: None if word == "none" else word)
+]
 
 
 class Sampling(BaseModel):
@@ -24,7 +55,7 @@ class Sampling(BaseModel):
 
     def settings(self, effort: Effort | None, **more: object) -> dict[str, Any]:
         """Those that were given."""
-        more["thinking"] = False if effort == "none" else effort
+        more["thinking"] = {"none": False, "default": None}.get(effort or "default", effort)
         return self.sampling | {name: value for name, value in more.items() if value is not None}
 
 

@@ -1,0 +1,60 @@
+"""What a model's response costs, in US dollars."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+
+from genai_prices import calc_price
+from pydantic_ai.usage import RequestUsage
+
+from agentpool.manifest.models import PriceConfig
+
+_MILLION = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPricing:
+    """The manifest's price for a model, or else the one that genai-prices lists."""
+
+    name: str
+    provider: str
+    base_url: str | None
+    price: PriceConfig | None
+
+    def cost_of(self, usage: RequestUsage) -> Decimal | None:
+        """None if the price or the number of tokens is unknown."""
+        if (price := self.price) and not any(rate for _, rate in price):
+            return Decimal(0)
+        if usage.unmeasured_requests or not usage.total_tokens:
+            return None
+        if price is None:
+            return self._listed_cost(usage)
+        read, written = usage.cache_read_tokens, usage.cache_write_tokens
+        return (
+            max(usage.input_tokens - read - written, 0) * price.input
+            + read * (price.input if price.cached_input is None else price.cached_input)
+            + written * (price.input if price.cache_write is None else price.cache_write)
+            + usage.output_tokens * price.output
+        ) / _MILLION
+
+    def _listed_cost(self, usage: RequestUsage) -> Decimal | None:
+        if self.base_url:
+            with suppress(LookupError, ValueError):
+                return calc_price(usage, self.name, provider_api_url=self.base_url).total_price
+        with suppress(LookupError, ValueError):
+            return calc_price(usage, self.name, provider_id=self.provider).total_price
+        return None
+
+
+def reported_cost(usage: object) -> Decimal | None:
+    """The `cost` that gateways add to the usage of OpenAI's APIs. Perplexity's is a map with a `total_cost`."""
+    match getattr(usage, "cost", None):
+        case bool():
+            return None
+        case (int(cost) | float(cost)) | {"total_cost": int(cost) | float(cost)} if 0 <= cost < math.inf:
+            return Decimal(str(cost))
+        case _:
+            return None
