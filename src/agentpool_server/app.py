@@ -19,17 +19,21 @@ from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
 from agentpool_server.monitoring import metrics_route, trace_middleware
 from agentpool_server.protocols import chosen, package_of
-from agentpool_server.security.guard import Guard
+from agentpool_server.security.guard import Guard, LocalAdminPolicy
 from agentpool_server.security.identity import Identity
+from agentpool_server.slashes import TrailingSlashMiddleware
 from agentpool_server.web import UNEXPECTED, ClientLeft, Front, status_of
 
 
-def create_app(pool: AgentPool, *, protocols: Iterable[str] | None = None, allow_anonymous: bool = False) -> Starlette:
+def create_app(
+    pool: AgentPool, *, protocols: Iterable[str] | None = None, allow_anonymous: bool = False, local_admin: bool = False
+) -> Starlette:
     """An app for any ASGI server. Its lifespan starts and stops the pool.
 
     Args:
         protocols: Their names, as for `--protocol`. Default: all.
         allow_anonymous: Without `server.auth`, also answer callers on other machines.
+        local_admin: Without `server.auth`, make callers on loopback admins. A proxy's callers may be among them.
     """
     fronts = create_fronts(pool, protocols)
 
@@ -38,7 +42,7 @@ def create_app(pool: AgentPool, *, protocols: Iterable[str] | None = None, allow
         async with serving(pool, fronts):
             yield
 
-    app = assemble(pool, fronts, allow_anonymous=allow_anonymous)
+    app = assemble(pool, fronts, allow_anonymous=allow_anonymous, local_admins=LocalAdminPolicy(everyone=local_admin))
     app.router.lifespan_context = lifespan
     return app
 
@@ -59,7 +63,9 @@ async def serving(pool: AgentPool, fronts: Sequence[Front]) -> AsyncGenerator[No
         yield
 
 
-def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool) -> Starlette:
+def assemble(
+    pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool, local_admins: LocalAdminPolicy | None = None
+) -> Starlette:
     """The app without a lifespan: it works inside `serving`."""
     refuse = partial(_refusal, fronts)
 
@@ -84,24 +90,28 @@ def assemble(pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool)
         identity=Identity(lambda: pool.manifest),
         open_routes=open_routes,
         local_caller=pool.get_context().local_caller,
+        local_admins=local_admins or LocalAdminPolicy(),
         allow_anonymous=allow_anonymous,
         refuse=refuse,
     )
-    return Starlette(
-        # The open ones first, so that what the guard lets through for them reaches no other.
-        routes=[*open_routes, *(route for front in fronts for route in front.routes), metrics_route(pool)],
-        middleware=[guard, *trace_middleware(pool)],
+    # The open ones first, so that what the guard lets through for them reaches no other.
+    routes = [*open_routes, *(route for front in fronts for route in front.routes), metrics_route(pool)]
+    app = Starlette(
+        routes=routes,
+        middleware=[Middleware(TrailingSlashMiddleware, routes), guard, *trace_middleware(pool)],
         exception_handlers=dict.fromkeys(
             (AgentPoolError, HTTPException, ClientLeft, ClientDisconnect, Exception), on_error
         ),
     )
+    app.router.redirect_slashes = False
+    return app
 
 
 class Opening:
     """A daemon's app. It answers for its first front at once, and holds other requests until the rest have loaded."""
 
-    def __init__(self, pool: AgentPool, first: Front, *, allow_anonymous: bool) -> None:
-        self._assemble = partial(assemble, pool, allow_anonymous=allow_anonymous)
+    def __init__(self, pool: AgentPool, first: Front, *, allow_anonymous: bool, local_admins: LocalAdminPolicy) -> None:
+        self._assemble = partial(assemble, pool, allow_anonymous=allow_anonymous, local_admins=local_admins)
         self._first = first
         self._app: ASGIApp = self._assemble([first])
         self._settled = asyncio.Event()

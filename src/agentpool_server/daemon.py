@@ -17,6 +17,7 @@ from agentpool.errors import Unavailable
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
     from agentpool_server.reloads import Reloads
+    from agentpool_server.security.guard import LocalAdminPolicy
     from agentpool_server.web import Front
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ async def serve(
     reserved: socket.socket,
     *,
     allow_anonymous: bool,
+    local_admins: LocalAdminPolicy,
     reloads: Reloads,
     on_ready: Callable[[Sequence[Front]], None],
 ) -> None:
@@ -66,7 +68,7 @@ async def serve(
     """
     from agentpool_server.app import Opening, serving  # slow, and `reserve` must not wait for it
 
-    app = Opening(pool, first, allow_anonymous=allow_anonymous)
+    app = Opening(pool, first, allow_anonymous=allow_anonymous, local_admins=local_admins)
     config = uvicorn.Config(
         app,
         http="httptools",

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 def metrics_route(pool: AgentPool) -> Route:
     async def metrics(request: Request) -> Response:
-        if not caller_of(request).is_admin:
+        caller, server = caller_of(request), pool.manifest.server
+        if not (caller.is_admin or (server.auth is None and caller.user == server.local_user.user)):
             raise Forbidden("Only an admin may read the metrics, which cover every user.")
         from agentpool.observability.exposition import CONTENT_TYPE, expose
 

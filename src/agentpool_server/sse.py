@@ -68,10 +68,14 @@ class EventStream(Stream):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(headers)
+        self._converter = converter
         self._writer = _Writer(runner, run, converter, after=after, through_waits=through_waits, owns=owns)
 
     async def produce(self) -> bytes:
         return await self._writer.write_to(self.write)
+
+    def cut(self, reason: str) -> bytes:
+        return self._converter.cut(reason) + self._converter.flush()
 
 
 class _Writer(RunFollower):

@@ -39,6 +39,10 @@ class Stream(Response, ABC):
     def keep_alive(self) -> bytes:
         return COMMENT
 
+    def cut(self, reason: str) -> bytes:
+        """The last piece of a stream whose caller has lost access: the protocol's error, if it has one."""
+        return b""
+
     async def write(self, body: bytes = b"", *, last: bool = False) -> None:
         if not self.begun:
             self.begun, self._written_at = True, time.monotonic()
@@ -49,6 +53,7 @@ class Stream(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
+        scope["agentpool.cut"] = self.cut
         with suppress(ClientLeft):
             await while_connected(receive, self._write_all())
 

@@ -26,7 +26,7 @@ def test_the_tutorial_can_be_followed(tmp_path, start_daemon, visit):  # noqa: F
     assert sh(ask, folder) == answer
 
     _, _, config, *options = shlex.split(serve)
-    daemon = start_daemon(folder / config, *options)
+    daemon = start_daemon(folder / config, *options, env={"AGENTPOOL_LOCAL_ADMIN": "0"})
     assert_shows(question, sh(refund, folder, daemon))
     daemon.restart()
     listed = sh(list_approvals, folder)

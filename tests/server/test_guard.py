@@ -42,9 +42,9 @@ async def call(path="/test/me", *, peer="127.0.0.1", allow_anonymous=False, cont
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1:8000", "localhost:8000", "LOCALHOST", "[::1]:8000"])
-async def test_a_loopback_caller_is_the_local_admin(host):
+async def test_a_loopback_caller_is_the_local_user_and_no_admin(host):
     response = await call(host=host, origin=f"http://{host}")
-    assert response.json() == {"user": "local", "admin": True, "size": 0}
+    assert response.json() == {"user": "local", "admin": False, "size": 0}
 
 
 @pytest.mark.parametrize("path", ["/test/me", "/health", "/readiness", "/nowhere"])

@@ -11,6 +11,8 @@ started with `allow_traceback=True`.
 For other commands: `run_cli("run", write_manifest(tmp_path, MANIFEST), "desk", prompt)`. To start a process yourself,
 as a client on stdio does, use `AGENTPOOL` and `child_env()`.
 
+Callers without a key are admins, as with `--local-admin`. For the default, pass `env={"AGENTPOOL_LOCAL_ADMIN": "0"}`.
+
 Daemons and commands are forks of a process that has done the imports. With `cold=True` they are the installed program.
 """
 
@@ -47,6 +49,9 @@ QUIET = {
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
 
+STATE_HOME = Path(tempfile.gettempdir(), f"agentpool-tests-{os.getuid()}")
+_LOCAL = {"XDG_STATE_HOME": str(STATE_HOME), "AGENTPOOL_LOCAL_ADMIN": "1"}
+
 # Each xdist worker has a block of ports, below those that the system hands to outgoing connections. Starting at a
 # place that depends on the process keeps two test sessions on one machine apart.
 _BLOCK = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8 * 2_500
@@ -72,7 +77,7 @@ def child_env(extra=None):
     """An environment with no provider keys, no proxies and no telemetry."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     inherited = {name: value for name, value in os.environ.items() if name in _INHERITED}
-    return {**inherited, **QUIET, "PATH": path, "PYTHON": sys.executable, "NO_COLOR": "1", **(extra or {})}
+    return {**inherited, **QUIET, **_LOCAL, "PATH": path, "PYTHON": sys.executable, "NO_COLOR": "1", **(extra or {})}
 
 
 FORKS = ForkServer(AGENTPOOL, child_env())

@@ -42,10 +42,26 @@ class ClaimsConfig(Config):
     """Which claim of a token says what. A dot leads into a nested claim."""
 
     user: Text = Field(default="sub", description="The claim with the user's name.")
-    workspace: Text = Field(default="workspace", description="The claim with the workspace.")
+    workspace: Text = Field(
+        default="workspace", description="The claim with the workspace. If set, a token must have it."
+    )
     roles: Text = Field(default="roles", description="The claim with the roles.")
-    agents: Text = Field(default="agents", description="The claim with the nodes that it may use.")
-    can_approve: Text = Field(default="can_approve", description="The claim that says whether it may approve.")
+    agents: Text = Field(default="agents", description="The claim with its nodes. If set, a token must have it.")
+    can_approve: Text = Field(
+        default="can_approve",
+        description="The claim that says whether it may approve. If set, a token without it may not.",
+    )
+
+    def __eq__(self, other: object) -> bool:
+        """Naming a claim makes it required, even under its default name."""
+        return (
+            isinstance(other, ClaimsConfig)
+            and self.model_fields_set == other.model_fields_set
+            and super().__eq__(other)
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
 
 
 class JwtConfig(Config):

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import typer
 
 from agentpool.errors import InvalidRequest, Unavailable
+from agentpool_server.security.admin_key import read_admin_key
 
 if TYPE_CHECKING:
     from websockets.sync.client import ClientConnection
@@ -35,7 +36,8 @@ def attach(
     from websockets.exceptions import InvalidStatus, WebSocketException
     from websockets.sync.client import connect
 
-    endpoint, headers, relay = _endpoint(url), _credentials(key), _Relay()
+    endpoint, relay = _endpoint(url), _Relay()
+    headers = _credentials(key or read_admin_key(endpoint))
     try:
         with connect(
             endpoint,

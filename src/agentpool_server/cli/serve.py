@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentpool.errors import InvalidRequest
+from agentpool.observability.logs import hide
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
 from agentpool_server.cli.worker import Worker
 from agentpool_server.protocols import ON_STDIO, PACKAGES, chosen, package_of
+from agentpool_server.security.admin_key import admin_key_path, new_admin_key, read_admin_key
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
@@ -49,6 +51,14 @@ def serve(
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Answer other machines, without asking who they are.")
     ] = False,
+    local_admin: Annotated[
+        bool,
+        typer.Option(
+            "--local-admin",
+            envvar="AGENTPOOL_LOCAL_ADMIN",
+            help="Without server.auth, make every caller on loopback an admin. Never behind a proxy or tunnel.",
+        ),
+    ] = False,
     reload: Annotated[
         bool, typer.Option("--reload", help="Read the manifest again when it changes. SIGHUP does so at any time.")
     ] = False,
@@ -75,12 +85,15 @@ def serve(
             _check_exposure(config, host)
     if worker := Worker.inherited():
         with worker.reserved:
-            _serve_network(config, db, names, worker.reserved, allow_anonymous, reload, worker)
+            _serve_network(config, db, names, worker.reserved, allow_anonymous, local_admin, reload, worker)
         return
-    with daemon.reserve(host, DEFAULT_PORT if port is None else port) as reserved:
+    with (
+        daemon.reserve(host, DEFAULT_PORT if port is None else port) as reserved,
+        new_admin_key(daemon.url_of(reserved)),
+    ):
         if workers > 1:
             raise typer.Exit(_supervise(config, db, names, reserved, workers))
-        _serve_network(config, db, names, reserved, allow_anonymous, reload)
+        _serve_network(config, db, names, reserved, allow_anonymous, local_admin, reload)
 
 
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
@@ -127,6 +140,7 @@ def _serve_network(
     protocols: list[str],
     reserved: socket,
     allow_anonymous: bool,
+    local_admin: bool,
     watch: bool,
     worker: Worker | None = None,
 ) -> None:
@@ -138,15 +152,22 @@ def _serve_network(
         pool.get_context().observer.metrics.worker = worker.number
     with process.starting_up():
         from agentpool_server.app import create_fronts
+        from agentpool_server.security.guard import LocalAdminPolicy
 
         [first] = create_fronts(pool, protocols[:1])
+
+    admin_key = None if pool.manifest.server.auth else read_admin_key(daemon.url_of(reserved))
+    if admin_key:
+        hide([admin_key])
+    elif not (pool.manifest.server.auth or local_admin):
+        logger.warning("There is no admin key, since %s cannot be written.", admin_key_path(daemon.url_of(reserved)))
 
     def load_others() -> list[Front]:
         with process.starting_up():
             return [package_of(protocol).create_front(pool) for protocol in protocols[1:]]
 
     def on_ready(fronts: Sequence[Front]) -> None:
-        announce = partial(_announce, pool, fronts, daemon.url_of(reserved))
+        announce = partial(_announce, pool, fronts, daemon.url_of(reserved), None if local_admin else admin_key)
         if worker:
             worker.report_ready(announce)
         else:
@@ -162,6 +183,7 @@ def _serve_network(
                     partial(process.on_roomy_stack, load_others),
                     reserved,
                     allow_anonymous=allow_anonymous,
+                    local_admins=LocalAdminPolicy(key=admin_key, everyone=local_admin),
                     reloads=reloads,
                     on_ready=on_ready,
                 )
@@ -169,12 +191,17 @@ def _serve_network(
     process.run(work())
 
 
-def _announce(pool: AgentPool, fronts: Sequence[Front], url: str) -> None:
+def _announce(pool: AgentPool, fronts: Sequence[Front], url: str, admin_key: str | None) -> None:
     manifest = pool.manifest
     console.say(f"Serving {', '.join(pool)} on {url}")
     for front in fronts:
         for address in front.addresses((manifest.server.public_url or url).rstrip("/")):
             console.say(f"\n  {address.client}: {address.where}\n    {address.example}")
+    if admin_key:
+        console.say(f"\nCallers need no key. To be an admin, send the one in {admin_key_path(url)}")
+        # Only on a terminal, since any other output may be kept as a log.
+        if sys.stdout.isatty() and any("/studio" in front.prefixes for front in fronts):
+            console.say(f"Studio as an admin: {url}/studio/#key={admin_key}")
     console.say(f"\nDatabase: {pool.get_context().storage.location or 'in memory, so sessions end with this process'}")
     models = {name: agent.model for name, agent in manifest.agents.items() if agent.type == "native"}
     if scripted := [name for name, model in models.items() if model.type == "scripted"]:

@@ -13,6 +13,7 @@ from agentpool.nodes.homes import import_from_home, mistake_in
 from agentpool.pool import AgentPool
 from agentpool_server.rest_api.operations import PREFIX
 from agentpool_server.rest_api.table import OPERATIONS
+from agentpool_server.slashes import TrailingSlashMiddleware
 from agentpool_server.web import caller_of
 
 _BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.path.startswith("/agents/{name}/")}
@@ -27,9 +28,10 @@ def own_routes(pool: AgentPool) -> Iterator[Mount]:
         if not isinstance(routes, list | tuple) or not all(isinstance(r, BaseRoute) for r in cast("list[Any]", routes)):
             raise mistake_in(module, "this defines no routes; set `routes` to a list of Starlette routes")
         routes = cast("list[BaseRoute]", routes)
-        if taken := _BUILT_IN.intersection(getattr(route, "path", "") for route in routes):
+        if taken := _BUILT_IN.intersection(getattr(route, "path", "").rstrip("/") for route in routes):
             raise mistake_in(module, f"every agent already has the route {min(taken)}; choose another path")
-        yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name, Router(routes)))
+        app = TrailingSlashMiddleware(Router(routes, redirect_slashes=False), routes)
+        yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name, app))
 
 
 class _Beside(Mount):
@@ -37,7 +39,7 @@ class _Beside(Mount):
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         match, child = super().matches(scope)
-        built_in = match is Match.FULL and scope["path"].removeprefix(child["root_path"]) in _BUILT_IN
+        built_in = match is Match.FULL and scope["path"].removeprefix(child["root_path"]).rstrip("/") in _BUILT_IN
         return (Match.NONE, {}) if built_in else (match, child)
 
 

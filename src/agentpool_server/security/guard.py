@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hmac
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -18,11 +21,25 @@ from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
 from agentpool_server.security.addresses import host_name, is_loopback, parse_address
 from agentpool_server.security.bounds import Bounds
-from agentpool_server.security.credentials import settle_subprotocol
+from agentpool_server.security.credentials import credentials_in, settle_subprotocol
 from agentpool_server.security.identity import Identity
 from agentpool_server.security.leases import Lease
 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LocalAdminPolicy:
+    """Which callers on loopback are admins of a daemon without `server.auth`. By default, none."""
+
+    key: str | None = None
+    """Those that send this."""
+    everyone: bool = False
+
+    def admits(self, connection: HTTPConnection) -> bool:
+        if self.everyone or self.key is None:
+            return self.everyone
+        return any(hmac.compare_digest(self.key.encode(), sent.encode()) for sent in credentials_in(connection))
 
 
 class Guard:
@@ -36,13 +53,16 @@ class Guard:
         identity: Identity,
         open_routes: Sequence[BaseRoute],
         local_caller: Caller,
+        local_admins: LocalAdminPolicy,
         allow_anonymous: bool,
         refuse: Callable[[Scope, Exception], Response],
     ) -> None:
         self._app = app
         self._identity = identity
         self._open_routes = open_routes
-        self._local_caller = local_caller
+        self._local_admin = local_caller
+        self._local_caller = replace(local_caller, roles=config.local_user.roles)
+        self._local_admins = local_admins
         self._allow_anonymous = allow_anonymous
         self._refuse = refuse
         self._bounds = Bounds(config)
@@ -74,30 +94,32 @@ class Guard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
+        lease = Lease(self._identity, connection, receive, send)
         try:
             if self._identity.config is None:
                 scope["agentpool.caller"] = self._by_address(connection)
             elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
-                lasts = scope.get("method", "GET") == "GET"  # any other request ends by itself
-                lease = Lease(self._identity, connection, receive, send) if lasts else None
                 scope["agentpool.caller"] = await self._identity.caller_of(connection)
-                receive, send = (lease.receive, lease.send) if lease else (receive, send)
             else:
                 scope["agentpool.identify"] = self._identity.caller_of
             self._bounds.check_announced(connection.headers)
         except (AgentPoolError, HTTPException) as error:
             return await self._turn_away(error, scope, receive, send)
-        if scope["type"] == "websocket":
-            return await self._app(scope, *self._bounds.on_socket(receive, settle_subprotocol(scope, send)))
-        return await self._app(scope, self._bounds.on_body(receive), send)
+        if "agentpool.caller" in scope:
+            receive, send = lease.receive, lease.send
+        with closing(lease):
+            if scope["type"] == "websocket":
+                return await self._app(scope, *self._bounds.on_socket(receive, settle_subprotocol(scope, send)))
+            return await self._app(scope, self._bounds.on_body(receive), send)
 
     def _by_address(self, connection: HTTPConnection) -> Caller:
         headers = connection.headers
         peer = parse_address(connection.client.host) if connection.client else None
         nearby = peer is None or peer.is_loopback  # a Unix socket has no address
         proxied = not is_loopback(host_name(headers.get("host", ""))) or any(h in headers for h in PROXY_HEADERS)
-        if nearby and not proxied:
-            return self._local_caller
+        proxied = proxied or connection.scope.get("http_version") == "1.0"  # as nginx sends by default
+        if nearby and not proxied:  # or through a proxy that leaves no trace, so this alone makes no admin
+            return self._local_admin if self._local_admins.admits(connection) else self._local_caller
         if not nearby and not self._allow_anonymous:
             raise Forbidden("This server answers only its own machine.")
         return Caller("anonymous", self._local_caller.workspace)

@@ -7,6 +7,7 @@ import hashlib
 import hmac
 import inspect
 import logging
+import math
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from collections.abc import Callable, Sequence
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from agentpool.errors import Unavailable
+from agentpool.errors import Forbidden, Unavailable
 from agentpool.manifest import Manifest, redact
 from agentpool.manifest.access import AuthConfig
 from agentpool.requests import Caller
@@ -25,6 +26,10 @@ from agentpool_server.security.credentials import credentials_in
 logger = logging.getLogger(__name__)
 
 MAX_REMEMBERED = 10_000
+RECHECK_INTERVAL = 10
+"""Seconds after which an open connection's token, or what a custom function accepted, is checked again."""
+
+INVALID_TOKEN = 'Bearer realm="agentpool", error="invalid_token"'
 
 
 class Unauthenticated(HTTPException):
@@ -70,12 +75,17 @@ class Identity:
         if not credentials:
             raise Unauthenticated("This server needs a credential. Send it as `Authorization: Bearer CREDENTIAL`.")
         await self._failures.count(quota)
-        raise Unauthenticated(
-            "The credential is wrong or has expired.", 'Bearer realm="agentpool", error="invalid_token"'
-        )
+        raise Unauthenticated("The credential is wrong or has expired.", INVALID_TOKEN)
+
+    def next_check(self, credentials: Sequence[str], checked_at: float) -> float:
+        """When credentials that were valid then have to be checked again, if `server.auth` stays the same."""
+        if not (self._tokens or self._custom):
+            return math.inf
+        expiries = map(self._tokens.expiry_of, credentials) if self._tokens else ()
+        return min([checked_at + RECHECK_INTERVAL, *(expiry for expiry in expiries if expiry > checked_at)])
 
     async def bearer_of(self, credentials: Sequence[str], connection: HTTPConnection) -> Caller | None:
-        """Counts no failure. Raises `Unavailable`."""
+        """Counts no failure. Raises `Unavailable`, or `Unauthenticated` for a genuine token with unfit claims."""
         self._keep_up()
         for credential in credentials or [""]:
             if caller := await self._identify(credential, connection):
@@ -108,8 +118,13 @@ class Identity:
         digest = _digest(credential)
         if holders := [caller for known, caller in self._keys if hmac.compare_digest(known, digest)]:
             return holders[0]
-        if self._tokens and (caller := await self._tokens.identify(credential)):
-            return caller
+        try:
+            if self._tokens and (caller := await self._tokens.identify(credential)):
+                return caller
+        except Forbidden as error:
+            if self._custom and (caller := await self._ask(self._custom, credential, connection)):
+                return caller
+            raise Unauthenticated(str(error), INVALID_TOKEN) from None
         return await self._ask(self._custom, credential, connection) if self._custom else None
 
     async def _ask(self, custom: SignIn, credential: str, connection: HTTPConnection) -> Caller | None:

@@ -11,7 +11,7 @@ from typing import Any, cast
 import jwt
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from agentpool.errors import Unavailable
+from agentpool.errors import Forbidden, Unavailable
 from agentpool.manifest.access import JwtConfig
 from agentpool.requests import Caller
 
@@ -21,6 +21,9 @@ KEYS_LAST = 300
 COOL_DOWN = 5
 """Seconds between two fetches, however many tokens name a key that is not known."""
 
+EARLY_LEEWAY = 30
+"""Seconds by which `nbf` may lie ahead, since a provider whose clock is fast issues such tokens."""
+
 
 class Tokens:
     def __init__(self, config: JwtConfig) -> None:
@@ -28,7 +31,7 @@ class Tokens:
         self._published = _PublishedKeys(config.jwks_url) if config.jwks_url else None
 
     async def identify(self, token: str) -> Caller | None:
-        """Raises `Unavailable` if the provider's keys cannot be had."""
+        """Raises `Unavailable` if the provider's keys cannot be had, and `Forbidden` if the claims name no caller."""
         try:
             header = jwt.get_unverified_header(token)
         except (jwt.PyJWTError, RecursionError):
@@ -40,6 +43,13 @@ class Tokens:
                 return caller
         return None
 
+    def expiry_of(self, token: str) -> float:
+        """When `identify` stops accepting a token. The signature is not checked."""
+        try:
+            return int(jwt.decode(token, options={"verify_signature": False})["exp"]) + self._config.leeway
+        except (jwt.PyJWTError, KeyError, ValueError, TypeError, OverflowError, RecursionError):
+            return math.inf
+
     def _verify(self, token: str, key: Any) -> Caller | None:
         config = self._config
         try:
@@ -50,17 +60,37 @@ class Tokens:
                 issuer=config.issuer,
                 audience=config.audience,
                 leeway=config.leeway,
-                options={"require": ["exp", "iss", "aud"], "verify_iat": False},
+                options={
+                    "require": ["exp", "iss", "aud"],
+                    "verify_iat": False,
+                    "verify_nbf": False,
+                    "verify_sub": False,
+                },
             )
-            found = {field: value for field, name in config.claims if (value := _claim(claims, name)) is not None}
-            who = _Identity.model_validate(found)
-        except (jwt.PyJWTError, ValidationError, TypeError, OverflowError) as error:  # TypeError: another kind of key
+            if int(claims.get("nbf", 0)) > time.time() + max(config.leeway, EARLY_LEEWAY):
+                raise jwt.ImmatureSignatureError
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:  # TypeError: another kind of key
             logger.debug("A token was refused: %s", type(error).__name__)
             return None
+        return self._caller_in(claims)
+
+    def _caller_in(self, claims: dict[str, Any]) -> Caller:
+        """A claim that the manifest names never falls back to a default that grants more."""
+        names = self._config.claims
+        found = {field: value for field, name in names if (value := _claim(claims, name)) is not None}
+        for field in ("user", *sorted({"workspace", "agents"} & names.model_fields_set)):
+            if field not in found:
+                raise Forbidden(f"The token lacks the claim '{getattr(names, field)}'.")
+        found.setdefault("can_approve", "can_approve" not in names.model_fields_set)
+        try:
+            who = _Identity.model_validate(found)
+        except ValidationError as error:
+            field = str(error.errors()[0]["loc"][0])
+            raise Forbidden(f"The token's claim '{getattr(names, field)}' cannot be read as `{field}`.") from None
         return Caller(who.user, who.workspace, who.roles, who.agents, who.can_approve)
 
 
-class _Identity(BaseModel):
+class _Identity(BaseModel, coerce_numbers_to_str=True):
     user: str = Field(min_length=1)
     workspace: str = Field(default="default", min_length=1)
     roles: tuple[str, ...] = ()
@@ -69,7 +99,10 @@ class _Identity(BaseModel):
 
     @field_validator("roles", "agents", mode="before")
     @classmethod
-    def _words_are_a_list(cls, value: Any) -> Any:
+    def _as_list(cls, value: Any) -> Any:
+        """Names also come as words, or as the keys of a map, as Zitadel's roles do."""
+        if isinstance(value, dict):
+            return [name for name, held in cast("dict[str, Any]", value).items() if held not in (False, None)]
         return value.split() if isinstance(value, str) else value
 
 
@@ -78,8 +111,10 @@ def _claim(claims: Any, name: str) -> Any:
     if not isinstance(claims, dict):
         return None
     known = cast("dict[str, Any]", claims)
-    outer, dot, inner = name.partition(".")
-    return known.get(name) if name in known or not dot else _claim(known.get(outer), inner)
+    if name in known:
+        return known[name]
+    outer = max((key for key in known if name.startswith(f"{key}.")), key=len, default=None)
+    return None if outer is None else _claim(known[outer], name.removeprefix(f"{outer}."))
 
 
 class _PublishedKeys:

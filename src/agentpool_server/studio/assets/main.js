@@ -1,4 +1,4 @@
-import { get, isSignedIn } from "./lib/api.js";
+import { get, isSignedIn, signIn } from "./lib/api.js";
 import { fill } from "./lib/dom.js";
 import { loaded } from "./lib/states.js";
 import { signInPage } from "./pages/sign-in.js";
@@ -9,6 +9,12 @@ const app = document.getElementById("app");
 const needed = document.documentElement.dataset.signIn;
 
 async function start() {
+  // The link that `agentpool serve` prints on a terminal.
+  const key = needed === "never" && location.hash.match(/^#key=([\w-]+)$/)?.[1];
+  if (key) {
+    history.replaceState(null, "", "#/");
+    await signIn(key);
+  }
   if (needed === "always" && !isSignedIn()) return signInPage();
   try {
     const me = await get("/me");

@@ -1,0 +1,46 @@
+"""The key that makes a caller an admin of a daemon without `server.auth`.
+
+A loopback address proves nothing, since a proxy or a tunnel has one too. Reading a file of the daemon's user does.
+`agentpool attach` imports this module, so it has to load fast.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from agentpool.user_state import admin_keys_folder
+
+
+def admin_key_path(url: str) -> Path:
+    parts = urlsplit(url)
+    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
+    return admin_keys_folder() / f"{host.replace(':', '_')}-{parts.port or 80}"
+
+
+def read_admin_key(url: str) -> str | None:
+    """The key of this user's daemon at that address, if there is one."""
+    try:
+        return admin_key_path(url).read_text(encoding="ascii").strip() or None
+    except (OSError, ValueError):
+        return None
+
+
+@contextmanager
+def new_admin_key(url: str) -> Generator[None]:
+    """Keep a fresh key on disk while the daemon holds the address."""
+    path = admin_key_path(url)
+    with suppress(OSError):  # a container's home may be read-only, and a daemon with `server.auth` needs no key
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="ascii") as file:
+            file.write(secrets.token_urlsafe(32))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
