@@ -32,5 +32,11 @@ def _holds(connection: Connection, session: Session, phrase: str) -> bool:
     if any(wanted in name.lower() for name in (session.title, session.alias) if name):
         return True
     query = select(messages.c.body).where(messages.c.session_id == session.id, _in_body(phrase))
+    if session.rewound_to:  # the turns from that message on were undone
+        start = select(messages.c.number).where(
+            messages.c.session_id == session.id, messages.c.id == session.rewound_to
+        )
+        if (first_undone := connection.scalar(start)) is not None:
+            query = query.where(messages.c.number < first_undone)
     with connection.scalars(query) as found:
         return any(wanted in message.text.lower() for message in found if not message.is_hidden)
