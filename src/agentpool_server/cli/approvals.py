@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentpool_server.cli import console, loading
-from agentpool_server.cli.options import Config, Db, Json, ListByDefault
+from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Workspace
 
 if TYPE_CHECKING:
     from agentpool.interrupts import Answer, Interrupt
@@ -23,19 +23,21 @@ ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="The approval's id
 
 
 @app.command("list")
-def list_(config: Config, db: Db = None, as_json: Json = False) -> None:
+def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the open approvals, the oldest first (the default)."""
     from agentpool import messages
     from agentpool_server.narration import describe
 
-    approvals = loading.in_store(config, db, _open_approvals)
+    approvals = sorted(loading.in_workspaces(config, db, workspace, _open_approvals), key=lambda it: it[1].created_at)
     if as_json:
         shown = ("id", "run_id", "session_id", "node", "tool", "arguments", "created_at", "expires_at")
-        console.say_json(messages.as_json([{key: getattr(approval, key) for key in shown} for approval in approvals]))
+        items = [{**{key: getattr(a, key) for key in shown}, "workspace": name} for name, a in approvals]
+        console.say_json(messages.as_json(items))
     elif not approvals:
         console.note("No approval is open.")
     else:
-        console.say_table(*((console.local_time(a.created_at), a.session_id, describe(a)) for a in approvals))
+        rows = [(name, (console.local_time(a.created_at), a.session_id, describe(a))) for name, a in approvals]
+        console.say_workspace_table(None, [*rows])
 
 
 @app.command()
@@ -87,6 +89,7 @@ def _answer(config: Path, db: str | None, approval_id: str, answer: Answer) -> N
         from agentpool_server.cli.terminal import Terminal
 
         terminal = Terminal(pool, config, db, keyboard=None, streams=streams)
+        await terminal.enter_workspace_of(approval_id)
         run, after = await pool.runner.answer(terminal.caller, {approval_id: answer})
         return terminal.report(await terminal.follow(run, after))
 

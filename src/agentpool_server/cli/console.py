@@ -31,6 +31,14 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
+def say_workspace_table(heading: tuple[str, ...] | None, rows: list[tuple[str, tuple[str, ...]]]) -> None:
+    """Each row comes with its workspace, which is shown unless all are in the default one."""
+    if all(workspace == "default" for workspace, _ in rows):
+        say_table(*([heading] if heading else []), *(row for _, row in rows))
+    else:
+        say_table(*([("WORKSPACE", *heading)] if heading else []), *((workspace, *row) for workspace, row in rows))
+
+
 def say_table(*rows: Sequence[str]) -> None:
     """Aligned columns, and one line for each row."""
     cells = [[" ".join(cell.splitlines()) for cell in row] for row in rows]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentpool.errors import AgentPoolError, NotFound
 from agentpool.events import RunWaiting
+from agentpool.nodes.host import Roster
 from agentpool.pool import AgentPool
 from agentpool.store import Run
 from agentpool_server.cli import console, process
@@ -27,11 +28,15 @@ class Conversation:
         self._pool = pool
         self._keyboard = Keyboard()
         self._terminal = Terminal(pool, config, db, keyboard=self._keyboard, streams=True)
-        self._node_was_named = node is not None
-        self._node = (pool.default_node if node is None else pool[node]).name
+        self._named = node
+        self._node = ""
         self._session: str | None = None
         self._session_id: str | None = None
         self._all_answered = True
+
+    @property
+    def _nodes(self) -> Roster:
+        return self._pool.nodes_for(self._terminal.caller)
 
     async def hold(self, session: str | None) -> bool:
         """Talk until the user leaves. Return False if the input was a script and one of its lines came to nothing."""
@@ -45,11 +50,13 @@ class Conversation:
 
     async def _open(self, name: str | None) -> None:
         self._session = name
+        await self._terminal.enter_workspace_of(name)
+        self._node = (self._nodes.default if self._named is None else self._nodes[self._named]).name
         try:
             session = await self._pool.sessions.get(self._terminal.caller, name) if name else None
         except NotFound:
             session = None
-        if session and session.node and session.node in self._pool and not self._node_was_named:
+        if session and session.node and session.node in self._nodes and self._named is None:
             self._node = session.node
         console.note(f"Talking to {self._node}. /help lists the commands.")
         if session:
@@ -75,9 +82,9 @@ class Conversation:
                     self._session = None
                     console.note("The next message starts a new session.")
                 case ["/agent"]:
-                    console.note(f"Talking to {self._node}. Available: {', '.join(self._pool)}.")
+                    console.note(f"Talking to {self._node}. Available: {', '.join(self._nodes)}.")
                 case ["/agent", name]:
-                    self._node = self._pool[name].name
+                    self._node = self._nodes[name].name
                     console.note(f"Talking to {name}.")
                 case [word, *_] if re.fullmatch(r"/[a-z]+", word):
                     raise NotFound(f"{line!r} is not a command. /help lists them.")

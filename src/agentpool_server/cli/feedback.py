@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentpool_server.cli import console, loading
-from agentpool_server.cli.options import Config, Db, Json, ListByDefault
+from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Workspace
 
 if TYPE_CHECKING:
+    from agentpool.requests import Caller
+    from agentpool.store import Database
     from agentpool.store.feedback import Feedback
 
 app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, total and export feedback on runs.")
@@ -20,55 +22,73 @@ Version = Annotated[str | None, typer.Option(metavar="VERSION", help="Only feedb
 
 @app.command("list")
 def list_(
-    config: Config, agent: Agent = None, prompt_version: Version = None, db: Db = None, as_json: Json = False
+    config: Config,
+    agent: Agent = None,
+    prompt_version: Version = None,
+    workspace: Workspace = None,
+    db: Db = None,
+    as_json: Json = False,
 ) -> None:
     """List the feedback, the newest first (the default)."""
     from agentpool import messages
     from agentpool.store import feedback
 
     only = feedback.Filter(agent=agent, prompt_version=prompt_version)
-    found = loading.in_store(
+    found = loading.in_workspaces(
         config,
         db,
+        workspace,
         lambda store, caller: loading.every_page(
             lambda after: store.read(feedback.recent, caller, only, after=after, limit=500)
         ),
     )
+    found.sort(key=lambda it: it[1].created_at, reverse=True)
     if as_json:
-        console.say_json(messages.as_json(found))
+        console.say_json([{**messages.as_json(given), "workspace": name} for name, given in found])
     elif not found:
         console.note("There is no feedback.")
     else:
-        console.say_table(("RUN", "AGENT", "VERSION", "RATING", "CORRECTED", "COMMENT"), *map(_row, found))
+        heading = ("RUN", "AGENT", "VERSION", "RATING", "CORRECTED", "COMMENT")
+        console.say_workspace_table(heading, [(name, _row(given)) for name, given in found])
 
 
 @app.command()
-def totals(config: Config, agent: Agent = None, db: Db = None, as_json: Json = False) -> None:
+def totals(
+    config: Config, agent: Agent = None, workspace: Workspace = None, db: Db = None, as_json: Json = False
+) -> None:
     """Total the feedback for each prompt version."""
     from agentpool import messages
     from agentpool.store import feedback
 
     only = feedback.Filter(agent=agent)
-    found = loading.in_store(config, db, lambda store, caller: store.read(feedback.totals, caller, only))
+    found = loading.in_workspaces(
+        config, db, workspace, lambda store, caller: store.read(feedback.totals, caller, only)
+    )
     if as_json:
-        console.say_json(messages.as_json(found))
+        console.say_json([{**messages.as_json(total), "workspace": name} for name, total in found])
         return
-    rows = [("AGENT", "VERSION", "COUNT", "RATINGS", "MEAN", "CORRECTIONS")]
-    for total in found:
+    rows = list[tuple[str, tuple[str, ...]]]()
+    for name, total in found:
         mean = f"{total.mean_rating:.2f}" if total.mean_rating else "-"
         counts = str(total.count), str(total.ratings), mean, str(total.corrections)
-        rows.append((total.agent, total.prompt_version or "-", *counts))
-    console.say_table(*rows)
+        rows.append((name, (total.agent, total.prompt_version or "-", *counts)))
+    console.say_workspace_table(("AGENT", "VERSION", "COUNT", "RATINGS", "MEAN", "CORRECTIONS"), rows)
 
 
 @app.command()
-def export(config: Config, agent: Agent = None, prompt_version: Version = None, db: Db = None) -> None:
+def export(
+    config: Config, agent: Agent = None, prompt_version: Version = None, workspace: Workspace = None, db: Db = None
+) -> None:
     """Print a JSONL dataset of the runs that were corrected, or rated 4 or 5."""
     from agentpool.runs import feedback
     from agentpool.store.feedback import Filter
 
     only = Filter(agent=agent, prompt_version=prompt_version)
-    if cases := loading.in_store(config, db, lambda store, caller: feedback.export(store, caller, only)):
+
+    async def read(store: Database, caller: Caller) -> list[str]:
+        return [await feedback.export(store, caller, only)]
+
+    if cases := "".join(lines for _, lines in loading.in_workspaces(config, db, workspace, read)):
         console.say(cases, end="")
     else:
         console.note("No run was corrected, or rated 4 or 5.")

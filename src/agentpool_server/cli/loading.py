@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -70,6 +71,20 @@ def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Aw
             return await work(database, Caller(local.user, local.workspace, ("admin", *local.roles)))
 
     return process.run(opened())
+
+
+def in_workspaces(
+    config: Path, db: str | None, only: str | None, work: Callable[[Database, Caller], Awaitable[list[T]]]
+) -> list[tuple[str, T]]:
+    """As `in_store`, in each workspace or in `only` one. Each result comes with its workspace."""
+
+    async def in_each(database: Database, local: Caller) -> list[tuple[str, T]]:
+        from agentpool.store import workspaces
+
+        names = [name for name in await database.read(workspaces.names) if only in (None, name)]
+        return [(name, item) for name in names for item in await work(database, replace(local, workspace=name))]
+
+    return in_store(config, db, in_each)
 
 
 async def every_page(read: Callable[[str | None], Awaitable[Page[T]]]) -> list[T]:

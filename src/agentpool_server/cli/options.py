@@ -19,6 +19,9 @@ Db = Annotated[
 Session = Annotated[
     str | None, typer.Option("--session", metavar="SESSION", help="Continue this session. An unknown name starts one.")
 ]
+Workspace = Annotated[
+    str | None, typer.Option("--workspace", metavar="NAME", help="Only this workspace. Default: all of them.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

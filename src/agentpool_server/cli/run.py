@@ -34,7 +34,8 @@ def run(
 
         keyboard = Keyboard() if sys.stdin.isatty() and sys.stderr.isatty() else None
         terminal = Terminal(pool, config, db, keyboard=keyboard, streams=streams)
-        started = await terminal.submit(pool[name].name, prompt, session)
+        await terminal.enter_workspace_of(session)
+        started = await terminal.submit(pool.nodes_for(terminal.caller)[name].name, prompt, session)
         stop = await terminal.follow(started)
         if as_json:
             console.say_json(_outcome(await pool.runner.get(terminal.caller, started.id)))

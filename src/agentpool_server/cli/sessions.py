@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -11,14 +12,13 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from agentpool_server.cli import console, loading
-from agentpool_server.cli.options import Config, Db, Json, ListByDefault
+from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Workspace
 
 if TYPE_CHECKING:
     from agentpool.messages import Message
     from agentpool.requests import Caller
-    from agentpool.runs import Sessions
     from agentpool.runs.histories import History
-    from agentpool.store import Session
+    from agentpool.store import Database, Session
 
 T = TypeVar("T")
 
@@ -28,30 +28,33 @@ SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="The session
 
 
 @app.command("list")
-def list_(config: Config, db: Db = None, as_json: Json = False) -> None:
+def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the sessions, the most recently used first (the default)."""
     from agentpool import messages
+    from agentpool.runs import Sessions
 
-    async def read(sessions: Sessions, caller: Caller) -> list[Session]:
-        return await loading.every_page(lambda after: sessions.recent(caller, after=after, limit=500))
+    async def read(database: Database, caller: Caller) -> list[Session]:
+        return await loading.every_page(lambda after: Sessions(database).recent(caller, after=after, limit=500))
 
-    found = _with_sessions(config, db, read)
+    found = [session for _, session in loading.in_workspaces(config, db, workspace, read)]
+    found.sort(key=lambda session: session.updated_at, reverse=True)
     if as_json:
-        shown = ("id", "alias", "node", "title", "user", "forked_from", "created_at", "updated_at")
+        shown = ("id", "alias", "node", "title", "user", "workspace", "forked_from", "created_at", "updated_at")
         console.say_json(messages.as_json([{key: getattr(session, key) for key in shown} for session in found]))
     elif not found:
         console.note("There are no sessions.")
     else:
-        rows = ((s.id, s.alias or "-", s.node or "-", console.local_time(s.updated_at), s.title or "") for s in found)
-        console.say_table(("SESSION", "ALIAS", "AGENT", "USED", "TITLE"), *rows)
+        console.say_workspace_table(
+            ("SESSION", "ALIAS", "AGENT", "USED", "TITLE"), [(s.workspace, _row(s)) for s in found]
+        )
 
 
 @app.command()
-def show(config: Config, session: SessionName, db: Db = None) -> None:
+def show(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Print a session's messages."""
     from agentpool.runs.histories import read_history
 
-    history = loading.in_store(config, db, lambda database, caller: read_history(database, caller, session))
+    history = _with_session(config, db, workspace, session, read_history)
     for heading, text in _passages(history):
         console.say(heading)
         for line in text.split("\n"):
@@ -63,23 +66,45 @@ def fork(
     config: Config,
     session: SessionName,
     at: Annotated[str | None, typer.Option(metavar="MESSAGE", help="The id of the last message to keep.")] = None,
+    workspace: Workspace = None,
     db: Db = None,
 ) -> None:
     """Copy a session, and print the copy's id."""
-    console.say(_with_sessions(config, db, lambda sessions, caller: sessions.fork(caller, session, at=at)).id)
+    from agentpool.runs import Sessions
+
+    def copy(database: Database, caller: Caller, name: str) -> Awaitable[Session]:
+        return Sessions(database).fork(caller, name, at=at)
+
+    console.say(_with_session(config, db, workspace, session, copy).id)
 
 
 @app.command()
-def delete(config: Config, session: SessionName, db: Db = None) -> None:
+def delete(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Delete a session with its runs and approvals."""
-    _with_sessions(config, db, lambda sessions, caller: sessions.delete(caller, session))
+    from agentpool.runs import Sessions
+
+    _with_session(
+        config, db, workspace, session, lambda database, caller, name: Sessions(database).delete(caller, name)
+    )
     console.note(f"Deleted {session}.")
 
 
-def _with_sessions(config: Path, db: str | None, work: Callable[[Sessions, Caller], Awaitable[T]]) -> T:
-    from agentpool.runs import Sessions
+def _with_session(
+    config: Path, db: str | None, only: str | None, name: str, work: Callable[[Database, Caller, str], Awaitable[T]]
+) -> T:
+    """Work on a session, given its id, as an admin of its workspace."""
+    from agentpool.store import workspaces
 
-    return loading.in_store(config, db, lambda database, caller: work(Sessions(database), caller))
+    async def found(database: Database, local: Caller) -> T:
+        session = await database.read(workspaces.session_named, local, name, only)
+        return await work(database, replace(local, workspace=session.workspace), session.id)
+
+    return loading.in_store(config, db, found)
+
+
+def _row(session: Session) -> tuple[str, ...]:
+    used = console.local_time(session.updated_at)
+    return session.id, session.alias or "-", session.node or "-", used, session.title or ""
 
 
 def _passages(history: History) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ import shlex
 import signal
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from agentpool.errors import Conflict, NotFound
@@ -16,7 +17,7 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
-from agentpool.store import Cursor, Run
+from agentpool.store import Cursor, Run, workspaces
 from agentpool_server.cli import console, process, questions
 from agentpool_server.cli.keyboard import Keyboard
 from agentpool_server.cli.renderer import Renderer
@@ -39,11 +40,17 @@ class Terminal:
     ) -> None:
         self.caller = pool.get_context().local_caller
         self._runner = pool.runner
+        self._database = pool.get_context().storage
         self._keyboard = keyboard
         self._streams = streams
         self._location = [str(config), *(["--db", db] if db else [])]
         self._is_durable = pool.get_context().storage.location is not None
         logging.getLogger("agentpool.runs.execution").setLevel(logging.ERROR)  # `report` says why a run failed
+
+    async def enter_workspace_of(self, own_id: str | None) -> None:
+        """Work in the workspace of the session or approval that has this id, if there is one."""
+        if own_id and (workspace := await self._database.read(workspaces.holding, own_id)) is not None:
+            self.caller = replace(self.caller, workspace=workspace)
 
     async def submit(self, node: str, prompt: str, session: str | None) -> Run:
         messages = (Message.user(prompt),)
