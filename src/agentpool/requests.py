@@ -79,6 +79,10 @@ class RunRequest:
     """A session's id or alias. An unknown one is created, and so is a new session for None."""
     resent: bool = False
     """`messages` may begin with earlier turns, which the session may already hold."""
+    referable: bool = False
+    """The client is given the ids of the run's messages, and may send them back without naming a session."""
+    auxiliary: bool = False
+    """The client asks on its own behalf, as for a title. A model answers, with no tools, members or delegates."""
     commands: bool = False
     """The last message may be a slash command."""
     detached: bool = False

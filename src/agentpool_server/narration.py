@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 
 from agentpool.events import Event, ReasoningDelta, SpawnSessionEnd, SpawnSessionStart, TextDelta, ToolCallStarted
 from agentpool.interrupts import Interrupt
+
+# Chat UIs take what looks like a tag for markup or for reasoning, and hide it with what follows.
+_TAG_START = re.compile(r"<(?=[A-Za-z/!?|])")
 
 
 class Narrator:
@@ -52,6 +56,7 @@ def describe(interrupt: Interrupt) -> str:
     arguments = json.dumps(interrupt.arguments, ensure_ascii=False)
     if not arguments.isprintable():  # nothing may hide from, or reorder the text for, the person who decides
         arguments = json.dumps(interrupt.arguments)
+    arguments = _TAG_START.sub(r"\\u003c", arguments)
     return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
 
 
@@ -64,4 +69,4 @@ def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
 def _question(asked: Interrupt) -> str:
     options = [f"[{number}] {option}" for number, option in numbered_options(asked)]
     words = " ".join([asked.message, *options]).split()
-    return "".join(letter for letter in " ".join(words) if letter.isprintable())
+    return _TAG_START.sub("< ", "".join(letter for letter in " ".join(words) if letter.isprintable()))

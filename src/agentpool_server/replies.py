@@ -11,7 +11,11 @@ from agentpool.interrupts import Answer, Interrupt
 
 _ID = re.compile(r"int_[0-9a-f]+", re.IGNORECASE)
 _REJECTION = re.compile(rf"reject((?:[\s,:]+{_ID.pattern})*)(?:[\s,.:;!`]+(.*))?", re.IGNORECASE | re.DOTALL)
+_TEMPLATE_BREAK = re.compile(r"</?[A-Za-z][^<>]*>|\\n|[\n\[\](){}:;,.!\"=>|]")
+_LAST_WORD = re.compile(r"\b(approve|approve always|reject)$", re.IGNORECASE)
 _MARKS = " \t\r\n.,:;!…。`*\"'"  # no question mark: "approve?" decides nothing
+
+UNCLEAR_REPLY = "Your reply was not taken as an answer, because it came with other text. Send the answer on its own."
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,19 @@ def read_decision(text: str) -> Decision | None:
     return Decision(Answer(approved=True, for_session="always" in words), ids)
 
 
+def decision_among(parts: Sequence[str]) -> Decision | None:
+    """Read a message's text parts. Clients add context as parts of their own, so one part can decide."""
+    found = [decision for part in parts if (decision := read_decision(part))]
+    if any(decision != found[0] for decision in found):
+        return None
+    return read_decision("\n\n".join(parts)) or next(iter(found), None)
+
+
+def holds_decision(text: str) -> bool:
+    """Whether a text that decides nothing may be an answer inside a template. It must then not count as moving on."""
+    return bool(_LAST_WORD.search(text.strip(_MARKS))) or any(map(read_decision, _TEMPLATE_BREAK.split(text)))
+
+
 def labels_of(question: Interrupt) -> list[str]:
     return [option["label"] for option in question.arguments.get("options", ())]
 
@@ -62,5 +79,5 @@ def read_reply(question: Interrupt, text: str) -> Answer:
 
 def how_to_reply(open_approvals: int) -> str:
     """One line that tells a person what `read_decision` understands."""
-    line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject <reason>`."
-    return line if open_approvals == 1 else f"{line} That answers them all; for one, `approve <id>` or `reject <id>`."
+    line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject` and your reason."
+    return line if open_approvals == 1 else f"{line} That answers them all; for one, put its id after the word."

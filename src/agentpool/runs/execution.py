@@ -15,6 +15,7 @@ from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
 from agentpool.nodes.active_run import ActiveRun
+from agentpool.nodes.auxiliary import AuxiliaryAgent
 from agentpool.nodes.budgets import overspent
 from agentpool.nodes.checkpoints import hold_run
 from agentpool.nodes.host import HostContext
@@ -22,7 +23,7 @@ from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.observability.observer import RunWatch
-from agentpool.runs import inputs, transitions
+from agentpool.runs import inputs, resent, transitions
 from agentpool.runs.claims import Claim
 from agentpool.store.database import patience
 from agentpool.store.logs import CHECKPOINT, Changes
@@ -193,7 +194,7 @@ class Execution:
         transcript.messages += written
         turn = Turn(
             run=self._active,
-            node=self._node,
+            node=AuxiliaryAgent(self._node) if request.auxiliary else self._node,
             input=inputs.input_of(request, new),
             transcript=transcript,
             options=request.options,
@@ -212,6 +213,10 @@ class Execution:
 
     def _conclude(self, changes: Changes, outcome: Outcome) -> Event:
         session_id, run_id = self.run.session_id, self.run.id
+        given = [call.id for call in outcome.client_calls] if isinstance(outcome, ChatMessage) else []
+        if self._turn and self._claim.request.referable:
+            given += [message.id for message in self._turn.transcript.own if message.text]
+        changes.notes = tuple((resent.NOTE, key, run_id) for key in given)
         match outcome:
             case Suspended():
                 asked_at = now()  # one time for all, which marks this wait's place among the run's messages

@@ -15,10 +15,11 @@ from pydantic_ai.toolsets import AbstractToolset
 from agentpool.bus import EventBus, Record
 from agentpool.errors import Failure, InvalidRequest, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
+from agentpool.nodes.auxiliary import AuxiliaryAgent
 from agentpool.nodes.host import Hosts
 from agentpool.nodes.node import AnyNode
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import commands, inputs, transitions
+from agentpool.runs import commands, inputs, resent, transitions
 from agentpool.runs.claims import Claim
 from agentpool.runs.dispatcher import dispatcher_for
 from agentpool.runs.execution import Attachments
@@ -122,10 +123,13 @@ class Runner:
         if request.commands and node is None:
             request, node = commands.expand(self._host(), request)
             named = node or nodes[request.node]
-        inputs.check(named, request)
+        inputs.check(AuxiliaryAgent(named) if request.auxiliary else named, request)
         request = inputs.with_version(named, request)
         await self._rates.count(self._host().manifest, request, stored=request.node not in self._host().registry)
         request = await self._screened(request)
+        if resent.may_be_incomplete(request):
+            request = await self._database.read(resent.completed, request)
+            self._check_accepting()
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
         lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
@@ -191,6 +195,10 @@ class Runner:
 
     async def get(self, caller: Caller, run_id: str) -> Run:
         return await self._database.read(runs.get, caller, run_id)
+
+    async def outputs(self, caller: Caller, ids: Sequence[str]) -> dict[str, resent.RunOutput]:
+        """The runs that gave out these ids of messages and calls. Ids that are unknown are left out."""
+        return await self._database.read(resent.outputs_by_id, caller, ids)
 
     async def unfinished(self, caller: Caller, session: str | None = None) -> list[Run]:
         """The runs that have not ended, in their order: a session's, or those of all the caller's sessions."""

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, exists, select
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
-from agentpool.store import interrupts, news, runs, schema, sessions, transcripts
+from agentpool.store import interrupts, news, notes, runs, schema, sessions, transcripts
 from agentpool.store.prepared import Prepared
 from agentpool.store.records import Session
 from agentpool.store.schema import events, journal
@@ -57,6 +57,8 @@ class Changes:
     """By session and message id; None removes the message."""
     journal: dict[str, Any] = field(default_factory=_no_keys)
     interrupts: tuple[Interrupt, ...] = ()
+    notes: tuple[tuple[str, str, Any], ...] = ()
+    """The kind, key and value of notes beside the session."""
     run: dict[str, Any] = field(default_factory=_no_keys)
     """New values for the run's row."""
     session: dict[str, Any] = field(default_factory=_no_keys)
@@ -64,7 +66,7 @@ class Changes:
 
     @property
     def besides_events(self) -> bool:
-        rows = self.children or self.messages or self.revisions or self.journal or self.interrupts
+        rows = self.children or self.messages or self.revisions or self.journal or self.interrupts or self.notes
         return bool(rows or self.run or self.session)
 
 
@@ -104,6 +106,8 @@ def _write_besides_events(connection: Connection, owned: Sequence[Changes]) -> N
         for (session_id, message_id), revised in changes.revisions.items():
             transcripts.revise(connection, session_id, message_id, revised)
         interrupts.insert(connection, changes.interrupts)
+        for kind, key, value in changes.notes:
+            notes.update(connection, changes.session_id, kind, key, lambda _, value=value: value)
         if changes.run:
             runs.update(connection, changes.run_id, **changes.run)
         if changes.session:

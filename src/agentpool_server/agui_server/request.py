@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ag_ui import core as ag
 
@@ -10,6 +11,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_json
 from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
 from agentpool_server.agui_server.content import read_content
+from agentpool_server.auxiliary import as_auxiliary, is_auxiliary
 from agentpool_server.schemas import arguments_in, self_contained
 
 
@@ -23,7 +25,7 @@ def read_request(asked: ag.RunAgentInput, node: str, caller: Caller) -> RunReque
         # A client that has no state of its own sends an empty object.
         state=None if asked.state == {} else as_json(asked.state),
     )
-    return RunRequest(
+    request = RunRequest(
         node=node,
         messages=tuple(_conversation(own)),
         caller=caller,
@@ -32,6 +34,8 @@ def read_request(asked: ag.RunAgentInput, node: str, caller: Caller) -> RunReque
         options=options,
         origin="agui",
     )
+    # It stays in its thread, which the client made for it.
+    return replace(as_auxiliary(request), session=asked.thread_id) if is_auxiliary(request) else request
 
 
 def _context(entries: Sequence[ag.Context]) -> str | None:

@@ -15,8 +15,8 @@ from agentpool.requests import Caller
 from agentpool.store import Cursor, Run
 from agentpool_server.answers import current_run, settle, too_late
 from agentpool_server.narration import describe
-from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, own_question_in
-from agentpool_server.replies import Decision, read_reply
+from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, is_unclear, own_question_in
+from agentpool_server.replies import UNCLEAR_REPLY, Decision, read_reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,15 @@ class Stretch:
     """All that there is to tell, if the run has already stopped."""
 
 
+@dataclass(frozen=True, slots=True)
+class TextReply:
+    """What a message says to the interrupts that were asked in text."""
+
+    asked: Sequence[Interrupt]
+    answer: Answer | None
+    """None if the message seems to hold an answer, but not one that counts."""
+
+
 class Approvals:
     def __init__(self, pool: AgentPool, caller: Caller, session: str | None) -> None:
         self._runner = pool.runner
@@ -40,7 +49,16 @@ class Approvals:
         self._session = session
 
     async def answer(self, conversation: Sequence[Message]) -> Stretch | None:
-        """Take the last message as an answer, or give None if it is not one.
+        """Take the last message as an answer, or give None if it is not one. Raises as `read` does."""
+        if (reply := await self.read(conversation)) is None:
+            return None
+        if reply.answer:
+            return await self._settle(reply.asked, reply.answer)
+        run = await self._runner.get(self._caller, reply.asked[0].run_id)
+        return Stretch(run, run.cursor, UNCLEAR_REPLY, _outcome(run))
+
+    async def read(self, conversation: Sequence[Message]) -> TextReply | None:
+        """What the last message answers, or None if it is an ordinary one.
 
         Raises:
             NotFound, InvalidRequest: It is an answer, but to nothing that it may answer.
@@ -52,12 +70,19 @@ class Approvals:
             next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None),
         )
         if said.role == "user" and not said.files and (question := await self._open_question(last)):
-            return await self._settle([question], read_reply(question, said.text))
+            return TextReply([question], read_reply(question, said.text))
         if (decision := decision_in(said)) is None:
-            return None
+            return await self._unclear(last) if is_unclear(said) else None
         asked = await (self._shown_in(last) if last else self._of_session(decision))
         asked = [interrupt for interrupt in asked if interrupt.kind != "question"]
-        return await self._settle(decision.among(asked), decision.answer) if asked else None
+        return TextReply(decision.among(asked), decision.answer) if asked else None
+
+    async def _unclear(self, last: Message | None) -> TextReply | None:
+        with suppress(NotFound):
+            asked = await (self._shown_in(last) if last else self._of_session(None))
+            if waiting := [interrupt for interrupt in asked if interrupt.is_open and interrupt.kind != "question"]:
+                return TextReply(waiting, None)
+        return None
 
     async def _open_question(self, last: Message | None) -> Interrupt | None:
         """The model's own question that ends the last message or, without one, that the session was shown."""
@@ -80,7 +105,7 @@ class Approvals:
             shown.append(interrupt)
         return shown
 
-    async def _of_session(self, decision: Decision) -> list[Interrupt]:
+    async def _of_session(self, decision: Decision | None) -> list[Interrupt]:
         """What the session waits for or, if another client was quicker, what its last run waited for."""
         if self._session is None:
             return []
@@ -90,7 +115,7 @@ class Approvals:
             return []
         if not (run := await current_run(self._runner, self._caller, session.id)):
             return []
-        if run.interrupts and not decision.ids:
+        if run.interrupts and not (decision and decision.ids):
             return list(run.interrupts)
         return await self._runner.interrupts_of(self._caller, run.id)
 

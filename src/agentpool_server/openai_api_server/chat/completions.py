@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from starlette.requests import Request
 from starlette.responses import Response
 
 from agentpool.errors import Failure, Unavailable
 from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
+from agentpool_server.auxiliary import as_auxiliary, is_auxiliary
 from agentpool_server.mixins import RunFollower
 from agentpool_server.openai_api_server.catalogue import node_for
 from agentpool_server.openai_api_server.chat.approvals import Approvals, Stretch
@@ -29,10 +32,10 @@ class Completions:
 
     async def create(self, request: Request) -> Response:
         body = await read_body(request, CompletionRequest)
-        is_chore = body.is_chore
-        stretch = await self._begin(request, body, None if is_chore else _session_of(request))
-        # A client that keeps the last id it was given must not be led into a chore's session.
-        headers = {} if is_chore else {SESSION_HEADER: stretch.run.session_id}
+        asked = self._read(request, body)
+        stretch = await self._begin(asked)
+        # A client that keeps the last id it was given must not be led into the session of a request for a title.
+        headers = {} if asked.auxiliary else {SESSION_HEADER: stretch.run.session_id}
         if body.stream:
             return self._stream(stretch, StreamedCompletion(stretch, body.model, with_usage=body.wants_usage), headers)
         completion = WholeCompletion(stretch, body.model)
@@ -41,22 +44,26 @@ class Completions:
             return completion.outcome.response(headers)
         return Response(encode(completion.outcome), headers=headers, media_type="application/json")
 
-    async def _begin(self, request: Request, body: CompletionRequest, session: str | None) -> Stretch:
+    def _read(self, request: Request, body: CompletionRequest) -> RunRequest:
         caller = caller_of(request)
-        node = node_for(self._pool, caller, body.model)
-        conversation = list(conversation_in(body.messages))
-        if answered := await Approvals(self._pool, caller, session).answer(conversation):
-            return answered
         asked = RunRequest(
-            node=node.name,
-            messages=tuple(without_approvals(conversation)),
+            node=node_for(self._pool, caller, body.model).name,
+            messages=tuple(conversation_in(body.messages)),
             caller=caller,
-            session=session,
+            session=_session_of(request),
             resent=True,
             options=body.options(),
             origin="openai",
         )
-        return Stretch(await self._pool.runner.submit(asked))
+        return as_auxiliary(asked) if is_auxiliary(asked) else asked
+
+    async def _begin(self, asked: RunRequest) -> Stretch:
+        approvals = Approvals(self._pool, asked.caller, asked.session)
+        if not asked.auxiliary and (answered := await approvals.answer(asked.messages)):
+            return answered
+        return Stretch(
+            await self._pool.runner.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
+        )
 
     def _stream(self, stretch: Stretch, completion: StreamedCompletion, headers: dict[str, str]) -> Response:
         if not stretch.past:

@@ -9,13 +9,14 @@ from dataclasses import replace
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message, Text
 from agentpool_server.narration import describe
-from agentpool_server.replies import Decision, how_to_reply, read_decision
+from agentpool_server.replies import UNCLEAR_REPLY, Decision, decision_among, holds_decision, how_to_reply
 
 _HEADING = "Approval needed:"
 _QUESTION = re.compile(r"\s+```\r?\n(.+)\n```\s+Reply `approve` or `reject`[^\n]*\s*", re.DOTALL)
 _ID_AT_END = re.compile(r"(int_[0-9a-f]+)\)$")
 _OWN_QUESTION = re.compile(r"\(question (int_[0-9a-f]+)\)\s*$")
-_NOTICE = re.compile(r"^Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\.\s*", re.MULTILINE)
+_TOO_LATE = r"Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\."
+_NOTICE = re.compile(rf"^(?:{_TOO_LATE}|{re.escape(UNCLEAR_REPLY)})\s*", re.MULTILINE)
 
 
 def question(interrupts: Sequence[Interrupt]) -> str:
@@ -39,7 +40,13 @@ def own_question_in(message: Message) -> str | None:
 
 
 def decision_in(message: Message) -> Decision | None:
-    return read_decision(message.text) if message.role == "user" and not message.files else None
+    texts = [part.text for part in message.parts if isinstance(part, Text)]
+    return decision_among(texts) if message.role == "user" else None
+
+
+def is_unclear(message: Message) -> bool:
+    """For a message that decides nothing: whether it seems meant to."""
+    return message.role == "user" and holds_decision(message.text)
 
 
 def without_approvals(messages: Sequence[Message]) -> Iterator[Message]:
@@ -49,10 +56,10 @@ def without_approvals(messages: Sequence[Message]) -> Iterator[Message]:
         if message.role == "assistant":
             said, lines = _split(message.text)
             said, asking = _NOTICE.sub("", said), bool(lines)
-            # An unanswered question leaves an empty message, which marks where the next turn begins.
-            if said or not (asking and following and decision_in(following)):
-                yield replace(message, parts=(Text(said), *message.calls) if said else message.calls)
-        elif not (asking and decision_in(message)):
+            # Even if empty, it marks where the next turn begins, and its approval's id leads back to the run.
+            known_as = next(iter(asked_in(message)), message.id)
+            yield replace(message, id=known_as, parts=(Text(said), *message.calls) if said else message.calls)
+        elif not (asking and (decision_in(message) or (following and following.text.startswith(UNCLEAR_REPLY)))):
             yield message
 
 

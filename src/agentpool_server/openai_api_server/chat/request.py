@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_validator, model_validator
@@ -12,12 +11,6 @@ from agentpool_server.openai_api_server.chat.messages import SentMessage, instru
 from agentpool_server.openai_api_server.sampling import Effort, Sampling
 from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
-
-_CHORE = re.compile(
-    r"\s*### Task:(?!\s*Respond to the user query)"  # Open WebUI; the exception wraps a real question about files
-    r"|.{0,80}5-word-or-less title for the conversation"  # LibreChat
-    r"|Analyze this conversation and provide:\s+1\. The detected language"  # LibreChat, with structured output
-)
 
 
 def _as_list(value: object) -> object:
@@ -106,11 +99,6 @@ class CompletionRequest(Sampling):
     @property
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
-
-    @property
-    def is_chore(self) -> bool:
-        """Whether a chat UI is asking on its own behalf, for a title, tags or suggestions."""
-        return _CHORE.match(self.messages[-1].text) is not None
 
     def options(self) -> RunOptions:
         """Raises `InvalidBody` if the tools and the choice among them do not fit together."""

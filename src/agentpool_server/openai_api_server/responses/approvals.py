@@ -13,8 +13,9 @@ from agentpool.requests import Caller
 from agentpool.runs import Runner
 from agentpool.store import Run
 from agentpool_server.answers import settle, too_late
+from agentpool_server.openai_api_server.chat.approvals import TextReply
 from agentpool_server.openai_api_server.responses.inputs import ApprovalResponse
-from agentpool_server.replies import read_reply
+from agentpool_server.replies import UNCLEAR_REPLY, read_reply
 
 ALONE = "Send an mcp_approval_response without new messages, and those once the run has gone on."
 
@@ -41,8 +42,19 @@ async def take(runner: Runner, caller: Caller, sent: Sequence[ApprovalResponse],
     asked = [await runner.interrupt(caller, interrupt_id) for interrupt_id in given]
     if stray := next((i for i in asked if session_id not in (None, i.session_id)), None):
         raise NotFound(f"There is no approval {stray.id!r} in this conversation.")
-    run, after, late = await settle(runner, caller, {i.id: _answer(i, given[i.id]) for i in asked})
-    notice = "\n".join(too_late(i) for i in late if _differs(i, given[i.id]))
+    return await _give(runner, caller, asked, {i.id: _answer(i, given[i.id]) for i in asked})
+
+
+async def take_text(runner: Runner, caller: Caller, reply: TextReply) -> Standing:
+    """As `take`, for a reply in words. One that is unclear leaves the run as it is."""
+    if reply.answer:
+        return await _give(runner, caller, reply.asked, {interrupt.id: reply.answer for interrupt in reply.asked})
+    return Standing(await runner.get(caller, reply.asked[0].run_id), None, reply.asked[0].created_at, UNCLEAR_REPLY)
+
+
+async def _give(runner: Runner, caller: Caller, asked: Sequence[Interrupt], answers: dict[str, Answer]) -> Standing:
+    run, after, late = await settle(runner, caller, answers)
+    notice = "\n".join(too_late(i) for i in late if _differs(i, answers[i.id]))
     if after:
         taken = {i.id for i in asked} - {i.id for i in late}
         return Standing(run, after.position, max(i.created_at for i in asked if i.id in taken), notice)
@@ -68,6 +80,6 @@ def _answer(interrupt: Interrupt, response: ApprovalResponse) -> Answer:
     return answer
 
 
-def _differs(closed: Interrupt, response: ApprovalResponse) -> bool:
-    stored, sent = closed.answer or Answer(approved=False), _answer(closed, response)
+def _differs(closed: Interrupt, sent: Answer) -> bool:
+    stored = closed.answer or Answer(approved=False)
     return (stored.approved, stored.value) != (sent.approved, sent.value)

@@ -17,6 +17,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.runs.histories import History, read_history
 from agentpool.store import Session
+from agentpool_server.openai_api_server.chat.questions import without_approvals
 from agentpool_server.openai_api_server.errors import naming_fields
 from agentpool_server.openai_api_server.responses.inputs import InputItem, messages_in
 from agentpool_server.openai_api_server.responses.items import (
@@ -30,6 +31,7 @@ from agentpool_server.openai_api_server.responses.items import (
     listing,
     page_of,
 )
+from agentpool_server.openai_api_server.responses.references import resolved
 from agentpool_server.web import InvalidBody, caller_of, read_body
 
 _GUIDANCE = "responses.guidance"
@@ -78,7 +80,7 @@ class Conversations:
 
     async def create(self, request: Request) -> Response:
         body, caller = await read_body(request, Creation), caller_of(request)
-        guidance, messages = _read(body.items or (), ())
+        guidance, messages = _read(await resolved(self._pool, caller, body.items or ()), ())
         session = await self._sessions.create(caller, metadata=body.metadata)
         try:
             await self._add(caller, session, guidance, messages)
@@ -104,7 +106,8 @@ class Conversations:
 
     async def add_items(self, request: Request) -> Response:
         body, caller, session = await read_body(request, Addition), caller_of(request), await self._find(request)
-        guidance, messages = _read(body.items, (await self._history(caller, session)).messages)
+        sent = await resolved(self._pool, caller, body.items)
+        guidance, messages = _read(sent, (await self._history(caller, session)).messages)
         await self._add(caller, session, guidance, messages)
         return listing(_in_order(items_of(messages), guidance))
 
@@ -151,7 +154,8 @@ class Conversations:
 
 
 def _read(sent: Sequence[InputItem], transcript: Sequence[Message]) -> tuple[list[Guidance], list[Message]]:
-    guidance, messages = guidance_in(sent), messages_in(sent, transcript)
+    guidance = guidance_in(sent)
+    messages = [m for m in without_approvals(messages_in(sent, transcript)) if m.parts or m.role != "assistant"]
     calls = {call.id for message in (*transcript, *messages) for call in message.calls}
     if stray := next(
         (result for message in messages for result in message.results if result.call_id not in calls), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -18,10 +19,12 @@ from agentpool.events import (
     TextDelta,
     ToolCallStarted,
 )
+from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, Usage, now
 from agentpool.store import Cursor
 from agentpool_server.narration import Narrator
 from agentpool_server.openai_api_server.chat.converter import WITHDRAWN
+from agentpool_server.openai_api_server.chat.questions import question
 from agentpool_server.openai_api_server.errors import ApiError
 from agentpool_server.openai_api_server.responses.items import approval_item, call_item
 from agentpool_server.openai_api_server.responses.output import Output
@@ -67,7 +70,12 @@ class ResponseConverter(Converter):
         self._output.emit("response.created", response=created)
         self._output.emit("response.in_progress", response=self.response)
         if stretch.notice:
-            self._output.write("reasoning", "notice", stretch.notice)
+            kind = "reasoning" if stretch.approval_form == "items" else "message"
+            self._output.write(
+                kind,
+                f"msg_{stretch.id.removeprefix('resp_')}_notice",
+                stretch.notice + ("\n\n" if kind == "message" else ""),
+            )
 
     def take(self, event: Event, cursor: Cursor) -> None:
         match event:
@@ -80,8 +88,7 @@ class ResponseConverter(Converter):
             case MessageRetracted() if event.session_id == self._session_id:
                 self._retract(event.message_id)
             case RunWaiting():
-                for interrupt in event.interrupts:
-                    self._output.add(approval_item(interrupt))
+                self._ask(event.interrupts)
                 self._complete(event.interrupts[0].created_at, event.usage)
             case RunCompleted():
                 self._conclude(event.reply)
@@ -105,6 +112,17 @@ class ResponseConverter(Converter):
         # It takes no number of its own: the run may go on, and a client resumes after the last number that it saw.
         error = _both_shapes(ApiError.of(Failure("interrupted", reason)))
         return self.flush() + frame({"type": "error", "sequence_number": self._output.number, **error}, event="error")
+
+    def _ask(self, interrupts: Sequence[Interrupt]) -> None:
+        if self._stretch.approval_form != "items":
+            self._output.close()
+            # Clients join a response's messages with nothing between them.
+            said = self._output.items[1:] if self._stretch.notice else self._output.items
+            gap = "\n\n" if any(item["type"] == "message" for item in said) else ""
+            self._output.write("message", self._stretch.question_id, gap + question(interrupts))
+        if self._stretch.approval_form != "text":
+            for interrupt in interrupts:
+                self._output.add(approval_item(interrupt))
 
     def _narrate(self, text: str) -> None:
         if (passage := self._output.passage) is None or passage.source != _NARRATION:

@@ -16,6 +16,7 @@ from agentpool_server.openai_api_server.errors import ApiError, naming_fields
 from agentpool_server.openai_api_server.responses.converter import ResponseConverter, resource
 from agentpool_server.openai_api_server.responses.intake import Intake
 from agentpool_server.openai_api_server.responses.items import as_response, page_of
+from agentpool_server.openai_api_server.responses.references import resolved
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
 from agentpool_server.openai_api_server.responses.stretch import NOTE, View
 from agentpool_server.sse import EventStream
@@ -45,7 +46,8 @@ class Responses:
 
     async def create(self, request: Request) -> Response:
         body = await read_body(request, ResponseRequest)
-        view = await Intake(self._pool, caller_of(request), body).begin()
+        body.input = await resolved(self._pool, caller_of(request), body.input)
+        view = await Intake(self._pool, caller_of(request), body, request.headers.get("user-agent", "")).begin()
         owns = view.stretch.since is None
         if body.stream:
             return await self._stream(request, view, -1, owns=owns)

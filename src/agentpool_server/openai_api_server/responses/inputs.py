@@ -24,8 +24,6 @@ def _typed(value: object) -> object:
         return value
     item = cast(dict[str, Any], value)
     kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
-    if kind == "item_reference":
-        raise ValueError("Items cannot be named by their id. Send the item itself, or use previous_response_id")
     return {**item, "type": kind}
 
 
@@ -64,6 +62,7 @@ Content = Annotated[list[ContentPart], BeforeValidator(_as_parts)]
 
 class SentMessage(BaseModel):
     type: Literal["message"]
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
@@ -100,15 +99,22 @@ class Aside(BaseModel):
     type: Literal["reasoning", "mcp_approval_request", "mcp_call", "mcp_list_tools"]
 
 
+class ItemReference(BaseModel):
+    type: Literal["item_reference"]
+    id: str
+
+
 InputItem = Annotated[
-    SentMessage | FunctionCall | FunctionOutput | ApprovalResponse | Aside,
+    SentMessage | FunctionCall | FunctionOutput | ApprovalResponse | Aside | ItemReference,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
 
 
-def messages_in(items: Iterable[InputItem], earlier: Sequence[Message] = ()) -> list[Message]:
-    """`earlier` holds the calls that outputs among these items may answer."""
+def messages_in(
+    items: Iterable[InputItem], earlier: Sequence[Message] = (), *, with_ids: bool = False
+) -> list[Message]:
+    """`earlier` holds the calls that outputs among these items may answer. `with_ids` keeps the assistant's ids."""
     tools = {call.id: call.name for message in earlier for call in message.calls}
     messages: list[Message] = []
     for item in items:
@@ -117,6 +123,8 @@ def messages_in(items: Iterable[InputItem], earlier: Sequence[Message] = ()) -> 
                 messages.append(Message("user", tuple(sent.part for sent in item.content)))
             case SentMessage(role="assistant") if item.text:
                 _add_to_turn(messages, Text(item.text))
+                if with_ids and item.id and all(message.id != item.id for message in messages):
+                    messages[-1] = replace(messages[-1], id=item.id)
             case FunctionCall():
                 tools[item.call_id] = item.name
                 _add_to_turn(messages, ToolCall(item.call_id, item.name, item.parsed_arguments))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
-from agentpool.messages import Message
+from agentpool.messages import Message, Text
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs.histories import read_history
+from agentpool_server.auxiliary import as_auxiliary, is_auxiliary
 from agentpool_server.openai_api_server.catalogue import node_for
-from agentpool_server.openai_api_server.responses.approvals import ALONE, check_closed, take
+from agentpool_server.openai_api_server.chat.approvals import Approvals
+from agentpool_server.openai_api_server.chat.questions import question, without_approvals
+from agentpool_server.openai_api_server.responses.approvals import ALONE, Standing, check_closed, take, take_text
 from agentpool_server.openai_api_server.responses.conversations import guidance_of, keep_guidance
 from agentpool_server.openai_api_server.responses.inputs import (
     ApprovalResponse,
@@ -20,17 +25,23 @@ from agentpool_server.openai_api_server.responses.inputs import (
     approvals_in,
     messages_in,
 )
-from agentpool_server.openai_api_server.responses.items import Guidance, guidance_in, items_of
+from agentpool_server.openai_api_server.responses.items import Guidance, Item, guidance_in, items_of
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
-from agentpool_server.openai_api_server.responses.stretch import NOTE, Stretch, View
+from agentpool_server.openai_api_server.responses.stretch import NOTE, ApprovalForm, Stretch, View
+
+# A program that uses OpenAI's SDK directly can read either form. Frameworks built on it send a name of their own.
+_OPENAI_SDK = re.compile(r"(Async)?(Azure)?OpenAI(Client\w*)?/")
 
 
 class Intake:
-    def __init__(self, pool: AgentPool, caller: Caller, body: ResponseRequest) -> None:
+    def __init__(self, pool: AgentPool, caller: Caller, body: ResponseRequest, user_agent: str) -> None:
         self._pool = pool
         self._caller = caller
         self._body = body
         self._sent_guidance = guidance_in(body.input)
+        self._form: ApprovalForm = (
+            "items" if body.knows_approval_items else "both" if _OPENAI_SDK.match(user_agent) else "text"
+        )
 
     async def begin(self) -> View:
         pool, body = self._pool, self._body
@@ -42,11 +53,17 @@ class Intake:
         # Some clients repeat their system message in every request.
         added = [sent for sent in self._sent_guidance if all(sent.text != old.text for old in inherited)]
         overtaken, answers = approvals_in(body.input)
+        guidance = [*inherited, *added]
+        asked = self._request(guidance)
         if answers:
-            view = await self._answer(answers, session_id, [*inherited, *added])
+            view = await self._answer(answers, session_id, guidance)
+        elif not previous and is_auxiliary(asked):
+            view = await self._submit(as_auxiliary(asked), guidance)
+            added = []
         else:
             await check_closed(pool.runner, self._caller, overtaken)
-            view = await self._ask(previous, session_id, [*inherited, *added])
+            answered = await self._answer_in_text(asked.messages, previous, session_id, guidance)
+            view = answered or await self._ask(asked, previous, session_id, guidance)
         if body.conversation:
             await keep_guidance(pool, view.run.session_id, added)
         if body.stored:
@@ -68,10 +85,28 @@ class Intake:
         if session_id and messages_in(body.input):  # without a session they are history, which the run has
             raise InvalidRequest(ALONE)
         standing = await take(self._pool.runner, self._caller, answers, session_id)
+        items = [{"id": f"mcpr_{answer.approval_request_id}", **answer.model_dump()} for answer in answers]
+        return await self._after_answer(standing, items, guidance)
+
+    async def _answer_in_text(
+        self, sent: Sequence[Message], previous: View | None, session_id: str | None, guidance: list[Guidance]
+    ) -> View | None:
+        """Take the last message as in Chat Completions, or give None if it is no answer."""
+        if self._form == "items" or not sent:
+            return None
+        shown = [Message("assistant", (Text(question(previous.asked)),))] if previous and previous.asked else []
+        approvals = Approvals(self._pool, self._caller, None if previous else session_id)
+        if (reply := await approvals.read([*shown, *sent])) is None:
+            return None
+        items = [item for _, item in items_of(sent[-1:], with_data=False)]
+        return await self._after_answer(await take_text(self._pool.runner, self._caller, reply), items, guidance)
+
+    async def _after_answer(self, standing: Standing, items: list[Item], guidance: list[Guidance]) -> View:
         stretch = Stretch(
             run_id=standing.run.id,
-            echo=body.echo(),
-            input=[{"id": f"mcpr_{answer.approval_request_id}", **answer.model_dump()} for answer in answers],
+            echo=self._body.echo(),
+            input=items,
+            approval_form=self._form,
             guidance=guidance,
             after=standing.after,
             since=standing.since,
@@ -81,29 +116,39 @@ class Intake:
         )
         return await View.of(self._pool, self._caller, stretch)
 
-    async def _ask(self, previous: View | None, session_id: str | None, guidance: list[Guidance]) -> View:
+    def _request(self, guidance: list[Guidance]) -> RunRequest:
+        """As it would be in a session of its own."""
         body = self._body
-        options = body.options(each.text for each in guidance)
+        return RunRequest(
+            node=body.model,
+            messages=tuple(messages_in(body.input, with_ids=True)),
+            caller=self._caller,
+            resent=not body.stored,  # a stored response must hand all its input on to the next
+            referable=True,
+            detached=bool(body.background),
+            options=body.options(each.text for each in guidance),
+            origin="openai",
+        )
+
+    async def _ask(
+        self, asked: RunRequest, previous: View | None, session_id: str | None, guidance: list[Guidance]
+    ) -> View:
+        body = self._body
+        if not asked.messages:
+            raise InvalidRequest("There is nothing to answer: the input needs a user's message or a function's output.")
         transcript: list[Message] = []
         if session_id and (previous or any(isinstance(item, FunctionOutput) for item in body.input)):
             transcript = (await read_history(self._pool.get_context().storage, self._caller, session_id)).messages
-        messages = messages_in(body.input, transcript)
-        if not messages:
-            raise InvalidRequest("There is nothing to answer: the input needs a user's message or a function's output.")
-        session = await self._session_after(previous, transcript) if previous else body.conversation
-        asked = RunRequest(
-            node=body.model,
-            messages=tuple(messages),
-            caller=self._caller,
-            session=session,
-            resent=session is None and not body.stored,  # a stored response must hand all its input on to the next
-            detached=bool(body.background),
-            options=options,
-            origin="openai",
-        )
-        items = [sent.item for sent in self._sent_guidance] + [item for _, item in items_of(messages, with_data=False)]
-        run = await self._pool.runner.submit(asked)
-        return View(Stretch(run_id=run.id, echo=body.echo(), input=items, guidance=guidance), run)
+        if session := await self._session_after(previous, transcript) if previous else body.conversation:
+            asked = replace(asked, session=session, resent=False, messages=tuple(messages_in(body.input, transcript)))
+        return await self._submit(replace(asked, auxiliary=is_auxiliary(asked)), guidance)
+
+    async def _submit(self, asked: RunRequest, guidance: list[Guidance]) -> View:
+        items = [sent.item for sent in self._sent_guidance]
+        items += [item for _, item in items_of(asked.messages, with_data=False)]
+        run = await self._pool.runner.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
+        echo = self._body.echo()
+        return View(Stretch(run_id=run.id, echo=echo, input=items, guidance=guidance, approval_form=self._form), run)
 
     async def _session_after(self, previous: View, transcript: Sequence[Message]) -> str | None:
         """A session that ends where the previous response did: its own or, if that has moved on, a fork."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
 
 from agentpool.requests import RunOptions
-from agentpool_server.openai_api_server.responses.inputs import InputItem
+from agentpool_server.openai_api_server.responses.inputs import ApprovalResponse, InputItem
 from agentpool_server.openai_api_server.sampling import Effort, Sampling
 from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
@@ -26,6 +26,10 @@ def _function_or_none(value: object) -> object:
     """OpenAI's hosted tools are passed over: an agent's tools come from the manifest."""
     hosted = isinstance(value, dict) and cast(dict[str, object], value).get("type", "function") != "function"
     return None if hosted else cast(object, value)
+
+
+def _is_mcp(tool: object) -> bool:
+    return isinstance(tool, dict) and cast(dict[str, object], tool).get("type") == "mcp"
 
 
 class FunctionTool(Function):
@@ -104,6 +108,7 @@ class ResponseRequest(Sampling):
     store: bool | None = None
     metadata: dict[str, str] | None = None
     tools: list[Annotated[FunctionTool | None, BeforeValidator(_function_or_none)]] | None = None
+    declared_tools: list[Any] | None = Field(default=None, validation_alias="tools")
     tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
     text: TextOptions | None = None
 
@@ -121,6 +126,12 @@ class ResponseRequest(Sampling):
     @property
     def stored(self) -> bool:
         return self.store is not False
+
+    @property
+    def knows_approval_items(self) -> bool:
+        """Whether the request shows that its client can answer an `mcp_approval_request`."""
+        answers = any(isinstance(item, ApprovalResponse) for item in self.input)
+        return answers or any(map(_is_mcp, self.declared_tools or ()))
 
     def options(self, guidance: Iterable[str]) -> RunOptions:
         """Raises `InvalidBody` if the tools and the choice among them do not fit together."""

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -21,6 +21,9 @@ from agentpool.store import Run
 from agentpool_server.openai_api_server.responses.items import Guidance, Item
 
 NOTE = "responses.response"
+
+ApprovalForm = Literal["items", "text", "both"]
+"""How a client is asked: by `mcp_approval_request` items, by a message as in Chat Completions, or by both."""
 
 
 class Stretch(BaseModel):
@@ -42,8 +45,14 @@ class Stretch(BaseModel):
     reported: Usage = Usage()
     """What the run had used before."""
     notice: str = ""
+    approval_form: ApprovalForm = "items"
     followers: int = 0
     """How many requests with new messages have named it as their previous response."""
+
+    @property
+    def question_id(self) -> str:
+        """That of the message which asks for approvals in text."""
+        return f"msg_{self.id.removeprefix('resp_')}_question"
 
 
 @dataclass(frozen=True, slots=True)
