@@ -83,6 +83,10 @@ class Conflict(AgentPoolError):
     pass
 
 
+class IdempotencyConflict(Conflict):
+    """An idempotency key was used before, for a different request."""
+
+
 class Forbidden(AgentPoolError):
     pass
 
