@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
-from pydantic_ai import BinaryContent, ToolReturn
+from pydantic_ai import BinaryContent, ModelResponse, ToolReturn
+from pydantic_ai.usage import UsageLimits
 
-from agentpool.errors import Failure
+from agentpool.errors import Failure, RunError
 from agentpool.manifest.limits import BudgetConfig
 from agentpool.messages import Usage, as_text
 
@@ -25,6 +26,17 @@ def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
             message = f"The run reached a limit: it spent {round(amount, 6)}, and limits.{key} is {limit}."
             return Failure("limit_exceeded", message)
     return None
+
+
+def require_known_cost(response: ModelResponse, *budgets: BudgetConfig | UsageLimits | None) -> None:
+    """Raises `RunError` if a `cost_limit` covers a provider's response whose cost cannot be told."""
+    if response.usage.cost is not None or not response.provider_url:  # the scripted model has no provider
+        return
+    if any(budget and budget.cost_limit is not None for budget in budgets):
+        cause = "has no known `price`" if response.usage.total_tokens else "reported no usage"
+        raise RunError(
+            f"A cost_limit cannot be kept, because the model {response.model_name!r} {cause}.", "misconfigured"
+        )
 
 
 def edit_result(result: Any, edit: Callable[[str], str]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import ManifestError
 from agentpool.manifest import Manifest
 from agentpool.manifest.metrics import metric_mistakes
 from agentpool.models.variants import ModelVariants
@@ -16,6 +16,7 @@ from agentpool.nodes.graphs.functions import FunctionNode
 from agentpool.nodes.graphs.graph import Graph
 from agentpool.nodes.graphs.team import Team
 from agentpool.nodes.homes import belongings_of
+from agentpool.nodes.model_checks import model_problems
 from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
@@ -27,7 +28,7 @@ def build_nodes(
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
     plans = Plans(manifest)
     nodes: dict[str, AnyNode] = {}
-    problems: list[Problem] = []
+    problems = model_problems(manifest)
     for name, agent in manifest.agents.items():
         try:
             contract = belongings_of(manifest, name).contract
