@@ -28,6 +28,9 @@ class AcpAgentConfig(ExternalAgentConfig):
     cwd: Text | None = Field(default=None, description="The folder that it works in, from the manifest's folder.")
     url: SocketUrl | None = Field(default=None, description="A running agent to connect to, in place of a program.")
     headers: dict[str, str] = Field(default={}, repr=False, description="Sent to `url`.")
+    auth_method: Text | None = Field(
+        default=None, description="The id of the method to use if it demands `authenticate`. Default: one with a key."
+    )
     allow_file_operations: bool = Field(default=True, description="Serve its requests to read and write files.")
     allow_terminal: bool = Field(default=False, description="Serve its requests to run commands.")
     auto_approve: bool = Field(default=False, description="Grant its permission requests without asking anyone.")

@@ -37,6 +37,7 @@ class Keys:
     owners: tuple[type[Config], ...]
     errors: str = ""  # ignoring one would change what an agent does, or who may reach it
     warnings: str = ""
+    instead: str = ""  # advice for these owners alone
 
 
 KEYS = (
@@ -57,7 +58,13 @@ KEYS = (
         warnings="avatar debug",
     ),
     Keys((AcpAgentConfig,), errors="registry_id extra_args"),
-    Keys((AguiAgentConfig,), errors="startup_command tools", warnings="startup_delay"),
+    Keys((AcpAgentConfig,), errors="tools toolsets", instead="give an ACP agent its tools through 'mcp_servers'"),
+    Keys((AguiAgentConfig,), errors="startup_command", warnings="startup_delay"),
+    Keys(
+        (ExternalAgentConfig,),
+        errors="tools toolsets model system_prompt system_prompts",
+        instead="an external agent has its own; set it in that agent's settings or code",
+    ),
     Keys((TeamConfig,), errors="mcp_servers"),
     Keys((GraphConfig,), errors="joins"),
     Keys((StepConfig,), errors="shared_prompt mcp_servers member_retry_attempts member_retry_delay"),
@@ -73,7 +80,6 @@ KEYS = (
     Keys(
         (ProviderModelConfig,),
         errors="thinking_budget",
-        warnings="cache_instructions cache_tool_definitions cache_messages",
     ),
     Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
 )
@@ -127,10 +133,11 @@ INSTEAD = {
 def unsupported_key(owner: type[Config], key: str, item: Item) -> Problem | None:
     for keys in KEYS:
         if issubclass(owner, keys.owners) and key in (*keys.errors.split(), *keys.warnings.split()):
+            instead = keys.instead or INSTEAD.get(key)
             if key in keys.warnings.split() or item.value in (None, [], {}, _HARMLESS.get(key)):
-                advice = f"; {INSTEAD[key]}" if key in INSTEAD else ""
+                advice = f"; {instead}" if instead else ""
                 return item.start.problem(f"'{key}' is not supported, and is ignored{advice}", "warning")
-            advice = f" ({INSTEAD[key]})" if key in INSTEAD else ""
+            advice = f" ({instead})" if instead else ""
             return item.start.problem(f"'{key}' is not supported; remove it{advice}")
     return None
 

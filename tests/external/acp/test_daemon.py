@@ -62,6 +62,9 @@ def test_no_child_is_left_after_fifty_turns_and_a_shutdown_nor_after_a_crash(sta
 def test_opencode_is_used_from_the_openai_sdk_and_its_command_is_approved_over_rest(start_daemon, upstream, tmp_path):
     (work := tmp_path / "work").mkdir()
     offline = opencode.offline_env(tmp_path / "home", provider_url=upstream.url)
+    settings = json.loads(offline["OPENCODE_CONFIG_CONTENT"])
+    del settings["permission"]  # the preset must make it ask
+    offline["OPENCODE_CONFIG_CONTENT"] = json.dumps(settings)
     env = {name: str(value) for name, value in offline.items() if child_env().get(name) != value}
     coder = {"type": "acp", "provider": "opencode", "command": str(opencode.program()), "env": env, "cwd": str(work)}
     server = {"type": "stdio", "name": "shop", "command": "${PYTHON}", "args": ["mcp_server.py"]}

@@ -33,7 +33,7 @@ async def pid_of(pool, session=None):
         ("opencode", "opencode acp"),
         ("claude", "claude-agent-acp"),
         ("codex", "codex-acp"),
-        ("gemini", "gemini --acp"),
+        ("gemini", "gemini --acp --approval-mode default"),
         ("goose", "goose acp"),
     ],
 )
@@ -51,7 +51,7 @@ async def test_a_preset_names_its_program_and_takes_more_arguments(tmp_path, pro
         ({"type": "acp", "command": "./missing"}, "cannot start the program './missing': it is not installed"),
         ({"type": "acp", "command": "./shop.py"}, "Permission denied"),
         (shell("echo no licence >&2; exit 2"), "exited with status 2. The last lines of its stderr:\nno licence"),
-        (shell("echo Welcome; cat >/dev/null"), "wrote something other than ACP to its stdout: 'Welcome'"),
+        (shell("yes Welcome"), "flooded its stdout, and was stopped. Its last line on stdout was not ACP: 'Welcome'"),
         (shell("cat >/dev/null", timeout=0.2), "did not answer initialize within 0.2 s"),
         (shell("yes warning >&2"), "flooded its stderr"),
         (replying('"result": {"protocolVersion": 9}'), "speaks version 9 of ACP"),
@@ -72,7 +72,7 @@ async def test_a_program_that_fails_in_a_turn_is_replaced_and_the_session_goes_o
     monkeypatch.setenv("SHOP_TOKEN", secret := unique())
     async with serving(tmp_path, {"desk": desk("--load", env={"SHOP_TOKEN": "${SHOP_TOKEN}"})}) as pool:
         await pool["desk"].run(first := unique(), session_id="s")
-        for fault, cause in (("die", "exited with status 3"), ("babble", "'Welcome to Desk!'")):
+        for fault, cause in (("die", "exited with status 3"), ("babble", "flooded its stdout")):
             pid = await pid_of(pool, "s")
             message = (await failure_of(pool["desk"].run(script(Call("fault", name=fault)), session_id="s"))).message
             assert (cause in message, f"about to {fault}" in message, secret in message) == (True, True, False), message

@@ -225,7 +225,7 @@ def misbehave(name):
         case "die":
             os._exit(3)
         case "babble":
-            print("Welcome to Desk!", flush=True)
+            print("Welcome to Desk!\n" * 20_000, flush=True)
         case "flood":
             while True:
                 print("warning " * 1000, file=sys.stderr)

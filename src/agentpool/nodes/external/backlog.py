@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from agentpool.messages import File, Message, since_summary
+from agentpool.messages import File, Message, Text, since_summary
 from agentpool.nodes.turn import Turn
 
 
@@ -29,6 +29,9 @@ class Backlog:
             earlier = [m for m in earlier[heard:] if m.node != turn.node.name and not m.summarizes]
         last = next((message for message in reversed(said) if message.role == "user"), said[-1])
         missed = [m for m in earlier if (m.text or m.files) and m.status != "failed"]
+        # A file may be why its turn got no answer, and would then fail every later turn too.
+        answered = {None, turn.run_id, *(m.run_id for m in said if m.role == "assistant" and m.status != "failed")}
+        missed = [m if m.run_id in answered else _without_files(m) for m in missed]
         return cls(missed, heard is None, last.id)
 
     @property
@@ -42,3 +45,13 @@ class Backlog:
     @property
     def files(self) -> list[File]:
         return [file for message in self.messages for file in message.files]
+
+
+def omission_note(name: str) -> str:
+    """What an agent is told in place of a file from a turn that failed."""
+    return f"[The file {name} is left out, because its turn got no answer.]"
+
+
+def _without_files(message: Message) -> Message:
+    parts = (Text(omission_note(p.name or p.media_type)) if isinstance(p, File) else p for p in message.parts)
+    return replace(message, parts=tuple(parts))

@@ -14,7 +14,7 @@ from a2a import types as wire
 from a2a.client.card_resolver import parse_agent_card
 from a2a.types import TaskState
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
-from a2a.utils.errors import A2AError
+from a2a.utils.errors import A2AError, InvalidParamsError, TaskNotFoundError
 from google.protobuf.json_format import Error as ProtobufError
 
 from agentpool.errors import NotFound, RunError, Unavailable
@@ -48,6 +48,7 @@ class Client:
         self._name = name
         self._server = Server(name, config.url, config.headers, config.timeout)
         self._connection: tuple[sdk.Client, bool] | None = None
+        self._input_modes: list[str] = []
         self._cancellations = Background()
         """So that a run's ending does not wait for the remote."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
@@ -107,12 +108,16 @@ class Client:
         if last.get("unfinished"):  # its run has ended, and this process did not see to it
             await self._cancel(last["unfinished"])
         missed = Backlog.of(turn, last.get("seen"))
-        updates = await self._send(prompt_of(turn, missed), "" if missed.afresh else last["id"])
+        await self._connect()
+        updates = await self._send(prompt_of(turn, missed, self._input_modes), "" if missed.afresh else last["id"])
         opening = asyncio.ensure_future(anext(updates, None))
         try:
             first = await asyncio.shield(opening)
         except asyncio.CancelledError:
             self._cancellations.spawn(self._cancel_once_named(opening, updates))
+            raise
+        except (InvalidParamsError, TaskNotFoundError):  # it may have lost the context, so the next turn begins another
+            await note.write(None)
             raise
         if first is None:
             raise self._server.cut()
@@ -120,6 +125,8 @@ class Client:
         context = {"id": task.context_id, "seen": missed.mark, "unfinished": task.id}
         await note.write(context if task.context_id else None)
         await self._follow(turn, task, updates, stopped)
+        if task.status.state == TaskState.TASK_STATE_FAILED and (turn.input.files or missed.files):
+            await note.write(None)  # a file that it cannot read would fail every later task of this context
 
     async def _follow(self, turn: Turn, task: RemoteTask, updates: _Updates, stopped: bool = False) -> None:
         """Until the task has ended, or its questions are posed."""
@@ -179,6 +186,7 @@ class Client:
             raise self._server.error("offers neither JSON-RPC nor HTTP+JSON in its card", "misconfigured")
         for interface in usable:  # only the manifest says which host gets the prompts and the headers
             interface.url = str(home.copy_with(raw_path=httpx2.URL(interface.url).raw_path))
+        self._input_modes = [*card.default_input_modes, *(mode for skill in card.skills for mode in skill.input_modes)]
         config = sdk.ClientConfig(httpx_client=self._server.http, supported_protocol_bindings=_BINDINGS)
         self._connection = sdk.ClientFactory(config).create(card), card.capabilities.streaming
         return self._connection

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, cast
 
 from a2a.types import Part
 from google.protobuf.json_format import MessageToJson, ParseDict
@@ -31,11 +32,25 @@ class _Interrupts(BaseModel):
     interrupts: list[_Interrupt] = Field(min_length=1)
 
 
-def prompt_of(turn: Turn, missed: Backlog) -> list[Part]:
+def is_among(media_type: str, modes: Iterable[str]) -> bool:
+    """Whether a card's input modes, which may have wildcards, admit a media type."""
+    essence = media_type.partition(";")[0].strip().lower()
+    names = (essence, "application/json") if essence.endswith("+json") else (essence,)
+    return any(fnmatchcase(name, mode.lower()) for name in names for mode in modes)
+
+
+def prompt_of(turn: Turn, missed: Backlog, input_modes: Sequence[str]) -> list[Part]:
+    """A file from an earlier turn is only named unless the agent takes its type, so that it blocks no session."""
     content = turn.input.content
     preamble = [Part(text=text) for text in (turn.options.instructions, turn.options.context, missed.text) if text]
-    prompt = Part(text=content) if isinstance(content, str) else _data_part(content)
-    return [*preamble, prompt, *map(_file_part, (*missed.files, *turn.input.files))]
+    prompt = Part(text=content) if isinstance(content, str) else data_part(content)
+    earlier = [
+        _file_part(file)
+        if is_among(file.media_type, input_modes or ["*"])
+        else Part(text=f"[The earlier file {file.name or file.media_type} is left out: its type is not accepted.]")
+        for file in missed.files
+    ]
+    return [*preamble, prompt, *earlier, *map(_file_part, turn.input.files)]
 
 
 def answer_of(question: Question, answer: Answer) -> Part:
@@ -48,7 +63,7 @@ def answer_of(question: Question, answer: Answer) -> Part:
         "arguments": answer.arguments if is_edit(question, answer) else None,
         "value": answer.value if question.kind == "question" else None,
     }
-    return _data_part({name: value for name, value in verdict.items() if value is not None})
+    return data_part({name: value for name, value in verdict.items() if value is not None})
 
 
 def questions_in(parts: Sequence[Part], agent: str) -> list[Question]:
@@ -95,8 +110,17 @@ def _describe(part: Part) -> str:
     return f"[{part.filename or part.media_type or 'file'}]" + (f"({part.url})" if part.url else "")
 
 
-def _data_part(value: Any) -> Part:
-    return ParseDict({"data": as_json(value), "mediaType": "application/json"}, Part())
+def data_part(value: Any) -> Part:
+    return ParseDict({"data": _without_rounding(as_json(value)), "mediaType": "application/json"}, Part())
+
+
+def _without_rounding(value: Any) -> Any:
+    """The numbers of a data part are doubles. An integer too large for one becomes text, as in ProtoJSON."""
+    if isinstance(value, dict):
+        return {key: _without_rounding(item) for key, item in cast("dict[str, Any]", value).items()}
+    if isinstance(value, list):
+        return [_without_rounding(item) for item in cast("list[Any]", value)]
+    return str(value) if isinstance(value, int) and abs(value) >= 2**53 else value
 
 
 def _file_part(file: File) -> Part:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import logging
 import os
+import re
 import signal
 from abc import ABC, abstractmethod
 from typing import Any, cast
@@ -14,24 +16,33 @@ import httpx2
 import psutil
 from acp._transport import Transport
 from acp.http.client import AcpHttpStatusError, create_http_stream
-from acp.ws.client import create_websocket_stream
+from acp.ws.client import _WebSocketTransport  # pyright: ignore[reportPrivateUsage]
 from websockets import WebSocketException
+from websockets.asyncio.client import connect
 
 from agentpool.errors import Failure, FailureCode
 from agentpool.manifest import redact
 from agentpool.messages import well_formed
+from agentpool.network import connection_problem
 from agentpool.nodes.external.acp.setup import Setup
 from agentpool.tools.processes import environment_for
+
+logger = logging.getLogger(__name__)
 
 GRACE = 2
 """Seconds for a program to leave after its stdin is closed, and again after SIGTERM."""
 MAX_MESSAGE = 64 * 2**20
 MAX_STDERR = 16 * 2**20
 """Between two messages."""
+MAX_STRAY_LINES = 10_000
+"""Lines on stdout that are not ACP, between two messages."""
 
 _TAIL_SIZE = 8192
 _TAIL_LINES = 10
-_NETWORK_ERRORS = (OSError, ValueError, httpx2.HTTPError, AcpHttpStatusError, WebSocketException)
+_STRAY_LINES_LOGGED = 20
+_LEADING_ESCAPES = re.compile(r"^(?:\ufeff|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\))+")
+"""A byte order mark, or what sets a terminal's colour or title. These come without a line end of their own."""
+_NETWORK_ERRORS = (OSError, ValueError, ImportError, httpx2.HTTPError, AcpHttpStatusError, WebSocketException)
 
 
 class Channel(ABC):
@@ -79,10 +90,12 @@ class Program(Channel, asyncio.SubprocessProtocol):
         self._line = bytearray()
         self._stderr = b""
         self._stderr_since_message = 0
+        self._stray_lines = 0
+        self._last_stray_line = ""
 
     async def open(self) -> None:
         setup = self._setup
-        environment = environment_for(setup.manifest) | setup.config.env
+        environment = environment_for(setup.manifest) | setup.preset.asking_env | setup.config.env
         try:
             self._process, _ = await asyncio.get_running_loop().subprocess_exec(
                 lambda: self, *setup.command, cwd=setup.home, env=environment, start_new_session=True
@@ -116,6 +129,8 @@ class Program(Channel, asyncio.SubprocessProtocol):
         if len(self._stderr) == _TAIL_SIZE:  # the first line is cut, perhaps in the middle of a secret
             text = text.partition("\n")[2]
         tail = "\n".join([line[:300] for line in text.splitlines() if line.strip()][-_TAIL_LINES:])
+        if self._stray_lines:
+            cause = f"{cause} Its last line on stdout was not ACP: {self._last_stray_line!r}."
         return super().failure(f"{cause} The last lines of its stderr:\n{tail}" if tail else cause, code)
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
@@ -155,18 +170,29 @@ class Program(Channel, asyncio.SubprocessProtocol):
                 os.killpg(self._process.get_pid(), number)
 
     def _read(self, line: bytearray) -> None:
-        if not line.strip():
+        if self.ended.done() or not (text := _LEADING_ESCAPES.sub("", line.decode(errors="replace")).strip()):
             return
         try:
-            message = json.loads(line)
+            message = json.loads(text)
         except (ValueError, RecursionError):
             message = None
         if isinstance(message, dict) and "jsonrpc" in message:
-            self._stderr_since_message = 0
+            self._stderr_since_message = self._stray_lines = 0
             self._inbox.put_nowait(cast(dict[str, Any], message))
-        else:
-            noise = self._redact(line.decode(errors="replace")).strip()[:200]
-            self.end(f"wrote something other than ACP to its stdout: {noise!r}.", "model_misbehaved")
+            return
+        self._stray_lines += 1
+        self._last_stray_line = self._redact(text)[:200]
+        if self._stray_lines <= _STRAY_LINES_LOGGED:
+            logger.warning("%s wrote a line that is not ACP to its stdout: %r", self._setup.name, self._last_stray_line)
+        elif self._stray_lines > MAX_STRAY_LINES:
+            self.end("flooded its stdout, and was stopped.", "model_misbehaved")
+
+
+class _DirectWebSocketConnector(connect):
+    """Follows no redirect, which would take headers such as `X-API-Key`, and the prompts, to another host."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
 
 
 class Remote(Channel):
@@ -182,7 +208,8 @@ class Remote(Channel):
         headers = self._setup.config.headers
         try:
             if self._url.lower().startswith("ws"):
-                self._transport = await create_websocket_stream(self._url, headers=headers)
+                socket = await _DirectWebSocketConnector(self._url, additional_headers=headers, max_size=MAX_MESSAGE)
+                self._transport = _WebSocketTransport(socket)
             else:
                 http = await self._held.enter_async_context(httpx2.AsyncClient(timeout=httpx2.Timeout(10, read=None)))
                 self._transport = create_http_stream(self._url, client=http, headers=headers)
@@ -214,7 +241,8 @@ class Remote(Channel):
         self.end("closed the connection.")
 
     def _lose(self, error: Exception) -> None:
-        self.end(f"cannot be reached: {str(error).rstrip('.') or type(error).__name__}.")
+        reason = connection_problem(error) or str(error) or type(error).__name__
+        self.end(f"cannot be reached: {reason.rstrip('.')}.")
 
 
 def _descendants(pid: int) -> list[psutil.Process]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any, TypeVar, cast
@@ -20,7 +21,10 @@ PROTOCOL_VERSION = 1
 START_TIMEOUT = 120
 """The longest wait for anything but a prompt, however long the agent's own `timeout` is."""
 
-_AUTHENTICATION_REQUIRED = -32000
+AUTHENTICATION_REQUIRED = -32000
+NOT_FOUND = -32002
+
+_USES_KEY = re.compile("key|token|env", re.IGNORECASE)
 
 Response = TypeVar("Response", bound=BaseModel)
 Listener = Callable[[str, dict[str, Any]], Awaitable[Any]]
@@ -29,9 +33,10 @@ Listener = Callable[[str, dict[str, Any]], Awaitable[Any]]
 class Refused(RunError):
     """The agent answered with an error, and is still there. Its stderr would add only a stack trace."""
 
-    def __init__(self, channel: Channel, cause: str, code: FailureCode) -> None:
+    def __init__(self, channel: Channel, cause: str, code: FailureCode, rpc_code: int | None = None) -> None:
         super().__init__(channel.describe(cause), code)
         self.cause = cause
+        self.rpc_code = rpc_code
 
 
 class Link:
@@ -43,6 +48,9 @@ class Link:
         """The sessions that are open here, the least recently used first, with the mark of what each has seen."""
         self.users = 0
         self._setup = setup
+        self._auth_methods: list[str] = []
+        """Those that the agent carries out by itself, without a terminal."""
+        self._authenticating = asyncio.Lock()
         self._channel = Remote(setup, setup.config.url) if setup.config.url else Program(setup)
         self.ended = self._channel.ended
         self._connection = Connection(self._receive, self._channel)
@@ -73,7 +81,37 @@ class Link:
         self._check()
 
     async def request(self, method: str, params: BaseModel, kind: type[Response]) -> Response:
-        """Make a request that needs no model. An agent that does not answer it is stopped. Raises as `exchange`."""
+        """Make a request that needs no model, and authenticate if the agent demands it. Raises as `exchange`."""
+        try:
+            return await self._request(method, params, kind)
+        except Refused as refusal:
+            await self.authenticate_after(refusal)
+        return await self._request(method, params, kind)
+
+    async def authenticate_after(self, refusal: Refused) -> None:
+        """Authenticate if that is what the refusal demands and the agent offers a way. Otherwise raise `RunError`."""
+        chosen, offered = self._setup.config.auth_method, self._auth_methods
+        if refusal.rpc_code != AUTHENTICATION_REQUIRED or not (chosen or offered):
+            raise refusal
+        # A method that reads a key is preferred, since the others tend to wait for a person at a browser.
+        methods = [chosen] if chosen else [method for method in offered if _USES_KEY.search(method)] or offered
+        reasons: list[str] = []
+        async with self._authenticating:
+            for method in methods:
+                try:
+                    request = schema.AuthenticateRequest(method_id=method)
+                    await self._request("authenticate", request, schema.AuthenticateResponse)
+                except Refused as error:
+                    reasons.append(f"With {method!r} it {error.cause}")
+                else:
+                    return
+        advice = (
+            f"Sign in to it, give it a key in `env`, or set `auth_method` (it offers {', '.join(offered) or 'none'})."
+        )
+        raise Refused(self._channel, " ".join([refusal.cause, *reasons, advice]), "model_refused")
+
+    async def _request(self, method: str, params: BaseModel, kind: type[Response]) -> Response:
+        """An agent that does not answer in time is stopped."""
         patience = min(self._setup.config.timeout, START_TIMEOUT)
         try:
             async with asyncio.timeout(patience):
@@ -92,8 +130,8 @@ class Link:
             self.stop("sent a message that could not be read.", "model_misbehaved")
             raise self._loss() from None
         except RequestError as error:
-            code = "model_refused" if error.code == _AUTHENTICATION_REQUIRED else "model_unavailable"
-            raise Refused(self._channel, f"failed at {method}: {_words_of(error)}.", code) from None
+            code = "model_refused" if error.code == AUTHENTICATION_REQUIRED else "model_unavailable"
+            raise Refused(self._channel, f"failed at {method}: {_words_of(error)}.", code, error.code) from None
         except ValidationError:
             raise Refused(self._channel, f"gave an invalid answer to {method}.", "model_misbehaved") from None
 
@@ -113,7 +151,7 @@ class Link:
         )
         await self._channel.open()
         try:
-            agreed = await self.request("initialize", offer, schema.InitializeResponse)
+            agreed = await self._request("initialize", offer, schema.InitializeResponse)
         except RunError as error:
             if isinstance(error, Refused):
                 self.stop(error.cause, error.failure.code)
@@ -121,6 +159,9 @@ class Link:
         if agreed.protocol_version != PROTOCOL_VERSION:
             self.stop(f"speaks version {agreed.protocol_version} of ACP, not {PROTOCOL_VERSION}.", "misconfigured")
         self.capabilities = agreed.agent_capabilities or self.capabilities
+        # The SDK fills in the type `terminal` for a method that names no type.
+        offered = agreed.auth_methods or ()
+        self._auth_methods = [method.id for method in offered if "type" not in method.model_fields_set]
 
     async def _close_at_end(self) -> None:
         await asyncio.wait([self.ended])

@@ -21,7 +21,7 @@ from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, StopReason, Usage, well_formed
 from agentpool.nodes.external.acp.calls import RemoteCall
 from agentpool.nodes.external.acp.content import Block, text_of
-from agentpool.nodes.external.acp.link import Link
+from agentpool.nodes.external.acp.link import NOT_FOUND, Link, Refused
 from agentpool.nodes.external.acp.services import Services
 from agentpool.nodes.external.acp.sessions import RemoteSession
 from agentpool.nodes.external.acp.setup import Setup
@@ -63,10 +63,12 @@ class Prompt:
         self._unanswered: set[_Request] = set()
         self._serving: _Request | None = None
         self._closing = False
+        self._has_begun = False
+        self._has_files = any(block.type != "text" for block in blocks)
         link.hold()
         link.listeners[session.id] = self._receive
         request = schema.PromptRequest(session_id=session.id, prompt=blocks)
-        self._response = asyncio.create_task(link.exchange("session/prompt", request, schema.PromptResponse))
+        self._response = asyncio.create_task(self._send(request))
         self._response.add_done_callback(lambda _: self._inbox.put_nowait(None))
 
     async def follow(self, turn: Turn) -> ChatMessage[str]:
@@ -87,7 +89,14 @@ class Prompt:
                 case _Exit(call, terminal):
                     outcome = "success" if terminal.exit_code == 0 else "failed"
                     call.close(turn, terminal.output, outcome, terminal.exit_code)
-        return await self._conclude(turn, self._response.result())
+        try:
+            response = self._response.result()
+        except Refused as refusal:
+            # The agent has lost the session, or might fail on the same file in every later turn of it.
+            if refusal.rpc_code == NOT_FOUND or self._has_files:
+                await RemoteSession.forget(turn)
+            raise
+        return await self._conclude(turn, response)
 
     async def close(self) -> None:
         """Cancel the prompt if it is still open, answer the agent's requests, and end its commands."""
@@ -107,9 +116,21 @@ class Prompt:
         del self.link.listeners[self._session.id]
         self.link.release()
 
+    async def _send(self, request: schema.PromptRequest) -> schema.PromptResponse:
+        try:
+            return await self.link.exchange("session/prompt", request, schema.PromptResponse)
+        except Refused as refusal:
+            if self._has_begun:  # what it did must not be done twice
+                raise
+            await self.link.authenticate_after(refusal)
+            if self._closing:
+                raise
+        return await self.link.exchange("session/prompt", request, schema.PromptResponse)
+
     async def _receive(self, method: str, params: dict[str, Any]) -> Any:
         """The SDK gives each message a task of its own, so nothing may be awaited before it has joined the queue."""
         services, config = self._services, self._setup.config
+        self._has_begun = self._has_begun or _is_work(method, params)
         match method:
             case "session/update":
                 try:
@@ -223,6 +244,15 @@ class Prompt:
         said = [message.text for message in turn.transcript.own if message.text]
         answer = said[-1] if said and (turn.transcript.answered or turn.parent) else ""
         return ChatMessage(answer, stop_reason=_STOP_REASONS[response.stop_reason])
+
+
+def _is_work(method: str, params: dict[str, Any]) -> bool:
+    """Whether a message shows the agent at work on the prompt, unlike a list of commands or a title."""
+    match method, params:
+        case "session/update", {"update": {"sessionUpdate": str(kind)}}:
+            return kind.startswith(("agent_", "tool_call", "plan"))
+        case _:
+            return True
 
 
 def _withdraw(request: _Request) -> None:

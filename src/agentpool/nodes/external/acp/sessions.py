@@ -24,6 +24,7 @@ MAX_OPEN = 64
 _NOTE = "acp.session"
 
 _Server = schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer | schema.McpServerStdio
+_Opened = schema.NewSessionResponse | schema.LoadSessionResponse | schema.ResumeSessionResponse
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,11 @@ class RemoteSession:
     async def save(self, turn: Turn) -> None:
         await NodeNote.of(turn, _NOTE).write(asdict(self))
 
+    @staticmethod
+    async def forget(turn: Turn) -> None:
+        """The next turn gets a new session, with the conversation so far as text."""
+        await NodeNote.of(turn, _NOTE).write(None)
+
     def is_open_on(self, link: Link) -> bool:
         """Not if it has since had turns through another link."""
         return link.sessions.get(self.id) == self.seen
@@ -54,23 +60,43 @@ async def reopen(setup: Setup, link: Link, session: RemoteSession) -> bool:
         return True
     await _make_room(link)
     servers = list(_servers(setup, link))
+    opened: _Opened | None = None
     if _abilities(link).resume is not None:
         with contextlib.suppress(Refused):
             resume = schema.ResumeSessionRequest(session_id=session.id, cwd=session.cwd, mcp_servers=servers)
-            await link.request("session/resume", resume, schema.ResumeSessionResponse)
-            return True
-    if link.capabilities.load_session:
+            opened = await link.request("session/resume", resume, schema.ResumeSessionResponse)
+    if opened is None and link.capabilities.load_session:
         with contextlib.suppress(Refused):
             load = schema.LoadSessionRequest(session_id=session.id, cwd=session.cwd, mcp_servers=servers)
-            await link.request("session/load", load, schema.LoadSessionResponse)
-            return True
-    return False
+            opened = await link.request("session/load", load, schema.LoadSessionResponse)
+    if opened is not None:
+        await _set_asking_mode(setup, link, session.id, opened)
+    return opened is not None
 
 
 async def create(setup: Setup, link: Link, cwd: Path) -> str:
     await _make_room(link)
     new = schema.NewSessionRequest(cwd=str(cwd), mcp_servers=list(_servers(setup, link)))
-    return (await link.request("session/new", new, schema.NewSessionResponse)).session_id
+    opened = await link.request("session/new", new, schema.NewSessionResponse)
+    await _set_asking_mode(setup, link, opened.session_id, opened)
+    return opened.session_id
+
+
+async def _set_asking_mode(setup: Setup, link: Link, session_id: str, opened: _Opened) -> None:
+    """A program's settings, or a session that it stored, may name a mode that does not ask. Raises `RunError`."""
+    if not (asking := setup.preset.asking_modes):
+        return
+    if opened.modes:
+        if opened.modes.current_mode_id not in asking:
+            mode = schema.SetSessionModeRequest(session_id=session_id, mode_id=asking[0])
+            await link.request("session/set_mode", mode, schema.SetSessionModeResponse)
+        return
+    for option in opened.config_options or ():
+        if "mode" in (option.category, option.id) and option.current_value not in asking:
+            value = schema.SetSessionConfigOptionSelectRequest(
+                session_id=session_id, config_id=option.id, value=asking[0]
+            )
+            await link.request("session/set_config_option", value, schema.SetSessionConfigOptionResponse)
 
 
 async def _make_room(link: Link) -> None:

@@ -3,22 +3,42 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from agentpool.manifest import AcpAgentConfig, Manifest, McpServerConfig, StdioMcpServerConfig
+from agentpool.manifest import AcpAgentConfig, Manifest, McpServerConfig, StdioMcpServerConfig, redact
 from agentpool.nodes.turn import Turn
 from agentpool.tools.folders import Folder
 
 logger = logging.getLogger(__name__)
 
+
+@dataclass(frozen=True, slots=True)
+class AcpPreset:
+    """A known program, and what makes it ask before it edits a file or runs a command."""
+
+    command: tuple[str, ...]
+    asking_args: tuple[str, ...] = ()
+    asking_env: dict[str, str] = field(default_factory=dict[str, str])
+    asking_modes: tuple[str, ...] = ()
+    """The session modes that do not act unasked. A session in any other is set to the first."""
+    mode_flags: tuple[str, ...] = ()
+    """The arguments with which a manifest chooses the mode itself."""
+
+
 PRESETS = {
-    "opencode": ("opencode", "acp"),
-    "claude": ("claude-agent-acp",),
-    "codex": ("codex-acp",),
-    "gemini": ("gemini", "--acp"),
-    "goose": ("goose", "acp"),
-    "custom": ("",),
+    "opencode": AcpPreset(("opencode", "acp"), asking_env={"OPENCODE_PERMISSION": '{"edit": "ask", "bash": "ask"}'}),
+    "claude": AcpPreset(("claude-agent-acp",), asking_modes=("default", "plan", "dontAsk")),
+    "codex": AcpPreset(("codex-acp",), asking_env={"INITIAL_AGENT_MODE": "read-only"}, asking_modes=("read-only",)),
+    "gemini": AcpPreset(
+        ("gemini", "--acp"),
+        asking_args=("--approval-mode", "default"),
+        asking_modes=("default", "plan"),
+        mode_flags=("--approval-mode", "--yolo", "-y"),
+    ),
+    "goose": AcpPreset(("goose", "acp"), asking_env={"GOOSE_MODE": "approve"}, asking_modes=("approve", "chat")),
+    "custom": AcpPreset(("",)),
 }
 
 
@@ -29,9 +49,17 @@ class Setup:
     config: AcpAgentConfig
 
     @property
+    def preset(self) -> AcpPreset:
+        """It sets no mode if the manifest chooses one, or if every request would be granted unseen."""
+        config, preset = self.config, PRESETS[self.config.provider]
+        by_flag = any(argument.partition("=")[0] in preset.mode_flags for argument in config.args)
+        chosen = by_flag or not config.env.keys().isdisjoint(preset.asking_env)
+        return AcpPreset(preset.command) if chosen or config.auto_approve else preset
+
+    @property
     def command(self) -> list[str]:
-        program, *arguments = PRESETS[self.config.provider]
-        return [self.config.command or program, *arguments, *self.config.args]
+        program, *arguments = self.preset.command
+        return [self.config.command or program, *arguments, *self.preset.asking_args, *self.config.args]
 
     @property
     def home(self) -> Path:
@@ -57,8 +85,13 @@ class Setup:
                 logger.warning("%s does not get the MCP server %s: %s", self.name, label, objection)
 
     def _objection_to(self, server: McpServerConfig) -> str | None:
-        if self.config.url and isinstance(server, StdioMcpServerConfig):
-            return "a remote agent cannot start a program here"
+        if self.config.url:
+            if isinstance(server, StdioMcpServerConfig):
+                return "a remote agent cannot start a program here"
+            address = urlsplit(server.url)
+            has_secret = address.username or address.query or redact(server.url, self.manifest.secrets) != server.url
+            if (server.headers or has_secret) and server not in self.config.mcp_servers:
+                return "its credentials would go to another host. To send them, list it in this agent's mcp_servers"
         entries = [s for s in self.manifest.mcp_servers_of(self.name).values() if _address(s) == _address(server)]
         if any(s.requires_confirmation or s.disabled_tools or s.enabled_tools is not None for s in entries):
             return "it would call the server directly, past the rules for its tools"

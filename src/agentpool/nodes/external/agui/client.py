@@ -60,7 +60,7 @@ class Client:
         turn.add_usage(sum(map(_usage_of, ending.usage or ()), Usage()))
         if isinstance(ending, ag.RunErrorEvent):
             raise self._server.error("failed", words=ending.message)
-        thread.waits = False
+        thread.waits, thread.untried = False, []
         match ending.outcome:
             case ag.RunFinishedInterruptOutcome(interrupts=interrupts):
                 pose(turn, [question_of(one, reader.open_call(one.tool_call_id), self._name) for one in interrupts])

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from agentpool.ids import new_id
 from agentpool.messages import File, as_json
-from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.backlog import Backlog, omission_note
 from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.history import NO_RESULT
 from agentpool.nodes.turn import Turn
@@ -32,6 +32,8 @@ class Thread(BaseModel):
     summary: str | None = None
     """The id of the summary that it begins with."""
     waits: bool = False
+    untried: list[str] = []
+    """The ids of the messages with files that the agent has not yet got through a run with."""
 
     @classmethod
     async def of(cls, turn: Turn) -> Self:
@@ -46,17 +48,18 @@ class Thread(BaseModel):
         missed = Backlog.of(turn, self.seen if summary == self.summary else None)
         if missed.afresh:
             self.messages = []
-        if missed.afresh or self.waits:  # a server takes nothing new on a thread whose interrupts are open
+        # A server takes nothing new on a thread whose interrupts are open, and may have kept the files by its id.
+        if self._drop_untried_files(keep=missed.mark) or missed.afresh or self.waits:
             self.id = str(uuid4())
         self.seen, self.summary, self.waits = missed.mark, summary, False
         self._close_calls()
         for message in missed.messages:
             if message.role == "user":
-                self.messages.append(_user_message(message.id, message.text, message.files))
+                self._add_user_message(message.id, message.text, message.files)
             elif message.text:
                 self.messages.append(ag.AssistantMessage(id=message.id, content=message.text))
         if all(message.id != missed.mark for message in self.messages):
-            self.messages.append(_user_message(missed.mark, turn.input.text, turn.input.files))
+            self._add_user_message(missed.mark, turn.input.text, turn.input.files)
         while self.messages[-1].role not in ("user", "tool"):  # what it had said when its last try at this input failed
             self.messages.pop()
 
@@ -69,6 +72,23 @@ class Thread(BaseModel):
             if message.role == "assistant" and message.content and message.subagent_run_id is None:
                 return message.content
         return ""
+
+    def _add_user_message(self, message_id: str, text: str, files: tuple[File, ...]) -> None:
+        self.messages.append(_user_message(message_id, text, files))
+        if files:
+            self.untried.append(message_id)
+
+    def _drop_untried_files(self, keep: str) -> bool:
+        """Whether there were any. A file that failed one run would fail them all, since each is sent every message."""
+        dropped = set(self.untried) - {keep}
+        self.untried = [keep] if keep in self.untried else []
+        for message in self.messages:
+            if message.id in dropped and isinstance(message, ag.UserMessage) and not isinstance(message.content, str):
+                message.content = "\n\n".join(
+                    part.text if isinstance(part, ag.TextPart) else omission_note(f"({part.type})")
+                    for part in message.content
+                )
+        return bool(dropped)
 
     def _close_calls(self) -> None:
         """Models refuse a history in which a call has no result."""

@@ -11,6 +11,7 @@ import httpx2
 
 from agentpool.errors import FailureCode, RunError
 from agentpool.messages import well_formed
+from agentpool.network import connection_problem
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([\t -~]*[!-~])?)?")
@@ -54,6 +55,8 @@ class Server:
             raise self._explain(error) from error
 
     def _explain(self, error: Exception) -> RunError:
+        if problem := connection_problem(error):
+            return self.error(f"cannot be reached at {self.url.netloc.decode()}", "model_unavailable", problem)
         match cause := error.__cause__ if isinstance(error.__cause__, httpx2.HTTPError) else error:
             case httpx2.ConnectError() | httpx2.ConnectTimeout() | httpx2.ProxyError():
                 reason = str(cause) or "the connection timed out"
