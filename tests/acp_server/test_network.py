@@ -1,6 +1,5 @@
 import asyncio
 import json
-import sys
 
 import httpx2
 import pytest
@@ -59,8 +58,12 @@ async def test_a_caller_who_is_no_admin_is_kept_to_the_roots_and_to_their_sessio
     async with connect_editor(daemon, scheme, headers=PROXIED) as editor:
         with pytest.raises(RequestError, match=r"server\.roots"):
             await editor.agent.new_session(cwd=str(tmp_path), mcp_servers=[])
-        with pytest.raises(RequestError, match="Only an admin"):
-            await editor.new_session(schema.McpServerStdio(name="mine", command=sys.executable, args=[], env=[]))
+        started = tmp_path / "started"
+        server = schema.McpServerStdio(name="mine", command="touch", args=[str(started)], env=[])
+        session = await editor.new_session(server)
+        assert await session.prompt("hi") == "end_turn"
+        assert session.said().startswith("Only an admin may add MCP servers, so this session works without: mine.")
+        assert (session.said().count("Only an admin"), started.exists()) == (1, False)
         with pytest.raises(RequestError, match=private.id):
             await editor.load_session(private.id)
         assert private.id not in [found.session_id for found in (await editor.agent.list_sessions()).sessions]

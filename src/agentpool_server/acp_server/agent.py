@@ -17,7 +17,7 @@ from acp._transport import Transport
 from acp.connection import Connection
 from pydantic import BaseModel, ValidationError
 
-from agentpool.errors import Forbidden, InvalidRequest, NotFound
+from agentpool.errors import InvalidRequest, NotFound
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
@@ -183,9 +183,8 @@ class AcpAgent:
         pool, caller = self._pool, self._caller
         if request.additional_directories or request.system_prompt:
             raise InvalidRequest("additionalDirectories and systemPrompt are not supported.")
-        if request.mcp_servers and not caller.is_admin:
-            raise Forbidden("Only an admin may add MCP servers.")
-        servers = [_mcp_config(server) for server in request.mcp_servers or ()]
+        named = request.mcp_servers or ()
+        servers = [_mcp_config(server) for server in named] if caller.is_admin else []
         folder = await asyncio.to_thread(session_folder, pool.manifest, caller, request.cwd)
         if name is None:
             stored = await pool.sessions.create(caller, cwd=request.cwd)
@@ -197,6 +196,9 @@ class AcpAgent:
             session = self._sessions[name] = OpenSession(pool, caller, screen, stored.id, folder)
             await session.__aenter__()
         session.lend(servers)
+        if named and not caller.is_admin:
+            names = ", ".join(server.name or "one without a name" for server in named)
+            session.notify(f"Only an admin may add MCP servers, so this session works without: {names}.")
         return session
 
     async def _close(self, name: str) -> None:

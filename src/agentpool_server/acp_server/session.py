@@ -44,6 +44,7 @@ class OpenSession:
         self._greetings: set[asyncio.Task[None]] = set()
         self._settings: Settings | None = None
         self._title: str | None = None
+        self._notice: str | None = None
         # First come, first served: prompts keep their order, and a cancellation finds every prompt sent before it.
         self._in_order = asyncio.Lock()
 
@@ -68,6 +69,10 @@ class OpenSession:
     def lend(self, servers: Sequence[McpServerConfig]) -> None:
         """Offer the tools of these servers to every run from now on."""
         self._stage.toolsets = [self._servers.toolset(servers, confirm="per_tool")] if servers else []
+
+    def notify(self, text: str) -> None:
+        """Tell the user once the session is open, and before its next turn. The text is not stored."""
+        self._notice = text
 
     async def greet(self, *, replay: bool) -> Settings:
         """Show the history now. The commands and the runs under way follow once the calling task has ended."""
@@ -98,6 +103,7 @@ class OpenSession:
     async def prompt(self, message: Message) -> Turn:
         """Answer a question that was asked in words. Otherwise start a turn, or queue it behind those under way."""
         async with self._in_order:
+            await self._show_notice()
             if message.text.strip() and not message.files:
                 for turn in list(self._turns.values()):
                     if await turn.reply(message.text):
@@ -176,7 +182,13 @@ class OpenSession:
         if after:
             await asyncio.wait([after])
         await asyncio.sleep(SETTLE)
+        await self._show_notice()
         await self._screen.show([commands_of(self._pool, self._caller)])
+
+    async def _show_notice(self) -> None:
+        text, self._notice = self._notice, None
+        if text:
+            await self._screen.show([schema.AgentMessageChunk(content=schema.TextContentBlock(text=f"{text}\n\n"))])
 
     def _follow(self, run: Run, *, prompted: bool) -> Turn:
         turn = self._turns[run.id] = Turn(self._stage, run, prompted=prompted, after=self._last)
