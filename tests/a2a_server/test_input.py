@@ -31,10 +31,13 @@ async def test_the_question_is_in_text_and_data_and_plain_text_answers_it(daemon
         {"order_id": order},
     )
     assert all(word in text for word in ("refund", str(order), approval["id"], "`approve`"))
-    watched = assemble([response async for response in streamer.subscribe(SubscribeToTaskRequest(id=task.id))])
-    assert watched.status == task.status
+    subscription = streamer.subscribe(SubscribeToTaskRequest(id=task.id))
+    first = await anext(subscription)
+    assert first.task.status == task.status
     done = assemble([response async for response in streamer.send_message(request("Approve.", task=task.id))])
     assert (done.id, answer_of(done), refunds(daemon, order)) == (task.id, f"refunded order {order}", [1])
+    watched = assemble([first, *[response async for response in subscription]])
+    assert (state_of(watched), answer_of(watched)) == ("completed", answer_of(done))
 
 
 async def test_a_client_that_keeps_only_the_context_can_answer(daemon, client):

@@ -76,7 +76,7 @@ async def test_a_message_that_is_sent_again_starts_no_second_run(client, streame
     streamed = assemble([response async for response in streamer.send_message(request(prompt, id=message_id))])
     assert {(task.id, answer_of(task)) for task in (waited, streamed)} == {(first.id, "so far and the rest")}
     assert len(upstream.requests_for(prompt)) == 1
-    with pytest.raises(UnsupportedOperationError, match="different request"):
+    with pytest.raises(InvalidParamsError, match=r"`messageId` .* a different message"):
         await send(client, "something else", id=message_id)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from starlette.routing import Route
 
 from agentpool.pool import AgentPool
 from agentpool_server.a2a_server.bindings import routes_of
-from agentpool_server.a2a_server.cards import PREFIX, serve_card
+from agentpool_server.a2a_server.cards import PREFIX, AgentCardEndpoint
 from agentpool_server.a2a_server.errors import Refusal, quieten_sdk
 from agentpool_server.a2a_server.handler import Handler
 from agentpool_server.a2a_server.push import Webhooks
@@ -23,9 +21,10 @@ def create_front(pool: AgentPool) -> Front:
 
     quieten_sdk()
     webhooks = Webhooks(pool)
+    serve_card = AgentCardEndpoint(pool).serve
     cards = [
-        Route(AGENT_CARD_WELL_KNOWN_PATH, partial(serve_card, pool)),
-        Route(f"{PREFIX}/{{name}}{AGENT_CARD_WELL_KNOWN_PATH}", partial(serve_card, pool)),
+        Route(AGENT_CARD_WELL_KNOWN_PATH, serve_card),
+        Route(f"{PREFIX}/{{name}}{AGENT_CARD_WELL_KNOWN_PATH}", serve_card),
     ]
     routes = routes_of(pool, Handler(pool, webhooks))
     return Front(

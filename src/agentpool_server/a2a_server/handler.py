@@ -15,20 +15,28 @@ from a2a.utils.errors import TaskNotCancelableError, UnsupportedOperationError
 from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
 
-from agentpool.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from agentpool.errors import Conflict, IdempotencyConflict, InvalidRequest, NotFound, Unavailable
 from agentpool.pool import AgentPool
 from agentpool.store import Cursor, Run
 from agentpool_server.a2a_server.bindings import Call
 from agentpool_server.a2a_server.converter import Update
 from agentpool_server.a2a_server.errors import translated
-from agentpool_server.a2a_server.messages import ORIGIN, is_answer, is_text, read_answers, read_request
+from agentpool_server.a2a_server.history import ANSWERS, history_of, keep_input, stored_parts
+from agentpool_server.a2a_server.messages import (
+    ORIGIN,
+    check_media_types,
+    is_answer,
+    is_text,
+    read_answers,
+    read_request,
+    reused_id,
+)
 from agentpool_server.a2a_server.push import Webhook, Webhooks
 from agentpool_server.a2a_server.streams import TaskStream
 from agentpool_server.a2a_server.tasks import STATES, task_of
 from agentpool_server.mixins import RunFollower
 
-ANSWERS = "a2a.answer"
-"""By message id, the interrupts that it answered: a repeat must not answer the run's next question."""
+_HistoryRequest = wire.SendMessageConfiguration | wire.GetTaskRequest | wire.ListTasksRequest
 
 
 class Handler(RequestHandler):
@@ -46,7 +54,7 @@ class Handler(RequestHandler):
                 with suppress(Unavailable):  # the client gets the task as it stands, and can ask for it later
                     await RunFollower(self._runner, run, owns=False).follow()
                 run = await self._runner.get(call.caller, run.id)
-            return apply_history_length(task_of(run), params.configuration)
+            return await self._with_history(call, run, task_of(run), params.configuration)
 
     async def on_message_send_stream(
         self, params: wire.SendMessageRequest, context: ServerCallContext
@@ -57,7 +65,8 @@ class Handler(RequestHandler):
             stream = self._stream(call, run, after)
             async with aclosing(stream.events(call.frames, catch_up=run.position > 0 and not after)) as news:
                 async for item in news:
-                    yield apply_history_length(item, params.configuration) if isinstance(item, wire.Task) else item
+                    is_task = isinstance(item, wire.Task)
+                    yield await self._with_history(call, run, item, params.configuration) if is_task else item
 
     async def on_subscribe_to_task(
         self, params: wire.SubscribeToTaskRequest, context: ServerCallContext
@@ -67,14 +76,18 @@ class Handler(RequestHandler):
             run = await self._run(call, params.id)
             if run.ended_at:
                 raise Conflict(f"The task is {run.status}, so nothing more will happen. Get it instead.")
-            async with aclosing(self._stream(call, run).events(call.frames, catch_up=True)) as news:
+            # In 1.0 a subscription ends only with its task. In 0.3 it also ends when the task needs input.
+            stream = self._stream(call, run, through_waits=not call.legacy)
+            async with aclosing(stream.events(call.frames, catch_up=True)) as news:
                 async for item in news:
-                    yield item
+                    yield await self._with_history(call, run, item) if isinstance(item, wire.Task) else item
 
     async def on_get_task(self, params: wire.GetTaskRequest, context: ServerCallContext) -> wire.Task:
         with translated():
             validate_history_length(params)
-            return apply_history_length(task_of(await self._run(Call.of(context), params.id)), params)
+            call = Call.of(context)
+            run = await self._run(call, params.id)
+            return await self._with_history(call, run, task_of(run), params)
 
     async def on_list_tasks(self, params: wire.ListTasksRequest, context: ServerCallContext) -> wire.ListTasksResponse:
         with translated():
@@ -89,7 +102,7 @@ class Handler(RequestHandler):
             except InvalidRequest:
                 raise InvalidRequest("`pageToken` must be the `nextPageToken` of the previous page.") from None
             return wire.ListTasksResponse(
-                tasks=[apply_history_length(task_of(run), params) for run in page.items],
+                tasks=[await self._with_history(call, run, task_of(run), params) for run in page.items],
                 next_page_token=page.next,
                 page_size=size,
                 total_size=await self._runner.count(call.caller, **filters),
@@ -103,7 +116,7 @@ class Handler(RequestHandler):
             run = await self._runner.get(call.caller, run.id)
             if run.status != "cancelled":
                 raise TaskNotCancelableError(f"The task has already {run.status}.")
-            return task_of(run)
+            return await self._with_history(call, run, task_of(run))
 
     async def on_create_task_push_notification_config(
         self, params: wire.TaskPushNotificationConfig, context: ServerCallContext
@@ -152,12 +165,17 @@ class Handler(RequestHandler):
         message, config = params.message, params.configuration.task_push_notification_config
         if message.role != wire.Role.ROLE_USER:
             raise InvalidRequest("The message's role must be the user's.")
+        check_media_types(message, call)
         if notified := params.configuration.HasField("task_push_notification_config"):
             await self._webhooks.check(config)
         if run := await self._addressed(message, call):
             run, after = await self._answer(run, message, call)
         else:
-            run, after = await self._runner.submit(read_request(message, call)), None
+            try:
+                run, after = await self._runner.submit(read_request(message, call)), None
+            except IdempotencyConflict:
+                raise reused_id(message) from None
+            await keep_input(self._pool, run, message)
         if notified:
             await self._webhooks.put(call, run, config, (after or run.cursor).position)
         return run, after
@@ -180,13 +198,17 @@ class Handler(RequestHandler):
 
     async def _answer(self, run: Run, message: wire.Message, call: Call) -> tuple[Run, Cursor | None]:
         notes, still_open = self._pool.notes, {interrupt.id for interrupt in run.interrupts}
+        parts = stored_parts(message)
         for earlier in await notes.find(call.caller, ANSWERS, session_id=run.session_id, key=message.message_id):
             if earlier.value["task"] == run.id and not still_open.issuperset(earlier.value["interrupts"]):
+                if earlier.value.get("parts", parts) != parts:
+                    raise reused_id(message)
                 return run, None
         if not still_open:
             raise Conflict(f"The task is {run.status}, and needs no input. Leave out `taskId` to start another.")
         answers = read_answers(message, run.interrupts)
-        await notes.put(run.session_id, ANSWERS, message.message_id, {"task": run.id, "interrupts": list(answers)})
+        note = {"task": run.id, "interrupts": list(answers), "asked": list(still_open), "parts": parts}
+        await notes.put(run.session_id, ANSWERS, message.message_id, note)
         try:
             return await self._runner.answer(call.caller, answers)
         except Exception:  # so that a repeat is refused too, and does not pass for the answer that someone else gave
@@ -219,5 +241,14 @@ class Handler(RequestHandler):
     async def _webhook(self, call: Call, run: Run, config_id: str) -> Webhook | None:
         return next((hook for hook in await self._webhooks.of(call.caller, run) if hook.id == config_id), None)
 
-    def _stream(self, call: Call, run: Run, after: Cursor | None = None) -> TaskStream:
-        return TaskStream(self._runner, run, structured=call.node.output_schema is not None, after=after)
+    async def _with_history(
+        self, call: Call, run: Run, task: wire.Task, request: _HistoryRequest | None = None
+    ) -> wire.Task:
+        del task.history[:]
+        if request is None or request.history_length or not request.HasField("history_length"):
+            task.history.extend(await history_of(self._pool, call.caller, run))
+        return apply_history_length(task, request)
+
+    def _stream(self, call: Call, run: Run, after: Cursor | None = None, *, through_waits: bool = False) -> TaskStream:
+        structured = call.node.output_schema is not None
+        return TaskStream(self._runner, run, structured=structured, after=after, through_waits=through_waits)

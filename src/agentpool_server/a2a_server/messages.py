@@ -7,16 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from a2a import types as wire
+from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.json_format import MessageToJson, SerializeToJsonError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from agentpool.errors import InvalidRequest
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, as_text
+from agentpool.nodes.external.a2a.parts import is_among
 from agentpool.requests import RunRequest
 from agentpool_server.a2a_server.bindings import Call
-from agentpool_server.files import read_url, type_of
-from agentpool_server.replies import Decision, read_decision, read_reply
+from agentpool_server.a2a_server.cards import input_modes_of
+from agentpool_server.files import is_data_url, read_url, type_of
+from agentpool_server.replies import UNCLEAR_REPLY, Decision, decision_among, holds_decision, how_to_reply, read_reply
 from agentpool_server.web import invalid_body
 
 ORIGIN = "a2a"
@@ -50,6 +53,21 @@ def read_request(message: wire.Message, call: Call) -> RunRequest:
     )
 
 
+def check_media_types(message: wire.Message, call: Call) -> None:
+    """Raises `ContentTypeNotSupportedError` for a part that states a type which the node's card does not list."""
+    modes = input_modes_of(call.node)
+    for part in message.parts:
+        stated = part.media_type or (part.url[5:].partition(",")[0].partition(";")[0] if is_data_url(part.url) else "")
+        if stated and not is_among(stated, modes):
+            raise ContentTypeNotSupportedError(f"{call.node.name} does not take {stated}. It takes {', '.join(modes)}.")
+
+
+def reused_id(message: wire.Message) -> InvalidRequest:
+    return InvalidRequest(
+        f"The `messageId` {message.message_id!r} was already used for a different message. Give each a new one."
+    )
+
+
 def is_text(message: wire.Message) -> bool:
     return all(part.HasField("text") for part in message.parts)
 
@@ -57,7 +75,7 @@ def is_text(message: wire.Message) -> bool:
 def is_answer(message: wire.Message, asked: Sequence[Interrupt]) -> bool:
     """Whether a text that names no task is for these: it says `approve` or `reject`, or they are all questions."""
     only_questions = all(interrupt.kind == "question" for interrupt in asked)
-    return bool(asked) and (only_questions or read_decision(_text(message)) is not None)
+    return bool(asked) and (only_questions or _decision(message) is not None or holds_decision(_text(message)))
 
 
 def read_answers(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Answer]:
@@ -65,20 +83,22 @@ def read_answers(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str,
     if not all(part.HasField("text") or part.HasField("data") for part in message.parts):
         raise InvalidRequest("Answer with text or data. To send a file, leave out `taskId`: that starts a new task.")
     if is_text(message):
-        return _in_text(_text(message), asked)
+        return _in_text(message, asked)
     answers = [pair for part in message.parts if part.HasField("data") for pair in _in_data(_data(part), asked).items()]
     if len(dict(answers)) < len(answers):
         raise InvalidRequest("The message answers the same question twice. Give each data part its own `id`.")
     return dict(answers)
 
 
-def _in_text(text: str, asked: Sequence[Interrupt]) -> dict[str, Answer]:
+def _in_text(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Answer]:
     """Approvals come first. Once there are none, each text answers the first question, whatever its words."""
-    if not text.strip():
+    if not (text := _text(message)).strip():
         raise InvalidRequest("The answer is empty.")
     if not (approvals := [interrupt for interrupt in asked if interrupt.kind != "question"]):
         return {asked[0].id: read_reply(asked[0], text)}
-    decision = read_decision(text) or Decision(Answer(approved=False, note=text))
+    if (decision := _decision(message)) is None and holds_decision(text):
+        raise InvalidRequest(f"{UNCLEAR_REPLY} {how_to_reply(len(approvals))}")
+    decision = decision or Decision(Answer(approved=False, note=text))
     return {interrupt.id: decision.answer for interrupt in decision.among(approvals)}
 
 
@@ -124,6 +144,10 @@ def _content(part: wire.Part) -> str | File:
             raise InvalidRequest("A part must hold `text`, `data`, `url`, or base64 in `raw`.")
 
 
+def _decision(message: wire.Message) -> Decision | None:
+    return decision_among([part.text for part in message.parts])
+
+
 def _text(message: wire.Message) -> str:
     return "\n\n".join(part.text for part in message.parts if part.HasField("text"))
 
@@ -137,4 +161,6 @@ def _data(part: wire.Part) -> Any:
 
 def _number(text: str) -> float:
     """Protobuf makes a float of every number, which would turn order 7 into order 7.0."""
-    return int(number) if (number := float(text)).is_integer() and abs(number) <= 2**53 else number
+    if 2**53 <= abs(number := float(text)) <= 2**64:  # likely an id, of which the last digits are already lost
+        raise InvalidRequest("A data part cannot hold an integer of 2^53 or more exactly. Send it as a string.")
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number

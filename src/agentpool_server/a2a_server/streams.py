@@ -22,14 +22,16 @@ CATCH_UP = 1
 class TaskStream(RunFollower):
     """Reads a run's log from its start, or `after` a cursor that the client has already passed."""
 
-    def __init__(self, runner: Runner, run: Run, *, structured: bool, after: Cursor | None = None) -> None:
-        super().__init__(runner, run, self._convert, after=after, owns=False)
+    def __init__(
+        self, runner: Runner, run: Run, *, structured: bool, after: Cursor | None = None, through_waits: bool = False
+    ) -> None:
+        super().__init__(runner, run, self._convert, after=after, through_waits=through_waits, owns=False)
         self._converter = TaskConverter(run, structured=structured)
         self._position = 0
         self._news = asyncio.Event()
 
     async def events(self, frames: Frames, *, catch_up: bool) -> AsyncGenerator[Task | Update]:
-        """The task, then its updates until it ends or needs input. With `catch_up`, the task has its text so far."""
+        """The task, then its updates until the follower stops. With `catch_up`, the task has its text so far."""
         following = asyncio.create_task(self.follow())
         following.add_done_callback(self._stopped)
         try:

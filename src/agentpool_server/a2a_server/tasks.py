@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
-from google.protobuf.json_format import ParseDict
 
 from agentpool.events import Ending, RunCancelled, RunCompleted, RunFailed, RunWaiting
 from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Reply, as_json, now
+from agentpool.messages import Reply, now
+from agentpool.nodes.external.a2a.parts import data_part
 from agentpool.store import Run, RunStatus
 from agentpool_server.narration import describe
 from agentpool_server.replies import how_to_reply
@@ -41,7 +40,7 @@ def task_of(run: Run, status: TaskStatus | None = None, answer: Part | None = No
         task.artifacts.append(artifact_of(answer))
     if run.prompt:
         message_id = run.metadata.get("a2a_message_id") or run.id
-        task.history.append(_message(run, message_id, Role.ROLE_USER, [Part(text=run.prompt)]))
+        task.history.append(message_of(run, message_id, Role.ROLE_USER, [Part(text=run.prompt)]))
     return task
 
 
@@ -50,7 +49,7 @@ def artifact_of(part: Part) -> Artifact:
 
 
 def answer_of(reply: Reply) -> Part:
-    return Part(text=reply.content) if isinstance(reply.content, str) else _data(reply.content)
+    return Part(text=reply.content) if isinstance(reply.content, str) else data_part(reply.content)
 
 
 def stored_status(run: Run) -> TaskStatus:
@@ -88,17 +87,13 @@ def _question(asked: Sequence[Interrupt]) -> list[Part]:
         {"id": i.id, "kind": i.kind, "agent": i.node, "message": i.message, "tool": i.tool, "arguments": i.arguments}
         for i in asked
     ]
-    return [Part(text="\n".join(lines)), _data({"interrupts": interrupts})]
+    return [Part(text="\n".join(lines)), data_part({"interrupts": interrupts})]
 
 
 def _status(run: Run, state: RunStatus, at: datetime, parts: Sequence[Part] = (), message_id: str = "") -> TaskStatus:
-    message = _message(run, message_id, Role.ROLE_AGENT, parts) if parts else None
+    message = message_of(run, message_id, Role.ROLE_AGENT, parts) if parts else None
     return TaskStatus(state=STATES[state], timestamp=at, message=message)
 
 
-def _message(run: Run, message_id: str, role: Role, parts: Sequence[Part]) -> Message:
+def message_of(run: Run, message_id: str, role: Role, parts: Sequence[Part]) -> Message:
     return Message(message_id=message_id, task_id=run.id, context_id=context_of(run), role=role, parts=parts)
-
-
-def _data(value: Any) -> Part:
-    return ParseDict({"data": as_json(value), "mediaType": "application/json"}, Part())

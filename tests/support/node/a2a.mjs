@@ -17,9 +17,11 @@ const all = async (stream) => (await Array.fromAsync(stream)).map((event) => eve
 const asking = await all(client.sendMessageStream(say("text", prompt)));
 const { id, contextId } = asking[0].value;
 const [approval] = asking.at(-1).value.status.message.parts[1].content.value.interrupts;
-const [snapshot] = await all(client.resubscribeTask({ id }));
+const subscription = client.resubscribeTask({ id });
+const snapshot = (await subscription.next()).value.payload;
 await client.createTaskPushNotificationConfig({ taskId: id, id: "hook", url: webhook });
 const answered = await all(client.sendMessageStream(say("data", { approved: true }, { taskId: id })));
+await all(subscription); // it ends with the task
 const chunks = answered.filter(({ $case }) => $case === "artifactUpdate");
 
 console.log(
