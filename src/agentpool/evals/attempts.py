@@ -9,13 +9,14 @@ from typing import cast
 import anyio
 
 from agentpool.errors import AgentPoolError
+from agentpool.evals.conversations import CaseConversation
 from agentpool.evals.datasets import Case
 from agentpool.evals.metrics import Attempt
 from agentpool.events import RunWaiting
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, as_json, as_text
 from agentpool.nodes.node import AnyNode, reply_of
-from agentpool.requests import Caller, RunRequest
+from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs import Runner
 from agentpool.runs.traces import Tracer
 from agentpool.store import Run
@@ -31,6 +32,9 @@ async def attempt(node: AnyNode, case: Case, *, approve: bool, time_limit: float
         caller=caller,
         origin="eval",
     )
+    if conversation := CaseConversation.of(case.input):
+        options = RunOptions(instructions=conversation.instructions)
+        request = replace(request, messages=conversation.messages, data=None, options=options)
     run = await runner.submit(request, node=None if node.is_registered else node)
     tracer, output, error = Tracer(run), None, None
     try:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 from agentpool.errors import InvalidRequest
+from agentpool.evals.conversations import CaseConversation
 from agentpool.evals.rows import FIELDS, field_name, read_rows
 from agentpool.manifest.values import nearest
 from agentpool.messages import as_json
@@ -39,12 +40,24 @@ class Case:
         known = {key: value for key in FIELDS if not _is_blank(value := given.pop(key, None))}
         if "input" not in known:
             raise ValueError("this case has no input")
+        CaseConversation.of(known["input"])
+        if "expected_output" not in known and not _is_blank(ideal := given.pop("ideal", None)):
+            answers = cast("list[Any]", ideal) if isinstance(ideal, list) else [ideal]
+            known["expected_output"] = next(iter(answers), None)
+            given["alternatives"] = answers[1:] or None
         split = str(known["split"]).strip().lower() if "split" in known else None
         if split not in ("train", "test", None):
             raise ValueError(f"the split must be train, test or empty, not {known['split']!r}")
         further = {key: value for key, value in given.items() if not _is_blank(value)}
         metadata = _metadata(known.get("metadata", {})) | further
         return cls(known["input"], known.get("expected_output"), str(known.get("name", "")).strip(), split, metadata)
+
+    @property
+    def right_answers(self) -> list[Any]:
+        """The expected output, and any that `metadata.alternatives` lists as equally right."""
+        others = parsed(self.metadata.get("alternatives"))
+        alternatives = cast("list[Any]", others) if isinstance(others, list) else []
+        return [] if self.expected_output is None else [self.expected_output, *alternatives]
 
     @property
     def key(self) -> bytes:

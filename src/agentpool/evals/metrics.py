@@ -47,8 +47,8 @@ Metric = Callable[[Attempt], Verdict | Awaitable[Verdict]]
 
 def exact_match(attempt: Attempt) -> bool | None:
     """The output is the expected one, but for the space around it. Text that holds JSON equals that value."""
-    expected = attempt.case.expected_output
-    return None if expected is None else _same(attempt.output, expected)
+    answers = attempt.case.right_answers
+    return any(_same(attempt.output, answer) for answer in answers) if answers else None
 
 
 def key_match(attempt: Attempt) -> Score | None:
@@ -66,7 +66,8 @@ def contains_terms(attempt: Attempt) -> Score | None:
     elif isinstance(parsed(case.expected_output), list):
         terms = _names(case.expected_output)
     else:
-        terms = [] if case.expected_output is None else [as_text(case.expected_output).strip()]
+        answers = [as_text(answer).strip() for answer in case.right_answers]
+        terms = ([answer for answer in answers if _folded(answer) in text] or answers)[:1]
     return _share(len(terms), [term for term in terms if _folded(term) not in text], "missing")
 
 
@@ -96,7 +97,8 @@ class Judge:
             if case.expected_output is None:
                 grade = await judge_input_output(asked, said, rubric, model)
             else:
-                grade = await judge_input_output_expected(asked, said, as_text(case.expected_output), rubric, model)
+                expected = "\n\nEqually right:\n\n".join(map(as_text, case.right_answers))
+                grade = await judge_input_output_expected(asked, said, expected, rubric, model)
         finally:  # an answer that is no verdict is paid for too
             attempt.charges.extend(usage_of(response.usage) for response in model.responses)
         return Score(float(grade.pass_), grade.reason)

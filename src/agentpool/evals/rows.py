@@ -8,8 +8,9 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import yaml
 
@@ -21,6 +22,9 @@ FIELDS = ("input", "expected_output", "name", "split", "metadata")
 ALIASES = {"inputs": "input", "expected": "expected_output", "expectedoutput": "expected_output"}
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50
+
+_FENCE = re.compile(r"\s*(?:`{3,}|~{3,})[\w+-]*\s*")
+_INPUT_FIELD = re.compile(r"""(?:^|[-{\[,;\t|"'])\s*inputs?["']?\s*(?:[:,;\t|]|$)""", re.IGNORECASE)
 
 Rows = Iterator[tuple[int, object]]
 
@@ -43,7 +47,48 @@ def read_rows(path: Path) -> Rows:
     except UnicodeDecodeError:  # what a spreadsheet's plain "CSV" is on Windows
         logger.warning("%s is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", path)
         text = data.decode("cp1252", "replace")
-    return reader(re.sub(r"\r+\n|\r", "\n", text))
+    return reader(_unfenced(re.sub(r"\r+\n|\r", "\n", text)))
+
+
+def _unfenced(text: str) -> str:
+    """What is inside a Markdown fence that opens before the first case. Each line keeps its number."""
+    lines = text.split("\n")
+    fences = [index for index, line in enumerate(lines) if _FENCE.fullmatch(line) and not line[0].isspace()]
+    if not fences:
+        return text
+    first, *later = fences
+    if any(map(_INPUT_FIELD.search, lines[:first])):  # only the closing one was copied, or they are part of a case
+        closes = not later and not any(map(str.strip, lines[first + 1 :]))
+        return "\n".join(lines[:first]) if closes else text
+    return "\n" * (first + 1) + "\n".join(lines[first + 1 : later[-1] if later else None])
+
+
+def _json(text: str) -> Rows:
+    """A list of cases, or a map with one under `cases`."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        yield getattr(error, "lineno", 1), ValueError(f"this is not JSON ({getattr(error, 'msg', error)})")
+        return
+    cases: Any = cast("dict[str, Any]", document).get("cases") if isinstance(document, dict) else document
+    if not isinstance(cases, list):
+        yield 1, ValueError("this must be a list of cases, or a map with one under `cases`")
+        return
+    line, previous = 1, -1
+    for case in cast("list[Any]", cases):
+        start = _start_of(case, text, previous + 1)
+        line, previous = line + text.count("\n", max(previous, 0), start), start
+        yield line, case
+
+
+def _start_of(case: object, text: str, after: int) -> int:
+    """Where a case that is a map stands in a JSON text, for the line in an error."""
+    decoder = json.JSONDecoder()
+    for brace in re.compile("{").finditer(text, after) if isinstance(case, dict) else ():
+        with suppress(ValueError):
+            if decoder.raw_decode(text, brace.start())[0] == case:
+                return brace.start()
+    return after
 
 
 def _jsonl(text: str) -> Rows:
@@ -81,6 +126,8 @@ def _csv(text: str) -> Rows:
 
 
 def _row(header: list[str], cells: list[str], delimiter: str) -> object:
+    if len(cells) == 1 and _FENCE.fullmatch(cells[0]):
+        return ValueError("this is a Markdown fence; keep only the rows of one table")
     named = len(header) - next(index for index, name in enumerate(reversed(header)) if name)
     if any(map(str.strip, cells[named:])):
         return ValueError(f"this row has more cells than the header; quote a cell that holds {delimiter!r}")
@@ -144,6 +191,7 @@ def _constructed(loader: Any, node: yaml.Node) -> object:
 _READERS: dict[str, Callable[[str], Rows]] = {
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
+    ".json": _json,
     ".csv": _csv,
     ".tsv": _csv,
     ".yml": _yaml,

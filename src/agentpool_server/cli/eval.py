@@ -56,7 +56,7 @@ def evaluate(
     cases = {"all": cases, "train": cases.train, "test": cases.test}[split]
 
     async def score(pool: AgentPool) -> Report:
-        node = at_version(pool[name], prompt_version)
+        node = at_version(await scoring.node_named(pool, name, db), prompt_version)
         metrics = await scoring.metrics_of(node, metric, judge_model, rubric)
         return await evals.evaluate(node, cases, metrics, **scoring.running(concurrency, timeout, approve))
 

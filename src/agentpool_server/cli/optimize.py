@@ -74,7 +74,7 @@ def optimize(
         return evals.NoOptimizer()
 
     async def search(pool: AgentPool) -> tuple[Tuning, Optimization]:
-        tuning = Tuning(pool[name])
+        tuning = Tuning(await scoring.node_named(pool, name, db))
         tuning.check_name(save_as)
         return tuning, await evals.optimize(
             tuning.build,

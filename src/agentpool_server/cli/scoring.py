@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,8 +17,9 @@ if TYPE_CHECKING:
 
     from agentpool.evals import Metric
     from agentpool.nodes.node import AnyNode
+    from agentpool.pool import AgentPool
 
-DatasetFile = Annotated[Path, typer.Argument(metavar="DATASET", help="The cases: a JSONL, CSV or YAML file.")]
+DatasetFile = Annotated[Path, typer.Argument(metavar="DATASET", help="The cases: a JSONL, JSON, CSV or YAML file.")]
 Metrics = Annotated[
     list[str] | None,
     typer.Option(
@@ -39,6 +41,33 @@ RunsDb = Annotated[str, typer.Option("--db", metavar="URL", help="Where the runs
 
 def running(concurrency: int, timeout: float | None, approve: bool) -> dict[str, Any]:
     return {"concurrency": concurrency, "timeout": timeout, "approve": approve, "progress": sys.stderr.isatty()}
+
+
+async def node_named(pool: AgentPool, name: str, db: str) -> AnyNode:
+    """A stored agent is read from the manifest's database, even though the runs are not kept there."""
+    from agentpool.store import stored_agents
+    from agentpool.store.location import MEMORY, database_for
+
+    if name in pool or db != MEMORY:
+        return pool[name]
+    source, host = database_for(pool.manifest), pool.get_context()
+    if source.path and not source.path.exists():
+        return pool[name]
+    async with source:
+        _, records = await source.read(stored_agents.changed_since, stored_agents.EMPTY) or (None, [])
+    found = {record.owner.workspace: record for record in records if record.name == name}
+    local = host.local_caller.workspace
+    if len(found) > 1 and local not in found:
+        raise InvalidRequest(
+            f"The workspaces {', '.join(found)} each have an agent {name}. Choose one with server.local_user.workspace."
+        )
+    if record := found.get(local) or next(iter(found.values()), None):
+        # As a draft, so that it has no schedule and sends no alert.
+        draft = {**record.definition, "status": "draft"}
+        copy = replace(record, owner=replace(record.owner, workspace=local), definition=draft)
+        await host.storage.write(stored_agents.put, copy)
+        await pool.stored.load()
+    return pool[name]
 
 
 async def metrics_of(node: AnyNode, names: Sequence[str] | None, judge: str | None, rubric: str | None) -> list[Metric]:
