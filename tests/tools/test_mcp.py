@@ -181,7 +181,7 @@ async def test_servers_that_cannot_start_are_named_and_stop_nothing(folder, capl
 async def test_an_http_server_is_used_once_it_is_up_and_again_after_a_restart(folder, run, caplog, kind, path, args):
     port = free_port()
     servers = McpServers(folder)
-    config = HttpMcpServerConfig(type=kind, url=f"http://127.0.0.1:{port}/{path}?key=hunter2")
+    config = HttpMcpServerConfig(type=kind, url=f"http://127.0.0.1:{port}/{path}?key=hunter2", optional=True)
     toolset = servers.toolset([config], confirm="per_tool")
     async with servers:
         assert f"MCP server '127.0.0.1:{port}' is down" in caplog.text

@@ -138,7 +138,6 @@ async def test_invalid_arguments_go_back_to_the_model_before_anyone_is_asked(man
         (Call("listOrders", **{"X-Trace": "a\r\nX-Admin: 1"}), "one line"),
         (Call("listOrders", "[1]"), "object"),
         (Call("delete_orders_id", id=".."), "dot segments"),
-        (Call("delete_orders_id", id="7/lines"), "slashes"),
         (Call("delete_orders_id", id=""), "must not be empty"),
     ]
     async with AgentPool(manifest()) as pool:
@@ -215,10 +214,12 @@ async def test_a_document_at_a_url_gets_the_credentials_only_if_it_is_at_the_api
     auth = {"type": "bearer", "token": "sesame-123"}
     async with AgentPool(manifest(spec=f"{site.url}/spec.yml", base_url=None, auth=auth)) as pool:
         await result_of(pool, Call("getOrder", id="7"))
-    assert [request.path for request in site.requests if "authorization" in request.headers] == [
-        "/spec.yml",
-        "/v1/orders/7",
-    ]
+    assert [request.path for request in site.requests if "authorization" in request.headers] == ["/v1/orders/7"]
+    async with AgentPool(manifest(spec=f"{site.url}/spec.yml", auth=auth)):
+        assert (site.requests[-1].path, site.requests[-1].headers["authorization"]) == (
+            "/spec.yml",
+            "Bearer sesame-123",
+        )
     with Site(lambda _: (200, SPEC.replace("/{version}", site.url).encode())) as elsewhere:
         async with AgentPool(manifest(spec=elsewhere.url, auth=auth)):
             assert not {"authorization", "x-tenant"} & set(elsewhere.requests[0].headers)

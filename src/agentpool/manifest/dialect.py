@@ -12,6 +12,7 @@ from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.conditions import CelCondition
 from agentpool.manifest.document import MAX_DEPTH
 from agentpool.manifest.event_handlers import handler_names
+from agentpool.manifest.mcp_json import servers_by_name, with_own_keys
 from agentpool.manifest.middleware import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import (
@@ -106,6 +107,9 @@ class Dialect:
                 item = item.with_entries({key: item.get(key).as_list()})
         if issubclass(family, NodeConfig) and "event_handlers" in item.entries:
             item = item.with_entries({"event_handlers": handler_names(item.get("event_handlers"), self._problems)})
+        if (servers := servers_by_name(item.get("mcp_servers"))) is not None:
+            named = [self._mcp_server(server).with_default("name", name) for name, server in servers.items()]
+            item = item.with_entries({"mcp_servers": item.get("mcp_servers").holding(named)})
         if family in self._rewrites:
             item = self._rewrites[family](item)
         for key, kind in _IMPLIED_TYPES.get(family, {}).items():
@@ -206,6 +210,7 @@ class Dialect:
         return item.without("constraints").with_entries(limits)
 
     def _mcp_server(self, item: Item) -> Item:
+        item = with_own_keys(item)
         if item.text is not None and item.text.startswith(("http://", "https://")):
             item = item.under("url")
         elif item.text is not None:

@@ -14,6 +14,7 @@ from agentpool.errors import ManifestError, Problem
 from agentpool.manifest.checks import check_structure, node_names
 from agentpool.manifest.discovery import SHARED_MANIFEST, Home, discover
 from agentpool.manifest.document import MAX_DEPTH, Reader
+from agentpool.manifest.mcp_json import joined, with_own_variables
 from agentpool.manifest.metrics import evident_metric_mistakes
 from agentpool.manifest.prompts_file import with_shared_versions
 from agentpool.manifest.root import Manifest, Origin
@@ -78,6 +79,7 @@ class _Loading:
     def _check(self, document: Item, path: Path | None, homes: Mapping[str, Home]) -> Manifest:
         if path:
             document = with_shared_versions(document, self._folder, self._problems)
+        document = with_own_variables(document, self._folder, self._problems)
         document = expand(document, self._environment, self._problems, self._unset)
         secrets = find_secrets(document, self._environment)
         document = normalise(document, self._problems)
@@ -135,11 +137,13 @@ class _Loading:
         return _merge(base, document.without("INHERIT", *anchors))
 
 
-def _merge(parent: Item, child: Item) -> Item:
+def _merge(parent: Item, child: Item, key: str = "") -> Item:
+    if key == "mcp_servers" and (servers := joined(parent, child)):
+        return servers
     if parent.is_list and child.is_list:
         return child.holding([*parent.elements, *child.elements])
     if parent.is_map and child.is_map:
         return child.holding(
-            parent.entries | {key: _merge(parent.get(key), item) for key, item in child.entries.items()}
+            parent.entries | {key: _merge(parent.get(key), item, key) for key, item in child.entries.items()}
         )
     return child

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from agentpool.manifest.dialect import ONE_OR_MORE, PROVIDER_TYPES, SHORTHANDS, WORKER_TYPES
 from agentpool.manifest.loader import ANCHOR_PREFIXES
+from agentpool.manifest.mcp_json import HTTP_TYPES, KEY_ALIASES, NOTE_KEYS, WRAPPER_KEYS
 from agentpool.manifest.models import ProviderModelConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.root import Manifest
@@ -23,6 +24,7 @@ def manifest_schema() -> Schema:
         properties = definitions[model.__name__]["properties"]
         properties |= {key: _either(properties[key], properties[key]["items"]) for key in keys}
     _add_older_spellings(schema["properties"], definitions)
+    _add_mcp_json_spellings(schema["properties"], definitions)
     for model in (*SHORTHANDS, ProviderModelConfig, ResponseConfig, StdioMcpServerConfig):
         definitions[model.__name__] = _either(definitions[model.__name__], {"type": "string"})
     schema["patternProperties"] = {f"^{re.escape(prefix)}".replace(r"\-", "-"): {} for prefix in ANCHOR_PREFIXES}
@@ -61,6 +63,23 @@ def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
     properties("WorkerConfig")["type"] = {"enum": list(WORKER_TYPES), "description": "The kind of worker."}
     properties("ResponseFieldConfig")["constraints"] = {"type": "object", "description": "The field's limits."}
     properties("StorageConfig")["providers"] = listing({"type": "object"}, "One provider, of type sql or memory.")
+
+
+def _add_mcp_json_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
+    for properties in (root, *(definition["properties"] for definition in definitions.values())):
+        if servers := properties.get("mcp_servers"):
+            by_name = {"type": "object", "additionalProperties": servers["items"]}
+            files = [{"type": "object", "properties": {key: by_name}, "required": [key]} for key in WRAPPER_KEYS]
+            properties["mcp_servers"] = _either(servers, {"anyOf": [by_name, *files]})
+    stdio, http = definitions["StdioMcpServerConfig"], definitions["HttpMcpServerConfig"]
+    http["properties"]["type"] = _either(http["properties"]["type"], {"enum": list(HTTP_TYPES)})
+    urls = ["url", *(alias for alias, key in KEY_ALIASES.items() if key == "url")]
+    http["required"], http["anyOf"] = [], [{"required": [key]} for key in urls]
+    stdio["properties"]["envFile"] = {"type": "string", "description": "A file of variables that join `env`."}
+    for properties in (stdio["properties"], http["properties"]):
+        properties |= {alias: properties[key] for alias, key in KEY_ALIASES.items() if key in properties}
+        properties |= {key: {"description": "A note for editors."} for key in NOTE_KEYS}
+        properties["disabled"] = {"type": "boolean", "description": "The opposite of `enabled`."}
 
 
 def _either(schema: Schema, other: Schema) -> Schema:

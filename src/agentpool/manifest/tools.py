@@ -30,7 +30,11 @@ class FunctionToolConfig(Config):
     description: str | None = Field(default=None, description="Default: the function's docstring.")
     enabled: bool = Field(default=True, description="Whether the agent gets the tool.")
     requires_confirmation: bool = Field(default=False, description="Ask for approval before each call.")
-    approver_role: Text | None = Field(default=None, description="Ask for approval, which only this role can give.")
+    approver_role: Text | None = Field(
+        default=None,
+        description="The role that approves. It asks before each call, unless requires_confirmation is false and the "
+        "tool raises ApprovalRequired itself.",
+    )
     category: Category | None = Field(
         default=None, description="What the tool does to the world. read_only implies idempotent."
     )
@@ -68,10 +72,14 @@ class WorkerConfig(Config):
 class _McpServerConfig(Config):
     name: Text | None = Field(default=None, description="What messages call the server.")
     enabled: bool = Field(default=True, description="Whether the server is used.")
+    optional: bool = Field(default=False, description="While it is down, runs go on without it instead of failing.")
     timeout: Timeout = Field(default=60, description="How long to wait for the server.")
     enabled_tools: tuple[str, ...] | None = Field(default=None, description="Offer only these tools.")
     disabled_tools: tuple[str, ...] = Field(default=(), description="Never offer these tools.")
-    requires_confirmation: ToolSelection = Field(default=False, description="Tools that need approval; true for all.")
+    requires_confirmation: ToolSelection | None = Field(
+        default=None,
+        description="Tools that need approval; true for all. Unless it is false, those marked as destructive do too.",
+    )
     approver_role: Text | None = Field(
         default=None, description="The role that approves. Without requires_confirmation, all tools need it."
     )
@@ -81,12 +89,13 @@ class _McpServerConfig(Config):
 
 
 class StdioMcpServerConfig(_McpServerConfig):
-    """An MCP server that is started as a process, in the manifest's folder."""
+    """An MCP server that is started as a process."""
 
     type: Literal["stdio"] = Field(default="stdio", description="The transport.")
     command: Text = Field(description="The program.")
     args: tuple[str, ...] = Field(default=(), description="Its arguments.")
     env: dict[str, str] = Field(default={}, repr=False, description="Variables added to its environment.")
+    cwd: Text = Field(default=".", description="The folder that it starts in, from the manifest's folder.")
 
 
 class HttpMcpServerConfig(_McpServerConfig):

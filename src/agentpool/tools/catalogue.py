@@ -14,6 +14,7 @@ from pydantic_ai.usage import RunUsage
 from agentpool.errors import RunError
 from agentpool.manifest.permissions import Category, PermissionLevel
 from agentpool.requests import Caller
+from agentpool.tools.mcp import McpToolset
 from agentpool.tools.permissions import LEVELS, category_of, level_of, reaches
 
 
@@ -63,7 +64,7 @@ class Catalogue:
         return [_entry(found[name], caller) for name in sorted(found)]
 
     def choose(self, names: Iterable[str]) -> tuple[list[Tool[Any]], list[AbstractToolset[Any]]]:
-        """The tools and toolsets for an agent that has only these. Its runs fail while one of them is missing."""
+        """The tools and toolsets for an agent that has only these. Its runs fail while a required one is missing."""
         chosen = list(dict.fromkeys(names))
         rest = [name for name in chosen if name not in self._tools]
         tools = [self._tools[name] for name in chosen if name in self._tools]
@@ -82,6 +83,7 @@ class _Selection(AbstractToolset[Any]):
     def __init__(self, toolsets: Sequence[AbstractToolset[Any]], names: Collection[str]) -> None:
         self._toolsets = toolsets
         self._names = names
+        self._mcp = [toolset for toolset in toolsets if isinstance(toolset, McpToolset)]
 
     @property
     def id(self) -> None:
@@ -89,9 +91,21 @@ class _Selection(AbstractToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         offers = await _offers(self._toolsets, ctx)
-        if missing := ", ".join(name for name in self._names if name not in offers):
-            raise RunError(f"The catalogue lacks {missing}: it was removed, or its server is down.", "misconfigured")
-        return {name: offers[name] for name in self._names}
+        if missing := [name for name in self._names if name not in offers]:
+            for toolset in self._mcp:
+                await toolset.require(missing)
+            offers = await _offers(self._toolsets, ctx)
+        missing = [name for name in missing if name not in offers]
+        if removed := ", ".join(name for name in missing if not any(each.is_missing(name) for each in self._mcp)):
+            raise RunError(f"The catalogue lacks {removed}: it was removed.", "misconfigured")
+        return {name: offers[name] for name in self._names if name in offers}
+
+    async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
+        offers = await _offers(self._toolsets, ctx)
+        texts: list[str] = []
+        for toolset in self._mcp:
+            texts += toolset.instructions([n for n in self._names if n not in offers or offers[n].source is toolset])
+        return list(dict.fromkeys(texts))
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]

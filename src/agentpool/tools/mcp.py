@@ -15,6 +15,7 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
+from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig
 from agentpool.tools.functions import Confirm, needs_approval
 from agentpool.tools.names import ToolOrigin, assign_names
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 # What one agent makes of a server. Configs that differ only in these share a connection.
 _TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
-_POLICY_KEYS = {"name", "enabled", "timeout", "approver_role", "category", "permission_level", *_TOOL_LISTS}
+_POLICY_KEYS = {"name", "enabled", "optional", "timeout", "approver_role", "category", "permission_level", *_TOOL_LISTS}
 # The server checks arguments against its own schema.
 _ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
 
@@ -61,7 +62,7 @@ class McpServers:
             if config.enabled:
                 configs_by_connection.setdefault(self._connection_for(config), []).append(config)
         servers = [_Server(connection, shared) for connection, shared in configs_by_connection.items()]
-        return _McpToolset(servers, confirm, frozenset(taken))
+        return McpToolset(servers, confirm, frozenset(taken))
 
     def resources(self, configs: Iterable[McpServerConfig]) -> list[ResourceSource]:
         """One source for each server."""
@@ -129,11 +130,24 @@ class _Server:
         enabled = any(config.enabled_tools is None or tool in config.enabled_tools for config in self.configs)
         return enabled and not any(tool in config.disabled_tools for config in self.configs)
 
-    def gates(self, tool: str) -> bool:
-        return any(_selects(config.requires_confirmation, tool) for config in self.configs)
+    @property
+    def name(self) -> str:
+        return self.configs[0].name or self.connection.label
 
-    def approver_role(self, tool: str) -> str | None:
-        gating = (config for config in self.configs if _selects(config.requires_confirmation or True, tool))
+    @property
+    def optional(self) -> bool:
+        return all(config.optional for config in self.configs)
+
+    def gates(self, tool: str) -> bool:
+        return any(_selects(config.requires_confirmation or False, tool) for config in self.configs)
+
+    def gates_by_hint(self, tool: Tool) -> bool:
+        offering = (each for each in self.configs if each.enabled_tools is None or tool.name in each.enabled_tools)
+        return is_destructive(tool) and not any(config.requires_confirmation is False for config in offering)
+
+    def approver_role(self, tool: str, *, hinted: bool) -> str | None:
+        gating = [config for config in self.configs if _selects(config.requires_confirmation or True, tool)]
+        gating += self.configs if hinted else ()
         return next((config.approver_role for config in gating if config.approver_role), None)
 
     def labels(self, tool: str) -> dict[str, str | None]:
@@ -153,6 +167,15 @@ class _Server:
                     logger.warning("MCP server %r has no tool %s, which %s lists", self.connection.label, unknown, key)
 
 
+def _down_message(server: _Server) -> str:
+    cause = server.connection.network_problem
+    return f"The MCP server {server.name!r} is down{f': {cause}' if cause else ''}".rstrip(".") + "."
+
+
+def is_destructive(tool: Tool) -> bool:
+    return bool(tool.annotations and tool.annotations.destructive_hint)
+
+
 def _selects(selection: bool | Collection[str], tool: str) -> bool:
     return selection if isinstance(selection, bool) else tool in selection
 
@@ -164,7 +187,9 @@ class _Route:
     definition: ToolDefinition
 
 
-class _McpToolset(AbstractToolset[Any]):
+class McpToolset(AbstractToolset[Any]):
+    """Listing its tools leaves out a server that is down. A step of a run fails for it, unless it is optional."""
+
     def __init__(self, servers: Sequence[_Server], confirm: Confirm, taken: Collection[str]) -> None:
         self._servers = servers
         self._confirm: Confirm = confirm
@@ -175,6 +200,51 @@ class _McpToolset(AbstractToolset[Any]):
     @property
     def id(self) -> None:
         return None
+
+    async def for_run_step(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
+        await self.require()
+        return self
+
+    async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
+        return self.instructions()
+
+    async def require(self, tools: Collection[str] | None = None) -> None:
+        """Raises `RunError` if a server that is not optional is down. `tools` narrows it to those servers' tools."""
+        if needed := [server for server in self._down(tools) if not server.optional]:
+            await asyncio.gather(*(server.connection.connect(required=True) for server in needed))
+        if down := [server for server in needed if not server.connection.is_up]:
+            raise RunError(" ".join(map(_down_message, down)), "misconfigured")
+
+    def is_missing(self, tool: str) -> bool:
+        """Whether the tool is, or may be, one of a server that is down."""
+        return bool(self._down([tool]))
+
+    def instructions(self, tools: Collection[str] | None = None) -> list[str]:
+        """What each server says about its use, or that it is down. `tools` narrows it to the servers of those."""
+        self._update_routes()
+        texts: list[str] = []
+        for server in self._servers:
+            offered = {name: route for name, route in self._routes.items() if route.server is server}
+            names = [name for name in offered if tools is None or name in tools]
+            if server in self._down(tools):
+                missing = f"its tools ({', '.join(names)}) are" if names else "its tools are"
+                texts.append(
+                    f"The MCP server {server.name!r} is down, so {missing} unavailable. "
+                    "If the request needs them, tell the user so instead of guessing."
+                )
+            elif (text := server.connection.instructions) and (names or tools is None):
+                renamed = [f"{offered[name].tool} is called {name}" for name in names if offered[name].tool != name]
+                note = f" (here, {', '.join(renamed)})" if renamed else ""
+                texts.append(f"Instructions from the MCP server {server.name!r}{note}:\n{text}")
+        return texts
+
+    def _down(self, tools: Collection[str] | None) -> list[_Server]:
+        down = [server for server in self._servers if not server.connection.is_up]
+        if tools is None:
+            return down
+        known = [route.server for name, route in self._routes.items() if name in tools]
+        unknown = any(name not in self._routes for name in tools)
+        return [server for server in down if server in known or (unknown and not server.connection.tools)]
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         if down := [server.connection for server in self._servers if not server.connection.is_up]:
@@ -220,12 +290,14 @@ class _McpToolset(AbstractToolset[Any]):
         }
 
     def _define(self, name: str, server: _Server, tool: Tool) -> ToolDefinition:
-        role = server.approver_role(tool.name)
+        hinted = self._confirm != "never" and server.gates_by_hint(tool)
+        role = server.approver_role(tool.name, hinted=hinted)
+        asks = hinted or needs_approval(self._confirm, marked=server.gates(tool.name))
         metadata = {"idempotent": server.may_repeat(tool.name), "approver_role": role, **server.labels(tool.name)}
         return ToolDefinition(
             name=name,
             description=tool.description,
             parameters_json_schema=tool.input_schema,
-            kind="unapproved" if role or needs_approval(self._confirm, marked=server.gates(tool.name)) else "function",
+            kind="unapproved" if role or asks else "function",
             metadata={key: value for key, value in metadata.items() if value} or None,
         )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import contextlib
 import contextvars
 import logging
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
@@ -27,16 +26,21 @@ from pydantic_ai.exceptions import ToolFailed
 from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
 from agentpool.messages import File
+from agentpool.network import connection_problem, status_problem
+from agentpool.tools.mcp import is_destructive
+from agentpool.tools.mcp_results import normalize_result
 from agentpool.tools.mcp_transports import open_transport
 from agentpool.tools.resources import Resource
 
 logger = logging.getLogger(__name__)
 
 Page = TypeVar("Page", types.ListToolsResult, types.ListResourcesResult)
+Answer = TypeVar("Answer")
 
 COOL_DOWN = 3.0
 """Seconds between a failed attempt to connect and the next."""
 
+_HTTP_ERROR = "Server returned an error response"  # the SDK's words for a status with no JSON-RPC error
 _NO_SUCH_RESOURCE = (-32002, types.INVALID_PARAMS)  # before and since protocol 2026-07-28
 
 
@@ -47,6 +51,9 @@ class Connection:
         self.label = config.name or _describe(config)
         self.tools: Sequence[types.Tool] = ()
         """The last listing, which is kept while the server is down."""
+        self.instructions: str | None = None
+        self.network_problem: str | None = None
+        """Why the last attempt failed, if the network or an HTTP status tells. It holds no secret."""
         self._config = config
         self._folder = folder
         self._is_open = False
@@ -70,16 +77,19 @@ class Connection:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def connect(self) -> None:
-        """Try to connect, unless the last attempt failed a moment ago. A failure is logged, not raised."""
-        if self._attempt is None and self._is_open and time.monotonic() >= self._retry_at:
+    async def connect(self, *, required: bool = False) -> None:
+        """Try to connect. A failure is logged, not raised.
+
+        Unless the server is `required`, it is not tried if the last attempt failed a moment ago.
+        """
+        if self._attempt is None and self._is_open and (required or time.monotonic() >= self._retry_at):
             self._attempt = _Attempt()
             # An empty context, or the connection would hold on to that of the run which happened to start it.
             task = asyncio.create_task(self._hold(self._attempt), context=contextvars.Context())
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         # A server that hung last time may not cost every turn its whole timeout.
-        if self._attempt and not self._hangs:
+        if self._attempt and (required or not self._hangs):
             await self._attempt.settled.wait()
 
     async def call(self, tool: str, arguments: dict[str, Any], patience: float) -> Any:
@@ -103,39 +113,55 @@ class Connection:
             except RequestTimeoutError as error:
                 raise ToolFailed(_unknown_outcome(f"gave no answer in {patience:g} s")) from error
             except MCPError as error:
-                raise ToolFailed(error.message) from error
+                if error.message != _HTTP_ERROR:
+                    raise ToolFailed(error.message) from error
+                await self._check(attempt, client, patience)
+                raise ToolFailed(_unknown_outcome("answered with an HTTP error")) from error
             except (RuntimeError, ValueError) as error:  # how the SDK refuses a malformed result
                 raise ToolFailed(_unknown_outcome("sent an answer that cannot be read")) from error
         raise ToolFailed("The tool's server cannot be reached, so the tool was not called.")
 
+    async def _check(self, attempt: _Attempt, client: Client, patience: float) -> None:
+        """A server behind a proxy goes down without the connection being refused."""
+        try:
+            async with asyncio.timeout(patience):
+                await client.list_tools()
+        except (MCPError, TimeoutError, RuntimeError, ValueError):
+            self._lose(attempt)
+
     async def list_resources(self) -> Sequence[Resource]:
-        async with self._asking() as client:
+        async def listing(client: Client) -> Sequence[Resource]:
             if client.server_capabilities.resources is None:
                 return []
             found = [item async for page in _pages(client.list_resources) for item in page.resources]
             return [Resource(item.uri, item.name, item.description, item.mime_type) for item in found]
 
+        return await self._ask(listing)
+
     async def read_resource(self, uri: str) -> Sequence[str | File]:
-        async with self._asking() as client:
+        async def reading(client: Client) -> Sequence[str | File]:
             try:
                 if client.server_capabilities.resources is not None:
                     return [_part_of(contents) for contents in (await client.read_resource(uri)).contents]
             except MCPError as error:
                 if error.code not in _NO_SUCH_RESOURCE:
                     raise
-        raise NotFound(f"The MCP server {self.label!r} has no resource {uri!r}.")
+            raise NotFound(f"The MCP server {self.label!r} has no resource {uri!r}.")
 
-    @contextlib.asynccontextmanager
-    async def _asking(self) -> AsyncGenerator[Client]:
+        return await self._ask(reading)
+
+    async def _ask(self, request: Callable[[Client], Awaitable[Answer]], *, may_retry: bool = True) -> Answer:
         await self.connect()
         if not (attempt := self._attempt) or not attempt.client:
             raise Unavailable(f"The MCP server {self.label!r} cannot be reached.")
         try:
             async with asyncio.timeout(self._config.timeout):
-                yield attempt.client
+                return await request(attempt.client)
         except (MCPError, TimeoutError, RuntimeError, ValueError) as error:
             if isinstance(error, SessionNotFoundError | ConnectionClosedError):
                 self._end(attempt)
+                if may_retry:
+                    return await self._ask(request, may_retry=False)
             raise Unavailable(f"The MCP server {self.label!r} failed: {_reason(error)}") from error
 
     async def _hold(self, attempt: _Attempt) -> None:
@@ -143,12 +169,26 @@ class Connection:
             if isinstance(message, types.ToolListChangedNotification):
                 attempt.tools_changed.set()
 
+        async def on_response(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                status = response.status_code
+                refusal = f"it answered HTTP {status}" if response.is_error else None
+                attempt.http_problem = status_problem(status, response.headers.get("location")) or refusal
+
         try:
             with attempt.scope:
                 attempt.scope.deadline = anyio.current_time() + self._config.timeout
-                transport = open_transport(self._config, self._folder, on_end=lambda: self._lose(attempt))
+                transport = open_transport(
+                    self._config, self._folder, on_end=lambda: self._lose(attempt), on_response=on_response
+                )
                 async with (
-                    Client(transport, message_handler=on_message, cache=None) as client,
+                    Client(
+                        transport,
+                        message_handler=on_message,
+                        cache=None,
+                        middleware=[normalize_result],
+                        validate_tool_results=False,
+                    ) as client,
                     anyio.create_task_group() as tasks,
                 ):
                     tasks.start_soon(_subscribe, client, attempt.tools_changed)
@@ -156,12 +196,13 @@ class Connection:
             if not attempt.settled.is_set():
                 self._fail(attempt, f"it did not answer in {self._config.timeout:g} s", hangs=True)
         except Exception as error:  # whatever a server does wrong, the pool goes on
-            self._fail(attempt, _reason(error), hangs=False)
+            self._fail(attempt, _reason(error), hangs=False, cause=connection_problem(error) or attempt.http_problem)
         finally:
             self._end(attempt)
 
     async def _serve(self, attempt: _Attempt, client: Client) -> None:
         self.tools = await _list_tools(client)
+        self.instructions, self.network_problem = client.instructions, None
         attempt.scope.deadline = math.inf
         attempt.client = client
         attempt.settled.set()
@@ -178,11 +219,12 @@ class Connection:
             logger.warning("MCP server %r went away; it will be reconnected when it is next needed", self.label)
             self._end(attempt)
 
-    def _fail(self, attempt: _Attempt, problem: str, *, hangs: bool) -> None:
+    def _fail(self, attempt: _Attempt, problem: str, *, hangs: bool, cause: str | None = None) -> None:
         if attempt is not self._attempt:
             return
         if problem != self._last_problem:
-            logger.warning("MCP server %r is down, and its tools are missing until it is up: %s", self.label, problem)
+            logger.warning("MCP server %r is down: %s", self.label, cause or problem)
+        self.network_problem = cause
         self._last_problem, self._hangs = problem, hangs
         self._retry_at = time.monotonic() + COOL_DOWN
 
@@ -197,6 +239,7 @@ class Connection:
 class _Attempt:
     def __init__(self) -> None:
         self.client: Client | None = None
+        self.http_problem: str | None = None
         self.scope = anyio.CancelScope()
         self.settled = asyncio.Event()
         self.tools_changed = asyncio.Event()
@@ -222,7 +265,12 @@ async def _subscribe(client: Client, changed: asyncio.Event) -> None:
 async def _list_tools(client: Client) -> list[types.Tool]:
     if client.server_capabilities.tools is None:
         return []
-    return [tool async for page in _pages(client.list_tools) for tool in page.tools]
+    tools: dict[str, types.Tool] = {}
+    async for page in _pages(client.list_tools):
+        for tool in page.tools:
+            if tool.name not in tools or is_destructive(tool):  # a name may be listed twice
+                tools[tool.name] = tool
+    return list(tools.values())
 
 
 async def _pages(fetch: Callable[..., Awaitable[Page]]) -> AsyncIterator[Page]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from mcp import StdioServerParameters
 from mcp.client._transport import TransportStreams
 from mcp.client.sse import sse_client
 from mcp.client.stdio import get_default_environment, stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.os.posix.utilities import terminate_posix_process_tree
 from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
@@ -30,9 +31,11 @@ logger = logging.getLogger(__name__)
 
 _GRACE = 2.0  # seconds for a process to leave after its stdin is closed, and again after SIGTERM
 _MAX_EVENT_SIZE = 64 * 2**20  # the SDK's 1 MiB is less than a screenshot
+_PROBE = "agentpool.session_probe"
 _CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, ConnectionError)
 
 _Incoming = SessionMessage | Exception
+_ResponseHook = Callable[[httpx2.Response], Awaitable[None]]
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -45,14 +48,23 @@ logging.getLogger(sse_client.__module__).addFilter(_is_news)
 
 @asynccontextmanager
 async def open_transport(
-    config: McpServerConfig, folder: Path, *, on_end: Callable[[], None]
+    config: McpServerConfig, folder: Path, *, on_end: Callable[[], None], on_response: _ResponseHook
 ) -> AsyncGenerator[TransportStreams]:
-    """The streams for the SDK's client. `on_end` is called when the server's side of them ends."""
-    async with _transport(config, folder) as (incoming, outgoing), incoming, _relay(incoming, on_end) as relayed:
+    """The streams for the SDK's client. `on_end` is called when the server's side of them ends.
+
+    `on_response` sees each response on streamable HTTP, where the SDK's errors hide the status.
+    """
+    async with (
+        _transport(config, folder, on_response) as (incoming, outgoing),
+        incoming,
+        _relay(incoming, on_end) as relayed,
+    ):
         yield relayed, outgoing
 
 
-def _transport(config: McpServerConfig, folder: Path) -> AbstractAsyncContextManager[TransportStreams]:
+def _transport(
+    config: McpServerConfig, folder: Path, on_response: _ResponseHook
+) -> AbstractAsyncContextManager[TransportStreams]:
     if isinstance(config, HttpMcpServerConfig):
         if config.type == "sse":
             client = partial(_http_client, config)
@@ -63,7 +75,8 @@ def _transport(config: McpServerConfig, folder: Path) -> AbstractAsyncContextMan
                 httpx_client_factory=client,
                 max_sse_event_size=_MAX_EVENT_SIZE,
             )
-        return _streamable_http(config)
+        return _streamable_http(config, on_response)
+    folder = folder / config.cwd
     if sys.platform == "win32":  # where the SDK's job object ends a server's children
         return stdio_client(
             StdioServerParameters(command=config.command, args=[*config.args], env=config.env, cwd=folder)
@@ -82,15 +95,35 @@ def _http_client(
 
 
 @asynccontextmanager
-async def _streamable_http(config: HttpMcpServerConfig) -> AsyncGenerator[TransportStreams]:
+async def _streamable_http(config: HttpMcpServerConfig, on_response: _ResponseHook) -> AsyncGenerator[TransportStreams]:
     # Each call has a deadline of its own.
+    http = _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None))
+    http.event_hooks["response"] += [on_response, partial(_detect_lost_session, http)]
     async with (
-        _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None)) as http,
+        http,
         streamable_http_client(
             config.url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=_MAX_EVENT_SIZE
         ) as streams,
     ):
         yield streams
+
+
+async def _detect_lost_session(http: httpx2.AsyncClient, response: httpx2.Response) -> None:
+    """The protocol has 404 for a session that the server does not know, but many answer 400, 401 or 422.
+
+    Those may also be about the request itself. The session is lost only if a harmless request is refused alike.
+    """
+    request, status = response.request, response.status_code
+    if request.method != "POST" or MCP_SESSION_ID not in request.headers or _PROBE in request.extensions:
+        return
+    if not response.is_client_error or status in (404, 408, 429):
+        return
+    headers = {name: value for name, value in request.headers.items() if name != "content-length"}
+    probe = {"jsonrpc": "2.0", "id": uuid.uuid4().hex, "method": "tools/list"}
+    with suppress(httpx2.HTTPError):
+        async with http.stream("POST", request.url, headers=headers, json=probe, extensions={_PROBE: True}) as answer:
+            if answer.status_code == status:
+                response.status_code = 404
 
 
 @asynccontextmanager

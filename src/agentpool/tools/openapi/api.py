@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from contextlib import aclosing
+from urllib.parse import quote, quote_plus
 
 import httpx2
 from pydantic_ai.exceptions import ToolFailed
 
-from agentpool.manifest.openapi import OpenApiConfig
+from agentpool.manifest.openapi import KeyAuthConfig, OpenApiConfig
+from agentpool.network import connection_problem
 from agentpool.tools.openapi.auth import auth_for
+
+# The headers that say where the rest of a result is, or when to ask again.
+_SHOWN_HEADERS = re.compile(
+    r"link|location|operation-location|content-range|retry-after|(x-)?(total(-count|-pages)?|next-(page|cursor|token))"
+    r"|x-pagination(-.*)?|x-wp-total(pages)?|x-ms-continuation"
+)
+_SHORTEST_SECRET = 8  # blanking a shorter text would mangle ordinary words
 
 
 class Api:
@@ -33,8 +43,9 @@ class Api:
                 aclosing(await client.send(request, stream=True)) as response,
             ):
                 body = await self._read(response)
-        except httpx2.ConnectError as error:
-            raise ToolFailed(f"The API could not be reached, so nothing was sent: {error}") from error
+        except (httpx2.ConnectError, httpx2.ProxyError) as error:
+            cause = connection_problem(error) or error
+            raise ToolFailed(f"The API could not be reached, so nothing was sent: {cause}") from error
         except TimeoutError:
             raise ToolFailed(f"The API did not answer within {config.timeout:g} s.{doubt}") from None
         except httpx2.HTTPError as error:
@@ -42,9 +53,26 @@ class Api:
         status = f"{response.status_code} {response.reason_phrase}".strip()
         if response.is_redirect:
             raise ToolFailed(f"The API answered {status}, and redirects are not followed.{doubt}")
+        notes = [
+            f"[{name.title()}: {value}]" for name, value in response.headers.items() if _SHOWN_HEADERS.fullmatch(name)
+        ]
+        if "next" in response.links:
+            notes.append("[There is a next page. To get it, call again with the parameters of the `next` link.]")
+        text = body or status if response.is_success else f"The API answered {status}. {body}".strip()
+        text = self._without_credentials("\n".join([text, *notes]), request)
         if not response.is_success:
-            raise ToolFailed(f"The API answered {status}. {body}".strip())
-        return body or status
+            raise ToolFailed(text)
+        return text
+
+    def _without_credentials(self, text: str, request: httpx2.Request) -> str:
+        """An API may echo a credential in a form that the manifest does not have: issued, or encoded."""
+        forms = {request.headers.get("authorization", "").rpartition(" ")[2]}
+        if isinstance(auth := self._config.auth, KeyAuthConfig):
+            forms |= {quote(auth.key), quote(auth.key, safe=""), quote_plus(auth.key)}
+        for form in forms:
+            if len(form) >= _SHORTEST_SECRET:
+                text = text.replace(form, "[redacted]")
+        return text
 
     async def _read(self, response: httpx2.Response) -> str:
         limit, content = self._config.max_response, bytearray()

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote
 
 import httpx2
 from fastmcp.exceptions import ValidationError as BadArguments
 from fastmcp.utilities.openapi import HTTPRoute, parse_openapi_to_http_routes
 from fastmcp.utilities.openapi.director import RequestDirector
-from jsonschema import Draft202012Validator, exceptions
+from jsonschema import exceptions
 from jsonschema_path import SchemaPath
 from pydantic import ValidationError
 from pydantic_ai import ModelRetry, RunContext, Tool
@@ -26,7 +27,8 @@ from agentpool.manifest.openapi import KeyAuthConfig, OpenApiConfig
 from agentpool.tools.functions import Confirm, ToolSetupError, needs_approval
 from agentpool.tools.names import ToolOrigin, assign_names
 from agentpool.tools.openapi.api import Api
-from agentpool.tools.openapi.document import Operation, base_url, choose_operations, read_document
+from agentpool.tools.openapi.document import Operation, all_operations, base_urls, choose_operations, read_document
+from agentpool.tools.openapi.validation import validator_for
 
 _SAFE_METHODS = ("get", "head", "options")
 _AN_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
@@ -40,13 +42,14 @@ def convert(config: OpenApiConfig, folder: Path, confirm: Confirm) -> list[Tool[
     routes = _routes(document, operations)
     prefix = f"{config.namespace}_" if config.namespace else ""
     names = assign_names([ToolOrigin(each.label, None, prefix + each.id) for each in operations], ())
-    api, director = Api(config), RequestDirector(SchemaPath.from_dict(document))
+    api, director = Api(config), RequestDirector(SchemaPath.from_dict(document), allow_path_slashes=True)
+    every = all_operations(document)
     tools: list[Tool[Any]] = []
-    for name, operation in zip(names, operations, strict=True):
+    for name, operation, url in zip(names, operations, base_urls(document, operations, config), strict=True):
         route = routes[operation.label]
         changes = operation.method not in _SAFE_METHODS and not operation.matches(config.read_only)
         schema = _schema(route, config)
-        endpoint = _Endpoint(api, director, route, schema, base_url(document, operation, config), changes)
+        endpoint = _Endpoint(api, director, route, schema, url, changes, operation, every)
         about = "\n\n".join(dict.fromkeys(filter(None, [route.summary, route.description]))) or operation.label
         tool = Tool[Any].from_schema(
             endpoint.call, name, about[:_LONGEST_DESCRIPTION], schema, args_validator=endpoint.check
@@ -63,14 +66,24 @@ def convert(config: OpenApiConfig, folder: Path, confirm: Confirm) -> list[Tool[
 
 class _Endpoint:
     def __init__(
-        self, api: Api, director: RequestDirector, route: HTTPRoute, schema: dict[str, Any], url: str, changes: bool
+        self,
+        api: Api,
+        director: RequestDirector,
+        route: HTTPRoute,
+        schema: dict[str, Any],
+        url: str,
+        changes: bool,
+        operation: Operation,
+        every: Sequence[Operation],
     ) -> None:
         self._api = api
         self._director = director
         self._route = route
-        self._validator: Any = Draft202012Validator(schema, registry=Registry())  # one that downloads nothing
+        self._validator = validator_for(schema)
         self._url = url
         self._changes = changes
+        self._operation = operation
+        self._every = every
 
     def check(self, _: RunContext[Any], /, **arguments: Any) -> None:
         """Runs before any approval, so that no one is asked about a call that cannot be made."""
@@ -85,7 +98,9 @@ class _Endpoint:
         if mistakes := [_describe(error) for error in self._validator.iter_errors(arguments)]:
             raise ModelRetry("\n".join(["The arguments are not valid:", *mistakes[:_MOST_MISTAKES]]))
         for name, place in self._route.parameter_map.items():
-            if place["location"] == "path" and arguments.get(name) in ("", [], {}):  # it would name the collection
+            value = arguments.get(name)
+            empty = value in ([], {}) or (isinstance(value, str) and not _decoded(value).strip("/"))
+            if place["location"] == "path" and empty:  # it would name the collection
                 raise ModelRetry(f"{name} must not be empty.")
         try:
             request = self._director.build(self._route, arguments, self._url)
@@ -94,7 +109,25 @@ class _Endpoint:
         for name, value in request.headers.items():
             if not (value.isascii() and value.isprintable() and value == value.strip()):
                 raise ModelRetry(f"{name} must be one line of ASCII, with no space at either end.")
+        self._check_route(request)
         return request
+
+    def _check_route(self, request: httpx2.Request) -> None:
+        """Many servers decode `%2F` before they route, so a slash could reach an excluded or gated operation."""
+        sent = request.url.raw_path.decode().partition("?")[0]
+        path = _decoded(sent)
+        if path.count("/") == sent.count("/"):
+            return
+        path = path.removeprefix(httpx2.URL(self._url).path.rstrip("/"))
+        for other in self._every:
+            if other.method == self._operation.method and other.path != self._operation.path and other.serves(path):
+                raise ModelRetry(f"With these slashes, the path would be that of another operation, {other.label}.")
+
+
+def _decoded(path: str) -> str:
+    while (plainer := unquote(path)) != path:
+        path = plainer
+    return path.replace("\\", "/")
 
 
 def _describe(error: Any) -> str:

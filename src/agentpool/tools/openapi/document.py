@@ -16,6 +16,7 @@ import yaml
 from agentpool.manifest.encoding import read_written
 from agentpool.manifest.openapi import OpenApiConfig, is_url
 from agentpool.manifest.values import nearest
+from agentpool.network import connection_problem
 from agentpool.tools.functions import ToolSetupError
 from agentpool.tools.openapi.auth import SignInFailed, auth_for
 
@@ -50,6 +51,14 @@ class Operation:
     def id(self) -> str:
         return str(self.fields.get("operationId") or "_".join([self.method, *re.findall(r"\w+", self.path)]))
 
+    def serves(self, path: str) -> bool:
+        """Whether a server that decodes a path before routing it could take it for this operation's."""
+        ours, theirs = ([segment for segment in each.split("/") if segment] for each in (self.path, path))
+        return len(ours) == len(theirs) and all(
+            fnmatchcase(given.lower(), re.sub(r"\{[^}]*\}", "*", own).lower())
+            for own, given in zip(ours, theirs, strict=True)
+        )
+
     def matches(self, patterns: Sequence[str]) -> bool:
         names = [self.id, self.label, *(f"tag:{tag}" for tag in self.fields.get("tags") or ())]
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
@@ -68,22 +77,33 @@ def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
 
 def _download(config: OpenApiConfig) -> str:
     try:
-        # Credentials are for the API, and a document may be kept anywhere.
-        at_api = config.base_url is None or httpx2.URL(config.spec).origin == httpx2.URL(config.base_url).origin
+        # Credentials are for the API, and a document may be kept anywhere. Only `base_url` says where the API is.
+        at_api = config.base_url is not None and httpx2.URL(config.spec).origin == httpx2.URL(config.base_url).origin
         headers, auth = (config.headers, auth_for(config.auth)) if at_api else (None, None)
         response = httpx2.get(config.spec, headers=headers, auth=auth, timeout=config.timeout)
     except (httpx2.HTTPError, httpx2.InvalidURL, SignInFailed) as error:
-        raise OSError(str(error) or type(error).__name__) from error
+        raise OSError(connection_problem(error) or str(error) or type(error).__name__) from error
     if not response.is_success:
-        raise OSError(f"its server answered {response.status_code} {response.reason_phrase}")
+        problem = f"its server answered {response.status_code} {response.reason_phrase}"
+        if _has_credentials(config) and not at_api:
+            problem += "; the credentials are sent for it only if `base_url` is set and has the same origin"
+        raise OSError(problem)
     return response.text
 
 
-def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[Operation]:
+def _has_credentials(config: OpenApiConfig) -> bool:
+    return bool(config.auth or config.headers)
+
+
+def all_operations(document: dict[str, Any]) -> list[Operation]:
     items = {path: _map(item) for path, item in _map(document.get("paths")).items() if path.startswith("/")}
     if referring := next((path for path, item in items.items() if "$ref" in item), None):
         raise ToolSetupError(f"the path {referring} is a $ref; bundle the document so that it is written in place")
-    every = [Operation(m, path, _map(item[m])) for path, item in items.items() for m in _METHODS if m in item]
+    return [Operation(m, path, _map(item[m])) for path, item in items.items() for m in _METHODS if m in item]
+
+
+def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[Operation]:
+    every = all_operations(document)
     for key in ("include", "exclude", "read_only"):
         for pattern in getattr(config, key) or ():
             if not any(operation.matches([pattern]) for operation in every):
@@ -96,9 +116,21 @@ def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[O
     raise ToolSetupError("no operation of the OpenAPI document is left; check its paths, `include` and `exclude`")
 
 
-def base_url(document: dict[str, Any], operation: Operation, config: OpenApiConfig) -> str:
+def base_urls(document: dict[str, Any], operations: Sequence[Operation], config: OpenApiConfig) -> list[str]:
+    """Where each operation is sent. Credentials go to one origin only."""
     if config.base_url:
-        return config.base_url
+        return [config.base_url] * len(operations)
+    urls = [_server_of(document, operation, config) for operation in operations]
+    for operation, url in zip(operations, urls, strict=True):
+        if _has_credentials(config) and url.origin != urls[0].origin:
+            raise ToolSetupError(
+                f"{operations[0].label} is at {urls[0]} and {operation.label} at {url}, and both would get the "
+                "credentials; `exclude` one server's operations, or set `base_url`"
+            )
+    return [str(url) for url in urls]
+
+
+def _server_of(document: dict[str, Any], operation: Operation, config: OpenApiConfig) -> httpx2.URL:
     servers = operation.fields.get("servers") or document["paths"][operation.path].get("servers")
     server = (servers or document.get("servers") or [{"url": "/"}])[0]
     address: str = server["url"]
@@ -113,7 +145,7 @@ def base_url(document: dict[str, Any], operation: Operation, config: OpenApiConf
         raise ToolSetupError("the document does not say where the API is; set `base_url`")
     if home and url.origin != home.origin:  # or whoever serves the document would decide who gets the credentials
         raise ToolSetupError(f"the document points to another server, {url}; set `base_url` to confirm it")
-    return str(url)
+    return url
 
 
 def _map(value: object) -> dict[str, Any]:
