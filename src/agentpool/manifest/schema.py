@@ -73,8 +73,8 @@ def _add_mcp_json_spellings(root: Schema, definitions: dict[str, Schema]) -> Non
             properties["mcp_servers"] = _either(servers, {"anyOf": [by_name, *files]})
     stdio, http = definitions["StdioMcpServerConfig"], definitions["HttpMcpServerConfig"]
     http["properties"]["type"] = _either(http["properties"]["type"], {"enum": list(HTTP_TYPES)})
-    urls = ["url", *(alias for alias, key in KEY_ALIASES.items() if key == "url")]
-    http["required"], http["anyOf"] = [], [{"required": [key]} for key in urls]
+    http["if"] = {"not": {"anyOf": [{"required": [alias]} for alias, key in KEY_ALIASES.items() if key == "url"]}}
+    http["then"] = {"required": http.pop("required")}
     stdio["properties"]["envFile"] = {"type": "string", "description": "A file of variables that join `env`."}
     for properties in (stdio["properties"], http["properties"]):
         properties |= {alias: properties[key] for alias, key in KEY_ALIASES.items() if key in properties}
