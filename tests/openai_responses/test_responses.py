@@ -32,7 +32,7 @@ def test_instructions_settings_and_metadata_take_effect_and_unknown_fields_do_no
     response = respond(sent, instructions="Be kind.", tools=[{"type": "web_search"}], include=[], **options)
     [request] = upstream.requests_for(prompt)
     assert seen(upstream, prompt) == ["Be kind.\n\nRhyme.", prompt]
-    assert (request.body["temperature"], request.body["max_completion_tokens"]) == (0.5, 99)
+    assert (request.body["temperature"], request.body["max_tokens"]) == (0.5, 99)
     stored = client.responses.retrieve(response.id)
     assert (stored.metadata, stored.temperature, stored.usage) == ({"ticket": "7"}, 0.5, response.usage)
     assert [item.id for item in stored.output] == [item.id for item in response.output]

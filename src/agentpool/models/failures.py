@@ -7,14 +7,37 @@ import re
 from pydantic_ai import exceptions as ai
 
 from agentpool.errors import Failure, FailureCode
+from agentpool.network import connection_problem, is_permanent
 
 TRANSIENT_CODES = ("model_unavailable", "model_rate_limited")
 
 _ADVICE = ("pydantic.dev", "github.com/pydantic", "Agent(")
 _SECRET = re.compile(r"\b(?:sk-|gsk_|xai-|AIza)[\w*.-]{8,}|(?<=Bearer )\S+")
 _MAX_DETAIL = 400
-# How llama.cpp, LM Studio and Together word it, which pydantic-ai does not know.
-_OVERFLOW = re.compile(r"exceeds the available context|context length of only|`inputs` tokens \+", re.IGNORECASE)
+_MAX_SEARCHED = 4000
+# Through a gateway, any provider's wording can come over any API.
+_OVERFLOW = re.compile(
+    "|".join(
+        (
+            r"(exceed\w*|longer than|larger than|greater than|beyond|over|fit in\w*)\b[^.]{0,60}"
+            r"\b(context[ _](length|window|size|limit)|available context|max\w*[ _](model|prompt|sequence|input)[ _]len)",
+            r"context[ _]?(length|window|size|limit)[ _]?(is |was |has been )?(exceed|overflow|of only)",
+            r"maximum (context|prompt) length",  # OpenAI, vLLM, xAI
+            r"(prompt|input|conversation) (is )?too (long|large)",  # Anthropic, Bedrock, Ollama
+            r"(input|prompt) (token count|tokens?|length)\b[^.]{0,40}\bexceed",  # Gemini, Copilot, SGLang
+            r"exceed\w* (the )?(model.s |model |maximum )(token limit|number of tokens allowed)",  # Moonshot
+            r"too (many|large for model)\b[^.]{0,20}\b(tokens|maximum)(?![^.]*\bper (min|hour|day))",
+            r"`inputs` (tokens \+|must have less than)",  # Together, TGI
+            r"range of input length|reduce the length of the messages|tokens to keep from the initial prompt",
+            r"(request|entity|payload)[ _]too[ _]large(?![^.]*\bper min)|exceed_context_size",
+        )
+    ),
+    re.IGNORECASE,
+)
+_UNSUPPORTED_FILE = re.compile(  # llama.cpp and Ollama
+    r"(image|audio|video) input is not supported|missing data required for image input|failed to (load|decode) image",
+    re.IGNORECASE,
+)
 # Known by name, because importing an SDK to catch its errors would slow every start.
 _TRANSPORT_ERRORS = {"httpx2.TransportError", "openai.APIConnectionError", "anthropic.APIConnectionError"}
 _TIMEOUTS = {"httpx2.TimeoutException", "openai.APITimeoutError", "anthropic.APITimeoutError"}
@@ -28,7 +51,7 @@ class BreakerOpen(ai.ModelUnavailableError):
 def is_transient(error: BaseException) -> bool:
     """Whether a request may succeed later: after a rate limit, a timeout, a lost connection or a server error."""
     if isinstance(error, ai.ModelConnectionError):
-        return True
+        return not is_permanent(error)
     failure = describe_failure(error)
     return failure is not None and failure.code in TRANSIENT_CODES
 
@@ -39,7 +62,13 @@ def is_overflow(error: BaseException) -> bool:
         return any(map(is_overflow, error.exceptions))
     if isinstance(error, ai.ModelContextWindowExceededError):
         return True
-    return isinstance(error, ai.ModelAPIError) and bool(_OVERFLOW.search(_message_in(error.body)))
+    if not isinstance(error, ai.ModelAPIError):
+        return False
+    status = error.status_code if isinstance(error, ai.ModelHTTPError) else None
+    if status in (401, 429) or isinstance(error, ai.ModelRateLimitError | ai.ModelQuotaExceededError):
+        return False
+    # The whole body, since a gateway may put the provider's words in a field of its own.
+    return status == 413 or bool(_OVERFLOW.search(str(error.body or error.message)[:_MAX_SEARCHED]))
 
 
 def describe_failure(error: BaseException) -> Failure | None:
@@ -80,6 +109,14 @@ def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
         return "model_unavailable", f"keeps failing, so its circuit breaker is open; try again in {error.retry_after} s"
     if isinstance(error, ai.ModelTimeoutError | ai.ModelRequestTimeout) or status == 408:
         return "model_unavailable", f"did not answer in time{http}"
+    if problem := connection_problem(error):
+        if not isinstance(error, ai.ModelConnectionError):
+            return "misconfigured", f"cannot be reached: {problem}"
+        if error.phase != "read":
+            return "model_unavailable", f"cannot be reached: {problem}"
+    # Some servers answer these with 500, but the same request would fail again.
+    if is_overflow(error) or _UNSUPPORTED_FILE.search(_message_in(error.body)):
+        return "model_refused", f"refused the request{http}"
     if isinstance(error, ai.ModelConnectionError):
         if error.__cause__ is None:
             return "model_misbehaved", "ended its stream before the answer was complete"
@@ -89,7 +126,7 @@ def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
     if isinstance(error, ai.ModelRateLimitError) or status == 429:
         return "model_rate_limited", f"is rate limited{http}"
     if isinstance(error, ai.ModelAuthenticationError) or status == 401:
-        return "model_refused", f"did not accept the API key{http}"
+        return "model_refused", f"did not accept the API key{http}; set the model's `api_key`"
     if isinstance(error, ai.ModelRequestRejectedError) or 400 <= status < 500:
         return "model_refused", f"refused the request{http}"
     if status or error.in_stream or isinstance(error, ai.ModelUnavailableError | ai.ModelServerError):
@@ -125,7 +162,7 @@ def _describe_sdk_error(error: BaseException) -> Failure | None:
     if kinds & _TIMEOUTS:
         return _failure("model_unavailable", "The model did not answer in time")
     if kinds & _TRANSPORT_ERRORS:
-        return _failure("model_unavailable", "The connection to the model failed")
+        return _failure("model_unavailable", "The connection to the model failed", connection_problem(error) or "")
     if kinds & _SDK_ERRORS:
         return _failure("model_unavailable", "The model failed", _message_in(getattr(error, "body", None)))
     return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,7 +21,9 @@ from pydantic_ai.settings import ModelSettings
 
 from agentpool.manifest.resilience import ResilienceConfig, RetryConfig
 from agentpool.models.breakers import Breaker
+from agentpool.models.call_ids import CallIdFitter
 from agentpool.models.failures import TRANSIENT_CODES, BreakerOpen, describe_failure, is_overflow, is_transient
+from agentpool.models.finish_reasons import check_finish_reason
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +90,7 @@ class ResilientModel(WrapperModel):
         super().__init__(wrapped)
         self._config = config
         self._breaker = breaker
+        self._call_ids = CallIdFitter(wrapped)
 
     async def request(
         self,
@@ -97,8 +100,9 @@ class ResilientModel(WrapperModel):
     ) -> ModelResponse:
         async def attempt() -> ModelResponse:
             with self._breaker.request(self._config.circuit_breaker):
-                return await self.wrapped.request(messages, model_settings, model_request_parameters)
+                return self._accepted(await self.wrapped.request(messages, model_settings, model_request_parameters))
 
+        messages = self._call_ids.fit(messages)
         return await _retrying(attempt, self._tries())
 
     async def relay(
@@ -119,8 +123,9 @@ class ResilientModel(WrapperModel):
                             attempts.streaming = tries
                             responding()
                         listener(event)
-            return stream.get()
+                return self._accepted(stream.get())
 
+        messages = self._call_ids.fit(messages)
         tries, attempts.streaming = attempts.by_model.setdefault(id(self), self._tries()), None
         return await _retrying(attempt, tries, until=lambda: attempts.streaming is not None)
 
@@ -140,11 +145,13 @@ class ResilientModel(WrapperModel):
                         self.wrapped, None, messages, model_settings, model_request_parameters, run_context
                     )
                 )
+                stack.enter_context(self._accepting(stream))
                 if not stream.get().parts:  # it is over already, and closing it now tells whether it was cut short
                     return stream, AsyncExitStack()
                 responding()
                 return stream, stack.pop_all()
 
+        messages = self._call_ids.fit(messages)
         kept = getattr(run_context and run_context.deps, "attempts", None)
         attempts = kept if isinstance(kept, Attempts) else Attempts()
         tries = attempts.by_model.setdefault(id(self), self._tries())
@@ -152,6 +159,18 @@ class ResilientModel(WrapperModel):
         attempts.streaming = tries
         async with stack:
             yield stream
+
+    def _accepted(self, response: ModelResponse) -> ModelResponse:
+        """Every response passes here, whichever way it was asked for."""
+        check_finish_reason(response, self.model_name)
+        self._call_ids.mark_own(response)
+        return response
+
+    @contextmanager
+    def _accepting(self, stream: StreamedResponse) -> Generator[None]:
+        yield
+        if not stream.cancelled:
+            self._accepted(stream.get())
 
     def _tries(self) -> _Tries:
         return _Tries(self._config.retry, self._breaker, backoff(self._config.retry))

@@ -29,5 +29,7 @@ class WholeStreamModel(WrapperModel):
             yield stream
         # A stream that its reader left early is incomplete too, and nothing public tells the two apart.
         read_to_the_end = stream._finished  # pyright: ignore[reportPrivateUsage]
-        if read_to_the_end and stream.state == "incomplete" and not stream.cancelled:
+        # The Responses API can call a response incomplete for a reason other than a limit or a filter, or for none.
+        unexplained = getattr(stream, "_status", None) == "incomplete" and stream.finish_reason is None
+        if read_to_the_end and (stream.state == "incomplete" or unexplained) and not stream.cancelled:
             raise ModelConnectionError(self.model_name, "The stream ended before its closing event", phase="read")

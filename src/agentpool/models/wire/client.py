@@ -10,6 +10,7 @@ from pydantic_ai.models import DEFAULT_HTTP_TIMEOUT, get_user_agent
 
 from agentpool.models.wire.tap import TappedStream, current_tap
 from agentpool.models.wire.transport import Transport
+from agentpool.models.wire.whole_replies import EventsOnlyStream, asks_for_stream
 
 CONNECT_TIMEOUT = 5
 
@@ -43,10 +44,13 @@ class _Tapping(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         response = await self._transport.handle_async_request(request)
         tap = current_tap.get()
-        if tap is None or not response.headers.get("content-type", "").startswith("text/event-stream"):
+        if tap and response.headers.get("content-type", "").startswith("text/event-stream"):
+            stream = TappedStream(response, tap)
+        elif response.status_code == 200 and asks_for_stream(request):
+            stream = EventsOnlyStream(response)
+        else:
             return response
         headers = [pair for pair in response.headers.raw if pair[0].lower() != b"content-encoding"]
-        stream = TappedStream(response, tap)
         return httpx2.Response(response.status_code, headers=headers, stream=stream, extensions=response.extensions)
 
     async def aclose(self) -> None:

@@ -6,15 +6,20 @@ time. So the first request goes through it, and later ones reuse that request's 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
 import httpx2
-from openai import APIConnectionError, APITimeoutError, AsyncOpenAI, AsyncStream, NotGiven, Omit
+from openai import APIConnectionError, APIStatusError, APITimeoutError, AsyncOpenAI, AsyncStream, NotGiven, Omit
 from pydantic_core import PydanticSerializationError, to_json
 
 _OPTIONS = ("extra_headers", "extra_query", "timeout")
+_REQUIRED = {"model", "messages", "input", "stream"}
+_UNSUPPORTED = re.compile(
+    r"unsupported|not supported|unknown|unrecognized|not permitted|deprecated|instead", re.IGNORECASE
+)
 # Any of these gives a client credentials that change, or a say in each request.
 _PER_REQUEST = ("_api_key_provider", "_provider_runtime", "_workload_identity_auth", "custom_auth")
 
@@ -33,6 +38,9 @@ class Create:
     async def __call__(self, **arguments: Any) -> Any:
         given = {name: value for name, value in arguments.items() if not isinstance(value, (Omit, NotGiven))}
         extra_body: dict[str, Any] = given.pop("extra_body", None) or {}
+        if removed := {name for name, value in extra_body.items() if value is None}:
+            given = {name: value for name, value in given.items() if name not in removed - _REQUIRED}
+            extra_body = {name: value for name, value in extra_body.items() if name not in removed}
         options = {name: given.pop(name) for name in _OPTIONS if name in given}
         precedent = self._precedent if given.get("stream") else None
         if precedent and precedent.options == options and (content := _encoded({**given, **extra_body})):
@@ -66,6 +74,32 @@ class Create:
         except httpx2.RequestError as error:
             raise APIConnectionError(request=request) from error
         return AsyncStream(cast_to=precedent.event_type, response=response, client=self._client)
+
+
+class TokenLimitCreate:
+    """Names the token limit `max_tokens`, until the server refuses that name.
+
+    Many compatible servers ignore `max_completion_tokens` in silence, while those that want it say so.
+    """
+
+    def __init__(self, create: Callable[..., Awaitable[Any]]) -> None:
+        self._create = create
+        self._refused = False
+
+    async def __call__(self, **arguments: Any) -> Any:
+        limit = arguments.get("max_completion_tokens")
+        extra_body: dict[str, Any] = arguments.get("extra_body") or {}
+        if self._refused or not isinstance(limit, int) or extra_body.get("max_tokens", limit) is None:
+            return await self._create(**arguments)
+        try:
+            return await self._create(**arguments | {"max_tokens": limit, "max_completion_tokens": Omit()})
+        except APIStatusError as error:
+            words = str(error.body)
+            if not (error.status_code in (400, 422) and "max_tokens" in words and _UNSUPPORTED.search(words)):
+                raise
+        answer = await self._create(**arguments)
+        self._refused = True
+        return answer
 
 
 class _Precedent:

@@ -23,6 +23,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from agentpool.models.wire.connection import Sink
 from agentpool.models.wire.deltas import Delta, EventSplitter, Mould, read_delta
 from agentpool.models.wire.transport import Body
+from agentpool.models.wire.whole_replies import as_events
 
 Kind = Literal["text", "reasoning", "arguments"]
 Listener = Callable[[str], None]
@@ -111,13 +112,16 @@ class TappedStream(httpx2.AsyncByteStream):
                     self._tap.reported = reported
                     yield self._take_due()  # the SDK asks for more only when this has gone all the way
                     self._tap.reported = None
-                    self._kind = reported[0][0] if [said for _, said in reported] == [text] else None
+                    if self._latest and self._latest.key == "arguments":  # held back until the call is whole
+                        self._kind = "arguments"
+                    else:
+                        self._kind = reported[0][0] if [said for _, said in reported] == [text] else None
         except httpx2.RequestError:
             if self._settle():
                 yield self._take_due()
             raise
         self._settle()
-        if rest := self._take_due() + self._splitter.rest:
+        if rest := self._take_due() + as_events(bytes(self._splitter.rest)):
             yield rest
 
     async def aclose(self) -> None:
