@@ -30,7 +30,11 @@ async def failure_of(run):
     [
         (HttpError(500, "out of memory"), "model_unavailable", "failed (HTTP 500): out of memory."),
         (HttpError(429, "slow down"), "model_rate_limited", "is rate limited (HTTP 429): slow down."),
-        (HttpError(401, "bad key hunter2"), "model_refused", "did not accept the API key (HTTP 401); set the model's `api_key`."),
+        (
+            HttpError(401, "bad key hunter2"),
+            "model_refused",
+            "did not accept the API key (HTTP 401); set the model's `api_key`.",
+        ),
         (HttpError(400, "sk-abcdefghijkl is odd"), "model_refused", "refused the request (HTTP 400): [hidden] is odd."),
         (Cut(), "model_misbehaved", "ended its stream before the answer was complete."),
         (Die(), "model_unavailable", "lost its connection."),

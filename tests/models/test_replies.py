@@ -322,7 +322,7 @@ async def test_one_json_reply_in_place_of_a_stream_is_read(api, content_type):
         events = await events_of(pool, await submit(pool, "Hi."))
     assert (type(events[-1]), text_in(events)) == (RunCompleted, "Done.")
     assert RAN == [("refund", 1, None), ("refund", 2, None)]
-    assert (events[-1].reply.usage.input_tokens, events[-1].reply.usage.reply.text_tokens) == (20, 10)
+    assert (events[-1].reply.usage.input_tokens, events[-1].reply.usage.output_tokens) == (20, 10)
 
 
 async def test_an_error_in_place_of_a_stream_is_told():

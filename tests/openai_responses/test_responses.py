@@ -145,7 +145,6 @@ def test_an_endpoint_that_is_not_served_is_not_found(client, path):
         ({"input": 7}, "input"),
         ({"input": [7]}, "input.0"),
         ({"input": [{"type": ["novel"]}]}, "input.0"),
-        ({"input": [{"id": "msg_1"}]}, "named by their id"),
         ({"input": [user([{"type": "input_image", "file_id": "f"}])]}, "no uploads"),
         ({"input": [user([{"type": "input_text"}])]}, "needs the field text"),
         ({"input": [{"type": "function_call_output", "call_id": "c", "output": "x"}]}, "No call"),

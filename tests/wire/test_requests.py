@@ -2,10 +2,11 @@
 
 import pytest
 
+from agentpool import AgentPool
 from agentpool.events import RunCompleted, RunFailed
 from tests.support.runs import events_of, submit
-from tests.wire.formats import FORMATS
-from tests.wire.provider import END, HANG_UP, STREAM, framed, streamed
+from tests.wire.formats import FORMATS, model
+from tests.wire.provider import END, HANG_UP, STREAM, framed, provider, streamed
 from tests.wire.test_tap import desk
 
 APIS = ["chat", "responses"]
@@ -53,10 +54,12 @@ async def test_a_later_request_sends_its_cookie(keys, variable, cookies, monkeyp
         return [STREAM[:-2] + b"Set-Cookie: host=%b\r\n\r\n" % value, *map(framed, hello("chat")), END]
 
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", variable)
-    async with desk(**keys) as (pool, server):
+    async with provider() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", url := f"http://127.0.0.1:{server.port}")
         server.replies = [setting(b"a"), setting(b"b"), setting(b"c")]
-        for _ in range(3):
-            await ending(pool)
+        async with AgentPool({"agents": {"desk": {"model": model("chat", url, **keys)}}}, db="memory") as pool:
+            for _ in range(3):
+                await ending(pool)
     assert [head.lower().partition("cookie: ")[2][:6] for head in server.heads] == cookies
 
 

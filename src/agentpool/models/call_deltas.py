@@ -84,9 +84,8 @@ class CallAssembler:
         if not (call.name and delta.name):
             return call.name or delta.name
         if delta.name == call.name:
-            over = call.arguments.rstrip().endswith("}") and _parsed(_without_repeats(call.arguments)) is not None
-            return None if over and not _is_fragment(delta.arguments) else call.name
-        if call.name in self._tools and _parsed(call.arguments) is not None:
+            return None if not _is_fragment(delta.arguments) and _is_whole(call.arguments) else call.name
+        if call.name in self._tools and _is_whole(call.arguments):
             return None
         if any(tool.startswith(call.name + delta.name) for tool in self._tools):
             return call.name + delta.name
@@ -113,13 +112,14 @@ def _continues(call: StreamedCall, piece: StreamedCall) -> bool:
     related = not piece.id or piece.id == call.id
     if not call.name:
         return related or not piece.name
-    unfinished = not _parsed(call.arguments)
+    arguments = _parsed(_without_repeats(call.arguments))
+    unfinished = not arguments
     if not piece.name:
         return related or unfinished or not piece.arguments.strip()
     if piece.name != call.name or not unfinished:
         return False
     # With a new id and the name in each delta, only the arguments show that it is the same call.
-    begun = piece.index == call.index and bool(call.arguments.strip()) and _parsed(call.arguments) is None
+    begun = piece.index == call.index and bool(call.arguments.strip()) and arguments is None
     return begun or _is_fragment(piece.arguments)
 
 
@@ -138,6 +138,10 @@ def _repeats(call: StreamedCall, other: StreamedCall, order: Sequence[StreamedCa
 
 def _is_fragment(arguments: str) -> bool:
     return bool(arguments) and not arguments.lstrip().startswith("{")
+
+
+def _is_whole(arguments: str) -> bool:
+    return arguments.rstrip().endswith("}") and _parsed(_without_repeats(arguments)) is not None
 
 
 def _parsed(arguments: str) -> object:

@@ -19,8 +19,9 @@ _MAX_SEARCHED = 4000
 _OVERFLOW = re.compile(
     "|".join(
         (
-            r"(exceed\w*|longer than|larger than|greater than|beyond|over|fit in\w*)\b[^.]{0,60}"
-            r"\b(context[ _](length|window|size|limit)|available context|max\w*[ _](model|prompt|sequence|input)[ _]len)",
+            r"\b(exceed\w*|longer than|larger than|greater than|beyond|over|fit in\w*)\b[^.]{0,60}"
+            r"\b(context[ _](length|window|size|limit)|available context"
+            r"|max\w*[ _](model|prompt|sequence|input)[ _]len)",
             r"context[ _]?(length|window|size|limit)[ _]?(is |was |has been )?(exceed|overflow|of only)",
             r"maximum (context|prompt) length",  # OpenAI, vLLM, xAI
             r"(prompt|input|conversation) (is )?too (long|large)",  # Anthropic, Bedrock, Ollama

@@ -57,7 +57,7 @@ def provider_model(config: ProviderModelConfig) -> Model:
         stock = infer_model(f"{kind}:{name}", lambda _: provider)
         # `infer_model` knows which class suits a provider, but takes neither settings nor a profile.
         profile = _profile(config, base_url) | thinking_profile(config, stock, base_url)
-        model = _model_class(stock, base_url)(
+        model = _model_class(stock)(
             name, provider=provider, settings=settings_of(config, stock, base_url), profile=profile
         )
     except ImportError as error:
@@ -141,11 +141,11 @@ def _provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[
     return build_provider(provider_class, arguments)
 
 
-def _model_class(stock: Model, base_url: str | None) -> Callable[..., Model]:
-    if base_url and type(stock).__name__ == "OpenAIChatModel":
-        from agentpool.models.chat_completions import TolerantChatModel
+def _model_class(stock: Model) -> Callable[..., Model]:
+    if any(kind.__name__ == "OpenAIChatModel" for kind in type(stock).__mro__):
+        from agentpool.models.chat_completions import tolerant_class
 
-        return TolerantChatModel
+        return tolerant_class(type(stock))
     return type(stock)
 
 
