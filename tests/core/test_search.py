@@ -18,3 +18,11 @@ async def test_a_search_leaves_out_undone_turns_until_they_are_restored():
         assert await found("said: apples") == 0
         await pool.sessions.rewind(caller, "s", None, folder)
         assert await found("pears") == 1
+
+
+async def test_a_search_ignores_the_case_of_any_letter():
+    async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db="memory") as pool:
+        for prompt in "Hello", "Ärger (groß) ΛΩΔ", "Other":
+            await pool["desk"].run(prompt, session_id="s" if prompt != "Other" else None)
+        for phrase, count in ("äRGER (groß)", 1), ("λωδ", 1), ("λωλ", 0):
+            assert len((await pool.sessions.search(pool.get_context().local_caller, phrase)).items) == count
