@@ -17,7 +17,7 @@ from sqlalchemy import Connection, select
 
 from agentpool.errors import NotFound
 from agentpool.ids import new_id
-from agentpool.messages import Message, Text, ToolResult
+from agentpool.messages import Message, Part, Text, ToolResult
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Run, interrupts, runs, schema, sessions, transcripts
 
@@ -118,9 +118,9 @@ def _restored(connection: Connection, output: RunOutput, sent: Sequence[Message]
     last = next(message for message in reversed(output.messages) if message.role == "assistant")
     copies: list[Message] = []
     for message in output.messages:
-        parts = [part for part in message.parts if not (part.type == "tool_call" and part.id in left_out)]
+        parts: list[Part] = [part for part in message.parts if not (part.type == "tool_call" and part.id in left_out)]
         if edited:
-            parts = [part for part in parts if part.type != "text"]
+            parts = list[Part](part for part in parts if part.type != "text")
             if message is last:
                 parts.insert(sum(part.type == "reasoning" for part in parts), Text(text))
         copies.append(replace(message, parts=tuple(parts), id=new_id("msg"), run_id=None, node=None, usage=None))

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.chat.messages import SentMessage, instructions_in
-from agentpool_server.openai_api_server.sampling import Effort, Sampling
+from agentpool_server.openai_api_server.sampling import Effort, LogitBias, Sampling, Seed, Stop, TokenLimit
 from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 class Tool(BaseModel):
@@ -82,11 +78,11 @@ class CompletionRequest(Sampling):
     tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
     response_format: ResponseFormat | None = None
 
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
-    seed: int | None = None
-    stop: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
-    logit_bias: dict[str, int] | None = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
+    seed: Seed = None
+    stop: Stop = None
+    logit_bias: LogitBias = None
     reasoning_effort: Effort | None = None
 
     @field_validator("n")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.responses.inputs import ApprovalResponse, InputItem
-from agentpool_server.openai_api_server.sampling import Effort, Sampling
+from agentpool_server.openai_api_server.sampling import Effort, Sampling, Summary, TokenLimit
 from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
 
@@ -94,7 +94,7 @@ class TextOptions(BaseModel):
 
 class ReasoningOptions(BaseModel):
     effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None
+    summary: Summary = None
 
 
 class ResponseRequest(Sampling):
@@ -112,7 +112,7 @@ class ResponseRequest(Sampling):
     tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
     text: TextOptions | None = None
 
-    max_output_tokens: PositiveInt | None = None
+    max_output_tokens: TokenLimit = None
     reasoning: ReasoningOptions | None = None
 
     @model_validator(mode="after")
