@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest
+from agentpool.errors import Conflict, Failure, Forbidden, IdempotencyConflict, InvalidRequest
 from agentpool.events import Event, InterruptClosed, RunCancelled, RunFailed, RunWaiting, ToolCallFinished
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
@@ -50,7 +50,7 @@ def submit(
     key, fingerprint = _identity(request)
     if key and (earlier := runs.by_key(connection, key)):
         if earlier[1] != fingerprint:
-            raise Conflict("This idempotency key was already used for a different request.")
+            raise IdempotencyConflict("This idempotency key was already used for a different request.")
         return earlier[0]
     session = sessions.find(connection, request.caller, request.session) if request.session else None
     title = textwrap.shorten(request.prompt[:200], 80, placeholder="…") or None
