@@ -17,10 +17,14 @@ from agentpool.debugger import Debugger
 from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
+from agentpool.manifest.imports import importing_anew
+from agentpool.manifest.variables import secrets_in_url
 from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
+from agentpool.network import normalize_network_environment
 from agentpool.nodes.external.python import node_of
 from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.homes import import_from_home
 from agentpool.nodes.host import HostContext, Roster
 from agentpool.nodes.listeners import Listener, Topic
 from agentpool.nodes.middleware import Middleware
@@ -61,7 +65,7 @@ class AgentPool:
         shared_deps: Any = None,
     ) -> None:
         manifest = _read(manifest)
-        hide(manifest.secrets)
+        hide(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)
         self._exported = _export(manifest.environment)
         self.runner = Runner(self._database, self.get_context)
@@ -181,9 +185,10 @@ class AgentPool:
             before = self._exported
             self._exported = _export(new.environment, before)
             try:
-                snapshot = await asyncio.to_thread(self._build, new)
-                snapshot.publish({})
-                await snapshot.open()
+                with importing_anew([new.folder, *(home.folder for home in new.homes.values())]):
+                    snapshot = await asyncio.to_thread(self._build, new)
+                    snapshot.publish({})
+                    await snapshot.open()
             except BaseException:
                 self._exported = _export(before, self._exported)
                 raise
@@ -251,6 +256,8 @@ class AgentPool:
         models.breakers = old.models.breakers  # a model that is down stays so
         servers = old.mcp_servers.successor(manifest.folder)
         snapshot = Snapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
+        for name in manifest.homes:
+            import_from_home(manifest, name, "api")  # its routes are served from the new manifest on
         snapshot.extend(self._middleware, self._listeners)
         if taken := snapshot.nodes.keys() & self._registered.keys():
             message = f"{min(taken)!r} names a node that was registered in Python; choose another name"
@@ -258,7 +265,7 @@ class AgentPool:
         return snapshot
 
     async def _answer(self, interrupt_id: str, answer: Answer) -> ChatMessage[Any]:
-        run, after = await self.runner.answer(self._host.local_caller, {interrupt_id: answer})
+        run, after = await self.runner.answer(self._host.python_caller, {interrupt_id: answer})
         reply = await reply_to(self.runner, run, after)
         return self[run.node].restore(reply) if run.node in self else reply
 
@@ -269,6 +276,7 @@ def _export(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict
     for name in set(earlier) - added.keys():
         os.environ.pop(name, None)
     os.environ.update(added)
+    normalize_network_environment()
     return added
 
 

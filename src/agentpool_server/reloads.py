@@ -27,8 +27,8 @@ class Reloads:
         self._pool = pool
         self._watch = watch
         self._asked = asyncio.Event()
-        self._files = pool.manifest.files() if watch else set[Path]()
-        self._loaded = self._stamps()
+        self._files = self._watched() if watch else set[Path]()
+        self._loaded = self._stamps() | (self._code() if watch else {})
 
     def ask(self) -> None:
         """Any number of requests during a reload lead to one more."""
@@ -41,7 +41,7 @@ class Reloads:
             before = await asyncio.to_thread(self._stamps)
             faulty = await self._reload()
             if self._watch:
-                self._files = self._pool.manifest.files() | faulty
+                self._files = self._watched() | faulty
                 # The earlier stamps count, so that an edit during the reload is noticed.
                 self._loaded = {path: before.get(path, stamp) for path, stamp in self._stamps().items()}
 
@@ -72,6 +72,15 @@ class Reloads:
         logger.info("Reloaded the manifest. Serving %s", ", ".join(self._pool))
         return set()
 
+    def _watched(self) -> set[Path]:
+        return self._pool.manifest.files().union(self._code())
+
+    def _code(self) -> Stamps:
+        from agentpool.manifest.imports import imported_files
+
+        manifest = self._pool.manifest
+        return imported_files([manifest.folder, *(home.folder for home in manifest.homes.values())])
+
     def _stamps(self) -> Stamps:
         manifest = self._pool.manifest
         in_homes = manifest.folder.glob("*/*") if self._watch and manifest.path == manifest.folder else ()
@@ -81,7 +90,7 @@ class Reloads:
 def _definitions(paths: Iterable[Path]) -> Iterable[Path]:
     from agentpool.manifest.discovery import ENTRIES
 
-    return (path for path in paths if path.name in (*ENTRIES, "prompts.json"))
+    return (path for path in paths if path.name in (*ENTRIES, "agent.py", "prompts.json"))
 
 
 def _stamp(path: Path) -> tuple[Path, tuple[int, int, int] | None]:

@@ -34,6 +34,9 @@ class _ToolsetConfig(Config):
 
 
 class _FolderToolsetConfig(_ToolsetConfig):
+    root: FolderPath | None = Field(
+        default=None, description="The only folder that the tools can reach. Default: the session's folder."
+    )
     read_only: bool = Field(default=False, description="Leave out the tools that change files.")
     requires_confirmation: bool = Field(
         default=True, description="Ask for approval before each change. Reads need none."

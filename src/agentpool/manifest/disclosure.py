@@ -11,7 +11,7 @@ from agentpool.manifest.variables import URL_SECRET, redact
 
 HIDDEN = "[redacted]"
 
-# By name as well as by value, since `Manifest.secrets` leaves out short ones.
+# By name as well as by value, since `Manifest.secrets` leaves out the shortest.
 _SECRET_KEY = re.compile(r"(.*[_-])?(key|token|secret|password|credentials?|webhook|headers|env|env_vars)", re.I)
 
 
@@ -33,5 +33,10 @@ def _screened(value: Any, secrets: Collection[str], secret: bool = False) -> Any
     if secret and value is not None:
         return HIDDEN
     if isinstance(value, str):
-        return redact(value, {*secrets, *(found[1] or found[2] for found in URL_SECRET.finditer(value))})
+        return redact(URL_SECRET.sub(_without_secret, value), secrets, everywhere=True)
     return value
+
+
+def _without_secret(found: re.Match[str]) -> str:
+    start, end = found.span(1 if found[1] else 2)
+    return found.string[found.start() : start] + HIDDEN + found.string[end : found.end()]

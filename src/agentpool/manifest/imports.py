@@ -6,7 +6,7 @@ import importlib
 import sys
 import threading
 import traceback
-from collections.abc import Generator
+from collections.abc import Collection, Generator, Iterable
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,7 @@ from typing import Any
 
 from agentpool.errors import AgentPoolError
 from agentpool.manifest.packages import full_name, is_isolated
+from agentpool.manifest.source_files import SourceFiles, Stamp, discard_bytecode, file_of
 from agentpool.manifest.tree import Place
 from agentpool.manifest.values import suggest
 
@@ -22,6 +23,7 @@ _lock = threading.RLock()
 _shelved: dict[Path, dict[str, ModuleType]] = {}
 # Folders that were added to the end of sys.path. They stay, for tools that import a neighbour only when called.
 _appended: set[Path] = set()
+_sources: dict[Path, SourceFiles] = {}
 
 
 class ImportFailed(AgentPoolError):
@@ -42,7 +44,7 @@ def import_object(import_path: str, folder: Path) -> Any:
     module_name, colon, attributes = import_path.partition(":")
     names = attributes.split(".") if colon else []
     home = Path(folder).resolve()
-    with nullcontext() if is_isolated(home) else _importing_from(home):
+    with nullcontext() if is_isolated(home) else _importing_from(home), _recording(module_name, home):
         while (found := _import_module(module_name, import_path, home)) is None:
             if colon or "." not in module_name:
                 advice = f"put it in {folder} or install it"
@@ -55,6 +57,77 @@ def import_object(import_path: str, folder: Path) -> Any:
             raise ImportFailed(f"cannot import '{import_path}': {_describe(found)} has no '{name}'; {advice}")
         found = getattr(found, name)
     return found
+
+
+def imported_files(folders: Iterable[Path]) -> dict[Path, Stamp]:
+    """The user's own Python files that were imported for these folders, or will be when a tool runs."""
+    return {path: stamp for sources in _sources_of(folders) for path, stamp in sources.stamps.copy().items()}
+
+
+def imported_modules(folders: Iterable[Path]) -> set[str]:
+    """Their `module_key`s, with those of files that would be imported in place of another module."""
+    return set[str]().union(*(sources.modules for sources in _sources_of(folders)))
+
+
+@contextmanager
+def importing_anew(folders: Iterable[Path]) -> Generator[None]:
+    """If any of these folders' files has changed, forget all their modules, since those hold each other's objects.
+
+    If the block raises, the old modules come back.
+    """
+    earlier = {folder: _sources[folder] for folder in folders if folder in _sources}
+    if not (changed := [path for sources in earlier.values() for path in sources.changed()]):
+        yield
+        return
+    files = imported_files(earlier)
+    forgotten = _forget(files)
+    _sources.update({folder: SourceFiles(modules=set(sources.modules)) for folder, sources in earlier.items()})
+    for path in changed:
+        discard_bytecode(path)
+    importlib.invalidate_caches()
+    try:
+        yield
+    except BaseException:
+        _forget(imported_files(earlier))
+        for folder, sources in earlier.items():  # the new files stay known, so that correcting one is noticed
+            _sources[folder].stamps.update(sources.stamps)
+        for table, name, module in forgotten:
+            table[name] = module
+        raise
+
+
+def _sources_of(folders: Iterable[Path]) -> list[SourceFiles]:
+    return [_sources[folder] for folder in folders if folder in _sources]
+
+
+def _forget(files: Collection[Path]) -> list[tuple[dict[str, Any], str, ModuleType]]:
+    """Take the modules of these files out of every table that holds them. Gives where each one was."""
+    found: list[tuple[dict[str, Any], str, ModuleType]] = []
+    with _lock:
+        for table in (sys.modules, *_shelved.values()):
+            leaving = {name: module for name, module in table.copy().items() if file_of(module) in files}
+            for name, module in leaving.items():
+                found.append((table, name, module))
+                package, _, attribute = name.rpartition(".")
+                # `from package import module` looks there first.
+                if package in table and package not in leaving and vars(table[package]).get(attribute) is module:
+                    found.append((vars(table[package]), attribute, module))
+        for table, name, _ in found:
+            table.pop(name, None)
+    return found
+
+
+@contextmanager
+def _recording(name: str, folder: Path) -> Generator[None]:
+    sources, before = _sources.setdefault(folder, SourceFiles()), set(sys.modules)
+    roots = [folder, folder.parent] if is_isolated(folder) else [folder]
+    sources.add_module(name, roots)
+    if is_isolated(folder):
+        sources.add_module("__init__", [folder])
+    try:
+        yield
+    finally:
+        sources.add_loaded({*sys.modules.copy().keys() - before, name, name.rpartition(".")[0]}, roots)
 
 
 def _describe(found: object) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -9,18 +11,43 @@ from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from typing import Literal
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from agentpool.errors import Problem
 from agentpool.manifest.encoding import line_of, read_written
 from agentpool.manifest.tree import Item, Place
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
-_SECRET_NAME = re.compile(r"(?:key|token|secret|(?<![a-z])pass|passwd|password|credentials?)(?:[_-]?\d+)?$", re.I)
-URL_SECRET = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&#\s]+)", re.I)
-_PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|(http-)?referer|x-title|.*-(version|beta)", re.I)
-# Shorter values are stand-ins such as "none" or "unused"; redacting them would mangle ordinary text.
-_SHORTEST_SECRET = 8
+_SECRET_NAME = re.compile(
+    r"(?:key|token|secret|(?<![a-z])(?:pass|pat|auth|dsn)|passwd|password|passphrase|_pwd|credentials?)(?:[_-]?\d+)?$",
+    re.I,
+)
+URL_SECRET = re.compile(
+    r"://[^/@:\s]*:([^/\s]+)@|[?&](?:[\w-]*(?:key|token|secret|password|signature)|sig)=([^&#\s]+)", re.I
+)
+_URL_USER = re.compile(r"://(?:([^/@:\s]*:[^/\s]+)|([^/@:\s]{20,}))@")  # a long name with no password is a token
+_SECRET_OPTION = re.compile(r"--[\w-]*(?:key|token|secret|password)[= ](?!-)(\S+)", re.I)
+_PLAIN_HEADER = re.compile(
+    r"accept(-.*)?|content-type|user-agent|(http-)?referer|origin|host|x-title|.*-(version|beta)", re.I
+)
+_CREDENTIAL = re.compile(r"key|token|secret|pass|auth|cookie|credential|session|signature", re.I)
+_LABEL = re.compile(r"[A-Z]?[a-z]{2,12}\d?(?:[ _-](?:[A-Z]?[a-z]{1,12}\d?|\d{1,2})){1,2}")  # such as eu-west-1
+_WORD = re.compile(r"(?!.*(?i:[^aeiouy]{6}))(?:[A-Z]?[a-z]{1,15}|[A-Z]{1,15})|\d{1,12}")
+_INTRODUCTION = re.compile(
+    r"""(?:
+        (?:pass(?:word|wd|phrase)?|pwd|secret|token|key|credentials?|auth(?:orization)?|cookie|\bx-[\w-]+)
+        (?:[ ](?:for|of)[ ]\S+|[ ]provided|["']?[\s,]+["']?value)?
+        (?:[\\"'*]*\s*(?:=>|[:=>])|\\?["'],|[ ](?:is|was):?[ ]|[ ]\\?["'`])
+      | (?:\bbearer|\bbasic|\btoken|passw(?:or)?d|identified[ ]by|--[\w-]*(?:key|secret))[ ]
+      | (?:-u|--user)[ ]["']?[^\s:]+:
+    )[\s\\"'`*\[]*\Z""",
+    re.I | re.X,
+)
+_URL_START = re.compile(r"://[^/@:\s]*:\Z")
+_STAND_INS = {"none", "null", "true", "false", "not-needed", "lm-studio", "sk-no-key-required"}
+_SHORTEST_SECRET = 4
+_SHORTEST_DISTINCTIVE = 8
+REDACTED = "[redacted]"
 
 
 def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[Problem]) -> dict[str, str]:
@@ -85,30 +112,95 @@ def expand(
 
 
 def find_secrets(document: Item, environment: Mapping[str, str]) -> frozenset[str]:
-    """API keys, header values, passwords in URLs, and the values of variables that are named like secrets."""
-    texts = [*_secrets_in(document), *(value for name, value in environment.items() if _SECRET_NAME.search(name))]
-    return frozenset(text for text in texts if len(text) >= _SHORTEST_SECRET)
+    """API keys, header values, passwords in URLs, and the values of variables that are named like secrets.
+
+    Each also comes in the forms that URLs, JSON and Python's messages give it.
+    """
+    texts = {*_secrets_in(document), *_secrets_among(environment)}
+    texts = {text.strip() for text in texts if len(text.strip()) >= _SHORTEST_SECRET and text.lower() not in _STAND_INS}
+    return frozenset(form for text in texts for form in _forms_of(text))
+
+
+def secrets_in_url(text: str) -> Iterator[str]:
+    for match in URL_SECRET.finditer(text):
+        yield from (match[1] or match[2], unquote(match[1] or match[2]))
+    for match in _URL_USER.finditer(text):
+        yield _as_basic(unquote(match[1])) if match[1] else match[2]
+
+
+def _forms_of(text: str) -> set[str]:
+    data = text.encode(errors="replace")
+    return {text, quote(data, safe=""), quote_plus(data), json.dumps(text)[1:-1], repr(text)[1:-1]}
+
+
+def _as_basic(user_and_password: str) -> str:
+    return base64.b64encode(user_and_password.encode(errors="replace")).decode()
+
+
+def _secrets_among(variables: Mapping[str, str]) -> Iterator[str]:
+    for name, value in variables.items():
+        yield from secrets_in_url(value)
+        if _SECRET_NAME.search(name):
+            yield value
+        elif name.startswith("OTEL_") and name.endswith("_HEADERS"):
+            for header, _, text in (pair.partition("=") for pair in value.split(",")):
+                yield from _secrets_in_header(header.strip(), unquote(text))
+
+
+def _secrets_in_header(name: str, value: str) -> Iterator[str]:
+    if _PLAIN_HEADER.fullmatch(name) or (_LABEL.fullmatch(value) and not _CREDENTIAL.search(f"{name} {value}")):
+        return
+    yield from (value, re.sub(r"(?i)^(bearer|basic|token) +", "", value))
+    if name.lower() == "cookie":
+        yield from (pair.partition("=")[2] for pair in value.split(";"))
 
 
 def _secrets_in(document: Item) -> Iterator[str]:
     for item in document.descendants():
-        for match in URL_SECRET.finditer(item.text or ""):
-            yield from (match[1] or match[2], unquote(match[1] or match[2]))
+        yield from secrets_in_url(item.text or "")
+        words = [item.get("command"), *item.get("args").children(), *item.get("mcp_servers").children()]
+        yield from _SECRET_OPTION.findall(" ".join(word.text or "" for word in words))
         yield item.get("api_key").text or ""
-        yield from (item.get("auth").get(key).text or "" for key in ("token", "password", "key", "client_secret"))
+        auth = item.get("auth")
+        yield from (auth.get(key).text or "" for key in ("token", "password", "key", "client_secret"))
+        for user, password in (("username", "password"), ("client_id", "client_secret")):
+            if auth.get(password).text:
+                yield _as_basic(f"{auth.get(user).text or ''}:{auth.get(password).text}")
         yield from (entry.get("key").text or "" for entry in item.get("api_keys").children())
         yield from (trigger.get("secret").text or "" for trigger in item.get("triggers").children())
         yield item.get("webhook").text or ""
         yield item.get("jwt").get("secret").text or ""
         for name, header in (*item.get("headers").entries.items(), *item.get("extra_headers").entries.items()):
-            if not _PLAIN_HEADER.fullmatch(name):
-                yield from (header.text or "", re.sub(r"(?i)^(bearer|basic|token) +", "", header.text or ""))
+            yield from _secrets_in_header(name, header.text or "")
         for env in (item.get("env"), item.get("env_vars")):
-            yield from (value.text or "" for name, value in env.entries.items() if _SECRET_NAME.search(name))
+            yield from _secrets_among({name: value.text or "" for name, value in env.entries.items()})
 
 
-def redact(text: str, secrets: Collection[str]) -> str:
-    """The text with every secret blanked."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "[redacted]")
+def is_distinctive(secret: str) -> bool:
+    """Whether ordinary text cannot hold this by chance, as it can a word, a number or a few characters."""
+    if len(secret) < _SHORTEST_DISTINCTIVE:
+        return False
+    made_up = re.search(r".(?:secret|token|password)|(?:secret|api)(?:key|pass)", secret, re.I)  # such as mysecret
+    return bool(made_up) or not _WORD.fullmatch(secret)
+
+
+def redact(text: str, secrets: Collection[str], *, everywhere: bool = False) -> str:
+    """The text with its secrets blanked.
+
+    One that is not distinctive is blanked where the text presents it as a credential, as in `password=postgres`.
+    With `everywhere`, for diagnostics, only the short ones need that.
+    """
+    for secret in sorted((secret for secret in secrets if secret and secret in text), key=len, reverse=True):
+        if is_distinctive(secret) or (everywhere and len(secret) >= _SHORTEST_DISTINCTIVE):
+            text = text.replace(secret, REDACTED)
+        else:
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", _blank_if_credential, text)
     return text
+
+
+def _blank_if_credential(match: re.Match[str]) -> str:
+    text, start, end = match.string, match.start(), match.end()
+    before = text[max(0, start - 80) : start]
+    in_url = text.startswith("@", end) and _URL_START.search(before)
+    is_name = re.match(r"""\\?["']\s*:|=""", text[end : end + 4])  # of the next field
+    return REDACTED if in_url or (_INTRODUCTION.search(before) and not is_name) else match[0]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from agentpool.bus import Record
@@ -62,6 +64,10 @@ class Roster(dict[str, "AnyNode"]):
         return self.get(self._preferred or "") or self[next(iter(self), "")]
 
 
+route_caller: ContextVar[Caller | None] = ContextVar("route_caller", default=None)
+"""Set while a route of an agent's folder answers a request."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HostContext:
     registry: Mapping[str, AnyNode]
@@ -72,7 +78,7 @@ class HostContext:
     runner: RunService
     observer: Observer
     local_caller: Caller
-    """Who stdio, the command line, Python and loopback callers are."""
+    """Who stdio, the command line and Python are, and loopback callers with the admin key."""
     shared_deps: Any = None
     middleware: tuple[Middleware, ...] = ()
     """Around each run, outermost first."""
@@ -80,6 +86,11 @@ class HostContext:
     stored: Shelf = field(default_factory=Shelf)
     stock: AnyNode | None = None
     """Holds the catalogue's own tools."""
+
+    @property
+    def python_caller(self) -> Caller:
+        """Whom a call of the Python API acts for."""
+        return route_caller.get() or self.local_caller
 
     def nodes_for(self, caller: Caller) -> Roster:
         """The only place that decides which nodes a caller sees and may run."""
@@ -107,10 +118,10 @@ class HostContext:
                 f"The model {name} needs the permission level {level}, which {caller.user} lacks.", "refused"
             )
 
-    async def folder(self, caller: Caller, cwd: str | None) -> Folder:
+    async def folder(self, caller: Caller, cwd: str | None, root: Path | None = None) -> Folder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""
-        return await asyncio.to_thread(Folder.of, self.manifest, self.storage.path, caller, cwd)
+        return await asyncio.to_thread(Folder.of, self.manifest, self.storage.path, caller, cwd, root)
 
-    def redact(self, text: str) -> str:
+    def redact(self, text: str, *, everywhere: bool = False) -> str:
         """Hide the manifest's secrets in text that is about to be stored or shown."""
-        return redact(text, self.manifest.secrets)
+        return redact(text, self.manifest.secrets, everywhere=everywhere)

@@ -232,7 +232,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
             node=self.name,
             messages=(Message.user(as_text(prompt), *files),),
             data=None if isinstance(prompt, str) else as_json(prompt),
-            caller=host.local_caller,
+            caller=host.python_caller,
             session=session_id,
         )
         run = await host.runner.submit(request, node=None if self.is_registered else self)

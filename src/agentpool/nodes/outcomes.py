@@ -32,7 +32,7 @@ def as_reply(output: Any) -> Reply:
 def as_run_error(host: HostContext, node: AnyNode, error: Exception) -> RunError:
     """In words that hold no secret."""
     failure = _explain(node, error)
-    return RunError(host.redact(failure.message), failure.code)
+    return RunError(host.redact(failure.message, everywhere=True), failure.code)
 
 
 def _explain(node: AnyNode, error: Exception) -> Failure:

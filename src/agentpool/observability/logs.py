@@ -26,7 +26,7 @@ def hidden(text: str) -> str:
     from agentpool.manifest import redact  # slow to import, and commands set up logging before they need it
 
     secrets = _secrets.copy()
-    return redact(text, secrets.union(json.dumps(secret)[1:-1] for secret in secrets))
+    return redact(text, secrets.union(json.dumps(secret)[1:-1] for secret in secrets), everywhere=True)
 
 
 class TextFormatter(logging.Formatter):
@@ -51,7 +51,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": hidden(record.getMessage()),
-            **_fields(record),
+            **{name: hidden(value) if isinstance(value, str) else value for name, value in _fields(record).items()},
         }
         if record.exc_info:
             line["exception"] = hidden(self.formatException(record.exc_info))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -123,4 +123,10 @@ def _redacted(span: ReadableSpan) -> ReadableSpan:
 
 
 def _without_secrets(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: hidden(value) if isinstance(value, str) else value for key, value in (attributes or {}).items()}
+    return {key: _blanked(value) for key, value in (attributes or {}).items()}
+
+
+def _blanked(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_blanked, cast("Sequence[Any]", value)))
+    return hidden(value) if isinstance(value, str) else value

@@ -48,11 +48,11 @@ def grep(folder: Folder, pattern: str, name: str, include: str | None) -> str:
     def hits() -> Iterator[str]:
         for path in _files(folder, start, include or "*", deadline) if is_folder(start) else [start]:
             try:
-                lines = lines_of(read_text(path) or "")
+                text = read_text(path) or ""
             except InvalidRequest:
                 skipped.append(path)
                 continue
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate([] if folder.withholds(text) else lines_of(text), 1):
                 _check(deadline)
                 if matches(line[:_SEARCHED]):
                     yield f"{folder.name_of(path)}:{number}: {line[:_SHOWN]}{'…' * (len(line) > _SHOWN)}"

@@ -5,14 +5,19 @@ from __future__ import annotations
 import heapq
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.manifest import Manifest
+from agentpool.manifest.variables import is_distinctive
 from agentpool.requests import Caller
+from agentpool.tools.pool_code import PoolCode
+from agentpool.tools.texts import read_text
+from agentpool.user_state import admin_keys_folder
 
 SEARCH_TIME = 20
 """Seconds after which a search gives what it has."""
@@ -52,13 +57,23 @@ class Folder:
     private: tuple[Path, ...] = ()
     hidden: tuple[str, ...] = (".env", ".env.*")
     """Patterns for the names of further files and folders that cannot be seen."""
+    code: Container[Path] = ()
+    """Further files that cannot be seen."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """A file that holds one of these can be listed, but neither read nor changed."""
 
     @classmethod
-    def of(cls, manifest: Manifest, database: Path | None, caller: Caller, cwd: str | None) -> Folder:
-        """Raises as `session_folder` does."""
+    def of(
+        cls, manifest: Manifest, database: Path | None, caller: Caller, cwd: str | None, root: Path | None = None
+    ) -> Folder:
+        """The session's folder, or else a `root` that the manifest names. Raises as `session_folder` does."""
         own = [*manifest.sources, manifest.folder / ".env"]
         own += [Path(f"{_real(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
-        return cls(session_folder(manifest, caller, cwd), tuple(_real(path) for path in own if path))
+        folder = _real(manifest.folder / root) if root else session_folder(manifest, caller, cwd)
+        private = tuple(map(_real, [*own, admin_keys_folder()]))
+        if caller.is_admin:
+            return cls(folder, private)
+        return cls(folder, private, code=PoolCode(manifest), secrets=tuple(filter(is_distinctive, manifest.secrets)))
 
     def resolve(self, name: str) -> Path:
         """The real path for one that is absolute or starts at the root. It need not exist.
@@ -72,7 +87,13 @@ class Folder:
             raise Forbidden(f"{name} is outside the session's folder, {self.root}.")
         if self._hides(path) or any(map(self._hides_name, Path(name).parts[-1:])):
             raise Forbidden(f"{name} is private: it may hold the server's secrets or data.")
+        with suppress(InvalidRequest):  # what is no text cannot be read anyway
+            if self.secrets and self.withholds(read_text(path) or ""):
+                raise Forbidden(f"{name} is private: it holds one of the server's secrets.")
         return path
+
+    def withholds(self, text: str) -> bool:
+        return any(secret in text for secret in self.secrets)
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -81,12 +102,24 @@ class Folder:
         """What can be seen in a folder that was resolved, by name."""
         return [path for path in sorted(folder.iterdir()) if self._shows(path)]
 
-    def walk(self, start: Path) -> Iterator[Path]:
-        """The files and folders below a folder that was resolved. Links to folders are not entered."""
-        for parent, folders, files in os.walk(start):
-            folders[:] = sorted(name for name in folders if name not in _GENERATED and self._shows(Path(parent, name)))
-            yield from filter(self._shows, (Path(parent, name) for name in sorted(files)))
-            yield from (Path(parent, name) for name in folders)
+    def walk(self, start: Path, *, ignored: bool = False) -> Iterator[Path]:
+        """The files and folders below a folder that was resolved. Links to folders are not entered.
+
+        What `.gitignore` lists comes only with `ignored`.
+        """
+        from agentpool.tools.gitignore import IgnoreRules  # slow to import
+
+        inherited = {start: IgnoreRules() if ignored else IgnoreRules.above(start, self.root)}
+        for name, folders, files in os.walk(start):
+            rules = inherited.pop(parent := Path(name))
+            rules = rules if ignored else rules.entering(parent)
+            inner = (parent / name for name in sorted(folders) if name not in _GENERATED)
+            inner = [path for path in inner if not rules.ignores(path, is_folder=True) and self._shows(path)]
+            folders[:] = [path.name for path in inner]
+            inherited.update(dict.fromkeys(inner, rules))
+            paths = (parent / name for name in sorted(files))
+            yield from (path for path in paths if not rules.ignores(path, is_folder=False) and self._shows(path))
+            yield from inner
 
     def find(self, query: str, *, limit: int = 50, folders: bool = False) -> list[str]:
         """Paths from the root that hold the query's letters in order, the best first. A folder's ends in `/`."""
@@ -103,13 +136,15 @@ class Folder:
 
     def _shows(self, path: Path) -> bool:
         """For an entry of a folder that is itself shown."""
-        if self._hides_name(path.name) or path in self.private:
+        if self._hides_name(path.name) or path in self.private or path in self.code:
             return False
         return not path.is_symlink() or ((real := _real(path)).is_relative_to(self.root) and not self._hides(real))
 
     def _hides(self, path: Path) -> bool:
         # Some file systems ignore case.
-        if any(str(path).lower() == str(own).lower() for own in self.private) or self.root.name == ".agentpool":
+        if any(f"{path}{os.sep}".lower().startswith(f"{own}{os.sep}".lower()) for own in self.private):
+            return True
+        if self.root.name == ".agentpool" or path in self.code:
             return True
         return any(map(self._hides_name, path.relative_to(self.root).parts))
 

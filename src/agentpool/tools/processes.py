@@ -14,8 +14,11 @@ from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest, redact
 from agentpool.tools.workspace import Command, CommandResult
 
-_PRIVATE = re.compile(r"^AGENTPOOL_|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_PRIVATE = re.compile(
+    r"^AGENTPOOL_|^OTEL_.*_HEADERS$|PASSWORD|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE
+)
 _NEEDED = re.compile(r"PATH|HOME|GIT_CONFIG_KEY_\d+")
+_PROXY = re.compile(r"(https?|all)_proxy", re.IGNORECASE)
 _CHUNK = 2**16
 _PIPE_CHUNKS = 16  # the most that a pipe can hold
 
@@ -24,7 +27,10 @@ def environment_for(manifest: Manifest) -> dict[str, str]:
     """The server's environment without what `.env` adds, and without keys and other secrets."""
 
     def is_private(name: str, value: str) -> bool:
-        return name in manifest.environment or bool(_PRIVATE.search(name)) or redact(value, manifest.secrets) != value
+        if name in manifest.environment or _PRIVATE.search(name):
+            return True
+        # Without its proxy a command could reach nothing. The password is still blanked in what it prints.
+        return not _PROXY.fullmatch(name) and redact(line := f"{name}={value}", manifest.secrets) != line
 
     return {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) or not is_private(name, value)}
 

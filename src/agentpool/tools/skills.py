@@ -41,7 +41,7 @@ class Skill:
     def files(self) -> list[str]:
         if self.holds_manifest:
             return [MAIN_FILE]
-        paths = (path for path in self.folder.walk(self.folder.root) if not is_folder(path))
+        paths = (path for path in self.folder.walk(self.folder.root, ignored=True) if not is_folder(path))
         return [self.folder.name_of(path) for path in islice(paths, MAX_FILES)]
 
     def uri_of(self, file: str) -> str:

@@ -9,7 +9,9 @@ from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute, Match, Mount, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from agentpool.manifest import Manifest
 from agentpool.nodes.homes import import_from_home, mistake_in
+from agentpool.nodes.host import route_caller
 from agentpool.pool import AgentPool
 from agentpool_server.rest_api.operations import PREFIX
 from agentpool_server.rest_api.table import OPERATIONS
@@ -22,16 +24,20 @@ _BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.p
 def own_routes(pool: AgentPool) -> Iterator[Mount]:
     """A mount under each such agent's path. Raises `ManifestError`."""
     for name in pool.manifest.homes:
-        if (module := import_from_home(pool.manifest, name, "api")) is None:
-            continue
-        routes: Any = getattr(module, "routes", None) or getattr(getattr(module, "router", None), "routes", None)
+        if import_from_home(pool.manifest, name, "api"):
+            yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name))
+
+
+def _app_of(manifest: Manifest, name: str) -> ASGIApp:
+    routes: Any = []
+    if name in manifest.homes and (module := import_from_home(manifest, name, "api")):
+        routes = getattr(module, "routes", None) or getattr(getattr(module, "router", None), "routes", None)
         if not isinstance(routes, list | tuple) or not all(isinstance(r, BaseRoute) for r in cast("list[Any]", routes)):
             raise mistake_in(module, "this defines no routes; set `routes` to a list of Starlette routes")
         routes = cast("list[BaseRoute]", routes)
         if taken := _BUILT_IN.intersection(getattr(route, "path", "").rstrip("/") for route in routes):
             raise mistake_in(module, f"every agent already has the route {min(taken)}; choose another path")
-        app = TrailingSlashMiddleware(Router(routes, redirect_slashes=False), routes)
-        yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name, app))
+    return TrailingSlashMiddleware(Router(routes, redirect_slashes=False), routes)
 
 
 class _Beside(Mount):
@@ -43,10 +49,20 @@ class _Beside(Mount):
         return (Match.NONE, {}) if built_in else (match, child)
 
 
-def _knowing(pool: AgentPool, name: str, app: ASGIApp) -> ASGIApp:
+def _knowing(pool: AgentPool, name: str) -> ASGIApp:
+    manifest = pool.manifest
+    app = _app_of(manifest, name)
+
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        nonlocal manifest, app
+        if manifest is not pool.manifest:  # a reload may have imported the file anew
+            manifest, app = pool.manifest, _app_of(pool.manifest, name)
         caller = caller_of(HTTPConnection(scope))
         state = {**scope.get("state", {}), "pool": pool, "agent": pool.nodes_for(caller)[name], "caller": caller}
-        await app({**scope, "state": state}, receive, send)
+        token = route_caller.set(caller)
+        try:
+            await app({**scope, "state": state}, receive, send)
+        finally:
+            route_caller.reset(token)
 
     return answer

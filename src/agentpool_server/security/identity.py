@@ -45,6 +45,7 @@ class Identity:
         self._config: AuthConfig | None = None
         self._keys: list[tuple[bytes, Caller]] = []
         self._tokens = self._custom = None
+        self._followed: Manifest | None = None
         self._failures = Meter()
         self._accepted: OrderedDict[tuple[str, bytes], None] = OrderedDict()
         self._keep_up()
@@ -93,9 +94,10 @@ class Identity:
         return None
 
     def _keep_up(self) -> None:
-        if (config := self.config) is self._config or config is None:
+        manifest = self._manifest()
+        if manifest is self._followed or (config := manifest.server.auth) is None:
             return
-        self._custom = sign_in_of(self._manifest())
+        self._custom = sign_in_of(manifest)  # whose file may have changed
         self._keys = [
             (_digest(entry.key), Caller(entry.user, entry.workspace, entry.roles, entry.agents, entry.can_approve))
             for entry in config.api_keys
@@ -106,7 +108,7 @@ class Identity:
             from agentpool_server.security.tokens import Tokens  # slow to import
 
             self._tokens = Tokens(config.jwt)
-        self._config = config
+        self._config, self._followed = config, manifest
 
     def _remember(self, offered: tuple[str, bytes]) -> None:
         self._accepted[offered] = None

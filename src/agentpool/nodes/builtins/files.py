@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -24,8 +25,9 @@ SEARCHES = {"idempotent": True, "kind": "search", "path_argument": "path"}
 
 
 class Files:
-    def __init__(self, hidden: tuple[str, ...]) -> None:
+    def __init__(self, hidden: tuple[str, ...], root: Path | None = None) -> None:
         self._hidden = hidden
+        self._root = root
 
     def tools(self) -> list[Tool[Any]]:
         return [
@@ -66,7 +68,7 @@ class Files:
         return await asyncio.to_thread(file_search.list_folder, await self._folder(ctx.deps), path)
 
     async def glob(self, ctx: RunContext[Calls], pattern: str, path: str = ".") -> str:
-        """Find files by name.
+        """Find files by name. What .gitignore lists is skipped, unless `path` leads into it.
 
         Args:
             pattern: Such as `src/**/*.{ts,tsx}`. Without a slash, it matches names at any depth.
@@ -75,7 +77,7 @@ class Files:
         return await asyncio.to_thread(file_search.glob, await self._folder(ctx.deps), pattern, path)
 
     async def grep(self, ctx: RunContext[Calls], pattern: str, path: str = ".", include: str | None = None) -> str:
-        """Find the lines that match a regular expression.
+        """Find the lines that match a regular expression. What .gitignore lists is skipped, unless `path` names it.
 
         Args:
             pattern: In ripgrep's syntax, which has no look-around. Start it with `(?i)` to ignore case.
@@ -85,7 +87,8 @@ class Files:
         return await asyncio.to_thread(file_search.grep, await self._folder(ctx.deps), pattern, path, include)
 
     async def _folder(self, calls: Calls) -> Folder:
-        return replace(await calls.turn.run.folder(), hidden=self._hidden)
+        run = calls.turn.run
+        return replace(await run.host.folder(run.caller, run.session.cwd, self._root), hidden=self._hidden)
 
 
 def page_of(text: str, first: int, limit: int) -> str:

@@ -38,12 +38,14 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
     gated = needs_approval(confirm, marked=getattr(config, "requires_confirmation", False))
     match config:
         case FilesConfig():
-            files = Files(config.hidden)
+            files = Files(config.hidden, config.root)
             tools = [tool for tool in files.tools() if _SINGLE_TOOLS.get(config.type, tool.name) == tool.name]
-            return _gate(tools, always) + (Edits(files).tools(gated=gated) if config.changes_files else [])
+            tools = _gate(tools, always) + (Edits(files).tools(gated=gated) if config.changes_files else [])
+            return _rooted(tools, config.root)
         case CodeConfig():
-            code = Code(Files(config.hidden))
-            return _gate(code.readers(), always) + ([code.formatter(gated=gated)] if config.changes_files else [])
+            code = Code(Files(config.hidden, config.root))
+            tools = _gate(code.readers(), always) + ([code.formatter(gated=gated)] if config.changes_files else [])
+            return _rooted(tools, config.root)
         case SearchConfig():
             return _gate([search_tool(config)], gated)
         case ShellConfig():
@@ -60,6 +62,13 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
 
 def skills_of(config: SkillsConfig, folder: Path) -> Skills:
     return Skills(DEFAULT_PATHS if config.paths is None else config.paths, folder)
+
+
+def _rooted(tools: list[Tool[Any]], root: Path | None) -> list[Tool[Any]]:
+    """Say where their path arguments start, for the paths that clients are shown."""
+    for tool in tools if root else ():
+        tool.metadata = {**(tool.metadata or {}), "root": str(root)}
+    return tools
 
 
 def _gate(tools: list[Tool[Any]], gated: bool) -> list[Tool[Any]]:
