@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
+from itertools import dropwhile, takewhile
 from typing import Any, cast
 
 import pydantic_ai
@@ -25,6 +26,7 @@ from pydantic_ai import (
 from pydantic_ai._utils import raise_if_cancelling
 from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
@@ -33,7 +35,7 @@ from pydantic_graph import End, GraphRunContext
 
 from agentpool.errors import RunError
 from agentpool.manifest.memory import MemoryConfig
-from agentpool.messages import ChatMessage, Reply, Usage
+from agentpool.messages import ChatMessage, Reply, Text, Usage
 from agentpool.models.relay import RelayedModel
 from agentpool.models.resilience import Attempts, ResilientModel
 from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering
@@ -91,6 +93,7 @@ class Agent(MessageNode[Any, TOut]):
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
         self.toolsets = toolsets
+        self.capabilities = capabilities
         self._memory = memory
         self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
@@ -135,20 +138,32 @@ class Agent(MessageNode[Any, TOut]):
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = Calls(turn, self.delegates, self.tools)
+        memory = Memory(turn, self._memory, model)
         while True:
             try:
-                return await self._converse(calls, model, options, version, structured=structured)
+                return await self._converse(calls, memory, model, options, version, structured=structured)
             except Exception as error:
                 if not calls.attempts.may_restart(error, model):
-                    raise
+                    if not (calls.is_asking and memory.leave_out_more(error)):
+                        if calls.is_asking and memory.refusal and memory.refusal is not error:
+                            raise memory.refusal from error
+                        raise
+                    calls.attempts = Attempts()
                 transcript.retract()
 
     async def _converse(
-        self, calls: Calls, model: Model, options: RunOptions, version: PromptVersion, *, structured: bool
+        self,
+        calls: Calls,
+        memory: Memory,
+        model: Model,
+        options: RunOptions,
+        version: PromptVersion,
+        *,
+        structured: bool,
     ) -> ChatMessage[Any]:
         turn, transcript = calls.turn, calls.turn.transcript
         unfinished = calls.resume()
-        memory = Memory(turn, self._memory)
+        calls.is_asking = False
         scribe = Scribe(turn, calls, options, structured=structured)
         observers = turn.run.host.observer.capabilities()
         relay = None
@@ -173,13 +188,21 @@ class Agent(MessageNode[Any, TOut]):
             calls.graph = weakref.proxy(graph)
             while not isinstance(node, End):
                 if self._agent.is_model_request_node(node):
-                    unfinished = None
+                    unfinished, calls.is_asking = None, True
                     if not relay:
                         await scribe.follow(node)
                 elif self._agent.is_call_tools_node(node):
                     if unfinished is None:
                         calls.attempts = Attempts()
-                        scribe.write_response(node.model_response)
+                        response = node.model_response
+                        scribe.write_response(response)
+                        calls.is_asking = response.finish_reason == "content_filter" and not response.tool_calls
+                        if not calls.is_asking:
+                            memory.record()
+                        if not structured and _ends_in_silence(response, transcript):
+                            if transcript.messages[-1].role != "assistant":  # marks the turn as answered
+                                transcript.finish_message([Text("")], model=response.model_name)
+                            return ChatMessage("")
                     await scribe.follow(node)
                 node = await self._step(run, graph, node)
                 raise_if_cancelling()  # the step may have swallowed it
@@ -242,6 +265,15 @@ class Agent(MessageNode[Any, TOut]):
             return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
 
         return for_step
+
+
+def _ends_in_silence(response: ModelResponse, transcript: Transcript) -> bool:
+    """Whether the model has nothing to add to a tool's result. Asked again, it might repeat the call."""
+    if response.text or response.tool_calls or response.finish_reason not in ("stop", None):
+        return False
+    earlier = dropwhile(lambda message: message.role == "assistant" and not message.calls, transcript.messages[::-1])
+    results = [result for message in takewhile(lambda m: m.role == "tool", earlier) for result in message.results]
+    return any(result.outcome != "failed" for result in results)
 
 
 def _parsed(text: str) -> Any:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -68,6 +68,8 @@ class Calls(AgentContext):
         """What calls would change, by their ids, for their approvals to show."""
         self.attempts = Attempts()
         """At the request that is under way."""
+        self.is_asking = False
+        """Whether an error would now be that of a model request."""
         self.memory: AbstractCapability[Any] = AbstractCapability()
 
     @property
@@ -96,7 +98,7 @@ class Calls(AgentContext):
         """Add the `kind` in its tool's metadata, and the path in the argument that `path_argument` there names."""
         metadata, run = self._metadata.get(call.name, {}), self._turn.run
         kind, name = metadata.get("kind"), call.arguments.get(metadata.get("path_argument", ""))
-        folder = run.session.cwd or run.host.manifest.folder
+        folder = metadata.get("root") or run.session.cwd or run.host.manifest.folder
         paths = (os.path.normpath(Path(folder, name)),) if isinstance(name, str) else ()
         return replace(call, kind=kind if kind in get_args(ToolKind) else "other", paths=paths)
 
@@ -127,13 +129,24 @@ class Calls(AgentContext):
             self._results[call.id] = replace(history.result_of(call, part), **self._details.pop(call.id, {}))
             self._turn.transcript.add_result(self._results[call.id])
 
-    def verdict(self, part: ToolCallPart, tool: ToolDefinition) -> bool | ToolDenied | None:
-        """Whether a gated call may run, or None if that has yet to be answered."""
+    def verdict(self, part: ToolCallPart, tool: ToolDefinition, raised: Mapping[str, Any]) -> bool | ToolDenied | None:
+        """Whether a gated call may run, or None if that has yet to be answered.
+
+        `raised` is the metadata of the tool's own `ApprovalRequired`, if it raised one.
+        """
         turn, call = self._turn, self[part]
         if refused := refusal(self.caller, tool):  # no one is asked about a call that cannot run
             return ToolDenied(refused)
         message = f"{turn.node.name} wants to run {call.name}."
-        preview, role = self.previews.get(call.id, ()), (tool.metadata or {}).get("approver_role")
+        preview = self.previews.get(call.id, ())
+        role = raised.get("approver_role", (tool.metadata or {}).get("approver_role"))
+        if "approver_role" in raised and not (isinstance(role, str) and role):
+            return ToolDenied(f"{call.name} cannot be approved: its approver_role {role!r} is not the name of a role.")
+        if (given := turn.answer(call.id)) is None:
+            turn.remember(f"{call.id}.role", role)
+        elif given.approved and "approver_role" in raised and role != turn.recall(f"{call.id}.role"):
+            # The approver changed the arguments, or what the tool goes by has changed since it asked.
+            return ToolDenied(f"The call did not run: it now needs an approval by the role {role}. Call again to ask.")
         answer = turn.ask(call.id, message, kind="approval", call=call, preview=preview, approver_role=role)
         return answer and (answer.approved or ToolDenied(answer.refusal))
 
@@ -229,7 +242,12 @@ class CallRules(AbstractCapability[Calls]):
         self, ctx: RunContext[Calls], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         calls, tools = self.calls_of(ctx), ctx.tools
-        verdicts = {part.tool_call_id: calls.verdict(part, tools[part.tool_name]) for part in requests.approvals}
+        verdicts = {
+            part.tool_call_id: calls.verdict(
+                part, tools[part.tool_name], requests.metadata.get(part.tool_call_id) or {}
+            )
+            for part in requests.approvals
+        }
         answered = {call_id: verdict for call_id, verdict in verdicts.items() if verdict is not None}
         return requests.build_results(approvals=answered) if answered else None
 
@@ -242,7 +260,12 @@ class CallRules(AbstractCapability[Calls]):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        return await self.calls_of(ctx).execute(call, tool_def, lambda: handler(args))
+        try:
+            return await self.calls_of(ctx).execute(call, tool_def, lambda: handler(args))
+        except ApprovalRequired:
+            if ctx.tool_call_approved:  # nobody would be asked, and the run would wait for ever
+                raise ToolFailed(f"{call.tool_name} asked for an approval again after it had one.") from None
+            raise
 
 
 @dataclass

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -32,7 +33,11 @@ from agentpool.messages import (
 )
 
 NO_RESULT = "The turn ended before this call gave a result. Whether it took effect is unknown."
+EMPTY_PROMPT = "(empty message)"
+OUTPUT_ACCEPTED = "Final result processed."
+OUTPUT_REJECTED = "The result was not accepted."
 
+_NOT_IN_TOOL_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
 _PART_FIELDS = ("id", "signature", "tool_call_id", "tool_kind", "provider_name", "provider_details")
 _RESPONSE_FIELDS = ("provider_name", "provider_url", "provider_response_id", "canonical_system")
 _TO_MODEL: dict[Outcome, Any] = {"success": "success", "failed": "failed", "rejected": "denied"}
@@ -46,13 +51,25 @@ def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) 
     late = {result.call_id: result for message in messages for result in message.results}
     for response, following in _exchanges(since_summary(messages)):
         if response is not None:
-            parts = [converted for part in response.parts if (converted := _response_part(part))]
-            extra = response.native or {}
+            parts = [converted for part in _sendable(response) if (converted := _response_part(part))]
+            extra = {name: value for name, value in (response.native or {}).items() if name in _RESPONSE_FIELDS}
+            if response is not unfinished:
+                parts = [
+                    replace(p, tool_name=_tool_name(p.tool_name)) if p.part_kind == "tool-call" else p for p in parts
+                ]
             history.append(ai.ModelResponse(parts, model_name=response.model, timestamp=response.created_at, **extra))
             if response is unfinished:
                 break
         results = ChainMap({result.call_id: result for message in following for result in message.results}, late)
         returns = [_return_part(call, results) for call in (response.calls if response else ())]
+        if response is not None:
+            accepted = any(message.role == "assistant" for message in following)
+            returns += [
+                ai.ToolReturnPart(
+                    call["tool_name"], OUTPUT_ACCEPTED if accepted else OUTPUT_REJECTED, call["tool_call_id"]
+                )
+                for call in _hidden(response, "tool-call")
+            ]
         prompts = [_prompt_part(message) for message in following if message.role == "user"]
         if returns or prompts:
             history.append(ai.ModelRequest([*returns, *prompts]))
@@ -80,6 +97,25 @@ def without(
     return rest
 
 
+def with_results(
+    history: Sequence[ai.ModelMessage], messages: Sequence[Message], results: Sequence[ToolResult]
+) -> list[ai.ModelMessage]:
+    """Put these results, of calls in `messages`, in place of those that the history has for the same calls."""
+    ids = {call.id: provider_id(call) for message in messages for call in message.calls}
+    contents = {ids.get(result.call_id): content_of(result) for result in results}
+
+    def changed(part: ai.ModelRequestPart) -> ai.ModelRequestPart:
+        if isinstance(part, ai.ToolReturnPart) and part.tool_call_id in contents:
+            return ai.ToolReturnPart(
+                part.tool_name, contents.pop(part.tool_call_id), part.tool_call_id, outcome=part.outcome
+            )
+        return part
+
+    # From the end, since a client's history may use an id twice.
+    newest_first = [replace(m, parts=[*map(changed, m.parts)]) if m.kind == "request" else m for m in reversed(history)]
+    return newest_first[::-1]
+
+
 def mend(response: ai.ModelResponse) -> None:
     """Join the surrogate pairs that a stream split between deltas. Apart, they cannot be sent back to a model."""
     for part in response.parts:
@@ -87,6 +123,24 @@ def mend(response: ai.ModelResponse) -> None:
             part.content = well_formed(part.content)
         elif isinstance(part, ai.ToolCallPart) and isinstance(part.args, str):
             part.args = well_formed(part.args)
+
+
+def stored_parts(response: ai.ModelResponse, *, structured: bool, output_tools: Collection[str]) -> Iterator[Part]:
+    """A response's parts for the transcript, where clients see no unvalidated output and no call of an output tool.
+
+    A provider may check that a response with reasoning comes back whole. There those parts are kept, as opaque ones.
+    """
+    reasoned = any(isinstance(part, ai.ThinkingPart) or part.provider_details for part in response.parts)
+    for part, stored in zip(response.parts, parts_of(response), strict=True):
+        if not (structured if stored.type == "text" else stored.type == "tool_call" and stored.name in output_tools):
+            yield stored
+        elif reasoned:
+            yield Opaque(_response_parts().dump_python(part, mode="json"))
+
+
+def opaque_text(text: Text) -> Opaque:
+    """A model's text in the form that only the model is shown."""
+    return Opaque(_response_parts().dump_python(ai.TextPart(text.text, **text.native or {}), mode="json"))
 
 
 def parts_of(response: ai.ModelResponse) -> Iterator[Part]:
@@ -128,7 +182,10 @@ def result_of(call: ToolCall, part: ai.ToolReturnPart) -> ToolResult:
 
 
 def content_of(result: ToolResult) -> Any:
-    return [result.content, *map(_file, result.files)] if result.files else result.content
+    if not result.files:
+        return result.content
+    text = [] if result.content == "" else [result.content]  # Anthropic refuses an empty block
+    return [*text, *map(_file, result.files)]
 
 
 def provider_id(call: ToolCall) -> str:
@@ -145,11 +202,39 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[M
     """Each response worth showing, with what came after it. The first has no response."""
     exchanges: list[tuple[Message | None, list[Message]]] = [(None, [])]
     for message in messages:
-        if message.role != "assistant":
-            exchanges[-1][1].append(message)
-        elif message.status != "failed" and (message.text or message.calls):
+        response, following = exchanges[-1]
+        if message.role != "assistant" or (response and _repeats_output(message, response)):
+            following.append(message)
+        elif message.status != "failed" and (message.text.strip() or message.calls or _holds_output(message)):
             exchanges.append((message, []))
     return exchanges
+
+
+def _hidden(message: Message, kind: str) -> list[dict[str, Any]]:
+    """The parts of one kind that `stored_parts` made opaque."""
+    return [part.native for part in message.parts if isinstance(part, Opaque) and part.native.get("part_kind") == kind]
+
+
+def _holds_output(message: Message) -> bool:
+    return bool(_hidden(message, "tool-call") or (not message.calls and _hidden(message, "text")))
+
+
+def _repeats_output(message: Message, response: Message) -> bool:
+    """Whether a message is the validated form, written for clients, of the output in the response before it."""
+    written_by_us = message.model is None and (message.run_id, message.node) == (response.run_id, response.node)
+    return written_by_us and message.status == "complete" and _holds_output(response)
+
+
+def _sendable(response: Message) -> Sequence[Part]:
+    """Providers refuse a text that is only white space."""
+    if response.text.strip() or any(isinstance(part, Reasoning) for part in response.parts):
+        return response.parts
+    return [part for part in response.parts if not isinstance(part, Text)]
+
+
+def _tool_name(name: str) -> str:
+    """A model may make up a name that its own provider refuses to take back."""
+    return _NOT_IN_TOOL_NAMES.sub("_", name)[:64] or "unnamed"
 
 
 def _response_part(part: Part) -> ai.ModelResponsePart | None:
@@ -173,7 +258,9 @@ def _response_part(part: Part) -> ai.ModelResponsePart | None:
 
 def _return_part(call: ToolCall, results: Mapping[str, ToolResult]) -> ai.ToolReturnPart:
     result = results.get(call.id) or ToolResult(call.id, call.name, NO_RESULT, "failed")
-    part = ai.ToolReturnPart(call.name, content_of(result), provider_id(call), outcome=_TO_MODEL[result.outcome])
+    part = ai.ToolReturnPart(
+        _tool_name(call.name), content_of(result), provider_id(call), outcome=_TO_MODEL[result.outcome]
+    )
     # Only a search's own type of result keeps the tools that it found available.
     kind = (call.native or {}).get("tool_kind")
     return ai.ToolReturnPart.narrow_type(part, tool_kind=kind) if kind else part
@@ -181,8 +268,8 @@ def _return_part(call: ToolCall, results: Mapping[str, ToolResult]) -> ai.ToolRe
 
 def _prompt_part(message: Message) -> ai.UserPromptPart:
     if not message.files:
-        return ai.UserPromptPart(message.text, timestamp=message.created_at)
-    parts = (part for part in message.parts if isinstance(part, File) or (isinstance(part, Text) and part.text))
+        return ai.UserPromptPart(message.text if message.text.strip() else EMPTY_PROMPT, timestamp=message.created_at)
+    parts = (part for part in message.parts if isinstance(part, File) or (isinstance(part, Text) and part.text.strip()))
     content = [_file(part) if isinstance(part, File) else part.text for part in parts]
     return ai.UserPromptPart(content, timestamp=message.created_at)
 

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import dropwhile, takewhile
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import RetryModelRequest
+from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded, RetryModelRequest
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 
 from agentpool.errors import RunError
 from agentpool.manifest.memory import MemoryConfig, SlidingWindowConfig, SummaryConfig, TokenLimitConfig
-from agentpool.messages import RECAP_ID, Message, Text, as_text, since_summary
+from agentpool.messages import RECAP_ID, File, Message, Text, as_text, since_summary
 from agentpool.models.failures import describe_failure, is_overflow
-from agentpool.nodes import history
+from agentpool.nodes import attachments, history, omissions
 from agentpool.nodes.compaction import BYTES_PER_TOKEN, summarise
 from agentpool.nodes.turn import Turn
 
@@ -31,7 +32,13 @@ FULL = 0.8
 """The share of a model's window at which a session is compacted. The rest is for the answer."""
 KEPT = 0.25
 """The share that compacting leaves as it is."""
+SHRINK = 0.8
+"""The share of a tool's result that is kept each time the provider finds it too long."""
+SHORTEST_RESULT = 200
 TOKENS_PER_FILE = 1000
+NO_SUMMARY = (
+    "[The earlier conversation was left out: it does not fit the context window, and no summary could be made.]"
+)
 
 Measure = Callable[[Sequence[Message]], int]
 
@@ -39,24 +46,73 @@ Measure = Callable[[Sequence[Message]], int]
 class Memory(AbstractCapability[Any]):
     """The memory of one turn."""
 
-    def __init__(self, turn: Turn, config: MemoryConfig | None) -> None:
+    def __init__(self, turn: Turn, config: MemoryConfig | None, model: Model) -> None:
         super().__init__()
         self._turn = turn
         self._config = config
         self._input = _input_of(turn)
-        self._first_shown = self._unsummarised()
+        self._model_name = model.model_name
+        self._omissions = omissions.recorded(turn.transcript.messages, self._model_name)
+        self._unrecorded: dict[str, int] = {}
+        """What the request that is under way leaves out as well."""
+        self._candidates: Iterator[omissions.Omissions] | None = None
+        self.refusal: Exception | None = None
+        """The first refusal of the request that is under way."""
+        self._first_shown: list[Message] = []
+        self._shortened: set[str] = set()
+        """The ids of the messages whose results were cut after pydantic-ai had them."""
+        self._dropped: set[str] = set()
+        """The ids of the messages that neither fit nor could be summarised."""
         self._may_summarise = True
         self._shows_recap = True
 
     def history(self, unfinished: Message | None) -> list[ai.ModelMessage]:
         """What the turn starts from. Each request then carries only a part of it."""
+        self._first_shown = self._unsummarised()
+        unfinished = unfinished and next((m for m in self._first_shown if m.id == unfinished.id), unfinished)
         return history.to_model(self._first_shown, unfinished=unfinished)
+
+    def leave_out_more(self, error: Exception) -> bool:
+        """Choose what to leave out of a request that was refused. False if no choice is left, or none could help."""
+        if not omissions.is_refusal(error):
+            self.refusal = None
+            return False
+        if self._candidates is None:
+            self.refusal = error
+            own = self._input | {message.id for message in self._turn.transcript.own}
+            ids = {message.id for message in self._shown()}
+            shown = [message for message in self._turn.transcript.messages if message.id in ids]
+            if isinstance(error, ContentFilterError):  # its verdict on this turn's own content stands
+                shown = [message for message in shown if message.id not in own]
+            self._candidates = omissions.candidates(shown, own, self._omissions)
+        cuts = {key: limit for key, limit in self._unrecorded.items() if limit}
+        choice = next(self._candidates, None)
+        self._unrecorded = {**cuts, **(choice or {})}
+        return choice is not None
+
+    def record(self) -> None:
+        """A request got its response: what it left out stays out."""
+        own = self._turn.transcript.own
+        if self.refusal:
+            failure = describe_failure(self.refusal)
+            reason = self._turn.run.host.redact(failure.message if failure else type(self.refusal).__name__)
+            logger.warning("%s goes on without content that was refused: %s", self._turn.node.name, reason)
+        self._candidates = self.refusal = None
+        if self._unrecorded and own and own[-1].role == "assistant":
+            self._turn.transcript.revise(omissions.with_record(own[-1], self._model_name, self._unrecorded))
+        self._omissions.update(self._unrecorded)
+        self._unrecorded = {}
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         if self._may_summarise and (due := self._due(request_context)):
             await self._summarise_if_possible(request_context.model, due)
+        if window := request_context.model.context_window:
+            room = int(window * FULL) - _overhead(request_context.model_request_parameters)
+            if (excess := tokens_in(self._shown()) - room) > 0:
+                least = int(window * KEPT) * BYTES_PER_TOKEN  # below that, only the provider's word counts
+                self._shorten_results(lambda size: max(size - excess * BYTES_PER_TOKEN, least))
         shown = self._shown()
         ids = {message.id for message in shown}
         hidden = [m for m in self._turn.transcript.messages if m.id not in ids and not m.summarizes]
@@ -66,6 +122,10 @@ class Memory(AbstractCapability[Any]):
                 *history.to_model([message for message in shown if message.id == RECAP_ID]),
                 *history.without(request_context.messages, [*recaps, *hidden], [m for m in shown if m.id != RECAP_ID]),
             ]
+        if self._shortened:
+            results = [result for message in shown if message.id in self._shortened for result in message.results]
+            request_context.messages = history.with_results(request_context.messages, shown, results)
+        request_context.messages = attachments.for_model(request_context.messages, request_context.model)
         return request_context
 
     async def on_model_request_error(
@@ -75,8 +135,11 @@ class Memory(AbstractCapability[Any]):
             raise error
         shown = self._shown()
         older = self._older(shown, tokens_in, int(tokens_in(shown) * KEPT))
+        is_slight = tokens_in(older) < tokens_in(shown) * (1 - FULL) / 2  # a summary would gain next to nothing
+        if is_slight and self._shorten_results(lambda size: int(size * SHRINK)):
+            raise RetryModelRequest
         if older := older or [message for message in shown if not self._is_pinned(message)]:
-            await self._summarise(request_context.model, older)
+            await self._summarise_or_drop(request_context.model, older)
         elif shown[0].id == RECAP_ID:
             self._shows_recap = False
         else:
@@ -85,13 +148,18 @@ class Memory(AbstractCapability[Any]):
 
     def _unsummarised(self) -> list[Message]:
         """The last summary and what follows it, with the turn's input even if the summary covers that."""
-        messages = self._turn.transcript.messages
+        messages = omissions.apply(self._turn.transcript.messages, self._omissions | self._unrecorded)
         recent = since_summary(messages)
         ids = self._input | {message.id for message in recent}
         return [*(m for m in recent[:1] if m.id == RECAP_ID), *(m for m in messages if m.id in ids)]
 
     def _shown(self) -> list[Message]:
-        messages = [message for message in self._unsummarised() if self._shows_recap or message.id != RECAP_ID]
+        messages = self._unsummarised()
+        if self._dropped:
+            recap = messages.pop(0) if messages[0].id == RECAP_ID else Message("user", (), RECAP_ID)
+            recap = replace(recap, parts=(*recap.parts, Text(NO_SUMMARY)))
+            messages = [recap, *(message for message in messages if message.id not in self._dropped)]
+        messages = [message for message in messages if self._shows_recap or message.id != RECAP_ID]
         match self._config:
             case SlidingWindowConfig(max_messages=limit):
                 hidden = self._older(messages, _count, limit)
@@ -131,6 +199,25 @@ class Memory(AbstractCapability[Any]):
         kept = list(dropwhile(lambda step: step[0].role != "user" and step[-1].id not in this_turn, reversed(kept)))
         return [message for step in steps[: len(steps) - len(kept)] for message in step]
 
+    def _shorten_results(self, new_size: Callable[[int], int]) -> bool:
+        """Cut the results just received to a new total size in bytes, the longest first. False if none got shorter."""
+        fresh = {m.id for m in takewhile(lambda message: message.role != "assistant", reversed(self._shown()))}
+        limits = self._omissions | self._unrecorded
+        sizes: dict[str, int] = {}
+        for message in self._turn.transcript.messages:
+            if message.id in fresh and message.results:
+                whole = max(len(omissions.result_text(result).encode(errors="replace")) for result in message.results)
+                sizes[message.id] = min(whole, limits.get(omissions.result_key(message.id), whole))
+        room, changed = new_size(sum(sizes.values())), False
+        for place, (message_id, size) in enumerate(sorted(sizes.items(), key=lambda item: item[1])):
+            share = max(room // (len(sizes) - place), SHORTEST_RESULT)
+            if size > share:
+                self._unrecorded[omissions.result_key(message_id)] = share
+                self._shortened.add(message_id)
+                changed = True
+            room -= min(size, share)
+        return changed
+
     def _is_pinned(self, message: Message) -> bool:
         return message.id == RECAP_ID or message.id in self._input
 
@@ -144,6 +231,20 @@ class Memory(AbstractCapability[Any]):
             self._may_summarise = False
             reason = self._turn.run.host.redact(failure.message)
             logger.warning("%s goes on without a summary: %s", self._turn.node.name, reason)
+
+    async def _summarise_or_drop(self, model: Model, older: Sequence[Message]) -> None:
+        """The request cannot be sent as it is, so a model that writes no usable summary would end the session."""
+        try:
+            await self._summarise(model, older)
+        except Exception as error:
+            failure = error.failure if isinstance(error, RunError) else describe_failure(error)
+            is_unusable = isinstance(error, OutputTokenLimitExceeded) or (
+                failure and failure.code == "model_misbehaved"
+            )
+            if not (is_unusable or is_overflow(error)):
+                raise
+            self._dropped.update(message.id for message in older)
+            logger.warning("%s goes on without its older messages, as no summary could be made", self._turn.node.name)
 
     async def _summarise(self, model: Model, older: Sequence[Message]) -> None:
         shown, ids = self._shown(), {message.id for message in older}
@@ -165,8 +266,13 @@ def tokens_in(messages: Sequence[Message]) -> int:
             *(as_text(result.content) for result in message.results),
         )
     )
-    files = sum(len(holder.files) for message in messages for holder in (message, *message.results))
-    return _tokens(texts) + files * TOKENS_PER_FILE
+    files = (file for message in messages for holder in (message, *message.results) for file in holder.files)
+    return _tokens(texts) + sum(map(_file_tokens, files))
+
+
+def _file_tokens(file: File) -> int:
+    text = attachments.text_of(file)
+    return TOKENS_PER_FILE if text is None else _tokens([text])
 
 
 def _overhead(parameters: ModelRequestParameters) -> int:

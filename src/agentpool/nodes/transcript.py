@@ -29,6 +29,7 @@ from agentpool.messages import (
     Usage,
     well_formed,
 )
+from agentpool.nodes.history import opaque_text
 
 
 class Transcript:
@@ -180,4 +181,7 @@ class Transcript:
 
 
 def _without_text(message: Message) -> Message:
+    """A provider may check that calls with reasoning come back whole, so there the text stays, hidden from clients."""
+    if message.calls and any(isinstance(part, Reasoning) for part in message.parts):
+        return replace(message, parts=tuple(opaque_text(p) if isinstance(p, Text) else p for p in message.parts))
     return replace(message, parts=tuple(part for part in message.parts if not isinstance(part, Text)))

@@ -40,7 +40,9 @@ def function_tool(config: FunctionToolConfig, folder: Path, *, confirm: Confirm)
     if config.idempotent:
         tool.metadata = {**(tool.metadata or {}), "idempotent": True}
     if config.approver_role:  # whatever `confirm` says
-        tool.requires_approval = True
+        opted_out = "requires_confirmation" in config.model_fields_set and not config.requires_confirmation
+        # Only a tool that takes its context can see `tool_call_approved`, and so ask by raising `ApprovalRequired`.
+        tool.requires_approval = tool.requires_approval or not (opted_out and tool.takes_ctx)
         tool.metadata = {**(tool.metadata or {}), "approver_role": config.approver_role}
     return label(tool, config.category, config.permission_level)
 
