@@ -436,3 +436,18 @@ async def test_anthropic_gets_no_id_twice():
     ids = [block["id"] for block in blocks if block["type"] == "tool_use"]
     assert len(set(ids)) == 2
     assert ids == [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
+
+
+@pytest.mark.parametrize("name", ["openrouter", "deepseek", "together"])
+async def test_providers_with_a_class_of_their_own_are_read_in_the_same_way(name):
+    reasoning = [chunk(reasoning_details=[piece]) for piece in SIGNED["reasoning_details"][0]]
+    deltas = [chunk(tool_calls=[item]) for item in (*SPLITS["name last"], delta(1, "a", "refund", ONE))]
+    replies = stream(*reasoning, *deltas, chunk("tool_calls")), said("Done."), stream(chunk("error", content="Half"))
+    async with desk(*replies, identifier=f"{name}:openai/m", api_type=None) as (pool, server):
+        assert [type(await ending(pool)) for _ in range(2)] == [RunCompleted, RunFailed]
+    assert RAN == [("refund", 8, None)]
+    if name != "deepseek":  # which has no such field
+        sent = server.requests[1].messages[1]["reasoning_details"]
+        # pydantic-ai's class for OpenRouter writes an absent field as null.
+        given = [{key: value for key, value in block.items() if value is not None} for block in sent]
+        assert given == SIGNED["reasoning_details"][1]

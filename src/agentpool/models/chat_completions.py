@@ -88,7 +88,8 @@ async def _repaired(
     reason = ""
     async with aclosing(chunks):
         async for chunk in chunks:
-            if chunk.usage and None in (chunk.usage.prompt_tokens, chunk.usage.completion_tokens):
+            usage: Any = chunk.usage
+            if usage and None in (usage.prompt_tokens, usage.completion_tokens):
                 chunk.usage = None
             choice: Any = chunk.choices[0] if chunk.choices else None
             if choice and choice.finish_reason:
@@ -118,7 +119,7 @@ def _read_call(call: Any, index: int | None) -> StreamedCall:
 
 def _write_call(call: StreamedCall, index: int) -> ChoiceDeltaToolCall:
     function = {"name": call.name, "arguments": call.arguments}
-    fields = {"index": index, "id": call.id or new_id("call"), "type": "function", "function": function}
+    fields: dict[str, Any] = {"index": index, "id": call.id or new_id("call"), "type": "function", "function": function}
     return ChoiceDeltaToolCall.model_construct(**call.extra | fields)
 
 
