@@ -68,7 +68,7 @@ def well_formed(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What model requests consumed. `cost` is in US dollars, and None if no price is known."""
+    """What model requests consumed. `cost` is in US dollars, and None unless that of every request is known."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -81,6 +81,10 @@ class Usage:
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    @property
+    def _is_unpriced(self) -> bool:
+        return self.cost is None and self.requests > 0
+
     def __add__(self, other: Usage) -> Usage:
         return Usage(
             self.requests + other.requests,
@@ -88,7 +92,7 @@ class Usage:
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
-            other.cost if self.cost is None else self.cost + (other.cost or 0),
+            None if self._is_unpriced or other._is_unpriced else _sum(self.cost, other.cost),
         )
 
     def __sub__(self, earlier: Usage) -> Usage:
@@ -100,6 +104,10 @@ class Usage:
             self.reasoning_tokens - earlier.reasoning_tokens,
             None if self.cost is None else self.cost - (earlier.cost or 0),
         )
+
+
+def _sum(first: float | None, second: float | None) -> float | None:
+    return second if first is None else first + (second or 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,6 @@ from pydantic_ai.settings import ModelSettings
 
 from agentpool.manifest import ProviderModelConfig
 
-_CACHE_KEYS = ("cache_messages", "cache_instructions", "cache_tool_definitions")
-"""From the end of a prompt to its start."""
 _CACHING_PROVIDERS = ("anthropic", "bedrock", "openrouter")
 _NEVER_REASONS = re.compile(r"(chat)?gpt-[34]")
 
@@ -96,8 +94,12 @@ def _takes_top_k_in_body(model: Model, base_url: str | None) -> bool:
 def _cache_settings(config: ProviderModelConfig, provider: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     default: bool | str = provider == "anthropic"
-    for key in _CACHE_KEYS:
-        value: bool | str | None = getattr(config, key)
+    from_end_to_start = {
+        "cache_messages": config.cache_messages,
+        "cache_instructions": config.cache_instructions,
+        "cache_tool_definitions": config.cache_tool_definitions,
+    }
+    for key, value in from_end_to_start.items():
         if value and provider not in _CACHING_PROVIDERS:
             raise UnsupportedSettingError(f"takes no '{key}'; remove that")
         if default == "1h" and value:

@@ -11,6 +11,7 @@ from pydantic_ai import messages as ai
 from agentpool.messages import ChatMessage, Message, StopReason
 from agentpool.models.wire import Tap
 from agentpool.nodes import history
+from agentpool.nodes.budgets import require_known_cost
 from agentpool.nodes.calls import Calls
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
@@ -56,6 +57,7 @@ class Scribe:
         parts = [p for p in parts if not (p.type == "tool_call" and p.name in self._calls.output_tools)]
         usage = history.usage_of(response.usage)
         self._turn.add_usage(usage)
+        require_known_cost(response, self._turn.run.host.manifest.limits, self._calls.graph.deps.usage_limits)
         if (reason := STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
             self._turn.remember("stop", reason)
         native = history.native_of(response)

@@ -98,17 +98,25 @@ class Turn:
 
     def add_usage(self, usage: Usage) -> None:
         self.run.host.listeners.tokens_used(self, usage)
-        self.run.host.observer.metrics.usage[self.node.name] += usage
+        self.run.host.observer.metrics.count_usage(self.node.name, usage)
         self._add_up(usage)
 
+    @property
+    def known_usage(self) -> Usage:
+        """For limits: where the total cost is unknown, this has the part of it that is known."""
+        return replace(self.usage, cost=self.recall("known_cost")) if self.usage.cost is None else self.usage
+
     def _add_up(self, usage: Usage) -> None:
+        known_cost = (self.known_usage.cost or 0) + (usage.cost or 0)
         self.usage += usage
+        if known_cost and self.usage.cost is None:
+            self.remember("known_cost", known_cost)
         if self.parent:
             self.remember("usage", self.usage)
             self.parent._add_up(usage)
         else:
             self.run.log.changes.run["usage"] = self.usage
-            self.run.on_usage(self.usage)
+            self.run.on_usage(self.known_usage)
 
     def set_state(self, state: Any) -> None:
         """Replace the state that the session shares with its clients."""

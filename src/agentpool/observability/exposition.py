@@ -49,7 +49,7 @@ class _Scrape(Collector):
         kinds = ("input", "output", "cached", "reasoning")
         tokens = {(node, kind): getattr(used, f"{kind}_tokens") for node, used in usage for kind in kinds}
         requests = {node: used.requests for node, used in usage}
-        cost = {node: used.cost for node, used in usage if used.cost is not None}
+        cost = dict(metrics.known_cost)
         states = {
             (model, state): float(state == current)
             for model, current in self.breakers.items()

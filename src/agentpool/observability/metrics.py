@@ -36,11 +36,17 @@ class Metrics:
         self.duration = defaultdict[str, Histogram](Histogram)
         self.first_token = defaultdict[str, Histogram](Histogram)
         self.usage = defaultdict[str, Usage](Usage)
+        self.known_cost = defaultdict[str, float](float)
         self.tool_calls = Counter[tuple[str, str, str]]()
         self._tools: set[str] = set()
 
     def count_ending(self, node: str, status: str) -> None:
         self.ended[node, status] += 1
+
+    def count_usage(self, node: str, usage: Usage) -> None:
+        self.usage[node] += usage
+        if usage.cost is not None:
+            self.known_cost[node] += usage.cost
 
     def count_tool_call(self, node: str, result: ToolResult) -> None:
         name = result.name[:64]

@@ -6,8 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat
 
-_EFFORT_SYNONYMS = {"off": "none", "disable": "none", "disabled": "none", "min": "minimal", "ultra": "max"}
-_EFFORT_SYNONYMS |= dict.fromkeys(("", "auto", "default", "adaptive"), "default")
+_EFFORT_SYNONYMS = {
+    **dict.fromkeys(("", "auto", "adaptive"), "default"),
+    **dict.fromkeys(("off", "disable", "disabled"), "none"),
+    "min": "minimal",
+    "ultra": "max",
+}
 
 
 def _effort(value: object) -> object:

@@ -213,7 +213,7 @@ class Walk:
             variables=self.variables(output),
             messages=self._said.total(),
             own_messages=sum(self._said[source] for source in edge.sources),
-            usage=self.turn.usage,
+            usage=self.turn.known_usage,
             seconds=time.time() - self._began,
         )
         return await self._once(key, lambda: holds(test, facts))

@@ -1,0 +1,48 @@
+"""`validate` reports what `serve` refuses, in the same words."""
+
+import pytest
+
+from tests.support.daemon import run_cli, write_manifest
+
+LOCAL = "{identifier: 'openai:house', base_url: 'http://127.0.0.1:9'}"
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("model: scripted, capabilities: [{type: no-such-thing}]", "no capability 'no-such-thing'"),
+        ("model: scripted, capabilities: [{type: Thinking, args: {hard: 1}}]", "raised TypeError"),
+        ("model: scripted, capabilities: [ModelFallback]", "a model of the type fallback"),
+        ("model: 'opnai:gpt-6-luna'", "did you mean 'openai'"),
+        ("model: {identifier: 'anthropic:m', api_type: chat}", "remove api_type"),
+        ("model: {identifier: 'anthropic:m', api_key: k, seed: 1}", "takes no 'seed'"),
+        (f"model: {LOCAL}, usage_limits: {{cost_limit: 1}}", "'price'"),
+        ("model: scripted, tools: [{type: plan}, {type: plan}]", "already has a tool"),
+        ("model: scripted, tools: [{type: openapi, spec: api.json}]", "OpenAPI 3"),
+        ("model: scripted, system_prompt: [{path: prompt.md, variables: {a: 1}}]", "template failed"),
+    ],
+)
+def test_what_serve_refuses_is_an_error(tmp_path, keys, words):
+    files = {"api.json": '{"swagger": "2.0"}', "prompt.md": "{{ b }}"}
+    config = write_manifest(tmp_path, f"agents: {{desk: {{{keys}}}}}", files)
+    checked, served = run_cli("validate", config), run_cli("serve", config, "--port", 0)
+    assert (checked.returncode, served.returncode, words in checked.stderr) == (2, 2, True), checked.stderr
+    assert checked.stderr in served.stderr
+
+
+def test_a_database_that_is_not_supported_is_an_error(tmp_path):
+    config = write_manifest(tmp_path, "agents: {desk: {model: scripted}}\nstorage: {url: 'mysql://localhost/db'}")
+    done = run_cli("validate", config)
+    assert (done.returncode, "mysql" in done.stderr) == (2, True)
+
+
+def test_what_only_this_machine_lacks_is_a_warning(tmp_path):
+    manifest = """
+    agents:
+      desk: {model: "${NO_SUCH_MODEL}", tools: [absent.refund]}
+      local: {model: {identifier: "ollama:m", base_url: "${NO_SUCH_URL}"}}
+      hosted: {model: "anthropic:claude-sonnet-5-5"}
+    """
+    done = run_cli("validate", write_manifest(tmp_path, manifest))
+    assert done.returncode == 0, done.stderr
+    assert "warning: there is no module 'absent'" in done.stderr
