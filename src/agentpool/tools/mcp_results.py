@@ -58,8 +58,8 @@ def _input_schema(given: dict[str, Any]) -> dict[str, Any]:
 
 def _call_result(result: dict[str, Any]) -> dict[str, Any]:
     """Structured content joins the content, unless that repeats it or it is the whole answer."""
-    content, data = result.get("content"), result.get("structuredContent")
-    blocks = [_block(block) for block in (_list(content) if isinstance(content, list | None) else [content])]
+    content, data = result.get("content") or None, result.get("structuredContent")
+    blocks = [] if content is None else [_block(block) for block in _list(content) or [content]]
     if not blocks and isinstance(data, dict) and not result.get("isError"):
         return result | {"content": []}
     texts = [block["text"] for block in blocks if block.get("type") == "text"]

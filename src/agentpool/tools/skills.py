@@ -66,10 +66,17 @@ class Skills:
 
     async def all(self) -> dict[str, Skill]:
         """By name. Of two with one name, that of the earlier path counts."""
+        return (await self.scan())[0]
+
+    async def scan(self) -> tuple[dict[str, Skill], dict[str, str]]:
+        """The skills, and by its folder's name why each other one cannot be loaded."""
         return await asyncio.to_thread(self._scan)
 
     async def get(self, name: str) -> Skill:
-        if name not in (skills := await self.all()):
+        skills, problems = await self.scan()
+        if name in problems:
+            raise NotFound(f"The skill {name!r} cannot be loaded. {problems[name]}")
+        if name not in skills:
             raise NotFound(f"There is no skill {name!r}. Available: {', '.join(skills) or 'none'}.")
         return skills[name]
 
@@ -87,17 +94,19 @@ class Skills:
         name, _, file = uri.removeprefix("skill://").partition("/")
         return [await asyncio.to_thread((await self.get(unquote(name))).read, unquote(file) or MAIN_FILE)]
 
-    def _scan(self) -> dict[str, Skill]:
+    def _scan(self) -> tuple[dict[str, Skill], dict[str, str]]:
         skills: dict[str, Skill] = {}
+        problems: dict[str, str] = {}
         for path in self._paths:
             for file in [*path.glob(MAIN_FILE)] or sorted(path.glob(f"*/{MAIN_FILE}")):
                 try:
                     skill = _load(file, self._home)
                 except InvalidRequest as error:
                     self._warn_once("The skill in %s is left out: %s", file.parent, str(error))
+                    problems[file.parent.name] = str(error)
                 else:
                     skills.setdefault(skill.name, skill)
-        return skills
+        return skills, {name: problem for name, problem in problems.items() if name not in skills}
 
 
 def _load(file: Path, home: Path) -> Skill:

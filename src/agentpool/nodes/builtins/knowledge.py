@@ -35,7 +35,10 @@ def skill_tool(skills: Skills) -> Tool[Any]:
         )
 
     async def list_skills(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
-        lines = [f"- {found.name}: {found.description}" for found in (await skills.all()).values()]
+        loaded, problems = await skills.scan()
+        lines = [f"- {found.name}: {found.description}" for found in loaded.values()]
+        if problems:
+            lines.append(f"These cannot be loaded; tell the user if the task needs one: {', '.join(problems)}")
         return replace(tool, description="\n".join([f"{tool.description} Available:", *lines])) if lines else None
 
     return Tool(skill, prepare=list_skills, metadata=_READS)

@@ -15,7 +15,7 @@ _MATCH_TIMEOUT = 0.25  # seconds, since a pattern that backtracks would stop the
 
 def validator_for(schema: dict[str, Any]) -> Any:
     """One that downloads nothing."""
-    return _ArgumentValidator(schema, registry=Registry())
+    return _ArgumentValidator(schema, registry=Registry[Any]())
 
 
 def _matches(pattern: str, text: str) -> bool | None:
