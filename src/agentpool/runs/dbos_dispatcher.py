@@ -44,7 +44,7 @@ class DbosDispatcher(Dispatcher):
     def __init__(self, database: Database, bus: EventBus, host: Hosts) -> None:
         super().__init__(database, bus, host)
         assert isinstance(database, PostgresDatabase)
-        self._url = database.url
+        self._postgres = database
         self._queue: RunQueue | None = None
         self._taking = asyncio.Lock()
         self._leaving: asyncio.Task[None] | None = None
@@ -55,7 +55,7 @@ class DbosDispatcher(Dispatcher):
         if dbos_queue.is_in_use():  # by another pool in this process; a plain dispatcher recovers runs too
             return
         self._loop = asyncio.get_running_loop()
-        queue = dbos_queue.RunQueue(self._url, self.process_id, self._on_offer)
+        queue = dbos_queue.RunQueue(self._postgres.url, self.process_id, self._on_offer)
         try:
             await asyncio.to_thread(queue.listen)
         except BaseException as error:

@@ -34,6 +34,8 @@ def database_at(url: str, folder: Path) -> Database:
     """Not yet opened. A relative path starts in `folder`."""
     if url == MEMORY:
         return SqliteDatabase(None)
+    if url.partition("://")[0].partition("+")[0] in ("postgresql", "postgres"):
+        return _postgres(url)
     try:
         parsed = make_url(url)
     except (ArgumentError, ValueError):
@@ -41,18 +43,16 @@ def database_at(url: str, folder: Path) -> Database:
     match parsed.get_backend_name():
         case "sqlite":
             return SqliteDatabase(_sqlite_path(parsed, folder))
-        case "postgresql" | "postgres":
-            return _postgres(parsed)
         case other:
             raise InvalidRequest(f"{other} databases are not supported; use sqlite:///agents.db or postgresql://….")
 
 
-def _postgres(url: URL) -> Database:
+def _postgres(url: str) -> Database:
     if not (find_spec("psycopg") and find_spec("dbos")):
         raise InvalidRequest(f"PostgreSQL {install_advice('postgres')}")
-    from agentpool.store.postgres import PostgresDatabase
+    from agentpool.store.postgres import PostgresDatabase, connections
 
-    return PostgresDatabase(url)
+    return PostgresDatabase(connections.parse_url(url))
 
 
 def _sqlite_path(parsed: URL, folder: Path) -> Path | None:

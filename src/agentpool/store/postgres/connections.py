@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import uuid
+from contextlib import suppress
 from typing import Any
 
 import psycopg
-from sqlalchemy import URL, Connection, Engine, NullPool, create_engine
-from sqlalchemy.exc import DBAPIError
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from agentpool.errors import InvalidRequest, Unavailable
 
 IDLE_TIMEOUT = 5
 """Seconds after which the server ends a transaction that stands still: a frozen replica must not keep its locks."""
+
+PROBE_TIMEOUT = 3
+"""Seconds for which a notification may take to come back through a pooler."""
 
 FAILURES = (psycopg.Error, DBAPIError)
 
@@ -23,6 +31,51 @@ _DEFAULTS = {
     "tcp_user_timeout": "5000",
 }
 _SETTINGS = f"SET idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s'; SET tcp_user_timeout = '{IDLE_TIMEOUT}s'"
+
+
+def parse_url(text: str) -> URL:
+    """A URL in SQLAlchemy's syntax or in libpq's, which may have several hosts or a socket's folder as its host."""
+    url = None
+    with suppress(ArgumentError, ValueError):
+        url = make_url(text)
+    if url and not {",", "%"} & {*(url.host or ""), *url.query.get("host", "")}:
+        return url
+    try:
+        parts = {key: str(value) for key, value in conninfo_to_dict("postgresql://" + text.partition("://")[2]).items()}
+    except psycopg.ProgrammingError:  # its message may quote the password
+        raise InvalidRequest("The database's URL is not valid; write postgresql://user@host:5432/name.") from None
+    ports, hosts = parts.get("port", "").split(","), parts.get("host", "").split(",")
+    if len(ports) not in (1, len(hosts)) or not all(port.isdecimal() for port in ports if port):
+        raise InvalidRequest("The database's URL must have a number as its port: one for all hosts, or one for each.")
+    if "port" in parts and len(ports) == 1:
+        parts["port"] = ",".join(ports * len(hosts))
+    user, password, name = (parts.pop(key, None) for key in ("user", "password", "dbname"))
+    return URL.create("postgresql", user, password, database=name, query=parts)
+
+
+def location_of(url: URL) -> str:
+    """Without the password, and without the options that do not say where the database is."""
+    where = "&".join(f"{key}={value}" for key in ("host", "port") for value in url.normalized_query.get(key, ()))
+    return url.set(drivername="postgresql", query={}).render_as_string(hide_password=True) + (where and f"?{where}")
+
+
+def check_own_session(engine: Engine) -> None:
+    """Raises `Unavailable` behind a pooler that does not keep a client on one server connection."""
+    with engine.connect() as listening:
+        driver = driver_of(listening)
+        if listening.exec_driver_sql("SELECT pg_backend_pid()").scalar() == driver.info.backend_pid:
+            return  # a pooler gives its clients process ids of its own making
+        channel = f"agentpool_{uuid.uuid4().hex}"
+        send(listening, f"LISTEN {channel}")
+        with engine.connect() as notifying:
+            send(notifying, f"NOTIFY {channel}")
+        heard = list(driver.notifies(timeout=PROBE_TIMEOUT, stop_after=1))
+        send(listening, f"UNLISTEN {channel}")
+    if not heard:
+        raise Unavailable(
+            "it is behind a connection pooler in transaction mode, such as PgBouncer, where LISTEN does not work. "
+            "Connect to PostgreSQL directly, or set the pooler's pool_mode to session."
+        )
 
 
 def completed(url: URL) -> URL:

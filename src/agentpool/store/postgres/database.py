@@ -65,7 +65,7 @@ class PostgresDatabase(Database):
 
     @property
     def location(self) -> str:
-        return self.url.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+        return connections.location_of(self.url)
 
     @property
     def is_away(self) -> bool:
@@ -77,8 +77,11 @@ class PostgresDatabase(Database):
             with contextlib.ExitStack() as on_failure:
                 self._engine = connections.engine_for(self.url)
                 event.listen(self._engine, "before_cursor_execute", self._note_statement)
+                connections.check_own_session(self._engine)
                 connection = connections.connect(self._engine)
                 on_failure.callback(discard, connection)
+                # libpq has defaults for the name, but DBOS needs it in the URL.
+                self.url = self.url.set(database=connections.driver_of(connection).info.dbname)
                 # Replicas that start together take turns here. Importing Alembic can take longer than the timeout.
                 send(connection, f"{_WRITE}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
                 migrations.upgrade(connection)
