@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_network
+from urllib.request import getproxies, proxy_bypass
 
 import httpx2
 
 from agentpool.errors import InvalidRequest
 from agentpool.messages import UNKNOWN_TYPE, File, Message, Part, ToolResult
+from agentpool.network import connection_problem
 
 TIMEOUT = 30
 
@@ -52,7 +54,7 @@ class UrlScreen:
             raise InvalidRequest(str(error)) from None
 
     def client(self) -> httpx2.AsyncClient:
-        """A client that screens each request as it connects, and follows no redirect and no proxy."""
+        """A client that screens each request as it connects, and follows no redirect. It obeys the proxy variables."""
         return httpx2.AsyncClient(transport=_ScreenedTransport(self), timeout=TIMEOUT, trust_env=False)
 
     async def download(self, url: str, limit: int) -> tuple[bytes, str]:
@@ -74,7 +76,8 @@ class UrlScreen:
                     if len(body) > limit:
                         raise InvalidRequest(f"The file at {target.host} is over the limit of {limit} bytes.")
         except (httpx2.HTTPError, TimeoutError) as error:
-            raise InvalidRequest(f"The file at {target.host} could not be fetched ({type(error).__name__}).") from None
+            cause = connection_problem(error) or type(error).__name__
+            raise InvalidRequest(f"The file at {target.host} could not be fetched ({cause}).") from None
         return bytes(body), response.headers.get("content-type", "").partition(";")[0].strip()
 
     async def addresses(self, url: httpx2.URL) -> list[str]:
@@ -132,8 +135,11 @@ class _ScreenedTransport(httpx2.AsyncHTTPTransport):
         # Connections are pooled by address, so one that is kept could serve a name that its certificate lacks.
         super().__init__(verify=_tls(), limits=httpx2.Limits(max_keepalive_connections=0))
         self._screen = screen
+        self._proxied: dict[str, httpx2.AsyncHTTPTransport] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if proxy := _proxy_for(request.url):
+            return await self._through(proxy, request)
         *others, last = await self._screen.addresses(request.url)
         for address in others:
             try:
@@ -141,6 +147,36 @@ class _ScreenedTransport(httpx2.AsyncHTTPTransport):
             except (httpx2.ConnectError, httpx2.ConnectTimeout):
                 continue
         return await super().handle_async_request(_pinned(request, last))
+
+    async def aclose(self) -> None:
+        for transport in self._proxied.values():
+            await transport.aclose()
+        await super().aclose()
+
+    async def _through(self, proxy: str, request: httpx2.Request) -> httpx2.Response:
+        if not self._screen.allow_private:
+            addresses = await self._screen.addresses(request.url)
+            # The proxy looks a name up again. With TLS, the certificate shows that it has reached the same host.
+            if request.url.scheme == "http":
+                request = _pinned(request, addresses[0])
+        if proxy not in self._proxied:
+            try:
+                self._proxied[proxy] = httpx2.AsyncHTTPTransport(verify=_tls(), proxy=proxy)
+            except (ValueError, httpx2.InvalidURL):
+                raise httpx2.ProxyError("The proxy's URL is not valid.") from None
+        return await self._proxied[proxy].handle_async_request(request)
+
+
+def _proxy_for(url: httpx2.URL) -> str | None:
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(url.netloc.decode()):
+        return None
+    for exempt in proxies.get("no", "").split(","):
+        with suppress(ValueError):  # urllib knows no address ranges
+            if ip_address(url.host) in ip_network(exempt.strip(), strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _is_local(host: str) -> bool:

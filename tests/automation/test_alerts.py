@@ -145,7 +145,7 @@ async def test_an_agent_that_takes_a_deleted_ones_name_gets_neither_its_cooldown
         await create_and_fire(neighbour, "watch", "other")
         await pool.stored.delete(ann, "monitor")
         await create_and_fire(ann, "monitor", "new")
-        assert (await deliveries(ann, "monitor"))[1:] == ["failed"]
+        assert len(await deliveries(ann, "monitor")) == 1
         assert await deliveries(neighbour, "watch") == ["pending"]
     assert ['"new"' in post.body["text"] for post in receiver.posts["new"]] == [True]
 

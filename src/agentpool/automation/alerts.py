@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, cast
 
 from sqlalchemy import Connection
@@ -16,7 +17,7 @@ from agentpool.automation.outbox import Parcel, digest
 from agentpool.automation.posts import Post, posts_in
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt
-from agentpool.manifest.triggers import AlertConfig
+from agentpool.manifest.triggers import AlertConfig, ChannelConfig
 from agentpool.messages import as_json, as_text, now, parsed
 from agentpool.nodes.host import HostContext, Hosts
 from agentpool.store import Run, firings, letters, marks
@@ -28,6 +29,8 @@ from agentpool.urls import UrlScreen
 NOTICE = "notice"
 PATIENCE = timedelta(days=1)
 LONGEST_QUOTE = 4000
+_ROUTING = "routing"
+"""The key in a letter's body by which its webhook is found again after an edit. It is not sent."""
 
 _OPERATORS = {
     "gt": (operator.gt, "above"),
@@ -66,33 +69,67 @@ def settle(connection: Connection, host: HostContext, post: Post | None, firing:
     run = outcome if isinstance(outcome, Run) else None
     for alert, result in zip(alerts, checks, strict=True):
         address = post.address("alert", alert.id)
-        # A cooldown for each state, so that a failed check cannot silence the alert itself.
-        cooling, until = f"{result.state} {address}", now() + timedelta(seconds=alert.cooldown)
-        if result.state == "ok" or (
-            alert.cooldown and not marks.advance(connection, "cooldown", cooling, until, by=now())
-        ):
+        cooldown = marks.get(connection, "cooldown", _cooldown_key(result.state, address))
+        if result.state == "ok" or (alert.cooldown and cooldown and cooldown.at > now()):
             continue
         event = "alert" if result.state == "fired" else "check_failed"
         notice = _notice(host, event, _wording(post, result, run), post, firing) | asdict(result)
         subject = f"the alert {alert.id} of {post.node.name}"
-        letters.post(connection, _letter(letter_id(firing.id, alert.id), address, subject, firing, notice))
+        letters.post(connection, _letter(letter_id(firing.id, alert.id), post, address, subject, firing, notice))
 
 
 def waiting_letter(host: HostContext, post: Post, firing: Firing, asked: Interrupt) -> Letter:
     text = f"{post.node.name} waits for an answer to the {asked.kind} {asked.id}.\n{asked.message}"
     about = {"interrupt_id": asked.id, "kind": asked.kind, "tool": asked.tool, "expires_at": as_json(asked.expires_at)}
     notice = _notice(host, "waiting", text, post, firing) | about
-    return _letter(asked.id, post.address("trigger", firing.trigger), f"the {asked.kind} {asked.id}", firing, notice)
+    address = post.address("trigger", firing.trigger)
+    return _letter(asked.id, post, address, f"the {asked.kind} {asked.id}", firing, notice)
 
 
 async def pack(hosts: Hosts, letter: Letter) -> Parcel:
     """With the webhook that is configured now, so that correcting a URL also saves the letters that wait for it."""
     host = hosts()
-    for post in posts_in(host).values():
-        if channel := post.channels.get(letter.address):
-            trusted = post.node.duties.caller is None or host.manifest.server.allow_private_urls
-            return parcel_for(channel, letter.body, UrlScreen(allow_private=trusted))
-    raise NotFound("Its webhook is no longer configured.")
+    post = posts_in(host).get(letter.address.split(" ", 2)[2])
+    channel = post and (post.channels.get(letter.address) or _edited_channel(post, letter))
+    if post is None or channel is None:
+        raise NotFound("Its webhook is no longer configured.")
+    trusted = post.node.duties.caller is None or host.manifest.server.allow_private_urls
+    notice = {key: value for key, value in letter.body.items() if key != _ROUTING}
+    parcel = parcel_for(channel, notice, UrlScreen(allow_private=trusted))
+    if isinstance(channel, AlertConfig) and channel.cooldown:
+        return replace(parcel, on_sent=partial(_start_cooldown, letter, timedelta(seconds=channel.cooldown)))
+    return parcel
+
+
+def _edited_channel(post: Post, letter: Letter) -> ChannelConfig | None:
+    """What the letter's alert or trigger has become: a new one with the same webhook or, failing that, metric."""
+    routing: dict[str, Any] = letter.body.get(_ROUTING, {})
+
+    def likeness(channel: ChannelConfig) -> tuple[bool, bool, bool]:
+        same_metric = isinstance(channel, AlertConfig) and channel.metric == letter.body["metric"]
+        same_operator = isinstance(channel, AlertConfig) and channel.operator == letter.body["operator"]
+        return digest(channel.webhook) == routing.get("webhook"), same_metric, same_metric and same_operator
+
+    new = (
+        channel
+        for address, channel in post.channels.items()
+        if address.split()[0] == letter.address.split()[0] and address not in routing.get("addresses", ())
+    )
+    return max((channel for channel in new if any(likeness(channel))), key=likeness, default=None)
+
+
+def _cooldown_key(state: str, address: str) -> str:
+    """One for each state, so that a failed check cannot silence the alert itself."""
+    return f"{state} {address}"
+
+
+def _start_cooldown(sent: Letter, cooldown: timedelta, connection: Connection) -> None:
+    """Also drop the queued letters that the cooldown would have prevented, had this one arrived at once."""
+    state = sent.body["state"]
+    marks.advance(connection, "cooldown", _cooldown_key(state, sent.address), now() + cooldown)
+    for queued in letters.pending_to(connection, NOTICE, sent.address):
+        if queued.body["state"] == state and queued.expires_at - sent.expires_at < cooldown:
+            letters.remove(connection, queued.id)
 
 
 def _number_at(metric: str, answer: Any) -> float | None:
@@ -126,13 +163,14 @@ def _notice(host: HostContext, event: str, text: str, post: Post, firing: Firing
     }
 
 
-def _letter(own_id: str, address: str, subject: str, firing: Firing, notice: dict[str, Any]) -> Letter:
+def _letter(own_id: str, post: Post, address: str, subject: str, firing: Firing, notice: dict[str, Any]) -> Letter:
+    routing = {"webhook": digest(post.channels[address].webhook), "addresses": list(post.channels)}
     return Letter(
         id=own_id,
         kind=NOTICE,
         address=address,
         subject=subject,
         run_id=firing.run_id,
-        body={"id": own_id, **notice},
+        body={"id": own_id, **notice, _ROUTING: routing},
         expires_at=now() + PATIENCE,
     )

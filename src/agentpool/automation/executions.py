@@ -144,7 +144,7 @@ def trigger_states(connection: Connection, post: Post, lapse: str | None) -> lis
             paused=paused,
             stopped_because=lapse,
             schedule=timed.schedule if timed else None,
-            timezone=timed.timezone if timed else None,
+            timezone=timed.effective_timezone if timed else None,
             label=timed.label if timed else None,
             next_run=None if paused or lapse else _next_run(trigger),
             skipped_at=skip.at if skip else None,

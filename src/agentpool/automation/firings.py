@@ -43,6 +43,7 @@ STRANGERS_AFTER = timedelta(minutes=1)
 KEEP = timedelta(days=7)
 
 OVERLAPPED = "Its last run was unfinished."
+QUEUE_FULL = f"{LONGEST_QUEUE} of its runs were already queued."
 PAUSED = "The agent's triggers were paused."
 
 
@@ -69,10 +70,13 @@ class Cause:
     """Who asked for it in person. The run is then theirs, and no pause holds it back."""
     mistake: str | None = None
     """Why no input could be made. It is then empty, which the runner would refuse."""
+    roles: tuple[str, ...] | None = None
+    """In place of the owner's, for a trigger whose input comes from outside."""
 
     @classmethod
     def of(cls, post: Post, trigger: TriggerConfig, occasion: str, default: Any, variables: Mapping[str, Any]) -> Cause:
-        cause = cls(post, name_of(trigger), occasion, default, trigger.overlap)
+        roles = None if trigger.type == "time" else trigger.roles
+        cause = cls(post, name_of(trigger), occasion, default, trigger.overlap, roles=roles)
         if trigger.template is None:
             return cause
         from agentpool.nodes.graphs.templates import render
@@ -87,11 +91,12 @@ class Cause:
         return digest(self.post.key, self.trigger, self.occasion)
 
     def request(self) -> RunRequest:
+        owner = self.post.caller if self.roles is None else replace(self.post.caller, roles=self.roles)
         return RunRequest(
             node=self.post.node.name,
             messages=(Message.user(as_text(self.input)),),
             data=None if isinstance(self.input, str) else self.input,
-            caller=self.by or self.post.caller,
+            caller=self.by or owner,
             detached=True,
             origin=ORIGIN,
             metadata={"trigger": self.trigger},
@@ -131,7 +136,7 @@ def admit(connection: Connection, cause: Cause) -> Admitted:
     if ahead and cause.overlap == "skip":
         return note_skip(connection, post, trigger, OVERLAPPED)
     if ahead > LONGEST_QUEUE:
-        return note_skip(connection, post, trigger, f"{LONGEST_QUEUE} of its runs were already queued.")
+        return note_skip(connection, post, trigger, QUEUE_FULL)
     firing = Firing(cause.firing_id, post, trigger, ahead > 0, now() if ahead else now() + LEASE)
     firings.insert(connection, firing, cause.request())
     return Fired("queued") if ahead else firing
@@ -175,7 +180,10 @@ class Firings:
 
     async def _start(self, firing: Firing, request: RunRequest) -> None:
         try:
-            if lapse := lapse_of(self._hosts(), request.caller):
+            host, caller = self._hosts(), request.caller
+            is_local = (caller.user, caller.workspace) == (host.local_caller.user, host.local_caller.workspace)
+            # The manifest's own triggers have the roles that it gives them, and depend on no key.
+            if not (is_local and request.node in host.registry) and (lapse := lapse_of(host, caller)):
                 raise Forbidden(lapse)
             run = await self._runner.submit(request)
         except (TooManyRequests, Unavailable):  # it is tried again when its lease is over

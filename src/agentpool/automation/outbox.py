@@ -19,6 +19,7 @@ from sqlalchemy import Connection
 from agentpool.automation.loops import IDLE, keep_doing
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.messages import now
+from agentpool.network import connection_problem, status_problem
 from agentpool.store import Database, letters, marks
 from agentpool.store.letters import Letter
 from agentpool.urls import UrlScreen
@@ -44,6 +45,8 @@ class Parcel:
     headers: Mapping[str, str] = field(default_factory=dict[str, str])
     gap: float = 0
     """The seconds that the receiver wants between two posts to this URL."""
+    on_sent: Callable[[Connection], None] | None = None
+    """Runs in the transaction that records the delivery."""
 
 
 Packer = Callable[[Letter], Awaitable[Parcel | None]]
@@ -120,7 +123,7 @@ class Outbox:
             return
         if parcel:
             result = await _send(parcel, letter.id)
-        left = await self._database.sync(_record, taken, url, result)
+        left = await self._database.sync(_record, taken, url, result, parcel)
         if left and left.status == "failed" and (parcel or not result.final):
             logger.warning("Gave up telling a webhook about %s. %s", letter.subject, result.problem)
 
@@ -135,14 +138,17 @@ def _take(connection: Connection, letter: Letter, url: str, gap: float) -> Lette
     return taken
 
 
-def _record(connection: Connection, letter: Letter, url: str, result: _Result) -> Letter | None:
+def _record(connection: Connection, letter: Letter, url: str, result: _Result, parcel: Parcel | None) -> Letter | None:
     if result.hold:
         marks.advance(connection, "pace", url, now() + timedelta(seconds=result.hold))
     again = now() + timedelta(seconds=max(result.hold, PAUSES[min(letter.attempts, len(PAUSES)) - 1]))
     if result.problem and not result.final and again < letter.expires_at:
         return letters.change(connection, letter, due_at=again, problem=result.problem)
     status = "failed" if result.problem else "sent"
-    return letters.change(connection, letter, status=status, problem=result.problem, body=None)
+    finished = letters.change(connection, letter, status=status, problem=result.problem, body=None)
+    if finished and status == "sent" and parcel and parcel.on_sent:
+        parcel.on_sent(connection)
+    return finished
 
 
 async def _send(parcel: Parcel, letter_id: str) -> _Result:
@@ -155,15 +161,18 @@ async def _send(parcel: Parcel, letter_id: str) -> _Result:
         ):
             pass  # the body, which may be of any size, stays unread
     except (httpx2.HTTPError, TimeoutError) as error:
-        return _Result(f"It could not be reached ({type(error).__name__}).")
+        return _Result(f"It could not be reached ({connection_problem(error) or type(error).__name__}).")
     except httpx2.InvalidURL:
         return _Result("Its URL is not valid.", final=True)
     except InvalidRequest as error:
         return _Result(str(error), final=True)
     if response.is_success:
         return _Result(hold=_hold_of(response))
-    passing = response.is_server_error or response.status_code in (408, 429)
-    return _Result(f"It answered {response.status_code}.", not passing, _hold_of(response))
+    passing = response.is_server_error or response.status_code in (407, 408, 429)
+    meaning = status_problem(response.status_code)  # without the new address, which may be as secret as the old
+    return _Result(
+        f"It answered {response.status_code}{f': {meaning}' if meaning else ''}.", not passing, _hold_of(response)
+    )
 
 
 def _hold_of(response: httpx2.Response) -> float:

@@ -8,19 +8,22 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from agentpool.automation import schedules
-from agentpool.automation.firings import Cause, Firings, admit
+from agentpool.automation.firings import QUEUE_FULL, Cause, Fired, Firings, admit
 from agentpool.automation.loops import keep_doing
+from agentpool.automation.outbox import digest
 from agentpool.automation.posts import Post, posts_in
 from agentpool.automation.watches import Watch
 from agentpool.manifest.triggers import FileTriggerConfig, TimeTriggerConfig, name_of
 from agentpool.messages import now, well_formed
 from agentpool.nodes.host import Hosts
-from agentpool.store import Database
+from agentpool.store import Database, marks
 
 LOOK_EVERY = 1
 """Seconds between looks at the registry."""
 CLOCK_EVERY = 10
 """Seconds between looks at the clock, which may be set, or stand still while a laptop sleeps."""
+SWEEP_EVERY = 60
+"""Seconds between looks for the marks of triggers that are off, which a replica with an older manifest leaves."""
 SCAN_EVERY = 0.5
 SCAN_SHARE = 0.05
 """The most of a core that the scans of one trigger take."""
@@ -31,6 +34,12 @@ class _Job(NamedTuple):
     trigger: TimeTriggerConfig | FileTriggerConfig
 
 
+def _watch_key(post: str, trigger: FileTriggerConfig) -> str:
+    """A trigger that watches other files than before starts from now."""
+    watched = digest(trigger.paths, trigger.extensions, trigger.ignore_paths, trigger.recursive)
+    return f"{name_of(trigger)} {watched} {post}"
+
+
 class Scheduler:
     def __init__(self, database: Database, hosts: Hosts, firings: Firings) -> None:
         self._database = database
@@ -38,6 +47,7 @@ class Scheduler:
         self._firings = firings
         self._tasks: dict[_Job, asyncio.Task[None]] = {}
         self._starting = True
+        self._next_sweep = 0.0
 
     async def serve(self) -> None:
         try:
@@ -54,6 +64,12 @@ class Scheduler:
             for trigger in post.node.duties.triggers
             if trigger.enabled and trigger.type != "webhook"
         }
+        if self._tasks.keys() - wanted or time.monotonic() >= self._next_sweep:
+            running = [(job.post, job.trigger) for job in wanted if job.trigger.type == "time"]
+            await self._database.write(schedules.forget_others, running)
+            watching = {_watch_key(job.post, job.trigger) for job in wanted if job.trigger.type == "file"}
+            await self._database.write(marks.keep_only, "watch", watching)
+            self._next_sweep = time.monotonic() + SWEEP_EVERY
         # One that appears later was off on purpose until now, and has missed nothing.
         since = None if self._starting else now() - timedelta(seconds=2 * LOOK_EVERY)
         for job in wanted - self._tasks.keys():
@@ -95,13 +111,18 @@ class Scheduler:
 
     async def _keep_watch(self, job: _Job, trigger: FileTriggerConfig) -> None:
         watch: Watch | None = None
+        key, is_saved = _watch_key(job.post, trigger), False
 
         async def scan() -> float:
-            nonlocal watch
+            nonlocal watch, is_saved
             if not (post := self._post(job)):
                 return LOOK_EVERY
             folder, began = self._hosts().manifest.folder_of(post.node.name), time.monotonic()
-            watch = watch or await asyncio.to_thread(Watch, trigger, folder, self._database.path)
+            if watch is None:
+                saved = await self._database.read(marks.get, "watch", key)
+                watch = await asyncio.to_thread(Watch, trigger, folder, self._database.path)
+                if saved and saved.note:
+                    await asyncio.to_thread(watch.resume_from, saved.note)
             changes = await asyncio.to_thread(watch.changes, began)
             pause = max(SCAN_EVERY, (time.monotonic() - began) / SCAN_SHARE)
             for change in changes:
@@ -109,8 +130,14 @@ class Scheduler:
                 said, variables = f"The file {path} was {change.kind}.", {"path": path, "change": change.kind}
                 cause = Cause.of(post, trigger, f"{path} {change.version}", said, variables)
                 admitted = await self._database.write(admit, cause)
+                if isinstance(admitted, Fired) and admitted.reason == QUEUE_FULL:
+                    break  # a later scan finds the change again
                 watch.done(change)
+                is_saved = False
                 await self._firings.launch(cause, admitted)
+            if not is_saved:
+                await self._database.write(marks.put, "watch", key, now(), await asyncio.to_thread(watch.snapshot))
+                is_saved = True
             return pause
 
         await keep_doing(f"fire the trigger {name_of(trigger)} of {job.post}", scan)

@@ -11,16 +11,18 @@ from datetime import datetime
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
+from agentpool.automation import schedules
 from agentpool.automation.firings import vacate
 from agentpool.automation.loops import keep_doing
 from agentpool.automation.posts import Post, key_of
 from agentpool.automation.stored_checks import check_author, check_definition
 from agentpool.automation.stored_nodes import stock_shelf
-from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound, Unavailable
+from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
 from agentpool.messages import now
 from agentpool.nodes.host import HostContext, Hosts
 from agentpool.requests import Caller
+from agentpool.runs import transitions
 from agentpool.store import Database, marks, stored_agents
 from agentpool.store.stored_agents import StoredAgent, Version
 
@@ -124,7 +126,7 @@ class StoredAgents:
         return await self.replace(caller, name, definition)
 
     async def delete(self, caller: Caller, name: str) -> None:
-        """Its sessions stay."""
+        """Its sessions stay. Its queued and waiting runs fail."""
         old, host, key = await self._owned(caller, name), self._hosts(), key_of(name, caller.workspace)
         is_taken_over = name in host.registry and Post.of(host, host.registry[name]).key == key
 
@@ -133,6 +135,8 @@ class StoredAgents:
             stored_agents.remove(connection, caller.workspace, name)
             if not is_taken_over:
                 vacate(connection, key)
+            if name not in host.registry:
+                _end_runs(connection, caller.workspace, name)
 
         await self._commit(self._database.sync(delete))
 
@@ -155,7 +159,7 @@ class StoredAgents:
     async def _save(
         self, old: StoredAgent | None, owner: Caller, definition: AgentDefinition, *, check: bool = True
     ) -> SavedAgent:
-        host, name = self._hosts(), definition.name
+        host, name, key = self._hosts(), definition.name, key_of(definition.name, owner.workspace)
         if name in host.registry:
             raise Conflict(f"name: {name} is taken by one of the manifest's nodes.")
         if check:
@@ -171,13 +175,16 @@ class StoredAgents:
                 raise Conflict(f"name: the workspace already has an agent named {name}.")
             elif stored_agents.count(connection, owner.workspace) >= room:
                 raise Conflict(f"The workspace has its {room} stored agents. Delete one first.")
-            else:  # the manifest may once have had a node of this name
-                vacate(connection, key_of(name, owner.workspace))
+            else:  # a deleted agent, or a node that the manifest once had, may have had this name
+                vacate(connection, key)
+                _end_runs(connection, owner.workspace, name)
+                stored_agents.retire_name(connection, owner.workspace, name)
             stored_agents.put(connection, record)
+            schedules.set_schedule(connection, key, definition.trigger, time)
             if definition.status == "paused":
-                marks.advance(connection, "pause", key_of(name, owner.workspace), time, owner.user)
+                marks.advance(connection, "pause", key, time, owner.user)
             else:
-                marks.remove(connection, "pause", key_of(name, owner.workspace))
+                schedules.end_pause(connection, key, time)
 
         await self._commit(self._database.sync(save))
         return _shown(record)
@@ -187,6 +194,7 @@ class StoredAgents:
 
         async def commit() -> None:
             await writing
+            self._database.on_change()  # for those who follow the runs that it has ended
             await self._refresh()
 
         await asyncio.shield(commit())
@@ -203,6 +211,15 @@ class StoredAgents:
                 self._version, self._records = changed
                 with suppress(Unavailable):  # it only keeps the process that saved from waiting
                     await self._database.write(stored_agents.confirm, self._hosts().runner.process_id, self._version)
+
+
+def _end_runs(connection: Connection, workspace: str, name: str) -> None:
+    deleted = Failure("misconfigured", f"The agent {name} was deleted.")
+    for run in stored_agents.idle_runs(connection, workspace, name):
+        if run.status == "waiting":
+            transitions.abandon(connection, run.id, deleted)
+        else:
+            transitions.fail(connection, run, deleted)
 
 
 def _status_of(connection: Connection, record: StoredAgent) -> AgentStatus:

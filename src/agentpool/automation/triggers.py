@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from agentpool.automation import alerts, executions, schedules
+from agentpool.automation.deliveries import WebhookChallenge, read_delivery
 from agentpool.automation.executions import Execution, Statistics, TriggerState
 from agentpool.automation.firings import Cause, Fired, Firings
 from agentpool.automation.outbox import Outbox
@@ -20,13 +21,14 @@ from agentpool.automation.posts import Post, posts_in
 from agentpool.automation.scheduler import Scheduler
 from agentpool.automation.signatures import delivery_of
 from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
-from agentpool.messages import as_json, now
+from agentpool.messages import now
 from agentpool.nodes.host import Hosts
 from agentpool.requests import Caller
 from agentpool.runs import Runner
 from agentpool.store import Database, Page, Run, marks
 
 MANUAL = "manual"
+HANDSHAKE = "It is a handshake of the sender, not an event."
 
 
 class Triggers:
@@ -75,8 +77,12 @@ class Triggers:
         # Without a run, a request with the same key is starting it at this moment.
         return await (self._runner.get(caller, fired.run_id) if fired.run_id else self._runner.submit(cause.request()))
 
-    async def receive(self, name: str, trigger: str, headers: Mapping[str, str], body: bytes) -> Fired:
+    async def receive(
+        self, name: str, trigger: str, headers: Mapping[str, str], body: bytes
+    ) -> Fired | WebhookChallenge:
         """Fire a webhook trigger. A repeat of a request fires nothing, and gets the first one's run.
+
+        A sender's handshake is acknowledged and fires nothing.
 
         Raises:
             NotFound: There is no such trigger, or it is not enabled.
@@ -86,11 +92,13 @@ class Triggers:
         posts = (post for post in posts_in(self._hosts()).values() if post.node.name == name)
         hooks = [(post, t) for post in posts if (t := post.triggers.get(trigger)) and t.enabled and t.type == "webhook"]
         for post, hook in hooks:
-            if delivery := delivery_of(hook, headers, body):
-                text = body.decode(errors="replace")
-                payload = _parsed(text)
-                default = text if payload is None else payload
-                cause = Cause.of(post, hook, delivery, default, {"body": text, "payload": payload})
+            if delivery_id := delivery_of(hook, headers, body):
+                delivery = read_delivery(hook, headers, body)
+                if delivery.is_handshake:
+                    return delivery.challenge or Fired("skipped", reason=HANDSHAKE)
+                default = delivery.text if delivery.payload is None else delivery.payload
+                variables = {"body": delivery.text, "payload": delivery.payload}
+                cause = Cause.of(post, hook, delivery.event_id or delivery_id, default, variables)
                 return await self._firings.request(cause)
         if hooks:
             raise Forbidden("The signature is missing, wrong or too old.")
@@ -104,7 +112,7 @@ class Triggers:
 
     async def resume(self, caller: Caller, name: str) -> None:
         """Nothing is made up for. Raises `Forbidden`."""
-        await self._database.sync(marks.remove, "pause", self._managed(caller, name).key)
+        await self._database.sync(schedules.end_pause, self._managed(caller, name).key, now())
 
     async def states(self, caller: Caller, name: str) -> list[TriggerState]:
         """Raises `Forbidden`."""
@@ -133,10 +141,3 @@ class Triggers:
         if post.node.duties and not caller.may_see(post.caller.workspace, post.caller.user):
             raise Forbidden(f"The triggers of {name} are for their owner, and the admins of the owner's workspace.")
         return post
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return as_json(json.loads(text))
-    except (ValueError, RecursionError):
-        return None

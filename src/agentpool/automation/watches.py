@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -61,6 +62,33 @@ class Watch:
             self._known[change.path] = change.after
         else:
             del self._known[change.path]
+
+    def snapshot(self) -> str:
+        """The files as they have been dealt with, for `resume_from`."""
+        files = {self.name_of(path): stamp for path, stamp in self._known.items()}
+        return json.dumps({"roots": self._roots(), "files": files})
+
+    def resume_from(self, snapshot: str) -> None:
+        """Count what differs from a snapshot as changed, unless that is of another copy of the folders."""
+        saved = json.loads(snapshot)
+        if any(then not in (None, now) for then, now in zip(saved["roots"], self._roots(), strict=True)):
+            return
+        found, self._known = {self.name_of(path): (path, stamp) for path, stamp in self._known.items()}, {}
+        for name, (modified, changed, size) in saved["files"].items():
+            path, stamp = found.get(name, (self._folder / name, None))
+            # Mounting a volume may set every file's owner, which moves its change time.
+            is_same = stamp and (stamp[0], stamp[2]) == (modified, size)
+            self._known[path] = stamp if stamp and is_same else (modified, changed, size)
+
+    def _roots(self) -> list[int | None]:
+        """The inode of each watched folder, or of a watched file's folder. None for a path that does not exist."""
+
+        def inode(path: Path) -> int | None:
+            with suppress(OSError):
+                return (path.parent if path.is_file() else path).stat().st_ino
+            return None
+
+        return [inode(self._folder / path) for path in self._trigger.paths]
 
     def name_of(self, path: Path) -> str:
         return Path(os.path.relpath(path, self._folder)).as_posix()

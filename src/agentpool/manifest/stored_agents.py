@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
 from agentpool.manifest.tools import ToolName
 from agentpool.manifest.triggers import (
+    SCHEDULE_FORMS,
     AlertConfig,
     ChannelConfig,
     Cron,
@@ -19,6 +20,7 @@ from agentpool.manifest.triggers import (
     Overlap,
     TimeTriggerConfig,
     TimeZone,
+    check_one_timezone,
 )
 from agentpool.manifest.values import Config, Duration, Url, checked
 
@@ -47,11 +49,16 @@ Prose = Annotated[str, Field(max_length=50_000), checked(_check_said)]
 class Schedule(Config):
     """When the agent runs unasked, while it is active."""
 
-    cron: Cron = Field(description="Five cron fields, or six with the second first.")
+    cron: Cron = Field(description=SCHEDULE_FORMS)
     timezone: TimeZone = Field(default="UTC", description="Such as Europe/Oslo.")
     prompt: Prose = Field(description="The input of each run.")
     skip_missed: bool = Field(default=False, description="Do not make up for ticks that passed while no daemon ran.")
     overlap: Overlap = Field(default="skip", description="What becomes of a tick while the last run is unfinished.")
+
+    @model_validator(mode="after")
+    def _has_one_timezone(self) -> Self:
+        check_one_timezone(self.cron, self.timezone)
+        return self
 
 
 class Channel(Config):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
+from agentpool.manifest.cron import parse_schedule, split_timezone
 from agentpool.manifest.values import Config, Duration, Template, Text, Url, checked, nearest
 
 Operator = Literal["gt", "gte", "lt", "lte", "eq", "ne"]
@@ -17,33 +18,31 @@ Format = Literal["discord", "slack", "json"]
 Overlap = Literal["skip", "queue", "allow"]
 
 _OVERLAP = "While this trigger's last run is unfinished: skip the new one, queue it, or allow both."
-
-
-def ticks(schedule: str, timezone: str, after: datetime) -> Iterator[datetime]:
-    """The times of a cron schedule that follow `after`, in UTC."""
-    from cronsim import CronSim
-
-    for local in CronSim(schedule, after.astimezone(ZoneInfo(timezone))):
-        # From within an hour that repeats, cronsim first gives the times of its earlier passing.
-        if (tick := local.astimezone(UTC)) > after:
-            yield (after := tick)
+SCHEDULE_FORMS = "Five cron fields, six with the second first, or a form such as `@daily` or `@every 15m`."
+_ROLES = "The roles of its runs, such as `admin`. Default: none, since their input may be a stranger's text."
 
 
 def cron_label(schedule: str) -> str:
     """A valid schedule in plain words, such as "Every 15th minute"."""
-    from cronsim import CronSim
+    return parse_schedule(schedule).label
 
-    return CronSim(schedule, datetime.now(UTC)).explain()
+
+def check_one_timezone(schedule: str, timezone: str) -> None:
+    if (named := split_timezone(schedule)[0]) and timezone not in ("UTC", named):
+        raise ValueError(f"the schedule names the time zone {named}, and `timezone` is {timezone}; keep one")
 
 
 def _check_cron(schedule: str) -> None:
     from cronsim import CronSimError
 
     example = "write minute, hour, day, month and weekday, such as '*/15 * * * *'"
+    if timezone := split_timezone(schedule)[0]:
+        _check_timezone(timezone)
     try:
-        first = next(ticks(schedule, "UTC", datetime.now(UTC)), None)
+        first = next(parse_schedule(schedule).ticks("UTC", datetime.now(UTC)), None)
     except (CronSimError, ValueError) as error:
-        raise ValueError(f"is not a cron schedule ({str(error).lower()}); {example}") from None
+        reason = str(error).lower() if isinstance(error, CronSimError) else error
+        raise ValueError(f"is not a cron schedule ({reason}); {example}") from None
     if first is None:
         raise ValueError(f"names a day that never comes; {example}")
 
@@ -100,18 +99,27 @@ class TimeTriggerConfig(BaseTriggerConfig):
     """Starts a run at the times of a cron schedule."""
 
     type: Literal["time"] = Field(default="time", description="The kind of trigger.")
-    schedule: Cron = Field(description="Five cron fields, or six with the second first.")
+    schedule: Cron = Field(description=SCHEDULE_FORMS)
     timezone: TimeZone = Field(default="UTC", description="The schedule's time zone, such as Europe/Oslo.")
     prompt: Text = Field(description="The run's input.")
     skip_missed: bool = Field(default=False, description="Do not make up for ticks that passed while no daemon ran.")
     overlap: Overlap = Field(default="skip", description=_OVERLAP)
 
+    @model_validator(mode="after")
+    def _has_one_timezone(self) -> Self:
+        check_one_timezone(self.schedule, self.timezone)
+        return self
+
+    @property
+    def effective_timezone(self) -> str:
+        return split_timezone(self.schedule)[0] or self.timezone
+
     @property
     def label(self) -> str:
-        return f"{cron_label(self.schedule)} ({self.timezone})"
+        return f"{cron_label(self.schedule)} ({self.effective_timezone})"
 
     def ticks(self, after: datetime) -> Iterator[datetime]:
-        return ticks(self.schedule, self.timezone, after)
+        return parse_schedule(self.schedule).ticks(self.effective_timezone, after)
 
 
 class WebhookTriggerConfig(BaseTriggerConfig):
@@ -119,9 +127,10 @@ class WebhookTriggerConfig(BaseTriggerConfig):
 
     type: Literal["webhook"] = Field(default="webhook", description="The kind of trigger.")
     secret: Text = Field(repr=False, description="The key that requests are signed with.")
-    signature: Literal["standard", "github"] = Field(
-        default="standard", description="How they are signed: as Standard Webhooks specifies, or as GitHub does."
+    signature: Literal["standard", "github", "slack", "stripe"] = Field(
+        default="standard", description="Whose scheme they are signed by. `standard` is Standard Webhooks, or Svix."
     )
+    roles: tuple[Text, ...] = Field(default=(), description=_ROLES)
     overlap: Overlap = Field(default="allow", description=_OVERLAP)
 
 
@@ -134,6 +143,7 @@ class FileTriggerConfig(BaseTriggerConfig):
     ignore_paths: tuple[Text, ...] = Field(default=(), description="Names or paths to leave out. `*` matches any text.")
     recursive: bool = Field(default=True, description="Look into subfolders.")
     debounce: NonNegativeInt = Field(default=1000, description="Milliseconds for which a file must stay unchanged.")
+    roles: tuple[Text, ...] = Field(default=(), description=_ROLES)
     overlap: Overlap = Field(default="queue", description=_OVERLAP)
 
 

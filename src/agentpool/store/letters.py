@@ -67,6 +67,15 @@ def foremost(connection: Connection, kinds: Collection[str], limit: int) -> list
     return [Letter(**row) for row in connection.execute(query.order_by(outbox.c.due_at).limit(limit)).mappings()]
 
 
+def pending_to(connection: Connection, kind: str, address: str) -> list[Letter]:
+    query = _SELECT.where(_PENDING, outbox.c.kind == kind, outbox.c.address == address)
+    return [Letter(**row) for row in connection.execute(query).mappings()]
+
+
+def remove(connection: Connection, letter_id: str) -> None:
+    connection.execute(outbox.delete().where(outbox.c.id == letter_id))
+
+
 def change(connection: Connection, letter: Letter, **values: Any) -> Letter | None:
     """Change a pending letter, unless another process has since it was read."""
     unchanged = outbox.c.attempts == letter.attempts, outbox.c.due_at == letter.due_at

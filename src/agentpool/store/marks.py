@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 from agentpool.store.columns import ends_with
 from agentpool.store.schema import marks
 
-Kind = Literal["tick", "skip", "pause", "cooldown", "pace", "shelf"]
+Kind = Literal["tick", "watch", "skip", "pause", "cooldown", "pace", "shelf"]
 
 
 class Mark(NamedTuple):
@@ -23,11 +23,9 @@ def get(connection: Connection, kind: Kind, key: str) -> Mark | None:
     return Mark(*row) if row else None
 
 
-def advance(
-    connection: Connection, kind: Kind, key: str, to: datetime, note: str | None = None, *, by: datetime | None = None
-) -> bool:
-    """Move a mark on, if it is missing or stands before `to`; or, given `by`, no later than that. Say if it moved."""
-    behind = marks.c.at < to if by is None else marks.c.at <= by
+def advance(connection: Connection, kind: Kind, key: str, to: datetime, note: str | None = None) -> bool:
+    """Move a mark on, if it is missing or stands before `to`. Say if it moved."""
+    behind = marks.c.at < to
     statement = marks.update().where(marks.c.kind == kind, marks.c.key == key, behind).values(at=to, note=note)
     if connection.execute(statement).rowcount:
         return True
@@ -35,6 +33,22 @@ def advance(
         return False
     connection.execute(marks.insert().values(kind=kind, key=key, at=to, note=note))
     return True
+
+
+def keys(connection: Connection, kind: Kind, post: str | None = None) -> set[str]:
+    """Those of one kind, and of one post if it is given."""
+    query = select(marks.c.key).where(marks.c.kind == kind)
+    return set(connection.scalars(query if post is None else query.where(ends_with(marks.c.key, f" {post}"))))
+
+
+def put(connection: Connection, kind: Kind, key: str, at: datetime, note: str | None = None) -> None:
+    remove(connection, kind, key)
+    connection.execute(marks.insert().values(kind=kind, key=key, at=at, note=note))
+
+
+def keep_only(connection: Connection, kind: Kind, wanted: set[str]) -> None:
+    for key in keys(connection, kind) - wanted:
+        remove(connection, kind, key)
 
 
 def remove(connection: Connection, kind: Kind, key: str) -> None:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store import marks, processes
-from agentpool.store.schema import stored_agents
+from agentpool.store import runs as run_rows
+from agentpool.store.records import Run
+from agentpool.store.schema import UNFINISHED, interrupts, runs, sessions, stored_agents
 
 Version = tuple[int, int | None]
 EMPTY: Version = (0, None)
@@ -72,6 +74,26 @@ def put(connection: Connection, agent: StoredAgent) -> None:
 
 def remove(connection: Connection, workspace: str, name: str) -> None:
     connection.execute(stored_agents.delete().where(_named(workspace, name)))
+
+
+def idle_runs(connection: Connection, workspace: str, name: str) -> list[Run]:
+    """An agent's queued and waiting runs, and those of other nodes that wait for what it asked as their delegate."""
+    asking = select(interrupts.c.run_id).where(interrupts.c.node == name, interrupts.c.status == "open")
+    theirs = sessions.c.workspace == workspace, (runs.c.node == name) | runs.c.id.in_(asking)
+    query = select(runs.c.id).join(sessions).where(text(UNFINISHED), runs.c.status != "running", *theirs)
+    return [run for run_id in connection.scalars(query).all() if (run := run_rows.by_id(connection, run_id))]
+
+
+def retire_name(connection: Connection, workspace: str, name: str) -> None:
+    """File a former agent's runs and sessions under a name that no node can have, and withdraw its tool grants."""
+    former, in_workspace = f"{name} (deleted)", sessions.c.workspace == workspace
+    ours = runs.c.session_id.in_(select(sessions.c.id).where(in_workspace))
+    connection.execute(runs.update().where(runs.c.node == name, ours).values(node=former))
+    connection.execute(sessions.update().where(sessions.c.node == name, in_workspace).values(node=former))
+    granting = select(sessions.c.id, sessions.c.grants).where(in_workspace, sessions.c.grants != ())
+    for session_id, grants in connection.execute(granting).all():
+        if (kept := tuple(grant for grant in grants if not grant.startswith(f"{name}:"))) != grants:
+            connection.execute(sessions.update().where(sessions.c.id == session_id).values(grants=kept))
 
 
 def _version(connection: Connection) -> Version:

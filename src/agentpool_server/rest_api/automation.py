@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from agentpool.automation.deliveries import WebhookChallenge
 from agentpool.automation.executions import Execution, Statistics, TriggerState
 from agentpool.automation.firings import Fired
 from agentpool.errors import Forbidden, NotFound
@@ -37,6 +38,13 @@ class Signature(BaseModel):
     time: str | None = Field(default=None, alias="webhook-timestamp", description="Seconds since 1970.")
     standard: str | None = Field(default=None, alias="webhook-signature", description="As in Standard Webhooks.")
     github: str | None = Field(default=None, alias="x-hub-signature-256", description="With `signature: github`.")
+    github_event: str | None = Field(default=None, alias="x-github-event", description="`ping` fires nothing.")
+    svix_id: str | None = Field(default=None, alias="svix-id", description="In place of `webhook-id`.")
+    svix_time: str | None = Field(default=None, alias="svix-timestamp", description="In place of `webhook-timestamp`.")
+    svix: str | None = Field(default=None, alias="svix-signature", description="In place of `webhook-signature`.")
+    slack: str | None = Field(default=None, alias="x-slack-signature", description="With `signature: slack`.")
+    slack_time: str | None = Field(default=None, alias="x-slack-request-timestamp", description="Seconds since 1970.")
+    stripe: str | None = Field(default=None, alias="stripe-signature", description="With `signature: stripe`.")
 
 
 class SignedOperation(Operation):
@@ -47,7 +55,12 @@ class SignedOperation(Operation):
     async def answer(self, pool: AgentPool, request: Request) -> Response:
         names = map(unquote, request.path_params.values())
         headers = Signature.model_validate(dict(request.headers))
-        return respond(202, await self.handler(pool, *names, headers, await request.body()))
+        result = await self.handler(pool, *names, headers, await request.body())
+        if isinstance(result, WebhookChallenge):
+            return respond(200, result)
+        if headers.slack and request.headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
+            return respond(200)  # Slack shows the user any other answer to a command or a button
+        return respond(202, result)
 
 
 async def trigger_agent(call: Call, name: str, body: ManualTrigger, headers: InvokeHeaders) -> Response:
@@ -60,10 +73,13 @@ async def trigger_agent(call: Call, name: str, body: ManualTrigger, headers: Inv
     return await outcome_of(call, run, wait=body.wait)
 
 
-async def receive_webhook(pool: AgentPool, name: str, trigger: str, headers: Signature, content: bytes) -> Fired:
+async def receive_webhook(
+    pool: AgentPool, name: str, trigger: str, headers: Signature, content: bytes
+) -> Fired | WebhookChallenge:
     """Fire a webhook trigger.
 
     The body may be any text or JSON. It is signed with the trigger's secret, and needs no other credential.
+    Slack gets 200 for its URL verification, and an empty 200 for a command or an interaction.
     """
     try:
         return await pool.triggers.receive(name, trigger, headers.model_dump(by_alias=True, exclude_none=True), content)

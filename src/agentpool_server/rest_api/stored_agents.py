@@ -64,7 +64,7 @@ async def set_agent_status(call: Call, name: str, body: StatusChange) -> SavedAg
 async def delete_agent(call: Call, name: str) -> None:
     """Delete a stored agent.
 
-    Its sessions stay.
+    Its sessions stay. Its queued and waiting runs fail.
     """
     await call.pool.stored.delete(call.caller, name)
 

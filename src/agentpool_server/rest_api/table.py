@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from agentpool.automation.builder import Draft
+from agentpool.automation.deliveries import WebhookChallenge
 from agentpool.automation.executions import Execution, Statistics, TriggerState
 from agentpool.automation.firings import Fired
 from agentpool.automation.stored_agents import SavedAgent
@@ -67,7 +68,9 @@ OPERATIONS = (
     Operation("GET", "/agents/{name}/triggers", automation.list_triggers, {200: Page[TriggerState]}),
     Operation("POST", "/agents/{name}/pause", automation.pause_triggers, {200: Page[TriggerState]}, NO_TRIGGERS),
     Operation("POST", "/agents/{name}/resume", automation.resume_triggers, {200: Page[TriggerState]}),
-    SignedOperation("POST", "/agents/{name}/webhooks/{id}", automation.receive_webhook, {202: Fired}),
+    SignedOperation(
+        "POST", "/agents/{name}/webhooks/{id}", automation.receive_webhook, {202: Fired, 200: WebhookChallenge}
+    ),
     Operation("GET", "/runs", runs.list_runs, {200: Page[views.ListedRun]}),
     Operation("GET", "/runs/{id}", runs.get_run, {200: views.RunView}),
     Operation("GET", "/runs/{id}/context", runs.get_context, {200: Trace}, "The run is queued or running."),
