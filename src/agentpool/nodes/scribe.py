@@ -51,10 +51,8 @@ class Scribe:
                 pass
 
     def write_response(self, response: ai.ModelResponse) -> None:
-        parts = [self._calls.describe(p) if p.type == "tool_call" else p for p in history.parts_of(response)]
-        if self._structured:
-            parts = [p for p in parts if p.type != "text"]
-        parts = [p for p in parts if not (p.type == "tool_call" and p.name in self._calls.output_tools)]
+        kept = history.stored_parts(response, structured=self._structured, output_tools=self._calls.output_tools)
+        parts = [self._calls.describe(part) if part.type == "tool_call" else part for part in kept]
         usage = history.usage_of(response.usage)
         self._turn.add_usage(usage)
         require_known_cost(response, self._turn.run.host.manifest.limits, self._calls.graph.deps.usage_limits)
