@@ -1,6 +1,7 @@
 """Certificates, proxies and redirects between us and a provider."""
 
 import asyncio
+import json
 import os
 import ssl
 from contextlib import suppress
@@ -114,3 +115,37 @@ async def test_a_socks_proxy_is_used(scheme):
         assert type(await ending(f"http://127.0.0.1:{server.port}")) is RunCompleted
         await asyncio.wait_for(over.wait(), 10)
     assert ports == [server.port]
+
+
+SCRIPTED = {"type": "scripted", "rules": [{"call": [{"tool": "ping"}], "reply": "{result}"}]}
+PING = {"operationId": "ping", "responses": {"200": {"description": "OK"}}}
+SPEC = {"openapi": "3.1.0", "info": {"title": "Shop", "version": "1"}, "paths": {"/ping": {"get": PING}}}
+
+
+@pytest.mark.parametrize("client", ["mcp", "openapi", "agui"])
+async def test_other_clients_name_a_refused_certificate_and_trust_the_bundle(client, tmp_path):
+    async def told():
+        async with AgentPool({"agents": {"desk": agent}}, db="memory") as pool:
+            return repr(await outcome_of(pool, await submit(pool, "Hi.")))
+
+    (spec := tmp_path / "spec.json").write_text(json.dumps(SPEC))
+    AUTHORITY.cert_pem.write_to_path(tmp_path / "ca.pem")
+    heard = []
+
+    async def refuse(reader, writer):
+        heard.append(await reader.read(65536))
+        writer.write(b"HTTP/1.1 404 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", ssl=tls()) as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        agent = {
+            "mcp": {"model": SCRIPTED, "mcp_servers": [{"type": "streamable-http", "url": url}]},
+            "openapi": {"model": SCRIPTED, "tools": [{"type": "openapi", "spec": str(spec), "base_url": url}]},
+            "agui": {"type": "agui", "endpoint": url},
+        }[client]
+        assert "TLS handshake failed" in await told()
+        assert not heard
+        os.environ["REQUESTS_CA_BUNDLE"] = str(tmp_path / "ca.pem")
+        assert "TLS" not in await told()
+        assert heard
