@@ -76,10 +76,9 @@ class Reloads:
         return self._pool.manifest.files().union(self._code())
 
     def _code(self) -> Stamps:
-        from agentpool.manifest.imports import imported_files
+        from agentpool.tools.pool_code import PoolCode
 
-        manifest = self._pool.manifest
-        return imported_files([manifest.folder, *(home.folder for home in manifest.homes.values())])
+        return PoolCode(self._pool.manifest).stamps()
 
     def _stamps(self) -> Stamps:
         manifest = self._pool.manifest

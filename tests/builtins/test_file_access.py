@@ -139,3 +139,11 @@ async def test_searches_skip_what_git_ignores(pool, tmp_path):
     assert in_src == {name for name in everywhere if name.startswith("src/")}
     assert lines == {f"{name}:1: HAY" for name in ("keep.log", "src/top.txt", "src/b.log", "src/build")}
     assert (asked_for, read) == ({"build/a", "build/deep/b"}, {"1\tHAY"})
+
+
+async def test_grep_searches_all_of_a_very_long_line(pool, tmp_path):
+    (tmp_path / "help" / "one-line.json").write_text("x" * 9_997 + "first" + "x" * 30_000 + "last")
+    calls = (Call("grep", pattern=pattern, path="one-line.json") for pattern in ("first", "last", "^first"))
+    across, at_the_end, anchored = (result.content for result in await results_of(pool, *calls, node="help"))
+    assert across == at_the_end == f"one-line.json:1: {'x' * 300}…"
+    assert anchored.startswith("No line matches.\n(1 very long lines")

@@ -16,6 +16,8 @@ from pathlib import Path
 
 Stamp = tuple[int, int, int] | None
 
+SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
+
 _OWN_PACKAGES = ("agentpool", "agentpool_server", "__main__")
 # Source, compiled and extension files, and editors' copies of them.
 _MODULE_FILE = re.compile(r"[.#]?([^.]+)\.(?:.*\.)?(?:py[cdiow]?|so)\b.*", re.IGNORECASE)
@@ -53,6 +55,19 @@ class SourceFiles:
             if real not in self.stamps and (stamp := stamp_of(real)):
                 self.stamps[real] = stamp
                 pending += _imported_by(path, roots)
+
+
+def program_sources(config: object, folder: Path) -> SourceFiles:
+    """The scripts that an entry's `command` and `args` name, with the Python modules that those import."""
+    sources = SourceFiles()
+    folder /= getattr(config, "cwd", None) or ""
+    for word in (getattr(config, "command", None) or "", *getattr(config, "args", ())):
+        if word.endswith(SCRIPT_SUFFIXES) and (stamp := stamp_of(folder / word)):
+            script = Path(os.path.realpath(folder / word))
+            if script.suffix == ".py":
+                sources.add_module(script.stem, [script.parent])
+            sources.stamps[script] = stamp
+    return sources
 
 
 def stamp_of(path: Path) -> Stamp:

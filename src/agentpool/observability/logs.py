@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable
+import os
+import threading
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -27,6 +30,24 @@ def hidden(text: str) -> str:
 
     secrets = _secrets.copy()
     return redact(text, secrets.union(json.dumps(secret)[1:-1] for secret in secrets), everywhere=True)
+
+
+@contextmanager
+def redacted_stderr() -> Generator[int]:
+    """A descriptor to start a child process with. Its lines reach this process's stderr without secrets."""
+    reader, writer = os.pipe()
+
+    def copy() -> None:
+        with os.fdopen(reader, "rb") as lines:
+            while line := lines.readline(2**20):
+                with suppress(OSError):
+                    os.write(2, hidden(line.decode(errors="replace")).encode())
+
+    threading.Thread(target=copy, daemon=True).start()
+    try:
+        yield writer
+    finally:
+        os.close(writer)
 
 
 class TextFormatter(logging.Formatter):

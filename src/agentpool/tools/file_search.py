@@ -19,6 +19,8 @@ MAX_ENTRIES = 1000
 _LONGEST_PATTERN = 1000
 _SHOWN = 300
 _SEARCHED = 10_000  # of a line: matching holds the interpreter's lock, so each match must be short
+_OVERLAP = 1000
+_ANCHOR = re.compile(r"(?<![\\\[])[\^$]|\\[Az]")
 _GLOB_PARTS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")", ",": "|"}
 
 
@@ -44,6 +46,7 @@ def grep(folder: Folder, pattern: str, name: str, include: str | None) -> str:
     if not is_folder(start) and read_text(start) is None:
         raise NotFound(f"There is no file or folder {name}.")
     skipped: list[Path] = []
+    long_lines: list[Path] = []
 
     def hits() -> Iterator[str]:
         for path in _files(folder, start, include or "*", deadline) if is_folder(start) else [start]:
@@ -54,11 +57,24 @@ def grep(folder: Folder, pattern: str, name: str, include: str | None) -> str:
                 continue
             for number, line in enumerate([] if folder.withholds(text) else lines_of(text), 1):
                 _check(deadline)
-                if matches(line[:_SEARCHED]):
+                if any(map(matches, _pieces(line, pattern, deadline))) if len(line) > _SEARCHED else matches(line):
                     yield f"{folder.name_of(path)}:{number}: {line[:_SHOWN]}{'…' * (len(line) > _SHOWN)}"
+                elif len(line) > _SEARCHED:
+                    long_lines.append(path)
 
     found = _gather(hits(), "No line matches.")
+    if long_lines:
+        found += (
+            f"\n({len(long_lines)} very long lines were searched in pieces, so a long or anchored match may be missed.)"
+        )
     return f"{found}\n(Not searched: {len(skipped)} binary, huge or unreadable files.)" if skipped else found
+
+
+def _pieces(line: str, pattern: str, deadline: float) -> Iterator[str]:
+    """Overlapping ones. A pattern with an anchor gets only the first, since it would match at the edge of any."""
+    for start in range(0, 1 if _ANCHOR.search(pattern) else len(line) - _OVERLAP, _SEARCHED - _OVERLAP):
+        _check(deadline)
+        yield line[start : start + _SEARCHED]
 
 
 def _subfolder(folder: Folder, name: str) -> Path:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from functools import cached_property
 from pathlib import Path
 
 from agentpool.manifest import Manifest
 from agentpool.manifest.discovery import ENTRIES
-from agentpool.manifest.imports import imported_modules
+from agentpool.manifest.imports import imported_files, imported_modules
 from agentpool.manifest.prompts_file import PROMPTS_FILE
-from agentpool.manifest.source_files import SourceFiles, module_key
+from agentpool.manifest.source_files import SCRIPT_SUFFIXES, SourceFiles, Stamp, module_key, program_sources
 
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _HOME_FILES = (*ENTRIES, PROMPTS_FILE)
 _HOME_MODULES = ("config", "schemas", "api")
 
@@ -25,7 +23,9 @@ class PoolCode:
 
     def __contains__(self, path: Path) -> bool:
         """For a real path, which need not exist."""
-        if self._defines_an_agent(path) or (path.suffix.lower() in _SCRIPTS and str(path).lower() in self._scripts):
+        if self._defines_an_agent(path):
+            return True
+        if path.suffix.lower() in SCRIPT_SUFFIXES and str(path).lower() in (str(s).lower() for s in self._scripts):
             return True
         return (key := module_key(path)) is not None and key in self._modules
 
@@ -37,26 +37,27 @@ class PoolCode:
         in_subfolder = bool(manifest.homes) and path.parent.parent == manifest.folder
         return in_subfolder and name in (*_HOME_FILES, "agent.py", "__init__.py")
 
-    @cached_property
-    def _script_paths(self) -> list[Path]:
-        manifest = self._manifest
-        servers = [server for name in manifest.agents for server in manifest.mcp_servers_of(name).values()]
-        programs = [*servers, *manifest.mcp_servers, *manifest.catalogue.mcp_servers, *manifest.agents.values()]
-        words = [word for each in programs for word in (getattr(each, "command", None), *getattr(each, "args", ()))]
-        folders = [manifest.folder, *(home.folder for home in manifest.homes.values())]
-        scripts = [word for word in words if word and word.endswith(_SCRIPTS) and "\0" not in word]
-        return [Path(os.path.realpath(folder / script)) for script in scripts for folder in folders]
+    def stamps(self) -> dict[Path, Stamp]:
+        """The source files that there are. Imported ones come as they were at that time."""
+        return self._scripts | imported_files(self._folders)
+
+    @property
+    def _folders(self) -> list[Path]:
+        return [self._manifest.folder, *(home.folder for home in self._manifest.homes.values())]
 
     @cached_property
-    def _scripts(self) -> set[str]:
-        return {str(path).lower() for path in self._script_paths}
+    def _programs(self) -> list[SourceFiles]:
+        manifest = self._manifest
+        servers = [server for name in manifest.agents for server in manifest.mcp_servers_of(name).values()]
+        servers += [*manifest.mcp_servers, *manifest.catalogue.mcp_servers]
+        agents = [program_sources(agent, manifest.folder_of(name)) for name, agent in manifest.agents.items()]
+        return [*agents, *(program_sources(server, manifest.folder) for server in servers)]
+
+    @cached_property
+    def _scripts(self) -> dict[Path, Stamp]:
+        return {path: stamp for program in self._programs for path, stamp in program.stamps.items()}
 
     @cached_property
     def _modules(self) -> set[str]:
-        others = SourceFiles()
-        for script in self._script_paths:
-            if script.suffix == ".py":
-                others.add_module(script.stem, [script.parent])
-        homes = [home.folder for home in self._manifest.homes.values()]
-        in_homes = {str(home / name).lower() for home in homes for name in _HOME_MODULES}
-        return imported_modules([self._manifest.folder, *homes]) | others.modules | in_homes
+        in_homes = {str(home / name).lower() for home in self._folders[1:] for name in _HOME_MODULES}
+        return imported_modules(self._folders).union(in_homes, *(program.modules for program in self._programs))
