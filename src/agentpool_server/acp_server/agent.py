@@ -213,11 +213,13 @@ def _mcp_config(server: _McpServer) -> McpServerConfig:
     try:
         if isinstance(server, schema.McpServerStdio):
             env = {variable.name: variable.value for variable in server.env}
-            return StdioMcpServerConfig(name=name, command=server.command, args=tuple(server.args), env=env)
+            return StdioMcpServerConfig(
+                name=name, command=server.command, args=tuple(server.args), env=env, optional=True
+            )
         if isinstance(server, schema.AcpMcpServer):
             raise InvalidRequest(f"The MCP server {name!r} must use stdio, http or sse.")
         headers = {header.name: header.value for header in server.headers}
         transport = "sse" if server.type == "sse" else "streamable-http"
-        return HttpMcpServerConfig(type=transport, name=name, url=server.url, headers=headers)
+        return HttpMcpServerConfig(type=transport, name=name, url=server.url, headers=headers, optional=True)
     except ValidationError as error:
         raise InvalidRequest(f"The MCP server {name!r} cannot be used. {invalid_body(error)}") from None
