@@ -165,3 +165,14 @@ async def test_an_agent_at_a_url_gets_only_the_mcp_credentials_that_are_listed_f
         async with AgentPool({"agents": {"desk": desk}, "mcp_servers": shared}, db="memory") as pool:
             await pool["desk"].run("hi")
     assert {server["name"] for server in sent[1]["params"]["mcpServers"]} == {"open", "own"}
+
+
+@pytest.mark.parametrize("rule", [{"approver_role": "finance"}, {"category": "admin"}, {"disabled_tools": ["pay"]}])
+async def test_a_withheld_mcp_server_fails_the_run_unless_it_is_optional(plain, tmp_path, rule):
+    server = {"type": "stdio", "name": "bank", "command": "true", **rule}
+    async with plain({}, mcp_servers=[server]) as pool:
+        assert "cannot get the MCP server bank" in (await failure_of(pool["desk"].run("hi"))).message
+    async with plain({}, mcp_servers=[{**server, "optional": True}]) as pool:
+        await pool["desk"].run("hi")
+    [opened], [prompt] = heard(tmp_path, "session/new"), heard(tmp_path, "session/prompt")
+    assert (opened["mcpServers"], prompt["prompt"][0]["text"].endswith("not available to you: bank.")) == ([], True)

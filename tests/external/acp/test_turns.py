@@ -19,7 +19,7 @@ from tests.support.upstream import Call, Hold, Say, script
 SERVERS = [
     {"type": "stdio", "name": "here", "command": "cat", "args": ["shop.py"], "env": {"SHELF": "3"}},
     {"type": "streamable-http", "name": "there", "url": "${UPSTREAM_URL}/mcp", "headers": {"X-Shelf": "3"}},
-    {"type": "stdio", "name": "gated", "command": "true", "requires_confirmation": True},
+    {"type": "stdio", "name": "gated", "command": "true", "requires_confirmation": True, "optional": True},
 ]
 
 

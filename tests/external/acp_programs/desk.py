@@ -225,7 +225,7 @@ def misbehave(name):
         case "die":
             os._exit(3)
         case "babble":
-            print("Welcome to Desk!\n" * 20_000, flush=True)
+            print("Hi\n" * 12_000, flush=True)  # no more than a pipe holds, since the SDK makes stdout non-blocking
         case "flood":
             while True:
                 print("warning " * 1000, file=sys.stderr)

@@ -28,10 +28,7 @@ class Backlog:
         else:
             earlier = [m for m in earlier[heard:] if m.node != turn.node.name and not m.summarizes]
         last = next((message for message in reversed(said) if message.role == "user"), said[-1])
-        missed = [m for m in earlier if (m.text or m.files) and m.status != "failed"]
-        # A file may be why its turn got no answer, and would then fail every later turn too.
-        answered = {None, turn.run_id, *(m.run_id for m in said if m.role == "assistant" and m.status != "failed")}
-        missed = [m if m.run_id in answered else _without_files(m) for m in missed]
+        missed = [m for m in without_unanswered_files(turn, earlier) if (m.text or m.files) and m.status != "failed"]
         return cls(missed, heard is None, last.id)
 
     @property
@@ -45,6 +42,14 @@ class Backlog:
     @property
     def files(self) -> list[File]:
         return [file for message in self.messages for file in message.files]
+
+
+def without_unanswered_files(turn: Turn, messages: Sequence[Message]) -> list[Message]:
+    """A file may be why its turn got no answer, and would then fail every later turn too."""
+    said = turn.transcript.messages
+    answered = {None, turn.run_id, *(m.run_id for m in said if m.role == "assistant" and m.status != "failed")}
+    own = {message.id for message in turn.around_input()[1]}  # an input that is tried again keeps its files
+    return [m if not m.files or m.run_id in answered or m.id in own else _without_files(m) for m in messages]
 
 
 def omission_note(name: str) -> str:

@@ -93,10 +93,11 @@ class Client:
         link = await self._link_for(session)
         try:
             await link.ready()
+            lacking = sessions.missing_servers(self._setup, link)
             if session and not await sessions.reopen(self._setup, link, session):
                 session = None
             missed = Backlog.of(turn, session.seen if session else None)
-            blocks = prompt_of(turn, missed, link.capabilities)
+            blocks = prompt_of(turn, missed, link.capabilities, None if session else lacking)
             if session:
                 session = replace(session, seen=missed.mark)
             else:

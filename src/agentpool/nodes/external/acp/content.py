@@ -22,10 +22,10 @@ Block = (
 )
 
 
-def prompt_of(turn: Turn, missed: Backlog, capabilities: schema.AgentCapabilities) -> list[Block]:
+def prompt_of(turn: Turn, missed: Backlog, capabilities: schema.AgentCapabilities, notice: str | None) -> list[Block]:
     """Raises `RunError` if the input holds a file that the agent cannot take."""
     takes = capabilities.prompt_capabilities or schema.PromptCapabilities()
-    texts = (turn.options.instructions, missed.text, turn.options.context, turn.input.text)
+    texts = (notice, turn.options.instructions, missed.text, turn.options.context, turn.input.text)
     blocks: list[Block] = [schema.TextContentBlock(text=text) for text in texts if text]
     blocks += filter(None, (_block_of(file, takes) for file in missed.files))  # an old file must not block a session
     for file in turn.input.files:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from acp import schema
 
-from agentpool.manifest import StdioMcpServerConfig
+from agentpool.errors import RunError
+from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
 from agentpool.nodes.external.acp.link import Link, Refused
 from agentpool.nodes.external.acp.setup import Setup
 from agentpool.nodes.external.notes import NodeNote
@@ -115,16 +116,37 @@ def _abilities(link: Link) -> schema.SessionCapabilities:
     return link.capabilities.session_capabilities or schema.SessionCapabilities()
 
 
-def _servers(setup: Setup, link: Link) -> Iterator[_Server]:
+def missing_servers(setup: Setup, link: Link) -> str | None:
+    """What to tell the agent of the MCP servers that it does not get.
+
+    Raises:
+        RunError: One of them is listed for this very agent, and is not optional.
+    """
+    names: list[str] = []
+    for loc, server in setup.manifest.mcp_servers_of(setup.name).items():
+        reason = setup.objection_to(server) or (None if _can_reach(link, server) else f"it cannot use {server.type}")
+        if reason:
+            names.append(name := server.name or ".".join(map(str, loc)))
+            if loc[0] == "agents" and not server.optional:
+                advice = "Remove the server, or mark it `optional`."
+                raise RunError(f"{setup.name} cannot get the MCP server {name}: {reason}. {advice}", "misconfigured")
+    return f"These MCP servers and their tools are not available to you: {', '.join(names)}." if names else None
+
+
+def _can_reach(link: Link, server: McpServerConfig) -> bool:
     takes = link.capabilities.mcp_capabilities or schema.McpCapabilities()
+    return server.type == "stdio" or bool(takes.sse if server.type == "sse" else takes.http)
+
+
+def _servers(setup: Setup, link: Link) -> Iterator[_Server]:
     for number, server in enumerate(setup.mcp_servers, 1):
         name = server.name or f"server{number}"
         if isinstance(server, StdioMcpServerConfig):
             # ACP cannot say where a server starts, and the manifest's paths count on its folder.
-            args = ["-c", 'cd "$0" && exec "$@"', str(setup.manifest.folder), server.command, *server.args]
+            args = ["-c", 'cd "$0" && exec "$@"', str(setup.manifest.folder / server.cwd), server.command, *server.args]
             env = [schema.EnvVariable(name=key, value=value) for key, value in server.env.items()]
             yield schema.McpServerStdio(name=name, command="/bin/sh", args=args, env=env)
-        elif takes.sse if server.type == "sse" else takes.http:
+        elif _can_reach(link, server):
             headers = [schema.HttpHeader(name=key, value=value) for key, value in server.headers.items()]
             kind = schema.SseMcpServer if server.type == "sse" else schema.HttpMcpServer
             yield kind(name=name, url=server.url, headers=headers)

@@ -76,15 +76,15 @@ class Setup:
     def mcp_servers(self) -> list[McpServerConfig]:
         """Those that the agent may connect to by itself, each once."""
         servers = self.manifest.mcp_servers_of(self.name).values()
-        return list({_address(server): server for server in servers if not self._objection_to(server)}.values())
+        return list({_address(server): server for server in servers if not self.objection_to(server)}.values())
 
     def warn_of_withheld_servers(self) -> None:
         for loc, server in self.manifest.mcp_servers_of(self.name).items():
-            if objection := self._objection_to(server):
+            if objection := self.objection_to(server):
                 label = server.name or ".".join(map(str, loc))
                 logger.warning("%s does not get the MCP server %s: %s", self.name, label, objection)
 
-    def _objection_to(self, server: McpServerConfig) -> str | None:
+    def objection_to(self, server: McpServerConfig) -> str | None:
         if self.config.url:
             if isinstance(server, StdioMcpServerConfig):
                 return "a remote agent cannot start a program here"
@@ -93,9 +93,15 @@ class Setup:
             if (server.headers or has_secret) and server not in self.config.mcp_servers:
                 return "its credentials would go to another host. To send them, list it in this agent's mcp_servers"
         entries = [s for s in self.manifest.mcp_servers_of(self.name).values() if _address(s) == _address(server)]
-        if any(s.requires_confirmation or s.disabled_tools or s.enabled_tools is not None for s in entries):
+        if any(map(_has_rules, entries)):
             return "it would call the server directly, past the rules for its tools"
         return None
+
+
+def _has_rules(server: McpServerConfig) -> bool:
+    is_gated = server.requires_confirmation or server.approver_role
+    is_filtered = server.disabled_tools or server.enabled_tools is not None
+    return bool(is_gated or is_filtered or (server.permission_level or server.category) == "admin")
 
 
 def _address(server: McpServerConfig) -> tuple[str, ...]:

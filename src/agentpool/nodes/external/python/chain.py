@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
@@ -11,7 +12,8 @@ from langchain_core.runnables import AddableDict, Runnable, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 
 from agentpool.errors import RunError
-from agentpool.messages import since_summary
+from agentpool.messages import Text, since_summary
+from agentpool.nodes.external.backlog import without_unanswered_files
 from agentpool.nodes.external.python import runnables
 from agentpool.nodes.external.python.failures import users_code
 from agentpool.nodes.graphs.plan import Plan
@@ -44,7 +46,7 @@ class ChainAgent(MessageNode[Any, Any]):
                     turn.transcript.add_text(str(chunk if isinstance(chunk, str) else chunk.text))
         if isinstance(whole, AIMessage) and (usage := runnables.usage_of(whole)):
             turn.add_usage(usage)
-        if isinstance(whole, AIMessageChunk):
+        if isinstance(whole, AIMessage):
             runnables.check_whole(whole)
         if isinstance(whole, BaseMessage):
             return str(whole.text)
@@ -55,7 +57,8 @@ class ChainAgent(MessageNode[Any, Any]):
         first: Any = self._chain
         while isinstance(first, RunnableSequence | RunnableBindingBase):
             first = first.first if isinstance(first, RunnableSequence) else first.bound  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
-        conversation = list(runnables.to_langchain(since_summary(turn.transcript.messages)))
+        messages = without_unanswered_files(turn, since_summary(turn.transcript.messages))
+        conversation = list(runnables.to_langchain(messages))
         if isinstance(first, BaseLanguageModel):
             return conversation
         if not isinstance(first, BasePromptTemplate):
@@ -68,5 +71,7 @@ class ChainAgent(MessageNode[Any, Any]):
             given = {variables[0]: turn.input.text}
         if missing := [name for name in variables if name not in given]:
             raise RunError(f"{self.name} takes a JSON object, and this lacks {', '.join(missing)}.", "invalid_input")
-        history = list(runnables.to_langchain(turn.conversation())) if variables else conversation
+        kept = {file for message in messages for file in message.files}
+        earlier = [replace(m, parts=(Text(m.text), *(f for f in m.files if f in kept))) for m in turn.conversation()]
+        history = list(runnables.to_langchain(earlier)) if variables else conversation
         return {name: history if name == placeholders[0] else [] for name in placeholders} | given

@@ -24,6 +24,7 @@ from agentpool.errors import RunError
 from agentpool.events import Progress
 from agentpool.messages import ChatMessage, Message, as_text, since_summary
 from agentpool.nodes.checkpoints import Visit, breaks_at, edit_of
+from agentpool.nodes.external.backlog import without_unanswered_files
 from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.external.python import runnables
 from agentpool.nodes.external.python.checkpoints import Checkpoints
@@ -166,7 +167,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
         if "messages" in fields:
             # A caller may set the state's other fields only if the agent's request model says which.
             others = given if self.contract.request else {}
-            return {**others, "messages": list(runnables.to_langchain(unseen))}
+            return {**others, "messages": list(runnables.to_langchain(without_unanswered_files(turn, unseen)))}
         return given or {fields[0]: turn.input.text}
 
     def _answer(self, values: Any) -> Any:

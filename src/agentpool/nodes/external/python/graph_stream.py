@@ -146,7 +146,8 @@ class GraphStream:
     def _store(self, pieces: list[AIMessage]) -> None:
         whole = pieces[-1]
         if chunks := [piece for piece in pieces if isinstance(piece, AIMessageChunk)]:
-            runnables.check_whole(whole := chunks[0] + chunks[1:])
+            whole = chunks[0] + chunks[1:]
+        runnables.check_whole(whole)
         self._written.add(whole.id)
         thought, text = as_json(runnables.reasoning_in(whole)), as_json(str(whole.text))
         parts: list[Part] = [*([Reasoning(thought)] if thought else []), *([Text(text)] if text else [])]

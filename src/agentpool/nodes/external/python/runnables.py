@@ -6,13 +6,14 @@ import base64
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.graph import Graph
 
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
 from agentpool.messages import File, Message, ToolResult, Usage, as_json, as_text, parsed
+from agentpool.models.finish_reasons import is_failure
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, free_id
 from agentpool.nodes.history import NO_RESULT, provider_id
 from agentpool.nodes.homes import Belongings
@@ -61,9 +62,12 @@ def usage_of(message: AIMessage) -> Usage | None:
 
 
 def check_whole(message: AIMessage) -> None:
-    """LangChain takes an OpenAI stream that just stops for a finished answer. Raises `RunError` for one."""
+    """Raises `RunError` for an answer that the provider broke off, which LangChain takes for a finished one."""
     about = message.response_metadata
-    if about.get("model_provider") == "openai" and not (about.get("finish_reason") or about.get("status")):
+    if is_failure(reason := str(about.get("finish_reason") or about.get("stop_reason") or "")):
+        raise RunError(f"The model ended its answer with the finish reason {reason!r}.", "model_unavailable")
+    is_openai_stream = isinstance(message, AIMessageChunk) and about.get("model_provider") == "openai"
+    if is_openai_stream and not (about.get("finish_reason") or about.get("status")):
         raise RunError("The model's answer was cut off before its end.", "model_misbehaved")
 
 
