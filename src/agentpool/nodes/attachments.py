@@ -11,6 +11,7 @@ from pydantic_ai._file_input import registered_media_type, unsupported_file_inpu
 from pydantic_ai._utils import is_text_like_media_type
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.profiles import ModelProfile
 
 from agentpool.decoding import decode_text
 from agentpool.messages import File
@@ -81,8 +82,14 @@ def _item_for(item: Any, model: Model) -> Any:
         file = File(item.kind.removesuffix("-url"), name=item.url)
     else:
         return item
-    unreadable = [unsupported_file_input(item, each.profile) for each in _models_in(model)]
+    unreadable = [unsupported_file_input(item, _profile_of(each)) for each in _models_in(model)]
     return note_for(file, f"the model cannot read {unreadable[0]}") if all(unreadable) else item
+
+
+def _profile_of(model: Model) -> ModelProfile:
+    """Where the API has a form for audio, the server decides: pydantic-ai goes by the names of OpenAI's own models."""
+    profile = model.profile
+    return {**profile, "supports_audio_file_input": True} if "supported_audio_media_types" in profile else profile
 
 
 def _models_in(model: Model) -> list[Model]:

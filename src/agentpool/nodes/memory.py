@@ -58,6 +58,7 @@ class Memory(AbstractCapability[Any]):
         self._candidates: Iterator[omissions.Omissions] | None = None
         self.refusal: Exception | None = None
         """The first refusal of the request that is under way."""
+        self._request_error: Exception | None = None
         self._first_shown: list[Message] = []
         self._shortened: set[str] = set()
         """The ids of the messages whose results were cut after pydantic-ai had them."""
@@ -74,7 +75,8 @@ class Memory(AbstractCapability[Any]):
 
     def leave_out_more(self, error: Exception) -> bool:
         """Choose what to leave out of a request that was refused. False if no choice is left, or none could help."""
-        if not omissions.is_refusal(error):
+        is_from_model = error is self._request_error or describe_failure(error)  # and not from a capability's check
+        if not (is_from_model and omissions.is_refusal(error)):
             self.refusal = None
             return False
         if self._candidates is None:
@@ -132,6 +134,7 @@ class Memory(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> ai.ModelResponse:
         if not is_overflow(error):
+            self._request_error = error
             raise error
         shown = self._shown()
         older = self._older(shown, tokens_in, int(tokens_in(shown) * KEPT))
