@@ -12,6 +12,7 @@ from tests.test_docs import ROOT
 NOT_IMPORTED = {
     "jsonref": "FastMCP's OpenAPI parser imports it",
     "openapi-pydantic": "FastMCP's OpenAPI parser imports it",
+    "python-socks": "websockets imports it to go through a SOCKS proxy",
     "tzdata": "zoneinfo reads it where the system has no time zones",
 }
 
