@@ -41,7 +41,8 @@ async def test_so_is_one_that_a_tool_returns(desk_on, name):
     for kind in unreadable_on(name):
         api.answers = [[("call", [json.dumps({"what": kind})])]]
         assert (await desk.run("fetch it", session_id=kind)).content == "ok"
-        assert "You cannot see" in words_in(api.accepted[-1]), kind
+        by_library = (name, kind) == ("chat", "wav")  # pydantic-ai notes a tool's recording itself
+        assert ("cannot read audio files" if by_library else "You cannot see") in words_in(api.accepted[-1]), kind
         await assert_next_turn_works_at_once(desk, api, kind)
 
 
