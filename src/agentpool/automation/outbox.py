@@ -169,10 +169,10 @@ async def _send(parcel: Parcel, letter_id: str) -> _Result:
     if response.is_success:
         return _Result(hold=_hold_of(response))
     passing = response.is_server_error or response.status_code in (407, 408, 429)
-    meaning = status_problem(response.status_code)  # without the new address, which may be as secret as the old
-    return _Result(
-        f"It answered {response.status_code}{f': {meaning}' if meaning else ''}.", not passing, _hold_of(response)
-    )
+    problem = f"It answered {response.status_code}."
+    if meaning := status_problem(response.status_code):  # without the new address, which may be as secret as the old
+        problem += f" That means that {meaning}."
+    return _Result(problem, not passing, _hold_of(response))
 
 
 def _hold_of(response: httpx2.Response) -> float:

@@ -33,10 +33,10 @@ def delivery_of(trigger: WebhookTriggerConfig, headers: Mapping[str, str], body:
                 headers.get("x-slack-signature", ""), "v0=" + signature(f"v0:{time}:")
             )
         case "stripe":
-            items = [item.strip().partition("=")[::2] for item in headers.get("stripe-signature", "").split(",")]
-            time = dict(items).get("t", "")
+            items = [item.strip().partition("=") for item in headers.get("stripe-signature", "").split(",")]
+            time = next((given for name, _, given in items if name == "t"), "")
             expected = signature(f"{time}.")
-            is_valid = _is_recent(time) and any(_same(given, expected) for name, given in items if name == "v1")
+            is_valid = _is_recent(time) and any(_same(given, expected) for name, _, given in items if name == "v1")
     # These senders sign no delivery id, so only the body can tell a replay.
     return hashlib.sha256(body).hexdigest() if is_valid else None
 

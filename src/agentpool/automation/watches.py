@@ -73,7 +73,8 @@ class Watch:
         saved = json.loads(snapshot)
         if any(then not in (None, now) for then, now in zip(saved["roots"], self._roots(), strict=True)):
             return
-        found, self._known = {self.name_of(path): (path, stamp) for path, stamp in self._known.items()}, {}
+        found = {self.name_of(path): (path, stamp) for path, stamp in self._known.items()}
+        self._known.clear()
         for name, (modified, changed, size) in saved["files"].items():
             path, stamp = found.get(name, (self._folder / name, None))
             # Mounting a volume may set every file's owner, which moves its change time.
