@@ -88,9 +88,12 @@ def importing_anew(folders: Iterable[Path]) -> Generator[None]:
     try:
         yield
     except BaseException:
-        _forget(imported_files(earlier))
+        _forget(tried := imported_files(earlier))
+        for path in tried:
+            discard_bytecode(path)
         for folder, sources in earlier.items():  # the new files stay known, so that correcting one is noticed
             _sources[folder].stamps.update(sources.stamps)
+            _sources[folder].digests.update(sources.digests)
         for table, name, module in forgotten:
             table[name] = module
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import importlib.util
 import os
 import re
@@ -29,6 +30,8 @@ class SourceFiles:
 
     stamps: dict[Path, Stamp] = field(default_factory=dict[Path, Stamp])
     """Each real file, as it was before it was imported."""
+    digests: dict[Path, bytes | None] = field(default_factory=dict[Path, bytes | None])
+    """Of what each held then, since a file that was only touched has not changed."""
     modules: set[str] = field(default_factory=set[str])
     """As `module_key` gives them, also for files that would be imported if someone created them."""
 
@@ -45,7 +48,7 @@ class SourceFiles:
                 self._add([file], [*roots, *file.parents[depth : depth + 1]])
 
     def changed(self) -> list[Path]:
-        return [path for path, stamp in self.stamps.copy().items() if stamp_of(path) != stamp]
+        return [path for path, digest in self.digests.copy().items() if _digest_of(path) != digest]
 
     def _add(self, pending: list[Path], roots: Sequence[Path]) -> None:
         while pending:
@@ -53,7 +56,7 @@ class SourceFiles:
             real = Path(os.path.realpath(path))
             self.modules.update(filter(None, map(module_key, (path, real))))
             if real not in self.stamps and (stamp := stamp_of(real)):
-                self.stamps[real] = stamp
+                self.stamps[real], self.digests[real] = stamp, _digest_of(real)
                 pending += _imported_by(path, roots)
 
 
@@ -66,7 +69,7 @@ def program_sources(config: object, folder: Path) -> SourceFiles:
             script = Path(os.path.realpath(folder / word))
             if script.suffix == ".py":
                 sources.add_module(script.stem, [script.parent])
-            sources.stamps[script] = stamp
+            sources.stamps[script], sources.digests[script] = stamp, _digest_of(script)
     return sources
 
 
@@ -98,6 +101,13 @@ def discard_bytecode(path: Path) -> None:
     """Python takes it for current after an edit within the same second that keeps the size."""
     with suppress(OSError, NotImplementedError):
         Path(importlib.util.cache_from_source(str(path))).unlink()
+
+
+def _digest_of(path: Path) -> bytes | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).digest()
+    except OSError:
+        return None
 
 
 @cache

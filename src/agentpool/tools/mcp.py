@@ -17,6 +17,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig
+from agentpool.manifest.source_files import program_sources
 from agentpool.tools.functions import Confirm, needs_approval
 from agentpool.tools.names import ToolOrigin, assign_names
 from agentpool.tools.permissions import LEVELS, level_for
@@ -42,6 +43,7 @@ class McpServers:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._connections: list[tuple[dict[str, Any], Connection]] = []
+        self._sources: dict[str, dict[Path, bytes | None]] = {}
         self._entered = False
         self._inherited: list[tuple[dict[str, Any], Connection]] = []
         self._holders: dict[Connection, int] = {}
@@ -108,6 +110,10 @@ class McpServers:
         from agentpool.tools.mcp_connection import Connection
 
         address = config.model_dump(exclude=_POLICY_KEYS)
+        # As they were when this manifest first named the server, so that only a reload takes an edited script.
+        if (key := repr(address)) not in self._sources:
+            self._sources[key] = program_sources(config, self._folder).digests
+        address["sources"] = self._sources[key]
         for known, connection in self._connections:
             if known == address:
                 return connection

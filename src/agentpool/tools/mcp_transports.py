@@ -25,6 +25,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
+from agentpool.observability.logs import redacted_stderr
 from agentpool.tools.callers import name_caller
 
 logger = logging.getLogger(__name__)
@@ -129,13 +130,14 @@ async def _detect_lost_session(http: httpx2.AsyncClient, response: httpx2.Respon
 @asynccontextmanager
 async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[TransportStreams]:
     """The SDK's own version leaves a server's children running if the server itself exits in good time."""
-    process = await anyio.open_process(
-        [config.command, *config.args],
-        cwd=folder,
-        env=get_default_environment() | config.env,
-        stderr=None,
-        start_new_session=True,
-    )
+    with redacted_stderr() as stderr:
+        process = await anyio.open_process(
+            [config.command, *config.args],
+            cwd=folder,
+            env=get_default_environment() | config.env,
+            stderr=stderr,
+            start_new_session=True,
+        )
     try:
         assert process.stdin and process.stdout
         outgoing, to_write = anyio.create_memory_object_stream[SessionMessage]()
