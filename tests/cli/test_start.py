@@ -52,7 +52,7 @@ def ask(daemon, prompt):
 
 
 def test_a_plain_daemon_imports_nothing_heavy_that_it_does_not_use(tmp_path, start_daemon, upstream):
-    daemon = start_daemon(write_manifest(tmp_path, MANIFEST, {"probe.py": PROBE}), "--protocol", "openai")
+    daemon = start_daemon(write_manifest(tmp_path, MANIFEST, {"probe.py": PROBE}), "--protocol", "openai", cold=True)
     assert ask(daemon, script(Call("modules"), Say("done"))).status_code == 200
     loaded = set(json.loads((tmp_path / "modules.json").read_text()))
     assert "openai" in loaded

@@ -16,6 +16,9 @@ agents:
   desk:
     model: {identifier: "openai:${MODEL}", base_url: "${MODEL_URL}", api_key: "${MODEL_KEY}", temperature: 0}
     tools: [orders.lookup_order]
+  careful:
+    model: {identifier: "openai:${MODEL}", base_url: "${MODEL_URL}", api_key: "${MODEL_KEY}", temperature: 0}
+    tools: [{import_path: orders.lookup_order, requires_confirmation: true}]
 """
 
 TOOLS = '''
@@ -23,12 +26,13 @@ from pathlib import Path
 
 def lookup_order(order_id: str) -> str:
     """Look up an order."""
-    Path(__file__).with_name("ledger.txt").write_text("looked up")
+    with Path(__file__).with_name("ledger.txt").open("a") as ledger:
+        print("looked up", file=ledger)
     return "It has shipped."
 '''
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def endpoint():
     if url := os.environ.get("AGENTPOOL_TEST_MODEL_URL"):
         yield url, os.environ["AGENTPOOL_TEST_MODEL"]
@@ -50,11 +54,15 @@ def endpoint():
             server.kill()
 
 
-@pytest.mark.real_model
-def test_a_real_model_calls_a_tool_and_answers(endpoint, start_daemon):
+@pytest.fixture
+def daemon(endpoint, start_daemon):
     url, model = endpoint
     env = {"MODEL_URL": url, "MODEL": model, "MODEL_KEY": os.environ.get("AGENTPOOL_TEST_MODEL_KEY", "unused")}
-    daemon = start_daemon(MANIFEST, "--protocol", "openai", env=env, files={"orders.py": TOOLS})
+    return start_daemon(MANIFEST, "--protocol", "openai", env=env, files={"orders.py": TOOLS})
+
+
+@pytest.mark.real_model
+def test_a_real_model_calls_a_tool_and_answers(daemon):
     with connect(daemon) as client:
         chat = Chat(client, streamed=True)
         reply = chat.say("Look up order 42.", max_tokens=64)
@@ -62,3 +70,16 @@ def test_a_real_model_calls_a_tool_and_answers(endpoint, start_daemon):
     assert shop.ledger(daemon.folder) == ["looked up"]
     assert reply
     assert chat.last.choices[0].finish_reason in ("stop", "length")
+
+
+@pytest.mark.real_model
+def test_a_real_models_gated_call_runs_once_after_its_approval(daemon):
+    with connect(daemon) as client:
+        chat = Chat(client, streamed=True)
+        question = chat.say("Look up order 42.", model="careful", max_tokens=64)
+        assert "lookup_order" in question
+        assert shop.ledger(daemon.folder) == []
+        reply = chat.say("approve", model="careful", max_tokens=64)
+    print(question, reply)
+    assert shop.ledger(daemon.folder) == ["looked up"]
+    assert reply
