@@ -69,6 +69,7 @@ def test_a_limit_on_a_model_without_a_price_is_an_error_at_load(manifest):
 @pytest.mark.parametrize(
     "where", [{"top": {"limits": {"cost_limit": 0.002}}}, {"agent": {"usage_limits": {"cost_limit": 0.002}}}]
 )
+@pytest.mark.filterwarnings("ignore::pydantic_ai.exceptions.UsageLimitUnavailableWarning")
 @pytest.mark.parametrize(("usage", "words"), [(TOKENS, "reached a limit"), ({}, "reported no usage")])
 async def test_a_limit_stops_a_run_that_passes_it_or_cannot_be_measured(where, usage, words):
     async with desk(with_usage(**usage), price=PRICE, **where) as (node, _):
