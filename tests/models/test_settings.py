@@ -14,7 +14,10 @@ VERSIONED = {"default": "v2", "versions": {"v2": {"settings": {"top_k": 7, "thin
     [
         ({"top_k": 20, "extra_body": {"min_p": 0.1}}, {"top_k": 20, "min_p": 0.1}),
         ({"top_k": 20, "api": "responses"}, {"top_k": 20}),
-        ({"top_k": 20, "thinking": "low", "identifier": "ollama:m", "api_type": None}, {"top_k": 20, "reasoning_effort": "low"}),
+        (
+            {"top_k": 20, "thinking": "low", "identifier": "ollama:m", "api_type": None},
+            {"top_k": 20, "reasoning_effort": "low"},
+        ),
         ({"thinking": "high"}, {"reasoning_effort": "high"}),
         ({"thinking": True}, {"reasoning_effort": "medium"}),
         ({"thinking": False}, {"reasoning_effort": "none"}),

@@ -5,7 +5,11 @@ from openai import BadRequestError, OpenAI
 
 from tests.support.provider import Provider, said
 
-MANIFEST = "agents: {desk: {model: {identifier: 'openai:m', base_url: '${MODEL_URL}'}}}"
+MANIFEST = """
+agents:
+  desk: {model: {identifier: "openai:m", base_url: "${MODEL_URL}"}}
+  sturdy: {model: {models: [{identifier: "openai:m", base_url: "${MODEL_URL}", temperature: 0}]}}
+"""
 TUNING = {"reasoning_effort", "max_tokens", "max_completion_tokens", "seed", "stop", "logit_bias", "temperature"}
 
 
@@ -52,6 +56,11 @@ def test_responses(client, provider):
     fields = {"reasoning": {"effort": "max", "summary": "none"}, "max_output_tokens": 0}
     assert client.responses.create(model="desk", input="hi", extra_body=fields).output_text == "ok"
     assert tuning_of(provider) == {"reasoning_effort": "high"}
+
+
+def test_the_manifests_setting_wins_behind_a_fallback_too(client, provider):
+    chat(client, model="sturdy", temperature=1, seed=3)
+    assert tuning_of(provider) == {"temperature": 0, "seed": 3}
 
 
 def test_a_word_that_is_no_effort_is_refused_by_name(client):

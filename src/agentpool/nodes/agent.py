@@ -28,6 +28,7 @@ from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
@@ -255,7 +256,7 @@ class Agent(MessageNode[Any, TOut]):
         return [NativeOutput(shape) if profile.get("supports_json_schema_output") else shape, DeferredToolRequests]
 
     def _settings(self, turn: Turn, model: Model, options: RunOptions, version: PromptVersion) -> Any:
-        fixed = model.settings or {}
+        fixed = _fixed_settings(model)
         asked = {name: value for name, value in options.settings.items() if name not in fixed}
         settings = cast(ModelSettings, {**asked, **version.settings})
         if not options.required_tools:
@@ -274,6 +275,13 @@ def _ends_in_silence(response: ModelResponse, transcript: Transcript) -> bool:
     earlier = dropwhile(lambda message: message.role == "assistant" and not message.calls, transcript.messages[::-1])
     results = [result for message in takewhile(lambda m: m.role == "tool", earlier) for result in message.results]
     return any(result.outcome != "failed" for result in results)
+
+
+def _fixed_settings(model: Model) -> set[str]:
+    """The settings that the manifest gives, which a client cannot change. A fallback has those of all its models."""
+    if isinstance(model, FallbackModel):
+        return {name for member in model.models for name in _fixed_settings(member)}
+    return set(model.settings or ())
 
 
 def _parsed(text: str) -> Any:
