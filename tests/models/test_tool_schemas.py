@@ -97,6 +97,13 @@ async def test_older_and_looser_spellings_become_valid_json_schema(offer, api):
     assert sent["properties"]["name"] == {"type": "string", "description": r"Must match ^\p{L}+$"}
 
 
+async def test_references_that_multiply_or_loop_are_followed_once(offer):
+    levels = {f"L{n}": {"anyOf": [{"$ref": f"#/$defs/L{n + 1}"}] * 2} for n in range(40)}
+    schema = {"$ref": "#/$defs/L0", "$defs": levels | {"L40": BY_ID | {"allOf": [{"$ref": "#/$defs/L0"}]}}}
+    _, sent, received = await offer("chat", schema, {"id": 7})
+    assert (list(sent["properties"]), received) == (["id"], [{"id": 7}])
+
+
 async def test_names_that_anthropic_refuses_are_replaced_and_restored(offer):
     schema = taking(**{"$top": TEXT, "_top": TEXT, "filter[name]": TEXT}) | {"required": ["$top"]}
     _, sent, received = await offer("anthropic", schema, {"_top_2": "a", "_top": "b", "filter_name_": "c"})

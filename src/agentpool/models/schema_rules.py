@@ -76,24 +76,29 @@ def safe_names(names: Iterable[str]) -> dict[str, str]:
     return replacements
 
 
-def _flattened(schema: Schema, root: Schema, seen: frozenset[str] = frozenset()) -> Schema:
+def _flattened(schema: Schema, root: Schema, resolved: dict[str, Schema] | None = None) -> Schema:
     """One object with the properties of all that `schema` combines. It requires what every alternative requires."""
     result = {key: value for key, value in schema.items() if key not in ("$ref", *_COMBINATORS, *_NOT_AT_THE_TOP)}
     properties, required = dict(_map(schema.get("properties"))), _names(schema.get("required"))
-    parts = _schemas(schema.get("allOf"))
-    if isinstance(reference := schema.get("$ref"), str) and reference not in seen:
-        parts, seen = [_resolve(reference, root), *parts], seen | {reference}
-    for part in (_flattened(part, root, seen) for part in parts):
+    resolved = {} if resolved is None else resolved  # each reference once, or a short schema could take for ever
+    parts = [_flattened(part, root, resolved) for part in _schemas(schema.get("allOf"))]
+    if isinstance(reference := schema.get("$ref"), str):
+        if reference not in resolved:
+            resolved[reference] = {"properties": {}}  # for a reference to itself
+            resolved[reference] = _flattened(_resolve(reference, root), root, resolved)
+        parts.insert(0, resolved[reference])
+    for part in parts:
         for name, value in part["properties"].items():
             properties[name] = _map(value) | _map(properties.get(name))
         required += part.get("required", [])
         result = {key: part[key] for key in ("description", "additionalProperties") if key in part} | result
     for key in ("anyOf", "oneOf"):
         objects = [part for part in _schemas(schema.get(key)) if "object" in (_types(part, root) or {"object"})]
-        if not (branches := [_flattened(part, root, seen) for part in objects]):
+        if not (branches := [_flattened(part, root, resolved) for part in objects]):
             continue
         for name in dict.fromkeys(name for branch in branches for name in branch["properties"]):
-            forms = _distinct(branch["properties"][name] for branch in branches if name in branch["properties"])
+            values = [_map(branch["properties"][name]) for branch in branches if name in branch["properties"]]
+            forms = _distinct(form for value in values for form in _alternatives(value))
             properties.setdefault(name, forms[0] if len(forms) == 1 else {"anyOf": forms})
         needs = [branch.get("required", []) for branch in branches]
         required += [name for name in needs[0] if all(name in need for need in needs)]
@@ -103,6 +108,10 @@ def _flattened(schema: Schema, root: Schema, seen: frozenset[str] = frozenset())
     if required:
         result["required"] = _distinct(required)
     return result
+
+
+def _alternatives(schema: Schema) -> list[Any]:
+    return (schema.keys() == {"anyOf"} and _list(schema["anyOf"])) or [schema]
 
 
 def _summary(branch: Schema) -> str:
@@ -146,8 +155,9 @@ def _normalise_constraints(result: Schema) -> None:
         if "array" in types:
             result.setdefault("items", {})
     if "required" in result:
-        if isinstance(result["required"], list):
-            result["required"] = _distinct(_names(result["required"]))
+        required: object = result["required"]
+        if required == [] or _names(required):
+            result["required"] = _distinct(_names(required))
         else:
             del result["required"]
     for name in result.get("required", ()) if "properties" in result else ():
@@ -209,11 +219,12 @@ def _fitted(value: Any, schema: Schema, root: Schema) -> Any:
     return result
 
 
-def _types(schema: Schema, root: Schema, seen: frozenset[str] = frozenset()) -> set[str]:
+def _types(schema: Schema, root: Schema, seen: set[str] | None = None) -> set[str]:
     """The types that `schema` allows. Empty if it does not say."""
-    types = set(_declared_types(schema))
+    types, seen = set(_declared_types(schema)), set[str]() if seen is None else seen
     if not types and isinstance(reference := schema.get("$ref"), str) and reference not in seen:
-        types = _types(_resolve(reference, root), root, seen | {reference})
+        seen.add(reference)
+        types = _types(_resolve(reference, root), root, seen)
     if not types:
         branches = [_types(part, root, seen) for key in ("anyOf", "oneOf") for part in _schemas(schema.get(key))]
         types = set[str]().union(*branches) if all(branches) else set[str]()

@@ -56,7 +56,9 @@ def thinking_profile(config: ProviderModelConfig, stock: Model, base_url: str | 
         return {}
     if not base_url and config.thinking is None:
         return {}
-    return OpenAIModelProfile(supports_thinking=True, openai_reasoning_efforts=("none", "low", "medium", "high"))
+    return OpenAIModelProfile(
+        supports_thinking=True, openai_reasoning_efforts=frozenset(("none", "low", "medium", "high"))
+    )
 
 
 def adapt_request_settings(model: Model, base_url: str | None) -> None:
