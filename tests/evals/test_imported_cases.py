@@ -88,3 +88,11 @@ def test_eval_finds_a_stored_agent_and_keeps_its_runs_out_of_the_database(start_
         assert done.returncode == 0, done.stderr
         assert (json.loads(done.stdout)["score"], http.get("runs").json()["items"]) == (1, [])
     assert "has no prompt versions" in run_cli("optimize", daemon.config, "greeter", cases).stderr
+
+
+def test_run_finds_a_stored_agent_without_db(start_daemon):
+    daemon = start_daemon(MANIFEST.replace("workspace: shop, ", ""))
+    headers = {"authorization": "Bearer key-of-boss-0123456789"}
+    definition = {"name": "greeter", "system_prompt": "Greet."}
+    httpx2.post(f"{daemon.url}/api/v1/agents", json=definition, headers=headers, timeout=DEADLINE).raise_for_status()
+    assert run_cli("run", daemon.config, "greeter", "hi").stdout.strip() == "house says: hi"
