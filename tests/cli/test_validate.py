@@ -17,7 +17,7 @@ LOCAL = "{identifier: 'openai:house', base_url: 'http://127.0.0.1:9'}"
         ("model: {identifier: 'anthropic:m', api_type: chat}", "remove api_type"),
         ("model: {identifier: 'anthropic:m', api_key: k, seed: 1}", "takes no 'seed'"),
         (f"model: {LOCAL}, usage_limits: {{cost_limit: 1}}", "'price'"),
-        ("model: scripted, tools: [{type: file_access}, {type: read}]", "already has a tool"),
+        ("model: scripted, tools: [{type: bash}, {type: bash, requires_confirmation: false}]", "already has a tool"),
         ("model: scripted, tools: [{type: openapi, spec: api.json}]", "OpenAPI 3"),
         ("model: scripted, system_prompt: [{path: prompt.md, variables: {a: 1}}]", "template failed"),
     ],
