@@ -90,3 +90,9 @@ async def test_a_total_with_an_unknown_part_is_null_and_its_known_part_is_still_
             assert (await pool["short"].run("hi")).usage.cost is None
             with pytest.raises(RunError, match=r"spent 0\.006"):
                 await pool["long"].run("hi")
+
+
+async def test_a_response_that_is_not_streamed_is_priced_too(ask, model_config):
+    """As a judge's is."""
+    result = await ask("hi", model_config(price=PRICE), stream=False)
+    assert float(result.response.usage.cost) == pytest.approx((10 * 2 + 5 * 10) / 1e6)

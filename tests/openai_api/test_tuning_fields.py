@@ -66,3 +66,10 @@ def test_the_manifests_setting_wins_behind_a_fallback_too(client, provider):
 def test_a_word_that_is_no_effort_is_refused_by_name(client):
     with pytest.raises(BadRequestError, match="reasoning_effort"):
         chat(client, reasoning_effort="purple")
+
+
+def test_a_clients_tool_is_reshaped_like_any_other(client, provider):
+    forms = [{"type": "object", "properties": {name: {"type": "string"}}, "required": [name]} for name in "ab"]
+    chat(client, tools=[{"type": "function", "function": {"name": "find", "parameters": {"anyOf": forms}}}])
+    sent = provider.requests[-1].body["tools"][0]["function"]["parameters"]
+    assert (sent["type"], list(sent["properties"]), "anyOf" in sent) == ("object", ["a", "b"], False)
