@@ -43,7 +43,7 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class ManifestProblem:
     """One mistake in a manifest. Lines and columns count from 1."""
 
     file: str
@@ -61,9 +61,9 @@ class AgentPoolError(Exception):
 
 
 class ManifestError(AgentPoolError):
-    def __init__(self, problems: Sequence[Problem]) -> None:
+    def __init__(self, problems: Sequence[ManifestProblem]) -> None:
         """Of the problems that one missing extra causes, only the first is kept."""
-        by_cause: dict[str | int, Problem] = {}
+        by_cause: dict[str | int, ManifestProblem] = {}
         for index, problem in enumerate(problems):
             advice = re.search(r"needs the '[\w-]+' extra; run: .*", problem.message)
             by_cause.setdefault(advice[0] if advice else index, problem)

@@ -173,14 +173,14 @@ class ToolResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Opaque:
+class ProviderPart:
     """A part that only its provider understands, such as a search that it ran itself."""
 
     native: dict[str, Any]
     type: Literal["opaque"] = "opaque"
 
 
-Part = Annotated[Text | Reasoning | File | ToolCall | ToolResult | Opaque, Discriminator("type")]
+Part = Annotated[Text | Reasoning | File | ToolCall | ToolResult | ProviderPart, Discriminator("type")]
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from agentpool.automation.outbox import Outbox
-from agentpool.automation.stored_agents import StoredAgents
-from agentpool.automation.triggers import Triggers
+from agentpool.automation.stored_agents import StoredAgentService
+from agentpool.automation.triggers import TriggerService
 from agentpool.debugger import Debugger
-from agentpool.errors import InvalidRequest, ManifestError, Problem, Unavailable
+from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.manifest.imports import importing_anew
@@ -23,9 +23,9 @@ from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
 from agentpool.network import normalize_network_environment
 from agentpool.nodes.external.python import node_of
-from agentpool.nodes.graphs.functions import Function
-from agentpool.nodes.homes import import_from_home
-from agentpool.nodes.host import HostContext, Roster
+from agentpool.nodes.graphs.functions import UserFunction
+from agentpool.nodes.homes import import_from_agent_folder
+from agentpool.nodes.host import HostContext, VisibleNodes
 from agentpool.nodes.listeners import Listener, Topic
 from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.node import AnyNode, with_parts
@@ -33,13 +33,13 @@ from agentpool.nodes.replies import reply_to
 from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
 from agentpool.requests import Caller
-from agentpool.runs import Runner, Sessions
+from agentpool.runs import Runner, SessionService
 from agentpool.sign_in import sign_in_of
-from agentpool.snapshots import Snapshot, Snapshots
+from agentpool.snapshots import PoolSnapshot, PoolSnapshots
 from agentpool.store import Run
 from agentpool.store.database import NOT_RUNNING
 from agentpool.store.location import database_for
-from agentpool.store.notes import Notes
+from agentpool.store.notes import SessionNotes
 from agentpool.tools import McpServers
 
 Node = TypeVar("Node", bound=AnyNode)
@@ -69,11 +69,11 @@ class AgentPool:
         self._database = database_for(manifest, db)
         self._exported = _export(manifest.environment)
         self.runner = Runner(self._database, self.get_context)
-        self.sessions = Sessions(self._database, manifest)
-        self.notes = Notes(self._database)
+        self.sessions = SessionService(self._database, manifest)
+        self.notes = SessionNotes(self._database)
         self.outbox = Outbox(self._database)
-        self.triggers = Triggers(self._database, self.runner, self.get_context, self.outbox)
-        self.stored = StoredAgents(self._database, self.get_context)
+        self.triggers = TriggerService(self._database, self.runner, self.get_context, self.outbox)
+        self.stored = StoredAgentService(self._database, self.get_context)
         local = manifest.server.local_user
         host = HostContext(
             registry={},
@@ -92,7 +92,7 @@ class AgentPool:
         self._middleware: list[Middleware] = []
         self._listeners: list[tuple[Topic, Listener]] = []
         self._reloading = asyncio.Lock()
-        self._snapshots = Snapshots(Snapshot(host), self.runner.any_unfinished)
+        self._snapshots = PoolSnapshots(PoolSnapshot(host), self.runner.any_unfinished)
         self._snapshots.current.publish({})
         self.debugger = Debugger(self.runner, self.get_context)
 
@@ -100,7 +100,7 @@ class AgentPool:
     def from_folder(cls, folder: str | os.PathLike[str], *, db: str | None = None, shared_deps: Any = None) -> Self:
         """A pool of the agents in a folder's subfolders. Raises `ManifestError`."""
         if not Path(folder).is_dir():
-            raise ManifestError([Problem(str(folder), 1, 1, "there is no such folder")])
+            raise ManifestError([ManifestProblem(str(folder), 1, 1, "there is no such folder")])
         return cls(folder, db=db, shared_deps=shared_deps)
 
     @property
@@ -112,7 +112,7 @@ class AgentPool:
         """What nodes see of this pool: now, or in a run that may have begun before a reload."""
         return self._snapshots.host_of(run)
 
-    def nodes_for(self, caller: Caller) -> Roster:
+    def nodes_for(self, caller: Caller) -> VisibleNodes:
         """The nodes that this caller may use. A protocol lists and looks up nodes only through this."""
         return self._host.nodes_for(caller)
 
@@ -162,7 +162,7 @@ class AgentPool:
 
     def add_listener(self, topic: Topic, listener: Callable[[Any], object]) -> None:
         """Have a sync or async function told of each `run_completed`, `tool_executed` or `tokens_used`."""
-        entry: tuple[Topic, Listener] = topic, Function.of(listener)
+        entry: tuple[Topic, Listener] = topic, UserFunction.of(listener)
         self._snapshots.current.extend([], [entry])
         self._listeners.append(entry)
 
@@ -249,15 +249,15 @@ class AgentPool:
                 node.seal()
                 await stack.enter_async_context(node.lifespan())
 
-    def _build(self, manifest: Manifest) -> Snapshot:
+    def _build(self, manifest: Manifest) -> PoolSnapshot:
         sign_in_of(manifest)  # a faulty one would lock everyone out
         old = self._host
         models = ModelVariants(manifest.model_variants, manifest.resilience)
         models.breakers = old.models.breakers  # a model that is down stays so
         servers = old.mcp_servers.successor(manifest.folder)
-        snapshot = Snapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
+        snapshot = PoolSnapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
         for name in manifest.homes:
-            import_from_home(manifest, name, "api")  # its routes are served from the new manifest on
+            import_from_agent_folder(manifest, name, "api")  # its routes are served from the new manifest on
         snapshot.extend(self._middleware, self._listeners)
         if taken := snapshot.nodes.keys() & self._registered.keys():
             message = f"{min(taken)!r} names a node that was registered in Python; choose another name"

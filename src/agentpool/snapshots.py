@@ -12,14 +12,14 @@ from types import MappingProxyType
 
 from agentpool.errors import Unavailable
 from agentpool.messages import now
-from agentpool.nodes.catalogue import build_stock
-from agentpool.nodes.extensions import Extensions
+from agentpool.nodes.catalogue import build_catalogue_node
+from agentpool.nodes.extensions import ExtensionLoader
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.listeners import Listener, Topic
 from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.node import AnyNode, with_parts
 from agentpool.nodes.registry import build_nodes
-from agentpool.nodes.shelf import Shelf
+from agentpool.nodes.shelf import StoredAgentRegistry
 from agentpool.store import Run
 
 logger = logging.getLogger(__name__)
@@ -31,15 +31,15 @@ AnyUnfinished = Callable[[datetime, datetime], Awaitable[bool]]
 """Whether this process has an unfinished run that was accepted between two times."""
 
 
-class Snapshot:
+class PoolSnapshot:
     """A manifest's nodes, with the MCP servers, programs and HTTP clients that they need."""
 
     def __init__(self, host: HostContext) -> None:
         """Build the nodes of the host's manifest. Raises `ManifestError`."""
-        extensions = Extensions(host.manifest)
+        extensions = ExtensionLoader(host.manifest)
         self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
         self.nodes = build_nodes(host.manifest, host.mcp_servers, host.models, extensions)
-        self.host = replace(self.host, stock=build_stock(host), stored=Shelf())
+        self.host = replace(self.host, catalogue_node=build_catalogue_node(host), stored=StoredAgentRegistry())
         self.since = now()
         self._closing = asyncio.Event()
         self._holding: asyncio.Task[None] | None = None
@@ -84,22 +84,22 @@ class Snapshot:
                 node.bind(self.host)
                 node.seal()
                 await stack.enter_async_context(node.lifespan())
-            if self.host.stock:
-                await stack.enter_async_context(self.host.stock.lifespan())
+            if self.host.catalogue_node:
+                await stack.enter_async_context(self.host.catalogue_node.lifespan())
             opened.set_result(None)
             await self._closing.wait()
 
 
-class Snapshots:
+class PoolSnapshots:
     """A run belongs to the snapshot that was current when it was accepted, also while it is queued or waits."""
 
-    def __init__(self, first: Snapshot, any_unfinished: AnyUnfinished) -> None:
+    def __init__(self, first: PoolSnapshot, any_unfinished: AnyUnfinished) -> None:
         self.current = first
-        self.pinned: Snapshot | None = None
+        self.pinned: PoolSnapshot | None = None
         """One that stays open to the end, because a node that was registered in Python is made of its nodes."""
         self._any_unfinished = any_unfinished
-        self._replaced: dict[Snapshot, datetime] = {}
-        self._retiring: dict[Snapshot, asyncio.Task[None]] = {}
+        self._replaced: dict[PoolSnapshot, datetime] = {}
+        self._retiring: dict[PoolSnapshot, asyncio.Task[None]] = {}
 
     def host_of(self, run: Run | None) -> HostContext:
         for snapshot, until in self._replaced.items():
@@ -107,7 +107,7 @@ class Snapshots:
                 return snapshot.host
         return self.current.host
 
-    def swap(self, new: Snapshot) -> None:
+    def swap(self, new: PoolSnapshot) -> None:
         old, self.current = self.current, new
         self._replaced[old] = new.since = now()
         if old is not self.pinned:
@@ -121,7 +121,7 @@ class Snapshots:
                 stack.push_async_callback(snapshot.close)
             await asyncio.gather(*self._retiring.values(), return_exceptions=True)
 
-    async def _retire(self, old: Snapshot) -> None:
+    async def _retire(self, old: PoolSnapshot) -> None:
         """Ask the store, since a run that waits may be ended by any process."""
         while True:
             await asyncio.sleep(LOOK_EVERY)

@@ -19,10 +19,10 @@ from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
 from agentpool_server.monitoring import metrics_route, trace_middleware
 from agentpool_server.protocols import chosen, package_of
-from agentpool_server.security.guard import Guard, LocalAdminPolicy
-from agentpool_server.security.identity import Identity
+from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
+from agentpool_server.security.identity import Authenticator
 from agentpool_server.slashes import TrailingSlashMiddleware
-from agentpool_server.web import UNEXPECTED, ClientLeft, Front, status_of
+from agentpool_server.web import UNEXPECTED, ClientLeft, ProtocolRoutes, status_of
 
 
 def create_app(
@@ -35,7 +35,7 @@ def create_app(
         allow_anonymous: Without `server.auth`, also answer callers on other machines.
         local_admin: Without `server.auth`, make callers on loopback admins. A proxy's callers may be among them.
     """
-    fronts = create_fronts(pool, protocols)
+    fronts = create_protocol_routes(pool, protocols)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncGenerator[None]:
@@ -47,12 +47,12 @@ def create_app(
     return app
 
 
-def create_fronts(pool: AgentPool, protocols: Iterable[str] | None) -> list[Front]:
-    return [package_of(protocol).create_front(pool) for protocol in chosen(protocols)]
+def create_protocol_routes(pool: AgentPool, protocols: Iterable[str] | None) -> list[ProtocolRoutes]:
+    return [package_of(protocol).create_routes(pool) for protocol in chosen(protocols)]
 
 
 @asynccontextmanager
-async def serving(pool: AgentPool, fronts: Sequence[Front]) -> AsyncGenerator[None]:
+async def serving(pool: AgentPool, fronts: Sequence[ProtocolRoutes]) -> AsyncGenerator[None]:
     """Run the pool as a network daemon's, with whatever its fronts need."""
     async with pool, AsyncExitStack() as stack:
         for front in fronts:
@@ -64,7 +64,11 @@ async def serving(pool: AgentPool, fronts: Sequence[Front]) -> AsyncGenerator[No
 
 
 def assemble(
-    pool: AgentPool, fronts: Sequence[Front], *, allow_anonymous: bool, local_admins: LocalAdminPolicy | None = None
+    pool: AgentPool,
+    fronts: Sequence[ProtocolRoutes],
+    *,
+    allow_anonymous: bool,
+    local_admins: LocalAdminPolicy | None = None,
 ) -> Starlette:
     """The app without a lifespan: it works inside `serving`."""
     refuse = partial(_refusal, fronts)
@@ -85,9 +89,9 @@ def assemble(
     open_routes = [Route("/health", health), Route("/readiness", readiness)]
     open_routes = [*open_routes, *(route for front in fronts for route in front.open_routes)]
     guard = Middleware(
-        Guard,
+        AccessGuard,
         config=pool.manifest.server,
-        identity=Identity(lambda: pool.manifest),
+        identity=Authenticator(lambda: pool.manifest),
         open_routes=open_routes,
         local_caller=pool.get_context().local_caller,
         local_admins=local_admins or LocalAdminPolicy(),
@@ -107,16 +111,18 @@ def assemble(
     return app
 
 
-class Opening:
+class StartupApp:
     """A daemon's app. It answers for its first front at once, and holds other requests until the rest have loaded."""
 
-    def __init__(self, pool: AgentPool, first: Front, *, allow_anonymous: bool, local_admins: LocalAdminPolicy) -> None:
+    def __init__(
+        self, pool: AgentPool, first: ProtocolRoutes, *, allow_anonymous: bool, local_admins: LocalAdminPolicy
+    ) -> None:
         self._assemble = partial(assemble, pool, allow_anonymous=allow_anonymous, local_admins=local_admins)
         self._first = first
         self._app: ASGIApp = self._assemble([first])
         self._settled = asyncio.Event()
 
-    def complete(self, others: Sequence[Front]) -> None:
+    def complete(self, others: Sequence[ProtocolRoutes]) -> None:
         if others:
             self._app = self._assemble([self._first, *others])
         self._settled.set()
@@ -133,7 +139,7 @@ class Opening:
         await self._app(scope, receive, send)
 
 
-def _refusal(fronts: Sequence[Front], scope: Scope, error: Exception) -> Response:
+def _refusal(fronts: Sequence[ProtocolRoutes], scope: Scope, error: Exception) -> Response:
     headers: Mapping[str, str] = {}
     match error:
         case ClientLeft() | ClientDisconnect():
@@ -153,7 +159,7 @@ def _refusal(fronts: Sequence[Front], scope: Scope, error: Exception) -> Respons
     return response
 
 
-def _worded(fronts: Sequence[Front], scope: Scope, status: int, message: str) -> Response:
+def _worded(fronts: Sequence[ProtocolRoutes], scope: Scope, status: int, message: str) -> Response:
     error = next((front.error for front in fronts if _is_under(scope, front.prefixes)), _problem)
     return error(status, message)
 

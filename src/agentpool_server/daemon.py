@@ -16,9 +16,9 @@ from agentpool.errors import Unavailable
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
-    from agentpool_server.reloads import Reloads
+    from agentpool_server.reloads import ManifestReloader
     from agentpool_server.security.guard import LocalAdminPolicy
-    from agentpool_server.web import Front
+    from agentpool_server.web import ProtocolRoutes
 
 logger = logging.getLogger(__name__)
 
@@ -53,22 +53,22 @@ def url_of(reserved: socket.socket) -> str:
 
 async def serve(
     pool: AgentPool,
-    first: Front,
-    load_others: Callable[[], Sequence[Front]],
+    first: ProtocolRoutes,
+    load_others: Callable[[], Sequence[ProtocolRoutes]],
     reserved: socket.socket,
     *,
     allow_anonymous: bool,
     local_admins: LocalAdminPolicy,
-    reloads: Reloads,
-    on_ready: Callable[[Sequence[Front]], None],
+    reloads: ManifestReloader,
+    on_ready: Callable[[Sequence[ProtocolRoutes]], None],
 ) -> None:
     """Serve until cancelled, then drain while the port still answers. A second cancellation cuts that short.
 
     The port opens for the `first` front. The others, whose SDKs take seconds to import, then load in a thread.
     """
-    from agentpool_server.app import Opening, serving  # slow, and `reserve` must not wait for it
+    from agentpool_server.app import StartupApp, serving  # slow, and `reserve` must not wait for it
 
-    app = Opening(pool, first, allow_anonymous=allow_anonymous, local_admins=local_admins)
+    app = StartupApp(pool, first, allow_anonymous=allow_anonymous, local_admins=local_admins)
     config = uvicorn.Config(
         app,
         http="httptools",

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import anyio
 
-from agentpool.bus import Record
+from agentpool.bus import EventRecord
 from agentpool.errors import Unavailable
 from agentpool.events import Ending, Event, ReasoningDelta, RunWaiting, SpawnSessionStart, TextDelta
 from agentpool.runs import Runner
@@ -23,11 +23,11 @@ class ConsumerShutdown(Exception):
     """Raised by a hook to end its consumer."""
 
 
-def join_deltas(batch: list[Record]) -> list[Record]:
+def join_deltas(batch: list[EventRecord]) -> list[EventRecord]:
     """Make one delta of those that continue a message, even among other sessions' deltas. It has the first's place."""
     if len(batch) == 1:
         return batch
-    joined: list[tuple[Record, list[str]]] = []
+    joined: list[tuple[EventRecord, list[str]]] = []
     writing: dict[str, tuple[tuple[str, str], list[str]]] = {}
     for record in batch:
         event = record.event
@@ -106,7 +106,7 @@ class ProtocolEventConsumerMixin:
     async def _after_consumer_loop(self, session_id: str) -> None:
         """Called however the loop ends, and only if it started."""
 
-    async def _consume(self, session_id: str, batches: AsyncGenerator[list[Record]]) -> None:
+    async def _consume(self, session_id: str, batches: AsyncGenerator[list[EventRecord]]) -> None:
         try:
             with suppress(ConsumerShutdown):
                 async with aclosing(batches):

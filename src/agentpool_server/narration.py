@@ -12,7 +12,7 @@ from agentpool.interrupts import Interrupt
 _TAG_START = re.compile(r"<(?=[A-Za-z/!?|])")
 
 
-class Narrator:
+class PlainTextNarrator:
     """Tells what the members and subagents of one session do, as running text."""
 
     def __init__(self, session_id: str) -> None:

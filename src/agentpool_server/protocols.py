@@ -18,7 +18,7 @@ PACKAGES = {
     "rest": "rest_api",
     "studio": "studio",
 }
-"""Each has `create_front(pool) -> Front`."""
+"""Each has `create_routes(pool) -> ProtocolRoutes`."""
 
 NEEDS = {"studio": ("rest",)}
 """What is served with a protocol, and before it."""

@@ -22,7 +22,7 @@ KEPT = "The manifest was not reloaded, and the old one stays in use."
 Stamps = dict[Path, tuple[int, int, int] | None]
 
 
-class Reloads:
+class ManifestReloader:
     def __init__(self, pool: AgentPool, *, watch: bool) -> None:
         self._pool = pool
         self._watch = watch

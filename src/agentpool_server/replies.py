@@ -19,7 +19,7 @@ UNCLEAR_REPLY = "Your reply was not taken as an answer, because it came with oth
 
 
 @dataclass(frozen=True, slots=True)
-class Decision:
+class TextDecision:
     answer: Answer
     ids: tuple[str, ...] = ()
     """The approvals that it singles out. With none, it is for all that were asked."""
@@ -32,23 +32,23 @@ class Decision:
         return [interrupt for interrupt in asked if not self.ids or interrupt.id in self.ids]
 
 
-def read_decision(text: str) -> Decision | None:
+def read_decision(text: str) -> TextDecision | None:
     """Read `approve [all] [always] [ID...]` or `reject [ID...] [REASON]`. Any other text decides nothing."""
     text = text.strip(_MARKS)
     if rejection := _REJECTION.fullmatch(text):
         reason = (rejection[2] or "").lstrip("-\N{EN DASH}\N{EM DASH} ")
         note = None if reason.lower() in ("", "all") else reason
-        return Decision(Answer(approved=False, note=note), tuple(_ID.findall(rejection[1].lower())))
+        return TextDecision(Answer(approved=False, note=note), tuple(_ID.findall(rejection[1].lower())))
     if text[:7].lower() != "approve":
         return None
     verb, *words = re.split(r"[\s,:]+", text.lower())
     ids = tuple(word for word in words if word not in ("all", "always"))
     if verb != "approve" or not all(map(_ID.fullmatch, ids)):
         return None
-    return Decision(Answer(approved=True, for_session="always" in words), ids)
+    return TextDecision(Answer(approved=True, for_session="always" in words), ids)
 
 
-def decision_among(parts: Sequence[str]) -> Decision | None:
+def decision_among(parts: Sequence[str]) -> TextDecision | None:
     """Read a message's text parts. Clients add context as parts of their own, so one part can decide."""
     found = [decision for part in parts if (decision := read_decision(part))]
     if any(decision != found[0] for decision in found):

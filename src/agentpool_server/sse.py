@@ -13,7 +13,7 @@ from agentpool.events import Event
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 from agentpool_server.mixins import RunFollower
-from agentpool_server.streams import Stream, Write
+from agentpool_server.streams import StreamedResponse, Write
 
 
 def encode(data: Any) -> bytes:
@@ -31,7 +31,7 @@ def frame(data: Any, *, event: str | None = None, id: str | None = None) -> byte
     return b"%sdata: %s\n\n" % (head.encode(), encode(data))
 
 
-class Converter(ABC):
+class EventConverter(ABC):
     """Turns one run's events into a protocol's frames. It does no I/O."""
 
     joins_deltas = False
@@ -53,14 +53,14 @@ class Converter(ABC):
         return b""
 
 
-class EventStream(Stream):
+class EventStream(StreamedResponse):
     """Streams a run, with one write for all the events that are waiting. The options are `RunFollower`'s."""
 
     def __init__(
         self,
         runner: Runner,
         run: Run,
-        converter: Converter,
+        converter: EventConverter,
         *,
         after: Cursor | None = None,
         through_waits: bool = False,
@@ -79,7 +79,7 @@ class EventStream(Stream):
 
 
 class _Writer(RunFollower):
-    def __init__(self, runner: Runner, run: Run, converter: Converter, **options: Any) -> None:
+    def __init__(self, runner: Runner, run: Run, converter: EventConverter, **options: Any) -> None:
         super().__init__(runner, run, self._convert, **options)
         self.joins_deltas = converter.joins_deltas
         self._converter = converter

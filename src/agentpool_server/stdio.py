@@ -24,14 +24,14 @@ CHUNK = 2**18
 T = TypeVar("T")
 
 
-class Wire(NamedTuple):
+class StandardStreams(NamedTuple):
     """The real standard streams, unbuffered. They stay open for as long as the process lives."""
 
     stdin: BinaryIO
     stdout: BinaryIO
 
 
-class Lines:
+class StdinLines:
     """One message to a line. The streams may be pipes, sockets, files or a terminal, so threads do the blocking."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, limit: int) -> None:
@@ -61,9 +61,9 @@ class Lines:
             del data[: self._writer.write(data)]
 
 
-def take_wire() -> Wire:
+def take_wire() -> StandardStreams:
     """From here on, whatever prints reaches stderr and whatever reads gets nothing, in child processes too."""
-    wire = Wire(os.fdopen(os.dup(0), "rb", 0, closefd=False), os.fdopen(os.dup(1), "wb", 0, closefd=False))
+    wire = StandardStreams(os.fdopen(os.dup(0), "rb", 0, closefd=False), os.fdopen(os.dup(1), "wb", 0, closefd=False))
     nothing = os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, 0)
     os.close(nothing)
@@ -72,7 +72,7 @@ def take_wire() -> Wire:
     return wire
 
 
-async def serve(pool: AgentPool, package: ModuleType, wire: Wire) -> None:
+async def serve(pool: AgentPool, package: ModuleType, wire: StandardStreams) -> None:
     """Serve a protocol until the input ends or this is cancelled."""
     async with pool:
         with suppress(asyncio.CancelledError):

@@ -19,7 +19,7 @@ COMMENT = b": keep-alive\n\n"
 Write = Callable[[bytes], Awaitable[None]]
 
 
-class Stream(Response, ABC):
+class StreamedResponse(Response, ABC):
     """Its headers go out with the first write. Until then, an error can still be answered with a status."""
 
     media_type = "text/event-stream"

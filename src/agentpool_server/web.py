@@ -61,7 +61,7 @@ _FAILURE_STATUS = {
 }
 
 
-class Address(NamedTuple):
+class ClientAddress(NamedTuple):
     """What `serve` prints for one kind of client."""
 
     client: str
@@ -71,8 +71,8 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Front:
-    """What a protocol's package gives the app, from its `create_front(pool)`."""
+class ProtocolRoutes:
+    """What a protocol's package gives the app, from its `create_routes(pool)`."""
 
     prefixes: tuple[str, ...]
     """The paths at and under which errors take this protocol's shape."""
@@ -81,7 +81,7 @@ class Front:
     """Further routes, which need no credential and so may have no caller."""
     error: Callable[[int, str], Response]
     """Words a status and a message. The app uses it for any `AgentPoolError` that a route raises, too."""
-    addresses: Callable[[str], Sequence[Address]]
+    addresses: Callable[[str], Sequence[ClientAddress]]
     """Given the daemon's base URL."""
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 

@@ -7,7 +7,7 @@ import pytest
 from acp import RequestError, schema
 
 from agentpool import AgentPool
-from agentpool_server.acp_server import create_front
+from agentpool_server.acp_server import create_routes
 from tests.acp_server.conftest import MANIFEST
 from tests.support.acp_client import check_messages, start_editor
 from tests.support.daemon import AGENTPOOL, DEADLINE, run_cli, write_manifest
@@ -81,7 +81,7 @@ def test_a_request_just_before_the_end_of_input_is_answered(config):
 
 def test_the_editor_settings_hold_absolute_paths(config, monkeypatch):
     monkeypatch.chdir(config.parent)
-    relayed, address = create_front(AgentPool(Path(config.name), db="sqlite:///other.db")).addresses(
+    relayed, address = create_routes(AgentPool(Path(config.name), db="sqlite:///other.db")).addresses(
         "http://127.0.0.1:1"
     )
     assert json.loads(relayed.example)["agent_servers"]["agentpool"]["args"] == ["attach", "http://127.0.0.1:1"]

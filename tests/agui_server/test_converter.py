@@ -3,7 +3,7 @@
 from ag_ui.core import RunAgentInput
 
 from agentpool import events as ev
-from agentpool.bus import Record
+from agentpool.bus import EventRecord
 from agentpool.messages import ChatMessage, now
 from agentpool.store import Run
 from agentpool_server.agui_server.converter import AguiConverter
@@ -19,7 +19,7 @@ async def shown(client, *events):
     agent = Agent(client, "http://127.0.0.1/unused")
     converter = AguiConverter(RunAgentInput(thread_id=agent.thread, run_id="r", messages=[QUESTION]), run, None)
     events = *events, ev.RunCompleted("s", "run", ChatMessage("done"))
-    batch = join_deltas([Record(run.id, position, event) for position, event in enumerate(events)])
+    batch = join_deltas([EventRecord(run.id, position, event) for position, event in enumerate(events)])
     frames = converter.start() + b"".join(converter.convert(record.event, run.cursor) for record in batch)
     seen = await agent.run(QUESTION, frames=frames.decode(), runId="r")
     assert seen.outcome == "success"

@@ -115,7 +115,7 @@ async def test_a_reload_that_corrects_the_url_saves_the_message(upstream, receiv
 async def test_a_callers_duties_are_the_callers_and_their_urls_are_screened(upstream, receiver):
     ann = Caller("ann")
     async with served(monitor(upstream, alert(f"{receiver.url}/hook"))) as pool:
-        pool["monitor"].duties = replace(pool["monitor"].duties, caller=ann)
+        pool["monitor"].automation = replace(pool["monitor"].automation, caller=ann)
         for stranger in (Caller("bob"), Caller("ann", "elsewhere", ("admin",))):
             with pytest.raises(Forbidden):
                 await pool.triggers.fire(stranger, "monitor", input="x")

@@ -1,4 +1,4 @@
-from agentpool.automation.watches import Watch
+from agentpool.automation.watches import FileWatcher
 from agentpool.manifest import parse_manifest
 from agentpool.manifest.triggers import FileTriggerConfig
 from tests.automation.pools import ended, executions, manifest, served
@@ -9,7 +9,7 @@ from tests.support.upstream import Hold, script
 def test_a_change_counts_once_it_has_come_to_rest(tmp_path):
     (tmp_path / "old.md").write_text("old")
     trigger = FileTriggerConfig(paths=(".",), extensions=("md", ".db"), ignore_paths=("drafts/", "*.tmp.md"))
-    watch = Watch(trigger, tmp_path, tmp_path / "own.db")
+    watch = FileWatcher(trigger, tmp_path, tmp_path / "own.db")
     for name in ("a.md", "deep/b.MD", "c.txt", "drafts/d.md", "e.tmp.md", ".git/f.md", "own.db"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("new")

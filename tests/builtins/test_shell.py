@@ -7,7 +7,7 @@ from agentpool.interrupts import Answer
 from agentpool.messages import Message
 from agentpool.nodes.builtins.shell import submit_command
 from agentpool.requests import Caller, RunRequest
-from agentpool.tools.workspace import CommandResult, NotLent
+from agentpool.tools.workspace import CommandResult, EnvironmentUnavailable
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting
@@ -90,12 +90,12 @@ class Editor:
 
     async def read_text(self, path):
         if self.is_gone:
-            raise NotLent
+            raise EnvironmentUnavailable
         return self.buffers[path]
 
     async def write_text(self, path, text):
         if self.is_gone:
-            raise NotLent
+            raise EnvironmentUnavailable
         self.buffers[path] = text
 
     async def run(self, command):

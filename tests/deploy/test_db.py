@@ -10,7 +10,7 @@ from sqlalchemy import Boolean, Integer
 from agentpool import AgentPool
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store import schema
-from agentpool.store.columns import Timestamp
+from agentpool.store.columns import TimestampColumn
 from agentpool.store.location import database_at
 from agentpool.store.postgres.copying import copy_pool
 from agentpool.store.sqlite import SqliteDatabase
@@ -39,7 +39,7 @@ def in_file(path, statement, *parameters):
 def value_for(column):
     if isinstance(column.type, Boolean):
         return 1
-    if isinstance(column.type, Timestamp):
+    if isinstance(column.type, TimestampColumn):
         return 2**52
     return 41 if isinstance(column.type, Integer) else AWKWARD
 

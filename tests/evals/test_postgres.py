@@ -18,7 +18,9 @@ async def test_feedback_is_changed_totalled_and_exported(postgres):
         one, two = [await pool["desk"].run(text, session_id="s") for text in ("one", "two")]
         for reply, given in ((one, {"rating": 1}), (two, {"rating": 2}), (one, {"correction": "1\0", "comment": "\0"})):
             await store.write(feedback.give, caller, reply.run_id, given)
-        (total,) = await store.read(feedback.totals, caller, feedback.Filter(agent="desk"))
+        (total,) = await store.read(feedback.totals, caller, feedback.FeedbackQuery(agent="desk"))
         assert (total.prompt_version, total.count, total.mean_rating, total.corrections) == ("a", 2, 1.5, 1)
-        assert json.loads(await export(store, caller, feedback.Filter(corrected=True)))["expected_output"] == "1\0"
-        assert await store.read(feedback.totals, caller, feedback.Filter(agent="\0")) == []
+        assert (
+            json.loads(await export(store, caller, feedback.FeedbackQuery(corrected=True)))["expected_output"] == "1\0"
+        )
+        assert await store.read(feedback.totals, caller, feedback.FeedbackQuery(agent="\0")) == []

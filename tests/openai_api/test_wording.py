@@ -8,22 +8,22 @@ from agentpool.events import MessageRetracted, RunCompleted, TextDelta
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import ChatMessage, Message, Text, now
 from agentpool.store import Run
-from agentpool_server.openai_api_server.chat.approvals import Stretch
+from agentpool_server.openai_api_server.chat.approvals import ChatSegment
 from agentpool_server.openai_api_server.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
 from agentpool_server.openai_api_server.chat.questions import asked_in, question
-from agentpool_server.replies import Decision, read_decision
+from agentpool_server.replies import TextDecision, read_decision
 
 
 @pytest.mark.parametrize(
     ("text", "decision"),
     [
-        (" `APPROVE`. ", Decision(Answer(approved=True))),
-        ("approve all", Decision(Answer(approved=True))),
-        ("Approve, always!", Decision(Answer(approved=True, for_session=True))),
-        ("approve int_1a, int_2b", Decision(Answer(approved=True), ("int_1a", "int_2b"))),
-        ("Reject.", Decision(Answer(approved=False))),
-        ("reject - Too much", Decision(Answer(approved=False, note="Too much"))),
-        ("reject int_1a: approve less", Decision(Answer(approved=False, note="approve less"), ("int_1a",))),
+        (" `APPROVE`. ", TextDecision(Answer(approved=True))),
+        ("approve all", TextDecision(Answer(approved=True))),
+        ("Approve, always!", TextDecision(Answer(approved=True, for_session=True))),
+        ("approve int_1a, int_2b", TextDecision(Answer(approved=True), ("int_1a", "int_2b"))),
+        ("Reject.", TextDecision(Answer(approved=False))),
+        ("reject - Too much", TextDecision(Answer(approved=False, note="Too much"))),
+        ("reject int_1a: approve less", TextDecision(Answer(approved=False, note="approve less"), ("int_1a",))),
         ("approve the budget", None),
         ("approve all but the first", None),
         ("approve\nnothing", None),
@@ -52,8 +52,8 @@ def test_a_question_inside_a_tools_arguments_is_not_asked(line_end):
 def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
     fields = {"node": "desk", "origin": "openai", "prompt": "", "metadata": {}, "detached": False}
     run = Run(id="run", session_id="s", status="running", created_at=now(), **fields)
-    whole = WholeCompletion(Stretch(run), "desk")
-    streamed = StreamedCompletion(Stretch(run), "desk", with_usage=False)
+    whole = WholeCompletion(ChatSegment(run), "desk")
+    streamed = StreamedCompletion(ChatSegment(run), "desk", with_usage=False)
     for event in (
         TextDelta("s", "a", "Wr"),
         TextDelta("s", "a", "ong."),

@@ -8,7 +8,7 @@ from itertools import count, pairwise
 from hypothesis import strategies as st
 
 from agentpool import events as ev
-from agentpool.bus import Record
+from agentpool.bus import EventRecord
 from agentpool.errors import Failure, Unavailable
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import ChatMessage, ToolCall, ToolResult, Usage, now
@@ -49,7 +49,7 @@ class Log:
         batch = []
         for position, event in enumerate(self.events, 1):
             if after is None or position > after.position:
-                batch.append(Record(RUN, position, event))
+                batch.append(EventRecord(RUN, position, event))
             if batch and self.breaks_at(position):
                 yield batch
                 batch = []

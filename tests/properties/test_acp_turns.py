@@ -8,10 +8,10 @@ from acp import RequestError
 from acp.schema import ClientCapabilities
 
 from agentpool import events as ev
-from agentpool_server.acp_server.editor import Editor
+from agentpool_server.acp_server.editor import EditorConnection
 from agentpool_server.acp_server.errors import translated
-from agentpool_server.acp_server.screen import Screen
-from agentpool_server.acp_server.turn import Stage, Turn
+from agentpool_server.acp_server.screen import SessionUpdateWriter
+from agentpool_server.acp_server.turn import AcpTurn, AcpTurnContext
 from tests.properties.logs import FAILURE, ROOT, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE
@@ -62,10 +62,12 @@ async def response_of(turn):
 @pytest.mark.parametrize("offers", [{}, {"subagents": {}, "elicitation": {"form": {}}}], ids=["plain", "everything"])
 @for_any_log
 async def test_each_call_opens_and_closes_once_and_the_response_comes_last(offers, log):
-    editor, runner, ending = Editor(connection := Connection()), Runner(log), ending_of(log.events)
+    editor, runner, ending = EditorConnection(connection := Connection()), Runner(log), ending_of(log.events)
     editor.offers = ClientCapabilities.model_validate(offers)
-    stage = Stage(runner, LOCAL, Screen(editor, ROOT, Path("/work")), None, lambda: asyncio.sleep(0))
-    turn = Turn(stage, log.run_at(0), prompted=True, after=None)
+    stage = AcpTurnContext(
+        runner, LOCAL, SessionUpdateWriter(editor, ROOT, Path("/work")), None, lambda: asyncio.sleep(0)
+    )
+    turn = AcpTurn(stage, log.run_at(0), prompted=True, after=None)
     async with asyncio.timeout(DEADLINE):
         response, before = await response_of(turn), len(connection.updates)
         await asyncio.gather(turn.task, return_exceptions=True)

@@ -10,8 +10,8 @@ from mcp_types import CallToolRequestParams, ClientCapabilities, InputRequiredRe
 
 from agentpool import events as ev
 from agentpool_server.mcp_server import progress
-from agentpool_server.mcp_server.call import Call
-from agentpool_server.mcp_server.peer import Peer
+from agentpool_server.mcp_server.call import McpToolCall
+from agentpool_server.mcp_server.peer import McpCaller
 from agentpool_server.mcp_server.tools import tool_for
 from tests.properties.logs import ROOT, RUN, said
 from tests.properties.streams import ending_of, for_any_log
@@ -86,9 +86,9 @@ def prompt_progress(monkeypatch):
 
 async def call(pool, events, version, capabilities):
     session, tasks = Session(capabilities), asyncio.all_tasks()
-    peer = Peer(SimpleNamespace(session=session, protocol_version=version, request_id=1), LOCAL)
+    peer = McpCaller(SimpleNamespace(session=session, protocol_version=version, request_id=1), LOCAL)
     async with asyncio.timeout(DEADLINE):
-        result = await Call(pool, peer, CallToolRequestParams(name="desk", arguments={"prompt": "hi"})).serve()
+        result = await McpToolCall(pool, peer, CallToolRequestParams(name="desk", arguments={"prompt": "hi"})).serve()
         await asyncio.gather(*asyncio.all_tasks() - tasks, return_exceptions=True)  # nothing is left to send more
     assert ([count for count, _ in session.progress], session.forms) == (list(range(1, len(session.progress) + 1)), 0)
     # The end of the text may be only in the result.

@@ -11,7 +11,7 @@ from agentpool_server.openai_api_server.chat import approvals
 from agentpool_server.openai_api_server.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
 from agentpool_server.openai_api_server.responses.converter import ResponseConverter
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
-from agentpool_server.openai_api_server.responses.stretch import Stretch, View
+from agentpool_server.openai_api_server.responses.stretch import ResponseState, StoredResponse
 from tests.properties.logs import said
 from tests.properties.streams import ending_of, for_any_log, frames_in, stream
 
@@ -28,7 +28,7 @@ RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 @for_any_log
 async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_error(log):
     for run, events in log.stretches():
-        stretch, ending = approvals.Stretch(run), ending_of(events)
+        stretch, ending = approvals.ChatSegment(run), ending_of(events)
         body = await stream(log, run, StreamedCompletion(stretch, "desk", with_usage=True), after=run.cursor)
         assert all(frame.keys() == {"data"} for frame in frames_in(body))
         *chunks, last = [frame["data"] for frame in frames_in(body)]
@@ -59,7 +59,9 @@ async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_erro
 @for_any_log
 async def test_a_response_stream_closes_each_item_ends_once_and_resumes_with_the_same_numbers(log):
     for run, events in log.stretches():
-        view = View(Stretch(run_id=run.id, echo=ResponseRequest(model="desk").echo(), input=[], guidance=[]), run)
+        view = ResponseState(
+            StoredResponse(run_id=run.id, echo=ResponseRequest(model="desk").echo(), input=[], guidance=[]), run
+        )
         frames = frames_in(await stream(log, run, ResponseConverter(view, -1), after=run.cursor))
         assert all(frame["event"] == frame["data"]["type"] for frame in frames)
         sent, ending = [frame["data"] for frame in frames], ending_of(events)

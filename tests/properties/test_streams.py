@@ -12,10 +12,10 @@ from agentpool import events as ev
 from agentpool.errors import Unavailable
 from agentpool.messages import Message, now
 from agentpool.store import Cursor, Session
-from agentpool_server.a2a_server.frames import Frames
+from agentpool_server.a2a_server.frames import A2aFrameWriter
 from agentpool_server.a2a_server.streams import TaskStream
 from agentpool_server.agui_server.converter import AguiConverter
-from agentpool_server.opencode_server.converter import RunConverter
+from agentpool_server.opencode_server.converter import OpenCodeConverter
 from agentpool_server.rest_api.runs import EventFrames
 from tests.a2a_server.client import answer_of, assemble, state_of
 from tests.agui_server.client import Agent, cancelled, node_client, user
@@ -57,7 +57,7 @@ async def test_the_agui_client_accepts_each_run_and_ends_up_with_each_message_on
 
 
 async def a2a_responses(log, run):
-    frames = Frames()
+    frames = A2aFrameWriter()
 
     async def rendered():
         """As the SDK does it, which also makes the error that ends a stream that is cut."""
@@ -97,7 +97,7 @@ async def test_a_rest_stream_is_the_log_itself_and_resumes_from_any_id(log):
 
 @for_any_log
 async def test_opencode_shows_each_message_once_and_leaves_no_session_busy(log):
-    converter, client, sessions = RunConverter(log.run_at(0), "/work"), Client(None, None), {}
+    converter, client, sessions = OpenCodeConverter(log.run_at(0), "/work"), Client(None, None), {}
 
     def begin(id, **fields):
         sessions[id] = Session(id=id, workspace="w", user="u", created_at=now(), updated_at=now(), **fields)

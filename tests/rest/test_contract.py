@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from agentpool.messages import Message, Opaque, Reasoning, ToolCall
+from agentpool.messages import Message, ProviderPart, Reasoning, ToolCall
 from agentpool_server.rest_api.public import public
 from tests.support.upstream import Call, Calls, Say, script
 
@@ -78,7 +78,11 @@ def test_neither_responses_nor_the_document_hold_private_fields(api):
 
 def test_a_providers_data_is_left_out_and_a_users_own_is_kept():
     secret = {"signature": "sealed"}
-    parts = (Reasoning("Hm.", secret), Opaque(secret), ToolCall("1", "say", {"native": "Dutch", "key": 1}, secret))
+    parts = (
+        Reasoning("Hm.", secret),
+        ProviderPart(secret),
+        ToolCall("1", "say", {"native": "Dutch", "key": 1}, secret),
+    )
     shown = public(Message("assistant", parts, native=secret))
     assert "sealed" not in json.dumps(shown)
     assert [part["type"] for part in shown["parts"]] == ["reasoning", "tool_call"]

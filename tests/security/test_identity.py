@@ -17,7 +17,7 @@ from starlette.routing import Route
 from agentpool import AgentPool, ManifestError
 from agentpool_server.app import assemble
 from agentpool_server.security import tokens
-from agentpool_server.web import Front, caller_of
+from agentpool_server.web import ProtocolRoutes, caller_of
 from tests.security.team import JWT_SECRET, unique
 from tests.support.daemon import free_port
 
@@ -42,7 +42,7 @@ def daemon_with(auth, **server):
     async def whoami(request):
         return JSONResponse(asdict(caller_of(request)))
 
-    front = Front(
+    front = ProtocolRoutes(
         prefixes=("/me",),
         routes=[Route("/me", whoami)],
         error=lambda status, message: JSONResponse(message, status),

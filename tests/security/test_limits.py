@@ -20,9 +20,9 @@ from agentpool.errors import Forbidden, TooManyRequests, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import ServerConfig
 from agentpool.manifest.limits import LimitsConfig, RateLimitsConfig
-from agentpool_server.acp_server.agent import AcpAgent
-from agentpool_server.app import assemble, create_fronts
-from agentpool_server.mcp_server.peer import Peer
+from agentpool_server.acp_server.agent import AcpHandler
+from agentpool_server.app import assemble, create_protocol_routes
+from agentpool_server.mcp_server.peer import McpCaller
 from agentpool_server.mcp_server.server import create_server
 from tests.security.team import starts
 from tests.support.acp_client import Editor
@@ -109,7 +109,9 @@ async def answer_to(pool, prompt, **fields):
 
 async def test_a_used_up_rate_is_a_429_on_every_protocol(open_pool):
     pool = await open_pool(rates={"per_user": "1/hour"})
-    app = assemble(pool, create_fronts(pool, ["rest", "openai", "agui", "a2a", "opencode"]), allow_anonymous=False)
+    app = assemble(
+        pool, create_protocol_routes(pool, ["rest", "openai", "agui", "a2a", "opencode"]), allow_anonymous=False
+    )
     async with httpx2.AsyncClient(
         transport=httpx2.ASGITransport(app), base_url="http://localhost", timeout=DEADLINE
     ) as http:
@@ -127,14 +129,14 @@ async def test_mcp_and_acp_give_the_time_to_wait_as_data(open_pool):
     pool = await open_pool(rates={"per_user": "1/hour"})
     await submit(pool, "Hi", origin="rest")
     for mode in "legacy", "auto":
-        async with Client(create_server(pool, lambda context: Peer(context, LOCAL)), mode=mode) as client:
+        async with Client(create_server(pool, lambda context: McpCaller(context, LOCAL)), mode=mode) as client:
             schema = (await client.list_tools()).tools[0].output_schema
             refused = await client.call_tool("desk", {"prompt": "Hi"})
         jsonschema.validate(refused.structured_content, schema)
         error = refused.structured_content["error"]
         assert (refused.is_error, error["code"], 0 < error["retry_after"] <= 3600) == (True, "too_many_requests", True)
     ours, theirs = memory_transport_pair()
-    serving = asyncio.create_task(AcpAgent(pool, LOCAL, ours).serve())
+    serving = asyncio.create_task(AcpHandler(pool, LOCAL, ours).serve())
     editor = Editor(theirs, pool.manifest.folder)
     await editor.greet({})
     with pytest.raises(RequestError) as caught:

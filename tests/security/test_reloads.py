@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from agentpool import AgentPool, AnswerNeeded, ManifestError
-from agentpool_server.app import assemble, create_fronts
+from agentpool_server.app import assemble, create_protocol_routes
 from tests.security.conftest import Editor
 from tests.security.team import KEYS, bearer
 from tests.support.daemon import DEADLINE, wait_until, write_manifest
@@ -39,7 +39,7 @@ def manifest(**server):
 async def served(**server):
     """A pool, and a function that gives the status of a user's run."""
     async with AgentPool(manifest(**server), db="memory") as pool:
-        app = assemble(pool, create_fronts(pool, ["rest"]), allow_anonymous=False)
+        app = assemble(pool, create_protocol_routes(pool, ["rest"]), allow_anonymous=False)
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost") as http:
 
             async def status(user):

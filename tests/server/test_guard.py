@@ -7,7 +7,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from agentpool import AgentPool
 from agentpool_server.app import assemble
-from agentpool_server.web import Front, caller_of
+from agentpool_server.web import ProtocolRoutes, caller_of
 
 MANIFEST = {
     "agents": {"a": {"model": "scripted"}},
@@ -25,7 +25,7 @@ async def accept(websocket):
 
 
 def app(allow_anonymous=False):
-    front = Front(
+    front = ProtocolRoutes(
         prefixes=("/test",),
         routes=[Route("/test/me", whoami, methods=["GET", "POST"]), WebSocketRoute("/test/socket", accept)],
         error=lambda status, message: JSONResponse({"own shape": message}, status),

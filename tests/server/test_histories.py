@@ -9,10 +9,10 @@ from acp._transport import memory_transport_pair
 
 from agentpool import AgentPool
 from agentpool.messages import Message, ToolResult
-from agentpool_server.acp_server.agent import AcpAgent
-from agentpool_server.app import assemble, create_fronts
+from agentpool_server.acp_server.agent import AcpHandler
+from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.cli import console, loading, sessions
-from agentpool_server.opencode_server.converter import RunConverter
+from agentpool_server.opencode_server.converter import OpenCodeConverter
 from tests.opencode_server.client import Client, text_of, without_clocks
 from tests.support.acp_client import Editor
 from tests.support.daemon import DEADLINE, write_manifest
@@ -38,7 +38,7 @@ async def pool(tmp_path):
 
 @pytest.fixture
 async def connect(pool):
-    app = assemble(pool, create_fronts(pool, ["rest", "openai", "agui", "opencode"]), allow_anonymous=False)
+    app = assemble(pool, create_protocol_routes(pool, ["rest", "openai", "agui", "opencode"]), allow_anonymous=False)
     transport = httpx2.ASGITransport(app)
     async with (
         httpx2.AsyncClient(transport=transport, base_url="http://localhost", timeout=DEADLINE) as root,
@@ -73,7 +73,7 @@ async def turn(pool, prompt, node="echo"):
 
 async def loaded_in_editor(pool, session):
     ours, theirs = memory_transport_pair()
-    serving = asyncio.create_task(AcpAgent(pool, LOCAL, ours).serve())
+    serving = asyncio.create_task(AcpHandler(pool, LOCAL, ours).serve())
     editor = Editor(theirs, pool.manifest.folder)
     await editor.greet({})
     updates = (await editor.load_session(session)).updates("user_message_chunk", "agent_message_chunk")
@@ -98,7 +98,7 @@ async def test_opencode_shows_a_turn_that_failed_before_its_prompt_was_stored_an
     first, reply, prompt, answer = await opencode.history("s")
     assert (text_of(prompt), answer["info"]["error"]["data"]["message"]) == ("And now?", run.error.message)
 
-    live = RunConverter(run, str(pool.manifest.folder))
+    live = OpenCodeConverter(run, str(pool.manifest.folder))
     live.open(await pool.sessions.get(LOCAL, "s"), [])
     live.convert(run.ending, run.cursor)
     opencode.events += [{"type": kind, "properties": fields} for kind, fields in live.news]

@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from agentpool.errors import Unavailable
-from agentpool_server.streams import COMMENT, Stream
+from agentpool_server.streams import COMMENT, StreamedResponse
 from tests.support.daemon import DEADLINE
 
 
 async def serve(produce, sent):
-    class Scripted(Stream):
+    class Scripted(StreamedResponse):
         keep_alive_after = 0.02
 
         async def produce(self):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from agentpool.models.wire import Tap
+from agentpool.models.wire import StreamTap
 
 
 @pytest.fixture(autouse=True)
@@ -15,11 +15,11 @@ def no_ambient_network_settings(monkeypatch):
 @pytest.fixture
 def short_way(monkeypatch):
     """The (kind, text) of every piece that went straight from the socket to the listener."""
-    pieces, foretell = [], Tap.foretell
+    pieces, foretell = [], StreamTap.foretell
 
     def noting(tap, kind, text):
         pieces.append((kind, text))
         foretell(tap, kind, text)
 
-    monkeypatch.setattr(Tap, "foretell", noting)
+    monkeypatch.setattr(StreamTap, "foretell", noting)
     return pieces

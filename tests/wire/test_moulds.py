@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentpool.models.wire.deltas import Mould, read_delta
+from agentpool.models.wire.deltas import DeltaTemplate, read_delta
 
 TEXTS = st.text('a"\\,:{}é\0', min_size=1, max_size=6) | st.sampled_from(["assistant", "content", ',"obfuscation":"'])
 
@@ -31,7 +31,7 @@ EVENTS = st.builds(
 @pytest.mark.parametrize("text", ["One", ",", ":", "a", "content"])
 def test_a_mould_reads_the_next_delta(text, paddings):
     first = chunk(text, paddings[0])
-    assert Mould(first, read_delta(first)).text_in(chunk(' "two"\n', paddings[1])) == ' "two"\n'
+    assert DeltaTemplate(first, read_delta(first)).text_in(chunk(' "two"\n', paddings[1])) == ' "two"\n'
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
@@ -39,6 +39,6 @@ def test_a_mould_reads_the_next_delta(text, paddings):
 def test_a_mould_agrees_with_a_whole_parse(text, padding, escaped, event):
     first = chunk(text, padding, escaped=escaped, usage=None)
     delta = read_delta(first)
-    if read := Mould(first, delta).text_in(event):
+    if read := DeltaTemplate(first, delta).text_in(event):
         parsed = read_delta(event)
         assert (parsed.text, parsed.envelope) == (read, delta.envelope)

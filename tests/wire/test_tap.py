@@ -75,8 +75,8 @@ async def test_words_that_wait_together_become_one_event():
 
 async def test_the_sdk_catches_up_during_a_long_answer(monkeypatch, short_way):
     monkeypatch.setattr(tap, "MAX_OWED", 3)
-    words, reported, report = [f" w{number}" for number in range(20)], [], tap.Tap.report
-    monkeypatch.setattr(tap.Tap, "report", lambda self, event: (reported.append(event), report(self, event)))
+    words, reported, report = [f" w{number}" for number in range(20)], [], tap.StreamTap.report
+    monkeypatch.setattr(tap.StreamTap, "report", lambda self, event: (reported.append(event), report(self, event)))
     async with desk() as (pool, server):
         reply, gates = in_step(chat([("text", words)]), words)
         server.replies = [reply]

@@ -113,7 +113,7 @@ async def test_a_busy_event_loop_is_not_taken_for_a_slow_server():
             time.sleep(0.02)  # noqa: ASYNC251
             await asyncio.sleep(0)
 
-    async with provider() as server, httpx2.AsyncClient(transport=transport.Transport()) as client:
+    async with provider() as server, httpx2.AsyncClient(transport=transport.HttpTransport()) as client:
         server.replies = [[OK]]
         hogging = asyncio.create_task(hog())
         try:

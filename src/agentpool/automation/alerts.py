@@ -13,17 +13,17 @@ from typing import Any, cast
 from sqlalchemy import Connection
 
 from agentpool.automation.channels import parcel_for
-from agentpool.automation.outbox import Parcel, digest
-from agentpool.automation.posts import Post, posts_in
+from agentpool.automation.outbox import WebhookRequest, digest
+from agentpool.automation.posts import TriggerTarget, posts_in
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import AlertConfig, ChannelConfig
 from agentpool.messages import as_json, as_text, now, parsed
-from agentpool.nodes.host import HostContext, Hosts
+from agentpool.nodes.host import HostContext, HostLookup
 from agentpool.store import Run, firings, letters, marks
 from agentpool.store.firings import Firing
-from agentpool.store.letters import Letter
-from agentpool.store.records import Check
+from agentpool.store.letters import OutboxMessage
+from agentpool.store.records import AlertCheck
 from agentpool.urls import UrlScreen
 
 NOTICE = "notice"
@@ -42,27 +42,29 @@ _OPERATORS = {
 }
 
 
-def check(alert: AlertConfig, outcome: Run | str) -> Check:
+def check(alert: AlertConfig, outcome: Run | str) -> AlertCheck:
     """`outcome` is a run that has ended, or the reason that there is none."""
     about: dict[str, Any] = {"alert": alert.id, **alert.model_dump(include={"metric", "operator", "threshold"})}
     if isinstance(outcome, str):
-        return Check(**about, state="failed", reason=f"The run could not start. {outcome}")
+        return AlertCheck(**about, state="failed", reason=f"The run could not start. {outcome}")
     if outcome.reply is None:
         reason = f"The run failed. {outcome.error.message}" if outcome.error else "The run was cancelled."
-        return Check(**about, state="failed", reason=reason)
+        return AlertCheck(**about, state="failed", reason=reason)
     if (value := _number_at(alert.metric, outcome.reply.content)) is None:
-        return Check(**about, state="failed", reason=f"The answer has no number at {alert.metric}.")
+        return AlertCheck(**about, state="failed", reason=f"The answer has no number at {alert.metric}.")
     holds = _OPERATORS[alert.operator][0](value, alert.threshold)
-    return Check(**about, state="fired" if holds else "ok", value=value)
+    return AlertCheck(**about, state="fired" if holds else "ok", value=value)
 
 
 def letter_id(firing_id: str, alert: str) -> str:
     return digest(firing_id, alert)
 
 
-def settle(connection: Connection, host: HostContext, post: Post | None, firing: Firing, outcome: Run | str) -> None:
+def settle(
+    connection: Connection, host: HostContext, post: TriggerTarget | None, firing: Firing, outcome: Run | str
+) -> None:
     """Close a firing with its checks, and post their letters, in one transaction."""
-    alerts = post.node.duties.alerts if post else ()
+    alerts = post.node.automation.alerts if post else ()
     checks = tuple(check(alert, outcome) for alert in alerts)
     if not firings.close(connection, firing.id, checks) or post is None:
         return
@@ -78,7 +80,7 @@ def settle(connection: Connection, host: HostContext, post: Post | None, firing:
         letters.post(connection, _letter(letter_id(firing.id, alert.id), post, address, subject, firing, notice))
 
 
-def waiting_letter(host: HostContext, post: Post, firing: Firing, asked: Interrupt) -> Letter:
+def waiting_letter(host: HostContext, post: TriggerTarget, firing: Firing, asked: Interrupt) -> OutboxMessage:
     text = f"{post.node.name} waits for an answer to the {asked.kind} {asked.id}.\n{asked.message}"
     about = {"interrupt_id": asked.id, "kind": asked.kind, "tool": asked.tool, "expires_at": as_json(asked.expires_at)}
     notice = _notice(host, "waiting", text, post, firing) | about
@@ -86,14 +88,14 @@ def waiting_letter(host: HostContext, post: Post, firing: Firing, asked: Interru
     return _letter(asked.id, post, address, f"the {asked.kind} {asked.id}", firing, notice)
 
 
-async def pack(hosts: Hosts, letter: Letter) -> Parcel:
+async def pack(hosts: HostLookup, letter: OutboxMessage) -> WebhookRequest:
     """With the webhook that is configured now, so that correcting a URL also saves the letters that wait for it."""
     host = hosts()
     post = posts_in(host).get(letter.address.split(" ", 2)[2])
     channel = post and (post.channels.get(letter.address) or _edited_channel(post, letter))
     if post is None or channel is None:
         raise NotFound("Its webhook is no longer configured.")
-    trusted = post.node.duties.caller is None or host.manifest.server.allow_private_urls
+    trusted = post.node.automation.caller is None or host.manifest.server.allow_private_urls
     notice = {key: value for key, value in letter.body.items() if key != _ROUTING}
     parcel = parcel_for(channel, notice, UrlScreen(allow_private=trusted))
     if isinstance(channel, AlertConfig) and channel.cooldown:
@@ -101,7 +103,7 @@ async def pack(hosts: Hosts, letter: Letter) -> Parcel:
     return parcel
 
 
-def _edited_channel(post: Post, letter: Letter) -> ChannelConfig | None:
+def _edited_channel(post: TriggerTarget, letter: OutboxMessage) -> ChannelConfig | None:
     """What the letter's alert or trigger has become: a new one with the same webhook or, failing that, metric."""
     routing: dict[str, Any] = letter.body.get(_ROUTING, {})
 
@@ -123,7 +125,7 @@ def _cooldown_key(state: str, address: str) -> str:
     return f"{state} {address}"
 
 
-def _start_cooldown(sent: Letter, cooldown: timedelta, connection: Connection) -> None:
+def _start_cooldown(sent: OutboxMessage, cooldown: timedelta, connection: Connection) -> None:
     """Also drop the queued letters that the cooldown would have prevented, had this one arrived at once."""
     state = sent.body["state"]
     marks.advance(connection, "cooldown", _cooldown_key(state, sent.address), now() + cooldown)
@@ -142,7 +144,7 @@ def _number_at(metric: str, answer: Any) -> float | None:
     return None
 
 
-def _wording(post: Post, result: Check, run: Run | None) -> str:
+def _wording(post: TriggerTarget, result: AlertCheck, run: Run | None) -> str:
     if result.value is None:
         return f"{post.node.name}: {result.metric} could not be checked. {result.reason}"
     condition = f"{_OPERATORS[result.operator][1]} {result.threshold:.15g}"
@@ -150,7 +152,7 @@ def _wording(post: Post, result: Check, run: Run | None) -> str:
     return f"{post.node.name}: {result.metric} is {result.value:.15g}, which is {condition}.\n{answer}"
 
 
-def _notice(host: HostContext, event: str, text: str, post: Post, firing: Firing) -> dict[str, Any]:
+def _notice(host: HostContext, event: str, text: str, post: TriggerTarget, firing: Firing) -> dict[str, Any]:
     headline, _, details = host.redact(text).partition("\n")
     lines = [headline[:LONGEST_QUOTE], firing.run_id and f"Run: {firing.run_id}", details[:LONGEST_QUOTE]]
     return {
@@ -163,9 +165,11 @@ def _notice(host: HostContext, event: str, text: str, post: Post, firing: Firing
     }
 
 
-def _letter(own_id: str, post: Post, address: str, subject: str, firing: Firing, notice: dict[str, Any]) -> Letter:
+def _letter(
+    own_id: str, post: TriggerTarget, address: str, subject: str, firing: Firing, notice: dict[str, Any]
+) -> OutboxMessage:
     routing = {"webhook": digest(post.channels[address].webhook), "addresses": list(post.channels)}
-    return Letter(
+    return OutboxMessage(
         id=own_id,
         kind=NOTICE,
         address=address,

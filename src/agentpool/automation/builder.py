@@ -25,7 +25,7 @@ from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.replies import reply_to
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import Sessions
+from agentpool.runs import SessionService
 from agentpool.tools.catalogue import CatalogueEntry
 
 NAME = "agent-builder"
@@ -54,13 +54,13 @@ class Draft:
     missing: list[str]
 
 
-class Condition(BaseModel):
+class ProposedAlert(BaseModel):
     metric: FieldName = Field(description="The number's name in snake_case, such as error_rate.")
     operator: Operator
     threshold: float = Field(allow_inf_nan=False)
 
 
-class Proposal(BaseModel):
+class ProposedAgent(BaseModel):
     """The design of the agent."""
 
     name: Name = Field(description="Short, in lower case with hyphens.")
@@ -69,7 +69,7 @@ class Proposal(BaseModel):
     tools: list[str] = Field(default=[], description="Names from the catalogue.")
     cron: Cron | None = Field(default=None, description="Five cron fields, or null if it runs only when asked.")
     timezone: TimeZone | None = Field(default=None, description="An IANA name, only if the user names a place or zone.")
-    alert: Condition | None = None
+    alert: ProposedAlert | None = None
     suggested_query: Prose = Field(description="The message that starts one round of its work.")
 
     def definition(self, timezone: str) -> AgentDefinition:
@@ -86,7 +86,7 @@ class Proposal(BaseModel):
 
 
 async def draft_agent(
-    host: HostContext, sessions: Sessions, caller: Caller, description: str, timezone: str = "UTC"
+    host: HostContext, sessions: SessionService, caller: Caller, description: str, timezone: str = "UTC"
 ) -> Draft:
     """Ask the builder's model, in a run that counts against the caller's limits and leaves no session.
 
@@ -97,7 +97,7 @@ async def draft_agent(
     check_author(host.manifest, caller)
     catalogue = [entry for entry in await catalogue_of(host).entries(caller) if entry.allowed]
 
-    def check(proposal: Proposal) -> None:
+    def check(proposal: ProposedAgent) -> None:
         if proposal.alert and not proposal.cron:
             raise ValueError("cron: an alert is checked on a schedule, so give one")
         check_parts(host.manifest, proposal.definition(timezone), catalogue)
@@ -110,7 +110,7 @@ async def draft_agent(
         retries={"output": RETRIES},
     )
     async with builder.lifespan():
-        proposal = Proposal.model_validate(await _ask(host, sessions, caller, builder, description))
+        proposal = ProposedAgent.model_validate(await _ask(host, sessions, caller, builder, description))
     definition = proposal.definition(timezone).model_copy(update={"name": _free_name(host, caller, proposal.name)})
     return Draft(definition, definition.schedule_label, proposal.suggested_query, definition.missing)
 
@@ -131,8 +131,8 @@ def _listing(catalogue: Sequence[CatalogueEntry]) -> str:
     return "\n".join(lines) or "(It is empty.)"
 
 
-def _held_to(check: Callable[[Proposal], None]) -> type[Proposal]:
-    class AgentDesign(Proposal):
+def _held_to(check: Callable[[ProposedAgent], None]) -> type[ProposedAgent]:
+    class AgentDesign(ProposedAgent):
         """The design of the agent."""
 
         @model_validator(mode="after")
@@ -146,7 +146,7 @@ def _held_to(check: Callable[[Proposal], None]) -> type[Proposal]:
     return AgentDesign
 
 
-async def _ask(host: HostContext, sessions: Sessions, caller: Caller, builder: AnyNode, description: str) -> Any:
+async def _ask(host: HostContext, sessions: SessionService, caller: Caller, builder: AnyNode, description: str) -> Any:
     request = RunRequest(node=NAME, messages=(Message.user(description),), caller=caller, origin="builder")
     run = await host.runner.submit(request, node=builder)
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx2
 
-from agentpool.automation.outbox import Parcel
+from agentpool.automation.outbox import WebhookRequest
 from agentpool.manifest.triggers import ChannelConfig
 from agentpool.urls import UrlScreen
 
@@ -21,7 +21,7 @@ SLACK_GAP = 1
 _SUPPRESS_EMBEDS = 4
 
 
-def parcel_for(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen) -> Parcel:
+def parcel_for(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen) -> WebhookRequest:
     """A plain webhook gets the whole notice, and a chat service its `text`."""
     match channel.format:
         case "discord":
@@ -29,13 +29,13 @@ def parcel_for(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen
             message = {"content": content, "allowed_mentions": {"parse": list[str]()}, "flags": _SUPPRESS_EMBEDS}
             # Without `wait`, Discord reports success for a message that it has not saved.
             url = httpx2.URL(channel.webhook).copy_set_param("wait", "true")
-            return Parcel(str(url), message, screen, gap=DISCORD_GAP)
+            return WebhookRequest(str(url), message, screen, gap=DISCORD_GAP)
         case "slack":
             plain = {"mrkdwn": False, "link_names": False, "unfurl_links": False, "unfurl_media": False}
             message = {"text": _fitted(notice["text"], SLACK_LENGTH, _escape_slack), **plain}
-            return Parcel(channel.webhook, message, screen, gap=SLACK_GAP)
+            return WebhookRequest(channel.webhook, message, screen, gap=SLACK_GAP)
         case "json":
-            return Parcel(channel.webhook, notice, screen)
+            return WebhookRequest(channel.webhook, notice, screen)
 
 
 def _escape_discord(character: str) -> str:

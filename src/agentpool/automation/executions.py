@@ -10,18 +10,18 @@ from sqlalchemy import Connection
 
 from agentpool.automation.alerts import letter_id
 from agentpool.automation.firings import ORIGIN, last_skip
-from agentpool.automation.posts import Post
+from agentpool.automation.posts import TriggerTarget
 from agentpool.errors import Failure
 from agentpool.manifest.triggers import TriggerConfig
 from agentpool.messages import Usage, now
 from agentpool.requests import Caller
 from agentpool.store import Page, Run, executions, letters, marks, runs
-from agentpool.store.letters import Letter
-from agentpool.store.records import Check
+from agentpool.store.letters import OutboxMessage
+from agentpool.store.records import AlertCheck
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class AlertResult(Check):
+class AlertResult(AlertCheck):
     """`delivery` is that of its message, and `problem` says why the last try at sending it failed."""
 
     delivery: Literal["pending", "sent", "failed", "cooldown"] | None
@@ -117,7 +117,7 @@ def recent(
     return Page([execution(run) for run in page.items], page.next)
 
 
-def statistics(connection: Connection, caller: Caller, post: Post, lapse: str | None) -> Statistics:
+def statistics(connection: Connection, caller: Caller, post: TriggerTarget, lapse: str | None) -> Statistics:
     totals = executions.totals(connection, caller, post.node.name)
     paused = marks.get(connection, "pause", post.key) is not None
     ended = totals.completed + totals.failed
@@ -131,7 +131,7 @@ def statistics(connection: Connection, caller: Caller, post: Post, lapse: str | 
     )
 
 
-def trigger_states(connection: Connection, post: Post, lapse: str | None) -> list[TriggerState]:
+def trigger_states(connection: Connection, post: TriggerTarget, lapse: str | None) -> list[TriggerState]:
     paused = marks.get(connection, "pause", post.key) is not None
 
     def state(name: str, trigger: TriggerConfig) -> TriggerState:
@@ -158,6 +158,6 @@ def _next_run(trigger: TriggerConfig) -> datetime | None:
     return next(trigger.ticks(now()), None) if trigger.type == "time" and trigger.enabled else None
 
 
-def _result(check: Check, letter: Letter | None) -> AlertResult:
+def _result(check: AlertCheck, letter: OutboxMessage | None) -> AlertResult:
     delivery = letter.status if letter else None if check.state == "ok" else "cooldown"
     return AlertResult(**asdict(check), delivery=delivery, problem=letter.problem if letter else None)

@@ -20,12 +20,12 @@ from agentpool.automation import alerts
 from agentpool.automation.loops import IDLE, keep_doing
 from agentpool.automation.outbox import Outbox, digest
 from agentpool.automation.owners import lapse_of
-from agentpool.automation.posts import Post, posts_in
+from agentpool.automation.posts import TriggerTarget, posts_in
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import Overlap, TriggerConfig, name_of
 from agentpool.messages import Message, as_text, now
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import Runner
 from agentpool.store import Database, firings, interrupts, letters, marks, runs
@@ -57,10 +57,10 @@ class Fired:
 
 
 @dataclass(frozen=True, slots=True)
-class Cause:
+class TriggerEvent:
     """Why a run is to start."""
 
-    post: Post
+    post: TriggerTarget
     trigger: str
     occasion: str
     """Tells this firing from the trigger's others, and is the same in every process."""
@@ -74,7 +74,9 @@ class Cause:
     """In place of the owner's, for a trigger whose input comes from outside."""
 
     @classmethod
-    def of(cls, post: Post, trigger: TriggerConfig, occasion: str, default: Any, variables: Mapping[str, Any]) -> Cause:
+    def of(
+        cls, post: TriggerTarget, trigger: TriggerConfig, occasion: str, default: Any, variables: Mapping[str, Any]
+    ) -> TriggerEvent:
         roles = None if trigger.type == "time" else trigger.roles
         cause = cls(post, name_of(trigger), occasion, default, trigger.overlap, roles=roles)
         if trigger.template is None:
@@ -108,7 +110,7 @@ Admitted = Firing | Fired
 """A firing whose run is for this process to start now, or else all that there is to say."""
 
 
-def last_skip(connection: Connection, post: str, trigger: str) -> marks.Mark | None:
+def last_skip(connection: Connection, post: str, trigger: str) -> marks.SharedTimestamp | None:
     return marks.get(connection, "skip", f"{trigger} {post}")
 
 
@@ -124,7 +126,7 @@ def vacate(connection: Connection, post: str) -> None:
     marks.forget(connection, post)
 
 
-def admit(connection: Connection, cause: Cause) -> Admitted:
+def admit(connection: Connection, cause: TriggerEvent) -> Admitted:
     """Store a firing, unless it is known, paused or overlaps."""
     post, trigger = cause.post.key, cause.trigger
     if known := firings.by_id(connection, cause.firing_id):
@@ -142,8 +144,8 @@ def admit(connection: Connection, cause: Cause) -> Admitted:
     return Fired("queued") if ahead else firing
 
 
-class Firings:
-    def __init__(self, database: Database, runner: Runner, hosts: Hosts, outbox: Outbox) -> None:
+class FiringService:
+    def __init__(self, database: Database, runner: Runner, hosts: HostLookup, outbox: Outbox) -> None:
         self._database = database
         self._runner = runner
         self._hosts = hosts
@@ -154,7 +156,7 @@ class Firings:
     async def serve(self) -> None:
         await keep_doing("follow the triggered runs", self._round, self._news)
 
-    async def request(self, cause: Cause) -> Fired:
+    async def request(self, cause: TriggerEvent) -> Fired:
         """For a caller who is there to be told. Raises as `Runner.submit` does, and then nothing has fired."""
         if cause.mistake:
             raise InvalidRequest(cause.mistake)
@@ -170,7 +172,7 @@ class Firings:
         await self._database.write(firings.started, admitted.id, run.id)
         return Fired("started", run.id)
 
-    async def launch(self, cause: Cause, admitted: Admitted) -> None:
+    async def launch(self, cause: TriggerEvent, admitted: Admitted) -> None:
         """For a trigger that no one waits on. A run that is refused counts as a failed check."""
         if isinstance(admitted, Firing):
             await (self._refuse(admitted, cause.mistake) if cause.mistake else self._start(admitted, cause.request()))
@@ -225,7 +227,7 @@ class Firings:
                 busy.add(line)
         return WATCH_EVERY if any(firing.status != "waiting" for firing in found) else 1
 
-    async def _tend(self, firing: Firing, post: Post | None, held_up: bool) -> None:
+    async def _tend(self, firing: Firing, post: TriggerTarget | None, held_up: bool) -> None:
         host = self._hosts()
         name, _, workspace = firing.post.partition(" ")
         known = host.node(unquote(workspace), name) is not None

@@ -21,7 +21,7 @@ from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.messages import now
 from agentpool.network import connection_problem, status_problem
 from agentpool.store import Database, letters, marks
-from agentpool.store.letters import Letter
+from agentpool.store.letters import OutboxMessage
 from agentpool.urls import UrlScreen
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ AT_ONCE = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class WebhookRequest:
     """A letter as it goes over the wire."""
 
     url: str
@@ -49,7 +49,7 @@ class Parcel:
     """Runs in the transaction that records the delivery."""
 
 
-Packer = Callable[[Letter], Awaitable[Parcel | None]]
+Packer = Callable[[OutboxMessage], Awaitable[WebhookRequest | None]]
 """Gives None for a letter that is no longer wanted. Raises `NotFound` if a later try may find the address."""
 
 
@@ -76,7 +76,7 @@ class Outbox:
         self._news = asyncio.Event()
         self._sending: dict[str, asyncio.Task[None]] = {}
 
-    async def post(self, letter: Letter) -> None:
+    async def post(self, letter: OutboxMessage) -> None:
         await self._database.write(letters.post, letter)
         self.wake()
 
@@ -103,7 +103,7 @@ class Outbox:
                 self._sending[letter.id] = asyncio.create_task(self._deliver(letter))
         return IDLE
 
-    async def _deliver(self, letter: Letter) -> None:
+    async def _deliver(self, letter: OutboxMessage) -> None:
         try:
             await self._attempt(letter)
             self.wake()
@@ -113,7 +113,7 @@ class Outbox:
         finally:
             del self._sending[letter.id]
 
-    async def _attempt(self, letter: Letter) -> None:
+    async def _attempt(self, letter: OutboxMessage) -> None:
         try:
             parcel, result = await self.packers[letter.kind](letter), _Result("It is no longer wanted.", final=True)
         except NotFound as error:
@@ -128,7 +128,7 @@ class Outbox:
             logger.warning("Gave up telling a webhook about %s. %s", letter.subject, result.problem)
 
 
-def _take(connection: Connection, letter: Letter, url: str, gap: float) -> Letter | None:
+def _take(connection: Connection, letter: OutboxMessage, url: str, gap: float) -> OutboxMessage | None:
     if (pace := marks.get(connection, "pace", url)) and pace.at > now():
         letters.change(connection, letter, due_at=pace.at)
         return None
@@ -138,7 +138,9 @@ def _take(connection: Connection, letter: Letter, url: str, gap: float) -> Lette
     return taken
 
 
-def _record(connection: Connection, letter: Letter, url: str, result: _Result, parcel: Parcel | None) -> Letter | None:
+def _record(
+    connection: Connection, letter: OutboxMessage, url: str, result: _Result, parcel: WebhookRequest | None
+) -> OutboxMessage | None:
     if result.hold:
         marks.advance(connection, "pace", url, now() + timedelta(seconds=result.hold))
     again = now() + timedelta(seconds=max(result.hold, PAUSES[min(letter.attempts, len(PAUSES)) - 1]))
@@ -151,7 +153,7 @@ def _record(connection: Connection, letter: Letter, url: str, result: _Result, p
     return finished
 
 
-async def _send(parcel: Parcel, letter_id: str) -> _Result:
+async def _send(parcel: WebhookRequest, letter_id: str) -> _Result:
     headers = {**parcel.headers, "webhook-id": letter_id}
     try:
         async with (

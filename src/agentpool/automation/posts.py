@@ -12,13 +12,13 @@ from agentpool.requests import Caller
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class TriggerTarget:
     node: AnyNode
     caller: Caller
 
     @classmethod
-    def of(cls, host: HostContext, node: AnyNode) -> Post:
-        return cls(node, node.duties.caller or host.local_caller)
+    def of(cls, host: HostContext, node: AnyNode) -> TriggerTarget:
+        return cls(node, node.automation.caller or host.local_caller)
 
     @property
     def key(self) -> str:
@@ -26,12 +26,12 @@ class Post:
 
     @property
     def triggers(self) -> dict[str, TriggerConfig]:
-        return {name_of(trigger): trigger for trigger in self.node.duties.triggers}
+        return {name_of(trigger): trigger for trigger in self.node.automation.triggers}
 
     @property
     def channels(self) -> dict[str, ChannelConfig]:
         """Each of its webhooks, by its address in the outbox."""
-        alerts = {self.address("alert", alert.id): alert for alert in self.node.duties.alerts}
+        alerts = {self.address("alert", alert.id): alert for alert in self.node.automation.alerts}
         notified = {self.address("trigger", name): t.notify for name, t in self.triggers.items() if t.notify}
         return {**alerts, **notified}
 
@@ -44,7 +44,7 @@ def key_of(node: str, workspace: str) -> str:
     return f"{node} {quote(workspace)}"
 
 
-def posts_in(host: HostContext) -> dict[str, Post]:
+def posts_in(host: HostContext) -> dict[str, TriggerTarget]:
     """Those of the nodes, stored ones too, that have triggers or alerts, by their keys."""
-    posts = (Post.of(host, node) for node in (*host.registry.values(), *host.stored) if node.duties)
+    posts = (TriggerTarget.of(host, node) for node in (*host.registry.values(), *host.stored) if node.automation)
     return {post.key: post for post in posts}

@@ -8,14 +8,14 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from agentpool.automation import schedules
-from agentpool.automation.firings import QUEUE_FULL, Cause, Fired, Firings, admit
+from agentpool.automation.firings import QUEUE_FULL, Fired, FiringService, TriggerEvent, admit
 from agentpool.automation.loops import keep_doing
 from agentpool.automation.outbox import digest
-from agentpool.automation.posts import Post, posts_in
-from agentpool.automation.watches import Watch
+from agentpool.automation.posts import TriggerTarget, posts_in
+from agentpool.automation.watches import FileWatcher
 from agentpool.manifest.triggers import FileTriggerConfig, TimeTriggerConfig, name_of
 from agentpool.messages import now, well_formed
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.store import Database, marks
 
 LOOK_EVERY = 1
@@ -40,8 +40,8 @@ def _watch_key(post: str, trigger: FileTriggerConfig) -> str:
     return f"{name_of(trigger)} {watched} {post}"
 
 
-class Scheduler:
-    def __init__(self, database: Database, hosts: Hosts, firings: Firings) -> None:
+class TriggerScheduler:
+    def __init__(self, database: Database, hosts: HostLookup, firings: FiringService) -> None:
         self._database = database
         self._hosts = hosts
         self._firings = firings
@@ -61,7 +61,7 @@ class Scheduler:
         wanted = {
             _Job(key, trigger)
             for key, post in posts_in(self._hosts()).items()
-            for trigger in post.node.duties.triggers
+            for trigger in post.node.automation.triggers
             if trigger.enabled and trigger.type != "webhook"
         }
         if self._tasks.keys() - wanted or time.monotonic() >= self._next_sweep:
@@ -83,10 +83,10 @@ class Scheduler:
             del self._tasks[job]
         return LOOK_EVERY
 
-    def _post(self, job: _Job) -> Post | None:
+    def _post(self, job: _Job) -> TriggerTarget | None:
         """None from the moment that a reload takes the trigger away."""
         post = posts_in(self._hosts()).get(job.post)
-        return post if post and job.trigger in post.node.duties.triggers else None
+        return post if post and job.trigger in post.node.automation.triggers else None
 
     async def _keep_time(self, job: _Job, trigger: TimeTriggerConfig, since: datetime | None) -> None:
         after: datetime | None = None
@@ -110,7 +110,7 @@ class Scheduler:
         await keep_doing(f"fire the trigger {name_of(trigger)} of {job.post}", look)
 
     async def _keep_watch(self, job: _Job, trigger: FileTriggerConfig) -> None:
-        watch: Watch | None = None
+        watch: FileWatcher | None = None
         key, is_saved = _watch_key(job.post, trigger), False
 
         async def scan() -> float:
@@ -120,7 +120,7 @@ class Scheduler:
             folder, began = self._hosts().manifest.folder_of(post.node.name), time.monotonic()
             if watch is None:
                 saved = await self._database.read(marks.get, "watch", key)
-                watch = await asyncio.to_thread(Watch, trigger, folder, self._database.path)
+                watch = await asyncio.to_thread(FileWatcher, trigger, folder, self._database.path)
                 if saved and saved.note:
                     await asyncio.to_thread(watch.resume_from, saved.note)
             changes = await asyncio.to_thread(watch.changes, began)
@@ -128,7 +128,7 @@ class Scheduler:
             for change in changes:
                 path = well_formed(watch.name_of(change.path))
                 said, variables = f"The file {path} was {change.kind}.", {"path": path, "change": change.kind}
-                cause = Cause.of(post, trigger, f"{path} {change.version}", said, variables)
+                cause = TriggerEvent.of(post, trigger, f"{path} {change.version}", said, variables)
                 admitted = await self._database.write(admit, cause)
                 if isinstance(admitted, Fired) and admitted.reason == QUEUE_FULL:
                     break  # a later scan finds the change again

@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo
 
 from sqlalchemy import Connection
 
-from agentpool.automation.firings import Admitted, Cause, admit, note_skip
-from agentpool.automation.posts import Post
+from agentpool.automation.firings import Admitted, TriggerEvent, admit, note_skip
+from agentpool.automation.posts import TriggerTarget
 from agentpool.manifest.triggers import TimeTriggerConfig, name_of
 from agentpool.store import marks
 
@@ -30,12 +30,12 @@ def last_tick(trigger: TimeTriggerConfig, after: datetime, until: datetime) -> d
     return None
 
 
-def cause_at(post: Post, trigger: TimeTriggerConfig, tick: datetime) -> Cause:
+def cause_at(post: TriggerTarget, trigger: TimeTriggerConfig, tick: datetime) -> TriggerEvent:
     variables = {"prompt": trigger.prompt, "time": tick.astimezone(ZoneInfo(trigger.effective_timezone)).isoformat()}
-    return Cause.of(post, trigger, tick.isoformat(), trigger.prompt, variables)
+    return TriggerEvent.of(post, trigger, tick.isoformat(), trigger.prompt, variables)
 
 
-def resume_from(connection: Connection, post: Post, trigger: TimeTriggerConfig, now: datetime) -> datetime:
+def resume_from(connection: Connection, post: TriggerTarget, trigger: TimeTriggerConfig, now: datetime) -> datetime:
     """The time up to which the schedule has been dealt with. A new or changed one begins now."""
     if mark := marks.get(connection, "tick", _key(post.key, trigger)):
         return mark.at
@@ -44,7 +44,7 @@ def resume_from(connection: Connection, post: Post, trigger: TimeTriggerConfig, 
 
 
 def claim(
-    connection: Connection, cause: Cause, trigger: TimeTriggerConfig, tick: datetime, now: datetime
+    connection: Connection, cause: TriggerEvent, trigger: TimeTriggerConfig, tick: datetime, now: datetime
 ) -> Admitted | None:
     """None if this tick or a later one has been dealt with."""
     if not marks.advance(connection, "tick", _key(cause.post.key, trigger), tick):

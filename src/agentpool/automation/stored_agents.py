@@ -14,13 +14,13 @@ from sqlalchemy import Connection
 from agentpool.automation import schedules
 from agentpool.automation.firings import vacate
 from agentpool.automation.loops import keep_doing
-from agentpool.automation.posts import Post, key_of
+from agentpool.automation.posts import TriggerTarget, key_of
 from agentpool.automation.stored_checks import check_author, check_definition
 from agentpool.automation.stored_nodes import stock_shelf
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
 from agentpool.messages import now
-from agentpool.nodes.host import HostContext, Hosts
+from agentpool.nodes.host import HostContext, HostLookup
 from agentpool.requests import Caller
 from agentpool.runs import transitions
 from agentpool.store import Database, marks, stored_agents
@@ -45,10 +45,10 @@ class SavedAgent:
     updated_at: datetime
 
 
-class StoredAgents:
+class StoredAgentService:
     """An agent's definition is for its creator and the workspace's admins. Others get `Forbidden` or `NotFound`."""
 
-    def __init__(self, database: Database, hosts: Hosts) -> None:
+    def __init__(self, database: Database, hosts: HostLookup) -> None:
         self._database = database
         self._hosts = hosts
         self._version: Version = stored_agents.EMPTY
@@ -128,7 +128,7 @@ class StoredAgents:
     async def delete(self, caller: Caller, name: str) -> None:
         """Its sessions stay. Its queued and waiting runs fail."""
         old, host, key = await self._owned(caller, name), self._hosts(), key_of(name, caller.workspace)
-        is_taken_over = name in host.registry and Post.of(host, host.registry[name]).key == key
+        is_taken_over = name in host.registry and TriggerTarget.of(host, host.registry[name]).key == key
 
         def delete(connection: Connection) -> None:
             _check_unchanged(connection, old)

@@ -14,10 +14,10 @@ from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.manifest.values import suggest
 from agentpool.nodes.agent import Agent
 from agentpool.nodes.catalogue import catalogue_of
-from agentpool.nodes.duties import Duties
+from agentpool.nodes.duties import AutomationSettings
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode, MessageNode
-from agentpool.nodes.shelf import Shelved
+from agentpool.nodes.shelf import StoredAgentEntry
 from agentpool.nodes.turn import Turn
 from agentpool.requests import Caller
 from agentpool.store.stored_agents import StoredAgent
@@ -26,7 +26,7 @@ RETRIES = 3
 """No one is there to ask again, so the model gets more tries at mending a call than a manifest's agent does."""
 
 
-class Unusable(MessageNode[Any, Any]):
+class BrokenStoredAgent(MessageNode[Any, Any]):
     """Stands in for an agent that can no longer be built, so that its runs and its alert's checks fail aloud."""
 
     kind = "native"
@@ -57,11 +57,13 @@ async def model_for(host: HostContext, owner: Caller, name: str | None) -> Model
 
 async def stock_shelf(host: HostContext, records: list[StoredAgent]) -> None:
     """Put these agents on a host's shelf, in place of all that it held. Only the changed ones are built."""
-    workspaces: dict[str, dict[str, Shelved]] = {}
+    workspaces: dict[str, dict[str, StoredAgentEntry]] = {}
     for record in records if host.manifest.stored_agents.max_per_workspace else ():
         if record.name not in host.registry:
             known = host.stored.find(record.owner.workspace, record.name)
-            shelved = known if known and known.record == record else Shelved(await _node_of(host, record), record)
+            shelved = (
+                known if known and known.record == record else StoredAgentEntry(await _node_of(host, record), record)
+            )
             workspaces.setdefault(record.owner.workspace, {})[record.name] = shelved
     host.stored.workspaces = workspaces
 
@@ -70,15 +72,15 @@ async def _node_of(host: HostContext, record: StoredAgent) -> AnyNode:
     try:
         definition = AgentDefinition.model_validate(record.definition)
     except ValidationError as error:  # such as a time zone that only another machine knows
-        node = Unusable(record.name, f"Its {error.errors()[0]['loc'][0]} is not valid here.")
+        node = BrokenStoredAgent(record.name, f"Its {error.errors()[0]['loc'][0]} is not valid here.")
     else:
         try:
             node = _agent_of(host, definition, await model_for(host, record.owner, definition.model))
         except RunError as error:
-            node = Unusable(record.name, str(error))
+            node = BrokenStoredAgent(record.name, str(error))
         node.description, node.display_name = definition.description, definition.display_name or record.name
         trigger, check = definition.trigger, definition.check
-        node.duties = Duties((trigger,) if trigger else (), (check,) if check else (), record.owner)
+        node.automation = AutomationSettings((trigger,) if trigger else (), (check,) if check else (), record.owner)
     node.bind(host)
     node.seal()
     return node

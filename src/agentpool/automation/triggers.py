@@ -14,15 +14,15 @@ from typing import Any
 from agentpool.automation import alerts, executions, schedules
 from agentpool.automation.deliveries import WebhookChallenge, read_delivery
 from agentpool.automation.executions import Execution, Statistics, TriggerState
-from agentpool.automation.firings import Cause, Fired, Firings
+from agentpool.automation.firings import Fired, FiringService, TriggerEvent
 from agentpool.automation.outbox import Outbox
 from agentpool.automation.owners import lapse_of
-from agentpool.automation.posts import Post, posts_in
-from agentpool.automation.scheduler import Scheduler
+from agentpool.automation.posts import TriggerTarget, posts_in
+from agentpool.automation.scheduler import TriggerScheduler
 from agentpool.automation.signatures import delivery_of
 from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from agentpool.messages import now
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.requests import Caller
 from agentpool.runs import Runner
 from agentpool.store import Database, Page, Run, marks
@@ -31,20 +31,20 @@ MANUAL = "manual"
 HANDSHAKE = "It is a handshake of the sender, not an event."
 
 
-class Triggers:
+class TriggerService:
     """A method that takes a `Caller` raises `NotFound` for a node that this caller may not use."""
 
-    def __init__(self, database: Database, runner: Runner, hosts: Hosts, outbox: Outbox) -> None:
+    def __init__(self, database: Database, runner: Runner, hosts: HostLookup, outbox: Outbox) -> None:
         self._database = database
         self._runner = runner
         self._hosts = hosts
-        self._firings = Firings(database, runner, hosts, outbox)
+        self._firings = FiringService(database, runner, hosts, outbox)
         outbox.packers[alerts.NOTICE] = partial(alerts.pack, hosts)
 
     @asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:
         """Fire triggers and check alerts. Only a network daemon does."""
-        scheduler = Scheduler(self._database, self._hosts, self._firings)
+        scheduler = TriggerScheduler(self._database, self._hosts, self._firings)
         tasks = [asyncio.create_task(scheduler.serve()), asyncio.create_task(self._firings.serve())]
         try:
             yield
@@ -66,7 +66,7 @@ class Triggers:
                 f"trigger: {name} has no trigger {trigger!r}. It has: {', '.join(post.triggers) or 'none'}."
             )
         timed = next((t for n, t in post.triggers.items() if t.type == "time" and trigger in (None, n)), None)
-        cause = schedules.cause_at(post, timed, now()) if timed else Cause(post, trigger or MANUAL, "", None)
+        cause = schedules.cause_at(post, timed, now()) if timed else TriggerEvent(post, trigger or MANUAL, "", None)
         if input is not None:
             cause = replace(cause, input=input, mistake=None)
         elif timed is None:
@@ -98,7 +98,7 @@ class Triggers:
                     return delivery.challenge or Fired("skipped", reason=HANDSHAKE)
                 default = delivery.text if delivery.payload is None else delivery.payload
                 variables = {"body": delivery.text, "payload": delivery.payload}
-                cause = Cause.of(post, hook, delivery.event_id or delivery_id, default, variables)
+                cause = TriggerEvent.of(post, hook, delivery.event_id or delivery_id, default, variables)
                 return await self._firings.request(cause)
         if hooks:
             raise Forbidden("The signature is missing, wrong or too old.")
@@ -131,13 +131,13 @@ class Triggers:
         post = self._post(caller, name)
         return await self._database.read(executions.statistics, caller, post, lapse_of(self._hosts(), post.caller))
 
-    def _post(self, caller: Caller, name: str) -> Post:
+    def _post(self, caller: Caller, name: str) -> TriggerTarget:
         host = self._hosts()
-        return Post.of(host, host.nodes_for(caller)[name])
+        return TriggerTarget.of(host, host.nodes_for(caller)[name])
 
-    def _managed(self, caller: Caller, name: str) -> Post:
+    def _managed(self, caller: Caller, name: str) -> TriggerTarget:
         """Whoever may only talk to a node must not set off or silence its alerts."""
         post = self._post(caller, name)
-        if post.node.duties and not caller.may_see(post.caller.workspace, post.caller.user):
+        if post.node.automation and not caller.may_see(post.caller.workspace, post.caller.user):
             raise Forbidden(f"The triggers of {name} are for their owner, and the admins of the owner's workspace.")
         return post

@@ -15,7 +15,7 @@ from agentpool.manifest.triggers import FileTriggerConfig
 Stamp = tuple[int, int, int]
 
 
-class Change(NamedTuple):
+class WatchedFileChange(NamedTuple):
     path: Path
     before: Stamp | None
     after: Stamp | None
@@ -30,7 +30,7 @@ class Change(NamedTuple):
         return str(self.after) if self.after else f"without {self.before}"
 
 
-class Watch:
+class FileWatcher:
     """What one trigger knows of its files. Its methods block."""
 
     def __init__(self, trigger: FileTriggerConfig, folder: Path, database: Path | None) -> None:
@@ -41,7 +41,7 @@ class Watch:
         self._known = dict(self._stamps())
         self._changing: dict[Path, tuple[Stamp | None, float]] = {}
 
-    def changes(self, clock: float) -> list[Change]:
+    def changes(self, clock: float) -> list[WatchedFileChange]:
         """Those that have come to rest, and have not been passed to `done`."""
         found = dict(self._stamps())
         differing = {
@@ -52,12 +52,12 @@ class Watch:
             for path, stamp in differing.items()
         }
         return [
-            Change(path, self._known.get(path), stamp)
+            WatchedFileChange(path, self._known.get(path), stamp)
             for path, (stamp, since) in sorted(self._changing.items())
             if clock - since >= self._trigger.debounce / 1000
         ]
 
-    def done(self, change: Change) -> None:
+    def done(self, change: WatchedFileChange) -> None:
         if change.after:
             self._known[change.path] = change.after
         else:

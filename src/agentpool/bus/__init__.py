@@ -6,6 +6,6 @@ from the store when they do not, so a slow one loses nothing and slows no one.
 
 from agentpool.bus.following import EventBus
 from agentpool.bus.writing import TAIL_LENGTH, RunLog
-from agentpool.store.replays import Record
+from agentpool.store.replays import EventRecord
 
-__all__ = ["TAIL_LENGTH", "EventBus", "Record", "RunLog"]
+__all__ = ["TAIL_LENGTH", "EventBus", "EventRecord", "RunLog"]

@@ -17,15 +17,15 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Database, Page, Run, interrupts, logs, runs
-from agentpool.store.database import patience
+from agentpool.store.database import wait_for_database
 from agentpool.store.news import ARRIVALS, WAITS
-from agentpool.store.replays import Record, records_after
+from agentpool.store.replays import EventRecord, records_after
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 
-class _Bell:
+class _WakeupSignal:
     """An `asyncio.Event` for one waiter. It rings for every token, at half that one's cost."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class EventBus:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._writer = LogWriter(database, self.wake)
-        self._watchers: dict[str, set[_Bell]] = {}
+        self._watchers: dict[str, set[_WakeupSignal]] = {}
         self._closed = asyncio.Event()
 
     @property
@@ -76,7 +76,7 @@ class EventBus:
     async def until_closed(self) -> None:
         await self._closed.wait()
 
-    async def follow_run(self, session_id: str, after: Cursor) -> AsyncGenerator[list[Record]]:
+    async def follow_run(self, session_id: str, after: Cursor) -> AsyncGenerator[list[EventRecord]]:
         """Yield what follows a cursor, in batches of all that is waiting, up to and with the run's ending."""
         run_id, position = after
         log: RunLog | None = None
@@ -102,7 +102,7 @@ class EventBus:
                 if isinstance(batch[-1].event, Ending):
                     return
 
-    async def follow_session(self, session_id: str) -> AsyncGenerator[list[Record]]:
+    async def follow_session(self, session_id: str) -> AsyncGenerator[list[EventRecord]]:
         """Follow a session's unfinished runs from their start, and all later ones, for ever.
 
         The first batch is empty. Nothing that happens after it is missed.
@@ -165,17 +165,17 @@ class EventBus:
 
     def _read(self, work: Callable[[Connection, *Ts], R], *args: *Ts) -> asyncio.Future[R]:
         """A stream that has begun outlasts an outage of the database."""
-        with patience():
+        with wait_for_database():
             return self._database.read(work, *args)
 
-    def _wait(self, changed: _Bell) -> asyncio.Future[None]:
+    def _wait(self, changed: _WakeupSignal) -> asyncio.Future[None]:
         if not changed.rung and self._closed.is_set():
             raise Unavailable("The server is shutting down. The run is stored; ask for it again in a moment.")
         return changed.wait()
 
     @contextmanager
-    def _watch(self, *topics: str) -> Generator[_Bell]:
-        changed = _Bell()
+    def _watch(self, *topics: str) -> Generator[_WakeupSignal]:
+        changed = _WakeupSignal()
         for topic in topics:
             self._watchers.setdefault(topic, set()).add(changed)
         try:

@@ -9,13 +9,13 @@ from functools import partial
 
 from agentpool.errors import Failure, Unavailable
 from agentpool.events import Event, RunFailed
-from agentpool.observability.observer import RunWatch
+from agentpool.observability.observer import RunObserver
 from agentpool.store import Database, Run, logs
-from agentpool.store.database import patience
-from agentpool.store.logs import Changes
+from agentpool.store.database import wait_for_database
+from agentpool.store.logs import RunChanges
 from agentpool.store.news import WAITS
 from agentpool.store.records import epoch_start
-from agentpool.store.replays import Record
+from agentpool.store.replays import EventRecord
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +38,14 @@ class RunLog:
         self.failure: Failure | None = None
         """Set if the log was given up because the store could not be written."""
         self.writing: asyncio.Future[set[str]] | None = None
-        self.watch: RunWatch | None = None
+        self.watch: RunObserver | None = None
         self._writer = writer
         self._on_lost: Callable[[], object] | None = on_lost
-        self._tail: list[Record] = []
-        self._changes = Changes(run.id, run.session_id, run.epoch)
+        self._tail: list[EventRecord] = []
+        self._changes = RunChanges(run.id, run.session_id, run.epoch)
 
     @property
-    def changes(self) -> Changes:
+    def changes(self) -> RunChanges:
         """What will be stored next, within `FLUSH_AFTER` seconds. Add to it at once; do not keep it."""
         if not self.closed:
             self._writer.schedule(self)
@@ -63,7 +63,7 @@ class RunLog:
         await asyncio.shield(self._writer.write([self], sync=True))
         self._check()
 
-    async def close(self, last: Callable[[Changes], Event | None]) -> None:
+    async def close(self, last: Callable[[RunChanges], Event | None]) -> None:
         """Commit the rest. `last` adds to it and may name a last event, which followers get only afterwards.
 
         Raises:
@@ -80,12 +80,12 @@ class RunLog:
         self._writer.retire(self)
         self._on_lost = None  # it leads back here, and a cycle would keep the whole run until the collector comes
 
-    def since(self, position: int) -> list[Record]:
+    def since(self, position: int) -> list[EventRecord]:
         unread = self.position - position
         return self._tail[-unread:] if unread > 0 else []
 
-    def take(self, held_back: bool) -> Changes:
-        taken, self._changes = self._changes, Changes(self.run.id, self.run.session_id, self.run.epoch)
+    def take(self, held_back: bool) -> RunChanges:
+        taken, self._changes = self._changes, RunChanges(self.run.id, self.run.session_id, self.run.epoch)
         taken.position = self.position + held_back
         if "status" in taken.run:
             taken.run["position"] = taken.position
@@ -107,7 +107,7 @@ class RunLog:
 
     def _show(self, event: Event) -> None:
         self.position += 1
-        self._tail.append(Record(self.run.id, self.position, event))
+        self._tail.append(EventRecord(self.run.id, self.position, event))
         self._writer.wake(self.run.session_id)
 
     async def _settle(self) -> None:
@@ -161,8 +161,8 @@ class LogWriter:
         self._dirty.difference_update(batch)
         return self._store(batch, [log.take(held_back) for log in batch], sync=sync)
 
-    def _store(self, batch: list[RunLog], changes: list[Changes], *, sync: bool = False) -> asyncio.Future[set[str]]:
-        with patience():
+    def _store(self, batch: list[RunLog], changes: list[RunChanges], *, sync: bool = False) -> asyncio.Future[set[str]]:
+        with wait_for_database():
             future = (self._database.sync if sync else self._database.append)(logs.apply, changes)
         for log in batch:
             log.writing = future
@@ -176,7 +176,7 @@ class LogWriter:
         for log in self._dirty:
             self.schedule(log)
 
-    def _written(self, batch: list[RunLog], written: list[Changes], future: asyncio.Future[set[str]]) -> None:
+    def _written(self, batch: list[RunLog], written: list[RunChanges], future: asyncio.Future[set[str]]) -> None:
         error = future.exception()
         if error and len(batch) > 1 and not isinstance(error, Unavailable):  # it may be the fault of only one
             for log, changes in zip(batch, written, strict=True):

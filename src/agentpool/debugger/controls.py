@@ -9,21 +9,21 @@ from typing import Any, cast
 from sqlalchemy import Connection
 
 from agentpool.debugger import forks
-from agentpool.debugger.history import Checkpoint, History
+from agentpool.debugger.history import Checkpoint, CheckpointHistory
 from agentpool.debugger.timeline import Span, spans_of
 from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, RunError
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import Message, as_text
 from agentpool.nodes.agent import Agent
-from agentpool.nodes.checkpoints import EDIT, EVERY_STEP, Edit
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.checkpoints import EDIT, EVERY_STEP, StepEdit
+from agentpool.nodes.host import HostLookup
 from agentpool.nodes.node import AnyNode, with_parts
 from agentpool.nodes.outline import Outline, outline_of
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs import Runner
 from agentpool.store import Run, logs, runs, sessions
-from agentpool.store.logs import Changes
+from agentpool.store.logs import RunChanges
 
 RERUN_OF = "rerun_of"
 """In a re-run's metadata."""
@@ -32,14 +32,14 @@ RERUN_OF = "rerun_of"
 class Debugger:
     """Every method raises `NotFound` for a run that the caller may not see."""
 
-    def __init__(self, runner: Runner, host: Hosts) -> None:
+    def __init__(self, runner: Runner, host: HostLookup) -> None:
         self._runner = runner
         self._host = host
         self._database = host().storage
 
-    async def history(self, caller: Caller, run_id: str) -> History:
+    async def history(self, caller: Caller, run_id: str) -> CheckpointHistory:
         await self._runner.bus.settle(run_id)
-        return await self._database.read(History, caller, run_id, self._host().redact)
+        return await self._database.read(CheckpointHistory, caller, run_id, self._host().redact)
 
     async def timeline(self, caller: Caller, run_id: str) -> tuple[Run, list[Span]]:
         history = await self.history(caller, run_id)
@@ -86,7 +86,7 @@ class Debugger:
 
         await self._database.write(write)
 
-    async def edit(self, caller: Caller, run_id: str, path: str | None, change: Edit) -> Checkpoint:
+    async def edit(self, caller: Caller, run_id: str, path: str | None, change: StepEdit) -> Checkpoint:
         """Change a paused checkpoint, by default the only one. Raises `Conflict`, `Forbidden` or `InvalidRequest`."""
         history = await self.history(caller, run_id)
         path = _paused(history, path)
@@ -94,12 +94,12 @@ class Debugger:
         edit = self._merged(caller, history, path, change)
 
         def write(connection: Connection) -> Checkpoint:
-            current = History(connection, caller, run_id, self._host().redact)
+            current = CheckpointHistory(connection, caller, run_id, self._host().redact)
             _paused(current, path)
             if current.edit(path) != history.edit(path):
                 raise Conflict("The checkpoint was changed at the same time. Read it again.")
             run, current.journal[path + EDIT] = current.run, edit
-            logs.write(connection, Changes(run.id, run.session_id, run.epoch, journal={path + EDIT: edit}))
+            logs.write(connection, RunChanges(run.id, run.session_id, run.epoch, journal={path + EDIT: edit}))
             return current.checkpoint(path)
 
         return await self._database.sync(write)
@@ -113,7 +113,9 @@ class Debugger:
             await self.set_breakpoints(caller, run_id, breakpoints)
         return (await self._runner.answer(caller, answers)).run
 
-    async def rerun(self, caller: Caller, run_id: str, path: str, change: Edit, breakpoints: Sequence[str] = ()) -> Run:
+    async def rerun(
+        self, caller: Caller, run_id: str, path: str, change: StepEdit, breakpoints: Sequence[str] = ()
+    ) -> Run:
         """Run again from a checkpoint, in a fork of the session. Raises as `edit` and `Runner.submit` do."""
         history = await self.history(caller, run_id)
         run, edit = history.run, self._merged(caller, history, path, change)
@@ -151,10 +153,10 @@ class Debugger:
             await self._database.write(sessions.delete, fork.id)
             raise
 
-    def _merged(self, caller: Caller, history: History, path: str, change: Edit) -> Edit:
+    def _merged(self, caller: Caller, history: CheckpointHistory, path: str, change: StepEdit) -> StepEdit:
         """A checkpoint's edit with a further change. What is sent back as it was shown is no change."""
         seen, mark = history.checkpoint(path), history.marks.get(path)
-        state, new = change.get("state", {}), Edit()
+        state, new = change.get("state", {}), StepEdit()
         if "input" in change and change["input"] != seen.input:
             if not (mark and mark.stateful):
                 new["input"] = change["input"]
@@ -174,7 +176,7 @@ class Debugger:
         self._check_fit(caller, history, seen, new)
         return earlier | new
 
-    def _check_fit(self, caller: Caller, history: History, seen: Checkpoint, new: Edit) -> None:
+    def _check_fit(self, caller: Caller, history: CheckpointHistory, seen: Checkpoint, new: StepEdit) -> None:
         host = self._host(history.run)
         nodes = with_parts([*host.nodes_for(caller).values(), *host.registry.values()])
         if (node := next((node for node in nodes if node.name == seen.graph), None)) is None:
@@ -197,7 +199,7 @@ def _options_again(options: RunOptions, caller: Caller, run: Run, node: AnyNode)
     return replace(options, prompt_version=version)
 
 
-def _paused(history: History, path: str | None) -> str:
+def _paused(history: CheckpointHistory, path: str | None) -> str:
     waits = history.run.status == "waiting"
     paused = [mark.path for mark in history.marks.values() if waits and mark.status == "paused"]
     if path is None and len(paused) > 1:

@@ -13,9 +13,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from agentpool.debugger.history import History
+from agentpool.debugger.history import CheckpointHistory
 from agentpool.messages import Message
-from agentpool.nodes.checkpoints import EDIT, Mark
+from agentpool.nodes.checkpoints import EDIT, StoredCheckpoint
 from agentpool.requests import Caller
 from agentpool.store import Run, Session, sessions, transcripts
 from agentpool.store.logs import CHECKPOINT
@@ -39,7 +39,7 @@ def session_before(connection: Connection, caller: Caller, run: Run) -> tuple[Se
     return fork, sent
 
 
-def journal_before(history: History, lineage: Sequence[Mark]) -> dict[str, Any]:
+def journal_before(history: CheckpointHistory, lineage: Sequence[StoredCheckpoint]) -> dict[str, Any]:
     """The entries by which a new run replays up to the first of these steps, each of which lies inside the next."""
     rounds = {mark.owner: mark.round for mark in lineage}
     reached = [m for m in history.marks.values() if m.path and m.round <= rounds.get(m.owner, -1)]

@@ -10,7 +10,7 @@ from typing import Any, cast
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, NotFound
-from agentpool.nodes.checkpoints import EDIT, MARK, Edit, Mark, Status, in_round
+from agentpool.nodes.checkpoints import EDIT, STORED_CHECKPOINT, CheckpointStatus, StepEdit, StoredCheckpoint, in_round
 from agentpool.requests import Caller
 from agentpool.runs.execution import DATA_KEY
 from agentpool.store import logs, runs
@@ -26,7 +26,7 @@ class Checkpoint:
     path: str
     step: str
     graph: str
-    status: Status
+    status: CheckpointStatus
     input: Any
     state: dict[str, Any]
     output: Any
@@ -38,13 +38,15 @@ class Checkpoint:
     can_rerun: bool
 
 
-class History:
+class CheckpointHistory:
     """What one caller may know of a run. Raises `NotFound` if that is nothing."""
 
     def __init__(self, connection: Connection, caller: Caller, run_id: str, redact: Redact) -> None:
         self.run = runs.get(connection, caller, run_id)
         self.journal = logs.journal_of(connection, self.run.id)
-        found = (MARK.validate_python(value) for key, value in self.journal.items() if key.endswith(CHECKPOINT))
+        found = (
+            STORED_CHECKPOINT.validate_python(value) for key, value in self.journal.items() if key.endswith(CHECKPOINT)
+        )
         self.marks = {mark.path: mark for mark in sorted(found, key=lambda mark: (mark.reached_at, mark.path))}
         self._caller = caller
         self._redact = redact
@@ -58,21 +60,21 @@ class History:
         """The run's own, as it was edited."""
         return self.edit("").get("input", self.journal.get(DATA_KEY, self.run.prompt))
 
-    def edit(self, path: str) -> Edit:
+    def edit(self, path: str) -> StepEdit:
         return self.journal.get(path + EDIT, {})
 
-    def lineage(self, path: str) -> list[Mark] | None:
+    def lineage(self, path: str) -> list[StoredCheckpoint] | None:
         """A step and those around it, the innermost first. None if anything but steps leads to it."""
         if not path:
             return []
         above = self.lineage(mark.owner) if (mark := self.marks.get(path)) else None
         return None if above is None else [self.marks[path], *above]
 
-    def status(self, status: Status) -> Status:
+    def status(self, status: CheckpointStatus) -> CheckpointStatus:
         """An ending closes whatever was still open."""
         return "cancelled" if self.run.ended_at and status in ("paused", "running", "waiting") else status
 
-    def shown(self, value: Any, mark: Mark | None = None) -> Any:
+    def shown(self, value: Any, mark: StoredCheckpoint | None = None) -> Any:
         if mark and mark.withheld and not self._caller.is_admin:
             return None
         return _redacted(value, self._redact)

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection
 
-from agentpool.debugger.history import History
+from agentpool.debugger.history import CheckpointHistory
 from agentpool.errors import Failure
 from agentpool.messages import Message, Reasoning, ToolCall, Usage
-from agentpool.nodes.checkpoints import Mark, Status
+from agentpool.nodes.checkpoints import CheckpointStatus, StoredCheckpoint
 from agentpool.requests import Caller
 from agentpool.store import Session, sessions, transcripts
 
-SpanStatus = Literal[Status, "rejected"]
+SpanStatus = Literal[CheckpointStatus, "rejected"]
 
 _STATUSES: dict[str, SpanStatus] = {
     "complete": "completed",
@@ -46,14 +46,14 @@ class Span:
     reused: bool = False
 
 
-def spans_of(connection: Connection, caller: Caller, history: History) -> list[Span]:
+def spans_of(connection: Connection, caller: Caller, history: CheckpointHistory) -> list[Span]:
     timeline, run = _Timeline(connection, caller, history), history.run
     timeline.add_session(run.session_id, run.node, None, run.started_at or run.created_at, run.usage, None)
     return timeline.finish()
 
 
 class _Timeline:
-    def __init__(self, connection: Connection, caller: Caller, history: History) -> None:
+    def __init__(self, connection: Connection, caller: Caller, history: CheckpointHistory) -> None:
         self._connection = connection
         self._caller = caller
         self._history = history
@@ -66,7 +66,13 @@ class _Timeline:
         }
 
     def add_session(
-        self, session_id: str, node: str, span_id: str | None, began: datetime, total: Usage | None, mark: Mark | None
+        self,
+        session_id: str,
+        node: str,
+        span_id: str | None,
+        began: datetime,
+        total: Usage | None,
+        mark: StoredCheckpoint | None,
     ) -> Usage:
         """Add what happened in a session and below it, and give its usage. `mark` is the nearest step around it."""
         run = self._history.run
@@ -107,7 +113,7 @@ class _Timeline:
             )
         return sorted(self._spans.values(), key=lambda span: (span.started_at, span.kind != "step"))
 
-    def _add_child(self, child: Session, above: str | None, mark: Mark | None) -> Usage:
+    def _add_child(self, child: Session, above: str | None, mark: StoredCheckpoint | None) -> Usage:
         history, node = self._history, child.node or ""
         path = self._paths.get(child.id, child.id)
         mark = history.marks.get(path, mark)
@@ -134,7 +140,7 @@ class _Timeline:
         return usage
 
     def _work(
-        self, messages: Sequence[Message], node: str, parent: str | None, began: datetime, mark: Mark | None
+        self, messages: Sequence[Message], node: str, parent: str | None, began: datetime, mark: StoredCheckpoint | None
     ) -> Iterator[Span]:
         """A message is stamped as it ends, so each model call began when the message before it was stored."""
         shown = self._history.shown
@@ -190,7 +196,7 @@ class _Timeline:
             return span
         return replace(span, parent_id=around[0][0], started_at=max(span.started_at, around[0][1]))
 
-    def _open(self) -> Status:
+    def _open(self) -> CheckpointStatus:
         return self._history.status("waiting" if self._history.run.status == "waiting" else "running")
 
 

@@ -36,7 +36,7 @@ def at_version(node: AnyNode, name: str | None = None) -> AnyNode:
     return _with(node, replace(versions, default=name or versions.default, split={}))
 
 
-class Tuning:
+class PromptTuning:
     """A candidate has a `prompt`, and may have a `model` and any of a version's settings."""
 
     def __init__(self, node: AnyNode) -> None:

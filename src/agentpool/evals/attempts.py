@@ -18,7 +18,7 @@ from agentpool.messages import Message, as_json, as_text
 from agentpool.nodes.node import AnyNode, reply_of
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs import Runner
-from agentpool.runs.traces import Tracer
+from agentpool.runs.traces import TraceBuilder
 from agentpool.store import Run
 
 
@@ -36,7 +36,7 @@ async def attempt(node: AnyNode, case: Case, *, approve: bool, time_limit: float
         options = RunOptions(instructions=conversation.instructions)
         request = replace(request, messages=conversation.messages, data=None, options=options)
     run = await runner.submit(request, node=None if node.is_registered else node)
-    tracer, output, error = Tracer(run), None, None
+    tracer, output, error = TraceBuilder(run), None, None
     try:
         with anyio.fail_after(time_limit):
             await _see_through(runner, caller, run, tracer, approve)
@@ -53,7 +53,7 @@ async def attempt(node: AnyNode, case: Case, *, approve: bool, time_limit: float
     return Attempt(case, output, error, tracer.trace, run.usage, run.id)
 
 
-async def _see_through(runner: Runner, caller: Caller, run: Run, tracer: Tracer, approve: bool) -> None:
+async def _see_through(runner: Runner, caller: Caller, run: Run, tracer: TraceBuilder, approve: bool) -> None:
     async with aclosing(runner.follow(run)) as batches:
         async for batch in batches:
             for record in batch:

@@ -18,7 +18,7 @@ from agentpool.evals.datasets import Case, Dataset
 from agentpool.evals.metrics import Attempt, Metric, Score, exact_match
 from agentpool.evals.reports import CaseResult, Report
 from agentpool.messages import ChatMessage
-from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.graphs.functions import UserFunction
 from agentpool.nodes.node import AnyNode, MessageNode
 
 Target = AnyNode | Callable[[Any], Any]
@@ -73,7 +73,7 @@ async def evaluate(
 
 async def _call(function: Callable[[Any], Any], case: Case, time_limit: float | None) -> Attempt:
     with anyio.move_on_after(time_limit):
-        output = await Function.of(function)(case.input)
+        output = await UserFunction.of(function)(case.input)
         if isinstance(output, ChatMessage):
             reply = cast("ChatMessage[Any]", output)
             return Attempt(case, reply.content, usage=reply.usage, run_id=reply.run_id)
@@ -84,7 +84,7 @@ async def _call(function: Callable[[Any], Any], case: Case, time_limit: float | 
 @dataclass(repr=False)
 class _Scorer(Evaluator[Case, Attempt, None]):
     name: str
-    metric: Function
+    metric: UserFunction
 
     def build_serialization_arguments(self) -> dict[str, Any]:
         return {"name": self.name}
@@ -110,7 +110,7 @@ def _scorers(metrics: Sequence[Metric]) -> list[_Scorer]:
             raise InvalidRequest(f"A metric is a function of an attempt, not {metric!r}.")
         name = _name_of(metric)
         name = f"{name}_{number}" if name in scorers else name
-        scorers[name] = _Scorer(name, Function.of(metric))
+        scorers[name] = _Scorer(name, UserFunction.of(metric))
     return list(scorers.values())
 
 

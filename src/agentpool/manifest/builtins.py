@@ -9,12 +9,12 @@ from pydantic import AfterValidator, ByteSize, Field, PositiveInt, ValidationInf
 
 from agentpool.manifest.openapi import OpenApiConfig
 from agentpool.manifest.permissions import LEVEL_DESCRIPTION, PermissionLevel
-from agentpool.manifest.values import Config, Scope, Size, Text, Timeout
+from agentpool.manifest.values import Config, Size, Text, Timeout, ValidationScope
 
 
 def _find_folder(path: Path, info: ValidationInfo) -> Path:
     scope = info.context
-    if not isinstance(scope, Scope) or path in map(Path, scope.unexpanded):
+    if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
         return path
     try:
         path = scope.folder / path.expanduser()

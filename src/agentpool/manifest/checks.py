@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from agentpool.errors import Problem
-from agentpool.manifest.document import Reader
+from agentpool.errors import ManifestProblem
+from agentpool.manifest.document import DocumentReader
 from agentpool.manifest.nodes import END, START
 from agentpool.manifest.prompt_versions import check_versions
-from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.tree import DocumentItem, SourcePosition
 from agentpool.manifest.values import suggest
 
 _SECTIONS = {"agents": "an agent", "teams": "a team", "graphs": "a graph"}
@@ -21,11 +21,11 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _NAME_ADVICE = "use up to 64 letters, digits, '_', '.' and '-', starting with a letter, a digit or '_'"
 
 
-def node_names(document: Item) -> list[str]:
+def node_names(document: DocumentItem) -> list[str]:
     return [name for section in _SECTIONS for name in document.get(section).entries]
 
 
-def check_structure(document: Item) -> Iterator[Problem]:
+def check_structure(document: DocumentItem) -> Iterator[ManifestProblem]:
     yield from _check_names(document)
     yield from _check_nesting(document)
     yield from check_versions(document)
@@ -36,10 +36,10 @@ def check_structure(document: Item) -> Iterator[Problem]:
 
 def graph_mistakes(graph: Mapping[str, Any]) -> list[str]:
     """What is wrong with the steps and edges of a graph that comes from no file."""
-    return [problem.message for problem in _check_graph(Reader([]).read_data(graph))]
+    return [problem.message for problem in _check_graph(DocumentReader([]).read_data(graph))]
 
 
-def find_cycles(references: Mapping[str, Sequence[Item]]) -> Iterator[tuple[list[str], Place]]:
+def find_cycles(references: Mapping[str, Sequence[DocumentItem]]) -> Iterator[tuple[list[str], SourcePosition]]:
     """Each loop among names, with the place of the reference that closes it."""
     finished: set[str] = set()
     for origin in references:
@@ -55,7 +55,7 @@ def find_cycles(references: Mapping[str, Sequence[Item]]) -> Iterator[tuple[list
                 trail[name] = iter(references[name])
 
 
-def _check_names(document: Item) -> Iterator[Problem]:
+def _check_names(document: DocumentItem) -> Iterator[ManifestProblem]:
     kinds: dict[str, str] = {}
     for section, kind in _SECTIONS.items():
         for name, node in document.get(section).entries.items():
@@ -69,7 +69,7 @@ def _check_names(document: Item) -> Iterator[Problem]:
         yield document.locate(("agents",)).problem("there are no agents; start with agents: {hello: {model: scripted}}")
 
 
-def _check_nesting(document: Item) -> Iterator[Problem]:
+def _check_nesting(document: DocumentItem) -> Iterator[ManifestProblem]:
     parts = {
         name: [part.get(key) for part in node.get(listing).elements]
         for section, listing, key in (("teams", "members", "name"), ("graphs", "steps", "agent"))
@@ -80,7 +80,7 @@ def _check_nesting(document: Item) -> Iterator[Problem]:
         yield place.problem(f"'{cycle[0]}' contains itself: {' -> '.join(cycle)}; break the loop")
 
 
-def _check_skills(document: Item) -> Iterator[Problem]:
+def _check_skills(document: DocumentItem) -> Iterator[ManifestProblem]:
     paths = document.get("skills").get("paths")
     owners = [document.get("catalogue"), *document.get("agents").children()]
     if paths.elements and all(tool.get("paths") != paths for owner in owners for tool in owner.get("tools").elements):
@@ -88,7 +88,7 @@ def _check_skills(document: Item) -> Iterator[Problem]:
         yield paths.place.problem(f"no agent uses these skills; {advice}", "warning")
 
 
-def _check_graph(graph: Item) -> Iterator[Problem]:
+def _check_graph(graph: DocumentItem) -> Iterator[ManifestProblem]:
     listed = graph.get("steps")
     ids = [step.get("id") for step in listed.elements]
     if listed.reported or not ids or not all(step_id.text for step_id in ids):
@@ -107,11 +107,11 @@ def _check_graph(graph: Item) -> Iterator[Problem]:
         yield from _check_paths(edges, steps)
 
 
-def _is_known(name: Item) -> bool:
+def _is_known(name: DocumentItem) -> bool:
     return name.text is not None and not (name.reported or name.unexpanded)
 
 
-def _check_ids(ids: list[Item]) -> Iterator[Problem]:
+def _check_ids(ids: list[DocumentItem]) -> Iterator[ManifestProblem]:
     seen: set[str | None] = set()
     for step_id in ids:
         if step_id.text in (START, END):
@@ -121,7 +121,7 @@ def _check_ids(ids: list[Item]) -> Iterator[Problem]:
         seen.add(step_id.text)
 
 
-def _check_endpoints(edges: Item, steps: list[str]) -> Iterator[Problem]:
+def _check_endpoints(edges: DocumentItem, steps: list[str]) -> Iterator[ManifestProblem]:
     for edge in edges.elements:
         for side, terminal in (("from", START), ("to", END)):
             for name in filter(_is_known, edge.get(side).elements):
@@ -134,7 +134,7 @@ def _check_endpoints(edges: Item, steps: list[str]) -> Iterator[Problem]:
             yield edge.get("map").place.problem("'map' runs a step for each item, and 'end' is no step; remove it")
 
 
-def _check_paths(edges: Item, steps: Mapping[str, Place]) -> Iterator[Problem]:
+def _check_paths(edges: DocumentItem, steps: Mapping[str, SourcePosition]) -> Iterator[ManifestProblem]:
     links: list[tuple[set[str], set[str]]] = [
         (set(edge.get("from").plain()), set(edge.get("to").plain())) for edge in edges.elements
     ]

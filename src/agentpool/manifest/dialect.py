@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest.builtins import SkillFoldersConfig
 from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.conditions import CelCondition
@@ -32,7 +32,7 @@ from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
 from agentpool.manifest.tool_lists import tool_list
 from agentpool.manifest.tools import FunctionToolConfig, StdioMcpServerConfig, WorkerConfig
-from agentpool.manifest.tree import Item
+from agentpool.manifest.tree import DocumentItem
 from agentpool.manifest.values import Config, suggest
 
 PROVIDER_TYPES = {"string": "", "openai": "openai:", "anthropic": "anthropic:", "gemini": "google:"}
@@ -72,10 +72,10 @@ _IMPLIED_TYPES: dict[type[Config], dict[str, str]] = {
 }
 
 
-class Dialect:
+class DialectRewriter:
     """The rewrites for one document. Each leaves alone what it does not recognise, for validation to report."""
 
-    def __init__(self, document: Item, problems: list[Problem]) -> None:
+    def __init__(self, document: DocumentItem, problems: list[ManifestProblem]) -> None:
         self._problems = problems
         self._responses = _named(document.get("responses")).entries
         self._skills = _skill_folders(document.get("skills")).get("paths")
@@ -84,7 +84,7 @@ class Dialect:
         for cycle, place in find_cycles(references):
             problems.append(place.problem(f"a model variant refers to itself: {' -> '.join(cycle)}; break the loop"))
             self._variants |= {name: self._variants[name].silenced() for name in cycle}
-        self._rewrites: dict[type[Config], Callable[[Item], Item]] = {
+        self._rewrites: dict[type[Config], Callable[[DocumentItem], DocumentItem]] = {
             AgentConfig: self._agent,
             FunctionToolConfig: self._tool,
             GraphConfig: _graph,
@@ -98,7 +98,7 @@ class Dialect:
             WorkerConfig: _worker,
         }
 
-    def rewrite(self, item: Item, family: type[Config]) -> Item:
+    def rewrite(self, item: DocumentItem, family: type[Config]) -> DocumentItem:
         """Rewrite an item that stands where `family`, or a union that starts with it, is expected."""
         if item.text is not None and family in SHORTHANDS:
             item = item.under(SHORTHANDS[family])
@@ -117,12 +117,12 @@ class Dialect:
                 item = item.with_default("type", kind)
         return item
 
-    def _refuse(self, item: Item, message: str) -> Item:
+    def _refuse(self, item: DocumentItem, message: str) -> DocumentItem:
         if not item.reported:
             self._problems.append(item.place.problem(message))
         return item.silenced()
 
-    def _manifest(self, item: Item) -> Item:
+    def _manifest(self, item: DocumentItem) -> DocumentItem:
         graphs = item.get("graphs")
         for name, graph in graphs.entries.items():
             if graph.get("name").text not in (None, name):
@@ -140,13 +140,13 @@ class Dialect:
             }
         )
 
-    def _heirs(self, agents: Item) -> Item:
+    def _heirs(self, agents: DocumentItem) -> DocumentItem:
         """The agents, each with the keys that it `inherits` from another and does not set itself."""
         written = agents.entries
         parents = {name: agent.get("inherits") for name, agent in written.items() if "inherits" in agent.entries}
         for cycle, place in find_cycles({name: [parent] for name, parent in parents.items()}):
             self._problems.append(place.problem(f"an agent inherits from itself: {' -> '.join(cycle)}; break the loop"))
-        heirs: dict[str, Item] = {}
+        heirs: dict[str, DocumentItem] = {}
         for name in parents:
             heir, lineage = written[name], [name]
             while (parent := heir.get("inherits")).value is not None and not heir.reported:
@@ -164,18 +164,18 @@ class Dialect:
             heirs[name] = heir.without("inherits")
         return agents.with_entries(heirs) if heirs else agents
 
-    def _agent(self, item: Item) -> Item:
+    def _agent(self, item: DocumentItem) -> DocumentItem:
         if item.get("type").text == "acp" and (provider := item.get("provider")).text == "registry":
             self._refuse(provider, "the provider 'registry' is not supported; name the program in 'command'")
             return item.silenced()
         return _agent(item)
 
-    def _tool(self, item: Item) -> Item:
+    def _tool(self, item: DocumentItem) -> DocumentItem:
         if item.get("type").text == "skills" and item.get("paths").value is None and self._skills.value is not None:
             return item.with_entries({"paths": self._skills})
         return item
 
-    def _model(self, item: Item) -> Item:
+    def _model(self, item: DocumentItem) -> DocumentItem:
         while item.text in self._variants and not item.reported:
             item = self._variants[item.text]
         if item.text == "scripted":
@@ -191,7 +191,7 @@ class Dialect:
             item = item.with_entries({"identifier": identifier.holding(prefix + identifier.text.removeprefix(prefix))})
         return item.without("type")
 
-    def _response(self, item: Item) -> Item:
+    def _response(self, item: DocumentItem) -> DocumentItem:
         if item.text is None:
             return item
         if item.unexpanded:
@@ -200,7 +200,7 @@ class Dialect:
             return self._responses[item.text]
         return self._refuse(item, f"no response is named '{item.text}'; {suggest(item.text, self._responses)}")
 
-    def _response_field(self, item: Item) -> Item:
+    def _response_field(self, item: DocumentItem) -> DocumentItem:
         constraints = item.get("constraints")
         if not constraints.is_map:
             return item
@@ -209,7 +209,7 @@ class Dialect:
             self._refuse(limits[key], f"'{key}' is also set outside 'constraints'; keep one of them")
         return item.without("constraints").with_entries(limits)
 
-    def _mcp_server(self, item: Item) -> Item:
+    def _mcp_server(self, item: DocumentItem) -> DocumentItem:
         item = with_own_keys(item)
         if item.text is not None and item.text.startswith(("http://", "https://")):
             item = item.under("url")
@@ -222,7 +222,7 @@ class Dialect:
         is_sse = (item.get("url").text or "").partition("?")[0].rstrip("/").endswith("/sse")
         return item.with_default("type", "sse") if is_sse else item
 
-    def _storage(self, item: Item) -> Item:
+    def _storage(self, item: DocumentItem) -> DocumentItem:
         providers = item.get("providers")
         if not providers.is_list:
             return item
@@ -241,20 +241,20 @@ class Dialect:
         return item
 
 
-def _named(collection: Item) -> Item:
+def _named(collection: DocumentItem) -> DocumentItem:
     if not collection.is_map:
         return collection
     return collection.holding({name: item.with_default("name", name) for name, item in collection.entries.items()})
 
 
-def _model_names(item: Item) -> Iterator[Item]:
+def _model_names(item: DocumentItem) -> Iterator[DocumentItem]:
     if item.text is not None:
         yield item
     for model in item.get("models").elements:
         yield from _model_names(model)
 
 
-def _agent(item: Item) -> Item:
+def _agent(item: DocumentItem) -> DocumentItem:
     if item.get("type").text == "acp" and "env_vars" in item.entries:
         older, env = item.get("env_vars"), item.get("env")
         if older.is_map and env.is_map:
@@ -269,19 +269,19 @@ def _agent(item: Item) -> Item:
     )
 
 
-def _skill_folders(item: Item) -> Item:
+def _skill_folders(item: DocumentItem) -> DocumentItem:
     return item.under("paths") if item.is_list else item
 
 
-def _worker(item: Item) -> Item:
+def _worker(item: DocumentItem) -> DocumentItem:
     return item.without("type") if item.get("type").text in WORKER_TYPES else item
 
 
-def _graph(item: Item) -> Item:
+def _graph(item: DocumentItem) -> DocumentItem:
     if not item.is_map or item.get("edges").value not in (None, []):
         return item
     ids = [step.get("id") for step in item.get("steps").elements if step.get("id").text]
     place = item.start
-    stops = [Item(START, place), *ids, Item(END, place)]
-    edges = [Item({"from": source, "to": target}, target.place) for source, target in pairwise(stops)]
-    return item.with_entries({"edges": Item(edges, place)})
+    stops = [DocumentItem(START, place), *ids, DocumentItem(END, place)]
+    edges = [DocumentItem({"from": source, "to": target}, target.place) for source, target in pairwise(stops)]
+    return item.with_entries({"edges": DocumentItem(edges, place)})

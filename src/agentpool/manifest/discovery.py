@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentpool.errors import ManifestError, Problem
-from agentpool.manifest.document import Reader
+from agentpool.errors import ManifestError, ManifestProblem
+from agentpool.manifest.document import DocumentReader
 from agentpool.manifest.prompt_versions import VERSIONS_KEY
 from agentpool.manifest.prompts_file import PROMPTS_FILE, literal, read_prompts_file, with_versions
-from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.tree import DocumentItem, SourcePosition
 
 SHARED_MANIFEST = "agents.yml"
 SYSTEM_PROMPT = "system"
@@ -21,7 +21,7 @@ _MODULES = ("agent.py", "__init__.py")
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class DiscoveredAgent:
     """The subfolder in which an agent was found."""
 
     folder: Path
@@ -29,9 +29,11 @@ class Home:
     prompts: Mapping[str, str]
 
 
-def discover(folder: Path, shared: Item, reader: Reader, problems: list[Problem]) -> tuple[Item, dict[str, Home]]:
+def discover(
+    folder: Path, shared: DocumentItem, reader: DocumentReader, problems: list[ManifestProblem]
+) -> tuple[DocumentItem, dict[str, DiscoveredAgent]]:
     """The shared manifest with every subfolder's agent added, and their homes. No code is imported."""
-    agents, homes = dict(shared.get("agents").entries), dict[str, Home]()
+    agents, homes = dict(shared.get("agents").entries), dict[str, DiscoveredAgent]()
     for home in _subfolders(folder):
         try:
             prompts, versions = _read_prompts(home / PROMPTS_FILE)
@@ -40,13 +42,13 @@ def discover(folder: Path, shared: Item, reader: Reader, problems: list[Problem]
                 _check_syntax(module)
         except ManifestError as error:
             problems += error.problems
-            entry, prompts = Item(None, Place(str(home)), reported=True), {}
+            entry, prompts = DocumentItem(None, SourcePosition(str(home)), reported=True), {}
         if home.name in agents:
             problems.append(agents[home.name].start.problem(f"the folder {home} has this name too; rename one"))
-        agents[home.name], homes[home.name] = entry, Home(home.resolve(), prompts)
+        agents[home.name], homes[home.name] = entry, DiscoveredAgent(home.resolve(), prompts)
     if not homes:
         advice = "give each agent a subfolder with an agent.yml, an agent.py or an __init__.py"
-        raise ManifestError([*problems, Place(str(folder)).problem(f"this folder holds no agents; {advice}")])
+        raise ManifestError([*problems, SourcePosition(str(folder)).problem(f"this folder holds no agents; {advice}")])
     return shared.with_entries({"agents": shared.get("agents").holding(agents)}), homes
 
 
@@ -55,23 +57,23 @@ def _subfolders(folder: Path) -> list[Path]:
         visible = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
         return [path for path in visible if _first(path, *ENTRIES, *_MODULES)]
     except OSError as error:
-        raise Place(str(error.filename or folder)).error(f"cannot read this: {error.strerror}") from None
+        raise SourcePosition(str(error.filename or folder)).error(f"cannot read this: {error.strerror}") from None
 
 
 def _first(folder: Path, *names: str) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _read_entry(home: Path, prompts: Mapping[str, str], reader: Reader) -> Item:
+def _read_entry(home: Path, prompts: Mapping[str, str], reader: DocumentReader) -> DocumentItem:
     file, module = _first(home, *ENTRIES), _first(home, *_MODULES)
-    entry = reader.read_file(file, Place(str(file))) if file else Item({}, Place(str(module)))
+    entry = reader.read_file(file, SourcePosition(str(file))) if file else DocumentItem({}, SourcePosition(str(module)))
     if entry.value is None:
         entry = entry.holding({})
     if module and not entry.entries.keys() & {"model", "inherits"}:
         entry = entry.with_default("type", "python")
     kind = entry.get("type").text
     if module and kind == "python" and entry.get("import_path").value is None:
-        return entry.with_entries({"import_path": Item(f"{module.stem}:agent", Place(str(module)))})
+        return entry.with_entries({"import_path": DocumentItem(f"{module.stem}:agent", SourcePosition(str(module)))})
     if not entry.is_map or kind not in (None, "native"):
         return entry
     parts = [_prompt(part, home, prompts) for part in entry.get("system_prompt").as_list().elements]
@@ -80,7 +82,7 @@ def _read_entry(home: Path, prompts: Mapping[str, str], reader: Reader) -> Item:
     return entry.with_entries({"system_prompt": entry.get("system_prompt").holding(parts)}) if parts else entry
 
 
-def _at_home(entry: Item, home: Path, prompts: Mapping[str, str]) -> Item:
+def _at_home(entry: DocumentItem, home: Path, prompts: Mapping[str, str]) -> DocumentItem:
     """Let the parts of an agent's prompt versions name its folder's prompts and files too."""
     config = entry.get(VERSIONS_KEY)
     for name, version in config.get("versions").entries.items():
@@ -93,7 +95,7 @@ def _at_home(entry: Item, home: Path, prompts: Mapping[str, str]) -> Item:
     return entry
 
 
-def _prompt(part: Item, home: Path, prompts: Mapping[str, str]) -> Item:
+def _prompt(part: DocumentItem, home: Path, prompts: Mapping[str, str]) -> DocumentItem:
     """Let a part of a system prompt name the folder's own prompts and files."""
     if (name := part.get("reference").text) and name in prompts:
         return literal(part.holding(prompts[name]))
@@ -102,7 +104,7 @@ def _prompt(part: Item, home: Path, prompts: Mapping[str, str]) -> Item:
     return part
 
 
-def _read_prompts(path: Path) -> tuple[dict[str, str], Item]:
+def _read_prompts(path: Path) -> tuple[dict[str, str], DocumentItem]:
     """The file's texts by name, and its prompt versions."""
     prompts = read_prompts_file(path)
     texts = prompts.without(VERSIONS_KEY)
@@ -116,7 +118,7 @@ def _check_syntax(path: Path) -> None:
     try:
         ast.parse(path.read_bytes(), str(path))
     except SyntaxError as error:
-        place = Place(str(path), error.lineno or 1, error.offset or 1)
+        place = SourcePosition(str(path), error.lineno or 1, error.offset or 1)
         raise place.error(f"this is not valid Python: {error.msg}") from None
     except (OSError, ValueError, RecursionError):
-        raise Place(str(path)).error("cannot read this file as Python") from None
+        raise SourcePosition(str(path)).error("cannot read this file as Python") from None

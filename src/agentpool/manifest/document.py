@@ -11,9 +11,9 @@ from typing import Any, cast
 import yaml
 from yaml.reader import ReaderError
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import ManifestError, ManifestProblem
 from agentpool.manifest.encoding import line_of, read_written
-from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.tree import DocumentItem, SourcePosition
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
@@ -56,20 +56,20 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-class Reader:
+class DocumentReader:
     """Reads the files of one manifest. It collects the problems that it can read past, and raises the others."""
 
-    def __init__(self, problems: list[Problem]) -> None:
+    def __init__(self, problems: list[ManifestProblem]) -> None:
         self._problems = problems
         self._values = 0
         self.files: list[Path] = []
         """Those that were read, absolute."""
 
-    def read_file(self, path: Path, named_at: Place, depth: int = 0) -> Item:
+    def read_file(self, path: Path, named_at: SourcePosition, depth: int = 0) -> DocumentItem:
         try:
             content = read_written(path)
         except UnicodeDecodeError as error:
-            raise Place(str(path), line_of(error)).error(_NOT_TEXT) from None
+            raise SourcePosition(str(path), line_of(error)).error(_NOT_TEXT) from None
         except (OSError, ValueError) as error:
             raise named_at.error(_unreadable(path, error)) from None
         self.files.append(path.absolute())
@@ -77,53 +77,53 @@ class Reader:
             node = cast("yaml.Node | None", cast(Any, yaml).compose(content, _Loader))
         except (yaml.YAMLError, ValueError, OverflowError) as error:
             raise ManifestError([*self._problems, _syntax_problem(path, content, error)]) from None
-        return self._item(node, path, depth) if node else Item(None, Place(str(path)))
+        return self._item(node, path, depth) if node else DocumentItem(None, SourcePosition(str(path)))
 
-    def read_data(self, data: Any, names: tuple[str, ...] = ()) -> Item:
+    def read_data(self, data: Any, names: tuple[str, ...] = ()) -> DocumentItem:
         """Data has no lines, so the path to each value stands in for a file name."""
-        place = Place(f"<{'.'.join(names) or 'manifest'}>")
+        place = SourcePosition(f"<{'.'.join(names) or 'manifest'}>")
         self._count(1, len(names), place)
         if isinstance(data, Mapping):
             entries = cast("Mapping[Any, Any]", data).items()
-            return Item({str(key): self.read_data(value, (*names, str(key))) for key, value in entries}, place)
+            return DocumentItem({str(key): self.read_data(value, (*names, str(key))) for key, value in entries}, place)
         if isinstance(data, list | tuple):
             elements = enumerate(cast("list[Any]", data))
-            return Item([self.read_data(value, (*names, str(index))) for index, value in elements], place)
+            return DocumentItem([self.read_data(value, (*names, str(index))) for index, value in elements], place)
         if isinstance(data, Path):
-            return Item(str(data), place)
-        return Item(data, place, spelling=str(data).lower() if isinstance(data, int | float) else None)
+            return DocumentItem(str(data), place)
+        return DocumentItem(data, place, spelling=str(data).lower() if isinstance(data, int | float) else None)
 
-    def _count(self, values: int, depth: int, place: Place) -> None:
+    def _count(self, values: int, depth: int, place: SourcePosition) -> None:
         self._values += values
         if depth > MAX_DEPTH:
             raise place.error(f"this is nested more than {MAX_DEPTH} deep; does an alias or !include contain itself?")
         if self._values > MAX_VALUES:
             raise place.error(f"the manifest grows past {MAX_VALUES} values; use fewer aliases")
 
-    def _item(self, node: yaml.Node, path: Path, depth: int) -> Item:
-        place = Place(str(path), node.start_mark.line + 1, node.start_mark.column + 1)
+    def _item(self, node: yaml.Node, path: Path, depth: int) -> DocumentItem:
+        place = SourcePosition(str(path), node.start_mark.line + 1, node.start_mark.column + 1)
         self._count(1 + len(node.value) // 100, depth, place)
         if node.tag == _TAG + "map" and isinstance(node, yaml.MappingNode):
-            return Item(self._entries(node, path, depth + 1), place)
+            return DocumentItem(self._entries(node, path, depth + 1), place)
         if node.tag == _TAG + "seq" and isinstance(node, yaml.SequenceNode):
-            return Item([self._item(element, path, depth + 1) for element in node.value], place)
+            return DocumentItem([self._item(element, path, depth + 1) for element in node.value], place)
         if isinstance(node, yaml.ScalarNode):
             if re.search("[\ud800-\udfff]", node.value):
                 return self._refuse(place, r"a \u escape names half a character; write \U and eight digits")
             if node.tag == "!include":
                 return self.read_file(path.parent / node.value, place, depth + 1)
             if node.tag == "!ENV":
-                return Item(f"${{{node.value}}}", place)
+                return DocumentItem(f"${{{node.value}}}", place)
             if node.tag in _SCALARS and re.fullmatch(_SCALARS[node.tag][0], node.value):
                 value = _SCALARS[node.tag][1](node.value)
-                return Item(value, place, spelling=node.value if isinstance(value, int | float) else None)
+                return DocumentItem(value, place, spelling=node.value if isinstance(value, int | float) else None)
         elif node.tag == "!ENV" and len(node.value) == 2 and all(isinstance(n, yaml.ScalarNode) for n in node.value):
-            return Item(f"${{{node.value[0].value}:-{node.value[1].value}}}", place)
+            return DocumentItem(f"${{{node.value[0].value}:-{node.value[1].value}}}", place)
         return self._refuse(place, "this tag cannot be used here; put text that starts with '!' in quotes")
 
-    def _entries(self, node: yaml.MappingNode, path: Path, depth: int) -> dict[str, Item]:
-        merged: dict[str, Item] = {}
-        own: dict[str, Item] = {}
+    def _entries(self, node: yaml.MappingNode, path: Path, depth: int) -> dict[str, DocumentItem]:
+        merged: dict[str, DocumentItem] = {}
+        own: dict[str, DocumentItem] = {}
         for key_node, value_node in node.value:
             key, value = self._item(key_node, path, depth), self._item(value_node, path, depth)
             if key.is_map or key.is_list:
@@ -139,9 +139,9 @@ class Reader:
                 own[name] = replace(value, key_place=key.place)
         return merged | own
 
-    def _refuse(self, place: Place, message: str) -> Item:
+    def _refuse(self, place: SourcePosition, message: str) -> DocumentItem:
         self._problems.append(place.problem(message))
-        return Item("", place, reported=True)
+        return DocumentItem("", place, reported=True)
 
 
 def _unreadable(path: Path, error: Exception) -> str:
@@ -152,24 +152,24 @@ def _unreadable(path: Path, error: Exception) -> str:
     return f"cannot read {path}: {error.strerror if isinstance(error, OSError) else error}"
 
 
-def _syntax_problem(path: Path, content: str, error: Exception) -> Problem:
+def _syntax_problem(path: Path, content: str, error: Exception) -> ManifestProblem:
     """Says what PyYAML found, without its excerpt of the file, which could hold a secret."""
     if isinstance(error, ReaderError):
-        return Place(str(path), content.count("\n", 0, error.position) + 1).problem(_NOT_TEXT)
+        return SourcePosition(str(path), content.count("\n", 0, error.position) + 1).problem(_NOT_TEXT)
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return Place(str(path)).problem("this is not valid YAML: an escape or a directive is out of range")
+        return SourcePosition(str(path)).problem("this is not valid YAML: an escape or a directive is out of range")
     mark, found = error.problem_mark, error.problem or ""
     unclosed = "end of stream" in found or "stream end" in found or "could not find" in found
     if unclosed and error.context_mark:
         mark = error.context_mark
     lines = content.splitlines()
     line = lines[mark.line] if mark.line < len(lines) else ""
-    place = Place(str(path), mark.line + 1, mark.column + 1)
+    place = SourcePosition(str(path), mark.line + 1, mark.column + 1)
     if "'\\t'" in found or "\t" in line[: len(line) - len(line.lstrip())]:
         return place.problem("YAML does not allow a tab here; use spaces")
     for number, earlier in enumerate(lines[: mark.line + 1], 1):
         if space := re.match(r" *(-|[\w-]+:)?\xa0", earlier):
-            return Place(str(path), number, space.end()).problem("this is a no-break space; type a plain one")
+            return SourcePosition(str(path), number, space.end()).problem("this is a no-break space; type a plain one")
     if line.startswith("```"):
         advice = "remove the ``` lines around it"
     elif "another document" in found:

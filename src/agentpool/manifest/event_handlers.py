@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Literal
 
-from agentpool.errors import Problem
-from agentpool.manifest.tree import Item
+from agentpool.errors import ManifestProblem
+from agentpool.manifest.tree import DocumentItem
 
 EventHandler = Literal["simple", "detailed"]
 
 _UNSUPPORTED = "this event handler is not supported, and is ignored; use simple, detailed or 'listeners'"
 
 
-def handler_names(handlers: Item, problems: list[Problem]) -> Item:
+def handler_names(handlers: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
     """The names of the built-in handlers in a list. Others only watch, so a node does the same without them."""
-    names: list[Item] = []
+    names: list[DocumentItem] = []
     for entry in handlers.as_list().elements:
         named = entry.with_default("handler", "simple")
         if entry.text is not None and entry.text.isidentifier():

@@ -15,7 +15,7 @@ from typing import Any
 from agentpool.errors import AgentPoolError
 from agentpool.manifest.packages import full_name, is_isolated
 from agentpool.manifest.source_files import SourceFiles, Stamp, discard_bytecode, file_of
-from agentpool.manifest.tree import Place
+from agentpool.manifest.tree import SourcePosition
 from agentpool.manifest.values import suggest
 
 _lock = threading.RLock()
@@ -29,7 +29,7 @@ _sources: dict[Path, SourceFiles] = {}
 class ImportFailed(AgentPoolError):
     """An import path leads nowhere, or its module failed while it was imported."""
 
-    def __init__(self, message: str, place: Place | None = None) -> None:
+    def __init__(self, message: str, place: SourcePosition | None = None) -> None:
         super().__init__(message)
         self.place = place
         """The line of the folder's own code that raised."""
@@ -148,11 +148,11 @@ def _import_module(name: str, import_path: str, folder: Path) -> ModuleType | No
         raise ImportFailed(message, _last_line_in(folder, error)) from error
 
 
-def _last_line_in(folder: Path, error: BaseException) -> Place | None:
+def _last_line_in(folder: Path, error: BaseException) -> SourcePosition | None:
     lines = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         lines.append((error.filename, error.lineno))
-    own = [Place(file, line or 1) for file, line in lines if Path(file).is_relative_to(folder)]
+    own = [SourcePosition(file, line or 1) for file, line in lines if Path(file).is_relative_to(folder)]
     return next((place for place in reversed(own) if "site-packages" not in Path(place.file).parts), None)
 
 

@@ -10,17 +10,17 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import ManifestError, ManifestProblem
 from agentpool.manifest.checks import check_structure, node_names
-from agentpool.manifest.discovery import SHARED_MANIFEST, Home, discover
-from agentpool.manifest.document import MAX_DEPTH, Reader
+from agentpool.manifest.discovery import SHARED_MANIFEST, DiscoveredAgent, discover
+from agentpool.manifest.document import MAX_DEPTH, DocumentReader
 from agentpool.manifest.mcp_json import joined, with_own_variables
 from agentpool.manifest.metrics import evident_metric_mistakes
 from agentpool.manifest.prompts_file import with_shared_versions
-from agentpool.manifest.root import Manifest, Origin
+from agentpool.manifest.root import Manifest, ManifestOrigin
 from agentpool.manifest.shape import explain, normalise
-from agentpool.manifest.tree import Item, Place
-from agentpool.manifest.values import Scope
+from agentpool.manifest.tree import DocumentItem, SourcePosition
+from agentpool.manifest.values import ValidationScope
 from agentpool.manifest.variables import as_exported, expand, find_secrets, read_dotenv, redact
 
 ANCHOR_PREFIXES = ("x-", "_", ".")
@@ -40,7 +40,7 @@ def load_manifest(path: str | Path, *, allow_unset: bool = False, exported: Coll
     if path.is_dir():
         return _Loading(path.absolute(), unset, exported).discover(path)
     loading = _Loading(path.absolute().parent, unset, exported)
-    return loading.finish(loading.reader.read_file(path, Place(str(path))), path)
+    return loading.finish(loading.reader.read_file(path, SourcePosition(str(path))), path)
 
 
 def parse_manifest(data: Mapping[str, Any], folder: str | Path) -> Manifest:
@@ -58,25 +58,25 @@ class _Loading:
         self._folder = Path(os.path.realpath(folder))
         self._unset: Literal["error", "warning"] = unset
         real = {name: value for name, value in os.environ.items() if name not in exported}
-        self._problems: list[Problem] = []
+        self._problems: list[ManifestProblem] = []
         self._dotenv = read_dotenv(self._folder, real, self._problems)
         self._environment = self._dotenv | real
         self._inherited: set[str] = set()
-        self.reader = Reader(self._problems)
+        self.reader = DocumentReader(self._problems)
 
-    def finish(self, document: Item, path: Path | None) -> Manifest:
+    def finish(self, document: DocumentItem, path: Path | None) -> Manifest:
         lineage = (os.path.realpath(path),) if path else ()
         document = self._inherit(document, path.parent if path else self._folder, lineage)
         return self._check(document, self._folder / path.name if path else None, {})
 
     def discover(self, folder: Path) -> Manifest:
-        path, shared = folder / SHARED_MANIFEST, Item({}, Place(str(folder)))
+        path, shared = folder / SHARED_MANIFEST, DocumentItem({}, SourcePosition(str(folder)))
         if path.is_file():
             shared = self._inherit(self.reader.read_file(path, shared.place), folder, (os.path.realpath(path),))
         document, homes = discover(folder, shared, self.reader, self._problems)
         return self._check(document, self._folder, homes)
 
-    def _check(self, document: Item, path: Path | None, homes: Mapping[str, Home]) -> Manifest:
+    def _check(self, document: DocumentItem, path: Path | None, homes: Mapping[str, DiscoveredAgent]) -> Manifest:
         if path:
             document = with_shared_versions(document, self._folder, self._problems)
         document = with_own_variables(document, self._folder, self._problems)
@@ -95,11 +95,11 @@ class _Loading:
             raise ManifestError(problems)
         files = tuple(dict.fromkeys(self.reader.files))
         added = {as_exported(name): as_exported(value) for name, value in self._dotenv.items()}
-        origin = Origin(self._folder, path, document, tuple(problems), secrets, added, homes, files)
+        origin = ManifestOrigin(self._folder, path, document, tuple(problems), secrets, added, homes, files)
         return manifest.loaded_from(origin)
 
-    def _validate(self, document: Item) -> Manifest | None:
-        scope = Scope(
+    def _validate(self, document: DocumentItem) -> Manifest | None:
+        scope = ValidationScope(
             folder=self._folder,
             nodes=node_names(document),
             prompts=document.get("prompts").get("system_prompts").entries,
@@ -112,7 +112,7 @@ class _Loading:
             self._problems.extend(explain(error, document))
             return None
 
-    def _inherit(self, document: Item, folder: Path, lineage: tuple[str, ...]) -> Item:
+    def _inherit(self, document: DocumentItem, folder: Path, lineage: tuple[str, ...]) -> DocumentItem:
         """The document on top of the files that it inherits. A file that is reached twice counts once."""
         if not document.is_map:
             found = "is empty" if document.value is None else "must be a map of keys"
@@ -137,7 +137,7 @@ class _Loading:
         return _merge(base, document.without("INHERIT", *anchors))
 
 
-def _merge(parent: Item, child: Item, key: str = "") -> Item:
+def _merge(parent: DocumentItem, child: DocumentItem, key: str = "") -> DocumentItem:
     if key == "mcp_servers" and (servers := joined(parent, child)):
         return servers
     if parent.is_list and child.is_list:

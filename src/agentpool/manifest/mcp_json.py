@@ -7,9 +7,9 @@ import re
 from io import StringIO
 from pathlib import Path
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest.encoding import read_written
-from agentpool.manifest.tree import Item
+from agentpool.manifest.tree import DocumentItem
 
 WRAPPER_KEYS = ("mcpServers", "servers")
 HTTP_TYPES = ("http", "streamableHttp", "streamable_http")
@@ -22,7 +22,7 @@ _EDITOR_VARIABLE = re.compile(
 )
 
 
-def servers_by_name(servers: Item) -> dict[str, Item] | None:
+def servers_by_name(servers: DocumentItem) -> dict[str, DocumentItem] | None:
     """The entries of a map of servers, or of a whole file that holds one. None for anything else."""
     for key in WRAPPER_KEYS:
         inner = servers.get(key)
@@ -31,24 +31,24 @@ def servers_by_name(servers: Item) -> dict[str, Item] | None:
     return servers.entries if servers.is_map and not _is_server(servers) else None
 
 
-def joined(parent: Item, child: Item) -> Item | None:
+def joined(parent: DocumentItem, child: DocumentItem) -> DocumentItem | None:
     """The servers of an inherited file and of its heir, if one has a list and the other a map."""
     if not ((parent.is_list and child.is_map) or (parent.is_map and child.is_list)):
         return None
     return child.holding([*_as_list(parent), *_as_list(child)])
 
 
-def _as_list(servers: Item) -> list[Item]:
+def _as_list(servers: DocumentItem) -> list[DocumentItem]:
     if (named := servers_by_name(servers)) is None:
         return servers.as_list().elements
     return [server.with_default("name", name) for name, server in named.items()]
 
 
-def _is_server(item: Item) -> bool:
+def _is_server(item: DocumentItem) -> bool:
     return any(item.get(key).text is not None for key in ("command", "url", "type"))
 
 
-def with_own_keys(server: Item) -> Item:
+def with_own_keys(server: DocumentItem) -> DocumentItem:
     """One server, with the manifest's spelling of each key."""
     if not server.is_map:
         return server
@@ -62,7 +62,9 @@ def with_own_keys(server: Item) -> Item:
     return server.without(*NOTE_KEYS)
 
 
-def with_own_variables(item: Item, folder: Path, problems: list[Problem], *, in_servers: bool = False) -> Item:
+def with_own_variables(
+    item: DocumentItem, folder: Path, problems: list[ManifestProblem], *, in_servers: bool = False
+) -> DocumentItem:
     """The document, with editors' variables such as `${env:NAME}` under `mcp_servers` in the manifest's syntax."""
     if item.is_map:
         item = item.holding(
@@ -99,7 +101,7 @@ def with_own_variables(item: Item, folder: Path, problems: list[Problem], *, in_
     return item.holding(_EDITOR_VARIABLE.sub(substitute, item.value))
 
 
-def _with_env_file(server: Item, folder: Path, problems: list[Problem]) -> Item:
+def _with_env_file(server: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
     """The variables of the server's `envFile` join its `env`, which goes first."""
     if (file := server.get("envFile")).text is None:
         return server

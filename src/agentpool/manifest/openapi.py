@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
 
 from agentpool.manifest.permissions import LEVEL_DESCRIPTION, PermissionLevel
-from agentpool.manifest.values import Config, Scope, Size, Text, Timeout, Url, checked
+from agentpool.manifest.values import Config, Size, Text, Timeout, Url, ValidationScope, checked
 
 
 def is_url(spec: str) -> bool:
@@ -17,7 +17,7 @@ def is_url(spec: str) -> bool:
 
 def _find_spec(spec: str, info: ValidationInfo) -> str:
     scope = info.context
-    if not isinstance(scope, Scope) or spec in scope.unexpanded or is_url(spec):
+    if not isinstance(scope, ValidationScope) or spec in scope.unexpanded or is_url(spec):
         return spec
     path = scope.folder / spec
     try:

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest.models import Thinking
 from agentpool.manifest.prompts import PromptConfig
-from agentpool.manifest.tree import Item
+from agentpool.manifest.tree import DocumentItem
 from agentpool.manifest.values import Config, suggest
 
 VERSIONS_KEY = "prompt_versions"
@@ -54,7 +54,7 @@ class PromptVersionsConfig(Config):
     )
 
 
-def check_versions(document: Item) -> Iterator[Problem]:
+def check_versions(document: DocumentItem) -> Iterator[ManifestProblem]:
     variants = document.get("model_variants").entries
     for agent in document.get("agents").children():
         config = agent.get(VERSIONS_KEY)

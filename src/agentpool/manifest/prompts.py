@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from agentpool.manifest.encoding import read_written
-from agentpool.manifest.values import Config, ImportPath, NodeRef, Scope, Text, check_template, declared
+from agentpool.manifest.values import Config, ImportPath, NodeRef, Text, ValidationScope, check_template, declared
 
 
 class StaticPromptConfig(Config):
@@ -30,7 +30,7 @@ class FilePromptConfig(Config):
     def _find(cls, path: Path, info: ValidationInfo) -> Path:
         """Make the path absolute, and see that the file can be used."""
         scope = info.context
-        if not isinstance(scope, Scope) or path in map(Path, scope.unexpanded):
+        if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
             return path
         path = scope.folder / path
         try:

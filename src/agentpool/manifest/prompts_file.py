@@ -8,58 +8,58 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from agentpool.errors import ManifestError, Problem
+from agentpool.errors import ManifestError, ManifestProblem
 from agentpool.manifest.document import MAX_DEPTH
 from agentpool.manifest.encoding import read_written
 from agentpool.manifest.prompt_versions import VERSIONS_KEY
-from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.tree import DocumentItem, SourcePosition
 
 PROMPTS_FILE = "prompts.json"
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:]+')
 
 
-def read_prompts_file(path: Path) -> Item:
+def read_prompts_file(path: Path) -> DocumentItem:
     """Its JSON, or an empty map if there is no such file. Raises `ManifestError`."""
     if not path.is_file():
-        return Item({}, Place(str(path)))
+        return DocumentItem({}, SourcePosition(str(path)))
     try:
         text = read_written(path)
         json.dumps(json.loads(text), ensure_ascii=False).encode()  # an escape may name half a character
     except json.JSONDecodeError as error:
-        raise Place(str(path), error.lineno, error.colno).error(f"this is not JSON: {error.msg}") from None
+        raise SourcePosition(str(path), error.lineno, error.colno).error(f"this is not JSON: {error.msg}") from None
     except (OSError, ValueError, RecursionError):
-        raise Place(str(path)).error("cannot read this file; it must be readable JSON, in UTF-8") from None
+        raise SourcePosition(str(path)).error("cannot read this file; it must be readable JSON, in UTF-8") from None
     tokens = _tokens(text, path)
     return _item(*next(tokens), tokens, depth=0)
 
 
-def _tokens(text: str, path: Path) -> Iterator[tuple[str, Place]]:
+def _tokens(text: str, path: Path) -> Iterator[tuple[str, SourcePosition]]:
     """The scalars and brackets of valid JSON. `json` itself does not say where it found them."""
     for number, line in enumerate(text.split("\n"), 1):
-        yield from ((token[0], Place(str(path), number, token.start() + 1)) for token in _TOKEN.finditer(line))
+        yield from ((token[0], SourcePosition(str(path), number, token.start() + 1)) for token in _TOKEN.finditer(line))
 
 
-def _item(token: str, place: Place, rest: Iterator[tuple[str, Place]], depth: int) -> Item:
+def _item(token: str, place: SourcePosition, rest: Iterator[tuple[str, SourcePosition]], depth: int) -> DocumentItem:
     if token not in ("[", "{"):
         value = json.loads(token)
-        return Item(value, place, spelling=token if isinstance(value, int | float) else None)
+        return DocumentItem(value, place, spelling=token if isinstance(value, int | float) else None)
     if depth > MAX_DEPTH:
         raise place.error(f"this is nested more than {MAX_DEPTH} deep")
-    children: list[Item] = []
+    children: list[DocumentItem] = []
     while (following := next(rest))[0] not in ("]", "}"):
         children.append(_item(*following, rest, depth + 1))
     if token == "[":
-        return Item(children, place)
-    entries: dict[str, Item] = {}
+        return DocumentItem(children, place)
+    entries: dict[str, DocumentItem] = {}
     for key, entry in zip(children[::2], children[1::2], strict=True):
         if key.value in entries:
             raise key.place.error(f"'{key.value}' is set twice; keep one of them")
         entries[key.value] = replace(entry, key_place=key.place)
-    return Item(entries, place)
+    return DocumentItem(entries, place)
 
 
-def literal(item: Item) -> Item:
+def literal(item: DocumentItem) -> DocumentItem:
     """The file's texts are used as they are, so nothing in them is a variable."""
     if item.is_map:
         return item.holding({key: literal(entry) for key, entry in item.entries.items()})
@@ -68,7 +68,7 @@ def literal(item: Item) -> Item:
     return item.holding(item.value.replace("${", "$${")) if isinstance(item.value, str) else item
 
 
-def with_versions(agent: Item, added: Item, problems: list[Problem]) -> Item:
+def with_versions(agent: DocumentItem, added: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
     """An agent's entry with a prompts file's versions too. The file's `default` and `split` win."""
     own, added = agent.get(VERSIONS_KEY), literal(added)
     if added.value is None or not agent.is_map or not (own.is_map or own.value is None):
@@ -83,7 +83,7 @@ def with_versions(agent: Item, added: Item, problems: list[Problem]) -> Item:
     return agent.with_entries({VERSIONS_KEY: added})
 
 
-def with_shared_versions(document: Item, folder: Path, problems: list[Problem]) -> Item:
+def with_shared_versions(document: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
     """The document with the versions of the prompts file in its folder, which lists them by agent."""
     path, agents = folder / PROMPTS_FILE, document.get("agents")
     try:

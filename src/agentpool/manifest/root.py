@@ -9,10 +9,10 @@ from typing import Self, TypeVar, cast
 
 from pydantic import Field, PrivateAttr
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest.builtins import SkillFoldersConfig
 from agentpool.manifest.catalogue import BuilderConfig, CatalogueConfig, StoredAgentsConfig
-from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, Home
+from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, DiscoveredAgent
 from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
 from agentpool.manifest.limits import LimitsConfig
 from agentpool.manifest.middleware import ListenersConfig, MiddlewareConfig
@@ -24,26 +24,26 @@ from agentpool.manifest.resilience import ResilienceConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig, TracingConfig
 from agentpool.manifest.tools import McpServerConfig
-from agentpool.manifest.tree import Item, Loc, Place
+from agentpool.manifest.tree import DocumentItem, Loc, SourcePosition
 from agentpool.manifest.values import Config, NodeRef
 from agentpool.manifest.variables import redact
 
 Kind = TypeVar("Kind", bound=Config)
 
-NO_FILE = Place("<manifest>")
+NO_FILE = SourcePosition("<manifest>")
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class ManifestOrigin:
     """What loading learned, besides the values."""
 
     folder: Path = field(default_factory=Path.cwd)
     path: Path | None = None
-    document: Item = field(default_factory=lambda: Item(None, NO_FILE))
-    warnings: tuple[Problem, ...] = ()
+    document: DocumentItem = field(default_factory=lambda: DocumentItem(None, NO_FILE))
+    warnings: tuple[ManifestProblem, ...] = ()
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     environment: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
-    homes: Mapping[str, Home] = field(default_factory=dict[str, Home])
+    homes: Mapping[str, DiscoveredAgent] = field(default_factory=dict[str, DiscoveredAgent])
     files: tuple[Path, ...] = ()
 
 
@@ -74,9 +74,9 @@ class Manifest(Config):
     server: ServerConfig = Field(default_factory=ServerConfig, description="Settings for the daemon.")
     tracing: TracingConfig | None = Field(default=None, description="Where OpenTelemetry traces are sent.")
 
-    _origin: Origin = PrivateAttr(default_factory=Origin)
+    _origin: ManifestOrigin = PrivateAttr(default_factory=ManifestOrigin)
 
-    def loaded_from(self, origin: Origin) -> Self:
+    def loaded_from(self, origin: ManifestOrigin) -> Self:
         manifest = self.model_copy()
         manifest._origin = origin
         return manifest
@@ -114,12 +114,12 @@ class Manifest(Config):
         return [*self._origin.files, *entries, *[self.folder / SHARED_MANIFEST] * bool(entries)]
 
     @property
-    def homes(self) -> Mapping[str, Home]:
+    def homes(self) -> Mapping[str, DiscoveredAgent]:
         """The subfolder of each agent that was found in one."""
         return self._origin.homes
 
     @property
-    def warnings(self) -> tuple[Problem, ...]:
+    def warnings(self) -> tuple[ManifestProblem, ...]:
         return self._origin.warnings
 
     @property
@@ -132,7 +132,7 @@ class Manifest(Config):
         """The variables that `.env` adds to the real environment."""
         return self._origin.environment
 
-    def problem(self, loc: Loc, message: str, place: Place | None = None) -> Problem:
+    def problem(self, loc: Loc, message: str, place: SourcePosition | None = None) -> ManifestProblem:
         """An error at `place`, or else where the value at `loc` was written. `loc` follows these models' fields."""
         return (place or self._origin.document.locate(loc)).problem(redact(message, self.secrets))
 

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from agentpool.errors import Problem
-from agentpool.manifest.dialect import Dialect
+from agentpool.errors import ManifestProblem
+from agentpool.manifest.dialect import DialectRewriter
 from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES
 from agentpool.manifest.root import Manifest
-from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.tree import DocumentItem, SourcePosition
 from agentpool.manifest.unsupported import TOOLSETS, unsupported_key, unsupported_type
 from agentpool.manifest.values import Config, nearest, suggest
 
@@ -39,12 +39,12 @@ _WORDING = {
 class _Fitter:
     """Walks a document and the models' annotations together, applying the dialect and removing unknown keys."""
 
-    def __init__(self, document: Item, problems: list[Problem]) -> None:
-        self._dialect = Dialect(document, problems)
+    def __init__(self, document: DocumentItem, problems: list[ManifestProblem]) -> None:
+        self._dialect = DialectRewriter(document, problems)
         self._problems = problems
         self._values = 0
 
-    def fit(self, item: Item, annotation: Any, depth: int = 0) -> Item:
+    def fit(self, item: DocumentItem, annotation: Any, depth: int = 0) -> DocumentItem:
         self._values += 1
         if self._values > 2 * MAX_VALUES or depth > MAX_DEPTH:
             raise item.place.error("the manifest grows too large here; nest fewer model variants")
@@ -60,7 +60,7 @@ class _Fitter:
             return item.holding({key: self.fit(entry, arguments[1], depth + 1) for key, entry in item.entries.items()})
         return _fit_scalar(item, kinds)
 
-    def _fit_config(self, item: Item, union: list[type[Config]], depth: int) -> Item:
+    def _fit_config(self, item: DocumentItem, union: list[type[Config]], depth: int) -> DocumentItem:
         item = self._dialect.rewrite(item, union[0])
         if item.reported or not item.is_map:
             return item
@@ -72,7 +72,7 @@ class _Fitter:
                 return item.silenced()
             model = types[kind.text]
         fields = _fields(model)
-        entries: dict[str, Item] = {}
+        entries: dict[str, DocumentItem] = {}
         for key, entry in item.entries.items():
             if key not in fields:
                 entries |= self._refuse_key(model, key, item)
@@ -80,14 +80,14 @@ class _Fitter:
                 entries[key] = self.fit(entry, fields[key], depth + 1)
         return item.holding(entries)
 
-    def _refuse_type(self, kind: Item, family: type[Config], types: list[str]) -> None:
+    def _refuse_type(self, kind: DocumentItem, family: type[Config], types: list[str]) -> None:
         name = kind.text or ""
         if problem := unsupported_type(family, kind, types):
             self._problems.append(problem)
         elif not kind.reported:
             self._problems.append(kind.place.problem(f"unknown type '{name}'; {suggest(name, types)}"))
 
-    def _refuse_key(self, model: type[Config], key: str, item: Item) -> dict[str, Item]:
+    def _refuse_key(self, model: type[Config], key: str, item: DocumentItem) -> dict[str, DocumentItem]:
         """Report a key. If it is misspelt, return it under its likely name, so that it is not also reported missing."""
         entry = item.get(key)
         if problem := unsupported_key(model, key, entry):
@@ -105,7 +105,7 @@ class _Fitter:
         return {meant: entry.silenced()} if meant and item.get(meant).value is None else {}
 
 
-def _fit_scalar(item: Item, kinds: list[Any]) -> Item:
+def _fit_scalar(item: DocumentItem, kinds: list[Any]) -> DocumentItem:
     takes_text = str in kinds
     if item.unexpanded and not takes_text and get_origin(kinds[0]) not in (list, tuple, dict):
         # Its value is unknown, so any valid one may stand in for it.
@@ -139,14 +139,14 @@ def _types(model: type[Config]) -> tuple[str, ...]:
     return get_args(_fields(model).get("type"))
 
 
-def normalise(document: Item, problems: list[Problem]) -> Item:
+def normalise(document: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
     """The document in the models' one form. What cannot be brought into it is added to `problems`."""
     return _Fitter(document, problems).fit(document, Manifest)
 
 
-def explain(error: ValidationError, document: Item) -> list[Problem]:
+def explain(error: ValidationError, document: DocumentItem) -> list[ManifestProblem]:
     """One problem for each mistake, even for one in a variant or a response that many agents use."""
-    problems: dict[tuple[Place, str], Problem] = {}
+    problems: dict[tuple[SourcePosition, str], ManifestProblem] = {}
     for details in error.errors(include_url=False, include_input=False):
         if found := _follow(document, details):
             item, label = found
@@ -157,7 +157,7 @@ def explain(error: ValidationError, document: Item) -> list[Problem]:
     return list(problems.values())
 
 
-def _follow(item: Item, details: ErrorDetails) -> tuple[Item, str] | None:
+def _follow(item: DocumentItem, details: ErrorDetails) -> tuple[DocumentItem, str] | None:
     """The item that an error is about, and its name. None if its problem has been reported."""
     label, steps = "manifest", list(details["loc"])
     while steps and not item.reported:
@@ -171,7 +171,7 @@ def _follow(item: Item, details: ErrorDetails) -> tuple[Item, str] | None:
     return None if item.reported else (item, label)
 
 
-def _wording(details: ErrorDetails, item: Item) -> str:
+def _wording(details: ErrorDetails, item: DocumentItem) -> str:
     kind, context = details["type"], details.get("ctx", {})
     if kind == "missing":
         return f"the key '{details['loc'][-1]}' is missing; add it"

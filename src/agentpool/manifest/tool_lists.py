@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from agentpool.manifest.tree import Item
+from agentpool.manifest.tree import DocumentItem
 
 _SHELLS = ("bash", "process_management", "execution")
 _FILE_TOOLS = ("read", "grep", "list_directory")
 _BUNDLES = ("file_access", "code", "search", "skills", "plan", "question", "resources")
 
 
-def tool_list(agent: Item) -> Item:
+def tool_list(agent: DocumentItem) -> DocumentItem:
     entries = [entry for key in ("tools", "toolsets") for entry in agent.get(key).as_list().elements]
     tools = [tool for entry in entries for tool in _functions(entry)]
     return agent.get("tools").holding([tool for index, tool in enumerate(tools) if not _is_covered(index, tools)])
 
 
-def _functions(entry: Item) -> list[Item]:
+def _functions(entry: DocumentItem) -> list[DocumentItem]:
     """The functions of an `import_tools` entry, each with the options that the entry sets for all."""
     if entry.get("type").text != "import_tools":
         return [entry]
@@ -24,7 +24,7 @@ def _functions(entry: Item) -> list[Item]:
     return [tool.holding(shared | tool.entries) for tool in tools or [entry.holding({})]]
 
 
-def _is_covered(index: int, tools: list[Item]) -> bool:
+def _is_covered(index: int, tools: list[DocumentItem]) -> bool:
     """Whether another toolset with the same options gives all that this one does."""
     kind = tools[index].get("type").text
     if kind in _SHELLS:

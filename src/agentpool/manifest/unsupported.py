@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest.builtins import BuiltinConfig, SkillFoldersConfig
 from agentpool.manifest.external import AcpAgentConfig, AguiAgentConfig, ExternalAgentConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedModelConfig
@@ -27,13 +27,13 @@ from agentpool.manifest.tools import (
     SubagentToolConfig,
     WorkerConfig,
 )
-from agentpool.manifest.tree import Item
+from agentpool.manifest.tree import DocumentItem
 from agentpool.manifest.triggers import TimeTriggerConfig, WebhookTriggerConfig
 from agentpool.manifest.values import Config
 
 
 @dataclass(frozen=True, slots=True)
-class Keys:
+class UnsupportedKeys:
     owners: tuple[type[Config], ...]
     errors: str = ""  # ignoring one would change what an agent does, or who may reach it
     warnings: str = ""
@@ -41,47 +41,49 @@ class Keys:
 
 
 KEYS = (
-    Keys(
+    UnsupportedKeys(
         (Manifest,),
         errors="file_agents jobs resources compaction conversion pool_server team_mode",
         warnings="observability session_pool acp opencode include_packages",
     ),
-    Keys((WebhookTriggerConfig,), errors="port path"),
-    Keys(
+    UnsupportedKeys((WebhookTriggerConfig,), errors="port path"),
+    UnsupportedKeys(
         (AgentConfig,),
         errors="resilience hooks environment knowledge session tool_mode",
         warnings="avatar debug",
     ),
-    Keys(
+    UnsupportedKeys(
         (ExternalAgentConfig,),
         errors="hooks environment requires_tool_confirmation mcp_servers",
         warnings="avatar debug",
     ),
-    Keys((AcpAgentConfig,), errors="registry_id extra_args"),
-    Keys((AcpAgentConfig,), errors="tools toolsets", instead="give an ACP agent its tools through 'mcp_servers'"),
-    Keys((AguiAgentConfig,), errors="startup_command", warnings="startup_delay"),
-    Keys(
+    UnsupportedKeys((AcpAgentConfig,), errors="registry_id extra_args"),
+    UnsupportedKeys(
+        (AcpAgentConfig,), errors="tools toolsets", instead="give an ACP agent its tools through 'mcp_servers'"
+    ),
+    UnsupportedKeys((AguiAgentConfig,), errors="startup_command", warnings="startup_delay"),
+    UnsupportedKeys(
         (ExternalAgentConfig,),
         errors="tools toolsets model system_prompt system_prompts",
         instead="an external agent has its own; set it in that agent's settings or code",
     ),
-    Keys((TeamConfig,), errors="mcp_servers"),
-    Keys((GraphConfig,), errors="joins"),
-    Keys((StepConfig,), errors="shared_prompt mcp_servers member_retry_attempts member_retry_delay"),
-    Keys((EdgeConfig,), errors="stop_condition join mode async delay", warnings="priority"),
-    Keys(
+    UnsupportedKeys((TeamConfig,), errors="mcp_servers"),
+    UnsupportedKeys((GraphConfig,), errors="joins"),
+    UnsupportedKeys((StepConfig,), errors="shared_prompt mcp_servers member_retry_attempts member_retry_delay"),
+    UnsupportedKeys((EdgeConfig,), errors="stop_condition join mode async delay", warnings="priority"),
+    UnsupportedKeys(
         (ConnectionConfig,),
         errors="exit_condition delay queued queue_strategy wait_for_completion",
         warnings="priority",
     ),
-    Keys((WorkerConfig,), errors="reset_history_on_run"),
-    Keys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
-    Keys((ScriptedModelConfig,), errors="resilience"),
-    Keys(
+    UnsupportedKeys((WorkerConfig,), errors="reset_history_on_run"),
+    UnsupportedKeys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
+    UnsupportedKeys((ScriptedModelConfig,), errors="resilience"),
+    UnsupportedKeys(
         (ProviderModelConfig,),
         errors="thinking_budget",
     ),
-    Keys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
+    UnsupportedKeys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
 )
 
 # Other manifests give these many options. A key that resembles none of ours is taken for one of those.
@@ -130,7 +132,7 @@ INSTEAD = {
 }
 
 
-def unsupported_key(owner: type[Config], key: str, item: Item) -> Problem | None:
+def unsupported_key(owner: type[Config], key: str, item: DocumentItem) -> ManifestProblem | None:
     for keys in KEYS:
         if issubclass(owner, keys.owners) and key in (*keys.errors.split(), *keys.warnings.split()):
             instead = keys.instead or INSTEAD.get(key)
@@ -142,7 +144,7 @@ def unsupported_key(owner: type[Config], key: str, item: Item) -> Problem | None
     return None
 
 
-def unsupported_type(family: type[Config], kind: Item, supported: list[str]) -> Problem | None:
+def unsupported_type(family: type[Config], kind: DocumentItem, supported: list[str]) -> ManifestProblem | None:
     if (name := kind.text or "") not in TYPES.get(family, "").split():
         return None
     advice = INSTEAD.get(name) or f"use {' or '.join(supported)}"

@@ -35,7 +35,7 @@ class Config(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class ValidationScope:
     """What a manifest declares. As the validation context, it lets each field check its own references."""
 
     folder: Path
@@ -62,7 +62,7 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
     """Run a check on a text, unless an unset variable hides what the text will be."""
 
     def validate(text: str, info: ValidationInfo) -> str:
-        if isinstance(info.context, Scope) and text in info.context.unexpanded:
+        if isinstance(info.context, ValidationScope) and text in info.context.unexpanded:
             return text
         try:
             check(text)
@@ -73,10 +73,10 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def declared(kind: str, names: Callable[[Scope], Collection[str]]) -> AfterValidator:
+def declared(kind: str, names: Callable[[ValidationScope], Collection[str]]) -> AfterValidator:
     def validate(name: str, info: ValidationInfo) -> str:
         scope = info.context
-        if isinstance(scope, Scope) and name not in names(scope) and name not in scope.unexpanded:
+        if isinstance(scope, ValidationScope) and name not in names(scope) and name not in scope.unexpanded:
             raise ValueError(f"no {kind} is named '{name}'; {suggest(name, names(scope))}")
         return name
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, quote_plus, unquote
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest.encoding import line_of, read_written
-from agentpool.manifest.tree import Item, Place
+from agentpool.manifest.tree import DocumentItem, SourcePosition
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
 _SECRET_NAME = re.compile(
@@ -50,7 +50,7 @@ _SHORTEST_DISTINCTIVE = 8
 REDACTED = "[redacted]"
 
 
-def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[Problem]) -> dict[str, str]:
+def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[ManifestProblem]) -> dict[str, str]:
     """The variables that the folder's `.env` adds to an environment."""
     path = folder / ".env"
     if not path.is_file():
@@ -61,12 +61,12 @@ def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[Pro
     try:
         text = read_written(path)
     except OSError as error:
-        raise Place(str(path)).error(f"cannot read this file: {error.strerror}") from None
+        raise SourcePosition(str(path)).error(f"cannot read this file: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise Place(str(path), line_of(error)).error("cannot read this; save it as UTF-8") from None
+        raise SourcePosition(str(path), line_of(error)).error("cannot read this; save it as UTF-8") from None
     bindings = list(parse_stream(StringIO(text)))
     for written, line in (binding.original for binding in bindings if binding.error):
-        place = Place(str(path), line + written.count("\n", 0, len(written) - len(written.lstrip())))
+        place = SourcePosition(str(path), line + written.count("\n", 0, len(written) - len(written.lstrip())))
         problems.append(place.problem("this line is ignored; write NAME=value, and close any quote", "warning"))
     values = resolve_variables([(binding.key, binding.value) for binding in bindings if binding.key], override=True)
     return {name: value for name, value in values.items() if value is not None and name not in environment}
@@ -78,8 +78,11 @@ def as_exported(text: str) -> str:
 
 
 def expand(
-    item: Item, environment: Mapping[str, str], problems: list[Problem], unset: Literal["error", "warning"]
-) -> Item:
+    item: DocumentItem,
+    environment: Mapping[str, str],
+    problems: list[ManifestProblem],
+    unset: Literal["error", "warning"],
+) -> DocumentItem:
     """Replace `${NAME}` and `${NAME:-default}` in every string. An unset variable stays as it was written."""
     if item.is_map:
         return item.holding({key: expand(entry, environment, problems, unset) for key, entry in item.entries.items()})
@@ -87,7 +90,7 @@ def expand(
         return item.holding([expand(element, environment, problems, unset) for element in item.elements])
     if not isinstance(item.value, str) or "${" not in item.value:
         return item
-    found: list[Problem] = []
+    found: list[ManifestProblem] = []
 
     def substitute(match: re.Match[str]) -> str:
         name, default = match["name"], match["default"]
@@ -111,7 +114,7 @@ def expand(
     return replace(item, value=text, unexpanded=bool(found))
 
 
-def find_secrets(document: Item, environment: Mapping[str, str]) -> frozenset[str]:
+def find_secrets(document: DocumentItem, environment: Mapping[str, str]) -> frozenset[str]:
     """API keys, header values, passwords in URLs, and the values of variables that are named like secrets.
 
     Each also comes in the forms that URLs, JSON and Python's messages give it.
@@ -155,7 +158,7 @@ def _secrets_in_header(name: str, value: str) -> Iterator[str]:
         yield from (pair.partition("=")[2] for pair in value.split(";"))
 
 
-def _secrets_in(document: Item) -> Iterator[str]:
+def _secrets_in(document: DocumentItem) -> Iterator[str]:
     for item in document.descendants():
         yield from secrets_in_url(item.text or "")
         words = [item.get("command"), *item.get("args").children(), *item.get("mcp_servers").children()]

@@ -10,12 +10,12 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from agentpool.manifest import FallbackModelConfig, ModelConfig, ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.resilience import ResilienceConfig
-from agentpool.models.breakers import Breakers, BreakerState
+from agentpool.models.breakers import BreakerState, CircuitBreakers
 from agentpool.models.failures import describe_failure
 from agentpool.models.providers import ModelSetupError, provider_model
 from agentpool.models.resilience import ResilientModel
 
-__all__ = ["BreakerState", "Breakers", "ModelSetupError", "build_model", "describe_failure"]
+__all__ = ["BreakerState", "CircuitBreakers", "ModelSetupError", "build_model", "describe_failure"]
 
 # Nothing phones home, and nothing prints where a protocol may own the terminal.
 pydantic_ai.BANNER_ENABLED = False
@@ -23,7 +23,7 @@ os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 
 
 def build_model(
-    config: ModelConfig, resilience: ResilienceConfig | None = None, breakers: Breakers | None = None
+    config: ModelConfig, resilience: ResilienceConfig | None = None, breakers: CircuitBreakers | None = None
 ) -> Model:
     """The model that `config` describes. Its HTTP clients close when it, or its agent, is left as a context manager.
 
@@ -32,7 +32,7 @@ def build_model(
     Raises:
         ModelSetupError: The provider is unknown, not installed, or lacks its key.
     """
-    resilience, breakers = resilience or ResilienceConfig(), breakers or Breakers()
+    resilience, breakers = resilience or ResilienceConfig(), breakers or CircuitBreakers()
     match config:
         case ProviderModelConfig():
             return ResilientModel(provider_model(config), config.resilience.over(resilience), breakers.of(config))

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 BreakerState = Literal["closed", "open", "half_open"]
 
 
-class Breaker:
+class CircuitBreaker:
     def __init__(self, name: str) -> None:
         self.name = name
         self._failures = 0
@@ -86,17 +86,17 @@ class Breaker:
         self._failures, self._open_until, self._probe = 0, None, None
 
 
-class Breakers:
+class CircuitBreakers:
     """One for each model at each address, whichever agents use it."""
 
     def __init__(self) -> None:
-        self._by_model: dict[str, dict[str | None, Breaker]] = {}
+        self._by_model: dict[str, dict[str | None, CircuitBreaker]] = {}
 
-    def of(self, config: ProviderModelConfig) -> Breaker:
+    def of(self, config: ProviderModelConfig) -> CircuitBreaker:
         by_address = self._by_model.setdefault(config.identifier, {})
         # An address may hold a secret, so a number tells a model's second address from its first.
         name = f"{config.identifier}#{len(by_address) + 1}" if by_address else config.identifier
-        return by_address.setdefault(config.base_url, Breaker(name))
+        return by_address.setdefault(config.base_url, CircuitBreaker(name))
 
     def states(self) -> dict[str, BreakerState]:
         """By `provider:model`, for every model that has been built."""

@@ -13,14 +13,14 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from agentpool.models.resilience import Attempts, ResilientModel
-from agentpool.models.wire import Tap
+from agentpool.models.resilience import RequestAttempts, ResilientModel
+from agentpool.models.wire import StreamTap
 
 
 class RelayedModel(WrapperModel):
     """For one run of an agent."""
 
-    def __init__(self, model: ResilientModel, attempts: Callable[[], Attempts], tap: Tap) -> None:
+    def __init__(self, model: ResilientModel, attempts: Callable[[], RequestAttempts], tap: StreamTap) -> None:
         super().__init__(model)
         self._model = model
         self._attempts = attempts

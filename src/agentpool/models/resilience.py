@@ -20,7 +20,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.manifest.resilience import ResilienceConfig, RetryConfig
-from agentpool.models.breakers import Breaker
+from agentpool.models.breakers import CircuitBreaker
 from agentpool.models.call_ids import CallIdFitter
 from agentpool.models.failures import TRANSIENT_CODES, BreakerOpen, describe_failure, is_overflow, is_transient
 from agentpool.models.finish_reasons import check_finish_reason
@@ -46,7 +46,7 @@ class _Tries:
     """What is left of one model's policy for one request."""
 
     config: RetryConfig
-    breaker: Breaker
+    breaker: CircuitBreaker
     delays: Iterator[float]
     wait: float = 0
     last_word: Exception | None = None
@@ -64,7 +64,7 @@ class _Tries:
         return True
 
 
-class Attempts:
+class RequestAttempts:
     """The attempts at one request, kept by a reader who can take back a broken stream's output and ask again.
 
     A model finds it as `attempts` on the run's deps. So the policy counts all requests, however each of them failed.
@@ -84,9 +84,9 @@ class Attempts:
 
 
 class ResilientModel(WrapperModel):
-    """A stream is repeated here until its first output. After that it is for its reader to: see `Attempts`."""
+    """A stream is repeated here until its first output. After that it is for its reader to: see `RequestAttempts`."""
 
-    def __init__(self, wrapped: Model, config: ResilienceConfig, breaker: Breaker) -> None:
+    def __init__(self, wrapped: Model, config: ResilienceConfig, breaker: CircuitBreaker) -> None:
         super().__init__(wrapped)
         self._config = config
         self._breaker = breaker
@@ -107,7 +107,7 @@ class ResilientModel(WrapperModel):
 
     async def relay(
         self,
-        attempts: Attempts,
+        attempts: RequestAttempts,
         listener: Callable[[ModelResponseStreamEvent], None],
         messages: list[ModelMessage],
         model_settings: ModelSettings | None,
@@ -153,7 +153,7 @@ class ResilientModel(WrapperModel):
 
         messages = self._call_ids.fit(messages)
         kept = getattr(run_context and run_context.deps, "attempts", None)
-        attempts = kept if isinstance(kept, Attempts) else Attempts()
+        attempts = kept if isinstance(kept, RequestAttempts) else RequestAttempts()
         tries = attempts.by_model.setdefault(id(self), self._tries())
         stream, stack = await _retrying(attempt, tries)
         attempts.streaming = tries

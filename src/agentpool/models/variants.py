@@ -10,7 +10,7 @@ from pydantic_ai.models import Model
 from agentpool.errors import RunError
 from agentpool.manifest import ModelConfig
 from agentpool.manifest.resilience import ResilienceConfig
-from agentpool.models import Breakers, ModelSetupError, build_model
+from agentpool.models import CircuitBreakers, ModelSetupError, build_model
 
 
 class ModelVariants:
@@ -18,7 +18,7 @@ class ModelVariants:
 
     def __init__(self, configs: Mapping[str, ModelConfig], resilience: ResilienceConfig | None = None) -> None:
         self.names = tuple(configs)
-        self.breakers = Breakers()
+        self.breakers = CircuitBreakers()
         self._resilience = resilience
         self._configs = configs
         self._built: dict[str, Model] = {}

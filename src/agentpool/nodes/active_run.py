@@ -14,8 +14,8 @@ from agentpool.messages import Usage
 from agentpool.nodes.host import HostContext
 from agentpool.requests import Caller
 from agentpool.store import Session
-from agentpool.tools.folders import Folder
-from agentpool.tools.workspace import Workspace
+from agentpool.tools.folders import SessionFolder
+from agentpool.tools.workspace import ExecutionEnvironment
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,11 +32,11 @@ class ActiveRun:
     on_usage: Callable[[Usage], None]
     toolsets: Sequence[AbstractToolset[Any]] = ()
     """Lent by the caller's connection, such as an editor's MCP servers."""
-    workspace: Workspace | None = None
+    workspace: ExecutionEnvironment | None = None
     breakpoints: tuple[str, ...] = ()
     asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
 
-    async def folder(self) -> Folder:
+    async def folder(self) -> SessionFolder:
         return await self.host.folder(self.caller, self.session.cwd)
 
     def record(self, key: str, value: Any) -> None:

@@ -38,17 +38,17 @@ from agentpool.errors import RunError
 from agentpool.manifest.memory import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Text, Usage
 from agentpool.models.relay import RelayedModel
-from agentpool.models.resilience import Attempts, ResilientModel
-from agentpool.nodes.calls import CallRules, Calls, GateAll, Remembering
-from agentpool.nodes.memory import Memory
+from agentpool.models.resilience import RequestAttempts, ResilientModel
+from agentpool.nodes.calls import GateAll, MemoryCapability, ToolCallCapability, ToolExecutor
+from agentpool.nodes.memory import ConversationMemory
 from agentpool.nodes.node import MessageNode, TOut
 from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
-from agentpool.nodes.scribe import STOP_REASONS, Scribe
+from agentpool.nodes.scribe import STOP_REASONS, ResponseRecorder
 from agentpool.nodes.sole_capability import SoleCapability
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Turn
 from agentpool.requests import RunOptions
-from agentpool.tools.resources import Resources, ResourceSource
+from agentpool.tools.resources import CombinedResources, ResourceSource
 from agentpool.tools.tool_search import searchable
 
 
@@ -90,7 +90,7 @@ class Agent(MessageNode[Any, TOut]):
         self.system_prompt = system_prompt
         self.prompt_versions = prompt_versions or PromptVersions()
         self.tools = cast(list[Tool[Any]], [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools])
-        self.resources = Resources(resources)
+        self.resources = CombinedResources(resources)
         self.delegates = delegates
         self._output = None if output_type is str else TypeAdapter(output_type)
         self.toolsets = toolsets
@@ -102,12 +102,12 @@ class Agent(MessageNode[Any, TOut]):
         # Capabilities may watch the stream, and limits on tokens are checked along it.
         self._may_relay = self._is_plain and not (usage_limits and usage_limits.has_token_limits())
         gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
-        ours = [CallRules(), *gates, *capabilities, Remembering()] if capabilities else [SoleCapability()]
+        ours = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()] if capabilities else [SoleCapability()]
         offered, toolsets = searchable(self.tools, toolsets, search_above)
-        self._agent: pydantic_ai.Agent[Calls, Any] = pydantic_ai.Agent(
+        self._agent: pydantic_ai.Agent[ToolExecutor, Any] = pydantic_ai.Agent(
             model,
             name=name,
-            deps_type=Calls,
+            deps_type=ToolExecutor,
             output_type=[output_tool or output_type, DeferredToolRequests],
             tools=offered,
             toolsets=toolsets,
@@ -138,8 +138,8 @@ class Agent(MessageNode[Any, TOut]):
         version = await self.prompt_versions.of(turn) if self.prompt_versions else PromptVersion()
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
-        calls = Calls(turn, self.delegates, self.tools)
-        memory = Memory(turn, self._memory, model)
+        calls = ToolExecutor(turn, self.delegates, self.tools)
+        memory = ConversationMemory(turn, self._memory, model)
         while True:
             try:
                 return await self._converse(calls, memory, model, options, version, structured=structured)
@@ -149,13 +149,13 @@ class Agent(MessageNode[Any, TOut]):
                         if calls.is_asking and memory.refusal and memory.refusal is not error:
                             raise memory.refusal from error
                         raise
-                    calls.attempts = Attempts()
+                    calls.attempts = RequestAttempts()
                 transcript.retract()
 
     async def _converse(
         self,
-        calls: Calls,
-        memory: Memory,
+        calls: ToolExecutor,
+        memory: ConversationMemory,
         model: Model,
         options: RunOptions,
         version: PromptVersion,
@@ -165,7 +165,7 @@ class Agent(MessageNode[Any, TOut]):
         turn, transcript = calls.turn, calls.turn.transcript
         unfinished = calls.resume()
         calls.is_asking = False
-        scribe = Scribe(turn, calls, options, structured=structured)
+        scribe = ResponseRecorder(turn, calls, options, structured=structured)
         observers = turn.run.host.observer.capabilities()
         relay = None
         if isinstance(model, ResilientModel) and self._may_relay and not observers:
@@ -194,7 +194,7 @@ class Agent(MessageNode[Any, TOut]):
                         await scribe.follow(node)
                 elif self._agent.is_call_tools_node(node):
                     if unfinished is None:
-                        calls.attempts = Attempts()
+                        calls.attempts = RequestAttempts()
                         response = node.model_response
                         scribe.write_response(response)
                         calls.is_asking = response.finish_reason == "content_filter" and not response.tool_calls
@@ -218,7 +218,9 @@ class Agent(MessageNode[Any, TOut]):
             return node.run(graph)
         return run.next(node)
 
-    def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
+    def _start(
+        self, calls: ToolExecutor, memory: ConversationMemory, **options: Any
+    ) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         calls.memory = memory
         return self._agent.iter(deps=calls, **options)
 
@@ -262,7 +264,7 @@ class Agent(MessageNode[Any, TOut]):
         if not options.required_tools:
             return settings or None
 
-        def for_step(ctx: RunContext[Calls]) -> ModelSettings:
+        def for_step(ctx: RunContext[ToolExecutor]) -> ModelSettings:
             return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
 
         return for_step

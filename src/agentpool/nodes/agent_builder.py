@@ -13,7 +13,7 @@ from pydantic_ai.agent import AgentRetries
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
-from agentpool.errors import InvalidRequest, ManifestError, Problem
+from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
 from agentpool.manifest import (
     AgentConfig,
     FilePromptConfig,
@@ -36,7 +36,7 @@ from agentpool.nodes.agent import Agent
 from agentpool.nodes.builtins.agents import agents_tool
 from agentpool.nodes.builtins.toolsets import builtin_tools, skills_of
 from agentpool.nodes.context import EVERYONE
-from agentpool.nodes.contract import Contract
+from agentpool.nodes.contract import NodeContract
 from agentpool.nodes.delegation import subagent_tool, worker_tool
 from agentpool.nodes.extensions import capability
 from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
@@ -56,7 +56,7 @@ class AgentBuilder:
         name: str,
         mcp_servers: McpServers,
         models: ModelVariants,
-        contract: Contract,
+        contract: NodeContract,
         loc: tuple[str, ...] = (),
     ) -> None:
         """`loc` is where the entry was written, if not under `agents`."""
@@ -68,7 +68,7 @@ class AgentBuilder:
         self._mcp_servers = mcp_servers
         self._models = models
         self._contract = contract
-        self._problems: list[Problem] = []
+        self._problems: list[ManifestProblem] = []
 
     def build(self) -> Agent[Any]:
         """Raises `ManifestError`, with all that is wrong with this agent."""

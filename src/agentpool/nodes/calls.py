@@ -34,7 +34,7 @@ from pydantic_graph import GraphRunContext
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
 from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text, well_formed
-from agentpool.models.resilience import Attempts
+from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes import history
 from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.context import AgentContext, DelegationService, running_call
@@ -50,7 +50,7 @@ OUTCOME_UNKNOWN = (
 )
 
 
-class Calls(AgentContext):
+class ToolExecutor(AgentContext):
     """The tool calls of the response that an agent is working on."""
 
     graph: GraphRunContext[Any, Any]
@@ -66,7 +66,7 @@ class Calls(AgentContext):
         self._details: dict[str, dict[str, Any]] = {}
         self.previews: dict[str, tuple[FileChange, ...]] = {}
         """What calls would change, by their ids, for their approvals to show."""
-        self.attempts = Attempts()
+        self.attempts = RequestAttempts()
         """At the request that is under way."""
         self.is_asking = False
         """Whether an error would now be that of a model request."""
@@ -214,14 +214,14 @@ class Calls(AgentContext):
 
 
 @dataclass
-class CallRules(AbstractCapability[Calls]):
-    """Puts `Calls` in charge of every tool of a pydantic-ai agent."""
+class ToolCallCapability(AbstractCapability[ToolExecutor]):
+    """Puts `ToolExecutor` in charge of every tool of a pydantic-ai agent."""
 
-    def calls_of(self, ctx: RunContext[Calls]) -> Calls:
+    def calls_of(self, ctx: RunContext[ToolExecutor]) -> ToolExecutor:
         return ctx.deps
 
     async def after_model_request(
-        self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, response: ModelResponse
+        self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         history.mend(response)
         if not response.tool_calls:
@@ -239,7 +239,7 @@ class CallRules(AbstractCapability[Calls]):
         return replace(response, parts=parts)
 
     async def handle_deferred_tool_calls(
-        self, ctx: RunContext[Calls], *, requests: DeferredToolRequests
+        self, ctx: RunContext[ToolExecutor], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         calls, tools = self.calls_of(ctx), ctx.tools
         verdicts = {
@@ -253,7 +253,7 @@ class CallRules(AbstractCapability[Calls]):
 
     async def wrap_tool_execute(
         self,
-        ctx: RunContext[Calls],
+        ctx: RunContext[ToolExecutor],
         *,
         call: ToolCallPart,
         tool_def: ToolDefinition,
@@ -269,27 +269,27 @@ class CallRules(AbstractCapability[Calls]):
 
 
 @dataclass
-class Remembering(AbstractCapability[Calls]):
+class MemoryCapability(AbstractCapability[ToolExecutor]):
     """Stands in for each turn's memory: a capability given to one run has pydantic-ai arrange all of them anew."""
 
     async def prepare_model_request(
-        self, ctx: RunContext[Calls], request_context: ModelRequestContext
+        self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         return await ctx.deps.memory.prepare_model_request(ctx, request_context)
 
     async def on_model_request_error(
-        self, ctx: RunContext[Calls], *, request_context: ModelRequestContext, error: Exception
+        self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, error: Exception
     ) -> ModelResponse:
         return await ctx.deps.memory.on_model_request_error(ctx, request_context=request_context, error=error)
 
 
 @dataclass
-class GateAll(AbstractCapability[Calls]):
+class GateAll(AbstractCapability[ToolExecutor]):
     """Asks before every tool, wherever it comes from, but for those whose gates are settled."""
 
     settled: frozenset[str]
 
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Calls]) -> AbstractToolset[Calls]:
+    def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
         return toolset.approval_required(lambda _ctx, tool, _arguments: tool.name not in self.settled)
 
 

@@ -19,22 +19,22 @@ from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.messages import ChatMessage, Message, Reply, as_json, now
 from agentpool.nodes.graphs.functions import as_node
 from agentpool.nodes.node import Member
-from agentpool.nodes.turn import Suspended, Turn, reporting
+from agentpool.nodes.turn import Suspended, Turn, reporting_status
 from agentpool.store.logs import CHECKPOINT
 
 EVERY_STEP = "*"
 EDIT = "#edit"
 
-Status = Literal["paused", "running", Progress]
+CheckpointStatus = Literal["paused", "running", Progress]
 
 
-class Edit(TypedDict, total=False):
+class StepEdit(TypedDict, total=False):
     input: Any
     state: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Mark:
+class StoredCheckpoint:
     """A checkpoint as it is stored. Its state is its round's, and its output is its call's."""
 
     path: str
@@ -50,7 +50,7 @@ class Mark:
     """It is given the state, unless it has an `input`."""
     withheld: bool = False
     """Middleware had yet to see the answer that it goes into."""
-    status: Status = "running"
+    status: CheckpointStatus = "running"
     input: Any = None
     output: Any = None
     error: Failure | None = None
@@ -60,7 +60,7 @@ class Mark:
     ended_at: datetime | None = None
 
 
-MARK = TypeAdapter(Mark)
+STORED_CHECKPOINT = TypeAdapter(StoredCheckpoint)
 
 
 def in_round(number: int, name: str) -> str:
@@ -71,7 +71,7 @@ def breaks_at(breakpoints: Collection[str], graph: str, step: str) -> bool:
     return any(name in breakpoints for name in (EVERY_STEP, step, f"{graph}/{step}"))
 
 
-def edit_of(turn: Turn, key: str) -> Edit:
+def edit_of(turn: Turn, key: str) -> StepEdit:
     return turn.run.journal.get(f"{turn.path}/{key}{EDIT}") or {}
 
 
@@ -80,7 +80,7 @@ def note_state(turn: Turn, number: int, state: Any) -> None:
         turn.remember(key, state)
 
 
-class Visit:
+class StepVisit:
     """Keeps the checkpoint of a step of this turn or, without a `key`, of the run itself."""
 
     def __init__(
@@ -90,9 +90,9 @@ class Visit:
         self.path = turn.path if key is None else f"{turn.path}/{key}"
         stored = turn.run.journal.get(self.path + CHECKPOINT)
         if stored and not stored["reused"]:
-            self.mark = MARK.validate_python(stored)
+            self.mark = STORED_CHECKPOINT.validate_python(stored)
             return
-        self.mark = Mark(
+        self.mark = StoredCheckpoint(
             path=self.path,
             step=step,
             graph=turn.node.name,
@@ -141,7 +141,7 @@ class Visit:
                 self.hold(given)
             turn.emit(StepStarted(turn.session_id, self.path, mark.step))
         self.begin(given)
-        with reporting(self._finish):
+        with reporting_status(self._finish):
             return await call(message)
 
     def _finish(self, status: Progress, failure: Failure | None) -> None:
@@ -151,7 +151,7 @@ class Visit:
 
     def _store(self, **changes: Any) -> None:
         self.mark = replace(self.mark, **changes)
-        self._turn.run.record(self.path + CHECKPOINT, MARK.dump_python(self.mark, mode="json"))
+        self._turn.run.record(self.path + CHECKPOINT, STORED_CHECKPOINT.dump_python(self.mark, mode="json"))
 
 
 async def own_step(turn: Turn, step: str, member: Member, value: Any) -> Any:
@@ -164,15 +164,15 @@ async def own_step(turn: Turn, step: str, member: Member, value: Any) -> Any:
 
     if turn.has_finished(key):
         return (await call(ChatMessage(value))).content
-    return (await Visit(turn, key, step, len(turn.steps)).make(ChatMessage(value), call)).content
+    return (await StepVisit(turn, key, step, len(turn.steps)).make(ChatMessage(value), call)).content
 
 
 def hold_run(turn: Turn) -> None:
-    """The breakpoint before a node that is itself the first step of its graph. Raises as `Visit.hold` does."""
-    visit = Visit(turn, None, turn.node.name, 0)
+    """The breakpoint before a node that is itself the first step of its graph. Raises as `StepVisit.hold` does."""
+    visit = StepVisit(turn, None, turn.node.name, 0)
     if turn.node.view and not turn.node.connections:
         return
-    edit: Edit = turn.run.journal.get(EDIT, {})
+    edit: StepEdit = turn.run.journal.get(EDIT, {})
     if "input" in edit:
         turn.input = replace(turn.input, content=edit["input"])
     if not visit.is_held:

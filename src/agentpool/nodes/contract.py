@@ -16,7 +16,7 @@ _MISTAKES_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Contract:
+class NodeContract:
     request: type[BaseModel] | None = None
     response: type[BaseModel] | None = None
 

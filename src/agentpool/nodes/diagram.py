@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from agentpool.errors import NotFound
 from agentpool.manifest import END, START, CelCondition, Manifest, PythonAgentConfig
 from agentpool.nodes.external import build_external
-from agentpool.nodes.graphs.configs import Plans
-from agentpool.nodes.graphs.connections import relay_of, relay_plan
-from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test
+from agentpool.nodes.graphs.configs import ManifestPlans
+from agentpool.nodes.graphs.connections import connection_plan, connection_plan_of
+from agentpool.nodes.graphs.plan import Edge, EdgeCondition, Plan, Step
 from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
@@ -25,8 +25,8 @@ def diagram_of(manifest: Manifest, name: str) -> str:
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
     if name not in names:
         raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
-    plans = Plans(manifest)
-    relay, _ = relay_plan(name, lambda sender: plans.connections.get(sender, ()), str)
+    plans = ManifestPlans(manifest)
+    relay, _ = connection_plan(name, lambda sender: plans.connections.get(sender, ()), str)
     if isinstance(manifest.agents.get(name), PythonAgentConfig):
         return _flowchart(build_external(manifest, name, McpServers(manifest.folder)).topology, relay)
     return _flowchart(plans.plans.get(name), relay)
@@ -34,7 +34,7 @@ def diagram_of(manifest: Manifest, name: str) -> str:
 
 def diagram_of_node(node: AnyNode) -> str:
     """Draw a node that is already built, from a manifest or in Python."""
-    return _flowchart(node.topology, relay_of(node)[0])
+    return _flowchart(node.topology, connection_plan_of(node)[0])
 
 
 def _flowchart(own: Plan | None, relay: Plan) -> str:
@@ -81,7 +81,7 @@ def caption_of(edge: Edge) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _summary(test: Test) -> str:
+def _summary(test: EdgeCondition) -> str:
     if isinstance(test.condition, CelCondition):
         return test.condition.expression
     return test.condition.predicate if test.condition.type == "callable" else test.condition.type

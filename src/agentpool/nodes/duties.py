@@ -10,7 +10,7 @@ from agentpool.requests import Caller
 
 
 @dataclass(frozen=True, slots=True)
-class Duties:
+class AutomationSettings:
     triggers: tuple[TriggerConfig, ...] = ()
     alerts: tuple[AlertConfig, ...] = ()
     caller: Caller | None = None
@@ -20,6 +20,6 @@ class Duties:
         return bool(self.triggers or self.alerts)
 
 
-def duties_of(manifest: Manifest, name: str) -> Duties:
+def automation_of(manifest: Manifest, name: str) -> AutomationSettings:
     config = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs[name]
-    return Duties(config.triggers, config.alerts)
+    return AutomationSettings(config.triggers, config.alerts)

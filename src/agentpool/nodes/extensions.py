@@ -10,12 +10,12 @@ from typing import Any, cast, get_args
 
 from pydantic_ai.capabilities import CAPABILITY_TYPES, AbstractCapability
 
-from agentpool.errors import AgentPoolError, InvalidRequest, Problem
+from agentpool.errors import AgentPoolError, InvalidRequest, ManifestProblem
 from agentpool.manifest import Manifest, import_object
 from agentpool.manifest.middleware import CapabilityConfig, MiddlewareConfig
 from agentpool.manifest.values import suggest
 from agentpool.nodes.builtins.event_handlers import work_logger
-from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.graphs.functions import UserFunction
 from agentpool.nodes.listeners import Listeners, Topic
 from agentpool.nodes.middleware import HOOKS, Middleware
 
@@ -23,11 +23,11 @@ from agentpool.nodes.middleware import HOOKS, Middleware
 _RIVALS = {"RetryOnModelErrors": "`resilience`", "ModelFallback": "a model of the type fallback"}
 
 
-class Extensions:
+class ExtensionLoader:
     """Notes each mistake in `problems`, and goes on."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.problems: list[Problem] = []
+        self.problems: list[ManifestProblem] = []
         self._manifest = manifest
 
     def pool_middleware(self) -> tuple[Middleware, ...]:
@@ -43,7 +43,7 @@ class Extensions:
         for topic in get_args(Topic):
             for index, path in enumerate(getattr(self._manifest.listeners, topic)):
                 with self._blaming("listeners", topic, index):
-                    listeners.add(topic, Function.of(import_object(path, self._manifest.folder)))
+                    listeners.add(topic, UserFunction.of(import_object(path, self._manifest.folder)))
         for name, config in {**self._manifest.agents, **self._manifest.teams, **self._manifest.graphs}.items():
             if config.event_handlers:
                 log = work_logger(name, self._manifest.secrets, detailed="detailed" in config.event_handlers)

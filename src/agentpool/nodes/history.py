@@ -19,9 +19,9 @@ from agentpool.messages import (
     File,
     Message,
     Native,
-    Opaque,
     Outcome,
     Part,
+    ProviderPart,
     Reasoning,
     Text,
     ToolCall,
@@ -135,12 +135,12 @@ def stored_parts(response: ai.ModelResponse, *, structured: bool, output_tools: 
         if not (structured if stored.type == "text" else stored.type == "tool_call" and stored.name in output_tools):
             yield stored
         elif reasoned:
-            yield Opaque(_response_parts().dump_python(part, mode="json"))
+            yield ProviderPart(_response_parts().dump_python(part, mode="json"))
 
 
-def opaque_text(text: Text) -> Opaque:
+def opaque_text(text: Text) -> ProviderPart:
     """A model's text in the form that only the model is shown."""
-    return Opaque(_response_parts().dump_python(ai.TextPart(text.text, **text.native or {}), mode="json"))
+    return ProviderPart(_response_parts().dump_python(ai.TextPart(text.text, **text.native or {}), mode="json"))
 
 
 def parts_of(response: ai.ModelResponse) -> Iterator[Part]:
@@ -156,7 +156,7 @@ def parts_of(response: ai.ModelResponse) -> Iterator[Part]:
             case ai.FilePart():
                 yield File(part.content.media_type, part.content.data)
             case _:
-                yield Opaque(_response_parts().dump_python(part, mode="json"))
+                yield ProviderPart(_response_parts().dump_python(part, mode="json"))
 
 
 def native_of(response: ai.ModelResponse) -> Native:
@@ -212,7 +212,9 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[M
 
 def _hidden(message: Message, kind: str) -> list[dict[str, Any]]:
     """The parts of one kind that `stored_parts` made opaque."""
-    return [part.native for part in message.parts if isinstance(part, Opaque) and part.native.get("part_kind") == kind]
+    return [
+        part.native for part in message.parts if isinstance(part, ProviderPart) and part.native.get("part_kind") == kind
+    ]
 
 
 def _holds_output(message: Message) -> bool:
@@ -248,7 +250,7 @@ def _response_part(part: Part) -> ai.ModelResponsePart | None:
             return ai.ToolCallPart(part.name, part.arguments, **native)
         case File(data=bytes(data)):
             return ai.FilePart(ai.BinaryContent(data, media_type=part.media_type))
-        case Opaque():
+        case ProviderPart():
             with contextlib.suppress(ValidationError):  # written under another version of the library
                 return _response_parts().validate_python(part.native)
         case File() | ToolResult():

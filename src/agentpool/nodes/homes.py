@@ -12,29 +12,29 @@ from pydantic import BaseModel, PydanticUserError
 from agentpool.errors import ManifestError
 from agentpool.manifest import ImportFailed, Manifest, import_object
 from agentpool.manifest.packages import isolate
-from agentpool.manifest.tree import Place
-from agentpool.nodes.contract import Contract
+from agentpool.manifest.tree import SourcePosition
+from agentpool.nodes.contract import NodeContract
 
 
 @dataclass(frozen=True, slots=True)
-class Belongings:
+class AgentFolder:
     prompts: Mapping[str, str] = field(default_factory=dict[str, str])
     config: ModuleType | None = None
-    contract: Contract = field(default_factory=Contract)
+    contract: NodeContract = field(default_factory=NodeContract)
 
 
-def belongings_of(manifest: Manifest, name: str) -> Belongings:
+def load_agent_folder(manifest: Manifest, name: str) -> AgentFolder:
     """An agent without a folder of its own has none. Raises `ManifestError`."""
     if name not in manifest.homes:
-        return Belongings()
-    schemas = import_from_home(manifest, name, "schemas")
-    contract = Contract(_model(schemas, "Request"), _model(schemas, "Response")) if schemas else Contract()
-    if schemas and contract == Contract():
+        return AgentFolder()
+    schemas = import_from_agent_folder(manifest, name, "schemas")
+    contract = NodeContract(_model(schemas, "Request"), _model(schemas, "Response")) if schemas else NodeContract()
+    if schemas and contract == NodeContract():
         raise mistake_in(schemas, "this defines no schema; name a pydantic model Request or Response")
-    return Belongings(manifest.homes[name].prompts, import_from_home(manifest, name, "config"), contract)
+    return AgentFolder(manifest.homes[name].prompts, import_from_agent_folder(manifest, name, "config"), contract)
 
 
-def import_from_home(manifest: Manifest, name: str, module: str) -> ModuleType | None:
+def import_from_agent_folder(manifest: Manifest, name: str, module: str) -> ModuleType | None:
     """A module of an agent's own folder, if that has it. Raises `ManifestError`."""
     folder = manifest.homes[name].folder
     isolate(folder)
@@ -50,7 +50,7 @@ def import_for(manifest: Manifest, name: str, import_path: str) -> Any:
 
 
 def mistake_in(module: ModuleType, message: str) -> ManifestError:
-    return ManifestError([Place(str(module.__file__)).problem(message)])
+    return ManifestError([SourcePosition(str(module.__file__)).problem(message)])
 
 
 def _model(schemas: ModuleType, role: str) -> type[BaseModel] | None:

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from agentpool.bus import Record
+from agentpool.bus import EventRecord
 from agentpool.errors import Failure, NotFound, RunError
 from agentpool.manifest import Manifest, redact
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.listeners import Listeners
 from agentpool.nodes.middleware import Middleware
-from agentpool.nodes.shelf import Shelf
+from agentpool.nodes.shelf import StoredAgentRegistry
 from agentpool.observability.observer import Observer
 from agentpool.requests import Caller, RunRequest
 from agentpool.store import Cursor, Database, Run
 from agentpool.tools import McpServers
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 from agentpool.tools.permissions import reaches
 
 if TYPE_CHECKING:
@@ -35,20 +35,20 @@ class RunService(Protocol):
 
     async def submit(self, request: RunRequest, *, node: AnyNode | None = None) -> Run: ...
 
-    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[Record]]: ...
+    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[EventRecord]]: ...
 
     async def release(self, run: Run) -> None: ...
 
     async def abandon(self, run: Run, failure: Failure) -> None: ...
 
 
-class Hosts(Protocol):
+class HostLookup(Protocol):
     """Gives the current context, or the one that a run began under before a reload."""
 
     def __call__(self, run: Run | None = None) -> HostContext: ...
 
 
-class Roster(dict[str, "AnyNode"]):
+class VisibleNodes(dict[str, "AnyNode"]):
     """The nodes that one caller may use, by name. Any other name raises `NotFound`, whether or not it exists."""
 
     def __init__(self, nodes: Mapping[str, AnyNode], preferred: str | None) -> None:
@@ -83,8 +83,8 @@ class HostContext:
     middleware: tuple[Middleware, ...] = ()
     """Around each run, outermost first."""
     listeners: Listeners = field(default_factory=Listeners)
-    stored: Shelf = field(default_factory=Shelf)
-    stock: AnyNode | None = None
+    stored: StoredAgentRegistry = field(default_factory=StoredAgentRegistry)
+    catalogue_node: AnyNode | None = None
     """Holds the catalogue's own tools."""
 
     @property
@@ -92,14 +92,14 @@ class HostContext:
         """Whom a call of the Python API acts for."""
         return route_caller.get() or self.local_caller
 
-    def nodes_for(self, caller: Caller) -> Roster:
+    def nodes_for(self, caller: Caller) -> VisibleNodes:
         """The only place that decides which nodes a caller sees and may run."""
         nodes, allowed = self.registry, caller.agents
         if self.stored.workspaces:
             nodes = {**nodes, **self.stored.nodes_for(caller)}
         if allowed is not None:
             nodes = {name: node for name, node in nodes.items() if name in allowed}
-        return Roster(nodes, self.manifest.default_agent)
+        return VisibleNodes(nodes, self.manifest.default_agent)
 
     def node(self, workspace: str, name: str) -> AnyNode | None:
         """What a name means in a workspace, for work that has already been allowed."""
@@ -118,9 +118,9 @@ class HostContext:
                 f"The model {name} needs the permission level {level}, which {caller.user} lacks.", "refused"
             )
 
-    async def folder(self, caller: Caller, cwd: str | None, root: Path | None = None) -> Folder:
+    async def folder(self, caller: Caller, cwd: str | None, root: Path | None = None) -> SessionFolder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""
-        return await asyncio.to_thread(Folder.of, self.manifest, self.storage.path, caller, cwd, root)
+        return await asyncio.to_thread(SessionFolder.of, self.manifest, self.storage.path, caller, cwd, root)
 
     def redact(self, text: str, *, everywhere: bool = False) -> str:
         """Hide the manifest's secrets in text that is about to be stored or shown."""

@@ -43,7 +43,7 @@ NO_SUMMARY = (
 Measure = Callable[[Sequence[Message]], int]
 
 
-class Memory(AbstractCapability[Any]):
+class ConversationMemory(AbstractCapability[Any]):
     """The memory of one turn."""
 
     def __init__(self, turn: Turn, config: MemoryConfig | None, model: Model) -> None:

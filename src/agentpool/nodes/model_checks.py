@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest import (
     AgentConfig,
     CompoundCondition,
@@ -21,7 +21,7 @@ from agentpool.models.providers import ModelSetupError, check_provider_model, ha
 _SUPPORTED_EVERYWHERE = {"temperature", "max_tokens", "top_p"}
 
 
-def model_problems(manifest: Manifest) -> list[Problem]:
+def model_problems(manifest: Manifest) -> list[ManifestProblem]:
     """Each limit on cost that could never be reached, and each setting of a prompt version that would be dropped."""
     return list(dict.fromkeys([*_unpriced(manifest), *_unsupported_version_settings(manifest)]))
 
@@ -35,7 +35,7 @@ def provider_models(config: ModelConfig, loc: Loc) -> Iterator[tuple[Loc, Provid
             yield from provider_models(model, (*loc, "models", index))
 
 
-def _unpriced(manifest: Manifest) -> Iterator[Problem]:
+def _unpriced(manifest: Manifest) -> Iterator[ManifestProblem]:
     for limit, (loc, model) in _limited_models(manifest):
         if "${" not in model.identifier and not has_known_price(model):
             yield manifest.problem(
@@ -100,7 +100,7 @@ def _reached_from(manifest: Manifest, names: Iterable[str]) -> set[str]:
     return reached
 
 
-def _unsupported_version_settings(manifest: Manifest) -> Iterator[Problem]:
+def _unsupported_version_settings(manifest: Manifest) -> Iterator[ManifestProblem]:
     for name, agent in manifest.agents.items():
         if not (isinstance(agent, AgentConfig) and agent.prompt_versions):
             continue

@@ -15,18 +15,18 @@ from agentpool.errors import InvalidRequest, RunError, Unavailable
 from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFailed, RunWaiting
 from agentpool.interrupts import AnswerNeeded
 from agentpool.messages import ChatMessage, File, Message, Reply, as_json, as_text
-from agentpool.nodes.contract import Contract
-from agentpool.nodes.duties import Duties
+from agentpool.nodes.contract import NodeContract
+from agentpool.nodes.duties import AutomationSettings
 from agentpool.nodes.fingerprints import fingerprint
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.middleware import Middleware
 from agentpool.nodes.prompt_versions import PromptVersions
 from agentpool.requests import RunRequest
-from agentpool.tools.resources import Resources, ResourceSource
+from agentpool.tools.resources import CombinedResources, ResourceSource
 
 if TYPE_CHECKING:
     # The graph package is built on this module, so the methods that lead into it import it when they are called.
-    from agentpool.nodes.graphs.conditions import When
+    from agentpool.nodes.graphs.conditions import ConditionSource
     from agentpool.nodes.graphs.connections import Connection
     from agentpool.nodes.graphs.plan import Plan
     from agentpool.nodes.graphs.team import Team
@@ -45,10 +45,10 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     """
 
     kind = "custom"
-    contract = Contract()
-    duties = Duties()
+    contract = NodeContract()
+    automation = AutomationSettings()
     prompt_versions: PromptVersions | None = None
-    resources: ResourceSource = Resources()
+    resources: ResourceSource = CombinedResources()
     """What the node's MCP servers and skills hold."""
 
     def __init__(self, name: str, *, description: str | None = None, display_name: str | None = None) -> None:
@@ -136,24 +136,24 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         *,
         connection_type: ConnectionType = "run",
         transform: Callable[[Any], Any] | None = None,
-        filter_condition: When | None = None,
-        stop_condition: When | None = None,
+        filter_condition: ConditionSource | None = None,
+        stop_condition: ConditionSource | None = None,
     ) -> None:
         """Pass each of this node's answers on to a node or function. A condition is CEL, or a function of the answer.
 
         Raises:
             InvalidRequest: The pool has started, or an argument makes no sense.
         """
-        from agentpool.nodes.graphs.conditions import as_test
+        from agentpool.nodes.graphs.conditions import as_condition
         from agentpool.nodes.graphs.connections import Connection
-        from agentpool.nodes.graphs.functions import Function, as_node
+        from agentpool.nodes.graphs.functions import UserFunction, as_node
 
         if self._sealed:
             raise InvalidRequest(f"Connections can be added to {self.name!r} only before its pool starts.")
         if connection_type not in get_args(ConnectionType):
             raise InvalidRequest(f"The connection_type must be run, context or forward, not {connection_type!r}.")
-        change = None if transform is None else Function.of(transform)
-        tests = as_test(filter_condition), as_test(stop_condition)
+        change = None if transform is None else UserFunction.of(transform)
+        tests = as_condition(filter_condition), as_condition(stop_condition)
         self.connections += (Connection(as_node(target), connection_type, change, *tests),)
 
     def add_middleware(self, middleware: object) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_ai import exceptions as ai
 
-from agentpool.messages import File, Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult, as_text
+from agentpool.messages import File, Message, Part, ProviderPart, Reasoning, Text, ToolCall, ToolResult, as_text
 from agentpool.models.failures import describe_failure, is_overflow
 from agentpool.nodes import attachments
 
@@ -113,7 +113,7 @@ def _reduced(message: Message, omissions: Omissions) -> Message:
                 parts.append(replace(part, arguments={}, native=None))
             case Text() | ToolCall() if omits("replay"):
                 parts.append(replace(part, native=None))
-            case Reasoning() | Opaque() if omits("replay") or omits("text"):
+            case Reasoning() | ProviderPart() if omits("replay") or omits("text"):
                 pass
             case _:
                 parts.append(part)
@@ -141,7 +141,7 @@ def _file_keys(messages: Sequence[Message]) -> list[str]:
 
 def _is_for_provider(part: Any) -> bool:
     """Whether a part has signed or encrypted data, which may expire or belong to another account."""
-    return isinstance(part, Reasoning | Opaque) or "provider_details" in (getattr(part, "native", None) or {})
+    return isinstance(part, Reasoning | ProviderPart) or "provider_details" in (getattr(part, "native", None) or {})
 
 
 def _is_answer(message: Message) -> bool:

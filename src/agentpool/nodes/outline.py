@@ -7,7 +7,7 @@ from typing import Literal
 
 from agentpool.manifest import END, START
 from agentpool.nodes.diagram import caption_of
-from agentpool.nodes.graphs.connections import relay_of
+from agentpool.nodes.graphs.connections import connection_plan_of
 from agentpool.nodes.graphs.plan import Plan, Step, chain
 from agentpool.nodes.node import AnyNode
 
@@ -46,7 +46,7 @@ def outline_of(node: AnyNode) -> Outline:
 def _inside(node: AnyNode, above: tuple[AnyNode, ...]) -> Outline | None:
     if node in above or not node.connections:
         return _own(node, above)
-    plan, targets = relay_of(node)
+    plan, targets = connection_plan_of(node)
     running = [step.id for step in plan.steps if step.action == "run"]
     return _drawn(plan, {step_id: _own(targets[step_id], (*above, node)) for step_id in running})
 

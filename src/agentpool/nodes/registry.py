@@ -7,31 +7,31 @@ from agentpool.manifest import Manifest
 from agentpool.manifest.metrics import metric_mistakes
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_builder import AgentBuilder
-from agentpool.nodes.duties import duties_of
-from agentpool.nodes.extensions import Extensions
+from agentpool.nodes.duties import automation_of
+from agentpool.nodes.extensions import ExtensionLoader
 from agentpool.nodes.external import build_external
-from agentpool.nodes.graphs.configs import Plans
+from agentpool.nodes.graphs.configs import ManifestPlans
 from agentpool.nodes.graphs.connections import Connection
 from agentpool.nodes.graphs.functions import FunctionNode
 from agentpool.nodes.graphs.graph import Graph
 from agentpool.nodes.graphs.team import Team
-from agentpool.nodes.homes import belongings_of
+from agentpool.nodes.homes import load_agent_folder
 from agentpool.nodes.model_checks import model_problems
 from agentpool.nodes.node import AnyNode
 from agentpool.tools import McpServers
 
 
 def build_nodes(
-    manifest: Manifest, mcp_servers: McpServers, models: ModelVariants, extensions: Extensions
+    manifest: Manifest, mcp_servers: McpServers, models: ModelVariants, extensions: ExtensionLoader
 ) -> dict[str, AnyNode]:
     """Raises `ManifestError`, with all that could not be built, and all that `extensions` has found wrong."""
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
-    plans = Plans(manifest)
+    plans = ManifestPlans(manifest)
     nodes: dict[str, AnyNode] = {}
     problems = model_problems(manifest)
     for name, agent in manifest.agents.items():
         try:
-            contract = belongings_of(manifest, name).contract
+            contract = load_agent_folder(manifest, name).contract
             if agent.type == "native":
                 nodes[name] = AgentBuilder(manifest, name, mcp_servers, models, contract).build()
             else:
@@ -64,5 +64,5 @@ def build_nodes(
         )
     for name, layers in middleware.items():
         node(name).middleware = layers + node(name).middleware
-        node(name).duties = duties_of(manifest, name)
+        node(name).automation = automation_of(manifest, name)
     return {name: node(name) for name in names}

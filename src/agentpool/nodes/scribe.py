@@ -9,18 +9,18 @@ from pydantic_ai import DeferredToolRequests, ModelRequestNode
 from pydantic_ai import messages as ai
 
 from agentpool.messages import ChatMessage, Message, StopReason
-from agentpool.models.wire import Tap
+from agentpool.models.wire import StreamTap
 from agentpool.nodes import history
 from agentpool.nodes.budgets import require_known_cost
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.calls import ToolExecutor
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
 
 STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
 
 
-class Scribe:
-    def __init__(self, turn: Turn, calls: Calls, options: RunOptions, *, structured: bool) -> None:
+class ResponseRecorder:
+    def __init__(self, turn: Turn, calls: ToolExecutor, options: RunOptions, *, structured: bool) -> None:
         self._turn = turn
         self._transcript = turn.transcript
         self._calls = calls
@@ -28,7 +28,7 @@ class Scribe:
         self._structured = structured
         """Then the only text is the validated output, which is said after the turn."""
         self._last: Message | None = None
-        self.tap = Tap(None if structured else turn.transcript.add_text, turn.transcript.add_reasoning)
+        self.tap = StreamTap(None if structured else turn.transcript.add_text, turn.transcript.add_reasoning)
 
     async def follow(self, node: Any) -> None:
         """Carry out a step that asks the model or calls tools, and write its events as they come."""

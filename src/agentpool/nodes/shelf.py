@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Shelved:
+class StoredAgentEntry:
     node: AnyNode
     record: StoredAgent
 
@@ -24,11 +24,11 @@ class Shelved:
         return not self.record.is_draft or caller.may_see(owner.workspace, owner.user)
 
 
-class Shelf:
+class StoredAgentRegistry:
     """A manifest has its own, since the nodes are made of its models and tools."""
 
     def __init__(self) -> None:
-        self.workspaces: Mapping[str, Mapping[str, Shelved]] = {}
+        self.workspaces: Mapping[str, Mapping[str, StoredAgentEntry]] = {}
         """Replaced whole at each change. It holds no name that the registry has."""
         self.catch_up: Callable[[], Awaitable[None]] | None = None
         """Reads what other processes have stored, without waiting to be told."""
@@ -41,5 +41,5 @@ class Shelf:
         held = self.workspaces.get(caller.workspace, {})
         return {name: shelved.node for name, shelved in held.items() if shelved.is_for(caller)}
 
-    def find(self, workspace: str, name: str) -> Shelved | None:
+    def find(self, workspace: str, name: str) -> StoredAgentEntry | None:
         return self.workspaces.get(workspace, {}).get(name)

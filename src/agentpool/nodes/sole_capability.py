@@ -14,23 +14,23 @@ from pydantic_ai.capabilities import AgentNode, NodeResult, ToolSearch, WrapNode
 from pydantic_ai.capabilities._pending_messages import PendingMessageDrainCapability
 from pydantic_ai.models import ModelRequestContext
 
-from agentpool.nodes.calls import CallRules, Calls, Remembering
+from agentpool.nodes.calls import MemoryCapability, ToolCallCapability, ToolExecutor
 
 
 @dataclass
-class SoleCapability(CallRules, Remembering, ToolSearch[Calls], PendingMessageDrainCapability):
+class SoleCapability(ToolCallCapability, MemoryCapability, ToolSearch[ToolExecutor], PendingMessageDrainCapability):
     """The last two are those that pydantic-ai adds to an agent that lacks them."""
 
     def get_ordering(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Not outermost as they are: a trace must see a tool's error only after `CallRules` has redacted it."""
+        """Not outermost as they are: a trace must see a tool's error only after `ToolCallCapability` has redacted it."""
 
     async def before_model_request(
-        self, ctx: RunContext[Calls], request_context: ModelRequestContext
+        self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         request_context = await super().before_model_request(ctx, request_context)
         return await PendingMessageDrainCapability.before_model_request(self, ctx, request_context)
 
     async def wrap_node_run(
-        self, ctx: RunContext[Calls], *, node: AgentNode[Calls], handler: WrapNodeRunHandler[Calls]
-    ) -> NodeResult[Calls]:
-        return cast("NodeResult[Calls]", await node.run(ctx.deps.graph))
+        self, ctx: RunContext[ToolExecutor], *, node: AgentNode[ToolExecutor], handler: WrapNodeRunHandler[ToolExecutor]
+    ) -> NodeResult[ToolExecutor]:
+        return cast("NodeResult[ToolExecutor]", await node.run(ctx.deps.graph))

@@ -43,7 +43,7 @@ class Suspended(Exception):
 
 
 @contextmanager
-def reporting(report: Callable[[Progress, Failure | None], None]) -> Generator[None]:
+def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Generator[None]:
     """Tell `report` how the work inside came to a stop."""
     status: Progress = "cancelled"
     failure = None
@@ -235,7 +235,7 @@ class Turn:
             transcript.append(replace(Message.user(message.text, *message.files), run_id=self.run_id))
         self.emit(SpawnSessionStart(self.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
         end = partial(SpawnSessionEnd, self.session_id, session_id, node.name)
-        with reporting(lambda status, failure: self.emit(end(status, failure))):
+        with reporting_status(lambda status, failure: self.emit(end(status, failure))):
             return await child._perform_once(time_limit)
 
     async def step(self, name: str, member: Member, value: Any) -> Any:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
-from agentpool.errors import InvalidRequest, ManifestError, Problem
+from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
 from agentpool.manifest import (
     AgentConfig,
     FunctionPromptConfig,
@@ -28,7 +28,7 @@ from agentpool.manifest.values import Config
 from agentpool.models.providers import ModelSetupError, check_provider_model
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_builder import AgentBuilder
-from agentpool.nodes.contract import Contract
+from agentpool.nodes.contract import NodeContract
 from agentpool.nodes.extensions import capability
 from agentpool.nodes.external import build_external
 from agentpool.nodes.model_checks import model_problems, provider_models
@@ -39,7 +39,7 @@ _NOT_INSTALLED = re.compile(r"needs (the '\w+' extra|a package that is not insta
 _IMPORT_KEYS = ("import_path", "function", "transform", "predicate", "custom")
 
 
-def startup_problems(manifest: Manifest) -> list[Problem]:
+def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
     """What is missing only on this machine, such as a module or an extra, is a warning, as an unset variable is."""
     found = [*model_problems(manifest), *_storage_problems(manifest), *_missing_modules(manifest)]
     for name in manifest.agents:
@@ -56,7 +56,7 @@ def startup_problems(manifest: Manifest) -> list[Problem]:
     return sorted(dict.fromkeys(found), key=lambda problem: (problem.file, problem.line, problem.column))
 
 
-def _agent_problems(manifest: Manifest, name: str) -> Iterator[Problem]:
+def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:
     agent, loc = manifest.agents[name], ("agents", name)
     if isinstance(agent, AgentConfig):
         yield from _model_problems(manifest, agent.model, (*loc, "model"))
@@ -74,7 +74,7 @@ def _agent_problems(manifest: Manifest, name: str) -> Iterator[Problem]:
             yield from error.problems
 
 
-def _model_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iterator[Problem]:
+def _model_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iterator[ManifestProblem]:
     for loc, model in provider_models(config, start):
         if _has_unset_variable(model.base_url):
             model = model.model_copy(update={"base_url": "http://unset.invalid"})
@@ -85,7 +85,9 @@ def _model_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iter
             yield manifest.problem(loc, str(error))
 
 
-def _build_problems(manifest: Manifest, name: str, agent: AgentConfig, loc: tuple[str, ...]) -> Iterator[Problem]:
+def _build_problems(
+    manifest: Manifest, name: str, agent: AgentConfig, loc: tuple[str, ...]
+) -> Iterator[ManifestProblem]:
     """Build the agent without the parts that cannot be built here. Every other part keeps its position."""
     functions: set[str] = set()
     for index, tool in enumerate(agent.tools):
@@ -104,7 +106,7 @@ def _build_problems(manifest: Manifest, name: str, agent: AgentConfig, loc: tupl
     agent = cast(AgentConfig, _self_contained(agent.model_copy(update=changes)))
     alone = manifest.model_copy(update={"agents": {**manifest.agents, name: agent}, "mcp_servers": ()})
     try:
-        AgentBuilder(alone, name, McpServers(manifest.folder), ModelVariants({}), Contract(), loc).build()
+        AgentBuilder(alone, name, McpServers(manifest.folder), ModelVariants({}), NodeContract(), loc).build()
     except ManifestError as error:
         yield from error.problems
 
@@ -130,7 +132,7 @@ def _self_contained(value: object) -> object:
             return value
 
 
-def _storage_problems(manifest: Manifest) -> Iterator[Problem]:
+def _storage_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
     if (url := manifest.storage.url) and not _has_unset_variable(url):
         try:
             database_at(url, manifest.folder)
@@ -138,7 +140,7 @@ def _storage_problems(manifest: Manifest) -> Iterator[Problem]:
             yield manifest.problem(("storage", "url"), str(error))
 
 
-def _missing_modules(manifest: Manifest) -> Iterator[Problem]:
+def _missing_modules(manifest: Manifest) -> Iterator[ManifestProblem]:
     for loc, import_path in _import_paths(manifest, ()):
         module = re.split(r"[.:]", import_path)[0]
         folder = manifest.folder_of(str(loc[1])) if loc[0] == "agents" else manifest.folder
@@ -183,5 +185,5 @@ def _has_unset_variable(value: object) -> bool:
     return "${" in str(value.model_dump() if isinstance(value, Config) else value)
 
 
-def _as_warning(problem: Problem) -> Problem:
+def _as_warning(problem: ManifestProblem) -> ManifestProblem:
     return replace(problem, severity="warning")

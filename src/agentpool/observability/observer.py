@@ -53,7 +53,7 @@ class Observer:
         return self.tracing.span(f"member {node}", {"agent": node, "session_id": session_id})
 
 
-class RunWatch:
+class RunObserver:
     """Observes one stretch of work on a run."""
 
     def __init__(self, observer: Observer, run: Run, *, resumed: bool) -> None:

@@ -1,7 +1,7 @@
 """From a request to an ending: the runner that clients talk to, and the dispatcher that does the work."""
 
 from agentpool.runs.runner import Runner
-from agentpool.runs.sessions import Lineage, Sessions, Summary
+from agentpool.runs.sessions import SessionRelatives, SessionService, SessionTotals
 from agentpool.runs.transitions import Answered
 
-__all__ = ["Answered", "Lineage", "Runner", "Sessions", "Summary"]
+__all__ = ["Answered", "Runner", "SessionRelatives", "SessionService", "SessionTotals"]

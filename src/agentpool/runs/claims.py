@@ -11,12 +11,12 @@ from agentpool.events import MessageFinished, MessageRetracted, ReasoningDelta, 
 from agentpool.interrupts import Answer
 from agentpool.messages import Message, now
 from agentpool.requests import RunRequest
-from agentpool.runs.limits import Room
+from agentpool.runs.limits import RunCapacity
 from agentpool.store import Run, Session, interrupts, logs, news, runs, sessions, transcripts
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class RunClaim:
     run: Run
     request: RunRequest
     session: Session
@@ -29,7 +29,7 @@ class Claim:
     """The messages that an earlier owner began and never finished."""
 
 
-def claim(connection: Connection, session_id: str, room: Room) -> Claim | None:
+def claim(connection: Connection, session_id: str, room: RunCapacity) -> RunClaim | None:
     """Take the session's next run, if its turn has come, it is queued with this process, and there is room."""
     line = runs.line_of(connection, session_id)
     session = sessions.by_id(connection, session_id)
@@ -41,7 +41,7 @@ def claim(connection: Connection, session_id: str, room: Room) -> Claim | None:
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
     news.announce(connection, session_id)
     resumed, void = _inspect_log(connection, run.id)
-    return Claim(
+    return RunClaim(
         run,
         runs.request_of(connection, run.id),
         session,

@@ -18,15 +18,15 @@ from agentpool.requests import Caller, RunRequest
 PLACEHOLDER = "{arguments}"
 
 
-class Command(NamedTuple):
+class SlashCommand(NamedTuple):
     name: str
     description: str
     takes_arguments: bool
 
 
-def available(host: HostContext, caller: Caller) -> list[Command]:
-    own = {name: Command(name, c.description or c.content[:80], True) for name, c in _own(host, caller).items()}
-    return list({"compact": Command("compact", "Go on from a summary of this session", False), **own}.values())
+def available(host: HostContext, caller: Caller) -> list[SlashCommand]:
+    own = {name: SlashCommand(name, c.description or c.content[:80], True) for name, c in _own(host, caller).items()}
+    return list({"compact": SlashCommand("compact", "Go on from a summary of this session", False), **own}.values())
 
 
 def expand(host: HostContext, request: RunRequest) -> tuple[RunRequest, AnyNode | None]:

@@ -17,10 +17,10 @@ from sqlalchemy import Connection
 
 from agentpool.bus import EventBus
 from agentpool.errors import Unavailable
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.runs import transitions
 from agentpool.runs.dispatcher import STOP_TIMEOUT, Dispatcher
-from agentpool.runs.execution import Execution
+from agentpool.runs.execution import RunExecution
 from agentpool.store import Database, Run, news, processes, runs
 from agentpool.store.postgres import PostgresDatabase
 from agentpool.store.postgres.connections import FAILURES, reason_of
@@ -41,7 +41,7 @@ SETTLE = 0.05
 class DbosDispatcher(Dispatcher):
     """Until it enlists it is a plain dispatcher, so a command or an editor's process takes no one else's runs."""
 
-    def __init__(self, database: Database, bus: EventBus, host: Hosts) -> None:
+    def __init__(self, database: Database, bus: EventBus, host: HostLookup) -> None:
         super().__init__(database, bus, host)
         assert isinstance(database, PostgresDatabase)
         self._postgres = database
@@ -109,7 +109,7 @@ class DbosDispatcher(Dispatcher):
         if movable := [run for run in free if self.draining or run.started_at is None]:
             await self._database.write(self._offer_own, movable)
 
-    def _finished(self, execution: Execution, task: asyncio.Task[None]) -> None:
+    def _finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
         was_full = self._is_full
         super()._finished(execution, task)
         if was_full:

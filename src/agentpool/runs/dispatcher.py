@@ -14,11 +14,11 @@ from sqlalchemy import Connection
 from agentpool.bus import EventBus
 from agentpool.errors import Failure, Unavailable
 from agentpool.ids import new_id
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.runs import transitions
-from agentpool.runs.claims import Claim, claim
-from agentpool.runs.execution import SHUT_DOWN, Attachments, Execution
-from agentpool.runs.limits import Room
+from agentpool.runs.claims import RunClaim, claim
+from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecution
+from agentpool.runs.limits import RunCapacity
 from agentpool.store import Database, Run, runs
 
 logger = logging.getLogger(__name__)
@@ -34,10 +34,10 @@ UNREADABLE = Failure("internal", "The run or its session could not be read. The 
 class Dispatcher:
     """Keeps the runs that it accepts or recovers. `DbosDispatcher` shares them out among replicas."""
 
-    def __init__(self, database: Database, bus: EventBus, host: Hosts) -> None:
+    def __init__(self, database: Database, bus: EventBus, host: HostLookup) -> None:
         self.process_id = new_id("proc")
         self.draining = False
-        self.attachments: dict[str, Attachments] = {}
+        self.attachments: dict[str, ConnectionResources] = {}
         self.queued_in: set[str] = set()
         """The sessions in which a run of this process waits for its turn."""
         self.submitting = 0
@@ -45,7 +45,7 @@ class Dispatcher:
         self._database = database
         self._bus = bus
         self._host = host
-        self._executions: dict[str, Execution] = {}
+        self._executions: dict[str, RunExecution] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._unstored: dict[str, tuple[Run, Failure]] = {}
         self._released: dict[str, Run] = {}
@@ -54,13 +54,15 @@ class Dispatcher:
         self._stopped = False
 
     @property
-    def room(self) -> Room:
+    def room(self) -> RunCapacity:
         claiming = 2  # one by `serve`, and one by `drain`
-        return Room(self._host().manifest.limits, self.process_id, len(self._tasks) + self.submitting + claiming)
+        return RunCapacity(self._host().manifest.limits, self.process_id, len(self._tasks) + self.submitting + claiming)
 
-    def start(self, claimed: Claim) -> None:
+    def start(self, claimed: RunClaim) -> None:
         run = claimed.run
-        execution = Execution(self._host(run), self._bus, claimed, self.attachments.get(run.id, Attachments()))
+        execution = RunExecution(
+            self._host(run), self._bus, claimed, self.attachments.get(run.id, ConnectionResources())
+        )
         self._executions[run.id] = execution
         self._tasks.add(execution.task)
         execution.task.add_done_callback(partial(self._finished, execution))
@@ -192,11 +194,11 @@ class Dispatcher:
             await self._database.write(transitions.fail, run, UNREADABLE)
             self.wake(run.session_id)
 
-    def _claimed(self, claiming: asyncio.Future[Claim | None]) -> None:
+    def _claimed(self, claiming: asyncio.Future[RunClaim | None]) -> None:
         if not claiming.exception() and (claimed := claiming.result()):
             self.start(claimed)
 
-    def _finished(self, execution: Execution, task: asyncio.Task[None]) -> None:
+    def _finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
         run = execution.run
         self._tasks.remove(task)
         if self._executions.get(run.id) is execution:
@@ -211,7 +213,7 @@ class Dispatcher:
             self._news.set()
 
 
-def dispatcher_for(database: Database, bus: EventBus, host: Hosts) -> Dispatcher:
+def dispatcher_for(database: Database, bus: EventBus, host: HostLookup) -> Dispatcher:
     if not database.is_server:
         return Dispatcher(database, bus, host)
     from agentpool.runs.dbos_dispatcher import DbosDispatcher
@@ -225,7 +227,7 @@ def _is_due(connection: Connection, process_id: str) -> bool:
 
 
 def _survey(
-    connection: Connection, room: Room, run_ids: Collection[str], draining: bool
+    connection: Connection, room: RunCapacity, run_ids: Collection[str], draining: bool
 ) -> tuple[dict[str, tuple[int, bool]], list[Run], list[Run]]:
     """The states of the given runs, this process's queued runs, and those of them that can start."""
     queued = runs.queued_with(connection, room.process_id)

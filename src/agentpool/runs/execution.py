@@ -22,12 +22,12 @@ from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended, Turn
-from agentpool.observability.observer import RunWatch
+from agentpool.observability.observer import RunObserver
 from agentpool.runs import inputs, resent, transitions
-from agentpool.runs.claims import Claim
-from agentpool.store.database import patience
-from agentpool.store.logs import CHECKPOINT, Changes
-from agentpool.tools.workspace import Workspace
+from agentpool.runs.claims import RunClaim
+from agentpool.store.database import wait_for_database
+from agentpool.store.logs import CHECKPOINT, RunChanges
+from agentpool.tools.workspace import ExecutionEnvironment
 
 logger = logging.getLogger(__name__)
 
@@ -46,23 +46,23 @@ SHUT_DOWN = Failure("interrupted", "The server shut down before the run was fini
 
 
 @dataclass(frozen=True, slots=True)
-class Attachments:
+class ConnectionResources:
     """What a run borrows from the process that submitted it. None of it can be stored."""
 
     node: AnyNode | None = None
     """A node that is not in the registry."""
     toolsets: Sequence[AbstractToolset[Any]] = ()
-    workspace: Workspace | None = None
+    workspace: ExecutionEnvironment | None = None
 
 
-class Execution:
-    def __init__(self, host: HostContext, bus: EventBus, claim: Claim, attachments: Attachments) -> None:
+class RunExecution:
+    def __init__(self, host: HostContext, bus: EventBus, claim: RunClaim, attachments: ConnectionResources) -> None:
         self.run = claim.run
         self.log = bus.open(claim.run, on_lost=lambda: self.stop("lost"))
         self.ended = False
         """The run has its ending, as opposed to having paused or moved."""
         self._claim = claim
-        self._watch = self.log.watch = RunWatch(host.observer, claim.run, resumed=claim.resumed)
+        self._watch = self.log.watch = RunObserver(host.observer, claim.run, resumed=claim.resumed)
         self._node = attachments.node or host.node(claim.request.caller.workspace, claim.run.node)
         self._active = ActiveRun(
             host=host,
@@ -93,7 +93,7 @@ class Execution:
     async def hand_back(self) -> None:
         """Leave the run to another process, as it stands: whatever stopping it would write is dropped."""
 
-        def queue_again(changes: Changes) -> None:
+        def queue_again(changes: RunChanges) -> None:
             changes.run.update(status="queued", process_id=None)
             self.stop("lost")
 
@@ -101,7 +101,7 @@ class Execution:
 
     async def _execute(self) -> None:
         earlier = self._claim.journal.get(TRACE_KEY)
-        with patience(), self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
+        with wait_for_database(), self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
             if traceparent and not earlier:
                 self.log.changes.journal[TRACE_KEY] = traceparent
             await self._work()
@@ -211,7 +211,7 @@ class Execution:
                 self._active.state = self.log.changes.session["state"] = request.options.state
         return turn
 
-    def _conclude(self, changes: Changes, outcome: Outcome) -> Event:
+    def _conclude(self, changes: RunChanges, outcome: Outcome) -> Event:
         session_id, run_id = self.run.session_id, self.run.id
         given = [call.id for call in outcome.client_calls] if isinstance(outcome, ChatMessage) else []
         if self._turn and self._claim.request.referable:

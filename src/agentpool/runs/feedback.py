@@ -7,13 +7,13 @@ from typing import Any
 
 from agentpool.requests import Caller
 from agentpool.store import Database, feedback
-from agentpool.store.feedback import Feedback, Filter
+from agentpool.store.feedback import Feedback, FeedbackQuery
 
 GOOD = 4
 """From this rating on, an answer that no one corrected counts as the right one."""
 
 
-async def export(database: Database, caller: Caller, only: Filter) -> str:
+async def export(database: Database, caller: Caller, only: FeedbackQuery) -> str:
     """JSONL with a case for each run whose right answer is known, the oldest first. The latest correction wins."""
     chosen: dict[str, Feedback] = {}
     after = None

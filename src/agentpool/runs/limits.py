@@ -16,7 +16,7 @@ RETRY_AFTER = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class RunCapacity:
     """What one process can take on."""
 
     limits: LimitsConfig

@@ -24,30 +24,30 @@ UNCOUNTED = ("python", "cli", "eval")
 """The origins that do not come through a server."""
 
 
-class Quota(NamedTuple):
+class RateQuota(NamedTuple):
     rate: str
     key: tuple[str, ...]
     what: str
     """What is counted, as in "Too many …"."""
 
 
-class Meter:
+class RateMeter:
     """Counts in windows, each of which opens with the first thing that it counts."""
 
     def __init__(self, storage: Storage | None = None) -> None:
         self._storage = storage
 
-    async def count(self, *quotas: Quota) -> None:
+    async def count(self, *quotas: RateQuota) -> None:
         """Raises `TooManyRequests` if a quota is used up. Then the others are not charged."""
         await self.check(*quotas)
         await self._ask(quotas, charge=True)
 
-    async def check(self, *quotas: Quota) -> None:
+    async def check(self, *quotas: RateQuota) -> None:
         """Raises as `count` does, and charges nothing."""
         if self._storage:
             await self._ask(quotas, charge=False)
 
-    async def _ask(self, quotas: Iterable[Quota], *, charge: bool) -> None:
+    async def _ask(self, quotas: Iterable[RateQuota], *, charge: bool) -> None:
         from limits import parse
         from limits.aio.storage import MemoryStorage
         from limits.aio.strategies import FixedWindowRateLimiter
@@ -62,11 +62,11 @@ class Meter:
                 raise TooManyRequests(f"Too many {quota.what}: the limit is {quota.rate}.", max(wait, 1))
 
 
-class Rates:
+class RateLimiter:
     """The manifest's `server.rate_limits`."""
 
     def __init__(self) -> None:
-        self._meter = Meter()
+        self._meter = RateMeter()
         self._outages: tuple[type[Exception], ...] = ()
 
     @asynccontextmanager
@@ -88,7 +88,7 @@ class Rates:
         except ValueError:
             raise ManifestError([manifest.problem(loc, "this is no valid Redis URL")]) from None
         storage = RedisStorage(url, implementation="redispy", key_prefix="agentpool", connection_pool=connections)
-        self._meter, self._outages = Meter(storage), (RedisError,)
+        self._meter, self._outages = RateMeter(storage), (RedisError,)
         try:
             yield
         finally:
@@ -97,12 +97,12 @@ class Rates:
     async def count(self, manifest: Manifest, request: RunRequest, *, stored: bool = False) -> None:
         """Raises `TooManyRequests`, or `Unavailable` if the count cannot be kept."""
         config, caller = manifest.server.rate_limits, request.caller
-        quotas: list[Quota] = []
+        quotas: list[RateQuota] = []
         if config.per_user:
-            quotas.append(Quota(config.per_user, ("user", caller.workspace, caller.user), "runs for one user"))
+            quotas.append(RateQuota(config.per_user, ("user", caller.workspace, caller.user), "runs for one user"))
         if config.per_agent:
             agent = (caller.workspace, request.node) if stored else (request.node,)
-            quotas.append(Quota(config.per_agent, ("agent", *agent), f"runs of {request.node}"))
+            quotas.append(RateQuota(config.per_agent, ("agent", *agent), f"runs of {request.node}"))
         if not quotas or request.origin in UNCOUNTED:
             return
         try:

@@ -14,14 +14,14 @@ from agentpool.requests import Caller
 from agentpool.store import Session, sessions, transcripts
 
 
-class Split(NamedTuple):
+class RewoundTranscript(NamedTuple):
     kept: list[Message]
     undone: list[Message]
 
 
-def split(messages: Sequence[Message], to: str | None) -> Split:
+def split(messages: Sequence[Message], to: str | None) -> RewoundTranscript:
     cut = next((index for index, message in enumerate(messages) if message.id == to), len(messages))
-    return Split(list(messages[:cut]), list(messages[cut:]))
+    return RewoundTranscript(list(messages[:cut]), list(messages[cut:]))
 
 
 def mark(connection: Connection, caller: Caller, session: Session, to: str | None) -> tuple[list[Message], bool]:

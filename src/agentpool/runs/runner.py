@@ -12,24 +12,24 @@ from typing import Any
 
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentpool.bus import EventBus, Record
+from agentpool.bus import EventBus, EventRecord
 from agentpool.errors import Failure, InvalidRequest, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.auxiliary import AuxiliaryAgent
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.nodes.node import AnyNode
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import commands, inputs, resent, transitions
-from agentpool.runs.claims import Claim
+from agentpool.runs.claims import RunClaim
 from agentpool.runs.dispatcher import dispatcher_for
-from agentpool.runs.execution import Attachments
-from agentpool.runs.rates import Rates
+from agentpool.runs.execution import ConnectionResources
+from agentpool.runs.rates import RateLimiter
 from agentpool.runs.transitions import Answered
-from agentpool.runs.upkeep import Upkeep
+from agentpool.runs.upkeep import RunMaintenance
 from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
 from agentpool.store.database import NOT_RUNNING
 from agentpool.store.news import ARRIVALS
-from agentpool.tools.workspace import Workspace
+from agentpool.tools.workspace import ExecutionEnvironment
 from agentpool.urls import UrlScreen, screen_files
 
 HEARTBEAT = 3
@@ -38,13 +38,13 @@ HEARTBEAT = 3
 class Runner:
     """A method that takes a `Caller` raises `NotFound` for what that caller may not see."""
 
-    def __init__(self, database: Database, host: Hosts) -> None:
+    def __init__(self, database: Database, host: HostLookup) -> None:
         self.bus = EventBus(database)
         self._database = database
         self._host = host
         self._dispatcher = dispatcher_for(database, self.bus, host)
-        self._upkeep = Upkeep(database, self.bus, self._dispatcher, host)
-        self._rates = Rates()
+        self._upkeep = RunMaintenance(database, self.bus, self._dispatcher, host)
+        self._rates = RateLimiter()
         self._running = False
 
     @contextlib.asynccontextmanager
@@ -96,7 +96,7 @@ class Runner:
         self._check_accepting()
         await self._database.read(processes.living)
 
-    def commands_for(self, caller: Caller) -> list[commands.Command]:
+    def commands_for(self, caller: Caller) -> list[commands.SlashCommand]:
         """What this caller's request with `commands` understands."""
         return commands.available(self._host(), caller)
 
@@ -106,7 +106,7 @@ class Runner:
         *,
         node: AnyNode | None = None,
         toolsets: Sequence[AbstractToolset[Any]] = (),
-        workspace: Workspace | None = None,
+        workspace: ExecutionEnvironment | None = None,
     ) -> Run:
         """Store a run, and start it when its session is free.
 
@@ -132,7 +132,7 @@ class Runner:
             self._check_accepting()
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
-        lent = Attachments(node, toolsets, workspace) if node or toolsets or workspace else None
+        lent = ConnectionResources(node, toolsets, workspace) if node or toolsets or workspace else None
         storing = self._database.write(transitions.submit, request, self._dispatcher.room, named.prompt_versions)
         self._dispatcher.submitting += 1
         # A callback, so that a run that was stored is started even if this coroutine is cancelled.
@@ -143,7 +143,7 @@ class Runner:
             storing.add_done_callback(self._abandoned)
             raise
 
-    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[Record]]:
+    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[EventRecord]]:
         """A run's events from its start or after a cursor, through any waits, to its ending."""
         if after and after.run_id != run.id:
             raise InvalidRequest("The event cursor belongs to another run.")
@@ -155,7 +155,7 @@ class Runner:
         answers: Mapping[str, Answer],
         *,
         toolsets: Sequence[AbstractToolset[Any]] = (),
-        workspace: Workspace | None = None,
+        workspace: ExecutionEnvironment | None = None,
     ) -> Answered:
         """Answer interrupts of one run, by their ids. It goes on once none is open.
 
@@ -165,7 +165,7 @@ class Runner:
         """
         self._check_accepting()
         answering = self._database.sync(transitions.answer, caller, answers, self._dispatcher.process_id)
-        answering.add_done_callback(partial(self._answered, Attachments(None, toolsets, workspace)))
+        answering.add_done_callback(partial(self._answered, ConnectionResources(None, toolsets, workspace)))
         return await asyncio.shield(answering)
 
     async def decide(self, caller: Caller, answers: Mapping[str, Answer]) -> None:
@@ -263,29 +263,29 @@ class Runner:
         if self._dispatcher.draining:
             raise Unavailable("The server is shutting down. Try again in a moment.")
 
-    def _stored(self, attachments: Attachments | None, storing: asyncio.Future[Claim | Run]) -> None:
+    def _stored(self, attachments: ConnectionResources | None, storing: asyncio.Future[RunClaim | Run]) -> None:
         self._dispatcher.submitting -= 1
         if storing.exception():
             return
         stored = storing.result()
         if attachments:
             self._dispatcher.attachments[_run_of(stored).id] = attachments
-        if isinstance(stored, Claim):
+        if isinstance(stored, RunClaim):
             self._dispatcher.start(stored)
         else:
             self._dispatcher.wake(stored.session_id)
             self.bus.wake(ARRIVALS)
 
-    def _abandoned(self, storing: asyncio.Future[Claim | Run]) -> None:
+    def _abandoned(self, storing: asyncio.Future[RunClaim | Run]) -> None:
         if self._running and not storing.exception():
             self._cancel(_run_of(storing.result()), only_bound=True)
 
-    def _answered(self, lent: Attachments, answering: asyncio.Future[Answered]) -> None:
+    def _answered(self, lent: ConnectionResources, answering: asyncio.Future[Answered]) -> None:
         if not answering.exception():
             run = answering.result().run
             if lent.toolsets or lent.workspace:  # the connection that lent before may have gone
                 had = self._dispatcher.attachments.get(run.id, lent)
-                both = Attachments(had.node, lent.toolsets or had.toolsets, lent.workspace or had.workspace)
+                both = ConnectionResources(had.node, lent.toolsets or had.toolsets, lent.workspace or had.workspace)
                 self._dispatcher.attachments[run.id] = both
             self._dispatcher.wake(run.session_id)
 
@@ -295,5 +295,5 @@ class Runner:
         return asyncio.shield(cancelling)
 
 
-def _run_of(stored: Claim | Run) -> Run:
-    return stored.run if isinstance(stored, Claim) else stored
+def _run_of(stored: RunClaim | Run) -> Run:
+    return stored.run if isinstance(stored, RunClaim) else stored

@@ -16,13 +16,13 @@ from agentpool.messages import FileChange, Message, Usage
 from agentpool.requests import Caller
 from agentpool.runs import rewinds
 from agentpool.store import Database, Page, Session, runs, search, sessions, transcripts
-from agentpool.tools.folders import Folder, session_folder
+from agentpool.tools.folders import SessionFolder, session_folder
 from agentpool.tools.reverts import net_changes, redo_changes, undo_changes
 from agentpool.urls import UrlScreen, screen_files
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class SessionTotals:
     session: Session
     messages: int
     runs: int
@@ -35,14 +35,14 @@ class Summary:
 
 
 @dataclass(frozen=True, slots=True)
-class Lineage:
+class SessionRelatives:
     ancestors: list[Session]
     """The sessions that this one was spawned or forked from, the nearest first."""
     children: list[Session]
     forks: list[Session]
 
 
-class Sessions:
+class SessionService:
     """Every method raises `NotFound` for a session that does not exist or that the caller may not see."""
 
     def __init__(self, database: Database, manifest: Manifest | None = None) -> None:
@@ -177,7 +177,7 @@ class Sessions:
 
         return await self._database.write(fork)
 
-    async def rewind(self, caller: Caller, name: str, to: str | None, folder: Folder) -> Session:
+    async def rewind(self, caller: Caller, name: str, to: str | None, folder: SessionFolder) -> Session:
         """Take back the user's message `to` and all after it, with what they did to files. None restores them all.
 
         When the session goes on they leave it, and a fork keeps the conversation as it was.
@@ -211,10 +211,10 @@ class Sessions:
 
         return await self._database.read(changes)
 
-    async def lineage(self, caller: Caller, name: str) -> Lineage:
+    async def lineage(self, caller: Caller, name: str) -> SessionRelatives:
         return await self._database.read(_lineage, caller, name)
 
-    async def summary(self, caller: Caller, name: str) -> Summary:
+    async def summary(self, caller: Caller, name: str) -> SessionTotals:
         return await self._database.read(_summary, caller, name)
 
     async def _check_folder(self, caller: Caller, cwd: str | None) -> None:
@@ -236,7 +236,7 @@ def _idle(connection: Connection, caller: Caller, name: str) -> Session:
     return session
 
 
-def _lineage(connection: Connection, caller: Caller, name: str) -> Lineage:
+def _lineage(connection: Connection, caller: Caller, name: str) -> SessionRelatives:
     session = sessions.get(connection, caller, name)
     offspring = sessions.offspring(connection, caller, session.id)
     ancestors: list[Session] = []
@@ -244,17 +244,17 @@ def _lineage(connection: Connection, caller: Caller, name: str) -> Lineage:
         if session.id != above:  # an alias that reads like the id of a deleted ancestor, which could close a loop
             break
         ancestors.append(session)
-    return Lineage(ancestors, [s for s in offspring if s.parent_id], [s for s in offspring if not s.parent_id])
+    return SessionRelatives(ancestors, [s for s in offspring if s.parent_id], [s for s in offspring if not s.parent_id])
 
 
-def _summary(connection: Connection, caller: Caller, name: str) -> Summary:
+def _summary(connection: Connection, caller: Caller, name: str) -> SessionTotals:
     session = sessions.get(connection, caller, name)
     messages = transcripts.visible(connection, session.id)
     if session.rewound_to:
         messages = rewinds.split(messages, session.rewound_to).kept
     usages = runs.usages(connection, session.id)
     last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
-    return Summary(
+    return SessionTotals(
         session,
         messages=len(messages),
         runs=len(usages),

@@ -49,7 +49,7 @@ class Trace:
     messages: tuple[TracedMessage, ...] = ()
 
 
-class Tracer:
+class TraceBuilder:
     """Makes a trace of a run's events."""
 
     def __init__(self, run: Run) -> None:
@@ -88,7 +88,7 @@ async def trace_of(runner: Runner, run: Run) -> Trace:
     """Raises `Conflict` unless the run has ended or waits."""
     if run.status in ("queued", "running"):
         raise Conflict(f"The run is {run.status}. Its context is ready once it has ended or waits.")
-    tracer = Tracer(run)
+    tracer = TraceBuilder(run)
     async with aclosing(runner.follow(run)) as batches:
         async for batch in batches:
             for record in batch:

@@ -24,11 +24,11 @@ from agentpool.nodes.prompt_versions import PromptVersions
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import rewinds
 from agentpool.runs.approvers import objection_to
-from agentpool.runs.claims import Claim
-from agentpool.runs.limits import Room
+from agentpool.runs.claims import RunClaim
+from agentpool.runs.limits import RunCapacity
 from agentpool.store import Cursor, Run, Session, interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.database import note_ending
-from agentpool.store.logs import Changes
+from agentpool.store.logs import RunChanges
 from agentpool.store.records import epoch_start
 
 MAX_RECOVERIES = 5
@@ -44,8 +44,8 @@ class Answered(NamedTuple):
 
 
 def submit(
-    connection: Connection, request: RunRequest, room: Room, versions: PromptVersions | None = None
-) -> Claim | Run:
+    connection: Connection, request: RunRequest, room: RunCapacity, versions: PromptVersions | None = None
+) -> RunClaim | Run:
     """Store a new run. In a session that is idle it is claimed at once, if there is room."""
     key, fingerprint = _identity(request)
     if key and (earlier := runs.by_key(connection, key)):
@@ -81,7 +81,7 @@ def submit(
         process_id=room.process_id,
     )
     runs.insert(connection, run, request, key, fingerprint)
-    return run if queued else Claim(run, request, session, transcript)
+    return run if queued else RunClaim(run, request, session, transcript)
 
 
 def answer(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> Answered:
@@ -237,14 +237,14 @@ def _held_back(connection: Connection, run: Run) -> list[Interrupt]:
     return list({i.call_id: i for i in asked if i.call_id not in finished and i.id not in begun}.values())
 
 
-def _take(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> Changes:
+def _take(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> RunChanges:
     for interrupt in closed:
         interrupts.close(connection, interrupt)
     events: list[Event] = [InterruptClosed(run.session_id, interrupt) for interrupt in closed]
-    return Changes(run.id, run.session_id, run.epoch + 1, events=events)
+    return RunChanges(run.id, run.session_id, run.epoch + 1, events=events)
 
 
-def _append(connection: Connection, changes: Changes, *last: Event) -> None:
+def _append(connection: Connection, changes: RunChanges, *last: Event) -> None:
     changes.events.extend(last)
     changes.position = epoch_start(changes.epoch) + len(changes.events)
     changes.run.update(epoch=changes.epoch, position=changes.position)

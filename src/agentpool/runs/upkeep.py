@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from agentpool.bus import EventBus
 from agentpool.errors import Unavailable
 from agentpool.messages import now
-from agentpool.nodes.host import Hosts
+from agentpool.nodes.host import HostLookup
 from agentpool.runs import transitions
 from agentpool.runs.dispatcher import Dispatcher
 from agentpool.store import Database, Run, interrupts, logs, processes, runs, sessions
@@ -24,8 +24,8 @@ KEEP_EVENTS = timedelta(days=1)
 KEEP_CHECKPOINTS = timedelta(days=30)
 
 
-class Upkeep:
-    def __init__(self, database: Database, bus: EventBus, dispatcher: Dispatcher, host: Hosts) -> None:
+class RunMaintenance:
+    def __init__(self, database: Database, bus: EventBus, dispatcher: Dispatcher, host: HostLookup) -> None:
         self.recovers_all = False
         """Set in a network daemon. Other processes deal only with the sessions that they are using."""
         self._database = database

@@ -18,7 +18,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 
 
-class Timestamp(TypeDecorator[datetime]):
+class TimestampColumn(TypeDecorator[datetime]):
     """Microseconds since 1970."""
 
     impl = BigInteger
@@ -31,7 +31,7 @@ class Timestamp(TypeDecorator[datetime]):
         return None if value is None else EPOCH + value * MICROSECOND
 
 
-class Words(TypeDecorator[str]):
+class TextColumn(TypeDecorator[str]):
     """Text from a client, less the characters that a database refuses."""
 
     impl = Text
@@ -46,7 +46,7 @@ def ends_with(column: ColumnElement[str], ending: str) -> ColumnElement[bool]:
     return func.substr(column, func.length(column) - len(ending) + 1) == ending
 
 
-class Json(TypeDecorator[Any]):
+class JsonColumn(TypeDecorator[Any]):
     """A value of the given Python type, as JSON text."""
 
     impl = Text

@@ -29,7 +29,7 @@ _patient = ContextVar("patient", default=False)
 
 
 @dataclass(slots=True)
-class Job:
+class DatabaseJob:
     work: Callable[[Connection], Any]
     mode: Mode
     future: asyncio.Future[Any] | None = None
@@ -43,12 +43,12 @@ class Job:
         self.result = self.work(connection)
 
 
-Jobs = queue.SimpleQueue[Job | None]
+Jobs = queue.SimpleQueue[DatabaseJob | None]
 """None ends it."""
 
 
 @contextlib.contextmanager
-def patience() -> Generator[None]:
+def wait_for_database() -> Generator[None]:
     """Work given in here waits for a database server that is away. Other work fails at once, with `Unavailable`."""
     token = _patient.set(True)
     try:
@@ -80,7 +80,7 @@ class Database(ABC):
         self.on_ending: Callable[[str, str], None] = lambda node, status: None
         """Called on the event loop with what `note_ending` was given, once that is committed."""
         self.waits = True
-        """Once this is cleared, `patience` has no effect, also on work that is already waiting."""
+        """Once this is cleared, `wait_for_database` has no effect, also on work that is already waiting."""
         self._jobs: Jobs | None = None
         self._repeated: tuple[Callable[[Connection], object], float] | None = None
 
@@ -146,16 +146,16 @@ class Database(ABC):
         if not patient and self.is_away:
             future.set_exception(Unavailable(AWAY))
         else:
-            self._jobs.put(Job(work, mode, future, patient))
+            self._jobs.put(DatabaseJob(work, mode, future, patient))
         return future
 
-    def _report(self, batch: list[Job]) -> None:
+    def _report(self, batch: list[DatabaseJob]) -> None:
         self._loop.call_soon_threadsafe(_resolve, batch, self.on_ending)
 
 
-def collect(jobs: Jobs, timeout: float) -> tuple[list[Job], bool]:
+def collect(jobs: Jobs, timeout: float) -> tuple[list[DatabaseJob], bool]:
     """All the jobs that are waiting, and whether they are the last."""
-    waiting: list[Job | None] = []
+    waiting: list[DatabaseJob | None] = []
     with contextlib.suppress(queue.Empty):
         waiting.append(jobs.get(timeout=timeout))
         while not jobs.empty():
@@ -166,11 +166,11 @@ def collect(jobs: Jobs, timeout: float) -> tuple[list[Job], bool]:
 
 def note_ending(connection: Connection, node: str, status: str) -> None:
     """Say that this transaction ends a run which is not at work, and so cannot report that itself."""
-    job: Job = connection.info[_JOB]
+    job: DatabaseJob = connection.info[_JOB]
     job.endings = (*job.endings, (node, status))
 
 
-def _resolve(batch: list[Job], on_ending: Callable[[str, str], None]) -> None:
+def _resolve(batch: list[DatabaseJob], on_ending: Callable[[str, str], None]) -> None:
     for job in batch:
         for ending in () if job.error else job.endings:
             on_ending(*ending)

@@ -11,13 +11,13 @@ from sqlalchemy import BigInteger, Connection, case, func, select, type_coerce
 
 from agentpool.messages import ToolCall
 from agentpool.requests import Caller
-from agentpool.store.records import Check
+from agentpool.store.records import AlertCheck
 from agentpool.store.schema import firings, messages, runs, sessions
 from agentpool.store.sessions import visible_to
 
 
 @dataclass(frozen=True, slots=True)
-class Totals:
+class ExecutionTotals:
     runs: int
     completed: int
     failed: int
@@ -25,7 +25,7 @@ class Totals:
     last_run: datetime | None
 
 
-def totals(connection: Connection, caller: Caller, node: str) -> Totals:
+def totals(connection: Connection, caller: Caller, node: str) -> ExecutionTotals:
     microseconds = type_coerce(runs.c.ended_at, BigInteger) - type_coerce(runs.c.started_at, BigInteger)
     query = select(
         func.count(),
@@ -36,10 +36,10 @@ def totals(connection: Connection, caller: Caller, node: str) -> Totals:
     )
     found = connection.execute(query.select_from(runs.join(sessions)).where(visible_to(caller), runs.c.node == node))
     count, completed, failed, mean, last = found.one()
-    return Totals(count, completed, failed, None if mean is None else float(mean) / 1e6, last)
+    return ExecutionTotals(count, completed, failed, None if mean is None else float(mean) / 1e6, last)
 
 
-def checks_of(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[str, tuple[Check, ...]]]:
+def checks_of(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[str, tuple[AlertCheck, ...]]]:
     """The firing and the checks of each of these runs that has had them."""
     query = select(firings.c.run_id, firings.c.id, firings.c.checks).where(firings.c.run_id.in_(run_ids))
     return {run_id: (firing_id, checks) for run_id, firing_id, checks in connection.execute(query) if checks}

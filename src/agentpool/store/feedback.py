@@ -62,7 +62,7 @@ class FeedbackTotals:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Filter:
+class FeedbackQuery:
     """What is None lets all pass."""
 
     agent: str | None = None
@@ -89,7 +89,7 @@ def give(connection: Connection, caller: Caller, run_id: str, given: dict[str, A
 
 
 def get(connection: Connection, caller: Caller, feedback_id: str) -> Feedback:
-    query = _SELECT.where(feedback.c.id == feedback_id, *_matching(caller, Filter()))
+    query = _SELECT.where(feedback.c.id == feedback_id, *_matching(caller, FeedbackQuery()))
     if feedback_id.isprintable() and (row := connection.execute(query).mappings().first()):
         return _feedback(row)
     raise NotFound(f"There is no feedback {feedback_id!r}.")
@@ -99,12 +99,14 @@ def delete(connection: Connection, caller: Caller, feedback_id: str) -> None:
     connection.execute(feedback.delete().where(feedback.c.id == get(connection, caller, feedback_id).id))
 
 
-def recent(connection: Connection, caller: Caller, only: Filter, *, after: str | None, limit: int) -> Page[Feedback]:
+def recent(
+    connection: Connection, caller: Caller, only: FeedbackQuery, *, after: str | None, limit: int
+) -> Page[Feedback]:
     query = _SELECT.where(*_matching(caller, only))
     return by_number(connection, query, feedback.c.number, _feedback, after=after, limit=limit, newest_first=True)
 
 
-def totals(connection: Connection, caller: Caller, only: Filter) -> list[FeedbackTotals]:
+def totals(connection: Connection, caller: Caller, only: FeedbackQuery) -> list[FeedbackTotals]:
     group, rating = (runs.c.node, runs.c.prompt_version), feedback.c.rating
     sums = func.count(), func.count(rating), func.sum(rating), func.count(feedback.c.correction)
     rows = connection.execute(select(*group, *sums).select_from(_ROWS).where(*_matching(caller, only)).group_by(*group))
@@ -122,7 +124,7 @@ def totals(connection: Connection, caller: Caller, only: Filter) -> list[Feedbac
     return sorted(found, key=lambda total: (total.agent, total.prompt_version or ""))
 
 
-def _matching(caller: Caller, only: Filter) -> list[ColumnElement[bool]]:
+def _matching(caller: Caller, only: FeedbackQuery) -> list[ColumnElement[bool]]:
     """An admin sees the workspace's feedback, and anyone else only what they gave."""
     conditions = [visible_to(caller)] + ([] if caller.is_admin else [feedback.c.user == caller.user])
     for column, value in (

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, func, select, text
 from agentpool.messages import now
 from agentpool.requests import RunRequest
 from agentpool.store import runs as run_rows
-from agentpool.store.records import Check, RunStatus
+from agentpool.store.records import AlertCheck, RunStatus
 from agentpool.store.schema import firings, runs
 
 _OPEN = text("firings.checks IS NULL")  # a literal, or SQLite would not use the partial index
@@ -73,7 +73,7 @@ def withdraw(connection: Connection, firing_id: str) -> None:
     connection.execute(firings.delete().where(firings.c.id == firing_id, firings.c.run_id.is_(None)))
 
 
-def close(connection: Connection, firing_id: str, checks: tuple[Check, ...]) -> bool:
+def close(connection: Connection, firing_id: str, checks: tuple[AlertCheck, ...]) -> bool:
     """Say whether it was this call that closed it."""
     return _change(connection, firing_id, checks=checks, request=None)
 

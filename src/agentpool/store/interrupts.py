@@ -12,7 +12,7 @@ from agentpool.interrupts import Interrupt, InterruptKind
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store.paging import by_number
-from agentpool.store.prepared import Prepared
+from agentpool.store.prepared import PreparedStatement
 from agentpool.store.records import Page
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
@@ -21,7 +21,7 @@ _FIELDS = [field.name for field in fields(Interrupt)]
 _SELECT = select(*(interrupts.c[name] for name in _FIELDS))
 _WITH_OWNER = _SELECT.join(sessions, sessions.c.id == interrupts.c.session_id)
 _OPEN = text("interrupts.status = 'open'")  # a literal, or SQLite would not use the partial index
-_OVERDUE = Prepared(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= bindparam("now")))
+_OVERDUE = PreparedStatement(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= bindparam("now")))
 
 
 def insert(connection: Connection, raised: Iterable[Interrupt]) -> None:

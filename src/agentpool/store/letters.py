@@ -21,7 +21,7 @@ _PENDING = text("outbox.status = 'pending'")  # a literal, or SQLite would not u
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Letter:
+class OutboxMessage:
     id: str
     """The same for the same news, whichever process posts it."""
     kind: str
@@ -39,11 +39,11 @@ class Letter:
     due_at: datetime = field(default_factory=now)
 
 
-_FIELDS = [each.name for each in fields(Letter)]
+_FIELDS = [each.name for each in fields(OutboxMessage)]
 _SELECT = select(*(outbox.c[name] for name in _FIELDS))
 
 
-def post(connection: Connection, letter: Letter) -> None:
+def post(connection: Connection, letter: OutboxMessage) -> None:
     """Store a letter, unless its id is known. Raises `NotFound` if its run is gone."""
     if known(connection, [letter.id]):
         return
@@ -56,27 +56,27 @@ def known(connection: Connection, ids: Collection[str]) -> set[str]:
     return set(connection.scalars(select(outbox.c.id).where(outbox.c.id.in_(ids))))
 
 
-def of_runs(connection: Connection, run_ids: Collection[str]) -> list[Letter]:
-    return [Letter(**row) for row in connection.execute(_SELECT.where(outbox.c.run_id.in_(run_ids))).mappings()]
+def of_runs(connection: Connection, run_ids: Collection[str]) -> list[OutboxMessage]:
+    return [OutboxMessage(**row) for row in connection.execute(_SELECT.where(outbox.c.run_id.in_(run_ids))).mappings()]
 
 
-def foremost(connection: Connection, kinds: Collection[str], limit: int) -> list[Letter]:
+def foremost(connection: Connection, kinds: Collection[str], limit: int) -> list[OutboxMessage]:
     """The first pending letter of each address, those that are due soonest first."""
     firsts = select(func.min(outbox.c.number)).where(_PENDING).group_by(outbox.c.kind, outbox.c.address)
     query = _SELECT.where(outbox.c.number.in_(firsts.correlate(None)), outbox.c.kind.in_(kinds))
-    return [Letter(**row) for row in connection.execute(query.order_by(outbox.c.due_at).limit(limit)).mappings()]
+    return [OutboxMessage(**row) for row in connection.execute(query.order_by(outbox.c.due_at).limit(limit)).mappings()]
 
 
-def pending_to(connection: Connection, kind: str, address: str) -> list[Letter]:
+def pending_to(connection: Connection, kind: str, address: str) -> list[OutboxMessage]:
     query = _SELECT.where(_PENDING, outbox.c.kind == kind, outbox.c.address == address)
-    return [Letter(**row) for row in connection.execute(query).mappings()]
+    return [OutboxMessage(**row) for row in connection.execute(query).mappings()]
 
 
 def remove(connection: Connection, letter_id: str) -> None:
     connection.execute(outbox.delete().where(outbox.c.id == letter_id))
 
 
-def change(connection: Connection, letter: Letter, **values: Any) -> Letter | None:
+def change(connection: Connection, letter: OutboxMessage, **values: Any) -> OutboxMessage | None:
     """Change a pending letter, unless another process has since it was read."""
     unchanged = outbox.c.attempts == letter.attempts, outbox.c.due_at == letter.due_at
     statement = outbox.update().where(outbox.c.id == letter.id, _PENDING, *unchanged).values(**values)

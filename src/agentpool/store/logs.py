@@ -13,7 +13,7 @@ from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.store import interrupts, news, notes, runs, schema, sessions, transcripts
-from agentpool.store.prepared import Prepared
+from agentpool.store.prepared import PreparedStatement
 from agentpool.store.records import Session
 from agentpool.store.schema import events, journal
 
@@ -23,7 +23,7 @@ CHECKPOINT = "#checkpoint"
 """Ends the journal's key for a visit to a step."""
 
 _INSERT = events.insert()
-_INSERT_IF_OWNED = Prepared(
+_INSERT_IF_OWNED = PreparedStatement(
     events.insert().from_select(
         ["run_id", "position", "batch"],
         select(schema.runs.c.id, *(bindparam(name, type_=events.c[name].type) for name in ("position", "batch"))).where(
@@ -32,17 +32,19 @@ _INSERT_IF_OWNED = Prepared(
     )
 )
 _EPOCHS = select(schema.runs.c.id, schema.runs.c.epoch).where(schema.runs.c.id.in_(bindparam("ids", expanding=True)))
-_FORGET = Prepared(journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key")))
-_RECORD = Prepared(journal.insert())
+_FORGET = PreparedStatement(
+    journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key"))
+)
+_RECORD = PreparedStatement(journal.insert())
 
 
-# Calling `list[Event]` takes ten times as long, and every batch of every run makes a `Changes`.
+# Calling `list[Event]` takes ten times as long, and every batch of every run makes a `RunChanges`.
 _no_items = cast(Callable[[], list[Any]], list)
 _no_keys = cast(Callable[[], dict[Any, Any]], dict)
 
 
 @dataclass(slots=True)
-class Changes:
+class RunChanges:
     """What the owner of a run, in `epoch`, has to store. It is stored whole or not at all."""
 
     run_id: str
@@ -70,7 +72,7 @@ class Changes:
         return bool(rows or self.run or self.session)
 
 
-def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
+def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]:
     """Store the changes of many runs at once. Return the runs whose writer no longer owns them."""
     owned = all_changes
     batches = [
@@ -87,13 +89,13 @@ def apply(connection: Connection, all_changes: Sequence[Changes]) -> set[str]:
     return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
 
 
-def write(connection: Connection, *owned: Changes) -> None:
+def write(connection: Connection, *owned: RunChanges) -> None:
     if batches := [{"run_id": c.run_id, "position": c.position, "batch": c.events} for c in owned if c.events]:
         connection.execute(_INSERT, batches)
     _write_besides_events(connection, owned)
 
 
-def _write_besides_events(connection: Connection, owned: Sequence[Changes]) -> None:
+def _write_besides_events(connection: Connection, owned: Sequence[RunChanges]) -> None:
     if not owned:
         return
     if children := [child for changes in owned for child in changes.children]:

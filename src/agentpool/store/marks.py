@@ -13,14 +13,14 @@ from agentpool.store.schema import marks
 Kind = Literal["tick", "watch", "skip", "pause", "cooldown", "pace", "shelf"]
 
 
-class Mark(NamedTuple):
+class SharedTimestamp(NamedTuple):
     at: datetime
     note: str | None
 
 
-def get(connection: Connection, kind: Kind, key: str) -> Mark | None:
+def get(connection: Connection, kind: Kind, key: str) -> SharedTimestamp | None:
     row = connection.execute(select(marks.c.at, marks.c.note).where(marks.c.kind == kind, marks.c.key == key)).first()
-    return Mark(*row) if row else None
+    return SharedTimestamp(*row) if row else None
 
 
 def advance(connection: Connection, kind: Kind, key: str, to: datetime, note: str | None = None) -> bool:

@@ -15,13 +15,13 @@ from agentpool.store.schema import notes
 from agentpool.store.schema import sessions as session_rows
 
 
-class Note(NamedTuple):
+class SessionNote(NamedTuple):
     session_id: str
     key: str
     value: Any
 
 
-class Notes:
+class SessionNotes:
     """A note is named by its session, its `kind` (such as `a2a.push`) and its `key`."""
 
     def __init__(self, database: Database) -> None:
@@ -37,7 +37,7 @@ class Notes:
 
     async def find(
         self, caller: Caller | None, kind: str, *, key: str | None = None, session_id: str | None = None
-    ) -> list[Note]:
+    ) -> list[SessionNote]:
         """The notes that a caller may see, or for None everyone's, the oldest first."""
         conditions = [notes.c.kind == kind]
         if caller is not None:
@@ -63,6 +63,6 @@ def update(connection: Connection, session_id: str, kind: str, key: str, change:
     return new
 
 
-def _find(connection: Connection, conditions: list[ColumnElement[bool]]) -> list[Note]:
+def _find(connection: Connection, conditions: list[ColumnElement[bool]]) -> list[SessionNote]:
     query = select(notes.c.session_id, notes.c.key, notes.c.value).join(session_rows).where(*conditions)
-    return [Note(*row) for row in connection.execute(query.order_by(notes.c.number))]
+    return [SessionNote(*row) for row in connection.execute(query.order_by(notes.c.number))]

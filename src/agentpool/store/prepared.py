@@ -27,7 +27,7 @@ class _Compiled(NamedTuple):
         return {name: convert(value) if convert else value for (name, convert), value in cells}
 
 
-class Prepared:
+class PreparedStatement:
     """On SQLite it is compiled once and goes straight to the driver. All its values must be `bindparam`s."""
 
     def __init__(self, statement: Insert | Update | Delete | Select[*tuple[Any, ...]]) -> None:

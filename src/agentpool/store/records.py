@@ -76,7 +76,7 @@ class Session:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Check:
+class AlertCheck:
     """What one alert made of a run. It has `failed`, with a `reason`, if the run gave no number to compare."""
 
     alert: str

@@ -11,7 +11,7 @@ from agentpool.store import logs, runs, transcripts
 from agentpool.store.records import Cursor, epoch_start
 
 
-class Record(NamedTuple):
+class EventRecord(NamedTuple):
     """An event, and where in which run's log it stands."""
 
     run_id: str
@@ -23,12 +23,12 @@ class Record(NamedTuple):
         return Cursor(self.run_id, self.position)
 
 
-def records_after(connection: Connection, session_id: str, run_id: str, after: int) -> list[Record] | None:
+def records_after(connection: Connection, session_id: str, run_id: str, after: int) -> list[EventRecord] | None:
     """The next stored events, or None if there will never be more."""
     if found := logs.read(connection, run_id, after):
-        return [Record(run_id, position, event) for position, event in found]
+        return [EventRecord(run_id, position, event) for position, event in found]
     if (run := runs.by_id(connection, run_id)) is None:  # deleted with its session
-        return [Record(run_id, after + 1, RunCancelled(session_id, run_id))]
+        return [EventRecord(run_id, after + 1, RunCancelled(session_id, run_id))]
     if (ending := run.ending) is None:
         return []
     if after == run.position:
@@ -36,5 +36,5 @@ def records_after(connection: Connection, session_id: str, run_id: str, after: i
     # The log was pruned. Tell the run again from its transcript, in an epoch of its own.
     said = [message for message in transcripts.load(connection, session_id, run_id) if message.node]
     snapshot = enumerate([RunStarted(session_id, run_id, run.node), *replay(session_id, said), ending], 1)
-    records = (Record(run_id, epoch_start(run.epoch + 1) + number, event) for number, event in snapshot)
+    records = (EventRecord(run_id, epoch_start(run.epoch + 1) + number, event) for number, event in snapshot)
     return [record for record in records if record.position > after] or None

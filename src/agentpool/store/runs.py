@@ -14,7 +14,7 @@ from agentpool.messages import Usage
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import interrupts, news
 from agentpool.store.paging import by_number
-from agentpool.store.prepared import Prepared, Row
+from agentpool.store.prepared import PreparedStatement, Row
 from agentpool.store.records import Page, Run, RunStatus, Session
 from agentpool.store.schema import UNFINISHED, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
@@ -23,14 +23,14 @@ from agentpool.store.sessions import visible_to
 _NO_OPTIONS = RunOptions()
 _FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
 _SELECT = select(*(runs.c[name] for name in _FIELDS))
-_INSERT = Prepared(runs.insert())
-_UPDATE = Prepared(runs.update().where(runs.c.id == bindparam("run")))
+_INSERT = PreparedStatement(runs.insert())
+_UPDATE = PreparedStatement(runs.update().where(runs.c.id == bindparam("run")))
 _BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
 _COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
-_LINE = Prepared(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
-_HOLDERS = Prepared(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
-_USAGES = Prepared(select(runs.c.usage).where(runs.c.session_id == bindparam("session")))
+_LINE = PreparedStatement(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
+_HOLDERS = PreparedStatement(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
+_USAGES = PreparedStatement(select(runs.c.usage).where(runs.c.session_id == bindparam("session")))
 
 
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:

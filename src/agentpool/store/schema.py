@@ -12,8 +12,8 @@ from agentpool.events import Event
 from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, Message, Reply, Usage
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.store.columns import Json, Timestamp, Words
-from agentpool.store.records import Check
+from agentpool.store.columns import JsonColumn, TextColumn, TimestampColumn
+from agentpool.store.records import AlertCheck
 
 REVISION = "0001"
 
@@ -41,21 +41,21 @@ sessions = Table(
     "sessions",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("workspace", Words, nullable=False),
-    Column("user", Words, nullable=False),
-    Column("alias", Words),
+    Column("workspace", TextColumn, nullable=False),
+    Column("user", TextColumn, nullable=False),
+    Column("alias", TextColumn),
     Column("node", Text),
-    Column("title", Words),
-    Column("cwd", Words),
+    Column("title", TextColumn),
+    Column("cwd", TextColumn),
     Column("parent_id", Text, ForeignKey("sessions.id", ondelete="CASCADE")),
     Column("forked_from", Text),
-    Column("forked_at", Words),
-    Column("rewound_to", Words),
-    Column("metadata", Json(), nullable=False),
-    Column("state", Json()),
-    Column("grants", Json(tuple[str, ...]), nullable=False),
-    Column("created_at", Timestamp, nullable=False),
-    Column("updated_at", Timestamp, nullable=False),
+    Column("forked_at", TextColumn),
+    Column("rewound_to", TextColumn),
+    Column("metadata", JsonColumn(), nullable=False),
+    Column("state", JsonColumn()),
+    Column("grants", JsonColumn(tuple[str, ...]), nullable=False),
+    Column("created_at", TimestampColumn, nullable=False),
+    Column("updated_at", TimestampColumn, nullable=False),
     Index("sessions_alias", "workspace", "user", "alias", unique=True, **_only("alias IS NOT NULL")),
     Index("sessions_recent", "workspace", "updated_at", "id", **_only("parent_id IS NULL")),
     Index("sessions_children", "parent_id", **_only("parent_id IS NOT NULL")),
@@ -67,9 +67,9 @@ messages = Table(
     metadata,
     _number(),
     _owned_by("session_id", "sessions"),
-    Column("id", Words, nullable=False),
+    Column("id", TextColumn, nullable=False),
     Column("run_id", Text),
-    Column("body", Json(Message), nullable=False),
+    Column("body", JsonColumn(Message), nullable=False),
     Index("messages_of_session", "session_id", "number"),
 )
 
@@ -83,19 +83,19 @@ runs = Table(
     Column("status", Text, nullable=False),
     Column("origin", Text, nullable=False),
     Column("prompt_version", Text),
-    Column("prompt", Words, nullable=False),
-    Column("metadata", Json(), nullable=False),
+    Column("prompt", TextColumn, nullable=False),
+    Column("metadata", JsonColumn(), nullable=False),
     Column("detached", Boolean, nullable=False),
-    Column("request", Json(RunRequest)),  # kept only until the run ends
-    Column("options", Json(RunOptions)),  # for a re-run: null if it had none, and kept as long as its journal
+    Column("request", JsonColumn(RunRequest)),  # kept only until the run ends
+    Column("options", JsonColumn(RunOptions)),  # for a re-run: null if it had none, and kept as long as its journal
     Column("idempotency_key", Text),
     Column("fingerprint", Text),
-    Column("usage", Json(Usage), nullable=False),
-    Column("reply", Json(Reply)),
-    Column("error", Json(Failure)),
-    Column("created_at", Timestamp, nullable=False),
-    Column("started_at", Timestamp),
-    Column("ended_at", Timestamp),
+    Column("usage", JsonColumn(Usage), nullable=False),
+    Column("reply", JsonColumn(Reply)),
+    Column("error", JsonColumn(Failure)),
+    Column("created_at", TimestampColumn, nullable=False),
+    Column("started_at", TimestampColumn),
+    Column("ended_at", TimestampColumn),
     Column("epoch", Integer, nullable=False),
     Column("position", BigInteger, nullable=False),
     Column("process_id", Text),
@@ -113,15 +113,15 @@ events = Table(
     metadata,
     _owned_by("run_id", "runs", primary_key=True),
     Column("position", BigInteger, primary_key=True, autoincrement=False),  # that of the batch's last event
-    Column("batch", Json(list[Annotated[Event, Discriminator("type")]]), nullable=False),
+    Column("batch", JsonColumn(list[Annotated[Event, Discriminator("type")]]), nullable=False),
 )
 
 journal = Table(
     "journal",
     metadata,
     _owned_by("run_id", "runs", primary_key=True),
-    Column("key", Words, primary_key=True),
-    Column("value", Json()),
+    Column("key", TextColumn, primary_key=True),
+    Column("value", JsonColumn()),
 )
 
 interrupts = Table(
@@ -134,18 +134,18 @@ interrupts = Table(
     Column("asking_session_id", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("node", Text, nullable=False),
-    Column("key", Words, nullable=False),
-    Column("message", Words, nullable=False),
-    Column("tool", Words),
+    Column("key", TextColumn, nullable=False),
+    Column("message", TextColumn, nullable=False),
+    Column("tool", TextColumn),
     Column("call_id", Text),
-    Column("arguments", Json(), nullable=False),
-    Column("preview", Json(tuple[FileChange, ...]), nullable=False),
-    Column("approver_role", Words),
+    Column("arguments", JsonColumn(), nullable=False),
+    Column("preview", JsonColumn(tuple[FileChange, ...]), nullable=False),
+    Column("approver_role", TextColumn),
     Column("status", Text, nullable=False),
-    Column("answer", Json(Answer)),
-    Column("answered_by", Words),
-    Column("created_at", Timestamp, nullable=False),
-    Column("expires_at", Timestamp, nullable=False),
+    Column("answer", JsonColumn(Answer)),
+    Column("answered_by", TextColumn),
+    Column("created_at", TimestampColumn, nullable=False),
+    Column("expires_at", TimestampColumn, nullable=False),
     Index("interrupts_of_run", "run_id", "key", unique=True),
     Index("interrupts_open", "expires_at", **_only("status = 'open'")),
 )
@@ -156,8 +156,8 @@ notes = Table(
     _number(),
     _owned_by("session_id", "sessions"),
     Column("kind", Text, nullable=False),
-    Column("key", Words, nullable=False),
-    Column("value", Json()),
+    Column("key", TextColumn, nullable=False),
+    Column("value", JsonColumn()),
     Index("notes_by_key", "kind", "key", "session_id", unique=True),
     Index("notes_of_session", "session_id", "kind"),
 )
@@ -166,12 +166,12 @@ stored_agents = Table(
     "stored_agents",
     metadata,
     _number(),
-    Column("workspace", Words, nullable=False),
-    Column("name", Words, nullable=False),
-    Column("owner", Json(Caller), nullable=False),
-    Column("definition", Json(), nullable=False),
-    Column("created_at", Timestamp, nullable=False),
-    Column("updated_at", Timestamp, nullable=False),
+    Column("workspace", TextColumn, nullable=False),
+    Column("name", TextColumn, nullable=False),
+    Column("owner", JsonColumn(Caller), nullable=False),
+    Column("definition", JsonColumn(), nullable=False),
+    Column("created_at", TimestampColumn, nullable=False),
+    Column("updated_at", TimestampColumn, nullable=False),
     Index("stored_agents_by_name", "workspace", "name", unique=True),
     sqlite_autoincrement=True,  # other processes notice a change by a higher number
 )
@@ -181,14 +181,14 @@ firings = Table(
     metadata,
     _number(),
     Column("id", Text, nullable=False, unique=True),
-    Column("post", Words, nullable=False),
+    Column("post", TextColumn, nullable=False),
     Column("trigger", Text, nullable=False),
     Column("in_turn", Boolean, nullable=False),
-    Column("request", Json(RunRequest)),  # kept only until its run is stored
+    Column("request", JsonColumn(RunRequest)),  # kept only until its run is stored
     Column("run_id", Text, ForeignKey("runs.id", ondelete="CASCADE")),
-    Column("checks", Json(tuple[Check, ...])),
-    Column("created_at", Timestamp, nullable=False),
-    Column("due_at", Timestamp, nullable=False),
+    Column("checks", JsonColumn(tuple[AlertCheck, ...])),
+    Column("created_at", TimestampColumn, nullable=False),
+    Column("due_at", TimestampColumn, nullable=False),
     Index("firings_of_run", "run_id"),
     Index("firings_open", "number", **_only("checks IS NULL")),
 )
@@ -199,15 +199,15 @@ outbox = Table(
     _number(),
     Column("id", Text, nullable=False, unique=True),
     Column("kind", Text, nullable=False),
-    Column("address", Words, nullable=False),
-    Column("subject", Words, nullable=False),
+    Column("address", TextColumn, nullable=False),
+    Column("subject", TextColumn, nullable=False),
     Column("run_id", Text, ForeignKey("runs.id", ondelete="CASCADE")),
-    Column("body", Json()),  # kept only while it is pending
+    Column("body", JsonColumn()),  # kept only while it is pending
     Column("status", Text, nullable=False),
     Column("attempts", Integer, nullable=False),
-    Column("problem", Words),
-    Column("due_at", Timestamp, nullable=False),
-    Column("expires_at", Timestamp, nullable=False),
+    Column("problem", TextColumn),
+    Column("due_at", TimestampColumn, nullable=False),
+    Column("expires_at", TimestampColumn, nullable=False),
     Index("outbox_of_run", "run_id"),
     Index("outbox_pending", "kind", "address", "number", **_only("status = 'pending'")),
 )
@@ -216,9 +216,9 @@ marks = Table(
     "marks",
     metadata,
     Column("kind", Text, primary_key=True),
-    Column("key", Words, primary_key=True),
-    Column("at", Timestamp, nullable=False),
-    Column("note", Words),
+    Column("key", TextColumn, primary_key=True),
+    Column("at", TimestampColumn, nullable=False),
+    Column("note", TextColumn),
 )
 
 feedback = Table(
@@ -227,11 +227,11 @@ feedback = Table(
     _number(),
     Column("id", Text, nullable=False, unique=True),
     _owned_by("run_id", "runs"),
-    Column("user", Words, nullable=False),
+    Column("user", TextColumn, nullable=False),
     Column("rating", Integer),
-    Column("comment", Words),
-    Column("correction", Json()),
-    Column("created_at", Timestamp, nullable=False),
+    Column("comment", TextColumn),
+    Column("correction", JsonColumn()),
+    Column("created_at", TimestampColumn, nullable=False),
     Index("feedback_of_run", "run_id", "user", unique=True),
 )
 
@@ -241,5 +241,5 @@ processes = Table(
     Column("id", Text, primary_key=True),
     Column("machine", Text, nullable=False),
     Column("pid", Integer, nullable=False),
-    Column("seen_at", Timestamp, nullable=False),
+    Column("seen_at", TimestampColumn, nullable=False),
 )

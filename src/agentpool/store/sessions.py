@@ -14,7 +14,7 @@ from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store.columns import EPOCH, MICROSECOND
 from agentpool.store.paging import page_of, parse_marker
-from agentpool.store.prepared import Prepared, Row
+from agentpool.store.prepared import PreparedStatement, Row
 from agentpool.store.records import Page, Session
 from agentpool.store.schema import messages, notes, runs, sessions
 
@@ -22,10 +22,10 @@ MAX_ALIAS = 256
 PER_PRUNE = 100
 
 _FIELDS = [field.name for field in fields(Session)]
-_INSERT = Prepared(sessions.insert())
-_UPDATE = Prepared(sessions.update().where(sessions.c.id == bindparam("session")))
-_BY_ID = Prepared(select(sessions).where(sessions.c.id == bindparam("id")))
-_BY_ALIAS = Prepared(
+_INSERT = PreparedStatement(sessions.insert())
+_UPDATE = PreparedStatement(sessions.update().where(sessions.c.id == bindparam("session")))
+_BY_ID = PreparedStatement(select(sessions).where(sessions.c.id == bindparam("id")))
+_BY_ALIAS = PreparedStatement(
     select(sessions).where(*(sessions.c[name] == bindparam(name) for name in ("workspace", "user", "alias")))
 )
 

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError, StatementError
 
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
-from agentpool.store.database import Database, Job, Jobs, collect
+from agentpool.store.database import Database, DatabaseJob, Jobs, collect
 from agentpool.store.prepared import DRIVER
 
 LOCK_TIMEOUT = 30
@@ -77,7 +77,7 @@ class SqliteDatabase(Database):
                     return
                 if (repeated := self._repeated) and time.monotonic() - last_repeat >= repeated[1]:
                     last_repeat = time.monotonic()
-                    self._transact(connection, [Job(repeated[0], "write")])
+                    self._transact(connection, [DatabaseJob(repeated[0], "write")])
                 if time.monotonic() >= next_poll:
                     next_poll = time.monotonic() + POLL_INTERVAL
                     version = self._poll(version)
@@ -91,7 +91,7 @@ class SqliteDatabase(Database):
             self._loop.call_soon_threadsafe(self.on_change)
         return version
 
-    def _transact(self, connection: Connection, batch: list[Job]) -> None:
+    def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> None:
         modes = {job.mode for job in batch}
         try:
             if "sync" in modes:

@@ -8,13 +8,13 @@ from sqlalchemy import Connection, bindparam, select
 
 from agentpool.messages import Message
 from agentpool.store.paging import by_number
-from agentpool.store.prepared import Prepared
+from agentpool.store.prepared import PreparedStatement
 from agentpool.store.records import Page
 from agentpool.store.schema import messages
 
-_INSERT = Prepared(messages.insert())
+_INSERT = PreparedStatement(messages.insert())
 _OF_SESSION = select(messages.c.body).where(messages.c.session_id == bindparam("session")).order_by(messages.c.number)
-_ALL = Prepared(_OF_SESSION)
+_ALL = PreparedStatement(_OF_SESSION)
 
 
 def load(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:

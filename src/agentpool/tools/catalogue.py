@@ -32,7 +32,7 @@ class CatalogueEntry:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class CatalogueSource:
     """The tools of one agent."""
 
     tools: Sequence[Tool[Any]]
@@ -40,10 +40,10 @@ class Source:
     model: Model
 
 
-class Catalogue:
+class ToolCatalogue:
     """Of tools that share a name it holds the first of the most guarded. A function goes before a toolset."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[CatalogueSource]) -> None:
         self._sources = sources
         self._toolsets = [toolset for source in sources for toolset in source.toolsets]
         self._tools: dict[str, Tool[Any]] = {}

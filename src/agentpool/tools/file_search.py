@@ -11,7 +11,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.messages import well_formed
-from agentpool.tools.folders import SEARCH_TIME, Folder, is_folder
+from agentpool.tools.folders import SEARCH_TIME, SessionFolder, is_folder
 from agentpool.tools.texts import lines_of, read_text
 
 MAX_RESULTS = 200
@@ -24,7 +24,7 @@ _ANCHOR = re.compile(r"(?<![\\\[])[\^$]|\\[Az]")
 _GLOB_PARTS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")", ",": "|"}
 
 
-def list_folder(folder: Folder, name: str) -> str:
+def list_folder(folder: SessionFolder, name: str) -> str:
     try:
         entries = folder.entries(_subfolder(folder, name))
     except OSError as error:
@@ -35,12 +35,12 @@ def list_folder(folder: Folder, name: str) -> str:
     return "\n".join(lines) or "The folder is empty."
 
 
-def glob(folder: Folder, pattern: str, name: str) -> str:
+def glob(folder: SessionFolder, pattern: str, name: str) -> str:
     files = _files(folder, _subfolder(folder, name), pattern, time.monotonic() + SEARCH_TIME)
     return _gather(map(folder.name_of, files), "No file matches.")
 
 
-def grep(folder: Folder, pattern: str, name: str, include: str | None) -> str:
+def grep(folder: SessionFolder, pattern: str, name: str, include: str | None) -> str:
     matches, deadline = _compile(pattern, pattern), time.monotonic() + SEARCH_TIME
     start = folder.resolve(name)
     if not is_folder(start) and read_text(start) is None:
@@ -77,13 +77,13 @@ def _pieces(line: str, pattern: str, deadline: float) -> Iterator[str]:
         yield line[start : start + _SEARCHED]
 
 
-def _subfolder(folder: Folder, name: str) -> Path:
+def _subfolder(folder: SessionFolder, name: str) -> Path:
     if not is_folder(path := folder.resolve(name)):
         raise NotFound(f"There is no folder {name}.")
     return path
 
 
-def _files(folder: Folder, start: Path, pattern: str, deadline: float) -> Iterator[Path]:
+def _files(folder: SessionFolder, start: Path, pattern: str, deadline: float) -> Iterator[Path]:
     """A pattern without a slash is for a file's name, at any depth."""
     if pattern.startswith("/") or ".." in pattern.split("/"):
         raise InvalidRequest("A pattern starts at `path`, and cannot be absolute or hold `..`.")

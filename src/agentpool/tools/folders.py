@@ -50,7 +50,7 @@ def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
 
 
 @dataclass(frozen=True, slots=True)
-class Folder:
+class SessionFolder:
     """A folder that cannot be left, and in which the server's own files cannot be seen."""
 
     root: Path
@@ -65,7 +65,7 @@ class Folder:
     @classmethod
     def of(
         cls, manifest: Manifest, database: Path | None, caller: Caller, cwd: str | None, root: Path | None = None
-    ) -> Folder:
+    ) -> SessionFolder:
         """The session's folder, or else a `root` that the manifest names. Raises as `session_folder` does."""
         own = [*manifest.sources, manifest.folder / ".env"]
         own += [Path(f"{_real(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]

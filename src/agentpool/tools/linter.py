@@ -13,7 +13,7 @@ from agentpool.tools.functions import ToolSetupError
 _TIME = 30  # seconds
 
 
-class Linter:
+class RuffLinter:
     def __init__(self) -> None:
         """Raises `ToolSetupError` if the extra is missing."""
         try:

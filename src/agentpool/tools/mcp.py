@@ -26,7 +26,7 @@ from agentpool.tools.resources import ResourceSource
 if TYPE_CHECKING:
     from mcp_types import Tool
 
-    from agentpool.tools.mcp_connection import Connection
+    from agentpool.tools.mcp_connection import McpConnection
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +42,11 @@ class McpServers:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._connections: list[tuple[dict[str, Any], Connection]] = []
+        self._connections: list[tuple[dict[str, Any], McpConnection]] = []
         self._sources: dict[str, dict[Path, bytes | None]] = {}
         self._entered = False
-        self._inherited: list[tuple[dict[str, Any], Connection]] = []
-        self._holders: dict[Connection, int] = {}
+        self._inherited: list[tuple[dict[str, Any], McpConnection]] = []
+        self._holders: dict[McpConnection, int] = {}
 
     def successor(self, folder: Path) -> McpServers:
         """One that shares this one's connection to each server that both name. Enter it before leaving this one."""
@@ -59,7 +59,7 @@ class McpServers:
         self, configs: Iterable[McpServerConfig], *, confirm: Confirm, taken: Collection[str] = ()
     ) -> AbstractToolset[Any]:
         """One toolset over several servers, with names that avoid `taken`. It starts and holds nothing itself."""
-        configs_by_connection: dict[Connection, list[McpServerConfig]] = {}
+        configs_by_connection: dict[McpConnection, list[McpServerConfig]] = {}
         for config in configs:
             if config.enabled:
                 configs_by_connection.setdefault(self._connection_for(config), []).append(config)
@@ -96,18 +96,18 @@ class McpServers:
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*(self._release(connection) for _, connection in held))
 
-    def _hold(self, connection: Connection) -> None:
+    def _hold(self, connection: McpConnection) -> None:
         self._holders[connection] = self._holders.get(connection, 0) + 1
         connection.open()
 
-    async def _release(self, connection: Connection) -> None:
+    async def _release(self, connection: McpConnection) -> None:
         self._holders[connection] -= 1
         if not self._holders[connection]:
             del self._holders[connection]
             await connection.close()
 
-    def _connection_for(self, config: McpServerConfig) -> Connection:
-        from agentpool.tools.mcp_connection import Connection
+    def _connection_for(self, config: McpServerConfig) -> McpConnection:
+        from agentpool.tools.mcp_connection import McpConnection
 
         address = config.model_dump(exclude=_POLICY_KEYS)
         # As they were when this manifest first named the server, so that only a reload takes an edited script.
@@ -118,7 +118,7 @@ class McpServers:
             if known == address:
                 return connection
         inherited = (connection for known, connection in self._inherited if known == address)
-        connection = next(inherited, None) or Connection(config, self._folder)
+        connection = next(inherited, None) or McpConnection(config, self._folder)
         self._connections.append((address, connection))
         if self._entered:
             self._hold(connection)
@@ -129,7 +129,7 @@ class McpServers:
 class _Server:
     """A server as one agent sees it. If the agent's configs name it twice, the more careful one wins."""
 
-    connection: Connection
+    connection: McpConnection
     configs: Sequence[McpServerConfig]
 
     def offers(self, tool: str) -> bool:

@@ -44,7 +44,7 @@ _HTTP_ERROR = "Server returned an error response"  # the SDK's words for a statu
 _NO_SUCH_RESOURCE = (-32002, types.INVALID_PARAMS)  # before and since protocol 2026-07-28
 
 
-class Connection:
+class McpConnection:
     """Each attempt to connect lives in a task of its own, since the SDK's client must be left where it was entered."""
 
     def __init__(self, config: McpServerConfig, folder: Path) -> None:

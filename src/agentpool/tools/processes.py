@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest, redact
-from agentpool.tools.workspace import Command, CommandResult
+from agentpool.tools.workspace import CommandResult, ShellCommand
 
 _PRIVATE = re.compile(
     r"^AGENTPOOL_|^OTEL_.*_HEADERS$|PASSWORD|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE
@@ -35,7 +35,7 @@ def environment_for(manifest: Manifest) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) or not is_private(name, value)}
 
 
-class Output:
+class CommandOutput:
     """Keeps the beginning and the end of a stream, however long it is."""
 
     def __init__(self, limit: int) -> None:
@@ -55,9 +55,11 @@ class Output:
         return kept.decode(errors="replace").replace("\0", "\N{REPLACEMENT CHARACTER}")
 
 
-async def run_command(command: Command, environment: Mapping[str, str], live: Output | None = None) -> CommandResult:
+async def run_command(
+    command: ShellCommand, environment: Mapping[str, str], live: CommandOutput | None = None
+) -> CommandResult:
     """`live` gets the output as it comes. Raises `InvalidRequest` if the command cannot be started."""
-    loop, output = asyncio.get_running_loop(), live or Output(command.max_output)
+    loop, output = asyncio.get_running_loop(), live or CommandOutput(command.max_output)
     # A pipe of our own, since asyncio would wait for every background process that holds one of its pipes.
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
@@ -88,7 +90,7 @@ async def run_command(command: Command, environment: Mapping[str, str], live: Ou
     return CommandResult(str(output), code if code >= 0 else None, timed_out, truncated=output.omitted > 0)
 
 
-async def _start(command: Command, environment: Mapping[str, str], output: int) -> asyncio.subprocess.Process:
+async def _start(command: ShellCommand, environment: Mapping[str, str], output: int) -> asyncio.subprocess.Process:
     if "\0" in command.line:
         raise InvalidRequest("A command cannot hold a null character.")
     try:

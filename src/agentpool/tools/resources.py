@@ -32,7 +32,7 @@ class ResourceSource(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Resources:
+class CombinedResources:
     """Several sources as one. One that is down does not take the others with it."""
 
     sources: Sequence[ResourceSource] = ()

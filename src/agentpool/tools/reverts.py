@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentpool.errors import Conflict, InvalidRequest
 from agentpool.messages import FileChange, Message
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 from agentpool.tools.texts import read_text, write_text
 
 
@@ -21,7 +21,7 @@ class _Step:
     after: str | None
 
 
-async def undo_changes(folder: Folder, messages: Iterable[Message]) -> list[FileChange]:
+async def undo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
     """Put the files back as they were before these messages, and give each file's whole change.
 
     Files that they created are deleted. Pass the messages of child sessions too, in any order.
@@ -33,7 +33,7 @@ async def undo_changes(folder: Folder, messages: Iterable[Message]) -> list[File
     return await asyncio.to_thread(_restore, folder, list(messages), undo=True)
 
 
-async def redo_changes(folder: Folder, messages: Iterable[Message]) -> list[FileChange]:
+async def redo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
     """The reverse of `undo_changes`, which raises likewise."""
     return await asyncio.to_thread(_restore, folder, list(messages), undo=False)
 
@@ -51,7 +51,7 @@ def _histories(messages: Iterable[Message]) -> dict[str, list[FileChange]]:
     return histories
 
 
-def _restore(folder: Folder, messages: list[Message], *, undo: bool) -> list[FileChange]:
+def _restore(folder: SessionFolder, messages: list[Message], *, undo: bool) -> list[FileChange]:
     histories, changes = _histories(messages), net_changes(messages)
     steps: list[_Step] = []
     for change in changes:

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 import yaml
 
 from agentpool.errors import Forbidden, InvalidRequest, NotFound
-from agentpool.tools.folders import Folder, is_folder
+from agentpool.tools.folders import SessionFolder, is_folder
 from agentpool.tools.resources import Resource
 from agentpool.tools.texts import lines_of, read_text
 
@@ -34,7 +34,7 @@ class Skill:
     name: str
     description: str
     instructions: str
-    folder: Folder
+    folder: SessionFolder
     holds_manifest: bool
     """Then its other files are not its own: the manifest and the database may be among them."""
 
@@ -55,7 +55,7 @@ class Skill:
         return text
 
 
-class Skills:
+class SkillSource:
     """The skills in some folders. As a `ResourceSource`, it has each of their files at `skill://NAME/FILE`."""
 
     def __init__(self, paths: Sequence[Path | str], home: Path) -> None:
@@ -121,4 +121,4 @@ def _load(file: Path, home: Path) -> Skill:
         raise InvalidRequest(f"{MAIN_FILE} must begin with a `description:` between two lines of `---`.")
     root = file.parent.resolve()
     holds_manifest = home.resolve().is_relative_to(root)
-    return Skill(name, " ".join(description.split()), parts[2].strip(), Folder(root), holds_manifest)
+    return Skill(name, " ".join(description.split()), parts[2].strip(), SessionFolder(root), holds_manifest)

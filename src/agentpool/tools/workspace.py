@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Protocol
 
 
-class NotLent(Exception):
+class EnvironmentUnavailable(Exception):
     """The workspace did nothing, because it lacks this ability or its editor has gone. The server does the work."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Command:
+class ShellCommand:
     line: str
     """For a shell: `bash -c LINE`."""
     cwd: Path
@@ -34,11 +34,11 @@ class CommandResult:
     truncated: bool = False
 
 
-class Workspace(Protocol):
+class ExecutionEnvironment(Protocol):
     """Pass one as `workspace=` to `Runner.submit` and `Runner.answer`. Members and subagents use it too.
 
     It only does the I/O: paths are absolute and already confined, and approvals and limits are already applied.
-    Each method may raise `NotLent`, and must once the editor has gone: a run that goes on, as after an approval from
+    Each method may raise `EnvironmentUnavailable`, and must once the editor has gone: a run that goes on, as after an approval from
     another client, then uses the server's disk and shell. So does a run that moves to another process. If the editor
     refuses, or goes in the middle of a call, raise an `AgentPoolError`: the model is told, and nothing is repeated.
     """
@@ -49,6 +49,6 @@ class Workspace(Protocol):
 
     async def write_text(self, path: Path, text: str) -> None: ...
 
-    async def run(self, command: Command) -> CommandResult:
+    async def run(self, command: ShellCommand) -> CommandResult:
         """Kill the command when its timeout is over, and when this coroutine is cancelled."""
         ...

@@ -8,30 +8,30 @@ from starlette.routing import Route
 from agentpool.pool import AgentPool
 from agentpool_server.a2a_server.bindings import routes_of
 from agentpool_server.a2a_server.cards import PREFIX, AgentCardEndpoint
-from agentpool_server.a2a_server.errors import Refusal, quieten_sdk
-from agentpool_server.a2a_server.handler import Handler
-from agentpool_server.a2a_server.push import Webhooks
-from agentpool_server.web import Address, Front, example_node
+from agentpool_server.a2a_server.errors import A2aRefusal, quieten_sdk
+from agentpool_server.a2a_server.handler import A2aHandler
+from agentpool_server.a2a_server.push import PushNotifications
+from agentpool_server.web import ClientAddress, ProtocolRoutes, example_node
 
 
-def create_front(pool: AgentPool) -> Front:
-    def addresses(url: str) -> list[Address]:
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    def addresses(url: str) -> list[ClientAddress]:
         card = f"{url}{PREFIX}/{example_node(pool)}{AGENT_CARD_WELL_KNOWN_PATH}"
-        return [Address("A2A", f"{url}{PREFIX}/NAME/", f"curl {card}")]
+        return [ClientAddress("A2A", f"{url}{PREFIX}/NAME/", f"curl {card}")]
 
     quieten_sdk()
-    webhooks = Webhooks(pool)
+    webhooks = PushNotifications(pool)
     serve_card = AgentCardEndpoint(pool).serve
     cards = [
         Route(AGENT_CARD_WELL_KNOWN_PATH, serve_card),
         Route(f"{PREFIX}/{{name}}{AGENT_CARD_WELL_KNOWN_PATH}", serve_card),
     ]
-    routes = routes_of(pool, Handler(pool, webhooks))
-    return Front(
+    routes = routes_of(pool, A2aHandler(pool, webhooks))
+    return ProtocolRoutes(
         prefixes=(PREFIX,),
         routes=routes,
         open_routes=cards,
-        error=Refusal,
+        error=A2aRefusal,
         addresses=addresses,
         lifespan=webhooks.delivering,
     )

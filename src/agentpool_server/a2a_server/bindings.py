@@ -22,7 +22,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.a2a_server.cards import PREFIX
 from agentpool_server.a2a_server.errors import throttled
-from agentpool_server.a2a_server.frames import KEEP_ALIVE, Frames
+from agentpool_server.a2a_server.frames import KEEP_ALIVE, A2aFrameWriter
 from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of
 
@@ -30,7 +30,7 @@ Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 @dataclass(slots=True)
-class Call:
+class A2aCall:
     """Who asks which node."""
 
     caller: Caller
@@ -39,16 +39,16 @@ class Call:
     """The client speaks 0.3."""
     accepted: bool = False
     """The answer will be a task, so its HTTP status can be sent ahead of it."""
-    frames: Frames = field(default_factory=Frames)
+    frames: A2aFrameWriter = field(default_factory=A2aFrameWriter)
 
     @staticmethod
-    def of(context: ServerCallContext) -> Call:
+    def of(context: ServerCallContext) -> A2aCall:
         return context.state["call"]
 
 
 class _Contexts(ServerCallContextBuilder):
     def build(self, request: Request) -> ServerCallContext:
-        call: Call = request.state.a2a_call
+        call: A2aCall = request.state.a2a_call
         # The SDK refuses a 1.0 method that comes without this header, though the method's name tells the version.
         headers = {"a2a-version": request.headers.get("a2a-version") or ("0.3" if call.legacy else "1.0")}
         return ServerCallContext(state={"call": call, "headers": headers})
@@ -72,7 +72,7 @@ def routes_of(pool: AgentPool, handler: RequestHandler) -> list[Route]:
 async def _respond(pool: AgentPool, endpoint: Endpoint, request: Request) -> Response:
     node = pool.nodes_for(caller_of(request))[request.path_params["name"]]
     await request.body()  # here, since the SDK would turn a 413 into something else
-    call = request.state.a2a_call = Call(caller_of(request), node, await _is_legacy(request))
+    call = request.state.a2a_call = A2aCall(caller_of(request), node, await _is_legacy(request))
     throttled.set(refusals := list[TooManyRequests]())
     answering = asyncio.create_task(endpoint(request))
     try:

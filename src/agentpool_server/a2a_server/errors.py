@@ -62,7 +62,7 @@ def translated() -> Generator[None]:
         raise InternalError(UNEXPECTED) from None
 
 
-class Refusal(JSONResponse):
+class A2aRefusal(JSONResponse):
     """The answer to a request that reached no method, in the shape of the binding that it was sent to."""
 
     def __init__(self, status: int, message: str) -> None:

@@ -11,25 +11,25 @@ from sse_starlette import EventSourceResponse
 from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVariableType]
 
 from agentpool_server.sse import encode
-from agentpool_server.streams import Stream
+from agentpool_server.streams import StreamedResponse
 
 KEEP_ALIVE = 2
 """The Python SDK's client gives up after 5 seconds of silence."""
 
 BLANK = secrets.token_hex(16)
-"""An update with this text is not sent. It is kept as the pattern for those that `Frames.append` sends."""
+"""An update with this text is not sent. It is kept as the pattern for those that `A2aFrameWriter.append` sends."""
 
 _ENCODED_BLANK = encode(BLANK)
 
 
-class Frames(Stream):
+class A2aFrameWriter(StreamedResponse):
     keep_alive_after = KEEP_ALIVE
 
     def __init__(self) -> None:
         super().__init__()
         self.pattern: list[bytes] | None = None
 
-    def taking_over(self, response: EventSourceResponse) -> Frames:
+    def taking_over(self, response: EventSourceResponse) -> A2aFrameWriter:
         self.status_code, self.raw_headers = response.status_code, response.raw_headers
         self._events = cast("AsyncGenerator[Any]", response.body_iterator)  # pyright: ignore[reportUnknownMemberType]
         return self

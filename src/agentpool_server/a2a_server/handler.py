@@ -18,7 +18,7 @@ from a2a.utils.task import apply_history_length, validate_history_length, valida
 from agentpool.errors import Conflict, IdempotencyConflict, InvalidRequest, NotFound, Unavailable
 from agentpool.pool import AgentPool
 from agentpool.store import Cursor, Run
-from agentpool_server.a2a_server.bindings import Call
+from agentpool_server.a2a_server.bindings import A2aCall
 from agentpool_server.a2a_server.converter import Update
 from agentpool_server.a2a_server.errors import translated
 from agentpool_server.a2a_server.history import ANSWERS, history_of, keep_input, stored_parts
@@ -31,7 +31,7 @@ from agentpool_server.a2a_server.messages import (
     read_request,
     reused_id,
 )
-from agentpool_server.a2a_server.push import Webhook, Webhooks
+from agentpool_server.a2a_server.push import PushNotifications, PushSubscription
 from agentpool_server.a2a_server.streams import TaskStream
 from agentpool_server.a2a_server.tasks import STATES, task_of
 from agentpool_server.mixins import RunFollower
@@ -39,15 +39,15 @@ from agentpool_server.mixins import RunFollower
 _HistoryRequest = wire.SendMessageConfiguration | wire.GetTaskRequest | wire.ListTasksRequest
 
 
-class Handler(RequestHandler):
-    def __init__(self, pool: AgentPool, webhooks: Webhooks) -> None:
+class A2aHandler(RequestHandler):
+    def __init__(self, pool: AgentPool, webhooks: PushNotifications) -> None:
         self._pool = pool
         self._runner = pool.runner
         self._webhooks = webhooks
 
     async def on_message_send(self, params: wire.SendMessageRequest, context: ServerCallContext) -> wire.Task:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run, _ = await self._receive(params, call)
             if not params.configuration.return_immediately:
                 call.accepted = True
@@ -60,7 +60,7 @@ class Handler(RequestHandler):
         self, params: wire.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[wire.Task | Update]:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run, after = await self._receive(params, call)
             stream = self._stream(call, run, after)
             async with aclosing(stream.events(call.frames, catch_up=run.position > 0 and not after)) as news:
@@ -72,7 +72,7 @@ class Handler(RequestHandler):
         self, params: wire.SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[wire.Task | Update]:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run = await self._run(call, params.id)
             if run.ended_at:
                 raise Conflict(f"The task is {run.status}, so nothing more will happen. Get it instead.")
@@ -85,13 +85,13 @@ class Handler(RequestHandler):
     async def on_get_task(self, params: wire.GetTaskRequest, context: ServerCallContext) -> wire.Task:
         with translated():
             validate_history_length(params)
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run = await self._run(call, params.id)
             return await self._with_history(call, run, task_of(run), params)
 
     async def on_list_tasks(self, params: wire.ListTasksRequest, context: ServerCallContext) -> wire.ListTasksResponse:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             size = params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
             validate_page_size(size)
             validate_history_length(params)
@@ -110,7 +110,7 @@ class Handler(RequestHandler):
 
     async def on_cancel_task(self, params: wire.CancelTaskRequest, context: ServerCallContext) -> wire.Task:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run = await self._runner.cancel(call.caller, (await self._run(call, params.id)).id)
             await RunFollower(self._runner, run, after=run.cursor, through_waits=True, owns=False).follow()
             run = await self._runner.get(call.caller, run.id)
@@ -122,7 +122,7 @@ class Handler(RequestHandler):
         self, params: wire.TaskPushNotificationConfig, context: ServerCallContext
     ) -> wire.TaskPushNotificationConfig:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run = await self._run(call, params.task_id)
             await self._webhooks.check(params)
             return (await self._webhooks.put(call, run, params, run.position)).shown()
@@ -131,7 +131,7 @@ class Handler(RequestHandler):
         self, params: wire.GetTaskPushNotificationConfigRequest, context: ServerCallContext
     ) -> wire.TaskPushNotificationConfig:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             if webhook := await self._webhook(call, await self._run(call, params.task_id), params.id):
                 return webhook.shown()
             raise NotFound(f"The task has no push notification config {params.id!r}.")
@@ -140,7 +140,7 @@ class Handler(RequestHandler):
         self, params: wire.ListTaskPushNotificationConfigsRequest, context: ServerCallContext
     ) -> wire.ListTaskPushNotificationConfigsResponse:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             webhooks = await self._webhooks.of(call.caller, await self._run(call, params.task_id))
             return wire.ListTaskPushNotificationConfigsResponse(configs=[webhook.shown() for webhook in webhooks])
 
@@ -148,7 +148,7 @@ class Handler(RequestHandler):
         self, params: wire.DeleteTaskPushNotificationConfigRequest, context: ServerCallContext
     ) -> None:
         with translated():
-            call = Call.of(context)
+            call = A2aCall.of(context)
             run = await self._run(call, params.task_id)
             if webhook := await self._webhook(call, run, params.id):
                 await self._webhooks.delete(run, webhook)
@@ -158,7 +158,7 @@ class Handler(RequestHandler):
     ) -> wire.AgentCard:
         raise UnsupportedOperationError("There is no extended card. The public one says everything.")
 
-    async def _receive(self, params: wire.SendMessageRequest, call: Call) -> tuple[Run, Cursor | None]:
+    async def _receive(self, params: wire.SendMessageRequest, call: A2aCall) -> tuple[Run, Cursor | None]:
         """Start or answer a run. For an answer, also give the place from which its consequences follow."""
         validate_proto_required_fields(params)
         validate_history_length(params.configuration)
@@ -180,7 +180,7 @@ class Handler(RequestHandler):
             await self._webhooks.put(call, run, config, (after or run.cursor).position)
         return run, after
 
-    async def _addressed(self, message: wire.Message, call: Call) -> Run | None:
+    async def _addressed(self, message: wire.Message, call: A2aCall) -> Run | None:
         """The task that a message is for. An answer in plain text finds it by the context alone."""
         session_id = await self._session_id(call, message.context_id)
         if message.task_id:
@@ -196,7 +196,7 @@ class Handler(RequestHandler):
         own = (run for run in line if (run.node, run.origin) == (call.node.name, ORIGIN))
         return next((run for run in own if is_answer(message, run.interrupts)), None)
 
-    async def _answer(self, run: Run, message: wire.Message, call: Call) -> tuple[Run, Cursor | None]:
+    async def _answer(self, run: Run, message: wire.Message, call: A2aCall) -> tuple[Run, Cursor | None]:
         notes, still_open = self._pool.notes, {interrupt.id for interrupt in run.interrupts}
         parts = stored_parts(message)
         for earlier in await notes.find(call.caller, ANSWERS, session_id=run.session_id, key=message.message_id):
@@ -215,7 +215,7 @@ class Handler(RequestHandler):
             await notes.put(run.session_id, ANSWERS, message.message_id, None)
             raise
 
-    async def _filters(self, params: wire.ListTasksRequest, call: Call) -> dict[str, Any] | None:
+    async def _filters(self, params: wire.ListTasksRequest, call: A2aCall) -> dict[str, Any] | None:
         """The runner's filters, or None if no task can match."""
         if params.status not in wire.TaskState.values():
             raise InvalidRequest(f"{params.status} is not the number of a task's state.")
@@ -226,11 +226,11 @@ class Handler(RequestHandler):
         since = params.status_timestamp_after.ToDatetime(UTC) if params.HasField("status_timestamp_after") else None
         return {"node": call.node.name, "session_id": session_id, "status": status, "changed_since": since}
 
-    async def _session_id(self, call: Call, context_id: str) -> str | None:
+    async def _session_id(self, call: A2aCall, context_id: str) -> str | None:
         with suppress(NotFound):
             return (await self._pool.sessions.get(call.caller, context_id)).id if context_id else None
 
-    async def _run(self, call: Call, task_id: str) -> Run:
+    async def _run(self, call: A2aCall, task_id: str) -> Run:
         if not task_id:
             raise InvalidRequest("The task's id is missing.")
         with suppress(NotFound):
@@ -238,17 +238,19 @@ class Handler(RequestHandler):
                 return run
         raise NotFound(f"{call.node.name} has no task {task_id!r}.")
 
-    async def _webhook(self, call: Call, run: Run, config_id: str) -> Webhook | None:
+    async def _webhook(self, call: A2aCall, run: Run, config_id: str) -> PushSubscription | None:
         return next((hook for hook in await self._webhooks.of(call.caller, run) if hook.id == config_id), None)
 
     async def _with_history(
-        self, call: Call, run: Run, task: wire.Task, request: _HistoryRequest | None = None
+        self, call: A2aCall, run: Run, task: wire.Task, request: _HistoryRequest | None = None
     ) -> wire.Task:
         del task.history[:]
         if request is None or request.history_length or not request.HasField("history_length"):
             task.history.extend(await history_of(self._pool, call.caller, run))
         return apply_history_length(task, request)
 
-    def _stream(self, call: Call, run: Run, after: Cursor | None = None, *, through_waits: bool = False) -> TaskStream:
+    def _stream(
+        self, call: A2aCall, run: Run, after: Cursor | None = None, *, through_waits: bool = False
+    ) -> TaskStream:
         structured = call.node.output_schema is not None
         return TaskStream(self._runner, run, structured=structured, after=after, through_waits=through_waits)

@@ -14,7 +14,7 @@ from agentpool.nodes.external.a2a.parts import data_part
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Run
-from agentpool.store.notes import Note
+from agentpool.store.notes import SessionNote
 from agentpool_server.a2a_server import tasks
 
 ANSWERS = "a2a.answer"
@@ -43,7 +43,7 @@ async def history_of(pool: AgentPool, caller: Caller, run: Run) -> list[wire.Mes
     return history
 
 
-def _exchanges(run: Run, asked: Sequence[Interrupt], answers: list[Note]) -> Iterator[wire.Message]:
+def _exchanges(run: Run, asked: Sequence[Interrupt], answers: list[SessionNote]) -> Iterator[wire.Message]:
     told: set[str] = set()
     for interrupt in asked:
         if interrupt.status == "open":

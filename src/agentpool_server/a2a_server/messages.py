@@ -16,10 +16,17 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, as_text
 from agentpool.nodes.external.a2a.parts import is_among
 from agentpool.requests import RunRequest
-from agentpool_server.a2a_server.bindings import Call
+from agentpool_server.a2a_server.bindings import A2aCall
 from agentpool_server.a2a_server.cards import input_modes_of
 from agentpool_server.files import is_data_url, read_url, type_of
-from agentpool_server.replies import UNCLEAR_REPLY, Decision, decision_among, holds_decision, how_to_reply, read_reply
+from agentpool_server.replies import (
+    UNCLEAR_REPLY,
+    TextDecision,
+    decision_among,
+    holds_decision,
+    how_to_reply,
+    read_reply,
+)
 from agentpool_server.web import invalid_body
 
 ORIGIN = "a2a"
@@ -38,7 +45,7 @@ class _Verdict(BaseModel):
     value: Any = None
 
 
-def read_request(message: wire.Message, call: Call) -> RunRequest:
+def read_request(message: wire.Message, call: A2aCall) -> RunRequest:
     only_data = len(message.parts) == 1 and message.parts[0].HasField("data")
     return RunRequest(
         node=call.node.name,
@@ -53,7 +60,7 @@ def read_request(message: wire.Message, call: Call) -> RunRequest:
     )
 
 
-def check_media_types(message: wire.Message, call: Call) -> None:
+def check_media_types(message: wire.Message, call: A2aCall) -> None:
     """Raises `ContentTypeNotSupportedError` for a part that states a type which the node's card does not list."""
     modes = input_modes_of(call.node)
     for part in message.parts:
@@ -98,7 +105,7 @@ def _in_text(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Ans
         return {asked[0].id: read_reply(asked[0], text)}
     if (decision := _decision(message)) is None and holds_decision(text):
         raise InvalidRequest(f"{UNCLEAR_REPLY} {how_to_reply(len(approvals))}")
-    decision = decision or Decision(Answer(approved=False, note=text))
+    decision = decision or TextDecision(Answer(approved=False, note=text))
     return {interrupt.id: decision.answer for interrupt in decision.among(approvals)}
 
 
@@ -116,7 +123,7 @@ def _in_data(data: Any, asked: Sequence[Interrupt]) -> dict[str, Answer]:
         for_session=verdict.always,
         value=verdict.value,
     )
-    chosen = Decision(answer, () if verdict.id is None else (verdict.id,)).among(asked)
+    chosen = TextDecision(answer, () if verdict.id is None else (verdict.id,)).among(asked)
     if verdict.approved is not False:  # a reply must not approve a call, and an approval says nothing to a question
         chosen = [interrupt for interrupt in chosen if (interrupt.kind == "question") == replies]
     if not chosen or (verdict.approved is None and not replies):
@@ -144,7 +151,7 @@ def _content(part: wire.Part) -> str | File:
             raise InvalidRequest("A part must hold `text`, `data`, `url`, or base64 in `raw`.")
 
 
-def _decision(message: wire.Message) -> Decision | None:
+def _decision(message: wire.Message) -> TextDecision | None:
     return decision_among([part.text for part in message.parts])
 
 

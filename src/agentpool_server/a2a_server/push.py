@@ -13,17 +13,17 @@ from a2a.types import StreamResponse, Task, TaskPushNotificationConfig
 from google.protobuf.json_format import MessageToDict
 from pydantic import BaseModel
 
-from agentpool.automation.outbox import Parcel, digest
+from agentpool.automation.outbox import WebhookRequest, digest
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import now
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Cursor, Run, processes
-from agentpool.store.letters import Letter
+from agentpool.store.letters import OutboxMessage
 from agentpool.urls import UrlScreen
 from agentpool_server.a2a_server import tasks
-from agentpool_server.a2a_server.bindings import Call
+from agentpool_server.a2a_server.bindings import A2aCall
 from agentpool_server.mixins import RunFollower
 
 WEBHOOKS = "a2a.push"
@@ -37,7 +37,7 @@ MAX_PER_TASK = 10
 PATIENCE = timedelta(minutes=2)
 
 
-class Webhook(BaseModel):
+class PushSubscription(BaseModel):
     id: str
     task_id: str
     owner: Caller
@@ -75,7 +75,7 @@ class Webhook(BaseModel):
         return MessageToDict(StreamResponse(task=task))
 
 
-class Webhooks:
+class PushNotifications:
     """A webhook is seen only by the user who set it."""
 
     def __init__(self, pool: AgentPool) -> None:
@@ -105,9 +105,9 @@ class Webhooks:
             raise InvalidRequest("A webhook's id, token and authentication must each be a line of printable ASCII.")
         await self._screen.check(config.url)
 
-    async def put(self, call: Call, run: Run, config: TaskPushNotificationConfig, position: int) -> Webhook:
+    async def put(self, call: A2aCall, run: Run, config: TaskPushNotificationConfig, position: int) -> PushSubscription:
         """Store a webhook that has been checked, and tell it of the changes after a position in the run's log."""
-        webhook = Webhook(
+        webhook = PushSubscription(
             id=config.id or run.id,
             task_id=run.id,
             owner=call.caller,
@@ -128,12 +128,12 @@ class Webhooks:
         self._start(run.session_id, webhook, position)
         return webhook
 
-    async def of(self, caller: Caller, run: Run) -> list[Webhook]:
+    async def of(self, caller: Caller, run: Run) -> list[PushSubscription]:
         notes = await self._notes.find(caller, WEBHOOKS, session_id=run.session_id)
-        webhooks = (Webhook.model_validate(note.value) for note in notes)
+        webhooks = (PushSubscription.model_validate(note.value) for note in notes)
         return [webhook for webhook in webhooks if (webhook.task_id, webhook.owner.user) == (run.id, caller.user)]
 
-    async def delete(self, run: Run, webhook: Webhook) -> None:
+    async def delete(self, run: Run, webhook: PushSubscription) -> None:
         self._stop(webhook)
         for kind in (WEBHOOKS, PLACES, TELLERS):
             await self._notes.put(run.session_id, kind, webhook.key, None)
@@ -164,11 +164,11 @@ class Webhooks:
         if webhook and places and key not in self._deliveries:
             self._start(session_id, webhook, places[0].value)
 
-    async def _stored(self, session_id: str, key: str) -> Webhook | None:
+    async def _stored(self, session_id: str, key: str) -> PushSubscription | None:
         notes = await self._notes.find(None, WEBHOOKS, session_id=session_id, key=key)
-        return Webhook.model_validate(notes[0].value) if notes else None
+        return PushSubscription.model_validate(notes[0].value) if notes else None
 
-    def _start(self, session_id: str, webhook: Webhook, position: int) -> None:
+    def _start(self, session_id: str, webhook: PushSubscription, position: int) -> None:
         def forget(delivery: asyncio.Task[None]) -> None:
             if self._deliveries.get(webhook.key) is delivery:
                 del self._deliveries[webhook.key]
@@ -177,11 +177,11 @@ class Webhooks:
         self._deliveries[webhook.key] = asyncio.create_task(self._deliver(session_id, webhook, position))
         self._deliveries[webhook.key].add_done_callback(forget)
 
-    def _stop(self, webhook: Webhook) -> None:
+    def _stop(self, webhook: PushSubscription) -> None:
         if delivery := self._deliveries.get(webhook.key):
             delivery.cancel()
 
-    async def _deliver(self, session_id: str, webhook: Webhook, position: int) -> None:
+    async def _deliver(self, session_id: str, webhook: PushSubscription, position: int) -> None:
         async def on_event(event: Event, cursor: Cursor) -> None:
             if isinstance(event, RunStarted | RunResumed | RunWaiting):
                 status = tasks.stopped(run, event) if isinstance(event, RunWaiting) else tasks.working(run)
@@ -197,10 +197,10 @@ class Webhooks:
             for kind in (PLACES, TELLERS):
                 await self._notes.put(session_id, kind, webhook.key, None)
 
-    async def _notify(self, session_id: str, webhook: Webhook, task: Task, position: int | None) -> None:
+    async def _notify(self, session_id: str, webhook: PushSubscription, task: Task, position: int | None) -> None:
         if await self._stored(session_id, webhook.key) != webhook:
             raise NotFound("Another process has deleted or replaced the webhook.")
-        letter = Letter(
+        letter = OutboxMessage(
             id=digest(webhook.version, position),
             kind=WEBHOOKS,
             address=f"{session_id} {webhook.version} {webhook.key}",
@@ -211,9 +211,9 @@ class Webhooks:
         )
         await self._outbox.post(letter)
 
-    async def _pack(self, letter: Letter) -> Parcel | None:
+    async def _pack(self, letter: OutboxMessage) -> WebhookRequest | None:
         session_id, version, key = letter.address.split(" ", 2)
         webhook = await self._stored(session_id, key)
         if webhook is None or webhook.version != version:
             return None
-        return Parcel(webhook.url, letter.body, self._screen, webhook.headers)
+        return WebhookRequest(webhook.url, letter.body, self._screen, webhook.headers)

@@ -12,7 +12,7 @@ from agentpool.events import Ending, Event, RunWaiting
 from agentpool.runs import Runner
 from agentpool.store import Cursor, Run
 from agentpool_server.a2a_server.converter import TaskConverter, Update
-from agentpool_server.a2a_server.frames import BLANK, Frames
+from agentpool_server.a2a_server.frames import BLANK, A2aFrameWriter
 from agentpool_server.mixins import RunFollower
 
 CATCH_UP = 1
@@ -30,7 +30,7 @@ class TaskStream(RunFollower):
         self._position = 0
         self._news = asyncio.Event()
 
-    async def events(self, frames: Frames, *, catch_up: bool) -> AsyncGenerator[Task | Update]:
+    async def events(self, frames: A2aFrameWriter, *, catch_up: bool) -> AsyncGenerator[Task | Update]:
         """The task, then its updates until the follower stops. With `catch_up`, the task has its text so far."""
         following = asyncio.create_task(self.follow())
         following.add_done_callback(self._stopped)

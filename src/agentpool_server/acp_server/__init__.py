@@ -14,16 +14,16 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route, WebSocketRoute
 
 from agentpool.pool import AgentPool
-from agentpool_server.web import Address, Front
+from agentpool_server.web import ClientAddress, ProtocolRoutes
 
-__all__ = ["create_front", "serve_stdio"]
+__all__ = ["create_routes", "serve_stdio"]
 
 
-def create_front(pool: AgentPool) -> Front:
-    from agentpool_server.acp_server.network import Network
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    from agentpool_server.acp_server.network import AcpEndpoint
 
-    network = Network(pool)
-    return Front(
+    network = AcpEndpoint(pool)
+    return ProtocolRoutes(
         prefixes=("/acp",),
         routes=[Route("/acp", network.http, methods=["GET", "POST", "DELETE"]), WebSocketRoute("/acp", network.socket)],
         error=lambda status, message: JSONResponse({"error": message}, status),
@@ -34,22 +34,22 @@ def create_front(pool: AgentPool) -> Front:
 
 async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one editor over unbuffered streams, until it goes away."""
-    from agentpool_server.acp_server.agent import AcpAgent
+    from agentpool_server.acp_server.agent import AcpHandler
     from agentpool_server.acp_server.stdio import StdioTransport
 
     transport = StdioTransport(reader, writer, pool.manifest.server.max_body_size)
-    await transport.carry(AcpAgent(pool, pool.get_context().local_caller, transport).serve())
+    await transport.carry(AcpHandler(pool, pool.get_context().local_caller, transport).serve())
 
 
-def _addresses(pool: AgentPool, url: str) -> list[Address]:
-    addresses = [Address("ACP editors", f"{url}/acp (WebSocket or HTTP)", _editor_settings("attach", url))]
+def _addresses(pool: AgentPool, url: str) -> list[ClientAddress]:
+    addresses = [ClientAddress("ACP editors", f"{url}/acp (WebSocket or HTTP)", _editor_settings("attach", url))]
     storage = pool.get_context().storage
     # A server's URL may hold a password, so only a manifest that names the database can lead an editor to it.
     if (manifest := pool.manifest.path) and (pool.manifest.storage.url or not storage.is_server):
         args = ["serve", str(manifest.absolute()), "--protocol", "acp"]
         if (database := storage.path) and database.parent != pool.manifest.folder / ".agentpool":
             args += ["--db", f"sqlite:///{database}"]
-        addresses.append(Address("ACP editors, without this daemon", "stdio", _editor_settings(*args)))
+        addresses.append(ClientAddress("ACP editors, without this daemon", "stdio", _editor_settings(*args)))
     return addresses
 
 

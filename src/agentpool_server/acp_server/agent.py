@@ -23,10 +23,10 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.tools.folders import session_folder
 from agentpool_server.acp_server.content import message_of
-from agentpool_server.acp_server.editor import Editor
+from agentpool_server.acp_server.editor import EditorConnection
 from agentpool_server.acp_server.errors import translated
-from agentpool_server.acp_server.screen import Screen
-from agentpool_server.acp_server.session import OpenSession
+from agentpool_server.acp_server.screen import SessionUpdateWriter
+from agentpool_server.acp_server.session import AcpSession
 from agentpool_server.web import invalid_body, validated
 
 logger = logging.getLogger(__name__)
@@ -38,16 +38,16 @@ _Opening = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeS
 _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
 
 
-class AcpAgent:
+class AcpHandler:
     def __init__(self, pool: AgentPool, caller: Caller, transport: Transport, *, one_stream: bool = True) -> None:
         """Without `one_stream`, messages about different sessions may overtake each other."""
         self._one_stream = one_stream
         self._pool = pool
         self._caller = caller
         self._connection = Connection(self._dispatch, transport, listening=False)
-        self._editor = Editor(self._connection)
+        self._editor = EditorConnection(self._connection)
         self._connected = True
-        self._sessions: dict[str, OpenSession] = {}
+        self._sessions: dict[str, AcpSession] = {}
         self._requests: dict[str, _Method] = {
             "initialize": (schema.InitializeRequest, self._initialize),
             "session/new": (schema.NewSessionRequest, self._new_session),
@@ -173,12 +173,12 @@ class AcpAgent:
     async def _cancel(self, request: schema.CancelNotification) -> None:
         await self._session(request.session_id).cancel()
 
-    def _session(self, name: str) -> OpenSession:
+    def _session(self, name: str) -> AcpSession:
         if name not in self._sessions:
             raise NotFound(f"No session {name!r} is open here. Use session/new or session/load first.")
         return self._sessions[name]
 
-    async def _open_session(self, name: str | None, request: _Opening) -> OpenSession:
+    async def _open_session(self, name: str | None, request: _Opening) -> AcpSession:
         """Open a stored session or, without a name, a new one."""
         pool, caller = self._pool, self._caller
         if request.additional_directories or request.system_prompt:
@@ -192,8 +192,8 @@ class AcpAgent:
             await pool.sessions.update(caller, stored.id, cwd=request.cwd)
         name = name or stored.id
         if not (session := self._sessions.get(name)):
-            screen = Screen(self._editor, name, folder)
-            session = self._sessions[name] = OpenSession(pool, caller, screen, stored.id, folder)
+            screen = SessionUpdateWriter(self._editor, name, folder)
+            session = self._sessions[name] = AcpSession(pool, caller, screen, stored.id, folder)
             await session.__aenter__()
         session.lend(servers)
         if named and not caller.is_admin:

@@ -32,7 +32,7 @@ _SUBJECTS: dict[ToolKind, str] = {"execute": "command", "search": "pattern", "fe
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class AcpToolCall:
     id: str
     title: str
     kind: ToolKind = "other"

@@ -15,8 +15,8 @@ from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Text, ToolResult
 from agentpool.nodes.builtins.plan import plan_in
-from agentpool.runs.histories import History
-from agentpool_server.acp_server.calls import Call, Embedded, diffs_of, text_content
+from agentpool.runs.histories import SessionHistory
+from agentpool_server.acp_server.calls import AcpToolCall, Embedded, diffs_of, text_content
 from agentpool_server.acp_server.content import block_of
 from agentpool_server.acp_server.editor import Update
 
@@ -43,17 +43,17 @@ class _Member:
     shown: int = 0
 
 
-class Converter:
+class AcpConverter:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         """The id or alias by which the editor knows the session."""
         self.folder = folder
         self._replayed: set[str] = set()
         self._prompted: set[str | None] = set()
-        self._open_calls: dict[str, Call] = {}
+        self._open_calls: dict[str, AcpToolCall] = {}
         self._members: dict[str, _Member] = {}
 
-    def replay(self, history: History, unfinished: Collection[str]) -> Iterator[Update]:
+    def replay(self, history: SessionHistory, unfinished: Collection[str]) -> Iterator[Update]:
         """Tell a transcript. The logs of its `unfinished` runs may follow: what was told here is not told again."""
         for run_id, said in groupby(history.messages, lambda message: message.run_id):
             self._prompted.add(run_id)
@@ -90,7 +90,7 @@ class Converter:
             case _ if isinstance(event, _Said) and event.message_id in self._replayed:
                 pass
             case events.ToolCallStarted():
-                yield self._open(Call.of(event, self.folder, member.node if member else None))
+                yield self._open(AcpToolCall.of(event, self.folder, member.node if member else None))
             case events.ToolCallFinished():
                 yield from self._finish(event.result)
             case events.SpawnSessionStart():
@@ -118,7 +118,7 @@ class Converter:
         """Show the call that an interrupt holds up as waiting, with what it would change."""
         call_id = interrupt.call_id or interrupt.id
         if not self.is_open(call_id):
-            yield self._open(Call(call_id, interrupt.message, arguments=interrupt.arguments))
+            yield self._open(AcpToolCall(call_id, interrupt.message, arguments=interrupt.arguments))
         yield schema.ToolCallProgress(
             tool_call_id=call_id, status="pending", content=diffs_of(interrupt.preview) or None
         )
@@ -147,7 +147,7 @@ class Converter:
             yield schema.ToolCallProgress(tool_call_id=call_id, status="failed", content=[*content])
         self._members.clear()
 
-    def _open(self, call: Call) -> Update:
+    def _open(self, call: AcpToolCall) -> Update:
         self._open_calls[call.id] = call
         return call.start()
 
@@ -166,7 +166,7 @@ class Converter:
     def _spawn(self, event: events.SpawnSessionStart) -> Iterator[Update]:
         self._members.setdefault(event.child_session_id, _Member(event.node, event.call_id or event.child_session_id))
         if event.call_id is None and event.child_session_id not in self._open_calls:
-            yield self._open(Call(event.child_session_id, event.node, "delegate"))
+            yield self._open(AcpToolCall(event.child_session_id, event.node, "delegate"))
 
     def _dismiss(self, event: events.SpawnSessionEnd) -> Iterator[Update]:
         call_id = event.child_session_id

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import as_json
-from agentpool_server.acp_server.editor import Editor, Update
+from agentpool_server.acp_server.editor import EditorConnection, Update
 from agentpool_server.narration import numbered_options
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,9 @@ class _FormResponse(BaseModel):
     content: _Filled | None = None
 
 
-async def ask_permission(editor: Editor, name: str, asked: Interrupt, call: schema.ToolCallUpdate) -> Answer | None:
+async def ask_permission(
+    editor: EditorConnection, name: str, asked: Interrupt, call: schema.ToolCallUpdate
+) -> Answer | None:
     """The user's answer, or None if they stopped the turn instead."""
     options = [_ALLOW, _ALWAYS, _REJECT] if asked.kind == "approval" else [_ALLOW, _REJECT]
     request = schema.RequestPermissionRequest(session_id=name, tool_call=call, options=options)
@@ -48,11 +50,11 @@ async def ask_permission(editor: Editor, name: str, asked: Interrupt, call: sche
     return _ANSWERS.get(outcome.option_id, _UNUSABLE) if isinstance(outcome, schema.AllowedOutcome) else None
 
 
-def has_forms(editor: Editor) -> bool:
+def has_forms(editor: EditorConnection) -> bool:
     return editor.offers.elicitation is not None and editor.offers.elicitation.form is not None
 
 
-async def ask_by_form(editor: Editor, name: str, question: Interrupt) -> Answer:
+async def ask_by_form(editor: EditorConnection, name: str, question: Interrupt) -> Answer:
     request = schema.CreateFormSessionElicitationRequest(
         session_id=name, tool_call_id=question.call_id, message=question.message, requested_schema=_form(question)
     )

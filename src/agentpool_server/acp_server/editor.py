@@ -31,7 +31,7 @@ Update = (
 )
 
 
-class Editor:
+class EditorConnection:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.offers = schema.ClientCapabilities()

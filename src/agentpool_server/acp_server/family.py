@@ -9,7 +9,7 @@ from acp import schema
 
 from agentpool import events
 from agentpool.errors import Failure
-from agentpool_server.acp_server.converter import Converter
+from agentpool_server.acp_server.converter import AcpConverter
 from agentpool_server.acp_server.editor import Update
 from agentpool_server.jsonrpc import INTERNAL_ERROR
 
@@ -17,14 +17,14 @@ Addressed = tuple[str, Iterable[Update]]
 """Updates, with the name of the session that they are for."""
 
 
-class Family:
-    def __init__(self, root: Converter, *, subagents: bool) -> None:
+class AcpSessionTree:
+    def __init__(self, root: AcpConverter, *, subagents: bool) -> None:
         self.root = root
         self._subagents = subagents
-        self._children: dict[str, Converter] = {}
-        self._parents: dict[str, Converter] = {}
+        self._children: dict[str, AcpConverter] = {}
+        self._parents: dict[str, AcpConverter] = {}
 
-    def converter_for(self, session_id: str) -> Converter:
+    def converter_for(self, session_id: str) -> AcpConverter:
         return self._children.get(session_id, self.root)
 
     def convert(self, event: events.Event) -> Iterator[Addressed]:
@@ -44,9 +44,9 @@ class Family:
                         yield from self._end(child_id, "cancelled", None)
                 yield converter.name, converter.convert(event)
 
-    def _begin(self, parent: Converter, event: events.SpawnSessionStart) -> Iterator[Addressed]:
+    def _begin(self, parent: AcpConverter, event: events.SpawnSessionStart) -> Iterator[Addressed]:
         child_id = event.child_session_id
-        self._children.setdefault(child_id, Converter(child_id, parent.folder))
+        self._children.setdefault(child_id, AcpConverter(child_id, parent.folder))
         self._parents[child_id] = parent
         yield parent.name, [_update(child_id, {"state": "running"}, title=event.node)]
         yield parent.name, parent.embed(event.call_id, schema.ToolCallContentSession(session_id=child_id))

@@ -25,7 +25,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
-from agentpool_server.acp_server.agent import AcpAgent
+from agentpool_server.acp_server.agent import AcpHandler
 from agentpool_server.acp_server.wire import admit, decode
 from agentpool_server.jsonrpc import error_response
 from agentpool_server.streams import HEADERS
@@ -40,7 +40,7 @@ LISTEN_WITHIN = 60
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-class Network:
+class AcpEndpoint:
     def __init__(self, pool: AgentPool) -> None:
         self._pool = pool
         self._limit = int(pool.manifest.server.max_body_size)
@@ -61,7 +61,7 @@ class Network:
         await websocket.accept(headers=[connection_id, (LIMIT_HEADER, b"%d" % self._limit)])
         screened: Any = _ScreenedSocket(websocket, self._limit)
         with suppress(ConnectionError):
-            await AcpAgent(self._pool, caller_of(websocket), _WebSocketTransport(screened)).serve()
+            await AcpHandler(self._pool, caller_of(websocket), _WebSocketTransport(screened)).serve()
 
     async def http(self, request: Request) -> Response:
         if request.method == "POST":
@@ -138,13 +138,13 @@ class _HttpLink(AcpServer):
                 self.left.set()
 
     def _connect(self, transport: Transport) -> Any:
-        return _Conversation(AcpAgent(self._pool, self.caller, transport, one_stream=False), transport)
+        return _Conversation(AcpHandler(self._pool, self.caller, transport, one_stream=False), transport)
 
 
 class _Conversation:
     """What the SDK's server needs of a connection."""
 
-    def __init__(self, agent: AcpAgent, transport: Transport) -> None:
+    def __init__(self, agent: AcpHandler, transport: Transport) -> None:
         self._transport = transport
         self._serving = asyncio.create_task(agent.serve())
 

@@ -11,20 +11,20 @@ from acp import schema
 
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
-from agentpool.tools.workspace import Command
-from agentpool_server.acp_server.converter import Converter
-from agentpool_server.acp_server.editor import Editor, Update
-from agentpool_server.acp_server.family import Family
+from agentpool.tools.workspace import ShellCommand
+from agentpool_server.acp_server.converter import AcpConverter
+from agentpool_server.acp_server.editor import EditorConnection, Update
+from agentpool_server.acp_server.family import AcpSessionTree
 
 CATCH_UP = 5
 """Seconds that a command waits for the editor to hear of its tool call."""
 
 
-class Screen:
-    def __init__(self, editor: Editor, name: str, folder: Path) -> None:
+class SessionUpdateWriter:
+    def __init__(self, editor: EditorConnection, name: str, folder: Path) -> None:
         self.editor = editor
-        self.converter = Converter(name, folder)
-        self._family = Family(self.converter, subagents=editor.offers.subagents is not None)
+        self.converter = AcpConverter(name, folder)
+        self._family = AcpSessionTree(self.converter, subagents=editor.offers.subagents is not None)
         self._changed = asyncio.Condition()
 
     def name_of(self, session_id: str) -> str:
@@ -48,7 +48,7 @@ class Screen:
             await self.editor.show(converter.name, converter.announce(interrupt))
             return converter.call_for(interrupt)
 
-    async def catch_up(self, command: Command) -> None:
+    async def catch_up(self, command: ShellCommand) -> None:
         """A tool starts at once, while the news of it comes by way of the run's log."""
         with suppress(TimeoutError):
             async with asyncio.timeout(CATCH_UP), self._changed:
@@ -56,7 +56,7 @@ class Screen:
                     lambda: self._family.converter_for(command.session_id).is_open(command.call_id)
                 )
 
-    async def show_terminal(self, command: Command, terminal_id: str) -> None:
+    async def show_terminal(self, command: ShellCommand, terminal_id: str) -> None:
         async with self._changed:
             converter = self._family.converter_for(command.session_id)
             terminal = schema.TerminalToolCallContent(terminal_id=terminal_id)

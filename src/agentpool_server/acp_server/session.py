@@ -19,30 +19,32 @@ from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs.histories import read_history
 from agentpool.store import Run
 from agentpool.tools import McpServers
-from agentpool_server.acp_server.converter import Converter
-from agentpool_server.acp_server.screen import Screen
-from agentpool_server.acp_server.settings import Settings, commands_of
-from agentpool_server.acp_server.turn import Stage, Turn
-from agentpool_server.acp_server.workspace import EditorWorkspace
+from agentpool_server.acp_server.converter import AcpConverter
+from agentpool_server.acp_server.screen import SessionUpdateWriter
+from agentpool_server.acp_server.settings import AcpSessionSettings, commands_of
+from agentpool_server.acp_server.turn import AcpTurn, AcpTurnContext
+from agentpool_server.acp_server.workspace import EditorEnvironment
 
 SETTLE = 0.05
 """Seconds between the response that names a session and its commands. Zed drops them if they come sooner."""
 
 
-class OpenSession:
+class AcpSession:
     """While it is entered, it holds the editor's MCP servers and shows the session's turns one after another."""
 
-    def __init__(self, pool: AgentPool, caller: Caller, screen: Screen, session_id: str, cwd: Path) -> None:
+    def __init__(
+        self, pool: AgentPool, caller: Caller, screen: SessionUpdateWriter, session_id: str, cwd: Path
+    ) -> None:
         self.id = session_id
         self._pool = pool
         self._caller = caller
         self._screen = screen
-        self._stage = Stage(pool.runner, caller, screen, EditorWorkspace(screen), self._show_usage)
+        self._stage = AcpTurnContext(pool.runner, caller, screen, EditorEnvironment(screen), self._show_usage)
         self._servers = McpServers(cwd)
-        self._turns: dict[str, Turn] = {}
+        self._turns: dict[str, AcpTurn] = {}
         self._last: asyncio.Task[Any] | None = None
         self._greetings: set[asyncio.Task[None]] = set()
-        self._settings: Settings | None = None
+        self._settings: AcpSessionSettings | None = None
         self._title: str | None = None
         self._notice: str | None = None
         # First come, first served: prompts keep their order, and a cancellation finds every prompt sent before it.
@@ -74,7 +76,7 @@ class OpenSession:
         """Tell the user once the session is open, and before its next turn. The text is not stored."""
         self._notice = text
 
-    async def greet(self, *, replay: bool) -> Settings:
+    async def greet(self, *, replay: bool) -> AcpSessionSettings:
         """Show the history now. The commands and the runs under way follow once the calling task has ended."""
         async with self._in_order:
             known = set(self._turns)
@@ -94,13 +96,13 @@ class OpenSession:
             greeting.add_done_callback(self._greetings.discard)
             return settings
 
-    async def choose(self, option: str, value: str) -> Settings:
+    async def choose(self, option: str, value: str) -> AcpSessionSettings:
         """It holds from the next prompt on."""
         async with self._in_order:
             await (await self._refresh()).choose(self.id, option, value)
             return await self._refresh()
 
-    async def prompt(self, message: Message) -> Turn:
+    async def prompt(self, message: Message) -> AcpTurn:
         """Answer a question that was asked in words. Otherwise start a turn, or queue it behind those under way."""
         async with self._in_order:
             await self._show_notice()
@@ -130,10 +132,10 @@ class OpenSession:
     async def _replay(self, unfinished: set[str]) -> None:
         history = await read_history(self._pool.get_context().storage, self._caller, self.id)
         shared = self._screen.converter  # which a turn may be using
-        converter = Converter(shared.name, shared.folder) if self._turns else shared
+        converter = AcpConverter(shared.name, shared.folder) if self._turns else shared
         await self._screen.show(converter.replay(history, unfinished))
 
-    async def _start(self, message: Message) -> Turn:
+    async def _start(self, message: Message) -> AcpTurn:
         pool, stage, caller = self._pool, self._stage, self._caller
         known = set(self._turns)
         settings = await self._refresh()
@@ -162,10 +164,10 @@ class OpenSession:
             raise
         return self._follow(run, prompted=True)
 
-    async def _refresh(self, *, with_title: bool = True) -> Settings:
+    async def _refresh(self, *, with_title: bool = True) -> AcpSessionSettings:
         """Read the settings and the title, which other clients change too, and show what is new."""
         session = await self._pool.sessions.get(self._caller, self.id)
-        shown, self._settings = self._settings, await Settings.of(self._pool, self._caller, session)
+        shown, self._settings = self._settings, await AcpSessionSettings.of(self._pool, self._caller, session)
         if shown not in (None, self._settings):
             await self._screen.show(self._settings.updates())
         if with_title and session.title != self._title:
@@ -190,8 +192,8 @@ class OpenSession:
         if text:
             await self._screen.show([schema.AgentMessageChunk(content=schema.TextContentBlock(text=f"{text}\n\n"))])
 
-    def _follow(self, run: Run, *, prompted: bool) -> Turn:
-        turn = self._turns[run.id] = Turn(self._stage, run, prompted=prompted, after=self._last)
+    def _follow(self, run: Run, *, prompted: bool) -> AcpTurn:
+        turn = self._turns[run.id] = AcpTurn(self._stage, run, prompted=prompted, after=self._last)
         turn.task.add_done_callback(lambda _: self._turns.pop(run.id))
         self._last = turn.task
         return turn

@@ -23,7 +23,7 @@ Option = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class AcpSessionSettings:
     pool: AgentPool
     caller: Caller
     node: str

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from agentpool_server.acp_server.wire import admit
 from agentpool_server.jsonrpc import RequestId
-from agentpool_server.stdio import CHUNK, Lines
+from agentpool_server.stdio import CHUNK, StdinLines
 
 LAST_WORDS = 2
 """Seconds that requests other than prompts get to be answered once the input has ended."""
@@ -20,7 +20,7 @@ class StdioTransport:
     """The SDK's `Transport`. A line that is too long or makes no sense is refused, and the next is read."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, max_line: int) -> None:
-        self._lines = Lines(reader, writer, max_line)
+        self._lines = StdinLines(reader, writer, max_line)
         self._unwritten = bytearray()
         self._unanswered: set[RequestId] = set()
         self._writing = False

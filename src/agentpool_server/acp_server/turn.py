@@ -21,8 +21,8 @@ from agentpool.runs.approvers import objection_to
 from agentpool.store import Cursor, Run
 from agentpool_server.acp_server import dialogs
 from agentpool_server.acp_server.converter import failure_remark, remark
-from agentpool_server.acp_server.screen import Screen
-from agentpool_server.acp_server.workspace import EditorWorkspace
+from agentpool_server.acp_server.screen import SessionUpdateWriter
+from agentpool_server.acp_server.workspace import EditorEnvironment
 from agentpool_server.jsonrpc import INTERNAL_ERROR
 from agentpool_server.mixins import RunFollower
 from agentpool_server.replies import read_reply
@@ -31,21 +31,21 @@ _STOP_REASONS: dict[StopReason, Literal["max_tokens", "refusal"]] = {"max_tokens
 
 
 @dataclass(slots=True)
-class Stage:
+class AcpTurnContext:
     """What the turns of one session share."""
 
     runner: Runner
     caller: Caller
-    screen: Screen
-    workspace: EditorWorkspace
+    screen: SessionUpdateWriter
+    workspace: EditorEnvironment
     after_turn: Callable[[], Awaitable[None]]
     toolsets: Sequence[AbstractToolset[Any]] = ()
 
 
-class Turn:
+class AcpTurn:
     """Shows a run from its start to its ending, once `after` is done, and asks what it waits for on the way."""
 
-    def __init__(self, stage: Stage, run: Run, *, prompted: bool, after: asyncio.Task[Any] | None) -> None:
+    def __init__(self, stage: AcpTurnContext, run: Run, *, prompted: bool, after: asyncio.Task[Any] | None) -> None:
         self.run = run
         self.prompted = prompted
         """This editor began the run, as opposed to having found it under way."""

@@ -10,16 +10,16 @@ from pathlib import Path
 from acp import RequestError, schema
 
 from agentpool.errors import Unavailable
-from agentpool.tools.workspace import Command, CommandResult, NotLent
+from agentpool.tools.workspace import CommandResult, EnvironmentUnavailable, ShellCommand
 from agentpool_server.acp_server.errors import NOT_FOUND
-from agentpool_server.acp_server.screen import Screen
+from agentpool_server.acp_server.screen import SessionUpdateWriter
 
 CLEAN_UP = 2
 """Seconds that a cancelled run waits for its terminal to be killed and released."""
 
 
-class EditorWorkspace:
-    def __init__(self, screen: Screen) -> None:
+class EditorEnvironment:
+    def __init__(self, screen: SessionUpdateWriter) -> None:
         self._screen = screen
         self._editor = screen.editor
         self._lent = True
@@ -48,7 +48,7 @@ class EditorWorkspace:
         with self._using((fs := self._editor.offers.fs) and fs.write_text_file, f"write {path}"):
             await self._editor.ask("fs/write_text_file", request, schema.WriteTextFileResponse)
 
-    async def run(self, command: Command) -> CommandResult:
+    async def run(self, command: ShellCommand) -> CommandResult:
         with self._using(self._editor.offers.terminal, "run the command"):
             await self._screen.catch_up(command)
             # A task of its own, so that even a terminal that is created after a cancellation is released.
@@ -68,7 +68,7 @@ class EditorWorkspace:
     @contextmanager
     def _using(self, offered: bool | None, action: str) -> Generator[None]:
         if not (offered and self._lent):
-            raise NotLent
+            raise EnvironmentUnavailable
         try:
             yield
         except ConnectionError:
@@ -76,7 +76,7 @@ class EditorWorkspace:
         except RequestError as error:
             raise Unavailable(f"The editor did not {action}: {error}") from None
 
-    async def _in_terminal(self, command: Command, stop: asyncio.Event) -> CommandResult:
+    async def _in_terminal(self, command: ShellCommand, stop: asyncio.Event) -> CommandResult:
         ask, session = self._editor.ask, self._screen.name_of(command.session_id)
         request = schema.CreateTerminalRequest(
             session_id=session,

@@ -10,25 +10,25 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agentpool.pool import AgentPool
-from agentpool_server.agui_server.endpoints import Endpoints
+from agentpool_server.agui_server.endpoints import AguiEndpoints
 from agentpool_server.agui_server.wire import dump
-from agentpool_server.web import Address, Front, curl, example_node
+from agentpool_server.web import ClientAddress, ProtocolRoutes, curl, example_node
 
 
-def create_front(pool: AgentPool) -> Front:
-    endpoints = Endpoints(pool)
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    endpoints = AguiEndpoints(pool)
     routes = [
         Route("/agui/{name}", endpoints.run, methods=["POST"]),
         Route("/agui/{name}/threads/{thread_id:path}", endpoints.reload),
     ]
-    return Front(prefixes=("/agui",), routes=routes, error=_refusal, addresses=partial(_addresses, pool))
+    return ProtocolRoutes(prefixes=("/agui",), routes=routes, error=_refusal, addresses=partial(_addresses, pool))
 
 
 def _refusal(status: int, message: str) -> Response:
     return JSONResponse(dump(ag.RunErrorEvent(message=message, code=HTTPStatus(status).name.lower())), status)
 
 
-def _addresses(pool: AgentPool, base_url: str) -> list[Address]:
+def _addresses(pool: AgentPool, base_url: str) -> list[ClientAddress]:
     url = f"{base_url}/agui/{example_node(pool)}"
     body = {"threadId": "t1", "runId": "r1", "messages": [{"id": "m1", "role": "user", "content": "Hello"}]}
-    return [Address("AG-UI", url, curl(url, body))]
+    return [ClientAddress("AG-UI", url, curl(url, body))]

@@ -39,7 +39,7 @@ class _Draft:
         return self.closing
 
 
-class Conversation:
+class AguiMessageWriter:
     def __init__(self, held: Sequence[ag.Message]) -> None:
         self._messages = {message.id: message for message in held}
         self._drafts: dict[str, _Draft] = {}

@@ -11,15 +11,15 @@ from ag_ui import core as ag
 from agentpool import events as ev
 from agentpool.messages import Reply, Usage
 from agentpool.store import Cursor, Run
-from agentpool_server.agui_server.conversation import Conversation
+from agentpool_server.agui_server.conversation import AguiMessageWriter
 from agentpool_server.agui_server.interrupts import write_interrupt
 from agentpool_server.agui_server.messages import write_call, write_result
-from agentpool_server.agui_server.outline import Outline
+from agentpool_server.agui_server.outline import AguiStepTracker
 from agentpool_server.agui_server.wire import frames, run_started, write_state
-from agentpool_server.sse import Converter, frame
+from agentpool_server.sse import EventConverter, frame
 
 
-class AguiConverter(Converter):
+class AguiConverter(EventConverter):
     """One AG-UI run, which is the stretch of a run of ours up to its next wait. `state` is what it begins with."""
 
     joins_deltas = True
@@ -28,8 +28,8 @@ class AguiConverter(Converter):
         self._asked = asked
         self._run = run
         self._state: Any = state
-        self._conversation = Conversation(asked.messages)
-        self._outline = Outline()
+        self._conversation = AguiMessageWriter(asked.messages)
+        self._outline = AguiStepTracker()
         said = [m.id for m in asked.messages if m.role == "assistant" and m.subagent_run_id is None]
         self._last_message = said[-1] if said else None
         """The one that calls to the client's tools belong to. After an approval it was sent in an earlier stream."""

@@ -11,14 +11,14 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.agui_server.converter import AguiConverter
 from agentpool_server.agui_server.request import read_request
-from agentpool_server.agui_server.thread import Thread, require_cancelled
+from agentpool_server.agui_server.thread import AguiThread, require_cancelled
 from agentpool_server.agui_server.wire import dump, frames, run_started, write_state
 from agentpool_server.sse import EventStream, encode
 from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of, read_body
 
 
-class Endpoints:
+class AguiEndpoints:
     def __init__(self, pool: AgentPool) -> None:
         self._pool = pool
 
@@ -46,7 +46,7 @@ class Endpoints:
     async def reload(self, request: Request) -> Response:
         caller, thread_id = caller_of(request), request.path_params["thread_id"]
         _ = self._pool.nodes_for(caller)[request.path_params["name"]]
-        thread = Thread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
+        thread = AguiThread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
         body = {
             "threadId": thread_id,
             # Before the messages, which then hold every call that is asked about.
@@ -57,14 +57,14 @@ class Endpoints:
         }
         return Response(encode(body), headers={"cache-control": "no-store"}, media_type="application/json")
 
-    async def _find(self, caller: Caller, thread_id: str) -> Thread | None:
+    async def _find(self, caller: Caller, thread_id: str) -> AguiThread | None:
         try:
-            return Thread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
+            return AguiThread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
         except NotFound:
             return None
 
 
-async def _snapshots(asked: ag.RunAgentInput, thread: Thread | None) -> bytes:
+async def _snapshots(asked: ag.RunAgentInput, thread: AguiThread | None) -> bytes:
     """The answer to a run with nothing new: the thread as it stands."""
     interrupts = await thread.interrupts() if thread else []
     stored = await thread.messages() if thread else []

@@ -15,7 +15,7 @@ from agentpool_server.web import invalid_body
 _REASONS = {"approval": "tool_call", "question": "input_required", "breakpoint": "confirmation"}
 
 
-class Decision(BaseModel):
+class ApprovalPayload(BaseModel):
     """Whether to go on."""
 
     model_config = ConfigDict(strict=True)
@@ -26,7 +26,7 @@ class Decision(BaseModel):
     for_session: bool = Field(False, alias="forSession", description="Do not ask about this tool again in this thread.")
 
 
-class Reply(BaseModel):
+class QuestionPayload(BaseModel):
     """The answer to a question."""
 
     model_config = ConfigDict(strict=True)
@@ -34,8 +34,8 @@ class Reply(BaseModel):
     value: str | list[str] = Field(description="An option's label or the user's own words, or a list of them.")
 
 
-_DECISION_SCHEMA = Decision.model_json_schema()
-_REPLY_SCHEMA = Reply.model_json_schema()
+_DECISION_SCHEMA = ApprovalPayload.model_json_schema()
+_REPLY_SCHEMA = QuestionPayload.model_json_schema()
 
 
 def write_interrupt(interrupt: Interrupt) -> ag.Interrupt:
@@ -59,7 +59,7 @@ def read_answer(entry: ag.ResumeEntry, asked: Interrupt) -> Answer:
     if asked.kind == "question":
         return _read_reply(as_json(entry.payload), asked)
     try:
-        decision = Decision.model_validate(as_json(entry.payload))
+        decision = ApprovalPayload.model_validate(as_json(entry.payload))
     except ValidationError as error:
         wanted = f'resume: The {asked.kind} {asked.id} needs a payload like {{"approved": true}}, and is still open.'
         problem = invalid_body(error)
@@ -81,7 +81,7 @@ def _read_reply(payload: object, asked: Interrupt) -> Answer:
         case _:
             pass
     try:
-        return Answer(approved=True, value=Reply.model_validate(payload).value)
+        return Answer(approved=True, value=QuestionPayload.model_validate(payload).value)
     except ValidationError:
         wanted = f'resume: The question {asked.id} needs a payload like {{"value": "the reply"}}, and is still open.'
         raise InvalidRequest(wanted) from None

@@ -12,7 +12,7 @@ from agentpool.interrupts import Interrupt
 from agentpool_server.agui_server.wire import frames
 
 
-class Outline:
+class AguiStepTracker:
     def __init__(self) -> None:
         self._steps: dict[str, tuple[str, str | None]] = {}
         """The name and the subagent of each open step, by its path."""

@@ -13,7 +13,7 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, Part, as_json
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs.histories import History, read_history
+from agentpool.runs.histories import SessionHistory, read_history
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.agui_server.interrupts import read_answer, write_interrupt
 from agentpool_server.agui_server.messages import write_message
@@ -24,7 +24,7 @@ _Said = list[tuple[Message, str | None]]
 
 
 @dataclass(frozen=True, slots=True)
-class Thread:
+class AguiThread:
     pool: AgentPool
     caller: Caller
     session: Session
@@ -104,7 +104,7 @@ class Thread:
             return None
         return interrupt if interrupt.session_id == self.session.id else None
 
-    async def _history(self) -> History:
+    async def _history(self) -> SessionHistory:
         return await read_history(self.pool.get_context().storage, self.caller, self.session.id)
 
     async def _with_members(self, session_id: str, own: _Said, run_ids: Collection[str | None]) -> _Said:

@@ -86,9 +86,9 @@ def _answer(config: Path, db: str | None, approval_id: str, answer: Answer) -> N
     streams = sys.stdout.isatty()
 
     async def answer_and_follow(pool: AgentPool) -> bool:
-        from agentpool_server.cli.terminal import Terminal
+        from agentpool_server.cli.terminal import TerminalClient
 
-        terminal = Terminal(pool, config, db, keyboard=None, streams=streams)
+        terminal = TerminalClient(pool, config, db, keyboard=None, streams=streams)
         await terminal.enter_workspace_of(approval_id)
         run, after = await pool.runner.answer(terminal.caller, {approval_id: answer})
         return terminal.report(await terminal.follow(run, after))

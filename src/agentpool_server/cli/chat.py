@@ -24,9 +24,9 @@ def chat(
     """Talk to an agent or team in the terminal."""
 
     async def talk(pool: AgentPool) -> bool:
-        from agentpool_server.cli.conversation import Conversation
+        from agentpool_server.cli.conversation import ChatLoop
 
-        return await Conversation(pool, config, db, name).hold(session)
+        return await ChatLoop(pool, config, db, name).hold(session)
 
     if not loading.in_pool(config, db, talk):
         raise typer.Exit(1)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from agentpool.errors import AgentPoolError, NotFound
 from agentpool.events import RunWaiting
-from agentpool.nodes.host import Roster
+from agentpool.nodes.host import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.store import Run
 from agentpool_server.cli import console, process
-from agentpool_server.cli.keyboard import Keyboard
-from agentpool_server.cli.terminal import Terminal
+from agentpool_server.cli.keyboard import LineReader
+from agentpool_server.cli.terminal import TerminalClient
 
 HELP = """\
 /agent NAME  go on with another agent or team; without a name, list them
@@ -23,11 +23,11 @@ HELP = """\
 Ctrl-C cancels the turn."""
 
 
-class Conversation:
+class ChatLoop:
     def __init__(self, pool: AgentPool, config: Path, db: str | None, node: str | None) -> None:
         self._pool = pool
-        self._keyboard = Keyboard()
-        self._terminal = Terminal(pool, config, db, keyboard=self._keyboard, streams=True)
+        self._keyboard = LineReader()
+        self._terminal = TerminalClient(pool, config, db, keyboard=self._keyboard, streams=True)
         self._named = node
         self._node = ""
         self._session: str | None = None
@@ -35,7 +35,7 @@ class Conversation:
         self._all_answered = True
 
     @property
-    def _nodes(self) -> Roster:
+    def _nodes(self) -> VisibleNodes:
         return self._pool.nodes_for(self._terminal.caller)
 
     async def hold(self, session: str | None) -> bool:

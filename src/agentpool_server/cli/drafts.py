@@ -15,14 +15,14 @@ from agentpool.errors import Conflict, InvalidRequest
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.pool import AgentPool
 from agentpool_server.cli import console, loading, process
-from agentpool_server.cli.keyboard import Keyboard
+from agentpool_server.cli.keyboard import LineReader
 from agentpool_server.cli.scaffolds import write_new
 
 MODEL_VARIABLE = "AGENTPOOL_MODEL"
 WEBHOOK_VARIABLE = "ALERT_URL"
 
 
-class Drafting:
+class DraftDialog:
     def __init__(self, description: str, *, timezone: str, webhook: str | None, format: str, agreed: bool) -> None:
         self._description = description
         self._timezone = timezone
@@ -83,7 +83,7 @@ class Drafting:
 
 async def _agrees(question: str) -> bool:
     try:
-        return (await Keyboard().ask(f"{question} [y/N] ")).lower() in ("y", "yes")
+        return (await LineReader().ask(f"{question} [y/N] ")).lower() in ("y", "yes")
     except EOFError:
         return False
 

@@ -33,7 +33,7 @@ def list_(
     from agentpool import messages
     from agentpool.store import feedback
 
-    only = feedback.Filter(agent=agent, prompt_version=prompt_version)
+    only = feedback.FeedbackQuery(agent=agent, prompt_version=prompt_version)
     found = loading.in_workspaces(
         config,
         db,
@@ -60,7 +60,7 @@ def totals(
     from agentpool import messages
     from agentpool.store import feedback
 
-    only = feedback.Filter(agent=agent)
+    only = feedback.FeedbackQuery(agent=agent)
     found = loading.in_workspaces(
         config, db, workspace, lambda store, caller: store.read(feedback.totals, caller, only)
     )
@@ -81,9 +81,9 @@ def export(
 ) -> None:
     """Print a JSONL dataset of the runs that were corrected, or rated 4 or 5."""
     from agentpool.runs import feedback
-    from agentpool.store.feedback import Filter
+    from agentpool.store.feedback import FeedbackQuery
 
-    only = Filter(agent=agent, prompt_version=prompt_version)
+    only = FeedbackQuery(agent=agent, prompt_version=prompt_version)
 
     async def read(store: Database, caller: Caller) -> list[str]:
         return [await feedback.export(store, caller, only)]

@@ -48,9 +48,9 @@ def init(
     with process.starting_up():
         from agentpool.manifest.stored_agents import Channel, Prose
         from agentpool.manifest.triggers import TimeZone
-        from agentpool_server.cli.drafts import Drafting
+        from agentpool_server.cli.drafts import DraftDialog
 
-    drafting = Drafting(
+    drafting = DraftDialog(
         _valid("describe", Prose, describe),
         timezone=_valid("timezone", TimeZone, timezone or "UTC"),
         webhook=_valid("webhook", Channel, {"webhook": webhook}).webhook,

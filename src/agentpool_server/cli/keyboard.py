@@ -11,7 +11,7 @@ from io import FileIO
 from agentpool_server.cli import console
 
 
-class Keyboard:
+class LineReader:
     def __init__(self) -> None:
         self.is_terminal = sys.stdin.isatty()
         self._pending: asyncio.Future[str] | None = None

@@ -14,7 +14,7 @@ from agentpool_server.cli.options import Config, Json
 
 if TYPE_CHECKING:
     from agentpool.evals import Optimization, Optimizer
-    from agentpool.evals.agents import Tuning
+    from agentpool.evals.agents import PromptTuning
     from agentpool.pool import AgentPool
 
 
@@ -57,7 +57,7 @@ def optimize(
     """Look for a better prompt version, and add it to prompts.json."""
     with process.starting_up():
         from agentpool import evals
-        from agentpool.evals.agents import Tuning
+        from agentpool.evals.agents import PromptTuning
 
     if optimizer != "grid" and (prompt_version or model or setting):
         raise InvalidRequest("--prompt-version, --model and --setting need --optimizer grid.")
@@ -65,7 +65,7 @@ def optimize(
         raise InvalidRequest("--fitter-model needs --optimizer prompt.")
     cases = evals.Dataset.load(dataset, test_share=test_share)
 
-    async def chosen(tuning: Tuning) -> Optimizer:
+    async def chosen(tuning: PromptTuning) -> Optimizer:
         if optimizer == "prompt":
             fitter = await scoring.model_of(tuning.agent, fitter_model, "--fitter-model")
             return evals.PromptFitter(fitter, max_trials or 5)
@@ -73,8 +73,8 @@ def optimize(
             return tuning.grid(prompt_version or (), model or (), _settings(setting or ()))
         return evals.NoOptimizer()
 
-    async def search(pool: AgentPool) -> tuple[Tuning, Optimization]:
-        tuning = Tuning(await scoring.node_named(pool, name, db))
+    async def search(pool: AgentPool) -> tuple[PromptTuning, Optimization]:
+        tuning = PromptTuning(await scoring.node_named(pool, name, db))
         tuning.check_name(save_as)
         return tuning, await evals.optimize(
             tuning.build,
@@ -111,7 +111,7 @@ def _settings(given: Sequence[str]) -> dict[str, list[Any]]:
     return space
 
 
-def _print(tuning: Tuning, result: Optimization, version: str | None, promoted: bool) -> None:
+def _print(tuning: PromptTuning, result: Optimization, version: str | None, promoted: bool) -> None:
     rows = [("TRIAL", "TRAIN", "SETTINGS", "PROMPT")]
     for number, trial in enumerate(result.trials):
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in trial.candidate.items() if key != "prompt")

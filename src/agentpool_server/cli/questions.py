@@ -12,12 +12,12 @@ from agentpool_server.narration import describe
 from agentpool_server.replies import read_reply
 
 if TYPE_CHECKING:
-    from agentpool_server.cli.keyboard import Keyboard
+    from agentpool_server.cli.keyboard import LineReader
 
 CHOICES = "Allow it? [y]es, [a]lways in this session, [n]o, [e]dit the arguments: "
 
 
-async def ask(keyboard: Keyboard, interrupt: Interrupt) -> Answer:
+async def ask(keyboard: LineReader, interrupt: Interrupt) -> Answer:
     """Ask until the answer is clear. Raises `EOFError` if the input ends first."""
     keyboard.discard_typed()
     console.note(describe(interrupt))
@@ -50,7 +50,7 @@ def parse_arguments(text: str) -> dict[str, Any]:
     return cast("dict[str, Any]", arguments)
 
 
-async def _reason(keyboard: Keyboard) -> str | None:
+async def _reason(keyboard: LineReader) -> str | None:
     try:
         return await keyboard.ask("Reason, for the model (optional): ") or None
     except EOFError:  # the no still stands

@@ -16,19 +16,19 @@ from agentpool.events import (
 )
 from agentpool.messages import as_text
 from agentpool_server.cli import console
-from agentpool_server.narration import Narrator
+from agentpool_server.narration import PlainTextNarrator
 
 BRIEF = 200
 """The most characters shown of a tool's arguments or result."""
 
 
-class Renderer:
+class EventRenderer:
     """Writes progress to stderr and, if `streams`, the session's own text to stdout."""
 
     def __init__(self, session_id: str, *, streams: bool) -> None:
         self._session_id = session_id
         self._streams = streams
-        self._narrator = Narrator(session_id)
+        self._narrator = PlainTextNarrator(session_id)
         self._passage: str | None = None
         self._unfinished: Callable[[], None] | None = None
 

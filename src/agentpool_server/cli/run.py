@@ -29,11 +29,11 @@ def run(
         prompt = sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace")
 
     async def ask(pool: AgentPool) -> bool:
-        from agentpool_server.cli.keyboard import Keyboard
-        from agentpool_server.cli.terminal import Terminal
+        from agentpool_server.cli.keyboard import LineReader
+        from agentpool_server.cli.terminal import TerminalClient
 
-        keyboard = Keyboard() if sys.stdin.isatty() and sys.stderr.isatty() else None
-        terminal = Terminal(pool, config, db, keyboard=keyboard, streams=streams)
+        keyboard = LineReader() if sys.stdin.isatty() and sys.stderr.isatty() else None
+        terminal = TerminalClient(pool, config, db, keyboard=keyboard, streams=streams)
         await terminal.enter_workspace_of(session)
         started = await terminal.submit(pool.nodes_for(terminal.caller)[name].name, prompt, session)
         stop = await terminal.follow(started)

@@ -23,7 +23,7 @@ from agentpool_server.security.admin_key import admin_key_path, new_admin_key, r
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
-    from agentpool_server.web import Front
+    from agentpool_server.web import ProtocolRoutes
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ def _check_exposure(config: Path, host: str) -> None:
 def _supervise(config: Path, db: str | None, protocols: list[str], reserved: socket, count: int) -> int:
     from agentpool.manifest import load_manifest
     from agentpool.store.location import database_for
-    from agentpool_server.cli.supervisor import Supervisor
+    from agentpool_server.cli.supervisor import WorkerSupervisor
 
     if sys.platform == "win32":
         raise InvalidRequest("--workers is not available on Windows. Start daemons on several ports.")
@@ -131,7 +131,7 @@ def _supervise(config: Path, db: str | None, protocols: list[str], reserved: soc
         logger.warning("Each worker counts rate limits for itself. To share them, set server.rate_limits.storage.")
     if bound := [what for protocol, what in ONE_PROCESS.items() if protocol in protocols]:
         logger.warning("These need a daemon without --workers: %s.", "; ".join(bound))
-    return process.run(Supervisor(reserved, count).serve())
+    return process.run(WorkerSupervisor(reserved, count).serve())
 
 
 def _serve_network(
@@ -145,16 +145,16 @@ def _serve_network(
     worker: Worker | None = None,
 ) -> None:
     from agentpool_server import daemon
-    from agentpool_server.reloads import Reloads
+    from agentpool_server.reloads import ManifestReloader
 
     pool = loading.build_pool(config, db)
     if worker:
         pool.get_context().observer.metrics.worker = worker.number
     with process.starting_up():
-        from agentpool_server.app import create_fronts
+        from agentpool_server.app import create_protocol_routes
         from agentpool_server.security.guard import LocalAdminPolicy
 
-        [first] = create_fronts(pool, protocols[:1])
+        [first] = create_protocol_routes(pool, protocols[:1])
 
     admin_key = None if pool.manifest.server.auth else read_admin_key(daemon.url_of(reserved))
     if admin_key:
@@ -162,11 +162,11 @@ def _serve_network(
     elif not (pool.manifest.server.auth or local_admin):
         logger.warning("There is no admin key, since %s cannot be written.", admin_key_path(daemon.url_of(reserved)))
 
-    def load_others() -> list[Front]:
+    def load_others() -> list[ProtocolRoutes]:
         with process.starting_up():
-            return [package_of(protocol).create_front(pool) for protocol in protocols[1:]]
+            return [package_of(protocol).create_routes(pool) for protocol in protocols[1:]]
 
-    def on_ready(fronts: Sequence[Front]) -> None:
+    def on_ready(fronts: Sequence[ProtocolRoutes]) -> None:
         announce = partial(_announce, pool, fronts, daemon.url_of(reserved), None if local_admin else admin_key)
         if worker:
             worker.report_ready(announce)
@@ -174,7 +174,7 @@ def _serve_network(
             announce()
 
     async def work() -> None:
-        reloads = Reloads(pool, watch=watch)
+        reloads = ManifestReloader(pool, watch=watch)
         with process.on_hangup(reloads.ask):
             async with worker.obeying(reloads.ask, lambda: pool.runner.drain(0)) if worker else nullcontext():
                 await daemon.serve(
@@ -191,7 +191,7 @@ def _serve_network(
     process.run(work())
 
 
-def _announce(pool: AgentPool, fronts: Sequence[Front], url: str, admin_key: str | None) -> None:
+def _announce(pool: AgentPool, fronts: Sequence[ProtocolRoutes], url: str, admin_key: str | None) -> None:
     manifest = pool.manifest
     console.say(f"Serving {', '.join(pool)} on {url}")
     for front in fronts:

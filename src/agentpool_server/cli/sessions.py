@@ -17,7 +17,7 @@ from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Worksp
 if TYPE_CHECKING:
     from agentpool.messages import Message
     from agentpool.requests import Caller
-    from agentpool.runs.histories import History
+    from agentpool.runs.histories import SessionHistory
     from agentpool.store import Database, Session
 
 T = TypeVar("T")
@@ -31,10 +31,10 @@ SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="The session
 def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the sessions, the most recently used first (the default)."""
     from agentpool import messages
-    from agentpool.runs import Sessions
+    from agentpool.runs import SessionService
 
     async def read(database: Database, caller: Caller) -> list[Session]:
-        return await loading.every_page(lambda after: Sessions(database).recent(caller, after=after, limit=500))
+        return await loading.every_page(lambda after: SessionService(database).recent(caller, after=after, limit=500))
 
     found = [session for _, session in loading.in_workspaces(config, db, workspace, read)]
     found.sort(key=lambda session: session.updated_at, reverse=True)
@@ -70,10 +70,10 @@ def fork(
     db: Db = None,
 ) -> None:
     """Copy a session, and print the copy's id."""
-    from agentpool.runs import Sessions
+    from agentpool.runs import SessionService
 
     def copy(database: Database, caller: Caller, name: str) -> Awaitable[Session]:
-        return Sessions(database).fork(caller, name, at=at)
+        return SessionService(database).fork(caller, name, at=at)
 
     console.say(_with_session(config, db, workspace, session, copy).id)
 
@@ -81,10 +81,10 @@ def fork(
 @app.command()
 def delete(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Delete a session with its runs and approvals."""
-    from agentpool.runs import Sessions
+    from agentpool.runs import SessionService
 
     _with_session(
-        config, db, workspace, session, lambda database, caller, name: Sessions(database).delete(caller, name)
+        config, db, workspace, session, lambda database, caller, name: SessionService(database).delete(caller, name)
     )
     console.note(f"Deleted {session}.")
 
@@ -107,7 +107,7 @@ def _row(session: Session) -> tuple[str, ...]:
     return session.id, session.alias or "-", session.node or "-", used, session.title or ""
 
 
-def _passages(history: History) -> Iterator[tuple[str, str]]:
+def _passages(history: SessionHistory) -> Iterator[tuple[str, str]]:
     def failure_of(run_id: str | None) -> Iterator[tuple[str, str]]:
         if failure := history.failures.get(run_id or ""):
             yield f"failed ({run_id}, {failure.code})", failure.message

@@ -19,7 +19,7 @@ FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 30
 
 
-class Supervisor:
+class WorkerSupervisor:
     def __init__(self, reserved: socket.socket, count: int) -> None:
         self._reserved = reserved
         self._count = count

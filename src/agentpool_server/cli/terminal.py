@@ -19,8 +19,8 @@ from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
 from agentpool.store import Cursor, Run, workspaces
 from agentpool_server.cli import console, process, questions
-from agentpool_server.cli.keyboard import Keyboard
-from agentpool_server.cli.renderer import Renderer
+from agentpool_server.cli.keyboard import LineReader
+from agentpool_server.cli.renderer import EventRenderer
 from agentpool_server.mixins import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
 from agentpool_server.narration import describe
 
@@ -32,11 +32,11 @@ _CUT_SHORT = {
 }
 
 
-class Terminal:
+class TerminalClient:
     """Without a `keyboard`, a run that needs an answer is left waiting. `config` and `db` are as the user gave them."""
 
     def __init__(
-        self, pool: AgentPool, config: Path, db: str | None, *, keyboard: Keyboard | None, streams: bool
+        self, pool: AgentPool, config: Path, db: str | None, *, keyboard: LineReader | None, streams: bool
     ) -> None:
         self.caller = pool.get_context().local_caller
         self._runner = pool.runner
@@ -62,7 +62,7 @@ class Terminal:
 
         A run that was stored as waiting goes on from its question, unless `after` says otherwise.
         """
-        renderer = Renderer(run.session_id, streams=self._streams)
+        renderer = EventRenderer(run.session_id, streams=self._streams)
         cursor = after or Cursor(run.id, 0)
 
         def show(event: Event, at: Cursor) -> None:

@@ -24,17 +24,17 @@ from agentpool.store import Cursor, Run
 from agentpool_server.answers import current_run, settle
 from agentpool_server.mcp_server import results
 from agentpool_server.mcp_server.forms import answer_in, form_for
-from agentpool_server.mcp_server.peer import Peer
-from agentpool_server.mcp_server.progress import Progress
-from agentpool_server.mcp_server.tools import Arguments
+from agentpool_server.mcp_server.peer import McpCaller
+from agentpool_server.mcp_server.progress import ProgressReporter
+from agentpool_server.mcp_server.tools import McpToolArguments
 from agentpool_server.mixins import RunFollower
 from agentpool_server.web import validated
 
 Outcome = CallToolResult | InputRequiredResult
 
 
-class Call:
-    def __init__(self, pool: AgentPool, peer: Peer, params: CallToolRequestParams) -> None:
+class McpToolCall:
+    def __init__(self, pool: AgentPool, peer: McpCaller, params: CallToolRequestParams) -> None:
         self._pool = pool
         self._runner = pool.runner
         self._peer = peer
@@ -50,7 +50,7 @@ class Call:
         outcome: Outcome = results.refusal(Unavailable("The client has left."))
         try:
             run = await self._find_run()
-            progress = Progress(run)
+            progress = ProgressReporter(run)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(progress.report_to, self._peer)
                 tasks.start_soon(self._cancel_on_leaving, tasks.cancel_scope)
@@ -70,7 +70,7 @@ class Call:
         scope.cancel()
 
     async def _find_run(self) -> Run:
-        arguments = validated(Arguments, self._params.arguments or {})
+        arguments = validated(McpToolArguments, self._params.arguments or {})
         if self._params.request_state is not None or self._params.input_responses:
             return await self._take_answers(arguments.session_id)
         if arguments.prompt and arguments.prompt.strip():
@@ -111,7 +111,7 @@ class Call:
         await self._answer({key: answer_in(reply, asked[key]) for key, reply in replies.items()})
         return await self._runner.get(caller, run.id)
 
-    async def _attend(self, run: Run, progress: Progress) -> Outcome:
+    async def _attend(self, run: Run, progress: ProgressReporter) -> Outcome:
         while not run.ending:
             if run.status != "waiting" or not all(asked.is_open for asked in run.interrupts):  # one is about to expire
                 await RunFollower(self._runner, run, progress.note, after=run.cursor, owns=self._owns).follow()

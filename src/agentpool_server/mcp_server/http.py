@@ -17,9 +17,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.pool import AgentPool
 from agentpool_server import jsonrpc
-from agentpool_server.mcp_server.peer import Context, Peer
+from agentpool_server.mcp_server.peer import Context, McpCaller
 from agentpool_server.mcp_server.server import create_server
-from agentpool_server.web import Address, Front, caller_of, is_served, public_url
+from agentpool_server.web import ClientAddress, ProtocolRoutes, caller_of, is_served, public_url
 
 PATH = "/mcp"
 IDLE_TIMEOUT = 12 * 3600
@@ -29,7 +29,7 @@ _REST = "/api/v1"
 _ENDED = "agentpool.mcp.ended"
 
 
-def create_front(pool: AgentPool) -> Front:
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
     transports = StreamableHTTPSessionManager(
         create_server(pool, partial(_peer_of, pool)),
         # The guard has checked Host, Origin and size by now, against the manifest.
@@ -37,7 +37,7 @@ def create_front(pool: AgentPool) -> Front:
         max_request_body_size=int(pool.manifest.server.max_body_size),
         session_idle_timeout=IDLE_TIMEOUT,
     )
-    return Front(
+    return ProtocolRoutes(
         prefixes=(PATH,),
         # No GET: nothing is sent outside a call, and its endless stream would hold up every shutdown.
         routes=[Route(PATH, _Endpoint(transports), methods=["POST", "DELETE"])],
@@ -70,17 +70,17 @@ class _Endpoint:
             ended.set()
 
 
-def _peer_of(pool: AgentPool, context: Context) -> Peer:
+def _peer_of(pool: AgentPool, context: Context) -> McpCaller:
     request: Request | None = context.request
     assert request is not None
     rest_url = public_url(pool, request) + _REST if is_served(request, _REST) else None
-    return Peer(context, caller_of(request), rest_url, request.scope[_ENDED])
+    return McpCaller(context, caller_of(request), rest_url, request.scope[_ENDED])
 
 
 def _error(status: int, message: str) -> Response:
     return JSONResponse(jsonrpc.refusal(status, message), status)
 
 
-def _addresses(base: str) -> list[Address]:
+def _addresses(base: str) -> list[ClientAddress]:
     settings = {"mcpServers": {"agentpool": {"type": "http", "url": base + PATH}}}
-    return [Address("MCP clients", base + PATH, json.dumps(settings))]
+    return [ClientAddress("MCP clients", base + PATH, json.dumps(settings))]

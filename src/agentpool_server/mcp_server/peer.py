@@ -22,7 +22,7 @@ Context = ServerRequestContext[Any, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Peer:
+class McpCaller:
     context: Context
     caller: Caller
     rest_url: str | None = None

@@ -8,8 +8,8 @@ import anyio
 
 from agentpool.events import Event, MessageRetracted, TextDelta, ToolCallStarted
 from agentpool.store import Cursor, Run
-from agentpool_server.mcp_server.peer import Peer
-from agentpool_server.narration import Narrator
+from agentpool_server.mcp_server.peer import McpCaller
+from agentpool_server.narration import PlainTextNarrator
 
 INTERVAL = 0.25
 """The least time between two notifications, in seconds."""
@@ -17,12 +17,12 @@ HEARTBEAT = 2
 """The most. Clients can restart their timeout at each one."""
 
 
-class Progress:
+class ProgressReporter:
     """Each notification's message is the text since the one before. On a quiet run it has none."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._narrator = Narrator(run.session_id)
+        self._narrator = PlainTextNarrator(run.session_id)
         self._unsent: list[str] = []
         self._speaker: str | None = None
 
@@ -40,7 +40,7 @@ class Progress:
                 case _:
                     pass
 
-    async def report_to(self, peer: Peer) -> NoReturn:
+    async def report_to(self, peer: McpCaller) -> NoReturn:
         count, last = 0, anyio.current_time()
         while True:
             await anyio.sleep(INTERVAL)

@@ -12,7 +12,7 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import as_json
 from agentpool.pool import AgentPool
 from agentpool.store import Run
-from agentpool_server.mcp_server.peer import Peer
+from agentpool_server.mcp_server.peer import McpCaller
 from agentpool_server.narration import describe
 
 _CAVEATS = {"max_tokens": "The answer was cut off at the token limit. ", "refusal": "The model refused to answer. "}
@@ -39,7 +39,7 @@ def ended(run: Run) -> CallToolResult:
     return _result(run, texts, output=as_json(reply.content), stop_reason=reply.stop_reason)
 
 
-def waiting(run: Run, pool: AgentPool, peer: Peer) -> CallToolResult:
+def waiting(run: Run, pool: AgentPool, peer: McpCaller) -> CallToolResult:
     lines = [f"No answer yet: {run.node} is waiting for a person. Show this to the user; do not answer it yourself."]
     for asked in run.interrupts:
         lines += ["", describe(asked), *(f"  {place}" for place in _places(asked, pool, peer))]
@@ -53,7 +53,7 @@ def waiting(run: Run, pool: AgentPool, peer: Peer) -> CallToolResult:
     return _result(run, ["\n".join(lines)], approvals=approvals)
 
 
-def _places(asked: Interrupt, pool: AgentPool, peer: Peer) -> list[str]:
+def _places(asked: Interrupt, pool: AgentPool, peer: McpCaller) -> list[str]:
     if asked.kind == "approval":
         places = _places_to_approve(asked, pool, peer)
     else:
@@ -62,7 +62,7 @@ def _places(asked: Interrupt, pool: AgentPool, peer: Peer) -> list[str]:
     return places or ["It can be answered from another client of this server."]
 
 
-def _places_to_approve(asked: Interrupt, pool: AgentPool, peer: Peer) -> list[str]:
+def _places_to_approve(asked: Interrupt, pool: AgentPool, peer: McpCaller) -> list[str]:
     places: list[str] = []
     if peer.rest_url:
         places.append(f"Over REST: POST {peer.rest_url}/approvals/{asked.id}/approve (or /reject)")

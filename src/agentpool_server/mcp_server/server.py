@@ -12,12 +12,12 @@ from mcp_types import INVALID_PARAMS, CallToolRequestParams, ListToolsResult, Pa
 
 from agentpool.errors import NotFound
 from agentpool.pool import AgentPool
-from agentpool_server.mcp_server.call import Call, Outcome
-from agentpool_server.mcp_server.peer import Context, Peer
+from agentpool_server.mcp_server.call import McpToolCall, Outcome
+from agentpool_server.mcp_server.peer import Context, McpCaller
 from agentpool_server.mcp_server.tools import INPUT_SCHEMA, tool_for
 
 
-def create_server(pool: AgentPool, peer_of: Callable[[Context], Peer]) -> Server[Any]:
+def create_server(pool: AgentPool, peer_of: Callable[[Context], McpCaller]) -> Server[Any]:
     async def list_tools(context: Context, params: PaginatedRequestParams | None) -> ListToolsResult:
         return ListToolsResult(tools=[tool_for(node) for node in pool.nodes_for(peer_of(context).caller).values()])
 
@@ -27,7 +27,7 @@ def create_server(pool: AgentPool, peer_of: Callable[[Context], Peer]) -> Server
             _ = pool.nodes_for(peer.caller)[params.name]
         except NotFound as error:
             raise MCPError(INVALID_PARAMS, str(error)) from None
-        return await Call(pool, peer, params).serve()
+        return await McpToolCall(pool, peer, params).serve()
 
     return Server(
         "agentpool",

@@ -10,17 +10,17 @@ from mcp.server.stdio import stdio_server
 
 from agentpool.pool import AgentPool
 from agentpool_server.jsonrpc import INVALID_REQUEST, error_response, excess, leading_id
-from agentpool_server.mcp_server.peer import Peer
+from agentpool_server.mcp_server.peer import McpCaller
 from agentpool_server.mcp_server.server import create_server
-from agentpool_server.stdio import Lines
+from agentpool_server.stdio import StdinLines
 
 
 async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one client over unbuffered streams, until it goes away."""
     caller = pool.get_context().local_caller
-    server = create_server(pool, lambda context: Peer(context, caller))
+    server = create_server(pool, lambda context: McpCaller(context, caller))
     with anyio.CancelScope() as serving:
-        streams = _Streams(Lines(reader, writer, int(pool.manifest.server.max_body_size)), serving)
+        streams = _Streams(StdinLines(reader, writer, int(pool.manifest.server.max_body_size)), serving)
         async with stdio_server(streams, streams) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
@@ -28,7 +28,7 @@ async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> No
 class _Streams(anyio.AsyncFile[str]):
     """The streams as the SDK uses them. Its own reader has no size limit, and cannot be stopped by a signal."""
 
-    def __init__(self, lines: Lines, serving: anyio.CancelScope) -> None:
+    def __init__(self, lines: StdinLines, serving: anyio.CancelScope) -> None:
         self._lines = lines
         self._serving = serving
         self._writing = anyio.Lock()

@@ -29,7 +29,7 @@ INPUT_SCHEMA: dict[str, Any] = {
 }
 
 
-class Arguments(BaseModel):
+class McpToolArguments(BaseModel):
     """Other names are refused: if a misspelt `session_id` were ignored, the message would lose its history."""
 
     model_config = ConfigDict(extra="forbid")

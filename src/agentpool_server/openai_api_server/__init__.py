@@ -7,26 +7,26 @@ from functools import partial
 from starlette.routing import Route
 
 from agentpool.pool import AgentPool
-from agentpool_server.openai_api_server.catalogue import Catalogue
-from agentpool_server.openai_api_server.chat.completions import Completions
+from agentpool_server.openai_api_server.catalogue import ModelEndpoints
+from agentpool_server.openai_api_server.chat.completions import CompletionEndpoint
 from agentpool_server.openai_api_server.errors import naming_fields, refusal
-from agentpool_server.openai_api_server.responses.conversations import Conversations
-from agentpool_server.openai_api_server.responses.endpoints import Responses
-from agentpool_server.web import Address, Front, curl, example_node
+from agentpool_server.openai_api_server.responses.conversations import ConversationEndpoints
+from agentpool_server.openai_api_server.responses.endpoints import ResponseEndpoints
+from agentpool_server.web import ClientAddress, ProtocolRoutes, curl, example_node
 
 
-def create_front(pool: AgentPool) -> Front:
-    catalogue = Catalogue(pool)
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    catalogue = ModelEndpoints(pool)
     routes = [
-        Route("/v1/chat/completions", naming_fields(Completions(pool).create), methods=["POST"]),
+        Route("/v1/chat/completions", naming_fields(CompletionEndpoint(pool).create), methods=["POST"]),
         Route("/v1/models", catalogue.list),
         Route("/v1/models/{name:path}", naming_fields(catalogue.retrieve)),
-        *Responses(pool).routes(),
-        *Conversations(pool).routes(),
+        *ResponseEndpoints(pool).routes(),
+        *ConversationEndpoints(pool).routes(),
     ]
-    return Front(prefixes=("/v1",), routes=routes, error=refusal, addresses=partial(_addresses, pool))
+    return ProtocolRoutes(prefixes=("/v1",), routes=routes, error=refusal, addresses=partial(_addresses, pool))
 
 
-def _addresses(pool: AgentPool, base_url: str) -> list[Address]:
+def _addresses(pool: AgentPool, base_url: str) -> list[ClientAddress]:
     body = {"model": example_node(pool), "messages": [{"role": "user", "content": "Hello"}]}
-    return [Address("OpenAI", f"{base_url}/v1", curl(f"{base_url}/v1/chat/completions", body))]
+    return [ClientAddress("OpenAI", f"{base_url}/v1", curl(f"{base_url}/v1/chat/completions", body))]

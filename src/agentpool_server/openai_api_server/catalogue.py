@@ -23,7 +23,7 @@ def node_for(pool: AgentPool, caller: Caller, model: str) -> AnyNode:
         raise UnknownModel(str(error)) from None
 
 
-class Catalogue:
+class ModelEndpoints:
     def __init__(self, pool: AgentPool) -> None:
         self._pool = pool
         self._created = int(time.time())

@@ -35,7 +35,7 @@ class UnknownModel(NotFound):
 
 
 @dataclass(frozen=True, slots=True)
-class ApiError:
+class OpenAiError:
     status: int
     message: str
     code: str
@@ -56,7 +56,7 @@ class ApiError:
 
 def refusal(status: int, message: str) -> Response:
     """The answer to a request that was not accepted. So after a 429 or 503 it is safe to send again."""
-    error = ApiError(status, message, _CODES.get(status, "internal"))
+    error = OpenAiError(status, message, _CODES.get(status, "internal"))
     return JSONResponse(error.body, status) if status in (429, 503) else error.response()
 
 
@@ -67,8 +67,8 @@ def naming_fields(endpoint: Endpoint) -> Endpoint:
         try:
             return await endpoint(request)
         except InvalidBody as error:
-            return ApiError(400, str(error), _CODES[400], error.field).response()
+            return OpenAiError(400, str(error), _CODES[400], error.field).response()
         except UnknownModel as error:
-            return ApiError(404, str(error), "model_not_found", "model").response()
+            return OpenAiError(404, str(error), "model_not_found", "model").response()
 
     return handle

@@ -44,7 +44,7 @@ Summary = Annotated[
 ]
 
 
-class Sampling(BaseModel):
+class SamplingSettings(BaseModel):
     """The fields that have the same name in both requests and in a model's settings."""
 
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -63,4 +63,4 @@ class Sampling(BaseModel):
         return self.sampling | {name: value for name, value in more.items() if value is not None}
 
 
-_NAMES = tuple(Sampling.model_fields)
+_NAMES = tuple(SamplingSettings.model_fields)

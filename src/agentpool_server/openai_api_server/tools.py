@@ -13,7 +13,7 @@ from agentpool_server.schemas import ToolSchema, arguments_in
 from agentpool_server.web import InvalidBody
 
 
-class Function(BaseModel):
+class ClientFunction(BaseModel):
     name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
     description: str | None = None
     parameters: ToolSchema | None = None
@@ -41,7 +41,9 @@ def as_choice(value: object) -> object:
     return {"type": value} if isinstance(value, str) else value
 
 
-def offer(functions: Iterable[Function], choice: ToolChoice | None) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
+def offer(
+    functions: Iterable[ClientFunction], choice: ToolChoice | None
+) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
     """The tools that the model may call, and the names of those of which it must call one.
 
     Raises:

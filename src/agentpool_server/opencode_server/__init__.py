@@ -9,43 +9,45 @@ from starlette.routing import Route
 from agentpool.errors import NotFound
 from agentpool.pool import AgentPool
 from agentpool_server.opencode_server import answers, catalogue, equipment, prompts, sessions
-from agentpool_server.opencode_server.feed import Feed, Feeds
-from agentpool_server.opencode_server.visit import Handler, Routes, Visit
-from agentpool_server.web import Address, Front
+from agentpool_server.opencode_server.feed import OpenCodeFeed, OpenCodeFeeds
+from agentpool_server.opencode_server.visit import Handler, OpenCodeRequest, OpenCodeRoutes
+from agentpool_server.web import ClientAddress, ProtocolRoutes
 
 PREFIX = "/opencode"
 
 _ERROR_NAMES = {400: "BadRequest", 403: "ForbiddenError", 404: "NotFoundError", 409: "ConflictError"}
 
-_routes = Routes({**catalogue.routes, **equipment.routes, **sessions.routes, **prompts.routes, **answers.routes})
+_routes = OpenCodeRoutes(
+    {**catalogue.routes, **equipment.routes, **sessions.routes, **prompts.routes, **answers.routes}
+)
 
 
-def create_front(pool: AgentPool) -> Front:
-    feeds = Feeds()
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    feeds = OpenCodeFeeds()
 
     def route(path: str, handler: Handler, *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            result = await handler(Visit(pool, feeds, request))
+            result = await handler(OpenCodeRequest(pool, feeds, request))
             return result if isinstance(result, Response) else JSONResponse(result)
 
         return Route(PREFIX + path, endpoint, methods=methods)
 
-    def addresses(url: str) -> list[Address]:
-        return [Address("OpenCode", url + PREFIX, f"opencode attach {url}{PREFIX}")]
+    def addresses(url: str) -> list[ClientAddress]:
+        return [ClientAddress("OpenCode", url + PREFIX, f"opencode attach {url}{PREFIX}")]
 
     routes = [route(path, handler, method) for (method, path), handler in _routes.items()]
     routes.append(route("/{rest:path}", _not_offered, "GET", "POST", "PUT", "PATCH", "DELETE"))
-    return Front(prefixes=(PREFIX,), routes=routes, error=_error, addresses=addresses)
+    return ProtocolRoutes(prefixes=(PREFIX,), routes=routes, error=_error, addresses=addresses)
 
 
 @_routes.on("GET", "/event")
 @_routes.on("GET", "/global/event")
-async def events(visit: Visit) -> Feed:
+async def events(visit: OpenCodeRequest) -> OpenCodeFeed:
     wrapped = visit.request.url.path.endswith("/global/event")
-    return Feed(visit.pool, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
+    return OpenCodeFeed(visit.pool, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
 
 
-async def _not_offered(visit: Visit) -> None:
+async def _not_offered(visit: OpenCodeRequest) -> None:
     raise NotFound(f"agentpool does not offer {visit.request.method} /{visit.request.path_params['rest']}.")
 
 

@@ -11,40 +11,40 @@ from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.interrupts import Answer
 from agentpool_server.opencode_server import dialogs, views
 from agentpool_server.opencode_server.views import Json
-from agentpool_server.opencode_server.visit import Routes, Shape, Visit
+from agentpool_server.opencode_server.visit import OpenCodeBody, OpenCodeRequest, OpenCodeRoutes
 
-routes = Routes()
+routes = OpenCodeRoutes()
 
 
-class PermissionReply(Shape):
+class PermissionReply(OpenCodeBody):
     reply: Literal["once", "always", "reject"] = Field(validation_alias=AliasChoices("reply", "response"))
     message: str | None = None
 
 
-class QuestionReply(Shape):
+class QuestionReply(OpenCodeBody):
     answers: list[list[str]]
 
 
 @routes.on("GET", "/permission")
-async def permissions(visit: Visit) -> list[Json]:
+async def permissions(visit: OpenCodeRequest) -> list[Json]:
     return await _open(visit, "permission")
 
 
 @routes.on("GET", "/question")
-async def questions(visit: Visit) -> list[Json]:
+async def questions(visit: OpenCodeRequest) -> list[Json]:
     return await _open(visit, "question")
 
 
 @routes.on("POST", "/permission/{request}/reply")
 @routes.on("POST", "/session/{session}/permissions/{request}")
-async def reply_to_permission(visit: Visit) -> Any:
+async def reply_to_permission(visit: OpenCodeRequest) -> Any:
     body = await visit.body(PermissionReply)
     answer = Answer(approved=body.reply != "reject", for_session=body.reply == "always", note=body.message)
     return await _answer(visit, "permission", answer)
 
 
 @routes.on("POST", "/question/{request}/reply")
-async def reply_to_question(visit: Visit) -> Any:
+async def reply_to_question(visit: OpenCodeRequest) -> Any:
     body = await visit.body(QuestionReply)
     if len(body.answers) != 1:
         raise InvalidRequest("The request holds one question, so give one list of answers.")
@@ -55,11 +55,11 @@ async def reply_to_question(visit: Visit) -> Any:
 
 
 @routes.on("POST", "/question/{request}/reject")
-async def reject_question(visit: Visit) -> Any:
+async def reject_question(visit: OpenCodeRequest) -> Any:
     return await _answer(visit, "question", Answer(approved=False))
 
 
-async def _open(visit: Visit, dialog: str) -> list[Json]:
+async def _open(visit: OpenCodeRequest, dialog: str) -> list[Json]:
     sessions, found = visit.pool.sessions, list[Json]()
     for run in await visit.pool.runner.unfinished(visit.caller):
         for asked in (asked for asked in run.interrupts if dialogs.dialog_of(asked) == dialog):
@@ -70,7 +70,7 @@ async def _open(visit: Visit, dialog: str) -> list[Json]:
     return found
 
 
-async def _answer(visit: Visit, dialog: str, answer: Answer) -> Any:
+async def _answer(visit: OpenCodeRequest, dialog: str, answer: Answer) -> Any:
     """To OpenCode, a request that is no longer open does not exist."""
     request_id, runner = visit.request.path_params["request"], visit.pool.runner
     message = f"There is no {dialog} request {request_id!r}."

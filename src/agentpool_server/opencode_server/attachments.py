@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from agentpool.errors import InvalidRequest
 from agentpool.messages import File
-from agentpool.tools.folders import Folder, is_folder
+from agentpool.tools.folders import SessionFolder, is_folder
 from agentpool.tools.texts import lines_of, read_text
 from agentpool_server.files import is_data_url, read_url, type_of
 
@@ -16,7 +16,7 @@ MAX_MEDIA_SIZE = 20 * 2**20
 _MEDIA = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
-def read_attachment(url: str, media_type: str, name: str | None, folder: Folder) -> File:
+def read_attachment(url: str, media_type: str, name: str | None, folder: SessionFolder) -> File:
     """Raises `InvalidRequest`, or `Forbidden` for a file that is not the session's to read."""
     try:
         if is_data_url(url):
@@ -37,7 +37,7 @@ def _inline(url: str, media_type: str, name: str | None) -> File:
     return file if file.media_type in _MEDIA else _text((file.data or b"").decode(), name)
 
 
-def _on_disk(path: Path, lines: dict[str, list[str]], folder: Folder) -> File:
+def _on_disk(path: Path, lines: dict[str, list[str]], folder: SessionFolder) -> File:
     name = folder.name_of(path)
     if is_folder(path):
         return _text("\n".join(entry.name + "/" * is_folder(entry) for entry in folder.entries(path)), f"{name}/")

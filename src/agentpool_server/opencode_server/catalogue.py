@@ -8,9 +8,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from agentpool_server.opencode_server.views import OWN_MODEL, PROJECT, PROVIDER, VERSION, Json, present
-from agentpool_server.opencode_server.visit import Handler, Routes, Shape, Visit
+from agentpool_server.opencode_server.visit import Handler, OpenCodeBody, OpenCodeRequest, OpenCodeRoutes
 
-routes = Routes()
+routes = OpenCodeRoutes()
 
 # A client asks for all of these. They are features of OpenCode's own server, of which this one has none.
 _FIXED: dict[str, Any] = {
@@ -30,7 +30,7 @@ _PLAIN_REQUEST: Json = {"headers": {}, "body": {}}
 _NATIVE_API: Json = {"type": "native", "settings": {}}
 
 
-class Search(Shape):
+class FileSearchQuery(OpenCodeBody):
     query: str = ""
     type: Literal["file", "directory"] | None = None
     dirs: bool = True
@@ -38,7 +38,7 @@ class Search(Shape):
 
 
 @routes.on("GET", "/agent")
-async def agents(visit: Visit) -> list[Json]:
+async def agents(visit: OpenCodeRequest) -> list[Json]:
     """The default comes first, and a client starts with that."""
     nodes = {node.name: node for node in (visit.nodes.default, *visit.nodes.values())}
     return [
@@ -48,22 +48,22 @@ async def agents(visit: Visit) -> list[Json]:
 
 
 @routes.on("GET", "/config")
-async def config(visit: Visit) -> Json:
+async def config(visit: OpenCodeRequest) -> Json:
     return {"default_agent": visit.nodes.default.name, "model": f"{PROVIDER}/{OWN_MODEL}", "share": "disabled"}
 
 
 @routes.on("GET", "/config/providers")
-async def configured_providers(visit: Visit) -> Json:
+async def configured_providers(visit: OpenCodeRequest) -> Json:
     return {"providers": [_provider(visit)], "default": {PROVIDER: OWN_MODEL}}
 
 
 @routes.on("GET", "/provider")
-async def providers(visit: Visit) -> Json:
+async def providers(visit: OpenCodeRequest) -> Json:
     return {"all": [_provider(visit)], "default": {PROVIDER: OWN_MODEL}, "connected": [PROVIDER]}
 
 
 @routes.on("GET", "/command")
-async def commands(visit: Visit) -> list[Json]:
+async def commands(visit: OpenCodeRequest) -> list[Json]:
     """Without the built-in `/compact`, which a client has of its own."""
     return [
         {"name": name, "description": description, "template": f"/{name} $ARGUMENTS", "hints": ["$ARGUMENTS"]}
@@ -73,82 +73,82 @@ async def commands(visit: Visit) -> list[Json]:
 
 
 @routes.on("GET", "/path")
-async def paths(visit: Visit) -> Json:
+async def paths(visit: OpenCodeRequest) -> Json:
     directory = await visit.directory()
     return {"home": "", "state": "", "config": "", "worktree": directory, "directory": directory}
 
 
 @routes.on("GET", "/project/current")
-async def project(visit: Visit) -> Json:
+async def project(visit: OpenCodeRequest) -> Json:
     return {"id": PROJECT, "worktree": await visit.directory(), "time": {"created": 0, "updated": 0}, "sandboxes": []}
 
 
 @routes.on("GET", "/project")
-async def projects(visit: Visit) -> list[Json]:
+async def projects(visit: OpenCodeRequest) -> list[Json]:
     return [await project(visit)]
 
 
 @routes.on("GET", f"/project/{PROJECT}/directories")
-async def directories(visit: Visit) -> list[Json]:
+async def directories(visit: OpenCodeRequest) -> list[Json]:
     return [{"directory": await visit.directory()}]
 
 
 @routes.on("GET", "/api/location")
-async def location(visit: Visit) -> Json:
+async def location(visit: OpenCodeRequest) -> Json:
     directory = await visit.directory()
     return {"directory": directory, "project": {"id": PROJECT, "directory": directory}}
 
 
 @routes.on("GET", "/api/agent")
-async def agents_here(visit: Visit) -> Json:
+async def agents_here(visit: OpenCodeRequest) -> Json:
     common: Json = {"mode": "primary", "hidden": False, "permissions": [], "request": _PLAIN_REQUEST}
     found = [present(id=agent["name"], description=agent.get("description"), **common) for agent in await agents(visit)]
     return await located(visit, found)
 
 
 @routes.on("GET", "/api/provider")
-async def providers_here(visit: Visit) -> Json:
+async def providers_here(visit: OpenCodeRequest) -> Json:
     return await located(visit, [{"id": PROVIDER, "name": PROVIDER, "api": _NATIVE_API, "request": _PLAIN_REQUEST}])
 
 
 @routes.on("GET", "/api/model")
-async def models_here(visit: Visit) -> Json:
+async def models_here(visit: OpenCodeRequest) -> Json:
     return await located(visit, [_newer_model(model) for model in _provider(visit)["models"].values()])
 
 
 @routes.on("GET", "/api/command")
-async def commands_here(visit: Visit) -> Json:
+async def commands_here(visit: OpenCodeRequest) -> Json:
     fields = ("name", "description", "template")
     return await located(visit, [{field: command[field] for field in fields} for command in await commands(visit)])
 
 
 @routes.on("GET", "/find/file")
-async def find_files(visit: Visit) -> list[str]:
-    search, folder = visit.query(Search), await visit.folder()
+async def find_files(visit: OpenCodeRequest) -> list[str]:
+    search, folder = visit.query(FileSearchQuery), await visit.folder()
     folders = search.type == "directory" or (search.dirs and search.type is None)
     found = await asyncio.to_thread(folder.find, search.query, limit=search.limit, folders=folders)
     return [name for name in found if search.type != "directory" or name.endswith("/")]
 
 
 @routes.on("GET", "/api/fs/find")
-async def find_entries(visit: Visit) -> Json:
+async def find_entries(visit: OpenCodeRequest) -> Json:
     entries = [
         {"path": name, "type": "directory" if name.endswith("/") else "file"} for name in await find_files(visit)
     ]
     return await located(visit, entries)
 
 
-async def _nothing_here(visit: Visit) -> Json:
+async def _nothing_here(visit: OpenCodeRequest) -> Json:
     return await located(visit, [])
 
 
-async def located(visit: Visit, data: list[Json]) -> Json:
+async def located(visit: OpenCodeRequest, data: list[Json]) -> Json:
     """A list as the newer routes, those under `/api/`, give it."""
     return {"location": await location(visit), "data": data}
 
 
 def _always(value: Any) -> Handler:
-    async def answer(visit: Visit) -> Any:
+    async def answer(visit: OpenCodeRequest) -> Any:
         return value
 
     return answer
@@ -158,7 +158,7 @@ routes.update({("GET", path): _always(value) for path, value in _FIXED.items()})
 routes.update({("GET", path): _nothing_here for path in _NOTHING_AT})
 
 
-def _provider(visit: Visit) -> Json:
+def _provider(visit: OpenCodeRequest) -> Json:
     variants = visit.pool.get_context().models_for(visit.caller)
     names = {OWN_MODEL: "The agent's own model"} | {name: name for name in variants}
     models = {model_id: _model(model_id, name) for model_id, name in names.items()}

@@ -22,17 +22,17 @@ from agentpool.runs.histories import may_precede_prompt
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.opencode_server import dialogs, views
 from agentpool_server.opencode_server.history import end_turn, model_of, prompt_of
-from agentpool_server.opencode_server.thread import Thread
+from agentpool_server.opencode_server.thread import OpenCodeThread
 from agentpool_server.opencode_server.views import Json, News
 
 
-class RunConverter:
+class OpenCodeConverter:
     def __init__(self, run: Run, directory: str) -> None:
         self.news: list[News] = []
         """What has yet to be sent. Whoever sends it empties it."""
         self._run = run
         self._directory = directory
-        self._threads: dict[str, Thread] = {}
+        self._threads: dict[str, OpenCodeThread] = {}
         self._callers: dict[str, str] = {}
         """For each call, the id of the message that holds it."""
         self._asked: set[str] = set()
@@ -56,7 +56,7 @@ class RunConverter:
         if parent := self._threads.get(session.parent_id or ""):
             self.news.append(views.session_news("created", view))
         self.news.append(views.session_news("updated", view))
-        thread = self._threads[session.id] = Thread(session.id, self._directory, self.news)
+        thread = self._threads[session.id] = OpenCodeThread(session.id, self._directory, self.news)
         thread.begin(*((session.node or "", None) if parent else (self._run.node, model_of(self._run))))
         for prompt in prompts:
             thread.add_prompt(prompt)
@@ -88,8 +88,8 @@ class RunConverter:
                 if thread := self._threads.get(event.session_id):
                     thread.apply(event, now)
 
-    def _show_unstored_prompt(self) -> Thread:
-        thread = Thread(self._run.session_id, self._directory, self.news)
+    def _show_unstored_prompt(self) -> OpenCodeThread:
+        thread = OpenCodeThread(self._run.session_id, self._directory, self.news)
         thread.begin(self._run.node, model_of(self._run))
         thread.add_prompt(prompt_of(self._run))
         return thread

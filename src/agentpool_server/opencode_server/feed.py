@@ -18,10 +18,10 @@ from agentpool.requests import Caller
 from agentpool.store import Cursor, Run, Session
 from agentpool_server.mixins import RunFollower
 from agentpool_server.opencode_server import views
-from agentpool_server.opencode_server.converter import RunConverter
+from agentpool_server.opencode_server.converter import OpenCodeConverter
 from agentpool_server.opencode_server.views import News
 from agentpool_server.sse import frame
-from agentpool_server.streams import Stream
+from agentpool_server.streams import StreamedResponse
 
 HEARTBEAT = 10
 RECONNECTING_TIME = timedelta(minutes=1)
@@ -29,11 +29,11 @@ READING_TIME = 0.25
 """`opencode run` exits as soon as its prompt returns, and prints only the events that it has read by then."""
 
 
-class Feeds:
+class OpenCodeFeeds:
     """The open streams, for the news that comes of no run."""
 
     def __init__(self) -> None:
-        self.open: set[Feed] = set()
+        self.open: set[OpenCodeFeed] = set()
         self.started_at = now()
 
     def announce(self, session: Session, *news: News) -> None:
@@ -52,14 +52,14 @@ class Feeds:
                 await asyncio.wait(relays, timeout=HEARTBEAT)
             await asyncio.sleep(READING_TIME)
 
-    def _seeing(self, session: Session) -> list[Feed]:
+    def _seeing(self, session: Session) -> list[OpenCodeFeed]:
         return [feed for feed in self.open if feed.caller.may_see(session.workspace, session.user)]
 
 
-class Feed(Stream):
+class OpenCodeFeed(StreamedResponse):
     keep_alive_after = HEARTBEAT
 
-    def __init__(self, pool: AgentPool, feeds: Feeds, caller: Caller, directory: str, *, wrapped: bool) -> None:
+    def __init__(self, pool: AgentPool, feeds: OpenCodeFeeds, caller: Caller, directory: str, *, wrapped: bool) -> None:
         super().__init__()
         self.pool = pool
         self.caller = caller
@@ -138,12 +138,12 @@ class Feed(Stream):
 class _Relay(RunFollower):
     """Follows one run for a feed, and reads for the converter what events do not carry."""
 
-    def __init__(self, feed: Feed, run: Run, directory: str) -> None:
+    def __init__(self, feed: OpenCodeFeed, run: Run, directory: str) -> None:
         super().__init__(feed.pool.runner, run, self._convert, through_waits=True, owns=False)
         self._feed = feed
         self._sessions = feed.pool.sessions
         self._directory = directory
-        self._converter = RunConverter(run, directory)
+        self._converter = OpenCodeConverter(run, directory)
         self._changed_files = False
 
     async def follow_after(self, earlier: asyncio.Task[None] | None) -> None:

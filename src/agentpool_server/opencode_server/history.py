@@ -1,4 +1,4 @@
-"""Tells a stored session again, through the same `Thread` as a live one."""
+"""Tells a stored session again, through the same `OpenCodeThread` as a live one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from agentpool.requests import Caller
 from agentpool.runs.histories import read_history
 from agentpool.store import Run, Session
 from agentpool_server.opencode_server import views
-from agentpool_server.opencode_server.thread import Entry, Thread
+from agentpool_server.opencode_server.thread import OpenCodeMessage, OpenCodeThread
 from agentpool_server.opencode_server.views import Json, milliseconds
 
 MAX_RUNS = 10_000
@@ -43,7 +43,7 @@ async def transcript(pool: AgentPool, caller: Caller, session: Session) -> list[
     return [*history.messages, *map(prompt_of, history.unheard)]
 
 
-def end_turn(thread: Thread, ending: Ending, now: int) -> Json | None:
+def end_turn(thread: OpenCodeThread, ending: Ending, now: int) -> Json | None:
     """Return the error with which the turn ended, if it did."""
     if isinstance(ending, RunCompleted):
         content = ending.reply.content
@@ -55,7 +55,7 @@ def end_turn(thread: Thread, ending: Ending, now: int) -> Json | None:
     return error
 
 
-async def load(pool: AgentPool, caller: Caller, session: Session, directory: str) -> list[Entry]:
+async def load(pool: AgentPool, caller: Caller, session: Session, directory: str) -> list[OpenCodeMessage]:
     """All of a session's messages, with what a run in progress has streamed so far."""
     if session.parent_id is None:
         runs = (await pool.runner.recent(caller, session_id=session.id, limit=MAX_RUNS)).items
@@ -82,7 +82,7 @@ class _Telling:
     def __init__(self, session: Session, directory: str, runs: dict[str, Run], children: list[_Child]) -> None:
         self._session = session
         self._runs = runs
-        self._thread = Thread(session.id, directory, [])
+        self._thread = OpenCodeThread(session.id, directory, [])
         self._members: dict[str | None, list[_Child]] = {}
         self._subagents: dict[str, Session] = {}
         for child in children:
@@ -91,7 +91,7 @@ class _Telling:
             elif child.messages:
                 self._members.setdefault(child.messages[0].run_id, []).append(child)
 
-    def tell(self, messages: list[Message], events: list[Event]) -> list[Entry]:
+    def tell(self, messages: list[Message], events: list[Event]) -> list[OpenCodeMessage]:
         for turn in _turns(messages):
             self._tell_turn(turn)
         over = {message.id for message in messages} | {e.message_id for e in events if isinstance(e, MessageRetracted)}

@@ -26,22 +26,22 @@ from agentpool_server.opencode_server.attachments import read_attachment
 from agentpool_server.opencode_server.sessions import mark_undone
 from agentpool_server.opencode_server.settings import ModelChoice
 from agentpool_server.opencode_server.views import Json, News
-from agentpool_server.opencode_server.visit import Routes, Shape, Visit, refusing_aloud
+from agentpool_server.opencode_server.visit import OpenCodeBody, OpenCodeRequest, OpenCodeRoutes, refusing_aloud
 from agentpool_server.schemas import OutputSchema
 from agentpool_server.web import status_of, while_connected
 
-routes = Routes()
+routes = OpenCodeRoutes()
 
 NOBODY_THERE = Answer(approved=False, note="No one is there to answer.")
 
 
-class TextPart(Shape):
+class TextPart(OpenCodeBody):
     type: Literal["text"]
     text: str
     ignored: bool = False
 
 
-class FilePart(Shape):
+class FilePart(OpenCodeBody):
     type: Literal["file"]
     url: str
     mime: str
@@ -51,7 +51,7 @@ class FilePart(Shape):
 Part = Annotated[TextPart | FilePart, Field(discriminator="type")]
 
 
-class Format(Shape):
+class OutputFormat(OpenCodeBody):
     type: Literal["text", "json_schema"]
     json_schema: OutputSchema | None = Field(default=None, alias="schema")
 
@@ -62,35 +62,35 @@ class Format(Shape):
         return self
 
 
-class Sending(Shape):
+class MessageBody(OpenCodeBody):
     message_id: str | None = Field(default=None, pattern=r"^msg[0-9A-Za-z_]{1,100}$")
     agent: str | None = None
 
 
-class Prompt(Sending):
+class PromptBody(MessageBody):
     parts: list[Part]
     model: ModelChoice | None = None
     system: str | None = None
-    format: Format | None = None
+    format: OutputFormat | None = None
     no_reply: bool = False
     tools: dict[str, bool] | None = None
 
 
-class Command(Sending):
+class CommandBody(MessageBody):
     command: str
     arguments: str = ""
     model: str | None = None
     parts: tuple[Part, ...] = ()
 
 
-class Shell(Sending):
+class ShellBody(MessageBody):
     command: str
     model: ModelChoice | None = None
 
 
 @routes.on("POST", "/session/{session}/message")
-async def prompt(visit: Visit) -> Json:
-    session, body = await visit.session(), await visit.body(Prompt)
+async def prompt(visit: OpenCodeRequest) -> Json:
+    session, body = await visit.session(), await visit.body(PromptBody)
     request = await _prompt_request(visit, session, body)
     if body.no_reply:
         return await _add_only(visit, session, request)
@@ -98,8 +98,8 @@ async def prompt(visit: Visit) -> Json:
 
 
 @routes.on("POST", "/session/{session}/prompt_async")
-async def prompt_async(visit: Visit) -> Response:
-    session, body = await visit.session(), await visit.body(Prompt)
+async def prompt_async(visit: OpenCodeRequest) -> Response:
+    session, body = await visit.session(), await visit.body(PromptBody)
     request = await _prompt_request(visit, session, body)
     await (_add_only(visit, session, request) if body.no_reply else visit.pool.runner.submit(request))
     return Response(status_code=204)
@@ -107,8 +107,8 @@ async def prompt_async(visit: Visit) -> Response:
 
 @routes.on("POST", "/session/{session}/command")
 @refusing_aloud
-async def command(visit: Visit) -> Json:
-    session, body = await visit.session(), await visit.body(Command)
+async def command(visit: OpenCodeRequest) -> Json:
+    session, body = await visit.session(), await visit.body(CommandBody)
     if body.command not in (names := [known.name for known in visit.pool.runner.commands_for(visit.caller)]):
         raise InvalidRequest(f"There is no command {body.command!r}. Available: {', '.join(names)}.")
     provider, _, name = (body.model or "").partition("/")
@@ -120,17 +120,17 @@ async def command(visit: Visit) -> Json:
 
 @routes.on("POST", "/session/{session}/shell")
 @refusing_aloud
-async def shell(visit: Visit) -> Json:
-    session, body = await visit.session(), await visit.body(Shell)
+async def shell(visit: OpenCodeRequest) -> Json:
+    session, body = await visit.session(), await visit.body(ShellBody)
     request = replace(await _request(visit, session, body, [body.command], body.model), commands=False)
     return await _answer(visit, session, request, await submit_command(visit.pool.get_context(), request))
 
 
 @routes.on("POST", "/session/{session}/summarize")
 @refusing_aloud
-async def summarize(visit: Visit) -> bool:
+async def summarize(visit: OpenCodeRequest) -> bool:
     session, model = await visit.session(), await visit.body(ModelChoice)
-    run = await visit.pool.runner.submit(await _request(visit, session, Sending(), ["/compact"], model))
+    run = await visit.pool.runner.submit(await _request(visit, session, MessageBody(), ["/compact"], model))
     match await _ending(visit, session, run):
         case RunFailed(error=failure):
             raise HTTPException(status_of(failure), failure.message)
@@ -141,7 +141,7 @@ async def summarize(visit: Visit) -> bool:
 
 
 @routes.on("POST", "/session/{session}/abort")
-async def abort(visit: Visit) -> bool:
+async def abort(visit: OpenCodeRequest) -> bool:
     """Returns once the session is idle, since a client may go straight on to revert it."""
     session, runner = await visit.session(), visit.pool.runner
     if session.parent_id:
@@ -155,7 +155,7 @@ async def abort(visit: Visit) -> bool:
     return True
 
 
-async def _prompt_request(visit: Visit, session: Session, body: Prompt) -> RunRequest:
+async def _prompt_request(visit: OpenCodeRequest, session: Session, body: PromptBody) -> RunRequest:
     if body.tools:
         raise InvalidRequest("A prompt cannot switch tools on or off: the manifest says which an agent has.")
     request = await _request(visit, session, body, await _content(visit, session, body.parts), body.model)
@@ -163,7 +163,7 @@ async def _prompt_request(visit: Visit, session: Session, body: Prompt) -> RunRe
     return replace(request, options=replace(request.options, instructions=body.system, output_schema=schema))
 
 
-async def _content(visit: Visit, session: Session, parts: Sequence[Part]) -> list[str | File]:
+async def _content(visit: OpenCodeRequest, session: Session, parts: Sequence[Part]) -> list[str | File]:
     content: list[str | File] = []
     for part in parts:
         if isinstance(part, FilePart):
@@ -175,7 +175,7 @@ async def _content(visit: Visit, session: Session, parts: Sequence[Part]) -> lis
 
 
 async def _request(
-    visit: Visit, session: Session, body: Sending, content: list[str | File], choice: ModelChoice | None
+    visit: OpenCodeRequest, session: Session, body: MessageBody, content: list[str | File], choice: ModelChoice | None
 ) -> RunRequest:
     nodes, message = visit.nodes, Message.user(*content)
     if body.message_id or session.rewound_to:
@@ -201,7 +201,7 @@ async def _request(
     )
 
 
-async def _add_only(visit: Visit, session: Session, request: RunRequest) -> Json:
+async def _add_only(visit: OpenCodeRequest, session: Session, request: RunRequest) -> Json:
     if not (request.prompt.strip() or request.messages[0].files):
         raise InvalidRequest("The message is empty.")
     await visit.pool.sessions.append(visit.caller, session.id, request.messages)
@@ -215,7 +215,7 @@ async def _add_only(visit: Visit, session: Session, request: RunRequest) -> Json
     return added
 
 
-async def _answer(visit: Visit, session: Session, request: RunRequest, run: Run) -> Json:
+async def _answer(visit: OpenCodeRequest, session: Session, request: RunRequest, run: Run) -> Json:
     """The turn's last message. As from OpenCode's own server, a failure comes with status 200, in its `error`."""
     ending = await _ending(visit, session, run)
     answers = [entry for entry in await visit.history(session) if entry.info.get("parentID") == request.messages[0].id]
@@ -227,12 +227,12 @@ async def _answer(visit: Visit, session: Session, request: RunRequest, run: Run)
     raise Conflict("The prompt was cancelled before its turn came.")
 
 
-async def _ending(visit: Visit, session: Session, run: Run) -> Ending | RunWaiting:
+async def _ending(visit: OpenCodeRequest, session: Session, run: Run) -> Ending | RunWaiting:
     follower = RunFollower(visit.pool.runner, run, partial(_dismiss_unattended, visit, session), through_waits=True)
     return await while_connected(visit.request.receive, follower.follow())
 
 
-async def _dismiss_unattended(visit: Visit, session: Session, event: Event, cursor: Cursor) -> None:
+async def _dismiss_unattended(visit: OpenCodeRequest, session: Session, event: Event, cursor: Cursor) -> None:
     if not isinstance(event, RunWaiting):
         return
     questions = [asked.id for asked in event.interrupts if asked.kind == "question"]

@@ -14,55 +14,55 @@ from agentpool.nodes.builtins.plan import plan_in
 from agentpool.runs.rewinds import split
 from agentpool.store import Session
 from agentpool_server.opencode_server import history, settings, views
-from agentpool_server.opencode_server.settings import ModelChoice, Rule
-from agentpool_server.opencode_server.thread import Entry
+from agentpool_server.opencode_server.settings import ModelChoice, PermissionRule
+from agentpool_server.opencode_server.thread import OpenCodeMessage
 from agentpool_server.opencode_server.views import Json
-from agentpool_server.opencode_server.visit import Routes, Shape, Visit, refusing_aloud
+from agentpool_server.opencode_server.visit import OpenCodeBody, OpenCodeRequest, OpenCodeRoutes, refusing_aloud
 
-routes = Routes()
+routes = OpenCodeRoutes()
 
 PAGE = 200
 
 
-class Creation(Shape):
+class NewSessionBody(OpenCodeBody):
     parent_id: str | None = None
     title: str | None = None
     agent: str | None = None
     model: ModelChoice | None = None
     metadata: dict[str, Any] | None = None
-    permission: tuple[Rule, ...] = ()
+    permission: tuple[PermissionRule, ...] = ()
 
 
-class Update(Shape):
+class SessionUpdateBody(OpenCodeBody):
     title: str | None = None
     metadata: dict[str, Any] | None = None
-    permission: tuple[Rule, ...] | None = None
+    permission: tuple[PermissionRule, ...] | None = None
     time: dict[str, Any] | None = None
 
 
-class Listing(Shape):
+class SessionListQuery(OpenCodeBody):
     start: float = 0
     search: str = ""
     limit: int = Field(default=100, gt=0)
 
 
-class Window(Shape):
+class MessageListQuery(OpenCodeBody):
     limit: int = Field(default=0, ge=0)
     before: str | None = None
 
 
-class Place(Shape):
+class MessageReference(OpenCodeBody):
     message_id: str | None = None
 
 
-class Revert(Shape):
+class RevertBody(OpenCodeBody):
     message_id: str
     part_id: str | None = None
 
 
 @routes.on("POST", "/session")
-async def create(visit: Visit) -> Json:
-    body = await visit.body(Creation)
+async def create(visit: OpenCodeRequest) -> Json:
+    body = await visit.body(NewSessionBody)
     if body.parent_id:
         raise InvalidRequest("Only members and subagents have child sessions here. Leave parentID out.")
     node = visit.nodes[body.agent].name if body.agent else None
@@ -77,9 +77,9 @@ async def create(visit: Visit) -> Json:
 
 
 @routes.on("GET", "/session")
-async def recent(visit: Visit) -> list[Json]:
+async def recent(visit: OpenCodeRequest) -> list[Json]:
     """A request that names a folder gets that folder's sessions, and those that have none."""
-    listing, default = visit.query(Listing), await visit.default_directory()
+    listing, default = visit.query(SessionListQuery), await visit.default_directory()
     folders = visit.named_directory and (None, visit.named_directory, await visit.directory())
     found: list[Json] = []
     after = None
@@ -95,18 +95,18 @@ async def recent(visit: Visit) -> list[Json]:
 
 
 @routes.on("GET", "/session/status")
-async def statuses(visit: Visit) -> Json:
+async def statuses(visit: OpenCodeRequest) -> Json:
     return {run.session_id: {"type": "busy"} for run in await visit.pool.runner.unfinished(visit.caller)}
 
 
 @routes.on("GET", "/session/{session}")
-async def get(visit: Visit) -> Json:
+async def get(visit: OpenCodeRequest) -> Json:
     return await _describe(visit, await visit.session())
 
 
 @routes.on("PATCH", "/session/{session}")
-async def update(visit: Visit) -> Json:
-    session, body = await visit.session(), await visit.body(Update)
+async def update(visit: OpenCodeRequest) -> Json:
+    session, body = await visit.session(), await visit.body(SessionUpdateBody)
     if body.time:
         raise InvalidRequest("Sessions cannot be archived here.")
     if body.permission is not None:
@@ -116,7 +116,7 @@ async def update(visit: Visit) -> Json:
 
 
 @routes.on("DELETE", "/session/{session}")
-async def delete(visit: Visit) -> bool:
+async def delete(visit: OpenCodeRequest) -> bool:
     session = await visit.session()
     view = views.session_view(session, await visit.directory(session))
     await visit.pool.sessions.delete(visit.caller, session.id)
@@ -125,16 +125,16 @@ async def delete(visit: Visit) -> bool:
 
 
 @routes.on("GET", "/session/{session}/children")
-async def children(visit: Visit) -> list[Json]:
+async def children(visit: OpenCodeRequest) -> list[Json]:
     session = await visit.session()
     lineage, directory = await visit.pool.sessions.lineage(visit.caller, session.id), await visit.directory(session)
     return [views.session_view(child, directory) for child in lineage.children]
 
 
 @routes.on("GET", "/session/{session}/message")
-async def messages(visit: Visit) -> Response:
+async def messages(visit: OpenCodeRequest) -> Response:
     """The last `limit` messages. The header names the `before` for those that came earlier."""
-    session, window = await visit.session(), visit.query(Window)
+    session, window = await visit.session(), visit.query(MessageListQuery)
     entries = await visit.history(session)
     mark_undone(visit, session, entries)
     earlier = entries[: _index(entries, window.before)] if window.before else entries
@@ -144,21 +144,21 @@ async def messages(visit: Visit) -> Response:
 
 
 @routes.on("GET", "/session/{session}/message/{message}")
-async def message(visit: Visit) -> Json:
+async def message(visit: OpenCodeRequest) -> Json:
     entries = await visit.history(await visit.session())
     return entries[_index(entries, visit.request.path_params["message"])].view()
 
 
 @routes.on("GET", "/session/{session}/todo")
-async def todos(visit: Visit) -> list[Json]:
+async def todos(visit: OpenCodeRequest) -> list[Json]:
     session = await visit.session()
     transcript = await visit.pool.sessions.messages(visit.caller, session.id)
     return views.todos_view(plan_in(split(transcript, session.rewound_to).kept))
 
 
 @routes.on("GET", "/session/{session}/diff")
-async def diff(visit: Visit) -> list[Json]:
-    session, place = await visit.session(), visit.query(Place)
+async def diff(visit: OpenCodeRequest) -> list[Json]:
+    session, place = await visit.session(), visit.query(MessageReference)
     run_id = ((await _prompt_at(visit, session, place.message_id)).run_id or "") if place.message_id else None
     changes, directory = (
         await visit.pool.sessions.changes(visit.caller, session.id, run_id=run_id),
@@ -168,9 +168,9 @@ async def diff(visit: Visit) -> list[Json]:
 
 
 @routes.on("POST", "/session/{session}/fork")
-async def fork(visit: Visit) -> Json:
+async def fork(visit: OpenCodeRequest) -> Json:
     """The fork holds what came before the message."""
-    session, place, sessions = await visit.session(), await visit.body(Place), visit.pool.sessions
+    session, place, sessions = await visit.session(), await visit.body(MessageReference), visit.pool.sessions
     title, last = f"{session.title or 'Session'} (fork)", None
     if place.message_id:
         ids = [message.id for message in await history.transcript(visit.pool, visit.caller, session)]
@@ -191,8 +191,8 @@ async def fork(visit: Visit) -> Json:
 
 @routes.on("POST", "/session/{session}/revert")
 @refusing_aloud
-async def revert(visit: Visit) -> Json:
-    session, body = await visit.session(), await visit.body(Revert)
+async def revert(visit: OpenCodeRequest) -> Json:
+    session, body = await visit.session(), await visit.body(RevertBody)
     if body.part_id:
         raise InvalidRequest("Only whole turns can be reverted here. Leave partID out.")
     return await _rewind(visit, session, (await _prompt_at(visit, session, body.message_id)).id)
@@ -200,17 +200,17 @@ async def revert(visit: Visit) -> Json:
 
 @routes.on("POST", "/session/{session}/unrevert")
 @refusing_aloud
-async def unrevert(visit: Visit) -> Json:
+async def unrevert(visit: OpenCodeRequest) -> Json:
     return await _rewind(visit, await visit.session(), None)
 
 
-def mark_undone(visit: Visit, session: Session, entries: list[Entry]) -> None:
+def mark_undone(visit: OpenCodeRequest, session: Session, entries: list[OpenCodeMessage]) -> None:
     if session.rewound_to:
         ids, first = [entry.info["id"] for entry in entries], views.message_id(session.rewound_to)
         visit.feeds.mark_undone(session, ids[ids.index(first) :] if first in ids else [])
 
 
-async def _rewind(visit: Visit, session: Session, to: str | None) -> Json:
+async def _rewind(visit: OpenCodeRequest, session: Session, to: str | None) -> Json:
     sessions, folder = visit.pool.sessions, await visit.folder(session)
     stored = {None, *(message.id for message in await sessions.messages(visit.caller, session.id))}
     # A prompt that was never stored comes after all that was, so undoing it only leaves a mark.
@@ -227,7 +227,7 @@ async def _rewind(visit: Visit, session: Session, to: str | None) -> Json:
     return await _announce(visit, session, "updated")
 
 
-async def _prompt_at(visit: Visit, session: Session, message_id: str) -> Message:
+async def _prompt_at(visit: OpenCodeRequest, session: Session, message_id: str) -> Message:
     """The user's message that has this id, or to which the message with this id answers."""
     entries = await visit.history(session)
     info = entries[_index(entries, message_id)].info
@@ -237,14 +237,14 @@ async def _prompt_at(visit: Visit, session: Session, message_id: str) -> Message
     raise NotFound(f"The message {message_id!r} answers no prompt of this session.")
 
 
-def _index(entries: list[Entry], message_id: str) -> int:
+def _index(entries: list[OpenCodeMessage], message_id: str) -> int:
     for index, entry in enumerate(entries):
         if entry.info["id"] == message_id:
             return index
     raise NotFound(f"The session has no message {message_id!r}.")
 
 
-async def _describe(visit: Visit, session: Session) -> Json:
+async def _describe(visit: OpenCodeRequest, session: Session) -> Json:
     view = views.session_view(session, await visit.directory(session))
     if session.rewound_to:
         undone = await visit.pool.sessions.changes(visit.caller, session.id, undone=True)
@@ -252,7 +252,7 @@ async def _describe(visit: Visit, session: Session) -> Json:
     return view
 
 
-async def _announce(visit: Visit, session: Session, *kinds: str) -> Json:
+async def _announce(visit: OpenCodeRequest, session: Session, *kinds: str) -> Json:
     view = await _describe(visit, session)
     visit.feeds.announce(session, *(views.session_news(kind, view) for kind in kinds))
     return view

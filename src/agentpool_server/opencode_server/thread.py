@@ -25,7 +25,7 @@ from agentpool.messages import File, Message, Text, ToolResult, Usage
 from agentpool.store import Session
 from agentpool_server.files import data_url
 from agentpool_server.opencode_server import views
-from agentpool_server.opencode_server.tools import ToolView
+from agentpool_server.opencode_server.tools import OpenCodeToolCall
 from agentpool_server.opencode_server.views import Json, News
 
 UNFINISHED = "The turn ended before this call had a result."
@@ -40,7 +40,7 @@ class _Slot(IntEnum):
 
 
 @dataclass(slots=True)
-class Entry:
+class OpenCodeMessage:
     """A message. `info` and each part are replaced, never changed, since news that is not yet sent refers to them."""
 
     info: Json
@@ -50,19 +50,19 @@ class Entry:
         return {"info": self.info, "parts": [part for _, part in sorted(self.parts.items())]}
 
 
-class Thread:
+class OpenCodeThread:
     def __init__(self, session_id: str, directory: str, news: list[News]) -> None:
         self.session_id = session_id
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, OpenCodeMessage] = {}
         self._directory = directory
         self._news = news
         self._agent, self._model = "", views.OWN_MODEL
-        self._prompt: Entry | None = None
-        self._answers: list[Entry] = []
-        self._open: Entry | None = None
+        self._prompt: OpenCodeMessage | None = None
+        self._answers: list[OpenCodeMessage] = []
+        self._open: OpenCodeMessage | None = None
         """The answer that is being written, or whose calls are running."""
         self._drafts: defaultdict[str, list[str]] = defaultdict(list)
-        self._calls: dict[str, ToolView] = {}
+        self._calls: dict[str, OpenCodeToolCall] = {}
 
     def begin(self, agent: str, model: str | None) -> None:
         self._agent, self._model, self._answers = agent, model or views.OWN_MODEL, []
@@ -78,7 +78,7 @@ class Thread:
                 self._put(entry, f"{index:04}", type="file", **file)
         self._prompt = entry
 
-    def add_answer(self, message_id: str, created: int) -> Entry:
+    def add_answer(self, message_id: str, created: int) -> OpenCodeMessage:
         self._close(created)
         entry = self._open = self._answer(message_id, created)
         self._put(entry, _Slot.START, type="step-start")
@@ -98,7 +98,7 @@ class Thread:
                 self._retract(event.message_id)
             case ToolCallStarted():
                 self._entry(event.message_id)
-                self._start(ToolView.of(event, now))
+                self._start(OpenCodeToolCall.of(event, now))
             case ToolCallFinished() if call := self._calls.get(event.result.call_id):
                 self._show(call, call.finished(event.result, now, self._directory))
             case _:
@@ -113,7 +113,9 @@ class Thread:
         created = made_at(child.id)
         self._close(created)
         entry = self._answer(views.renamed(child.id, "msg"), created)
-        self._start(ToolView.task(child.id, entry.info["id"], child.node or "", prompt, created).leading_to(child.id))
+        self._start(
+            OpenCodeToolCall.task(child.id, entry.info["id"], child.node or "", prompt, created).leading_to(child.id)
+        )
 
     def end_member(self, child_id: str, answer: str, error: Json | None, now: int) -> None:
         if call := self._calls.get(child_id):
@@ -158,7 +160,7 @@ class Thread:
         where = {"sessionID": self.session_id, "messageID": entry.info["id"], "partID": part_id}
         self._news.append(("message.part.delta", {**where, "field": "text", "delta": event.text}))
 
-    def _seal(self, entry: Entry, now: int | None, only: _Slot | None = None) -> None:
+    def _seal(self, entry: OpenCodeMessage, now: int | None, only: _Slot | None = None) -> None:
         """Send the parts that were streamed again, whole. Without `now` they have not ended."""
         for slot in [only] if only else (_Slot.REASONING, _Slot.TEXT):
             if pieces := self._drafts.pop(part_id := _part_id(entry, slot), None):
@@ -171,7 +173,7 @@ class Thread:
             calls = any(part["type"] == "tool" for part in entry.parts.values())
             self._complete(entry, now, "tool-calls" if calls else "stop")
 
-    def _complete(self, entry: Entry, now: int, finish: str, **outcome: Any) -> None:
+    def _complete(self, entry: OpenCodeMessage, now: int, finish: str, **outcome: Any) -> None:
         self._seal(entry, now)
         for part in list(entry.parts.values()):
             if part["type"] == "tool" and part["state"]["status"] == "running":
@@ -189,19 +191,19 @@ class Thread:
             self._open = None if entry is self._open else self._open
             self._news.append(("message.removed", {"sessionID": self.session_id, "messageID": message_id}))
 
-    def _start(self, call: ToolView) -> None:
+    def _start(self, call: OpenCodeToolCall) -> None:
         self._calls[call.id] = call
         self._show(call, call.running())
 
-    def _show(self, call: ToolView, state: Json) -> None:
+    def _show(self, call: OpenCodeToolCall, state: Json) -> None:
         if entry := self.entries.get(views.message_id(call.message_id)):
             self._put(entry, f"{_Slot.TOOL}{call.id}", type="tool", callID=call.id, tool=call.name, state=state)
 
-    def _entry(self, own_id: str) -> Entry:
+    def _entry(self, own_id: str) -> OpenCodeMessage:
         entry = self.entries.get(own_id) or self.entries.get(views.message_id(own_id))
         return entry or self.add_answer(own_id, made_at(own_id))
 
-    def _answer(self, own_id: str, created: int) -> Entry:
+    def _answer(self, own_id: str, created: int) -> OpenCodeMessage:
         entry = self._add(
             own_id,
             created,
@@ -216,22 +218,24 @@ class Thread:
         self._answers.append(entry)
         return entry
 
-    def _add(self, own_id: str, created: int, **fields: Any) -> Entry:
+    def _add(self, own_id: str, created: int, **fields: Any) -> OpenCodeMessage:
         shown_id = views.message_id(own_id)
-        entry = self.entries[shown_id] = Entry({"id": shown_id, "sessionID": self.session_id, "agent": self._agent})
+        entry = self.entries[shown_id] = OpenCodeMessage(
+            {"id": shown_id, "sessionID": self.session_id, "agent": self._agent}
+        )
         self._update(entry, time={"created": created}, **fields)
         return entry
 
-    def _update(self, entry: Entry, **fields: Any) -> None:
+    def _update(self, entry: OpenCodeMessage, **fields: Any) -> None:
         entry.info = {**entry.info, **fields}
         self._news.append(("message.updated", {"sessionID": self.session_id, "info": entry.info}))
 
-    def _put(self, entry: Entry, slot: _Slot | str, **fields: Any) -> None:
+    def _put(self, entry: OpenCodeMessage, slot: _Slot | str, **fields: Any) -> None:
         part = {"id": _part_id(entry, slot), "sessionID": self.session_id, "messageID": entry.info["id"], **fields}
         entry.parts[part["id"]] = part
         sent = {"sessionID": self.session_id, "part": part, "time": entry.info["time"]["created"]}
         self._news.append(("message.part.updated", sent))
 
 
-def _part_id(entry: Entry, slot: _Slot | str) -> str:
+def _part_id(entry: OpenCodeMessage, slot: _Slot | str) -> str:
     return f"prt{entry.info['id'][3:]}_{slot}"

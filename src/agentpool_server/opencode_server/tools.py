@@ -34,7 +34,7 @@ def shown_name(name: str, arguments: Json) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolView:
+class OpenCodeToolCall:
     id: str
     message_id: str
     name: str

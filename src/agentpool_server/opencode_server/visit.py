@@ -12,30 +12,30 @@ from pydantic.alias_generators import to_camel
 from starlette.requests import Request
 
 from agentpool.errors import AgentPoolError
-from agentpool.nodes.host import Roster
+from agentpool.nodes.host import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.store import Session
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 from agentpool_server.opencode_server import history
-from agentpool_server.opencode_server.feed import Feeds
-from agentpool_server.opencode_server.thread import Entry
+from agentpool_server.opencode_server.feed import OpenCodeFeeds
+from agentpool_server.opencode_server.thread import OpenCodeMessage
 from agentpool_server.web import caller_of, read_body, read_query
 
 
-class Shape(BaseModel):
+class OpenCodeBody(BaseModel):
     """A body or a query. Its `message_id` is OpenCode's `messageID`."""
 
     model_config = ConfigDict(alias_generator=lambda name: to_camel(name).replace("Id", "ID"), frozen=True)
 
 
-S = TypeVar("S", bound=Shape)
+S = TypeVar("S", bound=OpenCodeBody)
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class OpenCodeRequest:
     pool: AgentPool
-    feeds: Feeds
+    feeds: OpenCodeFeeds
     request: Request
 
     @property
@@ -43,7 +43,7 @@ class Visit:
         return caller_of(self.request)
 
     @property
-    def nodes(self) -> Roster:
+    def nodes(self) -> VisibleNodes:
         return self.pool.nodes_for(self.caller)
 
     @property
@@ -51,7 +51,7 @@ class Visit:
         query, header = self.request.query_params, self.request.headers.get("x-opencode-directory", "")
         return query.get("directory") or query.get("location[directory]") or unquote(header) or None
 
-    async def folder(self, session: Session | None = None) -> Folder:
+    async def folder(self, session: Session | None = None) -> SessionFolder:
         """A session's folder, or else the one that the request names. Raises if the caller may not work there."""
         return await self.pool.get_context().folder(self.caller, session.cwd if session else self.named_directory)
 
@@ -66,7 +66,7 @@ class Visit:
     async def session(self) -> Session:
         return await self.pool.sessions.get(self.caller, self.request.path_params["session"])
 
-    async def history(self, session: Session) -> list[Entry]:
+    async def history(self, session: Session) -> list[OpenCodeMessage]:
         return await history.load(self.pool, self.caller, session, await self.directory(session))
 
     async def body(self, shape: type[S]) -> S:
@@ -76,14 +76,14 @@ class Visit:
         return read_query(self.request, shape)
 
 
-Handler = Callable[[Visit], Awaitable[Any]]
+Handler = Callable[[OpenCodeRequest], Awaitable[Any]]
 """Returns a response, or what to send as JSON."""
 
 
 def refusing_aloud(handler: Handler) -> Handler:
     """For the routes of a session whose answer the terminal UI ignores: it shows a refusal only if that is an event."""
 
-    async def handle(visit: Visit) -> Any:
+    async def handle(visit: OpenCodeRequest) -> Any:
         session = await visit.session()
         try:
             return await handler(visit)
@@ -95,6 +95,6 @@ def refusing_aloud(handler: Handler) -> Handler:
     return handle
 
 
-class Routes(dict[tuple[str, str], Handler]):
+class OpenCodeRoutes(dict[tuple[str, str], Handler]):
     def on(self, method: str, path: str) -> Callable[[Handler], Handler]:
         return lambda handler: self.setdefault((method, path), handler)

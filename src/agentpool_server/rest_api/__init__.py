@@ -11,10 +11,10 @@ from agentpool_server.rest_api.openapi import document_of, with_contracts, with_
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
 from agentpool_server.rest_api.own_routes import own_routes
 from agentpool_server.rest_api.table import OPERATIONS
-from agentpool_server.web import Address, Front, caller_of, curl, example_node
+from agentpool_server.web import ClientAddress, ProtocolRoutes, caller_of, curl, example_node
 
 
-def create_front(pool: AgentPool) -> Front:
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
     async def openapi(request: Request) -> Response:
         servers = [{"url": request.scope.get("root_path") or "/"}]
         document = with_contracts(document_of(OPERATIONS), pool.nodes_for(caller_of(request)).values())
@@ -22,10 +22,10 @@ def create_front(pool: AgentPool) -> Front:
             document = with_security(document)
         return JSONResponse({**document, "servers": servers})
 
-    def addresses(url: str) -> list[Address]:
+    def addresses(url: str) -> list[ClientAddress]:
         invoke = f"{url}{PREFIX}/agents/{example_node(pool)}/invoke"
-        return [Address("REST", url + PREFIX, curl(invoke, {"input": "Hello"}))]
+        return [ClientAddress("REST", url + PREFIX, curl(invoke, {"input": "Hello"}))]
 
     guarded, signed = (routes_of((op for op in OPERATIONS if op.is_open is flag), pool) for flag in (False, True))
     routes = [*guarded, Route(f"{PREFIX}/openapi.json", openapi), *own_routes(pool)]
-    return Front(prefixes=(PREFIX,), routes=routes, open_routes=signed, error=problem, addresses=addresses)
+    return ProtocolRoutes(prefixes=(PREFIX,), routes=routes, open_routes=signed, error=problem, addresses=addresses)

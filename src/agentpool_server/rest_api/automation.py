@@ -15,12 +15,12 @@ from agentpool.automation.firings import Fired
 from agentpool.errors import Forbidden, NotFound
 from agentpool.pool import AgentPool
 from agentpool.store import Page
-from agentpool_server.rest_api.inputs import Body, InvokeHeaders, Json, Paging, Wait
-from agentpool_server.rest_api.operations import Call, Operation, respond
+from agentpool_server.rest_api.inputs import InvokeHeaders, Json, Paging, RestBody, Wait
+from agentpool_server.rest_api.operations import RestCall, RestOperation, respond
 from agentpool_server.rest_api.runs import outcome_of
 
 
-class ManualTrigger(Body):
+class ManualTrigger(RestBody):
     input: Json = None
     """Text, or any other JSON value. Default: the prompt of the time trigger."""
     trigger: str | None = None
@@ -33,7 +33,7 @@ class ExecutionFilter(Paging):
     """Only the runs that a trigger started."""
 
 
-class Signature(BaseModel):
+class SignatureHeaders(BaseModel):
     id: str | None = Field(default=None, alias="webhook-id", description="A repeat with this id fires nothing.")
     time: str | None = Field(default=None, alias="webhook-timestamp", description="Seconds since 1970.")
     standard: str | None = Field(default=None, alias="webhook-signature", description="As in Standard Webhooks.")
@@ -47,14 +47,14 @@ class Signature(BaseModel):
     stripe: str | None = Field(default=None, alias="stripe-signature", description="With `signature: stripe`.")
 
 
-class SignedOperation(Operation):
+class SignedOperation(RestOperation):
     """Its request has no caller: a signature of the exact body is its credential."""
 
     is_open = True
 
     async def answer(self, pool: AgentPool, request: Request) -> Response:
         names = map(unquote, request.path_params.values())
-        headers = Signature.model_validate(dict(request.headers))
+        headers = SignatureHeaders.model_validate(dict(request.headers))
         result = await self.handler(pool, *names, headers, await request.body())
         if isinstance(result, WebhookChallenge):
             return respond(200, result)
@@ -63,7 +63,7 @@ class SignedOperation(Operation):
         return respond(202, result)
 
 
-async def trigger_agent(call: Call, name: str, body: ManualTrigger, headers: InvokeHeaders) -> Response:
+async def trigger_agent(call: RestCall, name: str, body: ManualTrigger, headers: InvokeHeaders) -> Response:
     """Run an agent as its trigger would, and check its alerts.
 
     The run is your own. It starts even if the triggers are paused, or another run is unfinished.
@@ -74,7 +74,7 @@ async def trigger_agent(call: Call, name: str, body: ManualTrigger, headers: Inv
 
 
 async def receive_webhook(
-    pool: AgentPool, name: str, trigger: str, headers: Signature, content: bytes
+    pool: AgentPool, name: str, trigger: str, headers: SignatureHeaders, content: bytes
 ) -> Fired | WebhookChallenge:
     """Fire a webhook trigger.
 
@@ -90,18 +90,18 @@ async def receive_webhook(
         raise HTTPException(401, "The signature is missing, wrong or too old.") from None
 
 
-async def list_triggers(call: Call, name: str) -> Page[TriggerState]:
+async def list_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """List an agent's triggers."""
     return Page(await call.pool.triggers.states(call.caller, name), None)
 
 
-async def pause_triggers(call: Call, name: str) -> Page[TriggerState]:
+async def pause_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """Pause an agent's triggers, on all replicas and across restarts."""
     await call.pool.triggers.pause(call.caller, name)
     return await list_triggers(call, name)
 
 
-async def resume_triggers(call: Call, name: str) -> Page[TriggerState]:
+async def resume_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """Let an agent's triggers fire again.
 
     What they skipped is not made up for.
@@ -110,11 +110,11 @@ async def resume_triggers(call: Call, name: str) -> Page[TriggerState]:
     return await list_triggers(call, name)
 
 
-async def list_executions(call: Call, name: str, query: ExecutionFilter) -> Page[Execution]:
+async def list_executions(call: RestCall, name: str, query: ExecutionFilter) -> Page[Execution]:
     """List an agent's runs with their tools, costs and alerts, the newest first."""
     return await call.pool.triggers.executions(call.caller, name, **query.model_dump())
 
 
-async def get_statistics(call: Call, name: str) -> Statistics:
+async def get_statistics(call: RestCall, name: str) -> Statistics:
     """Get an agent's run count, success rate, mean duration, and last and next run."""
     return await call.pool.triggers.statistics(call.caller, name)

@@ -9,25 +9,25 @@ from starlette.responses import Response
 
 from agentpool.debugger import Checkpoint, Span
 from agentpool.debugger.controls import RERUN_OF
-from agentpool.nodes.checkpoints import Edit
+from agentpool.nodes.checkpoints import StepEdit
 from agentpool.store import Page
-from agentpool_server.rest_api.inputs import Body, Breakpoints, Json, JsonObject, Paging, Wait
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.inputs import Breakpoints, Json, JsonObject, Paging, RestBody, Wait
+from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.runs import outcome_of
 from agentpool_server.rest_api.views import ListedRun, listed_run
 
 
-class RunBreakpoints(Body):
+class RunBreakpoints(RestBody):
     breakpoints: Breakpoints = Field(default=[])
 
 
-class Continuation(Body):
+class Continuation(RestBody):
     breakpoints: Breakpoints | None = None
     """Replace the run's own first. `["*"]` goes one step."""
     wait: Wait = True
 
 
-class StateChange(Body):
+class StateChange(RestBody):
     path: str | None = None
     """The checkpoint's. Default: the one that is paused or, for a re-run, the run itself."""
     input: Json = None
@@ -36,8 +36,8 @@ class StateChange(Body):
     """Replaces these keys of the state."""
 
     @property
-    def edit(self) -> Edit:
-        return Edit(state=self.state) if self.input is None else Edit(input=self.input, state=self.state)
+    def edit(self) -> StepEdit:
+        return StepEdit(state=self.state) if self.input is None else StepEdit(input=self.input, state=self.state)
 
 
 class Rerun(StateChange):
@@ -59,13 +59,13 @@ class Timeline:
     spans: list[Span]
 
 
-async def get_timeline(call: Call, run_id: str) -> Timeline:
+async def get_timeline(call: RestCall, run_id: str) -> Timeline:
     """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
     run, spans = await call.pool.debugger.timeline(call.caller, run_id)
     return Timeline(listed_run(run), run.metadata.get(RERUN_OF), spans)
 
 
-async def list_checkpoints(call: Call, run_id: str, query: Paging) -> Page[Checkpoint]:
+async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[Checkpoint]:
     """List a run's checkpoints: the run itself, and then each visit to a step."""
     history = await call.pool.debugger.history(call.caller, run_id)
     paths = {str(number): path for number, path in enumerate(history.paths, 1)}  # the run's own path is empty
@@ -73,30 +73,30 @@ async def list_checkpoints(call: Call, run_id: str, query: Paging) -> Page[Check
     return Page([history.checkpoint(paths[number]) for number in page.items], page.next)
 
 
-async def get_breakpoints(call: Call, run_id: str) -> BreakpointsView:
+async def get_breakpoints(call: RestCall, run_id: str) -> BreakpointsView:
     """Get the steps before which a run will pause."""
     return BreakpointsView(await call.pool.debugger.breakpoints(call.caller, run_id))
 
 
-async def set_breakpoints(call: Call, run_id: str, body: RunBreakpoints) -> BreakpointsView:
+async def set_breakpoints(call: RestCall, run_id: str, body: RunBreakpoints) -> BreakpointsView:
     """Replace the breakpoints of a run that waits or is queued."""
     await call.pool.debugger.set_breakpoints(call.caller, run_id, body.breakpoints)
     return BreakpointsView(tuple(body.breakpoints))
 
 
-async def edit_state(call: Call, run_id: str, body: StateChange) -> Checkpoint:
+async def edit_state(call: RestCall, run_id: str, body: StateChange) -> Checkpoint:
     """Change the input or the state of a step that is paused at a breakpoint."""
     return await call.pool.debugger.edit(call.caller, run_id, body.path, body.edit)
 
 
-async def continue_run(call: Call, run_id: str, body: Continuation) -> Response:
+async def continue_run(call: RestCall, run_id: str, body: Continuation) -> Response:
     """Go on from a run's breakpoints, and get the run as `invoke` gives it."""
     return await outcome_of(
         call, await call.pool.debugger.resume(call.caller, run_id, body.breakpoints), wait=body.wait
     )
 
 
-async def rerun(call: Call, run_id: str, body: Rerun) -> Response:
+async def rerun(call: RestCall, run_id: str, body: Rerun) -> Response:
     """Run again from a checkpoint, in a fork of the session, and get the new run as `invoke` gives it.
 
     The original stays as it is. No approval is carried over.

@@ -9,15 +9,15 @@ from starlette.responses import Response
 
 from agentpool.runs.feedback import export
 from agentpool.store import Database, Page, feedback
-from agentpool.store.feedback import Feedback, FeedbackTotals, Filter
-from agentpool_server.rest_api.inputs import Body, Json, Paging, Query
-from agentpool_server.rest_api.operations import Call, JsonLines, respond
+from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
+from agentpool_server.rest_api.inputs import Json, Paging, RestBody, RestQuery
+from agentpool_server.rest_api.operations import JsonLines, RestCall, respond
 from agentpool_server.rest_api.sessions import id_of
 
 Rating = Annotated[int, Field(ge=1, le=5)]
 
 
-class NewFeedback(Body):
+class NewFeedback(RestBody):
     run_id: str
     rating: Rating | None = None
     """From 1, the worst, to 5."""
@@ -31,7 +31,7 @@ class NewFeedback(Body):
         return None if isinstance(value, str) and not value.strip() else value
 
 
-class FeedbackFilter(Query):
+class FeedbackFilter(RestQuery):
     agent: str | None = None
     prompt_version: str | None = None
     run_id: str | None = None
@@ -47,7 +47,7 @@ class FeedbackPaging(Paging, FeedbackFilter):
     pass
 
 
-async def give_feedback(call: Call, body: NewFeedback) -> Response:
+async def give_feedback(call: RestCall, body: NewFeedback) -> Response:
     """Rate, comment on or correct a run.
 
     You have one feedback for each run. Sending it again changes the fields that are given, and answers 200.
@@ -57,18 +57,18 @@ async def give_feedback(call: Call, body: NewFeedback) -> Response:
     return respond(201 if is_new else 200, stored)
 
 
-async def list_feedback(call: Call, query: FeedbackPaging) -> Page[Feedback]:
+async def list_feedback(call: RestCall, query: FeedbackPaging) -> Page[Feedback]:
     """List feedback, the newest first."""
     only = await _filter(call, query)
     return await _store(call).read(feedback.recent, call.caller, only, after=query.after, limit=query.limit)
 
 
-async def total_feedback(call: Call, query: FeedbackFilter) -> Page[FeedbackTotals]:
+async def total_feedback(call: RestCall, query: FeedbackFilter) -> Page[FeedbackTotals]:
     """Total the feedback for each prompt version of each agent."""
     return Page(await _store(call).read(feedback.totals, call.caller, await _filter(call, query)), None)
 
 
-async def export_feedback(call: Call, query: FeedbackFilter) -> Response:
+async def export_feedback(call: RestCall, query: FeedbackFilter) -> Response:
     """Export feedback as a dataset.
 
     It has a case for each run that was corrected, or rated 4 or 5.
@@ -76,20 +76,20 @@ async def export_feedback(call: Call, query: FeedbackFilter) -> Response:
     return JsonLines(await export(_store(call), call.caller, await _filter(call, query)))
 
 
-async def get_feedback(call: Call, feedback_id: str) -> Feedback:
+async def get_feedback(call: RestCall, feedback_id: str) -> Feedback:
     """Get one feedback."""
     return await _store(call).read(feedback.get, call.caller, feedback_id)
 
 
-async def delete_feedback(call: Call, feedback_id: str) -> None:
+async def delete_feedback(call: RestCall, feedback_id: str) -> None:
     """Delete one feedback."""
     await _store(call).write(feedback.delete, call.caller, feedback_id)
 
 
-def _store(call: Call) -> Database:
+def _store(call: RestCall) -> Database:
     return call.pool.get_context().storage
 
 
-async def _filter(call: Call, query: FeedbackFilter) -> Filter:
+async def _filter(call: RestCall, query: FeedbackFilter) -> FeedbackQuery:
     values = query.model_dump(exclude={"session_id", "after", "limit"})
-    return Filter(**values, session_id=await id_of(call, query.session_id))
+    return FeedbackQuery(**values, session_id=await id_of(call, query.session_id))

@@ -12,17 +12,17 @@ from agentpool.events import Event
 from agentpool.runs import Runner
 from agentpool.store import Cursor
 from agentpool_server.mixins import ProtocolEventConsumerMixin
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.public import public
 from agentpool_server.rest_api.runs import EventFrames
 from agentpool_server.rest_api.views import InterruptsOpen
 from agentpool_server.sse import frame
-from agentpool_server.streams import COMMENT, Stream, Write
+from agentpool_server.streams import COMMENT, StreamedResponse, Write
 
 MOST_LISTED = 200
 
 
-async def stream_session(call: Call, name: str) -> Response:
+async def stream_session(call: RestCall, name: str) -> Response:
     """Stream a session's unfinished runs from their start, and all later ones, whichever client starts them.
 
     Once the response has begun, nothing is missed. It never ends. If it breaks, connect and read the messages again.
@@ -35,7 +35,7 @@ async def stream_session(call: Call, name: str) -> Response:
     return _Feed(follow)
 
 
-async def stream_interrupts(call: Call) -> Response:
+async def stream_interrupts(call: RestCall) -> Response:
     """Stream the list of open interrupts: now, and whenever it changes."""
 
     async def follow(write: Write) -> None:
@@ -67,7 +67,7 @@ class _SessionFollower(ProtocolEventConsumerMixin):
         await self._write(b"".join(frames))
 
 
-class _Feed(Stream):
+class _Feed(StreamedResponse):
     """A client that has its headers is already being followed."""
 
     def __init__(self, follow: Callable[[Write], Awaitable[None]]) -> None:

@@ -34,17 +34,17 @@ Breakpoints = Annotated[
 Wait = Annotated[bool, Field(description="Answer once the run has ended or waits. With false, answer at once.")]
 
 
-class Body(BaseModel):
+class RestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, val_json_bytes="base64")
 
 
-class Upload(Body):
+class Upload(RestBody):
     media_type: str = Field(pattern=r"^[A-Za-z0-9.+-]+/[A-Za-z0-9.+_-]+$")
     data: bytes
     name: str | None = None
 
 
-class Prompt(Body):
+class Prompt(RestBody):
     input: Json = Field(json_schema_extra={"not": {"type": "null"}})
     """Text, or any other JSON value."""
     session_id: Alias | None = None
@@ -68,7 +68,7 @@ class Invocation(Prompt):
     """Add the steps, tool calls and their results to a run that has ended or waits."""
 
 
-class Approval(Body):
+class Approval(RestBody):
     arguments: JsonObject | None = None
     """Run the tool with these instead of the model's."""
     note: str | None = None
@@ -77,7 +77,7 @@ class Approval(Body):
     wait: Wait = True
 
 
-class Rejection(Body):
+class Rejection(RestBody):
     reason: str | None = None
     """The model sees it."""
     wait: Wait = True
@@ -90,7 +90,7 @@ class InterruptAnswer(Approval):
     """The reply to a question."""
 
 
-class SessionChanges(Body):
+class SessionChanges(RestBody):
     title: str | None = None
     agent: str | None = None
     metadata: JsonObject = {}
@@ -102,18 +102,18 @@ class NewSession(SessionChanges):
     """A name of your own, which works wherever the id does."""
 
 
-class Fork(Body):
+class Fork(RestBody):
     at: str | None = None
     """The id of the last message to take along. Default: all."""
     alias: Alias | None = None
     title: str | None = None
 
 
-class Query(BaseModel):
+class RestQuery(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-class Paging(Query):
+class Paging(RestQuery):
     limit: int = Field(default=50, ge=1, le=500)
     after: str | None = None
     """The `next` of the previous page."""
@@ -153,7 +153,7 @@ class RunFilter(SessionFilter, ApprovalFilter):
     status: RunStatus | None = None
 
 
-class EventQuery(Query):
+class EventQuery(RestQuery):
     after: str | None = None
     """The `id` of the last event that you have."""
 

@@ -15,7 +15,7 @@ from pydantic.json_schema import JsonSchemaMode
 
 from agentpool.events import Event
 from agentpool.nodes.node import AnyNode
-from agentpool_server.rest_api.operations import PREFIX, PROBLEM, JsonLines, Operation, by_path
+from agentpool_server.rest_api.operations import PREFIX, PROBLEM, JsonLines, RestOperation, by_path
 from agentpool_server.rest_api.public import PublicSchema
 from agentpool_server.rest_api.views import InterruptsOpen, Problem, StreamCut
 from agentpool_server.sse import EventStream
@@ -60,7 +60,7 @@ _FRAME = {
 
 
 @cache
-def document_of(operations: tuple[Operation, ...]) -> Schema:
+def document_of(operations: tuple[RestOperation, ...]) -> Schema:
     schemas, components = _schemas(operations)
     return {
         "openapi": "3.1.0",
@@ -111,7 +111,7 @@ def with_security(document: Schema) -> Schema:
     return {**document, "security": security, "components": {**document["components"], "securitySchemes": schemes}}
 
 
-def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Schema]:
+def _schemas(operations: tuple[RestOperation, ...]) -> tuple[dict[Any, Schema], Schema]:
     """The schema of each body and reply, by its type, and the definitions that they refer to."""
     modes: dict[Any, JsonSchemaMode] = {Problem: "serialization"}
     for operation in operations:
@@ -127,7 +127,7 @@ def _schemas(operations: tuple[Operation, ...]) -> tuple[dict[Any, Schema], Sche
     return schemas, {**shared["$defs"], "Event": schemas[EventStream]}
 
 
-def _describe(operation: Operation, schemas: dict[Any, Schema]) -> Schema:
+def _describe(operation: RestOperation, schemas: dict[Any, Schema]) -> Schema:
     summary, _, details = (inspect.getdoc(operation.handler) or "").partition("\n\n")
     errors = {**_ERRORS, 409: operation.conflict} if operation.conflict else _ERRORS
     errors = errors | _MODEL_ERRORS if operation.asks_model else errors
@@ -163,7 +163,7 @@ def _reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
     return {"description": _MEANINGS[status], "content": {"application/json": {"schema": schemas[kind]}}}
 
 
-def _parameters(operation: Operation) -> Iterator[Schema]:
+def _parameters(operation: RestOperation) -> Iterator[Schema]:
     for name in re.findall(r"{(\w+)}", operation.path):
         yield {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
     for part, place in (("query", "query"), ("headers", "header")):

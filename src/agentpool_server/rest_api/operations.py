@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
-from agentpool.nodes.host import Roster
+from agentpool.nodes.host import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool_server.rest_api.public import public
@@ -28,7 +28,7 @@ PROBLEM = "application/problem+json"
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class RestCall:
     """What every handler gets first."""
 
     pool: AgentPool
@@ -36,15 +36,15 @@ class Call:
     request: Request
 
     @property
-    def nodes(self) -> Roster:
+    def nodes(self) -> VisibleNodes:
         return self.pool.nodes_for(self.caller)
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class RestOperation:
     """The handler's signature and docstring declare the rest.
 
-    After the `Call` it takes the path's parameters in their order, and then any of `body`, `query` and `headers`,
+    After the `RestCall` it takes the path's parameters in their order, and then any of `body`, `query` and `headers`,
     each annotated with its model. It returns a `Response`, or the value for the first of `replies`.
     """
 
@@ -67,7 +67,7 @@ class Operation:
 
     async def answer(self, pool: AgentPool, request: Request) -> Response:
         parts = {part: await _read(request, part, model) for part, model in self.models.items()}
-        call = Call(pool, caller_of(request), request)
+        call = RestCall(pool, caller_of(request), request)
         result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
         return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
 
@@ -86,21 +86,21 @@ def problem(status: int, detail: str) -> Response:
     return respond(status, Problem(HTTPStatus(status).phrase, status, detail), PROBLEM)
 
 
-def by_path(operations: Iterable[Operation]) -> dict[str, list[Operation]]:
-    paths: dict[str, list[Operation]] = {}
+def by_path(operations: Iterable[RestOperation]) -> dict[str, list[RestOperation]]:
+    paths: dict[str, list[RestOperation]] = {}
     for operation in operations:
         paths.setdefault(PREFIX + operation.path, []).append(operation)
     return paths
 
 
-def routes_of(operations: Iterable[Operation], pool: AgentPool) -> list[Route]:
+def routes_of(operations: Iterable[RestOperation], pool: AgentPool) -> list[Route]:
     return [_Resource(path, group, pool) for path, group in by_path(operations).items()]
 
 
 class _Resource(Route):
     """All the methods of one path."""
 
-    def __init__(self, path: str, operations: Sequence[Operation], pool: AgentPool) -> None:
+    def __init__(self, path: str, operations: Sequence[RestOperation], pool: AgentPool) -> None:
         self._operations = {operation.method: operation for operation in operations}
         self._pool = pool
         super().__init__(path, self._answer, methods=list(self._operations))

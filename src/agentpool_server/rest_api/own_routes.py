@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Match, Mount, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.manifest import Manifest
-from agentpool.nodes.homes import import_from_home, mistake_in
+from agentpool.nodes.homes import import_from_agent_folder, mistake_in
 from agentpool.nodes.host import route_caller
 from agentpool.pool import AgentPool
 from agentpool_server.rest_api.operations import PREFIX
@@ -24,13 +24,13 @@ _BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.p
 def own_routes(pool: AgentPool) -> Iterator[Mount]:
     """A mount under each such agent's path. Raises `ManifestError`."""
     for name in pool.manifest.homes:
-        if import_from_home(pool.manifest, name, "api"):
+        if import_from_agent_folder(pool.manifest, name, "api"):
             yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name))
 
 
 def _app_of(manifest: Manifest, name: str) -> ASGIApp:
     routes: Any = []
-    if name in manifest.homes and (module := import_from_home(manifest, name, "api")):
+    if name in manifest.homes and (module := import_from_agent_folder(manifest, name, "api")):
         routes = getattr(module, "routes", None) or getattr(getattr(module, "router", None), "routes", None)
         if not isinstance(routes, list | tuple) or not all(isinstance(r, BaseRoute) for r in cast("list[Any]", routes)):
             raise mistake_in(module, "this defines no routes; set `routes` to a list of Starlette routes")

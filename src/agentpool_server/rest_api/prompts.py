@@ -7,7 +7,7 @@ from typing import Any
 
 from agentpool.nodes.agent import Agent
 from agentpool.store import Page
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.operations import RestCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class PromptView:
     settings: dict[str, Any]
 
 
-async def list_prompts(call: Call, name: str) -> Page[PromptView]:
+async def list_prompts(call: RestCall, name: str) -> Page[PromptView]:
     """List the versions of an agent's prompt.
 
     A node that has no prompt, such as a team, has none.

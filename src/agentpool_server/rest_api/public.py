@@ -10,7 +10,7 @@ from typing import Any, cast
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from agentpool.messages import Opaque, as_json
+from agentpool.messages import ProviderPart, as_json
 
 _PRIVATE = {"agentpool.messages": "native", "agentpool.interrupts": "key"}
 """By module, so that a user's own data keeps fields of these names."""
@@ -24,7 +24,7 @@ def public(value: Any) -> Any:
         case bytes():
             return base64.b64encode(value).decode()
         case tuple() | list():
-            return [public(item) for item in cast(list[Any], value) if not isinstance(item, Opaque)]
+            return [public(item) for item in cast(list[Any], value) if not isinstance(item, ProviderPart)]
         case _ if is_dataclass(value):
             return {name: public(getattr(value, name)) for name in _public_fields(type(value))}
         case _:

@@ -15,15 +15,15 @@ from agentpool.runs.traces import Trace, trace_of
 from agentpool.store import Cursor, Page, Run
 from agentpool_server.mixins import RunFollower
 from agentpool_server.rest_api.inputs import EventHeaders, EventQuery, Invocation, InvokeHeaders, Prompt, RunFilter
-from agentpool_server.rest_api.operations import Call, respond
+from agentpool_server.rest_api.operations import RestCall, respond
 from agentpool_server.rest_api.public import public
 from agentpool_server.rest_api.sessions import id_of
 from agentpool_server.rest_api.views import ListedRun, RunView, StreamCut, listed_run, run_view, run_with_context
-from agentpool_server.sse import Converter, EventStream, frame
+from agentpool_server.sse import EventConverter, EventStream, frame
 from agentpool_server.web import while_connected
 
 
-class EventFrames(Converter):
+class EventFrames(EventConverter):
     def convert(self, event: Event, cursor: Cursor) -> bytes:
         return frame(public(event), event=event.type, id=str(cursor))
 
@@ -32,7 +32,7 @@ class EventFrames(Converter):
         return frame(cut, event=cut.type)
 
 
-async def invoke(call: Call, name: str, body: Invocation, headers: InvokeHeaders) -> Response:
+async def invoke(call: RestCall, name: str, body: Invocation, headers: InvokeHeaders) -> Response:
     """Run an agent or team.
 
     The run goes on if you leave, and resumes after a crash. One that failed or was cancelled is a 200 too.
@@ -40,14 +40,14 @@ async def invoke(call: Call, name: str, body: Invocation, headers: InvokeHeaders
     return await outcome_of(call, await _submit(call, name, body, headers), wait=body.wait, context=body.context)
 
 
-async def invoke_stream(call: Call, name: str, body: Prompt, headers: InvokeHeaders) -> Response:
+async def invoke_stream(call: RestCall, name: str, body: Prompt, headers: InvokeHeaders) -> Response:
     """Run an agent or team, and stream its events until it ends or waits."""
     run = await _submit(call, name, body, headers)
     ids = {"x-run-id": run.id, "x-session-id": run.session_id}
     return EventStream(call.pool.runner, run, EventFrames(), owns=False, headers=ids)
 
 
-async def list_runs(call: Call, query: RunFilter) -> Page[ListedRun]:
+async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
     """List runs, the newest first."""
     page = await call.pool.runner.recent(
         call.caller,
@@ -60,17 +60,17 @@ async def list_runs(call: Call, query: RunFilter) -> Page[ListedRun]:
     return Page([listed_run(run) for run in page.items], page.next)
 
 
-async def get_run(call: Call, run_id: str) -> RunView:
+async def get_run(call: RestCall, run_id: str) -> RunView:
     """Get a run as it stands."""
     return run_view(await call.pool.runner.get(call.caller, run_id))
 
 
-async def get_context(call: Call, run_id: str) -> Trace:
+async def get_context(call: RestCall, run_id: str) -> Trace:
     """Get a run's steps, messages, tool calls and their results, with those of its members and subagents."""
     return await trace_of(call.pool.runner, await call.pool.runner.get(call.caller, run_id))
 
 
-async def stream_events(call: Call, run_id: str, query: EventQuery, headers: EventHeaders) -> Response:
+async def stream_events(call: RestCall, run_id: str, query: EventQuery, headers: EventHeaders) -> Response:
     """Stream a run's events, through any waits, to its ending.
 
     A client that already has the ending gets 204, which makes an EventSource stop.
@@ -85,7 +85,7 @@ async def stream_events(call: Call, run_id: str, query: EventQuery, headers: Eve
     return EventStream(runner, run, EventFrames(), after=after, through_waits=True, owns=False)
 
 
-async def cancel_run(call: Call, run_id: str) -> Response:
+async def cancel_run(call: RestCall, run_id: str) -> Response:
     """Cancel a run, and answer once it has stopped.
 
     A run that has already ended stays as it is.
@@ -94,7 +94,7 @@ async def cancel_run(call: Call, run_id: str) -> Response:
 
 
 async def outcome_of(
-    call: Call, run: Run, *, wait: bool, through_waits: bool = False, context: bool = False
+    call: RestCall, run: Run, *, wait: bool, through_waits: bool = False, context: bool = False
 ) -> Response:
     """The run, with 200 once it has ended and 202 before."""
     if wait:
@@ -105,7 +105,7 @@ async def outcome_of(
     return respond(200 if run.ending else 202, view)
 
 
-async def _at_rest(call: Call, run: Run, through_waits: bool) -> Run:
+async def _at_rest(call: RestCall, run: Run, through_waits: bool) -> Run:
     runner = call.pool.runner
     try:
         # A loop, since someone else may answer a wait before the run is read again.
@@ -119,7 +119,7 @@ async def _at_rest(call: Call, run: Run, through_waits: bool) -> Run:
     return run
 
 
-async def _submit(call: Call, name: str, prompt: Prompt, headers: InvokeHeaders) -> Run:
+async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHeaders) -> Run:
     call.pool.debugger.check_breakpoints(call.caller, name, prompt.breakpoints)
     files = (File(upload.media_type, upload.data, name=upload.name) for upload in prompt.files)
     request = RunRequest(

@@ -8,11 +8,11 @@ from agentpool.messages import Message
 from agentpool.runs.histories import read_history
 from agentpool.store import Page
 from agentpool_server.rest_api.inputs import Fork, MessageOrder, NewSession, SessionChanges, SessionSearch
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.views import SessionLineage, SessionSummary, SessionView, session_view
 
 
-async def create_session(call: Call, body: NewSession) -> SessionView:
+async def create_session(call: RestCall, body: NewSession) -> SessionView:
     """Create an empty session."""
     created = await call.pool.sessions.create(
         call.caller, alias=body.alias, node=_known(call, body.agent), title=body.title, metadata=body.metadata
@@ -20,7 +20,7 @@ async def create_session(call: Call, body: NewSession) -> SessionView:
     return session_view(created)
 
 
-async def list_sessions(call: Call, query: SessionSearch) -> Page[SessionView]:
+async def list_sessions(call: RestCall, query: SessionSearch) -> Page[SessionView]:
     """List sessions, the most recently used first.
 
     Those of members and subagents are found through `lineage`.
@@ -31,12 +31,12 @@ async def list_sessions(call: Call, query: SessionSearch) -> Page[SessionView]:
     return Page([session_view(session) for session in page.items], page.next)
 
 
-async def get_session(call: Call, name: str) -> SessionView:
+async def get_session(call: RestCall, name: str) -> SessionView:
     """Get a session."""
     return session_view(await call.pool.sessions.get(call.caller, name))
 
 
-async def update_session(call: Call, name: str, body: SessionChanges) -> SessionView:
+async def update_session(call: RestCall, name: str, body: SessionChanges) -> SessionView:
     """Change the fields that are given."""
     values = body.model_dump(exclude_unset=True)
     if "agent" in values:
@@ -44,7 +44,7 @@ async def update_session(call: Call, name: str, body: SessionChanges) -> Session
     return session_view(await call.pool.sessions.update(call.caller, name, **values))
 
 
-async def delete_session(call: Call, name: str) -> None:
+async def delete_session(call: RestCall, name: str) -> None:
     """Delete a session with its runs and children.
 
     A run in progress stops. Forks stay.
@@ -52,7 +52,7 @@ async def delete_session(call: Call, name: str) -> None:
     await call.pool.sessions.delete(call.caller, name)
 
 
-async def list_messages(call: Call, name: str, query: MessageOrder) -> Page[Message]:
+async def list_messages(call: RestCall, name: str, query: MessageOrder) -> Page[Message]:
     """List a session's messages."""
     sessions = call.pool.sessions
     page = await sessions.page_of_messages(
@@ -64,12 +64,12 @@ async def list_messages(call: Call, name: str, query: MessageOrder) -> Page[Mess
     return Page([message for message in page.items if message.id in kept], page.next)
 
 
-async def clear_messages(call: Call, name: str) -> None:
+async def clear_messages(call: RestCall, name: str) -> None:
     """Empty a session's transcript."""
     await call.pool.sessions.clear(call.caller, name)
 
 
-async def get_summary(call: Call, name: str) -> SessionSummary:
+async def get_summary(call: RestCall, name: str) -> SessionSummary:
     """Get a session's counts, usage and last exchange."""
     summary = await call.pool.sessions.summary(call.caller, name)
     return SessionSummary(
@@ -84,23 +84,23 @@ async def get_summary(call: Call, name: str) -> SessionSummary:
     )
 
 
-async def fork_session(call: Call, name: str, body: Fork) -> SessionView:
+async def fork_session(call: RestCall, name: str, body: Fork) -> SessionView:
     """Start a new session with a copy of the transcript, up to any message."""
     fork = await call.pool.sessions.fork(call.caller, name, at=body.at, alias=body.alias, title=body.title)
     return session_view(fork)
 
 
-async def get_lineage(call: Call, name: str) -> SessionLineage:
+async def get_lineage(call: RestCall, name: str) -> SessionLineage:
     """Get a session's ancestors, children and forks."""
     lineage = await call.pool.sessions.lineage(call.caller, name)
     groups = (lineage.ancestors, lineage.children, lineage.forks)
     return SessionLineage(*([session_view(session) for session in group] for group in groups))
 
 
-async def id_of(call: Call, name: str | None) -> str | None:
+async def id_of(call: RestCall, name: str | None) -> str | None:
     """The id of the session that a filter names, if it names one."""
     return None if name is None else (await call.pool.sessions.get(call.caller, name)).id
 
 
-def _known(call: Call, agent: str | None) -> str | None:
+def _known(call: RestCall, agent: str | None) -> str | None:
     return None if agent is None else call.nodes[agent].name

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentpool.errors import Forbidden
 from agentpool.manifest.disclosure import disclosed
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.operations import RestCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +30,14 @@ class AgentSettings:
     config: dict[str, Any] | None
 
 
-async def get_me(call: Call) -> Me:
+async def get_me(call: RestCall) -> Me:
     """Get who the caller is."""
     caller, manifest = call.caller, call.pool.manifest
     default = call.nodes.default.name if call.nodes else None
     return Me(caller.user, caller.workspace, caller.roles, caller.can_approve, manifest.name, default)
 
 
-async def get_config(call: Call, name: str) -> AgentSettings:
+async def get_config(call: RestCall, name: str) -> AgentSettings:
     """Get what the manifest says of an agent, team or graph, with secrets hidden.
 
     It takes an admin.

@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 
 from agentpool.store import Page
-from agentpool_server.rest_api.operations import PREFIX, Call
+from agentpool_server.rest_api.operations import PREFIX, RestCall
 from agentpool_server.web import is_served, public_url
 
 
@@ -20,7 +20,7 @@ class Snippet:
     text: str
 
 
-async def list_snippets(call: Call, name: str) -> Page[Snippet]:
+async def list_snippets(call: RestCall, name: str) -> Page[Snippet]:
     """List what to paste into a client to reach an agent, for each protocol that is served."""
     url, keyed = public_url(call.pool, call.request), call.pool.manifest.server.auth is not None
     snippets = _snippets(url, call.nodes[name].name, keyed=keyed)

@@ -16,16 +16,16 @@ from agentpool.manifest.triggers import TimeZone
 from agentpool.nodes.catalogue import catalogue_of
 from agentpool.store import Page
 from agentpool.tools.catalogue import CatalogueEntry
-from agentpool_server.rest_api.inputs import Body, Paging
-from agentpool_server.rest_api.operations import Call
+from agentpool_server.rest_api.inputs import Paging, RestBody
+from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.web import status_of, while_connected
 
 
-class StatusChange(Body):
+class StatusChange(RestBody):
     status: AgentStatus
 
 
-class Description(Body):
+class Description(RestBody):
     description: Prose
     """What the agent should do, in your own words."""
     timezone: TimeZone = "UTC"
@@ -38,7 +38,7 @@ class ToolFilter(Paging):
     """Words that must all be in the name or the description."""
 
 
-async def create_agent(call: Call, body: AgentDefinition) -> SavedAgent:
+async def create_agent(call: RestCall, body: AgentDefinition) -> SavedAgent:
     """Store an agent in your workspace.
 
     It is served on every protocol at once.
@@ -46,22 +46,22 @@ async def create_agent(call: Call, body: AgentDefinition) -> SavedAgent:
     return await call.pool.stored.create(call.caller, body)
 
 
-async def get_definition(call: Call, name: str) -> SavedAgent:
+async def get_definition(call: RestCall, name: str) -> SavedAgent:
     """Get a stored agent's definition."""
     return await call.pool.stored.get(call.caller, name)
 
 
-async def replace_agent(call: Call, name: str, body: AgentDefinition) -> SavedAgent:
+async def replace_agent(call: RestCall, name: str, body: AgentDefinition) -> SavedAgent:
     """Replace a stored agent's definition."""
     return await call.pool.stored.replace(call.caller, name, body)
 
 
-async def set_agent_status(call: Call, name: str, body: StatusChange) -> SavedAgent:
+async def set_agent_status(call: RestCall, name: str, body: StatusChange) -> SavedAgent:
     """Activate or pause a stored agent, or make it a draft again."""
     return await call.pool.stored.set_status(call.caller, name, body.status)
 
 
-async def delete_agent(call: Call, name: str) -> None:
+async def delete_agent(call: RestCall, name: str) -> None:
     """Delete a stored agent.
 
     Its sessions stay. Its queued and waiting runs fail.
@@ -69,7 +69,7 @@ async def delete_agent(call: Call, name: str) -> None:
     await call.pool.stored.delete(call.caller, name)
 
 
-async def parse_description(call: Call, body: Description) -> Draft:
+async def parse_description(call: RestCall, body: Description) -> Draft:
     """Have a model draft an agent.
 
     Nothing is saved. To confirm the draft, send its `agent` to `POST /agents`.
@@ -82,7 +82,7 @@ async def parse_description(call: Call, body: Description) -> Draft:
         raise HTTPException(status_of(error.failure), str(error)) from None
 
 
-async def list_tools(call: Call, query: ToolFilter) -> Page[CatalogueEntry]:
+async def list_tools(call: RestCall, query: ToolFilter) -> Page[CatalogueEntry]:
     """List the catalogue's tools, by name."""
     entries = await catalogue_of(call.pool.get_context(), call.caller).entries(call.caller)
     words = query.q.casefold().split()

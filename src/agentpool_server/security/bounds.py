@@ -9,10 +9,10 @@ from starlette.types import Message, Receive, Send
 
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import ServerConfig
-from agentpool_server.security.nesting import Nesting
+from agentpool_server.security.nesting import JsonDepthMeter
 
 
-class Bounds:
+class RequestLimits:
     def __init__(self, config: ServerConfig) -> None:
         self._size = int(config.max_body_size)
         self._depth = config.max_json_depth
@@ -24,7 +24,7 @@ class Bounds:
             raise HTTPException(413, self._too_large)
 
     def on_body(self, receive: Receive) -> Receive:
-        received, nesting = 0, Nesting(self._depth)
+        received, nesting = 0, JsonDepthMeter(self._depth)
 
         async def bounded() -> Message:
             nonlocal received
@@ -61,7 +61,7 @@ class Bounds:
         if len(data) > 2 * self._size:  # one that is less far over gets its protocol's own error
             return f"The message is over the limit of {self._size} bytes."
         try:
-            Nesting(self._depth).check(data)
+            JsonDepthMeter(self._depth).check(data)
         except InvalidRequest as error:
             return str(error)
         return None

@@ -20,10 +20,10 @@ from agentpool.errors import AgentPoolError, Forbidden
 from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
 from agentpool_server.security.addresses import host_name, is_loopback, parse_address
-from agentpool_server.security.bounds import Bounds
+from agentpool_server.security.bounds import RequestLimits
 from agentpool_server.security.credentials import credentials_in, settle_subprotocol
-from agentpool_server.security.identity import Identity
-from agentpool_server.security.leases import Lease
+from agentpool_server.security.identity import Authenticator
+from agentpool_server.security.leases import CredentialRecheck
 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
@@ -42,7 +42,7 @@ class LocalAdminPolicy:
         return any(hmac.compare_digest(self.key.encode(), sent.encode()) for sent in credentials_in(connection))
 
 
-class Guard:
+class AccessGuard:
     """Keeps web pages from driving the daemon, names the caller, and bounds what it sends."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Guard:
         app: ASGIApp,
         *,
         config: ServerConfig,
-        identity: Identity,
+        identity: Authenticator,
         open_routes: Sequence[BaseRoute],
         local_caller: Caller,
         local_admins: LocalAdminPolicy,
@@ -65,7 +65,7 @@ class Guard:
         self._local_admins = local_admins
         self._allow_anonymous = allow_anonymous
         self._refuse = refuse
-        self._bounds = Bounds(config)
+        self._bounds = RequestLimits(config)
         public = urlsplit(config.public_url or "")
         self._names = {"localhost", public.hostname, *map(host_name, config.allowed_hosts)} - {None, ""}
         listed = [origin.lower().rstrip("/") for origin in config.cors_origins]
@@ -94,7 +94,7 @@ class Guard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
-        lease = Lease(self._identity, connection, receive, send)
+        lease = CredentialRecheck(self._identity, connection, receive, send)
         try:
             if self._identity.config is None:
                 scope["agentpool.caller"] = self._by_address(connection)

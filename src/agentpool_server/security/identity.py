@@ -19,7 +19,7 @@ from agentpool.errors import Forbidden, Unavailable
 from agentpool.manifest import Manifest, redact
 from agentpool.manifest.access import AuthConfig
 from agentpool.requests import Caller
-from agentpool.runs.rates import Meter, Quota
+from agentpool.runs.rates import RateMeter, RateQuota
 from agentpool.sign_in import SignIn, sign_in_of
 from agentpool_server.security.credentials import credentials_in
 
@@ -37,7 +37,7 @@ class Unauthenticated(HTTPException):
         super().__init__(401, message, {"www-authenticate": challenge})
 
 
-class Identity:
+class Authenticator:
     """Follows the `server.auth` of the manifest in use. Raises `ManifestError` for a faulty custom function."""
 
     def __init__(self, manifest: Callable[[], Manifest]) -> None:
@@ -46,7 +46,7 @@ class Identity:
         self._keys: list[tuple[bytes, Caller]] = []
         self._tokens = self._custom = None
         self._followed: Manifest | None = None
-        self._failures = Meter()
+        self._failures = RateMeter()
         self._accepted: OrderedDict[tuple[str, bytes], None] = OrderedDict()
         self._keep_up()
 
@@ -64,7 +64,7 @@ class Identity:
         """
         credentials = credentials_in(connection)
         address = connection.client.host if connection.client else ""
-        quota = Quota(
+        quota = RateQuota(
             self._manifest().server.rate_limits.failed_auth, (address,), "wrong credentials from this address"
         )
         offered = (address, _digest("\n".join(credentials)))
@@ -105,9 +105,9 @@ class Identity:
         if config.jwt is None:
             self._tokens = None
         elif not self._config or config.jwt != self._config.jwt:  # or else the keys that were fetched stay
-            from agentpool_server.security.tokens import Tokens  # slow to import
+            from agentpool_server.security.tokens import JwtVerifier  # slow to import
 
-            self._tokens = Tokens(config.jwt)
+            self._tokens = JwtVerifier(config.jwt)
         self._config, self._followed = config, manifest
 
     def _remember(self, offered: tuple[str, bytes]) -> None:

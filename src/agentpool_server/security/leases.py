@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Send
 
 from agentpool.errors import Unavailable
 from agentpool_server.security.credentials import credentials_in
-from agentpool_server.security.identity import Identity, Unauthenticated
+from agentpool_server.security.identity import Authenticator, Unauthenticated
 
 POLL_INTERVAL = 0.5
 """Seconds between two looks at a silent connection."""
@@ -23,14 +23,14 @@ REASON = "The credential has expired, or has been revoked or changed."
 _CLOSING = {"code": status.WS_1008_POLICY_VIOLATION, "reason": REASON}
 
 
-class Lease:
+class CredentialRecheck:
     """Stands between a connection and its route. A response that is sent in one piece passes unchecked.
 
     A route that streams may put a function under `agentpool.cut` in the scope. Given the reason, it returns the
     protocol's error frame, which is then the last thing sent.
     """
 
-    def __init__(self, identity: Identity, connection: HTTPConnection, receive: Receive, send: Send) -> None:
+    def __init__(self, identity: Authenticator, connection: HTTPConnection, receive: Receive, send: Send) -> None:
         self._identity = identity
         self._connection = connection
         self._credentials = credentials_in(connection)  # now, before the guard hides a WebSocket's

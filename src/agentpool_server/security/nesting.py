@@ -12,7 +12,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one l
 _IRRELEVANT = bytes(set(range(256)) - set(b'[]{}"'))
 
 
-class Nesting:
+class JsonDepthMeter:
     """Follows one document, which may arrive in pieces. One that opens with no bracket is let be."""
 
     def __init__(self, limit: int) -> None:

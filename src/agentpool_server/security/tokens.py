@@ -25,7 +25,7 @@ EARLY_LEEWAY = 30
 """Seconds by which `nbf` may lie ahead, since a provider whose clock is fast issues such tokens."""
 
 
-class Tokens:
+class JwtVerifier:
     def __init__(self, config: JwtConfig) -> None:
         self._config = config
         self._published = _PublishedKeys(config.jwks_url) if config.jwks_url else None

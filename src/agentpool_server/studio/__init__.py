@@ -9,13 +9,13 @@ from starlette.routing import Route
 
 from agentpool.pool import AgentPool
 from agentpool_server.studio import pages, sign_in
-from agentpool_server.web import Address, Front
+from agentpool_server.web import ClientAddress, ProtocolRoutes
 
 PREFIX = "/studio"
 
 
-def create_front(pool: AgentPool) -> Front:
-    return Front(
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    return ProtocolRoutes(
         prefixes=(PREFIX,),
         routes=[
             Route(f"{PREFIX}/sign-in", sign_in.sign_in, methods=["POST"]),
@@ -28,7 +28,7 @@ def create_front(pool: AgentPool) -> Front:
             Route(f"{PREFIX}/assets/{{name:path}}", pages.asset),
         ],
         error=_error,
-        addresses=lambda url: [Address("Studio", url + PREFIX, "Open it in a browser.")],
+        addresses=lambda url: [ClientAddress("Studio", url + PREFIX, "Open it in a browser.")],
     )
 
 

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 from agentpool import AgentPool, RunError
 from agentpool.messages import File, Message
-from agentpool.nodes.contract import Contract
+from agentpool.nodes.contract import NodeContract
 from tests.support.runs import outcome_of, submit
 
 
@@ -66,6 +66,6 @@ class Order(BaseModel):
 
 async def test_one_that_did_not_fit_the_request_model_does_not_block_the_next(serving):
     async with serving(lambda order: order.number) as pool:
-        pool["it"].contract = Contract(request=Order)
+        pool["it"].contract = NodeContract(request=Order)
         ending = await resend(pool, Message.user("{"), Message.user('{"number": 7, "count": 1}'), session=None)
     assert ending.reply.content == 7

@@ -9,7 +9,7 @@ from pydantic_ai._http import ConnectPoolTimeoutCap
 from pydantic_ai.models import DEFAULT_HTTP_TIMEOUT, get_user_agent
 
 from agentpool.models.wire.tap import TappedStream, current_tap
-from agentpool.models.wire.transport import Transport
+from agentpool.models.wire.transport import HttpTransport
 from agentpool.models.wire.whole_replies import EventsOnlyStream, asks_for_stream
 
 CONNECT_TIMEOUT = 5
@@ -29,11 +29,11 @@ class _Client(httpx2.AsyncClient):
     """Makes its own transports, because httpx2 ignores HTTPS_PROXY and NO_PROXY when it is handed one."""
 
     def _init_transport(self, *args: Any, **options: Any) -> httpx2.AsyncBaseTransport:
-        return _Tapping(Transport())
+        return _Tapping(HttpTransport())
 
     def _init_proxy_transport(self, proxy: httpx2.Proxy, *args: Any, **options: Any) -> httpx2.AsyncBaseTransport:
         if proxy.url.scheme == "http":
-            return _Tapping(Transport(proxy))
+            return _Tapping(HttpTransport(proxy))
         return _Tapping(super()._init_proxy_transport(proxy, *args, **options))
 
 

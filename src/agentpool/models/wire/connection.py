@@ -17,7 +17,7 @@ Sink = Callable[[bytes], bool]
 """Takes a piece of a body, and says whether it has enough for now."""
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, sock: socket.socket) -> None:

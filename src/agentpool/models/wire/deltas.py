@@ -50,7 +50,7 @@ class EventSplitter:
 
 
 @dataclass(slots=True)
-class Delta:
+class StreamDelta:
     text: str
     envelope: tuple[bytes, dict[str, Any]]
     """The event without its text. Deltas with equal envelopes continue one another."""
@@ -70,10 +70,10 @@ class Delta:
         return b"%bdata: %b" % (head, encoded)
 
 
-class Mould:
+class DeltaTemplate:
     """Reads the events that repeat a delta byte for byte, but for its text and padding, without parsing them whole."""
 
-    def __init__(self, event: bytes, delta: Delta) -> None:
+    def __init__(self, event: bytes, delta: StreamDelta) -> None:
         head, key, rest = event.partition(b'"%b":' % delta.key.encode())  # a text such as "," is found elsewhere too
         space, _, after = rest.partition(to_json(delta.text))
         self._before = head + key + space
@@ -96,7 +96,7 @@ class Mould:
         return text if isinstance(text, str) else None
 
 
-def read_delta(event: bytes) -> Delta | None:
+def read_delta(event: bytes) -> StreamDelta | None:
     """None if the event says anything more than a piece of text, or is in any way unusual."""
     head, _, payload = event.partition(b"data:")
     if head and not (head.startswith(b"event:") and head.find(b"\n") == len(head) - 1):
@@ -112,7 +112,7 @@ def read_delta(event: bytes) -> Delta | None:
     if not isinstance(text, str) or not text or data.get("error") or data.get("usage") is not None:
         return None
     data.pop("obfuscation", None)  # padding
-    return Delta(text, (head, data), place, data.pop("sequence_number", None))
+    return StreamDelta(text, (head, data), place, data.pop("sequence_number", None))
 
 
 def _chat_place(chunk: dict[str, Any]) -> _Place | None:

@@ -24,7 +24,7 @@ _UNSUPPORTED = re.compile(
 _PER_REQUEST = ("_api_key_provider", "_provider_runtime", "_workload_identity_auth", "custom_auth")
 
 
-class Create:
+class DirectCreate:
     """Stands in for the `create` of `client.chat.completions` or `client.responses`."""
 
     def __init__(self, client: AsyncOpenAI, create: Callable[..., Awaitable[Any]], history: str) -> None:

@@ -32,12 +32,12 @@ def trim_requests(model: Model) -> None:
     client: Any = getattr(model, "client", None)
     lineage = _lineage(type(model))
     if {"OpenAIChatModel", "OpenAIResponsesModel"} & lineage:
-        from agentpool.models.wire.openai_calls import Create, TokenLimitCreate
+        from agentpool.models.wire.openai_calls import DirectCreate, TokenLimitCreate
 
         api, history = (
             (client.chat.completions, "messages") if "OpenAIChatModel" in lineage else (client.responses, "input")
         )
-        api.create = Create(client, api.create, history)
+        api.create = DirectCreate(client, api.create, history)
         if history == "messages" and model.system != "azure" and not client.base_url.host.endswith(_OPENAI_HOSTS):
             api.create = TokenLimitCreate(api.create)
     elif "AnthropicModel" not in lineage:

@@ -21,8 +21,8 @@ from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
 
 from agentpool.models.wire.connection import Sink
-from agentpool.models.wire.deltas import Delta, EventSplitter, Mould, read_delta
-from agentpool.models.wire.transport import Body
+from agentpool.models.wire.deltas import DeltaTemplate, EventSplitter, StreamDelta, read_delta
+from agentpool.models.wire.transport import ResponseBody
 from agentpool.models.wire.whole_replies import as_events
 
 Kind = Literal["text", "reasoning", "arguments"]
@@ -32,10 +32,10 @@ MAX_OWED = 1024
 # What pydantic-ai may hold back or remove: a piece of a tag such as <think>, or a joiner in a special token.
 _DELICATE = re.compile("[<>\u200b-\u200d\u2060\ufeff]")
 
-current_tap: ContextVar[Tap | None] = ContextVar("current_tap", default=None)
+current_tap: ContextVar[StreamTap | None] = ContextVar("current_tap", default=None)
 
 
-class Tap:
+class StreamTap:
     """Gives its listeners each piece of a model's response once and in order, whichever way it comes."""
 
     def __init__(self, on_text: Listener | None, on_reasoning: Listener | None) -> None:
@@ -84,14 +84,14 @@ class Tap:
 class TappedStream(httpx2.AsyncByteStream):
     """The body of an event stream, as the SDK gets it."""
 
-    def __init__(self, response: httpx2.Response, tap: Tap) -> None:
+    def __init__(self, response: httpx2.Response, tap: StreamTap) -> None:
         self._response = response
         self._tap = tap
         self._splitter = EventSplitter()
         self._due: list[bytes] = []
         """Events that the SDK must have now."""
-        self._latest: Delta | None = None
-        self._mould: Mould | None = None
+        self._latest: StreamDelta | None = None
+        self._mould: DeltaTemplate | None = None
         self._owed: list[str] = []
         """Texts in the envelope of `_latest` that the SDK has not had."""
         self._kind: Kind | None = None
@@ -99,7 +99,7 @@ class TappedStream(httpx2.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncGenerator[bytes]:
         body = self._response.stream
-        if isinstance(body, Body) and "content-encoding" not in self._response.headers:
+        if isinstance(body, ResponseBody) and "content-encoding" not in self._response.headers:
             pour = body.pour
         else:
             pour = partial(_pour, self._response.aiter_bytes())
@@ -153,7 +153,7 @@ class TappedStream(httpx2.AsyncByteStream):
         if delta and _DELICATE.search(delta.text):
             delta = None
         if delta and self._latest and delta.envelope == self._latest.envelope:
-            self._mould = self._mould or Mould(event, delta)
+            self._mould = self._mould or DeltaTemplate(event, delta)
         else:
             self._settle()
             self._latest = self._mould = self._kind = None

@@ -20,7 +20,7 @@ from typing import cast
 import httpx2
 from aiohappyeyeballs import start_connection  # pyright: ignore[reportUnknownVariableType]
 
-from agentpool.models.wire.connection import Connection, Sink
+from agentpool.models.wire.connection import HttpConnection, Sink
 
 MAX_IDLE = 100
 IDLE_SECONDS = 15.0
@@ -33,7 +33,7 @@ _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
 _Origin = tuple[str, str, int]
 
 
-class Transport(httpx2.AsyncBaseTransport):
+class HttpTransport(httpx2.AsyncBaseTransport):
     """Speaks HTTP/1.1, with or without TLS, directly or through an `http://` proxy."""
 
     def __init__(self, proxy: httpx2.Proxy | None = None) -> None:
@@ -42,8 +42,8 @@ class Transport(httpx2.AsyncBaseTransport):
         self._proxy_headers = (
             [(b"Proxy-Authorization", b"Basic " + b64encode(b":".join(credentials)))] if credentials else []
         )
-        self._idle: defaultdict[_Origin, deque[tuple[Connection, float]]] = defaultdict(deque)
-        self._busy: set[Connection] = set()
+        self._idle: defaultdict[_Origin, deque[tuple[HttpConnection, float]]] = defaultdict(deque)
+        self._busy: set[HttpConnection] = set()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url, timeouts = request.url, request.extensions.get("timeout", {})
@@ -66,7 +66,7 @@ class Transport(httpx2.AsyncBaseTransport):
         except BaseException:
             release()
             raise
-        stream = Body(connection, timeouts.get("read"), release)
+        stream = ResponseBody(connection, timeouts.get("read"), release)
         return httpx2.Response(connection.status, headers=connection.headers, stream=stream)
 
     async def aclose(self) -> None:
@@ -82,7 +82,7 @@ class Transport(httpx2.AsyncBaseTransport):
         context.set_alpn_protocols(["http/1.1"])
         return context
 
-    def _reuse(self, origin: _Origin) -> Connection | None:
+    def _reuse(self, origin: _Origin) -> HttpConnection | None:
         idle = self._idle[origin]
         while idle:
             connection, since = idle.pop()
@@ -92,7 +92,7 @@ class Transport(httpx2.AsyncBaseTransport):
             connection.close()
         return None
 
-    def _release(self, origin: _Origin, connection: Connection) -> None:
+    def _release(self, origin: _Origin, connection: HttpConnection) -> None:
         self._busy.discard(connection)
         if not connection.reusable:
             connection.close()
@@ -102,14 +102,14 @@ class Transport(httpx2.AsyncBaseTransport):
         while len(idle) > MAX_IDLE or now - idle[0][1] > IDLE_SECONDS:
             idle.popleft()[0].close()
 
-    async def _connect(self, origin: _Origin, patience: float | None) -> Connection:
+    async def _connect(self, origin: _Origin, patience: float | None) -> HttpConnection:
         _, host, port = _origin(self._proxy.url) if self._proxy else origin
         loop = asyncio.get_running_loop()
         try:
             async with _timeout_while_free(patience):
                 addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                 sock = await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
-                _, connection = await loop.create_connection(partial(Connection, sock), sock=sock)
+                _, connection = await loop.create_connection(partial(HttpConnection, sock), sock=sock)
                 if origin[0] == "https":
                     await self._secure(connection, *origin[1:])
                 return connection
@@ -118,7 +118,7 @@ class Transport(httpx2.AsyncBaseTransport):
         except OSError as error:
             raise httpx2.ConnectError(str(error)) from error
 
-    async def _secure(self, connection: Connection, host: str, port: int) -> None:
+    async def _secure(self, connection: HttpConnection, host: str, port: int) -> None:
         try:
             if self._proxy:
                 address = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
@@ -160,9 +160,9 @@ async def _timeout_while_free(seconds: float | None) -> AsyncGenerator[None]:
                 timer.cancel()
 
 
-class Body(httpx2.AsyncByteStream):
-    def __init__(self, connection: Connection, patience: float | None, release: Callable[[], None]) -> None:
-        self._connection: Connection | None = connection
+class ResponseBody(httpx2.AsyncByteStream):
+    def __init__(self, connection: HttpConnection, patience: float | None, release: Callable[[], None]) -> None:
+        self._connection: HttpConnection | None = connection
         self._patience = patience
         self._release = release
 
@@ -176,7 +176,7 @@ class Body(httpx2.AsyncByteStream):
         raise StopAsyncIteration
 
     async def pour(self, sink: Sink) -> bool:
-        """See `Connection.pour`."""
+        """See `HttpConnection.pour`."""
         if self._connection is None:
             raise httpx2.StreamClosed
         return await self._connection.pour(sink, self._patience)

@@ -12,11 +12,11 @@ from pydantic import Field
 from pydantic_ai import RunContext, Tool
 
 from agentpool.errors import InvalidRequest, NotFound
-from agentpool.nodes.builtins.edits import Edits
-from agentpool.nodes.builtins.files import READS, SEARCHES, Files
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.builtins.edits import EditTools
+from agentpool.nodes.builtins.files import READS, SEARCHES, FileTools
+from agentpool.nodes.calls import ToolExecutor
 from agentpool.tools.file_search import MAX_RESULTS
-from agentpool.tools.linter import Linter
+from agentpool.tools.linter import RuffLinter
 from agentpool.tools.texts import BOM
 
 _MODIFIERS = r"(?:(?:[a-z]+|pub\(\w+\))\s+)*"
@@ -26,7 +26,7 @@ _RECEIVER = r"(?:\([^)]*\)\s*)?"  # of a method in Go
 
 @dataclass(frozen=True, slots=True)
 class _Format:
-    linter: Linter
+    linter: RuffLinter
     filePath: str
 
     def apply(self, path: Path, old: str | None) -> str:
@@ -38,11 +38,11 @@ class _Format:
         return new
 
 
-class Code:
-    def __init__(self, files: Files) -> None:
+class CodeTools:
+    def __init__(self, files: FileTools) -> None:
         self._files = files
-        self._edits = Edits(files)
-        self._linter = Linter()
+        self._edits = EditTools(files)
+        self._linter = RuffLinter()
 
     def readers(self) -> list[Tool[Any]]:
         return [Tool(self.check_code, metadata=READS), Tool(self.find_definition, metadata=SEARCHES)]
@@ -50,7 +50,7 @@ class Code:
     def formatter(self, *, gated: bool) -> Tool[Any]:
         return self._edits.tool(self.format_code, partial(_Format, self._linter), gated=gated)
 
-    async def check_code(self, ctx: RunContext[Calls], filePath: str) -> str:
+    async def check_code(self, ctx: RunContext[ToolExecutor], filePath: str) -> str:
         """Find syntax errors and likely mistakes in a Python file, with Ruff. Each comes after its line and column.
 
         Args:
@@ -64,7 +64,7 @@ class Code:
             findings[MAX_RESULTS:] = [f"({len(findings) - MAX_RESULTS} more are left out.)"]
         return "\n".join(findings) or "Ruff found no mistake."
 
-    async def format_code(self, ctx: RunContext[Calls], filePath: str) -> str:
+    async def format_code(self, ctx: RunContext[ToolExecutor], filePath: str) -> str:
         """Format a Python file with Ruff, and save it.
 
         Args:
@@ -74,7 +74,7 @@ class Code:
         return f"Formatted {filePath}."
 
     async def find_definition(
-        self, ctx: RunContext[Calls], name: Annotated[str, Field(pattern=r"^\w+$")], path: str = "."
+        self, ctx: RunContext[ToolExecutor], name: Annotated[str, Field(pattern=r"^\w+$")], path: str = "."
     ) -> str:
         """Find the lines that define a name with a keyword such as def, class, function, fn, func or type.
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from agentpool.messages import well_formed
 from agentpool.tools import texts
-from agentpool.tools.workspace import NotLent, Workspace
+from agentpool.tools.workspace import EnvironmentUnavailable, ExecutionEnvironment
 
 
 @dataclass(frozen=True, slots=True)
-class Document:
+class SessionFile:
     path: Path
-    workspace: Workspace | None
+    workspace: ExecutionEnvironment | None
 
     async def read(self) -> str | None:
         """None if there is no such file. Raises `InvalidRequest` if it is binary or huge."""
@@ -24,14 +24,14 @@ class Document:
             return saved
         try:
             text = well_formed(await self.workspace.read_text(self.path))
-        except (NotLent, FileNotFoundError):
+        except (EnvironmentUnavailable, FileNotFoundError):
             return saved
         texts.check_size(self.path, len(text.encode()))
         return text
 
     async def write(self, text: str) -> None:
         if self.workspace is not None:
-            with contextlib.suppress(NotLent):
+            with contextlib.suppress(EnvironmentUnavailable):
                 await self.workspace.write_text(self.path, text)
                 return
         await asyncio.to_thread(texts.write_text, self.path, text)

@@ -15,16 +15,16 @@ from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
 from agentpool.messages import FileChange, ToolCall, well_formed
-from agentpool.nodes.builtins.documents import Document
-from agentpool.nodes.builtins.files import Files
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.builtins.documents import SessionFile
+from agentpool.nodes.builtins.files import FileTools
+from agentpool.nodes.calls import ToolExecutor
 from agentpool.tools.texts import BOM, check_size, with_endings_of
 
 _LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 """Members and sessions that work side by side must not lose each other's edits."""
 
 
-class Change(Protocol):
+class PlannedEdit(Protocol):
     """A tool's arguments, and what they make of a file's text."""
 
     @property
@@ -73,14 +73,14 @@ class _Edit:
         return old.replace(found, replacement)
 
 
-class Edits:
-    def __init__(self, files: Files) -> None:
+class EditTools:
+    def __init__(self, files: FileTools) -> None:
         self._files = files
 
     def tools(self, *, gated: bool) -> list[Tool[Any]]:
         return [self.tool(self.write, _Write, gated=gated), self.tool(self.edit, _Edit, gated=gated)]
 
-    def tool(self, function: Callable[..., Any], shape: Callable[..., Change], *, gated: bool) -> Tool[Any]:
+    def tool(self, function: Callable[..., Any], shape: Callable[..., PlannedEdit], *, gated: bool) -> Tool[Any]:
         """`shape` takes the arguments that `function` does, and gives the change that it will `make`."""
         return Tool(
             function,
@@ -90,7 +90,7 @@ class Edits:
             metadata={"kind": "edit", "path_argument": "filePath"},
         )
 
-    async def write(self, ctx: RunContext[Calls], filePath: str, content: str) -> str:
+    async def write(self, ctx: RunContext[ToolExecutor], filePath: str, content: str) -> str:
         """Create a text file with its folders, or replace all that a file holds.
 
         Args:
@@ -101,7 +101,7 @@ class Edits:
         return f"{'Created' if change.old is None else 'Wrote'} {filePath}."
 
     async def edit(
-        self, ctx: RunContext[Calls], filePath: str, oldString: str, newString: str, replaceAll: bool = False
+        self, ctx: RunContext[ToolExecutor], filePath: str, oldString: str, newString: str, replaceAll: bool = False
     ) -> str:
         """Replace a piece of text in a file.
 
@@ -114,10 +114,10 @@ class Edits:
         await self.make(ctx.deps, _Edit(filePath, oldString, newString, replaceAll))
         return f"Edited {filePath}."
 
-    def _previewer(self, shape: Callable[..., Change]) -> Callable[..., Any]:
+    def _previewer(self, shape: Callable[..., PlannedEdit]) -> Callable[..., Any]:
         """No one is asked to approve a change that cannot be made."""
 
-        async def preview(ctx: RunContext[Calls], **arguments: Any) -> None:
+        async def preview(ctx: RunContext[ToolExecutor], **arguments: Any) -> None:
             calls, wanted = ctx.deps, shape(**arguments)
             if not (call := calls.pending(ctx.tool_call_id)) or calls.turn.answer(call.id):
                 return
@@ -130,7 +130,7 @@ class Edits:
 
         return preview
 
-    async def make(self, calls: Calls, wanted: Change) -> FileChange:
+    async def make(self, calls: ToolExecutor, wanted: PlannedEdit) -> FileChange:
         document = await self._files.open(calls, wanted.filePath)
         async with _LOCKS.setdefault(document.path, asyncio.Lock()):
             change = await _work_out(document, wanted)
@@ -142,12 +142,12 @@ class Edits:
         return change
 
 
-async def work_out_write(document: Document, text: str) -> FileChange:
+async def work_out_write(document: SessionFile, text: str) -> FileChange:
     """What `overwrite` would do now."""
     return await _work_out(document, _Write(str(document.path), text))
 
 
-async def overwrite(document: Document, text: str, seen: str | None) -> None:
+async def overwrite(document: SessionFile, text: str, seen: str | None) -> None:
     """Write for an agent whose tools are its own. Raises `Conflict` unless the file still holds `seen`."""
     async with _LOCKS.setdefault(document.path, asyncio.Lock()):
         if (change := await work_out_write(document, text)).old not in (seen, change.new):
@@ -155,7 +155,7 @@ async def overwrite(document: Document, text: str, seen: str | None) -> None:
         await document.write(change.new)
 
 
-async def _work_out(document: Document, wanted: Change) -> FileChange:
+async def _work_out(document: SessionFile, wanted: PlannedEdit) -> FileChange:
     old = await document.read()
     new = well_formed(await asyncio.to_thread(wanted.apply, document.path, old))
     if "\0" in new:

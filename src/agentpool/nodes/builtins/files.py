@@ -11,10 +11,10 @@ from pydantic import Field
 from pydantic_ai import RunContext, Tool
 
 from agentpool.errors import InvalidRequest, NotFound
-from agentpool.nodes.builtins.documents import Document
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.builtins.documents import SessionFile
+from agentpool.nodes.calls import ToolExecutor
 from agentpool.tools import file_search
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 from agentpool.tools.texts import lines_of
 
 PAGE_LINES = 2000
@@ -24,7 +24,7 @@ READS = {"idempotent": True, "kind": "read", "path_argument": "filePath"}
 SEARCHES = {"idempotent": True, "kind": "search", "path_argument": "path"}
 
 
-class Files:
+class FileTools:
     def __init__(self, hidden: tuple[str, ...], root: Path | None = None) -> None:
         self._hidden = hidden
         self._root = root
@@ -37,13 +37,13 @@ class Files:
             Tool(self.grep, metadata=SEARCHES),
         ]
 
-    async def open(self, calls: Calls, name: str) -> Document:
+    async def open(self, calls: ToolExecutor, name: str) -> SessionFile:
         folder = await self._folder(calls)
-        return Document(await asyncio.to_thread(folder.resolve, name), calls.turn.run.workspace)
+        return SessionFile(await asyncio.to_thread(folder.resolve, name), calls.turn.run.workspace)
 
     async def read(
         self,
-        ctx: RunContext[Calls],
+        ctx: RunContext[ToolExecutor],
         filePath: str,
         offset: Annotated[int, Field(ge=0)] = 1,
         limit: Annotated[int, Field(gt=0)] = PAGE_LINES,
@@ -59,7 +59,7 @@ class Files:
             raise NotFound(f"There is no file {filePath}.")
         return await asyncio.to_thread(page_of, text, max(offset, 1), limit)
 
-    async def list_folder(self, ctx: RunContext[Calls], path: str = ".") -> str:
+    async def list_folder(self, ctx: RunContext[ToolExecutor], path: str = ".") -> str:
         """List what a folder holds. The names of folders end in a slash.
 
         Args:
@@ -67,7 +67,7 @@ class Files:
         """
         return await asyncio.to_thread(file_search.list_folder, await self._folder(ctx.deps), path)
 
-    async def glob(self, ctx: RunContext[Calls], pattern: str, path: str = ".") -> str:
+    async def glob(self, ctx: RunContext[ToolExecutor], pattern: str, path: str = ".") -> str:
         """Find files by name. What .gitignore lists is skipped, unless `path` leads into it.
 
         Args:
@@ -76,7 +76,9 @@ class Files:
         """
         return await asyncio.to_thread(file_search.glob, await self._folder(ctx.deps), pattern, path)
 
-    async def grep(self, ctx: RunContext[Calls], pattern: str, path: str = ".", include: str | None = None) -> str:
+    async def grep(
+        self, ctx: RunContext[ToolExecutor], pattern: str, path: str = ".", include: str | None = None
+    ) -> str:
         """Find the lines that match a regular expression. What .gitignore lists is skipped, unless `path` names it.
 
         Args:
@@ -86,7 +88,7 @@ class Files:
         """
         return await asyncio.to_thread(file_search.grep, await self._folder(ctx.deps), pattern, path, include)
 
-    async def _folder(self, calls: Calls) -> Folder:
+    async def _folder(self, calls: ToolExecutor) -> SessionFolder:
         run = calls.turn.run
         return replace(await run.host.folder(run.caller, run.session.cwd, self._root), hidden=self._hidden)
 

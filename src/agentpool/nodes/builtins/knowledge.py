@@ -11,14 +11,14 @@ from pydantic_ai import BinaryContent, RunContext, Tool, ToolDefinition
 from agentpool.errors import InvalidRequest
 from agentpool.nodes.context import AgentContext
 from agentpool.tools.resources import Resource
-from agentpool.tools.skills import MAIN_FILE, Skills
+from agentpool.tools.skills import MAIN_FILE, SkillSource
 from agentpool.tools.texts import MAX_SIZE
 
 LONGEST_TEXT = 100_000
 _READS = {"idempotent": True, "kind": "read"}
 
 
-def skill_tool(skills: Skills) -> Tool[Any]:
+def skill_tool(skills: SkillSource) -> Tool[Any]:
     async def skill(name: str, file: str | None = None) -> str:
         """Load a skill's instructions. Do so before you start on a task that one of the skills is for.
 

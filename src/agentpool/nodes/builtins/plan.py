@@ -10,20 +10,20 @@ from pydantic_ai import RunContext, Tool
 
 from agentpool.events import PlanEntry, PlanUpdated
 from agentpool.messages import Message, well_formed
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.calls import ToolExecutor
 
 
-class Todo(BaseModel):
+class TodoItem(BaseModel):
     content: str
     status: Literal["pending", "in_progress", "completed"] = "pending"
 
 
 class _Arguments(BaseModel):
-    todos: list[Todo]
+    todos: list[TodoItem]
 
 
 def plan_tool() -> Tool[Any]:
-    async def todowrite(ctx: RunContext[Calls], todos: list[Todo]) -> str:
+    async def todowrite(ctx: RunContext[ToolExecutor], todos: list[TodoItem]) -> str:
         """Show the user your plan for work that takes several steps. Call it again whenever a step's status changes.
 
         Args:
@@ -48,5 +48,5 @@ def plan_in(messages: Iterable[Message]) -> tuple[PlanEntry, ...]:
     return ()
 
 
-def _entries(todos: Iterable[Todo]) -> tuple[PlanEntry, ...]:
+def _entries(todos: Iterable[TodoItem]) -> tuple[PlanEntry, ...]:
     return tuple(PlanEntry(well_formed(todo.content), todo.status) for todo in todos)

@@ -10,20 +10,20 @@ from pydantic_ai import RunContext, Tool
 from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.messages import as_json, as_text
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.calls import ToolExecutor
 from agentpool.nodes.turn import Suspended
 
 
-class Option(BaseModel):
+class QuestionOption(BaseModel):
     label: str
     description: str = ""
 
 
 def question_tool() -> Tool[Any]:
     async def question(
-        ctx: RunContext[Calls],
+        ctx: RunContext[ToolExecutor],
         question: Annotated[str, Field(min_length=1)],
-        options: tuple[Option, ...] = (),
+        options: tuple[QuestionOption, ...] = (),
         multiple: bool = False,
     ) -> str:
         """Ask the user something that you need to know before you go on, and wait for the answer.

@@ -15,14 +15,14 @@ from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest
 from agentpool.ids import new_id
 from agentpool.manifest.builtins import ShellConfig
 from agentpool.messages import ToolCall, ToolResult, well_formed
-from agentpool.nodes.calls import Calls
+from agentpool.nodes.calls import ToolExecutor
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Turn
 from agentpool.requests import RunRequest
 from agentpool.store import Run
-from agentpool.tools.processes import Output, environment_for, run_command
-from agentpool.tools.workspace import Command, CommandResult, NotLent
+from agentpool.tools.processes import CommandOutput, environment_for, run_command
+from agentpool.tools.workspace import CommandResult, EnvironmentUnavailable, ShellCommand
 
 EDITOR_GRACE = 10
 """Seconds that an editor gets to report a command whose time is over."""
@@ -30,7 +30,7 @@ EDITOR_GRACE = 10
 
 def shell_tool(config: ShellConfig) -> Tool[Any]:
     async def bash(
-        ctx: RunContext[Calls],
+        ctx: RunContext[ToolExecutor],
         command: str,
         description: str = "",
         timeout: Annotated[int, Field(gt=0)] | None = None,  # noqa: ASYNC109 (the model's argument)
@@ -86,7 +86,7 @@ class _ShellNode(MessageNode[str, str]):
 
 
 async def _run(turn: Turn, call_id: str, line: str, config: ShellConfig) -> ToolResult:
-    command = Command(
+    command = ShellCommand(
         line=well_formed(line),
         cwd=(await turn.run.folder()).root,
         timeout=config.timeout,
@@ -100,13 +100,15 @@ async def _run(turn: Turn, call_id: str, line: str, config: ShellConfig) -> Tool
     return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)
 
 
-async def carry_out(turn: Turn, command: Command, env: dict[str, str], live: Output | None = None) -> CommandResult:
+async def carry_out(
+    turn: Turn, command: ShellCommand, env: dict[str, str], live: CommandOutput | None = None
+) -> CommandResult:
     """In the editor if it lends its terminal, and otherwise on the server, where `env` and `live` apply."""
     result = await _in_editor(turn, command)
     return result or await run_command(command, environment_for(turn.run.host.manifest) | env, live)
 
 
-async def _in_editor(turn: Turn, command: Command) -> CommandResult | None:
+async def _in_editor(turn: Turn, command: ShellCommand) -> CommandResult | None:
     if turn.run.workspace is None:
         return None
     result = CommandResult("", None, timed_out=True)
@@ -114,14 +116,14 @@ async def _in_editor(turn: Turn, command: Command) -> CommandResult | None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(command.timeout + EDITOR_GRACE):
                 result = await turn.run.workspace.run(command)
-    except NotLent:
+    except EnvironmentUnavailable:
         return None
-    output = Output(command.max_output)
+    output = CommandOutput(command.max_output)
     output.add(well_formed(result.output).encode())
     return replace(result, output=("[Part of the output is left out]\n" if result.truncated else "") + str(output))
 
 
-def ending_of(command: Command, result: CommandResult) -> str:
+def ending_of(command: ShellCommand, result: CommandResult) -> str:
     if result.timed_out:
         return f"The command did not end within {command.timeout:g} s, and was killed."
     if result.exit_code is None:

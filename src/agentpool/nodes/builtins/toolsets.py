@@ -17,9 +17,9 @@ from agentpool.manifest.builtins import (
     SkillsConfig,
 )
 from agentpool.manifest.openapi import OpenApiConfig
-from agentpool.nodes.builtins.code import Code
-from agentpool.nodes.builtins.edits import Edits
-from agentpool.nodes.builtins.files import Files
+from agentpool.nodes.builtins.code import CodeTools
+from agentpool.nodes.builtins.edits import EditTools
+from agentpool.nodes.builtins.files import FileTools
 from agentpool.nodes.builtins.knowledge import resource_tools, skill_tool
 from agentpool.nodes.builtins.plan import plan_tool
 from agentpool.nodes.builtins.question import question_tool
@@ -27,7 +27,7 @@ from agentpool.nodes.builtins.shell import shell_tool
 from agentpool.nodes.builtins.web import search_tool
 from agentpool.tools.functions import Confirm, needs_approval
 from agentpool.tools.openapi import openapi_tools
-from agentpool.tools.skills import DEFAULT_PATHS, Skills
+from agentpool.tools.skills import DEFAULT_PATHS, SkillSource
 
 _SINGLE_TOOLS = {"read": "read", "grep": "grep", "list_directory": "list"}
 
@@ -38,12 +38,12 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
     gated = needs_approval(confirm, marked=getattr(config, "requires_confirmation", False))
     match config:
         case FilesConfig():
-            files = Files(config.hidden, config.root)
+            files = FileTools(config.hidden, config.root)
             tools = [tool for tool in files.tools() if _SINGLE_TOOLS.get(config.type, tool.name) == tool.name]
-            tools = _gate(tools, always) + (Edits(files).tools(gated=gated) if config.changes_files else [])
+            tools = _gate(tools, always) + (EditTools(files).tools(gated=gated) if config.changes_files else [])
             return _rooted(tools, config.root)
         case CodeConfig():
-            code = Code(Files(config.hidden, config.root))
+            code = CodeTools(FileTools(config.hidden, config.root))
             tools = _gate(code.readers(), always) + ([code.formatter(gated=gated)] if config.changes_files else [])
             return _rooted(tools, config.root)
         case SearchConfig():
@@ -60,8 +60,8 @@ def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> l
             return [plan_tool() if config.type == "plan" else question_tool()]
 
 
-def skills_of(config: SkillsConfig, folder: Path) -> Skills:
-    return Skills(DEFAULT_PATHS if config.paths is None else config.paths, folder)
+def skills_of(config: SkillsConfig, folder: Path) -> SkillSource:
+    return SkillSource(DEFAULT_PATHS if config.paths is None else config.paths, folder)
 
 
 def _rooted(tools: list[Tool[Any]], root: Path | None) -> list[Tool[Any]]:

@@ -12,7 +12,7 @@ from agentpool.nodes.turn import Turn
 from agentpool.store import Cursor
 
 
-class Background(set[asyncio.Task[None]]):
+class BackgroundTasks(set[asyncio.Task[None]]):
     """The tasks that have not finished."""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -10,7 +10,7 @@ from agentpool.nodes.turn import Turn
 
 
 @dataclass(frozen=True, slots=True)
-class Backlog:
+class UnseenMessages:
     messages: Sequence[Message]
     """What the agent lacks of the conversation before this turn's input."""
     afresh: bool
@@ -19,7 +19,7 @@ class Backlog:
     """Keep this once the agent has the input, and give it to `of` in its next turn."""
 
     @classmethod
-    def of(cls, turn: Turn, mark: str | None) -> Backlog:
+    def of(cls, turn: Turn, mark: str | None) -> UnseenMessages:
         earlier, rest = turn.around_input()
         said = [*earlier, *rest]
         heard = next((index + 1 for index, message in enumerate(said) if message.id == mark), None)

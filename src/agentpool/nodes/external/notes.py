@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from agentpool.nodes.turn import Turn
-from agentpool.store.notes import Notes
+from agentpool.store.notes import SessionNotes
 
 
 @dataclass(frozen=True, slots=True)
 class NodeNote:
     """It holds no turn, so it may outlast one."""
 
-    notes: Notes
+    notes: SessionNotes
     session_id: str
     kind: str
     node: str
 
     @classmethod
     def of(cls, turn: Turn, kind: str) -> Self:
-        return cls(Notes(turn.run.host.storage), turn.session_id, kind, turn.node.name)
+        return cls(SessionNotes(turn.run.host.storage), turn.session_id, kind, turn.node.name)
 
     async def read(self) -> dict[str, Any]:
         """Empty if there is none."""

@@ -8,10 +8,10 @@ from typing import Any, Self, TypeVar
 
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import END, START, check_template, graph_mistakes
-from agentpool.nodes.graphs.conditions import When, as_test
-from agentpool.nodes.graphs.functions import Function, as_node
+from agentpool.nodes.graphs.conditions import ConditionSource, as_condition
+from agentpool.nodes.graphs.functions import UserFunction, as_node
 from agentpool.nodes.graphs.graph import Graph
-from agentpool.nodes.graphs.plan import MAX_STEPS, Edge, Plan, Router, Step, chain
+from agentpool.nodes.graphs.plan import MAX_STEPS, Edge, EdgeRouter, Plan, Step, chain
 from agentpool.nodes.node import AnyNode, Member, MessageNode
 
 StepFunction = TypeVar("StepFunction", bound=Callable[[Any], Any])
@@ -76,7 +76,7 @@ class GraphBuilder:
     ) -> Self:
         """Let a function of the output choose one way or a list of ways: steps, "end", or keys of `targets`."""
         ways: Mapping[Any, str] = targets if isinstance(targets, Mapping) else {to: to for to in _ids(targets)}
-        choice = Router(Function.of(router), tuple(ways))
+        choice = EdgeRouter(UserFunction.of(router), tuple(ways))
         for index, (key, target) in enumerate(ways.items()):
             self._edges.append(Edge(_ids(source), _ids(target), route=(choice, index), label=str(key)))
         return self
@@ -86,14 +86,16 @@ class GraphBuilder:
         source: str | Sequence[str],
         target: str | Sequence[str],
         *,
-        condition: When | None = None,
+        condition: ConditionSource | None = None,
         transform: Callable[[Any], Any] | None = None,
         map: bool = False,
         label: str | None = None,
     ) -> Self:
         """Lead from steps or "start" to steps or "end". A condition is CEL, or a function of the output."""
-        change = None if transform is None else Function.of(transform)
-        self._edges.append(Edge(_ids(source), _ids(target), as_test(condition), transform=change, map=map, label=label))
+        change = None if transform is None else UserFunction.of(transform)
+        self._edges.append(
+            Edge(_ids(source), _ids(target), as_condition(condition), transform=change, map=map, label=label)
+        )
         return self
 
     def build(self) -> Graph:

@@ -13,11 +13,11 @@ from agentpool.errors import InvalidRequest, RunError
 from agentpool.messages import as_json, as_text, parsed
 from agentpool.nodes.checkpoints import in_round
 from agentpool.nodes.graphs.builder import GraphBuilder
-from agentpool.nodes.graphs.compiler import Program
-from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.graphs.compiler import CompiledPlan
+from agentpool.nodes.graphs.functions import UserFunction
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.graphs.stateful import Shape, State, StateStep, StateWalk
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.graphs.stateful import State, StatefulPlanRun, StateShape, StateStep
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -28,7 +28,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
     kind = "class"
     inputs: ClassVar[Sequence[str] | None] = None
     """The fields of the state that a caller may set. Default: those without a default, or else the first."""
-    belongings = Belongings()
+    agent_folder = AgentFolder()
 
     def __init__(self, name: str | None = None, *, description: str | None = None) -> None:
         kind = type(self)
@@ -80,12 +80,12 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
     async def process(self, turn: Turn) -> Any:
         (plan, nodes), shape = self._wiring, self._shape
         if (first := turn.recall(_FIRST_STATE)) is None:
-            made = await Function.of(self.initial_state)(turn.input.content)
+            made = await UserFunction.of(self.initial_state)(turn.input.content)
             turn.remember(_FIRST_STATE, first := shape.write(shape.read(shape.write(made))))
-        walk = await self._program.run(turn, StateWalk(plan, nodes, turn, shape, first))
+        walk = await self._program.run(turn, StatefulPlanRun(plan, nodes, turn, shape, first))
         if not walk.ended:
             raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
-        answer = await Function.of(self.answer)(shape.read(walk.state))
+        answer = await UserFunction.of(self.answer)(shape.read(walk.state))
         return "" if answer is None else answer
 
     def __copy__(self) -> Self:
@@ -100,12 +100,12 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
         vars(self).pop("_program", None)
 
     @cached_property
-    def _shape(self) -> Shape[State]:
+    def _shape(self) -> StateShape[State]:
         for kind in type(self).__mro__:
             for base in vars(kind).get("__orig_bases__", ()):
                 origin = get_origin(base)
                 if isinstance(origin, type) and issubclass(origin, ClassGraph) and isinstance(get_args(base)[0], type):
-                    return Shape[State].of(get_args(base)[0])
+                    return StateShape[State].of(get_args(base)[0])
         raise InvalidRequest(f"{type(self).__name__} must name its state, as in `class Mine(GraphAgent[State])`.")
 
     @cached_property
@@ -126,7 +126,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
                     f"Every class agent needs its own `{name}`, so the method of the step {step_id!r} must have "
                     f"another name, such as `{name}_step`."
                 )
-            return StateStep(re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, shape, self.belongings)
+            return StateStep(re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, shape, self.agent_folder)
 
         plan, nodes = builder.assemble(cast("Callable[[str, Any], AnyNode]", step_of))
         reshaped = any(e.map or e.transform for e in plan.edges) or any(s.prompt_template for s in plan.steps)
@@ -135,17 +135,17 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
         return plan, nodes
 
     @cached_property
-    def _program(self) -> Program:
-        return Program(*self._wiring)
+    def _program(self) -> CompiledPlan:
+        return CompiledPlan(*self._wiring)
 
 
-def adopt(source: ClassGraph[Any] | type[ClassGraph[Any]], belongings: Belongings | None) -> ClassGraph[Any]:
+def adopt(source: ClassGraph[Any] | type[ClassGraph[Any]], agent_folder: AgentFolder | None) -> ClassGraph[Any]:
     """An agent of this class, or this one, with its wiring checked. Raises `InvalidRequest`."""
     try:
         node = source() if isinstance(source, type) else source
-        if belongings:
+        if agent_folder:
             node = copy.copy(node)
-            node.belongings = belongings
+            node.agent_folder = agent_folder
         node.check_wiring()
         _ = node.name  # missing if its constructor does not call ours
     except InvalidRequest:

@@ -21,18 +21,18 @@ from pydantic_graph.join import reduce_list_append
 from agentpool.messages import Reply
 from agentpool.nodes.graphs.jobs import perform
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.graphs.walk import Job, Walk
+from agentpool.nodes.graphs.walk import PlanRun, StepJob
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.turn import Suspended, Turn
 
 ITEMS_AT_ONCE = 10
 
-_Outcome = tuple[Job, Reply | None]
+_Outcome = tuple[StepJob, Reply | None]
 
 
 @dataclass(frozen=True, slots=True)
 class _Deps:
-    walk: Walk
+    walk: PlanRun
     seats: defaultdict[str, asyncio.Semaphore] = field(
         default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(ITEMS_AT_ONCE))
     )
@@ -43,7 +43,7 @@ class _Stop:
     waiting: bool
 
 
-class Program:
+class CompiledPlan:
     """A compiled plan, with the node of each step by id."""
 
     def __init__(self, plan: Plan, nodes: Mapping[str, AnyNode]) -> None:
@@ -57,25 +57,25 @@ class Program:
         dispatch: Any = graph.decision(node_id="dispatch")
         for step in plan.steps:
             work = graph.step(_work, node_id=f"step:{step.id}")
-            dispatch = dispatch.branch(graph.match(Job, matches=lambda job, step=step: job.step is step).to(work))
+            dispatch = dispatch.branch(graph.match(StepJob, matches=lambda job, step=step: job.step is step).to(work))
             graph.add_edge(work, join)
-        more: Any = graph.match(list[Job], matches=lambda due: not isinstance(due, _Stop))
+        more: Any = graph.match(list[StepJob], matches=lambda due: not isinstance(due, _Stop))
         decision: Any = graph.decision(node_id="more").branch(graph.match(_Stop).to(graph.end_node))
         graph.add_edge(graph.start_node, route)
         graph.add_edge(route, decision.branch(more.map().to(dispatch)))
         graph.add_edge(join, route)
         self._graph = graph.build()
 
-    async def run(self, turn: Turn, walk: Walk | None = None) -> Walk:
+    async def run(self, turn: Turn, walk: PlanRun | None = None) -> PlanRun:
         """Raises `RunError` or `Suspended`."""
-        walk = walk or Walk(self._plan, self._nodes, turn)
+        walk = walk or PlanRun(self._plan, self._nodes, turn)
         stop = await self._graph.run(deps=_Deps(walk), inputs=[], infer_name=False)
         if stop.waiting:
             raise Suspended
         return walk
 
 
-async def _route(ctx: StepContext[None, _Deps, list[_Outcome]]) -> list[Job] | _Stop:
+async def _route(ctx: StepContext[None, _Deps, list[_Outcome]]) -> list[StepJob] | _Stop:
     walk = ctx.deps.walk
     for job, reply in ctx.inputs:
         if reply is None:
@@ -84,6 +84,6 @@ async def _route(ctx: StepContext[None, _Deps, list[_Outcome]]) -> list[Job] | _
     return await walk.advance() or _Stop(waiting=False)
 
 
-async def _work(ctx: StepContext[None, _Deps, Job]) -> _Outcome:
+async def _work(ctx: StepContext[None, _Deps, StepJob]) -> _Outcome:
     async with ctx.deps.seats[ctx.inputs.step.id]:
         return ctx.inputs, await perform(ctx.deps.walk, ctx.inputs)

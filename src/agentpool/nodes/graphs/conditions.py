@@ -11,17 +11,17 @@ from pydantic import ValidationError
 from agentpool import manifest
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.messages import Usage, as_json, as_text, now, parsed
-from agentpool.nodes.graphs.functions import Function
-from agentpool.nodes.graphs.plan import Test
+from agentpool.nodes.graphs.functions import UserFunction
+from agentpool.nodes.graphs.plan import EdgeCondition
 
-When = str | Callable[[Any], Any]
+ConditionSource = str | Callable[[Any], Any]
 """A condition in Python: a CEL expression, or a function of the output."""
 
 _FALSE = ("", "false", "none", "no", "0", "[]", "{}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Facts:
+class ConditionInputs:
     """All that a condition may look at."""
 
     output: Any
@@ -34,26 +34,28 @@ class Facts:
     seconds: float
 
 
-def as_test(when: When | None) -> Test | None:
+def as_condition(when: ConditionSource | None) -> EdgeCondition | None:
     """Raises `InvalidRequest`."""
     if when is None:
         return None
     if not isinstance(when, str):
-        function = Function.of(when)
-        return Test(manifest.CallableCondition.model_construct(predicate=function.name), {function.name: function})
+        function = UserFunction.of(when)
+        return EdgeCondition(
+            manifest.CallableCondition.model_construct(predicate=function.name), {function.name: function}
+        )
     try:
-        return Test(manifest.CelCondition(expression=when))
+        return EdgeCondition(manifest.CelCondition(expression=when))
     except ValidationError:
         raise InvalidRequest(f"{when!r} is not a CEL expression. One looks like: output.score > 3") from None
 
 
-async def holds(test: Test, facts: Facts) -> bool:
+async def holds(test: EdgeCondition, facts: ConditionInputs) -> bool:
     """Raises `RunError` if that cannot be told."""
     match condition := test.condition:
         case manifest.CompoundCondition():
             decisive = condition.type == "or"
             for part in condition.conditions:
-                if await holds(Test(part, test.functions), facts) == decisive:
+                if await holds(EdgeCondition(part, test.functions), facts) == decisive:
                     return decisive
             return not decisive
         case manifest.CallableCondition():

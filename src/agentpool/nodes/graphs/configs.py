@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from agentpool.errors import Problem
+from agentpool.errors import ManifestProblem
 from agentpool.manifest import (
     CallableCondition,
     CompoundCondition,
@@ -15,23 +15,23 @@ from agentpool.manifest import (
     import_object,
 )
 from agentpool.nodes.graphs.connections import Connection
-from agentpool.nodes.graphs.functions import Function, takes
-from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test, team_plan
+from agentpool.nodes.graphs.functions import UserFunction, takes
+from agentpool.nodes.graphs.plan import Edge, EdgeCondition, Plan, Step, team_plan
 
 
-class Plans:
+class ManifestPlans:
     """Reads a manifest's plans. No user code is imported before `import_functions`."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._functions: dict[Loc, Function] = {}
+        self._functions: dict[Loc, UserFunction] = {}
         self.plans = {name: self._team(name) for name in manifest.teams}
         self.plans |= {name: self._graph(name) for name in manifest.graphs}
         self.connections = {name: self._connections(name) for name in (*manifest.agents, *manifest.teams)}
 
-    def import_functions(self) -> list[Problem]:
+    def import_functions(self) -> list[ManifestProblem]:
         """Import every function that is named, and give what is wrong with them."""
-        problems: list[Problem] = []
+        problems: list[ManifestProblem] = []
         for loc, function in self._functions.items():
             try:
                 if not takes(function.load(), 1):
@@ -61,13 +61,13 @@ class Plans:
             edges.append(Edge(edge.from_, edge.to, condition, transform=transform, map=edge.map, label=edge.label))
         return Plan(tuple(steps), tuple(edges), graph.max_steps, graph.output)
 
-    def _test(self, condition: Condition | None, loc: Loc) -> Test | None:
-        return Test(condition, self._predicates(condition, loc)) if condition else None
+    def _test(self, condition: Condition | None, loc: Loc) -> EdgeCondition | None:
+        return EdgeCondition(condition, self._predicates(condition, loc)) if condition else None
 
-    def _predicates(self, condition: Condition, loc: Loc) -> dict[str, Function]:
+    def _predicates(self, condition: Condition, loc: Loc) -> dict[str, UserFunction]:
         if isinstance(condition, CallableCondition):
             return {condition.predicate: self._function(condition.predicate, (*loc, "predicate"))}
-        found: dict[str, Function] = {}
+        found: dict[str, UserFunction] = {}
         for index, part in enumerate(condition.conditions if isinstance(condition, CompoundCondition) else ()):
             found |= self._predicates(part, (*loc, "conditions", index))
         return found
@@ -84,8 +84,8 @@ class Plans:
             connections.append(Connection(link.name, link.connection_type, transform, only_if, until))
         return connections
 
-    def _function(self, import_path: str, loc: Loc) -> Function:
+    def _function(self, import_path: str, loc: Loc) -> UserFunction:
         folder = self._manifest.folder_of(str(loc[1]))
         load = cache(partial(import_object, import_path, folder))
-        self._functions[loc] = Function(import_path, load)
+        self._functions[loc] = UserFunction(import_path, load)
         return self._functions[loc]

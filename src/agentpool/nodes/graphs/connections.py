@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from agentpool.manifest import END, START
 from agentpool.messages import ChatMessage, Reply
-from agentpool.nodes.graphs.compiler import Program
-from agentpool.nodes.graphs.functions import Function
-from agentpool.nodes.graphs.plan import Edge, Plan, Step, Test, free_id
+from agentpool.nodes.graphs.compiler import CompiledPlan
+from agentpool.nodes.graphs.functions import UserFunction
+from agentpool.nodes.graphs.plan import Edge, EdgeCondition, Plan, Step, free_id
 from agentpool.nodes.node import AnyNode, ConnectionType, MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -23,12 +23,12 @@ class Connection(Generic[Target]):
 
     target: Target
     type: ConnectionType = "run"
-    transform: Function | None = None
-    filter_condition: Test | None = None
-    stop_condition: Test | None = None
+    transform: UserFunction | None = None
+    filter_condition: EdgeCondition | None = None
+    stop_condition: EdgeCondition | None = None
 
 
-def relay_plan(
+def connection_plan(
     sender: Target, connections_of: Callable[[Target], Sequence[Connection[Target]]], name_of: Callable[[Target], str]
 ) -> tuple[Plan, dict[str, Target]]:
     """The plan, and whom each of its steps stands for."""
@@ -53,16 +53,16 @@ def relay_plan(
     return plan, {step.id: target for (target, _), step in steps.items()}
 
 
-def relay_of(sender: AnyNode) -> tuple[Plan, dict[str, AnyNode]]:
-    return relay_plan(sender, lambda node: node.connections, lambda node: node.name)
+def connection_plan_of(sender: AnyNode) -> tuple[Plan, dict[str, AnyNode]]:
+    return connection_plan(sender, lambda node: node.connections, lambda node: node.name)
 
 
 async def relay(turn: Turn) -> Reply:
     """Have the turn's node answer, and pass that answer along its connections."""
     if _is_relaying(turn):
         return await turn.call_inline(_Alone(turn.node), "alone")
-    plan, nodes = relay_of(turn.node)
-    walk = await Program(plan, {step_id: _Alone(node) for step_id, node in nodes.items()}).run(turn)
+    plan, nodes = connection_plan_of(turn.node)
+    walk = await CompiledPlan(plan, {step_id: _Alone(node) for step_id, node in nodes.items()}).run(turn)
     return next(iter(walk.replies.values()))
 
 

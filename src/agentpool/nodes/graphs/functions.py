@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Function:
+class UserFunction:
     """A sync or async function of one value. It is loaded only when needed, so that drawing a plan imports nothing."""
 
     name: str
@@ -60,7 +60,7 @@ class FunctionNode(MessageNode[Any, Any]):
 
     kind = "function"
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: UserFunction) -> None:
         super().__init__(re.sub(r"\W", "", re.split(r"[.:]", function.name)[-1], flags=re.ASCII)[:64] or "function")
         self._function = function
 
@@ -69,7 +69,7 @@ class FunctionNode(MessageNode[Any, Any]):
 
 
 def as_node(member: Member) -> AnyNode:
-    return member if isinstance(member, MessageNode) else FunctionNode(Function.of(member))  # pyright: ignore[reportUnknownVariableType]
+    return member if isinstance(member, MessageNode) else FunctionNode(UserFunction.of(member))  # pyright: ignore[reportUnknownVariableType]
 
 
 def takes(function: Any, count: int) -> bool:

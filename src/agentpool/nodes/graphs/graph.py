@@ -9,9 +9,9 @@ from typing import Any
 from agentpool.errors import RunError
 from agentpool.manifest import END
 from agentpool.messages import ChatMessage, Reply
-from agentpool.nodes.graphs.compiler import Program
+from agentpool.nodes.graphs.compiler import CompiledPlan
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.graphs.walk import Walk, joined, restored
+from agentpool.nodes.graphs.walk import PlanRun, joined, restored
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -63,10 +63,10 @@ class Graph(MessageNode[Any, Any]):
         return self._conclude(await self._program.run(turn))
 
     @cached_property
-    def _program(self) -> Program:
-        return Program(self._plan, self._nodes)
+    def _program(self) -> CompiledPlan:
+        return CompiledPlan(self._plan, self._nodes)
 
-    def _conclude(self, walk: Walk) -> Reply:
+    def _conclude(self, walk: PlanRun) -> Reply:
         if not walk.ended:
             raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
         if (chosen := self._plan.output) is not None:

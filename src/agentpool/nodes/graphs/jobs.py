@@ -7,12 +7,12 @@ from typing import Any
 
 from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, Reply
-from agentpool.nodes.checkpoints import Visit, edit_of
-from agentpool.nodes.graphs.walk import Job, Walk
+from agentpool.nodes.checkpoints import StepVisit, edit_of
+from agentpool.nodes.graphs.walk import PlanRun, StepJob
 from agentpool.nodes.turn import Suspended, Turn
 
 
-async def perform(walk: Walk, job: Job) -> Reply | None:
+async def perform(walk: PlanRun, job: StepJob) -> Reply | None:
     """The job's reply, or None if it waits for an answer: as an exception, that would cancel the jobs beside it.
 
     Raises:
@@ -36,7 +36,7 @@ async def perform(walk: Walk, job: Job) -> Reply | None:
         raise RunError(f"In {turn.node.name}, {step.id} failed: {error}", error.failure.code) from error
 
 
-async def _call(walk: Walk, job: Job, *, inline: bool) -> Reply:
+async def _call(walk: PlanRun, job: StepJob, *, inline: bool) -> Reply:
     turn, step, node = walk.turn, job.step, walk.nodes[job.step.id]
 
     async def call(message: Reply) -> Reply:
@@ -44,7 +44,7 @@ async def _call(walk: Walk, job: Job, *, inline: bool) -> Reply:
             return await turn.call_inline(node, job.key)
         return await turn.call(node, message, job.key, with_history=True, time_limit=step.time_limit)
 
-    visit = Visit(turn, job.key, step.id, walk.round, inline=inline, stateful=walk.stateful)
+    visit = StepVisit(turn, job.key, step.id, walk.round, inline=inline, stateful=walk.stateful)
     try:
         message = turn.input if inline else _input(walk, job)
     except RunError as error:
@@ -59,7 +59,7 @@ async def _fail(error: RunError, _: Reply) -> Reply:
     raise error
 
 
-def _input(walk: Walk, job: Job) -> ChatMessage[Any]:
+def _input(walk: PlanRun, job: StepJob) -> ChatMessage[Any]:
     given = walk.given(job)
     message = ChatMessage(given.content, files=given.files)
     if walk.stateful:
@@ -83,7 +83,7 @@ def _context(turn: Turn, node: str) -> dict[str, str]:
     return _root(turn).recall(f"context:{node}") or {}
 
 
-def _tell(turn: Turn, job: Job) -> None:
+def _tell(turn: Turn, job: StepJob) -> None:
     told = {**_context(turn, job.step.node), f"{turn.path}/{job.key}": job.given.text}
     _root(turn).remember(f"context:{job.step.node}", told)
 

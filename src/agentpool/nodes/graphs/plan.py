@@ -9,28 +9,28 @@ from typing import Any, Literal, cast
 
 from agentpool.errors import RunError
 from agentpool.manifest import END, START, Condition
-from agentpool.nodes.graphs.functions import Function
+from agentpool.nodes.graphs.functions import UserFunction
 from agentpool.nodes.node import ConnectionType
 
 MAX_STEPS = 100
 
-Mode = Literal["sequential", "parallel"]
+TeamMode = Literal["sequential", "parallel"]
 OnError = Literal["stop", "continue"]
 
 
 @dataclass(frozen=True, slots=True)
-class Test:
+class EdgeCondition:
     """A condition, with the functions that it names."""
 
     condition: Condition
-    functions: Mapping[str, Function] = field(default_factory=dict[str, Function])
+    functions: Mapping[str, UserFunction] = field(default_factory=dict[str, UserFunction])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Router:
+class EdgeRouter:
     """A function that chooses among `ways`. It is asked once for all of their edges."""
 
-    function: Function
+    function: UserFunction
     ways: tuple[Any, ...]
 
     async def choose(self, output: Any) -> list[int]:
@@ -49,7 +49,7 @@ class Step:
     node: str
     prompt_template: str | None = None
     time_limit: float | None = None
-    function: Function | None = None
+    function: UserFunction | None = None
     """Set if `node` is an import path in a manifest."""
     action: ConnectionType = "run"
     """Whether the node answers the step's input, is only told of it, or hands it on unseen."""
@@ -62,11 +62,11 @@ class Step:
 class Edge:
     sources: tuple[str, ...]
     targets: tuple[str, ...]
-    condition: Test | None = None
-    stop_condition: Test | None = None
-    transform: Function | None = None
+    condition: EdgeCondition | None = None
+    stop_condition: EdgeCondition | None = None
+    transform: UserFunction | None = None
     map: bool = False
-    route: tuple[Router, int] | None = None
+    route: tuple[EdgeRouter, int] | None = None
     """It is taken if the router chooses the way at this place."""
     label: str | None = field(default=None, repr=False)
     conditional: bool = field(default=False, repr=False)
@@ -102,7 +102,7 @@ def sketch(*edges: tuple[str, str]) -> Plan:
 
 
 def team_plan(
-    mode: Mode, members: Sequence[Step], shared_prompt: str | None = None, on_error: OnError = "stop"
+    mode: TeamMode, members: Sequence[Step], shared_prompt: str | None = None, on_error: OnError = "stop"
 ) -> Plan:
     ids: list[str] = []
     for member in members:

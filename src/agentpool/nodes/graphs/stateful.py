@@ -12,11 +12,11 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.messages import ChatMessage, Reply, as_json
 from agentpool.nodes.contract import mistakes
-from agentpool.nodes.graphs.functions import Function, takes
+from agentpool.nodes.graphs.functions import UserFunction, takes
 from agentpool.nodes.graphs.plan import Plan
 from agentpool.nodes.graphs.step_context import StepContext
-from agentpool.nodes.graphs.walk import Job, Sources, Walk
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.graphs.walk import PlanRun, Sources, StepJob
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Suspended, Turn
 
@@ -27,7 +27,7 @@ Fields = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Shape(Generic[State]):
+class StateShape(Generic[State]):
     """A pydantic model, a dataclass or a TypedDict, and the way between it and JSON."""
 
     kind: type[State]
@@ -64,10 +64,12 @@ class Shape(Generic[State]):
         return as_json({name: getattr(state, name) for name in self.fields})
 
 
-class StateWalk(Walk):
+class StatefulPlanRun(PlanRun):
     stateful = True
 
-    def __init__(self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn, shape: Shape[Any], state: Fields) -> None:
+    def __init__(
+        self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn, shape: StateShape[Any], state: Fields
+    ) -> None:
         super().__init__(plan, nodes, turn)
         self._shape = shape
         self._state = state
@@ -76,7 +78,7 @@ class StateWalk(Walk):
     def state(self) -> Fields:
         return self._state
 
-    def given(self, job: Job) -> Reply:
+    def given(self, job: StepJob) -> Reply:
         return ChatMessage(self._state)
 
     def _change(self, changes: Mapping[str, Any]) -> None:
@@ -102,21 +104,23 @@ class StateStep(MessageNode[Any, Any]):
 
     kind = "function"
 
-    def __init__(self, name: str, function: Callable[..., Any], shape: Shape[Any], belongings: Belongings) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], shape: StateShape[Any], agent_folder: AgentFolder
+    ) -> None:
         """Raises `InvalidRequest`."""
         super().__init__(name)
         self._function = function
         self._shape = shape
-        self._belongings = belongings
+        self._agent_folder = agent_folder
         self._takes_context = takes(function, 2)
         if not (self._takes_context or takes(function, 1)):
             raise InvalidRequest(f"The step {name!r} must take (state) or (state, ctx).")
 
     async def process(self, turn: Turn) -> Fields:
         before: Fields = turn.input.content
-        state, context = self._shape.read(before), StepContext(turn, self._belongings)
+        state, context = self._shape.read(before), StepContext(turn, self._agent_folder)
         try:
-            result = await Function(self.name, lambda: self._bound(context))(state)
+            result = await UserFunction(self.name, lambda: self._bound(context))(state)
         except RunError:
             if context.is_waiting:
                 raise Suspended from None

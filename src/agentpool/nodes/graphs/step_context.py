@@ -11,7 +11,7 @@ from pydantic_ai.models import Model
 from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, as_text
 from agentpool.nodes.agent import Agent
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.turn import Suspended, Turn
 
@@ -19,7 +19,7 @@ from agentpool.nodes.turn import Suspended, Turn
 class StepContext:
     """If a call needs an approval, the step is stopped. It later runs again, without repeating finished calls."""
 
-    def __init__(self, turn: Turn, belongings: Belongings) -> None:
+    def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
         self.caller = turn.run.caller
         self.session_id = turn.run.session.id
         self.run_id = turn.run_id
@@ -27,8 +27,8 @@ class StepContext:
         self.files = (turn.parent or turn).input.files
         self.history = tuple(turn.conversation())
         """What was said before this run's input, oldest first. Each message has a `role` and a `text`."""
-        self.prompts = belongings.prompts
-        self.config: Any = belongings.config
+        self.prompts = agent_folder.prompts
+        self.config: Any = agent_folder.config
         self.is_waiting = False
         self._turn = turn
         self._asked: Counter[str] = Counter()

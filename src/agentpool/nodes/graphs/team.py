@@ -10,8 +10,8 @@ from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.graphs.functions import as_node
 from agentpool.nodes.graphs.graph import Graph
-from agentpool.nodes.graphs.plan import Mode, Plan, Step, team_plan
-from agentpool.nodes.graphs.walk import Walk, stop_reason_of
+from agentpool.nodes.graphs.plan import Plan, Step, TeamMode, team_plan
+from agentpool.nodes.graphs.walk import PlanRun, stop_reason_of
 from agentpool.nodes.node import AnyNode, Member
 
 
@@ -21,7 +21,7 @@ class Team(Graph):
     def __init__(
         self,
         name: str,
-        mode: Mode,
+        mode: TeamMode,
         plan: Plan,
         members: Sequence[AnyNode],
         *,
@@ -30,7 +30,7 @@ class Team(Graph):
     ) -> None:
         nodes = {step.id: member for step, member in zip(plan.steps, members, strict=True)}
         super().__init__(name, plan, nodes, description=description, display_name=display_name)
-        self.mode: Mode = mode
+        self.mode: TeamMode = mode
 
     @property
     def output_schema(self) -> dict[str, Any] | None:
@@ -42,7 +42,7 @@ class Team(Graph):
         pairs = zip(self.members, reply.messages, strict=True)
         return self._team_run(reply, [said if said.error else member.restore(said) for member, said in pairs])
 
-    def _conclude(self, walk: Walk) -> Reply:
+    def _conclude(self, walk: PlanRun) -> Reply:
         messages = [walk.outputs[step.id] for step in self.plan.steps]
         failures = [message.error for message in messages if message.error]
         if len(failures) == len(messages):
@@ -72,12 +72,12 @@ class Team(Graph):
 class _Combination(Team):
     """What `|` and `&` make."""
 
-    def __init__(self, mode: Mode, members: Sequence[AnyNode]) -> None:
+    def __init__(self, mode: TeamMode, members: Sequence[AnyNode]) -> None:
         name = ("-then-" if mode == "sequential" else "-and-").join(member.name for member in members)[:64]
         super().__init__(name, mode, team_plan(mode, [Step(member.name, member.name) for member in members]), members)
 
 
-def combine(mode: Mode, *operands: Member) -> Team:
+def combine(mode: TeamMode, *operands: Member) -> Team:
     """A team of the operands. A chain of one operator is one flat team, but a registered team stays a member."""
     members: list[AnyNode] = []
     for node in map(as_node, operands):

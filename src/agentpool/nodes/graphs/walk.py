@@ -20,8 +20,8 @@ from agentpool.manifest import END, START
 from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parsed
 from agentpool.nodes.checkpoints import edit_of, in_round, note_state
 from agentpool.nodes.contract import mistakes
-from agentpool.nodes.graphs.conditions import Facts, holds
-from agentpool.nodes.graphs.plan import Edge, Plan, Router, Step, Test
+from agentpool.nodes.graphs.conditions import ConditionInputs, holds
+from agentpool.nodes.graphs.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.turn import Turn
 
@@ -29,7 +29,7 @@ Sources = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class StepJob:
     """One call of a step's node. Its key is the step's id, the number of the visit and, in a map, of the item."""
 
     step: Step
@@ -40,7 +40,7 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class _Visit:
     step: Step
-    jobs: tuple[Job, ...]
+    jobs: tuple[StepJob, ...]
     mapped: bool
 
 
@@ -49,7 +49,7 @@ class _Joined(ChatMessage[Any]):
     parts: Mapping[str, Reply]
 
 
-class Walk:
+class PlanRun:
     stateful = False
     """Its steps are given its state."""
 
@@ -78,7 +78,7 @@ class Walk:
         self._began: float = turn.recall("began") or time.time()
         turn.remember("began", self._began)
 
-    async def advance(self) -> list[Job]:
+    async def advance(self) -> list[StepJob]:
         """Follow the edges of the steps that have just run, and give the next round's jobs: none if it is over.
 
         Raises:
@@ -103,7 +103,7 @@ class Walk:
         """What templates and conditions see."""
         return as_json({"input": self.turn.input.content, "output": output.content, "steps": self.state})
 
-    def given(self, job: Job) -> Reply:
+    def given(self, job: StepJob) -> Reply:
         """What has come over the edge to a job, as it was edited since."""
         return self._edited(job.given)
 
@@ -203,12 +203,12 @@ class Walk:
                 self._schedule(self._steps[target], inputs, mapped=edge.map)
         return True
 
-    async def _is_chosen(self, router: Router, way: int, index: int, output: Reply) -> bool:
+    async def _is_chosen(self, router: EdgeRouter, way: int, index: int, output: Reply) -> bool:
         key = in_round(self.round, f"edge:{index - way}:{self._crossings[index]}:route")
         return way in await self._once(key, lambda: router.choose(output.content))
 
-    async def _test(self, key: str, test: Test, edge: Edge, output: Reply) -> bool:
-        facts = Facts(
+    async def _test(self, key: str, test: EdgeCondition, edge: Edge, output: Reply) -> bool:
+        facts = ConditionInputs(
             output=output.content,
             variables=self.variables(output),
             messages=self._said.total(),
@@ -234,7 +234,7 @@ class Walk:
             raise RunError(message, "limit_exceeded")
         self._visits[step.id] += 1
         key = f"{quote(step.id, safe='')}:{self._visits[step.id]}"
-        jobs = (Job(step, f"{key}:{number}" if mapped else key, given) for number, given in enumerate(inputs, 1))
+        jobs = (StepJob(step, f"{key}:{number}" if mapped else key, given) for number, given in enumerate(inputs, 1))
         self._due.append(_Visit(step, tuple(jobs), mapped))
 
 

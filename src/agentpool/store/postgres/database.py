@@ -18,10 +18,10 @@ from sqlalchemy.exc import StatementError
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
 from agentpool.store import migrations, news
-from agentpool.store.database import AWAY, Database, Job, Jobs, collect
+from agentpool.store.database import AWAY, Database, DatabaseJob, Jobs, collect
 from agentpool.store.postgres import connections
 from agentpool.store.postgres.connections import FAILURES, cause_of, discard, is_lost, reason_of, send
-from agentpool.store.postgres.listener import EVERYTHING, Listener, notification
+from agentpool.store.postgres.listener import EVERYTHING, NotificationListener, notification
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class PostgresDatabase(Database):
         self.url = connections.completed(url)
         self._id = uuid.uuid4().hex
         self._connection: Connection | None = None
-        self._pending: deque[list[Job]] = deque()
+        self._pending: deque[list[DatabaseJob]] = deque()
         """The transactions to run, in their order."""
         self._in_doubt = False
         """The first of them may or may not have been committed."""
@@ -96,7 +96,7 @@ class PostgresDatabase(Database):
             raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 
     def _serve(self, connection: Connection, jobs: Jobs) -> None:
-        listener = Listener(self._engine, self._id, self._tell, lambda: self._repeated)
+        listener = NotificationListener(self._engine, self._id, self._tell, lambda: self._repeated)
         listener.start()
         closing = False
         while not closing:
@@ -174,7 +174,7 @@ class PostgresDatabase(Database):
                 job.error = Unavailable(AWAY)
             self._report(refused)
 
-    def _transact(self, connection: Connection, batch: list[Job]) -> Exception | None:
+    def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> Exception | None:
         """Commit the jobs, or else return what one of them raised. Raises `_Lost`."""
         modes = {job.mode for job in batch} - {"read"}
         try:
@@ -198,7 +198,7 @@ class PostgresDatabase(Database):
         self._in_doubt = False
         return None
 
-    def _run(self, connection: Connection, job: Job) -> set[str]:
+    def _run(self, connection: Connection, job: DatabaseJob) -> set[str]:
         """Return the topics of what the job wrote."""
         topics = connection.info[news.TOPICS] = set[str]()
         self._wrote = False
@@ -210,7 +210,7 @@ class PostgresDatabase(Database):
             self._wrote = True
 
 
-def _apart(batch: list[Job]) -> list[list[Job]]:
+def _apart(batch: list[DatabaseJob]) -> list[list[DatabaseJob]]:
     """Under the shared lock other replicas commit too, so a read among appends would not see a single moment."""
     if {job.mode for job in batch} != {"append", "read"}:
         return [batch]

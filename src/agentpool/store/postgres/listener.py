@@ -28,7 +28,7 @@ def notification(sender: str, topics: Collection[str]) -> str:
     return f"NOTIFY {CHANNEL}, '{sender} {told if plain and len(told) < MAX_PAYLOAD else EVERYTHING}'"
 
 
-class Listener(threading.Thread):
+class NotificationListener(threading.Thread):
     def __init__(
         self,
         engine: Engine,

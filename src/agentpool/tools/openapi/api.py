@@ -22,7 +22,7 @@ _SHOWN_HEADERS = re.compile(
 _SHORTEST_SECRET = 8  # blanking a shorter text would mangle ordinary words
 
 
-class Api:
+class ApiClient:
     def __init__(self, config: OpenApiConfig) -> None:
         self._config = config
         self._auth = auth_for(config.auth)

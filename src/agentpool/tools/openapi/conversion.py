@@ -26,8 +26,8 @@ from referencing.jsonschema import DRAFT202012
 from agentpool.manifest.openapi import KeyAuthConfig, OpenApiConfig
 from agentpool.tools.functions import Confirm, ToolSetupError, needs_approval
 from agentpool.tools.names import ToolOrigin, assign_names
-from agentpool.tools.openapi.api import Api
-from agentpool.tools.openapi.document import Operation, all_operations, base_urls, choose_operations, read_document
+from agentpool.tools.openapi.api import ApiClient
+from agentpool.tools.openapi.document import ApiOperation, all_operations, base_urls, choose_operations, read_document
 from agentpool.tools.openapi.validation import validator_for
 
 _SAFE_METHODS = ("get", "head", "options")
@@ -42,7 +42,7 @@ def convert(config: OpenApiConfig, folder: Path, confirm: Confirm) -> list[Tool[
     routes = _routes(document, operations)
     prefix = f"{config.namespace}_" if config.namespace else ""
     names = assign_names([ToolOrigin(each.label, None, prefix + each.id) for each in operations], ())
-    api, director = Api(config), RequestDirector(SchemaPath.from_dict(document), allow_path_slashes=True)
+    api, director = ApiClient(config), RequestDirector(SchemaPath.from_dict(document), allow_path_slashes=True)
     every = all_operations(document)
     tools: list[Tool[Any]] = []
     for name, operation, url in zip(names, operations, base_urls(document, operations, config), strict=True):
@@ -67,14 +67,14 @@ def convert(config: OpenApiConfig, folder: Path, confirm: Confirm) -> list[Tool[
 class _Endpoint:
     def __init__(
         self,
-        api: Api,
+        api: ApiClient,
         director: RequestDirector,
         route: HTTPRoute,
         schema: dict[str, Any],
         url: str,
         changes: bool,
-        operation: Operation,
-        every: Sequence[Operation],
+        operation: ApiOperation,
+        every: Sequence[ApiOperation],
     ) -> None:
         self._api = api
         self._director = director
@@ -168,7 +168,7 @@ def _references(value: object) -> Iterator[str]:
             yield from _references(inner)
 
 
-def _routes(document: dict[str, Any], operations: Sequence[Operation]) -> dict[str, HTTPRoute]:
+def _routes(document: dict[str, Any], operations: Sequence[ApiOperation]) -> dict[str, HTTPRoute]:
     """Converts only the requests of the chosen operations, so that a flaw elsewhere does no harm."""
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:

@@ -38,7 +38,7 @@ _Loader.add_constructor(_TIMESTAMP, _bool_or_text)
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
+class ApiOperation:
     method: str
     path: str
     fields: dict[str, Any]
@@ -95,14 +95,14 @@ def _has_credentials(config: OpenApiConfig) -> bool:
     return bool(config.auth or config.headers)
 
 
-def all_operations(document: dict[str, Any]) -> list[Operation]:
+def all_operations(document: dict[str, Any]) -> list[ApiOperation]:
     items = {path: _map(item) for path, item in _map(document.get("paths")).items() if path.startswith("/")}
     if referring := next((path for path, item in items.items() if "$ref" in item), None):
         raise ToolSetupError(f"the path {referring} is a $ref; bundle the document so that it is written in place")
-    return [Operation(m, path, _map(item[m])) for path, item in items.items() for m in _METHODS if m in item]
+    return [ApiOperation(m, path, _map(item[m])) for path, item in items.items() for m in _METHODS if m in item]
 
 
-def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[Operation]:
+def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[ApiOperation]:
     every = all_operations(document)
     for key in ("include", "exclude", "read_only"):
         for pattern in getattr(config, key) or ():
@@ -116,7 +116,7 @@ def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[O
     raise ToolSetupError("no operation of the OpenAPI document is left; check its paths, `include` and `exclude`")
 
 
-def base_urls(document: dict[str, Any], operations: Sequence[Operation], config: OpenApiConfig) -> list[str]:
+def base_urls(document: dict[str, Any], operations: Sequence[ApiOperation], config: OpenApiConfig) -> list[str]:
     """Where each operation is sent. Credentials go to one origin only."""
     if config.base_url:
         return [config.base_url] * len(operations)
@@ -130,7 +130,7 @@ def base_urls(document: dict[str, Any], operations: Sequence[Operation], config:
     return [str(url) for url in urls]
 
 
-def _server_of(document: dict[str, Any], operation: Operation, config: OpenApiConfig) -> httpx2.URL:
+def _server_of(document: dict[str, Any], operation: ApiOperation, config: OpenApiConfig) -> httpx2.URL:
     servers = operation.fields.get("servers") or document["paths"][operation.path].get("servers")
     server = (servers or document.get("servers") or [{"url": "/"}])[0]
     address: str = server["url"]

@@ -16,11 +16,11 @@ from agentpool.store import Cursor, Run
 from agentpool_server.answers import current_run, settle, too_late
 from agentpool_server.narration import describe
 from agentpool_server.openai_api_server.chat.questions import asked_in, decision_in, is_unclear, own_question_in
-from agentpool_server.replies import UNCLEAR_REPLY, Decision, read_reply
+from agentpool_server.replies import UNCLEAR_REPLY, TextDecision, read_reply
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class ChatSegment:
     """The part of a run that one completion tells."""
 
     run: Run
@@ -41,21 +41,21 @@ class TextReply:
     """None if the message seems to hold an answer, but not one that counts."""
 
 
-class Approvals:
+class ChatApprovals:
     def __init__(self, pool: AgentPool, caller: Caller, session: str | None) -> None:
         self._runner = pool.runner
         self._sessions = pool.sessions
         self._caller = caller
         self._session = session
 
-    async def answer(self, conversation: Sequence[Message]) -> Stretch | None:
+    async def answer(self, conversation: Sequence[Message]) -> ChatSegment | None:
         """Take the last message as an answer, or give None if it is not one. Raises as `read` does."""
         if (reply := await self.read(conversation)) is None:
             return None
         if reply.answer:
             return await self._settle(reply.asked, reply.answer)
         run = await self._runner.get(self._caller, reply.asked[0].run_id)
-        return Stretch(run, run.cursor, UNCLEAR_REPLY, _outcome(run))
+        return ChatSegment(run, run.cursor, UNCLEAR_REPLY, _outcome(run))
 
     async def read(self, conversation: Sequence[Message]) -> TextReply | None:
         """What the last message answers, or None if it is an ordinary one.
@@ -105,7 +105,7 @@ class Approvals:
             shown.append(interrupt)
         return shown
 
-    async def _of_session(self, decision: Decision | None) -> list[Interrupt]:
+    async def _of_session(self, decision: TextDecision | None) -> list[Interrupt]:
         """What the session waits for or, if another client was quicker, what its last run waited for."""
         if self._session is None:
             return []
@@ -119,10 +119,10 @@ class Approvals:
             return list(run.interrupts)
         return await self._runner.interrupts_of(self._caller, run.id)
 
-    async def _settle(self, chosen: Sequence[Interrupt], answer: Answer) -> Stretch:
+    async def _settle(self, chosen: Sequence[Interrupt], answer: Answer) -> ChatSegment:
         run, after, late = await settle(self._runner, self._caller, {interrupt.id: answer for interrupt in chosen})
         notice = "\n".join(map(too_late, late))
-        return Stretch(run, after, notice) if after else Stretch(run, run.cursor, notice, _outcome(run))
+        return ChatSegment(run, after, notice) if after else ChatSegment(run, run.cursor, notice, _outcome(run))
 
 
 def _outcome(run: Run) -> list[Event]:

@@ -13,12 +13,12 @@ from agentpool.requests import RunRequest
 from agentpool_server.auxiliary import as_auxiliary, is_auxiliary
 from agentpool_server.mixins import RunFollower
 from agentpool_server.openai_api_server.catalogue import node_for
-from agentpool_server.openai_api_server.chat.approvals import Approvals, Stretch
+from agentpool_server.openai_api_server.chat.approvals import ChatApprovals, ChatSegment
 from agentpool_server.openai_api_server.chat.converter import StreamedCompletion, WholeCompletion
 from agentpool_server.openai_api_server.chat.messages import conversation_in
 from agentpool_server.openai_api_server.chat.questions import without_approvals
 from agentpool_server.openai_api_server.chat.request import CompletionRequest
-from agentpool_server.openai_api_server.errors import ApiError
+from agentpool_server.openai_api_server.errors import OpenAiError
 from agentpool_server.sse import EventStream, encode
 from agentpool_server.streams import HEADERS
 from agentpool_server.web import caller_of, read_body, while_connected
@@ -26,7 +26,7 @@ from agentpool_server.web import caller_of, read_body, while_connected
 SESSION_HEADER = "x-session-id"
 
 
-class Completions:
+class CompletionEndpoint:
     def __init__(self, pool: AgentPool) -> None:
         self._pool = pool
 
@@ -40,7 +40,7 @@ class Completions:
             return self._stream(stretch, StreamedCompletion(stretch, body.model, with_usage=body.wants_usage), headers)
         completion = WholeCompletion(stretch, body.model)
         await while_connected(request.receive, self._collect(stretch, completion))
-        if isinstance(completion.outcome, ApiError):
+        if isinstance(completion.outcome, OpenAiError):
             return completion.outcome.response(headers)
         return Response(encode(completion.outcome), headers=headers, media_type="application/json")
 
@@ -57,15 +57,15 @@ class Completions:
         )
         return as_auxiliary(asked) if is_auxiliary(asked) else asked
 
-    async def _begin(self, asked: RunRequest) -> Stretch:
-        approvals = Approvals(self._pool, asked.caller, asked.session)
+    async def _begin(self, asked: RunRequest) -> ChatSegment:
+        approvals = ChatApprovals(self._pool, asked.caller, asked.session)
         if not asked.auxiliary and (answered := await approvals.answer(asked.messages)):
             return answered
-        return Stretch(
+        return ChatSegment(
             await self._pool.runner.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
         )
 
-    def _stream(self, stretch: Stretch, completion: StreamedCompletion, headers: dict[str, str]) -> Response:
+    def _stream(self, stretch: ChatSegment, completion: StreamedCompletion, headers: dict[str, str]) -> Response:
         if not stretch.past:
             run, after = stretch.run, stretch.after
             return EventStream(self._pool.runner, run, completion, after=after, owns=after is None, headers=headers)
@@ -74,7 +74,7 @@ class Completions:
         frames = completion.start() + completion.flush()
         return Response(frames, headers={**HEADERS, **headers}, media_type=EventStream.media_type)
 
-    async def _collect(self, stretch: Stretch, completion: WholeCompletion) -> None:
+    async def _collect(self, stretch: ChatSegment, completion: WholeCompletion) -> None:
         run, after = stretch.run, stretch.after
         for event in stretch.past:
             completion.take(event, run.cursor)

@@ -1,4 +1,4 @@
-"""A run's events as a completion. `Completion` decides what is said, so that both forms of it say the same."""
+"""A run's events as a completion. `CompletionConverter` decides what is said, so that both forms of it say the same."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from agentpool.events import (
 from agentpool.ids import new_id
 from agentpool.messages import StopReason, ToolCall, Usage
 from agentpool.store import Cursor
-from agentpool_server.narration import Narrator
-from agentpool_server.openai_api_server.chat.approvals import Stretch
+from agentpool_server.narration import PlainTextNarrator
+from agentpool_server.openai_api_server.chat.approvals import ChatSegment
 from agentpool_server.openai_api_server.chat.questions import question
-from agentpool_server.openai_api_server.errors import ApiError
-from agentpool_server.sse import Converter, encode, frame
+from agentpool_server.openai_api_server.errors import OpenAiError
+from agentpool_server.sse import EventConverter, encode, frame
 
 Channel = Literal["content", "reasoning_content"]
 
@@ -40,15 +40,15 @@ _FINISH_REASONS: dict[StopReason, str] = {
 }
 
 
-class Completion(ABC):
+class CompletionConverter(ABC):
     """Text comes in passages, which a blank line separates: a message, the members' narration, a word of ours."""
 
-    def __init__(self, stretch: Stretch, model: str) -> None:
+    def __init__(self, stretch: ChatSegment, model: str) -> None:
         self._envelope = {"id": f"chatcmpl-{new_id('msg')[4:]}", "created": int(time.time()), "model": model}
         self._session_id = stretch.run.session_id
         self._notice = stretch.notice
         self._reported = stretch.run.usage
-        self._narrator = Narrator(self._session_id)
+        self._narrator = PlainTextNarrator(self._session_id)
 
     def _give_notice(self) -> None:
         if self._notice:
@@ -77,7 +77,7 @@ class Completion(ABC):
                     self._say("reasoning_content", "narration", narration)
 
     def fail(self, failure: Failure) -> None:
-        self._fail(ApiError.of(Failure(failure.code, f"{self._notice} {failure.message}".lstrip())))
+        self._fail(OpenAiError.of(Failure(failure.code, f"{self._notice} {failure.message}".lstrip())))
 
     def _usage(self, total: Usage) -> dict[str, Any]:
         """What the run has used since it last waited, so that a conversation's completions add up."""
@@ -100,12 +100,12 @@ class Completion(ABC):
     def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def _fail(self, error: ApiError) -> None: ...
+    def _fail(self, error: OpenAiError) -> None: ...
 
 
-class WholeCompletion(Completion):
-    def __init__(self, stretch: Stretch, model: str) -> None:
-        self.outcome: dict[str, Any] | ApiError = ApiError(500, "The run gave no answer.", "internal")
+class WholeCompletion(CompletionConverter):
+    def __init__(self, stretch: ChatSegment, model: str) -> None:
+        self.outcome: dict[str, Any] | OpenAiError = OpenAiError(500, "The run gave no answer.", "internal")
         self._passages: dict[Channel, list[tuple[str, list[str]]]] = {"content": [], "reasoning_content": []}
         super().__init__(stretch, model)
         self._give_notice()
@@ -131,14 +131,14 @@ class WholeCompletion(Completion):
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
         self.outcome = {**self._envelope, "object": "chat.completion", "choices": [choice], "usage": usage}
 
-    def _fail(self, error: ApiError) -> None:
+    def _fail(self, error: OpenAiError) -> None:
         self.outcome = error
 
 
-class StreamedCompletion(Completion, Converter):
+class StreamedCompletion(CompletionConverter, EventConverter):
     joins_deltas = True
 
-    def __init__(self, stretch: Stretch, model: str, *, with_usage: bool) -> None:
+    def __init__(self, stretch: ChatSegment, model: str, *, with_usage: bool) -> None:
         self._with_usage = with_usage
         self._frames: list[bytes] = []
         self._passages: dict[Channel, str] = {}
@@ -189,7 +189,7 @@ class StreamedCompletion(Completion, Converter):
             self._frames.append(b'%s[],"usage":%s}\n\n' % (self._head, encode(usage)))
         self._frames.append(_DONE)
 
-    def _fail(self, error: ApiError) -> None:
+    def _fail(self, error: OpenAiError) -> None:
         self._frames.append(frame(error.body))
 
     def _chunk(self, delta: dict[str, Any], reason: bytes = b"null") -> bytes:

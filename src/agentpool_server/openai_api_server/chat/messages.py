@@ -22,40 +22,40 @@ def _as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else [] if value is None else value
 
 
-class Image(BaseModel):
+class ChatImage(BaseModel):
     url: str
 
 
-class Audio(BaseModel):
+class ChatAudio(BaseModel):
     data: str
     format: Literal["wav", "mp3"]
 
 
-class Document(BaseModel):
+class ChatDocument(BaseModel):
     file_data: str | None = None
     filename: str | None = None
 
 
-class ContentPart(BaseModel):
+class ChatContentPart(BaseModel):
     """Its content is in the field that `type` names."""
 
     type: Literal["text", "refusal", "image_url", "input_audio", "file"]
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[Image | None, BeforeValidator(_as_image)] = None
-    input_audio: Audio | None = None
-    file: Document | None = None
+    image_url: Annotated[ChatImage | None, BeforeValidator(_as_image)] = None
+    input_audio: ChatAudio | None = None
+    file: ChatDocument | None = None
 
     @cached_property
     def part(self) -> Text | File:
         match getattr(self, self.type):
             case str(text):
                 return Text(text)
-            case Image(url=url):
+            case ChatImage(url=url):
                 return read_image(url)
-            case Audio(data=data, format=encoding):
+            case ChatAudio(data=data, format=encoding):
                 return read_audio(data, encoding)
-            case Document(file_data=data, filename=name):
+            case ChatDocument(file_data=data, filename=name):
                 return read_document(data, name)
             case _:
                 raise ValueError(f"A part of the type {self.type} needs the field {self.type}")
@@ -66,15 +66,15 @@ class ContentPart(BaseModel):
         return self
 
 
-class Call(BaseModel):
+class ChatToolCall(BaseModel):
     id: str
     function: CalledFunction
 
 
-class SentMessage(BaseModel):
+class ChatRequestMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = []
-    tool_calls: list[Call] | None = None
+    content: Annotated[list[ChatContentPart], BeforeValidator(_as_parts)] = []
+    tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
 
     @property
@@ -88,11 +88,11 @@ class SentMessage(BaseModel):
         return self
 
 
-def instructions_in(sent: Sequence[SentMessage]) -> str | None:
+def instructions_in(sent: Sequence[ChatRequestMessage]) -> str | None:
     return "\n\n".join(m.text for m in sent if m.role in ("system", "developer") and m.text) or None
 
 
-def conversation_in(sent: Sequence[SentMessage]) -> Iterator[Message]:
+def conversation_in(sent: Sequence[ChatRequestMessage]) -> Iterator[Message]:
     tools: dict[str, str] = {}
     for message in sent:
         if message.role == "user":

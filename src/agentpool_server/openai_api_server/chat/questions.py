@@ -9,7 +9,7 @@ from dataclasses import replace
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message, Text
 from agentpool_server.narration import describe
-from agentpool_server.replies import UNCLEAR_REPLY, Decision, decision_among, holds_decision, how_to_reply
+from agentpool_server.replies import UNCLEAR_REPLY, TextDecision, decision_among, holds_decision, how_to_reply
 
 _HEADING = "Approval needed:"
 _QUESTION = re.compile(r"\s+```\r?\n(.+)\n```\s+Reply `approve` or `reject`[^\n]*\s*", re.DOTALL)
@@ -39,7 +39,7 @@ def own_question_in(message: Message) -> str | None:
     return found[1] if (found := _OWN_QUESTION.search(message.text)) else None
 
 
-def decision_in(message: Message) -> Decision | None:
+def decision_in(message: Message) -> TextDecision | None:
     texts = [part.text for part in message.parts if isinstance(part, Text)]
     return decision_among(texts) if message.role == "user" else None
 

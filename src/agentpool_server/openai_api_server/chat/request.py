@@ -7,25 +7,25 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from agentpool.requests import RunOptions
-from agentpool_server.openai_api_server.chat.messages import SentMessage, instructions_in
-from agentpool_server.openai_api_server.sampling import Effort, LogitBias, Sampling, Seed, Stop, TokenLimit
-from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
+from agentpool_server.openai_api_server.chat.messages import ChatRequestMessage, instructions_in
+from agentpool_server.openai_api_server.sampling import Effort, LogitBias, SamplingSettings, Seed, Stop, TokenLimit
+from agentpool_server.openai_api_server.tools import ClientFunction, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
 
 
-class Tool(BaseModel):
+class ChatTool(BaseModel):
     type: Literal["function"] = "function"
-    function: Function
+    function: ClientFunction
 
 
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    tools: list[ChatTool]
 
 
-class Choice(BaseModel):
+class ChatToolChoice(BaseModel):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
-    function: Function | None = None
+    function: ClientFunction | None = None
     allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="after")
@@ -68,14 +68,14 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class CompletionRequest(Sampling):
+class CompletionRequest(SamplingSettings):
     model: str
-    messages: list[SentMessage] = Field(min_length=1)
+    messages: list[ChatRequestMessage] = Field(min_length=1)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = None
-    tools: list[Tool] | None = None
-    tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
+    tools: list[ChatTool] | None = None
+    tool_choice: Annotated[ChatToolChoice | None, BeforeValidator(as_choice)] = None
     response_format: ResponseFormat | None = None
 
     max_tokens: TokenLimit = None

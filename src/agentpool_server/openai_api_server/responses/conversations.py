@@ -15,13 +15,13 @@ from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.messages import Message, Part, ToolCall, ToolResult
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
-from agentpool.runs.histories import History, read_history
+from agentpool.runs.histories import SessionHistory, read_history
 from agentpool.store import Session
 from agentpool_server.openai_api_server.chat.questions import without_approvals
 from agentpool_server.openai_api_server.errors import naming_fields
 from agentpool_server.openai_api_server.responses.inputs import InputItem, messages_in
 from agentpool_server.openai_api_server.responses.items import (
-    Guidance,
+    InstructionItem,
     Item,
     approval_item,
     as_response,
@@ -37,29 +37,31 @@ from agentpool_server.web import InvalidBody, caller_of, read_body
 _GUIDANCE = "responses.guidance"
 
 
-class Creation(BaseModel):
+class NewConversation(BaseModel):
     items: list[InputItem] | None = None
     metadata: dict[str, str] | None = None
 
 
-class Update(BaseModel):
+class ConversationUpdate(BaseModel):
     metadata: dict[str, str] | None
 
 
-class Addition(BaseModel):
+class NewConversationItems(BaseModel):
     items: list[InputItem] = Field(min_length=1)
 
 
-async def guidance_of(pool: AgentPool, caller: Caller, session_id: str) -> list[Guidance]:
-    return [Guidance.model_validate(n.value) for n in await pool.notes.find(caller, _GUIDANCE, session_id=session_id)]
+async def guidance_of(pool: AgentPool, caller: Caller, session_id: str) -> list[InstructionItem]:
+    return [
+        InstructionItem.model_validate(n.value) for n in await pool.notes.find(caller, _GUIDANCE, session_id=session_id)
+    ]
 
 
-async def keep_guidance(pool: AgentPool, session_id: str, added: Iterable[Guidance]) -> None:
+async def keep_guidance(pool: AgentPool, session_id: str, added: Iterable[InstructionItem]) -> None:
     for guidance in added:
         await pool.notes.put(session_id, _GUIDANCE, guidance.id, guidance.model_dump(mode="json"))
 
 
-class Conversations:
+class ConversationEndpoints:
     def __init__(self, pool: AgentPool) -> None:
         self._pool = pool
         self._sessions = pool.sessions
@@ -79,7 +81,7 @@ class Conversations:
         return [Route(path, naming_fields(endpoint), methods=[method]) for method, path, endpoint in endpoints]
 
     async def create(self, request: Request) -> Response:
-        body, caller = await read_body(request, Creation), caller_of(request)
+        body, caller = await read_body(request, NewConversation), caller_of(request)
         guidance, messages = _read(await resolved(self._pool, caller, body.items or ()), ())
         session = await self._sessions.create(caller, metadata=body.metadata)
         try:
@@ -93,7 +95,7 @@ class Conversations:
         return _shown(await self._find(request))
 
     async def update(self, request: Request) -> Response:
-        body, session = await read_body(request, Update), await self._find(request)
+        body, session = await read_body(request, ConversationUpdate), await self._find(request)
         return _shown(await self._sessions.update(caller_of(request), session.id, metadata=body.metadata or {}))
 
     async def delete(self, request: Request) -> Response:
@@ -105,7 +107,11 @@ class Conversations:
         return page_of(await self._items(caller_of(request), await self._find(request)), request)
 
     async def add_items(self, request: Request) -> Response:
-        body, caller, session = await read_body(request, Addition), caller_of(request), await self._find(request)
+        body, caller, session = (
+            await read_body(request, NewConversationItems),
+            caller_of(request),
+            await self._find(request),
+        )
         sent = await resolved(self._pool, caller, body.items)
         guidance, messages = _read(sent, (await self._history(caller, session)).messages)
         await self._add(caller, session, guidance, messages)
@@ -128,10 +134,12 @@ class Conversations:
     async def _find(self, request: Request) -> Session:
         return await self._sessions.get(caller_of(request), request.path_params["name"])
 
-    async def _history(self, caller: Caller, session: Session) -> History:
+    async def _history(self, caller: Caller, session: Session) -> SessionHistory:
         return await read_history(self._pool.get_context().storage, caller, session.id)
 
-    async def _add(self, caller: Caller, session: Session, guidance: list[Guidance], messages: list[Message]) -> None:
+    async def _add(
+        self, caller: Caller, session: Session, guidance: list[InstructionItem], messages: list[Message]
+    ) -> None:
         await self._sessions.append(caller, session.id, messages)
         await keep_guidance(self._pool, session.id, guidance)
 
@@ -153,7 +161,7 @@ class Conversations:
         return said + [approval_item(i) for run in await runner.unfinished(caller, session.id) for i in run.interrupts]
 
 
-def _read(sent: Sequence[InputItem], transcript: Sequence[Message]) -> tuple[list[Guidance], list[Message]]:
+def _read(sent: Sequence[InputItem], transcript: Sequence[Message]) -> tuple[list[InstructionItem], list[Message]]:
     guidance = guidance_in(sent)
     messages = [m for m in without_approvals(messages_in(sent, transcript)) if m.parts or m.role != "assistant"]
     calls = {call.id for message in (*transcript, *messages) for call in message.calls}
@@ -164,7 +172,7 @@ def _read(sent: Sequence[InputItem], transcript: Sequence[Message]) -> tuple[lis
     return guidance, messages
 
 
-def _in_order(said: Iterable[tuple[datetime, Item]], guidance: Iterable[Guidance]) -> list[Item]:
+def _in_order(said: Iterable[tuple[datetime, Item]], guidance: Iterable[InstructionItem]) -> list[Item]:
     """The transcript keeps its own order, which is not that of time where a message was queued."""
     timed = list(said)
     for each in guidance:

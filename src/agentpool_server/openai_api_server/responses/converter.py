@@ -22,14 +22,14 @@ from agentpool.events import (
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, Usage, now
 from agentpool.store import Cursor
-from agentpool_server.narration import Narrator
+from agentpool_server.narration import PlainTextNarrator
 from agentpool_server.openai_api_server.chat.converter import WITHDRAWN
 from agentpool_server.openai_api_server.chat.questions import question
-from agentpool_server.openai_api_server.errors import ApiError
+from agentpool_server.openai_api_server.errors import OpenAiError
 from agentpool_server.openai_api_server.responses.items import approval_item, call_item
-from agentpool_server.openai_api_server.responses.output import Output
-from agentpool_server.openai_api_server.responses.stretch import Stretch, View
-from agentpool_server.sse import Converter, frame
+from agentpool_server.openai_api_server.responses.output import ResponseOutput
+from agentpool_server.openai_api_server.responses.stretch import ResponseState, StoredResponse
+from agentpool_server.sse import EventConverter, frame
 
 _NARRATION = "narration"
 _INCOMPLETE = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
@@ -37,7 +37,7 @@ _INCOMPLETE = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
 _ERROR_CODES = {"model_rate_limited": "rate_limit_exceeded", "invalid_input": "invalid_prompt"}
 
 
-def resource(stretch: Stretch, status: str, **fields: Any) -> dict[str, Any]:
+def resource(stretch: StoredResponse, status: str, **fields: Any) -> dict[str, Any]:
     unset = ("completed_at", "error", "incomplete_details", "usage", "max_tool_calls", "safety_identifier")
     return {
         "id": stretch.id,
@@ -55,17 +55,17 @@ def resource(stretch: Stretch, status: str, **fields: Any) -> dict[str, Any]:
     }
 
 
-class ResponseConverter(Converter):
+class ResponseConverter(EventConverter):
     """Makes frames for the events after `starting_after`, by default for none."""
 
-    def __init__(self, view: View, starting_after: float = math.inf) -> None:
+    def __init__(self, view: ResponseState, starting_after: float = math.inf) -> None:
         stretch = self._stretch = view.stretch
         self.response = resource(stretch, "in_progress")
-        self.error: ApiError | None = None
+        self.error: OpenAiError | None = None
         self._run = view.run
         self._session_id = view.run.session_id
-        self._narrator = Narrator(self._session_id)
-        self._output = Output(stretch.id, starting_after)
+        self._narrator = PlainTextNarrator(self._session_id)
+        self._output = ResponseOutput(stretch.id, starting_after)
         created = resource(stretch, "queued") if stretch.echo["background"] else self.response
         self._output.emit("response.created", response=created)
         self._output.emit("response.in_progress", response=self.response)
@@ -110,7 +110,7 @@ class ResponseConverter(Converter):
 
     def cut(self, reason: str) -> bytes:
         # It takes no number of its own: the run may go on, and a client resumes after the last number that it saw.
-        error = _both_shapes(ApiError.of(Failure("interrupted", reason)))
+        error = _both_shapes(OpenAiError.of(Failure("interrupted", reason)))
         return self.flush() + frame({"type": "error", "sequence_number": self._output.number, **error}, event="error")
 
     def _ask(self, interrupts: Sequence[Interrupt]) -> None:
@@ -152,7 +152,7 @@ class ResponseConverter(Converter):
 
     def _fail(self, status: str, failure: Failure) -> None:
         self._output.close("incomplete")
-        self.error = ApiError.of(failure)
+        self.error = OpenAiError.of(failure)
         self._output.emit("error", **_both_shapes(self.error))
         error = {"code": _ERROR_CODES.get(failure.code, "server_error"), "message": failure.message}
         self._end("failed", status, error=error if status == "failed" else None)
@@ -172,6 +172,6 @@ class ResponseConverter(Converter):
         }
 
 
-def _both_shapes(error: ApiError) -> dict[str, Any]:
+def _both_shapes(error: OpenAiError) -> dict[str, Any]:
     """OpenAI has the fields at the top, and Open Responses nests them. The Python SDK raises only for the latter."""
     return {"code": error.code, "message": error.message, "param": error.param, **error.body}

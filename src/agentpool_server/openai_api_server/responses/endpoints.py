@@ -12,24 +12,24 @@ from agentpool.pool import AgentPool
 from agentpool.store import Cursor
 from agentpool_server.mixins import RunFollower
 from agentpool_server.openai_api_server.chat.completions import SESSION_HEADER
-from agentpool_server.openai_api_server.errors import ApiError, naming_fields
+from agentpool_server.openai_api_server.errors import OpenAiError, naming_fields
 from agentpool_server.openai_api_server.responses.converter import ResponseConverter, resource
-from agentpool_server.openai_api_server.responses.intake import Intake
+from agentpool_server.openai_api_server.responses.intake import ResponseStarter
 from agentpool_server.openai_api_server.responses.items import as_response, page_of
 from agentpool_server.openai_api_server.responses.references import resolved
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
-from agentpool_server.openai_api_server.responses.stretch import NOTE, View
+from agentpool_server.openai_api_server.responses.stretch import NOTE, ResponseState
 from agentpool_server.sse import EventStream
 from agentpool_server.streams import HEADERS
 from agentpool_server.web import InvalidBody, caller_of, read_body, read_query, while_connected
 
 
-class Retrieval(BaseModel):
+class RetrievalQuery(BaseModel):
     stream: bool = False
     starting_after: NonNegativeInt | None = None
 
 
-class Responses:
+class ResponseEndpoints:
     def __init__(self, pool: AgentPool) -> None:
         self._pool = pool
 
@@ -47,7 +47,9 @@ class Responses:
     async def create(self, request: Request) -> Response:
         body = await read_body(request, ResponseRequest)
         body.input = await resolved(self._pool, caller_of(request), body.input)
-        view = await Intake(self._pool, caller_of(request), body, request.headers.get("user-agent", "")).begin()
+        view = await ResponseStarter(
+            self._pool, caller_of(request), body, request.headers.get("user-agent", "")
+        ).begin()
         owns = view.stretch.since is None
         if body.stream:
             return await self._stream(request, view, -1, owns=owns)
@@ -56,11 +58,11 @@ class Responses:
         try:
             told = await while_connected(request.receive, self._tell(request, view, ResponseConverter(view), owns=owns))
         except Unavailable as error:  # not the usual refusal, which the SDKs would repeat
-            return ApiError.of(Failure("interrupted", str(error))).response(_headers(view))
+            return OpenAiError.of(Failure("interrupted", str(error))).response(_headers(view))
         return told.error.response(_headers(view)) if told.error else as_response(told.response, _headers(view))
 
     async def retrieve(self, request: Request) -> Response:
-        query = read_query(request, Retrieval)
+        query = read_query(request, RetrievalQuery)
         view = await self._find(request)
         if query.stream:
             if query.starting_after is not None and view.pruned:
@@ -85,17 +87,19 @@ class Responses:
     async def input_items(self, request: Request) -> Response:
         return page_of((await self._find(request)).stretch.input, request)
 
-    async def _find(self, request: Request) -> View:
-        return await View.find(self._pool, caller_of(request), f"resp_{request.path_params['key']}")
+    async def _find(self, request: Request) -> ResponseState:
+        return await ResponseState.find(self._pool, caller_of(request), f"resp_{request.path_params['key']}")
 
-    async def _stop(self, request: Request, view: View) -> None:
+    async def _stop(self, request: Request, view: ResponseState) -> None:
         if not view.stopped:
             await self._pool.runner.cancel(caller_of(request), view.run.id)
 
-    async def _outcome(self, request: Request, view: View) -> Response:
+    async def _outcome(self, request: Request, view: ResponseState) -> Response:
         return as_response((await self._tell(request, view, ResponseConverter(view))).response, _headers(view))
 
-    async def _stream(self, request: Request, view: View, starting_after: int, *, owns: bool = False) -> Response:
+    async def _stream(
+        self, request: Request, view: ResponseState, starting_after: int, *, owns: bool = False
+    ) -> Response:
         converter = ResponseConverter(view, starting_after)
         if after := _start_in_log(view):
             runner = self._pool.runner
@@ -104,7 +108,7 @@ class Responses:
         return Response(frames, headers={**HEADERS, **_headers(view)}, media_type=EventStream.media_type)
 
     async def _tell(
-        self, request: Request, view: View, converter: ResponseConverter, *, owns: bool = False
+        self, request: Request, view: ResponseState, converter: ResponseConverter, *, owns: bool = False
     ) -> ResponseConverter:
         """Give the converter the whole stretch, waiting for its end if need be."""
         run = view.run
@@ -117,9 +121,9 @@ class Responses:
         return converter
 
 
-def _start_in_log(view: View) -> Cursor | None:
+def _start_in_log(view: ResponseState) -> Cursor | None:
     return None if view.stretch.after is None or view.pruned else Cursor(view.run.id, view.stretch.after)
 
 
-def _headers(view: View) -> dict[str, str]:
+def _headers(view: ResponseState) -> dict[str, str]:
     return {SESSION_HEADER: view.run.session_id}

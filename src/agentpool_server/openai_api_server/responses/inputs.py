@@ -27,7 +27,7 @@ def _typed(value: object) -> object:
     return {**item, "type": kind}
 
 
-class ContentPart(BaseModel):
+class InputContentPart(BaseModel):
     type: Literal["input_text", "output_text", "refusal", "input_image", "input_file"]
     text: str | None = None
     refusal: str | None = None
@@ -57,10 +57,10 @@ class ContentPart(BaseModel):
         return self
 
 
-Content = Annotated[list[ContentPart], BeforeValidator(_as_parts)]
+Content = Annotated[list[InputContentPart], BeforeValidator(_as_parts)]
 
 
-class SentMessage(BaseModel):
+class InputMessage(BaseModel):
     type: Literal["message"]
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"]
@@ -93,7 +93,7 @@ class ApprovalResponse(BaseModel):
     reason: str | None = None
 
 
-class Aside(BaseModel):
+class IgnoredItem(BaseModel):
     """What the client was shown along the way. The model does not get it back."""
 
     type: Literal["reasoning", "mcp_approval_request", "mcp_call", "mcp_list_tools"]
@@ -105,7 +105,7 @@ class ItemReference(BaseModel):
 
 
 InputItem = Annotated[
-    SentMessage | FunctionCall | FunctionOutput | ApprovalResponse | Aside | ItemReference,
+    InputMessage | FunctionCall | FunctionOutput | ApprovalResponse | IgnoredItem | ItemReference,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
@@ -119,9 +119,9 @@ def messages_in(
     messages: list[Message] = []
     for item in items:
         match item:
-            case SentMessage(role="user"):
+            case InputMessage(role="user"):
                 messages.append(Message("user", tuple(sent.part for sent in item.content)))
-            case SentMessage(role="assistant") if item.text:
+            case InputMessage(role="assistant") if item.text:
                 _add_to_turn(messages, Text(item.text))
                 if with_ids and item.id and all(message.id != item.id for message in messages):
                     messages[-1] = replace(messages[-1], id=item.id)
@@ -145,9 +145,9 @@ def approvals_in(items: Iterable[InputItem]) -> tuple[list[ApprovalResponse], li
         match item:
             case ApprovalResponse():
                 last.append(item)
-            case SentMessage(role="user") | FunctionOutput():
+            case InputMessage(role="user") | FunctionOutput():
                 overtaken, last = [*overtaken, *last], []
-            case SentMessage(role="assistant") | FunctionCall():
+            case InputMessage(role="assistant") | FunctionCall():
                 overtaken, last = [], []
             case _:
                 pass
@@ -163,5 +163,5 @@ def _add_to_turn(messages: list[Message], part: Text | ToolCall) -> None:
         messages.append(Message("assistant", (part,)))
 
 
-def _text_of(content: Iterable[ContentPart]) -> str:
+def _text_of(content: Iterable[InputContentPart]) -> str:
     return "\n\n".join(sent.part.text for sent in content if isinstance(sent.part, Text))

@@ -15,7 +15,7 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.runs.histories import read_history
 from agentpool_server.auxiliary import as_auxiliary, is_auxiliary
 from agentpool_server.openai_api_server.catalogue import node_for
-from agentpool_server.openai_api_server.chat.approvals import Approvals
+from agentpool_server.openai_api_server.chat.approvals import ChatApprovals
 from agentpool_server.openai_api_server.chat.questions import question, without_approvals
 from agentpool_server.openai_api_server.responses.approvals import ALONE, Standing, check_closed, take, take_text
 from agentpool_server.openai_api_server.responses.conversations import guidance_of, keep_guidance
@@ -25,15 +25,15 @@ from agentpool_server.openai_api_server.responses.inputs import (
     approvals_in,
     messages_in,
 )
-from agentpool_server.openai_api_server.responses.items import Guidance, Item, guidance_in, items_of
+from agentpool_server.openai_api_server.responses.items import InstructionItem, Item, guidance_in, items_of
 from agentpool_server.openai_api_server.responses.request import ResponseRequest
-from agentpool_server.openai_api_server.responses.stretch import NOTE, ApprovalForm, Stretch, View
+from agentpool_server.openai_api_server.responses.stretch import NOTE, ApprovalForm, ResponseState, StoredResponse
 
 # A program that uses OpenAI's SDK directly can read either form. Frameworks built on it send a name of their own.
 _OPENAI_SDK = re.compile(r"(Async)?(Azure)?OpenAI(Client\w*)?/")
 
 
-class Intake:
+class ResponseStarter:
     def __init__(self, pool: AgentPool, caller: Caller, body: ResponseRequest, user_agent: str) -> None:
         self._pool = pool
         self._caller = caller
@@ -43,10 +43,14 @@ class Intake:
             "items" if body.knows_approval_items else "both" if _OPENAI_SDK.match(user_agent) else "text"
         )
 
-    async def begin(self) -> View:
+    async def begin(self) -> ResponseState:
         pool, body = self._pool, self._body
         node_for(pool, self._caller, body.model)
-        previous = await View.find(pool, self._caller, body.previous_response_id) if body.previous_response_id else None
+        previous = (
+            await ResponseState.find(pool, self._caller, body.previous_response_id)
+            if body.previous_response_id
+            else None
+        )
         session_id, inherited = (
             (previous.run.session_id, previous.stretch.guidance) if previous else await self._named()
         )
@@ -70,7 +74,7 @@ class Intake:
             await pool.notes.put(view.run.session_id, NOTE, view.stretch.id, view.stretch.model_dump(mode="json"))
         return view
 
-    async def _named(self) -> tuple[str | None, list[Guidance]]:
+    async def _named(self) -> tuple[str | None, list[InstructionItem]]:
         """The session that `conversation` names, if it exists yet, and its guidance."""
         if self._body.conversation:
             with suppress(NotFound):
@@ -78,7 +82,9 @@ class Intake:
                 return session.id, await guidance_of(self._pool, self._caller, session.id)
         return None, []
 
-    async def _answer(self, answers: list[ApprovalResponse], session_id: str | None, guidance: list[Guidance]) -> View:
+    async def _answer(
+        self, answers: list[ApprovalResponse], session_id: str | None, guidance: list[InstructionItem]
+    ) -> ResponseState:
         body = self._body
         if body.conversation and session_id is None:
             raise NotFound(f"There is no conversation {body.conversation!r}.")
@@ -89,20 +95,26 @@ class Intake:
         return await self._after_answer(standing, items, guidance)
 
     async def _answer_in_text(
-        self, sent: Sequence[Message], previous: View | None, session_id: str | None, guidance: list[Guidance]
-    ) -> View | None:
+        self,
+        sent: Sequence[Message],
+        previous: ResponseState | None,
+        session_id: str | None,
+        guidance: list[InstructionItem],
+    ) -> ResponseState | None:
         """Take the last message as in Chat Completions, or give None if it is no answer."""
         if self._form == "items" or not sent:
             return None
         shown = [Message("assistant", (Text(question(previous.asked)),))] if previous and previous.asked else []
-        approvals = Approvals(self._pool, self._caller, None if previous else session_id)
+        approvals = ChatApprovals(self._pool, self._caller, None if previous else session_id)
         if (reply := await approvals.read([*shown, *sent])) is None:
             return None
         items = [item for _, item in items_of(sent[-1:], with_data=False)]
         return await self._after_answer(await take_text(self._pool.runner, self._caller, reply), items, guidance)
 
-    async def _after_answer(self, standing: Standing, items: list[Item], guidance: list[Guidance]) -> View:
-        stretch = Stretch(
+    async def _after_answer(
+        self, standing: Standing, items: list[Item], guidance: list[InstructionItem]
+    ) -> ResponseState:
+        stretch = StoredResponse(
             run_id=standing.run.id,
             echo=self._body.echo(),
             input=items,
@@ -114,9 +126,9 @@ class Intake:
             reported=standing.run.usage,
             notice=standing.notice,
         )
-        return await View.of(self._pool, self._caller, stretch)
+        return await ResponseState.of(self._pool, self._caller, stretch)
 
-    def _request(self, guidance: list[Guidance]) -> RunRequest:
+    def _request(self, guidance: list[InstructionItem]) -> RunRequest:
         """As it would be in a session of its own."""
         body = self._body
         return RunRequest(
@@ -131,8 +143,8 @@ class Intake:
         )
 
     async def _ask(
-        self, asked: RunRequest, previous: View | None, session_id: str | None, guidance: list[Guidance]
-    ) -> View:
+        self, asked: RunRequest, previous: ResponseState | None, session_id: str | None, guidance: list[InstructionItem]
+    ) -> ResponseState:
         body = self._body
         if not asked.messages:
             raise InvalidRequest("There is nothing to answer: the input needs a user's message or a function's output.")
@@ -143,14 +155,16 @@ class Intake:
             asked = replace(asked, session=session, resent=False, messages=tuple(messages_in(body.input, transcript)))
         return await self._submit(replace(asked, auxiliary=is_auxiliary(asked)), guidance)
 
-    async def _submit(self, asked: RunRequest, guidance: list[Guidance]) -> View:
+    async def _submit(self, asked: RunRequest, guidance: list[InstructionItem]) -> ResponseState:
         items = [sent.item for sent in self._sent_guidance]
         items += [item for _, item in items_of(asked.messages, with_data=False)]
         run = await self._pool.runner.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
         echo = self._body.echo()
-        return View(Stretch(run_id=run.id, echo=echo, input=items, guidance=guidance, approval_form=self._form), run)
+        return ResponseState(
+            StoredResponse(run_id=run.id, echo=echo, input=items, guidance=guidance, approval_form=self._form), run
+        )
 
-    async def _session_after(self, previous: View, transcript: Sequence[Message]) -> str | None:
+    async def _session_after(self, previous: ResponseState, transcript: Sequence[Message]) -> str | None:
         """A session that ends where the previous response did: its own or, if that has moved on, a fork."""
         run = previous.run
         if not previous.stopped:

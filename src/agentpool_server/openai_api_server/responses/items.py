@@ -15,7 +15,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text, now
 from agentpool_server.files import data_url
-from agentpool_server.openai_api_server.responses.inputs import InputItem, SentMessage
+from agentpool_server.openai_api_server.responses.inputs import InputItem, InputMessage
 from agentpool_server.sse import encode
 from agentpool_server.web import InvalidBody, read_query
 
@@ -24,7 +24,7 @@ Item = dict[str, Any]
 SERVER_LABEL = "agentpool"
 
 
-class Guidance(BaseModel):
+class InstructionItem(BaseModel):
     """A system or developer message. Transcripts have no such role, so these are kept beside them."""
 
     id: str = Field(default_factory=lambda: new_id("msg"))
@@ -43,9 +43,9 @@ class PageQuery(BaseModel):
     order: Literal["asc", "desc"] = "desc"
 
 
-def guidance_in(items: Sequence[InputItem]) -> list[Guidance]:
-    sent = (item for item in items if isinstance(item, SentMessage) and item.is_guidance and item.text)
-    return [Guidance(role=message.role, text=message.text) for message in sent]
+def guidance_in(items: Sequence[InputItem]) -> list[InstructionItem]:
+    sent = (item for item in items if isinstance(item, InputMessage) and item.is_guidance and item.text)
+    return [InstructionItem(role=message.role, text=message.text) for message in sent]
 
 
 def output_text(text: str) -> Item:

@@ -17,7 +17,7 @@ _EVENTS = {
 
 
 @dataclass(slots=True)
-class Passage:
+class OpenTextItem:
     """The item that is being written. `source` names where its text comes from."""
 
     kind: Kind
@@ -44,7 +44,7 @@ class Passage:
         return {"type": "reasoning", "id": self.id, "summary": parts}
 
 
-class Output:
+class ResponseOutput:
     """Deltas are never joined, so that each event has the same number however often the run is told.
 
     Frames are made only for the events after `starting_after`.
@@ -54,7 +54,7 @@ class Output:
         self.frames: list[bytes] = []
         self.number = -1
         """That of the last event."""
-        self.passage: Passage | None = None
+        self.passage: OpenTextItem | None = None
         self._key = response_id.removeprefix("resp_")
         self._starting_after = starting_after
         self._done: list[tuple[str, Item]] = []
@@ -107,13 +107,13 @@ class Output:
         """Leave what came from a source out of the final output."""
         self._void.add(source)
 
-    def _open(self, kind: Kind, source: str) -> Passage:
+    def _open(self, kind: Kind, source: str) -> OpenTextItem:
         self.close()
         index = len(self._done)
         item_id = f"{'msg' if kind == 'message' else 'rs'}_{self._key}_{index}"
         if kind == "message" and all(item["id"] != source for _, item in self._done):
             item_id = source  # as in the conversation
-        passage = self.passage = Passage(kind, source, item_id, index)
+        passage = self.passage = OpenTextItem(kind, source, item_id, index)
         part_event, text_event = _EVENTS[kind]
         self.emit("response.output_item.added", output_index=index, item=passage.item([], "in_progress"))
         self.emit(f"{part_event}.added", **passage.place, part=passage.part(""))

@@ -13,9 +13,9 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.runs.resent import RunOutput
 from agentpool_server.openai_api_server.chat.questions import question
-from agentpool_server.openai_api_server.responses.inputs import InputItem, ItemReference, SentMessage
+from agentpool_server.openai_api_server.responses.inputs import InputItem, InputMessage, ItemReference
 from agentpool_server.openai_api_server.responses.items import Item, items_of, message_item, output_text
-from agentpool_server.openai_api_server.responses.stretch import View
+from agentpool_server.openai_api_server.responses.stretch import ResponseState
 
 _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 _OWN_TEXT = re.compile(r"msg_([0-9a-f]{32})_(question|notice)")
@@ -29,7 +29,7 @@ async def resolved(pool: AgentPool, caller: Caller, items: Sequence[InputItem]) 
         return list(items)
     outputs = await pool.runner.outputs(caller, ids)
     whole: list[InputItem] = []
-    for _, turn in groupby(items, lambda item: isinstance(item, SentMessage) and item.role == "user"):
+    for _, turn in groupby(items, lambda item: isinstance(item, InputMessage) and item.role == "user"):
         start = len(whole)
         unknown: list[str] = []
         for item in turn:
@@ -54,6 +54,6 @@ def _stored(item_id: str, outputs: Mapping[str, RunOutput]) -> Item | None:
 async def _own_text(pool: AgentPool, caller: Caller, item_id: str) -> Item | None:
     if not (named := _OWN_TEXT.fullmatch(item_id)):
         return None
-    view = await View.find(pool, caller, f"resp_{named[1]}")
+    view = await ResponseState.find(pool, caller, f"resp_{named[1]}")
     text = question(view.asked) if named[2] == "question" and view.asked else view.stretch.notice
     return message_item(item_id, [output_text(text)])

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from agentpool.requests import RunOptions
 from agentpool_server.openai_api_server.responses.inputs import ApprovalResponse, InputItem
-from agentpool_server.openai_api_server.sampling import Effort, Sampling, Summary, TokenLimit
-from agentpool_server.openai_api_server.tools import Function, ToolChoice, as_choice, offer
+from agentpool_server.openai_api_server.sampling import Effort, SamplingSettings, Summary, TokenLimit
+from agentpool_server.openai_api_server.tools import ClientFunction, ToolChoice, as_choice, offer
 from agentpool_server.schemas import OutputSchema
 
 
@@ -32,7 +32,7 @@ def _is_mcp(tool: object) -> bool:
     return isinstance(tool, dict) and cast(dict[str, object], tool).get("type") == "mcp"
 
 
-class FunctionTool(Function):
+class FunctionTool(ClientFunction):
     type: Literal["function"] = "function"
     strict: bool | None = None
 
@@ -42,7 +42,7 @@ class NamedTool(BaseModel):
     name: str
 
 
-class Choice(BaseModel):
+class ResponseToolChoice(BaseModel):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] = "auto"
@@ -66,7 +66,7 @@ class Choice(BaseModel):
         return self.model_dump(include=fields) if fields else self.type
 
 
-class Format(BaseModel):
+class TextFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "output"
     description: str | None = None
@@ -89,7 +89,7 @@ class Format(BaseModel):
 
 
 class TextOptions(BaseModel):
-    format: Format | None = None
+    format: TextFormat | None = None
 
 
 class ReasoningOptions(BaseModel):
@@ -97,7 +97,7 @@ class ReasoningOptions(BaseModel):
     summary: Summary = None
 
 
-class ResponseRequest(Sampling):
+class ResponseRequest(SamplingSettings):
     model: str
     input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(default=[])
     instructions: str | None = None
@@ -109,7 +109,7 @@ class ResponseRequest(Sampling):
     metadata: dict[str, str] | None = None
     tools: list[Annotated[FunctionTool | None, BeforeValidator(_function_or_none)]] | None = None
     declared_tools: list[Any] | None = Field(default=None, validation_alias="tools")
-    tool_choice: Annotated[Choice | None, BeforeValidator(as_choice)] = None
+    tool_choice: Annotated[ResponseToolChoice | None, BeforeValidator(as_choice)] = None
     text: TextOptions | None = None
 
     max_output_tokens: TokenLimit = None
@@ -173,5 +173,5 @@ class ResponseRequest(Sampling):
         return [tool for tool in self.tools or () if tool]
 
     @property
-    def _format(self) -> Format:
-        return (self.text and self.text.format) or Format()
+    def _format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat()

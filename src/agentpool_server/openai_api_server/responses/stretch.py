@@ -18,7 +18,7 @@ from agentpool.pool import AgentPool
 from agentpool.requests import Caller
 from agentpool.runs.upkeep import KEEP_EVENTS
 from agentpool.store import Run
-from agentpool_server.openai_api_server.responses.items import Guidance, Item
+from agentpool_server.openai_api_server.responses.items import InstructionItem, Item
 
 NOTE = "responses.response"
 
@@ -26,7 +26,7 @@ ApprovalForm = Literal["items", "text", "both"]
 """How a client is asked: by `mcp_approval_request` items, by a message as in Chat Completions, or by both."""
 
 
-class Stretch(BaseModel):
+class StoredResponse(BaseModel):
     """What is kept of a response, as a note beside its session. Its output is always read from the run."""
 
     id: str = Field(default_factory=lambda: f"resp_{secrets.token_hex(16)}")
@@ -34,7 +34,7 @@ class Stretch(BaseModel):
     run_id: str
     echo: dict[str, Any]
     input: list[Item]
-    guidance: list[Guidance]
+    guidance: list[InstructionItem]
     """All that applies, with what came down from earlier responses."""
     after: int | None = 0
     """Where it begins in the run's log, or None if the run had already stopped again."""
@@ -56,10 +56,10 @@ class Stretch(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ResponseState:
     """A stretch, with its run as that now stands."""
 
-    stretch: Stretch
+    stretch: StoredResponse
     run: Run
     asked: Sequence[Interrupt] = ()
     """The wait at which the stretch ended, if it has."""
@@ -68,10 +68,10 @@ class View:
     async def find(cls, pool: AgentPool, caller: Caller, response_id: str) -> Self:
         if not (notes := await pool.notes.find(caller, NOTE, key=response_id)):
             raise NotFound(f"There is no response {response_id!r}.")
-        return await cls.of(pool, caller, Stretch.model_validate(notes[0].value))
+        return await cls.of(pool, caller, StoredResponse.model_validate(notes[0].value))
 
     @classmethod
-    async def of(cls, pool: AgentPool, caller: Caller, stretch: Stretch) -> Self:
+    async def of(cls, pool: AgentPool, caller: Caller, stretch: StoredResponse) -> Self:
         run = await pool.runner.get(caller, stretch.run_id)
         interrupts = await pool.runner.interrupts_of(caller, run.id)
         if stretch.unanswered:

@@ -24,12 +24,12 @@ from agentpool.manifest import A2aAgentConfig
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external import unrepeatable
 from agentpool.nodes.external.a2a.parts import answer_of, prompt_of, questions_in, text_of
-from agentpool.nodes.external.a2a.task import UNDER_WAY, RemoteTask
-from agentpool.nodes.external.background import Background, later_events
-from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.a2a.task import UNDER_WAY, A2aTaskReader
+from agentpool.nodes.external.background import BackgroundTasks, later_events
+from agentpool.nodes.external.backlog import UnseenMessages
 from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.external.remote.questions import answers_in, pose, settle
-from agentpool.nodes.external.remote.server import Server, drain
+from agentpool.nodes.external.remote.server import RemoteServer, drain
 from agentpool.nodes.turn import Suspended, Turn
 
 logger = logging.getLogger(__name__)
@@ -43,19 +43,19 @@ _LONGEST_POLL = 2
 _Updates = AsyncIterator[wire.StreamResponse]
 
 
-class Client:
+class A2aClient:
     def __init__(self, name: str, config: A2aAgentConfig) -> None:
         self._name = name
-        self._server = Server(name, config.url, config.headers, config.timeout)
+        self._server = RemoteServer(name, config.url, config.headers, config.timeout)
         self._connection: tuple[sdk.Client, bool] | None = None
         self._input_modes: list[str] = []
-        self._cancellations = Background()
+        self._cancellations = BackgroundTasks()
         """So that a run's ending does not wait for the remote."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
         """For each task that waits for an answer, by the id of our session."""
 
     async def answer(self, turn: Turn) -> ChatMessage[Any]:
-        task = RemoteTask(turn)
+        task = A2aTaskReader(turn)
         if watcher := self._watchers.pop(turn.session_id, None):
             watcher.cancel()
         try:
@@ -82,7 +82,7 @@ class Client:
                 await asyncio.gather(*self._cancellations)
         await self._server.http.aclose()
 
-    async def _work(self, turn: Turn, task: RemoteTask) -> ChatMessage[Any]:
+    async def _work(self, turn: Turn, task: A2aTaskReader) -> ChatMessage[Any]:
         if not task.id:
             await self._begin(turn, task)
         while answered := answers_in(turn) if not task.has_ended else None:
@@ -102,12 +102,12 @@ class Client:
             case _:
                 raise self._server.error("failed", words=words)
 
-    async def _begin(self, turn: Turn, task: RemoteTask) -> None:
+    async def _begin(self, turn: Turn, task: A2aTaskReader) -> None:
         note = NodeNote.of(turn, _NOTE)
         last = await note.read()
         if last.get("unfinished"):  # its run has ended, and this process did not see to it
             await self._cancel(last["unfinished"])
-        missed = Backlog.of(turn, last.get("seen"))
+        missed = UnseenMessages.of(turn, last.get("seen"))
         await self._connect()
         updates = await self._send(prompt_of(turn, missed, self._input_modes), "" if missed.afresh else last["id"])
         opening = asyncio.ensure_future(anext(updates, None))
@@ -128,7 +128,7 @@ class Client:
         if task.status.state == TaskState.TASK_STATE_FAILED and (turn.input.files or missed.files):
             await note.write(None)  # a file that it cannot read would fail every later task of this context
 
-    async def _follow(self, turn: Turn, task: RemoteTask, updates: _Updates, stopped: bool = False) -> None:
+    async def _follow(self, turn: Turn, task: A2aTaskReader, updates: _Updates, stopped: bool = False) -> None:
         """Until the task has ended, or its questions are posed."""
         while not stopped and (update := await anext(updates, None)) is not None:
             stopped = task.apply(update)

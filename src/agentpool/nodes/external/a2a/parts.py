@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from agentpool.interrupts import Answer
 from agentpool.messages import File, as_json, as_text
-from agentpool.nodes.external.backlog import Backlog
-from agentpool.nodes.external.remote.questions import Question, in_words, is_edit
+from agentpool.nodes.external.backlog import UnseenMessages
+from agentpool.nodes.external.remote.questions import RemoteQuestion, in_words, is_edit
 from agentpool.nodes.turn import Turn
 
 
@@ -39,7 +39,7 @@ def is_among(media_type: str, modes: Iterable[str]) -> bool:
     return any(fnmatchcase(name, mode.lower()) for name in names for mode in modes)
 
 
-def prompt_of(turn: Turn, missed: Backlog, input_modes: Sequence[str]) -> list[Part]:
+def prompt_of(turn: Turn, missed: UnseenMessages, input_modes: Sequence[str]) -> list[Part]:
     """A file from an earlier turn is only named unless the agent takes its type, so that it blocks no session."""
     content = turn.input.content
     preamble = [Part(text=text) for text in (turn.options.instructions, turn.options.context, missed.text) if text]
@@ -53,7 +53,7 @@ def prompt_of(turn: Turn, missed: Backlog, input_modes: Sequence[str]) -> list[P
     return [*preamble, prompt, *earlier, *map(_file_part, turn.input.files)]
 
 
-def answer_of(question: Question, answer: Answer) -> Part:
+def answer_of(question: RemoteQuestion, answer: Answer) -> Part:
     if question.id is None:
         return Part(text=in_words(question, answer))
     verdict = {
@@ -66,19 +66,19 @@ def answer_of(question: Question, answer: Answer) -> Part:
     return data_part({name: value for name, value in verdict.items() if value is not None})
 
 
-def questions_in(parts: Sequence[Part], agent: str) -> list[Question]:
+def questions_in(parts: Sequence[Part], agent: str) -> list[RemoteQuestion]:
     for part in (part for part in parts if part.HasField("data")):
         try:
             asked = _Interrupts.model_validate(data_in(part)).interrupts
         except ValidationError:
             continue
         return [
-            Question.question(one.id, one.message, one.arguments)
+            RemoteQuestion.question(one.id, one.message, one.arguments)
             if one.kind == "question"
-            else Question.approval(one.id, one.message, one.tool, one.arguments)
+            else RemoteQuestion.approval(one.id, one.message, one.tool, one.arguments)
             for one in asked
         ]
-    return [Question.question(None, text_of(parts).strip() or f"{agent} needs more input.")]
+    return [RemoteQuestion.question(None, text_of(parts).strip() or f"{agent} needs more input.")]
 
 
 def text_of(parts: Iterable[Part]) -> str:

@@ -19,7 +19,7 @@ _ARTIFACTS = "artifacts"
 UNDER_WAY = (TaskState.TASK_STATE_UNSPECIFIED, TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 
 
-class RemoteTask:
+class A2aTaskReader:
     """Its artifacts are the answer, and what its status says on the way is reasoning."""
 
     def __init__(self, turn: Turn) -> None:

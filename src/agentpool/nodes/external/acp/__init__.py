@@ -12,31 +12,31 @@ from agentpool.manifest import AcpAgentConfig, Manifest
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external import unrepeatable
 from agentpool.nodes.external.acp.orphans import close_orphans
-from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.turn import Turn
 from agentpool.tools import McpServers
 
 if TYPE_CHECKING:
-    from agentpool.nodes.external.acp.client import Client
+    from agentpool.nodes.external.acp.client import AcpClient
 
 
 def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
-    return AcpAgent(Setup(manifest, name, manifest.agent(name, AcpAgentConfig)))
+    return AcpAgent(AcpLaunchSettings(manifest, name, manifest.agent(name, AcpAgentConfig)))
 
 
 class AcpAgent(MessageNode[Any, str]):
     kind = "acp"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AcpLaunchSettings) -> None:
         super().__init__(setup.name, description=setup.config.description, display_name=setup.config.display_name)
         self._setup = setup
-        self._client: Client | None = None
+        self._client: AcpClient | None = None
 
     async def process(self, turn: Turn) -> ChatMessage[str]:
         if self._client is None:  # in a thread, since the SDK's models take long enough to stall other runs
             module = await asyncio.to_thread(import_module, f"{__name__}.client")
-            self._client = self._client or module.Client(self._setup, turn.run.host)
+            self._client = self._client or module.AcpClient(self._setup, turn.run.host)
         assert self._client is not None
         async with unrepeatable(turn):
             return await self._client.answer(turn)

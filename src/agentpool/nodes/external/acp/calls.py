@@ -13,7 +13,7 @@ from acp import schema
 from agentpool.ids import new_id
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json, well_formed
 from agentpool.nodes.external.acp.content import text_of
-from agentpool.nodes.external.acp.terminals import Terminal
+from agentpool.nodes.external.acp.terminals import AcpTerminal
 from agentpool.nodes.external.calls import NOT_IN_A_NAME, edit_call, record_call
 from agentpool.nodes.turn import Turn
 
@@ -31,7 +31,7 @@ _KINDS: dict[str | None, ToolKind] = {
 
 
 @dataclass(slots=True)
-class RemoteCall:
+class AcpRemoteCall:
     cwd: Path
     state: schema.ToolCallUpdate
     """All that the agent has said of it so far."""
@@ -67,7 +67,7 @@ class RemoteCall:
             edit_call(turn.transcript, call.id, call.arguments)
         self.recorded = call
 
-    def finish(self, turn: Turn, terminals: Mapping[str, Terminal]) -> None:
+    def finish(self, turn: Turn, terminals: Mapping[str, AcpTerminal]) -> None:
         """With the result that the agent has reported."""
         texts: list[str] = []
         exit_code = None

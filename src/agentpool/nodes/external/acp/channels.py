@@ -24,7 +24,7 @@ from agentpool.errors import Failure, FailureCode
 from agentpool.manifest import redact
 from agentpool.messages import well_formed
 from agentpool.network import connection_problem
-from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
 from agentpool.tools.processes import environment_for
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ _LEADING_ESCAPES = re.compile(r"^(?:\ufeff|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\
 _NETWORK_ERRORS = (OSError, ValueError, ImportError, httpx2.HTTPError, AcpHttpStatusError, WebSocketException)
 
 
-class Channel(ABC):
-    def __init__(self, setup: Setup) -> None:
+class AcpTransport(ABC):
+    def __init__(self, setup: AcpLaunchSettings) -> None:
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         self._setup = setup
         self._inbox: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
@@ -80,10 +80,10 @@ class Channel(ABC):
         return redact(well_formed(text), self._setup.manifest.secrets)
 
 
-class Program(Channel, asyncio.SubprocessProtocol):
+class AcpProcessTransport(AcpTransport, asyncio.SubprocessProtocol):
     """A child process. Not the SDK's, which hides noise, leaves stderr unread and lets grandchildren live on."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AcpLaunchSettings) -> None:
         super().__init__(setup)
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
@@ -195,10 +195,10 @@ class _DirectWebSocketConnector(connect):
         return exc
 
 
-class Remote(Channel):
+class AcpNetworkTransport(AcpTransport):
     """A WebSocket, or Streamable HTTP."""
 
-    def __init__(self, setup: Setup, url: str) -> None:
+    def __init__(self, setup: AcpLaunchSettings, url: str) -> None:
         super().__init__(setup)
         self._url = url
         self._transport: Transport | None = None

@@ -12,13 +12,13 @@ from agentpool.events import Event, RunWaiting
 from agentpool.messages import ChatMessage
 from agentpool.nodes.external.acp import sessions
 from agentpool.nodes.external.acp.content import prompt_of
-from agentpool.nodes.external.acp.link import Link
+from agentpool.nodes.external.acp.link import AcpConnection
 from agentpool.nodes.external.acp.orphans import PROMPTED, lost_request
-from agentpool.nodes.external.acp.prompt import Prompt
-from agentpool.nodes.external.acp.sessions import RemoteSession
-from agentpool.nodes.external.acp.setup import Setup
-from agentpool.nodes.external.background import Background, later_events
-from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.acp.prompt import AcpPrompt
+from agentpool.nodes.external.acp.sessions import AcpRemoteSession
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
+from agentpool.nodes.external.background import BackgroundTasks, later_events
+from agentpool.nodes.external.backlog import UnseenMessages
 from agentpool.nodes.external.calls import fail_open_calls
 from agentpool.nodes.host import HostContext
 from agentpool.nodes.turn import Suspended, Turn
@@ -29,20 +29,20 @@ from agentpool.store import Run, interrupts
 class _Waiting:
     """A prompt whose run waits for an approval."""
 
-    prompt: Prompt
+    prompt: AcpPrompt
     run: Run
     watchers: tuple[asyncio.Task[None], ...]
 
 
-class Client:
-    def __init__(self, setup: Setup, host: HostContext) -> None:
+class AcpClient:
+    def __init__(self, setup: AcpLaunchSettings, host: HostContext) -> None:
         self._setup = setup
         self._host = host
-        self._links: list[Link] = []
+        self._links: list[AcpConnection] = []
         self._waiting: dict[str, _Waiting] = {}
         self._closing: dict[str, asyncio.Task[None]] = {}
         """Like `_waiting`, by the id of our session."""
-        self._tasks = Background()
+        self._tasks = BackgroundTasks()
 
     async def answer(self, turn: Turn) -> ChatMessage[str]:
         """Raises `RunError` or `Suspended`."""
@@ -80,15 +80,15 @@ class Client:
             link.stop("was stopped when the server shut down.", "interrupted")
         await asyncio.gather(*self._tasks, *(link.closed for link in self._links), return_exceptions=True)
 
-    async def _send(self, turn: Turn) -> Prompt:
+    async def _send(self, turn: Turn) -> AcpPrompt:
         if turn.options.output_schema or turn.options.required_tools:
             raise RunError(f"{turn.node.name} answers in text only: ask for no schema and no tool.", "invalid_input")
         self._drop(turn.session_id)  # this turn has superseded it
         if closing := self._closing.get(turn.session_id):
             await asyncio.wait([closing])
         folder = await self._setup.folder_for(turn)
-        session = await RemoteSession.of(turn)
-        if session and (session.cwd != str(folder.root) or Backlog.of(turn, session.seen).afresh):
+        session = await AcpRemoteSession.of(turn)
+        if session and (session.cwd != str(folder.root) or UnseenMessages.of(turn, session.seen).afresh):
             session = None
         link = await self._link_for(session)
         try:
@@ -96,21 +96,21 @@ class Client:
             lacking = sessions.missing_servers(self._setup, link)
             if session and not await sessions.reopen(self._setup, link, session):
                 session = None
-            missed = Backlog.of(turn, session.seen if session else None)
+            missed = UnseenMessages.of(turn, session.seen if session else None)
             blocks = prompt_of(turn, missed, link.capabilities, None if session else lacking)
             if session:
                 session = replace(session, seen=missed.mark)
             else:
                 session_id = await sessions.create(self._setup, link, folder.root)
-                session = RemoteSession(session_id, str(folder.root), missed.mark)
+                session = AcpRemoteSession(session_id, str(folder.root), missed.mark)
             link.sessions.pop(session.id, None)
             link.sessions[session.id] = session.seen
             await session.save(turn)
-            return Prompt(self._setup, link, session, folder, blocks)
+            return AcpPrompt(self._setup, link, session, folder, blocks)
         finally:
             link.release()
 
-    async def _link_for(self, session: RemoteSession | None) -> Link:
+    async def _link_for(self, session: AcpRemoteSession | None) -> AcpConnection:
         """Hold the link that has the session open, or else an idle one, a new one or the least busy one."""
         while True:
             self._links = [link for link in self._links if not link.closed.done()]
@@ -119,13 +119,13 @@ class Client:
             if link is None:
                 link = min(live, key=lambda link: link.users, default=None)
                 if (link is None or link.users) and len(self._links) < self._setup.config.max_processes:
-                    self._links.append(link := Link(self._setup))
+                    self._links.append(link := AcpConnection(self._setup))
             if link:
                 link.hold()
                 return link
             await asyncio.wait([link.closed for link in self._links], return_when=asyncio.FIRST_COMPLETED)
 
-    def _park(self, turn: Turn, prompt: Prompt) -> None:
+    def _park(self, turn: Turn, prompt: AcpPrompt) -> None:
         run = turn.run.log.run
         watchers = (
             self._tasks.spawn(self._drop_at_ending(turn.session_id, later_events(turn))),
@@ -133,14 +133,14 @@ class Client:
         )
         self._waiting[turn.session_id] = _Waiting(prompt, run, watchers)
 
-    def _unpark(self, session_id: str) -> Prompt | None:
+    def _unpark(self, session_id: str) -> AcpPrompt | None:
         if (waiting := self._waiting.pop(session_id, None)) is None:
             return None
         for watcher in waiting.watchers:
             watcher.cancel()
         return waiting.prompt
 
-    def _take_up(self, turn: Turn) -> Prompt:
+    def _take_up(self, turn: Turn) -> AcpPrompt:
         if prompt := self._unpark(turn.session_id):
             return prompt
         failure = lost_request(turn.node.name)
@@ -158,7 +158,7 @@ class Client:
                 pass
             self._drop(session_id)
 
-    async def _fail_at_death(self, prompt: Prompt, run: Run, events: AsyncGenerator[Event]) -> None:
+    async def _fail_at_death(self, prompt: AcpPrompt, run: Run, events: AsyncGenerator[Event]) -> None:
         failure = await asyncio.shield(prompt.link.ended)
         with contextlib.suppress(Unavailable):
             async with contextlib.aclosing(events):
@@ -170,7 +170,7 @@ class Client:
         if prompt := self._unpark(session_id):
             self._close(session_id, prompt)
 
-    def _close(self, session_id: str, prompt: Prompt) -> None:
+    def _close(self, session_id: str, prompt: AcpPrompt) -> None:
         """In the background, so that a run's ending does not wait for the agent. The session's next turn does."""
         task = self._closing[session_id] = self._tasks.spawn(prompt.close())
         task.add_done_callback(lambda _: self._closing.pop(session_id, None))

@@ -10,7 +10,7 @@ from acp import schema
 
 from agentpool.errors import RunError
 from agentpool.messages import File, well_formed
-from agentpool.nodes.external.backlog import Backlog
+from agentpool.nodes.external.backlog import UnseenMessages
 from agentpool.nodes.turn import Turn
 
 Block = (
@@ -22,7 +22,9 @@ Block = (
 )
 
 
-def prompt_of(turn: Turn, missed: Backlog, capabilities: schema.AgentCapabilities, notice: str | None) -> list[Block]:
+def prompt_of(
+    turn: Turn, missed: UnseenMessages, capabilities: schema.AgentCapabilities, notice: str | None
+) -> list[Block]:
     """Raises `RunError` if the input holds a file that the agent cannot take."""
     takes = capabilities.prompt_capabilities or schema.PromptCapabilities()
     texts = (notice, turn.options.instructions, missed.text, turn.options.context, turn.input.text)

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError
 
 from agentpool.errors import FailureCode, RunError
 from agentpool.messages import as_text
-from agentpool.nodes.external.acp.channels import Channel, Program, Remote
-from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.acp.channels import AcpNetworkTransport, AcpProcessTransport, AcpTransport
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
 
 PROTOCOL_VERSION = 1
 START_TIMEOUT = 120
@@ -30,17 +30,17 @@ Response = TypeVar("Response", bound=BaseModel)
 Listener = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 
-class Refused(RunError):
+class AcpRequestRefused(RunError):
     """The agent answered with an error, and is still there. Its stderr would add only a stack trace."""
 
-    def __init__(self, channel: Channel, cause: str, code: FailureCode, rpc_code: int | None = None) -> None:
+    def __init__(self, channel: AcpTransport, cause: str, code: FailureCode, rpc_code: int | None = None) -> None:
         super().__init__(channel.describe(cause), code)
         self.cause = cause
         self.rpc_code = rpc_code
 
 
-class Link:
-    def __init__(self, setup: Setup) -> None:
+class AcpConnection:
+    def __init__(self, setup: AcpLaunchSettings) -> None:
         self.capabilities = schema.AgentCapabilities()
         self.listeners: dict[str, Listener] = {}
         """Who gets the agent's updates and requests, by its id for the session. The rest are dropped or refused."""
@@ -51,7 +51,7 @@ class Link:
         self._auth_methods: list[str] = []
         """Those that the agent carries out by itself, without a terminal."""
         self._authenticating = asyncio.Lock()
-        self._channel = Remote(setup, setup.config.url) if setup.config.url else Program(setup)
+        self._channel = AcpNetworkTransport(setup, setup.config.url) if setup.config.url else AcpProcessTransport(setup)
         self.ended = self._channel.ended
         self._connection = Connection(self._receive, self._channel)
         self._idle: asyncio.TimerHandle | None = None
@@ -84,11 +84,11 @@ class Link:
         """Make a request that needs no model, and authenticate if the agent demands it. Raises as `exchange`."""
         try:
             return await self._request(method, params, kind)
-        except Refused as refusal:
+        except AcpRequestRefused as refusal:
             await self.authenticate_after(refusal)
         return await self._request(method, params, kind)
 
-    async def authenticate_after(self, refusal: Refused) -> None:
+    async def authenticate_after(self, refusal: AcpRequestRefused) -> None:
         """Authenticate if that is what the refusal demands and the agent offers a way. Otherwise raise `RunError`."""
         chosen, offered = self._setup.config.auth_method, self._auth_methods
         if refusal.rpc_code != AUTHENTICATION_REQUIRED or not (chosen or offered):
@@ -101,14 +101,14 @@ class Link:
                 try:
                     request = schema.AuthenticateRequest(method_id=method)
                     await self._request("authenticate", request, schema.AuthenticateResponse)
-                except Refused as error:
+                except AcpRequestRefused as error:
                     reasons.append(f"With {method!r} it {error.cause}")
                 else:
                     return
         advice = (
             f"Sign in to it, give it a key in `env`, or set `auth_method` (it offers {', '.join(offered) or 'none'})."
         )
-        raise Refused(self._channel, " ".join([refusal.cause, *reasons, advice]), "model_refused")
+        raise AcpRequestRefused(self._channel, " ".join([refusal.cause, *reasons, advice]), "model_refused")
 
     async def _request(self, method: str, params: BaseModel, kind: type[Response]) -> Response:
         """An agent that does not answer in time is stopped."""
@@ -121,7 +121,7 @@ class Link:
             raise self._loss() from None
 
     async def exchange(self, method: str, params: BaseModel, kind: type[Response]) -> Response:
-        """Raises `RunError`, which is `Refused` unless the link has ended."""
+        """Raises `RunError`, which is `AcpRequestRefused` unless the link has ended."""
         self._check()
         wire = params.model_dump(mode="json", by_alias=True, exclude_none=True, exclude_unset=True)
         try:
@@ -131,9 +131,11 @@ class Link:
             raise self._loss() from None
         except RequestError as error:
             code = "model_refused" if error.code == AUTHENTICATION_REQUIRED else "model_unavailable"
-            raise Refused(self._channel, f"failed at {method}: {_words_of(error)}.", code, error.code) from None
+            raise AcpRequestRefused(
+                self._channel, f"failed at {method}: {_words_of(error)}.", code, error.code
+            ) from None
         except ValidationError:
-            raise Refused(self._channel, f"gave an invalid answer to {method}.", "model_misbehaved") from None
+            raise AcpRequestRefused(self._channel, f"gave an invalid answer to {method}.", "model_misbehaved") from None
 
     async def cancel(self, session_id: str) -> None:
         await self._channel.send({"jsonrpc": "2.0", "method": "session/cancel", "params": {"sessionId": session_id}})
@@ -153,7 +155,7 @@ class Link:
         try:
             agreed = await self._request("initialize", offer, schema.InitializeResponse)
         except RunError as error:
-            if isinstance(error, Refused):
+            if isinstance(error, AcpRequestRefused):
                 self.stop(error.cause, error.failure.code)
             return
         if agreed.protocol_version != PROTOCOL_VERSION:
@@ -165,7 +167,9 @@ class Link:
 
     async def _close_at_end(self) -> None:
         await asyncio.wait([self.ended])
-        if isinstance(self._channel, Remote):  # it may hang in connecting, whereas a process must be known to be ended
+        if isinstance(
+            self._channel, AcpNetworkTransport
+        ):  # it may hang in connecting, whereas a process must be known to be ended
             self._starting.cancel()
         await asyncio.wait([self._starting])
         await self._connection.close()

@@ -19,16 +19,16 @@ from agentpool.errors import AgentPoolError, RunError
 from agentpool.events import PlanEntry, PlanUpdated
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, StopReason, Usage, well_formed
-from agentpool.nodes.external.acp.calls import RemoteCall
+from agentpool.nodes.external.acp.calls import AcpRemoteCall
 from agentpool.nodes.external.acp.content import Block, text_of
-from agentpool.nodes.external.acp.link import NOT_FOUND, Link, Refused
-from agentpool.nodes.external.acp.services import Services
-from agentpool.nodes.external.acp.sessions import RemoteSession
-from agentpool.nodes.external.acp.setup import Setup
-from agentpool.nodes.external.acp.terminals import Terminal
+from agentpool.nodes.external.acp.link import NOT_FOUND, AcpConnection, AcpRequestRefused
+from agentpool.nodes.external.acp.services import AcpClientServices
+from agentpool.nodes.external.acp.sessions import AcpRemoteSession
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
+from agentpool.nodes.external.acp.terminals import AcpTerminal
 from agentpool.nodes.external.calls import fail_open_calls
 from agentpool.nodes.turn import Turn
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 
 logger = logging.getLogger(__name__)
 
@@ -48,18 +48,27 @@ class _Request:
 
 @dataclass(frozen=True, slots=True)
 class _Exit:
-    call: RemoteCall
-    terminal: Terminal
+    call: AcpRemoteCall
+    terminal: AcpTerminal
 
 
-class Prompt:
-    def __init__(self, setup: Setup, link: Link, session: RemoteSession, folder: Folder, blocks: list[Block]) -> None:
+class AcpPrompt:
+    def __init__(
+        self,
+        setup: AcpLaunchSettings,
+        link: AcpConnection,
+        session: AcpRemoteSession,
+        folder: SessionFolder,
+        blocks: list[Block],
+    ) -> None:
         self.link = link
         self._setup = setup
         self._session = session
         self._cost = session.cost
         self._inbox: asyncio.Queue[schema.SessionNotification | _Request | _Exit | None] = asyncio.Queue()
-        self._services = Services(setup, folder, lambda call, terminal: self._inbox.put_nowait(_Exit(call, terminal)))
+        self._services = AcpClientServices(
+            setup, folder, lambda call, terminal: self._inbox.put_nowait(_Exit(call, terminal))
+        )
         self._unanswered: set[_Request] = set()
         self._serving: _Request | None = None
         self._closing = False
@@ -91,10 +100,10 @@ class Prompt:
                     call.close(turn, terminal.output, outcome, terminal.exit_code)
         try:
             response = self._response.result()
-        except Refused as refusal:
+        except AcpRequestRefused as refusal:
             # The agent has lost the session, or might fail on the same file in every later turn of it.
             if refusal.rpc_code == NOT_FOUND or self._has_files:
-                await RemoteSession.forget(turn)
+                await AcpRemoteSession.forget(turn)
             raise
         return await self._conclude(turn, response)
 
@@ -119,7 +128,7 @@ class Prompt:
     async def _send(self, request: schema.PromptRequest) -> schema.PromptResponse:
         try:
             return await self.link.exchange("session/prompt", request, schema.PromptResponse)
-        except Refused as refusal:
+        except AcpRequestRefused as refusal:
             if self._has_begun:  # what it did must not be done twice
                 raise
             await self.link.authenticate_after(refusal)
@@ -166,7 +175,7 @@ class Prompt:
         finally:
             self._unanswered.remove(request)
 
-    def _terminal(self, params: dict[str, Any]) -> Terminal:
+    def _terminal(self, params: dict[str, Any]) -> AcpTerminal:
         if terminal := self._services.terminals.get(name := str(params.get("terminalId"))):
             return terminal
         raise RequestError.resource_not_found(name)

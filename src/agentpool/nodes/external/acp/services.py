@@ -19,34 +19,36 @@ from agentpool.errors import AgentPoolError, Forbidden
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, well_formed
-from agentpool.nodes.builtins.documents import Document
+from agentpool.nodes.builtins.documents import SessionFile
 from agentpool.nodes.builtins.edits import overwrite, work_out_write
-from agentpool.nodes.external.acp.calls import RemoteCall, Report
-from agentpool.nodes.external.acp.setup import Setup
-from agentpool.nodes.external.acp.terminals import Terminal, line_of
+from agentpool.nodes.external.acp.calls import AcpRemoteCall, Report
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
+from agentpool.nodes.external.acp.terminals import AcpTerminal, line_of
 from agentpool.nodes.turn import Suspended, Turn
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 
 NOT_EDITABLE = "An ACP agent cannot be given edited arguments."
 
 _SHELLS = ("sh", "bash", "zsh")
 
 
-class Services:
-    def __init__(self, setup: Setup, folder: Folder, on_exit: Callable[[RemoteCall, Terminal], None]) -> None:
+class AcpClientServices:
+    def __init__(
+        self, setup: AcpLaunchSettings, folder: SessionFolder, on_exit: Callable[[AcpRemoteCall, AcpTerminal], None]
+    ) -> None:
         """`on_exit` is told when a command ends that has a call of our own making."""
-        self.calls: dict[str, RemoteCall] = {}
-        self.terminals: dict[str, Terminal] = {}
+        self.calls: dict[str, AcpRemoteCall] = {}
+        self.terminals: dict[str, AcpTerminal] = {}
         self._setup = setup
         self._folder = folder
         self._on_exit = on_exit
-        self._permitted: list[RemoteCall] = []
+        self._permitted: list[AcpRemoteCall] = []
         """Calls that were allowed, and have yet to make the write or run the command that they stand for."""
 
-    def note(self, report: Report) -> RemoteCall:
+    def note(self, report: Report) -> AcpRemoteCall:
         if (call := self.calls.get(report.tool_call_id)) is None:
             state = schema.ToolCallUpdate(tool_call_id=report.tool_call_id)
-            call = self.calls[report.tool_call_id] = RemoteCall(self._folder.root, state)
+            call = self.calls[report.tool_call_id] = AcpRemoteCall(self._folder.root, state)
         call.update(report)
         return call
 
@@ -100,7 +102,7 @@ class Services:
             self._require(turn, key, call := self._own_call(key, "bash", "execute", arguments))
         assert call is not None
         terminal_id = new_id("proc")
-        terminal = self.terminals[terminal_id] = Terminal(turn, call.id, request, cwd)
+        terminal = self.terminals[terminal_id] = AcpTerminal(turn, call.id, request, cwd)
         if is_own:
             terminal.task.add_done_callback(lambda _: self._on_exit(call, terminal))
         return schema.CreateTerminalResponse(terminal_id=terminal_id)
@@ -110,25 +112,25 @@ class Services:
         if call := self.calls.get(key):
             call.close(turn, str(error), "failed")
 
-    async def _open(self, turn: Turn, name: str) -> Document:
-        return Document(await asyncio.to_thread(self._folder.resolve, name), turn.run.workspace)
+    async def _open(self, turn: Turn, name: str) -> SessionFile:
+        return SessionFile(await asyncio.to_thread(self._folder.resolve, name), turn.run.workspace)
 
     def _own_call(
         self, key: str, name: str, kind: schema.ToolKind, arguments: dict[str, Any], *changes: FileChange
-    ) -> RemoteCall:
+    ) -> AcpRemoteCall:
         state = schema.ToolCallUpdate(tool_call_id=key, kind=kind, raw_input=arguments)
-        return self.calls.setdefault(key, RemoteCall(self._folder.root, state, name=name, changes=changes))
+        return self.calls.setdefault(key, AcpRemoteCall(self._folder.root, state, name=name, changes=changes))
 
-    def _use_permission(self, covers: Callable[[RemoteCall], bool]) -> RemoteCall | None:
+    def _use_permission(self, covers: Callable[[AcpRemoteCall], bool]) -> AcpRemoteCall | None:
         if call := next(filter(covers, self._permitted), None):
             self._permitted.remove(call)
         return call
 
-    def _require(self, turn: Turn, key: str, call: RemoteCall) -> None:
+    def _require(self, turn: Turn, key: str, call: AcpRemoteCall) -> None:
         if not (answer := self._ask(turn, key, call)).approved:
             raise Forbidden(answer.refusal)
 
-    def _ask(self, turn: Turn, key: str, call: RemoteCall) -> Answer:
+    def _ask(self, turn: Turn, key: str, call: AcpRemoteCall) -> Answer:
         """A call that may not run gets its result here."""
         call.record(turn)
         if self._setup.config.auto_approve:
@@ -146,7 +148,7 @@ class Services:
         return answer
 
 
-def _names_command(call: RemoteCall, request: schema.CreateTerminalRequest) -> bool:
+def _names_command(call: AcpRemoteCall, request: schema.CreateTerminalRequest) -> bool:
     """Whether the approval of this call showed this very command."""
     spellings = {line_of(request)}
     match request.args:
@@ -157,7 +159,7 @@ def _names_command(call: RemoteCall, request: schema.CreateTerminalRequest) -> b
     return call.call.kind == "execute" and not spellings.isdisjoint(_commands_in(call))
 
 
-def _commands_in(call: RemoteCall) -> Iterator[str]:
+def _commands_in(call: AcpRemoteCall) -> Iterator[str]:
     arguments = call.call.arguments
     command, more = arguments.get("command", arguments.get("cmd")), arguments.get("args")
     if isinstance(command, list):

@@ -12,8 +12,8 @@ from acp import schema
 
 from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
-from agentpool.nodes.external.acp.link import Link, Refused
-from agentpool.nodes.external.acp.setup import Setup
+from agentpool.nodes.external.acp.link import AcpConnection, AcpRequestRefused
+from agentpool.nodes.external.acp.setup import AcpLaunchSettings
 from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.turn import Turn
 
@@ -29,7 +29,7 @@ _Opened = schema.NewSessionResponse | schema.LoadSessionResponse | schema.Resume
 
 
 @dataclass(frozen=True, slots=True)
-class RemoteSession:
+class AcpRemoteSession:
     id: str
     cwd: str
     seen: str
@@ -38,7 +38,7 @@ class RemoteSession:
     """All that it has reported, in US dollars."""
 
     @classmethod
-    async def of(cls, turn: Turn) -> RemoteSession | None:
+    async def of(cls, turn: Turn) -> AcpRemoteSession | None:
         found = await NodeNote.of(turn, _NOTE).read()
         return cls(**found) if found else None
 
@@ -50,12 +50,12 @@ class RemoteSession:
         """The next turn gets a new session, with the conversation so far as text."""
         await NodeNote.of(turn, _NOTE).write(None)
 
-    def is_open_on(self, link: Link) -> bool:
+    def is_open_on(self, link: AcpConnection) -> bool:
         """Not if it has since had turns through another link."""
         return link.sessions.get(self.id) == self.seen
 
 
-async def reopen(setup: Setup, link: Link, session: RemoteSession) -> bool:
+async def reopen(setup: AcpLaunchSettings, link: AcpConnection, session: AcpRemoteSession) -> bool:
     """Whether the agent still has the session. No one listens to it yet, so what the agent replays is dropped."""
     if session.is_open_on(link):
         return True
@@ -63,11 +63,11 @@ async def reopen(setup: Setup, link: Link, session: RemoteSession) -> bool:
     servers = list(_servers(setup, link))
     opened: _Opened | None = None
     if _abilities(link).resume is not None:
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(AcpRequestRefused):
             resume = schema.ResumeSessionRequest(session_id=session.id, cwd=session.cwd, mcp_servers=servers)
             opened = await link.request("session/resume", resume, schema.ResumeSessionResponse)
     if opened is None and link.capabilities.load_session:
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(AcpRequestRefused):
             load = schema.LoadSessionRequest(session_id=session.id, cwd=session.cwd, mcp_servers=servers)
             opened = await link.request("session/load", load, schema.LoadSessionResponse)
     if opened is not None:
@@ -75,7 +75,7 @@ async def reopen(setup: Setup, link: Link, session: RemoteSession) -> bool:
     return opened is not None
 
 
-async def create(setup: Setup, link: Link, cwd: Path) -> str:
+async def create(setup: AcpLaunchSettings, link: AcpConnection, cwd: Path) -> str:
     await _make_room(link)
     new = schema.NewSessionRequest(cwd=str(cwd), mcp_servers=list(_servers(setup, link)))
     opened = await link.request("session/new", new, schema.NewSessionResponse)
@@ -83,7 +83,7 @@ async def create(setup: Setup, link: Link, cwd: Path) -> str:
     return opened.session_id
 
 
-async def _set_asking_mode(setup: Setup, link: Link, session_id: str, opened: _Opened) -> None:
+async def _set_asking_mode(setup: AcpLaunchSettings, link: AcpConnection, session_id: str, opened: _Opened) -> None:
     """A program's settings, or a session that it stored, may name a mode that does not ask. Raises `RunError`."""
     if not (asking := setup.preset.asking_modes):
         return
@@ -100,23 +100,23 @@ async def _set_asking_mode(setup: Setup, link: Link, session_id: str, opened: _O
             await link.request("session/set_config_option", value, schema.SetSessionConfigOptionResponse)
 
 
-async def _make_room(link: Link) -> None:
+async def _make_room(link: AcpConnection) -> None:
     """Clients that name no session would otherwise fill the agent's memory, with one session for each request."""
     if len(link.sessions) < MAX_OPEN or _abilities(link).close is None:
         return
     if oldest := next((session_id for session_id in link.sessions if session_id not in link.listeners), None):
         del link.sessions[oldest]
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(AcpRequestRefused):
             await link.request(
                 "session/close", schema.CloseSessionRequest(session_id=oldest), schema.CloseSessionResponse
             )
 
 
-def _abilities(link: Link) -> schema.SessionCapabilities:
+def _abilities(link: AcpConnection) -> schema.SessionCapabilities:
     return link.capabilities.session_capabilities or schema.SessionCapabilities()
 
 
-def missing_servers(setup: Setup, link: Link) -> str | None:
+def missing_servers(setup: AcpLaunchSettings, link: AcpConnection) -> str | None:
     """What to tell the agent of the MCP servers that it does not get.
 
     Raises:
@@ -133,12 +133,12 @@ def missing_servers(setup: Setup, link: Link) -> str | None:
     return f"These MCP servers and their tools are not available to you: {', '.join(names)}." if names else None
 
 
-def _can_reach(link: Link, server: McpServerConfig) -> bool:
+def _can_reach(link: AcpConnection, server: McpServerConfig) -> bool:
     takes = link.capabilities.mcp_capabilities or schema.McpCapabilities()
     return server.type == "stdio" or bool(takes.sse if server.type == "sse" else takes.http)
 
 
-def _servers(setup: Setup, link: Link) -> Iterator[_Server]:
+def _servers(setup: AcpLaunchSettings, link: AcpConnection) -> Iterator[_Server]:
     for number, server in enumerate(setup.mcp_servers, 1):
         name = server.name or f"server{number}"
         if isinstance(server, StdioMcpServerConfig):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from agentpool.manifest import AcpAgentConfig, Manifest, McpServerConfig, StdioMcpServerConfig, redact
 from agentpool.nodes.turn import Turn
-from agentpool.tools.folders import Folder
+from agentpool.tools.folders import SessionFolder
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ PRESETS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class AcpLaunchSettings:
     manifest: Manifest
     name: str
     config: AcpAgentConfig
@@ -66,7 +66,7 @@ class Setup:
         """Where the program starts."""
         return self.manifest.folder_of(self.name)
 
-    async def folder_for(self, turn: Turn) -> Folder:
+    async def folder_for(self, turn: Turn) -> SessionFolder:
         """Where a session works: in the manifest's `cwd`, whoever calls, or else in its own folder."""
         if self.config.cwd is None:
             return await turn.run.folder()

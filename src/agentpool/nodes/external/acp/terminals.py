@@ -13,8 +13,8 @@ from agentpool.manifest.builtins import ShellConfig
 from agentpool.messages import well_formed
 from agentpool.nodes.builtins.shell import carry_out, ending_of
 from agentpool.nodes.turn import Turn
-from agentpool.tools.processes import Output
-from agentpool.tools.workspace import Command, CommandResult
+from agentpool.tools.processes import CommandOutput
+from agentpool.tools.workspace import CommandResult, ShellCommand
 
 
 def line_of(request: schema.CreateTerminalRequest) -> str:
@@ -22,11 +22,11 @@ def line_of(request: schema.CreateTerminalRequest) -> str:
     return well_formed(shlex.join([request.command, *request.args]) if request.args else request.command)
 
 
-class Terminal:
+class AcpTerminal:
     def __init__(self, turn: Turn, call_id: str, request: schema.CreateTerminalRequest, cwd: Path) -> None:
         limits = ShellConfig()
         exports = "".join(f"export {shlex.quote(f'{v.name}={v.value}')}; " for v in request.env or ())
-        self._command = Command(
+        self._command = ShellCommand(
             line=well_formed(exports) + line_of(request),
             cwd=cwd,
             timeout=limits.timeout,
@@ -35,7 +35,7 @@ class Terminal:
             call_id=call_id,
         )
         self._redact = turn.run.host.redact
-        self._so_far = Output(self._command.max_output)
+        self._so_far = CommandOutput(self._command.max_output)
         self._result: CommandResult | None = None
         self.task = asyncio.create_task(self._run(turn))
 

@@ -17,24 +17,24 @@ from agentpool.manifest import AguiAgentConfig
 from agentpool.messages import ChatMessage, Usage, as_json
 from agentpool.nodes.external import unrepeatable
 from agentpool.nodes.external.agui.interrupts import question_of, resume_entry, sendable
-from agentpool.nodes.external.agui.reader import Reader, state_of
-from agentpool.nodes.external.agui.thread import Thread
-from agentpool.nodes.external.remote.questions import Question, answers_in, pose, settle
-from agentpool.nodes.external.remote.server import Server, drain
+from agentpool.nodes.external.agui.reader import AguiEventReader, state_of
+from agentpool.nodes.external.agui.thread import AguiRemoteThread
+from agentpool.nodes.external.remote.questions import RemoteQuestion, answers_in, pose, settle
+from agentpool.nodes.external.remote.server import RemoteServer, drain
 from agentpool.nodes.turn import Turn
 
 _EVENT: TypeAdapter[ag.BaseEvent] = TypeAdapter(ag.Event)
 _MAX_EVENT_SIZE = 64 * 2**20  # a snapshot holds the whole thread, with its files
 
 
-class Client:
+class AguiClient:
     def __init__(self, name: str, config: AguiAgentConfig) -> None:
         self._name = name
-        self._server = Server(name, config.endpoint, config.headers, config.timeout)
+        self._server = RemoteServer(name, config.endpoint, config.headers, config.timeout)
 
     async def answer(self, turn: Turn) -> ChatMessage[Any]:
         async with unrepeatable(turn):
-            thread = await Thread.of(turn)
+            thread = await AguiRemoteThread.of(turn)
             if not (answered := answers_in(turn)):
                 thread.add_input(turn)
             try:
@@ -48,13 +48,15 @@ class Client:
         await self._server.http.aclose()
 
     async def _run(
-        self, turn: Turn, thread: Thread, answered: Sequence[tuple[Question, Answer]]
+        self, turn: Turn, thread: AguiRemoteThread, answered: Sequence[tuple[RemoteQuestion, Answer]]
     ) -> ag.RunFinishedEvent | None:
         """Give the run's last event, or pose its questions and give None."""
         answered = [(question, sendable(question, answer)) for question, answer in answered]
         for question, answer in answered:
             settle(turn, question, answer)
-        reader = Reader(turn, thread, {question.call.id for question, answer in answered if not answer.approved})
+        reader = AguiEventReader(
+            turn, thread, {question.call.id for question, answer in answered if not answer.approved}
+        )
         ending = await self._stream(_input_of(turn, thread, [resume_entry(*pair) for pair in answered]), reader)
         reader.record_calls()
         turn.add_usage(sum(map(_usage_of, ending.usage or ()), Usage()))
@@ -73,7 +75,7 @@ class Client:
             case _:
                 return ending
 
-    async def _stream(self, asked: ag.RunAgentInput, reader: Reader) -> ag.RunFinishedEvent | ag.RunErrorEvent:
+    async def _stream(self, asked: ag.RunAgentInput, reader: AguiEventReader) -> ag.RunFinishedEvent | ag.RunErrorEvent:
         body = as_json(asked.model_dump(by_alias=True, exclude_none=True))
         server, headers = self._server, {"accept": "text/event-stream"}
         with server.explained():
@@ -103,7 +105,7 @@ class Client:
             raise self._server.error("sent an event that is not AG-UI", words=words) from None
 
 
-def _input_of(turn: Turn, thread: Thread, resume: list[ag.ResumeEntry]) -> ag.RunAgentInput:
+def _input_of(turn: Turn, thread: AguiRemoteThread, resume: list[ag.ResumeEntry]) -> ag.RunAgentInput:
     given = {"Instructions": turn.options.instructions, "Context": turn.options.context}
     return ag.RunAgentInput(
         thread_id=thread.id,
@@ -118,7 +120,7 @@ def _input_of(turn: Turn, thread: Thread, resume: list[ag.ResumeEntry]) -> ag.Ru
     )
 
 
-def _reply(turn: Turn, thread: Thread, result: Any) -> ChatMessage[Any]:
+def _reply(turn: Turn, thread: AguiRemoteThread, result: Any) -> ChatMessage[Any]:
     """A `result` beside a text is the answer only if it is that text as data. Others use it for remarks."""
     if not (text := thread.last_word):
         return ChatMessage("" if result is None else result)

@@ -11,7 +11,7 @@ from jsonpointer import JsonPointerException
 
 from agentpool.ids import new_id
 from agentpool.messages import Outcome, ToolCall, ToolResult, as_json, parsed
-from agentpool.nodes.external.agui.thread import Thread
+from agentpool.nodes.external.agui.thread import AguiRemoteThread
 from agentpool.nodes.external.calls import open_calls, record_call
 from agentpool.nodes.external.remote.questions import new_call
 from agentpool.nodes.turn import Turn
@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 _CALLS = "calls"
 
 
-class Reader:
-    def __init__(self, turn: Turn, thread: Thread, rejected: set[str]) -> None:
+class AguiEventReader:
+    def __init__(self, turn: Turn, thread: AguiRemoteThread, rejected: set[str]) -> None:
         """`rejected` holds our ids of the calls that were refused just before this run."""
         self._turn = turn
         self._thread = thread

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from agentpool.ids import new_id
 from agentpool.messages import File, as_json
-from agentpool.nodes.external.backlog import Backlog, omission_note
+from agentpool.nodes.external.backlog import UnseenMessages, omission_note
 from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.history import NO_RESULT
 from agentpool.nodes.turn import Turn
@@ -23,7 +23,7 @@ _NOTE = "agui.thread"
 _MEDIA = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
 
 
-class Thread(BaseModel):
+class AguiRemoteThread(BaseModel):
     id: str = Field(default_factory=lambda: str(uuid4()))
     """A UUID, as the official client sends."""
     messages: list[ag.Message] = []
@@ -45,7 +45,7 @@ class Thread(BaseModel):
     def add_input(self, turn: Turn) -> None:
         """Add what the agent has missed of the session, and then this turn's input."""
         summary = next((message.id for message in reversed(turn.transcript.messages) if message.summarizes), None)
-        missed = Backlog.of(turn, self.seen if summary == self.summary else None)
+        missed = UnseenMessages.of(turn, self.seen if summary == self.summary else None)
         if missed.afresh:
             self.messages = []
         # A server takes nothing new on a thread whose interrupts are open, and may have kept the files by its id.

@@ -14,19 +14,19 @@ from agentpool.manifest import Manifest, PythonAgentConfig
 from agentpool.nodes.external.python.function import FunctionAgent
 from agentpool.nodes.external.python.pydantic_agent import PydanticAgent
 from agentpool.nodes.graphs.class_graph import ClassGraph, adopt
-from agentpool.nodes.homes import Belongings, belongings_of, import_for
+from agentpool.nodes.homes import AgentFolder, import_for, load_agent_folder
 from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.tools import McpServers
 
 
 def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
     config = manifest.agent(name, PythonAgentConfig)
-    belongings = belongings_of(manifest, name)
+    agent_folder = load_agent_folder(manifest, name)
     source = _class_in(manifest, name, config.import_path) or import_for(manifest, name, config.import_path)
     if isinstance(source, MessageNode):
         source = copy.copy(cast(AnyNode, source))  # its module outlives the pool, and several entries may name it
     try:
-        node = node_of(source, name, belongings)
+        node = node_of(source, name, agent_folder)
     except InvalidRequest as error:
         raise ManifestError([manifest.problem(("agents", name, "import_path"), str(error))]) from error
     node.display_name = config.display_name or (name if node.display_name == node.name else node.display_name)
@@ -35,30 +35,30 @@ def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
     return node
 
 
-def node_of(source: Any, name: str | None = None, belongings: Belongings | None = None) -> AnyNode:
+def node_of(source: Any, name: str | None = None, agent_folder: AgentFolder | None = None) -> AnyNode:
     """A node as it is, and anything else that can be an agent wrapped in one.
 
     Raises:
         InvalidRequest: The object cannot be an agent, or has no name.
     """
     if isinstance(source, ClassGraph) or _is_agent_class(source):
-        return adopt(cast("ClassGraph[Any]", source), belongings)
+        return adopt(cast("ClassGraph[Any]", source), agent_folder)
     if isinstance(source, MessageNode):
         return cast(AnyNode, source)
-    belongings = belongings or Belongings()
+    agent_folder = agent_folder or AgentFolder()
     name = name or getattr(source, "name", None) or getattr(source, "__name__", None)
     if not isinstance(name, str):
         raise InvalidRequest(f"This {type(source).__name__} has no name of its own. Give it one with `name=`.")
     if isinstance(source, AbstractAgent):
-        return PydanticAgent(name, cast("AbstractAgent[Any, Any]", source), belongings)
+        return PydanticAgent(name, cast("AbstractAgent[Any, Any]", source), agent_folder)
     if _is_a(source, "langgraph.pregel", "Pregel"):
         from agentpool.nodes.external.python.graph import LangGraphAgent
 
-        return LangGraphAgent(name, source, belongings)
+        return LangGraphAgent(name, source, agent_folder)
     if _is_a(source, "langchain_core.runnables.base", "Runnable"):
         from agentpool.nodes.external.python.chain import ChainAgent
 
-        return ChainAgent(name, source, belongings)
+        return ChainAgent(name, source, agent_folder)
     if _is_a(source, "langgraph.graph.state", "StateGraph"):
         raise InvalidRequest("This graph is not compiled. Name the result of its `compile()`.")
     if inspect.isclass(source) or not callable(source):
@@ -67,7 +67,7 @@ def node_of(source: Any, name: str | None = None, belongings: Belongings | None 
             f"{what} cannot be an agent. Use a function, a generator function, a node, a pydantic-ai agent, "
             "a LangChain runnable or a compiled LangGraph graph."
         )
-    return FunctionAgent(name, source, belongings)
+    return FunctionAgent(name, source, agent_folder)
 
 
 def _class_in(manifest: Manifest, name: str, import_path: str) -> Any:

@@ -17,7 +17,7 @@ from agentpool.nodes.external.backlog import without_unanswered_files
 from agentpool.nodes.external.python import runnables
 from agentpool.nodes.external.python.failures import users_code
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Turn
 
@@ -25,10 +25,10 @@ from agentpool.nodes.turn import Turn
 class ChainAgent(MessageNode[Any, Any]):
     kind = "python"
 
-    def __init__(self, name: str, chain: Runnable[Any, Any], belongings: Belongings) -> None:
+    def __init__(self, name: str, chain: Runnable[Any, Any], agent_folder: AgentFolder) -> None:
         super().__init__(name)
         self._chain = chain
-        self._belongings = belongings
+        self._agent_folder = agent_folder
 
     @property
     def topology(self) -> Plan:
@@ -37,7 +37,7 @@ class ChainAgent(MessageNode[Any, Any]):
     async def process(self, turn: Turn) -> Any:
         whole: Any = None
         async with users_code(turn):
-            async for chunk in self._chain.astream(self._input(turn), runnables.config_of(turn, self._belongings)):
+            async for chunk in self._chain.astream(self._input(turn), runnables.config_of(turn, self._agent_folder)):
                 adds_up = isinstance(chunk, str | AIMessageChunk | AddableDict)  # parsers give ever fuller values
                 whole = whole + chunk if adds_up and whole is not None else chunk
                 if isinstance(chunk, AIMessage):

@@ -22,7 +22,7 @@ Packed = Sequence[str]
 """A value as its format and its bytes in base64."""
 
 
-class Write(TypedDict):
+class PendingWrite(TypedDict):
     task: str
     path: str
     index: int
@@ -30,18 +30,18 @@ class Write(TypedDict):
     value: Packed
 
 
-class Saved(TypedDict, total=False):
+class SavedCheckpoint(TypedDict, total=False):
     parent: str | None
     head: Packed
     values: dict[str, Packed]
-    writes: dict[str, Write]
+    writes: dict[str, PendingWrite]
 
 
-Thread = dict[str, dict[str, Saved]]
+Thread = dict[str, dict[str, SavedCheckpoint]]
 """Checkpoints by namespace and id. Ids sort by age."""
 
 
-class Checkpoints(BaseCheckpointSaver[int]):
+class LangGraphCheckpoints(BaseCheckpointSaver[int]):
     def __init__(self, thread: Thread) -> None:
         super().__init__()
         self.thread = thread
@@ -90,7 +90,9 @@ class Checkpoints(BaseCheckpointSaver[int]):
         for position, (channel, value) in enumerate(writes):
             index = WRITES_IDX_MAP.get(channel, position)
             if index < 0 or f"{task_id}.{index}" not in stored:  # only the special writes replace earlier ones
-                write = Write(task=task_id, path=task_path, index=index, channel=channel, value=self._pack(value))
+                write = PendingWrite(
+                    task=task_id, path=task_path, index=index, channel=channel, value=self._pack(value)
+                )
                 stored[f"{task_id}.{index}"] = write
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -110,7 +112,7 @@ class Checkpoints(BaseCheckpointSaver[int]):
     ) -> None:
         self.put_writes(config, writes, task_id, task_path)
 
-    def _namespace(self, config: RunnableConfig) -> dict[str, Saved]:
+    def _namespace(self, config: RunnableConfig) -> dict[str, SavedCheckpoint]:
         return self.thread.setdefault(config.get("configurable", {}).get("checkpoint_ns", ""), {})
 
     def _pack(self, value: Any) -> Packed:
@@ -121,7 +123,7 @@ class Checkpoints(BaseCheckpointSaver[int]):
         return self.serde.loads_typed((packed[0], base64.b64decode(packed[1])))
 
 
-def only(saved: Saved, channels: Collection[str]) -> Saved:
+def only(saved: SavedCheckpoint, channels: Collection[str]) -> SavedCheckpoint:
     values = {name: value for name, value in saved.get("values", {}).items() if name in channels}
     writes = {key: write for key, write in saved.get("writes", {}).items() if write["channel"] in channels}
     return {**saved, "values": values, "writes": writes}

@@ -11,16 +11,16 @@ from typing import Any
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, InterruptKind
 from agentpool.messages import ToolCall, as_json
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.turn import Turn
 
 
-class Paused(BaseException):
+class FunctionPaused(BaseException):
     """Stops a function at a question that has no answer yet. Its own `except Exception` does not catch this."""
 
 
 @dataclass(frozen=True, slots=True)
-class Decision:
+class ApprovalDecision:
     """True if the action was approved."""
 
     approved: bool
@@ -35,7 +35,7 @@ class Decision:
 class FunctionContext:
     """`approve` and `ask` stop the function until someone answers. It is then called again, from the top."""
 
-    def __init__(self, turn: Turn, belongings: Belongings) -> None:
+    def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
         self.caller = turn.run.caller
         self.session_id = turn.session_id
         self.run_id = turn.run_id
@@ -43,20 +43,20 @@ class FunctionContext:
         self.files = turn.input.files
         self.history = tuple(turn.conversation())
         """What was said before this prompt, oldest first. Each message has a `role` and a `text`."""
-        self.prompts = belongings.prompts
-        self.config: Any = belongings.config
+        self.prompts = agent_folder.prompts
+        self.config: Any = agent_folder.config
         self.asked: list[str] = []
         """The keys of the questions that this call has come to."""
         self.unanswered: dict[str, ToolCall | None] = {}
         """Those that stopped it, each with the action that it is about."""
         self._turn = turn
 
-    def approve(self, action: str, arguments: Mapping[str, Any] | None = None) -> Decision:
+    def approve(self, action: str, arguments: Mapping[str, Any] | None = None) -> ApprovalDecision:
         """Ask for leave to do something. Clients show it as a call to a tool with this name."""
         given = dict(arguments or {})
         call = ToolCall(new_id("call"), action, as_json(given))
         answer = self._answer(f"{self._turn.node.name} wants to run {action}.", "approval", call)
-        return Decision(answer.approved, given if answer.arguments is None else answer.arguments, answer.note)
+        return ApprovalDecision(answer.approved, given if answer.arguments is None else answer.arguments, answer.note)
 
     def ask(self, question: str) -> Any:
         """The reply to a question, or None if it was declined."""
@@ -71,4 +71,4 @@ class FunctionContext:
         if answer := self._turn.ask(key, message, kind=kind, call=call):
             return answer
         self.unanswered[key] = call
-        raise Paused
+        raise FunctionPaused

@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 from agentpool.errors import InvalidRequest
 from agentpool.messages import ToolCall, as_text
 from agentpool.nodes.external.python import actions
-from agentpool.nodes.external.python.context import FunctionContext, Paused
+from agentpool.nodes.external.python.context import FunctionContext, FunctionPaused
 from agentpool.nodes.external.python.failures import users_code
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Suspended, Turn
 
@@ -29,16 +29,16 @@ _QUESTIONS = TypeAdapter(dict[str, ToolCall | None])
 class FunctionAgent(MessageNode[Any, Any]):
     kind = "python"
 
-    def __init__(self, name: str, function: Callable[..., Any], belongings: Belongings) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], agent_folder: AgentFolder) -> None:
         """Raises `InvalidRequest` unless the function takes a prompt, and perhaps a context."""
         summary = (inspect.getdoc(function) or "").partition("\n\n")[0] if inspect.isroutine(function) else ""
         super().__init__(name, description=summary or None)
         self._function = function
-        self._belongings = belongings
+        self._agent_folder = agent_folder
         self._prompt, self._context = _parameters(name, function)
 
     async def process(self, turn: Turn) -> Any:
-        context = FunctionContext(turn, self._belongings)
+        context = FunctionContext(turn, self._agent_folder)
         async with users_code(turn):
             _resume(turn)
             try:
@@ -48,7 +48,7 @@ class FunctionAgent(MessageNode[Any, Any]):
                 if inspect.isasyncgen(result):
                     return await self._stream(turn, context, result)
                 return "" if result is None else result
-            except* Paused:
+            except* FunctionPaused:
                 _pause(turn, context)
             raise Suspended
 

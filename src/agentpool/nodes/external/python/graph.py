@@ -23,24 +23,24 @@ from pydantic import TypeAdapter
 from agentpool.errors import RunError
 from agentpool.events import Progress
 from agentpool.messages import ChatMessage, Message, as_text, since_summary
-from agentpool.nodes.checkpoints import Visit, breaks_at, edit_of
+from agentpool.nodes.checkpoints import StepVisit, breaks_at, edit_of
 from agentpool.nodes.external.backlog import without_unanswered_files
 from agentpool.nodes.external.notes import NodeNote
 from agentpool.nodes.external.python import runnables
-from agentpool.nodes.external.python.checkpoints import Checkpoints
+from agentpool.nodes.external.python.checkpoints import LangGraphCheckpoints
 from agentpool.nodes.external.python.failures import users_code
 from agentpool.nodes.external.python.graph_pauses import (
-    Pause,
+    LangGraphInterrupt,
     allow_again,
     allowed_in,
     asked_again,
     pause_of,
     replies_to,
 )
-from agentpool.nodes.external.python.graph_rounds import Rounds, update_of
-from agentpool.nodes.external.python.graph_stream import GraphStream
+from agentpool.nodes.external.python.graph_rounds import LangGraphRounds, update_of
+from agentpool.nodes.external.python.graph_stream import LangGraphStream
 from agentpool.nodes.graphs.plan import Plan
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Suspended, Turn
 
@@ -55,7 +55,7 @@ class _Stop:
     """Where a graph stands still: at interrupts, or else before the nodes of its last round."""
 
     thread: dict[str, Any]
-    pauses: tuple[Pause, ...] = ()
+    pauses: tuple[LangGraphInterrupt, ...] = ()
     rerun: bool = False
     """The run begins here. Its `pauses` ask again for what the original had been allowed."""
 
@@ -66,10 +66,10 @@ _STOPS = TypeAdapter(_Stop)
 class LangGraphAgent(MessageNode[Any, Any]):
     kind = "python"
 
-    def __init__(self, name: str, graph: AnyGraph, belongings: Belongings) -> None:
+    def __init__(self, name: str, graph: AnyGraph, agent_folder: AgentFolder) -> None:
         super().__init__(name)
         self._graph = graph
-        self._belongings = belongings
+        self._agent_folder = agent_folder
 
     @property
     def topology(self) -> Plan:
@@ -83,10 +83,10 @@ class LangGraphAgent(MessageNode[Any, Any]):
         update_of(self._graph, changes)
 
     async def process(self, turn: Turn) -> Any:
-        note, config = NodeNote.of(turn, _NOTE), runnables.config_of(turn, self._belongings)
+        note, config = NodeNote.of(turn, _NOTE), runnables.config_of(turn, self._agent_folder)
         channels = cast(Any, self._graph).channels
         deltas = [name for name, channel in channels.items() if isinstance(channel, DeltaChannel)]
-        rounds = Rounds(turn, deltas)
+        rounds = LangGraphRounds(turn, deltas)
         rejected: set[str] = set()
         async with users_code(turn):
             if rounds.all and not turn.recall(_STOP):
@@ -95,10 +95,10 @@ class LangGraphAgent(MessageNode[Any, Any]):
                         f"{self.name} has no node {min(gone)} any more. Run all of it again.", "misconfigured"
                     )
                 turn.remember(_STOP, _Stop(rounds.thread(), asked_again(rounds.all[-1]["allowed"]), rerun=True))
-            stream = GraphStream(turn, rejected, rounds=rounds)
+            stream = LangGraphStream(turn, rejected, rounds=rounds)
             if stored := turn.recall(_STOP):
                 stop = _STOPS.validate_python(stored)
-                saver, given = Checkpoints(stop.thread), self._resumption(turn, stop, rounds, rejected)
+                saver, given = LangGraphCheckpoints(stop.thread), self._resumption(turn, stop, rounds, rejected)
                 if stop.rerun:
                     stream.restate((await self._graph.copy({"checkpointer": saver}).aget_state(config)).values)
             else:
@@ -115,7 +115,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
                     break
                 turn.remember(_STOP, stop := _Stop(saver.thread, pauses))
                 given = self._resumption(turn, stop, rounds, rejected)
-                stream = GraphStream(turn, rejected, rounds=rounds)
+                stream = LangGraphStream(turn, rejected, rounds=rounds)
             answer = self._answer(state.values)
         self._say(turn, answer)
         await turn.run.log.sync()  # the note names the last message, so that must be stored first
@@ -127,14 +127,16 @@ class LangGraphAgent(MessageNode[Any, Any]):
         names = [name for name in self._graph.nodes if name != START and breaks_at(wanted, turn.node.name, name)]
         return own if own == "*" else [*own, *names]
 
-    def _resumption(self, turn: Turn, stop: _Stop, rounds: Rounds, rejected: set[str]) -> Command[Any] | None:
+    def _resumption(self, turn: Turn, stop: _Stop, rounds: LangGraphRounds, rejected: set[str]) -> Command[Any] | None:
         """The input that lets the graph go on. Raises `Suspended` until there are answers."""
         if stop.pauses and not stop.rerun:
             replies = replies_to(turn, stop.pauses, rejected)
             rounds.allow(allowed_in(turn, stop.pauses))
             return Command(resume=replies)
         tasks = rounds.all[-1]["tasks"]
-        visits = [Visit(turn, task, name, len(rounds.all), inline=True, stateful=True) for task, name in tasks.items()]
+        visits = [
+            StepVisit(turn, task, name, len(rounds.all), inline=True, stateful=True) for task, name in tasks.items()
+        ]
         waits = False
         for visit in [visit for visit in visits if visit.is_held] or ([] if stop.rerun else visits):
             try:
@@ -149,14 +151,14 @@ class LangGraphAgent(MessageNode[Any, Any]):
         changes = {name: value for task in tasks for name, value in edit_of(turn, task).get("state", {}).items()}
         return Command(update=update_of(self._graph, changes)) if changes else None
 
-    def _begin(self, turn: Turn, last: Mapping[str, Any]) -> tuple[Checkpoints, Any]:
+    def _begin(self, turn: Turn, last: Mapping[str, Any]) -> tuple[LangGraphCheckpoints, Any]:
         """The session's checkpoints, and the input that brings the graph up to date with the session."""
         messages = turn.transcript.messages
         ids = [message.id for message in messages]
         if last and last["seen"] in ids:  # or else the session was cleared
             unseen = [m for m in messages[ids.index(last["seen"]) + 1 :] if not m.summarizes]
-            return Checkpoints(last["thread"]), self._input(turn, unseen)
-        return Checkpoints({}), self._input(turn, since_summary(messages))
+            return LangGraphCheckpoints(last["thread"]), self._input(turn, unseen)
+        return LangGraphCheckpoints({}), self._input(turn, since_summary(messages))
 
     def _input(self, turn: Turn, unseen: Sequence[Message]) -> Any:
         if not hasattr(self._graph, "builder"):  # an `@entrypoint`, which takes any value
@@ -201,8 +203,8 @@ def _view_of(graph: Any) -> Plan:
 
 
 async def _advance(
-    graph: Any, given: Any, config: RunnableConfig, stream: GraphStream, rounds: Rounds
-) -> tuple[Pause, ...]:
+    graph: Any, given: Any, config: RunnableConfig, stream: LangGraphStream, rounds: LangGraphRounds
+) -> tuple[LangGraphInterrupt, ...]:
     """Run the graph until it ends or stops, and return the interrupts that it met."""
     met: list[tuple[str, Any]] = []
     parts = graph.astream(

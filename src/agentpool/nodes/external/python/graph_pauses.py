@@ -12,12 +12,12 @@ from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, as_json
 from agentpool.nodes.external.calls import edit_call
 from agentpool.nodes.external.python import actions
-from agentpool.nodes.external.python.graph_rounds import Action
+from agentpool.nodes.external.python.graph_rounds import LangGraphAction
 from agentpool.nodes.turn import Suspended, Turn
 
 
 @dataclass(frozen=True, slots=True)
-class Pause:
+class LangGraphInterrupt:
     """One interrupt. LangChain's middleware asks about a `batch` of tool calls, or about a single `call`."""
 
     id: str
@@ -26,7 +26,7 @@ class Pause:
     message: str | None = None
 
 
-def pause_of(node: str, interrupt: Mapping[str, Any], open_calls: Iterable[ToolCall]) -> Pause:
+def pause_of(node: str, interrupt: Mapping[str, Any], open_calls: Iterable[ToolCall]) -> LangGraphInterrupt:
     unclaimed = list(open_calls)
 
     def call(action: Mapping[str, Any]) -> ToolCall:
@@ -38,14 +38,14 @@ def pause_of(node: str, interrupt: Mapping[str, Any], open_calls: Iterable[ToolC
     value: Any = as_json(interrupt["value"])
     fields = cast("dict[str, Any]", value) if isinstance(value, dict) else {"value": value}
     if {"action_requests", "review_configs"} <= fields.keys():
-        return Pause(interrupt["id"], "batch", tuple(map(call, fields["action_requests"])))
+        return LangGraphInterrupt(interrupt["id"], "batch", tuple(map(call, fields["action_requests"])))
     if fields.get("type") == "tool_approval":
-        return Pause(interrupt["id"], "call", (call(fields),))
+        return LangGraphInterrupt(interrupt["id"], "call", (call(fields),))
     words = next((text for key in ("value", "question", "message") if isinstance(text := fields.get(key), str)), None)
-    return Pause(interrupt["id"], "plain", (ToolCall(new_id("call"), node, fields),), words)
+    return LangGraphInterrupt(interrupt["id"], "plain", (ToolCall(new_id("call"), node, fields),), words)
 
 
-def replies_to(turn: Turn, pauses: Iterable[Pause], rejected: set[str]) -> dict[str, Any]:
+def replies_to(turn: Turn, pauses: Iterable[LangGraphInterrupt], rejected: set[str]) -> dict[str, Any]:
     """What each interrupt returns, by its id. The ids of refused calls are added to `rejected`.
 
     Raises:
@@ -66,20 +66,20 @@ def replies_to(turn: Turn, pauses: Iterable[Pause], rejected: set[str]) -> dict[
     return replies
 
 
-def allowed_in(turn: Turn, pauses: Iterable[Pause]) -> list[Action]:
+def allowed_in(turn: Turn, pauses: Iterable[LangGraphInterrupt]) -> list[LangGraphAction]:
     """What has been approved of these, as it is to run."""
     answers = ((call, _answer(turn, pause, call)) for pause in pauses for call in pause.calls)
     return [
-        Action(name=call.name, arguments=call.arguments if answer.arguments is None else answer.arguments)
+        LangGraphAction(name=call.name, arguments=call.arguments if answer.arguments is None else answer.arguments)
         for call, answer in answers
         if answer and answer.approved
     ]
 
 
-def asked_again(allowed: Iterable[Action]) -> tuple[Pause, ...]:
+def asked_again(allowed: Iterable[LangGraphAction]) -> tuple[LangGraphInterrupt, ...]:
     """A node that acts on an approval may come after the node that asked for it, so a re-run cannot rely on that."""
     return tuple(
-        Pause(
+        LangGraphInterrupt(
             "again",
             "plain",
             (ToolCall(new_id("call"), action["name"], action["arguments"]),),
@@ -89,7 +89,7 @@ def asked_again(allowed: Iterable[Action]) -> tuple[Pause, ...]:
     )
 
 
-def allow_again(turn: Turn, pauses: Sequence[Pause]) -> None:
+def allow_again(turn: Turn, pauses: Sequence[LangGraphInterrupt]) -> None:
     """Raises `Suspended` until all are answered, and `RunError` unless they were approved as they stand."""
     asked = [(call, _answer(turn, pause, call)) for pause in pauses for call in pause.calls]
     for call, answer in asked:
@@ -105,12 +105,12 @@ def allow_again(turn: Turn, pauses: Sequence[Pause]) -> None:
         actions.settle(turn, call, cast(Answer, answer))
 
 
-def _answer(turn: Turn, pause: Pause, call: ToolCall) -> Answer | None:
+def _answer(turn: Turn, pause: LangGraphInterrupt, call: ToolCall) -> Answer | None:
     message = pause.message or f"{turn.node.name} wants to run {call.name}."
     return turn.ask(f"{pause.id}.{call.id}", message, kind="approval", call=call)
 
 
-def _ask(turn: Turn, pause: Pause, call: ToolCall) -> Answer | None:
+def _ask(turn: Turn, pause: LangGraphInterrupt, call: ToolCall) -> Answer | None:
     answer = _answer(turn, pause, call)
     if call.native is None:  # no model made this call, so the stream tells nothing of it
         if answer:

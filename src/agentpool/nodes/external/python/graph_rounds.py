@@ -14,42 +14,42 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from agentpool.errors import RunError
 from agentpool.nodes.checkpoints import in_round, note_state
 from agentpool.nodes.contract import mistakes
-from agentpool.nodes.external.python.checkpoints import Saved, Thread, only
+from agentpool.nodes.external.python.checkpoints import SavedCheckpoint, Thread, only
 from agentpool.nodes.turn import Turn
 
 _BASE = in_round(0, "thread")
 
 
-class Action(TypedDict):
+class LangGraphAction(TypedDict):
     name: str
     arguments: dict[str, Any]
 
 
-class Round(TypedDict):
+class LangGraphRound(TypedDict):
     checkpoint: str
     tasks: dict[str, str]
     """The name of each, by its id."""
-    allowed: list[Action]
+    allowed: list[LangGraphAction]
     """What had been approved before it."""
-    saved: Saved
+    saved: SavedCheckpoint
 
 
-class Rounds:
+class LangGraphRounds:
     def __init__(self, turn: Turn, deltas: Collection[str]) -> None:
         """The `deltas` are the channels that are rebuilt from all of their past writes."""
         self._turn = turn
         self._deltas = deltas
-        self.all: list[Round] = []
+        self.all: list[LangGraphRound] = []
         while stored := turn.recall(in_round(len(self.all) + 1, "saved")):
             self.all.append(stored)
         self._first = max(len(self.all), 1)
         """Those before it are over, and a re-run's thread holds only a part of them."""
 
     @property
-    def allowed(self) -> list[Action]:
+    def allowed(self) -> list[LangGraphAction]:
         return self._turn.recall("allowed") or []
 
-    def allow(self, actions: list[Action]) -> None:
+    def allow(self, actions: list[LangGraphAction]) -> None:
         if new := [action for action in actions if action not in self.allowed]:
             self._turn.remember("allowed", [*self.allowed, *new])
 
@@ -63,7 +63,7 @@ class Rounds:
         checkpoint = snapshot["config"]["configurable"]["checkpoint_id"]
         if not (self.all and self.all[-1]["checkpoint"] == checkpoint):
             tasks = {task["id"]: task["name"] for task in snapshot["tasks"]}
-            self.all.append(Round(checkpoint=checkpoint, tasks=tasks, allowed=self.allowed, saved={}))
+            self.all.append(LangGraphRound(checkpoint=checkpoint, tasks=tasks, allowed=self.allowed, saved={}))
         if snapshot["tasks"] and isinstance(snapshot["values"], Mapping):
             note_state(self._turn, len(self.all), snapshot["values"])
 

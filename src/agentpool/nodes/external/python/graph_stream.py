@@ -15,10 +15,10 @@ from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Outcome, Part, Reasoning, Text, ToolCall, ToolResult, as_json
-from agentpool.nodes.checkpoints import Visit
+from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.external.calls import open_calls
 from agentpool.nodes.external.python import runnables
-from agentpool.nodes.external.python.graph_rounds import Rounds
+from agentpool.nodes.external.python.graph_rounds import LangGraphRounds
 from agentpool.nodes.history import provider_id
 from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Suspended, Turn
@@ -36,10 +36,12 @@ class _Draft:
     done: bool = False
 
 
-class GraphStream:
+class LangGraphStream:
     """One graph's part of the stream."""
 
-    def __init__(self, turn: Turn, rejected: set[str], agent: str | None = None, rounds: Rounds | None = None) -> None:
+    def __init__(
+        self, turn: Turn, rejected: set[str], agent: str | None = None, rounds: LangGraphRounds | None = None
+    ) -> None:
         """`rejected` holds the ids of the calls that were refused. `agent` is what LangChain calls this graph.
 
         A subgraph has no `rounds`.
@@ -51,7 +53,7 @@ class GraphStream:
         self._tasks: dict[str, Task] = {}
         self._drafts: list[_Draft] = []
         self._children: dict[str, _Subgraph] = {}
-        self._finished: list[GraphStream] = []
+        self._finished: list[LangGraphStream] = []
         self._written = {(message.native or {}).get("provider_response_id") for message in turn.transcript.own}
 
     @property
@@ -109,9 +111,9 @@ class GraphStream:
             )
             self.turn.emit(StepFinished(self.turn.session_id, f"{self.turn.path}/{task_id}", task["name"], status))
 
-    def _visit(self, task: Task) -> Visit:
+    def _visit(self, task: Task) -> StepVisit:
         number = len(self._rounds.all) if self._rounds else 0
-        return Visit(self.turn, task["id"], task["name"], number, inline=True, stateful=True)
+        return StepVisit(self.turn, task["id"], task["name"], number, inline=True, stateful=True)
 
     def _write_message(self, message: BaseMessage, task: str) -> None:
         if isinstance(message, ToolMessage):
@@ -207,11 +209,11 @@ class _Subgraph(MessageNode[Any, Any]):
         super().__init__(name)
         self._rejected = rejected
         self._agent = agent
-        self.stream: asyncio.Future[GraphStream] = asyncio.Future()
+        self.stream: asyncio.Future[LangGraphStream] = asyncio.Future()
         self.ending: asyncio.Future[Progress] = asyncio.Future()
 
     async def process(self, turn: Turn) -> str:
-        self.stream.set_result(GraphStream(turn, self._rejected, self._agent))
+        self.stream.set_result(LangGraphStream(turn, self._rejected, self._agent))
         status = await asyncio.shield(self.ending)
         if status == "waiting":
             raise Suspended

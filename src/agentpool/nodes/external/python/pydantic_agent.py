@@ -20,11 +20,11 @@ from agentpool.manifest.discovery import SYSTEM_PROMPT
 from agentpool.messages import ChatMessage
 from agentpool.models import describe_failure
 from agentpool.nodes.agent import Agent
-from agentpool.nodes.calls import CallRules, Calls
+from agentpool.nodes.calls import ToolCallCapability, ToolExecutor
 from agentpool.nodes.context import AgentContext
 from agentpool.nodes.external.python.failures import explain
-from agentpool.nodes.homes import Belongings
-from agentpool.nodes.memory import Memory
+from agentpool.nodes.homes import AgentFolder
+from agentpool.nodes.memory import ConversationMemory
 from agentpool.nodes.turn import Suspended, Turn
 from agentpool.requests import RunOptions
 
@@ -32,7 +32,7 @@ from agentpool.requests import RunOptions
 class PydanticAgent(Agent[Any]):
     kind = "python"
 
-    def __init__(self, name: str, agent: AbstractAgent[Any, Any], belongings: Belongings) -> None:
+    def __init__(self, name: str, agent: AbstractAgent[Any, Any], agent_folder: AgentFolder) -> None:
         """Raises `InvalidRequest` if the agent has no usable model, or an output that cannot be stored."""
         if agent.model is None:
             raise InvalidRequest(f"The pydantic-ai agent {name} has no model. Give it one.")
@@ -42,7 +42,7 @@ class PydanticAgent(Agent[Any]):
             super().__init__(
                 name,
                 model=infer_model(agent.model),
-                system_prompt=belongings.prompts.get(SYSTEM_PROMPT, ""),
+                system_prompt=agent_folder.prompts.get(SYSTEM_PROMPT, ""),
                 output_type=reduce(lambda union, kind: union | kind, outputs),
                 description=agent.description,
             )
@@ -52,7 +52,7 @@ class PydanticAgent(Agent[Any]):
         self.tools = [tool for toolset in functions for tool in toolset.tools.values()]
         self._own = agent
         self._is_plain = self._may_relay = False
-        self._config = belongings.config
+        self._config = agent_folder.config
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         return self._own
@@ -67,7 +67,9 @@ class PydanticAgent(Agent[Any]):
                 raise
             raise explain(self.name, error) from error  # from its instructions, validators or hooks
 
-    def _start(self, calls: Calls, memory: Memory, **options: Any) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
+    def _start(
+        self, calls: ToolExecutor, memory: ConversationMemory, **options: Any
+    ) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         deps = calls if self._own.deps_type is AgentContext else getattr(self._config, "deps", calls.shared_deps)
         # pydantic-ai adds system prompts only to an empty history, and ours always holds the prompt.
         capabilities = [_Rules(calls), *options.pop("capabilities"), memory, ReinjectSystemPrompt()]
@@ -79,12 +81,12 @@ class PydanticAgent(Agent[Any]):
 
 
 @dataclass
-class _Rules(CallRules):
+class _Rules(ToolCallCapability):
     """The rules for an agent whose `deps` are its own, and whose output types need not allow for a pause."""
 
-    calls: Calls
+    calls: ToolExecutor
 
-    def calls_of(self, ctx: RunContext[Any]) -> Calls:
+    def calls_of(self, ctx: RunContext[Any]) -> ToolExecutor:
         return self.calls
 
     async def handle_deferred_tool_calls(

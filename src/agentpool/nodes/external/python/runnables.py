@@ -16,14 +16,14 @@ from agentpool.messages import File, Message, ToolResult, Usage, as_json, as_tex
 from agentpool.models.finish_reasons import is_failure
 from agentpool.nodes.graphs.plan import Edge, Plan, Step, free_id
 from agentpool.nodes.history import NO_RESULT, provider_id
-from agentpool.nodes.homes import Belongings
+from agentpool.nodes.homes import AgentFolder
 from agentpool.nodes.turn import Turn
 
 _TERMINALS = {"__start__": START, "__end__": END}
 
 
-def config_of(turn: Turn, belongings: Belongings) -> RunnableConfig:
-    given = {"caller": turn.run.caller, "shared_deps": turn.run.host.shared_deps, "prompts": belongings.prompts}
+def config_of(turn: Turn, agent_folder: AgentFolder) -> RunnableConfig:
+    given = {"caller": turn.run.caller, "shared_deps": turn.run.host.shared_deps, "prompts": agent_folder.prompts}
     return {"configurable": {"thread_id": turn.session_id, "session_id": turn.session_id, **given}}
 
 

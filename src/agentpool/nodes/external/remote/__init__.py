@@ -16,7 +16,7 @@ from agentpool.nodes.node import MessageNode
 from agentpool.nodes.turn import Turn
 
 
-class Client(Protocol):
+class RemoteClient(Protocol):
     """The `client` module of a protocol's package has this class, made from the agent's name and its config."""
 
     async def answer(self, turn: Turn) -> ChatMessage[Any]:
@@ -33,7 +33,7 @@ class RemoteAgent(MessageNode[Any, Any]):
         super().__init__(name, description=config.description, display_name=config.display_name)
         self.kind = config.type
         self._config = config
-        self._client: Client | None = None
+        self._client: RemoteClient | None = None
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
         if turn.options.output_schema or turn.options.required_tools:

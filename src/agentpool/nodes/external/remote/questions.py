@@ -28,7 +28,7 @@ class _Choice(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class RemoteQuestion:
     id: str | None
     """The remote's, if it gave one."""
     kind: Literal["approval", "question"]
@@ -54,21 +54,21 @@ class Question:
         return cls(id, "question", well_formed(message), replace(call, kind="question"))
 
 
-_QUESTIONS = TypeAdapter(list[Question])
+_QUESTIONS = TypeAdapter(list[RemoteQuestion])
 
 
 def new_call(name: str, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(new_id("call"), NOT_IN_A_NAME.sub("_", name)[:64] or "tool", as_json(arguments))
 
 
-def pose(turn: Turn, questions: Sequence[Question]) -> None:
+def pose(turn: Turn, questions: Sequence[RemoteQuestion]) -> None:
     for question in questions:
         if question.made_up:
             record_call(turn.transcript, question.call)
     turn.remember(_OPEN, questions)
 
 
-def answers_in(turn: Turn) -> list[tuple[Question, Answer]]:
+def answers_in(turn: Turn) -> list[tuple[RemoteQuestion, Answer]]:
     """The questions that were last posed in this turn, with their answers.
 
     Raises:
@@ -82,11 +82,11 @@ def answers_in(turn: Turn) -> list[tuple[Question, Answer]]:
     return answered
 
 
-def is_edit(question: Question, answer: Answer) -> bool:
+def is_edit(question: RemoteQuestion, answer: Answer) -> bool:
     return question.kind == "approval" and answer.approved and answer.arguments not in (None, question.call.arguments)
 
 
-def settle(turn: Turn, question: Question, answer: Answer) -> None:
+def settle(turn: Turn, question: RemoteQuestion, answer: Answer) -> None:
     """Bring the transcript up to date with an answer that is about to be sent."""
     call = question.call
     if is_edit(question, answer):
@@ -96,7 +96,7 @@ def settle(turn: Turn, question: Question, answer: Answer) -> None:
         turn.transcript.add_result(ToolResult(call.id, call.name, in_words(question, answer), outcome))
 
 
-def in_words(question: Question, answer: Answer) -> str:
+def in_words(question: RemoteQuestion, answer: Answer) -> str:
     if question.kind == "approval":
         return "Approved." if answer.approved else answer.refusal
     if answer.approved:

@@ -20,7 +20,7 @@ _LINGER = 1
 """Seconds that a server gets to close a stream after its last event."""
 
 
-class Server:
+class RemoteServer:
     def __init__(self, agent: str, url: str, headers: Mapping[str, str], timeout: float) -> None:
         """Raises `RunError` for a header that cannot be sent. The HTTP library's own error would quote its value."""
         self.url = httpx2.URL(url)
