@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentpool import events
+    from agentpool.adapters.python.function import FunctionContext
+    from agentpool.agents.agent import Agent
     from agentpool.class_agents import GraphAgent
     from agentpool.errors import (
         AgentPoolError,
@@ -21,17 +23,14 @@ if TYPE_CHECKING:
         RunError,
         Unavailable,
     )
+    from agentpool.graphs.builder import GraphBuilder
+    from agentpool.graphs.class_graph import StepContext
     from agentpool.interrupts import AnswerNeeded
     from agentpool.messages import ChatMessage, File, TeamRun
-    from agentpool.nodes.agent import Agent
-    from agentpool.nodes.context import AgentContext
-    from agentpool.nodes.external.python.context import FunctionContext
-    from agentpool.nodes.graphs.builder import GraphBuilder
-    from agentpool.nodes.graphs.plan import sketch
-    from agentpool.nodes.graphs.step_context import StepContext
-    from agentpool.nodes.middleware import Middleware, MiddlewareContext, Refused
-    from agentpool.nodes.node import MessageNode
-    from agentpool.nodes.turn import Turn
+    from agentpool.nodes.contexts import AgentContext, MiddlewareContext
+    from agentpool.nodes.hooks import Middleware, Refused
+    from agentpool.nodes.node import MessageNode, Turn
+    from agentpool.nodes.plan import sketch
     from agentpool.pool import AgentPool
     from agentpool.requests import Caller
 
@@ -65,8 +64,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Agent": "nodes.agent",
-    "AgentContext": "nodes.context",
+    "Agent": "agents.agent",
+    "AgentContext": "nodes.contexts",
     "AgentPool": "pool",
     "AgentPoolError": "errors",
     "AnswerNeeded": "interrupts",
@@ -74,22 +73,22 @@ _HOMES = {
     "ChatMessage": "messages",
     "Conflict": "errors",
     "File": "messages",
-    "FunctionContext": "nodes.external.python.context",
+    "FunctionContext": "adapters.python.function",
     "GraphAgent": "class_agents",
-    "GraphBuilder": "nodes.graphs.builder",
+    "GraphBuilder": "graphs.builder",
     "InvalidRequest": "errors",
     "ManifestError": "errors",
     "MessageNode": "nodes.node",
-    "Middleware": "nodes.middleware",
-    "MiddlewareContext": "nodes.middleware",
+    "Middleware": "nodes.hooks",
+    "MiddlewareContext": "nodes.contexts",
     "NotFound": "errors",
-    "Refused": "nodes.middleware",
+    "Refused": "nodes.hooks",
     "RunError": "errors",
-    "StepContext": "nodes.graphs.step_context",
+    "StepContext": "graphs.class_graph",
     "TeamRun": "messages",
-    "Turn": "nodes.turn",
+    "Turn": "nodes.node",
     "Unavailable": "errors",
-    "sketch": "nodes.graphs.plan",
+    "sketch": "nodes.plan",
 }
 
 

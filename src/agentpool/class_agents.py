@@ -13,9 +13,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from agentpool.errors import InvalidRequest
+from agentpool.graphs.class_graph import ClassGraph, State
 from agentpool.manifest import Manifest
-from agentpool.nodes.graphs.class_graph import ClassGraph
-from agentpool.nodes.graphs.stateful import State
 from agentpool.pool import AgentPool
 
 if TYPE_CHECKING:

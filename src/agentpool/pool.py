@@ -10,10 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+from agentpool.adapters.python import node_of
 from agentpool.automation.outbox import Outbox
 from agentpool.automation.stored_agents import StoredAgentService
 from agentpool.automation.triggers import TriggerService
-from agentpool.debugger import Debugger
+from agentpool.build.extensions import sign_in_of
+from agentpool.build.snapshots import PoolSnapshot, PoolSnapshots
+from agentpool.debugger.debugger import Debugger
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
@@ -22,25 +25,21 @@ from agentpool.manifest.variables import secrets_in_url
 from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
 from agentpool.network import normalize_network_environment
-from agentpool.nodes.external.python import node_of
-from agentpool.nodes.graphs.functions import UserFunction
-from agentpool.nodes.homes import import_from_agent_folder
-from agentpool.nodes.host import HostContext, VisibleNodes
-from agentpool.nodes.listeners import Listener, Topic
-from agentpool.nodes.middleware import Middleware
-from agentpool.nodes.node import AnyNode, with_parts
-from agentpool.nodes.replies import reply_to
+from agentpool.nodes.agent_folders import import_from_agent_folder
+from agentpool.nodes.hooks import Listener, Middleware, Topic
+from agentpool.nodes.node import AnyNode, HostContext, reply_to, with_parts
+from agentpool.nodes.plan import UserFunction
+from agentpool.nodes.registries import VisibleNodes
 from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
+from agentpool.records import Run
 from agentpool.requests import Caller
-from agentpool.runs import Runner, SessionService
-from agentpool.sign_in import sign_in_of
-from agentpool.snapshots import PoolSnapshot, PoolSnapshots
-from agentpool.store import Run
+from agentpool.runs.runner import Runner
+from agentpool.runs.sessions import SessionService
 from agentpool.store.database import NOT_RUNNING
 from agentpool.store.location import database_for
 from agentpool.store.notes import SessionNotes
-from agentpool.tools import McpServers
+from agentpool.tools.mcp import McpServers
 
 Node = TypeVar("Node", bound=AnyNode)
 

@@ -17,12 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
-from agentpool_server.monitoring import metrics_route, trace_middleware
 from agentpool_server.protocols import chosen, package_of
+from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
-from agentpool_server.security.identity import Authenticator
-from agentpool_server.slashes import TrailingSlashMiddleware
-from agentpool_server.web import UNEXPECTED, ClientLeft, ProtocolRoutes, status_of
+from agentpool_server.shared.monitoring import metrics_route, trace_middleware
+from agentpool_server.shared.web import UNEXPECTED, ClientLeft, ProtocolRoutes, TrailingSlashMiddleware, status_of
 
 
 def create_app(

@@ -16,9 +16,9 @@ from agentpool.errors import Unavailable
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
-    from agentpool_server.reloads import ManifestReloader
+    from agentpool_server.reloader import ManifestReloader
     from agentpool_server.security.guard import LocalAdminPolicy
-    from agentpool_server.web import ProtocolRoutes
+    from agentpool_server.shared.web import ProtocolRoutes
 
 logger = logging.getLogger(__name__)
 

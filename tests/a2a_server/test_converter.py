@@ -1,7 +1,7 @@
 from agentpool.events import MessageRetracted, TextDelta
 from agentpool.messages import now
-from agentpool.store import Run
-from agentpool_server.a2a_server.converter import TaskConverter
+from agentpool.records import Run
+from agentpool_server.protocols.a2a.converter import TaskConverter
 
 RUN = Run(
     id="r",

@@ -7,7 +7,7 @@ import pytest
 from acp import RequestError, schema
 
 from agentpool import AgentPool
-from agentpool_server.acp_server import create_routes
+from agentpool_server.protocols.acp import create_routes
 from tests.acp_server.conftest import MANIFEST
 from tests.support.acp_client import check_messages, start_editor
 from tests.support.daemon import AGENTPOOL, DEADLINE, run_cli, write_manifest
@@ -98,5 +98,5 @@ def test_the_editor_settings_hold_absolute_paths(config, monkeypatch):
 
 
 def test_the_front_does_not_import_the_sdk():
-    code = "import sys, agentpool_server.acp_server; sys.exit('acp' in sys.modules)"
+    code = "import sys, agentpool_server.protocols.acp; sys.exit('acp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=DEADLINE).returncode == 0

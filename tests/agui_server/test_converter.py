@@ -3,11 +3,10 @@
 from ag_ui.core import RunAgentInput
 
 from agentpool import events as ev
-from agentpool.bus import EventRecord
 from agentpool.messages import ChatMessage, now
-from agentpool.store import Run
-from agentpool_server.agui_server.converter import AguiConverter
-from agentpool_server.mixins import join_deltas
+from agentpool.records import EventRecord, Run
+from agentpool_server.protocols.agui.converter import AguiConverter
+from agentpool_server.shared.consumers import join_deltas
 from tests.agui_server.client import Agent, user
 
 QUESTION = user("hi")

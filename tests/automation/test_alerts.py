@@ -4,13 +4,13 @@ from datetime import timedelta
 import pytest
 
 from agentpool import AgentPool
-from agentpool.automation.channels import parcel_for
+from agentpool.automation.alerts import parcel_for
 from agentpool.errors import Forbidden
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.manifest.triggers import ChannelConfig
 from agentpool.messages import now
 from agentpool.requests import Caller
-from agentpool.store import letters
+from agentpool.store import outbox
 from agentpool.urls import UrlScreen
 from tests.automation.pools import ERRORS, EVERY_SECOND, alert, checked, ended, manifest, me, served
 from tests.support.daemon import async_wait_until
@@ -82,7 +82,7 @@ async def test_a_rate_limit_holds_back_every_letter_to_its_url(upstream, receive
         started = await pool.triggers.fire(me(pool), "monitor", input=answer(9))
 
         async def held():
-            found = await pool.get_context().storage.read(letters.of_runs, [started.id])
+            found = await pool.get_context().storage.read(outbox.of_runs, [started.id])
             return found and all(each.status == "sent" or each.due_at > now() + timedelta(minutes=5) for each in found)
 
         await async_wait_until(held)

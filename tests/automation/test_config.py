@@ -6,8 +6,8 @@ import yaml
 from agentpool import AgentPool
 from agentpool.errors import ManifestError
 from agentpool.manifest import parse_manifest
-from agentpool.manifest.metrics import metric_mistake
 from agentpool.manifest.triggers import cron_label
+from agentpool.manifest.validation import metric_mistake
 from tests.automation.pools import ERRORS, alert
 from tests.test_docs import ROOT, blocks
 

@@ -1,4 +1,4 @@
-from agentpool.automation.watches import FileWatcher
+from agentpool.automation.scheduler import FileWatcher
 from agentpool.manifest import parse_manifest
 from agentpool.manifest.triggers import FileTriggerConfig
 from tests.automation.pools import ended, executions, manifest, served

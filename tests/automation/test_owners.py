@@ -3,7 +3,7 @@
 import pytest
 
 from agentpool import AgentPool
-from agentpool.automation.owners import lapse_of
+from agentpool.automation.targets import lapse_of
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.requests import Caller
 from tests.automation.pools import EVERY_SECOND, alert, ended, executions, manifest, me, served, skipped

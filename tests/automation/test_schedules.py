@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from agentpool import AgentPool
-from agentpool.automation import schedules
+from agentpool.automation import scheduler
 from agentpool.automation.firings import Fired
-from agentpool.automation.posts import posts_in
+from agentpool.automation.targets import posts_in
 from agentpool.manifest.triggers import TimeTriggerConfig
 from agentpool.messages import now
 from tests.automation.pools import EVERY_SECOND, ended, executions, manifest, me, served, skipped
@@ -36,10 +36,10 @@ async def test_three_replicas_fire_a_daily_job_once_a_day_when_the_clocks_change
         while (clock := clock + timedelta(minutes=25)) < night + timedelta(days=2):
             for skew in (0, -40, 40):  # each begins anew every time, so also in the middle of the odd hour
                 time = clock + timedelta(seconds=skew)
-                after = schedules.resume_from(connection, post, trigger, time)
-                if tick := schedules.last_tick(trigger, after - timedelta(hours=skew > 0), time):
-                    cause = schedules.cause_at(post, trigger, tick)
-                    fired += [tick] * bool(schedules.claim(connection, cause, trigger, tick, time))
+                after = scheduler.resume_from(connection, post, trigger, time)
+                if tick := scheduler.last_tick(trigger, after - timedelta(hours=skew > 0), time):
+                    cause = scheduler.cause_at(post, trigger, tick)
+                    fired += [tick] * bool(scheduler.claim(connection, cause, trigger, tick, time))
         return fired
 
     async with AgentPool(monitor(upstream, schedule, timezone=NEW_YORK.key, overlap="allow"), db="memory") as pool:
@@ -49,7 +49,7 @@ async def test_three_replicas_fire_a_daily_job_once_a_day_when_the_clocks_change
 
 def test_the_last_tick_of_a_long_outage_is_found_at_once():
     trigger, end = TimeTriggerConfig(schedule=EVERY_SECOND, prompt="x"), datetime(2027, 1, 1, tzinfo=UTC)
-    assert schedules.last_tick(trigger, end - timedelta(days=3650), end) == end
+    assert scheduler.last_tick(trigger, end - timedelta(days=3650), end) == end
 
 
 async def test_replicas_share_the_ticks_and_a_pause(upstream, db):
@@ -77,7 +77,7 @@ async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upst
     async with AgentPool(source, db=db) as one, AgentPool(source, db=db) as other:
         (post, trigger), stores = only_post(one), [pool.get_context().storage for pool in (one, other)]
         for tick in (start + timedelta(seconds=seconds) for seconds in range(20)):
-            claim = schedules.claim, schedules.cause_at(post, trigger, tick), trigger, tick, tick
+            claim = scheduler.claim, scheduler.cause_at(post, trigger, tick), trigger, tick, tick
             assert (await asyncio.gather(*(store.write(*claim) for store in stores))).count(None) == 1
 
 
@@ -85,7 +85,7 @@ async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upst
 async def test_missed_ticks_are_made_up_for_by_one_run_or_none(upstream, tmp_path, skip_missed):
     source, db = monitor(upstream, NEW_YEAR, skip_missed=skip_missed), f"sqlite:///{tmp_path}/a.db"
     async with AgentPool(source, db=db) as pool:
-        await pool.get_context().storage.write(schedules.resume_from, *only_post(pool), now() - timedelta(days=2000))
+        await pool.get_context().storage.write(scheduler.resume_from, *only_post(pool), now() - timedelta(days=2000))
     async with served(source, db) as pool:
         await (skipped(pool, "no daemon") if skip_missed else ended(pool, 1))
         assert len(await executions(pool)) == (0 if skip_missed else 1)
@@ -104,9 +104,9 @@ async def test_a_tick_whose_process_died_before_its_run_began_is_run_by_another(
     source = monitor(upstream, NEW_YEAR)
     async with AgentPool(source, db=db) as pool:
         (post, trigger), tick = only_post(pool), now()
-        cause = schedules.cause_at(post, trigger, tick)
+        cause = scheduler.cause_at(post, trigger, tick)
         assert not isinstance(
-            await pool.get_context().storage.write(schedules.claim, cause, trigger, tick, tick), Fired
+            await pool.get_context().storage.write(scheduler.claim, cause, trigger, tick, tick), Fired
         )
     async with served(source, db) as pool:
         assert [each.output for each in await ended(pool, 1)] == ["desk says: Check."]

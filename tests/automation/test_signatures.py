@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from agentpool.automation.signatures import delivery_of
+from agentpool.automation.webhooks import delivery_of
 from agentpool.manifest.triggers import WebhookTriggerConfig
 
 
@@ -14,7 +14,7 @@ def test_the_example_of_standard_webhooks_is_accepted_until_it_is_too_old(monkey
         "webhook-signature": "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=",
     }
     assert delivery_of(trigger, headers, b'{"test": 2432232314}') is None
-    monkeypatch.setattr("agentpool.automation.signatures.now", lambda: datetime.fromtimestamp(1614265330, UTC))
+    monkeypatch.setattr("agentpool.automation.webhooks.now", lambda: datetime.fromtimestamp(1614265330, UTC))
     assert delivery_of(trigger, headers, b'{"test": 2432232314}') == headers["webhook-id"]
 
 

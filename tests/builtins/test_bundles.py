@@ -8,9 +8,9 @@ import pytest
 from ddgs.engines.duckduckgo import Duckduckgo
 
 from agentpool import AgentPool
+from agentpool.build.registry import catalogue_of
 from agentpool.errors import ManifestError
 from agentpool.interrupts import Answer
-from agentpool.nodes.catalogue import catalogue_of
 from agentpool.requests import Caller
 from tests.support.daemon import write_manifest
 from tests.support.runs import LOCAL
@@ -147,7 +147,7 @@ def test_toolsets_may_overlap_unless_their_options_differ(config):
 
 
 async def test_event_handlers_log_the_work_of_their_own_node(config, caplog):
-    caplog.set_level(logging.INFO, "agentpool.nodes.builtins.event_handlers")
+    caplog.set_level(logging.INFO, "agentpool.build.extensions")
     async with AgentPool(config) as pool:
         await results_of(pool, Call("skill", name="tea"), Call("skill", name="very-secret-key"))
         await results_of(pool, Call("list_agents"), node="lead")
@@ -167,7 +167,7 @@ async def test_event_handlers_log_the_work_of_their_own_node(config, caplog):
 @pytest.mark.parametrize("call", [Call("skill", name='pass"word\\å'), Call("x\x1b[2J\nforged")], ids=["secret", "name"])
 async def test_a_model_can_put_neither_a_secret_nor_a_control_character_in_the_log(config, caplog, monkeypatch, call):
     monkeypatch.setenv("SHOP_PASSWORD", 'pass"word\\å')
-    caplog.set_level(logging.INFO, "agentpool.nodes.builtins.event_handlers")
+    caplog.set_level(logging.INFO, "agentpool.build.extensions")
     async with AgentPool(config) as pool:
         await results_of(pool, call)
     line = next(record.getMessage() for record in caplog.records if record.name.endswith("event_handlers"))

@@ -3,12 +3,12 @@ import os
 import pytest
 
 from agentpool import AgentPool
+from agentpool.environment.reverts import redo_changes, undo_changes
 from agentpool.errors import Conflict, Forbidden, InvalidRequest
 from agentpool.events import ToolCallStarted, replay
 from agentpool.interrupts import Answer
 from agentpool.messages import FileChange
 from agentpool.requests import Caller
-from agentpool.tools.reverts import redo_changes, undo_changes
 from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting
 from tests.support.upstream import Call, Calls

@@ -2,12 +2,12 @@ import psutil
 import pytest
 
 from agentpool import AgentPool
+from agentpool.agents.builtins.shell import submit_command
+from agentpool.environment.execution import CommandResult, EnvironmentUnavailable
 from agentpool.errors import Forbidden
 from agentpool.interrupts import Answer
 from agentpool.messages import Message
-from agentpool.nodes.builtins.shell import submit_command
 from agentpool.requests import Caller, RunRequest
-from agentpool.tools.workspace import CommandResult, EnvironmentUnavailable
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting

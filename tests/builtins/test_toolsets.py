@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from agentpool import AgentPool
+from agentpool.agents.builtins.interaction import plan_in
 from agentpool.errors import InvalidRequest, ManifestError, NotFound
 from agentpool.events import PlanEntry, PlanUpdated
 from agentpool.interrupts import Answer
-from agentpool.nodes.builtins.plan import plan_in
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting

@@ -5,7 +5,7 @@ import anyio
 
 from agentpool.ids import new_id
 from agentpool.requests import Caller
-from agentpool.store.news import WAITS
+from agentpool.store.change_topics import WAITS
 from tests.support.daemon import DEADLINE
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, script

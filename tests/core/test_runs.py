@@ -10,7 +10,7 @@ from agentpool.bus import TAIL_LENGTH
 from agentpool.errors import Conflict, Unavailable
 from agentpool.runs import transitions
 from agentpool.store import processes, runs
-from agentpool_server.mixins import ConsumerShutdown, ProtocolEventConsumerMixin
+from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin
 from tests.support import shop
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of, outcome_of, records_of, submit, text_in

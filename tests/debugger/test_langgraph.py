@@ -7,8 +7,8 @@ from typing_extensions import TypedDict
 
 from agentpool import AgentPool
 from agentpool.errors import InvalidRequest
+from agentpool.graphs.outline import outline_of
 from agentpool.interrupts import Answer
-from agentpool.nodes.outline import outline_of
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, Say, script
 

@@ -10,9 +10,9 @@ from sqlalchemy import Boolean, Integer
 from agentpool import AgentPool
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store import schema
-from agentpool.store.columns import TimestampColumn
 from agentpool.store.location import database_at
 from agentpool.store.postgres.copying import copy_pool
+from agentpool.store.schema import TimestampColumn
 from agentpool.store.sqlite import SqliteDatabase
 from tests.support import shop
 from tests.support.daemon import DEADLINE, run_cli, wait_until, write_manifest

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from agentpool import AgentPool, AnswerNeeded, RunError
-from agentpool.nodes.compaction import INSTRUCTIONS
+from agentpool.agents.memory import INSTRUCTIONS
 from agentpool.store import transcripts
 from tests.support.provider import Provider, called, refusal, said
 from tests.support.upstream import text_of

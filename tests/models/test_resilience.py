@@ -8,8 +8,9 @@ import pytest
 
 from agentpool import AgentPool, RunError
 from agentpool.events import MessageRetracted, RunCompleted, TextDelta
-from agentpool.manifest.resilience import RetryConfig
-from agentpool.models import breakers, resilience
+from agentpool.manifest.models import RetryConfig
+from agentpool.models import resilience
+from agentpool.models import resilience as breakers
 from tests.support.daemon import DEADLINE, wait_until
 from tests.support.provider import HANG, Provider, Reply, broken, called, events, refusal, said
 

@@ -7,11 +7,10 @@ import pytest
 from agentpool.events import MessageRetracted, RunCompleted, TextDelta
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import ChatMessage, Message, Text, now
-from agentpool.store import Run
-from agentpool_server.openai_api_server.chat.approvals import ChatSegment
-from agentpool_server.openai_api_server.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
-from agentpool_server.openai_api_server.chat.questions import asked_in, question
-from agentpool_server.replies import TextDecision, read_decision
+from agentpool.records import Run
+from agentpool_server.protocols.openai.chat.approvals import ChatSegment, asked_in, question
+from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+from agentpool_server.shared.text_approvals import TextDecision, read_decision
 
 
 @pytest.mark.parametrize(

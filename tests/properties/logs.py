@@ -8,11 +8,10 @@ from itertools import count, pairwise
 from hypothesis import strategies as st
 
 from agentpool import events as ev
-from agentpool.bus import EventRecord
 from agentpool.errors import Failure, Unavailable
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import ChatMessage, ToolCall, ToolResult, Usage, now
-from agentpool.store import Cursor, Run
+from agentpool.records import Cursor, EventRecord, Run
 
 RUN, ROOT = f"run_{0:032x}", f"ses_{0:032x}"
 FAILURE = Failure("model_error", "The model failed.")

@@ -6,7 +6,7 @@ import json
 from hypothesis import HealthCheck, given, settings
 
 from agentpool import events as ev
-from agentpool_server.sse import EventStream
+from agentpool_server.shared.streams import EventStream
 from tests.properties.logs import logs
 
 EXAMPLES = 100

@@ -8,10 +8,9 @@ from acp import RequestError
 from acp.schema import ClientCapabilities
 
 from agentpool import events as ev
-from agentpool_server.acp_server.editor import EditorConnection
-from agentpool_server.acp_server.errors import translated
-from agentpool_server.acp_server.screen import SessionUpdateWriter
-from agentpool_server.acp_server.turn import AcpTurn, AcpTurnContext
+from agentpool_server.protocols.acp.converter import SessionUpdateWriter
+from agentpool_server.protocols.acp.editor import EditorConnection, translated
+from agentpool_server.protocols.acp.turn import AcpTurn, AcpTurnContext
 from tests.properties.logs import FAILURE, ROOT, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE

@@ -9,10 +9,9 @@ from jsonschema import Draft202012Validator
 from mcp_types import CallToolRequestParams, ClientCapabilities, InputRequiredResult
 
 from agentpool import events as ev
-from agentpool_server.mcp_server import progress
-from agentpool_server.mcp_server.call import McpToolCall
-from agentpool_server.mcp_server.peer import McpCaller
-from agentpool_server.mcp_server.tools import tool_for
+from agentpool_server.protocols.mcp import caller
+from agentpool_server.protocols.mcp.call import McpToolCall, tool_for
+from agentpool_server.protocols.mcp.caller import McpCaller
 from tests.properties.logs import ROOT, RUN, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE
@@ -81,7 +80,7 @@ def stopped(run, events):
 
 @pytest.fixture(autouse=True)
 def prompt_progress(monkeypatch):
-    monkeypatch.setattr(progress, "INTERVAL", 0)
+    monkeypatch.setattr(caller, "INTERVAL", 0)
 
 
 async def call(pool, events, version, capabilities):

@@ -7,11 +7,11 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from agentpool_server.openai_api_server.chat import approvals
-from agentpool_server.openai_api_server.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
-from agentpool_server.openai_api_server.responses.converter import ResponseConverter
-from agentpool_server.openai_api_server.responses.request import ResponseRequest
-from agentpool_server.openai_api_server.responses.stretch import ResponseState, StoredResponse
+from agentpool_server.protocols.openai.chat import approvals
+from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+from agentpool_server.protocols.openai.responses.converter import ResponseConverter
+from agentpool_server.protocols.openai.responses.request import ResponseRequest
+from agentpool_server.protocols.openai.responses.stored import ResponseState, StoredResponse
 from tests.properties.logs import said
 from tests.properties.streams import ending_of, for_any_log, frames_in, stream
 

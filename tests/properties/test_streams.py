@@ -11,11 +11,10 @@ from sse_starlette import EventSourceResponse
 from agentpool import events as ev
 from agentpool.errors import Unavailable
 from agentpool.messages import Message, now
-from agentpool.store import Cursor, Session
-from agentpool_server.a2a_server.frames import A2aFrameWriter
-from agentpool_server.a2a_server.streams import TaskStream
-from agentpool_server.agui_server.converter import AguiConverter
-from agentpool_server.opencode_server.converter import OpenCodeConverter
+from agentpool.records import Cursor, Session
+from agentpool_server.protocols.a2a.streams import A2aFrameWriter, TaskStream
+from agentpool_server.protocols.agui.converter import AguiConverter
+from agentpool_server.protocols.opencode.feed import OpenCodeConverter
 from agentpool_server.rest_api.runs import EventFrames
 from tests.a2a_server.client import answer_of, assemble, state_of
 from tests.agui_server.client import Agent, cancelled, node_client, user

@@ -17,7 +17,7 @@ from starlette.routing import Route
 from agentpool import AgentPool, ManifestError
 from agentpool_server.app import assemble
 from agentpool_server.security import tokens
-from agentpool_server.web import ProtocolRoutes, caller_of
+from agentpool_server.shared.web import ProtocolRoutes, caller_of
 from tests.security.team import JWT_SECRET, unique
 from tests.support.daemon import free_port
 

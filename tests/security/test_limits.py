@@ -19,11 +19,11 @@ from agentpool import AgentPool, Caller
 from agentpool.errors import Forbidden, TooManyRequests, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import ServerConfig
-from agentpool.manifest.limits import LimitsConfig, RateLimitsConfig
-from agentpool_server.acp_server.agent import AcpHandler
+from agentpool.manifest.settings import LimitsConfig, RateLimitsConfig
 from agentpool_server.app import assemble, create_protocol_routes
-from agentpool_server.mcp_server.peer import McpCaller
-from agentpool_server.mcp_server.server import create_server
+from agentpool_server.protocols.acp.handler import AcpHandler
+from agentpool_server.protocols.mcp.caller import McpCaller
+from agentpool_server.protocols.mcp.server import create_server
 from tests.security.team import starts
 from tests.support.acp_client import Editor
 from tests.support.daemon import (

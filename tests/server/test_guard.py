@@ -7,7 +7,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from agentpool import AgentPool
 from agentpool_server.app import assemble
-from agentpool_server.web import ProtocolRoutes, caller_of
+from agentpool_server.shared.web import ProtocolRoutes, caller_of
 
 MANIFEST = {
     "agents": {"a": {"model": "scripted"}},

@@ -9,10 +9,10 @@ from acp._transport import memory_transport_pair
 
 from agentpool import AgentPool
 from agentpool.messages import Message, ToolResult
-from agentpool_server.acp_server.agent import AcpHandler
 from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.cli import console, loading, sessions
-from agentpool_server.opencode_server.converter import OpenCodeConverter
+from agentpool_server.protocols.acp.handler import AcpHandler
+from agentpool_server.protocols.opencode.feed import OpenCodeConverter
 from tests.opencode_server.client import Client, text_of, without_clocks
 from tests.support.acp_client import Editor
 from tests.support.daemon import DEADLINE, write_manifest

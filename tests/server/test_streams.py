@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from agentpool.errors import Unavailable
-from agentpool_server.streams import COMMENT, StreamedResponse
+from agentpool_server.shared.streams import COMMENT, StreamedResponse
 from tests.support.daemon import DEADLINE
 
 

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from agentpool import AgentPool, AnswerNeeded, ManifestError, RunError
+from agentpool.build.registry import catalogue_of
 from agentpool.manifest.stored_agents import AgentDefinition
-from agentpool.nodes.catalogue import catalogue_of
 from agentpool.requests import Caller
 from tests.support.daemon import write_manifest
 from tests.support.shop import ledger

@@ -2,8 +2,8 @@ import pytest
 
 from agentpool import AgentPool
 from agentpool.errors import NotFound
+from agentpool.graphs.outline import diagram_of, diagram_of_node
 from agentpool.manifest import load_manifest
-from agentpool.nodes.diagram import diagram_of, diagram_of_node
 
 GRAPH = """
 graph:

@@ -3,7 +3,7 @@ from pydantic_ai import Agent, DeferredToolRequests
 
 from agentpool.manifest import FunctionToolConfig, ProviderModelConfig
 from agentpool.models import build_model
-from agentpool.tools import ToolSetupError, function_tool
+from agentpool.tools.functions import ToolSetupError, function_tool
 from tests.support.daemon import write_manifest
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Say, script

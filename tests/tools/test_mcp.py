@@ -13,7 +13,7 @@ from pydantic_ai.models.test import TestModel as AnyModel
 
 from agentpool.manifest import HttpMcpServerConfig, ProviderModelConfig, StdioMcpServerConfig
 from agentpool.models import build_model
-from agentpool.tools import McpServers
+from agentpool.tools.mcp import McpServers
 from tests.support.daemon import async_wait_until, child_env, free_port, is_listening, wait_until, write_manifest
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Calls, Say, script

@@ -9,9 +9,9 @@ import pytest
 from pydantic_ai.capabilities import AbstractCapability
 
 from agentpool import Agent, AgentPool
+from agentpool.build import agents as agent_builder
 from agentpool.events import ReasoningDelta, TextDelta
 from agentpool.models import providers
-from agentpool.nodes import agent_builder
 from tests.support.runs import LOCAL, events_of, submit
 from tests.wire.formats import FORMATS, model
 from tests.wire.provider import END, HANG_UP, STREAM, framed, provider

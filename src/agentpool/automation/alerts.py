@@ -1,30 +1,80 @@
-"""Checks a triggered run, and puts what people must hear of it into the outbox."""
+"""Checks a triggered run, and puts what people must hear of it into the outbox.
+
+A message for people, as each kind of webhook takes it. Whatever it says stays text, and mentions no one.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, cast
 
+import httpx2
 from sqlalchemy import Connection
 
-from agentpool.automation.channels import parcel_for
 from agentpool.automation.outbox import WebhookRequest, digest
-from agentpool.automation.posts import TriggerTarget, posts_in
+from agentpool.automation.targets import TriggerTarget, posts_in
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import AlertConfig, ChannelConfig
 from agentpool.messages import as_json, as_text, now, parsed
-from agentpool.nodes.host import HostContext, HostLookup
-from agentpool.store import Run, firings, letters, marks
+from agentpool.nodes.node import HostContext, HostLookup
+from agentpool.records import AlertCheck, Run
+from agentpool.store import firings, outbox, shared_timestamps
 from agentpool.store.firings import Firing
-from agentpool.store.letters import OutboxMessage
-from agentpool.store.records import AlertCheck
+from agentpool.store.outbox import OutboxMessage
 from agentpool.urls import UrlScreen
+
+DISCORD_LENGTH = 2000
+DISCORD_GAP = 2
+"""Discord publishes no rate, but users report 30 messages a minute for a channel. Its headers have the last word."""
+SLACK_LENGTH = 4000
+SLACK_GAP = 1
+
+_SUPPRESS_EMBEDS = 4
+
+
+def parcel_for(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen) -> WebhookRequest:
+    """A plain webhook gets the whole notice, and a chat service its `text`."""
+    match channel.format:
+        case "discord":
+            content = _fitted(notice["text"], DISCORD_LENGTH, _escape_discord)
+            message = {"content": content, "allowed_mentions": {"parse": list[str]()}, "flags": _SUPPRESS_EMBEDS}
+            # Without `wait`, Discord reports success for a message that it has not saved.
+            url = httpx2.URL(channel.webhook).copy_set_param("wait", "true")
+            return WebhookRequest(str(url), message, screen, gap=DISCORD_GAP)
+        case "slack":
+            plain = {"mrkdwn": False, "link_names": False, "unfurl_links": False, "unfurl_media": False}
+            message = {"text": _fitted(notice["text"], SLACK_LENGTH, _escape_slack), **plain}
+            return WebhookRequest(channel.webhook, message, screen, gap=SLACK_GAP)
+        case "json":
+            return WebhookRequest(channel.webhook, notice, screen)
+
+
+def _escape_discord(character: str) -> str:
+    return re.sub(r"[\\*_~|`>#\[\]<@]", r"\\\g<0>", character)
+
+
+def _escape_slack(character: str) -> str:
+    return {"&": "&amp;", "<": "&lt;", ">": "&gt;"}.get(character, character)
+
+
+def _fitted(text: str, length: int, escape: Callable[[str], str]) -> str:
+    """Escaped, and cut between two characters. Length is counted in UTF-16 units, the strictest reading."""
+    pieces: list[str] = []
+    room = length - 1
+    for piece in map(escape, text):
+        if (room := room - len(piece.encode("utf-16-le")) // 2) < 0:
+            return "".join(pieces) + "…"
+        pieces.append(piece)
+    return "".join(pieces)
+
 
 NOTICE = "notice"
 PATIENCE = timedelta(days=1)
@@ -71,13 +121,13 @@ def settle(
     run = outcome if isinstance(outcome, Run) else None
     for alert, result in zip(alerts, checks, strict=True):
         address = post.address("alert", alert.id)
-        cooldown = marks.get(connection, "cooldown", _cooldown_key(result.state, address))
+        cooldown = shared_timestamps.get(connection, "cooldown", _cooldown_key(result.state, address))
         if result.state == "ok" or (alert.cooldown and cooldown and cooldown.at > now()):
             continue
         event = "alert" if result.state == "fired" else "check_failed"
         notice = _notice(host, event, _wording(post, result, run), post, firing) | asdict(result)
         subject = f"the alert {alert.id} of {post.node.name}"
-        letters.post(connection, _letter(letter_id(firing.id, alert.id), post, address, subject, firing, notice))
+        outbox.post(connection, _letter(letter_id(firing.id, alert.id), post, address, subject, firing, notice))
 
 
 def waiting_letter(host: HostContext, post: TriggerTarget, firing: Firing, asked: Interrupt) -> OutboxMessage:
@@ -128,10 +178,10 @@ def _cooldown_key(state: str, address: str) -> str:
 def _start_cooldown(sent: OutboxMessage, cooldown: timedelta, connection: Connection) -> None:
     """Also drop the queued letters that the cooldown would have prevented, had this one arrived at once."""
     state = sent.body["state"]
-    marks.advance(connection, "cooldown", _cooldown_key(state, sent.address), now() + cooldown)
-    for queued in letters.pending_to(connection, NOTICE, sent.address):
+    shared_timestamps.advance(connection, "cooldown", _cooldown_key(state, sent.address), now() + cooldown)
+    for queued in outbox.pending_to(connection, NOTICE, sent.address):
         if queued.body["state"] == state and queued.expires_at - sent.expires_at < cooldown:
-            letters.remove(connection, queued.id)
+            outbox.remove(connection, queued.id)
 
 
 def _number_at(metric: str, answer: Any) -> float | None:

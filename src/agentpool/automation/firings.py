@@ -19,16 +19,17 @@ from sqlalchemy import Connection
 from agentpool.automation import alerts
 from agentpool.automation.loops import IDLE, keep_doing
 from agentpool.automation.outbox import Outbox, digest
-from agentpool.automation.owners import lapse_of
-from agentpool.automation.posts import TriggerTarget, posts_in
+from agentpool.automation.targets import TriggerTarget, lapse_of, posts_in
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import Overlap, TriggerConfig, name_of
 from agentpool.messages import Message, as_text, now
-from agentpool.nodes.host import HostLookup
+from agentpool.nodes.node import HostLookup
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import Runner
-from agentpool.store import Database, firings, interrupts, letters, marks, runs
+from agentpool.runs.runner import Runner
+from agentpool.store import firings, interrupts, runs, shared_timestamps
+from agentpool.store import outbox as letters
+from agentpool.store.database import Database
 from agentpool.store.firings import Firing
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class TriggerEvent:
         cause = cls(post, name_of(trigger), occasion, default, trigger.overlap, roles=roles)
         if trigger.template is None:
             return cause
-        from agentpool.nodes.graphs.templates import render
+        from agentpool.graphs.templates import render
 
         try:
             return replace(cause, input=render(trigger.template, variables))
@@ -110,12 +111,12 @@ Admitted = Firing | Fired
 """A firing whose run is for this process to start now, or else all that there is to say."""
 
 
-def last_skip(connection: Connection, post: str, trigger: str) -> marks.SharedTimestamp | None:
-    return marks.get(connection, "skip", f"{trigger} {post}")
+def last_skip(connection: Connection, post: str, trigger: str) -> shared_timestamps.SharedTimestamp | None:
+    return shared_timestamps.get(connection, "skip", f"{trigger} {post}")
 
 
 def note_skip(connection: Connection, post: str, trigger: str, reason: str) -> Fired:
-    marks.advance(connection, "skip", f"{trigger} {post}", now(), reason)
+    shared_timestamps.advance(connection, "skip", f"{trigger} {post}", now(), reason)
     return Fired("skipped", reason=reason)
 
 
@@ -123,7 +124,7 @@ def vacate(connection: Connection, post: str) -> None:
     """Leave nothing for the next node of this name: no firing, unsent message, cooldown, pause or missed tick."""
     firings.abandon(connection, post)
     letters.recall(connection, alerts.NOTICE, post, "Its agent was deleted.")
-    marks.forget(connection, post)
+    shared_timestamps.forget(connection, post)
 
 
 def admit(connection: Connection, cause: TriggerEvent) -> Admitted:
@@ -131,7 +132,7 @@ def admit(connection: Connection, cause: TriggerEvent) -> Admitted:
     post, trigger = cause.post.key, cause.trigger
     if known := firings.by_id(connection, cause.firing_id):
         return Fired("started", known.run_id) if known.run_id else Fired("queued")
-    if cause.by is None and marks.get(connection, "pause", post):
+    if cause.by is None and shared_timestamps.get(connection, "pause", post):
         return note_skip(connection, post, trigger, PAUSED)
     at_once = cause.overlap == "allow" or cause.mistake
     ahead = 0 if at_once else firings.count_unfinished(connection, post, trigger)
@@ -254,5 +255,5 @@ def _untold(connection: Connection, run_id: str) -> list[Interrupt]:
 
 
 def _prune(connection: Connection) -> None:
-    for table in (firings, letters, marks):
+    for table in (firings, letters, shared_timestamps):
         table.prune(connection, now() - KEEP)

@@ -20,8 +20,9 @@ from agentpool.automation.loops import IDLE, keep_doing
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.messages import now
 from agentpool.network import connection_problem, status_problem
-from agentpool.store import Database, letters, marks
-from agentpool.store.letters import OutboxMessage
+from agentpool.store import outbox, shared_timestamps
+from agentpool.store.database import Database
+from agentpool.store.outbox import OutboxMessage
 from agentpool.urls import UrlScreen
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ class Outbox:
         self._sending: dict[str, asyncio.Task[None]] = {}
 
     async def post(self, letter: OutboxMessage) -> None:
-        await self._database.write(letters.post, letter)
+        await self._database.write(outbox.post, letter)
         self.wake()
 
     def wake(self) -> None:
@@ -96,7 +97,7 @@ class Outbox:
                 task.cancel()
 
     async def _round(self) -> float:
-        for letter in await self._database.read(letters.foremost, list(self.packers), 2 * AT_ONCE):
+        for letter in await self._database.read(outbox.foremost, list(self.packers), 2 * AT_ONCE):
             if (early := (letter.due_at - now()).total_seconds()) > 0:
                 return min(early, IDLE)
             if letter.id not in self._sending and len(self._sending) < AT_ONCE:
@@ -129,12 +130,12 @@ class Outbox:
 
 
 def _take(connection: Connection, letter: OutboxMessage, url: str, gap: float) -> OutboxMessage | None:
-    if (pace := marks.get(connection, "pace", url)) and pace.at > now():
-        letters.change(connection, letter, due_at=pace.at)
+    if (pace := shared_timestamps.get(connection, "pace", url)) and pace.at > now():
+        outbox.change(connection, letter, due_at=pace.at)
         return None
-    taken = letters.change(connection, letter, attempts=letter.attempts + 1, due_at=now() + LEASE)
+    taken = outbox.change(connection, letter, attempts=letter.attempts + 1, due_at=now() + LEASE)
     if taken and gap:
-        marks.advance(connection, "pace", url, now() + timedelta(seconds=gap))
+        shared_timestamps.advance(connection, "pace", url, now() + timedelta(seconds=gap))
     return taken
 
 
@@ -142,12 +143,12 @@ def _record(
     connection: Connection, letter: OutboxMessage, url: str, result: _Result, parcel: WebhookRequest | None
 ) -> OutboxMessage | None:
     if result.hold:
-        marks.advance(connection, "pace", url, now() + timedelta(seconds=result.hold))
+        shared_timestamps.advance(connection, "pace", url, now() + timedelta(seconds=result.hold))
     again = now() + timedelta(seconds=max(result.hold, PAUSES[min(letter.attempts, len(PAUSES)) - 1]))
     if result.problem and not result.final and again < letter.expires_at:
-        return letters.change(connection, letter, due_at=again, problem=result.problem)
+        return outbox.change(connection, letter, due_at=again, problem=result.problem)
     status = "failed" if result.problem else "sent"
-    finished = letters.change(connection, letter, status=status, problem=result.problem, body=None)
+    finished = outbox.change(connection, letter, status=status, problem=result.problem, body=None)
     if finished and status == "sent" and parcel and parcel.on_sent:
         parcel.on_sent(connection)
     return finished

@@ -11,19 +11,19 @@ from datetime import datetime
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from agentpool.automation import schedules
+from agentpool.automation import scheduler
 from agentpool.automation.firings import vacate
 from agentpool.automation.loops import keep_doing
-from agentpool.automation.posts import TriggerTarget, key_of
-from agentpool.automation.stored_checks import check_author, check_definition
-from agentpool.automation.stored_nodes import stock_shelf
+from agentpool.automation.stored_nodes import check_author, check_definition, stock_shelf
+from agentpool.automation.targets import TriggerTarget, key_of
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
 from agentpool.messages import now
-from agentpool.nodes.host import HostContext, HostLookup
+from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.requests import Caller
 from agentpool.runs import transitions
-from agentpool.store import Database, marks, stored_agents
+from agentpool.store import shared_timestamps, stored_agents
+from agentpool.store.database import Database
 from agentpool.store.stored_agents import StoredAgent, Version
 
 LOOK_EVERY = 60
@@ -180,11 +180,11 @@ class StoredAgentService:
                 _end_runs(connection, owner.workspace, name)
                 stored_agents.retire_name(connection, owner.workspace, name)
             stored_agents.put(connection, record)
-            schedules.set_schedule(connection, key, definition.trigger, time)
+            scheduler.set_schedule(connection, key, definition.trigger, time)
             if definition.status == "paused":
-                marks.advance(connection, "pause", key, time, owner.user)
+                shared_timestamps.advance(connection, "pause", key, time, owner.user)
             else:
-                schedules.end_pause(connection, key, time)
+                scheduler.end_pause(connection, key, time)
 
         await self._commit(self._database.sync(save))
         return _shown(record)
@@ -226,7 +226,11 @@ def _status_of(connection: Connection, record: StoredAgent) -> AgentStatus:
     """The scheduler's own pause decides, since its triggers can be paused and resumed without a new definition."""
     if record.is_draft:
         return "draft"
-    return "paused" if marks.get(connection, "pause", key_of(record.name, record.owner.workspace)) else "active"
+    return (
+        "paused"
+        if shared_timestamps.get(connection, "pause", key_of(record.name, record.owner.workspace))
+        else "active"
+    )
 
 
 def _webhook_in(record: StoredAgent, key: str) -> str | None:

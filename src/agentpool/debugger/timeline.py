@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection
 
-from agentpool.debugger.history import CheckpointHistory
+from agentpool.debugger.checkpoints import CheckpointHistory
 from agentpool.errors import Failure
 from agentpool.messages import Message, Reasoning, ToolCall, Usage
 from agentpool.nodes.checkpoints import CheckpointStatus, StoredCheckpoint
+from agentpool.records import Session
 from agentpool.requests import Caller
-from agentpool.store import Session, sessions, transcripts
+from agentpool.store import sessions, transcripts
 
 SpanStatus = Literal[CheckpointStatus, "rejected"]
 

@@ -24,8 +24,17 @@ from agentpool.evals.metrics import (
     key_match,
     tools_called,
 )
-from agentpool.evals.optimization import Budget, Optimization, Optimizer, Trial, Trials, optimize
-from agentpool.evals.optimizers import GridSearch, NoOptimizer, PromptFitter
+from agentpool.evals.optimization import (
+    Budget,
+    GridSearch,
+    NoOptimizer,
+    Optimization,
+    Optimizer,
+    PromptFitter,
+    Trial,
+    Trials,
+    optimize,
+)
 from agentpool.evals.reports import CaseResult, Report
 
 __all__ = [

@@ -1,10 +1,14 @@
-"""Runs a dataset's cases side by side, on pydantic-evals, and scores what comes of them."""
+"""Runs a dataset's cases side by side, on pydantic-evals, and scores what comes of them.
+
+Runs one case through a node, in a session of its own and with no person to ask.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import anyio
@@ -13,13 +17,69 @@ from pydantic_evals.evaluators import EvaluationReason, Evaluator, EvaluatorCont
 from pydantic_evals.reporting import ReportCase
 
 from agentpool.errors import AgentPoolError, InvalidRequest
-from agentpool.evals.attempts import attempt
-from agentpool.evals.datasets import Case, Dataset
+from agentpool.evals.datasets import Case, CaseConversation, Dataset
 from agentpool.evals.metrics import Attempt, Metric, Score, exact_match
 from agentpool.evals.reports import CaseResult, Report
-from agentpool.messages import ChatMessage
-from agentpool.nodes.graphs.functions import UserFunction
-from agentpool.nodes.node import AnyNode, MessageNode
+from agentpool.events import RunWaiting
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import ChatMessage, Message, as_json, as_text
+from agentpool.nodes.node import AnyNode, MessageNode, reply_of
+from agentpool.nodes.plan import UserFunction
+from agentpool.records import Run
+from agentpool.requests import Caller, RunOptions, RunRequest
+from agentpool.runs.runner import Runner
+from agentpool.runs.traces import TraceBuilder
+
+
+async def attempt(node: AnyNode, case: Case, *, approve: bool, time_limit: float | None) -> Attempt:
+    host = node.host_context
+    runner, caller = cast(Runner, host.runner), host.local_caller
+    request = RunRequest(
+        node=node.name,
+        messages=(Message.user(as_text(case.input)),),
+        data=None if isinstance(case.input, str) else as_json(case.input),
+        caller=caller,
+        origin="eval",
+    )
+    if conversation := CaseConversation.of(case.input):
+        options = RunOptions(instructions=conversation.instructions)
+        request = replace(request, messages=conversation.messages, data=None, options=options)
+    run = await runner.submit(request, node=None if node.is_registered else node)
+    tracer, output, error = TraceBuilder(run), None, None
+    try:
+        with anyio.fail_after(time_limit):
+            await _see_through(runner, caller, run, tracer, approve)
+        run = await runner.get(caller, run.id)
+        output = node.restore(reply_of(run.ending)).content
+    except TimeoutError:
+        error = f"There was no answer within {time_limit:g} s."
+    except AgentPoolError as failure:
+        error = str(failure)
+    finally:
+        if not run.ending:
+            with anyio.CancelScope(shield=True):
+                run = await runner.cancel(caller, run.id)
+    return Attempt(case, output, error, tracer.trace, run.usage, run.id)
+
+
+async def _see_through(runner: Runner, caller: Caller, run: Run, tracer: TraceBuilder, approve: bool) -> None:
+    async with aclosing(runner.follow(run)) as batches:
+        async for batch in batches:
+            for record in batch:
+                tracer.add(record.event)
+                if isinstance(record.event, RunWaiting):
+                    asked = record.event.interrupts
+                    # A rejection releases nothing, so it needs no approver. An approval does.
+                    roles = () if approve else tuple(i.approver_role for i in asked if i.approver_role)
+                    answers = {interrupt.id: _answer(interrupt, approve) for interrupt in asked}
+                    await runner.answer(replace(caller, roles=caller.roles + roles), answers)
+
+
+def _answer(interrupt: Interrupt, approve: bool) -> Answer:
+    if interrupt.kind == "breakpoint" or (interrupt.kind == "approval" and approve):
+        return Answer(approved=True)
+    return Answer(approved=False, note="This is an evaluation, and no one is there to answer.")
+
 
 Target = AnyNode | Callable[[Any], Any]
 """A node of a running pool, or a sync or async function of a case's input. A `ChatMessage` also gives its usage."""

@@ -13,9 +13,9 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_input_output_expected
 
-from agentpool.evals.datasets import Case, parsed
+from agentpool.agents.message_conversion import usage_of
+from agentpool.evals.datasets import Case, decoded
 from agentpool.messages import Usage, as_json, as_text
-from agentpool.nodes.history import usage_of
 from agentpool.runs.traces import Trace
 
 RUBRIC = "The output answers the input correctly. If there is an expected output, it says the same in substance."
@@ -63,7 +63,7 @@ def contains_terms(attempt: Attempt) -> Score | None:
     case, text = attempt.case, _folded(as_text(attempt.output))
     if "terms" in case.metadata:
         terms = _names(case.metadata["terms"])
-    elif isinstance(parsed(case.expected_output), list):
+    elif isinstance(decoded(case.expected_output), list):
         terms = _names(case.expected_output)
     else:
         answers = [as_text(answer).strip() for answer in case.right_answers]
@@ -117,7 +117,7 @@ class _Metered(WrapperModel):
 
 
 def _same(one: Any, other: Any) -> bool:
-    one, other = parsed(as_json(one)), parsed(as_json(other))
+    one, other = decoded(as_json(one)), decoded(as_json(other))
     if isinstance(one, str) and isinstance(other, str):
         return unicodedata.normalize("NFC", one) == unicodedata.normalize("NFC", other)
     return one == other and isinstance(one, bool) == isinstance(other, bool)
@@ -128,13 +128,13 @@ def _folded(text: str) -> str:
 
 
 def _map(value: Any) -> dict[str, Any]:
-    value = parsed(as_json(value))
+    value = decoded(as_json(value))
     return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
 
 
 def _names(value: Any) -> list[str]:
     """A list, or a spreadsheet's cell with commas or semicolons."""
-    listed = parsed(value)
+    listed = decoded(value)
     items = cast("list[Any]", listed) if isinstance(listed, list) else re.split(r"[,;\n]", as_text(value))
     return [text for item in items if (text := as_text(item).strip())]
 

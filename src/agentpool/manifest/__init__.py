@@ -4,21 +4,9 @@ A loaded manifest has one form of each thing: shorthands are spelt out, the name
 replaced by what they name, and durations are seconds.
 """
 
+from agentpool.manifest.agents import A2aAgentConfig, AcpAgentConfig, AguiAgentConfig, PythonAgentConfig
 from agentpool.manifest.checks import graph_mistakes
-from agentpool.manifest.conditions import (
-    CallableCondition,
-    CelCondition,
-    CompoundCondition,
-    Condition,
-    CostCondition,
-    MatchCondition,
-    MessageCountCondition,
-    TemplateCondition,
-    TimeCondition,
-    TokenThresholdCondition,
-    WordMatchCondition,
-)
-from agentpool.manifest.external import A2aAgentConfig, AcpAgentConfig, AguiAgentConfig, PythonAgentConfig
+from agentpool.manifest.document import Loc
 from agentpool.manifest.imports import ImportFailed, import_object
 from agentpool.manifest.loader import load_manifest, parse_manifest
 from agentpool.manifest.models import (
@@ -33,13 +21,24 @@ from agentpool.manifest.nodes import (
     END,
     START,
     AgentConfig,
+    CallableCondition,
+    CelCondition,
+    CompoundCondition,
+    Condition,
     ConnectionConfig,
+    CostCondition,
     EdgeConfig,
     GraphConfig,
+    MatchCondition,
     MemberConfig,
+    MessageCountCondition,
     StepConfig,
     TeamConfig,
+    TemplateCondition,
+    TimeCondition,
+    TokenThresholdCondition,
     UsageLimitsConfig,
+    WordMatchCondition,
 )
 from agentpool.manifest.prompts import (
     FilePromptConfig,
@@ -61,7 +60,6 @@ from agentpool.manifest.tools import (
     ToolConfig,
     WorkerConfig,
 )
-from agentpool.manifest.tree import Loc
 from agentpool.manifest.values import check_template
 from agentpool.manifest.variables import redact
 

@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.document import DocumentReader
+from agentpool.manifest.document import DocumentItem, DocumentReader, SourcePosition
 from agentpool.manifest.nodes import END, START
-from agentpool.manifest.prompt_versions import check_versions
-from agentpool.manifest.tree import DocumentItem, SourcePosition
+from agentpool.manifest.prompts import check_versions
 from agentpool.manifest.values import suggest
 
 _SECTIONS = {"agents": "an agent", "teams": "a team", "graphs": "a graph"}

@@ -1,39 +1,188 @@
-"""Shorthands and older spellings, rewritten to the one form that the config models have."""
+"""Shorthands and older spellings, rewritten to the one form that the config models have.
+
+An agent's `tools` and `toolsets`, as the one list that its config has.
+
+MCP servers as Claude Code, Claude Desktop, Cursor and VS Code write them in their JSON files.
+"""
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
 from collections.abc import Callable, Iterator
+from io import StringIO
 from itertools import pairwise
+from pathlib import Path
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.builtins import SkillFoldersConfig
 from agentpool.manifest.checks import find_cycles
-from agentpool.manifest.conditions import CelCondition
-from agentpool.manifest.document import MAX_DEPTH
-from agentpool.manifest.event_handlers import handler_names
-from agentpool.manifest.mcp_json import servers_by_name, with_own_keys
-from agentpool.manifest.middleware import CapabilityConfig, ListenersConfig, MiddlewareConfig
+from agentpool.manifest.document import MAX_DEPTH, DocumentItem, read_written
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import (
     END,
     START,
     AgentConfig,
+    CapabilityConfig,
+    CelCondition,
     ConnectionConfig,
     EdgeConfig,
     GraphConfig,
+    ListenersConfig,
     MemberConfig,
+    MiddlewareConfig,
     NodeConfig,
+    handler_names,
 )
-from agentpool.manifest.prompt_versions import PromptVersionConfig
-from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, StaticPromptConfig
+from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, PromptVersionConfig, StaticPromptConfig
 from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
-from agentpool.manifest.tool_lists import tool_list
-from agentpool.manifest.tools import FunctionToolConfig, StdioMcpServerConfig, WorkerConfig
-from agentpool.manifest.tree import DocumentItem
+from agentpool.manifest.tools import FunctionToolConfig, SkillFoldersConfig, StdioMcpServerConfig, WorkerConfig
 from agentpool.manifest.values import Config, suggest
+
+_SHELLS = ("bash", "process_management", "execution")
+_FILE_TOOLS = ("read", "grep", "list_directory")
+_BUNDLES = ("file_access", "code", "search", "skills", "plan", "question", "resources")
+
+
+def tool_list(agent: DocumentItem) -> DocumentItem:
+    entries = [entry for key in ("tools", "toolsets") for entry in agent.get(key).as_list().elements]
+    tools = [tool for entry in entries for tool in _functions(entry)]
+    return agent.get("tools").holding([tool for index, tool in enumerate(tools) if not _is_covered(index, tools)])
+
+
+def _functions(entry: DocumentItem) -> list[DocumentItem]:
+    """The functions of an `import_tools` entry, each with the options that the entry sets for all."""
+    if entry.get("type").text != "import_tools":
+        return [entry]
+    shared = entry.without("type", "tools").entries
+    tools = [tool if tool.is_map else tool.under("import_path") for tool in entry.get("tools").as_list().elements]
+    return [tool.holding(shared | tool.entries) for tool in tools or [entry.holding({})]]
+
+
+def _is_covered(index: int, tools: list[DocumentItem]) -> bool:
+    """Whether another toolset with the same options gives all that this one does."""
+    kind = tools[index].get("type").text
+    if kind in _SHELLS:
+        wider = [tool for tool in tools[:index] if tool.get("type").text in _SHELLS]
+    elif kind in _FILE_TOOLS:
+        wider = [tool for tool in tools if tool.get("type").text == "file_access"]
+    elif kind in _BUNDLES:
+        wider = []
+    else:
+        return False
+    wider += [tool for tool in tools[:index] if tool.get("type").text == kind]
+    return tools[index].without("type").plain() in (tool.without("type").plain() for tool in wider)
+
+
+WRAPPER_KEYS = ("mcpServers", "servers")
+HTTP_TYPES = ("http", "streamableHttp", "streamable_http")
+KEY_ALIASES = {"serverUrl": "url", "httpUrl": "url", "transport": "type"}
+NOTE_KEYS = ("description", "gallery", "version")
+"""These only describe a server to an editor's user."""
+
+_EDITOR_VARIABLE = re.compile(
+    r"(?<!\$)\$\{(?:(env|input):([\w.-]+)|(workspaceFolder(?:Basename)?|userHome|pathSeparator|/))\}"
+)
+
+
+def servers_by_name(servers: DocumentItem) -> dict[str, DocumentItem] | None:
+    """The entries of a map of servers, or of a whole file that holds one. None for anything else."""
+    for key in WRAPPER_KEYS:
+        inner = servers.get(key)
+        if inner.is_map and not _is_server(inner) and servers.entries.keys() <= {key, "inputs", "$schema"}:
+            return inner.entries
+    return servers.entries if servers.is_map and not _is_server(servers) else None
+
+
+def joined(parent: DocumentItem, child: DocumentItem) -> DocumentItem | None:
+    """The servers of an inherited file and of its heir, if one has a list and the other a map."""
+    if not ((parent.is_list and child.is_map) or (parent.is_map and child.is_list)):
+        return None
+    return child.holding([*_as_list(parent), *_as_list(child)])
+
+
+def _as_list(servers: DocumentItem) -> list[DocumentItem]:
+    if (named := servers_by_name(servers)) is None:
+        return servers.as_list().elements
+    return [server.with_default("name", name) for name, server in named.items()]
+
+
+def _is_server(item: DocumentItem) -> bool:
+    return any(item.get(key).text is not None for key in ("command", "url", "type"))
+
+
+def with_own_keys(server: DocumentItem) -> DocumentItem:
+    """One server, with the manifest's spelling of each key."""
+    if not server.is_map:
+        return server
+    for alias, key in KEY_ALIASES.items():
+        if alias in server.entries and key not in server.entries:
+            server = server.without(alias).with_entries({key: server.get(alias)})
+    if (kind := server.get("type")).text in HTTP_TYPES:
+        server = server.with_entries({"type": kind.holding("streamable-http")})
+    if isinstance((disabled := server.get("disabled")).value, bool) and "enabled" not in server.entries:
+        server = server.without("disabled").with_entries({"enabled": disabled.holding(not disabled.value)})
+    return server.without(*NOTE_KEYS)
+
+
+def with_own_variables(
+    item: DocumentItem, folder: Path, problems: list[ManifestProblem], *, in_servers: bool = False
+) -> DocumentItem:
+    """The document, with editors' variables such as `${env:NAME}` under `mcp_servers` in the manifest's syntax."""
+    if item.is_map:
+        item = item.holding(
+            {
+                key: with_own_variables(entry, folder, problems, in_servers=in_servers or key == "mcp_servers")
+                for key, entry in item.entries.items()
+            }
+        )
+        return _with_env_file(item, folder, problems) if in_servers and _is_server(item) else item
+    if not in_servers:
+        return item
+    if item.is_list:
+        return item.holding(
+            [with_own_variables(element, folder, problems, in_servers=True) for element in item.elements]
+        )
+    if not isinstance(item.value, str):
+        return item
+
+    def substitute(match: re.Match[str]) -> str:
+        match match[1] or match[3]:
+            case "env":
+                return f"${{{match[2]}}}"
+            case "input":  # the editor would ask its user
+                return "${" + re.sub(r"\W", "_", match[2]).upper() + "}"
+            case "workspaceFolder":
+                return str(folder)
+            case "workspaceFolderBasename":
+                return folder.name
+            case "userHome":
+                return str(Path.home())
+            case _:
+                return os.sep
+
+    return item.holding(_EDITOR_VARIABLE.sub(substitute, item.value))
+
+
+def _with_env_file(server: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
+    """The variables of the server's `envFile` join its `env`, which goes first."""
+    if (file := server.get("envFile")).text is None:
+        return server
+    from dotenv import dotenv_values
+
+    try:
+        values = dotenv_values(stream=StringIO(read_written(folder / file.text)))
+    except (OSError, ValueError):
+        problems.append(file.place.problem(f"cannot read {folder / file.text}; paths start at the manifest's folder"))
+        values = {}
+    added = {name: file.holding(value.replace("${", "$${")) for name, value in values.items() if value is not None}
+    env = server.get("env")
+    if env.is_map or env.value is None:
+        env = env.holding(added | env.entries)
+    return server.without("envFile").with_entries({"env": env})
+
 
 PROVIDER_TYPES = {"string": "", "openai": "openai:", "anthropic": "anthropic:", "gemini": "google:"}
 WORKER_TYPES = ("agent", "team", "acp_agent")

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentpool.errors import ManifestError, ManifestProblem
-from agentpool.manifest.document import DocumentReader
-from agentpool.manifest.prompt_versions import VERSIONS_KEY
-from agentpool.manifest.prompts_file import PROMPTS_FILE, literal, read_prompts_file, with_versions
-from agentpool.manifest.tree import DocumentItem, SourcePosition
+from agentpool.manifest.document import DocumentItem, DocumentReader, SourcePosition
+from agentpool.manifest.prompts import PROMPTS_FILE, VERSIONS_KEY, literal, read_prompts_file, with_versions
 
 SHARED_MANIFEST = "agents.yml"
 SYSTEM_PROMPT = "system"

@@ -12,14 +12,12 @@ from pydantic import ValidationError
 
 from agentpool.errors import ManifestError, ManifestProblem
 from agentpool.manifest.checks import check_structure, node_names
+from agentpool.manifest.dialect import joined, with_own_variables
 from agentpool.manifest.discovery import SHARED_MANIFEST, DiscoveredAgent, discover
-from agentpool.manifest.document import MAX_DEPTH, DocumentReader
-from agentpool.manifest.mcp_json import joined, with_own_variables
-from agentpool.manifest.metrics import evident_metric_mistakes
-from agentpool.manifest.prompts_file import with_shared_versions
+from agentpool.manifest.document import MAX_DEPTH, DocumentItem, DocumentReader, SourcePosition
+from agentpool.manifest.prompts import with_shared_versions
 from agentpool.manifest.root import Manifest, ManifestOrigin
-from agentpool.manifest.shape import explain, normalise
-from agentpool.manifest.tree import DocumentItem, SourcePosition
+from agentpool.manifest.validation import evident_metric_mistakes, explain, normalise
 from agentpool.manifest.values import ValidationScope
 from agentpool.manifest.variables import as_exported, expand, find_secrets, read_dotenv, redact
 

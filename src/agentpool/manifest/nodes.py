@@ -1,23 +1,198 @@
-"""What a client can talk to: agents, teams and graphs."""
+"""What a client can talk to: agents, teams and graphs.
+
+Conditions on the edges of a graph and on connections.
+
+How much of a session an agent's model is shown.
+
+The user's code around nodes and inside agents, and that which is told what happened.
+
+How much the log says of a node's work.
+"""
 
 from __future__ import annotations
 
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from agentpool.manifest.conditions import Condition
-from agentpool.manifest.event_handlers import EventHandler
-from agentpool.manifest.memory import MemoryConfig
-from agentpool.manifest.middleware import CapabilityConfig, MiddlewareConfig
+from agentpool.errors import ManifestProblem
+from agentpool.manifest.document import DocumentItem
 from agentpool.manifest.models import ModelConfig
-from agentpool.manifest.prompt_versions import PromptVersionsConfig
-from agentpool.manifest.prompts import PromptConfig
+from agentpool.manifest.prompts import PromptConfig, PromptVersionsConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.tools import McpServerConfig, ToolConfig, WorkerConfig
 from agentpool.manifest.triggers import Alerts, Triggers
-from agentpool.manifest.values import Config, ImportPath, NodeRef, Template, Text, Timeout
+from agentpool.manifest.values import Cel, Config, Duration, ImportPath, NodeRef, Template, Text, Timeout
+
+_KIND = "The kind of condition."
+
+
+class CelCondition(Config):
+    """Holds when a CEL expression is true. A condition written as text is one of these."""
+
+    type: Literal["cel"] = Field(default="cel", description=_KIND)
+    expression: Cel = Field(description="It sees input, output and steps.")
+
+
+class MatchCondition(Config):
+    """Holds when a field of the output has a value."""
+
+    type: Literal["match"] = Field(default="match", description=_KIND)
+    field: Text = Field(description="A field of the output.")
+    value: Any = Field(description="What it must equal.")
+
+
+class WordMatchCondition(Config):
+    """Holds when the output contains words."""
+
+    type: Literal["word_match"] = Field(default="word_match", description=_KIND)
+    words: tuple[Text, ...] = Field(min_length=1, description="The words to look for.")
+    mode: Literal["any", "all"] = Field(default="any", description="How many of them must appear.")
+    case_sensitive: bool = Field(default=False, description="Whether case matters.")
+
+
+class MessageCountCondition(Config):
+    """Holds once there have been so many messages."""
+
+    type: Literal["message_count"] = Field(default="message_count", description=_KIND)
+    max_messages: PositiveInt = Field(description="The count at which it holds.")
+    count_mode: Literal["total", "per_agent"] = Field(default="total", description="Whose messages count.")
+
+
+class TokenThresholdCondition(Config):
+    """Holds once so many tokens are used."""
+
+    type: Literal["token_threshold"] = Field(default="token_threshold", description=_KIND)
+    max_tokens: PositiveInt = Field(description="The count at which it holds.")
+    count_type: Literal["total", "prompt", "completion"] = Field(default="total", description="Which tokens count.")
+
+
+class CostCondition(Config):
+    """Holds once so much is spent."""
+
+    type: Literal["cost", "cost_limit"] = Field(default="cost", description=_KIND)
+    max_cost: NonNegativeFloat = Field(description="The cost at which it holds, in US dollars.")
+
+
+class TimeCondition(Config):
+    """Holds once so much time has passed."""
+
+    type: Literal["time"] = Field(default="time", description=_KIND)
+    duration: Duration = Field(description="The time after which it holds.")
+
+
+class TemplateCondition(Config):
+    """Holds when a Jinja2 template renders as true."""
+
+    type: Literal["jinja2"] = Field(default="jinja2", description=_KIND)
+    template: Template = Field(description="The template.")
+
+
+class CallableCondition(Config):
+    """Holds when a Python function says so."""
+
+    type: Literal["callable"] = Field(default="callable", description=_KIND)
+    predicate: ImportPath = Field(description="The function, as module.name or module:name.")
+
+
+class CompoundCondition(Config):
+    """Holds when all (`and`) or any (`or`) of its conditions do."""
+
+    type: Literal["and", "or"] = Field(description=_KIND)
+    conditions: tuple[Condition, ...] = Field(min_length=1, description="The conditions to combine.")
+
+
+Condition = Annotated[
+    CelCondition
+    | MatchCondition
+    | WordMatchCondition
+    | MessageCountCondition
+    | TokenThresholdCondition
+    | CostCondition
+    | TimeCondition
+    | TemplateCondition
+    | CallableCondition
+    | CompoundCondition,
+    Field(discriminator="type"),
+]
+
+
+class SlidingWindowConfig(Config):
+    """The newest messages, by number."""
+
+    type: Literal["sliding_window"] = Field(default="sliding_window", description="The kind of memory.")
+    max_messages: PositiveInt = Field(default=40, description="The most messages shown. Each tool result is one.")
+
+
+class TokenLimitConfig(Config):
+    """The newest messages, by size."""
+
+    type: Literal["token_limit"] = Field(default="token_limit", description="The kind of memory.")
+    max_tokens: PositiveInt = Field(description="The most tokens of messages shown, by an estimate.")
+
+
+class SummaryConfig(Config):
+    """A summary of the older messages, and the newer ones as they are."""
+
+    type: Literal["summary"] = Field(default="summary", description="The kind of memory.")
+    summarize_after: PositiveInt = Field(default=40, description="How many messages may follow the last summary.")
+
+
+MemoryConfig = Annotated[SlidingWindowConfig | TokenLimitConfig | SummaryConfig, Field(discriminator="type")]
+
+
+class MiddlewareConfig(Config):
+    """One layer around a node: an object with hooks, or a function for each hook."""
+
+    import_path: ImportPath | None = Field(default=None, description="An object with hooks, or what makes one.")
+    args: dict[str, Any] = Field(default={}, repr=False, description="Keyword arguments for making the object.")
+    before: ImportPath | None = Field(default=None, description="A function that gets the input.")
+    after: ImportPath | None = Field(default=None, description="A function that gets the answer.")
+    on_error: ImportPath | None = Field(default=None, description="A function that gets the failure.")
+
+    @model_validator(mode="after")
+    def _is_an_object_or_functions(self) -> Self:
+        if bool(self.import_path) == bool(self.before or self.after or self.on_error):
+            raise ValueError("middleware needs either 'import_path', or some of 'before', 'after' and 'on_error'")
+        if self.args and not self.import_path:
+            raise ValueError("'args' go to an 'import_path', and there is none; remove them")
+        return self
+
+
+class CapabilityConfig(Config):
+    """A capability of pydantic-ai."""
+
+    type: Text = Field(description="The name of one of pydantic-ai's, such as Thinking, or an import path.")
+    args: dict[str, Any] = Field(default={}, repr=False, description="Keyword arguments for making it.")
+
+
+class ListenersConfig(Config):
+    """Functions of one value, which are told what happened and can change nothing."""
+
+    run_completed: tuple[ImportPath, ...] = Field(default=(), description="Told of each run that gave an answer.")
+    tool_executed: tuple[ImportPath, ...] = Field(default=(), description="Told of each tool's result.")
+    tokens_used: tuple[ImportPath, ...] = Field(default=(), description="Told of each model response's usage.")
+
+
+EventHandler = Literal["simple", "detailed"]
+
+_UNSUPPORTED = "this event handler is not supported, and is ignored; use simple, detailed or 'listeners'"
+
+
+def handler_names(handlers: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
+    """The names of the built-in handlers in a list. Others only watch, so a node does the same without them."""
+    names: list[DocumentItem] = []
+    for entry in handlers.as_list().elements:
+        named = entry.with_default("handler", "simple")
+        if entry.text is not None and entry.text.isidentifier():
+            names.append(entry)
+        elif entry.get("type").text in (None, "builtin") and named.without("type").entries.keys() == {"handler"}:
+            names.append(named.get("handler"))
+        else:
+            problems.append(entry.place.problem(_UNSUPPORTED, "warning"))
+    return handlers.holding(names)
+
 
 START = "start"
 END = "end"

@@ -1,14 +1,34 @@
-"""The parts of a system prompt."""
+"""The parts of a system prompt.
+
+Named versions of an agent's prompt.
+
+`prompts.json`: reading it into items that know their place, and adding its versions to those in YAML.
+"""
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from agentpool.manifest.encoding import read_written
-from agentpool.manifest.values import Config, ImportPath, NodeRef, Text, ValidationScope, check_template, declared
+from agentpool.errors import ManifestError, ManifestProblem
+from agentpool.manifest.document import MAX_DEPTH, DocumentItem, SourcePosition, read_written
+from agentpool.manifest.models import Thinking
+from agentpool.manifest.values import (
+    Config,
+    ImportPath,
+    NodeRef,
+    Text,
+    ValidationScope,
+    check_template,
+    declared,
+    suggest,
+)
 
 
 class StaticPromptConfig(Config):
@@ -93,3 +113,154 @@ class PromptLibraryConfig(Config):
     """Prompts that agents refer to by name."""
 
     system_prompts: dict[str, NamedPromptConfig] = Field(default={}, description="Prompts by name.")
+
+
+VERSIONS_KEY = "prompt_versions"
+BASE = "base"
+"""The version that is the agent's own `system_prompt`."""
+
+VERSION_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+NAME_ADVICE = "use up to 64 letters, digits, '_', '.' and '-'"
+
+
+class VersionSettingsConfig(Config):
+    """Settings that take the place of the model's own."""
+
+    temperature: float | None = Field(default=None, ge=0, description="Randomness of sampling.")
+    max_tokens: PositiveInt | None = Field(default=None, description="The most tokens in one response.")
+    top_p: float | None = Field(default=None, ge=0, le=1, description="Sample from this share of the probability.")
+    top_k: PositiveInt | None = Field(default=None, description="Sample from this many tokens.")
+    seed: int | None = Field(default=None, description="Seed for sampling.")
+    presence_penalty: float | None = Field(default=None, description="Penalty for a token that has appeared.")
+    frequency_penalty: float | None = Field(default=None, description="Penalty for each appearance of a token.")
+    thinking: Thinking | None = Field(default=None, description="Whether, or how hard, the model reasons.")
+
+
+class PromptVersionConfig(Config):
+    """One version. What it leaves out is the agent's own."""
+
+    system_prompt: tuple[PromptConfig, ...] = Field(default=(), description="Text, or a list of parts.")
+    model: str | None = Field(default=None, description="A name in model_variants.")
+    settings: VersionSettingsConfig = Field(default_factory=VersionSettingsConfig, description="For the model.")
+    description: str | None = Field(default=None, description="What is different about it.")
+
+
+class PromptVersionsConfig(Config):
+    """Versions besides `base`, which is the agent's own prompt, and which of them is used."""
+
+    versions: dict[str, PromptVersionConfig] = Field(default={}, description="Versions by name.")
+    default: str = Field(default=BASE, description="The version in use, unless there is a split.")
+    split: dict[str, Annotated[float, Field(ge=0, le=1e9)]] = Field(
+        default={}, description="Weights by version. Each session draws one version, and keeps it."
+    )
+
+
+def check_versions(document: DocumentItem) -> Iterator[ManifestProblem]:
+    variants = document.get("model_variants").entries
+    for agent in document.get("agents").children():
+        config = agent.get(VERSIONS_KEY)
+        versions, split = config.get("versions").entries, config.get("split")
+        for name, version in versions.items():
+            if name == BASE:
+                yield version.start.problem(f"'{BASE}' names the agent's own system_prompt; choose another name")
+            elif not VERSION_NAME.fullmatch(name):
+                yield version.start.problem(f"'{name}' cannot name a version; {NAME_ADVICE}")
+            if (model := version.get("model")).text is not None and model.text not in variants and not model.unexpanded:
+                yield model.place.problem(f"no model variant is named '{model.text}'; {suggest(model.text, variants)}")
+        names = [BASE, *versions]
+        chosen = {name: weight.start for name, weight in split.entries.items()}
+        if (default := config.get("default")).text is not None and not default.unexpanded:
+            chosen[default.text] = default.place
+        for name, place in chosen.items():
+            if name not in names:
+                yield place.problem(f"no version is named '{name}'; {suggest(name, names)}")
+        if split.entries and all(weight.value in (0, "0") for weight in split.children()):
+            yield split.start.problem("every weight is 0; raise one, or remove the split")
+
+
+PROMPTS_FILE = "prompts.json"
+
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:]+')
+
+
+def read_prompts_file(path: Path) -> DocumentItem:
+    """Its JSON, or an empty map if there is no such file. Raises `ManifestError`."""
+    if not path.is_file():
+        return DocumentItem({}, SourcePosition(str(path)))
+    try:
+        text = read_written(path)
+        json.dumps(json.loads(text), ensure_ascii=False).encode()  # an escape may name half a character
+    except json.JSONDecodeError as error:
+        raise SourcePosition(str(path), error.lineno, error.colno).error(f"this is not JSON: {error.msg}") from None
+    except (OSError, ValueError, RecursionError):
+        raise SourcePosition(str(path)).error("cannot read this file; it must be readable JSON, in UTF-8") from None
+    tokens = _tokens(text, path)
+    return _item(*next(tokens), tokens, depth=0)
+
+
+def _tokens(text: str, path: Path) -> Iterator[tuple[str, SourcePosition]]:
+    """The scalars and brackets of valid JSON. `json` itself does not say where it found them."""
+    for number, line in enumerate(text.split("\n"), 1):
+        yield from ((token[0], SourcePosition(str(path), number, token.start() + 1)) for token in _TOKEN.finditer(line))
+
+
+def _item(token: str, place: SourcePosition, rest: Iterator[tuple[str, SourcePosition]], depth: int) -> DocumentItem:
+    if token not in ("[", "{"):
+        value = json.loads(token)
+        return DocumentItem(value, place, spelling=token if isinstance(value, int | float) else None)
+    if depth > MAX_DEPTH:
+        raise place.error(f"this is nested more than {MAX_DEPTH} deep")
+    children: list[DocumentItem] = []
+    while (following := next(rest))[0] not in ("]", "}"):
+        children.append(_item(*following, rest, depth + 1))
+    if token == "[":
+        return DocumentItem(children, place)
+    entries: dict[str, DocumentItem] = {}
+    for key, entry in zip(children[::2], children[1::2], strict=True):
+        if key.value in entries:
+            raise key.place.error(f"'{key.value}' is set twice; keep one of them")
+        entries[key.value] = replace(entry, key_place=key.place)
+    return DocumentItem(entries, place)
+
+
+def literal(item: DocumentItem) -> DocumentItem:
+    """The file's texts are used as they are, so nothing in them is a variable."""
+    if item.is_map:
+        return item.holding({key: literal(entry) for key, entry in item.entries.items()})
+    if item.is_list:
+        return item.holding([literal(element) for element in item.elements])
+    return item.holding(item.value.replace("${", "$${")) if isinstance(item.value, str) else item
+
+
+def with_versions(agent: DocumentItem, added: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
+    """An agent's entry with a prompts file's versions too. The file's `default` and `split` win."""
+    own, added = agent.get(VERSIONS_KEY), literal(added)
+    if added.value is None or not agent.is_map or not (own.is_map or own.value is None):
+        return agent
+    if added.is_map:
+        earlier, later = own.get("versions"), added.get("versions")
+        for name in earlier.entries.keys() & later.entries.keys():
+            problems.append(earlier.get(name).start.problem(f"{added.place.file} has a version '{name}' too; keep one"))
+        if earlier.is_map and later.is_map:
+            added = added.with_entries({"versions": earlier.with_entries(later.entries)})
+        added = added.holding(own.entries | added.entries)
+    return agent.with_entries({VERSIONS_KEY: added})
+
+
+def with_shared_versions(document: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
+    """The document with the versions of the prompts file in its folder, which lists them by agent."""
+    path, agents = folder / PROMPTS_FILE, document.get("agents")
+    try:
+        added = read_prompts_file(path).get(VERSIONS_KEY)
+    except ManifestError as error:
+        problems += error.problems
+        return document
+    if not (added.is_map or added.value is None):
+        problems.append(added.place.problem(f"{VERSIONS_KEY} must map agents' names to their versions"))
+    for name, versions in added.entries.items():
+        if name in agents.entries:
+            agents = agents.with_entries({name: with_versions(agents.get(name), versions, problems)})
+            document = document.with_entries({"agents": agents})
+        else:  # it may be an agent of another manifest in this folder
+            problems.append(versions.start.problem(f"no agent is named '{name}', so its versions go unused", "warning"))
+    return document

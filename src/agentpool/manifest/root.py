@@ -1,32 +1,37 @@
-"""The manifest as a whole."""
+"""The manifest as a whole.
+
+A node's entry in the manifest, as it may be shown.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.builtins import SkillFoldersConfig
-from agentpool.manifest.catalogue import BuilderConfig, CatalogueConfig, StoredAgentsConfig
+from agentpool.manifest.agents import AcpAgentConfig, AnyAgentConfig, BuilderConfig, CatalogueConfig, StoredAgentsConfig
 from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, DiscoveredAgent
-from agentpool.manifest.external import AcpAgentConfig, AnyAgentConfig
-from agentpool.manifest.limits import LimitsConfig
-from agentpool.manifest.middleware import ListenersConfig, MiddlewareConfig
-from agentpool.manifest.models import ModelConfig
-from agentpool.manifest.nodes import AgentConfig, GraphConfig, TeamConfig
-from agentpool.manifest.prompts import CommandConfig, PromptLibraryConfig
-from agentpool.manifest.prompts_file import PROMPTS_FILE
-from agentpool.manifest.resilience import ResilienceConfig
+from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
+from agentpool.manifest.models import ModelConfig, ResilienceConfig
+from agentpool.manifest.nodes import AgentConfig, GraphConfig, ListenersConfig, MiddlewareConfig, TeamConfig
+from agentpool.manifest.prompts import PROMPTS_FILE, CommandConfig, PromptLibraryConfig
 from agentpool.manifest.responses import ResponseConfig
-from agentpool.manifest.settings import ApprovalsConfig, DelegationConfig, ServerConfig, StorageConfig, TracingConfig
-from agentpool.manifest.tools import McpServerConfig
-from agentpool.manifest.tree import DocumentItem, Loc, SourcePosition
+from agentpool.manifest.settings import (
+    ApprovalsConfig,
+    DelegationConfig,
+    LimitsConfig,
+    ServerConfig,
+    StorageConfig,
+    TracingConfig,
+)
+from agentpool.manifest.tools import McpServerConfig, SkillFoldersConfig
 from agentpool.manifest.values import Config, NodeRef
-from agentpool.manifest.variables import redact
+from agentpool.manifest.variables import URL_SECRET, redact
 
 Kind = TypeVar("Kind", bound=Config)
 
@@ -166,3 +171,36 @@ def _paths_in(value: object) -> Iterator[Path]:
         parts = vars(value) if isinstance(value, Config) else cast("dict[str, object] | tuple[object, ...]", value)
         for part in parts.values() if isinstance(parts, dict) else parts:
             yield from _paths_in(part)
+
+
+HIDDEN = "[redacted]"
+
+# By name as well as by value, since `Manifest.secrets` leaves out the shortest.
+_SECRET_KEY = re.compile(r"(.*[_-])?(key|token|secret|password|credentials?|webhook|headers|env|env_vars)", re.I)
+
+
+def disclosed(manifest: Manifest, name: str) -> dict[str, Any] | None:
+    """The keys that were set, with secrets hidden. None for a node that the manifest does not define."""
+    if not (config := {**manifest.agents, **manifest.teams, **manifest.graphs}.get(name)):
+        return None
+    return _screened(config.model_dump(mode="json", exclude_unset=True, warnings=False), manifest.secrets)
+
+
+def _screened(value: Any, secrets: Collection[str], secret: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {
+            "from" if key == "from_" else key: _screened(item, secrets, secret or bool(_SECRET_KEY.fullmatch(key)))
+            for key, item in cast(dict[str, Any], value).items()
+        }
+    if isinstance(value, list):
+        return [_screened(item, secrets, secret) for item in cast(list[Any], value)]
+    if secret and value is not None:
+        return HIDDEN
+    if isinstance(value, str):
+        return redact(URL_SECRET.sub(_without_secret, value), secrets, everywhere=True)
+    return value
+
+
+def _without_secret(found: re.Match[str]) -> str:
+    start, end = found.span(1 if found[1] else 2)
+    return found.string[found.start() : start] + HIDDEN + found.string[end : found.end()]

@@ -5,9 +5,17 @@ from __future__ import annotations
 import re
 from typing import Any, cast
 
-from agentpool.manifest.dialect import ONE_OR_MORE, PROVIDER_TYPES, SHORTHANDS, WORKER_TYPES
+from agentpool.manifest.dialect import (
+    HTTP_TYPES,
+    KEY_ALIASES,
+    NOTE_KEYS,
+    ONE_OR_MORE,
+    PROVIDER_TYPES,
+    SHORTHANDS,
+    WORKER_TYPES,
+    WRAPPER_KEYS,
+)
 from agentpool.manifest.loader import ANCHOR_PREFIXES
-from agentpool.manifest.mcp_json import HTTP_TYPES, KEY_ALIASES, NOTE_KEYS, WRAPPER_KEYS
 from agentpool.manifest.models import ProviderModelConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.root import Manifest

@@ -1,16 +1,167 @@
-"""Settings of the pool as a whole."""
+"""Settings of the pool as a whole.
+
+Who may call the daemon.
+
+How much callers and runs may use.
+"""
 
 from __future__ import annotations
 
+import re
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from agentpool.manifest.access import AuthConfig, WebOrigin
-from agentpool.manifest.builtins import FolderPath
-from agentpool.manifest.limits import RateLimitsConfig
-from agentpool.manifest.values import Config, Duration, Size, Text, Timeout, Url, checked
+from agentpool.manifest.tools import FolderPath
+from agentpool.manifest.values import Config, Duration, ImportPath, NodeRef, Size, Text, Timeout, Url, checked
+
+Algorithm = Literal[
+    "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
+]
+
+
+def _check_key(text: str) -> None:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("must be ASCII letters, digits and punctuation, without spaces, and not empty")
+
+
+def _check_origin(text: str) -> None:
+    if not re.fullmatch(r"[a-zA-Z][\w+.-]*://[^/?#*@\s]+/?", text):
+        raise ValueError("must be one origin, without a path or a wildcard, such as https://app.example.com")
+
+
+WebOrigin = Annotated[str, checked(_check_origin)]
+
+
+class ApiKeyConfig(Config):
+    """A key, and who its bearer is."""
+
+    key: Annotated[str, checked(_check_key)] = Field(repr=False, description="The secret. Make it long and random.")
+    user: Text = Field(description="The user's name.")
+    workspace: Text = Field(default="default", description="The user's workspace.")
+    roles: tuple[Text, ...] = Field(default=(), description="admin, or a tool's approver_role.")
+    agents: tuple[NodeRef, ...] | None = Field(default=None, description="The nodes that it may use. Default: all.")
+    can_approve: bool = Field(default=True, description="Whether it may answer approvals.")
+
+
+class ClaimsConfig(Config):
+    """Which claim of a token says what. A dot leads into a nested claim."""
+
+    user: Text = Field(default="sub", description="The claim with the user's name.")
+    workspace: Text = Field(
+        default="workspace", description="The claim with the workspace. If set, a token must have it."
+    )
+    roles: Text = Field(default="roles", description="The claim with the roles.")
+    agents: Text = Field(default="agents", description="The claim with its nodes. If set, a token must have it.")
+    can_approve: Text = Field(
+        default="can_approve",
+        description="The claim that says whether it may approve. If set, a token without it may not.",
+    )
+
+    def __eq__(self, other: object) -> bool:
+        """Naming a claim makes it required, even under its default name."""
+        return (
+            isinstance(other, ClaimsConfig)
+            and self.model_fields_set == other.model_fields_set
+            and super().__eq__(other)
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+
+class JwtConfig(Config):
+    """Tokens from an identity provider."""
+
+    secret: Text | None = Field(default=None, repr=False, description="The shared secret that signs tokens.")
+    jwks_url: Url | None = Field(default=None, description="Where the provider publishes its public keys.")
+    issuer: Text = Field(description="What a token's iss must be.")
+    audience: Text = Field(description="What a token's aud must hold.")
+    algorithms: tuple[Algorithm, ...] = Field(
+        default=(), validate_default=True, description="Default: HS256 with a secret, RS256 and ES256 with jwks_url."
+    )
+    leeway: Duration = Field(default=0, description="How far the provider's clock may differ from this machine's.")
+    claims: ClaimsConfig = Field(default_factory=ClaimsConfig, description="The names of the claims.")
+
+    @field_validator("algorithms")
+    @classmethod
+    def _suit_the_key(cls, algorithms: tuple[Algorithm, ...], info: ValidationInfo) -> tuple[Algorithm, ...]:
+        shared = info.data.get("secret") is not None
+        if any(name.startswith("HS") != shared for name in algorithms):
+            raise ValueError("HS256, HS384 and HS512 go with `secret`, and the others with `jwks_url`")
+        return algorithms or (("HS256",) if shared else ("RS256", "ES256"))
+
+    @model_validator(mode="after")
+    def _has_one_source_of_keys(self) -> Self:
+        if (self.secret is None) == (self.jwks_url is None):
+            raise ValueError("give either `secret` or `jwks_url`")
+        return self
+
+
+class AuthConfig(Config):
+    """How callers say who they are. The ways are tried in this order."""
+
+    api_keys: tuple[ApiKeyConfig, ...] = Field(default=(), description="Keys, each for one user.")
+    jwt: JwtConfig | None = Field(default=None, description="Signed tokens.")
+    custom: ImportPath | None = Field(
+        default=None, description="A function of a credential and its request, which gives a Caller or None."
+    )
+
+    @model_validator(mode="after")
+    def _lets_someone_in(self) -> Self:
+        if not (self.api_keys or self.jwt or self.custom):
+            raise ValueError("give `api_keys`, `jwt` or `custom`")
+        if len({entry.key for entry in self.api_keys}) < len(self.api_keys):
+            raise ValueError("two of the `api_keys` are the same; give each its own key")
+        return self
+
+
+def _check_rate(text: str) -> None:
+    if not re.fullmatch(r"[1-9]\d{0,8} ?(/|per) ?([1-9]\d{0,3} ?)?(second|minute|hour|day)s?", text):
+        raise ValueError("must be a rate such as 60/minute, 1000/day or 5/10 seconds")
+
+
+def _check_counter_store(url: str) -> None:
+    if url != "memory" and not url.startswith(("redis://", "rediss://")):
+        raise ValueError("must be memory or a Redis URL, such as redis://localhost:6379")
+
+
+Rate = Annotated[str, checked(_check_rate)]
+
+
+class RateLimitsConfig(Config):
+    """How often things may happen."""
+
+    per_user: Rate | None = Field(default=None, description="Runs that one user may start, such as 60/minute.")
+    per_agent: Rate | None = Field(default=None, description="Runs of one node that all callers together may start.")
+    failed_auth: Rate = Field(default="30/minute", description="Wrong credentials from one address.")
+    storage: Annotated[str, checked(_check_counter_store)] = Field(
+        default="memory", repr=False, description="Where runs are counted: memory, or a Redis URL to share the count."
+    )
+
+
+class BudgetConfig(Config):
+    """The most that one run may spend, with its members and subagents."""
+
+    input_tokens_limit: PositiveInt | None = Field(default=None, description="Tokens sent to models.")
+    output_tokens_limit: PositiveInt | None = Field(default=None, description="Tokens that models write.")
+    total_tokens_limit: PositiveInt | None = Field(default=None, description="Tokens in both directions.")
+    cost_limit: Decimal | None = Field(default=None, gt=0, description="US dollars.")
+
+
+class LimitsConfig(BudgetConfig):
+    """What no run may exceed."""
+
+    concurrent_runs: PositiveInt = Field(default=2000, description="Runs at work in one process. More are queued.")
+    concurrent_runs_per_user: PositiveInt | None = Field(default=None, description="One user's runs at work.")
+    queued_runs: NonNegativeInt = Field(default=2000, description="Runs queued in one process. More are refused.")
+    queued_runs_per_user: NonNegativeInt | None = Field(default=None, description="One user's queued runs.")
+    queued_runs_per_session: NonNegativeInt = Field(default=100, description="One session's queued runs.")
+    run_timeout: Timeout = Field(default=12 * 3600, description="How long a run may work. Waits do not count.")
+    tool_timeout: Timeout = Field(default=3600, description="How long a tool call may take. Delegation is exempt.")
+    max_tool_output: Size = Field(default=ByteSize(2**20), description="How much of a tool's text is kept.")
 
 
 def _check_database(url: str) -> None:

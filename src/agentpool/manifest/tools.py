@@ -1,15 +1,241 @@
-"""What an agent may call: functions, built-in toolsets, other nodes and the tools of MCP servers."""
+"""What an agent may call: functions, built-in toolsets, other nodes and the tools of MCP servers.
+
+The toolsets that come with agentpool.
+
+An HTTP API whose OpenAPI document becomes tools.
+"""
 
 from __future__ import annotations
 
 import re
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, ByteSize, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from agentpool.manifest.builtins import BuiltinConfig
-from agentpool.manifest.permissions import LEVEL_DESCRIPTION, Category, PermissionLevel
-from agentpool.manifest.values import Config, ImportPath, NodeRef, Text, Timeout, Url, checked, expecting
+from agentpool.manifest.values import (
+    LEVEL_DESCRIPTION,
+    Category,
+    Config,
+    ImportPath,
+    NodeRef,
+    PermissionLevel,
+    Size,
+    Text,
+    Timeout,
+    Url,
+    ValidationScope,
+    checked,
+    expecting,
+)
+
+
+def is_url(spec: str) -> bool:
+    return spec.lower().startswith(("http://", "https://"))
+
+
+def _find_spec(spec: str, info: ValidationInfo) -> str:
+    scope = info.context
+    if not isinstance(scope, ValidationScope) or spec in scope.unexpanded or is_url(spec):
+        return spec
+    path = scope.folder / spec
+    try:
+        if path.is_file():
+            return str(path)
+    except OSError:  # a name that is too long
+        pass
+    raise ValueError(f"there is no file {path}; give a URL, or a path from the manifest's folder")
+
+
+def _check_header(text: str) -> None:
+    if not (text.isascii() and text.isprintable() and text == text.strip()):
+        raise ValueError("must be one line of ASCII, with no space at either end")
+
+
+HeaderText = Annotated[str, checked(_check_header)]
+Credential = Annotated[HeaderText, Field(min_length=1)]
+
+
+def _check_namespace(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", text):
+        raise ValueError("must be up to 32 letters, digits, '_' and '-'")
+
+
+class BearerAuthConfig(Config):
+    """A token in the Authorization header."""
+
+    type: Literal["bearer"] = Field(default="bearer", description="The kind of credential.")
+    token: Credential = Field(repr=False, description="The token.")
+
+
+class BasicAuthConfig(Config):
+    """HTTP basic authentication."""
+
+    type: Literal["basic"] = Field(default="basic", description="The kind of credential.")
+    username: Text = Field(description="The user.")
+    password: str = Field(repr=False, description="The user's password.")
+
+
+class KeyAuthConfig(Config):
+    """A key in a header or in the query."""
+
+    type: Literal["api_key"] = Field(default="api_key", description="The kind of credential.")
+    key: Credential = Field(repr=False, description="The key.")
+    name: Credential = Field(default="X-API-Key", description="The header or the query parameter.")
+    location: Literal["header", "query"] = Field(default="header", description="Where the key goes.")
+
+
+class OAuthConfig(Config):
+    """Tokens from OAuth 2's client credentials grant."""
+
+    type: Literal["oauth2"] = Field(default="oauth2", description="The kind of credential.")
+    token_url: Url = Field(description="Where tokens are issued.")
+    client_id: Text = Field(description="The client.")
+    client_secret: Text = Field(repr=False, description="The client's secret.")
+    scopes: tuple[Text, ...] = Field(default=(), description="The scopes to ask for.")
+
+
+ApiAuthConfig = Annotated[BearerAuthConfig | BasicAuthConfig | KeyAuthConfig | OAuthConfig, Field(discriminator="type")]
+
+
+class OpenApiConfig(Config):
+    """A tool for each operation of an OpenAPI document."""
+
+    type: Literal["openapi"] = Field(default="openapi", description="The kind of tool.")
+    enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
+    permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
+    spec: Annotated[Text, AfterValidator(_find_spec)] = Field(description="The document: a file or a URL.")
+    base_url: Url | None = Field(default=None, description="Where the API is. Default: the document's first server.")
+    auth: ApiAuthConfig | None = Field(default=None, description="The credential that is sent with every call.")
+    headers: dict[str, HeaderText] = Field(default={}, repr=False, description="Sent with every call.")
+    include: tuple[Text, ...] | None = Field(
+        default=None, description="Only these operations, each given as an id, 'GET /path' or 'tag:name', with *."
+    )
+    exclude: tuple[Text, ...] = Field(default=(), description="Never these operations.")
+    read_only: tuple[Text, ...] = Field(default=(), description="Operations that change nothing, though not GET.")
+    requires_confirmation: bool = Field(default=True, description="Ask for approval before each change.")
+    approver_role: Text | None = Field(default=None, description="Ask before each change; only this role can approve.")
+    namespace: Annotated[str, checked(_check_namespace)] | None = Field(
+        default=None, description="Goes in front of each tool's name."
+    )
+    timeout: Timeout = Field(default=30, description="How long a call may take.")
+    max_response: Size = Field(default=ByteSize(100_000), description="How much of a response is read.")
+
+
+def _find_folder(path: Path, info: ValidationInfo) -> Path:
+    scope = info.context
+    if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
+        return path
+    try:
+        path = scope.folder / path.expanduser()
+        if path.is_dir():
+            return path
+    except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
+        pass
+    raise ValueError(f"there is no folder {path}; paths start at the manifest's folder")
+
+
+FolderPath = Annotated[Path, AfterValidator(_find_folder)]
+
+
+class _ToolsetConfig(Config):
+    enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
+    permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
+
+
+class _FolderToolsetConfig(_ToolsetConfig):
+    root: FolderPath | None = Field(
+        default=None, description="The only folder that the tools can reach. Default: the session's folder."
+    )
+    read_only: bool = Field(default=False, description="Leave out the tools that change files.")
+    requires_confirmation: bool = Field(
+        default=True, description="Ask for approval before each change. Reads need none."
+    )
+    hidden: tuple[Text, ...] = Field(
+        default=(".env", ".env.*"), description="Patterns for names of files and folders that the tools refuse."
+    )
+
+    @property
+    def changes_files(self) -> bool:
+        return not self.read_only
+
+    @model_validator(mode="after")
+    def _confirms_something(self) -> Self:
+        if self.requires_confirmation and "requires_confirmation" in self.model_fields_set and not self.changes_files:
+            raise ValueError(
+                "'requires_confirmation' gates changes, and these tools only read; "
+                "remove it, or give the agent requires_tool_confirmation: always"
+            )
+        return self
+
+
+class FilesConfig(_FolderToolsetConfig):
+    """Reading, searching and changing files in the session's folder."""
+
+    type: Literal["file_access", "read", "grep", "list_directory"] = Field(
+        default="file_access", description="file_access gives all the file tools; the others give one each."
+    )
+
+    @property
+    def changes_files(self) -> bool:
+        return self.type == "file_access" and not self.read_only
+
+
+class CodeConfig(_FolderToolsetConfig):
+    """Checking and formatting Python in the session's folder, and finding definitions there."""
+
+    type: Literal["code"] = Field(default="code", description="The kind of tool.")
+
+
+class SearchConfig(_ToolsetConfig):
+    """Searching the web with DuckDuckGo."""
+
+    type: Literal["search"] = Field(default="search", description="The kind of tool.")
+    max_results: PositiveInt = Field(default=10, description="The most results of one search.")
+    requires_confirmation: bool = Field(default=False, description="Ask for approval before each query is sent.")
+    timeout: Timeout = Field(default=15, description="How long a search may take.")
+
+
+class ShellConfig(_ToolsetConfig):
+    """Shell commands. They start in the session's folder, and are not confined to it."""
+
+    type: Literal["bash", "process_management", "execution"] = Field(default="bash", description="The kind of tool.")
+    requires_confirmation: bool = Field(default=True, description="Ask for approval before each command.")
+    timeout: Timeout = Field(default=120, description="How long a command may run.")
+    max_output: Size = Field(
+        default=ByteSize(30_000), description="How much output is kept: half from its start and half from its end."
+    )
+    env: dict[str, str] = Field(default={}, repr=False, description="Variables added to a command's environment.")
+
+
+class SkillFoldersConfig(Config):
+    """Where skills are, for each `skills` toolset that has no `paths` of its own. A list stands for its `paths`."""
+
+    paths: tuple[FolderPath, ...] | None = Field(
+        default=None, description="Skills, or folders of them. Default: skills, .agents/skills and .claude/skills."
+    )
+
+
+class SkillsConfig(_ToolsetConfig):
+    """Instructions in SKILL.md files, which the model loads when it needs them."""
+
+    type: Literal["skills"] = Field(default="skills", description="The kind of tool.")
+    paths: tuple[FolderPath, ...] | None = Field(
+        default=None, description="Skills, or folders of them. Default: the top-level `skills`."
+    )
+
+
+class PlainToolsetConfig(_ToolsetConfig):
+    """A toolset that has no settings."""
+
+    type: Literal["plan", "question", "resources"] = Field(
+        description="Keeping a plan, asking the user, or reading the resources of the agent's MCP servers and skills."
+    )
+
+
+BuiltinConfig = (
+    FilesConfig | CodeConfig | SearchConfig | ShellConfig | SkillsConfig | OpenApiConfig | PlainToolsetConfig
+)
 
 
 def _check_tool_name(text: str) -> None:

@@ -1,4 +1,7 @@
-"""The base of every config model, and the kinds of value that they share."""
+"""The base of every config model, and the kinds of value that they share.
+
+What a tool does to the world, and whom it runs for.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -167,3 +170,10 @@ Regex = Annotated[str, checked(_check_regex)]
 Template = Annotated[str, checked(check_template)]
 Cel = Annotated[str, checked(_check_cel)]
 NodeRef = Annotated[str, declared("agent, team or graph", lambda scope: scope.nodes)]
+
+Category = Literal["read_only", "write", "external", "admin"]
+
+PermissionLevel = Literal["basic", "standard", "admin"]
+"""From the lowest to the highest."""
+
+LEVEL_DESCRIPTION = "The least level that a caller needs. Default: basic to read, admin for that category, or standard."

@@ -14,8 +14,7 @@ from typing import Literal
 from urllib.parse import quote, quote_plus, unquote
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.encoding import line_of, read_written
-from agentpool.manifest.tree import DocumentItem, SourcePosition
+from agentpool.manifest.document import DocumentItem, SourcePosition, line_of, read_written
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
 _SECRET_NAME = re.compile(

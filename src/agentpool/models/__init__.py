@@ -9,11 +9,10 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 
 from agentpool.manifest import FallbackModelConfig, ModelConfig, ProviderModelConfig, ScriptedModelConfig
-from agentpool.manifest.resilience import ResilienceConfig
-from agentpool.models.breakers import BreakerState, CircuitBreakers
+from agentpool.manifest.models import ResilienceConfig
 from agentpool.models.failures import describe_failure
 from agentpool.models.providers import ModelSetupError, provider_model
-from agentpool.models.resilience import ResilientModel
+from agentpool.models.resilience import BreakerState, CircuitBreakers, ResilientModel
 
 __all__ = ["BreakerState", "CircuitBreakers", "ModelSetupError", "build_model", "describe_failure"]
 

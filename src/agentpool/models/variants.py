@@ -9,7 +9,7 @@ from pydantic_ai.models import Model
 
 from agentpool.errors import RunError
 from agentpool.manifest import ModelConfig
-from agentpool.manifest.resilience import ResilienceConfig
+from agentpool.manifest.models import ResilienceConfig
 from agentpool.models import CircuitBreakers, ModelSetupError, build_model
 
 

@@ -10,7 +10,7 @@ from pydantic_ai import BinaryContent, ModelResponse, ToolReturn
 from pydantic_ai.usage import UsageLimits
 
 from agentpool.errors import Failure, RunError
-from agentpool.manifest.limits import BudgetConfig
+from agentpool.manifest.settings import BudgetConfig
 from agentpool.messages import Usage, as_text
 
 

@@ -17,9 +17,7 @@ from pydantic import TypeAdapter
 from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.messages import ChatMessage, Message, Reply, as_json, now
-from agentpool.nodes.graphs.functions import as_node
-from agentpool.nodes.node import Member
-from agentpool.nodes.turn import Suspended, Turn, reporting_status
+from agentpool.nodes.node import Member, Suspended, Turn, as_node, reporting_status
 from agentpool.store.logs import CHECKPOINT
 
 EVERY_STEP = "*"

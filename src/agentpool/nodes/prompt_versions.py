@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Connection
 
 from agentpool.errors import RunError
-from agentpool.manifest.prompt_versions import BASE
+from agentpool.manifest.prompts import BASE
 from agentpool.store import notes
 
 if TYPE_CHECKING:
-    from agentpool.nodes.turn import Turn
+    from agentpool.nodes.node import Turn
 
 _KEY = "prompt_version"
 

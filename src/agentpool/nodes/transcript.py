@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 
+from agentpool.agents.message_conversion import opaque_text
 from agentpool.bus import RunLog
 from agentpool.events import (
     MessageFinished,
@@ -29,7 +30,6 @@ from agentpool.messages import (
     Usage,
     well_formed,
 )
-from agentpool.nodes.history import opaque_text
 
 
 class Transcript:

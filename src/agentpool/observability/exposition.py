@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from agentpool.observability.logs import hidden
 from agentpool.observability.metrics import BOUNDS, Histogram, Metrics
-from agentpool.store import Database
+from agentpool.store.database import Database
 from agentpool.store.schema import UNFINISHED, interrupts, runs
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

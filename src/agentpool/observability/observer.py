@@ -14,7 +14,7 @@ from agentpool.manifest import Manifest
 from agentpool.messages import ToolResult
 from agentpool.observability.logs import run_fields
 from agentpool.observability.metrics import Metrics
-from agentpool.store import Run
+from agentpool.records import Run
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AbstractCapability

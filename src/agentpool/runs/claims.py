@@ -1,18 +1,79 @@
-"""Taking a run: the one transaction that makes a process its owner, and reads all that the work needs."""
+"""Taking a run: the one transaction that makes a process its owner, and reads all that the work needs.
+
+The caps on runs at work and runs in line. They are counted in the store, inside the transaction that they guard.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import Connection
 
+from agentpool.errors import TooManyRequests
 from agentpool.events import MessageFinished, MessageRetracted, ReasoningDelta, TextDelta
 from agentpool.interrupts import Answer
+from agentpool.manifest.settings import LimitsConfig
 from agentpool.messages import Message, now
+from agentpool.records import Run, Session
 from agentpool.requests import RunRequest
-from agentpool.runs.limits import RunCapacity
-from agentpool.store import Run, Session, interrupts, logs, news, runs, sessions, transcripts
+from agentpool.store import change_topics, interrupts, logs, runs, sessions, transcripts
+
+RETRY_AFTER = 5
+"""No one knows when a place in line comes free."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunCapacity:
+    """What one process can take on."""
+
+    limits: LimitsConfig
+    process_id: str
+    load: int
+    """No more of its runs than this are at work. Below the cap, that saves counting them."""
+
+    def admits(self, connection: Connection, session: Session) -> bool:
+        """Whether one more run of this session's owner may start."""
+        crowded = self.load >= self.limits.concurrent_runs and self._free(connection) <= 0
+        return not crowded and self._free_for(connection, session) > 0
+
+    def startable(self, connection: Connection, queued: Iterable[Run]) -> list[Run]:
+        """The runs whose turn has come and that fit, the oldest first. A user at the cap holds up no one else."""
+        free = self._free(connection)
+        free_for: dict[tuple[str, str], int] = {}
+        chosen: list[Run] = []
+        for run in sorted(queued, key=lambda run: run.created_at):
+            if len(chosen) >= free:
+                break
+            if not (session := sessions.by_id(connection, run.session_id)):
+                continue
+            if (owner := (session.workspace, session.user)) not in free_for:
+                free_for[owner] = self._free_for(connection, session)
+            if free_for[owner] > 0 and runs.line_of(connection, session.id)[0].id == run.id:
+                free_for[owner] -= 1
+                chosen.append(run)
+        return chosen
+
+    def check_queue(self, connection: Connection, session: Session, line: Sequence[Run]) -> None:
+        """Raises `TooManyRequests` unless one more run may be queued behind the session's `line`."""
+        limits, per_user = self.limits, self.limits.queued_runs_per_user
+        if line and sum(run.status == "queued" for run in line) >= limits.queued_runs_per_session:
+            whose = "This session's"
+        elif per_user is not None and runs.count_of_owner(connection, session, "queued") >= per_user:
+            whose = "This user's"
+        elif runs.count_queued_for(connection, self.process_id) >= limits.queued_runs:
+            whose = "The server's"
+        else:
+            return
+        raise TooManyRequests(f"{whose} queue of runs is full.", RETRY_AFTER)
+
+    def _free(self, connection: Connection) -> int:
+        return self.limits.concurrent_runs - runs.count_in_process(connection, self.process_id, "running")
+
+    def _free_for(self, connection: Connection, session: Session) -> int:
+        cap = self.limits.concurrent_runs_per_user
+        return self.limits.concurrent_runs if cap is None else cap - runs.count_of_owner(connection, session, "running")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +100,7 @@ def claim(connection: Connection, session_id: str, room: RunCapacity) -> RunClai
         return None
     run = replace(line[0], status="running", epoch=line[0].epoch + 1, started_at=line[0].started_at or now())
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
-    news.announce(connection, session_id)
+    change_topics.announce(connection, session_id)
     resumed, void = _inspect_log(connection, run.id)
     return RunClaim(
         run,

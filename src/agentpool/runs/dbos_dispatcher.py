@@ -17,13 +17,15 @@ from sqlalchemy import Connection
 
 from agentpool.bus import EventBus
 from agentpool.errors import Unavailable
-from agentpool.nodes.host import HostLookup
+from agentpool.nodes.node import HostLookup
+from agentpool.records import Run
 from agentpool.runs import transitions
 from agentpool.runs.dispatcher import STOP_TIMEOUT, Dispatcher
 from agentpool.runs.execution import RunExecution
-from agentpool.store import Database, Run, news, processes, runs
-from agentpool.store.postgres import PostgresDatabase
+from agentpool.store import change_topics, processes, runs
+from agentpool.store.database import Database
 from agentpool.store.postgres.connections import FAILURES, reason_of
+from agentpool.store.postgres.database import PostgresDatabase
 
 if TYPE_CHECKING:
     from agentpool.runs.dbos_queue import RunQueue
@@ -156,12 +158,12 @@ class DbosDispatcher(Dispatcher):
             if (run := runs.by_id(connection, run_id)) and run.status == "queued" and run.process_id is None:
                 self._offer(connection, run)
             if before and before.process_id:  # it may only have seemed dead, and has to hear that it lost the run
-                news.announce(connection, before.session_id)
+                change_topics.announce(connection, before.session_id)
 
     def _offer(self, connection: Connection, run: Run) -> None:
         assert self._queue is not None
         self._queue.put(connection, run.id)
-        news.announce(connection, OFFERS)
+        change_topics.announce(connection, OFFERS)
 
 
 def _adopt(connection: Connection, run_id: str, process_id: str) -> Run | None:

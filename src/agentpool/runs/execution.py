@@ -10,24 +10,21 @@ from typing import Any, Literal
 
 from pydantic_ai.toolsets import AbstractToolset
 
+from agentpool.agents.auxiliary import AuxiliaryAgent
 from agentpool.bus import EventBus
+from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
-from agentpool.nodes.active_run import ActiveRun
-from agentpool.nodes.auxiliary import AuxiliaryAgent
 from agentpool.nodes.budgets import overspent
 from agentpool.nodes.checkpoints import hold_run
-from agentpool.nodes.host import HostContext
-from agentpool.nodes.node import AnyNode
+from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
-from agentpool.nodes.turn import Suspended, Turn
 from agentpool.observability.observer import RunObserver
 from agentpool.runs import inputs, resent, transitions
 from agentpool.runs.claims import RunClaim
 from agentpool.store.database import wait_for_database
 from agentpool.store.logs import CHECKPOINT, RunChanges
-from agentpool.tools.workspace import ExecutionEnvironment
 
 logger = logging.getLogger(__name__)
 

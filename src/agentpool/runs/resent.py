@@ -18,8 +18,9 @@ from sqlalchemy import Connection, select
 from agentpool.errors import NotFound
 from agentpool.ids import new_id
 from agentpool.messages import Message, Part, Text, ToolResult
+from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.store import Run, interrupts, runs, schema, sessions, transcripts
+from agentpool.store import interrupts, runs, schema, sessions, transcripts
 
 NOTE = "run.output"
 """A note whose key is the id of a message or call that a client may send back, and whose value is its run's id."""

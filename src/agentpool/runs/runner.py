@@ -12,24 +12,24 @@ from typing import Any
 
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentpool.bus import EventBus, EventRecord
+from agentpool.agents.auxiliary import AuxiliaryAgent
+from agentpool.bus import EventBus
+from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Failure, InvalidRequest, Unavailable
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
-from agentpool.nodes.auxiliary import AuxiliaryAgent
-from agentpool.nodes.host import HostLookup
-from agentpool.nodes.node import AnyNode
+from agentpool.nodes.node import AnyNode, HostLookup
+from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import commands, inputs, resent, transitions
+from agentpool.runs import inputs, resent, transitions
+from agentpool.runs import inputs as commands
 from agentpool.runs.claims import RunClaim
-from agentpool.runs.dispatcher import dispatcher_for
+from agentpool.runs.dispatcher import RunMaintenance, dispatcher_for
 from agentpool.runs.execution import ConnectionResources
-from agentpool.runs.rates import RateLimiter
+from agentpool.runs.rate_limits import RateLimiter
 from agentpool.runs.transitions import Answered
-from agentpool.runs.upkeep import RunMaintenance
-from agentpool.store import Cursor, Database, Page, Run, RunStatus, interrupts, processes, runs, sessions
-from agentpool.store.database import NOT_RUNNING
-from agentpool.store.news import ARRIVALS
-from agentpool.tools.workspace import ExecutionEnvironment
+from agentpool.store import interrupts, processes, runs, sessions
+from agentpool.store.change_topics import ARRIVALS
+from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.urls import UrlScreen, screen_files
 
 HEARTBEAT = 3

@@ -10,14 +10,17 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from agentpool.environment.folders import SessionFolder, session_folder
+from agentpool.environment.reverts import net_changes, redo_changes, undo_changes
 from agentpool.errors import AgentPoolError, Conflict, NotFound
 from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
+from agentpool.records import Page, Session
 from agentpool.requests import Caller
-from agentpool.runs import rewinds
-from agentpool.store import Database, Page, Session, runs, search, sessions, transcripts
-from agentpool.tools.folders import SessionFolder, session_folder
-from agentpool.tools.reverts import net_changes, redo_changes, undo_changes
+from agentpool.runs import history
+from agentpool.store import runs, sessions, transcripts
+from agentpool.store import sessions as search
+from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
 
 
@@ -124,7 +127,7 @@ class SessionService:
 
         def append(connection: Connection) -> None:
             session = _idle(connection, caller, name)
-            rewinds.go_on(connection, session)
+            history.go_on(connection, session)
             transcripts.append(connection, ((session.id, message) for message in screened))
             sessions.update(connection, session.id)  # it counts as used
 
@@ -168,7 +171,7 @@ class SessionService:
                     raise NotFound(f"The session has no message {at!r}.")
                 del messages[ids.index(at) + 1 :]
             else:
-                messages = rewinds.split(messages, source.rewound_to).kept
+                messages = history.split(messages, source.rewound_to).kept
             kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
@@ -188,7 +191,7 @@ class SessionService:
 
         def mark(connection: Connection, to: str | None) -> tuple[Session, list[Message], bool]:
             session = _idle(connection, caller, name)
-            return session, *rewinds.mark(connection, caller, session, to)
+            return session, *history.mark(connection, caller, session, to)
 
         before, passed, back = await self._database.write(mark, to)
         try:
@@ -205,9 +208,9 @@ class SessionService:
 
         def changes(connection: Connection) -> list[FileChange]:
             session = sessions.get(connection, caller, name)
-            parts = rewinds.split(transcripts.load(connection, session.id), session.rewound_to)
+            parts = history.split(transcripts.load(connection, session.id), session.rewound_to)
             chosen = [m for m in (parts.undone if undone else parts.kept) if run_id in (None, m.run_id)]
-            return net_changes(rewinds.with_members(connection, caller, session.id, chosen))
+            return net_changes(history.with_members(connection, caller, session.id, chosen))
 
         return await self._database.read(changes)
 
@@ -251,7 +254,7 @@ def _summary(connection: Connection, caller: Caller, name: str) -> SessionTotals
     session = sessions.get(connection, caller, name)
     messages = transcripts.visible(connection, session.id)
     if session.rewound_to:
-        messages = rewinds.split(messages, session.rewound_to).kept
+        messages = history.split(messages, session.rewound_to).kept
     usages = runs.usages(connection, session.id)
     last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
     return SessionTotals(

@@ -2,6 +2,8 @@
 
 Whoever writes to a run's log first takes the run, by starting a new epoch. That also shuts out an old owner that
 was only thought to be dead.
+
+Who may answer an interrupt that they can see.
 """
 
 from __future__ import annotations
@@ -21,15 +23,25 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
 from agentpool.nodes.prompt_versions import PromptVersions
+from agentpool.records import Cursor, Run, Session, epoch_start
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import rewinds
-from agentpool.runs.approvers import objection_to
-from agentpool.runs.claims import RunClaim
-from agentpool.runs.limits import RunCapacity
-from agentpool.store import Cursor, Run, Session, interrupts, logs, processes, runs, sessions, transcripts
+from agentpool.runs import history
+from agentpool.runs.claims import RunCapacity, RunClaim
+from agentpool.store import interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.database import note_ending
 from agentpool.store.logs import RunChanges
-from agentpool.store.records import epoch_start
+
+
+def objection_to(caller: Caller, asked: Interrupt) -> str | None:
+    """Why this is not the caller's to answer, or None if it is. A client that asks a person checks this first."""
+    if asked.kind == "question":
+        return None
+    if asked.approver_role and asked.approver_role not in caller.roles:
+        return f"The {asked.kind} {asked.id} waits for someone with the role {asked.approver_role!r}."
+    if not caller.can_approve:
+        return f"The {asked.kind} {asked.id} waits for someone who may approve; this credential may not."
+    return None
+
 
 MAX_RECOVERIES = 5
 
@@ -59,7 +71,7 @@ def submit(
         line, transcript = [], []
     else:
         line = _make_way(connection, session, request.caller)
-        rewinds.go_on(connection, session)
+        history.go_on(connection, session)
         sessions.update(connection, session.id, node=request.node, title=session.title or title)
         transcript = [] if line else transcripts.load(connection, session.id)
     if queued := bool(line) or not room.admits(connection, session):

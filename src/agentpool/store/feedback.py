@@ -11,12 +11,12 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, func, select
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.ids import new_id
 from agentpool.messages import now
+from agentpool.records import Page
 from agentpool.requests import Caller
 from agentpool.store import runs as run_rows
-from agentpool.store.paging import by_number
-from agentpool.store.records import Page
 from agentpool.store.schema import feedback, runs, sessions
 from agentpool.store.sessions import visible_to
+from agentpool.store.statements import by_number
 
 GIVEN = ("rating", "comment", "correction")
 

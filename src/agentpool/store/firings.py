@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import Connection, func, select, text
 
 from agentpool.messages import now
+from agentpool.records import AlertCheck, RunStatus
 from agentpool.requests import RunRequest
 from agentpool.store import runs as run_rows
-from agentpool.store.records import AlertCheck, RunStatus
 from agentpool.store.schema import firings, runs
 
 _OPEN = text("firings.checks IS NULL")  # a literal, or SQLite would not use the partial index

@@ -10,12 +10,11 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select,
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt, InterruptKind
 from agentpool.messages import now
+from agentpool.records import Page
 from agentpool.requests import Caller
-from agentpool.store.paging import by_number
-from agentpool.store.prepared import PreparedStatement
-from agentpool.store.records import Page
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
+from agentpool.store.statements import PreparedStatement, by_number
 
 _FIELDS = [field.name for field in fields(Interrupt)]
 _SELECT = select(*(interrupts.c[name] for name in _FIELDS))

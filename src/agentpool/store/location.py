@@ -50,7 +50,8 @@ def database_at(url: str, folder: Path) -> Database:
 def _postgres(url: str) -> Database:
     if not (find_spec("psycopg") and find_spec("dbos")):
         raise InvalidRequest(f"PostgreSQL {install_advice('postgres')}")
-    from agentpool.store.postgres import PostgresDatabase, connections
+    from agentpool.store.postgres import connections
+    from agentpool.store.postgres.database import PostgresDatabase
 
     return PostgresDatabase(connections.parse_url(url))
 

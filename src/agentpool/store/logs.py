@@ -1,4 +1,7 @@
-"""What a run writes while it works: its events and journal, and with them its messages and child sessions."""
+"""What a run writes while it works: its events and journal, and with them its messages and child sessions.
+
+A run's log as a follower reads it from the store, also once it has been pruned.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,13 @@ from typing import Any, cast
 
 from sqlalchemy import Connection, bindparam, exists, select
 
-from agentpool.events import Event
+from agentpool.events import Event, RunCancelled, RunStarted, replay
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
-from agentpool.store import interrupts, news, notes, runs, schema, sessions, transcripts
-from agentpool.store.prepared import PreparedStatement
-from agentpool.store.records import Session
+from agentpool.records import EventRecord, Session, epoch_start
+from agentpool.store import change_topics, interrupts, notes, runs, schema, sessions, transcripts
 from agentpool.store.schema import events, journal
+from agentpool.store.statements import PreparedStatement
 
 BATCHES_PER_READ = 64
 RUNS_PER_PRUNE = 500
@@ -83,9 +86,9 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
         current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
         owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
     _write_besides_events(connection, [changes for changes in owned if changes.besides_events])
-    news.announce(connection, *(changes.session_id for changes in owned))
+    change_topics.announce(connection, *(changes.session_id for changes in owned))
     if any(changes.interrupts for changes in owned):
-        news.announce(connection, news.WAITS)
+        change_topics.announce(connection, change_topics.WAITS)
     return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
 
 
@@ -155,3 +158,20 @@ def _forget(connection: Connection, run_ids: Collection[str]) -> None:
     connection.execute(journal.delete().where(journal.c.run_id.in_(run_ids)))
     with_options = schema.runs.c.id.in_(run_ids), schema.runs.c.options.is_not(None)
     connection.execute(schema.runs.update().where(*with_options).values(options=None))
+
+
+def records_after(connection: Connection, session_id: str, run_id: str, after: int) -> list[EventRecord] | None:
+    """The next stored events, or None if there will never be more."""
+    if found := read(connection, run_id, after):
+        return [EventRecord(run_id, position, event) for position, event in found]
+    if (run := runs.by_id(connection, run_id)) is None:  # deleted with its session
+        return [EventRecord(run_id, after + 1, RunCancelled(session_id, run_id))]
+    if (ending := run.ending) is None:
+        return []
+    if after == run.position:
+        return None
+    # The log was pruned. Tell the run again from its transcript, in an epoch of its own.
+    said = [message for message in transcripts.load(connection, session_id, run_id) if message.node]
+    snapshot = enumerate([RunStarted(session_id, run_id, run.node), *replay(session_id, said), ending], 1)
+    records = (EventRecord(run_id, epoch_start(run.epoch + 1) + number, event) for number, event in snapshot)
+    return [record for record in records if record.position > after] or None

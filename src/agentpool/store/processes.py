@@ -13,8 +13,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, Connection, cast, func, select
 
 from agentpool.messages import now
-from agentpool.store.columns import MICROSECOND
-from agentpool.store.schema import processes
+from agentpool.store.schema import MICROSECOND, processes
 
 DEAD_AFTER = timedelta(seconds=15)
 REPLICA_DEAD_AFTER = timedelta(seconds=9)

@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError, StatementError
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
 from agentpool.store.database import Database, DatabaseJob, Jobs, collect
-from agentpool.store.prepared import DRIVER
+from agentpool.store.statements import DRIVER
 
 LOCK_TIMEOUT = 30
 POLL_INTERVAL = 0.05

@@ -9,10 +9,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from agentpool.messages import now
+from agentpool.records import Run
 from agentpool.requests import Caller
-from agentpool.store import marks, processes
+from agentpool.store import processes, shared_timestamps
 from agentpool.store import runs as run_rows
-from agentpool.store.records import Run
 from agentpool.store.schema import UNFINISHED, interrupts, runs, sessions, stored_agents
 
 Version = tuple[int, int | None]
@@ -46,14 +46,14 @@ def changed_since(connection: Connection, known: Version) -> tuple[Version, list
 
 def confirm(connection: Connection, process_id: str, version: Version) -> None:
     """Say that a process serves this version."""
-    marks.remove(connection, "shelf", process_id)
-    marks.advance(connection, "shelf", process_id, now(), str(version))
+    shared_timestamps.remove(connection, "shelf", process_id)
+    shared_timestamps.advance(connection, "shelf", process_id, now(), str(version))
 
 
 def is_served_by_all(connection: Connection) -> bool:
     """Whether every living process has confirmed the current version."""
     current = str(_version(connection))
-    confirmed = (marks.get(connection, "shelf", process_id) for process_id in processes.living(connection))
+    confirmed = (shared_timestamps.get(connection, "shelf", process_id) for process_id in processes.living(connection))
     return all((mark.note if mark else str(EMPTY)) == current for mark in confirmed)
 
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, bindparam, select
 
 from agentpool.messages import Message
-from agentpool.store.paging import by_number
-from agentpool.store.prepared import PreparedStatement
-from agentpool.store.records import Page
+from agentpool.records import Page
 from agentpool.store.schema import messages
+from agentpool.store.statements import PreparedStatement, by_number
 
 _INSERT = PreparedStatement(messages.insert())
 _OF_SESSION = select(messages.c.body).where(messages.c.session_id == bindparam("session")).order_by(messages.c.number)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from sqlalchemy import Connection, select
 
 from agentpool.errors import InvalidRequest, NotFound
+from agentpool.records import Session
 from agentpool.requests import Caller
 from agentpool.store import sessions as session_rows
-from agentpool.store.records import Session
 from agentpool.store.schema import interrupts, sessions
 
 

@@ -12,10 +12,10 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_ai.usage import RunUsage
 
 from agentpool.errors import RunError
-from agentpool.manifest.permissions import Category, PermissionLevel
+from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
 from agentpool.tools.mcp import McpToolset
-from agentpool.tools.permissions import LEVELS, category_of, level_of, reaches
+from agentpool.tools.policy import LEVELS, category_of, level_of, reaches
 
 
 @dataclass(frozen=True, slots=True)

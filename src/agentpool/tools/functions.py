@@ -1,9 +1,17 @@
-"""Python functions as tools."""
+"""Python functions as tools.
+
+Tool names that every provider accepts.
+"""
 
 from __future__ import annotations
 
 import copy
+import hashlib
 import inspect
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,8 +19,46 @@ from pydantic_ai import Tool
 
 from agentpool.errors import AgentPoolError
 from agentpool.manifest import FunctionToolConfig, ImportFailed, import_object
-from agentpool.tools.names import is_valid_name
-from agentpool.tools.permissions import label
+from agentpool.tools.policy import label
+
+_MAX_LENGTH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOrigin:
+    server: str
+    """Tells the server from the agent's other servers, and is the same after a restart."""
+    server_name: str | None
+    tool: str
+
+
+def is_valid_name(name: str) -> bool:
+    return name == _clean(name) and 0 < len(name) <= _MAX_LENGTH
+
+
+def assign_names(origins: Sequence[ToolOrigin], taken: Collection[str]) -> list[str]:
+    """A distinct name for each tool, which does not depend on their order.
+
+    When two servers offer one name neither keeps it, so that a stored call never reaches the other's tool.
+    """
+    exact = Counter(origin.tool for origin in origins)
+    cleaned = Counter(_clean(origin.tool) for origin in origins)
+
+    def name_for(origin: ToolOrigin) -> str:
+        name = _clean(origin.tool)
+        rivals = exact if name == origin.tool else cleaned
+        if rivals[name] == 1 and name not in taken and is_valid_name(name):
+            return name
+        prefix = f"{_clean(origin.server_name)}_" if origin.server_name else ""
+        suffix = "_" + hashlib.sha256(repr((origin.server, origin.tool)).encode()).hexdigest()[:8]
+        return (prefix + name)[: _MAX_LENGTH - len(suffix)] + suffix
+
+    return [name_for(origin) for origin in origins]
+
+
+def _clean(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
 
 Confirm = Literal["always", "never", "per_tool"]
 

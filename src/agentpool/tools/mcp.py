@@ -17,10 +17,9 @@ from pydantic_core import SchemaValidator, core_schema
 
 from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig
-from agentpool.manifest.source_files import program_sources
-from agentpool.tools.functions import Confirm, needs_approval
-from agentpool.tools.names import ToolOrigin, assign_names
-from agentpool.tools.permissions import LEVELS, level_for
+from agentpool.manifest.imports import program_sources
+from agentpool.tools.functions import Confirm, ToolOrigin, assign_names, needs_approval
+from agentpool.tools.policy import LEVELS, level_for
 from agentpool.tools.resources import ResourceSource
 
 if TYPE_CHECKING:

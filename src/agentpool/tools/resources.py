@@ -1,13 +1,26 @@
-"""Read-only content that an agent's MCP servers and skills hold, apart from their tools."""
+"""Read-only content that an agent's MCP servers and skills hold, apart from their tools.
+
+Skills: folders that hold a SKILL.md. They are read anew each time, so an edit needs no restart.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol, cast
+from urllib.parse import quote, unquote
 
-from agentpool.errors import AgentPoolError, NotFound, Unavailable
+import yaml
+
+from agentpool.environment.files import lines_of, read_text
+from agentpool.environment.folders import SessionFolder, is_folder
+from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.messages import File
 
 logger = logging.getLogger(__name__)
@@ -60,3 +73,105 @@ class CombinedResources:
             except Unavailable as error:
                 failure = error
         raise failure
+
+
+DEFAULT_PATHS = ("skills", ".agents/skills", ".claude/skills")
+MAIN_FILE = "SKILL.md"
+MAX_FILES = 200
+
+_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    description: str
+    instructions: str
+    folder: SessionFolder
+    holds_manifest: bool
+    """Then its other files are not its own: the manifest and the database may be among them."""
+
+    def files(self) -> list[str]:
+        if self.holds_manifest:
+            return [MAIN_FILE]
+        paths = (path for path in self.folder.walk(self.folder.root, ignored=True) if not is_folder(path))
+        return [self.folder.name_of(path) for path in islice(paths, MAX_FILES)]
+
+    def uri_of(self, file: str) -> str:
+        return f"skill://{quote(self.name, safe='')}/{quote(file, errors='replace')}"
+
+    def read(self, name: str) -> str:
+        if self.holds_manifest and name != MAIN_FILE:
+            raise Forbidden(f"The skill {self.name} is in the manifest's folder, so it gives only its {MAIN_FILE}.")
+        if (text := read_text(self.folder.resolve(name))) is None:
+            raise NotFound(f"The skill {self.name} has no file {name!r}.")
+        return text
+
+
+class SkillSource:
+    """The skills in some folders. As a `ResourceSource`, it has each of their files at `skill://NAME/FILE`."""
+
+    def __init__(self, paths: Sequence[Path | str], home: Path) -> None:
+        """`home` is the manifest's folder, from which the paths start."""
+        self._paths = [home / path for path in paths]
+        self._home = home
+        self._warn_once = cache(logger.warning)
+
+    async def all(self) -> dict[str, Skill]:
+        """By name. Of two with one name, that of the earlier path counts."""
+        return (await self.scan())[0]
+
+    async def scan(self) -> tuple[dict[str, Skill], dict[str, str]]:
+        """The skills, and by its folder's name why each other one cannot be loaded."""
+        return await asyncio.to_thread(self._scan)
+
+    async def get(self, name: str) -> Skill:
+        skills, problems = await self.scan()
+        if name in problems:
+            raise NotFound(f"The skill {name!r} cannot be loaded. {problems[name]}")
+        if name not in skills:
+            raise NotFound(f"There is no skill {name!r}. Available: {', '.join(skills) or 'none'}.")
+        return skills[name]
+
+    async def list_resources(self) -> Sequence[Resource]:
+        found: list[Resource] = []
+        for skill in (await self.all()).values():
+            for file in await asyncio.to_thread(skill.files):
+                description = skill.description if file == MAIN_FILE else None
+                found.append(Resource(skill.uri_of(file), f"{skill.name}/{file}", description))
+        return found
+
+    async def read_resource(self, uri: str) -> Sequence[str]:
+        if not uri.startswith("skill://"):
+            raise NotFound(f"{uri!r} is not a skill's.")
+        name, _, file = uri.removeprefix("skill://").partition("/")
+        return [await asyncio.to_thread((await self.get(unquote(name))).read, unquote(file) or MAIN_FILE)]
+
+    def _scan(self) -> tuple[dict[str, Skill], dict[str, str]]:
+        skills: dict[str, Skill] = {}
+        problems: dict[str, str] = {}
+        for path in self._paths:
+            for file in [*path.glob(MAIN_FILE)] or sorted(path.glob(f"*/{MAIN_FILE}")):
+                try:
+                    skill = _load(file, self._home)
+                except InvalidRequest as error:
+                    self._warn_once("The skill in %s is left out: %s", file.parent, str(error))
+                    problems[file.parent.name] = str(error)
+                else:
+                    skills.setdefault(skill.name, skill)
+        return skills, {name: problem for name, problem in problems.items() if name not in skills}
+
+
+def _load(file: Path, home: Path) -> Skill:
+    parts = _FRONT_MATTER.fullmatch("\n".join(lines_of(read_text(file) or "")))
+    try:
+        about = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
+    except (yaml.YAMLError, RecursionError):
+        raise InvalidRequest("Its front matter is not YAML. Put a value in quotes if it holds ': '.") from None
+    fields = cast("dict[str, Any]", about) if isinstance(about, dict) else {}
+    name, description = fields.get("name") or file.parent.name, fields.get("description")
+    if not (parts and description and isinstance(name, str) and isinstance(description, str)):
+        raise InvalidRequest(f"{MAIN_FILE} must begin with a `description:` between two lines of `---`.")
+    root = file.parent.resolve()
+    holds_manifest = home.resolve().is_relative_to(root)
+    return Skill(name, " ".join(description.split()), parts[2].strip(), SessionFolder(root), holds_manifest)

@@ -10,21 +10,18 @@ from agentpool.errors import AgentPoolError, InvalidRequest, ManifestError, NotF
 from agentpool_server.cli import (
     approvals,
     attach,
-    chat,
     console,
     db,
-    eval,
+    evals,
     feedback,
-    graph,
     init,
-    optimize,
+    manifests,
     process,
     run,
-    schema,
     serve,
     sessions,
-    validate,
 )
+from agentpool_server.cli import run as chat
 
 FAILED = 1
 BAD_USAGE = 2
@@ -42,15 +39,15 @@ for command in (
     run.run,
     chat.chat,
     init.init,
-    validate.validate,
-    schema.schema,
-    graph.graph,
-    optimize.optimize,
+    manifests.validate,
+    manifests.schema,
+    manifests.graph,
+    evals.optimize,
 ):
     app.command()(command)
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(db.app, name="db")
-app.command("eval")(eval.evaluate)
+app.command("eval")(evals.evaluate)
 app.add_typer(feedback.app, name="feedback")
 app.add_typer(sessions.app, name="sessions")
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from agentpool.interrupts import Answer, Interrupt
     from agentpool.pool import AgentPool
     from agentpool.requests import Caller
-    from agentpool.store import Database
+    from agentpool.store.database import Database
 
 app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List and answer the tool calls that wait.")
 
@@ -26,7 +26,7 @@ ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="The approval's id
 def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the open approvals, the oldest first (the default)."""
     from agentpool import messages
-    from agentpool_server.narration import describe
+    from agentpool_server.shared.text_approvals import describe
 
     approvals = sorted(loading.in_workspaces(config, db, workspace, _open_approvals), key=lambda it: it[1].created_at)
     if as_json:
@@ -55,7 +55,7 @@ def approve(
 ) -> None:
     """Let the tool run, and follow the run to its next stop."""
     from agentpool.interrupts import Answer
-    from agentpool_server.cli.questions import parse_arguments
+    from agentpool_server.cli.prompts import parse_arguments
 
     edited = None if arguments is None else parse_arguments(arguments)
     _answer(config, db, approval_id, Answer(approved=True, arguments=edited, note=note, for_session=for_session))

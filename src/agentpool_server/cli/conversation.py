@@ -8,11 +8,11 @@ from pathlib import Path
 
 from agentpool.errors import AgentPoolError, NotFound
 from agentpool.events import RunWaiting
-from agentpool.nodes.host import VisibleNodes
+from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
-from agentpool.store import Run
+from agentpool.records import Run
 from agentpool_server.cli import console, process
-from agentpool_server.cli.keyboard import LineReader
+from agentpool_server.cli.prompts import LineReader
 from agentpool_server.cli.terminal import TerminalClient
 
 HELP = """\

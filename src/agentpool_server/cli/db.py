@@ -12,7 +12,7 @@ from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
 
 if TYPE_CHECKING:
-    from agentpool.store import Database
+    from agentpool.store.database import Database
 
 app = typer.Typer(no_args_is_help=True, help="Upgrade the database, or move it to PostgreSQL.")
 
@@ -47,8 +47,8 @@ def copy(
         raise InvalidRequest(f"The source, {source.location or 'memory'}, is no SQLite file. Name one with --db.")
     if not target.is_server:
         raise InvalidRequest("The target must be a URL such as postgresql://agentpool@db.internal/agentpool.")
-    from agentpool.store.postgres import PostgresDatabase
     from agentpool.store.postgres.copying import copy_pool
+    from agentpool.store.postgres.database import PostgresDatabase
 
     assert isinstance(target, PostgresDatabase)
     counts = copy_pool(source.path, target)

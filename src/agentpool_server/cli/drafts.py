@@ -10,12 +10,12 @@ from typing import Any, cast
 import typer
 import yaml
 
-from agentpool.automation.builder import Draft, draft_agent
+from agentpool.automation.drafts import Draft, draft_agent
 from agentpool.errors import Conflict, InvalidRequest
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.pool import AgentPool
 from agentpool_server.cli import console, loading, process
-from agentpool_server.cli.keyboard import LineReader
+from agentpool_server.cli.prompts import LineReader
 from agentpool_server.cli.scaffolds import write_new
 
 MODEL_VARIABLE = "AGENTPOOL_MODEL"

@@ -11,7 +11,7 @@ from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Worksp
 
 if TYPE_CHECKING:
     from agentpool.requests import Caller
-    from agentpool.store import Database
+    from agentpool.store.database import Database
     from agentpool.store.feedback import Feedback
 
 app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, total and export feedback on runs.")
@@ -80,7 +80,7 @@ def export(
     config: Config, agent: Agent = None, prompt_version: Version = None, workspace: Workspace = None, db: Db = None
 ) -> None:
     """Print a JSONL dataset of the runs that were corrected, or rated 4 or 5."""
-    from agentpool.runs import feedback
+    from agentpool.runs import traces as feedback
     from agentpool.store.feedback import FeedbackQuery
 
     only = FeedbackQuery(agent=agent, prompt_version=prompt_version)

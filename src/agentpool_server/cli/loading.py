@@ -15,8 +15,9 @@ from agentpool_server.cli import console, process
 if TYPE_CHECKING:
     from agentpool.manifest import Manifest
     from agentpool.pool import AgentPool
+    from agentpool.records import Page
     from agentpool.requests import Caller
-    from agentpool.store import Database, Page
+    from agentpool.store.database import Database
 
 T = TypeVar("T")
 

@@ -1,4 +1,7 @@
-"""`agentpool run`"""
+"""`agentpool run`
+
+`agentpool chat`
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from agentpool_server.cli.options import Config, Db, Json, Name, Session
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
-    from agentpool.store import Run
+    from agentpool.records import Run
 
 
 def run(
@@ -29,7 +32,7 @@ def run(
         prompt = sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace")
 
     async def ask(pool: AgentPool) -> bool:
-        from agentpool_server.cli.keyboard import LineReader
+        from agentpool_server.cli.prompts import LineReader
         from agentpool_server.cli.terminal import TerminalClient
 
         keyboard = LineReader() if sys.stdin.isatty() and sys.stderr.isatty() else None
@@ -62,3 +65,22 @@ def _outcome(run: Run) -> object:
             "approvals": [{"id": a.id, "tool": a.tool, "arguments": a.arguments} for a in approvals],
         }
     )
+
+
+def chat(
+    config: Config,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Default: the session's agent, or the manifest's default.")
+    ] = None,
+    session: Session = None,
+    db: Db = None,
+) -> None:
+    """Talk to an agent or team in the terminal."""
+
+    async def talk(pool: AgentPool) -> bool:
+        from agentpool_server.cli.conversation import ChatLoop
+
+        return await ChatLoop(pool, config, db, name).hold(session)
+
+    if not loading.in_pool(config, db, talk):
+        raise typer.Exit(1)

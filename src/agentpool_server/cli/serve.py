@@ -17,13 +17,13 @@ from agentpool.errors import InvalidRequest
 from agentpool.observability.logs import hide
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
-from agentpool_server.cli.worker import Worker
+from agentpool_server.cli.workers import Worker
 from agentpool_server.protocols import ON_STDIO, PACKAGES, chosen, package_of
 from agentpool_server.security.admin_key import admin_key_path, new_admin_key, read_admin_key
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
-    from agentpool_server.web import ProtocolRoutes
+    from agentpool_server.shared.web import ProtocolRoutes
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def serve(
 
 
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
-    from agentpool_server import stdio
+    from agentpool_server.shared import stdio
 
     wire = stdio.take_wire()
     pool = loading.build_pool(config, db)
@@ -119,7 +119,7 @@ def _check_exposure(config: Path, host: str) -> None:
 def _supervise(config: Path, db: str | None, protocols: list[str], reserved: socket, count: int) -> int:
     from agentpool.manifest import load_manifest
     from agentpool.store.location import database_for
-    from agentpool_server.cli.supervisor import WorkerSupervisor
+    from agentpool_server.cli.workers import WorkerSupervisor
 
     if sys.platform == "win32":
         raise InvalidRequest("--workers is not available on Windows. Start daemons on several ports.")
@@ -145,7 +145,7 @@ def _serve_network(
     worker: Worker | None = None,
 ) -> None:
     from agentpool_server import daemon
-    from agentpool_server.reloads import ManifestReloader
+    from agentpool_server.reloader import ManifestReloader
 
     pool = loading.build_pool(config, db)
     if worker:

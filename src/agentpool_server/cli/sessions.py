@@ -16,9 +16,10 @@ from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Worksp
 
 if TYPE_CHECKING:
     from agentpool.messages import Message
+    from agentpool.records import Session
     from agentpool.requests import Caller
-    from agentpool.runs.histories import SessionHistory
-    from agentpool.store import Database, Session
+    from agentpool.runs.history import SessionHistory
+    from agentpool.store.database import Database
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="The session
 def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the sessions, the most recently used first (the default)."""
     from agentpool import messages
-    from agentpool.runs import SessionService
+    from agentpool.runs.sessions import SessionService
 
     async def read(database: Database, caller: Caller) -> list[Session]:
         return await loading.every_page(lambda after: SessionService(database).recent(caller, after=after, limit=500))
@@ -52,7 +53,7 @@ def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: J
 @app.command()
 def show(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Print a session's messages."""
-    from agentpool.runs.histories import read_history
+    from agentpool.runs.history import read_history
 
     history = _with_session(config, db, workspace, session, read_history)
     for heading, text in _passages(history):
@@ -70,7 +71,7 @@ def fork(
     db: Db = None,
 ) -> None:
     """Copy a session, and print the copy's id."""
-    from agentpool.runs import SessionService
+    from agentpool.runs.sessions import SessionService
 
     def copy(database: Database, caller: Caller, name: str) -> Awaitable[Session]:
         return SessionService(database).fork(caller, name, at=at)
@@ -81,7 +82,7 @@ def fork(
 @app.command()
 def delete(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Delete a session with its runs and approvals."""
-    from agentpool.runs import SessionService
+    from agentpool.runs.sessions import SessionService
 
     _with_session(
         config, db, workspace, session, lambda database, caller, name: SessionService(database).delete(caller, name)

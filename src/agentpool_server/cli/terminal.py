@@ -1,28 +1,97 @@
-"""The terminal as a client of the pool: it shows a run, asks its questions, and says how it stopped."""
+"""The terminal as a client of the pool: it shows a run, asks its questions, and says how it stopped.
+
+A run's events as running text.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import shlex
 import signal
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from agentpool.errors import Conflict, NotFound
-from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFailed, RunWaiting
+from agentpool.events import (
+    Ending,
+    Event,
+    InterruptClosed,
+    MessageRetracted,
+    ReasoningDelta,
+    RunCancelled,
+    RunCompleted,
+    RunFailed,
+    RunWaiting,
+    TextDelta,
+    ToolCallFinished,
+    ToolCallStarted,
+)
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Message
+from agentpool.messages import Message, as_text
 from agentpool.pool import AgentPool
+from agentpool.records import Cursor, Run
 from agentpool.requests import RunRequest
-from agentpool.store import Cursor, Run, workspaces
-from agentpool_server.cli import console, process, questions
-from agentpool_server.cli.keyboard import LineReader
-from agentpool_server.cli.renderer import EventRenderer
-from agentpool_server.mixins import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
-from agentpool_server.narration import describe
+from agentpool.store import workspaces
+from agentpool_server.cli import console, process, prompts
+from agentpool_server.cli.prompts import LineReader
+from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
+from agentpool_server.shared.text_approvals import PlainTextNarrator, describe
+
+BRIEF = 200
+"""The most characters shown of a tool's arguments or result."""
+
+
+class EventRenderer:
+    """Writes progress to stderr and, if `streams`, the session's own text to stdout."""
+
+    def __init__(self, session_id: str, *, streams: bool) -> None:
+        self._session_id = session_id
+        self._streams = streams
+        self._narrator = PlainTextNarrator(session_id)
+        self._passage: str | None = None
+        self._unfinished: Callable[[], None] | None = None
+
+    def show(self, event: Event) -> None:
+        if told := self._narrator.tell(event):
+            self._write(console.note, "members", told if self._passage == "members" else told.lstrip("\n"))
+        if event.session_id != self._session_id:
+            return
+        match event:
+            case TextDelta() if self._streams:
+                self._write(console.say, f"text {event.message_id}", event.text)
+            case ReasoningDelta():
+                self._write(console.note, f"reasoning {event.message_id}", event.text, label="[thinking] ")
+            case MessageRetracted() if self._streams:
+                self._line("[that answer was withdrawn]")
+            case ToolCallStarted():
+                self._line(f"[{event.name}] {console.brief(json.dumps(event.arguments, ensure_ascii=False), BRIEF)}")
+            case ToolCallFinished(result=result):
+                self._line(f"[{result.name}] {result.outcome}: {console.brief(as_text(result.content), BRIEF)}")
+            case InterruptClosed(interrupt=closed):
+                self._line(f"[{closed.tool or closed.kind}] {closed.status}")
+            case _:
+                pass
+
+    def end_line(self) -> None:
+        if self._unfinished:
+            self._unfinished()
+        self._passage = self._unfinished = None
+
+    def _line(self, text: str) -> None:
+        self.end_line()
+        console.note(text)
+
+    def _write(self, write: Callable[..., None], passage: str, text: str, label: str = "") -> None:
+        if passage != self._passage:
+            self.end_line()
+            text = label + text
+        write(text, end="")
+        self._passage, self._unfinished = passage, None if text.endswith("\n") else write
+
 
 Stop = Ending | RunWaiting
 
@@ -121,7 +190,7 @@ class TerminalClient:
         if (await self._runner.interrupt(self.caller, interrupt.id)).status != "open":
             return True
         moved_on = await _NextEvent(self._runner).start_event_consumer(run.session_id, run=run, after=cursor)
-        asking = asyncio.create_task(questions.ask(self._keyboard, interrupt))
+        asking = asyncio.create_task(prompts.ask(self._keyboard, interrupt))
         try:
             await asyncio.wait([asking, moved_on], return_when=asyncio.FIRST_COMPLETED)
         finally:

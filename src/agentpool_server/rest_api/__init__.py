@@ -9,9 +9,8 @@ from starlette.routing import Route
 from agentpool.pool import AgentPool
 from agentpool_server.rest_api.openapi import document_of, with_contracts, with_security
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
-from agentpool_server.rest_api.own_routes import own_routes
-from agentpool_server.rest_api.table import OPERATIONS
-from agentpool_server.web import ClientAddress, ProtocolRoutes, caller_of, curl, example_node
+from agentpool_server.rest_api.table import OPERATIONS, own_routes
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl, example_node
 
 
 def create_routes(pool: AgentPool) -> ProtocolRoutes:

@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agentpool.automation.deliveries import WebhookChallenge
-from agentpool.automation.executions import Execution, Statistics, TriggerState
 from agentpool.automation.firings import Fired
+from agentpool.automation.triggers import Execution, Statistics, TriggerState
+from agentpool.automation.webhooks import WebhookChallenge
 from agentpool.errors import Forbidden, NotFound
 from agentpool.pool import AgentPool
-from agentpool.store import Page
+from agentpool.records import Page
 from agentpool_server.rest_api.inputs import InvokeHeaders, Json, Paging, RestBody, Wait
 from agentpool_server.rest_api.operations import RestCall, RestOperation, respond
 from agentpool_server.rest_api.runs import outcome_of

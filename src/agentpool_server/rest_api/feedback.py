@@ -7,8 +7,10 @@ from typing import Annotated
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from agentpool.runs.feedback import export
-from agentpool.store import Database, Page, feedback
+from agentpool.records import Page
+from agentpool.runs.traces import export
+from agentpool.store import feedback
+from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
 from agentpool_server.rest_api.inputs import Json, Paging, RestBody, RestQuery
 from agentpool_server.rest_api.operations import JsonLines, RestCall, respond

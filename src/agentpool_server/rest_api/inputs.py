@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from agentpool.errors import InvalidRequest
 from agentpool.interrupts import InterruptKind
-from agentpool.store import Page, RunStatus
+from agentpool.records import Page, RunStatus
 
 MAX_DEPTH = 64
 

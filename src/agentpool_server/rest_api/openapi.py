@@ -16,9 +16,8 @@ from pydantic.json_schema import JsonSchemaMode
 from agentpool.events import Event
 from agentpool.nodes.node import AnyNode
 from agentpool_server.rest_api.operations import PREFIX, PROBLEM, JsonLines, RestOperation, by_path
-from agentpool_server.rest_api.public import PublicSchema
-from agentpool_server.rest_api.views import InterruptsOpen, Problem, StreamCut
-from agentpool_server.sse import EventStream
+from agentpool_server.rest_api.views import InterruptsOpen, Problem, PublicSchema, StreamCut
+from agentpool_server.shared.streams import EventStream
 
 Schema = dict[str, Any]
 

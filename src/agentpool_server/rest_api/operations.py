@@ -15,13 +15,12 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
-from agentpool.nodes.host import VisibleNodes
+from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
-from agentpool_server.rest_api.public import public
-from agentpool_server.rest_api.views import Problem
-from agentpool_server.sse import encode
-from agentpool_server.web import caller_of, read_body, read_query, validated
+from agentpool_server.rest_api.views import Problem, public
+from agentpool_server.shared.streams import encode
+from agentpool_server.shared.web import caller_of, read_body, read_query, validated
 
 PREFIX = "/api/v1"
 PROBLEM = "application/problem+json"

@@ -1,26 +1,54 @@
-"""Starting, following and stopping runs."""
+"""Starting, following and stopping runs.
+
+Streams that outlast a run: all that happens in a session, and what is waiting for an answer.
+
+Approvals, and the other things that runs wait for.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
 from starlette.responses import Response
 
-from agentpool.errors import NotFound, Unavailable
+from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event
+from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, as_text
+from agentpool.records import Cursor, Page, Run
 from agentpool.requests import RunOptions, RunRequest
+from agentpool.runs.runner import Runner
 from agentpool.runs.traces import Trace, trace_of
-from agentpool.store import Cursor, Page, Run
-from agentpool_server.mixins import RunFollower
-from agentpool_server.rest_api.inputs import EventHeaders, EventQuery, Invocation, InvokeHeaders, Prompt, RunFilter
+from agentpool_server.rest_api.inputs import (
+    Approval,
+    ApprovalFilter,
+    EventHeaders,
+    EventQuery,
+    InterruptAnswer,
+    InterruptFilter,
+    Invocation,
+    InvokeHeaders,
+    Prompt,
+    Rejection,
+    RunFilter,
+)
 from agentpool_server.rest_api.operations import RestCall, respond
-from agentpool_server.rest_api.public import public
 from agentpool_server.rest_api.sessions import id_of
-from agentpool_server.rest_api.views import ListedRun, RunView, StreamCut, listed_run, run_view, run_with_context
-from agentpool_server.sse import EventConverter, EventStream, frame
-from agentpool_server.web import while_connected
+from agentpool_server.rest_api.views import (
+    InterruptsOpen,
+    ListedRun,
+    RunView,
+    StreamCut,
+    listed_run,
+    public,
+    run_view,
+    run_with_context,
+)
+from agentpool_server.shared.consumers import ProtocolEventConsumerMixin, RunFollower
+from agentpool_server.shared.streams import COMMENT, EventConverter, EventStream, StreamedResponse, Write, frame
+from agentpool_server.shared.web import while_connected
 
 
 class EventFrames(EventConverter):
@@ -135,3 +163,121 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
         idempotency_key=headers.idempotency_key,
     )
     return await call.pool.runner.submit(request)
+
+
+MOST_LISTED = 200
+
+
+async def stream_session(call: RestCall, name: str) -> Response:
+    """Stream a session's unfinished runs from their start, and all later ones, whichever client starts them.
+
+    Once the response has begun, nothing is missed. It never ends. If it breaks, connect and read the messages again.
+    """
+    session = await call.pool.sessions.get(call.caller, name)
+
+    async def follow(write: Write) -> None:
+        await (await _SessionFollower(call.pool.runner, write).start_event_consumer(session.id))
+
+    return _Feed(follow)
+
+
+async def stream_interrupts(call: RestCall) -> Response:
+    """Stream the list of open interrupts: now, and whenever it changes."""
+
+    async def follow(write: Write) -> None:
+        async with aclosing(call.pool.runner.bus.waits(call.caller, MOST_LISTED)) as pages:
+            async for page in pages:
+                listed = InterruptsOpen(page.items, page.next)
+                await write(frame(public(listed), event=listed.type))
+
+    return _Feed(follow)
+
+
+class _SessionFollower(ProtocolEventConsumerMixin):
+    joins_deltas = True
+
+    def __init__(self, runner: Runner, write: Write) -> None:
+        super().__init__(runner)
+        self._write = write
+        self._converter = EventFrames()
+        self._frames: list[bytes] = []
+
+    async def _before_consumer_loop(self, session_id: str) -> None:
+        await self._write(COMMENT)
+
+    async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
+        self._frames.append(self._converter.convert(event, cursor))
+
+    async def _after_event_batch(self, session_id: str) -> None:
+        frames, self._frames = self._frames, []
+        await self._write(b"".join(frames))
+
+
+class _Feed(StreamedResponse):
+    """A client that has its headers is already being followed."""
+
+    def __init__(self, follow: Callable[[Write], Awaitable[None]]) -> None:
+        super().__init__()
+        self._follow = follow
+
+    async def produce(self) -> bytes:
+        try:
+            await self._follow(self.write)
+        except Unavailable as error:
+            if not self.begun:
+                raise
+            return EventFrames().cut(str(error))
+        return b""
+
+
+async def list_approvals(call: RestCall, query: ApprovalFilter) -> Page[Interrupt]:
+    """List the open approvals, the oldest first."""
+    return await list_interrupts(call, InterruptFilter(kind="approval", **query.model_dump()))
+
+
+async def get_approval(call: RestCall, approval_id: str) -> Interrupt:
+    """Get an approval, with its answer if it has one."""
+    asked = await call.pool.runner.interrupt(call.caller, approval_id)
+    if asked.kind != "approval":
+        raise NotFound(f"{asked.id} is a {asked.kind}, not an approval. It is listed under /interrupts.")
+    return asked
+
+
+async def approve(call: RestCall, approval_id: str, body: Approval) -> Response:
+    """Let a tool run, and get the run as `invoke` gives it."""
+    answer = Answer(approved=True, **body.model_dump(exclude={"wait"}))
+    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
+
+
+async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
+    """Refuse a tool, and get the run as `invoke` gives it."""
+    answer = Answer(approved=False, note=body.reason)
+    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
+
+
+async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
+    """List the open approvals, questions and breakpoints, the oldest first."""
+    session_id = await id_of(call, query.session_id)
+    return await call.pool.runner.open_interrupts(
+        call.caller, kind=query.kind, session_id=session_id, after=query.after, limit=query.limit
+    )
+
+
+async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAnswer) -> Response:
+    """Answer an interrupt of any kind, and get the run as `invoke` gives it."""
+    asked = await call.pool.runner.interrupt(call.caller, interrupt_id)
+    if asked.kind == "approval" and body.approved is None:
+        raise InvalidRequest("approved: An approval needs true or false.")
+    answer = Answer(approved=body.approved is not False, **body.model_dump(exclude={"approved", "wait"}))
+    return await _answer(call, asked, answer, body.wait)
+
+
+async def _answer(call: RestCall, asked: Interrupt, answer: Answer, wait: bool) -> Response:
+    runner = call.pool.runner
+    try:
+        await runner.get(call.caller, asked.run_id)
+    except NotFound:  # the caller has the approver's role, and the run is someone else's
+        await runner.decide(call.caller, {asked.id: answer})
+        return respond(204)
+    answered = await runner.answer(call.caller, {asked.id: answer})
+    return await outcome_of(call, answered.run, wait=wait)

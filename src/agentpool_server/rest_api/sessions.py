@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from agentpool.messages import Message
-from agentpool.runs.histories import read_history
-from agentpool.store import Page
+from agentpool.records import Page
+from agentpool.runs.history import read_history
 from agentpool_server.rest_api.inputs import Fork, MessageOrder, NewSession, SessionChanges, SessionSearch
 from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.views import SessionLineage, SessionSummary, SessionView, session_view

@@ -7,18 +7,18 @@ from typing import Annotated
 from pydantic import Field
 from starlette.exceptions import HTTPException
 
-from agentpool.automation.builder import Draft, draft_agent
+from agentpool.automation.drafts import Draft, draft_agent
 from agentpool.automation.stored_agents import SavedAgent
+from agentpool.build.registry import catalogue_of
 from agentpool.errors import RunError
-from agentpool.manifest.permissions import Category
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Prose
 from agentpool.manifest.triggers import TimeZone
-from agentpool.nodes.catalogue import catalogue_of
-from agentpool.store import Page
+from agentpool.manifest.values import Category
+from agentpool.records import Page
 from agentpool.tools.catalogue import CatalogueEntry
 from agentpool_server.rest_api.inputs import Paging, RestBody
 from agentpool_server.rest_api.operations import RestCall
-from agentpool_server.web import status_of, while_connected
+from agentpool_server.shared.web import status_of, while_connected
 
 
 class StatusChange(RestBody):

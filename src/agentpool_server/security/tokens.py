@@ -12,7 +12,7 @@ import jwt
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from agentpool.errors import Forbidden, Unavailable
-from agentpool.manifest.access import JwtConfig
+from agentpool.manifest.settings import JwtConfig
 from agentpool.requests import Caller
 
 logger = logging.getLogger(__name__)

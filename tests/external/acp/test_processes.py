@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from agentpool.nodes.external.acp import prompt as prompts
+from agentpool.adapters.acp import prompt as prompts
 from tests.external.acp_programs.pools import asked, closed, desk, doing, failure_of, heard, is_alive, serving
 from tests.scenarios.stage import unique
 from tests.support import shop

@@ -17,7 +17,7 @@ from openai import DefaultAsyncHttpxClient
 from pydantic import BaseModel
 
 from agentpool import RunError
-from agentpool.nodes.diagram import diagram_of_node
+from agentpool.graphs.outline import diagram_of_node
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Call, Calls, Hold, Say, script, text_of
 

@@ -1,6 +1,8 @@
 """Transactions on a server that several replicas share, and that may go away for a while.
 
 One advisory lock gives every transaction what SQLite's single writer gives it. Appends share that lock.
+
+Partial indexes are declared for SQLite alone, since naming PostgreSQL's option would import its whole dialect.
 """
 
 from __future__ import annotations
@@ -15,13 +17,24 @@ from typing import Any
 import psycopg
 from sqlalchemy import URL, Connection, event
 from sqlalchemy.exc import StatementError
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.schema import CreateIndex
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
-from agentpool.store import migrations, news
+from agentpool.store import change_topics, migrations
 from agentpool.store.database import AWAY, Database, DatabaseJob, Jobs, collect
 from agentpool.store.postgres import connections
-from agentpool.store.postgres.connections import FAILURES, cause_of, discard, is_lost, reason_of, send
-from agentpool.store.postgres.listener import EVERYTHING, NotificationListener, notification
+from agentpool.store.postgres.connections import (
+    EVERYTHING,
+    FAILURES,
+    NotificationListener,
+    cause_of,
+    discard,
+    is_lost,
+    notification,
+    reason_of,
+    send,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -200,7 +213,7 @@ class PostgresDatabase(Database):
 
     def _run(self, connection: Connection, job: DatabaseJob) -> set[str]:
         """Return the topics of what the job wrote."""
-        topics = connection.info[news.TOPICS] = set[str]()
+        topics = connection.info[change_topics.TOPICS] = set[str]()
         self._wrote = False
         job.run(connection)
         return topics or {EVERYTHING} if self._wrote else set()
@@ -227,3 +240,11 @@ def _explain(error: Exception) -> Exception:
             return Unavailable(f"The database failed: {reason_of(error)}.")
         case _:
             return error
+
+
+@compiles(CreateIndex, "postgresql")
+def create_index(statement: CreateIndex, compiler: Any, **options: Any) -> str:
+    declared = statement.element.dialect_options
+    if (condition := declared["sqlite"]["where"]) is not None:
+        declared["postgresql"]["where"] = condition
+    return compiler.visit_create_index(statement, **options)

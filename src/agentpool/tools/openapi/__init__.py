@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai import Tool
 
 from agentpool.extras import install_advice
-from agentpool.manifest.openapi import OpenApiConfig
+from agentpool.manifest.tools import OpenApiConfig
 from agentpool.tools.functions import Confirm, ToolSetupError
 
 

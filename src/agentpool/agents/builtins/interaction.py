@@ -1,0 +1,89 @@
+"""The model's list of things to do. It lives in the transcript, as the arguments of the last call that set it.
+
+Asking the user. The run waits as it does for an approval, holding no task, and so outlives a restart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_ai import RunContext, Tool
+from pydantic_ai.exceptions import ToolFailed
+
+from agentpool.agents.tool_executor import ToolExecutor
+from agentpool.events import PlanEntry, PlanUpdated
+from agentpool.messages import Message, as_json, as_text, well_formed
+from agentpool.nodes.node import Suspended
+
+
+class TodoItem(BaseModel):
+    content: str
+    status: Literal["pending", "in_progress", "completed"] = "pending"
+
+
+class _Arguments(BaseModel):
+    todos: list[TodoItem]
+
+
+def plan_tool() -> Tool[Any]:
+    async def todowrite(ctx: RunContext[ToolExecutor], todos: list[TodoItem]) -> str:
+        """Show the user your plan for work that takes several steps. Call it again whenever a step's status changes.
+
+        Args:
+            todos: The whole plan, which replaces the last.
+        """
+        ctx.deps.turn.emit(PlanUpdated(ctx.deps.session_id, _entries(todos)))
+        return f"The plan is updated: {sum(todo.status == 'completed' for todo in todos)} of {len(todos)} steps done."
+
+    return Tool(todowrite, sequential=True, metadata={"idempotent": True, "kind": "plan"})
+
+
+def plan_in(messages: Iterable[Message]) -> tuple[PlanEntry, ...]:
+    """The plan as it stands after these messages, which is empty if there is none."""
+    messages = list(messages)
+    done = {result.call_id for message in messages for result in message.results if result.outcome == "success"}
+    for call in reversed([call for message in messages for call in message.calls]):
+        if call.kind == "plan" and call.id in done:
+            try:
+                return _entries(_Arguments.model_validate(call.arguments).todos)
+            except ValidationError:  # a user's own tool of this kind
+                continue
+    return ()
+
+
+def _entries(todos: Iterable[TodoItem]) -> tuple[PlanEntry, ...]:
+    return tuple(PlanEntry(well_formed(todo.content), todo.status) for todo in todos)
+
+
+class QuestionOption(BaseModel):
+    label: str
+    description: str = ""
+
+
+def question_tool() -> Tool[Any]:
+    async def question(
+        ctx: RunContext[ToolExecutor],
+        question: Annotated[str, Field(min_length=1)],
+        options: tuple[QuestionOption, ...] = (),
+        multiple: bool = False,
+    ) -> str:
+        """Ask the user something that you need to know before you go on, and wait for the answer.
+
+        Args:
+            question: One question.
+            options: Answers to choose from. The user may also give another.
+            multiple: Whether the user may choose several.
+        """
+        arguments = as_json({"question": question, "options": options, "multiple": multiple})
+        call = replace(ctx.deps.running, arguments=arguments)
+        answer = ctx.deps.turn.ask(f"{call.id}.question", arguments["question"], kind="question", call=call)
+        if answer is None:
+            raise Suspended
+        if not answer.approved:
+            raise ToolFailed(f"The question was dismissed without an answer. {answer.note or ''}".strip())
+        return f"The user answered: {as_text(answer.value)}"
+
+    return Tool(question, metadata={"idempotent": True, "kind": "question"})

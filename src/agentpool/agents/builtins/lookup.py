@@ -1,0 +1,113 @@
+"""The tools through which a model loads skills and resources when it needs them.
+
+Searching the web. It is a tool of ours and not a provider's, so it works with any model and under every rule.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_ai import BinaryContent, RunContext, Tool, ToolDefinition
+from pydantic_ai.exceptions import ToolFailed
+
+from agentpool.environment.files import MAX_SIZE
+from agentpool.errors import InvalidRequest
+from agentpool.extras import install_advice
+from agentpool.manifest.tools import SearchConfig
+from agentpool.nodes.contexts import AgentContext
+from agentpool.tools.functions import ToolSetupError
+from agentpool.tools.resources import MAIN_FILE, Resource, SkillSource
+
+LONGEST_TEXT = 100_000
+_READS = {"idempotent": True, "kind": "read"}
+
+
+def skill_tool(skills: SkillSource) -> Tool[Any]:
+    async def skill(name: str, file: str | None = None) -> str:
+        """Load a skill's instructions. Do so before you start on a task that one of the skills is for.
+
+        Args:
+            name: The skill.
+            file: One of the files that the skill lists, to read that instead.
+        """
+        found = await skills.get(name)
+        if file:
+            return _shortened(await asyncio.to_thread(found.read, file))
+        others = ", ".join(other for other in await asyncio.to_thread(found.files) if other != MAIN_FILE)
+        return _shortened(found.instructions) + (
+            f"\n\nThe skill's files, in {found.folder.root}: {others}" * bool(others)
+        )
+
+    async def list_skills(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
+        loaded, problems = await skills.scan()
+        lines = [f"- {found.name}: {found.description}" for found in loaded.values()]
+        if problems:
+            lines.append(f"These cannot be loaded; tell the user if the task needs one: {', '.join(problems)}")
+        return replace(tool, description="\n".join([f"{tool.description} Available:", *lines])) if lines else None
+
+    return Tool(skill, prepare=list_skills, metadata=_READS)
+
+
+def resource_tools() -> list[Tool[Any]]:
+    async def list_resources(ctx: RunContext[AgentContext]) -> str:
+        """List the documents and data that you can read with read_resource."""
+        return _shortened("\n".join(map(_line, await ctx.deps.resources.list_resources()))) or "There are none."
+
+    async def read_resource(ctx: RunContext[AgentContext], uri: str) -> str | list[str | BinaryContent]:
+        """Read a resource.
+
+        Args:
+            uri: Its address, as list_resources gives it.
+        """
+        parts = await ctx.deps.resources.read_resource(uri)
+        text = _shortened("\n\n".join(part for part in parts if isinstance(part, str)))
+        files = [BinaryContent(p.data or b"", media_type=p.media_type) for p in parts if not isinstance(p, str)]
+        for file in files:
+            if not file.is_image or len(file.data) > MAX_SIZE:
+                raise InvalidRequest(
+                    f"{uri} holds {len(file.data):,} bytes of {file.media_type}, which cannot be shown."
+                )
+        return [text or uri, *files] if files else text
+
+    return [Tool(list_resources, metadata=_READS), Tool(read_resource, metadata=_READS)]
+
+
+def _line(resource: Resource) -> str:
+    return f"{resource.uri}: {resource.description or resource.name}"
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= LONGEST_TEXT:
+        return text
+    return f"{text[:LONGEST_TEXT]}\n[{len(text) - LONGEST_TEXT:,} more characters are left out]"
+
+
+def search_tool(config: SearchConfig) -> Tool[Any]:
+    """Raises `ToolSetupError` if the extra is missing."""
+    try:
+        # `DDGS`, which pydantic-ai's tool uses, tells many engines the query and reports a refusal as no results.
+        from ddgs.engines.duckduckgo import Duckduckgo
+        from ddgs.exceptions import DDGSException
+    except ImportError as error:
+        raise ToolSetupError(f"this toolset {install_advice('search')}") from error
+
+    async def websearch(query: Annotated[str, Field(min_length=1)]) -> str:
+        """Search the web. Each result is a page's title, its address and an excerpt.
+
+        Args:
+            query: What you would type into a search engine.
+        """
+        try:
+            pages = await asyncio.to_thread(lambda: Duckduckgo(timeout=math.ceil(config.timeout)).search(query))
+        except DDGSException as error:
+            raise ToolFailed(f"DuckDuckGo could not be reached: {error}") from error
+        if pages is None:
+            raise ToolFailed("DuckDuckGo refused the search, as it does after many in a row. Try again later.")
+        results = [f"{page.title}\n{page.href}\n{page.body}" for page in pages if page.href]
+        return "\n\n".join(results[: config.max_results]) or "Nothing was found."
+
+    return Tool(websearch, metadata={"idempotent": True, "kind": "fetch", "category": "external"})

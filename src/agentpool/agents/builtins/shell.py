@@ -1,0 +1,135 @@
+"""Shell commands, for a model and for an admin. They start in the session's folder, and are not confined to it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic_ai import RunContext, Tool
+from pydantic_ai.exceptions import ToolFailed
+
+from agentpool.agents.tool_executor import ToolExecutor
+from agentpool.environment.execution import (
+    CommandOutput,
+    CommandResult,
+    EnvironmentUnavailable,
+    ShellCommand,
+    environment_for,
+    run_command,
+)
+from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest
+from agentpool.ids import new_id
+from agentpool.manifest.tools import ShellConfig
+from agentpool.messages import ToolCall, ToolResult, well_formed
+from agentpool.nodes.node import HostContext, MessageNode, Turn
+from agentpool.records import Run
+from agentpool.requests import RunRequest
+
+EDITOR_GRACE = 10
+"""Seconds that an editor gets to report a command whose time is over."""
+
+
+def shell_tool(config: ShellConfig) -> Tool[Any]:
+    async def bash(
+        ctx: RunContext[ToolExecutor],
+        command: str,
+        description: str = "",
+        timeout: Annotated[int, Field(gt=0)] | None = None,  # noqa: ASYNC109 (the model's argument)
+    ) -> str:
+        """Run a shell command in the session's folder, and get its output.
+
+        Each command starts afresh and gets no input. What it leaves running in the background is killed.
+
+        Args:
+            command: The command line.
+            description: What it does, in a few words.
+            timeout: Milliseconds after which to kill it, if that is sooner than the server's limit.
+        """
+        seconds = timeout / 1000 if timeout and timeout < config.timeout * 1000 else config.timeout
+        result = await _run(ctx.deps.turn, ctx.deps.running.id, command, config.model_copy(update={"timeout": seconds}))
+        ctx.deps.report(exit_code=result.exit_code)
+        if result.outcome != "success":
+            raise ToolFailed(result.content)
+        return result.content
+
+    return Tool(bash, sequential=True, metadata={"kind": "execute"})
+
+
+async def submit_command(host: HostContext, request: RunRequest) -> Run:
+    """Run the request's text as a shell command, with no model and no approval. `host` is `pool.get_context()`.
+
+    The transcript gets the user's message, a call of `bash` and its result, all under the name `request.node`: give
+    the session's agent, which it then keeps. The run completes with an empty reply even if the command fails. It is
+    never detached, so a crash does not repeat it.
+
+    Raises:
+        Forbidden: The caller is no admin. Otherwise as `Runner.submit`.
+    """
+    if not request.caller.is_admin:
+        raise Forbidden("Only an admin may run a shell command directly.")
+    if not request.prompt.strip():
+        raise InvalidRequest("There is no command to run.")
+    return await host.runner.submit(replace(request, detached=False), node=_ShellNode(request.node))
+
+
+class _ShellNode(MessageNode[str, str]):
+    async def process(self, turn: Turn) -> str:
+        call = ToolCall(new_id("call"), "bash", {"command": turn.input.text}, kind="execute")
+        message = turn.transcript.finish_message([call])
+        assert message is not None
+        turn.transcript.announce(message, call)
+        try:
+            result = await _run(turn, call.id, turn.input.text, ShellConfig())
+        except AgentPoolError as error:
+            result = ToolResult(call.id, call.name, str(error), "failed")
+        turn.transcript.add_result(result)
+        return ""
+
+
+async def _run(turn: Turn, call_id: str, line: str, config: ShellConfig) -> ToolResult:
+    command = ShellCommand(
+        line=well_formed(line),
+        cwd=(await turn.run.folder()).root,
+        timeout=config.timeout,
+        max_output=config.max_output,
+        session_id=turn.session_id,
+        call_id=call_id,
+    )
+    result = await carry_out(turn, command, config.env)
+    text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), ending_of(command, result)]))
+    outcome = "success" if result.exit_code == 0 and not result.timed_out else "failed"
+    return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)
+
+
+async def carry_out(
+    turn: Turn, command: ShellCommand, env: dict[str, str], live: CommandOutput | None = None
+) -> CommandResult:
+    """In the editor if it lends its terminal, and otherwise on the server, where `env` and `live` apply."""
+    result = await _in_editor(turn, command)
+    return result or await run_command(command, environment_for(turn.run.host.manifest) | env, live)
+
+
+async def _in_editor(turn: Turn, command: ShellCommand) -> CommandResult | None:
+    if turn.run.workspace is None:
+        return None
+    result = CommandResult("", None, timed_out=True)
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(command.timeout + EDITOR_GRACE):
+                result = await turn.run.workspace.run(command)
+    except EnvironmentUnavailable:
+        return None
+    output = CommandOutput(command.max_output)
+    output.add(well_formed(result.output).encode())
+    return replace(result, output=("[Part of the output is left out]\n" if result.truncated else "") + str(output))
+
+
+def ending_of(command: ShellCommand, result: CommandResult) -> str:
+    if result.timed_out:
+        return f"The command did not end within {command.timeout:g} s, and was killed."
+    if result.exit_code is None:
+        return "The command was ended by a signal."
+    return f"The command ended with exit code {result.exit_code}." if result.exit_code else ""

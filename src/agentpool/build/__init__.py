@@ -1,0 +1,1 @@
+"""Builds the nodes that a manifest defines."""

@@ -1,0 +1,96 @@
+"""Builds every node that a manifest defines.
+
+Finds the catalogue's tools in a pool's agents.
+"""
+
+from __future__ import annotations
+
+from agentpool.adapters import build_external
+from agentpool.agents.agent import Agent
+from agentpool.build.agents import AgentBuilder
+from agentpool.build.extensions import ExtensionLoader
+from agentpool.build.validation import model_problems
+from agentpool.errors import ManifestError
+from agentpool.graphs.configs import ManifestPlans
+from agentpool.manifest import AgentConfig, Manifest, ScriptedModelConfig
+from agentpool.manifest.validation import metric_mistakes
+from agentpool.models.variants import ModelVariants
+from agentpool.nodes.agent_folders import load_agent_folder
+from agentpool.nodes.contract import NodeContract
+from agentpool.nodes.node import AnyNode, AutomationSettings, FunctionNode, Graph, HostContext, Team
+from agentpool.nodes.plan import Connection
+from agentpool.requests import Caller
+from agentpool.tools.catalogue import CatalogueSource, ToolCatalogue
+from agentpool.tools.mcp import McpServers
+
+
+def automation_of(manifest: Manifest, name: str) -> AutomationSettings:
+    config = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs[name]
+    return AutomationSettings(config.triggers, config.alerts)
+
+
+def build_nodes(
+    manifest: Manifest, mcp_servers: McpServers, models: ModelVariants, extensions: ExtensionLoader
+) -> dict[str, AnyNode]:
+    """Raises `ManifestError`, with all that could not be built, and all that `extensions` has found wrong."""
+    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    plans = ManifestPlans(manifest)
+    nodes: dict[str, AnyNode] = {}
+    problems = model_problems(manifest)
+    for name, agent in manifest.agents.items():
+        try:
+            contract = load_agent_folder(manifest, name).contract
+            if agent.type == "native":
+                nodes[name] = AgentBuilder(manifest, name, mcp_servers, models, contract).build()
+            else:
+                nodes[name] = build_external(manifest, name, mcp_servers)
+            nodes[name].contract = contract
+            if agent.alerts:
+                problems += [manifest.problem(*m) for m in metric_mistakes(manifest, name, nodes[name].output_schema)]
+        except ManifestError as error:
+            problems += error.problems
+    middleware = {name: extensions.middleware_of(name) for name in names}
+    if problems := problems + plans.import_functions() + extensions.problems:
+        raise ManifestError(list(dict.fromkeys(problems)))
+
+    def node(name: str) -> AnyNode:
+        if name in nodes:
+            return nodes[name]
+        plan, config = plans.plans[name], manifest.teams.get(name) or manifest.graphs[name]
+        about = {"description": config.description, "display_name": config.display_name}
+        if name in manifest.teams:
+            nodes[name] = Team(name, manifest.teams[name].mode, plan, [node(step.node) for step in plan.steps], **about)
+        else:
+            members = {s.id: FunctionNode(s.function) if s.function else node(s.node) for s in plan.steps}
+            nodes[name] = Graph(name, plan, members, **about)
+        return nodes[name]
+
+    for name, links in plans.connections.items():
+        node(name).connections += tuple(
+            Connection(node(link.target), link.type, link.transform, link.filter_condition, link.stop_condition)
+            for link in links
+        )
+    for name, layers in middleware.items():
+        node(name).middleware = layers + node(name).middleware
+        node(name).automation = automation_of(manifest, name)
+    return {name: node(name) for name in names}
+
+
+def build_catalogue_node(host: HostContext) -> AnyNode | None:
+    """An agent that never runs, and holds the tools under the manifest's `catalogue`. Raises `ManifestError`."""
+    listed = host.manifest.catalogue
+    if not (listed.tools or listed.mcp_servers):
+        return None
+    config = AgentConfig(model=ScriptedModelConfig(), tools=listed.tools, mcp_servers=listed.mcp_servers)
+    manifest = host.manifest.model_copy(update={"agents": {"_catalogue": config}, "mcp_servers": ()})
+    return AgentBuilder(manifest, "_catalogue", host.mcp_servers, host.models, NodeContract(), ("catalogue",)).build()
+
+
+def catalogue_of(host: HostContext, caller: Caller | None = None) -> ToolCatalogue:
+    """A caller that is limited to some agents sees only their tools."""
+    nodes = [host.catalogue_node, *(host.registry.values() if host.manifest.catalogue.from_agents else ())]
+    if caller is not None and caller.agents is not None:
+        nodes = [node for node in nodes if node and node.name in caller.agents]
+    return ToolCatalogue(
+        [CatalogueSource(node.tools, node.toolsets, node.model) for node in nodes if isinstance(node, Agent)]
+    )

@@ -1,0 +1,81 @@
+"""Takes back the file changes that a transcript records, and makes them again. What commands did is not recorded."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from agentpool.environment.files import read_text, write_text
+from agentpool.environment.folders import SessionFolder
+from agentpool.errors import Conflict, InvalidRequest
+from agentpool.messages import FileChange, Message
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    path: Path
+    before: str | None
+    after: str | None
+
+
+async def undo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
+    """Put the files back as they were before these messages, and give each file's whole change.
+
+    Files that they created are deleted. Pass the messages of child sessions too, in any order.
+
+    Raises:
+        Conflict: Someone else has changed one of the files. No file was touched.
+        Forbidden, InvalidRequest: A file is outside the folder, or cannot be written. No file was touched.
+    """
+    return await asyncio.to_thread(_restore, folder, list(messages), undo=True)
+
+
+async def redo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
+    """The reverse of `undo_changes`, which raises likewise."""
+    return await asyncio.to_thread(_restore, folder, list(messages), undo=False)
+
+
+def net_changes(messages: Iterable[Message]) -> list[FileChange]:
+    """Each file that these messages changed, as it was before the first of them and after the last."""
+    return [FileChange(name, history[0].old, history[-1].new) for name, history in _histories(messages).items()]
+
+
+def _histories(messages: Iterable[Message]) -> dict[str, list[FileChange]]:
+    histories: dict[str, list[FileChange]] = {}
+    for message in sorted(messages, key=lambda message: message.created_at):
+        for change in (change for result in message.results for change in result.changes):
+            histories.setdefault(change.path, []).append(change)
+    return histories
+
+
+def _restore(folder: SessionFolder, messages: list[Message], *, undo: bool) -> list[FileChange]:
+    histories, changes = _histories(messages), net_changes(messages)
+    steps: list[_Step] = []
+    for change in changes:
+        path = folder.resolve(change.path)
+        before, after = (change.new, change.old) if undo else (change.old, change.new)
+        if (current := read_text(path)) == after:
+            continue
+        if current != before or any(one.new != later.old for one, later in pairwise(histories[change.path])):
+            raise Conflict(f"{folder.name_of(path)} was also changed by someone else, so no file was restored.")
+        steps.append(_Step(path, before, after))
+    for index, step in enumerate(steps):
+        try:
+            _put(step.path, step.after)
+        except InvalidRequest:
+            for done in steps[:index]:
+                _put(done.path, done.before)
+            raise
+    return changes
+
+
+def _put(path: Path, text: str | None) -> None:
+    if text is not None:
+        return write_text(path, text)
+    try:
+        path.unlink()
+    except OSError as error:
+        raise InvalidRequest(f"Cannot delete {path}: {error.strerror}.") from error

@@ -1,0 +1,274 @@
+"""One passage through a plan, in rounds: all steps that are due run at once, and then their edges are followed.
+
+Edges are followed only between rounds, in declared order, and what user code, the clock or the usage decides is
+journaled. So a replay takes the same way and gives every step the same key, however the timing differs.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+from urllib.parse import quote
+
+from pydantic import ValidationError
+
+from agentpool.errors import RunError
+from agentpool.graphs.conditions import ConditionInputs, holds
+from agentpool.manifest import END, START
+from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parsed
+from agentpool.nodes.checkpoints import edit_of, in_round, note_state
+from agentpool.nodes.contract import mistakes
+from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
+
+Sources = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class StepJob:
+    """One call of a step's node. Its key is the step's id, the number of the visit and, in a map, of the item."""
+
+    step: Step
+    key: str
+    given: Reply
+
+
+@dataclass(frozen=True, slots=True)
+class _Visit:
+    step: Step
+    jobs: tuple[StepJob, ...]
+    mapped: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Joined(ChatMessage[Any]):
+    parts: Mapping[str, Reply]
+
+
+class PlanRun:
+    stateful = False
+    """Its steps are given its state."""
+
+    def __init__(self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn) -> None:
+        self.plan = plan
+        self.nodes = nodes
+        """By step id."""
+        self.turn = turn
+        self.replies: dict[str, Reply] = {}
+        """By job key."""
+        self.outputs: dict[str, Reply] = {}
+        """The latest of each step, by id."""
+        self.ended: dict[str, Reply] = {}
+        """What has reached the end, by where it came from."""
+        self.round = 1
+        """The one that is due or running."""
+        self._steps = {step.id: step for step in plan.steps}
+        self._due: list[_Visit] = []
+        self._joins: dict[Sources, dict[str, Reply]] = {e.sources: {} for e in plan.edges if len(e.sources) > 1}
+        self._visits: Counter[str] = Counter()
+        self._said: Counter[str] = Counter()
+        self._crossings: Counter[int] = Counter()
+        self._cut: set[int] = set()
+        self._edits: list[tuple[Reply, Reply]] = []
+        self._spent = 0
+        self._began: float = turn.recall("began") or time.time()
+        turn.remember("began", self._began)
+
+    async def advance(self) -> list[StepJob]:
+        """Follow the edges of the steps that have just run, and give the next round's jobs: none if it is over.
+
+        Raises:
+            RunError: At a dead end, after `max_steps`, or if a condition or transform fails.
+        """
+        self.round += bool(self._due)
+        await self._move_on(self._record_round() if self._due else [(START, self.turn.input)])
+        while self._due and not any(visit.jobs for visit in self._due):  # maps over empty lists
+            await self._move_on(self._record_round())
+        for visit in self._due:
+            for job in visit.jobs:
+                self._change(edit_of(self.turn, job.key).get("state", {}))
+        if self._due:
+            note_state(self.turn, self.round, self.state)
+        return [job for visit in self._due for job in visit.jobs]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {step_id: reply.content for step_id, reply in self.outputs.items() if not reply.error}
+
+    def variables(self, output: Reply) -> dict[str, Any]:
+        """What templates and conditions see."""
+        return as_json({"input": self.turn.input.content, "output": output.content, "steps": self.state})
+
+    def given(self, job: StepJob) -> Reply:
+        """What has come over the edge to a job, as it was edited since."""
+        return self._edited(job.given)
+
+    def _change(self, changes: Mapping[str, Any]) -> None:
+        for step_id, content in changes.items():
+            old = self.outputs[step_id]
+            new = ChatMessage(content, name=old.name, files=old.files, session_id=old.session_id, usage=old.usage)
+            self.outputs[step_id] = restored(self.plan, self.nodes[step_id], step_id, new)
+            self._edits.append((old, self.outputs[step_id]))
+            for held in (self.ended, *self._joins.values()):
+                held.update({source: self._edited(reply) for source, reply in held.items()})
+
+    def _edited(self, reply: Reply) -> Reply:
+        for old, new in self._edits:
+            if isinstance(reply, _Joined) and any(part is old for part in reply.parts.values()):
+                reply = joined({source: new if part is old else part for source, part in reply.parts.items()})
+            elif reply is old:
+                reply = new
+        return reply
+
+    def _record_round(self) -> list[tuple[str, Reply]]:
+        visits, self._due = self._due, []
+        return [(visit.step.id, self._record(visit)) for visit in visits]
+
+    def _record(self, visit: _Visit) -> Reply:
+        """Note a step's output, and give what it hands on."""
+        replies = [self.replies[job.key] for job in visit.jobs]
+        contents = [reply.content for reply in replies]
+        output = ChatMessage(contents, stop_reason=stop_reason_of(replies)) if visit.mapped else replies[0]
+        self.outputs[visit.step.id] = output
+        if visit.step.action == "run":
+            self._said[visit.step.id] += len(replies)
+        return self.given(visit.jobs[0]) if output.error else output
+
+    async def _move_on(self, outputs: Sequence[tuple[str, Reply]]) -> None:
+        for source, output in outputs:
+            if output.client_calls:  # that is no answer yet, but a request to the client
+                continue
+            for sources, arrived in self._joins.items():
+                if source in sources:
+                    arrived[source] = output
+            await self._follow((source,), output)
+        while sources := self._ready_join():
+            arrived, self._joins[sources] = self._joins[sources], {}
+            await self._follow(sources, joined({source: arrived[source] for source in sources if source in arrived}))
+
+    def _ready_join(self) -> Sources | None:
+        """A join is ready once something has arrived and none of its sources can still run."""
+        begun = [sources for sources, arrived in self._joins.items() if arrived]
+        for join in begun:
+            others = [edge for edge in self.plan.edges if edge.sources in begun and edge.sources != join]
+            coming = [visit.step.id for visit in self._due] + [to for edge in others for to in edge.targets]
+            if self._reachable(coming, avoiding=join).isdisjoint(join):
+                return join
+        return begun[0] if begun and not self._due else None  # joins in a loop may each wait for the other
+
+    def _reachable(self, origins: Iterable[str], avoiding: Sources) -> set[str]:
+        edges = [edge for edge in self.plan.edges if edge.sources != avoiding]
+        found = set(origins)
+        while more := {to for edge in edges if not found.isdisjoint(edge.sources) for to in edge.targets} - found:
+            found |= more
+        return found
+
+    async def _follow(self, sources: Sources, output: Reply) -> None:
+        edges = self.plan.edges
+        crossed = [await self._cross(index, output) for index, edge in enumerate(edges) if edge.sources == sources]
+        other_way = any(edge.sources != sources and set(edge.sources) & set(sources) for edge in edges)
+        if not (any(crossed) or other_way or self.plan.relay):
+            where = f"{self.turn.node.name} came to a dead end after {_listed(sources)}"
+            raise RunError(f"{where}: the condition of no edge holds. Add an edge for this case.", "misconfigured")
+
+    async def _cross(self, index: int, output: Reply) -> bool:
+        edge = self.plan.edges[index]
+        self._crossings[index] += 1
+        key = in_round(self.round, f"edge:{index}:{self._crossings[index]}")
+        try:
+            if index in self._cut or (
+                edge.stop_condition and await self._test(f"{key}:stop", edge.stop_condition, edge, output)
+            ):
+                self._cut.add(index)
+                return False
+            if edge.condition and not await self._test(f"{key}:if", edge.condition, edge, output):
+                return False
+            if edge.route and not await self._is_chosen(*edge.route, index, output):
+                return False
+            if transform := edge.transform:
+                content = await self._once(f"{key}:transform", lambda: transform(output.content))
+                output = ChatMessage(content, files=output.files, stop_reason=output.stop_reason)
+            inputs = [ChatMessage(item, files=output.files) for item in _items(output)] if edge.map else [output]
+        except RunError as error:
+            way = f"the way from {_listed(edge.sources)} to {_listed(edge.targets)}"
+            raise RunError(f"In {self.turn.node.name}, {way} failed: {error}", error.failure.code) from error
+        for target in edge.targets:
+            if target == END:
+                self.ended[_listed(edge.sources)] = output
+            else:
+                self._schedule(self._steps[target], inputs, mapped=edge.map)
+        return True
+
+    async def _is_chosen(self, router: EdgeRouter, way: int, index: int, output: Reply) -> bool:
+        key = in_round(self.round, f"edge:{index - way}:{self._crossings[index]}:route")
+        return way in await self._once(key, lambda: router.choose(output.content))
+
+    async def _test(self, key: str, test: EdgeCondition, edge: Edge, output: Reply) -> bool:
+        facts = ConditionInputs(
+            output=output.content,
+            variables=self.variables(output),
+            messages=self._said.total(),
+            own_messages=sum(self._said[source] for source in edge.sources),
+            usage=self.turn.known_usage,
+            seconds=time.time() - self._began,
+        )
+        return await self._once(key, lambda: holds(test, facts))
+
+    async def _once(self, key: str, compute: Callable[[], Awaitable[Any]]) -> Any:
+        if self.turn.recall(key) is None:
+            self.turn.remember(key, {"value": await compute()})
+        return as_json(self.turn.recall(key)["value"])
+
+    def _schedule(self, step: Step, inputs: Sequence[Reply], *, mapped: bool) -> None:
+        self._spent += max(len(inputs), 1)
+        if self._spent > (limit := self.plan.max_steps):
+            name = self.turn.node.name
+            if self.plan.relay:
+                message = f"The connections of {name} went on for over {limit} steps. Give them a stop_condition."
+            else:
+                message = f"{name} would exceed its max_steps of {limit} at the step {step.id}."
+            raise RunError(message, "limit_exceeded")
+        self._visits[step.id] += 1
+        key = f"{quote(step.id, safe='')}:{self._visits[step.id]}"
+        jobs = (StepJob(step, f"{key}:{number}" if mapped else key, given) for number, given in enumerate(inputs, 1))
+        self._due.append(_Visit(step, tuple(jobs), mapped))
+
+
+def joined(replies: Mapping[str, Reply]) -> Reply:
+    contents = {source: reply.content for source, reply in replies.items()}
+    return _Joined(contents, stop_reason=stop_reason_of(replies.values()), parts=replies)
+
+
+def restored(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Reply:
+    """A step's output that was written by hand, with its Python type. Raises `RunError` if it does not fit."""
+    if any(edge.map and step_id in edge.targets for edge in plan.edges):
+        return output
+    try:
+        return node.restore(output)
+    except ValidationError as error:
+        raise RunError(f"That does not fit the output of {step_id}. {mistakes(error)}", "invalid_input") from None
+
+
+def stop_reason_of(parts: Iterable[Reply]) -> StopReason:
+    """An answer is finished only if all that it is made of are."""
+    for part in parts:
+        if part.stop_reason != "finished":
+            return part.stop_reason
+    return "finished"
+
+
+def _items(output: Reply) -> list[Any]:
+    value = parsed(as_json(output.content))
+    # A model's structured answer is always an object, so its list comes wrapped in one.
+    fields = cast(dict[str, Any], value).values() if isinstance(value, dict) else [value]
+    lists = [cast(list[Any], field) for field in fields if isinstance(field, list)]
+    if len(lists) != 1:
+        raise RunError("`map` needs a list, or an object with one list in it.", "invalid_input")
+    return lists[0]
+
+
+def _listed(ids: Sources) -> str:
+    return " and ".join(ids)

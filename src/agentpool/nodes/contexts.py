@@ -1,0 +1,92 @@
+"""What a tool gets in `RunContext.deps`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from agentpool.errors import RunError
+from agentpool.messages import ChatMessage, as_json
+from agentpool.nodes.node import Turn
+from agentpool.requests import Caller
+from agentpool.tools.resources import ResourceSource
+
+EVERYONE = "*"
+"""Among an agent's delegates, every other node that the caller may use."""
+
+running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
+"""The id of the tool call that is being carried out, and a counter of its delegations."""
+
+
+class DelegationService:
+    """Hands work to the nodes that an agent may use, and to no others."""
+
+    def __init__(self, turn: Turn, names: Sequence[str]) -> None:
+        self._turn = turn
+        self._names = names
+
+    @property
+    def available(self) -> dict[str, str | None]:
+        """The description of each node that can be asked, by name."""
+        run, names = self._turn.run, self._names
+        if EVERYONE in names:
+            names = [*(name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name), *names]
+        return {name: node.description for name in names if (node := run.host.node(run.caller.workspace, name))}
+
+    async def delegate(self, name: str, prompt: str, *, with_history: bool = False) -> ChatMessage[Any]:
+        """Ask a node, in a child session.
+
+        If it needs an approval, the calling tool is stopped and later run again from the top; delegations that
+        had finished then give their stored answers.
+
+        Raises:
+            RunError: The node is not available, delegation is nested too deeply, or the node failed.
+        """
+        turn, host = self._turn, self._turn.run.host
+        node = host.node(turn.run.caller.workspace, name)
+        if node is None or name not in self.available:
+            raise RunError(f"Cannot delegate to {name!r}. Available: {', '.join(self.available) or 'no one'}.")
+        if turn.depth >= (limit := host.manifest.delegation.max_depth):
+            raise RunError(f"Delegation may be nested only {limit} deep. Answer by yourself.", "limit_exceeded")
+        call_id, counter = running_call.get()
+        key = f"{call_id}.{next(counter)}"
+        return await turn.call(node, ChatMessage(prompt), key, with_history=with_history, call_id=call_id)
+
+
+class AgentContext:
+    """Give a tool a first parameter `ctx: RunContext[AgentContext]` to find this in `ctx.deps`."""
+
+    def __init__(self, turn: Turn, delegation: DelegationService) -> None:
+        self.caller: Caller = turn.run.caller
+        self.shared_deps: Any = turn.run.host.shared_deps
+        self.session_id = turn.session_id
+        self.run_id = turn.run_id
+        self.delegation = delegation
+        self.resources: ResourceSource = turn.node.resources
+        self._turn = turn
+
+    @property
+    def state(self) -> Any:
+        """A copy of the JSON that the session shares with its clients."""
+        return as_json(self._turn.run.state)
+
+    async def set_state(self, state: Any) -> None:
+        """Replace the shared state, and tell clients."""
+        self._turn.set_state(state)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MiddlewareContext:
+    """A hook's second argument."""
+
+    node: str
+    caller: Caller
+    session_id: str
+    run_id: str
+    shared_deps: Any
+    input: ChatMessage[Any]
+    """The node's input, as it reached this layer."""
+    earlier: bool = False
+    """`before` is given not the input, but an earlier message of the user's that came with it as history."""

@@ -1,0 +1,168 @@
+"""What middleware is made of. `layers` applies it.
+
+Tells the user's functions what happened. They run beside the runs, which they can neither slow nor fail.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+from agentpool.errors import InvalidRequest, RunError
+from agentpool.messages import Reply, ToolResult, Usage
+from agentpool.nodes.contexts import MiddlewareContext
+from agentpool.requests import Caller
+
+if TYPE_CHECKING:
+    from agentpool.nodes.node import Turn
+
+logger = logging.getLogger(__name__)
+
+HOOKS = ("before", "after", "on_error")
+
+
+class Refused(RunError):
+    """Middleware raises this to fail the turn, with a reason that the caller sees."""
+
+    def __init__(self, reason: str = "The message was refused.") -> None:
+        super().__init__(reason, "refused")
+
+
+Hook = Callable[[Any, MiddlewareContext], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Middleware:
+    """One layer. A hook is sync or async, and returns None to change nothing, or else content or a `ChatMessage`.
+
+    Raises:
+        InvalidRequest: There is no hook, or one cannot be called with a value and a context.
+    """
+
+    before: Hook | None = None
+    after: Hook | None = None
+    on_error: Hook | None = None
+
+    def __post_init__(self) -> None:
+        hooks = {name: hook for name in HOOKS if (hook := getattr(self, name)) is not None}
+        if not hooks:
+            raise InvalidRequest("Middleware needs at least one of before, after and on_error.")
+        for name, hook in hooks.items():
+            try:
+                inspect.signature(hook).bind(None, None)
+            except (TypeError, ValueError):
+                value = "error" if name == "on_error" else "message"
+                raise InvalidRequest(f"The hook {name} must be a function of ({value}, context).") from None
+
+    @classmethod
+    def of(cls, source: object) -> Self:
+        """From any object whose attributes are named as the hooks are."""
+        if isinstance(source, type):
+            raise InvalidRequest(f"Middleware must be an instance of {source.__name__}, not the class.")
+        return cls(*(getattr(source, name, None) for name in HOOKS))
+
+
+Topic = Literal["run_completed", "tool_executed", "tokens_used"]
+Listener = Callable[[Any], Awaitable[object]]
+
+MAX_BACKLOG = 10_000
+CLOSING_TIME = 5
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Notice:
+    node: str
+    caller: Caller
+    session_id: str
+    """That of the run, also where a member or subagent is meant."""
+    run_id: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunCompletedNotice(Notice):
+    reply: Reply
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolExecutedNotice(Notice):
+    tool: str
+    arguments: dict[str, Any]
+    result: ToolResult
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokensUsedNotice(Notice):
+    usage: Usage
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._inboxes: dict[Topic, list[_Inbox]] = {}
+
+    def __contains__(self, topic: Topic) -> bool:
+        return topic in self._inboxes
+
+    def add(self, topic: Topic, listener: Listener) -> None:
+        """`listener` raises nothing but `RunError`."""
+        if topic not in get_args(Topic):
+            raise InvalidRequest(f"A listener's topic is one of {', '.join(get_args(Topic))}, not {topic!r}.")
+        self._inboxes.setdefault(topic, []).append(_Inbox(topic, listener))
+
+    def run_completed(self, turn: Turn, reply: Reply) -> None:
+        for inbox in self._inboxes.get("run_completed", ()):
+            inbox.put(RunCompletedNotice(reply=reply, **_about(turn)))
+
+    def tool_executed(self, turn: Turn, result: ToolResult) -> None:
+        if result.outcome == "rejected":
+            return
+        calls = (call for message in reversed(turn.transcript.messages) for call in message.calls)
+        arguments = next((call.arguments for call in calls if call.id == result.call_id), dict[str, Any]())
+        for inbox in self._inboxes.get("tool_executed", ()):
+            inbox.put(ToolExecutedNotice(tool=result.name, arguments=arguments, result=result, **_about(turn)))
+
+    def tokens_used(self, turn: Turn, usage: Usage) -> None:
+        for inbox in self._inboxes.get("tokens_used", ()):
+            inbox.put(TokensUsedNotice(usage=usage, **_about(turn)))
+
+    async def aclose(self) -> None:
+        """Give the listeners a little time for what they have yet to hear."""
+        if tasks := [inbox.task for inboxes in self._inboxes.values() for inbox in inboxes if inbox.task]:
+            _, late = await asyncio.wait(tasks, timeout=CLOSING_TIME)
+            for task in late:
+                logger.warning("A listener for %s was stopped before it had heard everything", task.get_name())
+                task.cancel()
+            await asyncio.gather(*late, return_exceptions=True)
+
+
+class _Inbox:
+    """Hands one listener its notices in order, one at a time."""
+
+    def __init__(self, topic: Topic, listener: Listener) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self._topic = topic
+        self._listener = listener
+        self._backlog: deque[Notice] = deque()
+
+    def put(self, notice: Notice) -> None:
+        if len(self._backlog) >= MAX_BACKLOG:
+            logger.warning("A listener for %s is too far behind to hear of %s", self._topic, notice.run_id)
+            return
+        self._backlog.append(notice)
+        if self.task is None or self.task.done():
+            self.task = asyncio.create_task(self._deliver(), name=self._topic)
+
+    async def _deliver(self) -> None:
+        while self._backlog:
+            try:
+                await self._listener(self._backlog.popleft())
+            except RunError as error:
+                logger.warning("A listener for %s failed: %s", self._topic, error)
+
+
+def _about(turn: Turn) -> dict[str, Any]:
+    return {"node": turn.node.name, "caller": turn.run.caller, "session_id": turn.run.session.id, "run_id": turn.run_id}

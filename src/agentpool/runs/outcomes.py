@@ -1,0 +1,45 @@
+"""What a node returned or raised, in the form that is stored and shown."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any, cast
+
+from pydantic import TypeAdapter
+
+from agentpool.errors import AgentPoolError, Failure, RunError
+from agentpool.messages import ChatMessage, Reply, TeamRun, as_json
+from agentpool.models import describe_failure
+from agentpool.nodes.node import AnyNode, HostContext
+
+logger = logging.getLogger(__name__)
+
+REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
+
+
+def storable(reply: Reply) -> Reply:
+    reply = replace(reply, content=as_json(reply.content))
+    return replace(reply, messages=tuple(map(storable, reply.messages))) if isinstance(reply, TeamRun) else reply
+
+
+def as_reply(output: Any) -> Reply:
+    """A node may return a message, or only its content."""
+    return storable(cast("Reply", output) if isinstance(output, ChatMessage) else ChatMessage(output))
+
+
+def as_run_error(host: HostContext, node: AnyNode, error: Exception) -> RunError:
+    """In words that hold no secret."""
+    failure = _explain(node, error)
+    return RunError(host.redact(failure.message, everywhere=True), failure.code)
+
+
+def _explain(node: AnyNode, error: Exception) -> Failure:
+    if isinstance(error, RunError):
+        return error.failure
+    if isinstance(error, AgentPoolError):
+        return Failure("internal", str(error))
+    if failure := describe_failure(error):
+        return failure
+    logger.error("%s failed unexpectedly", node.name, exc_info=error)
+    return Failure("internal", f"{node.name} failed with {type(error).__name__}. The server's log has the details.")

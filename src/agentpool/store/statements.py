@@ -1,0 +1,99 @@
+"""Statements that every run executes. SQLAlchemy would spend several times SQLite's own CPU on each.
+
+Pages that cost the same however deep in a list they lie.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from sqlalchemy import Column, Connection, Delete, Dialect, Insert, RowMapping, Select, Update
+
+from agentpool.errors import InvalidRequest
+from agentpool.records import Page
+
+T = TypeVar("T")
+
+DRIVER = "agentpool.driver"
+"""SQLite keeps its `sqlite3.Connection` under this key of `Connection.info`."""
+
+Row = Mapping[Any, Any]
+_Conversions = Sequence[tuple[str, Callable[[Any], Any] | None]]
+
+
+class _Compiled(NamedTuple):
+    sql: str
+    parameters: _Conversions
+    columns: _Conversions
+
+    def bound(self, values: Row) -> list[Any]:
+        return [convert(values[name]) if convert else values[name] for name, convert in self.parameters]
+
+    def read(self, row: Sequence[Any]) -> Row:
+        cells = zip(self.columns, row, strict=True)
+        return {name: convert(value) if convert else value for (name, convert), value in cells}
+
+
+class PreparedStatement:
+    """On SQLite it is compiled once and goes straight to the driver. All its values must be `bindparam`s."""
+
+    def __init__(self, statement: Insert | Update | Delete | Select[*tuple[Any, ...]]) -> None:
+        self._statement = statement.execution_options(preserve_rowcount=True)
+        self._compiled: dict[tuple[str, ...], _Compiled] = {}
+
+    def execute(self, connection: Connection, rows: Sequence[Row]) -> int:
+        """Execute it for each row, and say how many were changed. All rows have the same keys."""
+        if (driver := connection.info.get(DRIVER)) is None:
+            return connection.execute(self._statement, rows).rowcount
+        compiled = self._compile(connection.dialect, tuple(rows[0]))
+        return driver.executemany(compiled.sql, [compiled.bound(row) for row in rows]).rowcount
+
+    def fetch(self, connection: Connection, **values: Any) -> Sequence[Row]:
+        if (driver := connection.info.get(DRIVER)) is None:
+            return connection.execute(self._statement, values).mappings().all()
+        compiled = self._compile(connection.dialect, tuple(values))
+        return [compiled.read(row) for row in driver.execute(compiled.sql, compiled.bound(values)).fetchall()]
+
+    def _compile(self, dialect: Dialect, keys: tuple[str, ...]) -> _Compiled:
+        if known := self._compiled.get(keys):
+            return known
+        compiled = self._statement.compile(dialect=dialect, column_keys=list(keys))
+        names = compiled.positiontup or []
+        if set(keys) != set(names):
+            raise TypeError(f"The statement takes {sorted(names)}, not {sorted(keys)}.")
+        parameters = [(name, compiled.binds[name].type.dialect_impl(dialect).bind_processor(dialect)) for name in names]
+        selected = self._statement.selected_columns.items() if isinstance(self._statement, Select) else []
+        columns = [(name, c.type.dialect_impl(dialect).result_processor(dialect, None)) for name, c in selected]
+        return self._compiled.setdefault(keys, _Compiled(compiled.string, parameters, columns))
+
+
+def parse_marker(after: str, pattern: str) -> re.Match[str]:
+    if not (match := re.fullmatch(pattern, after)):
+        raise InvalidRequest("`after` must be the `next` value of the previous page.")
+    return match
+
+
+def page_of(
+    rows: Sequence[RowMapping], limit: int, item: Callable[[RowMapping], T], marker: Callable[[RowMapping], object]
+) -> Page[T]:
+    """Make a page from up to `limit + 1` rows, of which the last only shows that there are more."""
+    return Page([item(row) for row in rows[:limit]], str(marker(rows[limit - 1])) if len(rows) > limit else None)
+
+
+def by_number(
+    connection: Connection,
+    query: Select[*tuple[Any, ...]],
+    number: Column[int],
+    item: Callable[[RowMapping], T],
+    *,
+    after: str | None,
+    limit: int,
+    newest_first: bool = False,
+) -> Page[T]:
+    if after is not None:
+        last = int(parse_marker(after, r"[0-9]{1,18}")[0])
+        query = query.where(number < last if newest_first else number > last)
+    query = query.add_columns(number).order_by(number.desc() if newest_first else number).limit(limit + 1)
+    return page_of(connection.execute(query).mappings().all(), limit, item, lambda row: row["number"])

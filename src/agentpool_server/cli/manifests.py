@@ -1,0 +1,52 @@
+"""`agentpool validate`
+
+`agentpool schema`
+
+`agentpool graph`
+"""
+
+import os
+import sys
+from contextlib import redirect_stdout
+
+from agentpool.errors import ManifestError
+from agentpool_server.cli import console, loading
+from agentpool_server.cli.options import Config, Name
+
+
+def validate(config: Config) -> None:
+    """Check a manifest, without a key.
+
+    It imports none of your code and starts nothing.
+    """
+    manifest = loading.read_manifest(config, allow_unset=True)
+    from agentpool.build.validation import startup_problems  # slow to import, so not before the YAML is right
+
+    problems = startup_problems(manifest)
+    if any(problem.severity == "error" for problem in problems):
+        raise ManifestError(problems)
+    for warning in problems:
+        console.note(str(warning))
+    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    console.say(f"{config} is valid. It defines: {', '.join(names) or 'nothing'}.")
+
+
+def schema() -> None:
+    """Print the manifest's JSON Schema, for editors."""
+    from agentpool.manifest import manifest_schema
+
+    console.say_json(manifest_schema())
+
+
+def graph(config: Config, name: Name) -> None:
+    """Print a team's or a graph's steps as a Mermaid diagram.
+
+    It also draws a LangChain or LangGraph agent.
+    """
+    manifest = loading.read_manifest(config, allow_unset=True)
+    os.environ.update(manifest.environment)  # a Python agent may read its key as it is imported
+
+    from agentpool.graphs.outline import diagram_of
+
+    with redirect_stdout(sys.stderr):
+        console.say(diagram_of(manifest, name).rstrip("\n"))

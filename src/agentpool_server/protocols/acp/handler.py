@@ -1,0 +1,224 @@
+"""The agent's side of one connection: ACP's methods.
+
+It uses the SDK's connection and models but not its router, which lets `_meta` override a request's parameters.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from importlib.metadata import version
+from typing import Any
+
+from acp import RequestError, schema
+from acp._transport import Transport
+from acp.connection import Connection
+from pydantic import BaseModel, ValidationError
+
+from agentpool.environment.folders import session_folder
+from agentpool.errors import InvalidRequest, NotFound
+from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
+from agentpool.pool import AgentPool
+from agentpool.requests import Caller
+from agentpool_server.protocols.acp.content import message_of
+from agentpool_server.protocols.acp.converter import SessionUpdateWriter
+from agentpool_server.protocols.acp.editor import EditorConnection, translated
+from agentpool_server.protocols.acp.session import AcpSession
+from agentpool_server.shared.web import invalid_body, validated
+
+logger = logging.getLogger(__name__)
+
+_VERSION = version("agentpool")
+
+_Method = tuple[type[BaseModel], Callable[[Any], Awaitable[BaseModel | None]]]
+_Opening = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
+_McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
+
+
+class AcpHandler:
+    def __init__(self, pool: AgentPool, caller: Caller, transport: Transport, *, one_stream: bool = True) -> None:
+        """Without `one_stream`, messages about different sessions may overtake each other."""
+        self._one_stream = one_stream
+        self._pool = pool
+        self._caller = caller
+        self._connection = Connection(self._dispatch, transport, listening=False)
+        self._editor = EditorConnection(self._connection)
+        self._connected = True
+        self._sessions: dict[str, AcpSession] = {}
+        self._requests: dict[str, _Method] = {
+            "initialize": (schema.InitializeRequest, self._initialize),
+            "session/new": (schema.NewSessionRequest, self._new_session),
+            "session/load": (schema.LoadSessionRequest, self._load_session),
+            "session/resume": (schema.ResumeSessionRequest, self._resume_session),
+            "session/list": (schema.ListSessionsRequest, self._list_sessions),
+            "session/close": (schema.CloseSessionRequest, self._close_session),
+            "session/delete": (schema.DeleteSessionRequest, self._delete_session),
+            "session/set_mode": (schema.SetSessionModeRequest, self._set_mode),
+            "session/set_config_option": (schema.SetSessionConfigOptionSelectRequest, self._set_option),
+            "session/prompt": (schema.PromptRequest, self._prompt),
+        }
+        self._notifications: dict[str, _Method] = {"session/cancel": (schema.CancelNotification, self._cancel)}
+
+    async def serve(self) -> None:
+        """Answer the editor until it leaves. Then let go of its runs, and stop its MCP servers."""
+        async with AsyncExitStack() as leaving:
+            try:
+                await self._connection.main_loop()
+            finally:
+                self._connected = False
+                await self._connection.close()
+                for session in self._sessions.values():
+                    leaving.push_async_exit(session)
+
+    async def _dispatch(self, method: str, params: Any, is_notification: bool) -> BaseModel | None:
+        try:
+            return await self._call((self._notifications if is_notification else self._requests), method, params)
+        except RequestError as error:
+            if not is_notification:
+                raise
+            logger.info("Ignored the notification %r: %s", method, error)
+            return None
+
+    async def _call(self, methods: dict[str, _Method], method: str, params: Any) -> BaseModel | None:
+        if method not in methods:
+            raise RequestError.method_not_found(method)
+        model, handler = methods[method]
+        with translated(method):
+            return await handler(validated(model, params or {}))
+
+    async def _initialize(self, request: schema.InitializeRequest) -> schema.InitializeResponse:
+        self._editor.offers = request.client_capabilities or schema.ClientCapabilities()
+        if not self._one_stream:  # a subagent's updates could come before its announcement
+            self._editor.offers.subagents = None
+        return schema.InitializeResponse(
+            protocol_version=1,
+            agent_info=schema.Implementation(name="agentpool", version=_VERSION),
+            agent_capabilities=schema.AgentCapabilities(
+                load_session=True,
+                prompt_capabilities=schema.PromptCapabilities(image=True, audio=True, embedded_context=True),
+                mcp_capabilities=schema.McpCapabilities(http=True, sse=True),
+                session_capabilities=schema.SessionCapabilities(
+                    list=schema.SessionListCapabilities(),
+                    resume=schema.SessionResumeCapabilities(),
+                    close=schema.SessionCloseCapabilities(),
+                    delete=schema.SessionDeleteCapabilities(),
+                ),
+            ),
+            auth_methods=[],
+        )
+
+    async def _new_session(self, request: schema.NewSessionRequest) -> schema.NewSessionResponse:
+        session = await self._open_session(None, request)
+        return schema.NewSessionResponse(session_id=session.id, **(await session.greet(replay=False)).state())
+
+    async def _load_session(self, request: schema.LoadSessionRequest) -> schema.LoadSessionResponse:
+        session = await self._open_session(request.session_id, request)
+        return schema.LoadSessionResponse(**(await session.greet(replay=True)).state())
+
+    async def _resume_session(self, request: schema.ResumeSessionRequest) -> schema.ResumeSessionResponse:
+        session = await self._open_session(request.session_id, request)
+        return schema.ResumeSessionResponse(**(await session.greet(replay=False)).state())
+
+    async def _list_sessions(self, request: schema.ListSessionsRequest) -> schema.ListSessionsResponse:
+        # A session that was begun without a folder works in this one, which the store cannot search for.
+        home = str(await asyncio.to_thread(session_folder, self._pool.manifest, self._caller, None))
+        cwd, cursor = None if request.cwd == home else request.cwd, request.cursor
+        while True:
+            page = await self._pool.sessions.recent(self._caller, cwd=cwd, after=cursor)
+            found = [
+                schema.SessionInfo(
+                    session_id=s.id, cwd=s.cwd or home, title=s.title, updated_at=s.updated_at.isoformat()
+                )
+                for s in page.items
+                if request.cwd in (None, s.cwd or home)
+            ]
+            cursor = page.next
+            if found or cursor is None:
+                return schema.ListSessionsResponse(sessions=found, next_cursor=cursor)
+
+    async def _close_session(self, request: schema.CloseSessionRequest) -> schema.CloseSessionResponse:
+        await self._close(request.session_id)
+        return schema.CloseSessionResponse()
+
+    async def _delete_session(self, request: schema.DeleteSessionRequest) -> schema.DeleteSessionResponse:
+        stored = await self._pool.sessions.get(self._caller, request.session_id)
+        for name in [name for name, session in self._sessions.items() if session.id == stored.id]:
+            with suppress(NotFound):  # it was closed meanwhile
+                await self._close(name)
+        await self._pool.sessions.delete(self._caller, stored.id)
+        return schema.DeleteSessionResponse()
+
+    async def _set_mode(self, request: schema.SetSessionModeRequest) -> schema.SetSessionModeResponse:
+        await self._session(request.session_id).choose("agent", request.mode_id)
+        return schema.SetSessionModeResponse()
+
+    async def _set_option(
+        self, request: schema.SetSessionConfigOptionSelectRequest
+    ) -> schema.SetSessionConfigOptionResponse:
+        settings = await self._session(request.session_id).choose(request.config_id, request.value)
+        return schema.SetSessionConfigOptionResponse(config_options=settings.options())
+
+    async def _prompt(self, request: schema.PromptRequest) -> schema.PromptResponse:
+        turn = await self._session(request.session_id).prompt(message_of(request.prompt))
+        try:
+            return await turn.response()
+        except asyncio.CancelledError:
+            if self._connected:  # the editor withdrew the request
+                await turn.cancel()
+            raise
+
+    async def _cancel(self, request: schema.CancelNotification) -> None:
+        await self._session(request.session_id).cancel()
+
+    def _session(self, name: str) -> AcpSession:
+        if name not in self._sessions:
+            raise NotFound(f"No session {name!r} is open here. Use session/new or session/load first.")
+        return self._sessions[name]
+
+    async def _open_session(self, name: str | None, request: _Opening) -> AcpSession:
+        """Open a stored session or, without a name, a new one."""
+        pool, caller = self._pool, self._caller
+        if request.additional_directories or request.system_prompt:
+            raise InvalidRequest("additionalDirectories and systemPrompt are not supported.")
+        named = request.mcp_servers or ()
+        servers = [_mcp_config(server) for server in named] if caller.is_admin else []
+        folder = await asyncio.to_thread(session_folder, pool.manifest, caller, request.cwd)
+        if name is None:
+            stored = await pool.sessions.create(caller, cwd=request.cwd)
+        elif (stored := await pool.sessions.get(caller, name)).cwd != request.cwd:
+            await pool.sessions.update(caller, stored.id, cwd=request.cwd)
+        name = name or stored.id
+        if not (session := self._sessions.get(name)):
+            screen = SessionUpdateWriter(self._editor, name, folder)
+            session = self._sessions[name] = AcpSession(pool, caller, screen, stored.id, folder)
+            await session.__aenter__()
+        session.lend(servers)
+        if named and not caller.is_admin:
+            names = ", ".join(server.name or "one without a name" for server in named)
+            session.notify(f"Only an admin may add MCP servers, so this session works without: {names}.")
+        return session
+
+    async def _close(self, name: str) -> None:
+        async with AsyncExitStack() as closing:
+            session = closing.push_async_exit(self._session(name))
+            del self._sessions[name]
+            await session.wind_up()
+
+
+def _mcp_config(server: _McpServer) -> McpServerConfig:
+    name = server.name or None
+    try:
+        if isinstance(server, schema.McpServerStdio):
+            env = {variable.name: variable.value for variable in server.env}
+            return StdioMcpServerConfig(
+                name=name, command=server.command, args=tuple(server.args), env=env, optional=True
+            )
+        if isinstance(server, schema.AcpMcpServer):
+            raise InvalidRequest(f"The MCP server {name!r} must use stdio, http or sse.")
+        headers = {header.name: header.value for header in server.headers}
+        transport = "sse" if server.type == "sse" else "streamable-http"
+        return HttpMcpServerConfig(type=transport, name=name, url=server.url, headers=headers, optional=True)
+    except ValidationError as error:
+        raise InvalidRequest(f"The MCP server {name!r} cannot be used. {invalid_body(error)}") from None

@@ -1,0 +1,205 @@
+"""A run's events as a completion. `CompletionConverter` decides what is said, so that both forms of it say the same."""
+
+from __future__ import annotations
+
+import json
+import time
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from agentpool.errors import Failure
+from agentpool.events import (
+    Event,
+    MessageRetracted,
+    ReasoningDelta,
+    RunCancelled,
+    RunCompleted,
+    RunFailed,
+    RunWaiting,
+    TextDelta,
+)
+from agentpool.ids import new_id
+from agentpool.messages import StopReason, ToolCall, Usage
+from agentpool.records import Cursor
+from agentpool_server.protocols.openai.chat.approvals import ChatSegment, question
+from agentpool_server.protocols.openai.errors import OpenAiError
+from agentpool_server.shared.streams import EventConverter, encode, frame
+from agentpool_server.shared.text_approvals import PlainTextNarrator
+
+Channel = Literal["content", "reasoning_content"]
+
+WITHDRAWN = "[The text above was withdrawn. A new attempt follows.]"
+
+_DONE = b"data: [DONE]\n\n"
+_FINISH_REASONS: dict[StopReason, str] = {
+    "finished": "stop",
+    "max_tokens": "length",
+    "refusal": "content_filter",
+    "client_calls": "tool_calls",
+}
+
+
+class CompletionConverter(ABC):
+    """Text comes in passages, which a blank line separates: a message, the members' narration, a word of ours."""
+
+    def __init__(self, stretch: ChatSegment, model: str) -> None:
+        self._envelope = {"id": f"chatcmpl-{new_id('msg')[4:]}", "created": int(time.time()), "model": model}
+        self._session_id = stretch.run.session_id
+        self._notice = stretch.notice
+        self._reported = stretch.run.usage
+        self._narrator = PlainTextNarrator(self._session_id)
+
+    def _give_notice(self) -> None:
+        if self._notice:
+            self._say("content", "notice", self._notice)
+
+    def take(self, event: Event, cursor: Cursor) -> None:
+        match event:
+            case TextDelta() if event.session_id == self._session_id:
+                self._say("content", event.message_id, event.text)
+            case ReasoningDelta() if event.session_id == self._session_id:
+                self._say("reasoning_content", event.message_id, event.text)
+            case MessageRetracted() if event.session_id == self._session_id:
+                self._retract(event.message_id)
+            case RunWaiting():
+                self._say("content", "question", question(event.interrupts))
+                self._finish("stop", [], self._usage(event.usage))
+            case RunCompleted(reply=reply):
+                calls = [_call(call) for call in reply.client_calls]
+                self._finish(_FINISH_REASONS[reply.stop_reason], calls, self._usage(reply.usage))
+            case RunFailed():
+                self.fail(event.error)
+            case RunCancelled():
+                self.fail(Failure("cancelled", "The run was cancelled."))
+            case _:
+                if narration := self._narrator.tell(event):
+                    self._say("reasoning_content", "narration", narration)
+
+    def fail(self, failure: Failure) -> None:
+        self._fail(OpenAiError.of(Failure(failure.code, f"{self._notice} {failure.message}".lstrip())))
+
+    def _usage(self, total: Usage) -> dict[str, Any]:
+        """What the run has used since it last waited, so that a conversation's completions add up."""
+        used = total - self._reported
+        return {
+            "prompt_tokens": used.input_tokens,
+            "completion_tokens": used.output_tokens,
+            "total_tokens": used.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
+        }
+
+    @abstractmethod
+    def _say(self, channel: Channel, passage: str, text: str) -> None: ...
+
+    @abstractmethod
+    def _retract(self, passage: str) -> None: ...
+
+    @abstractmethod
+    def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _fail(self, error: OpenAiError) -> None: ...
+
+
+class WholeCompletion(CompletionConverter):
+    def __init__(self, stretch: ChatSegment, model: str) -> None:
+        self.outcome: dict[str, Any] | OpenAiError = OpenAiError(500, "The run gave no answer.", "internal")
+        self._passages: dict[Channel, list[tuple[str, list[str]]]] = {"content": [], "reasoning_content": []}
+        super().__init__(stretch, model)
+        self._give_notice()
+
+    def _say(self, channel: Channel, passage: str, text: str) -> None:
+        passages = self._passages[channel]
+        if passages and passages[-1][0] == passage:
+            passages[-1][1].append(text)
+        else:
+            passages.append((passage, [_opening(passage, text)]))
+
+    def _retract(self, passage: str) -> None:
+        self._passages["content"] = [kept for kept in self._passages["content"] if kept[0] != passage]
+
+    def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
+        message: dict[str, Any] = {"role": "assistant", "refusal": None, "annotations": []}
+        message["content"] = None if calls else ""
+        for channel, passages in self._passages.items():
+            if passages:
+                message[channel] = "\n\n".join("".join(pieces) for _, pieces in passages)
+        if calls:
+            message["tool_calls"] = calls
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
+        self.outcome = {**self._envelope, "object": "chat.completion", "choices": [choice], "usage": usage}
+
+    def _fail(self, error: OpenAiError) -> None:
+        self.outcome = error
+
+
+class StreamedCompletion(CompletionConverter, EventConverter):
+    joins_deltas = True
+
+    def __init__(self, stretch: ChatSegment, model: str, *, with_usage: bool) -> None:
+        self._with_usage = with_usage
+        self._frames: list[bytes] = []
+        self._passages: dict[Channel, str] = {}
+        super().__init__(stretch, model)
+        fixed = {**self._envelope, "object": "chat.completion.chunk"}
+        self._head = b'data: %s,"choices":' % encode(fixed)[:-1]
+        self._tail = b',"usage":null}\n\n' if with_usage else b"}\n\n"
+        before, _, after = self._chunk({"content": None}).rpartition(b'"content":null')
+        self._around_text = before + b'"content":', after
+        self._give_notice()
+
+    def start(self) -> bytes:
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def convert(self, event: Event, cursor: Cursor) -> bytes:
+        if (  # nearly every event
+            isinstance(event, TextDelta)
+            and event.session_id == self._session_id
+            and event.message_id == self._passages.get("content")
+        ):
+            self._frames.append(encode(event.text).join(self._around_text))
+        else:
+            self.take(event, cursor)
+        return b""
+
+    def flush(self) -> bytes:
+        frames, self._frames = self._frames, []
+        return b"".join(frames)
+
+    def cut(self, reason: str) -> bytes:
+        self.fail(Failure("interrupted", reason))
+        return self.flush()
+
+    def _say(self, channel: Channel, passage: str, text: str) -> None:
+        if (previous := self._passages.get(channel)) != passage:
+            self._passages[channel] = passage
+            text = ("" if previous is None else "\n\n") + _opening(passage, text)
+        self._frames.append(self._chunk({channel: text}))
+
+    def _retract(self, passage: str) -> None:
+        if self._passages.get("content") == passage:
+            self._say("content", "withdrawal", WITHDRAWN)
+
+    def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
+        self._frames += (self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls))
+        self._frames.append(self._chunk({}, encode(reason)))
+        if self._with_usage:
+            self._frames.append(b'%s[],"usage":%s}\n\n' % (self._head, encode(usage)))
+        self._frames.append(_DONE)
+
+    def _fail(self, error: OpenAiError) -> None:
+        self._frames.append(frame(error.body))
+
+    def _chunk(self, delta: dict[str, Any], reason: bytes = b"null") -> bytes:
+        return b'%s[{"index":0,"delta":%s,"finish_reason":%s}]%s' % (self._head, encode(delta), reason, self._tail)
+
+
+def _opening(passage: str, text: str) -> str:
+    """The narrator puts a blank line of its own before each speaker."""
+    return text.removeprefix("\n\n") if passage == "narration" else text
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

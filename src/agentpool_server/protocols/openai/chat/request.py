@@ -1,0 +1,225 @@
+"""The body of a request. Fields that are not named here are ignored, since clients send many.
+
+The messages of a request, and the conversation that they make.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+
+from agentpool.messages import File, Message, Text, ToolCall, ToolResult
+from agentpool.requests import RunOptions
+from agentpool_server.protocols.openai.requests import (
+    CalledFunction,
+    ClientFunction,
+    Effort,
+    LogitBias,
+    SamplingSettings,
+    Seed,
+    Stop,
+    TokenLimit,
+    ToolChoice,
+    as_choice,
+    offer,
+    read_audio,
+    read_document,
+)
+from agentpool_server.shared.inputs import OutputSchema, read_image
+
+
+def _as_image(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else [] if value is None else value
+
+
+class ChatImage(BaseModel):
+    url: str
+
+
+class ChatAudio(BaseModel):
+    data: str
+    format: Literal["wav", "mp3"]
+
+
+class ChatDocument(BaseModel):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class ChatContentPart(BaseModel):
+    """Its content is in the field that `type` names."""
+
+    type: Literal["text", "refusal", "image_url", "input_audio", "file"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Annotated[ChatImage | None, BeforeValidator(_as_image)] = None
+    input_audio: ChatAudio | None = None
+    file: ChatDocument | None = None
+
+    @cached_property
+    def part(self) -> Text | File:
+        match getattr(self, self.type):
+            case str(text):
+                return Text(text)
+            case ChatImage(url=url):
+                return read_image(url)
+            case ChatAudio(data=data, format=encoding):
+                return read_audio(data, encoding)
+            case ChatDocument(file_data=data, filename=name):
+                return read_document(data, name)
+            case _:
+                raise ValueError(f"A part of the type {self.type} needs the field {self.type}")
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        _ = self.part  # read it now, so that an error names this part
+        return self
+
+
+class ChatToolCall(BaseModel):
+    id: str
+    function: CalledFunction
+
+
+class ChatRequestMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[ChatContentPart], BeforeValidator(_as_parts)] = []
+    tool_calls: list[ChatToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(item.part.text for item in self.content if isinstance(item.part, Text))
+
+    @model_validator(mode="after")
+    def _answers_a_call(self) -> Self:
+        if self.role == "tool" and not self.tool_call_id:
+            raise ValueError("A tool's message needs a tool_call_id")
+        return self
+
+
+def instructions_in(sent: Sequence[ChatRequestMessage]) -> str | None:
+    return "\n\n".join(m.text for m in sent if m.role in ("system", "developer") and m.text) or None
+
+
+def conversation_in(sent: Sequence[ChatRequestMessage]) -> Iterator[Message]:
+    tools: dict[str, str] = {}
+    for message in sent:
+        if message.role == "user":
+            yield Message("user", tuple(item.part for item in message.content))
+        elif message.role == "assistant":
+            calls = [ToolCall(c.id, c.function.name, c.function.parsed_arguments) for c in message.tool_calls or ()]
+            tools.update((call.id, call.name) for call in calls)
+            yield Message("assistant", (Text(message.text), *calls) if message.text else tuple(calls))
+        elif message.role == "tool" and (call_id := message.tool_call_id):
+            files = tuple(item.part for item in message.content if isinstance(item.part, File))
+            yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), message.text, files=files),))
+
+
+class ChatTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: ClientFunction
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool]
+
+
+class ChatToolChoice(BaseModel):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: ClientFunction | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type in ("function", "allowed_tools") and getattr(self, self.type) is None:
+            raise ValueError(f"A choice of the type {self.type} needs the field {self.type}")
+        return self
+
+    @property
+    def choice(self) -> ToolChoice:
+        if self.function:
+            return ToolChoice("required", self.function.name)
+        if allowed := self.allowed_tools:
+            return ToolChoice(allowed.mode, allowed=tuple(tool.function.name for tool in allowed.tools))
+        return ToolChoice(self.type if self.type in ("none", "required") else "auto")
+
+
+class NamedSchema(BaseModel):
+    definition: OutputSchema = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("A format of the type json_schema needs the field json_schema")
+        return self
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        return self.json_schema.definition if self.json_schema else {"type": "object"}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class CompletionRequest(SamplingSettings):
+    model: str
+    messages: list[ChatRequestMessage] = Field(min_length=1)
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    tools: list[ChatTool] | None = None
+    tool_choice: Annotated[ChatToolChoice | None, BeforeValidator(as_choice)] = None
+    response_format: ResponseFormat | None = None
+
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
+    seed: Seed = None
+    stop: Stop = None
+    logit_bias: LogitBias = None
+    reasoning_effort: Effort | None = None
+
+    @field_validator("n")
+    @classmethod
+    def _one_choice(cls, n: int | None) -> int | None:
+        if n not in (None, 1):
+            raise ValueError("Only 1 is supported, because each choice would run the agent's tools again")
+        return n
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def options(self) -> RunOptions:
+        """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
+        functions = (tool.function for tool in self.tools or ())
+        client_tools, required_tools = offer(functions, self.tool_choice.choice if self.tool_choice else None)
+        return RunOptions(
+            instructions=instructions_in(self.messages),
+            client_tools=client_tools,
+            required_tools=required_tools,
+            output_schema=self.response_format.output_schema if self.response_format else None,
+            settings=self.settings(
+                self.reasoning_effort,
+                max_tokens=self.max_completion_tokens or self.max_tokens,
+                seed=self.seed,
+                stop_sequences=self.stop or None,
+                logit_bias=self.logit_bias or None,
+            ),
+        )

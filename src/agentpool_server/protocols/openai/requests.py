@@ -1,0 +1,145 @@
+"""Recordings and documents in a request. Each reader raises `ValueError`, as a validator does.
+
+The model settings that both endpoints take.
+
+The client's own tools. Each endpoint nests them in its own way, and means the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat
+
+from agentpool.messages import UNKNOWN_TYPE, File
+from agentpool.requests import ClientTool
+from agentpool_server.shared.inputs import ToolSchema, arguments_in, decoded, is_data_url, read_url, type_of
+from agentpool_server.shared.web import InvalidBody
+
+
+def read_audio(data: str, encoding: str) -> File:
+    return File("audio/mpeg" if encoding == "mp3" else f"audio/{encoding}", decoded(data))
+
+
+def read_document(data: str | None, name: str | None) -> File:
+    """`data` is a data URL, or bare base64 whose type follows from the `name`."""
+    if data is None:
+        raise ValueError("This server stores no uploads, so it knows no file_id. Send the file as file_data")
+    file = read_url(data, name=name) if is_data_url(data) else File(type_of(name), decoded(data), name=name)
+    if file.media_type == UNKNOWN_TYPE:
+        raise ValueError("The file's type is unknown. Give it in a data URL, or by the filename's extension")
+    return file
+
+
+_EFFORT_SYNONYMS = {
+    **dict.fromkeys(("", "auto", "adaptive"), "default"),
+    **dict.fromkeys(("off", "disable", "disabled"), "none"),
+    "min": "minimal",
+    "ultra": "max",
+}
+
+
+def _effort(value: object) -> object:
+    return _EFFORT_SYNONYMS.get(word := value.strip().lower(), word) if isinstance(value, str) else value
+
+
+def _stop_sequences(value: list[str] | str | None) -> list[str] | None:
+    return [text for text in ([value] if isinstance(value, str) else value or ()) if text] or None
+
+
+def _whole_biases(biases: dict[str, float] | None) -> dict[str, int] | None:
+    return {token: round(bias) for token, bias in biases.items()} if biases else None
+
+
+Effort = Annotated[
+    Literal["default", "none", "minimal", "low", "medium", "high", "xhigh", "max"], BeforeValidator(_effort)
+]
+TokenLimit = Annotated[
+    Annotated[int, Field(ge=-2)] | None, AfterValidator(lambda limit: limit if limit and limit > 0 else None)
+]
+"""Clients of llama.cpp, Ollama and LM Studio send 0, -1 or -2 for no limit."""
+Seed = Annotated[int | None, AfterValidator(lambda seed: None if seed == -1 else seed)]
+"""They send -1 for a random seed."""
+Stop = Annotated[list[str] | str | None, AfterValidator(_stop_sequences)]
+LogitBias = Annotated[
+    dict[str, FiniteFloat] | None, BeforeValidator(lambda biases: biases or None), AfterValidator(_whole_biases)
+]
+Summary = Annotated[
+    Literal["auto", "concise", "detailed"] | None, BeforeValidator(lambda word: None if word == "none" else word)
+]
+
+
+class SamplingSettings(BaseModel):
+    """The fields that have the same name in both requests and in a model's settings."""
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    parallel_tool_calls: bool | None = None
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: value for name in _NAMES if (value := getattr(self, name)) is not None}
+
+    def settings(self, effort: Effort | None, **more: object) -> dict[str, Any]:
+        """Those that were given."""
+        more["thinking"] = {"none": False, "default": None}.get(effort or "default", effort)
+        return self.sampling | {name: value for name, value in more.items() if value is not None}
+
+
+_NAMES = tuple(SamplingSettings.model_fields)
+
+
+class ClientFunction(BaseModel):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: ToolSchema | None = None
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = ""
+
+    @property
+    def parsed_arguments(self) -> dict[str, Any]:
+        return arguments_in(self.arguments)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    forced: str | None = None
+    allowed: tuple[str, ...] | None = None
+    """None for all that are offered."""
+
+
+def as_choice(value: object) -> object:
+    """A `tool_choice` may be just the name of its type."""
+    return {"type": value} if isinstance(value, str) else value
+
+
+def offer(
+    functions: Iterable[ClientFunction], choice: ToolChoice | None
+) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
+    """The tools that the model may call, and the names of those of which it must call one.
+
+    Raises:
+        InvalidBody: The tools and the choice among them do not fit together.
+    """
+    offered: dict[str, ClientTool] = {}
+    for function in functions:
+        if function.name in offered:
+            raise InvalidBody(f"tools: Two tools are named {function.name}.", "tools")
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        offered[function.name] = ClientTool(function.name, function.description, parameters)
+    choice = choice or ToolChoice()
+    allowed = () if choice.mode == "none" else tuple(offered) if choice.allowed is None else choice.allowed
+    required = (choice.forced,) if choice.forced else allowed if choice.mode == "required" else ()
+    if unknown := next((name for name in (*allowed, *required) if name not in offered), None):
+        raise InvalidBody(f"tool_choice: {unknown} is not one of the request's tools.", "tool_choice")
+    if choice.mode == "required" and not required:
+        raise InvalidBody("tool_choice: A call is required, but the request has no tools.", "tool_choice")
+    return tuple(tool for name, tool in offered.items() if name in allowed), required

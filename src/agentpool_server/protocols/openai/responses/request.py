@@ -1,0 +1,344 @@
+"""The body of a request. Fields that are not named here are ignored, since clients send many.
+
+The items that a client sends, and the messages that they make.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from agentpool.messages import File, Message, Text, ToolCall, ToolResult
+from agentpool.requests import RunOptions
+from agentpool_server.protocols.openai.requests import (
+    CalledFunction,
+    ClientFunction,
+    Effort,
+    SamplingSettings,
+    Summary,
+    TokenLimit,
+    ToolChoice,
+    as_choice,
+    offer,
+    read_document,
+)
+from agentpool_server.shared.inputs import OutputSchema, read_image, read_url
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "input_text", "text": value}] if isinstance(value, str) else value
+
+
+def _typed(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    item = cast(dict[str, Any], value)
+    kind = item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
+    return {**item, "type": kind}
+
+
+class InputContentPart(BaseModel):
+    type: Literal["input_text", "output_text", "refusal", "input_image", "input_file"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+
+    @cached_property
+    def part(self) -> Text | File:
+        if self.type == "input_image":
+            if self.image_url is None:
+                raise ValueError("This server stores no uploads, so it knows no file_id. Send an image_url")
+            return read_image(self.image_url)
+        if self.type == "input_file":
+            if self.file_url and not self.file_data:
+                return read_url(self.file_url, name=self.filename)
+            return read_document(self.file_data, self.filename)
+        field = "refusal" if self.type == "refusal" else "text"
+        if (text := getattr(self, field)) is None:
+            raise ValueError(f"A part of the type {self.type} needs the field {field}")
+        return Text(text)
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        _ = self.part  # read it now, so that an error names this part
+        return self
+
+
+Content = Annotated[list[InputContentPart], BeforeValidator(_as_parts)]
+
+
+class InputMessage(BaseModel):
+    type: Literal["message"]
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+    @property
+    def is_guidance(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.content)
+
+
+class FunctionCall(CalledFunction):
+    type: Literal["function_call"]
+    call_id: str = Field(min_length=1)
+
+
+class FunctionOutput(BaseModel):
+    type: Literal["function_call_output"]
+    call_id: str = Field(min_length=1)
+    output: Content
+
+
+class ApprovalResponse(BaseModel):
+    type: Literal["mcp_approval_response"]
+    approval_request_id: str
+    approve: bool = Field(strict=True)
+    reason: str | None = None
+
+
+class IgnoredItem(BaseModel):
+    """What the client was shown along the way. The model does not get it back."""
+
+    type: Literal["reasoning", "mcp_approval_request", "mcp_call", "mcp_list_tools"]
+
+
+class ItemReference(BaseModel):
+    type: Literal["item_reference"]
+    id: str
+
+
+InputItem = Annotated[
+    InputMessage | FunctionCall | FunctionOutput | ApprovalResponse | IgnoredItem | ItemReference,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
+]
+
+
+def messages_in(
+    items: Iterable[InputItem], earlier: Sequence[Message] = (), *, with_ids: bool = False
+) -> list[Message]:
+    """`earlier` holds the calls that outputs among these items may answer. `with_ids` keeps the assistant's ids."""
+    tools = {call.id: call.name for message in earlier for call in message.calls}
+    messages: list[Message] = []
+    for item in items:
+        match item:
+            case InputMessage(role="user"):
+                messages.append(Message("user", tuple(sent.part for sent in item.content)))
+            case InputMessage(role="assistant") if item.text:
+                _add_to_turn(messages, Text(item.text))
+                if with_ids and item.id and all(message.id != item.id for message in messages):
+                    messages[-1] = replace(messages[-1], id=item.id)
+            case FunctionCall():
+                tools[item.call_id] = item.name
+                _add_to_turn(messages, ToolCall(item.call_id, item.name, item.parsed_arguments))
+            case FunctionOutput():
+                files = tuple(sent.part for sent in item.output if isinstance(sent.part, File))
+                result = ToolResult(item.call_id, tools.get(item.call_id, "tool"), _text_of(item.output), files=files)
+                messages.append(Message("tool", (result,)))
+            case _:
+                pass
+    return messages
+
+
+def approvals_in(items: Iterable[InputItem]) -> tuple[list[ApprovalResponse], list[ApprovalResponse]]:
+    """The answers that only the user's messages follow, and those that end the input. Earlier ones are history."""
+    overtaken: list[ApprovalResponse] = []
+    last: list[ApprovalResponse] = []
+    for item in items:
+        match item:
+            case ApprovalResponse():
+                last.append(item)
+            case InputMessage(role="user") | FunctionOutput():
+                overtaken, last = [*overtaken, *last], []
+            case InputMessage(role="assistant") | FunctionCall():
+                overtaken, last = [], []
+            case _:
+                pass
+    return overtaken, last
+
+
+def _add_to_turn(messages: list[Message], part: Text | ToolCall) -> None:
+    """A model's text and calls are separate items, but providers want them in one message."""
+    last = messages[-1] if messages else None
+    if last and last.role == "assistant" and (last.calls or isinstance(part, ToolCall)):
+        messages[-1] = replace(last, parts=(*last.parts, part))
+    else:
+        messages.append(Message("assistant", (part,)))
+
+
+def _text_of(content: Iterable[InputContentPart]) -> str:
+    return "\n\n".join(sent.part.text for sent in content if isinstance(sent.part, Text))
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _as_name(value: object) -> object:
+    return cast(dict[str, object], value).get("id", "") if isinstance(value, dict) else value
+
+
+def _function_or_none(value: object) -> object:
+    """OpenAI's hosted tools are passed over: an agent's tools come from the manifest."""
+    hosted = isinstance(value, dict) and cast(dict[str, object], value).get("type", "function") != "function"
+    return None if hosted else cast(object, value)
+
+
+def _is_mcp(tool: object) -> bool:
+    return isinstance(tool, dict) and cast(dict[str, object], tool).get("type") == "mcp"
+
+
+class FunctionTool(ClientFunction):
+    type: Literal["function"] = "function"
+    strict: bool | None = None
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"] = "function"
+    name: str
+
+
+class ResponseToolChoice(BaseModel):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    name: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = []
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "function" and not self.name:
+            raise ValueError("A choice of the type function needs the field name")
+        return self
+
+    @property
+    def choice(self) -> ToolChoice:
+        if self.type == "allowed_tools":
+            return ToolChoice(self.mode, allowed=tuple(tool.name for tool in self.tools))
+        return ToolChoice("required", self.name) if self.type == "function" else ToolChoice(self.type)
+
+    @property
+    def echo(self) -> object:
+        fields = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}.get(self.type)
+        return self.model_dump(include=fields) if fields else self.type
+
+
+class TextFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "output"
+    description: str | None = None
+    definition: OutputSchema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type == "json_schema" and self.definition is None:
+            raise ValueError("A format of the type json_schema needs the field schema")
+        return self
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        return {"text": None, "json_object": {"type": "object"}, "json_schema": self.definition}[self.type]
+
+    @property
+    def echo(self) -> object:
+        return self.model_dump(by_alias=True) if self.type == "json_schema" else {"type": self.type}
+
+
+class TextOptions(BaseModel):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(BaseModel):
+    effort: Effort | None = None
+    summary: Summary = None
+
+
+class ResponseRequest(SamplingSettings):
+    model: str
+    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(default=[])
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_name)] = None
+    stream: bool | None = None
+    background: bool | None = None
+    store: bool | None = None
+    metadata: dict[str, str] | None = None
+    tools: list[Annotated[FunctionTool | None, BeforeValidator(_function_or_none)]] | None = None
+    declared_tools: list[Any] | None = Field(default=None, validation_alias="tools")
+    tool_choice: Annotated[ResponseToolChoice | None, BeforeValidator(as_choice)] = None
+    text: TextOptions | None = None
+
+    max_output_tokens: TokenLimit = None
+    reasoning: ReasoningOptions | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.previous_response_id and self.conversation:
+            raise ValueError("Give previous_response_id or conversation, not both")
+        if self.background and not self.stored:
+            raise ValueError("A background response must be stored, or it could not be retrieved")
+        return self
+
+    @property
+    def stored(self) -> bool:
+        return self.store is not False
+
+    @property
+    def knows_approval_items(self) -> bool:
+        """Whether the request shows that its client can answer an `mcp_approval_request`."""
+        answers = any(isinstance(item, ApprovalResponse) for item in self.input)
+        return answers or any(map(_is_mcp, self.declared_tools or ()))
+
+    def options(self, guidance: Iterable[str]) -> RunOptions:
+        """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
+        client_tools, required_tools = offer(self._functions, self.tool_choice.choice if self.tool_choice else None)
+        effort = self.reasoning.effort if self.reasoning else None
+        return RunOptions(
+            instructions="\n\n".join(filter(None, (self.instructions, *guidance))) or None,
+            client_tools=client_tools,
+            required_tools=required_tools,
+            output_schema=self._format.output_schema,
+            settings=self.settings(effort, max_tokens=self.max_output_tokens),
+        )
+
+    def echo(self) -> dict[str, Any]:
+        """The fields of a response that repeat its request. Strict clients want each, so unset ones get defaults."""
+        return {
+            "model": self.model,
+            "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "conversation": {"id": self.conversation} if self.conversation else None,
+            "background": bool(self.background),
+            "store": self.stored,
+            "metadata": self.metadata or {},
+            "tools": [function.model_dump() for function in self._functions],
+            "tool_choice": self.tool_choice.echo if self.tool_choice else "auto",
+            "text": {"format": self._format.echo},
+            "reasoning": (self.reasoning or ReasoningOptions()).model_dump(),
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": 1,
+            "top_p": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "parallel_tool_calls": True,
+            **self.sampling,
+        }
+
+    @property
+    def _functions(self) -> list[FunctionTool]:
+        return [tool for tool in self.tools or () if tool]
+
+    @property
+    def _format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat()

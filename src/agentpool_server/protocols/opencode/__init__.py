@@ -1,0 +1,56 @@
+"""OpenCode's server API, under `/opencode`: for its terminal UI, `opencode run` and its SDK."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from agentpool.errors import NotFound
+from agentpool.pool import AgentPool
+from agentpool_server.protocols.opencode import answers, catalogue, prompts, sessions
+from agentpool_server.protocols.opencode import catalogue as equipment
+from agentpool_server.protocols.opencode.feed import OpenCodeFeed, OpenCodeFeeds
+from agentpool_server.protocols.opencode.request import Handler, OpenCodeRequest, OpenCodeRoutes
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
+
+PREFIX = "/opencode"
+
+_ERROR_NAMES = {400: "BadRequest", 403: "ForbiddenError", 404: "NotFoundError", 409: "ConflictError"}
+
+_routes = OpenCodeRoutes(
+    {**catalogue.routes, **equipment.routes, **sessions.routes, **prompts.routes, **answers.routes}
+)
+
+
+def create_routes(pool: AgentPool) -> ProtocolRoutes:
+    feeds = OpenCodeFeeds()
+
+    def route(path: str, handler: Handler, *methods: str) -> Route:
+        async def endpoint(request: Request) -> Response:
+            result = await handler(OpenCodeRequest(pool, feeds, request))
+            return result if isinstance(result, Response) else JSONResponse(result)
+
+        return Route(PREFIX + path, endpoint, methods=methods)
+
+    def addresses(url: str) -> list[ClientAddress]:
+        return [ClientAddress("OpenCode", url + PREFIX, f"opencode attach {url}{PREFIX}")]
+
+    routes = [route(path, handler, method) for (method, path), handler in _routes.items()]
+    routes.append(route("/{rest:path}", _not_offered, "GET", "POST", "PUT", "PATCH", "DELETE"))
+    return ProtocolRoutes(prefixes=(PREFIX,), routes=routes, error=_error, addresses=addresses)
+
+
+@_routes.on("GET", "/event")
+@_routes.on("GET", "/global/event")
+async def events(visit: OpenCodeRequest) -> OpenCodeFeed:
+    wrapped = visit.request.url.path.endswith("/global/event")
+    return OpenCodeFeed(visit.pool, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
+
+
+async def _not_offered(visit: OpenCodeRequest) -> None:
+    raise NotFound(f"agentpool does not offer {visit.request.method} /{visit.request.path_params['rest']}.")
+
+
+def _error(status: int, message: str) -> Response:
+    return JSONResponse({"name": _ERROR_NAMES.get(status, "UnknownError"), "data": {"message": message}}, status)

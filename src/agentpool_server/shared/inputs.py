@@ -1,0 +1,171 @@
+"""Files that are given inline or by a URL. Each reader raises `ValueError`, as a validator does.
+
+A client's JSON Schemas, and the arguments of its calls. Schemas are checked before a run exists.
+
+Recognises what chat clients ask on their own behalf, by their default prompts: titles, tags and suggestions.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import mimetypes
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, cast
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from pydantic import AfterValidator
+from pydantic_ai import StructuredDict, UserError
+
+from agentpool.messages import UNKNOWN_TYPE, File, as_json
+from agentpool.requests import RunRequest
+
+
+def read_url(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
+    """A data URL's content, or a link to the web. The runner screens and fetches links as it takes the request."""
+    if is_data_url(url):
+        return _from_data_url(url, media_type, name)
+    address = urlsplit(url)
+    if address.scheme not in ("http", "https") or not address.hostname:
+        raise ValueError("A file's URL must start with data:, http:// or https://")
+    return File(media_type or type_of(name, address.path), url=url, name=name)
+
+
+def read_image(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
+    """A linked image needs no known type, since providers find it out."""
+    file = read_url(url, media_type=media_type, name=name)
+    return file if file.data or file.media_type.startswith("image/") else File("image/*", url=url, name=name)
+
+
+def data_url(file: File) -> str:
+    return f"data:{file.media_type};base64,{base64.b64encode(file.data or b'').decode()}"
+
+
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
+def decoded(text: str) -> bytes:
+    """Base64, which may be wrapped and may lack its padding."""
+    text = "".join(text.split())
+    try:
+        data = base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise ValueError("The data is not valid base64") from None
+    return _not_empty(data)
+
+
+def type_of(*names: str | None) -> str:
+    """By the first of a file's names that has a known extension."""
+    return next(filter(None, (mimetypes.guess_type(name or "")[0] for name in names)), UNKNOWN_TYPE)
+
+
+def _from_data_url(url: str, stated: str | None, name: str | None) -> File:
+    head, comma, payload = url[5:].partition(",")
+    own, *parameters = head.lower().split(";")
+    media_type = stated or own
+    if not comma or "/" not in media_type:
+        raise ValueError("A data URL must look like data:image/png;base64,DATA")
+    data = decoded(payload) if "base64" in parameters else _not_empty(unquote_to_bytes(payload))
+    return File(type_of(name) if media_type == UNKNOWN_TYPE else media_type, data, name=name)
+
+
+def _not_empty(data: bytes) -> bytes:
+    if not data:
+        raise ValueError("The data is empty")
+    return data
+
+
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DATA = ("const", "default", "enum", "examples")
+
+
+def arguments_in(text: str) -> dict[str, Any]:
+    """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
+    try:
+        value = as_json(json.loads(text or "{}"))
+    except (ValueError, RecursionError):
+        value = None
+    return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": text}
+
+
+def self_contained(schema: dict[str, Any]) -> dict[str, Any]:
+    """Raises `ValueError` for a reference that leads out of the schema, or nowhere."""
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    for reference in _references(schema):
+        if not reference.startswith("#"):
+            raise ValueError(f"A $ref must point inside its schema, and {reference!r} does not")
+        try:
+            Registry[Any]().with_resource("", DRAFT202012.create_resource(schema)).resolver().lookup(reference)
+        except (Unresolvable, AttributeError, TypeError, ValueError):  # the rest come from malformed schemas
+            raise ValueError(f"The $ref {reference!r} points at nothing") from None
+    return schema
+
+
+def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        StructuredDict(schema, validate=True)
+    except (UserError, AttributeError, KeyError, TypeError) as error:  # it trusts a schema's outline
+        reason = str(error).replace("`StructuredDict(validate=True)`", "it").replace("`StructuredDict`", "it")
+        raise ValueError(f"The schema cannot be used: {reason.partition(' See http')[0]}") from None
+    return schema
+
+
+def _references(schema: object) -> Iterator[str]:
+    if isinstance(schema, list):
+        for item in cast(list[object], schema):
+            yield from _references(item)
+    elif isinstance(schema, dict):
+        for keyword, value in cast(dict[str, object], schema).items():
+            if keyword in ("$ref", "$dynamicRef"):
+                yield str(value)
+            elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+                yield from _references(list(cast(dict[str, object], value).values()))
+            elif keyword not in _DATA:
+                yield from _references(value)
+
+
+ToolSchema = Annotated[dict[str, Any], AfterValidator(self_contained)]
+OutputSchema = Annotated[ToolSchema, AfterValidator(_enforceable)]
+
+_SUGGESTION_TOOL = "copilotkitSuggest"
+
+_PROMPTS = (
+    r"### Task:(?!\s*Respond to the user query)",  # Open WebUI; the exception wraps a real question about files
+    r"Your task is to reflect the speaker's likely facial expression",  # Open WebUI
+    r"You have been provided with a set of responses from various models",  # Open WebUI
+    r".{0,80}5-word-or-less title for the conversation",  # LibreChat
+    r"Analyze this conversation and provide:\s+1\. The detected language",  # LibreChat, with structured output
+    r"Generate a title for this conversation:",  # OpenCode
+    r"Given the following\.\.\. please reply with a title",  # Continue
+    r"Please generate a four to five word title summarizing our conversation",  # NextChat
+    r"Based on the chat history, give this conversation a name",  # Chatbox
+    rf"Suggest what the user could say next\.[\s\S]*{_SUGGESTION_TOOL}",  # CopilotKit
+)
+_INSTRUCTIONS = (
+    r"Available Tools: [\s\S]*Your task is to choose and return the correct tool",  # Open WebUI
+    r"You are a title generator\. You output ONLY a thread title",  # OpenCode
+    r"You are a professional conversation summarizer\. Generate a concise title",  # LobeChat
+    r"你是一名擅长会话的助理.你需要将用户的会话总结为",  # LobeChat, in earlier releases
+    r"(- )?You will generate a short title based on the first message",  # Vercel's chatbot, Crush
+)
+_PROMPT, _INSTRUCTION = (re.compile("|".join(starts), re.IGNORECASE) for starts in (_PROMPTS, _INSTRUCTIONS))
+
+
+def is_auxiliary(request: RunRequest) -> bool:
+    last = request.messages[-1] if request.messages else None
+    prompt = last.text if last and last.role == "user" else ""
+    return bool(_PROMPT.match(prompt.lstrip()) or _INSTRUCTION.match((request.options.instructions or "").lstrip()))
+
+
+def as_auxiliary(request: RunRequest) -> RunRequest:
+    """Outside the chat's session. Of the client's tools it keeps those through which the answer is to be given."""
+    options = request.options
+    wanted = (*options.required_tools, _SUGGESTION_TOOL)
+    tools = tuple(tool for tool in options.client_tools if tool.name in wanted)
+    return replace(request, session=None, auxiliary=True, options=replace(options, client_tools=tools))

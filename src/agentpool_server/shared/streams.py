@@ -1,0 +1,177 @@
+"""A response that is written piece by piece, for as long as its client stays.
+
+A run as server-sent events.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from agentpool.errors import Unavailable
+from agentpool.events import Event
+from agentpool.records import Cursor, Run
+from agentpool.runs.runner import Runner
+from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.web import ClientLeft, while_connected
+
+HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+COMMENT = b": keep-alive\n\n"
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+class StreamedResponse(Response, ABC):
+    """Its headers go out with the first write. Until then, an error can still be answered with a status."""
+
+    media_type = "text/event-stream"
+    keep_alive_after: float = 15
+    """Seconds of silence."""
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        self.status_code = 200
+        self.init_headers({**HEADERS, **(headers or {})})
+        self.begun = False
+        self._written_at = 0.0
+
+    @abstractmethod
+    async def produce(self) -> bytes:
+        """Write the body, but for its last piece, which is returned. Cancelled if the client leaves."""
+
+    def keep_alive(self) -> bytes:
+        return COMMENT
+
+    def cut(self, reason: str) -> bytes:
+        """The last piece of a stream whose caller has lost access: the protocol's error, if it has one."""
+        return b""
+
+    async def write(self, body: bytes = b"", *, last: bool = False) -> None:
+        if not self.begun:
+            self.begun, self._written_at = True, time.monotonic()
+            await self._send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        if body or last:
+            self._written_at = time.monotonic()
+            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        scope["agentpool.cut"] = self.cut
+        with suppress(ClientLeft):
+            await while_connected(receive, self._write_all())
+
+    async def _write_all(self) -> None:
+        pinger = asyncio.create_task(self._break_silences())
+        try:
+            rest = await self.produce()
+        finally:
+            pinger.cancel()
+        await self.write(rest, last=True)
+
+    async def _break_silences(self) -> None:
+        while True:
+            silent_for = time.monotonic() - self._written_at if self.begun else 0
+            if silent_for >= self.keep_alive_after:
+                await self.write(self.keep_alive())
+            else:
+                await asyncio.sleep(self.keep_alive_after - silent_for)
+
+
+def encode(data: Any) -> bytes:
+    """JSON on one line, also for readers that split lines wherever Unicode does."""
+    encoded = to_json(data)
+    if encoded.isascii():
+        return encoded
+    for separator in "\x85\u2028\u2029":
+        encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return encoded
+
+
+def frame(data: Any, *, event: str | None = None, id: str | None = None) -> bytes:
+    head = (f"id: {id}\n" if id else "") + (f"event: {event}\n" if event else "")
+    return b"%sdata: %s\n\n" % (head.encode(), encode(data))
+
+
+class EventConverter(ABC):
+    """Turns one run's events into a protocol's frames. It does no I/O."""
+
+    joins_deltas = False
+    """As for `ProtocolEventConsumerMixin`."""
+
+    def start(self) -> bytes:
+        """What is sent before any event."""
+        return b""
+
+    @abstractmethod
+    def convert(self, event: Event, cursor: Cursor) -> bytes: ...
+
+    @abstractmethod
+    def cut(self, reason: str) -> bytes:
+        """The error that ends a stream whose run has not ended, because this server cannot go on."""
+
+    def flush(self) -> bytes:
+        """The frames that `convert` has not returned. Called before each write."""
+        return b""
+
+
+class EventStream(StreamedResponse):
+    """Streams a run, with one write for all the events that are waiting. The options are `RunFollower`'s."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        run: Run,
+        converter: EventConverter,
+        *,
+        after: Cursor | None = None,
+        through_waits: bool = False,
+        owns: bool = True,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(headers)
+        self._converter = converter
+        self._writer = _Writer(runner, run, converter, after=after, through_waits=through_waits, owns=owns)
+
+    async def produce(self) -> bytes:
+        return await self._writer.write_to(self.write)
+
+    def cut(self, reason: str) -> bytes:
+        return self._converter.cut(reason) + self._converter.flush()
+
+
+class _Writer(RunFollower):
+    def __init__(self, runner: Runner, run: Run, converter: EventConverter, **options: Any) -> None:
+        super().__init__(runner, run, self._convert, **options)
+        self.joins_deltas = converter.joins_deltas
+        self._converter = converter
+        self._frames = [converter.start()]
+
+    async def write_to(self, write: Write) -> bytes:
+        """Return the last frames unwritten."""
+        self._write = write
+        try:
+            await self.follow()
+        except Unavailable as error:
+            self._frames.append(self._converter.cut(str(error)))
+        return self._take()
+
+    def _convert(self, event: Event, cursor: Cursor) -> None:
+        self._frames.append(self._converter.convert(event, cursor))
+
+    async def _before_consumer_loop(self, session_id: str) -> None:
+        await self._write(self._take())
+
+    async def _after_event_batch(self, session_id: str) -> None:
+        if body := self._take():
+            await self._write(body)
+
+    def _take(self) -> bytes:
+        frames, self._frames = self._frames, []
+        return b"".join(frames) + self._converter.flush()
