@@ -16,7 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Generator
 from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from itertools import chain
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from sqlalchemy import Connection
 
@@ -67,6 +67,10 @@ class RunLog:
         if not self.closed:
             self._writer.schedule(self)
         return self._changes
+
+    def record(self, key: str, value: Any) -> None:
+        """Store an entry of the journal with the next batch."""
+        self.changes.journal[key] = value
 
     def emit(self, event: Event) -> None:
         if not self.closed:

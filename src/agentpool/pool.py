@@ -34,9 +34,10 @@ from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
 from agentpool.records import Run
 from agentpool.requests import Caller
+from agentpool.runs.dispatcher import Dispatcher
 from agentpool.runs.runner import Runner
 from agentpool.runs.sessions import SessionService
-from agentpool.store.database import NOT_RUNNING
+from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.store.location import database_for
 from agentpool.store.notes import SessionNotes
 from agentpool.tools.mcp import McpServers
@@ -67,7 +68,7 @@ class AgentPool:
         hide(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)
         self._exported = _export(manifest.environment)
-        self.runner = Runner(self._database, self.get_context)
+        self.runner = Runner(self._database, self.get_context, _dispatcher_for(self._database))
         self.sessions = SessionService(self._database, manifest)
         self.notes = SessionNotes(self._database)
         self.outbox = Outbox(self._database)
@@ -111,7 +112,7 @@ class AgentPool:
         """What nodes see of this pool: now, or in a run that may have begun before a reload."""
         return self._snapshots.host_of(run)
 
-    def nodes_for(self, caller: Caller) -> VisibleNodes:
+    def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
         """The nodes that this caller may use. A protocol lists and looks up nodes only through this."""
         return self._host.nodes_for(caller)
 
@@ -267,6 +268,14 @@ class AgentPool:
         run, after = await self.runner.answer(self._host.python_caller, {interrupt_id: answer})
         reply = await reply_to(self.runner, run, after)
         return self[run.node].restore(reply) if run.node in self else reply
+
+
+def _dispatcher_for(database: Database) -> type[Dispatcher]:
+    if not database.is_server:
+        return Dispatcher
+    from agentpool.runs.dbos_dispatcher import DbosDispatcher  # needs the `postgres` extra
+
+    return DbosDispatcher
 
 
 def _export(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict[str, str]:

@@ -44,7 +44,7 @@ from agentpool.messages import ChatMessage, Reply, Text, Usage
 from agentpool.models.relay import RelayedModel
 from agentpool.models.resilience import RequestAttempts, ResilientModel
 from agentpool.nodes.node import MessageNode, TOut, Turn
-from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
+from agentpool.nodes.prompt_versions import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import RunOptions
 from agentpool.tools.resources import CombinedResources, ResourceSource
@@ -134,7 +134,7 @@ class Agent(MessageNode[Any, TOut]):
             text = transcript.own[-1].text
             return ChatMessage(_parsed(text) if structured else text, stop_reason=turn.recall("stop") or "finished")
         turn.run.host.check_model(turn.run.caller, options.model)
-        version = await self.prompt_versions.of(turn) if self.prompt_versions else PromptVersion()
+        version = await _prompt_version(self.prompt_versions, turn) if self.prompt_versions else PromptVersion()
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         calls = ToolExecutor(turn, self.delegates, self.tools)
@@ -312,3 +312,18 @@ def _spent(transcript: Transcript) -> RunUsage:
         tool_calls=sum(len(message.calls) for message in answered),
         cost=None if usage.cost is None else Decimal(str(usage.cost)),
     )
+
+
+async def _prompt_version(versions: PromptVersions, turn: Turn) -> PromptVersion:
+    """The run's version for the node that was asked. A member or subagent draws its own."""
+    run, node, storage = turn.run.log.run, turn.node.name, turn.run.host.storage
+    if run.prompt_version and (turn.session_id, node) == (run.session_id, run.node):
+        name = run.prompt_version
+    elif len(versions.by_name) == 1:
+        name = versions.default
+    elif (name := turn.recall(PROMPT_VERSION_KEY)) is None:
+        name = await storage.write(versions.choose, run.session_id, node) if versions.split else versions.default
+        turn.remember(PROMPT_VERSION_KEY, name)
+    if name not in versions.by_name:
+        raise RunError(f"The prompt version {name} of {node} is gone, so this run cannot go on.", "misconfigured")
+    return versions.by_name[name]

@@ -64,7 +64,7 @@ async def model_for(host: HostContext, owner: Caller, name: str | None) -> Model
 
 async def stock_shelf(host: HostContext, records: list[StoredAgent]) -> None:
     """Put these agents on a host's shelf, in place of all that it held. Only the changed ones are built."""
-    workspaces: dict[str, dict[str, StoredAgentEntry]] = {}
+    workspaces: dict[str, dict[str, StoredAgentEntry[AnyNode]]] = {}
     for record in records if host.manifest.stored_agents.max_per_workspace else ():
         if record.name not in host.registry:
             known = host.stored.find(record.owner.workspace, record.name)

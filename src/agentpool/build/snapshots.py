@@ -36,7 +36,7 @@ class PoolSnapshot:
         extensions = ExtensionLoader(host.manifest)
         self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
         self.nodes = build_nodes(host.manifest, host.mcp_servers, host.models, extensions)
-        self.host = replace(self.host, catalogue_node=build_catalogue_node(host), stored=StoredAgentRegistry())
+        self.host = replace(self.host, catalogue_node=build_catalogue_node(host), stored=StoredAgentRegistry[AnyNode]())
         self.since = now()
         self._closing = asyncio.Event()
         self._holding: asyncio.Task[None] | None = None

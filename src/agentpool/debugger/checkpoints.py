@@ -1,8 +1,6 @@
-"""A run's checkpoints, read from its journal.
+"""A run's checkpoints, and what a re-run reuses: the session up to the run, and the journal up to the step.
 
-What a re-run takes over from the original: its session up to the run, and its journal up to the step.
-
-Both go by lists of what may pass. Answers lie with a run's interrupts and grants with its session, so neither does.
+A re-run copies only what is listed here. It never copies answers or grants, so it asks for approvals again.
 """
 
 from __future__ import annotations
@@ -11,19 +9,18 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, cast
 
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, NotFound
+from agentpool.graphs.compiler import CONTEXT_PREFIX
 from agentpool.messages import Message
-from agentpool.nodes.checkpoints import EDIT, STORED_CHECKPOINT, CheckpointStatus, StepEdit, StoredCheckpoint, in_round
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
-from agentpool.runs.execution import DATA_KEY
-from agentpool.store import logs, runs, sessions, transcripts
-from agentpool.store.logs import CHECKPOINT
+from agentpool.store import runs, sessions, transcripts
+from agentpool.store.journal import CheckpointStatus, Journal, JournalKey, StepEdit, StoredCheckpoint
 
 Redact = Callable[[str], str]
 
@@ -52,10 +49,8 @@ class CheckpointHistory:
 
     def __init__(self, connection: Connection, caller: Caller, run_id: str, redact: Redact) -> None:
         self.run = runs.get(connection, caller, run_id)
-        self.journal = logs.journal_of(connection, self.run.id)
-        found = (
-            STORED_CHECKPOINT.validate_python(value) for key, value in self.journal.items() if key.endswith(CHECKPOINT)
-        )
+        self.journal = Journal.load(connection, self.run.id)
+        found = filter(None, (turn.checkpoint for turn in self.journal.turns()))
         self.marks = {mark.path: mark for mark in sorted(found, key=lambda mark: (mark.reached_at, mark.path))}
         self._caller = caller
         self._redact = redact
@@ -67,10 +62,11 @@ class CheckpointHistory:
     @property
     def input(self) -> Any:
         """The run's own, as it was edited."""
-        return self.edit("").get("input", self.journal.get(DATA_KEY, self.run.prompt))
+        data = self.journal.root.data
+        return self.edit("").get("input", self.run.prompt if data is None else data)
 
     def edit(self, path: str) -> StepEdit:
-        return self.journal.get(path + EDIT, {})
+        return self.journal.at(path).edit or {}
 
     def lineage(self, path: str) -> list[StoredCheckpoint] | None:
         """A step and those around it, the innermost first. None if anything but steps leads to it."""
@@ -94,9 +90,9 @@ class CheckpointHistory:
         if (mark := self.marks.get(path)) is None:
             raise NotFound(f"The run has no checkpoint {path!r}.")
         edit = self.edit(path)
-        state = self.journal.get(f"{mark.owner}#{in_round(mark.round, 'state')}", {}) | edit.get("state", {})
+        state = self.journal.at(mark.owner).state_before(mark.round) | edit.get("state", {})
         given = state if mark.stateful and mark.input is None else edit.get("input", mark.input)
-        output = self.journal.get(f"{path}#reply", {}).get("content", mark.output)
+        output = reply.content if (reply := self.journal.at(path).reply) else mark.output
         return Checkpoint(
             path=path,
             step=mark.step,
@@ -141,7 +137,6 @@ def _redacted(value: Any, redact: Redact) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-_ROUND = re.compile(r"round:(\d+):")
 _REWRITTEN_INPUT = re.compile(r"\w*middleware\.\d+\.before")
 
 
@@ -160,28 +155,35 @@ def session_before(connection: Connection, caller: Caller, run: Run) -> tuple[Se
     return fork, sent
 
 
-def journal_before(history: CheckpointHistory, lineage: Sequence[StoredCheckpoint]) -> dict[str, Any]:
+def journal_before(history: CheckpointHistory, lineage: Sequence[StoredCheckpoint]) -> Journal:
     """The entries by which a new run replays up to the first of these steps, each of which lies inside the next."""
     rounds = {mark.owner: mark.round for mark in lineage}
     reached = [m for m in history.marks.values() if m.path and m.round <= rounds.get(m.owner, -1)]
     # A failure in an earlier round was one that its team went on after.
     done = {m.path for m in reached if m not in lineage and (m.status == "completed" or m.round < rounds[m.owner])}
-    inside_done = tuple(f"{path}{separator}" for path in done for separator in "#/")
-    edits = {mark.path + EDIT for mark in reached}
-    seed: dict[str, Any] = {}
-    for key, value in history.journal.items():
-        path, _, name = key.partition("#")
-        if key.startswith(inside_done):
-            if name not in ("session", "usage"):
-                seed[key] = {**value, "reused": True} if key.endswith(CHECKPOINT) else value
-        elif key in edits or (path in rounds and _is_settled(name, rounds[path])):
-            seed[key] = value
-        elif key.startswith("#context:") and lineage:
-            seed[key] = {teller: text for teller, text in value.items() if teller.startswith(inside_done)}
-    return seed
+
+    def is_done(key: JournalKey) -> bool:
+        return not done.isdisjoint(accumulate(key.path.split("/"), lambda above, part: f"{above}/{part}"))
+
+    old, new = history.journal, Journal()
+    for key in old:
+        if is_done(key):
+            if key.name not in ("session", "usage"):
+                new.put(key, old.get(key))
+        elif key.path in rounds and _is_decided(key, rounds[key.path]):
+            new.put(key, old.get(key))
+        elif not key.path and key.name.startswith(CONTEXT_PREFIX) and lineage:
+            new.put(key, {teller: text for teller, text in old.get(key).items() if is_done(JournalKey(teller, ""))})
+    for turn in new.turns():
+        if turn.checkpoint:
+            turn.checkpoint = replace(turn.checkpoint, reused=True)
+    for mark in reached:
+        if edit := history.edit(mark.path):
+            new.at(mark.path).edit = edit
+    return new
 
 
-def _is_settled(name: str, last_round: int) -> bool:
-    if numbered := _ROUND.match(name):
-        return int(numbered[1]) <= last_round
-    return name == "definition" or bool(_REWRITTEN_INPUT.fullmatch(name))
+def _is_decided(key: JournalKey, last_round: int) -> bool:
+    if key.round is not None:
+        return key.round <= last_round
+    return key.name == "definition" or bool(_REWRITTEN_INPUT.fullmatch(key.name))

@@ -17,12 +17,13 @@ from agentpool.graphs.outline import Outline, outline_of
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import Message, as_text
-from agentpool.nodes.checkpoints import EDIT, EVERY_STEP, StepEdit
+from agentpool.nodes.checkpoints import EVERY_STEP
 from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import Run
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs.runner import Runner
 from agentpool.store import logs, runs, sessions
+from agentpool.store.journal import Journal, StepEdit
 from agentpool.store.logs import RunChanges
 
 RERUN_OF = "rerun_of"
@@ -98,8 +99,9 @@ class Debugger:
             _paused(current, path)
             if current.edit(path) != history.edit(path):
                 raise Conflict("The checkpoint was changed at the same time. Read it again.")
-            run, current.journal[path + EDIT] = current.run, edit
-            logs.write(connection, RunChanges(run.id, run.session_id, run.epoch, journal={path + EDIT: edit}))
+            run, written = current.run, Journal()
+            current.journal.at(path).edit = written.at(path).edit = edit
+            logs.write(connection, RunChanges(run.id, run.session_id, run.epoch, journal=written.rows))
             return current.checkpoint(path)
 
         return await self._database.sync(write)
@@ -123,11 +125,11 @@ class Debugger:
         self.check_breakpoints(caller, run.node, breakpoints)
         if (lineage := history.lineage(path)) is None:
             raise Conflict(f"{path} lies inside a delegation or a subgraph. Run the step around it again.")
-        if path and history.journal.get("#definition") != node.definition():
+        if path and history.journal.root.definition != node.definition():
             raise Conflict(f"The steps of {run.node} have been edited since. Leave out `path` to run all of it again.")
         journal = checkpoints.journal_before(history, lineage)
         if path and edit:
-            journal[path + EDIT] = edit
+            journal.at(path).edit = edit
         given = history.input if path else edit.get("input", history.input)
         options = _options_again(await self._database.read(runs.options_of, run.id), caller, run, node)
         fork, sent = await self._database.write(checkpoints.session_before, caller, run)
@@ -145,7 +147,7 @@ class Debugger:
             origin="debugger",
             metadata={RERUN_OF: run.id},
             breakpoints=tuple(breakpoints),
-            journal=journal,
+            journal=journal.rows,
         )
         try:
             return await self._runner.submit(request)

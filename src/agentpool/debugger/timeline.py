@@ -12,10 +12,10 @@ from sqlalchemy import Connection
 from agentpool.debugger.checkpoints import CheckpointHistory
 from agentpool.errors import Failure
 from agentpool.messages import Message, Reasoning, ToolCall, Usage
-from agentpool.nodes.checkpoints import CheckpointStatus, StoredCheckpoint
 from agentpool.records import Session
 from agentpool.requests import Caller
 from agentpool.store import sessions, transcripts
+from agentpool.store.journal import CheckpointStatus, StoredCheckpoint
 
 SpanStatus = Literal[CheckpointStatus, "rejected"]
 
@@ -61,10 +61,7 @@ class _Timeline:
         self._spans: dict[str, Span] = {}
         self._homes: dict[str, str | None] = {}
         """The span that each session's work lies under."""
-        journal = history.journal
-        self._paths = {
-            value: key.removesuffix("#session") for key, value in journal.items() if key.endswith("#session")
-        }
+        self._paths = {turn.session_id: turn.path for turn in history.journal.turns()}
 
     def add_session(
         self,
@@ -95,7 +92,7 @@ class _Timeline:
         for path in reversed(self._history.paths[1:]):
             mark, seen = marks[path], self._history.checkpoint(path)
             below = [span.usage for span in self._spans.values() if span.parent_id == path and span.usage]
-            stored = self._history.journal.get(f"{path}#usage")
+            stored = self._history.journal.at(path).usage
             called = self._spans.get(path)
             self._spans[path] = Span(
                 id=path,
@@ -107,7 +104,7 @@ class _Timeline:
                 input=seen.input,
                 output=seen.output,
                 error=seen.error,
-                usage=Usage(**stored) if stored else sum(below, Usage()),
+                usage=stored or sum(below, Usage()),
                 started_at=mark.started_at or mark.reached_at,
                 ended_at=mark.ended_at,
                 reused=mark.reused,
@@ -118,12 +115,13 @@ class _Timeline:
         history, node = self._history, child.node or ""
         path = self._paths.get(child.id, child.id)
         mark = history.marks.get(path, mark)
-        stored, failure = history.journal.get(f"{path}#usage"), history.journal.get(f"{path}#failure")
-        usage = self.add_session(child.id, node, path, child.created_at, Usage(**stored) if stored else None, mark)
+        journal = history.journal.at(path)
+        failure = journal.failure
+        usage = self.add_session(child.id, node, path, child.created_at, journal.usage, mark)
         messages = transcripts.load(self._connection, child.id)
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
         answer = last if last and last.status == "complete" and not last.calls else None
-        answered = answer or f"{path}#reply" in history.journal
+        answered = answer or journal.reply
         self._spans[path] = Span(
             id=path,
             parent_id=child.metadata.get("call_id") or above,
@@ -133,7 +131,7 @@ class _Timeline:
             status="failed" if failure else "completed" if answered else self._open(),
             input=history.shown(messages[0].text if messages else None, mark),
             output=history.shown(answer and answer.text, mark),
-            error=Failure(**failure) if failure else None,
+            error=failure,
             usage=usage,
             started_at=child.created_at,
             ended_at=messages[-1].created_at if messages and (failure or answered) else None,

@@ -1,9 +1,4 @@
-"""The part of a class agent that answers: a graph of its methods over a typed state.
-
-A graph whose steps share one state: each is given all of it, and answers with what it changes.
-
-What a class agent's step gets beside the state.
-"""
+"""The graph of a class agent: methods as steps, which share one typed state and answer with what they change."""
 
 from __future__ import annotations
 
@@ -28,29 +23,24 @@ from agentpool.graphs.compiler import CompiledPlan
 from agentpool.graphs.plan_run import PlanRun, Sources, StepJob
 from agentpool.messages import ChatMessage, Reply, as_json, as_text, parsed
 from agentpool.nodes.agent_folders import AgentFolder
-from agentpool.nodes.checkpoints import in_round
+from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.contract import mistakes
 from agentpool.nodes.node import AnyNode, MessageNode, Suspended, Turn
 from agentpool.nodes.plan import Plan, UserFunction, takes
+from agentpool.store.journal import in_round
 
 State = TypeVar("State")
 
 
-class StepContext:
+class StepContext(PythonAgentContext):
     """If a call needs an approval, the step is stopped. It later runs again, without repeating finished calls."""
 
     def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
-        self.caller = turn.run.caller
+        super().__init__(turn, agent_folder)
+        # A step has a child session and an input of its own, but its author means those of the agent's caller.
         self.session_id = turn.run.session.id
-        self.run_id = turn.run_id
-        self.shared_deps: Any = turn.run.host.shared_deps
         self.files = (turn.parent or turn).input.files
-        self.history = tuple(turn.conversation())
-        """What was said before this run's input, oldest first. Each message has a `role` and a `text`."""
-        self.prompts = agent_folder.prompts
-        self.config: Any = agent_folder.config
         self.is_waiting = False
-        self._turn = turn
         self._asked: Counter[str] = Counter()
 
     async def call(self, name: str, prompt: Any, *, with_history: bool = False) -> Any:

@@ -5,8 +5,6 @@
 
 The plan's own edges are followed in `route`. As pydantic-graph's edges, they could neither await a condition nor be
 journaled, and its joins would collect in the order of timing.
-
-Carrying out one job of a walk.
 """
 
 from __future__ import annotations
@@ -17,58 +15,64 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic_graph import GraphBuilder, StepContext
 from pydantic_graph.join import reduce_list_append
 
 from agentpool.errors import RunError
-from agentpool.graphs.plan_run import PlanRun, StepJob
-from agentpool.messages import ChatMessage, Reply
-from agentpool.nodes.checkpoints import StepVisit, edit_of
-from agentpool.nodes.node import AnyNode, Suspended, Turn
-from agentpool.nodes.plan import Plan
+from agentpool.graphs.plan_run import PlanRun, StepJob, joined, stop_reason_of
+from agentpool.messages import ChatMessage, Reply, TeamRun
+from agentpool.nodes.checkpoints import StepVisit
+from agentpool.nodes.node import AnyNode, Graph, Suspended, Team, Turn
+from agentpool.nodes.plan import Plan, describe_failures, team_reply
+
+ITEMS_AT_ONCE = 10
+
+CONTEXT_PREFIX = "context:"
+"""With a node's name, the journal entry for what `context` connections have told that node."""
 
 
-async def perform(walk: PlanRun, job: StepJob) -> Reply | None:
+async def perform(plan_run: PlanRun, job: StepJob) -> Reply | None:
     """The job's reply, or None if it waits for an answer: as an exception, that would cancel the jobs beside it.
 
     Raises:
         RunError: The job failed, and the plan stops at a failure.
     """
-    turn, step = walk.turn, job.step
+    turn, step = plan_run.turn, job.step
     if step.action == "context":
         _tell(turn, job)
     if step.action != "run":
         return ChatMessage(job.given.content, name=step.node)
-    inline = walk.plan.relay and not walk.replies
+    inline = plan_run.plan.relay and not plan_run.replies
     try:
-        return await _call(walk, job, inline=inline)
+        return await _call(plan_run, job, inline=inline)
     except Suspended:
         return None
     except RunError as error:
         if inline:
             raise
-        if walk.plan.on_error == "continue":
+        if plan_run.plan.on_error == "continue":
             return ChatMessage("", name=step.node, error=error.failure)
         raise RunError(f"In {turn.node.name}, {step.id} failed: {error}", error.failure.code) from error
 
 
-async def _call(walk: PlanRun, job: StepJob, *, inline: bool) -> Reply:
-    turn, step, node = walk.turn, job.step, walk.nodes[job.step.id]
+async def _call(plan_run: PlanRun, job: StepJob, *, inline: bool) -> Reply:
+    turn, step, node = plan_run.turn, job.step, plan_run.nodes[job.step.id]
 
     async def call(message: Reply) -> Reply:
         if inline:
             return await turn.call_inline(node, job.key)
         return await turn.call(node, message, job.key, with_history=True, time_limit=step.time_limit)
 
-    visit = StepVisit(turn, job.key, step.id, walk.round, inline=inline, stateful=walk.stateful)
+    visit = StepVisit(turn, job.key, step.id, plan_run.round, inline=inline, stateful=plan_run.stateful)
     try:
-        message = turn.input if inline else _input(walk, job)
+        message = turn.input if inline else _input(plan_run, job)
     except RunError as error:
-        if "input" not in edit_of(turn, job.key):
+        if "input" not in (turn.journal.child(job.key).edit or {}):
             return await visit.make(ChatMessage(None), partial(_fail, error))
-        message = walk.given(job)
-    return await (call(message) if turn.has_finished(job.key) else visit.make(message, call))
+        message = plan_run.given(job)
+    return await (call(message) if turn.journal.child(job.key).is_finished else visit.make(message, call))
 
 
 async def _fail(error: RunError, _: Reply) -> Reply:
@@ -76,19 +80,19 @@ async def _fail(error: RunError, _: Reply) -> Reply:
     raise error
 
 
-def _input(walk: PlanRun, job: StepJob) -> ChatMessage[Any]:
-    given = walk.given(job)
+def _input(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
+    given = plan_run.given(job)
     message = ChatMessage(given.content, files=given.files)
-    if walk.stateful:
+    if plan_run.stateful:
         return message
-    shared_prompt = walk.plan.shared_prompt
-    before: list[str] = list(_context(walk.turn, job.step.node).values())
+    shared_prompt = plan_run.plan.shared_prompt
+    before: list[str] = list(_context(plan_run.turn, job.step.node).values())
     if (template := job.step.prompt_template) is not None:
         from agentpool.graphs import templates
 
-        variables = walk.variables(given)
+        variables = plan_run.variables(given)
         variables |= {"prompt": variables["output"], "shared_prompt": shared_prompt or ""}
-        files = walk.turn.input.files if "input" in templates.variables_in(template) else ()
+        files = plan_run.turn.input.files if "input" in templates.variables_in(template) else ()
         message = ChatMessage(templates.render(template, variables), files=tuple(dict.fromkeys(files + message.files)))
     elif shared_prompt:
         before.insert(0, shared_prompt)
@@ -97,26 +101,20 @@ def _input(walk: PlanRun, job: StepJob) -> ChatMessage[Any]:
 
 def _context(turn: Turn, node: str) -> dict[str, str]:
     """What `context` connections have told a node in this run, by the path of the telling."""
-    return _root(turn).recall(f"context:{node}") or {}
+    return turn.run.journal.root.get(f"{CONTEXT_PREFIX}{node}") or {}
 
 
 def _tell(turn: Turn, job: StepJob) -> None:
-    told = {**_context(turn, job.step.node), f"{turn.path}/{job.key}": job.given.text}
-    _root(turn).remember(f"context:{job.step.node}", told)
+    told = {**_context(turn, job.step.node), turn.journal.child(job.key).path: job.given.text}
+    turn.run.journal.root.put(f"{CONTEXT_PREFIX}{job.step.node}", told)
 
-
-def _root(turn: Turn) -> Turn:
-    return _root(turn.parent) if turn.parent else turn
-
-
-ITEMS_AT_ONCE = 10
 
 _Outcome = tuple[StepJob, Reply | None]
 
 
 @dataclass(frozen=True, slots=True)
 class _Deps:
-    walk: PlanRun
+    plan_run: PlanRun
     seats: defaultdict[str, asyncio.Semaphore] = field(
         default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(ITEMS_AT_ONCE))
     )
@@ -150,24 +148,60 @@ class CompiledPlan:
         graph.add_edge(join, route)
         self._graph = graph.build()
 
-    async def run(self, turn: Turn, walk: PlanRun | None = None) -> PlanRun:
+    async def run(self, turn: Turn, plan_run: PlanRun | None = None) -> PlanRun:
         """Raises `RunError` or `Suspended`."""
-        walk = walk or PlanRun(self._plan, self._nodes, turn)
-        stop = await self._graph.run(deps=_Deps(walk), inputs=[], infer_name=False)
+        plan_run = plan_run or PlanRun(self._plan, self._nodes, turn)
+        stop = await self._graph.run(deps=_Deps(plan_run), inputs=[], infer_name=False)
         if stop.waiting:
             raise Suspended
-        return walk
+        return plan_run
 
 
 async def _route(ctx: StepContext[None, _Deps, list[_Outcome]]) -> list[StepJob] | _Stop:
-    walk = ctx.deps.walk
+    plan_run = ctx.deps.plan_run
     for job, reply in ctx.inputs:
         if reply is None:
             return _Stop(waiting=True)
-        walk.replies[job.key] = reply
-    return await walk.advance() or _Stop(waiting=False)
+        plan_run.replies[job.key] = reply
+    return await plan_run.advance() or _Stop(waiting=False)
 
 
 async def _work(ctx: StepContext[None, _Deps, StepJob]) -> _Outcome:
     async with ctx.deps.seats[ctx.inputs.step.id]:
-        return ctx.inputs, await perform(ctx.deps.walk, ctx.inputs)
+        return ctx.inputs, await perform(ctx.deps.plan_run, ctx.inputs)
+
+
+_compiled: WeakKeyDictionary[Graph, CompiledPlan] = WeakKeyDictionary()
+
+
+async def run_graph(turn: Turn, graph: Graph) -> Reply:
+    """The answer of a team or graph. Raises `RunError` or `Suspended`."""
+    if graph not in _compiled:
+        _compiled[graph] = CompiledPlan(graph.plan, graph.nodes)
+    plan_run = await _compiled[graph].run(turn)
+    return _team_answer(graph, plan_run) if isinstance(graph, Team) else _graph_answer(graph, plan_run)
+
+
+def _graph_answer(graph: Graph, plan_run: PlanRun) -> Reply:
+    if not plan_run.ended:
+        raise RunError(f"{graph.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
+    if (chosen := graph.plan.output) is not None:
+        if chosen not in plan_run.outputs:
+            raise RunError(f"{graph.name} ended without running {chosen}, its `output` step.", "misconfigured")
+        answer = plan_run.outputs[chosen]
+    elif len(plan_run.ended) == 1:
+        (answer,) = plan_run.ended.values()
+    else:
+        answer = joined(plan_run.ended)
+    return ChatMessage(answer.content, stop_reason=answer.stop_reason)
+
+
+def _team_answer(team: Team, plan_run: PlanRun) -> Reply:
+    messages = [plan_run.outputs[step.id] for step in team.plan.steps]
+    failures = [message.error for message in messages if message.error]
+    if len(failures) == len(messages):
+        details = " ".join(describe_failures(team.plan, messages))
+        raise RunError(f"Every member of {team.name} failed. {details}", failures[0].code)
+    answers = [message for message in messages if not message.error]
+    stop_reason = stop_reason_of(answers[-1:] if team.mode == "sequential" else answers)
+    return team_reply(team.plan, team.mode, TeamRun("", stop_reason=stop_reason, messages=()), messages)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentpool.graphs.compiler import CompiledPlan
@@ -14,16 +15,20 @@ def connection_plan_of(sender: AnyNode) -> tuple[Plan, dict[str, AnyNode]]:
     return connection_plan(sender, lambda node: node.connections, lambda node: node.name)
 
 
-async def relay(turn: Turn) -> Reply:
-    """Have the turn's node answer, and pass that answer along its connections."""
-    if _is_relaying(turn):
-        return await turn.call_inline(_Alone(turn.node), "alone")
+Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
+
+
+async def follow(turn: Turn, answer: Handler) -> Reply:
+    """Pass the answer of the turn's node along its connections. `answer` runs a node without following them."""
+    if _is_following(turn):
+        return await turn.call_inline(_WithoutConnections(turn.node, answer), "alone")
     plan, nodes = connection_plan_of(turn.node)
-    walk = await CompiledPlan(plan, {step_id: _Alone(node) for step_id, node in nodes.items()}).run(turn)
-    return next(iter(walk.replies.values()))
+    steps = {step_id: _WithoutConnections(node, answer) for step_id, node in nodes.items()}
+    plan_run = await CompiledPlan(plan, steps).run(turn)
+    return next(iter(plan_run.replies.values()))
 
 
-def _is_relaying(turn: Turn) -> bool:
+def _is_following(turn: Turn) -> bool:
     """Whether the node's own connections led to a team that holds it. Following them again would never end."""
     above = turn.parent
     while above and above.depth == turn.depth:
@@ -33,15 +38,16 @@ def _is_relaying(turn: Turn) -> bool:
     return False
 
 
-class _Alone(MessageNode[Any, Any]):
-    """A node without its connections, which the relay follows in its place."""
+class _WithoutConnections(MessageNode[Any, Any]):
+    """A node as a step of the connection plan, whose edges stand for the node's connections."""
 
-    def __init__(self, node: AnyNode) -> None:
+    def __init__(self, node: AnyNode, answer: Handler) -> None:
         super().__init__(node.name)
         self._node = node
+        self._answer = answer
 
     async def process(self, turn: Turn) -> Any:
-        return await self._node.process_checked(turn)
+        return await self._answer(self._node, turn)
 
     def restore(self, reply: Reply) -> ChatMessage[Any]:
         return self._node.restore(reply)

@@ -13,16 +13,13 @@ from dataclasses import dataclass
 from typing import Any, cast
 from urllib.parse import quote
 
-from pydantic import ValidationError
-
 from agentpool.errors import RunError
 from agentpool.graphs.conditions import ConditionInputs, holds
 from agentpool.manifest import END, START
 from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parsed
-from agentpool.nodes.checkpoints import edit_of, in_round, note_state
-from agentpool.nodes.contract import mistakes
-from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.node import AnyNode, Turn, restore_output
 from agentpool.nodes.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
+from agentpool.store.journal import in_round
 
 Sources = tuple[str, ...]
 
@@ -89,9 +86,9 @@ class PlanRun:
             await self._move_on(self._record_round())
         for visit in self._due:
             for job in visit.jobs:
-                self._change(edit_of(self.turn, job.key).get("state", {}))
+                self._change((self.turn.journal.child(job.key).edit or {}).get("state", {}))
         if self._due:
-            note_state(self.turn, self.round, self.state)
+            self.turn.journal.record_state_before(self.round, as_json(self.state))
         return [job for visit in self._due for job in visit.jobs]
 
     @property
@@ -110,7 +107,7 @@ class PlanRun:
         for step_id, content in changes.items():
             old = self.outputs[step_id]
             new = ChatMessage(content, name=old.name, files=old.files, session_id=old.session_id, usage=old.usage)
-            self.outputs[step_id] = restored(self.plan, self.nodes[step_id], step_id, new)
+            self.outputs[step_id] = restore_output(self.plan, self.nodes[step_id], step_id, new)
             self._edits.append((old, self.outputs[step_id]))
             for held in (self.ended, *self._joins.values()):
                 held.update({source: self._edited(reply) for source, reply in held.items()})
@@ -240,16 +237,6 @@ class PlanRun:
 def joined(replies: Mapping[str, Reply]) -> Reply:
     contents = {source: reply.content for source, reply in replies.items()}
     return _Joined(contents, stop_reason=stop_reason_of(replies.values()), parts=replies)
-
-
-def restored(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Reply:
-    """A step's output that was written by hand, with its Python type. Raises `RunError` if it does not fit."""
-    if any(edge.map and step_id in edge.targets for edge in plan.edges):
-        return output
-    try:
-        return node.restore(output)
-    except ValidationError as error:
-        raise RunError(f"That does not fit the output of {step_id}. {mistakes(error)}", "invalid_input") from None
 
 
 def stop_reason_of(parts: Iterable[Reply]) -> StopReason:

@@ -1,14 +1,14 @@
-"""What a tool gets in `RunContext.deps`."""
+"""The contexts that the user's code is given: tools, middleware, functions and the steps of class agents."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, as_json
+from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.node import Turn
 from agentpool.requests import Caller
 from agentpool.tools.resources import ResourceSource
@@ -18,6 +18,22 @@ EVERYONE = "*"
 
 running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
 """The id of the tool call that is being carried out, and a counter of its delegations."""
+
+
+class BaseContext:
+    """Who is calling, and in which session and run."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.caller: Caller = turn.run.caller
+        self.shared_deps: Any = turn.run.host.shared_deps
+        self.session_id = turn.session_id
+        self.run_id = turn.run_id
+        self._turn = turn
+
+    @property
+    def state(self) -> Any:
+        """A copy of the JSON that the session shares with its clients."""
+        return as_json(self._turn.run.state)
 
 
 class DelegationService:
@@ -55,38 +71,38 @@ class DelegationService:
         return await turn.call(node, ChatMessage(prompt), key, with_history=with_history, call_id=call_id)
 
 
-class AgentContext:
+class AgentContext(BaseContext):
     """Give a tool a first parameter `ctx: RunContext[AgentContext]` to find this in `ctx.deps`."""
 
     def __init__(self, turn: Turn, delegation: DelegationService) -> None:
-        self.caller: Caller = turn.run.caller
-        self.shared_deps: Any = turn.run.host.shared_deps
-        self.session_id = turn.session_id
-        self.run_id = turn.run_id
+        super().__init__(turn)
         self.delegation = delegation
         self.resources: ResourceSource = turn.node.resources
-        self._turn = turn
-
-    @property
-    def state(self) -> Any:
-        """A copy of the JSON that the session shares with its clients."""
-        return as_json(self._turn.run.state)
 
     async def set_state(self, state: Any) -> None:
         """Replace the shared state, and tell clients."""
         self._turn.set_state(state)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MiddlewareContext:
+class MiddlewareContext(BaseContext):
     """A hook's second argument."""
 
-    node: str
-    caller: Caller
-    session_id: str
-    run_id: str
-    shared_deps: Any
-    input: ChatMessage[Any]
-    """The node's input, as it reached this layer."""
-    earlier: bool = False
-    """`before` is given not the input, but an earlier message of the user's that came with it as history."""
+    def __init__(self, turn: Turn, node: str, *, earlier: bool = False) -> None:
+        super().__init__(turn)
+        self.node = node
+        self.input: ChatMessage[Any] = turn.input
+        """The node's input, as it reached this layer."""
+        self.earlier = earlier
+        """True if `before` is given an earlier message from the request's history, and not the input."""
+
+
+class PythonAgentContext(BaseContext):
+    """What functions and the steps of class agents share: the conversation, and their agent's folder."""
+
+    def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
+        super().__init__(turn)
+        self.files = turn.input.files
+        self.history = tuple(turn.conversation())
+        """The messages before this input, oldest first. Each has a `role` and a `text`."""
+        self.prompts = agent_folder.prompts
+        self.config: Any = agent_folder.config

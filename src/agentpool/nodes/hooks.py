@@ -1,7 +1,4 @@
-"""What middleware is made of. `layers` applies it.
-
-Tells the user's functions what happened. They run beside the runs, which they can neither slow nor fail.
-"""
+"""The user's code around runs: middleware, which may change a turn, and listeners, which are only told of it."""
 
 from __future__ import annotations
 
@@ -11,15 +8,11 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.messages import Reply, ToolResult, Usage
-from agentpool.nodes.contexts import MiddlewareContext
 from agentpool.requests import Caller
-
-if TYPE_CHECKING:
-    from agentpool.nodes.node import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +26,8 @@ class Refused(RunError):
         super().__init__(reason, "refused")
 
 
-Hook = Callable[[Any, MiddlewareContext], Any]
+Hook = Callable[[Any, Any], Any]
+"""Takes a message or an error, and a `MiddlewareContext`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +70,7 @@ CLOSING_TIME = 5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Notice:
+    topic: ClassVar[Topic]
     node: str
     caller: Caller
     session_id: str
@@ -85,11 +80,13 @@ class Notice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunCompletedNotice(Notice):
+    topic = "run_completed"
     reply: Reply
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolExecutedNotice(Notice):
+    topic = "tool_executed"
     tool: str
     arguments: dict[str, Any]
     result: ToolResult
@@ -97,10 +94,13 @@ class ToolExecutedNotice(Notice):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TokensUsedNotice(Notice):
+    topic = "tokens_used"
     usage: Usage
 
 
 class Listeners:
+    """Listeners run beside the runs, so they can neither slow nor fail one."""
+
     def __init__(self) -> None:
         self._inboxes: dict[Topic, list[_Inbox]] = {}
 
@@ -113,21 +113,9 @@ class Listeners:
             raise InvalidRequest(f"A listener's topic is one of {', '.join(get_args(Topic))}, not {topic!r}.")
         self._inboxes.setdefault(topic, []).append(_Inbox(topic, listener))
 
-    def run_completed(self, turn: Turn, reply: Reply) -> None:
-        for inbox in self._inboxes.get("run_completed", ()):
-            inbox.put(RunCompletedNotice(reply=reply, **_about(turn)))
-
-    def tool_executed(self, turn: Turn, result: ToolResult) -> None:
-        if result.outcome == "rejected":
-            return
-        calls = (call for message in reversed(turn.transcript.messages) for call in message.calls)
-        arguments = next((call.arguments for call in calls if call.id == result.call_id), dict[str, Any]())
-        for inbox in self._inboxes.get("tool_executed", ()):
-            inbox.put(ToolExecutedNotice(tool=result.name, arguments=arguments, result=result, **_about(turn)))
-
-    def tokens_used(self, turn: Turn, usage: Usage) -> None:
-        for inbox in self._inboxes.get("tokens_used", ()):
-            inbox.put(TokensUsedNotice(usage=usage, **_about(turn)))
+    def publish(self, notice: Notice) -> None:
+        for inbox in self._inboxes.get(notice.topic, ()):
+            inbox.put(notice)
 
     async def aclose(self) -> None:
         """Give the listeners a little time for what they have yet to hear."""
@@ -162,7 +150,3 @@ class _Inbox:
                 await self._listener(self._backlog.popleft())
             except RunError as error:
                 logger.warning("A listener for %s failed: %s", self._topic, error)
-
-
-def _about(turn: Turn) -> dict[str, Any]:
-    return {"node": turn.node.name, "caller": turn.run.caller, "session_id": turn.run.session.id, "run_id": turn.run_id}

@@ -1,21 +1,7 @@
-"""The one abstraction: something with a name that answers a message.
+"""`MessageNode`, and the three things that a node is given: its pool's `HostContext`, the `ActiveRun` and its `Turn`.
 
-What a node does unasked. A network daemon reads it from the nodes of its current registry.
-
-All that a node may know of the pool that it lives in.
-
-A run while this process works on it.
-
-One node's work within a run.
-
-A run is a tree of turns. It resumes by replay: the root node starts again from the top, and each call that had
-finished gives its answer from the journal. So whatever a node does between calls must follow from their answers.
-
-The node that runs a plan.
-
-A graph in one of two fixed shapes, whose answer keeps what each member said.
-
-Waiting for what a run says next.
+Their types refer to each other, so they share a module. Teams and graphs are here as data, because `|` and `&` make
+them; `agentpool.graphs` runs them.
 """
 
 from __future__ import annotations
@@ -23,16 +9,16 @@ from __future__ import annotations
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, get_args
+from typing import Any, Generic, Protocol, TypeVar, get_args
 
 import anyio
+from pydantic import ValidationError
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import RunLog
@@ -42,21 +28,15 @@ from agentpool.errors import Failure, InvalidRequest, RunError, Unavailable
 from agentpool.events import (
     Ending,
     Event,
-    Progress,
     RunCancelled,
     RunCompleted,
     RunFailed,
     RunWaiting,
-    SpawnSessionEnd,
-    SpawnSessionStart,
     StateChanged,
 )
-from agentpool.graphs.compiler import CompiledPlan
-from agentpool.graphs.plan_run import PlanRun, joined, restored, stop_reason_of
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, AnswerNeeded, Interrupt, InterruptKind, grant_of
-from agentpool.manifest import END, Manifest, redact
-from agentpool.manifest.triggers import AlertConfig, TriggerConfig
+from agentpool.manifest import Manifest, redact
 from agentpool.messages import (
     ChatMessage,
     File,
@@ -66,6 +46,7 @@ from agentpool.messages import (
     TeamRun,
     Text,
     ToolCall,
+    ToolResult,
     Usage,
     as_json,
     as_text,
@@ -73,36 +54,32 @@ from agentpool.messages import (
     since_summary,
 )
 from agentpool.models.variants import ModelVariants
-from agentpool.nodes.contract import NodeContract
+from agentpool.nodes.contract import NodeContract, mistakes
 from agentpool.nodes.fingerprints import fingerprint
-from agentpool.nodes.hooks import Listeners, Middleware
-from agentpool.nodes.plan import ConnectionType, Plan, Step, TeamMode, UserFunction, team_plan
+from agentpool.nodes.hooks import Listeners, Middleware, Notice, TokensUsedNotice, ToolExecutedNotice
+from agentpool.nodes.plan import (
+    ConditionSource,
+    Connection,
+    ConnectionType,
+    Plan,
+    Step,
+    TeamMode,
+    UserFunction,
+    as_condition,
+    team_plan,
+    team_reply,
+)
 from agentpool.nodes.prompt_versions import PromptVersions
-from agentpool.nodes.registries import StoredAgentRegistry, VisibleNodes
+from agentpool.nodes.registries import AutomationSettings, StoredAgentRegistry, VisibleNodes
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import Observer
 from agentpool.records import Cursor, EventRecord, Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.runs.outcomes import REPLY, as_reply, as_run_error
-from agentpool.store import sessions, transcripts
 from agentpool.store.database import Database
+from agentpool.store.journal import Journal, JournalKey, TurnJournal
 from agentpool.tools.mcp import McpServers
 from agentpool.tools.policy import reaches
 from agentpool.tools.resources import CombinedResources, ResourceSource
-
-if TYPE_CHECKING:
-    from agentpool.nodes.plan import ConditionSource, Connection
-
-
-@dataclass(frozen=True, slots=True)
-class AutomationSettings:
-    triggers: tuple[TriggerConfig, ...] = ()
-    alerts: tuple[AlertConfig, ...] = ()
-    caller: Caller | None = None
-    """Whom its triggers run as. None is the manifest's owner, whose webhook URLs alone are not screened."""
-
-    def __bool__(self) -> bool:
-        return bool(self.triggers or self.alerts)
 
 
 class RunService(Protocol):
@@ -132,6 +109,8 @@ route_caller: ContextVar[Caller | None] = ContextVar("route_caller", default=Non
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HostContext:
+    """What a node may use of its pool. A reload makes a new one."""
+
     registry: Mapping[str, AnyNode]
     manifest: Manifest
     models: ModelVariants
@@ -145,7 +124,7 @@ class HostContext:
     middleware: tuple[Middleware, ...] = ()
     """Around each run, outermost first."""
     listeners: Listeners = field(default_factory=Listeners)
-    stored: StoredAgentRegistry = field(default_factory=StoredAgentRegistry)
+    stored: StoredAgentRegistry[AnyNode] = field(default_factory=StoredAgentRegistry["AnyNode"])
     catalogue_node: AnyNode | None = None
     """Holds the catalogue's own tools."""
 
@@ -154,7 +133,7 @@ class HostContext:
         """Whom a call of the Python API acts for."""
         return route_caller.get() or self.local_caller
 
-    def nodes_for(self, caller: Caller) -> VisibleNodes:
+    def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
         """The only place that decides which nodes a caller sees and may run."""
         nodes, allowed = self.registry, caller.agents
         if self.stored.workspaces:
@@ -165,8 +144,8 @@ class HostContext:
 
     def node(self, workspace: str, name: str) -> AnyNode | None:
         """What a name means in a workspace, for work that has already been allowed."""
-        shelved = self.stored.find(workspace, name)
-        return shelved.node if shelved else self.registry.get(name)
+        stored = self.stored.find(workspace, name)
+        return stored.node if stored else self.registry.get(name)
 
     def models_for(self, caller: Caller) -> tuple[str, ...]:
         """The variants that a caller may choose, for a run or for a stored agent."""
@@ -299,8 +278,6 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         Raises:
             InvalidRequest: The pool has started, or an argument makes no sense.
         """
-        from agentpool.nodes.plan import Connection, UserFunction, as_condition
-
         if self._sealed:
             raise InvalidRequest(f"Connections can be added to {self.name!r} only before its pool starts.")
         if connection_type not in get_args(ConnectionType):
@@ -321,47 +298,17 @@ class MessageNode(ABC, Generic[TIn, TOut]):
 
     def __or__(self, other: Member) -> Team:
         """A team in which `other` gets this node's answer."""
-        return _combine("sequential", self, other)
+        return combine("sequential", self, other)
 
     def __ror__(self, other: Member) -> Team:
-        return _combine("sequential", other, self)
+        return combine("sequential", other, self)
 
     def __and__(self, other: Member) -> Team:
         """A team in which both answer at once."""
-        return _combine("parallel", self, other)
+        return combine("parallel", self, other)
 
     def __rand__(self, other: Member) -> Team:
-        return _combine("parallel", other, self)
-
-    async def respond(self, turn: Turn) -> TOut | ChatMessage[TOut]:
-        """What a turn calls: `process`, and then the node's connections.
-
-        Raises:
-            RunError: Also if the turn began under another definition, as replaying it could then go astray.
-        """
-        definition, recorded = self.definition(), turn.recall("definition")
-        if definition != recorded:
-            if recorded or turn.transcript.own:
-                message = f"{self.name} was edited while this run was paused, so the run cannot go on. Start a new one."
-                raise RunError(message, "misconfigured")
-            turn.remember("definition", definition)
-        if not self.connections:
-            return await self.process_checked(turn)
-        from agentpool.graphs.connections import relay
-
-        return await relay(turn)
-
-    async def process_checked(self, turn: Turn) -> TOut | ChatMessage[TOut]:
-        """`process`, held to the node's contract, inside its middleware."""
-        if not self.middleware:
-            return await self._process_by_contract(turn)
-        from agentpool.runs.middleware import apply
-
-        return await apply(self.middleware, "middleware", self, turn, self._process_by_contract)
-
-    async def _process_by_contract(self, turn: Turn) -> TOut | ChatMessage[TOut]:
-        turn.input = replace(turn.input, content=self.contract.read_request(self.name, turn.input.content))
-        return self.contract.read_response(self.name, await self.process(turn))
+        return combine("parallel", other, self)
 
     async def run(self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = ()) -> ChatMessage[TOut]:
         """Answer a prompt, in the session with this id or alias, or else in a new one.
@@ -419,44 +366,39 @@ Member = AnyNode | Callable[[Any], Any]
 """A node, or a sync or async function of one value."""
 
 
-def with_parts(nodes: Iterable[AnyNode]) -> list[AnyNode]:
-    """The nodes, and all that they hold or are connected to, each once."""
-    found = list(dict.fromkeys(nodes))
-    for node in found:
-        parts = dict.fromkeys([*node.members, *(connection.target for connection in node.connections)])
-        found += [part for part in parts if part not in found]
-    return found
+class Pipeline(Protocol):
+    """Runs the nodes that a turn calls. `Turn` documents the methods, and `agentpool.runs.pipeline` implements them."""
 
+    async def call(
+        self,
+        turn: Turn,
+        node: AnyNode,
+        message: ChatMessage[Any],
+        key: str,
+        *,
+        with_history: bool,
+        call_id: str | None,
+        time_limit: float | None,
+    ) -> ChatMessage[Any]: ...
 
-def _combine(mode: Literal["sequential", "parallel"], first: Member, second: Member) -> Team:
-    return combine(mode, first, second)
+    async def call_inline(self, turn: Turn, node: AnyNode, key: str) -> ChatMessage[Any]: ...
 
+    async def step(self, turn: Turn, name: str, member: Member, value: Any) -> Any: ...
 
-def reply_of(last: Event | None) -> Reply:
-    """The answer in the event on which a run stopped, or the error that stands for it."""
-    match last:
-        case RunCompleted(reply=reply):
-            return reply
-        case RunWaiting(run_id=run_id, interrupts=interrupts):
-            raise AnswerNeeded(run_id, interrupts)
-        case RunFailed(error=error):
-            raise RunError(error.message, error.code)
-        case RunCancelled():
-            raise RunError("The run was cancelled.", "cancelled")
-        case _:
-            raise RunError("The run's events stopped before its ending.")
+    async def run_graph(self, turn: Turn, graph: Graph) -> Reply: ...
 
 
 @dataclass(slots=True, kw_only=True)
 class ActiveRun:
-    """What all the turns of a run share."""
+    """A run while this process works on it. All its turns share this."""
 
     host: HostContext
     log: RunLog
     caller: Caller
     session: Session
     state: Any
-    journal: dict[str, Any]
+    pipeline: Pipeline
+    journal: Journal
     answers: dict[str, Answer]
     on_usage: Callable[[Usage], None]
     toolsets: Sequence[AbstractToolset[Any]] = ()
@@ -468,35 +410,19 @@ class ActiveRun:
     async def folder(self) -> SessionFolder:
         return await self.host.folder(self.caller, self.session.cwd)
 
-    def record(self, key: str, value: Any) -> None:
-        """Put JSON into the journal, for this stretch of work and in the store."""
-        self.journal[key] = self.log.changes.journal[key] = value
-
 
 class Suspended(Exception):
     """A turn cannot go on until its questions are answered. Let the turns beside it finish, then raise it on."""
 
 
-@contextmanager
-def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Generator[None]:
-    """Tell `report` how the work inside came to a stop."""
-    status: Progress = "cancelled"
-    failure = None
-    try:
-        yield
-        status = "completed"
-    except Suspended:
-        status = "waiting"
-        raise
-    except RunError as error:
-        status, failure = "failed", error.failure
-        raise
-    finally:
-        report(status, failure)
-
-
 @dataclass(slots=True, kw_only=True)
 class Turn:
+    """One node's work within a run.
+
+    After an approval or a crash the node is called again from the top, and each `call` that had finished gives its
+    recorded answer. So what a node does between calls must follow from their answers.
+    """
+
     run: ActiveRun
     node: AnyNode
     input: ChatMessage[Any]
@@ -520,20 +446,25 @@ class Turn:
     def session_id(self) -> str:
         return self.transcript.session_id
 
+    @property
+    def journal(self) -> TurnJournal:
+        return self.run.journal.at(self.path)
+
     def emit(self, event: Event) -> None:
         self.run.log.emit(event)
 
     def recall(self, key: str) -> Any:
         """What `remember` stored under this key, or None."""
-        return self.run.journal.get(f"{self.path}#{key}")
+        return self.journal.get(key)
 
     def remember(self, key: str, value: Any) -> None:
         """Keep a value, as JSON, for when this turn is replayed."""
-        self.run.record(f"{self.path}#{key}", as_json(value))
+        self.journal.put(key, as_json(value))
 
     def add_usage(self, usage: Usage) -> None:
-        self.run.host.listeners.tokens_used(self, usage)
         self.run.host.observer.metrics.count_usage(self.node.name, usage)
+        if "tokens_used" in self.run.host.listeners:
+            self.announce(TokensUsedNotice, usage=usage)
         self._add_up(usage)
 
     @property
@@ -547,11 +478,23 @@ class Turn:
         if known_cost and self.usage.cost is None:
             self.remember("known_cost", known_cost)
         if self.parent:
-            self.remember("usage", self.usage)
+            self.journal.usage = self.usage
             self.parent._add_up(usage)
         else:
             self.run.log.changes.run["usage"] = self.usage
             self.run.on_usage(self.known_usage)
+
+    def announce(self, notice: type[Notice], **details: Any) -> None:
+        """Tell the pool's listeners what has happened in this turn."""
+        run = self.run
+        about = {"node": self.node.name, "session_id": run.session.id, "run_id": self.run_id}
+        run.host.listeners.publish(notice(caller=run.caller, **about, **details))
+
+    def announce_tool_result(self, result: ToolResult) -> None:
+        if result.outcome != "rejected":
+            calls = (call for message in reversed(self.transcript.messages) for call in message.calls)
+            arguments = next((call.arguments for call in calls if call.id == result.call_id), dict[str, Any]())
+            self.announce(ToolExecutedNotice, tool=result.name, arguments=arguments, result=result)
 
     def set_state(self, state: Any) -> None:
         """Replace the state that the session shares with its clients."""
@@ -560,7 +503,7 @@ class Turn:
 
     def answer(self, key: str) -> Answer | None:
         """The stored answer to what this turn asked under `key`."""
-        return self.run.answers.get(f"{self.path}#{key}")
+        return self.run.answers.get(str(JournalKey(self.path, key)))
 
     def ask(
         self,
@@ -579,7 +522,7 @@ class Turn:
         grants = self.run.session.grants
         if call and kind == "approval" and grant_of(self.node.name, call.name, approver_role) in grants:
             return Answer(approved=True)
-        key = f"{self.path}#{key}"
+        key = str(JournalKey(self.path, key))
         self.run.asked[key] = Interrupt(
             id=new_id("int"),
             kind=kind,
@@ -600,44 +543,8 @@ class Turn:
 
     def drop_questions(self) -> None:
         """Forget what this turn and those below it have asked, since no one is left to use the answers."""
-        for key in [key for key in self.run.asked if key.startswith((f"{self.path}#", f"{self.path}/"))]:
+        for key in [key for key in self.run.asked if JournalKey.parse(key).is_within(self.path)]:
             del self.run.asked[key]
-
-    async def perform(self) -> Reply:
-        """Have the node answer, and see that its answer is said and stored.
-
-        Raises:
-            RunError: For every kind of failure.
-            Suspended: The turn waits for answers.
-        """
-        if "tool_executed" in (listeners := self.run.host.listeners):
-            self.transcript.on_result = partial(listeners.tool_executed, self)
-        try:
-            output = await self._respond()
-        except Suspended:
-            self.transcript.finish_message()
-            raise
-        except asyncio.CancelledError:
-            self.transcript.finish_message(status="cancelled")
-            raise
-        except Exception as error:
-            self.transcript.finish_message(status="failed")
-            raise as_run_error(self.run.host, self.node, error) from error
-        reply = as_reply(output)
-        self.transcript.finish_message()
-        said = "".join(message.text for message in self.transcript.own)
-        if not (reply.client_calls or self.transcript.answered or reply.text == said):
-            self.transcript.add_text(reply.text)
-            self.transcript.finish_message()
-        return replace(reply, name=self.node.name, session_id=self.session_id, run_id=self.run_id, usage=self.usage)
-
-    async def _respond(self) -> Any:
-        layers = self.run.host.middleware
-        if not layers or self.parent or self.node.kind == "compaction":
-            return await self.node.respond(self)
-        from agentpool.runs.middleware import apply  # which is built on this module
-
-        return await apply(layers, "pool_middleware", self.node, self, self.node.respond)
 
     async def call(
         self,
@@ -652,74 +559,23 @@ class Turn:
         """Run a member or subagent in a child session, once however often this turn is replayed.
 
         `key` tells it from this turn's other calls. `with_history` shows it the conversation so far. `call_id`
-        is the tool call that delegates, if one does. Raises as `perform` does.
+        is the tool call that delegates, if one does.
+
+        Raises:
+            RunError: The node failed.
+            Suspended: The node waits for answers.
         """
-        path = f"{self.path}/{key}"
-        if (reply := self._outcome(path)) is not None:
-            return node.restore(reply)
-        known_id: str | None = self.run.journal.get(f"{path}#session")
-        stored = await self.run.host.storage.read(transcripts.load, known_id) if known_id else []
-        session_id = known_id or self._new_session(node, call_id)
-        history = self.conversation() if with_history else []
-        transcript = Transcript(self.run.log, session_id, node.name, [*history, *stored])
-        transcript.muted = self.transcript.muted
-        depth = self.depth + (call_id is not None)
-        child = Turn(run=self.run, node=node, input=message, transcript=transcript, path=path, parent=self, depth=depth)
-        if not known_id:
-            child.remember("session", session_id)
-            transcript.append(replace(Message.user(message.text, *message.files), run_id=self.run_id))
-        self.emit(SpawnSessionStart(self.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
-        end = partial(SpawnSessionEnd, self.session_id, session_id, node.name)
-        with reporting_status(lambda status, failure: self.emit(end(status, failure))):
-            return await child._perform_once(time_limit)
+        return await self.run.pipeline.call(
+            self, node, message, key, with_history=with_history, call_id=call_id, time_limit=time_limit
+        )
 
     async def step(self, name: str, member: Member, value: Any) -> Any:
         """What a node or function makes of a value, as a step with events, a breakpoint and a checkpoint."""
-        from agentpool.nodes.checkpoints import own_step  # which is built on this module
-
-        return await own_step(self, name, member, value)
+        return await self.run.pipeline.step(self, name, member, value)
 
     async def call_inline(self, node: AnyNode, key: str) -> ChatMessage[Any]:
         """Like `call`, but the node answers this turn's input in this turn's session. At most once in a turn."""
-        path = f"{self.path}/{key}"
-        if (reply := self._outcome(path)) is not None:
-            return node.restore(reply)
-        return await replace(self, node=node, path=path, parent=self)._perform_once(None)
-
-    def has_finished(self, key: str) -> bool:
-        """Whether the call with this key would give its answer, or its failure, from the journal."""
-        return any(f"{self.path}/{key}#{outcome}" in self.run.journal for outcome in ("reply", "failure"))
-
-    def _outcome(self, path: str) -> Reply | None:
-        if failure := self.run.journal.get(f"{path}#failure"):
-            raise RunError(**failure)
-        reply = self.run.journal.get(f"{path}#reply")
-        return REPLY.validate_python(reply) if reply else None
-
-    async def _perform_once(self, time_limit: float | None) -> ChatMessage[Any]:
-        self.usage = Usage(**stored) if (stored := self.recall("usage")) else Usage()
-        try:
-            try:
-                async with asyncio.timeout(time_limit):
-                    with self.run.host.observer.member(self.node.name, self.session_id):
-                        reply = await self.perform()
-            except TimeoutError:
-                raise RunError(f"{self.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
-        except (RunError, asyncio.CancelledError) as error:
-            self.drop_questions()
-            if isinstance(error, RunError):
-                self.remember("failure", error.failure)
-            raise
-        self.remember("reply", REPLY.dump_python(reply, mode="json"))
-        return self.node.restore(reply)
-
-    def _new_session(self, node: AnyNode, call_id: str | None) -> str:
-        root, cause = self.run.session, {"run_id": self.run_id, "call_id": call_id}
-        child = sessions.new(
-            root.workspace, root.user, parent_id=self.session_id, node=node.name, cwd=root.cwd, metadata=cause
-        )
-        self.run.log.changes.children.append(child)
-        return child.id
+        return await self.run.pipeline.call_inline(self, node, key)
 
     def around_input(self) -> tuple[list[Message], list[Message]]:
         """The messages before this turn's input, and those from it on. One that is tried again is an earlier run's."""
@@ -760,6 +616,8 @@ def as_node(member: Member) -> AnyNode:
 
 
 class Graph(MessageNode[Any, Any]):
+    """A plan, with the node for each of its steps."""
+
     kind = "graph"
 
     def __init__(
@@ -774,7 +632,7 @@ class Graph(MessageNode[Any, Any]):
         """`nodes` holds the node of each step, by the step's id."""
         super().__init__(name, description=description, display_name=display_name)
         self._plan = plan
-        self._nodes = nodes
+        self.nodes = nodes
 
     @property
     def plan(self) -> Plan:
@@ -782,48 +640,37 @@ class Graph(MessageNode[Any, Any]):
 
     @property
     def members(self) -> Sequence[AnyNode]:
-        return tuple(self._nodes.values())
+        return tuple(self.nodes.values())
 
     @property
     def output_schema(self) -> dict[str, Any] | None:
-        """That of the step whose answer, unchanged, is always the graph's."""
-        plan = self._plan
-        endings = {(edge.sources, edge.transform is None) for edge in plan.edges if END in edge.targets}
-        for step_id, node in self._nodes.items():
-            answers = step_id == plan.output if plan.output else endings == {((step_id,), True)}
-            if answers and not any(edge.map and step_id in edge.targets for edge in plan.edges):
-                return node.output_schema
-        return None
+        step_id = self._plan.answering_step()
+        return None if step_id is None else self.nodes[step_id].output_schema
 
     def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-        for step_id in changes.keys() & self._nodes.keys():
-            restored(self._plan, self._nodes[step_id], step_id, ChatMessage(changes[step_id]))
+        for step_id in changes.keys() & self.nodes.keys():
+            restore_output(self._plan, self.nodes[step_id], step_id, ChatMessage(changes[step_id]))
 
     async def process(self, turn: Turn) -> Reply:
         if turn.options.output_schema is not None and self.output_schema is None:
             advice = "Give the agent that answers last an output_type."
             raise RunError(f"The {self.kind} {self.name} cannot answer in a requested shape. {advice}", "invalid_input")
-        return self._conclude(await self._program.run(turn))
+        return await turn.run.pipeline.run_graph(turn, self)
 
-    @cached_property
-    def _program(self) -> CompiledPlan:
-        return CompiledPlan(self._plan, self._nodes)
 
-    def _conclude(self, walk: PlanRun) -> Reply:
-        if not walk.ended:
-            raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
-        if (chosen := self._plan.output) is not None:
-            if chosen not in walk.outputs:
-                raise RunError(f"{self.name} ended without running {chosen}, its `output` step.", "misconfigured")
-            answer = walk.outputs[chosen]
-        elif len(walk.ended) == 1:
-            (answer,) = walk.ended.values()
-        else:
-            answer = joined(walk.ended)
-        return ChatMessage(answer.content, stop_reason=answer.stop_reason)
+def restore_output(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Reply:
+    """A step's output that was written by hand, with its Python type. Raises `RunError` if it does not fit."""
+    if plan.is_mapped(step_id):
+        return output
+    try:
+        return node.restore(output)
+    except ValidationError as error:
+        raise RunError(f"That does not fit the output of {step_id}. {mistakes(error)}", "invalid_input") from None
 
 
 class Team(Graph):
+    """A graph whose members run in sequence or in parallel. Its answer keeps what each member said."""
+
     kind = "team"
 
     def __init__(
@@ -848,33 +695,8 @@ class Team(Graph):
         if not isinstance(reply, TeamRun) or len(reply.messages) != len(self.members):  # from before an edit
             return reply
         pairs = zip(self.members, reply.messages, strict=True)
-        return self._team_run(reply, [said if said.error else member.restore(said) for member, said in pairs])
-
-    def _conclude(self, walk: PlanRun) -> Reply:
-        messages = [walk.outputs[step.id] for step in self.plan.steps]
-        failures = [message.error for message in messages if message.error]
-        if len(failures) == len(messages):
-            raise RunError(
-                f"Every member of {self.name} failed. {' '.join(self._failures(messages))}", failures[0].code
-            )
-        answers = [message for message in messages if not message.error]
-        stop_reason = stop_reason_of(answers[-1:] if self.mode == "sequential" else answers)
-        return self._team_run(TeamRun("", stop_reason=stop_reason, messages=()), messages)
-
-    def _team_run(self, reply: TeamRun, messages: Sequence[Reply]) -> TeamRun:
-        return replace(reply, content=self._content(messages), messages=tuple(messages))
-
-    def _content(self, messages: Sequence[Reply]) -> Any:
-        if self.mode == "parallel":
-            texts = [f"Failed: {message.error.message}" if message.error else message.text for message in messages]
-            return "\n\n".join(f"## {step.id}\n\n{text}" for step, text in zip(self.plan.steps, texts, strict=True))
-        last = next(message for message in reversed(messages) if not message.error)
-        failures = self._failures(messages)
-        return "\n\n".join([last.text, *failures]) if failures else last.content
-
-    def _failures(self, messages: Sequence[Reply]) -> list[str]:
-        pairs = zip(self.plan.steps, messages, strict=True)
-        return [f"{step.id} failed: {message.error.message}" for step, message in pairs if message.error]
+        messages = [said if said.error else member.restore(said) for member, said in pairs]
+        return team_reply(self.plan, self.mode, reply, messages)
 
 
 class _Combination(Team):
@@ -893,6 +715,30 @@ def combine(mode: TeamMode, *operands: Member) -> Team:
         flat = isinstance(node, _Combination) and node.mode == mode and not distinct
         members += node.members if flat else [node]
     return _Combination(mode, members)
+
+
+def with_parts(nodes: Iterable[AnyNode]) -> list[AnyNode]:
+    """The nodes, and all that they hold or are connected to, each once."""
+    found = list(dict.fromkeys(nodes))
+    for node in found:
+        parts = dict.fromkeys([*node.members, *(connection.target for connection in node.connections)])
+        found += [part for part in parts if part not in found]
+    return found
+
+
+def reply_of(last: Event | None) -> Reply:
+    """The answer in the event on which a run stopped, or the error that stands for it."""
+    match last:
+        case RunCompleted(reply=reply):
+            return reply
+        case RunWaiting(run_id=run_id, interrupts=interrupts):
+            raise AnswerNeeded(run_id, interrupts)
+        case RunFailed(error=error):
+            raise RunError(error.message, error.code)
+        case RunCancelled():
+            raise RunError("The run was cancelled.", "cancelled")
+        case _:
+            raise RunError("The run's events stopped before its ending.")
 
 
 async def reply_to(runner: RunService, run: Run, after: Cursor | None = None) -> Reply:

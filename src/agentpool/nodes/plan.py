@@ -1,6 +1,6 @@
-"""The plain description of a graph. It names nodes and holds none, so it can be drawn and compared without a pool.
+"""Plans: the steps and edges of teams, graphs and connections.
 
-The user's own functions: as steps, transforms and conditions.
+A plan names nodes and holds none, so it can be drawn and compared without a pool.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from agentpool import manifest
 from agentpool.errors import AgentPoolError, InvalidRequest, RunError
 from agentpool.manifest import END, START, Condition
+from agentpool.messages import Reply, TeamRun
 
 logger = logging.getLogger(__name__)
 
@@ -149,6 +150,19 @@ class Plan:
     relay: bool = False
     """The first step answers the client itself. The others follow from its answer, and may stop anywhere."""
 
+    def is_mapped(self, step_id: str) -> bool:
+        """Whether the step runs once for each item of a list."""
+        return any(edge.map and step_id in edge.targets for edge in self.edges)
+
+    def answering_step(self) -> str | None:
+        """The step whose answer, unchanged, is always the plan's answer."""
+        endings = {(edge.sources, edge.transform is None) for edge in self.edges if END in edge.targets}
+        for step in self.steps:
+            answers = step.id == self.output if self.output else endings == {((step.id,), True)}
+            if answers and not self.is_mapped(step.id):
+                return step.id
+        return None
+
 
 def chain(ids: Sequence[str]) -> tuple[Edge, ...]:
     return tuple(Edge((source,), (target,)) for source, target in pairwise([START, *ids, END]))
@@ -169,6 +183,23 @@ def team_plan(
     steps = tuple(replace(member, id=step_id) for member, step_id in zip(members, ids, strict=True))
     edges = chain(ids) if mode == "sequential" else (Edge((START,), tuple(ids)), Edge(tuple(ids), (END,)))
     return Plan(steps, edges, max_steps=len(steps), shared_prompt=shared_prompt, on_error=on_error)
+
+
+def team_reply(plan: Plan, mode: TeamMode, reply: TeamRun, messages: Sequence[Reply]) -> TeamRun:
+    """`reply` with the members' messages, and the content that they add up to."""
+    if mode == "parallel":
+        texts = [f"Failed: {message.error.message}" if message.error else message.text for message in messages]
+        content = "\n\n".join(f"## {step.id}\n\n{text}" for step, text in zip(plan.steps, texts, strict=True))
+    else:
+        last = next(message for message in reversed(messages) if not message.error)
+        failures = describe_failures(plan, messages)
+        content = "\n\n".join([last.text, *failures]) if failures else last.content
+    return replace(reply, content=content, messages=tuple(messages))
+
+
+def describe_failures(plan: Plan, messages: Sequence[Reply]) -> list[str]:
+    pairs = zip(plan.steps, messages, strict=True)
+    return [f"{step.id} failed: {message.error.message}" for step, message in pairs if message.error]
 
 
 def free_id(name: str, taken: Collection[str]) -> str:

@@ -5,18 +5,15 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import Connection
 
-from agentpool.errors import RunError
 from agentpool.manifest.prompts import BASE
 from agentpool.store import notes
 
-if TYPE_CHECKING:
-    from agentpool.nodes.node import Turn
-
-_KEY = "prompt_version"
+PROMPT_VERSION_KEY = "prompt_version"
+"""Names the version in a session's notes and in a turn's journal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,18 +43,4 @@ class PromptVersions:
                 return earlier
             return random.choices(list(self.split), list(self.split.values()))[0]
 
-        return notes.update(connection, session_id, _KEY, node, draw)
-
-    async def of(self, turn: Turn) -> PromptVersion:
-        """That of the run, for the node that was asked. A member or subagent gets its own."""
-        run, node = turn.run.log.run, turn.node.name
-        if run.prompt_version and (turn.session_id, node) == (run.session_id, run.node):
-            name = run.prompt_version
-        elif len(self.by_name) == 1:
-            name = self.default
-        elif (name := turn.recall(_KEY)) is None:
-            name = await turn.run.host.storage.write(self.choose, run.session_id, node) if self.split else self.default
-            turn.remember(_KEY, name)
-        if name not in self.by_name:
-            raise RunError(f"The prompt version {name} of {node} is gone, so this run cannot go on.", "misconfigured")
-        return self.by_name[name]
+        return notes.update(connection, session_id, PROMPT_VERSION_KEY, node, draw)

@@ -1,22 +1,33 @@
-"""The nodes of stored agents. Unlike those of the registry, they belong to a workspace and change at any time."""
+"""Collections of nodes by name, and the triggers and alerts that a node is registered with."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 from agentpool.errors import NotFound
+from agentpool.manifest.triggers import AlertConfig, TriggerConfig
 from agentpool.requests import Caller
 from agentpool.store.stored_agents import StoredAgent
 
-if TYPE_CHECKING:
-    from agentpool.nodes.node import AnyNode
+Node = TypeVar("Node")
 
 
 @dataclass(frozen=True, slots=True)
-class StoredAgentEntry:
-    node: AnyNode
+class AutomationSettings:
+    triggers: tuple[TriggerConfig, ...] = ()
+    alerts: tuple[AlertConfig, ...] = ()
+    caller: Caller | None = None
+    """Whom its triggers run as. None is the manifest's owner, whose webhook URLs alone are not screened."""
+
+    def __bool__(self) -> bool:
+        return bool(self.triggers or self.alerts)
+
+
+@dataclass(frozen=True, slots=True)
+class StoredAgentEntry(Generic[Node]):
+    node: Node
     record: StoredAgent
 
     def is_for(self, caller: Caller) -> bool:
@@ -25,38 +36,38 @@ class StoredAgentEntry:
         return not self.record.is_draft or caller.may_see(owner.workspace, owner.user)
 
 
-class StoredAgentRegistry:
-    """A manifest has its own, since the nodes are made of its models and tools."""
+class StoredAgentRegistry(Generic[Node]):
+    """The nodes of stored agents, by workspace. Each manifest has its own, as they use its models and tools."""
 
     def __init__(self) -> None:
-        self.workspaces: Mapping[str, Mapping[str, StoredAgentEntry]] = {}
+        self.workspaces: Mapping[str, Mapping[str, StoredAgentEntry[Node]]] = {}
         """Replaced whole at each change. It holds no name that the registry has."""
         self.catch_up: Callable[[], Awaitable[None]] | None = None
         """Reads what other processes have stored, without waiting to be told."""
 
-    def __iter__(self) -> Iterator[AnyNode]:
+    def __iter__(self) -> Iterator[Node]:
         """Those of every workspace."""
-        return (shelved.node for held in self.workspaces.values() for shelved in held.values())
+        return (entry.node for held in self.workspaces.values() for entry in held.values())
 
-    def nodes_for(self, caller: Caller) -> dict[str, AnyNode]:
+    def nodes_for(self, caller: Caller) -> dict[str, Node]:
         held = self.workspaces.get(caller.workspace, {})
-        return {name: shelved.node for name, shelved in held.items() if shelved.is_for(caller)}
+        return {name: entry.node for name, entry in held.items() if entry.is_for(caller)}
 
-    def find(self, workspace: str, name: str) -> StoredAgentEntry | None:
+    def find(self, workspace: str, name: str) -> StoredAgentEntry[Node] | None:
         return self.workspaces.get(workspace, {}).get(name)
 
 
-class VisibleNodes(dict[str, "AnyNode"]):
+class VisibleNodes(dict[str, Node]):
     """The nodes that one caller may use, by name. Any other name raises `NotFound`, whether or not it exists."""
 
-    def __init__(self, nodes: Mapping[str, AnyNode], preferred: str | None) -> None:
+    def __init__(self, nodes: Mapping[str, Node], preferred: str | None) -> None:
         super().__init__(nodes)
         self._preferred = preferred
 
-    def __missing__(self, name: str) -> AnyNode:
+    def __missing__(self, name: str) -> Node:
         raise NotFound(f"There is no agent or team {name!r}. Available: {', '.join(self) or 'none'}.")
 
     @property
-    def default(self) -> AnyNode:
+    def default(self) -> Node:
         """The one for clients that name none: `default_agent`, or else the first."""
         return self.get(self._preferred or "") or self[next(iter(self), "")]

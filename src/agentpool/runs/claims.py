@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from sqlalchemy import Connection
 
@@ -19,6 +18,7 @@ from agentpool.messages import Message, now
 from agentpool.records import Run, Session
 from agentpool.requests import RunRequest
 from agentpool.store import change_topics, interrupts, logs, runs, sessions, transcripts
+from agentpool.store.journal import Journal
 
 RETRY_AFTER = 5
 """No one knows when a place in line comes free."""
@@ -84,7 +84,7 @@ class RunClaim:
     transcript: list[Message]
     resumed: bool = False
     """An earlier owner had stored some of its work."""
-    journal: dict[str, Any] = field(default_factory=dict[str, Any])
+    journal: Journal = field(default_factory=Journal)
     answers: dict[str, Answer] = field(default_factory=dict[str, Answer])
     void: tuple[MessageRetracted, ...] = ()
     """The messages that an earlier owner began and never finished."""
@@ -108,7 +108,7 @@ def claim(connection: Connection, session_id: str, room: RunCapacity) -> RunClai
         session,
         transcripts.load(connection, session_id),
         resumed,
-        logs.journal_of(connection, run.id),
+        Journal.load(connection, run.id),
         {asked.key: asked.answer for asked in interrupts.of_run(connection, run.id) if asked.answer},
         void,
     )

@@ -218,14 +218,6 @@ class Dispatcher:
             self._news.set()
 
 
-def dispatcher_for(database: Database, bus: EventBus, host: HostLookup) -> Dispatcher:
-    if not database.is_server:
-        return Dispatcher(database, bus, host)
-    from agentpool.runs.dbos_dispatcher import DbosDispatcher
-
-    return DbosDispatcher(database, bus, host)
-
-
 def _is_due(connection: Connection, process_id: str) -> bool:
     bound = (run for run in runs.queued_with(connection, process_id) if not run.detached)
     return any(runs.line_of(connection, run.session_id)[0].status != "waiting" for run in bound)

@@ -18,13 +18,16 @@ from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunRe
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
 from agentpool.nodes.budgets import overspent
 from agentpool.nodes.checkpoints import hold_run
+from agentpool.nodes.hooks import RunCompletedNotice
 from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
 from agentpool.runs import inputs, resent, transitions
 from agentpool.runs.claims import RunClaim
+from agentpool.runs.pipeline import TurnPipeline
 from agentpool.store.database import wait_for_database
-from agentpool.store.logs import CHECKPOINT, RunChanges
+from agentpool.store.journal import Journal, JournalKey
+from agentpool.store.logs import RunChanges
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +36,6 @@ Stop = Literal["cancel", "shutdown", "lost", "limit"]
 Outcome = Reply | Suspended | Failure | None
 """None if the run was cancelled."""
 
-TRACE_KEY = "#traceparent"
-"""In the journal, so that a run stays in one trace through its waits and crashes."""
-
-DATA_KEY = "#data"
-"""In the journal: an input that has a structure, for a re-run. The run's row holds it only as text."""
 
 SHUT_DOWN = Failure("interrupted", "The server shut down before the run was finished.")
 
@@ -61,13 +59,15 @@ class RunExecution:
         self._claim = claim
         self._watch = self.log.watch = RunObserver(host.observer, claim.run, resumed=claim.resumed)
         self._node = attachments.node or host.node(claim.request.caller.workspace, claim.run.node)
+        self._pipeline = TurnPipeline()
         self._active = ActiveRun(
             host=host,
             log=self.log,
             caller=claim.request.caller,
             session=claim.session,
             state=claim.session.state,
-            journal=claim.journal,
+            pipeline=self._pipeline,
+            journal=Journal(claim.journal.rows, self.log.record),
             answers=claim.answers,
             on_usage=self._check_budget,
             toolsets=attachments.toolsets,
@@ -97,10 +97,10 @@ class RunExecution:
         await self.log.close(queue_again)
 
     async def _execute(self) -> None:
-        earlier = self._claim.journal.get(TRACE_KEY)
+        earlier = self._active.journal.root.traceparent
         with wait_for_database(), self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
             if traceparent and not earlier:
-                self.log.changes.journal[TRACE_KEY] = traceparent
+                self._active.journal.root.traceparent = traceparent
             await self._work()
         del self._active, self._turn  # they lead back here, and a cycle would keep the transcript in memory
 
@@ -121,7 +121,7 @@ class RunExecution:
             return
         self.ended = not isinstance(outcome, Suspended)
         if self._turn and isinstance(outcome, ChatMessage):
-            self._active.host.listeners.run_completed(self._turn, outcome)
+            self._turn.announce(RunCompletedNotice, reply=outcome)
         self._watch.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
 
     async def _outcome(self) -> Outcome:
@@ -131,9 +131,9 @@ class RunExecution:
                 self._node = await self._newly_stored()
             turn = self._turn = self._begin()
             if self._stop is None:
-                if CHECKPOINT in self._active.journal or (self._active.breakpoints and not self._claim.resumed):
+                if turn.journal.checkpoint or (self._active.breakpoints and not self._claim.resumed):
                     hold_run(turn)
-                return await turn.perform()
+                return await self._pipeline.run(turn)
         except asyncio.CancelledError:
             if not (self._stop or self.task.cancelling()):  # only something that the node awaited was cancelled
                 return self._unexpected()
@@ -199,9 +199,9 @@ class RunExecution:
         )
         if not claim.resumed:
             for key, value in request.journal.items():
-                self._active.record(key, value)
+                self._active.journal.put(JournalKey.parse(key), value)
             if request.data is not None:
-                self._active.record(DATA_KEY, request.data)
+                turn.journal.data = request.data
             for message in new:
                 transcript.append(replace(message, run_id=run.id, node=None))
             if request.options.state is not None:

@@ -27,7 +27,7 @@ _UNCHANGED = "unchanged"
 Work = Callable[[Turn], Awaitable[Any]]
 
 
-async def apply(layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> Reply:
+async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> Reply:
     """Do a node's work inside `layers`, the outermost first. `scope` tells them from others around the same turn."""
     transcript = turn.transcript
     withholds = any(layer.after for layer in layers)
@@ -69,14 +69,7 @@ class _Layers:
 
     async def _layer(self, index: int) -> Reply:
         layer, turn = self._layers[index], self._turn
-        context = MiddlewareContext(
-            node=self._node.name,
-            caller=turn.run.caller,
-            session_id=turn.session_id,
-            run_id=turn.run_id,
-            shared_deps=turn.run.host.shared_deps,
-            input=turn.input,
-        )
+        context = MiddlewareContext(turn, self._node.name)
         if layer.before:
             await self._before(layer.before, f"{self._scope}.{index}.before", context)
         try:
@@ -98,7 +91,7 @@ class _Layers:
         earlier, latest = _user_messages(turn)
         try:
             for number, message in enumerate(earlier):
-                await self._before_earlier(hook, f"{key}.{number}", message, replace(context, earlier=True))
+                await self._before_earlier(hook, f"{key}.{number}", message)
             if turn.input.content == "" and not (turn.input.files or latest):  # the results of a client's tools
                 return
             if (stored := turn.recall(key)) is None:
@@ -114,12 +107,12 @@ class _Layers:
         if stored != _UNCHANGED:
             turn.input = REPLY.validate_python(stored)
 
-    async def _before_earlier(self, hook: Hook, key: str, message: Message, context: MiddlewareContext) -> None:
+    async def _before_earlier(self, hook: Hook, key: str, message: Message) -> None:
         """A client that resends its history sends what it was given to say, not what a hook made of it."""
         if (stored := self._turn.recall(key)) is None:
             said = ChatMessage(message.text, files=message.files)
             try:
-                given = await _call(hook, said, context)
+                given = await _call(hook, said, MiddlewareContext(self._turn, self._node.name, earlier=True))
             except Refused:
                 given = ChatMessage(LEFT_OUT)
             stored = self._note(key, said, given)

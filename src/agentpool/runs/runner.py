@@ -23,7 +23,7 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.runs import inputs, resent, transitions
 from agentpool.runs import inputs as commands
 from agentpool.runs.claims import RunClaim
-from agentpool.runs.dispatcher import RunMaintenance, dispatcher_for
+from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
 from agentpool.runs.rate_limits import RateLimiter
 from agentpool.runs.transitions import Answered
@@ -38,11 +38,11 @@ HEARTBEAT = 3
 class Runner:
     """A method that takes a `Caller` raises `NotFound` for what that caller may not see."""
 
-    def __init__(self, database: Database, host: HostLookup) -> None:
+    def __init__(self, database: Database, host: HostLookup, dispatcher: type[Dispatcher]) -> None:
         self.bus = EventBus(database)
         self._database = database
         self._host = host
-        self._dispatcher = dispatcher_for(database, self.bus, host)
+        self._dispatcher = dispatcher(database, self.bus, host)
         self._upkeep = RunMaintenance(database, self.bus, self._dispatcher, host)
         self._rates = RateLimiter()
         self._running = False

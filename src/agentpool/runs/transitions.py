@@ -29,6 +29,7 @@ from agentpool.runs import history
 from agentpool.runs.claims import RunCapacity, RunClaim
 from agentpool.store import interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.database import note_ending
+from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
 
 
@@ -241,11 +242,12 @@ def _end(
 def _held_back(connection: Connection, run: Run) -> list[Interrupt]:
     """What a waiting run has asked about calls that it has not got past, whether answered or not."""
     asked = interrupts.of_run(connection, run.id)
-    journal = logs.journal_of(connection, run.id)
+    journal = Journal.load(connection, run.id)
     written = (transcripts.load(connection, session_id, run.id) for session_id in {i.asking_session_id for i in asked})
     finished = {result.call_id for messages in written for message in messages for result in message.results}
     # An approved call may have begun, and be waiting for a delegate or a question of its own.
-    begun = {i.id for i in asked if i.status == "approved" and f"{i.key}.started" in journal}
+    approved = {i.id: JournalKey.parse(i.key) for i in asked if i.status == "approved"}
+    begun = {id for id, key in approved.items() if journal.at(key.path).has_started(key.name)}
     return list({i.call_id: i for i in asked if i.call_id not in finished and i.id not in begun}.values())
 
 

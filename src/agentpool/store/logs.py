@@ -17,13 +17,12 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.store import change_topics, interrupts, notes, runs, schema, sessions, transcripts
+from agentpool.store.journal import is_checkpoint
 from agentpool.store.schema import events, journal
 from agentpool.store.statements import PreparedStatement
 
 BATCHES_PER_READ = 64
 RUNS_PER_PRUNE = 500
-CHECKPOINT = "#checkpoint"
-"""Ends the journal's key for a visit to a step."""
 
 _INSERT = events.insert()
 _INSERT_IF_OWNED = PreparedStatement(
@@ -130,15 +129,11 @@ def read(connection: Connection, run_id: str, after: int) -> list[tuple[int, Eve
     ]
 
 
-def journal_of(connection: Connection, run_id: str) -> dict[str, Any]:
-    return {row.key: row.value for row in connection.execute(select(journal).where(journal.c.run_id == run_id))}
-
-
 def prune(connection: Connection, ended_before: datetime) -> int:
     """Drop the events of some runs that ended long ago, with journals that hold no checkpoint, and say of how many."""
     old = exists().where(schema.runs.c.id == events.c.run_id, schema.runs.c.ended_at < ended_before)
     run_ids = connection.scalars(select(events.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
-    stepped = select(journal.c.run_id).where(journal.c.run_id.in_(run_ids), journal.c.key.endswith(CHECKPOINT))
+    stepped = select(journal.c.run_id).where(journal.c.run_id.in_(run_ids), is_checkpoint())
     connection.execute(events.delete().where(events.c.run_id.in_(run_ids)))
     _forget(connection, {*run_ids} - {*connection.scalars(stepped)})
     return len(run_ids)

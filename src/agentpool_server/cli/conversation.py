@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentpool.errors import AgentPoolError, NotFound
 from agentpool.events import RunWaiting
+from agentpool.nodes.node import AnyNode
 from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.records import Run
@@ -35,7 +36,7 @@ class ChatLoop:
         self._all_answered = True
 
     @property
-    def _nodes(self) -> VisibleNodes:
+    def _nodes(self) -> VisibleNodes[AnyNode]:
         return self._pool.nodes_for(self._terminal.caller)
 
     async def hold(self, session: str | None) -> bool:

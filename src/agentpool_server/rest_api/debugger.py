@@ -10,8 +10,8 @@ from starlette.responses import Response
 from agentpool.debugger.checkpoints import Checkpoint
 from agentpool.debugger.debugger import RERUN_OF
 from agentpool.debugger.timeline import Span
-from agentpool.nodes.checkpoints import StepEdit
 from agentpool.records import Page
+from agentpool.store.journal import StepEdit
 from agentpool_server.rest_api.inputs import Breakpoints, Json, JsonObject, Paging, RestBody, Wait
 from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.runs import outcome_of

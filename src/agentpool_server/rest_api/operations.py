@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
+from agentpool.nodes.node import AnyNode
 from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.requests import Caller
@@ -35,7 +36,7 @@ class RestCall:
     request: Request
 
     @property
-    def nodes(self) -> VisibleNodes:
+    def nodes(self) -> VisibleNodes[AnyNode]:
         return self.pool.nodes_for(self.caller)
 
 

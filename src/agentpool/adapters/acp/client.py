@@ -23,7 +23,8 @@ from agentpool.events import Event, RunWaiting
 from agentpool.messages import ChatMessage
 from agentpool.nodes.node import HostContext, Suspended, Turn
 from agentpool.records import Run
-from agentpool.store import interrupts, logs, processes, runs
+from agentpool.store import interrupts, processes, runs
+from agentpool.store.journal import Journal, JournalKey
 
 PROMPTED = "prompted"
 """What a turn remembers once the agent has its prompt."""
@@ -43,8 +44,8 @@ def _orphans(connection: Connection, name: str) -> list[Run]:
     found: dict[str, Run] = {}
     for asked in interrupts.open_from(connection, name):
         if (run := runs.by_id(connection, asked.run_id)) and run.process_id not in living:
-            path = asked.key.rpartition("#")[0]
-            if f"{path}#{PROMPTED}" in logs.journal_of(connection, run.id):  # else another kind of node had the name
+            journal = Journal.load(connection, run.id).at(JournalKey.parse(asked.key).path)
+            if journal.get(PROMPTED):  # else another kind of node had the name
                 found[run.id] = run
     return list(found.values())
 

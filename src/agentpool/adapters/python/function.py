@@ -24,6 +24,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer, InterruptKind
 from agentpool.messages import ToolCall, as_json, as_text
 from agentpool.nodes.agent_folders import AgentFolder
+from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 
 
@@ -44,24 +45,15 @@ class ApprovalDecision:
         return self.approved
 
 
-class FunctionContext:
+class FunctionContext(PythonAgentContext):
     """`approve` and `ask` stop the function until someone answers. It is then called again, from the top."""
 
     def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
-        self.caller = turn.run.caller
-        self.session_id = turn.session_id
-        self.run_id = turn.run_id
-        self.shared_deps: Any = turn.run.host.shared_deps
-        self.files = turn.input.files
-        self.history = tuple(turn.conversation())
-        """What was said before this prompt, oldest first. Each message has a `role` and a `text`."""
-        self.prompts = agent_folder.prompts
-        self.config: Any = agent_folder.config
+        super().__init__(turn, agent_folder)
         self.asked: list[str] = []
         """The keys of the questions that this call has come to."""
         self.unanswered: dict[str, ToolCall | None] = {}
         """Those that stopped it, each with the action that it is about."""
-        self._turn = turn
 
     def approve(self, action: str, arguments: Mapping[str, Any] | None = None) -> ApprovalDecision:
         """Ask for leave to do something. Clients show it as a call to a tool with this name."""

@@ -38,7 +38,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ChatMessage, Message, ToolCall, as_json, as_text, since_summary
 from agentpool.nodes.agent_folders import AgentFolder
-from agentpool.nodes.checkpoints import StepVisit, breaks_at, edit_of
+from agentpool.nodes.checkpoints import StepVisit, breaks_at
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 from agentpool.nodes.plan import Plan
 
@@ -265,7 +265,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
         if stop.rerun:
             allow_again(turn, stop.pauses)
             rounds.allow(rounds.all[-1]["allowed"])
-        changes = {name: value for task in tasks for name, value in edit_of(turn, task).get("state", {}).items()}
+        changes = {name: value for task in tasks for name, value in (turn.journal.child(task).edit or {}).get("state", {}).items()}
         return Command(update=update_of(self._graph, changes)) if changes else None
 
     def _begin(self, turn: Turn, last: Mapping[str, Any]) -> tuple[LangGraphCheckpoints, Any]:

@@ -27,9 +27,10 @@ from langgraph.types import Overwrite
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from agentpool.errors import RunError
-from agentpool.nodes.checkpoints import in_round, note_state
+from agentpool.messages import as_json
 from agentpool.nodes.contract import mistakes
 from agentpool.nodes.node import Turn
+from agentpool.store.journal import in_round
 
 Packed = Sequence[str]
 """A value as its format and its bytes in base64."""
@@ -196,7 +197,7 @@ class LangGraphRounds:
             tasks = {task["id"]: task["name"] for task in snapshot["tasks"]}
             self.all.append(LangGraphRound(checkpoint=checkpoint, tasks=tasks, allowed=self.allowed, saved={}))
         if snapshot["tasks"] and isinstance(snapshot["values"], Mapping):
-            note_state(self._turn, len(self.all), snapshot["values"])
+            self._turn.journal.record_state_before(len(self.all), as_json(snapshot["values"]))
 
     def keep(self, thread: Thread) -> None:
         for number, found in enumerate(self.all[self._first - 1 :], self._first):

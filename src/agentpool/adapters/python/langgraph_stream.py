@@ -178,7 +178,7 @@ class LangGraphStream:
         call = self._own_call(_call_id(self._tasks.get(task_id, {}).get("input")))
         child = self._children[name] = _Subgraph(title, self._rejected, agent)
         prompt = ChatMessage(_last_prompt(first.get("input")) or self.turn.input.text)
-        while self.turn.has_finished(name):  # the journal would answer in its place
+        while self.turn.journal.child(name).is_finished:  # the journal would answer in its place
             name += "+"
         child.work = asyncio.create_task(self.turn.call(child, prompt, name, call_id=call.id if call else None))
         await asyncio.wait([child.work, child.stream], return_when=asyncio.FIRST_COMPLETED)

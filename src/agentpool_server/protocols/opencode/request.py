@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import AgentPoolError
+from agentpool.nodes.node import AnyNode
 from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.records import Session
@@ -43,7 +44,7 @@ class OpenCodeRequest:
         return caller_of(self.request)
 
     @property
-    def nodes(self) -> VisibleNodes:
+    def nodes(self) -> VisibleNodes[AnyNode]:
         return self.pool.nodes_for(self.caller)
 
     @property

@@ -1,0 +1,196 @@
+"""The stages that every turn passes through, from the run's first node down to each member and subagent.
+
+A run is a tree of turns, and it resumes by replay: the root node starts again from the top, and each call that had
+finished gives its answer from the journal.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+from agentpool.errors import RunError
+from agentpool.events import SpawnSessionEnd, SpawnSessionStart
+from agentpool.graphs import connections
+from agentpool.graphs.compiler import run_graph
+from agentpool.messages import ChatMessage, Message, Reply, Usage
+from agentpool.nodes.checkpoints import reporting_status, take_step
+from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
+from agentpool.nodes.transcript import Transcript
+from agentpool.runs.middleware import apply_middleware
+from agentpool.runs.outcomes import as_reply, as_run_error
+from agentpool.store import sessions, transcripts
+
+Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
+"""The stages that remain, ending in `MessageNode.process`."""
+
+
+async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
+    """Close the turn's last message, write an answer that was not streamed, and turn any failure into `RunError`."""
+    transcript = turn.transcript
+    if "tool_executed" in turn.run.host.listeners:
+        transcript.on_result = turn.announce_tool_result
+    try:
+        output = await proceed(node, turn)
+    except Suspended:
+        transcript.finish_message()
+        raise
+    except asyncio.CancelledError:
+        transcript.finish_message(status="cancelled")
+        raise
+    except Exception as error:
+        transcript.finish_message(status="failed")
+        raise as_run_error(turn.run.host, node, error) from error
+    reply = as_reply(output)
+    transcript.finish_message()
+    streamed = "".join(message.text for message in transcript.own)
+    if not (reply.client_calls or transcript.answered or reply.text == streamed):
+        transcript.add_text(reply.text)
+        transcript.finish_message()
+    return replace(reply, name=node.name, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
+
+
+async def _apply_pool_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+    """The pool's middleware wraps only a run's root turn."""
+    layers = turn.run.host.middleware
+    if not layers or turn.parent or node.kind == "compaction":
+        return await proceed(node, turn)
+    return await apply_middleware(layers, "pool_middleware", node, turn, partial(proceed, node))
+
+
+async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+    """Refuse to replay a turn that began under other plans or connections, since its journal no longer fits."""
+    definition, recorded = node.definition(), turn.journal.definition
+    if definition != recorded and (recorded or turn.transcript.own):
+        message = f"{node.name} was edited while this run was paused, so the run cannot go on. Start a new one."
+        raise RunError(message, "misconfigured")
+    if definition and not recorded:
+        turn.journal.definition = definition
+    return await proceed(node, turn)
+
+
+async def _follow_connections(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+    return await (connections.follow(turn, proceed) if node.connections else proceed(node, turn))
+
+
+async def _apply_node_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+    if not node.middleware:
+        return await proceed(node, turn)
+    return await apply_middleware(node.middleware, "middleware", node, turn, partial(proceed, node))
+
+
+async def _check_contract(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+    """Validate the input and the answer against the node's `Request` and `Response` models."""
+    turn.input = replace(turn.input, content=node.contract.read_request(node.name, turn.input.content))
+    return node.contract.read_response(node.name, await proceed(node, turn))
+
+
+def _process(node: AnyNode, turn: Turn) -> Awaitable[Any]:
+    return node.process(turn)
+
+
+STAGES = (
+    _record_answer,
+    _apply_pool_middleware,
+    _check_definition,
+    _follow_connections,
+    _apply_node_middleware,
+    _check_contract,
+)
+"""The outermost first."""
+
+_all_stages: Handler = reduce(lambda inner, stage: partial(stage, inner), reversed(STAGES), _process)
+
+
+class TurnPipeline:
+    """Runs turns through the stages. Nodes reach it through `Turn`, which documents its methods."""
+
+    async def run(self, turn: Turn) -> Reply:
+        """Raises `RunError` for every kind of failure, and `Suspended` if the turn waits for answers."""
+        return await _all_stages(turn.node, turn)
+
+    async def call(
+        self,
+        turn: Turn,
+        node: AnyNode,
+        message: ChatMessage[Any],
+        key: str,
+        *,
+        with_history: bool,
+        call_id: str | None,
+        time_limit: float | None,
+    ) -> ChatMessage[Any]:
+        journal = turn.journal.child(key)
+        if (reply := _recorded_reply(turn, key)) is not None:
+            return node.restore(reply)
+        known_id = journal.session_id
+        stored = await turn.run.host.storage.read(transcripts.load, known_id) if known_id else []
+        session_id = known_id or _new_child_session(turn, node, call_id)
+        history = turn.conversation() if with_history else []
+        transcript = Transcript(turn.run.log, session_id, node.name, [*history, *stored])
+        transcript.muted = turn.transcript.muted
+        child = Turn(
+            run=turn.run,
+            node=node,
+            input=message,
+            transcript=transcript,
+            path=journal.path,
+            parent=turn,
+            depth=turn.depth + (call_id is not None),
+        )
+        if not known_id:
+            journal.session_id = session_id
+            transcript.append(replace(Message.user(message.text, *message.files), run_id=turn.run_id))
+        turn.emit(SpawnSessionStart(turn.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
+        end = partial(SpawnSessionEnd, turn.session_id, session_id, node.name)
+        with reporting_status(lambda status, failure: turn.emit(end(status, failure))):
+            return await self._run_child(child, time_limit)
+
+    async def call_inline(self, turn: Turn, node: AnyNode, key: str) -> ChatMessage[Any]:
+        if (reply := _recorded_reply(turn, key)) is not None:
+            return node.restore(reply)
+        return await self._run_child(replace(turn, node=node, path=turn.journal.child(key).path, parent=turn), None)
+
+    async def step(self, turn: Turn, name: str, member: Member, value: Any) -> Any:
+        return await take_step(turn, name, member, value)
+
+    async def run_graph(self, turn: Turn, graph: Graph) -> Reply:
+        return await run_graph(turn, graph)
+
+    async def _run_child(self, turn: Turn, time_limit: float | None) -> ChatMessage[Any]:
+        """Record the reply or the failure, so that a replay does not run the turn again."""
+        turn.usage = turn.journal.usage or Usage()
+        try:
+            try:
+                async with asyncio.timeout(time_limit):
+                    with turn.run.host.observer.member(turn.node.name, turn.session_id):
+                        reply = await self.run(turn)
+            except TimeoutError:
+                raise RunError(f"{turn.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
+        except (RunError, asyncio.CancelledError) as error:
+            turn.drop_questions()
+            if isinstance(error, RunError):
+                turn.journal.failure = error.failure
+            raise
+        turn.journal.reply = reply
+        return turn.node.restore(reply)
+
+
+def _recorded_reply(turn: Turn, key: str) -> Reply | None:
+    """The reply of a call that has finished. Raises its `RunError` if it failed."""
+    journal = turn.journal.child(key)
+    if failure := journal.failure:
+        raise RunError(failure.message, failure.code)
+    return journal.reply
+
+
+def _new_child_session(turn: Turn, node: AnyNode, call_id: str | None) -> str:
+    root, cause = turn.run.session, {"run_id": turn.run_id, "call_id": call_id}
+    child = sessions.new(
+        root.workspace, root.user, parent_id=turn.session_id, node=node.name, cwd=root.cwd, metadata=cause
+    )
+    turn.run.log.changes.children.append(child)
+    return child.id

@@ -1,0 +1,198 @@
+"""A run's journal: what its turns record so that a replay takes the same course.
+
+It is stored as one row for each key, `{path of the turn}#{name}`. Paused runs depend on these keys, so keep them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal, NamedTuple, Self, TypedDict, TypeVar
+
+from pydantic import TypeAdapter
+from sqlalchemy import ColumnElement, Connection, select
+
+from agentpool.errors import Failure
+from agentpool.events import Progress
+from agentpool.messages import Reply, Usage, now
+from agentpool.store import schema
+
+T = TypeVar("T")
+
+CheckpointStatus = Literal["paused", "running", Progress]
+
+_ROUND = re.compile(r"round:(\d+):")
+
+
+class JournalKey(NamedTuple):
+    """Names an entry of the journal, or a question that a turn has asked."""
+
+    path: str
+    """The turn's place in the run: empty for the root, and `{parent's path}/{key of the call}` below it."""
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.path}#{self.name}"
+
+    @classmethod
+    def parse(cls, key: str) -> Self:
+        path, _, name = key.partition("#")
+        return cls(path, name)
+
+    def is_within(self, path: str) -> bool:
+        """Whether it belongs to the turn at this path, or to a turn below it."""
+        return self.path == path or self.path.startswith(f"{path}/")
+
+    @property
+    def round(self) -> int | None:
+        """The number that `in_round` gave the name, if it did."""
+        return int(found[1]) if (found := _ROUND.match(self.name)) else None
+
+
+def in_round(number: int, name: str) -> str:
+    """The name for a value that was decided before this round of steps ran. A re-run from that round reuses it."""
+    return f"round:{number}:{name}"
+
+
+class StepEdit(TypedDict, total=False):
+    """What a person has changed at a checkpoint."""
+
+    input: Any
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredCheckpoint:
+    """One visit to a step. The state before it is stored with its round, and its output is the reply of its call."""
+
+    path: str
+    step: str
+    graph: str
+    owner: str
+    """The path of the turn that took the step."""
+    session_id: str
+    round: int
+    inline: bool = False
+    """The step writes in its owner's session."""
+    stateful: bool = False
+    """The step is given the state, unless it has an `input`."""
+    withheld: bool = False
+    """The step is part of an answer that middleware had not yet seen."""
+    status: CheckpointStatus = "running"
+    input: Any = None
+    output: Any = None
+    error: Failure | None = None
+    reused: bool = False
+    reached_at: datetime = field(default_factory=now)
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+
+class _Entry(Generic[T]):
+    """A typed attribute of `TurnJournal`. It reads as None until it is set."""
+
+    def __init__(self, name: str, kind: Any) -> None:
+        self.name = name
+        self._adapter: TypeAdapter[T] = TypeAdapter(kind)
+
+    def __get__(self, journal: TurnJournal, _: type) -> T | None:
+        stored = journal.get(self.name)
+        return None if stored is None else self._adapter.validate_python(stored)
+
+    def __set__(self, journal: TurnJournal, value: T) -> None:
+        journal.put(self.name, self._adapter.dump_python(value, mode="json"))
+
+
+class TurnJournal:
+    """The entries of one turn."""
+
+    reply = _Entry[Reply]("reply", Reply)
+    failure = _Entry[Failure]("failure", Failure)
+    usage = _Entry[Usage]("usage", Usage)
+    session_id = _Entry[str]("session", str)
+    """The child session that the turn writes in."""
+    definition = _Entry[str]("definition", str)
+    """The fingerprint of the node's plans and connections when the turn began."""
+    checkpoint = _Entry[StoredCheckpoint]("checkpoint", StoredCheckpoint)
+    edit = _Entry[StepEdit]("edit", StepEdit)
+    data = _Entry[Any]("data", Any)
+    """Root turn only: an input that is not text, kept for a re-run."""
+    traceparent = _Entry[str]("traceparent", str)
+    """Root turn only: keeps a run in one trace through its waits and crashes."""
+
+    def __init__(self, journal: Journal, path: str) -> None:
+        self._journal = journal
+        self.path = path
+
+    def get(self, name: str) -> Any:
+        """The JSON stored under a name, or None."""
+        return self._journal.get(JournalKey(self.path, name))
+
+    def put(self, name: str, value: Any) -> None:
+        self._journal.put(JournalKey(self.path, name), value)
+
+    def child(self, key: str) -> TurnJournal:
+        """The entries of the turn that this one calls with this key."""
+        return TurnJournal(self._journal, f"{self.path}/{key}")
+
+    @property
+    def is_finished(self) -> bool:
+        return self.get("reply") is not None or self.get("failure") is not None
+
+    def state_before(self, round: int) -> dict[str, Any]:
+        return self.get(in_round(round, "state")) or {}
+
+    def record_state_before(self, round: int, state: Any) -> None:
+        if self.get(in_round(round, "state")) != state:
+            self.put(in_round(round, "state"), state)
+
+    def has_started(self, call_id: str) -> bool:
+        """Whether a tool began to run for this call."""
+        return bool(self.get(f"{call_id}.started"))
+
+    def record_start(self, call_id: str, started: bool = True) -> None:
+        self.put(f"{call_id}.started", started)
+
+
+class Journal:
+    """All entries of one run. `on_write` is given each new key and value, to store them."""
+
+    def __init__(
+        self, rows: dict[str, Any] | None = None, on_write: Callable[[str, Any], None] = lambda key, value: None
+    ) -> None:
+        self.rows = {} if rows is None else rows
+        """The entries as they are stored."""
+        self._on_write = on_write
+
+    @classmethod
+    def load(cls, connection: Connection, run_id: str) -> Self:
+        rows = connection.execute(select(schema.journal).where(schema.journal.c.run_id == run_id))
+        return cls({row.key: row.value for row in rows})
+
+    def __iter__(self) -> Iterator[JournalKey]:
+        return map(JournalKey.parse, self.rows)
+
+    def get(self, key: JournalKey) -> Any:
+        return self.rows.get(str(key))
+
+    def put(self, key: JournalKey, value: Any) -> None:
+        self.rows[str(key)] = value
+        self._on_write(str(key), value)
+
+    def at(self, path: str) -> TurnJournal:
+        return TurnJournal(self, path)
+
+    @property
+    def root(self) -> TurnJournal:
+        return self.at("")
+
+    def turns(self) -> list[TurnJournal]:
+        """Every turn that has recorded something."""
+        return [self.at(path) for path in dict.fromkeys(key.rpartition("#")[0] for key in self.rows)]
+
+
+def is_checkpoint() -> ColumnElement[bool]:
+    """The SQL condition for the rows that hold a checkpoint."""
+    return schema.journal.c.key.endswith(str(JournalKey("", "checkpoint")))
