@@ -6,9 +6,10 @@ These classes are also the stored format. A field may be added, with a default; 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Discriminator, with_config
@@ -269,3 +270,10 @@ class TeamRun(ChatMessage[Any]):
 
 
 Reply = TeamRun | ChatMessage[Any]
+
+
+def is_among(media_type: str, modes: Iterable[str]) -> bool:
+    """Whether a card's input modes, which may have wildcards, admit a media type."""
+    essence = media_type.partition(";")[0].strip().lower()
+    names = (essence, "application/json") if essence.endswith("+json") else (essence,)
+    return any(fnmatchcase(name, mode.lower()) for name in names for mode in modes)

@@ -11,12 +11,8 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from agentpool.adapters.python import node_of
-from agentpool.automation.outbox import Outbox
-from agentpool.automation.stored_agents import StoredAgentService
-from agentpool.automation.triggers import TriggerService
 from agentpool.build.extensions import sign_in_of
 from agentpool.build.snapshots import PoolSnapshot, PoolSnapshots
-from agentpool.debugger.debugger import Debugger
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
@@ -36,10 +32,9 @@ from agentpool.records import Run
 from agentpool.requests import Caller
 from agentpool.runs.dispatcher import Dispatcher
 from agentpool.runs.runner import Runner
-from agentpool.runs.sessions import SessionService
+from agentpool.service import PoolService
 from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.store.location import database_for
-from agentpool.store.notes import SessionNotes
 from agentpool.tools.mcp import McpServers
 
 Node = TypeVar("Node", bound=AnyNode)
@@ -68,12 +63,7 @@ class AgentPool:
         hide(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)
         self._exported = _export(manifest.environment)
-        self.runner = Runner(self._database, self.get_context, _dispatcher_for(self._database))
-        self.sessions = SessionService(self._database, manifest)
-        self.notes = SessionNotes(self._database)
-        self.outbox = Outbox(self._database)
-        self.triggers = TriggerService(self._database, self.runner, self.get_context, self.outbox)
-        self.stored = StoredAgentService(self._database, self.get_context)
+        self._runner = Runner(self._database, self.get_context, _dispatcher_for(self._database))
         local = manifest.server.local_user
         host = HostContext(
             registry={},
@@ -81,7 +71,7 @@ class AgentPool:
             models=ModelVariants(manifest.model_variants, manifest.resilience),
             mcp_servers=McpServers(manifest.folder),
             storage=self._database,
-            runner=self.runner,
+            runner=self._runner,
             observer=Observer(manifest),
             local_caller=Caller(local.user, local.workspace, ("admin", *local.roles)),
             shared_deps=shared_deps,
@@ -92,9 +82,10 @@ class AgentPool:
         self._middleware: list[Middleware] = []
         self._listeners: list[tuple[Topic, Listener]] = []
         self._reloading = asyncio.Lock()
-        self._snapshots = PoolSnapshots(PoolSnapshot(host), self.runner.any_unfinished)
+        self._snapshots = PoolSnapshots(PoolSnapshot(host), self._runner.any_unfinished)
         self._snapshots.current.publish({})
-        self.debugger = Debugger(self.runner, self.get_context)
+        self.service = PoolService(self._database, manifest, self._runner, self.get_context)
+        """What the protocols and the command line use."""
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str], *, db: str | None = None, shared_deps: Any = None) -> Self:
@@ -193,7 +184,7 @@ class AgentPool:
                 self._exported = _export(before, self._exported)
                 raise
             snapshot.publish(self._registered)
-            async with self.stored.handing_over(snapshot.host):
+            async with self.service.stored_agents.handing_over(snapshot.host):
                 self._snapshots.swap(snapshot)
             return pending
 
@@ -216,9 +207,9 @@ class AgentPool:
             stack.push_async_callback(self._snapshots.aclose)
             await self._snapshots.current.open()
             await self._open_registered(stack)
-            await self.stored.load()
-            await stack.enter_async_context(self.runner.running())
-            await stack.enter_async_context(self.stored.following())
+            await self.service.stored_agents.load()
+            await stack.enter_async_context(self._runner.running())
+            await stack.enter_async_context(self.service.stored_agents.following())
             self._stack, self._is_open = stack.pop_all(), True
         return self
 
@@ -229,7 +220,7 @@ class AgentPool:
             async with self._reloading:  # one that is under way would otherwise open what no one closes
                 pass
             if error_type is None:
-                await self.runner.drain(self.manifest.server.drain_timeout)
+                await self._runner.drain(self.manifest.server.drain_timeout)
         finally:
             await self._stack.aclose()
 
@@ -265,8 +256,8 @@ class AgentPool:
         return snapshot
 
     async def _answer(self, interrupt_id: str, answer: Answer) -> ChatMessage[Any]:
-        run, after = await self.runner.answer(self._host.python_caller, {interrupt_id: answer})
-        reply = await reply_to(self.runner, run, after)
+        run, after = await self._runner.answer(self._host.python_caller, {interrupt_id: answer})
+        reply = await reply_to(self._runner, run, after)
         return self[run.node].restore(reply) if run.node in self else reply
 
 

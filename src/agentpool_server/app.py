@@ -47,7 +47,7 @@ def create_app(
 
 
 def create_protocol_routes(pool: AgentPool, protocols: Iterable[str] | None) -> list[ProtocolRoutes]:
-    return [package_of(protocol).create_routes(pool) for protocol in chosen(protocols)]
+    return [package_of(protocol).create_routes(pool.service) for protocol in chosen(protocols)]
 
 
 @asynccontextmanager
@@ -56,9 +56,9 @@ async def serving(pool: AgentPool, fronts: Sequence[ProtocolRoutes]) -> AsyncGen
     async with pool, AsyncExitStack() as stack:
         for front in fronts:
             await stack.enter_async_context(front.lifespan())
-        await pool.runner.adopt_orphans()
-        await stack.enter_async_context(pool.outbox.running())
-        await stack.enter_async_context(pool.triggers.running())
+        await pool.service.runs.adopt_orphans()
+        await stack.enter_async_context(pool.service.outbox.running())
+        await stack.enter_async_context(pool.service.triggers.running())
         yield
 
 
@@ -80,7 +80,7 @@ def assemble(
 
     async def readiness(request: Request) -> Response:
         try:
-            await pool.runner.check_ready()
+            await pool.service.runs.check_ready()
         except Unavailable as error:
             return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
         return JSONResponse({"status": "ready"})

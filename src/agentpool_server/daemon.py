@@ -116,11 +116,11 @@ class _Server(uvicorn.Server):
 async def _drain(pool: AgentPool) -> None:
     grace = pool.manifest.server.drain_timeout
     logger.info("Stopping. Runs have %g s to finish; a second signal stops them now.", grace)
-    draining = asyncio.create_task(pool.runner.drain(grace))
+    draining = asyncio.create_task(pool.service.runs.drain(grace))
     try:
         await asyncio.shield(draining)
     except asyncio.CancelledError:
-        await asyncio.create_task(pool.runner.drain(0))
+        await asyncio.create_task(pool.service.runs.drain(0))
         await draining
 
 

@@ -18,7 +18,7 @@ def refunds(editor, order_id):
 
 
 async def open_approval(pool, session):
-    page = await pool.runner.open_interrupts(pool.get_context().local_caller, session_id=session.id)
+    page = await pool.service.runs.open_interrupts(pool.get_context().local_caller, session_id=session.id)
     return page.items[0].id
 
 
@@ -142,7 +142,7 @@ async def test_a_prompt_behind_another_clients_run_shows_that_runs_question(edit
 
 
 async def team_session(editor, pool, team):
-    stored = await pool.sessions.create(pool.get_context().local_caller, node=team)
+    stored = await pool.service.sessions.create(pool.get_context().local_caller, node=team)
     return await editor.load_session(stored.id)
 
 

@@ -50,7 +50,7 @@ def neighbour(config, start_module_daemon):
 
 
 async def status_of(pool, session):
-    return (await pool.runner.recent(pool.get_context().local_caller, session_id=session.id)).items[0].status
+    return (await pool.service.runs.recent(pool.get_context().local_caller, session_id=session.id)).items[0].status
 
 
 async def test_function_tools_and_the_mcp_tools_of_manifest_and_editor_are_called(tmp_path):

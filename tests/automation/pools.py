@@ -35,7 +35,7 @@ async def served(source, db="memory"):
 
 
 async def executions(pool, name="monitor"):
-    return (await pool.triggers.executions(me(pool), name)).items
+    return (await pool.service.triggers.executions(me(pool), name)).items
 
 
 async def ended(pool, count, name="monitor"):
@@ -60,7 +60,7 @@ async def checked(pool, run_id, name="monitor"):
 
 async def skipped(pool, reason, name="monitor"):
     async def seen():
-        (state,) = await pool.triggers.states(me(pool), name)
+        (state,) = await pool.service.triggers.states(me(pool), name)
         return reason in (state.skipped_because or "") and state
 
     return await async_wait_until(seen)

@@ -26,7 +26,7 @@ def answer(error_rate, note=None):
 
 
 async def run(pool, prompt):
-    return await checked(pool, (await pool.triggers.fire(me(pool), "monitor", input=prompt)).id)
+    return await checked(pool, (await pool.service.triggers.fire(me(pool), "monitor", input=prompt)).id)
 
 
 async def test_an_alert_fires_on_its_condition_and_then_cools_down(upstream, receiver, db):
@@ -79,7 +79,7 @@ async def test_a_rate_limit_holds_back_every_letter_to_its_url(upstream, receive
     receiver.answers["hook"].append(refusal)
     alerts = [alert(f"{receiver.url}/hook", name=name, format="slack") for name in "ab"]
     async with served(monitor(upstream, *alerts)) as pool:
-        started = await pool.triggers.fire(me(pool), "monitor", input=answer(9))
+        started = await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))
 
         async def held():
             found = await pool.get_context().storage.read(outbox.of_runs, [started.id])
@@ -92,7 +92,7 @@ async def test_a_rate_limit_holds_back_every_letter_to_its_url(upstream, receive
 async def test_a_run_that_ended_unchecked_is_checked_once_by_the_processes_that_come_later(upstream, receiver, db):
     source = monitor(upstream, alert(f"{receiver.url}/hook", cooldown=0))
     async with AgentPool(source, db=db) as pool:  # leaves what a daemon leaves that is killed as the run ends
-        await pool.triggers.fire(me(pool), "monitor", input=answer(9))
+        await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))
         (execution,) = await ended(pool, 1)
         assert execution.alerts == []
     async with served(source, db) as one, served(source, db) as other:
@@ -105,7 +105,7 @@ async def test_a_run_that_ended_unchecked_is_checked_once_by_the_processes_that_
 async def test_a_reload_that_corrects_the_url_saves_the_message(upstream, receiver):
     receiver.answers["wrong"] += [(502, {})] * 9
     async with served(monitor(upstream, alert(f"{receiver.url}/wrong"))) as pool:
-        started = await pool.triggers.fire(me(pool), "monitor", input=answer(9))
+        started = await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))
         await async_wait_until(lambda: receiver.posts["wrong"])
         await pool.reload(monitor(upstream, alert(f"{receiver.url}/right")))
         await checked(pool, started.id)
@@ -118,9 +118,9 @@ async def test_a_callers_duties_are_the_callers_and_their_urls_are_screened(upst
         pool["monitor"].automation = replace(pool["monitor"].automation, caller=ann)
         for stranger in (Caller("bob"), Caller("ann", "elsewhere", ("admin",))):
             with pytest.raises(Forbidden):
-                await pool.triggers.fire(stranger, "monitor", input="x")
-        (result,) = (await checked(pool, (await pool.triggers.fire(ann, "monitor", input=answer(9))).id)).alerts
-        assert (await pool.triggers.statistics(Caller("bob"), "monitor")).runs == 0
+                await pool.service.triggers.fire(stranger, "monitor", input="x")
+        (result,) = (await checked(pool, (await pool.service.triggers.fire(ann, "monitor", input=answer(9))).id)).alerts
+        assert (await pool.service.triggers.statistics(Caller("bob"), "monitor")).runs == 0
     assert "not a public address" in result.problem and not receiver.posts
 
 
@@ -131,19 +131,21 @@ async def test_an_agent_that_takes_a_deleted_ones_name_gets_neither_its_cooldown
     source = manifest(upstream, desk={}) | {"server": {"drain_timeout": 0, "allow_private_urls": True}}
 
     async def create_and_fire(owner, name, hook):
-        await pool.stored.create(owner, AgentDefinition(name=name, alert=alert(f"{receiver.url}/{hook}")))
+        await pool.service.stored_agents.create(
+            owner, AgentDefinition(name=name, alert=alert(f"{receiver.url}/{hook}"))
+        )
         prompt = script(Output({"summary": hook, "error_rate": 9}))
-        await pool.triggers.fire(owner, name, input=prompt)
+        await pool.service.triggers.fire(owner, name, input=prompt)
         await async_wait_until(lambda: receiver.posts[hook])
 
     async def deliveries(owner, name):
-        return [each.alerts[0].delivery for each in (await pool.triggers.executions(owner, name)).items]
+        return [each.alerts[0].delivery for each in (await pool.service.triggers.executions(owner, name)).items]
 
     receiver.answers.update({hook: [(503, {"retry-after": "600"})] for hook in ("old", "other")})
     async with served(source, db) as pool:
         await create_and_fire(ann, "monitor", "old")
         await create_and_fire(neighbour, "watch", "other")
-        await pool.stored.delete(ann, "monitor")
+        await pool.service.stored_agents.delete(ann, "monitor")
         await create_and_fire(ann, "monitor", "new")
         assert len(await deliveries(ann, "monitor")) == 1
         assert await deliveries(neighbour, "watch") == ["pending"]

@@ -25,10 +25,10 @@ async def test_only_a_delivered_message_starts_the_cooldown(upstream, receiver, 
 async def test_a_message_behind_one_that_is_retried_is_sent_only_if_that_fails(upstream, receiver, status, deliveries):
     receiver.answers.update(down=[(503, {})] * 9, up=[(status, {})])
     async with served(monitor(upstream, alert(f"{receiver.url}/down"))) as pool:
-        started = [await pool.triggers.fire(me(pool), "monitor", input=answer(9)) for _ in range(2)]
+        started = [await pool.service.triggers.fire(me(pool), "monitor", input=answer(9)) for _ in range(2)]
 
         async def both_are_queued():
-            return all(each.alerts for each in (await pool.triggers.executions(me(pool), "monitor")).items)
+            return all(each.alerts for each in (await pool.service.triggers.executions(me(pool), "monitor")).items)
 
         await async_wait_until(both_are_queued)
         await pool.reload(monitor(upstream, alert(f"{receiver.url}/up")))
@@ -43,7 +43,7 @@ async def test_a_message_follows_its_alert_through_an_edit(upstream, receiver, h
     receiver.answers["hook"] += [(503, {})] * 9
     pager = alert(f"{receiver.url}/pager", threshold=50)
     async with served(monitor(upstream, pager, alert(f"{receiver.url}/hook"))) as pool:
-        started = await pool.triggers.fire(me(pool), "monitor", input=answer(9))
+        started = await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))
         await async_wait_until(lambda: receiver.posts["hook"])
         await pool.reload(monitor(upstream, pager, alert(f"{receiver.url}/{hook}", **edit)))
         receiver.answers.clear()

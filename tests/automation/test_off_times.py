@@ -43,10 +43,10 @@ async def test_a_stored_agent_makes_up_only_for_ticks_at_which_it_was_on(upstrea
     source = manifest(upstream, clock=CLOCK)
     async with AgentPool(source, db=db) as pool:
         years_ago(2)
-        await pool.stored.create(me(pool), yearly())
-        await pool.stored.replace(me(pool), "monitor", meanwhile)
+        await pool.service.stored_agents.create(me(pool), yearly())
+        await pool.service.stored_agents.replace(me(pool), "monitor", meanwhile)
         years_ago(0)
-        await pool.stored.replace(me(pool), "monitor", yearly())
+        await pool.service.stored_agents.replace(me(pool), "monitor", yearly())
     assert await runs_after_a_restart(source, db) == runs
 
 

@@ -22,7 +22,7 @@ async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, recei
     schedule = {"cron": EVERY_SECOND, "prompt": "Check."}
     definition = AgentDefinition(name="monitor", schedule=schedule, alert=alert(f"{receiver.url}/hook", cooldown=0))
     async with served(guarded(upstream, ANN)) as pool:
-        saved = await pool.stored.create(Caller("ann", prompt_version="of-that-request"), definition)
+        saved = await pool.service.stored_agents.create(Caller("ann", prompt_version="of-that-request"), definition)
         await ended(pool, 1)
 
         await pool.reload(guarded(upstream))
@@ -31,11 +31,11 @@ async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, recei
         count = len(await executions(pool))
         await async_wait_until(lambda: sum("API key" in post.body["text"] for post in receiver.posts["hook"]) > 1)
         assert len(await executions(pool)) == count
-        assert await pool.stored.get(me(pool), "monitor") == saved
+        assert await pool.service.stored_agents.get(me(pool), "monitor") == saved
 
         await pool.reload(guarded(upstream, ANN | {"key": "a-new-key"}))
         await ended(pool, count + 1)
-        assert (await pool.triggers.states(me(pool), "monitor"))[0].stopped_because is None
+        assert (await pool.service.triggers.states(me(pool), "monitor"))[0].stopped_because is None
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ async def test_replicas_share_the_ticks_and_a_pause(upstream, db):
         one, other, _ = [await stack.enter_async_context(served(source, db)) for _ in range(3)]
         prompts = [each.prompt for each in await ended(other, 3)]
         assert len(set(prompts)) == len(prompts) and prompts[0].startswith("Check. 20")
-        await one.triggers.pause(me(one), "monitor")
+        await one.service.triggers.pause(me(one), "monitor")
         first = await skipped(other, "paused")
         count = len(await executions(other))
 
@@ -66,9 +66,9 @@ async def test_replicas_share_the_ticks_and_a_pause(upstream, db):
             return (await skipped(other, "paused")).skipped_at > first.skipped_at
 
         await async_wait_until(skipped_again)
-        statistics = await other.triggers.statistics(me(other), "monitor")
+        statistics = await other.service.triggers.statistics(me(other), "monitor")
         assert (statistics.runs, statistics.paused, statistics.next_run) == (count, True, None)
-        await other.triggers.resume(me(other), "monitor")
+        await other.service.triggers.resume(me(other), "monitor")
         await ended(one, count + 1)
 
 

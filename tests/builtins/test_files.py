@@ -106,7 +106,7 @@ async def test_changes_keep_mode_line_endings_and_bom(pool, folder):
 
 async def test_clients_see_kind_path_and_diff_live_and_replayed_but_the_model_does_not(pool, folder):
     run = await start(pool, Call("write", filePath="new/file.txt", content="hello"))
-    live, stored = await events_of(pool, run), await pool.sessions.messages(LOCAL, run.session_id)
+    live, stored = await events_of(pool, run), await pool.service.sessions.messages(LOCAL, run.session_id)
     path = str(folder / "new/file.txt")
     for events in (live, replay(run.session_id, stored)):
         assert [(e.kind, e.paths) for e in events if isinstance(e, ToolCallStarted)] == [("edit", (path,))]
@@ -119,7 +119,7 @@ async def test_a_change_waits_with_its_diff_across_a_restart(config, folder):
     async with AgentPool(config) as pool:
         first, second = await waiting(pool, Calls(edit("one", "1"), edit("two\ntwo", "2")), node="careful")
     async with AgentPool(config) as pool:
-        assert (await pool.runner.interrupt(LOCAL, first.id)).preview == (change,)
+        assert (await pool.service.runs.interrupt(LOCAL, first.id)).preview == (change,)
         assert (folder / "notes.txt").read_text() == change.old
         await answer(pool, {first.id: YES, second.id: YES})
     assert (folder / "notes.txt").read_text() == "1\n2\n"
@@ -135,7 +135,10 @@ async def test_an_approved_write_does_not_destroy_what_was_written_meanwhile(poo
 async def test_changes_are_undone_and_redone_unless_a_file_changed_since(pool, folder):
     run = await start(pool, Call("write", filePath="new.txt", content="new"), edit("one", "1"), edit("1", "I"))
     await events_of(pool, run)
-    messages, place = await pool.sessions.messages(LOCAL, run.session_id), await pool.get_context().folder(LOCAL, None)
+    messages, place = (
+        await pool.service.sessions.messages(LOCAL, run.session_id),
+        await pool.get_context().folder(LOCAL, None),
+    )
     await undo_changes(place, messages)
     assert ((folder / "notes.txt").read_text(), (folder / "new.txt").exists()) == ("one\ntwo\ntwo\n", False)
     await redo_changes(place, messages)
@@ -148,17 +151,17 @@ async def test_changes_are_undone_and_redone_unless_a_file_changed_since(pool, f
 
 async def test_only_an_admin_works_outside_the_roots(pool, folder):
     (folder / "up").symlink_to(folder.parent)
-    session = await pool.sessions.create(GUEST, cwd=str(folder / "src"))
+    session = await pool.service.sessions.create(GUEST, cwd=str(folder / "src"))
     assert (await result_of(pool, Call("list"), caller=GUEST, session=session.id)).content == "app.py"
     for cwd in (folder.parent, folder / "..", folder / "up"):
         with pytest.raises(Forbidden):
-            await pool.sessions.create(GUEST, cwd=str(cwd))
+            await pool.service.sessions.create(GUEST, cwd=str(cwd))
         with pytest.raises(Forbidden):
-            await pool.sessions.update(GUEST, session.id, cwd=str(cwd))
+            await pool.service.sessions.update(GUEST, session.id, cwd=str(cwd))
     for cwd in ("src", str(folder / "missing")):
         with pytest.raises(InvalidRequest):
-            await pool.sessions.create(LOCAL, cwd=cwd)
-    await pool.sessions.update(LOCAL, session.id, cwd=str(folder.parent))
+            await pool.service.sessions.create(LOCAL, cwd=cwd)
+    await pool.service.sessions.update(LOCAL, session.id, cwd=str(folder.parent))
     read = Call("read", filePath="outside.txt")
     assert (await result_of(pool, read, session=session.id)).content == "1\ttreasure"
     assert "Only an admin" in (await result_of(pool, read, caller=GUEST, session=session.id)).content

@@ -55,7 +55,7 @@ async def test_no_child_outlives_its_command(config, folder, end):
         run = await start(pool, Call("bash", command=LINGER if end == "exit" else f"{LINGER}; wait"))
         child = await child_in(folder)
         if end == "cancel":
-            await pool.runner.cancel(LOCAL, run.id)
+            await pool.service.runs.cancel(LOCAL, run.id)
         if end != "shutdown":
             await events_of(pool, run)
             await async_wait_until(lambda: is_gone(child))
@@ -78,7 +78,7 @@ async def test_only_an_admin_runs_a_command_directly_and_the_session_records_it(
     with pytest.raises(Forbidden):
         await submit_command(pool.get_context(), request(Caller("guest")))
     await events_of(pool, await submit_command(pool.get_context(), request(LOCAL)))
-    _, called, answered = await pool.sessions.messages(LOCAL, "s")
+    _, called, answered = await pool.service.sessions.messages(LOCAL, "s")
     assert (called.calls[0].arguments, answered.results[0].content) == ({"command": "echo hi"}, "hi")
     assert (await pool["careful"].run("and now?", session_id="s")).content == "desk says: and now?"
 

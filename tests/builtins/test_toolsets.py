@@ -33,7 +33,7 @@ async def test_a_plan_is_announced_and_can_be_read_back(pool):
     run = await start(pool, Call("todowrite", todos=todos), Call("todowrite", todos=[{"status": "odd"}]))
     plan = (PlanEntry("boil", "completed"), PlanEntry("pour"))
     assert [event.entries for event in await events_of(pool, run) if isinstance(event, PlanUpdated)] == [plan]
-    assert plan_in(await pool.sessions.messages(LOCAL, run.session_id)) == plan
+    assert plan_in(await pool.service.sessions.messages(LOCAL, run.session_id)) == plan
 
 
 async def test_a_question_survives_a_restart(config):
@@ -46,7 +46,7 @@ async def test_a_question_survives_a_restart(config):
     )
     async with AgentPool(config) as pool:
         with pytest.raises(InvalidRequest, match="needs a value"):
-            await pool.runner.answer(LOCAL, {asked.id: Answer(approved=True)})
+            await pool.service.runs.answer(LOCAL, {asked.id: Answer(approved=True)})
         (result,) = await answer(pool, {asked.id: Answer(approved=True, value="green")})
     assert result.content == "The user answered: green"
 
@@ -64,7 +64,9 @@ async def test_a_finished_edit_is_not_checked_again_when_its_run_resumes(pool):
     await answer(pool, {approval.id: Answer(approved=True, for_session=True)})
     calls = Calls(Call("edit", filePath="notes.txt", oldString="1", newString="I"), ASK)
     (asked,) = await waiting(pool, calls, node="careful", session=approval.session_id)
-    events = await events_of(pool, *await pool.runner.answer(LOCAL, {asked.id: Answer(approved=True, value="none")}))
+    events = await events_of(
+        pool, *await pool.service.runs.answer(LOCAL, {asked.id: Answer(approved=True, value="none")})
+    )
     assert events[-1].reply.text == "Edited notes.txt. | The user answered: none"
 
 
@@ -104,7 +106,7 @@ async def test_the_coder_manifest_edits_a_project_once_that_is_approved(tmp_path
     monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     async with AgentPool(Path(__file__).parents[2] / "configs/coder.yml", db="memory") as pool:
-        session = await pool.sessions.create(LOCAL, cwd=str(tmp_path))
+        session = await pool.service.sessions.create(LOCAL, cwd=str(tmp_path))
         steps = Call("write", filePath="a.txt", content="made"), Call("read", filePath="a.txt")
         (approval,) = await waiting(pool, *steps, node="coder", session=session.id)
         _, read = await answer(pool, {approval.id: Answer(approved=True)})

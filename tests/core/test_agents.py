@@ -38,7 +38,7 @@ async def test_a_stream_tells_the_run_in_order(pool):
         *("tool_call_started", "tool_call_finished", "text_delta", "message_finished", "run_completed"),
     ]
     assert seen[4].call_id == seen[5].result.call_id
-    stored = await pool.sessions.messages(LOCAL, seen[0].session_id)
+    stored = await pool.service.sessions.messages(LOCAL, seen[0].session_id)
     assert [message.id for message in stored[1:]] == [seen[2].message_id, seen[5].message_id, seen[6].message_id]
 
 
@@ -58,7 +58,7 @@ async def test_a_session_keeps_its_history_across_restarts_and_agents(config, up
 async def test_structured_output_is_enforced(pool):
     reply = await pool["judge"].run(script(Output({"ok": True, "score": "many"}), Output({"ok": True, "score": 3})))
     assert (reply.content.ok, reply.content.score, reply.text) == (True, 3, '{"ok": true, "score": 3}')
-    stored = await pool.sessions.messages(LOCAL, reply.session_id)
+    stored = await pool.service.sessions.messages(LOCAL, reply.session_id)
     assert [message.text for message in stored[1:]] == [reply.text]
     with pytest.raises(RunError) as raised:
         await pool["judge"].run(script(Say("no"), Say("no"), Say("no")))
@@ -78,7 +78,7 @@ async def test_a_broken_reply_fails_the_run_and_is_not_shown_to_the_model_again(
     with pytest.raises(RunError) as raised:
         await pool["desk"].run(script(step), session_id="s")
     assert "very-secret-key" not in str(raised.value)
-    assert all(message.status == "failed" for message in (await pool.sessions.messages(LOCAL, "s"))[1:])
+    assert all(message.status == "failed" for message in (await pool.service.sessions.messages(LOCAL, "s"))[1:])
     prompt = script(Say("fine"))
     assert (await pool["desk"].run(prompt, session_id="s")).content == "fine"
     assert "assistant" not in [message["role"] for message in upstream.requests_for(prompt)[-1].messages]
@@ -109,7 +109,7 @@ async def test_a_result_that_cannot_be_encoded_fails_neither_the_turn_nor_the_sa
     assert (
         await pool["own"].run(script(Call("odd"), Say("한국어 🙂\u2028")), session_id="s")
     ).content == "한국어 🙂\u2028"
-    assert (await pool.sessions.messages(LOCAL, "s"))[2].results[0].outcome == "success"
+    assert (await pool.service.sessions.messages(LOCAL, "s"))[2].results[0].outcome == "success"
 
 
 async def test_a_tool_sees_the_caller_the_shared_deps_and_the_state(open_pool, upstream):
@@ -130,7 +130,7 @@ async def test_leaving_a_stream_cancels_the_run_and_hangs_up_on_the_model(pool, 
                 break
     await async_wait_until(lambda: upstream.hung_up(hold))
     assert (await pool["desk"].run(script(Say("next")), session_id="s")).content == "next"
-    assert [run.status for run in (await pool.runner.recent(LOCAL)).items] == ["completed", "cancelled"]
+    assert [run.status for run in (await pool.service.runs.recent(LOCAL)).items] == ["completed", "cancelled"]
 
 
 @pytest.mark.parametrize("tool", ["slow", "slow_async"])
@@ -216,4 +216,4 @@ async def test_a_secret_in_a_tools_error_is_neither_stored_nor_sent_on(open_pool
         "[redacted] was refused"
         in (await pool["own"].run(script(Call("leak"), Say("{result}")), session_id="s")).content
     )
-    assert "very-secret-key" not in repr(await pool.sessions.messages(LOCAL, "s"))
+    assert "very-secret-key" not in repr(await pool.service.sessions.messages(LOCAL, "s"))

@@ -26,7 +26,7 @@ async def test_a_gated_tool_waits_survives_a_restart_and_runs_once(config):
         (approval,) = await ask(pool)
     assert (approval.tool, approval.arguments, shop.ledger(config.parent)) == ("refund", {"order_id": 7}, [])
     async with AgentPool(config) as pool:
-        assert (await pool.runner.open_interrupts(LOCAL)).items == [approval]
+        assert (await pool.service.runs.open_interrupts(LOCAL)).items == [approval]
         reply = await pool.approve(approval.id)
     assert (reply.content, reply.usage.requests) == ("refunded order 7", 2)
     assert shop.ledger(config.parent) == ["refund 7"]
@@ -52,8 +52,8 @@ async def test_a_rejection_holds_even_if_the_gate_was_removed_meanwhile(config):
 async def test_edited_arguments_are_the_ones_that_run_and_are_stored(pool, config):
     (approval,) = await ask(pool, session_id="s")
     assert (await pool.approve(approval.id, arguments={"order_id": 8})).content == "refunded order 8"
-    assert (await pool.sessions.messages(LOCAL, "s"))[1].calls[0].arguments == {"order_id": 8}
-    assert (await pool.runner.interrupt(LOCAL, approval.id)).arguments == {"order_id": 7}
+    assert (await pool.service.sessions.messages(LOCAL, "s"))[1].calls[0].arguments == {"order_id": 8}
+    assert (await pool.service.runs.interrupt(LOCAL, approval.id)).arguments == {"order_id": 7}
 
 
 async def test_two_gated_calls_and_a_free_one_each_get_their_own_result(pool, config):
@@ -65,7 +65,7 @@ async def test_two_gated_calls_and_a_free_one_each_get_their_own_result(pool, co
     reply = await pool.approve(first.id)
     assert reply.content == "refunded order 1 | The call was rejected and did not run. | refunded order 3"
     assert shop.ledger(config.parent) == ["refund 3", "refund 1"]
-    seen = await events_of(pool, await pool.runner.get(LOCAL, reply.run_id), until=events.RunCompleted)
+    seen = await events_of(pool, await pool.service.runs.get(LOCAL, reply.run_id), until=events.RunCompleted)
     assert [event.type for event in seen].count("tool_call_started") == 3
     assert [event.type for event in seen].count("tool_call_finished") == 3
 
@@ -90,7 +90,7 @@ async def test_a_new_message_rejects_what_the_session_waits_for(pool, config, up
     (approval,) = await ask(pool, session_id="s")
     assert (await pool["desk"].run(prompt := script(Say("ok")), session_id="s")).content == "ok"
     assert "did not run" in upstream.requests_for(prompt)[0].results[0]
-    assert (await pool.runner.interrupt(LOCAL, approval.id)).status == "rejected"
+    assert (await pool.service.runs.interrupt(LOCAL, approval.id)).status == "rejected"
     assert shop.ledger(config.parent) == []
 
 
@@ -100,14 +100,14 @@ async def test_a_message_that_was_already_queued_goes_on_waiting(pool, upstream)
     second = await submit(pool, script(Say("later")), session="s")
     upstream.release(hold)
     (approval,) = (await outcome_of(pool, first)).interrupts
-    assert (await pool.runner.get(LOCAL, second.id)).status == "queued"
+    assert (await pool.service.runs.get(LOCAL, second.id)).status == "queued"
     assert (await pool.approve(approval.id)).content == "paid"
     assert (await outcome_of(pool, second)).reply.content == "later"
 
 
 async def test_cancelling_a_waiting_run_closes_its_approval(pool):
     (approval,) = await ask(pool)
-    assert (await pool.runner.cancel(LOCAL, approval.run_id)).status == "cancelled"
+    assert (await pool.service.runs.cancel(LOCAL, approval.run_id)).status == "cancelled"
     with pytest.raises(Conflict, match="cancelled"):
         await pool.approve(approval.id)
 
@@ -115,11 +115,11 @@ async def test_cancelling_a_waiting_run_closes_its_approval(pool):
 async def test_an_approval_that_no_one_answers_expires_as_a_rejection(open_pool, config):
     config.write_text(config.read_text() + "approvals: {expire_after: 10ms}\n")
     pool = await open_pool()
-    await pool.runner.adopt_orphans()
+    await pool.service.runs.adopt_orphans()
     (approval,) = await ask(pool)
 
     async def reply():
-        return (await pool.runner.get(LOCAL, approval.run_id)).reply
+        return (await pool.service.runs.get(LOCAL, approval.run_id)).reply
 
     assert "in time" in (await async_wait_until(reply)).content
     with pytest.raises(Conflict, match="expired"):
@@ -147,16 +147,16 @@ async def test_a_run_whose_agent_was_removed_fails_clearly(config):
 async def test_someone_else_cannot_see_or_answer_an_approval(pool):
     (approval,) = await ask(pool)
     stranger = Caller("stranger")
-    assert (await pool.runner.open_interrupts(stranger)).items == []
+    assert (await pool.service.runs.open_interrupts(stranger)).items == []
     with pytest.raises(NotFound):
-        await pool.runner.answer(stranger, {approval.id: YES})
+        await pool.service.runs.answer(stranger, {approval.id: YES})
 
 
 async def test_answers_are_taken_all_or_none(pool):
     first, second = await ask(pool, Calls(Call("refund", order_id=1), Call("refund", order_id=2)))
     with pytest.raises(NotFound):
-        await pool.runner.answer(LOCAL, {first.id: YES, "int_0": NO})
-    run, after = await pool.runner.answer(LOCAL, {first.id: YES, second.id: NO})
+        await pool.service.runs.answer(LOCAL, {first.id: YES, "int_0": NO})
+    run, after = await pool.service.runs.answer(LOCAL, {first.id: YES, second.id: NO})
     assert isinstance(await outcome_of(pool, run, after), events.RunCompleted)
 
 
@@ -167,7 +167,7 @@ def nested(depth):
 async def test_arguments_nested_as_deep_as_a_request_may_be_leave_the_session_readable(pool):
     (approval,) = await ask(pool, session_id="s")
     await pool.approve(approval.id, arguments=nested(198))
-    assert (await pool.sessions.messages(LOCAL, "s"))[1].calls[0].arguments == nested(198)
+    assert (await pool.service.sessions.messages(LOCAL, "s"))[1].calls[0].arguments == nested(198)
     assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
 
 
@@ -180,7 +180,7 @@ async def test_an_answer_that_cannot_be_stored_is_refused_and_the_question_stays
 
 async def test_a_wait_that_was_only_partly_answered_tells_later_turns_that_nothing_ran(pool, upstream):
     first, second, _ = await ask(pool, Calls(*(Call("refund", order_id=n) for n in range(3))), session_id="s")
-    await pool.runner.answer(LOCAL, {first.id: YES, second.id: NO})
+    await pool.service.runs.answer(LOCAL, {first.id: YES, second.id: NO})
     await pool["desk"].run(prompt := script(Say("ok")), session_id="s")
     results = upstream.requests_for(prompt)[0].results
     assert [("did not run" in result, "too much" in result) for result in results] == [(1, 0), (1, 1), (1, 0)]

@@ -29,7 +29,7 @@ async def test_after_compacting_the_model_sees_the_summary_and_the_store_keeps_e
     await send(pool, prompt := script(Call("find_order", order_id=1), Say("ok")))
     shown = [text_of(message) for message in upstream.requests_for(prompt)[0].messages[1:]]
     assert shown == [f"A summary of the conversation so far:\n\n{summary}", prompt]
-    assert len(await pool.sessions.messages(LOCAL, "s")) == 8
+    assert len(await pool.service.sessions.messages(LOCAL, "s")) == 8
 
 
 async def test_a_summary_that_breaks_off_changes_nothing(pool, upstream):

@@ -19,7 +19,7 @@ def test_ids_sort_in_the_order_in_which_they_were_made():
 async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_deletion(pool, open_pool):
     other, ann = await open_pool(), Caller("ann")
     with anyio.fail_after(DEADLINE):
-        async with aclosing(pool.runner.bus.arrivals(ann)) as arrivals:
+        async with aclosing(pool.service.runs.bus.arrivals(ann)) as arrivals:
             assert await anext(arrivals) == []
             for taker in (pool, other, pool):
                 run = await submit(taker, "hi", caller=ann)
@@ -34,7 +34,7 @@ async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_de
 async def test_a_follower_of_interrupts_that_is_cancelled_as_news_arrives_stops(open_pool):
     pool = await open_pool(db="memory")
     await outcome_of(pool, await submit(pool, script(Call("refund", order_id=7))))
-    bus = pool.runner.bus
+    bus = pool.service.runs.bus
     wait, waiting = bus._wait, asyncio.Event()
     bus._wait = lambda changed: waiting.set() or wait(changed)
 

@@ -27,7 +27,7 @@ def seen_by_model(upstream, prompt):
 
 
 async def stored(pool, session):
-    return [message.text for message in await pool.sessions.messages(LOCAL, session)]
+    return [message.text for message in await pool.service.sessions.messages(LOCAL, session)]
 
 
 async def test_resent_turns_are_seen_once_and_stored_once(pool, upstream):

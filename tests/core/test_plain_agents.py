@@ -77,6 +77,6 @@ async def test_a_cancellation_that_a_step_swallows_still_stops_the_run():
         async with pool:
             run = await submit(pool, "Where is it?", node="clerk")
             await preparing.wait()
-            await pool.runner.cancel(LOCAL, run.id)
+            await pool.service.runs.cancel(LOCAL, run.id)
             assert isinstance(await outcome_of(pool, run), RunCancelled)
     assert (called, len(server.bodies)) == ([], 1)

@@ -33,7 +33,7 @@ async def test_messages_to_one_session_run_in_order_across_pools(open_pool, upst
     assert [run.status for run in submitted] == ["running", "queued", "queued"]
     upstream.release(hold)
     await outcome_of(two, submitted[-1])
-    said = [message.text for message in await two.sessions.messages(LOCAL, "s")]
+    said = [message.text for message in await two.service.sessions.messages(LOCAL, "s")]
     assert said == [prompts[0], "ab", prompts[1], "c", prompts[2], "d"]
 
 
@@ -41,7 +41,7 @@ async def test_a_run_is_followed_and_cancelled_from_another_pool(open_pool, upst
     owner, other = await open_pool(), await open_pool()
     run = await submit(owner, script(hold := Hold("so far")))
     await events_of(other, run, until=events.TextDelta)
-    await other.runner.cancel(LOCAL, run.id)
+    await other.service.runs.cancel(LOCAL, run.id)
     assert await records_of(other, run) == await records_of(owner, run)
     assert (await outcome_of(other, run)).type == "run_cancelled"
     await async_wait_until(lambda: upstream.hung_up(hold))
@@ -51,7 +51,7 @@ async def test_a_reader_that_stalls_holds_up_no_one_and_loses_nothing(open_pool)
     pool = await open_pool(Counter("count"))
     count = TAIL_LENGTH * 5
     run = await submit(pool, str(count), node="count")
-    async with aclosing(pool.runner.follow(run)) as batches:
+    async with aclosing(pool.service.runs.follow(run)) as batches:
         seen = await anext(batches)
         quick = await records_of(pool, run)
         seen += [record async for batch in batches for record in batch]
@@ -76,7 +76,7 @@ async def test_an_idempotency_key_gives_the_first_run_and_only_for_the_same_requ
 async def test_deleting_a_session_stops_its_run(pool, upstream):
     run = await submit(pool, script(hold := Hold("so far")), session="s")
     await events_of(pool, run, until=events.TextDelta)
-    await pool.sessions.delete(LOCAL, "s")
+    await pool.service.sessions.delete(LOCAL, "s")
     assert (await outcome_of(pool, run)).type == "run_cancelled"
     await async_wait_until(lambda: upstream.hung_up(hold))
 
@@ -87,12 +87,12 @@ async def test_a_shutdown_fails_bound_runs_and_hands_detached_ones_to_the_next_d
     bound, detached = [await submit(old, script(hold), detached=detached) for detached in (False, True)]
     queued = await submit(old, script(Say("later")), detached=True, session=detached.session_id)
     await events_of(old, detached, until=events.TextDelta)
-    await old.runner.drain(0)
+    await old.service.runs.drain(0)
     with pytest.raises(Unavailable, match="shutting down"):
         await submit(old, "hi")
     await old.get_context().storage.write(processes.leave, bound.process_id)
     upstream.release(hold)
-    await new.runner.adopt_orphans()
+    await new.service.runs.adopt_orphans()
     assert (await outcome_of(new, bound)).error.code == "interrupted"
     seen = await events_of(new, detached)
     (retraction,) = [event for event in seen if isinstance(event, events.MessageRetracted)]
@@ -105,9 +105,9 @@ async def test_a_call_that_was_cut_off_is_repeated_only_if_it_is_idempotent(open
     old, new = await open_pool(), await open_pool()
     run = await submit(old, script(Call(tool), Say("{result}")), detached=True)
     await async_wait_until(lambda: shop.ledger(config.parent))
-    await old.runner.drain(0)
+    await old.service.runs.drain(0)
     shop.release(config.parent)
-    await new.runner.adopt_orphans()
+    await new.service.runs.adopt_orphans()
     assert said in (await outcome_of(new, run)).reply.content
     assert shop.ledger(config.parent).count("started slow") == starts
 
@@ -174,7 +174,7 @@ class Recorder(ProtocolEventConsumerMixin):
 async def test_each_client_has_one_consumer_that_follows_a_session_across_its_runs(open_pool):
     pool, elsewhere = await open_pool(), await open_pool()
     session_id = (await pool["desk"].run(script(Say("earlier")))).session_id
-    clients = [Recorder(pool.runner, 2), Recorder(elsewhere.runner, 2)]
+    clients = [Recorder(pool.service.runs, 2), Recorder(elsewhere.runner, 2)]
     consumers = await asyncio.gather(*(client.start_event_consumer(session_id) for client in clients * 3))
     assert len(set(consumers)) == 2
     for word in ("one", "two"):
@@ -188,11 +188,11 @@ async def test_a_consumer_whose_set_up_fails_never_starts(pool):
         async def _before_consumer_loop(self, session_id):
             raise OSError("the client is gone")
 
-    client = Unready(pool.runner, 1)
+    client = Unready(pool.service.runs, 1)
     with pytest.raises(OSError, match="gone"):
         await client.start_event_consumer("ses_1")
     await client.stop_event_consumer("ses_1")
-    assert (client.calls, list(pool.runner.bus.watched_sessions)) == ([], [])
+    assert (client.calls, list(pool.service.runs.bus.watched_sessions)) == ([], [])
 
 
 @pytest.mark.parametrize("error", [BaseException, SystemExit, asyncio.CancelledError])
@@ -218,8 +218,8 @@ async def test_an_answer_that_was_cut_short_is_still_so_after_a_resume(open_pool
     monkeypatch.setattr(old["desk"], "process", never_end)
     run = await submit(old, script(Say("half", finish_reason="length")), detached=True)
     await answered.wait()
-    await old.runner.drain(0)
-    await new.runner.adopt_orphans()
+    await old.service.runs.drain(0)
+    await new.service.runs.adopt_orphans()
     seen = await events_of(new, run)
     assert (text_in(seen), seen[-1].reply.stop_reason) == ("half", "max_tokens")
 
@@ -227,5 +227,7 @@ async def test_an_answer_that_was_cut_short_is_still_so_after_a_resume(open_pool
 async def test_runs_are_counted_and_found_by_their_last_change(pool):
     await outcome_of(pool, await submit(pool, "first"))
     await outcome_of(pool, later := await submit(pool, "second"))
-    assert [run.id for run in (await pool.runner.recent(LOCAL, changed_since=later.started_at)).items] == [later.id]
-    assert [await pool.runner.count(LOCAL, node=node) for node in ("desk", "judge")] == [2, 0]
+    assert [run.id for run in (await pool.service.runs.recent(LOCAL, changed_since=later.started_at)).items] == [
+        later.id
+    ]
+    assert [await pool.service.runs.count(LOCAL, node=node) for node in ("desk", "judge")] == [2, 0]

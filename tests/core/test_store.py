@@ -158,12 +158,12 @@ async def test_of_two_processes_that_answer_an_approval_at_once_one_wins(open_po
 
 async def test_a_run_is_seen_arriving_and_is_cancelled_from_another_process(open_pool, store, upstream):
     owner, other = [await open_pool(db=store.url) for _ in range(2)]
-    async with aclosing(other.runner.bus.arrivals(LOCAL)) as arrivals:
+    async with aclosing(other.service.runs.bus.arrivals(LOCAL)) as arrivals:
         assert await anext(arrivals) == []
         run = await submit(owner, script(hold := Hold()))
         assert [found.id for found in await anext(arrivals)] == [run.id]
     await events_of(other, run, until=TextDelta)
-    await other.runner.cancel(LOCAL, run.id)
+    await other.service.runs.cancel(LOCAL, run.id)
     assert (await outcome_of(other, run)).type == "run_cancelled"
     await async_wait_until(lambda: upstream.hung_up(hold))
 
@@ -184,11 +184,11 @@ async def test_an_alias_belongs_to_its_owner(pool):
     ann, bob = Caller("ann"), Caller("bob")
     runs = [await submit(pool, "hi", caller=caller, session="mine") for caller in (ann, bob)]
     assert runs[0].session_id != runs[1].session_id
-    for hidden in (pool.sessions.get(bob, runs[0].session_id), pool.runner.get(bob, runs[0].id)):
+    for hidden in (pool.service.sessions.get(bob, runs[0].session_id), pool.service.runs.get(bob, runs[0].id)):
         with pytest.raises(NotFound):
             await hidden
-    assert len((await pool.sessions.recent(LOCAL)).items) == 2
-    assert (await pool.sessions.recent(Caller("local", "elsewhere", ("admin",)))).items == []
+    assert len((await pool.service.sessions.recent(LOCAL)).items) == 2
+    assert (await pool.service.sessions.recent(Caller("local", "elsewhere", ("admin",)))).items == []
 
 
 async def test_a_run_that_cannot_be_stored_is_reported_as_failed_and_the_session_recovers(pool, store, upstream):
@@ -198,7 +198,7 @@ async def test_a_run_that_cannot_be_stored_is_reported_as_failed_and_the_session
     assert (await outcome_of(pool, run)).error.code == "interrupted"
     store.relent()
     assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
-    assert (await pool.runner.get(LOCAL, run.id)).status == "failed"
+    assert (await pool.service.runs.get(LOCAL, run.id)).status == "failed"
 
 
 async def test_pruned_events_are_replaced_by_a_snapshot(pool):
@@ -212,22 +212,24 @@ async def test_pruned_events_are_replaced_by_a_snapshot(pool):
 
 
 async def test_a_note_is_seen_by_its_sessions_owner_and_goes_with_the_session(pool):
-    session = await pool.sessions.create(ann := Caller("ann"))
-    await asyncio.gather(*(pool.notes.update(session.id, "test", "count", lambda n: (n or 0) + 1) for _ in range(5)))
-    assert await pool.notes.find(ann, "test", key="count") == [(session.id, "count", 5)]
-    assert await pool.notes.find(Caller("bob"), "test") == []
-    await pool.sessions.delete(ann, session.id)
-    assert await pool.notes.find(None, "test") == []
+    session = await pool.service.sessions.create(ann := Caller("ann"))
+    await asyncio.gather(
+        *(pool.service.notes.update(session.id, "test", "count", lambda n: (n or 0) + 1) for _ in range(5))
+    )
+    assert await pool.service.notes.find(ann, "test", key="count") == [(session.id, "count", 5)]
+    assert await pool.service.notes.find(Caller("bob"), "test") == []
+    await pool.service.sessions.delete(ann, session.id)
+    assert await pool.service.notes.find(None, "test") == []
     with pytest.raises(NotFound):
-        await pool.notes.put(session.id, "test", "count", 1)
+        await pool.service.notes.put(session.id, "test", "count", 1)
 
 
 async def test_an_alias_never_stands_in_for_a_deleted_ancestor(pool):
-    first = await pool.sessions.create(LOCAL)
-    fork = await pool.sessions.fork(LOCAL, first.id)
-    await pool.sessions.delete(LOCAL, first.id)
-    namesake = await pool.sessions.fork(LOCAL, fork.id, alias=first.id)
-    assert (await pool.sessions.lineage(LOCAL, namesake.id)).ancestors == [fork]
+    first = await pool.service.sessions.create(LOCAL)
+    fork = await pool.service.sessions.fork(LOCAL, first.id)
+    await pool.service.sessions.delete(LOCAL, first.id)
+    namesake = await pool.service.sessions.fork(LOCAL, fork.id, alias=first.id)
+    assert (await pool.service.sessions.lineage(LOCAL, namesake.id)).ancestors == [fork]
 
 
 async def test_a_run_that_cannot_be_read_fails_and_those_behind_it_go_on(pool, store, upstream):

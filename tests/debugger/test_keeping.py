@@ -25,11 +25,11 @@ async def test_checkpoints_outlast_events_until_their_own_time_is_up(kind, reque
     async with pool_of(db, str.strip, str.upper) as pool:
         run_id, store = (await pool["chain"].run(" a ")).run_id, pool.get_context().storage
         assert await store.write(logs.prune, now()) == 1
-        again = await pool.debugger.rerun(LOCAL, run_id, "/upper:1", {"input": "b"})
+        again = await pool.service.debugger.rerun(LOCAL, run_id, "/upper:1", {"input": "b"})
         assert (await outcome_of(pool, again)).reply.content == "B"
         await store.write(logs.prune_checkpoints, now())
-        assert (await pool.debugger.history(LOCAL, run_id)).paths == [""]
-        assert [span.output for span in (await pool.debugger.timeline(LOCAL, run_id))[1]] == ["a", "A"]
+        assert (await pool.service.debugger.history(LOCAL, run_id)).paths == [""]
+        assert [span.output for span in (await pool.service.debugger.timeline(LOCAL, run_id))[1]] == ["a", "A"]
 
 
 async def test_after_an_edit_of_the_graph_only_the_whole_run_is_repeated(tmp_path):
@@ -38,8 +38,8 @@ async def test_after_an_edit_of_the_graph_only_the_whole_run_is_repeated(tmp_pat
         run_id = (await pool["chain"].run(" a b ")).run_id
     async with pool_of(db, str.title, str.upper) as pool:
         with pytest.raises(Conflict, match="edited since"):
-            await pool.debugger.rerun(LOCAL, run_id, "/upper:1", {})
-        again = await pool.debugger.rerun(LOCAL, run_id, "", {})
+            await pool.service.debugger.rerun(LOCAL, run_id, "/upper:1", {})
+        again = await pool.service.debugger.rerun(LOCAL, run_id, "", {})
         assert (await outcome_of(pool, again)).reply.content == " A B "
 
 
@@ -55,7 +55,7 @@ async def test_a_rerun_has_the_originals_options_until_they_are_pruned_and_its_v
         await outcome_of(pool, run)
 
         async def told(caller):
-            await outcome_of(pool, await pool.debugger.rerun(caller, run.id, "", {}))
+            await outcome_of(pool, await pool.service.debugger.rerun(caller, run.id, "", {}))
             return str(upstream.requests[-1].messages)
 
         for caller, prompt in ((LOCAL, "Be brief."), (replace(LOCAL, prompt_version="base"), "Be kind.")):
@@ -81,7 +81,7 @@ async def test_middleware_applies_once_to_a_rerun_and_what_it_withholds_is_for_a
         run = await submit(pool, "pin", "chain", ann)
         await outcome_of(pool, run)
         for path in ("", "/strip:1", "/upper:1"):
-            again = await pool.debugger.rerun(ann, run.id, path, {})
+            again = await pool.service.debugger.rerun(ann, run.id, path, {})
             assert (await outcome_of(pool, again)).reply.content == "<***>"
-        assert "PIN" in str((await pool.debugger.timeline(LOCAL, run.id))[1])
-        assert "PIN" not in str((await pool.debugger.timeline(ann, run.id))[1])
+        assert "PIN" in str((await pool.service.debugger.timeline(LOCAL, run.id))[1])
+        assert "PIN" not in str((await pool.service.debugger.timeline(ann, run.id))[1])

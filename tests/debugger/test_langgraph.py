@@ -40,17 +40,17 @@ async def serving(graph):
 
 
 async def go_on(pool, run, **options):
-    waiting = await pool.debugger.resume(LOCAL, run.id, **options)
+    waiting = await pool.service.debugger.resume(LOCAL, run.id, **options)
     return await outcome_of(pool, run, waiting.cursor)
 
 
 async def answer(pool, waiting, approved=True):
     answers = {asked.id: Answer(approved=approved) for asked in waiting.interrupts}
-    return await outcome_of(pool, *await pool.runner.answer(LOCAL, answers))
+    return await outcome_of(pool, *await pool.service.runs.answer(LOCAL, answers))
 
 
 async def steps_of(pool, run):
-    history = await pool.debugger.history(LOCAL, run.id)
+    history = await pool.service.debugger.history(LOCAL, run.id)
     return {point.step: point for point in map(history.checkpoint, history.paths[1:])}
 
 
@@ -63,8 +63,8 @@ async def test_a_graph_pauses_before_a_node_and_an_edit_replaces_even_a_reduced_
         assert (point.status, point.state, ran) == ("paused", {"text": "xa", "trail": ["a"]}, ["a"])
         for wrong in ({"txet": "y"}, {"trail": 3}):
             with pytest.raises(InvalidRequest, match=next(iter(wrong))):
-                await pool.debugger.edit(LOCAL, run.id, None, {"state": wrong})
-        await pool.debugger.edit(LOCAL, run.id, None, {"state": {"text": "y", "trail": ["z"]}})
+                await pool.service.debugger.edit(LOCAL, run.id, None, {"state": wrong})
+        await pool.service.debugger.edit(LOCAL, run.id, None, {"state": {"text": "y", "trail": ["z"]}})
         assert (await go_on(pool, run)).interrupts[0].arguments["step"] == "c"
         assert (await go_on(pool, run)).reply.content == {"text": "ybc", "trail": ["z", "b", "c"]}
         assert ran == list(await steps_of(pool, run)) == [node.id for node in outline_of(pool["it"]).nodes[1:-1]]
@@ -86,12 +86,12 @@ async def test_a_graph_is_rerun_from_a_node_with_the_state_of_earlier_turns(stat
         await outcome_of(pool, run)
         ran.clear()
         steps = await steps_of(pool, run)
-        again = await pool.debugger.rerun(LOCAL, run.id, steps["b"].path, {"state": {"text": "y"}}, ["c"])
+        again = await pool.service.debugger.rerun(LOCAL, run.id, steps["b"].path, {"state": {"text": "y"}}, ["c"])
         await outcome_of(pool, again)
         assert (await go_on(pool, again)).reply.content == {"text": "ybc", "trail": list("abcabc")}
         assert [point.reused for point in (await steps_of(pool, again)).values()] == [True, False, False]
         assert (ran, await steps_of(pool, run)) == (["b", "c"], steps)
-        first = await pool.debugger.rerun(LOCAL, again.id, steps["a"].path, {})
+        first = await pool.service.debugger.rerun(LOCAL, again.id, steps["a"].path, {})
         assert (await outcome_of(pool, first)).reply.content == {"text": "xabc", "trail": list("abcabc")}
 
 
@@ -115,17 +115,17 @@ async def test_a_rerun_from_after_an_approval_asks_again_before_the_tool_runs(up
         run = await submit(pool, script(Call("refund", order_id=7), Say("{result}")), "it")
         assert (await answer(pool, await outcome_of(pool, run))).reply.content == "refunded"
         steps = await steps_of(pool, run)
-        spans = (await pool.debugger.timeline(LOCAL, run.id))[1]
+        spans = (await pool.service.debugger.timeline(LOCAL, run.id))[1]
         assert [span.parent_id for span in spans if span.kind == "tool"] == [steps["tools"].path]
-        history = await pool.debugger.history(LOCAL, run.id)
+        history = await pool.service.debugger.history(LOCAL, run.id)
         for path in history.paths[2:4]:  # the node that asks, and the one that acts
-            waiting = await outcome_of(pool, await pool.debugger.rerun(LOCAL, run.id, path, {}))
+            waiting = await outcome_of(pool, await pool.service.debugger.rerun(LOCAL, run.id, path, {}))
             assert ([asked.tool for asked in waiting.interrupts], paid) == (["refund"], [7])
         assert (await answer(pool, waiting, approved=False)).error.code == "cancelled"
-        again = await pool.debugger.rerun(LOCAL, run.id, steps["tools"].path, {})
+        again = await pool.service.debugger.rerun(LOCAL, run.id, steps["tools"].path, {})
         assert (await answer(pool, await outcome_of(pool, again))).reply.content == "refunded"
         assert paid == [7, 7]
-        said = await pool.sessions.messages(LOCAL, again.session_id)
+        said = await pool.service.sessions.messages(LOCAL, again.session_id)
         assert "refunded" in [result.content for message in said for result in message.results]
 
 
@@ -140,9 +140,9 @@ async def test_messages_are_edited_as_they_are_shown():
         await outcome_of(pool, run)
         (shown,) = (await steps_of(pool, run))["reply"].state["messages"]
         with pytest.raises(InvalidRequest, match="messages must be"):
-            await pool.debugger.edit(LOCAL, run.id, None, {"state": {"messages": [3]}})
+            await pool.service.debugger.edit(LOCAL, run.id, None, {"state": {"messages": [3]}})
         messages = [shown | {"content": "new"}, {"role": "user", "content": "more"}]
-        await pool.debugger.edit(LOCAL, run.id, None, {"input": {"messages": messages}})
+        await pool.service.debugger.edit(LOCAL, run.id, None, {"input": {"messages": messages}})
         assert (await go_on(pool, run)).reply.content == "new/more"
 
 
@@ -157,5 +157,5 @@ async def test_the_nodes_of_a_subgraph_are_shown_inside_it_and_rerun_with_it():
         await outcome_of(pool, run)
         steps = await steps_of(pool, run)
         assert [name for name, point in steps.items() if not point.can_rerun] == ["a", "b", "c"]
-        again = await pool.debugger.rerun(LOCAL, run.id, steps["inner"].path, {"state": {"text": "y"}})
+        again = await pool.service.debugger.rerun(LOCAL, run.id, steps["inner"].path, {"state": {"text": "y"}})
         assert (await outcome_of(pool, again)).reply.content["text"] == "yabc"

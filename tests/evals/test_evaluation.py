@@ -130,7 +130,7 @@ async def test_a_report_has_each_runs_cost_or_failure(pool):
 async def test_a_case_that_takes_too_long_is_cancelled(pool):
     report = await evaluate(pool["desk"], Dataset([{"input": script(Hold()), "expected_output": "x"}]), timeout=0.2)
     assert "no answer within 0.2 s" in report.cases[0].error
-    run = await pool.runner.get(pool.get_context().local_caller, report.cases[0].attempt.run_id)
+    run = await pool.service.runs.get(pool.get_context().local_caller, report.cases[0].attempt.run_id)
     assert run.cancel_requested or run.status == "cancelled"
 
 

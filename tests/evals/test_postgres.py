@@ -5,7 +5,7 @@ import json
 import pytest
 
 from agentpool import AgentPool
-from agentpool.runs.traces import export
+from agentpool.runs.feedback import export
 from agentpool.store import feedback
 
 MANIFEST = {"agents": {"desk": {"model": "scripted", "prompt_versions": {"versions": {"a": "A."}, "split": {"a": 1}}}}}

@@ -57,7 +57,7 @@ async def test_sessions_are_shared_out_by_weight_and_each_run_records_its_versio
     config, prompt = write_manifest(tmp_path, MANIFEST), script(Say(str(tmp_path)))
     async with AgentPool(config, db="memory") as pool:
         replies = [await pool["desk"].run(prompt) for _ in range(30)]
-        runs = [await pool.runner.get(pool.get_context().local_caller, reply.run_id) for reply in replies]
+        runs = [await pool.service.runs.get(pool.get_context().local_caller, reply.run_id) for reply in replies]
     assert [run.prompt_version for run in runs] == versions_shown(upstream, prompt)
     assert {run.prompt_version for run in runs} == {"a", "b"}
 

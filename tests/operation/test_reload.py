@@ -62,7 +62,7 @@ async def test_running_and_queued_runs_keep_their_manifest_even_if_their_agent_i
         queued = asyncio.create_task(pool["desk"].run("next", session_id="s"))
 
         async def both_accepted():
-            return len(await pool.runner.unfinished(pool.get_context().local_caller)) == 2
+            return len(await pool.service.runs.unfinished(pool.get_context().local_caller)) == 2
 
         await async_wait_until(both_accepted)
         write_manifest(tmp_path, agents(desk="new", added="new"))

@@ -29,7 +29,7 @@ async def test_sessions_unused_for_longer_are_deleted_whole_unless_a_run_is_unfi
         with pytest.raises(AnswerNeeded):
             await pool["desk"].run(script(Call("refund", order_id=7)), session_id="waiting")
         for number in range(sessions.PER_PRUNE + 1):
-            await pool.sessions.create(caller, alias=f"empty {number}")
+            await pool.service.sessions.create(caller, alias=f"empty {number}")
 
         def age(connection):
             then = now() - timedelta(days=91)
@@ -42,15 +42,15 @@ async def test_sessions_unused_for_longer_are_deleted_whole_unless_a_run_is_unfi
             return [*rows, connection.scalar(select(func.count()).where(schema.sessions.c.parent_id == old.session_id))]
 
         async def only_those_in_use():
-            left = (await pool.sessions.recent(caller)).items
+            left = (await pool.service.sessions.recent(caller)).items
             return {session.alias for session in left} == {"ended lately", "waiting", "fresh"}
 
         await database.write(age)
         await pool["desk"].run("hi", session_id="fresh")
-        await pool.runner.adopt_orphans()  # a round of upkeep, which has no retention to apply yet
+        await pool.service.runs.adopt_orphans()  # a round of upkeep, which has no retention to apply yet
         assert all(await database.read(left_of_old))
         write_manifest(tmp_path, MANIFEST + "    storage: {retention: 90d}")
         await pool.reload()
         await async_wait_until(only_those_in_use)
         assert not any(await database.read(left_of_old))
-        assert (await pool.runner.get(caller, long_run.run_id)).status == "completed"
+        assert (await pool.service.runs.get(caller, long_run.run_id)).status == "completed"

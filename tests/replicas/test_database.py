@@ -146,7 +146,7 @@ async def test_runs_whose_callers_leave_while_the_database_is_away_are_cancelled
         await events_of(pool, left[0], until=TextDelta)
         await asyncio.to_thread(server.stop)
         for run in left:
-            await pool.runner.release(run)
+            await pool.service.runs.release(run)
         await async_wait_until(lambda: node.stopped)
         await asyncio.to_thread(server.start)
         assert [(await outcome_of(pool, run)).type for run in left] == ["run_cancelled"] * 2
@@ -159,7 +159,7 @@ async def test_a_run_that_will_be_recovered_is_not_said_to_fail_by_a_replica_tha
         following = asyncio.create_task(outcome_of(pool, run))
         await events_of(pool, run, until=TextDelta)
         await asyncio.to_thread(server.stop)
-        await pool.runner.drain(0)
+        await pool.service.runs.drain(0)
         with pytest.raises(Unavailable):
             await following
     await asyncio.to_thread(server.start)
@@ -203,8 +203,8 @@ async def test_a_server_that_is_not_there_is_named_without_the_password():
 async def test_text_that_postgres_refuses_is_the_callers_mistake(db):
     async with AgentPool(db=db) as pool:
         with pytest.raises(InvalidRequest, match="character"):
-            await pool.sessions.recent(LOCAL, node="a\0b")
-        assert (await pool.sessions.create(LOCAL, title="a\0b")).id
+            await pool.service.sessions.recent(LOCAL, node="a\0b")
+        assert (await pool.service.sessions.create(LOCAL, title="a\0b")).id
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
@@ -221,7 +221,7 @@ from agentpool import AgentPool
 
 async def main():
     async with AgentPool(db="memory") as pool:
-        await pool.runner.adopt_orphans()
+        await pool.service.runs.adopt_orphans()
 
 asyncio.run(main())
 print([name for name in sys.modules if name.startswith(("dbos", "psycopg")) or ".postgres" in name])

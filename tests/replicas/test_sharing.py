@@ -38,7 +38,7 @@ def config(tmp_path):
 @asynccontextmanager
 async def replica(config, db):
     async with AgentPool(config, db=db) as pool:
-        await pool.runner.adopt_orphans()
+        await pool.service.runs.adopt_orphans()
         yield pool
 
 

@@ -179,7 +179,7 @@ async def test_runs_over_the_cap_queue_and_those_over_the_queue_are_refused(open
         await submit(pool, "fourth")
     upstream.release(hold)
     assert [(await outcome_of(pool, run)).type for run in runs] == ["run_completed"] * 3
-    ended = [await pool.runner.get(pool.get_context().local_caller, run.id) for run in runs]
+    ended = [await pool.service.runs.get(pool.get_context().local_caller, run.id) for run in runs]
     assert ended[0].ended_at <= ended[1].started_at <= ended[1].ended_at <= ended[2].started_at
 
 
@@ -190,7 +190,7 @@ async def test_a_user_at_the_cap_holds_up_no_one_else(open_pool, upstream):
     with pytest.raises(TooManyRequests, match="user's queue"):
         await submit(pool, "third", caller=ANN)
     assert await answer_to(pool, "Hi", caller=BOB) == "desk says: Hi"
-    assert (await pool.runner.get(ANN, queued.id)).status == "queued"
+    assert (await pool.service.runs.get(ANN, queued.id)).status == "queued"
     upstream.release(hold)
     assert (await outcome_of(pool, queued)).reply.text == "desk says: second"
 
@@ -200,7 +200,7 @@ async def test_runs_that_end_while_they_wait_or_are_queued_are_counted_once(open
     running = await submit(pool, script(Call("slow_async")), session="s")
     queued = await submit(pool, "Hi", "other", session="s")
     for run in (queued, queued, running):
-        await pool.runner.cancel(LOCAL, run.id)
+        await pool.service.runs.cancel(LOCAL, run.id)
     await outcome_of(pool, running)
     held = pool.get_context().observer.metrics.ended
     await async_wait_until(lambda: held == {("other", "cancelled"): 1, ("desk", "cancelled"): 1})
@@ -208,7 +208,7 @@ async def test_runs_that_end_while_they_wait_or_are_queued_are_counted_once(open
     asking = script(Call("write_off", order_id=7))
     await outcome_of(pool, await submit(pool, asking, session="t"))
     await outcome_of(pool, replacing := await submit(pool, asking, session="t"))
-    await pool.runner.cancel(LOCAL, replacing.id)
+    await pool.service.runs.cancel(LOCAL, replacing.id)
     assert held == {("other", "cancelled"): 1, ("desk", "cancelled"): 3}
 
 
@@ -238,7 +238,7 @@ async def test_a_budget_covers_all_the_members_of_a_team(open_pool):
     assert await answer_to(pool, "Hi") == "desk says: Hi"
     run = await submit(pool, "Hi", "line")
     assert (await outcome_of(pool, run)).error.code == "limit_exceeded"
-    assert (await pool.runner.get(pool.get_context().local_caller, run.id)).usage.requests == 2
+    assert (await pool.service.runs.get(pool.get_context().local_caller, run.id)).usage.requests == 2
 
 
 async def test_a_run_over_its_budget_starts_no_tool(open_pool):
@@ -262,8 +262,8 @@ async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(
         pool = await open_pool(mcp_servers=[server | {"approver_role": "finance"}])
         [asked] = (await outcome_of(pool, await submit(pool, ask, caller=odd))).interrupts
         with pytest.raises(Forbidden, match="finance"):
-            await pool.runner.answer(Caller("boss", "shop", ("admin",)), {asked.id: Answer(approved=True)})
-        answered = await pool.runner.answer(odd, {asked.id: Answer(approved=True)})
+            await pool.service.runs.answer(Caller("boss", "shop", ("admin",)), {asked.id: Answer(approved=True)})
+        answered = await pool.service.runs.answer(odd, {asked.id: Answer(approved=True)})
         assert "-|-|-" in (await outcome_of(pool, *answered)).reply.text
 
 

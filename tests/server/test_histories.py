@@ -68,7 +68,7 @@ def show(pool, monkeypatch):
 async def turn(pool, prompt, node="echo"):
     run = await submit(pool, prompt, node, session="s")
     await outcome_of(pool, run)
-    return await pool.runner.get(LOCAL, run.id)
+    return await pool.service.runs.get(LOCAL, run.id)
 
 
 async def loaded_in_editor(pool, session):
@@ -99,7 +99,7 @@ async def test_opencode_shows_a_turn_that_failed_before_its_prompt_was_stored_an
     assert (text_of(prompt), answer["info"]["error"]["data"]["message"]) == ("And now?", run.error.message)
 
     live = OpenCodeConverter(run, str(pool.manifest.folder))
-    live.open(await pool.sessions.get(LOCAL, "s"), [])
+    live.open(await pool.service.sessions.get(LOCAL, "s"), [])
     live.convert(run.ending, run.cursor)
     opencode.events += [{"type": kind, "properties": fields} for kind, fields in live.news]
     assert without_clocks(opencode.shown(run.session_id)) == without_clocks([prompt, answer])
@@ -127,7 +127,7 @@ async def test_no_other_client_shows_a_turn_that_was_undone(pool, connect, show)
     undo = {"messageID": next(m for m in await opencode.history("s") if text_of(m) == "beta")["info"]["id"]}
     await opencode.post("/session/s/revert", undo)
     assert await seen() == [["alpha"]] * 5
-    assert (await pool.sessions.summary(LOCAL, "s")).last_prompt == "alpha"
+    assert (await pool.service.sessions.summary(LOCAL, "s")).last_prompt == "alpha"
     await opencode.post("/session/s/unrevert")
     assert await seen() == whole
     await opencode.post("/session/s/revert", undo)

@@ -95,7 +95,7 @@ agents:
         host = pool.get_context()
         tools = {tool.name: tool for tool in await catalogue_of(host).entries(Caller("ann"))}
         assert (tools["add"].category, tools["add"].allowed, tools["getenv"].allowed) == ("external", True, False)
-        await pool.stored.create(host.local_caller, AgentDefinition(name="adder", tools=("add",)))
+        await pool.service.stored_agents.create(host.local_caller, AgentDefinition(name="adder", tools=("add",)))
         assert "5" in (await pool["adder"].run(adding := script(Call("add", a=2, b=3), Say("{result}")))).content
         searching = script(Call("search_tools", queries=["add"]), Call("add", a=3, b=4), Say("{result}"))
         assert "7" in (await pool["wide"].run(searching)).content

@@ -55,7 +55,7 @@ async def test_search_works_on_postgresql(postgres):
         first = await pool["desk"].run("Hello")
         await pool["desk"].run("A pot for 50%", session_id=first.session_id)
         await pool["desk"].run("A pot for 500")
-        found = await pool.sessions.search(pool.get_context().local_caller, "POT for 50%")
+        found = await pool.service.sessions.search(pool.get_context().local_caller, "POT for 50%")
     assert [session.id for session in found.items] == [first.session_id]
 
 
@@ -107,7 +107,7 @@ async def test_the_interrupts_of_another_process_wake_those_who_follow_them(stor
 
 async def test_an_interrupt_leaves_the_list_when_it_expires():
     pool = shop("memory", approvals={"expire_after": 2})
-    async with pool, aclosing(pool.runner.bus.waits(LOCAL, 9)) as pages:
+    async with pool, aclosing(pool.service.runs.bus.waits(LOCAL, 9)) as pages:
         assert await next_ids(pages) == []
         run = await submit(pool, "Hello", "desk", breakpoints=("desk",))
         assert [await next_ids(pages), await next_ids(pages)] == [[run.id], []]

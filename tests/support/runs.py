@@ -15,14 +15,14 @@ LOCAL = Caller("local", "default", ("admin",))
 async def submit(pool, prompt, node="desk", caller=LOCAL, **fields):
     """`prompt` is text, or a list of messages."""
     messages = (Message.user(prompt),) if isinstance(prompt, str) else tuple(prompt)
-    return await pool.runner.submit(RunRequest(node=node, messages=messages, caller=caller, **fields))
+    return await pool.service.runs.submit(RunRequest(node=node, messages=messages, caller=caller, **fields))
 
 
 async def records_of(pool, run, after=None, until=Ending | RunWaiting):
     """A run's records, up to and with the first event of a kind."""
     seen = []
     with anyio.fail_after(DEADLINE):
-        async with aclosing(pool.runner.follow(run, after)) as batches:
+        async with aclosing(pool.service.runs.follow(run, after)) as batches:
             async for batch in batches:
                 for record in batch:
                     seen.append(record)

@@ -10,7 +10,7 @@ from tests.support.upstream import Say, script
 async def start(pool, *steps, node="desk", workspace=None, caller=LOCAL, session=None):
     messages = (Message.user(script(*steps, Say("{results}"))),)
     request = RunRequest(node=node, messages=messages, caller=caller, session=session)
-    return await pool.runner.submit(request, workspace=workspace)
+    return await pool.service.runs.submit(request, workspace=workspace)
 
 
 def results_in(events):
@@ -34,4 +34,4 @@ async def waiting(pool, *steps, **options):
 
 async def answer(pool, answers, **lent):
     """The results that follow from these answers."""
-    return results_in(await events_of(pool, *await pool.runner.answer(LOCAL, answers, **lent)))
+    return results_in(await events_of(pool, *await pool.service.runs.answer(LOCAL, answers, **lent)))

@@ -28,7 +28,7 @@ async def test_the_sender_answers_as_itself_and_its_target_runs_on_the_answer(st
     assert said == ["beta says: A SAYS: HI"]
     assert (reply.name, reply.content, reply.usage.requests) == ("a", "a says: hi", 2)
     assert text_in(event for event in seen if event.session_id == reply.session_id) == "a says: hi"
-    assert [message.text for message in await pool.sessions.messages(LOCAL, "s")] == ["hi", "a says: hi"]
+    assert [message.text for message in await pool.service.sessions.messages(LOCAL, "s")] == ["hi", "a says: hi"]
 
 
 async def test_a_filter_lets_only_some_answers_pass(start):
@@ -108,5 +108,10 @@ async def test_the_sender_and_then_its_target_can_wait_for_approval(write, tmp_p
             await pool.approve(first.value.interrupts[0].id)
     async with AgentPool(config) as pool:
         assert (await pool.approve(second.value.interrupts[0].id)).content == prompt
-        assert [m.role for m in await pool.sessions.messages(LOCAL, "s")] == ["user", "assistant", "tool", "assistant"]
+        assert [m.role for m in await pool.service.sessions.messages(LOCAL, "s")] == [
+            "user",
+            "assistant",
+            "tool",
+            "assistant",
+        ]
     assert shop.ledger(tmp_path) == ["refund 1", "refund 2"]

@@ -45,7 +45,7 @@ async def test_a_subagent_streams_live_in_a_child_session_and_its_usage_counts(p
     upstream.release(hold)
     reply = (await outcome_of(pool, run)).reply
     assert (reply.content, reply.usage.requests) == ("so far and the rest", 3)
-    assert (await pool.sessions.get(LOCAL, spawn.child_session_id)).parent_id == run.session_id
+    assert (await pool.service.sessions.get(LOCAL, spawn.child_session_id)).parent_id == run.session_id
 
 
 async def test_only_listed_nodes_are_offered_and_run(pool, upstream):
@@ -99,7 +99,7 @@ async def test_delegations_run_at_once_and_cancelling_stops_them_all(pool, upstr
     )
     run = await submit(pool, script(calls), "boss")
     await async_wait_until(lambda: all(map(upstream.is_holding, holds)))
-    await pool.runner.cancel(LOCAL, run.id)
+    await pool.service.runs.cancel(LOCAL, run.id)
     assert isinstance(await outcome_of(pool, run), events.RunCancelled)
     await async_wait_until(lambda: all(map(upstream.hung_up, holds)))
 

@@ -81,7 +81,7 @@ async def test_a_team_that_was_stopped_midway_goes_on_in_the_next_pool(write, up
         await async_wait_until(lambda: upstream.is_holding(hold))
     upstream.release(hold)
     async with AgentPool(config) as pool:
-        await pool.runner.adopt_orphans()
+        await pool.service.runs.adopt_orphans()
         reply = (await outcome_of(pool, run)).reply
     assert [message.content for message in reply.messages] == ["so far and the rest", "paid"]
     assert shop.ledger(tmp_path) == ["refund 1"]
@@ -139,7 +139,7 @@ async def test_cancelling_a_run_stops_every_member(pool, upstream):
     holds = {name: Hold() for name in ("alpha", "beta", "gamma")}
     run = await submit(pool, script(**{name: [hold] for name, hold in holds.items()}), "outer")
     await async_wait_until(lambda: all(map(upstream.is_holding, holds.values())))
-    await pool.runner.cancel(LOCAL, run.id)
+    await pool.service.runs.cancel(LOCAL, run.id)
     assert isinstance(await outcome_of(pool, run), events.RunCancelled)
     await async_wait_until(lambda: all(map(upstream.hung_up, holds.values())))
 

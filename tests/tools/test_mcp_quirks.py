@@ -171,7 +171,9 @@ async def test_a_stored_agent_depends_only_on_the_servers_of_its_tools(serving, 
     server.instructions = "Search before you edit."
     with Site(lambda _: (503, None)) as unrelated:
         async with serving({"name": "shop", "url": unrelated.url}, optional=optional) as pool:
-            await pool.stored.create(pool.get_context().local_caller, AgentDefinition(name="finder", tools=("find",)))
+            await pool.service.stored_agents.create(
+                pool.get_context().local_caller, AgentDefinition(name="finder", tools=("find",))
+            )
             tools, system = await sent(pool, upstream, "finder")
             assert set(tools) == {"find"} and server.instructions in system and "shop" not in system
             server.outage = (502, None)

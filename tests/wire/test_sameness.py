@@ -147,7 +147,7 @@ async def play(server, name, seeds):
             server.bodies = []
             run = await submit(pool, "Go.", node)
             events = await events_of(pool, run)
-            stored = await pool.sessions.messages(LOCAL, run.session_id)
+            stored = await pool.service.sessions.messages(LOCAL, run.session_id)
             outcomes.append(
                 {
                     "ending": type(events[-1]).__name__,

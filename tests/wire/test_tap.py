@@ -93,9 +93,9 @@ async def test_a_cancelled_run_keeps_the_tapped_text_and_hangs_up():
         server.replies = [[*reply[: reply.index(gates[-1])]]]
         run = await submit(pool, "Count.")
         await hear_each(pool, run, gates)
-        await pool.runner.cancel(LOCAL, run.id)
+        await pool.service.runs.cancel(LOCAL, run.id)
         assert isinstance((await events_of(pool, run))[-1], RunCancelled)
-        assert (await pool.sessions.messages(LOCAL, run.session_id))[-1].text == "".join(WORDS)
+        assert (await pool.service.sessions.messages(LOCAL, run.session_id))[-1].text == "".join(WORDS)
         await server.left.wait()
 
 
@@ -137,7 +137,7 @@ async def run_own_agent(replies, gates, equip=lambda agent: None, **options):
             run = await submit(pool, "Count.")
             await hear_each(pool, run, gates)
             gates[-1].set()
-            return await events_of(pool, run), await pool.sessions.messages(LOCAL, run.session_id)
+            return await events_of(pool, run), await pool.service.sessions.messages(LOCAL, run.session_id)
 
 
 async def test_tapped_text_that_is_refused_is_taken_back(short_way):

@@ -14,8 +14,7 @@ import json
 import logging
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 from a2a import client as sdk
@@ -28,6 +27,7 @@ from google.protobuf.json_format import Error as ProtobufError
 from google.protobuf.json_format import MessageToDict, MessageToJson, ParseDict
 from pydantic import BaseModel, Field, ValidationError
 
+from agentpool.a2a_parts import data_part
 from agentpool.adapters.remote import (
     RemoteQuestion,
     RemoteServer,
@@ -44,7 +44,7 @@ from agentpool.events import Event
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import A2aAgentConfig
-from agentpool.messages import ChatMessage, File, as_json, as_text
+from agentpool.messages import ChatMessage, File, as_text, is_among
 from agentpool.nodes.node import Suspended, Turn
 
 logger = logging.getLogger(__name__)
@@ -62,13 +62,6 @@ class _Interrupts(BaseModel):
     """A2A has no form for an approval. This is the one that our own A2A server uses."""
 
     interrupts: list[_Interrupt] = Field(min_length=1)
-
-
-def is_among(media_type: str, modes: Iterable[str]) -> bool:
-    """Whether a card's input modes, which may have wildcards, admit a media type."""
-    essence = media_type.partition(";")[0].strip().lower()
-    names = (essence, "application/json") if essence.endswith("+json") else (essence,)
-    return any(fnmatchcase(name, mode.lower()) for name in names for mode in modes)
 
 
 def prompt_of(turn: Turn, missed: UnseenMessages, input_modes: Sequence[str]) -> list[Part]:
@@ -140,19 +133,6 @@ def _describe(part: Part) -> str:
     if part.HasField("data"):
         return as_text(data_in(part))
     return f"[{part.filename or part.media_type or 'file'}]" + (f"({part.url})" if part.url else "")
-
-
-def data_part(value: Any) -> Part:
-    return ParseDict({"data": _without_rounding(as_json(value)), "mediaType": "application/json"}, Part())
-
-
-def _without_rounding(value: Any) -> Any:
-    """The numbers of a data part are doubles. An integer too large for one becomes text, as in ProtoJSON."""
-    if isinstance(value, dict):
-        return {key: _without_rounding(item) for key, item in cast("dict[str, Any]", value).items()}
-    if isinstance(value, list):
-        return [_without_rounding(item) for item in cast("list[Any]", value)]
-    return str(value) if isinstance(value, int) and abs(value) >= 2**53 else value
 
 
 def _file_part(file: File) -> Part:

@@ -16,7 +16,6 @@ from agentpool.messages import Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
 from agentpool.store import runs, sessions, transcripts
-from agentpool.store.database import Database
 
 
 class RewoundTranscript(NamedTuple):
@@ -77,17 +76,12 @@ class SessionHistory:
     """The last runs, oldest first, if they failed before their prompts joined the transcript."""
 
 
-async def read_history(database: Database, caller: Caller, name: str, *, with_undone: bool = False) -> SessionHistory:
-    """Raises `NotFound` for a session that the caller may not see."""
-    return await database.read(_history, caller, name, with_undone)
-
-
 def may_precede_prompt(failure: Failure) -> bool:
     """Whether a run can fail in this way before its prompt is stored."""
     return failure.code in ("invalid_input", "misconfigured", "interrupted", "internal")
 
 
-def _history(connection: Connection, caller: Caller, name: str, with_undone: bool) -> SessionHistory:
+def read_history(connection: Connection, caller: Caller, name: str, with_undone: bool) -> SessionHistory:
     session = sessions.get(connection, caller, name)
     messages = transcripts.visible(connection, session.id)
     failed = list(_failed(connection, caller, session.id))[::-1]

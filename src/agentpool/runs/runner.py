@@ -91,6 +91,10 @@ class Runner:
     def process_id(self) -> str:
         return self._dispatcher.process_id
 
+    async def living_processes(self) -> set[str]:
+        """The ids of the processes that share the database, this one included."""
+        return await self._database.read(processes.living)
+
     async def check_ready(self) -> None:
         """Raises `Unavailable`, with the reason, unless a run would be accepted now."""
         self._check_accepting()

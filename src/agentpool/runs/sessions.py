@@ -18,6 +18,7 @@ from agentpool.messages import FileChange, Message, Usage
 from agentpool.records import Page, Session
 from agentpool.requests import Caller
 from agentpool.runs import history
+from agentpool.runs.history import SessionHistory, read_history
 from agentpool.store import runs, sessions, transcripts
 from agentpool.store import sessions as search
 from agentpool.store.database import Database
@@ -111,6 +112,10 @@ class SessionService:
     async def messages(self, caller: Caller, name: str, *, run_id: str | None = None) -> list[Message]:
         """The whole transcript, or what one run added to it."""
         return await self._database.read(transcripts.visible, (await self.get(caller, name)).id, run_id)
+
+    async def history(self, caller: Caller, name: str, *, with_undone: bool = False) -> SessionHistory:
+        """What a person is shown of a session: its messages, and the failures of its runs."""
+        return await self._database.read(read_history, caller, name, with_undone)
 
     async def page_of_messages(
         self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50, newest_first: bool = False

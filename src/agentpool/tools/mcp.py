@@ -19,7 +19,7 @@ from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig
 from agentpool.manifest.imports import program_sources
 from agentpool.tools.functions import Confirm, ToolOrigin, assign_names, needs_approval
-from agentpool.tools.policy import LEVELS, level_for
+from agentpool.tools.policy import LEVELS, is_destructive, level_for
 from agentpool.tools.resources import ResourceSource
 
 if TYPE_CHECKING:
@@ -175,10 +175,6 @@ class _Server:
 def _down_message(server: _Server) -> str:
     cause = server.connection.network_problem
     return f"The MCP server {server.name!r} is down{f': {cause}' if cause else ''}".rstrip(".") + "."
-
-
-def is_destructive(tool: Tool) -> bool:
-    return bool(tool.annotations and tool.annotations.destructive_hint)
 
 
 def _selects(selection: bool | Collection[str], tool: str) -> bool:

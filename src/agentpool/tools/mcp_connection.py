@@ -27,9 +27,9 @@ from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
 from agentpool.messages import File
 from agentpool.network import connection_problem, status_problem
-from agentpool.tools.mcp import is_destructive
 from agentpool.tools.mcp_results import normalize_result
 from agentpool.tools.mcp_transports import open_transport
+from agentpool.tools.policy import is_destructive
 from agentpool.tools.resources import Resource
 
 logger = logging.getLogger(__name__)

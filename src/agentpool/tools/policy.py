@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic_ai import Tool, ToolDefinition
 
 from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
+
+if TYPE_CHECKING:
+    from mcp_types import Tool
 
 LEVELS: tuple[PermissionLevel, ...] = get_args(PermissionLevel)
 
@@ -50,3 +53,7 @@ def refusal(caller: Caller, tool: ToolDefinition) -> str | None:
     if reaches(caller, level := level_of(tool)):
         return None
     return f"{tool.name} needs the permission level {level}, which {caller.user} does not have."
+
+
+def is_destructive(tool: Tool) -> bool:
+    return bool(tool.annotations and tool.annotations.destructive_hint)

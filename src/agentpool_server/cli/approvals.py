@@ -90,7 +90,7 @@ def _answer(config: Path, db: str | None, approval_id: str, answer: Answer) -> N
 
         terminal = TerminalClient(pool, config, db, keyboard=None, streams=streams)
         await terminal.enter_workspace_of(approval_id)
-        run, after = await pool.runner.answer(terminal.caller, {approval_id: answer})
+        run, after = await pool.service.runs.answer(terminal.caller, {approval_id: answer})
         return terminal.report(await terminal.follow(run, after))
 
     if not loading.in_pool(config, db, answer_and_follow):

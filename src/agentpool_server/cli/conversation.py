@@ -54,7 +54,7 @@ class ChatLoop:
         await self._terminal.enter_workspace_of(name)
         self._node = (self._nodes.default if self._named is None else self._nodes[self._named]).name
         try:
-            session = await self._pool.sessions.get(self._terminal.caller, name) if name else None
+            session = await self._pool.service.sessions.get(self._terminal.caller, name) if name else None
         except NotFound:
             session = None
         if session and session.node and session.node in self._nodes and self._named is None:
@@ -62,7 +62,7 @@ class ChatLoop:
         console.note(f"Talking to {self._node}. /help lists the commands.")
         if session:
             self._enter(session.id)
-            for run in await self._pool.runner.unfinished(self._terminal.caller, session.id):
+            for run in await self._pool.service.runs.unfinished(self._terminal.caller, session.id):
                 if run.status == "waiting":
                     await self._follow(run)
 

@@ -35,7 +35,7 @@ class DraftDialog:
         async def store(pool: AgentPool) -> AgentDefinition:
             agent = await self._confirmed(pool, f"Store it in the database of {config}?")
             agent = agent if agent.missing else agent.model_copy(update={"status": "active"})
-            await pool.stored.create(pool.get_context().local_caller, agent)
+            await pool.service.stored_agents.create(pool.get_context().local_caller, agent)
             return agent
 
         agent = loading.in_pool(config, db, store)
@@ -70,7 +70,7 @@ class DraftDialog:
 
     async def _confirmed(self, pool: AgentPool, question: str) -> AgentDefinition:
         host = pool.get_context()
-        draft = await draft_agent(host, pool.sessions, host.local_caller, self._description, self._timezone)
+        draft = await draft_agent(host, pool.service.sessions, host.local_caller, self._description, self._timezone)
         console.say(_described(draft))
         if self._channel["webhook"] and not draft.agent.alert:
             console.note("The draft has no alert, so nothing will be sent to --webhook.")

@@ -75,7 +75,7 @@ async def node_named(pool: AgentPool, name: str, db: str) -> AnyNode:
         draft = {**record.definition, "status": "draft"}
         copy = replace(record, owner=replace(record.owner, workspace=local), definition=draft)
         await host.storage.write(stored_agents.put, copy)
-        await pool.stored.load()
+        await pool.service.stored_agents.load()
     return pool[name]
 
 

@@ -80,13 +80,13 @@ def export(
     config: Config, agent: Agent = None, prompt_version: Version = None, workspace: Workspace = None, db: Db = None
 ) -> None:
     """Print a JSONL dataset of the runs that were corrected, or rated 4 or 5."""
-    from agentpool.runs import traces as feedback
+    from agentpool.runs.feedback import FeedbackService
     from agentpool.store.feedback import FeedbackQuery
 
     only = FeedbackQuery(agent=agent, prompt_version=prompt_version)
 
     async def read(store: Database, caller: Caller) -> list[str]:
-        return [await feedback.export(store, caller, only)]
+        return [await FeedbackService(store).export(caller, only)]
 
     if cases := "".join(lines for _, lines in loading.in_workspaces(config, db, workspace, read)):
         console.say(cases, end="")

@@ -41,7 +41,7 @@ def run(
         started = await terminal.submit(pool.nodes_for(terminal.caller)[name].name, prompt, session)
         stop = await terminal.follow(started)
         if as_json:
-            console.say_json(_outcome(await pool.runner.get(terminal.caller, started.id)))
+            console.say_json(_outcome(await pool.service.runs.get(terminal.caller, started.id)))
         return terminal.report(stop, with_answer=not as_json)
 
     if not loading.in_pool(config, db, ask):

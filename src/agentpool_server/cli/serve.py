@@ -164,7 +164,7 @@ def _serve_network(
 
     def load_others() -> list[ProtocolRoutes]:
         with process.starting_up():
-            return [package_of(protocol).create_routes(pool) for protocol in protocols[1:]]
+            return [package_of(protocol).create_routes(pool.service) for protocol in protocols[1:]]
 
     def on_ready(fronts: Sequence[ProtocolRoutes]) -> None:
         announce = partial(_announce, pool, fronts, daemon.url_of(reserved), None if local_admin else admin_key)
@@ -176,7 +176,7 @@ def _serve_network(
     async def work() -> None:
         reloads = ManifestReloader(pool, watch=watch)
         with process.on_hangup(reloads.ask):
-            async with worker.obeying(reloads.ask, lambda: pool.runner.drain(0)) if worker else nullcontext():
+            async with worker.obeying(reloads.ask, lambda: pool.service.runs.drain(0)) if worker else nullcontext():
                 await daemon.serve(
                     pool,
                     first,

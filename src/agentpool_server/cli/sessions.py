@@ -53,9 +53,11 @@ def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: J
 @app.command()
 def show(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Print a session's messages."""
-    from agentpool.runs.history import read_history
+    from agentpool.runs.sessions import SessionService
 
-    history = _with_session(config, db, workspace, session, read_history)
+    history = _with_session(
+        config, db, workspace, session, lambda store, caller, name: SessionService(store).history(caller, name)
+    )
     for heading, text in _passages(history):
         console.say(heading)
         for line in text.split("\n"):

@@ -108,7 +108,7 @@ class TerminalClient:
         self, pool: AgentPool, config: Path, db: str | None, *, keyboard: LineReader | None, streams: bool
     ) -> None:
         self.caller = pool.get_context().local_caller
-        self._runner = pool.runner
+        self._runner = pool.service.runs
         self._database = pool.get_context().storage
         self._keyboard = keyboard
         self._streams = streams

@@ -18,13 +18,13 @@ PACKAGES = {
     "rest": "rest_api",
     "studio": "protocols.studio",
 }
-"""Each has `create_routes(pool) -> ProtocolRoutes`."""
+"""Each has `create_routes(service) -> ProtocolRoutes`."""
 
 NEEDS = {"studio": ("rest",)}
 """What is served with a protocol, and before it."""
 
 ON_STDIO = ("acp", "mcp")
-"""These also have `async serve_stdio(pool, reader, writer)`, over the process's original binary streams."""
+"""These also have `async serve_stdio(service, reader, writer)`, over the process's original binary streams."""
 
 
 def chosen(protocols: Iterable[str] | None) -> list[str]:

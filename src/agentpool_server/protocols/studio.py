@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 from starlette.routing import Route
 
 from agentpool.errors import InvalidRequest
-from agentpool.pool import AgentPool
+from agentpool.service import PoolService
 from agentpool_server.security import authentication
 from agentpool_server.security.authentication import credentials_in
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
@@ -54,8 +54,8 @@ async def enter(request: Request) -> Response:
     return RedirectResponse("studio/")
 
 
-async def shell(pool: AgentPool, request: Request) -> Response:
-    auth = pool.manifest.server.auth
+async def shell(service: PoolService, request: Request) -> Response:
+    auth = service.manifest.server.auth
     # A custom function may know the browser already, say by a proxy's header.
     return render("shell.html", sign_in="never" if auth is None else "maybe" if auth.custom else "always")
 
@@ -118,7 +118,7 @@ async def sign_out(request: Request) -> Response:
 PREFIX = "/studio"
 
 
-def create_routes(pool: AgentPool) -> ProtocolRoutes:
+def create_routes(service: PoolService) -> ProtocolRoutes:
     return ProtocolRoutes(
         prefixes=(PREFIX,),
         routes=[
@@ -128,7 +128,7 @@ def create_routes(pool: AgentPool) -> ProtocolRoutes:
         open_routes=[
             Route("/", welcome),
             Route(PREFIX, enter),
-            Route(f"{PREFIX}/", partial(shell, pool)),
+            Route(f"{PREFIX}/", partial(shell, service)),
             Route(f"{PREFIX}/assets/{{name:path}}", asset),
         ],
         error=_error,

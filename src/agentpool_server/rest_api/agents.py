@@ -15,11 +15,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from agentpool.agents.agent import Agent
 from agentpool.errors import Forbidden
-from agentpool.graphs.outline import diagram_of_node, outline_of
 from agentpool.manifest.root import disclosed
 from agentpool.records import Page
+from agentpool.service import Agent, diagram_of_node, outline_of
 from agentpool_server.rest_api.inputs import Paging
 from agentpool_server.rest_api.operations import PREFIX, RestCall
 from agentpool_server.rest_api.views import AgentCard, AgentGraph, AgentHealth, ListedAgent, ToolView
@@ -60,8 +59,8 @@ async def get_health(call: RestCall, name: str) -> AgentHealth:
     No model is called.
     """
     node = call.nodes[name]
-    await call.pool.runner.check_ready()
-    runs = (await call.pool.runner.recent(call.caller, node=node.name, limit=RUNS_FOR_HEALTH)).items
+    await call.service.runs.check_ready()
+    runs = (await call.service.runs.recent(call.caller, node=node.name, limit=RUNS_FOR_HEALTH)).items
     last = next((run for run in runs if run.status in ("completed", "failed")), None)
     return AgentHealth(
         name=node.name,
@@ -78,7 +77,7 @@ async def get_graph(call: RestCall, name: str) -> AgentGraph:
 
 
 async def _views(call: RestCall, names: list[str]) -> list[ListedAgent]:
-    nodes, statuses = call.nodes, await call.pool.stored.statuses(call.caller, names)
+    nodes, statuses = call.nodes, await call.service.stored_agents.statuses(call.caller, names)
     shown = [nodes[name] for name in names]
     return [ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name)) for n in shown]
 
@@ -91,7 +90,7 @@ class Me:
     workspace: str
     roles: tuple[str, ...]
     can_approve: bool
-    pool: str | None
+    service: str | None
     default_agent: str | None
 
 
@@ -105,7 +104,7 @@ class AgentSettings:
 
 async def get_me(call: RestCall) -> Me:
     """Get who the caller is."""
-    caller, manifest = call.caller, call.pool.manifest
+    caller, manifest = call.caller, call.service.manifest
     default = call.nodes.default.name if call.nodes else None
     return Me(caller.user, caller.workspace, caller.roles, caller.can_approve, manifest.name, default)
 
@@ -118,7 +117,7 @@ async def get_config(call: RestCall, name: str) -> AgentSettings:
     node = call.nodes[name]
     if not call.caller.is_admin:
         raise Forbidden("It takes an admin to read an agent's configuration.")
-    return AgentSettings(node.name, disclosed(call.pool.manifest, node.name))
+    return AgentSettings(node.name, disclosed(call.service.manifest, node.name))
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +141,7 @@ async def list_prompts(call: RestCall, name: str) -> Page[PromptView]:
     node = call.nodes[name]
     if not (isinstance(node, Agent) and (versions := node.prompt_versions)):
         return Page([], None)
-    weights, redact = versions.split or {versions.default: 1}, call.pool.get_context().redact
+    weights, redact = versions.split or {versions.default: 1}, call.service.redact
     views = [
         PromptView(
             name=key,
@@ -169,7 +168,7 @@ class Snippet:
 
 async def list_snippets(call: RestCall, name: str) -> Page[Snippet]:
     """List what to paste into a client to reach an agent, for each protocol that is served."""
-    url, keyed = public_url(call.pool, call.request), call.pool.manifest.server.auth is not None
+    url, keyed = public_url(call.service, call.request), call.service.manifest.server.auth is not None
     snippets = _snippets(url, call.nodes[name].name, keyed=keyed)
     return Page([found for at, found in snippets.items() if is_served(call.request, at)], None)
 

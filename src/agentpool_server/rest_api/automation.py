@@ -9,12 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agentpool.automation.firings import Fired
-from agentpool.automation.triggers import Execution, Statistics, TriggerState
-from agentpool.automation.webhooks import WebhookChallenge
 from agentpool.errors import Forbidden, NotFound
-from agentpool.pool import AgentPool
 from agentpool.records import Page
+from agentpool.service import Execution, Fired, PoolService, Statistics, TriggerState, WebhookChallenge
 from agentpool_server.rest_api.inputs import InvokeHeaders, Json, Paging, RestBody, Wait
 from agentpool_server.rest_api.operations import RestCall, RestOperation, respond
 from agentpool_server.rest_api.runs import outcome_of
@@ -52,10 +49,10 @@ class SignedOperation(RestOperation):
 
     is_open = True
 
-    async def answer(self, pool: AgentPool, request: Request) -> Response:
+    async def answer(self, service: PoolService, request: Request) -> Response:
         names = map(unquote, request.path_params.values())
         headers = SignatureHeaders.model_validate(dict(request.headers))
-        result = await self.handler(pool, *names, headers, await request.body())
+        result = await self.handler(service, *names, headers, await request.body())
         if isinstance(result, WebhookChallenge):
             return respond(200, result)
         if headers.slack and request.headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
@@ -69,12 +66,12 @@ async def trigger_agent(call: RestCall, name: str, body: ManualTrigger, headers:
     The run is your own. It starts even if the triggers are paused, or another run is unfinished.
     """
     key = headers.idempotency_key
-    run = await call.pool.triggers.fire(call.caller, name, trigger=body.trigger, input=body.input, key=key)
+    run = await call.service.triggers.fire(call.caller, name, trigger=body.trigger, input=body.input, key=key)
     return await outcome_of(call, run, wait=body.wait)
 
 
 async def receive_webhook(
-    pool: AgentPool, name: str, trigger: str, headers: SignatureHeaders, content: bytes
+    service: PoolService, name: str, trigger: str, headers: SignatureHeaders, content: bytes
 ) -> Fired | WebhookChallenge:
     """Fire a webhook trigger.
 
@@ -82,9 +79,11 @@ async def receive_webhook(
     Slack gets 200 for its URL verification, and an empty 200 for a command or an interaction.
     """
     try:
-        return await pool.triggers.receive(name, trigger, headers.model_dump(by_alias=True, exclude_none=True), content)
+        return await service.triggers.receive(
+            name, trigger, headers.model_dump(by_alias=True, exclude_none=True), content
+        )
     except (Forbidden, NotFound) as error:
-        if isinstance(error, NotFound) and not pool.manifest.server.auth:
+        if isinstance(error, NotFound) and not service.manifest.server.auth:
             raise
         # With `server.auth`, a stranger does not learn which agents there are.
         raise HTTPException(401, "The signature is missing, wrong or too old.") from None
@@ -92,12 +91,12 @@ async def receive_webhook(
 
 async def list_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """List an agent's triggers."""
-    return Page(await call.pool.triggers.states(call.caller, name), None)
+    return Page(await call.service.triggers.states(call.caller, name), None)
 
 
 async def pause_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """Pause an agent's triggers, on all replicas and across restarts."""
-    await call.pool.triggers.pause(call.caller, name)
+    await call.service.triggers.pause(call.caller, name)
     return await list_triggers(call, name)
 
 
@@ -106,15 +105,15 @@ async def resume_triggers(call: RestCall, name: str) -> Page[TriggerState]:
 
     What they skipped is not made up for.
     """
-    await call.pool.triggers.resume(call.caller, name)
+    await call.service.triggers.resume(call.caller, name)
     return await list_triggers(call, name)
 
 
 async def list_executions(call: RestCall, name: str, query: ExecutionFilter) -> Page[Execution]:
     """List an agent's runs with their tools, costs and alerts, the newest first."""
-    return await call.pool.triggers.executions(call.caller, name, **query.model_dump())
+    return await call.service.triggers.executions(call.caller, name, **query.model_dump())
 
 
 async def get_statistics(call: RestCall, name: str) -> Statistics:
     """Get an agent's run count, success rate, mean duration, and last and next run."""
-    return await call.pool.triggers.statistics(call.caller, name)
+    return await call.service.triggers.statistics(call.caller, name)

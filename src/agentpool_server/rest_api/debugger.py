@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pydantic import Field
 from starlette.responses import Response
 
-from agentpool.debugger.checkpoints import Checkpoint
-from agentpool.debugger.debugger import RERUN_OF
-from agentpool.debugger.timeline import Span
 from agentpool.records import Page
-from agentpool.store.journal import StepEdit
+from agentpool.service import RERUN_OF, Checkpoint, Span, StepEdit
 from agentpool_server.rest_api.inputs import Breakpoints, Json, JsonObject, Paging, RestBody, Wait
 from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.runs import outcome_of
@@ -62,13 +59,13 @@ class Timeline:
 
 async def get_timeline(call: RestCall, run_id: str) -> Timeline:
     """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
-    run, spans = await call.pool.debugger.timeline(call.caller, run_id)
+    run, spans = await call.service.debugger.timeline(call.caller, run_id)
     return Timeline(listed_run(run), run.metadata.get(RERUN_OF), spans)
 
 
 async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[Checkpoint]:
     """List a run's checkpoints: the run itself, and then each visit to a step."""
-    history = await call.pool.debugger.history(call.caller, run_id)
+    history = await call.service.debugger.history(call.caller, run_id)
     paths = {str(number): path for number, path in enumerate(history.paths, 1)}  # the run's own path is empty
     page = query.of(list(paths))
     return Page([history.checkpoint(paths[number]) for number in page.items], page.next)
@@ -76,24 +73,24 @@ async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[C
 
 async def get_breakpoints(call: RestCall, run_id: str) -> BreakpointsView:
     """Get the steps before which a run will pause."""
-    return BreakpointsView(await call.pool.debugger.breakpoints(call.caller, run_id))
+    return BreakpointsView(await call.service.debugger.breakpoints(call.caller, run_id))
 
 
 async def set_breakpoints(call: RestCall, run_id: str, body: RunBreakpoints) -> BreakpointsView:
     """Replace the breakpoints of a run that waits or is queued."""
-    await call.pool.debugger.set_breakpoints(call.caller, run_id, body.breakpoints)
+    await call.service.debugger.set_breakpoints(call.caller, run_id, body.breakpoints)
     return BreakpointsView(tuple(body.breakpoints))
 
 
 async def edit_state(call: RestCall, run_id: str, body: StateChange) -> Checkpoint:
     """Change the input or the state of a step that is paused at a breakpoint."""
-    return await call.pool.debugger.edit(call.caller, run_id, body.path, body.edit)
+    return await call.service.debugger.edit(call.caller, run_id, body.path, body.edit)
 
 
 async def continue_run(call: RestCall, run_id: str, body: Continuation) -> Response:
     """Go on from a run's breakpoints, and get the run as `invoke` gives it."""
     return await outcome_of(
-        call, await call.pool.debugger.resume(call.caller, run_id, body.breakpoints), wait=body.wait
+        call, await call.service.debugger.resume(call.caller, run_id, body.breakpoints), wait=body.wait
     )
 
 
@@ -102,5 +99,5 @@ async def rerun(call: RestCall, run_id: str, body: Rerun) -> Response:
 
     The original stays as it is. No approval is carried over.
     """
-    run = await call.pool.debugger.rerun(call.caller, run_id, body.path or "", body.edit, body.breakpoints)
+    run = await call.service.debugger.rerun(call.caller, run_id, body.path or "", body.edit, body.breakpoints)
     return await outcome_of(call, run, wait=body.wait)

@@ -8,10 +8,7 @@ from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.runs.traces import export
-from agentpool.store import feedback
-from agentpool.store.database import Database
-from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
+from agentpool.service import Feedback, FeedbackQuery, FeedbackTotals
 from agentpool_server.rest_api.inputs import Json, Paging, RestBody, RestQuery
 from agentpool_server.rest_api.operations import JsonLines, RestCall, respond
 from agentpool_server.rest_api.sessions import id_of
@@ -54,20 +51,20 @@ async def give_feedback(call: RestCall, body: NewFeedback) -> Response:
 
     You have one feedback for each run. Sending it again changes the fields that are given, and answers 200.
     """
-    given = {name: getattr(body, name) for name in feedback.GIVEN if name in body.model_fields_set}
-    stored, is_new = await _store(call).write(feedback.give, call.caller, body.run_id, given)
+    given = {name: getattr(body, name) for name in body.model_fields_set}
+    stored, is_new = await call.service.feedback.give(call.caller, body.run_id, given)
     return respond(201 if is_new else 200, stored)
 
 
 async def list_feedback(call: RestCall, query: FeedbackPaging) -> Page[Feedback]:
     """List feedback, the newest first."""
     only = await _filter(call, query)
-    return await _store(call).read(feedback.recent, call.caller, only, after=query.after, limit=query.limit)
+    return await call.service.feedback.recent(call.caller, only, after=query.after, limit=query.limit)
 
 
 async def total_feedback(call: RestCall, query: FeedbackFilter) -> Page[FeedbackTotals]:
     """Total the feedback for each prompt version of each agent."""
-    return Page(await _store(call).read(feedback.totals, call.caller, await _filter(call, query)), None)
+    return Page(await call.service.feedback.totals(call.caller, await _filter(call, query)), None)
 
 
 async def export_feedback(call: RestCall, query: FeedbackFilter) -> Response:
@@ -75,21 +72,17 @@ async def export_feedback(call: RestCall, query: FeedbackFilter) -> Response:
 
     It has a case for each run that was corrected, or rated 4 or 5.
     """
-    return JsonLines(await export(_store(call), call.caller, await _filter(call, query)))
+    return JsonLines(await call.service.feedback.export(call.caller, await _filter(call, query)))
 
 
 async def get_feedback(call: RestCall, feedback_id: str) -> Feedback:
     """Get one feedback."""
-    return await _store(call).read(feedback.get, call.caller, feedback_id)
+    return await call.service.feedback.get(call.caller, feedback_id)
 
 
 async def delete_feedback(call: RestCall, feedback_id: str) -> None:
     """Delete one feedback."""
-    await _store(call).write(feedback.delete, call.caller, feedback_id)
-
-
-def _store(call: RestCall) -> Database:
-    return call.pool.get_context().storage
+    await call.service.feedback.delete(call.caller, feedback_id)
 
 
 async def _filter(call: RestCall, query: FeedbackFilter) -> FeedbackQuery:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Discriminator, TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 
 from agentpool.events import Event
-from agentpool.nodes.node import AnyNode
+from agentpool.service import AnyNode
 from agentpool_server.rest_api.operations import PREFIX, PROBLEM, JsonLines, RestOperation, by_path
 from agentpool_server.rest_api.views import InterruptsOpen, Problem, PublicSchema, StreamCut
 from agentpool_server.shared.streams import EventStream

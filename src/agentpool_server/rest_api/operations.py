@@ -15,10 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
-from agentpool.nodes.node import AnyNode
-from agentpool.nodes.registries import VisibleNodes
-from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.service import AnyNode, PoolService, VisibleNodes
 from agentpool_server.rest_api.views import Problem, public
 from agentpool_server.shared.streams import encode
 from agentpool_server.shared.web import caller_of, read_body, read_query, validated
@@ -31,13 +29,13 @@ PROBLEM = "application/problem+json"
 class RestCall:
     """What every handler gets first."""
 
-    pool: AgentPool
+    service: PoolService
     caller: Caller
     request: Request
 
     @property
     def nodes(self) -> VisibleNodes[AnyNode]:
-        return self.pool.nodes_for(self.caller)
+        return self.service.nodes_for(self.caller)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +63,9 @@ class RestOperation:
         hints = get_type_hints(self.handler)
         return {part: hints[part] for part in ("body", "query", "headers") if part in hints}
 
-    async def answer(self, pool: AgentPool, request: Request) -> Response:
+    async def answer(self, service: PoolService, request: Request) -> Response:
         parts = {part: await _read(request, part, model) for part, model in self.models.items()}
-        call = RestCall(pool, caller_of(request), request)
+        call = RestCall(service, caller_of(request), request)
         result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
         return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
 
@@ -93,16 +91,16 @@ def by_path(operations: Iterable[RestOperation]) -> dict[str, list[RestOperation
     return paths
 
 
-def routes_of(operations: Iterable[RestOperation], pool: AgentPool) -> list[Route]:
-    return [_Resource(path, group, pool) for path, group in by_path(operations).items()]
+def routes_of(operations: Iterable[RestOperation], service: PoolService) -> list[Route]:
+    return [_Resource(path, group, service) for path, group in by_path(operations).items()]
 
 
 class _Resource(Route):
     """All the methods of one path."""
 
-    def __init__(self, path: str, operations: Sequence[RestOperation], pool: AgentPool) -> None:
+    def __init__(self, path: str, operations: Sequence[RestOperation], service: PoolService) -> None:
         self._operations = {operation.method: operation for operation in operations}
-        self._pool = pool
+        self._service = service
         super().__init__(path, self._answer, methods=list(self._operations))
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
@@ -111,7 +109,9 @@ class _Resource(Route):
         return super().matches({**scope, "path": raw.decode(errors="replace") if raw else quote(scope["path"])})
 
     async def _answer(self, request: Request) -> Response:
-        return await self._operations["GET" if request.method == "HEAD" else request.method].answer(self._pool, request)
+        return await self._operations["GET" if request.method == "HEAD" else request.method].answer(
+            self._service, request
+        )
 
 
 async def _read(request: Request, part: str, model: type[BaseModel]) -> BaseModel:

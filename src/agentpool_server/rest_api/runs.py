@@ -19,8 +19,7 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, as_text
 from agentpool.records import Cursor, Page, Run
 from agentpool.requests import RunOptions, RunRequest
-from agentpool.runs.runner import Runner
-from agentpool.runs.traces import Trace, trace_of
+from agentpool.service import Runner, Trace, trace_of
 from agentpool_server.rest_api.inputs import (
     Approval,
     ApprovalFilter,
@@ -72,12 +71,12 @@ async def invoke_stream(call: RestCall, name: str, body: Prompt, headers: Invoke
     """Run an agent or team, and stream its events until it ends or waits."""
     run = await _submit(call, name, body, headers)
     ids = {"x-run-id": run.id, "x-session-id": run.session_id}
-    return EventStream(call.pool.runner, run, EventFrames(), owns=False, headers=ids)
+    return EventStream(call.service.runs, run, EventFrames(), owns=False, headers=ids)
 
 
 async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
     """List runs, the newest first."""
-    page = await call.pool.runner.recent(
+    page = await call.service.runs.recent(
         call.caller,
         session_id=await id_of(call, query.session_id),
         node=query.agent,
@@ -90,12 +89,12 @@ async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
 
 async def get_run(call: RestCall, run_id: str) -> RunView:
     """Get a run as it stands."""
-    return run_view(await call.pool.runner.get(call.caller, run_id))
+    return run_view(await call.service.runs.get(call.caller, run_id))
 
 
 async def get_context(call: RestCall, run_id: str) -> Trace:
     """Get a run's steps, messages, tool calls and their results, with those of its members and subagents."""
-    return await trace_of(call.pool.runner, await call.pool.runner.get(call.caller, run_id))
+    return await trace_of(call.service.runs, await call.service.runs.get(call.caller, run_id))
 
 
 async def stream_events(call: RestCall, run_id: str, query: EventQuery, headers: EventHeaders) -> Response:
@@ -103,7 +102,7 @@ async def stream_events(call: RestCall, run_id: str, query: EventQuery, headers:
 
     A client that already has the ending gets 204, which makes an EventSource stop.
     """
-    runner = call.pool.runner
+    runner = call.service.runs
     run = await runner.get(call.caller, run_id)
     last = headers.last_event_id or query.after
     after = Cursor.parse(last) if last else None
@@ -118,7 +117,7 @@ async def cancel_run(call: RestCall, run_id: str) -> Response:
 
     A run that has already ended stays as it is.
     """
-    return await outcome_of(call, await call.pool.runner.cancel(call.caller, run_id), wait=True, through_waits=True)
+    return await outcome_of(call, await call.service.runs.cancel(call.caller, run_id), wait=True, through_waits=True)
 
 
 async def outcome_of(
@@ -129,12 +128,12 @@ async def outcome_of(
         run = await while_connected(call.request.receive, _at_rest(call, run, through_waits))
     view = run_view(run)
     if context and run.status not in ("queued", "running"):
-        view = run_with_context(run, await trace_of(call.pool.runner, run))
+        view = run_with_context(run, await trace_of(call.service.runs, run))
     return respond(200 if run.ending else 202, view)
 
 
 async def _at_rest(call: RestCall, run: Run, through_waits: bool) -> Run:
-    runner = call.pool.runner
+    runner = call.service.runs
     try:
         # A loop, since someone else may answer a wait before the run is read again.
         while not run.ending and (through_waits or run.status != "waiting"):
@@ -148,7 +147,7 @@ async def _at_rest(call: RestCall, run: Run, through_waits: bool) -> Run:
 
 
 async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHeaders) -> Run:
-    call.pool.debugger.check_breakpoints(call.caller, name, prompt.breakpoints)
+    call.service.debugger.check_breakpoints(call.caller, name, prompt.breakpoints)
     files = (File(upload.media_type, upload.data, name=upload.name) for upload in prompt.files)
     request = RunRequest(
         node=name,
@@ -162,7 +161,7 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
         breakpoints=tuple(prompt.breakpoints),
         idempotency_key=headers.idempotency_key,
     )
-    return await call.pool.runner.submit(request)
+    return await call.service.runs.submit(request)
 
 
 MOST_LISTED = 200
@@ -173,10 +172,10 @@ async def stream_session(call: RestCall, name: str) -> Response:
 
     Once the response has begun, nothing is missed. It never ends. If it breaks, connect and read the messages again.
     """
-    session = await call.pool.sessions.get(call.caller, name)
+    session = await call.service.sessions.get(call.caller, name)
 
     async def follow(write: Write) -> None:
-        await (await _SessionFollower(call.pool.runner, write).start_event_consumer(session.id))
+        await (await _SessionFollower(call.service.runs, write).start_event_consumer(session.id))
 
     return _Feed(follow)
 
@@ -185,7 +184,7 @@ async def stream_interrupts(call: RestCall) -> Response:
     """Stream the list of open interrupts: now, and whenever it changes."""
 
     async def follow(write: Write) -> None:
-        async with aclosing(call.pool.runner.bus.waits(call.caller, MOST_LISTED)) as pages:
+        async with aclosing(call.service.runs.bus.waits(call.caller, MOST_LISTED)) as pages:
             async for page in pages:
                 listed = InterruptsOpen(page.items, page.next)
                 await write(frame(public(listed), event=listed.type))
@@ -237,7 +236,7 @@ async def list_approvals(call: RestCall, query: ApprovalFilter) -> Page[Interrup
 
 async def get_approval(call: RestCall, approval_id: str) -> Interrupt:
     """Get an approval, with its answer if it has one."""
-    asked = await call.pool.runner.interrupt(call.caller, approval_id)
+    asked = await call.service.runs.interrupt(call.caller, approval_id)
     if asked.kind != "approval":
         raise NotFound(f"{asked.id} is a {asked.kind}, not an approval. It is listed under /interrupts.")
     return asked
@@ -258,14 +257,14 @@ async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
 async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
     """List the open approvals, questions and breakpoints, the oldest first."""
     session_id = await id_of(call, query.session_id)
-    return await call.pool.runner.open_interrupts(
+    return await call.service.runs.open_interrupts(
         call.caller, kind=query.kind, session_id=session_id, after=query.after, limit=query.limit
     )
 
 
 async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAnswer) -> Response:
     """Answer an interrupt of any kind, and get the run as `invoke` gives it."""
-    asked = await call.pool.runner.interrupt(call.caller, interrupt_id)
+    asked = await call.service.runs.interrupt(call.caller, interrupt_id)
     if asked.kind == "approval" and body.approved is None:
         raise InvalidRequest("approved: An approval needs true or false.")
     answer = Answer(approved=body.approved is not False, **body.model_dump(exclude={"approved", "wait"}))
@@ -273,7 +272,7 @@ async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAns
 
 
 async def _answer(call: RestCall, asked: Interrupt, answer: Answer, wait: bool) -> Response:
-    runner = call.pool.runner
+    runner = call.service.runs
     try:
         await runner.get(call.caller, asked.run_id)
     except NotFound:  # the caller has the approver's role, and the run is someone else's

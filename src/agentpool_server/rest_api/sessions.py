@@ -6,7 +6,6 @@ from functools import partial
 
 from agentpool.messages import Message
 from agentpool.records import Page
-from agentpool.runs.history import read_history
 from agentpool_server.rest_api.inputs import Fork, MessageOrder, NewSession, SessionChanges, SessionSearch
 from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.rest_api.views import SessionLineage, SessionSummary, SessionView, session_view
@@ -14,7 +13,7 @@ from agentpool_server.rest_api.views import SessionLineage, SessionSummary, Sess
 
 async def create_session(call: RestCall, body: NewSession) -> SessionView:
     """Create an empty session."""
-    created = await call.pool.sessions.create(
+    created = await call.service.sessions.create(
         call.caller, alias=body.alias, node=_known(call, body.agent), title=body.title, metadata=body.metadata
     )
     return session_view(created)
@@ -25,7 +24,7 @@ async def list_sessions(call: RestCall, query: SessionSearch) -> Page[SessionVie
 
     Those of members and subagents are found through `lineage`.
     """
-    sessions = call.pool.sessions
+    sessions = call.service.sessions
     find = partial(sessions.search, phrase=query.q) if query.q else sessions.recent
     page = await find(call.caller, node=query.agent, after=query.after, limit=query.limit)
     return Page([session_view(session) for session in page.items], page.next)
@@ -33,7 +32,7 @@ async def list_sessions(call: RestCall, query: SessionSearch) -> Page[SessionVie
 
 async def get_session(call: RestCall, name: str) -> SessionView:
     """Get a session."""
-    return session_view(await call.pool.sessions.get(call.caller, name))
+    return session_view(await call.service.sessions.get(call.caller, name))
 
 
 async def update_session(call: RestCall, name: str, body: SessionChanges) -> SessionView:
@@ -41,7 +40,7 @@ async def update_session(call: RestCall, name: str, body: SessionChanges) -> Ses
     values = body.model_dump(exclude_unset=True)
     if "agent" in values:
         values["node"] = _known(call, values.pop("agent"))
-    return session_view(await call.pool.sessions.update(call.caller, name, **values))
+    return session_view(await call.service.sessions.update(call.caller, name, **values))
 
 
 async def delete_session(call: RestCall, name: str) -> None:
@@ -49,29 +48,29 @@ async def delete_session(call: RestCall, name: str) -> None:
 
     A run in progress stops. Forks stay.
     """
-    await call.pool.sessions.delete(call.caller, name)
+    await call.service.sessions.delete(call.caller, name)
 
 
 async def list_messages(call: RestCall, name: str, query: MessageOrder) -> Page[Message]:
     """List a session's messages."""
-    sessions = call.pool.sessions
+    sessions = call.service.sessions
     page = await sessions.page_of_messages(
         call.caller, name, after=query.after, limit=query.limit, newest_first=query.order == "newest"
     )
     if not (await sessions.get(call.caller, name)).rewound_to:
         return page
-    kept = {message.id for message in (await read_history(call.pool.get_context().storage, call.caller, name)).messages}
+    kept = {message.id for message in (await call.service.sessions.history(call.caller, name)).messages}
     return Page([message for message in page.items if message.id in kept], page.next)
 
 
 async def clear_messages(call: RestCall, name: str) -> None:
     """Empty a session's transcript."""
-    await call.pool.sessions.clear(call.caller, name)
+    await call.service.sessions.clear(call.caller, name)
 
 
 async def get_summary(call: RestCall, name: str) -> SessionSummary:
     """Get a session's counts, usage and last exchange."""
-    summary = await call.pool.sessions.summary(call.caller, name)
+    summary = await call.service.sessions.summary(call.caller, name)
     return SessionSummary(
         session=session_view(summary.session),
         messages=summary.messages,
@@ -86,20 +85,20 @@ async def get_summary(call: RestCall, name: str) -> SessionSummary:
 
 async def fork_session(call: RestCall, name: str, body: Fork) -> SessionView:
     """Start a new session with a copy of the transcript, up to any message."""
-    fork = await call.pool.sessions.fork(call.caller, name, at=body.at, alias=body.alias, title=body.title)
+    fork = await call.service.sessions.fork(call.caller, name, at=body.at, alias=body.alias, title=body.title)
     return session_view(fork)
 
 
 async def get_lineage(call: RestCall, name: str) -> SessionLineage:
     """Get a session's ancestors, children and forks."""
-    lineage = await call.pool.sessions.lineage(call.caller, name)
+    lineage = await call.service.sessions.lineage(call.caller, name)
     groups = (lineage.ancestors, lineage.children, lineage.forks)
     return SessionLineage(*([session_view(session) for session in group] for group in groups))
 
 
 async def id_of(call: RestCall, name: str | None) -> str | None:
     """The id of the session that a filter names, if it names one."""
-    return None if name is None else (await call.pool.sessions.get(call.caller, name)).id
+    return None if name is None else (await call.service.sessions.get(call.caller, name)).id
 
 
 def _known(call: RestCall, agent: str | None) -> str | None:

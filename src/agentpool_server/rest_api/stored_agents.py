@@ -7,15 +7,12 @@ from typing import Annotated
 from pydantic import Field
 from starlette.exceptions import HTTPException
 
-from agentpool.automation.drafts import Draft, draft_agent
-from agentpool.automation.stored_agents import SavedAgent
-from agentpool.build.registry import catalogue_of
 from agentpool.errors import RunError
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Prose
 from agentpool.manifest.triggers import TimeZone
 from agentpool.manifest.values import Category
 from agentpool.records import Page
-from agentpool.tools.catalogue import CatalogueEntry
+from agentpool.service import CatalogueEntry, Draft, SavedAgent
 from agentpool_server.rest_api.inputs import Paging, RestBody
 from agentpool_server.rest_api.operations import RestCall
 from agentpool_server.shared.web import status_of, while_connected
@@ -43,22 +40,22 @@ async def create_agent(call: RestCall, body: AgentDefinition) -> SavedAgent:
 
     It is served on every protocol at once.
     """
-    return await call.pool.stored.create(call.caller, body)
+    return await call.service.stored_agents.create(call.caller, body)
 
 
 async def get_definition(call: RestCall, name: str) -> SavedAgent:
     """Get a stored agent's definition."""
-    return await call.pool.stored.get(call.caller, name)
+    return await call.service.stored_agents.get(call.caller, name)
 
 
 async def replace_agent(call: RestCall, name: str, body: AgentDefinition) -> SavedAgent:
     """Replace a stored agent's definition."""
-    return await call.pool.stored.replace(call.caller, name, body)
+    return await call.service.stored_agents.replace(call.caller, name, body)
 
 
 async def set_agent_status(call: RestCall, name: str, body: StatusChange) -> SavedAgent:
     """Activate or pause a stored agent, or make it a draft again."""
-    return await call.pool.stored.set_status(call.caller, name, body.status)
+    return await call.service.stored_agents.set_status(call.caller, name, body.status)
 
 
 async def delete_agent(call: RestCall, name: str) -> None:
@@ -66,7 +63,7 @@ async def delete_agent(call: RestCall, name: str) -> None:
 
     Its sessions stay. Its queued and waiting runs fail.
     """
-    await call.pool.stored.delete(call.caller, name)
+    await call.service.stored_agents.delete(call.caller, name)
 
 
 async def parse_description(call: RestCall, body: Description) -> Draft:
@@ -74,8 +71,8 @@ async def parse_description(call: RestCall, body: Description) -> Draft:
 
     Nothing is saved. To confirm the draft, send its `agent` to `POST /agents`.
     """
-    pool = call.pool
-    drafting = draft_agent(pool.get_context(), pool.sessions, call.caller, body.description, body.timezone)
+    service = call.service
+    drafting = service.draft_agent(call.caller, body.description, body.timezone)
     try:
         return await while_connected(call.request.receive, drafting)
     except RunError as error:
@@ -84,7 +81,7 @@ async def parse_description(call: RestCall, body: Description) -> Draft:
 
 async def list_tools(call: RestCall, query: ToolFilter) -> Page[CatalogueEntry]:
     """List the catalogue's tools, by name."""
-    entries = await catalogue_of(call.pool.get_context(), call.caller).entries(call.caller)
+    entries = await call.service.tool_catalogue(call.caller)
     words = query.q.casefold().split()
     found = {
         entry.name: entry

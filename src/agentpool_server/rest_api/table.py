@@ -12,22 +12,28 @@ from starlette.requests import HTTPConnection
 from starlette.routing import BaseRoute, Match, Mount, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agentpool.automation.drafts import Draft
-from agentpool.automation.firings import Fired
-from agentpool.automation.stored_agents import SavedAgent
-from agentpool.automation.triggers import Execution, Statistics, TriggerState
-from agentpool.automation.webhooks import WebhookChallenge
-from agentpool.debugger.checkpoints import Checkpoint
 from agentpool.interrupts import Interrupt
 from agentpool.manifest import Manifest
 from agentpool.messages import Message
-from agentpool.nodes.agent_folders import import_from_agent_folder, mistake_in
-from agentpool.nodes.node import route_caller
-from agentpool.pool import AgentPool
 from agentpool.records import Page
-from agentpool.runs.traces import Trace
-from agentpool.store.feedback import Feedback, FeedbackTotals
-from agentpool.tools.catalogue import CatalogueEntry
+from agentpool.service import (
+    CatalogueEntry,
+    Checkpoint,
+    Draft,
+    Execution,
+    Feedback,
+    FeedbackTotals,
+    Fired,
+    PoolService,
+    SavedAgent,
+    Statistics,
+    Trace,
+    TriggerState,
+    WebhookChallenge,
+    import_from_agent_folder,
+    mistake_in,
+    route_caller,
+)
 from agentpool_server.rest_api import agents, automation, debugger, feedback, runs, sessions, stored_agents, views
 from agentpool_server.rest_api import agents as prompts
 from agentpool_server.rest_api import agents as setup
@@ -125,11 +131,11 @@ OPERATIONS = (
 _BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.path.startswith("/agents/{name}/")}
 
 
-def own_routes(pool: AgentPool) -> Iterator[Mount]:
+def own_routes(service: PoolService) -> Iterator[Mount]:
     """A mount under each such agent's path. Raises `ManifestError`."""
-    for name in pool.manifest.homes:
-        if import_from_agent_folder(pool.manifest, name, "api"):
-            yield _Beside(f"{PREFIX}/agents/{name}", _knowing(pool, name))
+    for name in service.manifest.homes:
+        if import_from_agent_folder(service.manifest, name, "api"):
+            yield _Beside(f"{PREFIX}/agents/{name}", _knowing(service, name))
 
 
 def _app_of(manifest: Manifest, name: str) -> ASGIApp:
@@ -153,16 +159,16 @@ class _Beside(Mount):
         return (Match.NONE, {}) if built_in else (match, child)
 
 
-def _knowing(pool: AgentPool, name: str) -> ASGIApp:
-    manifest = pool.manifest
+def _knowing(service: PoolService, name: str) -> ASGIApp:
+    manifest = service.manifest
     app = _app_of(manifest, name)
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal manifest, app
-        if manifest is not pool.manifest:  # a reload may have imported the file anew
-            manifest, app = pool.manifest, _app_of(pool.manifest, name)
+        if manifest is not service.manifest:  # a reload may have imported the file anew
+            manifest, app = service.manifest, _app_of(service.manifest, name)
         caller = caller_of(HTTPConnection(scope))
-        state = {**scope.get("state", {}), "pool": pool, "agent": pool.nodes_for(caller)[name], "caller": caller}
+        state = {**scope.get("state", {}), "pool": service, "agent": service.nodes_for(caller)[name], "caller": caller}
         token = route_caller.set(caller)
         try:
             await app({**scope, "state": state}, receive, send)

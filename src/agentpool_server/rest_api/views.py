@@ -15,12 +15,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from agentpool.errors import Failure
-from agentpool.graphs.outline import OutlineEdge, OutlineNode
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.stored_agents import AgentStatus
 from agentpool.messages import ProviderPart, Usage, as_json
 from agentpool.records import Run, RunStatus, Session
-from agentpool.runs.traces import Trace
+from agentpool.service import OutlineEdge, OutlineNode, Trace
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from agentpool.errors import Conflict
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
-from agentpool.runs.runner import Runner
+from agentpool.service import Runner
 
 
 class Settled(NamedTuple):

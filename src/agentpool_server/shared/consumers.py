@@ -13,7 +13,7 @@ import anyio
 from agentpool.errors import Unavailable
 from agentpool.events import Ending, Event, ReasoningDelta, RunWaiting, SpawnSessionStart, TextDelta
 from agentpool.records import Cursor, EventRecord, Run
-from agentpool.runs.runner import Runner
+from agentpool.service import Runner
 
 _DELTAS = (TextDelta, ReasoningDelta)
 

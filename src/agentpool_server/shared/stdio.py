@@ -76,8 +76,8 @@ async def serve(pool: AgentPool, package: ModuleType, wire: StandardStreams) -> 
     """Serve a protocol until the input ends or this is cancelled."""
     async with pool:
         with suppress(asyncio.CancelledError):
-            await asyncio.create_task(package.serve_stdio(pool, *wire))
-        await pool.runner.drain(min(DRAIN_TIMEOUT, pool.manifest.server.drain_timeout))
+            await asyncio.create_task(package.serve_stdio(pool.service, *wire))
+        await pool.service.runs.drain(min(DRAIN_TIMEOUT, pool.manifest.server.drain_timeout))
 
 
 def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:

@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from agentpool.errors import Unavailable
 from agentpool.events import Event
 from agentpool.records import Cursor, Run
-from agentpool.runs.runner import Runner
+from agentpool.service import Runner
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.web import ClientLeft, while_connected
 

@@ -36,7 +36,7 @@ from agentpool.errors import (
 from agentpool.requests import Caller
 
 if TYPE_CHECKING:
-    from agentpool.pool import AgentPool
+    from agentpool.service import PoolService
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class ClientAddress(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProtocolRoutes:
-    """What a protocol's package gives the app, from its `create_routes(pool)`."""
+    """What a protocol's package gives the app, from its `create_routes(service)`."""
 
     prefixes: tuple[str, ...]
     """The paths at and under which errors take this protocol's shape."""
@@ -101,20 +101,20 @@ class InvalidBody(InvalidRequest):
         self.field = field
 
 
-def example_node(pool: AgentPool) -> str:
-    return pool.manifest.default_agent or next(iter(pool), "NAME")
+def example_node(service: PoolService) -> str:
+    return service.manifest.default_agent or next(iter(service.nodes_for(service.local_caller)), "NAME")
 
 
 def curl(url: str, body: object) -> str:
     return f"curl {shlex.quote(url)} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
 
 
-def public_url(pool: AgentPool, request: Request) -> str:
+def public_url(service: PoolService, request: Request) -> str:
     """Where the client of this request finds the daemon."""
     url = request.url.replace(path=request.scope.get("root_path", ""), query="")
     if url.hostname in ("0.0.0.0", "::"):  # only a client on this machine gets through with a wildcard
         url = url.replace(hostname="localhost")
-    return (pool.manifest.server.public_url or str(url)).rstrip("/")
+    return (service.manifest.server.public_url or str(url)).rstrip("/")
 
 
 def is_served(request: Request, prefix: str) -> bool:

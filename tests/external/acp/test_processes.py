@@ -97,7 +97,7 @@ async def test_an_approval_closes_when_its_program_dies_or_the_pool_stops(tmp_pa
         approval = await asked(pool["desk"].run(doing(Call("refund", order_id=1))))
         os.kill(heard(tmp_path, "prompt")[-1]["pid"], signal.SIGKILL)
         assert "was killed by signal 9" in (await async_wait_until(lambda: closed(pool, approval))).answer.note
-        assert (await pool.runner.get(LOCAL, approval.run_id)).status == "failed"
+        assert (await pool.service.runs.get(LOCAL, approval.run_id)).status == "failed"
         approval = await asked(pool["desk"].run(doing(Call("refund", order_id=2))))
     async with serving(tmp_path, {"desk": desk()}) as pool:
         assert "shut down" in (await closed(pool, approval)).answer.note
@@ -124,7 +124,7 @@ async def test_a_reload_lets_a_program_finish_its_runs_and_leaves_no_process(tmp
 
 async def test_an_approval_that_expires_cancels_the_prompt(tmp_path):
     async with serving(tmp_path, {"desk": desk()}, approvals={"expire_after": 0.1}) as pool:
-        await pool.runner.adopt_orphans()
+        await pool.service.runs.adopt_orphans()
         approval = await asked(pool["desk"].run(doing(Call("refund", order_id=1))))
         [answer] = await async_wait_until(lambda: heard(tmp_path, "answer"))
         assert (answer["outcome"], (await closed(pool, approval)).status) == ("cancelled", "expired")

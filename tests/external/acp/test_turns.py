@@ -130,7 +130,7 @@ async def test_cancelling_reaches_the_program(pool, home, upstream):
     before = len(heard(home, "cancel"))
     run = await submit(pool, script(hold := Hold()))
     await async_wait_until(lambda: upstream.is_holding(hold))
-    await pool.runner.cancel(LOCAL, run.id)
+    await pool.service.runs.cancel(LOCAL, run.id)
     await async_wait_until(lambda: upstream.hung_up(hold))
     assert len(heard(home, "cancel")) == before + 1
 
@@ -189,9 +189,9 @@ async def test_an_approved_command_covers_itself_and_no_other(pool, work):
 
 async def test_cancelling_ends_a_command(pool, work):
     approval = await asked(pool["desk"].run(doing(Call("run", command="echo $$ > pid; exec sleep 300"))))
-    await pool.runner.answer(LOCAL, {approval.id: Answer(approved=True)})
+    await pool.service.runs.answer(LOCAL, {approval.id: Answer(approved=True)})
     pid = await async_wait_until(lambda: (work / "pid").exists() and (work / "pid").read_text())
-    await pool.runner.cancel(LOCAL, approval.run_id)
+    await pool.service.runs.cancel(LOCAL, approval.run_id)
     await async_wait_until(lambda: not is_alive(pid))
 
 

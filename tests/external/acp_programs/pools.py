@@ -56,7 +56,7 @@ async def failure_of(running):
 
 async def closed(pool, approval):
     """The approval as it is stored, or None while it is open."""
-    stored = await pool.runner.interrupt(LOCAL, approval.id)
+    stored = await pool.service.runs.interrupt(LOCAL, approval.id)
     return None if stored.status == "open" else stored
 
 

@@ -109,11 +109,11 @@ async def test_a_graphs_state_goes_with_its_session(serving):
     async with serving(counter()) as pool:
         caller = pool.get_context().local_caller
         await pool["it"].run("a", session_id="s")
-        await pool.sessions.clear(caller, "s")
+        await pool.service.sessions.clear(caller, "s")
         assert (await pool["it"].run("b", session_id="s")).text == "turn 1, 1 messages"
-        assert len(await pool.notes.find(None, "langgraph")) == 1
-        await pool.sessions.delete(caller, "s")
-        assert await pool.notes.find(None, "langgraph") == []
+        assert len(await pool.service.notes.find(None, "langgraph")) == 1
+        await pool.service.sessions.delete(caller, "s")
+        assert await pool.service.notes.find(None, "langgraph") == []
 
 
 class Order(TypedDict):

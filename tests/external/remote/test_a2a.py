@@ -143,7 +143,7 @@ async def test_input_required_is_a_question_that_outlives_a_restart(serving, url
 async def test_cancelling_cancels_the_task(pool, puppet):
     run = await submit(pool, prompt := f"hang {uuid.uuid4()}", "it")
     task = await async_wait_until(lambda: puppet.task_for(prompt))
-    await pool.runner.cancel(LOCAL, run.id)
+    await pool.service.runs.cancel(LOCAL, run.id)
     assert isinstance(await outcome_of(pool, run), RunCancelled)
     await async_wait_until(lambda: task in puppet.cancelled)
 
@@ -151,7 +151,11 @@ async def test_cancelling_cancels_the_task(pool, puppet):
 @pytest.mark.parametrize("how", ["cancel", "delete"])
 async def test_a_task_is_cancelled_as_soon_as_its_waiting_run_ends(pool, puppet, how):
     question = await asked(pool, prompt := f"ask {uuid.uuid4()}", session="s")
-    await (pool.runner.cancel(LOCAL, question.run_id) if how == "cancel" else pool.sessions.delete(LOCAL, "s"))
+    await (
+        pool.service.runs.cancel(LOCAL, question.run_id)
+        if how == "cancel"
+        else pool.service.sessions.delete(LOCAL, "s")
+    )
     await async_wait_until(lambda: puppet.task_for(prompt) in puppet.cancelled)
     assert (await pool["it"].run("again", session_id="s")).content == "heard again"
 
@@ -161,7 +165,7 @@ async def test_a_task_whose_run_was_cancelled_after_a_restart_is_cancelled_by_th
         question = await asked(pool, prompt := f"ask {uuid.uuid4()}", session="s")
     assert puppet.task_for(prompt) not in puppet.cancelled
     async with serving(type="a2a", url=f"{url}/rpc") as pool:
-        await pool.runner.cancel(LOCAL, question.run_id)
+        await pool.service.runs.cancel(LOCAL, question.run_id)
         assert (await pool["it"].run("again", session_id="s")).content == "heard again"
     assert puppet.task_for(prompt) in puppet.cancelled
 

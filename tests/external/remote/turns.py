@@ -18,7 +18,9 @@ async def asked(pool, prompt, **fields):
 
 async def answered(pool, interrupt, approved=True, **fields):
     """The event on which the run next stops."""
-    return await outcome_of(pool, *await pool.runner.answer(LOCAL, {interrupt.id: Answer(approved=approved, **fields)}))
+    return await outcome_of(
+        pool, *await pool.service.runs.answer(LOCAL, {interrupt.id: Answer(approved=approved, **fields)})
+    )
 
 
 async def failure_of(pool, prompt, **fields):

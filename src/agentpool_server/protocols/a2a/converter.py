@@ -21,7 +21,7 @@ from a2a.types import (
     TaskStatusUpdateEvent,
 )
 
-from agentpool.adapters.a2a import data_part
+from agentpool.a2a_parts import data_part
 from agentpool.events import (
     Ending,
     Event,

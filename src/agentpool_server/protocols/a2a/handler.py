@@ -16,8 +16,8 @@ from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
 
 from agentpool.errors import Conflict, IdempotencyConflict, InvalidRequest, NotFound, Unavailable
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
+from agentpool.service import PoolService
 from agentpool_server.protocols.a2a.converter import STATES, Update, task_of
 from agentpool_server.protocols.a2a.messages import (
     ANSWERS,
@@ -41,9 +41,9 @@ _HistoryRequest = wire.SendMessageConfiguration | wire.GetTaskRequest | wire.Lis
 
 
 class A2aHandler(RequestHandler):
-    def __init__(self, pool: AgentPool, webhooks: PushNotifications) -> None:
-        self._pool = pool
-        self._runner = pool.runner
+    def __init__(self, service: PoolService, webhooks: PushNotifications) -> None:
+        self._service = service
+        self._runner = service.runs
         self._webhooks = webhooks
 
     async def on_message_send(self, params: wire.SendMessageRequest, context: ServerCallContext) -> wire.Task:
@@ -176,7 +176,7 @@ class A2aHandler(RequestHandler):
                 run, after = await self._runner.submit(read_request(message, call)), None
             except IdempotencyConflict:
                 raise reused_id(message) from None
-            await keep_input(self._pool, run, message)
+            await keep_input(self._service, run, message)
         if notified:
             await self._webhooks.put(call, run, config, (after or run.cursor).position)
         return run, after
@@ -191,14 +191,16 @@ class A2aHandler(RequestHandler):
             return run
         if session_id is None or not is_text(message):
             return None
-        if earlier := await self._pool.notes.find(call.caller, ANSWERS, session_id=session_id, key=message.message_id):
+        if earlier := await self._service.notes.find(
+            call.caller, ANSWERS, session_id=session_id, key=message.message_id
+        ):
             return await self._run(call, earlier[0].value["task"])
         line = await self._runner.unfinished(call.caller, session_id)
         own = (run for run in line if (run.node, run.origin) == (call.node.name, ORIGIN))
         return next((run for run in own if is_answer(message, run.interrupts)), None)
 
     async def _answer(self, run: Run, message: wire.Message, call: A2aCall) -> tuple[Run, Cursor | None]:
-        notes, still_open = self._pool.notes, {interrupt.id for interrupt in run.interrupts}
+        notes, still_open = self._service.notes, {interrupt.id for interrupt in run.interrupts}
         parts = stored_parts(message)
         for earlier in await notes.find(call.caller, ANSWERS, session_id=run.session_id, key=message.message_id):
             if earlier.value["task"] == run.id and not still_open.issuperset(earlier.value["interrupts"]):
@@ -229,7 +231,7 @@ class A2aHandler(RequestHandler):
 
     async def _session_id(self, call: A2aCall, context_id: str) -> str | None:
         with suppress(NotFound):
-            return (await self._pool.sessions.get(call.caller, context_id)).id if context_id else None
+            return (await self._service.sessions.get(call.caller, context_id)).id if context_id else None
 
     async def _run(self, call: A2aCall, task_id: str) -> Run:
         if not task_id:
@@ -247,7 +249,7 @@ class A2aHandler(RequestHandler):
     ) -> wire.Task:
         del task.history[:]
         if request is None or request.history_length or not request.HasField("history_length"):
-            task.history.extend(await history_of(self._pool, call.caller, run))
+            task.history.extend(await history_of(self._service, call.caller, run))
         return apply_history_length(task, request)
 
     def _stream(

@@ -14,15 +14,14 @@ from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.json_format import MessageToDict, MessageToJson, ParseDict, SerializeToJsonError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from agentpool.adapters.a2a import data_part, is_among
+from agentpool.a2a_parts import data_part
 from agentpool.errors import InvalidRequest
 from agentpool.events import RunWaiting
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import File, Message, as_text
-from agentpool.pool import AgentPool
+from agentpool.messages import File, Message, as_text, is_among
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.store.notes import SessionNote
+from agentpool.service import PoolService, SessionNote
 from agentpool_server.protocols.a2a import converter
 from agentpool_server.protocols.a2a.routes import A2aCall, input_modes_of
 from agentpool_server.shared.inputs import is_data_url, read_url, type_of
@@ -190,17 +189,17 @@ def stored_parts(message: wire.Message) -> list[dict[str, Any]]:
     return [MessageToDict(part) for part in message.parts]
 
 
-async def keep_input(pool: AgentPool, run: Run, message: wire.Message) -> None:
+async def keep_input(service: PoolService, run: Run, message: wire.Message) -> None:
     if list(message.parts) != [wire.Part(text=run.prompt)]:
-        await pool.notes.put(run.session_id, _INPUTS, run.id, stored_parts(message))
+        await service.notes.put(run.session_id, _INPUTS, run.id, stored_parts(message))
 
 
-async def history_of(pool: AgentPool, caller: Caller, run: Run) -> list[wire.Message]:
+async def history_of(service: PoolService, caller: Caller, run: Run) -> list[wire.Message]:
     history = list(converter.task_of(run).history)
-    for note in await pool.notes.find(caller, _INPUTS, session_id=run.session_id, key=run.id):
+    for note in await service.notes.find(caller, _INPUTS, session_id=run.session_id, key=run.id):
         history = [_user_message(run, run.metadata["a2a_message_id"], note.value)]
-    if run.position and (asked := await pool.runner.interrupts_of(caller, run.id)):
-        notes = await pool.notes.find(caller, ANSWERS, session_id=run.session_id)
+    if run.position and (asked := await service.runs.interrupts_of(caller, run.id)):
+        notes = await service.notes.find(caller, ANSWERS, session_id=run.session_id)
         answers = [note for note in notes if note.value["task"] == run.id and "parts" in note.value]
         history += _exchanges(run, asked, answers)
     return history

@@ -13,15 +13,12 @@ from a2a.types import StreamResponse, Task, TaskPushNotificationConfig
 from google.protobuf.json_format import MessageToDict
 from pydantic import BaseModel
 
-from agentpool.automation.outbox import WebhookRequest, digest
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import now
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
-from agentpool.store import processes
-from agentpool.store.outbox import OutboxMessage
+from agentpool.service import OutboxMessage, PoolService, WebhookRequest, digest
 from agentpool.urls import UrlScreen
 from agentpool_server.protocols.a2a import converter
 from agentpool_server.protocols.a2a.routes import A2aCall
@@ -79,13 +76,12 @@ class PushSubscription(BaseModel):
 class PushNotifications:
     """A webhook is seen only by the user who set it."""
 
-    def __init__(self, pool: AgentPool) -> None:
-        self._runner = pool.runner
-        self._notes = pool.notes
-        self._storage = pool.get_context().storage
-        self._screen = UrlScreen(pool.manifest.server.allow_private_urls)
+    def __init__(self, service: PoolService) -> None:
+        self._runner = service.runs
+        self._notes = service.notes
+        self._screen = UrlScreen(service.manifest.server.allow_private_urls)
         self._deliveries: dict[str, asyncio.Task[None]] = {}
-        self._outbox = pool.outbox
+        self._outbox = service.outbox
         self._outbox.packers[WEBHOOKS] = self._pack
 
     @asynccontextmanager
@@ -151,7 +147,7 @@ class PushNotifications:
         if not places:
             return
         tellers = {note.key: note.value for note in await self._notes.find(None, TELLERS)}
-        others = await self._storage.read(processes.living) - {self._runner.process_id}
+        others = await self._runner.living_processes() - {self._runner.process_id}
         for session_id, key, _ in places:
             if tellers.get(key) not in others:
                 await self._take_over(session_id, key, tellers.get(key))

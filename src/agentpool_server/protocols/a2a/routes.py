@@ -37,9 +37,8 @@ from starlette.types import Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, NotFound, TooManyRequests
 from agentpool.messages import now
-from agentpool.nodes.node import AnyNode
-from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.service import AnyNode, PoolService
 from agentpool_server.protocols.a2a.streams import KEEP_ALIVE, A2aFrameWriter
 from agentpool_server.shared import web
 from agentpool_server.shared.streams import HEADERS
@@ -76,21 +75,22 @@ def input_modes_of(node: AnyNode) -> tuple[str, ...]:
 
 
 class AgentCardEndpoint:
-    def __init__(self, pool: AgentPool) -> None:
-        self._pool = pool
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
         self._first_served: dict[str, datetime] = {}
         """By ETag."""
 
     async def serve(self, request: Request) -> Response:
-        pool, name = self._pool, request.path_params.get("name")
-        if name is None or name in pool.get_context().registry:
-            node, caching = pool.default_node if name is None else pool[name], "max-age=60"
+        service, name = self._service, request.path_params.get("name")
+        if name is None or service.is_registered(name):
+            nodes = service.nodes_for(service.local_caller)
+            node, caching = nodes.default if name is None else nodes[name], "max-age=60"
         elif caller := await visitor_of(request):  # a stored agent is known only in its workspace
-            node, caching = pool.nodes_for(caller)[name], "no-store"
+            node, caching = service.nodes_for(caller)[name], "no-store"
         else:  # a stranger is not told what else there is
             raise NotFound(f"There is no agent or team {name!r}.")
-        card = _card_of(node, f"{public_url(pool, request)}{PREFIX}/{quote(node.name, safe='')}")
-        if pool.manifest.server.auth:
+        card = _card_of(node, f"{public_url(service, request)}{PREFIX}/{quote(node.name, safe='')}")
+        if service.manifest.server.auth:
             _demand_credential(card)
         # A client that names no version counts as 0.3, and gets the fields of both.
         asked = request.headers.get("a2a-version") or request.query_params.get("A2A-Version") or "0.3"
@@ -225,7 +225,7 @@ class _Contexts(ServerCallContextBuilder):
         return ServerCallContext(state={"call": call, "headers": headers})
 
 
-def routes_of(pool: AgentPool, handler: RequestHandler) -> list[Route]:
+def routes_of(service: PoolService, handler: RequestHandler) -> list[Route]:
     contexts, base = _Contexts(), f"{PREFIX}/{{name}}"
     routes = [
         *create_jsonrpc_routes(handler, base, contexts, enable_v0_3_compat=True),
@@ -234,14 +234,14 @@ def routes_of(pool: AgentPool, handler: RequestHandler) -> list[Route]:
         *create_rest_routes(handler, contexts, path_prefix=f"{base}/rest"),
     ]
     return [
-        Route(route.path, partial(_respond, pool, route.endpoint), methods=route.methods)
+        Route(route.path, partial(_respond, service, route.endpoint), methods=route.methods)
         for route in routes
         if isinstance(route, Route)  # the rest is a mount for tenants, which would catch every path
     ]
 
 
-async def _respond(pool: AgentPool, endpoint: Endpoint, request: Request) -> Response:
-    node = pool.nodes_for(caller_of(request))[request.path_params["name"]]
+async def _respond(service: PoolService, endpoint: Endpoint, request: Request) -> Response:
+    node = service.nodes_for(caller_of(request))[request.path_params["name"]]
     await request.body()  # here, since the SDK would turn a 413 into something else
     call = request.state.a2a_call = A2aCall(caller_of(request), node, await _is_legacy(request))
     throttled.set(refusals := list[TooManyRequests]())

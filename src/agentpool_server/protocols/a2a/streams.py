@@ -17,7 +17,7 @@ from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVar
 
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.records import Cursor, Run
-from agentpool.runs.runner import Runner
+from agentpool.service import Runner
 from agentpool_server.protocols.a2a.converter import TaskConverter, Update
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.streams import StreamedResponse, encode

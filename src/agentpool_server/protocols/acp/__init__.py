@@ -13,41 +13,40 @@ from typing import BinaryIO
 from starlette.responses import JSONResponse
 from starlette.routing import Route, WebSocketRoute
 
-from agentpool.pool import AgentPool
+from agentpool.service import PoolService
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
 
 __all__ = ["create_routes", "serve_stdio"]
 
 
-def create_routes(pool: AgentPool) -> ProtocolRoutes:
+def create_routes(service: PoolService) -> ProtocolRoutes:
     from agentpool_server.protocols.acp.transports import AcpEndpoint
 
-    network = AcpEndpoint(pool)
+    network = AcpEndpoint(service)
     return ProtocolRoutes(
         prefixes=("/acp",),
         routes=[Route("/acp", network.http, methods=["GET", "POST", "DELETE"]), WebSocketRoute("/acp", network.socket)],
         error=lambda status, message: JSONResponse({"error": message}, status),
-        addresses=partial(_addresses, pool),
+        addresses=partial(_addresses, service),
         lifespan=network.running,
     )
 
 
-async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> None:
+async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one editor over unbuffered streams, until it goes away."""
     from agentpool_server.protocols.acp.handler import AcpHandler
     from agentpool_server.protocols.acp.transports import StdioTransport
 
-    transport = StdioTransport(reader, writer, pool.manifest.server.max_body_size)
-    await transport.carry(AcpHandler(pool, pool.get_context().local_caller, transport).serve())
+    transport = StdioTransport(reader, writer, service.manifest.server.max_body_size)
+    await transport.carry(AcpHandler(service, service.local_caller, transport).serve())
 
 
-def _addresses(pool: AgentPool, url: str) -> list[ClientAddress]:
+def _addresses(service: PoolService, url: str) -> list[ClientAddress]:
     addresses = [ClientAddress("ACP editors", f"{url}/acp (WebSocket or HTTP)", _editor_settings("attach", url))]
-    storage = pool.get_context().storage
     # A server's URL may hold a password, so only a manifest that names the database can lead an editor to it.
-    if (manifest := pool.manifest.path) and (pool.manifest.storage.url or not storage.is_server):
+    if (manifest := service.manifest.path) and (service.manifest.storage.url or not service.has_database_server):
         args = ["serve", str(manifest.absolute()), "--protocol", "acp"]
-        if (database := storage.path) and database.parent != pool.manifest.folder / ".agentpool":
+        if (database := service.database_file) and database.parent != service.manifest.folder / ".agentpool":
             args += ["--db", f"sqlite:///{database}"]
         addresses.append(ClientAddress("ACP editors, without this daemon", "stdio", _editor_settings(*args)))
     return addresses

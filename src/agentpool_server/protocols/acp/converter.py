@@ -18,13 +18,11 @@ from typing import Any
 from acp import schema
 
 from agentpool import events
-from agentpool.agents.builtins.interaction import plan_in
-from agentpool.environment.execution import ShellCommand
 from agentpool.errors import Failure
 from agentpool.events import Event
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Text, ToolResult
-from agentpool.runs.history import SessionHistory
+from agentpool.service import SessionHistory, ShellCommand, plan_in
 from agentpool_server.protocols.acp.content import AcpToolCall, Embedded, block_of, diffs_of, text_content
 from agentpool_server.protocols.acp.editor import EditorConnection, Update
 from agentpool_server.shared.web import INTERNAL_ERROR

@@ -17,11 +17,10 @@ from acp._transport import Transport
 from acp.connection import Connection
 from pydantic import BaseModel, ValidationError
 
-from agentpool.environment.folders import session_folder
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
-from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.service import PoolService
 from agentpool_server.protocols.acp.content import message_of
 from agentpool_server.protocols.acp.converter import SessionUpdateWriter
 from agentpool_server.protocols.acp.editor import EditorConnection, translated
@@ -38,10 +37,10 @@ _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer 
 
 
 class AcpHandler:
-    def __init__(self, pool: AgentPool, caller: Caller, transport: Transport, *, one_stream: bool = True) -> None:
+    def __init__(self, service: PoolService, caller: Caller, transport: Transport, *, one_stream: bool = True) -> None:
         """Without `one_stream`, messages about different sessions may overtake each other."""
         self._one_stream = one_stream
-        self._pool = pool
+        self._service = service
         self._caller = caller
         self._connection = Connection(self._dispatch, transport, listening=False)
         self._editor = EditorConnection(self._connection)
@@ -123,10 +122,10 @@ class AcpHandler:
 
     async def _list_sessions(self, request: schema.ListSessionsRequest) -> schema.ListSessionsResponse:
         # A session that was begun without a folder works in this one, which the store cannot search for.
-        home = str(await asyncio.to_thread(session_folder, self._pool.manifest, self._caller, None))
+        home = str(await self._service.session_root(self._caller, None))
         cwd, cursor = None if request.cwd == home else request.cwd, request.cursor
         while True:
-            page = await self._pool.sessions.recent(self._caller, cwd=cwd, after=cursor)
+            page = await self._service.sessions.recent(self._caller, cwd=cwd, after=cursor)
             found = [
                 schema.SessionInfo(
                     session_id=s.id, cwd=s.cwd or home, title=s.title, updated_at=s.updated_at.isoformat()
@@ -143,11 +142,11 @@ class AcpHandler:
         return schema.CloseSessionResponse()
 
     async def _delete_session(self, request: schema.DeleteSessionRequest) -> schema.DeleteSessionResponse:
-        stored = await self._pool.sessions.get(self._caller, request.session_id)
+        stored = await self._service.sessions.get(self._caller, request.session_id)
         for name in [name for name, session in self._sessions.items() if session.id == stored.id]:
             with suppress(NotFound):  # it was closed meanwhile
                 await self._close(name)
-        await self._pool.sessions.delete(self._caller, stored.id)
+        await self._service.sessions.delete(self._caller, stored.id)
         return schema.DeleteSessionResponse()
 
     async def _set_mode(self, request: schema.SetSessionModeRequest) -> schema.SetSessionModeResponse:
@@ -179,20 +178,20 @@ class AcpHandler:
 
     async def _open_session(self, name: str | None, request: _Opening) -> AcpSession:
         """Open a stored session or, without a name, a new one."""
-        pool, caller = self._pool, self._caller
+        service, caller = self._service, self._caller
         if request.additional_directories or request.system_prompt:
             raise InvalidRequest("additionalDirectories and systemPrompt are not supported.")
         named = request.mcp_servers or ()
         servers = [_mcp_config(server) for server in named] if caller.is_admin else []
-        folder = await asyncio.to_thread(session_folder, pool.manifest, caller, request.cwd)
+        folder = await service.session_root(caller, request.cwd)
         if name is None:
-            stored = await pool.sessions.create(caller, cwd=request.cwd)
-        elif (stored := await pool.sessions.get(caller, name)).cwd != request.cwd:
-            await pool.sessions.update(caller, stored.id, cwd=request.cwd)
+            stored = await service.sessions.create(caller, cwd=request.cwd)
+        elif (stored := await service.sessions.get(caller, name)).cwd != request.cwd:
+            await service.sessions.update(caller, stored.id, cwd=request.cwd)
         name = name or stored.id
         if not (session := self._sessions.get(name)):
             screen = SessionUpdateWriter(self._editor, name, folder)
-            session = self._sessions[name] = AcpSession(pool, caller, screen, stored.id, folder)
+            session = self._sessions[name] = AcpSession(service, caller, screen, stored.id, folder)
             await session.__aenter__()
         session.lend(servers)
         if named and not caller.is_admin:

@@ -15,15 +15,12 @@ from typing import Any, Self
 
 from acp import schema
 
-from agentpool.agents.agent import Agent
-from agentpool.errors import InvalidRequest, NotFound, RunError
+from agentpool.errors import InvalidRequest, NotFound
 from agentpool.manifest import McpServerConfig
 from agentpool.messages import Message
-from agentpool.pool import AgentPool
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.runs.history import read_history
-from agentpool.tools.mcp import McpServers
+from agentpool.service import Agent, McpServers, PoolService
 from agentpool_server.protocols.acp.converter import AcpConverter, SessionUpdateWriter
 from agentpool_server.protocols.acp.editor import Update
 from agentpool_server.protocols.acp.turn import AcpTurn, AcpTurnContext, EditorEnvironment
@@ -37,21 +34,21 @@ Option = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
 @dataclass(frozen=True, slots=True)
 class AcpSessionSettings:
-    pool: AgentPool
+    service: PoolService
     caller: Caller
     node: str
     model: str | None
     """A model variant in place of the agent's own model."""
 
     @classmethod
-    async def of(cls, pool: AgentPool, caller: Caller, session: Session) -> Self:
+    async def of(cls, service: PoolService, caller: Caller, session: Session) -> Self:
         """What was last chosen, as far as the manifest still has it."""
-        nodes = pool.nodes_for(caller)
+        nodes = service.nodes_for(caller)
         node = session.node if session.node and session.node in nodes else nodes.default.name
-        models = _models_for(pool, caller, node)
-        notes = await pool.notes.find(caller, _NOTE, key="model", session_id=session.id) if models else ()
+        models = _models_for(service, caller, node)
+        notes = await service.notes.find(caller, _NOTE, key="model", session_id=session.id) if models else ()
         model = next((note.value for note in notes if note.value in models), None)
-        return cls(pool, caller, node, model)
+        return cls(service, caller, node, model)
 
     def state(self) -> dict[str, Any]:
         """The fields of a response that opens a session."""
@@ -62,7 +59,7 @@ class AcpSessionSettings:
     def options(self) -> list[Option]:
         select, choice = schema.SessionConfigOptionSelect, schema.SessionConfigSelectOption
         agent = select(id="agent", name="Agent", category="mode", current_value=self.node, options=self._nodes())
-        if not (names := _models_for(self.pool, self.caller, self.node)):
+        if not (names := _models_for(self.service, self.caller, self.node)):
             return [agent]
         models = [choice(value=OWN_MODEL, name="The agent's own"), *(choice(value=name, name=name) for name in names)]
         chosen = self.model or OWN_MODEL
@@ -74,8 +71,8 @@ class AcpSessionSettings:
 
     async def choose(self, session_id: str, option: str, value: str) -> None:
         """Store a choice. Raises `InvalidRequest` unless it is on offer."""
-        models = _models_for(self.pool, self.caller, self.node)
-        offered = {"agent": list(self.pool.nodes_for(self.caller))} | (
+        models = _models_for(self.service, self.caller, self.node)
+        offered = {"agent": list(self.service.nodes_for(self.caller))} | (
             {"model": [OWN_MODEL, *models]} if models else {}
         )
         if option not in offered:
@@ -83,51 +80,47 @@ class AcpSessionSettings:
         if value not in offered[option]:
             raise InvalidRequest(f"There is no {option} {value!r}. Available: {', '.join(offered[option])}.")
         if option == "agent":
-            await self.pool.sessions.update(self.caller, session_id, node=value)
+            await self.service.sessions.update(self.caller, session_id, node=value)
         else:
-            await self.pool.notes.put(session_id, _NOTE, "model", None if value == OWN_MODEL else value)
+            await self.service.notes.put(session_id, _NOTE, "model", None if value == OWN_MODEL else value)
 
     async def usage(self, session_id: str) -> list[Update]:
         """How full the model's context is, or nothing unless both its size and the tokens in it are known."""
         if not (size := await self._context_size()):
             return []
-        history = await read_history(self.pool.get_context().storage, self.caller, session_id)
+        history = await self.service.sessions.history(self.caller, session_id)
         answers = [message for message in history.messages if message.role == "assistant"]
         if not (answers and (last := answers[-1].usage) and last.total_tokens):
             return []
         used = last.output_tokens if answers[-1].summarizes else last.total_tokens
-        spent = (await self.pool.sessions.summary(self.caller, session_id)).usage.cost
+        spent = (await self.service.sessions.summary(self.caller, session_id)).usage.cost
         cost = None if spent is None else schema.Cost(amount=spent, currency="USD")
         return [schema.UsageUpdate(used=used, size=size, cost=cost)]
 
     async def _context_size(self) -> int | None:
-        if not isinstance(node := self.pool.nodes_for(self.caller).get(self.node), Agent):
+        if not isinstance(node := self.service.nodes_for(self.caller).get(self.node), Agent):
             return None
-        try:
-            model = await self.pool.get_context().models.get(self.model) if self.model else node.model
-        except RunError:  # a turn on this model says why
-            return None
-        return model.context_window
+        return await self.service.context_window(node, self.model)
 
     def _nodes(self) -> list[schema.SessionConfigSelectOption]:
         return [
             schema.SessionConfigSelectOption(value=n.name, name=n.display_name or n.name, description=n.description)
-            for n in self.pool.nodes_for(self.caller).values()
+            for n in self.service.nodes_for(self.caller).values()
         ]
 
 
-def commands_of(pool: AgentPool, caller: Caller) -> Update:
+def commands_of(service: PoolService, caller: Caller) -> Update:
     hint = schema.AvailableCommandInput(schema.UnstructuredCommandInput(hint="more to say, if any"))
     commands = [
         schema.AvailableCommand(name=c.name, description=c.description, input=hint if c.takes_arguments else None)
-        for c in pool.runner.commands_for(caller)
+        for c in service.runs.commands_for(caller)
     ]
     return schema.AvailableCommandsUpdate(available_commands=commands)
 
 
-def _models_for(pool: AgentPool, caller: Caller, node: str) -> tuple[str, ...]:
+def _models_for(service: PoolService, caller: Caller, node: str) -> tuple[str, ...]:
     """A choice of model reaches neither a team's members nor an external agent."""
-    return pool.get_context().models_for(caller) if isinstance(pool.nodes_for(caller).get(node), Agent) else ()
+    return service.models_for(caller) if isinstance(service.nodes_for(caller).get(node), Agent) else ()
 
 
 SETTLE = 0.05
@@ -138,13 +131,13 @@ class AcpSession:
     """While it is entered, it holds the editor's MCP servers and shows the session's turns one after another."""
 
     def __init__(
-        self, pool: AgentPool, caller: Caller, screen: SessionUpdateWriter, session_id: str, cwd: Path
+        self, service: PoolService, caller: Caller, screen: SessionUpdateWriter, session_id: str, cwd: Path
     ) -> None:
         self.id = session_id
-        self._pool = pool
+        self._service = service
         self._caller = caller
         self._screen = screen
-        self._stage = AcpTurnContext(pool.runner, caller, screen, EditorEnvironment(screen), self._show_usage)
+        self._stage = AcpTurnContext(service.runs, caller, screen, EditorEnvironment(screen), self._show_usage)
         self._servers = McpServers(cwd)
         self._turns: dict[str, AcpTurn] = {}
         self._last: asyncio.Task[Any] | None = None
@@ -168,7 +161,7 @@ class AcpSession:
             await asyncio.gather(*tasks, return_exceptions=True)
             for turn in reversed(turns):
                 if turn.prompted:
-                    await self._pool.runner.release(turn.run)
+                    await self._service.runs.release(turn.run)
         finally:
             await self._stage.workspace.close()
             await self._servers.__aexit__()
@@ -185,7 +178,7 @@ class AcpSession:
         """Show the history now. The commands and the runs under way follow once the calling task has ended."""
         async with self._in_order:
             known = set(self._turns)
-            unfinished = await self._pool.runner.unfinished(self._caller, self.id)
+            unfinished = await self._service.runs.unfinished(self._caller, self.id)
             self._settings = self._title = None
             if replay:
                 await self._replay({run.id for run in unfinished})
@@ -235,13 +228,13 @@ class AcpSession:
             await asyncio.wait([turn.task for turn in turns])
 
     async def _replay(self, unfinished: set[str]) -> None:
-        history = await read_history(self._pool.get_context().storage, self._caller, self.id)
+        history = await self._service.sessions.history(self._caller, self.id)
         shared = self._screen.converter  # which a turn may be using
         converter = AcpConverter(shared.name, shared.folder) if self._turns else shared
         await self._screen.show(converter.replay(history, unfinished))
 
     async def _start(self, message: Message) -> AcpTurn:
-        pool, stage, caller = self._pool, self._stage, self._caller
+        service, stage, caller = self._service, self._stage, self._caller
         known = set(self._turns)
         settings = await self._refresh()
         request = RunRequest(
@@ -253,26 +246,26 @@ class AcpSession:
             options=RunOptions(model=settings.model),
             origin="acp",
         )
-        run = await pool.runner.submit(request, toolsets=stage.toolsets, workspace=stage.workspace)
+        run = await service.runs.submit(request, toolsets=stage.toolsets, workspace=stage.workspace)
         try:
             if run.node != settings.node:  # a command's own agent answers only that command
-                await pool.sessions.update(caller, self.id, node=settings.node)
+                await service.sessions.update(caller, self.id, node=settings.node)
             if self._title is None:
                 await self._refresh()
             if run.status == "queued":  # another client's run may be ahead, and must not wait unseen
-                line = await pool.runner.unfinished(caller, self.id)
+                line = await service.runs.unfinished(caller, self.id)
                 for ahead in takewhile(lambda other: other.id != run.id, line):
                     if ahead.id not in known:
                         self._follow(ahead, prompted=False)
         except BaseException:
-            await pool.runner.release(run)
+            await service.runs.release(run)
             raise
         return self._follow(run, prompted=True)
 
     async def _refresh(self, *, with_title: bool = True) -> AcpSessionSettings:
         """Read the settings and the title, which other clients change too, and show what is new."""
-        session = await self._pool.sessions.get(self._caller, self.id)
-        shown, self._settings = self._settings, await AcpSessionSettings.of(self._pool, self._caller, session)
+        session = await self._service.sessions.get(self._caller, self.id)
+        shown, self._settings = self._settings, await AcpSessionSettings.of(self._service, self._caller, session)
         if shown not in (None, self._settings):
             await self._screen.show(self._settings.updates())
         if with_title and session.title != self._title:
@@ -290,7 +283,7 @@ class AcpSession:
             await asyncio.wait([after])
         await asyncio.sleep(SETTLE)
         await self._show_notice()
-        await self._screen.show([commands_of(self._pool, self._caller)])
+        await self._screen.show([commands_of(self._service, self._caller)])
 
     async def _show_notice(self) -> None:
         text, self._notice = self._notice, None

@@ -29,8 +29,8 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from agentpool.errors import InvalidRequest, NotFound
-from agentpool.pool import AgentPool
 from agentpool.requests import Caller
+from agentpool.service import PoolService
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.shared.stdio import CHUNK, StdinLines
 from agentpool_server.shared.streams import HEADERS
@@ -96,9 +96,9 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class AcpEndpoint:
-    def __init__(self, pool: AgentPool) -> None:
-        self._pool = pool
-        self._limit = int(pool.manifest.server.max_body_size)
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
+        self._limit = int(service.manifest.server.max_body_size)
         self._links: dict[str, _HttpLink] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -116,7 +116,7 @@ class AcpEndpoint:
         await websocket.accept(headers=[connection_id, (LIMIT_HEADER, b"%d" % self._limit)])
         screened: Any = _ScreenedSocket(websocket, self._limit)
         with suppress(ConnectionError):
-            await AcpHandler(self._pool, caller_of(websocket), _WebSocketTransport(screened)).serve()
+            await AcpHandler(self._service, caller_of(websocket), _WebSocketTransport(screened)).serve()
 
     async def http(self, request: Request) -> Response:
         if request.method == "POST":
@@ -137,7 +137,7 @@ class AcpEndpoint:
         except RequestError as error:
             return JSONResponse(error_response(error.code, str(error)), 400)
         if is_initialize_request(message):
-            connection_id, link = None, _HttpLink(self._pool, caller_of(request))
+            connection_id, link = None, _HttpLink(self._service, caller_of(request))
         else:
             connection_id, link = self._link_of(request)
         response = await link.handle_post(
@@ -162,7 +162,7 @@ class AcpEndpoint:
 
     async def _hold(self, connection_id: str, link: _HttpLink) -> None:
         """Until the client leaves or the pool has drained: an open stream would hold up the server's end."""
-        endings = [asyncio.create_task(link.left.wait()), asyncio.create_task(self._pool.runner.bus.until_closed())]
+        endings = [asyncio.create_task(link.left.wait()), asyncio.create_task(self._service.runs.bus.until_closed())]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -175,11 +175,11 @@ class AcpEndpoint:
 class _HttpLink(AcpServer):
     """The SDK's server, for one connection of one caller."""
 
-    def __init__(self, pool: AgentPool, caller: Caller) -> None:
+    def __init__(self, service: PoolService, caller: Caller) -> None:
         super().__init__(lambda _: NotImplemented)
         self.caller = caller
         self.left = asyncio.Event()
-        self._pool = pool
+        self._service = service
         self._patience = asyncio.get_running_loop().call_later(LISTEN_WITHIN, self.left.set)
 
     async def stream(self, connection_id: str, session: str | None) -> AsyncGenerator[bytes]:
@@ -193,7 +193,7 @@ class _HttpLink(AcpServer):
                 self.left.set()
 
     def _connect(self, transport: Transport) -> Any:
-        return _Conversation(AcpHandler(self._pool, self.caller, transport, one_stream=False), transport)
+        return _Conversation(AcpHandler(self._service, self.caller, transport, one_stream=False), transport)
 
 
 class _Conversation:

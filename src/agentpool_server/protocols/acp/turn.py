@@ -15,15 +15,13 @@ from typing import Any, Literal
 from acp import RequestError, schema
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentpool.environment.execution import CommandResult, EnvironmentUnavailable, ShellCommand
 from agentpool.errors import Conflict, NotFound, Unavailable
 from agentpool.events import Ending, Event, InterruptClosed, RunCancelled, RunCompleted, RunFailed, RunWaiting
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import StopReason
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
-from agentpool.runs.runner import Runner
-from agentpool.runs.transitions import objection_to
+from agentpool.service import CommandResult, EnvironmentUnavailable, Runner, ShellCommand, objection_to
 from agentpool_server.protocols.acp import editor as dialogs
 from agentpool_server.protocols.acp.converter import SessionUpdateWriter, failure_remark, remark
 from agentpool_server.protocols.acp.editor import NOT_FOUND

@@ -14,8 +14,8 @@ from starlette.responses import Response
 
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_json
-from agentpool.pool import AgentPool
 from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
+from agentpool.service import PoolService
 from agentpool_server.protocols.agui.converter import AguiConverter
 from agentpool_server.protocols.agui.messages import dump, frames, read_content, run_started, write_state
 from agentpool_server.protocols.agui.thread import AguiThread, require_cancelled
@@ -90,12 +90,12 @@ def _result(message: ag.ToolMessage, tool: str) -> ToolResult:
 
 
 class AguiEndpoints:
-    def __init__(self, pool: AgentPool) -> None:
-        self._pool = pool
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
 
     async def run(self, request: Request) -> Response:
-        runner, caller = self._pool.runner, caller_of(request)
-        node = self._pool.nodes_for(caller)[request.path_params["name"]]
+        runner, caller = self._service.runs, caller_of(request)
+        node = self._service.nodes_for(caller)[request.path_params["name"]]
         asked = await read_body(request, ag.RunAgentInput)
         wanted = read_request(asked, node.name, caller)
         thread = await self._find(caller, asked.thread_id)
@@ -116,8 +116,8 @@ class AguiEndpoints:
 
     async def reload(self, request: Request) -> Response:
         caller, thread_id = caller_of(request), request.path_params["thread_id"]
-        _ = self._pool.nodes_for(caller)[request.path_params["name"]]
-        thread = AguiThread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
+        _ = self._service.nodes_for(caller)[request.path_params["name"]]
+        thread = AguiThread(self._service, caller, await self._service.sessions.get(caller, thread_id))
         body = {
             "threadId": thread_id,
             # Before the messages, which then hold every call that is asked about.
@@ -130,7 +130,7 @@ class AguiEndpoints:
 
     async def _find(self, caller: Caller, thread_id: str) -> AguiThread | None:
         try:
-            return AguiThread(self._pool, caller, await self._pool.sessions.get(caller, thread_id))
+            return AguiThread(self._service, caller, await self._service.sessions.get(caller, thread_id))
         except NotFound:
             return None
 

@@ -16,10 +16,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from agentpool.errors import Failure, InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, Part, as_json
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run, Session
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs.history import SessionHistory, read_history
+from agentpool.service import PoolService, SessionHistory
 from agentpool_server.protocols.agui.messages import write_message
 from agentpool_server.shared.answers import current_run, settle
 from agentpool_server.shared.web import invalid_body
@@ -105,13 +104,13 @@ _Said = list[tuple[Message, str | None]]
 
 @dataclass(frozen=True, slots=True)
 class AguiThread:
-    pool: AgentPool
+    service: PoolService
     caller: Caller
     session: Session
 
     async def messages(self) -> list[ag.Message]:
         """The transcript, with what members and subagents said. A turn that failed has the error on its last one."""
-        line = await self.pool.runner.unfinished(self.caller, self.session.id)
+        line = await self.service.runs.unfinished(self.caller, self.session.id)
         history = await self._history()
         run_ids = {*(message.run_id for message in history.messages), *(run.id for run in line)}
         said = await self._with_members(self.session.id, [(message, None) for message in history.messages], run_ids)
@@ -127,19 +126,19 @@ class AguiThread:
         if self.session.rewound_to:
             history = await self._history()
             return history.failures.get(history.messages[-1].run_id or "") if history.messages else None
-        run = await current_run(self.pool.runner, self.caller, self.session.id)
+        run = await current_run(self.service.runs, self.caller, self.session.id)
         return run.error if run else None
 
     async def interrupts(self) -> list[ag.Interrupt]:
-        line = await self.pool.runner.unfinished(self.caller, self.session.id)
+        line = await self.service.runs.unfinished(self.caller, self.session.id)
         return [write_interrupt(interrupt) for run in line for interrupt in run.interrupts]
 
     async def is_waiting(self) -> bool:
-        return bool((await self.pool.runner.open_interrupts(self.caller, session_id=self.session.id, limit=1)).items)
+        return bool((await self.service.runs.open_interrupts(self.caller, session_id=self.session.id, limit=1)).items)
 
     async def lacks_message_of(self, request: RunRequest) -> bool:
         """Whether the user has said something since the session last heard from them."""
-        stored = await self.pool.sessions.messages(self.caller, self.session.id)
+        stored = await self.service.sessions.messages(self.caller, self.session.id)
         known = {message.id: _as_sent(message) for message in stored}
         last = next((_as_sent(message) for message in reversed(stored) if message.role == "user"), None)
         return any(m.role == "user" and _as_sent(m) not in (known.get(m.id), last) for m in request.latest)
@@ -156,10 +155,10 @@ class AguiThread:
                 raise InvalidRequest("resume: Send the answers first, and the new message in the next run.")
             return None
         if not answers:  # someone else was quicker, so this client catches up with the whole run
-            return (await self.pool.runner.get(self.caller, asked[-1].run_id), None) if asked else None
+            return (await self.service.runs.get(self.caller, asked[-1].run_id), None) if asked else None
         if request.options.state is not None:
-            await self.pool.sessions.update(self.caller, self.session.id, state=request.options.state)
-        run, after, _ = await settle(self.pool.runner, self.caller, answers)
+            await self.service.sessions.update(self.caller, self.session.id, state=request.options.state)
+        run, after, _ = await settle(self.service.runs, self.caller, answers)
         return run, after
 
     async def _read(self, entries: Sequence[ag.ResumeEntry]) -> tuple[list[Interrupt], dict[str, Answer]]:
@@ -179,20 +178,20 @@ class AguiThread:
 
     async def _interrupt(self, interrupt_id: str) -> Interrupt | None:
         try:
-            interrupt = await self.pool.runner.interrupt(self.caller, interrupt_id)
+            interrupt = await self.service.runs.interrupt(self.caller, interrupt_id)
         except NotFound:
             return None
         return interrupt if interrupt.session_id == self.session.id else None
 
     async def _history(self) -> SessionHistory:
-        return await read_history(self.pool.get_context().storage, self.caller, self.session.id)
+        return await self.service.sessions.history(self.caller, self.session.id)
 
     async def _with_members(self, session_id: str, own: _Said, run_ids: Collection[str | None]) -> _Said:
         """Only those of these runs, since the members of a turn that was undone keep their sessions."""
         below: list[_Said] = []
-        for child in (await self.pool.sessions.lineage(self.caller, session_id)).children:
+        for child in (await self.service.sessions.lineage(self.caller, session_id)).children:
             if child.metadata.get("run_id", "") in run_ids:
-                stored = await self.pool.sessions.messages(self.caller, child.id)
+                stored = await self.service.sessions.messages(self.caller, child.id)
                 said: _Said = [(message, child.id) for message in stored if message.role != "user"]
                 below.append(await self._with_members(child.id, said, run_ids))
         return list(heapq.merge(own, *below, key=lambda entry: entry[0].created_at))

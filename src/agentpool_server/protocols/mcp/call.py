@@ -27,11 +27,9 @@ from agentpool.errors import AgentPoolError, InvalidRequest, NotFound, TooManyRe
 from agentpool.events import Event, InterruptClosed
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, as_json
-from agentpool.nodes.node import AnyNode
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import RunRequest
-from agentpool.runs.transitions import objection_to
+from agentpool.service import AnyNode, PoolService, objection_to
 from agentpool_server.protocols.mcp.caller import McpCaller, ProgressReporter, answer_in, form_for
 from agentpool_server.shared.answers import current_run, settle
 from agentpool_server.shared.consumers import RunFollower
@@ -123,10 +121,10 @@ def ended(run: Run) -> CallToolResult:
     return _result(run, texts, output=as_json(reply.content), stop_reason=reply.stop_reason)
 
 
-def waiting(run: Run, pool: AgentPool, peer: McpCaller) -> CallToolResult:
+def waiting(run: Run, service: PoolService, peer: McpCaller) -> CallToolResult:
     lines = [f"No answer yet: {run.node} is waiting for a person. Show this to the user; do not answer it yourself."]
     for asked in run.interrupts:
-        lines += ["", describe(asked), *(f"  {place}" for place in _places(asked, pool, peer))]
+        lines += ["", describe(asked), *(f"  {place}" for place in _places(asked, service, peer))]
     next_time = "the user is asked again if it is still open" if peer.can_elicit else "do so once they have answered"
     lines += [
         "",
@@ -137,20 +135,20 @@ def waiting(run: Run, pool: AgentPool, peer: McpCaller) -> CallToolResult:
     return _result(run, ["\n".join(lines)], approvals=approvals)
 
 
-def _places(asked: Interrupt, pool: AgentPool, peer: McpCaller) -> list[str]:
+def _places(asked: Interrupt, service: PoolService, peer: McpCaller) -> list[str]:
     if asked.kind == "approval":
-        places = _places_to_approve(asked, pool, peer)
+        places = _places_to_approve(asked, service, peer)
     else:
         body = '{"value": "THE REPLY"}' if asked.kind == "question" else '{"approved": true}'
         places = [f"Over REST: POST {peer.rest_url}/interrupts/{asked.id}/answer with {body}"] if peer.rest_url else []
     return places or ["It can be answered from another client of this server."]
 
 
-def _places_to_approve(asked: Interrupt, pool: AgentPool, peer: McpCaller) -> list[str]:
+def _places_to_approve(asked: Interrupt, service: PoolService, peer: McpCaller) -> list[str]:
     places: list[str] = []
     if peer.rest_url:
         places.append(f"Over REST: POST {peer.rest_url}/approvals/{asked.id}/approve (or /reject)")
-    manifest, database = pool.manifest.path, pool.get_context().storage.path
+    manifest, database = service.manifest.path, service.database_file
     if manifest and database and peer.caller.is_admin:  # the server's paths are no one else's business
         words = ["agentpool", "approvals", "approve", str(manifest.absolute()), asked.id, f"--db=sqlite:///{database}"]
         places.append(f"In a terminal: {shlex.join(words)} (or reject)")
@@ -169,9 +167,9 @@ Outcome = CallToolResult | InputRequiredResult
 
 
 class McpToolCall:
-    def __init__(self, pool: AgentPool, peer: McpCaller, params: CallToolRequestParams) -> None:
-        self._pool = pool
-        self._runner = pool.runner
+    def __init__(self, service: PoolService, peer: McpCaller, params: CallToolRequestParams) -> None:
+        self._service = service
+        self._runner = service.runs
         self._peer = peer
         self._params = params
         self._owns = False
@@ -224,7 +222,7 @@ class McpToolCall:
 
     async def _pick_up(self, name: str) -> Run:
         caller = self._peer.caller
-        session = await self._pool.sessions.get(caller, name)
+        session = await self._service.sessions.get(caller, name)
         if not (run := await current_run(self._runner, caller, session.id)):
             raise NotFound(f"The session {name!r} has no run to pick up. Give a prompt.")
         if run.node != self._params.name:  # its output would not match this tool's schema
@@ -237,7 +235,7 @@ class McpToolCall:
         foreign = MCPError(INVALID_PARAMS, "The requestState or inputResponses do not belong to this call.")
         try:
             run = await self._runner.get(caller, self._params.request_state or "")
-            session_id = (await self._pool.sessions.get(caller, session)).id if session else run.session_id
+            session_id = (await self._service.sessions.get(caller, session)).id if session else run.session_id
         except NotFound:
             raise foreign from None
         asked = {interrupt.id: interrupt for interrupt in await self._runner.interrupts_of(caller, run.id)}
@@ -251,7 +249,7 @@ class McpToolCall:
             if run.status != "waiting" or not all(asked.is_open for asked in run.interrupts):  # one is about to expire
                 await RunFollower(self._runner, run, progress.note, after=run.cursor, owns=self._owns).follow()
             elif not all(map(self._can_ask, run.interrupts)):
-                return waiting(run, self._pool, self._peer)
+                return waiting(run, self._service, self._peer)
             elif self._peer.asks_by_result:
                 requests = {asked.id: ElicitRequest(params=form_for(asked)) for asked in run.interrupts}
                 return InputRequiredResult(input_requests={**requests}, request_state=run.id)

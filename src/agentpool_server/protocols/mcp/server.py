@@ -28,7 +28,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.errors import NotFound
-from agentpool.pool import AgentPool
+from agentpool.service import PoolService
 from agentpool_server.protocols.mcp.call import INPUT_SCHEMA, McpToolCall, Outcome, tool_for
 from agentpool_server.protocols.mcp.caller import Context, McpCaller
 from agentpool_server.shared import web
@@ -46,34 +46,34 @@ from agentpool_server.shared.web import (
 )
 
 
-def create_server(pool: AgentPool, peer_of: Callable[[Context], McpCaller]) -> Server[Any]:
+def create_server(service: PoolService, peer_of: Callable[[Context], McpCaller]) -> Server[Any]:
     async def list_tools(context: Context, params: PaginatedRequestParams | None) -> ListToolsResult:
-        return ListToolsResult(tools=[tool_for(node) for node in pool.nodes_for(peer_of(context).caller).values()])
+        return ListToolsResult(tools=[tool_for(node) for node in service.nodes_for(peer_of(context).caller).values()])
 
     async def call_tool(context: Context, params: CallToolRequestParams) -> Outcome:
         peer = peer_of(context)
         try:
-            _ = pool.nodes_for(peer.caller)[params.name]
+            _ = service.nodes_for(peer.caller)[params.name]
         except NotFound as error:
             raise MCPError(INVALID_PARAMS, str(error)) from None
-        return await McpToolCall(pool, peer, params).serve()
+        return await McpToolCall(service, peer, params).serve()
 
     return Server(
         "agentpool",
         version=version("agentpool"),
-        title=pool.manifest.name,
+        title=service.manifest.name,
         get_tool_input_schema=lambda _: INPUT_SCHEMA,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
 
 
-async def serve_stdio(pool: AgentPool, reader: BinaryIO, writer: BinaryIO) -> None:
+async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one client over unbuffered streams, until it goes away."""
-    caller = pool.get_context().local_caller
-    server = create_server(pool, lambda context: McpCaller(context, caller))
+    caller = service.local_caller
+    server = create_server(service, lambda context: McpCaller(context, caller))
     with anyio.CancelScope() as serving:
-        streams = _Streams(StdinLines(reader, writer, int(pool.manifest.server.max_body_size)), serving)
+        streams = _Streams(StdinLines(reader, writer, int(service.manifest.server.max_body_size)), serving)
         async with stdio_server(streams, streams) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
@@ -113,12 +113,12 @@ _REST = "/api/v1"
 _ENDED = "agentpool.mcp.ended"
 
 
-def create_routes(pool: AgentPool) -> ProtocolRoutes:
+def create_routes(service: PoolService) -> ProtocolRoutes:
     transports = StreamableHTTPSessionManager(
-        create_server(pool, partial(_peer_of, pool)),
+        create_server(service, partial(_peer_of, service)),
         # The guard has checked Host, Origin and size by now, against the manifest.
         security_settings=TransportSecuritySettings(enable_dns_rebinding_protection=False),
-        max_request_body_size=int(pool.manifest.server.max_body_size),
+        max_request_body_size=int(service.manifest.server.max_body_size),
         session_idle_timeout=IDLE_TIMEOUT,
     )
     return ProtocolRoutes(
@@ -154,10 +154,10 @@ class _Endpoint:
             ended.set()
 
 
-def _peer_of(pool: AgentPool, context: Context) -> McpCaller:
+def _peer_of(service: PoolService, context: Context) -> McpCaller:
     request: Request | None = context.request
     assert request is not None
-    rest_url = public_url(pool, request) + _REST if is_served(request, _REST) else None
+    rest_url = public_url(service, request) + _REST if is_served(request, _REST) else None
     return McpCaller(context, caller_of(request), rest_url, request.scope[_ENDED])
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.routing import Route
 
-from agentpool.pool import AgentPool
+from agentpool.service import PoolService
 from agentpool_server.protocols.openai.chat.endpoint import CompletionEndpoint
 from agentpool_server.protocols.openai.errors import naming_fields, refusal
 from agentpool_server.protocols.openai.models import ModelEndpoints
@@ -15,18 +15,18 @@ from agentpool_server.protocols.openai.responses.endpoints import ResponseEndpoi
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, curl, example_node
 
 
-def create_routes(pool: AgentPool) -> ProtocolRoutes:
-    catalogue = ModelEndpoints(pool)
+def create_routes(service: PoolService) -> ProtocolRoutes:
+    catalogue = ModelEndpoints(service)
     routes = [
-        Route("/v1/chat/completions", naming_fields(CompletionEndpoint(pool).create), methods=["POST"]),
+        Route("/v1/chat/completions", naming_fields(CompletionEndpoint(service).create), methods=["POST"]),
         Route("/v1/models", catalogue.list),
         Route("/v1/models/{name:path}", naming_fields(catalogue.retrieve)),
-        *ResponseEndpoints(pool).routes(),
-        *ConversationEndpoints(pool).routes(),
+        *ResponseEndpoints(service).routes(),
+        *ConversationEndpoints(service).routes(),
     ]
-    return ProtocolRoutes(prefixes=("/v1",), routes=routes, error=refusal, addresses=partial(_addresses, pool))
+    return ProtocolRoutes(prefixes=("/v1",), routes=routes, error=refusal, addresses=partial(_addresses, service))
 
 
-def _addresses(pool: AgentPool, base_url: str) -> list[ClientAddress]:
-    body = {"model": example_node(pool), "messages": [{"role": "user", "content": "Hello"}]}
+def _addresses(service: PoolService, base_url: str) -> list[ClientAddress]:
+    body = {"model": example_node(service), "messages": [{"role": "user", "content": "Hello"}]}
     return [ClientAddress("OpenAI", f"{base_url}/v1", curl(f"{base_url}/v1/chat/completions", body))]

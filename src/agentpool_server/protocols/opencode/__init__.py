@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agentpool.errors import NotFound
-from agentpool.pool import AgentPool
+from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import answers, catalogue, prompts, sessions
 from agentpool_server.protocols.opencode import catalogue as equipment
 from agentpool_server.protocols.opencode.feed import OpenCodeFeed, OpenCodeFeeds
@@ -23,12 +23,12 @@ _routes = OpenCodeRoutes(
 )
 
 
-def create_routes(pool: AgentPool) -> ProtocolRoutes:
+def create_routes(service: PoolService) -> ProtocolRoutes:
     feeds = OpenCodeFeeds()
 
     def route(path: str, handler: Handler, *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            result = await handler(OpenCodeRequest(pool, feeds, request))
+            result = await handler(OpenCodeRequest(service, feeds, request))
             return result if isinstance(result, Response) else JSONResponse(result)
 
         return Route(PREFIX + path, endpoint, methods=methods)
@@ -45,7 +45,7 @@ def create_routes(pool: AgentPool) -> ProtocolRoutes:
 @_routes.on("GET", "/global/event")
 async def events(visit: OpenCodeRequest) -> OpenCodeFeed:
     wrapped = visit.request.url.path.endswith("/global/event")
-    return OpenCodeFeed(visit.pool, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
+    return OpenCodeFeed(visit.service, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
 
 
 async def _not_offered(visit: OpenCodeRequest) -> None:

@@ -61,8 +61,8 @@ async def reject_question(visit: OpenCodeRequest) -> Any:
 
 
 async def _open(visit: OpenCodeRequest, dialog: str) -> list[Json]:
-    sessions, found = visit.pool.sessions, list[Json]()
-    for run in await visit.pool.runner.unfinished(visit.caller):
+    sessions, found = visit.service.sessions, list[Json]()
+    for run in await visit.service.runs.unfinished(visit.caller):
         for asked in (asked for asked in run.interrupts if dialogs.dialog_of(asked) == dialog):
             said = await sessions.messages(visit.caller, asked.asking_session_id, run_id=run.id)
             holder = next((message.id for message in said for call in message.calls if call.id == asked.call_id), None)
@@ -73,7 +73,7 @@ async def _open(visit: OpenCodeRequest, dialog: str) -> list[Json]:
 
 async def _answer(visit: OpenCodeRequest, dialog: str, answer: Answer) -> Any:
     """To OpenCode, a request that is no longer open does not exist."""
-    request_id, runner = visit.request.path_params["request"], visit.pool.runner
+    request_id, runner = visit.request.path_params["request"], visit.service.runs
     message = f"There is no {dialog} request {request_id!r}."
     try:
         asked = await runner.interrupt(visit.caller, views.renamed(request_id, "int"))

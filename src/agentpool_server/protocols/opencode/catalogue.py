@@ -10,11 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from agentpool.agents.builtins.toolsets import skills_of
-from agentpool.manifest import AgentConfig
-from agentpool.manifest.tools import SkillsConfig
-from agentpool.nodes.node import with_parts
-from agentpool.tools.resources import MAIN_FILE, Skill
+from agentpool.service import MAIN_FILE
 from agentpool_server.protocols.opencode.request import Handler, OpenCodeBody, OpenCodeRequest, OpenCodeRoutes
 from agentpool_server.protocols.opencode.views import OWN_MODEL, PROJECT, PROVIDER, VERSION, Json, present
 
@@ -75,7 +71,7 @@ async def commands(visit: OpenCodeRequest) -> list[Json]:
     """Without the built-in `/compact`, which a client has of its own."""
     return [
         {"name": name, "description": description, "template": f"/{name} $ARGUMENTS", "hints": ["$ARGUMENTS"]}
-        for name, description, takes_arguments in visit.pool.runner.commands_for(visit.caller)
+        for name, description, takes_arguments in visit.service.runs.commands_for(visit.caller)
         if takes_arguments
     ]
 
@@ -167,7 +163,7 @@ routes.update({("GET", path): _nothing_here for path in _NOTHING_AT})
 
 
 def _provider(visit: OpenCodeRequest) -> Json:
-    variants = visit.pool.get_context().models_for(visit.caller)
+    variants = visit.service.models_for(visit.caller)
     names = {OWN_MODEL: "The agent's own model"} | {name: name for name in variants}
     models = {model_id: _model(model_id, name) for model_id, name in names.items()}
     return {"id": PROVIDER, "name": PROVIDER, "source": "config", "env": [], "options": {}, "models": models}
@@ -213,11 +209,7 @@ _FAILED: Json = {"status": "failed", "error": "It cannot be reached. The server'
 
 @routes.on("GET", "/skill")
 async def skills(visit: OpenCodeRequest) -> list[Json]:
-    found: dict[str, Skill] = {}
-    for name, agent in _agents(visit).items():
-        for tool in agent.tools:
-            if isinstance(tool, SkillsConfig) and tool.enabled:
-                found = await skills_of(tool, visit.pool.manifest.folder_of(name)).all() | found
+    found = await visit.service.skills(visit.caller)
     return [
         {
             "name": name,
@@ -236,13 +228,5 @@ async def skills_here(visit: OpenCodeRequest) -> Json:
 
 @routes.on("GET", "/mcp")
 async def mcp_servers(visit: OpenCodeRequest) -> Json:
-    host = visit.pool.get_context()
-    configs = [config for name in _agents(visit) for config in host.manifest.mcp_servers_of(name).values()]
-    states = await host.mcp_servers.reachable(configs)
-    return {host.redact(name): _CONNECTED if is_up else _FAILED for name, is_up in states.items()}
-
-
-def _agents(visit: OpenCodeRequest) -> dict[str, AgentConfig]:
-    """With the members of teams. An ACP agent connects to its servers by itself, so their state is not known here."""
-    configs = ((node.name, visit.pool.manifest.agents.get(node.name)) for node in with_parts(visit.nodes.values()))
-    return {name: config for name, config in configs if isinstance(config, AgentConfig)}
+    states = await visit.service.mcp_server_states(visit.caller)
+    return {name: _CONNECTED if is_up else _FAILED for name, is_up in states.items()}

@@ -31,10 +31,9 @@ from agentpool.events import (
 )
 from agentpool.ids import new_id
 from agentpool.messages import Message, now
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run, Session
 from agentpool.requests import Caller
-from agentpool.runs.history import may_precede_prompt
+from agentpool.service import PoolService, may_precede_prompt
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode import views as dialogs
 from agentpool_server.protocols.opencode.thread import OpenCodeThread, end_turn, model_of, prompt_of
@@ -188,9 +187,11 @@ class OpenCodeFeeds:
 class OpenCodeFeed(StreamedResponse):
     keep_alive_after = HEARTBEAT
 
-    def __init__(self, pool: AgentPool, feeds: OpenCodeFeeds, caller: Caller, directory: str, *, wrapped: bool) -> None:
+    def __init__(
+        self, service: PoolService, feeds: OpenCodeFeeds, caller: Caller, directory: str, *, wrapped: bool
+    ) -> None:
         super().__init__()
-        self.pool = pool
+        self.service = service
         self.caller = caller
         self.directory = directory
         self.wrapped = wrapped
@@ -213,7 +214,7 @@ class OpenCodeFeed(StreamedResponse):
         self._feeds.open.add(self)
         try:
             await self.write()
-            async with aclosing(self.pool.runner.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
+            async with aclosing(self.service.runs.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
                 runs = await anext(arrivals)  # from here on nothing is missed
                 runs = await self._missed(runs) + runs
                 await self.tell([("server.connected", {})])
@@ -244,7 +245,7 @@ class OpenCodeFeed(StreamedResponse):
         if not self.wrapped or now() - started > RECONNECTING_TIME:
             return []
         known = {run.id for run in unfinished}
-        latest = reversed((await self.pool.runner.recent(self.caller)).items)
+        latest = reversed((await self.service.runs.recent(self.caller)).items)
         return [
             run for run in latest if run.ended_at and run.created_at < started < run.ended_at and run.id not in known
         ]
@@ -255,7 +256,7 @@ class OpenCodeFeed(StreamedResponse):
 
     async def _relay(self, run: Run, earlier: asyncio.Task[None] | None) -> None:
         with suppress(NotFound):  # the session was deleted
-            session = await self.pool.sessions.get(self.caller, run.session_id)
+            session = await self.service.sessions.get(self.caller, run.session_id)
             await _Relay(self, run, session.cwd or self.directory).follow_after(earlier)
 
     def _forget(self, run: Run, relay: asyncio.Task[None]) -> None:
@@ -268,9 +269,9 @@ class _Relay(RunFollower):
     """Follows one run for a feed, and reads for the converter what events do not carry."""
 
     def __init__(self, feed: OpenCodeFeed, run: Run, directory: str) -> None:
-        super().__init__(feed.pool.runner, run, self._convert, through_waits=True, owns=False)
+        super().__init__(feed.service.runs, run, self._convert, through_waits=True, owns=False)
         self._feed = feed
-        self._sessions = feed.pool.sessions
+        self._sessions = feed.service.sessions
         self._directory = directory
         self._converter = OpenCodeConverter(run, directory)
         self._changed_files = False

@@ -18,15 +18,13 @@ from pydantic import Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from agentpool.agents.builtins.shell import submit_command
-from agentpool.environment.files import lines_of, read_text
-from agentpool.environment.folders import SessionFolder, is_folder
 from agentpool.errors import Conflict, InvalidRequest
 from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.messages import File, Message
 from agentpool.records import Cursor, Run, Session
 from agentpool.requests import RunOptions, RunRequest
+from agentpool.service import SessionFolder, is_folder, lines_of, read_text
 from agentpool_server.protocols.opencode import sessions
 from agentpool_server.protocols.opencode.request import OpenCodeBody, OpenCodeRequest, OpenCodeRoutes, refusing_aloud
 from agentpool_server.protocols.opencode.sessions import ModelChoice, mark_undone
@@ -146,14 +144,14 @@ async def prompt(visit: OpenCodeRequest) -> Json:
     request = await _prompt_request(visit, session, body)
     if body.no_reply:
         return await _add_only(visit, session, request)
-    return await _answer(visit, session, request, await visit.pool.runner.submit(request))
+    return await _answer(visit, session, request, await visit.service.runs.submit(request))
 
 
 @routes.on("POST", "/session/{session}/prompt_async")
 async def prompt_async(visit: OpenCodeRequest) -> Response:
     session, body = await visit.session(), await visit.body(PromptBody)
     request = await _prompt_request(visit, session, body)
-    await (_add_only(visit, session, request) if body.no_reply else visit.pool.runner.submit(request))
+    await (_add_only(visit, session, request) if body.no_reply else visit.service.runs.submit(request))
     return Response(status_code=204)
 
 
@@ -161,13 +159,13 @@ async def prompt_async(visit: OpenCodeRequest) -> Response:
 @refusing_aloud
 async def command(visit: OpenCodeRequest) -> Json:
     session, body = await visit.session(), await visit.body(CommandBody)
-    if body.command not in (names := [known.name for known in visit.pool.runner.commands_for(visit.caller)]):
+    if body.command not in (names := [known.name for known in visit.service.runs.commands_for(visit.caller)]):
         raise InvalidRequest(f"There is no command {body.command!r}. Available: {', '.join(names)}.")
     provider, _, name = (body.model or "").partition("/")
     model = ModelChoice.model_validate({"providerID": provider, "modelID": name}) if body.model else None
     content = [f"/{body.command} {body.arguments}", *await _content(visit, session, body.parts)]
     request = await _request(visit, session, body, content, model)
-    return await _answer(visit, session, request, await visit.pool.runner.submit(request))
+    return await _answer(visit, session, request, await visit.service.runs.submit(request))
 
 
 @routes.on("POST", "/session/{session}/shell")
@@ -175,14 +173,14 @@ async def command(visit: OpenCodeRequest) -> Json:
 async def shell(visit: OpenCodeRequest) -> Json:
     session, body = await visit.session(), await visit.body(ShellBody)
     request = replace(await _request(visit, session, body, [body.command], body.model), commands=False)
-    return await _answer(visit, session, request, await submit_command(visit.pool.get_context(), request))
+    return await _answer(visit, session, request, await visit.service.submit_shell_command(request))
 
 
 @routes.on("POST", "/session/{session}/summarize")
 @refusing_aloud
 async def summarize(visit: OpenCodeRequest) -> bool:
     session, model = await visit.session(), await visit.body(ModelChoice)
-    run = await visit.pool.runner.submit(await _request(visit, session, MessageBody(), ["/compact"], model))
+    run = await visit.service.runs.submit(await _request(visit, session, MessageBody(), ["/compact"], model))
     match await _ending(visit, session, run):
         case RunFailed(error=failure):
             raise HTTPException(status_of(failure), failure.message)
@@ -195,7 +193,7 @@ async def summarize(visit: OpenCodeRequest) -> bool:
 @routes.on("POST", "/session/{session}/abort")
 async def abort(visit: OpenCodeRequest) -> bool:
     """Returns once the session is idle, since a client may go straight on to revert it."""
-    session, runner = await visit.session(), visit.pool.runner
+    session, runner = await visit.session(), visit.service.runs
     if session.parent_id:
         raise Conflict(f"A member or subagent stops only with its parent. Abort {session.parent_id}.")
     # The last first, or stopping one would start the next.
@@ -256,7 +254,7 @@ async def _request(
 async def _add_only(visit: OpenCodeRequest, session: Session, request: RunRequest) -> Json:
     if not (request.prompt.strip() or request.messages[0].files):
         raise InvalidRequest("The message is empty.")
-    await visit.pool.sessions.append(visit.caller, session.id, request.messages)
+    await visit.service.sessions.append(visit.caller, session.id, request.messages)
     added = next(e for e in await visit.history(session) if e.info["id"] == request.messages[0].id).view()
     named = {"sessionID": session.id}
     parts: list[News] = [
@@ -280,7 +278,7 @@ async def _answer(visit: OpenCodeRequest, session: Session, request: RunRequest,
 
 
 async def _ending(visit: OpenCodeRequest, session: Session, run: Run) -> Ending | RunWaiting:
-    follower = RunFollower(visit.pool.runner, run, partial(_dismiss_unattended, visit, session), through_waits=True)
+    follower = RunFollower(visit.service.runs, run, partial(_dismiss_unattended, visit, session), through_waits=True)
     return await while_connected(visit.request.receive, follower.follow())
 
 
@@ -290,4 +288,4 @@ async def _dismiss_unattended(visit: OpenCodeRequest, session: Session, event: E
     questions = [asked.id for asked in event.interrupts if asked.kind == "question"]
     if questions and (await sessions.recall(visit, session)).get("unattended"):
         with suppress(Conflict):  # someone answered after all
-            await visit.pool.runner.answer(visit.caller, dict.fromkeys(questions, NOBODY_THERE))
+            await visit.service.runs.answer(visit.caller, dict.fromkeys(questions, NOBODY_THERE))

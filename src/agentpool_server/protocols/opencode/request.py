@@ -11,13 +11,10 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 from starlette.requests import Request
 
-from agentpool.environment.folders import SessionFolder
 from agentpool.errors import AgentPoolError
-from agentpool.nodes.node import AnyNode
-from agentpool.nodes.registries import VisibleNodes
-from agentpool.pool import AgentPool
 from agentpool.records import Session
 from agentpool.requests import Caller
+from agentpool.service import AnyNode, PoolService, SessionFolder, VisibleNodes
 from agentpool_server.protocols.opencode import thread
 from agentpool_server.protocols.opencode.feed import OpenCodeFeeds
 from agentpool_server.protocols.opencode.thread import OpenCodeMessage
@@ -35,7 +32,7 @@ S = TypeVar("S", bound=OpenCodeBody)
 
 @dataclass(frozen=True, slots=True)
 class OpenCodeRequest:
-    pool: AgentPool
+    service: PoolService
     feeds: OpenCodeFeeds
     request: Request
 
@@ -45,7 +42,7 @@ class OpenCodeRequest:
 
     @property
     def nodes(self) -> VisibleNodes[AnyNode]:
-        return self.pool.nodes_for(self.caller)
+        return self.service.nodes_for(self.caller)
 
     @property
     def named_directory(self) -> str | None:
@@ -54,7 +51,7 @@ class OpenCodeRequest:
 
     async def folder(self, session: Session | None = None) -> SessionFolder:
         """A session's folder, or else the one that the request names. Raises if the caller may not work there."""
-        return await self.pool.get_context().folder(self.caller, session.cwd if session else self.named_directory)
+        return await self.service.session_folder(self.caller, session.cwd if session else self.named_directory)
 
     async def directory(self, session: Session | None = None) -> str:
         """For showing only, so a session can be read when its folder has gone."""
@@ -62,13 +59,13 @@ class OpenCodeRequest:
 
     async def default_directory(self) -> str:
         """Where a session works that has no folder of its own."""
-        return str((await self.pool.get_context().folder(self.caller, None)).root)
+        return str((await self.service.session_folder(self.caller, None)).root)
 
     async def session(self) -> Session:
-        return await self.pool.sessions.get(self.caller, self.request.path_params["session"])
+        return await self.service.sessions.get(self.caller, self.request.path_params["session"])
 
     async def history(self, session: Session) -> list[OpenCodeMessage]:
-        return await thread.load(self.pool, self.caller, session, await self.directory(session))
+        return await thread.load(self.service, self.caller, session, await self.directory(session))
 
     async def body(self, shape: type[S]) -> S:
         return await read_body(self.request, shape)

@@ -11,11 +11,10 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 from starlette.responses import JSONResponse, Response
 
-from agentpool.agents.builtins.interaction import plan_in
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.messages import Message
 from agentpool.records import Session
-from agentpool.runs.history import split
+from agentpool.service import plan_in, split
 from agentpool_server.protocols.opencode import thread, views
 from agentpool_server.protocols.opencode.request import OpenCodeBody, OpenCodeRequest, OpenCodeRoutes, refusing_aloud
 from agentpool_server.protocols.opencode.thread import OpenCodeMessage
@@ -30,7 +29,7 @@ class ModelChoice(OpenCodeBody):
 
     def variant(self, visit: OpenCodeRequest) -> str | None:
         """One of the manifest's `model_variants`, or None for the agent's own model."""
-        names = visit.pool.get_context().models_for(visit.caller)
+        names = visit.service.models_for(visit.caller)
         if self.provider_id != PROVIDER or self.model_id not in (OWN_MODEL, *names):
             available = ", ".join(f"{PROVIDER}/{name}" for name in (OWN_MODEL, *names))
             raise InvalidRequest(f"There is no model {self.provider_id}/{self.model_id}. Available: {available}.")
@@ -56,11 +55,11 @@ async def remember(visit: OpenCodeRequest, session: Session, **settings: str | b
     def merge(known: Json | None) -> Json:
         return {**(known or {}), **settings}
 
-    await visit.pool.notes.update(session.id, *_NOTE, merge)
+    await visit.service.notes.update(session.id, *_NOTE, merge)
 
 
 async def recall(visit: OpenCodeRequest, session: Session) -> Json:
-    notes = await visit.pool.notes.find(visit.caller, _NOTE[0], key=_NOTE[1], session_id=session.id)
+    notes = await visit.service.notes.find(visit.caller, _NOTE[0], key=_NOTE[1], session_id=session.id)
     return notes[0].value if notes else {}
 
 
@@ -113,7 +112,7 @@ async def create(visit: OpenCodeRequest) -> Json:
     node = visit.nodes[body.agent].name if body.agent else None
     model, unattended = body.model and body.model.variant(visit), denies_questions(body.permission)
     cwd = await visit.directory()
-    session = await visit.pool.sessions.create(
+    session = await visit.service.sessions.create(
         visit.caller, node=node, title=body.title, cwd=cwd, metadata=body.metadata
     )
     if model or unattended:
@@ -129,7 +128,7 @@ async def recent(visit: OpenCodeRequest) -> list[Json]:
     found: list[Json] = []
     after = None
     while len(found) < listing.limit:
-        page = await visit.pool.sessions.recent(visit.caller, after=after, limit=PAGE)
+        page = await visit.service.sessions.recent(visit.caller, after=after, limit=PAGE)
         here = [views.session_view(s, default) for s in page.items if not folders or s.cwd in folders]
         found += [
             s for s in here if s["time"]["updated"] >= listing.start and listing.search.lower() in s["title"].lower()
@@ -141,7 +140,7 @@ async def recent(visit: OpenCodeRequest) -> list[Json]:
 
 @routes.on("GET", "/session/status")
 async def statuses(visit: OpenCodeRequest) -> Json:
-    return {run.session_id: {"type": "busy"} for run in await visit.pool.runner.unfinished(visit.caller)}
+    return {run.session_id: {"type": "busy"} for run in await visit.service.runs.unfinished(visit.caller)}
 
 
 @routes.on("GET", "/session/{session}")
@@ -157,14 +156,14 @@ async def update(visit: OpenCodeRequest) -> Json:
     if body.permission is not None:
         await remember(visit, session, unattended=denies_questions(body.permission))
     values = views.present(title=body.title, metadata=body.metadata)
-    return await _announce(visit, await visit.pool.sessions.update(visit.caller, session.id, **values), "updated")
+    return await _announce(visit, await visit.service.sessions.update(visit.caller, session.id, **values), "updated")
 
 
 @routes.on("DELETE", "/session/{session}")
 async def delete(visit: OpenCodeRequest) -> bool:
     session = await visit.session()
     view = views.session_view(session, await visit.directory(session))
-    await visit.pool.sessions.delete(visit.caller, session.id)
+    await visit.service.sessions.delete(visit.caller, session.id)
     visit.feeds.announce(session, views.session_news("deleted", view))
     return True
 
@@ -172,7 +171,7 @@ async def delete(visit: OpenCodeRequest) -> bool:
 @routes.on("GET", "/session/{session}/children")
 async def children(visit: OpenCodeRequest) -> list[Json]:
     session = await visit.session()
-    lineage, directory = await visit.pool.sessions.lineage(visit.caller, session.id), await visit.directory(session)
+    lineage, directory = await visit.service.sessions.lineage(visit.caller, session.id), await visit.directory(session)
     return [views.session_view(child, directory) for child in lineage.children]
 
 
@@ -197,7 +196,7 @@ async def message(visit: OpenCodeRequest) -> Json:
 @routes.on("GET", "/session/{session}/todo")
 async def todos(visit: OpenCodeRequest) -> list[Json]:
     session = await visit.session()
-    transcript = await visit.pool.sessions.messages(visit.caller, session.id)
+    transcript = await visit.service.sessions.messages(visit.caller, session.id)
     return views.todos_view(plan_in(split(transcript, session.rewound_to).kept))
 
 
@@ -206,7 +205,7 @@ async def diff(visit: OpenCodeRequest) -> list[Json]:
     session, place = await visit.session(), visit.query(MessageReference)
     run_id = ((await _prompt_at(visit, session, place.message_id)).run_id or "") if place.message_id else None
     changes, directory = (
-        await visit.pool.sessions.changes(visit.caller, session.id, run_id=run_id),
+        await visit.service.sessions.changes(visit.caller, session.id, run_id=run_id),
         await visit.directory(session),
     )
     return await asyncio.to_thread(lambda: [views.diff_view(change, directory) for change in changes])
@@ -215,10 +214,10 @@ async def diff(visit: OpenCodeRequest) -> list[Json]:
 @routes.on("POST", "/session/{session}/fork")
 async def fork(visit: OpenCodeRequest) -> Json:
     """The fork holds what came before the message."""
-    session, place, sessions = await visit.session(), await visit.body(MessageReference), visit.pool.sessions
+    session, place, sessions = await visit.session(), await visit.body(MessageReference), visit.service.sessions
     title, last = f"{session.title or 'Session'} (fork)", None
     if place.message_id:
-        ids = [message.id for message in await thread.transcript(visit.pool, visit.caller, session)]
+        ids = [message.id for message in await thread.transcript(visit.service, visit.caller, session)]
         shown = [views.message_id(own_id) for own_id in ids]
         cut = (
             shown.index(place.message_id)
@@ -256,7 +255,7 @@ def mark_undone(visit: OpenCodeRequest, session: Session, entries: list[OpenCode
 
 
 async def _rewind(visit: OpenCodeRequest, session: Session, to: str | None) -> Json:
-    sessions, folder = visit.pool.sessions, await visit.folder(session)
+    sessions, folder = visit.service.sessions, await visit.folder(session)
     stored = {None, *(message.id for message in await sessions.messages(visit.caller, session.id))}
     # A prompt that was never stored comes after all that was, so undoing it only leaves a mark.
     if not {session.rewound_to, to} <= stored:
@@ -276,7 +275,7 @@ async def _prompt_at(visit: OpenCodeRequest, session: Session, message_id: str) 
     """The user's message that has this id, or to which the message with this id answers."""
     entries = await visit.history(session)
     info = entries[_index(entries, message_id)].info
-    for stored in await thread.transcript(visit.pool, visit.caller, session):
+    for stored in await thread.transcript(visit.service, visit.caller, session):
         if views.message_id(stored.id) == info.get("parentID", message_id):
             return stored
     raise NotFound(f"The message {message_id!r} answers no prompt of this session.")
@@ -292,7 +291,7 @@ def _index(entries: list[OpenCodeMessage], message_id: str) -> int:
 async def _describe(visit: OpenCodeRequest, session: Session) -> Json:
     view = views.session_view(session, await visit.directory(session))
     if session.rewound_to:
-        undone = await visit.pool.sessions.changes(visit.caller, session.id, undone=True)
+        undone = await visit.service.sessions.changes(visit.caller, session.id, undone=True)
         view["revert"]["diff"] = await asyncio.to_thread(views.patch_of, undone, view["directory"])
     return view
 

@@ -32,10 +32,9 @@ from agentpool.events import (
 )
 from agentpool.ids import made_at
 from agentpool.messages import File, Message, Text, ToolResult, Usage
-from agentpool.pool import AgentPool
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
-from agentpool.runs.history import read_history
+from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.views import Json, News, OpenCodeToolCall, milliseconds
 from agentpool_server.shared.inputs import data_url
@@ -272,9 +271,9 @@ def prompt_of(run: Run) -> Message:
     return replace(message, id=sent["id"], parts=(Text(sent["text"]),), created_at=created)
 
 
-async def transcript(pool: AgentPool, caller: Caller, session: Session) -> list[Message]:
+async def transcript(service: PoolService, caller: Caller, session: Session) -> list[Message]:
     """With the turns that were undone, which the client hides, and the last prompts that failed to be stored."""
-    history = await read_history(pool.get_context().storage, caller, session.id, with_undone=True)
+    history = await service.sessions.history(caller, session.id, with_undone=True)
     return [*history.messages, *map(prompt_of, history.unheard)]
 
 
@@ -290,17 +289,17 @@ def end_turn(thread: OpenCodeThread, ending: Ending, now: int) -> Json | None:
     return error
 
 
-async def load(pool: AgentPool, caller: Caller, session: Session, directory: str) -> list[OpenCodeMessage]:
+async def load(service: PoolService, caller: Caller, session: Session, directory: str) -> list[OpenCodeMessage]:
     """All of a session's messages, with what a run in progress has streamed so far."""
     if session.parent_id is None:
-        runs = (await pool.runner.recent(caller, session_id=session.id, limit=MAX_RUNS)).items
+        runs = (await service.runs.recent(caller, session_id=session.id, limit=MAX_RUNS)).items
     else:
-        runs = [await pool.runner.get(caller, session.metadata["run_id"])]
-    events = [event for run in runs if run.status == "running" for event in await pool.runner.bus.so_far(run.id)]
-    messages = await transcript(pool, caller, session)
+        runs = [await service.runs.get(caller, session.metadata["run_id"])]
+    events = [event for run in runs if run.status == "running" for event in await service.runs.bus.so_far(run.id)]
+    messages = await transcript(service, caller, session)
     children = [
-        _Child(child, [] if child.metadata.get("call_id") else await pool.sessions.messages(caller, child.id))
-        for child in (await pool.sessions.lineage(caller, session.id)).children
+        _Child(child, [] if child.metadata.get("call_id") else await service.sessions.messages(caller, child.id))
+        for child in (await service.sessions.lineage(caller, session.id)).children
     ]
     telling = _Telling(session, session.cwd or directory, {run.id: run for run in runs}, children)
     return await asyncio.to_thread(telling.tell, messages, events)

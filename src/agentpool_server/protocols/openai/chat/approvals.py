@@ -14,9 +14,9 @@ from agentpool.errors import NotFound
 from agentpool.events import Event, RunCompleted, RunWaiting, TextDelta
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, Text
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
+from agentpool.service import PoolService
 from agentpool_server.shared.answers import current_run, settle, too_late
 from agentpool_server.shared.text_approvals import (
     UNCLEAR_REPLY,
@@ -112,9 +112,9 @@ class TextReply:
 
 
 class ChatApprovals:
-    def __init__(self, pool: AgentPool, caller: Caller, session: str | None) -> None:
-        self._runner = pool.runner
-        self._sessions = pool.sessions
+    def __init__(self, service: PoolService, caller: Caller, session: str | None) -> None:
+        self._runner = service.runs
+        self._sessions = service.sessions
         self._caller = caller
         self._session = session
 

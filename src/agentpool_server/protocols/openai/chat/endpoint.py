@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from agentpool.errors import Failure, Unavailable
-from agentpool.pool import AgentPool
 from agentpool.requests import RunRequest
+from agentpool.service import PoolService
 from agentpool_server.protocols.openai.chat.approvals import ChatApprovals, ChatSegment, without_approvals
 from agentpool_server.protocols.openai.chat.converter import StreamedCompletion, WholeCompletion
 from agentpool_server.protocols.openai.chat.request import CompletionRequest, conversation_in
@@ -24,8 +24,8 @@ SESSION_HEADER = "x-session-id"
 
 
 class CompletionEndpoint:
-    def __init__(self, pool: AgentPool) -> None:
-        self._pool = pool
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
 
     async def create(self, request: Request) -> Response:
         body = await read_body(request, CompletionRequest)
@@ -44,7 +44,7 @@ class CompletionEndpoint:
     def _read(self, request: Request, body: CompletionRequest) -> RunRequest:
         caller = caller_of(request)
         asked = RunRequest(
-            node=node_for(self._pool, caller, body.model).name,
+            node=node_for(self._service, caller, body.model).name,
             messages=tuple(conversation_in(body.messages)),
             caller=caller,
             session=_session_of(request),
@@ -55,17 +55,17 @@ class CompletionEndpoint:
         return as_auxiliary(asked) if is_auxiliary(asked) else asked
 
     async def _begin(self, asked: RunRequest) -> ChatSegment:
-        approvals = ChatApprovals(self._pool, asked.caller, asked.session)
+        approvals = ChatApprovals(self._service, asked.caller, asked.session)
         if not asked.auxiliary and (answered := await approvals.answer(asked.messages)):
             return answered
         return ChatSegment(
-            await self._pool.runner.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
+            await self._service.runs.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
         )
 
     def _stream(self, stretch: ChatSegment, completion: StreamedCompletion, headers: dict[str, str]) -> Response:
         if not stretch.past:
             run, after = stretch.run, stretch.after
-            return EventStream(self._pool.runner, run, completion, after=after, owns=after is None, headers=headers)
+            return EventStream(self._service.runs, run, completion, after=after, owns=after is None, headers=headers)
         for event in stretch.past:
             completion.take(event, stretch.run.cursor)
         frames = completion.start() + completion.flush()
@@ -77,7 +77,7 @@ class CompletionEndpoint:
             completion.take(event, run.cursor)
         if not stretch.past:
             try:
-                await RunFollower(self._pool.runner, run, completion.take, after=after, owns=after is None).follow()
+                await RunFollower(self._service.runs, run, completion.take, after=after, owns=after is None).follow()
             except Unavailable as error:
                 completion.fail(Failure("interrupted", str(error)))
 

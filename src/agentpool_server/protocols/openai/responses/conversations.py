@@ -13,10 +13,9 @@ from starlette.routing import Route
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.messages import Message, Part, ToolCall, ToolResult
-from agentpool.pool import AgentPool
 from agentpool.records import Session
 from agentpool.requests import Caller
-from agentpool.runs.history import SessionHistory, read_history
+from agentpool.service import PoolService, SessionHistory
 from agentpool_server.protocols.openai.chat.approvals import without_approvals
 from agentpool_server.protocols.openai.errors import naming_fields
 from agentpool_server.protocols.openai.responses.references import resolved
@@ -50,21 +49,22 @@ class NewConversationItems(BaseModel):
     items: list[InputItem] = Field(min_length=1)
 
 
-async def guidance_of(pool: AgentPool, caller: Caller, session_id: str) -> list[InstructionItem]:
+async def guidance_of(service: PoolService, caller: Caller, session_id: str) -> list[InstructionItem]:
     return [
-        InstructionItem.model_validate(n.value) for n in await pool.notes.find(caller, _GUIDANCE, session_id=session_id)
+        InstructionItem.model_validate(n.value)
+        for n in await service.notes.find(caller, _GUIDANCE, session_id=session_id)
     ]
 
 
-async def keep_guidance(pool: AgentPool, session_id: str, added: Iterable[InstructionItem]) -> None:
+async def keep_guidance(service: PoolService, session_id: str, added: Iterable[InstructionItem]) -> None:
     for guidance in added:
-        await pool.notes.put(session_id, _GUIDANCE, guidance.id, guidance.model_dump(mode="json"))
+        await service.notes.put(session_id, _GUIDANCE, guidance.id, guidance.model_dump(mode="json"))
 
 
 class ConversationEndpoints:
-    def __init__(self, pool: AgentPool) -> None:
-        self._pool = pool
-        self._sessions = pool.sessions
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
+        self._sessions = service.sessions
 
     def routes(self) -> list[Route]:
         one = "/v1/conversations/{name:path}"  # an alias may hold a slash
@@ -82,7 +82,7 @@ class ConversationEndpoints:
 
     async def create(self, request: Request) -> Response:
         body, caller = await read_body(request, NewConversation), caller_of(request)
-        guidance, messages = _read(await resolved(self._pool, caller, body.items or ()), ())
+        guidance, messages = _read(await resolved(self._service, caller, body.items or ()), ())
         session = await self._sessions.create(caller, metadata=body.metadata)
         try:
             await self._add(caller, session, guidance, messages)
@@ -112,7 +112,7 @@ class ConversationEndpoints:
             caller_of(request),
             await self._find(request),
         )
-        sent = await resolved(self._pool, caller, body.items)
+        sent = await resolved(self._service, caller, body.items)
         guidance, messages = _read(sent, (await self._history(caller, session)).messages)
         await self._add(caller, session, guidance, messages)
         return listing(_in_order(items_of(messages), guidance))
@@ -126,7 +126,7 @@ class ConversationEndpoints:
         if item["type"] == "mcp_approval_request":
             raise Conflict("An open approval cannot be deleted. Answer it instead.")
         if item.get("role") in ("system", "developer"):
-            await self._pool.notes.put(session.id, _GUIDANCE, item["id"], None)
+            await self._service.notes.put(session.id, _GUIDANCE, item["id"], None)
         else:
             await self._sessions.revise(caller, session.id, lambda message: _without(message, item["id"]))
         return _shown(session)
@@ -135,13 +135,13 @@ class ConversationEndpoints:
         return await self._sessions.get(caller_of(request), request.path_params["name"])
 
     async def _history(self, caller: Caller, session: Session) -> SessionHistory:
-        return await read_history(self._pool.get_context().storage, caller, session.id)
+        return await self._service.sessions.history(caller, session.id)
 
     async def _add(
         self, caller: Caller, session: Session, guidance: list[InstructionItem], messages: list[Message]
     ) -> None:
         await self._sessions.append(caller, session.id, messages)
-        await keep_guidance(self._pool, session.id, guidance)
+        await keep_guidance(self._service, session.id, guidance)
 
     async def _item(self, request: Request, session: Session) -> Item:
         item_id = request.path_params["item"]
@@ -152,12 +152,12 @@ class ConversationEndpoints:
 
     async def _items(self, caller: Caller, session: Session) -> list[Item]:
         history = await self._history(caller, session)
-        runner, messages, failed = self._pool.runner, history.messages, history.failures
+        runner, messages, failed = self._service.runs, history.messages, history.failures
         answered = {result.call_id for message in messages for result in message.results}
         unanswered = {m.run_id for m in messages if m.run_id and any(call.id not in answered for call in m.calls)}
         replies = [(await runner.get(caller, run_id)).reply for run_id in unanswered]
         client_calls = {call.id for reply in replies if reply for call in reply.client_calls}
-        said = _in_order(items_of(messages, client_calls, failed), await guidance_of(self._pool, caller, session.id))
+        said = _in_order(items_of(messages, client_calls, failed), await guidance_of(self._service, caller, session.id))
         return said + [approval_item(i) for run in await runner.unfinished(caller, session.id) for i in run.interrupts]
 
 

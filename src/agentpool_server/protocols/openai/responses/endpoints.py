@@ -22,11 +22,9 @@ from starlette.routing import Route
 from agentpool.errors import Conflict, Failure, InvalidRequest, NotFound, Unavailable
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, Text
-from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs.history import read_history
-from agentpool.runs.runner import Runner
+from agentpool.service import PoolService, Runner
 from agentpool_server.protocols.openai.chat.approvals import ChatApprovals, TextReply, question, without_approvals
 from agentpool_server.protocols.openai.chat.endpoint import SESSION_HEADER
 from agentpool_server.protocols.openai.errors import OpenAiError, naming_fields
@@ -133,8 +131,8 @@ _OPENAI_SDK = re.compile(r"(Async)?(Azure)?OpenAI(Client\w*)?/")
 
 
 class ResponseStarter:
-    def __init__(self, pool: AgentPool, caller: Caller, body: ResponseRequest, user_agent: str) -> None:
-        self._pool = pool
+    def __init__(self, service: PoolService, caller: Caller, body: ResponseRequest, user_agent: str) -> None:
+        self._service = service
         self._caller = caller
         self._body = body
         self._sent_guidance = guidance_in(body.input)
@@ -143,10 +141,10 @@ class ResponseStarter:
         )
 
     async def begin(self) -> ResponseState:
-        pool, body = self._pool, self._body
-        node_for(pool, self._caller, body.model)
+        service, body = self._service, self._body
+        node_for(service, self._caller, body.model)
         previous = (
-            await ResponseState.find(pool, self._caller, body.previous_response_id)
+            await ResponseState.find(service, self._caller, body.previous_response_id)
             if body.previous_response_id
             else None
         )
@@ -164,21 +162,21 @@ class ResponseStarter:
             view = await self._submit(as_auxiliary(asked), guidance)
             added = []
         else:
-            await check_closed(pool.runner, self._caller, overtaken)
+            await check_closed(service.runs, self._caller, overtaken)
             answered = await self._answer_in_text(asked.messages, previous, session_id, guidance)
             view = answered or await self._ask(asked, previous, session_id, guidance)
         if body.conversation:
-            await keep_guidance(pool, view.run.session_id, added)
+            await keep_guidance(service, view.run.session_id, added)
         if body.stored:
-            await pool.notes.put(view.run.session_id, NOTE, view.stretch.id, view.stretch.model_dump(mode="json"))
+            await service.notes.put(view.run.session_id, NOTE, view.stretch.id, view.stretch.model_dump(mode="json"))
         return view
 
     async def _named(self) -> tuple[str | None, list[InstructionItem]]:
         """The session that `conversation` names, if it exists yet, and its guidance."""
         if self._body.conversation:
             with suppress(NotFound):
-                session = await self._pool.sessions.get(self._caller, self._body.conversation)
-                return session.id, await guidance_of(self._pool, self._caller, session.id)
+                session = await self._service.sessions.get(self._caller, self._body.conversation)
+                return session.id, await guidance_of(self._service, self._caller, session.id)
         return None, []
 
     async def _answer(
@@ -189,7 +187,7 @@ class ResponseStarter:
             raise NotFound(f"There is no conversation {body.conversation!r}.")
         if session_id and messages_in(body.input):  # without a session they are history, which the run has
             raise InvalidRequest(ALONE)
-        standing = await take(self._pool.runner, self._caller, answers, session_id)
+        standing = await take(self._service.runs, self._caller, answers, session_id)
         items = [{"id": f"mcpr_{answer.approval_request_id}", **answer.model_dump()} for answer in answers]
         return await self._after_answer(standing, items, guidance)
 
@@ -204,11 +202,11 @@ class ResponseStarter:
         if self._form == "items" or not sent:
             return None
         shown = [Message("assistant", (Text(question(previous.asked)),))] if previous and previous.asked else []
-        approvals = ChatApprovals(self._pool, self._caller, None if previous else session_id)
+        approvals = ChatApprovals(self._service, self._caller, None if previous else session_id)
         if (reply := await approvals.read([*shown, *sent])) is None:
             return None
         items = [item for _, item in items_of(sent[-1:], with_data=False)]
-        return await self._after_answer(await take_text(self._pool.runner, self._caller, reply), items, guidance)
+        return await self._after_answer(await take_text(self._service.runs, self._caller, reply), items, guidance)
 
     async def _after_answer(
         self, standing: Standing, items: list[Item], guidance: list[InstructionItem]
@@ -225,7 +223,7 @@ class ResponseStarter:
             reported=standing.run.usage,
             notice=standing.notice,
         )
-        return await ResponseState.of(self._pool, self._caller, stretch)
+        return await ResponseState.of(self._service, self._caller, stretch)
 
     def _request(self, guidance: list[InstructionItem]) -> RunRequest:
         """As it would be in a session of its own."""
@@ -249,7 +247,7 @@ class ResponseStarter:
             raise InvalidRequest("There is nothing to answer: the input needs a user's message or a function's output.")
         transcript: list[Message] = []
         if session_id and (previous or any(isinstance(item, FunctionOutput) for item in body.input)):
-            transcript = (await read_history(self._pool.get_context().storage, self._caller, session_id)).messages
+            transcript = (await self._service.sessions.history(self._caller, session_id)).messages
         if session := await self._session_after(previous, transcript) if previous else body.conversation:
             asked = replace(asked, session=session, resent=False, messages=tuple(messages_in(body.input, transcript)))
         return await self._submit(replace(asked, auxiliary=is_auxiliary(asked)), guidance)
@@ -257,7 +255,7 @@ class ResponseStarter:
     async def _submit(self, asked: RunRequest, guidance: list[InstructionItem]) -> ResponseState:
         items = [sent.item for sent in self._sent_guidance]
         items += [item for _, item in items_of(asked.messages, with_data=False)]
-        run = await self._pool.runner.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
+        run = await self._service.runs.submit(replace(asked, messages=tuple(without_approvals(asked.messages))))
         echo = self._body.echo()
         return ResponseState(
             StoredResponse(run_id=run.id, echo=echo, input=items, guidance=guidance, approval_form=self._form), run
@@ -269,15 +267,15 @@ class ResponseStarter:
         if not previous.stopped:
             raise Conflict(f"The response {previous.stretch.id} is still in progress. Wait for it, or cancel it.")
         # Counted in the store, so that of two requests at once only one goes on in the session itself.
-        noted = await self._pool.notes.update(run.session_id, NOTE, previous.stretch.id, _with_follower)
+        noted = await self._service.notes.update(run.session_id, NOTE, previous.stretch.id, _with_follower)
         if not (kept := previous.through_end(transcript) or [m for m in transcript if m.created_at < run.created_at]):
             return None
         asked = {interrupt.id for interrupt in previous.asked}
-        line = await self._pool.runner.unfinished(self._caller, run.session_id)
+        line = await self._service.runs.unfinished(self._caller, run.session_id)
         idle = all(any(interrupt.id in asked for interrupt in ahead.interrupts) for ahead in line)
         if noted and noted["followers"] == 1 and idle and kept[-1].id == transcript[-1].id:
             return run.session_id
-        return (await self._pool.sessions.fork(self._caller, run.session_id, at=kept[-1].id)).id
+        return (await self._service.sessions.fork(self._caller, run.session_id, at=kept[-1].id)).id
 
 
 def _with_follower(note: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -290,8 +288,8 @@ class RetrievalQuery(BaseModel):
 
 
 class ResponseEndpoints:
-    def __init__(self, pool: AgentPool) -> None:
-        self._pool = pool
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
 
     def routes(self) -> list[Route]:
         # With the prefix in the path, `compact` and the other endpoints that we lack are a 404 and not a 405.
@@ -306,9 +304,9 @@ class ResponseEndpoints:
 
     async def create(self, request: Request) -> Response:
         body = await read_body(request, ResponseRequest)
-        body.input = await resolved(self._pool, caller_of(request), body.input)
+        body.input = await resolved(self._service, caller_of(request), body.input)
         view = await ResponseStarter(
-            self._pool, caller_of(request), body, request.headers.get("user-agent", "")
+            self._service, caller_of(request), body, request.headers.get("user-agent", "")
         ).begin()
         owns = view.stretch.since is None
         if body.stream:
@@ -341,18 +339,18 @@ class ResponseEndpoints:
     async def delete(self, request: Request) -> Response:
         view = await self._find(request)
         await self._stop(request, view)
-        await self._pool.notes.put(view.run.session_id, NOTE, view.stretch.id, None)
+        await self._service.notes.put(view.run.session_id, NOTE, view.stretch.id, None)
         return as_response({"id": view.stretch.id, "object": "response", "deleted": True})
 
     async def input_items(self, request: Request) -> Response:
         return page_of((await self._find(request)).stretch.input, request)
 
     async def _find(self, request: Request) -> ResponseState:
-        return await ResponseState.find(self._pool, caller_of(request), f"resp_{request.path_params['key']}")
+        return await ResponseState.find(self._service, caller_of(request), f"resp_{request.path_params['key']}")
 
     async def _stop(self, request: Request, view: ResponseState) -> None:
         if not view.stopped:
-            await self._pool.runner.cancel(caller_of(request), view.run.id)
+            await self._service.runs.cancel(caller_of(request), view.run.id)
 
     async def _outcome(self, request: Request, view: ResponseState) -> Response:
         return as_response((await self._tell(request, view, ResponseConverter(view))).response, _headers(view))
@@ -362,7 +360,7 @@ class ResponseEndpoints:
     ) -> Response:
         converter = ResponseConverter(view, starting_after)
         if after := _start_in_log(view):
-            runner = self._pool.runner
+            runner = self._service.runs
             return EventStream(runner, view.rewound, converter, after=after, owns=owns, headers=_headers(view))
         frames = (await self._tell(request, view, converter)).flush()
         return Response(frames, headers={**HEADERS, **_headers(view)}, media_type=EventStream.media_type)
@@ -373,9 +371,9 @@ class ResponseEndpoints:
         """Give the converter the whole stretch, waiting for its end if need be."""
         run = view.run
         if after := _start_in_log(view):
-            await RunFollower(self._pool.runner, view.rewound, converter.take, after=after, owns=owns).follow()
+            await RunFollower(self._service.runs, view.rewound, converter.take, after=after, owns=owns).follow()
         else:
-            transcript = await self._pool.sessions.messages(caller_of(request), run.session_id, run_id=run.id)
+            transcript = await self._service.sessions.messages(caller_of(request), run.session_id, run_id=run.id)
             for event in view.retold(transcript):
                 converter.take(event, run.cursor)
         return converter

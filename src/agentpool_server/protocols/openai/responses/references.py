@@ -9,9 +9,8 @@ from itertools import groupby
 from pydantic import TypeAdapter
 
 from agentpool.errors import NotFound
-from agentpool.pool import AgentPool
 from agentpool.requests import Caller
-from agentpool.runs.resent import RunOutput
+from agentpool.service import PoolService, RunOutput
 from agentpool_server.protocols.openai.chat.approvals import question
 from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage, ItemReference
 from agentpool_server.protocols.openai.responses.stored import Item, ResponseState, items_of, message_item, output_text
@@ -22,11 +21,11 @@ _OWN_TEXT = re.compile(r"msg_([0-9a-f]{32})_(question|notice)")
 _PASSED_OVER = re.compile(r"(rs|msg)_[0-9a-f]{32}_\d+|int_[0-9a-f]{32}")
 
 
-async def resolved(pool: AgentPool, caller: Caller, items: Sequence[InputItem]) -> list[InputItem]:
+async def resolved(service: PoolService, caller: Caller, items: Sequence[InputItem]) -> list[InputItem]:
     """The items, with each reference replaced by what it names. Raises `NotFound` for one that is unknown."""
     if not (ids := [item.id.removeprefix("fc_") for item in items if isinstance(item, ItemReference)]):
         return list(items)
-    outputs = await pool.runner.outputs(caller, ids)
+    outputs = await service.runs.outputs(caller, ids)
     whole: list[InputItem] = []
     for _, turn in groupby(items, lambda item: isinstance(item, InputMessage) and item.role == "user"):
         start = len(whole)
@@ -34,7 +33,7 @@ async def resolved(pool: AgentPool, caller: Caller, items: Sequence[InputItem]) 
         for item in turn:
             if not isinstance(item, ItemReference):
                 whole.append(item)
-            elif found := _stored(item.id, outputs) or await _own_text(pool, caller, item.id):
+            elif found := _stored(item.id, outputs) or await _own_text(service, caller, item.id):
                 whole.append(_ITEM.validate_python(found))
             elif not _PASSED_OVER.fullmatch(item.id):
                 unknown.append(item.id)
@@ -50,9 +49,9 @@ def _stored(item_id: str, outputs: Mapping[str, RunOutput]) -> Item | None:
     return None
 
 
-async def _own_text(pool: AgentPool, caller: Caller, item_id: str) -> Item | None:
+async def _own_text(service: PoolService, caller: Caller, item_id: str) -> Item | None:
     if not (named := _OWN_TEXT.fullmatch(item_id)):
         return None
-    view = await ResponseState.find(pool, caller, f"resp_{named[1]}")
+    view = await ResponseState.find(service, caller, f"resp_{named[1]}")
     text = question(view.asked) if named[2] == "question" and view.asked else view.stretch.notice
     return message_item(item_id, [output_text(text)])

@@ -21,10 +21,9 @@ from agentpool.events import Event, RunWaiting, ToolCallStarted, replay
 from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, Usage, as_text, now
-from agentpool.pool import AgentPool
 from agentpool.records import Run
 from agentpool.requests import Caller
-from agentpool.runs.dispatcher import KEEP_EVENTS
+from agentpool.service import KEEP_EVENTS, PoolService
 from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage
 from agentpool_server.shared.inputs import data_url
 from agentpool_server.shared.streams import encode
@@ -206,15 +205,15 @@ class ResponseState:
     """The wait at which the stretch ended, if it has."""
 
     @classmethod
-    async def find(cls, pool: AgentPool, caller: Caller, response_id: str) -> Self:
-        if not (notes := await pool.notes.find(caller, NOTE, key=response_id)):
+    async def find(cls, service: PoolService, caller: Caller, response_id: str) -> Self:
+        if not (notes := await service.notes.find(caller, NOTE, key=response_id)):
             raise NotFound(f"There is no response {response_id!r}.")
-        return await cls.of(pool, caller, StoredResponse.model_validate(notes[0].value))
+        return await cls.of(service, caller, StoredResponse.model_validate(notes[0].value))
 
     @classmethod
-    async def of(cls, pool: AgentPool, caller: Caller, stretch: StoredResponse) -> Self:
-        run = await pool.runner.get(caller, stretch.run_id)
-        interrupts = await pool.runner.interrupts_of(caller, run.id)
+    async def of(cls, service: PoolService, caller: Caller, stretch: StoredResponse) -> Self:
+        run = await service.runs.get(caller, stretch.run_id)
+        interrupts = await service.runs.interrupts_of(caller, run.id)
         if stretch.unanswered:
             return cls(stretch, run, [interrupt for interrupt in interrupts if interrupt.id in stretch.unanswered])
         later = [i for i in interrupts if stretch.since is None or i.created_at > stretch.since]

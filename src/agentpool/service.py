@@ -1,0 +1,207 @@
+"""All that a protocol may ask of a pool.
+
+Protocols import this module and the vocabulary (`messages`, `events`, `requests`, `records` and their neighbours), and
+nothing below it. So it also exports the types that its methods take and return.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from pathlib import Path
+
+from agentpool.agents.agent import Agent
+from agentpool.agents.builtins import shell
+from agentpool.agents.builtins.interaction import plan_in
+from agentpool.agents.builtins.toolsets import skills_of
+from agentpool.automation import drafts
+from agentpool.automation.drafts import Draft
+from agentpool.automation.firings import Fired
+from agentpool.automation.outbox import Outbox, WebhookRequest, digest
+from agentpool.automation.stored_agents import SavedAgent, StoredAgentService
+from agentpool.automation.triggers import Execution, Statistics, TriggerService, TriggerState
+from agentpool.automation.webhooks import WebhookChallenge
+from agentpool.build.registry import catalogue_of
+from agentpool.debugger.checkpoints import Checkpoint
+from agentpool.debugger.debugger import RERUN_OF, Debugger
+from agentpool.debugger.timeline import Span
+from agentpool.environment import folders
+from agentpool.environment.execution import CommandResult, EnvironmentUnavailable, ShellCommand
+from agentpool.environment.files import lines_of, read_text
+from agentpool.environment.folders import SessionFolder, is_folder
+from agentpool.errors import RunError
+from agentpool.graphs.outline import OutlineEdge, OutlineNode, diagram_of_node, outline_of
+from agentpool.manifest import AgentConfig, Manifest
+from agentpool.manifest.tools import SkillsConfig
+from agentpool.nodes.agent_folders import import_from_agent_folder, mistake_in
+from agentpool.nodes.node import AnyNode, HostLookup, route_caller, with_parts
+from agentpool.nodes.registries import VisibleNodes
+from agentpool.records import Run
+from agentpool.requests import Caller, RunRequest
+from agentpool.runs.dispatcher import KEEP_EVENTS
+from agentpool.runs.feedback import FeedbackService
+from agentpool.runs.history import SessionHistory, may_precede_prompt, split
+from agentpool.runs.resent import RunOutput
+from agentpool.runs.runner import Runner
+from agentpool.runs.sessions import SessionService
+from agentpool.runs.traces import Trace, trace_of
+from agentpool.runs.transitions import objection_to
+from agentpool.store.database import Database
+from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
+from agentpool.store.journal import StepEdit
+from agentpool.store.notes import SessionNote, SessionNotes
+from agentpool.store.outbox import OutboxMessage
+from agentpool.tools.catalogue import CatalogueEntry
+from agentpool.tools.mcp import McpServers
+from agentpool.tools.resources import MAIN_FILE, Skill
+
+__all__ = [
+    "KEEP_EVENTS",
+    "MAIN_FILE",
+    "RERUN_OF",
+    "Agent",
+    "AnyNode",
+    "CatalogueEntry",
+    "Checkpoint",
+    "CommandResult",
+    "Draft",
+    "EnvironmentUnavailable",
+    "Execution",
+    "Feedback",
+    "FeedbackQuery",
+    "FeedbackTotals",
+    "Fired",
+    "McpServers",
+    "OutboxMessage",
+    "OutlineEdge",
+    "OutlineNode",
+    "PoolService",
+    "RunOutput",
+    "Runner",
+    "SavedAgent",
+    "SessionFolder",
+    "SessionHistory",
+    "SessionNote",
+    "ShellCommand",
+    "Span",
+    "Statistics",
+    "StepEdit",
+    "Trace",
+    "TriggerState",
+    "VisibleNodes",
+    "WebhookChallenge",
+    "WebhookRequest",
+    "diagram_of_node",
+    "digest",
+    "import_from_agent_folder",
+    "is_folder",
+    "lines_of",
+    "may_precede_prompt",
+    "mistake_in",
+    "objection_to",
+    "outline_of",
+    "plan_in",
+    "read_text",
+    "route_caller",
+    "split",
+    "trace_of",
+]
+
+
+class PoolService:
+    """A method that takes a `Caller` gives only what that caller may see, and raises `NotFound` for the rest."""
+
+    def __init__(self, database: Database, manifest: Manifest, runs: Runner, host: HostLookup) -> None:
+        self.runs = runs
+        """Submits, answers, follows and cancels runs."""
+        self.sessions = SessionService(database, manifest)
+        self.notes = SessionNotes(database)
+        self.feedback = FeedbackService(database)
+        self.outbox = Outbox(database)
+        self.triggers = TriggerService(database, runs, host, self.outbox)
+        self.stored_agents = StoredAgentService(database, host)
+        self.debugger = Debugger(runs, host)
+        self._database = database
+        self._host = host
+
+    @property
+    def manifest(self) -> Manifest:
+        """The current one. A reload replaces it."""
+        return self._host().manifest
+
+    @property
+    def local_caller(self) -> Caller:
+        """The user on stdio, on the command line and in Python."""
+        return self._host().local_caller
+
+    @property
+    def database_file(self) -> Path | None:
+        """None for a database in memory or on a server."""
+        return self._database.path
+
+    @property
+    def has_database_server(self) -> bool:
+        return self._database.is_server
+
+    def redact(self, text: str) -> str:
+        """Hide the manifest's secrets."""
+        return self._host().redact(text)
+
+    def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
+        return self._host().nodes_for(caller)
+
+    def is_registered(self, name: str) -> bool:
+        """Whether the manifest or Python code defines this node. A stored agent does not count."""
+        return name in self._host().registry
+
+    def models_for(self, caller: Caller) -> tuple[str, ...]:
+        """The names of the model variants that a caller may choose."""
+        return self._host().models_for(caller)
+
+    async def context_window(self, agent: Agent[object], variant: str | None) -> int | None:
+        """That of the variant, or else of the agent's own model. None if it is not known."""
+        try:
+            model = await self._host().models.get(variant) if variant else agent.model
+        except RunError:  # a run on this model reports the cause
+            return None
+        return model.context_window
+
+    async def tool_catalogue(self, caller: Caller) -> list[CatalogueEntry]:
+        return await catalogue_of(self._host(), caller).entries(caller)
+
+    async def skills(self, caller: Caller) -> dict[str, Skill]:
+        """Those of every agent that the caller can reach. Of two with one name, the first agent's is given."""
+        found: dict[str, Skill] = {}
+        for name, agent in self._native_agents(caller):
+            for tool in agent.tools:
+                if isinstance(tool, SkillsConfig) and tool.enabled:
+                    found = await skills_of(tool, self.manifest.folder_of(name)).all() | found
+        return found
+
+    async def mcp_server_states(self, caller: Caller) -> dict[str, bool]:
+        """Whether each MCP server is up, by name. ACP programs connect to theirs directly, so those are left out."""
+        names = [name for name, _ in self._native_agents(caller)]
+        configs = [config for name in names for config in self.manifest.mcp_servers_of(name).values()]
+        states = await self._host().mcp_servers.reachable(configs)
+        return {self.redact(name): is_up for name, is_up in states.items()}
+
+    async def session_folder(self, caller: Caller, cwd: str | None) -> SessionFolder:
+        """The folder that this caller gets for a session's `cwd`, with the rules for what can be seen there."""
+        return await self._host().folder(caller, cwd)
+
+    async def session_root(self, caller: Caller, cwd: str | None) -> Path:
+        """The path of that folder alone."""
+        return await asyncio.to_thread(folders.session_folder, self.manifest, caller, cwd)
+
+    async def submit_shell_command(self, request: RunRequest) -> Run:
+        """Run the request's text as a shell command, for an admin."""
+        return await shell.submit_command(self._host(), request)
+
+    async def draft_agent(self, caller: Caller, description: str, timezone: str) -> Draft:
+        return await drafts.draft_agent(self._host(), self.sessions, caller, description, timezone)
+
+    def _native_agents(self, caller: Caller) -> Iterable[tuple[str, AgentConfig]]:
+        """With the members of teams."""
+        for node in with_parts(self.nodes_for(caller).values()):
+            if isinstance(config := self.manifest.agents.get(node.name), AgentConfig):
+                yield node.name, config
