@@ -16,9 +16,9 @@ os.environ.update(QUIET)  # now, since some libraries read it as another conftes
 
 # Here, because one folder's tests may import another's client before that folder's conftest is read.
 pytest.register_assert_rewrite(
-    "tests.a2a_server.client",
-    "tests.agui_server.client",
-    "tests.opencode_server.client",
+    "tests.protocols.a2a.client",
+    "tests.protocols.agui.client",
+    "tests.protocols.opencode.client",
     "tests.properties.streams",
     "tests.scenarios.drivers",
     "tests.scenarios.stage",

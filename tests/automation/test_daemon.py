@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.automation.pools import checked, ended, served
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.daemon import wait_until
 from tests.support.shop import ledger, release
 from tests.support.upstream import Call, HttpError, Output, Say, script

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.daemon import wait_until
 from tests.support.upstream import Call, Say, script
 

@@ -9,7 +9,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.daemon import Daemon, write_manifest
 
 FOLDER = Path(__file__).with_name("databases")

@@ -13,7 +13,7 @@ from agentpool import AgentPool, Unavailable
 from agentpool.nodes.fingerprints import fingerprint
 from agentpool.store import migrations, schema
 from tests.compatibility.database import FOLDER, STORED_AGENT, manifest_in
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.postgres import query
 from tests.support.shop import ledger
 

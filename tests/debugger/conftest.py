@@ -2,7 +2,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.daemon import Daemon, write_manifest
 
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("root", "ann", "bob", "bot")}

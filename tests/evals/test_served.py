@@ -9,7 +9,7 @@ import httpx2
 import pytest
 from websockets.sync.client import connect
 
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.daemon import DEADLINE
 from tests.support.upstream import Call, Hold, Say, script, text_of
 

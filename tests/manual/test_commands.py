@@ -18,7 +18,7 @@ from agentpool.manifest import load_manifest
 from tests.examples import opensearch
 from tests.examples.google import Google
 from tests.manual.examples import examples, serving, sh
-from tests.opencode_server.terminal import attach
+from tests.protocols.opencode.terminal import attach
 from tests.support import opencode
 from tests.support.daemon import DEADLINE, free_port, is_listening, run_cli, wait_until, write_manifest
 from tests.support.programs import require

@@ -6,7 +6,7 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from agentpool import AgentPool, AnswerNeeded
-from tests.external.remote.servers import Executor, a2a_mount, app_of, data, served
+from tests.adapters.remote.servers import Executor, a2a_mount, app_of, data, served
 from tests.manual.examples import assert_shows, examples
 from tests.operation.receiver import receiving
 from tests.support.daemon import write_manifest

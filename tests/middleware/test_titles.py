@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.openai_api.chat import connect, unique, user
+from tests.protocols.openai.chat.chat import connect, unique, user
 from tests.support.daemon import Daemon
 from tests.support.upstream import text_of
 

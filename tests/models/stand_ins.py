@@ -4,9 +4,9 @@ import json
 from contextlib import asynccontextmanager
 
 from agentpool import AgentPool
+from tests.models.wire.formats import FORMATS, model
 from tests.support.provider import Provider, Reply, chunks
 from tests.support.upstream import chunk
-from tests.wire.formats import FORMATS, model
 
 
 def answer(api, *parts):

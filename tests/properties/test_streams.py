@@ -16,11 +16,11 @@ from agentpool_server.protocols.a2a.streams import A2aFrameWriter, TaskStream
 from agentpool_server.protocols.agui.converter import AguiConverter
 from agentpool_server.protocols.opencode.feed import OpenCodeConverter
 from agentpool_server.rest_api.runs import EventFrames
-from tests.a2a_server.client import answer_of, assemble, state_of
-from tests.agui_server.client import Agent, cancelled, node_client, user
-from tests.opencode_server.client import Client, text_of, tools_in
 from tests.properties.logs import ROOT, said
 from tests.properties.streams import body_of, ending_of, for_any_log, frames_in, stream
+from tests.protocols.a2a.client import answer_of, assemble, state_of
+from tests.protocols.agui.client import Agent, cancelled, node_client, user
+from tests.protocols.opencode.client import Client, text_of, tools_in
 
 AGUI_OUTCOMES = {"waiting": "interrupt", "cancelled": "cancelled", "failed": "error", "cut": "error"}
 A2A_STATES = {"waiting": "input_required", "cancelled": "canceled", "failed": "failed"}

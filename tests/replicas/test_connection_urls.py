@@ -12,7 +12,7 @@ import pytest
 
 from agentpool import AgentPool
 from agentpool.errors import InvalidRequest, Unavailable
-from tests.rest.client import Api
+from tests.rest_api.client import Api
 from tests.support.daemon import DEADLINE, free_port, wait_until
 from tests.support.postgres import Postgres, query
 from tests.support.programs import require

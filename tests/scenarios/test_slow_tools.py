@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import httpx2
 import pytest
 
-from tests.mcp_front.clients import INITIALIZE
+from tests.protocols.mcp.clients import INITIALIZE
 from tests.scenarios.stage import DRIVERS, unique
 from tests.support import shop
 from tests.support.daemon import DEADLINE, async_wait_until

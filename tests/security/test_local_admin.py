@@ -12,8 +12,8 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from tests.protocols.studio.conftest import browser, visit, window  # noqa: F401
 from tests.security.team import rpc
-from tests.studio.conftest import browser, visit, window  # noqa: F401
 from tests.support.daemon import DEADLINE, STATE_HOME, run_cli
 
 MANIFEST = "agents: {desk: {model: scripted}}\nserver: {local_user: {roles: [finance]}}"

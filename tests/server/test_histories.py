@@ -13,7 +13,7 @@ from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.cli import console, loading, sessions
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.protocols.opencode.feed import OpenCodeConverter
-from tests.opencode_server.client import Client, text_of, without_clocks
+from tests.protocols.opencode.client import Client, text_of, without_clocks
 from tests.support.acp_client import Editor
 from tests.support.daemon import DEADLINE, write_manifest
 from tests.support.runs import LOCAL, outcome_of, submit

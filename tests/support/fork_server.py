@@ -21,7 +21,7 @@ import time
 from contextlib import suppress
 
 LIBRARIES = ("openai.resources", "pydantic_ai.models.openai", "pydantic_ai.models.anthropic", "uvloop")
-LEFT_OUT = ("__main__", ".migrations.", ".python.", "dbos", ".postgres", ".evals", ".openapi.", "tracing")
+LEFT_OUT = ("__main__", ".migrations.", ".python.", "dbos", ".postgres", "agentpool.evals", ".openapi.", "tracing")
 """Modules that run when imported, or that few commands use and that need an extra."""
 
 

@@ -4,7 +4,7 @@ with Provider(StrictApi("anthropic")) as provider:
     manifest_model = model_for("anthropic", provider.url)
 
 The model says "ok", or plays the answers in `api.answers` in turn. An answer is a `Reply`, or a list of parts as in
-`tests/wire/formats.py`. A call is to the tool `api.tool`.
+`tests/models/wire/formats.py`. A call is to the tool `api.tool`.
 """
 
 import base64
@@ -13,8 +13,8 @@ import re
 from dataclasses import dataclass, field
 from itertools import count
 
+from tests.models.wire import formats
 from tests.support.provider import Reply, events, refusal
-from tests.wire import formats
 
 APIS = ("chat", "responses", "anthropic", "google")
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(40)

@@ -39,11 +39,11 @@ from agentpool.adapters.remote import (
     settle,
 )
 from agentpool.adapters.turns import NodeNote, UnseenMessages, omission_note, open_calls, record_call, unrepeatable
-from agentpool.agents.message_conversion import NO_RESULT
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import AguiAgentConfig
 from agentpool.messages import ChatMessage, File, Outcome, ToolCall, ToolResult, Usage, as_json, as_text, parsed
+from agentpool.models.message_conversion import NO_RESULT
 from agentpool.nodes.node import Turn
 
 logger = logging.getLogger(__name__)

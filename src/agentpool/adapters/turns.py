@@ -16,10 +16,10 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from agentpool.agents.message_conversion import NO_RESULT
 from agentpool.errors import RunError
 from agentpool.events import Event
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, since_summary
+from agentpool.models.message_conversion import NO_RESULT
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.records import Cursor

@@ -18,11 +18,12 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded, RetryModelRequest
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 
-from agentpool.agents import attachments, message_conversion
+from agentpool.agents import attachments
 from agentpool.agents import attachments as omissions
 from agentpool.errors import RunError
 from agentpool.manifest.nodes import MemoryConfig, SlidingWindowConfig, SummaryConfig, TokenLimitConfig
 from agentpool.messages import RECAP_ID, File, Message, Text, as_text, since_summary
+from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
 from agentpool.nodes.node import MessageNode, Turn
 

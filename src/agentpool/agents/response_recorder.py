@@ -8,9 +8,9 @@ from typing import Any
 from pydantic_ai import DeferredToolRequests, ModelRequestNode
 from pydantic_ai import messages as ai
 
-from agentpool.agents import message_conversion
 from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.messages import ChatMessage, Message, StopReason
+from agentpool.models import message_conversion
 from agentpool.models.wire import StreamTap
 from agentpool.nodes.budgets import require_known_cost
 from agentpool.nodes.node import Suspended, Turn

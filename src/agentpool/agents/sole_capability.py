@@ -22,7 +22,7 @@ class SoleCapability(ToolCallCapability, MemoryCapability, ToolSearch[ToolExecut
     """The last two are those that pydantic-ai adds to an agent that lacks them."""
 
     def get_ordering(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Not outermost as they are: a trace must see a tool's error only after `ToolCallCapability` has redacted it."""
+        """Not outermost as they are: a trace must see a tool's error only after it has been redacted."""
 
     async def before_model_request(
         self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext

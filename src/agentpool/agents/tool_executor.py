@@ -31,10 +31,10 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_graph import GraphRunContext
 
-from agentpool.agents import message_conversion
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
 from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text, well_formed
+from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call

@@ -5,20 +5,30 @@ Finds the catalogue's tools in a pool's agents.
 
 from __future__ import annotations
 
-from agentpool.adapters import build_external
+from agentpool.adapters import acp, python
+from agentpool.adapters.remote import RemoteAgent
 from agentpool.agents.agent import Agent
 from agentpool.build.agents import AgentBuilder
 from agentpool.build.extensions import ExtensionLoader
-from agentpool.build.validation import model_problems
-from agentpool.errors import ManifestError
+from agentpool.build.model_checks import model_problems
+from agentpool.errors import ManifestError, NotFound
 from agentpool.graphs.configs import ManifestPlans
-from agentpool.manifest import AgentConfig, Manifest, ScriptedModelConfig
+from agentpool.graphs.outline import flowchart
+from agentpool.manifest import (
+    A2aAgentConfig,
+    AcpAgentConfig,
+    AgentConfig,
+    AguiAgentConfig,
+    Manifest,
+    PythonAgentConfig,
+    ScriptedModelConfig,
+)
 from agentpool.manifest.validation import metric_mistakes
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.agent_folders import load_agent_folder
 from agentpool.nodes.contract import NodeContract
 from agentpool.nodes.node import AnyNode, AutomationSettings, FunctionNode, Graph, HostContext, Team
-from agentpool.nodes.plan import Connection
+from agentpool.nodes.plan import Connection, connection_plan
 from agentpool.requests import Caller
 from agentpool.tools.catalogue import CatalogueSource, ToolCatalogue
 from agentpool.tools.mcp import McpServers
@@ -76,6 +86,17 @@ def build_nodes(
     return {name: node(name) for name in names}
 
 
+def build_external(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
+    """An agent that is not native. This starts nothing. Raises `ManifestError`."""
+    match config := manifest.agents[name]:
+        case A2aAgentConfig() | AguiAgentConfig():
+            return RemoteAgent(name, config)
+        case AcpAgentConfig():
+            return acp.build(manifest, name, mcp_servers)
+        case _:
+            return python.build(manifest, name, mcp_servers)
+
+
 def build_catalogue_node(host: HostContext) -> AnyNode | None:
     """An agent that never runs, and holds the tools under the manifest's `catalogue`. Raises `ManifestError`."""
     listed = host.manifest.catalogue
@@ -94,3 +115,20 @@ def catalogue_of(host: HostContext, caller: Caller | None = None) -> ToolCatalog
     return ToolCatalogue(
         [CatalogueSource(node.tools, node.toolsets, node.model) for node in nodes if isinstance(node, Agent)]
     )
+
+
+def diagram_of(manifest: Manifest, name: str) -> str:
+    """Draw a manifest's node. This needs no key, and imports the user's code only to draw a Python agent.
+
+    Raises:
+        NotFound: The manifest has no such node.
+        ManifestError: A Python agent cannot be imported.
+    """
+    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    if name not in names:
+        raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
+    plans = ManifestPlans(manifest)
+    relay, _ = connection_plan(name, lambda sender: plans.connections.get(sender, ()), str)
+    if isinstance(manifest.agents.get(name), PythonAgentConfig):
+        return flowchart(build_external(manifest, name, McpServers(manifest.folder)).topology, relay)
+    return flowchart(plans.plans.get(name), relay)

@@ -51,9 +51,10 @@ class ExecutionEnvironment(Protocol):
     """Pass one as `workspace=` to `Runner.submit` and `Runner.answer`. Members and subagents use it too.
 
     It only does the I/O: paths are absolute and already confined, and approvals and limits are already applied.
-    Each method may raise `EnvironmentUnavailable`, and must once the editor has gone: a run that goes on, as after an approval from
-    another client, then uses the server's disk and shell. So does a run that moves to another process. If the editor
-    refuses, or goes in the middle of a call, raise an `AgentPoolError`: the model is told, and nothing is repeated.
+    Each method may raise `EnvironmentUnavailable`, and must once the editor has gone: a run that goes on, as after
+    an approval from another client, then uses the server's disk and shell. So does a run that moves to another
+    process. If the editor refuses, or goes in the middle of a call, raise an `AgentPoolError`: the model is told, and
+    nothing is repeated.
     """
 
     async def read_text(self, path: Path) -> str:

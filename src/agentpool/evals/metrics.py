@@ -13,9 +13,9 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_input_output_expected
 
-from agentpool.agents.message_conversion import usage_of
 from agentpool.evals.datasets import Case, decoded
 from agentpool.messages import Usage, as_json, as_text
+from agentpool.models.message_conversion import usage_of
 from agentpool.runs.traces import Trace
 
 RUBRIC = "The output answers the input correctly. If there is an expected output, it says the same in substance."

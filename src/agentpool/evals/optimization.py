@@ -15,7 +15,6 @@ from typing import Any, Protocol
 import pydantic_ai
 from pydantic_ai.models import Model
 
-from agentpool.agents.message_conversion import usage_of
 from agentpool.errors import InvalidRequest
 from agentpool.evals.datasets import Dataset
 from agentpool.evals.evaluation import Target, evaluate
@@ -23,6 +22,7 @@ from agentpool.evals.metrics import Metric
 from agentpool.evals.reports import CaseResult, Report
 from agentpool.messages import Usage, as_json, as_text
 from agentpool.models import describe_failure
+from agentpool.models.message_conversion import usage_of
 
 Candidate = Mapping[str, Any]
 """The values that can be tuned, by name. What they mean is up to the function that builds a target from them."""

@@ -10,39 +10,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from agentpool.adapters import build_external
-from agentpool.errors import NotFound
-from agentpool.graphs.configs import ManifestPlans
 from agentpool.graphs.connections import connection_plan_of
-from agentpool.manifest import END, START, CelCondition, Manifest, PythonAgentConfig
+from agentpool.manifest import END, START, CelCondition
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, chain, connection_plan
-from agentpool.tools.mcp import McpServers
-
-
-def diagram_of(manifest: Manifest, name: str) -> str:
-    """Draw a manifest's node. This needs no key, and imports the user's code only to draw a Python agent.
-
-    Raises:
-        NotFound: The manifest has no such node.
-        ManifestError: A Python agent cannot be imported.
-    """
-    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
-    if name not in names:
-        raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
-    plans = ManifestPlans(manifest)
-    relay, _ = connection_plan(name, lambda sender: plans.connections.get(sender, ()), str)
-    if isinstance(manifest.agents.get(name), PythonAgentConfig):
-        return _flowchart(build_external(manifest, name, McpServers(manifest.folder)).topology, relay)
-    return _flowchart(plans.plans.get(name), relay)
+from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, chain
 
 
 def diagram_of_node(node: AnyNode) -> str:
     """Draw a node that is already built, from a manifest or in Python."""
-    return _flowchart(node.topology, connection_plan_of(node)[0])
+    return flowchart(node.topology, connection_plan_of(node)[0])
 
 
-def _flowchart(own: Plan | None, relay: Plan) -> str:
+def flowchart(own: Plan | None, relay: Plan) -> str:
     if own and not any(START not in edge.sources and END not in edge.targets for edge in relay.edges):
         lines = _lines(own, "n")
     else:

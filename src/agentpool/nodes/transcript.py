@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 
-from agentpool.agents.message_conversion import opaque_text
 from agentpool.bus import RunLog
 from agentpool.events import (
     MessageFinished,
@@ -30,6 +29,7 @@ from agentpool.messages import (
     Usage,
     well_formed,
 )
+from agentpool.models.message_conversion import opaque_text
 
 
 class Transcript:

@@ -76,7 +76,7 @@ class Database(ABC):
         self.on_change: Callable[[], None] = lambda: None
         """Called on the event loop soon after another process has written."""
         self.on_news: Callable[[Collection[str]], None] = lambda topics: self.on_change()
-        """Called in its place if the database can tell what the change is about. See `agentpool.store.change_topics`."""
+        """Called in its place if the database can tell what the change is about. See `change_topics`."""
         self.on_ending: Callable[[str, str], None] = lambda node, status: None
         """Called on the event loop with what `note_ending` was given, once that is committed."""
         self.waits = True

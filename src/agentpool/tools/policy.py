@@ -11,7 +11,7 @@ from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
 
 if TYPE_CHECKING:
-    from mcp_types import Tool
+    from mcp_types import Tool as McpTool
 
 LEVELS: tuple[PermissionLevel, ...] = get_args(PermissionLevel)
 
@@ -55,5 +55,5 @@ def refusal(caller: Caller, tool: ToolDefinition) -> str | None:
     return f"{tool.name} needs the permission level {level}, which {caller.user} does not have."
 
 
-def is_destructive(tool: Tool) -> bool:
+def is_destructive(tool: McpTool) -> bool:
     return bool(tool.annotations and tool.annotations.destructive_hint)

@@ -46,7 +46,7 @@ def graph(config: Config, name: Name) -> None:
     manifest = loading.read_manifest(config, allow_unset=True)
     os.environ.update(manifest.environment)  # a Python agent may read its key as it is imported
 
-    from agentpool.graphs.outline import diagram_of
+    from agentpool.build.registry import diagram_of
 
     with redirect_stdout(sys.stderr):
         console.say(diagram_of(manifest, name).rstrip("\n"))

@@ -90,7 +90,7 @@ class Me:
     workspace: str
     roles: tuple[str, ...]
     can_approve: bool
-    service: str | None
+    pool: str | None
     default_agent: str | None
 
 

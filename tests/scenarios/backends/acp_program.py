@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.scenarios.backend import Backend
 
-DESK = Path(__file__).parents[2] / "external" / "acp_programs" / "desk.py"
+DESK = Path(__file__).parents[2] / "adapters" / "acp_programs" / "desk.py"
 ENTRY = {"type": "acp", "command": sys.executable, "args": [str(DESK), "--load"], "max_processes": 2}
 
 LACKS = {

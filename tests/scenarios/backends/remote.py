@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from tests.external.remote.servers import desk_app, served
+from tests.adapters.remote.servers import desk_app, served
 from tests.scenarios.backend import Backend, model
 from tests.scenarios.backends.native import TOOLS
 from tests.support.daemon import Daemon

@@ -6,7 +6,7 @@ from functools import partial
 from a2a.client import A2AClientError
 from a2a.types import CancelTaskRequest, ListTasksRequest, TaskState
 
-from tests.a2a_server.client import answer_of, assemble, connect, content_of, data, request, state_of
+from tests.protocols.a2a.client import answer_of, assemble, connect, content_of, data, request, state_of
 from tests.scenarios.driver import Approval, Driver, Outcome
 
 STATUSES = {"input_required": "waiting", "canceled": "cancelled"}

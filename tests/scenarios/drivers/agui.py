@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from tests.agui_server.client import Agent, node_client, resolved
+from tests.protocols.agui.client import Agent, node_client, resolved
 from tests.scenarios.driver import Approval, Driver, Outcome
 
 

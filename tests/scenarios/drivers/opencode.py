@@ -6,7 +6,7 @@ REST stands in for the one thing that OpenCode's clients cannot do: give a new s
 import asyncio
 from contextlib import asynccontextmanager
 
-from tests.opencode_server.client import connect, text_of
+from tests.protocols.opencode.client import connect, text_of
 from tests.scenarios.driver import Approval, Driver, Outcome
 from tests.support.daemon import async_wait_until
 

@@ -1,4 +1,4 @@
-// Keeps real HttpAgents for tests/agui_server/client.py. Commands and replies are lines of JSON.
+// Keeps real HttpAgents for tests/protocols/agui/client.py. Commands and replies are lines of JSON.
 import { AsyncLocalStorage } from "node:async_hooks";
 import { HttpAgent } from "@ag-ui/client";
 

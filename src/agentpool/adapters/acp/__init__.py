@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agentpool.adapters.acp.client import close_orphans
+from agentpool.adapters.acp.orphans import close_orphans
 from agentpool.adapters.acp.settings import AcpLaunchSettings
 from agentpool.adapters.turns import unrepeatable
 from agentpool.manifest import AcpAgentConfig, Manifest

@@ -10,10 +10,9 @@ import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection
-
 from agentpool.adapters.acp import connection
 from agentpool.adapters.acp.connection import AcpConnection, AcpRemoteSession
+from agentpool.adapters.acp.orphans import PROMPTED, lost_request
 from agentpool.adapters.acp.prompt import AcpPrompt
 from agentpool.adapters.acp.settings import AcpLaunchSettings
 from agentpool.adapters.acp.tool_calls import prompt_of
@@ -23,31 +22,7 @@ from agentpool.events import Event, RunWaiting
 from agentpool.messages import ChatMessage
 from agentpool.nodes.node import HostContext, Suspended, Turn
 from agentpool.records import Run
-from agentpool.store import interrupts, processes, runs
-from agentpool.store.journal import Journal, JournalKey
-
-PROMPTED = "prompted"
-"""What a turn remembers once the agent has its prompt."""
-
-
-def lost_request(name: str) -> Failure:
-    return Failure("interrupted", f"{name} was stopped with its server while it waited, so the call did not run.")
-
-
-async def close_orphans(host: HostContext, name: str) -> None:
-    for run in await host.storage.read(_orphans, name):
-        await host.runner.abandon(run, lost_request(name))
-
-
-def _orphans(connection: Connection, name: str) -> list[Run]:
-    living = processes.living(connection)
-    found: dict[str, Run] = {}
-    for asked in interrupts.open_from(connection, name):
-        if (run := runs.by_id(connection, asked.run_id)) and run.process_id not in living:
-            journal = Journal.load(connection, run.id).at(JournalKey.parse(asked.key).path)
-            if journal.get(PROMPTED):  # else another kind of node had the name
-                found[run.id] = run
-    return list(found.values())
+from agentpool.store import interrupts
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,11 +19,11 @@ from langchain_core.runnables.graph import Graph
 
 from agentpool.adapters.python.user_code import users_code
 from agentpool.adapters.turns import without_unanswered_files
-from agentpool.agents.message_conversion import NO_RESULT, provider_id
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
 from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parsed, since_summary
 from agentpool.models.finish_reasons import is_failure
+from agentpool.models.message_conversion import NO_RESULT, provider_id
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.node import MessageNode, Turn
 from agentpool.nodes.plan import Edge, Plan, Step, free_id

@@ -265,7 +265,11 @@ class LangGraphAgent(MessageNode[Any, Any]):
         if stop.rerun:
             allow_again(turn, stop.pauses)
             rounds.allow(rounds.all[-1]["allowed"])
-        changes = {name: value for task in tasks for name, value in (turn.journal.child(task).edit or {}).get("state", {}).items()}
+        changes = {
+            name: value
+            for task in tasks
+            for name, value in (turn.journal.child(task).edit or {}).get("state", {}).items()
+        }
         return Command(update=update_of(self._graph, changes)) if changes else None
 
     def _begin(self, turn: Turn, last: Mapping[str, Any]) -> tuple[LangGraphCheckpoints, Any]:

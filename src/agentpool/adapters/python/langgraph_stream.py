@@ -14,11 +14,11 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Huma
 from agentpool.adapters.python import langchain
 from agentpool.adapters.python.langgraph_checkpoints import LangGraphRounds
 from agentpool.adapters.turns import open_calls
-from agentpool.agents.message_conversion import provider_id
 from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Outcome, Part, Reasoning, Text, ToolCall, ToolResult, as_json
+from agentpool.models.message_conversion import provider_id
 from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+from tests.protocols.mcp.clients import TREE, new_order, refunding
+from tests.support.upstream import HttpError, Output, script
+
+CONFORMANCE = "node_modules/@modelcontextprotocol/conformance/dist/index.js"
+EVERY_TIME = [("2025-11-25", "server-initialize"), ("2026-07-28", "tools-list")]
+NOW_AND_THEN = [
+    ("2025-11-25", "server-session-lifecycle"),
+    ("2025-11-25", "ping"),
+    ("2025-11-25", "tools-list"),
+    ("2025-11-25", "server-sse-multiple-streams"),
+    ("2025-11-25", "dns-rebinding-protection"),
+    ("2026-07-28", "server-sse-multiple-streams"),
+    ("2026-07-28", "dns-rebinding-protection"),
+    ("2026-07-28", "http-header-validation"),
+]
+NOT_APPLICABLE = {
+    "server-stateless": [  # these call the suite's own tools
+        "sep-2575-server-rejects-undeclared-capability",
+        "sep-2575-missing-capability-http-400",
+        "sep-2575-http-server-no-independent-requests-on-stream",
+        "sep-2575-server-no-log-without-loglevel",
+    ],
+    "caching": [f"sep-2549-{kind}-list-caching-hints" for kind in ("prompts", "resources", "resources-templates")],
+}
+
+
+@pytest.mark.parametrize(
+    ("client", "version"), [("sdk", "2025-11-25"), ("handshake", "2025-11-25"), ("2026", "2026-07-28")]
+)
+def test_an_npm_client_works_without_a_warning(daemon, node, client, version):
+    calls = [
+        {"name": "relay", "arguments": refunding(order := new_order())},
+        {"name": "botanist", "arguments": {"prompt": script(Output(TREE))}},
+        {"name": "botanist", "arguments": {"prompt": script(HttpError(400))}},
+    ]
+    done = node("mcp.mjs", client, f"{daemon.url}/mcp", json.dumps(calls))
+    seen = json.loads(done.stdout)
+    assert (done.stderr, seen["version"], seen["tools"]) == ("", version, ["desk", "botanist", "relay"])
+    assert [str(order) in question for question in seen["asked"]] == [True]
+    outcomes = [(result["isError"], result["structuredContent"].get("output")) for result in seen["results"]]
+    assert outcomes == [(False, f"refunded order {order}"), (False, TREE), (True, None)]
+
+
+@pytest.mark.parametrize(
+    ("version", "scenario"), [*EVERY_TIME, *(pytest.param(*case, marks=pytest.mark.soak) for case in NOW_AND_THEN)]
+)
+def test_a_conformance_scenario_passes(daemon, node, version, scenario):
+    done = node(CONFORMANCE, "server", "--url", f"{daemon.url}/mcp", "--scenario", scenario, "--spec-version", version)
+    assert " 0 failed, 0 warnings" in done.stdout, done.stdout
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("scenario", NOT_APPLICABLE)
+def test_a_conformance_scenario_passes_as_far_as_it_applies(daemon, node, tmp_path, scenario):
+    expected = tmp_path / "expected.yml"
+    expected.write_text(json.dumps({"server": [f"{scenario}:{check}" for check in NOT_APPLICABLE[scenario]]}))
+    chosen = ["--scenario", scenario, "--spec-version", "2026-07-28", "--expected-failures", expected]
+    done = node(CONFORMANCE, "server", "--url", f"{daemon.url}/mcp", *chosen)
+    assert f" {len(NOT_APPLICABLE[scenario])} failed, 0 warnings" in done.stdout, done.stdout

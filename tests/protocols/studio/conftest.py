@@ -1,0 +1,88 @@
+"""Chromium on a daemon's Studio. A test fails if its page logs an error, or asks any other server for anything."""
+
+import re
+from contextlib import ExitStack, closing
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.protocols.studio.manifests import FILES, MANIFEST
+from tests.rest_api.client import Api
+from tests.support.daemon import DEADLINE, Daemon, write_manifest
+from tests.support.programs import require
+
+OFFLINE = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+
+expect.set_options(timeout=DEADLINE * 1000)
+
+
+@pytest.fixture(scope="session")
+def daemon(tmp_path_factory, upstream):
+    config = write_manifest(tmp_path_factory.mktemp("studio"), MANIFEST, FILES)
+    with Daemon(config, "--protocol", "studio", "--protocol", "openai") as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def api(daemon):
+    with closing(Api(daemon)) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")  # Playwright holds this thread's event loop, which async tests need back
+def browser():
+    chromium = require("chromium", "the tests of Studio drive it")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*OFFLINE.split(), "--disable-sync"])
+        yield browser
+        browser.close()
+
+
+def open_window(browser, **options):
+    context = browser.new_context(reduced_motion="reduce", **options)  # animations cost CPU
+    context.set_default_timeout(DEADLINE * 1000)
+    return context.new_page()
+
+
+@pytest.fixture(scope="module")
+def window(browser):
+    """Shared, because opening one costs more than most tests do."""
+    return open_window(browser)
+
+
+@pytest.fixture
+def visit(browser, window):
+    """`visit(daemon, "/inbox")` gives a page. `allow` is a pattern for the errors that the test brings about."""
+    pages, faults = [], []
+
+    with ExitStack() as cleanup:
+
+        def visit(daemon, path="", *, allow="$^", **options):
+            page = open_window(browser, **options) if options or window in pages else window
+            pages.append(page)
+            cleanup.callback(tidy if page is window else lambda page: page.context.close(), page)
+
+            def logged(message):
+                if message.type == "error" and not re.search(allow, message.text):
+                    faults.append(f"{message.text} at {message.location['url']}")
+
+            def asked(request):
+                if not request.url.startswith((f"{daemon.url}/", "data:")):
+                    faults.append(f"asked for {request.url}")
+
+            listeners = {"console": logged, "request": asked, "pageerror": lambda error: faults.append(error.stack)}
+            for event, listener in listeners.items():
+                page.on(event, listener)
+                cleanup.callback(page.remove_listener, event, listener)
+            page.goto(f"{daemon.url}/studio/#{path}")
+            return page
+
+        yield visit
+        found = list(faults)
+    assert found == []
+
+
+def tidy(page):
+    page.evaluate("localStorage.clear()")
+    page.goto("about:blank")
+    page.context.clear_cookies()
