@@ -104,7 +104,7 @@ class JsonColumn(TypeDecorator[Any]):
             return self._adapter.validate_python(json.loads(value))
 
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 
@@ -235,6 +235,7 @@ interrupts = Table(
     Column("answered_by", TextColumn),
     Column("created_at", TimestampColumn, nullable=False),
     Column("expires_at", TimestampColumn, nullable=False),
+    Column("wait_id", Text, nullable=False, default=""),
     Index("interrupts_of_run", "run_id", "key", unique=True),
     Index("interrupts_open", "expires_at", **_only("status = 'open'")),
 )
