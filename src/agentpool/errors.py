@@ -18,6 +18,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from agentpool.decoding import repair_fields, well_formed
+
 FailureCode = Literal[
     "model_unavailable",  # cannot be reached, timed out, or answered with a server error
     "model_rate_limited",
@@ -41,6 +43,9 @@ class Failure:
     code: FailureCode
     message: str
 
+    def __post_init__(self) -> None:
+        repair_fields(self, "message")
+
 
 @dataclass(frozen=True, slots=True)
 class ManifestProblem:
@@ -58,6 +63,9 @@ class ManifestProblem:
 
 class AgentPoolError(Exception):
     """The base of every error that agentpool raises on purpose."""
+
+    def __str__(self) -> str:
+        return well_formed(super().__str__())
 
 
 class ManifestError(AgentPoolError):

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from agentpool.decoding import repair_fields
 from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message, MessageStatus, Reasoning, Reply, Text, ToolCall, ToolKind, ToolResult, Usage
@@ -176,6 +177,9 @@ class ToolCallFinished:
 class PlanEntry:
     text: str
     status: Literal["pending", "in_progress", "completed"] = "pending"
+
+    def __post_init__(self) -> None:
+        repair_fields(self, "text")
 
 
 @dataclass(frozen=True, slots=True)

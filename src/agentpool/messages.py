@@ -15,6 +15,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import ConfigDict, Discriminator, with_config
 from pydantic_core import to_jsonable_python
 
+from agentpool.decoding import repair_fields, well_formed
 from agentpool.errors import Failure
 from agentpool.ids import new_id
 
@@ -60,11 +61,6 @@ def parsed(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
-
-
-def well_formed(text: str) -> str:
-    """Replace halves of surrogate pairs, which UTF-8 cannot carry."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +132,9 @@ class File:
     name: str | None = None
     type: Literal["file"] = "file"
 
+    def __post_init__(self) -> None:
+        repair_fields(self, "name")
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -159,6 +158,9 @@ class FileChange:
     old: str | None
     new: str
 
+    def __post_init__(self) -> None:
+        repair_fields(self, "path", "old", "new")
+
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
@@ -171,6 +173,9 @@ class ToolResult:
     """What it did to files. Clients see this and `exit_code`; the model does not."""
     exit_code: int | None = None
     type: Literal["tool_result"] = "tool_result"
+
+    def __post_init__(self) -> None:
+        repair_fields(self, "content")
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from pydantic import ValidationError
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.bus import RunLog
+from agentpool.decoding import well_formed
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import Failure, InvalidRequest, RunError, Unavailable
@@ -165,7 +166,7 @@ class HostContext:
 
     def redact(self, text: str, *, everywhere: bool = False) -> str:
         """Hide the manifest's secrets in text that is about to be stored or shown."""
-        return redact(text, self.manifest.secrets, everywhere=everywhere)
+        return well_formed(redact(text, self.manifest.secrets, everywhere=everywhere))
 
 
 TIn = TypeVar("TIn", contravariant=True)
@@ -531,7 +532,7 @@ class Turn:
             asking_session_id=self.session_id,
             node=self.node.name,
             key=key,
-            message=message,
+            message=well_formed(message),
             tool=call.name if call else None,
             call_id=call.id if call else None,
             arguments=call.arguments if call else arguments or {},

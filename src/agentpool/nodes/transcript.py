@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from agentpool.bus import RunLog
+from agentpool.decoding import well_formed
 from agentpool.events import (
     MessageFinished,
     MessageRetracted,
@@ -27,7 +28,6 @@ from agentpool.messages import (
     ToolCall,
     ToolResult,
     Usage,
-    well_formed,
 )
 from agentpool.models.message_conversion import opaque_text
 
