@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 
 
 def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
-    return AcpAgent(AcpLaunchSettings(manifest, name, manifest.agent(name, AcpAgentConfig)))
+    return AcpAgent(name, manifest.agent(name, AcpAgentConfig), manifest)
 
 
 class AcpAgent(MessageNode[Any, str]):
     kind = "acp"
 
-    def __init__(self, setup: AcpLaunchSettings) -> None:
+    def __init__(self, name: str, config: AcpAgentConfig, manifest: Manifest) -> None:
+        setup = AcpLaunchSettings(manifest, name, config)
         super().__init__(setup.name, description=setup.config.description, display_name=setup.config.display_name)
         self._setup = setup
         self._client: AcpClient | None = None

@@ -20,7 +20,10 @@ from agentpool.tools.mcp import McpServers
 
 
 def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
-    config = manifest.agent(name, PythonAgentConfig)
+    return import_agent(name, manifest.agent(name, PythonAgentConfig), manifest)
+
+
+def import_agent(name: str, config: PythonAgentConfig, manifest: Manifest) -> AnyNode:
     agent_folder = load_agent_folder(manifest, name)
     source = _class_in(manifest, name, config.import_path) or import_for(manifest, name, config.import_path)
     if isinstance(source, MessageNode):
