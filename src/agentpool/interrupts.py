@@ -58,6 +58,8 @@ class Interrupt:
     status: InterruptStatus = "open"
     answer: Answer | None = None
     answered_by: str | None = None
+    wait_id: str = ""
+    """Shared by the interrupts that a run waits for at the same time."""
     created_at: datetime = field(default_factory=now)
     expires_at: datetime
 

@@ -16,6 +16,9 @@ T = TypeVar("T")
 
 RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
 
+RERUN_OF = "rerun_of"
+"""The key in a re-run's metadata that holds the id of the original run."""
+
 
 def epoch_start(epoch: int) -> int:
     """The position just before an epoch's first event.
@@ -118,6 +121,11 @@ class Run:
     @property
     def cursor(self) -> Cursor:
         return Cursor(self.id, self.position)
+
+    @property
+    def rerun_of(self) -> str | None:
+        """The id of the run that this one repeats from a checkpoint."""
+        return self.metadata.get(RERUN_OF)
 
     @property
     def ending(self) -> Ending | None:

@@ -7,8 +7,10 @@ nothing below it. So it also exports the types that its methods take and return.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
@@ -30,7 +32,7 @@ from agentpool.environment.execution import CommandResult, EnvironmentUnavailabl
 from agentpool.environment.files import lines_of, read_text
 from agentpool.environment.folders import SessionFolder, is_folder
 from agentpool.errors import RunError
-from agentpool.graphs.outline import OutlineEdge, OutlineNode, diagram_of_node, outline_of
+from agentpool.graphs.outline import Outline, OutlineEdge, OutlineNode, diagram_of_node, outline_of
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.tools import SkillsConfig
 from agentpool.nodes.agent_folders import import_from_agent_folder, mistake_in
@@ -38,13 +40,14 @@ from agentpool.nodes.node import AnyNode, HostLookup, route_caller, with_parts
 from agentpool.nodes.registries import VisibleNodes
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs.dispatcher import KEEP_EVENTS
 from agentpool.runs.feedback import FeedbackService
 from agentpool.runs.history import SessionHistory, may_precede_prompt, split
 from agentpool.runs.resent import RunOutput
 from agentpool.runs.runner import Runner
+from agentpool.runs.segments import EVENT_RETENTION as KEEP_EVENTS
+from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.sessions import SessionService
-from agentpool.runs.traces import Trace, trace_of
+from agentpool.runs.traces import Trace
 from agentpool.runs.transitions import objection_to
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
@@ -77,8 +80,10 @@ __all__ = [
     "OutlineNode",
     "PoolService",
     "RunOutput",
+    "RunSegment",
     "Runner",
     "SavedAgent",
+    "SegmentStart",
     "SessionFolder",
     "SessionHistory",
     "SessionNote",
@@ -106,6 +111,8 @@ __all__ = [
     "split",
     "trace_of",
 ]
+
+trace_of = Runner.trace
 
 
 class PoolService:
@@ -157,6 +164,27 @@ class PoolService:
     def models_for(self, caller: Caller) -> tuple[str, ...]:
         """The names of the model variants that a caller may choose."""
         return self._host().models_for(caller)
+
+    def outline(self, node: AnyNode) -> Outline:
+        """A node's members and connections, as data to draw."""
+        return outline_of(node)
+
+    def diagram(self, node: AnyNode) -> str:
+        """The same as a Mermaid flowchart."""
+        return diagram_of_node(node)
+
+    def agent_module(self, agent: str, module: str) -> ModuleType | None:
+        """Import a module of an agent's own folder, if the folder has it. Raises `ManifestError`."""
+        return import_from_agent_folder(self.manifest, agent, module)
+
+    @contextmanager
+    def acting_as(self, caller: Caller) -> Generator[None]:
+        """Attribute the runs that Python code starts in this context to `caller`."""
+        token = route_caller.set(caller)
+        try:
+            yield
+        finally:
+            route_caller.reset(token)
 
     async def context_window(self, agent: Agent[object], variant: str | None) -> int | None:
         """That of the variant, or else of the agent's own model. None if it is not known."""

@@ -23,6 +23,7 @@ from agentpool.records import Run
 from agentpool.runs import transitions
 from agentpool.runs.claims import RunCapacity, RunClaim, claim
 from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecution
+from agentpool.runs.segments import EVENT_RETENTION
 from agentpool.store import interrupts, logs, processes, runs, sessions
 from agentpool.store.database import Database
 
@@ -234,7 +235,6 @@ def _survey(
 
 INTERVAL = 1
 PRUNE_EVERY = timedelta(minutes=10)
-KEEP_EVENTS = timedelta(days=1)
 KEEP_CHECKPOINTS = timedelta(days=30)
 
 
@@ -308,5 +308,5 @@ def _neglected(connection: Connection, process_id: str) -> tuple[list[Run], list
 def _prune(connection: Connection) -> int:
     processes.prune(connection)
     return max(
-        logs.prune(connection, now() - KEEP_EVENTS), logs.prune_checkpoints(connection, now() - KEEP_CHECKPOINTS)
+        logs.prune(connection, now() - EVENT_RETENTION), logs.prune_checkpoints(connection, now() - KEEP_CHECKPOINTS)
     )

@@ -216,8 +216,8 @@ class RunExecution:
         changes.notes = tuple((resent.NOTE, key, run_id) for key in given)
         match outcome:
             case Suspended():
-                asked_at = now()  # one time for all, which marks this wait's place among the run's messages
-                changes.interrupts = tuple(replace(i, created_at=asked_at) for i in self._active.asked.values())
+                asked, began = list(self._active.asked.values()), now()  # later than all that the run has written
+                changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
                 changes.run["status"] = "waiting"
                 return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)
             case Failure():

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
+from agentpool.agents.builtins.interaction import plan_in
 from agentpool.errors import Failure, InvalidRequest, NotFound
+from agentpool.events import PlanEntry
 from agentpool.messages import Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
@@ -74,6 +76,11 @@ class SessionHistory:
     """By the id of the run."""
     unheard: list[Run]
     """The last runs, oldest first, if they failed before their prompts joined the transcript."""
+
+    @property
+    def plan(self) -> tuple[PlanEntry, ...]:
+        """The agent's latest plan, which is empty if it has made none."""
+        return plan_in(self.messages)
 
 
 def may_precede_prompt(failure: Failure) -> bool:

@@ -15,18 +15,20 @@ from pydantic_ai.toolsets import AbstractToolset
 from agentpool.agents.auxiliary import AuxiliaryAgent
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
-from agentpool.errors import Failure, InvalidRequest, Unavailable
+from agentpool.errors import Conflict, Failure, InvalidRequest, Unavailable
+from agentpool.events import RunWaiting
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.nodes.node import AnyNode, HostLookup
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import inputs, resent, transitions
+from agentpool.runs import inputs, resent, segments, transitions
 from agentpool.runs import inputs as commands
 from agentpool.runs.claims import RunClaim
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
 from agentpool.runs.rate_limits import RateLimiter
-from agentpool.runs.transitions import Answered
+from agentpool.runs.segments import RunSegment, SegmentStart
+from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.store import interrupts, processes, runs, sessions
 from agentpool.store.change_topics import ARRIVALS
 from agentpool.store.database import NOT_RUNNING, Database
@@ -160,7 +162,7 @@ class Runner:
         *,
         toolsets: Sequence[AbstractToolset[Any]] = (),
         workspace: ExecutionEnvironment | None = None,
-    ) -> Answered:
+    ) -> RunSegment:
         """Answer interrupts of one run, by their ids. It goes on once none is open.
 
         Raises:
@@ -171,6 +173,45 @@ class Runner:
         answering = self._database.sync(transitions.answer, caller, answers, self._dispatcher.process_id)
         answering.add_done_callback(partial(self._answered, ConnectionResources(None, toolsets, workspace)))
         return await asyncio.shield(answering)
+
+    async def answer_open(self, caller: Caller, answers: Mapping[str, Answer]) -> RunSegment:
+        """Like `answer`, but interrupts that have already closed are listed in the segment's `late`, not refused.
+
+        If all have closed, the segment is the one after the run's latest answers.
+        """
+        self._check_accepting()
+        answering = self._database.sync(transitions.answer_open, caller, answers, self._dispatcher.process_id)
+        answering.add_done_callback(partial(self._answered, ConnectionResources()))
+        return await asyncio.shield(answering)
+
+    def why_forbidden(self, caller: Caller, interrupt: Interrupt) -> str | None:
+        """Why this caller may not answer an interrupt, or None if they may. Check it before prompting a person."""
+        return transitions.objection_to(caller, interrupt)
+
+    async def segment(self, caller: Caller, start: SegmentStart) -> RunSegment:
+        return await self._database.read(segments.load, caller, start)
+
+    async def segment_after(self, caller: Caller, interrupt: Interrupt) -> RunSegment:
+        """The segment that follows an interrupt's wait, without answering anything."""
+        return await self._database.read(segments.load_after, caller, interrupt)
+
+    async def current(self, caller: Caller, session_id: str) -> Run | None:
+        """A session's first unfinished run, or else its latest."""
+        unfinished = await self.unfinished(caller, session_id)
+        return next(iter(unfinished or (await self.recent(caller, session_id=session_id, limit=1)).items), None)
+
+    async def trace(self, run: Run) -> Trace:
+        """A run's steps, tool calls and messages. Raises `Conflict` unless it has ended or waits."""
+        if run.status in ("queued", "running"):
+            raise Conflict(f"The run is {run.status}. Its context is ready once it has ended or waits.")
+        builder = TraceBuilder(run)
+        async with contextlib.aclosing(self.follow(run)) as batches:
+            async for batch in batches:
+                for record in batch:
+                    builder.add(record.event)
+                    if isinstance(record.event, RunWaiting) and record.position >= run.position:
+                        return builder.trace
+        return builder.trace
 
     async def decide(self, caller: Caller, answers: Mapping[str, Answer]) -> None:
         """Like `answer`, also for an approver who sees the interrupts by role, and nothing else of their run."""
@@ -284,7 +325,7 @@ class Runner:
         if self._running and not storing.exception():
             self._cancel(_run_of(storing.result()), only_bound=True)
 
-    def _answered(self, lent: ConnectionResources, answering: asyncio.Future[Answered]) -> None:
+    def _answered(self, lent: ConnectionResources, answering: asyncio.Future[RunSegment]) -> None:
         if not answering.exception():
             run = answering.result().run
             if lent.toolsets or lent.workspace:  # the connection that lent before may have gone

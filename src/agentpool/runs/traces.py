@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agentpool import events
-from agentpool.errors import Conflict
 from agentpool.messages import Outcome
 from agentpool.records import Run
-from agentpool.runs.runner import Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,17 +79,3 @@ class TraceBuilder:
     def trace(self) -> Trace:
         messages = tuple(TracedMessage(node, "".join(parts)) for node, parts in self._texts.values())
         return Trace(tuple(self._steps.values()), tuple(self._calls.values()), messages)
-
-
-async def trace_of(runner: Runner, run: Run) -> Trace:
-    """Raises `Conflict` unless the run has ended or waits."""
-    if run.status in ("queued", "running"):
-        raise Conflict(f"The run is {run.status}. Its context is ready once it has ended or waits.")
-    tracer = TraceBuilder(run)
-    async with aclosing(runner.follow(run)) as batches:
-        async for batch in batches:
-            for record in batch:
-                tracer.add(record.event)
-                if isinstance(record.event, events.RunWaiting) and record.position >= run.position:
-                    return tracer.trace
-    return tracer.trace

@@ -13,7 +13,7 @@ import json
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -23,10 +23,11 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
 from agentpool.nodes.prompt_versions import PromptVersions
-from agentpool.records import Cursor, Run, Session, epoch_start
+from agentpool.records import Run, Session, epoch_start
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import history
+from agentpool.runs import history, segments
 from agentpool.runs.claims import RunCapacity, RunClaim
+from agentpool.runs.segments import RunSegment
 from agentpool.store import interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.database import note_ending
 from agentpool.store.journal import Journal, JournalKey
@@ -48,12 +49,6 @@ MAX_RECOVERIES = 5
 
 CRASHED = Failure("interrupted", "The server stopped before the run was finished.")
 KEPT_CRASHING = Failure("interrupted", f"The server stopped {MAX_RECOVERIES + 1} times during this run.")
-
-
-class Answered(NamedTuple):
-    run: Run
-    after: Cursor
-    """Follow from here to see what comes of the answers."""
 
 
 def submit(
@@ -97,10 +92,22 @@ def submit(
     return run if queued else RunClaim(run, request, session, transcript)
 
 
-def answer(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> Answered:
-    """Like `decide`, for a caller who may see the run."""
-    run = decide(connection, caller, answers, process_id)
-    return Answered(runs.get(connection, caller, run.id), run.cursor)
+def answer(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> RunSegment:
+    """Like `decide`, for a caller who may see the run. Returns the segment that follows."""
+    before = decide(connection, caller, answers, process_id)
+    return segments.load_after(connection, caller, before.interrupts[0], before.position)
+
+
+def answer_open(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> RunSegment:
+    """Like `answer`, but skips the interrupts that have closed."""
+    asked = [interrupts.get(connection, caller, interrupt_id) for interrupt_id in answers]
+    timely = {interrupt.id: answers[interrupt.id] for interrupt in asked if interrupt.is_open}
+    if timely:
+        segment = answer(connection, caller, timely, process_id)
+    else:
+        closed = [interrupt for interrupt in interrupts.of_run(connection, asked[-1].run_id) if not interrupt.is_open]
+        segment = segments.load_after(connection, caller, closed[-1])
+    return replace(segment, late=[interrupt for interrupt in asked if interrupt.id not in timely])
 
 
 def decide(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> Run:

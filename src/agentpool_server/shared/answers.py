@@ -30,7 +30,8 @@ async def settle(runner: Runner, caller: Caller, answers: Mapping[str, Answer]) 
         if not timely:
             return Settled(await runner.get(caller, asked[-1].run_id), None, late)
         try:
-            return Settled(*await runner.answer(caller, timely), late)
+            segment = await runner.answer(caller, timely)
+            return Settled(segment.run, segment.after, late)
         except Conflict:
             if timely == refused:  # so it was not that one of them had just closed
                 raise
