@@ -63,7 +63,7 @@ __all__ = [
     "sketch",
 ]
 
-_HOMES = {
+_MODULES = {
     "Agent": "agents.agent",
     "AgentContext": "nodes.contexts",
     "AgentPool": "pool",
@@ -95,6 +95,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "events":
         return import_module("agentpool.events")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'agentpool' has no attribute {name!r}")
-    return getattr(import_module(f"agentpool.{_HOMES[name]}"), name)
+    return getattr(import_module(f"agentpool.{_MODULES[name]}"), name)

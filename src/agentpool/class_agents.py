@@ -18,7 +18,7 @@ from agentpool.manifest import Manifest
 from agentpool.pool import AgentPool
 
 if TYPE_CHECKING:
-    # It is an extra, and an agent is served without it.
+    # Evals are an extra, which serving an agent does not need.
     from agentpool.evals import Case, Dataset, Metric, Optimization, Optimizer, Report
 
     Cases = Dataset | str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]
@@ -29,15 +29,15 @@ FORMAT = 1
 
 
 class GraphAgent(ClassGraph[State]):
-    """Subclass `GraphAgent[State]`, and wire its methods in `build_graph`.
+    """Subclass `GraphAgent[State]`, and connect its methods in `build_graph`.
 
-    An agent that is in no pool gets one of its own, in memory, for each `transform`, `evaluate` and `fit`.
+    An agent that is in no pool gets a temporary in-memory pool for each `transform`, `evaluate` and `fit`.
     """
 
     params: Mapping[str, Any] = MappingProxyType({})
-    """What `fit` tunes and `save` keeps, as JSON. A subclass gives the defaults."""
+    """The JSON values that `fit` tunes and `save` writes. A subclass gives the defaults."""
     manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None = None
-    """For the pool of its own: the models and nodes that its steps ask."""
+    """The manifest of the temporary pool, with the models and nodes that the steps use."""
 
     _dataset: Dataset | None = None
     _metrics: Sequence[Metric] = ()
@@ -48,48 +48,48 @@ class GraphAgent(ClassGraph[State]):
     ) -> Self:
         """Check the graph, and choose what `fit` and `evaluate` use. Raises `InvalidRequest`."""
         self.check_wiring()
-        self._dataset = None if dataset is None else _dataset_of(dataset)
+        self._dataset = None if dataset is None else _as_dataset(dataset)
         self._metrics, self._optimizer = tuple(metrics), optimizer
         return self
 
     def with_params(self, params: Mapping[str, Any]) -> Self:
         """A copy with these values. Raises `InvalidRequest` for a name that the class does not declare."""
-        twin = copy.copy(self)
-        twin.params = self._merged(params)
-        return twin
+        clone = copy.copy(self)
+        clone.params = self._merged_params(params)
+        return clone
 
     async def atransform(self, input: Any) -> Any:
         """The answer to one input. Raises as `run` does."""
-        async with self._at_home() as agent:
+        async with self._in_pool() as agent:
             return (await agent.run(input)).content
 
     async def aevaluate(self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), **options: Any) -> Report:
-        """Score the agent on these cases, by default all that it was compiled with. See `evals.evaluate`."""
+        """Score the agent on a dataset, by default the one given to `compile`. See `evals.evaluate`."""
         from agentpool.evals import evaluate
 
-        cases = self._cases(dataset)
-        async with self._at_home() as agent:
+        cases = self._choose_dataset(dataset)
+        async with self._in_pool() as agent:
             return await evaluate(agent, cases, metrics or self._metrics, **options)
 
     async def afit(self, dataset: Cases | None = None, **options: Any) -> Optimization:
-        """Take the `params` that do best on the train split. See `evals.optimize`."""
+        """Set `params` to the values that score best on the train split. See `evals.optimize`."""
         from agentpool.evals import NoOptimizer, optimize
 
-        cases, optimizer = self._cases(dataset), self._optimizer or NoOptimizer()
-        async with self._at_home() as agent:
+        cases, optimizer = self._choose_dataset(dataset), self._optimizer or NoOptimizer()
+        async with self._in_pool() as agent:
             result = await optimize(agent.with_params, dict(self.params), cases, optimizer, self._metrics, **options)
-        self.params = self._merged(result.best)
+        self.params = self._merged_params(result.best)
         self.forget_graph()
         return result
 
     def transform(self, input: Any) -> Any:
-        return _wait_for(self.atransform, input)
+        return _run_blocking(self.atransform, input)
 
     def evaluate(self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), **options: Any) -> Report:
-        return _wait_for(self.aevaluate, dataset, metrics, **options)
+        return _run_blocking(self.aevaluate, dataset, metrics, **options)
 
     def fit(self, dataset: Cases | None = None, **options: Any) -> Optimization:
-        return _wait_for(self.afit, dataset, **options)
+        return _run_blocking(self.afit, dataset, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `params` as JSON. Raises `InvalidRequest` if they are not JSON, and `OSError`."""
@@ -98,16 +98,16 @@ class GraphAgent(ClassGraph[State]):
             data = json.dumps(saved, ensure_ascii=False, indent=2, allow_nan=False).encode()
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"The params of {self.name} cannot be saved as JSON: {error}") from None
-        draft = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")  # so that a failure leaves an earlier file whole
+        temporary = Path(f"{os.fspath(path)}.{os.getpid()}.tmp")  # so that a failure leaves an earlier file whole
         try:
-            draft.write_bytes(data + b"\n")
-            draft.replace(path)
+            temporary.write_bytes(data + b"\n")
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Self:
-        """`cls(*args, **kwargs)` with the params in a file, which names no code to run. Raises `InvalidRequest`."""
+        """Create `cls(*args, **kwargs)` with the params in a file, which holds no code. Raises `InvalidRequest`."""
         try:
             saved: Any = json.loads(Path(path).read_bytes())
         except OSError as error:
@@ -120,32 +120,33 @@ class GraphAgent(ClassGraph[State]):
             case _:
                 raise InvalidRequest(f"{path}: this is not the JSON that {cls.__name__}.save() writes")
 
-    def _merged(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def _merged_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := params.keys() - self.params.keys():
             known = ", ".join(self.params) or "none"
             raise InvalidRequest(f"{type(self).__name__} has no param {min(unknown)!r}. Its `params` are: {known}.")
         return copy.deepcopy({**self.params, **params})
 
-    def _cases(self, dataset: Cases | None) -> Dataset:
+    def _choose_dataset(self, dataset: Cases | None) -> Dataset:
         if dataset is not None:
-            return _dataset_of(dataset)
+            return _as_dataset(dataset)
         if self._dataset is None:
             raise InvalidRequest(f"{self.name} has no dataset. Pass one, here or to `compile`.")
         return self._dataset
 
     @asynccontextmanager
-    async def _at_home(self) -> AsyncGenerator[Self]:
+    async def _in_pool(self) -> AsyncGenerator[Self]:
+        """Yield this agent if it is in a pool, or else a copy in a temporary pool."""
         self.check_wiring()
         if self._host:
             yield self
             return
-        twin, pool = copy.copy(self), AgentPool(self.manifest, db="memory")
-        twin.bind(pool.get_context())  # not registered, since the manifest may name this class too
-        async with pool, twin.lifespan():
-            yield twin
+        clone, pool = copy.copy(self), AgentPool(self.manifest, db="memory")
+        clone.bind(pool.get_context())  # not registered, since the manifest may name this class too
+        async with pool, clone.lifespan():
+            yield clone
 
 
-def _dataset_of(cases: Cases) -> Dataset:
+def _as_dataset(cases: Cases) -> Dataset:
     from agentpool.evals import Dataset
 
     if isinstance(cases, str | os.PathLike):
@@ -153,7 +154,7 @@ def _dataset_of(cases: Cases) -> Dataset:
     return cases if isinstance(cases, Dataset) else Dataset(cases)
 
 
-def _wait_for(method: Callable[..., Coroutine[Any, Any, T]], *args: Any, **options: Any) -> T:
+def _run_blocking(method: Callable[..., Coroutine[Any, Any, T]], *args: Any, **options: Any) -> T:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

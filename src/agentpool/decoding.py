@@ -44,3 +44,9 @@ def repair_fields(record: object, *names: str) -> None:
     for name in names:
         if isinstance(value := getattr(record, name), str) and not value.isascii():
             object.__setattr__(record, name, well_formed(value))
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines as an editor numbers them. `str.splitlines` would also break at form feeds."""
+    text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n")
+    return text.removesuffix("\n").split("\n") if text else []

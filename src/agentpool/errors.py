@@ -1,11 +1,11 @@
-"""What can go wrong, named for the cause. Every message is fit to show to the caller.
+"""The exceptions that agentpool raises. Every message is safe to show to the caller.
 
 AgentPoolError
 ├── ManifestError       the manifest, or something it names, is wrong
-├── InvalidRequest      the caller asked for something that makes no sense
-├── NotFound            no such node, session, run or interrupt, as far as this caller may know
-├── Conflict            it exists, but its state forbids this
-├── Forbidden           this caller may not do it
+├── InvalidRequest      the request is malformed or contradictory
+├── NotFound            the node, session, run or interrupt does not exist, or is hidden from the caller
+├── Conflict            the object's current state does not allow the request
+├── Forbidden           the caller lacks the permission
 ├── TooManyRequests     a rate limit is used up, or a queue is full
 ├── Unavailable         the pool is not running, or its database cannot be used
 └── RunError            a run gave no answer
@@ -38,13 +38,18 @@ FailureCode = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Why a run failed, in words that hold no secret and no stack trace."""
+    """Why a run failed. The message holds no secret and no stack trace."""
 
     code: FailureCode
     message: str
 
     def __post_init__(self) -> None:
         repair_fields(self, "message")
+
+    @property
+    def may_precede_prompt(self) -> bool:
+        """Whether a run can fail this way before its prompt is stored."""
+        return self.code in ("invalid_input", "misconfigured", "interrupted", "internal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +75,7 @@ class AgentPoolError(Exception):
 
 class ManifestError(AgentPoolError):
     def __init__(self, problems: Sequence[ManifestProblem]) -> None:
-        """Of the problems that one missing extra causes, only the first is kept."""
+        """If one missing extra causes several problems, only the first is kept."""
         by_cause: dict[str | int, ManifestProblem] = {}
         for index, problem in enumerate(problems):
             advice = re.search(r"needs the '[\w-]+' extra; run: .*", problem.message)

@@ -1,12 +1,12 @@
-"""Everything that can happen in a run: one closed union, free of any protocol's words.
+"""The events of a run: one closed union, independent of every protocol.
 
-A run has one log. Events of its members and subagents are in it too, under their own `session_id`, so one
-cursor resumes the whole tree and no child's event can arrive after its parent's ending.
+A run has one log, which also holds the events of its members and subagents under their own `session_id`. So one
+cursor resumes the whole tree, and no child's event can arrive after its parent's ending.
 
     RunStarted  ...  (RunWaiting  InterruptClosed+  RunResumed  ...)*  RunCompleted | RunFailed | RunCancelled
 
-A run that is cancelled while queued has nothing but its ending. An ending closes whatever is still open: after
-a failure or a cancellation, tool calls, steps and child sessions may lack their own last event.
+A run that is cancelled while queued has only its ending. An ending closes whatever is still open: after a failure or
+a cancellation, tool calls, steps and child sessions may lack their own last event.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agentpool.decoding import repair_fields
-from agentpool.errors import Failure
-from agentpool.interrupts import Interrupt
+from agentpool.errors import Failure, RunError
+from agentpool.interrupts import AnswerNeeded, Interrupt
 from agentpool.messages import Message, MessageStatus, Reasoning, Reply, Text, ToolCall, ToolKind, ToolResult, Usage
 
 __all__ = [
@@ -58,7 +58,7 @@ class RunStarted:
 
 @dataclass(frozen=True, slots=True)
 class RunWaiting:
-    """The run stands still until all these are answered. Repeated, with the rest, after an answer to only some."""
+    """The run is paused until all these interrupts are answered. Sent again, with the rest, if only some are."""
 
     session_id: str
     run_id: str
@@ -76,7 +76,7 @@ class InterruptClosed:
 
 @dataclass(frozen=True, slots=True)
 class RunResumed:
-    """The run goes on, after its answers or after a crash."""
+    """The run continues, after its interrupts were answered or after a crash."""
 
     session_id: str
     run_id: str
@@ -141,7 +141,7 @@ class MessageFinished:
 
 @dataclass(frozen=True, slots=True)
 class MessageRetracted:
-    """What was streamed for this message is void: a retry or a takeover will write another in its place."""
+    """Discard what was streamed for this message. A retry or a takeover writes a replacement."""
 
     session_id: str
     message_id: str
@@ -159,13 +159,13 @@ class ToolCallStarted:
     arguments: dict[str, Any]
     kind: ToolKind = "other"
     paths: tuple[str, ...] = ()
-    """The files and folders that it names, absolute."""
+    """The absolute paths of the files and folders that the call names."""
     type: Literal["tool_call_started"] = "tool_call_started"
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallFinished:
-    """`message_id` is that of the transcript's message that holds the result."""
+    """A tool call has its result. `message_id` names the transcript's message that holds it."""
 
     session_id: str
     message_id: str
@@ -184,7 +184,7 @@ class PlanEntry:
 
 @dataclass(frozen=True, slots=True)
 class PlanUpdated:
-    """The whole plan, as it now stands."""
+    """The agent's whole current plan."""
 
     session_id: str
     entries: tuple[PlanEntry, ...]
@@ -193,7 +193,7 @@ class PlanUpdated:
 
 @dataclass(frozen=True, slots=True)
 class StateChanged:
-    """The whole state that the session shares with its clients, as it now stands."""
+    """The whole current state that the session shares with its clients."""
 
     session_id: str
     state: Any
@@ -221,7 +221,7 @@ class StepFinished:
 
 @dataclass(frozen=True, slots=True)
 class SpawnSessionStart:
-    """A member or subagent begins, or goes on if `resumed`. `call_id` is the tool call that delegated to it."""
+    """A member or subagent starts, or continues if `resumed`. `call_id` is the tool call that delegated to it."""
 
     session_id: str
     child_session_id: str
@@ -233,7 +233,7 @@ class SpawnSessionStart:
 
 @dataclass(frozen=True, slots=True)
 class SpawnSessionEnd:
-    """A child has ended or, with the status `waiting`, paused."""
+    """A member or subagent has ended or, with the status `waiting`, paused."""
 
     session_id: str
     child_session_id: str
@@ -267,7 +267,7 @@ Event = (
 
 
 def replay(session_id: str, messages: Iterable[Message]) -> Iterator[Event]:
-    """Tell stored messages again as events. Users' messages have no event, and give none."""
+    """Convert stored messages back to events. A user's message gives none."""
     for message in messages:
         if message.role == "assistant":
             for part in message.parts:
@@ -281,3 +281,18 @@ def replay(session_id: str, messages: Iterable[Message]) -> Iterator[Event]:
                 yield ToolCallStarted(session_id, message.id, part.id, part.name, part.arguments, part.kind, part.paths)
             elif isinstance(part, ToolResult):
                 yield ToolCallFinished(session_id, message.id, part)
+
+
+def reply_of(last: Event | None) -> Reply:
+    """The reply in a run's last event. Raises `AnswerNeeded` or `RunError` if the run did not complete."""
+    match last:
+        case RunCompleted(reply=reply):
+            return reply
+        case RunWaiting(run_id=run_id, interrupts=interrupts):
+            raise AnswerNeeded(run_id, interrupts)
+        case RunFailed(error=error):
+            raise RunError(error.message, error.code)
+        case RunCancelled():
+            raise RunError("The run was cancelled.", "cancelled")
+        case _:
+            raise RunError("The run's events stopped before its ending.")

@@ -1,4 +1,4 @@
-"""How to get an optional feature's libraries."""
+"""The command that installs a missing extra."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from importlib.util import find_spec
 
 
 def install_advice(extra: str) -> str:
-    """The end of a sentence about a feature whose extra is missing.
+    """The end of an error message about a feature whose extra is missing.
 
-    The command names the libraries and this interpreter. So it needs neither our source nor an index that has us, and
-    cannot bring in another project of our name.
+    The command names this interpreter and the extra's libraries, not agentpool. So it needs no index that has
+    agentpool, and cannot install another project of that name.
     """
     from importlib.metadata import requires  # slow to import
 

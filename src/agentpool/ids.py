@@ -1,19 +1,26 @@
-"""Identifiers: a prefix that says what is named, the time, and enough randomness not to be guessed."""
+"""Identifiers, made of a prefix for the kind of object, a timestamp and 64 random bits."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import secrets
 import time
 from typing import Literal
 
 
 def new_id(prefix: Literal["ses", "run", "fbk", "msg", "call", "int", "proc"]) -> str:
-    # The time comes first, so that new rows land together at the end of an index, and to a fraction of the
-    # millisecond, so that ids sort in the order in which they were made.
+    # The timestamp comes first, so that new rows are appended to an index. It includes a fraction of the
+    # millisecond, so that ids sort in order of creation.
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
     return f"{prefix}_{milliseconds:012x}{nanoseconds >> 4:04x}{secrets.token_hex(8)}"
 
 
 def made_at(own_id: str) -> int:
-    """When one of these ids was made, in milliseconds since 1970."""
+    """The timestamp of an id from `new_id`, in milliseconds since 1970."""
     return int(own_id.partition("_")[2][:12], 16)
+
+
+def stable_id(*parts: object) -> str:
+    """An id that is the same in every process for the same JSON values."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

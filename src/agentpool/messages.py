@@ -1,4 +1,4 @@
-"""What is said: the transcript's messages and their parts, and the value that passes between nodes.
+"""The messages of a transcript with their parts, and `ChatMessage`, the value that passes between nodes.
 
 These classes are also the stored format. A field may be added, with a default; none may be renamed or removed.
 """
@@ -22,7 +22,7 @@ from agentpool.ids import new_id
 T = TypeVar("T", covariant=True)
 
 Native = dict[str, Any] | None
-"""What a provider needs back unchanged, such as a signature. No client sees it."""
+"""Data that a provider needs back unchanged, such as a signature. Clients never see it."""
 
 Outcome = Literal["success", "failed", "rejected"]
 ToolKind = Literal["read", "edit", "search", "execute", "fetch", "plan", "question", "delegate", "other"]
@@ -32,7 +32,7 @@ StopReason = Literal["finished", "max_tokens", "refusal", "client_calls"]
 UNKNOWN_TYPE = "application/octet-stream"
 
 RECAP_ID = "recap"
-"""The id of the message in which a model is shown a summary."""
+"""The id of the message that presents a summary to the model."""
 
 
 def now() -> datetime:
@@ -40,23 +40,23 @@ def now() -> datetime:
 
 
 def as_json(value: Any) -> Any:
-    """Turn any value into plain JSON data that can be stored and sent."""
+    """Convert any value to plain JSON data that can be stored and sent."""
     if isinstance(value, str):
         return well_formed(value)
     try:
         data = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
-    except ValueError:  # a cycle, or a key that is half a surrogate pair
+    except ValueError:  # a cycle, or a key with a lone surrogate
         return well_formed(str(value))
     return json.loads(well_formed(json.dumps(data, ensure_ascii=False)), parse_constant=str)
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Return text unchanged, and encode anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
 
 
 def parsed(value: Any) -> Any:
-    """The data in a text that is JSON, and anything else as it is."""
+    """Decode text that is JSON, and return anything else unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -89,7 +89,7 @@ class Usage:
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
-            None if self._is_unpriced or other._is_unpriced else _sum(self.cost, other.cost),
+            None if self._is_unpriced or other._is_unpriced else _add_costs(self.cost, other.cost),
         )
 
     def __sub__(self, earlier: Usage) -> Usage:
@@ -103,7 +103,7 @@ class Usage:
         )
 
 
-def _sum(first: float | None, second: float | None) -> float | None:
+def _add_costs(first: float | None, second: float | None) -> float | None:
     return second if first is None else first + (second or 0)
 
 
@@ -146,7 +146,7 @@ class ToolCall:
     native: Native = None
     kind: ToolKind = "other"
     paths: tuple[str, ...] = ()
-    """The files and folders that it names, absolute. They are not checked: the call may yet be refused."""
+    """The absolute paths that the call names. They are unchecked, so the call may still be refused."""
     type: Literal["tool_call"] = "tool_call"
 
 
@@ -170,7 +170,7 @@ class ToolResult:
     outcome: Outcome = "success"
     files: tuple[File, ...] = ()
     changes: tuple[FileChange, ...] = ()
-    """What it did to files. Clients see this and `exit_code`; the model does not."""
+    """The files that the tool changed. Clients see this and `exit_code`; the model does not."""
     exit_code: int | None = None
     type: Literal["tool_result"] = "tool_result"
 
@@ -204,7 +204,7 @@ class Message:
     created_at: datetime = field(default_factory=now)
     native: Native = None
     summarizes: str | None = None
-    """Set on a summary: the id of the last message that it stands for."""
+    """Set on a summary: the id of the last message that it replaces."""
 
     @classmethod
     def user(cls, *content: str | File) -> Self:
@@ -218,7 +218,7 @@ class Message:
 
     @property
     def is_hidden(self) -> bool:
-        """Whether it is a summary that nobody asked for, which only models see."""
+        """Whether this is an automatic summary, which only models see."""
         return self.summarizes is not None and self.node is None
 
     @property
@@ -235,7 +235,7 @@ class Message:
 
 
 def since_summary(messages: Sequence[Message]) -> Sequence[Message]:
-    """What a model is shown of a transcript: its last summary, in place of all that this stands for, and the rest."""
+    """The messages that a model is shown: the last summary, and then the messages that it does not replace."""
     if not (summary := next((message for message in reversed(messages) if message.summarizes), None)):
         return messages
     start = next((index + 1 for index, message in enumerate(messages) if message.id == summary.summarizes), 0)
@@ -246,7 +246,7 @@ def since_summary(messages: Sequence[Message]) -> Sequence[Message]:
 
 @dataclass(frozen=True, slots=True)
 class ChatMessage(Generic[T]):
-    """What a node is given and what it gives back."""
+    """A node's input or answer."""
 
     content: T
     """Text, or the structured output of a node that has an output type."""
@@ -278,7 +278,7 @@ Reply = TeamRun | ChatMessage[Any]
 
 
 def is_among(media_type: str, modes: Iterable[str]) -> bool:
-    """Whether a card's input modes, which may have wildcards, admit a media type."""
+    """Whether a media type matches one of an agent card's input modes, which may have wildcards."""
     essence = media_type.partition(";")[0].strip().lower()
     names = (essence, "application/json") if essence.endswith("+json") else (essence,)
     return any(fnmatchcase(name, mode.lower()) for name in names for mode in modes)

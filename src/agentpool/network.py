@@ -1,4 +1,4 @@
-"""What all outgoing HTTP clients share: the environment's settings, and the wording of a failed connection."""
+"""What all outgoing HTTP clients share: proxy and TLS settings from the environment, and connection error messages."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def normalize_network_environment() -> None:
 
 
 def connection_problem(error: BaseException) -> str | None:
-    """Why a request did not get through, if TLS, a proxy, a redirect or DNS is the cause. It quotes no secret."""
+    """Explain a request that failed because of TLS, a proxy, a redirect or DNS. The text holds no secret."""
     for cause in _causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             reason = (getattr(cause, "verify_message", None) or "not trusted").rstrip(".")
@@ -61,7 +61,7 @@ def connection_problem(error: BaseException) -> str | None:
 
 
 def status_problem(status: int, location: str | None = None) -> str | None:
-    """The meaning of a status that says that the request did not reach the service: a redirect, or a proxy's 407."""
+    """Explain a status that means the request did not reach the service: a redirect, or a proxy's 407."""
     if status == 407:
         return PROXY_NEEDS_CREDENTIALS
     if status not in (301, 302, 303, 307, 308):
@@ -75,18 +75,18 @@ def status_problem(status: int, location: str | None = None) -> str | None:
 
 
 def is_permanent(error: BaseException) -> bool:
-    """Whether a connection fails until someone changes a setting: for a certificate, or a proxy's credentials."""
+    """Whether retrying is useless, because a certificate was refused or a proxy needs credentials."""
     refused = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _causes(error))
     return refused or connection_problem(error) == PROXY_NEEDS_CREDENTIALS
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    waiting, seen = [error], set[int]()
-    while waiting:
-        if id(cause := waiting.pop()) in seen:
+    pending, seen = [error], set[int]()
+    while pending:
+        if id(cause := pending.pop()) in seen:
             continue
         seen.add(id(cause))
         yield cause
         if earlier := cause.__cause__ or cause.__context__:
-            waiting.append(earlier)
-        waiting.extend(getattr(cause, "exceptions", ()))
+            pending.append(earlier)
+        pending.extend(getattr(cause, "exceptions", ()))

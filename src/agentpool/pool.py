@@ -1,4 +1,4 @@
-"""The pool: the nodes of one manifest, and all that they share for as long as it runs."""
+"""`AgentPool`, which builds a manifest's nodes and owns the database, runner and services that they share."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from agentpool.models.variants import ModelVariants
 from agentpool.network import normalize_network_environment
 from agentpool.nodes.agent_folders import import_from_agent_folder
 from agentpool.nodes.hooks import Listener, Middleware, Topic
-from agentpool.nodes.node import AnyNode, HostContext, reply_to, with_parts
+from agentpool.nodes.node import AnyNode, HostContext, with_parts
 from agentpool.nodes.plan import UserFunction
-from agentpool.nodes.registries import VisibleNodes
+from agentpool.nodes.registries import VisibleNodes, reply_to
 from agentpool.observability.logs import hide
 from agentpool.observability.observer import Observer
 from agentpool.records import Run
@@ -39,12 +39,14 @@ from agentpool.tools.mcp import McpServers
 
 Node = TypeVar("Node", bound=AnyNode)
 
+ManifestSource = str | os.PathLike[str] | Mapping[str, Any] | Manifest | None
+
 
 class AgentPool:
     """Builds the nodes of a manifest, and runs them inside `async with`.
 
     Args:
-        manifest: A YAML file, or what one would hold.
+        manifest: The path of a YAML file, or its content as a mapping.
         db: `sqlite:///PATH` or `memory`. It overrides `AGENTPOOL_DB` and the manifest's `storage.url`.
         shared_deps: Any object. Tools find it in `ctx.deps.shared_deps`.
 
@@ -54,15 +56,15 @@ class AgentPool:
 
     def __init__(
         self,
-        manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None = None,
+        manifest: ManifestSource = None,
         *,
         db: str | None = None,
         shared_deps: Any = None,
     ) -> None:
-        manifest = _read(manifest)
+        manifest = _read_manifest(manifest)
         hide(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)
-        self._exported = _export(manifest.environment)
+        self._exported = _export_variables(manifest.environment)
         self._runner = Runner(self._database, self.get_context, _dispatcher_for(self._database))
         local = manifest.server.local_user
         host = HostContext(
@@ -96,19 +98,19 @@ class AgentPool:
 
     @property
     def manifest(self) -> Manifest:
-        """The one in use, which `reload` replaces."""
+        """The current manifest, which `reload` replaces."""
         return self._host.manifest
 
     def get_context(self, run: Run | None = None) -> HostContext:
-        """What nodes see of this pool: now, or in a run that may have begun before a reload."""
+        """The current `HostContext` or, given a run, the context that it began under before any reload."""
         return self._snapshots.host_of(run)
 
     def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
-        """The nodes that this caller may use. A protocol lists and looks up nodes only through this."""
+        """The nodes that this caller may use."""
         return self._host.nodes_for(caller)
 
     def __getitem__(self, name: str) -> AnyNode:
-        """Raises `NotFound`, naming the nodes that there are."""
+        """Raises `NotFound`, with the available names."""
         return self.nodes_for(self._host.local_caller)[name]
 
     def __contains__(self, name: object) -> bool:
@@ -119,7 +121,7 @@ class AgentPool:
 
     @property
     def default_node(self) -> AnyNode:
-        """The one for clients that name none: `default_agent`, or else the first."""
+        """The node for clients that name none: `default_agent`, or else the first."""
         return self.nodes_for(self._host.local_caller).default
 
     @overload
@@ -127,7 +129,7 @@ class AgentPool:
     @overload
     def register(self, agent: object, /, *, name: str | None = None) -> AnyNode: ...
     def register(self, agent: object, /, *, name: str | None = None) -> AnyNode:
-        """Add a node, or anything else that `type: python` takes, under its own name or this one."""
+        """Add a node, or anything else that `type: python` accepts. `name` replaces its own name."""
         if self._stack is not None:
             raise InvalidRequest("Nodes can be registered only before the pool starts.")
         node = node_of(agent, name)
@@ -152,12 +154,12 @@ class AgentPool:
         self._middleware.append(layer)
 
     def add_listener(self, topic: Topic, listener: Callable[[Any], object]) -> None:
-        """Have a sync or async function told of each `run_completed`, `tool_executed` or `tokens_used`."""
+        """Call a sync or async function on each `run_completed`, `tool_executed` or `tokens_used`."""
         entry: tuple[Topic, Listener] = topic, UserFunction.of(listener)
         self._snapshots.current.extend([], [entry])
         self._listeners.append(entry)
 
-    async def reload(self, manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None = None) -> list[str]:
+    async def reload(self, manifest: ManifestSource = None) -> list[str]:
         """Serve another manifest, by default the same file read again. Runs that were accepted keep the old one.
 
         Returns:
@@ -171,17 +173,17 @@ class AgentPool:
         async with self._reloading:
             if not self._is_open:
                 raise Unavailable(NOT_RUNNING)
-            new, pending = (await asyncio.to_thread(_read, source, self._exported)).succeeding(self.manifest)
+            new, pending = (await asyncio.to_thread(_read_manifest, source, self._exported)).succeeding(self.manifest)
             hide(new.secrets)
             before = self._exported
-            self._exported = _export(new.environment, before)
+            self._exported = _export_variables(new.environment, before)
             try:
                 with importing_anew([new.folder, *(home.folder for home in new.homes.values())]):
-                    snapshot = await asyncio.to_thread(self._build, new)
+                    snapshot = await asyncio.to_thread(self._build_snapshot, new)
                     snapshot.publish({})
                     await snapshot.open()
             except BaseException:
-                self._exported = _export(before, self._exported)
+                self._exported = _export_variables(before, self._exported)
                 raise
             snapshot.publish(self._registered)
             async with self.service.stored_agents.handing_over(snapshot.host):
@@ -217,7 +219,7 @@ class AgentPool:
         assert self._stack is not None
         self._is_open = False
         try:
-            async with self._reloading:  # one that is under way would otherwise open what no one closes
+            async with self._reloading:  # a reload in progress would open resources that nothing closes
                 pass
             if error_type is None:
                 await self._runner.drain(self.manifest.server.drain_timeout)
@@ -229,7 +231,7 @@ class AgentPool:
         return self._snapshots.current.host
 
     async def _open_registered(self, stack: AsyncExitStack) -> None:
-        """They outlive every reload, and so must the nodes of the first manifest if they are made of those."""
+        """Start the nodes registered in Python. They outlive reloads, so they pin a snapshot whose nodes they use."""
         first = self._snapshots.current
         built = with_parts(first.nodes.values())
         for node in with_parts(self._registered.values()):
@@ -240,15 +242,15 @@ class AgentPool:
                 node.seal()
                 await stack.enter_async_context(node.lifespan())
 
-    def _build(self, manifest: Manifest) -> PoolSnapshot:
-        sign_in_of(manifest)  # a faulty one would lock everyone out
+    def _build_snapshot(self, manifest: Manifest) -> PoolSnapshot:
+        sign_in_of(manifest)  # checked now, as a faulty sign-in function would lock everyone out
         old = self._host
         models = ModelVariants(manifest.model_variants, manifest.resilience)
-        models.breakers = old.models.breakers  # a model that is down stays so
+        models.breakers = old.models.breakers  # a reload does not reset the circuit breakers
         servers = old.mcp_servers.successor(manifest.folder)
         snapshot = PoolSnapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
         for name in manifest.homes:
-            import_from_agent_folder(manifest, name, "api")  # its routes are served from the new manifest on
+            import_from_agent_folder(manifest, name, "api")  # checked now, as its routes are about to be served
         snapshot.extend(self._middleware, self._listeners)
         if taken := snapshot.nodes.keys() & self._registered.keys():
             message = f"{min(taken)!r} names a node that was registered in Python; choose another name"
@@ -256,8 +258,9 @@ class AgentPool:
         return snapshot
 
     async def _answer(self, interrupt_id: str, answer: Answer) -> ChatMessage[Any]:
-        run, after = await self._runner.answer(self._host.python_caller, {interrupt_id: answer})
-        reply = await reply_to(self._runner, run, after)
+        segment = await self._runner.answer(self._host.python_caller, {interrupt_id: answer})
+        run = segment.run
+        reply = await reply_to(self._runner, run, segment.after)
         return self[run.node].restore(reply) if run.node in self else reply
 
 
@@ -269,8 +272,11 @@ def _dispatcher_for(database: Database) -> type[Dispatcher]:
     return DbosDispatcher
 
 
-def _export(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict[str, str]:
-    """Put what `.env` adds into the environment, where providers read their keys, in place of what it added earlier."""
+def _export_variables(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict[str, str]:
+    """Set the variables of `.env` in the environment, where providers read their keys, and return those that were set.
+
+    They replace the `earlier` ones, and never a variable that was set outside.
+    """
     added = {name: value for name, value in variables.items() if name in earlier or name not in os.environ}
     for name in set(earlier) - added.keys():
         os.environ.pop(name, None)
@@ -279,9 +285,7 @@ def _export(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict
     return added
 
 
-def _read(
-    manifest: str | os.PathLike[str] | Mapping[str, Any] | Manifest | None, exported: Collection[str] = ()
-) -> Manifest:
+def _read_manifest(manifest: ManifestSource, exported: Collection[str] = ()) -> Manifest:
     if isinstance(manifest, Manifest):
         return manifest
     if isinstance(manifest, Mapping):

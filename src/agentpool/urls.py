@@ -1,4 +1,4 @@
-"""URLs that callers supply. They must not become a way into the networks that only this server can reach."""
+"""Screens the URLs that callers supply, so that they cannot reach this server's private networks (SSRF)."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ TIMEOUT = 30
 
 _NAT64 = IPv6Network("64:ff9b::/96")
 _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".home.arpa")
-_tls = cache(httpx2.create_ssl_context)
+_ssl_context = cache(httpx2.create_ssl_context)
 
 
 def is_public(address: str) -> bool:
-    """Whether an IP address is one of the internet's, and so is any IPv4 address that it stands for."""
+    """Whether an IP address is public, including any IPv4 address that is embedded in it."""
     ip = ip_address(address)
     if isinstance(ip, IPv6Address):
         if ip.is_site_local:
@@ -36,18 +36,18 @@ def is_public(address: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class UrlScreen:
-    """Its errors name at most the host, since the rest of a URL may be a secret."""
+    """Checks and fetches URLs. Its errors name only the host, since the rest of a URL may be a secret."""
 
     allow_private: bool
 
     def check_link(self, url: str) -> None:
-        """For a URL that is only handed on, and so is not looked up. Raises `InvalidRequest`."""
+        """Check a URL that is only passed on, without a DNS lookup. Raises `InvalidRequest`."""
         parsed = _parse(url)
         if not self.allow_private and ("\\" in url or _is_local(parsed.raw_host.decode())):  # parsers differ on "\"
-            raise _private(parsed)
+            raise _private_address_error(parsed)
 
     async def check(self, url: str) -> None:
-        """Raises `InvalidRequest`, with the reason, unless a request to this URL would be made now."""
+        """Raises `InvalidRequest` unless the URL's host resolves, and only to allowed addresses."""
         try:
             await self.addresses(_parse(url))
         except httpx2.ConnectError as error:
@@ -58,14 +58,14 @@ class UrlScreen:
         return httpx2.AsyncClient(transport=_ScreenedTransport(self), timeout=TIMEOUT, trust_env=False)
 
     async def download(self, url: str, limit: int) -> tuple[bytes, str]:
-        """Return at most `limit` bytes, and their media type if it is given. Raises `InvalidRequest`."""
+        """Return a body of at most `limit` bytes, and its media type or "". Raises `InvalidRequest`."""
         target, body = _parse(url), bytearray()
-        unpacked = {"accept-encoding": "identity"}  # a small packed body can unpack to any size
+        headers = {"accept-encoding": "identity"}  # a small compressed body can expand to any size
         try:
             async with (
                 asyncio.timeout(TIMEOUT),
                 self.client() as client,
-                client.stream("GET", target, headers=unpacked) as response,
+                client.stream("GET", target, headers=headers) as response,
             ):
                 if not response.is_success:
                     raise InvalidRequest(f"{target.host} answered {response.status_code} instead of giving the file.")
@@ -81,35 +81,37 @@ class UrlScreen:
         return bytes(body), response.headers.get("content-type", "").partition(";")[0].strip()
 
     async def addresses(self, url: httpx2.URL) -> list[str]:
-        """Where a URL's host is now. Raises `InvalidRequest` if any of that is forbidden."""
+        """Resolve a URL's host. Raises `InvalidRequest` if any of its addresses is forbidden."""
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(url.raw_host.decode(), None, type=socket.SOCK_STREAM)
+            infos = await asyncio.get_running_loop().getaddrinfo(url.raw_host.decode(), None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
             raise httpx2.ConnectError(f"The host {url.host} was not found.") from None
-        addresses = list(dict.fromkeys(str(info[4][0]) for info in found))
+        addresses = list(dict.fromkeys(str(info[4][0]) for info in infos))
         if not self.allow_private and not all(map(is_public, addresses)):
-            raise _private(url)
+            raise _private_address_error(url)
         return addresses
 
 
-async def screen_files(messages: Sequence[Message], new: int, screen: UrlScreen, room: int) -> tuple[Message, ...]:
-    """Check every link to a file, and fetch the documents and recordings that the last `new` messages link to.
+async def screen_files(
+    messages: Sequence[Message], new_count: int, screen: UrlScreen, max_bytes: int
+) -> tuple[Message, ...]:
+    """Check every link to a file, and fetch the documents and recordings that the last `new_count` messages link to.
 
-    Few providers take those as links. A file of unknown type is fetched too, and has the type that it is served as.
-    Together they may have `room` bytes. Raises `InvalidRequest`.
+    Few providers accept those as links. A file of unknown type is fetched too, and gets the type that it is served as.
+    `max_bytes` limits their total size. Raises `InvalidRequest`.
     """
     for message in messages:
         for file in (*message.files, *(file for result in message.results for file in result.files)):
             if file.url is not None:
                 screen.check_link(file.url)
-    old, fetcher = len(messages) - new, _Fetcher(screen, room)
-    return (*messages[:old], *[await fetcher.message(message) for message in messages[old:]])
+    old_count, fetcher = len(messages) - new_count, _FileFetcher(screen, max_bytes)
+    return (*messages[:old_count], *[await fetcher.message(message) for message in messages[old_count:]])
 
 
 @dataclass(slots=True)
-class _Fetcher:
+class _FileFetcher:
     screen: UrlScreen
-    room: int
+    max_bytes: int
 
     async def message(self, message: Message) -> Message:
         return replace(message, parts=tuple([await self._part(part) for part in message.parts]))
@@ -122,24 +124,24 @@ class _Fetcher:
     async def _file(self, file: File) -> File:
         if file.url is None or file.data is not None or file.media_type.startswith(("image/", "video/")):
             return file
-        data, served_as = await self.screen.download(file.url, self.room)
-        self.room -= len(data)
+        data, served_as = await self.screen.download(file.url, self.max_bytes)
+        self.max_bytes -= len(data)
         known = file.media_type != UNKNOWN_TYPE or not served_as
         return replace(file, data=data, media_type=file.media_type if known else served_as)
 
 
 class _ScreenedTransport(httpx2.AsyncHTTPTransport):
-    """Connects to the very address that was screened: a second look-up of the name could give another."""
+    """Connects to the exact address that was screened, as a second DNS lookup could return another."""
 
     def __init__(self, screen: UrlScreen) -> None:
-        # Connections are pooled by address, so one that is kept could serve a name that its certificate lacks.
-        super().__init__(verify=_tls(), limits=httpx2.Limits(max_keepalive_connections=0))
+        # Connections are pooled by address, so a reused connection could serve a name that its certificate lacks.
+        super().__init__(verify=_ssl_context(), limits=httpx2.Limits(max_keepalive_connections=0))
         self._screen = screen
         self._proxied: dict[str, httpx2.AsyncHTTPTransport] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         if proxy := _proxy_for(request.url):
-            return await self._through(proxy, request)
+            return await self._send_through_proxy(proxy, request)
         *others, last = await self._screen.addresses(request.url)
         for address in others:
             try:
@@ -153,15 +155,15 @@ class _ScreenedTransport(httpx2.AsyncHTTPTransport):
             await transport.aclose()
         await super().aclose()
 
-    async def _through(self, proxy: str, request: httpx2.Request) -> httpx2.Response:
+    async def _send_through_proxy(self, proxy: str, request: httpx2.Request) -> httpx2.Response:
         if not self._screen.allow_private:
             addresses = await self._screen.addresses(request.url)
-            # The proxy looks a name up again. With TLS, the certificate shows that it has reached the same host.
+            # The proxy resolves the name again. With TLS, the certificate proves that it reached the same host.
             if request.url.scheme == "http":
                 request = _pinned(request, addresses[0])
         if proxy not in self._proxied:
             try:
-                self._proxied[proxy] = httpx2.AsyncHTTPTransport(verify=_tls(), proxy=proxy)
+                self._proxied[proxy] = httpx2.AsyncHTTPTransport(verify=_ssl_context(), proxy=proxy)
             except (ValueError, httpx2.InvalidURL):
                 raise httpx2.ProxyError("The proxy's URL is not valid.") from None
         return await self._proxied[proxy].handle_async_request(request)
@@ -180,7 +182,7 @@ def _proxy_for(url: httpx2.URL) -> str | None:
 
 
 def _is_local(host: str) -> bool:
-    """Whether a host is a private address in any notation, or a name that only a private network knows."""
+    """Whether a host is a private address in any notation, or a name that resolves only on a private network."""
     host = host.lower().rstrip(".")
     with suppress(OSError):
         host = socket.inet_ntoa(socket.inet_aton(host))
@@ -190,7 +192,7 @@ def _is_local(host: str) -> bool:
         return "." not in host or "%" in host or host.endswith(_LOCAL_DOMAINS)
 
 
-def _private(url: httpx2.URL) -> InvalidRequest:
+def _private_address_error(url: httpx2.URL) -> InvalidRequest:
     return InvalidRequest(f"{url.host} is not a public address, and `server.allow_private_urls` is off.")
 
 

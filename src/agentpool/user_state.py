@@ -1,4 +1,4 @@
-"""What agentpool keeps for the user of the operating system, outside any manifest's folder."""
+"""Where agentpool keeps the files that belong to the operating system's user, and to no manifest."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Teams, graphs and connections: each is described by a `Plan`, which one compiler turns into a pydantic-graph."""
+"""Runs and draws teams, graphs and connections. Each is a `Plan`, which is compiled to a pydantic-graph."""

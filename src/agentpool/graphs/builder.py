@@ -1,4 +1,4 @@
-"""Graphs written in Python."""
+"""`GraphBuilder`, for graphs that are written in Python."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ StepFunction = TypeVar("StepFunction", bound=Callable[[Any], Any])
 
 
 class GraphBuilder:
-    """Collects steps and edges, which mean what they do in a manifest. Its methods raise `InvalidRequest`."""
+    """Collects steps and edges, with the same meaning as in a manifest. Its methods raise `InvalidRequest`."""
 
     def __init__(
         self, name: str, *, description: str | None = None, max_steps: int = MAX_STEPS, output: str | None = None
@@ -65,7 +65,7 @@ class GraphBuilder:
         return self
 
     def add_node(self, id: str, member: Member | Callable[..., Any], *, timeout: float | None = None) -> Self:
-        """Add a step by its id. In a class agent it is a method of the state, and perhaps of a `StepContext`."""
+        """Add a step with this id. In a class agent, `member` takes the state and optionally a `StepContext`."""
         if not (callable(member) or isinstance(member, MessageNode)):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise InvalidRequest(f"The step {id!r} must be a function or a node, not a {type(member).__name__}.")
         self._steps.append(Step(id, id, time_limit=timeout))
@@ -81,11 +81,11 @@ class GraphBuilder:
     def add_conditional_edges(
         self, source: str, router: Callable[[Any], Any], targets: Mapping[Any, str] | Sequence[str]
     ) -> Self:
-        """Let a function of the output choose one way or a list of ways: steps, "end", or keys of `targets`."""
-        ways: Mapping[Any, str] = targets if isinstance(targets, Mapping) else {to: to for to in _ids(targets)}
-        choice = EdgeRouter(UserFunction.of(router), tuple(ways))
-        for index, (key, target) in enumerate(ways.items()):
-            self._edges.append(Edge(_ids(source), _ids(target), route=(choice, index), label=str(key)))
+        """Let a function of the output choose the next steps: one or a list of step ids, "end" or keys of `targets`."""
+        by_key: Mapping[Any, str] = targets if isinstance(targets, Mapping) else {to: to for to in _step_ids(targets)}
+        edge_router = EdgeRouter(UserFunction.of(router), tuple(by_key))
+        for index, (key, target) in enumerate(by_key.items()):
+            self._edges.append(Edge(_step_ids(source), _step_ids(target), route=(edge_router, index), label=str(key)))
         return self
 
     def add_edge(
@@ -98,10 +98,12 @@ class GraphBuilder:
         map: bool = False,
         label: str | None = None,
     ) -> Self:
-        """Lead from steps or "start" to steps or "end". A condition is CEL, or a function of the output."""
-        change = None if transform is None else UserFunction.of(transform)
+        """Add an edge from steps or "start" to steps or "end". A condition is CEL, or a function of the output."""
+        function = None if transform is None else UserFunction.of(transform)
         self._edges.append(
-            Edge(_ids(source), _ids(target), as_condition(condition), transform=change, map=map, label=label)
+            Edge(
+                _step_ids(source), _step_ids(target), as_condition(condition), transform=function, map=map, label=label
+            )
         )
         return self
 
@@ -110,28 +112,28 @@ class GraphBuilder:
         plan, nodes = self.assemble(lambda _, member: as_node(member))
         return Graph(self._name, plan, nodes, description=self._description)
 
-    def assemble(self, node_of: Callable[[str, Any], AnyNode]) -> tuple[Plan, dict[str, AnyNode]]:
-        """The checked plan, and by id the node that `node_of` makes of what each step was given."""
+    def assemble(self, to_node: Callable[[str, Any], AnyNode]) -> tuple[Plan, dict[str, AnyNode]]:
+        """Return the checked plan, and each step's node by id. `to_node` converts a step's member to its node."""
         if not self._steps:
             raise InvalidRequest(f"The graph {self._name!r} has no steps.")
         edges = tuple(self._edges) or chain([step.id for step in self._steps])
-        outline = {
+        config = {
             "output": self._output,
             "steps": [{"id": step.id, "agent": step.node} for step in self._steps],
             "edges": [{"from": list(edge.sources), "to": list(edge.targets), "map": edge.map} for edge in edges],
         }
-        if mistakes := graph_mistakes(outline):
+        if mistakes := graph_mistakes(config):
             raise InvalidRequest("\n".join([f"The graph {self._name!r} cannot be built:", *mistakes]))
-        nodes = {step_id: node_of(step_id, member) for step_id, member in self._members.items()}
+        nodes = {step_id: to_node(step_id, member) for step_id, member in self._members.items()}
         steps = tuple(replace(step, node=nodes[step.id].name) for step in self._steps)
         return Plan(steps, edges, self._max_steps, self._output), nodes
 
 
-def _ids(ends: Any) -> tuple[str, ...]:
-    match ends:
+def _step_ids(value: Any) -> tuple[str, ...]:
+    match value:
         case str():
-            return (ends,)
-        case [str(), *_] if all(isinstance(end, str) for end in ends):
-            return tuple(ends)
+            return (value,)
+        case [str(), *_] if all(isinstance(end, str) for end in value):
+            return tuple(value)
         case _:
-            raise InvalidRequest(f"An edge takes the id of a step, or a list of ids, and not {ends!r}.")
+            raise InvalidRequest(f"An edge takes the id of a step, or a list of ids, and not {value!r}.")

@@ -1,4 +1,4 @@
-"""The graph of a class agent: methods as steps, which share one typed state and answer with what they change."""
+"""The graph of a class agent. Its steps are methods that share one typed state, and return their changes to it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ State = TypeVar("State")
 
 
 class StepContext(PythonAgentContext):
-    """If a call needs an approval, the step is stopped. It later runs again, without repeating finished calls."""
+    """A step's context. If a call needs an approval, the step stops and later runs again, reusing finished calls."""
 
     def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
         super().__init__(turn, agent_folder)
@@ -41,19 +41,19 @@ class StepContext(PythonAgentContext):
         self.session_id = turn.run.session.id
         self.files = (turn.parent or turn).input.files
         self.is_waiting = False
-        self._asked: Counter[str] = Counter()
+        self._call_counts: Counter[str] = Counter()
 
     async def call(self, name: str, prompt: Any, *, with_history: bool = False) -> Any:
-        """The answer of one of the pool's nodes. Raises `RunError`."""
+        """Run one of the pool's nodes, and return its answer. Raises `RunError`."""
         registry = self._turn.run.host.registry
         if name not in registry:
             raise RunError(f"There is no agent {name!r}. Available: {', '.join(registry) or 'none'}.", "misconfigured")
-        depth, above, limit = 0, self._turn.parent, self._turn.run.host.manifest.delegation.max_depth
-        while above:
-            depth, above = depth + (above.node.kind == "class"), above.parent
+        depth, ancestor, limit = 0, self._turn.parent, self._turn.run.host.manifest.delegation.max_depth
+        while ancestor:
+            depth, ancestor = depth + (ancestor.node.kind == "class"), ancestor.parent
         if depth > limit:
             raise RunError(f"Class agents may call each other only {limit} deep.", "limit_exceeded")
-        return await self._ask(registry[name], prompt, with_history)
+        return await self._call_once(registry[name], prompt, with_history)
 
     async def complete(
         self,
@@ -64,17 +64,17 @@ class StepContext(PythonAgentContext):
         output_type: type[Any] = str,
         with_history: bool = False,
     ) -> Any:
-        """A model's answer. A name is that of one of the manifest's `model_variants`. Raises `RunError`."""
+        """Return a model's answer. `model` may name one of the manifest's `model_variants`. Raises `RunError`."""
         chosen = await self._turn.run.host.models.get(model) if isinstance(model, str) else model
         agent = Agent(self._turn.node.name, model=chosen, system_prompt=instructions, output_type=output_type)
-        return await self._ask(agent, prompt, with_history)
+        return await self._call_once(agent, prompt, with_history)
 
-    async def _ask(self, node: AnyNode, prompt: Any, with_history: bool) -> Any:
-        # The key holds what is asked, so that it does not depend on timing, and no other question gets this answer.
-        asked = [node.name, prompt, getattr(node, "system_prompt", "") if not node.is_registered else ""]
-        digest = hashlib.sha256(ascii(as_text(asked)).encode()).hexdigest()[:16]
-        self._asked[digest] += 1
-        key = f"{digest}.{self._asked[digest]}"
+    async def _call_once(self, node: AnyNode, prompt: Any, with_history: bool) -> Any:
+        # The key is a hash of the call, so that it does not depend on timing and no other call gets this answer.
+        identity = [node.name, prompt, getattr(node, "system_prompt", "") if not node.is_registered else ""]
+        digest = hashlib.sha256(ascii(as_text(identity)).encode()).hexdigest()[:16]
+        self._call_counts[digest] += 1
+        key = f"{digest}.{self._call_counts[digest]}"
         try:
             return (await self._turn.call(node, ChatMessage(prompt), key, with_history=with_history)).content
         except Suspended:
@@ -87,8 +87,8 @@ Fields = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class StateShape(Generic[State]):
-    """A pydantic model, a dataclass or a TypedDict, and the way between it and JSON."""
+class StateSchema(Generic[State]):
+    """Converts a state, which is a pydantic model, a dataclass or a TypedDict, to and from JSON."""
 
     kind: type[State]
     adapter: TypeAdapter[State]
@@ -97,7 +97,7 @@ class StateShape(Generic[State]):
 
     @classmethod
     def of(cls, kind: type[State]) -> Self:
-        """Raises `InvalidRequest`."""
+        """Raises `InvalidRequest` if the type cannot be a state."""
         advice = "A state must be a pydantic model, a dataclass or a TypedDict, whose fields can be stored as JSON."
         try:
             schema = (adapter := TypeAdapter(kind)).json_schema(by_alias=False)
@@ -109,7 +109,7 @@ class StateShape(Generic[State]):
         return cls(kind, adapter, tuple(schema["properties"]), tuple(schema.get("required", ())))
 
     def read(self, fields: Mapping[str, Any]) -> State:
-        """Raises `RunError`."""
+        """Validate JSON as a state. Raises `RunError`."""
         if unknown := fields.keys() - self.fields:
             raise RunError(f"The state has no {min(unknown)!r}. It has {', '.join(self.fields)}.", "invalid_input")
         try:
@@ -118,30 +118,32 @@ class StateShape(Generic[State]):
             raise RunError(f"That does not fit the state. {mistakes(error)}", "invalid_input") from None
 
     def write(self, state: Any) -> Fields:
-        """A whole state, or a map of some of its fields. Nothing is checked until it is read again."""
+        """Convert a state, or a mapping of some of its fields, to JSON. It is validated only when it is read again."""
         if isinstance(state, Mapping):
             return as_json(dict(cast("Mapping[str, Any]", state)))
         return as_json({name: getattr(state, name) for name in self.fields})
 
 
 class StatefulPlanRun(PlanRun):
+    """A plan run whose steps get the shared state, and whose outputs are merged into it."""
+
     stateful = True
 
     def __init__(
-        self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn, shape: StateShape[Any], state: Fields
+        self, plan: Plan, nodes: Mapping[str, AnyNode], turn: Turn, state_schema: StateSchema[Any], state: Fields
     ) -> None:
         super().__init__(plan, nodes, turn)
-        self._shape = shape
+        self._state_schema = state_schema
         self._state = state
 
     @property
     def state(self) -> Fields:
         return self._state
 
-    def given(self, job: StepJob) -> Reply:
+    def input_of(self, job: StepJob) -> Reply:
         return ChatMessage(self._state)
 
-    def _change(self, changes: Mapping[str, Any]) -> None:
+    def _apply_changes(self, changes: Mapping[str, Any]) -> None:
         self._state = {**self._state, **changes}
 
     def _record_round(self) -> list[tuple[str, Reply]]:
@@ -152,25 +154,25 @@ class StatefulPlanRun(PlanRun):
                 if writers.setdefault(name, step_id) != step_id and value != self._state[name]:
                     both = f"In {self.turn.node.name}, {writers[name]} and {step_id} ran side by side and both changed"
                     raise RunError(f"{both} {name!r}. Give each a field of its own.", "misconfigured")
-                self._change({name: value})
+                self._apply_changes({name: value})
         return updates
 
-    async def _follow(self, sources: Sources, output: Reply) -> None:
-        await super()._follow(sources, ChatMessage(self._shape.read(self._state)))
+    async def _follow_edges(self, sources: Sources, output: Reply) -> None:
+        await super()._follow_edges(sources, ChatMessage(self._state_schema.read(self._state)))
 
 
 class StateStep(MessageNode[Any, Any]):
-    """A function of the state, and perhaps of a `StepContext`. It answers with the fields that it changed."""
+    """A function of the state and optionally a `StepContext`, as a node. It answers with the fields that changed."""
 
     kind = "function"
 
     def __init__(
-        self, name: str, function: Callable[..., Any], shape: StateShape[Any], agent_folder: AgentFolder
+        self, name: str, function: Callable[..., Any], state_schema: StateSchema[Any], agent_folder: AgentFolder
     ) -> None:
         """Raises `InvalidRequest`."""
         super().__init__(name)
         self._function = function
-        self._shape = shape
+        self._state_schema = state_schema
         self._agent_folder = agent_folder
         self._takes_context = takes(function, 2)
         if not (self._takes_context or takes(function, 1)):
@@ -178,30 +180,32 @@ class StateStep(MessageNode[Any, Any]):
 
     async def process(self, turn: Turn) -> Fields:
         before: Fields = turn.input.content
-        state, context = self._shape.read(before), StepContext(turn, self._agent_folder)
+        state, context = self._state_schema.read(before), StepContext(turn, self._agent_folder)
         try:
             result = await UserFunction(self.name, lambda: self._bound(context))(state)
         except RunError:
             if context.is_waiting:
                 raise Suspended from None
             raise
-        if context.is_waiting:  # the step caught it, and went on without its answer
+        if context.is_waiting:  # the step caught `Suspended` and continued without the answer
             raise Suspended
         if not (result is None or isinstance(result, Mapping | type(state))):
             kind = type(result).__name__
             raise RunError(f"A step returns the state, a dict of changes or None, not a {kind}.", "misconfigured")
-        after = before | self._shape.write(state) | self._shape.write({} if result is None else result)
-        after = self._shape.write(self._shape.read(after))
+        after = before | self._state_schema.write(state) | self._state_schema.write({} if result is None else result)
+        after = self._state_schema.write(self._state_schema.read(after))
         return {name: value for name, value in after.items() if name not in before or before[name] != value}
 
     def _bound(self, context: StepContext) -> Callable[[Any], Any]:
         return (lambda state: self._function(state, context)) if self._takes_context else self._function
 
 
-_FIRST_STATE = in_round(0, "state")
+_INITIAL_STATE = in_round(0, "state")
 
 
 class ClassGraph(MessageNode[Any, Any], Generic[State]):
+    """The part of `GraphAgent` that runs its graph."""
+
     kind = "class"
     inputs: ClassVar[Sequence[str] | None] = None
     """The fields of the state that a caller may set. Default: those without a default, or else the first."""
@@ -215,85 +219,85 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
 
     @abstractmethod
     def build_graph(self) -> GraphBuilder:
-        """Wire the methods: `GraphBuilder(self.name).add_node("id", self.method)`, and edges."""
+        """Connect the methods: `GraphBuilder(self.name).add_node("id", self.method)`, and edges."""
 
     def initial_state(self, input: Any) -> State:
-        """An object sets the `inputs` that it names, and anything else the first of them."""
-        shape = self._shape
-        allowed = self.inputs or shape.required or shape.fields[:1]
+        """The state for an input. An object sets the `inputs` that it names, and any other value sets the first."""
+        state_schema = self._state_schema
+        allowed = self.inputs or state_schema.required or state_schema.fields[:1]
         data = parsed(as_json(input))
         if self.contract.request:
-            return shape.read({name: value for name, value in data.items() if name in shape.fields})
+            return state_schema.read({name: value for name, value in data.items() if name in state_schema.fields})
         if isinstance(data, dict) and (not isinstance(input, str) or data.keys() & allowed):
             if others := (fields := cast("dict[str, Any]", data)).keys() - allowed:
                 raise RunError(f"{self.name} takes {', '.join(allowed)}, and not {min(others)!r}.", "invalid_input")
-            return shape.read(fields)
+            return state_schema.read(fields)
         try:
-            return shape.read({allowed[0]: as_json(input)})
+            return state_schema.read({allowed[0]: as_json(input)})
         except RunError:  # most protocols carry only text
-            return shape.read({allowed[0]: data if isinstance(input, str) else as_text(input)})
+            return state_schema.read({allowed[0]: data if isinstance(input, str) else as_text(input)})
 
     def answer(self, state: State) -> Any:
-        """The field `output`, if the state has one, or else all of it."""
-        if "output" not in self._shape.fields:
+        """The state's field `output` if it has one, or else the whole state."""
+        if "output" not in self._state_schema.fields:
             return state
         return cast("dict[str, Any]", state).get("output") if isinstance(state, dict) else cast(Any, state).output
 
     @property
     def plan(self) -> Plan:
-        return self._wiring[0]
+        return self._plan_and_nodes[0]
 
     @property
     def members(self) -> Sequence[AnyNode]:
-        return tuple(self._wiring[1].values())
+        return tuple(self._plan_and_nodes[1].values())
 
     def check_wiring(self) -> None:
-        """Raises `InvalidRequest`."""
-        _ = self._wiring
+        """Build the graph now. Raises `InvalidRequest` if it is invalid."""
+        _ = self._plan_and_nodes
 
     def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-        self._shape.read({**before, **changes})
+        self._state_schema.read({**before, **changes})
 
     async def process(self, turn: Turn) -> Any:
-        (plan, nodes), shape = self._wiring, self._shape
-        if (first := turn.recall(_FIRST_STATE)) is None:
-            made = await UserFunction.of(self.initial_state)(turn.input.content)
-            turn.remember(_FIRST_STATE, first := shape.write(shape.read(shape.write(made))))
-        walk = await self._program.run(turn, StatefulPlanRun(plan, nodes, turn, shape, first))
-        if not walk.ended:
+        (plan, nodes), state_schema = self._plan_and_nodes, self._state_schema
+        if (first := turn.recall(_INITIAL_STATE)) is None:
+            initial = await UserFunction.of(self.initial_state)(turn.input.content)
+            turn.remember(_INITIAL_STATE, first := state_schema.write(state_schema.read(state_schema.write(initial))))
+        plan_run = await self._compiled_plan.run(turn, StatefulPlanRun(plan, nodes, turn, state_schema, first))
+        if not plan_run.ended:
             raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
-        answer = await UserFunction.of(self.answer)(shape.read(walk.state))
+        answer = await UserFunction.of(self.answer)(state_schema.read(plan_run.state))
         return "" if answer is None else answer
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin.forget_graph()  # its steps are this one's methods
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        clone.forget_graph()  # the cached steps are methods of the original
+        return clone
 
     def forget_graph(self) -> None:
-        """Have `build_graph` called again."""
-        vars(self).pop("_wiring", None)
-        vars(self).pop("_program", None)
+        """Discard the cached graph, so that `build_graph` is called again."""
+        vars(self).pop("_plan_and_nodes", None)
+        vars(self).pop("_compiled_plan", None)
 
     @cached_property
-    def _shape(self) -> StateShape[State]:
+    def _state_schema(self) -> StateSchema[State]:
         for kind in type(self).__mro__:
             for base in vars(kind).get("__orig_bases__", ()):
                 origin = get_origin(base)
                 if isinstance(origin, type) and issubclass(origin, ClassGraph) and isinstance(get_args(base)[0], type):
-                    return StateShape[State].of(get_args(base)[0])
+                    return StateSchema[State].of(get_args(base)[0])
         raise InvalidRequest(f"{type(self).__name__} must name its state, as in `class Mine(GraphAgent[State])`.")
 
     @cached_property
-    def _wiring(self) -> tuple[Plan, dict[str, AnyNode]]:
-        builder, shape = self.build_graph(), self._shape
+    def _plan_and_nodes(self) -> tuple[Plan, dict[str, AnyNode]]:
+        builder, state_schema = self.build_graph(), self._state_schema
         if not isinstance(builder, GraphBuilder):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise InvalidRequest(
                 f"{type(self).__name__}.build_graph() must return its GraphBuilder, without `build()`."
             )
 
-        def step_of(step_id: str, function: Callable[..., Any]) -> AnyNode:
+        def to_node(step_id: str, function: Callable[..., Any]) -> AnyNode:
             if isinstance(function, MessageNode):
                 raise InvalidRequest(
                     f"The step {step_id!r} must be a method. Ask a node with `await ctx.call(name, …)`."
@@ -303,21 +307,23 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
                     f"Every class agent needs its own `{name}`, so the method of the step {step_id!r} must have "
                     f"another name, such as `{name}_step`."
                 )
-            return StateStep(re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, shape, self.agent_folder)
+            return StateStep(
+                re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, state_schema, self.agent_folder
+            )
 
-        plan, nodes = builder.assemble(cast("Callable[[str, Any], AnyNode]", step_of))
+        plan, nodes = builder.assemble(cast("Callable[[str, Any], AnyNode]", to_node))
         reshaped = any(e.map or e.transform for e in plan.edges) or any(s.prompt_template for s in plan.steps)
         if reshaped or plan.output:
             raise InvalidRequest("A class agent's steps share the state: use no map, transform, template or output.")
         return plan, nodes
 
     @cached_property
-    def _program(self) -> CompiledPlan:
-        return CompiledPlan(*self._wiring)
+    def _compiled_plan(self) -> CompiledPlan:
+        return CompiledPlan(*self._plan_and_nodes)
 
 
 def adopt(source: ClassGraph[Any] | type[ClassGraph[Any]], agent_folder: AgentFolder | None) -> ClassGraph[Any]:
-    """An agent of this class, or this one, with its wiring checked. Raises `InvalidRequest`."""
+    """Prepare a user's class agent, given as a class or an instance, and check its graph. Raises `InvalidRequest`."""
     try:
         node = source() if isinstance(source, type) else source
         if agent_folder:

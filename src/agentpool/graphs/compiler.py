@@ -1,10 +1,10 @@
-"""From a plan to a pydantic-graph.
+"""Compiles a plan to a pydantic-graph, and runs the plan's steps.
 
     start -> route -> end
              route -> (each due job) -> its step -> join -> route
 
-The plan's own edges are followed in `route`. As pydantic-graph's edges, they could neither await a condition nor be
-journaled, and its joins would collect in the order of timing.
+The plan's own edges are followed in `route`. As pydantic-graph edges they could neither await a condition nor be
+journaled, and the order of a join's results would depend on timing.
 """
 
 from __future__ import annotations
@@ -21,92 +21,16 @@ from pydantic_graph import GraphBuilder, StepContext
 from pydantic_graph.join import reduce_list_append
 
 from agentpool.errors import RunError
-from agentpool.graphs.plan_run import PlanRun, StepJob, joined, stop_reason_of
+from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, stop_reason_of
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.node import AnyNode, Graph, Suspended, Team, Turn
 from agentpool.nodes.plan import Plan, describe_failures, team_reply
 
-ITEMS_AT_ONCE = 10
+MAX_PARALLEL_ITEMS = 10
 
 CONTEXT_PREFIX = "context:"
-"""With a node's name, the journal entry for what `context` connections have told that node."""
-
-
-async def perform(plan_run: PlanRun, job: StepJob) -> Reply | None:
-    """The job's reply, or None if it waits for an answer: as an exception, that would cancel the jobs beside it.
-
-    Raises:
-        RunError: The job failed, and the plan stops at a failure.
-    """
-    turn, step = plan_run.turn, job.step
-    if step.action == "context":
-        _tell(turn, job)
-    if step.action != "run":
-        return ChatMessage(job.given.content, name=step.node)
-    inline = plan_run.plan.relay and not plan_run.replies
-    try:
-        return await _call(plan_run, job, inline=inline)
-    except Suspended:
-        return None
-    except RunError as error:
-        if inline:
-            raise
-        if plan_run.plan.on_error == "continue":
-            return ChatMessage("", name=step.node, error=error.failure)
-        raise RunError(f"In {turn.node.name}, {step.id} failed: {error}", error.failure.code) from error
-
-
-async def _call(plan_run: PlanRun, job: StepJob, *, inline: bool) -> Reply:
-    turn, step, node = plan_run.turn, job.step, plan_run.nodes[job.step.id]
-
-    async def call(message: Reply) -> Reply:
-        if inline:
-            return await turn.call_inline(node, job.key)
-        return await turn.call(node, message, job.key, with_history=True, time_limit=step.time_limit)
-
-    visit = StepVisit(turn, job.key, step.id, plan_run.round, inline=inline, stateful=plan_run.stateful)
-    try:
-        message = turn.input if inline else _input(plan_run, job)
-    except RunError as error:
-        if "input" not in (turn.journal.child(job.key).edit or {}):
-            return await visit.make(ChatMessage(None), partial(_fail, error))
-        message = plan_run.given(job)
-    return await (call(message) if turn.journal.child(job.key).is_finished else visit.make(message, call))
-
-
-async def _fail(error: RunError, _: Reply) -> Reply:
-    """A step whose template cannot be filled in still gets its events, and a checkpoint to mend it from."""
-    raise error
-
-
-def _input(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
-    given = plan_run.given(job)
-    message = ChatMessage(given.content, files=given.files)
-    if plan_run.stateful:
-        return message
-    shared_prompt = plan_run.plan.shared_prompt
-    before: list[str] = list(_context(plan_run.turn, job.step.node).values())
-    if (template := job.step.prompt_template) is not None:
-        from agentpool.graphs import templates
-
-        variables = plan_run.variables(given)
-        variables |= {"prompt": variables["output"], "shared_prompt": shared_prompt or ""}
-        files = plan_run.turn.input.files if "input" in templates.variables_in(template) else ()
-        message = ChatMessage(templates.render(template, variables), files=tuple(dict.fromkeys(files + message.files)))
-    elif shared_prompt:
-        before.insert(0, shared_prompt)
-    return ChatMessage("\n\n".join([*before, message.text]), files=message.files) if before else message
-
-
-def _context(turn: Turn, node: str) -> dict[str, str]:
-    """What `context` connections have told a node in this run, by the path of the telling."""
-    return turn.run.journal.root.get(f"{CONTEXT_PREFIX}{node}") or {}
-
-
-def _tell(turn: Turn, job: StepJob) -> None:
-    told = {**_context(turn, job.step.node), turn.journal.child(job.key).path: job.given.text}
-    turn.run.journal.root.put(f"{CONTEXT_PREFIX}{job.step.node}", told)
+"""With a node's name, the journal entry for the texts that `context` connections have sent to that node."""
 
 
 _Outcome = tuple[StepJob, Reply | None]
@@ -115,8 +39,8 @@ _Outcome = tuple[StepJob, Reply | None]
 @dataclass(frozen=True, slots=True)
 class _Deps:
     plan_run: PlanRun
-    seats: defaultdict[str, asyncio.Semaphore] = field(
-        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(ITEMS_AT_ONCE))
+    semaphores: defaultdict[str, asyncio.Semaphore] = field(
+        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(MAX_PARALLEL_ITEMS))
     )
 
 
@@ -126,7 +50,7 @@ class _Stop:
 
 
 class CompiledPlan:
-    """A compiled plan, with the node of each step by id."""
+    """A plan as a pydantic-graph, with the node of each step by id."""
 
     def __init__(self, plan: Plan, nodes: Mapping[str, AnyNode]) -> None:
         self._plan = plan
@@ -138,7 +62,7 @@ class CompiledPlan:
         join: Any = graph.join(reduce_list_append, initial_factory=list[_Outcome], node_id="join")
         dispatch: Any = graph.decision(node_id="dispatch")
         for step in plan.steps:
-            work = graph.step(_work, node_id=f"step:{step.id}")
+            work = graph.step(_run_step, node_id=f"step:{step.id}")
             dispatch = dispatch.branch(graph.match(StepJob, matches=lambda job, step=step: job.step is step).to(work))
             graph.add_edge(work, join)
         more: Any = graph.match(list[StepJob], matches=lambda due: not isinstance(due, _Stop))
@@ -149,7 +73,7 @@ class CompiledPlan:
         self._graph = graph.build()
 
     async def run(self, turn: Turn, plan_run: PlanRun | None = None) -> PlanRun:
-        """Raises `RunError` or `Suspended`."""
+        """Run the plan to its end. Raises `RunError` or `Suspended`."""
         plan_run = plan_run or PlanRun(self._plan, self._nodes, turn)
         stop = await self._graph.run(deps=_Deps(plan_run), inputs=[], infer_name=False)
         if stop.waiting:
@@ -166,16 +90,16 @@ async def _route(ctx: StepContext[None, _Deps, list[_Outcome]]) -> list[StepJob]
     return await plan_run.advance() or _Stop(waiting=False)
 
 
-async def _work(ctx: StepContext[None, _Deps, StepJob]) -> _Outcome:
-    async with ctx.deps.seats[ctx.inputs.step.id]:
-        return ctx.inputs, await perform(ctx.deps.plan_run, ctx.inputs)
+async def _run_step(ctx: StepContext[None, _Deps, StepJob]) -> _Outcome:
+    async with ctx.deps.semaphores[ctx.inputs.step.id]:
+        return ctx.inputs, await _run_job(ctx.deps.plan_run, ctx.inputs)
 
 
 _compiled: WeakKeyDictionary[Graph, CompiledPlan] = WeakKeyDictionary()
 
 
 async def run_graph(turn: Turn, graph: Graph) -> Reply:
-    """The answer of a team or graph. Raises `RunError` or `Suspended`."""
+    """Run a team or graph, and return its answer. Raises `RunError` or `Suspended`."""
     if graph not in _compiled:
         _compiled[graph] = CompiledPlan(graph.plan, graph.nodes)
     plan_run = await _compiled[graph].run(turn)
@@ -192,7 +116,7 @@ def _graph_answer(graph: Graph, plan_run: PlanRun) -> Reply:
     elif len(plan_run.ended) == 1:
         (answer,) = plan_run.ended.values()
     else:
-        answer = joined(plan_run.ended)
+        answer = join_replies(plan_run.ended)
     return ChatMessage(answer.content, stop_reason=answer.stop_reason)
 
 
@@ -205,3 +129,80 @@ def _team_answer(team: Team, plan_run: PlanRun) -> Reply:
     answers = [message for message in messages if not message.error]
     stop_reason = stop_reason_of(answers[-1:] if team.mode == "sequential" else answers)
     return team_reply(team.plan, team.mode, TeamRun("", stop_reason=stop_reason, messages=()), messages)
+
+
+async def _run_job(plan_run: PlanRun, job: StepJob) -> Reply | None:
+    """Return the job's reply, or None if it is suspended. Raising `Suspended` would cancel the parallel jobs.
+
+    Raises:
+        RunError: The job failed, and the plan stops at a failure.
+    """
+    turn, step = plan_run.turn, job.step
+    if step.action == "context":
+        _add_context(turn, job)
+    if step.action != "run":
+        return ChatMessage(job.input.content, name=step.node)
+    inline = plan_run.plan.relay and not plan_run.replies
+    try:
+        return await _call_node(plan_run, job, inline=inline)
+    except Suspended:
+        return None
+    except RunError as error:
+        if inline:
+            raise
+        if plan_run.plan.on_error == "continue":
+            return ChatMessage("", name=step.node, error=error.failure)
+        raise RunError(f"In {turn.node.name}, {step.id} failed: {error}", error.failure.code) from error
+
+
+async def _call_node(plan_run: PlanRun, job: StepJob, *, inline: bool) -> Reply:
+    turn, step, node = plan_run.turn, job.step, plan_run.nodes[job.step.id]
+
+    async def call(message: Reply) -> Reply:
+        if inline:
+            return await turn.call_inline(node, job.key)
+        return await turn.call(node, message, job.key, with_history=True, time_limit=step.time_limit)
+
+    visit = StepVisit(turn, job.key, step.id, plan_run.round, inline=inline, stateful=plan_run.stateful)
+    try:
+        message = turn.input if inline else _render_input(plan_run, job)
+    except RunError as error:
+        if "input" not in (turn.journal.child(job.key).edit or {}):
+            return await visit.run(ChatMessage(None), partial(_fail, error))
+        message = plan_run.input_of(job)
+    return await (call(message) if turn.journal.child(job.key).is_finished else visit.run(message, call))
+
+
+async def _fail(error: RunError, _: Reply) -> Reply:
+    """Fails a step whose template cannot be rendered, so that it still gets events and a checkpoint to re-run from."""
+    raise error
+
+
+def _render_input(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
+    """A job's input, with its prompt template, the team's shared prompt and any context applied."""
+    incoming = plan_run.input_of(job)
+    message = ChatMessage(incoming.content, files=incoming.files)
+    if plan_run.stateful:
+        return message
+    shared_prompt = plan_run.plan.shared_prompt
+    preamble: list[str] = list(_context_for(plan_run.turn, job.step.node).values())
+    if (template := job.step.prompt_template) is not None:
+        from agentpool.graphs import templates
+
+        variables = plan_run.variables(incoming)
+        variables |= {"prompt": variables["output"], "shared_prompt": shared_prompt or ""}
+        files = plan_run.turn.input.files if "input" in templates.variables_in(template) else ()
+        message = ChatMessage(templates.render(template, variables), files=tuple(dict.fromkeys(files + message.files)))
+    elif shared_prompt:
+        preamble.insert(0, shared_prompt)
+    return ChatMessage("\n\n".join([*preamble, message.text]), files=message.files) if preamble else message
+
+
+def _context_for(turn: Turn, node: str) -> dict[str, str]:
+    """The texts that `context` connections have sent to a node in this run, by the sending step's path."""
+    return turn.run.journal.root.get(f"{CONTEXT_PREFIX}{node}") or {}
+
+
+def _add_context(turn: Turn, job: StepJob) -> None:
+    texts = {**_context_for(turn, job.step.node), turn.journal.child(job.key).path: job.input.text}
+    turn.run.journal.root.put(f"{CONTEXT_PREFIX}{job.step.node}", texts)

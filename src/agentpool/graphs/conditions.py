@@ -1,4 +1,4 @@
-"""Deciding whether a condition holds."""
+"""Evaluates the conditions of edges and connections."""
 
 from __future__ import annotations
 
@@ -16,65 +16,67 @@ _FALSE = ("", "false", "none", "no", "0", "[]", "{}")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ConditionInputs:
-    """All that a condition may look at."""
+    """The values that a condition can test."""
 
     output: Any
     variables: Mapping[str, Any]
     """`input`, `output` and `steps`, as JSON."""
     messages: int
     own_messages: int
-    """Those of the steps that the edge leads from."""
+    """The number of messages from the edge's source steps."""
     usage: Usage
     seconds: float
 
 
-async def holds(test: EdgeCondition, facts: ConditionInputs) -> bool:
-    """Raises `RunError` if that cannot be told."""
-    match condition := test.condition:
+async def holds(edge_condition: EdgeCondition, inputs: ConditionInputs) -> bool:
+    """Whether the condition is true. Raises `RunError` if it cannot be evaluated."""
+    match condition := edge_condition.condition:
         case manifest.CompoundCondition():
             decisive = condition.type == "or"
             for part in condition.conditions:
-                if await holds(EdgeCondition(part, test.functions), facts) == decisive:
+                if await holds(EdgeCondition(part, edge_condition.functions), inputs) == decisive:
                     return decisive
             return not decisive
         case manifest.CallableCondition():
-            return bool(await test.functions[condition.predicate](facts.output))
+            return bool(await edge_condition.functions[condition.predicate](inputs.output))
         case manifest.CelCondition():
-            return _evaluate(condition.expression, facts.variables)
+            return _evaluate_cel(condition.expression, inputs.variables)
         case manifest.TemplateCondition():
-            from agentpool.graphs.templates import render
+            from agentpool.graphs.templates import render  # Jinja2 is slow to import
 
-            return render(condition.template, {**facts.variables, "now": now()}).strip().lower() not in _FALSE
+            return render(condition.template, {**inputs.variables, "now": now()}).strip().lower() not in _FALSE
         case manifest.MatchCondition():
-            return _field(facts.variables["output"], condition.field) == as_json(condition.value)
+            return _field(inputs.variables["output"], condition.field) == as_json(condition.value)
         case manifest.WordMatchCondition():
             fold = str if condition.case_sensitive else str.casefold
-            text = fold(as_text(facts.output))
+            text = fold(as_text(inputs.output))
             return (all if condition.mode == "all" else any)(fold(word) in text for word in condition.words)
         case manifest.MessageCountCondition():
-            return (facts.messages if condition.count_mode == "total" else facts.own_messages) >= condition.max_messages
+            return (
+                inputs.messages if condition.count_mode == "total" else inputs.own_messages
+            ) >= condition.max_messages
         case manifest.TokenThresholdCondition():
-            usage = facts.usage
+            usage = inputs.usage
             used = {"total": usage.total_tokens, "prompt": usage.input_tokens, "completion": usage.output_tokens}
             return used[condition.count_type] >= condition.max_tokens
         case manifest.CostCondition():
-            return (facts.usage.cost or 0) >= condition.max_cost
+            return (inputs.usage.cost or 0) >= condition.max_cost
         case manifest.TimeCondition():
-            return facts.seconds >= condition.duration
+            return inputs.seconds >= condition.duration
 
 
-def _evaluate(expression: str, variables: Mapping[str, Any]) -> bool:
-    import cel
+def _evaluate_cel(expression: str, variables: Mapping[str, Any]) -> bool:
+    import cel  # slow to import
 
     try:
-        verdict = cel.compile(expression).execute(dict(variables))
+        result = cel.compile(expression).execute(dict(variables))
     except Exception as error:  # the library has no base class for its errors
         raise RunError(
             f"`{expression}` cannot be evaluated: {type(error).__name__}: {error}", "misconfigured"
         ) from error
-    if not isinstance(verdict, bool):
+    if not isinstance(result, bool):
         raise RunError(f"`{expression}` is neither true nor false.", "misconfigured")
-    return verdict
+    return result
 
 
 def _field(output: Any, path: str) -> Any:

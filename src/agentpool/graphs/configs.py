@@ -1,4 +1,4 @@
-"""From a manifest's teams, graphs and connections to plans."""
+"""Converts a manifest's teams, graphs and connections to plans."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from agentpool.nodes.plan import Connection, Edge, EdgeCondition, Plan, Step, Us
 
 
 class ManifestPlans:
-    """Reads a manifest's plans. No user code is imported before `import_functions`."""
+    """A manifest's plans and connections, by node name. No user code is imported before `import_functions`."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -28,7 +28,7 @@ class ManifestPlans:
         self.connections = {name: self._connections(name) for name in (*manifest.agents, *manifest.teams)}
 
     def import_functions(self) -> list[ManifestProblem]:
-        """Import every function that is named, and give what is wrong with them."""
+        """Import every function that the plans name, and return the problems found."""
         problems: list[ManifestProblem] = []
         for loc, function in self._functions.items():
             try:
@@ -54,12 +54,12 @@ class ManifestPlans:
         edges: list[Edge] = []
         for index, edge in enumerate(graph.edges):
             loc = ("graphs", name, "edges", index)
-            condition = self._test(edge.condition, (*loc, "condition"))
+            condition = self._condition(edge.condition, (*loc, "condition"))
             transform = self._function(edge.transform, (*loc, "transform")) if edge.transform else None
             edges.append(Edge(edge.from_, edge.to, condition, transform=transform, map=edge.map, label=edge.label))
         return Plan(tuple(steps), tuple(edges), graph.max_steps, graph.output)
 
-    def _test(self, condition: Condition | None, loc: Loc) -> EdgeCondition | None:
+    def _condition(self, condition: Condition | None, loc: Loc) -> EdgeCondition | None:
         return EdgeCondition(condition, self._predicates(condition, loc)) if condition else None
 
     def _predicates(self, condition: Condition, loc: Loc) -> dict[str, UserFunction]:
@@ -74,12 +74,14 @@ class ManifestPlans:
         section = "teams" if name in self._manifest.teams else "agents"
         config = self._manifest.teams.get(name) or self._manifest.agents[name]
         connections: list[Connection[str]] = []
-        for index, link in enumerate(config.connections):
+        for index, connection in enumerate(config.connections):
             loc = (section, name, "connections", index)
-            transform = self._function(link.transform, (*loc, "transform")) if link.transform else None
-            only_if = self._test(link.filter_condition, (*loc, "filter_condition"))
-            until = self._test(link.stop_condition, (*loc, "stop_condition"))
-            connections.append(Connection(link.name, link.connection_type, transform, only_if, until))
+            transform = self._function(connection.transform, (*loc, "transform")) if connection.transform else None
+            filter_condition = self._condition(connection.filter_condition, (*loc, "filter_condition"))
+            stop_condition = self._condition(connection.stop_condition, (*loc, "stop_condition"))
+            connections.append(
+                Connection(connection.name, connection.connection_type, transform, filter_condition, stop_condition)
+            )
         return connections
 
     def _function(self, import_path: str, loc: Loc) -> UserFunction:

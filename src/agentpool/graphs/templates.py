@@ -1,4 +1,4 @@
-"""Jinja2 in a sandbox. Only the owner's text is a template; what users and models say is passed in as data."""
+"""Renders Jinja2 templates in a sandbox. Only the owner's text is a template; users' and models' text is data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from agentpool.messages import as_text
 
 
 class _Missing(StrictUndefined):
-    """False in a test, such as of a step that has yet to run, and an error anywhere else."""
+    """An undefined value, such as a step that has not run. It is false in a test, and otherwise an error."""
 
     def __bool__(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return False
@@ -26,15 +26,15 @@ class _Environment(ImmutableSandboxedEnvironment):
         return self.getitem(obj, attribute)
 
 
-def _shown(value: Any) -> Any:
+def _format_value(value: Any) -> Any:
     return value if isinstance(value, Undefined) or not isinstance(value, dict | list) else as_text(value)
 
 
-_ENVIRONMENT = _Environment(undefined=_Missing, finalize=_shown)
+_ENVIRONMENT = _Environment(undefined=_Missing, finalize=_format_value)
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
-    """Raises `RunError`."""
+    """Raises `RunError` if the template cannot be rendered."""
     try:
         return _compiled(template).render(variables)
     except Exception as error:  # an expression can raise whatever Python can

@@ -1,1 +1,1 @@
-"""Everything that can be given a message and answers it."""
+"""`MessageNode`, and what every kind of node works with: turns, transcripts, contexts, hooks and plans."""

@@ -1,4 +1,4 @@
-"""What an agent's own folder adds to it: its `prompts.json`, `config.py` and `schemas.py`."""
+"""Loads the `prompts.json`, `config.py` and `schemas.py` in an agent's own folder."""
 
 from __future__ import annotations
 
@@ -18,24 +18,28 @@ from agentpool.nodes.contract import NodeContract
 
 @dataclass(frozen=True, slots=True)
 class AgentFolder:
+    """What an agent's folder defines."""
+
     prompts: Mapping[str, str] = field(default_factory=dict[str, str])
     config: ModuleType | None = None
     contract: NodeContract = field(default_factory=NodeContract)
 
 
 def load_agent_folder(manifest: Manifest, name: str) -> AgentFolder:
-    """An agent without a folder of its own has none. Raises `ManifestError`."""
+    """The result is empty for an agent without a folder. Raises `ManifestError`."""
     if name not in manifest.homes:
         return AgentFolder()
     schemas = import_from_agent_folder(manifest, name, "schemas")
-    contract = NodeContract(_model(schemas, "Request"), _model(schemas, "Response")) if schemas else NodeContract()
+    contract = (
+        NodeContract(_find_model(schemas, "Request"), _find_model(schemas, "Response")) if schemas else NodeContract()
+    )
     if schemas and contract == NodeContract():
         raise mistake_in(schemas, "this defines no schema; name a pydantic model Request or Response")
     return AgentFolder(manifest.homes[name].prompts, import_from_agent_folder(manifest, name, "config"), contract)
 
 
 def import_from_agent_folder(manifest: Manifest, name: str, module: str) -> ModuleType | None:
-    """A module of an agent's own folder, if that has it. Raises `ManifestError`."""
+    """Import a module of an agent's folder, or return None if it has none of that name. Raises `ManifestError`."""
     folder = manifest.homes[name].folder
     isolate(folder)
     return import_for(manifest, name, module) if (folder / f"{module}.py").is_file() else None
@@ -50,21 +54,22 @@ def import_for(manifest: Manifest, name: str, import_path: str) -> Any:
 
 
 def mistake_in(module: ModuleType, message: str) -> ManifestError:
+    """The error for a problem with a user's module as a whole."""
     return ManifestError([SourcePosition(str(module.__file__)).problem(message)])
 
 
-def _model(schemas: ModuleType, role: str) -> type[BaseModel] | None:
-    """The model with this name, or else the one whose name ends with it."""
-    found = {
+def _find_model(schemas: ModuleType, role: str) -> type[BaseModel] | None:
+    """The model that is named `role`, or else the only one whose name ends with `role`."""
+    models = {
         name: value
         for name, value in vars(schemas).items()
         if name.endswith(role) and isinstance(value, type) and issubclass(value, BaseModel)
     }
-    if role not in found and hasattr(schemas, role):
+    if role not in models and hasattr(schemas, role):
         raise mistake_in(schemas, f"{role} must be a pydantic model")
-    if role not in found and len(found) > 1:
-        raise mistake_in(schemas, f"{' and '.join(found)} could each be the {role.lower()}; name one of them {role}")
-    if model := found.get(role) or next(iter(found.values()), None):
+    if role not in models and len(models) > 1:
+        raise mistake_in(schemas, f"{' and '.join(models)} could each be the {role.lower()}; name one of them {role}")
+    if model := models.get(role) or next(iter(models.values()), None):
         try:
             model.model_json_schema()
         except PydanticUserError as error:

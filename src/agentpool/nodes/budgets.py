@@ -1,4 +1,4 @@
-"""What a run may spend, and how much of a tool's output it takes in."""
+"""Limits on a run's tokens and cost, and on the size of a tool's result."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from agentpool.messages import Usage, as_text
 
 
 def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
+    """The failure for the first limit that the usage exceeds, if any."""
     spent = {
         "input_tokens_limit": usage.input_tokens,
         "output_tokens_limit": usage.output_tokens,
@@ -29,7 +30,7 @@ def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
 
 
 def require_known_cost(response: ModelResponse, *budgets: BudgetConfig | UsageLimits | None) -> None:
-    """Raises `RunError` if a `cost_limit` covers a provider's response whose cost cannot be told."""
+    """Raises `RunError` if a `cost_limit` applies, and the cost of a provider's response is unknown."""
     if response.usage.cost is not None or not response.provider_url:  # the scripted model has no provider
         return
     if any(budget and budget.cost_limit is not None for budget in budgets):
@@ -40,20 +41,21 @@ def require_known_cost(response: ModelResponse, *budgets: BudgetConfig | UsageLi
 
 
 def edit_result(result: Any, edit: Callable[[str], str]) -> Any:
-    """A tool's result with its text edited. Data that the edit changes becomes text; files stay whole."""
+    """Apply `edit` to a tool result's text. Data becomes text if the edit changes it. Files are left as they are."""
     if isinstance(result, ToolReturn):
         wrapped = cast("ToolReturn[Any]", result)
         return replace(wrapped, return_value=edit_result(wrapped.return_value, edit))
     items = cast("list[Any]", result) if isinstance(result, list) else [result]
     files = [item for item in items if isinstance(item, BinaryContent)]
-    whole = cast(Any, result)
-    text = as_text([item for item in items if not isinstance(item, BinaryContent)] if files else whole)
+    original = cast(Any, result)
+    text = as_text([item for item in items if not isinstance(item, BinaryContent)] if files else original)
     if (edited := edit(text)) == text:
-        return whole
+        return original
     return [edited, *files] if files else edited
 
 
 def clip(text: str, limit: int) -> str:
+    """Truncate text to `limit` bytes of UTF-8, with a note that says so."""
     if len(data := text.encode(errors="replace")) <= limit:
         return text
     return f"{data[:limit].decode(errors='ignore')}\n[Truncated: these are the first {limit} of {len(data)} bytes.]"

@@ -19,7 +19,7 @@ EVERY_STEP = "*"
 
 @contextmanager
 def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Generator[None]:
-    """Tell `report` how the work inside came to a stop."""
+    """Call `report` with the status that the block ends in, and with its failure if it has one."""
     status: Progress = "cancelled"
     failure = None
     try:
@@ -36,11 +36,12 @@ def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Gene
 
 
 def breaks_at(breakpoints: Collection[str], graph: str, step: str) -> bool:
+    """Whether one of the breakpoints names this step."""
     return any(name in breakpoints for name in (EVERY_STEP, step, f"{graph}/{step}"))
 
 
 class StepVisit:
-    """Keeps the checkpoint of a step of this turn or, without a `key`, of the run itself."""
+    """One visit to a step of a turn, recorded as a checkpoint. Without a `key`, the step is the run itself."""
 
     def __init__(
         self, turn: Turn, key: str | None, step: str, round: int, *, inline: bool = False, stateful: bool = False
@@ -65,41 +66,41 @@ class StepVisit:
 
     @property
     def is_held(self) -> bool:
-        """Whether a breakpoint stands in the way. One that was set after the step had begun does not."""
+        """Whether the step must pause. A breakpoint that was set after the step began does not count."""
         checkpoint = self.checkpoint
         is_set = breaks_at(self._turn.run.breakpoints, checkpoint.graph, checkpoint.step)
         return checkpoint.status == "paused" or (is_set and not checkpoint.started_at)
 
-    def hold(self, given: Any = None) -> None:
-        """Stand at a breakpoint until it is answered. Raises `Suspended`, or `RunError` if the answer is no."""
+    def hold(self, step_input: Any = None) -> None:
+        """Pause at a breakpoint. Raises `Suspended` until it is answered, and `RunError` if it is rejected."""
         step, graph = self.checkpoint.step, self.checkpoint.graph
         message = f"{graph} has paused before {step if self.path else 'it begins'}."
-        place = {"path": self.path, "step": step}
-        answer = self._turn.ask(f"breakpoint:{self.path}", message, kind="breakpoint", arguments=place)
+        position = {"path": self.path, "step": step}
+        answer = self._turn.ask(f"breakpoint:{self.path}", message, kind="breakpoint", arguments=position)
         if answer is None:
-            self._store(status="paused", input=as_json(given))
+            self._store(status="paused", input=as_json(step_input))
             raise Suspended
         if not answer.approved:
             self.end("cancelled")
             raise RunError(f"{graph} was stopped before {step}.", "cancelled")
 
-    def begin(self, given: Any = None) -> None:
-        self._store(status="running", input=as_json(given), started_at=self.checkpoint.started_at or now())
+    def begin(self, step_input: Any = None) -> None:
+        self._store(status="running", input=as_json(step_input), started_at=self.checkpoint.started_at or now())
 
     def end(self, status: Progress, *, output: Any = None, error: Failure | None = None) -> None:
         self._store(status=status, output=output, error=error, ended_at=None if status == "waiting" else now())
 
-    async def make(self, message: Reply, call: Callable[[Reply], Awaitable[Reply]]) -> Reply:
-        """Do the step, behind its breakpoint and between its events. Raises as `Turn.call` does."""
+    async def run(self, message: Reply, call: Callable[[Reply], Awaitable[Reply]]) -> Reply:
+        """Run the step, with its breakpoint, its events and any edited input. Raises as `Turn.call` does."""
         turn, checkpoint = self._turn, self.checkpoint
         if "input" in (edit := self._journal.edit or {}):
             message = ChatMessage(edit["input"], files=message.files)
-        given = None if checkpoint.stateful else message.content
+        step_input = None if checkpoint.stateful else message.content
         if not checkpoint.inline:  # the sender of a connection is the turn itself
             if self.is_held:
-                self.hold(given)
+                self.hold(step_input)
             turn.emit(StepStarted(turn.session_id, self.path, checkpoint.step))
-        self.begin(given)
+        self.begin(step_input)
         with reporting_status(self._finish):
             return await call(message)
 
@@ -113,7 +114,7 @@ class StepVisit:
 
 
 async def take_step(turn: Turn, step: str, member: Member, value: Any) -> Any:
-    """One of the steps that a node takes by itself. Each is a round."""
+    """Implements `Turn.step`. Each such step is a round of its own."""
     turn.steps.append(step)
     key = f"{quote(step, safe='')}:{turn.steps.count(step)}"
 
@@ -122,11 +123,11 @@ async def take_step(turn: Turn, step: str, member: Member, value: Any) -> Any:
 
     if turn.journal.child(key).is_finished:
         return (await call(ChatMessage(value))).content
-    return (await StepVisit(turn, key, step, len(turn.steps)).make(ChatMessage(value), call)).content
+    return (await StepVisit(turn, key, step, len(turn.steps)).run(ChatMessage(value), call)).content
 
 
 def hold_run(turn: Turn) -> None:
-    """The breakpoint before a node that is itself the first step of its graph. Raises as `StepVisit.hold` does."""
+    """Apply the breakpoint and edited input of a run whose node is its own first step. Raises as `StepVisit` does."""
     visit = StepVisit(turn, None, turn.node.name, 0)
     if turn.node.view and not turn.node.connections:
         return
@@ -137,6 +138,6 @@ def hold_run(turn: Turn) -> None:
         return
     visit.hold(turn.input.content)
     visit.begin(turn.input.content)
-    said = [m for m in turn.transcript.messages if m.role == "user" and m.run_id == turn.run_id]
-    if said and "input" in edit:
-        turn.transcript.revise(replace(said[-1], parts=Message.user(turn.input.text, *said[-1].files).parts))
+    inputs = [m for m in turn.transcript.messages if m.role == "user" and m.run_id == turn.run_id]
+    if inputs and "input" in edit:
+        turn.transcript.revise(replace(inputs[-1], parts=Message.user(turn.input.text, *inputs[-1].files).parts))

@@ -1,4 +1,4 @@
-"""The contexts that the user's code is given: tools, middleware, functions and the steps of class agents."""
+"""The contexts that are passed to users' tools, middleware, functions and class agent steps."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from agentpool.requests import Caller
 from agentpool.tools.resources import ResourceSource
 
 EVERYONE = "*"
-"""Among an agent's delegates, every other node that the caller may use."""
+"""In an agent's list of delegates, this means every other node that the caller may use."""
 
 running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
-"""The id of the tool call that is being carried out, and a counter of its delegations."""
+"""The id of the running tool call, and a counter of its delegations."""
 
 
 class BaseContext:
-    """Who is calling, and in which session and run."""
+    """What every context has: the caller, the session, the run and the pool's shared dependencies."""
 
     def __init__(self, turn: Turn) -> None:
         self.caller: Caller = turn.run.caller
@@ -37,7 +37,7 @@ class BaseContext:
 
 
 class DelegationService:
-    """Hands work to the nodes that an agent may use, and to no others."""
+    """Runs the nodes that an agent is allowed to delegate to."""
 
     def __init__(self, turn: Turn, names: Sequence[str]) -> None:
         self._turn = turn
@@ -45,17 +45,17 @@ class DelegationService:
 
     @property
     def available(self) -> dict[str, str | None]:
-        """The description of each node that can be asked, by name."""
+        """The description of each allowed node, by name."""
         run, names = self._turn.run, self._names
         if EVERYONE in names:
             names = [*(name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name), *names]
         return {name: node.description for name in names if (node := run.host.node(run.caller.workspace, name))}
 
     async def delegate(self, name: str, prompt: str, *, with_history: bool = False) -> ChatMessage[Any]:
-        """Ask a node, in a child session.
+        """Run a node in a child session.
 
-        If it needs an approval, the calling tool is stopped and later run again from the top; delegations that
-        had finished then give their stored answers.
+        If the node needs an approval, the calling tool is stopped and later run again from the top. Delegations that
+        had finished then return their stored answers.
 
         Raises:
             RunError: The node is not available, delegation is nested too deeply, or the node failed.
@@ -72,7 +72,7 @@ class DelegationService:
 
 
 class AgentContext(BaseContext):
-    """Give a tool a first parameter `ctx: RunContext[AgentContext]` to find this in `ctx.deps`."""
+    """A tool's context. A tool whose first parameter is `ctx: RunContext[AgentContext]` finds it in `ctx.deps`."""
 
     def __init__(self, turn: Turn, delegation: DelegationService) -> None:
         super().__init__(turn)
@@ -80,12 +80,12 @@ class AgentContext(BaseContext):
         self.resources: ResourceSource = turn.node.resources
 
     async def set_state(self, state: Any) -> None:
-        """Replace the shared state, and tell clients."""
+        """Replace the shared state, and send it to clients."""
         self._turn.set_state(state)
 
 
 class MiddlewareContext(BaseContext):
-    """A hook's second argument."""
+    """The second argument of a middleware hook."""
 
     def __init__(self, turn: Turn, node: str, *, earlier: bool = False) -> None:
         super().__init__(turn)
@@ -97,7 +97,7 @@ class MiddlewareContext(BaseContext):
 
 
 class PythonAgentContext(BaseContext):
-    """What functions and the steps of class agents share: the conversation, and their agent's folder."""
+    """The base of the contexts of functions and class agent steps. Adds the conversation and the agent's folder."""
 
     def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
         super().__init__(turn)

@@ -1,4 +1,4 @@
-"""The shapes that a node's requests and answers must have, whoever calls it."""
+"""The pydantic models that a node's input and answer must match."""
 
 from __future__ import annotations
 
@@ -12,41 +12,43 @@ from pydantic import BaseModel, ValidationError
 from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, as_json
 
-_MISTAKES_SHOWN = 10
+_MAX_ERRORS_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
 class NodeContract:
+    """The `Request` and `Response` models of an agent's folder. They apply whoever calls the node."""
+
     request: type[BaseModel] | None = None
     response: type[BaseModel] | None = None
 
     def read_request(self, node: str, content: Any) -> Any:
-        """Text is read as JSON. Other text fills the model's one required field, if that is all that it needs.
+        """Validate an input. Text is parsed as JSON, or else fills the model's required field if it has only one.
 
         Raises:
-            RunError: It does not fit.
+            RunError: The input does not match the model.
         """
         if self.request is None:
             return content
         try:
-            return _fit(self.request, content)
+            return _validate(self.request, content)
         except ValidationError as error:
             raise RunError(f"The input does not fit what {node} takes. {mistakes(error)}", "invalid_input") from None
 
     def read_response(self, node: str, output: Any) -> Any:
-        """Raises `RunError` if it does not fit."""
+        """Validate an answer. Raises `RunError` if it does not match the model."""
         if self.response is None:
             return output
         message: ChatMessage[Any] = output if isinstance(output, ChatMessage) else ChatMessage(output)  # pyright: ignore[reportUnknownVariableType]
         if message.client_calls:
             return message
         try:
-            return replace(message, content=_fit(self.response, message.content))
+            return replace(message, content=_validate(self.response, message.content))
         except ValidationError as error:
             raise RunError(f"The answer of {node} does not fit its response model. {mistakes(error)}") from None
 
 
-def _fit(model: type[BaseModel], content: Any) -> BaseModel:
+def _validate(model: type[BaseModel], content: Any) -> BaseModel:
     if isinstance(content, model):
         return content
     if isinstance(content, str):
@@ -63,5 +65,6 @@ def _from_text(model: type[BaseModel], text: str) -> Any:
 
 
 def mistakes(error: ValidationError) -> str:
-    found = error.errors()[:_MISTAKES_SHOWN]
-    return " ".join(f"{'.'.join(map(str, e['loc'])) or 'As JSON'}: {e['msg']}." for e in found)
+    """The first validation errors, as one line."""
+    errors = error.errors()[:_MAX_ERRORS_SHOWN]
+    return " ".join(f"{'.'.join(map(str, e['loc'])) or 'As JSON'}: {e['msg']}." for e in errors)

@@ -1,4 +1,4 @@
-"""A hash of what decides a run's course. A paused run stores it, so later releases must arrive at the same one."""
+"""Hashes of plans and connections. A paused run stores its hash, so later releases must compute the same value."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from pydantic import BaseModel
 
 
 def fingerprint(value: object) -> str:
-    return hashlib.sha256(ascii(_essence(value)).encode()).hexdigest()
+    return hashlib.sha256(ascii(_canonical(value)).encode()).hexdigest()
 
 
-def _essence(value: object) -> object:
-    """Without fields at their defaults, so that a release can add one. A field with `repr=False` is cosmetic."""
+def _canonical(value: object) -> object:
+    """Omits fields at their defaults, so that a release can add one, and cosmetic fields, which have `repr=False`."""
     if isinstance(value, BaseModel):
-        return _essence({name: part for name, part in value if name == "type" or _is_set(value, name)})
+        return _canonical({name: part for name, part in value if name == "type" or _is_set(value, name)})
     if is_dataclass(value):
         parts = ((field, getattr(value, field.name)) for field in fields(value) if field.repr)
-        return _essence({field.name: part for field, part in parts if part != _default_of(field)})
+        return _canonical({field.name: part for field, part in parts if part != _default_of(field)})
     if isinstance(value, Mapping):
-        return sorted((name, _essence(part)) for name, part in cast("Mapping[str, object]", value).items())
+        return sorted((name, _canonical(part)) for name, part in cast("Mapping[str, object]", value).items())
     if isinstance(value, list | tuple):
-        return [_essence(part) for part in cast("Sequence[object]", value)]
+        return [_canonical(part) for part in cast("Sequence[object]", value)]
     return value
 
 

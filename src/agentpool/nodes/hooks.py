@@ -1,4 +1,4 @@
-"""The user's code around runs: middleware, which may change a turn, and listeners, which are only told of it."""
+"""Users' hooks into runs: middleware, which can change a turn, and listeners, which only observe it."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ Hook = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True, slots=True)
 class Middleware:
-    """One layer. A hook is sync or async, and returns None to change nothing, or else content or a `ChatMessage`.
+    """One layer of hooks. Each is sync or async, and returns new content, a `ChatMessage`, or None for no change.
 
     Raises:
-        InvalidRequest: There is no hook, or one cannot be called with a value and a context.
+        InvalidRequest: There is no hook, or a hook cannot be called with a value and a context.
     """
 
     before: Hook | None = None
@@ -55,7 +55,7 @@ class Middleware:
 
     @classmethod
     def of(cls, source: object) -> Self:
-        """From any object whose attributes are named as the hooks are."""
+        """Take the hooks from any object with attributes of those names."""
         if isinstance(source, type):
             raise InvalidRequest(f"Middleware must be an instance of {source.__name__}, not the class.")
         return cls(*(getattr(source, name, None) for name in HOOKS))
@@ -65,16 +65,18 @@ Topic = Literal["run_completed", "tool_executed", "tokens_used"]
 Listener = Callable[[Any], Awaitable[object]]
 
 MAX_BACKLOG = 10_000
-CLOSING_TIME = 5
+CLOSE_TIMEOUT = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Notice:
+    """What a listener is called with."""
+
     topic: ClassVar[Topic]
     node: str
     caller: Caller
     session_id: str
-    """That of the run, also where a member or subagent is meant."""
+    """The run's root session, even if `node` is a member or subagent."""
     run_id: str
 
 
@@ -99,36 +101,36 @@ class TokensUsedNotice(Notice):
 
 
 class Listeners:
-    """Listeners run beside the runs, so they can neither slow nor fail one."""
+    """A pool's listeners. They run in tasks of their own, so they can neither slow down nor fail a run."""
 
     def __init__(self) -> None:
-        self._inboxes: dict[Topic, list[_Inbox]] = {}
+        self._queues: dict[Topic, list[_ListenerQueue]] = {}
 
     def __contains__(self, topic: Topic) -> bool:
-        return topic in self._inboxes
+        return topic in self._queues
 
     def add(self, topic: Topic, listener: Listener) -> None:
-        """`listener` raises nothing but `RunError`."""
+        """`listener` must raise only `RunError`."""
         if topic not in get_args(Topic):
             raise InvalidRequest(f"A listener's topic is one of {', '.join(get_args(Topic))}, not {topic!r}.")
-        self._inboxes.setdefault(topic, []).append(_Inbox(topic, listener))
+        self._queues.setdefault(topic, []).append(_ListenerQueue(topic, listener))
 
     def publish(self, notice: Notice) -> None:
-        for inbox in self._inboxes.get(notice.topic, ()):
-            inbox.put(notice)
+        for queue in self._queues.get(notice.topic, ()):
+            queue.put(notice)
 
     async def aclose(self) -> None:
-        """Give the listeners a little time for what they have yet to hear."""
-        if tasks := [inbox.task for inboxes in self._inboxes.values() for inbox in inboxes if inbox.task]:
-            _, late = await asyncio.wait(tasks, timeout=CLOSING_TIME)
-            for task in late:
+        """Wait a short time for the remaining notices to be delivered, and then cancel the listeners."""
+        if tasks := [queue.task for queues in self._queues.values() for queue in queues if queue.task]:
+            _, unfinished = await asyncio.wait(tasks, timeout=CLOSE_TIMEOUT)
+            for task in unfinished:
                 logger.warning("A listener for %s was stopped before it had heard everything", task.get_name())
                 task.cancel()
-            await asyncio.gather(*late, return_exceptions=True)
+            await asyncio.gather(*unfinished, return_exceptions=True)
 
 
-class _Inbox:
-    """Hands one listener its notices in order, one at a time."""
+class _ListenerQueue:
+    """Delivers notices to one listener in order, one at a time."""
 
     def __init__(self, topic: Topic, listener: Listener) -> None:
         self.task: asyncio.Task[None] | None = None

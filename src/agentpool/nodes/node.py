@@ -1,20 +1,17 @@
-"""`MessageNode`, and the three things that a node is given: its pool's `HostContext`, the `ActiveRun` and its `Turn`.
+"""`MessageNode`, the base class of everything that answers a message, and the `Turn` in which it does so.
 
-Their types refer to each other, so they share a module. Teams and graphs are here as data, because `|` and `&` make
-them; `agentpool.graphs` runs them.
+The types in this module refer to each other. Teams and graphs are among them, because `|` and `&` on any node create
+a team. Here they are only data: `agentpool.graphs` runs them.
 """
 
 from __future__ import annotations
 
-import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, get_args
 
 import anyio
@@ -25,19 +22,16 @@ from agentpool.bus import RunLog
 from agentpool.decoding import well_formed
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.environment.folders import SessionFolder
-from agentpool.errors import Failure, InvalidRequest, RunError, Unavailable
+from agentpool.errors import InvalidRequest, RunError, Unavailable
 from agentpool.events import (
     Ending,
     Event,
-    RunCancelled,
-    RunCompleted,
-    RunFailed,
     RunWaiting,
     StateChanged,
 )
+from agentpool.events import reply_of as reply_of
 from agentpool.ids import new_id
-from agentpool.interrupts import Answer, AnswerNeeded, Interrupt, InterruptKind, grant_of
-from agentpool.manifest import Manifest, redact
+from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
 from agentpool.messages import (
     ChatMessage,
     File,
@@ -45,19 +39,16 @@ from agentpool.messages import (
     Message,
     Reply,
     TeamRun,
-    Text,
     ToolCall,
     ToolResult,
     Usage,
     as_json,
     as_text,
     now,
-    since_summary,
 )
-from agentpool.models.variants import ModelVariants
 from agentpool.nodes.contract import NodeContract, mistakes
 from agentpool.nodes.fingerprints import fingerprint
-from agentpool.nodes.hooks import Listeners, Middleware, Notice, TokensUsedNotice, ToolExecutedNotice
+from agentpool.nodes.hooks import Middleware, Notice, TokensUsedNotice, ToolExecutedNotice
 from agentpool.nodes.plan import (
     ConditionSource,
     Connection,
@@ -71,112 +62,23 @@ from agentpool.nodes.plan import (
     team_reply,
 )
 from agentpool.nodes.prompt_versions import PromptVersions
-from agentpool.nodes.registries import AutomationSettings, StoredAgentRegistry, VisibleNodes
-from agentpool.nodes.transcript import Transcript
-from agentpool.observability.observer import Observer
-from agentpool.records import Cursor, EventRecord, Run, Session
+from agentpool.nodes.registries import AutomationSettings, BaseHostContext
+from agentpool.nodes.registries import reply_to as reply_to
+from agentpool.nodes.registries import route_caller as route_caller
+from agentpool.nodes.transcript import Transcript, plain_messages
+from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.store.database import Database
 from agentpool.store.journal import Journal, JournalKey, TurnJournal
-from agentpool.tools.mcp import McpServers
-from agentpool.tools.policy import reaches
 from agentpool.tools.resources import CombinedResources, ResourceSource
-
-
-class RunService(Protocol):
-    """The runner, as far as nodes need it."""
-
-    @property
-    def process_id(self) -> str: ...
-
-    async def submit(self, request: RunRequest, *, node: AnyNode | None = None) -> Run: ...
-
-    def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[EventRecord]]: ...
-
-    async def release(self, run: Run) -> None: ...
-
-    async def abandon(self, run: Run, failure: Failure) -> None: ...
-
-
-class HostLookup(Protocol):
-    """Gives the current context, or the one that a run began under before a reload."""
-
-    def __call__(self, run: Run | None = None) -> HostContext: ...
-
-
-route_caller: ContextVar[Caller | None] = ContextVar("route_caller", default=None)
-"""Set while a route of an agent's folder answers a request."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class HostContext:
-    """What a node may use of its pool. A reload makes a new one."""
-
-    registry: Mapping[str, AnyNode]
-    manifest: Manifest
-    models: ModelVariants
-    mcp_servers: McpServers
-    storage: Database
-    runner: RunService
-    observer: Observer
-    local_caller: Caller
-    """Who stdio, the command line and Python are, and loopback callers with the admin key."""
-    shared_deps: Any = None
-    middleware: tuple[Middleware, ...] = ()
-    """Around each run, outermost first."""
-    listeners: Listeners = field(default_factory=Listeners)
-    stored: StoredAgentRegistry[AnyNode] = field(default_factory=StoredAgentRegistry["AnyNode"])
-    catalogue_node: AnyNode | None = None
-    """Holds the catalogue's own tools."""
-
-    @property
-    def python_caller(self) -> Caller:
-        """Whom a call of the Python API acts for."""
-        return route_caller.get() or self.local_caller
-
-    def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
-        """The only place that decides which nodes a caller sees and may run."""
-        nodes, allowed = self.registry, caller.agents
-        if self.stored.workspaces:
-            nodes = {**nodes, **self.stored.nodes_for(caller)}
-        if allowed is not None:
-            nodes = {name: node for name, node in nodes.items() if name in allowed}
-        return VisibleNodes(nodes, self.manifest.default_agent)
-
-    def node(self, workspace: str, name: str) -> AnyNode | None:
-        """What a name means in a workspace, for work that has already been allowed."""
-        stored = self.stored.find(workspace, name)
-        return stored.node if stored else self.registry.get(name)
-
-    def models_for(self, caller: Caller) -> tuple[str, ...]:
-        """The variants that a caller may choose, for a run or for a stored agent."""
-        levels = self.manifest.catalogue.model_levels
-        return tuple(name for name in self.models.names if reaches(caller, levels.get(name, "basic")))
-
-    def check_model(self, caller: Caller, name: str | None) -> None:
-        """Raises `RunError` for a variant that is above the caller's level."""
-        if (level := self.manifest.catalogue.model_levels.get(name or "")) and not reaches(caller, level):
-            raise RunError(
-                f"The model {name} needs the permission level {level}, which {caller.user} lacks.", "refused"
-            )
-
-    async def folder(self, caller: Caller, cwd: str | None, root: Path | None = None) -> SessionFolder:
-        """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""
-        return await asyncio.to_thread(SessionFolder.of, self.manifest, self.storage.path, caller, cwd, root)
-
-    def redact(self, text: str, *, everywhere: bool = False) -> str:
-        """Hide the manifest's secrets in text that is about to be stored or shown."""
-        return well_formed(redact(text, self.manifest.secrets, everywhere=everywhere))
-
 
 TIn = TypeVar("TIn", contravariant=True)
 TOut = TypeVar("TOut", covariant=True)
 
 
 class MessageNode(ABC, Generic[TIn, TOut]):
-    """A kind of node implements `process()`. Callers use `run()` and `run_stream()`.
+    """An agent, team, graph or function. Subclasses implement `process()`; callers use `run()` or `run_stream()`.
 
-    A node is built once and holds nothing of any conversation: all of that is in the `Turn`.
+    A node is built once and holds no conversation state. All of that is in the `Turn`.
     """
 
     kind = "custom"
@@ -184,7 +86,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     automation = AutomationSettings()
     prompt_versions: PromptVersions | None = None
     resources: ResourceSource = CombinedResources()
-    """What the node's MCP servers and skills hold."""
+    """The resources of the node's MCP servers and skills."""
 
     def __init__(self, name: str, *, description: str | None = None, display_name: str | None = None) -> None:
         self.name = name
@@ -211,11 +113,11 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         return self.contract.response and self.contract.response.model_json_schema(mode="serialization")
 
     def restore(self, reply: Reply) -> ChatMessage[TOut]:
-        """Give a stored reply, whose content is JSON, its Python type back."""
+        """Convert a stored reply's content from JSON back to its Python type."""
         return self.contract.read_response(self.name, reply)
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
-        """Hold what the node needs for as long as its pool runs."""
+        """A context manager that the pool keeps open while it runs, for the node's connections and processes."""
         return nullcontext()
 
     @property
@@ -225,16 +127,16 @@ class MessageNode(ABC, Generic[TIn, TOut]):
 
     @property
     def view(self) -> Plan | None:
-        """The steps that the node reports, as the debugger shows them. Without any, it is one step itself."""
+        """The steps that the debugger shows. With None, the node is shown as a single step."""
         return self.plan
 
     @property
     def topology(self) -> Plan | None:
-        """What a diagram shows of the node."""
+        """The steps that a diagram shows."""
         return self.view
 
     def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-        """Raises `RunError` unless the node could go on from a state with these changes."""
+        """Raises `RunError` if a debugger's changes would make the node's state invalid."""
         return
 
     @property
@@ -248,13 +150,13 @@ class MessageNode(ABC, Generic[TIn, TOut]):
 
     @property
     def host_context(self) -> HostContext:
-        """That of the node's pool. A team that is not registered uses its members'."""
+        """The context of the node's pool. A team that is not registered uses that of its members."""
         if host := self._host or next((node._host for node in with_parts([self]) if node._host), None):
             return host
         raise Unavailable(f"{self.name!r} is in no pool. Add it with `pool.register()` before the pool starts.")
 
     def bind(self, host: HostContext) -> None:
-        """Called by the pool that the node joins."""
+        """Attach the node to a pool. Raises `InvalidRequest` for an invalid name, or a second pool."""
         if not re.fullmatch(r"\w[\w.-]{0,63}", self.name, re.ASCII):
             raise InvalidRequest(f"{self.name!r} cannot name a node: use up to 64 letters, digits, `_`, `.` and `-`.")
         if self._host is not None and self._host.runner is not host.runner:
@@ -262,7 +164,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         self._host = host
 
     def seal(self) -> None:
-        """Called by the pool as it starts. From then on the node's connections are fixed."""
+        """Refuse further connections and middleware. The pool calls this as it starts."""
         self._sealed = True
 
     def add_connection(
@@ -283,15 +185,15 @@ class MessageNode(ABC, Generic[TIn, TOut]):
             raise InvalidRequest(f"Connections can be added to {self.name!r} only before its pool starts.")
         if connection_type not in get_args(ConnectionType):
             raise InvalidRequest(f"The connection_type must be run, context or forward, not {connection_type!r}.")
-        change = None if transform is None else UserFunction.of(transform)
-        tests = as_condition(filter_condition), as_condition(stop_condition)
-        self.connections += (Connection(as_node(target), connection_type, change, *tests),)
+        function = None if transform is None else UserFunction.of(transform)
+        conditions = as_condition(filter_condition), as_condition(stop_condition)
+        self.connections += (Connection(as_node(target), connection_type, function, *conditions),)
 
     def add_middleware(self, middleware: object) -> None:
-        """Add a layer inside those that the node has: an object with `before`, `after` or `on_error`.
+        """Add the node's innermost middleware: an object with `before`, `after` or `on_error`.
 
         Raises:
-            InvalidRequest: The pool has started, or the object is no middleware.
+            InvalidRequest: The pool has started, or the object is not middleware.
         """
         if self._sealed:
             raise InvalidRequest(f"Middleware can be added to {self.name!r} only before its pool starts.")
@@ -366,6 +268,14 @@ AnyNode = MessageNode[Any, Any]
 Member = AnyNode | Callable[[Any], Any]
 """A node, or a sync or async function of one value."""
 
+HostContext = BaseHostContext[AnyNode]
+
+
+class HostLookup(Protocol):
+    """Returns the pool's current context or, given a run, the context that it began under before any reload."""
+
+    def __call__(self, run: Run | None = None) -> HostContext: ...
+
 
 class Pipeline(Protocol):
     """Runs the nodes that a turn calls. `Turn` documents the methods, and `agentpool.runs.pipeline` implements them."""
@@ -391,7 +301,7 @@ class Pipeline(Protocol):
 
 @dataclass(slots=True, kw_only=True)
 class ActiveRun:
-    """A run while this process works on it. All its turns share this."""
+    """The state of a run while this process executes it, shared by all its turns."""
 
     host: HostContext
     log: RunLog
@@ -403,25 +313,26 @@ class ActiveRun:
     answers: dict[str, Answer]
     on_usage: Callable[[Usage], None]
     toolsets: Sequence[AbstractToolset[Any]] = ()
-    """Lent by the caller's connection, such as an editor's MCP servers."""
+    """Provided by the caller's connection, such as an editor's MCP servers."""
     workspace: ExecutionEnvironment | None = None
     breakpoints: tuple[str, ...] = ()
     asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
+    """The interrupts that still need an answer, by journal key."""
 
     async def folder(self) -> SessionFolder:
         return await self.host.folder(self.caller, self.session.cwd)
 
 
 class Suspended(Exception):
-    """A turn cannot go on until its questions are answered. Let the turns beside it finish, then raise it on."""
+    """The turn needs an interrupt answered. A caller lets parallel turns finish, and then re-raises this."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Turn:
     """One node's work within a run.
 
-    After an approval or a crash the node is called again from the top, and each `call` that had finished gives its
-    recorded answer. So what a node does between calls must follow from their answers.
+    After an approval or a crash the node is called again from the top, and each `call` that had finished returns its
+    recorded answer. So what a node does between calls must depend only on their answers.
     """
 
     run: ActiveRun
@@ -430,14 +341,14 @@ class Turn:
     transcript: Transcript
     options: RunOptions = field(default_factory=RunOptions)
     usage: Usage = field(default_factory=Usage)
-    """Of this turn and all below it."""
+    """The usage of this turn and all turns below it."""
     path: str = ""
-    """Where in the run this turn stands. It never depends on timing."""
+    """The turn's position in the run's tree of turns. It never depends on timing."""
     parent: Turn | None = None
     depth: int = 0
-    """How many delegations lead here."""
+    """The number of delegations above this turn."""
     steps: list[str] = field(default_factory=list[str], init=False)
-    """Those taken through `step` so far."""
+    """The names passed to `step` so far."""
 
     @property
     def run_id(self) -> str:
@@ -459,37 +370,37 @@ class Turn:
         return self.journal.get(key)
 
     def remember(self, key: str, value: Any) -> None:
-        """Keep a value, as JSON, for when this turn is replayed."""
+        """Store a value as JSON, for when this turn is replayed."""
         self.journal.put(key, as_json(value))
 
     def add_usage(self, usage: Usage) -> None:
         self.run.host.observer.metrics.count_usage(self.node.name, usage)
         if "tokens_used" in self.run.host.listeners:
             self.announce(TokensUsedNotice, usage=usage)
-        self._add_up(usage)
+        self._accumulate_usage(usage)
 
     @property
     def known_usage(self) -> Usage:
-        """For limits: where the total cost is unknown, this has the part of it that is known."""
+        """The usage that limits are checked against. If some requests have no price, `cost` covers the others."""
         return replace(self.usage, cost=self.recall("known_cost")) if self.usage.cost is None else self.usage
 
-    def _add_up(self, usage: Usage) -> None:
+    def _accumulate_usage(self, usage: Usage) -> None:
         known_cost = (self.known_usage.cost or 0) + (usage.cost or 0)
         self.usage += usage
         if known_cost and self.usage.cost is None:
             self.remember("known_cost", known_cost)
         if self.parent:
             self.journal.usage = self.usage
-            self.parent._add_up(usage)
+            self.parent._accumulate_usage(usage)
         else:
             self.run.log.changes.run["usage"] = self.usage
             self.run.on_usage(self.known_usage)
 
     def announce(self, notice: type[Notice], **details: Any) -> None:
-        """Tell the pool's listeners what has happened in this turn."""
+        """Publish a notice about this turn to the pool's listeners."""
         run = self.run
-        about = {"node": self.node.name, "session_id": run.session.id, "run_id": self.run_id}
-        run.host.listeners.publish(notice(caller=run.caller, **about, **details))
+        origin = {"node": self.node.name, "session_id": run.session.id, "run_id": self.run_id}
+        run.host.listeners.publish(notice(caller=run.caller, **origin, **details))
 
     def announce_tool_result(self, result: ToolResult) -> None:
         if result.outcome != "rejected":
@@ -503,7 +414,7 @@ class Turn:
         self.emit(StateChanged(self.run.session.id, self.run.state))
 
     def answer(self, key: str) -> Answer | None:
-        """The stored answer to what this turn asked under `key`."""
+        """The stored answer to the interrupt that this turn raised under `key`, if there is one."""
         return self.run.answers.get(str(JournalKey(self.path, key)))
 
     def ask(
@@ -517,7 +428,7 @@ class Turn:
         approver_role: str | None = None,
         arguments: dict[str, Any] | None = None,
     ) -> Answer | None:
-        """Give the stored answer, or note the question and give None; the turn must then raise `Suspended`."""
+        """Return the stored answer. Without one, record an interrupt and return None: then raise `Suspended`."""
         if answer := self.answer(key):
             return answer
         grants = self.run.session.grants
@@ -543,7 +454,7 @@ class Turn:
         return None
 
     def drop_questions(self) -> None:
-        """Forget what this turn and those below it have asked, since no one is left to use the answers."""
+        """Discard the interrupts of this turn and the turns below it, because nothing will use their answers."""
         for key in [key for key in self.run.asked if JournalKey.parse(key).is_within(self.path)]:
             del self.run.asked[key]
 
@@ -559,8 +470,8 @@ class Turn:
     ) -> ChatMessage[Any]:
         """Run a member or subagent in a child session, once however often this turn is replayed.
 
-        `key` tells it from this turn's other calls. `with_history` shows it the conversation so far. `call_id`
-        is the tool call that delegates, if one does.
+        `key` must be unique among this turn's calls. `with_history` shows the node the conversation so far. `call_id`
+        is the delegating tool call, if any.
 
         Raises:
             RunError: The node failed.
@@ -571,7 +482,7 @@ class Turn:
         )
 
     async def step(self, name: str, member: Member, value: Any) -> Any:
-        """What a node or function makes of a value, as a step with events, a breakpoint and a checkpoint."""
+        """Apply a node or function to a value, as a step with events, a breakpoint and a checkpoint."""
         return await self.run.pipeline.step(self, name, member, value)
 
     async def call_inline(self, node: AnyNode, key: str) -> ChatMessage[Any]:
@@ -579,28 +490,19 @@ class Turn:
         return await self.run.pipeline.call_inline(self, node, key)
 
     def around_input(self) -> tuple[list[Message], list[Message]]:
-        """The messages before this turn's input, and those from it on. One that is tried again is an earlier run's."""
-        context = Message.user(self.options.context or "").parts  # shown for one run, and not stored
-        said = [m for m in self.transcript.messages if m.run_id or m.parts != context]
-        start = max((index for index, message in enumerate(said) if message.role == "user"), default=0)
-        while start and said[start - 1].role == "user" and said[start - 1].run_id == self.run_id:
-            start -= 1
-        return said[:start], said[start:]
+        """The messages before this turn's input, and those from the input on."""
+        return self.transcript.split_at_input(self.options.context)
 
     def conversation(self) -> list[Message]:
-        """What was said before this turn's input, without tools or reasoning."""
+        """The text and files of the messages before this turn's input, without tool calls or reasoning."""
         earlier, rest = self.around_input()
         if self.input.content == "" and not self.input.files:  # the input is the results of a client's tools
             earlier += [message for message in rest if message.run_id != self.run_id]
-        return [
-            Message(message.role, (Text(message.text), *message.files), created_at=message.created_at)
-            for message in since_summary(earlier)
-            if message.text and message.status != "failed"
-        ]
+        return plain_messages(earlier)
 
 
 class FunctionNode(MessageNode[Any, Any]):
-    """Answers with what a function makes of its input."""
+    """A node that applies a function to its input."""
 
     kind = "function"
 
@@ -660,7 +562,7 @@ class Graph(MessageNode[Any, Any]):
 
 
 def restore_output(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Reply:
-    """A step's output that was written by hand, with its Python type. Raises `RunError` if it does not fit."""
+    """Convert a step's output, as edited in the debugger, to its Python type. Raises `RunError` if it is invalid."""
     if plan.is_mapped(step_id):
         return output
     try:
@@ -670,7 +572,7 @@ def restore_output(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Re
 
 
 class Team(Graph):
-    """A graph whose members run in sequence or in parallel. Its answer keeps what each member said."""
+    """A graph whose members run in sequence or in parallel. Its reply includes each member's reply."""
 
     kind = "team"
 
@@ -693,15 +595,15 @@ class Team(Graph):
         return super().output_schema if self.mode == "sequential" and self.plan.on_error == "stop" else None
 
     def restore(self, reply: Reply) -> ChatMessage[Any]:
-        if not isinstance(reply, TeamRun) or len(reply.messages) != len(self.members):  # from before an edit
+        if not isinstance(reply, TeamRun) or len(reply.messages) != len(self.members):  # the team was edited since
             return reply
         pairs = zip(self.members, reply.messages, strict=True)
-        messages = [said if said.error else member.restore(said) for member, said in pairs]
+        messages = [message if message.error else member.restore(message) for member, message in pairs]
         return team_reply(self.plan, self.mode, reply, messages)
 
 
-class _Combination(Team):
-    """What `|` and `&` make."""
+class _OperatorTeam(Team):
+    """A team created by `|` or `&`."""
 
     def __init__(self, mode: TeamMode, members: Sequence[AnyNode]) -> None:
         name = ("-then-" if mode == "sequential" else "-and-").join(member.name for member in members)[:64]
@@ -713,40 +615,15 @@ def combine(mode: TeamMode, *operands: Member) -> Team:
     members: list[AnyNode] = []
     for node in map(as_node, operands):
         distinct = node.is_registered or node.connections or node.middleware
-        flat = isinstance(node, _Combination) and node.mode == mode and not distinct
+        flat = isinstance(node, _OperatorTeam) and node.mode == mode and not distinct
         members += node.members if flat else [node]
-    return _Combination(mode, members)
+    return _OperatorTeam(mode, members)
 
 
 def with_parts(nodes: Iterable[AnyNode]) -> list[AnyNode]:
-    """The nodes, and all that they hold or are connected to, each once."""
+    """The nodes with all their members and connection targets, recursively, each once."""
     found = list(dict.fromkeys(nodes))
     for node in found:
         parts = dict.fromkeys([*node.members, *(connection.target for connection in node.connections)])
         found += [part for part in parts if part not in found]
     return found
-
-
-def reply_of(last: Event | None) -> Reply:
-    """The answer in the event on which a run stopped, or the error that stands for it."""
-    match last:
-        case RunCompleted(reply=reply):
-            return reply
-        case RunWaiting(run_id=run_id, interrupts=interrupts):
-            raise AnswerNeeded(run_id, interrupts)
-        case RunFailed(error=error):
-            raise RunError(error.message, error.code)
-        case RunCancelled():
-            raise RunError("The run was cancelled.", "cancelled")
-        case _:
-            raise RunError("The run's events stopped before its ending.")
-
-
-async def reply_to(runner: RunService, run: Run, after: Cursor | None = None) -> Reply:
-    """Follow a run until it ends or waits. Raises as `MessageNode.run` does."""
-    async with aclosing(runner.follow(run, after)) as batches:
-        async for batch in batches:
-            for _, _, event in batch:
-                if isinstance(event, Ending | RunWaiting):
-                    return reply_of(event)
-    return reply_of(None)

@@ -22,26 +22,30 @@ from agentpool.messages import Reply, TeamRun
 
 logger = logging.getLogger(__name__)
 
+MAX_STEPS = 100
+
+TeamMode = Literal["sequential", "parallel"]
+OnError = Literal["stop", "continue"]
 ConnectionType = Literal["run", "context", "forward"]
 
 
 @dataclass(frozen=True, slots=True)
 class UserFunction:
-    """A sync or async function of one value. It is loaded only when needed, so that drawing a plan imports nothing."""
+    """A user's sync or async function of one value. It is loaded lazily, so that drawing a plan imports nothing."""
 
     name: str
     load: Callable[[], Callable[[Any], Any]] = field(repr=False)
 
     @classmethod
     def of(cls, function: Callable[[Any], Any]) -> Self:
-        """Raises `InvalidRequest` unless it can be called with one value."""
+        """Raises `InvalidRequest` unless the function can be called with one value."""
         name = getattr(function, "__name__", type(function).__name__)
         if not takes(function, 1):
             raise InvalidRequest(f"Expected a function that takes one value, but got {name}.")
         return cls(name, lambda: function)
 
     async def __call__(self, value: Any) -> Any:
-        """Raises `RunError`, whatever the function raised."""
+        """Call the function, in a thread if it is sync. Any exception becomes a `RunError`."""
         try:
             function = self.load()
             if inspect.iscoroutinefunction(function):
@@ -62,7 +66,7 @@ class UserFunction:
 
 
 def takes(function: Any, count: int) -> bool:
-    """Whether it can be called with so many values."""
+    """Whether the function can be called with `count` positional arguments."""
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:
@@ -70,12 +74,6 @@ def takes(function: Any, count: int) -> bool:
     except ValueError:  # some built-in functions have no signature to read
         return count == 1
     return True
-
-
-MAX_STEPS = 100
-
-TeamMode = Literal["sequential", "parallel"]
-OnError = Literal["stop", "continue"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,23 +86,25 @@ class EdgeCondition:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EdgeRouter:
-    """A function that chooses among `ways`. It is asked once for all of their edges."""
+    """A function that chooses among edges by their keys, the `ways`. It is called once for all of those edges."""
 
     function: UserFunction
     ways: tuple[Any, ...]
 
     async def choose(self, output: Any) -> list[int]:
-        """The places of the chosen ways. Raises `RunError`."""
+        """The indexes of the chosen keys. Raises `RunError`."""
         choice = await self.function(output)
         chosen = cast("list[Any]", choice) if isinstance(choice, list) else [choice]
-        if unknown := [way for way in chosen if way not in self.ways]:
+        if unknown := [key for key in chosen if key not in self.ways]:
             ways = ", ".join(map(repr, self.ways))
             raise RunError(f"{self.function.name} chose {unknown[0]!r}, which is none of {ways}.", "misconfigured")
-        return [self.ways.index(way) for way in chosen]
+        return [self.ways.index(key) for key in chosen]
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """A step of a plan. `node` is the name of the node that it runs."""
+
     id: str
     node: str
     prompt_template: str | None = None
@@ -112,14 +112,16 @@ class Step:
     function: UserFunction | None = None
     """Set if `node` is an import path in a manifest."""
     action: ConnectionType = "run"
-    """Whether the node answers the step's input, is only told of it, or hands it on unseen."""
+    """With `run` the node answers the input. With `context` it sees the input later; `forward` skips the node."""
     label: str | None = field(default=None, repr=False)
     inner: Plan | None = field(default=None, repr=False)
-    """For showing a subgraph of another library's, which has no breakpoints."""
+    """A subgraph of another library's graph. It is only drawn, and has no breakpoints."""
 
 
 @dataclass(frozen=True, slots=True)
 class Edge:
+    """An edge between steps, by their ids. Several sources make a join, and several targets run in parallel."""
+
     sources: tuple[str, ...]
     targets: tuple[str, ...]
     condition: EdgeCondition | None = None
@@ -127,7 +129,7 @@ class Edge:
     transform: UserFunction | None = None
     map: bool = False
     route: tuple[EdgeRouter, int] | None = None
-    """It is taken if the router chooses the way at this place."""
+    """The edge is taken if the router chooses this index."""
     label: str | None = field(default=None, repr=False)
     conditional: bool = field(default=False, repr=False)
     """For drawing another library's graph, whose own code decides whether the edge is taken."""
@@ -139,7 +141,11 @@ class Edge:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """A paused run is checked against its `fingerprint`, so a field that is cosmetic has `repr=False`."""
+    """The steps and edges of a team, a graph or a node's connections.
+
+    A paused run is checked against its plan's fingerprint. So never rename a field of these classes, and give a
+    cosmetic field `repr=False`.
+    """
 
     steps: tuple[Step, ...]
     edges: tuple[Edge, ...]
@@ -148,7 +154,7 @@ class Plan:
     shared_prompt: str | None = None
     on_error: OnError = "stop"
     relay: bool = False
-    """The first step answers the client itself. The others follow from its answer, and may stop anywhere."""
+    """Set for connections: the first step answers the client, and the others need not reach the end."""
 
     def is_mapped(self, step_id: str) -> bool:
         """Whether the step runs once for each item of a list."""
@@ -165,6 +171,7 @@ class Plan:
 
 
 def chain(ids: Sequence[str]) -> tuple[Edge, ...]:
+    """The edges that run these steps in order."""
     return tuple(Edge((source,), (target,)) for source, target in pairwise([START, *ids, END]))
 
 
@@ -177,6 +184,7 @@ def sketch(*edges: tuple[str, str]) -> Plan:
 def team_plan(
     mode: TeamMode, members: Sequence[Step], shared_prompt: str | None = None, on_error: OnError = "stop"
 ) -> Plan:
+    """A team's plan. A member that occurs twice gets a second step id."""
     ids: list[str] = []
     for member in members:
         ids.append(free_id(member.id, ids))
@@ -186,7 +194,7 @@ def team_plan(
 
 
 def team_reply(plan: Plan, mode: TeamMode, reply: TeamRun, messages: Sequence[Reply]) -> TeamRun:
-    """`reply` with the members' messages, and the content that they add up to."""
+    """Add the members' messages to `reply`, and compose its content from them."""
     if mode == "parallel":
         texts = [f"Failed: {message.error.message}" if message.error else message.text for message in messages]
         content = "\n\n".join(f"## {step.id}\n\n{text}" for step, text in zip(plan.steps, texts, strict=True))
@@ -205,7 +213,7 @@ def describe_failures(plan: Plan, messages: Sequence[Reply]) -> list[str]:
 def free_id(name: str, taken: Collection[str]) -> str:
     """The name, or else the first of `name_2`, `name_3`, ... that is neither taken nor reserved."""
     candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
-    return next(found for found in candidates if found not in taken and found not in (START, END))
+    return next(candidate for candidate in candidates if candidate not in taken and candidate not in (START, END))
 
 
 Target = TypeVar("Target", bound=Hashable)
@@ -213,7 +221,7 @@ Target = TypeVar("Target", bound=Hashable)
 
 @dataclass(frozen=True, slots=True)
 class Connection(Generic[Target]):
-    """`target` is a node, or in a manifest its name."""
+    """Passes a node's answers on to `target`, which is a node or, in a manifest, a node's name."""
 
     target: Target
     type: ConnectionType = "run"
@@ -225,24 +233,34 @@ class Connection(Generic[Target]):
 def connection_plan(
     sender: Target, connections_of: Callable[[Target], Sequence[Connection[Target]]], name_of: Callable[[Target], str]
 ) -> tuple[Plan, dict[str, Target]]:
-    """The plan, and whom each of its steps stands for."""
+    """The plan that follows a sender's connections, and the target of each of its steps by id."""
     steps: dict[tuple[Target, ConnectionType], Step] = {}
     edges: list[Edge] = []
 
-    def reach(target: Target, action: ConnectionType) -> str:
+    def add_step(target: Target, action: ConnectionType) -> str:
         if (target, action) in steps:
             return steps[target, action].id
         name = name_of(target)
         step_id = free_id(name if action == "run" else f"{name}_{action}", [step.id for step in steps.values()])
         steps[target, action] = Step(step_id, name, action=action, label=None if action == "run" else name)
-        for link in connections_of(target) if action != "context" else ():
-            to, label = reach(link.target, link.type), None if link.type == "run" else link.type
+        for connection in connections_of(target) if action != "context" else ():
+            to, label = (
+                add_step(connection.target, connection.type),
+                None if connection.type == "run" else connection.type,
+            )
             edges.append(
-                Edge((step_id,), (to,), link.filter_condition, link.stop_condition, link.transform, label=label)
+                Edge(
+                    (step_id,),
+                    (to,),
+                    connection.filter_condition,
+                    connection.stop_condition,
+                    connection.transform,
+                    label=label,
+                )
             )
         return step_id
 
-    first = reach(sender, "run")
+    first = add_step(sender, "run")
     plan = Plan(tuple(steps.values()), (Edge((START,), (first,)), Edge((first,), (END,)), *edges), relay=True)
     return plan, {step.id: target for (target, _), step in steps.items()}
 
@@ -252,7 +270,7 @@ ConditionSource = str | Callable[[Any], Any]
 
 
 def as_condition(when: ConditionSource | None) -> EdgeCondition | None:
-    """Raises `InvalidRequest`."""
+    """Raises `InvalidRequest` for an invalid expression or function."""
     if when is None:
         return None
     if not isinstance(when, str):

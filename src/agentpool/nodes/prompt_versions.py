@@ -13,12 +13,12 @@ from agentpool.manifest.prompts import BASE
 from agentpool.store import notes
 
 PROMPT_VERSION_KEY = "prompt_version"
-"""Names the version in a session's notes and in a turn's journal."""
+"""The key of the chosen version, in a session's notes and in a turn's journal."""
 
 
 @dataclass(frozen=True, slots=True)
 class PromptVersion:
-    """What it leaves out is the agent's own."""
+    """Overrides for an agent's prompt, model and settings."""
 
     prompt: str | None = None
     model: str | None = None
@@ -29,12 +29,14 @@ class PromptVersion:
 
 @dataclass(frozen=True, slots=True)
 class PromptVersions:
+    """An agent's versions. `split` gives their weights for a random choice, which replaces `default`."""
+
     by_name: Mapping[str, PromptVersion] = field(default_factory=lambda: {BASE: PromptVersion()})
     default: str = BASE
     split: Mapping[str, float] = field(default_factory=dict[str, float])
 
     def choose(self, connection: Connection, session_id: str, node: str) -> str:
-        """The version for a request that names none. A session keeps its draw while that has any weight."""
+        """The version for a request that names none. A session keeps its version while that has a weight."""
         if not self.split:
             return self.default
 

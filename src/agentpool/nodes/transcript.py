@@ -1,4 +1,4 @@
-"""A node's pen: it streams what the node says to clients and writes the same into the session."""
+"""A turn's transcript, which streams a node's output to clients and stores it in the session."""
 
 from __future__ import annotations
 
@@ -28,40 +28,58 @@ from agentpool.messages import (
     ToolCall,
     ToolResult,
     Usage,
+    since_summary,
 )
 from agentpool.models.message_conversion import opaque_text
 
 
 class Transcript:
+    """A session's messages as one turn sees them. The message being streamed is the draft, until it is finished."""
+
     def __init__(self, log: RunLog, session_id: str, node: str, messages: Iterable[Message]) -> None:
         self.session_id = session_id
         self.messages = list(messages)
-        """Everything that the node may see, oldest first, with its input and what it has written so far."""
+        """All that the node may see, oldest first, including its input and its output so far."""
         self.muted = False
-        """No text or reasoning is streamed, because middleware has yet to see the answer that it goes into."""
+        """Set while text and reasoning must not be streamed, because middleware has yet to see the answer."""
         self.on_result: Callable[[ToolResult], None] | None = None
         self._withheld: list[Message] | None = None
         self._log = log
         self._node = node
         self._draft_id: str | None = None
         self._draft: list[TextDelta | ReasoningDelta] = []
-        self._half = ""
-        """The first half of a surrogate pair, which waits for the next delta."""
+        self._high_surrogate = ""
+        """The first half of a surrogate pair, kept until the next delta."""
 
     @property
     def own(self) -> list[Message]:
-        """What the node has written in this run, also before an approval or a crash."""
+        """The messages that the node has written in this run, including those before an approval or a crash."""
         return [message for message in self.messages if message.run_id == self._log.run.id and message.node]
 
     @property
     def answered(self) -> bool:
-        """Whether the node's last word is text that calls no tool."""
+        """Whether the node's last message is complete text without a tool call."""
         own = self.own
         return bool(own) and own[-1].status == "complete" and bool(own[-1].text) and not own[-1].calls
 
+    def split_at_input(self, context: str | None) -> tuple[list[Message], list[Message]]:
+        """Split the messages before the latest input, which belongs to an earlier run if this run is a retry.
+
+        The message that holds the request's `context` is left out, as it is shown for one run and not stored.
+        """
+        context_parts = Message.user(context or "").parts
+        messages = [message for message in self.messages if message.run_id or message.parts != context_parts]
+        start = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+        while start and messages[start - 1].role == "user" and messages[start - 1].run_id == self._log.run.id:
+            start -= 1
+        return messages[:start], messages[start:]
+
     @contextmanager
     def withholding(self) -> Generator[list[Message]]:
-        """Neither stream nor store the node's text. It sees the text until the end; the list holds those messages."""
+        """Neither stream nor store the node's text inside this block. Yields the list of withheld messages.
+
+        The node still sees its own text until the block ends.
+        """
         outer = self.muted, self._withheld
         withheld: list[Message] = []
         self.muted, self._withheld = True, withheld
@@ -92,9 +110,9 @@ class Transcript:
         usage: Usage | None = None,
         native: Native = None,
     ) -> Message | None:
-        """Store the message that was being streamed, as it was streamed or as the given `parts`."""
-        if self._half:
-            self._half = ""
+        """Store the draft, as it was streamed or as the given `parts`. Returns None if there is nothing to store."""
+        if self._high_surrogate:
+            self._high_surrogate = ""
             self._stream(type(self._draft[-1]) if self._draft else TextDelta, "\N{REPLACEMENT CHARACTER}")
         if parts is None:
             parts = [
@@ -116,7 +134,7 @@ class Transcript:
         return message
 
     def announce(self, message: Message, call: ToolCall) -> None:
-        """Tell clients of a call, in a finished message, that this side will carry out."""
+        """Emit `ToolCallStarted` for a call, in a finished message, that the server and not the client will run."""
         started = ToolCallStarted(
             self.session_id, message.id, call.id, call.name, call.arguments, call.kind, call.paths
         )
@@ -132,23 +150,23 @@ class Transcript:
             self.on_result(result)
 
     def append(self, message: Message) -> None:
-        """Store a message without telling clients."""
+        """Store a message, without an event."""
         self.messages.append(message)
         self._log.changes.messages.append((self.session_id, self._as_stored(message)))
 
     def revise(self, message: Message) -> None:
-        """Replace the stored message that has this one's id."""
+        """Replace the stored message that has the same id."""
         self.messages = [message if old.id == message.id else old for old in self.messages]
         self._log.changes.revisions[self.session_id, message.id] = self._as_stored(message)
 
     def remove(self, message: Message) -> None:
-        """Delete a stored message without telling clients."""
+        """Delete a stored message, without an event."""
         self.messages = [old for old in self.messages if old.id != message.id]
         self._log.changes.revisions[self.session_id, message.id] = None
 
     def retract(self, message: Message | None = None) -> None:
-        """Take back a finished message, or else the one being streamed."""
-        self._half = ""
+        """Withdraw a finished message or, by default, the draft."""
+        self._high_surrogate = ""
         if message:
             self.remove(message)
             if message.calls or not self.muted:
@@ -167,10 +185,10 @@ class Transcript:
         return new_id("msg")
 
     def _stream(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:
-        if self._half or not text.isascii():
-            text, self._half = self._half + text, ""
+        if self._high_surrogate or not text.isascii():
+            text, self._high_surrogate = self._high_surrogate + text, ""
             if "\ud800" <= text[-1] <= "\udbff":
-                text, self._half = text[:-1], text[-1]
+                text, self._high_surrogate = text[:-1], text[-1]
             text = well_formed(text)
         if text:
             self._draft_id = self._draft_id or self._begin_draft()
@@ -180,8 +198,17 @@ class Transcript:
                 self._log.emit(delta)
 
 
+def plain_messages(messages: Sequence[Message]) -> list[Message]:
+    """The text and files of the messages since the last summary. Failed messages are left out."""
+    return [
+        Message(message.role, (Text(message.text), *message.files), created_at=message.created_at)
+        for message in since_summary(messages)
+        if message.text and message.status != "failed"
+    ]
+
+
 def _without_text(message: Message) -> Message:
-    """A provider may check that calls with reasoning come back whole, so there the text stays, hidden from clients."""
+    """Drop a message's text. Next to tool calls with reasoning it is only hidden, as a provider may verify it."""
     if message.calls and any(isinstance(part, Reasoning) for part in message.parts):
         return replace(message, parts=tuple(opaque_text(p) if isinstance(p, Text) else p for p in message.parts))
     return replace(message, parts=tuple(part for part in message.parts if not isinstance(part, Text)))
