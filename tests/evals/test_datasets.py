@@ -67,6 +67,7 @@ def test_every_form_gives_the_same_cases(tmp_path, name, text, encoding):
         ("a.jsonl", '{"input": "a"}\n\n{"input":\n[1]\n', [":3: this is not JSON", ":4: a case is a map"]),
         ("a.yml", "- input: a\n- input: b\n  split: dev\n", [":2: the split must be train, test or empty"]),
         ("a.yml", "- input: a\n- input: b: c\n", [":2: this is not YAML"]),
+        ("a.csv", "PK\x03\x04\x14\0\x06\0\x08\0", ["this is not text"]),
         ("a.xlsx", "", ["must end in one of .jsonl"]),
     ],
 )

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from agentpool import AgentPool
-from agentpool.runs.feedback import export
-from agentpool.store import feedback
+from agentpool.service import FeedbackQuery
 
 MANIFEST = {"agents": {"desk": {"model": "scripted", "prompt_versions": {"versions": {"a": "A."}, "split": {"a": 1}}}}}
 
@@ -14,13 +13,11 @@ MANIFEST = {"agents": {"desk": {"model": "scripted", "prompt_versions": {"versio
 @pytest.mark.slow
 async def test_feedback_is_changed_totalled_and_exported(postgres):
     async with AgentPool(MANIFEST, db=postgres.new_database()) as pool:
-        store, caller = pool.get_context().storage, pool.get_context().local_caller
+        feedback, caller = pool.service.feedback, pool.service.local_caller
         one, two = [await pool["desk"].run(text, session_id="s") for text in ("one", "two")]
         for reply, given in ((one, {"rating": 1}), (two, {"rating": 2}), (one, {"correction": "1\0", "comment": "\0"})):
-            await store.write(feedback.give, caller, reply.run_id, given)
-        (total,) = await store.read(feedback.totals, caller, feedback.FeedbackQuery(agent="desk"))
+            await feedback.give(caller, reply.run_id, given)
+        (total,) = await feedback.totals(caller, FeedbackQuery(agent="desk"))
         assert (total.prompt_version, total.count, total.mean_rating, total.corrections) == ("a", 2, 1.5, 1)
-        assert (
-            json.loads(await export(store, caller, feedback.FeedbackQuery(corrected=True)))["expected_output"] == "1\0"
-        )
-        assert await store.read(feedback.totals, caller, feedback.FeedbackQuery(agent="\0")) == []
+        assert json.loads(await feedback.export(caller, FeedbackQuery(corrected=True)))["expected_output"] == "1\0"
+        assert await feedback.totals(caller, FeedbackQuery(agent="\0")) == []

@@ -7,7 +7,7 @@ import pytest
 from agentpool import AgentPool, ManifestError
 from agentpool.errors import InvalidRequest
 from agentpool.evals import Dataset, evaluate
-from agentpool.evals.tuning import at_version
+from agentpool.evals.optimization import at_version
 from agentpool.manifest import load_manifest
 from tests.support.daemon import write_manifest
 from tests.support.upstream import Call, Say, script, text_of

@@ -17,9 +17,33 @@ VARIANT_BOMB = "model_variants:\n  m0: scripted\n" + "".join(
 )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_files_from_any_editor_are_read(load, encoding):
     assert load(HELLO.replace("\n", "\r\n").encode(encoding)).agents["a"].description == "blå"
+
+
+def test_a_file_in_a_code_page_is_read_with_a_warning(load, tmp_path, caplog):
+    (tmp_path / ".env").write_bytes("SHOP_CITY=Tromsø\n".encode("cp1252"))
+    manifest = load((HELLO + "name: ${SHOP_CITY}").encode("cp1252"))
+    assert (manifest.name, manifest.agents["a"].description) == ("Tromsø", "blå")
+    assert [message.partition(" is not UTF-8")[0] for message in caplog.messages] == [
+        str(tmp_path / name) for name in (".env", "agents.yml")
+    ]
+
+
+@pytest.mark.parametrize("text", ["a", "é", "%PDF-1.7 é", "# coding: cp1251\nдля", "\x1b[1m\x1b[0m"])
+def test_valid_utf_8_is_never_read_as_anything_else(load, tmp_path, text):
+    (tmp_path / "tone.md").write_bytes(text.encode())
+    manifest = load("agents: {a: {model: scripted, system_prompt: {path: tone.md}}}")
+    assert manifest.agents["a"].system_prompt[0].read() == text
+
+
+@pytest.mark.parametrize("name", [".env", "prompts.json", "tone.md"])
+def test_a_binary_file_beside_the_manifest_is_named(problems, tmp_path, name):
+    (tmp_path / "tone.md").write_text("Be brief.")
+    (tmp_path / name).write_bytes(b"A=1\nB=\0\n")
+    [problem] = problems("agents: {a: {model: scripted, system_prompt: {path: tone.md}}}")
+    assert str(tmp_path / name) in str(problem) and "UTF-8" in problem.message
 
 
 @pytest.mark.parametrize("text", ["off", "no", "1:30", "1.10", "007", "true", "2026-01-01", "a {word} and $5"])
@@ -41,7 +65,8 @@ def test_a_boolean_field_takes_yes_and_no(load):
         (b"name: x\nagents: 'open\n\n\n", 2, "missing quote"),
         (b"name: x\nagents: {a: {model: ${M}}}\n", 2, "put ${NAME} in quotes"),
         (b"name: x\n---\nname: y\n", 2, "remove this '---'"),
-        (b"name: x\nagents: bl\xe5\n", 2, "UTF-8"),
+        (b"name: x\nagents: \x01\n", 2, "UTF-8"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", 1, "not text"),
         (b'name: "\\U99999999"', 1, "not valid YAML"),
         ("name:\xa0x\nagents: {}\n".encode(), 1, "no-break space"),
         (b"```yaml\nname: x\n```\n", 1, "remove the ```"),
@@ -164,8 +189,6 @@ async def test_every_file_of_a_manifest_may_come_from_windows(tmp_path, upstream
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        (".env", b"A=1\nB=bl\xe5\n", "UTF-8"),
-        (".env", b"A=1\nB=\0\n", "UTF-8"),
         ("prompts.json", b'{"a": "x",\n"a": "y"}', "'a' is set twice"),
         ("agents.yml", "agents:\n\ta: {}\n".encode("utf-16"), "tab"),
         ("agents.yml", b"name: x\n  \tagents: {}\n", "tab"),

@@ -1,7 +1,4 @@
-"""Runs a dataset's cases side by side, on pydantic-evals, and scores what comes of them.
-
-Runs one case through a node, in a session of its own and with no person to ask.
-"""
+"""Runs a dataset's cases concurrently with pydantic-evals, and scores the results."""
 
 from __future__ import annotations
 
@@ -30,61 +27,9 @@ from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs.runner import Runner
 from agentpool.runs.traces import TraceBuilder
 
-
-async def attempt(node: AnyNode, case: Case, *, approve: bool, time_limit: float | None) -> Attempt:
-    host = node.host_context
-    runner, caller = cast(Runner, host.runner), host.local_caller
-    request = RunRequest(
-        node=node.name,
-        messages=(Message.user(as_text(case.input)),),
-        data=None if isinstance(case.input, str) else as_json(case.input),
-        caller=caller,
-        origin="eval",
-    )
-    if conversation := CaseConversation.of(case.input):
-        options = RunOptions(instructions=conversation.instructions)
-        request = replace(request, messages=conversation.messages, data=None, options=options)
-    run = await runner.submit(request, node=None if node.is_registered else node)
-    tracer, output, error = TraceBuilder(run), None, None
-    try:
-        with anyio.fail_after(time_limit):
-            await _see_through(runner, caller, run, tracer, approve)
-        run = await runner.get(caller, run.id)
-        output = node.restore(reply_of(run.ending)).content
-    except TimeoutError:
-        error = f"There was no answer within {time_limit:g} s."
-    except AgentPoolError as failure:
-        error = str(failure)
-    finally:
-        if not run.ending:
-            with anyio.CancelScope(shield=True):
-                run = await runner.cancel(caller, run.id)
-    return Attempt(case, output, error, tracer.trace, run.usage, run.id)
-
-
-async def _see_through(runner: Runner, caller: Caller, run: Run, tracer: TraceBuilder, approve: bool) -> None:
-    async with aclosing(runner.follow(run)) as batches:
-        async for batch in batches:
-            for record in batch:
-                tracer.add(record.event)
-                if isinstance(record.event, RunWaiting):
-                    asked = record.event.interrupts
-                    # A rejection releases nothing, so it needs no approver. An approval does.
-                    roles = () if approve else tuple(i.approver_role for i in asked if i.approver_role)
-                    answers = {interrupt.id: _answer(interrupt, approve) for interrupt in asked}
-                    await runner.answer(replace(caller, roles=caller.roles + roles), answers)
-
-
-def _answer(interrupt: Interrupt, approve: bool) -> Answer:
-    if interrupt.kind == "breakpoint" or (interrupt.kind == "approval" and approve):
-        return Answer(approved=True)
-    return Answer(approved=False, note="This is an evaluation, and no one is there to answer.")
-
-
 Target = AnyNode | Callable[[Any], Any]
-"""A node of a running pool, or a sync or async function of a case's input. A `ChatMessage` also gives its usage."""
-
-UNSCORED = "No metric applies to this case. Give it an expected_output, or the metadata that a metric reads."
+"""A node of a running pool, or a sync or async function of a case's input. A returned `ChatMessage` adds usage."""
+_UNSCORED = "No metric applies to this case. Give it an expected_output, or the metadata that a metric reads."
 
 
 async def evaluate(
@@ -93,11 +38,11 @@ async def evaluate(
     metrics: Sequence[Metric] = (),
     *,
     concurrency: int = 4,
-    timeout: float | None = None,  # noqa: ASYNC109  (it is that of each case)
+    timeout: float | None = None,  # noqa: ASYNC109  (applies to each case)
     approve: bool = False,
     progress: bool = False,
 ) -> Report:
-    """Score a target on every case, by default with `exact_match`. A case that raises scores 0, and the rest go on.
+    """Score a target on every case, by default with `exact_match`. A case that raises scores 0.
 
     Args:
         timeout: Seconds for each case.
@@ -114,24 +59,76 @@ async def evaluate(
     node = cast(AnyNode, target) if isinstance(target, MessageNode) else None
     redact: Callable[[str], str] = node.host_context.redact if node else str
 
-    async def answer(case: Case) -> Attempt:
+    async def run_case(case: Case) -> Attempt:
         try:
             if node:
-                return await attempt(node, case, approve=approve, time_limit=timeout)
-            return await _call(cast("Callable[[Any], Any]", target), case, timeout)
-        except Exception as error:  # whatever a case raises, the others go on
-            return Attempt(case, error=_describe(error))
+                return await _run_node(node, case, approve=approve, time_limit=timeout)
+            return await _run_function(cast("Callable[[Any], Any]", target), case, timeout)
+        except Exception as error:  # one failing case must not stop the others
+            return Attempt(case, error=_describe_error(error))
 
-    scorers = _scorers(metrics or [exact_match])
+    scorers = _create_scorers(metrics or [exact_match])
     cases = [pydantic_evals.Case[Case, Attempt, None](name=str(i), inputs=case) for i, case in enumerate(dataset)]
-    name = _name_of(cast(object, target))
+    name = _display_name(cast(object, target))
     suite = pydantic_evals.Dataset[Case, Attempt, None](name=name, cases=cases, evaluators=scorers)
-    report = await suite.evaluate(answer, task_name=name, max_concurrency=concurrency, progress=progress)
+    report = await suite.evaluate(run_case, task_name=name, max_concurrency=concurrency, progress=progress)
     assert not report.failures, report.failures
-    return Report(name, tuple(scorer.name for scorer in scorers), tuple(_result(c, redact) for c in report.cases))
+    return Report(name, tuple(scorer.name for scorer in scorers), tuple(_case_result(c, redact) for c in report.cases))
 
 
-async def _call(function: Callable[[Any], Any], case: Case, time_limit: float | None) -> Attempt:
+async def _run_node(node: AnyNode, case: Case, *, approve: bool, time_limit: float | None) -> Attempt:
+    """Run one case in a new session."""
+    host = node.host_context
+    runner, caller = cast(Runner, host.runner), host.local_caller
+    request = RunRequest(
+        node=node.name,
+        messages=(Message.user(as_text(case.input)),),
+        data=None if isinstance(case.input, str) else as_json(case.input),
+        caller=caller,
+        origin="eval",
+    )
+    if conversation := CaseConversation.parse(case.input):
+        options = RunOptions(instructions=conversation.instructions)
+        request = replace(request, messages=conversation.messages, data=None, options=options)
+    run = await runner.submit(request, node=None if node.is_registered else node)
+    tracer, output, error = TraceBuilder(run), None, None
+    try:
+        with anyio.fail_after(time_limit):
+            await _follow_to_end(runner, caller, run, tracer, approve)
+        run = await runner.get(caller, run.id)
+        output = node.restore(reply_of(run.ending)).content
+    except TimeoutError:
+        error = f"There was no answer within {time_limit:g} s."
+    except AgentPoolError as failure:
+        error = str(failure)
+    finally:
+        if not run.ending:
+            with anyio.CancelScope(shield=True):
+                run = await runner.cancel(caller, run.id)
+    return Attempt(case, output, error, tracer.trace, run.usage, run.id)
+
+
+async def _follow_to_end(runner: Runner, caller: Caller, run: Run, tracer: TraceBuilder, approve: bool) -> None:
+    """Follow a run to its end, recording its trace and answering every interrupt."""
+    async with aclosing(runner.follow(run)) as batches:
+        async for batch in batches:
+            for record in batch:
+                tracer.add(record.event)
+                if isinstance(record.event, RunWaiting):
+                    interrupts = record.event.interrupts
+                    # Rejecting runs no tool, so it may use the approver's role. Approving may not.
+                    roles = () if approve else tuple(i.approver_role for i in interrupts if i.approver_role)
+                    answers = {interrupt.id: _automatic_answer(interrupt, approve) for interrupt in interrupts}
+                    await runner.answer(replace(caller, roles=caller.roles + roles), answers)
+
+
+def _automatic_answer(interrupt: Interrupt, approve: bool) -> Answer:
+    if interrupt.kind == "breakpoint" or (interrupt.kind == "approval" and approve):
+        return Answer(approved=True)
+    return Answer(approved=False, note="This is an evaluation, and no one is there to answer.")
+
+
+async def _run_function(function: Callable[[Any], Any], case: Case, time_limit: float | None) -> Attempt:
     with anyio.move_on_after(time_limit):
         output = await UserFunction.of(function)(case.input)
         if isinstance(output, ChatMessage):
@@ -143,6 +140,8 @@ async def _call(function: Callable[[Any], Any], case: Case, time_limit: float | 
 
 @dataclass(repr=False)
 class _Scorer(Evaluator[Case, Attempt, None]):
+    """Adapts a metric to pydantic-evals."""
+
     name: str
     metric: UserFunction
 
@@ -150,11 +149,11 @@ class _Scorer(Evaluator[Case, Attempt, None]):
         return {"name": self.name}
 
     async def evaluate(self, ctx: EvaluatorContext[Case, Attempt, None]) -> dict[str, EvaluationReason]:
-        """A metric's failure is a label, and its verdict a score."""
+        """Return the metric's result as a score, or its failure as a label."""
         try:
             verdict = None if ctx.output.error else await self.metric(ctx.output)
         except Exception as error:  # a metric is the user's code
-            return {self.name: EvaluationReason(f"The metric {self.name} failed: {_describe(error)}")}
+            return {self.name: EvaluationReason(f"The metric {self.name} failed: {_describe_error(error)}")}
         if verdict is None:
             return {}
         value, reason = (verdict.value, verdict.reason) if isinstance(verdict, Score) else (verdict, None)
@@ -163,27 +162,27 @@ class _Scorer(Evaluator[Case, Attempt, None]):
         return {self.name: EvaluationReason(float(value), reason)}
 
 
-def _scorers(metrics: Sequence[Metric]) -> list[_Scorer]:
+def _create_scorers(metrics: Sequence[Metric]) -> list[_Scorer]:
     scorers: dict[str, _Scorer] = {}
     for number, metric in enumerate(metrics, 1):
         if not callable(metric):
             raise InvalidRequest(f"A metric is a function of an attempt, not {metric!r}.")
-        name = _name_of(metric)
+        name = _display_name(metric)
         name = f"{name}_{number}" if name in scorers else name
         scorers[name] = _Scorer(name, UserFunction.of(metric))
     return list(scorers.values())
 
 
-def _result(case: ReportCase[Case, Attempt, None], redact: Callable[[str], str]) -> CaseResult:
+def _case_result(case: ReportCase[Case, Attempt, None], redact: Callable[[str], str]) -> CaseResult:
     scores = {name: Score(score.value, score.reason) for name, score in case.scores.items()}
     errors = [label.value for label in case.labels.values()] + [f.error_message for f in case.evaluator_failures]
-    error = case.output.error or " ".join(errors) or (None if scores else UNSCORED)
+    error = case.output.error or " ".join(errors) or (None if scores else _UNSCORED)
     return CaseResult(case.output, scores, error and redact(error), case.task_duration)
 
 
-def _name_of(thing: object) -> str:
-    return str(getattr(thing, "name", None) or getattr(thing, "__name__", type(thing).__name__))
+def _display_name(source: object) -> str:
+    return str(getattr(source, "name", None) or getattr(source, "__name__", type(source).__name__))
 
 
-def _describe(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return str(error) if isinstance(error, AgentPoolError) else f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""What an answer is worth, from 0 to 1. A metric gives None for a case that it has nothing to say about."""
+"""Metrics, which score an attempt from 0 to 1. A metric returns None for a case that it does not apply to."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_input_output_expected
 
-from agentpool.evals.datasets import Case, decoded
+from agentpool.evals.datasets import Case, parse_cell
 from agentpool.messages import Usage, as_json, as_text
 from agentpool.models.message_conversion import usage_of
 from agentpool.runs.traces import Trace
@@ -23,7 +23,7 @@ RUBRIC = "The output answers the input correctly. If there is an expected output
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """What came of one case. With an `error` there is no `output`."""
+    """The result of running one case. If `error` is set, there is no `output`."""
 
     case: Case
     output: Any = None
@@ -32,11 +32,13 @@ class Attempt:
     usage: Usage = field(default_factory=Usage)
     run_id: str | None = None
     charges: list[Usage] = field(default_factory=list[Usage])
-    """A metric that asks a model appends what that used."""
+    """A metric that calls a model appends that call's usage."""
 
 
 @dataclass(frozen=True, slots=True)
 class Score:
+    """A score from 0 to 1, with an optional explanation."""
+
     value: float
     reason: str | None = None
 
@@ -46,44 +48,44 @@ Metric = Callable[[Attempt], Verdict | Awaitable[Verdict]]
 
 
 def exact_match(attempt: Attempt) -> bool | None:
-    """The output is the expected one, but for the space around it. Text that holds JSON equals that value."""
+    """Whether the output equals the expected output, ignoring surrounding whitespace. JSON text is parsed first."""
     answers = attempt.case.right_answers
-    return any(_same(attempt.output, answer) for answer in answers) if answers else None
+    return any(_is_equal(attempt.output, answer) for answer in answers) if answers else None
 
 
 def key_match(attempt: Attempt) -> Score | None:
     """The share of the expected map's keys that have the same value in the output."""
-    expected, output = _map(attempt.case.expected_output), _map(attempt.output)
-    wrong = [key for key in expected if key not in output or not _same(output[key], expected[key])]
-    return _share(len(expected), wrong, "wrong or missing")
+    expected, output = _as_map(attempt.case.expected_output), _as_map(attempt.output)
+    wrong = [key for key in expected if key not in output or not _is_equal(output[key], expected[key])]
+    return _fraction_score(len(expected), wrong, "wrong or missing")
 
 
 def contains_terms(attempt: Attempt) -> Score | None:
-    """The share of `metadata.terms`, or else of the expected output, that the output holds in any letter case."""
-    case, text = attempt.case, _folded(as_text(attempt.output))
+    """The share of `metadata.terms`, or else of the expected output, found in the output, ignoring case."""
+    case, text = attempt.case, _fold_case(as_text(attempt.output))
     if "terms" in case.metadata:
-        terms = _names(case.metadata["terms"])
-    elif isinstance(decoded(case.expected_output), list):
-        terms = _names(case.expected_output)
+        terms = _as_list(case.metadata["terms"])
+    elif isinstance(parse_cell(case.expected_output), list):
+        terms = _as_list(case.expected_output)
     else:
         answers = [as_text(answer).strip() for answer in case.right_answers]
-        terms = ([answer for answer in answers if _folded(answer) in text] or answers)[:1]
-    return _share(len(terms), [term for term in terms if _folded(term) not in text], "missing")
+        terms = ([answer for answer in answers if _fold_case(answer) in text] or answers)[:1]
+    return _fraction_score(len(terms), [term for term in terms if _fold_case(term) not in text], "missing")
 
 
 def tools_called(attempt: Attempt) -> Score | None:
-    """The share of `metadata.tools` that the model asked for, approved or not. An empty list allows no call."""
+    """The share of `metadata.tools` that the model called, approved or not. An empty list allows no calls."""
     if "tools" not in attempt.case.metadata:
         return None
     called = dict.fromkeys(call.name for call in attempt.trace.tool_calls)
-    if not (wanted := _names(attempt.case.metadata["tools"])):
+    if not (wanted := _as_list(attempt.case.metadata["tools"])):
         return Score(0, f"called: {', '.join(called)}") if called else Score(1)
-    return _share(len(wanted), [name for name in wanted if name not in called], "not called")
+    return _fraction_score(len(wanted), [name for name in wanted if name not in called], "not called")
 
 
 @dataclass(frozen=True, slots=True)
 class Judge:
-    """A model decides whether the output meets the case's `metadata.rubric`, or else this one."""
+    """Asks a model whether the output meets the case's `metadata.rubric`, or else `rubric`."""
 
     model: Model
     rubric: str = RUBRIC
@@ -91,21 +93,25 @@ class Judge:
 
     async def __call__(self, attempt: Attempt) -> Score:
         case = attempt.case
-        rubric, asked, said = case.metadata.get("rubric", self.rubric), as_text(case.input), as_text(attempt.output)
-        model = _Metered(self.model)
+        rubric, question, answer = (
+            case.metadata.get("rubric", self.rubric),
+            as_text(case.input),
+            as_text(attempt.output),
+        )
+        model = _RecordingModel(self.model)
         try:
             if case.expected_output is None:
-                grade = await judge_input_output(asked, said, rubric, model)
+                grade = await judge_input_output(question, answer, rubric, model)
             else:
                 expected = "\n\nEqually right:\n\n".join(map(as_text, case.right_answers))
-                grade = await judge_input_output_expected(asked, said, expected, rubric, model)
-        finally:  # an answer that is no verdict is paid for too
+                grade = await judge_input_output_expected(question, answer, expected, rubric, model)
+        finally:  # an invalid verdict costs tokens too
             attempt.charges.extend(usage_of(response.usage) for response in model.responses)
         return Score(float(grade.pass_), grade.reason)
 
 
-class _Metered(WrapperModel):
-    """Keeps its responses, since the judges of pydantic-evals give only their verdict."""
+class _RecordingModel(WrapperModel):
+    """Records the model's responses for their usage, since pydantic-evals' judges return only the verdict."""
 
     def __init__(self, wrapped: Model) -> None:
         super().__init__(wrapped)
@@ -116,30 +122,30 @@ class _Metered(WrapperModel):
         return response
 
 
-def _same(one: Any, other: Any) -> bool:
-    one, other = decoded(as_json(one)), decoded(as_json(other))
+def _is_equal(one: Any, other: Any) -> bool:
+    one, other = parse_cell(as_json(one)), parse_cell(as_json(other))
     if isinstance(one, str) and isinstance(other, str):
         return unicodedata.normalize("NFC", one) == unicodedata.normalize("NFC", other)
     return one == other and isinstance(one, bool) == isinstance(other, bool)
 
 
-def _folded(text: str) -> str:
+def _fold_case(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _map(value: Any) -> dict[str, Any]:
-    value = decoded(as_json(value))
+def _as_map(value: Any) -> dict[str, Any]:
+    value = parse_cell(as_json(value))
     return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
 
 
-def _names(value: Any) -> list[str]:
-    """A list, or a spreadsheet's cell with commas or semicolons."""
-    listed = decoded(value)
+def _as_list(value: Any) -> list[str]:
+    """Read a list, or a spreadsheet cell whose items are separated by commas, semicolons or newlines."""
+    listed = parse_cell(value)
     items = cast("list[Any]", listed) if isinstance(listed, list) else re.split(r"[,;\n]", as_text(value))
     return [text for item in items if (text := as_text(item).strip())]
 
 
-def _share(total: int, lacking: list[str], label: str) -> Score | None:
+def _fraction_score(total: int, missing: list[str], label: str) -> Score | None:
     if not total:
         return None
-    return Score(1 - len(lacking) / total, f"{label}: {', '.join(lacking)}" if lacking else None)
+    return Score(1 - len(missing) / total, f"{label}: {', '.join(missing)}" if missing else None)

@@ -1,7 +1,4 @@
-"""The results of an evaluation.
-
-A report as a page and as a spreadsheet. In both, what users and models wrote stays text.
-"""
+"""The results of an evaluation, and their export as JSON, HTML and CSV."""
 
 from __future__ import annotations
 
@@ -19,14 +16,18 @@ from jinja2 import Environment, StrictUndefined
 from agentpool.evals.metrics import Attempt, Score
 from agentpool.messages import Usage, as_json, as_text
 
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
 
 @dataclass(frozen=True, slots=True)
 class CaseResult:
+    """One case's attempt and scores."""
+
     attempt: Attempt
     scores: Mapping[str, Score]
-    """By the name of each metric that applies."""
+    """By metric name, for the metrics that apply."""
     error: str | None
-    """Why the case has no score: its run failed, or a metric did."""
+    """Why the case has no score: its run or a metric failed."""
     seconds: float
 
     @property
@@ -39,12 +40,12 @@ class CaseResult:
 
     @property
     def scoring_usage(self) -> Usage:
-        """What its metrics used, such as a judge."""
+        """The model usage of its metrics, such as a judge."""
         return sum(self.attempt.charges, Usage())
 
     @property
     def remarks(self) -> str:
-        """What there is to say about a score."""
+        """The error, or else the metrics' explanations."""
         return self.error or "; ".join(f"{name}: {s.reason}" for name, s in self.scores.items() if s.reason)
 
     def as_json(self) -> dict[str, Any]:
@@ -57,6 +58,8 @@ class CaseResult:
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """The results of all cases of one evaluation."""
+
     name: str
     metrics: tuple[str, ...]
     cases: tuple[CaseResult, ...]
@@ -86,21 +89,21 @@ class Report:
 
     @property
     def scoring_usage(self) -> Usage:
-        """What the metrics used, on top of `usage`."""
+        """The model usage of the metrics, which is not included in `usage`."""
         return sum((case.scoring_usage for case in self.cases), Usage())
 
     def latency(self, percentile: float) -> float:
-        """The seconds within which this share of the cases, from 0 to 100, was answered."""
+        """The latency in seconds at a percentile from 0 to 100."""
         seconds = sorted(case.seconds for case in self.cases)
         return seconds[max(math.ceil(len(seconds) * percentile / 100) - 1, 0)]
 
     @property
     def summary(self) -> str:
         errors = sum(case.error is not None for case in self.cases)
-        scoring = f"; scoring {_spent(self.scoring_usage)}" if self.scoring_usage.total_tokens else ""
+        scoring = f"; scoring {_format_usage(self.scoring_usage)}" if self.scoring_usage.total_tokens else ""
         return (
             f"score {self.score:.3f}, {len(self.cases) - len(self.failures)} of {len(self.cases)} passed, "
-            f"{errors} with errors; {_spent(self.usage)}{scoring}; "
+            f"{errors} with errors; {_format_usage(self.usage)}{scoring}; "
             f"latency {self.latency(50):.2f} s median, {self.latency(95):.2f} s p95"
         )
 
@@ -118,38 +121,36 @@ class Report:
         }
 
 
-def _spent(usage: Usage) -> str:
-    return f"{usage.total_tokens} tokens, " + ("cost unknown" if usage.cost is None else f"${usage.cost:.4f}")
-
-
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-
-
-def shown(value: Any) -> str:
+def cell_text(value: Any) -> str:
     return "" if value is None else as_text(value)
 
 
 def as_html(report: Report) -> str:
-    """One file, which loads nothing and runs no script."""
+    """A self-contained page without scripts. All text from users and models is escaped."""
     template = files("agentpool.evals").joinpath("report.html").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(template).render(report=report, shown=shown)
+    return environment.from_string(template).render(report=report, cell_text=cell_text)
 
 
 def as_csv(report: Report) -> str:
-    """With the byte order mark by which a spreadsheet knows UTF-8."""
+    """CSV with a byte order mark, which spreadsheets need in order to recognise UTF-8."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     header = ["name", "split", "input", "expected_output", "output", "remarks", "score", *report.metrics]
-    writer.writerow(map(_inert, [*header, "seconds", "tokens", "cost"]))
+    writer.writerow(map(_escape_formula, [*header, "seconds", "tokens", "cost"]))
     for result in report.cases:
         case, usage = result.attempt.case, result.attempt.usage
         texts = case.name, case.split, case.input, case.expected_output, result.attempt.output, result.remarks
         scores = [result.scores[name].value if name in result.scores else None for name in report.metrics]
         spent = round(result.seconds, 3), usage.total_tokens, usage.cost
-        writer.writerow([*(_inert(shown(value)) for value in texts), result.score, *scores, *spent])
+        writer.writerow([*(_escape_formula(cell_text(value)) for value in texts), result.score, *scores, *spent])
     return "\ufeff" + text.getvalue()
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
+    """Quote text that a spreadsheet would evaluate as a formula."""
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _format_usage(usage: Usage) -> str:
+    return f"{usage.total_tokens} tokens, " + ("cost unknown" if usage.cost is None else f"${usage.cost:.4f}")

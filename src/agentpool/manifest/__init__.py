@@ -1,10 +1,10 @@
-"""YAML to validated models. Loading imports no user code and starts nothing.
+"""Loads YAML manifests into validated config models. Loading imports no user code and starts nothing.
 
-A loaded manifest has one form of each thing: shorthands are spelt out, the names of model variants and responses are
-replaced by what they name, and durations are seconds.
+A loaded manifest is normalised: shorthands are expanded, references to model variants and responses are resolved, and
+durations are in seconds. `loader` runs the stages in this order: `document` parses, `variables` expands, `validation`
+normalises with `dialect`, and `checks` tests what spans several nodes.
 """
 
-from agentpool.manifest.agents import A2aAgentConfig, AcpAgentConfig, AguiAgentConfig, PythonAgentConfig
 from agentpool.manifest.checks import graph_mistakes
 from agentpool.manifest.document import Loc
 from agentpool.manifest.imports import ImportFailed, import_object
@@ -20,7 +20,10 @@ from agentpool.manifest.models import (
 from agentpool.manifest.nodes import (
     END,
     START,
+    A2aAgentConfig,
+    AcpAgentConfig,
     AgentConfig,
+    AguiAgentConfig,
     CallableCondition,
     CelCondition,
     CompoundCondition,
@@ -32,6 +35,7 @@ from agentpool.manifest.nodes import (
     MatchCondition,
     MemberConfig,
     MessageCountCondition,
+    PythonAgentConfig,
     StepConfig,
     TeamConfig,
     TemplateCondition,

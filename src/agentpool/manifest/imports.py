@@ -1,10 +1,7 @@
-"""Finding the Python objects that a manifest names.
+"""Imports the Python objects that a manifest names, and tracks their source files for reloads.
 
-An agent's folder as a package of its own, so that equally named modules of two folders never meet.
-
-`import config` and `from . import config` give the same module there, also when they run long after loading.
-
-The user's own Python files that manifests import: which they are, and whether they have changed since.
+An agent's folder can be isolated as a package of its own, so that modules with the same name in two folders do not
+collide. There, `import config` and `from . import config` give the same module, even long after loading.
 """
 
 from __future__ import annotations
@@ -34,232 +31,30 @@ from agentpool.errors import AgentPoolError
 from agentpool.manifest.document import SourcePosition
 from agentpool.manifest.values import suggest
 
-_folders: dict[str, Path] = {}
-
-
-def isolate(folder: Path) -> None:
-    """From now on, import the folder's modules under a name that is the same in every process."""
-    _folders[_package_of(folder)] = folder
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
-
-
-def is_isolated(folder: Path) -> bool:
-    return _package_of(folder) in _folders
-
-
-def full_name(name: str, folder: Path) -> str:
-    """What a module's name means in an isolated folder: its own module, an installed one, or one beside the folder."""
-    top = name.partition(".")[0]
-    if name == "__init__":
-        return _package_of(folder)
-    if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
-        return f"{_package_of(folder)}.{name}"
-    for place in (folder, folder.parent):
-        if ((place / top).is_dir() or (place / f"{top}.py").is_file()) and not _is_installed(top):
-            isolate(place)
-            return f"{_package_of(place)}.{name}"
-    return name
-
-
-def _package_of(folder: Path) -> str:
-    return f"_agent_{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}"
-
-
-def _is_installed(name: str) -> bool:
-    return name in sys.modules or importlib.util.find_spec(name) is not None
-
-
-def _import(
-    folder: Path,
-    name: str,
-    globals: Mapping[str, Any] | None = None,
-    locals: Mapping[str, Any] | None = None,
-    fromlist: Sequence[str] | None = (),
-    level: int = 0,
-) -> ModuleType:
-    meant = name if level else full_name(name, folder)
-    module = builtins.__import__(meant, globals, locals, fromlist or (), level)
-    return module if fromlist or meant == name else sys.modules[".".join(meant.split(".")[:2])]
-
-
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        folder = _folders[self.name.partition(".")[0]]
-        vars(module)["__builtins__"] = {**vars(builtins), "__import__": partial(_import, folder)}
-        super().exec_module(module)
-
-
-class _Finder(MetaPathFinder):
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        package, _, inner = fullname.partition(".")
-        if (folder := _folders.get(package)) is None:
-            return None
-        if inner:
-            spec = PathFinder.find_spec(fullname, path)
-        elif (folder / "__init__.py").is_file():
-            spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
-        else:
-            spec = ModuleSpec(package, None, is_package=True)
-            spec.submodule_search_locations = [str(folder)]
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(fullname, spec.loader.path)
-        return spec
-
-
-_FINDER = _Finder()
-
 Stamp = tuple[int, int, int] | None
-
+"""A file's modification time, size and inode. None for a missing file."""
 SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
-
 _OWN_PACKAGES = ("agentpool", "agentpool_server", "__main__")
 # Source, compiled and extension files, and editors' copies of them.
 _MODULE_FILE = re.compile(r"[.#]?([^.]+)\.(?:.*\.)?(?:py[cdiow]?|so)\b.*", re.IGNORECASE)
 
-
-@dataclass(slots=True)
-class SourceFiles:
-    """What was imported for one folder. Import statements are read, so those that have yet to run count too."""
-
-    stamps: dict[Path, Stamp] = field(default_factory=dict[Path, Stamp])
-    """Each real file, as it was before it was imported."""
-    digests: dict[Path, bytes | None] = field(default_factory=dict[Path, bytes | None])
-    """Of what each held then, since a file that was only touched has not changed."""
-    modules: set[str] = field(default_factory=set[str])
-    """As `module_key` gives them, also for files that would be imported if someone created them."""
-
-    def add_module(self, name: str, roots: Sequence[Path]) -> None:
-        """Add what a dotted name can mean under these folders, and all that it imports."""
-        self._add(list(_candidates(name, roots)), roots)
-
-    def add_loaded(self, names: Iterable[str], roots: Sequence[Path]) -> None:
-        """Add those of these loaded modules that are no installed library's, wherever they were found."""
-        for name in names:
-            file = file_of(sys.modules.get(name))
-            if file and file.suffix == ".py" and file not in self.stamps and _is_users(name, file):
-                depth = name.count(".") + (file.name == "__init__.py")
-                self._add([file], [*roots, *file.parents[depth : depth + 1]])
-
-    def changed(self) -> list[Path]:
-        return [path for path, digest in self.digests.copy().items() if _digest_of(path) != digest]
-
-    def _add(self, pending: list[Path], roots: Sequence[Path]) -> None:
-        while pending:
-            path = pending.pop()
-            real = Path(os.path.realpath(path))
-            self.modules.update(filter(None, map(module_key, (path, real))))
-            if real not in self.stamps and (stamp := stamp_of(real)):
-                self.stamps[real], self.digests[real] = stamp, _digest_of(real)
-                pending += _imported_by(path, roots)
-
-
-def program_sources(config: object, folder: Path) -> SourceFiles:
-    """The scripts that an entry's `command` and `args` name, with the Python modules that those import."""
-    sources = SourceFiles()
-    folder /= getattr(config, "cwd", None) or ""
-    for word in (getattr(config, "command", None) or "", *getattr(config, "args", ())):
-        if word.endswith(SCRIPT_SUFFIXES) and (stamp := stamp_of(folder / word)):
-            script = Path(os.path.realpath(folder / word))
-            if script.suffix == ".py":
-                sources.add_module(script.stem, [script.parent])
-            sources.stamps[script], sources.digests[script] = stamp, _digest_of(script)
-    return sources
-
-
-def stamp_of(path: Path) -> Stamp:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def module_key(path: Path) -> str | None:
-    """The same text for every file that can hold one module, or None for a file that holds no Python."""
-    if not (match := _MODULE_FILE.fullmatch(path.name)):
-        return None
-    folder = path.parent.parent if path.parent.name.lower() == "__pycache__" else path.parent
-    return str(folder if match[1] == "__init__" else folder / match[1]).lower()  # some file systems ignore case
-
-
-def file_of(module: object) -> Path | None:
-    """Without touching an attribute, which would load a lazy module."""
-    with suppress(AttributeError):
-        if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
-            return _real(file)
-    return None
-
-
-def discard_bytecode(path: Path) -> None:
-    """Python takes it for current after an edit within the same second that keeps the size."""
-    with suppress(OSError, NotImplementedError):
-        Path(importlib.util.cache_from_source(str(path))).unlink()
-
-
-def _digest_of(path: Path) -> bytes | None:
-    try:
-        return hashlib.sha256(path.read_bytes()).digest()
-    except OSError:
-        return None
-
-
-@cache
-def _real(file: str) -> Path:
-    return Path(os.path.realpath(file))
-
-
-def _is_users(name: str, file: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & {*file.parts} or file.is_relative_to(_standard_library())
-    return not installed and name.partition(".")[0] not in _OWN_PACKAGES
-
-
-@cache
-def _standard_library() -> Path:
-    return _real(sysconfig.get_path("stdlib"))
-
-
-def _candidates(name: str, roots: Iterable[Path]) -> Iterator[Path]:
-    parts = [part for part in name.split(".") if part]
-    if not parts or parts[0] in _OWN_PACKAGES:
-        return
-    for stem in roots:
-        for part in parts:
-            stem /= part
-            yield from (Path(f"{stem}.py"), stem / "__init__.py")
-            if not os.path.isdir(stem):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
-                break
-
-
-def _imported_by(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):  # importing it reports that
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            package, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
-            for alias in node.names:
-                yield from _candidates(f"{package}.{alias.name}", path.parents[level - 1 : level] if level else roots)
-
-
+# Isolated agent folders, by the name of their generated package.
+_isolated_folders: dict[str, Path] = {}
 _lock = threading.RLock()
-# Each manifest folder's own modules, kept here while another folder's namesakes are in sys.modules.
-_shelved: dict[Path, dict[str, ModuleType]] = {}
-# Folders that were added to the end of sys.path. They stay, for tools that import a neighbour only when called.
+# Each manifest folder's modules, parked here while another folder's modules of the same names are in sys.modules.
+_parked: dict[Path, dict[str, ModuleType]] = {}
+# Folders appended to sys.path. They stay there, for tools that import a sibling module only when called.
 _appended: set[Path] = set()
 _sources: dict[Path, SourceFiles] = {}
 
 
 class ImportFailed(AgentPoolError):
-    """An import path leads nowhere, or its module failed while it was imported."""
+    """An import path names no object, or its module raised during import."""
 
-    def __init__(self, message: str, place: SourcePosition | None = None) -> None:
+    def __init__(self, message: str, position: SourcePosition | None = None) -> None:
         super().__init__(message)
-        self.place = place
-        """The line of the folder's own code that raised."""
+        self.place = position
+        """The line of the user's code that raised."""
 
 
 def import_object(import_path: str, folder: Path) -> Any:
@@ -270,9 +65,12 @@ def import_object(import_path: str, folder: Path) -> Any:
     """
     module_name, colon, attributes = import_path.partition(":")
     names = attributes.split(".") if colon else []
-    home = Path(folder).resolve()
-    with nullcontext() if is_isolated(home) else _importing_from(home), _recording(module_name, home):
-        while (found := _import_module(module_name, import_path, home)) is None:
+    resolved = Path(folder).resolve()
+    with (
+        nullcontext() if _is_isolated(resolved) else _importing_from(resolved),
+        _recording_sources(module_name, resolved),
+    ):
+        while (found := _import_module(module_name, import_path, resolved)) is None:
             if colon or "." not in module_name:
                 advice = f"put it in {folder} or install it"
                 raise ImportFailed(f"cannot import '{import_path}': there is no module '{module_name}'; {advice}")
@@ -287,27 +85,27 @@ def import_object(import_path: str, folder: Path) -> Any:
 
 
 def imported_files(folders: Iterable[Path]) -> dict[Path, Stamp]:
-    """The user's own Python files that were imported for these folders, or will be when a tool runs."""
-    return {path: stamp for sources in _sources_of(folders) for path, stamp in sources.stamps.copy().items()}
+    """The user's Python files that were imported for these folders, or will be when a tool runs."""
+    return {path: stamp for sources in _recorded_sources(folders) for path, stamp in sources.stamps.copy().items()}
 
 
 def imported_modules(folders: Iterable[Path]) -> set[str]:
-    """Their `module_key`s, with those of files that would be imported in place of another module."""
-    return set[str]().union(*(sources.modules for sources in _sources_of(folders)))
+    """The `module_key` of each such file, and of each file that would shadow a module if it were created."""
+    return set[str]().union(*(sources.modules for sources in _recorded_sources(folders)))
 
 
 @contextmanager
 def importing_anew(folders: Iterable[Path]) -> Generator[None]:
-    """If any of these folders' files has changed, forget all their modules, since those hold each other's objects.
+    """If any of these folders' files has changed, unload all their modules, which hold each other's objects.
 
-    If the block raises, the old modules come back.
+    If the block raises, the old modules are restored.
     """
     earlier = {folder: _sources[folder] for folder in folders if folder in _sources}
     if not (changed := [path for sources in earlier.values() for path in sources.changed()]):
         yield
         return
     files = imported_files(earlier)
-    forgotten = _forget(files)
+    unloaded = _unload_modules(files)
     _sources.update({folder: SourceFiles(modules=set(sources.modules)) for folder, sources in earlier.items()})
     for path in changed:
         discard_bytecode(path)
@@ -315,31 +113,234 @@ def importing_anew(folders: Iterable[Path]) -> Generator[None]:
     try:
         yield
     except BaseException:
-        _forget(tried := imported_files(earlier))
+        _unload_modules(tried := imported_files(earlier))
         for path in tried:
             discard_bytecode(path)
-        for folder, sources in earlier.items():  # the new files stay known, so that correcting one is noticed
+        for folder, sources in earlier.items():  # keep tracking the new files, so that a fix is noticed
             _sources[folder].stamps.update(sources.stamps)
             _sources[folder].digests.update(sources.digests)
-        for table, name, module in forgotten:
+        for table, name, module in unloaded:
             table[name] = module
         raise
 
 
-def _sources_of(folders: Iterable[Path]) -> list[SourceFiles]:
+def _is_isolated(folder: Path) -> bool:
+    return _package_of(folder) in _isolated_folders
+
+
+def isolate(folder: Path) -> None:
+    """From now on, import the folder's modules in a generated package whose name is the same in every process."""
+    _isolated_folders[_package_of(folder)] = folder
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
+def _qualified_name(name: str, folder: Path) -> str:
+    """Resolve a module name in an isolated folder: its own module, then an installed one, then a sibling."""
+    top = name.partition(".")[0]
+    if name == "__init__":
+        return _package_of(folder)
+    if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
+        return f"{_package_of(folder)}.{name}"
+    for root in (folder, folder.parent):
+        if ((root / top).is_dir() or (root / f"{top}.py").is_file()) and not _is_installed(top):
+            isolate(root)
+            return f"{_package_of(root)}.{name}"
+    return name
+
+
+def _package_of(folder: Path) -> str:
+    return f"_agent_{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}"
+
+
+def _is_installed(name: str) -> bool:
+    return name in sys.modules or importlib.util.find_spec(name) is not None
+
+
+def _isolated_import(
+    folder: Path,
+    name: str,
+    globals: Mapping[str, Any] | None = None,
+    locals: Mapping[str, Any] | None = None,
+    fromlist: Sequence[str] | None = (),
+    level: int = 0,
+) -> ModuleType:
+    """The `__import__` of modules in an isolated folder."""
+    qualified = name if level else _qualified_name(name, folder)
+    module = builtins.__import__(qualified, globals, locals, fromlist or (), level)
+    return module if fromlist or qualified == name else sys.modules[".".join(qualified.split(".")[:2])]
+
+
+class _IsolatedLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        folder = _isolated_folders[self.name.partition(".")[0]]
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": partial(_isolated_import, folder)}
+        super().exec_module(module)
+
+
+class _IsolatedFinder(MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, inner = fullname.partition(".")
+        if (folder := _isolated_folders.get(package)) is None:
+            return None
+        if inner:
+            spec = PathFinder.find_spec(fullname, path)
+        elif (folder / "__init__.py").is_file():
+            spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
+        else:
+            spec = ModuleSpec(package, None, is_package=True)
+            spec.submodule_search_locations = [str(folder)]
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _IsolatedLoader(fullname, spec.loader.path)
+        return spec
+
+
+_FINDER = _IsolatedFinder()
+
+
+@dataclass(slots=True)
+class SourceFiles:
+    """The source files imported for one folder. Import statements are parsed, so late imports count too."""
+
+    stamps: dict[Path, Stamp] = field(default_factory=dict[Path, Stamp])
+    """The stamp of each file before it was imported, by real path."""
+    digests: dict[Path, bytes | None] = field(default_factory=dict[Path, bytes | None])
+    """A hash of each file's content, so that a file that was only touched does not count as changed."""
+    modules: set[str] = field(default_factory=set[str])
+    """The `module_key` of each file, including files that would be imported if they existed."""
+
+    def add_module(self, name: str, roots: Sequence[Path]) -> None:
+        """Add the files that a dotted name can refer to under these folders, and everything they import."""
+        self._add(list(_candidate_files(name, roots)), roots)
+
+    def add_loaded(self, names: Iterable[str], roots: Sequence[Path]) -> None:
+        """Add the files of these loaded modules, except those of installed libraries."""
+        for name in names:
+            file = file_of(sys.modules.get(name))
+            if file and file.suffix == ".py" and file not in self.stamps and _is_user_module(name, file):
+                depth = name.count(".") + (file.name == "__init__.py")
+                self._add([file], [*roots, *file.parents[depth : depth + 1]])
+
+    def changed(self) -> list[Path]:
+        return [path for path, digest in self.digests.copy().items() if _content_hash(path) != digest]
+
+    def _add(self, pending: list[Path], roots: Sequence[Path]) -> None:
+        while pending:
+            path = pending.pop()
+            real = Path(os.path.realpath(path))
+            self.modules.update(filter(None, map(module_key, (path, real))))
+            if real not in self.stamps and (stamp := stamp_of(real)):
+                self.stamps[real], self.digests[real] = stamp, _content_hash(real)
+                pending += _imported_by(path, roots)
+
+
+def program_sources(config: object, folder: Path) -> SourceFiles:
+    """The scripts that an entry's `command` and `args` name, with the Python modules that those import."""
+    sources = SourceFiles()
+    folder /= getattr(config, "cwd", None) or ""
+    for word in (getattr(config, "command", None) or "", *getattr(config, "args", ())):
+        if word.endswith(SCRIPT_SUFFIXES) and (stamp := stamp_of(folder / word)):
+            script = Path(os.path.realpath(folder / word))
+            if script.suffix == ".py":
+                sources.add_module(script.stem, [script.parent])
+            sources.stamps[script], sources.digests[script] = stamp, _content_hash(script)
+    return sources
+
+
+def stamp_of(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def module_key(path: Path) -> str | None:
+    """A key shared by all files that can define the same module. None if the file is not a Python module."""
+    if not (match := _MODULE_FILE.fullmatch(path.name)):
+        return None
+    folder = path.parent.parent if path.parent.name.lower() == "__pycache__" else path.parent
+    return str(folder if match[1] == "__init__" else folder / match[1]).lower()  # some file systems ignore case
+
+
+def file_of(module: object) -> Path | None:
+    """A module's file, found without attribute access, which would load a lazy module."""
+    with suppress(AttributeError):
+        if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
+            return _real_path(file)
+    return None
+
+
+def discard_bytecode(path: Path) -> None:
+    """Delete a file's cached bytecode. Python would reuse it after an edit that keeps the second and the size."""
+    with suppress(OSError, NotImplementedError):
+        Path(importlib.util.cache_from_source(str(path))).unlink()
+
+
+def _content_hash(path: Path) -> bytes | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).digest()
+    except OSError:
+        return None
+
+
+@cache
+def _real_path(file: str) -> Path:
+    return Path(os.path.realpath(file))
+
+
+def _is_user_module(name: str, file: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & {*file.parts} or file.is_relative_to(_standard_library())
+    return not installed and name.partition(".")[0] not in _OWN_PACKAGES
+
+
+@cache
+def _standard_library() -> Path:
+    return _real_path(sysconfig.get_path("stdlib"))
+
+
+def _candidate_files(name: str, roots: Iterable[Path]) -> Iterator[Path]:
+    parts = [part for part in name.split(".") if part]
+    if not parts or parts[0] in _OWN_PACKAGES:
+        return
+    for stem in roots:
+        for part in parts:
+            stem /= part
+            yield from (Path(f"{stem}.py"), stem / "__init__.py")
+            if not os.path.isdir(stem):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
+                break
+
+
+def _imported_by(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):  # the import itself reports the error
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+            for alias in node.names:
+                yield from _candidate_files(
+                    f"{package}.{alias.name}", path.parents[level - 1 : level] if level else roots
+                )
+
+
+def _recorded_sources(folders: Iterable[Path]) -> list[SourceFiles]:
     return [_sources[folder] for folder in folders if folder in _sources]
 
 
-def _forget(files: Collection[Path]) -> list[tuple[dict[str, Any], str, ModuleType]]:
-    """Take the modules of these files out of every table that holds them. Gives where each one was."""
+def _unload_modules(files: Collection[Path]) -> list[tuple[dict[str, Any], str, ModuleType]]:
+    """Remove these files' modules from every table that holds them. Returns each table, name and module."""
     found: list[tuple[dict[str, Any], str, ModuleType]] = []
     with _lock:
-        for table in (sys.modules, *_shelved.values()):
+        for table in (sys.modules, *_parked.values()):
             leaving = {name: module for name, module in table.copy().items() if file_of(module) in files}
             for name, module in leaving.items():
                 found.append((table, name, module))
                 package, _, attribute = name.rpartition(".")
-                # `from package import module` looks there first.
+                # `from package import module` looks at the package's attribute first.
                 if package in table and package not in leaving and vars(table[package]).get(attribute) is module:
                     found.append((vars(table[package]), attribute, module))
         for table, name, _ in found:
@@ -348,11 +349,12 @@ def _forget(files: Collection[Path]) -> list[tuple[dict[str, Any], str, ModuleTy
 
 
 @contextmanager
-def _recording(name: str, folder: Path) -> Generator[None]:
+def _recording_sources(name: str, folder: Path) -> Generator[None]:
+    """Record the source files of the modules that the block imports."""
     sources, before = _sources.setdefault(folder, SourceFiles()), set(sys.modules)
-    roots = [folder, folder.parent] if is_isolated(folder) else [folder]
+    roots = [folder, folder.parent] if _is_isolated(folder) else [folder]
     sources.add_module(name, roots)
-    if is_isolated(folder):
+    if _is_isolated(folder):
         sources.add_module("__init__", [folder])
     try:
         yield
@@ -365,7 +367,7 @@ def _describe(found: object) -> str:
 
 
 def _import_module(name: str, import_path: str, folder: Path) -> ModuleType | None:
-    name = full_name(name, folder) if is_isolated(folder) else name
+    name = _qualified_name(name, folder) if _is_isolated(folder) else name
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
@@ -380,18 +382,18 @@ def _last_line_in(folder: Path, error: BaseException) -> SourcePosition | None:
     if isinstance(error, SyntaxError) and error.filename:
         lines.append((error.filename, error.lineno))
     own = [SourcePosition(file, line or 1) for file, line in lines if Path(file).is_relative_to(folder)]
-    return next((place for place in reversed(own) if "site-packages" not in Path(place.file).parts), None)
+    return next((position for position in reversed(own) if "site-packages" not in Path(position.file).parts), None)
 
 
 @contextmanager
 def _importing_from(folder: Path) -> Generator[None]:
-    """Give a folder's modules their plain names, and hide those of other manifests' folders meanwhile."""
+    """Put a folder first on `sys.path`, and hide the modules of other manifests' folders during the block."""
     with _lock:
         before = dict(sys.modules)
-        own = _shelved.setdefault(folder, {})
-        for other in _shelved.keys() - {folder}:
-            # A folder that the host program put on the path stays visible, but for the names that this one uses.
-            _shelve(other, _module_names(other if other in _appended else folder))
+        own = _parked.setdefault(folder, {})
+        for other in _parked.keys() - {folder}:
+            # A folder that the host program put on the path stays visible, except for names that `folder` also has.
+            _park_modules(other, _module_names(other if other in _appended else folder))
         sys.modules.update(own)
         own.clear()
         if str(folder) not in sys.path:
@@ -405,7 +407,7 @@ def _importing_from(folder: Path) -> Generator[None]:
         finally:
             sys.path.remove(str(folder))
             sys.path.extend(hidden)
-            for modules in _shelved.values():
+            for modules in _parked.values():
                 displaced = [name for name, module in modules.items() if before.get(name) is module]
                 free = [name for name in displaced if name.partition(".")[0] not in sys.modules]
                 sys.modules.update({name: modules.pop(name) for name in free})
@@ -415,11 +417,11 @@ def _module_names(folder: Path) -> set[str]:
     return {entry.stem for entry in folder.glob("*") if entry.suffix == ".py" or entry.is_dir()}
 
 
-def _shelve(folder: Path, names: set[str]) -> None:
-    """Take those of the named modules that came from a folder out of sys.modules, with their submodules."""
+def _park_modules(folder: Path, names: set[str]) -> None:
+    """Move a folder's modules with these names, and their submodules, from `sys.modules` to `_parked`."""
     for top in names & sys.modules.keys():
         module = sys.modules[top]
-        homes = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
-        if any(home and Path(home).parent == folder for home in homes):
+        locations = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
+        if any(location and Path(location).parent == folder for location in locations):
             for name in [name for name in sys.modules if name.partition(".")[0] == top]:
-                _shelved[folder][name] = sys.modules.pop(name)
+                _parked[folder][name] = sys.modules.pop(name)

@@ -1,4 +1,4 @@
-"""From a file or a dict to a validated manifest."""
+"""Loads a manifest from a file, a folder of agents or a dict. No user code is imported."""
 
 from __future__ import annotations
 
@@ -11,24 +11,22 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from agentpool.errors import ManifestError, ManifestProblem
-from agentpool.manifest.checks import check_structure, node_names
-from agentpool.manifest.dialect import joined, with_own_variables
-from agentpool.manifest.discovery import SHARED_MANIFEST, DiscoveredAgent, discover
+from agentpool.manifest.checks import check_structure, node_names, static_metric_mistakes
+from agentpool.manifest.dialect import ANCHOR_PREFIXES, join_mcp_servers, translate_editor_settings
+from agentpool.manifest.discovery import SHARED_MANIFEST, DiscoveredAgent, discover_agents
 from agentpool.manifest.document import MAX_DEPTH, DocumentItem, DocumentReader, SourcePosition
 from agentpool.manifest.prompts import with_shared_versions
 from agentpool.manifest.root import Manifest, ManifestOrigin
-from agentpool.manifest.validation import evident_metric_mistakes, explain, normalise
+from agentpool.manifest.validation import locate_errors, normalise
 from agentpool.manifest.values import ValidationScope
 from agentpool.manifest.variables import as_exported, expand, find_secrets, read_dotenv, redact
-
-ANCHOR_PREFIXES = ("x-", "_", ".")
 
 
 def load_manifest(path: str | Path, *, allow_unset: bool = False, exported: Collection[str] = ()) -> Manifest:
     """Read and check a manifest file, or a folder that has a subfolder for each agent.
 
-    With `allow_unset`, an unset variable is only a warning. A placeholder then stands in for its value, so the result
-    is fit to describe but not to run. `exported` names the variables that came from an earlier reading of `.env`.
+    With `allow_unset`, an unset variable is only a warning and gets a placeholder value, so the result can be inspected
+    but not run. `exported` names the environment variables that came from an earlier reading of `.env`.
 
     Raises:
         ManifestError: With every problem that was found, warnings included.
@@ -36,9 +34,9 @@ def load_manifest(path: str | Path, *, allow_unset: bool = False, exported: Coll
     path = Path(path)
     unset = "warning" if allow_unset else "error"
     if path.is_dir():
-        return _Loading(path.absolute(), unset, exported).discover(path)
-    loading = _Loading(path.absolute().parent, unset, exported)
-    return loading.finish(loading.reader.read_file(path, SourcePosition(str(path))), path)
+        return _ManifestLoader(path.absolute(), unset, exported).load_folder(path)
+    loader = _ManifestLoader(path.absolute().parent, unset, exported)
+    return loader.load_document(loader.reader.read_file(path, SourcePosition(str(path))), path)
 
 
 def parse_manifest(data: Mapping[str, Any], folder: str | Path) -> Manifest:
@@ -47,11 +45,13 @@ def parse_manifest(data: Mapping[str, Any], folder: str | Path) -> Manifest:
     Raises:
         ManifestError: With every problem that was found, warnings included.
     """
-    loading = _Loading(Path(folder).absolute(), "error")
-    return loading.finish(loading.reader.read_data(data), None)
+    loader = _ManifestLoader(Path(folder).absolute(), "error")
+    return loader.load_document(loader.reader.read_data(data), None)
 
 
-class _Loading:
+class _ManifestLoader:
+    """The state of one load: the environment, the files read and the problems found so far."""
+
     def __init__(self, folder: Path, unset: Literal["error", "warning"], exported: Collection[str] = ()) -> None:
         self._folder = Path(os.path.realpath(folder))
         self._unset: Literal["error", "warning"] = unset
@@ -62,28 +62,28 @@ class _Loading:
         self._inherited: set[str] = set()
         self.reader = DocumentReader(self._problems)
 
-    def finish(self, document: DocumentItem, path: Path | None) -> Manifest:
-        lineage = (os.path.realpath(path),) if path else ()
-        document = self._inherit(document, path.parent if path else self._folder, lineage)
-        return self._check(document, self._folder / path.name if path else None, {})
+    def load_document(self, document: DocumentItem, path: Path | None) -> Manifest:
+        ancestry = (os.path.realpath(path),) if path else ()
+        document = self._inherit(document, path.parent if path else self._folder, ancestry)
+        return self._build(document, self._folder / path.name if path else None, {})
 
-    def discover(self, folder: Path) -> Manifest:
+    def load_folder(self, folder: Path) -> Manifest:
         path, shared = folder / SHARED_MANIFEST, DocumentItem({}, SourcePosition(str(folder)))
         if path.is_file():
-            shared = self._inherit(self.reader.read_file(path, shared.place), folder, (os.path.realpath(path),))
-        document, homes = discover(folder, shared, self.reader, self._problems)
-        return self._check(document, self._folder, homes)
+            shared = self._inherit(self.reader.read_file(path, shared.position), folder, (os.path.realpath(path),))
+        document, discovered = discover_agents(folder, shared, self.reader, self._problems)
+        return self._build(document, self._folder, discovered)
 
-    def _check(self, document: DocumentItem, path: Path | None, homes: Mapping[str, DiscoveredAgent]) -> Manifest:
+    def _build(self, document: DocumentItem, path: Path | None, discovered: Mapping[str, DiscoveredAgent]) -> Manifest:
         if path:
             document = with_shared_versions(document, self._folder, self._problems)
-        document = with_own_variables(document, self._folder, self._problems)
+        document = translate_editor_settings(document, self._folder, self._problems)
         document = expand(document, self._environment, self._problems, self._unset)
         secrets = find_secrets(document, self._environment)
         document = normalise(document, self._problems)
         self._problems.extend(check_structure(document))
         if manifest := self._validate(document):
-            mistakes = evident_metric_mistakes(manifest, homes)
+            mistakes = static_metric_mistakes(manifest, discovered)
             self._problems.extend(document.locate(loc).problem(message) for loc, message in mistakes)
         problems = sorted(
             (replace(problem, message=redact(problem.message, secrets)) for problem in dict.fromkeys(self._problems)),
@@ -93,8 +93,8 @@ class _Loading:
             raise ManifestError(problems)
         files = tuple(dict.fromkeys(self.reader.files))
         added = {as_exported(name): as_exported(value) for name, value in self._dotenv.items()}
-        origin = ManifestOrigin(self._folder, path, document, tuple(problems), secrets, added, homes, files)
-        return manifest.loaded_from(origin)
+        origin = ManifestOrigin(self._folder, path, document, tuple(problems), secrets, added, discovered, files)
+        return manifest.with_origin(origin)
 
     def _validate(self, document: DocumentItem) -> Manifest | None:
         scope = ValidationScope(
@@ -105,43 +105,43 @@ class _Loading:
             unexpanded={item.value for item in document.descendants() if item.unexpanded and item.text},
         )
         try:
-            return Manifest.model_validate(document.plain(), context=scope)
+            return Manifest.model_validate(document.to_python(), context=scope)
         except ValidationError as error:
-            self._problems.extend(explain(error, document))
+            self._problems.extend(locate_errors(error, document))
             return None
 
-    def _inherit(self, document: DocumentItem, folder: Path, lineage: tuple[str, ...]) -> DocumentItem:
-        """The document on top of the files that it inherits. A file that is reached twice counts once."""
+    def _inherit(self, document: DocumentItem, folder: Path, ancestry: tuple[str, ...]) -> DocumentItem:
+        """Merge the document over the files that its `INHERIT` names. A file that is reached twice counts once."""
         if not document.is_map:
             found = "is empty" if document.value is None else "must be a map of keys"
             example = "start with agents: {hello: {model: scripted}}"
-            raise ManifestError([*self._problems, document.place.problem(f"the manifest {found}; {example}")])
-        base = document.holding({})
+            raise ManifestError([*self._problems, document.position.problem(f"the manifest {found}; {example}")])
+        base = document.with_value({})
         for name in expand(document.get("INHERIT"), self._environment, self._problems, self._unset).as_list().elements:
             if name.unexpanded or name.reported:
                 continue
             if not name.text or "\0" in name.text:
-                self._problems.append(name.place.problem("INHERIT takes the path of a file, or a list of them"))
+                self._problems.append(name.position.problem("INHERIT takes the path of a file, or a list of them"))
                 continue
             path = folder / name.text
             identity = os.path.realpath(path)
-            if identity in lineage or len(lineage) > MAX_DEPTH:
-                self._problems.append(name.place.problem(f"{name.text} inherits from itself; break the loop"))
+            if identity in ancestry or len(ancestry) > MAX_DEPTH:
+                self._problems.append(name.position.problem(f"{name.text} inherits from itself; break the loop"))
             elif identity not in self._inherited:
                 self._inherited.add(identity)
-                parent = self._inherit(self.reader.read_file(path, name.place), path.parent, (*lineage, identity))
+                parent = self._inherit(self.reader.read_file(path, name.position), path.parent, (*ancestry, identity))
                 base = _merge(base, parent)
         anchors = [key for key in document.entries if key.startswith(ANCHOR_PREFIXES)]
         return _merge(base, document.without("INHERIT", *anchors))
 
 
 def _merge(parent: DocumentItem, child: DocumentItem, key: str = "") -> DocumentItem:
-    if key == "mcp_servers" and (servers := joined(parent, child)):
+    if key == "mcp_servers" and (servers := join_mcp_servers(parent, child)):
         return servers
     if parent.is_list and child.is_list:
-        return child.holding([*parent.elements, *child.elements])
+        return child.with_value([*parent.elements, *child.elements])
     if parent.is_map and child.is_map:
-        return child.holding(
+        return child.with_value(
             parent.entries | {key: _merge(parent.get(key), item, key) for key, item in child.entries.items()}
         )
     return child

@@ -1,7 +1,4 @@
-"""Which language model an agent uses.
-
-What happens when a model's provider fails.
-"""
+"""Config models for language models, with their prices, retries and circuit breakers."""
 
 from __future__ import annotations
 
@@ -24,7 +21,7 @@ class RetryConfig(Config):
 
 
 class CircuitBreakerConfig(Config):
-    """When a failing model is left alone."""
+    """When requests to a failing model are suspended."""
 
     failures: PositiveInt = Field(default=15, description="Failed requests in a row, retries included, that open it.")
     reset_after: Timeout = Field(default=30, description="How long it stays open before one request probes the model.")
@@ -39,12 +36,22 @@ class ResilienceConfig(Config):
     )
 
     def over(self, inherited: Self) -> Self:
-        """These settings, with the inherited value for each key that was not written."""
+        """Fill each key that was not set with its inherited value."""
         own = self.model_dump(exclude_unset=True)
         return self.model_validate({name: keys | own.get(name, {}) for name, keys in inherited.model_dump().items()})
 
 
-_OWN_APIS = ("anthropic", "bedrock", "cohere", "google", "google-cloud", "groq", "huggingface", "mistral", "xai")
+_NON_OPENAI_PROVIDERS = (
+    "anthropic",
+    "bedrock",
+    "cohere",
+    "google",
+    "google-cloud",
+    "groq",
+    "huggingface",
+    "mistral",
+    "xai",
+)
 
 
 def _check_identifier(text: str) -> None:
@@ -115,9 +122,9 @@ class ProviderModelConfig(Config):
     )
 
     @model_validator(mode="after")
-    def _effort_is_understood(self) -> Self:
+    def _check_reasoning_effort(self) -> Self:
         provider = self.identifier.partition(":")[0]
-        if self.reasoning_effort and provider.removeprefix("gateway/") in _OWN_APIS:
+        if self.reasoning_effort and provider.removeprefix("gateway/") in _NON_OPENAI_PROVIDERS:
             raise ValueError(f"{provider} takes no 'reasoning_effort'; use 'thinking'")
         return self
 
@@ -151,7 +158,7 @@ class ScriptedModelConfig(Config):
 
 
 class FallbackModelConfig(Config):
-    """Models that stand in for each other."""
+    """Models that are tried in order until one answers."""
 
     type: Literal["fallback"] = Field(default="fallback", description="The kind of model.")
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="Tried in order until one answers.")

@@ -1,13 +1,4 @@
-"""What a client can talk to: agents, teams and graphs.
-
-Conditions on the edges of a graph and on connections.
-
-How much of a session an agent's model is shown.
-
-The user's code around nodes and inside agents, and that which is told what happened.
-
-How much the log says of a node's work.
-"""
+"""Config models for nodes (native and external agents, teams and graphs), with their conditions and extensions."""
 
 from __future__ import annotations
 
@@ -16,16 +7,28 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from agentpool.errors import ManifestProblem
-from agentpool.manifest.document import DocumentItem
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.prompts import PromptConfig, PromptVersionsConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.tools import McpServerConfig, ToolConfig, WorkerConfig
 from agentpool.manifest.triggers import Alerts, Triggers
-from agentpool.manifest.values import Cel, Config, Duration, ImportPath, NodeRef, Template, Text, Timeout
+from agentpool.manifest.values import (
+    Cel,
+    Config,
+    Duration,
+    ImportPath,
+    NodeRef,
+    SocketUrl,
+    Template,
+    Text,
+    Timeout,
+    Url,
+)
 
+START = "start"
+END = "end"
 _KIND = "The kind of condition."
+EventHandler = Literal["simple", "detailed"]
 
 
 class CelCondition(Config):
@@ -53,7 +56,7 @@ class WordMatchCondition(Config):
 
 
 class MessageCountCondition(Config):
-    """Holds once there have been so many messages."""
+    """Holds once the number of messages reaches a limit."""
 
     type: Literal["message_count"] = Field(default="message_count", description=_KIND)
     max_messages: PositiveInt = Field(description="The count at which it holds.")
@@ -61,7 +64,7 @@ class MessageCountCondition(Config):
 
 
 class TokenThresholdCondition(Config):
-    """Holds once so many tokens are used."""
+    """Holds once the number of tokens used reaches a limit."""
 
     type: Literal["token_threshold"] = Field(default="token_threshold", description=_KIND)
     max_tokens: PositiveInt = Field(description="The count at which it holds.")
@@ -69,14 +72,14 @@ class TokenThresholdCondition(Config):
 
 
 class CostCondition(Config):
-    """Holds once so much is spent."""
+    """Holds once the cost reaches a limit."""
 
     type: Literal["cost", "cost_limit"] = Field(default="cost", description=_KIND)
     max_cost: NonNegativeFloat = Field(description="The cost at which it holds, in US dollars.")
 
 
 class TimeCondition(Config):
-    """Holds once so much time has passed."""
+    """Holds once a duration has passed."""
 
     type: Literal["time"] = Field(default="time", description=_KIND)
     duration: Duration = Field(description="The time after which it holds.")
@@ -90,7 +93,7 @@ class TemplateCondition(Config):
 
 
 class CallableCondition(Config):
-    """Holds when a Python function says so."""
+    """Holds when a Python function returns true."""
 
     type: Literal["callable"] = Field(default="callable", description=_KIND)
     predicate: ImportPath = Field(description="The function, as module.name or module:name.")
@@ -145,14 +148,14 @@ MemoryConfig = Annotated[SlidingWindowConfig | TokenLimitConfig | SummaryConfig,
 class MiddlewareConfig(Config):
     """One layer around a node: an object with hooks, or a function for each hook."""
 
-    import_path: ImportPath | None = Field(default=None, description="An object with hooks, or what makes one.")
+    import_path: ImportPath | None = Field(default=None, description="An object with hooks, or its factory.")
     args: dict[str, Any] = Field(default={}, repr=False, description="Keyword arguments for making the object.")
     before: ImportPath | None = Field(default=None, description="A function that gets the input.")
     after: ImportPath | None = Field(default=None, description="A function that gets the answer.")
     on_error: ImportPath | None = Field(default=None, description="A function that gets the failure.")
 
     @model_validator(mode="after")
-    def _is_an_object_or_functions(self) -> Self:
+    def _check_object_or_functions(self) -> Self:
         if bool(self.import_path) == bool(self.before or self.after or self.on_error):
             raise ValueError("middleware needs either 'import_path', or some of 'before', 'after' and 'on_error'")
         if self.args and not self.import_path:
@@ -168,34 +171,11 @@ class CapabilityConfig(Config):
 
 
 class ListenersConfig(Config):
-    """Functions of one value, which are told what happened and can change nothing."""
+    """Functions that are called with an event, and cannot change the run."""
 
-    run_completed: tuple[ImportPath, ...] = Field(default=(), description="Told of each run that gave an answer.")
-    tool_executed: tuple[ImportPath, ...] = Field(default=(), description="Told of each tool's result.")
-    tokens_used: tuple[ImportPath, ...] = Field(default=(), description="Told of each model response's usage.")
-
-
-EventHandler = Literal["simple", "detailed"]
-
-_UNSUPPORTED = "this event handler is not supported, and is ignored; use simple, detailed or 'listeners'"
-
-
-def handler_names(handlers: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
-    """The names of the built-in handlers in a list. Others only watch, so a node does the same without them."""
-    names: list[DocumentItem] = []
-    for entry in handlers.as_list().elements:
-        named = entry.with_default("handler", "simple")
-        if entry.text is not None and entry.text.isidentifier():
-            names.append(entry)
-        elif entry.get("type").text in (None, "builtin") and named.without("type").entries.keys() == {"handler"}:
-            names.append(named.get("handler"))
-        else:
-            problems.append(entry.place.problem(_UNSUPPORTED, "warning"))
-    return handlers.holding(names)
-
-
-START = "start"
-END = "end"
+    run_completed: tuple[ImportPath, ...] = Field(default=(), description="Called for each run that gave an answer.")
+    tool_executed: tuple[ImportPath, ...] = Field(default=(), description="Called for each tool's result.")
+    tokens_used: tuple[ImportPath, ...] = Field(default=(), description="Called for each model response's usage.")
 
 
 class ConnectionConfig(Config):
@@ -212,11 +192,13 @@ class ConnectionConfig(Config):
 
 
 class NodeConfig(Config):
+    """The keys that every node has."""
+
     display_name: str | None = Field(default=None, description="The name that people see.")
     description: str | None = Field(default=None, description="What it is for. Shown to clients and to other agents.")
     middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around this node, outermost first.")
     event_handlers: tuple[EventHandler, ...] = Field(default=(), description="Log its tool calls and answers.")
-    triggers: Triggers = Field(default=(), description="What starts it when no one is there.")
+    triggers: Triggers = Field(default=(), description="Schedules, webhooks and file changes that start it.")
     alerts: Alerts = Field(default=(), description="Checks on the answers of its triggered runs.")
 
 
@@ -248,12 +230,84 @@ class AgentConfig(NodeConfig):
     retries: NonNegativeInt = Field(default=1, description="Further tries after an invalid tool call.")
     output_retries: NonNegativeInt | None = Field(default=None, description="Further tries after an invalid answer.")
     end_strategy: Literal["early", "graceful", "exhaustive"] = Field(
-        default="early", description="What becomes of tool calls that arrive together with the final answer."
+        default="early", description="How to treat tool calls that arrive together with the final answer."
     )
     requires_tool_confirmation: Literal["always", "never", "per_tool"] = Field(
         default="per_tool", description="Which tool calls need approval."
     )
     connections: tuple[ConnectionConfig, ...] = Field(default=(), description="Where the agent's output goes next.")
+
+
+class ExternalAgentConfig(NodeConfig):
+    """The keys of every agent that runs outside the native loop: a program, a remote server or Python code."""
+
+    connections: tuple[ConnectionConfig, ...] = Field(default=(), description="Where the agent's output goes next.")
+
+
+class AcpAgentConfig(ExternalAgentConfig):
+    """A program or server that speaks the Agent Client Protocol."""
+
+    type: Literal["acp"] = Field(default="acp", description="The kind of agent.")
+    provider: Literal["opencode", "claude", "codex", "gemini", "goose", "custom"] = Field(
+        default="custom", description="A known program, which then needs no `command`."
+    )
+    command: Text | None = Field(default=None, description="The program.")
+    args: tuple[str, ...] = Field(default=(), description="Its arguments. They follow those of a `provider`.")
+    env: dict[str, str] = Field(default={}, repr=False, description="Variables added to its environment.")
+    cwd: Text | None = Field(default=None, description="The folder that it works in, from the manifest's folder.")
+    url: SocketUrl | None = Field(default=None, description="A running agent to connect to, in place of a program.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent to `url`.")
+    auth_method: Text | None = Field(
+        default=None, description="The id of the method to use if it demands `authenticate`. Default: one with a key."
+    )
+    allow_file_operations: bool = Field(default=True, description="Serve its requests to read and write files.")
+    allow_terminal: bool = Field(default=False, description="Serve its requests to run commands.")
+    auto_approve: bool = Field(default=False, description="Grant its permission requests without asking anyone.")
+    mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
+    max_processes: PositiveInt = Field(default=4, description="The most copies of the program that run at once.")
+    idle_timeout: Timeout = Field(default=600, description="How long an unused process is kept.")
+    timeout: Timeout = Field(default=600, description="How long the agent may stay silent.")
+
+    @model_validator(mode="after")
+    def _check_program_or_url(self) -> Self:
+        if self.url is None:
+            if self.command is None and self.provider == "custom":
+                raise ValueError("an ACP agent needs a 'command', a 'provider' or a 'url'; add one")
+            if self.headers:
+                raise ValueError("'headers' are sent to a 'url', and there is none; remove them")
+        elif self.command or self.args or self.env or self.provider != "custom":
+            raise ValueError("'url' starts no program; remove it, or 'command', 'provider', 'args' and 'env'")
+        return self
+
+
+class A2aAgentConfig(ExternalAgentConfig):
+    """A remote agent that speaks A2A."""
+
+    type: Literal["a2a"] = Field(default="a2a", description="The kind of agent.")
+    url: Url = Field(description="The agent's address, or that of its card.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
+    timeout: Timeout = Field(default=60, description="How long the agent may stay silent.")
+
+
+class AguiAgentConfig(ExternalAgentConfig):
+    """A remote agent that speaks AG-UI."""
+
+    type: Literal["agui"] = Field(default="agui", description="The kind of agent.")
+    endpoint: Url = Field(description="Where runs are posted.")
+    headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
+    timeout: Timeout = Field(default=60, description="How long the agent may stay silent.")
+
+
+class PythonAgentConfig(ExternalAgentConfig):
+    """A function, a generator, a node, a pydantic-ai agent, a LangChain runnable or a compiled LangGraph graph."""
+
+    type: Literal["python"] = Field(default="python", description="The kind of agent.")
+    import_path: ImportPath = Field(description="The object, as module.name or module:name.")
+
+
+AnyAgentConfig = Annotated[
+    AgentConfig | AcpAgentConfig | A2aAgentConfig | AguiAgentConfig | PythonAgentConfig, Field(discriminator="type")
+]
 
 
 class MemberConfig(Config):
@@ -264,7 +318,7 @@ class MemberConfig(Config):
 
 
 class TeamConfig(NodeConfig):
-    """Nodes that work in turn or side by side."""
+    """Nodes that run in sequence or in parallel."""
 
     mode: Literal["sequential", "parallel"] = Field(description="Whether members form a chain or run at once.")
     members: tuple[MemberConfig, ...] = Field(min_length=1, description="The members, in order.")
@@ -286,7 +340,7 @@ class StepConfig(Config):
 
 
 class EdgeConfig(Config):
-    """A way from steps to steps."""
+    """A link from one or more steps to one or more steps."""
 
     from_: tuple[str, ...] = Field(validation_alias="from", min_length=1, description="A step or start; a list joins.")
     to: tuple[str, ...] = Field(min_length=1, description="A step or end; a list forks.")

@@ -1,9 +1,4 @@
-"""The parts of a system prompt.
-
-Named versions of an agent's prompt.
-
-`prompts.json`: reading it into items that know their place, and adding its versions to those in YAML.
-"""
+"""System prompts and their named versions, from the manifest and from `prompts.json`."""
 
 from __future__ import annotations
 
@@ -27,8 +22,16 @@ from agentpool.manifest.values import (
     ValidationScope,
     check_template,
     declared,
-    suggest,
 )
+from agentpool.manifest.variables import escape_variables
+
+PROMPTS_FILE = "prompts.json"
+VERSIONS_KEY = "prompt_versions"
+BASE = "base"
+"""The name of the version that uses the agent's own `system_prompt`."""
+VERSION_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+NAME_ADVICE = "use up to 64 letters, digits, '_', '.' and '-'"
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:]+')
 
 
 class StaticPromptConfig(Config):
@@ -47,8 +50,8 @@ class FilePromptConfig(Config):
 
     @field_validator("path")
     @classmethod
-    def _find(cls, path: Path, info: ValidationInfo) -> Path:
-        """Make the path absolute, and see that the file can be used."""
+    def _resolve_path(cls, path: Path, info: ValidationInfo) -> Path:
+        """Make the path absolute, and check that the file is readable."""
         scope = info.context
         if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
             return path
@@ -59,7 +62,7 @@ class FilePromptConfig(Config):
             text = read_written(path)
         except OSError as error:
             raise ValueError(f"cannot read {path}: {error.strerror}") from None
-        except UnicodeDecodeError:
+        except UnicodeError:
             raise ValueError(f"cannot read {path}; save it as UTF-8") from None
         if info.data.get("variables"):
             check_template(text)
@@ -115,16 +118,8 @@ class PromptLibraryConfig(Config):
     system_prompts: dict[str, NamedPromptConfig] = Field(default={}, description="Prompts by name.")
 
 
-VERSIONS_KEY = "prompt_versions"
-BASE = "base"
-"""The version that is the agent's own `system_prompt`."""
-
-VERSION_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
-NAME_ADVICE = "use up to 64 letters, digits, '_', '.' and '-'"
-
-
 class VersionSettingsConfig(Config):
-    """Settings that take the place of the model's own."""
+    """Settings that override the model's own."""
 
     temperature: float | None = Field(default=None, ge=0, description="Randomness of sampling.")
     max_tokens: PositiveInt | None = Field(default=None, description="The most tokens in one response.")
@@ -137,7 +132,7 @@ class VersionSettingsConfig(Config):
 
 
 class PromptVersionConfig(Config):
-    """One version. What it leaves out is the agent's own."""
+    """One version of a prompt. Keys that it leaves out keep the agent's values."""
 
     system_prompt: tuple[PromptConfig, ...] = Field(default=(), description="Text, or a list of parts.")
     model: str | None = Field(default=None, description="A name in model_variants.")
@@ -146,7 +141,7 @@ class PromptVersionConfig(Config):
 
 
 class PromptVersionsConfig(Config):
-    """Versions besides `base`, which is the agent's own prompt, and which of them is used."""
+    """An agent's prompt versions, and which of them is used. `base` is the agent's own prompt."""
 
     versions: dict[str, PromptVersionConfig] = Field(default={}, description="Versions by name.")
     default: str = Field(default=BASE, description="The version in use, unless there is a split.")
@@ -155,36 +150,8 @@ class PromptVersionsConfig(Config):
     )
 
 
-def check_versions(document: DocumentItem) -> Iterator[ManifestProblem]:
-    variants = document.get("model_variants").entries
-    for agent in document.get("agents").children():
-        config = agent.get(VERSIONS_KEY)
-        versions, split = config.get("versions").entries, config.get("split")
-        for name, version in versions.items():
-            if name == BASE:
-                yield version.start.problem(f"'{BASE}' names the agent's own system_prompt; choose another name")
-            elif not VERSION_NAME.fullmatch(name):
-                yield version.start.problem(f"'{name}' cannot name a version; {NAME_ADVICE}")
-            if (model := version.get("model")).text is not None and model.text not in variants and not model.unexpanded:
-                yield model.place.problem(f"no model variant is named '{model.text}'; {suggest(model.text, variants)}")
-        names = [BASE, *versions]
-        chosen = {name: weight.start for name, weight in split.entries.items()}
-        if (default := config.get("default")).text is not None and not default.unexpanded:
-            chosen[default.text] = default.place
-        for name, place in chosen.items():
-            if name not in names:
-                yield place.problem(f"no version is named '{name}'; {suggest(name, names)}")
-        if split.entries and all(weight.value in (0, "0") for weight in split.children()):
-            yield split.start.problem("every weight is 0; raise one, or remove the split")
-
-
-PROMPTS_FILE = "prompts.json"
-
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}]|[^][{}\s,:]+')
-
-
 def read_prompts_file(path: Path) -> DocumentItem:
-    """Its JSON, or an empty map if there is no such file. Raises `ManifestError`."""
+    """Parse a `prompts.json`. A missing file gives an empty map. Raises `ManifestError`."""
     if not path.is_file():
         return DocumentItem({}, SourcePosition(str(path)))
     try:
@@ -194,61 +161,29 @@ def read_prompts_file(path: Path) -> DocumentItem:
         raise SourcePosition(str(path), error.lineno, error.colno).error(f"this is not JSON: {error.msg}") from None
     except (OSError, ValueError, RecursionError):
         raise SourcePosition(str(path)).error("cannot read this file; it must be readable JSON, in UTF-8") from None
-    tokens = _tokens(text, path)
-    return _item(*next(tokens), tokens, depth=0)
-
-
-def _tokens(text: str, path: Path) -> Iterator[tuple[str, SourcePosition]]:
-    """The scalars and brackets of valid JSON. `json` itself does not say where it found them."""
-    for number, line in enumerate(text.split("\n"), 1):
-        yield from ((token[0], SourcePosition(str(path), number, token.start() + 1)) for token in _TOKEN.finditer(line))
-
-
-def _item(token: str, place: SourcePosition, rest: Iterator[tuple[str, SourcePosition]], depth: int) -> DocumentItem:
-    if token not in ("[", "{"):
-        value = json.loads(token)
-        return DocumentItem(value, place, spelling=token if isinstance(value, int | float) else None)
-    if depth > MAX_DEPTH:
-        raise place.error(f"this is nested more than {MAX_DEPTH} deep")
-    children: list[DocumentItem] = []
-    while (following := next(rest))[0] not in ("]", "}"):
-        children.append(_item(*following, rest, depth + 1))
-    if token == "[":
-        return DocumentItem(children, place)
-    entries: dict[str, DocumentItem] = {}
-    for key, entry in zip(children[::2], children[1::2], strict=True):
-        if key.value in entries:
-            raise key.place.error(f"'{key.value}' is set twice; keep one of them")
-        entries[key.value] = replace(entry, key_place=key.place)
-    return DocumentItem(entries, place)
-
-
-def literal(item: DocumentItem) -> DocumentItem:
-    """The file's texts are used as they are, so nothing in them is a variable."""
-    if item.is_map:
-        return item.holding({key: literal(entry) for key, entry in item.entries.items()})
-    if item.is_list:
-        return item.holding([literal(element) for element in item.elements])
-    return item.holding(item.value.replace("${", "$${")) if isinstance(item.value, str) else item
+    tokens = _json_tokens(text, path)
+    return _read_json_value(*next(tokens), tokens, depth=0)
 
 
 def with_versions(agent: DocumentItem, added: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
-    """An agent's entry with a prompts file's versions too. The file's `default` and `split` win."""
-    own, added = agent.get(VERSIONS_KEY), literal(added)
+    """Merge versions from `prompts.json` into an agent's entry. The file's `default` and `split` win."""
+    own, added = agent.get(VERSIONS_KEY), escape_variables(added)
     if added.value is None or not agent.is_map or not (own.is_map or own.value is None):
         return agent
     if added.is_map:
         earlier, later = own.get("versions"), added.get("versions")
         for name in earlier.entries.keys() & later.entries.keys():
-            problems.append(earlier.get(name).start.problem(f"{added.place.file} has a version '{name}' too; keep one"))
+            problems.append(
+                earlier.get(name).start.problem(f"{added.position.file} has a version '{name}' too; keep one")
+            )
         if earlier.is_map and later.is_map:
             added = added.with_entries({"versions": earlier.with_entries(later.entries)})
-        added = added.holding(own.entries | added.entries)
+        added = added.with_value(own.entries | added.entries)
     return agent.with_entries({VERSIONS_KEY: added})
 
 
 def with_shared_versions(document: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
-    """The document with the versions of the prompts file in its folder, which lists them by agent."""
+    """Merge in the `prompts.json` beside the manifest, which lists versions by agent."""
     path, agents = folder / PROMPTS_FILE, document.get("agents")
     try:
         added = read_prompts_file(path).get(VERSIONS_KEY)
@@ -256,11 +191,38 @@ def with_shared_versions(document: DocumentItem, folder: Path, problems: list[Ma
         problems += error.problems
         return document
     if not (added.is_map or added.value is None):
-        problems.append(added.place.problem(f"{VERSIONS_KEY} must map agents' names to their versions"))
+        problems.append(added.position.problem(f"{VERSIONS_KEY} must map agents' names to their versions"))
     for name, versions in added.entries.items():
         if name in agents.entries:
             agents = agents.with_entries({name: with_versions(agents.get(name), versions, problems)})
             document = document.with_entries({"agents": agents})
-        else:  # it may be an agent of another manifest in this folder
+        else:  # may be an agent of another manifest in this folder
             problems.append(versions.start.problem(f"no agent is named '{name}', so its versions go unused", "warning"))
     return document
+
+
+def _json_tokens(text: str, path: Path) -> Iterator[tuple[str, SourcePosition]]:
+    """The scalars and brackets of valid JSON with their positions, which the `json` module does not report."""
+    for number, line in enumerate(text.split("\n"), 1):
+        yield from ((token[0], SourcePosition(str(path), number, token.start() + 1)) for token in _TOKEN.finditer(line))
+
+
+def _read_json_value(
+    token: str, position: SourcePosition, rest: Iterator[tuple[str, SourcePosition]], depth: int
+) -> DocumentItem:
+    if token not in ("[", "{"):
+        value = json.loads(token)
+        return DocumentItem(value, position, spelling=token if isinstance(value, int | float) else None)
+    if depth > MAX_DEPTH:
+        raise position.error(f"this is nested more than {MAX_DEPTH} deep")
+    children: list[DocumentItem] = []
+    while (following := next(rest))[0] not in ("]", "}"):
+        children.append(_read_json_value(*following, rest, depth + 1))
+    if token == "[":
+        return DocumentItem(children, position)
+    entries: dict[str, DocumentItem] = {}
+    for key, entry in zip(children[::2], children[1::2], strict=True):
+        if key.value in entries:
+            raise key.position.error(f"'{key.value}' is set twice; keep one of them")
+        entries[key.value] = replace(entry, key_position=key.position)
+    return DocumentItem(entries, position)

@@ -1,4 +1,4 @@
-"""Structured output: its description in the manifest, and the Python type that enforces it."""
+"""Config models for structured output, and the pydantic types built from them."""
 
 from __future__ import annotations
 
@@ -31,14 +31,17 @@ _LIMITS: dict[str, tuple[type, ...]] = {
 }
 
 
-def _parse_type(spelling: str) -> Any:
+_MODEL_CONFIG = ConfigDict(regex_engine="python-re", serialize_by_alias=True, protected_namespaces=())
+
+
+def _parse_type(source: str) -> Any:
     try:
-        return _type_of(ast.parse(spelling.strip(), mode="eval").body)
+        return _evaluate_type(ast.parse(source.strip(), mode="eval").body)
     except (SyntaxError, TypeError, MemoryError):
-        raise ValueError(f"'{spelling}' is not a type; write one like str, list[int] or str | None") from None
+        raise ValueError(f"'{source}' is not a type; write one like str, list[int] or str | None") from None
 
 
-def _type_of(node: ast.expr) -> Any:
+def _evaluate_type(node: ast.expr) -> Any:
     match node:
         case ast.Constant(value=None):
             return type(None)
@@ -47,13 +50,13 @@ def _type_of(node: ast.expr) -> Any:
                 raise ValueError(f"'{name}' is not a type; {suggest(name, _TYPES)}")
             return _TYPES[name]
         case ast.BinOp(left=left, op=ast.BitOr(), right=right):
-            return _type_of(left) | _type_of(right)
+            return _evaluate_type(left) | _evaluate_type(right)
         case ast.Subscript(value=ast.Name(id="list"), slice=item):
-            return _TYPES["list"][_type_of(item)]
+            return _TYPES["list"][_evaluate_type(item)]
         case ast.Subscript(value=ast.Name(id="dict"), slice=ast.Tuple(elts=[ast.Name(id="str" | "int") as key, item])):
-            return _TYPES["dict"][_type_of(key), _type_of(item)]
+            return _TYPES["dict"][_evaluate_type(key), _evaluate_type(item)]
         case ast.Subscript(value=ast.Name(id="Optional"), slice=item):
-            return _type_of(item) | None
+            return _evaluate_type(item) | None
         case _:
             raise TypeError
 
@@ -83,7 +86,7 @@ class ResponseFieldConfig(Config):
         kind = _parse_type(self.type)
         if self.values:
             choices = cast(Any, Literal)[self.values]
-            kind = cast(Any, Union)[tuple(_narrow(member, choices) for member in _members(kind))]
+            kind = cast(Any, Union)[tuple(_narrow(member, choices) for member in _union_members(kind))]
         if limits := self.model_dump(include=set(_LIMITS), exclude_none=True):
             kind = cast(Any, Annotated)[kind, Field(**limits)]
         return kind | None if self.optional else kind
@@ -96,12 +99,12 @@ class ResponseFieldConfig(Config):
     def _check_limits(self) -> Self:
         if "${" in self.type:
             return self
-        kinds = {_origin(member) for member in _members(_parse_type(self.type))} - {type(None)}
+        kinds = {_origin(member) for member in _union_members(_parse_type(self.type))} - {type(None)}
         for limit, fitting in _LIMITS.items():
             if getattr(self, limit) is not None and not kinds <= set(fitting):
                 raise ValueError(f"'{limit}' does not apply to {self.type}; remove it or change the type")
         try:
-            adapter = TypeAdapter[Any](self.annotation, config=_RESPONSE)
+            adapter = TypeAdapter[Any](self.annotation, config=_MODEL_CONFIG)
             if self.default is not None:
                 adapter.validate_python(self.default)
         except ValidationError:
@@ -111,10 +114,7 @@ class ResponseFieldConfig(Config):
         return self
 
 
-_RESPONSE = ConfigDict(regex_engine="python-re", serialize_by_alias=True, protected_namespaces=())
-
-
-def _members(kind: Any) -> tuple[Any, ...]:
+def _union_members(kind: Any) -> tuple[Any, ...]:
     return kind.__args__ if _origin(kind) not in (list, dict) and hasattr(kind, "__args__") else (kind,)
 
 
@@ -123,6 +123,7 @@ def _origin(kind: Any) -> Any:
 
 
 def _narrow(kind: Any, choices: Any) -> Any:
+    """Restrict one member of a union to the allowed values. For a list, restrict its items."""
     if kind is type(None):
         return kind
     return _TYPES["list"][choices] if _origin(kind) is list else choices
@@ -157,7 +158,7 @@ class ResponseConfig(Config):
 
 
 def response_model(response: ResponseConfig, folder: Path) -> Any:
-    """The type of an answer: a new pydantic model for inline fields, or else the imported type.
+    """The Python type of an answer: a new pydantic model for inline fields, or else the imported type.
 
     Raises:
         ImportFailed: The type cannot be imported.
@@ -167,9 +168,9 @@ def response_model(response: ResponseConfig, folder: Path) -> Any:
         return import_object(schema.import_path, folder)
     fields: dict[str, Any] = {}
     for name, field in schema.fields.items():
-        # A name that pydantic keeps for itself, such as `json` or `_id`, lives on as an alias.
+        # pydantic reserves names such as `json` and `_id`, so those fields get an alias.
         alias = name if name.startswith("_") or hasattr(BaseModel, name) else None
         info = Field(default=... if field.required else field.default, description=field.description, alias=alias)
         fields[f"field_{name}" if alias else name] = (field.annotation, info)
     description = schema.description or response.description
-    return create_model(response.name, __config__=_RESPONSE, __doc__=description, **fields)
+    return create_model(response.name, __config__=_MODEL_CONFIG, __doc__=description, **fields)

@@ -1,7 +1,4 @@
-"""The manifest as a whole.
-
-A node's entry in the manifest, as it may be shown.
-"""
+"""The root model, `Manifest`, with the record of where it was loaded from."""
 
 from __future__ import annotations
 
@@ -14,11 +11,18 @@ from typing import Any, Self, TypeVar, cast
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.agents import AcpAgentConfig, AnyAgentConfig, BuilderConfig, CatalogueConfig, StoredAgentsConfig
 from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, DiscoveredAgent
 from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
 from agentpool.manifest.models import ModelConfig, ResilienceConfig
-from agentpool.manifest.nodes import AgentConfig, GraphConfig, ListenersConfig, MiddlewareConfig, TeamConfig
+from agentpool.manifest.nodes import (
+    AcpAgentConfig,
+    AgentConfig,
+    AnyAgentConfig,
+    GraphConfig,
+    ListenersConfig,
+    MiddlewareConfig,
+    TeamConfig,
+)
 from agentpool.manifest.prompts import PROMPTS_FILE, CommandConfig, PromptLibraryConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import (
@@ -29,18 +33,23 @@ from agentpool.manifest.settings import (
     StorageConfig,
     TracingConfig,
 )
+from agentpool.manifest.stored_agents import BuilderConfig, CatalogueConfig, StoredAgentsConfig
 from agentpool.manifest.tools import McpServerConfig, SkillFoldersConfig
 from agentpool.manifest.values import Config, NodeRef
-from agentpool.manifest.variables import URL_SECRET, redact
+from agentpool.manifest.variables import REDACTED, URL_SECRET, redact
 
 Kind = TypeVar("Kind", bound=Config)
 
 NO_FILE = SourcePosition("<manifest>")
 
 
+# Secrets are also hidden by key name, because `Manifest.secrets` omits very short values.
+_SECRET_KEY = re.compile(r"(.*[_-])?(key|token|secret|password|credentials?|webhook|headers|env|env_vars)", re.I)
+
+
 @dataclass(frozen=True, slots=True)
 class ManifestOrigin:
-    """What loading learned, besides the values."""
+    """What loading found besides the values: source files, positions, warnings and secrets."""
 
     folder: Path = field(default_factory=Path.cwd)
     path: Path | None = None
@@ -64,11 +73,15 @@ class Manifest(Config):
     model_variants: dict[str, ModelConfig] = Field(default={}, description="Models with their settings, by name.")
     resilience: ResilienceConfig = Field(default_factory=ResilienceConfig, description="For every model.")
     middleware: tuple[MiddlewareConfig, ...] = Field(default=(), description="Around each run, outermost first.")
-    listeners: ListenersConfig = Field(default_factory=ListenersConfig, description="Told what happened.")
+    listeners: ListenersConfig = Field(
+        default_factory=ListenersConfig, description="Functions that are called with events."
+    )
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers that every agent gets.")
     catalogue: CatalogueConfig = Field(default_factory=CatalogueConfig, description="Tools for stored agents.")
-    stored_agents: StoredAgentsConfig = Field(default_factory=StoredAgentsConfig, description="Bounds on those.")
-    builder: BuilderConfig = Field(default_factory=BuilderConfig, description="What drafts them.")
+    stored_agents: StoredAgentsConfig = Field(
+        default_factory=StoredAgentsConfig, description="Limits on stored agents."
+    )
+    builder: BuilderConfig = Field(default_factory=BuilderConfig, description="Drafts stored agents.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
     skills: SkillFoldersConfig = Field(default_factory=SkillFoldersConfig, description="Where skills are.")
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")
@@ -81,13 +94,16 @@ class Manifest(Config):
 
     _origin: ManifestOrigin = PrivateAttr(default_factory=ManifestOrigin)
 
-    def loaded_from(self, origin: ManifestOrigin) -> Self:
+    def with_origin(self, origin: ManifestOrigin) -> Self:
         manifest = self.model_copy()
         manifest._origin = origin
         return manifest
 
     def succeeding(self, running: Manifest) -> tuple[Self, list[str]]:
-        """This one with the settings that a running pool cannot change, and the names of those that differed."""
+        """Prepare this manifest to replace a running one, keeping the settings that need a restart.
+
+        Also returns the names of the settings whose new values were not applied.
+        """
         server = self.server.succeeding(running.server)
         differing = (name for name, value in self.server if value != getattr(server, name))
         pending = [f"server.{name}.storage" if name == "rate_limits" else f"server.{name}" for name in differing]
@@ -95,16 +111,16 @@ class Manifest(Config):
         pending += ["tracing"] * (self.tracing != running.tracing)
         storage = self.storage.model_copy(update={"url": running.storage.url})
         kept = self.model_copy(update={"server": server, "storage": storage, "tracing": running.tracing})
-        return kept.loaded_from(replace(self._origin, secrets=self.secrets | running.secrets)), pending
+        return kept.with_origin(replace(self._origin, secrets=self.secrets | running.secrets)), pending
 
     def files(self) -> set[Path]:
-        """What loading reads, or would if it were there, apart from Python code."""
+        """The files that loading reads, or would read if they existed, apart from Python code."""
         prompts = (folder / PROMPTS_FILE for folder in (self.folder, *(home.folder for home in self.homes.values())))
         return {*self.sources, self.folder / ".env", *prompts, *filter(Path.is_file, _paths_in(self))}
 
     @property
     def folder(self) -> Path:
-        """Where paths and import paths start. Absolute."""
+        """The absolute folder that relative paths and import paths are resolved against."""
         return self._origin.folder
 
     @property
@@ -114,13 +130,13 @@ class Manifest(Config):
 
     @property
     def sources(self) -> list[Path]:
-        """The YAML files that define the agents, inherited and included ones too, and those that would if created."""
+        """The YAML files that define the agents: inherited and included ones, and agent files not yet created."""
         entries = [home.folder / name for home in self.homes.values() for name in ENTRIES]
         return [*self._origin.files, *entries, *[self.folder / SHARED_MANIFEST] * bool(entries)]
 
     @property
     def homes(self) -> Mapping[str, DiscoveredAgent]:
-        """The subfolder of each agent that was found in one."""
+        """The agents that were found in subfolders, by name."""
         return self._origin.homes
 
     @property
@@ -129,7 +145,7 @@ class Manifest(Config):
 
     @property
     def secrets(self) -> frozenset[str]:
-        """Texts that must reach neither clients nor the store."""
+        """Strings that must not reach clients or the store."""
         return self._origin.secrets
 
     @property
@@ -137,22 +153,22 @@ class Manifest(Config):
         """The variables that `.env` adds to the real environment."""
         return self._origin.environment
 
-    def problem(self, loc: Loc, message: str, place: SourcePosition | None = None) -> ManifestProblem:
-        """An error at `place`, or else where the value at `loc` was written. `loc` follows these models' fields."""
-        return (place or self._origin.document.locate(loc)).problem(redact(message, self.secrets))
+    def problem(self, loc: Loc, message: str, position: SourcePosition | None = None) -> ManifestProblem:
+        """An error at the given position, or else at the value at `loc`, a path through these models' fields."""
+        return (position or self._origin.document.locate(loc)).problem(redact(message, self.secrets))
 
     def agent(self, name: str, kind: type[Kind]) -> Kind:
-        """The entry of an agent that is known to be of this kind."""
+        """The config of an agent that is known to be of this kind."""
         config = self.agents[name]
         assert isinstance(config, kind)
         return config
 
     def folder_of(self, agent: str) -> Path:
-        """Where an agent's paths and import paths start. Absolute."""
+        """The absolute folder that an agent's relative paths and import paths are resolved against."""
         return self.homes[agent].folder if agent in self.homes else self.folder
 
     def mcp_servers_of(self, agent: str) -> dict[Loc, McpServerConfig]:
-        """The enabled MCP servers that an agent gets, the shared ones first, each under its `loc`."""
+        """An agent's enabled MCP servers by their `Loc`, with the shared servers first."""
         if not isinstance(config := self.agents[agent], AgentConfig | AcpAgentConfig):
             return {}
         lists = {("mcp_servers",): self.mcp_servers, ("agents", agent, "mcp_servers"): config.mcp_servers}
@@ -164,6 +180,33 @@ class Manifest(Config):
         }
 
 
+def disclosed(manifest: Manifest, name: str) -> dict[str, Any] | None:
+    """A node's config as clients may see it: the keys that were set, redacted. None for an unknown node."""
+    if not (config := {**manifest.agents, **manifest.teams, **manifest.graphs}.get(name)):
+        return None
+    return _redact_values(config.model_dump(mode="json", exclude_unset=True, warnings=False), manifest.secrets)
+
+
+def _redact_values(value: Any, secrets: Collection[str], secret: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {
+            "from" if key == "from_" else key: _redact_values(item, secrets, secret or bool(_SECRET_KEY.fullmatch(key)))
+            for key, item in cast(dict[str, Any], value).items()
+        }
+    if isinstance(value, list):
+        return [_redact_values(item, secrets, secret) for item in cast(list[Any], value)]
+    if secret and value is not None:
+        return REDACTED
+    if isinstance(value, str):
+        return redact(URL_SECRET.sub(_redact_url_secret, value), secrets, everywhere=True)
+    return value
+
+
+def _redact_url_secret(found: re.Match[str]) -> str:
+    start, end = found.span(1 if found[1] else 2)
+    return found.string[found.start() : start] + REDACTED + found.string[end : found.end()]
+
+
 def _paths_in(value: object) -> Iterator[Path]:
     if isinstance(value, Path):
         yield value
@@ -171,36 +214,3 @@ def _paths_in(value: object) -> Iterator[Path]:
         parts = vars(value) if isinstance(value, Config) else cast("dict[str, object] | tuple[object, ...]", value)
         for part in parts.values() if isinstance(parts, dict) else parts:
             yield from _paths_in(part)
-
-
-HIDDEN = "[redacted]"
-
-# By name as well as by value, since `Manifest.secrets` leaves out the shortest.
-_SECRET_KEY = re.compile(r"(.*[_-])?(key|token|secret|password|credentials?|webhook|headers|env|env_vars)", re.I)
-
-
-def disclosed(manifest: Manifest, name: str) -> dict[str, Any] | None:
-    """The keys that were set, with secrets hidden. None for a node that the manifest does not define."""
-    if not (config := {**manifest.agents, **manifest.teams, **manifest.graphs}.get(name)):
-        return None
-    return _screened(config.model_dump(mode="json", exclude_unset=True, warnings=False), manifest.secrets)
-
-
-def _screened(value: Any, secrets: Collection[str], secret: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {
-            "from" if key == "from_" else key: _screened(item, secrets, secret or bool(_SECRET_KEY.fullmatch(key)))
-            for key, item in cast(dict[str, Any], value).items()
-        }
-    if isinstance(value, list):
-        return [_screened(item, secrets, secret) for item in cast(list[Any], value)]
-    if secret and value is not None:
-        return HIDDEN
-    if isinstance(value, str):
-        return redact(URL_SECRET.sub(_without_secret, value), secrets, everywhere=True)
-    return value
-
-
-def _without_secret(found: re.Match[str]) -> str:
-    start, end = found.span(1 if found[1] else 2)
-    return found.string[found.start() : start] + HIDDEN + found.string[end : found.end()]

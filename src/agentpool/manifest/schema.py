@@ -1,4 +1,4 @@
-"""The JSON Schema that editors check a manifest against: the models' own, widened by the dialect."""
+"""The manifest's JSON Schema for editors: the models' schema, extended with the dialect's spellings."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from typing import Any, cast
 
 from agentpool.manifest.dialect import (
+    ANCHOR_PREFIXES,
     HTTP_TYPES,
     KEY_ALIASES,
     NOTE_KEYS,
@@ -15,7 +16,6 @@ from agentpool.manifest.dialect import (
     WORKER_TYPES,
     WRAPPER_KEYS,
 )
-from agentpool.manifest.loader import ANCHOR_PREFIXES
 from agentpool.manifest.models import ProviderModelConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.root import Manifest
@@ -30,11 +30,11 @@ def manifest_schema() -> Schema:
     definitions: dict[str, Schema] = schema["$defs"]
     for model, keys in ONE_OR_MORE.items():
         properties = definitions[model.__name__]["properties"]
-        properties |= {key: _either(properties[key], properties[key]["items"]) for key in keys}
+        properties |= {key: _any_of(properties[key], properties[key]["items"]) for key in keys}
     _add_older_spellings(schema["properties"], definitions)
     _add_mcp_json_spellings(schema["properties"], definitions)
     for model in (*SHORTHANDS, ProviderModelConfig, ResponseConfig, StdioMcpServerConfig):
-        definitions[model.__name__] = _either(definitions[model.__name__], {"type": "string"})
+        definitions[model.__name__] = _any_of(definitions[model.__name__], {"type": "string"})
     schema["patternProperties"] = {f"^{re.escape(prefix)}".replace(r"\-", "-"): {} for prefix in ANCHOR_PREFIXES}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
@@ -47,12 +47,12 @@ def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
         return {"type": "array", "items": items, "description": description}
 
     text = {"type": "string"}
-    root["INHERIT"] = _either(listing(text, "Manifests that this one extends."), text)
+    root["INHERIT"] = _any_of(listing(text, "Manifests that this one extends."), text)
     root["graph"] = {"$ref": "#/$defs/GraphConfig", "description": "One graph; `graphs` takes several."}
-    root["skills"] = _either(root["skills"], listing(text, "Its paths."))
+    root["skills"] = _any_of(root["skills"], listing(text, "Its paths."))
     for node in definitions.values():
         if handlers := node["properties"].get("event_handlers"):
-            handlers["items"] = _either(handlers["items"], {"type": "object"})
+            handlers["items"] = _any_of(handlers["items"], {"type": "object"})
     agent = properties("AgentConfig")
     functions = listing({"$ref": "#/$defs/FunctionToolConfig"}, "Several functions.")
     agent["tools"]["items"]["anyOf"].append(
@@ -78,9 +78,9 @@ def _add_mcp_json_spellings(root: Schema, definitions: dict[str, Schema]) -> Non
         if servers := properties.get("mcp_servers"):
             by_name = {"type": "object", "additionalProperties": servers["items"]}
             files = [{"type": "object", "properties": {key: by_name}, "required": [key]} for key in WRAPPER_KEYS]
-            properties["mcp_servers"] = _either(servers, {"anyOf": [by_name, *files]})
+            properties["mcp_servers"] = _any_of(servers, {"anyOf": [by_name, *files]})
     stdio, http = definitions["StdioMcpServerConfig"], definitions["HttpMcpServerConfig"]
-    http["properties"]["type"] = _either(http["properties"]["type"], {"enum": list(HTTP_TYPES)})
+    http["properties"]["type"] = _any_of(http["properties"]["type"], {"enum": list(HTTP_TYPES)})
     http["if"] = {"not": {"anyOf": [{"required": [alias]} for alias, key in KEY_ALIASES.items() if key == "url"]}}
     http["then"] = {"required": http.pop("required")}
     stdio["properties"]["envFile"] = {"type": "string", "description": "A file of variables that join `env`."}
@@ -90,12 +90,12 @@ def _add_mcp_json_spellings(root: Schema, definitions: dict[str, Schema]) -> Non
         properties["disabled"] = {"type": "boolean", "description": "The opposite of `enabled`."}
 
 
-def _either(schema: Schema, other: Schema) -> Schema:
+def _any_of(schema: Schema, other: Schema) -> Schema:
     return {"anyOf": [schema, other]} | {key: schema[key] for key in ("description",) if key in schema}
 
 
 def _loosen(node: Any) -> Any:
-    """Let maps leave out their type, variables stand for any scalar, and numbers stand for text."""
+    """Make `type` optional, accept `${VARIABLE}` for any scalar, and accept numbers where text is expected."""
     if isinstance(node, list):
         return [_loosen(element) for element in cast("list[Any]", node)]
     if not isinstance(node, dict):
@@ -108,5 +108,5 @@ def _loosen(node: Any) -> Any:
     if schema == {"type": "string"}:
         return {"type": ["string", "number", "boolean"]}
     if schema.get("type") in ("integer", "number", "boolean") or "enum" in schema or "minimum" in schema:
-        return _either(schema, {"type": "string", "pattern": r"\$\{"})
+        return _any_of(schema, {"type": "string", "pattern": r"\$\{"})
     return schema

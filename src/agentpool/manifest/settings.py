@@ -1,9 +1,4 @@
-"""Settings of the pool as a whole.
-
-Who may call the daemon.
-
-How much callers and runs may use.
-"""
+"""Config models for pool-wide settings: authentication, limits, storage, tracing and the server."""
 
 from __future__ import annotations
 
@@ -36,7 +31,7 @@ WebOrigin = Annotated[str, checked(_check_origin)]
 
 
 class ApiKeyConfig(Config):
-    """A key, and who its bearer is."""
+    """An API key and the user that it identifies."""
 
     key: Annotated[str, checked(_check_key)] = Field(repr=False, description="The secret. Make it long and random.")
     user: Text = Field(description="The user's name.")
@@ -47,7 +42,7 @@ class ApiKeyConfig(Config):
 
 
 class ClaimsConfig(Config):
-    """Which claim of a token says what. A dot leads into a nested claim."""
+    """The names of a token's claims. A dot selects a nested claim."""
 
     user: Text = Field(default="sub", description="The claim with the user's name.")
     workspace: Text = Field(
@@ -61,7 +56,7 @@ class ClaimsConfig(Config):
     )
 
     def __eq__(self, other: object) -> bool:
-        """Naming a claim makes it required, even under its default name."""
+        """Also compare which fields were set: setting a claim makes it required, even to its default name."""
         return (
             isinstance(other, ClaimsConfig)
             and self.model_fields_set == other.model_fields_set
@@ -87,21 +82,21 @@ class JwtConfig(Config):
 
     @field_validator("algorithms")
     @classmethod
-    def _suit_the_key(cls, algorithms: tuple[Algorithm, ...], info: ValidationInfo) -> tuple[Algorithm, ...]:
+    def _check_algorithms(cls, algorithms: tuple[Algorithm, ...], info: ValidationInfo) -> tuple[Algorithm, ...]:
         shared = info.data.get("secret") is not None
         if any(name.startswith("HS") != shared for name in algorithms):
             raise ValueError("HS256, HS384 and HS512 go with `secret`, and the others with `jwks_url`")
         return algorithms or (("HS256",) if shared else ("RS256", "ES256"))
 
     @model_validator(mode="after")
-    def _has_one_source_of_keys(self) -> Self:
+    def _check_key_source(self) -> Self:
         if (self.secret is None) == (self.jwks_url is None):
             raise ValueError("give either `secret` or `jwks_url`")
         return self
 
 
 class AuthConfig(Config):
-    """How callers say who they are. The ways are tried in this order."""
+    """How callers authenticate. The methods are tried in this order."""
 
     api_keys: tuple[ApiKeyConfig, ...] = Field(default=(), description="Keys, each for one user.")
     jwt: JwtConfig | None = Field(default=None, description="Signed tokens.")
@@ -110,7 +105,7 @@ class AuthConfig(Config):
     )
 
     @model_validator(mode="after")
-    def _lets_someone_in(self) -> Self:
+    def _check_methods(self) -> Self:
         if not (self.api_keys or self.jwt or self.custom):
             raise ValueError("give `api_keys`, `jwt` or `custom`")
         if len({entry.key for entry in self.api_keys}) < len(self.api_keys):
@@ -132,7 +127,7 @@ Rate = Annotated[str, checked(_check_rate)]
 
 
 class RateLimitsConfig(Config):
-    """How often things may happen."""
+    """Rate limits for runs and for failed authentication."""
 
     per_user: Rate | None = Field(default=None, description="Runs that one user may start, such as 60/minute.")
     per_agent: Rate | None = Field(default=None, description="Runs of one node that all callers together may start.")
@@ -152,10 +147,10 @@ class BudgetConfig(Config):
 
 
 class LimitsConfig(BudgetConfig):
-    """What no run may exceed."""
+    """Limits that apply to every run."""
 
-    concurrent_runs: PositiveInt = Field(default=2000, description="Runs at work in one process. More are queued.")
-    concurrent_runs_per_user: PositiveInt | None = Field(default=None, description="One user's runs at work.")
+    concurrent_runs: PositiveInt = Field(default=2000, description="Active runs in one process. More are queued.")
+    concurrent_runs_per_user: PositiveInt | None = Field(default=None, description="One user's active runs.")
     queued_runs: NonNegativeInt = Field(default=2000, description="Runs queued in one process. More are refused.")
     queued_runs_per_user: NonNegativeInt | None = Field(default=None, description="One user's queued runs.")
     queued_runs_per_session: NonNegativeInt = Field(default=100, description="One session's queued runs.")
@@ -201,7 +196,7 @@ class DelegationConfig(Config):
 
 
 class LocalUserConfig(Config):
-    """Who a caller on this machine is."""
+    """The identity of callers on this machine."""
 
     user: Text = Field(default="local", description="The user's name.")
     workspace: Text = Field(default="default", description="The user's workspace.")
@@ -209,7 +204,7 @@ class LocalUserConfig(Config):
 
 
 class ServerConfig(Config):
-    """How the daemon meets the network."""
+    """The daemon's network settings."""
 
     public_url: Url | None = Field(default=None, description="The address that clients use, as behind a proxy.")
     allowed_hosts: tuple[Text, ...] = Field(default=(), description="Further names accepted in the Host header.")
@@ -226,7 +221,7 @@ class ServerConfig(Config):
     max_json_depth: PositiveInt = Field(default=128, description="How deeply a request's JSON may be nested.")
 
     def succeeding(self, running: ServerConfig) -> ServerConfig:
-        """The running one with this one's credentials and rates. A reload never takes `auth` away."""
+        """The running settings, with the new credentials and rate limits. A reload never removes `auth`."""
         auth = running.auth if self.auth in (None, running.auth) else self.auth
         rates = self.rate_limits.model_copy(update={"storage": running.rate_limits.storage})
         return running.model_copy(update={"auth": auth, "rate_limits": rates})

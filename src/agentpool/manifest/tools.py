@@ -1,9 +1,4 @@
-"""What an agent may call: functions, built-in toolsets, other nodes and the tools of MCP servers.
-
-The toolsets that come with agentpool.
-
-An HTTP API whose OpenAPI document becomes tools.
-"""
+"""Config models for tools: functions, built-in toolsets, OpenAPI documents, other nodes and MCP servers."""
 
 from __future__ import annotations
 
@@ -34,7 +29,7 @@ def is_url(spec: str) -> bool:
     return spec.lower().startswith(("http://", "https://"))
 
 
-def _find_spec(spec: str, info: ValidationInfo) -> str:
+def _resolve_spec(spec: str, info: ValidationInfo) -> str:
     scope = info.context
     if not isinstance(scope, ValidationScope) or spec in scope.unexpanded or is_url(spec):
         return spec
@@ -52,13 +47,36 @@ def _check_header(text: str) -> None:
         raise ValueError("must be one line of ASCII, with no space at either end")
 
 
-HeaderText = Annotated[str, checked(_check_header)]
-Credential = Annotated[HeaderText, Field(min_length=1)]
+def _check_tool_name(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
+        raise ValueError(f"'{text}' cannot name a tool; use up to 64 letters, digits, '_' and '-'")
 
 
 def _check_namespace(text: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", text):
         raise ValueError("must be up to 32 letters, digits, '_' and '-'")
+
+
+def _resolve_folder(path: Path, info: ValidationInfo) -> Path:
+    scope = info.context
+    if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
+        return path
+    try:
+        path = scope.folder / path.expanduser()
+        if path.is_dir():
+            return path
+    except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
+        pass
+    raise ValueError(f"there is no folder {path}; paths start at the manifest's folder")
+
+
+HeaderText = Annotated[str, checked(_check_header)]
+Credential = Annotated[HeaderText, Field(min_length=1)]
+
+
+FolderPath = Annotated[Path, AfterValidator(_resolve_folder)]
+ToolName = Annotated[str, checked(_check_tool_name)]
+ToolSelection = Annotated[bool | tuple[str, ...], expecting("true, false or a list of tool names")]
 
 
 class BearerAuthConfig(Config):
@@ -104,7 +122,7 @@ class OpenApiConfig(Config):
     type: Literal["openapi"] = Field(default="openapi", description="The kind of tool.")
     enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
     permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
-    spec: Annotated[Text, AfterValidator(_find_spec)] = Field(description="The document: a file or a URL.")
+    spec: Annotated[Text, AfterValidator(_resolve_spec)] = Field(description="The document: a file or a URL.")
     base_url: Url | None = Field(default=None, description="Where the API is. Default: the document's first server.")
     auth: ApiAuthConfig | None = Field(default=None, description="The credential that is sent with every call.")
     headers: dict[str, HeaderText] = Field(default={}, repr=False, description="Sent with every call.")
@@ -120,22 +138,6 @@ class OpenApiConfig(Config):
     )
     timeout: Timeout = Field(default=30, description="How long a call may take.")
     max_response: Size = Field(default=ByteSize(100_000), description="How much of a response is read.")
-
-
-def _find_folder(path: Path, info: ValidationInfo) -> Path:
-    scope = info.context
-    if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
-        return path
-    try:
-        path = scope.folder / path.expanduser()
-        if path.is_dir():
-            return path
-    except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
-        pass
-    raise ValueError(f"there is no folder {path}; paths start at the manifest's folder")
-
-
-FolderPath = Annotated[Path, AfterValidator(_find_folder)]
 
 
 class _ToolsetConfig(Config):
@@ -160,7 +162,7 @@ class _FolderToolsetConfig(_ToolsetConfig):
         return not self.read_only
 
     @model_validator(mode="after")
-    def _confirms_something(self) -> Self:
+    def _check_confirmation(self) -> Self:
         if self.requires_confirmation and "requires_confirmation" in self.model_fields_set and not self.changes_files:
             raise ValueError(
                 "'requires_confirmation' gates changes, and these tools only read; "
@@ -209,7 +211,7 @@ class ShellConfig(_ToolsetConfig):
 
 
 class SkillFoldersConfig(Config):
-    """Where skills are, for each `skills` toolset that has no `paths` of its own. A list stands for its `paths`."""
+    """The skill folders for each `skills` toolset that has no `paths` of its own. A list is short for `paths`."""
 
     paths: tuple[FolderPath, ...] | None = Field(
         default=None, description="Skills, or folders of them. Default: skills, .agents/skills and .claude/skills."
@@ -238,15 +240,6 @@ BuiltinConfig = (
 )
 
 
-def _check_tool_name(text: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
-        raise ValueError(f"'{text}' cannot name a tool; use up to 64 letters, digits, '_' and '-'")
-
-
-ToolName = Annotated[str, checked(_check_tool_name)]
-ToolSelection = Annotated[bool | tuple[str, ...], expecting("true, false or a list of tool names")]
-
-
 class FunctionToolConfig(Config):
     """A Python function as a tool."""
 
@@ -262,7 +255,7 @@ class FunctionToolConfig(Config):
         "tool raises ApprovalRequired itself.",
     )
     category: Category | None = Field(
-        default=None, description="What the tool does to the world. read_only implies idempotent."
+        default=None, description="The tool's kind of side effect. read_only implies idempotent."
     )
     permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
     idempotent: bool = Field(
@@ -271,7 +264,7 @@ class FunctionToolConfig(Config):
 
     @field_validator("idempotent")
     @classmethod
-    def _reading_is_idempotent(cls, idempotent: bool, info: ValidationInfo) -> bool:
+    def _default_idempotent(cls, idempotent: bool, info: ValidationInfo) -> bool:
         return idempotent or info.data.get("category") == "read_only"
 
 
@@ -296,7 +289,7 @@ class WorkerConfig(Config):
 
 
 class _McpServerConfig(Config):
-    name: Text | None = Field(default=None, description="What messages call the server.")
+    name: Text | None = Field(default=None, description="The server's name in messages.")
     enabled: bool = Field(default=True, description="Whether the server is used.")
     optional: bool = Field(default=False, description="While it is down, runs go on without it instead of failing.")
     timeout: Timeout = Field(default=60, description="How long to wait for the server.")
@@ -310,7 +303,7 @@ class _McpServerConfig(Config):
         default=None, description="The role that approves. Without requires_confirmation, all tools need it."
     )
     idempotent: ToolSelection = Field(default=False, description="Tools that are safe to repeat; true for all.")
-    category: Category | None = Field(default=None, description="What its tools do to the world. Default: write.")
+    category: Category | None = Field(default=None, description="Its tools' kind of side effect. Default: write.")
     permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
 
 

@@ -1,6 +1,7 @@
-"""What starts a node when no one is there, and who is told what comes of it.
+"""Config models for triggers and alerts, and the parser for their schedules.
 
-Schedules as crontab, Kubernetes, Spring, Quartz, EventBridge and Jenkins write them. cronsim computes the times.
+Schedules may use the syntax of crontab, Kubernetes, Spring, Quartz, EventBridge or Jenkins. They are translated for
+cronsim, which computes the times.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ _WEEKDAY_NUMBER = re.compile(r"(?<![#/\d])\d+")
 
 @dataclass(frozen=True, slots=True)
 class CronSchedule:
-    """Six fields in cronsim's syntax, the second first."""
+    """Six cron fields in cronsim's syntax, starting with the seconds."""
 
     fields: tuple[str, ...]
 
@@ -54,7 +55,7 @@ class CronSchedule:
         # cronsim allows for clock changes only with five fields, so the seconds are added here.
         for minute in CronSim(" ".join(self.fields[1:]), start):
             for second in seconds:
-                # From within an hour that repeats, cronsim first gives the times of its earlier passing.
+                # In the repeated hour of a clock change, cronsim first yields times from the earlier occurrence.
                 if (tick := minute.astimezone(UTC) + timedelta(seconds=second)) > after:
                     yield (after := tick)
 
@@ -67,7 +68,7 @@ class CronSchedule:
 
 @dataclass(frozen=True, slots=True)
 class IntervalSchedule:
-    """Counted from 1970 in UTC, so that every process arrives at the same times."""
+    """A fixed interval, counted from the Unix epoch so that every process computes the same times."""
 
     seconds: int
 
@@ -82,16 +83,16 @@ class IntervalSchedule:
 
 
 def split_timezone(schedule: str) -> tuple[str | None, str]:
-    """The zone of a leading `CRON_TZ=` or `TZ=`, and the rest."""
+    """Split a schedule into the zone of a leading `CRON_TZ=` or `TZ=`, if any, and the rest."""
     found = re.fullmatch(r"\s*(?:CRON_)?TZ=(\S+)\s+(.*)", schedule, re.DOTALL)
     return (found[1], found[2]) if found else (None, schedule)
 
 
 def parse_schedule(schedule: str) -> CronSchedule | IntervalSchedule:
-    """Raises `ValueError`. The values in a cron field are checked only when its ticks are computed."""
+    """Parse a schedule, or raise `ValueError`. Cron field values are checked only when ticks are computed."""
     text = " ".join(split_timezone(schedule)[1].upper().split())
     if found := re.fullmatch(r"@EVERY ((?:\d+[DHMS])+)|RATE\((\d+ (?:MINUTE|HOUR|DAY))S?\)", text):
-        return _interval(found[1] or found[2])
+        return _parse_interval(found[1] or found[2])
     if text.startswith("@") and text not in _MACROS:
         raise ValueError(f"the names are {', '.join(_MACROS).lower()} and @every, as in '@every 1h30m'")
     wrapped = re.fullmatch(r"CRON\((.*)\)", text)
@@ -111,11 +112,14 @@ def parse_schedule(schedule: str) -> CronSchedule | IntervalSchedule:
         raise ValueError("wrong number of fields")
     seed = zlib.crc32(text.encode())
     return CronSchedule(
-        tuple(",".join(_term(term, index, seed) for term in field.split(",")) for index, field in enumerate(fields))
+        tuple(
+            ",".join(_translate_term(term, index, seed) for term in field.split(","))
+            for index, field in enumerate(fields)
+        )
     )
 
 
-def _interval(text: str) -> IntervalSchedule:
+def _parse_interval(text: str) -> IntervalSchedule:
     sizes = {unit[0].upper(): size for unit, size in _UNITS.items()}
     seconds = sum(int(number) * sizes[unit] for number, unit in re.findall(r"(\d+) ?([DHMS])", text))
     if not 0 < seconds <= _LONGEST_INTERVAL:
@@ -129,14 +133,14 @@ def _from_quartz_weekday(found: re.Match[str]) -> str:
     return str(int(found[0]) - 1)
 
 
-def _term(term: str, index: int, seed: int) -> str:
-    """One item of a field's list, in cronsim's syntax."""
+def _translate_term(term: str, index: int, seed: int) -> str:
+    """Translate one comma-separated item of a cron field to cronsim's syntax."""
     values = _RANGES[index]
     if term == "?" and index in (_DAY, _WEEKDAY):
         return "*"
     for number, name in enumerate({_MONTH: _MONTHS, _WEEKDAY: _WEEKDAYS}.get(index, ()), values.start):
         term = re.sub(f"{name}|{name[:3]}", str(number), term)
-    if found := re.fullmatch(r"H(?:\((\d+)-(\d+)\))?(?:/([1-9]\d*))?", term):  # Jenkins: any one value, but fixed
+    if found := re.fullmatch(r"H(?:\((\d+)-(\d+)\))?(?:/([1-9]\d*))?", term):  # Jenkins: a hashed value
         low, high = int(found[1] or values.start), int(found[2] or (28 if index == _DAY else values[-1]))
         if choices := range(low, high + 1)[: int(found[3]) if found[3] else None]:
             first = choices[seed % len(choices)]
@@ -144,8 +148,10 @@ def _term(term: str, index: int, seed: int) -> str:
     if found := re.fullmatch(r"(\d+)-(\d+)(?:/([1-9]\d*))?", term):
         first, last = (0 if (index, int(end)) == (_WEEKDAY, 7) else int(end) for end in found.group(1, 2))
         if int(found[1]) > int(found[2]) and first in values and last in values:  # such as FRI-MON or 22-2
-            around = [*range(first, values.stop), *range(values.start, last + 1)] if first > last else range(last + 1)
-            return ",".join(map(str, around[:: int(found[3] or 1)]))
+            wrapped_values = (
+                [*range(first, values.stop), *range(values.start, last + 1)] if first > last else range(last + 1)
+            )
+            return ",".join(map(str, wrapped_values[:: int(found[3] or 1)]))
     return term
 
 
@@ -153,9 +159,11 @@ Operator = Literal["gt", "gte", "lt", "lte", "eq", "ne"]
 Format = Literal["discord", "slack", "json"]
 Overlap = Literal["skip", "queue", "allow"]
 
-_OVERLAP = "While this trigger's last run is unfinished: skip the new one, queue it, or allow both."
+_OVERLAP_DESCRIPTION = "While this trigger's last run is unfinished: skip the new one, queue it, or allow both."
 SCHEDULE_FORMS = "Five cron fields, six with the second first, or a form such as `@daily` or `@every 15m`."
-_ROLES = "The roles of its runs, such as `admin`. Default: none, since their input may be a stranger's text."
+_ROLES_DESCRIPTION = (
+    "The roles of its runs, such as `admin`. Default: none, since their input may be a stranger's text."
+)
 
 
 def cron_label(schedule: str) -> str:
@@ -187,8 +195,8 @@ def _check_timezone(name: str) -> None:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        meant = nearest(name, available_timezones())
-        advice = f"did you mean '{meant}'?" if meant else "write one such as Europe/Oslo or UTC"
+        intended = nearest(name, available_timezones())
+        advice = f"did you mean '{intended}'?" if intended else "write one such as Europe/Oslo or UTC"
         raise ValueError(f"'{name}' is not a time zone; {advice}") from None
 
 
@@ -204,10 +212,10 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
 
 
 class ChannelConfig(Config):
-    """A webhook that takes messages for people."""
+    """A webhook that receives notifications."""
 
     webhook: Url = Field(repr=False, description="Where messages are posted.")
-    format: Format = Field(default="json", description="Whose kind of webhook it is.")
+    format: Format = Field(default="json", description="The format of the messages.")
 
 
 class AlertConfig(ChannelConfig):
@@ -225,10 +233,12 @@ class AlertConfig(ChannelConfig):
 
 
 class BaseTriggerConfig(Config):
+    """The keys that every trigger has."""
+
     name: Name | None = Field(default=None, description="Default: its type. Two of one type need names.")
     enabled: bool = Field(default=True, description="With false, it never fires.")
     template: Template | None = Field(default=None, description="A Jinja2 template for the run's input.")
-    notify: ChannelConfig | None = Field(default=None, description="Told when its run waits for a person.")
+    notify: ChannelConfig | None = Field(default=None, description="Notified when its run waits for a person.")
 
 
 class TimeTriggerConfig(BaseTriggerConfig):
@@ -239,10 +249,10 @@ class TimeTriggerConfig(BaseTriggerConfig):
     timezone: TimeZone = Field(default="UTC", description="The schedule's time zone, such as Europe/Oslo.")
     prompt: Text = Field(description="The run's input.")
     skip_missed: bool = Field(default=False, description="Do not make up for ticks that passed while no daemon ran.")
-    overlap: Overlap = Field(default="skip", description=_OVERLAP)
+    overlap: Overlap = Field(default="skip", description=_OVERLAP_DESCRIPTION)
 
     @model_validator(mode="after")
-    def _has_one_timezone(self) -> Self:
+    def _check_timezones(self) -> Self:
         check_one_timezone(self.schedule, self.timezone)
         return self
 
@@ -264,10 +274,10 @@ class WebhookTriggerConfig(BaseTriggerConfig):
     type: Literal["webhook"] = Field(default="webhook", description="The kind of trigger.")
     secret: Text = Field(repr=False, description="The key that requests are signed with.")
     signature: Literal["standard", "github", "slack", "stripe"] = Field(
-        default="standard", description="Whose scheme they are signed by. `standard` is Standard Webhooks, or Svix."
+        default="standard", description="The signature scheme. `standard` is Standard Webhooks, or Svix."
     )
-    roles: tuple[Text, ...] = Field(default=(), description=_ROLES)
-    overlap: Overlap = Field(default="allow", description=_OVERLAP)
+    roles: tuple[Text, ...] = Field(default=(), description=_ROLES_DESCRIPTION)
+    overlap: Overlap = Field(default="allow", description=_OVERLAP_DESCRIPTION)
 
 
 class FileTriggerConfig(BaseTriggerConfig):
@@ -279,8 +289,8 @@ class FileTriggerConfig(BaseTriggerConfig):
     ignore_paths: tuple[Text, ...] = Field(default=(), description="Names or paths to leave out. `*` matches any text.")
     recursive: bool = Field(default=True, description="Look into subfolders.")
     debounce: NonNegativeInt = Field(default=1000, description="Milliseconds for which a file must stay unchanged.")
-    roles: tuple[Text, ...] = Field(default=(), description=_ROLES)
-    overlap: Overlap = Field(default="queue", description=_OVERLAP)
+    roles: tuple[Text, ...] = Field(default=(), description=_ROLES_DESCRIPTION)
+    overlap: Overlap = Field(default="queue", description=_OVERLAP_DESCRIPTION)
 
 
 TriggerConfig = Annotated[TimeTriggerConfig | WebhookTriggerConfig | FileTriggerConfig, Field(discriminator="type")]
@@ -292,12 +302,12 @@ def name_of(config: TriggerConfig | AlertConfig) -> str:
     return config.id if isinstance(config, AlertConfig) else config.name or config.type
 
 
-def _distinct(configs: tuple[Named, ...]) -> tuple[Named, ...]:
+def _check_unique_names(configs: tuple[Named, ...]) -> tuple[Named, ...]:
     names = [name_of(config) for config in configs]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise ValueError(f"two are called '{twice}'; give each a name of its own")
     return configs
 
 
-Triggers = Annotated[tuple[TriggerConfig, ...], AfterValidator(_distinct)]
-Alerts = Annotated[tuple[AlertConfig, ...], AfterValidator(_distinct)]
+Triggers = Annotated[tuple[TriggerConfig, ...], AfterValidator(_check_unique_names)]
+Alerts = Annotated[tuple[AlertConfig, ...], AfterValidator(_check_unique_names)]

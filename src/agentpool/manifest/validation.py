@@ -1,14 +1,12 @@
-"""Fits a document to the config models, and puts what does not fit into a user's words.
+"""Normalises a document for the config models, and turns pydantic's errors into located messages.
 
-Whether an agent's answers can hold the metrics that its alerts name.
-
-Keys and types of the manifest dialect that agentpool recognises but does not implement.
+Also lists the keys and types of the manifest dialect that agentpool recognises but does not implement.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -18,13 +16,23 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.agents import AcpAgentConfig, AguiAgentConfig, ExternalAgentConfig
+from agentpool.manifest.checks import metric_mistake as metric_mistake
+from agentpool.manifest.checks import metric_mistakes as metric_mistakes
 from agentpool.manifest.dialect import DialectRewriter
-from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES, DocumentItem, Loc, SourcePosition
+from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES, DocumentItem, SourcePosition
 from agentpool.manifest.models import ProviderModelConfig, ScriptedModelConfig
-from agentpool.manifest.nodes import AgentConfig, ConnectionConfig, EdgeConfig, GraphConfig, StepConfig, TeamConfig
+from agentpool.manifest.nodes import (
+    AcpAgentConfig,
+    AgentConfig,
+    AguiAgentConfig,
+    ConnectionConfig,
+    EdgeConfig,
+    ExternalAgentConfig,
+    GraphConfig,
+    StepConfig,
+    TeamConfig,
+)
 from agentpool.manifest.prompts import StaticPromptConfig
-from agentpool.manifest.responses import response_model
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
 from agentpool.manifest.tools import (
@@ -42,10 +50,12 @@ from agentpool.manifest.values import Config, nearest, suggest
 
 @dataclass(frozen=True, slots=True)
 class UnsupportedKeys:
+    """Recognised but unimplemented keys of some config models, as space-separated lists."""
+
     owners: tuple[type[Config], ...]
-    errors: str = ""  # ignoring one would change what an agent does, or who may reach it
+    errors: str = ""  # ignoring these would change an agent's behaviour or access rules
     warnings: str = ""
-    instead: str = ""  # advice for these owners alone
+    instead: str = ""  # overrides INSTEAD for these owners
 
 
 KEYS = (
@@ -56,9 +66,7 @@ KEYS = (
     ),
     UnsupportedKeys((WebhookTriggerConfig,), errors="port path"),
     UnsupportedKeys(
-        (AgentConfig,),
-        errors="resilience hooks environment knowledge session tool_mode",
-        warnings="avatar debug",
+        (AgentConfig,), errors="resilience hooks environment knowledge session tool_mode", warnings="avatar debug"
     ),
     UnsupportedKeys(
         (ExternalAgentConfig,),
@@ -87,17 +95,14 @@ KEYS = (
     UnsupportedKeys((WorkerConfig,), errors="reset_history_on_run"),
     UnsupportedKeys((StdioMcpServerConfig, HttpMcpServerConfig), errors="auth", warnings="lazy"),
     UnsupportedKeys((ScriptedModelConfig,), errors="resilience"),
-    UnsupportedKeys(
-        (ProviderModelConfig,),
-        errors="thinking_budget",
-    ),
+    UnsupportedKeys((ProviderModelConfig,), errors="thinking_budget"),
     UnsupportedKeys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
 )
 
-# Other manifests give these many options. A key that resembles none of ours is taken for one of those.
-TOOLSETS: tuple[type[Config], ...] = (*get_args(BuiltinConfig), SubagentToolConfig, SkillFoldersConfig)
+# Manifests for other tools give these many more options, so an unknown key is reported as unsupported, not misspelt.
+_TOOLSETS: tuple[type[Config], ...] = (*get_args(BuiltinConfig), SubagentToolConfig, SkillFoldersConfig)
 
-# Values that ask for what happens anyway, and so earn only a warning. An empty list or map is one too.
+# Values that match the actual behaviour, so the key is only a warning. The same goes for an empty list or map.
 _HARMLESS: dict[str, Any] = {
     "async": False,
     "log_messages": True,
@@ -107,7 +112,7 @@ _HARMLESS: dict[str, Any] = {
     "wait_for_completion": True,
 }
 
-# Under the first class of each union.
+# Unsupported values of `type`, keyed by the first class of each union.
 TYPES: dict[type[Config], str] = {
     AgentConfig: "claude_code codex",
     ProviderModelConfig: "test function import input",
@@ -120,7 +125,7 @@ TYPES: dict[type[Config], str] = {
 }
 
 
-# What does the same job here, in another shape.
+# The supported replacement for a key or a type.
 INSTEAD = {
     "claude_code": "use {type: acp, provider: claude}",
     "codex": "use {type: acp, provider: codex}",
@@ -140,26 +145,7 @@ INSTEAD = {
 }
 
 
-def unsupported_key(owner: type[Config], key: str, item: DocumentItem) -> ManifestProblem | None:
-    for keys in KEYS:
-        if issubclass(owner, keys.owners) and key in (*keys.errors.split(), *keys.warnings.split()):
-            instead = keys.instead or INSTEAD.get(key)
-            if key in keys.warnings.split() or item.value in (None, [], {}, _HARMLESS.get(key)):
-                advice = f"; {instead}" if instead else ""
-                return item.start.problem(f"'{key}' is not supported, and is ignored{advice}", "warning")
-            advice = f" ({instead})" if instead else ""
-            return item.start.problem(f"'{key}' is not supported; remove it{advice}")
-    return None
-
-
-def unsupported_type(family: type[Config], kind: DocumentItem, supported: list[str]) -> ManifestProblem | None:
-    if (name := kind.text or "") not in TYPES.get(family, "").split():
-        return None
-    advice = INSTEAD.get(name) or f"use {' or '.join(supported)}"
-    return kind.place.problem(f"the type '{name}' is not supported; {advice}")
-
-
-_WORDING = {
+_MESSAGES = {
     "bool": "must be true or false",
     "int": "must be a whole number",
     "float": "must be a number",
@@ -176,84 +162,123 @@ _WORDING = {
 }
 
 
-class _Fitter:
-    """Walks a document and the models' annotations together, applying the dialect and removing unknown keys."""
+def normalise(document: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
+    """Expand shorthands and drop unknown keys. Anything that cannot be normalised is added to `problems`."""
+    return _Normaliser(document, problems).normalise(document, Manifest)
+
+
+def locate_errors(error: ValidationError, document: DocumentItem) -> list[ManifestProblem]:
+    """One problem for each validation error. An error in a shared variant or response is reported once."""
+    problems: dict[tuple[SourcePosition, str], ManifestProblem] = {}
+    for details in error.errors(include_url=False, include_input=False):
+        if found := _find_item(document, details):
+            item, label = found
+            if details["type"] == "too_short" and item.children():
+                continue  # pydantic counts only the valid elements, and the others have errors of their own
+            position, message = item.locate(()), _error_message(details, item)
+            problems.setdefault((position, message), position.problem(f"{label}: {message}"))
+    return list(problems.values())
+
+
+class _Normaliser:
+    """Traverses a document alongside the models' annotations, applying the dialect and removing unknown keys."""
 
     def __init__(self, document: DocumentItem, problems: list[ManifestProblem]) -> None:
         self._dialect = DialectRewriter(document, problems)
         self._problems = problems
         self._values = 0
 
-    def fit(self, item: DocumentItem, annotation: Any, depth: int = 0) -> DocumentItem:
+    def normalise(self, item: DocumentItem, annotation: Any, depth: int = 0) -> DocumentItem:
         self._values += 1
         if self._values > 2 * MAX_VALUES or depth > MAX_DEPTH:
-            raise item.place.error("the manifest grows too large here; nest fewer model variants")
+            raise item.position.error("the manifest grows too large here; nest fewer model variants")
         kinds = list(_alternatives(annotation))
         if item.reported or kinds == [Any]:
             return item
         if isinstance(kinds[0], type) and issubclass(kinds[0], Config):
-            return self._fit_config(item, kinds, depth)
+            return self._normalise_config(item, kinds, depth)
         origin, arguments = get_origin(kinds[0]), get_args(kinds[0])
         if item.is_list and origin in (list, tuple):
-            return item.holding([self.fit(element, arguments[0], depth + 1) for element in item.elements])
+            return item.with_value([self.normalise(element, arguments[0], depth + 1) for element in item.elements])
         if item.is_map and origin is dict:
-            return item.holding({key: self.fit(entry, arguments[1], depth + 1) for key, entry in item.entries.items()})
-        return _fit_scalar(item, kinds)
+            return item.with_value(
+                {key: self.normalise(entry, arguments[1], depth + 1) for key, entry in item.entries.items()}
+            )
+        return _coerce_scalar(item, kinds)
 
-    def _fit_config(self, item: DocumentItem, union: list[type[Config]], depth: int) -> DocumentItem:
+    def _normalise_config(self, item: DocumentItem, union: list[type[Config]], depth: int) -> DocumentItem:
         item = self._dialect.rewrite(item, union[0])
         if item.reported or not item.is_map:
             return item
         model = union[0]
-        if types := {name: member for member in union for name in _types(member)}:
+        if types := {name: member for member in union for name in _type_names(member)}:
             item = item.with_default("type", next(iter(types)))
             if (kind := item.get("type")).text not in types:
-                self._refuse_type(kind, union[0], list(types))
-                return item.silenced()
+                self._report_type(kind, union[0], list(types))
+                return item.as_reported()
             model = types[kind.text]
         fields = _fields(model)
         entries: dict[str, DocumentItem] = {}
         for key, entry in item.entries.items():
             if key not in fields:
-                entries |= self._refuse_key(model, key, item)
+                entries |= self._report_key(model, key, item)
             elif entry.value is not None or fields[key] is Any or NoneType in get_args(fields[key]):
-                entries[key] = self.fit(entry, fields[key], depth + 1)
-        return item.holding(entries)
+                entries[key] = self.normalise(entry, fields[key], depth + 1)
+        return item.with_value(entries)
 
-    def _refuse_type(self, kind: DocumentItem, family: type[Config], types: list[str]) -> None:
+    def _report_type(self, kind: DocumentItem, family: type[Config], types: list[str]) -> None:
         name = kind.text or ""
-        if problem := unsupported_type(family, kind, types):
+        if problem := _unsupported_type(family, kind, types):
             self._problems.append(problem)
         elif not kind.reported:
-            self._problems.append(kind.place.problem(f"unknown type '{name}'; {suggest(name, types)}"))
+            self._problems.append(kind.position.problem(f"unknown type '{name}'; {suggest(name, types)}"))
 
-    def _refuse_key(self, model: type[Config], key: str, item: DocumentItem) -> dict[str, DocumentItem]:
-        """Report a key. If it is misspelt, return it under its likely name, so that it is not also reported missing."""
+    def _report_key(self, model: type[Config], key: str, item: DocumentItem) -> dict[str, DocumentItem]:
+        """Report an unknown key. A misspelt key is returned corrected, so that it is not also reported missing."""
         entry = item.get(key)
-        if problem := unsupported_key(model, key, entry):
+        if problem := _unsupported_key(model, key, entry):
             self._problems.append(problem)
             return {}
         if joined := re.match(r"([\w-]*)[:=\s]", key):
-            # A value has run into its key. It may be a secret, so it is not shown.
+            # The separator is missing, so the key includes the value. That may be a secret, so it is not shown.
             key = joined[1]
             self._problems.append(entry.start.problem(f"the key '{key}' needs ': ' between it and its value"))
-            return {key: entry.holding("").silenced()} if key in _fields(model) else {}
+            return {key: entry.with_value("").as_reported()} if key in _fields(model) else {}
         known = [*_fields(model), *(("graph", "INHERIT") if model is Manifest else ())]
-        meant = nearest(key, _fields(model))
-        what = f"the option '{key}' is not supported" if model in TOOLSETS and not meant else f"unknown key '{key}'"
+        intended = nearest(key, _fields(model))
+        what = f"the option '{key}' is not supported" if model in _TOOLSETS and not intended else f"unknown key '{key}'"
         self._problems.append(entry.start.problem(f"{what}; {suggest(key, known)}"))
-        return {meant: entry.silenced()} if meant and item.get(meant).value is None else {}
+        return {intended: entry.as_reported()} if intended and item.get(intended).value is None else {}
 
 
-def _fit_scalar(item: DocumentItem, kinds: list[Any]) -> DocumentItem:
+def _unsupported_key(owner: type[Config], key: str, item: DocumentItem) -> ManifestProblem | None:
+    for keys in KEYS:
+        if issubclass(owner, keys.owners) and key in (*keys.errors.split(), *keys.warnings.split()):
+            instead = keys.instead or INSTEAD.get(key)
+            if key in keys.warnings.split() or item.value in (None, [], {}, _HARMLESS.get(key)):
+                advice = f"; {instead}" if instead else ""
+                return item.start.problem(f"'{key}' is not supported, and is ignored{advice}", "warning")
+            advice = f" ({instead})" if instead else ""
+            return item.start.problem(f"'{key}' is not supported; remove it{advice}")
+    return None
+
+
+def _unsupported_type(family: type[Config], kind: DocumentItem, supported: list[str]) -> ManifestProblem | None:
+    if (name := kind.text or "") not in TYPES.get(family, "").split():
+        return None
+    advice = INSTEAD.get(name) or f"use {' or '.join(supported)}"
+    return kind.position.problem(f"the type '{name}' is not supported; {advice}")
+
+
+def _coerce_scalar(item: DocumentItem, kinds: list[Any]) -> DocumentItem:
     takes_text = str in kinds
     if item.unexpanded and not takes_text and get_origin(kinds[0]) not in (list, tuple, dict):
-        # Its value is unknown, so any valid one may stand in for it.
-        return item.holding(get_args(kinds[0])[0] if get_origin(kinds[0]) is Literal else "1")
+        # The variable is unset, so substitute any valid value.
+        return item.with_value(get_args(kinds[0])[0] if get_origin(kinds[0]) is Literal else "1")
     if item.spelling is not None and takes_text and int not in kinds:
-        return item.holding(item.spelling)
+        return item.with_value(item.spelling)
     if isinstance(item.value, bool) and bool not in kinds:
-        return item.holding(item.spelling)  # or pydantic would take `true` for 1
+        return item.with_value(item.spelling)  # or pydantic would take `true` for 1
     return item
 
 
@@ -269,36 +294,18 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
 
 @cache
 def _fields(model: type[Config]) -> dict[str, Any]:
-    """Annotations by the key that users write."""
+    """A model's annotations, by manifest key."""
     if not model.__pydantic_fields_complete__:
         model.model_rebuild()
     return {str(field.validation_alias or name): field.annotation for name, field in model.model_fields.items()}
 
 
-def _types(model: type[Config]) -> tuple[str, ...]:
+def _type_names(model: type[Config]) -> tuple[str, ...]:
     return get_args(_fields(model).get("type"))
 
 
-def normalise(document: DocumentItem, problems: list[ManifestProblem]) -> DocumentItem:
-    """The document in the models' one form. What cannot be brought into it is added to `problems`."""
-    return _Fitter(document, problems).fit(document, Manifest)
-
-
-def explain(error: ValidationError, document: DocumentItem) -> list[ManifestProblem]:
-    """One problem for each mistake, even for one in a variant or a response that many agents use."""
-    problems: dict[tuple[SourcePosition, str], ManifestProblem] = {}
-    for details in error.errors(include_url=False, include_input=False):
-        if found := _follow(document, details):
-            item, label = found
-            if details["type"] == "too_short" and item.children():
-                continue  # pydantic counts only the valid elements, and the others have errors of their own
-            place, message = item.locate(()), _wording(details, item)
-            problems.setdefault((place, message), place.problem(f"{label}: {message}"))
-    return list(problems.values())
-
-
-def _follow(item: DocumentItem, details: ErrorDetails) -> tuple[DocumentItem, str] | None:
-    """The item that an error is about, and its name. None if its problem has been reported."""
+def _find_item(item: DocumentItem, details: ErrorDetails) -> tuple[DocumentItem, str] | None:
+    """The item that an error refers to, and its label. None if the item already has a problem."""
     label, steps = "manifest", list(details["loc"])
     while steps and not item.reported:
         step = steps.pop(0)
@@ -311,7 +318,7 @@ def _follow(item: DocumentItem, details: ErrorDetails) -> tuple[DocumentItem, st
     return None if item.reported else (item, label)
 
 
-def _wording(details: ErrorDetails, item: DocumentItem) -> str:
+def _error_message(details: ErrorDetails, item: DocumentItem) -> str:
     kind, context = details["type"], details.get("ctx", {})
     if kind == "missing":
         return f"the key '{details['loc'][-1]}' is missing; add it"
@@ -319,56 +326,9 @@ def _wording(details: ErrorDetails, item: DocumentItem) -> str:
         return str(context["error"])
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])
-        meant = nearest(item.text or "", choices)
-        return f"must be {context['expected']}" + (f"; did you mean '{meant}'?" if meant else "")
+        intended = nearest(item.text or "", choices)
+        return f"must be {context['expected']}" + (f"; did you mean '{intended}'?" if intended else "")
     if kind.startswith("union_tag"):
-        return _WORDING["dict"]
+        return _MESSAGES["dict"]
     general = details["msg"].replace("Input should", "must", 1)
-    return _WORDING.get(kind) or _WORDING.get(kind.partition("_")[0]) or general
-
-
-def metric_mistake(metric: str, schema: Mapping[str, Any] | None) -> str | None:
-    """Why no answer with this JSON Schema, or for None no text, can hold the metric. None if one can."""
-    if schema is None:
-        return f"'{metric}' must be a field of a structured answer; give the agent an output_type"
-    shapes = _shapes(schema, schema)
-    for name in metric.split("."):
-        if any(s.get("type", "object") == "object" and "properties" not in s for s in shapes):
-            return None  # its keys are known only once there is an answer
-        fields = {key: field for shape in shapes for key, field in shape.get("properties", {}).items()}
-        if name not in fields:
-            return f"the answer has no field '{name}'; {suggest(name, fields)}"
-        shapes = _shapes(fields[name], schema)
-    if not any(shape.get("type", "number") in ("number", "integer", "boolean") for shape in shapes):
-        return f"the field '{metric}' is not a number; make it an int or a float"
-    return None
-
-
-def _shapes(shape: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    if "$ref" in shape:
-        shape = root.get("$defs", {}).get(shape["$ref"].rpartition("/")[2], {})
-    choices: Sequence[Mapping[str, Any]] = shape.get("anyOf") or shape.get("oneOf") or ()
-    return [found for choice in choices for found in _shapes(choice, root)] or [shape]
-
-
-def metric_mistakes(manifest: Manifest, agent: str, schema: Mapping[str, Any] | None) -> Iterator[tuple[Loc, str]]:
-    config = manifest.agents[agent]
-    if schema is None and config.type != "native":  # it may answer with JSON all the same
-        return
-    for index, alert in enumerate(config.alerts):
-        if mistake := metric_mistake(alert.metric, schema):
-            yield ("agents", agent, "alerts", index, "metric"), f"metric: {mistake}"
-
-
-def evident_metric_mistakes(manifest: Manifest, homes: Collection[str]) -> Iterator[tuple[Loc, str]]:
-    """Those that show without importing any code. The others are found when the nodes are built."""
-    for name, agent in manifest.agents.items():
-        if agent.type != "native" or not agent.alerts or name in homes:
-            continue
-        if (response := agent.output_type) is None:
-            yield from metric_mistakes(manifest, name, None)
-            continue
-        schema = response.response_schema
-        if schema.type == "inline" and not any("${" in field.type for field in schema.fields.values()):
-            model = response_model(response, manifest.folder)
-            yield from metric_mistakes(manifest, name, model.model_json_schema(mode="serialization"))
+    return _MESSAGES.get(kind) or _MESSAGES.get(kind.partition("_")[0]) or general

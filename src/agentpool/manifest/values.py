@@ -1,7 +1,4 @@
-"""The base of every config model, and the kinds of value that they share.
-
-What a tool does to the world, and whom it runs for.
-"""
+"""The base class of the config models, their shared field types, and suggestions for misspelt names."""
 
 from __future__ import annotations
 
@@ -30,31 +27,35 @@ from pydantic import (
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, None: 1}
 _DURATION = r"^(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?$"
 _CENTURY = 36500 * _SECONDS["d"]
-_LONGEST_CEL = 2000  # a far longer chain overflows the parser's stack, which ends the process
+_MAX_CEL_LENGTH = 2000  # a far longer chain overflows the parser's stack, which ends the process
 
 
 class Config(BaseModel):
+    """A frozen manifest model that rejects unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_by_name=True, defer_build=True)
 
 
 @dataclass(frozen=True, slots=True)
 class ValidationScope:
-    """What a manifest declares. As the validation context, it lets each field check its own references."""
+    """The names that a manifest declares. Passed as pydantic's context, so that fields can check references."""
 
     folder: Path
     nodes: Collection[str]
     prompts: Collection[str]
     variants: Collection[str]
     unexpanded: Collection[str]
+    """Strings that still contain an unset variable, and so cannot be checked."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of, if any."""
     by_folded = {choice.lower(): choice for choice in choices}
     return next((by_folded[near] for near in get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0.7)), None)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest choice, or else all of them."""
+    """Advice for an unknown name: the closest choice, or else the list of choices."""
     names = list(choices)
     if meant := nearest(word, names):
         return f"did you mean '{meant}'?"
@@ -62,7 +63,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def checked(check: Callable[[str], object]) -> AfterValidator:
-    """Run a check on a text, unless an unset variable hides what the text will be."""
+    """A validator that runs `check` on a string, unless the string contains an unset variable."""
 
     def validate(text: str, info: ValidationInfo) -> str:
         if isinstance(info.context, ValidationScope) and text in info.context.unexpanded:
@@ -77,6 +78,8 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
 
 
 def declared(kind: str, names: Callable[[ValidationScope], Collection[str]]) -> AfterValidator:
+    """A validator that requires a name to be among those that the manifest declares."""
+
     def validate(name: str, info: ValidationInfo) -> str:
         scope = info.context
         if isinstance(scope, ValidationScope) and name not in names(scope) and name not in scope.unexpanded:
@@ -87,7 +90,7 @@ def declared(kind: str, names: Callable[[ValidationScope], Collection[str]]) -> 
 
 
 def expecting(what: str) -> WrapValidator:
-    """Give one error for a union, where pydantic would give one for each of its members."""
+    """A validator that gives one error for a union, where pydantic would give one for each member."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -98,7 +101,7 @@ def expecting(what: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _seconds(value: Any) -> Any:
+def _parse_duration(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if match := re.match(_DURATION, value.strip()):
@@ -130,6 +133,7 @@ def _check_regex(text: str) -> None:
 
 
 def check_template(text: str) -> None:
+    """Raise `ValueError` unless the text is a valid Jinja2 template."""
     import jinja2
 
     try:
@@ -141,8 +145,8 @@ def check_template(text: str) -> None:
 
 
 def _check_cel(text: str) -> None:
-    if len(text) > _LONGEST_CEL:
-        raise ValueError(f"a CEL expression may have {_LONGEST_CEL} characters; use a callable condition")
+    if len(text) > _MAX_CEL_LENGTH:
+        raise ValueError(f"a CEL expression may have {_MAX_CEL_LENGTH} characters; use a callable condition")
     import cel
 
     try:
@@ -156,7 +160,7 @@ def _check_cel(text: str) -> None:
 Duration = Annotated[
     float,
     Field(ge=0, le=_CENTURY),
-    BeforeValidator(_seconds),
+    BeforeValidator(_parse_duration),
     WithJsonSchema({"type": ["number", "string"], "minimum": 0, "pattern": _DURATION}),
 ]
 """Seconds."""
@@ -172,6 +176,7 @@ Cel = Annotated[str, checked(_check_cel)]
 NodeRef = Annotated[str, declared("agent, team or graph", lambda scope: scope.nodes)]
 
 Category = Literal["read_only", "write", "external", "admin"]
+"""The kind of side effect that a tool has."""
 
 PermissionLevel = Literal["basic", "standard", "admin"]
 """From the lowest to the highest."""

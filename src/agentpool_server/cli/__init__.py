@@ -7,21 +7,7 @@ from typing import Annotated
 import typer
 
 from agentpool.errors import AgentPoolError, InvalidRequest, ManifestError, NotFound
-from agentpool_server.cli import (
-    approvals,
-    attach,
-    console,
-    db,
-    evals,
-    feedback,
-    init,
-    manifests,
-    process,
-    run,
-    serve,
-    sessions,
-)
-from agentpool_server.cli import run as chat
+from agentpool_server.cli import attach, console, database, evals, init, manifests, process, run, serve, sessions
 
 FAILED = 1
 BAD_USAGE = 2
@@ -37,7 +23,7 @@ for command in (
     serve.serve,
     attach.attach,
     run.run,
-    chat.chat,
+    run.chat,
     init.init,
     manifests.validate,
     manifests.schema,
@@ -45,18 +31,18 @@ for command in (
     evals.optimize,
 ):
     app.command()(command)
-app.add_typer(approvals.app, name="approvals")
-app.add_typer(db.app, name="db")
+app.add_typer(run.approvals_app, name="approvals")
+app.add_typer(database.db_app, name="db")
 app.command("eval")(evals.evaluate)
-app.add_typer(feedback.app, name="feedback")
-app.add_typer(sessions.app, name="sessions")
+app.add_typer(database.feedback_app, name="feedback")
+app.add_typer(sessions.sessions_app, name="sessions")
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        console.say(f"agentpool {version('agentpool')}")
+        console.print_result(f"agentpool {version('agentpool')}")
         raise typer.Exit
 
 
@@ -71,17 +57,17 @@ def _root(
 
 
 def main() -> None:
-    process.leave(process.on_roomy_stack(_run_command))
+    process.exit_process(process.call_on_large_stack(_run_command))
 
 
 def _run_command() -> int:
     try:
         app(prog_name="agentpool")
-    except SystemExit as ending:
-        if not isinstance(ending.code, int):
+    except SystemExit as system_exit:
+        if not isinstance(system_exit.code, int):
             raise
-        return ending.code
+        return system_exit.code
     except AgentPoolError as error:
-        console.note(str(error) if isinstance(error, ManifestError) else f"Error: {error}")
+        console.print_note(str(error) if isinstance(error, ManifestError) else f"Error: {error}")
         return BAD_USAGE if isinstance(error, ManifestError | InvalidRequest | NotFound) else FAILED
     return 0

@@ -1,4 +1,4 @@
-"""`agentpool attach`: ACP on stdio, relayed to a daemon. An editor waits for it, so it imports next to nothing."""
+"""`agentpool attach`: relays ACP between stdio and a daemon. Editors wait for it to start, so it imports little."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from agentpool_server.security.admin_key import read_admin_key
 if TYPE_CHECKING:
     from websockets.sync.client import ClientConnection
 
-LAST_WORDS = 2
-"""Seconds that open requests get to be answered once the input has ended."""
+_RESPONSE_GRACE = 2
+"""Seconds to wait for the responses to pending requests after stdin closes."""
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
-_WHEN_REFUSED = "Check the key (--key or AGENTPOOL_KEY), and that it serves ACP and allows this host name."
+_REFUSED_ADVICE = "Check the key (--key or AGENTPOOL_KEY), and that it serves ACP and allows this host name."
 
 
 def attach(
@@ -36,8 +36,8 @@ def attach(
     from websockets.exceptions import InvalidStatus, WebSocketException
     from websockets.sync.client import connect
 
-    endpoint, relay = _endpoint(url), _Relay()
-    headers = _credentials(key or read_admin_key(endpoint))
+    endpoint, relay = _websocket_url(url), _Relay()
+    headers = _auth_headers(key or read_admin_key(endpoint))
     try:
         with connect(
             endpoint,
@@ -53,81 +53,84 @@ def attach(
         return
     except (OSError, WebSocketException) as error:
         refused = isinstance(error, InvalidStatus) and error.response.status_code in (401, 403)
-        advice = _WHEN_REFUSED if refused else "Is `agentpool serve` running there, with ACP?"
+        advice = _REFUSED_ADVICE if refused else "Is `agentpool serve` running there, with ACP?"
         reason = f"Cannot reach agentpool at {url}: {error}. {advice}"
-        relay.await_request()
+        relay.wait_for_request()
     else:
-        if relay.editor_left:
+        if relay.editor_closed:
             return
         reason = f"The connection to agentpool at {url} was lost. Once it runs again, reopen the session."
-    relay.fail(reason)
+    relay.fail_pending(reason)
     raise Unavailable(reason)
 
 
 class _Relay:
+    """Copies JSON-RPC lines in both directions, and tracks requests so that they can be failed on a disconnect."""
+
     def __init__(self) -> None:
-        self.editor_left = False
-        self._open: list[object] = []
-        """The ids of the editor's requests that have no answer yet."""
+        self.editor_closed = False
+        self._pending: list[object] = []
+        """The ids of the editor's unanswered requests."""
         self._changed = threading.Condition()
 
     def run(self, daemon: ClientConnection) -> None:
-        """Until either side leaves."""
+        """Relay until either side disconnects."""
         from websockets.exceptions import ConnectionClosed
 
-        threading.Thread(target=self._pass_on, args=[daemon], daemon=True).start()
+        threading.Thread(target=self._forward_stdin, args=[daemon], daemon=True).start()
         with suppress(ConnectionClosed):
             while True:
-                self._write(daemon.recv(decode=False))
+                self._write_stdout(daemon.recv(decode=False))
 
-    def await_request(self) -> None:
-        """An editor shows the error for a request, but seldom what its agent wrote to stderr."""
+    def wait_for_request(self) -> None:
+        """Wait for a request to fail. Editors show a request's error, but seldom an agent's stderr."""
         if not sys.stdin.isatty():
-            next((line for line, request in self._lines() if request), None)
+            next((line for line, request in self._read_stdin() if request), None)
 
-    def fail(self, reason: str) -> None:
+    def fail_pending(self, reason: str) -> None:
+        """Answer every pending request with an error."""
         with self._changed, suppress(BrokenPipeError):
-            for request_id in list(self._open):
+            for request_id in list(self._pending):
                 error = {"code": -32603, "message": reason}
-                self._write(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode())
+                self._write_stdout(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode())
 
-    def _pass_on(self, daemon: ClientConnection) -> None:
+    def _forward_stdin(self, daemon: ClientConnection) -> None:
         from websockets.exceptions import ConnectionClosed
 
         assert daemon.response is not None
         limit = int(daemon.response.headers.get("agentpool-max-body-size", sys.maxsize))
         with suppress(ConnectionClosed, BrokenPipeError):
-            for line, _ in self._lines():
-                # The daemon refuses a message by its beginning. Far more than that would end the connection.
+            for line, _ in self._read_stdin():
+                # One byte over the limit gets an error response. A far larger frame would close the connection.
                 data = line[: limit + 1]
-                daemon.send(data, text=_is_text(data))
+                daemon.send(data, text=_is_utf8(data))
             with self._changed:
-                self._changed.wait_for(lambda: not self._open, LAST_WORDS)
-            self.editor_left = True
+                self._changed.wait_for(lambda: not self._pending, _RESPONSE_GRACE)
+            self.editor_closed = True
             daemon.close()
 
-    def _lines(self) -> Iterator[tuple[bytes, bool]]:
-        """Each line of the input, and whether it is a request."""
+    def _read_stdin(self) -> Iterator[tuple[bytes, bool]]:
+        """Each line of stdin, and whether it is a request."""
         # Not `sys.stdin`, whose lock this thread would hold while the process exits.
         with open(0, "rb", closefd=False) as stdin, suppress(ConnectionError):
             for line in filter(None, map(bytes.strip, stdin)):
-                message = _parsed(line)
+                message = _parse_message(line)
                 if is_request := "id" in message and "method" in message:
                     with self._changed:
-                        self._open.append(message["id"])
+                        self._pending.append(message["id"])
                 yield line, is_request
 
-    def _write(self, line: bytes) -> None:
-        message = _parsed(line)
+    def _write_stdout(self, line: bytes) -> None:
+        message = _parse_message(line)
         with self._changed:
             sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
-            if "method" not in message and "id" in message and message["id"] in self._open:
-                self._open.remove(message["id"])
+            if "method" not in message and "id" in message and message["id"] in self._pending:
+                self._pending.remove(message["id"])
                 self._changed.notify_all()
 
 
-def _endpoint(url: str) -> str:
+def _websocket_url(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme in _SCHEMES and parts.hostname and parts.port != 0:
@@ -136,21 +139,21 @@ def _endpoint(url: str) -> str:
     raise InvalidRequest(f"{url!r} is not a daemon's address, such as http://127.0.0.1:8000.")
 
 
-def _credentials(key: str | None) -> dict[str, str]:
+def _auth_headers(key: str | None) -> dict[str, str]:
     if key and not (key.isascii() and key.isprintable()):
         raise InvalidRequest("The key may hold only printable ASCII characters.")
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
+def _parse_message(line: bytes) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(message := json.loads(line), dict):
             return cast("dict[str, Any]", message)
     return {}
 
 
-def _is_text(data: bytes) -> bool:
-    """A text frame that is not UTF-8 would end the connection. A binary one gets an error like any bad line."""
+def _is_utf8(data: bytes) -> bool:
+    """Whether this can be a text frame. Invalid UTF-8 there ends the connection; a binary frame only gets an error."""
     try:
         data.decode()
     except UnicodeDecodeError:

@@ -1,9 +1,4 @@
-"""`agentpool eval`
-
-`agentpool optimize`
-
-The options that `agentpool eval` and `agentpool optimize` share, and what they stand for.
-"""
+"""`agentpool eval` and `agentpool optimize`."""
 
 from __future__ import annotations
 
@@ -24,7 +19,7 @@ if TYPE_CHECKING:
     from pydantic_ai.models import Model
 
     from agentpool.evals import Metric, Optimization, Optimizer, Report
-    from agentpool.evals.tuning import PromptTuning
+    from agentpool.evals.optimization import PromptTuning
     from agentpool.nodes.node import AnyNode
     from agentpool.pool import AgentPool
 
@@ -48,76 +43,8 @@ Approve = Annotated[bool, typer.Option("--approve-tools", help="Let gated tools 
 RunsDb = Annotated[str, typer.Option("--db", metavar="URL", help="Where the runs are kept. Default: nowhere.")]
 
 
-def running(concurrency: int, timeout: float | None, approve: bool) -> dict[str, Any]:
-    return {"concurrency": concurrency, "timeout": timeout, "approve": approve, "progress": sys.stderr.isatty()}
-
-
-async def node_named(pool: AgentPool, name: str, db: str) -> AnyNode:
-    """A stored agent is read from the manifest's database, even though the runs are not kept there."""
-    from agentpool.store import stored_agents
-    from agentpool.store.location import MEMORY, database_for
-
-    if name in pool or db != MEMORY:
-        return pool[name]
-    source, host = database_for(pool.manifest), pool.get_context()
-    if source.path and not source.path.exists():
-        return pool[name]
-    async with source:
-        _, records = await source.read(stored_agents.changed_since, stored_agents.EMPTY) or (None, [])
-    found = {record.owner.workspace: record for record in records if record.name == name}
-    local = host.local_caller.workspace
-    if len(found) > 1 and local not in found:
-        raise InvalidRequest(
-            f"The workspaces {', '.join(found)} each have an agent {name}. Choose one with server.local_user.workspace."
-        )
-    if record := found.get(local) or next(iter(found.values()), None):
-        # As a draft, so that it has no schedule and sends no alert.
-        draft = {**record.definition, "status": "draft"}
-        copy = replace(record, owner=replace(record.owner, workspace=local), definition=draft)
-        await host.storage.write(stored_agents.put, copy)
-        await pool.service.stored_agents.load()
-    return pool[name]
-
-
-async def metrics_of(node: AnyNode, names: Sequence[str] | None, judge: str | None, rubric: str | None) -> list[Metric]:
-    from agentpool import evals
-    from agentpool.evals.metrics import RUBRIC
-    from agentpool.manifest import ImportFailed, import_object
-
-    known: dict[str, Metric] = {
-        metric.__name__: metric
-        for metric in (evals.exact_match, evals.key_match, evals.contains_terms, evals.tools_called)
-    }
-    if "judge" in (names or ()):
-        known["judge"] = evals.Judge(await model_of(node, judge, "--judge-model"), rubric or RUBRIC)
-    elif judge or rubric:
-        raise InvalidRequest("--judge-model and --rubric need --metric judge.")
-    for name in set(names or ()) - known.keys():
-        if not {":", "."}.intersection(name):
-            raise InvalidRequest(f"There is no metric {name!r}. Use {', '.join(known)}, judge or module:function.")
-        try:
-            known[name] = import_object(name, node.host_context.manifest.folder)
-        except ImportFailed as error:
-            raise InvalidRequest(str(error)) from error
-    return [known[name] for name in dict.fromkeys(names or ())]
-
-
-async def model_of(node: AnyNode, variant: str | None, option: str) -> Model:
-    """One of the manifest's variants, or else the agent's own model."""
-    from agentpool.agents.agent import Agent
-
-    if variant:
-        try:
-            return await node.host_context.models.get(variant)
-        except RunError as error:
-            raise InvalidRequest(str(error)) from error
-    if not isinstance(node, Agent):
-        raise InvalidRequest(f"{node.name} has no model of its own. Name one of model_variants with {option}.")
-    return node.model
-
-
-CELL = 40
-REPORT_TYPES = (".json", ".html", ".csv")
+_CELL_WIDTH = 40
+_REPORT_SUFFIXES = (".json", ".html", ".csv")
 
 
 def evaluate(
@@ -145,10 +72,14 @@ def evaluate(
     """Score an agent, team or graph on a dataset."""
     with process.starting_up():
         from agentpool import evals
-        from agentpool.evals.tuning import at_version
+        from agentpool.evals.optimization import at_version
 
     for path in report or ():
-        if path.suffix.lower() not in REPORT_TYPES or not path.parent.is_dir() or path.resolve() == dataset.resolve():
+        if (
+            path.suffix.lower() not in _REPORT_SUFFIXES
+            or not path.parent.is_dir()
+            or path.resolve() == dataset.resolve()
+        ):
             raise InvalidRequest(
                 f"{path}: a report needs a folder that exists, and a name of its own that ends in .json, .html or .csv."
             )
@@ -156,53 +87,21 @@ def evaluate(
     cases = {"all": cases, "train": cases.train, "test": cases.test}[split]
 
     async def score(pool: AgentPool) -> Report:
-        node = at_version(await node_named(pool, name, db), prompt_version)
-        metrics = await metrics_of(node, metric, judge_model, rubric)
-        return await evals.evaluate(node, cases, metrics, **running(concurrency, timeout, approve))
+        node = at_version(await _find_node(pool, name, db), prompt_version)
+        metrics = await _resolve_metrics(node, metric, judge_model, rubric)
+        return await evals.evaluate(node, cases, metrics, **_evaluation_options(concurrency, timeout, approve))
 
     result = loading.in_pool(config, db, score)
     if as_json:
-        console.say_json(result.as_json())
+        console.print_json(result.as_json())
     else:
         _print_report(result)
     for path in report or ():
-        _write(result, path)
+        _write_report(result, path)
     if min_score is not None and not result.score >= min_score:
         raise RunError(f"The score {result.score:g} is below {min_score:g}.")
     if all(case.error for case in result.cases):
         raise RunError(f"No case could be scored. The first: {result.cases[0].error}")
-
-
-def _print_report(report: Report) -> None:
-    from agentpool.evals.reports import shown
-
-    rows: list[tuple[str, ...]] = [("CASE", "SCORE", "SECONDS", "EXPECTED", "OUTPUT", "REMARKS")]
-    for result in report.cases:
-        case = result.attempt.case
-        texts = (console.brief(shown(value), CELL) for value in (case.expected_output, result.attempt.output))
-        figures = f"{result.score:.2f}", f"{result.seconds:.2f}"
-        rows.append((console.brief(case.name, CELL), *figures, *texts, console.brief(result.remarks, 3 * CELL)))
-    console.say_table(*rows)
-    console.say()
-    if len(report.metrics) > 1:
-        console.say(", ".join(f"{name} {score:.3f}" for name, score in report.scores.items()))
-    console.say(f"{report.name}: {report.summary}")
-
-
-def _write(report: Report, path: Path) -> None:
-    from agentpool.evals.reports import as_csv, as_html
-
-    match path.suffix.lower():
-        case ".html":
-            text = as_html(report)
-        case ".csv":
-            text = as_csv(report)
-        case _:
-            text = json.dumps(report.as_json(), indent=2) + "\n"
-    try:
-        path.write_text(text, encoding="utf-8", errors="replace", newline="")
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def optimize(
@@ -244,7 +143,7 @@ def optimize(
     """Look for a better prompt version, and add it to prompts.json."""
     with process.starting_up():
         from agentpool import evals
-        from agentpool.evals.tuning import PromptTuning
+        from agentpool.evals.optimization import PromptTuning
 
     if optimizer != "grid" and (prompt_version or model or setting):
         raise InvalidRequest("--prompt-version, --model and --setting need --optimizer grid.")
@@ -252,49 +151,160 @@ def optimize(
         raise InvalidRequest("--fitter-model needs --optimizer prompt.")
     cases = evals.Dataset.load(dataset, test_share=test_share)
 
-    async def chosen(tuning: PromptTuning) -> Optimizer:
+    async def create_optimizer(tuning: PromptTuning) -> Optimizer:
         if optimizer == "prompt":
-            fitter = await model_of(tuning.agent, fitter_model, "--fitter-model")
+            fitter = await _resolve_model(tuning.agent, fitter_model, "--fitter-model")
             return evals.PromptFitter(fitter, max_trials or 5)
         if optimizer == "grid":
-            return tuning.grid(prompt_version or (), model or (), _settings(setting or ()))
+            return tuning.grid(prompt_version or (), model or (), _parse_settings(setting or ()))
         return evals.NoOptimizer()
 
     async def search(pool: AgentPool) -> tuple[PromptTuning, Optimization]:
-        tuning = PromptTuning(await node_named(pool, name, db))
+        tuning = PromptTuning(await _find_node(pool, name, db))
         tuning.check_name(save_as)
         return tuning, await evals.optimize(
             tuning.build,
             tuning.start,
             cases,
-            await chosen(tuning),
-            await metrics_of(tuning.agent, metric, judge_model, rubric),
+            await create_optimizer(tuning),
+            await _resolve_metrics(tuning.agent, metric, judge_model, rubric),
             budget=evals.Budget(max_trials, max_tokens, max_cost),
-            **running(concurrency, timeout, approve),
+            **_evaluation_options(concurrency, timeout, approve),
         )
 
     tuning, result = loading.in_pool(config, db, search)
     version = None
     try:
         version = tuning.save(result, save_as, promote=promote) if result.changed else None
-    finally:  # what was found is shown even if it cannot be saved
+    finally:  # show the result even if it cannot be saved
         if as_json:
-            console.say_json({"version": version, **result.as_json()})
+            console.print_json({"version": version, **result.as_json()})
         else:
             _print_optimization(tuning, result, version, promote)
     if all(case.error for trial in result.trials for case in trial.report.cases):
         raise RunError(f"No case could be scored. The first: {result.trials[0].report.cases[0].error}")
 
 
-def _settings(given: Sequence[str]) -> dict[str, list[Any]]:
-    from agentpool.evals.datasets import decoded
+def _print_report(report: Report) -> None:
+    from agentpool.evals.reports import cell_text
+
+    rows: list[tuple[str, ...]] = [("CASE", "SCORE", "SECONDS", "EXPECTED", "OUTPUT", "REMARKS")]
+    for result in report.cases:
+        case = result.attempt.case
+        texts = (
+            console.truncate(cell_text(value), _CELL_WIDTH) for value in (case.expected_output, result.attempt.output)
+        )
+        figures = f"{result.score:.2f}", f"{result.seconds:.2f}"
+        rows.append(
+            (
+                console.truncate(case.name, _CELL_WIDTH),
+                *figures,
+                *texts,
+                console.truncate(result.remarks, 3 * _CELL_WIDTH),
+            )
+        )
+    console.print_table(*rows)
+    console.print_result()
+    if len(report.metrics) > 1:
+        console.print_result(", ".join(f"{name} {score:.3f}" for name, score in report.scores.items()))
+    console.print_result(f"{report.name}: {report.summary}")
+
+
+def _write_report(report: Report, path: Path) -> None:
+    from agentpool.evals.reports import as_csv, as_html
+
+    match path.suffix.lower():
+        case ".html":
+            text = as_html(report)
+        case ".csv":
+            text = as_csv(report)
+        case _:
+            text = json.dumps(report.as_json(), indent=2) + "\n"
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace", newline="")
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _evaluation_options(concurrency: int, timeout: float | None, approve: bool) -> dict[str, Any]:
+    return {"concurrency": concurrency, "timeout": timeout, "approve": approve, "progress": sys.stderr.isatty()}
+
+
+async def _find_node(pool: AgentPool, name: str, db: str) -> AnyNode:
+    """Find a node. A stored agent is copied from the manifest's database if the runs are kept in memory."""
+    from agentpool.store import stored_agents
+    from agentpool.store.location import MEMORY, database_for
+
+    if name in pool or db != MEMORY:
+        return pool[name]
+    source, host = database_for(pool.manifest), pool.get_context()
+    if source.path and not source.path.exists():
+        return pool[name]
+    async with source:
+        _, records = await source.read(stored_agents.changed_since, stored_agents.EMPTY) or (None, [])
+    found = {record.owner.workspace: record for record in records if record.name == name}
+    local = host.local_caller.workspace
+    if len(found) > 1 and local not in found:
+        raise InvalidRequest(
+            f"The workspaces {', '.join(found)} each have an agent {name}. Choose one with server.local_user.workspace."
+        )
+    if record := found.get(local) or next(iter(found.values()), None):
+        # As a draft, so that it has no schedule and sends no alert.
+        draft = {**record.definition, "status": "draft"}
+        copy = replace(record, owner=replace(record.owner, workspace=local), definition=draft)
+        await host.storage.write(stored_agents.put, copy)
+        await pool.service.stored_agents.load()
+    return pool[name]
+
+
+async def _resolve_metrics(
+    node: AnyNode, names: Sequence[str] | None, judge: str | None, rubric: str | None
+) -> list[Metric]:
+    from agentpool import evals
+    from agentpool.evals.metrics import RUBRIC
+    from agentpool.manifest import ImportFailed, import_object
+
+    known: dict[str, Metric] = {
+        metric.__name__: metric
+        for metric in (evals.exact_match, evals.key_match, evals.contains_terms, evals.tools_called)
+    }
+    if "judge" in (names or ()):
+        known["judge"] = evals.Judge(await _resolve_model(node, judge, "--judge-model"), rubric or RUBRIC)
+    elif judge or rubric:
+        raise InvalidRequest("--judge-model and --rubric need --metric judge.")
+    for name in set(names or ()) - known.keys():
+        if not {":", "."}.intersection(name):
+            raise InvalidRequest(f"There is no metric {name!r}. Use {', '.join(known)}, judge or module:function.")
+        try:
+            known[name] = import_object(name, node.host_context.manifest.folder)
+        except ImportFailed as error:
+            raise InvalidRequest(str(error)) from error
+    return [known[name] for name in dict.fromkeys(names or ())]
+
+
+async def _resolve_model(node: AnyNode, variant: str | None, option: str) -> Model:
+    """The named model variant, or else the agent's own model."""
+    from agentpool.agents.agent import Agent
+
+    if variant:
+        try:
+            return await node.host_context.models.get(variant)
+        except RunError as error:
+            raise InvalidRequest(str(error)) from error
+    if not isinstance(node, Agent):
+        raise InvalidRequest(f"{node.name} has no model of its own. Name one of model_variants with {option}.")
+    return node.model
+
+
+def _parse_settings(given: Sequence[str]) -> dict[str, list[Any]]:
+    from agentpool.evals.datasets import parse_cell
 
     space: dict[str, list[Any]] = {}
     for text in given:
         name, _, values = text.partition("=")
         if not values:
             raise InvalidRequest(f"--setting takes a name and its values, such as temperature=0,0.7, not {text!r}.")
-        space.setdefault(name.strip(), []).extend(map(decoded, values.split(",")))
+        space.setdefault(name.strip(), []).extend(map(parse_cell, values.split(",")))
     return space
 
 
@@ -302,18 +312,20 @@ def _print_optimization(tuning: PromptTuning, result: Optimization, version: str
     rows = [("TRIAL", "TRAIN", "SETTINGS", "PROMPT")]
     for number, trial in enumerate(result.trials):
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in trial.candidate.items() if key != "prompt")
-        mark = f"{number}{'*' if trial.candidate == result.best else ''}"
-        rows.append((mark, f"{trial.report.score:.3f}", settings or "-", console.brief(trial.candidate["prompt"], 80)))
-    console.say_table(*rows)
+        label = f"{number}{'*' if trial.candidate == result.best else ''}"
+        rows.append(
+            (label, f"{trial.report.score:.3f}", settings or "-", console.truncate(trial.candidate["prompt"], 80))
+        )
+    console.print_table(*rows)
     cost = "" if result.usage.cost is None else f", ${result.usage.cost:.4f}"
-    console.say(f"\nThe search used {result.usage.total_tokens} tokens{cost}. {result.stopped or ''}".rstrip())
-    console.say(f"Test split before: {result.before.summary}\nTest split after:  {result.after.summary}")
+    console.print_result(f"\nThe search used {result.usage.total_tokens} tokens{cost}. {result.stopped or ''}".rstrip())
+    console.print_result(f"Test split before: {result.before.summary}\nTest split after:  {result.after.summary}")
     if not result.changed:
-        console.say("No candidate did better on the train split, so nothing was written.")
+        console.print_result("No candidate did better on the train split, so nothing was written.")
         return
-    console.say(f"\n{result.best['prompt']}\n")
+    console.print_result(f"\n{result.best['prompt']}\n")
     if version:
         was = "the existing version" if version in tuning.versions.by_name else f"added to {tuning.file} as version"
-        console.say(f"The best is {was} {version}{', and is now the default' if promoted else ''}.")
+        console.print_result(f"The best is {was} {version}{', and is now the default' if promoted else ''}.")
     if result.after.score < result.before.score:
-        console.note("Warning: it does worse on the test split.")
+        console.print_note("Warning: it does worse on the test split.")

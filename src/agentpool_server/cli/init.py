@@ -1,15 +1,27 @@
-"""`agentpool init`"""
+"""`agentpool init`: writes a first agent, from a template or from a description."""
 
+from __future__ import annotations
+
+import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from agentpool_server.cli import console, process
+from agentpool.errors import Conflict, InvalidRequest
+from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Db
 from agentpool_server.cli.scaffolds import SCAFFOLDS, write_new
+
+if TYPE_CHECKING:
+    from agentpool.automation.drafts import Draft
+    from agentpool.manifest.stored_agents import AgentDefinition
+    from agentpool.pool import AgentPool
+
+MODEL_VARIABLE = "AGENTPOOL_MODEL"
+WEBHOOK_VARIABLE = "ALERT_URL"
 
 
 def init(
@@ -42,47 +54,113 @@ def init(
     """Write a small agent to start from. The default one works without a key."""
     if describe is None:
         given = {"model": model, "timezone": timezone, "webhook": webhook, "format": format, "yes": yes, "db": db}
-        _refuse(given, "it goes with --describe.")
-        return _scaffold(folder, template or "yaml")
-    _refuse({"template": template}, "it does not go with --describe.")
+        _reject_options(given, "it goes with --describe.")
+        return _write_scaffold(folder, template or "yaml")
+    _reject_options({"template": template}, "it does not go with --describe.")
     with process.starting_up():
         from agentpool.manifest.stored_agents import Channel, Prose
         from agentpool.manifest.triggers import TimeZone
-        from agentpool_server.cli.drafts import DraftDialog
 
-    drafting = DraftDialog(
-        _valid("describe", Prose, describe),
-        timezone=_valid("timezone", TimeZone, timezone or "UTC"),
-        webhook=_valid("webhook", Channel, {"webhook": webhook}).webhook,
-        format=_valid("format", Channel, {"format": format or "json"}).format,
+    dialog = DraftDialog(
+        _validate_option("describe", Prose, describe),
+        timezone=_validate_option("timezone", TimeZone, timezone or "UTC"),
+        webhook=_validate_option("webhook", Channel, {"webhook": webhook}).webhook,
+        format=_validate_option("format", Channel, {"format": format or "json"}).format,
         agreed=yes,
     )
     config = folder if folder.is_file() else folder / "agents.yml"
     if config.exists():
-        _refuse({"model": model}, f"{config} exists, and its `builder.model` names the model.")
-        return drafting.store_in(config, db)
-    _refuse({"db": db}, f"there is no {config}, so the agent is written to that file.")
-    return drafting.write_to(config, model)
+        _reject_options({"model": model}, f"{config} exists, and its `builder.model` names the model.")
+        return dialog.store_in(config, db)
+    _reject_options({"db": db}, f"there is no {config}, so the agent is written to that file.")
+    return dialog.write_to(config, model)
 
 
-def _scaffold(folder: Path, template: str) -> None:
+class DraftDialog:
+    """Drafts an agent, shows it, and asks for confirmation unless `agreed` is set."""
+
+    def __init__(self, description: str, *, timezone: str, webhook: str | None, format: str, agreed: bool) -> None:
+        self._description = description
+        self._timezone = timezone
+        self._channel = {"webhook": webhook, "format": format}
+        self._agreed = agreed
+
+    def store_in(self, config: Path, db: str | None) -> None:
+        """Draft with a manifest's builder and catalogue, and store the agent in its database."""
+
+        async def store(pool: AgentPool) -> AgentDefinition:
+            agent = await self._draft_and_confirm(pool, f"Store it in the database of {config}?")
+            agent = agent if agent.missing else agent.model_copy(update={"status": "active"})
+            await pool.service.stored_agents.create(pool.service.local_caller, agent)
+            return agent
+
+        agent = loading.in_pool(config, db, store)
+        console.print_result(f"Stored {agent.name}, with the status {agent.status}.")
+        if agent.missing:
+            console.print_result(
+                f"Its alert has no webhook. Give it one with PUT /api/v1/agents/{agent.name} to activate it."
+            )
+        _print_next_steps(config, agent)
+
+    def write_to(self, config: Path, model: str | None) -> None:
+        """Draft without a tool catalogue, and write the agent to a new manifest."""
+        if not (model := model or os.environ.get(MODEL_VARIABLE)):
+            raise InvalidRequest(f"Name the model that drafts: --model openai:gpt-6-luna, or set {MODEL_VARIABLE}.")
+        dotenv = config.with_name(".env")
+        if self._channel["webhook"] and os.path.lexists(dotenv):
+            raise Conflict(f"{dotenv} already exists. Leave out --webhook, and set {WEBHOOK_VARIABLE} there.")
+
+        with process.starting_up():
+            from agentpool.pool import AgentPool
+
+            pool = AgentPool({"agents": {"_model": {"model": model}}}, db="memory")
+
+        async def draft() -> AgentDefinition:
+            async with pool:
+                return await self._draft_and_confirm(pool, f"Write it to {config}?")
+
+        agent = process.run(draft())
+        files = {config: _manifest_yaml(agent, model)}
+        if agent.alert and agent.alert.webhook:
+            quoted = agent.alert.webhook.replace("\\", "%5C").replace("'", "%27")
+            files[dotenv] = f"{WEBHOOK_VARIABLE}='{quoted}'\n"
+        write_new(files, private=[dotenv])
+        console.print_result(f"Wrote {', '.join(map(str, files))}. Add its tools under `tools:`.")
+        if agent.missing:
+            console.print_result(f"Set {WEBHOOK_VARIABLE} to the webhook that gets its alerts.")
+        _print_next_steps(config, agent)
+
+    async def _draft_and_confirm(self, pool: AgentPool, question: str) -> AgentDefinition:
+        draft = await pool.service.draft_agent(pool.service.local_caller, self._description, self._timezone)
+        console.print_result(_describe_draft(draft))
+        if self._channel["webhook"] and not draft.agent.alert:
+            console.print_note("The draft has no alert, so nothing will be sent to --webhook.")
+        if not (self._agreed or await _confirm(question)):
+            console.print_note("Nothing was saved. With --yes, the draft is saved without a question.")
+            raise typer.Exit(1)
+        alert = draft.agent.alert
+        return draft.agent.model_copy(update={"alert": alert and alert.model_copy(update=self._channel)})
+
+
+def _write_scaffold(folder: Path, template: str) -> None:
     if (scaffold := SCAFFOLDS.get(template)) is None:
         raise typer.BadParameter(f"choose from {', '.join(SCAFFOLDS)}.", param_hint="--template")
     files = {folder / name: text for name, text in scaffold.files.items()}
     write_new(files)
     config = shlex.quote(str(folder / scaffold.config))
-    console.say(f"Wrote {', '.join(map(str, files))}. {f'{scaffold.first}, then try' if scaffold.first else 'Try'}:\n")
-    console.say(f"  agentpool run {config} assistant {shlex.quote(scaffold.prompt)}")
-    console.say(f"  agentpool chat {config}")
-    console.say(f"  agentpool serve {config}")
+    advice = f"{scaffold.prerequisite}, then try" if scaffold.prerequisite else "Try"
+    console.print_result(f"Wrote {', '.join(map(str, files))}. {advice}:\n")
+    console.print_result(f"  agentpool run {config} assistant {shlex.quote(scaffold.prompt)}")
+    console.print_result(f"  agentpool chat {config}")
+    console.print_result(f"  agentpool serve {config}")
 
 
-def _refuse(options: Mapping[str, object], reason: str) -> None:
+def _reject_options(options: Mapping[str, object], reason: str) -> None:
     if name := next((name for name, value in options.items() if value), None):
         raise typer.BadParameter(reason, param_hint=f"--{name}")
 
 
-def _valid(option: str, kind: Any, value: object) -> Any:
+def _validate_option(option: str, kind: Any, value: object) -> Any:
     from pydantic import TypeAdapter, ValidationError
 
     try:
@@ -90,3 +168,55 @@ def _valid(option: str, kind: Any, value: object) -> Any:
     except ValidationError as error:
         message = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise typer.BadParameter(message, param_hint=f"--{option}") from None
+
+
+async def _confirm(question: str) -> bool:
+    from agentpool_server.cli.terminal import LineReader
+
+    try:
+        return (await LineReader().ask(f"{question} [y/N] ")).lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def _describe_draft(draft: Draft) -> str:
+    agent, alert = draft.agent, draft.agent.alert
+    shown = {
+        "name": agent.name,
+        "description": agent.description,
+        "system prompt": agent.system_prompt,
+        "tools": list(agent.tools),
+        "schedule": agent.schedule and f"{draft.schedule_label}, as cron {agent.schedule.cron}",
+        "alert": alert and f"{alert.metric} {alert.operator} {alert.threshold:.15g}",
+        "suggested query": draft.suggested_query,
+    }
+    return _to_yaml({key: value or "none" for key, value in shown.items()})
+
+
+def _manifest_yaml(agent: AgentDefinition, model: str) -> str:
+    from agentpool.manifest.document import DocumentReader
+    from agentpool.manifest.variables import escape_variables
+
+    entry: dict[str, Any] = {"description": agent.description, "model": model, "system_prompt": agent.system_prompt}
+    if response := agent.response:
+        entry["output_type"] = response.model_dump(mode="json", exclude_defaults=True)
+    if schedule := agent.schedule:
+        trigger = {"type": "time", "schedule": schedule.cron, "timezone": schedule.timezone, "prompt": schedule.prompt}
+        entry["triggers"] = [trigger]
+    # Text that a model wrote must not read the environment when the manifest is loaded.
+    entry = escape_variables(DocumentReader([]).read_data(entry)).to_python()
+    if alert := agent.alert:
+        condition = alert.model_dump(include={"metric", "operator", "threshold", "format"})
+        entry["alerts"] = [{**condition, "webhook": f"${{{WEBHOOK_VARIABLE}}}"}]
+    return _to_yaml({"agents": {agent.name: entry}})
+
+
+def _to_yaml(data: object) -> str:
+    import yaml
+
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=110)
+
+
+def _print_next_steps(config: Path, agent: AgentDefinition) -> None:
+    path, prompt = shlex.quote(str(config)), agent.schedule.prompt if agent.schedule else "Hello"
+    console.print_result(f"Try:\n\n  agentpool run {path} {agent.name} {shlex.quote(prompt)}\n  agentpool serve {path}")

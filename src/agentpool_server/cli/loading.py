@@ -1,4 +1,4 @@
-"""From a manifest's path to as much as a command needs of it."""
+"""Opens what a command needs from a manifest's path: the manifest, its database or a running pool."""
 
 from __future__ import annotations
 
@@ -29,32 +29,32 @@ def read_manifest(config: Path, *, allow_unset: bool = False) -> Manifest:
     manifest = load_manifest(config, allow_unset=allow_unset)
     hide(manifest.secrets)
     for warning in manifest.warnings:
-        console.note(str(warning))
+        console.print_note(str(warning))
     return manifest
 
 
 def build_pool(config: Path, db: str | None) -> AgentPool:
     with process.starting_up():
-        manifest = read_manifest(config)  # first, so that a mistake is reported without the wait for the runtime
+        manifest = read_manifest(config)  # first, so that errors are reported before the slow import
         from agentpool.pool import AgentPool
 
         return AgentPool(manifest, db=db)
 
 
 def in_pool(config: Path, db: str | None, work: Callable[[AgentPool], Awaitable[T]]) -> T:
-    """Work with the manifest's running pool. What the user's code prints goes to stderr, since it is no result."""
+    """Start the pool and run `work`. User code's prints go to stderr, to keep stdout for results."""
 
-    async def started() -> T:
+    async def run_in_pool() -> T:
         async with pool:
             return await work(pool)
 
     with redirect_stdout(sys.stderr):
         pool = build_pool(config, db)
-        return process.run(started())
+        return process.run(run_in_pool())
 
 
 def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Awaitable[T]]) -> T:
-    """Work on the manifest's database alone, as its local user. This needs no key and starts no MCP server."""
+    """Open only the database and run `work` as the local admin. This needs no API key and starts no MCP server."""
     with process.starting_up():
         from agentpool.requests import Caller
         from agentpool.store.location import database_for
@@ -64,20 +64,20 @@ def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Aw
     local = manifest.server.local_user
     database = database_for(manifest, db)
     if database.path and _is_missing(database.path):
-        console.note(f"There is no database at {database.path} yet.")
-        database = SqliteDatabase(None)  # as empty, and it leaves no file behind
+        console.print_note(f"There is no database at {database.path} yet.")
+        database = SqliteDatabase(None)  # an empty one in memory, so that no file is created
 
-    async def opened() -> T:
+    async def run_in_store() -> T:
         async with database:
             return await work(database, Caller(local.user, local.workspace, ("admin", *local.roles)))
 
-    return process.run(opened())
+    return process.run(run_in_store())
 
 
 def in_workspaces(
     config: Path, db: str | None, only: str | None, work: Callable[[Database, Caller], Awaitable[list[T]]]
 ) -> list[tuple[str, T]]:
-    """As `in_store`, in each workspace or in `only` one. Each result comes with its workspace."""
+    """Run `work` as `in_store` does, in every workspace or in `only` one. Returns (workspace, item) pairs."""
 
     async def in_each(database: Database, local: Caller) -> list[tuple[str, T]]:
         from agentpool.store import workspaces
@@ -88,7 +88,7 @@ def in_workspaces(
     return in_store(config, db, in_each)
 
 
-async def every_page(read: Callable[[str | None], Awaitable[Page[T]]]) -> list[T]:
+async def read_all_pages(read: Callable[[str | None], Awaitable[Page[T]]]) -> list[T]:
     page = await read(None)
     items = [*page.items]
     while page.next:

@@ -1,9 +1,4 @@
-"""`agentpool validate`
-
-`agentpool schema`
-
-`agentpool graph`
-"""
+"""The commands that only read a manifest: `validate`, `schema` and `graph`."""
 
 import os
 import sys
@@ -20,22 +15,22 @@ def validate(config: Config) -> None:
     It imports none of your code and starts nothing.
     """
     manifest = loading.read_manifest(config, allow_unset=True)
-    from agentpool.build.validation import startup_problems  # slow to import, so not before the YAML is right
+    from agentpool.build.validation import startup_problems  # slow to import, so YAML errors come first
 
     problems = startup_problems(manifest)
     if any(problem.severity == "error" for problem in problems):
         raise ManifestError(problems)
     for warning in problems:
-        console.note(str(warning))
+        console.print_note(str(warning))
     names = [*manifest.agents, *manifest.teams, *manifest.graphs]
-    console.say(f"{config} is valid. It defines: {', '.join(names) or 'nothing'}.")
+    console.print_result(f"{config} is valid. It defines: {', '.join(names) or 'nothing'}.")
 
 
 def schema() -> None:
     """Print the manifest's JSON Schema, for editors."""
     from agentpool.manifest import manifest_schema
 
-    console.say_json(manifest_schema())
+    console.print_json(manifest_schema())
 
 
 def graph(config: Config, name: Name) -> None:
@@ -49,4 +44,4 @@ def graph(config: Config, name: Name) -> None:
     from agentpool.build.registry import diagram_of
 
     with redirect_stdout(sys.stderr):
-        console.say(diagram_of(manifest, name).rstrip("\n"))
+        console.print_result(diagram_of(manifest, name).rstrip("\n"))

@@ -1,4 +1,4 @@
-"""What a command does to its process: logging, the garbage collector, the event loop, signals and its exit."""
+"""Process-level set-up for commands: logging, garbage collection, the event loop, signals and exit."""
 
 from __future__ import annotations
 
@@ -24,29 +24,29 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["text", "json"]
 
 THREAD_GRACE = 2
-"""How long the exit waits for threads."""
+"""Seconds that `exit_process` waits for threads."""
 
 
-class _Formatter(TextFormatter):
+class _EscapingFormatter(TextFormatter):
     def format(self, record: logging.LogRecord) -> str:
-        return console.fit_for(sys.stderr, super().format(record))
+        return console.escape_for(sys.stderr, super().format(record))
 
 
 def configure_logging(level: LogLevel = "warning", log_format: LogFormat = "text") -> None:
-    """Libraries stay at warnings: below that they log every request, some with its headers."""
-    ours = logging.getLevelNamesMapping()[level.upper()]
+    """Set agentpool's log level. Libraries stay at warning or above, since some log request headers."""
+    own_level = logging.getLevelNamesMapping()[level.upper()]
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if log_format == "json" else _Formatter())
-    logging.basicConfig(handlers=[handler], level=max(ours, logging.WARNING), force=True)
+    handler.setFormatter(JsonFormatter() if log_format == "json" else _EscapingFormatter())
+    logging.basicConfig(handlers=[handler], level=max(own_level, logging.WARNING), force=True)
     logging.captureWarnings(log_format == "json")  # or they would be the only lines that are not JSON
     for package in ("agentpool", "agentpool_server"):
-        logging.getLogger(package).setLevel(ours)
+        logging.getLogger(package).setLevel(own_level)
 
 
 @contextmanager
 def starting_up() -> Generator[None]:
-    """What start-up allocates stays for good, so the collector need not look at it, now or later."""
-    # pydantic-ai imports httpx, which loads rich and Pygments for a command of its own unless that fails.
+    """Suspend garbage collection during start-up, then freeze the objects created, which live until exit."""
+    # pydantic-ai imports httpx, whose own CLI module would load rich and Pygments. This makes that import fail.
     sys.modules.setdefault("httpx._main", cast(ModuleType, None))
     gc.disable()
     try:
@@ -57,20 +57,20 @@ def starting_up() -> Generator[None]:
         gc.enable()
 
 
-def on_roomy_stack(work: Callable[[], T]) -> T:
-    """Call `work` above a frame so large that CPython allocates its stack in one piece, with room to spare.
+def call_on_large_stack(work: Callable[[], T]) -> T:
+    """Call `work` above a very large frame, so that CPython allocates its frame stack in one large chunk.
 
-    Otherwise it maps and unmaps 16 KiB whenever a call crosses the end of a piece: 30,000 times in a daemon's imports.
+    Otherwise CPython maps and unmaps 16 KiB whenever a call crosses a chunk's end: 30,000 times in a daemon's imports.
     """
     return work()
 
 
-on_roomy_stack.__code__ = on_roomy_stack.__code__.replace(co_stacksize=2**16)
+call_on_large_stack.__code__ = call_on_large_stack.__code__.replace(co_stacksize=2**16)
 
 
-class _Executor(ThreadPoolExecutor):
+class _NonBlockingExecutor(ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Never hold up the closing of the event loop: `leave` decides how long threads get."""
+        """Do not block the event loop's shutdown. `exit_process` decides how long to wait for threads."""
         super().shutdown(wait=False, cancel_futures=cancel_futures)
 
 
@@ -78,8 +78,8 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a new event loop. Each SIGINT or SIGTERM cancels it."""
     import asyncio
 
-    async def stoppable() -> T:
-        asyncio.get_running_loop().set_default_executor(_Executor())
+    async def run_cancellable() -> T:
+        asyncio.get_running_loop().set_default_executor(_NonBlockingExecutor())
         task = asyncio.create_task(work)
         with on_signal(signal.SIGINT, task.cancel), on_signal(signal.SIGTERM, task.cancel):
             try:
@@ -88,15 +88,15 @@ def run(work: Coroutine[Any, Any, T]) -> T:
                 raise RunError("Interrupted.", "cancelled") from None
 
     if sys.platform == "win32":
-        return asyncio.run(stoppable())
+        return asyncio.run(run_cancellable())
     import uvloop
 
-    return uvloop.run(stoppable())
+    return uvloop.run(run_cancellable())
 
 
 @contextmanager
 def on_signal(number: signal.Signals, callback: Callable[[], object]) -> Generator[None]:
-    """Have the running event loop call back for a signal, in place of whatever handled it before."""
+    """During the block, handle a signal by scheduling `callback` on the running event loop."""
     import asyncio
 
     loop = asyncio.get_running_loop()
@@ -111,16 +111,16 @@ def on_hangup(callback: Callable[[], object]) -> AbstractContextManager[None]:
     return nullcontext() if sys.platform == "win32" else on_signal(signal.SIGHUP, callback)
 
 
-def leave(status: int) -> NoReturn:
-    """Exit, even if a cancelled run's tool still works in its thread, which Python would wait for without end."""
+def exit_process(status: int) -> NoReturn:
+    """Exit, even if a cancelled run's tool is still running in a thread, which Python would wait for forever."""
 
-    def give_up() -> None:
+    def force_exit() -> None:
         if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
-            console.note("Leaving without waiting for a thread that is still at work, such as a tool's.")
+            console.print_note("Leaving without waiting for a thread that is still at work, such as a tool's.")
             sys.stdout.flush()
             os._exit(status)
 
-    watchdog = threading.Timer(THREAD_GRACE, give_up)
+    watchdog = threading.Timer(THREAD_GRACE, force_exit)
     watchdog.daemon = True
     watchdog.start()
     sys.exit(status)

@@ -1,21 +1,26 @@
-"""`agentpool run`
-
-`agentpool chat`
-"""
+"""The commands that start or resume a run in the terminal: `run`, `chat` and `approvals`."""
 
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from agentpool_server.cli import console, loading
-from agentpool_server.cli.options import Config, Db, Json, Name, Session
+from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Name, Session, Workspace
 
 if TYPE_CHECKING:
+    from agentpool.interrupts import Answer, Interrupt
     from agentpool.pool import AgentPool
     from agentpool.records import Run
+    from agentpool.requests import Caller
+    from agentpool.store.database import Database
+
+
+approvals_app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List and answer the tool calls that wait.")
+ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="The approval's id.")]
 
 
 def run(
@@ -32,8 +37,7 @@ def run(
         prompt = sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace")
 
     async def ask(pool: AgentPool) -> bool:
-        from agentpool_server.cli.prompts import LineReader
-        from agentpool_server.cli.terminal import TerminalClient
+        from agentpool_server.cli.terminal import LineReader, TerminalClient
 
         keyboard = LineReader() if sys.stdin.isatty() and sys.stderr.isatty() else None
         terminal = TerminalClient(pool, config, db, keyboard=keyboard, streams=streams)
@@ -41,14 +45,89 @@ def run(
         started = await terminal.submit(pool.nodes_for(terminal.caller)[name].name, prompt, session)
         stop = await terminal.follow(started)
         if as_json:
-            console.say_json(_outcome(await pool.service.runs.get(terminal.caller, started.id)))
+            console.print_json(_run_as_json(await pool.service.runs.get(terminal.caller, started.id)))
         return terminal.report(stop, with_answer=not as_json)
 
     if not loading.in_pool(config, db, ask):
         raise typer.Exit(1)
 
 
-def _outcome(run: Run) -> object:
+def chat(
+    config: Config,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Default: the session's agent, or the manifest's default.")
+    ] = None,
+    session: Session = None,
+    db: Db = None,
+) -> None:
+    """Talk to an agent or team in the terminal."""
+
+    async def run_chat(pool: AgentPool) -> bool:
+        from agentpool_server.cli.terminal import ChatLoop
+
+        return await ChatLoop(pool, config, db, name).run(session)
+
+    if not loading.in_pool(config, db, run_chat):
+        raise typer.Exit(1)
+
+
+@approvals_app.command("list")
+def list_approvals(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
+    """List the open approvals, the oldest first (the default)."""
+    from agentpool import messages
+    from agentpool_server.shared.text_approvals import describe
+
+    approvals = sorted(
+        loading.in_workspaces(config, db, workspace, _open_approvals), key=lambda pair: pair[1].created_at
+    )
+    if as_json:
+        shown = ("id", "run_id", "session_id", "node", "tool", "arguments", "created_at", "expires_at")
+        items = [{**{key: getattr(a, key) for key in shown}, "workspace": name} for name, a in approvals]
+        console.print_json(messages.as_json(items))
+    elif not approvals:
+        console.print_note("No approval is open.")
+    else:
+        rows = [(name, (console.local_time(a.created_at), a.session_id, describe(a))) for name, a in approvals]
+        console.print_workspace_table(None, [*rows])
+
+
+@approvals_app.command()
+def approve(
+    config: Config,
+    approval_id: ApprovalId,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Run the tool with these instead of the model's.")
+    ] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Kept with the answer.")] = None,
+    for_session: Annotated[
+        bool, typer.Option("--for-session", help="Do not ask about this tool again in this session.")
+    ] = False,
+    db: Db = None,
+) -> None:
+    """Let the tool run, and follow the run to its next stop."""
+    from agentpool.interrupts import Answer
+    from agentpool_server.cli.terminal import parse_arguments
+
+    edited = None if arguments is None else parse_arguments(arguments)
+    _answer_approval(
+        config, db, approval_id, Answer(approved=True, arguments=edited, note=note, for_session=for_session)
+    )
+
+
+@approvals_app.command()
+def reject(
+    config: Config,
+    approval_id: ApprovalId,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="What the model is told.")] = None,
+    db: Db = None,
+) -> None:
+    """Refuse the tool, and follow the run to its next stop."""
+    from agentpool.interrupts import Answer
+
+    _answer_approval(config, db, approval_id, Answer(approved=False, note=reason))
+
+
+def _run_as_json(run: Run) -> object:
     from agentpool.messages import as_json
 
     approvals = (asked for asked in run.interrupts if asked.kind == "approval")
@@ -67,20 +146,24 @@ def _outcome(run: Run) -> object:
     )
 
 
-def chat(
-    config: Config,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Default: the session's agent, or the manifest's default.")
-    ] = None,
-    session: Session = None,
-    db: Db = None,
-) -> None:
-    """Talk to an agent or team in the terminal."""
+async def _open_approvals(database: Database, caller: Caller) -> list[Interrupt]:
+    from agentpool.store.interrupts import open_for
 
-    async def talk(pool: AgentPool) -> bool:
-        from agentpool_server.cli.conversation import ChatLoop
+    return await loading.read_all_pages(
+        lambda after: database.read(open_for, caller, kind="approval", session_id=None, after=after, limit=500)
+    )
 
-        return await ChatLoop(pool, config, db, name).hold(session)
 
-    if not loading.in_pool(config, db, talk):
+def _answer_approval(config: Path, db: str | None, approval_id: str, answer: Answer) -> None:
+    streams = sys.stdout.isatty()
+
+    async def answer_and_follow(pool: AgentPool) -> bool:
+        from agentpool_server.cli.terminal import TerminalClient
+
+        terminal = TerminalClient(pool, config, db, keyboard=None, streams=streams)
+        await terminal.enter_workspace_of(approval_id)
+        segment = await pool.service.runs.answer(terminal.caller, {approval_id: answer})
+        return terminal.report(await terminal.follow(segment.run, segment.after))
+
+    if not loading.in_pool(config, db, answer_and_follow):
         raise typer.Exit(1)

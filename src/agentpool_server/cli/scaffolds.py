@@ -1,4 +1,4 @@
-"""The files that `agentpool init` writes, for each kind of agent."""
+"""The templates that `agentpool init` writes, one for each kind of agent."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ class Scaffold:
     files: Mapping[str, str]
     prompt: str = "Hello"
     config: str = "agents.yml"
-    first: str | None = None
-    """What must be done before it can run."""
+    prerequisite: str | None = None
+    """A step that the user must take before the agent can run."""
 
 
 def write_new(files: Mapping[Path, str], private: Collection[Path] = ()) -> None:
-    """Overwrite nothing. Only their owner can read the `private` ones."""
+    """Write the files, or none if any exists. Those in `private` are readable only by their owner."""
     if taken := next((path for path in files if os.path.lexists(path)), None):
         raise Conflict(f"{taken} already exists, so nothing was written. Name another folder.")
     for path, text in files.items():
@@ -203,10 +203,12 @@ SCAFFOLDS = {
     "yaml": Scaffold({"agents.yml": _MANIFEST, "tools.py": _TOOLS}, "add 2 and 3"),
     "python": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _FUNCTION}),
     "pydantic-ai": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _PYDANTIC_AI}, "add 2 and 3"),
-    "langgraph": Scaffold({"agents.yml": _PYTHON_MANIFEST, "assistant.py": _LANGGRAPH}, first="Install langgraph"),
+    "langgraph": Scaffold(
+        {"agents.yml": _PYTHON_MANIFEST, "assistant.py": _LANGGRAPH}, prerequisite="Install langgraph"
+    ),
     "class": Scaffold({"assistant/agent.py": _CLASS}, config="."),
-    "acp": Scaffold({"agents.yml": _ACP}, first="Install opencode, or name another program in the manifest"),
-    "a2a": Scaffold({"agents.yml": _A2A}, first="Set AGENT_URL to the remote agent's address"),
-    "agui": Scaffold({"agents.yml": _AGUI}, first="Set AGENT_URL to the remote agent's endpoint"),
+    "acp": Scaffold({"agents.yml": _ACP}, prerequisite="Install opencode, or name another program in the manifest"),
+    "a2a": Scaffold({"agents.yml": _A2A}, prerequisite="Set AGENT_URL to the remote agent's address"),
+    "agui": Scaffold({"agents.yml": _AGUI}, prerequisite="Set AGENT_URL to the remote agent's endpoint"),
     "folder": Scaffold(_FOLDER, "Ada", config="."),
 }

@@ -1,4 +1,4 @@
-"""`agentpool serve`"""
+"""`agentpool serve`: runs the daemon on a port, with or without workers, or one protocol on stdio."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.observability.logs import hide
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
-from agentpool_server.cli.workers import Worker
+from agentpool_server.cli.workers import WorkerProcess
 from agentpool_server.protocols import ON_STDIO, PACKAGES, chosen, package_of
 from agentpool_server.security.admin_key import admin_key_path, new_admin_key, read_admin_key
 
@@ -29,8 +29,12 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
 
-ONE_PROCESS = {"acp": "ACP over plain HTTP", "mcp": "MCP clients that shake hands", "opencode": "OpenCode's terminal"}
-"""Clients whose requests all have to reach the same process."""
+_SINGLE_PROCESS_CLIENTS = {
+    "acp": "ACP over plain HTTP",
+    "mcp": "MCP clients that shake hands",
+    "opencode": "OpenCode's terminal",
+}
+"""By protocol, the clients whose requests must all reach the same process."""
 
 
 def serve(
@@ -83,7 +87,7 @@ def serve(
 
         if not allow_anonymous:
             _check_exposure(config, host)
-    if worker := Worker.inherited():
+    if worker := WorkerProcess.inherited():
         with worker.reserved:
             _serve_network(config, db, names, worker.reserved, allow_anonymous, local_admin, reload, worker)
         return
@@ -129,7 +133,7 @@ def _supervise(config: Path, db: str | None, protocols: list[str], reserved: soc
     rates = manifest.server.rate_limits
     if (rates.per_user or rates.per_agent) and rates.storage == "memory":
         logger.warning("Each worker counts rate limits for itself. To share them, set server.rate_limits.storage.")
-    if bound := [what for protocol, what in ONE_PROCESS.items() if protocol in protocols]:
+    if bound := [what for protocol, what in _SINGLE_PROCESS_CLIENTS.items() if protocol in protocols]:
         logger.warning("These need a daemon without --workers: %s.", "; ".join(bound))
     return process.run(WorkerSupervisor(reserved, count).serve())
 
@@ -142,7 +146,7 @@ def _serve_network(
     allow_anonymous: bool,
     local_admin: bool,
     watch: bool,
-    worker: Worker | None = None,
+    worker: WorkerProcess | None = None,
 ) -> None:
     from agentpool_server import daemon
     from agentpool_server.reloader import ManifestReloader
@@ -162,12 +166,12 @@ def _serve_network(
     elif not (pool.manifest.server.auth or local_admin):
         logger.warning("There is no admin key, since %s cannot be written.", admin_key_path(daemon.url_of(reserved)))
 
-    def load_others() -> list[ProtocolRoutes]:
+    def load_other_protocols() -> list[ProtocolRoutes]:
         with process.starting_up():
             return [package_of(protocol).create_routes(pool.service) for protocol in protocols[1:]]
 
-    def on_ready(fronts: Sequence[ProtocolRoutes]) -> None:
-        announce = partial(_announce, pool, fronts, daemon.url_of(reserved), None if local_admin else admin_key)
+    def on_ready(routes: Sequence[ProtocolRoutes]) -> None:
+        announce = partial(_print_banner, pool, routes, daemon.url_of(reserved), None if local_admin else admin_key)
         if worker:
             worker.report_ready(announce)
         else:
@@ -175,12 +179,14 @@ def _serve_network(
 
     async def work() -> None:
         reloads = ManifestReloader(pool, watch=watch)
+        halt = partial(pool.service.runs.drain, 0)
+        commands = worker.handling_commands(reloads.ask, halt) if worker else nullcontext()
         with process.on_hangup(reloads.ask):
-            async with worker.obeying(reloads.ask, lambda: pool.service.runs.drain(0)) if worker else nullcontext():
+            async with commands:
                 await daemon.serve(
                     pool,
                     first,
-                    partial(process.on_roomy_stack, load_others),
+                    partial(process.call_on_large_stack, load_other_protocols),
                     reserved,
                     allow_anonymous=allow_anonymous,
                     local_admins=LocalAdminPolicy(key=admin_key, everyone=local_admin),
@@ -191,18 +197,23 @@ def _serve_network(
     process.run(work())
 
 
-def _announce(pool: AgentPool, fronts: Sequence[ProtocolRoutes], url: str, admin_key: str | None) -> None:
+def _print_banner(pool: AgentPool, routes: Sequence[ProtocolRoutes], url: str, admin_key: str | None) -> None:
+    """Print the start-up banner."""
     manifest = pool.manifest
-    console.say(f"Serving {', '.join(pool)} on {url}")
-    for front in fronts:
-        for address in front.addresses((manifest.server.public_url or url).rstrip("/")):
-            console.say(f"\n  {address.client}: {address.where}\n    {address.example}")
+    console.print_result(f"Serving {', '.join(pool)} on {url}")
+    for protocol_routes in routes:
+        for address in protocol_routes.addresses((manifest.server.public_url or url).rstrip("/")):
+            console.print_result(f"\n  {address.client}: {address.where}\n    {address.example}")
     if admin_key:
-        console.say(f"\nCallers need no key. To be an admin, send the one in {admin_key_path(url)}")
+        console.print_result(f"\nCallers need no key. To be an admin, send the one in {admin_key_path(url)}")
         # Only on a terminal, since any other output may be kept as a log.
-        if sys.stdout.isatty() and any("/studio" in front.prefixes for front in fronts):
-            console.say(f"Studio as an admin: {url}/studio/#key={admin_key}")
-    console.say(f"\nDatabase: {pool.get_context().storage.location or 'in memory, so sessions end with this process'}")
+        if sys.stdout.isatty() and any("/studio" in protocol_routes.prefixes for protocol_routes in routes):
+            console.print_result(f"Studio as an admin: {url}/studio/#key={admin_key}")
+    console.print_result(
+        f"\nDatabase: {pool.get_context().storage.location or 'in memory, so sessions end with this process'}"
+    )
     models = {name: agent.model for name, agent in manifest.agents.items() if agent.type == "native"}
     if scripted := [name for name, model in models.items() if model.type == "scripted"]:
-        console.say(f"On the scripted model, which follows rules and is no language model: {', '.join(scripted)}")
+        console.print_result(
+            f"On the scripted model, which follows rules and is no language model: {', '.join(scripted)}"
+        )

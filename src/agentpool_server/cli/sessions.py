@@ -23,34 +23,36 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, read, fork and delete sessions.")
+sessions_app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, read, fork and delete sessions.")
 
 SessionName = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id or alias.")]
 
 
-@app.command("list")
-def list_(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
+@sessions_app.command("list")
+def list_sessions(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the sessions, the most recently used first (the default)."""
     from agentpool import messages
     from agentpool.runs.sessions import SessionService
 
     async def read(database: Database, caller: Caller) -> list[Session]:
-        return await loading.every_page(lambda after: SessionService(database).recent(caller, after=after, limit=500))
+        return await loading.read_all_pages(
+            lambda after: SessionService(database).recent(caller, after=after, limit=500)
+        )
 
     found = [session for _, session in loading.in_workspaces(config, db, workspace, read)]
     found.sort(key=lambda session: session.updated_at, reverse=True)
     if as_json:
         shown = ("id", "alias", "node", "title", "user", "workspace", "forked_from", "created_at", "updated_at")
-        console.say_json(messages.as_json([{key: getattr(session, key) for key in shown} for session in found]))
+        console.print_json(messages.as_json([{key: getattr(session, key) for key in shown} for session in found]))
     elif not found:
-        console.note("There are no sessions.")
+        console.print_note("There are no sessions.")
     else:
-        console.say_workspace_table(
-            ("SESSION", "ALIAS", "AGENT", "USED", "TITLE"), [(s.workspace, _row(s)) for s in found]
+        console.print_workspace_table(
+            ("SESSION", "ALIAS", "AGENT", "USED", "TITLE"), [(s.workspace, _session_row(s)) for s in found]
         )
 
 
-@app.command()
+@sessions_app.command()
 def show(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Print a session's messages."""
     from agentpool.runs.sessions import SessionService
@@ -58,13 +60,13 @@ def show(config: Config, session: SessionName, workspace: Workspace = None, db: 
     history = _with_session(
         config, db, workspace, session, lambda store, caller, name: SessionService(store).history(caller, name)
     )
-    for heading, text in _passages(history):
-        console.say(heading)
+    for heading, text in _transcript(history):
+        console.print_result(heading)
         for line in text.split("\n"):
-            console.say(f"  {line}")
+            console.print_result(f"  {line}")
 
 
-@app.command()
+@sessions_app.command()
 def fork(
     config: Config,
     session: SessionName,
@@ -78,10 +80,10 @@ def fork(
     def copy(database: Database, caller: Caller, name: str) -> Awaitable[Session]:
         return SessionService(database).fork(caller, name, at=at)
 
-    console.say(_with_session(config, db, workspace, session, copy).id)
+    console.print_result(_with_session(config, db, workspace, session, copy).id)
 
 
-@app.command()
+@sessions_app.command()
 def delete(config: Config, session: SessionName, workspace: Workspace = None, db: Db = None) -> None:
     """Delete a session with its runs and approvals."""
     from agentpool.runs.sessions import SessionService
@@ -89,13 +91,13 @@ def delete(config: Config, session: SessionName, workspace: Workspace = None, db
     _with_session(
         config, db, workspace, session, lambda database, caller, name: SessionService(database).delete(caller, name)
     )
-    console.note(f"Deleted {session}.")
+    console.print_note(f"Deleted {session}.")
 
 
 def _with_session(
     config: Path, db: str | None, only: str | None, name: str, work: Callable[[Database, Caller, str], Awaitable[T]]
 ) -> T:
-    """Work on a session, given its id, as an admin of its workspace."""
+    """Find a session by id or alias, and run `work` with its id as an admin of its workspace."""
     from agentpool.store import workspaces
 
     async def found(database: Database, local: Caller) -> T:
@@ -105,12 +107,14 @@ def _with_session(
     return loading.in_store(config, db, found)
 
 
-def _row(session: Session) -> tuple[str, ...]:
+def _session_row(session: Session) -> tuple[str, ...]:
     used = console.local_time(session.updated_at)
     return session.id, session.alias or "-", session.node or "-", used, session.title or ""
 
 
-def _passages(history: SessionHistory) -> Iterator[tuple[str, str]]:
+def _transcript(history: SessionHistory) -> Iterator[tuple[str, str]]:
+    """A heading and a text for each message and each failure."""
+
     def failure_of(run_id: str | None) -> Iterator[tuple[str, str]]:
         if failure := history.failures.get(run_id or ""):
             yield f"failed ({run_id}, {failure.code})", failure.message
@@ -119,14 +123,14 @@ def _passages(history: SessionHistory) -> Iterator[tuple[str, str]]:
         for message in turn:
             author = message.node if message.role == "assistant" and message.node else message.role
             status = "" if message.status == "complete" else f", {message.status}"
-            yield f"{author} ({message.id}{status})", "\n".join(_contents(message))
+            yield f"{author} ({message.id}{status})", "\n".join(_message_lines(message))
         yield from failure_of(run_id)
     for run in history.unheard:
         yield "user (not stored)", run.prompt
         yield from failure_of(run.id)
 
 
-def _contents(message: Message) -> Iterator[str]:
+def _message_lines(message: Message) -> Iterator[str]:
     from agentpool.messages import as_text
 
     if message.text:

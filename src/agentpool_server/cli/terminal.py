@@ -1,21 +1,24 @@
-"""The terminal as a client of the pool: it shows a run, asks its questions, and says how it stopped.
-
-A run's events as running text.
-"""
+"""The terminal as a client of the pool: it renders runs, prompts for answers, and runs the chat loop."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import logging
+import re
 import shlex
 import signal
+import sys
+import threading
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from io import FileIO
 from pathlib import Path
+from typing import Any, cast
 
-from agentpool.errors import Conflict, NotFound
+from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
 from agentpool.events import (
     Ending,
     Event,
@@ -30,95 +33,56 @@ from agentpool.events import (
     ToolCallFinished,
     ToolCallStarted,
 )
-from agentpool.interrupts import Interrupt
+from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, as_text
+from agentpool.nodes.node import AnyNode
+from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import RunRequest
 from agentpool.store import workspaces
-from agentpool_server.cli import console, process, prompts
-from agentpool_server.cli.prompts import LineReader
+from agentpool_server.cli import console, process
 from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
-from agentpool_server.shared.text_approvals import PlainTextNarrator, describe
+from agentpool_server.shared.text_approvals import PlainTextNarrator, describe, read_reply
 
-BRIEF = 200
+RunStop = Ending | RunWaiting
+_MAX_TOOL_TEXT = 200
 """The most characters shown of a tool's arguments or result."""
 
-
-class EventRenderer:
-    """Writes progress to stderr and, if `streams`, the session's own text to stdout."""
-
-    def __init__(self, session_id: str, *, streams: bool) -> None:
-        self._session_id = session_id
-        self._streams = streams
-        self._narrator = PlainTextNarrator(session_id)
-        self._passage: str | None = None
-        self._unfinished: Callable[[], None] | None = None
-
-    def show(self, event: Event) -> None:
-        if told := self._narrator.tell(event):
-            self._write(console.note, "members", told if self._passage == "members" else told.lstrip("\n"))
-        if event.session_id != self._session_id:
-            return
-        match event:
-            case TextDelta() if self._streams:
-                self._write(console.say, f"text {event.message_id}", event.text)
-            case ReasoningDelta():
-                self._write(console.note, f"reasoning {event.message_id}", event.text, label="[thinking] ")
-            case MessageRetracted() if self._streams:
-                self._line("[that answer was withdrawn]")
-            case ToolCallStarted():
-                self._line(f"[{event.name}] {console.brief(json.dumps(event.arguments, ensure_ascii=False), BRIEF)}")
-            case ToolCallFinished(result=result):
-                self._line(f"[{result.name}] {result.outcome}: {console.brief(as_text(result.content), BRIEF)}")
-            case InterruptClosed(interrupt=closed):
-                self._line(f"[{closed.tool or closed.kind}] {closed.status}")
-            case _:
-                pass
-
-    def end_line(self) -> None:
-        if self._unfinished:
-            self._unfinished()
-        self._passage = self._unfinished = None
-
-    def _line(self, text: str) -> None:
-        self.end_line()
-        console.note(text)
-
-    def _write(self, write: Callable[..., None], passage: str, text: str, label: str = "") -> None:
-        if passage != self._passage:
-            self.end_line()
-            text = label + text
-        write(text, end="")
-        self._passage, self._unfinished = passage, None if text.endswith("\n") else write
-
-
-Stop = Ending | RunWaiting
-
-_CUT_SHORT = {
+_APPROVAL_PROMPT = "Allow it? [y]es, [a]lways in this session, [n]o, [e]dit the arguments: "
+_INCOMPLETE_ANSWERS = {
     "max_tokens": "The answer was cut off at the model's token limit.",
     "refusal": "The model refused to answer.",
 }
+_CHAT_HELP = """\
+/agent NAME  go on with another agent or team; without a name, list them
+/new         start a new session
+/help        show this
+/quit        leave, as Ctrl-D does
+Ctrl-C cancels the turn."""
 
 
 class TerminalClient:
-    """Without a `keyboard`, a run that needs an answer is left waiting. `config` and `db` are as the user gave them."""
+    """Submits runs, shows them in the terminal, and asks the user for their approvals and answers.
+
+    Without a `keyboard`, a run that needs an answer is left waiting. `config` and `db` are the command's arguments,
+    repeated in the commands that it suggests.
+    """
 
     def __init__(
         self, pool: AgentPool, config: Path, db: str | None, *, keyboard: LineReader | None, streams: bool
     ) -> None:
-        self.caller = pool.get_context().local_caller
+        self.caller = pool.service.local_caller
         self._runner = pool.service.runs
         self._database = pool.get_context().storage
         self._keyboard = keyboard
         self._streams = streams
-        self._location = [str(config), *(["--db", db] if db else [])]
-        self._is_durable = pool.get_context().storage.location is not None
-        logging.getLogger("agentpool.runs.execution").setLevel(logging.ERROR)  # `report` says why a run failed
+        self._pool_arguments = [str(config), *(["--db", db] if db else [])]
+        logging.getLogger("agentpool.runs.execution").setLevel(logging.ERROR)  # `report` prints a run's failure
 
-    async def enter_workspace_of(self, own_id: str | None) -> None:
-        """Work in the workspace of the session or approval that has this id, if there is one."""
-        if own_id and (workspace := await self._database.read(workspaces.holding, own_id)) is not None:
+    async def enter_workspace_of(self, record_id: str | None) -> None:
+        """Switch to the workspace of the session or approval with this id, if there is one."""
+        if record_id and (workspace := await self._database.read(workspaces.holding, record_id)) is not None:
             self.caller = replace(self.caller, workspace=workspace)
 
     async def submit(self, node: str, prompt: str, session: str | None) -> Run:
@@ -126,10 +90,10 @@ class TerminalClient:
         request = RunRequest(node=node, messages=messages, caller=self.caller, session=session, origin="cli")
         return await self._runner.submit(request)
 
-    async def follow(self, run: Run, after: Cursor | None = None) -> Stop:
-        """Show a run until it ends, or waits for an answer that cannot be had here. Ctrl-C cancels the run.
+    async def follow(self, run: Run, after: Cursor | None = None) -> RunStop:
+        """Show a run until it ends, or waits for an answer that cannot be given here. Ctrl-C cancels the run.
 
-        A run that was stored as waiting goes on from its question, unless `after` says otherwise.
+        A run that is already waiting starts at its question, unless `after` is given.
         """
         renderer = EventRenderer(run.session_id, streams=self._streams)
         cursor = after or Cursor(run.id, 0)
@@ -139,7 +103,7 @@ class TerminalClient:
             cursor = at
             renderer.show(event)
 
-        async def next_stop() -> Stop:
+        async def next_stop() -> RunStop:
             try:
                 return await RunFollower(self._runner, run, show, after=cursor).follow()
             finally:
@@ -150,53 +114,54 @@ class TerminalClient:
                 stop, cursor = RunWaiting(run.session_id, run.id, run.interrupts, run.usage), run.cursor
             else:
                 stop = await next_stop()
-            while isinstance(stop, RunWaiting) and await self._settle(run, stop.interrupts[0], cursor):
+            while isinstance(stop, RunWaiting) and await self._resolve_interrupt(run, stop.interrupts[0], cursor):
                 stop = await next_stop()
         return stop
 
-    def report(self, stop: Stop, *, with_answer: bool = True) -> bool:
-        """Print what has not been shown yet, and return whether the run gave a whole answer."""
+    def report(self, stop: RunStop, *, with_answer: bool = True) -> bool:
+        """Print the outcome, and return whether the run gave a complete answer."""
         match stop:
             case RunCompleted(reply=reply):
                 if with_answer and not self._streams:
-                    console.say(reply.text)
-                if reply.stop_reason not in _CUT_SHORT:
+                    console.print_result(reply.text)
+                if reply.stop_reason not in _INCOMPLETE_ANSWERS:
                     return True
-                console.note(f"Error: {_CUT_SHORT[reply.stop_reason]}")
+                console.print_note(f"Error: {_INCOMPLETE_ANSWERS[reply.stop_reason]}")
             case RunFailed():
-                console.note(f"Error: {stop.error.message}")
+                console.print_note(f"Error: {stop.error.message}")
             case RunCancelled():
-                console.note("The run was cancelled.")
+                console.print_note("The run was cancelled.")
             case RunWaiting():
                 for interrupt in stop.interrupts:
                     self._explain_wait(interrupt)
         return False
 
     def _explain_wait(self, interrupt: Interrupt) -> None:
-        console.note(f"Waiting: {describe(interrupt)}")
-        if not self._is_durable:
-            console.note("The database is in memory, so this cannot be answered later.")
+        console.print_note(f"Waiting: {describe(interrupt)}")
+        if self._database.location is None:
+            console.print_note("The database is in memory, so this cannot be answered later.")
             return
         if interrupt.kind == "question":
-            console.note(f"  {shlex.join(['agentpool', 'chat', *self._location, '--session', interrupt.session_id])}")
-            return
-        for verb in ("approve", "reject"):
-            console.note(f"  {shlex.join(['agentpool', 'approvals', verb, *self._location, interrupt.id])}")
+            commands = [["chat", *self._pool_arguments, "--session", interrupt.session_id]]
+        else:
+            commands = [["approvals", verb, *self._pool_arguments, interrupt.id] for verb in ("approve", "reject")]
+        for command in commands:
+            console.print_note(f"  agentpool {shlex.join(command)}")
 
-    async def _settle(self, run: Run, interrupt: Interrupt, cursor: Cursor) -> bool:
-        """Ask until there is an answer, from here or from another client. False if none can come from here."""
+    async def _resolve_interrupt(self, run: Run, interrupt: Interrupt, cursor: Cursor) -> bool:
+        """Prompt until this user or another client answers. Returns False if stdin cannot give an answer."""
         if self._keyboard is None:
             return False
         if (await self._runner.interrupt(self.caller, interrupt.id)).status != "open":
             return True
-        moved_on = await _NextEvent(self._runner).start_event_consumer(run.session_id, run=run, after=cursor)
-        asking = asyncio.create_task(prompts.ask(self._keyboard, interrupt))
+        next_event = await _FirstEventConsumer(self._runner).start_event_consumer(run.session_id, run=run, after=cursor)
+        asking = asyncio.create_task(_ask_user(self._keyboard, interrupt))
         try:
-            await asyncio.wait([asking, moved_on], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([asking, next_event], return_when=asyncio.FIRST_COMPLETED)
         finally:
             asking.cancel()
-            moved_on.cancel()
-            await asyncio.gather(asking, moved_on, return_exceptions=True)
+            next_event.cancel()
+            await asyncio.gather(asking, next_event, return_exceptions=True)
         if asking.cancelled():
             self._keyboard.discard_typed()
             return True
@@ -204,8 +169,8 @@ class TerminalClient:
             await self._runner.answer(self.caller, {interrupt.id: asking.result()})
         except EOFError:
             return False
-        except (Conflict, NotFound) as error:  # another client was quicker
-            console.note(str(error))
+        except (Conflict, NotFound) as error:  # another client answered first
+            console.print_note(str(error))
         return True
 
     @contextmanager
@@ -221,15 +186,245 @@ class TerminalClient:
             nonlocal cancelling
             if cancelling is None:
                 cancelling = asyncio.create_task(cancel())
-            elif following:  # the run does not stop, and the user insists
+            elif following:  # a second Ctrl-C stops waiting for the run
                 following.cancel()
 
         with process.on_signal(signal.SIGINT, on_ctrl_c):
             yield
 
 
-class _NextEvent(ProtocolEventConsumerMixin):
-    """Its consumer ends as soon as anything happens."""
+class ChatLoop:
+    """The read-and-answer loop of `agentpool chat`."""
+
+    def __init__(self, pool: AgentPool, config: Path, db: str | None, node: str | None) -> None:
+        self._service = pool.service
+        self._keyboard = LineReader()
+        self._terminal = TerminalClient(pool, config, db, keyboard=self._keyboard, streams=True)
+        self._requested_node = node
+        self._node = ""
+        self._session: str | None = None
+        self._session_id: str | None = None
+        self._all_answered = True
+
+    @property
+    def _nodes(self) -> VisibleNodes[AnyNode]:
+        return self._service.nodes_for(self._terminal.caller)
+
+    async def run(self, session: str | None) -> bool:
+        """Chat until the user quits. Returns False if stdin is a script and any of its lines got no answer."""
+        try:
+            await self._open_session(session)
+            while (line := await self._read_input()) not in ("/quit", "/exit"):
+                await self._handle_line(line)
+        except EOFError:
+            pass
+        return self._all_answered or self._keyboard.is_terminal
+
+    async def _open_session(self, name: str | None) -> None:
+        self._session = name
+        await self._terminal.enter_workspace_of(name)
+        self._node = (self._nodes.default if self._requested_node is None else self._nodes[self._requested_node]).name
+        try:
+            session = await self._service.sessions.get(self._terminal.caller, name) if name else None
+        except NotFound:
+            session = None
+        if session and session.node and session.node in self._nodes and self._requested_node is None:
+            self._node = session.node
+        console.print_note(f"Talking to {self._node}. /help lists the commands.")
+        if session:
+            self._switch_session(session.id)
+            for run in await self._service.runs.unfinished(self._terminal.caller, session.id):
+                if run.status == "waiting":
+                    await self._follow(run)
+
+    async def _read_input(self) -> str:
+        if not self._keyboard.is_terminal:
+            return await self._keyboard.ask("")
+        hint = "\nTo leave, type /quit or Ctrl-D.\n> "
+        with process.on_signal(signal.SIGINT, lambda: console.print_note(hint, end="")):
+            return await self._keyboard.ask("> ")
+
+    async def _handle_line(self, line: str) -> None:
+        try:
+            match line.split():
+                case []:
+                    pass
+                case ["/help"]:
+                    console.print_note(_CHAT_HELP)
+                case ["/new"]:
+                    self._session = None
+                    console.print_note("The next message starts a new session.")
+                case ["/agent"]:
+                    console.print_note(f"Talking to {self._node}. Available: {', '.join(self._nodes)}.")
+                case ["/agent", name]:
+                    self._node = self._nodes[name].name
+                    console.print_note(f"Talking to {name}.")
+                case [word, *_] if re.fullmatch(r"/[a-z]+", word):
+                    raise NotFound(f"{line!r} is not a command. /help lists them.")
+                case _:
+                    run = await self._terminal.submit(self._node, line, self._session)
+                    self._switch_session(run.session_id)
+                    await self._follow(run)
+        except AgentPoolError as error:
+            self._all_answered = False
+            console.print_note(f"Error: {error}")
+
+    async def _follow(self, run: Run) -> None:
+        stop = await self._terminal.follow(run)
+        self._all_answered &= self._terminal.report(stop)
+        if isinstance(stop, RunWaiting):  # stdin ended while a question was open
+            raise EOFError
+
+    def _switch_session(self, session_id: str) -> None:
+        if session_id != self._session_id:
+            console.print_note(f"To continue this chat later, add --session {session_id}")
+        self._session = self._session_id = session_id
+
+
+class EventRenderer:
+    """Prints a run's progress to stderr and, if `streams` is set, its answer to stdout as it arrives."""
+
+    def __init__(self, session_id: str, *, streams: bool) -> None:
+        self._session_id = session_id
+        self._streams = streams
+        self._narrator = PlainTextNarrator(session_id)
+        self._block: str | None = None
+        self._open_line: Callable[[], None] | None = None
+
+    def show(self, event: Event) -> None:
+        if narration := self._narrator.tell(event):
+            text = narration if self._block == "members" else narration.lstrip("\n")
+            self._write(console.print_note, "members", text)
+        if event.session_id != self._session_id:
+            return
+        match event:
+            case TextDelta() if self._streams:
+                self._write(console.print_result, f"text {event.message_id}", event.text)
+            case ReasoningDelta():
+                self._write(console.print_note, f"reasoning {event.message_id}", event.text, label="[thinking] ")
+            case MessageRetracted() if self._streams:
+                self._write_line("[that answer was withdrawn]")
+            case ToolCallStarted():
+                arguments = console.truncate(json.dumps(event.arguments, ensure_ascii=False), _MAX_TOOL_TEXT)
+                self._write_line(f"[{event.name}] {arguments}")
+            case ToolCallFinished(result=result):
+                content = console.truncate(as_text(result.content), _MAX_TOOL_TEXT)
+                self._write_line(f"[{result.name}] {result.outcome}: {content}")
+            case InterruptClosed(interrupt=closed):
+                self._write_line(f"[{closed.tool or closed.kind}] {closed.status}")
+            case _:
+                pass
+
+    def end_line(self) -> None:
+        if self._open_line:
+            self._open_line()
+        self._block = self._open_line = None
+
+    def _write_line(self, text: str) -> None:
+        self.end_line()
+        console.print_note(text)
+
+    def _write(self, write: Callable[..., None], block: str, text: str, label: str = "") -> None:
+        if block != self._block:
+            self.end_line()
+            text = label + text
+        write(text, end="")
+        self._block, self._open_line = block, None if text.endswith("\n") else write
+
+
+class LineReader:
+    """Reads lines from stdin. A read can be cancelled without losing its line."""
+
+    def __init__(self) -> None:
+        self.is_terminal = sys.stdin.isatty()
+        self._pending: asyncio.Future[str] | None = None
+
+    async def ask(self, prompt: str) -> str:
+        """Return the next line, stripped. If this is cancelled, the line goes to the next call.
+
+        Raises:
+            EOFError: The input has ended.
+        """
+        console.print_note(prompt, end="")
+        if self._pending is None:
+            reading: Future[str] = Future()
+            # A daemon thread, since nothing can interrupt the read and the process must be able to exit.
+            threading.Thread(target=_read_line, args=(reading,), daemon=True).start()
+            self._pending = asyncio.wrap_future(reading)
+        line = ""
+        try:
+            line = await asyncio.shield(self._pending)
+        finally:
+            if prompt and not (self.is_terminal and line):  # the terminal echoed no newline
+                console.print_note()
+        self._pending = None
+        if not line:
+            raise EOFError
+        return line.strip()
+
+    def discard_typed(self) -> None:
+        """Discard type-ahead, so that it cannot answer a question that the user has not seen."""
+        if not self.is_terminal:
+            return
+        if self._pending and self._pending.done():
+            self._pending = None
+        if sys.platform != "win32":
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InvalidRequest('The arguments must be a JSON object, such as {"order_id": 7}.')
+    return cast("dict[str, Any]", arguments)
+
+
+def _read_line(reading: Future[str]) -> None:
+    try:
+        # Unbuffered: Python aborts at exit if a thread still holds the lock of `sys.stdin`.
+        line = FileIO(sys.stdin.fileno(), closefd=False).readline()
+    except OSError:  # the terminal is gone
+        line = b""
+    reading.set_result(line.decode(sys.stdin.encoding, "replace"))
+
+
+async def _ask_user(keyboard: LineReader, interrupt: Interrupt) -> Answer:
+    """Prompt until the user gives a valid answer. Raises `EOFError` if stdin ends first."""
+    keyboard.discard_typed()
+    console.print_note(describe(interrupt))
+    if interrupt.kind == "question":
+        return read_reply(interrupt, await keyboard.ask("Your answer, or nothing to dismiss it: "))
+    while True:
+        match (await keyboard.ask(_APPROVAL_PROMPT)).lower():
+            case "y" | "yes" | "approve":
+                return Answer(approved=True)
+            case "a" | "always":
+                return Answer(approved=True, for_session=True)
+            case "n" | "no" | "reject":
+                return Answer(approved=False, note=await _ask_reason(keyboard))
+            case "e" | "edit":
+                try:
+                    return Answer(approved=True, arguments=parse_arguments(await keyboard.ask("Arguments, as JSON: ")))
+                except InvalidRequest as error:
+                    console.print_note(str(error))
+            case _:
+                console.print_note("Answer y, a, n or e.")
+
+
+async def _ask_reason(keyboard: LineReader) -> str | None:
+    try:
+        return await keyboard.ask("Reason, for the model (optional): ") or None
+    except EOFError:  # the rejection still applies
+        return None
+
+
+class _FirstEventConsumer(ProtocolEventConsumerMixin):
+    """A consumer that stops at the first event."""
 
     async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
         raise ConsumerShutdown

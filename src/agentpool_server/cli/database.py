@@ -1,0 +1,153 @@
+"""The commands that use only the database: `feedback` and `db`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentpool.errors import InvalidRequest
+from agentpool_server.cli import console, loading, process
+from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Workspace
+
+if TYPE_CHECKING:
+    from agentpool.requests import Caller
+    from agentpool.store.database import Database
+    from agentpool.store.feedback import Feedback
+
+feedback_app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, total and export feedback on runs.")
+
+db_app = typer.Typer(no_args_is_help=True, help="Upgrade the database, or move it to PostgreSQL.")
+AgentFilter = Annotated[str | None, typer.Option(metavar="NAME", help="Only feedback on this agent, team or graph.")]
+VersionFilter = Annotated[str | None, typer.Option(metavar="VERSION", help="Only feedback on this prompt version.")]
+
+
+@feedback_app.command("list")
+def list_feedback(
+    config: Config,
+    agent: AgentFilter = None,
+    prompt_version: VersionFilter = None,
+    workspace: Workspace = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """List the feedback, the newest first (the default)."""
+    from agentpool import messages
+    from agentpool.runs.feedback import FeedbackService
+    from agentpool.store.feedback import FeedbackQuery
+
+    query = FeedbackQuery(agent=agent, prompt_version=prompt_version)
+    found = loading.in_workspaces(
+        config,
+        db,
+        workspace,
+        lambda store, caller: loading.read_all_pages(
+            lambda after: FeedbackService(store).recent(caller, query, after=after, limit=500)
+        ),
+    )
+    found.sort(key=lambda pair: pair[1].created_at, reverse=True)
+    if as_json:
+        console.print_json([{**messages.as_json(feedback), "workspace": name} for name, feedback in found])
+    elif not found:
+        console.print_note("There is no feedback.")
+    else:
+        heading = ("RUN", "AGENT", "VERSION", "RATING", "CORRECTED", "COMMENT")
+        console.print_workspace_table(heading, [(name, _feedback_row(feedback)) for name, feedback in found])
+
+
+@feedback_app.command()
+def totals(
+    config: Config, agent: AgentFilter = None, workspace: Workspace = None, db: Db = None, as_json: Json = False
+) -> None:
+    """Total the feedback for each prompt version."""
+    from agentpool import messages
+    from agentpool.runs.feedback import FeedbackService
+    from agentpool.store.feedback import FeedbackQuery
+
+    query = FeedbackQuery(agent=agent)
+    found = loading.in_workspaces(
+        config, db, workspace, lambda store, caller: FeedbackService(store).totals(caller, query)
+    )
+    if as_json:
+        console.print_json([{**messages.as_json(total), "workspace": name} for name, total in found])
+        return
+    rows = list[tuple[str, tuple[str, ...]]]()
+    for name, total in found:
+        mean = f"{total.mean_rating:.2f}" if total.mean_rating else "-"
+        counts = str(total.count), str(total.ratings), mean, str(total.corrections)
+        rows.append((name, (total.agent, total.prompt_version or "-", *counts)))
+    console.print_workspace_table(("AGENT", "VERSION", "COUNT", "RATINGS", "MEAN", "CORRECTIONS"), rows)
+
+
+@feedback_app.command()
+def export(
+    config: Config,
+    agent: AgentFilter = None,
+    prompt_version: VersionFilter = None,
+    workspace: Workspace = None,
+    db: Db = None,
+) -> None:
+    """Print a JSONL dataset of the runs that were corrected, or rated 4 or 5."""
+    from agentpool.runs.feedback import FeedbackService
+    from agentpool.store.feedback import FeedbackQuery
+
+    query = FeedbackQuery(agent=agent, prompt_version=prompt_version)
+
+    async def read(store: Database, caller: Caller) -> list[str]:
+        return [await FeedbackService(store).export(caller, query)]
+
+    if cases := "".join(lines for _, lines in loading.in_workspaces(config, db, workspace, read)):
+        console.print_result(cases, end="")
+    else:
+        console.print_note("No run was corrected, or rated 4 or 5.")
+
+
+@db_app.command()
+def upgrade(config: Config, db: Db = None) -> None:
+    """Create the tables, or migrate them to this release's format. A daemon does so too as it starts."""
+    from agentpool.store.schema import REVISION
+
+    database = _manifest_database(config, db)
+    if database.location is None:
+        raise InvalidRequest("A database in memory has nothing to upgrade. Name another with --db.")
+
+    async def open_once() -> None:
+        async with database:
+            console.print_result(f"{database.location} is up to date, at format {REVISION}.")
+
+    process.run(open_once())
+
+
+@db_app.command()
+def copy(
+    config: Config,
+    url: Annotated[str, typer.Argument(metavar="URL", help="An empty database: postgresql://…")],
+    db: Db = None,
+) -> None:
+    """Copy the manifest's SQLite database into PostgreSQL, whole or not at all. Stop its daemon first."""
+    from agentpool.store.location import database_at
+
+    source, target = _manifest_database(config, db), database_at(url, Path.cwd())
+    if source.path is None:
+        raise InvalidRequest(f"The source, {source.location or 'memory'}, is no SQLite file. Name one with --db.")
+    if not target.is_server:
+        raise InvalidRequest("The target must be a URL such as postgresql://agentpool@db.internal/agentpool.")
+    from agentpool.store.postgres.copying import copy_pool
+    from agentpool.store.postgres.database import PostgresDatabase
+
+    assert isinstance(target, PostgresDatabase)
+    counts = copy_pool(source.path, target)
+    console.print_table(("TABLE", "ROWS"), *((name, str(count)) for name, count in counts.items()))
+    console.print_note(f"Copied {source.path} to {target.location}. Name that with --db or AGENTPOOL_DB from now on.")
+
+
+def _feedback_row(feedback: Feedback) -> tuple[str, ...]:
+    rating, corrected = str(feedback.rating or "-"), "no" if feedback.correction is None else "yes"
+    return feedback.run_id, feedback.agent, feedback.prompt_version or "-", rating, corrected, feedback.comment or ""
+
+
+def _manifest_database(config: Path, db: str | None) -> Database:
+    from agentpool.store.location import database_for
+
+    return database_for(loading.read_manifest(config, allow_unset=True), db)
