@@ -127,7 +127,7 @@ def test_wrong_wiring_is_refused_as_the_agent_is_registered(wire, state, words):
         AgentPool(db="memory").register(agent_of(wire, state))
 
 
-@pytest.mark.parametrize("name", ["answer", "plan", "respond", "process"])
+@pytest.mark.parametrize("name", ["answer", "plan", "restore", "process"])
 def test_a_step_may_not_take_the_place_of_one_of_the_agents_own_methods(name):
     def step(self, state):
         return {"count": 1}

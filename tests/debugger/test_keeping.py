@@ -43,7 +43,7 @@ async def test_after_an_edit_of_the_graph_only_the_whole_run_is_repeated(tmp_pat
         assert (await outcome_of(pool, again)).reply.content == " A B "
 
 
-async def test_a_rerun_has_the_originals_options_until_they_are_pruned_and_its_version_for_good(upstream):
+async def test_a_rerun_has_the_originals_options_and_is_refused_once_they_are_pruned(upstream):
     model = {"identifier": "openai:desk", "base_url": upstream.url, "api_key": "none"}
     desk = {
         "model": model,
@@ -53,17 +53,20 @@ async def test_a_rerun_has_the_originals_options_until_they_are_pruned_and_its_v
     async with AgentPool({"agents": {"desk": desk}}, db="memory") as pool:
         run = await submit(pool, "Hi", options=RunOptions(prompt_version="brief", instructions="In Dutch."))
         await outcome_of(pool, run)
+        plain = await submit(pool, "Hi", options=RunOptions(prompt_version="brief"))
+        await outcome_of(pool, plain)
 
-        async def told(caller):
+        async def messages_of_rerun(caller, run=run):
             await outcome_of(pool, await pool.service.debugger.rerun(caller, run.id, "", {}))
             return str(upstream.requests[-1].messages)
 
         for caller, prompt in ((LOCAL, "Be brief."), (replace(LOCAL, prompt_version="base"), "Be kind.")):
-            said = await told(caller)
-            assert prompt in said and "In Dutch." in said
+            messages = await messages_of_rerun(caller)
+            assert prompt in messages and "In Dutch." in messages
         await pool.get_context().storage.write(logs.prune, now())
-        said = await told(LOCAL)
-        assert "Be brief." in said and "In Dutch." not in said
+        with pytest.raises(Conflict, match="no longer stored"):
+            await messages_of_rerun(LOCAL)
+        assert "Be brief." in await messages_of_rerun(LOCAL, plain)
 
 
 class Guard:

@@ -46,7 +46,8 @@ async def go_on(pool, run, **options):
 
 async def answer(pool, waiting, approved=True):
     answers = {asked.id: Answer(approved=approved) for asked in waiting.interrupts}
-    return await outcome_of(pool, *await pool.service.runs.answer(LOCAL, answers))
+    segment = await pool.service.runs.answer(LOCAL, answers)
+    return await outcome_of(pool, segment.run, segment.after)
 
 
 async def steps_of(pool, run):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agentpool.messages import Message, ProviderPart, Reasoning, ToolCall
-from agentpool_server.rest_api.views import public
+from agentpool_server.rest_api.operations import public
 from tests.support.upstream import Call, Calls, Say, script
 
 INVOKE = "/agents/desk/invoke"

@@ -1,1 +1,1 @@
-"""Looking into runs and steering them, on the journal: checkpoints, edits, re-runs and timelines."""
+"""The debugger: checkpoints, edits, re-runs and timelines, all built on a run's journal."""

@@ -1,26 +1,24 @@
 """A run's checkpoints, and what a re-run reuses: the session up to the run, and the journal up to the step.
 
-A re-run copies only what is listed here. It never copies answers or grants, so it asks for approvals again.
+A re-run never copies answers or grants, so it asks for approvals again.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any, cast
 
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, NotFound
-from agentpool.graphs.compiler import CONTEXT_PREFIX
 from agentpool.messages import Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
 from agentpool.store import runs, sessions, transcripts
-from agentpool.store.journal import CheckpointStatus, Journal, JournalKey, StepEdit, StoredCheckpoint
+from agentpool.store.journal import CheckpointStatus, Journal, StepEdit, StoredCheckpoint
 
 Redact = Callable[[str], str]
 
@@ -45,81 +43,83 @@ class Checkpoint:
 
 
 class CheckpointHistory:
-    """What one caller may know of a run. Raises `NotFound` if that is nothing."""
+    """A run's checkpoints as one caller may see them. Raises `NotFound` if the caller may not see the run."""
 
     def __init__(self, connection: Connection, caller: Caller, run_id: str, redact: Redact) -> None:
         self.run = runs.get(connection, caller, run_id)
         self.journal = Journal.load(connection, self.run.id)
-        found = filter(None, (turn.checkpoint for turn in self.journal.turns()))
-        self.marks = {mark.path: mark for mark in sorted(found, key=lambda mark: (mark.reached_at, mark.path))}
+        checkpoints = filter(None, (turn.checkpoint for turn in self.journal.turns()))
+        self.stored = {step.path: step for step in sorted(checkpoints, key=lambda step: (step.reached_at, step.path))}
         self._caller = caller
         self._redact = redact
 
     @property
     def paths(self) -> list[str]:
-        return ["", *filter(None, self.marks)]
+        """The path of each checkpoint in the order reached, starting with the run's own, which is empty."""
+        return ["", *filter(None, self.stored)]
 
     @property
     def input(self) -> Any:
-        """The run's own, as it was edited."""
+        """The run's input, with any edit applied."""
         data = self.journal.root.data
         return self.edit("").get("input", self.run.prompt if data is None else data)
 
     def edit(self, path: str) -> StepEdit:
         return self.journal.at(path).edit or {}
 
-    def lineage(self, path: str) -> list[StoredCheckpoint] | None:
-        """A step and those around it, the innermost first. None if anything but steps leads to it."""
+    def enclosing_steps(self, path: str) -> list[StoredCheckpoint] | None:
+        """A step and the steps around it, innermost first. None if a delegation or subgraph lies in between."""
         if not path:
             return []
-        above = self.lineage(mark.owner) if (mark := self.marks.get(path)) else None
-        return None if above is None else [self.marks[path], *above]
+        outer = self.enclosing_steps(step.owner) if (step := self.stored.get(path)) else None
+        return None if outer is None else [self.stored[path], *outer]
 
     def status(self, status: CheckpointStatus) -> CheckpointStatus:
-        """An ending closes whatever was still open."""
+        """The status to show. Whatever was still open when the run ended counts as cancelled."""
         return "cancelled" if self.run.ended_at and status in ("paused", "running", "waiting") else status
 
-    def shown(self, value: Any, mark: StoredCheckpoint | None = None) -> Any:
-        if mark and mark.withheld and not self._caller.is_admin:
+    def visible(self, value: Any, step: StoredCheckpoint | None = None) -> Any:
+        """A value with secrets hidden, or None if middleware withheld the step and the caller is no admin."""
+        if step and step.withheld and not self._caller.is_admin:
             return None
         return _redacted(value, self._redact)
 
     def checkpoint(self, path: str) -> Checkpoint:
         if not path:
             return self._root()
-        if (mark := self.marks.get(path)) is None:
+        if (step := self.stored.get(path)) is None:
             raise NotFound(f"The run has no checkpoint {path!r}.")
         edit = self.edit(path)
-        state = self.journal.at(mark.owner).state_before(mark.round) | edit.get("state", {})
-        given = state if mark.stateful and mark.input is None else edit.get("input", mark.input)
-        output = reply.content if (reply := self.journal.at(path).reply) else mark.output
+        state = self.journal.at(step.owner).state_before(step.round) | edit.get("state", {})
+        step_input = state if step.stateful and step.input is None else edit.get("input", step.input)
+        output = reply.content if (reply := self.journal.at(path).reply) else step.output
         return Checkpoint(
             path=path,
-            step=mark.step,
-            graph=mark.graph,
-            status=self.status(mark.status),
-            input=self.shown(given, mark),
-            state=self.shown(state, mark) or {},
-            output=self.shown(output, mark),
-            error=mark.error,
-            started_at=mark.started_at,
-            ended_at=mark.ended_at,
+            step=step.step,
+            graph=step.graph,
+            status=self.status(step.status),
+            input=self.visible(step_input, step),
+            state=self.visible(state, step) or {},
+            output=self.visible(output, step),
+            error=step.error,
+            started_at=step.started_at,
+            ended_at=step.ended_at,
             edited=bool(edit),
-            reused=mark.reused,
-            can_rerun=self.lineage(path) is not None,
+            reused=step.reused,
+            can_rerun=self.enclosing_steps(path) is not None,
         )
 
     def _root(self) -> Checkpoint:
-        run, mark = self.run, self.marks.get("")
+        run, step = self.run, self.stored.get("")
         status = "running" if run.status == "queued" else run.status
         return Checkpoint(
             path="",
             step=run.node,
             graph=run.node,
-            status="paused" if status == "waiting" and mark and mark.status == "paused" else status,
-            input=self.shown(self.input),
+            status="paused" if status == "waiting" and step and step.status == "paused" else status,
+            input=self.visible(self.input),
             state={},
-            output=self.shown(run.reply and run.reply.content),
+            output=self.visible(run.reply and run.reply.content),
             error=run.error,
             started_at=run.started_at,
             ended_at=run.ended_at,
@@ -137,53 +137,33 @@ def _redacted(value: Any, redact: Redact) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-_REWRITTEN_INPUT = re.compile(r"\w*middleware\.\d+\.before")
-
-
-def session_before(connection: Connection, caller: Caller, run: Run) -> tuple[Session, list[Message]]:
-    """A fork of the run's session without the run and what followed, and the messages that the run was sent."""
+def fork_before(connection: Connection, caller: Caller, run: Run) -> tuple[Session, list[Message]]:
+    """Fork the run's session as it was before the run. Returns the fork, and the run's input messages."""
     source = sessions.get(connection, caller, run.session_id)
     messages = transcripts.load(connection, source.id)
     sent = [m for m in messages if m.run_id == run.id and not (m.node or m.summarizes)]
     began = run.started_at or run.created_at
     earlier = list(takewhile(lambda m: m.run_id != run.id and m.created_at <= began, messages))
-    kept = {"node": run.node, "cwd": source.cwd, "state": source.state, "title": source.title}
+    inherited = {"node": run.node, "cwd": source.cwd, "state": source.state, "title": source.title}
     fork = sessions.create(
-        connection, caller, forked_from=source.id, forked_at=earlier[-1].id if earlier else None, **kept
+        connection, caller, forked_from=source.id, forked_at=earlier[-1].id if earlier else None, **inherited
     )
     transcripts.append(connection, ((fork.id, replace(message, run_id=None)) for message in earlier))
     return fork, sent
 
 
-def journal_before(history: CheckpointHistory, lineage: Sequence[StoredCheckpoint]) -> Journal:
-    """The entries by which a new run replays up to the first of these steps, each of which lies inside the next."""
-    rounds = {mark.owner: mark.round for mark in lineage}
-    reached = [m for m in history.marks.values() if m.path and m.round <= rounds.get(m.owner, -1)]
-    # A failure in an earlier round was one that its team went on after.
-    done = {m.path for m in reached if m not in lineage and (m.status == "completed" or m.round < rounds[m.owner])}
-
-    def is_done(key: JournalKey) -> bool:
-        return not done.isdisjoint(accumulate(key.path.split("/"), lambda above, part: f"{above}/{part}"))
-
-    old, new = history.journal, Journal()
-    for key in old:
-        if is_done(key):
-            if key.name not in ("session", "usage"):
-                new.put(key, old.get(key))
-        elif key.path in rounds and _is_decided(key, rounds[key.path]):
-            new.put(key, old.get(key))
-        elif not key.path and key.name.startswith(CONTEXT_PREFIX) and lineage:
-            new.put(key, {teller: text for teller, text in old.get(key).items() if is_done(JournalKey(teller, ""))})
-    for turn in new.turns():
-        if turn.checkpoint:
-            turn.checkpoint = replace(turn.checkpoint, reused=True)
-    for mark in reached:
-        if edit := history.edit(mark.path):
-            new.at(mark.path).edit = edit
-    return new
-
-
-def _is_decided(key: JournalKey, last_round: int) -> bool:
-    if key.round is not None:
-        return key.round <= last_round
-    return key.name == "definition" or bool(_REWRITTEN_INPUT.fullmatch(key.name))
+def journal_before(history: CheckpointHistory, steps: Sequence[StoredCheckpoint]) -> Journal:
+    """The journal that lets a new run replay up to the first of these steps, each of which is inside the next."""
+    rounds = {step.owner: step.round for step in steps}
+    reached = [step for step in history.stored.values() if step.path and step.round <= rounds.get(step.owner, -1)]
+    # A step that failed in an earlier round is reused too, since its team continued after the failure.
+    finished = {
+        step.path
+        for step in reached
+        if step not in steps and (step.status == "completed" or step.round < rounds[step.owner])
+    }
+    journal = history.journal.copy_for_rerun(finished, rounds)
+    for step in reached:
+        if edit := history.edit(step.path):
+            journal.at(step.path).edit = edit
+    return journal

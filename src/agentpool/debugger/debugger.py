@@ -1,4 +1,4 @@
-"""The debugger's one door."""
+"""`Debugger`, the service behind the debugging routes of the REST API."""
 
 from __future__ import annotations
 
@@ -19,19 +19,16 @@ from agentpool.interrupts import Answer
 from agentpool.messages import Message, as_text
 from agentpool.nodes.checkpoints import EVERY_STEP
 from agentpool.nodes.node import AnyNode, HostLookup, with_parts
-from agentpool.records import Run
+from agentpool.records import RERUN_OF, Run
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs.runner import Runner
 from agentpool.store import logs, runs, sessions
 from agentpool.store.journal import Journal, StepEdit
 from agentpool.store.logs import RunChanges
 
-RERUN_OF = "rerun_of"
-"""In a re-run's metadata."""
-
 
 class Debugger:
-    """Every method raises `NotFound` for a run that the caller may not see."""
+    """Inspects, pauses, edits and repeats runs. Methods raise `NotFound` for a run that the caller may not see."""
 
     def __init__(self, runner: Runner, host: HostLookup) -> None:
         self._runner = runner
@@ -47,24 +44,24 @@ class Debugger:
         return history.run, await self._database.read(spans_of, caller, history)
 
     def check_breakpoints(self, caller: Caller, name: str, breakpoints: Sequence[str]) -> None:
-        """Raises `InvalidRequest` for one that would never be met, and `Forbidden` if the caller could not go on."""
+        """Raises `InvalidRequest` for an unknown step, and `Forbidden` if the caller may not resume the run."""
         if not breakpoints:
             return
         _check_approver(caller)
         nodes = self._host().nodes_for(caller)
         parts = with_parts([root := nodes[name]])
-        if any(map(_may_ask_others, parts)):
+        if any(map(_may_call_other_nodes, parts)):
             parts = with_parts([root, *nodes.values(), *self._host().registry.values()])
         graphs = [node for node in parts if node is root or node.view or node.connections]
-        steps = {(node.name, step) for node in graphs for step in _steps(outline_of(node))}
+        steps = {(node.name, step) for node in graphs for step in _breakable_steps(outline_of(node))}
         steps |= {(node.name, step.id) for node in graphs if node.connections and node.view for step in node.view.steps}
         known = {EVERY_STEP, *(step for _, step in steps), *(f"{node}/{step}" for node, step in steps)}
         if unknown := [point for point in breakpoints if point not in known]:
-            choice = ", ".join(_steps(outline_of(nodes[name])))
-            raise InvalidRequest(f"breakpoints: There is no step {unknown[0]!r}. Those of {name} are {choice}.")
+            available = ", ".join(_breakable_steps(outline_of(nodes[name])))
+            raise InvalidRequest(f"breakpoints: There is no step {unknown[0]!r}. Those of {name} are {available}.")
 
     async def breakpoints(self, caller: Caller, run_id: str) -> tuple[str, ...]:
-        """A run that has ended has none."""
+        """A run's breakpoints. A run that has ended has none."""
 
         def read(connection: Connection) -> tuple[str, ...]:
             run = runs.get(connection, caller, run_id)
@@ -73,9 +70,9 @@ class Debugger:
         return await self._database.read(read)
 
     async def set_breakpoints(self, caller: Caller, run_id: str, breakpoints: Sequence[str]) -> None:
-        """Raises `Conflict` unless the run waits or is queued."""
+        """Replace a run's breakpoints. Raises `Conflict` unless the run is waiting or queued."""
         node = (await self._runner.get(caller, run_id)).node
-        _check_approver(caller)
+        _check_approver(caller)  # also for an empty list, which `check_breakpoints` accepts from anyone
         self.check_breakpoints(caller, node, breakpoints)
 
         def write(connection: Connection) -> None:
@@ -90,13 +87,13 @@ class Debugger:
     async def edit(self, caller: Caller, run_id: str, path: str | None, change: StepEdit) -> Checkpoint:
         """Change a paused checkpoint, by default the only one. Raises `Conflict`, `Forbidden` or `InvalidRequest`."""
         history = await self.history(caller, run_id)
-        path = _paused(history, path)
+        path = _paused_path(history, path)
         _check_approver(caller)
-        edit = self._merged(caller, history, path, change)
+        edit = self._merge_edit(caller, history, path, change)
 
         def write(connection: Connection) -> Checkpoint:
             current = CheckpointHistory(connection, caller, run_id, self._host().redact)
-            _paused(current, path)
+            _paused_path(current, path)
             if current.edit(path) != history.edit(path):
                 raise Conflict("The checkpoint was changed at the same time. Read it again.")
             run, written = current.run, Journal()
@@ -107,9 +104,13 @@ class Debugger:
         return await self._database.sync(write)
 
     async def resume(self, caller: Caller, run_id: str, breakpoints: Sequence[str] | None = None) -> Run:
-        """Go on from all of a run's breakpoints, perhaps to other ones. Raises `Conflict` if it stands at none."""
+        """Continue from all open breakpoints, optionally with new ones. Raises `Conflict` if none is open."""
         run = await self._runner.get(caller, run_id)
-        if not (answers := {asked.id: Answer(approved=True) for asked in run.interrupts if asked.kind == "breakpoint"}):
+        if not (
+            answers := {
+                interrupt.id: Answer(approved=True) for interrupt in run.interrupts if interrupt.kind == "breakpoint"
+            }
+        ):
             raise Conflict(f"The run is {run.status}, and not at a breakpoint.")
         if breakpoints is not None:
             await self.set_breakpoints(caller, run_id, breakpoints)
@@ -120,26 +121,26 @@ class Debugger:
     ) -> Run:
         """Run again from a checkpoint, in a fork of the session. Raises as `edit` and `Runner.submit` do."""
         history = await self.history(caller, run_id)
-        run, edit = history.run, self._merged(caller, history, path, change)
+        run, edit = history.run, self._merge_edit(caller, history, path, change)
         node = self._host().nodes_for(caller)[run.node]
         self.check_breakpoints(caller, run.node, breakpoints)
-        if (lineage := history.lineage(path)) is None:
+        if (steps := history.enclosing_steps(path)) is None:
             raise Conflict(f"{path} lies inside a delegation or a subgraph. Run the step around it again.")
         if path and history.journal.root.definition != node.definition():
             raise Conflict(f"The steps of {run.node} have been edited since. Leave out `path` to run all of it again.")
-        journal = checkpoints.journal_before(history, lineage)
+        journal = checkpoints.journal_before(history, steps)
         if path and edit:
             journal.at(path).edit = edit
-        given = history.input if path else edit.get("input", history.input)
-        options = _options_again(await self._database.read(runs.options_of, run.id), caller, run, node)
-        fork, sent = await self._database.write(checkpoints.session_before, caller, run)
-        # Stored messages have been through middleware, which a run from the top applies again.
-        if not (sent and (path or given == "")):
-            sent = [Message.user(*filter(None, [as_text(given)]), *(file for m in sent for file in m.files))]
+        value = history.input if path else edit.get("input", history.input)
+        options = _rerun_options(await self._database.read(runs.options_of, run.id), caller, run, node)
+        fork, sent = await self._database.write(checkpoints.fork_before, caller, run)
+        # Stored messages were already rewritten by middleware, which a run from the top would apply again.
+        if not (sent and (path or value == "")):
+            sent = [Message.user(*filter(None, [as_text(value)]), *(file for m in sent for file in m.files))]
         request = RunRequest(
             node=run.node,
             messages=tuple(replace(message, id=new_id("msg"), run_id=None) for message in sent),
-            data=None if isinstance(given, str) else given,
+            data=None if isinstance(value, str) else value,
             caller=caller,
             session=fork.id,
             detached=True,
@@ -155,55 +156,70 @@ class Debugger:
             await self._database.write(sessions.delete, fork.id)
             raise
 
-    def _merged(self, caller: Caller, history: CheckpointHistory, path: str, change: StepEdit) -> StepEdit:
-        """A checkpoint's edit with a further change. What is sent back as it was shown is no change."""
-        seen, mark = history.checkpoint(path), history.marks.get(path)
+    def _merge_edit(self, caller: Caller, history: CheckpointHistory, path: str, change: StepEdit) -> StepEdit:
+        """Add a change to a checkpoint's edit. Values sent back as they were shown, perhaps redacted, are ignored."""
+        checkpoint, step = history.checkpoint(path), history.stored.get(path)
         state, new = change.get("state", {}), StepEdit()
-        if "input" in change and change["input"] != seen.input:
-            if not (mark and mark.stateful):
+        if "input" in change and change["input"] != checkpoint.input:
+            if not (step and step.stateful):
                 new["input"] = change["input"]
-            elif isinstance(given := change["input"], dict):
-                state = _differences(cast("dict[str, Any]", given), seen.state) | _differences(state, seen.state)
+            elif isinstance(value := change["input"], dict):
+                state = _differences(cast("dict[str, Any]", value), checkpoint.state) | _differences(
+                    state, checkpoint.state
+                )
             else:
-                raise InvalidRequest(f"input: {seen.step} is given the state, so this must be an object.")
-        state, earlier = _differences(state, seen.state), history.edit(path)
+                raise InvalidRequest(f"input: {checkpoint.step} is given the state, so this must be an object.")
+        state, earlier = _differences(state, checkpoint.state), history.edit(path)
         if path and (new or state) and not caller.is_admin:
             raise Forbidden("It takes an admin to change a step's input or state.")
-        if path and "input" in new and mark and mark.inline:
-            raise InvalidRequest(f"input: {seen.step} answers the input of the step or run around it. Change that.")
-        if not (mark and mark.stateful) and (unknown := state.keys() - seen.state.keys()):
-            raise InvalidRequest(f"state: There is no {min(unknown)!r}. It holds {', '.join(seen.state) or 'nothing'}.")
+        if path and "input" in new and step and step.inline:
+            raise InvalidRequest(
+                f"input: {checkpoint.step} answers the input of the step or run around it. Change that."
+            )
+        if not (step and step.stateful) and (unknown := state.keys() - checkpoint.state.keys()):
+            raise InvalidRequest(
+                f"state: There is no {min(unknown)!r}. It holds {', '.join(checkpoint.state) or 'nothing'}."
+            )
         if state:
             new["state"] = earlier.get("state", {}) | state
-        self._check_fit(caller, history, seen, new)
+        self._validate_edit(caller, history, checkpoint, new)
         return earlier | new
 
-    def _check_fit(self, caller: Caller, history: CheckpointHistory, seen: Checkpoint, new: StepEdit) -> None:
+    def _validate_edit(self, caller: Caller, history: CheckpointHistory, checkpoint: Checkpoint, new: StepEdit) -> None:
         host = self._host(history.run)
         nodes = with_parts([*host.nodes_for(caller).values(), *host.registry.values()])
-        if (node := next((node for node in nodes if node.name == seen.graph), None)) is None:
+        if (node := next((node for node in nodes if node.name == checkpoint.graph), None)) is None:
             return
         try:
             if "state" in new:
-                node.check_state(seen.state, new["state"])
-            if "input" in new and (taker := _member(node, seen.step) if seen.path else node):
+                node.check_state(checkpoint.state, new["state"])
+            if "input" in new and (receiver := _member(node, checkpoint.step) if checkpoint.path else node):
                 if not as_text(new["input"]).strip():
                     raise InvalidRequest("input: There is nothing to answer.")
-                taker.contract.read_request(taker.name, new["input"])
+                receiver.contract.read_request(receiver.name, new["input"])
         except RunError as error:
             raise InvalidRequest(str(error)) from None
 
 
-def _options_again(options: RunOptions, caller: Caller, run: Run, node: AnyNode) -> RunOptions:
-    """With the run's prompt version, unless the caller names another, or it was not asked for and is gone."""
-    is_there = node.prompt_versions and run.prompt_version in node.prompt_versions.by_name
-    version = caller.prompt_version or (run.prompt_version if is_there else options.prompt_version)
+def _rerun_options(options: RunOptions | None, caller: Caller, run: Run, node: AnyNode) -> RunOptions:
+    """The original run's options and prompt version. Raises `Conflict` if the options have been pruned.
+
+    The caller may name another version. A version that was chosen by default, and no longer exists, is dropped.
+    """
+    if options is None:
+        raise Conflict(
+            "The instructions, context, tools or settings that the client sent with this run are no longer stored, "
+            "so it cannot be repeated. Send it again from the client."
+        )
+    still_exists = node.prompt_versions and run.prompt_version in node.prompt_versions.by_name
+    version = caller.prompt_version or (run.prompt_version if still_exists else options.prompt_version)
     return replace(options, prompt_version=version)
 
 
-def _paused(history: CheckpointHistory, path: str | None) -> str:
-    waits = history.run.status == "waiting"
-    paused = [mark.path for mark in history.marks.values() if waits and mark.status == "paused"]
+def _paused_path(history: CheckpointHistory, path: str | None) -> str:
+    """Check that the checkpoint at `path` is paused. Without a path, find the only paused checkpoint."""
+    is_waiting = history.run.status == "waiting"
+    paused = [step.path for step in history.stored.values() if is_waiting and step.status == "paused"]
     if path is None and len(paused) > 1:
         raise InvalidRequest(f"path: Several steps are paused. Name one of {', '.join(paused)}.")
     if path is None and paused:
@@ -218,11 +234,11 @@ def _check_approver(caller: Caller) -> None:
         raise Forbidden("Breakpoints are for someone who may approve; this credential may not.")
 
 
-def _differences(given: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in given.items() if key not in shown or as_text([value]) != as_text([shown[key]])}
+def _differences(value: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in value.items() if key not in shown or as_text([value]) != as_text([shown[key]])}
 
 
-def _may_ask_others(node: AnyNode) -> bool:
+def _may_call_other_nodes(node: AnyNode) -> bool:
     if isinstance(node, Agent):
         return bool(node.delegates)
     return node.kind in ("class", "custom")
@@ -233,5 +249,5 @@ def _member(node: AnyNode, step_id: str) -> AnyNode | None:
     return next((member for step, member in pairs if step.id == step_id), None)
 
 
-def _steps(outline: Outline) -> list[str]:
+def _breakable_steps(outline: Outline) -> list[str]:
     return [node.id for node in outline.nodes if node.breakable]

@@ -1,4 +1,4 @@
-"""A run's steps, model calls and tools in time. It is read from what is stored anyway, so it costs a run nothing."""
+"""A run's timeline of steps, model calls and tools. It is derived from stored data, and costs a run nothing."""
 
 from __future__ import annotations
 
@@ -48,19 +48,19 @@ class Span:
 
 
 def spans_of(connection: Connection, caller: Caller, history: CheckpointHistory) -> list[Span]:
-    timeline, run = _Timeline(connection, caller, history), history.run
+    timeline, run = _TimelineBuilder(connection, caller, history), history.run
     timeline.add_session(run.session_id, run.node, None, run.started_at or run.created_at, run.usage, None)
     return timeline.finish()
 
 
-class _Timeline:
+class _TimelineBuilder:
     def __init__(self, connection: Connection, caller: Caller, history: CheckpointHistory) -> None:
         self._connection = connection
         self._caller = caller
         self._history = history
         self._spans: dict[str, Span] = {}
-        self._homes: dict[str, str | None] = {}
-        """The span that each session's work lies under."""
+        self._session_spans: dict[str, str | None] = {}
+        """The id of the span that contains each session's work."""
         self._paths = {turn.session_id: turn.path for turn in history.journal.turns()}
 
     def add_session(
@@ -70,67 +70,70 @@ class _Timeline:
         span_id: str | None,
         began: datetime,
         total: Usage | None,
-        mark: StoredCheckpoint | None,
+        step: StoredCheckpoint | None,
     ) -> Usage:
-        """Add what happened in a session and below it, and give its usage. `mark` is the nearest step around it."""
+        """Add the spans of a session and its children, and return their usage. `step` is the nearest enclosing step."""
         run = self._history.run
-        self._homes[session_id] = span_id
+        self._session_spans[session_id] = span_id
         messages = transcripts.load(self._connection, session_id, run.id)
         used = sum((message.usage for message in messages if message.usage), Usage())
         for child in sessions.offspring(self._connection, self._caller, session_id):
             if child.parent_id and child.metadata.get("run_id") == run.id:
-                used += self._add_child(child, span_id, mark)
+                used += self._add_child(child, span_id, step)
         # A response that holds nothing but a structured answer is stored as that answer, without its usage.
         if total and total.requests > used.requests and messages and messages[-1].role == "assistant":
             messages[-1] = replace(messages[-1], usage=total - used + (messages[-1].usage or Usage()))
-        for span in self._work(messages, node, span_id, began, mark):
-            self._spans[span.id] = self._placed(span, session_id)
+        for span in self._model_and_tool_spans(messages, node, span_id, began, step):
+            self._spans[span.id] = self._under_inline_step(span, session_id)
         return total or used
 
     def finish(self) -> list[Span]:
-        marks = self._history.marks
+        """Add the steps' spans, and return all spans in order of time."""
+        steps = self._history.stored
         for path in reversed(self._history.paths[1:]):
-            mark, seen = marks[path], self._history.checkpoint(path)
+            step, checkpoint = steps[path], self._history.checkpoint(path)
             below = [span.usage for span in self._spans.values() if span.parent_id == path and span.usage]
             stored = self._history.journal.at(path).usage
             called = self._spans.get(path)
             self._spans[path] = Span(
                 id=path,
-                parent_id=mark.owner if mark.owner and mark.owner in marks else self._homes.get(mark.session_id),
+                parent_id=step.owner
+                if step.owner and step.owner in steps
+                else self._session_spans.get(step.session_id),
                 kind="step",
-                name=mark.step,
-                agent=called.agent if called else mark.graph,
-                status=seen.status,
-                input=seen.input,
-                output=seen.output,
-                error=seen.error,
+                name=step.step,
+                agent=called.agent if called else step.graph,
+                status=checkpoint.status,
+                input=checkpoint.input,
+                output=checkpoint.output,
+                error=checkpoint.error,
                 usage=stored or sum(below, Usage()),
-                started_at=mark.started_at or mark.reached_at,
-                ended_at=mark.ended_at,
-                reused=mark.reused,
+                started_at=step.started_at or step.reached_at,
+                ended_at=step.ended_at,
+                reused=step.reused,
             )
         return sorted(self._spans.values(), key=lambda span: (span.started_at, span.kind != "step"))
 
-    def _add_child(self, child: Session, above: str | None, mark: StoredCheckpoint | None) -> Usage:
+    def _add_child(self, child: Session, parent_id: str | None, step: StoredCheckpoint | None) -> Usage:
         history, node = self._history, child.node or ""
         path = self._paths.get(child.id, child.id)
-        mark = history.marks.get(path, mark)
+        step = history.stored.get(path, step)
         journal = history.journal.at(path)
         failure = journal.failure
-        usage = self.add_session(child.id, node, path, child.created_at, journal.usage, mark)
+        usage = self.add_session(child.id, node, path, child.created_at, journal.usage, step)
         messages = transcripts.load(self._connection, child.id)
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
         answer = last if last and last.status == "complete" and not last.calls else None
         answered = answer or journal.reply
         self._spans[path] = Span(
             id=path,
-            parent_id=child.metadata.get("call_id") or above,
+            parent_id=child.metadata.get("call_id") or parent_id,
             kind="agent",
             name=node,
             agent=node,
-            status="failed" if failure else "completed" if answered else self._open(),
-            input=history.shown(messages[0].text if messages else None, mark),
-            output=history.shown(answer and answer.text, mark),
+            status="failed" if failure else "completed" if answered else self._open_status(),
+            input=history.visible(messages[0].text if messages else None, step),
+            output=history.visible(answer and answer.text, step),
             error=failure,
             usage=usage,
             started_at=child.created_at,
@@ -138,20 +141,24 @@ class _Timeline:
         )
         return usage
 
-    def _work(
-        self, messages: Sequence[Message], node: str, parent: str | None, began: datetime, mark: StoredCheckpoint | None
+    def _model_and_tool_spans(
+        self, messages: Sequence[Message], node: str, parent: str | None, began: datetime, step: StoredCheckpoint | None
     ) -> Iterator[Span]:
-        """A message is stamped as it ends, so each model call began when the message before it was stored."""
-        shown = self._history.shown
+        """A message is timestamped when it ends, so each model call began at the previous message's timestamp."""
+        visible = self._history.visible
         results = {result.call_id: (result, m.created_at) for m in messages for result in m.results}
-        news: list[dict[str, Any]] = []
+        new_messages: list[dict[str, Any]] = []
         for message in messages:
             if message.role != "assistant":
-                news += [{"role": "user", "content": message.text}] if message.text else []
-                news += [{"role": "tool", "name": r.name, "content": r.content} for r in message.results]
+                new_messages += [{"role": "user", "content": message.text}] if message.text else []
+                new_messages += [{"role": "tool", "name": r.name, "content": r.content} for r in message.results]
             elif message.model or message.usage:
-                thought = "".join(part.text for part in message.parts if isinstance(part, Reasoning))
-                said = {"text": message.text, "reasoning": thought, "tool_calls": [*map(_asked, message.calls)]}
+                reasoning = "".join(part.text for part in message.parts if isinstance(part, Reasoning))
+                output = {
+                    "text": message.text,
+                    "reasoning": reasoning,
+                    "tool_calls": [*map(_call_as_json, message.calls)],
+                }
                 yield Span(
                     id=message.id,
                     parent_id=parent,
@@ -159,13 +166,13 @@ class _Timeline:
                     name=message.model or "model",
                     agent=node,
                     status=_STATUSES[message.status],
-                    input=shown(news, mark),
-                    output=shown(said, mark),
+                    input=visible(new_messages, step),
+                    output=visible(output, step),
                     usage=message.usage,
                     started_at=began,
                     ended_at=message.created_at,
                 )
-                news = []
+                new_messages = []
             began = max(began, message.created_at)
             for call in message.calls:
                 result, ended_at = results.get(call.id, (None, None))
@@ -175,29 +182,29 @@ class _Timeline:
                     kind="tool",
                     name=call.name,
                     agent=node,
-                    status=_STATUSES[result.outcome] if result else self._open(),
-                    input=shown(call.arguments),
-                    output=shown(result and result.content),
+                    status=_STATUSES[result.outcome] if result else self._open_status(),
+                    input=visible(call.arguments),
+                    output=visible(result and result.content),
                     started_at=began,
                     ended_at=ended_at,
                 )
 
-    def _placed(self, span: Span, session_id: str) -> Span:
-        """Steps that share their owner's session get what ended while they alone were at work."""
+    def _under_inline_step(self, span: Span, session_id: str) -> Span:
+        """Move a span under a step that shares its owner's session, if only that step was running at its end."""
         moment = span.ended_at or span.started_at
-        around = [
-            (mark.path, mark.started_at)
-            for mark in self._history.marks.values()
-            if mark.inline and mark.session_id == session_id and mark.started_at
-            if mark.started_at <= moment <= (mark.ended_at or moment)
+        candidates = [
+            (step.path, step.started_at)
+            for step in self._history.stored.values()
+            if step.inline and step.session_id == session_id and step.started_at
+            if step.started_at <= moment <= (step.ended_at or moment)
         ]
-        if len(around) != 1:
+        if len(candidates) != 1:
             return span
-        return replace(span, parent_id=around[0][0], started_at=max(span.started_at, around[0][1]))
+        return replace(span, parent_id=candidates[0][0], started_at=max(span.started_at, candidates[0][1]))
 
-    def _open(self) -> CheckpointStatus:
+    def _open_status(self) -> CheckpointStatus:
         return self._history.status("waiting" if self._history.run.status == "waiting" else "running")
 
 
-def _asked(call: ToolCall) -> dict[str, Any]:
+def _call_as_json(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "name": call.name, "arguments": call.arguments}

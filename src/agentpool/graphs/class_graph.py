@@ -27,7 +27,6 @@ from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.contract import mistakes
 from agentpool.nodes.node import AnyNode, MessageNode, Suspended, Turn
 from agentpool.nodes.plan import Plan, UserFunction, takes
-from agentpool.store.journal import in_round
 
 State = TypeVar("State")
 
@@ -200,9 +199,6 @@ class StateStep(MessageNode[Any, Any]):
         return (lambda state: self._function(state, context)) if self._takes_context else self._function
 
 
-_INITIAL_STATE = in_round(0, "state")
-
-
 class ClassGraph(MessageNode[Any, Any], Generic[State]):
     """The part of `GraphAgent` that runs its graph."""
 
@@ -260,9 +256,10 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
 
     async def process(self, turn: Turn) -> Any:
         (plan, nodes), state_schema = self._plan_and_nodes, self._state_schema
-        if (first := turn.recall(_INITIAL_STATE)) is None:
+        if (first := turn.journal.initial_state) is None:
             initial = await UserFunction.of(self.initial_state)(turn.input.content)
-            turn.remember(_INITIAL_STATE, first := state_schema.write(state_schema.read(state_schema.write(initial))))
+            first = state_schema.write(state_schema.read(state_schema.write(initial)))
+            turn.journal.record_initial_state(first)
         plan_run = await self._compiled_plan.run(turn, StatefulPlanRun(plan, nodes, turn, state_schema, first))
         if not plan_run.ended:
             raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")

@@ -29,9 +29,6 @@ from agentpool.nodes.plan import Plan, describe_failures, team_reply
 
 MAX_PARALLEL_ITEMS = 10
 
-CONTEXT_PREFIX = "context:"
-"""With a node's name, the journal entry for the texts that `context` connections have sent to that node."""
-
 
 _Outcome = tuple[StepJob, Reply | None]
 
@@ -139,7 +136,7 @@ async def _run_job(plan_run: PlanRun, job: StepJob) -> Reply | None:
     """
     turn, step = plan_run.turn, job.step
     if step.action == "context":
-        _add_context(turn, job)
+        turn.run.journal.add_context(step.node, turn.journal.child(job.key).path, job.input.text)
     if step.action != "run":
         return ChatMessage(job.input.content, name=step.node)
     inline = plan_run.plan.relay and not plan_run.replies
@@ -185,9 +182,9 @@ def _render_input(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
     if plan_run.stateful:
         return message
     shared_prompt = plan_run.plan.shared_prompt
-    preamble: list[str] = list(_context_for(plan_run.turn, job.step.node).values())
+    preamble = list(plan_run.turn.run.journal.context_for(job.step.node).values())
     if (template := job.step.prompt_template) is not None:
-        from agentpool.graphs import templates
+        from agentpool.graphs import templates  # Jinja2 is slow to import
 
         variables = plan_run.variables(incoming)
         variables |= {"prompt": variables["output"], "shared_prompt": shared_prompt or ""}
@@ -196,13 +193,3 @@ def _render_input(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
     elif shared_prompt:
         preamble.insert(0, shared_prompt)
     return ChatMessage("\n\n".join([*preamble, message.text]), files=message.files) if preamble else message
-
-
-def _context_for(turn: Turn, node: str) -> dict[str, str]:
-    """The texts that `context` connections have sent to a node in this run, by the sending step's path."""
-    return turn.run.journal.root.get(f"{CONTEXT_PREFIX}{node}") or {}
-
-
-def _add_context(turn: Turn, job: StepJob) -> None:
-    texts = {**_context_for(turn, job.step.node), turn.journal.child(job.key).path: job.input.text}
-    turn.run.journal.root.put(f"{CONTEXT_PREFIX}{job.step.node}", texts)

@@ -149,9 +149,8 @@ class PlanRun:
             await self._follow_edges((source,), output)
         while sources := self._next_ready_join():
             arrived, self._joins[sources] = self._joins[sources], {}
-            await self._follow_edges(
-                sources, join_replies({source: arrived[source] for source in sources if source in arrived})
-            )
+            joined = join_replies({source: arrived[source] for source in sources if source in arrived})
+            await self._follow_edges(sources, joined)
 
     def _next_ready_join(self) -> Sources | None:
         """A join is ready once something has arrived and none of its sources can still run."""

@@ -6,9 +6,10 @@ It is stored as one row for each key, `{path of the turn}#{name}`. Paused runs d
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import accumulate
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import TypeAdapter
@@ -25,6 +26,8 @@ T = TypeVar("T")
 CheckpointStatus = Literal["paused", "running", Progress]
 
 _ROUND = re.compile(r"round:(\d+):")
+_REWRITTEN_INPUT = re.compile(r"\w*middleware\.\d+\.before")
+_CONTEXT = "context:"
 
 
 class JournalKey(NamedTuple):
@@ -149,6 +152,14 @@ class TurnJournal:
         if self.get(in_round(round, "state")) != state:
             self.put(in_round(round, "state"), state)
 
+    @property
+    def initial_state(self) -> dict[str, Any] | None:
+        """A class agent's state before its first step."""
+        return self.get(in_round(0, "state"))
+
+    def record_initial_state(self, state: dict[str, Any]) -> None:
+        self.put(in_round(0, "state"), state)
+
     def has_started(self, call_id: str) -> bool:
         """Whether a tool began to run for this call."""
         return bool(self.get(f"{call_id}.started"))
@@ -192,6 +203,45 @@ class Journal:
     def turns(self) -> list[TurnJournal]:
         """Every turn that has recorded something."""
         return [self.at(path) for path in dict.fromkeys(key.rpartition("#")[0] for key in self.rows)]
+
+    def context_for(self, node: str) -> dict[str, str]:
+        """The texts that `context` connections have sent to a node, by the path of the sending step."""
+        return self.root.get(f"{_CONTEXT}{node}") or {}
+
+    def add_context(self, node: str, sender_path: str, text: str) -> None:
+        self.root.put(f"{_CONTEXT}{node}", {**self.context_for(node), sender_path: text})
+
+    def copy_for_rerun(self, finished: Collection[str], last_rounds: Mapping[str, int]) -> Journal:
+        """The entries that let a new run replay up to a step. Their checkpoints are marked as reused.
+
+        Args:
+            finished: The paths of the turns whose results are reused, with all turns below them.
+            last_rounds: For each turn above the step, by path, the last round whose routing is reused.
+        """
+
+        def is_finished(path: str) -> bool:
+            return any(above in finished for above in accumulate(path.split("/"), "{}/{}".format))
+
+        copy = Journal()
+        for key in self:
+            if is_finished(key.path):
+                if key.name not in ("session", "usage"):  # they belong to the original run
+                    copy.put(key, self.get(key))
+            elif key.path in last_rounds and _is_decided_by(key, last_rounds[key.path]):
+                copy.put(key, self.get(key))
+            elif not key.path and key.name.startswith(_CONTEXT) and last_rounds:
+                copy.put(key, {sender: text for sender, text in self.get(key).items() if is_finished(sender)})
+        for turn in copy.turns():
+            if turn.checkpoint:
+                turn.checkpoint = replace(turn.checkpoint, reused=True)
+        return copy
+
+
+def _is_decided_by(key: JournalKey, last_round: int) -> bool:
+    """Whether a turn writes this entry before the steps of that round run."""
+    if key.round is not None:
+        return key.round <= last_round
+    return key.name == "definition" or bool(_REWRITTEN_INPUT.fullmatch(key.name))
 
 
 def is_checkpoint() -> ColumnElement[bool]:

@@ -1,10 +1,6 @@
-"""What there is to run. Any node counts as an agent here, a team or a graph too.
+"""The routes for agents: what there is to run, how it is configured, and the agents that callers store.
 
-How things are set up: who the caller is, and what the manifest says of an agent.
-
-The versions of an agent's prompt.
-
-What to paste into each kind of client to reach an agent.
+Every node counts as an agent here, including teams and graphs.
 """
 
 from __future__ import annotations
@@ -13,29 +9,155 @@ import json
 import shlex
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from agentpool.errors import Forbidden
+from pydantic import Field
+from starlette.exceptions import HTTPException
+
+from agentpool.errors import Failure, Forbidden, RunError
 from agentpool.manifest.root import disclosed
+from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Prose
+from agentpool.manifest.triggers import TimeZone
+from agentpool.manifest.values import Category
 from agentpool.records import Page
-from agentpool.service import Agent, diagram_of_node, outline_of
-from agentpool_server.rest_api.inputs import Paging
-from agentpool_server.rest_api.operations import PREFIX, RestCall
-from agentpool_server.rest_api.views import AgentCard, AgentGraph, AgentHealth, ListedAgent, ToolView
-from agentpool_server.shared.web import is_served, public_url
+from agentpool.service import (
+    Agent,
+    CatalogueEntry,
+    Draft,
+    OutlineEdge,
+    OutlineNode,
+    SavedAgent,
+)
+from agentpool_server.rest_api.operations import PREFIX, Paging, RestBody, RestCall
+from agentpool_server.shared.web import (
+    is_served,
+    public_url,
+    status_of,
+    while_connected,
+)
 
 RUNS_FOR_HEALTH = 20
+
+
+@dataclass(frozen=True, slots=True)
+class AgentView:
+    name: str
+    display_name: str
+    description: str | None
+    kind: str
+
+
+@dataclass(frozen=True, slots=True)
+class ListedAgent(AgentView):
+    """Only a stored agent has a `status`."""
+
+    status: AgentStatus | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolView:
+    name: str
+    description: str | None
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class AgentCard(AgentView):
+    """`model` and `tools` are a native agent's model and function tools. `output_schema` is null for text."""
+
+    model: str | None
+    tools: list[ToolView]
+    output_schema: dict[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentHealth:
+    """Judged by recent runs: `failing` if the last that completed or failed did fail, `unknown` if there is none."""
+
+    name: str
+    status: Literal["ok", "failing", "unknown"]
+    recent_runs: dict[str, int]
+    last_error: Failure | None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentGraph:
+    """A step's `id` is the `name` in its events."""
+
+    name: str
+    mermaid: str
+    nodes: list[OutlineNode]
+    edges: list[OutlineEdge]
+
+
+@dataclass(frozen=True, slots=True)
+class Me:
+    """The caller, and the pool as it sees it."""
+
+    user: str
+    workspace: str
+    roles: tuple[str, ...]
+    can_approve: bool
+    pool: str | None
+    default_agent: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentSettings:
+    """`config` is null for a node that the manifest does not define."""
+
+    name: str
+    config: dict[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class PromptView:
+    """`share` is the part of new sessions that get this version, from 0 to 1. `prompt` is shown only to an admin."""
+
+    name: str
+    description: str | None
+    default: bool
+    share: float
+    prompt: str | None
+    model: str | None
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Snippet:
+    """`text` is a shell command or a client's settings. It holds no credential, and names AGENTPOOL_KEY for one."""
+
+    protocol: str
+    client: str
+    text: str
+
+
+class StatusChange(RestBody):
+    status: AgentStatus
+
+
+class Description(RestBody):
+    description: Prose
+    """What the agent should do, in your own words."""
+    timezone: TimeZone = "UTC"
+    """That of the schedule, unless the description names one."""
+
+
+class ToolFilter(Paging):
+    category: Category | None = None
+    q: Annotated[str, Field(max_length=200)] = ""
+    """Words that must all be in the name or the description."""
 
 
 async def list_agents(call: RestCall, query: Paging) -> Page[ListedAgent]:
     """List agents, teams and graphs."""
     page = query.of(list(call.nodes))
-    return Page(await _views(call, page.items), page.next)
+    return Page(await _listed_agents(call, page.items), page.next)
 
 
 async def get_agent(call: RestCall, name: str) -> ListedAgent:
     """Get an agent, team or graph."""
-    return (await _views(call, [name]))[0]
+    return (await _listed_agents(call, [name]))[0]
 
 
 async def get_card(call: RestCall, name: str) -> AgentCard:
@@ -72,34 +194,8 @@ async def get_health(call: RestCall, name: str) -> AgentHealth:
 
 async def get_graph(call: RestCall, name: str) -> AgentGraph:
     """Get an agent, team or graph as nodes and edges, and as a Mermaid flowchart."""
-    outline = outline_of(node := call.nodes[name])
-    return AgentGraph(name, diagram_of_node(node), outline.nodes, outline.edges)
-
-
-async def _views(call: RestCall, names: list[str]) -> list[ListedAgent]:
-    nodes, statuses = call.nodes, await call.service.stored_agents.statuses(call.caller, names)
-    shown = [nodes[name] for name in names]
-    return [ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name)) for n in shown]
-
-
-@dataclass(frozen=True, slots=True)
-class Me:
-    """The caller, and the pool as it sees it."""
-
-    user: str
-    workspace: str
-    roles: tuple[str, ...]
-    can_approve: bool
-    pool: str | None
-    default_agent: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class AgentSettings:
-    """`config` is null for a node that the manifest does not define."""
-
-    name: str
-    config: dict[str, Any] | None
+    outline = call.service.outline(node := call.nodes[name])
+    return AgentGraph(name, call.service.diagram(node), outline.nodes, outline.edges)
 
 
 async def get_me(call: RestCall) -> Me:
@@ -118,19 +214,6 @@ async def get_config(call: RestCall, name: str) -> AgentSettings:
     if not call.caller.is_admin:
         raise Forbidden("It takes an admin to read an agent's configuration.")
     return AgentSettings(node.name, disclosed(call.service.manifest, node.name))
-
-
-@dataclass(frozen=True, slots=True)
-class PromptView:
-    """`share` is the part of new sessions that get this version, from 0 to 1. `prompt` is shown only to an admin."""
-
-    name: str
-    description: str | None
-    default: bool
-    share: float
-    prompt: str | None
-    model: str | None
-    settings: dict[str, Any]
 
 
 async def list_prompts(call: RestCall, name: str) -> Page[PromptView]:
@@ -157,36 +240,95 @@ async def list_prompts(call: RestCall, name: str) -> Page[PromptView]:
     return Page(views, None)
 
 
-@dataclass(frozen=True, slots=True)
-class Snippet:
-    """`text` is a shell command or a client's settings. It holds no credential, and names AGENTPOOL_KEY for one."""
-
-    protocol: str
-    client: str
-    text: str
-
-
 async def list_snippets(call: RestCall, name: str) -> Page[Snippet]:
     """List what to paste into a client to reach an agent, for each protocol that is served."""
-    url, keyed = public_url(call.service, call.request), call.service.manifest.server.auth is not None
-    snippets = _snippets(url, call.nodes[name].name, keyed=keyed)
-    return Page([found for at, found in snippets.items() if is_served(call.request, at)], None)
+    url, needs_key = public_url(call.service, call.request), call.service.manifest.server.auth is not None
+    snippets = _snippets(url, call.nodes[name].name, needs_key=needs_key)
+    return Page([found for path, found in snippets.items() if is_served(call.request, path)], None)
 
 
-def _snippets(url: str, name: str, *, keyed: bool) -> dict[str, Snippet]:
-    """Each under the path at which its protocol is served."""
+async def create_agent(call: RestCall, body: AgentDefinition) -> SavedAgent:
+    """Store an agent in your workspace.
+
+    It is served on every protocol at once.
+    """
+    return await call.service.stored_agents.create(call.caller, body)
+
+
+async def get_definition(call: RestCall, name: str) -> SavedAgent:
+    """Get a stored agent's definition."""
+    return await call.service.stored_agents.get(call.caller, name)
+
+
+async def replace_agent(call: RestCall, name: str, body: AgentDefinition) -> SavedAgent:
+    """Replace a stored agent's definition."""
+    return await call.service.stored_agents.replace(call.caller, name, body)
+
+
+async def set_agent_status(call: RestCall, name: str, body: StatusChange) -> SavedAgent:
+    """Activate or pause a stored agent, or make it a draft again."""
+    return await call.service.stored_agents.set_status(call.caller, name, body.status)
+
+
+async def delete_agent(call: RestCall, name: str) -> None:
+    """Delete a stored agent.
+
+    Its sessions stay. Its queued and waiting runs fail.
+    """
+    await call.service.stored_agents.delete(call.caller, name)
+
+
+async def parse_description(call: RestCall, body: Description) -> Draft:
+    """Have a model draft an agent.
+
+    Nothing is saved. To confirm the draft, send its `agent` to `POST /agents`.
+    """
+    service = call.service
+    drafting = service.draft_agent(call.caller, body.description, body.timezone)
+    try:
+        return await while_connected(call.request.receive, drafting)
+    except RunError as error:
+        raise HTTPException(status_of(error.failure), str(error)) from None
+
+
+async def list_tools(call: RestCall, query: ToolFilter) -> Page[CatalogueEntry]:
+    """List the catalogue's tools, by name."""
+    entries = await call.service.tool_catalogue(call.caller)
+    words = query.q.casefold().split()
+    found = {
+        entry.name: entry
+        for entry in entries
+        if query.category in (None, entry.category)
+        and all(word in f"{entry.name} {entry.description or ''}".casefold() for word in words)
+    }
+    page = query.of(list(found))
+    return Page([found[name] for name in page.items], page.next)
+
+
+async def _listed_agents(call: RestCall, names: list[str]) -> list[ListedAgent]:
+    nodes, statuses = call.nodes, await call.service.stored_agents.statuses(call.caller, names)
+    listed = [nodes[name] for name in names]
+    return [ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name)) for n in listed]
+
+
+def _snippets(url: str, name: str, *, needs_key: bool) -> dict[str, Snippet]:
+    """The snippets, by the path at which their protocol is served."""
 
     def curl(path: str, body: object, *headers: str) -> str:
         options = [f"-H '{header}'" for header in ("Content-Type: application/json", *headers)]
-        options += ['-H "Authorization: Bearer $AGENTPOOL_KEY"'] * keyed
+        options += ['-H "Authorization: Bearer $AGENTPOOL_KEY"'] * needs_key
         return " \\\n  ".join([f"curl {shlex.quote(url + path)}", *options, f"-d {shlex.quote(json.dumps(body))}"])
 
     hello = {"role": "user", "content": "Hello"}
     thread = {"threadId": "t1", "runId": "r1", "messages": [{"id": "m1", **hello}]}
     message = {"message": {"messageId": "m1", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
     mcp = {"type": "http", "url": f"{url}/mcp"}
-    mcp |= {"headers": {"Authorization": "Bearer AGENTPOOL_KEY"}} if keyed else {}
-    editor = {"type": "custom", "command": "agentpool", "args": ["attach", url, *["--key", "AGENTPOOL_KEY"] * keyed]}
+    mcp |= {"headers": {"Authorization": "Bearer AGENTPOOL_KEY"}} if needs_key else {}
+    editor = {
+        "type": "custom",
+        "command": "agentpool",
+        "args": ["attach", url, *["--key", "AGENTPOOL_KEY"] * needs_key],
+    }
     opencode = shlex.join(["opencode", "run", "--attach", f"{url}/opencode", "--agent", name, "Hello"])
     return {
         PREFIX: Snippet("rest", "REST", curl(f"{PREFIX}/agents/{name}/invoke", {"input": "Hello"})),
@@ -195,5 +337,7 @@ def _snippets(url: str, name: str, *, keyed: bool) -> dict[str, Snippet]:
         "/a2a": Snippet("a2a", "A2A", curl(f"/a2a/{name}/rest/message:send", message, "A2A-Version: 1.0")),
         "/mcp": Snippet("mcp", "MCP", json.dumps({"mcpServers": {"agentpool": mcp}}, indent=2)),
         "/acp": Snippet("acp", "Editors", json.dumps({"agent_servers": {"agentpool": editor}}, indent=2)),
-        "/opencode": Snippet("opencode", "OpenCode", 'OPENCODE_SERVER_PASSWORD="$AGENTPOOL_KEY" ' * keyed + opencode),
+        "/opencode": Snippet(
+            "opencode", "OpenCode", 'OPENCODE_SERVER_PASSWORD="$AGENTPOOL_KEY" ' * needs_key + opencode
+        ),
     }

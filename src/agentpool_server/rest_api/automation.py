@@ -1,4 +1,4 @@
-"""Triggers, and the record of what agents have done."""
+"""The routes for triggers, webhooks, and an agent's history and statistics."""
 
 from __future__ import annotations
 
@@ -11,10 +11,16 @@ from starlette.responses import Response
 
 from agentpool.errors import Forbidden, NotFound
 from agentpool.records import Page
-from agentpool.service import Execution, Fired, PoolService, Statistics, TriggerState, WebhookChallenge
-from agentpool_server.rest_api.inputs import InvokeHeaders, Json, Paging, RestBody, Wait
-from agentpool_server.rest_api.operations import RestCall, RestOperation, respond
-from agentpool_server.rest_api.runs import outcome_of
+from agentpool.service import (
+    Execution,
+    Fired,
+    PoolService,
+    Statistics,
+    TriggerState,
+    WebhookChallenge,
+)
+from agentpool_server.rest_api.operations import Json, Paging, RestBody, RestCall, RestOperation, Wait, respond
+from agentpool_server.rest_api.runs import InvokeHeaders, run_response
 
 
 class ManualTrigger(RestBody):
@@ -45,11 +51,11 @@ class SignatureHeaders(BaseModel):
 
 
 class SignedOperation(RestOperation):
-    """Its request has no caller: a signature of the exact body is its credential."""
+    """An operation without a caller. Its credential is a signature of the exact request body."""
 
     is_open = True
 
-    async def answer(self, service: PoolService, request: Request) -> Response:
+    async def handle(self, service: PoolService, request: Request) -> Response:
         names = map(unquote, request.path_params.values())
         headers = SignatureHeaders.model_validate(dict(request.headers))
         result = await self.handler(service, *names, headers, await request.body())
@@ -67,7 +73,7 @@ async def trigger_agent(call: RestCall, name: str, body: ManualTrigger, headers:
     """
     key = headers.idempotency_key
     run = await call.service.triggers.fire(call.caller, name, trigger=body.trigger, input=body.input, key=key)
-    return await outcome_of(call, run, wait=body.wait)
+    return await run_response(call, run, wait=body.wait)
 
 
 async def receive_webhook(
@@ -85,7 +91,7 @@ async def receive_webhook(
     except (Forbidden, NotFound) as error:
         if isinstance(error, NotFound) and not service.manifest.server.auth:
             raise
-        # With `server.auth`, a stranger does not learn which agents there are.
+        # With `server.auth`, do not reveal which agents exist.
         raise HTTPException(401, "The signature is missing, wrong or too old.") from None
 
 
@@ -103,7 +109,7 @@ async def pause_triggers(call: RestCall, name: str) -> Page[TriggerState]:
 async def resume_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """Let an agent's triggers fire again.
 
-    What they skipped is not made up for.
+    Skipped firings are not caught up.
     """
     await call.service.triggers.resume(call.caller, name)
     return await list_triggers(call, name)

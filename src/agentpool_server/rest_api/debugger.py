@@ -1,4 +1,4 @@
-"""Looking into a run, and steering it."""
+"""The debugger's routes: timelines, checkpoints, breakpoints, edits and re-runs."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from pydantic import Field
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.service import RERUN_OF, Checkpoint, Span, StepEdit
-from agentpool_server.rest_api.inputs import Breakpoints, Json, JsonObject, Paging, RestBody, Wait
-from agentpool_server.rest_api.operations import RestCall
-from agentpool_server.rest_api.runs import outcome_of
-from agentpool_server.rest_api.views import ListedRun, listed_run
+from agentpool.service import (
+    Checkpoint,
+    Span,
+    StepEdit,
+)
+from agentpool_server.rest_api.operations import Breakpoints, Json, JsonObject, Paging, RestBody, RestCall, Wait
+from agentpool_server.rest_api.runs import ListedRun, listed_run, run_response
 
 
 class RunBreakpoints(RestBody):
@@ -21,7 +23,7 @@ class RunBreakpoints(RestBody):
 
 class Continuation(RestBody):
     breakpoints: Breakpoints | None = None
-    """Replace the run's own first. `["*"]` goes one step."""
+    """Replace the run's breakpoints first. `["*"]` advances one step."""
     wait: Wait = True
 
 
@@ -60,7 +62,7 @@ class Timeline:
 async def get_timeline(call: RestCall, run_id: str) -> Timeline:
     """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
     run, spans = await call.service.debugger.timeline(call.caller, run_id)
-    return Timeline(listed_run(run), run.metadata.get(RERUN_OF), spans)
+    return Timeline(listed_run(run), run.rerun_of, spans)
 
 
 async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[Checkpoint]:
@@ -88,8 +90,8 @@ async def edit_state(call: RestCall, run_id: str, body: StateChange) -> Checkpoi
 
 
 async def continue_run(call: RestCall, run_id: str, body: Continuation) -> Response:
-    """Go on from a run's breakpoints, and get the run as `invoke` gives it."""
-    return await outcome_of(
+    """Continue from a run's breakpoints, and get the run as `invoke` gives it."""
+    return await run_response(
         call, await call.service.debugger.resume(call.caller, run_id, body.breakpoints), wait=body.wait
     )
 
@@ -100,4 +102,4 @@ async def rerun(call: RestCall, run_id: str, body: Rerun) -> Response:
     The original stays as it is. No approval is carried over.
     """
     run = await call.service.debugger.rerun(call.caller, run_id, body.path or "", body.edit, body.breakpoints)
-    return await outcome_of(call, run, wait=body.wait)
+    return await run_response(call, run, wait=body.wait)

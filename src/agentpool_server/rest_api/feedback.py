@@ -1,4 +1,4 @@
-"""Feedback on runs. An admin sees that of the workspace, and anyone else their own."""
+"""The routes for feedback on runs. An admin sees the whole workspace's, and anyone else only their own."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.service import Feedback, FeedbackQuery, FeedbackTotals
-from agentpool_server.rest_api.inputs import Json, Paging, RestBody, RestQuery
-from agentpool_server.rest_api.operations import JsonLines, RestCall, respond
-from agentpool_server.rest_api.sessions import id_of
+from agentpool.service import (
+    Feedback,
+    FeedbackQuery,
+    FeedbackTotals,
+)
+from agentpool_server.rest_api.operations import Json, JsonLines, Paging, RestBody, RestCall, RestQuery, respond
+from agentpool_server.rest_api.sessions import session_id_for
 
 Rating = Annotated[int, Field(ge=1, le=5)]
 
@@ -58,13 +61,13 @@ async def give_feedback(call: RestCall, body: NewFeedback) -> Response:
 
 async def list_feedback(call: RestCall, query: FeedbackPaging) -> Page[Feedback]:
     """List feedback, the newest first."""
-    only = await _filter(call, query)
-    return await call.service.feedback.recent(call.caller, only, after=query.after, limit=query.limit)
+    selection = await _feedback_query(call, query)
+    return await call.service.feedback.recent(call.caller, selection, after=query.after, limit=query.limit)
 
 
 async def total_feedback(call: RestCall, query: FeedbackFilter) -> Page[FeedbackTotals]:
     """Total the feedback for each prompt version of each agent."""
-    return Page(await call.service.feedback.totals(call.caller, await _filter(call, query)), None)
+    return Page(await call.service.feedback.totals(call.caller, await _feedback_query(call, query)), None)
 
 
 async def export_feedback(call: RestCall, query: FeedbackFilter) -> Response:
@@ -72,7 +75,7 @@ async def export_feedback(call: RestCall, query: FeedbackFilter) -> Response:
 
     It has a case for each run that was corrected, or rated 4 or 5.
     """
-    return JsonLines(await call.service.feedback.export(call.caller, await _filter(call, query)))
+    return JsonLines(await call.service.feedback.export(call.caller, await _feedback_query(call, query)))
 
 
 async def get_feedback(call: RestCall, feedback_id: str) -> Feedback:
@@ -85,6 +88,6 @@ async def delete_feedback(call: RestCall, feedback_id: str) -> None:
     await call.service.feedback.delete(call.caller, feedback_id)
 
 
-async def _filter(call: RestCall, query: FeedbackFilter) -> FeedbackQuery:
+async def _feedback_query(call: RestCall, query: FeedbackFilter) -> FeedbackQuery:
     values = query.model_dump(exclude={"session_id", "after", "limit"})
-    return FeedbackQuery(**values, session_id=await id_of(call, query.session_id))
+    return FeedbackQuery(**values, session_id=await session_id_for(call, query.session_id))

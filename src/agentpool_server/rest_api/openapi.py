@@ -11,19 +11,30 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Discriminator, TypeAdapter
-from pydantic.json_schema import JsonSchemaMode
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
+from pydantic_core import core_schema
 
 from agentpool.events import Event
-from agentpool.service import AnyNode
-from agentpool_server.rest_api.operations import PREFIX, PROBLEM, JsonLines, RestOperation, by_path
-from agentpool_server.rest_api.views import InterruptsOpen, Problem, PublicSchema, StreamCut
+from agentpool.service import (
+    AnyNode,
+)
+from agentpool_server.rest_api.operations import (
+    PREFIX,
+    PROBLEM,
+    JsonLines,
+    Problem,
+    RestOperation,
+    by_path,
+    public_fields,
+)
+from agentpool_server.rest_api.runs import InterruptsOpen, StreamCut
 from agentpool_server.shared.streams import EventStream
 
 Schema = dict[str, Any]
 
 _REF = "#/components/schemas/{model}"
 _INVOKE = PREFIX + "/agents/{name}/invoke"
-_MEANINGS = {
+_SUCCESSES = {
     200: "Done.",
     201: "Created.",
     202: "The run has not ended: it is queued, running or waiting.",
@@ -65,7 +76,7 @@ def document_of(operations: tuple[RestOperation, ...]) -> Schema:
         "openapi": "3.1.0",
         "info": {"title": "agentpool", "version": version("agentpool")},
         "paths": {
-            path: {operation.method.lower(): _describe(operation, schemas) for operation in group}
+            path: {operation.method.lower(): _describe_operation(operation, schemas) for operation in group}
             for path, group in by_path(operations).items()
         },
         "components": {"schemas": components},
@@ -101,7 +112,7 @@ def with_contracts(document: Schema, nodes: Iterable[AnyNode]) -> Schema:
 
 
 def with_security(document: Schema) -> Schema:
-    """The document of a server that needs a credential. Either way of sending it will do."""
+    """The document of a server that needs a credential, in either of two headers."""
     schemes = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
@@ -126,11 +137,11 @@ def _schemas(operations: tuple[RestOperation, ...]) -> tuple[dict[Any, Schema], 
     return schemas, {**shared["$defs"], "Event": schemas[EventStream]}
 
 
-def _describe(operation: RestOperation, schemas: dict[Any, Schema]) -> Schema:
+def _describe_operation(operation: RestOperation, schemas: dict[Any, Schema]) -> Schema:
     summary, _, details = (inspect.getdoc(operation.handler) or "").partition("\n\n")
     errors = {**_ERRORS, 409: operation.conflict} if operation.conflict else _ERRORS
     errors = errors | _MODEL_ERRORS if operation.asks_model else errors
-    responses = {status: _reply(status, kind, schemas) for status, kind in operation.replies.items()}
+    responses = {status: _describe_reply(status, kind, schemas) for status, kind in operation.replies.items()}
     for status, meaning in errors.items():
         responses[status] = {"description": meaning, "content": {PROBLEM: {"schema": schemas[Problem]}}}
     described: Schema = {
@@ -149,9 +160,9 @@ def _describe(operation: RestOperation, schemas: dict[Any, Schema]) -> Schema:
     return described
 
 
-def _reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
+def _describe_reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
     if kind is None:
-        return {"description": _MEANINGS[status]}
+        return {"description": _SUCCESSES[status]}
     if kind is JsonLines:
         return {
             "description": "One JSON object a line.",
@@ -159,7 +170,7 @@ def _reply(status: int, kind: Any, schemas: dict[Any, Schema]) -> Schema:
         }
     if kind is EventStream:
         return {"description": "Server-sent events.", "content": {"text/event-stream": {"schema": _FRAME}}}
-    return {"description": _MEANINGS[status], "content": {"application/json": {"schema": schemas[kind]}}}
+    return {"description": _SUCCESSES[status], "content": {"application/json": {"schema": schemas[kind]}}}
 
 
 def _parameters(operation: RestOperation) -> Iterator[Schema]:
@@ -169,10 +180,35 @@ def _parameters(operation: RestOperation) -> Iterator[Schema]:
         if model := operation.models.get(part):
             described = model.model_json_schema(schema_generator=PublicSchema)
             for name, schema in described["properties"].items():
-                yield {"name": name, "in": place, "required": name in described.get("required", ()), **_typed(schema)}
+                yield {
+                    "name": name,
+                    "in": place,
+                    "required": name in described.get("required", ()),
+                    **_parameter_schema(schema),
+                }
 
 
-def _typed(schema: Schema) -> Schema:
-    """A parameter is left out, never null."""
-    about = {"description": schema.pop("description")} if "description" in schema else {}
-    return {**about, "schema": schema.get("anyOf", [schema])[0]}
+def _parameter_schema(schema: Schema) -> Schema:
+    """Drops the null alternative, since an optional parameter is omitted and never null."""
+    description = {"description": schema.pop("description")} if "description" in schema else {}
+    return {**description, "schema": schema.get("anyOf", [schema])[0]}
+
+
+class PublicSchema(GenerateJsonSchema):
+    """Generates the schemas of what `public` returns."""
+
+    def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JsonSchemaValue:
+        described = super().dataclass_schema(schema)
+        names = public_fields(schema["cls"])
+        properties = {name: described["properties"][name] for name in names}
+        return {**described, "properties": properties, "required": names}
+
+    def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
+        choices = {tag: choice for tag, choice in schema["choices"].items() if tag != "opaque"}
+        return super().tagged_union_schema({**schema, "choices": choices})
+
+    def bytes_schema(self, schema: core_schema.BytesSchema) -> JsonSchemaValue:
+        return {"type": "string", "contentEncoding": "base64"}
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False

@@ -1,33 +1,101 @@
-"""One entry of the route table, and how a request reaches its handler."""
+"""How a request reaches its handler: the route table's entries, validation of the input, and encoding of the result."""
 
 from __future__ import annotations
 
+import base64
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache, cached_property
 from http import HTTPStatus
-from typing import Any, ClassVar, get_type_hints
+from typing import Annotated, Any, ClassVar, cast, get_type_hints
 from urllib.parse import quote, unquote
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
+from agentpool.errors import InvalidRequest
+from agentpool.messages import ProviderPart, as_json
+from agentpool.records import Page
 from agentpool.requests import Caller
-from agentpool.service import AnyNode, PoolService, VisibleNodes
-from agentpool_server.rest_api.views import Problem, public
+from agentpool.service import (
+    AnyNode,
+    PoolService,
+    VisibleNodes,
+)
 from agentpool_server.shared.streams import encode
-from agentpool_server.shared.web import caller_of, read_body, read_query, validated
+from agentpool_server.shared.web import (
+    caller_of,
+    read_body,
+    read_query,
+    validated,
+)
 
 PREFIX = "/api/v1"
 PROBLEM = "application/problem+json"
+MAX_DEPTH = 64
+
+_PRIVATE = {"agentpool.messages": "native", "agentpool.interrupts": "key"}
+"""The field that clients must not see, by its dataclass's module. A user's own data keeps fields of these names."""
+
+
+def _check_json(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"JSON may be nested at most {MAX_DEPTH} levels deep")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("Numbers must be finite")
+    if isinstance(value, dict | list):
+        for item in cast(list[Any], value.values() if isinstance(value, dict) else value):
+            _check_json(item, depth + 1)
+    return cast(Any, value)
+
+
+Json = Annotated[Any, AfterValidator(lambda value: _check_json(value))]
+JsonObject = Annotated[dict[str, Any], AfterValidator(lambda value: _check_json(value))]
+Alias = Annotated[str, Field(min_length=1, max_length=256)]
+Breakpoints = Annotated[
+    list[Alias], Field(max_length=256, description="Pause before these: a step's id, `graph/step`, or `*` for all.")
+]
+Wait = Annotated[bool, Field(description="Answer once the run has ended or waits. With false, answer at once.")]
+
+
+class RestBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, val_json_bytes="base64")
+
+
+class RestQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Paging(RestQuery):
+    limit: int = Field(default=50, ge=1, le=500)
+    after: str | None = None
+    """The `next` of the previous page."""
+
+    def of(self, names: list[str]) -> Page[str]:
+        """This page of a list that is in memory."""
+        if self.after is not None and self.after not in names:
+            raise InvalidRequest("`after` must be the `next` value of the previous page.")
+        rest = names if self.after is None else names[names.index(self.after) + 1 :]
+        return Page(rest[: self.limit], rest[self.limit - 1] if len(rest) > self.limit else None)
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """An error, as RFC 9457 describes it."""
+
+    title: str
+    status: int
+    detail: str
+    type: str = "about:blank"
 
 
 @dataclass(frozen=True, slots=True)
 class RestCall:
-    """What every handler gets first."""
+    """The first argument of every handler."""
 
     service: PoolService
     caller: Caller
@@ -40,31 +108,31 @@ class RestCall:
 
 @dataclass(frozen=True, eq=False)
 class RestOperation:
-    """The handler's signature and docstring declare the rest.
+    """An entry of the route table. The handler's signature and docstring declare its input and documentation.
 
-    After the `RestCall` it takes the path's parameters in their order, and then any of `body`, `query` and `headers`,
-    each annotated with its model. It returns a `Response`, or the value for the first of `replies`.
+    After the `RestCall`, the handler takes the path's parameters in order, and then any of `body`, `query` and
+    `headers`, each annotated with its model. It returns a `Response`, or the value for the first of `replies`.
     """
 
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
     replies: Mapping[int, Any]
-    """What each status carries: a dataclass, `EventStream`, `JsonLines` or None."""
+    """The type of the body for each status: a dataclass, `EventStream`, `JsonLines` or None."""
     conflict: str | None = None
-    """When it answers 409."""
+    """The meaning of a 409, if the operation can give one."""
     asks_model: bool = False
-    """A model's failure is its own, rather than part of a run that it gives."""
+    """Whether a model's failure becomes an HTTP error, instead of being reported in a run."""
     is_open: ClassVar[bool] = False
-    """It needs no credential, and so may have no caller."""
+    """Whether the operation needs no credential, and so may have no caller."""
 
     @cached_property
     def models(self) -> dict[str, type[BaseModel]]:
         hints = get_type_hints(self.handler)
         return {part: hints[part] for part in ("body", "query", "headers") if part in hints}
 
-    async def answer(self, service: PoolService, request: Request) -> Response:
-        parts = {part: await _read(request, part, model) for part, model in self.models.items()}
+    async def handle(self, service: PoolService, request: Request) -> Response:
+        parts = {part: await _read_part(request, part, model) for part, model in self.models.items()}
         call = RestCall(service, caller_of(request), request)
         result = await self.handler(call, *map(unquote, request.path_params.values()), **parts)
         return result if isinstance(result, Response) else respond(next(iter(self.replies)), result)
@@ -80,6 +148,26 @@ def respond(status: int, value: object = None, media_type: str = "application/js
     return Response(encode(public(value)), status, media_type=media_type)
 
 
+def public(value: Any) -> Any:
+    """Convert a value to plain JSON data, without private fields and provider-specific parts."""
+    match value:
+        case str() | int() | None:
+            return value
+        case bytes():
+            return base64.b64encode(value).decode()
+        case tuple() | list():
+            return [public(item) for item in cast(list[Any], value) if not isinstance(item, ProviderPart)]
+        case _ if is_dataclass(value):
+            return {name: public(getattr(value, name)) for name in public_fields(type(value))}
+        case _:
+            return as_json(value)
+
+
+@cache
+def public_fields(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind) if field.name != _PRIVATE.get(kind.__module__)]
+
+
 def problem(status: int, detail: str) -> Response:
     return respond(status, Problem(HTTPStatus(status).phrase, status, detail), PROBLEM)
 
@@ -92,29 +180,28 @@ def by_path(operations: Iterable[RestOperation]) -> dict[str, list[RestOperation
 
 
 def routes_of(operations: Iterable[RestOperation], service: PoolService) -> list[Route]:
-    return [_Resource(path, group, service) for path, group in by_path(operations).items()]
+    return [_PathRoute(path, group, service) for path, group in by_path(operations).items()]
 
 
-class _Resource(Route):
-    """All the methods of one path."""
+class _PathRoute(Route):
+    """One route for all the methods of a path."""
 
     def __init__(self, path: str, operations: Sequence[RestOperation], service: PoolService) -> None:
         self._operations = {operation.method: operation for operation in operations}
         self._service = service
-        super().__init__(path, self._answer, methods=list(self._operations))
+        super().__init__(path, self._handle, methods=list(self._operations))
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         # Match the path as it was sent, so that an alias may hold an escaped slash.
         raw = scope.get("raw_path")
         return super().matches({**scope, "path": raw.decode(errors="replace") if raw else quote(scope["path"])})
 
-    async def _answer(self, request: Request) -> Response:
-        return await self._operations["GET" if request.method == "HEAD" else request.method].answer(
-            self._service, request
-        )
+    async def _handle(self, request: Request) -> Response:
+        operation = self._operations["GET" if request.method == "HEAD" else request.method]
+        return await operation.handle(self._service, request)
 
 
-async def _read(request: Request, part: str, model: type[BaseModel]) -> BaseModel:
+async def _read_part(request: Request, part: str, model: type[BaseModel]) -> BaseModel:
     if part == "body":
         return await read_body(request, model)
     if part == "query":

@@ -1,62 +1,180 @@
-"""Starting, following and stopping runs.
-
-Streams that outlast a run: all that happens in a session, and what is waiting for an answer.
-
-Approvals, and the other things that runs wait for.
-"""
+"""The routes for runs: starting, streaming and cancelling them, and answering their interrupts."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Literal
 
+from pydantic import BaseModel, Field, field_validator
 from starlette.responses import Response
 
-from agentpool.errors import InvalidRequest, NotFound, Unavailable
+from agentpool.errors import Failure, InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event
-from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import File, Message, as_text
-from agentpool.records import Cursor, Page, Run
+from agentpool.interrupts import Answer, Interrupt, InterruptKind
+from agentpool.messages import File, Message, Usage, as_text
+from agentpool.records import Cursor, Page, Run, RunStatus
 from agentpool.requests import RunOptions, RunRequest
-from agentpool.service import Runner, Trace, trace_of
-from agentpool_server.rest_api.inputs import (
-    Approval,
-    ApprovalFilter,
-    EventHeaders,
-    EventQuery,
-    InterruptAnswer,
-    InterruptFilter,
-    Invocation,
-    InvokeHeaders,
-    Prompt,
-    Rejection,
-    RunFilter,
+from agentpool.service import (
+    Runner,
+    Trace,
 )
-from agentpool_server.rest_api.operations import RestCall, respond
-from agentpool_server.rest_api.sessions import id_of
-from agentpool_server.rest_api.views import (
-    InterruptsOpen,
-    ListedRun,
-    RunView,
-    StreamCut,
-    listed_run,
+from agentpool_server.rest_api.operations import (
+    Alias,
+    Breakpoints,
+    Json,
+    JsonObject,
+    Paging,
+    RestBody,
+    RestCall,
+    RestQuery,
+    Wait,
     public,
-    run_view,
-    run_with_context,
+    respond,
 )
+from agentpool_server.rest_api.sessions import SessionFilter, session_id_for
 from agentpool_server.shared.consumers import ProtocolEventConsumerMixin, RunFollower
 from agentpool_server.shared.streams import COMMENT, EventConverter, EventStream, StreamedResponse, Write, frame
 from agentpool_server.shared.web import while_connected
 
+MAX_STREAMED_INTERRUPTS = 200
 
-class EventFrames(EventConverter):
-    def convert(self, event: Event, cursor: Cursor) -> bytes:
-        return frame(public(event), event=event.type, id=str(cursor))
 
-    def cut(self, reason: str) -> bytes:
-        cut = StreamCut(reason)
-        return frame(cut, event=cut.type)
+class Upload(RestBody):
+    media_type: str = Field(pattern=r"^[A-Za-z0-9.+-]+/[A-Za-z0-9.+_-]+$")
+    data: bytes
+    name: str | None = None
+
+
+class Prompt(RestBody):
+    input: Json = Field(json_schema_extra={"not": {"type": "null"}})
+    """Text, or any other JSON value."""
+    session_id: Alias | None = None
+    """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
+    files: list[Upload] = Field(default=[])
+    breakpoints: Breakpoints = Field(default=[])
+    prompt_version: str | None = Field(default=None, min_length=1)
+    """One of the agent's versions, in place of its default or its split. `X-Prompt-Version` does the same."""
+
+    @field_validator("input")
+    @classmethod
+    def _not_null(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("Give text or a JSON value other than null")
+        return value
+
+
+class Invocation(Prompt):
+    wait: Wait = True
+    context: bool = False
+    """Add the steps, tool calls and their results to a run that has ended or waits."""
+
+
+class Approval(RestBody):
+    arguments: JsonObject | None = None
+    """Run the tool with these instead of the model's."""
+    note: str | None = None
+    for_session: bool = False
+    """Let this agent use this tool for the rest of the session without asking."""
+    wait: Wait = True
+
+
+class Rejection(RestBody):
+    reason: str | None = None
+    """The model sees it."""
+    wait: Wait = True
+
+
+class InterruptAnswer(Approval):
+    approved: bool | None = None
+    """Required for an approval. For a question or a breakpoint it is true unless given."""
+    value: Json = None
+    """The reply to a question."""
+
+
+class ApprovalFilter(Paging):
+    session_id: str | None = None
+    """A session's id or alias."""
+
+
+class InterruptFilter(ApprovalFilter):
+    kind: InterruptKind | None = None
+
+
+class RunFilter(SessionFilter, ApprovalFilter):
+    status: RunStatus | None = None
+
+
+class EventQuery(RestQuery):
+    after: str | None = None
+    """The `id` of the last event that you have."""
+
+
+class EventHeaders(BaseModel):
+    last_event_id: str | None = Field(default=None, alias="Last-Event-ID", description="Takes the place of `after`.")
+
+
+class InvokeHeaders(BaseModel):
+    idempotency_key: Alias | None = Field(
+        default=None, alias="Idempotency-Key", description="A repeat with this key gets the first request's run."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class StreamCut:
+    """The server could not go on with this stream. The run is stored: reconnect with the last event's id."""
+
+    message: str
+    type: Literal["stream_cut"] = "stream_cut"
+
+
+@dataclass(frozen=True, slots=True)
+class InterruptsOpen:
+    """The current first page of `GET /interrupts`."""
+
+    items: list[Interrupt]
+    next: str | None
+    type: Literal["interrupts_open"] = "interrupts_open"
+
+
+@dataclass(frozen=True, slots=True)
+class PendingApproval:
+    id: str
+    tool: str | None
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class RunView:
+    """`output` is text or the agent's structured answer, and null unless the run completed."""
+
+    run_id: str
+    session_id: str
+    agent: str
+    status: RunStatus
+    output: Any
+    usage: Usage
+    error: Failure | None
+    approvals: list[PendingApproval]
+    prompt_version: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class RunWithContext(RunView):
+    context: Trace
+
+
+@dataclass(frozen=True, slots=True)
+class ListedRun(RunView):
+    """`origin` is the protocol or command that the run came through."""
+
+    prompt: str
+    origin: str
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
 
 
 async def invoke(call: RestCall, name: str, body: Invocation, headers: InvokeHeaders) -> Response:
@@ -64,7 +182,7 @@ async def invoke(call: RestCall, name: str, body: Invocation, headers: InvokeHea
 
     The run goes on if you leave, and resumes after a crash. One that failed or was cancelled is a 200 too.
     """
-    return await outcome_of(call, await _submit(call, name, body, headers), wait=body.wait, context=body.context)
+    return await run_response(call, await _submit(call, name, body, headers), wait=body.wait, context=body.context)
 
 
 async def invoke_stream(call: RestCall, name: str, body: Prompt, headers: InvokeHeaders) -> Response:
@@ -78,7 +196,7 @@ async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
     """List runs, the newest first."""
     page = await call.service.runs.recent(
         call.caller,
-        session_id=await id_of(call, query.session_id),
+        session_id=await session_id_for(call, query.session_id),
         node=query.agent,
         status=query.status,
         after=query.after,
@@ -88,13 +206,13 @@ async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
 
 
 async def get_run(call: RestCall, run_id: str) -> RunView:
-    """Get a run as it stands."""
-    return run_view(await call.service.runs.get(call.caller, run_id))
+    """Get a run's current status and output."""
+    return RunView(*_run_fields(await call.service.runs.get(call.caller, run_id)))
 
 
 async def get_context(call: RestCall, run_id: str) -> Trace:
     """Get a run's steps, messages, tool calls and their results, with those of its members and subagents."""
-    return await trace_of(call.service.runs, await call.service.runs.get(call.caller, run_id))
+    return await call.service.runs.trace(await call.service.runs.get(call.caller, run_id))
 
 
 async def stream_events(call: RestCall, run_id: str, query: EventQuery, headers: EventHeaders) -> Response:
@@ -117,22 +235,103 @@ async def cancel_run(call: RestCall, run_id: str) -> Response:
 
     A run that has already ended stays as it is.
     """
-    return await outcome_of(call, await call.service.runs.cancel(call.caller, run_id), wait=True, through_waits=True)
+    return await run_response(call, await call.service.runs.cancel(call.caller, run_id), wait=True, through_waits=True)
 
 
-async def outcome_of(
+async def stream_session(call: RestCall, name: str) -> Response:
+    """Stream a session's unfinished runs from their start, and all later ones, whichever client starts them.
+
+    Once the response has begun, nothing is missed. It never ends. If it breaks, connect and read the messages again.
+    """
+    session = await call.service.sessions.get(call.caller, name)
+
+    async def follow(write: Write) -> None:
+        await (await _SessionFollower(call.service.runs, write).start_event_consumer(session.id))
+
+    return _EndlessStream(follow)
+
+
+async def stream_interrupts(call: RestCall) -> Response:
+    """Stream the list of open interrupts: now, and whenever it changes."""
+
+    async def follow(write: Write) -> None:
+        async with aclosing(call.service.runs.bus.waits(call.caller, MAX_STREAMED_INTERRUPTS)) as pages:
+            async for page in pages:
+                listed = InterruptsOpen(page.items, page.next)
+                await write(frame(public(listed), event=listed.type))
+
+    return _EndlessStream(follow)
+
+
+async def list_approvals(call: RestCall, query: ApprovalFilter) -> Page[Interrupt]:
+    """List the open approvals, the oldest first."""
+    return await list_interrupts(call, InterruptFilter(kind="approval", **query.model_dump()))
+
+
+async def get_approval(call: RestCall, approval_id: str) -> Interrupt:
+    """Get an approval, with its answer if it has one."""
+    interrupt = await call.service.runs.interrupt(call.caller, approval_id)
+    if interrupt.kind != "approval":
+        raise NotFound(f"{interrupt.id} is a {interrupt.kind}, not an approval. It is listed under /interrupts.")
+    return interrupt
+
+
+async def approve(call: RestCall, approval_id: str, body: Approval) -> Response:
+    """Let a tool run, and get the run as `invoke` gives it."""
+    answer = Answer(approved=True, **body.model_dump(exclude={"wait"}))
+    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
+
+
+async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
+    """Refuse a tool, and get the run as `invoke` gives it."""
+    answer = Answer(approved=False, note=body.reason)
+    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
+
+
+async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
+    """List the open approvals, questions and breakpoints, the oldest first."""
+    session_id = await session_id_for(call, query.session_id)
+    return await call.service.runs.open_interrupts(
+        call.caller, kind=query.kind, session_id=session_id, after=query.after, limit=query.limit
+    )
+
+
+async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAnswer) -> Response:
+    """Answer an interrupt of any kind, and get the run as `invoke` gives it."""
+    interrupt = await call.service.runs.interrupt(call.caller, interrupt_id)
+    if interrupt.kind == "approval" and body.approved is None:
+        raise InvalidRequest("approved: An approval needs true or false.")
+    answer = Answer(approved=body.approved is not False, **body.model_dump(exclude={"approved", "wait"}))
+    return await _answer(call, interrupt, answer, body.wait)
+
+
+async def run_response(
     call: RestCall, run: Run, *, wait: bool, through_waits: bool = False, context: bool = False
 ) -> Response:
-    """The run, with 200 once it has ended and 202 before."""
+    """The run, with 200 if it has ended and 202 otherwise. With `wait`, first wait until it ends or pauses."""
     if wait:
-        run = await while_connected(call.request.receive, _at_rest(call, run, through_waits))
-    view = run_view(run)
+        run = await while_connected(call.request.receive, _wait_for_run(call, run, through_waits))
+    view = RunView(*_run_fields(run))
     if context and run.status not in ("queued", "running"):
-        view = run_with_context(run, await trace_of(call.service.runs, run))
+        view = RunWithContext(*_run_fields(run), await call.service.runs.trace(run))
     return respond(200 if run.ending else 202, view)
 
 
-async def _at_rest(call: RestCall, run: Run, through_waits: bool) -> Run:
+def listed_run(run: Run) -> ListedRun:
+    return ListedRun(*_run_fields(run), run.prompt, run.origin, run.created_at, run.started_at, run.ended_at)
+
+
+def _run_fields(
+    run: Run,
+) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None]:
+    """The fields of `RunView`, in order."""
+    approvals = [PendingApproval(i.id, i.tool, i.arguments) for i in run.interrupts if i.kind == "approval"]
+    error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
+    output = run.reply and run.reply.content
+    return run.id, run.session_id, run.node, run.status, output, run.usage, error, approvals, run.prompt_version
+
+
+async def _wait_for_run(call: RestCall, run: Run, through_waits: bool) -> Run:
     runner = call.service.runs
     try:
         # A loop, since someone else may answer a wait before the run is read again.
@@ -164,32 +363,26 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
     return await call.service.runs.submit(request)
 
 
-MOST_LISTED = 200
+async def _answer(call: RestCall, interrupt: Interrupt, answer: Answer, wait: bool) -> Response:
+    runner = call.service.runs
+    try:
+        await runner.get(call.caller, interrupt.run_id)
+    except NotFound:  # the caller has the approver's role, and the run is someone else's
+        await runner.decide(call.caller, {interrupt.id: answer})
+        return respond(204)
+    answered = await runner.answer(call.caller, {interrupt.id: answer})
+    return await run_response(call, answered.run, wait=wait)
 
 
-async def stream_session(call: RestCall, name: str) -> Response:
-    """Stream a session's unfinished runs from their start, and all later ones, whichever client starts them.
+class EventFrames(EventConverter):
+    """Writes each event as a server-sent event, with its cursor as the id."""
 
-    Once the response has begun, nothing is missed. It never ends. If it breaks, connect and read the messages again.
-    """
-    session = await call.service.sessions.get(call.caller, name)
+    def convert(self, event: Event, cursor: Cursor) -> bytes:
+        return frame(public(event), event=event.type, id=str(cursor))
 
-    async def follow(write: Write) -> None:
-        await (await _SessionFollower(call.service.runs, write).start_event_consumer(session.id))
-
-    return _Feed(follow)
-
-
-async def stream_interrupts(call: RestCall) -> Response:
-    """Stream the list of open interrupts: now, and whenever it changes."""
-
-    async def follow(write: Write) -> None:
-        async with aclosing(call.service.runs.bus.waits(call.caller, MOST_LISTED)) as pages:
-            async for page in pages:
-                listed = InterruptsOpen(page.items, page.next)
-                await write(frame(public(listed), event=listed.type))
-
-    return _Feed(follow)
+    def cut(self, reason: str) -> bytes:
+        cut = StreamCut(reason)
+        return frame(cut, event=cut.type)
 
 
 class _SessionFollower(ProtocolEventConsumerMixin):
@@ -212,8 +405,8 @@ class _SessionFollower(ProtocolEventConsumerMixin):
         await self._write(b"".join(frames))
 
 
-class _Feed(StreamedResponse):
-    """A client that has its headers is already being followed."""
+class _EndlessStream(StreamedResponse):
+    """A stream that outlasts runs. It sends its headers only after subscribing, so the client misses nothing."""
 
     def __init__(self, follow: Callable[[Write], Awaitable[None]]) -> None:
         super().__init__()
@@ -227,56 +420,3 @@ class _Feed(StreamedResponse):
                 raise
             return EventFrames().cut(str(error))
         return b""
-
-
-async def list_approvals(call: RestCall, query: ApprovalFilter) -> Page[Interrupt]:
-    """List the open approvals, the oldest first."""
-    return await list_interrupts(call, InterruptFilter(kind="approval", **query.model_dump()))
-
-
-async def get_approval(call: RestCall, approval_id: str) -> Interrupt:
-    """Get an approval, with its answer if it has one."""
-    asked = await call.service.runs.interrupt(call.caller, approval_id)
-    if asked.kind != "approval":
-        raise NotFound(f"{asked.id} is a {asked.kind}, not an approval. It is listed under /interrupts.")
-    return asked
-
-
-async def approve(call: RestCall, approval_id: str, body: Approval) -> Response:
-    """Let a tool run, and get the run as `invoke` gives it."""
-    answer = Answer(approved=True, **body.model_dump(exclude={"wait"}))
-    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
-
-
-async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
-    """Refuse a tool, and get the run as `invoke` gives it."""
-    answer = Answer(approved=False, note=body.reason)
-    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
-
-
-async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
-    """List the open approvals, questions and breakpoints, the oldest first."""
-    session_id = await id_of(call, query.session_id)
-    return await call.service.runs.open_interrupts(
-        call.caller, kind=query.kind, session_id=session_id, after=query.after, limit=query.limit
-    )
-
-
-async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAnswer) -> Response:
-    """Answer an interrupt of any kind, and get the run as `invoke` gives it."""
-    asked = await call.service.runs.interrupt(call.caller, interrupt_id)
-    if asked.kind == "approval" and body.approved is None:
-        raise InvalidRequest("approved: An approval needs true or false.")
-    answer = Answer(approved=body.approved is not False, **body.model_dump(exclude={"approved", "wait"}))
-    return await _answer(call, asked, answer, body.wait)
-
-
-async def _answer(call: RestCall, asked: Interrupt, answer: Answer, wait: bool) -> Response:
-    runner = call.service.runs
-    try:
-        await runner.get(call.caller, asked.run_id)
-    except NotFound:  # the caller has the approver's role, and the run is someone else's
-        await runner.decide(call.caller, {asked.id: answer})
-        return respond(204)
-    answered = await runner.answer(call.caller, {asked.id: answer})
-    return await outcome_of(call, answered.run, wait=wait)

@@ -1,20 +1,100 @@
-"""Sessions, each named by its id or its alias."""
+"""The routes for sessions, which accept a session's id or its alias."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
+from typing import Any, Literal
 
-from agentpool.messages import Message
-from agentpool.records import Page
-from agentpool_server.rest_api.inputs import Fork, MessageOrder, NewSession, SessionChanges, SessionSearch
-from agentpool_server.rest_api.operations import RestCall
-from agentpool_server.rest_api.views import SessionLineage, SessionSummary, SessionView, session_view
+from pydantic import Field
+
+from agentpool.messages import Message, Usage
+from agentpool.records import Page, Session
+from agentpool_server.rest_api.operations import Alias, JsonObject, Paging, RestBody, RestCall
+
+
+class SessionChanges(RestBody):
+    title: str | None = None
+    agent: str | None = None
+    metadata: JsonObject = Field(default={})
+    """Replaced as a whole."""
+
+
+class NewSession(SessionChanges):
+    alias: Alias | None = None
+    """A name of your own, which works wherever the id does."""
+
+
+class Fork(RestBody):
+    at: str | None = None
+    """The id of the last message to take along. Default: all."""
+    alias: Alias | None = None
+    title: str | None = None
+
+
+class SessionFilter(Paging):
+    agent: str | None = None
+
+
+class SessionSearch(SessionFilter):
+    q: str | None = Field(default=None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
+    """A phrase in the title, the alias or a message's text."""
+
+
+class MessageOrder(Paging):
+    order: Literal["oldest", "newest"] = "oldest"
+    """Which come first."""
+
+
+@dataclass(frozen=True, slots=True)
+class SessionView:
+    """`agent` is the one that ran last. `parent_id` is set on the session of a member or subagent."""
+
+    id: str
+    alias: str | None
+    agent: str | None
+    title: str | None
+    user: str
+    metadata: dict[str, Any]
+    parent_id: str | None
+    forked_from: str | None
+    forked_at: str | None
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class SessionSummary:
+    """`usage` is that of all the session's runs, with their members and subagents."""
+
+    session: SessionView
+    messages: int
+    runs: int
+    usage: Usage
+    agents: tuple[str, ...]
+    tool_calls: dict[str, int]
+    last_prompt: str | None
+    last_reply: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class SessionLineage:
+    """`ancestors` are the sessions that this one was spawned or forked from, the nearest first."""
+
+    ancestors: list[SessionView]
+    children: list[SessionView]
+    forks: list[SessionView]
 
 
 async def create_session(call: RestCall, body: NewSession) -> SessionView:
     """Create an empty session."""
     created = await call.service.sessions.create(
-        call.caller, alias=body.alias, node=_known(call, body.agent), title=body.title, metadata=body.metadata
+        call.caller,
+        alias=body.alias,
+        node=_checked_agent_name(call, body.agent),
+        title=body.title,
+        metadata=body.metadata,
     )
     return session_view(created)
 
@@ -39,7 +119,7 @@ async def update_session(call: RestCall, name: str, body: SessionChanges) -> Ses
     """Change the fields that are given."""
     values = body.model_dump(exclude_unset=True)
     if "agent" in values:
-        values["node"] = _known(call, values.pop("agent"))
+        values["node"] = _checked_agent_name(call, values.pop("agent"))
     return session_view(await call.service.sessions.update(call.caller, name, **values))
 
 
@@ -96,10 +176,26 @@ async def get_lineage(call: RestCall, name: str) -> SessionLineage:
     return SessionLineage(*([session_view(session) for session in group] for group in groups))
 
 
-async def id_of(call: RestCall, name: str | None) -> str | None:
-    """The id of the session that a filter names, if it names one."""
+async def session_id_for(call: RestCall, name: str | None) -> str | None:
+    """Resolve a filter's session id or alias, if it has one."""
     return None if name is None else (await call.service.sessions.get(call.caller, name)).id
 
 
-def _known(call: RestCall, agent: str | None) -> str | None:
+def _checked_agent_name(call: RestCall, agent: str | None) -> str | None:
     return None if agent is None else call.nodes[agent].name
+
+
+def session_view(session: Session) -> SessionView:
+    return SessionView(
+        id=session.id,
+        alias=session.alias,
+        agent=session.node,
+        title=session.title,
+        user=session.user,
+        metadata=session.metadata,
+        parent_id=session.parent_id,
+        forked_from=session.forked_from,
+        forked_at=session.forked_at,
+        created_at=session.created_at,
+        updated_at=session.updated_at,
+    )
