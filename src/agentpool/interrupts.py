@@ -1,4 +1,4 @@
-"""A run's questions to a person, and the answers."""
+"""Interrupts (approvals, questions and breakpoints that pause a run), and their answers."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ class Answer:
     for_session: bool = False
     """Allow this node to use this tool for the rest of the session without asking."""
     value: Any = None
-    """The reply to a question: a label or the user's own words, or a list of them. Not `approved` dismisses it."""
+    """The reply to a question: a label or the user's own words, or a list. `approved=False` dismisses it."""
 
     @property
     def refusal(self) -> str:
-        """What the model is told about a call that this answer rejected."""
+        """The tool result that the model gets for a call that this answer rejected."""
         return "The call was rejected and did not run." + (f" Reason: {self.note}" if self.note else "")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Interrupt:
-    """Something that a run waits for. Only its stored answer lets the run go on."""
+    """An approval, question or breakpoint that a run waits for. Only a stored answer resumes the run."""
 
     id: str
     kind: InterruptKind
@@ -44,17 +44,17 @@ class Interrupt:
     """The session of the node that asks."""
     node: str
     key: str
-    """The place in the run that asks, by which a resumed run finds the answer."""
+    """The journal key under which a resumed run finds the answer."""
     message: str
     """The question, as one sentence."""
     tool: str | None = None
     call_id: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict[str, Any])
-    """The call's. A question's are always `{question: str, options: [{label, description}], multiple: bool}`."""
+    """The tool call's arguments. For a question: `{question: str, options: [{label, description}], multiple: bool}`."""
     preview: tuple[FileChange, ...] = ()
     """What the call would do to files, if it were approved now."""
     approver_role: str | None = None
-    """Only a caller with this role may answer. All who have it in the workspace see the interrupt."""
+    """Only a caller with this role may answer. Everyone in the workspace who has it sees the interrupt."""
     status: InterruptStatus = "open"
     answer: Answer | None = None
     answered_by: str | None = None
@@ -65,22 +65,22 @@ class Interrupt:
 
     @property
     def is_open(self) -> bool:
-        """Whether it can be answered. One that is overdue keeps its status until the next round of upkeep."""
+        """Whether it can be answered. An overdue interrupt keeps the status `open` until maintenance expires it."""
         return self.status == "open" and self.expires_at > now()
 
     @property
     def grant(self) -> str:
-        """What an answer `for_session` allows."""
+        """The permission that an answer `for_session` adds to the session."""
         return grant_of(self.node, self.tool, self.approver_role)
 
 
 def grant_of(node: str, tool: str | None, approver_role: str | None) -> str:
-    """With the role, so that a grant from before a reload does not open a tool that demands one since."""
+    """Includes the role, so that a grant from before a reload does not cover a tool that now requires a role."""
     return f"{node}:{tool}@{approver_role}" if approver_role else f"{node}:{tool}"
 
 
 class AnswerNeeded(AgentPoolError):
-    """Raised by `run()` when the run waits. It stays stored; answer its `interrupts` to let it go on."""
+    """Raised by `run()` when the run waits. The run stays stored; answer its `interrupts` to resume it."""
 
     def __init__(self, run_id: str, interrupts: tuple[Interrupt, ...]) -> None:
         super().__init__(f"Run {run_id} waits for an answer. " + " ".join(f"{i.id}: {i.message}" for i in interrupts))

@@ -1,4 +1,4 @@
-"""What the store gives back."""
+"""The records that the store returns: sessions, runs, and positions in a run's log."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ RERUN_OF = "rerun_of"
 def epoch_start(epoch: int) -> int:
     """The position just before an epoch's first event.
 
-    Whoever takes a run starts a new epoch and numbers its events from 1. So positions only ever grow, and one that
-    a client saw is not used again even if the event was lost in a crash.
+    Each process that claims a run starts a new epoch and numbers its events from 1. So positions only grow, and a
+    position that a client saw is never reused, even if its event was lost in a crash.
     """
     return epoch << 32
 
 
 class Cursor(NamedTuple):
-    """A place in a run's log. Clients get it as opaque text."""
+    """A position in a run's log. Clients get it as opaque text."""
 
     run_id: str
     position: int
@@ -67,9 +67,9 @@ class Session:
     """Set on the session of a member or subagent, whose `metadata` has the `run_id` and any `call_id` that began it."""
     forked_from: str | None = None
     forked_at: str | None = None
-    """The id of the last message that the fork took along."""
+    """The id of the last message that was copied into the fork."""
     rewound_to: str | None = None
-    """The id of the first message that was taken back. It and all after it go when the session goes on."""
+    """The id of the first undone message. It and all later ones are removed when the session gets a new message."""
     metadata: dict[str, Any]
     state: Any = None
     grants: tuple[str, ...] = ()
@@ -80,7 +80,7 @@ class Session:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AlertCheck:
-    """What one alert made of a run. It has `failed`, with a `reason`, if the run gave no number to compare."""
+    """The result of one alert for a run. The state is `failed`, with a `reason`, if there was no number to compare."""
 
     alert: str
     metric: str
@@ -99,6 +99,7 @@ class Run:
     status: RunStatus
     origin: str
     prompt: str
+    """The text of the input, as the `before` hooks of middleware left it."""
     metadata: dict[str, Any]
     detached: bool
     prompt_version: str | None = None
@@ -107,13 +108,13 @@ class Run:
     reply: Reply | None = None
     error: Failure | None = None
     interrupts: tuple[Interrupt, ...] = ()
-    """The open ones, while the run waits."""
+    """The open interrupts, while the run waits."""
     created_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
     epoch: int = 0
     position: int = 0
-    """The end of the log as of the last time that the run paused or ended."""
+    """The end of the log when the run last paused or ended."""
     process_id: str | None = None
     cancel_requested: bool = False
     recoveries: int = 0
@@ -129,6 +130,7 @@ class Run:
 
     @property
     def ending(self) -> Ending | None:
+        """The run's last event, or None if it has not ended."""
         if self.reply is not None:
             return RunCompleted(self.session_id, self.id, self.reply)
         if self.error is not None:
@@ -137,7 +139,7 @@ class Run:
 
 
 class EventRecord(NamedTuple):
-    """An event, and where in which run's log it stands."""
+    """An event, with its run and its position in the run's log."""
 
     run_id: str
     position: int

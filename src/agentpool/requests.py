@@ -1,4 +1,4 @@
-"""What a caller asks for, in words that no protocol owns."""
+"""Requests for runs, and their callers, independent of any protocol."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ class Caller:
     """The names of the nodes that it may use, or None for all."""
     can_approve: bool = True
     prompt_version: str | None = field(default=None, compare=False, repr=False)
-    """What its connection asks for. It is no part of who the caller is: the runner moves it into a run's options."""
+    """The version that the connection asks for. Not part of the identity: the runner moves it into a run's options."""
 
     def __post_init__(self) -> None:
-        # Users' code makes callers too, and `"admin" in "not-admin"` holds.
+        # Users' code creates callers too, and with a string `"admin" in "not-admin"` would be true.
         if isinstance(self.roles, str) or isinstance(self.agents, str):
             raise TypeError("A caller's roles and agents are tuples of names, not one string.")
 
@@ -31,7 +31,7 @@ class Caller:
         return "admin" in self.roles
 
     def may_see(self, workspace: str, user: str) -> bool:
-        """Whether what belongs to this user in this workspace is the caller's to see."""
+        """Whether the caller may see what belongs to this user in this workspace."""
         return workspace == self.workspace and (self.is_admin or user == self.user)
 
 
@@ -46,7 +46,7 @@ class ClientTool:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunOptions:
-    """What a client may add to one run. They reach the node that was asked, not its members or subagents."""
+    """What a client may add to one run. The options apply to the run's node, not to its members or subagents."""
 
     instructions: str | None = None
     """Follows the agent's own system prompt."""
@@ -60,7 +60,7 @@ class RunOptions:
     model: str | None = None
     """One of the manifest's `model_variants`, in place of the agent's own model."""
     prompt_version: str | None = None
-    """One of the agent's, in place of its default or its split."""
+    """One of the agent's prompt versions, in place of its default or its split."""
     settings: dict[str, Any] = field(default_factory=dict[str, Any])
     """Model settings by their manifest names. They fill in only what the manifest leaves unset."""
     state: Any = None
@@ -76,7 +76,7 @@ class RunRequest:
     """The input as JSON, where it has a structure. The last message then holds the same as text."""
     caller: Caller
     session: str | None = None
-    """A session's id or alias. An unknown one is created, and so is a new session for None."""
+    """A session's id or alias. For None or an unknown alias, a new session is created."""
     resent: bool = False
     """`messages` may begin with earlier turns, which the session may already hold."""
     referable: bool = False
@@ -86,27 +86,28 @@ class RunRequest:
     commands: bool = False
     """The last message may be a slash command."""
     detached: bool = False
-    """The run goes on when its caller leaves, and resumes after a crash."""
+    """The run continues when its caller leaves, and resumes after a crash. A run that is not detached is "bound"."""
     options: RunOptions = RunOptions()
     origin: str = "python"
     """The protocol or command that the request came through."""
     metadata: dict[str, Any] = field(default_factory=dict[str, Any])
     """JSON that is kept with the run, for the protocol that made it."""
     idempotency_key: str | None = None
-    """A second request of this caller with this key gets the first one's run."""
+    """A second request from this caller with this key returns the first request's run."""
     breakpoints: tuple[str, ...] = ()
     """The steps to pause before: `step`, `graph/step` or `*`."""
     journal: dict[str, Any] = field(default_factory=dict[str, Any])
-    """What a re-run takes over from its original. It is trusted, so no client may supply it."""
+    """The journal entries that a re-run copies from its original. They are trusted, so no client may supply them."""
     traceparent: str | None = None
     """The W3C trace context that the run continues. With tracing on, the runner fills in the current one."""
 
     @property
     def latest(self) -> tuple[Message, ...]:
-        """The messages after the assistant's last one: what this request has to say."""
+        """The messages after the assistant's last message: the new part of the request."""
         start = max((index + 1 for index, m in enumerate(self.messages) if m.role == "assistant"), default=0)
         return self.messages[start:]
 
     @property
     def prompt(self) -> str:
+        """The text of the user's messages among `latest`."""
         return "\n\n".join(message.text for message in self.latest if message.role == "user")

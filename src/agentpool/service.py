@@ -31,7 +31,7 @@ from agentpool.environment import folders
 from agentpool.environment.execution import CommandResult, EnvironmentUnavailable, ShellCommand
 from agentpool.environment.files import lines_of, read_text
 from agentpool.environment.folders import SessionFolder, is_folder
-from agentpool.errors import RunError
+from agentpool.errors import Failure, RunError
 from agentpool.graphs.outline import Outline, OutlineEdge, OutlineNode, diagram_of_node, outline_of
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.tools import SkillsConfig
@@ -41,14 +41,15 @@ from agentpool.nodes.registries import VisibleNodes
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs.feedback import FeedbackService
-from agentpool.runs.history import SessionHistory, may_precede_prompt, split
+from agentpool.runs.history import SessionHistory
+from agentpool.runs.history import split_at_rewind as split
 from agentpool.runs.resent import RunOutput
 from agentpool.runs.runner import Runner
 from agentpool.runs.segments import EVENT_RETENTION as KEEP_EVENTS
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.sessions import SessionService
 from agentpool.runs.traces import Trace
-from agentpool.runs.transitions import objection_to
+from agentpool.runs.transitions import why_forbidden as objection_to
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
 from agentpool.store.journal import StepEdit
@@ -113,6 +114,10 @@ __all__ = [
 ]
 
 trace_of = Runner.trace
+
+
+def may_precede_prompt(failure: Failure) -> bool:
+    return failure.may_precede_prompt
 
 
 class PoolService:

@@ -7,11 +7,11 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from agentpool_server.protocols.openai.chat import approvals
+from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
 from agentpool_server.protocols.openai.responses.converter import ResponseConverter
 from agentpool_server.protocols.openai.responses.request import ResponseRequest
-from agentpool_server.protocols.openai.responses.stored import ResponseState, StoredResponse
+from agentpool_server.protocols.openai.responses.stored import StoredResponse
 from tests.properties.logs import said
 from tests.properties.streams import ending_of, for_any_log, frames_in, stream
 
@@ -28,8 +28,8 @@ RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 @for_any_log
 async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_error(log):
     for run, events in log.stretches():
-        stretch, ending = approvals.ChatSegment(run), ending_of(events)
-        body = await stream(log, run, StreamedCompletion(stretch, "desk", with_usage=True), after=run.cursor)
+        segment, ending = RunSegment.first(run), ending_of(events)
+        body = await stream(log, run, StreamedCompletion(segment, "desk", with_usage=True), after=run.cursor)
         assert all(frame.keys() == {"data"} for frame in frames_in(body))
         *chunks, last = [frame["data"] for frame in frames_in(body)]
         state = ChatCompletionStreamState()
@@ -45,9 +45,9 @@ async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_erro
         assert (reason, chunks[-1]["choices"], last) == (FINISH_REASONS.get(ending, "stop"), [], "[DONE]")
         streamed = state.current_completion_snapshot.choices[0].message
         assert bool(streamed.tool_calls) == (ending == "client_calls")
-        whole = WholeCompletion(stretch, "desk")
+        whole = WholeCompletion(segment, "desk")
         for event in events:
-            whole.take(event, run.cursor)
+            whole.add(event, run.cursor)
         content = whole.outcome["choices"][0]["message"]["content"]
         assert content.partition("desk wants")[0].startswith("\n\n".join(said(events).values()))
         if said(events) == said(events, with_void=True):
@@ -59,10 +59,9 @@ async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_erro
 @for_any_log
 async def test_a_response_stream_closes_each_item_ends_once_and_resumes_with_the_same_numbers(log):
     for run, events in log.stretches():
-        view = ResponseState(
-            StoredResponse(run_id=run.id, echo=ResponseRequest(model="desk").echo(), input=[], guidance=[]), run
-        )
-        frames = frames_in(await stream(log, run, ResponseConverter(view, -1), after=run.cursor))
+        segment = RunSegment.first(run)
+        stored = StoredResponse(start=segment.start, echo=ResponseRequest(model="desk").echo(), input=[], guidance=[])
+        frames = frames_in(await stream(log, run, ResponseConverter(stored, segment, -1), after=run.cursor))
         assert all(frame["event"] == frame["data"]["type"] for frame in frames)
         sent, ending = [frame["data"] for frame in frames], ending_of(events)
         state = ResponseStreamState(input_tools=omit, text_format=omit)
@@ -80,7 +79,7 @@ async def test_a_response_stream_closes_each_item_ends_once_and_resumes_with_the
         messages = [item for item in sent[-1]["response"]["output"] if item["type"] == "message"]
         assert "".join(item["content"][0]["text"] for item in messages) == "".join(said(events).values())
         middle = len(sent) // 2 - 1
-        resumed = frames_in(await stream(log, run, ResponseConverter(view, middle), after=run.cursor))
+        resumed = frames_in(await stream(log, run, ResponseConverter(stored, segment, middle), after=run.cursor))
         assert resumed[:-1] == frames[middle + 1 : -1]
 
 

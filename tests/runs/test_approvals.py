@@ -156,7 +156,8 @@ async def test_answers_are_taken_all_or_none(pool):
     first, second = await ask(pool, Calls(Call("refund", order_id=1), Call("refund", order_id=2)))
     with pytest.raises(NotFound):
         await pool.service.runs.answer(LOCAL, {first.id: YES, "int_0": NO})
-    run, after = await pool.service.runs.answer(LOCAL, {first.id: YES, second.id: NO})
+    segment = await pool.service.runs.answer(LOCAL, {first.id: YES, second.id: NO})
+    run, after = segment.run, segment.after
     assert isinstance(await outcome_of(pool, run, after), events.RunCompleted)
 
 

@@ -115,7 +115,7 @@ async def test_a_call_that_was_cut_off_is_repeated_only_if_it_is_idempotent(open
 async def test_the_run_of_a_living_process_is_never_taken(open_pool, upstream):
     owner, daemon = await open_pool(), await open_pool()
     run = await submit(owner, prompt := script(hold := Hold()), detached=True)
-    await daemon.runner.adopt_orphans()
+    await daemon.service.runs.adopt_orphans()
     upstream.release(hold)
     assert "run_resumed" not in [event.type for event in await events_of(daemon, run)]
     assert len(upstream.requests_for(prompt)) == 1
@@ -126,11 +126,12 @@ async def test_an_owner_that_was_taken_for_dead_writes_nothing_more(open_pool, u
     run = await submit(frozen, script(hold := Hold(), Say("done")), detached=True)
     await events_of(daemon, run, until=events.TextDelta)
     await daemon.get_context().storage.write(runs.update, run.id, process_id="proc_gone")
-    await daemon.runner.adopt_orphans()
+    await daemon.service.runs.adopt_orphans()
     upstream.release(hold)
     seen = await events_of(frozen, run)
     assert [event.type for event in seen].count("run_completed") == 1
-    assert [message.role for message in await daemon.sessions.messages(LOCAL, run.session_id)] == ["user", "assistant"]
+    messages = await daemon.service.sessions.messages(LOCAL, run.session_id)
+    assert [message.role for message in messages] == ["user", "assistant"]
 
 
 async def test_an_owner_whose_ending_is_refused_tells_no_listener(open_pool):
@@ -174,7 +175,7 @@ class Recorder(ProtocolEventConsumerMixin):
 async def test_each_client_has_one_consumer_that_follows_a_session_across_its_runs(open_pool):
     pool, elsewhere = await open_pool(), await open_pool()
     session_id = (await pool["desk"].run(script(Say("earlier")))).session_id
-    clients = [Recorder(pool.service.runs, 2), Recorder(elsewhere.runner, 2)]
+    clients = [Recorder(pool.service.runs, 2), Recorder(elsewhere.service.runs, 2)]
     consumers = await asyncio.gather(*(client.start_event_consumer(session_id) for client in clients * 3))
     assert len(set(consumers)) == 2
     for word in ("one", "two"):

@@ -1,7 +1,4 @@
-"""Taking a run: the one transaction that makes a process its owner, and reads all that the work needs.
-
-The caps on runs at work and runs in line. They are counted in the store, inside the transaction that they guard.
-"""
+"""Claiming a run: one transaction that checks the concurrency limits, makes a process the owner, and loads the run."""
 
 from __future__ import annotations
 
@@ -21,44 +18,44 @@ from agentpool.store import change_topics, interrupts, logs, runs, sessions, tra
 from agentpool.store.journal import Journal
 
 RETRY_AFTER = 5
-"""No one knows when a place in line comes free."""
+"""The seconds in `Retry-After` for a full queue. A guess, since no one knows when a run will end."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunCapacity:
-    """What one process can take on."""
+    """The limits on active and queued runs, for one process. Runs are counted inside the caller's transaction."""
 
     limits: LimitsConfig
     process_id: str
     load: int
-    """No more of its runs than this are at work. Below the cap, that saves counting them."""
+    """Upper bound on this process's active runs. Below the limit, the count query is skipped."""
 
     def admits(self, connection: Connection, session: Session) -> bool:
         """Whether one more run of this session's owner may start."""
-        crowded = self.load >= self.limits.concurrent_runs and self._free(connection) <= 0
-        return not crowded and self._free_for(connection, session) > 0
+        is_full = self.load >= self.limits.concurrent_runs and self._free_slots(connection) <= 0
+        return not is_full and self._free_user_slots(connection, session) > 0
 
     def startable(self, connection: Connection, queued: Iterable[Run]) -> list[Run]:
-        """The runs whose turn has come and that fit, the oldest first. A user at the cap holds up no one else."""
-        free = self._free(connection)
-        free_for: dict[tuple[str, str], int] = {}
+        """The queued runs that can start now, oldest first. A user who is at the limit does not delay other users."""
+        free = self._free_slots(connection)
+        free_by_user: dict[tuple[str, str], int] = {}
         chosen: list[Run] = []
         for run in sorted(queued, key=lambda run: run.created_at):
             if len(chosen) >= free:
                 break
             if not (session := sessions.by_id(connection, run.session_id)):
                 continue
-            if (owner := (session.workspace, session.user)) not in free_for:
-                free_for[owner] = self._free_for(connection, session)
-            if free_for[owner] > 0 and runs.line_of(connection, session.id)[0].id == run.id:
-                free_for[owner] -= 1
+            if (owner := (session.workspace, session.user)) not in free_by_user:
+                free_by_user[owner] = self._free_user_slots(connection, session)
+            if free_by_user[owner] > 0 and runs.line_of(connection, session.id)[0].id == run.id:
+                free_by_user[owner] -= 1
                 chosen.append(run)
         return chosen
 
-    def check_queue(self, connection: Connection, session: Session, line: Sequence[Run]) -> None:
-        """Raises `TooManyRequests` unless one more run may be queued behind the session's `line`."""
+    def check_queue(self, connection: Connection, session: Session, unfinished: Sequence[Run]) -> None:
+        """Raises `TooManyRequests` unless one more run may be queued behind the session's `unfinished` runs."""
         limits, per_user = self.limits, self.limits.queued_runs_per_user
-        if line and sum(run.status == "queued" for run in line) >= limits.queued_runs_per_session:
+        if unfinished and sum(run.status == "queued" for run in unfinished) >= limits.queued_runs_per_session:
             whose = "This session's"
         elif per_user is not None and runs.count_of_owner(connection, session, "queued") >= per_user:
             whose = "This user's"
@@ -68,40 +65,46 @@ class RunCapacity:
             return
         raise TooManyRequests(f"{whose} queue of runs is full.", RETRY_AFTER)
 
-    def _free(self, connection: Connection) -> int:
+    def _free_slots(self, connection: Connection) -> int:
         return self.limits.concurrent_runs - runs.count_in_process(connection, self.process_id, "running")
 
-    def _free_for(self, connection: Connection, session: Session) -> int:
+    def _free_user_slots(self, connection: Connection, session: Session) -> int:
         cap = self.limits.concurrent_runs_per_user
         return self.limits.concurrent_runs if cap is None else cap - runs.count_of_owner(connection, session, "running")
 
 
 @dataclass(frozen=True, slots=True)
 class RunClaim:
+    """A run that this process now owns, with all that is needed to execute it."""
+
     run: Run
     request: RunRequest
     session: Session
     transcript: list[Message]
     resumed: bool = False
-    """An earlier owner had stored some of its work."""
+    """An earlier owner has already written to the run's log."""
     journal: Journal = field(default_factory=Journal)
     answers: dict[str, Answer] = field(default_factory=dict[str, Answer])
-    void: tuple[MessageRetracted, ...] = ()
-    """The messages that an earlier owner began and never finished."""
+    retractions: tuple[MessageRetracted, ...] = ()
+    """For the messages that an earlier owner began and did not finish."""
 
 
-def claim(connection: Connection, session_id: str, room: RunCapacity) -> RunClaim | None:
-    """Take the session's next run, if its turn has come, it is queued with this process, and there is room."""
-    line = runs.line_of(connection, session_id)
+def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> RunClaim | None:
+    """Claim the session's next run, if it is queued with this process and the limits allow it."""
+    unfinished = runs.line_of(connection, session_id)
     session = sessions.by_id(connection, session_id)
-    if not (session and line and line[0].status == "queued" and line[0].process_id == room.process_id):
+    if not (
+        session and unfinished and unfinished[0].status == "queued" and unfinished[0].process_id == capacity.process_id
+    ):
         return None
-    if not room.admits(connection, session):
+    if not capacity.admits(connection, session):
         return None
-    run = replace(line[0], status="running", epoch=line[0].epoch + 1, started_at=line[0].started_at or now())
+    run = replace(
+        unfinished[0], status="running", epoch=unfinished[0].epoch + 1, started_at=unfinished[0].started_at or now()
+    )
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
     change_topics.announce(connection, session_id)
-    resumed, void = _inspect_log(connection, run.id)
+    resumed, retractions = _inspect_log(connection, run.id)
     return RunClaim(
         run,
         runs.request_of(connection, run.id),
@@ -110,11 +113,12 @@ def claim(connection: Connection, session_id: str, room: RunCapacity) -> RunClai
         resumed,
         Journal.load(connection, run.id),
         {asked.key: asked.answer for asked in interrupts.of_run(connection, run.id) if asked.answer},
-        void,
+        retractions,
     )
 
 
 def _inspect_log(connection: Connection, run_id: str) -> tuple[bool, tuple[MessageRetracted, ...]]:
+    """Whether the run's log has events, and a retraction for each message in it that is unfinished."""
     position = 0
     unfinished: dict[str, str] = {}
     while batch := logs.read(connection, run_id, position):

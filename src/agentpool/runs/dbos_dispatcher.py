@@ -1,7 +1,8 @@
-"""A replica's dispatcher. A run starts where it was accepted; one that cannot is offered to all replicas through DBOS.
+"""The dispatcher of a replica, which shares runs with other replicas through a DBOS queue.
 
-That is a run whose replica is full, drains or has died. Only our tables say who owns a run and whose turn it is, so an
-offer that is lost is simply made again, and one that is made twice is taken once.
+A run starts on the replica that accepted it. If that replica is full, draining or dead, the run is offered to all
+replicas. Only agentpool's own tables determine a run's owner and order, so a lost offer is simply repeated, and a
+duplicate offer is taken once.
 """
 
 from __future__ import annotations
@@ -33,15 +34,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OFFERS = "offers"
-"""The topic of news that the queue has grown."""
-HOLD_FOR = 0.5
-"""How long a full replica keeps an offer, in the hope of room."""
-SETTLE = 0.05
-"""By then DBOS has noted the end of a workflow, and would start another."""
+"""The change topic that announces new entries in the queue."""
+HOLD_OFFER_FOR = 0.5
+"""The seconds that a full replica waits for a free slot before it passes an offer on."""
+WORKFLOW_END_DELAY = 0.05
+"""After this many seconds DBOS has recorded the end of a workflow, and can start another."""
 
 
 class DbosDispatcher(Dispatcher):
-    """Until it enlists it is a plain dispatcher, so a command or an editor's process takes no one else's runs."""
+    """Acts as a plain dispatcher until `join_replicas`, so that a CLI or stdio process takes no one else's runs."""
 
     def __init__(self, database: Database, bus: EventBus, host: HostLookup) -> None:
         super().__init__(database, bus, host)
@@ -49,9 +50,9 @@ class DbosDispatcher(Dispatcher):
         self._postgres = database
         self._queue: RunQueue | None = None
         self._taking = asyncio.Lock()
-        self._leaving: asyncio.Task[None] | None = None
+        self._closing_queue: asyncio.Task[None] | None = None
 
-    async def enlist(self) -> None:
+    async def join_replicas(self) -> None:
         from agentpool.runs import dbos_queue  # slow to import
 
         if dbos_queue.is_in_use():  # by another pool in this process; a plain dispatcher recovers runs too
@@ -67,10 +68,10 @@ class DbosDispatcher(Dispatcher):
             raise
         self._queue = queue
 
-    def hear(self, topics: Collection[str]) -> None:
-        super().hear(topics)
+    def on_topics_changed(self, topics: Collection[str]) -> None:
+        super().on_topics_changed(topics)
         if OFFERS in topics:
-            self._ask_for_more()
+            self._poll_queue()
 
     async def recover(self, orphans: Sequence[Run]) -> None:
         if self._queue is None or not orphans:
@@ -78,13 +79,13 @@ class DbosDispatcher(Dispatcher):
             return
         living = await self._database.read(processes.living)
         try:
-            offered = await asyncio.to_thread(self._queue.under_way, living)
+            offered = await asyncio.to_thread(self._queue.offered_runs, living)
         except FAILURES as error:
             raise Unavailable(f"The database failed: {reason_of(error)}.") from error
         if due := [run.id for run in orphans if run.process_id or run.id not in offered]:
             await self._database.write(self._offer_orphans, due)
             self.wake()
-            self._ask_for_more()
+            self._poll_queue()
 
     async def prune(self, before: datetime) -> None:
         if self._queue is not None:
@@ -93,43 +94,43 @@ class DbosDispatcher(Dispatcher):
 
     async def drain(self, grace: float) -> None:
         self.draining = True
-        if self._queue is not None and self._leaving is None:
-            self._leaving = asyncio.create_task(asyncio.to_thread(self._queue.close))
+        if self._queue is not None and self._closing_queue is None:
+            self._closing_queue = asyncio.create_task(asyncio.to_thread(self._queue.close))
         await super().drain(grace)
-        if self._leaving is not None:
-            await asyncio.wait([self._leaving], timeout=STOP_TIMEOUT)
+        if self._closing_queue is not None:
+            await asyncio.wait([self._closing_queue], timeout=STOP_TIMEOUT)
 
     @property
     def _is_full(self) -> bool:
-        return len(self._tasks) >= self.room.limits.concurrent_runs
+        return len(self._tasks) >= self.capacity.limits.concurrent_runs
 
-    async def _pass_on(self, queued: Sequence[Run]) -> None:
+    async def _offer_to_replicas(self, queued: Sequence[Run]) -> None:
         if self._queue is None or not (self.draining or self._is_full):
             return
-        # One that has begun may have a program waiting for it here, so it moves only if it must.
-        free = [run for run in queued if run.detached and run.id not in self.attachments]
-        if movable := [run for run in free if self.draining or run.started_at is None]:
+        # A run that has started may have an external program waiting in this process, so it moves only on a drain.
+        unattached = [run for run in queued if run.detached and run.id not in self.resources]
+        if movable := [run for run in unattached if self.draining or run.started_at is None]:
             await self._database.write(self._offer_own, movable)
 
-    def _finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
+    def _on_finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
         was_full = self._is_full
-        super()._finished(execution, task)
+        super()._on_finished(execution, task)
         if was_full:
-            self._ask_for_more()
+            self._poll_queue()
 
-    def _ask_for_more(self) -> None:
-        """A full replica leaves the first pick to the others."""
+    def _poll_queue(self) -> None:
+        """A full replica does not poll, so that the others get the offers first."""
         if self._queue is not None and not (self.draining or self._is_full):
             self._queue.wake()
 
     def _on_offer(self, run_id: str) -> None:
-        """In a thread of DBOS."""
+        """Called in a DBOS thread."""
         if not self.draining:
             with contextlib.suppress(Unavailable, TimeoutError):
                 asyncio.run_coroutine_threadsafe(self._take(run_id), self._loop).result(STOP_TIMEOUT)
 
     async def _take(self, run_id: str) -> None:
-        give_up_at = self._loop.time() + HOLD_FOR
+        give_up_at = self._loop.time() + HOLD_OFFER_FOR
         async with self._taking:
             while self._is_full and (left := give_up_at - self._loop.time()) > 0:
                 await asyncio.wait(self._tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
@@ -139,14 +140,14 @@ class DbosDispatcher(Dispatcher):
                 if not self.draining:  # a drain that began meanwhile would not know of the run
                     await self._claim(run)
                 self.wake(run.session_id)
-        self._loop.call_later(SETTLE, self._ask_for_more)
+        self._loop.call_later(WORKFLOW_END_DELAY, self._poll_queue)
 
     def _offer_own(self, connection: Connection, queued: Sequence[Run]) -> None:
         if not (self.draining or processes.living(connection) - {self.process_id}):
             return
         for run in queued:
-            line = runs.line_of(connection, run.session_id)
-            for due in line if self.draining else line[:1]:
+            unfinished = runs.line_of(connection, run.session_id)
+            for due in unfinished if self.draining else unfinished[:1]:
                 if (due.id, due.status, due.process_id) == (run.id, "queued", self.process_id):
                     runs.update(connection, run.id, process_id=None)
                     self._offer(connection, run)
@@ -157,7 +158,7 @@ class DbosDispatcher(Dispatcher):
             transitions.recover(connection, run_id, None)
             if (run := runs.by_id(connection, run_id)) and run.status == "queued" and run.process_id is None:
                 self._offer(connection, run)
-            if before and before.process_id:  # it may only have seemed dead, and has to hear that it lost the run
+            if before and before.process_id:  # the owner may still be alive, and must learn that it lost the run
                 change_topics.announce(connection, before.session_id)
 
     def _offer(self, connection: Connection, run: Run) -> None:

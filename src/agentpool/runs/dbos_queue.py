@@ -1,4 +1,4 @@
-"""The DBOS queue through which replicas share out runs. DBOS is one for each process, and only this module knows it."""
+"""The DBOS queue through which replicas share runs. DBOS is a per-process singleton, and only this module uses it."""
 
 from __future__ import annotations
 
@@ -15,30 +15,30 @@ NAME = "agentpool"
 SCHEMA = "agentpool_dbos"
 WORKFLOW = "agentpool.take"
 VERSION = "1"
-"""Work is tied to it. It changes only with the workflow's arguments, so that releases can take each other's runs."""
-AT_ONCE = 8
-PER_PRUNE = 1000
+"""DBOS ties work to a version. Change it only with the workflow's arguments, so releases can take each other's runs."""
+WORKER_CONCURRENCY = 8
+PRUNE_BATCH = 1000
 
-_taker: Callable[[str], None] | None = None
+_on_offer: Callable[[str], None] | None = None
 
 
 @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=5, serialization_type=WorkflowSerializationFormat.PORTABLE)
 def _take(run_id: str) -> None:
     # Not async, or DBOS would replace the event loop's executor. Not a step, since repeating it is harmless.
-    if _taker is not None:
-        _taker(run_id)
+    if _on_offer is not None:
+        _on_offer(run_id)
 
 
 def is_in_use() -> bool:
-    return _taker is not None
+    return _on_offer is not None
 
 
 class RunQueue:
-    """Each entry has one replica call `taker` with a run's id. Except for `put` and `wake`, the methods block."""
+    """For each entry, one replica calls `on_offer` with the run's id. All methods but `put` and `wake` block."""
 
-    def __init__(self, url: URL, process_id: str, taker: Callable[[str], None]) -> None:
-        global _taker
-        _taker = taker
+    def __init__(self, url: URL, process_id: str, on_offer: Callable[[str], None]) -> None:
+        global _on_offer
+        _on_offer = on_offer
         self._url = url.render_as_string(hide_password=False)
         self._process_id = process_id
         self._client = DBOSClient(
@@ -61,21 +61,21 @@ class RunQueue:
             "sys_db_idle_transaction_timeout_sec": IDLE_TIMEOUT,
             "use_listen_notify": False,
             "enable_otlp": False,
-            "log_level": "ERROR",  # it warns every second while the database is away
+            "log_level": "ERROR",  # it warns every second while the database is unreachable
         }
         DBOS(config=config)
         DBOS.launch()
-        DBOS.register_queue(NAME, worker_concurrency=AT_ONCE)
+        DBOS.register_queue(NAME, worker_concurrency=WORKER_CONCURRENCY)
 
     def close(self) -> None:
         """Take no more entries. `put` still works."""
-        global _taker
+        global _on_offer
         DBOS.destroy()
         self._client.destroy()
-        _taker = None
+        _on_offer = None
 
     def put(self, connection: Connection, run_id: str) -> None:
-        """Inside the caller's transaction."""
+        """Add an entry, inside the caller's transaction."""
         options: EnqueueOptions = {
             "queue_name": NAME,
             "workflow_name": WORKFLOW,
@@ -88,16 +88,16 @@ class RunQueue:
     def wake(self) -> None:
         DBOS.wake_queue(NAME)
 
-    def under_way(self, living: Collection[str]) -> set[str]:
-        """The runs that have an entry. Those that a dead replica was taking go back into the queue."""
+    def offered_runs(self, living: Collection[str]) -> set[str]:
+        """The ids of the runs that have an entry. Entries that a dead replica had taken return to the queue."""
         found = self._client.list_workflows(status=["ENQUEUED", "PENDING"], load_input=False, load_output=False)
         if dead := {w.executor_id for w in found if w.status == "PENDING" and w.executor_id} - {*living}:
             DBOS.recover_workflows(sorted(dead))
         return {workflow.workflow_id.partition(".")[0] for workflow in found}
 
     def prune(self, before: datetime) -> None:
-        over = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
+        finished = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
         while found := self._client.list_workflows(
-            status=over, end_time=before.isoformat(), limit=PER_PRUNE, load_input=False, load_output=False
+            status=finished, end_time=before.isoformat(), limit=PRUNE_BATCH, load_input=False, load_output=False
         ):
             self._client.delete_workflows([workflow.workflow_id for workflow in found])

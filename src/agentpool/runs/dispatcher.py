@@ -1,7 +1,4 @@
-"""Decides what this process works on: a task for each run that it has claimed.
-
-What is done by the clock: heartbeats, recovery after a crash, expiry and pruning.
-"""
+"""The background work of a process: starting and stopping its runs, and their periodic maintenance."""
 
 from __future__ import annotations
 
@@ -30,96 +27,99 @@ from agentpool.store.database import Database
 logger = logging.getLogger(__name__)
 
 STOP_TIMEOUT = 5
-"""How long runs get to clean up once they are told to stop."""
+"""The seconds that runs get to clean up after they are stopped."""
 
 DRAIN_POLL = 0.1
+MAINTENANCE_INTERVAL = 1
+PRUNE_INTERVAL = timedelta(minutes=10)
+CHECKPOINT_RETENTION = timedelta(days=30)
 
 UNREADABLE = Failure("internal", "The run or its session could not be read. The server's log has the details.")
 
 
 class Dispatcher:
-    """Keeps the runs that it accepts or recovers. `DbosDispatcher` shares them out among replicas."""
+    """Executes the runs that this process accepts or recovers. `DbosDispatcher` also shares them among replicas."""
 
     def __init__(self, database: Database, bus: EventBus, host: HostLookup) -> None:
         self.process_id = new_id("proc")
         self.draining = False
-        self.attachments: dict[str, ConnectionResources] = {}
-        self.queued_in: set[str] = set()
-        """The sessions in which a run of this process waits for its turn."""
+        self.resources: dict[str, ConnectionResources] = {}
+        """By run id."""
+        self.queued_sessions: set[str] = set()
+        """The sessions in which this process has a queued run."""
         self.submitting = 0
-        """How many runs are on their way into the store."""
+        """How many submitted runs are being written to the store."""
         self._database = database
         self._bus = bus
         self._host = host
         self._executions: dict[str, RunExecution] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unstored: dict[str, tuple[Run, Failure]] = {}
-        self._released: dict[str, Run] = {}
-        self._news = asyncio.Event()
-        self._surveying = False
+        self._pending_failures: dict[str, tuple[Run, Failure]] = {}
+        self._pending_releases: dict[str, Run] = {}
+        self._changed = asyncio.Event()
+        self._scanning = False
         self._stopped = False
 
     @property
-    def room(self) -> RunCapacity:
-        claiming = 2  # one by `serve`, and one by `drain`
-        return RunCapacity(self._host().manifest.limits, self.process_id, len(self._tasks) + self.submitting + claiming)
+    def capacity(self) -> RunCapacity:
+        claims_in_flight = 2  # at most one by `serve`, and one by `drain`
+        load = len(self._tasks) + self.submitting + claims_in_flight
+        return RunCapacity(self._host().manifest.limits, self.process_id, load)
 
     def start(self, claimed: RunClaim) -> None:
         run = claimed.run
-        execution = RunExecution(
-            self._host(run), self._bus, claimed, self.attachments.get(run.id, ConnectionResources())
-        )
-        self._executions[run.id] = execution
+        resources = self.resources.get(run.id) or ConnectionResources()
+        execution = self._executions[run.id] = RunExecution(self._host(run), self._bus, claimed, resources)
         self._tasks.add(execution.task)
-        execution.task.add_done_callback(partial(self._finished, execution))
+        execution.task.add_done_callback(partial(self._on_finished, execution))
 
     def wake(self, session_id: str | None = None) -> None:
-        """Something changed in the store: have the followers of a session, or of all, and this dispatcher look."""
+        """Report a change in the store to this dispatcher, and to the followers of one session or of all."""
         self._bus.wake(session_id)
-        self._news.set()
+        self._changed.set()
 
-    def hear(self, topics: Collection[str]) -> None:
-        """Another process changed only these sessions, or other topics of `agentpool.store.change_topics`."""
+    def on_topics_changed(self, topics: Collection[str]) -> None:
+        """Another process changed these sessions, or other topics of `agentpool.store.change_topics`."""
         for topic in topics:
             self._bus.wake(topic)
-        capped = self.queued_in and self._host().manifest.limits.concurrent_runs_per_user is not None
-        ours = self.queued_in.union(execution.run.session_id for execution in self._executions.values())
-        if capped or self._surveying or not ours.isdisjoint(topics):
-            self._news.set()
+        capped = self.queued_sessions and self._host().manifest.limits.concurrent_runs_per_user is not None
+        ours = self.queued_sessions.union(execution.run.session_id for execution in self._executions.values())
+        if capped or self._scanning or not ours.isdisjoint(topics):
+            self._changed.set()
 
     def release_later(self, run: Run) -> None:
-        """Its caller has left while the store could not be told. A bound run stops now; the store hears of it later."""
-        self._released[run.id] = run
+        """Release a run while the store is unreachable: a bound run stops now, and the store is updated later."""
+        self._pending_releases[run.id] = run
         if (execution := self._executions.get(run.id)) and not execution.run.detached:
             execution.stop("cancel")
-        self._news.set()
+        self._changed.set()
 
-    async def enlist(self) -> None:
-        """Prepare to take the runs of other processes."""
+    async def join_replicas(self) -> None:
+        """Prepare to take over the runs of other processes."""
 
     async def recover(self, orphans: Sequence[Run]) -> None:
-        """See to it that the runs of dead processes go on, or end."""
+        """Resume or end the runs of dead processes."""
         for run in orphans:
             await self._database.write(transitions.recover, run.id, self.process_id)
             self.wake(run.session_id)
 
     async def prune(self, before: datetime) -> None:
-        """Drop any records of its own from before then."""
+        """Delete the dispatcher's own records from before this time."""
 
     async def serve(self) -> None:
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._changed.wait()
+            self._changed.clear()
             try:
-                await self._look()
-            except Exception as error:  # without this loop, nothing would be started or cancelled again
+                await self._reconcile()
+            except Exception as error:  # if this loop ended, no run would be started or cancelled again
                 if not self._database.is_away:
                     logger.error("Cannot look for runs: %s", error, exc_info=not isinstance(error, Unavailable))
                 await asyncio.sleep(1)
-                self._news.set()
+                self._changed.set()
 
     async def drain(self, grace: float) -> None:
-        """Let the runs finish for `grace` seconds. Then hand back those that can resume, and fail the rest."""
+        """Give the runs `grace` seconds to finish. Then requeue the detached runs, and fail the others."""
         if self._stopped:
             return
         self.draining = True
@@ -139,166 +139,164 @@ class Dispatcher:
         for execution in list(self._executions.values()):
             if execution.run.detached:
                 with contextlib.suppress(Unavailable):
-                    await execution.hand_back()
+                    await execution.requeue()
             execution.stop("shutdown")
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=STOP_TIMEOUT)
         self._bus.close()
 
     async def _has_work(self) -> bool:
-        """Whether a run is at work here, or cannot leave and is in line behind one that is at work elsewhere."""
+        """Whether a run is active here, or a bound run is queued here behind a run that is active elsewhere."""
         with contextlib.suppress(Unavailable):
-            await self._look()
-            if self.queued_in and await self._database.read(_is_due, self.process_id):
+            await self._reconcile()
+            if self.queued_sessions and await self._database.read(_has_startable_bound_run, self.process_id):
                 return True
         return bool(self._tasks)
 
-    async def _pass_on(self, queued: Sequence[Run]) -> None:
-        """Let other processes have any of these runs, which did not start here."""
+    async def _offer_to_replicas(self, queued: Sequence[Run]) -> None:
+        """Offer other processes the queued runs that did not start here."""
 
-    async def _store_overdue(self) -> None:
-        """Tell the store what it could not be told at the time."""
-        for run, failure in list(self._unstored.values()):
+    async def _store_pending(self) -> None:
+        """Write the failures and releases that could not be stored when they happened."""
+        for run, failure in list(self._pending_failures.values()):
             await self._database.write(transitions.fail, run, failure)
-            self._unstored.pop(run.id, None)
+            self._pending_failures.pop(run.id, None)
             self._bus.wake(run.session_id)
-        for run in list(self._released.values()):
+        for run in list(self._pending_releases.values()):
             await self._database.write(transitions.cancel, run.id, only_bound=True)
-            self._released.pop(run.id, None)
+            self._pending_releases.pop(run.id, None)
             self._bus.wake(run.session_id)
 
-    async def _look(self) -> None:
-        await self._store_overdue()
-        executions, attached = dict(self._executions), set(self.attachments)
-        self._surveying = True
-        known = executions.keys() | attached
-        states, queued, ready = await self._database.read(_survey, self.room, known, self.draining)
-        self._surveying = False
-        for run_id in attached - states.keys():
-            self.attachments.pop(run_id, None)
+    async def _reconcile(self) -> None:
+        """Compare this process's runs with the store: stop those that are lost or cancelled, and start queued ones."""
+        await self._store_pending()
+        executions, with_resources = dict(self._executions), set(self.resources)
+        self._scanning = True
+        known = executions.keys() | with_resources
+        states, queued, ready = await self._database.read(_scan, self.capacity, known, self.draining)
+        self._scanning = False
+        for run_id in with_resources - states.keys():
+            self.resources.pop(run_id, None)
         for run_id, execution in executions.items():
             epoch, cancel_requested = states.get(run_id, (None, False))
             if epoch != execution.run.epoch and not execution.log.closed:
                 execution.log.lose(None)
             elif cancel_requested:
                 execution.stop("cancel")
-        self.queued_in = {run.session_id for run in queued}
+        self.queued_sessions = {run.session_id for run in queued}
         for run in ready:
             if not self._stopped and not (self.draining and run.detached):
                 await self._claim(run)
-        await self._pass_on([run for run in queued if run.id not in self._executions])
+        await self._offer_to_replicas([run for run in queued if run.id not in self._executions])
 
     async def _claim(self, run: Run) -> None:
-        claiming = self._database.write(claim, run.session_id, self.room)
-        claiming.add_done_callback(self._claimed)
+        claiming = self._database.write(claim, run.session_id, self.capacity)
+        claiming.add_done_callback(self._on_claimed)
         try:
             await asyncio.shield(claiming)
         except Unavailable:
             raise
-        except Exception:  # trying again would only hold up the runs behind it
+        except Exception:  # a retry would only delay the runs behind it
             logger.exception("Cannot start run %s", run.id)
             await self._database.write(transitions.fail, run, UNREADABLE)
             self.wake(run.session_id)
 
-    def _claimed(self, claiming: asyncio.Future[RunClaim | None]) -> None:
+    def _on_claimed(self, claiming: asyncio.Future[RunClaim | None]) -> None:
         if not claiming.exception() and (claimed := claiming.result()):
             self.start(claimed)
 
-    def _finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
+    def _on_finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
         run = execution.run
         self._tasks.remove(task)
         if self._executions.get(run.id) is execution:
             del self._executions[run.id]
         if execution.log.failure:
-            self._unstored[run.id] = run, execution.log.failure
+            self._pending_failures[run.id] = run, execution.log.failure
         if execution.ended:
-            self.attachments.pop(run.id, None)
-        if not execution.ended or run.session_id in self.queued_in:
+            self.resources.pop(run.id, None)
+        if not execution.ended or run.session_id in self.queued_sessions:
             self.wake(run.session_id)
-        elif self.queued_in or self._surveying:  # another session's run may be waiting for this one's place
-            self._news.set()
+        elif self.queued_sessions or self._scanning:  # another session's run may be waiting for a free slot
+            self._changed.set()
 
 
-def _is_due(connection: Connection, process_id: str) -> bool:
+def _has_startable_bound_run(connection: Connection, process_id: str) -> bool:
     bound = (run for run in runs.queued_with(connection, process_id) if not run.detached)
     return any(runs.line_of(connection, run.session_id)[0].status != "waiting" for run in bound)
 
 
-def _survey(
-    connection: Connection, room: RunCapacity, run_ids: Collection[str], draining: bool
+def _scan(
+    connection: Connection, capacity: RunCapacity, run_ids: Collection[str], draining: bool
 ) -> tuple[dict[str, tuple[int, bool]], list[Run], list[Run]]:
     """The states of the given runs, this process's queued runs, and those of them that can start."""
-    queued = runs.queued_with(connection, room.process_id)
+    queued = runs.queued_with(connection, capacity.process_id)
     wanted = [run for run in queued if not (draining and run.detached)]
-    return runs.states(connection, run_ids), queued, room.startable(connection, wanted) if wanted else []
-
-
-INTERVAL = 1
-PRUNE_EVERY = timedelta(minutes=10)
-KEEP_CHECKPOINTS = timedelta(days=30)
+    return runs.states(connection, run_ids), queued, capacity.startable(connection, wanted) if wanted else []
 
 
 class RunMaintenance:
+    """Periodic work: recovers the runs of dead processes, expires interrupts, and deletes old data."""
+
     def __init__(self, database: Database, bus: EventBus, dispatcher: Dispatcher, host: HostLookup) -> None:
         self.recovers_all = False
-        """Set in a network daemon. Other processes deal only with the sessions that they are using."""
+        """Set in a network daemon. Other processes recover and expire runs only in the sessions that they use."""
         self._database = database
         self._bus = bus
         self._dispatcher = dispatcher
         self._host = host
-        self._last_round = self._trust_from = self._next_prune = now()
-        self._retained_at: datetime | None = None
+        self._last_started = self._recover_after = self._next_prune = now()
+        self._retention_applied_at: datetime | None = None
 
     async def serve(self) -> None:
         while True:
-            await asyncio.sleep(INTERVAL)
+            await asyncio.sleep(MAINTENANCE_INTERVAL)
             try:
-                await self.round()
-            except Exception as error:  # without this loop, nothing would be recovered or expire again
+                await self.run_once()
+            except Exception as error:  # if this loop ended, no run would be recovered or expire again
                 if not self._database.is_away:
-                    logger.error("Upkeep failed: %s", error, exc_info=not isinstance(error, Unavailable))
+                    logger.error("Maintenance failed: %s", error, exc_info=not isinstance(error, Unavailable))
 
-    async def round(self) -> None:
-        if self._database.is_away or now() - self._last_round > processes.DEAD_AFTER / 2:
-            # The database is away, or we stood still as on a laptop that slept. The others may not have been able to
-            # beat either, so let them before judging them.
-            self._trust_from = now() + processes.DEAD_AFTER / 2
-        self._last_round = now()
+    async def run_once(self) -> None:
+        if self._database.is_away or now() - self._last_started > processes.DEAD_AFTER / 2:
+            # The database is unreachable, or this process was suspended, as on a laptop that slept. Other processes
+            # may have missed their heartbeats for the same reason, so they get time to send one.
+            self._recover_after = now() + processes.DEAD_AFTER / 2
+        self._last_started = now()
         if self._dispatcher.draining:
             return
-        if now() >= self._trust_from:
+        if now() >= self._recover_after:
             await self._recover()
         if now() >= self._next_prune and await self._database.write(_prune) < logs.RUNS_PER_PRUNE:
-            self._next_prune = now() + PRUNE_EVERY
-            await self._dispatcher.prune(now() - PRUNE_EVERY)
+            self._next_prune = now() + PRUNE_INTERVAL
+            await self._dispatcher.prune(now() - PRUNE_INTERVAL)
         if retention := self._host().manifest.storage.retention:
-            await self._retain(timedelta(seconds=retention))
+            await self._apply_retention(timedelta(seconds=retention))
 
-    async def _retain(self, period: timedelta) -> None:
-        """A batch in each round, so that a backlog does not hold up the writes of runs."""
-        if self._retained_at and now() - self._retained_at < min(period, PRUNE_EVERY):
+    async def _apply_retention(self, period: timedelta) -> None:
+        """Delete one batch of old sessions at a time, so that a backlog does not delay the writes of runs."""
+        if self._retention_applied_at and now() - self._retention_applied_at < min(period, PRUNE_INTERVAL):
             return
         if deleted := await self._database.write(sessions.prune, now() - period):
             logger.info("Deleted %d session(s) older than storage.retention", deleted)
             self._dispatcher.wake()
         if deleted < sessions.PER_PRUNE:
-            self._retained_at = now()
+            self._retention_applied_at = now()
 
     async def _recover(self) -> None:
         process_id = self._dispatcher.process_id
-        orphans, overdue = await self._database.read(_neglected, process_id)
-        await self._dispatcher.recover([run for run in orphans if self._concerns_us(run)])
-        for run in filter(self._concerns_us, overdue):
+        orphans, overdue = await self._database.read(_orphaned_and_overdue, process_id)
+        await self._dispatcher.recover([run for run in orphans if self._is_ours(run)])
+        for run in filter(self._is_ours, overdue):
             await self._database.write(transitions.expire, run.id, process_id)
             self._dispatcher.wake(run.session_id)
 
-    def _concerns_us(self, run: Run) -> bool:
-        used = run.session_id in self._dispatcher.queued_in or run.session_id in self._bus.watched_sessions
+    def _is_ours(self, run: Run) -> bool:
+        used = run.session_id in self._dispatcher.queued_sessions or run.session_id in self._bus.watched_sessions
         return used or self.recovers_all
 
 
-def _neglected(connection: Connection, process_id: str) -> tuple[list[Run], list[Run]]:
-    """The runs of dead processes, and those that have waited too long for an answer."""
+def _orphaned_and_overdue(connection: Connection, process_id: str) -> tuple[list[Run], list[Run]]:
+    """The runs of dead processes, and the runs whose interrupts are overdue."""
     overdue = [runs.by_id(connection, run_id) for run_id in interrupts.overdue_runs(connection)]
     alone = runs.holders(connection) <= {process_id}
     orphans = [] if alone else runs.orphans(connection, {process_id, *processes.living(connection)})
@@ -306,7 +304,9 @@ def _neglected(connection: Connection, process_id: str) -> tuple[list[Run], list
 
 
 def _prune(connection: Connection) -> int:
+    """Returns the size of the larger batch that was deleted, which shows whether more is left."""
     processes.prune(connection)
     return max(
-        logs.prune(connection, now() - EVENT_RETENTION), logs.prune_checkpoints(connection, now() - KEEP_CHECKPOINTS)
+        logs.prune(connection, now() - EVENT_RETENTION),
+        logs.prune_checkpoints(connection, now() - CHECKPOINT_RETENTION),
     )

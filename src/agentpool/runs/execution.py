@@ -1,4 +1,4 @@
-"""One stretch of work on a run: from its claim until it ends, waits or is handed back."""
+"""Executes a claimed run until it ends, waits or is requeued."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from agentpool.store.logs import RunChanges
 
 logger = logging.getLogger(__name__)
 
-Stop = Literal["cancel", "shutdown", "lost", "limit"]
+StopCause = Literal["cancel", "shutdown", "lost", "limit"]
 
 Outcome = Reply | Suspended | Failure | None
 """None if the run was cancelled."""
@@ -42,23 +42,25 @@ SHUT_DOWN = Failure("interrupted", "The server shut down before the run was fini
 
 @dataclass(frozen=True, slots=True)
 class ConnectionResources:
-    """What a run borrows from the process that submitted it. None of it can be stored."""
+    """What a run uses from the connection that submitted it. These live in one process and cannot be stored."""
 
     node: AnyNode | None = None
     """A node that is not in the registry."""
     toolsets: Sequence[AbstractToolset[Any]] = ()
-    workspace: ExecutionEnvironment | None = None
+    environment: ExecutionEnvironment | None = None
 
 
 class RunExecution:
-    def __init__(self, host: HostContext, bus: EventBus, claim: RunClaim, attachments: ConnectionResources) -> None:
+    """The task that executes one claim of a run, and stores its outcome."""
+
+    def __init__(self, host: HostContext, bus: EventBus, claim: RunClaim, resources: ConnectionResources) -> None:
         self.run = claim.run
         self.log = bus.open(claim.run, on_lost=lambda: self.stop("lost"))
         self.ended = False
-        """The run has its ending, as opposed to having paused or moved."""
+        """Whether the run has ended, rather than paused or moved to another process."""
         self._claim = claim
-        self._watch = self.log.watch = RunObserver(host.observer, claim.run, resumed=claim.resumed)
-        self._node = attachments.node or host.node(claim.request.caller.workspace, claim.run.node)
+        self._observer = self.log.watch = RunObserver(host.observer, claim.run, resumed=claim.resumed)
+        self._node = resources.node or host.node(claim.request.caller.workspace, claim.run.node)
         self._pipeline = TurnPipeline()
         self._active = ActiveRun(
             host=host,
@@ -70,25 +72,25 @@ class RunExecution:
             journal=Journal(claim.journal.rows, self.log.record),
             answers=claim.answers,
             on_usage=self._check_budget,
-            toolsets=attachments.toolsets,
-            workspace=attachments.workspace,
+            toolsets=resources.toolsets,
+            workspace=resources.environment,
             breakpoints=claim.request.breakpoints,
         )
         self._turn: Turn | None = None
-        self._stop: Stop | None = "cancel" if claim.run.cancel_requested else None
-        self._working = False
+        self._stop_cause: StopCause | None = "cancel" if claim.run.cancel_requested else None
+        self._is_cancellable = False
         self._limits = host.manifest.limits
-        self._exceeded: Failure | None = None
+        self._limit_failure: Failure | None = None
         self.task = asyncio.create_task(self._execute(), name=claim.run.id)
 
-    def stop(self, reason: Stop) -> None:
-        if self._stop is None:
-            self._stop = reason
-            if self._working:
+    def stop(self, reason: StopCause) -> None:
+        if self._stop_cause is None:
+            self._stop_cause = reason
+            if self._is_cancellable:
                 self.task.cancel()
 
-    async def hand_back(self) -> None:
-        """Leave the run to another process, as it stands: whatever stopping it would write is dropped."""
+    async def requeue(self) -> None:
+        """Queue the run for another process, and stop it. Whatever it would write while stopping is dropped."""
 
         def queue_again(changes: RunChanges) -> None:
             changes.run.update(status="queued", process_id=None)
@@ -97,94 +99,95 @@ class RunExecution:
         await self.log.close(queue_again)
 
     async def _execute(self) -> None:
-        earlier = self._active.journal.root.traceparent
-        with wait_for_database(), self._watch.working(earlier or self._claim.request.traceparent) as traceparent:
-            if traceparent and not earlier:
+        recorded = self._active.journal.root.traceparent
+        with wait_for_database(), self._observer.working(recorded or self._claim.request.traceparent) as traceparent:
+            if traceparent and not recorded:
                 self._active.journal.root.traceparent = traceparent
-            await self._work()
-        del self._active, self._turn  # they lead back here, and a cycle would keep the transcript in memory
+            await self._run_and_store()
+        del self._active, self._turn  # they refer back to this object, and the cycle would keep the transcript alive
 
-    async def _work(self) -> None:
+    async def _run_and_store(self) -> None:
         seconds = self._limits.run_timeout
         overdue = Failure("timed_out", f"The run was stopped after {seconds:g} s, which limits.run_timeout allows.")
-        timer = asyncio.get_running_loop().call_later(seconds, self._exceed, overdue)
+        timer = asyncio.get_running_loop().call_later(seconds, self._stop_at_limit, overdue)
         try:
-            outcome = await self._outcome()
+            outcome = await self._run_root_turn()
         finally:
             timer.cancel()
-        outcome = self._exceeded or outcome
+        outcome = self._limit_failure or outcome
         try:
-            await self.log.close(lambda changes: self._conclude(changes, outcome))
+            await self.log.close(lambda changes: self._record_outcome(changes, outcome))
             if isinstance(outcome, Suspended):
-                await self._active.host.storage.write(transitions.honour_cancel, self.run.id)
-        except Unavailable:  # the log was lost, and has said why
+                await self._active.host.storage.write(transitions.cancel_if_requested, self.run.id)
+        except Unavailable:  # the log was lost, and has recorded why
             return
         self.ended = not isinstance(outcome, Suspended)
         if self._turn and isinstance(outcome, ChatMessage):
             self._turn.announce(RunCompletedNotice, reply=outcome)
-        self._watch.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
+        self._observer.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
 
-    async def _outcome(self) -> Outcome:
-        self._working = True
+    async def _run_root_turn(self) -> Outcome:
+        self._is_cancellable = True
         try:
             if self._node is None:
-                self._node = await self._newly_stored()
-            turn = self._turn = self._begin()
-            if self._stop is None:
+                self._node = await self._load_stored_agent()
+            turn = self._turn = self._root_turn()
+            if self._stop_cause is None:
                 if turn.journal.checkpoint or (self._active.breakpoints and not self._claim.resumed):
                     hold_run(turn)
                 return await self._pipeline.run(turn)
         except asyncio.CancelledError:
-            if not (self._stop or self.task.cancelling()):  # only something that the node awaited was cancelled
-                return self._unexpected()
+            if not (self._stop_cause or self.task.cancelling()):  # something that the node awaited was cancelled
+                return self._unexpected_failure()
             self.task.uncancel()
         except Suspended as suspended:
-            if self._stop is None:
+            if self._stop_cause is None:
                 return suspended if self._active.asked else Failure("internal", "The run paused with nothing to ask.")
         except RunError as error:
-            if self._stop is None:
+            if self._stop_cause is None:
                 logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, error)
                 return error.failure
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException:  # whatever a node raises, its run must end
-            return self._unexpected()
+            return self._unexpected_failure()
         finally:
-            self._working = False
-        return SHUT_DOWN if self._stop == "shutdown" else None
+            self._is_cancellable = False
+        return SHUT_DOWN if self._stop_cause == "shutdown" else None
 
     def _check_budget(self, usage: Usage) -> None:
         if failure := overspent(self._limits, usage):
-            self._exceed(failure)
+            self._stop_at_limit(failure)
 
-    def _exceed(self, failure: Failure) -> None:
-        """Stop the run from outside, so that no team can catch the failure and spend on."""
-        if self._stop is None and self._exceeded is None:
+    def _stop_at_limit(self, failure: Failure) -> None:
+        """Stop the run from outside, so that a team cannot catch the failure and keep spending."""
+        if self._stop_cause is None and self._limit_failure is None:
             logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, failure.message)
-            self._exceeded = failure
-            asyncio.get_running_loop().call_soon(self.stop, "limit")  # not at once: this may be the run's own task
+            self._limit_failure = failure
+            asyncio.get_running_loop().call_soon(self.stop, "limit")  # not now: this may be the run's own task
 
-    def _unexpected(self) -> Failure:
+    def _unexpected_failure(self) -> Failure:
         logger.exception("Run %s failed unexpectedly", self.run.id)
         return Failure("internal", "The run failed. The server's log has the details.")
 
-    async def _newly_stored(self) -> AnyNode | None:
-        """A run may reach this process sooner than the news of its agent."""
+    async def _load_stored_agent(self) -> AnyNode | None:
+        """A run of a newly stored agent may reach this process before the notification about the agent does."""
         host = self._active.host
         if host.stored.catch_up:
             await host.stored.catch_up()
         return host.node(self._active.caller.workspace, self.run.node)
 
-    def _begin(self) -> Turn:
+    def _root_turn(self) -> Turn:
+        """Emit the run's opening events, add its input to the session, and build its first turn."""
         claim, run, request = self._claim, self.run, self._claim.request
         self.log.emit((RunResumed if claim.resumed else RunStarted)(run.session_id, run.id, run.node))
-        for retraction in claim.void:
+        for retraction in claim.retractions:
             self.log.emit(retraction)
         if self._node is None:
             raise RunError(f"{run.node} is not defined here any more, so its run cannot go on.", "misconfigured")
         stored = [message for message in claim.transcript if message.run_id != run.id]
         written = [message for message in claim.transcript if message.run_id == run.id]
-        before, new = inputs.split(request, [message for message in stored if not message.is_hidden])
+        before, new = resent.split_messages(request, [message for message in stored if not message.is_hidden])
         transcript = Transcript(self.log, run.session_id, run.node, [*before, *stored])
         if request.options.context:
             transcript.messages.append(Message.user(request.options.context))
@@ -208,26 +211,27 @@ class RunExecution:
                 self._active.state = self.log.changes.session["state"] = request.options.state
         return turn
 
-    def _conclude(self, changes: RunChanges, outcome: Outcome) -> Event:
+    def _record_outcome(self, changes: RunChanges, outcome: Outcome) -> Event:
+        """Add the outcome to the run's last changes, and return its last event."""
         session_id, run_id = self.run.session_id, self.run.id
-        given = [call.id for call in outcome.client_calls] if isinstance(outcome, ChatMessage) else []
+        output_ids = [call.id for call in outcome.client_calls] if isinstance(outcome, ChatMessage) else []
         if self._turn and self._claim.request.referable:
-            given += [message.id for message in self._turn.transcript.own if message.text]
-        changes.notes = tuple((resent.NOTE, key, run_id) for key in given)
+            output_ids += [message.id for message in self._turn.transcript.own if message.text]
+        changes.notes = tuple((resent.OUTPUT_NOTE, key, run_id) for key in output_ids)
         match outcome:
             case Suspended():
-                asked, began = list(self._active.asked.values()), now()  # later than all that the run has written
+                asked, began = list(self._active.asked.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
                 changes.run["status"] = "waiting"
                 return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)
             case Failure():
-                changes.run.update(transitions.ended("failed"), error=outcome)
+                changes.run.update(transitions.ending_values("failed"), error=outcome)
                 return RunFailed(session_id, run_id, outcome)
             case None:
-                changes.run.update(transitions.ended("cancelled"))
+                changes.run.update(transitions.ending_values("cancelled"))
                 return RunCancelled(session_id, run_id)
             case _:
-                changes.run.update(transitions.ended("completed"), reply=outcome)
+                changes.run.update(transitions.ending_values("completed"), reply=outcome)
                 return RunCompleted(session_id, run_id, outcome)
 
 

@@ -1,4 +1,4 @@
-"""Applies middleware to a turn. Each hook's outcome is journalled, so a replay never applies one again."""
+"""Applies middleware to a turn. Each hook's result is journalled, so a replay does not call the hook again."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -18,22 +18,23 @@ from agentpool.nodes.contexts import MiddlewareContext
 from agentpool.nodes.hooks import Hook, Middleware, Refused
 from agentpool.nodes.node import AnyNode, Suspended, Turn
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
+from agentpool.runs.transitions import default_title
 
 logger = logging.getLogger(__name__)
 
-LEFT_OUT = "[This message was refused.]"
+REFUSED_NOTE = "[This message was refused.]"
 _UNCHANGED = "unchanged"
 
 Work = Callable[[Turn], Awaitable[Any]]
 
 
 async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> Reply:
-    """Do a node's work inside `layers`, the outermost first. `scope` tells them from others around the same turn."""
+    """Run `work` inside `layers`, outermost first. `scope` prefixes their journal keys, as a turn has two stacks."""
     transcript = turn.transcript
-    withholds = any(layer.after for layer in layers)
-    with transcript.withholding() if withholds else nullcontext(list[Message]()) as withheld:
-        reply = await _Layers(layers, scope, node, turn, work).run()
-    if withholds and reply.client_calls:  # no answer, so no hook has seen its text
+    has_after = any(layer.after for layer in layers)
+    with transcript.withholding() if has_after else nullcontext(list[Message]()) as withheld:
+        reply = await _MiddlewareStack(layers, scope, node, turn, work).run()
+    if has_after and reply.client_calls:  # not a final answer, so no `after` hook has seen its text
         return replace(reply, content="")
     if withheld and not transcript.answered:
         transcript.add_text(reply.text)
@@ -41,7 +42,7 @@ async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNo
     return reply
 
 
-class _Layers:
+class _MiddlewareStack:
     def __init__(self, layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> None:
         self._layers = layers
         self._scope = scope
@@ -50,15 +51,15 @@ class _Layers:
         self._work = work
 
     async def run(self, index: int = 0) -> Reply:
-        """The answer of this layer and all inside it."""
+        """The reply of the layer at `index`, which wraps all later layers and the node."""
         key = f"{self._scope}.{index}.answer"
         if (stored := self._turn.recall(key)) is None:
-            reply = await (self._layer(index) if index < len(self._layers) else self._core())
+            reply = await (self._run_layer(index) if index < len(self._layers) else self._run_node())
             stored = REPLY.dump_python(reply, mode="json")
             self._turn.remember(key, stored)
         return self._node.restore(REPLY.validate_python(stored))
 
-    async def _core(self) -> Reply:
+    async def _run_node(self) -> Reply:
         try:
             output = await self._work(self._turn)
         except Suspended:
@@ -67,74 +68,76 @@ class _Layers:
             raise as_run_error(self._turn.run.host, self._node, error) from error
         return as_reply(output)
 
-    async def _layer(self, index: int) -> Reply:
+    async def _run_layer(self, index: int) -> Reply:
         layer, turn = self._layers[index], self._turn
         context = MiddlewareContext(turn, self._node.name)
         if layer.before:
-            await self._before(layer.before, f"{self._scope}.{index}.before", context)
+            await self._apply_before(layer.before, f"{self._scope}.{index}.before", context)
         try:
             reply = await self.run(index + 1)
         except RunError as error:
-            if not layer.on_error or (given := await _call(layer.on_error, error, context)) is None:
+            if not layer.on_error or (returned := await _call_hook(layer.on_error, error, context)) is None:
                 raise
-            substitute = self._fitting(layer.on_error, _rewritten(ChatMessage(None), given))
-            self._clear_failed_work()
+            substitute = self._validated(layer.on_error, _rewritten(ChatMessage(None), returned))
+            self._retract_failed_output()
             return substitute
         if not layer.after or reply.client_calls:
             return storable(reply)
         reply = replace(reply, name=self._node.name, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
-        given = await _call(layer.after, reply, context)
-        return storable(reply) if given is None else self._fitting(layer.after, _rewritten(reply, given))
+        returned = await _call_hook(layer.after, reply, context)
+        return storable(reply) if returned is None else self._validated(layer.after, _rewritten(reply, returned))
 
-    async def _before(self, hook: Hook, key: str, context: MiddlewareContext) -> None:
+    async def _apply_before(self, hook: Hook, key: str, context: MiddlewareContext) -> None:
         turn = self._turn
         earlier, latest = _user_messages(turn)
         try:
             for number, message in enumerate(earlier):
-                await self._before_earlier(hook, f"{key}.{number}", message)
-            if turn.input.content == "" and not (turn.input.files or latest):  # the results of a client's tools
+                await self._apply_before_to_history(hook, f"{key}.{number}", message)
+            if turn.input.content == "" and not (turn.input.files or latest):  # only results of client tools
                 return
             if (stored := turn.recall(key)) is None:
-                given = await _call(hook, turn.input, context)
-                stored = self._note(key, turn.input, given)
-                if given is not None:
+                returned = await _call_hook(hook, turn.input, context)
+                stored = self._record_outcome(key, turn.input, returned)
+                if returned is not None:
                     _replace_input(turn, latest, REPLY.validate_python(stored))
-        except BaseException:  # what has not passed must not reach a model as the history of a later turn
+        except BaseException:  # input that has not passed the hook must not reach a model in a later turn
             for message in (*earlier, *latest):
                 if message.run_id:
                     turn.transcript.remove(message)
+            _replace_prompt(turn, "")
             raise
         if stored != _UNCHANGED:
             turn.input = REPLY.validate_python(stored)
 
-    async def _before_earlier(self, hook: Hook, key: str, message: Message) -> None:
-        """A client that resends its history sends what it was given to say, not what a hook made of it."""
+    async def _apply_before_to_history(self, hook: Hook, key: str, message: Message) -> None:
+        """A client that resends its history sends the original messages, so they need the hook again."""
         if (stored := self._turn.recall(key)) is None:
-            said = ChatMessage(message.text, files=message.files)
+            original = ChatMessage(message.text, files=message.files)
+            context = MiddlewareContext(self._turn, self._node.name, earlier=True)
             try:
-                given = await _call(hook, said, MiddlewareContext(self._turn, self._node.name, earlier=True))
+                returned = await _call_hook(hook, original, context)
             except Refused:
-                given = ChatMessage(LEFT_OUT)
-            stored = self._note(key, said, given)
-        elif message.run_id:  # the store has it as it was rewritten
+                returned = ChatMessage(REFUSED_NOTE)
+            stored = self._record_outcome(key, original, returned)
+        elif message.run_id:  # the stored message is already rewritten
             return
         if stored != _UNCHANGED:
-            self._turn.transcript.revise(_saying(message, REPLY.validate_python(stored)))
+            self._turn.transcript.revise(_with_content(message, REPLY.validate_python(stored)))
 
-    def _note(self, key: str, message: Reply, given: Any) -> Any:
-        stored = _UNCHANGED if given is None else REPLY.dump_python(_rewritten(message, given), mode="json")
+    def _record_outcome(self, key: str, message: Reply, returned: Any) -> Any:
+        stored = _UNCHANGED if returned is None else REPLY.dump_python(_rewritten(message, returned), mode="json")
         self._turn.remember(key, stored)
         return stored
 
-    def _fitting(self, hook: Hook, reply: Reply) -> Reply:
+    def _validated(self, hook: Hook, reply: Reply) -> Reply:
         try:
             self._node.restore(reply)
         except (ValidationError, RunError) as error:
-            message = f"The middleware {_name(hook)} gave an answer that does not fit the output of {self._node.name}."
-            raise RunError(message, "misconfigured") from error
+            problem = f"gave an answer that does not fit the output of {self._node.name}"
+            raise RunError(f"The middleware {_hook_name(hook)} {problem}.", "misconfigured") from error
         return reply
 
-    def _clear_failed_work(self) -> None:
+    def _retract_failed_output(self) -> None:
         turn = self._turn
         turn.transcript.retract()
         if turn.transcript.answered:
@@ -142,13 +145,13 @@ class _Layers:
         turn.drop_questions()
 
 
-async def _call(hook: Hook, value: Any, context: MiddlewareContext) -> Any:
-    """Raises `RunError`, whatever the hook raised. A plain function runs in a thread, so it may block."""
+async def _call_hook(hook: Hook, value: Any, context: MiddlewareContext) -> Any:
+    """Raises `RunError` for any exception. A synchronous hook runs in a thread, so it may block."""
 
     def call() -> Any:
         try:
             return hook(value, context)
-        except StopIteration as error:  # a future cannot carry it, and would never finish
+        except StopIteration as error:  # a future cannot hold it, and would never finish
             raise RuntimeError("The hook raised StopIteration.") from error
 
     try:
@@ -157,25 +160,25 @@ async def _call(hook: Hook, value: Any, context: MiddlewareContext) -> Any:
     except RunError:
         raise
     except (Exception, SystemExit) as error:
-        # Its words are kept from the caller, since they may quote what the hook was there to hide.
-        logger.exception("The middleware %s failed", _name(hook))
-        summary = f"The middleware {_name(hook)} failed with {type(error).__name__}."
+        # The exception's text is only logged, since it may quote what the hook was meant to hide.
+        logger.exception("The middleware %s failed", _hook_name(hook))
+        summary = f"The middleware {_hook_name(hook)} failed with {type(error).__name__}."
         raise RunError(f"{summary} The server's log has the details.") from error
 
 
-def _name(hook: Hook) -> str:
+def _hook_name(hook: Hook) -> str:
     return getattr(hook, "__qualname__", type(hook).__name__)
 
 
-def _rewritten(message: Reply, given: Any) -> Reply:
-    result = storable(cast("Reply", given) if isinstance(given, ChatMessage) else replace(message, content=given))
-    if isinstance(result, TeamRun) and result.text != message.text:  # its members' messages would say otherwise
+def _rewritten(message: Reply, returned: Any) -> Reply:
+    result = as_reply(returned if isinstance(returned, ChatMessage) else replace(message, content=returned))
+    if isinstance(result, TeamRun) and result.text != message.text:  # the members' messages would reveal the original
         return ChatMessage(result.content, files=result.files, stop_reason=result.stop_reason)
     return result
 
 
 def _user_messages(turn: Turn) -> tuple[list[Message], list[Message]]:
-    """The messages of the user's that came with this run: those given as history, and those that are the input."""
+    """The user's messages that came with this run: those sent as history, and those that form the input."""
     earlier: list[Message] = []
     latest: list[Message] = []
     for message in turn.transcript.messages:
@@ -192,10 +195,21 @@ def _replace_input(turn: Turn, latest: Sequence[Message], rewritten: Reply) -> N
     for message in latest[:-1]:
         turn.transcript.remove(message)
     if latest:
-        turn.transcript.revise(_saying(latest[-1], rewritten))
-    else:  # a request that was sent again, whose message the session held already
+        turn.transcript.revise(_with_content(latest[-1], rewritten))
+    else:  # a retried request, whose message was already in the session
         turn.transcript.append(replace(Message.user(rewritten.text, *rewritten.files), run_id=turn.run_id))
+    _replace_prompt(turn, rewritten.text)
 
 
-def _saying(message: Message, rewritten: Reply) -> Message:
+def _replace_prompt(turn: Turn, prompt: str) -> None:
+    """Replace the copies of the input that were stored at submission: the run's prompt and the session's title."""
+    log, session = turn.run.log, turn.run.session
+    if turn.session_id != session.id:  # a member's input is not the run's
+        return
+    log.changes.run["prompt"] = prompt
+    if session.title in (None, default_title(log.run.prompt)):
+        log.changes.session["title"] = default_title(prompt)
+
+
+def _with_content(message: Message, rewritten: Reply) -> Message:
     return replace(message, parts=Message.user(rewritten.text, *rewritten.files).parts)

@@ -1,4 +1,4 @@
-"""What a node returned or raised, in the form that is stored and shown."""
+"""Converts what a node returns or raises into the form that is stored and shown."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
 
 
 def storable(reply: Reply) -> Reply:
+    """The reply with JSON-compatible content."""
     reply = replace(reply, content=as_json(reply.content))
     return replace(reply, messages=tuple(map(storable, reply.messages))) if isinstance(reply, TeamRun) else reply
 
@@ -29,12 +30,12 @@ def as_reply(output: Any) -> Reply:
 
 
 def as_run_error(host: HostContext, node: AnyNode, error: Exception) -> RunError:
-    """In words that hold no secret."""
-    failure = _explain(node, error)
+    """A `RunError` for any exception, with the manifest's secrets redacted."""
+    failure = _failure_of(node, error)
     return RunError(host.redact(failure.message, everywhere=True), failure.code)
 
 
-def _explain(node: AnyNode, error: Exception) -> Failure:
+def _failure_of(node: AnyNode, error: Exception) -> Failure:
     if isinstance(error, RunError):
         return error.failure
     if isinstance(error, AgentPoolError):

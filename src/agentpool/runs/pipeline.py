@@ -1,7 +1,7 @@
 """The stages that every turn passes through, from the run's first node down to each member and subagent.
 
 A run is a tree of turns, and it resumes by replay: the root node starts again from the top, and each call that had
-finished gives its answer from the journal.
+finished returns its answer from the journal.
 """
 
 from __future__ import annotations
@@ -100,13 +100,13 @@ STAGES = (
     _apply_node_middleware,
     _check_contract,
 )
-"""The outermost first."""
+"""In order, from the outermost to the innermost."""
 
 _all_stages: Handler = reduce(lambda inner, stage: partial(stage, inner), reversed(STAGES), _process)
 
 
 class TurnPipeline:
-    """Runs turns through the stages. Nodes reach it through `Turn`, which documents its methods."""
+    """Runs turns through the stages. Nodes call it through `Turn`, which documents these methods."""
 
     async def run(self, turn: Turn) -> Reply:
         """Raises `RunError` for every kind of failure, and `Suspended` if the turn waits for answers."""
@@ -126,9 +126,9 @@ class TurnPipeline:
         journal = turn.journal.child(key)
         if (reply := _recorded_reply(turn, key)) is not None:
             return node.restore(reply)
-        known_id = journal.session_id
-        stored = await turn.run.host.storage.read(transcripts.load, known_id) if known_id else []
-        session_id = known_id or _new_child_session(turn, node, call_id)
+        recorded_id = journal.session_id
+        stored = await turn.run.host.storage.read(transcripts.load, recorded_id) if recorded_id else []
+        session_id = recorded_id or _new_child_session(turn, node, call_id)
         history = turn.conversation() if with_history else []
         transcript = Transcript(turn.run.log, session_id, node.name, [*history, *stored])
         transcript.muted = turn.transcript.muted
@@ -141,10 +141,10 @@ class TurnPipeline:
             parent=turn,
             depth=turn.depth + (call_id is not None),
         )
-        if not known_id:
+        if not recorded_id:
             journal.session_id = session_id
             transcript.append(replace(Message.user(message.text, *message.files), run_id=turn.run_id))
-        turn.emit(SpawnSessionStart(turn.session_id, session_id, node.name, call_id, resumed=bool(known_id)))
+        turn.emit(SpawnSessionStart(turn.session_id, session_id, node.name, call_id, resumed=bool(recorded_id)))
         end = partial(SpawnSessionEnd, turn.session_id, session_id, node.name)
         with reporting_status(lambda status, failure: turn.emit(end(status, failure))):
             return await self._run_child(child, time_limit)
@@ -188,9 +188,9 @@ def _recorded_reply(turn: Turn, key: str) -> Reply | None:
 
 
 def _new_child_session(turn: Turn, node: AnyNode, call_id: str | None) -> str:
-    root, cause = turn.run.session, {"run_id": turn.run_id, "call_id": call_id}
+    root, metadata = turn.run.session, {"run_id": turn.run_id, "call_id": call_id}
     child = sessions.new(
-        root.workspace, root.user, parent_id=turn.session_id, node=node.name, cwd=root.cwd, metadata=cause
+        root.workspace, root.user, parent_id=turn.session_id, node=node.name, cwd=root.cwd, metadata=metadata
     )
     turn.run.log.changes.children.append(child)
     return child.id

@@ -1,4 +1,4 @@
-"""How often runs may be submitted. The `limits` library is imported only once there is something to count."""
+"""Rate limits. The `limits` library is imported only when there is something to count."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 REDIS_TIMEOUT = 5
-UNCOUNTED = ("python", "cli", "eval")
+EXEMPT_ORIGINS = ("python", "cli", "eval")
 """The origins that do not come through a server."""
 
 
@@ -32,22 +32,22 @@ class RateQuota(NamedTuple):
 
 
 class RateMeter:
-    """Counts in windows, each of which opens with the first thing that it counts."""
+    """Counts against quotas in fixed windows. A window opens with its first count."""
 
     def __init__(self, storage: Storage | None = None) -> None:
         self._storage = storage
 
     async def count(self, *quotas: RateQuota) -> None:
-        """Raises `TooManyRequests` if a quota is used up. Then the others are not charged."""
+        """Charge each quota once. If one is used up, raises `TooManyRequests` and charges none."""
         await self.check(*quotas)
-        await self._ask(quotas, charge=True)
+        await self._enforce(quotas, charge=True)
 
     async def check(self, *quotas: RateQuota) -> None:
-        """Raises as `count` does, and charges nothing."""
+        """Raises like `count`, but charges nothing."""
         if self._storage:
-            await self._ask(quotas, charge=False)
+            await self._enforce(quotas, charge=False)
 
-    async def _ask(self, quotas: Iterable[RateQuota], *, charge: bool) -> None:
+    async def _enforce(self, quotas: Iterable[RateQuota], *, charge: bool) -> None:
         from limits import parse
         from limits.aio.storage import MemoryStorage
         from limits.aio.strategies import FixedWindowRateLimiter
@@ -63,15 +63,15 @@ class RateMeter:
 
 
 class RateLimiter:
-    """The manifest's `server.rate_limits`."""
+    """Applies the manifest's `server.rate_limits` to submitted runs."""
 
     def __init__(self) -> None:
         self._meter = RateMeter()
-        self._outages: tuple[type[Exception], ...] = ()
+        self._storage_errors: tuple[type[Exception], ...] = ()
 
     @asynccontextmanager
     async def connected(self, manifest: Manifest) -> AsyncGenerator[None]:
-        """Raises `ManifestError` if Redis is named and cannot be used."""
+        """Connect to Redis, if the manifest names it. Raises `ManifestError` if it cannot be used."""
         if (url := manifest.server.rate_limits.storage) == "memory":
             yield
             return
@@ -81,21 +81,26 @@ class RateLimiter:
             from redis import RedisError
             from redis.asyncio import BlockingConnectionPool
 
-            patience = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), REDIS_TIMEOUT)
-            connections: Any = BlockingConnectionPool.from_url(url, **patience)  # pyright: ignore[reportUnknownMemberType]
+            timeouts = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), REDIS_TIMEOUT)
+            connections: Any = BlockingConnectionPool.from_url(url, **timeouts)  # pyright: ignore[reportUnknownMemberType]
         except ImportError:
             raise ManifestError([manifest.problem(loc, f"Redis {install_advice('redis')}")]) from None
         except ValueError:
             raise ManifestError([manifest.problem(loc, "this is no valid Redis URL")]) from None
         storage = RedisStorage(url, implementation="redispy", key_prefix="agentpool", connection_pool=connections)
-        self._meter, self._outages = RateMeter(storage), (RedisError,)
+        self._meter, self._storage_errors = RateMeter(storage), (RedisError,)
         try:
             yield
         finally:
             await connections.aclose()
 
     async def count(self, manifest: Manifest, request: RunRequest, *, stored: bool = False) -> None:
-        """Raises `TooManyRequests`, or `Unavailable` if the count cannot be kept."""
+        """Count one run. `stored` is for a stored agent, whose name is unique only within its workspace.
+
+        Raises:
+            TooManyRequests: A limit is used up.
+            Unavailable: Redis failed.
+        """
         config, caller = manifest.server.rate_limits, request.caller
         quotas: list[RateQuota] = []
         if config.per_user:
@@ -103,10 +108,10 @@ class RateLimiter:
         if config.per_agent:
             agent = (caller.workspace, request.node) if stored else (request.node,)
             quotas.append(RateQuota(config.per_agent, ("agent", *agent), f"runs of {request.node}"))
-        if not quotas or request.origin in UNCOUNTED:
+        if not quotas or request.origin in EXEMPT_ORIGINS:
             return
         try:
             await self._meter.count(*quotas)
-        except self._outages as error:
+        except self._storage_errors as error:
             logger.error("Cannot count runs in Redis: %s", error)
             raise Unavailable("The rate limits cannot be checked at the moment. Try again soon.") from None

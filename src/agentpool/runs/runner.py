@@ -1,16 +1,17 @@
-"""The one door to runs. Every protocol, the command line and the Python API come through it."""
+"""The entry point to runs, for every protocol, the command line and the Python API."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from pydantic_ai.toolsets import AbstractToolset
+from sqlalchemy import Connection
 
 from agentpool.agents.auxiliary import AuxiliaryAgent
 from agentpool.bus import EventBus
@@ -22,7 +23,6 @@ from agentpool.nodes.node import AnyNode, HostLookup
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import inputs, resent, segments, transitions
-from agentpool.runs import inputs as commands
 from agentpool.runs.claims import RunClaim
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
@@ -34,64 +34,47 @@ from agentpool.store.change_topics import ARRIVALS
 from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.urls import UrlScreen, screen_files
 
-HEARTBEAT = 3
+HEARTBEAT_INTERVAL = 3
 
 
 class Runner:
-    """A method that takes a `Caller` raises `NotFound` for what that caller may not see."""
+    """Submits, answers, follows, cancels and finds runs.
+
+    A method that takes a `Caller` raises `NotFound` for what that caller may not see.
+    """
 
     def __init__(self, database: Database, host: HostLookup, dispatcher: type[Dispatcher]) -> None:
         self.bus = EventBus(database)
         self._database = database
         self._host = host
         self._dispatcher = dispatcher(database, self.bus, host)
-        self._upkeep = RunMaintenance(database, self.bus, self._dispatcher, host)
+        self._maintenance = RunMaintenance(database, self.bus, self._dispatcher, host)
         self._rates = RateLimiter()
         self._running = False
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncGenerator[None]:
-        async with self._rates.connected(self._host().manifest), self._dispatching():
-            yield
-
-    @contextlib.asynccontextmanager
-    async def _dispatching(self) -> AsyncGenerator[None]:
-        beat = partial(processes.beat, process_id=self._dispatcher.process_id)
-        await self._database.write(beat)
-        self._database.repeat(beat, HEARTBEAT)
-        self._database.on_change, self._database.on_news = self._dispatcher.wake, self._dispatcher.hear
-        self._database.on_ending = self._host().observer.metrics.count_ending
-        tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._upkeep.serve())]
-        self._running = True
-        try:
-            yield
-        finally:
-            await self.drain(0)
-            self._running = False
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            self._database.repeat(None)
-            with contextlib.suppress(Unavailable):
-                await self._database.write(processes.leave, self._dispatcher.process_id)
-
-    async def adopt_orphans(self) -> None:
-        """From now on, recover the runs of every process that dies. A network daemon calls this as it starts."""
-        await self._dispatcher.enlist()
-        self._upkeep.recovers_all = True
-        await self._upkeep.round()
-
-    async def drain(self, grace: float) -> None:
-        """Refuse new runs and give the others `grace` seconds. Then hand back the detached ones and fail the rest."""
-        await self._dispatcher.drain(grace)
-
-    async def any_unfinished(self, since: datetime, until: datetime) -> bool:
-        """Whether a run that was accepted between these times has yet to end in this process."""
-        return await self._database.read(runs.any_unfinished, self._dispatcher.process_id, since, until)
 
     @property
     def process_id(self) -> str:
         return self._dispatcher.process_id
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncGenerator[None]:
+        """Accept and execute runs while the context is open."""
+        async with self._rates.connected(self._host().manifest), self._dispatching():
+            yield
+
+    async def adopt_orphans(self) -> None:
+        """From now on, recover the runs of every process that dies. A network daemon calls this as it starts."""
+        await self._dispatcher.join_replicas()
+        self._maintenance.recovers_all = True
+        await self._maintenance.run_once()
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new runs, and give the others `grace` seconds. Then requeue the detached runs and fail the rest."""
+        await self._dispatcher.drain(grace)
+
+    async def any_unfinished(self, since: datetime, until: datetime) -> bool:
+        """Whether this process has an unfinished run that was accepted between these times."""
+        return await self._database.read(runs.any_unfinished, self._dispatcher.process_id, since, until)
 
     async def living_processes(self) -> set[str]:
         """The ids of the processes that share the database, this one included."""
@@ -102,9 +85,9 @@ class Runner:
         self._check_accepting()
         await self._database.read(processes.living)
 
-    def commands_for(self, caller: Caller) -> list[commands.SlashCommand]:
-        """What this caller's request with `commands` understands."""
-        return commands.available(self._host(), caller)
+    def commands_for(self, caller: Caller) -> list[inputs.SlashCommand]:
+        """The slash commands that this caller can use in a request with `commands`."""
+        return inputs.available_commands(self._host(), caller)
 
     async def submit(
         self,
@@ -116,7 +99,7 @@ class Runner:
     ) -> Run:
         """Store a run, and start it when its session is free.
 
-        `node` stands in for one that is not registered. The caller's connection lends `toolsets` and `workspace`.
+        `node` is for a node that is not registered. The caller's connection supplies `toolsets` and `workspace`.
 
         Raises:
             NotFound, InvalidRequest, Conflict, TooManyRequests, Unavailable: The run was not accepted.
@@ -127,26 +110,26 @@ class Runner:
         if not any(message.text.strip() or message.files or message.results for message in request.latest):
             raise InvalidRequest("There is nothing to answer: end the input with a user's message or a tool's result.")
         if request.commands and node is None:
-            request, node = commands.expand(self._host(), request)
+            request, node = inputs.expand_command(self._host(), request)
             named = node or nodes[request.node]
-        inputs.check(AuxiliaryAgent(named) if request.auxiliary else named, request)
-        request = inputs.with_version(named, request)
+        inputs.check_contract(AuxiliaryAgent(named) if request.auxiliary else named, request)
+        request = inputs.with_prompt_version(named, request)
         await self._rates.count(self._host().manifest, request, stored=request.node not in self._host().registry)
-        request = await self._screened(request)
-        if resent.may_be_incomplete(request):
-            request = await self._database.read(resent.completed, request)
+        request = await self._with_screened_files(request)
+        if resent.may_lack_calls(request):
+            request = await self._database.read(resent.restore_calls, request)
             self._check_accepting()
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
-        lent = ConnectionResources(node, toolsets, workspace) if node or toolsets or workspace else None
-        storing = self._database.write(transitions.submit, request, self._dispatcher.room, named.prompt_versions)
+        resources = ConnectionResources(node, toolsets, workspace) if node or toolsets or workspace else None
+        storing = self._database.write(transitions.submit, request, self._dispatcher.capacity, named.prompt_versions)
         self._dispatcher.submitting += 1
-        # A callback, so that a run that was stored is started even if this coroutine is cancelled.
-        storing.add_done_callback(partial(self._stored, lent))
+        # A callback, so that a stored run starts even if this coroutine is cancelled.
+        storing.add_done_callback(partial(self._on_stored, resources))
         try:
             return _run_of(await asyncio.shield(storing))
         except asyncio.CancelledError:
-            storing.add_done_callback(self._abandoned)
+            storing.add_done_callback(self._cancel_abandoned)
             raise
 
     def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[EventRecord]]:
@@ -163,77 +146,46 @@ class Runner:
         toolsets: Sequence[AbstractToolset[Any]] = (),
         workspace: ExecutionEnvironment | None = None,
     ) -> RunSegment:
-        """Answer interrupts of one run, by their ids. It goes on once none is open.
+        """Answer interrupts of one run, by id, and return the segment that follows. The run resumes once none is open.
 
         Raises:
-            Conflict: One of them is no longer open. None of the answers was taken.
-            Forbidden: One of them is not this caller's to answer.
+            Conflict: One of them is no longer open. No answer was stored.
+            Forbidden: The caller may not answer one of them.
         """
-        self._check_accepting()
-        answering = self._database.sync(transitions.answer, caller, answers, self._dispatcher.process_id)
-        answering.add_done_callback(partial(self._answered, ConnectionResources(None, toolsets, workspace)))
-        return await asyncio.shield(answering)
+        return await self._answer(transitions.answer, caller, answers, ConnectionResources(None, toolsets, workspace))
 
     async def answer_open(self, caller: Caller, answers: Mapping[str, Answer]) -> RunSegment:
         """Like `answer`, but interrupts that have already closed are listed in the segment's `late`, not refused.
 
         If all have closed, the segment is the one after the run's latest answers.
         """
-        self._check_accepting()
-        answering = self._database.sync(transitions.answer_open, caller, answers, self._dispatcher.process_id)
-        answering.add_done_callback(partial(self._answered, ConnectionResources()))
-        return await asyncio.shield(answering)
-
-    def why_forbidden(self, caller: Caller, interrupt: Interrupt) -> str | None:
-        """Why this caller may not answer an interrupt, or None if they may. Check it before prompting a person."""
-        return transitions.objection_to(caller, interrupt)
-
-    async def segment(self, caller: Caller, start: SegmentStart) -> RunSegment:
-        return await self._database.read(segments.load, caller, start)
-
-    async def segment_after(self, caller: Caller, interrupt: Interrupt) -> RunSegment:
-        """The segment that follows an interrupt's wait, without answering anything."""
-        return await self._database.read(segments.load_after, caller, interrupt)
-
-    async def current(self, caller: Caller, session_id: str) -> Run | None:
-        """A session's first unfinished run, or else its latest."""
-        unfinished = await self.unfinished(caller, session_id)
-        return next(iter(unfinished or (await self.recent(caller, session_id=session_id, limit=1)).items), None)
-
-    async def trace(self, run: Run) -> Trace:
-        """A run's steps, tool calls and messages. Raises `Conflict` unless it has ended or waits."""
-        if run.status in ("queued", "running"):
-            raise Conflict(f"The run is {run.status}. Its context is ready once it has ended or waits.")
-        builder = TraceBuilder(run)
-        async with contextlib.aclosing(self.follow(run)) as batches:
-            async for batch in batches:
-                for record in batch:
-                    builder.add(record.event)
-                    if isinstance(record.event, RunWaiting) and record.position >= run.position:
-                        return builder.trace
-        return builder.trace
+        return await self._answer(transitions.answer_open, caller, answers, ConnectionResources())
 
     async def decide(self, caller: Caller, answers: Mapping[str, Answer]) -> None:
-        """Like `answer`, also for an approver who sees the interrupts by role, and nothing else of their run."""
+        """Like `answer`, but also for an approver whose role shows them the interrupts and not the run."""
         self._check_accepting()
         deciding = self._database.sync(transitions.decide, caller, answers, self._dispatcher.process_id)
         deciding.add_done_callback(lambda _: self._dispatcher.wake())
         await asyncio.shield(deciding)
 
+    def why_forbidden(self, caller: Caller, interrupt: Interrupt) -> str | None:
+        """Why this caller may not answer an interrupt, or None if they may. Check it before prompting a person."""
+        return transitions.why_forbidden(caller, interrupt)
+
     async def cancel(self, caller: Caller, run_id: str) -> Run:
-        """Stop a run. A running one ends a moment later; one that has ended stays as it is."""
+        """Cancel a run. A running run ends a moment later, and a run that has ended is unchanged."""
         run = await self.get(caller, run_id)
         return await self._cancel(run, only_bound=False) or run
 
     async def release(self, run: Run) -> None:
-        """The run's caller has left. Cancel it, unless it is detached or waits for an answer."""
+        """Report that a run's caller has left. The run is cancelled, unless it is detached or waiting."""
         try:
             await self._cancel(run, only_bound=True)
         except Unavailable:
             self._dispatcher.release_later(run)
 
     async def abandon(self, run: Run, failure: Failure) -> None:
-        """Fail a run if it waits, because whoever asked has gone."""
+        """Fail a run if it is waiting, because the program that needs the answer has gone."""
         abandoning = self._database.write(transitions.abandon, run.id, failure)
         abandoning.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
         await asyncio.shield(abandoning)
@@ -241,12 +193,13 @@ class Runner:
     async def get(self, caller: Caller, run_id: str) -> Run:
         return await self._database.read(runs.get, caller, run_id)
 
-    async def outputs(self, caller: Caller, ids: Sequence[str]) -> dict[str, resent.RunOutput]:
-        """The runs that gave out these ids of messages and calls. Ids that are unknown are left out."""
-        return await self._database.read(resent.outputs_by_id, caller, ids)
+    async def current(self, caller: Caller, session_id: str) -> Run | None:
+        """A session's first unfinished run, or else its latest."""
+        unfinished = await self.unfinished(caller, session_id)
+        return next(iter(unfinished or (await self.recent(caller, session_id=session_id, limit=1)).items), None)
 
     async def unfinished(self, caller: Caller, session: str | None = None) -> list[Run]:
-        """The runs that have not ended, in their order: a session's, or those of all the caller's sessions."""
+        """The runs that have not ended, in order: those of one session, or of all the caller's sessions."""
         if session is None:
             return await self._database.read(runs.unfinished_for, caller)
         found = await self._database.read(sessions.get, caller, session)
@@ -264,21 +217,45 @@ class Runner:
         after: str | None = None,
         limit: int = 50,
     ) -> Page[Run]:
-        """Runs, the newest first. A run changes when it is stored, starts, asks something or ends."""
+        """Runs, newest first. For `changed_since`, a run changes when it is stored, starts, waits or ends."""
         equal = {"session_id": session_id, "node": node, "origin": origin, "status": status}
         return await self._database.read(
             runs.recent, caller, after=after, limit=limit, changed_since=changed_since, **equal
         )
 
     async def count(self, caller: Caller, **filters: Any) -> int:
-        """How many runs `recent` has for these filters, on all its pages."""
+        """How many runs `recent` finds for these filters, over all pages."""
         return await self._database.read(runs.count, caller, **filters)
+
+    async def outputs(self, caller: Caller, ids: Sequence[str]) -> dict[str, resent.RunOutput]:
+        """The runs that produced these ids of messages and calls. Unknown ids are left out."""
+        return await self._database.read(resent.outputs_by_id, caller, ids)
+
+    async def segment(self, caller: Caller, start: SegmentStart) -> RunSegment:
+        return await self._database.read(segments.load, caller, start)
+
+    async def segment_after(self, caller: Caller, interrupt: Interrupt) -> RunSegment:
+        """The segment that follows an interrupt's wait, without answering anything."""
+        return await self._database.read(segments.load_after, caller, interrupt)
+
+    async def trace(self, run: Run) -> Trace:
+        """A run's steps, tool calls and messages. Raises `Conflict` unless it has ended or waits."""
+        if run.status in ("queued", "running"):
+            raise Conflict(f"The run is {run.status}. Its context is ready once it has ended or waits.")
+        builder = TraceBuilder(run)
+        async with contextlib.aclosing(self.follow(run)) as batches:
+            async for batch in batches:
+                for record in batch:
+                    builder.add(record.event)
+                    if isinstance(record.event, RunWaiting) and record.position >= run.position:
+                        return builder.trace
+        return builder.trace
 
     async def interrupt(self, caller: Caller, interrupt_id: str) -> Interrupt:
         return await self._database.read(interrupts.get, caller, interrupt_id)
 
     async def interrupts_of(self, caller: Caller, run_id: str) -> list[Interrupt]:
-        """All that a run has asked, answered or not, the oldest first."""
+        """All of a run's interrupts, open or closed, oldest first."""
         return await self._database.read(interrupts.of_run, (await self.get(caller, run_id)).id)
 
     async def open_interrupts(
@@ -290,15 +267,36 @@ class Runner:
         after: str | None = None,
         limit: int = 50,
     ) -> Page[Interrupt]:
-        """What runs are waiting for, the oldest first."""
+        """The interrupts that runs are waiting for, oldest first."""
         return await self._database.read(
             interrupts.open_for, caller, kind=kind, session_id=session_id, after=after, limit=limit
         )
 
-    async def _screened(self, request: RunRequest) -> RunRequest:
+    @contextlib.asynccontextmanager
+    async def _dispatching(self) -> AsyncGenerator[None]:
+        beat = partial(processes.beat, process_id=self._dispatcher.process_id)
+        await self._database.write(beat)
+        self._database.repeat(beat, HEARTBEAT_INTERVAL)
+        self._database.on_change, self._database.on_news = self._dispatcher.wake, self._dispatcher.on_topics_changed
+        self._database.on_ending = self._host().observer.metrics.count_ending
+        tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._maintenance.serve())]
+        self._running = True
+        try:
+            yield
+        finally:
+            await self.drain(0)
+            self._running = False
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self._database.repeat(None)
+            with contextlib.suppress(Unavailable):
+                await self._database.write(processes.leave, self._dispatcher.process_id)
+
+    async def _with_screened_files(self, request: RunRequest) -> RunRequest:
         server = self._host().manifest.server
-        screen, new = UrlScreen(server.allow_private_urls), len(request.latest if request.resent else request.messages)
-        messages = await screen_files(request.messages, new, screen, server.max_body_size)
+        new = len(request.latest if request.resent else request.messages)
+        messages = await screen_files(request.messages, new, UrlScreen(server.allow_private_urls), server.max_body_size)
         self._check_accepting()  # a download takes time
         return replace(request, messages=messages)
 
@@ -308,31 +306,44 @@ class Runner:
         if self._dispatcher.draining:
             raise Unavailable("The server is shutting down. Try again in a moment.")
 
-    def _stored(self, attachments: ConnectionResources | None, storing: asyncio.Future[RunClaim | Run]) -> None:
+    def _on_stored(self, resources: ConnectionResources | None, storing: asyncio.Future[RunClaim | Run]) -> None:
         self._dispatcher.submitting -= 1
         if storing.exception():
             return
         stored = storing.result()
-        if attachments:
-            self._dispatcher.attachments[_run_of(stored).id] = attachments
+        if resources:
+            self._dispatcher.resources[_run_of(stored).id] = resources
         if isinstance(stored, RunClaim):
             self._dispatcher.start(stored)
         else:
             self._dispatcher.wake(stored.session_id)
             self.bus.wake(ARRIVALS)
 
-    def _abandoned(self, storing: asyncio.Future[RunClaim | Run]) -> None:
+    def _cancel_abandoned(self, storing: asyncio.Future[RunClaim | Run]) -> None:
         if self._running and not storing.exception():
             self._cancel(_run_of(storing.result()), only_bound=True)
 
-    def _answered(self, lent: ConnectionResources, answering: asyncio.Future[RunSegment]) -> None:
-        if not answering.exception():
-            run = answering.result().run
-            if lent.toolsets or lent.workspace:  # the connection that lent before may have gone
-                had = self._dispatcher.attachments.get(run.id, lent)
-                both = ConnectionResources(had.node, lent.toolsets or had.toolsets, lent.workspace or had.workspace)
-                self._dispatcher.attachments[run.id] = both
-            self._dispatcher.wake(run.session_id)
+    def _answer(
+        self,
+        transition: Callable[[Connection, Caller, Mapping[str, Answer], str], RunSegment],
+        caller: Caller,
+        answers: Mapping[str, Answer],
+        resources: ConnectionResources,
+    ) -> asyncio.Future[RunSegment]:
+        self._check_accepting()
+        answering = self._database.sync(transition, caller, answers, self._dispatcher.process_id)
+        answering.add_done_callback(partial(self._on_answered, resources))
+        return asyncio.shield(answering)
+
+    def _on_answered(self, new: ConnectionResources, answering: asyncio.Future[RunSegment]) -> None:
+        if answering.exception():
+            return
+        run = answering.result().run
+        if new.toolsets or new.environment:  # the connection that submitted the run may have closed
+            old = self._dispatcher.resources.get(run.id, new)
+            merged = ConnectionResources(old.node, new.toolsets or old.toolsets, new.environment or old.environment)
+            self._dispatcher.resources[run.id] = merged
+        self._dispatcher.wake(run.session_id)
 
     def _cancel(self, run: Run, *, only_bound: bool) -> asyncio.Future[Run | None]:
         cancelling = self._database.write(transitions.cancel, run.id, only_bound=only_bound)

@@ -1,4 +1,4 @@
-"""Reading and managing sessions. Each is named by its id or by its owner's alias."""
+"""Reading and managing sessions: listing, editing, forking and rewinding."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ from agentpool.messages import FileChange, Message, Usage
 from agentpool.records import Page, Session
 from agentpool.requests import Caller
 from agentpool.runs import history
-from agentpool.runs.history import SessionHistory, read_history
+from agentpool.runs.history import SessionHistory
 from agentpool.store import runs, sessions, transcripts
-from agentpool.store import sessions as search
 from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
 
@@ -31,7 +30,7 @@ class SessionTotals:
     messages: int
     runs: int
     usage: Usage
-    """Of all its runs, with their members and subagents."""
+    """The total of the session's runs, with their members and subagents."""
     nodes: tuple[str, ...]
     tool_calls: dict[str, int]
     last_prompt: str | None
@@ -47,12 +46,15 @@ class SessionRelatives:
 
 
 class SessionService:
-    """Every method raises `NotFound` for a session that does not exist or that the caller may not see."""
+    """Access to sessions, where `name` is a session's id or its owner's alias for it.
+
+    Every method raises `NotFound` for a session that does not exist or that the caller may not see.
+    """
 
     def __init__(self, database: Database, manifest: Manifest | None = None) -> None:
-        """The manifest says where sessions may work: setting a `cwd` raises as `session_folder` does."""
+        """The manifest limits the folders that sessions may use: setting a `cwd` raises as `session_folder` does."""
         self._database = database
-        self._manifest = manifest
+        self._manifest = manifest or Manifest()
 
     async def create(
         self,
@@ -86,8 +88,8 @@ class SessionService:
     async def search(
         self, caller: Caller, phrase: str, *, node: str | None = None, after: str | None = None, limit: int = 50
     ) -> Page[Session]:
-        """As `recent`, but only those whose title, alias or messages hold the phrase."""
-        return await self._database.read(search.sessions_with, caller, phrase, node=node, after=after, limit=limit)
+        """Like `recent`, but only the sessions whose title, alias or messages contain the phrase."""
+        return await self._database.read(sessions.sessions_with, caller, phrase, node=node, after=after, limit=limit)
 
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
         """Set `title`, `metadata`, `node`, `cwd` or `state`."""
@@ -101,10 +103,10 @@ class SessionService:
         return await self._database.write(update)
 
     async def delete(self, caller: Caller, name: str) -> None:
-        """Delete a session with its runs and children; a run in progress stops. Its forks stay."""
+        """Delete a session with its runs and child sessions, stopping any run in progress. Its forks stay."""
 
         def delete(connection: Connection) -> None:
-            sessions.delete(connection, _top_level(connection, caller, name).id)
+            sessions.delete(connection, _root_session(connection, caller, name).id)
 
         await self._database.write(delete)
         self._database.on_change()
@@ -114,8 +116,8 @@ class SessionService:
         return await self._database.read(transcripts.visible, (await self.get(caller, name)).id, run_id)
 
     async def history(self, caller: Caller, name: str, *, with_undone: bool = False) -> SessionHistory:
-        """What a person is shown of a session: its messages, and the failures of its runs."""
-        return await self._database.read(read_history, caller, name, with_undone)
+        """A session as it is shown to a person: its messages, and the failures of its runs."""
+        return await self._database.read(history.load, caller, name, with_undone)
 
     async def page_of_messages(
         self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50, newest_first: bool = False
@@ -124,29 +126,28 @@ class SessionService:
         return await self._database.read(transcripts.page, found, after=after, limit=limit, newest_first=newest_first)
 
     async def append(self, caller: Caller, name: str, messages: Sequence[Message]) -> None:
-        """Add to the transcript without a run. Raises `Conflict` while the session has an unfinished one."""
-        server = (self._manifest or Manifest()).server
-        screened = await screen_files(
-            messages, len(messages), UrlScreen(server.allow_private_urls), server.max_body_size
-        )
+        """Add messages to the transcript without a run. Raises `Conflict` while a run is unfinished."""
+        server = self._manifest.server
+        screen = UrlScreen(server.allow_private_urls)
+        screened = await screen_files(messages, len(messages), screen, server.max_body_size)
 
         def append(connection: Connection) -> None:
-            session = _idle(connection, caller, name)
-            history.go_on(connection, session)
+            session = _idle_session(connection, caller, name)
+            history.commit_rewind(connection, session)
             transcripts.append(connection, ((session.id, message) for message in screened))
-            sessions.update(connection, session.id)  # it counts as used
+            sessions.update(connection, session.id)  # sets `updated_at`
 
         await self._database.write(append)
 
     async def revise(self, caller: Caller, name: str, change: Callable[[Message], Message | None]) -> None:
-        """Replace each message by what `change` makes of it, or for None remove it. Raises `Conflict` as `append`."""
+        """Replace each message with `change(message)`, or remove it for None. Raises `Conflict` like `append`."""
 
         def revise(connection: Connection) -> None:
-            session_id = _idle(connection, caller, name).id
+            session_id = _idle_session(connection, caller, name).id
             changed = False
             for message in transcripts.load(connection, session_id):
                 if message.is_hidden:
-                    if changed:  # it may tell of what is gone
+                    if changed:  # a later summary may quote what was changed
                         transcripts.revise(connection, session_id, message.id, None)
                 elif (revised := change(message)) != message:
                     changed = True
@@ -155,17 +156,17 @@ class SessionService:
         await self._database.write(revise)
 
     async def clear(self, caller: Caller, name: str) -> None:
-        """Forget all that was said, with its runs and children. Raises `Conflict` while a run is unfinished."""
+        """Delete a session's messages, runs and child sessions. Raises `Conflict` while a run is unfinished."""
 
         def clear(connection: Connection) -> None:
-            sessions.empty(connection, _idle(connection, caller, name).id)
+            sessions.empty(connection, _idle_session(connection, caller, name).id)
 
         await self._database.write(clear)
 
     async def fork(
         self, caller: Caller, name: str, *, at: str | None = None, alias: str | None = None, title: str | None = None
     ) -> Session:
-        """Start a new session with a copy of the transcript, up to and with the message `at`. Grants stay behind."""
+        """Create a session with a copy of the transcript, up to and including `at`. Grants are not copied."""
 
         def fork(connection: Connection) -> Session:
             source = sessions.get(connection, caller, name)
@@ -176,7 +177,7 @@ class SessionService:
                     raise NotFound(f"The session has no message {at!r}.")
                 del messages[ids.index(at) + 1 :]
             else:
-                messages = history.split(messages, source.rewound_to).kept
+                messages = history.split_at_rewind(messages, source.rewound_to).kept
             kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
@@ -186,36 +187,36 @@ class SessionService:
         return await self._database.write(fork)
 
     async def rewind(self, caller: Caller, name: str, to: str | None, folder: SessionFolder) -> Session:
-        """Take back the user's message `to` and all after it, with what they did to files. None restores them all.
+        """Undo the user's message `to` and all later messages, with their changes to files. None restores them.
 
-        When the session goes on they leave it, and a fork keeps the conversation as it was.
+        The undone messages are removed once the session gets a new message, and a fork then keeps them.
 
         Raises:
             Conflict: The session has an unfinished run, or someone else changed one of the files. Nothing was changed.
         """
 
-        def mark(connection: Connection, to: str | None) -> tuple[Session, list[Message], bool]:
-            session = _idle(connection, caller, name)
-            return session, *history.mark(connection, caller, session, to)
+        def move(connection: Connection, to: str | None) -> tuple[Session, list[Message], bool]:
+            session = _idle_session(connection, caller, name)
+            return session, *history.move_rewind_point(connection, caller, session, to)
 
-        before, passed, back = await self._database.write(mark, to)
+        before, affected, is_undo = await self._database.write(move, to)
         try:
-            await (undo_changes if back else redo_changes)(folder, passed)
+            await (undo_changes if is_undo else redo_changes)(folder, affected)
         except AgentPoolError:
-            await self._database.write(mark, before.rewound_to)
+            await self._database.write(move, before.rewound_to)
             raise
         return await self.get(caller, before.id)
 
     async def changes(
         self, caller: Caller, name: str, *, run_id: str | None = None, undone: bool = False
     ) -> list[FileChange]:
-        """What a session and its members did to files, in all or in one run. `undone` gives what was taken back."""
+        """The net changes to files by a session and its members, or by one run. With `undone`, the undone changes."""
 
         def changes(connection: Connection) -> list[FileChange]:
             session = sessions.get(connection, caller, name)
-            parts = history.split(transcripts.load(connection, session.id), session.rewound_to)
+            parts = history.split_at_rewind(transcripts.load(connection, session.id), session.rewound_to)
             chosen = [m for m in (parts.undone if undone else parts.kept) if run_id in (None, m.run_id)]
-            return net_changes(history.with_members(connection, caller, session.id, chosen))
+            return net_changes(history.with_child_messages(connection, caller, session.id, chosen))
 
         return await self._database.read(changes)
 
@@ -227,20 +228,20 @@ class SessionService:
 
     async def _check_folder(self, caller: Caller, cwd: str | None) -> None:
         if cwd is not None:
-            await asyncio.to_thread(session_folder, self._manifest or Manifest(), caller, cwd)
+            await asyncio.to_thread(session_folder, self._manifest, caller, cwd)
 
 
-def _top_level(connection: Connection, caller: Caller, name: str) -> Session:
+def _root_session(connection: Connection, caller: Caller, name: str) -> Session:
     session = sessions.get(connection, caller, name)
     if session.parent_id:
         raise Conflict(f"{session.id} belongs to a member or subagent, and changes only with {session.parent_id}.")
     return session
 
 
-def _idle(connection: Connection, caller: Caller, name: str) -> Session:
-    session = _top_level(connection, caller, name)
-    if line := runs.line_of(connection, session.id):
-        raise Conflict(f"The session's run {line[0].id} is {line[0].status}. Cancel it first.")
+def _idle_session(connection: Connection, caller: Caller, name: str) -> Session:
+    session = _root_session(connection, caller, name)
+    if unfinished := runs.line_of(connection, session.id):
+        raise Conflict(f"The session's run {unfinished[0].id} is {unfinished[0].status}. Cancel it first.")
     return session
 
 
@@ -248,10 +249,11 @@ def _lineage(connection: Connection, caller: Caller, name: str) -> SessionRelati
     session = sessions.get(connection, caller, name)
     offspring = sessions.offspring(connection, caller, session.id)
     ancestors: list[Session] = []
-    while (above := session.parent_id or session.forked_from) and (session := sessions.find(connection, caller, above)):
-        if session.id != above:  # an alias that reads like the id of a deleted ancestor, which could close a loop
+    while source_id := session.parent_id or session.forked_from:
+        source = sessions.find(connection, caller, source_id)
+        if source is None or source.id != source_id:  # an alias equal to a deleted ancestor's id could form a loop
             break
-        ancestors.append(session)
+        ancestors.append(session := source)
     return SessionRelatives(ancestors, [s for s in offspring if s.parent_id], [s for s in offspring if not s.parent_id])
 
 
@@ -259,7 +261,7 @@ def _summary(connection: Connection, caller: Caller, name: str) -> SessionTotals
     session = sessions.get(connection, caller, name)
     messages = transcripts.visible(connection, session.id)
     if session.rewound_to:
-        messages = history.split(messages, session.rewound_to).kept
+        messages = history.split_at_rewind(messages, session.rewound_to).kept
     usages = runs.usages(connection, session.id)
     last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
     return SessionTotals(

@@ -1,4 +1,4 @@
-"""What a run did on the way to its answer: its steps and tool calls, with those of its members and subagents."""
+"""Traces: the steps, tool calls and messages of a run, including those of its members and subagents."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Trace:
 
 
 class TraceBuilder:
-    """Makes a trace of a run's events."""
+    """Builds a trace from a run's events."""
 
     def __init__(self, run: Run) -> None:
         self._nodes = {run.session_id: run.node}

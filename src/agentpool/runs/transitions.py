@@ -1,9 +1,7 @@
-"""Every change to a run that is not made by its working owner. Each function is one transaction.
+"""The changes to a run that are not made by the process that executes it. Each is one transaction.
 
-Whoever writes to a run's log first takes the run, by starting a new epoch. That also shuts out an old owner that
-was only thought to be dead.
-
-Who may answer an interrupt that they can see.
+Every writer to a run's log first starts a new epoch. That also fences off an earlier owner that was wrongly taken
+for dead.
 """
 
 from __future__ import annotations
@@ -33,18 +31,6 @@ from agentpool.store.database import note_ending
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
 
-
-def objection_to(caller: Caller, asked: Interrupt) -> str | None:
-    """Why this is not the caller's to answer, or None if it is. A client that asks a person checks this first."""
-    if asked.kind == "question":
-        return None
-    if asked.approver_role and asked.approver_role not in caller.roles:
-        return f"The {asked.kind} {asked.id} waits for someone with the role {asked.approver_role!r}."
-    if not caller.can_approve:
-        return f"The {asked.kind} {asked.id} waits for someone who may approve; this credential may not."
-    return None
-
-
 MAX_RECOVERIES = 5
 
 CRASHED = Failure("interrupted", "The server stopped before the run was finished.")
@@ -52,26 +38,27 @@ KEPT_CRASHING = Failure("interrupted", f"The server stopped {MAX_RECOVERIES + 1}
 
 
 def submit(
-    connection: Connection, request: RunRequest, room: RunCapacity, versions: PromptVersions | None = None
+    connection: Connection, request: RunRequest, capacity: RunCapacity, versions: PromptVersions | None = None
 ) -> RunClaim | Run:
-    """Store a new run. In a session that is idle it is claimed at once, if there is room."""
-    key, fingerprint = _identity(request)
+    """Store a new run, and claim it at once if its session is idle and the limits allow it."""
+    key, fingerprint = _idempotency(request)
     if key and (earlier := runs.by_key(connection, key)):
-        if earlier[1] != fingerprint:
+        run, earlier_fingerprint = earlier
+        if earlier_fingerprint != fingerprint:
             raise IdempotencyConflict("This idempotency key was already used for a different request.")
-        return earlier[0]
+        return run
     session = sessions.find(connection, request.caller, request.session) if request.session else None
-    title = textwrap.shorten(request.prompt[:200], 80, placeholder="…") or None
+    title = default_title(request.prompt)
     if session is None:
         session = sessions.create(connection, request.caller, alias=request.session, node=request.node, title=title)
-        line, transcript = [], []
+        ahead, transcript = [], []
     else:
-        line = _make_way(connection, session, request.caller)
-        history.go_on(connection, session)
+        ahead = _reject_waiting_run(connection, session, request.caller)
+        history.commit_rewind(connection, session)
         sessions.update(connection, session.id, node=request.node, title=session.title or title)
-        transcript = [] if line else transcripts.load(connection, session.id)
-    if queued := bool(line) or not room.admits(connection, session):
-        room.check_queue(connection, session, line)
+        transcript = [] if ahead else transcripts.load(connection, session.id)
+    if queued := bool(ahead) or not capacity.admits(connection, session):
+        capacity.check_queue(connection, session, ahead)
     run = Run(
         id=new_id("run"),
         session_id=session.id,
@@ -86,7 +73,7 @@ def submit(
         created_at=now(),
         started_at=None if queued else now(),
         epoch=0 if queued else 1,
-        process_id=room.process_id,
+        process_id=capacity.process_id,
     )
     runs.insert(connection, run, request, key, fingerprint)
     return run if queued else RunClaim(run, request, session, transcript)
@@ -111,43 +98,43 @@ def answer_open(connection: Connection, caller: Caller, answers: Mapping[str, An
 
 
 def decide(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> Run:
-    """Consume the answers to interrupts of one run, all or none. Return the run as it was."""
+    """Store the answers to interrupts of one run, all or none. Returns the run as it was before."""
     closed: list[Interrupt] = []
-    for interrupt_id, given in answers.items():
+    for interrupt_id, answer in answers.items():
         asked = interrupts.get(connection, caller, interrupt_id)
-        if asked.status != "open" or asked.expires_at <= now():
+        if not asked.is_open:
             status = "expired" if asked.status == "open" else asked.status
             raise Conflict(f"The {asked.kind} {asked.id} is no longer open: it was {status}.")
-        if objection := objection_to(caller, asked):
-            raise Forbidden(objection)
-        if asked.kind == "question" and given.approved and given.value in (None, "", []):
+        if reason := why_forbidden(caller, asked):
+            raise Forbidden(reason)
+        if asked.kind == "question" and answer.approved and answer.value in (None, "", []):
             raise InvalidRequest(f"The question {asked.id} needs a value as its answer, unless it is dismissed.")
-        closed.append(_closed(asked, "approved" if given.approved else "rejected", given, caller.user))
+        closed.append(_closed(asked, "approved" if answer.approved else "rejected", answer, caller.user))
     if len({interrupt.run_id for interrupt in closed}) != 1:
         raise InvalidRequest("Give at least one answer, and all for the same run.")
     run = runs.by_id(connection, closed[0].run_id)
     assert run is not None
-    if grants := {
-        i.grant for i in closed if i.kind == "approval" and i.status == "approved" and answers[i.id].for_session
-    }:
+    approved = [interrupt for interrupt in closed if interrupt.kind == "approval" and interrupt.status == "approved"]
+    if grants := {interrupt.grant for interrupt in approved if answers[interrupt.id].for_session}:
         session = sessions.by_id(connection, run.session_id)
         assert session is not None
         sessions.update(connection, session.id, grants=tuple(sorted({*session.grants, *grants})))
         covered = [i for i in run.interrupts if i.id not in answers and i.kind == "approval" and i.grant in grants]
         closed += [_closed(interrupt, "approved", Answer(approved=True), caller.user) for interrupt in covered]
-    _go_on(connection, run, closed, process_id)
+    _close_and_resume(connection, run, closed, process_id)
     return run
 
 
 def expire(connection: Connection, run_id: str, process_id: str) -> None:
-    """Reject the interrupts that no one answered in time."""
+    """Reject a run's overdue interrupts."""
     if (run := runs.by_id(connection, run_id)) and (overdue := [i for i in run.interrupts if i.expires_at <= now()]):
         unanswered = Answer(approved=False, note="No one answered in time.")
-        _go_on(connection, run, [_closed(interrupt, "expired", unanswered) for interrupt in overdue], process_id)
+        expired = [_closed(interrupt, "expired", unanswered) for interrupt in overdue]
+        _close_and_resume(connection, run, expired, process_id)
 
 
 def cancel(connection: Connection, run_id: str, *, only_bound: bool = False) -> Run | None:
-    """End a run that stands still, or ask the owner of a running one to. `only_bound` is for a caller that left."""
+    """Cancel a run, or ask its owner to if it is running. `only_bound` spares detached and waiting runs."""
     run = runs.by_id(connection, run_id)
     if run is None or run.ended_at or (only_bound and (run.detached or run.status == "waiting")):
         return run
@@ -158,26 +145,26 @@ def cancel(connection: Connection, run_id: str, *, only_bound: bool = False) -> 
     return runs.by_id(connection, run_id)
 
 
-def honour_cancel(connection: Connection, run_id: str) -> None:
-    """End a run that was asked to stop just as it began to wait."""
+def cancel_if_requested(connection: Connection, run_id: str) -> None:
+    """Cancel a waiting run whose cancellation was requested just as it began to wait."""
     if (run := runs.by_id(connection, run_id)) and run.cancel_requested and run.status == "waiting":
         cancel(connection, run_id)
 
 
 def fail(connection: Connection, known: Run, failure: Failure) -> None:
-    """End a run that its owner cannot, unless someone has taken it since."""
+    """Fail a run on behalf of its owner, unless it has been claimed again since."""
     if (run := runs.by_id(connection, known.id)) and run.epoch == known.epoch and not run.ended_at:
         _end(connection, run, failure)
 
 
 def abandon(connection: Connection, run_id: str, failure: Failure) -> None:
-    """Fail a run that waits for an answer which no one could use. Its interrupts close with the reason."""
+    """Fail a waiting run whose answer could no longer be used. Its interrupts close with the failure's message."""
     if (run := runs.by_id(connection, run_id)) and run.status == "waiting":
         _end(connection, run, failure, reason=failure.message)
 
 
 def recover(connection: Connection, run_id: str, process_id: str | None) -> None:
-    """Queue a run whose process died with another, or with none yet. End it if it cannot go on without its caller."""
+    """Queue a dead process's run with `process_id`, or with no process. A run that cannot resume is ended."""
     run = runs.by_id(connection, run_id)
     if not run or run.status not in ("queued", "running") or run.process_id in processes.living(connection):
         return
@@ -187,37 +174,54 @@ def recover(connection: Connection, run_id: str, process_id: str | None) -> None
         _end(connection, run, CRASHED)
     elif run.status == "queued":
         runs.update(connection, run.id, process_id=process_id)
-    elif run.recoveries >= MAX_RECOVERIES:  # it may be this run that kills the process
+    elif run.recoveries >= MAX_RECOVERIES:  # this run may be what crashes the process
         _end(connection, run, KEPT_CRASHING)
     else:
-        taken = {"epoch": run.epoch + 1, "recoveries": run.recoveries + 1}
-        runs.update(connection, run.id, status="queued", process_id=process_id, **taken)
+        epoch, recoveries = run.epoch + 1, run.recoveries + 1
+        runs.update(connection, run.id, status="queued", process_id=process_id, epoch=epoch, recoveries=recoveries)
 
 
-def ended(status: str) -> dict[str, Any]:
-    """The values that every ending gives a run's row."""
+def why_forbidden(caller: Caller, asked: Interrupt) -> str | None:
+    """Why this caller may not answer an interrupt that they can see, or None if they may."""
+    if asked.kind == "question":
+        return None
+    if asked.approver_role and asked.approver_role not in caller.roles:
+        return f"The {asked.kind} {asked.id} waits for someone with the role {asked.approver_role!r}."
+    if not caller.can_approve:
+        return f"The {asked.kind} {asked.id} waits for someone who may approve; this credential may not."
+    return None
+
+
+def default_title(prompt: str) -> str | None:
+    """The title that a session without one gets from a run's prompt."""
+    return textwrap.shorten(prompt[:200], 80, placeholder="…") or None
+
+
+def ending_values(status: str) -> dict[str, Any]:
+    """The values that a run's row gets when the run ends."""
     return {"status": status, "ended_at": now(), "request": None}
 
 
-def _make_way(connection: Connection, session: Session, caller: Caller) -> list[Run]:
-    """Reject what the session waits for, since its user has moved on. Return the runs that are still ahead."""
+def _reject_waiting_run(connection: Connection, session: Session, caller: Caller) -> list[Run]:
+    """End the session's waiting run, since a new message replaces the answer. Returns the runs still unfinished."""
     if session.parent_id:
         raise InvalidRequest(f"{session.id} belongs to a member or subagent. Fork it, or write to {session.parent_id}.")
-    line = runs.line_of(connection, session.id)
-    if line and line[0].status == "waiting":
-        _end(connection, line.pop(0), None, "rejected", "The user sent another message instead.", caller.user)
-    return line
+    ahead = runs.line_of(connection, session.id)
+    if ahead and ahead[0].status == "waiting":
+        _end(connection, ahead.pop(0), None, "rejected", "The user sent another message instead.", caller.user)
+    return ahead
 
 
-def _go_on(connection: Connection, run: Run, closed: Sequence[Interrupt], process_id: str) -> None:
-    changes = _take(connection, run, closed)
+def _close_and_resume(connection: Connection, run: Run, closed: Sequence[Interrupt], process_id: str) -> None:
+    """Close these interrupts, and queue the run again if none is left open."""
+    changes = _open_epoch(connection, run, closed)
     if still_open := interrupts.open_in(connection, run.id):
-        _append(connection, changes, RunWaiting(run.session_id, run.id, still_open, run.usage))
+        _write(connection, changes, RunWaiting(run.session_id, run.id, still_open, run.usage))
         return
-    # The process that began the run may hold its caller's connection, so it goes on there if it can.
-    home = run.process_id if run.process_id in processes.living(connection) else process_id
-    changes.run.update(status="queued", detached=True, process_id=home)
-    _append(connection, changes)
+    # The process that began the run may hold its caller's connection, so the run resumes there if possible.
+    owner = run.process_id if run.process_id in processes.living(connection) else process_id
+    changes.run.update(status="queued", detached=True, process_id=owner)
+    _write(connection, changes)
 
 
 def _end(
@@ -228,61 +232,62 @@ def _end(
     reason: str = "The run ended.",
     user: str | None = None,
 ) -> None:
-    """Fail or cancel a run from outside. Its open interrupts get `status`, for `reason`."""
+    """Fail a run or, without a `failure`, cancel it. Its open interrupts close with `status` and `reason`."""
     refusal = Answer(approved=False, note=reason)
     closed = [_closed(interrupt, status, refusal, user) for interrupt in interrupts.open_in(connection, run.id)]
-    changes = _take(connection, run, closed)
-    for asked in _held_back(connection, run) if run.status == "waiting" else ():
-        if asked.call_id and asked.tool:  # later turns are told that these calls did not run
-            given = asked.answer if asked.answer and not asked.answer.approved else refusal
-            result = ToolResult(asked.call_id, asked.tool, given.refusal, "rejected")
+    changes = _open_epoch(connection, run, closed)
+    for asked in _unstarted_calls(connection, run) if run.status == "waiting" else ():
+        if asked.call_id and asked.tool:  # later turns must see that these calls did not run
+            answer = asked.answer if asked.answer and not asked.answer.approved else refusal
+            result = ToolResult(asked.call_id, asked.tool, answer.refusal, "rejected")
             message = Message("tool", (result,), run_id=run.id, node=asked.node)
             changes.messages.append((asked.asking_session_id, message))
-            if asked.asking_session_id == run.session_id:  # a paused child says nothing more
+            if asked.asking_session_id == run.session_id:  # a paused child session emits no more events
                 changes.events.append(ToolCallFinished(run.session_id, message.id, result))
-    changes.run.update(ended("failed" if failure else "cancelled"), error=failure)
+    changes.run.update(ending_values("failed" if failure else "cancelled"), error=failure)
     ending = RunFailed(run.session_id, run.id, failure) if failure else RunCancelled(run.session_id, run.id)
-    _append(connection, changes, ending)
+    _write(connection, changes, ending)
     note_ending(connection, run.node, "failed" if failure else "cancelled")
 
 
-def _held_back(connection: Connection, run: Run) -> list[Interrupt]:
-    """What a waiting run has asked about calls that it has not got past, whether answered or not."""
+def _unstarted_calls(connection: Connection, run: Run) -> list[Interrupt]:
+    """A waiting run's interrupts, answered or not, whose tool calls have not started."""
     asked = interrupts.of_run(connection, run.id)
     journal = Journal.load(connection, run.id)
     written = (transcripts.load(connection, session_id, run.id) for session_id in {i.asking_session_id for i in asked})
     finished = {result.call_id for messages in written for message in messages for result in message.results}
-    # An approved call may have begun, and be waiting for a delegate or a question of its own.
+    # An approved call may have started, and then be waiting for a subagent or for its own question.
     approved = {i.id: JournalKey.parse(i.key) for i in asked if i.status == "approved"}
     begun = {id for id, key in approved.items() if journal.at(key.path).has_started(key.name)}
     return list({i.call_id: i for i in asked if i.call_id not in finished and i.id not in begun}.values())
 
 
-def _take(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> RunChanges:
+def _open_epoch(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> RunChanges:
+    """Close these interrupts, and begin the changes of a new epoch with their events."""
     for interrupt in closed:
         interrupts.close(connection, interrupt)
     events: list[Event] = [InterruptClosed(run.session_id, interrupt) for interrupt in closed]
     return RunChanges(run.id, run.session_id, run.epoch + 1, events=events)
 
 
-def _append(connection: Connection, changes: RunChanges, *last: Event) -> None:
+def _write(connection: Connection, changes: RunChanges, *last: Event) -> None:
     changes.events.extend(last)
     changes.position = epoch_start(changes.epoch) + len(changes.events)
     changes.run.update(epoch=changes.epoch, position=changes.position)
     logs.write(connection, changes)
 
 
-def _closed(asked: Interrupt, status: InterruptStatus, given: Answer, user: str | None = None) -> Interrupt:
-    return replace(asked, status=status, answer=given, answered_by=user)
+def _closed(asked: Interrupt, status: InterruptStatus, answer: Answer, user: str | None = None) -> Interrupt:
+    return replace(asked, status=status, answer=answer, answered_by=user)
 
 
-def _identity(request: RunRequest) -> tuple[str, str] | tuple[None, None]:
-    """A key that is the caller's own, and what a repeat of the request must match."""
+def _idempotency(request: RunRequest) -> tuple[str, str] | tuple[None, None]:
+    """The idempotency key, scoped to the caller, and the fingerprint that a repeated request must match."""
     if request.idempotency_key is None:
         return None, None
     caller = request.caller
-    said = [message.parts for message in request.messages]
-    content = [request.node, request.session, said, request.data, request.options]
+    parts = [message.parts for message in request.messages]
+    content = [request.node, request.session, parts, request.data, request.options]
     return _digest([caller.workspace, caller.user, request.idempotency_key]), _digest(content)
 
 

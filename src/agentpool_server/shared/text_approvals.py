@@ -1,7 +1,4 @@
-"""Reads a person's plain-text answer to an approval or a question, for protocols that have no message for one.
-
-For clients that have no notion of children or of approvals: both, in plain words.
-"""
+"""Approvals and questions in plain text, for clients that have no message type for them."""
 
 from __future__ import annotations
 
@@ -18,28 +15,61 @@ _ID = re.compile(r"int_[0-9a-f]+", re.IGNORECASE)
 _REJECTION = re.compile(rf"reject((?:[\s,:]+{_ID.pattern})*)(?:[\s,.:;!`]+(.*))?", re.IGNORECASE | re.DOTALL)
 _TEMPLATE_BREAK = re.compile(r"</?[A-Za-z][^<>]*>|\\n|[\n\[\](){}:;,.!\"=>|]")
 _LAST_WORD = re.compile(r"\b(approve|approve always|reject)$", re.IGNORECASE)
-_MARKS = " \t\r\n.,:;!…。`*\"'"  # no question mark: "approve?" decides nothing
+_PUNCTUATION = " \t\r\n.,:;!…。`*\"'"  # no question mark: "approve?" decides nothing
+# Chat UIs treat anything like a tag as markup or reasoning, and hide it together with the text after it.
+_TAG_START = re.compile(r"<(?=[A-Za-z/!?|])")
 
 UNCLEAR_REPLY = "Your reply was not taken as an answer, because it came with other text. Send the answer on its own."
 
 
 @dataclass(frozen=True, slots=True)
 class TextDecision:
+    """An approval or rejection that was read from a reply."""
+
     answer: Answer
     ids: tuple[str, ...] = ()
-    """The approvals that it singles out. With none, it is for all that were asked."""
+    """The approvals that the reply names. If there are none, it applies to all that were shown."""
 
     def among(self, asked: Sequence[Interrupt]) -> list[Interrupt]:
-        """Those of `asked` that it is for. Raises `InvalidRequest` if it names any other."""
+        """The interrupts that the decision applies to. Raises `InvalidRequest` if it names one outside `asked`."""
         known = [interrupt.id for interrupt in asked]
-        if stray := next((named for named in self.ids if named not in known), None):
-            raise InvalidRequest(f"{stray} is not one of the approvals that were asked for: {', '.join(known)}.")
+        if unknown := next((named for named in self.ids if named not in known), None):
+            raise InvalidRequest(f"{unknown} is not one of the approvals that were asked for: {', '.join(known)}.")
         return [interrupt for interrupt in asked if not self.ids or interrupt.id in self.ids]
 
 
+def describe(interrupt: Interrupt) -> str:
+    """An interrupt on one line, with its arguments and the id that an answer needs."""
+    if interrupt.kind == "question":
+        return f"{interrupt.node} asks: {_describe_question(interrupt)} (question {interrupt.id})"
+    if interrupt.tool is None:
+        return f"{interrupt.message} ({interrupt.id})"
+    arguments = json.dumps(interrupt.arguments, ensure_ascii=False)
+    if not arguments.isprintable():  # control characters could hide or reorder text for the approver
+        arguments = json.dumps(interrupt.arguments)
+    arguments = _TAG_START.sub(r"\\u003c", arguments)
+    return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
+
+
+def how_to_reply(open_approvals: int) -> str:
+    """A line that explains to a person which replies `read_decision` accepts."""
+    line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject` and your reason."
+    return line if open_approvals == 1 else f"{line} That answers them all; for one, put its id after the word."
+
+
+def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
+    """The text of each option, with the number by which a reply can choose it."""
+    options = enumerate(question.arguments.get("options", ()), 1)
+    return [(number, ": ".join(filter(None, [option["label"], option["description"]]))) for number, option in options]
+
+
+def labels_of(question: Interrupt) -> list[str]:
+    return [option["label"] for option in question.arguments.get("options", ())]
+
+
 def read_decision(text: str) -> TextDecision | None:
-    """Read `approve [all] [always] [ID...]` or `reject [ID...] [REASON]`. Any other text decides nothing."""
-    text = text.strip(_MARKS)
+    """Parse `approve [all] [always] [ID...]` or `reject [ID...] [REASON]`. Returns None for any other text."""
+    text = text.strip(_PUNCTUATION)
     if rejection := _REJECTION.fullmatch(text):
         reason = (rejection[2] or "").lstrip("-\N{EN DASH}\N{EM DASH} ")
         note = None if reason.lower() in ("", "all") else reason
@@ -54,7 +84,7 @@ def read_decision(text: str) -> TextDecision | None:
 
 
 def decision_among(parts: Sequence[str]) -> TextDecision | None:
-    """Read a message's text parts. Clients add context as parts of their own, so one part can decide."""
+    """Parse a message's text parts. Clients add context as separate parts, so a single part can hold the decision."""
     found = [decision for part in parts if (decision := read_decision(part))]
     if any(decision != found[0] for decision in found):
         return None
@@ -62,16 +92,12 @@ def decision_among(parts: Sequence[str]) -> TextDecision | None:
 
 
 def holds_decision(text: str) -> bool:
-    """Whether a text that decides nothing may be an answer inside a template. It must then not count as moving on."""
-    return bool(_LAST_WORD.search(text.strip(_MARKS))) or any(map(read_decision, _TEMPLATE_BREAK.split(text)))
-
-
-def labels_of(question: Interrupt) -> list[str]:
-    return [option["label"] for option in question.arguments.get("options", ())]
+    """Whether text that is no decision may be one inside a client's template. It must not count as a new message."""
+    return bool(_LAST_WORD.search(text.strip(_PUNCTUATION))) or any(map(read_decision, _TEMPLATE_BREAK.split(text)))
 
 
 def read_reply(question: Interrupt, text: str) -> Answer:
-    """Read the answer to a question: the numbers of its options, or any words. No text dismisses it."""
+    """Parse the answer to a question: the numbers of its options, or free text. Empty text dismisses it."""
     if not (text := text.strip()):
         return Answer(approved=False)
     labels = labels_of(question)
@@ -82,26 +108,22 @@ def read_reply(question: Interrupt, text: str) -> Answer:
     return Answer(approved=True, value=chosen[0] if len(chosen) == 1 else chosen)
 
 
-def how_to_reply(open_approvals: int) -> str:
-    """One line that tells a person what `read_decision` understands."""
-    line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject` and your reason."
-    return line if open_approvals == 1 else f"{line} That answers them all; for one, put its id after the word."
-
-
-# Chat UIs take what looks like a tag for markup or for reasoning, and hide it with what follows.
-_TAG_START = re.compile(r"<(?=[A-Za-z/!?|])")
+def _describe_question(asked: Interrupt) -> str:
+    options = [f"[{number}] {option}" for number, option in numbered_options(asked)]
+    words = " ".join([asked.message, *options]).split()
+    return _TAG_START.sub("< ", "".join(char for char in " ".join(words) if char.isprintable()))
 
 
 class PlainTextNarrator:
-    """Tells what the members and subagents of one session do, as running text."""
+    """Reports what a session's members and subagents do as running text, for clients without child sessions."""
 
     def __init__(self, session_id: str) -> None:
         self._session_id = session_id
         self._names: dict[str, str] = {}
-        self._speaking: str | None = None
+        self._current_passage: str | None = None
 
     def tell(self, event: Event) -> str:
-        """More text for this event, or none."""
+        """The text to append for this event, which may be empty."""
         match event:
             case SpawnSessionStart():
                 self._names[event.child_session_id] = event.node
@@ -110,10 +132,10 @@ class PlainTextNarrator:
             case _ if event.session_id == self._session_id:
                 pass
             case TextDelta() | ReasoningDelta():
-                if self._speaking == (speech := f"{event.type} {event.message_id}"):
+                if self._current_passage == (passage := f"{event.type} {event.message_id}"):
                     return event.text
                 line = self._line(event.session_id, event.text)
-                self._speaking = speech
+                self._current_passage = passage
                 return line
             case ToolCallStarted():
                 return self._line(event.session_id, f"calls {event.name}")
@@ -122,31 +144,6 @@ class PlainTextNarrator:
         return ""
 
     def _line(self, session_id: str, text: str) -> str:
-        gap = "" if self._speaking is None else "\n\n"
-        self._speaking = ""
+        gap = "" if self._current_passage is None else "\n\n"
+        self._current_passage = ""
         return f"{gap}[{self._names.get(session_id, 'member')}] {text}"
-
-
-def describe(interrupt: Interrupt) -> str:
-    """What is asked, on one line, with the arguments and the id that an answer needs."""
-    if interrupt.kind == "question":
-        return f"{interrupt.node} asks: {_question(interrupt)} (question {interrupt.id})"
-    if interrupt.tool is None:
-        return f"{interrupt.message} ({interrupt.id})"
-    arguments = json.dumps(interrupt.arguments, ensure_ascii=False)
-    if not arguments.isprintable():  # nothing may hide from, or reorder the text for, the person who decides
-        arguments = json.dumps(interrupt.arguments)
-    arguments = _TAG_START.sub(r"\\u003c", arguments)
-    return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
-
-
-def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
-    """Each option in words, with the number by which a reply may choose it."""
-    options = enumerate(question.arguments.get("options", ()), 1)
-    return [(number, ": ".join(filter(None, [it["label"], it["description"]]))) for number, it in options]
-
-
-def _question(asked: Interrupt) -> str:
-    options = [f"[{number}] {option}" for number, option in numbered_options(asked)]
-    words = " ".join([asked.message, *options]).split()
-    return _TAG_START.sub("< ", "".join(letter for letter in " ".join(words) if letter.isprintable()))

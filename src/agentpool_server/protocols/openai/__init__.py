@@ -1,30 +1,53 @@
-"""The OpenAI-compatible API. Each endpoint has a subpackage; the modules beside them are what they share."""
+"""The OpenAI-compatible API. Chat Completions and Responses each have a subpackage, and share the other modules."""
 
 from __future__ import annotations
 
+import time
 from functools import partial
+from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from agentpool.service import PoolService
-from agentpool_server.protocols.openai.chat.endpoint import CompletionEndpoint
-from agentpool_server.protocols.openai.errors import naming_fields, refusal
-from agentpool_server.protocols.openai.models import ModelEndpoints
+from agentpool.service import AnyNode, PoolService
+from agentpool_server.protocols.openai.chat import CompletionEndpoint
+from agentpool_server.protocols.openai.errors import find_model, rejection, with_error_params
+from agentpool_server.protocols.openai.responses import ResponseEndpoints
 from agentpool_server.protocols.openai.responses.conversations import ConversationEndpoints
-from agentpool_server.protocols.openai.responses.endpoints import ResponseEndpoints
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, curl, example_node
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl, example_node
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
-    catalogue = ModelEndpoints(service)
+    models = ModelEndpoints(service)
     routes = [
-        Route("/v1/chat/completions", naming_fields(CompletionEndpoint(service).create), methods=["POST"]),
-        Route("/v1/models", catalogue.list),
-        Route("/v1/models/{name:path}", naming_fields(catalogue.retrieve)),
+        Route("/v1/chat/completions", with_error_params(CompletionEndpoint(service).create), methods=["POST"]),
+        Route("/v1/models", models.list),
+        Route("/v1/models/{name:path}", with_error_params(models.retrieve)),
         *ResponseEndpoints(service).routes(),
         *ConversationEndpoints(service).routes(),
     ]
-    return ProtocolRoutes(prefixes=("/v1",), routes=routes, error=refusal, addresses=partial(_addresses, service))
+    return ProtocolRoutes(prefixes=("/v1",), routes=routes, error=rejection, addresses=partial(_addresses, service))
+
+
+class ModelEndpoints:
+    """`/v1/models`, which lists the pool's nodes as models."""
+
+    def __init__(self, service: PoolService) -> None:
+        self._service = service
+        self._created = int(time.time())
+
+    async def list(self, request: Request) -> Response:
+        nodes = self._service.nodes_for(caller_of(request)).values()
+        return JSONResponse({"object": "list", "data": [self._entry(node) for node in nodes]})
+
+    async def retrieve(self, request: Request) -> Response:
+        return JSONResponse(self._entry(find_model(self._service, caller_of(request), request.path_params["name"])))
+
+    def _entry(self, node: AnyNode) -> dict[str, Any]:
+        name = node.name
+        labels = {"name": node.display_name or name, "description": node.description}  # chat UIs read these
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "agentpool", **labels}
 
 
 def _addresses(service: PoolService, base_url: str) -> list[ClientAddress]:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from agentpool.errors import Failure, NotFound
+from agentpool.requests import Caller
+from agentpool.service import AnyNode, PoolService
 from agentpool_server.shared.web import InvalidBody, status_of
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-# The SDKs repeat a POST that failed, and send nothing by which the repeat could be recognised.
+# The SDKs retry a failed POST without an idempotency key, so a retry would run the agent again.
 _NO_RETRY = {"x-should-retry": "false"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {
@@ -31,7 +33,7 @@ _CODES = {
 
 
 class UnknownModel(NotFound):
-    pass
+    """A request's `model` names no node that the caller may use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +44,7 @@ class OpenAiError:
     param: str | None = None
 
     @classmethod
-    def of(cls, failure: Failure) -> Self:
+    def from_failure(cls, failure: Failure) -> Self:
         return cls(status_of(failure), failure.message, failure.code)
 
     @property
@@ -54,14 +56,22 @@ class OpenAiError:
         return JSONResponse(self.body, self.status, {**_NO_RETRY, **(headers or {})})
 
 
-def refusal(status: int, message: str) -> Response:
-    """The answer to a request that was not accepted. So after a 429 or 503 it is safe to send again."""
+def find_model(service: PoolService, caller: Caller, model: str) -> AnyNode:
+    """The node that a request's `model` names. Raises `UnknownModel`."""
+    try:
+        return service.nodes_for(caller)[model]
+    except NotFound as error:
+        raise UnknownModel(str(error)) from None
+
+
+def rejection(status: int, message: str) -> Response:
+    """The response to a request that was not accepted. No run began, so a 429 or 503 may be retried."""
     error = OpenAiError(status, message, _CODES.get(status, "internal"))
     return JSONResponse(error.body, status) if status in (429, 503) else error.response()
 
 
-def naming_fields(endpoint: Endpoint) -> Endpoint:
-    """Fill in `param` for the errors that are about one field of the request."""
+def with_error_params(endpoint: Endpoint) -> Endpoint:
+    """Wrap an endpoint so that errors about one field of the request name it in `param`."""
 
     async def handle(request: Request) -> Response:
         try:

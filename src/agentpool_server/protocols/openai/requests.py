@@ -1,9 +1,4 @@
-"""Recordings and documents in a request. Each reader raises `ValueError`, as a validator does.
-
-The model settings that both endpoints take.
-
-The client's own tools. Each endpoint nests them in its own way, and means the same.
-"""
+"""The parts that requests to both APIs share: attachments, model settings and the client's own tools."""
 
 from __future__ import annotations
 
@@ -20,11 +15,12 @@ from agentpool_server.shared.web import InvalidBody
 
 
 def read_audio(data: str, encoding: str) -> File:
+    """Raises `ValueError` for invalid data, so that a pydantic validator can call it."""
     return File("audio/mpeg" if encoding == "mp3" else f"audio/{encoding}", decoded(data))
 
 
 def read_document(data: str | None, name: str | None) -> File:
-    """`data` is a data URL, or bare base64 whose type follows from the `name`."""
+    """`data` is a data URL, or plain base64 whose type is guessed from `name`. Raises `ValueError`."""
     if data is None:
         raise ValueError("This server stores no uploads, so it knows no file_id. Send the file as file_data")
     file = read_url(data, name=name) if is_data_url(data) else File(type_of(name), decoded(data), name=name)
@@ -41,7 +37,7 @@ _EFFORT_SYNONYMS = {
 }
 
 
-def _effort(value: object) -> object:
+def _normalize_effort(value: object) -> object:
     return _EFFORT_SYNONYMS.get(word := value.strip().lower(), word) if isinstance(value, str) else value
 
 
@@ -49,22 +45,22 @@ def _stop_sequences(value: list[str] | str | None) -> list[str] | None:
     return [text for text in ([value] if isinstance(value, str) else value or ()) if text] or None
 
 
-def _whole_biases(biases: dict[str, float] | None) -> dict[str, int] | None:
+def _round_biases(biases: dict[str, float] | None) -> dict[str, int] | None:
     return {token: round(bias) for token, bias in biases.items()} if biases else None
 
 
 Effort = Annotated[
-    Literal["default", "none", "minimal", "low", "medium", "high", "xhigh", "max"], BeforeValidator(_effort)
+    Literal["default", "none", "minimal", "low", "medium", "high", "xhigh", "max"], BeforeValidator(_normalize_effort)
 ]
 TokenLimit = Annotated[
     Annotated[int, Field(ge=-2)] | None, AfterValidator(lambda limit: limit if limit and limit > 0 else None)
 ]
 """Clients of llama.cpp, Ollama and LM Studio send 0, -1 or -2 for no limit."""
 Seed = Annotated[int | None, AfterValidator(lambda seed: None if seed == -1 else seed)]
-"""They send -1 for a random seed."""
+"""The same clients send -1 for a random seed."""
 Stop = Annotated[list[str] | str | None, AfterValidator(_stop_sequences)]
 LogitBias = Annotated[
-    dict[str, FiniteFloat] | None, BeforeValidator(lambda biases: biases or None), AfterValidator(_whole_biases)
+    dict[str, FiniteFloat] | None, BeforeValidator(lambda biases: biases or None), AfterValidator(_round_biases)
 ]
 Summary = Annotated[
     Literal["auto", "concise", "detailed"] | None, BeforeValidator(lambda word: None if word == "none" else word)
@@ -72,7 +68,7 @@ Summary = Annotated[
 
 
 class SamplingSettings(BaseModel):
-    """The fields that have the same name in both requests and in a model's settings."""
+    """The fields that have the same name in both APIs and in a model's settings."""
 
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -82,15 +78,15 @@ class SamplingSettings(BaseModel):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {name: value for name in _NAMES if (value := getattr(self, name)) is not None}
+        return {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
 
     def settings(self, effort: Effort | None, **more: object) -> dict[str, Any]:
-        """Those that were given."""
+        """The model settings that the request sets."""
         more["thinking"] = {"none": False, "default": None}.get(effort or "default", effort)
         return self.sampling | {name: value for name, value in more.items() if value is not None}
 
 
-_NAMES = tuple(SamplingSettings.model_fields)
+_SAMPLING_FIELDS = tuple(SamplingSettings.model_fields)
 
 
 class ClientFunction(BaseModel):
@@ -110,24 +106,26 @@ class CalledFunction(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class ToolChoice:
+    """A `tool_choice`, in a form common to both APIs."""
+
     mode: Literal["none", "auto", "required"] = "auto"
     forced: str | None = None
     allowed: tuple[str, ...] | None = None
-    """None for all that are offered."""
+    """None allows all of the request's tools."""
 
 
-def as_choice(value: object) -> object:
-    """A `tool_choice` may be just the name of its type."""
+def expand_tool_choice(value: object) -> object:
+    """A `tool_choice` may be a string, which is short for an object with that `type`."""
     return {"type": value} if isinstance(value, str) else value
 
 
-def offer(
+def select_tools(
     functions: Iterable[ClientFunction], choice: ToolChoice | None
 ) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
-    """The tools that the model may call, and the names of those of which it must call one.
+    """The tools that the model may call, and the names of those among which it must call one.
 
     Raises:
-        InvalidBody: The tools and the choice among them do not fit together.
+        InvalidBody: `tools` and `tool_choice` are inconsistent.
     """
     offered: dict[str, ClientTool] = {}
     for function in functions:

@@ -1,4 +1,4 @@
-"""A run's events as a completion. `CompletionConverter` decides what is said, so that both forms of it say the same."""
+"""Converts a run's events into a chat completion, whole or streamed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from agentpool.events import (
 from agentpool.ids import new_id
 from agentpool.messages import StopReason, ToolCall, Usage
 from agentpool.records import Cursor
-from agentpool_server.protocols.openai.chat.approvals import ChatSegment, question
+from agentpool.service import RunSegment
+from agentpool_server.protocols.openai.approvals import interrupt_prompt
 from agentpool_server.protocols.openai.errors import OpenAiError
 from agentpool_server.shared.streams import EventConverter, encode, frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator
@@ -40,32 +41,36 @@ _FINISH_REASONS: dict[StopReason, str] = {
 
 
 class CompletionConverter(ABC):
-    """Text comes in passages, which a blank line separates: a message, the members' narration, a word of ours."""
+    """Decides what a completion contains, so that its whole and streamed forms agree.
 
-    def __init__(self, stretch: ChatSegment, model: str) -> None:
-        self._envelope = {"id": f"chatcmpl-{new_id('msg')[4:]}", "created": int(time.time()), "model": model}
-        self._session_id = stretch.run.session_id
-        self._notice = stretch.notice
-        self._reported = stretch.run.usage
+    Text is written in passages, separated by blank lines: the `notice`, each message, the narration of members' work,
+    and the prompt for interrupts.
+    """
+
+    def __init__(self, segment: RunSegment, model: str, notice: str = "") -> None:
+        self._common_fields = {"id": f"chatcmpl-{new_id('msg')[4:]}", "created": int(time.time()), "model": model}
+        self._session_id = segment.run.session_id
+        self._notice = notice
+        self._earlier_usage = segment.start.usage
         self._narrator = PlainTextNarrator(self._session_id)
 
-    def _give_notice(self) -> None:
+    def _write_notice(self) -> None:
         if self._notice:
-            self._say("content", "notice", self._notice)
+            self._write("content", "notice", self._notice)
 
-    def take(self, event: Event, cursor: Cursor) -> None:
+    def add(self, event: Event, cursor: Cursor) -> None:
         match event:
             case TextDelta() if event.session_id == self._session_id:
-                self._say("content", event.message_id, event.text)
+                self._write("content", event.message_id, event.text)
             case ReasoningDelta() if event.session_id == self._session_id:
-                self._say("reasoning_content", event.message_id, event.text)
+                self._write("reasoning_content", event.message_id, event.text)
             case MessageRetracted() if event.session_id == self._session_id:
                 self._retract(event.message_id)
             case RunWaiting():
-                self._say("content", "question", question(event.interrupts))
+                self._write("content", "question", interrupt_prompt(event.interrupts))
                 self._finish("stop", [], self._usage(event.usage))
             case RunCompleted(reply=reply):
-                calls = [_call(call) for call in reply.client_calls]
+                calls = [_tool_call(call) for call in reply.client_calls]
                 self._finish(_FINISH_REASONS[reply.stop_reason], calls, self._usage(reply.usage))
             case RunFailed():
                 self.fail(event.error)
@@ -73,14 +78,14 @@ class CompletionConverter(ABC):
                 self.fail(Failure("cancelled", "The run was cancelled."))
             case _:
                 if narration := self._narrator.tell(event):
-                    self._say("reasoning_content", "narration", narration)
+                    self._write("reasoning_content", "narration", narration)
 
     def fail(self, failure: Failure) -> None:
-        self._fail(OpenAiError.of(Failure(failure.code, f"{self._notice} {failure.message}".lstrip())))
+        self._fail(OpenAiError.from_failure(Failure(failure.code, f"{self._notice} {failure.message}".lstrip())))
 
     def _usage(self, total: Usage) -> dict[str, Any]:
-        """What the run has used since it last waited, so that a conversation's completions add up."""
-        used = total - self._reported
+        """The usage of this segment alone, so that a conversation's completions add up."""
+        used = total - self._earlier_usage
         return {
             "prompt_tokens": used.input_tokens,
             "completion_tokens": used.output_tokens,
@@ -90,7 +95,7 @@ class CompletionConverter(ABC):
         }
 
     @abstractmethod
-    def _say(self, channel: Channel, passage: str, text: str) -> None: ...
+    def _write(self, channel: Channel, passage: str, text: str) -> None: ...
 
     @abstractmethod
     def _retract(self, passage: str) -> None: ...
@@ -103,18 +108,18 @@ class CompletionConverter(ABC):
 
 
 class WholeCompletion(CompletionConverter):
-    def __init__(self, stretch: ChatSegment, model: str) -> None:
+    def __init__(self, segment: RunSegment, model: str, notice: str = "") -> None:
         self.outcome: dict[str, Any] | OpenAiError = OpenAiError(500, "The run gave no answer.", "internal")
         self._passages: dict[Channel, list[tuple[str, list[str]]]] = {"content": [], "reasoning_content": []}
-        super().__init__(stretch, model)
-        self._give_notice()
+        super().__init__(segment, model, notice)
+        self._write_notice()
 
-    def _say(self, channel: Channel, passage: str, text: str) -> None:
+    def _write(self, channel: Channel, passage: str, text: str) -> None:
         passages = self._passages[channel]
         if passages and passages[-1][0] == passage:
             passages[-1][1].append(text)
         else:
-            passages.append((passage, [_opening(passage, text)]))
+            passages.append((passage, [_first_text(passage, text)]))
 
     def _retract(self, passage: str) -> None:
         self._passages["content"] = [kept for kept in self._passages["content"] if kept[0] != passage]
@@ -128,7 +133,7 @@ class WholeCompletion(CompletionConverter):
         if calls:
             message["tool_calls"] = calls
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
-        self.outcome = {**self._envelope, "object": "chat.completion", "choices": [choice], "usage": usage}
+        self.outcome = {**self._common_fields, "object": "chat.completion", "choices": [choice], "usage": usage}
 
     def _fail(self, error: OpenAiError) -> None:
         self.outcome = error
@@ -137,30 +142,30 @@ class WholeCompletion(CompletionConverter):
 class StreamedCompletion(CompletionConverter, EventConverter):
     joins_deltas = True
 
-    def __init__(self, stretch: ChatSegment, model: str, *, with_usage: bool) -> None:
+    def __init__(self, segment: RunSegment, model: str, notice: str = "", *, with_usage: bool) -> None:
         self._with_usage = with_usage
         self._frames: list[bytes] = []
         self._passages: dict[Channel, str] = {}
-        super().__init__(stretch, model)
-        fixed = {**self._envelope, "object": "chat.completion.chunk"}
+        super().__init__(segment, model, notice)
+        fixed = {**self._common_fields, "object": "chat.completion.chunk"}
         self._head = b'data: %s,"choices":' % encode(fixed)[:-1]
         self._tail = b',"usage":null}\n\n' if with_usage else b"}\n\n"
         before, _, after = self._chunk({"content": None}).rpartition(b'"content":null')
         self._around_text = before + b'"content":', after
-        self._give_notice()
+        self._write_notice()
 
     def start(self) -> bytes:
         return self._chunk({"role": "assistant", "content": ""})
 
     def convert(self, event: Event, cursor: Cursor) -> bytes:
-        if (  # nearly every event
+        if (  # the fast path, which nearly every event takes
             isinstance(event, TextDelta)
             and event.session_id == self._session_id
             and event.message_id == self._passages.get("content")
         ):
             self._frames.append(encode(event.text).join(self._around_text))
         else:
-            self.take(event, cursor)
+            self.add(event, cursor)
         return b""
 
     def flush(self) -> bytes:
@@ -171,15 +176,15 @@ class StreamedCompletion(CompletionConverter, EventConverter):
         self.fail(Failure("interrupted", reason))
         return self.flush()
 
-    def _say(self, channel: Channel, passage: str, text: str) -> None:
+    def _write(self, channel: Channel, passage: str, text: str) -> None:
         if (previous := self._passages.get(channel)) != passage:
             self._passages[channel] = passage
-            text = ("" if previous is None else "\n\n") + _opening(passage, text)
+            text = ("" if previous is None else "\n\n") + _first_text(passage, text)
         self._frames.append(self._chunk({channel: text}))
 
     def _retract(self, passage: str) -> None:
         if self._passages.get("content") == passage:
-            self._say("content", "withdrawal", WITHDRAWN)
+            self._write("content", "withdrawal", WITHDRAWN)
 
     def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
         self._frames += (self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls))
@@ -195,11 +200,11 @@ class StreamedCompletion(CompletionConverter, EventConverter):
         return b'%s[{"index":0,"delta":%s,"finish_reason":%s}]%s' % (self._head, encode(delta), reason, self._tail)
 
 
-def _opening(passage: str, text: str) -> str:
-    """The narrator puts a blank line of its own before each speaker."""
+def _first_text(passage: str, text: str) -> str:
+    """Drops the blank line that the narrator puts before each speaker, since passages are already separated."""
     return text.removeprefix("\n\n") if passage == "narration" else text
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
+def _tool_call(call: ToolCall) -> dict[str, Any]:
     arguments = json.dumps(call.arguments, ensure_ascii=False)
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

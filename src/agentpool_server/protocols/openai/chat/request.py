@@ -1,7 +1,4 @@
-"""The body of a request. Fields that are not named here are ignored, since clients send many.
-
-The messages of a request, and the conversation that they make.
-"""
+"""The body of a Chat Completions request. Unknown fields are ignored, since clients send many."""
 
 from __future__ import annotations
 
@@ -23,10 +20,10 @@ from agentpool_server.protocols.openai.requests import (
     Stop,
     TokenLimit,
     ToolChoice,
-    as_choice,
-    offer,
+    expand_tool_choice,
     read_audio,
     read_document,
+    select_tools,
 )
 from agentpool_server.shared.inputs import OutputSchema, read_image
 
@@ -54,7 +51,7 @@ class ChatDocument(BaseModel):
 
 
 class ChatContentPart(BaseModel):
-    """Its content is in the field that `type` names."""
+    """A part of a message. Its content is in the field that `type` names."""
 
     type: Literal["text", "refusal", "image_url", "input_audio", "file"]
     text: str | None = None
@@ -78,8 +75,8 @@ class ChatContentPart(BaseModel):
                 raise ValueError(f"A part of the type {self.type} needs the field {self.type}")
 
     @model_validator(mode="after")
-    def _readable(self) -> Self:
-        _ = self.part  # read it now, so that an error names this part
+    def _check_content(self) -> Self:
+        _ = self.part  # parse it now, so that an error names this part
         return self
 
 
@@ -99,28 +96,10 @@ class ChatRequestMessage(BaseModel):
         return "\n\n".join(item.part.text for item in self.content if isinstance(item.part, Text))
 
     @model_validator(mode="after")
-    def _answers_a_call(self) -> Self:
+    def _check_call_id(self) -> Self:
         if self.role == "tool" and not self.tool_call_id:
             raise ValueError("A tool's message needs a tool_call_id")
         return self
-
-
-def instructions_in(sent: Sequence[ChatRequestMessage]) -> str | None:
-    return "\n\n".join(m.text for m in sent if m.role in ("system", "developer") and m.text) or None
-
-
-def conversation_in(sent: Sequence[ChatRequestMessage]) -> Iterator[Message]:
-    tools: dict[str, str] = {}
-    for message in sent:
-        if message.role == "user":
-            yield Message("user", tuple(item.part for item in message.content))
-        elif message.role == "assistant":
-            calls = [ToolCall(c.id, c.function.name, c.function.parsed_arguments) for c in message.tool_calls or ()]
-            tools.update((call.id, call.name) for call in calls)
-            yield Message("assistant", (Text(message.text), *calls) if message.text else tuple(calls))
-        elif message.role == "tool" and (call_id := message.tool_call_id):
-            files = tuple(item.part for item in message.content if isinstance(item.part, File))
-            yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), message.text, files=files),))
 
 
 class ChatTool(BaseModel):
@@ -139,7 +118,7 @@ class ChatToolChoice(BaseModel):
     allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.type in ("function", "allowed_tools") and getattr(self, self.type) is None:
             raise ValueError(f"A choice of the type {self.type} needs the field {self.type}")
         return self
@@ -162,7 +141,7 @@ class ResponseFormat(BaseModel):
     json_schema: NamedSchema | None = None
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("A format of the type json_schema needs the field json_schema")
         return self
@@ -185,7 +164,7 @@ class CompletionRequest(SamplingSettings):
     stream_options: StreamOptions | None = None
     n: int | None = None
     tools: list[ChatTool] | None = None
-    tool_choice: Annotated[ChatToolChoice | None, BeforeValidator(as_choice)] = None
+    tool_choice: Annotated[ChatToolChoice | None, BeforeValidator(expand_tool_choice)] = None
     response_format: ResponseFormat | None = None
 
     max_tokens: TokenLimit = None
@@ -197,7 +176,7 @@ class CompletionRequest(SamplingSettings):
 
     @field_validator("n")
     @classmethod
-    def _one_choice(cls, n: int | None) -> int | None:
+    def _check_n(cls, n: int | None) -> int | None:
         if n not in (None, 1):
             raise ValueError("Only 1 is supported, because each choice would run the agent's tools again")
         return n
@@ -207,11 +186,11 @@ class CompletionRequest(SamplingSettings):
         return bool(self.stream_options and self.stream_options.include_usage)
 
     def options(self) -> RunOptions:
-        """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
+        """Raises `InvalidBody` if `tools` and `tool_choice` are inconsistent."""
         functions = (tool.function for tool in self.tools or ())
-        client_tools, required_tools = offer(functions, self.tool_choice.choice if self.tool_choice else None)
+        client_tools, required_tools = select_tools(functions, self.tool_choice.choice if self.tool_choice else None)
         return RunOptions(
-            instructions=instructions_in(self.messages),
+            instructions=_instructions_in(self.messages),
             client_tools=client_tools,
             required_tools=required_tools,
             output_schema=self.response_format.output_schema if self.response_format else None,
@@ -223,3 +202,22 @@ class CompletionRequest(SamplingSettings):
                 logit_bias=self.logit_bias or None,
             ),
         )
+
+
+def conversation_in(sent: Sequence[ChatRequestMessage]) -> Iterator[Message]:
+    """The messages of a request, without its system and developer messages."""
+    tools: dict[str, str] = {}
+    for message in sent:
+        if message.role == "user":
+            yield Message("user", tuple(item.part for item in message.content))
+        elif message.role == "assistant":
+            calls = [ToolCall(c.id, c.function.name, c.function.parsed_arguments) for c in message.tool_calls or ()]
+            tools.update((call.id, call.name) for call in calls)
+            yield Message("assistant", (Text(message.text), *calls) if message.text else tuple(calls))
+        elif message.role == "tool" and (call_id := message.tool_call_id):
+            files = tuple(item.part for item in message.content if isinstance(item.part, File))
+            yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), message.text, files=files),))
+
+
+def _instructions_in(sent: Sequence[ChatRequestMessage]) -> str | None:
+    return "\n\n".join(m.text for m in sent if m.role in ("system", "developer") and m.text) or None

@@ -1,7 +1,4 @@
-"""The body of a request. Fields that are not named here are ignored, since clients send many.
-
-The items that a client sends, and the messages that they make.
-"""
+"""The body of a Responses request, with its input items. Unknown fields are ignored, since clients send many."""
 
 from __future__ import annotations
 
@@ -22,9 +19,9 @@ from agentpool_server.protocols.openai.requests import (
     Summary,
     TokenLimit,
     ToolChoice,
-    as_choice,
-    offer,
+    expand_tool_choice,
     read_document,
+    select_tools,
 )
 from agentpool_server.shared.inputs import OutputSchema, read_image, read_url
 
@@ -33,7 +30,7 @@ def _as_parts(value: object) -> object:
     return [{"type": "input_text", "text": value}] if isinstance(value, str) else value
 
 
-def _typed(value: object) -> object:
+def _with_type(value: object) -> object:
     if not isinstance(value, dict):
         return value
     item = cast(dict[str, Any], value)
@@ -66,8 +63,8 @@ class InputContentPart(BaseModel):
         return Text(text)
 
     @model_validator(mode="after")
-    def _readable(self) -> Self:
-        _ = self.part  # read it now, so that an error names this part
+    def _check_content(self) -> Self:
+        _ = self.part  # parse it now, so that an error names this part
         return self
 
 
@@ -81,7 +78,7 @@ class InputMessage(BaseModel):
     content: Content
 
     @property
-    def is_guidance(self) -> bool:
+    def is_instruction(self) -> bool:
         return self.role in ("system", "developer")
 
     @property
@@ -108,7 +105,7 @@ class ApprovalResponse(BaseModel):
 
 
 class IgnoredItem(BaseModel):
-    """What the client was shown along the way. The model does not get it back."""
+    """An output item that a client sends back, and that the model does not get again."""
 
     type: Literal["reasoning", "mcp_approval_request", "mcp_call", "mcp_list_tools"]
 
@@ -121,14 +118,14 @@ class ItemReference(BaseModel):
 InputItem = Annotated[
     InputMessage | FunctionCall | FunctionOutput | ApprovalResponse | IgnoredItem | ItemReference,
     Field(discriminator="type"),
-    BeforeValidator(_typed),
+    BeforeValidator(_with_type),
 ]
 
 
 def messages_in(
     items: Iterable[InputItem], earlier: Sequence[Message] = (), *, with_ids: bool = False
 ) -> list[Message]:
-    """`earlier` holds the calls that outputs among these items may answer. `with_ids` keeps the assistant's ids."""
+    """The messages in these items. Outputs may answer calls in `earlier`. `with_ids` keeps the assistant's ids."""
     tools = {call.id: call.name for message in earlier for call in message.calls}
     messages: list[Message] = []
     for item in items:
@@ -152,24 +149,27 @@ def messages_in(
 
 
 def approvals_in(items: Iterable[InputItem]) -> tuple[list[ApprovalResponse], list[ApprovalResponse]]:
-    """The answers that only the user's messages follow, and those that end the input. Earlier ones are history."""
-    overtaken: list[ApprovalResponse] = []
+    """The approval responses that only the client's new messages follow, and those that end the input.
+
+    Approval responses that come before an assistant's message or call are history, and are left out.
+    """
+    followed: list[ApprovalResponse] = []
     last: list[ApprovalResponse] = []
     for item in items:
         match item:
             case ApprovalResponse():
                 last.append(item)
             case InputMessage(role="user") | FunctionOutput():
-                overtaken, last = [*overtaken, *last], []
+                followed, last = [*followed, *last], []
             case InputMessage(role="assistant") | FunctionCall():
-                overtaken, last = [], []
+                followed, last = [], []
             case _:
                 pass
-    return overtaken, last
+    return followed, last
 
 
 def _add_to_turn(messages: list[Message], part: Text | ToolCall) -> None:
-    """A model's text and calls are separate items, but providers want them in one message."""
+    """A model's text and calls are separate items, but providers expect them in one message."""
     last = messages[-1] if messages else None
     if last and last.role == "assistant" and (last.calls or isinstance(part, ToolCall)):
         messages[-1] = replace(last, parts=(*last.parts, part))
@@ -185,12 +185,12 @@ def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-def _as_name(value: object) -> object:
+def _conversation_id(value: object) -> object:
     return cast(dict[str, object], value).get("id", "") if isinstance(value, dict) else value
 
 
 def _function_or_none(value: object) -> object:
-    """OpenAI's hosted tools are passed over: an agent's tools come from the manifest."""
+    """OpenAI's hosted tools are ignored: an agent's tools come from the manifest."""
     hosted = isinstance(value, dict) and cast(dict[str, object], value).get("type", "function") != "function"
     return None if hosted else cast(object, value)
 
@@ -216,7 +216,7 @@ class ResponseToolChoice(BaseModel):
     tools: list[NamedTool] = []
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.type == "function" and not self.name:
             raise ValueError("A choice of the type function needs the field name")
         return self
@@ -241,7 +241,7 @@ class TextFormat(BaseModel):
     strict: bool | None = None
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.type == "json_schema" and self.definition is None:
             raise ValueError("A format of the type json_schema needs the field schema")
         return self
@@ -269,21 +269,21 @@ class ResponseRequest(SamplingSettings):
     input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
-    conversation: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_name)] = None
+    conversation: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_conversation_id)] = None
     stream: bool | None = None
     background: bool | None = None
     store: bool | None = None
     metadata: dict[str, str] | None = None
     tools: list[Annotated[FunctionTool | None, BeforeValidator(_function_or_none)]] | None = None
     declared_tools: list[Any] | None = Field(default=None, validation_alias="tools")
-    tool_choice: Annotated[ResponseToolChoice | None, BeforeValidator(as_choice)] = None
+    tool_choice: Annotated[ResponseToolChoice | None, BeforeValidator(expand_tool_choice)] = None
     text: TextOptions | None = None
 
     max_output_tokens: TokenLimit = None
     reasoning: ReasoningOptions | None = None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_fields(self) -> Self:
         if self.previous_response_id and self.conversation:
             raise ValueError("Give previous_response_id or conversation, not both")
         if self.background and not self.stored:
@@ -295,17 +295,19 @@ class ResponseRequest(SamplingSettings):
         return self.store is not False
 
     @property
-    def knows_approval_items(self) -> bool:
+    def supports_approval_items(self) -> bool:
         """Whether the request shows that its client can answer an `mcp_approval_request`."""
         answers = any(isinstance(item, ApprovalResponse) for item in self.input)
         return answers or any(map(_is_mcp, self.declared_tools or ()))
 
-    def options(self, guidance: Iterable[str]) -> RunOptions:
-        """Raises `InvalidBody` if the tools and the choice among them do not fit together."""
-        client_tools, required_tools = offer(self._functions, self.tool_choice.choice if self.tool_choice else None)
+    def options(self, instructions: Iterable[str]) -> RunOptions:
+        """Raises `InvalidBody` if `tools` and `tool_choice` are inconsistent."""
+        client_tools, required_tools = select_tools(
+            self._functions, self.tool_choice.choice if self.tool_choice else None
+        )
         effort = self.reasoning.effort if self.reasoning else None
         return RunOptions(
-            instructions="\n\n".join(filter(None, (self.instructions, *guidance))) or None,
+            instructions="\n\n".join(filter(None, (self.instructions, *instructions))) or None,
             client_tools=client_tools,
             required_tools=required_tools,
             output_schema=self._format.output_schema,
@@ -313,7 +315,7 @@ class ResponseRequest(SamplingSettings):
         )
 
     def echo(self) -> dict[str, Any]:
-        """The fields of a response that repeat its request. Strict clients want each, so unset ones get defaults."""
+        """The fields of a response that repeat its request. Strict clients need all, so unset ones get defaults."""
         return {
             "model": self.model,
             "instructions": self.instructions,

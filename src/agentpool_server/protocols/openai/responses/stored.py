@@ -1,249 +1,107 @@
-"""A response is a view of one stretch of a run: from its start or from a wait, to the next wait or the ending.
-
-Items as clients are shown them, and pages of them.
-"""
+"""What the Responses API stores as session notes, and the lookup of stored items by `item_reference`."""
 
 from __future__ import annotations
 
-import json
+import re
 import secrets
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, Self
+from itertools import groupby
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
-from starlette.requests import Request
-from starlette.responses import Response
+from pydantic import BaseModel, Field, TypeAdapter
 
 from agentpool.errors import NotFound
-from agentpool.events import Event, RunWaiting, ToolCallStarted, replay
-from agentpool.ids import new_id
-from agentpool.interrupts import Interrupt
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult, Usage, as_text, now
-from agentpool.records import Run
+from agentpool.messages import now
 from agentpool.requests import Caller
-from agentpool.service import KEEP_EVENTS, PoolService
-from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage
-from agentpool_server.shared.inputs import data_url
-from agentpool_server.shared.streams import encode
-from agentpool_server.shared.web import InvalidBody, read_query
+from agentpool.service import PoolService, RunOutput, RunSegment, SegmentStart
+from agentpool_server.protocols.openai.approvals import interrupt_prompt
+from agentpool_server.protocols.openai.responses.items import InstructionItem, Item, items_of, message_item, output_text
+from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage, ItemReference
 
-Item = dict[str, Any]
-
-SERVER_LABEL = "agentpool"
-
-
-class InstructionItem(BaseModel):
-    """A system or developer message. Transcripts have no such role, so these are kept beside them."""
-
-    id: str = Field(default_factory=lambda: new_id("msg"))
-    role: str
-    text: str
-    created_at: datetime = Field(default_factory=now)
-
-    @property
-    def item(self) -> Item:
-        return message_item(self.id, [{"type": "input_text", "text": self.text}], role=self.role)
-
-
-class PageQuery(BaseModel):
-    after: str | None = None
-    limit: int = Field(default=20, ge=1, le=100)
-    order: Literal["asc", "desc"] = "desc"
-
-
-def guidance_in(items: Sequence[InputItem]) -> list[InstructionItem]:
-    sent = (item for item in items if isinstance(item, InputMessage) and item.is_guidance and item.text)
-    return [InstructionItem(role=message.role, text=message.text) for message in sent]
-
-
-def output_text(text: str) -> Item:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-
-
-def message_item(item_id: str, content: list[Item], status: str = "completed", role: str = "assistant") -> Item:
-    return {"type": "message", "id": item_id, "role": role, "status": status, "content": content}
-
-
-def call_item(call: ToolCall) -> Item:
-    called = {"call_id": call.id, "name": call.name, "arguments": _json(call.arguments)}
-    return {"type": "function_call", "id": id_of(call), "status": "completed", **called}
-
-
-def approval_item(interrupt: Interrupt) -> Item:
-    """A question or a breakpoint goes by its kind."""
-    tool = interrupt.tool if interrupt.kind == "approval" else None
-    arguments = interrupt.arguments if tool else {**interrupt.arguments, "message": interrupt.message}
-    asked = {"name": tool or interrupt.kind, "arguments": _json(arguments)}
-    return {"type": "mcp_approval_request", "id": interrupt.id, "server_label": SERVER_LABEL, **asked}
-
-
-def id_of(part: ToolCall | ToolResult) -> str:
-    return f"fc_{part.id}" if isinstance(part, ToolCall) else f"fco_{part.call_id}"
-
-
-def items_of(
-    messages: Sequence[Message],
-    client_calls: Collection[str] = (),
-    failed: Collection[str] = (),
-    *,
-    with_data: bool = True,
-) -> Iterator[tuple[datetime, Item]]:
-    """Each item with its time. The messages of the runs that `failed` are incomplete.
-
-    A call is the client's if it sent the call or its result, or if in `client_calls`.
-    """
-    results = {result.call_id: (result, message.node) for message in messages for result in message.results}
-    for message in messages:
-        status = "completed" if message.status == "complete" and message.run_id not in failed else "incomplete"
-        if message.role == "user":
-            content = [_content(part, with_data) for part in message.parts if isinstance(part, Text | File)]
-            yield message.created_at, message_item(message.id, content, status, "user")
-        elif message.text:
-            yield message.created_at, message_item(message.id, [output_text(message.text)], status)
-        for call in message.calls:
-            result, node = results.get(call.id, (None, message.node))
-            if node is None or call.id in client_calls:
-                yield message.created_at, call_item(call)
-            elif result:
-                yield message.created_at, _ran_item(call, result)
-        for result in message.results if message.node is None else ():
-            yield message.created_at, _output_item(result, with_data)
-
-
-def page_of(items: list[Item], request: Request) -> Response:
-    """The part of `items`, which are oldest first, that the request's query asks for."""
-    query = read_query(request, PageQuery)
-    ordered = items if query.order == "asc" else items[::-1]
-    if query.after is not None:
-        ids = [item["id"] for item in ordered]
-        if query.after not in ids:
-            raise InvalidBody(f"after: There is no item {query.after!r} in this list.", "after")
-        ordered = ordered[ids.index(query.after) + 1 :]
-    return listing(ordered[: query.limit], has_more=len(ordered) > query.limit)
-
-
-def listing(items: list[Item], *, has_more: bool = False) -> Response:
-    first, last = (items[0]["id"], items[-1]["id"]) if items else ("", "")
-    return as_response({"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": has_more})
-
-
-def as_response(body: dict[str, Any], headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(body), headers=headers, media_type="application/json")
-
-
-def _ran_item(call: ToolCall, result: ToolResult) -> Item:
-    """Never a function call, which clients would try to run."""
-    called = {"server_label": SERVER_LABEL, "name": call.name, "arguments": _json(call.arguments)}
-    status = "completed" if result.outcome == "success" else "failed"
-    return {"type": "mcp_call", "id": id_of(call), "status": status, "output": as_text(result.content), **called}
-
-
-def _output_item(result: ToolResult, with_data: bool) -> Item:
-    text = as_text(result.content)
-    output = [_content(part, with_data) for part in (Text(text), *result.files)] if result.files else text
-    answered = {"call_id": result.call_id, "output": output}
-    return {"type": "function_call_output", "id": id_of(result), "status": "completed", **answered}
-
-
-def _content(part: Text | File, with_data: bool) -> Item:
-    if isinstance(part, Text):
-        return {"type": "input_text", "text": part.text}
-    data = data_url(part) if part.data and with_data else None
-    if part.media_type.startswith("image/"):
-        return {"type": "input_image", "detail": "auto", "image_url": data or part.url}
-    return {"type": "input_file", "filename": part.name, "file_data": data, "file_url": part.url}
-
-
-def _json(arguments: dict[str, Any]) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
-
-
-NOTE = "responses.response"
+RESPONSE_NOTE = "responses.response"
+INSTRUCTION_NOTE = "responses.guidance"
 
 ApprovalForm = Literal["items", "text", "both"]
-"""How a client is asked: by `mcp_approval_request` items, by a message as in Chat Completions, or by both."""
+"""How approvals are shown: as `mcp_approval_request` items, as a message like in Chat Completions, or as both."""
+
+_ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
+_SERVER_MESSAGE_ID = re.compile(r"msg_([0-9a-f]{32})_(question|notice)")
+# Reasoning, approval requests, and later pieces of a message, whose first piece resolves to the whole text.
+_IGNORED_ID = re.compile(r"(rs|msg)_[0-9a-f]{32}_\d+|int_[0-9a-f]{32}")
 
 
 class StoredResponse(BaseModel):
-    """What is kept of a response, as a note beside its session. Its output is always read from the run."""
+    """A response without its output, which is always read from the run segment that begins at `start`."""
 
     id: str = Field(default_factory=lambda: f"resp_{secrets.token_hex(16)}")
     created_at: datetime = Field(default_factory=now)
-    run_id: str
+    start: SegmentStart
     echo: dict[str, Any]
     input: list[Item]
     guidance: list[InstructionItem]
-    """All that applies, with what came down from earlier responses."""
-    after: int | None = 0
-    """Where it begins in the run's log, or None if the run had already stopped again."""
-    since: datetime | None = None
-    """The time of the wait that it follows."""
-    unanswered: list[str] = []
-    """The interrupts of that wait which were left open. They are then all that it has to tell."""
-    reported: Usage = Usage()
-    """What the run had used before."""
+    """All the system and developer messages that apply, including those inherited from earlier responses."""
     notice: str = ""
+    """Text that precedes the output, such as which approvals had already closed."""
     approval_form: ApprovalForm = "items"
     followers: int = 0
-    """How many requests with new messages have named it as their previous response."""
+    """How many requests with new messages have named this response as their previous one."""
 
     @property
-    def question_id(self) -> str:
-        """That of the message which asks for approvals in text."""
-        return f"msg_{self.id.removeprefix('resp_')}_question"
+    def key(self) -> str:
+        """The id without its prefix. It is part of the ids of the response's items."""
+        return self.id.removeprefix("resp_")
 
 
-@dataclass(frozen=True, slots=True)
-class ResponseState:
-    """A stretch, with its run as that now stands."""
+async def load_response(service: PoolService, caller: Caller, response_id: str) -> tuple[StoredResponse, RunSegment]:
+    if not (notes := await service.notes.find(caller, RESPONSE_NOTE, key=response_id)):
+        raise NotFound(f"There is no response {response_id!r}.")
+    stored = StoredResponse.model_validate(notes[0].value)
+    return stored, await service.runs.segment(caller, stored.start)
 
-    stretch: StoredResponse
-    run: Run
-    asked: Sequence[Interrupt] = ()
-    """The wait at which the stretch ended, if it has."""
 
-    @classmethod
-    async def find(cls, service: PoolService, caller: Caller, response_id: str) -> Self:
-        if not (notes := await service.notes.find(caller, NOTE, key=response_id)):
-            raise NotFound(f"There is no response {response_id!r}.")
-        return await cls.of(service, caller, StoredResponse.model_validate(notes[0].value))
+async def load_instructions(service: PoolService, caller: Caller, session_id: str) -> list[InstructionItem]:
+    notes = await service.notes.find(caller, INSTRUCTION_NOTE, session_id=session_id)
+    return [InstructionItem.model_validate(note.value) for note in notes]
 
-    @classmethod
-    async def of(cls, service: PoolService, caller: Caller, stretch: StoredResponse) -> Self:
-        run = await service.runs.get(caller, stretch.run_id)
-        interrupts = await service.runs.interrupts_of(caller, run.id)
-        if stretch.unanswered:
-            return cls(stretch, run, [interrupt for interrupt in interrupts if interrupt.id in stretch.unanswered])
-        later = [i for i in interrupts if stretch.since is None or i.created_at > stretch.since]
-        return cls(stretch, run, [interrupt for interrupt in later if interrupt.created_at == later[0].created_at])
 
-    @property
-    def stopped(self) -> bool:
-        return bool(self.asked or self.run.ended_at)
+async def store_instructions(service: PoolService, session_id: str, added: Iterable[InstructionItem]) -> None:
+    for instruction in added:
+        await service.notes.put(session_id, INSTRUCTION_NOTE, instruction.id, instruction.model_dump(mode="json"))
 
-    @property
-    def pruned(self) -> bool:
-        return self.run.ended_at is not None and self.run.ended_at < now() - KEEP_EVENTS
 
-    @property
-    def rewound(self) -> Run:
-        """The run as it stood at the stretch's start, so that a follower stops at the first wait after that."""
-        return replace(self.run, position=self.stretch.after or 0)
+async def resolve_references(service: PoolService, caller: Caller, items: Sequence[InputItem]) -> list[InputItem]:
+    """The items, with each `item_reference` replaced by the item that it names. Raises `NotFound`."""
+    if not (ids := [item.id.removeprefix("fc_") for item in items if isinstance(item, ItemReference)]):
+        return list(items)
+    outputs = await service.runs.outputs(caller, ids)
+    resolved: list[InputItem] = []
+    for _, turn in groupby(items, lambda item: isinstance(item, InputMessage) and item.role == "user"):
+        start = len(resolved)
+        unknown: list[str] = []
+        for item in turn:
+            if not isinstance(item, ItemReference):
+                resolved.append(item)
+            elif found := _run_item(item.id, outputs) or await _server_message(service, caller, item.id):
+                resolved.append(_ITEM.validate_python(found))
+            elif not _IGNORED_ID.fullmatch(item.id):
+                unknown.append(item.id)
+        # Messages that a retry retracted were streamed but not stored. They are ignored if their turn has other items.
+        if unknown and len(resolved) == start:
+            raise NotFound(f"There is no item {unknown[0]!r}. Its session may have been deleted. Send the item itself.")
+    return resolved
 
-    def through_end(self, transcript: Sequence[Message]) -> list[Message]:
-        """The run's messages up to the end of the stretch."""
-        own = (message for message in transcript if message.run_id == self.run.id)
-        return [message for message in own if not self.asked or message.created_at <= self.asked[0].created_at]
 
-    def retold(self, transcript: Sequence[Message]) -> list[Event]:
-        """A stretch that has stopped, from the transcript instead of the log. What members said is left out."""
-        run, since = self.run, self.stretch.since
-        said = [m for m in self.through_end(transcript) if m.node and (since is None or m.created_at > since)]
-        theirs = {call.id for call in run.reply.client_calls} if run.reply else set[str]()
-        told = [e for e in replay(run.session_id, said) if not (isinstance(e, ToolCallStarted) and e.call_id in theirs)]
-        if run.ending and not self.asked:
-            return [*told, run.ending]
-        usage = sum((message.usage for message in said if message.usage), self.stretch.reported)
-        return [*told, RunWaiting(run.session_id, run.id, tuple(self.asked), usage)]
+def _run_item(item_id: str, outputs: Mapping[str, RunOutput]) -> Item | None:
+    if output := outputs.get(item_id.removeprefix("fc_")):
+        return next((item for _, item in items_of(output.messages, output.client_calls) if item["id"] == item_id), None)
+    return None
+
+
+async def _server_message(service: PoolService, caller: Caller, item_id: str) -> Item | None:
+    """A message that this server added to a response: the prompt for its interrupts, or its notice."""
+    if not (match := _SERVER_MESSAGE_ID.fullmatch(item_id)):
+        return None
+    stored, segment = await load_response(service, caller, f"resp_{match[1]}")
+    text = interrupt_prompt(segment.interrupts) if match[2] == "question" and segment.interrupts else stored.notice
+    return message_item(item_id, [output_text(text)])

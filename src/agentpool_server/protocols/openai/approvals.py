@@ -1,0 +1,172 @@
+"""Approvals and questions as chat text: writing the prompt, finding it in resent history, and reading the reply."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from agentpool.errors import NotFound
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import Message, Text
+from agentpool.requests import Caller
+from agentpool.service import PoolService, Runner, RunSegment
+from agentpool_server.shared.text_approvals import (
+    UNCLEAR_REPLY,
+    TextDecision,
+    decision_among,
+    describe,
+    holds_decision,
+    how_to_reply,
+    read_reply,
+)
+
+_HEADING = "Approval needed:"
+_APPROVAL_PROMPT = re.compile(r"\s+```\r?\n(.+)\n```\s+Reply `approve` or `reject`[^\n]*\s*", re.DOTALL)
+_ID_AT_END = re.compile(r"(int_[0-9a-f]+)\)$")
+_QUESTION_ID = re.compile(r"\(question (int_[0-9a-f]+)\)\s*$")
+_TOO_LATE = r"Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\."
+_NOTICE = re.compile(rf"^(?:{_TOO_LATE}|{re.escape(UNCLEAR_REPLY)})\s*", re.MULTILINE)
+
+
+def interrupt_prompt(interrupts: Sequence[Interrupt]) -> str:
+    """The text that asks for all the approvals or, if there are none, for the answer to the first question."""
+    if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
+        return describe(interrupts[0])
+    # The fence keeps a chat UI from rendering arguments as Markdown, which could hide part of them.
+    lines = "\n".join(map(describe, approvals))
+    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{how_to_reply(len(approvals))}"
+
+
+def late_notice(late: Iterable[Interrupt]) -> str:
+    """The text that tells a user which approvals had closed before their reply came."""
+    statuses = {interrupt.id: "expired" if interrupt.status == "open" else interrupt.status for interrupt in late}
+    return "\n".join(
+        f"Approval {interrupt_id} was already {status}, so your reply did not change it."
+        for interrupt_id, status in statuses.items()
+    )
+
+
+def approvals_shown_in(message: Message) -> dict[str, str]:
+    """The lines of the approval prompt that ends a message, by interrupt id. Ids elsewhere do not count."""
+    _, lines = _split_prompt(message.text)
+    return {found[1]: line for line in lines if (found := _ID_AT_END.search(line))}
+
+
+def without_approvals(messages: Sequence[Message]) -> Iterator[Message]:
+    """The conversation without approval prompts, their replies and notices, none of which the model should see."""
+    after_prompt = False
+    for message, following in zip(messages, [*messages[1:], None], strict=False):
+        if message.role == "assistant":
+            text, lines = _split_prompt(message.text)
+            text, after_prompt = _NOTICE.sub("", text), bool(lines)
+            # Kept even if empty: it marks the start of the next turn, and the approval's id leads to the run.
+            message_id = next(iter(approvals_shown_in(message)), message.id)
+            yield replace(message, id=message_id, parts=(Text(text), *message.calls) if text else message.calls)
+        elif not (after_prompt and (_decision_in(message) or (following and following.text.startswith(UNCLEAR_REPLY)))):
+            yield message
+
+
+@dataclass(frozen=True, slots=True)
+class TextReply:
+    """A user's message, read as the answer to interrupts that were shown as text."""
+
+    interrupts: Sequence[Interrupt]
+    answer: Answer | None
+    """None if the message seems to contain an answer, but among other text. Such a reply decides nothing."""
+
+    async def submit(self, runner: Runner, caller: Caller) -> RunSegment:
+        """Answer the interrupts that are still open, and return the segment that follows."""
+        if self.answer is None:
+            return await runner.segment_after(caller, self.interrupts[0])
+        return await runner.answer_open(caller, {interrupt.id: self.answer for interrupt in self.interrupts})
+
+
+class TextReplyReader:
+    """Finds the interrupts that a user's message answers: those in the last assistant message, or the session's."""
+
+    def __init__(self, service: PoolService, caller: Caller, session: str | None) -> None:
+        self._runner = service.runs
+        self._sessions = service.sessions
+        self._caller = caller
+        self._session = session
+
+    async def read(self, conversation: Sequence[Message]) -> TextReply | None:
+        """Read the conversation's last message as a reply. Returns None if it is an ordinary message.
+
+        Raises:
+            NotFound, InvalidRequest: It is a reply, but not to an interrupt that it may answer.
+        """
+        if not conversation:
+            return None
+        reply = conversation[-1]
+        last = next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None)
+        if reply.role == "user" and not reply.files and (question := await self._open_question(last)):
+            return TextReply([question], read_reply(question, reply.text))
+        if (decision := _decision_in(reply)) is None:
+            return await self._unclear_reply(last) if reply.role == "user" and holds_decision(reply.text) else None
+        asked = await (self._approvals_in(last) if last else self._session_interrupts(decision))
+        asked = [interrupt for interrupt in asked if interrupt.kind != "question"]
+        return TextReply(decision.among(asked), decision.answer) if asked else None
+
+    async def _unclear_reply(self, last: Message | None) -> TextReply | None:
+        with suppress(NotFound):
+            asked = await (self._approvals_in(last) if last else self._session_interrupts(None))
+            if waiting := [interrupt for interrupt in asked if interrupt.is_open and interrupt.kind != "question"]:
+                return TextReply(waiting, None)
+        return None
+
+    async def _open_question(self, last: Message | None) -> Interrupt | None:
+        """The open question that ends the last assistant message or, without such a message, the session's."""
+        waiting: Sequence[Interrupt] = ()
+        with suppress(NotFound):
+            if last and (interrupt_id := _question_id_in(last)):
+                shown = await self._runner.interrupt(self._caller, interrupt_id)
+                waiting = [shown] if describe(shown) in last.text else []
+            elif not last and self._session and (runs := await self._runner.unfinished(self._caller, self._session)):
+                waiting = runs[0].interrupts
+        return waiting[0] if waiting and all(i.kind == "question" and i.is_open for i in waiting) else None
+
+    async def _approvals_in(self, message: Message) -> list[Interrupt]:
+        shown: list[Interrupt] = []
+        for interrupt_id, line in approvals_shown_in(message).items():
+            interrupt = await self._runner.interrupt(self._caller, interrupt_id)
+            # A model can imitate an approval prompt, and put a harmless description beside another approval's id.
+            if line != describe(interrupt):
+                raise NotFound(f"There is no approval {interrupt_id} as the last assistant message describes it.")
+            shown.append(interrupt)
+        return shown
+
+    async def _session_interrupts(self, decision: TextDecision | None) -> list[Interrupt]:
+        """The interrupts that the session waits for or, if another client has answered, those of its latest run."""
+        if self._session is None:
+            return []
+        try:
+            session = await self._sessions.get(self._caller, self._session)
+        except NotFound:
+            return []
+        if not (run := await self._runner.current(self._caller, session.id)):
+            return []
+        if run.interrupts and not (decision and decision.ids):
+            return list(run.interrupts)
+        return await self._runner.interrupts_of(self._caller, run.id)
+
+
+def _question_id_in(message: Message) -> str | None:
+    """The id of the model's question, if the message ends with one. Unlike approvals, questions stay in the history."""
+    return found[1] if (found := _QUESTION_ID.search(message.text)) else None
+
+
+def _decision_in(message: Message) -> TextDecision | None:
+    texts = [part.text for part in message.parts if isinstance(part, Text)]
+    return decision_among(texts) if message.role == "user" else None
+
+
+def _split_prompt(text: str) -> tuple[str, list[str]]:
+    """The model's own text, and the lines of the approval prompt that follows it."""
+    # With its line break, the heading cannot come from arguments: `describe` escapes those.
+    start = max(text.rfind(f"{_HEADING}\n"), text.rfind(f"{_HEADING}\r\n"))
+    if start < 0 or not (found := _APPROVAL_PROMPT.fullmatch(text, start + len(_HEADING))):
+        return text, []
+    return text[:start].rstrip(), found[1].splitlines()
