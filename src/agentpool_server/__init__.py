@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["create_app"]
 
-# The A2A SDK reads this as it is imported, and otherwise traces every call in a way that it warns is deprecated.
+# The A2A SDK reads this on import. Without it, the SDK traces every call and warns that its tracing is deprecated.
 os.environ.setdefault("OTEL_INSTRUMENTATION_A2A_SDK_ENABLED", "false")
 
 

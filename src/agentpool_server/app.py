@@ -1,13 +1,15 @@
-"""Builds the ASGI app from the chosen protocols."""
+"""Builds the ASGI app from a pool and its protocols, and adds `/health`, `/readiness` and `/metrics`."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -15,33 +17,46 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agentpool.errors import AgentPoolError, TooManyRequests, Unavailable
+from agentpool.errors import AgentPoolError, Forbidden, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
 from agentpool_server.protocols import chosen, package_of
 from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
-from agentpool_server.shared.monitoring import metrics_route, trace_middleware
-from agentpool_server.shared.web import UNEXPECTED, ClientLeft, ProtocolRoutes, TrailingSlashMiddleware, status_of
+from agentpool_server.shared.stdio import StandardStreams
+from agentpool_server.shared.web import (
+    UNEXPECTED,
+    ClientLeft,
+    ProtocolRoutes,
+    TrailingSlashMiddleware,
+    caller_of,
+    status_of,
+)
+
+if TYPE_CHECKING:
+    from agentpool.observability.tracing import Tracing
+
+STDIO_DRAIN_TIMEOUT = 2
+"""Seconds. Short, because a client kills its child process soon after closing the child's stdin."""
 
 
 def create_app(
     pool: AgentPool, *, protocols: Iterable[str] | None = None, allow_anonymous: bool = False, local_admin: bool = False
 ) -> Starlette:
-    """An app for any ASGI server. Its lifespan starts and stops the pool.
+    """Create an app for any ASGI server. Its lifespan starts and stops the pool.
 
     Args:
-        protocols: Their names, as for `--protocol`. Default: all.
+        protocols: The protocols to serve, named as for `--protocol`. Default: all.
         allow_anonymous: Without `server.auth`, also answer callers on other machines.
-        local_admin: Without `server.auth`, make callers on loopback admins. A proxy's callers may be among them.
+        local_admin: Without `server.auth`, make callers on loopback admins. That includes a local proxy's callers.
     """
-    fronts = create_protocol_routes(pool, protocols)
+    routes = create_protocol_routes(pool, protocols)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncGenerator[None]:
-        async with serving(pool, fronts):
+        async with serving(pool, routes):
             yield
 
-    app = assemble(pool, fronts, allow_anonymous=allow_anonymous, local_admins=LocalAdminPolicy(everyone=local_admin))
+    app = assemble(pool, routes, allow_anonymous=allow_anonymous, local_admins=LocalAdminPolicy(everyone=local_admin))
     app.router.lifespan_context = lifespan
     return app
 
@@ -51,29 +66,39 @@ def create_protocol_routes(pool: AgentPool, protocols: Iterable[str] | None) -> 
 
 
 @asynccontextmanager
-async def serving(pool: AgentPool, fronts: Sequence[ProtocolRoutes]) -> AsyncGenerator[None]:
-    """Run the pool as a network daemon's, with whatever its fronts need."""
+async def serving(pool: AgentPool, protocols: Sequence[ProtocolRoutes]) -> AsyncGenerator[None]:
+    """Start the pool, the protocols' lifespans and a daemon's background services."""
     async with pool, AsyncExitStack() as stack:
-        for front in fronts:
-            await stack.enter_async_context(front.lifespan())
+        for protocol in protocols:
+            await stack.enter_async_context(protocol.lifespan())
         await pool.service.runs.adopt_orphans()
         await stack.enter_async_context(pool.service.outbox.running())
         await stack.enter_async_context(pool.service.triggers.running())
         yield
 
 
+async def serve_stdio(
+    pool: AgentPool, serve: Callable[..., Coroutine[None, None, None]], streams: StandardStreams
+) -> None:
+    """Run the pool and a protocol's `serve_stdio` until the input ends or this task is cancelled."""
+    async with pool:
+        with suppress(asyncio.CancelledError):
+            await asyncio.create_task(serve(pool.service, *streams))
+        await pool.service.runs.drain(min(STDIO_DRAIN_TIMEOUT, pool.manifest.server.drain_timeout))
+
+
 def assemble(
     pool: AgentPool,
-    fronts: Sequence[ProtocolRoutes],
+    protocols: Sequence[ProtocolRoutes],
     *,
     allow_anonymous: bool,
     local_admins: LocalAdminPolicy | None = None,
 ) -> Starlette:
-    """The app without a lifespan: it works inside `serving`."""
-    refuse = partial(_refusal, fronts)
+    """Build the app without a lifespan. Use it inside `serving`."""
+    error_response = partial(_error_response, protocols)
 
     async def on_error(request: Request, error: Exception) -> Response:
-        return refuse(request.scope, error)
+        return error_response(request.scope, error)
 
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -86,22 +111,24 @@ def assemble(
         return JSONResponse({"status": "ready"})
 
     open_routes = [Route("/health", health), Route("/readiness", readiness)]
-    open_routes = [*open_routes, *(route for front in fronts for route in front.open_routes)]
+    open_routes = [*open_routes, *(route for protocol in protocols for route in protocol.open_routes)]
     guard = Middleware(
         AccessGuard,
         config=pool.manifest.server,
-        identity=Authenticator(lambda: pool.manifest),
+        authenticator=Authenticator(lambda: pool.manifest),
         open_routes=open_routes,
         local_caller=pool.get_context().local_caller,
         local_admins=local_admins or LocalAdminPolicy(),
         allow_anonymous=allow_anonymous,
-        refuse=refuse,
+        error_response=error_response,
     )
-    # The open ones first, so that what the guard lets through for them reaches no other.
-    routes = [*open_routes, *(route for front in fronts for route in front.routes), metrics_route(pool)]
+    # Open routes come first, so that a request admitted without a credential cannot match a protected route.
+    routes = [*open_routes, *(route for protocol in protocols for route in protocol.routes), _metrics_route(pool)]
+    tracing = pool.get_context().observer.tracing
+    trace_middleware = [Middleware(_continue_traces, tracing)] if tracing else []
     app = Starlette(
         routes=routes,
-        middleware=[Middleware(TrailingSlashMiddleware, routes), guard, *trace_middleware(pool)],
+        middleware=[Middleware(TrailingSlashMiddleware, routes), guard, *trace_middleware],
         exception_handlers=dict.fromkeys(
             (AgentPoolError, HTTPException, ClientLeft, ClientDisconnect, Exception), on_error
         ),
@@ -111,7 +138,7 @@ def assemble(
 
 
 class StartupApp:
-    """A daemon's app. It answers for its first front at once, and holds other requests until the rest have loaded."""
+    """A daemon's app. It serves the first protocol at once, and holds other requests until the rest have loaded."""
 
     def __init__(
         self, pool: AgentPool, first: ProtocolRoutes, *, allow_anonymous: bool, local_admins: LocalAdminPolicy
@@ -119,26 +146,27 @@ class StartupApp:
         self._assemble = partial(assemble, pool, allow_anonymous=allow_anonymous, local_admins=local_admins)
         self._first = first
         self._app: ASGIApp = self._assemble([first])
-        self._settled = asyncio.Event()
+        self._loaded = asyncio.Event()
 
     def complete(self, others: Sequence[ProtocolRoutes]) -> None:
         if others:
             self._app = self._assemble([self._first, *others])
-        self._settled.set()
+        self._loaded.set()
 
-    def give_up(self) -> None:
-        """Turn away what is held, and all that follows, unless the app is complete."""
-        if not self._settled.is_set():
-            self._app = _problem(503, "The server stopped before it had started.")
-            self._settled.set()
+    def abort(self) -> None:
+        """Answer held and future requests with 503, unless loading has completed."""
+        if not self._loaded.is_set():
+            self._app = _problem_details(503, "The server stopped before it had started.")
+            self._loaded.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (self._settled.is_set() or _is_under(scope, ("/health", *self._first.prefixes))):
-            await self._settled.wait()
+        if not (self._loaded.is_set() or _is_under(scope, ("/health", *self._first.prefixes))):
+            await self._loaded.wait()
         await self._app(scope, receive, send)
 
 
-def _refusal(fronts: Sequence[ProtocolRoutes], scope: Scope, error: Exception) -> Response:
+def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Exception) -> Response:
+    """Convert an exception to a response, in the error format of the protocol that owns the path."""
     headers: Mapping[str, str] = {}
     match error:
         case ClientLeft() | ClientDisconnect():
@@ -151,22 +179,46 @@ def _refusal(fronts: Sequence[ProtocolRoutes], scope: Scope, error: Exception) -
             status, message, headers = error.status_code, error.detail, error.headers or {}
             if status in (404, 405):
                 message = f"{message}: {scope.get('method', 'GET')} {scope['path']}"
-        case _:  # Starlette raises it on, for the ASGI server to log
+        case _:  # Starlette re-raises it, and the ASGI server logs it
             status, message = 500, UNEXPECTED
-    response = _worded(fronts, scope, status, message)
+    format_error = next(
+        (protocol.error for protocol in protocols if _is_under(scope, protocol.prefixes)), _problem_details
+    )
+    response = format_error(status, message)
     response.headers.update(headers)
     return response
 
 
-def _worded(fronts: Sequence[ProtocolRoutes], scope: Scope, status: int, message: str) -> Response:
-    error = next((front.error for front in fronts if _is_under(scope, front.prefixes)), _problem)
-    return error(status, message)
-
-
-def _problem(status: int, message: str) -> Response:
+def _problem_details(status: int, message: str) -> Response:
     return JSONResponse({"status": status, "detail": message}, status, media_type="application/problem+json")
 
 
 def _is_under(scope: Scope, prefixes: Iterable[str]) -> bool:
     path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
     return any(path.startswith(f"{prefix}/") for prefix in prefixes)
+
+
+def _metrics_route(pool: AgentPool) -> Route:
+    async def metrics(request: Request) -> Response:
+        caller, server = caller_of(request), pool.manifest.server
+        if not (caller.is_admin or (server.auth is None and caller.user == server.local_user.user)):
+            raise Forbidden("Only an admin may read the metrics, which cover every user.")
+        from agentpool.observability.exposition import CONTENT_TYPE, expose
+
+        host = pool.get_context()
+        text = await expose(host.observer.metrics, host.storage, host.models.breakers.states())
+        # A scraper that kept its connection would only ever see one worker.
+        headers = None if host.observer.metrics.worker is None else {"connection": "close"}
+        return Response(text, headers=headers, media_type=CONTENT_TYPE)
+
+    return Route("/metrics", metrics)
+
+
+def _continue_traces(app: ASGIApp, tracing: Tracing) -> ASGIApp:
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or not (traceparent := Headers(scope=scope).get("traceparent")):
+            return await app(scope, receive, send)
+        with tracing.continuing(traceparent):
+            return await app(scope, receive, send)
+
+    return middleware

@@ -1,4 +1,4 @@
-"""Runs a pool behind uvicorn, and takes it down without cutting off what is under way."""
+"""Runs a pool behind uvicorn, and shuts down gracefully."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE = 75
-"""Longer than clients and proxies keep an idle connection, so that none is closed under a new request."""
+"""Seconds. Longer than clients and proxies keep idle connections, so a close never races with a new request."""
 
 CLOSE_TIMEOUT = 5
-"""How long responses get to reach their clients once the runs have stopped."""
+"""Seconds that responses have to reach their clients after the runs have stopped."""
 
 
 @contextmanager
 def reserve(host: str, port: int) -> Generator[socket.socket]:
-    """Bind an address without listening on it, so that no client gets in before the pool is ready."""
-    with _explaining(host, port):
+    """Bind an address without listening on it, so that no client connects before the pool is ready."""
+    with _listen_errors(host, port):
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         reserved = socket.socket(family, kind, protocol)
     with closing(reserved):
-        with _explaining(host, port):
+        with _listen_errors(host, port):
             if os.name == "posix":  # on Windows it would let two servers share the port
                 reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(address)
@@ -45,7 +45,7 @@ def reserve(host: str, port: int) -> Generator[socket.socket]:
 
 
 def url_of(reserved: socket.socket) -> str:
-    """Where a client on this machine finds the daemon."""
+    """Return the URL at which a client on this machine reaches the daemon."""
     bound, port = reserved.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, str(bound))
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -62,11 +62,11 @@ async def serve(
     reloads: ManifestReloader,
     on_ready: Callable[[Sequence[ProtocolRoutes]], None],
 ) -> None:
-    """Serve until cancelled, then drain while the port still answers. A second cancellation cuts that short.
+    """Serve until cancelled, then drain the runs with the port still open. A second cancellation stops them at once.
 
-    The port opens for the `first` front. The others, whose SDKs take seconds to import, then load in a thread.
+    The port opens for the `first` protocol. The others, whose SDKs take seconds to import, then load in a thread.
     """
-    from agentpool_server.app import StartupApp, serving  # slow, and `reserve` must not wait for it
+    from agentpool_server.app import StartupApp, serving  # slow to import, and would delay `reserve`
 
     app = StartupApp(pool, first, allow_anonymous=allow_anonymous, local_admins=local_admins)
     config = uvicorn.Config(
@@ -76,40 +76,40 @@ async def serve(
         log_config=None,
         access_log=False,
         proxy_headers=False,
-        ws_max_size=2 * pool.manifest.server.max_body_size,  # so that a message just over the limit can be told so
+        ws_max_size=2 * pool.manifest.server.max_body_size,  # a message just over the limit still gets an error
         timeout_keep_alive=KEEP_ALIVE,
         timeout_graceful_shutdown=CLOSE_TIMEOUT,
     )
     config.load()
     server = _Server(config)
     async with serving(pool, [first]), AsyncExitStack() as lifespans:
-        with _explaining(*reserved.getsockname()[:2]):
+        with _listen_errors(*reserved.getsockname()[:2]):
             reserved.listen(config.backlog)
-        answering = asyncio.create_task(server.serve([reserved]))
-        reloading = asyncio.create_task(reloads.serve())
+        server_task = asyncio.create_task(server.serve([reserved]))
+        reload_task = asyncio.create_task(reloads.serve())
         try:
             with suppress(asyncio.CancelledError):
                 others = await asyncio.to_thread(load_others)
-                for front in others:
-                    await lifespans.enter_async_context(front.lifespan())
+                for protocol in others:
+                    await lifespans.enter_async_context(protocol.lifespan())
                 on_ready([first, *others])
                 app.complete(others)
-                await asyncio.shield(answering)
-            app.give_up()
-            reloading.cancel()
+                await asyncio.shield(server_task)
+            app.abort()
+            reload_task.cancel()
             await _drain(pool)
         finally:
-            app.give_up()
-            reloading.cancel()
+            app.abort()
+            reload_task.cancel()
             server.should_exit = True
-            await asyncio.wait([reloading])
-            await answering
+            await asyncio.wait([reload_task])
+            await server_task
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Generator[None]:
-        """Leave them alone: uvicorn would close the port before the runs have drained."""
+        """Install no signal handlers: uvicorn's would close the port before the runs have drained."""
         yield
 
 
@@ -125,7 +125,7 @@ async def _drain(pool: AgentPool) -> None:
 
 
 @contextmanager
-def _explaining(host: str, port: int) -> Generator[None]:
+def _listen_errors(host: str, port: int) -> Generator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:

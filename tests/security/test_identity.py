@@ -42,14 +42,14 @@ def daemon_with(auth, **server):
     async def whoami(request):
         return JSONResponse(asdict(caller_of(request)))
 
-    front = ProtocolRoutes(
+    protocol = ProtocolRoutes(
         prefixes=("/me",),
         routes=[Route("/me", whoami)],
         error=lambda status, message: JSONResponse(message, status),
         addresses=lambda base: [],
     )
     pool = AgentPool({"agents": {"a": {"model": "scripted"}}, "server": {"auth": auth, **server}})
-    app = assemble(pool, [front], allow_anonymous=False)
+    app = assemble(pool, [protocol], allow_anonymous=False)
 
     async def ask(credential, peer="127.0.0.1", **headers):
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app, client=(peer, 50000))) as client:
@@ -123,16 +123,16 @@ async def test_a_faulty_token_is_refused(fault):
 
 async def test_published_keys_are_fetched_once_and_again_when_they_change(monkeypatch):
     old, new = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    monkeypatch.setattr(tokens, "COOL_DOWN", 3600)
+    monkeypatch.setattr(tokens, "MIN_FETCH_INTERVAL", 3600)
     with provider(keys := {"old": old}) as (url, fetches):
         ask = daemon_with({"jwt": {"jwks_url": url, **US}})
         tried = [token(old, "ES256", "old"), token(new, "ES256", "old"), token(new, "ES256", "new"), token(kid="old")]
         assert [(await ask(each)).status_code for each in tried] == [200, 401, 401, 401]
         assert len(fetches) == 1
         keys["new"] = new
-        monkeypatch.setattr(tokens, "COOL_DOWN", 0)
+        monkeypatch.setattr(tokens, "MIN_FETCH_INTERVAL", 0)
         assert (await ask(tried[2])).status_code == 200
-    monkeypatch.setattr(tokens, "KEYS_LAST", 0)
+    monkeypatch.setattr(tokens, "KEY_SET_TTL", 0)
     assert (await ask(tried[2])).status_code == 200, "the last keys stay in use while the provider is down"
 
 

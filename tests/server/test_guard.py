@@ -25,13 +25,13 @@ async def accept(websocket):
 
 
 def app(allow_anonymous=False):
-    front = ProtocolRoutes(
+    protocol = ProtocolRoutes(
         prefixes=("/test",),
         routes=[Route("/test/me", whoami, methods=["GET", "POST"]), WebSocketRoute("/test/socket", accept)],
         error=lambda status, message: JSONResponse({"own shape": message}, status),
         addresses=lambda base: [],
     )
-    return assemble(AgentPool(MANIFEST), [front], allow_anonymous=allow_anonymous)
+    return assemble(AgentPool(MANIFEST), [protocol], allow_anonymous=allow_anonymous)
 
 
 async def call(path="/test/me", *, peer="127.0.0.1", allow_anonymous=False, content=None, **headers):

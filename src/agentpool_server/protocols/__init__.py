@@ -1,4 +1,4 @@
-"""The protocols that can be served. A protocol's package, and so its SDK, is imported only when it is."""
+"""The registry of protocols. A protocol's package and SDK are imported only when that protocol is served."""
 
 from __future__ import annotations
 
@@ -18,22 +18,25 @@ PACKAGES = {
     "rest": "rest_api",
     "studio": "protocols.studio",
 }
-"""Each has `create_routes(service) -> ProtocolRoutes`."""
+"""The package of each protocol. Every package defines `create_routes(service) -> ProtocolRoutes`."""
 
-NEEDS = {"studio": ("rest",)}
-"""What is served with a protocol, and before it."""
+REQUIRES = {"studio": ("rest",)}
+"""The protocols that a protocol depends on. They are served too, and loaded first."""
 
 ON_STDIO = ("acp", "mcp")
-"""These also have `async serve_stdio(service, reader, writer)`, over the process's original binary streams."""
+"""The protocols that also define `async serve_stdio(service, reader, writer)`, over binary streams."""
 
 
 def chosen(protocols: Iterable[str] | None) -> list[str]:
-    """Each of these once, or all if none is named. Raises `InvalidRequest` for an unknown one."""
+    """Return the named protocols (by default, all) and their dependencies.
+
+    Raises `InvalidRequest` for an unknown name.
+    """
     names = list(dict.fromkeys(protocols or PACKAGES))
     for name in names:
         if name not in PACKAGES:
             raise InvalidRequest(f"There is no protocol {name!r}. Choose from: {', '.join(PACKAGES)}.")
-    return list(dict.fromkeys(part for name in names for part in (*NEEDS.get(name, ()), name)))
+    return list(dict.fromkeys(part for name in names for part in (*REQUIRES.get(name, ()), name)))
 
 
 def package_of(protocol: str) -> ModuleType:

@@ -1,1 +1,1 @@
-"""The checks that every request passes, whatever its protocol."""
+"""The checks that apply to every request on every protocol: origin, authentication and size limits."""

@@ -23,7 +23,7 @@ def admin_key_path(url: str) -> Path:
 
 
 def read_admin_key(url: str) -> str | None:
-    """The key of this user's daemon at that address, if there is one."""
+    """Return the key of the current user's daemon at this URL, if there is one."""
     try:
         return admin_key_path(url).read_text(encoding="ascii").strip() or None
     except (OSError, ValueError):
@@ -32,7 +32,7 @@ def read_admin_key(url: str) -> str | None:
 
 @contextmanager
 def new_admin_key(url: str) -> Generator[None]:
-    """Keep a fresh key on disk while the daemon holds the address."""
+    """Write a new key for the daemon at this URL, and delete it on exit."""
     path = admin_key_path(url)
     with suppress(OSError):  # a container's home may be read-only, and a daemon with `server.auth` needs no key
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,7 +1,4 @@
-"""Decides whether a request may come in, and as whom.
-
-Ends a stream or a WebSocket whose credential has expired, or no longer names the same caller.
-"""
+"""The middleware that admits or rejects each request, and rechecks credentials on long-lived connections."""
 
 from __future__ import annotations
 
@@ -27,163 +24,87 @@ from agentpool.errors import AgentPoolError, Forbidden, Unavailable
 from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
 from agentpool_server.security.addresses import host_name, is_loopback, parse_address
-from agentpool_server.security.authentication import Authenticator, Unauthenticated, credentials_in, settle_subprotocol
+from agentpool_server.security.authentication import (
+    Authenticator,
+    Unauthenticated,
+    accept_bearer_subprotocol,
+    credentials_in,
+)
 from agentpool_server.security.request_limits import RequestLimits
 
-POLL_INTERVAL = 0.5
-"""Seconds between two looks at a silent connection."""
-
-REASON = "The credential has expired, or has been revoked or changed."
-_CLOSING = {"code": status.WS_1008_POLICY_VIOLATION, "reason": REASON}
-
-
-class CredentialRecheck:
-    """Stands between a connection and its route. A response that is sent in one piece passes unchecked.
-
-    A route that streams may put a function under `agentpool.cut` in the scope. Given the reason, it returns the
-    protocol's error frame, which is then the last thing sent.
-    """
-
-    def __init__(self, identity: Authenticator, connection: HTTPConnection, receive: Receive, send: Send) -> None:
-        self._identity = identity
-        self._connection = connection
-        self._credentials = credentials_in(connection)  # now, before the guard hides a WebSocket's
-        self._receive = receive
-        self._send = send
-        self._checked = identity.config
-        self._began = time.time()
-        self._check_at = math.inf
-        self._ended = False
-        self._watching: asyncio.Task[None] | None = None
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        if message["type"] == "websocket.receive" and not await self._holds():
-            return {"type": "websocket.disconnect", **_CLOSING}
-        return message
-
-    async def send(self, message: Message) -> None:
-        kind = message["type"]
-        is_piece = kind == "http.response.body" and (message.get("more_body") or self._watching)
-        if is_piece:
-            self._watch()
-        if not (await self._holds() if is_piece or kind == "websocket.send" else not self._ended):
-            return
-        self._ended = kind == "websocket.close" or (kind == "http.response.body" and not message.get("more_body"))
-        await self._send(message)
-        if kind == "websocket.accept" or (kind == "http.response.start" and _is_event_stream(message)):
-            self._watch()
-
-    def close(self) -> None:
-        if self._watching:
-            self._watching.cancel()
-
-    def _watch(self) -> None:
-        if self._watching is None:
-            self._check_at = self._identity.next_check(self._credentials, self._began)
-            self._watching = asyncio.create_task(self._poll())
-
-    async def _poll(self) -> None:
-        with suppress(OSError, RuntimeError):  # what ASGI servers raise for a connection that has just closed
-            while True:
-                await asyncio.sleep(POLL_INTERVAL)
-                if not await self._holds():
-                    return
-
-    async def _holds(self) -> bool:
-        config, now = self._identity.config, time.time()
-        if not self._ended and (config is not self._checked or now >= self._check_at):
-            if await self._is_the_same_caller():
-                self._checked, self._check_at = config, self._identity.next_check(self._credentials, now)
-            else:
-                await self._end()
-        return not self._ended
-
-    async def _is_the_same_caller(self) -> bool:
-        try:
-            bearer = await self._identity.bearer_of(self._credentials, self._connection)
-        except (Unavailable, Unauthenticated):
-            return False
-        return bearer == self._connection.scope.get("agentpool.caller")
-
-    async def _end(self) -> None:
-        """To the route, the client then has left."""
-        if self._ended:
-            return None
-        self._ended = True
-        if self._connection.scope["type"] == "websocket":
-            return await self._send({"type": "websocket.close", **_CLOSING})
-        cut: Callable[[str], bytes] | None = self._connection.scope.get("agentpool.cut")
-        return await self._send({"type": "http.response.body", "body": cut(REASON) if cut else b""})
-
-
-def _is_event_stream(start: Message) -> bool:
-    headers = start.get("headers", ())
-    return any(name == b"content-type" and value.startswith(b"text/event-stream") for name, value in headers)
-
-
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+
+POLL_INTERVAL = 0.5
+"""Seconds between checks of an idle stream or WebSocket."""
+
+ACCESS_LOST = "The credential has expired, or has been revoked or changed."
+_CLOSE_FIELDS = {"code": status.WS_1008_POLICY_VIOLATION, "reason": ACCESS_LOST}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LocalAdminPolicy:
-    """Which callers on loopback are admins of a daemon without `server.auth`. By default, none."""
+    """Decides which loopback callers are admins of a daemon without `server.auth`. By default, none is."""
 
     key: str | None = None
-    """Those that send this."""
+    """Callers that send this key are admins."""
     everyone: bool = False
 
-    def admits(self, connection: HTTPConnection) -> bool:
+    def is_admin(self, connection: HTTPConnection) -> bool:
         if self.everyone or self.key is None:
             return self.everyone
         return any(hmac.compare_digest(self.key.encode(), sent.encode()) for sent in credentials_in(connection))
 
 
 class AccessGuard:
-    """Keeps web pages from driving the daemon, names the caller, and bounds what it sends."""
+    """ASGI middleware that blocks cross-site requests, authenticates the caller and applies the request limits."""
 
     def __init__(
         self,
         app: ASGIApp,
         *,
         config: ServerConfig,
-        identity: Authenticator,
+        authenticator: Authenticator,
         open_routes: Sequence[BaseRoute],
         local_caller: Caller,
         local_admins: LocalAdminPolicy,
         allow_anonymous: bool,
-        refuse: Callable[[Scope, Exception], Response],
+        error_response: Callable[[Scope, Exception], Response],
     ) -> None:
         self._app = app
-        self._identity = identity
+        self._authenticator = authenticator
         self._open_routes = open_routes
         self._local_admin = local_caller
         self._local_caller = replace(local_caller, roles=config.local_user.roles)
         self._local_admins = local_admins
         self._allow_anonymous = allow_anonymous
-        self._refuse = refuse
-        self._bounds = RequestLimits(config)
+        self._error_response = error_response
+        self._limits = RequestLimits(config)
         public = urlsplit(config.public_url or "")
-        self._names = {"localhost", public.hostname, *map(host_name, config.allowed_hosts)} - {None, ""}
+        self._hosts = {"localhost", public.hostname, *map(host_name, config.allowed_hosts)} - {None, ""}
         listed = [origin.lower().rstrip("/") for origin in config.cors_origins]
         self._origins = {f"{public.scheme}://{public.netloc}".lower(), *listed}
-        # Around the check of credentials: a preflight has none, and a page must be able to read a refusal.
-        self._next: ASGIApp = _with_cors(self._admit, listed) if listed else self._admit
+        # CORS wraps authentication: a preflight has no credential, and a page must be able to read a 401.
+        self._next: ASGIApp = self._admit
+        if listed:
+            every = ["*"]
+            self._next = CORSMiddleware(
+                self._admit, listed, every, every, allow_private_network=True, expose_headers=every
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         try:
-            self._check_site(Headers(scope=scope))
+            self._check_host_and_origin(Headers(scope=scope))
         except Forbidden as error:
-            return await self._turn_away(error, scope, receive, send)
+            return await self._reject(error, scope, receive, send)
         return await self._next(scope, receive, send)
 
-    def _check_site(self, headers: Headers) -> None:
+    def _check_host_and_origin(self, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         name = host_name(host)
-        # A page can point a name of its own at this machine, but it cannot be served from our address.
-        if name not in self._names and parse_address(name) is None:
+        # DNS rebinding needs a host name, so IP addresses are always allowed.
+        if name not in self._hosts and parse_address(name) is None:
             raise Forbidden(f"The host {host!r} is not allowed. Add it to `server.allowed_hosts`.")
         origin = headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *self._origins):
@@ -191,42 +112,129 @@ class AccessGuard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
-        lease = CredentialRecheck(self._identity, connection, receive, send)
+        recheck = CredentialRecheck(self._authenticator, connection, receive, send)
         try:
-            if self._identity.config is None:
-                scope["agentpool.caller"] = self._by_address(connection)
+            if self._authenticator.config is None:
+                scope["agentpool.caller"] = self._caller_by_address(connection)
             elif not any(route.matches(scope)[0] is Match.FULL for route in self._open_routes):
-                scope["agentpool.caller"] = await self._identity.caller_of(connection)
+                scope["agentpool.caller"] = await self._authenticator.authenticate(connection)
             else:
-                scope["agentpool.identify"] = self._identity.caller_of
-            self._bounds.check_announced(connection.headers)
+                scope["agentpool.identify"] = self._authenticator.authenticate
+            self._limits.check_content_length(connection.headers)
         except (AgentPoolError, HTTPException) as error:
-            return await self._turn_away(error, scope, receive, send)
+            return await self._reject(error, scope, receive, send)
         if "agentpool.caller" in scope:
-            receive, send = lease.receive, lease.send
-        with closing(lease):
+            receive, send = recheck.receive, recheck.send
+        with closing(recheck):
             if scope["type"] == "websocket":
-                return await self._app(scope, *self._bounds.on_socket(receive, settle_subprotocol(scope, send)))
-            return await self._app(scope, self._bounds.on_body(receive), send)
+                return await self._app(
+                    scope, *self._limits.limit_websocket(receive, accept_bearer_subprotocol(scope, send))
+                )
+            return await self._app(scope, self._limits.limit_body(receive), send)
 
-    def _by_address(self, connection: HTTPConnection) -> Caller:
+    def _caller_by_address(self, connection: HTTPConnection) -> Caller:
         headers = connection.headers
         peer = parse_address(connection.client.host) if connection.client else None
-        nearby = peer is None or peer.is_loopback  # a Unix socket has no address
+        is_local = peer is None or peer.is_loopback  # a Unix socket has no address
         proxied = not is_loopback(host_name(headers.get("host", ""))) or any(h in headers for h in PROXY_HEADERS)
-        proxied = proxied or connection.scope.get("http_version") == "1.0"  # as nginx sends by default
-        if nearby and not proxied:  # or through a proxy that leaves no trace, so this alone makes no admin
-            return self._local_admin if self._local_admins.admits(connection) else self._local_caller
-        if not nearby and not self._allow_anonymous:
+        proxied = proxied or connection.scope.get("http_version") == "1.0"  # nginx's default for upstreams
+        if is_local and not proxied:  # a proxy may leave no trace, so this alone does not make an admin
+            return self._local_admin if self._local_admins.is_admin(connection) else self._local_caller
+        if not is_local and not self._allow_anonymous:
             raise Forbidden("This server answers only its own machine.")
         return Caller("anonymous", self._local_caller.workspace)
 
-    async def _turn_away(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _reject(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
             return await send({"type": "websocket.close", "code": 1008})  # the client sees 403
-        return await self._refuse(scope, error)(scope, receive, send)
+        return await self._error_response(scope, error)(scope, receive, send)
 
 
-def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
-    every = ["*"]
-    return CORSMiddleware(app, origins, every, every, allow_private_network=True, expose_headers=every)
+class CredentialRecheck:
+    """Wraps a connection, and closes it when its credential expires or no longer maps to the same caller.
+
+    Only streams and WebSockets are rechecked. A streaming route may put a function in `scope["agentpool.error_frame"]`
+    that takes the reason and returns the protocol's error frame, which is sent last.
+    """
+
+    def __init__(self, authenticator: Authenticator, connection: HTTPConnection, receive: Receive, send: Send) -> None:
+        self._authenticator = authenticator
+        self._connection = connection
+        self._credentials = credentials_in(connection)  # before the guard strips the subprotocols
+        self._receive = receive
+        self._send = send
+        self._checked_config = authenticator.config
+        self._opened_at = time.time()
+        self._check_at = math.inf
+        self._ended = False
+        self._poller: asyncio.Task[None] | None = None
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "websocket.receive" and not await self._still_authorized():
+            return {"type": "websocket.disconnect", **_CLOSE_FIELDS}
+        return message
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        is_chunk = kind == "http.response.body" and (message.get("more_body") or self._poller)
+        if is_chunk:
+            self._start_polling()
+        if not (await self._still_authorized() if is_chunk or kind == "websocket.send" else not self._ended):
+            return
+        self._ended = kind == "websocket.close" or (kind == "http.response.body" and not message.get("more_body"))
+        await self._send(message)
+        if kind == "websocket.accept" or (kind == "http.response.start" and _is_event_stream(message)):
+            self._start_polling()
+
+    def close(self) -> None:
+        if self._poller:
+            self._poller.cancel()
+
+    def _start_polling(self) -> None:
+        if self._poller is None:
+            self._check_at = self._authenticator.next_check_time(self._credentials, self._opened_at)
+            self._poller = asyncio.create_task(self._poll())
+
+    async def _poll(self) -> None:
+        with suppress(OSError, RuntimeError):  # raised by ASGI servers on a closed connection
+            while True:
+                await asyncio.sleep(POLL_INTERVAL)
+                if not await self._still_authorized():
+                    return
+
+    async def _still_authorized(self) -> bool:
+        config, now = self._authenticator.config, time.time()
+        if not self._ended and (config is not self._checked_config or now >= self._check_at):
+            if await self._is_same_caller():
+                self._checked_config, self._check_at = (
+                    config,
+                    self._authenticator.next_check_time(self._credentials, now),
+                )
+            else:
+                await self._close_connection()
+        return not self._ended
+
+    async def _is_same_caller(self) -> bool:
+        try:
+            caller = await self._authenticator.identify(self._credentials, self._connection)
+        except (Unavailable, Unauthenticated):
+            return False
+        return caller == self._connection.scope.get("agentpool.caller")
+
+    async def _close_connection(self) -> None:
+        """Close the connection. The route sees an ordinary disconnect."""
+        if self._ended:
+            return None
+        self._ended = True
+        if self._connection.scope["type"] == "websocket":
+            return await self._send({"type": "websocket.close", **_CLOSE_FIELDS})
+        error_frame: Callable[[str], bytes] | None = self._connection.scope.get("agentpool.error_frame")
+        return await self._send(
+            {"type": "http.response.body", "body": error_frame(ACCESS_LOST) if error_frame else b""}
+        )
+
+
+def _is_event_stream(start: Message) -> bool:
+    headers = start.get("headers", ())
+    return any(name == b"content-type" and value.startswith(b"text/event-stream") for name, value in headers)

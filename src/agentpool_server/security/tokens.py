@@ -1,4 +1,4 @@
-"""JSON Web Tokens."""
+"""Verification of JSON Web Tokens, and the mapping from their claims to a `Caller`."""
 
 from __future__ import annotations
 
@@ -17,34 +17,39 @@ from agentpool.requests import Caller
 
 logger = logging.getLogger(__name__)
 
-KEYS_LAST = 300
-COOL_DOWN = 5
-"""Seconds between two fetches, however many tokens name a key that is not known."""
+KEY_SET_TTL = 300
+MIN_FETCH_INTERVAL = 5
+"""Minimum seconds between fetches of the key set, however many tokens have an unknown key id."""
 
-EARLY_LEEWAY = 30
-"""Seconds by which `nbf` may lie ahead, since a provider whose clock is fast issues such tokens."""
+NOT_BEFORE_LEEWAY = 30
+"""Seconds by which `nbf` may be in the future, to allow for a provider whose clock runs fast."""
 
 
 class JwtVerifier:
     def __init__(self, config: JwtConfig) -> None:
         self._config = config
-        self._published = _PublishedKeys(config.jwks_url) if config.jwks_url else None
+        self._jwks = _JwksCache(config.jwks_url) if config.jwks_url else None
 
     async def identify(self, token: str) -> Caller | None:
-        """Raises `Unavailable` if the provider's keys cannot be had, and `Forbidden` if the claims name no caller."""
+        """Return the token's caller, or None if the token is invalid.
+
+        Raises:
+            Forbidden: The token is valid, but its claims do not describe a caller.
+            Unavailable: The provider's keys cannot be fetched.
+        """
         try:
             header = jwt.get_unverified_header(token)
         except (jwt.PyJWTError, RecursionError):
             return None
         if header.get("alg") not in self._config.algorithms:
             return None
-        for key in await self._published.named(header.get("kid")) if self._published else [self._config.secret]:
+        for key in await self._jwks.keys_for(header.get("kid")) if self._jwks else [self._config.secret]:
             if caller := await asyncio.to_thread(self._verify, token, key):
                 return caller
         return None
 
     def expiry_of(self, token: str) -> float:
-        """When `identify` stops accepting a token. The signature is not checked."""
+        """Return the time at which `identify` stops accepting a token. The signature is not checked."""
         try:
             return int(jwt.decode(token, options={"verify_signature": False})["exp"]) + self._config.leeway
         except (jwt.PyJWTError, KeyError, ValueError, TypeError, OverflowError, RecursionError):
@@ -67,15 +72,15 @@ class JwtVerifier:
                     "verify_sub": False,
                 },
             )
-            if int(claims.get("nbf", 0)) > time.time() + max(config.leeway, EARLY_LEEWAY):
+            if int(claims.get("nbf", 0)) > time.time() + max(config.leeway, NOT_BEFORE_LEEWAY):
                 raise jwt.ImmatureSignatureError
-        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:  # TypeError: another kind of key
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:  # TypeError: wrong key type
             logger.debug("A token was refused: %s", type(error).__name__)
             return None
-        return self._caller_in(claims)
+        return self._caller_from(claims)
 
-    def _caller_in(self, claims: dict[str, Any]) -> Caller:
-        """A claim that the manifest names never falls back to a default that grants more."""
+    def _caller_from(self, claims: dict[str, Any]) -> Caller:
+        """Build the caller. A claim that the manifest configures never falls back to a more permissive default."""
         names = self._config.claims
         found = {field: value for field, name in names if (value := _claim(claims, name)) is not None}
         for field in ("user", *sorted({"workspace", "agents"} & names.model_fields_set)):
@@ -83,14 +88,14 @@ class JwtVerifier:
                 raise Forbidden(f"The token lacks the claim '{getattr(names, field)}'.")
         found.setdefault("can_approve", "can_approve" not in names.model_fields_set)
         try:
-            who = _Identity.model_validate(found)
+            parsed = _CallerClaims.model_validate(found)
         except ValidationError as error:
             field = str(error.errors()[0]["loc"][0])
             raise Forbidden(f"The token's claim '{getattr(names, field)}' cannot be read as `{field}`.") from None
-        return Caller(who.user, who.workspace, who.roles, who.agents, who.can_approve)
+        return Caller(parsed.user, parsed.workspace, parsed.roles, parsed.agents, parsed.can_approve)
 
 
-class _Identity(BaseModel, coerce_numbers_to_str=True):
+class _CallerClaims(BaseModel, coerce_numbers_to_str=True):
     user: str = Field(min_length=1)
     workspace: str = Field(default="default", min_length=1)
     roles: tuple[str, ...] = ()
@@ -100,14 +105,14 @@ class _Identity(BaseModel, coerce_numbers_to_str=True):
     @field_validator("roles", "agents", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        """Names also come as words, or as the keys of a map, as Zitadel's roles do."""
+        """Also accept space-separated names, and the keys of a map, which is how Zitadel sends roles."""
         if isinstance(value, dict):
-            return [name for name, held in cast("dict[str, Any]", value).items() if held not in (False, None)]
+            return [name for name, granted in cast("dict[str, Any]", value).items() if granted not in (False, None)]
         return value.split() if isinstance(value, str) else value
 
 
 def _claim(claims: Any, name: str) -> Any:
-    """A claim's own name may hold dots, as a URL does."""
+    """Look up a dotted path. A claim's own name may contain dots, as a URL does."""
     if not isinstance(claims, dict):
         return None
     known = cast("dict[str, Any]", claims)
@@ -117,8 +122,8 @@ def _claim(claims: Any, name: str) -> Any:
     return None if outer is None else _claim(known[outer], name.removeprefix(f"{outer}."))
 
 
-class _PublishedKeys:
-    """A provider's key set. While the provider is down, the last one stays in use."""
+class _JwksCache:
+    """A provider's signing keys. While the provider is down, the last fetched set stays in use."""
 
     def __init__(self, url: str) -> None:
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=5)
@@ -126,12 +131,12 @@ class _PublishedKeys:
         self._fetched_at = self._tried_at = -math.inf
         self._fetching = asyncio.Lock()
 
-    async def named(self, key_id: str | None) -> list[Any]:
+    async def keys_for(self, key_id: str | None) -> list[Any]:
         known = self._matching(key_id)
-        if known and (time.monotonic() < self._fetched_at + KEYS_LAST or self._fetching.locked()):
+        if known and (time.monotonic() < self._fetched_at + KEY_SET_TTL or self._fetching.locked()):
             return known
         async with self._fetching:
-            if time.monotonic() >= self._tried_at + COOL_DOWN:
+            if time.monotonic() >= self._tried_at + MIN_FETCH_INTERVAL:
                 await self._fetch()
         if not self._keys:
             raise Unavailable("The identity provider's keys cannot be fetched. Try again in a moment.")

@@ -1,1 +1,1 @@
-"""What the protocols share."""
+"""Code that several protocols use. Like them, it reaches a pool only through `agentpool.service`."""

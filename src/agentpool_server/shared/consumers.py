@@ -1,4 +1,4 @@
-"""The only way in which events reach a client."""
+"""Event consumers. Every protocol receives a run's events through `ProtocolEventConsumerMixin`."""
 
 from __future__ import annotations
 
@@ -19,39 +19,18 @@ _DELTAS = (TextDelta, ReasoningDelta)
 
 
 class ConsumerShutdown(Exception):
-    """Raised by a hook to end its consumer."""
-
-
-def join_deltas(batch: list[EventRecord]) -> list[EventRecord]:
-    """Make one delta of those that continue a message, even among other sessions' deltas. It has the first's place."""
-    if len(batch) == 1:
-        return batch
-    joined: list[tuple[EventRecord, list[str]]] = []
-    writing: dict[str, tuple[tuple[str, str], list[str]]] = {}
-    for record in batch:
-        event = record.event
-        pieces: list[str] = []
-        if not isinstance(event, _DELTAS):
-            writing.clear()
-        elif (going := writing.get(event.session_id)) and going[0] == (event.type, event.message_id):
-            going[1].append(event.text)
-            continue
-        else:
-            pieces.append(event.text)
-            writing[event.session_id] = (event.type, event.message_id), pieces
-        joined.append((record, pieces))
-    return [r._replace(event=replace(r.event, text="".join(text))) if len(text) > 1 else r for r, text in joined]
+    """Raised by a hook to stop its consumer."""
 
 
 class ProtocolEventConsumerMixin:
-    """Feeds a session's events to hooks, in order. A hook that is slow holds up no one else and misses nothing.
+    """Passes a session's events to hooks, in order. A slow hook loses no events and delays no other consumer.
 
-    An instance stands for one client. Several may follow one session, each with its own consumer. The hooks get
-    the id of the session that was asked for; an event of a member or subagent has another `session_id` of its own.
+    An instance serves one client, and several instances may follow the same session. The hooks receive the id of the
+    followed session; an event from a member or subagent carries that child's id in `event.session_id`.
     """
 
     joins_deltas = False
-    """Deltas that are waiting together arrive as one. Not for a client that resumes from a delta's cursor."""
+    """Whether to merge the deltas in each batch. Leave it off for clients that resume from a delta's cursor."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -61,10 +40,10 @@ class ProtocolEventConsumerMixin:
     async def start_event_consumer(
         self, session_id: str, *, run: Run | None = None, after: Cursor | None = None
     ) -> asyncio.Task[None]:
-        """Follow a session, unless it is being followed already, and return the task that does.
+        """Start a consumer for a session, unless one is running, and return its task.
 
-        With `run`, follow only that run, from its start or `after` a cursor. Otherwise follow the session's
-        unfinished runs from their start, and every later one.
+        With `run`, follow only that run, from its start or `after` a cursor. Otherwise follow the session's unfinished
+        runs from their start, and all later runs.
         """
         async with self._consumer_locks[session_id]:
             if (consumer := self._consumers.get(session_id)) and not consumer.done():
@@ -72,7 +51,7 @@ class ProtocolEventConsumerMixin:
             batches = self.runner.follow(run, after) if run else self.runner.bus.follow_session(session_id)
             try:
                 if run is None:
-                    await anext(batches)  # from here on nothing is missed
+                    await anext(batches)  # subscribes, so no later event is missed
                 await self._before_consumer_loop(session_id)
             except BaseException:
                 await batches.aclose()
@@ -81,7 +60,7 @@ class ProtocolEventConsumerMixin:
             return consumer
 
     async def stop_event_consumer(self, session_id: str) -> None:
-        """End a session's consumer, if it has one. Raises whatever made the consumer fail."""
+        """Stop a session's consumer, if it has one. Re-raises the consumer's exception."""
         async with self._consumer_locks[session_id]:
             if consumer := self._consumers.pop(session_id, None):
                 consumer.cancel()
@@ -96,14 +75,14 @@ class ProtocolEventConsumerMixin:
         pass
 
     async def _on_spawn_session_start(self, session_id: str, event: SpawnSessionStart, cursor: Cursor) -> None:
-        """A child begins. Its events come next, through this same consumer, so none can be missed or come late."""
+        """Called when a child session starts. The child's events follow through this same consumer, in order."""
         await self._handle_event(session_id, event, cursor)
 
     async def _after_event_batch(self, session_id: str) -> None:
-        """All that was waiting has been handled: the moment to write it out."""
+        """Called after each batch of events. This is the place to flush output."""
 
     async def _after_consumer_loop(self, session_id: str) -> None:
-        """Called however the loop ends, and only if it started."""
+        """Called when a loop that started has ended, for any reason."""
 
     async def _consume(self, session_id: str, batches: AsyncGenerator[list[EventRecord]]) -> None:
         try:
@@ -121,9 +100,9 @@ class ProtocolEventConsumerMixin:
 
 
 class RunFollower(ProtocolEventConsumerMixin):
-    """Follows one run for one request, until the run ends or, unless `through_waits`, waits.
+    """Follows one run until it ends or, unless `through_waits` is set, until it waits for an answer.
 
-    If the follower `owns` the run and is cancelled before that, the runner is told that the caller has left.
+    If the follower `owns` the run and is cancelled earlier, it releases the run, as its caller has disconnected.
     """
 
     def __init__(
@@ -145,14 +124,14 @@ class RunFollower(ProtocolEventConsumerMixin):
         self._last: Ending | RunWaiting | None = None
 
     async def follow(self) -> Ending | RunWaiting:
-        """Return the event on which the run stopped.
+        """Return the event at which the run ended or paused.
 
         Raises:
-            Unavailable: This process is shutting down, and the run has not stopped.
+            Unavailable: This process is shutting down while the run is still active.
         """
         try:
             await (await self.start_event_consumer(self.run.session_id, run=self.run, after=self._after))
-            if last := self._last or self.run.ending:  # the cursor may be that of the ending itself
+            if last := self._last or self.run.ending:  # `after` may already point at the ending
                 return last
             raise Unavailable("The run's events stopped before its ending.")
         finally:
@@ -165,8 +144,29 @@ class RunFollower(ProtocolEventConsumerMixin):
             await handling
         if isinstance(event, _DELTAS):
             return
-        # A wait before the run's own position was answered before this follower came.
+        # A wait before the run's own position was answered before this follower started.
         stops = not self._through_waits and cursor.position >= self.run.position
         if isinstance(event, Ending) or (isinstance(event, RunWaiting) and stops):
             self._last = event
             raise ConsumerShutdown
+
+
+def join_deltas(batch: list[EventRecord]) -> list[EventRecord]:
+    """Merge consecutive deltas of a message into the first of them. Other sessions' deltas may lie in between."""
+    if len(batch) == 1:
+        return batch
+    joined: list[tuple[EventRecord, list[str]]] = []
+    open_messages: dict[str, tuple[tuple[str, str], list[str]]] = {}
+    for record in batch:
+        event = record.event
+        pieces: list[str] = []
+        if not isinstance(event, _DELTAS):
+            open_messages.clear()
+        elif (current := open_messages.get(event.session_id)) and current[0] == (event.type, event.message_id):
+            current[1].append(event.text)
+            continue
+        else:
+            pieces.append(event.text)
+            open_messages[event.session_id] = (event.type, event.message_id), pieces
+        joined.append((record, pieces))
+    return [r._replace(event=replace(r.event, text="".join(text))) if len(text) > 1 else r for r, text in joined]

@@ -1,8 +1,6 @@
-"""Files that are given inline or by a URL. Each reader raises `ValueError`, as a validator does.
+"""Readers for the parts of a request that several protocols share: files, JSON Schemas and auxiliary prompts.
 
-A client's JSON Schemas, and the arguments of its calls. Schemas are checked before a run exists.
-
-Recognises what chat clients ask on their own behalf, by their default prompts: titles, tags and suggestions.
+Invalid input raises `ValueError`, so the readers can be used as pydantic validators, before a run is created.
 """
 
 from __future__ import annotations
@@ -22,9 +20,35 @@ from pydantic_ai import StructuredDict, UserError
 from agentpool.messages import UNKNOWN_TYPE, File, as_json
 from agentpool.requests import RunRequest
 
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_LITERAL_KEYWORDS = ("const", "default", "enum", "examples")
+
+_SUGGESTION_TOOL = "copilotkitSuggest"
+_AUXILIARY_PROMPTS = (
+    r"### Task:(?!\s*Respond to the user query)",  # Open WebUI; the excluded prompt wraps a user's question
+    r"Your task is to reflect the speaker's likely facial expression",  # Open WebUI
+    r"You have been provided with a set of responses from various models",  # Open WebUI
+    r".{0,80}5-word-or-less title for the conversation",  # LibreChat
+    r"Analyze this conversation and provide:\s+1\. The detected language",  # LibreChat, with structured output
+    r"Generate a title for this conversation:",  # OpenCode
+    r"Given the following\.\.\. please reply with a title",  # Continue
+    r"Please generate a four to five word title summarizing our conversation",  # NextChat
+    r"Based on the chat history, give this conversation a name",  # Chatbox
+    rf"Suggest what the user could say next\.[\s\S]*{_SUGGESTION_TOOL}",  # CopilotKit
+)
+_AUXILIARY_INSTRUCTIONS = (
+    r"Available Tools: [\s\S]*Your task is to choose and return the correct tool",  # Open WebUI
+    r"You are a title generator\. You output ONLY a thread title",  # OpenCode
+    r"You are a professional conversation summarizer\. Generate a concise title",  # LobeChat
+    r"你是一名擅长会话的助理.你需要将用户的会话总结为",  # LobeChat, in earlier releases
+    r"(- )?You will generate a short title based on the first message",  # Vercel's chatbot, Crush
+)
+_PROMPT = re.compile("|".join(_AUXILIARY_PROMPTS), re.IGNORECASE)
+_INSTRUCTION = re.compile("|".join(_AUXILIARY_INSTRUCTIONS), re.IGNORECASE)
+
 
 def read_url(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
-    """A data URL's content, or a link to the web. The runner screens and fetches links as it takes the request."""
+    """Read a data URL, or wrap an HTTP link. The runner checks and fetches links when the request is submitted."""
     if is_data_url(url):
         return _from_data_url(url, media_type, name)
     address = urlsplit(url)
@@ -34,7 +58,7 @@ def read_url(url: str, *, media_type: str | None = None, name: str | None = None
 
 
 def read_image(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
-    """A linked image needs no known type, since providers find it out."""
+    """Read an image's URL. A linked image needs no exact media type, since providers detect it."""
     file = read_url(url, media_type=media_type, name=name)
     return file if file.data or file.media_type.startswith("image/") else File("image/*", url=url, name=name)
 
@@ -48,42 +72,38 @@ def is_data_url(text: str) -> bool:
 
 
 def decoded(text: str) -> bytes:
-    """Base64, which may be wrapped and may lack its padding."""
+    """Decode base64 that may contain line breaks and may lack padding."""
     text = "".join(text.split())
     try:
         data = base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
         raise ValueError("The data is not valid base64") from None
-    return _not_empty(data)
+    return _require_data(data)
 
 
 def type_of(*names: str | None) -> str:
-    """By the first of a file's names that has a known extension."""
+    """Return the media type of the first name that has a known extension."""
     return next(filter(None, (mimetypes.guess_type(name or "")[0] for name in names)), UNKNOWN_TYPE)
 
 
-def _from_data_url(url: str, stated: str | None, name: str | None) -> File:
+def _from_data_url(url: str, declared_type: str | None, name: str | None) -> File:
     head, comma, payload = url[5:].partition(",")
-    own, *parameters = head.lower().split(";")
-    media_type = stated or own
+    url_type, *parameters = head.lower().split(";")
+    media_type = declared_type or url_type
     if not comma or "/" not in media_type:
         raise ValueError("A data URL must look like data:image/png;base64,DATA")
-    data = decoded(payload) if "base64" in parameters else _not_empty(unquote_to_bytes(payload))
+    data = decoded(payload) if "base64" in parameters else _require_data(unquote_to_bytes(payload))
     return File(type_of(name) if media_type == UNKNOWN_TYPE else media_type, data, name=name)
 
 
-def _not_empty(data: bytes) -> bytes:
+def _require_data(data: bytes) -> bytes:
     if not data:
         raise ValueError("The data is empty")
     return data
 
 
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-_DATA = ("const", "default", "enum", "examples")
-
-
 def arguments_in(text: str) -> dict[str, Any]:
-    """Providers refuse a history whose arguments are not an object, so anything else is wrapped in one."""
+    """Parse a tool call's arguments. Anything but a JSON object is wrapped in one, as providers require."""
     try:
         value = as_json(json.loads(text or "{}"))
     except (ValueError, RecursionError):
@@ -92,7 +112,7 @@ def arguments_in(text: str) -> dict[str, Any]:
 
 
 def self_contained(schema: dict[str, Any]) -> dict[str, Any]:
-    """Raises `ValueError` for a reference that leads out of the schema, or nowhere."""
+    """Return the schema, or raise `ValueError` if a `$ref` is external or does not resolve."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
@@ -107,10 +127,10 @@ def self_contained(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
+def _check_output_schema(schema: dict[str, Any]) -> dict[str, Any]:
     try:
         StructuredDict(schema, validate=True)
-    except (UserError, AttributeError, KeyError, TypeError) as error:  # it trusts a schema's outline
+    except (UserError, AttributeError, KeyError, TypeError) as error:  # the last three: malformed schemas
         reason = str(error).replace("`StructuredDict(validate=True)`", "it").replace("`StructuredDict`", "it")
         raise ValueError(f"The schema cannot be used: {reason.partition(' See http')[0]}") from None
     return schema
@@ -124,47 +144,25 @@ def _references(schema: object) -> Iterator[str]:
         for keyword, value in cast(dict[str, object], schema).items():
             if keyword in ("$ref", "$dynamicRef"):
                 yield str(value)
-            elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+            elif keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
                 yield from _references(list(cast(dict[str, object], value).values()))
-            elif keyword not in _DATA:
+            elif keyword not in _LITERAL_KEYWORDS:
                 yield from _references(value)
 
 
 ToolSchema = Annotated[dict[str, Any], AfterValidator(self_contained)]
-OutputSchema = Annotated[ToolSchema, AfterValidator(_enforceable)]
-
-_SUGGESTION_TOOL = "copilotkitSuggest"
-
-_PROMPTS = (
-    r"### Task:(?!\s*Respond to the user query)",  # Open WebUI; the exception wraps a real question about files
-    r"Your task is to reflect the speaker's likely facial expression",  # Open WebUI
-    r"You have been provided with a set of responses from various models",  # Open WebUI
-    r".{0,80}5-word-or-less title for the conversation",  # LibreChat
-    r"Analyze this conversation and provide:\s+1\. The detected language",  # LibreChat, with structured output
-    r"Generate a title for this conversation:",  # OpenCode
-    r"Given the following\.\.\. please reply with a title",  # Continue
-    r"Please generate a four to five word title summarizing our conversation",  # NextChat
-    r"Based on the chat history, give this conversation a name",  # Chatbox
-    rf"Suggest what the user could say next\.[\s\S]*{_SUGGESTION_TOOL}",  # CopilotKit
-)
-_INSTRUCTIONS = (
-    r"Available Tools: [\s\S]*Your task is to choose and return the correct tool",  # Open WebUI
-    r"You are a title generator\. You output ONLY a thread title",  # OpenCode
-    r"You are a professional conversation summarizer\. Generate a concise title",  # LobeChat
-    r"你是一名擅长会话的助理.你需要将用户的会话总结为",  # LobeChat, in earlier releases
-    r"(- )?You will generate a short title based on the first message",  # Vercel's chatbot, Crush
-)
-_PROMPT, _INSTRUCTION = (re.compile("|".join(starts), re.IGNORECASE) for starts in (_PROMPTS, _INSTRUCTIONS))
+OutputSchema = Annotated[ToolSchema, AfterValidator(_check_output_schema)]
 
 
 def is_auxiliary(request: RunRequest) -> bool:
+    """Recognise a chat client's own request for a title, tags or suggestions, by that client's default prompt."""
     last = request.messages[-1] if request.messages else None
     prompt = last.text if last and last.role == "user" else ""
     return bool(_PROMPT.match(prompt.lstrip()) or _INSTRUCTION.match((request.options.instructions or "").lstrip()))
 
 
 def as_auxiliary(request: RunRequest) -> RunRequest:
-    """Outside the chat's session. Of the client's tools it keeps those through which the answer is to be given."""
+    """Detach a request from its session, and keep only the client tools that deliver its result."""
     options = request.options
     wanted = (*options.required_tools, _SUGGESTION_TOOL)
     tools = tuple(tool for tool in options.client_tools if tool.name in wanted)

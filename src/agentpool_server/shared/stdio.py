@@ -1,4 +1,4 @@
-"""Serves one client on the process's standard streams, which nothing else may touch."""
+"""Line-based messaging over the process's standard streams, for ACP and MCP."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ T = TypeVar("T")
 
 
 class StandardStreams(NamedTuple):
-    """The real standard streams, unbuffered. They stay open for as long as the process lives."""
+    """The original stdin and stdout, unbuffered. They stay open for the life of the process."""
 
     stdin: BinaryIO
     stdout: BinaryIO
 
 
-class StdinLines:
-    """One message to a line. The streams may be pipes, sockets, files or a terminal, so threads do the blocking."""
+class StdioLines:
+    """Reads and writes one message per line. I/O runs in threads, as the streams may be files or a terminal."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, limit: int) -> None:
         self._reader = reader
@@ -41,16 +41,16 @@ class StdinLines:
         self._unread = b""
 
     async def read(self) -> bytes:
-        """The next line, or nothing at the end. Of one that is too long, just enough to show that."""
+        """Return the next line, or `b""` at EOF. A line over the limit is truncated, but stays over the limit."""
         return await _in_thread(self._read)
 
     async def write(self, data: bytes | bytearray) -> None:
-        """One call at a time. Raises `OSError` if no one reads any more."""
+        """Write all the data. Calls must not overlap. Raises `OSError` if the reader has closed its end."""
         await _in_thread(partial(self._write, bytearray(data)))
 
     def _read(self) -> bytes:
         line = bytearray()
-        with suppress(ConnectionError):  # how a socket ends when its other side has left output unread
+        with suppress(ConnectionError):  # a socket is reset if its peer closes with unread output
             while not line.endswith(b"\n") and (chunk := self._unread or self._reader.read(CHUNK)):
                 part, newline, self._unread = chunk.partition(b"\n")
                 line += (part if len(line) <= self.limit else b"") + newline
@@ -62,26 +62,28 @@ class StdinLines:
 
 
 def take_wire() -> StandardStreams:
-    """From here on, whatever prints reaches stderr and whatever reads gets nothing, in child processes too."""
-    wire = StandardStreams(os.fdopen(os.dup(0), "rb", 0, closefd=False), os.fdopen(os.dup(1), "wb", 0, closefd=False))
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)
-    os.close(nothing)
+    """Reserve stdin and stdout for the protocol. Other code and child processes get /dev/null and stderr instead."""
+    streams = StandardStreams(
+        os.fdopen(os.dup(0), "rb", 0, closefd=False), os.fdopen(os.dup(1), "wb", 0, closefd=False)
+    )
+    devnull = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(devnull, 0)
+    os.close(devnull)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    return wire
+    return streams
 
 
-async def serve(pool: AgentPool, package: ModuleType, wire: StandardStreams) -> None:
+async def serve(pool: AgentPool, package: ModuleType, streams: StandardStreams) -> None:
     """Serve a protocol until the input ends or this is cancelled."""
     async with pool:
         with suppress(asyncio.CancelledError):
-            await asyncio.create_task(package.serve_stdio(pool.service, *wire))
+            await asyncio.create_task(package.serve_stdio(pool.service, *streams))
         await pool.service.runs.drain(min(DRAIN_TIMEOUT, pool.manifest.server.drain_timeout))
 
 
 def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """A pool's thread that is blocked on a stream would keep the process from exiting. This one does not."""
+    """Run a call in a daemon thread. An executor's thread that blocks on a stream would prevent exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -1,7 +1,4 @@
-"""A response that is written piece by piece, for as long as its client stays.
-
-A run as server-sent events.
-"""
+"""Server-sent events: a streaming response, SSE framing, and `EventStream`, which streams one run."""
 
 from __future__ import annotations
 
@@ -30,11 +27,11 @@ Write = Callable[[bytes], Awaitable[None]]
 
 
 class StreamedResponse(Response, ABC):
-    """Its headers go out with the first write. Until then, an error can still be answered with a status."""
+    """An SSE response that sends its headers with the first write, so an earlier error keeps its HTTP status."""
 
     media_type = "text/event-stream"
     keep_alive_after: float = 15
-    """Seconds of silence."""
+    """Seconds without output after which a keep-alive is sent."""
 
     def __init__(self, headers: Mapping[str, str] | None = None) -> None:
         self.status_code = 200
@@ -44,13 +41,13 @@ class StreamedResponse(Response, ABC):
 
     @abstractmethod
     async def produce(self) -> bytes:
-        """Write the body, but for its last piece, which is returned. Cancelled if the client leaves."""
+        """Write the body, except for the final chunk, which is returned. Cancelled if the client disconnects."""
 
     def keep_alive(self) -> bytes:
         return COMMENT
 
     def cut(self, reason: str) -> bytes:
-        """The last piece of a stream whose caller has lost access: the protocol's error, if it has one."""
+        """Return the protocol's error frame, if it has one. It is sent last when the caller loses access."""
         return b""
 
     async def write(self, body: bytes = b"", *, last: bool = False) -> None:
@@ -63,29 +60,29 @@ class StreamedResponse(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        scope["agentpool.cut"] = self.cut
+        scope["agentpool.error_frame"] = self.cut
         with suppress(ClientLeft):
             await while_connected(receive, self._write_all())
 
     async def _write_all(self) -> None:
-        pinger = asyncio.create_task(self._break_silences())
+        pinger = asyncio.create_task(self._send_keep_alives())
         try:
             rest = await self.produce()
         finally:
             pinger.cancel()
         await self.write(rest, last=True)
 
-    async def _break_silences(self) -> None:
+    async def _send_keep_alives(self) -> None:
         while True:
-            silent_for = time.monotonic() - self._written_at if self.begun else 0
-            if silent_for >= self.keep_alive_after:
+            idle = time.monotonic() - self._written_at if self.begun else 0
+            if idle >= self.keep_alive_after:
                 await self.write(self.keep_alive())
             else:
-                await asyncio.sleep(self.keep_alive_after - silent_for)
+                await asyncio.sleep(self.keep_alive_after - idle)
 
 
 def encode(data: Any) -> bytes:
-    """JSON on one line, also for readers that split lines wherever Unicode does."""
+    """Encode JSON on one line. Unicode line separators are escaped, since some clients split lines on them."""
     encoded = to_json(data)
     if encoded.isascii():
         return encoded
@@ -95,18 +92,19 @@ def encode(data: Any) -> bytes:
 
 
 def frame(data: Any, *, event: str | None = None, id: str | None = None) -> bytes:
+    """Return one SSE event with JSON data."""
     head = (f"id: {id}\n" if id else "") + (f"event: {event}\n" if event else "")
     return b"%sdata: %s\n\n" % (head.encode(), encode(data))
 
 
 class EventConverter(ABC):
-    """Turns one run's events into a protocol's frames. It does no I/O."""
+    """Converts one run's events to a protocol's SSE frames, without I/O."""
 
     joins_deltas = False
-    """As for `ProtocolEventConsumerMixin`."""
+    """See `ProtocolEventConsumerMixin.joins_deltas`."""
 
     def start(self) -> bytes:
-        """What is sent before any event."""
+        """Return the frames that precede the first event."""
         return b""
 
     @abstractmethod
@@ -114,15 +112,15 @@ class EventConverter(ABC):
 
     @abstractmethod
     def cut(self, reason: str) -> bytes:
-        """The error that ends a stream whose run has not ended, because this server cannot go on."""
+        """Return the error frames that end a stream when the server cannot follow the run to its end."""
 
     def flush(self) -> bytes:
-        """The frames that `convert` has not returned. Called before each write."""
+        """Return any frames that `convert` has buffered. Called before each write."""
         return b""
 
 
 class EventStream(StreamedResponse):
-    """Streams a run, with one write for all the events that are waiting. The options are `RunFollower`'s."""
+    """Streams a run, with one write per batch of events. See `RunFollower` for the options."""
 
     def __init__(
         self,
@@ -137,7 +135,7 @@ class EventStream(StreamedResponse):
     ) -> None:
         super().__init__(headers)
         self._converter = converter
-        self._writer = _Writer(runner, run, converter, after=after, through_waits=through_waits, owns=owns)
+        self._writer = _FrameWriter(runner, run, converter, after=after, through_waits=through_waits, owns=owns)
 
     async def produce(self) -> bytes:
         return await self._writer.write_to(self.write)
@@ -146,7 +144,7 @@ class EventStream(StreamedResponse):
         return self._converter.cut(reason) + self._converter.flush()
 
 
-class _Writer(RunFollower):
+class _FrameWriter(RunFollower):
     def __init__(self, runner: Runner, run: Run, converter: EventConverter, **options: Any) -> None:
         super().__init__(runner, run, self._convert, **options)
         self.joins_deltas = converter.joins_deltas
@@ -154,24 +152,24 @@ class _Writer(RunFollower):
         self._frames = [converter.start()]
 
     async def write_to(self, write: Write) -> bytes:
-        """Return the last frames unwritten."""
+        """Follow the run and write its frames. The final frames are returned instead of written."""
         self._write = write
         try:
             await self.follow()
         except Unavailable as error:
             self._frames.append(self._converter.cut(str(error)))
-        return self._take()
+        return self._take_frames()
 
     def _convert(self, event: Event, cursor: Cursor) -> None:
         self._frames.append(self._converter.convert(event, cursor))
 
     async def _before_consumer_loop(self, session_id: str) -> None:
-        await self._write(self._take())
+        await self._write(self._take_frames())
 
     async def _after_event_batch(self, session_id: str) -> None:
-        if body := self._take():
+        if body := self._take_frames():
             await self._write(body)
 
-    def _take(self) -> bytes:
+    def _take_frames(self) -> bytes:
         frames, self._frames = self._frames, []
         return b"".join(frames) + self._converter.flush()

@@ -1,9 +1,4 @@
-"""What every protocol on HTTP needs: its place in the app, its caller, its body, and a status for each error.
-
-Refusing a JSON-RPC message before a protocol's SDK has seen it.
-
-Serves a path with or without its trailing slash. A redirect would lose the scheme and prefix of a proxy.
-"""
+"""HTTP support for protocols: route registration, the caller, request validation and error statuses."""
 
 from __future__ import annotations
 
@@ -14,7 +9,7 @@ import shlex
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
@@ -34,14 +29,13 @@ from agentpool.errors import (
     Unavailable,
 )
 from agentpool.requests import Caller
-
-if TYPE_CHECKING:
-    from agentpool.service import PoolService
+from agentpool.service import PoolService
+from agentpool_server.shared.jsonrpc import http_error_body
 
 T = TypeVar("T")
+Body = TypeVar("Body", bound=BaseModel)
 
 UNEXPECTED = "Something went wrong. The server's log has the details."
-Body = TypeVar("Body", bound=BaseModel)
 
 _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 _ERROR_STATUS = {
@@ -67,7 +61,7 @@ _FAILURE_STATUS = {
 
 
 class ClientAddress(NamedTuple):
-    """What `serve` prints for one kind of client."""
+    """Connection instructions that `agentpool serve` prints for one kind of client."""
 
     client: str
     where: str
@@ -77,31 +71,34 @@ class ClientAddress(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProtocolRoutes:
-    """What a protocol's package gives the app, from its `create_routes(service)`."""
+    """The result of a protocol's `create_routes(service)`: everything the app needs to serve that protocol."""
 
     prefixes: tuple[str, ...]
-    """The paths at and under which errors take this protocol's shape."""
+    """The path prefixes under which errors use this protocol's format."""
     routes: Sequence[BaseRoute]
     open_routes: Sequence[BaseRoute] = ()
-    """Further routes, which need no credential and so may have no caller."""
+    """Additional routes that need no credential, and so may have no caller."""
     error: Callable[[int, str], Response]
-    """Words a status and a message. The app uses it for any `AgentPoolError` that a route raises, too."""
+    """Builds an error response from a status and a message, also for any `AgentPoolError` that a route raises."""
     addresses: Callable[[str], Sequence[ClientAddress]]
-    """Given the daemon's base URL."""
+    """Takes the daemon's base URL."""
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 
 
 class ClientLeft(Exception):
-    """The client closed the connection before it had its answer."""
+    """The client disconnected before the response was complete."""
 
 
 class InvalidBody(InvalidRequest):
+    """A request body or query that failed validation, with the field at fault."""
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
 
 
 def example_node(service: PoolService) -> str:
+    """Return a node name to use in printed examples."""
     return service.manifest.default_agent or next(iter(service.nodes_for(service.local_caller)), "NAME")
 
 
@@ -110,27 +107,27 @@ def curl(url: str, body: object) -> str:
 
 
 def public_url(service: PoolService, request: Request) -> str:
-    """Where the client of this request finds the daemon."""
+    """Return the daemon's base URL as seen by this request's client."""
     url = request.url.replace(path=request.scope.get("root_path", ""), query="")
-    if url.hostname in ("0.0.0.0", "::"):  # only a client on this machine gets through with a wildcard
+    if url.hostname in ("0.0.0.0", "::"):  # only a local client can connect to a wildcard address
         url = url.replace(hostname="localhost")
     return (service.manifest.server.public_url or str(url)).rstrip("/")
 
 
 def is_served(request: Request, prefix: str) -> bool:
-    """Whether the app has the routes of the protocol at this path."""
+    """Return whether the app has a route under this prefix."""
     return any(getattr(route, "path", "").startswith(prefix) for route in request.app.routes)
 
 
 def caller_of(connection: HTTPConnection) -> Caller:
-    """Who is asking, with the prompt version that they ask for. So every protocol takes that header."""
+    """Return the authenticated caller. `X-Prompt-Version` is applied here, so that every protocol supports it."""
     caller: Caller = connection.scope["agentpool.caller"]
     version = connection.headers.get("x-prompt-version")
     return replace(caller, prompt_version=version) if version else caller
 
 
 async def visitor_of(connection: HTTPConnection) -> Caller | None:
-    """The caller of an open route, or None for a stranger. Its credential is checked only now."""
+    """Authenticate a request to an open route on demand. Returns None if it has no valid credential."""
     if (identify := connection.scope.get("agentpool.identify")) is None:
         return caller_of(connection)
     with suppress(HTTPException):
@@ -145,9 +142,9 @@ def status_of(error: AgentPoolError | Failure) -> int:
 
 
 async def read_body(request: Request, model: type[Body]) -> Body:
-    """Validate a JSON body. An empty one counts as `{}`. Raises `InvalidBody`, naming the first wrong field."""
+    """Validate a JSON body, treating an empty body as `{}`. Raises `InvalidBody` for the first invalid field."""
     body = (await request.body()).removeprefix(b"\xef\xbb\xbf") or b"{}"
-    # JavaScript cuts strings between the halves of a surrogate pair, which pydantic's parser refuses.
+    # JavaScript clients may truncate a string inside a surrogate pair, and pydantic's parser rejects the lone half.
     body = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], body)
     try:
         return model.model_validate_json(body)
@@ -160,7 +157,7 @@ def read_query(request: Request, model: type[Body]) -> Body:
 
 
 def validated(model: type[Body], data: object) -> Body:
-    """Raises `InvalidBody`, naming the first wrong field."""
+    """Validate parsed data. Raises `InvalidBody` for the first invalid field."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -175,61 +172,32 @@ def invalid_body(error: ValidationError) -> InvalidBody:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Await `work`, once the body has been read. If the client leaves first, cancel it and raise `ClientLeft`."""
+    """Await `work`, but cancel it and raise `ClientLeft` if the client disconnects. Read the body first."""
 
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working = asyncio.create_task(work)
-    watching = asyncio.create_task(disconnect())
-    watching.add_done_callback(lambda _: working.cancel())
+    task = asyncio.create_task(work)
+    watcher = asyncio.create_task(disconnect())
+    watcher.add_done_callback(lambda _: task.cancel())
     try:
-        return await working
+        return await task
     except asyncio.CancelledError:
-        if watching.done():
+        if watcher.done():
             raise ClientLeft from None
         raise
     finally:
-        watching.cancel()
-
-
-RequestId = int | str | None
-
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-INVALID_PARAMS = -32602
-INTERNAL_ERROR = -32603
-
-_LEADING_ID = re.compile(rb'\s*\{[^{]*?"id"\s*:\s*(?:(0|-?[1-9]\d{0,18})|"([\w.:-]*)")\s*,')
-
-
-def error_response(code: int, message: str, request_id: RequestId = None) -> dict[str, Any]:
-    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}
-
-
-def refusal(status: int, message: str) -> dict[str, Any]:
-    """The body that goes with an HTTP error status."""
-    return error_response(INTERNAL_ERROR if status >= 500 else INVALID_REQUEST, message)
-
-
-def excess(data: bytes, limit: int) -> str | None:
-    """The reason to refuse a message, if it is too long."""
-    return f"The message is over {limit} bytes, which server.max_body_size allows." if len(data) > limit else None
-
-
-def leading_id(data: bytes) -> RequestId:
-    """The id of a refused request, where it stands before the parameters. Without it, its sender would wait on."""
-    if not (found := _LEADING_ID.match(data[:200])):
-        return None
-    return int(found[1]) if found[1] else found[2].decode()
+        watcher.cancel()
 
 
 class TrailingSlashMiddleware:
+    """Serves a path with or without its trailing slash. A redirect would lose a proxy's scheme and prefix."""
+
     def __init__(self, app: ASGIApp, routes: Sequence[BaseRoute]) -> None:
         self._app = app
         self._routes = routes
-        # Few routes end in a slash, so the usual request is compared with few.
+        # Few routes end in a slash, so checking these first keeps the usual request cheap.
         self._slashed = [route for route in routes if getattr(route, "path", "/").endswith("/")]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -241,9 +209,9 @@ class TrailingSlashMiddleware:
         path, raw = scope["path"], scope.get("raw_path")
         if not path.endswith("/"):
             other = {**scope, "path": f"{path}/", "raw_path": raw and raw + b"/"}
-            is_meant = _first_match(self._slashed, other) and not _first_match(self._routes, scope)
-            return other if is_meant else None
-        if _first_match(self._slashed, scope) or (raw and not raw.endswith(b"/")):  # or it is escaped, in a name
+            is_better_match = _first_match(self._slashed, other) and not _first_match(self._routes, scope)
+            return other if is_better_match else None
+        if _first_match(self._slashed, scope) or (raw and not raw.endswith(b"/")):  # an escaped slash is data
             return None
         other = {**scope, "path": path.rstrip("/"), "raw_path": raw and raw.rstrip(b"/")}
         route = _first_match(self._routes, other, scope)
@@ -252,3 +220,6 @@ class TrailingSlashMiddleware:
 
 def _first_match(routes: Sequence[BaseRoute], *scopes: Scope) -> BaseRoute | None:
     return next((route for route in routes if any(route.matches(scope)[0] is not Match.NONE for scope in scopes)), None)
+
+
+refusal = http_error_body

@@ -25,7 +25,7 @@ from agentpool.messages import File, Text, ToolResult
 from agentpool.service import SessionHistory, ShellCommand, plan_in
 from agentpool_server.protocols.acp.content import AcpToolCall, Embedded, block_of, diffs_of, text_content
 from agentpool_server.protocols.acp.editor import EditorConnection, Update
-from agentpool_server.shared.web import INTERNAL_ERROR
+from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 
 # An update replaces a call's whole content. Sending a member's text only once it has grown by this factor keeps the
 # traffic in proportion to its length.

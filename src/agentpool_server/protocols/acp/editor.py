@@ -19,8 +19,9 @@ from pydantic import BaseModel, ValidationError
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, TooManyRequests
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import as_json
+from agentpool_server.shared.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS
 from agentpool_server.shared.text_approvals import numbered_options
-from agentpool_server.shared.web import INTERNAL_ERROR, INVALID_PARAMS, UNEXPECTED
+from agentpool_server.shared.web import UNEXPECTED
 
 logger = logging.getLogger(__name__)
 

@@ -32,17 +32,17 @@ from agentpool.errors import InvalidRequest, NotFound
 from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.protocols.acp.handler import AcpHandler
-from agentpool_server.shared.stdio import CHUNK, StdinLines
-from agentpool_server.shared.streams import HEADERS
-from agentpool_server.shared.web import (
+from agentpool_server.shared.jsonrpc import (
     INVALID_REQUEST,
     PARSE_ERROR,
     RequestId,
-    caller_of,
     error_response,
-    excess,
-    leading_id,
+    peek_request_id,
+    size_error,
 )
+from agentpool_server.shared.stdio import CHUNK, StdioLines
+from agentpool_server.shared.streams import HEADERS
+from agentpool_server.shared.web import caller_of
 
 _RESULT = re.compile(rb'\s*\{[^{]*?"result"\s*:')
 
@@ -60,7 +60,7 @@ class _Envelope(BaseModel):
 
 def decode(data: bytes, limit: int) -> dict[str, Any]:
     """Raises `RequestError` unless this is one JSON-RPC message of at most `limit` bytes."""
-    if reason := excess(data, limit):
+    if reason := size_error(data, limit):
         raise RequestError(INVALID_REQUEST, reason)
     try:
         message = json.loads(data)
@@ -79,7 +79,7 @@ async def admit(data: bytes, limit: int, send: Callable[[dict[str, Any]], Awaita
     try:
         return decode(data, limit)
     except RequestError as error:
-        refusal = error_response(error.code, str(error), None if error.code == PARSE_ERROR else leading_id(data))
+        refusal = error_response(error.code, str(error), None if error.code == PARSE_ERROR else peek_request_id(data))
     if _RESULT.match(data[:200]):  # such as a huge file's text: it is our own request that must fail
         return refusal
     await send(refusal)
@@ -249,7 +249,7 @@ class StdioTransport:
     """The SDK's `Transport`. A line that is too long or makes no sense is refused, and the next is read."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, max_line: int) -> None:
-        self._lines = StdinLines(reader, writer, max_line)
+        self._lines = StdioLines(reader, writer, max_line)
         self._unwritten = bytearray()
         self._unanswered: set[RequestId] = set()
         self._writing = False

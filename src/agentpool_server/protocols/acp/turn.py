@@ -26,8 +26,8 @@ from agentpool_server.protocols.acp import editor as dialogs
 from agentpool_server.protocols.acp.converter import SessionUpdateWriter, failure_remark, remark
 from agentpool_server.protocols.acp.editor import NOT_FOUND
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 from agentpool_server.shared.text_approvals import read_reply
-from agentpool_server.shared.web import INTERNAL_ERROR
 
 CLEAN_UP = 2
 """Seconds that a cancelled run waits for its terminal to be killed and released."""

@@ -31,19 +31,15 @@ from agentpool.errors import NotFound
 from agentpool.service import PoolService
 from agentpool_server.protocols.mcp.call import INPUT_SCHEMA, McpToolCall, Outcome, tool_for
 from agentpool_server.protocols.mcp.caller import Context, McpCaller
-from agentpool_server.shared import web
-from agentpool_server.shared.stdio import StdinLines
-from agentpool_server.shared.web import (
+from agentpool_server.shared.jsonrpc import (
     INVALID_REQUEST,
-    ClientAddress,
-    ProtocolRoutes,
-    caller_of,
     error_response,
-    excess,
-    is_served,
-    leading_id,
-    public_url,
+    http_error_body,
+    peek_request_id,
+    size_error,
 )
+from agentpool_server.shared.stdio import StdioLines
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, is_served, public_url
 
 
 def create_server(service: PoolService, peer_of: Callable[[Context], McpCaller]) -> Server[Any]:
@@ -73,7 +69,7 @@ async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) 
     caller = service.local_caller
     server = create_server(service, lambda context: McpCaller(context, caller))
     with anyio.CancelScope() as serving:
-        streams = _Streams(StdinLines(reader, writer, int(service.manifest.server.max_body_size)), serving)
+        streams = _Streams(StdioLines(reader, writer, int(service.manifest.server.max_body_size)), serving)
         async with stdio_server(streams, streams) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
@@ -81,15 +77,15 @@ async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) 
 class _Streams(anyio.AsyncFile[str]):
     """The streams as the SDK uses them. Its own reader has no size limit, and cannot be stopped by a signal."""
 
-    def __init__(self, lines: StdinLines, serving: anyio.CancelScope) -> None:
+    def __init__(self, lines: StdioLines, serving: anyio.CancelScope) -> None:
         self._lines = lines
         self._serving = serving
         self._writing = anyio.Lock()
 
     async def readline(self) -> str:
         """A line that is too long is refused here, and the next is read."""
-        while reason := excess((line := await self._lines.read()).removesuffix(b"\n"), self._lines.limit):
-            await self.write(json.dumps(error_response(INVALID_REQUEST, reason, leading_id(line))) + "\n")
+        while reason := size_error((line := await self._lines.read()).removesuffix(b"\n"), self._lines.limit):
+            await self.write(json.dumps(error_response(INVALID_REQUEST, reason, peek_request_id(line))) + "\n")
         return line.decode(errors="replace")
 
     async def write(self, b: object) -> int:
@@ -162,7 +158,7 @@ def _peer_of(service: PoolService, context: Context) -> McpCaller:
 
 
 def _error(status: int, message: str) -> Response:
-    return JSONResponse(web.refusal(status, message), status)
+    return JSONResponse(http_error_body(status, message), status)
 
 
 def _addresses(base: str) -> list[ClientAddress]:
