@@ -8,8 +8,8 @@ from acp import RequestError
 from acp.schema import ClientCapabilities
 
 from agentpool import events as ev
-from agentpool_server.protocols.acp.converter import SessionUpdateWriter
-from agentpool_server.protocols.acp.editor import EditorConnection, translated
+from agentpool_server.protocols.acp.editor import EditorConnection, SessionUpdateWriter
+from agentpool_server.protocols.acp.handler import as_request_errors
 from agentpool_server.protocols.acp.turn import AcpTurn, AcpTurnContext
 from tests.properties.logs import FAILURE, ROOT, said
 from tests.properties.streams import ending_of, for_any_log
@@ -52,27 +52,29 @@ class Runner:
 
 async def response_of(turn):
     try:
-        with translated("session/prompt"):
+        with as_request_errors("session/prompt"):
             return (await turn.response()).stop_reason
     except RequestError as error:
         return error.code, error.data
 
 
-@pytest.mark.parametrize("offers", [{}, {"subagents": {}, "elicitation": {"form": {}}}], ids=["plain", "everything"])
+@pytest.mark.parametrize(
+    "capabilities", [{}, {"subagents": {}, "elicitation": {"form": {}}}], ids=["plain", "everything"]
+)
 @for_any_log
-async def test_each_call_opens_and_closes_once_and_the_response_comes_last(offers, log):
+async def test_each_call_opens_and_closes_once_and_the_response_comes_last(capabilities, log):
     editor, runner, ending = EditorConnection(connection := Connection()), Runner(log), ending_of(log.events)
-    editor.offers = ClientCapabilities.model_validate(offers)
-    stage = AcpTurnContext(
+    editor.capabilities = ClientCapabilities.model_validate(capabilities)
+    context = AcpTurnContext(
         runner, LOCAL, SessionUpdateWriter(editor, ROOT, Path("/work")), None, lambda: asyncio.sleep(0)
     )
-    turn = AcpTurn(stage, log.run_at(0), prompted=True, after=None)
+    turn = AcpTurn(context, log.run_at(0), is_own=True, after=None)
     async with asyncio.timeout(DEADLINE):
         response, before = await response_of(turn), len(connection.updates)
         await asyncio.gather(turn.task, return_exceptions=True)
     remarks = "".join(u["content"]["text"] for _, u in connection.updates if u["sessionUpdate"].endswith("_chunk"))
     if "May I?" in remarks:  # a question in words ends the prompt, so a later failure has to be said
-        assert (offers, response, remarks.count("The turn failed")) == ({}, "end_turn", ending == "failed")
+        assert (capabilities, response, remarks.count("The turn failed")) == ({}, "end_turn", ending == "failed")
     else:
         assert (response, before, "The turn failed" in remarks) == (RESPONSES[ending], len(connection.updates), False)
     assert connection.dialogs == 0

@@ -9,9 +9,9 @@ from jsonschema import Draft202012Validator
 from mcp_types import CallToolRequestParams, ClientCapabilities, InputRequiredResult
 
 from agentpool import events as ev
-from agentpool_server.protocols.mcp import caller
+from agentpool_server.protocols.mcp import client
 from agentpool_server.protocols.mcp.call import McpToolCall, tool_for
-from agentpool_server.protocols.mcp.caller import McpCaller
+from agentpool_server.protocols.mcp.client import McpClient
 from tests.properties.logs import ROOT, RUN, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE
@@ -22,17 +22,15 @@ RESULTS = Draft202012Validator(tool_for(NODE).output_schema)
 ANSWERS = "finished", "max_tokens", "refusal"
 
 
-class Pool:
-    """With its runner, which finds the run at the start and then at the end of each stretch."""
+class Service:
+    """A fake service and runner. `get` returns the run at the start and then at the end of each segment."""
 
     manifest = SimpleNamespace(path=None)
+    database_file = None
 
     def __init__(self, log):
-        self.runner, self.release, self.log = self, log.release, log
+        self.runs, self.release, self.log = self, log.release, log
         self._states = (state for run, events in log.stretches() for state in (run, stopped(run, events)))
-
-    def get_context(self):
-        return SimpleNamespace(storage=SimpleNamespace(path=None))
 
     async def get(self, *_):
         return next(self._states)
@@ -80,19 +78,23 @@ def stopped(run, events):
 
 @pytest.fixture(autouse=True)
 def prompt_progress(monkeypatch):
-    monkeypatch.setattr(caller, "INTERVAL", 0)
+    monkeypatch.setattr(client, "MIN_PROGRESS_INTERVAL", 0)
 
 
-async def call(pool, events, version, capabilities):
+async def call(service, events, version, capabilities):
     session, tasks = Session(capabilities), asyncio.all_tasks()
-    peer = McpCaller(SimpleNamespace(session=session, protocol_version=version, request_id=1), LOCAL)
+    mcp_client = McpClient(SimpleNamespace(session=session, protocol_version=version, request_id=1), LOCAL)
     async with asyncio.timeout(DEADLINE):
-        result = await McpToolCall(pool, peer, CallToolRequestParams(name="desk", arguments={"prompt": "hi"})).serve()
+        result = await McpToolCall(
+            service, mcp_client, CallToolRequestParams(name="desk", arguments={"prompt": "hi"})
+        ).serve()
         await asyncio.gather(*asyncio.all_tasks() - tasks, return_exceptions=True)  # nothing is left to send more
     assert ([count for count, _ in session.progress], session.forms) == (list(range(1, len(session.progress) + 1)), 0)
     # The end of the text may be only in the result.
-    told = iter("".join(message or "" for _, message in session.progress))
-    assert all(letter in told for letter in "".join(said(before_last_batch(pool.log, events), with_void=True).values()))
+    progress = iter("".join(message or "" for _, message in session.progress))
+    assert all(
+        letter in progress for letter in "".join(said(before_last_batch(service.log, events), with_void=True).values())
+    )
     return result
 
 
@@ -119,9 +121,9 @@ def check_result(result, events):
 @pytest.mark.parametrize("capabilities", [{}, {"elicitation": {}}], ids=["plain", "forms"])
 @for_any_log
 async def test_a_call_returns_at_each_wait_and_only_an_answer_is_no_error(capabilities, log):
-    pool = Pool(log)
+    service = Service(log)
     for _, events in log.stretches():
-        result = await call(pool, events, "2026-07-28", capabilities)
+        result = await call(service, events, "2026-07-28", capabilities)
         if capabilities and ending_of(events) == "waiting":
             assert isinstance(result, InputRequiredResult)
             assert (result.request_state, [*result.input_requests]) == (RUN, [i.id for i in events[-1].interrupts])
@@ -132,4 +134,4 @@ async def test_a_call_returns_at_each_wait_and_only_an_answer_is_no_error(capabi
 @for_any_log
 async def test_a_handshake_call_withdraws_its_forms_and_lasts_to_the_ending(log):
     _, first = next(log.stretches())
-    check_result(await call(Pool(log), first, "2025-11-25", {"elicitation": {}}), log.events)
+    check_result(await call(Service(log), first, "2025-11-25", {"elicitation": {}}), log.events)

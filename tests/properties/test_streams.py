@@ -109,8 +109,8 @@ async def test_opencode_shows_each_message_once_and_leaves_no_session_busy(log):
             begin(event.child_session_id, parent_id=event.session_id, metadata={"call_id": event.call_id})
         converter.convert(event, cursor)
         if log.breaks_at(cursor.position):
-            client.events += [{"type": kind, "properties": dict(fields)} for kind, fields in converter.news]
-            converter.news.clear()
+            client.events += [{"type": kind, "properties": dict(fields)} for kind, fields in converter.outgoing]
+            converter.outgoing.clear()
     ending = ending_of(log.events)
     assert len(client.heard("session.error", ROOT)) == (
         ending == "failed" or (ending == "cancelled" and bool(sessions))

@@ -22,8 +22,8 @@ from agentpool.manifest import ServerConfig
 from agentpool.manifest.settings import LimitsConfig, RateLimitsConfig
 from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.protocols.acp.handler import AcpHandler
-from agentpool_server.protocols.mcp.caller import McpCaller
-from agentpool_server.protocols.mcp.server import create_server
+from agentpool_server.protocols.mcp import create_server
+from agentpool_server.protocols.mcp.client import McpClient
 from tests.security.team import starts
 from tests.support.acp_client import Editor
 from tests.support.daemon import (
@@ -129,14 +129,14 @@ async def test_mcp_and_acp_give_the_time_to_wait_as_data(open_pool):
     pool = await open_pool(rates={"per_user": "1/hour"})
     await submit(pool, "Hi", origin="rest")
     for mode in "legacy", "auto":
-        async with Client(create_server(pool, lambda context: McpCaller(context, LOCAL)), mode=mode) as client:
+        async with Client(create_server(pool.service, lambda context: McpClient(context, LOCAL)), mode=mode) as client:
             schema = (await client.list_tools()).tools[0].output_schema
             refused = await client.call_tool("desk", {"prompt": "Hi"})
         jsonschema.validate(refused.structured_content, schema)
         error = refused.structured_content["error"]
         assert (refused.is_error, error["code"], 0 < error["retry_after"] <= 3600) == (True, "too_many_requests", True)
     ours, theirs = memory_transport_pair()
-    serving = asyncio.create_task(AcpHandler(pool, LOCAL, ours).serve())
+    serving = asyncio.create_task(AcpHandler(pool.service, LOCAL, ours).serve())
     editor = Editor(theirs, pool.manifest.folder)
     await editor.greet({})
     with pytest.raises(RequestError) as caught:

@@ -73,7 +73,7 @@ async def turn(pool, prompt, node="echo"):
 
 async def loaded_in_editor(pool, session):
     ours, theirs = memory_transport_pair()
-    serving = asyncio.create_task(AcpHandler(pool, LOCAL, ours).serve())
+    serving = asyncio.create_task(AcpHandler(pool.service, LOCAL, ours).serve())
     editor = Editor(theirs, pool.manifest.folder)
     await editor.greet({})
     updates = (await editor.load_session(session)).updates("user_message_chunk", "agent_message_chunk")
@@ -101,7 +101,7 @@ async def test_opencode_shows_a_turn_that_failed_before_its_prompt_was_stored_an
     live = OpenCodeConverter(run, str(pool.manifest.folder))
     live.open(await pool.service.sessions.get(LOCAL, "s"), [])
     live.convert(run.ending, run.cursor)
-    opencode.events += [{"type": kind, "properties": fields} for kind, fields in live.news]
+    opencode.events += [{"type": kind, "properties": fields} for kind, fields in live.outgoing]
     assert without_clocks(opencode.shown(run.session_id)) == without_clocks([prompt, answer])
 
     fork = await opencode.post("/session/s/fork", {"messageID": answer["info"]["id"]})

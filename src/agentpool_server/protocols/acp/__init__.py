@@ -1,4 +1,4 @@
-"""The Agent Client Protocol, version 1, for editors. Its SDK is imported only when it is served."""
+"""The Agent Client Protocol, version 1, for editors."""
 
 from __future__ import annotations
 
@@ -14,36 +14,36 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route, WebSocketRoute
 
 from agentpool.service import PoolService
+from agentpool_server.protocols.acp.handler import AcpHandler
+from agentpool_server.protocols.acp.transports import AcpEndpoint, StdioTransport
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
 
 __all__ = ["create_routes", "serve_stdio"]
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
-    from agentpool_server.protocols.acp.transports import AcpEndpoint
-
-    network = AcpEndpoint(service)
+    endpoint = AcpEndpoint(service)
     return ProtocolRoutes(
         prefixes=("/acp",),
-        routes=[Route("/acp", network.http, methods=["GET", "POST", "DELETE"]), WebSocketRoute("/acp", network.socket)],
+        routes=[
+            Route("/acp", endpoint.http, methods=["GET", "POST", "DELETE"]),
+            WebSocketRoute("/acp", endpoint.websocket),
+        ],
         error=lambda status, message: JSONResponse({"error": message}, status),
         addresses=partial(_addresses, service),
-        lifespan=network.running,
+        lifespan=endpoint.lifespan,
     )
 
 
 async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
-    """Serve one editor over unbuffered streams, until it goes away."""
-    from agentpool_server.protocols.acp.handler import AcpHandler
-    from agentpool_server.protocols.acp.transports import StdioTransport
-
+    """Serve one editor over unbuffered streams, until it disconnects."""
     transport = StdioTransport(reader, writer, service.manifest.server.max_body_size)
-    await transport.carry(AcpHandler(service, service.local_caller, transport).serve())
+    await transport.run(AcpHandler(service, service.local_caller, transport).serve())
 
 
 def _addresses(service: PoolService, url: str) -> list[ClientAddress]:
     addresses = [ClientAddress("ACP editors", f"{url}/acp (WebSocket or HTTP)", _editor_settings("attach", url))]
-    # A server's URL may hold a password, so only a manifest that names the database can lead an editor to it.
+    # A database server's URL may contain a password and is never printed, so the manifest has to name it.
     if (manifest := service.manifest.path) and (service.manifest.storage.url or not service.has_database_server):
         args = ["serve", str(manifest.absolute()), "--protocol", "acp"]
         if (database := service.database_file) and database.parent != service.manifest.folder / ".agentpool":

@@ -1,4 +1,4 @@
-"""The agent's side of one connection: ACP's methods.
+"""The agent's side of one ACP connection: a handler for each method.
 
 It uses the SDK's connection and models but not its router, which lets `_meta` override a request's parameters.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -17,29 +17,31 @@ from acp._transport import Transport
 from acp.connection import Connection
 from pydantic import BaseModel, ValidationError
 
-from agentpool.errors import InvalidRequest, NotFound
+from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, TooManyRequests
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
 from agentpool.requests import Caller
 from agentpool.service import PoolService
-from agentpool_server.protocols.acp.content import message_of
-from agentpool_server.protocols.acp.converter import SessionUpdateWriter
-from agentpool_server.protocols.acp.editor import EditorConnection, translated
+from agentpool_server.protocols.acp.converter import prompt_message
+from agentpool_server.protocols.acp.editor import NOT_FOUND, EditorConnection, SessionUpdateWriter
 from agentpool_server.protocols.acp.session import AcpSession
-from agentpool_server.shared.web import invalid_body, validated
+from agentpool_server.shared.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS
+from agentpool_server.shared.web import UNEXPECTED, invalid_body, validated
 
 logger = logging.getLogger(__name__)
 
 _VERSION = version("agentpool")
 
 _Method = tuple[type[BaseModel], Callable[[Any], Awaitable[BaseModel | None]]]
-_Opening = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
+_OpenRequest = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
 _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
 
 
 class AcpHandler:
-    def __init__(self, service: PoolService, caller: Caller, transport: Transport, *, one_stream: bool = True) -> None:
-        """Without `one_stream`, messages about different sessions may overtake each other."""
-        self._one_stream = one_stream
+    """Serves one editor as one caller."""
+
+    def __init__(self, service: PoolService, caller: Caller, transport: Transport, *, ordered: bool = True) -> None:
+        """Set `ordered` to False if the transport may reorder messages of different sessions."""
+        self._ordered = ordered
         self._service = service
         self._caller = caller
         self._connection = Connection(self._dispatch, transport, listening=False)
@@ -61,15 +63,15 @@ class AcpHandler:
         self._notifications: dict[str, _Method] = {"session/cancel": (schema.CancelNotification, self._cancel)}
 
     async def serve(self) -> None:
-        """Answer the editor until it leaves. Then let go of its runs, and stop its MCP servers."""
-        async with AsyncExitStack() as leaving:
+        """Serve until the editor disconnects, then release its runs and stop its MCP servers."""
+        async with AsyncExitStack() as stack:
             try:
                 await self._connection.main_loop()
             finally:
                 self._connected = False
                 await self._connection.close()
                 for session in self._sessions.values():
-                    leaving.push_async_exit(session)
+                    stack.push_async_exit(session)
 
     async def _dispatch(self, method: str, params: Any, is_notification: bool) -> BaseModel | None:
         try:
@@ -84,13 +86,13 @@ class AcpHandler:
         if method not in methods:
             raise RequestError.method_not_found(method)
         model, handler = methods[method]
-        with translated(method):
+        with as_request_errors(method):
             return await handler(validated(model, params or {}))
 
     async def _initialize(self, request: schema.InitializeRequest) -> schema.InitializeResponse:
-        self._editor.offers = request.client_capabilities or schema.ClientCapabilities()
-        if not self._one_stream:  # a subagent's updates could come before its announcement
-            self._editor.offers.subagents = None
+        self._editor.capabilities = request.client_capabilities or schema.ClientCapabilities()
+        if not self._ordered:  # a subagent's updates could come before its announcement
+            self._editor.capabilities.subagents = None
         return schema.InitializeResponse(
             protocol_version=1,
             agent_info=schema.Implementation(name="agentpool", version=_VERSION),
@@ -110,28 +112,28 @@ class AcpHandler:
 
     async def _new_session(self, request: schema.NewSessionRequest) -> schema.NewSessionResponse:
         session = await self._open_session(None, request)
-        return schema.NewSessionResponse(session_id=session.id, **(await session.greet(replay=False)).state())
+        return schema.NewSessionResponse(session_id=session.id, **(await session.open(replay=False)).response_fields())
 
     async def _load_session(self, request: schema.LoadSessionRequest) -> schema.LoadSessionResponse:
         session = await self._open_session(request.session_id, request)
-        return schema.LoadSessionResponse(**(await session.greet(replay=True)).state())
+        return schema.LoadSessionResponse(**(await session.open(replay=True)).response_fields())
 
     async def _resume_session(self, request: schema.ResumeSessionRequest) -> schema.ResumeSessionResponse:
         session = await self._open_session(request.session_id, request)
-        return schema.ResumeSessionResponse(**(await session.greet(replay=False)).state())
+        return schema.ResumeSessionResponse(**(await session.open(replay=False)).response_fields())
 
     async def _list_sessions(self, request: schema.ListSessionsRequest) -> schema.ListSessionsResponse:
-        # A session that was begun without a folder works in this one, which the store cannot search for.
-        home = str(await self._service.session_root(self._caller, None))
-        cwd, cursor = None if request.cwd == home else request.cwd, request.cursor
+        # Sessions without a `cwd` use the default folder, so the store cannot filter by that folder.
+        default_cwd = str(await self._service.session_root(self._caller, None))
+        cwd, cursor = None if request.cwd == default_cwd else request.cwd, request.cursor
         while True:
             page = await self._service.sessions.recent(self._caller, cwd=cwd, after=cursor)
             found = [
                 schema.SessionInfo(
-                    session_id=s.id, cwd=s.cwd or home, title=s.title, updated_at=s.updated_at.isoformat()
+                    session_id=s.id, cwd=s.cwd or default_cwd, title=s.title, updated_at=s.updated_at.isoformat()
                 )
                 for s in page.items
-                if request.cwd in (None, s.cwd or home)
+                if request.cwd in (None, s.cwd or default_cwd)
             ]
             cursor = page.next
             if found or cursor is None:
@@ -150,17 +152,17 @@ class AcpHandler:
         return schema.DeleteSessionResponse()
 
     async def _set_mode(self, request: schema.SetSessionModeRequest) -> schema.SetSessionModeResponse:
-        await self._session(request.session_id).choose("agent", request.mode_id)
+        await self._session(request.session_id).set_option("agent", request.mode_id)
         return schema.SetSessionModeResponse()
 
     async def _set_option(
         self, request: schema.SetSessionConfigOptionSelectRequest
     ) -> schema.SetSessionConfigOptionResponse:
-        settings = await self._session(request.session_id).choose(request.config_id, request.value)
+        settings = await self._session(request.session_id).set_option(request.config_id, request.value)
         return schema.SetSessionConfigOptionResponse(config_options=settings.options())
 
     async def _prompt(self, request: schema.PromptRequest) -> schema.PromptResponse:
-        turn = await self._session(request.session_id).prompt(message_of(request.prompt))
+        turn = await self._session(request.session_id).prompt(prompt_message(request.prompt))
         try:
             return await turn.response()
         except asyncio.CancelledError:
@@ -176,13 +178,13 @@ class AcpHandler:
             raise NotFound(f"No session {name!r} is open here. Use session/new or session/load first.")
         return self._sessions[name]
 
-    async def _open_session(self, name: str | None, request: _Opening) -> AcpSession:
-        """Open a stored session or, without a name, a new one."""
+    async def _open_session(self, name: str | None, request: _OpenRequest) -> AcpSession:
+        """Open the stored session with this id or alias, or else a new session."""
         service, caller = self._service, self._caller
         if request.additional_directories or request.system_prompt:
             raise InvalidRequest("additionalDirectories and systemPrompt are not supported.")
-        named = request.mcp_servers or ()
-        servers = [_mcp_config(server) for server in named] if caller.is_admin else []
+        requested = request.mcp_servers or ()
+        servers = [_mcp_config(server) for server in requested] if caller.is_admin else []
         folder = await service.session_root(caller, request.cwd)
         if name is None:
             stored = await service.sessions.create(caller, cwd=request.cwd)
@@ -190,20 +192,40 @@ class AcpHandler:
             await service.sessions.update(caller, stored.id, cwd=request.cwd)
         name = name or stored.id
         if not (session := self._sessions.get(name)):
-            screen = SessionUpdateWriter(self._editor, name, folder)
-            session = self._sessions[name] = AcpSession(service, caller, screen, stored.id, folder)
+            writer = SessionUpdateWriter(self._editor, name, folder)
+            session = self._sessions[name] = AcpSession(service, caller, writer, stored.id, folder)
             await session.__aenter__()
-        session.lend(servers)
-        if named and not caller.is_admin:
-            names = ", ".join(server.name or "one without a name" for server in named)
-            session.notify(f"Only an admin may add MCP servers, so this session works without: {names}.")
+        session.set_mcp_servers(servers)
+        if requested and not caller.is_admin:
+            names = ", ".join(server.name or "one without a name" for server in requested)
+            session.queue_notice(f"Only an admin may add MCP servers, so this session works without: {names}.")
         return session
 
     async def _close(self, name: str) -> None:
-        async with AsyncExitStack() as closing:
-            session = closing.push_async_exit(self._session(name))
+        async with AsyncExitStack() as stack:
+            session = stack.push_async_exit(self._session(name))
             del self._sessions[name]
-            await session.wind_up()
+            await session.cancel_own_turns()
+
+
+@contextmanager
+def as_request_errors(method: str) -> Generator[None]:
+    """Convert every exception to `RequestError`. The SDK would send any other exception's text to the editor."""
+    try:
+        yield
+    except RequestError:
+        raise
+    except NotFound as error:
+        raise RequestError(NOT_FOUND, str(error)) from None
+    except (InvalidRequest, Forbidden) as error:
+        raise RequestError(INVALID_PARAMS, str(error)) from None
+    except TooManyRequests as error:
+        raise RequestError(INTERNAL_ERROR, str(error), {"code": error.code, "retryAfter": error.retry_after}) from None
+    except AgentPoolError as error:
+        raise RequestError(INTERNAL_ERROR, str(error)) from None
+    except Exception:
+        logger.exception("%s failed unexpectedly", method)
+        raise RequestError(INTERNAL_ERROR, UNEXPECTED) from None
 
 
 def _mcp_config(server: _McpServer) -> McpServerConfig:

@@ -1,7 +1,4 @@
-"""A session while an editor has it open.
-
-What an editor's user chooses for a session, and is told about it: node, model, commands and usage.
-"""
+"""A session that an editor has open: its turns, its settings and its MCP servers."""
 
 from __future__ import annotations
 
@@ -21,56 +18,61 @@ from agentpool.messages import Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.service import Agent, McpServers, PoolService
-from agentpool_server.protocols.acp.converter import AcpConverter, SessionUpdateWriter
-from agentpool_server.protocols.acp.editor import Update
-from agentpool_server.protocols.acp.turn import AcpTurn, AcpTurnContext, EditorEnvironment
+from agentpool_server.protocols.acp.converter import AcpConverter, SessionUpdate
+from agentpool_server.protocols.acp.editor import EditorEnvironment, SessionUpdateWriter
+from agentpool_server.protocols.acp.turn import AcpTurn, AcpTurnContext
 
 OWN_MODEL = "(default)"
+COMMANDS_DELAY = 0.05
+"""Seconds between the response that opens a session and its list of commands. Zed drops an earlier list."""
 
-_NOTE = "acp"
 
-Option = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
+_NOTE_KIND = "acp"
+
+_ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
 
 @dataclass(frozen=True, slots=True)
 class AcpSessionSettings:
+    """The node and model that the user has selected for a session."""
+
     service: PoolService
     caller: Caller
     node: str
     model: str | None
-    """A model variant in place of the agent's own model."""
+    """The model variant that overrides the agent's own model."""
 
     @classmethod
-    async def of(cls, service: PoolService, caller: Caller, session: Session) -> Self:
-        """What was last chosen, as far as the manifest still has it."""
+    async def load(cls, service: PoolService, caller: Caller, session: Session) -> Self:
+        """Load the stored selection, falling back to the defaults for anything that is no longer available."""
         nodes = service.nodes_for(caller)
         node = session.node if session.node and session.node in nodes else nodes.default.name
         models = _models_for(service, caller, node)
-        notes = await service.notes.find(caller, _NOTE, key="model", session_id=session.id) if models else ()
+        notes = await service.notes.find(caller, _NOTE_KIND, key="model", session_id=session.id) if models else ()
         model = next((note.value for note in notes if note.value in models), None)
         return cls(service, caller, node, model)
 
-    def state(self) -> dict[str, Any]:
-        """The fields of a response that opens a session."""
-        modes = [schema.SessionMode(id=n.value, name=n.name, description=n.description) for n in self._nodes()]
-        state = schema.SessionModeState(current_mode_id=self.node, available_modes=modes)
-        return {"modes": state, "config_options": self.options()}
+    def response_fields(self) -> dict[str, Any]:
+        """Return the fields shared by the responses that open a session."""
+        modes = [schema.SessionMode(id=n.value, name=n.name, description=n.description) for n in self._node_choices()]
+        mode_state = schema.SessionModeState(current_mode_id=self.node, available_modes=modes)
+        return {"modes": mode_state, "config_options": self.options()}
 
-    def options(self) -> list[Option]:
+    def options(self) -> list[_ConfigOption]:
         select, choice = schema.SessionConfigOptionSelect, schema.SessionConfigSelectOption
-        agent = select(id="agent", name="Agent", category="mode", current_value=self.node, options=self._nodes())
+        agent = select(id="agent", name="Agent", category="mode", current_value=self.node, options=self._node_choices())
         if not (names := _models_for(self.service, self.caller, self.node)):
             return [agent]
         models = [choice(value=OWN_MODEL, name="The agent's own"), *(choice(value=name, name=name) for name in names)]
         chosen = self.model or OWN_MODEL
         return [agent, select(id="model", name="Model", category="model", current_value=chosen, options=models)]
 
-    def updates(self) -> list[Update]:
+    def updates(self) -> list[SessionUpdate]:
         mode = schema.CurrentModeUpdate(current_mode_id=self.node)
         return [mode, schema.ConfigOptionUpdate(config_options=self.options())]
 
-    async def choose(self, session_id: str, option: str, value: str) -> None:
-        """Store a choice. Raises `InvalidRequest` unless it is on offer."""
+    async def set_option(self, session_id: str, option: str, value: str) -> None:
+        """Store a selection. Raises `InvalidRequest` for an unknown option or value."""
         models = _models_for(self.service, self.caller, self.node)
         offered = {"agent": list(self.service.nodes_for(self.caller))} | (
             {"model": [OWN_MODEL, *models]} if models else {}
@@ -82,10 +84,10 @@ class AcpSessionSettings:
         if option == "agent":
             await self.service.sessions.update(self.caller, session_id, node=value)
         else:
-            await self.service.notes.put(session_id, _NOTE, "model", None if value == OWN_MODEL else value)
+            await self.service.notes.put(session_id, _NOTE_KIND, "model", None if value == OWN_MODEL else value)
 
-    async def usage(self, session_id: str) -> list[Update]:
-        """How full the model's context is, or nothing unless both its size and the tokens in it are known."""
+    async def usage_updates(self, session_id: str) -> list[SessionUpdate]:
+        """Report the context window's usage, if both its size and the token count are known."""
         if not (size := await self._context_size()):
             return []
         history = await self.service.sessions.history(self.caller, session_id)
@@ -102,51 +104,33 @@ class AcpSessionSettings:
             return None
         return await self.service.context_window(node, self.model)
 
-    def _nodes(self) -> list[schema.SessionConfigSelectOption]:
+    def _node_choices(self) -> list[schema.SessionConfigSelectOption]:
         return [
             schema.SessionConfigSelectOption(value=n.name, name=n.display_name or n.name, description=n.description)
             for n in self.service.nodes_for(self.caller).values()
         ]
 
 
-def commands_of(service: PoolService, caller: Caller) -> Update:
-    hint = schema.AvailableCommandInput(schema.UnstructuredCommandInput(hint="more to say, if any"))
-    commands = [
-        schema.AvailableCommand(name=c.name, description=c.description, input=hint if c.takes_arguments else None)
-        for c in service.runs.commands_for(caller)
-    ]
-    return schema.AvailableCommandsUpdate(available_commands=commands)
-
-
-def _models_for(service: PoolService, caller: Caller, node: str) -> tuple[str, ...]:
-    """A choice of model reaches neither a team's members nor an external agent."""
-    return service.models_for(caller) if isinstance(service.nodes_for(caller).get(node), Agent) else ()
-
-
-SETTLE = 0.05
-"""Seconds between the response that names a session and its commands. Zed drops them if they come sooner."""
-
-
 class AcpSession:
-    """While it is entered, it holds the editor's MCP servers and shows the session's turns one after another."""
+    """An open session. As a context manager, it owns the editor's MCP servers and the tasks of its turns."""
 
     def __init__(
-        self, service: PoolService, caller: Caller, screen: SessionUpdateWriter, session_id: str, cwd: Path
+        self, service: PoolService, caller: Caller, writer: SessionUpdateWriter, session_id: str, cwd: Path
     ) -> None:
         self.id = session_id
         self._service = service
         self._caller = caller
-        self._screen = screen
-        self._stage = AcpTurnContext(service.runs, caller, screen, EditorEnvironment(screen), self._show_usage)
+        self._writer = writer
+        self._context = AcpTurnContext(service.runs, caller, writer, EditorEnvironment(writer), self._send_usage)
         self._servers = McpServers(cwd)
         self._turns: dict[str, AcpTurn] = {}
-        self._last: asyncio.Task[Any] | None = None
-        self._greetings: set[asyncio.Task[None]] = set()
+        self._last_task: asyncio.Task[Any] | None = None
+        self._command_tasks: set[asyncio.Task[None]] = set()
         self._settings: AcpSessionSettings | None = None
         self._title: str | None = None
         self._notice: str | None = None
-        # First come, first served: prompts keep their order, and a cancellation finds every prompt sent before it.
-        self._in_order = asyncio.Lock()
+        # The lock is FIFO: prompts keep their order, and a cancellation sees every prompt sent before it.
+        self._lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         await self._servers.__aenter__()
@@ -154,29 +138,29 @@ class AcpSession:
 
     async def __aexit__(self, *_: object) -> None:
         turns = list(self._turns.values())
-        tasks: list[asyncio.Task[Any]] = [*self._greetings, *(turn.task for turn in turns)]
+        tasks: list[asyncio.Task[Any]] = [*self._command_tasks, *(turn.task for turn in turns)]
         try:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             for turn in reversed(turns):
-                if turn.prompted:
+                if turn.is_own:
                     await self._service.runs.release(turn.run)
         finally:
-            await self._stage.workspace.close()
+            await self._context.environment.close()
             await self._servers.__aexit__()
 
-    def lend(self, servers: Sequence[McpServerConfig]) -> None:
-        """Offer the tools of these servers to every run from now on."""
-        self._stage.toolsets = [self._servers.toolset(servers, confirm="per_tool")] if servers else []
+    def set_mcp_servers(self, servers: Sequence[McpServerConfig]) -> None:
+        """Offer these servers' tools to all later runs."""
+        self._context.toolsets = [self._servers.toolset(servers, confirm="per_tool")] if servers else []
 
-    def notify(self, text: str) -> None:
-        """Tell the user once the session is open, and before its next turn. The text is not stored."""
+    def queue_notice(self, text: str) -> None:
+        """Queue a message to show after the session opens and before its next turn. It is not stored."""
         self._notice = text
 
-    async def greet(self, *, replay: bool) -> AcpSessionSettings:
-        """Show the history now. The commands and the runs under way follow once the calling task has ended."""
-        async with self._in_order:
+    async def open(self, *, replay: bool) -> AcpSessionSettings:
+        """Optionally replay the history. Commands and active runs are sent after the calling task has responded."""
+        async with self._lock:
             known = set(self._turns)
             unfinished = await self._service.runs.unfinished(self._caller, self.id)
             self._settings = self._title = None
@@ -184,43 +168,43 @@ class AcpSession:
                 await self._replay({run.id for run in unfinished})
             settings = await self._refresh(with_title=replay)
             if replay:
-                await self._show_usage()
+                await self._send_usage()
             if not self._turns:
-                self._last = asyncio.current_task()
+                self._last_task = asyncio.current_task()
             for run in unfinished:
                 if run.id not in known:
-                    self._follow(run, prompted=False)
-            self._greetings.add(greeting := asyncio.create_task(self._offer_commands(asyncio.current_task())))
-            greeting.add_done_callback(self._greetings.discard)
+                    self._follow(run, is_own=False)
+            self._command_tasks.add(task := asyncio.create_task(self._send_commands(asyncio.current_task())))
+            task.add_done_callback(self._command_tasks.discard)
             return settings
 
-    async def choose(self, option: str, value: str) -> AcpSessionSettings:
-        """It holds from the next prompt on."""
-        async with self._in_order:
-            await (await self._refresh()).choose(self.id, option, value)
+    async def set_option(self, option: str, value: str) -> AcpSessionSettings:
+        """Select a node or a model, from the next prompt on."""
+        async with self._lock:
+            await (await self._refresh()).set_option(self.id, option, value)
             return await self._refresh()
 
     async def prompt(self, message: Message) -> AcpTurn:
-        """Answer a question that was asked in words. Otherwise start a turn, or queue it behind those under way."""
-        async with self._in_order:
-            await self._show_notice()
+        """Answer an open text question. Otherwise start a turn, queued behind any active turns."""
+        async with self._lock:
+            await self._send_notice()
             if message.text.strip() and not message.files:
                 for turn in list(self._turns.values()):
-                    if await turn.reply(message.text):
+                    if await turn.answer_question(message.text):
                         return turn
             return await self._start(message)
 
     async def cancel(self) -> None:
-        async with self._in_order:
-            for turn in reversed(list(self._turns.values())):  # the queued ones first, or they would start
+        async with self._lock:
+            for turn in reversed(list(self._turns.values())):  # queued turns first, or they would start
                 await turn.cancel()
 
-    async def wind_up(self) -> None:
-        """Cancel the editor's own turns, and see them end. Those of other clients go on unseen."""
-        async with self._in_order:
+    async def cancel_own_turns(self) -> None:
+        """Cancel this editor's runs and wait for them to end. Other clients' runs continue, but are no longer shown."""
+        async with self._lock:
             turns = list(self._turns.values())
             for turn in reversed(turns):
-                if turn.prompted:
+                if turn.is_own:
                     await turn.cancel()
                 else:
                     turn.task.cancel()
@@ -229,12 +213,12 @@ class AcpSession:
 
     async def _replay(self, unfinished: set[str]) -> None:
         history = await self._service.sessions.history(self._caller, self.id)
-        shared = self._screen.converter  # which a turn may be using
+        shared = self._writer.converter  # an active turn may be using it
         converter = AcpConverter(shared.name, shared.folder) if self._turns else shared
-        await self._screen.show(converter.replay(history, unfinished))
+        await self._writer.send(converter.replay(history, unfinished))
 
     async def _start(self, message: Message) -> AcpTurn:
-        service, stage, caller = self._service, self._stage, self._caller
+        service, context, caller = self._service, self._context, self._caller
         known = set(self._turns)
         settings = await self._refresh()
         request = RunRequest(
@@ -246,52 +230,66 @@ class AcpSession:
             options=RunOptions(model=settings.model),
             origin="acp",
         )
-        run = await service.runs.submit(request, toolsets=stage.toolsets, workspace=stage.workspace)
+        run = await service.runs.submit(request, toolsets=context.toolsets, workspace=context.environment)
         try:
             if run.node != settings.node:  # a command's own agent answers only that command
                 await service.sessions.update(caller, self.id, node=settings.node)
             if self._title is None:
                 await self._refresh()
-            if run.status == "queued":  # another client's run may be ahead, and must not wait unseen
-                line = await service.runs.unfinished(caller, self.id)
-                for ahead in takewhile(lambda other: other.id != run.id, line):
+            if run.status == "queued":  # show any other client's run that is ahead, since it may need an answer
+                queue = await service.runs.unfinished(caller, self.id)
+                for ahead in takewhile(lambda other: other.id != run.id, queue):
                     if ahead.id not in known:
-                        self._follow(ahead, prompted=False)
+                        self._follow(ahead, is_own=False)
         except BaseException:
             await service.runs.release(run)
             raise
-        return self._follow(run, prompted=True)
+        return self._follow(run, is_own=True)
 
     async def _refresh(self, *, with_title: bool = True) -> AcpSessionSettings:
-        """Read the settings and the title, which other clients change too, and show what is new."""
+        """Reload the settings and the title, which other clients may change, and send any differences."""
         session = await self._service.sessions.get(self._caller, self.id)
-        shown, self._settings = self._settings, await AcpSessionSettings.of(self._service, self._caller, session)
-        if shown not in (None, self._settings):
-            await self._screen.show(self._settings.updates())
+        previous, self._settings = self._settings, await AcpSessionSettings.load(self._service, self._caller, session)
+        if previous not in (None, self._settings):
+            await self._writer.send(self._settings.updates())
         if with_title and session.title != self._title:
             self._title = session.title
-            await self._screen.show([schema.SessionInfoUpdate(title=session.title)])
+            await self._writer.send([schema.SessionInfoUpdate(title=session.title)])
         return self._settings
 
-    async def _show_usage(self) -> None:
+    async def _send_usage(self) -> None:
         if self._settings:
             with suppress(NotFound):  # the session was deleted
-                await self._screen.show(await self._settings.usage(self.id))
+                await self._writer.send(await self._settings.usage_updates(self.id))
 
-    async def _offer_commands(self, after: asyncio.Task[Any] | None) -> None:
+    async def _send_commands(self, after: asyncio.Task[Any] | None) -> None:
         if after:
             await asyncio.wait([after])
-        await asyncio.sleep(SETTLE)
-        await self._show_notice()
-        await self._screen.show([commands_of(self._service, self._caller)])
+        await asyncio.sleep(COMMANDS_DELAY)
+        await self._send_notice()
+        await self._writer.send([_commands_update(self._service, self._caller)])
 
-    async def _show_notice(self) -> None:
+    async def _send_notice(self) -> None:
         text, self._notice = self._notice, None
         if text:
-            await self._screen.show([schema.AgentMessageChunk(content=schema.TextContentBlock(text=f"{text}\n\n"))])
+            await self._writer.send([schema.AgentMessageChunk(content=schema.TextContentBlock(text=f"{text}\n\n"))])
 
-    def _follow(self, run: Run, *, prompted: bool) -> AcpTurn:
-        turn = self._turns[run.id] = AcpTurn(self._stage, run, prompted=prompted, after=self._last)
+    def _follow(self, run: Run, *, is_own: bool) -> AcpTurn:
+        turn = self._turns[run.id] = AcpTurn(self._context, run, is_own=is_own, after=self._last_task)
         turn.task.add_done_callback(lambda _: self._turns.pop(run.id))
-        self._last = turn.task
+        self._last_task = turn.task
         return turn
+
+
+def _commands_update(service: PoolService, caller: Caller) -> SessionUpdate:
+    hint = schema.AvailableCommandInput(schema.UnstructuredCommandInput(hint="more to say, if any"))
+    commands = [
+        schema.AvailableCommand(name=c.name, description=c.description, input=hint if c.takes_arguments else None)
+        for c in service.runs.commands_for(caller)
+    ]
+    return schema.AvailableCommandsUpdate(available_commands=commands)
+
+
+def _models_for(service: PoolService, caller: Caller, node: str) -> tuple[str, ...]:
+    """Only a native agent has a choice of model: it would not apply to a team's members or an external agent."""
+    return service.models_for(caller) if isinstance(service.nodes_for(caller).get(node), Agent) else ()

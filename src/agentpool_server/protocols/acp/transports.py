@@ -1,10 +1,7 @@
-"""`/acp`, on the SDK's WebSocket and Streamable HTTP transports. A connection acts as the caller who opened it.
+"""ACP's transports: WebSocket and Streamable HTTP at `/acp`, and stdio. Each validates messages before the SDK does.
 
-The SDK's own app knows neither callers nor limits, and binds its router to each connection, so its parts are used.
-
-JSON-RPC messages, one to a line, over a process's standard streams.
-
-What every transport checks before a message reaches the SDK, and how it refuses one.
+A network connection acts as the caller who opened it. The SDK's ASGI app has no notion of callers or size limits, and
+binds its own router to each connection, so this module uses only that app's parts.
 """
 
 from __future__ import annotations
@@ -44,172 +41,137 @@ from agentpool_server.shared.stdio import CHUNK, StdioLines
 from agentpool_server.shared.streams import HEADERS
 from agentpool_server.shared.web import caller_of
 
+LIMIT_HEADER = b"agentpool-max-body-size"
+"""Gives `agentpool attach` the size limit, so that it can reject longer lines itself."""
+STREAM_OPEN_TIMEOUT = 60
+"""Seconds that an HTTP client has to open its stream. Until then, a disconnect cannot be detected."""
+EOF_GRACE = 2
+"""Seconds after the end of stdin in which requests other than prompts may still be answered."""
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _RESULT = re.compile(rb'\s*\{[^{]*?"result"\s*:')
 
 
-class _Envelope(BaseModel):
-    """What the SDK relies on without checking."""
-
-    model_config = ConfigDict(strict=True)
-
-    id: RequestId = None
-    method: str | None = None
-    result: Any = None
-    error: dict[str, Any] | None = None
-
-
-def decode(data: bytes, limit: int) -> dict[str, Any]:
-    """Raises `RequestError` unless this is one JSON-RPC message of at most `limit` bytes."""
-    if reason := size_error(data, limit):
-        raise RequestError(INVALID_REQUEST, reason)
-    try:
-        message = json.loads(data)
-        envelope = _Envelope.model_validate(message)
-    except ValidationError:
-        raise RequestError.invalid_request() from None
-    except (ValueError, RecursionError):
-        raise RequestError.parse_error() from None
-    if envelope.method is None and not envelope.model_fields_set & {"result", "error"}:
-        raise RequestError.invalid_request()
-    return message
-
-
-async def admit(data: bytes, limit: int, send: Callable[[dict[str, Any]], Awaitable[None]]) -> dict[str, Any] | None:
-    """The message for the SDK, or None once it has been refused through `send`."""
-    try:
-        return decode(data, limit)
-    except RequestError as error:
-        refusal = error_response(error.code, str(error), None if error.code == PARSE_ERROR else peek_request_id(data))
-    if _RESULT.match(data[:200]):  # such as a huge file's text: it is our own request that must fail
-        return refusal
-    await send(refusal)
-    return None
-
-
-LIMIT_HEADER = b"agentpool-max-body-size"
-"""Tells `agentpool attach` which lines not to pass on."""
-
-LISTEN_WITHIN = 60
-"""Seconds that an HTTP client has to open its stream. Until it does, there is no telling whether it has left."""
-
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-
-
 class AcpEndpoint:
+    """The `/acp` routes, and their open HTTP connections."""
+
     def __init__(self, service: PoolService) -> None:
         self._service = service
         self._limit = int(service.manifest.server.max_body_size)
-        self._links: dict[str, _HttpLink] = {}
+        self._connections: dict[str, _HttpConnection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def running(self) -> AsyncGenerator[None]:
+    async def lifespan(self) -> AsyncGenerator[None]:
         try:
             yield
         finally:
-            for link in self._links.values():
-                link.left.set()
+            for connection in self._connections.values():
+                connection.closed.set()
             await asyncio.gather(*self._tasks)
 
-    async def socket(self, websocket: WebSocket) -> None:
+    async def websocket(self, websocket: WebSocket) -> None:
         connection_id = CONNECTION_ID_HEADER.lower().encode(), uuid.uuid4().hex.encode()
         await websocket.accept(headers=[connection_id, (LIMIT_HEADER, b"%d" % self._limit)])
-        screened: Any = _ScreenedSocket(websocket, self._limit)
+        validating: Any = _ValidatingSocket(websocket, self._limit)
         with suppress(ConnectionError):
-            await AcpHandler(self._service, caller_of(websocket), _WebSocketTransport(screened)).serve()
+            await AcpHandler(self._service, caller_of(websocket), _WebSocketTransport(validating)).serve()
 
     async def http(self, request: Request) -> Response:
         if request.method == "POST":
             return await self._post(request)
-        connection_id, link = self._link_of(request)
+        connection_id, connection = self._connection_of(request)
         if request.method == "DELETE":
-            link.left.set()
+            connection.closed.set()
             return Response(status_code=202)
         session = request.headers.get(SESSION_ID_HEADER)
-        if refusal := link.validate_stream(connection_id=connection_id, session_id=session):
-            return refusal
-        stream = link.stream(connection_id, session)
+        if rejection := connection.validate_stream(connection_id=connection_id, session_id=session):
+            return rejection
+        stream = connection.stream(connection_id, session)
         return StreamingResponse(stream, media_type=CONTENT_TYPE_SSE, headers=HEADERS)
 
     async def _post(self, request: Request) -> Response:
         try:
-            message = decode(await request.body(), self._limit)
+            message = _decode_message(await request.body(), self._limit)
         except RequestError as error:
             return JSONResponse(error_response(error.code, str(error)), 400)
         if is_initialize_request(message):
-            connection_id, link = None, _HttpLink(self._service, caller_of(request))
+            connection_id, connection = None, _HttpConnection(self._service, caller_of(request))
         else:
-            connection_id, link = self._link_of(request)
-        response = await link.handle_post(
+            connection_id, connection = self._connection_of(request)
+        response = await connection.handle_post(
             message,
             content_type=request.headers.get("content-type"),
             connection_id=connection_id,
             session_id=request.headers.get(SESSION_ID_HEADER),
         )
         if opened := response.headers.get(CONNECTION_ID_HEADER):
-            self._links[opened] = link
-            self._tasks.add(task := asyncio.create_task(self._hold(opened, link)))
+            self._connections[opened] = connection
+            self._tasks.add(task := asyncio.create_task(self._close_when_done(opened, connection)))
             task.add_done_callback(self._tasks.discard)
         return response
 
-    def _link_of(self, request: Request) -> tuple[str, _HttpLink]:
+    def _connection_of(self, request: Request) -> tuple[str, _HttpConnection]:
         if (connection_id := request.headers.get(CONNECTION_ID_HEADER)) is None:
             raise InvalidRequest(f"The header {CONNECTION_ID_HEADER} is missing. Begin with `initialize`.")
-        link = self._links.get(connection_id)
-        if link is None or link.caller != caller_of(request) or link.left.is_set():
+        connection = self._connections.get(connection_id)
+        if connection is None or connection.caller != caller_of(request) or connection.closed.is_set():
             raise NotFound("There is no such connection. Begin with `initialize`.")
-        return connection_id, link
+        return connection_id, connection
 
-    async def _hold(self, connection_id: str, link: _HttpLink) -> None:
-        """Until the client leaves or the pool has drained: an open stream would hold up the server's end."""
-        endings = [asyncio.create_task(link.left.wait()), asyncio.create_task(self._service.runs.bus.until_closed())]
+    async def _close_when_done(self, connection_id: str, connection: _HttpConnection) -> None:
+        """Close a connection when its client leaves or the pool has drained. An open stream would block shutdown."""
+        waits = [
+            asyncio.create_task(connection.closed.wait()),
+            asyncio.create_task(self._service.runs.bus.until_closed()),
+        ]
         try:
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for ending in endings:
-                ending.cancel()
-            del self._links[connection_id]
-            await link.close()
+            for wait in waits:
+                wait.cancel()
+            del self._connections[connection_id]
+            await connection.close()
 
 
-class _HttpLink(AcpServer):
-    """The SDK's server, for one connection of one caller."""
+class _HttpConnection(AcpServer):
+    """An instance of the SDK's server for a single connection of a single caller."""
 
     def __init__(self, service: PoolService, caller: Caller) -> None:
         super().__init__(lambda _: NotImplemented)
         self.caller = caller
-        self.left = asyncio.Event()
+        self.closed = asyncio.Event()
         self._service = service
-        self._patience = asyncio.get_running_loop().call_later(LISTEN_WITHIN, self.left.set)
+        self._open_timer = asyncio.get_running_loop().call_later(STREAM_OPEN_TIMEOUT, self.closed.set)
 
     async def stream(self, connection_id: str, session: str | None) -> AsyncGenerator[bytes]:
         if session is None:
-            self._patience.cancel()
+            self._open_timer.cancel()
         try:
             async for frame in self.open_stream(connection_id=connection_id, session_id=session):
                 yield frame
         finally:
-            if session is None:  # version 1 cannot take up a stream again
-                self.left.set()
+            if session is None:  # ACP version 1 cannot resume a stream
+                self.closed.set()
 
     def _connect(self, transport: Transport) -> Any:
-        return _Conversation(AcpHandler(self._service, self.caller, transport, one_stream=False), transport)
+        return _HandlerTask(AcpHandler(self._service, self.caller, transport, ordered=False), transport)
 
 
-class _Conversation:
-    """What the SDK's server needs of a connection."""
+class _HandlerTask:
+    """Runs a handler behind the interface that the SDK's server expects of a connection."""
 
-    def __init__(self, agent: AcpHandler, transport: Transport) -> None:
+    def __init__(self, handler: AcpHandler, transport: Transport) -> None:
         self._transport = transport
-        self._serving = asyncio.create_task(agent.serve())
+        self._serving = asyncio.create_task(handler.serve())
 
     async def close(self) -> None:
         await self._transport.close()
         await self._serving
 
 
-class _ScreenedSocket:
-    """A WebSocket as the SDK's transport uses it, which passes on only what `admit` does."""
+class _ValidatingSocket:
+    """Wraps a WebSocket for the SDK's transport, and rejects invalid messages."""
 
     def __init__(self, websocket: WebSocket, limit: int) -> None:
         self._websocket = websocket
@@ -230,23 +192,19 @@ class _ScreenedSocket:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
             data = event["text"].encode() if event.get("text") is not None else event["bytes"]
             with suppress(ConnectionError):
-                if message := await admit(data, self._limit, self.send_json):
+                if message := await _validate_or_reject(data, self._limit, self.send_json):
                     return {"type": event["type"], "text": json.dumps(message)}
         return event
 
     async def send_json(self, message: dict[str, Any]) -> None:
         try:
             await self._websocket.send_text(_ENCODER.encode(message))
-        except (WebSocketDisconnect, RuntimeError):  # Starlette's two ways to say that it is closed
+        except (WebSocketDisconnect, RuntimeError):  # Starlette raises either for a closed socket
             raise ConnectionError("The editor has left.") from None
 
 
-LAST_WORDS = 2
-"""Seconds that requests other than prompts get to be answered once the input has ended."""
-
-
 class StdioTransport:
-    """The SDK's `Transport`. A line that is too long or makes no sense is refused, and the next is read."""
+    """The SDK's `Transport` over stdio. An oversized or invalid line gets an error, and reading continues."""
 
     def __init__(self, reader: BinaryIO, writer: BinaryIO, max_line: int) -> None:
         self._lines = StdioLines(reader, writer, max_line)
@@ -255,13 +213,13 @@ class StdioTransport:
         self._writing = False
         self._changed = asyncio.Condition()
 
-    async def carry(self, conversation: Coroutine[Any, Any, None]) -> None:
-        """Run a conversation over these streams. It is cancelled if the other side stops reading for good."""
+    async def run(self, handler: Coroutine[Any, Any, None]) -> None:
+        """Run a handler over this transport. It is cancelled if the editor closes its end of stdout."""
         async with asyncio.TaskGroup() as tasks:
-            talking = tasks.create_task(conversation)
-            writing = tasks.create_task(self._write_out())
-            await asyncio.wait([talking, writing], return_when=asyncio.FIRST_COMPLETED)
-            talking.cancel()
+            serving = tasks.create_task(handler)
+            writing = tasks.create_task(self._flush_forever())
+            await asyncio.wait([serving, writing], return_when=asyncio.FIRST_COMPLETED)
+            serving.cancel()
             writing.cancel()
 
     async def send(self, message: dict[str, Any]) -> None:
@@ -274,19 +232,21 @@ class StdioTransport:
 
     async def receive(self) -> dict[str, Any] | None:
         while line := await self._lines.read():
-            if line.strip() and (message := await admit(line.removesuffix(b"\n"), self._lines.limit, self.send)):
+            if line.strip() and (
+                message := await _validate_or_reject(line.removesuffix(b"\n"), self._lines.limit, self.send)
+            ):
                 if "id" in message and message.get("method") not in (None, "session/prompt"):
                     self._unanswered.add(message["id"])
                 return message
         with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_WORDS), self._changed:
+            async with asyncio.timeout(EOF_GRACE), self._changed:
                 await self._changed.wait_for(lambda: not (self._unanswered or self._unwritten or self._writing))
         return None
 
     async def close(self) -> None:
         """The streams stay open: they belong to the process."""
 
-    async def _write_out(self) -> None:
+    async def _flush_forever(self) -> None:
         with suppress(OSError):
             while True:
                 async with self._changed:
@@ -295,3 +255,44 @@ class StdioTransport:
                     await self._changed.wait_for(lambda: self._unwritten)
                     data, self._unwritten, self._writing = self._unwritten, bytearray(), True
                 await self._lines.write(data)
+
+
+class _Envelope(BaseModel):
+    """The fields of a message that the SDK uses without validating them."""
+
+    model_config = ConfigDict(strict=True)
+
+    id: RequestId = None
+    method: str | None = None
+    result: Any = None
+    error: dict[str, Any] | None = None
+
+
+def _decode_message(data: bytes, limit: int) -> dict[str, Any]:
+    """Parse one JSON-RPC message of at most `limit` bytes, or raise `RequestError`."""
+    if reason := size_error(data, limit):
+        raise RequestError(INVALID_REQUEST, reason)
+    try:
+        message = json.loads(data)
+        envelope = _Envelope.model_validate(message)
+    except ValidationError:
+        raise RequestError.invalid_request() from None
+    except (ValueError, RecursionError):
+        raise RequestError.parse_error() from None
+    if envelope.method is None and not envelope.model_fields_set & {"result", "error"}:
+        raise RequestError.invalid_request()
+    return message
+
+
+async def _validate_or_reject(
+    data: bytes, limit: int, send: Callable[[dict[str, Any]], Awaitable[None]]
+) -> dict[str, Any] | None:
+    """Return the message to pass to the SDK, or send an error and return None."""
+    try:
+        return _decode_message(data, limit)
+    except RequestError as error:
+        rejection = error_response(error.code, str(error), None if error.code == PARSE_ERROR else peek_request_id(data))
+    if _RESULT.match(data[:200]):  # an oversized response, such as a file's text, fails our own request
+        return rejection
+    await send(rejection)
+    return None

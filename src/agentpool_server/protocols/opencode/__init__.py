@@ -8,8 +8,7 @@ from starlette.routing import Route
 
 from agentpool.errors import NotFound
 from agentpool.service import PoolService
-from agentpool_server.protocols.opencode import answers, catalogue, prompts, sessions
-from agentpool_server.protocols.opencode import catalogue as equipment
+from agentpool_server.protocols.opencode import catalogue, prompts, sessions
 from agentpool_server.protocols.opencode.feed import OpenCodeFeed, OpenCodeFeeds
 from agentpool_server.protocols.opencode.request import Handler, OpenCodeRequest, OpenCodeRoutes
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
@@ -18,17 +17,15 @@ PREFIX = "/opencode"
 
 _ERROR_NAMES = {400: "BadRequest", 403: "ForbiddenError", 404: "NotFoundError", 409: "ConflictError"}
 
-_routes = OpenCodeRoutes(
-    {**catalogue.routes, **equipment.routes, **sessions.routes, **prompts.routes, **answers.routes}
-)
+_routes = OpenCodeRoutes({**catalogue.routes, **sessions.routes, **prompts.routes})
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
     feeds = OpenCodeFeeds()
 
     def route(path: str, handler: Handler, *methods: str) -> Route:
-        async def endpoint(request: Request) -> Response:
-            result = await handler(OpenCodeRequest(service, feeds, request))
+        async def endpoint(http: Request) -> Response:
+            result = await handler(OpenCodeRequest(service, feeds, http))
             return result if isinstance(result, Response) else JSONResponse(result)
 
         return Route(PREFIX + path, endpoint, methods=methods)
@@ -37,19 +34,21 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         return [ClientAddress("OpenCode", url + PREFIX, f"opencode attach {url}{PREFIX}")]
 
     routes = [route(path, handler, method) for (method, path), handler in _routes.items()]
-    routes.append(route("/{rest:path}", _not_offered, "GET", "POST", "PUT", "PATCH", "DELETE"))
+    routes.append(route("/{rest:path}", _unsupported, "GET", "POST", "PUT", "PATCH", "DELETE"))
     return ProtocolRoutes(prefixes=(PREFIX,), routes=routes, error=_error, addresses=addresses)
 
 
 @_routes.on("GET", "/event")
 @_routes.on("GET", "/global/event")
-async def events(visit: OpenCodeRequest) -> OpenCodeFeed:
-    wrapped = visit.request.url.path.endswith("/global/event")
-    return OpenCodeFeed(visit.service, visit.feeds, visit.caller, await visit.default_directory(), wrapped=wrapped)
+async def events(request: OpenCodeRequest) -> OpenCodeFeed:
+    is_global = request.http.url.path.endswith("/global/event")
+    return OpenCodeFeed(
+        request.service, request.feeds, request.caller, await request.default_directory(), is_global=is_global
+    )
 
 
-async def _not_offered(visit: OpenCodeRequest) -> None:
-    raise NotFound(f"agentpool does not offer {visit.request.method} /{visit.request.path_params['rest']}.")
+async def _unsupported(request: OpenCodeRequest) -> None:
+    raise NotFound(f"agentpool does not offer {request.http.method} /{request.http.path_params['rest']}.")
 
 
 def _error(status: int, message: str) -> Response:

@@ -1,7 +1,4 @@
-"""The event streams. Each tells its client of all that caller's runs, whichever protocol or process began them.
-
-Turns one run's events into OpenCode's. It does no I/O.
-"""
+"""OpenCode's event streams. Each reports all of its caller's runs, whichever protocol or process started them."""
 
 from __future__ import annotations
 
@@ -35,48 +32,55 @@ from agentpool.records import Cursor, Run, Session
 from agentpool.requests import Caller
 from agentpool.service import PoolService, may_precede_prompt
 from agentpool_server.protocols.opencode import views
-from agentpool_server.protocols.opencode import views as dialogs
-from agentpool_server.protocols.opencode.thread import OpenCodeThread, end_turn, model_of, prompt_of
-from agentpool_server.protocols.opencode.views import Json, News
+from agentpool_server.protocols.opencode.transcript import OpenCodeTranscript, end_turn, placeholder_prompt, run_model
+from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.streams import StreamedResponse, frame
 
+HEARTBEAT_INTERVAL = 10
+RECONNECT_WINDOW = timedelta(minutes=1)
+"""How long after startup a new stream is assumed to be a client that reconnects."""
+READ_DELAY = 0.25
+"""Seconds. `opencode run` exits when its prompt returns, and prints only the events that it has read by then."""
+
 
 class OpenCodeConverter:
+    """Converts one run's events to OpenCode's, for its session and all child sessions. It does no I/O."""
+
     def __init__(self, run: Run, directory: str) -> None:
-        self.news: list[News] = []
-        """What has yet to be sent. Whoever sends it empties it."""
+        self.outgoing: list[OpenCodeEvent] = []
+        """The events that have yet to be sent. The sender clears the list."""
         self._run = run
         self._directory = directory
-        self._threads: dict[str, OpenCodeThread] = {}
-        self._callers: dict[str, str] = {}
-        """For each call, the id of the message that holds it."""
-        self._asked: set[str] = set()
-        self._queued: str | None = None
-        self._heard = False
-        """Whether the run's input has joined the transcript."""
+        self._transcripts: dict[str, OpenCodeTranscript] = {}
+        self._call_messages: dict[str, str] = {}
+        """The id of the message that contains each tool call."""
+        self._shown_interrupts: set[str] = set()
+        self._queued_id: str | None = None
+        self._prompt_stored = False
+        """Whether the run's input is in the stored transcript."""
 
     def show_queued(self) -> None:
-        """A prompt joins the transcript only when its turn comes, but its sender must see it at once."""
+        """Show a queued prompt at once, although it is stored only when its run starts."""
         if sent := self._run.metadata.get("opencode"):
             self._show_unstored_prompt()
-            self._queued = sent["id"]
+            self._queued_id = sent["id"]
 
-    def open(self, session: Session, said: Sequence[Message]) -> None:
-        """The run's own session, or a member's, begins its turn. `said` is what the run has stored in it."""
-        if session.id in self._threads:
+    def open(self, session: Session, stored: Sequence[Message]) -> None:
+        """Start a turn in the run's session or a child's. `stored` holds the run's messages in that session."""
+        if session.id in self._transcripts:
             return
-        self._heard |= bool(said)
-        prompts = [message for message in said if message.role == "user"]
+        self._prompt_stored |= bool(stored)
+        prompts = [message for message in stored if message.role == "user"]
         view = views.session_view(session, self._directory)
-        if parent := self._threads.get(session.parent_id or ""):
-            self.news.append(views.session_news("created", view))
-        self.news.append(views.session_news("updated", view))
-        thread = self._threads[session.id] = OpenCodeThread(session.id, self._directory, self.news)
-        thread.begin(*((session.node or "", None) if parent else (self._run.node, model_of(self._run))))
+        if parent := self._transcripts.get(session.parent_id or ""):
+            self.outgoing.append(views.session_event("created", view))
+        self.outgoing.append(views.session_event("updated", view))
+        transcript = self._transcripts[session.id] = OpenCodeTranscript(session.id, self._directory, self.outgoing)
+        transcript.begin_turn(*((session.node or "", None) if parent else (self._run.node, run_model(self._run))))
         for prompt in prompts:
-            thread.add_prompt(prompt)
-        self._status(session.id, "busy")
+            transcript.add_prompt(prompt)
+        self._set_status(session.id, "busy")
         if parent:
             parent.add_child(session, prompts[0].text if prompts else "")
 
@@ -86,12 +90,12 @@ class OpenCodeConverter:
             case RunCompleted() | RunFailed() | RunCancelled():
                 self._end(event, now)
             case RunWaiting():
-                if cursor.position >= self._run.position:  # an earlier wait was over before this client came
-                    self._ask(event)
+                if cursor.position >= self._run.position:  # skip waits that ended before this client connected
+                    self._show_interrupts(event)
             case InterruptClosed():
-                self.news.append(dialogs.closing_news(event.interrupt))
+                self.outgoing.append(views.reply_event(event.interrupt))
             case PlanUpdated():
-                self.news.append(
+                self.outgoing.append(
                     ("todo.updated", {"sessionID": event.session_id, "todos": views.todos_view(event.entries)})
                 )
             case SpawnSessionEnd():
@@ -100,112 +104,112 @@ class OpenCodeConverter:
                     self._end_child(event, None if event.status == "completed" else error, now)
             case _:
                 if isinstance(event, ToolCallStarted):
-                    self._callers[event.call_id] = event.message_id
-                if thread := self._threads.get(event.session_id):
-                    thread.apply(event, now)
+                    self._call_messages[event.call_id] = event.message_id
+                if transcript := self._transcripts.get(event.session_id):
+                    transcript.apply(event, now)
 
-    def _show_unstored_prompt(self) -> OpenCodeThread:
-        thread = OpenCodeThread(self._run.session_id, self._directory, self.news)
-        thread.begin(self._run.node, model_of(self._run))
-        thread.add_prompt(prompt_of(self._run))
-        return thread
+    def _show_unstored_prompt(self) -> OpenCodeTranscript:
+        transcript = OpenCodeTranscript(self._run.session_id, self._directory, self.outgoing)
+        transcript.begin_turn(self._run.node, run_model(self._run))
+        transcript.add_prompt(placeholder_prompt(self._run))
+        return transcript
 
-    def _ask(self, waiting: RunWaiting) -> None:
-        for asked in waiting.interrupts:
-            if asked.id not in self._asked:
-                self._asked.add(asked.id)
-                request = dialogs.request_view(asked, self._callers.get(asked.call_id or ""), self._directory)
-                self.news.append((f"{dialogs.dialog_of(asked)}.asked", request))
+    def _show_interrupts(self, waiting: RunWaiting) -> None:
+        for interrupt in waiting.interrupts:
+            if interrupt.id not in self._shown_interrupts:
+                self._shown_interrupts.add(interrupt.id)
+                request = views.request_view(
+                    interrupt, self._call_messages.get(interrupt.call_id or ""), self._directory
+                )
+                self.outgoing.append((f"{views.dialog_kind(interrupt)}.asked", request))
 
     def _end_child(self, event: SpawnSessionEnd, error: Json | None, now: int) -> None:
-        if child := self._threads.pop(event.child_session_id, None):
+        if child := self._transcripts.pop(event.child_session_id, None):
             answer = child.last_text
             child.end(now, error)
-            self._status(child.session_id, "idle")
-            if parent := self._threads.get(event.session_id):
+            self._set_status(child.session_id, "idle")
+            if parent := self._transcripts.get(event.session_id):
                 parent.end_member(child.session_id, answer, error, now)
 
     def _end(self, ending: Ending, now: int) -> None:
-        if isinstance(ending, RunFailed) and not self._heard and may_precede_prompt(ending.error):
+        if isinstance(ending, RunFailed) and not self._prompt_stored and may_precede_prompt(ending.error):
             end_turn(self._show_unstored_prompt(), ending, now)
-            self._queued = None
-        if not (root := self._threads.pop(ending.session_id, None)):  # it never started
+            self._queued_id = None
+        if not (root := self._transcripts.pop(ending.session_id, None)):  # it never started
             if isinstance(ending, RunFailed):
-                self._report(views.error_view(ending.error))
-            if self._queued:
-                self.news.append(("message.removed", {"sessionID": ending.session_id, "messageID": self._queued}))
+                self._report_error(views.error_view(ending.error))
+            if self._queued_id:
+                self.outgoing.append(
+                    ("message.removed", {"sessionID": ending.session_id, "messageID": self._queued_id})
+                )
             return
-        for child in self._threads.values():
+        for child in self._transcripts.values():
             child.end(now, views.ABORTED)
-            self._status(child.session_id, "idle")
+            self._set_status(child.session_id, "idle")
         if error := end_turn(root, ending, now):
-            self._report(error)
-        self._status(ending.session_id, "idle")
+            self._report_error(error)
+        self._set_status(ending.session_id, "idle")
 
-    def _report(self, error: Json) -> None:
-        self.news.append(("session.error", {"sessionID": self._run.session_id, "error": error}))
+    def _report_error(self, error: Json) -> None:
+        self.outgoing.append(("session.error", {"sessionID": self._run.session_id, "error": error}))
 
-    def _status(self, session_id: str, status: str) -> None:
-        self.news.append(("session.status", {"sessionID": session_id, "status": {"type": status}}))
+    def _set_status(self, session_id: str, status: str) -> None:
+        self.outgoing.append(("session.status", {"sessionID": session_id, "status": {"type": status}}))
         if status == "idle":
-            self.news.append(("session.idle", {"sessionID": session_id}))
-
-
-HEARTBEAT = 10
-RECONNECTING_TIME = timedelta(minutes=1)
-READING_TIME = 0.25
-"""`opencode run` exits as soon as its prompt returns, and prints only the events that it has read by then."""
+            self.outgoing.append(("session.idle", {"sessionID": session_id}))
 
 
 class OpenCodeFeeds:
-    """The open streams, for the news that comes of no run."""
+    """The open streams, for publishing events that do not come from a run."""
 
     def __init__(self) -> None:
         self.open: set[OpenCodeFeed] = set()
         self.started_at = now()
 
-    def announce(self, session: Session, *news: News) -> None:
-        for feed in self._seeing(session):
-            feed.announcements.put_nowait(news)
+    def publish(self, session: Session, *outgoing: OpenCodeEvent) -> None:
+        for feed in self._feeds_for(session):
+            feed.published.put_nowait(outgoing)
 
     def mark_undone(self, session: Session, message_ids: list[str]) -> None:
-        """Clients only hide the messages that were taken back, and must be told to drop them if the session goes on."""
-        for feed in self._seeing(session):
+        """Record undone messages. Clients only hide them, and need `message.removed` when the session continues."""
+        for feed in self._feeds_for(session):
             feed.undone[session.id] = message_ids
 
-    async def let_read(self, session: Session, run: Run) -> None:
-        """Give the clients of `/event` time to read the end of a run."""
-        if feeds := [feed for feed in self._seeing(session) if not feed.wrapped]:
+    async def wait_for_readers(self, session: Session, run: Run) -> None:
+        """Give the clients of `/event` time to read a run's last events."""
+        if feeds := [feed for feed in self._feeds_for(session) if not feed.is_global]:
             if relays := [relay for feed in feeds if (relay := feed.relays.get(run.id))]:
-                await asyncio.wait(relays, timeout=HEARTBEAT)
-            await asyncio.sleep(READING_TIME)
+                await asyncio.wait(relays, timeout=HEARTBEAT_INTERVAL)
+            await asyncio.sleep(READ_DELAY)
 
-    def _seeing(self, session: Session) -> list[OpenCodeFeed]:
+    def _feeds_for(self, session: Session) -> list[OpenCodeFeed]:
         return [feed for feed in self.open if feed.caller.may_see(session.workspace, session.user)]
 
 
 class OpenCodeFeed(StreamedResponse):
-    keep_alive_after = HEARTBEAT
+    """One client's stream: `/event` or, if `is_global`, `/global/event`, which wraps each event with its folder."""
+
+    keep_alive_after = HEARTBEAT_INTERVAL
 
     def __init__(
-        self, service: PoolService, feeds: OpenCodeFeeds, caller: Caller, directory: str, *, wrapped: bool
+        self, service: PoolService, feeds: OpenCodeFeeds, caller: Caller, directory: str, *, is_global: bool
     ) -> None:
         super().__init__()
         self.service = service
         self.caller = caller
         self.directory = directory
-        self.wrapped = wrapped
-        self.announcements: asyncio.Queue[Iterable[News]] = asyncio.Queue()
+        self.is_global = is_global
+        self.published: asyncio.Queue[Iterable[OpenCodeEvent]] = asyncio.Queue()
         self.undone: dict[str, list[str]] = {}
         self.relays: dict[str, asyncio.Task[None]] = {}
         self._feeds = feeds
         self._latest: dict[str, asyncio.Task[None]] = {}
-        """For each session, the relay of its newest run."""
-        stream_id = views.renamed(new_id("run"), "evt")
+        """The relay of each session's newest run."""
+        stream_id = views.with_prefix(new_id("run"), "evt")
         self._event_ids = (f"{stream_id}{number:08x}" for number in itertools.count())
 
-    async def tell(self, news: Iterable[News], directory: str | None = None) -> None:
-        await self.write(self._frames(news, directory))
+    async def send_events(self, outgoing: Iterable[OpenCodeEvent], directory: str | None = None) -> None:
+        await self.write(self._frames(outgoing, directory))
 
     def keep_alive(self) -> bytes:
         return self._frames([("server.heartbeat", {})])
@@ -215,34 +219,34 @@ class OpenCodeFeed(StreamedResponse):
         try:
             await self.write()
             async with aclosing(self.service.runs.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
-                runs = await anext(arrivals)  # from here on nothing is missed
-                runs = await self._missed(runs) + runs
-                await self.tell([("server.connected", {})])
-                announcer = tasks.create_task(self._announce())
+                runs = await anext(arrivals)  # subscribes, so no later run is missed
+                runs = await self._runs_ended_since_restart(runs) + runs
+                await self.send_events([("server.connected", {})])
+                publisher = tasks.create_task(self._send_published())
                 with suppress(Unavailable):  # the relays still have their runs' last events to send
                     while True:
                         for run in runs:
                             relay = tasks.create_task(self._relay(run, self._latest.get(run.session_id)))
-                            relay.add_done_callback(partial(self._forget, run))
+                            relay.add_done_callback(partial(self._remove_relay, run))
                             self.relays[run.id] = self._latest[run.session_id] = relay
                         runs = await anext(arrivals)
-                announcer.cancel()
+                publisher.cancel()
         except* Unavailable:
-            pass  # the client connects again
+            pass  # the client reconnects
         finally:
             self._feeds.open.remove(self)
         return b""
 
-    def _frames(self, news: Iterable[News], directory: str | None = None) -> bytes:
-        events = [{"id": next(self._event_ids), "type": kind, "properties": fields} for kind, fields in news]
-        if self.wrapped:
+    def _frames(self, outgoing: Iterable[OpenCodeEvent], directory: str | None = None) -> bytes:
+        events = [{"id": next(self._event_ids), "type": kind, "properties": fields} for kind, fields in outgoing]
+        if self.is_global:
             events = [{"directory": directory or self.directory, "payload": event} for event in events]
         return b"".join(map(frame, events))
 
-    async def _missed(self, unfinished: list[Run]) -> list[Run]:
-        """The runs that a restart cut and that have ended since. The terminal UI reconnects, but fetches nothing."""
+    async def _runs_ended_since_restart(self, unfinished: list[Run]) -> list[Run]:
+        """Return the runs that spanned a restart and have ended. The terminal UI reconnects, but refetches nothing."""
         started = self._feeds.started_at
-        if not self.wrapped or now() - started > RECONNECTING_TIME:
+        if not self.is_global or now() - started > RECONNECT_WINDOW:
             return []
         known = {run.id for run in unfinished}
         latest = reversed((await self.service.runs.recent(self.caller)).items)
@@ -250,23 +254,23 @@ class OpenCodeFeed(StreamedResponse):
             run for run in latest if run.ended_at and run.created_at < started < run.ended_at and run.id not in known
         ]
 
-    async def _announce(self) -> None:
+    async def _send_published(self) -> None:
         while True:
-            await self.tell(await self.announcements.get())
+            await self.send_events(await self.published.get())
 
     async def _relay(self, run: Run, earlier: asyncio.Task[None] | None) -> None:
         with suppress(NotFound):  # the session was deleted
             session = await self.service.sessions.get(self.caller, run.session_id)
-            await _Relay(self, run, session.cwd or self.directory).follow_after(earlier)
+            await _RunRelay(self, run, session.cwd or self.directory).follow_after(earlier)
 
-    def _forget(self, run: Run, relay: asyncio.Task[None]) -> None:
+    def _remove_relay(self, run: Run, relay: asyncio.Task[None]) -> None:
         del self.relays[run.id]
         if self._latest[run.session_id] is relay:
             del self._latest[run.session_id]
 
 
-class _Relay(RunFollower):
-    """Follows one run for a feed, and reads for the converter what events do not carry."""
+class _RunRelay(RunFollower):
+    """Follows one run for a feed, and loads the data that the converter needs but events do not carry."""
 
     def __init__(self, feed: OpenCodeFeed, run: Run, directory: str) -> None:
         super().__init__(feed.service.runs, run, self._convert, through_waits=True, owns=False)
@@ -288,7 +292,7 @@ class _Relay(RunFollower):
         if isinstance(event, RunStarted):
             await self._open(event.session_id)
             if undone := self._feed.undone.pop(event.session_id, None):
-                self._converter.news += [
+                self._converter.outgoing += [
                     ("message.removed", {"sessionID": event.session_id, "messageID": m}) for m in undone
                 ]
         elif isinstance(event, SpawnSessionStart):
@@ -297,7 +301,7 @@ class _Relay(RunFollower):
             self._changed_files |= bool(event.result.changes)
         elif isinstance(event, Ending) and self._changed_files:
             changes = await self._sessions.changes(self._feed.caller, event.session_id)
-            self._converter.news.append(views.diff_news(event.session_id, changes, self._directory))
+            self._converter.outgoing.append(views.diff_event(event.session_id, changes, self._directory))
         self._converter.convert(event, cursor)
 
     async def _open(self, session_id: str) -> None:
@@ -309,6 +313,6 @@ class _Relay(RunFollower):
         await self._write()
 
     async def _write(self) -> None:
-        news = self._converter.news.copy()
-        self._converter.news.clear()
-        await self._feed.tell(news, self._directory)
+        outgoing = self._converter.outgoing.copy()
+        self._converter.outgoing.clear()
+        await self._feed.send_events(outgoing, self._directory)

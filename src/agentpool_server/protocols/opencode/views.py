@@ -1,8 +1,6 @@
-"""Sessions, failures, usage and file changes as OpenCode words them. Its objects omit a field rather than send null.
+"""The pool's records as OpenCode's JSON: sessions, errors, usage, diffs, tool calls, permissions and questions.
 
-A tool call in the form that OpenCode's view of that tool reads.
-
-Interrupts as OpenCode's two dialogs: a question is a question, and everything else asks for permission.
+OpenCode omits a field rather than sending null.
 """
 
 from __future__ import annotations
@@ -23,18 +21,36 @@ from agentpool.records import Session
 from agentpool.service import lines_of
 
 Json = dict[str, Any]
-News = tuple[str, Json]
-"""An event's type and properties."""
+OpenCodeEvent = tuple[str, Json]
+"""An OpenCode event's type and properties."""
 
 VERSION = "1.19.5"
-"""The release of OpenCode whose API this is."""
+"""The OpenCode release whose API is implemented."""
 PROVIDER = PROJECT = "agentpool"
 OWN_MODEL = "own"
 
 ABORTED: Json = {"name": "MessageAbortedError", "data": {"message": "The run was cancelled."}}
 
+_MAIN_ARGUMENTS = {
+    "bash": "command",
+    "read": "filePath",
+    "write": "filePath",
+    "edit": "filePath",
+    "glob": "pattern",
+    "grep": "pattern",
+    "webfetch": "url",
+    "websearch": "query",
+    "task": "description",
+    "todowrite": "todos",
+    "question": "questions",
+    "skill": "name",
+    "apply_patch": "patchText",
+    "execute": "code",
+}
+"""The tools for which OpenCode has a special view, and the argument that each view requires."""
 
-def present(**fields: Any) -> Json:
+
+def without_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -42,21 +58,22 @@ def milliseconds(time: datetime) -> int:
     return int(time.timestamp() * 1000)
 
 
-def message_id(own_id: str) -> str:
-    """Clients of other protocols choose ids that OpenCode would not accept."""
-    if re.fullmatch(r"msg\w*", own_id, re.ASCII):
-        return own_id
-    return f"msg_{hashlib.sha256(own_id.encode()).hexdigest()[:32]}"
+def message_id(pool_id: str) -> str:
+    """Return an id that OpenCode accepts. Clients of other protocols may choose ids in any format."""
+    if re.fullmatch(r"msg\w*", pool_id, re.ASCII):
+        return pool_id
+    return f"msg_{hashlib.sha256(pool_id.encode()).hexdigest()[:32]}"
 
 
-def renamed(own_id: str, prefix: str) -> str:
-    return f"{prefix}_{own_id.partition('_')[2]}"
+def with_prefix(pool_id: str, prefix: str) -> str:
+    """Replace an id's prefix."""
+    return f"{prefix}_{pool_id.partition('_')[2]}"
 
 
 def session_view(session: Session, directory: str) -> Json:
-    """`directory` stands in for the folder of a session that has none."""
+    """`directory` is used if the session has no folder of its own."""
     untitled = f"@{session.node} subagent" if session.parent_id else "New session"
-    return present(
+    return without_none(
         id=session.id,
         slug=session.alias or session.id,
         projectID=PROJECT,
@@ -71,19 +88,19 @@ def session_view(session: Session, directory: str) -> Json:
     )
 
 
-def session_news(kind: str, view: Json) -> News:
+def session_event(kind: str, view: Json) -> OpenCodeEvent:
     return f"session.{kind}", {"sessionID": view["id"], "info": view}
 
 
 def error_view(failure: Failure) -> Json:
     if not failure.code.startswith("model_"):
         return {"name": "UnknownError", "data": {"message": failure.message}}
-    passing = failure.code in ("model_unavailable", "model_rate_limited")
-    return {"name": "APIError", "data": {"message": failure.message, "isRetryable": passing}}
+    retryable = failure.code in ("model_unavailable", "model_rate_limited")
+    return {"name": "APIError", "data": {"message": failure.message, "isRetryable": retryable}}
 
 
 def usage_view(usage: Usage) -> Json:
-    """OpenCode adds its counts up, whereas our totals include what was cached and reasoned."""
+    """OpenCode sums its counts, whereas the pool's totals already include cached and reasoning tokens."""
     tokens = {
         "input": max(usage.input_tokens - usage.cached_tokens, 0),
         "output": max(usage.output_tokens - usage.reasoning_tokens, 0),
@@ -113,36 +130,19 @@ def patch_of(changes: Iterable[FileChange], directory: str) -> str:
     return "".join(diff_view(change, directory)["patch"] for change in changes)
 
 
-def diff_news(session_id: str, changes: Iterable[FileChange], directory: str) -> News:
+def diff_event(session_id: str, changes: Iterable[FileChange], directory: str) -> OpenCodeEvent:
     return "session.diff", {"sessionID": session_id, "diff": [diff_view(change, directory) for change in changes]}
 
 
-# The tools that have a view of their own, and the argument without which that view stays empty.
-_SUBJECTS = {
-    "bash": "command",
-    "read": "filePath",
-    "write": "filePath",
-    "edit": "filePath",
-    "glob": "pattern",
-    "grep": "pattern",
-    "webfetch": "url",
-    "websearch": "query",
-    "task": "description",
-    "todowrite": "todos",
-    "question": "questions",
-    "skill": "name",
-    "apply_patch": "patchText",
-    "execute": "code",
-}
-
-
-def shown_name(name: str, arguments: Json) -> str:
-    """A namesake of one of OpenCode's tools gets the plain view, which shows all its arguments."""
-    return f"{name}_tool" if name in _SUBJECTS and _SUBJECTS[name] not in arguments else name
+def display_name(name: str, arguments: Json) -> str:
+    """Rename a tool that only shares its name with an OpenCode tool, so that it gets the generic view."""
+    return f"{name}_tool" if name in _MAIN_ARGUMENTS and _MAIN_ARGUMENTS[name] not in arguments else name
 
 
 @dataclass(frozen=True, slots=True)
 class OpenCodeToolCall:
+    """A tool call, and its states in the format that OpenCode's view of that tool expects."""
+
     id: str
     message_id: str
     name: str
@@ -151,7 +151,7 @@ class OpenCodeToolCall:
     child: str | None = None
 
     @classmethod
-    def of(cls, call: ToolCallStarted, started: int) -> Self:
+    def from_event(cls, call: ToolCallStarted, started: int) -> Self:
         name, arguments = call.name, call.arguments
         if call.kind == "delegate":
             agent = arguments.get("agent", name.removeprefix("ask_"))
@@ -160,21 +160,21 @@ class OpenCodeToolCall:
             )
         if call.kind == "question":
             name, arguments = "question", {"questions": [arguments]}
-        return cls(call.call_id, call.message_id, shown_name(name, arguments), arguments, started)
+        return cls(call.call_id, call.message_id, display_name(name, arguments), arguments, started)
 
     @classmethod
     def task(cls, call_id: str, message_id: str, agent: str, prompt: str, started: int) -> Self:
-        description = _line(prompt) or agent
+        description = _one_line(prompt) or agent
         return cls(
             call_id, message_id, "task", {"subagent_type": agent, "description": description, "prompt": prompt}, started
         )
 
-    def leading_to(self, child: str) -> Self:
+    def with_child(self, child: str) -> Self:
         return replace(self, child=child)
 
     @property
     def title(self) -> str:
-        return _line(as_text(self.input.get(_SUBJECTS.get(self.name, ""), self.input)))
+        return _one_line(as_text(self.input.get(_MAIN_ARGUMENTS.get(self.name, ""), self.input)))
 
     def running(self) -> Json:
         return self._state("running", None, title=self.title)
@@ -185,24 +185,24 @@ class OpenCodeToolCall:
     def finished(self, result: ToolResult, ended: int, directory: str) -> Json:
         output = as_text(result.content)
         if result.outcome == "rejected":
-            return self.failed(f"{output} (rejected permission)", ended)  # by these words the view strikes it out
+            return self.failed(f"{output} (rejected permission)", ended)  # this phrase makes the UI strike it out
         if result.outcome == "failed" and result.exit_code is None:  # a command that ran shows its output either way
             return self.failed(output, ended)
         return self._state("completed", ended, self._details(result, directory), title=self.title, output=output)
 
     def _state(self, status: str, ended: int | None, details: Json | None = None, **fields: Any) -> Json:
-        metadata = present(sessionId=self.child) | (details or {})
-        time = present(start=self.started, end=ended)
+        metadata = without_none(sessionId=self.child) | (details or {})
+        time = without_none(start=self.started, end=ended)
         return {"status": status, "input": self.input, "metadata": metadata, "time": time, **fields}
 
     def _details(self, result: ToolResult, directory: str) -> Json:
         match self.name:
             case "bash":
-                return present(output=as_text(result.content), exit=result.exit_code)
+                return without_none(output=as_text(result.content), exit=result.exit_code)
             case "edit":
-                return present(diff=patch_of(result.changes, directory) or None)
+                return without_none(diff=patch_of(result.changes, directory) or None)
             case "write":
-                return {"diagnostics": {}}  # without them, the view leaves out what was written
+                return {"diagnostics": {}}  # without this key, the UI hides the written text
             case "todowrite":
                 return {"todos": self.input["todos"]}
             case "question":
@@ -211,49 +211,56 @@ class OpenCodeToolCall:
                 return {}
 
 
-def _line(text: str) -> str:
+def _one_line(text: str) -> str:
     line = " ".join(text[:200].split())
     return line if len(line) <= 80 else f"{line[:79]}…"
 
 
-def dialog_of(asked: Interrupt) -> str:
-    return "question" if asked.kind == "question" else "permission"
+def dialog_kind(interrupt: Interrupt) -> str:
+    """OpenCode has two dialogs. Every interrupt other than a question is a permission request."""
+    return "question" if interrupt.kind == "question" else "permission"
 
 
-def request_id(asked: Interrupt) -> str:
-    return renamed(asked.id, dialog_of(asked)[:3])
+def request_id(interrupt: Interrupt) -> str:
+    return with_prefix(interrupt.id, dialog_kind(interrupt)[:3])
 
 
-def request_view(asked: Interrupt, message_id: str | None, directory: str) -> Json:
-    """`message_id` is that of the message with the call, if there is one."""
-    tool = {"tool": {"messageID": message_id, "callID": asked.call_id}} if message_id else {}
-    head = {"id": request_id(asked), "sessionID": asked.session_id, **tool}
-    if asked.kind == "question":
-        return {**head, "questions": [{**asked.arguments, "header": asked.node, "custom": True}]}
-    name = shown_name(asked.tool, asked.arguments) if asked.tool else asked.message
-    metadata: Json = {"agent": asked.node, "tool": asked.tool, "input": asked.arguments}
-    if name in ("edit", "write") and asked.preview:
+def request_view(interrupt: Interrupt, message_id: str | None, directory: str) -> Json:
+    """Describe an interrupt for its dialog. `message_id` identifies the message with the tool call, if any."""
+    tool = {"tool": {"messageID": message_id, "callID": interrupt.call_id}} if message_id else {}
+    head = {"id": request_id(interrupt), "sessionID": interrupt.session_id, **tool}
+    if interrupt.kind == "question":
+        return {**head, "questions": [{**interrupt.arguments, "header": interrupt.node, "custom": True}]}
+    name = display_name(interrupt.tool, interrupt.arguments) if interrupt.tool else interrupt.message
+    metadata: Json = {"agent": interrupt.node, "tool": interrupt.tool, "input": interrupt.arguments}
+    if name in ("edit", "write") and interrupt.preview:
         name = "edit"
-        metadata |= {"filepath": asked.preview[0].path, "diff": patch_of(asked.preview, directory)}
+        metadata |= {"filepath": interrupt.preview[0].path, "diff": patch_of(interrupt.preview, directory)}
     elif name == "edit":
-        metadata["filepath"] = asked.arguments["filePath"]
-    elif asked.tool and asked.asking_session_id != asked.session_id:
-        # The dialog leaves the arguments to the call above it, and a member's call is on another screen.
-        name = f"{name} {as_text(asked.arguments)}"
-    always = [f"every call of {asked.tool} by {asked.node} in this session"] if asked.tool else []
-    return {**head, "permission": name, "patterns": [as_text(asked.arguments)], "metadata": metadata, "always": always}
+        metadata["filepath"] = interrupt.arguments["filePath"]
+    elif interrupt.tool and interrupt.asking_session_id != interrupt.session_id:
+        # The dialog relies on the call above it to show the arguments, but a member's call is on another screen.
+        name = f"{name} {as_text(interrupt.arguments)}"
+    always = [f"every call of {interrupt.tool} by {interrupt.node} in this session"] if interrupt.tool else []
+    return {
+        **head,
+        "permission": name,
+        "patterns": [as_text(interrupt.arguments)],
+        "metadata": metadata,
+        "always": always,
+    }
 
 
-def closing_news(closed: Interrupt) -> News:
-    named = {"sessionID": closed.session_id, "requestID": request_id(closed)}
+def reply_event(closed: Interrupt) -> OpenCodeEvent:
+    ids = {"sessionID": closed.session_id, "requestID": request_id(closed)}
     answer = closed.answer if closed.status == "approved" else None
     if closed.kind != "question":
         reply = "reject" if answer is None else "always" if answer.for_session else "once"
-        return "permission.replied", {**named, "reply": reply}
+        return "permission.replied", {**ids, "reply": reply}
     match answer and answer.value:
         case None:
-            return "question.rejected", named
+            return "question.rejected", ids
         case [*values]:
-            return "question.replied", {**named, "answers": [list(map(as_text, values))]}
+            return "question.replied", {**ids, "answers": [list(map(as_text, values))]}
         case value:
-            return "question.replied", {**named, "answers": [[as_text(value)]]}
+            return "question.replied", {**ids, "answers": [[as_text(value)]]}
