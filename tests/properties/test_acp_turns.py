@@ -25,7 +25,7 @@ RESPONSES = {
 
 
 class Connection:
-    """To an editor whose user answers nothing, since the log has the answers of other clients."""
+    """A fake editor that never answers, since the log contains other clients' answers."""
 
     def __init__(self):
         self.updates, self.dialogs = [], 0
@@ -48,6 +48,9 @@ class Runner:
 
     async def interrupt(self, caller, interrupt_id):
         return self.asked[interrupt_id]
+
+    def why_forbidden(self, caller, interrupt):
+        return None
 
 
 async def response_of(turn):

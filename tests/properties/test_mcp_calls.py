@@ -37,6 +37,9 @@ class Service:
 
     submit = get
 
+    def why_forbidden(self, caller, interrupt):
+        return None
+
     async def follow(self, run, after):
         async for batch in self.log.follow(run, after):
             yield batch
@@ -45,7 +48,7 @@ class Service:
 
 
 class Session:
-    """Its user answers nothing, since the log has the answers of other clients."""
+    """A fake client that never answers, since the log contains other clients' answers."""
 
     def __init__(self, capabilities):
         self.client_capabilities = ClientCapabilities.model_validate(capabilities)

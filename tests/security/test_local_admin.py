@@ -1,12 +1,16 @@
 """Who is an admin of a daemon without `server.auth`, also behind a proxy that leaves no trace."""
 
 import json
+import os
+import pty
+import re
 import select
 import socket
 import socketserver
 import stat
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -14,7 +18,7 @@ from playwright.sync_api import expect
 
 from tests.protocols.studio.conftest import browser, visit, window  # noqa: F401
 from tests.security.team import rpc
-from tests.support.daemon import DEADLINE, STATE_HOME, run_cli
+from tests.support.daemon import DEADLINE, FORKS, STATE_HOME, child_env, run_cli, write_manifest
 
 MANIFEST = "agents: {desk: {model: scripted}}\nserver: {local_user: {roles: [finance]}}"
 DEFAULTS = {"AGENTPOOL_LOCAL_ADMIN": "0"}
@@ -51,10 +55,40 @@ def tcp_proxy(port):
             server.shutdown()
 
 
+@contextmanager
+def serving_on_a_terminal(config):
+    """Run `agentpool serve` on a pseudo-terminal, and yield what it prints on startup."""
+    screen, terminal = pty.openpty()
+    args = ["serve", str(config), "--port", "0", "--protocol", "studio"]
+    env = child_env(DEFAULTS)
+    process = FORKS.start(args, env=env, cwd=config.parent, stdin=terminal, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    try:
+        printed = b""
+        while b"Database:" not in printed:
+            assert select.select([screen], [], [], DEADLINE)[0], printed
+            printed += os.read(screen, 2**16)
+        yield printed.decode()
+    finally:
+        process.terminate()
+        process.wait(DEADLINE)
+        os.close(screen)
+
+
 def test_a_proxy_that_sets_no_header_makes_no_admins(daemon):
     with tcp_proxy(daemon.port) as url:
         assert "admin" not in get(f"{url}/api/v1/me").json()["roles"]
         assert [get(url + CONFIG, key).status_code for key in (None, "unused")] == [403, 403]
+
+
+@pytest.mark.parametrize(("version", "user"), [("1.0", "anonymous"), ("1.1", "local")])
+def test_an_http_1_0_caller_is_anonymous_because_nginx_proxies_that_way(daemon, version, user):
+    request = f"GET /api/v1/me HTTP/{version}\r\nHost: 127.0.0.1:{daemon.port}\r\nConnection: close\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", daemon.port), DEADLINE) as connection:
+        connection.sendall(request.encode())
+        with connection.makefile("rb") as response:
+            body = response.read().partition(b"\r\n\r\n")[2]
+    assert json.loads(body)["user"] == user
 
 
 def test_a_chat_and_the_metrics_on_loopback_need_no_key(daemon):
@@ -99,12 +133,15 @@ def test_a_flag_makes_every_loopback_caller_an_admin(start_daemon):
 
 
 @pytest.mark.slow
-def test_studios_link_signs_in_as_the_admin(daemon, visit):  # noqa: F811
-    page = visit(daemon, "/agents/desk/config")
-    expect(page.get_by_text("This takes an admin")).to_be_visible()
-    page.goto("about:blank")
-    page.goto(f"{daemon.url}/studio/#key={key_file(daemon).read_text()}")
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-    assert "key=" not in page.url
-    page.goto(f"{daemon.url}/studio/#/agents/desk/config")
-    expect(page.get_by_text("As the manifest sets it")).to_be_visible()
+def test_serve_on_a_terminal_prints_a_studio_link_that_signs_in_as_the_admin(tmp_path, visit):  # noqa: F811
+    with serving_on_a_terminal(write_manifest(tmp_path, MANIFEST)) as printed:
+        link, url = re.search(r"Studio as an admin: ((\S+)/studio/#key=\S+)", printed).groups()
+        page = visit(SimpleNamespace(url=url), "/agents/desk/config")
+        expect(page.get_by_text("This takes an admin")).to_be_visible()
+        page.goto("about:blank")
+        page.goto(link)
+        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+        assert "key=" not in page.url
+        page.goto(f"{url}/studio/#/agents/desk/config")
+        expect(page.get_by_text("As the manifest sets it")).to_be_visible()
+        page.goto("about:blank")

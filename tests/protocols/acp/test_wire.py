@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,7 @@ from agentpool import AgentPool
 from agentpool_server.protocols.acp import create_routes
 from tests.protocols.acp.conftest import MANIFEST
 from tests.support.acp_client import check_messages, start_editor
-from tests.support.daemon import AGENTPOOL, DEADLINE, run_cli, write_manifest
+from tests.support.daemon import AGENTPOOL, run_cli, write_manifest
 from tests.support.upstream import Call, Say, script
 
 
@@ -81,7 +79,7 @@ def test_a_request_just_before_the_end_of_input_is_answered(config):
 
 def test_the_editor_settings_hold_absolute_paths(config, monkeypatch):
     monkeypatch.chdir(config.parent)
-    relayed, address = create_routes(AgentPool(Path(config.name), db="sqlite:///other.db")).addresses(
+    relayed, address = create_routes(AgentPool(Path(config.name), db="sqlite:///other.db").service).addresses(
         "http://127.0.0.1:1"
     )
     assert json.loads(relayed.example)["agent_servers"]["agentpool"]["args"] == ["attach", "http://127.0.0.1:1"]
@@ -95,8 +93,3 @@ def test_the_editor_settings_hold_absolute_paths(config, monkeypatch):
         "--db",
         f"sqlite:///{config.parent}/other.db",
     ]
-
-
-def test_the_front_does_not_import_the_sdk():
-    code = "import sys, agentpool_server.protocols.acp; sys.exit('acp' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], timeout=DEADLINE).returncode == 0

@@ -18,7 +18,7 @@ from agentpool.errors import Failure, InvalidRequest
 from agentpool.events import Event, ToolCallStarted
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, FileChange, Message, Text, ToolKind, ToolResult, as_text
-from agentpool.service import SessionHistory, plan_in
+from agentpool.service import SessionHistory
 from agentpool_server.shared.inputs import decoded
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 
@@ -173,7 +173,7 @@ class AcpConverter:
             if run.id not in unfinished:
                 yield from self.prompt_echo(run.id, run.prompt)
                 yield failure_notice(history.failures[run.id])
-        if plan := plan_in(history.messages):
+        if plan := history.plan:
             yield _plan_update(plan)
 
     def prompt_echo(self, run_id: str, prompt: str) -> Iterator[SessionUpdate]:

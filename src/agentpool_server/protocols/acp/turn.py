@@ -17,7 +17,7 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import StopReason
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
-from agentpool.service import Runner, objection_to
+from agentpool.service import Runner
 from agentpool_server.protocols.acp.converter import failure_notice, server_notice
 from agentpool_server.protocols.acp.editor import (
     EditorEnvironment,
@@ -138,7 +138,7 @@ class AcpTurn:
             ):
                 continue
             call = await writer.mark_pending(interrupt)
-            if objection := objection_to(context.caller, interrupt):
+            if objection := context.runner.why_forbidden(context.caller, interrupt):
                 self._dialogs[interrupt.id] = self._dialog_tasks.create_task(writer.send([server_notice(objection)]))
             elif interrupt.kind == "question" and not supports_forms(writer.editor):
                 text_questions.append(interrupt)

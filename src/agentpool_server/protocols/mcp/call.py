@@ -27,9 +27,8 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, as_json
 from agentpool.records import Cursor, Run
 from agentpool.requests import RunRequest
-from agentpool.service import AnyNode, PoolService, objection_to
+from agentpool.service import AnyNode, PoolService
 from agentpool_server.protocols.mcp.client import McpClient, ProgressReporter, elicitation_form, read_form
-from agentpool_server.shared.answers import current_run, settle
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.text_approvals import describe
 from agentpool_server.shared.web import validated
@@ -138,7 +137,7 @@ class McpToolCall:
     async def _rejoin(self, name: str) -> Run:
         caller = self._client.caller
         session = await self._service.sessions.get(caller, name)
-        if not (run := await current_run(self._runner, caller, session.id)):
+        if not (run := await self._runner.current(caller, session.id)):
             raise NotFound(f"The session {name!r} has no run to pick up. Give a prompt.")
         if run.node != self._params.name:  # its output would not match this tool's schema
             raise InvalidRequest(f"That session's run belongs to {run.node}. Call that tool with this session_id.")
@@ -179,7 +178,7 @@ class McpToolCall:
         return (
             self._client.can_elicit
             and interrupt.id not in self._dismissed
-            and not objection_to(self._client.caller, interrupt)
+            and not self._runner.why_forbidden(self._client.caller, interrupt)
         )
 
     async def _ask_all(self, run: Run) -> None:
@@ -207,8 +206,8 @@ class McpToolCall:
         given = {key: answer for key, answer in answers.items() if answer is not None}
         self._dismissed |= answers.keys() - given.keys()
         if given:
-            settled = await settle(self._runner, self._client.caller, given)
-            self._late_ids += [closed.id for closed in settled.late if closed.answer != given[closed.id]]
+            segment = await self._runner.answer_open(self._client.caller, given)
+            self._late_ids += [closed.id for closed in segment.late if closed.answer != given[closed.id]]
 
 
 def _result_schema(node: AnyNode) -> dict[str, Any]:

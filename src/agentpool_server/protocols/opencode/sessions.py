@@ -11,7 +11,6 @@ from starlette.responses import JSONResponse, Response
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.messages import Message
 from agentpool.records import Session
-from agentpool.service import plan_in, split
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeRequest, OpenCodeRoutes, publishes_errors
 from agentpool_server.protocols.opencode.transcript import OpenCodeMessage, stored_messages
@@ -175,8 +174,8 @@ async def message(request: OpenCodeRequest) -> Json:
 @routes.on("GET", "/session/{session}/todo")
 async def todos(request: OpenCodeRequest) -> list[Json]:
     session = await request.session()
-    transcript = await request.service.sessions.messages(request.caller, session.id)
-    return views.todos_view(plan_in(split(transcript, session.rewound_to).kept))
+    history = await request.service.sessions.history(request.caller, session.id)
+    return views.todos_view(history.plan)
 
 
 @routes.on("GET", "/session/{session}/diff")
