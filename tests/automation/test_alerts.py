@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from agentpool import AgentPool
-from agentpool.automation.alerts import parcel_for
+from agentpool.automation.alerts import format_request
 from agentpool.errors import Forbidden
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.manifest.triggers import ChannelConfig
@@ -155,13 +155,13 @@ async def test_an_agent_that_takes_a_deleted_ones_name_gets_neither_its_cooldown
 @pytest.mark.parametrize(("service", "field", "length"), [("discord", "content", 2000), ("slack", "text", 4000)])
 def test_a_message_fits_its_service_and_mentions_no_one(service, field, length):
     channel = ChannelConfig(webhook="http://127.0.0.1:9/hook?thread_id=1", format=service)
-    parcel = parcel_for(channel, {"text": "<!channel> @everyone [a](b) " + "😀<" * 9000}, UrlScreen(True))
-    text = parcel.body[field]
+    request = format_request(channel, {"text": "<!channel> @everyone [a](b) " + "😀<" * 9000}, UrlScreen(True))
+    text = request.body[field]
     assert length - 10 < len(text.encode("utf-16-le")) // 2 <= length and text.endswith("…")
     if service == "discord":
         assert text.startswith(r"\<!channel\> \@everyone \[a\](b)")
-        assert (parcel.body["allowed_mentions"], parcel.gap) == ({"parse": []}, 2)
-        assert parcel.url.endswith("?thread_id=1&wait=true")
+        assert (request.body["allowed_mentions"], request.gap) == ({"parse": []}, 2)
+        assert request.url.endswith("?thread_id=1&wait=true")
     else:
         assert text.startswith("&lt;!channel&gt; @everyone")
-        assert (parcel.body["link_names"], parcel.body["mrkdwn"], parcel.gap) == (False, False, 1)
+        assert (request.body["link_names"], request.body["mrkdwn"], request.gap) == (False, False, 1)

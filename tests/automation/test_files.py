@@ -1,4 +1,4 @@
-from agentpool.automation.scheduler import FileWatcher
+from agentpool.automation.file_watcher import FileWatcher
 from agentpool.manifest import parse_manifest
 from agentpool.manifest.triggers import FileTriggerConfig
 from tests.automation.pools import ended, executions, manifest, served
@@ -19,7 +19,7 @@ def test_a_change_counts_once_it_has_come_to_rest(tmp_path):
     changes = watch.changes(1)
     assert [(change.path.name, change.kind) for change in changes] == [("b.MD", "added"), ("old.md", "deleted")]
     for change in changes:
-        watch.done(change)
+        watch.mark_handled(change)
     assert [change.path.name for change in watch.changes(2)] == ["a.md"]
 
 

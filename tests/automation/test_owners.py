@@ -3,7 +3,7 @@
 import pytest
 
 from agentpool import AgentPool
-from agentpool.automation.targets import lapse_of
+from agentpool.automation.targets import credential_problem
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.requests import Caller
 from tests.automation.pools import EVERY_SECOND, alert, ended, executions, manifest, me, served, skipped
@@ -52,11 +52,11 @@ async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, recei
 )
 def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, goes_on):
     host = AgentPool(guarded(upstream, ANN | key), db="memory").get_context()
-    assert (lapse_of(host, Caller("ann", roles=roles)) is None) == goes_on
+    assert (credential_problem(host, Caller("ann", roles=roles)) is None) == goes_on
 
 
 def test_the_local_user_and_the_bearers_of_tokens_need_no_key(upstream):
     keys_only = AgentPool(guarded(upstream), db="memory").get_context()
     jwt = {"secret": "s" * 32, "issuer": "us", "audience": "agentpool"}
-    assert lapse_of(keys_only, keys_only.local_caller) is None
-    assert lapse_of(AgentPool(guarded(upstream, jwt=jwt), db="memory").get_context(), Caller("ann")) is None
+    assert credential_problem(keys_only, keys_only.local_caller) is None
+    assert credential_problem(AgentPool(guarded(upstream, jwt=jwt), db="memory").get_context(), Caller("ann")) is None

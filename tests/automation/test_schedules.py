@@ -8,7 +8,7 @@ import pytest
 from agentpool import AgentPool
 from agentpool.automation import scheduler
 from agentpool.automation.firings import Fired
-from agentpool.automation.targets import posts_in
+from agentpool.automation.targets import all_targets
 from agentpool.manifest.triggers import TimeTriggerConfig
 from agentpool.messages import now
 from tests.automation.pools import EVERY_SECOND, ended, executions, manifest, me, served, skipped
@@ -23,27 +23,27 @@ def monitor(upstream, schedule=EVERY_SECOND, prompt="Check.", **more):
     return manifest(upstream, monitor={"triggers": [{"schedule": schedule, "prompt": prompt, **more}]})
 
 
-def only_post(pool):
-    (post,) = posts_in(pool.get_context()).values()
-    return post, *post.triggers.values()
+def only_target(pool):
+    (target,) = all_targets(pool.get_context()).values()
+    return target, *target.triggers.values()
 
 
 @pytest.mark.parametrize("schedule", ["30 2 * * *", "30 1 * * *"])
 @pytest.mark.parametrize("night", [datetime(2027, 3, 14, tzinfo=UTC), datetime(2027, 11, 7, tzinfo=UTC)])
 async def test_three_replicas_fire_a_daily_job_once_a_day_when_the_clocks_change(upstream, schedule, night):
-    def three_days(connection, post, trigger):
+    def three_days(connection, target, trigger):
         clock, fired = night - timedelta(days=1), []
         while (clock := clock + timedelta(minutes=25)) < night + timedelta(days=2):
             for skew in (0, -40, 40):  # each begins anew every time, so also in the middle of the odd hour
                 time = clock + timedelta(seconds=skew)
-                after = scheduler.resume_from(connection, post, trigger, time)
+                after = scheduler.handled_until(connection, target.key, trigger, time)
                 if tick := scheduler.last_tick(trigger, after - timedelta(hours=skew > 0), time):
-                    cause = scheduler.cause_at(post, trigger, tick)
-                    fired += [tick] * bool(scheduler.claim(connection, cause, trigger, tick, time))
+                    event = scheduler.tick_event(target, trigger, tick)
+                    fired += [tick] * bool(scheduler.claim_tick(connection, event, trigger, tick, time))
         return fired
 
     async with AgentPool(monitor(upstream, schedule, timezone=NEW_YORK.key, overlap="allow"), db="memory") as pool:
-        fired = await pool.get_context().storage.write(three_days, *only_post(pool))
+        fired = await pool.get_context().storage.write(three_days, *only_target(pool))
     assert [tick.astimezone(NEW_YORK).day for tick in fired] == [night.day - 1, night.day, night.day + 1]
 
 
@@ -75,9 +75,9 @@ async def test_replicas_share_the_ticks_and_a_pause(upstream, db):
 async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upstream, db):
     source, start = monitor(upstream, overlap="allow"), now()
     async with AgentPool(source, db=db) as one, AgentPool(source, db=db) as other:
-        (post, trigger), stores = only_post(one), [pool.get_context().storage for pool in (one, other)]
+        (target, trigger), stores = only_target(one), [pool.get_context().storage for pool in (one, other)]
         for tick in (start + timedelta(seconds=seconds) for seconds in range(20)):
-            claim = scheduler.claim, scheduler.cause_at(post, trigger, tick), trigger, tick, tick
+            claim = scheduler.claim_tick, scheduler.tick_event(target, trigger, tick), trigger, tick, tick
             assert (await asyncio.gather(*(store.write(*claim) for store in stores))).count(None) == 1
 
 
@@ -85,7 +85,8 @@ async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upst
 async def test_missed_ticks_are_made_up_for_by_one_run_or_none(upstream, tmp_path, skip_missed):
     source, db = monitor(upstream, NEW_YEAR, skip_missed=skip_missed), f"sqlite:///{tmp_path}/a.db"
     async with AgentPool(source, db=db) as pool:
-        await pool.get_context().storage.write(scheduler.resume_from, *only_post(pool), now() - timedelta(days=2000))
+        (target, trigger), long_ago = only_target(pool), now() - timedelta(days=2000)
+        await pool.get_context().storage.write(scheduler.handled_until, target.key, trigger, long_ago)
     async with served(source, db) as pool:
         await (skipped(pool, "no daemon") if skip_missed else ended(pool, 1))
         assert len(await executions(pool)) == (0 if skip_missed else 1)
@@ -103,10 +104,10 @@ async def test_a_tick_whose_process_died_before_its_run_began_is_run_by_another(
     monkeypatch.setattr("agentpool.automation.firings.LEASE", timedelta(0))
     source = monitor(upstream, NEW_YEAR)
     async with AgentPool(source, db=db) as pool:
-        (post, trigger), tick = only_post(pool), now()
-        cause = scheduler.cause_at(post, trigger, tick)
+        (target, trigger), tick = only_target(pool), now()
+        event = scheduler.tick_event(target, trigger, tick)
         assert not isinstance(
-            await pool.get_context().storage.write(scheduler.claim, cause, trigger, tick, tick), Fired
+            await pool.get_context().storage.write(scheduler.claim_tick, event, trigger, tick, tick), Fired
         )
     async with served(source, db) as pool:
         assert [each.output for each in await ended(pool, 1)] == ["desk says: Check."]

@@ -1,1 +1,1 @@
-"""Agents that work unattended."""
+"""Unattended work: triggers, alerts, the outbox for webhooks, and the agents that users store."""

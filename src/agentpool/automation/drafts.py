@@ -1,4 +1,4 @@
-"""Drafts an agent from a description. A draft meets the checks that saving makes, or the model is asked to mend it."""
+"""Drafts a stored agent from a description. The model retries until its draft passes the checks for saving."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_ai.models import Model
 
 from agentpool.agents.agent import Agent
-from agentpool.automation.stored_nodes import RETRIES, check_author, check_parts, model_for
+from agentpool.automation.definitions import RETRIES, check_author, check_tools_and_triggers, resolve_model
 from agentpool.build.registry import catalogue_of
 from agentpool.errors import AgentPoolError, RunError, Unavailable
 from agentpool.manifest.stored_agents import AgentDefinition, Alert, FieldName, Prose, Schedule
@@ -25,8 +25,8 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.runs.sessions import SessionService
 from agentpool.tools.catalogue import CatalogueEntry
 
-NAME = "agent-builder"
-LONGEST_SUMMARY = 300
+BUILDER_NAME = "agent-builder"
+MAX_SUMMARY_LENGTH = 300
 
 _INSTRUCTIONS = """\
 You design an agent that will work unattended, from the user's description of it. Do not do its job yourself.
@@ -97,38 +97,42 @@ async def draft_agent(
     def check(proposal: ProposedAgent) -> None:
         if proposal.alert and not proposal.cron:
             raise ValueError("cron: an alert is checked on a schedule, so give one")
-        check_parts(host.manifest, proposal.definition(timezone), catalogue)
+        check_tools_and_triggers(host.manifest, proposal.definition(timezone), catalogue)
 
     builder = Agent(
-        NAME,
-        model=await _model(host, caller),
-        system_prompt=_INSTRUCTIONS.format(catalogue=_listing(catalogue)),
-        output_type=_held_to(check),
+        BUILDER_NAME,
+        model=await _builder_model(host, caller),
+        system_prompt=_INSTRUCTIONS.format(catalogue=_format_catalogue(catalogue)),
+        output_type=_validated_by(check),
         retries={"output": RETRIES},
     )
     async with builder.lifespan():
-        proposal = ProposedAgent.model_validate(await _ask(host, sessions, caller, builder, description))
-    definition = proposal.definition(timezone).model_copy(update={"name": _free_name(host, caller, proposal.name)})
+        proposal = ProposedAgent.model_validate(await _run_builder(host, sessions, caller, builder, description))
+    definition = proposal.definition(timezone).model_copy(update={"name": _unused_name(host, caller, proposal.name)})
     return Draft(definition, definition.schedule_label, proposal.suggested_query, definition.missing)
 
 
-async def _model(host: HostContext, caller: Caller) -> Model:
+async def _builder_model(host: HostContext, caller: Caller) -> Model:
     config = host.manifest.builder.model
     try:
-        return host.models.build(config) if config else await model_for(host, caller, None)
+        return host.models.build(config) if config else await resolve_model(host, caller, None)
     except (ModelSetupError, RunError) as error:
         raise Unavailable(f"The builder has no model to ask; set `builder.model`. {host.redact(str(error))}") from None
 
 
-def _listing(catalogue: Sequence[CatalogueEntry]) -> str:
+def _format_catalogue(catalogue: Sequence[CatalogueEntry]) -> str:
     lines = (
-        json.dumps({"name": tool.name, "category": tool.category, "does": (tool.description or "")[:LONGEST_SUMMARY]})
+        json.dumps(
+            {"name": tool.name, "category": tool.category, "does": (tool.description or "")[:MAX_SUMMARY_LENGTH]}
+        )
         for tool in catalogue
     )
     return "\n".join(lines) or "(It is empty.)"
 
 
-def _held_to(check: Callable[[ProposedAgent], None]) -> type[ProposedAgent]:
+def _validated_by(check: Callable[[ProposedAgent], None]) -> type[ProposedAgent]:
+    """An output type that fails validation when `check` raises, so that the model sees the error and retries."""
+
     class AgentDesign(ProposedAgent):
         """The design of the agent."""
 
@@ -143,8 +147,10 @@ def _held_to(check: Callable[[ProposedAgent], None]) -> type[ProposedAgent]:
     return AgentDesign
 
 
-async def _ask(host: HostContext, sessions: SessionService, caller: Caller, builder: AnyNode, description: str) -> Any:
-    request = RunRequest(node=NAME, messages=(Message.user(description),), caller=caller, origin="builder")
+async def _run_builder(
+    host: HostContext, sessions: SessionService, caller: Caller, builder: AnyNode, description: str
+) -> Any:
+    request = RunRequest(node=BUILDER_NAME, messages=(Message.user(description),), caller=caller, origin="builder")
     run = await host.runner.submit(request, node=builder)
     try:
         return (await reply_to(host.runner, run)).content
@@ -153,7 +159,7 @@ async def _ask(host: HostContext, sessions: SessionService, caller: Caller, buil
             await sessions.delete(caller, run.session_id)
 
 
-def _free_name(host: HostContext, caller: Caller, wanted: str) -> str:
+def _unused_name(host: HostContext, caller: Caller, wanted: str) -> str:
     name, number = wanted, 1
     while host.node(caller.workspace, name):
         number += 1

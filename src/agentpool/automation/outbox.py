@@ -1,4 +1,4 @@
-"""Posts to webhooks. A letter is stored first, and then sent by whichever process takes it."""
+"""Delivery to webhooks, with retries. A message is stored first, and then sent by whichever process leases it."""
 
 from __future__ import annotations
 
@@ -11,180 +11,198 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 from sqlalchemy import Connection
 
-from agentpool.automation.loops import IDLE, keep_doing
+from agentpool.automation.polling import IDLE_INTERVAL, poll_forever
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.messages import now
 from agentpool.network import connection_problem, status_problem
 from agentpool.store import outbox, shared_timestamps
 from agentpool.store.database import Database
-from agentpool.store.outbox import OutboxMessage
+from agentpool.store.outbox import OutboxAddress, OutboxMessage
+from agentpool.store.shared_timestamps import TimestampKey
 from agentpool.urls import UrlScreen
 
 logger = logging.getLogger(__name__)
 
+AddressT = TypeVar("AddressT", bound=OutboxAddress)
+
 TIMEOUT = 15
 LEASE = timedelta(seconds=TIMEOUT + 10)
-"""A letter whose sender has said nothing for this long is sent again."""
-PAUSES = (1, 4, 15, 60, 300, 900)
-"""The seconds before each further try. The last repeats."""
-LONGEST_HOLD = 3600
-AT_ONCE = 200
+"""A message is sent again if its sender has recorded no result within this time."""
+RETRY_DELAYS = (1, 4, 15, 60, 300, 900)
+"""Seconds before each retry. The last repeats."""
+MAX_RETRY_AFTER = 3600
+MAX_CONCURRENT = 200
 
 
 @dataclass(frozen=True, slots=True)
 class WebhookRequest:
-    """A letter as it goes over the wire."""
+    """The HTTP request that delivers a message."""
 
     url: str
     body: Any
     screen: UrlScreen
     headers: Mapping[str, str] = field(default_factory=dict[str, str])
-    gap: float = 0
-    """The seconds that the receiver wants between two posts to this URL."""
+    min_interval: float = 0
+    """Seconds that the receiver requires between two requests to this URL."""
     on_sent: Callable[[Connection], None] | None = None
     """Runs in the transaction that records the delivery."""
 
 
-Packer = Callable[[OutboxMessage], Awaitable[WebhookRequest | None]]
-"""Gives None for a letter that is no longer wanted. Raises `NotFound` if a later try may find the address."""
+RequestBuilder = Callable[[AddressT, OutboxMessage], Awaitable[WebhookRequest | None]]
+"""Returns None for a message that is no longer wanted. Raises `NotFound` if a retry may find the address."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Result:
+class _SendResult:
     problem: str | None = None
     final: bool = False
-    hold: float = 0
-    """The seconds for which the receiver wants no more posts."""
+    """Whether a retry is pointless."""
+    retry_after: float = 0
+    """Seconds for which the receiver accepts no more requests."""
 
 
 def digest(*parts: object) -> str:
-    """An id that every process arrives at."""
+    """A deterministic id, the same in every process."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 class Outbox:
-    """A letter arrives once, unless its sender dies, or the answer is lost, after the receiver has it."""
+    """Sends stored messages. One arrives twice only if its sender dies, or the response is lost, after delivery."""
 
     def __init__(self, database: Database) -> None:
-        self.packers: dict[str, Packer] = {}
-        """By the kind of letter. This process leaves the other kinds alone."""
         self._database = database
-        self._news = asyncio.Event()
+        self._builders: dict[str, RequestBuilder[Any]] = {}
+        self._wakeup = asyncio.Event()
         self._sending: dict[str, asyncio.Task[None]] = {}
 
-    async def post(self, letter: OutboxMessage) -> None:
-        await self._database.write(outbox.post, letter)
+    def register(self, address_type: type[AddressT], build_request: RequestBuilder[AddressT]) -> None:
+        """Deliver the messages with this type of address. Those of other types are left to other processes."""
+        self._builders[address_type.kind] = build_request
+
+    async def enqueue(self, message: OutboxMessage) -> None:
+        await self._database.write(outbox.insert, message)
         self.wake()
 
     def wake(self) -> None:
-        self._news.set()
+        self._wakeup.set()
 
     @asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:
-        looking = asyncio.create_task(keep_doing("look into the outbox", self._round, self._news))
+        polling = asyncio.create_task(poll_forever("read the outbox", self._poll, self._wakeup))
         try:
             yield
         finally:
-            looking.cancel()
-            # A post that was cut off would be sent again.
-            await asyncio.wait([looking, *self._sending.values()], timeout=LEASE.total_seconds())
+            polling.cancel()
+            # Let requests finish, since one that is cut off would be sent again.
+            await asyncio.wait([polling, *self._sending.values()], timeout=LEASE.total_seconds())
             for task in self._sending.values():
                 task.cancel()
 
-    async def _round(self) -> float:
-        for letter in await self._database.read(outbox.foremost, list(self.packers), 2 * AT_ONCE):
-            if (early := (letter.due_at - now()).total_seconds()) > 0:
-                return min(early, IDLE)
-            if letter.id not in self._sending and len(self._sending) < AT_ONCE:
-                self._sending[letter.id] = asyncio.create_task(self._deliver(letter))
-        return IDLE
+    async def _poll(self) -> float:
+        for message in await self._database.read(outbox.next_to_send, list(self._builders), 2 * MAX_CONCURRENT):
+            if (due_in := (message.due_at - now()).total_seconds()) > 0:
+                return min(due_in, IDLE_INTERVAL)
+            if message.id not in self._sending and len(self._sending) < MAX_CONCURRENT:
+                self._sending[message.id] = asyncio.create_task(self._deliver(message))
+        return IDLE_INTERVAL
 
-    async def _deliver(self, letter: OutboxMessage) -> None:
+    async def _deliver(self, message: OutboxMessage) -> None:
         try:
-            await self._attempt(letter)
+            await self._attempt(message)
             self.wake()
-        except Exception as error:  # it is still pending, and a later round finds it
+        except Exception as error:  # the message is still pending, so a later poll finds it
             if not isinstance(error, Unavailable):
-                logger.exception("Cannot tell a webhook about %s", letter.subject)
+                logger.exception("Cannot tell a webhook about %s", message.subject)
         finally:
-            del self._sending[letter.id]
+            del self._sending[message.id]
 
-    async def _attempt(self, letter: OutboxMessage) -> None:
+    async def _attempt(self, message: OutboxMessage) -> None:
         try:
-            parcel, result = await self.packers[letter.kind](letter), _Result("It is no longer wanted.", final=True)
+            request = await self._builders[message.address.kind](message.address, message)
+            result = _SendResult("It is no longer wanted.", final=True)
         except NotFound as error:
-            parcel, result = None, _Result(str(error))
-        url = digest(parcel and parcel.url)
-        if not (taken := await self._database.write(_take, letter, url, parcel.gap if parcel else 0)):
+            request, result = None, _SendResult(str(error))
+        if not (leased := await self._database.write(_lease, message, request)):
             return
-        if parcel:
-            result = await _send(parcel, letter.id)
-        left = await self._database.sync(_record, taken, url, result, parcel)
-        if left and left.status == "failed" and (parcel or not result.final):
-            logger.warning("Gave up telling a webhook about %s. %s", letter.subject, result.problem)
+        if request:
+            result = await _send(request, message.id)
+        recorded = await self._database.sync(_record_result, leased, request, result)
+        if recorded and recorded.status == "failed" and (request or not result.final):
+            logger.warning("Gave up telling a webhook about %s. %s", message.subject, result.problem)
 
 
-def _take(connection: Connection, letter: OutboxMessage, url: str, gap: float) -> OutboxMessage | None:
-    if (pace := shared_timestamps.get(connection, "pace", url)) and pace.at > now():
-        outbox.change(connection, letter, due_at=pace.at)
+def _rate_limit_key(request: WebhookRequest) -> TimestampKey:
+    return TimestampKey("rate_limit", name=digest(request.url))
+
+
+def _delay_requests(connection: Connection, request: WebhookRequest, seconds: float) -> None:
+    if seconds:
+        shared_timestamps.advance(connection, _rate_limit_key(request), now() + timedelta(seconds=seconds))
+
+
+def _lease(connection: Connection, message: OutboxMessage, request: WebhookRequest | None) -> OutboxMessage | None:
+    """Reserve a message for one attempt. None if another process has, or if the URL's rate limit postpones it."""
+    if request and (limit := shared_timestamps.get(connection, _rate_limit_key(request))) and limit.at > now():
+        outbox.update(connection, message, due_at=limit.at)
         return None
-    taken = outbox.change(connection, letter, attempts=letter.attempts + 1, due_at=now() + LEASE)
-    if taken and gap:
-        shared_timestamps.advance(connection, "pace", url, now() + timedelta(seconds=gap))
-    return taken
+    leased = outbox.update(connection, message, attempts=message.attempts + 1, due_at=now() + LEASE)
+    if leased and request:
+        _delay_requests(connection, request, request.min_interval)
+    return leased
 
 
-def _record(
-    connection: Connection, letter: OutboxMessage, url: str, result: _Result, parcel: WebhookRequest | None
+def _record_result(
+    connection: Connection, message: OutboxMessage, request: WebhookRequest | None, result: _SendResult
 ) -> OutboxMessage | None:
-    if result.hold:
-        shared_timestamps.advance(connection, "pace", url, now() + timedelta(seconds=result.hold))
-    again = now() + timedelta(seconds=max(result.hold, PAUSES[min(letter.attempts, len(PAUSES)) - 1]))
-    if result.problem and not result.final and again < letter.expires_at:
-        return outbox.change(connection, letter, due_at=again, problem=result.problem)
+    if request:
+        _delay_requests(connection, request, result.retry_after)
+    backoff = RETRY_DELAYS[min(message.attempts, len(RETRY_DELAYS)) - 1]
+    retry_at = now() + timedelta(seconds=max(result.retry_after, backoff))
+    if result.problem and not result.final and retry_at < message.expires_at:
+        return outbox.update(connection, message, due_at=retry_at, problem=result.problem)
     status = "failed" if result.problem else "sent"
-    finished = outbox.change(connection, letter, status=status, problem=result.problem, body=None)
-    if finished and status == "sent" and parcel and parcel.on_sent:
-        parcel.on_sent(connection)
+    finished = outbox.update(connection, message, status=status, problem=result.problem, body=None)
+    if finished and status == "sent" and request and request.on_sent:
+        request.on_sent(connection)
     return finished
 
 
-async def _send(parcel: WebhookRequest, letter_id: str) -> _Result:
-    headers = {**parcel.headers, "webhook-id": letter_id}
+async def _send(request: WebhookRequest, message_id: str) -> _SendResult:
+    headers = {**request.headers, "webhook-id": message_id}
     try:
         async with (
             asyncio.timeout(TIMEOUT),
-            parcel.screen.client() as client,
-            client.stream("POST", parcel.url, json=parcel.body, headers=headers) as response,
+            request.screen.client() as client,
+            client.stream("POST", request.url, json=request.body, headers=headers) as response,
         ):
-            pass  # the body, which may be of any size, stays unread
+            pass  # the body may be of any size, so it stays unread
     except (httpx2.HTTPError, TimeoutError) as error:
-        return _Result(f"It could not be reached ({connection_problem(error) or type(error).__name__}).")
+        return _SendResult(f"It could not be reached ({connection_problem(error) or type(error).__name__}).")
     except httpx2.InvalidURL:
-        return _Result("Its URL is not valid.", final=True)
+        return _SendResult("Its URL is not valid.", final=True)
     except InvalidRequest as error:
-        return _Result(str(error), final=True)
+        return _SendResult(str(error), final=True)
     if response.is_success:
-        return _Result(hold=_hold_of(response))
-    passing = response.is_server_error or response.status_code in (407, 408, 429)
+        return _SendResult(retry_after=_retry_after(response))
+    is_transient = response.is_server_error or response.status_code in (407, 408, 429)
     problem = f"It answered {response.status_code}."
-    if meaning := status_problem(response.status_code):  # without the new address, which may be as secret as the old
+    if meaning := status_problem(response.status_code):  # omits a redirect's target, which may be a secret too
         problem += f" That means that {meaning}."
-    return _Result(problem, not passing, _hold_of(response))
+    return _SendResult(problem, not is_transient, _retry_after(response))
 
 
-def _hold_of(response: httpx2.Response) -> float:
+def _retry_after(response: httpx2.Response) -> float:
     headers, seconds = response.headers, 0.0
-    used_up = headers.get("x-ratelimit-remaining") == "0"  # Discord's warning that the next post would get 429
-    asked = headers.get("retry-after") or (used_up and headers.get("x-ratelimit-reset-after")) or "0"
+    exhausted = headers.get("x-ratelimit-remaining") == "0"  # Discord's warning that the next request would get 429
+    value = headers.get("retry-after") or (exhausted and headers.get("x-ratelimit-reset-after")) or "0"
     try:
-        seconds = float(asked)
+        seconds = float(value)
     except ValueError:
         with suppress(ValueError, TypeError, OverflowError):
-            seconds = (parsedate_to_datetime(asked) - now()).total_seconds()
-    return min(seconds, LONGEST_HOLD) if seconds > 0 else 0
+            seconds = (parsedate_to_datetime(value) - now()).total_seconds()
+    return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else 0

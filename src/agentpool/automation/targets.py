@@ -1,21 +1,35 @@
-"""A post is a node together with the caller that it works for when no one is there.
-
-Work that a user has left to run unattended goes on only while that user could still ask for it.
-"""
+"""The nodes that have triggers or alerts, each with the user that its triggered runs act as."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from urllib.parse import quote
+from typing import Literal, NamedTuple
 
 from agentpool.manifest.triggers import ChannelConfig, TriggerConfig, name_of
 from agentpool.nodes.node import AnyNode, HostContext
 from agentpool.requests import Caller
+from agentpool.store.outbox import NoticeAddress
+from agentpool.store.shared_timestamps import TimestampKey, TimestampKind
 from agentpool.tools.policy import reaches
+
+
+class TargetKey(NamedTuple):
+    """Identifies a target in the store, across reloads and restarts."""
+
+    workspace: str
+    node: str
+
+    def timestamp(self, kind: TimestampKind, name: str = "", variant: str = "") -> TimestampKey:
+        return TimestampKey(kind, self.workspace, self.node, name, variant)
+
+    def address(self, source: Literal["alert", "trigger"], name: str) -> NoticeAddress:
+        return NoticeAddress(workspace=self.workspace, node=self.node, source=source, name=name)
 
 
 @dataclass(frozen=True, slots=True)
 class TriggerTarget:
+    """A node, and the user that its triggered runs act as."""
+
     node: AnyNode
     caller: Caller
 
@@ -24,50 +38,45 @@ class TriggerTarget:
         return cls(node, node.automation.caller or host.local_caller)
 
     @property
-    def key(self) -> str:
-        return key_of(self.node.name, self.caller.workspace)
+    def key(self) -> TargetKey:
+        return TargetKey(self.caller.workspace, self.node.name)
 
     @property
     def triggers(self) -> dict[str, TriggerConfig]:
         return {name_of(trigger): trigger for trigger in self.node.automation.triggers}
 
     @property
-    def channels(self) -> dict[str, ChannelConfig]:
-        """Each of its webhooks, by its address in the outbox."""
-        alerts = {self.address("alert", alert.id): alert for alert in self.node.automation.alerts}
-        notified = {self.address("trigger", name): t.notify for name, t in self.triggers.items() if t.notify}
+    def channels(self) -> dict[NoticeAddress, ChannelConfig]:
+        """The webhooks of its alerts and triggers."""
+        alerts = {self.key.address("alert", alert.id): alert for alert in self.node.automation.alerts}
+        notified = {self.key.address("trigger", name): t.notify for name, t in self.triggers.items() if t.notify}
         return {**alerts, **notified}
 
-    def address(self, kind: str, name: str) -> str:
-        return f"{kind} {name} {self.key}"
+
+def all_targets(host: HostContext) -> dict[TargetKey, TriggerTarget]:
+    """The manifest's nodes and the stored agents that have triggers or alerts."""
+    targets = (TriggerTarget.of(host, node) for node in (*host.registry.values(), *host.stored) if node.automation)
+    return {target.key: target for target in targets}
 
 
-def key_of(node: str, workspace: str) -> str:
-    """Names a post in the store, across reloads and restarts. It is always two words, so it can end other keys."""
-    return f"{node} {quote(workspace)}"
+def credential_problem(host: HostContext, owner: Caller) -> str | None:
+    """Why no run may start as this user any more. None if one may, or if the manifest does not show it.
 
-
-def posts_in(host: HostContext) -> dict[str, TriggerTarget]:
-    """Those of the nodes, stored ones too, that have triggers or alerts, by their keys."""
-    posts = (TriggerTarget.of(host, node) for node in (*host.registry.values(), *host.stored) if node.automation)
-    return {post.key: post for post in posts}
-
-
-def lapse_of(host: HostContext, caller: Caller) -> str | None:
-    """Why nothing may start as this caller any more. None if it may, or if the manifest cannot tell."""
+    Unattended work continues only while its owner could still request it.
+    """
     auth = host.manifest.server.auth
-    if auth is None or auth.jwt or auth.custom:  # those know of a user only while a request is there
+    if auth is None or auth.jwt or auth.custom:  # these know a user only during a request
         return None
-    everyone = [host.local_caller, *(Caller(key.user, key.workspace, key.roles, key.agents) for key in auth.api_keys)]
-    bearers = [each for each in everyone if (each.user, each.workspace) == (caller.user, caller.workspace)]
-    if not bearers:
-        return f"Its owner, {caller.user}, no longer has an API key."
-    if not any(_covers(bearer, caller) for bearer in bearers):
-        return f"Its owner, {caller.user}, no longer has the rights with which it was saved, and must save it again."
+    known = [host.local_caller, *(Caller(key.user, key.workspace, key.roles, key.agents) for key in auth.api_keys)]
+    credentials = [each for each in known if (each.user, each.workspace) == (owner.user, owner.workspace)]
+    if not credentials:
+        return f"Its owner, {owner.user}, no longer has an API key."
+    if not any(_has_rights_of(current, owner) for current in credentials):
+        return f"Its owner, {owner.user}, no longer has the rights with which it was saved, and must save it again."
     return None
 
 
-def _covers(now: Caller, then: Caller) -> bool:
-    """The role `basic` takes rights away, so it is compared by the level that it leaves."""
-    has_level = reaches(now, "standard") or not reaches(then, "standard")
-    return now.agents in (None, then.agents) and has_level and {*then.roles} <= {*now.roles, "basic"}
+def _has_rights_of(current: Caller, saved: Caller) -> bool:
+    # The role `basic` takes rights away, so it is compared by the permission level that it leaves.
+    has_level = reaches(current, "standard") or not reaches(saved, "standard")
+    return current.agents in (None, saved.agents) and has_level and {*saved.roles} <= {*current.roles, "basic"}

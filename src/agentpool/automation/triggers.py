@@ -1,7 +1,4 @@
-"""The one door to triggers, executions and alerts.
-
-What a node has done, and what it will do next.
-"""
+"""`TriggerService`: fires and pauses a node's triggers, and reports their state and its past runs."""
 
 from __future__ import annotations
 
@@ -18,13 +15,11 @@ from typing import Any, Literal
 from sqlalchemy import Connection
 
 from agentpool.automation import alerts
-from agentpool.automation import scheduler as schedules
-from agentpool.automation.alerts import letter_id
-from agentpool.automation.firings import ORIGIN, Fired, FiringService, TriggerEvent, last_skip
+from agentpool.automation.firings import ORIGIN, Fired, FiringService, TriggerEvent, is_paused
 from agentpool.automation.outbox import Outbox
-from agentpool.automation.scheduler import TriggerScheduler
-from agentpool.automation.targets import TriggerTarget, lapse_of, posts_in
-from agentpool.automation.webhooks import WebhookChallenge, delivery_of, read_delivery
+from agentpool.automation.scheduler import TriggerScheduler, end_pause, tick_event
+from agentpool.automation.targets import TriggerTarget, all_targets, credential_problem
+from agentpool.automation.webhooks import WebhookChallenge, parse_delivery, verify_signature
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound
 from agentpool.manifest.triggers import TriggerConfig
 from agentpool.messages import Usage, now
@@ -32,10 +27,12 @@ from agentpool.nodes.node import HostLookup
 from agentpool.records import AlertCheck, Page, Run
 from agentpool.requests import Caller
 from agentpool.runs.runner import Runner
-from agentpool.store import outbox, runs, shared_timestamps
-from agentpool.store import runs as executions
+from agentpool.store import firings, outbox, runs, shared_timestamps
 from agentpool.store.database import Database
-from agentpool.store.outbox import OutboxMessage
+from agentpool.store.outbox import NoticeAddress, OutboxMessage
+
+MANUAL = "manual"
+HANDSHAKE = "It is a handshake of the sender, not an event."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,13 +100,129 @@ class TriggerState:
     skipped_because: str | None
 
 
-def recent(
+class TriggerService:
+    """Triggers, executions and alerts. A method raises `NotFound` for a node that its caller may not use."""
+
+    def __init__(self, database: Database, runner: Runner, hosts: HostLookup, outbox: Outbox) -> None:
+        self._database = database
+        self._runner = runner
+        self._hosts = hosts
+        self._firings = FiringService(database, runner, hosts, outbox)
+        outbox.register(NoticeAddress, partial(alerts.build_request, hosts))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncGenerator[None]:
+        """Fire triggers and check alerts while inside this block. Only a network daemon enters it."""
+        scheduler = TriggerScheduler(self._database, self._hosts, self._firings)
+        tasks = [asyncio.create_task(scheduler.serve()), asyncio.create_task(self._firings.serve())]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def fire(
+        self, caller: Caller, name: str, *, trigger: str | None = None, input: Any = None, key: str | None = None
+    ) -> Run:
+        """Start a run as the caller, and check its alerts when it ends. The default input is a time trigger's.
+
+        A repeat with the same `key` returns the first run. Raises as `Runner.submit` does, and `Forbidden`.
+        """
+        target = self._owned_target(caller, name)
+        if trigger is not None and trigger not in target.triggers:
+            raise InvalidRequest(
+                f"trigger: {name} has no trigger {trigger!r}. It has: {', '.join(target.triggers) or 'none'}."
+            )
+        timed = next((t for n, t in target.triggers.items() if t.type == "time" and trigger in (None, n)), None)
+        event = tick_event(target, timed, now()) if timed else TriggerEvent(target, trigger or MANUAL, "", None)
+        if input is not None:
+            event = replace(event, input=input, template_error=None)
+        elif timed is None:
+            raise InvalidRequest("input: Give one, since there is no time trigger to take the prompt from.")
+        event_id = json.dumps([MANUAL, caller.workspace, caller.user, key or secrets.token_hex()])
+        event = replace(event, event_id=event_id, overlap="allow", requested_by=caller)
+        fired = await self._firings.fire(event)
+        # If there is no run yet, a concurrent request with the same key is starting it.
+        return await (self._runner.get(caller, fired.run_id) if fired.run_id else self._runner.submit(event.request()))
+
+    async def receive(
+        self, name: str, trigger: str, headers: Mapping[str, str], body: bytes
+    ) -> Fired | WebhookChallenge:
+        """Fire a webhook trigger. A repeated delivery fires nothing, and returns the run of the first.
+
+        A sender's handshake is acknowledged and fires nothing.
+
+        Raises:
+            NotFound: There is no such trigger, or it is not enabled.
+            Forbidden: The signature is wrong.
+            InvalidRequest, TooManyRequests, Unavailable: The run was not accepted.
+        """
+        targets = (target for target in all_targets(self._hosts()).values() if target.node.name == name)
+        hooks = [
+            (target, t)
+            for target in targets
+            if (t := target.triggers.get(trigger)) and t.enabled and t.type == "webhook"
+        ]
+        for target, hook in hooks:
+            if delivery_id := verify_signature(hook, headers, body):
+                delivery = parse_delivery(hook, headers, body)
+                if delivery.is_handshake:
+                    return delivery.challenge or Fired("skipped", reason=HANDSHAKE)
+                default = delivery.text if delivery.payload is None else delivery.payload
+                variables = {"body": delivery.text, "payload": delivery.payload}
+                event = TriggerEvent.of(target, hook, delivery.event_id or delivery_id, default, variables)
+                return await self._firings.fire(event)
+        if hooks:
+            raise Forbidden("The signature is missing, wrong or too old.")
+        raise NotFound(f"There is no webhook trigger {trigger!r} of {name!r}.")
+
+    async def pause(self, caller: Caller, name: str) -> None:
+        """Stop a node's triggers in all processes until `resume`. Raises `Forbidden` or `Conflict`."""
+        if not (target := self._owned_target(caller, name)).triggers:
+            raise Conflict(f"{name} has no triggers to pause.")
+        await self._database.sync(shared_timestamps.advance, target.key.timestamp("pause"), now(), caller.user)
+
+    async def resume(self, caller: Caller, name: str) -> None:
+        """End a pause. Ticks that fell within it are not fired. Raises `Forbidden`."""
+        await self._database.sync(end_pause, self._owned_target(caller, name).key, now())
+
+    async def states(self, caller: Caller, name: str) -> list[TriggerState]:
+        """The state of each of a node's triggers. Raises `Forbidden`."""
+        target = self._owned_target(caller, name)
+        return await self._database.read(_trigger_states, target, credential_problem(self._hosts(), target.caller))
+
+    async def executions(
+        self, caller: Caller, name: str, *, triggered: bool = False, after: str | None = None, limit: int = 50
+    ) -> Page[Execution]:
+        """A node's runs that the caller may see, the newest first."""
+        node = self._target(caller, name).node.name
+        return await self._database.read(_list_executions, caller, node, triggered=triggered, after=after, limit=limit)
+
+    async def statistics(self, caller: Caller, name: str) -> Statistics:
+        """Totals over those of a node's runs that the caller may see."""
+        target = self._target(caller, name)
+        return await self._database.read(_statistics, caller, target, credential_problem(self._hosts(), target.caller))
+
+    def _target(self, caller: Caller, name: str) -> TriggerTarget:
+        host = self._hosts()
+        return TriggerTarget.of(host, host.nodes_for(caller)[name])
+
+    def _owned_target(self, caller: Caller, name: str) -> TriggerTarget:
+        """A user who may only chat with a node must not set off or silence its alerts."""
+        target = self._target(caller, name)
+        if target.node.automation and not caller.may_see(target.caller.workspace, target.caller.user):
+            raise Forbidden(f"The triggers of {name} are for their owner, and the admins of the owner's workspace.")
+        return target
+
+
+def _list_executions(
     connection: Connection, caller: Caller, node: str, *, triggered: bool, after: str | None, limit: int
 ) -> Page[Execution]:
     page = runs.recent(connection, caller, after=after, limit=limit, node=node, origin=ORIGIN if triggered else None)
     ids = [run.id for run in page.items]
-    tools, checked = executions.tools_of(connection, ids), executions.checks_of(connection, ids)
-    sent = {letter.id: letter for letter in outbox.of_runs(connection, ids)}
+    tools, checked = runs.tool_call_counts(connection, ids), firings.checks_by_run(connection, ids)
+    messages = {message.id: message for message in outbox.of_runs(connection, ids)}
 
     def execution(run: Run) -> Execution:
         firing_id, checks = checked.get(run.id, ("", ()))
@@ -129,19 +242,28 @@ def recent(
             usage=run.usage,
             cost=run.usage.cost,
             alert_fired=any(check.state == "fired" for check in checks),
-            alerts=[_result(check, sent.get(letter_id(firing_id, check.alert))) for check in checks],
+            alerts=[
+                _alert_result(check, messages.get(alerts.alert_message_id(firing_id, check.alert))) for check in checks
+            ],
         )
 
     return Page([execution(run) for run in page.items], page.next)
 
 
-def statistics(connection: Connection, caller: Caller, post: TriggerTarget, lapse: str | None) -> Statistics:
-    totals = executions.totals(connection, caller, post.node.name)
-    paused = shared_timestamps.get(connection, "pause", post.key) is not None
+def _alert_result(check: AlertCheck, message: OutboxMessage | None) -> AlertResult:
+    delivery = message.status if message else None if check.state == "ok" else "cooldown"
+    return AlertResult(**asdict(check), delivery=delivery, problem=message.problem if message else None)
+
+
+def _statistics(
+    connection: Connection, caller: Caller, target: TriggerTarget, stopped_because: str | None
+) -> Statistics:
+    totals = runs.totals(connection, caller, target.node.name)
+    paused = is_paused(connection, target.key)
     ended = totals.completed + totals.failed
-    upcoming = filter(None, map(_next_run, () if paused or lapse else post.triggers.values()))
+    upcoming = filter(None, map(_next_run, () if paused or stopped_because else target.triggers.values()))
     return Statistics(
-        agent=post.node.name,
+        agent=target.node.name,
         success_rate=totals.completed / ended if ended else None,
         next_run=min(upcoming, default=None),
         paused=paused,
@@ -149,149 +271,28 @@ def statistics(connection: Connection, caller: Caller, post: TriggerTarget, laps
     )
 
 
-def trigger_states(connection: Connection, post: TriggerTarget, lapse: str | None) -> list[TriggerState]:
-    paused = shared_timestamps.get(connection, "pause", post.key) is not None
+def _trigger_states(connection: Connection, target: TriggerTarget, stopped_because: str | None) -> list[TriggerState]:
+    paused = is_paused(connection, target.key)
 
     def state(name: str, trigger: TriggerConfig) -> TriggerState:
         timed = trigger if trigger.type == "time" else None
-        skip = last_skip(connection, post.key, name)
+        skip = shared_timestamps.get(connection, target.key.timestamp("skip", name))
         return TriggerState(
             name=name,
             type=trigger.type,
             enabled=trigger.enabled,
             paused=paused,
-            stopped_because=lapse,
+            stopped_because=stopped_because,
             schedule=timed.schedule if timed else None,
             timezone=timed.effective_timezone if timed else None,
             label=timed.label if timed else None,
-            next_run=None if paused or lapse else _next_run(trigger),
+            next_run=None if paused or stopped_because else _next_run(trigger),
             skipped_at=skip.at if skip else None,
             skipped_because=skip.note if skip else None,
         )
 
-    return [state(name, trigger) for name, trigger in post.triggers.items()]
+    return [state(name, trigger) for name, trigger in target.triggers.items()]
 
 
 def _next_run(trigger: TriggerConfig) -> datetime | None:
     return next(trigger.ticks(now()), None) if trigger.type == "time" and trigger.enabled else None
-
-
-def _result(check: AlertCheck, letter: OutboxMessage | None) -> AlertResult:
-    delivery = letter.status if letter else None if check.state == "ok" else "cooldown"
-    return AlertResult(**asdict(check), delivery=delivery, problem=letter.problem if letter else None)
-
-
-MANUAL = "manual"
-HANDSHAKE = "It is a handshake of the sender, not an event."
-
-
-class TriggerService:
-    """A method that takes a `Caller` raises `NotFound` for a node that this caller may not use."""
-
-    def __init__(self, database: Database, runner: Runner, hosts: HostLookup, outbox: Outbox) -> None:
-        self._database = database
-        self._runner = runner
-        self._hosts = hosts
-        self._firings = FiringService(database, runner, hosts, outbox)
-        outbox.packers[alerts.NOTICE] = partial(alerts.pack, hosts)
-
-    @asynccontextmanager
-    async def running(self) -> AsyncGenerator[None]:
-        """Fire triggers and check alerts. Only a network daemon does."""
-        scheduler = TriggerScheduler(self._database, self._hosts, self._firings)
-        tasks = [asyncio.create_task(scheduler.serve()), asyncio.create_task(self._firings.serve())]
-        try:
-            yield
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-
-    async def fire(
-        self, caller: Caller, name: str, *, trigger: str | None = None, input: Any = None, key: str | None = None
-    ) -> Run:
-        """Start a run of the caller's own, whose alerts are checked. Without `input`, it is a time trigger's.
-
-        A repeat with the same `key` gets the first run. Raises as `Runner.submit` does, and `Forbidden`.
-        """
-        post = self._managed(caller, name)
-        if trigger is not None and trigger not in post.triggers:
-            raise InvalidRequest(
-                f"trigger: {name} has no trigger {trigger!r}. It has: {', '.join(post.triggers) or 'none'}."
-            )
-        timed = next((t for n, t in post.triggers.items() if t.type == "time" and trigger in (None, n)), None)
-        cause = schedules.cause_at(post, timed, now()) if timed else TriggerEvent(post, trigger or MANUAL, "", None)
-        if input is not None:
-            cause = replace(cause, input=input, mistake=None)
-        elif timed is None:
-            raise InvalidRequest("input: Give one, since there is no time trigger to take the prompt from.")
-        occasion = json.dumps([MANUAL, caller.workspace, caller.user, key or secrets.token_hex()])
-        cause = replace(cause, occasion=occasion, overlap="allow", by=caller)
-        fired = await self._firings.request(cause)
-        # Without a run, a request with the same key is starting it at this moment.
-        return await (self._runner.get(caller, fired.run_id) if fired.run_id else self._runner.submit(cause.request()))
-
-    async def receive(
-        self, name: str, trigger: str, headers: Mapping[str, str], body: bytes
-    ) -> Fired | WebhookChallenge:
-        """Fire a webhook trigger. A repeat of a request fires nothing, and gets the first one's run.
-
-        A sender's handshake is acknowledged and fires nothing.
-
-        Raises:
-            NotFound: There is no such trigger, or it is not enabled.
-            Forbidden: The signature is wrong.
-            InvalidRequest, TooManyRequests, Unavailable: The run was not accepted.
-        """
-        posts = (post for post in posts_in(self._hosts()).values() if post.node.name == name)
-        hooks = [(post, t) for post in posts if (t := post.triggers.get(trigger)) and t.enabled and t.type == "webhook"]
-        for post, hook in hooks:
-            if delivery_id := delivery_of(hook, headers, body):
-                delivery = read_delivery(hook, headers, body)
-                if delivery.is_handshake:
-                    return delivery.challenge or Fired("skipped", reason=HANDSHAKE)
-                default = delivery.text if delivery.payload is None else delivery.payload
-                variables = {"body": delivery.text, "payload": delivery.payload}
-                cause = TriggerEvent.of(post, hook, delivery.event_id or delivery_id, default, variables)
-                return await self._firings.request(cause)
-        if hooks:
-            raise Forbidden("The signature is missing, wrong or too old.")
-        raise NotFound(f"There is no webhook trigger {trigger!r} of {name!r}.")
-
-    async def pause(self, caller: Caller, name: str) -> None:
-        """Keep a node's triggers from firing, in all processes, until `resume`. Raises `Forbidden` or `Conflict`."""
-        if not (post := self._managed(caller, name)).triggers:
-            raise Conflict(f"{name} has no triggers to pause.")
-        await self._database.sync(shared_timestamps.advance, "pause", post.key, now(), caller.user)
-
-    async def resume(self, caller: Caller, name: str) -> None:
-        """Nothing is made up for. Raises `Forbidden`."""
-        await self._database.sync(schedules.end_pause, self._managed(caller, name).key, now())
-
-    async def states(self, caller: Caller, name: str) -> list[TriggerState]:
-        """Raises `Forbidden`."""
-        post = self._managed(caller, name)
-        return await self._database.read(trigger_states, post, lapse_of(self._hosts(), post.caller))
-
-    async def executions(
-        self, caller: Caller, name: str, *, triggered: bool = False, after: str | None = None, limit: int = 50
-    ) -> Page[Execution]:
-        """A node's runs that the caller may see, the newest first."""
-        node = self._post(caller, name).node.name
-        return await self._database.read(recent, caller, node, triggered=triggered, after=after, limit=limit)
-
-    async def statistics(self, caller: Caller, name: str) -> Statistics:
-        """Of a node's runs that the caller may see."""
-        post = self._post(caller, name)
-        return await self._database.read(statistics, caller, post, lapse_of(self._hosts(), post.caller))
-
-    def _post(self, caller: Caller, name: str) -> TriggerTarget:
-        host = self._hosts()
-        return TriggerTarget.of(host, host.nodes_for(caller)[name])
-
-    def _managed(self, caller: Caller, name: str) -> TriggerTarget:
-        """Whoever may only talk to a node must not set off or silence its alerts."""
-        post = self._post(caller, name)
-        if post.node.automation and not caller.may_see(post.caller.workspace, post.caller.user):
-            raise Forbidden(f"The triggers of {name} are for their owner, and the admins of the owner's workspace.")
-        return post

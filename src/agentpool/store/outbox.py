@@ -1,94 +1,132 @@
-"""The rows of the outbox. A letter names its address, never its URL, which is a secret."""
+"""The outbox table: messages that wait for delivery to a webhook.
+
+A row holds an address, from which the sender looks the webhook up. It never holds the URL, which is a secret.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from sqlalchemy import Connection, func, select, text
+from sqlalchemy import Connection, Select, func, select, text
 
 from agentpool.errors import NotFound
 from agentpool.messages import now
 from agentpool.store import runs
-from agentpool.store.schema import ends_with, outbox
+from agentpool.store.schema import matching, outbox
 
-LetterStatus = Literal["pending", "sent", "failed"]
 
-_PENDING = text("outbox.status = 'pending'")  # a literal, or SQLite would not use the partial index
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NoticeAddress:
+    """The webhook of a node's alert, or the `notify` webhook of its trigger."""
+
+    kind: ClassVar[str] = "notice"
+    workspace: str
+    node: str
+    source: Literal["alert", "trigger"]
+    name: str
+    """The alert's id or the trigger's name."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PushAddress:
+    """The webhook of an A2A push subscription."""
+
+    kind: ClassVar[str] = "a2a.push"
+    session_id: str
+    subscription: str
+    """The key of the session note that holds the subscription."""
+    version: str
+    """A digest of the subscription, so that its replacement does not get these messages."""
+
+
+OutboxAddress = NoticeAddress | PushAddress
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OutboxMessage:
     id: str
-    """The same for the same news, whichever process posts it."""
-    kind: str
-    address: str
-    """Letters of one kind and address are sent in their order."""
+    """Derived from what is reported, so that two processes cannot both enqueue it."""
+    address: OutboxAddress
+    """Messages to one address are sent in order."""
     subject: str
-    """What the log calls it, such as "task run_1"."""
+    """What log lines call the message, such as "task run_1"."""
     run_id: str | None
     body: Any
     expires_at: datetime
-    """It is not tried again after this."""
-    status: LetterStatus = "pending"
+    """No retry is made after this."""
+    status: Literal["pending", "sent", "failed"] = "pending"
     attempts: int = 0
     problem: str | None = None
     due_at: datetime = field(default_factory=now)
 
 
-_FIELDS = [each.name for each in fields(OutboxMessage)]
-_SELECT = select(*(outbox.c[name] for name in _FIELDS))
+_ADDRESS_TYPES = {each.kind: each for each in (NoticeAddress, PushAddress)}
+_ADDRESS_FIELDS = {kind: [each.name for each in fields(address)] for kind, address in _ADDRESS_TYPES.items()}
+_ADDRESS_COLUMNS = [outbox.c[name] for names in _ADDRESS_FIELDS.values() for name in names]
+_FIELDS = [each.name for each in fields(OutboxMessage) if each.name != "address"]
+_PENDING = text("outbox.status = 'pending'")  # a literal, or SQLite would not use the partial index
 
 
-def post(connection: Connection, letter: OutboxMessage) -> None:
-    """Store a letter, unless its id is known. Raises `NotFound` if its run is gone."""
-    if known(connection, [letter.id]):
+def insert(connection: Connection, message: OutboxMessage) -> None:
+    """Store a message, unless its id is already stored. Raises `NotFound` if its run was deleted."""
+    if existing_ids(connection, [message.id]):
         return
-    if letter.run_id and not runs.by_id(connection, letter.run_id):
-        raise NotFound(f"There is no run {letter.run_id!r}.")
-    connection.execute(outbox.insert(), {name: getattr(letter, name) for name in _FIELDS})
+    if message.run_id and not runs.by_id(connection, message.run_id):
+        raise NotFound(f"There is no run {message.run_id!r}.")
+    row = {name: getattr(message, name) for name in _FIELDS}
+    connection.execute(outbox.insert(), {**row, "kind": message.address.kind, **asdict(message.address)})
 
 
-def known(connection: Connection, ids: Collection[str]) -> set[str]:
+def existing_ids(connection: Connection, ids: Collection[str]) -> set[str]:
     return set(connection.scalars(select(outbox.c.id).where(outbox.c.id.in_(ids))))
 
 
 def of_runs(connection: Connection, run_ids: Collection[str]) -> list[OutboxMessage]:
-    return [OutboxMessage(**row) for row in connection.execute(_SELECT.where(outbox.c.run_id.in_(run_ids))).mappings()]
+    return _fetch(connection, select(outbox).where(outbox.c.run_id.in_(run_ids)))
 
 
-def foremost(connection: Connection, kinds: Collection[str], limit: int) -> list[OutboxMessage]:
-    """The first pending letter of each address, those that are due soonest first."""
-    firsts = select(func.min(outbox.c.number)).where(_PENDING).group_by(outbox.c.kind, outbox.c.address)
-    query = _SELECT.where(outbox.c.number.in_(firsts.correlate(None)), outbox.c.kind.in_(kinds))
-    return [OutboxMessage(**row) for row in connection.execute(query.order_by(outbox.c.due_at).limit(limit)).mappings()]
+def next_to_send(connection: Connection, kinds: Collection[str], limit: int) -> list[OutboxMessage]:
+    """The first pending message of each address of these kinds, ordered by when they are due."""
+    firsts = select(func.min(outbox.c.number)).where(_PENDING).group_by(*_ADDRESS_COLUMNS)
+    query = select(outbox).where(outbox.c.number.in_(firsts.correlate(None)), outbox.c.kind.in_(kinds))
+    return _fetch(connection, query.order_by(outbox.c.due_at).limit(limit))
 
 
-def pending_to(connection: Connection, kind: str, address: str) -> list[OutboxMessage]:
-    query = _SELECT.where(_PENDING, outbox.c.kind == kind, outbox.c.address == address)
-    return [OutboxMessage(**row) for row in connection.execute(query).mappings()]
+def pending_to(connection: Connection, address: OutboxAddress) -> list[OutboxMessage]:
+    return _fetch(connection, select(outbox).where(_PENDING, matching(outbox, **asdict(address))))
 
 
-def remove(connection: Connection, letter_id: str) -> None:
-    connection.execute(outbox.delete().where(outbox.c.id == letter_id))
+def update(connection: Connection, message: OutboxMessage, **values: Any) -> OutboxMessage | None:
+    """Update a pending message and return it, or return None if another process changed it since it was read."""
+    unchanged = matching(outbox, id=message.id, attempts=message.attempts, due_at=message.due_at)
+    updated = connection.execute(outbox.update().where(_PENDING, unchanged).values(**values)).rowcount
+    return replace(message, **values) if updated else None
 
 
-def change(connection: Connection, letter: OutboxMessage, **values: Any) -> OutboxMessage | None:
-    """Change a pending letter, unless another process has since it was read."""
-    unchanged = outbox.c.attempts == letter.attempts, outbox.c.due_at == letter.due_at
-    statement = outbox.update().where(outbox.c.id == letter.id, _PENDING, *unchanged).values(**values)
-    return replace(letter, **values) if connection.execute(statement).rowcount else None
+def remove(connection: Connection, message_id: str) -> None:
+    connection.execute(outbox.delete().where(outbox.c.id == message_id))
 
 
-def recall(connection: Connection, kind: str, post: str, problem: str) -> None:
-    """Give up the pending letters whose address has a post's key as its last words."""
-    theirs = outbox.c.kind == kind, ends_with(outbox.c.address, f" {post}")
-    connection.execute(outbox.update().where(_PENDING, *theirs).values(status="failed", problem=problem, body=None))
+def fail_for_node(connection: Connection, workspace: str, node: str, problem: str) -> None:
+    """Give up a node's pending notices."""
+    statement = outbox.update().where(_PENDING, matching(outbox, workspace=workspace, node=node))
+    connection.execute(statement.values(status="failed", problem=problem, body=None))
 
 
 def prune(connection: Connection, before: datetime) -> None:
-    """Forget the finished ones without a run. The others go with theirs."""
+    """Delete old finished messages that have no run. The others are deleted with their runs."""
     finished = outbox.c.status != "pending", outbox.c.expires_at < before
     connection.execute(outbox.delete().where(outbox.c.run_id.is_(None), *finished))
+
+
+def _fetch(connection: Connection, query: Select[*tuple[Any, ...]]) -> list[OutboxMessage]:
+    return [
+        OutboxMessage(
+            address=_ADDRESS_TYPES[row["kind"]](**{name: row[name] for name in _ADDRESS_FIELDS[row["kind"]]}),
+            **{name: row[name] for name in _FIELDS},
+        )
+        for row in connection.execute(query).mappings()
+    ]

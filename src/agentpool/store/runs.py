@@ -15,10 +15,10 @@ from sqlalchemy import BigInteger, ColumnElement, Connection, bindparam, case, e
 
 from agentpool.errors import NotFound
 from agentpool.messages import ToolCall, Usage
-from agentpool.records import AlertCheck, Page, Run, RunStatus, Session
+from agentpool.records import Page, Run, RunStatus, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import change_topics, interrupts
-from agentpool.store.schema import UNFINISHED, firings, messages, runs, sessions
+from agentpool.store.schema import UNFINISHED, messages, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, Row, by_number
@@ -217,13 +217,7 @@ def totals(connection: Connection, caller: Caller, node: str) -> ExecutionTotals
     return ExecutionTotals(count, completed, failed, None if mean is None else float(mean) / 1e6, last)
 
 
-def checks_of(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[str, tuple[AlertCheck, ...]]]:
-    """The firing and the checks of each of these runs that has had them."""
-    query = select(firings.c.run_id, firings.c.id, firings.c.checks).where(firings.c.run_id.in_(run_ids))
-    return {run_id: (firing_id, checks) for run_id, firing_id, checks in connection.execute(query) if checks}
-
-
-def tools_of(connection: Connection, run_ids: Collection[str]) -> dict[str, Counter[str]]:
+def tool_call_counts(connection: Connection, run_ids: Collection[str]) -> dict[str, Counter[str]]:
     """How often each run called each tool, its members and subagents included."""
     used: dict[str, Counter[str]] = defaultdict(Counter)
     level = select(runs.c.session_id).where(runs.c.id.in_(run_ids))

@@ -1,6 +1,6 @@
-"""The tables. A change here needs a migration in `migrations/versions`, and a new `REVISION`.
+"""The tables, and column types that every database stores alike.
 
-Column types that are stored alike by every database.
+A change to a table needs a migration in `migrations/versions`, and a new `REVISION`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
-    func,
+    and_,
     text,
 )
 
@@ -35,6 +35,8 @@ from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, Message, Reply, Usage, as_json, well_formed
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
+
+REVISION = "0002"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -54,18 +56,13 @@ class TimestampColumn(TypeDecorator[datetime]):
 
 
 class TextColumn(TypeDecorator[str]):
-    """Text from a client, less the characters that a database refuses."""
+    """Text from a client. Lone surrogates and NUL, which a database refuses, are replaced."""
 
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
         return None if value is None else well_formed(value).replace("\0", "\ufffd")
-
-
-def ends_with(column: ColumnElement[str], ending: str) -> ColumnElement[bool]:
-    """In this letter case, which LIKE ignores on SQLite."""
-    return func.substr(column, func.length(column) - len(ending) + 1) == ending
 
 
 class JsonColumn(TypeDecorator[Any]):
@@ -87,7 +84,7 @@ class JsonColumn(TypeDecorator[Any]):
             return None
         try:
             return self._adapter.dump_json(value).decode()
-        except PydanticSerializationError:  # half a surrogate pair must not cost the whole save
+        except PydanticSerializationError:  # a lone surrogate must not make the whole write fail
             text = json.dumps(as_json(value), ensure_ascii=False)
         try:
             self.process_result_value(text, dialect)
@@ -104,27 +101,29 @@ class JsonColumn(TypeDecorator[Any]):
             return self._adapter.validate_python(json.loads(value))
 
 
-REVISION = "0002"
+def matching(table: Table, /, **values: Any) -> ColumnElement[bool]:
+    """The condition that each named column has the given value."""
+    return and_(*(table.c[name] == value for name, value in values.items()))
 
-metadata = MetaData()
 
-
-def _number() -> Column[int]:
-    """Orders rows by their arrival. SQLite counts by itself only in a column declared INTEGER."""
+def _number_column() -> Column[int]:
+    """A primary key in insertion order. SQLite generates it only for a column declared INTEGER."""
     return Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
 
 
-def _owned_by(name: str, table: str, *, primary_key: bool = False) -> Column[str]:
+def _foreign_key(name: str, table: str, *, primary_key: bool = False) -> Column[str]:
     return Column(name, Text, ForeignKey(f"{table}.id", ondelete="CASCADE"), nullable=False, primary_key=primary_key)
 
 
-def _only(condition: str) -> dict[str, Any]:
-    """For a partial index. `postgres.indexes` carries it over."""
+def _partial(condition: str) -> dict[str, Any]:
+    """The options of a partial index. `postgres.database` applies the condition to PostgreSQL too."""
     return {"sqlite_where": text(condition)}
 
 
 ACTIVE = "status IN ('running', 'waiting')"
 UNFINISHED = "ended_at IS NULL"
+
+metadata = MetaData()
 
 sessions = Table(
     "sessions",
@@ -145,17 +144,17 @@ sessions = Table(
     Column("grants", JsonColumn(tuple[str, ...]), nullable=False),
     Column("created_at", TimestampColumn, nullable=False),
     Column("updated_at", TimestampColumn, nullable=False),
-    Index("sessions_alias", "workspace", "user", "alias", unique=True, **_only("alias IS NOT NULL")),
-    Index("sessions_recent", "workspace", "updated_at", "id", **_only("parent_id IS NULL")),
-    Index("sessions_children", "parent_id", **_only("parent_id IS NOT NULL")),
-    Index("sessions_forks", "forked_from", **_only("forked_from IS NOT NULL")),
+    Index("sessions_alias", "workspace", "user", "alias", unique=True, **_partial("alias IS NOT NULL")),
+    Index("sessions_recent", "workspace", "updated_at", "id", **_partial("parent_id IS NULL")),
+    Index("sessions_children", "parent_id", **_partial("parent_id IS NOT NULL")),
+    Index("sessions_forks", "forked_from", **_partial("forked_from IS NOT NULL")),
 )
 
 messages = Table(
     "messages",
     metadata,
-    _number(),
-    _owned_by("session_id", "sessions"),
+    _number_column(),
+    _foreign_key("session_id", "sessions"),
     Column("id", TextColumn, nullable=False),
     Column("run_id", Text),
     Column("body", JsonColumn(Message), nullable=False),
@@ -165,9 +164,9 @@ messages = Table(
 runs = Table(
     "runs",
     metadata,
-    _number(),
+    _number_column(),
     Column("id", Text, nullable=False, unique=True),
-    _owned_by("session_id", "sessions"),
+    _foreign_key("session_id", "sessions"),
     Column("node", Text, nullable=False),
     Column("status", Text, nullable=False),
     Column("origin", Text, nullable=False),
@@ -191,24 +190,24 @@ runs = Table(
     Column("cancel_requested", Boolean, nullable=False),
     Column("recoveries", Integer, nullable=False),
     Index("runs_of_session", "session_id", "number"),
-    Index("runs_one_active", "session_id", unique=True, **_only(ACTIVE)),
-    Index("runs_unfinished", "session_id", "number", **_only(UNFINISHED)),
-    Index("runs_idempotency", "idempotency_key", unique=True, **_only("idempotency_key IS NOT NULL")),
-    sqlite_autoincrement=True,  # followers go by the number, so that of a deleted run must not come again
+    Index("runs_one_active", "session_id", unique=True, **_partial(ACTIVE)),
+    Index("runs_unfinished", "session_id", "number", **_partial(UNFINISHED)),
+    Index("runs_idempotency", "idempotency_key", unique=True, **_partial("idempotency_key IS NOT NULL")),
+    sqlite_autoincrement=True,  # followers track the last number they saw, so a deleted run's must not be reused
 )
 
 events = Table(
     "events",
     metadata,
-    _owned_by("run_id", "runs", primary_key=True),
-    Column("position", BigInteger, primary_key=True, autoincrement=False),  # that of the batch's last event
+    _foreign_key("run_id", "runs", primary_key=True),
+    Column("position", BigInteger, primary_key=True, autoincrement=False),  # the position of the batch's last event
     Column("batch", JsonColumn(list[Annotated[Event, Discriminator("type")]]), nullable=False),
 )
 
 journal = Table(
     "journal",
     metadata,
-    _owned_by("run_id", "runs", primary_key=True),
+    _foreign_key("run_id", "runs", primary_key=True),
     Column("key", TextColumn, primary_key=True),
     Column("value", JsonColumn()),
 )
@@ -216,9 +215,9 @@ journal = Table(
 interrupts = Table(
     "interrupts",
     metadata,
-    _number(),
+    _number_column(),
     Column("id", Text, nullable=False, unique=True),
-    _owned_by("run_id", "runs"),
+    _foreign_key("run_id", "runs"),
     Column("session_id", Text, nullable=False),
     Column("asking_session_id", Text, nullable=False),
     Column("kind", Text, nullable=False),
@@ -237,14 +236,14 @@ interrupts = Table(
     Column("expires_at", TimestampColumn, nullable=False),
     Column("wait_id", Text, nullable=False, default=""),
     Index("interrupts_of_run", "run_id", "key", unique=True),
-    Index("interrupts_open", "expires_at", **_only("status = 'open'")),
+    Index("interrupts_open", "expires_at", **_partial("status = 'open'")),
 )
 
 notes = Table(
     "notes",
     metadata,
-    _number(),
-    _owned_by("session_id", "sessions"),
+    _number_column(),
+    _foreign_key("session_id", "sessions"),
     Column("kind", Text, nullable=False),
     Column("key", TextColumn, nullable=False),
     Column("value", JsonColumn()),
@@ -255,7 +254,7 @@ notes = Table(
 stored_agents = Table(
     "stored_agents",
     metadata,
-    _number(),
+    _number_column(),
     Column("workspace", TextColumn, nullable=False),
     Column("name", TextColumn, nullable=False),
     Column("owner", JsonColumn(Caller), nullable=False),
@@ -263,15 +262,16 @@ stored_agents = Table(
     Column("created_at", TimestampColumn, nullable=False),
     Column("updated_at", TimestampColumn, nullable=False),
     Index("stored_agents_by_name", "workspace", "name", unique=True),
-    sqlite_autoincrement=True,  # other processes notice a change by a higher number
+    sqlite_autoincrement=True,  # other processes detect a change by the higher number
 )
 
 firings = Table(
     "firings",
     metadata,
-    _number(),
+    _number_column(),
     Column("id", Text, nullable=False, unique=True),
-    Column("post", TextColumn, nullable=False),
+    Column("workspace", TextColumn, nullable=False),
+    Column("node", Text, nullable=False),
     Column("trigger", Text, nullable=False),
     Column("in_turn", Boolean, nullable=False),
     Column("request", JsonColumn(RunRequest)),  # kept only until its run is stored
@@ -280,16 +280,22 @@ firings = Table(
     Column("created_at", TimestampColumn, nullable=False),
     Column("due_at", TimestampColumn, nullable=False),
     Index("firings_of_run", "run_id"),
-    Index("firings_open", "number", **_only("checks IS NULL")),
+    Index("firings_open", "number", **_partial("checks IS NULL")),
 )
 
 outbox = Table(
     "outbox",
     metadata,
-    _number(),
+    _number_column(),
     Column("id", Text, nullable=False, unique=True),
-    Column("kind", Text, nullable=False),
-    Column("address", TextColumn, nullable=False),
+    Column("kind", Text, nullable=False),  # the type of address
+    Column("workspace", TextColumn),  # these four hold a NoticeAddress
+    Column("node", Text),
+    Column("source", Text),
+    Column("name", TextColumn),
+    Column("session_id", Text),  # these three hold a PushAddress
+    Column("subscription", TextColumn),
+    Column("version", Text),
     Column("subject", TextColumn, nullable=False),
     Column("run_id", Text, ForeignKey("runs.id", ondelete="CASCADE")),
     Column("body", JsonColumn()),  # kept only while it is pending
@@ -299,14 +305,17 @@ outbox = Table(
     Column("due_at", TimestampColumn, nullable=False),
     Column("expires_at", TimestampColumn, nullable=False),
     Index("outbox_of_run", "run_id"),
-    Index("outbox_pending", "kind", "address", "number", **_only("status = 'pending'")),
+    Index("outbox_pending", "number", **_partial("status = 'pending'")),
 )
 
-marks = Table(
-    "marks",
+shared_timestamps = Table(
+    "shared_timestamps",
     metadata,
     Column("kind", Text, primary_key=True),
-    Column("key", TextColumn, primary_key=True),
+    Column("workspace", TextColumn, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("name", TextColumn, primary_key=True),
+    Column("variant", TextColumn, primary_key=True),
     Column("at", TimestampColumn, nullable=False),
     Column("note", TextColumn),
 )
@@ -314,9 +323,9 @@ marks = Table(
 feedback = Table(
     "feedback",
     metadata,
-    _number(),
+    _number_column(),
     Column("id", Text, nullable=False, unique=True),
-    _owned_by("run_id", "runs"),
+    _foreign_key("run_id", "runs"),
     Column("user", TextColumn, nullable=False),
     Column("rating", Integer),
     Column("comment", TextColumn),

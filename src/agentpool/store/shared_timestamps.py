@@ -1,15 +1,36 @@
-"""Named times that all processes agree on: a schedule's last tick, the end of a cooldown, the start of a pause."""
+"""Timestamps that all processes share, such as a schedule's last tick or the end of an alert's cooldown."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, select
 
-from agentpool.store.schema import ends_with, marks
+from agentpool.store.schema import matching, shared_timestamps
 
-Kind = Literal["tick", "watch", "skip", "pause", "cooldown", "pace", "shelf"]
+TimestampKind = Literal["tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents"]
+
+
+class TimestampKey(NamedTuple):
+    """Identifies a timestamp. A field that its kind does not use is empty.
+
+    kind           node  name           variant               time                  note
+    tick           yes   trigger        zone and schedule     last handled tick
+    watch          yes   trigger        digest of the filter  last snapshot         the files' snapshot
+    skip           yes   trigger                              last skipped firing   the reason
+    pause          yes                                        start of the pause    the user
+    cooldown       yes   alert          state of the check    end of the cooldown
+    rate_limit           digest of URL                        earliest next request
+    stored_agents        process id                           last reload           the version it serves
+    """
+
+    kind: TimestampKind
+    workspace: str = ""
+    node: str = ""
+    name: str = ""
+    variant: str = ""
 
 
 class SharedTimestamp(NamedTuple):
@@ -17,48 +38,46 @@ class SharedTimestamp(NamedTuple):
     note: str | None
 
 
-def get(connection: Connection, kind: Kind, key: str) -> SharedTimestamp | None:
-    row = connection.execute(select(marks.c.at, marks.c.note).where(marks.c.kind == kind, marks.c.key == key)).first()
+def get(connection: Connection, key: TimestampKey) -> SharedTimestamp | None:
+    query = select(*shared_timestamps.c["at", "note"]).where(matching(shared_timestamps, **key._asdict()))
+    row = connection.execute(query).first()
     return SharedTimestamp(*row) if row else None
 
 
-def advance(connection: Connection, kind: Kind, key: str, to: datetime, note: str | None = None) -> bool:
-    """Move a mark on, if it is missing or stands before `to`. Say if it moved."""
-    behind = marks.c.at < to
-    statement = marks.update().where(marks.c.kind == kind, marks.c.key == key, behind).values(at=to, note=note)
-    if connection.execute(statement).rowcount:
-        return True
-    if get(connection, kind, key):
+def keys(connection: Connection, kind: TimestampKind, **equal: str) -> set[TimestampKey]:
+    """The stored keys of one kind whose other fields have the given values."""
+    query = select(*shared_timestamps.c[TimestampKey._fields]).where(matching(shared_timestamps, kind=kind, **equal))
+    return {TimestampKey(*row) for row in connection.execute(query)}
+
+
+def put(connection: Connection, key: TimestampKey, at: datetime, note: str | None = None) -> None:
+    remove(connection, key)
+    connection.execute(shared_timestamps.insert().values(at=at, note=note, **key._asdict()))
+
+
+def advance(connection: Connection, key: TimestampKey, to: datetime, note: str | None = None) -> bool:
+    """Set a timestamp if it is missing or earlier than `to`. Return whether it was set."""
+    if (current := get(connection, key)) and current.at >= to:
         return False
-    connection.execute(marks.insert().values(kind=kind, key=key, at=to, note=note))
+    put(connection, key, to, note)
     return True
 
 
-def keys(connection: Connection, kind: Kind, post: str | None = None) -> set[str]:
-    """Those of one kind, and of one post if it is given."""
-    query = select(marks.c.key).where(marks.c.kind == kind)
-    return set(connection.scalars(query if post is None else query.where(ends_with(marks.c.key, f" {post}"))))
+def remove(connection: Connection, key: TimestampKey) -> None:
+    connection.execute(shared_timestamps.delete().where(matching(shared_timestamps, **key._asdict())))
 
 
-def put(connection: Connection, kind: Kind, key: str, at: datetime, note: str | None = None) -> None:
-    remove(connection, kind, key)
-    connection.execute(marks.insert().values(kind=kind, key=key, at=at, note=note))
+def keep_only(connection: Connection, kind: TimestampKind, wanted: Collection[TimestampKey], **equal: str) -> None:
+    """Remove the timestamps that `keys` finds, except the wanted ones."""
+    for key in keys(connection, kind, **equal).difference(wanted):
+        remove(connection, key)
 
 
-def keep_only(connection: Connection, kind: Kind, wanted: set[str]) -> None:
-    for key in keys(connection, kind) - wanted:
-        remove(connection, kind, key)
-
-
-def remove(connection: Connection, kind: Kind, key: str) -> None:
-    connection.execute(marks.delete().where(marks.c.kind == kind, marks.c.key == key))
-
-
-def forget(connection: Connection, post: str) -> None:
-    """Remove those whose key is a post's, or has it as its last words."""
-    connection.execute(marks.delete().where((marks.c.key == post) | ends_with(marks.c.key, f" {post}")))
+def remove_for_node(connection: Connection, workspace: str, node: str) -> None:
+    connection.execute(shared_timestamps.delete().where(matching(shared_timestamps, workspace=workspace, node=node)))
 
 
 def prune(connection: Connection, before: datetime) -> None:
-    """Forget the waits that are over, and what processes said long ago."""
-    connection.execute(marks.delete().where(marks.c.kind.in_(("cooldown", "pace", "shelf")), marks.c.at < before))
+    """Delete old timestamps of the kinds that lose their meaning with time."""
+    expiring = shared_timestamps.c.kind.in_(("cooldown", "rate_limit", "stored_agents"))
+    connection.execute(shared_timestamps.delete().where(expiring, shared_timestamps.c.at < before))

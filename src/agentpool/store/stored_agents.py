@@ -1,4 +1,7 @@
-"""Agents that callers have defined. A change takes a new row, so two numbers tell whether any has changed."""
+"""The table of agents that users have defined.
+
+A change replaces the row, so the row count and the highest row number identify a version of the whole table.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from agentpool.requests import Caller
 from agentpool.store import processes, shared_timestamps
 from agentpool.store import runs as run_rows
 from agentpool.store.schema import UNFINISHED, interrupts, runs, sessions, stored_agents
+from agentpool.store.shared_timestamps import TimestampKey
 
 Version = tuple[int, int | None]
 EMPTY: Version = (0, None)
@@ -23,7 +27,7 @@ EMPTY: Version = (0, None)
 class StoredAgent:
     name: str
     owner: Caller
-    """Who created it, with the rights that they had when they last saved it."""
+    """The creator, with the rights that they had at their last save."""
     definition: dict[str, Any]
     created_at: datetime
     updated_at: datetime
@@ -33,32 +37,32 @@ class StoredAgent:
         return self.definition.get("status") == "draft"
 
 
-_NAMES = [field.name for field in fields(StoredAgent)]
-_ALL = select(*(stored_agents.c[name] for name in _NAMES))
+_FIELDS = [field.name for field in fields(StoredAgent)]
+_SELECT = select(*(stored_agents.c[name] for name in _FIELDS))
 
 
 def changed_since(connection: Connection, known: Version) -> tuple[Version, list[StoredAgent]] | None:
-    """Every workspace's agents, the oldest first, unless they are still those of this version."""
+    """The current version and every workspace's agents, oldest first. None if the version is still `known`."""
     if (version := _version(connection)) == known:
         return None
-    return version, [StoredAgent(*row) for row in connection.execute(_ALL.order_by(stored_agents.c.created_at))]
+    return version, [StoredAgent(*row) for row in connection.execute(_SELECT.order_by(stored_agents.c.created_at))]
 
 
-def confirm(connection: Connection, process_id: str, version: Version) -> None:
-    """Say that a process serves this version."""
-    shared_timestamps.remove(connection, "shelf", process_id)
-    shared_timestamps.advance(connection, "shelf", process_id, now(), str(version))
+def confirm_version(connection: Connection, process_id: str, version: Version) -> None:
+    """Record that a process serves this version."""
+    shared_timestamps.put(connection, TimestampKey("stored_agents", name=process_id), now(), str(version))
 
 
 def is_served_by_all(connection: Connection) -> bool:
-    """Whether every living process has confirmed the current version."""
+    """Whether every live process has confirmed the current version."""
     current = str(_version(connection))
-    confirmed = (shared_timestamps.get(connection, "shelf", process_id) for process_id in processes.living(connection))
-    return all((mark.note if mark else str(EMPTY)) == current for mark in confirmed)
+    keys = (TimestampKey("stored_agents", name=process_id) for process_id in processes.living(connection))
+    confirmations = (shared_timestamps.get(connection, key) for key in keys)
+    return all((each.note if each else str(EMPTY)) == current for each in confirmations)
 
 
 def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None:
-    row = connection.execute(_ALL.where(_named(workspace, name))).first()
+    row = connection.execute(_SELECT.where(_named(workspace, name))).first()
     return None if row is None else StoredAgent(*row)
 
 
@@ -68,7 +72,7 @@ def count(connection: Connection, workspace: str) -> int:
 
 def put(connection: Connection, agent: StoredAgent) -> None:
     remove(connection, agent.owner.workspace, agent.name)
-    values = {name: getattr(agent, name) for name in _NAMES}
+    values = {name: getattr(agent, name) for name in _FIELDS}
     connection.execute(stored_agents.insert().values(workspace=agent.owner.workspace, **values))
 
 
@@ -77,18 +81,18 @@ def remove(connection: Connection, workspace: str, name: str) -> None:
 
 
 def idle_runs(connection: Connection, workspace: str, name: str) -> list[Run]:
-    """An agent's queued and waiting runs, and those of other nodes that wait for what it asked as their delegate."""
+    """An agent's queued and waiting runs, and other nodes' runs that wait on an interrupt that it raised."""
     asking = select(interrupts.c.run_id).where(interrupts.c.node == name, interrupts.c.status == "open")
-    theirs = sessions.c.workspace == workspace, (runs.c.node == name) | runs.c.id.in_(asking)
-    query = select(runs.c.id).join(sessions).where(text(UNFINISHED), runs.c.status != "running", *theirs)
+    involved = sessions.c.workspace == workspace, (runs.c.node == name) | runs.c.id.in_(asking)
+    query = select(runs.c.id).join(sessions).where(text(UNFINISHED), runs.c.status != "running", *involved)
     return [run for run_id in connection.scalars(query).all() if (run := run_rows.by_id(connection, run_id))]
 
 
 def retire_name(connection: Connection, workspace: str, name: str) -> None:
-    """File a former agent's runs and sessions under a name that no node can have, and withdraw its tool grants."""
+    """Move a deleted agent's runs and sessions to a name that no node can have, and revoke its tool grants."""
     former, in_workspace = f"{name} (deleted)", sessions.c.workspace == workspace
-    ours = runs.c.session_id.in_(select(sessions.c.id).where(in_workspace))
-    connection.execute(runs.update().where(runs.c.node == name, ours).values(node=former))
+    in_its_sessions = runs.c.session_id.in_(select(sessions.c.id).where(in_workspace))
+    connection.execute(runs.update().where(runs.c.node == name, in_its_sessions).values(node=former))
     connection.execute(sessions.update().where(sessions.c.node == name, in_workspace).values(node=former))
     granting = select(sessions.c.id, sessions.c.grants).where(in_workspace, sessions.c.grants != ())
     for session_id, grants in connection.execute(granting).all():

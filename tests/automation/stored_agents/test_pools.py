@@ -22,7 +22,7 @@ def manifest(folder, reply, variant="house", agent="desk"):
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 async def test_every_process_serves_a_change_by_the_time_it_is_answered(tmp_path, request, monkeypatch, database):
-    monkeypatch.setattr("agentpool.automation.stored_agents.PATIENCE", DEADLINE)
+    monkeypatch.setattr("agentpool.automation.stored_agents.REPLICA_TIMEOUT", DEADLINE)
     url = request.getfixturevalue("postgres").new_database() if database == "postgresql" else None
     config = manifest(tmp_path, "one")
     async with AgentPool(config, db=url) as first, AgentPool(config, db=url) as second:
