@@ -160,8 +160,8 @@ def test_a_message_fits_its_service_and_mentions_no_one(service, field, length):
     assert length - 10 < len(text.encode("utf-16-le")) // 2 <= length and text.endswith("…")
     if service == "discord":
         assert text.startswith(r"\<!channel\> \@everyone \[a\](b)")
-        assert (request.body["allowed_mentions"], request.gap) == ({"parse": []}, 2)
+        assert (request.body["allowed_mentions"], request.min_interval) == ({"parse": []}, 2)
         assert request.url.endswith("?thread_id=1&wait=true")
     else:
         assert text.startswith("&lt;!channel&gt; @everyone")
-        assert (request.body["link_names"], request.body["mrkdwn"], request.gap) == (False, False, 1)
+        assert (request.body["link_names"], request.body["mrkdwn"], request.min_interval) == (False, False, 1)

@@ -53,9 +53,7 @@ async def check_definition(host: HostContext, definition: AgentDefinition, owner
     except RunError as error:
         error_type = Forbidden if error.failure.code == "refused" else InvalidRequest
         raise error_type(f"model: {error}") from None
-    check_tools_and_triggers(
-        host.manifest, definition, await catalogue_of(host).entries(owner) if definition.tools else ()
-    )
+    check_settings(host.manifest, definition, await catalogue_of(host).entries(owner) if definition.tools else ())
     screen = UrlScreen(host.manifest.server.allow_private_urls)
     for key, channel in definition.channels():
         try:
@@ -67,9 +65,7 @@ async def check_definition(host: HostContext, definition: AgentDefinition, owner
             raise InvalidRequest(f"{key}.webhook: {error}") from None
 
 
-def check_tools_and_triggers(
-    manifest: Manifest, definition: AgentDefinition, catalogue: Sequence[CatalogueEntry]
-) -> None:
+def check_settings(manifest: Manifest, definition: AgentDefinition, catalogue: Sequence[CatalogueEntry]) -> None:
     """Check a definition's tools, schedule and alert. Raises as `check_definition` does."""
     entries = {entry.name: entry for entry in catalogue}
     for index, name in enumerate(definition.tools):
@@ -83,7 +79,7 @@ def check_tools_and_triggers(
         min_interval = manifest.stored_agents.min_interval
         ticks = islice(trigger.ticks(now()), TICKS_CHECKED)
         if any((later - earlier).total_seconds() < min_interval for earlier, later in pairwise(ticks)):
-            raise InvalidRequest(f"schedule.cron: its ticks must be at min_interval {min_interval:g} s apart.")
+            raise InvalidRequest(f"schedule.cron: its ticks must be at least {min_interval:g} s apart.")
     elif definition.notify:
         raise InvalidRequest("notify: it tells of scheduled runs, so give a schedule too.")
     if (alert := definition.alert) and (response := definition.response):

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_ai.models import Model
 
 from agentpool.agents.agent import Agent
-from agentpool.automation.definitions import RETRIES, check_author, check_tools_and_triggers, resolve_model
+from agentpool.automation.definitions import RETRIES, check_author, check_settings, resolve_model
 from agentpool.build.registry import catalogue_of
 from agentpool.errors import AgentPoolError, RunError, Unavailable
 from agentpool.manifest.stored_agents import AgentDefinition, Alert, FieldName, Prose, Schedule
@@ -26,7 +26,7 @@ from agentpool.runs.sessions import SessionService
 from agentpool.tools.catalogue import CatalogueEntry
 
 BUILDER_NAME = "agent-builder"
-MAX_SUMMARY_LENGTH = 300
+SUMMARY_LENGTH = 300
 
 _INSTRUCTIONS = """\
 You design an agent that will work unattended, from the user's description of it. Do not do its job yourself.
@@ -97,7 +97,7 @@ async def draft_agent(
     def check(proposal: ProposedAgent) -> None:
         if proposal.alert and not proposal.cron:
             raise ValueError("cron: an alert is checked on a schedule, so give one")
-        check_tools_and_triggers(host.manifest, proposal.definition(timezone), catalogue)
+        check_settings(host.manifest, proposal.definition(timezone), catalogue)
 
     builder = Agent(
         BUILDER_NAME,
@@ -122,9 +122,7 @@ async def _builder_model(host: HostContext, caller: Caller) -> Model:
 
 def _format_catalogue(catalogue: Sequence[CatalogueEntry]) -> str:
     lines = (
-        json.dumps(
-            {"name": tool.name, "category": tool.category, "does": (tool.description or "")[:MAX_SUMMARY_LENGTH]}
-        )
+        json.dumps({"name": tool.name, "category": tool.category, "does": (tool.description or "")[:SUMMARY_LENGTH]})
         for tool in catalogue
     )
     return "\n".join(lines) or "(It is empty.)"

@@ -88,6 +88,11 @@ class Outbox:
         await self._database.write(outbox.insert, message)
         self.wake()
 
+    post, packers = enqueue, property(lambda self: self)  # BRIDGE
+
+    def __setitem__(self, kind: str, build: Any) -> None:  # BRIDGE
+        self._builders[kind] = lambda _, message: build(message)  # BRIDGE
+
     def wake(self) -> None:
         self._wakeup.set()
 

@@ -165,9 +165,7 @@ class StoredAgentService:
         if check:
             await check_definition(host, definition, owner)
         limit, time = host.manifest.stored_agents.max_per_workspace, now()
-        owner = replace(
-            owner, prompt_version=None
-        )  # it applies to one request only, and would fail every scheduled run
+        owner = replace(owner, prompt_version=None)  # meant for one request, it would fail every scheduled run
         record = StoredAgent(name, owner, definition.model_dump(mode="json"), old.created_at if old else time, time)
 
         def save(connection: Connection) -> None:

@@ -6,7 +6,7 @@ A run's log as a follower reads it from the store, also once it has been pruned.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from agentpool.events import Event, RunCancelled, RunStarted, replay
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
+from agentpool.requests import RunOptions
 from agentpool.store import change_topics, interrupts, notes, runs, schema, sessions, transcripts
 from agentpool.store.journal import is_checkpoint
 from agentpool.store.schema import events, journal
@@ -152,7 +153,10 @@ def _forget(connection: Connection, run_ids: Collection[str]) -> None:
     """Drop what is kept only for a re-run."""
     connection.execute(journal.delete().where(journal.c.run_id.in_(run_ids)))
     with_options = schema.runs.c.id.in_(run_ids), schema.runs.c.options.is_not(None)
-    connection.execute(schema.runs.update().where(*with_options).values(options=None))
+    stored = connection.execute(select(schema.runs.c.id, schema.runs.c.options).where(*with_options))
+    # A prompt version alone is small, and stays. Empty options mark the others as pruned.
+    large = [row.id for row in stored if replace(row.options, prompt_version=None) != RunOptions()]
+    connection.execute(schema.runs.update().where(schema.runs.c.id.in_(large)).values(options=RunOptions()))
 
 
 def records_after(connection: Connection, session_id: str, run_id: str, after: int) -> list[EventRecord] | None:

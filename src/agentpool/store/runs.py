@@ -6,7 +6,7 @@ A node's runs as an operator looks at them: what started each, what it used, and
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from typing import Any
@@ -18,11 +18,12 @@ from agentpool.messages import ToolCall, Usage
 from agentpool.records import Page, Run, RunStatus, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import change_topics, interrupts
-from agentpool.store.schema import UNFINISHED, messages, runs, sessions
+from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, Row, by_number
 
+_IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
 _FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
 _SELECT = select(*(runs.c[name] for name in _FIELDS))
@@ -70,9 +71,22 @@ def request_of(connection: Connection, run_id: str) -> RunRequest:
     return connection.execute(select(runs.c.request).where(runs.c.id == run_id)).scalar_one()
 
 
-def options_of(connection: Connection, run_id: str) -> RunOptions:
-    """Those of its request, until they are pruned."""
-    return connection.scalar(select(runs.c.options).where(runs.c.id == run_id)) or _NO_OPTIONS
+def options_of(connection: Connection, run_id: str) -> RunOptions | None:
+    """The options of the run's request, or None if they have been pruned."""
+    stored = connection.scalar(select(runs.c.options).where(runs.c.id == run_id))
+    return None if stored == _NO_OPTIONS else stored or _NO_OPTIONS
+
+
+def ids_by_output(connection: Connection, note_kind: str, ids: Sequence[str]) -> dict[str, str]:
+    """Map ids to the runs that produced them, using the interrupts and the notes of one kind that hold a run's id."""
+    run_ids: dict[str, str] = {}
+    for start in range(0, len(ids), _IDS_PER_QUERY):
+        some = ids[start : start + _IDS_PER_QUERY]
+        from_notes = select(notes.c.key, notes.c.value).where(notes.c.kind == note_kind, notes.c.key.in_(some))
+        from_interrupts = select(*interrupt_rows.c["id", "run_id"]).where(interrupt_rows.c.id.in_(some))
+        for query in from_notes, from_interrupts:
+            run_ids.update((row[0], row[1]) for row in connection.execute(query))
+    return run_ids
 
 
 def line_of(connection: Connection, session_id: str) -> list[Run]:

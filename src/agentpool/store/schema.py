@@ -175,7 +175,7 @@ runs = Table(
     Column("metadata", JsonColumn(), nullable=False),
     Column("detached", Boolean, nullable=False),
     Column("request", JsonColumn(RunRequest)),  # kept only until the run ends
-    Column("options", JsonColumn(RunOptions)),  # for a re-run: null if it had none, and kept as long as its journal
+    Column("options", JsonColumn(RunOptions)),  # for a re-run: null if it had none, and empty once pruned
     Column("idempotency_key", Text),
     Column("fingerprint", Text),
     Column("usage", JsonColumn(Usage), nullable=False),

@@ -4,6 +4,7 @@ In 0001, a key that belongs to a node ends with "{node} {percent-encoded workspa
 """
 
 import json
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +18,7 @@ down_revision = "0001"
 def upgrade() -> None:
     _add_wait_ids()
     _add_wait_ids_to_events()
+    _add_wait_ids_to_responses()
     _split_firing_keys()
     _split_outbox_addresses()
     _split_timestamp_keys()
@@ -44,6 +46,22 @@ def _add_wait_ids_to_events() -> None:
             for interrupt in [event["interrupt"]] if "interrupt" in event else event.get("interrupts", ()):
                 interrupt["wait_id"] = wait_ids.get(interrupt["id"], interrupt["id"])
         _update("events", {"run_id": run_id, "position": position}, batch=json.dumps(events))
+
+
+def _add_wait_ids_to_responses() -> None:
+    """The note of an OpenAI response names the wait that it follows by id instead of by time, in a `start` object."""
+    wait_ids = {
+        (run_id, datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=created_at)): wait_id
+        for run_id, created_at, wait_id in _rows("SELECT run_id, created_at, wait_id FROM interrupts")
+    }
+    # A note may hold attachments, so they are read one at a time.
+    for (number,) in _rows("SELECT number FROM notes WHERE kind = 'responses.response'"):
+        note = json.loads(_rows(f"SELECT value FROM notes WHERE number = {number}")[0].value)
+        run_id, since = note.pop("run_id"), note.pop("since", None)
+        wait_id = since and wait_ids.get((run_id, datetime.fromisoformat(since)))
+        start = {"run_id": run_id, "position": note.pop("after", 0), "wait_id": wait_id}
+        start |= {"unanswered": note.pop("unanswered", []), "usage": note.pop("reported", {})}
+        _update("notes", {"number": number}, value=json.dumps({**note, "start": start}))
 
 
 def _split_firing_keys() -> None:
@@ -114,6 +132,6 @@ def _rows(query: str) -> list[sa.Row[*tuple[Any, ...]]]:
     return list(op.get_bind().execute(sa.text(query)))
 
 
-def _update(name: str, where: dict[str, Any], **values: str) -> None:
+def _update(name: str, where: dict[str, Any], /, **values: str) -> None:
     table = sa.table(name, *map(sa.column, {**where, **values}))
     op.execute(table.update().where(*(table.c[column] == value for column, value in where.items())).values(values))

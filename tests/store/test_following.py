@@ -16,8 +16,8 @@ def test_ids_sort_in_the_order_in_which_they_were_made():
     assert ids == sorted(ids)
 
 
-async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_deletion(pool, open_pool):
-    other, ann = await open_pool(), Caller("ann")
+async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_deletion(open_pool):
+    pool, other, ann = await open_pool(), await open_pool(), Caller("ann")
     with anyio.fail_after(DEADLINE):
         async with aclosing(pool.service.runs.bus.arrivals(ann)) as arrivals:
             assert await anext(arrivals) == []
@@ -25,7 +25,7 @@ async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_de
                 run = await submit(taker, "hi", caller=ann)
                 assert [found.id for found in await anext(arrivals)] == [run.id]
                 await outcome_of(taker, run)
-                await taker.sessions.delete(ann, run.session_id)
+                await taker.service.sessions.delete(ann, run.session_id)
             await submit(pool, "not hers", caller=LOCAL)
             run = await submit(pool, "hers", caller=ann)
             assert [found.id for found in await anext(arrivals)] == [run.id]

@@ -1,9 +1,6 @@
 import asyncio
-import sqlite3
-import uuid
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
@@ -13,97 +10,12 @@ from agentpool.events import TextDelta
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store import logs, sessions
-from agentpool.store.location import database_at
 from agentpool.store.sqlite import SqliteDatabase
+from tests.store.databases import sql
 from tests.support import shop
 from tests.support.daemon import async_wait_until
-from tests.support.postgres import query
 from tests.support.runs import LOCAL, events_of, outcome_of, records_of, submit, text_in
 from tests.support.upstream import Call, Hold, Say, script
-
-
-def sql(path, statement):
-    with closing(sqlite3.connect(path)) as connection, connection:
-        return connection.execute(statement).fetchall()
-
-
-class Store:
-    """One database of either kind, and a way to it behind the pool's back."""
-
-    def __init__(self, url, path=None):
-        self.url, self.path = url, path
-
-    def sql(self, statement):
-        return sql(self.path, statement) if self.path else query(self.url, statement)
-
-    def open(self):
-        return database_at(self.url, Path())
-
-    def refuse(self, table, when="1 = 1", *, as_if_full=False):
-        """Fail inserts until `relent`: for the fault of their data, or of the database."""
-        if self.path:
-            failure = "abs(-9223372036854775808)" if as_if_full else "raise(ABORT, 'no')"
-            action = f"BEGIN SELECT {failure}; END"
-        else:
-            failure = "disk_full" if as_if_full else "check_violation"
-            self.sql(f"CREATE FUNCTION refuse() RETURNS trigger AS 'BEGIN RAISE {failure}; END' LANGUAGE plpgsql")
-            action = "EXECUTE FUNCTION refuse()"
-        self.sql(f"CREATE TRIGGER refusal BEFORE INSERT ON {table} FOR EACH ROW WHEN ({when}) {action}")
-
-    def relent(self):
-        self.sql("DROP TRIGGER refusal" if self.path else "DROP FUNCTION refuse CASCADE")
-
-    def layout(self):
-        if self.path:
-            return layout(self.path)
-        columns = "table_name, column_name, data_type, is_nullable, column_default FROM information_schema.columns"
-        constraints = "conrelid::regclass::text, pg_get_constraintdef(oid) FROM pg_constraint"
-        return [
-            set(self.sql(f"SELECT {columns} WHERE table_schema = 'public'")),
-            set(self.sql(f"SELECT {constraints} WHERE connamespace = 'public'::regnamespace")),
-            set(self.sql("SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' AND tablename !~ '_version$'")),
-        ]
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def new_store(request, tmp_path):
-    def new():
-        if request.param == "postgres":
-            return Store(request.getfixturevalue("postgres").new_database())
-        path = tmp_path / f"{uuid.uuid4().hex}.db"
-        return Store(f"sqlite:///{path}", path)
-
-    return new
-
-
-@pytest.fixture
-def store(new_store):
-    return new_store()
-
-
-@pytest.fixture
-async def pool(open_pool, store):
-    return await open_pool(db=store.url)
-
-
-def layout(path):
-    """Every table's columns, foreign keys and indexes."""
-    found = {}
-    for kind, name, text in sql(path, "SELECT type, name, sql FROM sqlite_master"):
-        if kind == "table":
-            found[name] = sql(path, f"PRAGMA table_info({name})"), sql(path, f"PRAGMA foreign_key_list({name})")
-        else:
-            found[name] = text
-    return found
-
-
-async def test_the_migrations_build_the_schema_that_a_new_database_gets(new_store):
-    direct, migrated = new_store(), new_store()
-    migrated.sql("CREATE TABLE agentpool_version (version_num VARCHAR(32) NOT NULL, PRIMARY KEY (version_num))")
-    async with direct.open(), migrated.open():
-        pass
-    assert migrated.layout() == direct.layout()
-    assert migrated.sql("SELECT * FROM agentpool_version") == direct.sql("SELECT * FROM agentpool_version")
 
 
 @pytest.mark.parametrize(
@@ -193,10 +105,10 @@ async def test_an_alias_belongs_to_its_owner(pool):
 
 async def test_a_run_that_cannot_be_stored_is_reported_as_failed_and_the_session_recovers(pool, store, upstream):
     run = await submit(pool, script(hold := Hold("")), session="s")
-    store.refuse("messages", as_if_full=True)
+    store.refuse_inserts("messages", as_if_full=True)
     upstream.release(hold)
     assert (await outcome_of(pool, run)).error.code == "interrupted"
-    store.relent()
+    store.allow_inserts()
     assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
     assert (await pool.service.runs.get(LOCAL, run.id)).status == "failed"
 
@@ -252,7 +164,7 @@ async def test_a_run_that_cannot_be_stored_does_not_fail_those_flushed_with_it(o
             return "kept"
 
     pool = await open_pool(Keeper("keeper"), db=store.url)
-    store.refuse("journal", "new.key = '#bad'")
+    store.refuse_inserts("journal", "new.key = '#bad'")
     bad, good = [await submit(pool, prompt, node="keeper") for prompt in ("bad", "good")]
     assert (await outcome_of(pool, bad)).type == "run_failed"
     done.set()
