@@ -194,7 +194,7 @@ async def test_keys_and_addresses_are_split_into_columns(released):
 
 
 async def test_a_missed_tick_fires_and_a_pending_alert_is_sent(released):
-    tick = {"kind": "tick", "key": "time None 0 0 1 1 * monitor default", "at": NOW - 9000 * HOUR}
+    tick = {"kind": "tick", "key": "time UTC 0 0 1 1 * monitor default", "at": NOW - 9000 * HOUR}
     insert(released, "marks", tick)
     notice = {"event": "alert", "text": "Too many.", "state": "fired", "metric": "errors", "operator": "gt"}
     insert(released, "outbox", message("m", "notice", "alert errors-gt-5 monitor default", notice))
