@@ -1,11 +1,8 @@
-"""The event bus: a numbered log for each run, and a wake-up for those who follow it.
+"""The event bus: a numbered log for each run, and wake-ups for its followers.
 
-A run's owner appends without ever waiting. Followers pull: from a short tail in memory while they keep up, and
-from the store when they do not, so a slow one loses nothing and slows no one.
-
-The reading end: following runs and sessions, whichever process writes them.
-
-The writing end: a log for each run that this process owns, and the batches in which they are stored.
+A run's owner appends to its `RunLog` without waiting, and `LogWriter` stores all logs in batches. Followers pull
+through `EventBus`: from a short tail in memory while they keep up, and from the store when they do not. So a slow
+follower loses nothing and slows no one.
 """
 
 from __future__ import annotations
@@ -35,16 +32,17 @@ from agentpool.store.logs import RunChanges, records_after
 logger = logging.getLogger(__name__)
 
 R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
 
 FLUSH_AFTER = 0.04
 TAIL_LENGTH = 1024
 
-NOT_OURS = "This process no longer owns the run."
+NOT_OWNED = "This process no longer owns the run."
 NOT_STORED = Failure("interrupted", "The run was stopped because it could not be stored.")
 
 
 class RunLog:
-    """The writing end of one run's log, for one epoch. Once closed, it drops whatever it is given."""
+    """The writer of one run's log, for one epoch. Once closed, it drops whatever it is given."""
 
     def __init__(self, writer: LogWriter, run: Run, on_lost: Callable[[], object]) -> None:
         self.run = run
@@ -53,8 +51,9 @@ class RunLog:
         """Every event after this position is in the tail."""
         self.closed = False
         self.failure: Failure | None = None
-        """Set if the log was given up because the store could not be written."""
+        """Set if the log was abandoned because the store could not be written."""
         self.writing: asyncio.Future[set[str]] | None = None
+        """The write in progress."""
         self.watch: RunObserver | None = None
         self._writer = writer
         self._on_lost: Callable[[], object] | None = on_lost
@@ -63,7 +62,7 @@ class RunLog:
 
     @property
     def changes(self) -> RunChanges:
-        """What will be stored next, within `FLUSH_AFTER` seconds. Add to it at once; do not keep it."""
+        """The next batch, stored within `FLUSH_AFTER` seconds. Add to it at once, and keep no reference to it."""
         if not self.closed:
             self._writer.schedule(self)
         return self._changes
@@ -76,74 +75,76 @@ class RunLog:
         if not self.closed:
             self._changes.events.append(event)
             self._writer.schedule(self)
-            self._show(event)
+            self._publish(event)
 
     async def sync(self) -> None:
-        """Return once everything so far is on the disk."""
-        await self._settle()
+        """Return once everything so far is on the disk. Raises `Unavailable` if the run was lost."""
+        await self._wait_for_write()
         await asyncio.shield(self._writer.write([self], sync=True))
-        self._check()
+        self._check_open()
 
     async def close(self, last: Callable[[RunChanges], Event | None]) -> None:
-        """Commit the rest. `last` adds to it and may name a last event, which followers get only afterwards.
+        """Commit the final batch. `last` adds to it, and may return an event that is published after the commit.
 
         Raises:
-            Unavailable: Nothing was stored, since the run is someone else's by now or the database failed.
+            Unavailable: Nothing was stored, since another process owns the run or the database failed.
         """
-        await self._settle()
+        await self._wait_for_write()
         if event := last(self._changes):
             self._changes.events.append(event)
         self.closed = True
-        if self.run.id in await asyncio.shield(self._writer.write([self], held_back=bool(event))):
-            raise Unavailable(NOT_OURS)
+        if self.run.id in await asyncio.shield(self._writer.write([self], has_unpublished=bool(event))):
+            raise Unavailable(NOT_OWNED)
         if event and self._writer.is_live(self):
-            self._show(event)
-        self._writer.retire(self)
-        self._on_lost = None  # it leads back here, and a cycle would keep the whole run until the collector comes
+            self._publish(event)
+        self._writer.remove(self)
+        self._on_lost = None  # breaks a reference cycle, which would keep the whole run until a collection
 
-    def since(self, position: int) -> list[EventRecord]:
+    def tail_after(self, position: int) -> list[EventRecord]:
         unread = self.position - position
         return self._tail[-unread:] if unread > 0 else []
 
-    def take(self, held_back: bool) -> RunChanges:
+    def take_changes(self, has_unpublished: bool) -> RunChanges:
+        """Return the batch and start a new one. `has_unpublished` means that its last event is not in the tail."""
         taken, self._changes = self._changes, RunChanges(self.run.id, self.run.session_id, self.run.epoch)
-        taken.position = self.position + held_back
+        taken.position = self.position + has_unpublished
         if "status" in taken.run:
             taken.run["position"] = taken.position
         return taken
 
-    def stored_through(self, position: int) -> None:
+    def trim_tail(self, position: int) -> None:
+        """Shorten the tail, keeping every event after `position`, which is the last that is stored."""
         if (excess := len(self._tail) - max(TAIL_LENGTH, self.position - position)) > 0:
             self.floor = self._tail[excess - 1].position
             del self._tail[:excess]
 
     def lose(self, failure: Failure | None) -> None:
-        """Stop the run here: someone else has taken it or, given a `failure`, it cannot be stored."""
+        """Stop the run in this process: another has taken it over or, with a `failure`, it cannot be stored."""
         if failure:
-            self._show(RunFailed(self.run.session_id, self.run.id, failure))
+            self._publish(RunFailed(self.run.session_id, self.run.id, failure))
         self.closed, self.failure = True, failure
-        self._writer.retire(self)
+        self._writer.remove(self)
         if self._on_lost:
             self._on_lost()
 
-    def _show(self, event: Event) -> None:
+    def _publish(self, event: Event) -> None:
         self.position += 1
         self._tail.append(EventRecord(self.run.id, self.position, event))
         self._writer.wake(self.run.session_id)
 
-    async def _settle(self) -> None:
+    async def _wait_for_write(self) -> None:
         # One write at a time, so that a write never lands on top of one that failed.
         while self.writing is not None:
             await asyncio.wait([self.writing])
-        self._check()
+        self._check_open()
 
-    def _check(self) -> None:
+    def _check_open(self) -> None:
         if self.closed:
-            raise Unavailable(NOT_OURS)
+            raise Unavailable(NOT_OWNED)
 
 
 class LogWriter:
-    """Stores what all open logs have gathered, in one transaction."""
+    """Stores the pending changes of all open logs in one transaction."""
 
     def __init__(self, database: Database, wake: Callable[[str], None]) -> None:
         self.live: dict[str, RunLog] = {}
@@ -157,7 +158,8 @@ class LogWriter:
         log = self.live[run.id] = RunLog(self, run, on_lost)
         return log
 
-    async def settle(self, run_id: str) -> None:
+    async def flush(self, run_id: str) -> None:
+        """Store what a run has emitted so far."""
         if log := self.live.get(run_id):
             while log.writing is not None:
                 await asyncio.wait([log.writing])
@@ -167,7 +169,7 @@ class LogWriter:
     def is_live(self, log: RunLog) -> bool:
         return self.live.get(log.run.id) is log
 
-    def retire(self, log: RunLog) -> None:
+    def remove(self, log: RunLog) -> None:
         if self.is_live(log):
             del self.live[log.run.id]
         self._dirty.discard(log)
@@ -176,97 +178,98 @@ class LogWriter:
     def schedule(self, log: RunLog) -> None:
         self._dirty.add(log)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(FLUSH_AFTER, self._flush)
+            self._timer = asyncio.get_running_loop().call_later(FLUSH_AFTER, self._write_dirty)
 
-    def write(self, batch: list[RunLog], *, sync: bool = False, held_back: bool = False) -> asyncio.Future[set[str]]:
+    def write(
+        self, batch: list[RunLog], *, sync: bool = False, has_unpublished: bool = False
+    ) -> asyncio.Future[set[str]]:
         self._dirty.difference_update(batch)
-        return self._store(batch, [log.take(held_back) for log in batch], sync=sync)
+        return self._store(batch, [log.take_changes(has_unpublished) for log in batch], sync=sync)
 
     def _store(self, batch: list[RunLog], changes: list[RunChanges], *, sync: bool = False) -> asyncio.Future[set[str]]:
         with wait_for_database():
             future = (self._database.sync if sync else self._database.append)(logs.apply, changes)
         for log in batch:
             log.writing = future
-        future.add_done_callback(partial(self._written, batch, changes))
+        future.add_done_callback(partial(self._on_written, batch, changes))
         return future
 
-    def _flush(self) -> None:
+    def _write_dirty(self) -> None:
         self._timer = None
         if ready := [log for log in self._dirty if log.writing is None]:
             self.write(ready)
         for log in self._dirty:
             self.schedule(log)
 
-    def _written(self, batch: list[RunLog], written: list[RunChanges], future: asyncio.Future[set[str]]) -> None:
+    def _on_written(self, batch: list[RunLog], written: list[RunChanges], future: asyncio.Future[set[str]]) -> None:
         error = future.exception()
-        if error and len(batch) > 1 and not isinstance(error, Unavailable):  # it may be the fault of only one
+        if error and len(batch) > 1 and not isinstance(error, Unavailable):  # one run's data may be the cause
             for log, changes in zip(batch, written, strict=True):
                 self._store([log], [changes])
             return
         if error:
             logger.error("Could not store %d run(s): %s", len(batch), error)
-        # A process that is leaving cannot store the failure later, and another will go on with a detached run.
-        leaving = isinstance(error, Unavailable) and not self._database.waits
+        # A process that is shutting down cannot store the failure later, and another will resume a detached run.
+        is_stopping = isinstance(error, Unavailable) and not self._database.waits
         for log, changes in zip(batch, written, strict=True):
             log.writing = None
             if error:
-                log.lose(None if leaving and log.run.detached else NOT_STORED)
+                log.lose(None if is_stopping and log.run.detached else NOT_STORED)
             elif log.run.id in future.result():
                 log.lose(None)
             else:
-                log.stored_through(changes.position)
+                log.trim_tail(changes.position)
                 if changes.interrupts:
                     self.wake(WAITS)
 
 
-Ts = TypeVarTuple("Ts")
-
-
 class _WakeupSignal:
-    """An `asyncio.Event` for one waiter. It rings for every token, at half that one's cost."""
+    """An `asyncio.Event` for a single waiter, at half the cost. It is set for every token."""
 
     def __init__(self) -> None:
-        self.rung = False
+        self.is_set = False
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
 
-    def ring(self) -> None:
-        self.rung = True
+    def set(self) -> None:
+        self.is_set = True
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def wait(self) -> asyncio.Future[None]:
         self._waiter = self._loop.create_future()
-        if self.rung:
+        if self.is_set:
             self._waiter.set_result(None)
         return self._waiter
 
 
 class EventBus:
+    """Opens logs for this process's runs, and follows runs and sessions, whichever process writes them."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._writer = LogWriter(database, self.wake)
-        self._watchers: dict[str, set[_WakeupSignal]] = {}
+        self._signals: dict[str, set[_WakeupSignal]] = {}
         self._closed = asyncio.Event()
 
     @property
     def watched_sessions(self) -> Collection[str]:
-        return self._watchers.keys()
+        return self._signals.keys()
 
     def open(self, run: Run, on_lost: Callable[[], object]) -> RunLog:
-        """Begin to write a run that this process has just claimed."""
+        """Open the log of a run that this process has just claimed."""
         log = self._writer.open(run, on_lost)
         self.wake(run.session_id)
         self.wake(ARRIVALS)
         return log
 
     def wake(self, session_id: str | None = None) -> None:
-        """Have the followers of a session, or of all, look for news."""
-        for watcher in chain(*self._watchers.values()) if session_id is None else self._watchers.get(session_id, ()):
-            watcher.ring()
+        """Wake the followers of a session or another topic, or all followers."""
+        for signal in chain(*self._signals.values()) if session_id is None else self._signals.get(session_id, ()):
+            signal.set()
 
     def close(self) -> None:
-        """Followers get what there is, and then `Unavailable` instead of a wait."""
+        """From now on, a follower that has read everything gets `Unavailable` instead of waiting."""
         self._closed.set()
         self.wake()
 
@@ -274,16 +277,16 @@ class EventBus:
         await self._closed.wait()
 
     async def follow_run(self, session_id: str, after: Cursor) -> AsyncGenerator[list[EventRecord]]:
-        """Yield what follows a cursor, in batches of all that is waiting, up to and with the run's ending."""
+        """Yield the events after a cursor, in batches of all that are available, until the run's last event."""
         run_id, position = after
         log: RunLog | None = None
-        with self._watch(session_id) as changed:
+        with self._subscribe(session_id) as changed:
             while True:
-                changed.rung = False
+                changed.is_set = False
                 if log is None or (position >= log.position and not self._writer.is_live(log)):
                     log = self._writer.live.get(run_id)
                 if log is not None and position >= log.floor:
-                    batch = log.since(position)
+                    batch = log.tail_after(position)
                 else:
                     floor = log.floor if log else None
                     if (batch := await self._read(records_after, session_id, run_id, position)) is None:
@@ -304,12 +307,12 @@ class EventBus:
 
         The first batch is empty. Nothing that happens after it is missed.
         """
-        with self._watch(session_id) as changed:
-            number = await self._database.read(runs.last_passed, session_id)
+        with self._subscribe(session_id) as changed:
+            number = await self._database.read(runs.follow_from, session_id)
             yield []
             while True:
-                changed.rung = False
-                if not (found := await self._read(runs.following, session_id, number)):
+                changed.is_set = False
+                if not (found := await self._read(runs.next_in_session, session_id, number)):
                     await self._wait(changed)
                     continue
                 number, run_id = found
@@ -318,37 +321,37 @@ class EventBus:
                         yield batch
 
     async def arrivals(self, caller: Caller) -> AsyncGenerator[list[Run]]:
-        """Yield a caller's unfinished runs, and then for ever the new ones, whichever process takes them."""
-        with self._watch(ARRIVALS) as changed:
-            number, found = await self._database.read(runs.arrivals, caller, None)
+        """Yield a caller's unfinished runs, and then each batch of new runs, whichever process accepts them."""
+        with self._subscribe(ARRIVALS) as changed:
+            number, found = await self._database.read(runs.created_after, caller, None)
             yield found
             while True:
                 await self._wait(changed)
-                changed.rung = False
-                number, found = await self._read(runs.arrivals, caller, number)
+                changed.is_set = False
+                number, found = await self._read(runs.created_after, caller, number)
                 if found:
                     yield found
 
     async def waits(self, caller: Caller, limit: int) -> AsyncGenerator[Page[Interrupt]]:
-        """Yield the oldest open interrupts that a caller sees: now, and for ever when they change."""
-        told, sessions = None, set[str]()
+        """Yield the oldest open interrupts that a caller may see, and again whenever they change."""
+        last_page, sessions = None, set[str]()
         while True:
-            with self._watch(WAITS, *sessions) as changed:
+            with self._subscribe(WAITS, *sessions) as changed:
                 page = await self._database.read(
                     interrupts.open_for, caller, kind=None, session_id=None, after=None, limit=limit
                 )
-                if page != told:
-                    yield (told := page)
+                if page != last_page:
+                    yield (last_page := page)
                 watched, sessions = sessions, {asked.session_id for asked in page.items}
-                if sessions <= watched:  # or else one may have closed unnoticed
+                if sessions <= watched:  # otherwise an interrupt of an unwatched session may have closed
                     expiry = min(((asked.expires_at - now()).total_seconds() for asked in page.items), default=None)
                     with suppress(TimeoutError):
                         async with asyncio.timeout(expiry):
                             await self._wait(changed)
 
     async def settle(self, run_id: str) -> None:
-        """Return once the store has all that the run's followers have been told."""
-        await self._writer.settle(run_id)
+        """Return once every event that the run's followers have received is stored."""
+        await self._writer.flush(run_id)
 
     async def so_far(self, run_id: str) -> list[Event]:
         """The events of a run up to now."""
@@ -361,24 +364,24 @@ class EventBus:
         return [event for _, event in found]
 
     def _read(self, work: Callable[[Connection, *Ts], R], *args: *Ts) -> asyncio.Future[R]:
-        """A stream that has begun outlasts an outage of the database."""
+        """Read, waiting out an outage of the database, so that a stream which has begun survives it."""
         with wait_for_database():
             return self._database.read(work, *args)
 
     def _wait(self, changed: _WakeupSignal) -> asyncio.Future[None]:
-        if not changed.rung and self._closed.is_set():
+        if not changed.is_set and self._closed.is_set():
             raise Unavailable("The server is shutting down. The run is stored; ask for it again in a moment.")
         return changed.wait()
 
     @contextmanager
-    def _watch(self, *topics: str) -> Generator[_WakeupSignal]:
+    def _subscribe(self, *topics: str) -> Generator[_WakeupSignal]:
         changed = _WakeupSignal()
         for topic in topics:
-            self._watchers.setdefault(topic, set()).add(changed)
+            self._signals.setdefault(topic, set()).add(changed)
         try:
             yield changed
         finally:
             for topic in topics:
-                self._watchers[topic].remove(changed)
-                if not self._watchers[topic]:
-                    del self._watchers[topic]
+                self._signals[topic].remove(changed)
+                if not self._signals[topic]:
+                    del self._signals[topic]

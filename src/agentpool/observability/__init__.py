@@ -1,1 +1,1 @@
-"""Metrics, traces and the context of log lines. Nothing here is called for each token."""
+"""Metrics, traces and log formats. Nothing here is called for each token."""

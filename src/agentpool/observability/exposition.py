@@ -1,4 +1,4 @@
-"""Metrics in the text format that Prometheus reads."""
+"""Renders the metrics in Prometheus's text format."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from agentpool.observability.logs import hidden
-from agentpool.observability.metrics import BOUNDS, Histogram, Metrics
+from agentpool.observability.metrics import BUCKET_BOUNDS, Histogram, Metrics
 from agentpool.store.database import Database
 from agentpool.store.schema import UNFINISHED, interrupts, runs
 
@@ -24,7 +24,8 @@ Series = Mapping[Any, float]
 
 
 async def expose(metrics: Metrics, database: Database, breakers: Mapping[str, str]) -> str:
-    unfinished, approvals = await database.read(_pending)
+    """The text of one scrape. `breakers` gives the state of each model's circuit breaker."""
+    unfinished, approvals = await database.read(_count_pending)
     return generate_latest(_Scrape(metrics, unfinished, approvals, breakers)).decode()
 
 
@@ -40,11 +41,11 @@ class _Scrape(Collector):
         yield _family(gauge, "unfinished_runs", "Unfinished runs in the database.", "agent status", self.unfinished)
         yield _family(gauge, "open_approvals", "Open approvals in the database.", "agent", self.approvals)
         worker = {} if self.metrics.worker is None else {"worker": str(self.metrics.worker)}
-        for family in self._of_this_process():
+        for family in self._process_metrics():
             family.samples = [sample._replace(labels={**sample.labels, **worker}) for sample in family.samples]
             yield family
 
-    def _of_this_process(self) -> Iterator[Metric]:
+    def _process_metrics(self) -> Iterator[Metric]:
         metrics, usage = self.metrics, self.metrics.usage.items()
         kinds = ("input", "output", "cached", "reasoning")
         tokens = {(node, kind): getattr(used, f"{kind}_tokens") for node, used in usage for kind in kinds}
@@ -69,23 +70,23 @@ class _Scrape(Collector):
 
 
 def _family(
-    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, about: str, labels: str, series: Series
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, help_text: str, labels: str, series: Series
 ) -> Metric:
-    family = kind(f"agentpool_{name}", about, labels=labels.split())
+    family = kind(f"agentpool_{name}", help_text, labels=labels.split())
     for key, value in series.items():
         family.add_metric([hidden(label) for label in ([key] if isinstance(key, str) else key)], value)
     return family
 
 
-def _histogram(name: str, about: str, series: Mapping[str, Histogram]) -> Metric:
-    family = HistogramMetricFamily(f"agentpool_{name}", about, labels=["agent"])
+def _histogram(name: str, help_text: str, series: Mapping[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"agentpool_{name}", help_text, labels=["agent"])
     for node, histogram in series.items():
-        buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
+        buckets = zip([*map(str, BUCKET_BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
         family.add_metric([hidden(node)], list(buckets), histogram.total)
     return family
 
 
-def _pending(connection: Connection) -> tuple[Series, Series]:
+def _count_pending(connection: Connection) -> tuple[Series, Series]:
     def count(condition: Any, *labels: ColumnElement[str]) -> Series:
         rows = connection.execute(select(*labels, func.count()).where(condition).group_by(*labels))
         return {tuple(row[:-1]): row[-1] for row in rows}

@@ -1,4 +1,4 @@
-"""What a log line knows of its run, and what it must not show."""
+"""Log formatters that add the current run's fields to each line, and redact secrets."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _secrets: set[str] = set()
 
 
 def hide(secrets: Iterable[str]) -> None:
-    """Keep these out of logs and traces for as long as the process lives."""
+    """Keep these secrets out of logs and traces for the life of the process."""
     _secrets.update(secrets)
 
 
 def hidden(text: str) -> str:
-    """The text without any secret, as it is written or as JSON escapes it."""
+    """The text with every registered secret redacted, in its plain and its JSON-escaped form."""
     if not _secrets:
         return text
     from agentpool.manifest import redact  # slow to import, and commands set up logging before they need it
@@ -34,7 +34,7 @@ def hidden(text: str) -> str:
 
 @contextmanager
 def redacted_stderr() -> Generator[int]:
-    """A descriptor to start a child process with. Its lines reach this process's stderr without secrets."""
+    """A descriptor for a child process's stderr. Its lines are redacted and copied to this process's stderr."""
     reader, writer = os.pipe()
 
     def copy() -> None:
@@ -64,7 +64,7 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
-    """One object to a line."""
+    """One JSON object on each line."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {

@@ -1,4 +1,4 @@
-"""What this process has done, as plain numbers. The Prometheus client is imported only to show them."""
+"""This process's counters and histograms, as plain numbers. Only a scrape imports the Prometheus client."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from dataclasses import dataclass, field
 
 from agentpool.messages import ToolResult, Usage
 
-BOUNDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
+BUCKET_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 """The upper bounds of histograms' buckets, in seconds."""
 
 MAX_TOOLS = 500
-"""Models and external agents choose the names of their calls, so there could be no end to them."""
+"""The limit on distinct tool labels. Models and external agents choose the names, so they are unbounded."""
 
 
 @dataclass(slots=True)
 class Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_BOUNDS) + 1))
     total: float = 0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.counts[bisect_left(BUCKET_BOUNDS, seconds)] += 1
         self.total += seconds
 
 
@@ -30,7 +30,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.worker: int | None = None
-        """Set if several processes answer at one address, so that their series stay apart."""
+        """Set if several processes serve one address, to keep their series apart."""
         self.started = Counter[str]()
         self.ended = Counter[tuple[str, str]]()
         self.duration = defaultdict[str, Histogram](Histogram)

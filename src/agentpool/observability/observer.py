@@ -1,4 +1,4 @@
-"""The one place that runs report to. It feeds metrics, traces and logs."""
+"""Observers, through which runs report to metrics, traces and logs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class Observer:
-    """A pool has one, through all its reloads."""
+    """A pool's metrics and tracing. It outlives reloads of the manifest."""
 
     def __init__(self, manifest: Manifest) -> None:
         """Raises `ManifestError` if the manifest asks for traces and the extra is missing."""
@@ -43,18 +43,18 @@ class Observer:
                 await self.tracing.aclose()
 
     def capabilities(self) -> list[AbstractCapability[Any]]:
-        """For one run of a pydantic-ai agent."""
+        """The instrumentation for one run of a pydantic-ai agent."""
         return [self.tracing.capability()] if self.tracing else []
 
     def member(self, node: str, session_id: str) -> AbstractContextManager[None]:
-        """Around the work of a member, step or subagent."""
+        """A span around the work of a member, step or subagent."""
         if not self.tracing:
             return nullcontext()
         return self.tracing.span(f"member {node}", {"agent": node, "session_id": session_id})
 
 
 class RunObserver:
-    """Observes one stretch of work on a run."""
+    """Observes a run from its start or resumption until it ends or waits."""
 
     def __init__(self, observer: Observer, run: Run, *, resumed: bool) -> None:
         self._metrics = observer.metrics
@@ -66,19 +66,19 @@ class RunObserver:
 
     @contextmanager
     def working(self, traceparent: str | None) -> Generator[str | None]:
-        """Enter this in the run's own task. With tracing on, it gives the `traceparent` of its span."""
+        """Enter this in the run's own task. With tracing on, it yields the `traceparent` of the run's span."""
         run = self._run
         fields = {"run_id": run.id, "session_id": run.session_id, "agent": run.node}
         run_fields.set(fields)
         if not (tracing := self._tracing):
             yield None
             return
-        with tracing.span(f"run {run.node}", {**fields, "origin": run.origin}, tracing.under(traceparent)):
+        with tracing.span(f"run {run.node}", {**fields, "origin": run.origin}, tracing.parent_context(traceparent)):
             fields["trace_id"] = tracing.trace_id()
             yield tracing.traceparent()
 
     def output_begins(self) -> None:
-        """Called for each message, not for each token."""
+        """Record the time to the first token. Called for each message, not for each token."""
         if self._awaits_output:
             self._awaits_output = False
             self._metrics.first_token[self._run.node].observe(time.monotonic() - self._began)
@@ -87,13 +87,13 @@ class RunObserver:
         self._metrics.count_tool_call(node, result)
 
     def stopped(self, status: str, failure: Failure | None) -> None:
-        """The run's ending, or that it waits, has been stored."""
+        """Record that the run has ended or is waiting. Call this once that status is stored."""
         seconds = time.monotonic() - self._began
         self._metrics.duration[self._run.node].observe(seconds)
         if status != "waiting":
             self._metrics.count_ending(self._run.node, status)
         if self._tracing:
-            self._tracing.conclude(status, failure and failure.code)
+            self._tracing.record_status(status, failure and failure.code)
         logger.info("Run %s", status, extra={"run_summary": {"origin": self._run.origin, "seconds": round(seconds, 3)}})
 
 

@@ -24,13 +24,13 @@ from agentpool.manifest.settings import TracingConfig
 from agentpool.observability.logs import hidden
 
 EXPORT_TIMEOUT = 5
-"""Also how long a receiver that is down can hold up the shutdown."""
+"""Seconds. This also bounds how long an unreachable receiver delays the shutdown."""
 
 _W3C = TraceContextTextMapPropagator()
 
 
 class Tracing:
-    """It has a provider of its own, and leaves the global one to the program that embeds the pool."""
+    """Exports spans through its own provider, leaving the global one to the program that embeds the pool."""
 
     def __init__(self, config: TracingConfig) -> None:
         self._config = config
@@ -50,7 +50,7 @@ class Tracing:
 
     def start(self) -> None:
         endpoint = self._config.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-        exporter = _DiscreetExporter(endpoint, headers=self._config.headers, timeout=EXPORT_TIMEOUT)
+        exporter = _RedactingExporter(endpoint, headers=self._config.headers, timeout=EXPORT_TIMEOUT)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
 
     async def aclose(self) -> None:
@@ -68,13 +68,13 @@ class Tracing:
     def trace_id(self) -> str:
         return trace.format_trace_id(trace.get_current_span().get_span_context().trace_id)
 
-    def under(self, traceparent: str | None) -> Context:
-        """A header that is missing or malformed gives a context in which a new trace starts."""
+    def parent_context(self, traceparent: str | None) -> Context:
+        """The context that a W3C header names. If the header is missing or malformed, a new trace starts."""
         return _W3C.extract({"traceparent": traceparent} if traceparent else {}, Context())
 
     @contextmanager
     def continuing(self, traceparent: str) -> Generator[None]:
-        with trace.use_span(trace.get_current_span(self.under(traceparent))):
+        with trace.use_span(trace.get_current_span(self.parent_context(traceparent))):
             yield
 
     @contextmanager
@@ -86,11 +86,11 @@ class Tracing:
             try:
                 yield
             except RunError as error:
-                self.conclude("failed", error.failure.code)
+                self.record_status("failed", error.failure.code)
                 raise
 
-    def conclude(self, status: str, error_code: str | None) -> None:
-        """Only an error's code, since its message may quote the prompt."""
+    def record_status(self, status: str, error_code: str | None) -> None:
+        """Set the current span's status. An error's message is left out, since it may quote the prompt."""
         span = trace.get_current_span()
         span.set_attribute("agentpool.status", status)
         if error_code:
@@ -98,21 +98,21 @@ class Tracing:
             span.set_status(trace.StatusCode.ERROR, error_code)
 
 
-class _DiscreetExporter(OTLPSpanExporter):
-    """Blanks secrets in every span, whoever made it. This runs in the exporting thread."""
+class _RedactingExporter(OTLPSpanExporter):
+    """Redacts secrets in every span, whichever library made it. This runs in the exporting thread."""
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        return super().export([_redacted(span) for span in spans])
+        return super().export([_redact_span(span) for span in spans])
 
 
-def _redacted(span: ReadableSpan) -> ReadableSpan:
+def _redact_span(span: ReadableSpan) -> ReadableSpan:
     return ReadableSpan(
         name=hidden(span.name),
         context=span.context,
         parent=span.parent,
         resource=span.resource,
-        attributes=_without_secrets(span.attributes),
-        events=[Event(event.name, _without_secrets(event.attributes), event.timestamp) for event in span.events],
+        attributes=_redact_attributes(span.attributes),
+        events=[Event(event.name, _redact_attributes(event.attributes), event.timestamp) for event in span.events],
         links=span.links,
         kind=span.kind,
         status=trace.Status(span.status.status_code, span.status.description and hidden(span.status.description)),
@@ -122,11 +122,11 @@ def _redacted(span: ReadableSpan) -> ReadableSpan:
     )
 
 
-def _without_secrets(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: _blanked(value) for key, value in (attributes or {}).items()}
+def _redact_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: _redact_value(value) for key, value in (attributes or {}).items()}
 
 
-def _blanked(value: Any) -> Any:
+def _redact_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return tuple(map(_blanked, cast("Sequence[Any]", value)))
+        return tuple(map(_redact_value, cast("Sequence[Any]", value)))
     return hidden(value) if isinstance(value, str) else value

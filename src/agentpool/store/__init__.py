@@ -1,1 +1,1 @@
-"""The database: its schema, its transactions, and for each table a module of plain functions over a connection."""
+"""The database: its schema, its transactions, and for each table a module of functions that take a connection."""

@@ -1,4 +1,7 @@
-"""What a transaction is about, so that it wakes only those whom it concerns. One that does not say wakes everyone."""
+"""The topics of a transaction, so that other processes wake only the followers that it concerns.
+
+A transaction that announces no topic wakes all followers.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,10 @@ ARRIVALS = "arrivals"
 """The topic of new runs. A session's topic is its id."""
 
 WAITS = "waits"
-"""The topic of new interrupts. One that closes is news of its session."""
+"""The topic of new interrupts. Closing an interrupt is announced under its session's topic."""
 
 TOPICS = "agentpool.topics"
-"""A database that delivers news keeps a set under this key of `Connection.info`."""
+"""A database that publishes topics keeps a set under this key of `Connection.info`."""
 
 
 def announce(connection: Connection, *topics: str) -> None:

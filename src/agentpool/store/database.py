@@ -1,4 +1,4 @@
-"""Transactions, run by one thread that commits all waiting work together."""
+"""`Database`: transactions that one thread runs, committing all pending work together."""
 
 from __future__ import annotations
 
@@ -19,90 +19,93 @@ from agentpool.errors import Unavailable
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Mode = Literal["read", "append", "write", "sync"]
+JobMode = Literal["read", "append", "write", "sync"]
 
-AWAY = "The database is away. Try again in a moment."
+DATABASE_AWAY = "The database is away. Try again in a moment."
 NOT_RUNNING = "The pool is not running. Use it inside `async with pool:`."
 
 _JOB = "job"
-_patient = ContextVar("patient", default=False)
+_waits_for_server = ContextVar("waits_for_server", default=False)
 
 
 @dataclass(slots=True)
 class DatabaseJob:
+    """A function to run in a transaction, and its result or error."""
+
     work: Callable[[Connection], Any]
-    mode: Mode
+    mode: JobMode
     future: asyncio.Future[Any] | None = None
-    patient: bool = False
+    waits_for_server: bool = False
+    """Whether the job outlasts an outage. See `wait_for_database`."""
     result: Any = None
     error: Exception | None = None
-    endings: Sequence[tuple[str, str]] = ()
+    ended_runs: Sequence[tuple[str, str]] = ()
 
     def run(self, connection: Connection) -> None:
-        connection.info[_JOB], self.endings = self, ()
+        connection.info[_JOB], self.ended_runs = self, ()
         self.result = self.work(connection)
 
 
-Jobs = queue.SimpleQueue[DatabaseJob | None]
-"""None ends it."""
+JobQueue = queue.SimpleQueue[DatabaseJob | None]
+"""None tells the thread to stop."""
 
 
 @contextlib.contextmanager
 def wait_for_database() -> Generator[None]:
-    """Work given in here waits for a database server that is away. Other work fails at once, with `Unavailable`."""
-    token = _patient.set(True)
+    """Work submitted inside this block waits out an outage. Other work fails at once with `Unavailable`."""
+    token = _waits_for_server.set(True)
     try:
         yield
     finally:
-        _patient.reset(token)
+        _waits_for_server.reset(token)
 
 
 class Database(ABC):
-    """Runs functions over a connection, each as if in a transaction of its own, in the order given.
+    """Runs functions that take a connection, in order, each as if in a transaction of its own.
 
-    A function that writes has the database to itself, among all processes: what it has read stays true until it
-    commits, and rows are numbered in the order of their commits. One that reads sees a single moment, which
-    may lie after appends that were given later.
+    A function that writes has exclusive access among all processes: what it has read stays true until it commits, and
+    rows are numbered in commit order. A function that reads sees one snapshot, which may include appends that were
+    submitted later.
 
-    A function may be run twice, so it must have no effect outside the database. It is committed at most once, even if
-    its caller is cancelled. It must not catch a statement's error, after which PostgreSQL refuses the rest.
+    A function may run twice, so it must have no effect outside the database. It is committed at most once, even if
+    its caller is cancelled. It must not catch a statement's error, after which PostgreSQL refuses further statements.
     """
 
     path: Path | None = None
-    """The file, if the database is one."""
+    """The database's file, if it has one."""
     is_server = False
 
     def __init__(self) -> None:
         self.on_change: Callable[[], None] = lambda: None
         """Called on the event loop soon after another process has written."""
         self.on_news: Callable[[Collection[str]], None] = lambda topics: self.on_change()
-        """Called in its place if the database can tell what the change is about. See `change_topics`."""
+        """Called instead of `on_change` if the database knows the change's topics. See `announce`."""
         self.on_ending: Callable[[str, str], None] = lambda node, status: None
-        """Called on the event loop with what `note_ending` was given, once that is committed."""
+        """Called on the event loop with the arguments of `note_ending`, once their transaction is committed."""
         self.waits = True
-        """Once this is cleared, `wait_for_database` has no effect, also on work that is already waiting."""
-        self._jobs: Jobs | None = None
+        """If False, `wait_for_database` has no effect, even on work that is already waiting. Cleared at shutdown."""
+        self._jobs: JobQueue | None = None
         self._repeated: tuple[Callable[[Connection], object], float] | None = None
 
     @property
     def location(self) -> str | None:
-        """Where it is, without any password, or None if it ends with this process."""
+        """The path or the URL, without any password. None for a database in memory."""
         return self.path and str(self.path)
 
     @property
     def is_away(self) -> bool:
-        """Whether the server is known not to answer. The log has said so, once."""
+        """Whether the server is known to be unreachable. The outage has then been logged once."""
         return False
 
     def read(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
         return self._submit(lambda connection: work(connection, *args, **kw), "read")
 
     def write(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
-        """Commit, so that it survives the end of this process."""
+        """Commit the work, so that it survives a crash of this process."""
         return self._submit(lambda connection: work(connection, *args, **kw), "write")
 
     def sync(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
-        """Commit to the disk, so that it survives a power cut too."""
+        """Commit the work and flush it to the disk, so that it survives a power cut too."""
         return self._submit(lambda connection: work(connection, *args, **kw), "sync")
 
     def append(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
@@ -110,16 +113,16 @@ class Database(ABC):
         return self._submit(lambda connection: work(connection, *args, **kw), "append")
 
     def repeat(self, work: Callable[[Connection], object] | None, interval: float = 0) -> None:
-        """Commit `work` every `interval` seconds, even while the event loop is blocked. None stops that.
+        """Commit `work` every `interval` seconds, even while the event loop is blocked. None stops it.
 
-        It may write only rows of its own, since it need not have the database to itself.
+        The work may write only rows of its own, since it may run without exclusive access.
         """
         self._repeated = work and (work, interval)
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
         connection = await asyncio.to_thread(self._connect)
-        self._jobs = Jobs()
+        self._jobs = JobQueue()
         self._thread = threading.Thread(target=self._serve, args=(connection, self._jobs), name="store", daemon=True)
         self._thread.start()
         return self
@@ -135,45 +138,45 @@ class Database(ABC):
         """Open the database and bring its schema up to date, or raise `Unavailable`."""
 
     @abstractmethod
-    def _serve(self, connection: Connection, jobs: Jobs) -> None:
-        """Run and report the jobs until they end, and close the connection."""
+    def _serve(self, connection: Connection, jobs: JobQueue) -> None:
+        """Run and report jobs until the queue yields None, then close the connection."""
 
-    def _submit(self, work: Callable[[Connection], R], mode: Mode) -> asyncio.Future[R]:
+    def _submit(self, work: Callable[[Connection], R], mode: JobMode) -> asyncio.Future[R]:
         if self._jobs is None:
             raise Unavailable(NOT_RUNNING)
         future: asyncio.Future[R] = self._loop.create_future()
-        patient = self.waits and _patient.get()
-        if not patient and self.is_away:
-            future.set_exception(Unavailable(AWAY))
+        waits_for_server = self.waits and _waits_for_server.get()
+        if not waits_for_server and self.is_away:
+            future.set_exception(Unavailable(DATABASE_AWAY))
         else:
-            self._jobs.put(DatabaseJob(work, mode, future, patient))
+            self._jobs.put(DatabaseJob(work, mode, future, waits_for_server))
         return future
 
     def _report(self, batch: list[DatabaseJob]) -> None:
-        self._loop.call_soon_threadsafe(_resolve, batch, self.on_ending)
+        self._loop.call_soon_threadsafe(_resolve_futures, batch, self.on_ending)
 
 
-def collect(jobs: Jobs, timeout: float) -> tuple[list[DatabaseJob], bool]:
-    """All the jobs that are waiting, and whether they are the last."""
-    waiting: list[DatabaseJob | None] = []
+def take_jobs(jobs: JobQueue, timeout: float) -> tuple[list[DatabaseJob], bool]:
+    """Wait for a job, then take all that are queued. Also return whether the queue has ended."""
+    taken: list[DatabaseJob | None] = []
     with contextlib.suppress(queue.Empty):
-        waiting.append(jobs.get(timeout=timeout))
+        taken.append(jobs.get(timeout=timeout))
         while not jobs.empty():
-            waiting.append(jobs.get())
-    batch = [job for job in waiting if job]
-    return batch, len(batch) < len(waiting)
+            taken.append(jobs.get())
+    batch = [job for job in taken if job]
+    return batch, len(batch) < len(taken)
 
 
 def note_ending(connection: Connection, node: str, status: str) -> None:
-    """Say that this transaction ends a run which is not at work, and so cannot report that itself."""
+    """Record for the metrics that this transaction ends a run which is not executing, and so cannot report it."""
     job: DatabaseJob = connection.info[_JOB]
-    job.endings = (*job.endings, (node, status))
+    job.ended_runs = (*job.ended_runs, (node, status))
 
 
-def _resolve(batch: list[DatabaseJob], on_ending: Callable[[str, str], None]) -> None:
+def _resolve_futures(batch: list[DatabaseJob], on_ending: Callable[[str, str], None]) -> None:
     for job in batch:
-        for ending in () if job.error else job.endings:
-            on_ending(*ending)
+        for ended_run in () if job.error else job.ended_runs:
+            on_ending(*ended_run)
         if job.future is None or job.future.cancelled():
             continue
         if job.error:

@@ -1,4 +1,4 @@
-"""What people thought of runs. It goes with its run's session."""
+"""The feedback table: users' ratings, comments and corrections. Feedback is deleted with its run."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from agentpool.requests import Caller
 from agentpool.store import runs as run_rows
 from agentpool.store.schema import feedback, runs, sessions
 from agentpool.store.sessions import visible_to
-from agentpool.store.statements import by_number
+from agentpool.store.statements import fetch_page
 
-GIVEN = ("rating", "comment", "correction")
+_EDITABLE = ("rating", "comment", "correction")
 
 _ROWS = feedback.join(runs).join(sessions)
 _SELECT = select(
-    *(feedback.c[name] for name in ("id", "run_id", "user", *GIVEN, "created_at")),
+    *(feedback.c[name] for name in ("id", "run_id", "user", *_EDITABLE, "created_at")),
     runs.c.session_id,
     runs.c.node.label("agent"),
     runs.c.prompt_version,
@@ -63,7 +63,7 @@ class FeedbackTotals:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FeedbackQuery:
-    """What is None lets all pass."""
+    """Filters for feedback. A field that is None matches everything."""
 
     agent: str | None = None
     prompt_version: str | None = None
@@ -75,9 +75,9 @@ class FeedbackQuery:
 
 
 def give(connection: Connection, caller: Caller, run_id: str, given: dict[str, Any]) -> tuple[Feedback, bool]:
-    """Store the caller's feedback on a run, or change these fields of it. Say whether it is new."""
+    """Store the caller's feedback on a run, or update the given fields of it. Also return whether it is new."""
     own = feedback.c.run_id == run_rows.get(connection, caller, run_id).id, feedback.c.user == caller.user
-    earlier = connection.execute(select(*(feedback.c[name] for name in GIVEN)).where(*own)).mappings().first()
+    earlier = connection.execute(select(*(feedback.c[name] for name in _EDITABLE)).where(*own)).mappings().first()
     if not given or all(value is None for value in {**(earlier or {}), **given}.values()):
         raise InvalidRequest("Give a rating, a comment or a correction.")
     if earlier:
@@ -85,13 +85,13 @@ def give(connection: Connection, caller: Caller, run_id: str, given: dict[str, A
     else:
         row = {"id": new_id("fbk"), "run_id": run_id, "user": caller.user, "created_at": now(), **given}
         connection.execute(feedback.insert().values(row))
-    return _feedback(connection.execute(_SELECT.where(*own)).mappings().one()), not earlier
+    return _from_row(connection.execute(_SELECT.where(*own)).mappings().one()), not earlier
 
 
 def get(connection: Connection, caller: Caller, feedback_id: str) -> Feedback:
-    query = _SELECT.where(feedback.c.id == feedback_id, *_matching(caller, FeedbackQuery()))
+    query = _SELECT.where(feedback.c.id == feedback_id, *_conditions(caller, FeedbackQuery()))
     if feedback_id.isprintable() and (row := connection.execute(query).mappings().first()):
-        return _feedback(row)
+        return _from_row(row)
     raise NotFound(f"There is no feedback {feedback_id!r}.")
 
 
@@ -100,16 +100,18 @@ def delete(connection: Connection, caller: Caller, feedback_id: str) -> None:
 
 
 def recent(
-    connection: Connection, caller: Caller, only: FeedbackQuery, *, after: str | None, limit: int
+    connection: Connection, caller: Caller, filters: FeedbackQuery, *, after: str | None, limit: int
 ) -> Page[Feedback]:
-    query = _SELECT.where(*_matching(caller, only))
-    return by_number(connection, query, feedback.c.number, _feedback, after=after, limit=limit, newest_first=True)
+    query = _SELECT.where(*_conditions(caller, filters))
+    return fetch_page(connection, query, feedback.c.number, _from_row, after=after, limit=limit, newest_first=True)
 
 
-def totals(connection: Connection, caller: Caller, only: FeedbackQuery) -> list[FeedbackTotals]:
+def totals(connection: Connection, caller: Caller, filters: FeedbackQuery) -> list[FeedbackTotals]:
     group, rating = (runs.c.node, runs.c.prompt_version), feedback.c.rating
     sums = func.count(), func.count(rating), func.sum(rating), func.count(feedback.c.correction)
-    rows = connection.execute(select(*group, *sums).select_from(_ROWS).where(*_matching(caller, only)).group_by(*group))
+    rows = connection.execute(
+        select(*group, *sums).select_from(_ROWS).where(*_conditions(caller, filters)).group_by(*group)
+    )
     found = [
         FeedbackTotals(
             agent=agent,
@@ -124,26 +126,26 @@ def totals(connection: Connection, caller: Caller, only: FeedbackQuery) -> list[
     return sorted(found, key=lambda total: (total.agent, total.prompt_version or ""))
 
 
-def _matching(caller: Caller, only: FeedbackQuery) -> list[ColumnElement[bool]]:
+def _conditions(caller: Caller, filters: FeedbackQuery) -> list[ColumnElement[bool]]:
     """An admin sees the workspace's feedback, and anyone else only what they gave."""
     conditions = [visible_to(caller)] + ([] if caller.is_admin else [feedback.c.user == caller.user])
     for column, value in (
-        (runs.c.node, only.agent),
-        (runs.c.prompt_version, only.prompt_version),
-        (runs.c.id, only.run_id),
-        (runs.c.session_id, only.session_id),
+        (runs.c.node, filters.agent),
+        (runs.c.prompt_version, filters.prompt_version),
+        (runs.c.id, filters.run_id),
+        (runs.c.session_id, filters.session_id),
     ):
         if value is not None:
             conditions.append(column == (value if value.isprintable() else ""))
-    if only.min_rating is not None:
-        conditions.append(feedback.c.rating >= only.min_rating)
-    if only.max_rating is not None:
-        conditions.append(feedback.c.rating <= only.max_rating)
-    if only.corrected is not None:
-        conditions.append(feedback.c.correction.is_not(None) if only.corrected else feedback.c.correction.is_(None))
+    if filters.min_rating is not None:
+        conditions.append(feedback.c.rating >= filters.min_rating)
+    if filters.max_rating is not None:
+        conditions.append(feedback.c.rating <= filters.max_rating)
+    if filters.corrected is not None:
+        conditions.append(feedback.c.correction.is_not(None) if filters.corrected else feedback.c.correction.is_(None))
     return conditions
 
 
-def _feedback(row: RowMapping) -> Feedback:
+def _from_row(row: RowMapping) -> Feedback:
     values = {str(name): value for name, value in row.items() if name not in ("reply", "number")}
     return Feedback(**values, output=row["reply"] and row["reply"].content)

@@ -1,4 +1,4 @@
-"""The rows of interrupts."""
+"""The interrupts table: the approvals, questions and breakpoints that runs wait on."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from agentpool.records import Page
 from agentpool.requests import Caller
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
-from agentpool.store.statements import PreparedStatement, by_number
+from agentpool.store.statements import PreparedStatement, fetch_page
 
 _FIELDS = [field.name for field in fields(Interrupt)]
 _SELECT = select(*(interrupts.c[name] for name in _FIELDS))
@@ -34,15 +34,15 @@ def close(connection: Connection, closed: Interrupt) -> None:
 
 
 def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
-    query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, _shown_to(caller))
+    query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, _visible_to(caller))
     if interrupt_id.isprintable() and (row := connection.execute(query).mappings().first()):
-        return _interrupt(row)
+        return _from_row(row)
     raise NotFound(f"There is no approval or question {interrupt_id!r}.")
 
 
 def of_run(connection: Connection, run_id: str) -> list[Interrupt]:
     query = _SELECT.where(interrupts.c.run_id == run_id).order_by(interrupts.c.number)
-    return [_interrupt(row) for row in connection.execute(query).mappings()]
+    return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
 def open_in(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
@@ -50,7 +50,7 @@ def open_in(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
 
 
 def open_from(connection: Connection, node: str) -> list[Interrupt]:
-    return [_interrupt(row) for row in connection.execute(_SELECT.where(_OPEN, interrupts.c.node == node)).mappings()]
+    return [_from_row(row) for row in connection.execute(_SELECT.where(_OPEN, interrupts.c.node == node)).mappings()]
 
 
 def open_for(
@@ -62,22 +62,25 @@ def open_for(
     after: str | None,
     limit: int,
 ) -> Page[Interrupt]:
-    query = _WITH_OWNER.where(_OPEN, interrupts.c.expires_at > now(), _shown_to(caller))
+    """A page of the open, unexpired interrupts that the caller may see, oldest first."""
+    query = _WITH_OWNER.where(_OPEN, interrupts.c.expires_at > now(), _visible_to(caller))
     if kind is not None:
         query = query.where(interrupts.c.kind == kind)
     if session_id is not None:
         query = query.where(interrupts.c.session_id == session_id)
-    return by_number(connection, query, interrupts.c.number, _interrupt, after=after, limit=limit)
+    return fetch_page(connection, query, interrupts.c.number, _from_row, after=after, limit=limit)
 
 
 def overdue_runs(connection: Connection) -> set[str]:
+    """The ids of the runs that wait on an expired interrupt."""
     return {row["run_id"] for row in _OVERDUE.fetch(connection, now=now())}
 
 
-def _shown_to(caller: Caller) -> ColumnElement[bool]:
+def _visible_to(caller: Caller) -> ColumnElement[bool]:
+    """Besides the session's owner and admins, everyone in the workspace who has the approver's role."""
     for_role = (sessions.c.workspace == caller.workspace) & interrupts.c.approver_role.in_(caller.roles)
     return visible_to(caller) | for_role
 
 
-def _interrupt(row: RowMapping) -> Interrupt:
+def _from_row(row: RowMapping) -> Interrupt:
     return Interrupt(**{name: row[name] for name in _FIELDS})

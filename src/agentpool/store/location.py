@@ -1,4 +1,4 @@
-"""Which database a manifest uses."""
+"""Chooses the database for a manifest or a URL."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def database_for(manifest: Manifest, url: str | None = None) -> Database:
 
 
 def database_at(url: str, folder: Path) -> Database:
-    """Not yet opened. A relative path starts in `folder`."""
+    """The database that a URL names, not yet opened. A relative path starts in `folder`."""
     if url == MEMORY:
         return SqliteDatabase(None)
     if url.partition("://")[0].partition("+")[0] in ("postgresql", "postgres"):

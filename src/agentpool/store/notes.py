@@ -1,4 +1,7 @@
-"""JSON that a protocol or a kind of node keeps beside a session, such as an id of its own. It goes with the session."""
+"""Session notes: JSON that a protocol or an adapter keeps with a session, such as an id of its own.
+
+Notes are deleted with their session.
+"""
 
 from __future__ import annotations
 
@@ -22,23 +25,23 @@ class SessionNote(NamedTuple):
 
 
 class SessionNotes:
-    """A note is named by its session, its `kind` (such as `a2a.push`) and its `key`."""
+    """Reads and writes notes. Each is identified by its session, its `kind` (such as `a2a.push`) and its `key`."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def put(self, session_id: str, kind: str, key: str, value: Any) -> None:
-        """Store a value, or with None remove it. Raises `NotFound` if the session is gone."""
+        """Store a value, or remove the note if it is None. Raises `NotFound` if the session was deleted."""
         await self.update(session_id, kind, key, lambda _: value)
 
     async def update(self, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
-        """Replace a value, or None, by what `change` makes of it, in one transaction. Return the new value."""
+        """Replace a value by `change(value)` in one transaction, and return the result. None stands for no note."""
         return await self._database.write(update, session_id, kind, key, change)
 
     async def find(
         self, caller: Caller | None, kind: str, *, key: str | None = None, session_id: str | None = None
     ) -> list[SessionNote]:
-        """The notes that a caller may see, or for None everyone's, the oldest first."""
+        """The notes that a caller may see, oldest first. With no caller, those of all users."""
         conditions = [notes.c.kind == kind]
         if caller is not None:
             conditions.append(sessions.visible_to(caller))

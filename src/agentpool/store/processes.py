@@ -1,4 +1,4 @@
-"""The processes that share a database, and which of them still live."""
+"""The processes table: the heartbeats of the processes that share the database."""
 
 from __future__ import annotations
 
@@ -20,11 +20,10 @@ REPLICA_DEAD_AFTER = timedelta(seconds=9)
 
 
 def beat(connection: Connection, process_id: str) -> None:
-    """Show that this process lives."""
     leave(connection, process_id)
-    on_server = _on_server(connection)
-    seen_at = _microseconds(func.clock_timestamp()) if on_server else now()
-    row = {"id": process_id, "machine": _machine(on_server), "pid": os.getpid(), "seen_at": seen_at}
+    is_postgres = _is_postgres(connection)
+    seen_at = _microseconds(func.clock_timestamp()) if is_postgres else now()
+    row = {"id": process_id, "machine": _pid_namespace(is_postgres), "pid": os.getpid(), "seen_at": seen_at}
     connection.execute(processes.insert().values(row))
 
 
@@ -33,25 +32,25 @@ def leave(connection: Connection, process_id: str) -> None:
 
 
 def living(connection: Connection) -> set[str]:
-    """Those that beat lately. One on this machine whose pid is gone is known to be dead without waiting."""
-    recent = connection.execute(select(processes).where(_beat_lately(connection)))
-    return {row.id for row in recent if row.machine != _machine(_on_server(connection)) or _exists(row.pid)}
+    """The ids of the processes with a recent heartbeat. A local process whose pid is gone is dead at once."""
+    recent = connection.execute(select(processes).where(_has_recent_heartbeat(connection)))
+    return {row.id for row in recent if row.machine != _pid_namespace(_is_postgres(connection)) or _pid_exists(row.pid)}
 
 
 def prune(connection: Connection) -> None:
-    connection.execute(processes.delete().where(~_beat_lately(connection)))
+    connection.execute(processes.delete().where(~_has_recent_heartbeat(connection)))
 
 
-def _on_server(connection: Connection) -> bool:
+def _is_postgres(connection: Connection) -> bool:
     return connection.dialect.name == "postgresql"
 
 
-def _beat_lately(connection: Connection) -> ColumnElement[bool]:
-    if not _on_server(connection):
+def _has_recent_heartbeat(connection: Connection) -> ColumnElement[bool]:
+    if not _is_postgres(connection):
         return processes.c.seen_at > now() - DEAD_AFTER
-    # By the server's clock, which is the same for all. While the server was down, no one could beat.
-    last_chance = func.greatest(processes.c.seen_at, _microseconds(func.pg_postmaster_start_time()), type_=BigInteger)
-    return last_chance > _microseconds(func.clock_timestamp()) - REPLICA_DEAD_AFTER // MICROSECOND
+    # The server's clock is the same for all replicas. Time before its start does not count: no heartbeat could arrive.
+    last_seen = func.greatest(processes.c.seen_at, _microseconds(func.pg_postmaster_start_time()), type_=BigInteger)
+    return last_seen > _microseconds(func.clock_timestamp()) - REPLICA_DEAD_AFTER // MICROSECOND
 
 
 def _microseconds(time: ColumnElement[Any]) -> ColumnElement[int]:
@@ -59,17 +58,17 @@ def _microseconds(time: ColumnElement[Any]) -> ColumnElement[int]:
 
 
 @cache
-def _machine(among_many: bool) -> str:
-    """Names the space in which our pid means something: containers on one host each have their own."""
+def _pid_namespace(across_hosts: bool) -> str:
+    """Identifies the scope in which a pid is unique. Containers on one host each have their own."""
     name = socket.gethostname()
     with contextlib.suppress(OSError):
         name += f"/{Path('/proc/self/ns/pid').readlink()}"
-        if among_many:  # two hosts may have the same name
+        if across_hosts:  # two hosts may have the same name
             name += f"/{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
     return name
 
 
-def _exists(pid: int) -> bool:
+def _pid_exists(pid: int) -> bool:
     if os.name != "posix":  # elsewhere signal 0 is not harmless
         return True
     try:

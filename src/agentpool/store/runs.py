@@ -1,7 +1,4 @@
-"""The rows of runs. What may follow what is decided in `agentpool.runs.transitions`.
-
-A node's runs as an operator looks at them: what started each, what it used, and what came of it.
-"""
+"""The runs table. `agentpool.runs.transitions` decides which changes of status are allowed."""
 
 from __future__ import annotations
 
@@ -21,7 +18,7 @@ from agentpool.store import change_topics, interrupts
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
-from agentpool.store.statements import PreparedStatement, Row, by_number
+from agentpool.store.statements import PreparedStatement, Row, fetch_page
 
 _IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
@@ -32,9 +29,18 @@ _UPDATE = PreparedStatement(runs.update().where(runs.c.id == bindparam("run")))
 _BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
 _COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
-_LINE = PreparedStatement(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
-_HOLDERS = PreparedStatement(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
+_UNFINISHED_IN_SESSION = PreparedStatement(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
+_OWNERS = PreparedStatement(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
 _USAGES = PreparedStatement(select(runs.c.usage).where(runs.c.session_id == bindparam("session")))
+
+
+@dataclass(frozen=True, slots=True)
+class RunTotals:
+    runs: int
+    completed: int
+    failed: int
+    mean_duration: float | None
+    last_run: datetime | None
 
 
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
@@ -50,13 +56,13 @@ def update(connection: Connection, run_id: str, **values: Any) -> None:
 
 def by_id(connection: Connection, run_id: str) -> Run | None:
     row = connection.execute(_BY_ID, {"id": run_id}).mappings().first()
-    return _run(connection, row) if row else None
+    return _with_interrupts(connection, row) if row else None
 
 
 def get(connection: Connection, caller: Caller, run_id: str) -> Run:
     query = _BY_ID.join(sessions).where(visible_to(caller))
     if run_id.isprintable() and (row := connection.execute(query, {"id": run_id}).mappings().first()):
-        return _run(connection, row)
+        return _with_interrupts(connection, row)
     raise NotFound(f"There is no run {run_id!r}.")
 
 
@@ -64,7 +70,7 @@ def by_key(connection: Connection, key: str) -> tuple[Run, str] | None:
     """The run that holds an idempotency key, and the fingerprint of its request."""
     query = _SELECT.add_columns(runs.c.fingerprint).where(runs.c.idempotency_key == key)
     row = connection.execute(query).mappings().first()
-    return (_run(connection, row), row["fingerprint"]) if row else None
+    return (_with_interrupts(connection, row), row["fingerprint"]) if row else None
 
 
 def request_of(connection: Connection, run_id: str) -> RunRequest:
@@ -91,23 +97,25 @@ def ids_by_output(connection: Connection, note_kind: str, ids: Sequence[str]) ->
 
 def line_of(connection: Connection, session_id: str) -> list[Run]:
     """A session's unfinished runs, without their interrupts. Only the first may be running or waiting."""
-    return [_bare(row) for row in _LINE.fetch(connection, session=session_id)]
+    return [_from_row(row) for row in _UNFINISHED_IN_SESSION.fetch(connection, session=session_id)]
 
 
 def queued_with(connection: Connection, process_id: str) -> list[Run]:
     query = _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id)
-    return [_bare(row) for row in connection.execute(query).mappings()]
+    return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
 def holders(connection: Connection) -> set[str | None]:
-    """The processes that hold queued and running runs. None stands for runs that no process holds."""
-    return {row["process_id"] for row in _HOLDERS.fetch(connection)}
+    """The processes that own queued and running runs. None stands for runs without an owner."""
+    return {row["process_id"] for row in _OWNERS.fetch(connection)}
 
 
 def orphans(connection: Connection, living: Collection[str]) -> list[Run]:
-    """The queued and running runs that no living process holds."""
-    unheld = runs.c.process_id.is_(None) | runs.c.process_id.not_in(living)
-    return [_bare(row) for row in connection.execute(_UNFINISHED.where(runs.c.status != "waiting", unheld)).mappings()]
+    """The queued and running runs that no live process owns."""
+    unowned = runs.c.process_id.is_(None) | runs.c.process_id.not_in(living)
+    return [
+        _from_row(row) for row in connection.execute(_UNFINISHED.where(runs.c.status != "waiting", unowned)).mappings()
+    ]
 
 
 def states(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[int, bool]]:
@@ -117,6 +125,7 @@ def states(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[
 
 
 def any_unfinished(connection: Connection, process_id: str, since: datetime, until: datetime) -> bool:
+    """Whether a process owns an unfinished run that was created in this period."""
     accepted = runs.c.created_at >= since, runs.c.created_at < until
     query = select(runs.c.id).where(text(UNFINISHED), runs.c.process_id == process_id, *accepted)
     return connection.scalar(query.limit(1)) is not None
@@ -126,15 +135,15 @@ def usages(connection: Connection, session_id: str) -> list[Usage]:
     return [row["usage"] for row in _USAGES.fetch(connection, session=session_id)]
 
 
-def last_passed(connection: Connection, session_id: str) -> int:
-    """The number after which come the session's first unfinished run and all later ones."""
+def follow_from(connection: Connection, session_id: str) -> int:
+    """The run number just before the session's first unfinished run, or else that of its last run."""
     numbers = select(runs.c.number).where(runs.c.session_id == session_id).limit(1)
     if first := connection.scalar(numbers.where(text(UNFINISHED)).order_by(runs.c.number)):
         return first - 1
     return connection.scalar(numbers.order_by(runs.c.number.desc())) or 0
 
 
-def following(connection: Connection, session_id: str, number: int) -> tuple[int, str] | None:
+def next_in_session(connection: Connection, session_id: str, number: int) -> tuple[int, str] | None:
     """The number and id of the session's next run."""
     query = select(runs.c.number, runs.c.id).where(runs.c.session_id == session_id, runs.c.number > number)
     row = connection.execute(query.order_by(runs.c.number).limit(1)).first()
@@ -142,32 +151,38 @@ def following(connection: Connection, session_id: str, number: int) -> tuple[int
 
 
 def unfinished_for(connection: Connection, caller: Caller) -> list[Run]:
-    """All of the caller's unfinished runs, each session's in their order."""
+    """The unfinished runs that the caller may see, in order within each session."""
     return [
-        _run(connection, row)
+        _with_interrupts(connection, row)
         for row in connection.execute(_UNFINISHED.join(sessions).where(visible_to(caller))).mappings()
     ]
 
 
-def arrivals(connection: Connection, caller: Caller, after: int | None) -> tuple[int, list[Run]]:
-    """The newest run's number, and the caller's runs after a number or, for None, the unfinished ones."""
+def created_after(connection: Connection, caller: Caller, after: int | None) -> tuple[int, list[Run]]:
+    """The highest run number, and the caller's runs above `after`. For None, the caller's unfinished runs."""
     newest = connection.scalar(select(func.max(runs.c.number))) or 0
     if after is None:
         return newest, unfinished_for(connection, caller)
     query = _SELECT.join(sessions).where(visible_to(caller), runs.c.number > after).order_by(runs.c.number)
-    return max(newest, after), [_run(connection, row) for row in connection.execute(query).mappings()]
+    return max(newest, after), [_with_interrupts(connection, row) for row in connection.execute(query).mappings()]
 
 
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
     """The caller's runs that match, newest first."""
-    query = _SELECT.join(sessions).where(visible_to(caller), *_matching(**filters))
-    return by_number(
-        connection, query, runs.c.number, lambda row: _run(connection, row), after=after, limit=limit, newest_first=True
+    query = _SELECT.join(sessions).where(visible_to(caller), *_conditions(**filters))
+    return fetch_page(
+        connection,
+        query,
+        runs.c.number,
+        lambda row: _with_interrupts(connection, row),
+        after=after,
+        limit=limit,
+        newest_first=True,
     )
 
 
 def count(connection: Connection, caller: Caller, **filters: Any) -> int:
-    query = select(func.count()).select_from(runs.join(sessions)).where(visible_to(caller), *_matching(**filters))
+    query = select(func.count()).select_from(runs.join(sessions)).where(visible_to(caller), *_conditions(**filters))
     return connection.execute(query).scalar_one()
 
 
@@ -176,48 +191,20 @@ def count_in_process(connection: Connection, process_id: str, status: RunStatus)
 
 
 def count_queued_for(connection: Connection, process_id: str) -> int:
-    """Those queued with this process, and those that wait for any process to take them."""
+    """Count the runs queued in this process, and those that any process may take."""
     ours = (runs.c.process_id == process_id) | runs.c.process_id.is_(None)
     return connection.execute(_COUNT.where(ours), {"status": "queued"}).scalar_one()
 
 
 def count_of_owner(connection: Connection, session: Session, status: RunStatus) -> int:
-    """Of the unfinished runs in all sessions of this one's owner."""
+    """Count the unfinished runs with this status in all sessions of this session's owner."""
     owned = exists().where(
         sessions.c.id == runs.c.session_id, sessions.c.workspace == session.workspace, sessions.c.user == session.user
     )
     return connection.execute(_COUNT.where(owned), {"status": status}).scalar_one()
 
 
-def _matching(changed_since: datetime | None = None, **equal: str | None) -> list[ColumnElement[bool]]:
-    """A filter that is None lets every run pass."""
-    conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
-    if changed_since is not None:
-        asked_at = select(func.max(interrupt_rows.c.created_at)).where(interrupt_rows.c.run_id == runs.c.id)
-        changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
-        conditions.append(changed_at >= changed_since)
-    return conditions
-
-
-def _bare(row: Row) -> Run:
-    return Run(**{name: row[name] for name in _FIELDS})
-
-
-def _run(connection: Connection, row: Row) -> Run:
-    run = _bare(row)
-    return replace(run, interrupts=interrupts.open_in(connection, run.id)) if run.status == "waiting" else run
-
-
-@dataclass(frozen=True, slots=True)
-class ExecutionTotals:
-    runs: int
-    completed: int
-    failed: int
-    mean_duration: float | None
-    last_run: datetime | None
-
-
-def totals(connection: Connection, caller: Caller, node: str) -> ExecutionTotals:
+def totals(connection: Connection, caller: Caller, node: str) -> RunTotals:
     microseconds = type_coerce(runs.c.ended_at, BigInteger) - type_coerce(runs.c.started_at, BigInteger)
     query = select(
         func.count(),
@@ -228,7 +215,7 @@ def totals(connection: Connection, caller: Caller, node: str) -> ExecutionTotals
     )
     found = connection.execute(query.select_from(runs.join(sessions)).where(visible_to(caller), runs.c.node == node))
     count, completed, failed, mean, last = found.one()
-    return ExecutionTotals(count, completed, failed, None if mean is None else float(mean) / 1e6, last)
+    return RunTotals(count, completed, failed, None if mean is None else float(mean) / 1e6, last)
 
 
 def tool_call_counts(connection: Connection, run_ids: Collection[str]) -> dict[str, Counter[str]]:
@@ -242,3 +229,22 @@ def tool_call_counts(connection: Connection, run_ids: Collection[str]) -> dict[s
         children = sessions.alias()
         level = select(children.c.id).where(children.c.parent_id.in_(level))
     return used
+
+
+def _conditions(changed_since: datetime | None = None, **equal: str | None) -> list[ColumnElement[bool]]:
+    """A filter that is None matches every run."""
+    conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
+    if changed_since is not None:
+        asked_at = select(func.max(interrupt_rows.c.created_at)).where(interrupt_rows.c.run_id == runs.c.id)
+        changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
+        conditions.append(changed_at >= changed_since)
+    return conditions
+
+
+def _from_row(row: Row) -> Run:
+    return Run(**{name: row[name] for name in _FIELDS})
+
+
+def _with_interrupts(connection: Connection, row: Row) -> Run:
+    run = _from_row(row)
+    return replace(run, interrupts=interrupts.open_in(connection, run.id)) if run.status == "waiting" else run

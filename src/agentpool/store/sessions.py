@@ -1,7 +1,4 @@
-"""Sessions and who may see them.
-
-Finding sessions by what was said in them.
-"""
+"""The sessions table: lookups by owner, and search by title and messages."""
 
 from __future__ import annotations
 
@@ -19,10 +16,10 @@ from agentpool.messages import now
 from agentpool.records import Page, Session
 from agentpool.requests import Caller
 from agentpool.store.schema import EPOCH, MICROSECOND, messages, notes, runs, sessions
-from agentpool.store.statements import PreparedStatement, Row, page_of, parse_marker
+from agentpool.store.statements import PreparedStatement, Row, make_page, parse_marker
 
 MAX_ALIAS = 256
-PER_PRUNE = 100
+SESSIONS_PER_PRUNE = 100
 
 _FIELDS = [field.name for field in fields(Session)]
 _INSERT = PreparedStatement(sessions.insert())
@@ -34,6 +31,7 @@ _BY_ALIAS = PreparedStatement(
 
 
 def visible_to(caller: Caller) -> ColumnElement[bool]:
+    """The condition for the sessions that a caller may see: their own, or for an admin the workspace's."""
     workspace = sessions.c.workspace == caller.workspace
     return workspace if caller.is_admin else and_(workspace, sessions.c.user == caller.user)
 
@@ -61,18 +59,18 @@ def create(connection: Connection, caller: Caller, *, alias: str | None = None, 
 
 
 def by_id(connection: Connection, session_id: str) -> Session | None:
-    return next(map(_session, _BY_ID.fetch(connection, id=session_id)), None)
+    return next(map(_from_row, _BY_ID.fetch(connection, id=session_id)), None)
 
 
 def find(connection: Connection, caller: Caller, name: str) -> Session | None:
-    """Look a session up by its id or by the caller's alias. Someone else's is not found."""
+    """Look a session up by its id or by the caller's alias. A session that the caller may not see is not found."""
     if not name.isprintable():
         return None
     session = by_id(connection, name) if name.startswith("ses_") else None
     if session and caller.may_see(session.workspace, session.user):
         return session
     owned = _BY_ALIAS.fetch(connection, workspace=caller.workspace, user=caller.user, alias=name)
-    return next(map(_session, owned), None)
+    return next(map(_from_row, owned), None)
 
 
 def get(connection: Connection, caller: Caller, name: str) -> Session:
@@ -91,7 +89,7 @@ def recent(
     limit: int,
     where: ColumnElement[bool] | None = None,
 ) -> Page[Session]:
-    """The sessions that people started, the most recently used first."""
+    """A page of the top-level sessions, most recently used first."""
     query = select(sessions).where(visible_to(caller), sessions.c.parent_id.is_(None))
     if where is not None:
         query = query.where(where)
@@ -104,14 +102,14 @@ def recent(
         query = query.where(tuple_(sessions.c.updated_at, sessions.c.id) < (EPOCH + int(time) * MICROSECOND, last_id))
     query = query.order_by(sessions.c.updated_at.desc(), sessions.c.id.desc()).limit(limit + 1)
     rows = connection.execute(query).mappings().all()
-    return page_of(rows, limit, _session, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}")
+    return make_page(rows, limit, _from_row, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}")
 
 
 def offspring(connection: Connection, caller: Caller, session_id: str) -> list[Session]:
     """A session's children and forks, oldest first."""
     related = (sessions.c.parent_id == session_id) | (sessions.c.forked_from == session_id)
     query = select(sessions).where(related, visible_to(caller)).order_by(sessions.c.created_at)
-    return [_session(row) for row in connection.execute(query).mappings()]
+    return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
 def update(connection: Connection, session_id: str, **values: Any) -> None:
@@ -119,7 +117,7 @@ def update(connection: Connection, session_id: str, **values: Any) -> None:
 
 
 def empty(connection: Connection, session_id: str) -> None:
-    """Delete all that a session holds. Its notes go too: by them an external agent would still remember."""
+    """Delete a session's contents. That includes its notes, through which an external agent keeps its history."""
     for column in (messages.c.session_id, runs.c.session_id, notes.c.session_id, sessions.c.parent_id):
         connection.execute(column.table.delete().where(column == session_id))
     update(connection, session_id, state=None, rewound_to=None)
@@ -131,36 +129,32 @@ def delete(connection: Connection, session_id: str) -> None:
 
 
 def prune(connection: Connection, unused_since: datetime) -> int:
-    """Delete some of the sessions in which nothing has happened since then, and say how many."""
-    lately = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
-    in_use = exists().where(runs.c.session_id == sessions.c.id, lately)
+    """Delete a batch of the sessions that have been unused since then, and return how many."""
+    recently_active = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
+    in_use = exists().where(runs.c.session_id == sessions.c.id, recently_active)
     old = select(sessions.c.id).where(sessions.c.parent_id.is_(None), sessions.c.updated_at < unused_since, ~in_use)
-    found = connection.scalars(old.limit(PER_PRUNE)).all()
+    found = connection.scalars(old.limit(SESSIONS_PER_PRUNE)).all()
     connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
     return len(found)
-
-
-def _session(row: Row) -> Session:
-    return Session(**{name: row[name] for name in _FIELDS})
 
 
 def sessions_with(
     connection: Connection, caller: Caller, phrase: str, *, node: str | None, after: str | None, limit: int
 ) -> Page[Session]:
-    """Those whose title, alias or messages' text holds the phrase. A page may be short, and still not the last."""
+    """The sessions whose title, alias or messages contain the phrase. A short page need not be the last."""
     named = _contains(sessions.c.title, phrase) | _contains(sessions.c.alias, phrase)
-    likely = named | exists().where(messages.c.session_id == sessions.c.id, _in_body(phrase))
-    page = recent(connection, caller, node=node, cwd=None, after=after, limit=limit, where=likely)
-    return Page([session for session in page.items if _holds(connection, session, phrase)], page.next)
+    candidates = named | exists().where(messages.c.session_id == sessions.c.id, _body_contains(phrase))
+    page = recent(connection, caller, node=node, cwd=None, after=after, limit=limit, where=candidates)
+    return Page([session for session in page.items if _shows_phrase(connection, session, phrase)], page.next)
 
 
-def _in_body(phrase: str) -> ColumnElement[bool]:
-    """It also holds for the stored JSON's own words and for what clients are not shown, so `_holds` looks again."""
+def _body_contains(phrase: str) -> ColumnElement[bool]:
+    """A prefilter: it also matches JSON keys and hidden messages, which `_shows_phrase` then rules out."""
     return _contains(type_coerce(messages.c.body, Text), json.dumps(phrase, ensure_ascii=False)[1:-1])
 
 
 def _contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
-    """Whatever the case. SQLite's LIKE knows only that of ASCII letters."""
+    """A case-insensitive match. SQLite's LIKE ignores the case of ASCII letters only."""
     if all(letter.isascii() or letter.lower() == letter.upper() for letter in text):
         return column.icontains(text, autoescape=True)
     cases = (sorted({form for form in (letter, letter.lower(), letter.upper()) if len(form) == 1}) for letter in text)
@@ -168,11 +162,11 @@ def _contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
     return column.regexp_match(pattern)
 
 
-def _holds(connection: Connection, session: Session, phrase: str) -> bool:
+def _shows_phrase(connection: Connection, session: Session, phrase: str) -> bool:
     wanted = phrase.lower()
     if any(wanted in name.lower() for name in (session.title, session.alias) if name):
         return True
-    query = select(messages.c.body).where(messages.c.session_id == session.id, _in_body(phrase))
+    query = select(messages.c.body).where(messages.c.session_id == session.id, _body_contains(phrase))
     if session.rewound_to:  # the turns from that message on were undone
         start = select(messages.c.number).where(
             messages.c.session_id == session.id, messages.c.id == session.rewound_to
@@ -181,3 +175,7 @@ def _holds(connection: Connection, session: Session, phrase: str) -> bool:
             query = query.where(messages.c.number < first_undone)
     with connection.scalars(query) as found:
         return any(wanted in message.text.lower() for message in found if not message.is_hidden)
+
+
+def _from_row(row: Row) -> Session:
+    return Session(**{name: row[name] for name in _FIELDS})

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError, StatementError
 
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
-from agentpool.store.database import Database, DatabaseJob, Jobs, collect
+from agentpool.store.database import Database, DatabaseJob, JobQueue, take_jobs
 from agentpool.store.statements import DRIVER
 
 LOCK_TIMEOUT = 30
@@ -65,11 +65,11 @@ class SqliteDatabase(Database):
                     raise
                 time.sleep(0.01)
 
-    def _serve(self, connection: Connection, jobs: Jobs) -> None:
+    def _serve(self, connection: Connection, jobs: JobQueue) -> None:
         version, next_poll, last_repeat = None, 0.0, time.monotonic()
         with connection:
             while True:
-                batch, closing = collect(jobs, POLL_INTERVAL)
+                batch, closing = take_jobs(jobs, POLL_INTERVAL)
                 if batch:
                     self._transact(connection, batch)
                     self._report(batch)
@@ -80,9 +80,9 @@ class SqliteDatabase(Database):
                     self._transact(connection, [DatabaseJob(repeated[0], "write")])
                 if time.monotonic() >= next_poll:
                     next_poll = time.monotonic() + POLL_INTERVAL
-                    version = self._poll(version)
+                    version = self._poll_for_changes(version)
 
-    def _poll(self, known: int | None) -> int | None:
+    def _poll_for_changes(self, known: int | None) -> int | None:
         try:
             (version,) = self._driver.execute("PRAGMA data_version").fetchone()
         except sqlite3.Error:
@@ -106,13 +106,13 @@ class SqliteDatabase(Database):
                     self._driver.execute("PRAGMA synchronous = NORMAL")
         except Exception as error:
             if len(batch) == 1:
-                batch[0].error = _explain(error)
-            else:  # one job's failure must not be the others'
+                batch[0].error = _translate_error(error)
+            else:  # retry each job alone, so that one failure does not undo the others
                 for job in batch:
                     self._transact(connection, [job])
 
 
-def _explain(error: Exception) -> Exception:
+def _translate_error(error: Exception) -> Exception:
     if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
         return error.orig
     cause = error.orig if isinstance(error, DBAPIError) else error

@@ -1,7 +1,4 @@
-"""Statements that every run executes. SQLAlchemy would spend several times SQLite's own CPU on each.
-
-Pages that cost the same however deep in a list they lie.
-"""
+"""Query helpers: prepared statements for the hot path, and keyset pagination."""
 
 from __future__ import annotations
 
@@ -28,33 +25,36 @@ class _Compiled(NamedTuple):
     parameters: _Conversions
     columns: _Conversions
 
-    def bound(self, values: Row) -> list[Any]:
+    def bind(self, values: Row) -> list[Any]:
         return [convert(values[name]) if convert else values[name] for name, convert in self.parameters]
 
-    def read(self, row: Sequence[Any]) -> Row:
+    def decode(self, row: Sequence[Any]) -> Row:
         cells = zip(self.columns, row, strict=True)
         return {name: convert(value) if convert else value for (name, convert), value in cells}
 
 
 class PreparedStatement:
-    """On SQLite it is compiled once and goes straight to the driver. All its values must be `bindparam`s."""
+    """A statement that on SQLite is compiled once and goes straight to the driver. Its values must be `bindparam`s.
+
+    It is for statements that every run executes, on which SQLAlchemy would spend several times SQLite's own CPU.
+    """
 
     def __init__(self, statement: Insert | Update | Delete | Select[*tuple[Any, ...]]) -> None:
         self._statement = statement.execution_options(preserve_rowcount=True)
         self._compiled: dict[tuple[str, ...], _Compiled] = {}
 
     def execute(self, connection: Connection, rows: Sequence[Row]) -> int:
-        """Execute it for each row, and say how many were changed. All rows have the same keys."""
+        """Execute the statement for each row, and return how many were changed. All rows have the same keys."""
         if (driver := connection.info.get(DRIVER)) is None:
             return connection.execute(self._statement, rows).rowcount
         compiled = self._compile(connection.dialect, tuple(rows[0]))
-        return driver.executemany(compiled.sql, [compiled.bound(row) for row in rows]).rowcount
+        return driver.executemany(compiled.sql, [compiled.bind(row) for row in rows]).rowcount
 
     def fetch(self, connection: Connection, **values: Any) -> Sequence[Row]:
         if (driver := connection.info.get(DRIVER)) is None:
             return connection.execute(self._statement, values).mappings().all()
         compiled = self._compile(connection.dialect, tuple(values))
-        return [compiled.read(row) for row in driver.execute(compiled.sql, compiled.bound(values)).fetchall()]
+        return [compiled.decode(row) for row in driver.execute(compiled.sql, compiled.bind(values)).fetchall()]
 
     def _compile(self, dialect: Dialect, keys: tuple[str, ...]) -> _Compiled:
         if known := self._compiled.get(keys):
@@ -70,19 +70,20 @@ class PreparedStatement:
 
 
 def parse_marker(after: str, pattern: str) -> re.Match[str]:
+    """Match the `after` value of a request for a page. Raises `InvalidRequest`."""
     if not (match := re.fullmatch(pattern, after)):
         raise InvalidRequest("`after` must be the `next` value of the previous page.")
     return match
 
 
-def page_of(
+def make_page(
     rows: Sequence[RowMapping], limit: int, item: Callable[[RowMapping], T], marker: Callable[[RowMapping], object]
 ) -> Page[T]:
     """Make a page from up to `limit + 1` rows, of which the last only shows that there are more."""
     return Page([item(row) for row in rows[:limit]], str(marker(rows[limit - 1])) if len(rows) > limit else None)
 
 
-def by_number(
+def fetch_page(
     connection: Connection,
     query: Select[*tuple[Any, ...]],
     number: Column[int],
@@ -92,8 +93,9 @@ def by_number(
     limit: int,
     newest_first: bool = False,
 ) -> Page[T]:
+    """One page of a query, ordered by its `number` column. A deep page costs the same as the first."""
     if after is not None:
         last = int(parse_marker(after, r"[0-9]{1,18}")[0])
         query = query.where(number < last if newest_first else number > last)
     query = query.add_columns(number).order_by(number.desc() if newest_first else number).limit(limit + 1)
-    return page_of(connection.execute(query).mappings().all(), limit, item, lambda row: row["number"])
+    return make_page(connection.execute(query).mappings().all(), limit, item, lambda row: row["number"])

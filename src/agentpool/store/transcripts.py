@@ -1,4 +1,4 @@
-"""The messages of sessions."""
+"""The messages table: each session's transcript."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, select
 from agentpool.messages import Message
 from agentpool.records import Page
 from agentpool.store.schema import messages
-from agentpool.store.statements import PreparedStatement, by_number
+from agentpool.store.statements import PreparedStatement, fetch_page
 
 _INSERT = PreparedStatement(messages.insert())
 _OF_SESSION = select(messages.c.body).where(messages.c.session_id == bindparam("session")).order_by(messages.c.number)
@@ -17,13 +17,14 @@ _ALL = PreparedStatement(_OF_SESSION)
 
 
 def load(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
+    """A session's messages in order, or only those of one run."""
     if run_id is None:
         return [row["body"] for row in _ALL.fetch(connection, session=session_id)]
     return list(connection.scalars(_OF_SESSION.where(messages.c.run_id == run_id), {"session": session_id}))
 
 
 def visible(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
-    """What clients are shown."""
+    """Like `load`, without the messages that are hidden from clients."""
     return [message for message in load(connection, session_id, run_id) if not message.is_hidden]
 
 
@@ -31,7 +32,7 @@ def page(
     connection: Connection, session_id: str, *, after: str | None, limit: int, newest_first: bool = False
 ) -> Page[Message]:
     query = select(messages.c.body).where(messages.c.session_id == session_id)
-    found = by_number(
+    found = fetch_page(
         connection,
         query,
         messages.c.number,
@@ -44,12 +45,12 @@ def page(
 
 
 def append(connection: Connection, additions: Iterable[tuple[str, Message]]) -> None:
-    """Add each message to the end of the session that stands beside it."""
+    """Append messages, each given with the id of its session."""
     if rows := [{"session_id": session, "id": m.id, "run_id": m.run_id, "body": m} for session, m in additions]:
         _INSERT.execute(connection, rows)
 
 
 def revise(connection: Connection, session_id: str, message_id: str, revised: Message | None) -> None:
-    """Replace a message, or with None remove it."""
+    """Replace a message, or remove it if `revised` is None."""
     statement = messages.update().values(body=revised) if revised else messages.delete()
     connection.execute(statement.where(messages.c.session_id == session_id, messages.c.id == message_id))

@@ -1,4 +1,4 @@
-"""Look-ups across workspaces, for the command line. Whoever can open the database may see all of it."""
+"""Lookups across workspaces, for the command line. Whoever can open the database may see all of each."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def holding(connection: Connection, own_id: str) -> str | None:
 
 
 def session_named(connection: Connection, local: Caller, name: str, only: str | None) -> Session:
-    """By its id, by the local user's alias, or by an alias that only one session has.
+    """Find a session by its id, by the local user's alias, or by an alias that only one session has.
 
     Raises:
-        NotFound: There is none, or none in the workspace `only`.
+        NotFound: There is no such session, or each is outside the workspace `only`.
         InvalidRequest: Several sessions have the alias.
     """
     query = select(sessions.c.id).where((sessions.c.id == name) | (sessions.c.alias == name))
@@ -43,5 +43,5 @@ def session_named(connection: Connection, local: Caller, name: str, only: str | 
         case [session]:
             return session
         case several:
-            choices = ", ".join(f"{it.id} ({it.user} in {it.workspace})" for it in several)
+            choices = ", ".join(f"{each.id} ({each.user} in {each.workspace})" for each in several)
             raise InvalidRequest(f"Several sessions have the alias {name!r}. Name one by its id: {choices}.")

@@ -1,4 +1,4 @@
-"""Brings a database to the current schema. Alembic is slow to import, so only one that is behind loads it."""
+"""Brings a database to the current schema. Alembic is slow to import, so it is loaded only to migrate."""
 
 from __future__ import annotations
 

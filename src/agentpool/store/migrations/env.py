@@ -1,4 +1,4 @@
-"""Alembic runs this to migrate, on the connection that `upgrade` hands it."""
+"""Alembic's entry point. It migrates on the connection that `upgrade` passes in."""
 
 from alembic import context
 

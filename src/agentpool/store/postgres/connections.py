@@ -1,7 +1,4 @@
-"""Connections that notice a dead peer, from either end.
-
-A second connection, which hears what other replicas commit. It also beats, since it never waits for a lock.
-"""
+"""PostgreSQL connections: URLs, timeouts that detect a dead peer from either end, and LISTEN/NOTIFY."""
 
 from __future__ import annotations
 
@@ -23,10 +20,17 @@ from agentpool.errors import InvalidRequest, Unavailable
 logger = logging.getLogger(__name__)
 
 IDLE_TIMEOUT = 5
-"""Seconds after which the server ends a transaction that stands still: a frozen replica must not keep its locks."""
+"""Seconds after which the server ends an idle transaction: a frozen replica must not keep its locks."""
 
 PROBE_TIMEOUT = 3
 """Seconds for which a notification may take to come back through a pooler."""
+
+CHANNEL = "agentpool"
+ALL_TOPICS = "*"
+MAX_PAYLOAD = 7000
+LISTEN_TIMEOUT = 0.2
+RECHECK_INTERVAL = 5
+"""A notification may be lost, so all followers are woken this often, in seconds."""
 
 FAILURES = (psycopg.Error, DBAPIError)
 
@@ -43,7 +47,7 @@ _SETTINGS = f"SET idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s'; SET t
 
 
 def parse_url(text: str) -> URL:
-    """A URL in SQLAlchemy's syntax or in libpq's, which may have several hosts or a socket's folder as its host."""
+    """Parse SQLAlchemy's syntax or libpq's, which allows several hosts, or a socket's folder as the host."""
     url = None
     with suppress(ArgumentError, ValueError):
         url = make_url(text)
@@ -62,38 +66,38 @@ def parse_url(text: str) -> URL:
     return URL.create("postgresql", user, password, database=name, query=parts)
 
 
-def location_of(url: URL) -> str:
-    """Without the password, and without the options that do not say where the database is."""
+def display_url(url: URL) -> str:
+    """The URL without its password, and without options other than the host and port."""
     where = "&".join(f"{key}={value}" for key in ("host", "port") for value in url.normalized_query.get(key, ()))
     return url.set(drivername="postgresql", query={}).render_as_string(hide_password=True) + (where and f"?{where}")
 
 
-def check_own_session(engine: Engine) -> None:
+def check_pooler(engine: Engine) -> None:
     """Raises `Unavailable` behind a pooler that does not keep a client on one server connection."""
     with engine.connect() as listening:
         driver = driver_of(listening)
         if listening.exec_driver_sql("SELECT pg_backend_pid()").scalar() == driver.info.backend_pid:
-            return  # a pooler gives its clients process ids of its own making
+            return  # a pooler gives its clients made-up process ids
         channel = f"agentpool_{uuid.uuid4().hex}"
         send(listening, f"LISTEN {channel}")
         with engine.connect() as notifying:
             send(notifying, f"NOTIFY {channel}")
-        heard = list(driver.notifies(timeout=PROBE_TIMEOUT, stop_after=1))
+        received = list(driver.notifies(timeout=PROBE_TIMEOUT, stop_after=1))
         send(listening, f"UNLISTEN {channel}")
-    if not heard:
+    if not received:
         raise Unavailable(
             "it is behind a connection pooler in transaction mode, such as PgBouncer, where LISTEN does not work. "
             "Connect to PostgreSQL directly, or set the pooler's pool_mode to session."
         )
 
 
-def completed(url: URL) -> URL:
-    """With our driver, and our options wherever it has none of its own."""
+def with_defaults(url: URL) -> URL:
+    """The URL with the psycopg driver, and the default for each option that it does not set."""
     return url.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **url.query})
 
 
 def engine_for(url: URL) -> Engine:
-    """Its connections begin no transaction by themselves, so that BEGIN can share a round trip with what follows."""
+    """An engine in autocommit mode, so that an explicit BEGIN can share a round trip with what follows it."""
     return create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True)
 
 
@@ -113,12 +117,12 @@ def driver_of(connection: Connection) -> psycopg.Connection[Any]:
 
 
 def send(connection: Connection, statements: str) -> None:
-    """Run statements of our own making in one round trip."""
+    """Run statements in one round trip. They take no parameters, so they must hold no user's input."""
     driver_of(connection).execute(statements.encode(), prepare=False)
 
 
 def is_lost(connection: Connection, error: Exception) -> bool:
-    """Whether the connection is of no more use. After a failover it may lead to a server that only reads."""
+    """Whether the connection is unusable. After a failover it may lead to a read-only server."""
     demoted = isinstance(cause_of(error), psycopg.errors.ReadOnlySqlTransaction)
     return demoted or connection.invalidated or driver_of(connection).closed
 
@@ -136,39 +140,36 @@ def reason_of(error: BaseException) -> str:
     return str(cause_of(error)).partition("\n")[0]
 
 
-CHANNEL = "agentpool"
-EVERYTHING = "*"
-MAX_PAYLOAD = 7000
-TICK = 0.2
-RECHECK = 5
-"""A notification is only a hint, so everyone looks for news this often."""
-
-
-def notification(sender: str, topics: Collection[str]) -> str:
-    """The statement that tells the others, once its transaction commits."""
-    told = " ".join(topics)
-    plain = told.isascii() and told.replace(" ", "").replace("_", "").isalnum()
-    return f"NOTIFY {CHANNEL}, '{sender} {told if plain and len(told) < MAX_PAYLOAD else EVERYTHING}'"
+def notify_statement(sender: str, topics: Collection[str]) -> str:
+    """The statement that sends topics to the other replicas when its transaction commits."""
+    payload = " ".join(topics)
+    is_plain = payload.isascii() and payload.replace(" ", "").replace("_", "").isalnum()
+    return f"NOTIFY {CHANNEL}, '{sender} {payload if is_plain and len(payload) < MAX_PAYLOAD else ALL_TOPICS}'"
 
 
 class NotificationListener(threading.Thread):
+    """Receives other replicas' topics on a second connection.
+
+    It also runs the work of `Database.repeat`, such as the heartbeat, since this connection never waits for a lock.
+    """
+
     def __init__(
         self,
         engine: Engine,
         own_id: str,
-        tell: Callable[[list[str]], None],
+        on_topics: Callable[[list[str]], None],
         repeated: Callable[[], tuple[Callable[[Connection], object], float] | None],
     ) -> None:
         super().__init__(name="store-listener", daemon=True)
         self._engine = engine
         self._own_id = own_id
-        self._tell = tell
+        self._on_topics = on_topics
         self._repeated = repeated
         self._closing = threading.Event()
 
     def close(self) -> None:
         self._closing.set()
-        self.join(5 * TICK)  # it may be stuck on a server that does not answer
+        self.join(5 * LISTEN_TIMEOUT)  # it may be stuck on a server that does not answer
 
     def run(self) -> None:
         while not self._closing.is_set():
@@ -180,7 +181,7 @@ class NotificationListener(threading.Thread):
                     discard(connection)
             except FAILURES as error:
                 logger.debug("Cannot listen to the database: %s", reason_of(error))
-                self._closing.wait(TICK)
+                self._closing.wait(LISTEN_TIMEOUT)
 
     def _listen(self, connection: Connection) -> None:
         send(connection, f"LISTEN {CHANNEL}")
@@ -192,9 +193,9 @@ class NotificationListener(threading.Thread):
                 repeated[0](connection)
                 connection.commit()
             if time.monotonic() >= next_recheck:
-                next_recheck = time.monotonic() + RECHECK
-                self._tell([EVERYTHING])
-            for heard in driver_of(connection).notifies(timeout=TICK):
-                sender, *topics = heard.payload.split(" ")
+                next_recheck = time.monotonic() + RECHECK_INTERVAL
+                self._on_topics([ALL_TOPICS])
+            for received in driver_of(connection).notifies(timeout=LISTEN_TIMEOUT):
+                sender, *topics = received.payload.split(" ")
                 if sender != self._own_id:
-                    self._tell(topics)
+                    self._on_topics(topics)

@@ -1,4 +1,4 @@
-"""Moves a pool from a SQLite file into PostgreSQL. Both store a value alike, so rows pass through undecoded."""
+"""Copies a pool from a SQLite file into PostgreSQL. Both store values alike, so rows pass through undecoded."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from agentpool.store.sqlite import LOCK_TIMEOUT
 
 
 def copy_pool(path: Path, target: PostgresDatabase) -> dict[str, int]:
-    """Copy in one transaction, leave the file as it is, and give the number of rows in each table.
+    """Copy in one transaction, leave the file as it is, and return the number of rows in each table.
 
     Raises:
         InvalidRequest: The file holds no pool, the target holds one, or a process uses either.
         Unavailable: Either database failed. The target is as it was.
     """
-    # With no heartbeat there, the runs of the file's last processes are recovered at once.
+    # Heartbeats are left out, so that the runs of the file's last processes are recovered at once.
     tables = [table for table in schema.metadata.sorted_tables if table is not schema.processes]
     try:
         with _locked_file(path) as source, _transaction(target) as destination:
@@ -41,7 +41,7 @@ def copy_pool(path: Path, target: PostgresDatabase) -> dict[str, int]:
 
 @contextmanager
 def _locked_file(path: Path) -> Generator[Connection]:
-    """No one else can write to it meanwhile. Nothing is committed, not even a migration."""
+    """A connection that keeps other writers out. Nothing is committed, not even a migration."""
     if not path.is_file():
         raise InvalidRequest(f"There is no database at {path}.")
     with (
@@ -56,7 +56,7 @@ def _locked_file(path: Path) -> Generator[Connection]:
 
 @contextmanager
 def _transaction(target: PostgresDatabase) -> Generator[Connection]:
-    """A replica that starts meanwhile waits for it."""
+    """A transaction that holds the write lock, so that a replica which starts meanwhile waits."""
     connection = connections.engine_for(target.url).connect()
     try:
         connections.send(connection, f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({LOCK})")
@@ -89,7 +89,7 @@ def _copy_table(table: Table, source: Connection, destination: Connection) -> in
         raise Unavailable(f"Cannot copy the table `{table.name}`, so nothing was copied: {reason_of(error)}") from error
     if (column := table.autoincrement_column) is not None:
         last = source.scalar(select(func.max(column))) or 0
-        if table.dialect_options["sqlite"]["autoincrement"]:  # the numbers of deleted rows must not come again
+        if table.dialect_options["sqlite"]["autoincrement"]:  # the numbers of deleted rows must not be reused
             last = source.exec_driver_sql("SELECT seq FROM sqlite_sequence WHERE name = ?", (table.name,)).scalar() or 0
         sequence = func.pg_get_serial_sequence(table.name, column.name)
         destination.execute(select(func.setval(sequence, last + 1, False)))

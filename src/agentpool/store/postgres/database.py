@@ -1,8 +1,6 @@
-"""Transactions on a server that several replicas share, and that may go away for a while.
+"""The store on a PostgreSQL server that several replicas share, and that may be unreachable for a while.
 
-One advisory lock gives every transaction what SQLite's single writer gives it. Appends share that lock.
-
-Partial indexes are declared for SQLite alone, since naming PostgreSQL's option would import its whole dialect.
+One advisory lock serializes writes, as SQLite's single writer does. Appends take that lock in shared mode.
 """
 
 from __future__ import annotations
@@ -22,16 +20,16 @@ from sqlalchemy.schema import CreateIndex
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
 from agentpool.store import change_topics, migrations
-from agentpool.store.database import AWAY, Database, DatabaseJob, Jobs, collect
+from agentpool.store.database import DATABASE_AWAY, Database, DatabaseJob, JobQueue, take_jobs
 from agentpool.store.postgres import connections
 from agentpool.store.postgres.connections import (
-    EVERYTHING,
+    ALL_TOPICS,
     FAILURES,
     NotificationListener,
     cause_of,
     discard,
     is_lost,
-    notification,
+    notify_statement,
     reason_of,
     send,
 )
@@ -39,23 +37,24 @@ from agentpool.store.postgres.connections import (
 logger = logging.getLogger(__name__)
 
 LOCK = int.from_bytes(b"agentpoo")
-RETRY_EVERY = 0.2
+RETRY_INTERVAL = 0.2
 STALLED_AFTER = connections.IDLE_TIMEOUT + 2
 """A transaction that takes longer is not just waiting for a frozen replica's lock."""
-PATIENCE = 600
+MAX_OUTAGE = 600
+"""Seconds after which even the jobs that wait for the server fail."""
 
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ"
 _APPEND = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock_shared({LOCK})"
 _WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({LOCK})"
 
-# Each writer's last commit. It tells one that lost its connection during a commit whether that went through.
+# Each writer's last commit number. After losing its connection during a commit, a writer checks it there.
 _RECEIPTS = "agentpool_receipts"
 _CREATE_RECEIPTS = (
     f"CREATE TABLE {_RECEIPTS} (writer text PRIMARY KEY, number bigint NOT NULL, at timestamptz NOT NULL)"
 )
 
 
-class _Lost(Exception):
+class _ConnectionLost(Exception):
     """The connection broke."""
 
 
@@ -64,13 +63,13 @@ class PostgresDatabase(Database):
 
     def __init__(self, url: URL) -> None:
         super().__init__()
-        self.url = connections.completed(url)
+        self.url = connections.with_defaults(url)
         self._id = uuid.uuid4().hex
         self._connection: Connection | None = None
         self._pending: deque[list[DatabaseJob]] = deque()
         """The transactions to run, in their order."""
         self._in_doubt = False
-        """The first of them may or may not have been committed."""
+        """Whether the first pending transaction may already have been committed."""
         self._commits = 0
         self._wrote = False
         self._away_since: float | None = None
@@ -78,7 +77,7 @@ class PostgresDatabase(Database):
 
     @property
     def location(self) -> str:
-        return connections.location_of(self.url)
+        return connections.display_url(self.url)
 
     @property
     def is_away(self) -> bool:
@@ -89,8 +88,8 @@ class PostgresDatabase(Database):
         try:
             with contextlib.ExitStack() as on_failure:
                 self._engine = connections.engine_for(self.url)
-                event.listen(self._engine, "before_cursor_execute", self._note_statement)
-                connections.check_own_session(self._engine)
+                event.listen(self._engine, "before_cursor_execute", self._detect_write)
+                connections.check_pooler(self._engine)
                 connection = connections.connect(self._engine)
                 on_failure.callback(discard, connection)
                 # libpq has defaults for the name, but DBOS needs it in the URL.
@@ -108,46 +107,46 @@ class PostgresDatabase(Database):
         except (*FAILURES, StatementError, Unavailable) as error:
             raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 
-    def _serve(self, connection: Connection, jobs: Jobs) -> None:
-        listener = NotificationListener(self._engine, self._id, self._tell, lambda: self._repeated)
+    def _serve(self, connection: Connection, jobs: JobQueue) -> None:
+        listener = NotificationListener(self._engine, self._id, self._on_topics, lambda: self._repeated)
         listener.start()
         closing = False
         while not closing:
-            batch, closing = collect(jobs, RETRY_EVERY if self._connection is None else 60)
+            batch, closing = take_jobs(jobs, RETRY_INTERVAL if self._connection is None else 60)
             if batch:
                 self._pending.append(batch)
             if closing:
                 self.waits = False
-            # A connection that broke while it was idle says nothing about the server, so a new one gets a try.
+            # A connection that broke while it was idle says nothing about the server, so a new one is tried.
             tries = 1 if self._connection is None else 2
-            if not any(self._work_off() for _ in range(tries)):
-                self._turn_away()
+            if not any(self._run_pending() for _ in range(tries)):
+                self._fail_pending()
         listener.close()
         if self._connection is not None:
             with contextlib.suppress(*FAILURES):
                 send(self._connection, f"DELETE FROM {_RECEIPTS} WHERE writer = '{self._id}'")
             discard(self._connection)
 
-    def _tell(self, topics: list[str]) -> None:
+    def _on_topics(self, topics: list[str]) -> None:
         if self._jobs is not None:
-            self._loop.call_soon_threadsafe(lambda: self.on_change() if EVERYTHING in topics else self.on_news(topics))
+            self._loop.call_soon_threadsafe(lambda: self.on_change() if ALL_TOPICS in topics else self.on_news(topics))
 
-    def _work_off(self) -> bool:
-        """Run what is pending, and say whether the server was there for all of it."""
+    def _run_pending(self) -> bool:
+        """Run the pending transactions. Return False if the connection failed."""
         try:
             self._busy_since = time.monotonic()
             connection = self._connection or self._reconnect()
             while self._pending:
                 self._busy_since = time.monotonic()
-                self._pending.extendleft(reversed(_apart(self._pending.popleft())))
+                self._pending.extendleft(reversed(_separate_reads(self._pending.popleft())))
                 error = self._transact(connection, self._pending[0])
                 batch = self._pending.popleft()
-                if error and len(batch) > 1:  # one job's failure must not be the others'
+                if error and len(batch) > 1:  # retry each job alone, so that one failure does not undo the others
                     self._pending.extendleft([job] for job in reversed(batch))
                     continue
                 batch[0].error = error
                 self._report(batch)
-        except (_Lost, *FAILURES) as error:
+        except (_ConnectionLost, *FAILURES) as error:
             if self._connection is not None:
                 discard(self._connection)
                 self._connection = None
@@ -171,24 +170,24 @@ class PostgresDatabase(Database):
         if self._away_since is not None:
             logger.warning("The database is back after %.1f s", time.monotonic() - self._away_since)
             self._away_since = None
-            self._tell([EVERYTHING])
+            self._on_topics([ALL_TOPICS])
         return connection
 
-    def _turn_away(self) -> None:
-        """Fail the jobs that cannot wait. One in doubt has to: its caller must learn what became of it."""
-        waits = self.waits and time.monotonic() - (self._away_since or time.monotonic()) < PATIENCE
-        doubtful = [self._pending.popleft()] if self._in_doubt and self.waits else []
-        self._in_doubt = bool(doubtful)
+    def _fail_pending(self) -> None:
+        """Fail the jobs that do not wait for the server. A commit in doubt waits, since its caller needs the outcome."""
+        waits = self.waits and time.monotonic() - (self._away_since or time.monotonic()) < MAX_OUTAGE
+        in_doubt = [self._pending.popleft()] if self._in_doubt and self.waits else []
+        self._in_doubt = bool(in_doubt)
         jobs = [job for batch in self._pending for job in batch]
-        kept = [job for job in jobs if waits and job.patient]
-        self._pending = deque([*doubtful, kept] if kept else doubtful)
-        if refused := [job for job in jobs if not (waits and job.patient)]:
+        kept = [job for job in jobs if waits and job.waits_for_server]
+        self._pending = deque([*in_doubt, kept] if kept else in_doubt)
+        if refused := [job for job in jobs if not (waits and job.waits_for_server)]:
             for job in refused:
-                job.error = Unavailable(AWAY)
+                job.error = Unavailable(DATABASE_AWAY)
             self._report(refused)
 
     def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> Exception | None:
-        """Commit the jobs, or else return what one of them raised. Raises `_Lost`."""
+        """Commit the jobs, or else return what one of them raised. Raises `_ConnectionLost`."""
         modes = {job.mode for job in batch} - {"read"}
         try:
             send(connection, _READ if not modes else _APPEND if modes == {"append"} else _WRITE)
@@ -199,38 +198,38 @@ class PostgresDatabase(Database):
                     f"INSERT INTO {_RECEIPTS} VALUES ('{self._id}', {self._commits}, now()) "
                     "ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at"
                 )
-                send(connection, f"{receipt}; {notification(self._id, topics)}; COMMIT")
+                send(connection, f"{receipt}; {notify_statement(self._id, topics)}; COMMIT")
             else:
                 send(connection, "COMMIT")
         except Exception as error:
             if is_lost(connection, error):
-                raise _Lost from error
+                raise _ConnectionLost from error
             self._in_doubt = False
             send(connection, "ROLLBACK")
-            return _explain(error)
+            return _translate_error(error)
         self._in_doubt = False
         return None
 
     def _run(self, connection: Connection, job: DatabaseJob) -> set[str]:
-        """Return the topics of what the job wrote."""
+        """Run a job, and return the topics of what it wrote."""
         topics = connection.info[change_topics.TOPICS] = set[str]()
         self._wrote = False
         job.run(connection)
-        return topics or {EVERYTHING} if self._wrote else set()
+        return topics or {ALL_TOPICS} if self._wrote else set()
 
-    def _note_statement(self, connection: Connection, cursor: object, statement: str, *_: Any) -> None:
+    def _detect_write(self, connection: Connection, cursor: object, statement: str, *_: Any) -> None:
         if connection is self._connection and not statement.startswith("SELECT"):
             self._wrote = True
 
 
-def _apart(batch: list[DatabaseJob]) -> list[list[DatabaseJob]]:
-    """Under the shared lock other replicas commit too, so a read among appends would not see a single moment."""
+def _separate_reads(batch: list[DatabaseJob]) -> list[list[DatabaseJob]]:
+    """Under the shared lock other replicas commit too, so a read among appends would not see one snapshot."""
     if {job.mode for job in batch} != {"append", "read"}:
         return [batch]
     return [[job for job in batch if job.mode == mode] for mode in ("append", "read")]
 
 
-def _explain(error: Exception) -> Exception:
+def _translate_error(error: Exception) -> Exception:
     if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
         return error.orig
     match cause_of(error):
@@ -244,6 +243,7 @@ def _explain(error: Exception) -> Exception:
 
 @compiles(CreateIndex, "postgresql")
 def create_index(statement: CreateIndex, compiler: Any, **options: Any) -> str:
+    """Apply a partial index's SQLite condition here too. Naming PostgreSQL's option would import its whole dialect."""
     declared = statement.element.dialect_options
     if (condition := declared["sqlite"]["where"]) is not None:
         declared["postgresql"]["where"] = condition
