@@ -6,7 +6,8 @@ from agentpool import AgentPool
 from agentpool_server.app import serving
 from tests.support.daemon import async_wait_until
 
-EVERY_SECOND = "* * * * * *"
+FREQUENT = "*/1 * * * * *"
+"""Every second in a daemon. The fixture `short_intervals` speeds it up for pools in the test's process."""
 ERRORS = {"response_schema": {"type": "inline", "fields": {"error_rate": "float | None", "note": "str | None"}}}
 
 

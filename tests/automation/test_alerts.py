@@ -12,7 +12,7 @@ from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store import outbox
 from agentpool.urls import UrlScreen
-from tests.automation.pools import ERRORS, EVERY_SECOND, alert, checked, ended, manifest, me, served
+from tests.automation.pools import ERRORS, FREQUENT, alert, checked, ended, manifest, me, served
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, HttpError, Output, script
 
@@ -56,13 +56,13 @@ async def test_a_run_without_an_answer_is_a_failed_check(upstream, receiver, sta
 
 
 async def test_a_tick_that_can_start_no_run_is_a_failed_check(upstream, receiver):
-    trigger = {"schedule": EVERY_SECOND, "prompt": "x", "template": "{{ nothing }}"}
+    trigger = {"schedule": FREQUENT, "prompt": "x", "template": "{{ nothing }}"}
     async with served(monitor(upstream, alert(f"{receiver.url}/hook"), triggers=[trigger])):
         await async_wait_until(lambda: receiver.posts["hook"])
     assert "'nothing' is undefined" in receiver.posts["hook"][0].body["reason"]
 
 
-async def test_a_passing_refusal_is_retried_and_a_final_one_is_recorded(upstream, receiver, db):
+async def test_a_transient_error_is_retried_and_a_permanent_one_is_recorded(upstream, receiver, db):
     receiver.answers.update(flaky=[(503, {})], gone=[(404, {})])
     alerts = [alert(f"{receiver.url}/{name}", name=name) for name in ("flaky", "gone")]
     async with served(monitor(upstream, *alerts), db) as pool:
@@ -75,7 +75,7 @@ async def test_a_passing_refusal_is_retried_and_a_final_one_is_recorded(upstream
     "refusal",
     [(429, {"retry-after": "600"}), (200, {"x-ratelimit-remaining": "0", "x-ratelimit-reset-after": "600.5"})],
 )
-async def test_a_rate_limit_holds_back_every_letter_to_its_url(upstream, receiver, refusal):
+async def test_a_rate_limit_holds_back_every_message_to_its_url(upstream, receiver, refusal):
     receiver.answers["hook"].append(refusal)
     alerts = [alert(f"{receiver.url}/hook", name=name, format="slack") for name in "ab"]
     async with served(monitor(upstream, *alerts)) as pool:
@@ -112,7 +112,7 @@ async def test_a_reload_that_corrects_the_url_saves_the_message(upstream, receiv
     assert len(receiver.posts["right"]) == 1
 
 
-async def test_a_callers_duties_are_the_callers_and_their_urls_are_screened(upstream, receiver):
+async def test_a_users_triggers_are_private_and_their_urls_are_screened(upstream, receiver):
     ann = Caller("ann")
     async with served(monitor(upstream, alert(f"{receiver.url}/hook"))) as pool:
         pool["monitor"].automation = replace(pool["monitor"].automation, caller=ann)

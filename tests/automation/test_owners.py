@@ -6,7 +6,7 @@ from agentpool import AgentPool
 from agentpool.automation.targets import credential_problem
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.requests import Caller
-from tests.automation.pools import EVERY_SECOND, alert, ended, executions, manifest, me, served, skipped
+from tests.automation.pools import FREQUENT, alert, ended, executions, manifest, me, served, skipped
 from tests.support.daemon import async_wait_until
 
 BOB = {"key": "key-of-bob", "user": "bob"}
@@ -15,11 +15,11 @@ ANN = {"key": "key-of-ann", "user": "ann"}
 
 def guarded(upstream, *keys, **auth):
     server = {"drain_timeout": 0, "allow_private_urls": True, "auth": {"api_keys": [BOB, *keys], **auth}}
-    return manifest(upstream, desk={}) | {"server": server, "stored_agents": {"min_interval": 1}}
+    return manifest(upstream, desk={}) | {"server": server, "stored_agents": {"min_interval": 0.1}}
 
 
-async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, receiver):
-    schedule = {"cron": EVERY_SECOND, "prompt": "Check."}
+async def test_a_schedule_stops_and_reports_it_while_its_owner_has_no_key(upstream, receiver):
+    schedule = {"cron": FREQUENT, "prompt": "Check."}
     definition = AgentDefinition(name="monitor", schedule=schedule, alert=alert(f"{receiver.url}/hook", cooldown=0))
     async with served(guarded(upstream, ANN)) as pool:
         saved = await pool.service.stored_agents.create(Caller("ann", prompt_version="of-that-request"), definition)
@@ -39,7 +39,7 @@ async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, recei
 
 
 @pytest.mark.parametrize(
-    ("roles", "key", "goes_on"),
+    ("roles", "key", "may_run"),
     [
         ((), {"roles": ["admin"]}, True),
         (("basic",), {}, True),
@@ -50,12 +50,12 @@ async def test_a_schedule_stops_aloud_while_its_owner_has_no_key(upstream, recei
         ((), {"workspace": "elsewhere"}, False),
     ],
 )
-def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, goes_on):
+def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, may_run):
     host = AgentPool(guarded(upstream, ANN | key), db="memory").get_context()
-    assert (credential_problem(host, Caller("ann", roles=roles)) is None) == goes_on
+    assert (credential_problem(host, Caller("ann", roles=roles)) is None) == may_run
 
 
-def test_the_local_user_and_the_bearers_of_tokens_need_no_key(upstream):
+def test_the_local_user_and_users_with_a_jwt_need_no_key(upstream):
     keys_only = AgentPool(guarded(upstream), db="memory").get_context()
     jwt = {"secret": "s" * 32, "issuer": "us", "audience": "agentpool"}
     assert credential_problem(keys_only, keys_only.local_caller) is None

@@ -11,7 +11,7 @@ from agentpool.automation.firings import Fired
 from agentpool.automation.targets import all_targets
 from agentpool.manifest.triggers import TimeTriggerConfig
 from agentpool.messages import now
-from tests.automation.pools import EVERY_SECOND, ended, executions, manifest, me, served, skipped
+from tests.automation.pools import FREQUENT, ended, executions, manifest, me, served, skipped
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, script
 
@@ -19,7 +19,7 @@ NEW_YORK = ZoneInfo("America/New_York")
 NEW_YEAR = "0 0 1 1 *"
 
 
-def monitor(upstream, schedule=EVERY_SECOND, prompt="Check.", **more):
+def monitor(upstream, schedule=FREQUENT, prompt="Check.", **more):
     return manifest(upstream, monitor={"triggers": [{"schedule": schedule, "prompt": prompt, **more}]})
 
 
@@ -48,7 +48,7 @@ async def test_three_replicas_fire_a_daily_job_once_a_day_when_the_clocks_change
 
 
 def test_the_last_tick_of_a_long_outage_is_found_at_once():
-    trigger, end = TimeTriggerConfig(schedule=EVERY_SECOND, prompt="x"), datetime(2027, 1, 1, tzinfo=UTC)
+    trigger, end = TimeTriggerConfig(schedule="* * * * * *", prompt="x"), datetime(2027, 1, 1, tzinfo=UTC)
     assert scheduler.last_tick(trigger, end - timedelta(days=3650), end) == end
 
 
@@ -82,7 +82,7 @@ async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upst
 
 
 @pytest.mark.parametrize("skip_missed", [False, True])
-async def test_missed_ticks_are_made_up_for_by_one_run_or_none(upstream, tmp_path, skip_missed):
+async def test_missed_ticks_start_one_run_unless_they_are_skipped(upstream, tmp_path, skip_missed):
     source, db = monitor(upstream, NEW_YEAR, skip_missed=skip_missed), f"sqlite:///{tmp_path}/a.db"
     async with AgentPool(source, db=db) as pool:
         (target, trigger), long_ago = only_target(pool), now() - timedelta(days=2000)

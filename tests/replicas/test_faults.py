@@ -121,12 +121,12 @@ class Load:
         async with asyncio.TaskGroup() as callers:
             for session, bound in itertools.product(self.sessions, (False, True)):
                 callers.create_task(self._call(session, bound))
-            await self.goes_on()
+            await self.made_progress()
             yield self
-            await self.goes_on()
+            await self.made_progress()
             self.stopping = True
 
-    async def goes_on(self):
+    async def made_progress(self):
         before = {session: len(prompts) for session, prompts in self.accepted.items()}
         await async_wait_until(lambda: all(len(self.accepted[s]) >= before[s] + 4 for s in self.sessions))
 
@@ -134,9 +134,9 @@ class Load:
         """Each accepted message was answered once, before the next began, and no other was stored."""
         await async_wait_until(lambda: not query(replicas.db, "SELECT id FROM runs WHERE ended_at IS NULL"))
         for session, prompts in self.accepted.items():
-            said = await transcript(self.http, session)
-            assert sorted(said[::2]) == sorted(("user", prompt) for prompt in prompts)
-            assert said[1::2] == [("assistant", f"desk says: {prompt}") for _, prompt in said[::2]]
+            messages = await transcript(self.http, session)
+            assert sorted(messages[::2]) == sorted(("user", prompt) for prompt in prompts)
+            assert messages[1::2] == [("assistant", f"desk says: {prompt}") for _, prompt in messages[::2]]
             of_session = "FROM runs JOIN sessions ON sessions.id = session_id WHERE alias = %s"
             rows = query(replicas.db, f"SELECT runs.id, status, process_id {of_session}", [session])
             assert [status for _, status, _ in rows] == ["completed"] * len(prompts)
@@ -157,7 +157,7 @@ class Load:
             await asyncio.sleep(0.1)  # the pace of the load
 
 
-def test_a_replica_says_which_database_it_uses(replicas):
+def test_a_replica_logs_which_database_it_uses(replicas):
     assert f"Database: {replicas.db}\n" in replicas[0].log
 
 
@@ -188,6 +188,7 @@ async def test_another_replica_finishes_a_team_run_whose_owner_was_killed(replic
         owner.restart()
 
 
+@pytest.mark.soak
 async def test_a_replica_that_wakes_after_the_takeover_writes_nothing_more(replicas, http, upstream):
     prompt = script(hold := Hold("half", Call("refund", order_id=3)), Say("done"))
     first = (await invoke(http, prompt, session_id=(session := unique()))).json()["run_id"]
@@ -215,8 +216,9 @@ async def test_a_replica_that_wakes_after_the_takeover_writes_nothing_more(repli
     frozen.restart()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("crash", [False, True], ids=["stop", "crash"])
-async def test_runs_ride_out_a_restart_of_postgres_while_new_callers_get_503(server, replicas, http, upstream, crash):
+async def test_runs_survive_a_restart_of_postgres_while_new_callers_get_503(server, replicas, http, upstream, crash):
     order = 4 + crash
     prompt = script(hold := Hold("half", Call("refund", order_id=order)), Say("done"))
     held = asyncio.create_task(chat(http, prompt, unique()))
@@ -261,5 +263,5 @@ async def test_a_rolling_restart_fails_no_run_and_the_messages_of_a_session_neve
                 upstream.release(hold)
                 assert (await call).status_code == 200
             await restarting
-            await load.goes_on()
+            await load.made_progress()
     await load.check(replicas)

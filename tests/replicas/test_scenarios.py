@@ -9,9 +9,9 @@ from tests.scenarios.stage import DRIVERS, Stage
 from tests.support.daemon import DEADLINE, write_manifest
 from tests.support.replicas import replicas_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
-FRONT = "chat-streamed"
+PROTOCOL = "chat-streamed"
 NATIVE = discover()["native"]
 
 globals().update(
@@ -44,7 +44,7 @@ def backend():
 
 @pytest.fixture
 async def driver(stage):
-    return await stage.driver(FRONT)
+    return await stage.driver(PROTOCOL)
 
 
 @pytest.mark.parametrize("name", [name for name in DRIVERS if "stdio" not in name])

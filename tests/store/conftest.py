@@ -8,7 +8,7 @@ from tests.store.databases import Store
 __all__ = ["config", "open_pool"]
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def new_store(request, tmp_path):
     def new():
         if request.param == "postgres":

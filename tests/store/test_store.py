@@ -26,7 +26,7 @@ from tests.support.upstream import Call, Hold, Say, script
         (None, "not a database"),
     ],
 )
-async def test_a_database_that_is_not_ours_to_open_is_refused_untouched(tmp_path, statement, reason):
+async def test_a_database_of_a_newer_release_or_another_program_is_refused_untouched(tmp_path, statement, reason):
     path = tmp_path / "other.db"
     sql(path, statement) if statement else path.write_text("just some notes\n" * 20)
     before = path.read_bytes()
@@ -123,7 +123,7 @@ async def test_pruned_events_are_replaced_by_a_snapshot(pool):
     assert await events_of(pool, run, records[-1].cursor) == []
 
 
-async def test_a_note_is_seen_by_its_sessions_owner_and_goes_with_the_session(pool):
+async def test_a_note_is_seen_by_its_sessions_owner_and_is_deleted_with_the_session(pool):
     session = await pool.service.sessions.create(ann := Caller("ann"))
     await asyncio.gather(
         *(pool.service.notes.update(session.id, "test", "count", lambda n: (n or 0) + 1) for _ in range(5))
@@ -136,7 +136,7 @@ async def test_a_note_is_seen_by_its_sessions_owner_and_goes_with_the_session(po
         await pool.service.notes.put(session.id, "test", "count", 1)
 
 
-async def test_an_alias_never_stands_in_for_a_deleted_ancestor(pool):
+async def test_an_alias_is_never_taken_for_a_deleted_ancestor(pool):
     first = await pool.service.sessions.create(LOCAL)
     fork = await pool.service.sessions.fork(LOCAL, first.id)
     await pool.service.sessions.delete(LOCAL, first.id)

@@ -15,9 +15,10 @@ from typing import Any, cast
 import httpx2
 from sqlalchemy import Connection
 
-from agentpool.automation.outbox import WebhookRequest, digest
+from agentpool.automation.outbox import WebhookRequest
 from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets
 from agentpool.errors import NotFound
+from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import AlertConfig, ChannelConfig
 from agentpool.messages import as_json, as_text, now, parsed
@@ -76,7 +77,7 @@ def check_and_close(
 
 
 def alert_message_id(firing_id: str, alert_id: str) -> str:
-    return digest(firing_id, alert_id)
+    return stable_id(firing_id, alert_id)
 
 
 def waiting_message(host: HostContext, target: TriggerTarget, firing: Firing, interrupt: Interrupt) -> OutboxMessage:
@@ -169,7 +170,7 @@ def _message(
     message_id: str, target: TriggerTarget, address: NoticeAddress, subject: str, notice: dict[str, Any]
 ) -> OutboxMessage:
     names = [each.name for each in target.channels if each.source == address.source]
-    routing = {"webhook": digest(target.channels[address].webhook), "names": names}
+    routing = {"webhook": stable_id(target.channels[address].webhook), "names": names}
     return OutboxMessage(
         id=message_id,
         address=address,
@@ -187,7 +188,7 @@ def _renamed_channel(target: TriggerTarget, address: NoticeAddress, notice: dict
     def similarity(channel: ChannelConfig) -> tuple[bool, bool, bool]:
         same_metric = isinstance(channel, AlertConfig) and channel.metric == notice["metric"]
         same_operator = isinstance(channel, AlertConfig) and channel.operator == notice["operator"]
-        return digest(channel.webhook) == routing.get("webhook"), same_metric, same_metric and same_operator
+        return stable_id(channel.webhook) == routing.get("webhook"), same_metric, same_metric and same_operator
 
     added = (
         channel

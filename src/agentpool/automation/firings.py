@@ -17,10 +17,11 @@ from urllib.parse import quote
 from sqlalchemy import Connection
 
 from agentpool.automation import alerts
-from agentpool.automation.outbox import Outbox, digest
+from agentpool.automation.outbox import Outbox
 from agentpool.automation.polling import IDLE_INTERVAL, poll_forever
 from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets, credential_problem
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
+from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import Overlap, TriggerConfig, name_of
 from agentpool.messages import Message, as_text, now
@@ -101,7 +102,7 @@ class TriggerEvent:
     def firing_id(self) -> str:
         # Stored ids were made this way. With any other form, a delivery that is repeated after an upgrade fires again.
         workspace, node = self.target.key
-        return digest(f"{node} {quote(workspace)}", self.trigger, self.event_id)
+        return stable_id(f"{node} {quote(workspace)}", self.trigger, self.event_id)
 
     def request(self) -> RunRequest:
         owner = self.target.caller if self.roles is None else replace(self.target.caller, roles=self.roles)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -18,6 +16,7 @@ from sqlalchemy import Connection
 
 from agentpool.automation.polling import IDLE_INTERVAL, poll_forever
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
+from agentpool.ids import stable_id
 from agentpool.messages import now
 from agentpool.network import connection_problem, status_problem
 from agentpool.store import outbox, shared_timestamps
@@ -30,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 AddressT = TypeVar("AddressT", bound=OutboxAddress)
 
+digest = stable_id  # BRIDGE
 TIMEOUT = 15
 LEASE = timedelta(seconds=TIMEOUT + 10)
 """A message is sent again if its sender has recorded no result within this time."""
@@ -64,11 +64,6 @@ class _SendResult:
     """Whether a retry is pointless."""
     retry_after: float = 0
     """Seconds for which the receiver accepts no more requests."""
-
-
-def digest(*parts: object) -> str:
-    """A deterministic id, the same in every process."""
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 class Outbox:
@@ -142,7 +137,7 @@ class Outbox:
 
 
 def _rate_limit_key(request: WebhookRequest) -> TimestampKey:
-    return TimestampKey("rate_limit", name=digest(request.url))
+    return TimestampKey("rate_limit", name=stable_id(request.url))
 
 
 def _delay_requests(connection: Connection, request: WebhookRequest, seconds: float) -> None:

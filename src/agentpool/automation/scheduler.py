@@ -27,9 +27,9 @@ from agentpool.automation.firings import (
     is_paused,
     record_skip,
 )
-from agentpool.automation.outbox import digest
 from agentpool.automation.polling import poll_forever
 from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets
+from agentpool.ids import stable_id
 from agentpool.manifest.triggers import FileTriggerConfig, TimeTriggerConfig, name_of
 from agentpool.messages import now, well_formed
 from agentpool.nodes.node import HostLookup
@@ -213,7 +213,7 @@ def _progress_key(target: TargetKey, trigger: TimeTriggerConfig | FileTriggerCon
     """The key of a trigger's progress. With another schedule or other files it differs, so the trigger starts anew."""
     if trigger.type == "time":
         return target.timestamp("tick", name_of(trigger), f"{trigger.timezone} {trigger.schedule}")
-    watched = digest(trigger.paths, trigger.extensions, trigger.ignore_paths, trigger.recursive)
+    watched = stable_id(trigger.paths, trigger.extensions, trigger.ignore_paths, trigger.recursive)
     return target.timestamp("watch", name_of(trigger), watched)
 
 

@@ -19,7 +19,7 @@ from agentpool.store.schema import EPOCH, MICROSECOND, messages, notes, runs, se
 from agentpool.store.statements import PreparedStatement, Row, make_page, parse_marker
 
 MAX_ALIAS = 256
-SESSIONS_PER_PRUNE = 100
+PER_PRUNE = 100
 
 _FIELDS = [field.name for field in fields(Session)]
 _INSERT = PreparedStatement(sessions.insert())
@@ -133,7 +133,7 @@ def prune(connection: Connection, unused_since: datetime) -> int:
     recently_active = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
     in_use = exists().where(runs.c.session_id == sessions.c.id, recently_active)
     old = select(sessions.c.id).where(sessions.c.parent_id.is_(None), sessions.c.updated_at < unused_since, ~in_use)
-    found = connection.scalars(old.limit(SESSIONS_PER_PRUNE)).all()
+    found = connection.scalars(old.limit(PER_PRUNE)).all()
     connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
     return len(found)
 

@@ -43,7 +43,7 @@ def test_a_description_gives_a_draft_and_saves_nothing(as_user, upstream):
         ({"timezone": "Mars/Olympus"}, "is not a time zone"),
     ],
 )
-def test_the_model_is_asked_to_mend_a_draft_that_could_not_be_saved(ann, upstream, mistake, told):
+def test_the_model_is_asked_to_correct_a_draft_that_could_not_be_saved(ann, upstream, mistake, told):
     description = described({**DESIGN, **mistake}, {**DESIGN, "name": "desk"})
     assert ann.post(PARSE, description=description)["agent"]["name"] == "desk-2"
     assert told in json.dumps(upstream.requests_for(description)[1].messages[-1])
@@ -83,7 +83,7 @@ def test_init_stores_an_agent_beside_a_manifest_only_once_it_is_confirmed(daemon
 
 
 @pytest.mark.slow
-def test_the_sentence_becomes_one_webhook_though_one_of_two_processes_is_killed(daemon, start_daemon, upstream):
+def test_a_drafted_agent_sends_one_alert_though_one_of_two_processes_is_killed(daemon, start_daemon, upstream):
     doomed, survivor = start_daemon(daemon.config, "--protocol", "rest"), daemon
     hold = Hold("", then=Output({"summary": "Cards are failing.", "error_rate": 7.5}))
     query = script(Call("find_order", order_id=1), hold)

@@ -53,7 +53,7 @@ def test_a_basic_caller_may_read_and_is_not_asked_about_a_call_that_cannot_run(a
     assert "needs the permission level standard" in run["output"]
 
 
-def test_an_admins_agent_does_not_lend_the_admins_level(as_user, daemon):
+def test_an_admins_agent_does_not_give_its_callers_the_admins_level(as_user, daemon):
     name = as_user("boss").create(tools=["erase"])
     run = as_user("bob").invoke(script(Call("erase", order_id=7), Say("{result}")), agent=name)
     assert "needs the permission level admin" in run["output"]
@@ -80,7 +80,8 @@ agents:
     assert [set(request.tools) for request in upstream.requests_for(prompt)] == [{"search_tools"}, found, found]
 
 
-async def test_an_mcp_servers_tools_are_catalogued_lent_and_searched(tmp_path, upstream):
+@pytest.mark.slow
+async def test_an_mcp_servers_tools_are_catalogued_used_and_searched(tmp_path, upstream):
     server = "command: '${PYTHON}', args: [mcp_server.py]"
     manifest = f"""{HOUSE}catalogue:
   search_above: 3

@@ -20,7 +20,7 @@ def manifest(folder, reply, variant="house", agent="desk"):
     return write_manifest(folder, text)
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 async def test_every_process_serves_a_change_by_the_time_it_is_answered(tmp_path, request, monkeypatch, database):
     monkeypatch.setattr("agentpool.automation.stored_agents.REPLICA_TIMEOUT", DEADLINE)
     url = request.getfixturevalue("postgres").new_database() if database == "postgresql" else None
@@ -36,7 +36,7 @@ async def test_every_process_serves_a_change_by_the_time_it_is_answered(tmp_path
         assert "helper" not in second
 
 
-async def test_it_survives_a_reload_and_takes_the_new_models(tmp_path):
+async def test_a_stored_agent_survives_a_reload_and_takes_the_new_models(tmp_path):
     async with AgentPool(manifest(tmp_path, "one"), db="memory") as pool:
         await pool.service.stored_agents.create(ANN, AgentDefinition(name="helper", model="house"))
         await pool.reload(manifest(tmp_path, "two"))
@@ -78,17 +78,17 @@ async def test_a_model_above_the_callers_level_cannot_be_chosen_for_a_run_either
             await pool["helper"].run("Hi")
 
 
-async def test_a_process_that_gets_a_run_before_the_news_of_its_agent_catches_up(tmp_path):
+async def test_a_process_that_gets_a_run_before_it_has_loaded_the_agent_catches_up(tmp_path):
     text = """
     model_variants: {house: {identifier: "openai:house", base_url: "${UPSTREAM_URL}"}}
     agents: {desk: {model: house, tools: [{import_path: shop.refund, requires_confirmation: true}]}}
     """
     config = write_manifest(tmp_path, text)
-    async with AgentPool(config) as deaf:
-        deaf.get_context().storage.on_change = lambda: None
+    async with AgentPool(config) as stale:
+        stale.get_context().storage.on_change = lambda: None
         async with AgentPool(config) as other:
             await other.service.stored_agents.create(ANN, AgentDefinition(name="helper", tools=("refund",)))
             with pytest.raises(AnswerNeeded) as waiting:
                 await other["helper"].run(script(Call("refund", order_id=9), Say("{result}")))
-        assert "helper" not in deaf
-        assert (await deaf.approve(waiting.value.interrupts[0].id)).content == "refunded order 9"
+        assert "helper" not in stale
+        assert (await stale.approve(waiting.value.interrupts[0].id)).content == "refunded order 9"

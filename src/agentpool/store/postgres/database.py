@@ -174,7 +174,7 @@ class PostgresDatabase(Database):
         return connection
 
     def _fail_pending(self) -> None:
-        """Fail the jobs that do not wait for the server. A commit in doubt waits, since its caller needs the outcome."""
+        """Fail the jobs that do not wait for the server. A commit in doubt waits: its caller needs the outcome."""
         waits = self.waits and time.monotonic() - (self._away_since or time.monotonic()) < MAX_OUTAGE
         in_doubt = [self._pending.popleft()] if self._in_doubt and self.waits else []
         self._in_doubt = bool(in_doubt)

@@ -1,4 +1,4 @@
-"""A time at which a schedule was off is never made up for; one at which only the daemon was off is."""
+"""Ticks and changes are caught up after the daemon was down, but not after the trigger was disabled."""
 
 from datetime import timedelta
 
@@ -8,10 +8,12 @@ from agentpool import AgentPool
 from agentpool.manifest import parse_manifest
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.messages import now
-from tests.automation.pools import EVERY_SECOND, ended, executions, manifest, me, served
+from agentpool.store import shared_timestamps
+from tests.automation.pools import FREQUENT, ended, executions, manifest, me, served
+from tests.support.daemon import async_wait_until
 
 NEW_YEAR, MIDSUMMER = "0 0 1 1 *", "0 0 24 6 *"
-CLOCK = {"triggers": [{"schedule": EVERY_SECOND, "prompt": "Tick."}]}
+CLOCK = {"triggers": [{"schedule": FREQUENT, "prompt": "Tick."}]}
 
 
 @pytest.fixture
@@ -29,9 +31,19 @@ def yearly(cron=NEW_YEAR, status="active"):
     return AgentDefinition(name="monitor", status=status, schedule={"cron": cron, "prompt": "Check."})
 
 
+async def has_scanned(pool, since):
+    def saved_at(connection):
+        return [shared_timestamps.get(connection, key).at for key in shared_timestamps.keys(connection, "watch")]
+
+    return any(time > since for time in await pool.get_context().storage.read(saved_at))
+
+
 async def runs_after_a_restart(source, db):
+    started = now()
     async with served(source, db) as pool:
-        await ended(pool, len(await executions(pool, "clock")) + 2, "clock")  # the scheduler has been round
+        await ended(pool, len(await executions(pool, "clock")) + 2, "clock")  # so every schedule has had its turn
+        if any(trigger.type == "file" and trigger.enabled for trigger in pool["monitor"].automation.triggers):
+            await async_wait_until(lambda: has_scanned(pool, started))
         return len(await executions(pool))
 
 
@@ -39,7 +51,7 @@ async def runs_after_a_restart(source, db):
     ("meanwhile", "runs"),
     [(yearly(status="draft"), 0), (yearly(status="paused"), 0), (yearly(MIDSUMMER), 0), (yearly(), 1)],
 )
-async def test_a_stored_agent_makes_up_only_for_ticks_at_which_it_was_on(upstream, db, years_ago, meanwhile, runs):
+async def test_a_stored_agent_catches_up_only_on_ticks_at_which_it_was_active(upstream, db, years_ago, meanwhile, runs):
     source = manifest(upstream, clock=CLOCK)
     async with AgentPool(source, db=db) as pool:
         years_ago(2)
@@ -53,7 +65,9 @@ async def test_a_stored_agent_makes_up_only_for_ticks_at_which_it_was_on(upstrea
 @pytest.mark.parametrize(
     ("meanwhile", "runs"), [({"enabled": False}, 0), ({"schedule": MIDSUMMER}, 0), ({"prompt": "Look."}, 1)]
 )
-async def test_so_does_a_manifests_trigger(upstream, tmp_path, years_ago, meanwhile, runs):
+async def test_a_manifests_trigger_catches_up_only_on_ticks_at_which_it_was_enabled(
+    upstream, tmp_path, years_ago, meanwhile, runs
+):
     def source(**changes):
         trigger = {"schedule": NEW_YEAR, "prompt": "Check.", **changes}
         return manifest(upstream, clock=CLOCK, monitor={"triggers": [trigger]})
@@ -80,8 +94,8 @@ async def test_files_that_change_while_no_daemon_runs_fire_once_unless_the_trigg
     (inbox / "edited").write_text("edited")
     (inbox / "removed").unlink()
     (inbox / "new").touch()
-    said = ["inbox/edited was modified", "inbox/new was added", "inbox/removed was deleted"] * was_on
+    changes = ["inbox/edited was modified", "inbox/new was added", "inbox/removed was deleted"] * was_on
     if was_on:
         async with served(source(), db) as pool:
-            assert [each.prompt for each in await ended(pool, 3)] == [f"The file {each}." for each in said]
-    assert await runs_after_a_restart(source(), db) == len(said)
+            assert [each.prompt for each in await ended(pool, 3)] == [f"The file {each}." for each in changes]
+    assert await runs_after_a_restart(source(), db) == len(changes)

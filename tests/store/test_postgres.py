@@ -1,4 +1,4 @@
-"""What only a database server can do to us."""
+"""The store on PostgreSQL: broken connections, frozen replicas and outages."""
 
 import asyncio
 import subprocess
@@ -20,6 +20,8 @@ from agentpool.store.postgres import connections
 from tests.support.daemon import DEADLINE, async_wait_until, child_env, free_port
 from tests.support.postgres import Postgres, query
 from tests.support.runs import LOCAL, events_of, outcome_of, submit
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ async def test_a_write_whose_connection_breaks_at_its_commit_is_stored_once(post
 
 
 async def test_a_replica_that_freezes_inside_a_transaction_loses_its_lock_and_tries_again(db, monkeypatch):
-    monkeypatch.setattr(connections, "_SETTINGS", "SET idle_in_transaction_session_timeout = '1s'")
+    monkeypatch.setattr(connections, "_SETTINGS", "SET idle_in_transaction_session_timeout = '300ms'")
     inside, thawed = threading.Event(), threading.Event()
 
     def freeze(connection):
@@ -153,7 +155,7 @@ async def test_runs_whose_callers_leave_while_the_database_is_away_are_cancelled
     assert node.begun == ["at work"]
 
 
-async def test_a_run_that_will_be_recovered_is_not_said_to_fail_by_a_replica_that_stops_in_an_outage(server):
+async def test_a_run_that_will_be_recovered_is_not_reported_as_failed_by_a_replica_that_stops_in_an_outage(server):
     async with pool_with(Endless(), db := server.new_database()) as pool:
         run = await submit(pool, "hi", detached=True)
         following = asyncio.create_task(outcome_of(pool, run))
@@ -186,7 +188,7 @@ async def test_heartbeats_go_by_the_clock_of_the_database(db, monkeypatch):
         ("CREATE TABLE messages (body text)", "another program"),
     ],
 )
-async def test_a_database_that_is_not_ours_is_refused_untouched(db, statement, reason):
+async def test_a_database_of_a_newer_release_or_another_program_is_refused_untouched(db, statement, reason):
     query(db, statement)
     with pytest.raises(Unavailable, match=reason):
         await opened(db).__aenter__()
@@ -213,7 +215,6 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
         AgentPool(db="postgresql://127.0.0.1/pool")
 
 
-@pytest.mark.slow
 def test_a_daemon_on_sqlite_imports_nothing_of_postgres():
     program = """
 import asyncio, sys

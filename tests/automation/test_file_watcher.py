@@ -6,7 +6,7 @@ from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, script
 
 
-def test_a_change_counts_once_it_has_come_to_rest(tmp_path):
+def test_a_change_counts_after_the_debounce_time(tmp_path):
     (tmp_path / "old.md").write_text("old")
     trigger = FileTriggerConfig(paths=(".",), extensions=("md", ".db"), ignore_paths=("drafts/", "*.tmp.md"))
     watch = FileWatcher(trigger, tmp_path, tmp_path / "own.db")

@@ -16,7 +16,7 @@ def test_ids_sort_in_the_order_in_which_they_were_made():
     assert ids == sorted(ids)
 
 
-async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_deletion(open_pool):
+async def test_a_caller_sees_its_own_new_runs_in_any_process_even_after_a_deletion(open_pool):
     pool, other, ann = await open_pool(), await open_pool(), Caller("ann")
     with anyio.fail_after(DEADLINE):
         async with aclosing(pool.service.runs.bus.arrivals(ann)) as arrivals:
@@ -31,7 +31,7 @@ async def test_a_caller_hears_of_its_own_new_runs_in_any_process_even_after_a_de
             assert [found.id for found in await anext(arrivals)] == [run.id]
 
 
-async def test_a_follower_of_interrupts_that_is_cancelled_as_news_arrives_stops(open_pool):
+async def test_a_follower_of_interrupts_that_is_cancelled_as_it_is_woken_stops(open_pool):
     pool = await open_pool(db="memory")
     await outcome_of(pool, await submit(pool, script(Call("refund", order_id=7))))
     bus = pool.service.runs.bus
