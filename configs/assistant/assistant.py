@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
-from dates import day_of, moment_of
+from dates import parse_day, parse_moment
 from google_services import Gmail, GoogleCalendar, GoogleTasks
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from pydantic_ai import ModelRetry, RunContext
@@ -24,17 +24,17 @@ def _now() -> datetime:
 
 
 def _day(text: object) -> date:
-    return day_of(str(text), _now())
+    return parse_day(str(text), _now())
 
 
 def _moment(text: object) -> datetime:
-    return moment_of(str(text), _now())
+    return parse_moment(str(text), _now())
 
 
 def _fixed_moment(text: object) -> datetime:
-    """An approval may be answered days later, when "tomorrow" is another day."""
+    """Reject relative times: an approval may be answered days later, when "tomorrow" is another day."""
     moment = _moment(text)
-    if moment != moment_of(str(text), _now() + timedelta(days=8)):
+    if moment != parse_moment(str(text), _now() + timedelta(days=8)):
         raise ValueError(f"The user must approve an exact time; write {moment.isoformat()}.")
     return moment
 
@@ -91,7 +91,7 @@ def create_event(ctx: Context, title: Title, start: Moment, minutes: Minutes = 6
         start: Such as "tomorrow 2pm", "friday 14:30" or "2027-01-31 09:00", in the user's time zone.
         minutes: How long it lasts.
     """
-    return _calendar(ctx).create(title, start, _after(start, timedelta(minutes=minutes)), location)
+    return _calendar(ctx).create(title, start, _add_elapsed(start, timedelta(minutes=minutes)), location)
 
 
 def move_event(ctx: Context, id: Id, title: str, start: FixedMoment, minutes: Minutes | None = None) -> Event:
@@ -103,11 +103,11 @@ def move_event(ctx: Context, id: Id, title: str, start: FixedMoment, minutes: Mi
         minutes: How long it lasts. Default: as long as before.
     """
     event = _calendar(ctx).get(id)
-    _confirm(title, event.title)
+    _check_title(title, event.title)
     if "T" not in event.start:
         raise ModelRetry("That event takes whole days, and cannot be given a time.")
     before = datetime.fromisoformat(event.end) - datetime.fromisoformat(event.start)
-    return _calendar(ctx).move(id, start, _after(start, timedelta(minutes=minutes) if minutes else before))
+    return _calendar(ctx).move(id, start, _add_elapsed(start, timedelta(minutes=minutes) if minutes else before))
 
 
 def delete_event(ctx: Context, id: Id, title: str) -> str:
@@ -116,7 +116,7 @@ def delete_event(ctx: Context, id: Id, title: str) -> str:
     Args:
         title: Its title, for the user to see.
     """
-    _confirm(title, _calendar(ctx).get(id).title)
+    _check_title(title, _calendar(ctx).get(id).title)
     _calendar(ctx).delete(id)
     return "Deleted."
 
@@ -161,7 +161,7 @@ def trash_mail(ctx: Context, id: Id, subject: str) -> str:
     Args:
         subject: Its subject, for the user to see.
     """
-    _confirm(subject, _mailbox(ctx).get(id).subject)
+    _check_title(subject, _mailbox(ctx).get(id).subject)
     _mailbox(ctx).trash(id)
     return "Moved to the trash."
 
@@ -192,13 +192,13 @@ def delete_task(ctx: Context, id: Id, title: str) -> str:
     Args:
         title: Its title, for the user to see.
     """
-    _confirm(title, _tasks(ctx).get(id).title)
+    _check_title(title, _tasks(ctx).get(id).title)
     _tasks(ctx).delete(id)
     return "Deleted."
 
 
-def _confirm(approved: str, actual: str) -> None:
-    """An id tells the user nothing, so what they approve is the title."""
+def _check_title(approved: str, actual: str) -> None:
+    """Check that the id has the title that the user approved, since an id alone means nothing to the user."""
     if approved.split() != actual.split():
         raise ModelRetry(f"Nothing was changed: that id belongs to {actual!r}, and not to {approved!r}.")
 
@@ -207,7 +207,7 @@ def _midnight(day: date) -> datetime:
     return datetime.combine(day, time(), ZONE)
 
 
-def _after(start: datetime, length: timedelta) -> datetime:
+def _add_elapsed(start: datetime, length: timedelta) -> datetime:
     return (start.astimezone(UTC) + length).astimezone(ZONE)
 
 

@@ -1,19 +1,19 @@
-"""Days and times as people say them. What could mean two things is refused, with the way to say it."""
+"""Parses days and times as people write them. Ambiguous input is rejected, with advice on how to write it."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_NEAR = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_RELATIVE_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _CLOCK = re.compile(r"(?:\bat )?\b(?:(noon)|(\d{1,2})(?::(\d\d))? ?([ap])m|(\d{1,2}):(\d\d)(?::00)?)\b")
 
 
-def day_of(text: str, now: datetime) -> date:
-    """Raises `ValueError` unless the text is a day. A weekday is the first one after today."""
+def parse_day(text: str, now: datetime) -> date:
+    """Parse a day, or raise `ValueError`. A weekday means its next occurrence after today."""
     words = " ".join(text.lower().split())
     today = now.date()
-    if words in _NEAR:
-        return today + timedelta(_NEAR[words])
+    if words in _RELATIVE_DAYS:
+        return today + timedelta(_RELATIVE_DAYS[words])
     if (name := re.sub(r"^(next|on) ", "", words)) in _WEEKDAYS:
         return today + timedelta((_WEEKDAYS.index(name) - today.weekday() - 1) % 7 + 1)
     if span := re.fullmatch(r"in (\d{1,3}) (day|week)s?", words):
@@ -25,22 +25,24 @@ def day_of(text: str, now: datetime) -> date:
         raise ValueError(f"{text!r} is not a day; {advice}.") from None
 
 
-def moment_of(text: str, now: datetime) -> datetime:
-    """The moment, in the zone of `now`. Raises `ValueError` unless the text names exactly one."""
+def parse_moment(text: str, now: datetime) -> datetime:
+    """Parse a date and time in the zone of `now`. Raises `ValueError` unless the text names exactly one."""
     words = " ".join(text.lower().replace(",", " ").split())
     if span := re.fullmatch(r"in (\d{1,4}) (minute|hour)s?", words):
         later = now.astimezone(UTC) + timedelta(**{f"{span[2]}s": int(span[1])})
         return later.astimezone(now.tzinfo).replace(second=0, microsecond=0)
     if re.fullmatch(r"\d{4}-\d\d-\d\d[t ]\d\d:[\d:.]+(z|[+-][\d:]+)?", words):
         moment = datetime.fromisoformat(words.upper())
-        return moment.astimezone(now.tzinfo) if moment.tzinfo else _local(moment.replace(tzinfo=now.tzinfo))
+        return (
+            moment.astimezone(now.tzinfo) if moment.tzinfo else _require_unambiguous(moment.replace(tzinfo=now.tzinfo))
+        )
     if not (clock := _CLOCK.search(words)):
         raise ValueError(f"{text!r} has no clear time of day; write it as 'tomorrow 2pm' or 'friday 14:30'.")
-    day = day_of(words.replace(clock[0], " ", 1).strip() or "today", now)
-    return _local(datetime.combine(day, _time(clock), now.tzinfo))
+    day = parse_day(words.replace(clock[0], " ", 1).strip() or "today", now)
+    return _require_unambiguous(datetime.combine(day, _clock_time(clock), now.tzinfo))
 
 
-def _time(clock: re.Match[str]) -> time:
+def _clock_time(clock: re.Match[str]) -> time:
     noon, hour, minute, half, hour_of_24, minute_of_24 = clock.groups()
     if noon:
         return time(12)
@@ -51,7 +53,8 @@ def _time(clock: re.Match[str]) -> time:
     return time(int(hour) % 12 + (12 if half == "p" else 0), int(minute or 0))
 
 
-def _local(moment: datetime) -> datetime:
+def _require_unambiguous(moment: datetime) -> datetime:
+    """Reject a local time that a clock change skips or repeats."""
     first, second = moment.replace(fold=0), moment.replace(fold=1)
     if first.utcoffset() == second.utcoffset():
         return moment

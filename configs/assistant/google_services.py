@@ -1,4 +1,4 @@
-"""The services at Google, through its client library."""
+"""The calendar, mailbox and task list implemented with Google's client library."""
 
 # pyright: reportMissingTypeStubs=false, reportUnknownMemberType=false, reportUnknownVariableType=false
 
@@ -36,7 +36,7 @@ except ImportError as error:
 Json = dict[str, Any]
 
 SCOPES = [f"https://www.googleapis.com/auth/{scope}" for scope in ("calendar.events", "gmail.modify", "tasks")]
-LONGEST_MAIL = 20_000
+MAX_MAIL_LENGTH = 20_000
 
 
 def token_file() -> Path:
@@ -51,22 +51,22 @@ class GoogleCalendar:
 
     def between(self, start: datetime, end: datetime) -> Page[Event]:
         span = {"timeMin": start.isoformat(), "timeMax": end.isoformat(), "timeZone": str(start.tzinfo)}
-        found = _run(self._events.list(calendarId="primary", singleEvents=True, orderBy="startTime", **span))
+        found = _execute(self._events.list(calendarId="primary", singleEvents=True, orderBy="startTime", **span))
         return Page([_event(item) for item in found.get("items", ())], "nextPageToken" in found)
 
     def get(self, id: str) -> Event:
-        return _event(_run(self._events.get(calendarId="primary", eventId=id)))
+        return _event(_execute(self._events.get(calendarId="primary", eventId=id)))
 
     def create(self, title: str, start: datetime, end: datetime, location: str) -> Event:
         body = {"summary": title, "location": location, "start": _time(start), "end": _time(end)}
-        return _event(_run(self._events.insert(calendarId="primary", body=body)))
+        return _event(_execute(self._events.insert(calendarId="primary", body=body)))
 
     def move(self, id: str, start: datetime, end: datetime) -> Event:
         body = {"start": _time(start), "end": _time(end)}
-        return _event(_run(self._events.patch(calendarId="primary", eventId=id, body=body)))
+        return _event(_execute(self._events.patch(calendarId="primary", eventId=id, body=body)))
 
     def delete(self, id: str) -> None:
-        _run(self._events.delete(calendarId="primary", eventId=id))
+        _execute(self._events.delete(calendarId="primary", eventId=id))
 
 
 class Gmail:
@@ -81,33 +81,33 @@ class Gmail:
             "is:unread" if unread else "",
             f"after:{int(since.timestamp())}" if since else "",
         ]
-        found = _run(self._messages.list(userId="me", q=" ".join(filter(None, terms)), maxResults=limit))
+        found = _execute(self._messages.list(userId="me", q=" ".join(filter(None, terms)), maxResults=limit))
         with ThreadPoolExecutor(5) as threads:
             mails = list(threads.map(self._summary, [item["id"] for item in found.get("messages", ())]))
         return Page(mails, "nextPageToken" in found)
 
     def get(self, id: str) -> Mail:
-        raw = _run(self._messages.get(userId="me", id=id, format="raw"))["raw"]
+        raw = _execute(self._messages.get(userId="me", id=id, format="raw"))["raw"]
         message = message_from_bytes(base64.urlsafe_b64decode(raw + "=="), policy=policy.default)
         body = message.get_body(("plain", "html"))
         text: str = "" if body is None else body.get_content()
-        if len(text) > LONGEST_MAIL:
-            text = f"{text[:LONGEST_MAIL]}\n[The rest is cut off.]"
+        if len(text) > MAX_MAIL_LENGTH:
+            text = f"{text[:MAX_MAIL_LENGTH]}\n[The rest is cut off.]"
         sender, subject, sent = (str(message.get(name, "")) for name in ("From", "Subject", "Date"))
         return Mail(id, sender, subject, sent, text)
 
     def draft(self, to: Sequence[str], subject: str, text: str) -> str:
-        return _run(self._drafts.create(userId="me", body={"message": _message(to, subject, text)}))["id"]
+        return _execute(self._drafts.create(userId="me", body={"message": _message(to, subject, text)}))["id"]
 
     def send(self, to: Sequence[str], subject: str, text: str) -> str:
-        return _run(self._messages.send(userId="me", body=_message(to, subject, text)))["id"]
+        return _execute(self._messages.send(userId="me", body=_message(to, subject, text)))["id"]
 
     def trash(self, id: str) -> None:
-        _run(self._messages.trash(userId="me", id=id))
+        _execute(self._messages.trash(userId="me", id=id))
 
     def _summary(self, id: str) -> Mail:
         names = ["From", "Subject", "Date"]
-        found = _run(self._messages.get(userId="me", id=id, format="metadata", metadataHeaders=names))
+        found = _execute(self._messages.get(userId="me", id=id, format="metadata", metadataHeaders=names))
         headers: Json = {header["name"].title(): header["value"] for header in found["payload"].get("headers", ())}
         sender, subject, sent = (headers.get(name, "") for name in names)
         return Mail(id, sender, subject, sent, html.unescape(found.get("snippet", "")))
@@ -120,22 +120,22 @@ class GoogleTasks:
         self._tasks = _api("tasks", "v1").tasks()
 
     def unfinished(self) -> Page[Task]:
-        found = _run(self._tasks.list(tasklist="@default", showCompleted=False, maxResults=100))
+        found = _execute(self._tasks.list(tasklist="@default", showCompleted=False, maxResults=100))
         return Page([_task(item) for item in found.get("items", ())], "nextPageToken" in found)
 
     def get(self, id: str) -> Task:
-        return _task(_run(self._tasks.get(tasklist="@default", task=id)))
+        return _task(_execute(self._tasks.get(tasklist="@default", task=id)))
 
     def add(self, title: str, due: date | None, notes: str) -> Task:
         # Google keeps only the date, read in UTC. A local midnight would be the day before, east of Greenwich.
         body = {"title": title, "notes": notes} | ({"due": f"{due}T00:00:00Z"} if due else {})
-        return _task(_run(self._tasks.insert(tasklist="@default", body=body)))
+        return _task(_execute(self._tasks.insert(tasklist="@default", body=body)))
 
     def complete(self, id: str) -> None:
-        _run(self._tasks.patch(tasklist="@default", task=id, body={"status": "completed"}))
+        _execute(self._tasks.patch(tasklist="@default", task=id, body={"status": "completed"}))
 
     def delete(self, id: str) -> None:
-        _run(self._tasks.delete(tasklist="@default", task=id))
+        _execute(self._tasks.delete(tasklist="@default", task=id))
 
 
 def _event(item: Json) -> Event:
@@ -185,7 +185,7 @@ def _credentials(saved: str) -> Credentials:
     )
 
 
-def _run(request: Any) -> Json:
+def _execute(request: Any) -> Json:
     http = build_http()  # one for each request, as threads cannot share it
     try:
         credentials = _credentials(token_file().read_text(encoding="utf-8"))

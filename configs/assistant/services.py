@@ -1,4 +1,4 @@
-"""What the assistant needs of a calendar, a mailbox and a list of tasks. Methods may block, and run in threads."""
+"""The interfaces of the calendar, mailbox and task list. Methods may block, since they run in threads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Event:
     id: str
     title: str
     start: str
-    """In ISO 8601. A date, if the event takes whole days."""
+    """ISO 8601. A date for an all-day event."""
     end: str
     location: str = ""
 
@@ -31,7 +31,7 @@ class Mail:
     subject: str
     date: str
     text: str
-    """In a search, only its start."""
+    """In search results, only a snippet."""
 
 
 @dataclass(frozen=True)

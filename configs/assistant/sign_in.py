@@ -36,7 +36,7 @@ def main(client_secret: str) -> None:
 
 
 def _has_browser() -> bool:
-    """Without one, the page's address is only printed."""
+    """Without a browser, the consent page's URL is printed instead."""
     try:
         webbrowser.get()
     except webbrowser.Error:

@@ -1,4 +1,4 @@
-"""Tools over logs in OpenSearch. What the model writes is only ever a value in a query, never its syntax."""
+"""Tools for logs in OpenSearch. The model's input is only used as a value in a query, never as query syntax."""
 
 import os
 import re

@@ -13,6 +13,7 @@ def refund(order_id):
     return script(Call("refund", order_id=order_id), Say("outcome: {result}"))
 
 
+@pytest.mark.slow
 def test_a_chat_on_a_terminal_asks_about_each_approval_and_survives_ctrl_c(config, on_terminal, upstream):
     screen = on_terminal("chat", config)
     screen.answer("> ", refund(1))

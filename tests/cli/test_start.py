@@ -1,3 +1,5 @@
+"""Start-up stays quick: a daemon imports only what it uses, and answers while other protocols load."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,7 +35,7 @@ async def modules() -> str:
     return "listed"
 """
 
-# Stands in for an SDK that is slow to import: the REST front imports it as it loads.
+# Stands in for an SDK that is slow to import: the REST API imports it as it loads.
 GATED_API = """
 import pathlib, time
 from starlette.responses import Response

@@ -2,6 +2,9 @@
 
 import pytest
 
+from agentpool import AgentPool, ManifestError
+from agentpool.build.validation import startup_problems
+from agentpool.manifest import load_manifest
 from tests.support.daemon import run_cli, write_manifest
 
 LOCAL = "{identifier: 'openai:house', base_url: 'http://127.0.0.1:9'}"
@@ -22,11 +25,22 @@ LOCAL = "{identifier: 'openai:house', base_url: 'http://127.0.0.1:9'}"
         ("model: scripted, system_prompt: [{path: prompt.md, variables: {a: 1}}]", "template failed"),
     ],
 )
-def test_what_serve_refuses_is_an_error(tmp_path, keys, words):
+async def test_the_checks_of_validate_report_what_a_starting_pool_refuses(tmp_path, keys, words):
     files = {"api.json": '{"swagger": "2.0"}', "prompt.md": "{{ b }}"}
     config = write_manifest(tmp_path, f"agents: {{desk: {{{keys}}}}}", files)
+    problems = startup_problems(load_manifest(config, allow_unset=True))
+    assert any(words in problem.message and problem.severity == "error" for problem in problems)
+    with pytest.raises(ManifestError) as refused:
+        async with AgentPool(config, db="memory"):
+            pass
+    assert {str(problem) for problem in problems} <= {str(problem) for problem in refused.value.problems}
+
+
+def test_validate_and_serve_print_the_same_error(tmp_path):
+    config = write_manifest(tmp_path, "agents: {desk: {model: scripted, capabilities: [{type: no-such-thing}]}}")
     checked, served = run_cli("validate", config), run_cli("serve", config, "--port", 0)
-    assert (checked.returncode, served.returncode, words in checked.stderr) == (2, 2, True), checked.stderr
+    assert (checked.returncode, served.returncode) == (2, 2)
+    assert "no capability 'no-such-thing'" in checked.stderr
     assert checked.stderr in served.stderr
 
 

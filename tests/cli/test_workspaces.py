@@ -52,6 +52,7 @@ def test_approvals_of_every_workspace_are_listed_and_answered(daemon):
     assert (shop.ledger(daemon.folder), workspaces("approvals", daemon.config)) == (["refund 1"], ["north"])
 
 
+@pytest.mark.slow
 def test_sessions_of_every_workspace_are_listed_read_continued_and_deleted(daemon):
     config = daemon.config
     north, _ = (post(daemon, name, "agents/desk/invoke", input=name, session_id="s") for name in ("north", "south"))

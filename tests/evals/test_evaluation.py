@@ -90,12 +90,12 @@ async def test_a_case_that_raises_fails_and_the_rest_go_on():
 @pytest.mark.parametrize(
     ("metric", "said"), [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: 7, "gave 7"), (lambda _: None, "No metric")]
 )
-async def test_a_metric_that_gives_no_score_is_no_success(metric, said):
+async def test_a_metric_that_gives_no_valid_score_fails_the_case(metric, said):
     report = await evaluate(str, NUMBERS, [metric])
     assert report.score == 0 and said in report.cases[0].error
 
 
-async def test_cases_run_side_by_side_up_to_the_limit():
+async def test_cases_run_concurrently_up_to_the_limit():
     together, running, most = asyncio.Barrier(2), set(), []
 
     async def meet(number):
@@ -153,7 +153,7 @@ async def test_a_judges_tokens_are_reported_and_count_against_the_budget(pool):
     assert report.as_json()["scoring_usage"]["cost"] > 0 and "; scoring 15 tokens, $" in report.summary
 
 
-async def test_a_judge_that_gives_no_verdict_is_paid_for_too(pool):
+async def test_a_judges_tokens_count_even_without_a_verdict(pool):
     judge = Judge(await pool.get_context().models.get("remote"))
     report = await evaluate(len, Dataset([{"input": script(*[Output({"reason": 1})] * 2)}]), [judge])
     assert "judge failed" in report.cases[0].error and report.scoring_usage.total_tokens == 30

@@ -1,4 +1,4 @@
-"""The manual's example, from users' corrections to a served version, and the commands' other promises."""
+"""`agentpool eval` and `agentpool optimize`, including the example in docs/evals.md."""
 
 import ast
 import csv

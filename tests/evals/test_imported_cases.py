@@ -29,7 +29,7 @@ def load(folder, kind, text):
 @pytest.mark.parametrize(
     "pasted", ["```KIND\n%s\n```\n", "Here are the cases:\n\n~~~\n%s\n~~~\nEnjoy!", "%s\n```", "```KIND\n%s\n"]
 )
-def test_a_markdown_fence_is_no_case(tmp_path, kind, pasted):
+def test_a_markdown_fence_is_ignored(tmp_path, kind, pasted):
     cases = load(tmp_path, kind, pasted.replace("KIND", kind) % FILES[kind])
     assert [(case.input, case.expected_output) for case in cases] == [("a", "1"), ("b", "2")]
 
@@ -77,6 +77,7 @@ agents:
 """
 
 
+@pytest.mark.slow
 def test_eval_finds_a_stored_agent_and_keeps_its_runs_out_of_the_database(start_daemon):
     daemon = start_daemon(MANIFEST)
     headers = {"authorization": "Bearer key-of-boss-0123456789"}
@@ -90,6 +91,7 @@ def test_eval_finds_a_stored_agent_and_keeps_its_runs_out_of_the_database(start_
     assert "has no prompt versions" in run_cli("optimize", daemon.config, "greeter", cases).stderr
 
 
+@pytest.mark.slow
 def test_run_finds_a_stored_agent_without_db(start_daemon):
     daemon = start_daemon(MANIFEST.replace("workspace: shop, ", ""))
     headers = {"authorization": "Bearer key-of-boss-0123456789"}

@@ -37,7 +37,7 @@ def override(config, **keys):
 
 
 @pytest.mark.parametrize("node", ["desk", "line"])
-async def test_a_session_keeps_its_draw_until_that_has_no_weight(tmp_path, upstream, node):
+async def test_a_session_keeps_its_version_until_that_versions_weight_is_zero(tmp_path, upstream, node):
     config = write_manifest(tmp_path, MANIFEST)
 
     async def everyone(**split):
@@ -62,7 +62,7 @@ async def test_sessions_are_shared_out_by_weight_and_each_run_records_its_versio
     assert {run.prompt_version for run in runs} == {"a", "b"}
 
 
-async def test_a_run_that_waited_goes_on_with_its_version_after_the_default_changed(tmp_path, upstream):
+async def test_a_run_that_waited_resumes_with_its_version_after_the_default_changed(tmp_path, upstream):
     config, prompt = write_manifest(tmp_path, MANIFEST), script(Call("refund", order_id=1), Say(str(tmp_path)))
     override(config, default="a", split={})
     async with AgentPool(config) as pool:

@@ -106,7 +106,7 @@ async def decide(pool, call, approved=True):
     ],
 )
 def test_a_time_is_read_in_the_users_zone(manifest, said, meant):
-    assert import_object("dates.moment_of", manifest.parent)(said, FRIDAY).isoformat() == meant
+    assert import_object("dates.parse_moment", manifest.parent)(said, FRIDAY).isoformat() == meant
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_time_is_read_in_the_users_zone(manifest, said, meant):
 )
 def test_a_time_that_is_unclear_is_refused(manifest, said, why):
     with pytest.raises(ValueError, match=why):
-        import_object("dates.moment_of", manifest.parent)(said, FRIDAY)
+        import_object("dates.parse_moment", manifest.parent)(said, FRIDAY)
 
 
 async def test_tomorrow_2pm_reaches_the_calendar_in_the_users_zone(pool, google):

@@ -1,3 +1,5 @@
+"""Shorthands load to the normalised models, and the JSON Schema accepts them."""
+
 import json
 import re
 import subprocess

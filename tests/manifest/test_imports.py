@@ -1,3 +1,5 @@
+"""Importing the objects that a manifest names."""
+
 import sys
 
 import pytest

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from pydantic_ai.settings import ModelSettings
@@ -13,6 +14,7 @@ from pydantic_ai.usage import UsageLimits
 
 from agentpool.errors import ManifestError
 from agentpool.manifest import Manifest, load_manifest
+from agentpool.nodes.hooks import Topic
 
 SOURCE = Path(__file__).parents[2] / "src"
 URL = "'http://127.0.0.1:9/x'"
@@ -242,16 +244,18 @@ def test_a_key_that_could_have_no_effect_is_refused(problems, keys, words):
 
 
 def test_the_source_reads_every_declared_key():
-    """By name alone, so it finds a key that nothing reads, but not one that shares its name with another."""
+    """Matches by name only, so it misses an unread key that shares its name with another attribute."""
     source = "".join(path.read_text(encoding="utf-8") for path in SOURCE.rglob("*.py"))
     read = set(re.findall(r"\.(\w+)", source))
     passed_on = {*ModelSettings.__annotations__, *(field.name for field in dataclasses.fields(UsageLimits))}
     passed_on |= {"min_length", "max_length"}  # to pydantic's Field
+    passed_on |= set(get_args(Topic))  # listeners are registered by iterating over their topics
     schema = Manifest.model_json_schema(by_alias=False)
     declared = {key for model in (schema, *schema["$defs"].values()) for key in model["properties"]}
     assert declared - read - passed_on == set()
 
 
+@pytest.mark.slow
 def test_validate_needs_no_key_and_starts_and_reaches_nothing(tmp_path):
     (tmp_path / "trap.py").write_text("raise SystemExit(9)")
     (tmp_path / "agents.yml").write_text(f"""

@@ -1,6 +1,7 @@
 """Whatever a manifest holds, it gives a pool or located errors."""
 
 import copy
+import random
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from agentpool import AgentPool
 from agentpool.errors import ManifestError
-from agentpool.manifest import Manifest, load_manifest
+from agentpool.manifest import Manifest, load_manifest, parse_manifest
 
 EVERYTHING = Path(__file__).with_name("everything.yml").read_text(encoding="utf-8")
 SCHEMA = Manifest.model_json_schema()
@@ -32,7 +33,7 @@ SYNTAX = [
 ]
 ODD = ["", " ", "\0", "${", "${SHOP_UNSET}", "x" * 300, "日本語", "a:b", "gone.f", "end", "{{", "(", "~gone", "9" * 400]
 
-# It names no program and no address, so that a pool can be started from any change to it.
+# Names no program and no address, so that any mutation of it is safe to start.
 RUNNABLE = """
 model_variants: {house: {rules: [{match: "(?P<n>x)", call: {tool: dumps}, reply: "{n}"}]}, safe: {models: [house]}}
 prompts: {system_prompts: {tone: Be kind.}}
@@ -64,7 +65,7 @@ values = st.recursive(
 )
 
 
-def quick(examples):
+def examples_limit(examples):
     return settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
@@ -84,7 +85,7 @@ def slots(value):
 
 
 @st.composite
-def changed(draw, manifest, values, keys):
+def mutated(draw, manifest, values, keys):
     """The manifest with a value or two replaced, copied from elsewhere, removed or added."""
     data = copy.deepcopy(manifest)
     for _ in range(draw(st.integers(1, 2))):
@@ -125,32 +126,54 @@ def assert_loads_or_is_located(path, content, allow_unset):
         assert manifest.agents or manifest.teams or manifest.graphs
 
 
-@quick(150)
+@pytest.mark.slow
+@examples_limit(150)
 @given(st.binary() | st.text() | st.lists(st.sampled_from([*SYNTAX, "agents", "model"])).map("".join), st.booleans())
 def test_any_text_loads_or_is_located(path, content, allow_unset):
     assert_loads_or_is_located(path, content, allow_unset)
 
 
-@quick(60)
-@given(mistyped() | changed(yaml.safe_load(EVERYTHING), values, KEYS), st.booleans())
+@pytest.mark.slow
+@examples_limit(60)
+@given(mistyped() | mutated(yaml.safe_load(EVERYTHING), values, KEYS), st.booleans())
 def test_any_change_to_a_manifest_loads_or_is_located(path, content, allow_unset):
     assert_loads_or_is_located(path, content, allow_unset)
 
 
-async def nodes_of(path, content):
+@pytest.mark.slow
+def test_any_value_anywhere_gives_a_manifest_or_a_manifest_error(tmp_path):
+    original = yaml.safe_load(EVERYTHING)
+    junk = [None, True, -1, 1e308, "", "\0", "${", "end", "house", [], [[]], [None], {}, {"type": []}, {"type": "x"}]
+    rng = random.Random(0)
+    refused = 0
+    for position in range(len(list(slots(original)))):
+        data = copy.deepcopy(original)
+        parent, key = list(slots(data))[position]
+        parent[key] = rng.choice(junk)
+        try:
+            parse_manifest(data, tmp_path)
+        except ManifestError as error:
+            assert any(problem.severity == "error" for problem in error.problems)
+            assert not any("\n" in problem.message for problem in error.problems)
+            refused += 1
+    assert refused > 100
+
+
+async def node_names(path, content):
     path.write_text(content, encoding="utf-8")
     async with AgentPool(path, db="memory") as pool:
         return list(pool)
 
 
 async def test_the_unchanged_manifest_gives_a_pool(path):
-    assert sorted(await nodes_of(path, RUNNABLE)) == ["desk", "graph", "heir", "judge", "pair"]
+    assert sorted(await node_names(path, RUNNABLE)) == ["desk", "graph", "heir", "judge", "pair"]
 
 
-@quick(30)
-@given(changed(yaml.safe_load(RUNNABLE), scalars, ()))
+@pytest.mark.slow
+@examples_limit(30)
+@given(mutated(yaml.safe_load(RUNNABLE), scalars, ()))
 async def test_any_change_to_a_manifest_gives_a_pool_or_is_located(path, content):
     try:
-        assert await nodes_of(path, content)
+        assert await node_names(path, content)
     except ManifestError as error:
         assert_located(error, path)

@@ -4,29 +4,15 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from agentpool.errors import ManifestError, ManifestProblem
 from agentpool.manifest.document import DocumentItem, DocumentReader, SourcePosition
 from agentpool.manifest.prompts import PROMPTS_FILE, VERSIONS_KEY, read_prompts_file, with_versions
+from agentpool.manifest.root import ENTRIES, SYSTEM_PROMPT, DiscoveredAgent
 from agentpool.manifest.variables import escape_variables
 
-SHARED_MANIFEST = "agents.yml"
-SYSTEM_PROMPT = "system"
-ENTRIES = ("agent.yml", "agent.yaml")
-
 _AGENT_MODULES = ("agent.py", "__init__.py")
-
-
-@dataclass(frozen=True, slots=True)
-class DiscoveredAgent:
-    """An agent that was found in a subfolder."""
-
-    folder: Path
-    """The subfolder, as an absolute path."""
-    prompts: Mapping[str, str]
-    """The texts in its `prompts.json`, by name."""
 
 
 def discover_agents(

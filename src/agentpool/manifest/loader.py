@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from agentpool.errors import ManifestError, ManifestProblem
 from agentpool.manifest.checks import check_structure, node_names, static_metric_mistakes
 from agentpool.manifest.dialect import ANCHOR_PREFIXES, join_mcp_servers, translate_editor_settings
-from agentpool.manifest.discovery import SHARED_MANIFEST, DiscoveredAgent, discover_agents
+from agentpool.manifest.discovery import discover_agents
 from agentpool.manifest.document import MAX_DEPTH, DocumentItem, DocumentReader, SourcePosition
 from agentpool.manifest.prompts import with_shared_versions
-from agentpool.manifest.root import Manifest, ManifestOrigin
+from agentpool.manifest.root import SHARED_MANIFEST, DiscoveredAgent, Manifest, ManifestOrigin
 from agentpool.manifest.validation import locate_errors, normalise
 from agentpool.manifest.values import ValidationScope
 from agentpool.manifest.variables import as_exported, expand, find_secrets, read_dotenv, redact

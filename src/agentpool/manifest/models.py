@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from agentpool.manifest.values import Config, Duration, Regex, Text, Timeout, Url, checked, expecting
+from agentpool.manifest.values import Config, Duration, Regex, Text, Timeout, Url, union_error, validated_by
 
 
 class RetryConfig(Config):
@@ -62,11 +62,11 @@ def _check_identifier(text: str) -> None:
 
 Thinking = Annotated[
     bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"],
-    expecting("true, false, minimal, low, medium, high, xhigh or max"),
+    union_error("true, false, minimal, low, medium, high, xhigh or max"),
 ]
 
 
-CacheLifetime = Annotated[bool | Literal["5m", "1h"], expecting("true, false, 5m or 1h")]
+CacheLifetime = Annotated[bool | Literal["5m", "1h"], union_error("true, false, 5m or 1h")]
 
 
 class PriceConfig(Config):
@@ -82,7 +82,7 @@ class ProviderModelConfig(Config):
     """A model of a provider, or of a server that speaks a provider's API."""
 
     type: Literal["provider"] = Field(default="provider", description="The kind of model.")
-    identifier: Annotated[str, checked(_check_identifier)] = Field(description="provider:model")
+    identifier: Annotated[str, validated_by(_check_identifier)] = Field(description="provider:model")
     base_url: Url | None = Field(default=None, description="Where the API is, if not at the provider.")
     api_key: str | None = Field(
         default=None, repr=False, description="Default: the provider's own variable, but none for another server."
@@ -144,7 +144,7 @@ class ScriptedRule(Config):
     )
     reasoning: str | None = Field(default=None, description="Streamed as the model's reasoning.")
     call: tuple[ScriptedCall, ...] = Field(default=(), description="Tools to call before replying.")
-    reply: Annotated[str | dict[str, Any], expecting("text or a map")] | None = Field(
+    reply: Annotated[str | dict[str, Any], union_error("text or a map")] | None = Field(
         default=None, description="Text, or a map for structured output. With `call`, it follows the result."
     )
 

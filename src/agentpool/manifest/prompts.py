@@ -21,7 +21,7 @@ from agentpool.manifest.values import (
     Text,
     ValidationScope,
     check_template,
-    declared,
+    reference_to,
 )
 from agentpool.manifest.variables import escape_variables
 
@@ -76,7 +76,7 @@ class LibraryPromptConfig(Config):
     """A prompt that the manifest defines under `prompts`."""
 
     type: Literal["library"] = Field(default="library", description="The kind of prompt.")
-    reference: Annotated[str, declared("prompt", lambda scope: scope.prompts)] = Field(
+    reference: Annotated[str, reference_to("prompt", lambda scope: scope.prompts)] = Field(
         description="A name in prompts.system_prompts."
     )
 

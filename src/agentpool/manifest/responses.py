@@ -21,7 +21,7 @@ from pydantic_core import SchemaError
 
 from agentpool.manifest.imports import import_object
 from agentpool.manifest.tools import ToolName
-from agentpool.manifest.values import Config, ImportPath, Regex, checked, expecting, suggest
+from agentpool.manifest.values import Config, ImportPath, Regex, suggest, union_error, validated_by
 
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (str, int, float, bool, list, dict, date, datetime, Any)}
 _LIMITS: dict[str, tuple[type, ...]] = {
@@ -61,14 +61,14 @@ def _evaluate_type(node: ast.expr) -> Any:
             raise TypeError
 
 
-Number = Annotated[int | float, expecting("a number")]
-Choice = Annotated[str | int | float | bool, expecting("text, a number or a boolean")]
+Number = Annotated[int | float, union_error("a number")]
+Choice = Annotated[str | int | float | bool, union_error("text, a number or a boolean")]
 
 
 class ResponseFieldConfig(Config):
     """One field of a structured answer."""
 
-    type: Annotated[str, checked(_parse_type)] = Field(description="Such as str, list[int] or str | None.")
+    type: Annotated[str, validated_by(_parse_type)] = Field(description="Such as str, list[int] or str | None.")
     description: str | None = Field(default=None, description="Shown to the model.")
     default: Any = Field(default=None, description="The value when the model gives none.")
     optional: bool = Field(default=False, description="The model may leave the field out, or give null.")

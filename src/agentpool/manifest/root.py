@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar, cast
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.discovery import ENTRIES, SHARED_MANIFEST, DiscoveredAgent
 from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
 from agentpool.manifest.models import ModelConfig, ResilienceConfig
 from agentpool.manifest.nodes import (
@@ -45,6 +44,24 @@ NO_FILE = SourcePosition("<manifest>")
 
 # Secrets are also hidden by key name, because `Manifest.secrets` omits very short values.
 _SECRET_KEY = re.compile(r"(.*[_-])?(key|token|secret|password|credentials?|webhook|headers|env|env_vars)", re.I)
+
+
+# The files of a folder of agents: the shared manifest, and each subfolder's own.
+SHARED_MANIFEST = "agents.yml"
+ENTRIES = ("agent.yml", "agent.yaml")
+
+SYSTEM_PROMPT = "system"
+"""The key of the system prompt in an agent folder's `prompts.json`."""
+
+
+@dataclass(frozen=True, slots=True)
+class DiscoveredAgent:
+    """An agent that was found in a subfolder."""
+
+    folder: Path
+    """The subfolder, as an absolute path."""
+    prompts: Mapping[str, str]
+    """The texts in its `prompts.json`, by name."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from agentpool.manifest.tools import FolderPath
-from agentpool.manifest.values import Config, Duration, ImportPath, NodeRef, Size, Text, Timeout, Url, checked
+from agentpool.manifest.values import Config, Duration, ImportPath, NodeRef, Size, Text, Timeout, Url, validated_by
 
 Algorithm = Literal[
     "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
@@ -27,13 +27,15 @@ def _check_origin(text: str) -> None:
         raise ValueError("must be one origin, without a path or a wildcard, such as https://app.example.com")
 
 
-WebOrigin = Annotated[str, checked(_check_origin)]
+WebOrigin = Annotated[str, validated_by(_check_origin)]
 
 
 class ApiKeyConfig(Config):
     """An API key and the user that it identifies."""
 
-    key: Annotated[str, checked(_check_key)] = Field(repr=False, description="The secret. Make it long and random.")
+    key: Annotated[str, validated_by(_check_key)] = Field(
+        repr=False, description="The secret. Make it long and random."
+    )
     user: Text = Field(description="The user's name.")
     workspace: Text = Field(default="default", description="The user's workspace.")
     roles: tuple[Text, ...] = Field(default=(), description="admin, or a tool's approver_role.")
@@ -123,7 +125,7 @@ def _check_counter_store(url: str) -> None:
         raise ValueError("must be memory or a Redis URL, such as redis://localhost:6379")
 
 
-Rate = Annotated[str, checked(_check_rate)]
+Rate = Annotated[str, validated_by(_check_rate)]
 
 
 class RateLimitsConfig(Config):
@@ -132,7 +134,7 @@ class RateLimitsConfig(Config):
     per_user: Rate | None = Field(default=None, description="Runs that one user may start, such as 60/minute.")
     per_agent: Rate | None = Field(default=None, description="Runs of one node that all callers together may start.")
     failed_auth: Rate = Field(default="30/minute", description="Wrong credentials from one address.")
-    storage: Annotated[str, checked(_check_counter_store)] = Field(
+    storage: Annotated[str, validated_by(_check_counter_store)] = Field(
         default="memory", repr=False, description="Where runs are counted: memory, or a Redis URL to share the count."
     )
 
@@ -167,7 +169,7 @@ def _check_database(url: str) -> None:
 class StorageConfig(Config):
     """Where sessions and runs are kept."""
 
-    url: Annotated[str, checked(_check_database)] | None = Field(
+    url: Annotated[str, validated_by(_check_database)] | None = Field(
         default=None, repr=False, description="A database URL or memory. Default: a SQLite file beside the manifest."
     )
     retention: Timeout | None = Field(default=None, description="Delete sessions unused for this long. Default: never.")

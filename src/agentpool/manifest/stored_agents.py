@@ -32,8 +32,8 @@ from agentpool.manifest.values import (
     Duration,
     PermissionLevel,
     Url,
-    checked,
-    declared,
+    reference_to,
+    validated_by,
 )
 
 AgentStatus = Literal["draft", "active", "paused"]
@@ -53,12 +53,12 @@ def _check_not_blank(text: str) -> None:
         raise ValueError("must not be empty")
 
 
-Webhook = Annotated[Url, Field(max_length=2000), checked(_check_no_variables)]
+Webhook = Annotated[Url, Field(max_length=2000), validated_by(_check_no_variables)]
 FieldName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
-Prose = Annotated[str, Field(max_length=50_000), checked(_check_not_blank)]
+Prose = Annotated[str, Field(max_length=50_000), validated_by(_check_not_blank)]
 
 
-VariantRef = Annotated[str, declared("model variant", lambda scope: scope.variants)]
+VariantRef = Annotated[str, reference_to("model variant", lambda scope: scope.variants)]
 
 
 class CatalogueConfig(Config):

@@ -20,8 +20,8 @@ from agentpool.manifest.values import (
     Timeout,
     Url,
     ValidationScope,
-    checked,
-    expecting,
+    union_error,
+    validated_by,
 )
 
 
@@ -70,13 +70,13 @@ def _resolve_folder(path: Path, info: ValidationInfo) -> Path:
     raise ValueError(f"there is no folder {path}; paths start at the manifest's folder")
 
 
-HeaderText = Annotated[str, checked(_check_header)]
+HeaderText = Annotated[str, validated_by(_check_header)]
 Credential = Annotated[HeaderText, Field(min_length=1)]
 
 
 FolderPath = Annotated[Path, AfterValidator(_resolve_folder)]
-ToolName = Annotated[str, checked(_check_tool_name)]
-ToolSelection = Annotated[bool | tuple[str, ...], expecting("true, false or a list of tool names")]
+ToolName = Annotated[str, validated_by(_check_tool_name)]
+ToolSelection = Annotated[bool | tuple[str, ...], union_error("true, false or a list of tool names")]
 
 
 class BearerAuthConfig(Config):
@@ -133,7 +133,7 @@ class OpenApiConfig(Config):
     read_only: tuple[Text, ...] = Field(default=(), description="Operations that change nothing, though not GET.")
     requires_confirmation: bool = Field(default=True, description="Ask for approval before each change.")
     approver_role: Text | None = Field(default=None, description="Ask before each change; only this role can approve.")
-    namespace: Annotated[str, checked(_check_namespace)] | None = Field(
+    namespace: Annotated[str, validated_by(_check_namespace)] | None = Field(
         default=None, description="Goes in front of each tool's name."
     )
     timeout: Timeout = Field(default=30, description="How long a call may take.")

@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
-from agentpool.manifest.values import Config, Duration, Template, Text, Url, checked, nearest
+from agentpool.manifest.values import Config, Duration, Template, Text, Url, nearest, validated_by
 
 _MACROS = {
     "@YEARLY": "0 0 1 1 *",
@@ -205,9 +205,9 @@ def _check_metric(metric: str) -> None:
         raise ValueError("must name a field of the answer, such as error_rate or totals.errors")
 
 
-Cron = Annotated[str, Field(max_length=200), checked(_check_cron)]
-TimeZone = Annotated[str, checked(_check_timezone)]
-Metric = Annotated[str, Field(max_length=200), checked(_check_metric)]
+Cron = Annotated[str, Field(max_length=200), validated_by(_check_cron)]
+TimeZone = Annotated[str, validated_by(_check_timezone)]
+Metric = Annotated[str, Field(max_length=200), validated_by(_check_metric)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
 
 

@@ -62,7 +62,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}" if names else "none is defined"
 
 
-def checked(check: Callable[[str], object]) -> AfterValidator:
+def validated_by(check: Callable[[str], object]) -> AfterValidator:
     """A validator that runs `check` on a string, unless the string contains an unset variable."""
 
     def validate(text: str, info: ValidationInfo) -> str:
@@ -77,7 +77,7 @@ def checked(check: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def declared(kind: str, names: Callable[[ValidationScope], Collection[str]]) -> AfterValidator:
+def reference_to(kind: str, names: Callable[[ValidationScope], Collection[str]]) -> AfterValidator:
     """A validator that requires a name to be among those that the manifest declares."""
 
     def validate(name: str, info: ValidationInfo) -> str:
@@ -89,7 +89,7 @@ def declared(kind: str, names: Callable[[ValidationScope], Collection[str]]) -> 
     return AfterValidator(validate)
 
 
-def expecting(what: str) -> WrapValidator:
+def union_error(what: str) -> WrapValidator:
     """A validator that gives one error for a union, where pydantic would give one for each member."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -165,15 +165,15 @@ Duration = Annotated[
 ]
 """Seconds."""
 Timeout = Annotated[Duration, Field(gt=0)]
-Size = Annotated[ByteSize, Field(gt=0), expecting("a size above zero, such as 100kB or 32MiB")]
+Size = Annotated[ByteSize, Field(gt=0), union_error("a size above zero, such as 100kB or 32MiB")]
 Text = Annotated[str, Field(min_length=1)]
-ImportPath = Annotated[str, checked(_check_import_path)]
-Url = Annotated[str, checked(_check_url)]
-SocketUrl = Annotated[str, checked(lambda text: _check_url(text, ("http", "https", "ws", "wss")))]
-Regex = Annotated[str, checked(_check_regex)]
-Template = Annotated[str, checked(check_template)]
-Cel = Annotated[str, checked(_check_cel)]
-NodeRef = Annotated[str, declared("agent, team or graph", lambda scope: scope.nodes)]
+ImportPath = Annotated[str, validated_by(_check_import_path)]
+Url = Annotated[str, validated_by(_check_url)]
+SocketUrl = Annotated[str, validated_by(lambda text: _check_url(text, ("http", "https", "ws", "wss")))]
+Regex = Annotated[str, validated_by(_check_regex)]
+Template = Annotated[str, validated_by(check_template)]
+Cel = Annotated[str, validated_by(_check_cel)]
+NodeRef = Annotated[str, reference_to("agent, team or graph", lambda scope: scope.nodes)]
 
 Category = Literal["read_only", "write", "external", "admin"]
 """The kind of side effect that a tool has."""

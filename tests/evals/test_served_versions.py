@@ -190,7 +190,7 @@ def test_feedback_is_filtered_totalled_by_version_and_exported(users):
     api.get(f"/feedback/{good['id']}", 404)
 
 
-def test_feedback_is_its_authors_and_their_admins(users):
+def test_only_its_author_and_admins_see_feedback(users):
     run_id = users.ann.invoke("mine")["run_id"]
     anns, bosses = (api.post("/feedback", 201, run_id=run_id, correction="x") for api in (users.ann, users.boss))
     assert users.ann.everything("/feedback", run_id=run_id) == [anns]
@@ -206,5 +206,5 @@ def test_feedback_is_its_authors_and_their_admins(users):
 
 
 @pytest.mark.parametrize("given", [{}, {"comment": " "}, {"rating": 0}, {"rating": 6}, {"rating": True}])
-def test_feedback_that_says_nothing_usable_is_refused(users, given):
+def test_invalid_or_empty_feedback_is_refused(users, given):
     assert "rating" in users.ann.post("/feedback", 400, run_id=users.ann.invoke("hi")["run_id"], **given)["detail"]

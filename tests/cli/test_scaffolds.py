@@ -36,6 +36,7 @@ def test_a_scaffold_that_needs_another_agent_is_valid(tmp_path, template):
     assert load_manifest(config, allow_unset=True).agents["assistant"].type == template
 
 
+@pytest.mark.slow
 def test_the_graph_command_draws_a_langgraph_agent(tmp_path):
     config, _ = scaffold(tmp_path, "langgraph")
     assert 'n1["reply"]' in run_cli("graph", config, "assistant").stdout

@@ -97,7 +97,7 @@ async def test_a_yaml_agent_uses_its_folders_prompts_files_tools_and_response_mo
     assert ([tool.name for tool in pool["a"].tools], pool["b"].system_prompt) == (["add"], "Be brief.\n\nNever guess.")
 
 
-async def test_the_models_hold_for_callers_and_inside_a_team(tmp_path):
+async def test_request_and_response_models_are_enforced_for_callers_and_in_teams(tmp_path):
     async with AgentPool.from_folder(write(tmp_path, SHOP)) as pool:
         assert (await pool["quote"].run(ORDER)).content.total == 6
         assert (await pool["desk"].run(ORDER)).text == '{"total": 6}'
@@ -109,7 +109,7 @@ async def test_the_models_hold_for_callers_and_inside_a_team(tmp_path):
             await pool["quote"].run({**ORDER, "count": 0})
 
 
-def test_the_models_hold_on_other_protocols(daemon):
+def test_request_and_response_models_are_enforced_on_other_protocols(daemon):
     def chat(text):
         body = {"model": "quote", "messages": [{"role": "user", "content": text}]}
         return httpx2.post(f"{daemon.url}/v1/chat/completions", json=body)
@@ -132,7 +132,7 @@ def test_the_openapi_document_shows_the_models(daemon):
     assert (gives.is_valid(run), gives.is_valid({**run, "output": {}})) == (True, False)
 
 
-def test_a_folders_routes_stand_behind_the_same_guard(daemon):
+def test_a_folders_routes_need_the_same_authentication(daemon):
     url = f"{daemon.url}/api/v1/agents/quote"
     assert httpx2.get(f"{url}/sample/4").json() == 4
     assert httpx2.get(f"{url}/sample/4", headers={"origin": "https://elsewhere.example"}).status_code == 403

@@ -1,14 +1,7 @@
-import copy
-import random
-from pathlib import Path
+"""Each error in a manifest is reported once, with its line and column."""
 
 import pytest
-import yaml
 
-from agentpool.errors import ManifestError
-from agentpool.manifest import parse_manifest
-
-EVERYTHING = Path(__file__).with_name("everything.yml")
 STEPS = "steps: [{id: one, agent: a}, {id: two, agent: a}]"
 
 
@@ -48,7 +41,8 @@ def connection(condition):
         ("  b: {type: acp, url: 'ws://127.0.0.1:1', command: x}", "b", "'url' starts no program"),
         ("  b: {type: a2a, url: nowhere}", "nowhere", "must be a URL"),
         ("  b: {type: agui}", "b", "'endpoint' is missing"),
-        ("  b: {type: python, import_path: a.b, system_prompt: x}", "system_prompt", "unknown key"),
+        ("  b: {type: python, import_path: a.b, system_prompt: x}", "system_prompt", "has its own"),
+        ("  b: {type: python, import_path: a.b, retries: 1}", "retries", "unknown key"),
         ("  b c: {model: scripted}", "b c", "cannot name an agent"),
         ("  a: {model: scripted}", "a", "already set on line 2"),
         (agent("retries: true"), "true", "whole number"),
@@ -99,7 +93,7 @@ def connection(condition):
     ],
     ids=lambda value: value[:40],
 )
-def test_one_mistake_gives_one_line_at_its_place(problems, line, at, words):
+def test_one_error_is_reported_once_at_its_position(problems, line, at, words):
     [problem] = problems(f"agents:\n  a: {{model: scripted}}\n{line}\n")
     assert words in problem.message
     assert (problem.line, problem.column, problem.severity) == (3, line.index(at) + 1, "error")
@@ -135,27 +129,3 @@ def test_no_message_shows_a_secret(problems, monkeypatch):
     found += problems("agents: {a: {model: {identifier: 'a:b', api_key:sk-another-very-secret}}}")
     assert len(found) == 4
     assert not any("very-secret" in str(problem) for problem in found)
-
-
-def slots(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from slots(value[key])
-
-
-def test_any_value_anywhere_gives_a_manifest_or_a_manifest_error(tmp_path):
-    original = yaml.safe_load(EVERYTHING.read_text())
-    junk = [None, True, -1, 1e308, "", "\0", "${", "end", "house", [], [[]], [None], {}, {"type": []}, {"type": "x"}]
-    chance = random.Random(0)
-    refused = 0
-    for position in range(len(list(slots(original)))):
-        data = copy.deepcopy(original)
-        holder, key = list(slots(data))[position]
-        holder[key] = chance.choice(junk)
-        try:
-            parse_manifest(data, tmp_path)
-        except ManifestError as error:
-            assert any(problem.severity == "error" for problem in error.problems)
-            assert not any("\n" in problem.message for problem in error.problems)
-            refused += 1
-    assert refused > 100
