@@ -1,7 +1,4 @@
-"""The tools through which a model hands work to other nodes.
-
-The tool that lists the nodes to which an agent may hand work.
-"""
+"""The tools through which a model hands work to other nodes."""
 
 from __future__ import annotations
 
@@ -13,12 +10,12 @@ from pydantic_ai import RunContext, Tool, ToolDefinition
 
 from agentpool.nodes.contexts import AgentContext
 
-# Calling one again after a crash is safe: the child resumes from the journal, under its own tools' rules.
-_REPEATABLE = {"idempotent": True, "kind": "delegate"}
+# A call can be repeated after a crash, because the delegate resumes from the journal under its own tools' rules.
+_METADATA = {"idempotent": True, "kind": "delegate"}
 
 
-def subagent_tool(*, gated: bool) -> Tool[Any]:
-    """One tool for all the nodes that the agent may use."""
+def delegate_tool() -> Tool[Any]:
+    """The tool `delegate`, which reaches every node that the agent may use."""
 
     async def delegate(ctx: RunContext[AgentContext], agent: str, prompt: str) -> Any:
         """Hand a task to another agent or team, and get its answer.
@@ -29,20 +26,20 @@ def subagent_tool(*, gated: bool) -> Tool[Any]:
         """
         return (await ctx.deps.delegation.delegate(agent, prompt)).content
 
-    async def list_agents(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
+    async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
         if not (available := ctx.deps.delegation.available):
             return None
-        lines = [f"- {name}: {about}" if about else f"- {name}" for name, about in available.items()]
+        lines = [f"- {name}: {summary}" if summary else f"- {name}" for name, summary in available.items()]
         schema = tool.parameters_json_schema
         properties = {**schema["properties"], "agent": {**schema["properties"]["agent"], "enum": list(available)}}
         description = "\n".join([f"{tool.description} Available:", *lines])
         return replace(tool, description=description, parameters_json_schema={**schema, "properties": properties})
 
-    return Tool(delegate, prepare=list_agents, requires_approval=gated, metadata=_REPEATABLE)
+    return Tool(delegate, prepare=describe, metadata=_METADATA)
 
 
-def worker_tool(name: str, *, with_history: bool, gated: bool) -> Tool[Any]:
-    """A tool of its own for one node."""
+def worker_tool(name: str, *, with_history: bool) -> Tool[Any]:
+    """The tool `ask_NAME`, which reaches one node."""
 
     async def ask(ctx: RunContext[AgentContext], prompt: str) -> Any:
         """Hand a task over, and get the answer.
@@ -53,19 +50,17 @@ def worker_tool(name: str, *, with_history: bool, gated: bool) -> Tool[Any]:
         return (await ctx.deps.delegation.delegate(name, prompt, with_history=with_history)).content
 
     async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition:
-        about = ctx.deps.delegation.available.get(name) or ""
-        return replace(tool, description=f"Hand a task to {name}, and get its answer. {about}".strip())
+        summary = ctx.deps.delegation.available.get(name) or ""
+        return replace(tool, description=f"Hand a task to {name}, and get its answer. {summary}".strip())
 
     tool_name = re.sub(r"[^\w-]", "_", f"ask_{name}")[:64]
-    return Tool(ask, name=tool_name, prepare=describe, requires_approval=gated, metadata=_REPEATABLE)
+    return Tool(ask, name=tool_name, prepare=describe, metadata=_METADATA)
 
 
-def agents_tool(*, gated: bool) -> Tool[Any]:
+def list_agents_tool() -> Tool[Any]:
     async def list_agents(ctx: RunContext[AgentContext]) -> str:
         """List the agents and teams that you can hand a task to with delegate."""
-        available = ctx.deps.delegation.available
-        return (
-            "\n".join(f"{name}: {about}" if about else name for name, about in available.items()) or "There are none."
-        )
+        lines = [f"{name}: {summary}" if summary else name for name, summary in ctx.deps.delegation.available.items()]
+        return "\n".join(lines) or "There are none."
 
-    return Tool(list_agents, requires_approval=gated, metadata={"idempotent": True, "kind": "read", "delegation": True})
+    return Tool(list_agents, metadata={"idempotent": True, "kind": "read", "delegation": True})

@@ -1,4 +1,4 @@
-"""The rules for an agent's tool calls: a gated one never runs unasked, and none runs twice unless that is safe."""
+"""Runs an agent's tool calls: each only as `tools.policy` decides, and none twice unless its tool is idempotent."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,19 +28,19 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_graph import GraphRunContext
 
+from agentpool.decoding import well_formed
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
-from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text, well_formed
+from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
 from agentpool.nodes.node import Suspended, Turn
-from agentpool.tools.callers import acting_for
-from agentpool.tools.policy import refusal
+from agentpool.tools.policy import Allow, Ask, Deny, ToolRule, Verdict, decide, label_all_asking, tool_caller
 
 logger = logging.getLogger(__name__)
 
@@ -48,74 +48,76 @@ OUTCOME_UNKNOWN = (
     "The server stopped while this call was running, and the call was not repeated. "
     "Its outcome is unknown: it may or may not have taken effect."
 )
+_EDITED_TOO_LATE = (
+    "The call did not run: its arguments were changed after its first approval. Call again with {arguments} to ask."
+)
 
 
 class ToolExecutor(AgentContext):
-    """The tool calls of the response that an agent is working on."""
+    """Runs the tool calls of one turn, a model response at a time. Tools receive it as `ctx.deps`."""
 
     graph: GraphRunContext[Any, Any]
-    """That of pydantic-ai's run, once it has begun. A weak proxy, since the run holds this object."""
+    """The context of pydantic-ai's run, once that has begun. A weak proxy, since the run holds this object."""
 
     def __init__(self, turn: Turn, delegates: Sequence[str], tools: Sequence[Tool[Any]]) -> None:
         super().__init__(turn, DelegationService(turn, delegates))
-        self._calls: dict[str, ToolCall] = {}
-        self._results: dict[str, ToolResult] = {}
         self.output_tools: set[str] = set()
         """The tools through which the model gives its answer. Their calls are not stored."""
-        self._metadata = {tool.name: tool.metadata or {} for tool in tools}
-        self._details: dict[str, dict[str, Any]] = {}
         self.previews: dict[str, tuple[FileChange, ...]] = {}
-        """What calls would change, by their ids, for their approvals to show."""
+        """The file changes that each call's approval shows, by call id."""
         self.attempts = RequestAttempts()
-        """At the request that is under way."""
+        """The attempts at the current model request."""
         self.is_asking = False
-        """Whether an error would now be that of a model request."""
+        """Whether an error raised now comes from a model request."""
         self.memory: AbstractCapability[Any] = AbstractCapability()
+        self._metadata = {tool.name: tool.metadata or {} for tool in tools}
+        self._calls: dict[str, ToolCall] = {}  # of the current response, by the provider's id
+        self._results: dict[str, ToolResult] = {}
+        self._result_details: dict[str, dict[str, Any]] = {}
+
+    def __getitem__(self, part: ToolCallPart | ToolReturnPart) -> ToolCall:
+        return self._calls[part.tool_call_id]
 
     @property
     def turn(self) -> Turn:
         return self._turn
 
     @property
-    def running(self) -> ToolCall:
-        """The call whose tool asks."""
+    def current_call(self) -> ToolCall:
+        """The call that the current task is running."""
         return next(call for call in self._calls.values() if call.id == running_call.get()[0])
 
-    def report(self, *, changes: tuple[FileChange, ...] = (), exit_code: int | None = None) -> None:
-        """Add what only clients see to the result of the running call."""
-        self._details[self.running.id] = {"changes": changes, "exit_code": exit_code}
+    def add_result_details(self, *, changes: tuple[FileChange, ...] = (), exit_code: int | None = None) -> None:
+        """Add details to the current call's result. Clients see them, and the model does not."""
+        self._result_details[self.current_call.id] = {"changes": changes, "exit_code": exit_code}
 
-    def pending(self, provider_id: str | None) -> ToolCall | None:
-        """The call with this id, unless it has begun or was rejected before the run paused or crashed."""
-        call = self._calls[provider_id or ""]
-        answer = self._turn.answer(call.id)
-        settled = (
-            call.id in self._results or self._turn.recall(f"{call.id}.started") or (answer and not answer.approved)
-        )
-        return None if settled else call
+    def call_to_preview(self, ctx: RunContext[Any]) -> ToolCall | None:
+        """The call whose arguments are being validated, if a person is about to be asked to approve it."""
+        call = self._calls[ctx.tool_call_id or ""]
+        if call.id in self._results or self._turn.journal.has_started(call.id) or self._turn.answer(call.id):
+            return None
+        return call if isinstance(self._decide(call, ToolRule.of(ctx.tools[call.name])), Ask) else None
 
     def describe(self, call: ToolCall) -> ToolCall:
-        """Add the `kind` in its tool's metadata, and the path in the argument that `path_argument` there names."""
+        """Fill in the call's kind and paths, from `kind`, `path_argument` and `root` in its tool's metadata."""
         metadata, run = self._metadata.get(call.name, {}), self._turn.run
-        kind, name = metadata.get("kind"), call.arguments.get(metadata.get("path_argument", ""))
+        kind, path = metadata.get("kind"), call.arguments.get(metadata.get("path_argument", ""))
         folder = metadata.get("root") or run.session.cwd or run.host.manifest.folder
-        paths = (os.path.normpath(Path(folder, name)),) if isinstance(name, str) else ()
+        paths = (os.path.normpath(Path(folder, path)),) if isinstance(path, str) else ()
         return replace(call, kind=kind if kind in get_args(ToolKind) else "other", paths=paths)
 
-    def __getitem__(self, part: ToolCallPart | ToolReturnPart) -> ToolCall:
-        return self._calls[part.tool_call_id]
-
-    def begin(self, message: Message) -> None:
-        self._calls = {message_conversion.provider_id(call): call for call in message.calls}
+    def begin(self, response: Message) -> None:
+        """Make this the current response."""
+        self._calls = {message_conversion.provider_id(call): call for call in response.calls}
 
     def resume(self) -> Message | None:
-        """Take up the turn's last response, and return it, if some of its calls have no result yet."""
+        """If the turn's last response has calls without a result, make it the current one and return it."""
         own = self._turn.transcript.own
         self._results = {result.call_id: result for message in own for result in message.results}
         last = next((message for message in reversed(own) if message.role == "assistant"), None)
         if last is None or all(call.id in self._results for call in last.calls):
             return None
-        # The transcript shows what really runs; the approval keeps what the model had asked for.
+        # The transcript shows the arguments that really run; the approval keeps the model's.
         parts = tuple(self._as_approved(part) if isinstance(part, ToolCall) else part for part in last.parts)
         if parts != last.parts:
             self._turn.transcript.revise(last := replace(last, parts=parts))
@@ -123,65 +125,105 @@ class ToolExecutor(AgentContext):
         return last
 
     def finish(self, part: ToolReturnPart) -> None:
+        """Write a call's result to the transcript, unless it is there already."""
         if (call := self._calls.get(part.tool_call_id)) and call.id not in self._results:
             if part.outcome != "success" and isinstance(part.content, str):
-                part.content = self._fit(None, part.content)  # in place, so that the model sees no more
-            self._results[call.id] = replace(message_conversion.result_of(call, part), **self._details.pop(call.id, {}))
+                part.content = self._redact_and_clip(None, part.content)  # in place, so the model gets the same text
+            details = self._result_details.pop(call.id, {})
+            self._results[call.id] = replace(message_conversion.result_of(call, part), **details)
             self._turn.transcript.add_result(self._results[call.id])
 
-    def verdict(self, part: ToolCallPart, tool: ToolDefinition, raised: Mapping[str, Any]) -> bool | ToolDenied | None:
-        """Whether a gated call may run, or None if that has yet to be answered.
+    def request_approval(self, call: ToolCall, rule: ToolRule, key: str, *, raised: bool) -> bool | ToolDenied | None:
+        """True if the call may run, its denial if it may not, and None until the question under `key` is answered.
 
-        `raised` is the metadata of the tool's own `ApprovalRequired`, if it raised one.
+        `raised` means that the tool itself named the rule's role.
         """
-        turn, call = self._turn, self[part]
-        if refused := refusal(self.caller, tool):  # no one is asked about a call that cannot run
-            return ToolDenied(refused)
-        message = f"{turn.node.name} wants to run {call.name}."
-        preview = self.previews.get(call.id, ())
-        role = raised.get("approver_role", (tool.metadata or {}).get("approver_role"))
-        if "approver_role" in raised and not (isinstance(role, str) and role):
-            return ToolDenied(f"{call.name} cannot be approved: its approver_role {role!r} is not the name of a role.")
-        if (given := turn.answer(call.id)) is None:
-            turn.remember(f"{call.id}.role", role)
-        elif given.approved and "approver_role" in raised and role != turn.recall(f"{call.id}.role"):
-            # The approver changed the arguments, or what the tool goes by has changed since it asked.
+        turn, verdict = self._turn, self._decide(call, rule)
+        if isinstance(verdict, Deny):
+            return ToolDenied(verdict.reason)
+        role = verdict.approver_role if isinstance(verdict, Ask) else rule.approver_role
+        if (answer := turn.answer(key)) is None:
+            turn.remember(f"{key}.role", role)
+            if isinstance(verdict, Allow):
+                return True
+            message, preview = f"{turn.node.name} wants to run {call.name}.", self.previews.get(call.id, ())
+            turn.ask(key, message, kind="approval", call=call, preview=preview, approver_role=role)
+            return None
+        if answer.approved and raised and role != turn.recall(f"{key}.role"):
+            # The approver changed the arguments, or the data that the tool chooses a role by has changed.
             return ToolDenied(f"The call did not run: it now needs an approval by the role {role}. Call again to ask.")
-        answer = turn.ask(call.id, message, kind="approval", call=call, preview=preview, approver_role=role)
-        return answer and (answer.approved or ToolDenied(answer.refusal))
+        return answer.approved or ToolDenied(answer.refusal)
 
-    async def execute(self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]]) -> Any:
+    def request_second_approval(self, provider_id: str, rule: ToolRule) -> bool | ToolDenied | None:
+        """Like `request_approval`, for a tool that raises `ApprovalRequired` after its call was approved in advance."""
+        call = self._calls[provider_id]
+        if not rule.denial and rule.approver_role == self._turn.recall(f"{call.id}.role"):
+            return True
+        return self.request_approval(call, rule, _second_approval_key(call), raised=True)
+
+    async def execute(
+        self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]], *, approved: bool
+    ) -> Any:
+        """Run a call, or give the outcome that it had before the run paused or crashed."""
         turn, call = self._turn, self[part]
-        if result := self._results.get(call.id):  # it finished before the run paused or crashed
+        if result := self._results.get(call.id):
             if result.outcome != "success":
                 raise ToolFailed(as_text(result.content))
             return message_conversion.content_of(result)
-        if (answer := turn.answer(call.id)) and not answer.approved:  # the tool may have lost its gate since
-            return ToolDenied(answer.refusal)
-        started = f"{call.id}.started"
-        if turn.recall(started):
+        if rejection := self._rejection(call):  # it holds even if the tool no longer asks
+            return ToolDenied(rejection)
+        if turn.journal.has_started(call.id):
             raise ToolFailed(OUTCOME_UNKNOWN)
-        if refused := refusal(self.caller, tool):
-            return ToolDenied(refused)
+        verdict = self._decide(call, ToolRule.of(tool))
+        if isinstance(verdict, Deny):
+            return ToolDenied(verdict.reason)
+        if isinstance(verdict, Ask) and not approved:
+            raise ApprovalRequired
         if not (tool.metadata or {}).get("idempotent"):
-            turn.remember(started, True)
+            turn.journal.record_start(call.id)
             await turn.run.log.sync()
-        token = running_call.set((call.id, itertools.count()))
-        acting = acting_for.set(turn.run.caller)
+        call_token = running_call.set((call.id, itertools.count()))
+        caller_token = tool_caller.set(self.caller)
         try:
-            return edit_result(_sendable(await self._in_time(call, run)), partial(self._fit, call.kind))
+            output = await self._run_with_timeout(call, run)
+            if isinstance(output, ToolDenied):
+                return output
+            return edit_result(_encodable(output), partial(self._redact_and_clip, call.kind))
         except (Suspended, ApprovalRequired) as pause:
-            turn.remember(started, False)  # it chose to stop, and expects to be called again
-            raise pause if isinstance(pause, ApprovalRequired) else CallDeferred() from None
+            turn.journal.record_start(call.id, False)  # the tool paused itself, and expects to be called again
+            if isinstance(pause, Suspended):
+                raise CallDeferred from None
+            if approved:  # no one would be asked, and the run would wait for ever
+                raise ToolFailed(f"{call.name} asked for an approval again after it had one.") from None
+            raise
         except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError):
             raise
         except (Exception, SystemExit) as error:
-            raise ToolFailed(self._report(call, error)) from error
+            raise ToolFailed(self._log_failure(call, error)) from error
         finally:
-            acting_for.reset(acting)
-            running_call.reset(token)
+            tool_caller.reset(caller_token)
+            running_call.reset(call_token)
 
-    async def _in_time(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
+    def _decide(self, call: ToolCall, rule: ToolRule) -> Verdict:
+        return decide(rule, call, self.caller, agent=self._turn.node.name, grants=self._turn.run.session.grants)
+
+    def _rejection(self, call: ToolCall) -> str | None:
+        """Why the stored answers keep the call from running, if they do."""
+        first, second = self._turn.answer(call.id), self._turn.answer(_second_approval_key(call))
+        for answer in (first, second):
+            if answer and not answer.approved:
+                return answer.refusal
+        if second and second.arguments not in (None, call.arguments):  # the first approver has not seen those
+            return _EDITED_TOO_LATE.format(arguments=as_text(second.arguments))
+        return None
+
+    def _as_approved(self, call: ToolCall) -> ToolCall:
+        answer = self._turn.answer(call.id)
+        if answer is None or answer.arguments is None:
+            return call
+        return self.describe(replace(call, arguments=answer.arguments))
+
+    async def _run_with_timeout(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
         seconds = None if call.kind == "delegate" else self._turn.run.host.manifest.limits.tool_timeout
         deadline = asyncio.timeout(seconds)
         try:
@@ -192,21 +234,15 @@ class ToolExecutor(AgentContext):
                 raise
         raise ToolFailed(f"The call was given up after {seconds:g} s. It may or may not have taken effect.")
 
-    def _fit(self, kind: ToolKind | None, text: str) -> str:
-        """What is kept of a tool's text. A file's is not redacted, or the blanks could be written back into it."""
+    def _redact_and_clip(self, kind: ToolKind | None, text: str) -> str:
+        """A file's text is not redacted, because the model could write the placeholders back into the file."""
         host = self._turn.run.host
         return clip(text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output)
 
-    def _as_approved(self, call: ToolCall) -> ToolCall:
-        answer = self._turn.answer(call.id)
-        if answer is None or answer.arguments is None:
-            return call
-        return self.describe(replace(call, arguments=answer.arguments))
-
-    def _report(self, call: ToolCall, error: BaseException) -> str:
-        """Log a tool's error, and word it for the model."""
+    def _log_failure(self, call: ToolCall, error: BaseException) -> str:
+        """Log a tool's exception, and return the message for the model."""
         text = str(error) if isinstance(error, AgentPoolError) else f"{type(error).__name__}: {error}"
-        text = well_formed(self._turn.run.host.redact(text))
+        text = self._turn.run.host.redact(text)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         details = error if logger.isEnabledFor(logging.DEBUG) else None
         logger.warning("Tool %s failed at %s:%s: %s", call.name, frame.filename, frame.lineno, text, exc_info=details)
@@ -215,10 +251,14 @@ class ToolExecutor(AgentContext):
 
 @dataclass
 class ToolCallCapability(AbstractCapability[ToolExecutor]):
-    """Puts `ToolExecutor` in charge of every tool of a pydantic-ai agent."""
+    """Routes every tool call and approval of a pydantic-ai agent through the turn's `ToolExecutor`."""
 
     def calls_of(self, ctx: RunContext[ToolExecutor]) -> ToolExecutor:
         return ctx.deps
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
+        toolset = _SecondApprovalToolset(toolset, self.calls_of)
+        return super().get_wrapper_toolset(toolset) or toolset
 
     async def after_model_request(
         self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, response: ModelResponse
@@ -227,7 +267,7 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
         if not response.tool_calls:
             return response
         self.calls_of(ctx).output_tools = {tool.name for tool in request_context.model_request_parameters.output_tools}
-        # Some providers use one id for every call, and then no result can be paired with its own.
+        # Some providers use one id for every call, and then a result cannot be paired with its call.
         earlier = [m for m in ctx.messages if isinstance(m, ModelResponse) and m is not response]
         used = {call.tool_call_id for message in earlier for call in message.tool_calls}
         parts = list(response.parts)
@@ -241,15 +281,16 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[ToolExecutor], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        calls, tools = self.calls_of(ctx), ctx.tools
-        verdicts = {
-            part.tool_call_id: calls.verdict(
-                part, tools[part.tool_name], requests.metadata.get(part.tool_call_id) or {}
-            )
-            for part in requests.approvals
-        }
-        answered = {call_id: verdict for call_id, verdict in verdicts.items() if verdict is not None}
-        return requests.build_results(approvals=answered) if answered else None
+        executor, tools = self.calls_of(ctx), ctx.tools
+        approvals: dict[str, Any] = {}
+        for part in requests.approvals:
+            call, metadata = executor[part], requests.metadata.get(part.tool_call_id) or {}
+            rule = ToolRule.of(tools[part.tool_name]).after_raise(call.name, metadata)
+            if (
+                outcome := executor.request_approval(call, rule, call.id, raised="approver_role" in metadata)
+            ) is not None:
+                approvals[part.tool_call_id] = outcome
+        return requests.build_results(approvals=approvals) if approvals else None
 
     async def wrap_tool_execute(
         self,
@@ -260,17 +301,38 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        try:
-            return await self.calls_of(ctx).execute(call, tool_def, lambda: handler(args))
-        except ApprovalRequired:
-            if ctx.tool_call_approved:  # nobody would be asked, and the run would wait for ever
-                raise ToolFailed(f"{call.tool_name} asked for an approval again after it had one.") from None
-            raise
+        return await self.calls_of(ctx).execute(call, tool_def, partial(handler, args), approved=ctx.tool_call_approved)
+
+
+@dataclass
+class _SecondApprovalToolset(WrapperToolset[Any]):
+    """Lets a tool that was approved in advance still demand the approval of another role.
+
+    A tool raises `ApprovalRequired` only while `ctx.tool_call_approved` is false, so it is first called that way.
+    """
+
+    executor_for: Callable[[RunContext[Any]], ToolExecutor]
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if tool.tool_def.kind == "unapproved":
+            try:
+                return await self.wrapped.call_tool(name, tool_args, replace(ctx, tool_call_approved=False), tool)
+            except ApprovalRequired as raised:
+                rule = ToolRule.of(tool.tool_def).after_raise(name, raised.metadata)
+            outcome = self.executor_for(ctx).request_second_approval(ctx.tool_call_id or "", rule)
+            if outcome is None:
+                raise Suspended
+            if isinstance(outcome, ToolDenied):
+                return outcome
+            running_call.set((running_call.get()[0], itertools.count()))  # so finished delegations are replayed
+        return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
 
 @dataclass
 class MemoryCapability(AbstractCapability[ToolExecutor]):
-    """Stands in for each turn's memory: a capability given to one run has pydantic-ai arrange all of them anew."""
+    """Forwards hooks to the turn's memory. Added once, since a per-run capability makes pydantic-ai re-sort them all."""
 
     async def prepare_model_request(
         self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext
@@ -285,20 +347,24 @@ class MemoryCapability(AbstractCapability[ToolExecutor]):
 
 @dataclass
 class GateAll(AbstractCapability[ToolExecutor]):
-    """Asks before every tool, wherever it comes from, but for those whose gates are settled."""
+    """Applies the mode `always` to the tools that other capabilities add. The agent's own are `labelled` already."""
 
-    settled: frozenset[str]
+    labelled: frozenset[str]
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
-        return toolset.approval_required(lambda _ctx, tool, _arguments: tool.name not in self.settled)
+        return label_all_asking(toolset, self.labelled)
 
 
-def _sendable(result: Any) -> Any:
-    """A result that could not be encoded for the model would fail the turn after its tool had taken effect."""
-    if isinstance(result, str):
-        return well_formed(result)
+def _second_approval_key(call: ToolCall) -> str:
+    return f"{call.id}.second"
+
+
+def _encodable(output: Any) -> Any:
+    """Make a tool's output fit to send. An encoding error would fail the turn after the tool had taken effect."""
+    if isinstance(output, str):
+        return well_formed(output)
     try:
-        ToolReturnPart("", result).model_response_str()
+        ToolReturnPart("", output).model_response_str()
     except ValueError:
-        return as_json(result)
-    return result
+        return as_json(output)
+    return output

@@ -1,29 +1,25 @@
-"""From an agent's entry in the manifest to an `Agent`. Here the user's code is imported and keys are looked for."""
+"""Builds a native `Agent` from its entry in the manifest. This imports the user's code and looks for API keys."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from pydantic import PydanticUserError
-from pydantic_ai import Tool, ToolOutput, UserError
+from pydantic_ai import Tool, ToolOutput
 from pydantic_ai.agent import AgentRetries
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins.toolsets import builtin_tools, skills_of
-from agentpool.agents.delegation import agents_tool, subagent_tool, worker_tool
-from agentpool.build.extensions import capability
-from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
+from agentpool.agents.delegation import delegate_tool, list_agents_tool, worker_tool
+from agentpool.build.extensions import ProblemCollector, build_capability
+from agentpool.errors import InvalidRequest, ManifestError
 from agentpool.manifest import (
     AgentConfig,
     FilePromptConfig,
     FunctionPromptConfig,
     FunctionToolConfig,
-    ImportFailed,
     LibraryPromptConfig,
     Manifest,
     PromptConfig,
@@ -34,22 +30,19 @@ from agentpool.manifest import (
 )
 from agentpool.manifest.prompts import BASE
 from agentpool.manifest.tools import SkillsConfig
-from agentpool.models import ModelSetupError
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.contexts import EVERYONE
 from agentpool.nodes.contract import NodeContract
 from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
-from agentpool.tools.functions import ToolSetupError, function_tool
+from agentpool.tools.functions import function_tool
 from agentpool.tools.mcp import McpServers
-from agentpool.tools.policy import label
+from agentpool.tools.policy import ToolRule, label
 from agentpool.tools.resources import ResourceSource
 
 
-class _Mistake(Exception):
-    pass
-
-
 class AgentBuilder:
+    """Builds one agent. It continues after a mistake, so that all mistakes are reported at once."""
+
     def __init__(
         self,
         manifest: Manifest,
@@ -59,8 +52,7 @@ class AgentBuilder:
         contract: NodeContract,
         loc: tuple[str, ...] = (),
     ) -> None:
-        """`loc` is where the entry was written, if not under `agents`."""
-        self._loc = loc or ("agents", name)
+        """`loc` is the entry's location in the manifest, if that is not under `agents`."""
         self._manifest = manifest
         self._name = name
         self._config = manifest.agent(name, AgentConfig)
@@ -68,37 +60,37 @@ class AgentBuilder:
         self._mcp_servers = mcp_servers
         self._models = models
         self._contract = contract
-        self._problems: list[ManifestProblem] = []
+        self._problems = ProblemCollector(manifest, loc or ("agents", name))
 
     def build(self) -> Agent[Any]:
-        """Raises `ManifestError`, with all that is wrong with this agent."""
+        """Raises `ManifestError`, with every mistake in the agent's entry."""
         config = self._config
-        given: dict[str, Any] = {
+        parts: dict[str, Any] = {
             "system_prompt": self._system_prompt(config.system_prompt),
-            "prompt_versions": self._versions(),
+            "prompt_versions": self._prompt_versions(),
             "tools": self._tools(),
         }
-        with self._blaming("model"):
-            given["model"] = self._models.build(config.model)
+        with self._problems.at("model"):
+            parts["model"] = self._models.build(config.model)
         capabilities: list[AbstractCapability[Any]] = []
         for index, entry in enumerate(config.capabilities):
-            with self._blaming("capabilities", index):
-                capabilities.append(capability(entry, self._folder))
+            with self._problems.at("capabilities", index):
+                capabilities.append(build_capability(entry, self._folder))
         if self._contract.response:
-            given["output_type"] = self._contract.response
+            parts["output_type"] = self._contract.response
         if response := config.output_type:
-            with self._blaming("output_type"):
-                shape = given["output_type"] = response_model(response, self._folder)
+            with self._problems.at("output_type"):
+                output_type = parts["output_type"] = response_model(response, self._folder)
                 if response.result_tool_name or response.description:
                     tool_name = response.result_tool_name
-                    given["output_tool"] = ToolOutput(shape, name=tool_name, description=response.description)
+                    parts["output_tool"] = ToolOutput(output_type, name=tool_name, description=response.description)
         if servers := list(self._manifest.mcp_servers_of(self._name).values()):
-            taken = [tool.name for tool in given["tools"]]
-            given["toolsets"] = [
+            taken = [tool.name for tool in parts["tools"]]
+            parts["toolsets"] = [
                 self._mcp_servers.toolset(servers, confirm=config.requires_tool_confirmation, taken=taken)
             ]
-        if not self._problems:
-            with self._blaming():
+        if not self._problems.found:
+            with self._problems.at():
                 return Agent(
                     self._name,
                     capabilities=capabilities,
@@ -112,11 +104,11 @@ class AgentBuilder:
                     gate_lent_tools=config.requires_tool_confirmation == "always",
                     description=config.description,
                     display_name=config.display_name,
-                    **given,
+                    **parts,
                 )
-        raise ManifestError(self._problems)
+        raise ManifestError(self._problems.found)
 
-    def _versions(self) -> PromptVersions | None:
+    def _prompt_versions(self) -> PromptVersions | None:
         if (config := self._config.prompt_versions) is None:
             return None
         versions = {BASE: PromptVersion()}
@@ -126,14 +118,14 @@ class AgentBuilder:
             versions[name] = PromptVersion(prompt or None, version.model, settings, version.description)
         return PromptVersions(versions, config.default, config.split)
 
-    def _system_prompt(self, parts: tuple[PromptConfig, ...], *loc: str) -> str:
+    def _system_prompt(self, prompts: tuple[PromptConfig, ...], *loc: str) -> str:
         texts: list[str] = []
-        for index, prompt in enumerate(parts):
-            with self._blaming(*loc, "system_prompt", index):
-                texts.append(self._text_of(prompt).strip())
+        for index, prompt in enumerate(prompts):
+            with self._problems.at(*loc, "system_prompt", index):
+                texts.append(self._prompt_text(prompt).strip())
         return "\n\n".join(filter(None, texts))
 
-    def _text_of(self, prompt: PromptConfig) -> str:
+    def _prompt_text(self, prompt: PromptConfig) -> str:
         match prompt:
             case StaticPromptConfig():
                 return prompt.content
@@ -147,26 +139,27 @@ class AgentBuilder:
                 try:
                     text = function(**prompt.arguments)
                 except Exception as error:
-                    raise _Mistake(f"{prompt.function} raised {type(error).__name__}: {error}") from error
+                    raise InvalidRequest(f"{prompt.function} raised {type(error).__name__}: {error}") from error
                 if not isinstance(text, str):
-                    raise _Mistake(f"{prompt.function} must be a plain function that returns text")
+                    raise InvalidRequest(f"{prompt.function} must be a plain function that returns text")
                 return text
 
     def _tools(self) -> list[Tool[Any]]:
         confirm = self._config.requires_tool_confirmation
         tools: dict[str, Tool[Any]] = {}
-        # One of each, however many toolsets give it.
-        delegate = cache(partial(subagent_tool, gated=confirm == "always"))
-        list_agents = cache(partial(agents_tool, gated=confirm == "always"))
+        delegation_rule = ToolRule().under(confirm)
+        # Several entries may give these two, and then they share the tool.
+        delegate = cache(lambda: label(delegate_tool(), delegation_rule))
+        list_agents = cache(lambda: label(list_agents_tool(), delegation_rule))
 
         def add(tool: Tool[Any]) -> None:
             if tools.setdefault(tool.name, tool) is not tool:
-                raise _Mistake(
+                raise InvalidRequest(
                     f"the agent already has a tool named '{tool.name}'; drop one, or give a function another `name`"
                 )
 
         for index, config in enumerate(self._config.tools):
-            with self._blaming("tools", index):
+            with self._problems.at("tools", index):
                 if not config.enabled:
                     continue
                 if isinstance(config, SubagentToolConfig):
@@ -177,10 +170,10 @@ class AgentBuilder:
                     add(function_tool(config, self._folder, confirm=confirm))
                 else:
                     for tool in builtin_tools(config, self._folder, confirm=confirm):
-                        add(label(tool, None, config.permission_level))
+                        add(tool)
         for index, worker in enumerate(self._config.workers):
-            with self._blaming("workers", index):
-                add(worker_tool(worker.name, with_history=worker.pass_message_history, gated=confirm == "always"))
+            with self._problems.at("workers", index):
+                add(label(worker_tool(worker.name, with_history=worker.pass_message_history), delegation_rule))
         return list(tools.values())
 
     def _resources(self) -> list[ResourceSource]:
@@ -200,27 +193,12 @@ class AgentBuilder:
         choices = (config.output_retries, config.output_type and config.output_type.output_retries, config.retries)
         return {"tools": config.retries, "output": next(count for count in choices if count is not None)}
 
-    @contextmanager
-    def _blaming(self, *loc: str | int) -> Generator[None]:
-        try:
-            yield
-        except (
-            _Mistake,
-            ImportFailed,
-            InvalidRequest,
-            ModelSetupError,
-            ToolSetupError,
-            UserError,
-            PydanticUserError,
-        ) as error:
-            self._problems.append(self._manifest.problem((*self._loc, *loc), str(error).splitlines()[0]))
-
 
 def _render(template: str, variables: dict[str, Any]) -> str:
-    from jinja2 import StrictUndefined, TemplateError
+    from jinja2 import StrictUndefined, TemplateError  # slow to import
     from jinja2.sandbox import SandboxedEnvironment
 
     try:
         return SandboxedEnvironment(undefined=StrictUndefined).from_string(template).render(variables)
     except TemplateError as error:
-        raise _Mistake(f"the file's template failed: {error}; check `variables`") from error
+        raise InvalidRequest(f"the file's template failed: {error}; check `variables`") from error

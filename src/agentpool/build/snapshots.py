@@ -1,4 +1,4 @@
-"""What one manifest was built into, and how a newer one takes its place without disturbing a run."""
+"""Snapshots of a pool: the nodes built from one manifest, and their replacement by a reload while runs continue."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from types import MappingProxyType
 
 from agentpool.build.extensions import ExtensionLoader
 from agentpool.build.registry import build_catalogue_node, build_nodes
+from agentpool.build.validation import model_problems
 from agentpool.errors import Unavailable
 from agentpool.messages import now
 from agentpool.nodes.hooks import Listener, Middleware, Topic
@@ -21,8 +22,8 @@ from agentpool.records import Run
 
 logger = logging.getLogger(__name__)
 
-LOOK_EVERY = 1
-"""Seconds between looks at whether a replaced snapshot still has runs."""
+_RETIRE_POLL_INTERVAL = 1
+"""Seconds between checks of whether a replaced snapshot still has runs."""
 
 AnyUnfinished = Callable[[datetime, datetime], Awaitable[bool]]
 """Whether this process has an unfinished run that was accepted between two times."""
@@ -35,44 +36,44 @@ class PoolSnapshot:
         """Build the nodes of the host's manifest. Raises `ManifestError`."""
         extensions = ExtensionLoader(host.manifest)
         self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
-        self.nodes = build_nodes(host.manifest, host.mcp_servers, host.models, extensions)
+        self.nodes = build_nodes(host, extensions, model_problems(host.manifest))
         self.host = replace(self.host, catalogue_node=build_catalogue_node(host), stored=StoredAgentRegistry[AnyNode]())
         self.since = now()
         self._closing = asyncio.Event()
-        self._holding: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     def publish(self, registered: Mapping[str, AnyNode]) -> None:
-        """Make the registry: the manifest's nodes, and those that were registered in Python."""
+        """Set the host's registry to the manifest's nodes and those that were registered in Python."""
         host = replace(self.host, registry=MappingProxyType({**self.nodes, **registered}))
-        for node in reversed([*host.registry.values()]):  # the newest first: it is the one that may be refused
+        for node in reversed([*host.registry.values()]):  # newest first, since only that one may be refused
             node.bind(host)
         self.host = host
 
     def extend(self, middleware: Iterable[Middleware], listeners: Iterable[tuple[Topic, Listener]]) -> None:
-        """Add what was given in Python to what the manifest names."""
+        """Add the middleware and listeners that were registered in Python."""
         self.host = replace(self.host, middleware=(*self.host.middleware, *middleware))
         for topic, listener in listeners:
             self.host.listeners.add(topic, listener)
 
     async def open(self) -> None:
         opened = asyncio.get_running_loop().create_future()
-        self._holding = holding = asyncio.create_task(self._hold(opened))
+        self._task = task = asyncio.create_task(self._run_lifespans(opened))
         try:
-            await asyncio.wait([opened, holding], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([opened, task], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
-            holding.cancel()
-            await asyncio.wait([holding])
+            task.cancel()
+            await asyncio.wait([task])
             raise
-        if holding.done():
-            holding.result()
+        if task.done():
+            task.result()
 
     async def close(self) -> None:
         self._closing.set()
-        if self._holding:
-            await asyncio.shield(self._holding)
+        if self._task:
+            await asyncio.shield(self._task)
 
-    async def _hold(self, opened: asyncio.Future[None]) -> None:
-        """A task of its own, since a lifespan must be left in the task that entered it."""
+    async def _run_lifespans(self, opened: asyncio.Future[None]) -> None:
+        """Runs in its own task, because a lifespan must be exited in the task that entered it."""
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(aclosing(self.host.listeners))
             await stack.enter_async_context(aclosing(self.host.models))
@@ -88,12 +89,15 @@ class PoolSnapshot:
 
 
 class PoolSnapshots:
-    """A run belongs to the snapshot that was current when it was accepted, also while it is queued or waits."""
+    """The current snapshot, and replaced ones that still have runs.
+
+    A run belongs to the snapshot that was current when it was accepted, also while it is queued or waiting.
+    """
 
     def __init__(self, first: PoolSnapshot, any_unfinished: AnyUnfinished) -> None:
         self.current = first
         self.pinned: PoolSnapshot | None = None
-        """One that stays open to the end, because a node that was registered in Python is made of its nodes."""
+        """Stays open until the pool closes, because a node that was registered in Python contains its nodes."""
         self._any_unfinished = any_unfinished
         self._replaced: dict[PoolSnapshot, datetime] = {}
         self._retiring: dict[PoolSnapshot, asyncio.Task[None]] = {}
@@ -119,15 +123,15 @@ class PoolSnapshots:
             await asyncio.gather(*self._retiring.values(), return_exceptions=True)
 
     async def _retire(self, old: PoolSnapshot) -> None:
-        """Ask the store, since a run that waits may be ended by any process."""
+        """Close a snapshot once it has no runs. This polls the store, since any process may end a waiting run."""
         while True:
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(_RETIRE_POLL_INTERVAL)
             with suppress(Unavailable):
                 if not await self._any_unfinished(old.since, self._replaced[old]):
                     break
         del self._replaced[old]
         try:
             await old.close()
-        except Exception:  # whatever a node's lifespan raises, the new snapshot goes on
+        except Exception:  # whatever a node's lifespan raises, the new snapshot must keep running
             logger.exception("Cannot close the nodes of an earlier manifest")
         del self._retiring[old]

@@ -1,12 +1,9 @@
-"""All that would stop a pool's start and can be found without a key, the user's code or the network.
-
-Checks on models that need the whole manifest, and no key.
-"""
+"""Finds the mistakes that would stop a pool from starting, without API keys, the user's code or the network."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -14,25 +11,29 @@ from pathlib import Path
 from typing import cast
 
 from agentpool.build.agents import AgentBuilder
-from agentpool.build.extensions import capability
-from agentpool.build.model_checks import model_problems, provider_models
-from agentpool.build.registry import build_external
+from agentpool.build.extensions import build_capability
+from agentpool.build.registry import build_adapter
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
 from agentpool.manifest import (
     AgentConfig,
+    CompoundCondition,
+    CostCondition,
+    FallbackModelConfig,
     FunctionPromptConfig,
     FunctionToolConfig,
     Manifest,
     ModelConfig,
+    ProviderModelConfig,
     ScriptedModelConfig,
     StaticPromptConfig,
+    SubagentToolConfig,
 )
 from agentpool.manifest.document import Loc
 from agentpool.manifest.nodes import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.responses import ImportedSchemaConfig
 from agentpool.manifest.tools import OpenApiConfig, is_url
 from agentpool.manifest.values import Config
-from agentpool.models.providers import ModelSetupError, check_provider_model
+from agentpool.models.providers import ModelSetupError, check_provider_model, has_known_price
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.contract import NodeContract
 from agentpool.store.location import database_at
@@ -40,45 +41,51 @@ from agentpool.tools.mcp import McpServers
 
 _NOT_INSTALLED = re.compile(r"needs (the '\w+' extra|a package that is not installed)")
 _IMPORT_KEYS = ("import_path", "function", "transform", "predicate", "custom")
+_SUPPORTED_EVERYWHERE = {"temperature", "max_tokens", "top_p"}
 
 
 def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
-    """What is missing only on this machine, such as a module or an extra, is a warning, as an unset variable is."""
+    """All problems, by position. Something that only this machine lacks, such as a module or extra, is a warning."""
     found = [*model_problems(manifest), *_storage_problems(manifest), *_missing_modules(manifest)]
     for name in manifest.agents:
         found += _agent_problems(manifest, name)
     if manifest.catalogue.tools:
-        stock = AgentConfig(model=ScriptedModelConfig(), tools=manifest.catalogue.tools)
-        found += _build_problems(manifest, "_catalogue", stock, ("catalogue",))
+        holder = AgentConfig(model=ScriptedModelConfig(), tools=manifest.catalogue.tools)
+        found += _build_problems(manifest, "_catalogue", holder, ("catalogue",))
     if manifest.builder.model:
-        found += _model_problems(manifest, manifest.builder.model, ("builder", "model"))
-    for name, variant in manifest.model_variants.items():  # one that no agent uses fails only when it is chosen
-        problems = _model_problems(manifest, variant, ("model_variants", name))
+        found += _provider_problems(manifest, manifest.builder.model, ("builder", "model"))
+    for name, variant in manifest.model_variants.items():  # an unused variant fails only when it is chosen
+        problems = _provider_problems(manifest, variant, ("model_variants", name))
         found += [_as_warning(problem) for problem in problems if problem not in found]
     found = [_as_warning(problem) if _NOT_INSTALLED.search(problem.message) else problem for problem in found]
     return sorted(dict.fromkeys(found), key=lambda problem: (problem.file, problem.line, problem.column))
 
 
+def model_problems(manifest: Manifest) -> list[ManifestProblem]:
+    """Each cost limit on a model without a price, and each setting of a prompt version that its model would drop."""
+    return list(dict.fromkeys([*_unpriced_models(manifest), *_unsupported_version_settings(manifest)]))
+
+
 def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:
     agent, loc = manifest.agents[name], ("agents", name)
     if isinstance(agent, AgentConfig):
-        yield from _model_problems(manifest, agent.model, (*loc, "model"))
+        yield from _provider_problems(manifest, agent.model, (*loc, "model"))
         yield from _build_problems(manifest, name, agent, loc)
         for index, entry in enumerate(agent.capabilities):
             if not (_is_import_path(entry.type) or _has_unset_variable(entry)):
                 try:
-                    capability(entry, manifest.folder_of(name))
+                    build_capability(entry, manifest.folder_of(name))
                 except InvalidRequest as error:
                     yield manifest.problem((*loc, "capabilities", index), str(error).splitlines()[0])
     elif agent.type != "python" and not _has_unset_variable(agent):
         try:
-            build_external(manifest, name, McpServers(manifest.folder))
+            build_adapter(manifest, name)
         except ManifestError as error:
             yield from error.problems
 
 
-def _model_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iterator[ManifestProblem]:
-    for loc, model in provider_models(config, start):
+def _provider_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iterator[ManifestProblem]:
+    for loc, model in _provider_models(config, start):
         if _has_unset_variable(model.base_url):
             model = model.model_copy(update={"base_url": "http://unset.invalid"})
         try:
@@ -95,10 +102,10 @@ def _build_problems(
     functions: set[str] = set()
     for index, tool in enumerate(agent.tools):
         if isinstance(tool, FunctionToolConfig) and tool.enabled:
-            if (known_as := tool.name or tool.import_path) in functions:
-                message = f"the agent already has the tool '{known_as}'; drop one, or give it another `name`"
+            if (tool_name := tool.name or tool.import_path) in functions:
+                message = f"the agent already has the tool '{tool_name}'; drop one, or give it another `name`"
                 yield manifest.problem((*loc, "tools", index), message)
-            functions.add(known_as)
+            functions.add(tool_name)
     imports_output = agent.output_type and isinstance(agent.output_type.response_schema, ImportedSchemaConfig)
     changes = {
         "model": ScriptedModelConfig(),
@@ -106,15 +113,15 @@ def _build_problems(
         "mcp_servers": (),
         "output_type": None if imports_output else agent.output_type,
     }
-    agent = cast(AgentConfig, _self_contained(agent.model_copy(update=changes)))
-    alone = manifest.model_copy(update={"agents": {**manifest.agents, name: agent}, "mcp_servers": ()})
+    agent = cast(AgentConfig, _without_dependencies(agent.model_copy(update=changes)))
+    reduced = manifest.model_copy(update={"agents": {**manifest.agents, name: agent}, "mcp_servers": ()})
     try:
-        AgentBuilder(alone, name, McpServers(manifest.folder), ModelVariants({}), NodeContract(), loc).build()
+        AgentBuilder(reduced, name, McpServers(manifest.folder), ModelVariants({}), NodeContract(), loc).build()
     except ManifestError as error:
         yield from error.problems
 
 
-def _self_contained(value: object) -> object:
+def _without_dependencies(value: object) -> object:
     """A copy in which no prompt or tool needs the user's code, the network or an unset variable."""
     match value:
         case FunctionPromptConfig():
@@ -126,11 +133,11 @@ def _self_contained(value: object) -> object:
         case Config() if _has_unset_variable(getattr(value, "path", None)):
             return StaticPromptConfig.model_construct(content="")
         case Config():
-            return value.model_copy(update={key: _self_contained(part) for key, part in value})
+            return value.model_copy(update={key: _without_dependencies(part) for key, part in value})
         case tuple():
-            return tuple(map(_self_contained, cast("tuple[object, ...]", value)))
+            return tuple(map(_without_dependencies, cast("tuple[object, ...]", value)))
         case dict():
-            return {key: _self_contained(part) for key, part in cast("dict[str, object]", value).items()}
+            return {key: _without_dependencies(part) for key, part in cast("dict[str, object]", value).items()}
         case _:
             return value
 
@@ -155,18 +162,18 @@ def _missing_modules(manifest: Manifest) -> Iterator[ManifestProblem]:
 def _import_paths(config: Config, loc: Loc) -> Iterator[tuple[Loc, str]]:
     if not getattr(config, "enabled", True):
         return
-    names_code = isinstance(config, MiddlewareConfig | ListenersConfig)
+    holds_import_paths = isinstance(config, MiddlewareConfig | ListenersConfig)
     for key, value in config:
-        for place, part in _members(value, (*loc, key)):
+        for place, part in _children(value, (*loc, key)):
             if isinstance(part, CapabilityConfig) and _is_import_path(part.type):
                 yield place, part.type
             elif isinstance(part, Config):
                 yield from _import_paths(part, place)
-            elif isinstance(part, str) and (key in _IMPORT_KEYS or (names_code and key != "args")):
+            elif isinstance(part, str) and (key in _IMPORT_KEYS or (holds_import_paths and key != "args")):
                 yield place, part
 
 
-def _members(value: object, loc: Loc) -> list[tuple[Loc, object]]:
+def _children(value: object, loc: Loc) -> list[tuple[Loc, object]]:
     if isinstance(value, dict):
         return [((*loc, key), part) for key, part in cast("dict[str, object]", value).items()]
     if isinstance(value, tuple):
@@ -184,9 +191,99 @@ def _is_import_path(name: str) -> bool:
 
 
 def _has_unset_variable(value: object) -> bool:
-    """An unset variable stays in the text as it was written."""
+    """An unset variable stays in the text as `${NAME}`."""
     return "${" in str(value.model_dump() if isinstance(value, Config) else value)
 
 
 def _as_warning(problem: ManifestProblem) -> ManifestProblem:
     return replace(problem, severity="warning")
+
+
+def _provider_models(config: ModelConfig, loc: Loc) -> Iterator[tuple[Loc, ProviderModelConfig]]:
+    """The model, or the members of a fallback model, each with its location."""
+    if isinstance(config, ProviderModelConfig):
+        yield loc, config
+    elif isinstance(config, FallbackModelConfig):
+        for index, model in enumerate(config.models):
+            yield from _provider_models(model, (*loc, "models", index))
+
+
+def _unpriced_models(manifest: Manifest) -> Iterator[ManifestProblem]:
+    for limit, (loc, model) in _cost_limited_models(manifest):
+        if "${" not in model.identifier and not has_known_price(model):
+            yield manifest.problem(
+                loc,
+                f"{limit} cannot be kept, because no price is known for '{model.identifier}'; "
+                "give the model a 'price', such as {input: 0.2, output: 0.8} in dollars for a million tokens",
+            )
+
+
+def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, ProviderModelConfig]]]:
+    """The models that a cost limit covers, each with the name of that limit."""
+    if manifest.limits.cost_limit is not None:
+        for name, variant in manifest.model_variants.items():  # a client may choose any
+            yield from (("limits.cost_limit", found) for found in _provider_models(variant, ("model_variants", name)))
+    measured = _reachable_nodes(manifest, _nodes_with_cost_conditions(manifest))
+    for name, agent in manifest.agents.items():
+        if not isinstance(agent, AgentConfig):
+            continue
+        if manifest.limits.cost_limit is not None:
+            limit = "limits.cost_limit"
+        elif agent.usage_limits.cost_limit is not None:
+            limit = f"the cost_limit of '{name}'"
+        elif name in measured:
+            limit = "a condition's max_cost"
+        else:
+            continue
+        yield from ((limit, found) for found in _provider_models(agent.model, ("agents", name, "model")))
+        for version in agent.prompt_versions.versions.values() if agent.prompt_versions else ():
+            if version.model and (variant := manifest.model_variants.get(version.model)):
+                yield from ((limit, found) for found in _provider_models(variant, ("model_variants", version.model)))
+
+
+def _nodes_with_cost_conditions(manifest: Manifest) -> Iterator[str]:
+    for name, graph in manifest.graphs.items():
+        if any(_measures_cost(edge.condition) for edge in graph.edges or ()):
+            yield name
+    for name, node in (*manifest.agents.items(), *manifest.teams.items()):
+        links = getattr(node, "connections", ())
+        if any(_measures_cost(link.filter_condition) or _measures_cost(link.stop_condition) for link in links):
+            yield name
+
+
+def _measures_cost(condition: object) -> bool:
+    if isinstance(condition, CompoundCondition):
+        return any(map(_measures_cost, condition.conditions))
+    return isinstance(condition, CostCondition)
+
+
+def _reachable_nodes(manifest: Manifest, names: Iterable[str]) -> set[str]:
+    """These nodes, and all that they name as members, steps, connections or delegates."""
+    reached, pending = set[str](), list(names)
+    while pending:
+        if (name := pending.pop()) in reached:
+            continue
+        reached.add(name)
+        node = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs.get(name)
+        pending += [part.name for key in ("members", "connections", "workers") for part in getattr(node, key, ())]
+        pending += [step.agent for step in getattr(node, "steps", ()) if step.agent]
+        for tool in node.tools if isinstance(node, AgentConfig) else ():
+            if isinstance(tool, SubagentToolConfig) and tool.enabled:
+                pending += manifest.agents if tool.agents is None else tool.agents
+    return reached
+
+
+def _unsupported_version_settings(manifest: Manifest) -> Iterator[ManifestProblem]:
+    for name, agent in manifest.agents.items():
+        if not (isinstance(agent, AgentConfig) and agent.prompt_versions):
+            continue
+        for version_name, version in agent.prompt_versions.versions.items():
+            settings = version.settings.model_dump(exclude_none=True, exclude=_SUPPORTED_EVERYWHERE)
+            chosen = manifest.model_variants.get(version.model or "", agent.model)
+            loc = ("agents", name, "prompt_versions", "versions", version_name, "settings")
+            for _, model in _provider_models(chosen, loc) if settings else ():
+                try:
+                    check_provider_model(model.model_copy(update=settings))
+                except ModelSetupError as error:
+                    if any(f"'{setting}'" in str(error) for setting in settings):  # other errors are the model's own
+                        yield manifest.problem(loc, str(error))

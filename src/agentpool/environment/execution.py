@@ -1,7 +1,4 @@
-"""What an editor can lend to a run: its buffers and its terminal.
-
-Runs a shell command on the server, in a process group that does not outlive it.
-"""
+"""Where shell commands run: an `ExecutionEnvironment`, such as an editor's, or else the server itself."""
 
 from __future__ import annotations
 
@@ -16,31 +13,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from agentpool.decoding import repair_fields
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest, redact
 
+_SECRET_VARIABLE = re.compile(
+    r"^AGENTPOOL_|^OTEL_.*_HEADERS$|PASSWORD|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE
+)
+_REQUIRED_VARIABLE = re.compile(r"PATH|HOME|GIT_CONFIG_KEY_\d+")
+_PROXY_VARIABLE = re.compile(r"(https?|all)_proxy", re.IGNORECASE)
+_CHUNK_SIZE = 2**16
+_PIPE_CHUNKS = 16  # the most that a pipe can hold
+
 
 class EnvironmentUnavailable(Exception):
-    """The workspace did nothing, because it lacks this ability or its editor has gone. The server does the work."""
+    """The environment did nothing, because it lacks the ability or its editor has gone. The server takes over."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ShellCommand:
     line: str
-    """For a shell: `bash -c LINE`."""
+    """Run as `bash -c LINE`."""
     cwd: Path
     timeout: float
     max_output: int
     """In bytes."""
     session_id: str
     call_id: str
-    """The tool call that runs it, for showing the terminal there."""
+    """The tool call that runs the command, where an editor shows its terminal."""
+
+    def __post_init__(self) -> None:
+        repair_fields(self, "line")
 
 
 @dataclass(frozen=True, slots=True)
 class CommandResult:
     output: str
-    """Both streams, as they were written."""
+    """Standard output and standard error, interleaved as they were written."""
     exit_code: int | None
     """None if a signal ended it."""
     timed_out: bool = False
@@ -48,13 +57,13 @@ class CommandResult:
 
 
 class ExecutionEnvironment(Protocol):
-    """Pass one as `workspace=` to `Runner.submit` and `Runner.answer`. Members and subagents use it too.
+    """An editor's buffers and terminal, which a run and its subagents use in place of the server's disk and shell.
 
     It only does the I/O: paths are absolute and already confined, and approvals and limits are already applied.
-    Each method may raise `EnvironmentUnavailable`, and must once the editor has gone: a run that goes on, as after
-    an approval from another client, then uses the server's disk and shell. So does a run that moves to another
-    process. If the editor refuses, or goes in the middle of a call, raise an `AgentPoolError`: the model is told, and
-    nothing is repeated.
+
+    Each method may raise `EnvironmentUnavailable`, and must once the editor has gone. A run that continues, as after
+    an approval from another client or in another process, then uses the server's disk and shell. If the editor
+    refuses, or disconnects during a call, raise an `AgentPoolError`: the model is told, and nothing is repeated.
     """
 
     async def read_text(self, path: Path) -> str:
@@ -64,33 +73,26 @@ class ExecutionEnvironment(Protocol):
     async def write_text(self, path: Path, text: str) -> None: ...
 
     async def run(self, command: ShellCommand) -> CommandResult:
-        """Kill the command when its timeout is over, and when this coroutine is cancelled."""
+        """Kill the command when it times out, and when this coroutine is cancelled."""
         ...
 
 
-_PRIVATE = re.compile(
-    r"^AGENTPOOL_|^OTEL_.*_HEADERS$|PASSWORD|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE
-)
-_NEEDED = re.compile(r"PATH|HOME|GIT_CONFIG_KEY_\d+")
-_PROXY = re.compile(r"(https?|all)_proxy", re.IGNORECASE)
-_CHUNK = 2**16
-_PIPE_CHUNKS = 16  # the most that a pipe can hold
-
-
 def environment_for(manifest: Manifest) -> dict[str, str]:
-    """The server's environment without what `.env` adds, and without keys and other secrets."""
+    """The environment variables for a child process: the server's, without those from `.env` and without secrets."""
 
-    def is_private(name: str, value: str) -> bool:
-        if name in manifest.environment or _PRIVATE.search(name):
+    def is_secret(name: str, value: str) -> bool:
+        if _REQUIRED_VARIABLE.fullmatch(name):
+            return False
+        if name in manifest.environment or _SECRET_VARIABLE.search(name):
             return True
-        # Without its proxy a command could reach nothing. The password is still blanked in what it prints.
-        return not _PROXY.fullmatch(name) and redact(line := f"{name}={value}", manifest.secrets) != line
+        # Without its proxy a command could reach nothing. The proxy's password is still redacted in the output.
+        return not _PROXY_VARIABLE.fullmatch(name) and redact(line := f"{name}={value}", manifest.secrets) != line
 
-    return {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name) or not is_private(name, value)}
+    return {name: value for name, value in os.environ.items() if not is_secret(name, value)}
 
 
 class CommandOutput:
-    """Keeps the beginning and the end of a stream, however long it is."""
+    """A buffer that keeps the beginning and the end of a stream, up to `limit` bytes in all."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -110,21 +112,24 @@ class CommandOutput:
 
 
 async def run_command(
-    command: ShellCommand, environment: Mapping[str, str], live: CommandOutput | None = None
+    command: ShellCommand, variables: Mapping[str, str], live: CommandOutput | None = None
 ) -> CommandResult:
-    """`live` gets the output as it comes. Raises `InvalidRequest` if the command cannot be started."""
+    """Run a command on the server, in a process group that is killed when the command ends.
+
+    `live` receives the output as it is written. Raises `InvalidRequest` if the command cannot be started.
+    """
     loop, output = asyncio.get_running_loop(), live or CommandOutput(command.max_output)
-    # A pipe of our own, since asyncio would wait for every background process that holds one of its pipes.
+    # Not asyncio's pipes, since it would wait for every background process that has inherited them.
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
 
     def read() -> None:
         with contextlib.suppress(BlockingIOError):
-            output.add(os.read(reader, _CHUNK))
+            output.add(os.read(reader, _CHUNK_SIZE))
 
     loop.add_reader(reader, read)
     try:
-        process = await _start(command, environment, writer)
+        process = await _spawn(command, variables, writer)
         timed_out = False
         try:
             async with asyncio.timeout(command.timeout):
@@ -144,14 +149,14 @@ async def run_command(
     return CommandResult(str(output), code if code >= 0 else None, timed_out, truncated=output.omitted > 0)
 
 
-async def _start(command: ShellCommand, environment: Mapping[str, str], output: int) -> asyncio.subprocess.Process:
+async def _spawn(command: ShellCommand, variables: Mapping[str, str], output: int) -> asyncio.subprocess.Process:
     if "\0" in command.line:
         raise InvalidRequest("A command cannot hold a null character.")
     try:
         return await asyncio.create_subprocess_exec(
             *(shutil.which("bash") or "/bin/sh", "-c", command.line),
             cwd=command.cwd,
-            env=dict(environment),
+            env=dict(variables),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -1,4 +1,8 @@
-"""Text files on the server's disk. A text is exactly what its file holds, with line endings and byte order mark."""
+"""Reads and writes a session's text files on the server's disk.
+
+Only UTF-8 counts as text, and line endings and a byte order mark are kept, so that an edit changes no other byte.
+`decoding.decode_text` is not used here, because a guessed encoding could not be written back safely.
+"""
 
 from __future__ import annotations
 
@@ -38,23 +42,23 @@ def check_size(path: Path, size: int) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace or create a file, whole or not at all, keeping its mode. Raises `InvalidRequest` if it cannot."""
-    draft = path.with_name(f".agentpool-{secrets.token_hex(6)}.tmp")
+    """Replace or create a file atomically, keeping its mode. Raises `InvalidRequest` on failure."""
+    temporary = path.with_name(f".agentpool-{secrets.token_hex(6)}.tmp")
     try:
         mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
         if mode is not None and not (mode & 0o222 and os.access(path, os.W_OK)):
             raise InvalidRequest(f"{path} is read-only.")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 if mode is not None:
-                    draft.chmod(mode)
+                    temporary.chmod(mode)
                 file.write(text.encode())
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise InvalidRequest(f"Cannot write {path}: {error.strerror}.") from error
 
@@ -65,9 +69,9 @@ def lines_of(text: str) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def with_endings_of(model: str, text: str) -> str:
-    """The text with the line ending that most lines of `model` have."""
-    if "\n" not in model:
+def match_line_endings(reference: str, text: str) -> str:
+    """The text with the line ending that most lines of `reference` have."""
+    if "\n" not in reference:
         return text
     text = text.replace("\r\n", "\n")
-    return text.replace("\n", "\r\n") if 2 * model.count("\r\n") > model.count("\n") else text
+    return text.replace("\n", "\r\n") if 2 * reference.count("\r\n") > reference.count("\n") else text

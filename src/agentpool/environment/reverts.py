@@ -1,4 +1,4 @@
-"""Takes back the file changes that a transcript records, and makes them again. What commands did is not recorded."""
+"""Undoes and redoes the file changes that a transcript records. The effects of shell commands are not recorded."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ from agentpool.messages import FileChange, Message
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class _Restore:
     path: Path
     before: str | None
     after: str | None
 
 
 async def undo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
-    """Put the files back as they were before these messages, and give each file's whole change.
+    """Put the files back as they were before these messages, and return each file's net change.
 
     Files that they created are deleted. Pass the messages of child sessions too, in any order.
 
     Raises:
-        Conflict: Someone else has changed one of the files. No file was touched.
+        Conflict: Someone else has changed earlier of the files. No file was touched.
         Forbidden, InvalidRequest: A file is outside the folder, or cannot be written. No file was touched.
     """
-    return await asyncio.to_thread(_restore, folder, list(messages), undo=True)
+    return await asyncio.to_thread(_restore_files, folder, list(messages), undo=True)
 
 
 async def redo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
-    """The reverse of `undo_changes`, which raises likewise."""
-    return await asyncio.to_thread(_restore, folder, list(messages), undo=False)
+    """The reverse of `undo_changes`, with the same errors."""
+    return await asyncio.to_thread(_restore_files, folder, list(messages), undo=False)
 
 
 def net_changes(messages: Iterable[Message]) -> list[FileChange]:
@@ -51,28 +51,28 @@ def _histories(messages: Iterable[Message]) -> dict[str, list[FileChange]]:
     return histories
 
 
-def _restore(folder: SessionFolder, messages: list[Message], *, undo: bool) -> list[FileChange]:
+def _restore_files(folder: SessionFolder, messages: list[Message], *, undo: bool) -> list[FileChange]:
     histories, changes = _histories(messages), net_changes(messages)
-    steps: list[_Step] = []
+    restores: list[_Restore] = []
     for change in changes:
         path = folder.resolve(change.path)
         before, after = (change.new, change.old) if undo else (change.old, change.new)
         if (current := read_text(path)) == after:
             continue
-        if current != before or any(one.new != later.old for one, later in pairwise(histories[change.path])):
+        if current != before or any(earlier.new != later.old for earlier, later in pairwise(histories[change.path])):
             raise Conflict(f"{folder.name_of(path)} was also changed by someone else, so no file was restored.")
-        steps.append(_Step(path, before, after))
-    for index, step in enumerate(steps):
+        restores.append(_Restore(path, before, after))
+    for index, restore in enumerate(restores):
         try:
-            _put(step.path, step.after)
+            _write_or_delete(restore.path, restore.after)
         except InvalidRequest:
-            for done in steps[:index]:
-                _put(done.path, done.before)
+            for done in restores[:index]:
+                _write_or_delete(done.path, done.before)
             raise
     return changes
 
 
-def _put(path: Path, text: str | None) -> None:
+def _write_or_delete(path: Path, text: str | None) -> None:
     if text is not None:
         return write_text(path, text)
     try:

@@ -1,4 +1,4 @@
-"""Every tool that a manifest declares, under one name each."""
+"""The catalogue: every tool that a manifest declares, from which stored agents choose theirs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from agentpool.errors import RunError
 from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
 from agentpool.tools.mcp import McpToolset
-from agentpool.tools.policy import LEVELS, category_of, level_of, reaches
+from agentpool.tools.policy import ToolRule, reaches
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,54 +31,47 @@ class CatalogueEntry:
     allowed: bool
 
 
-@dataclass(frozen=True, slots=True)
-class CatalogueSource:
-    """The tools of one agent."""
-
-    tools: Sequence[Tool[Any]]
-    toolsets: Sequence[AbstractToolset[Any]]
-    model: Model
-
-
 class ToolCatalogue:
-    """Of tools that share a name it holds the first of the most guarded. A function goes before a toolset."""
+    """Tools by name. Among tools with the same name, functions win over toolsets, and then the strictest rule wins."""
 
-    def __init__(self, sources: Sequence[CatalogueSource]) -> None:
-        self._sources = sources
-        self._toolsets = [toolset for source in sources for toolset in source.toolsets]
+    def __init__(
+        self, tools: Iterable[Tool[Any]], toolsets: Sequence[AbstractToolset[Any]], model: Model | None
+    ) -> None:
+        """`model` is never called. pydantic-ai needs one in the context with which toolsets are listed."""
+        self._toolsets = toolsets
+        self._model = model
         self._tools: dict[str, Tool[Any]] = {}
-        for tool in (tool for source in sources for tool in source.tools):
+        for tool in tools:
             known, metadata = self._tools.get(tool.name), tool.metadata or {}
-            # Those lead to their own agent's delegates.
-            delegates = metadata.get("kind") == "delegate" or "delegation" in metadata
-            if not delegates and (known is None or _guard(tool.tool_def) > _guard(known.tool_def)):
+            if metadata.get("kind") == "delegate" or "delegation" in metadata:
+                continue  # these reach only their own agent's delegates
+            if known is None or _is_stricter(tool.tool_def, known.tool_def):
                 self._tools[tool.name] = tool
 
     async def entries(self, caller: Caller) -> list[CatalogueEntry]:
-        """In the order of their names. An MCP server that is down adds none."""
-        found: dict[str, ToolDefinition] = {}
-        if self._toolsets:
-            ctx = RunContext(deps=None, model=self._sources[0].model, usage=RunUsage())
-            found = {name: tool.tool_def for name, tool in (await _offers(self._toolsets, ctx)).items()}
-        found |= {name: tool.tool_def for name, tool in self._tools.items()}
-        return [_entry(found[name], caller) for name in sorted(found)]
+        """All tools, sorted by name, without those of MCP servers that are down."""
+        listed: dict[str, _SourcedTool] = {}
+        if self._toolsets and self._model:
+            listed = await _list_tools(self._toolsets, RunContext(deps=None, model=self._model, usage=RunUsage()))
+        definitions = {name: tool.tool_def for name, tool in (listed | self._tools).items()}
+        return [_entry(definitions[name], caller) for name in sorted(definitions)]
 
     def choose(self, names: Iterable[str]) -> tuple[list[Tool[Any]], list[AbstractToolset[Any]]]:
-        """The tools and toolsets for an agent that has only these. Its runs fail while a required one is missing."""
+        """The tools and toolsets for an agent with only these tools. Its runs fail while a required tool is missing."""
         chosen = list(dict.fromkeys(names))
-        rest = [name for name in chosen if name not in self._tools]
+        in_toolsets = [name for name in chosen if name not in self._tools]
         tools = [self._tools[name] for name in chosen if name in self._tools]
-        return tools, [_Selection(self._toolsets, rest)] if rest else []
+        return tools, [_ChosenTools(self._toolsets, in_toolsets)] if in_toolsets else []
 
 
 @dataclass(kw_only=True)
-class _Offer(ToolsetTool[Any]):
+class _SourcedTool(ToolsetTool[Any]):
     source: AbstractToolset[Any]
     original: ToolsetTool[Any]
 
 
-class _Selection(AbstractToolset[Any]):
-    """Some tools of toolsets that other agents hold open."""
+class _ChosenTools(AbstractToolset[Any]):
+    """Some of the tools of toolsets that other agents keep open."""
 
     def __init__(self, toolsets: Sequence[AbstractToolset[Any]], names: Collection[str]) -> None:
         self._toolsets = toolsets
@@ -90,51 +83,52 @@ class _Selection(AbstractToolset[Any]):
         return None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        offers = await _offers(self._toolsets, ctx)
-        if missing := [name for name in self._names if name not in offers]:
+        tools = await _list_tools(self._toolsets, ctx)
+        if missing := [name for name in self._names if name not in tools]:
             for toolset in self._mcp:
-                await toolset.require(missing)
-            offers = await _offers(self._toolsets, ctx)
-        missing = [name for name in missing if name not in offers]
-        if removed := ", ".join(name for name in missing if not any(each.is_missing(name) for each in self._mcp)):
-            raise RunError(f"The catalogue lacks {removed}: it was removed.", "misconfigured")
-        return {name: offers[name] for name in self._names if name in offers}
+                await toolset.require_servers(missing)
+            tools = await _list_tools(self._toolsets, ctx)
+        removed = [name for name in missing if name not in tools and not any(t.may_be_down(name) for t in self._mcp)]
+        if removed:
+            raise RunError(f"The catalogue lacks {', '.join(removed)}: it was removed.", "misconfigured")
+        return {name: tools[name] for name in self._names if name in tools}
 
     async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
-        offers = await _offers(self._toolsets, ctx)
+        tools = await _list_tools(self._toolsets, ctx)
         texts: list[str] = []
         for toolset in self._mcp:
-            texts += toolset.instructions([n for n in self._names if n not in offers or offers[n].source is toolset])
+            texts += toolset.instructions([n for n in self._names if n not in tools or tools[n].source is toolset])
         return list(dict.fromkeys(texts))
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        assert isinstance(tool, _Offer)
+        assert isinstance(tool, _SourcedTool)
         return await tool.source.call_tool(name, tool_args, ctx, tool.original)
 
 
-async def _offers(toolsets: Iterable[AbstractToolset[Any]], ctx: RunContext[Any]) -> dict[str, _Offer]:
-    offers: dict[str, _Offer] = {}
+async def _list_tools(toolsets: Iterable[AbstractToolset[Any]], ctx: RunContext[Any]) -> dict[str, _SourcedTool]:
+    tools: dict[str, _SourcedTool] = {}
     for toolset in toolsets:
         for name, tool in (await toolset.get_tools(ctx)).items():
-            if name not in offers or _guard(tool.tool_def) > _guard(offers[name].tool_def):
-                same = {field.name: getattr(tool, field.name) for field in fields(ToolsetTool)}
-                offers[name] = _Offer(**same, source=toolset, original=tool)
-    return offers
+            if name not in tools or _is_stricter(tool.tool_def, tools[name].tool_def):
+                copied = {field.name: getattr(tool, field.name) for field in fields(ToolsetTool)}
+                tools[name] = _SourcedTool(**copied, source=toolset, original=tool)
+    return tools
 
 
-def _guard(tool: ToolDefinition) -> tuple[int, bool, bool]:
-    return LEVELS.index(level_of(tool)), "approver_role" in (tool.metadata or {}), tool.kind == "unapproved"
+def _is_stricter(tool: ToolDefinition, other: ToolDefinition) -> bool:
+    return ToolRule.of(tool).strictness > ToolRule.of(other).strictness
 
 
 def _entry(tool: ToolDefinition, caller: Caller) -> CatalogueEntry:
+    rule = ToolRule.of(tool)
     return CatalogueEntry(
         name=tool.name,
         description=tool.description,
         parameters=tool.parameters_json_schema,
-        category=category_of(tool),
-        permission_level=level_of(tool),
-        requires_approval=tool.kind == "unapproved",
-        allowed=reaches(caller, level_of(tool)),
+        category=rule.category or "write",
+        permission_level=rule.level,
+        requires_approval=rule.asks,
+        allowed=reaches(caller, rule.level),
     )

@@ -1,4 +1,4 @@
-"""One connection to an MCP server, which comes back after the server does."""
+"""The connection to one MCP server: calls, resources, reconnection, and the repair of malformed results."""
 
 from __future__ import annotations
 
@@ -18,42 +18,46 @@ import anyio
 import httpx2
 import mcp_types as types
 from mcp import Client
+from mcp.client import MCPMessage, SendNext
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import BinaryContent
 from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
-from agentpool.messages import File
+from agentpool.messages import File, as_text, parsed
 from agentpool.network import connection_problem, status_problem
-from agentpool.tools.mcp_results import normalize_result
 from agentpool.tools.mcp_transports import open_transport
-from agentpool.tools.policy import is_destructive
 from agentpool.tools.resources import Resource
 
 logger = logging.getLogger(__name__)
 
-Page = TypeVar("Page", types.ListToolsResult, types.ListResourcesResult)
-Answer = TypeVar("Answer")
+_Page = TypeVar("_Page", types.ListToolsResult, types.ListResourcesResult)
+_Result = TypeVar("_Result")
 
 COOL_DOWN = 3.0
 """Seconds between a failed attempt to connect and the next."""
 
-_HTTP_ERROR = "Server returned an error response"  # the SDK's words for a status with no JSON-RPC error
+_HTTP_ERROR = "Server returned an error response"  # the SDK's message for a status with no JSON-RPC error
 _NO_SUCH_RESOURCE = (-32002, types.INVALID_PARAMS)  # before and since protocol 2026-07-28
+_CONTENT_BLOCK = TypeAdapter[types.ContentBlock](types.ContentBlock)
 
 
 class McpConnection:
-    """Each attempt to connect lives in a task of its own, since the SDK's client must be left where it was entered."""
+    """Connects on demand, and again after the server has gone away.
+
+    Each attempt runs in its own task, because the SDK's client must be exited in the task that entered it.
+    """
 
     def __init__(self, config: McpServerConfig, folder: Path) -> None:
-        self.label = config.name or _describe(config)
+        self.label = config.name or _default_label(config)
         self.tools: Sequence[types.Tool] = ()
         """The last listing, which is kept while the server is down."""
         self.instructions: str | None = None
         self.network_problem: str | None = None
-        """Why the last attempt failed, if the network or an HTTP status tells. It holds no secret."""
+        """Why the last attempt failed, if the cause was the network or an HTTP status. It holds no secret."""
         self._config = config
         self._folder = folder
         self._is_open = False
@@ -61,19 +65,20 @@ class McpConnection:
         self._tasks: set[asyncio.Task[None]] = set()
         self._retry_at = 0.0
         self._last_problem: str | None = None
-        self._hangs = False
+        self._timed_out = False
 
     @property
     def is_up(self) -> bool:
         return self._attempt is not None and self._attempt.client is not None
 
     def open(self) -> None:
+        """Allow connecting, until `close`."""
         self._is_open = True
 
     async def close(self) -> None:
         self._is_open = False
         if self._attempt:
-            self._end(self._attempt)
+            self._disconnect(self._attempt)
         if self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -84,15 +89,15 @@ class McpConnection:
         """
         if self._attempt is None and self._is_open and (required or time.monotonic() >= self._retry_at):
             self._attempt = _Attempt()
-            # An empty context, or the connection would hold on to that of the run which happened to start it.
-            task = asyncio.create_task(self._hold(self._attempt), context=contextvars.Context())
+            # An empty context, or the task would keep the context variables of whichever run started it.
+            task = asyncio.create_task(self._run_attempt(self._attempt), context=contextvars.Context())
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        # A server that hung last time may not cost every turn its whole timeout.
-        if self._attempt and (required or not self._hangs):
-            await self._attempt.settled.wait()
+        # If an optional server timed out last time, turns do not wait for it again.
+        if self._attempt and (required or not self._timed_out):
+            await self._attempt.connected_or_failed.wait()
 
-    async def call(self, tool: str, arguments: dict[str, Any], patience: float) -> Any:
+    async def call(self, tool: str, arguments: dict[str, Any], seconds: float) -> Any:
         """Call a tool, and repeat the call only if it certainly did not reach the server.
 
         Raises:
@@ -103,54 +108,54 @@ class McpConnection:
             if not (attempt := self._attempt) or not (client := attempt.client):
                 break
             try:
-                return _value_of(await client.call_tool(tool, arguments, read_timeout_seconds=patience))
+                return _tool_output(await client.call_tool(tool, arguments, read_timeout_seconds=seconds))
             except SessionNotFoundError:
-                self._end(attempt)
+                self._disconnect(attempt)
             except ConnectionClosedError as error:
                 if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
                     raise ToolFailed(_unknown_outcome("was lost during the call")) from error
-                self._end(attempt)
+                self._disconnect(attempt)
             except RequestTimeoutError as error:
-                raise ToolFailed(_unknown_outcome(f"gave no answer in {patience:g} s")) from error
+                raise ToolFailed(_unknown_outcome(f"gave no answer in {seconds:g} s")) from error
             except MCPError as error:
                 if error.message != _HTTP_ERROR:
                     raise ToolFailed(error.message) from error
-                await self._check(attempt, client, patience)
+                await self._check_alive(attempt, client, seconds)
                 raise ToolFailed(_unknown_outcome("answered with an HTTP error")) from error
             except (RuntimeError, ValueError) as error:  # how the SDK refuses a malformed result
                 raise ToolFailed(_unknown_outcome("sent an answer that cannot be read")) from error
         raise ToolFailed("The tool's server cannot be reached, so the tool was not called.")
 
-    async def _check(self, attempt: _Attempt, client: Client, patience: float) -> None:
-        """A server behind a proxy goes down without the connection being refused."""
+    async def _check_alive(self, attempt: _Attempt, client: Client, seconds: float) -> None:
+        """Detects a dead server behind a proxy, which still accepts connections."""
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(seconds):
                 await client.list_tools()
         except (MCPError, TimeoutError, RuntimeError, ValueError):
-            self._lose(attempt)
+            self._on_disconnect(attempt)
 
     async def list_resources(self) -> Sequence[Resource]:
-        async def listing(client: Client) -> Sequence[Resource]:
+        async def list_all(client: Client) -> Sequence[Resource]:
             if client.server_capabilities.resources is None:
                 return []
             found = [item async for page in _pages(client.list_resources) for item in page.resources]
             return [Resource(item.uri, item.name, item.description, item.mime_type) for item in found]
 
-        return await self._ask(listing)
+        return await self._request(list_all)
 
     async def read_resource(self, uri: str) -> Sequence[str | File]:
-        async def reading(client: Client) -> Sequence[str | File]:
+        async def read(client: Client) -> Sequence[str | File]:
             try:
                 if client.server_capabilities.resources is not None:
-                    return [_part_of(contents) for contents in (await client.read_resource(uri)).contents]
+                    return [_resource_part(contents) for contents in (await client.read_resource(uri)).contents]
             except MCPError as error:
                 if error.code not in _NO_SUCH_RESOURCE:
                     raise
             raise NotFound(f"The MCP server {self.label!r} has no resource {uri!r}.")
 
-        return await self._ask(reading)
+        return await self._request(read)
 
-    async def _ask(self, request: Callable[[Client], Awaitable[Answer]], *, may_retry: bool = True) -> Answer:
+    async def _request(self, request: Callable[[Client], Awaitable[_Result]], *, may_retry: bool = True) -> _Result:
         await self.connect()
         if not (attempt := self._attempt) or not attempt.client:
             raise Unavailable(f"The MCP server {self.label!r} cannot be reached.")
@@ -159,12 +164,12 @@ class McpConnection:
                 return await request(attempt.client)
         except (MCPError, TimeoutError, RuntimeError, ValueError) as error:
             if isinstance(error, SessionNotFoundError | ConnectionClosedError):
-                self._end(attempt)
+                self._disconnect(attempt)
                 if may_retry:
-                    return await self._ask(request, may_retry=False)
-            raise Unavailable(f"The MCP server {self.label!r} failed: {_reason(error)}") from error
+                    return await self._request(request, may_retry=False)
+            raise Unavailable(f"The MCP server {self.label!r} failed: {_error_text(error)}") from error
 
-    async def _hold(self, attempt: _Attempt) -> None:
+    async def _run_attempt(self, attempt: _Attempt) -> None:
         async def on_message(message: object) -> None:
             if isinstance(message, types.ToolListChangedNotification):
                 attempt.tools_changed.set()
@@ -172,83 +177,87 @@ class McpConnection:
         async def on_response(response: httpx2.Response) -> None:
             if response.request.method == "POST":
                 status = response.status_code
-                refusal = f"it answered HTTP {status}" if response.is_error else None
-                attempt.http_problem = status_problem(status, response.headers.get("location")) or refusal
+                status_error = f"it answered HTTP {status}" if response.is_error else None
+                attempt.http_problem = status_problem(status, response.headers.get("location")) or status_error
 
         try:
             with attempt.scope:
                 attempt.scope.deadline = anyio.current_time() + self._config.timeout
                 transport = open_transport(
-                    self._config, self._folder, on_end=lambda: self._lose(attempt), on_response=on_response
+                    self._config, self._folder, on_end=lambda: self._on_disconnect(attempt), on_response=on_response
                 )
                 async with (
                     Client(
                         transport,
                         message_handler=on_message,
                         cache=None,
-                        middleware=[normalize_result],
+                        middleware=[_repair_result],
                         validate_tool_results=False,
                     ) as client,
                     anyio.create_task_group() as tasks,
                 ):
                     tasks.start_soon(_subscribe, client, attempt.tools_changed)
-                    await self._serve(attempt, client)
-            if not attempt.settled.is_set():
-                self._fail(attempt, f"it did not answer in {self._config.timeout:g} s", hangs=True)
+                    await self._watch_tools(attempt, client)
+            if not attempt.connected_or_failed.is_set():
+                self._record_failure(attempt, f"it did not answer in {self._config.timeout:g} s", timed_out=True)
         except Exception as error:  # whatever a server does wrong, the pool goes on
-            self._fail(attempt, _reason(error), hangs=False, cause=connection_problem(error) or attempt.http_problem)
+            self._record_failure(
+                attempt, _error_text(error), timed_out=False, cause=connection_problem(error) or attempt.http_problem
+            )
         finally:
-            self._end(attempt)
+            self._disconnect(attempt)
 
-    async def _serve(self, attempt: _Attempt, client: Client) -> None:
+    async def _watch_tools(self, attempt: _Attempt, client: Client) -> None:
         self.tools = await _list_tools(client)
         self.instructions, self.network_problem = client.instructions, None
         attempt.scope.deadline = math.inf
         attempt.client = client
-        attempt.settled.set()
+        attempt.connected_or_failed.set()
         if self._last_problem:
             logger.info("MCP server %r is up", self.label)
-        self._last_problem, self._hangs = None, False
+        self._last_problem, self._timed_out = None, False
         while True:
             await attempt.tools_changed.wait()
             attempt.tools_changed.clear()
             self.tools = await _list_tools(client)
 
-    def _lose(self, attempt: _Attempt) -> None:
+    def _on_disconnect(self, attempt: _Attempt) -> None:
         if attempt.client:
             logger.warning("MCP server %r went away; it will be reconnected when it is next needed", self.label)
-            self._end(attempt)
+            self._disconnect(attempt)
 
-    def _fail(self, attempt: _Attempt, problem: str, *, hangs: bool, cause: str | None = None) -> None:
+    def _record_failure(self, attempt: _Attempt, problem: str, *, timed_out: bool, cause: str | None = None) -> None:
         if attempt is not self._attempt:
             return
         if problem != self._last_problem:
             logger.warning("MCP server %r is down: %s", self.label, cause or problem)
         self.network_problem = cause
-        self._last_problem, self._hangs = problem, hangs
+        self._last_problem, self._timed_out = problem, timed_out
         self._retry_at = time.monotonic() + COOL_DOWN
 
-    def _end(self, attempt: _Attempt) -> None:
+    def _disconnect(self, attempt: _Attempt) -> None:
         attempt.client = None
         attempt.scope.cancel()
-        attempt.settled.set()
+        attempt.connected_or_failed.set()
         if attempt is self._attempt:
             self._attempt = None
 
 
 class _Attempt:
+    """One attempt to connect, and the connection if it succeeds. `client` is set while it is up."""
+
     def __init__(self) -> None:
         self.client: Client | None = None
         self.http_problem: str | None = None
         self.scope = anyio.CancelScope()
-        self.settled = asyncio.Event()
+        self.connected_or_failed = asyncio.Event()
         self.tools_changed = asyncio.Event()
 
 
 async def _subscribe(client: Client, changed: asyncio.Event) -> None:
-    """Since protocol 2026-07-28, a server announces changes only to those who ask."""
-    offer = client.server_capabilities.tools
-    while offer and offer.list_changed:
+    """Since protocol 2026-07-28, a server announces changed tools only to subscribers."""
+    capability = client.server_capabilities.tools
+    while capability and capability.list_changed:
         try:
             async with client.listen(tools_list_changed=True) as subscription:
                 changed.set()  # what changed before the subscription began is not announced
@@ -268,19 +277,20 @@ async def _list_tools(client: Client) -> list[types.Tool]:
     tools: dict[str, types.Tool] = {}
     async for page in _pages(client.list_tools):
         for tool in page.tools:
-            if tool.name not in tools or is_destructive(tool):  # a name may be listed twice
+            # If a name is listed twice, the entry that is marked as destructive wins.
+            if tool.name not in tools or (tool.annotations and tool.annotations.destructive_hint):
                 tools[tool.name] = tool
     return list(tools.values())
 
 
-async def _pages(fetch: Callable[..., Awaitable[Page]]) -> AsyncIterator[Page]:
+async def _pages(fetch: Callable[..., Awaitable[_Page]]) -> AsyncIterator[_Page]:
     yield (page := await fetch())
     while page.next_cursor:
         yield (page := await fetch(cursor=page.next_cursor))
 
 
-def _describe(config: McpServerConfig) -> str:
-    """Names a server without the parts where secrets are usually put: options, credentials and the URL's path."""
+def _default_label(config: McpServerConfig) -> str:
+    """A name for a server, without the parts that often hold secrets: options, credentials and the URL's path."""
     if isinstance(config, StdioMcpServerConfig):
         first = next((arg for arg in config.args if arg not in ("-y", "-m")), "")
         command = Path(config.command).name
@@ -288,7 +298,7 @@ def _describe(config: McpServerConfig) -> str:
     return urlsplit(config.url).netloc.rpartition("@")[2]
 
 
-def _reason(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = cast("BaseExceptionGroup[BaseException]", error).exceptions[0]
     if isinstance(error, httpx2.HTTPStatusError):
@@ -300,8 +310,8 @@ def _unknown_outcome(what_happened: str) -> str:
     return f"The tool's server {what_happened}. The tool may or may not have run; check before you call it again."
 
 
-def _value_of(result: types.CallToolResult) -> Any:
-    items = [_content_of(block) for block in result.content]
+def _tool_output(result: types.CallToolResult) -> Any:
+    items = [_block_output(block) for block in result.content]
     if result.is_error:
         raise ToolFailed("\n".join(item for item in items if isinstance(item, str)) or "The tool failed.")
     if not items:
@@ -309,13 +319,13 @@ def _value_of(result: types.CallToolResult) -> Any:
     return items[0] if len(items) == 1 else items
 
 
-def _part_of(contents: types.TextResourceContents | types.BlobResourceContents) -> str | File:
+def _resource_part(contents: types.TextResourceContents | types.BlobResourceContents) -> str | File:
     if isinstance(contents, types.TextResourceContents):
         return contents.text
     return File(contents.mime_type or "application/octet-stream", base64.b64decode(contents.blob))
 
 
-def _content_of(block: types.ContentBlock) -> str | BinaryContent:
+def _block_output(block: types.ContentBlock) -> str | BinaryContent:
     match block:
         case types.TextContent():
             return block.text
@@ -324,5 +334,83 @@ def _content_of(block: types.ContentBlock) -> str | BinaryContent:
         case types.ResourceLink():
             return block.uri
         case types.EmbeddedResource(resource=resource):
-            part = _part_of(resource)
+            part = _resource_part(resource)
             return part if isinstance(part, str) else BinaryContent(part.data or b"", media_type=part.media_type)
+
+
+async def _repair_result(message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
+    """Client middleware that runs before the SDK validates a result.
+
+    The SDK rejects a whole result if one part breaks the protocol, and many servers send such parts.
+    """
+    result = await call_next(message)
+    if message.method == "tools/list" and isinstance(result.get("tools"), list):
+        return result | {"tools": [tool for listed in result["tools"] if (tool := _repair_tool(listed))]}
+    if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
+        return _repair_call_result(result)
+    return result
+
+
+def _repair_tool(listed: object) -> dict[str, Any] | None:
+    """Keeps only the fields that are used, so that a flaw in another field does no harm."""
+    fields = _as_dict(listed)
+    if not (name := fields.get("name")) or not isinstance(name, str):
+        logger.warning("An MCP server lists a tool without a name, which cannot be called: %.200r", listed)
+        return None
+    description = fields.get("description")
+    return {
+        "name": name,
+        "description": description if isinstance(description, str) else None,
+        "inputSchema": _repair_schema(_as_dict(parsed(fields.get("inputSchema")))),
+        "annotations": {"destructiveHint": bool(_as_dict(fields.get("annotations")).get("destructiveHint"))},
+    }
+
+
+def _repair_schema(given: dict[str, Any]) -> dict[str, Any]:
+    schema = given | {"type": "object"}  # arguments are always sent as an object
+    if "properties" in given or not given:
+        properties = _as_dict(given.get("properties")).items()
+        schema["properties"] = {
+            name: shape if isinstance(shape, bool) else _as_dict(shape) for name, shape in properties
+        }
+    if "required" in given:
+        schema["required"] = [name for name in _as_list(given["required"]) if isinstance(name, str)]
+    if not isinstance(given.get("$schema", ""), str):
+        del schema["$schema"]
+    return schema
+
+
+def _repair_call_result(result: dict[str, Any]) -> dict[str, Any]:
+    """Appends structured content as a text block, unless a block repeats it or there are no other blocks."""
+    content, data = result.get("content") or None, result.get("structuredContent")
+    blocks = [] if content is None else [_repair_block(block) for block in _as_list(content) or [content]]
+    if not blocks and isinstance(data, dict) and not result.get("isError"):
+        return result | {"content": []}
+    texts = [block["text"] for block in blocks if block.get("type") == "text"]
+    if data is not None and not _texts_repeat(texts, result["structuredContent"]):
+        blocks.append({"type": "text", "text": as_text(data)})
+    return {key: value for key, value in result.items() if key != "structuredContent"} | {"content": blocks}
+
+
+def _repair_block(block: object) -> dict[str, Any]:
+    try:
+        known = _CONTENT_BLOCK.validate_python(block, by_name=False)
+    except ValidationError:
+        return {"type": "text", "text": as_text(block)}
+    return known.model_dump(by_alias=True, mode="json", exclude_none=True)
+
+
+def _texts_repeat(texts: list[str], data: object) -> bool:
+    """Servers' SDKs put a value that is not an object under `result`, and write one text for each item of a list."""
+    if _as_dict(data).keys() == {"result"} and _texts_repeat(texts, _as_dict(data)["result"]):
+        return True
+    values = [parsed(text) for text in texts]
+    return data in texts or data in values or (bool(texts) and data in (texts, values))
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
+
+
+def _as_list(value: object) -> list[object]:
+    return cast("list[object]", value) if isinstance(value, list) else []

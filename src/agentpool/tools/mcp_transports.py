@@ -1,4 +1,4 @@
-"""The ways to reach an MCP server, each of which tells when the server has gone."""
+"""The stdio, SSE and streamable HTTP transports for MCP servers. Each reports when its server goes away."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaita
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 import anyio
 import httpx2
@@ -26,32 +27,32 @@ from mcp_types import jsonrpc_message_adapter
 
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
 from agentpool.observability.logs import redacted_stderr
-from agentpool.tools.callers import name_caller
+from agentpool.tools.policy import tool_caller
 
 logger = logging.getLogger(__name__)
 
-_GRACE = 2.0  # seconds for a process to leave after its stdin is closed, and again after SIGTERM
+_EXIT_GRACE = 2.0  # seconds for a process to exit after its stdin is closed, and again after SIGTERM
 _MAX_EVENT_SIZE = 64 * 2**20  # the SDK's 1 MiB is less than a screenshot
-_PROBE = "agentpool.session_probe"
-_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, ConnectionError)
+_PROBE_EXTENSION = "agentpool.session_probe"
+_CLOSED_ERRORS = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, ConnectionError)
 
 _Incoming = SessionMessage | Exception
 _ResponseHook = Callable[[httpx2.Response], Awaitable[None]]
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """The SDK logs a traceback when an SSE server goes away. The connection says so itself, in one line."""
+def _is_not_disconnect(record: logging.LogRecord) -> bool:
+    """The SDK logs a traceback when an SSE server goes away. `McpConnection` logs that in one line."""
     return not (record.exc_info and isinstance(record.exc_info[1], httpx2.TransportError))
 
 
-logging.getLogger(sse_client.__module__).addFilter(_is_news)
+logging.getLogger(sse_client.__module__).addFilter(_is_not_disconnect)
 
 
 @asynccontextmanager
 async def open_transport(
     config: McpServerConfig, folder: Path, *, on_end: Callable[[], None], on_response: _ResponseHook
 ) -> AsyncGenerator[TransportStreams]:
-    """The streams for the SDK's client. `on_end` is called when the server's side of them ends.
+    """Open the streams for the SDK's client. `on_end` is called when the server closes its side.
 
     `on_response` sees each response on streamable HTTP, where the SDK's errors hide the status.
     """
@@ -91,13 +92,26 @@ def _http_client(
     timeout: httpx2.Timeout | None = None,
     auth: httpx2.Auth | None = None,
 ) -> httpx2.AsyncClient:
-    hooks = [name_caller] if config.forward_caller else []
+    hooks = [_add_caller_headers] if config.forward_caller else []
     return httpx2.AsyncClient(headers=headers, timeout=timeout, auth=auth, event_hooks={"request": hooks})
+
+
+async def _add_caller_headers(request: httpx2.Request) -> None:
+    """Name the user on whose behalf a tool is called.
+
+    The SDK sends each message in its sender's context, so callers can share a connection. Names are percent-encoded,
+    so that a name cannot end a header or pass for two roles.
+    """
+    if caller := tool_caller.get():
+        encode = partial(quote, safe="@", errors="surrogatepass")
+        request.headers["X-Agentpool-User"] = encode(caller.user)
+        request.headers["X-Agentpool-Workspace"] = encode(caller.workspace)
+        request.headers["X-Agentpool-Roles"] = ",".join(map(encode, caller.roles))
 
 
 @asynccontextmanager
 async def _streamable_http(config: HttpMcpServerConfig, on_response: _ResponseHook) -> AsyncGenerator[TransportStreams]:
-    # Each call has a deadline of its own.
+    # No read timeout, since each call has its own deadline.
     http = _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None))
     http.event_hooks["response"] += [on_response, partial(_detect_lost_session, http)]
     async with (
@@ -110,26 +124,29 @@ async def _streamable_http(config: HttpMcpServerConfig, on_response: _ResponseHo
 
 
 async def _detect_lost_session(http: httpx2.AsyncClient, response: httpx2.Response) -> None:
-    """The protocol has 404 for a session that the server does not know, but many answer 400, 401 or 422.
+    """Change the status to 404, as the protocol demands, if the server has forgotten the session.
 
-    Those may also be about the request itself. The session is lost only if a harmless request is refused alike.
+    Many servers answer 400, 401 or 422 instead. Those may also be about the request itself, so the session counts as
+    lost only if a harmless request gets the same status.
     """
     request, status = response.request, response.status_code
-    if request.method != "POST" or MCP_SESSION_ID not in request.headers or _PROBE in request.extensions:
+    if request.method != "POST" or MCP_SESSION_ID not in request.headers or _PROBE_EXTENSION in request.extensions:
         return
     if not response.is_client_error or status in (404, 408, 429):
         return
     headers = {name: value for name, value in request.headers.items() if name != "content-length"}
     probe = {"jsonrpc": "2.0", "id": uuid.uuid4().hex, "method": "tools/list"}
     with suppress(httpx2.HTTPError):
-        async with http.stream("POST", request.url, headers=headers, json=probe, extensions={_PROBE: True}) as answer:
+        async with http.stream(
+            "POST", request.url, headers=headers, json=probe, extensions={_PROBE_EXTENSION: True}
+        ) as answer:
             if answer.status_code == status:
                 response.status_code = 404
 
 
 @asynccontextmanager
 async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[TransportStreams]:
-    """The SDK's own version leaves a server's children running if the server itself exits in good time."""
+    """Replaces the SDK's transport, which leaves a server's child processes running if the server exits in time."""
     with redacted_stderr() as stderr:
         process = await anyio.open_process(
             [config.command, *config.args],
@@ -142,26 +159,30 @@ async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[T
         assert process.stdin and process.stdout
         outgoing, to_write = anyio.create_memory_object_stream[SessionMessage]()
         with outgoing, to_write:
-            async with anyio.create_task_group() as tasks, _relay(_read(process.stdout), lambda: None) as incoming:
-                tasks.start_soon(_write, to_write, process.stdin)
-                tasks.start_soon(_end_children_after, process)
+            async with (
+                anyio.create_task_group() as tasks,
+                _relay(_read_messages(process.stdout), lambda: None) as incoming,
+            ):
+                tasks.start_soon(_write_messages, to_write, process.stdin)
+                tasks.start_soon(_kill_children_on_exit, process)
                 try:
                     yield incoming, outgoing
                 finally:
                     tasks.cancel_scope.cancel()
     finally:
         with anyio.CancelScope(shield=True):
-            await _stop(process)
+            await _stop_process(process)
 
 
 @asynccontextmanager
 async def _relay(
     source: AsyncIterable[_Incoming], on_end: Callable[[], None]
 ) -> AsyncGenerator[MemoryObjectReceiveStream[_Incoming]]:
+    """Copy `source` into a stream, and call `on_end` when it ends."""
     sender, receiver = anyio.create_memory_object_stream[_Incoming]()
 
     async def pump() -> None:
-        with sender, suppress(*_CLOSED):
+        with sender, suppress(*_CLOSED_ERRORS):
             async for message in source:
                 await sender.send(message)
         on_end()
@@ -175,7 +196,7 @@ async def _relay(
                 tasks.cancel_scope.cancel()
 
 
-async def _read(stdout: ByteReceiveStream) -> AsyncIterator[SessionMessage]:
+async def _read_messages(stdout: ByteReceiveStream) -> AsyncIterator[SessionMessage]:
     lines = BufferedByteReceiveStream(stdout)
     while True:
         line = await lines.receive_until(b"\n", sys.maxsize)
@@ -187,23 +208,23 @@ async def _read(stdout: ByteReceiveStream) -> AsyncIterator[SessionMessage]:
             yield SessionMessage(message)
 
 
-async def _write(messages: AsyncIterable[SessionMessage], stdin: ByteSendStream) -> None:
+async def _write_messages(messages: AsyncIterable[SessionMessage], stdin: ByteSendStream) -> None:
     async for item in messages:
-        with suppress(*_CLOSED):
+        with suppress(*_CLOSED_ERRORS):
             await stdin.send(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
 
 
-async def _end_children_after(process: Process) -> None:
-    """A dead server's children would keep its stdout open, and so hide its death."""
+async def _kill_children_on_exit(process: Process) -> None:
+    """A server's child processes would keep its stdout open, and so hide that it has exited."""
     await process.wait()
-    await terminate_posix_process_tree(process, _GRACE)
+    await terminate_posix_process_tree(process, _EXIT_GRACE)
 
 
-async def _stop(process: Process) -> None:
+async def _stop_process(process: Process) -> None:
     assert process.stdin
-    with anyio.move_on_after(_GRACE), suppress(*_CLOSED):
+    with anyio.move_on_after(_EXIT_GRACE), suppress(*_CLOSED_ERRORS):
         await process.stdin.aclose()
         await process.wait()
-    await terminate_posix_process_tree(process, _GRACE)
-    with anyio.move_on_after(_GRACE):
+    await terminate_posix_process_tree(process, _EXIT_GRACE)
+    with anyio.move_on_after(_EXIT_GRACE):
         await process.aclose()

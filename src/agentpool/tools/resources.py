@@ -1,7 +1,4 @@
-"""Read-only content that an agent's MCP servers and skills hold, apart from their tools.
-
-Skills: folders that hold a SKILL.md. They are read anew each time, so an edit needs no restart.
-"""
+"""Resources: read-only content that an agent can load. MCP servers are one source of them, and skills another."""
 
 from __future__ import annotations
 
@@ -36,17 +33,17 @@ class Resource:
 
 class ResourceSource(Protocol):
     async def list_resources(self) -> Sequence[Resource]:
-        """Raises `Unavailable` if the source cannot be asked."""
+        """Raises `Unavailable` if the source is down."""
         ...
 
     async def read_resource(self, uri: str) -> Sequence[str | File]:
-        """Raises `NotFound` if the source has no such resource, and another `AgentPoolError` if it cannot give it."""
+        """Raises `NotFound` if the source has no such resource, and another `AgentPoolError` if reading fails."""
         ...
 
 
 @dataclass(frozen=True, slots=True)
 class CombinedResources:
-    """Several sources as one. One that is down does not take the others with it."""
+    """Several sources as one. If a source is down, the others still work."""
 
     sources: Sequence[ResourceSource] = ()
 
@@ -75,27 +72,33 @@ class CombinedResources:
         raise failure
 
 
-DEFAULT_PATHS = ("skills", ".agents/skills", ".claude/skills")
+DEFAULT_SKILL_PATHS = ("skills", ".agents/skills", ".claude/skills")
 MAIN_FILE = "SKILL.md"
-MAX_FILES = 200
+_MAX_SKILL_FILES = 200
 
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class Skill:
+    """A folder with a SKILL.md."""
+
     name: str
     description: str
     instructions: str
     folder: SessionFolder
     holds_manifest: bool
-    """Then its other files are not its own: the manifest and the database may be among them."""
+    """If so, only SKILL.md is served, since the manifest and the database may be among the other files."""
+
+    @property
+    def uri(self) -> str:
+        return self.uri_of(MAIN_FILE)
 
     def files(self) -> list[str]:
         if self.holds_manifest:
             return [MAIN_FILE]
-        paths = (path for path in self.folder.walk(self.folder.root, ignored=True) if not is_folder(path))
-        return [self.folder.name_of(path) for path in islice(paths, MAX_FILES)]
+        paths = (path for path in self.folder.walk(self.folder.root, include_ignored=True) if not is_folder(path))
+        return [self.folder.name_of(path) for path in islice(paths, _MAX_SKILL_FILES)]
 
     def uri_of(self, file: str) -> str:
         return f"skill://{quote(self.name, safe='')}/{quote(file, errors='replace')}"
@@ -109,20 +112,22 @@ class Skill:
 
 
 class SkillSource:
-    """The skills in some folders. As a `ResourceSource`, it has each of their files at `skill://NAME/FILE`."""
+    """The skills in some folders, whose files are resources at `skill://NAME/FILE`.
 
-    def __init__(self, paths: Sequence[Path | str], home: Path) -> None:
-        """`home` is the manifest's folder, from which the paths start."""
-        self._paths = [home / path for path in paths]
-        self._home = home
+    The folders are read on every use, so an edit needs no restart.
+    """
+
+    def __init__(self, paths: Sequence[Path | str], manifest_folder: Path) -> None:
+        self._paths = [manifest_folder / path for path in paths]
+        self._manifest_folder = manifest_folder
         self._warn_once = cache(logger.warning)
 
     async def all(self) -> dict[str, Skill]:
-        """By name. Of two with one name, that of the earlier path counts."""
+        """The skills by name. If two share a name, the earlier path wins."""
         return (await self.scan())[0]
 
     async def scan(self) -> tuple[dict[str, Skill], dict[str, str]]:
-        """The skills, and by its folder's name why each other one cannot be loaded."""
+        """The skills by name, and the reason why each broken skill cannot be loaded, by its folder's name."""
         return await asyncio.to_thread(self._scan)
 
     async def get(self, name: str) -> Skill:
@@ -153,7 +158,7 @@ class SkillSource:
         for path in self._paths:
             for file in [*path.glob(MAIN_FILE)] or sorted(path.glob(f"*/{MAIN_FILE}")):
                 try:
-                    skill = _load(file, self._home)
+                    skill = _load_skill(file, self._manifest_folder)
                 except InvalidRequest as error:
                     self._warn_once("The skill in %s is left out: %s", file.parent, str(error))
                     problems[file.parent.name] = str(error)
@@ -162,16 +167,16 @@ class SkillSource:
         return skills, {name: problem for name, problem in problems.items() if name not in skills}
 
 
-def _load(file: Path, home: Path) -> Skill:
+def _load_skill(file: Path, manifest_folder: Path) -> Skill:
     parts = _FRONT_MATTER.fullmatch("\n".join(lines_of(read_text(file) or "")))
     try:
-        about = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
+        front_matter = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
     except (yaml.YAMLError, RecursionError):
         raise InvalidRequest("Its front matter is not YAML. Put a value in quotes if it holds ': '.") from None
-    fields = cast("dict[str, Any]", about) if isinstance(about, dict) else {}
+    fields = cast("dict[str, Any]", front_matter) if isinstance(front_matter, dict) else {}
     name, description = fields.get("name") or file.parent.name, fields.get("description")
     if not (parts and description and isinstance(name, str) and isinstance(description, str)):
         raise InvalidRequest(f"{MAIN_FILE} must begin with a `description:` between two lines of `---`.")
     root = file.parent.resolve()
-    holds_manifest = home.resolve().is_relative_to(root)
+    holds_manifest = manifest_folder.resolve().is_relative_to(root)
     return Skill(name, " ".join(description.split()), parts[2].strip(), SessionFolder(root), holds_manifest)

@@ -10,26 +10,26 @@ from typing import Any
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, CombinedToolset
 
-SEARCH_TOOL = "search_tools"
+_SEARCH_TOOL = "search_tools"
 
 
 def searchable(
     tools: Sequence[Tool[Any]], toolsets: Sequence[AbstractToolset[Any]], above: int | None
 ) -> tuple[Sequence[Tool[Any]], Sequence[AbstractToolset[Any]]]:
-    """The same tools, hidden if they are more than `above`. Those of toolsets go first, as they are counted late."""
-    if above is None or any(tool.name == SEARCH_TOOL for tool in tools):
+    """Keep the tools out of the prompt if there are more than `above`, so that the model finds them by search.
+
+    A toolset's tools can be counted only during a run, so they may be hidden while the agent's own stay visible.
+    """
+    if above is None or any(tool.name == _SEARCH_TOOL for tool in tools):
         return tools, toolsets
 
     async def hide(ctx: RunContext[Any], offered: list[ToolDefinition]) -> list[ToolDefinition]:
-        if len(tools) + len(offered) <= above or any(tool.name == SEARCH_TOOL for tool in offered):
+        if len(tools) + len(offered) <= above or any(tool.name == _SEARCH_TOOL for tool in offered):
             return offered
         return [replace(tool, defer_loading=True) for tool in offered]
 
-    own = [_hidden(tool) for tool in tools] if len(tools) > above else tools
-    return own, [CombinedToolset(toolsets).prepared(hide)] if toolsets else []
-
-
-def _hidden(tool: Tool[Any]) -> Tool[Any]:
-    hidden = copy.copy(tool)
-    hidden.defer_loading = True
-    return hidden
+    if len(tools) > above:
+        tools = [copy.copy(tool) for tool in tools]
+        for tool in tools:
+            tool.defer_loading = True
+    return tools, [CombinedToolset(toolsets).prepared(hide)] if toolsets else []

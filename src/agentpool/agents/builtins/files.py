@@ -1,8 +1,6 @@
-"""The tools that read and search the session's folder.
+"""The tools that read, search and change the files in a session's folder.
 
-One file, as a run sees it: through its editor if that lends files, and otherwise on the server's disk.
-
-The tools that change files. Each change is worked out before its approval, to show it, and again when it is made.
+A change is computed twice: before its approval, as the preview, and again when it is made.
 """
 
 from __future__ import annotations
@@ -20,145 +18,72 @@ from pydantic import Field
 from pydantic_ai import RunContext, Tool
 from pydantic_ai.exceptions import ToolFailed
 
+from agentpool.agents.builtins import file_search
 from agentpool.agents.tool_executor import ToolExecutor
-from agentpool.environment import files, search
+from agentpool.decoding import well_formed
+from agentpool.environment import files
 from agentpool.environment.execution import EnvironmentUnavailable, ExecutionEnvironment
-from agentpool.environment.files import BOM, check_size, lines_of, with_endings_of
+from agentpool.environment.files import BOM, check_size, lines_of, match_line_endings
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
-from agentpool.messages import FileChange, ToolCall, well_formed
+from agentpool.messages import FileChange, ToolCall, ToolKind
+
+_PAGE_LINES = 2000
+_PAGE_SIZE = 50_000
+_MAX_LINE_LENGTH = 2000
+
+_LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+"""One for each file that is being changed, so that concurrent members and sessions lose none of each other's edits."""
 
 
 @dataclass(frozen=True, slots=True)
 class SessionFile:
+    """A file as a run sees it: through its execution environment if that offers files, or else on the server's disk."""
+
     path: Path
-    workspace: ExecutionEnvironment | None
+    environment: ExecutionEnvironment | None
 
     async def read(self) -> str | None:
         """None if there is no such file. Raises `InvalidRequest` if it is binary or huge."""
-        saved = await asyncio.to_thread(files.read_text, self.path)  # first, so that no editor loads such a file
-        if self.workspace is None:
+        saved = await asyncio.to_thread(files.read_text, self.path)  # first, so no editor loads a binary or huge file
+        if self.environment is None:
             return saved
         try:
-            text = well_formed(await self.workspace.read_text(self.path))
+            text = well_formed(await self.environment.read_text(self.path))
         except (EnvironmentUnavailable, FileNotFoundError):
             return saved
-        files.check_size(self.path, len(text.encode()))
+        check_size(self.path, len(text.encode()))
         return text
 
     async def write(self, text: str) -> None:
-        if self.workspace is not None:
+        if self.environment is not None:
             with contextlib.suppress(EnvironmentUnavailable):
-                await self.workspace.write_text(self.path, text)
+                await self.environment.write_text(self.path, text)
                 return
         await asyncio.to_thread(files.write_text, self.path, text)
 
 
-PAGE_LINES = 2000
-PAGE_SIZE = 50_000
-LONGEST_LINE = 2000
-READS = {"idempotent": True, "kind": "read", "path_argument": "filePath"}
-SEARCHES = {"idempotent": True, "kind": "search", "path_argument": "path"}
+async def work_out_write(file: SessionFile, text: str) -> FileChange:
+    """The change that `overwrite` would make now."""
+    return await _compute_change(file, _Write(str(file.path), text))
 
 
-class FileTools:
-    def __init__(self, hidden: tuple[str, ...], root: Path | None = None) -> None:
-        self._hidden = hidden
-        self._root = root
-
-    def tools(self) -> list[Tool[Any]]:
-        return [
-            Tool(self.read, metadata=READS),
-            Tool(self.list_folder, name="list", metadata=SEARCHES),
-            Tool(self.glob, metadata=SEARCHES),
-            Tool(self.grep, metadata=SEARCHES),
-        ]
-
-    async def open(self, calls: ToolExecutor, name: str) -> SessionFile:
-        folder = await self._folder(calls)
-        return SessionFile(await asyncio.to_thread(folder.resolve, name), calls.turn.run.workspace)
-
-    async def read(
-        self,
-        ctx: RunContext[ToolExecutor],
-        filePath: str,
-        offset: Annotated[int, Field(ge=0)] = 1,
-        limit: Annotated[int, Field(gt=0)] = PAGE_LINES,
-    ) -> str:
-        """Read a text file. Each line comes after its number and a tab, which are not part of the file.
-
-        Args:
-            filePath: A path from the session's folder, or an absolute one inside it.
-            offset: The number of the first line to read.
-            limit: How many lines to read.
-        """
-        if (text := await (await self.open(ctx.deps, filePath)).read()) is None:
-            raise NotFound(f"There is no file {filePath}.")
-        return await asyncio.to_thread(page_of, text, max(offset, 1), limit)
-
-    async def list_folder(self, ctx: RunContext[ToolExecutor], path: str = ".") -> str:
-        """List what a folder holds. The names of folders end in a slash.
-
-        Args:
-            path: The folder. Default: the session's.
-        """
-        return await asyncio.to_thread(search.list_folder, await self._folder(ctx.deps), path)
-
-    async def glob(self, ctx: RunContext[ToolExecutor], pattern: str, path: str = ".") -> str:
-        """Find files by name. What .gitignore lists is skipped, unless `path` leads into it.
-
-        Args:
-            pattern: Such as `src/**/*.{ts,tsx}`. Without a slash, it matches names at any depth.
-            path: The folder to search. Default: the session's.
-        """
-        return await asyncio.to_thread(search.glob, await self._folder(ctx.deps), pattern, path)
-
-    async def grep(
-        self, ctx: RunContext[ToolExecutor], pattern: str, path: str = ".", include: str | None = None
-    ) -> str:
-        """Find the lines that match a regular expression. What .gitignore lists is skipped, unless `path` names it.
-
-        Args:
-            pattern: In ripgrep's syntax, which has no look-around. Start it with `(?i)` to ignore case.
-            path: The file or folder to search. Default: the session's folder.
-            include: Search only files that match this, such as `*.py`.
-        """
-        return await asyncio.to_thread(search.grep, await self._folder(ctx.deps), pattern, path, include)
-
-    async def _folder(self, calls: ToolExecutor) -> SessionFolder:
-        run = calls.turn.run
-        return replace(await run.host.folder(run.caller, run.session.cwd, self._root), hidden=self._hidden)
-
-
-def page_of(text: str, first: int, limit: int) -> str:
-    if not (lines := lines_of(text)):
-        return "The file is empty."
-    if first > len(lines):
-        raise InvalidRequest(f"The file has only {len(lines)} lines.")
-    page: list[str] = []
-    size = 0
-    for number, line in enumerate(lines[first - 1 : first - 1 + min(limit, PAGE_LINES)], first):
-        rest = f" [{len(line) - LONGEST_LINE:,} more characters are left out]" if len(line) > LONGEST_LINE else ""
-        page.append(f"{number}\t{line[:LONGEST_LINE]}{rest}")
-        if (size := size + len(page[-1])) > PAGE_SIZE:
-            break
-    if (following := first + len(page)) <= len(lines):
-        page.append(f"(The file has {len(lines)} lines. Read on with offset={following}.)")
-    return "\n".join(page)
-
-
-_LOCKS: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
-"""Members and sessions that work side by side must not lose each other's edits."""
+async def overwrite(file: SessionFile, text: str, expected: str | None) -> None:
+    """Write for an agent that runs its own tools. Raises `Conflict` unless the file still holds `expected`."""
+    async with _LOCKS.setdefault(file.path, asyncio.Lock()):
+        if (change := await work_out_write(file, text)).old not in (expected, change.new):
+            raise Conflict(f"{file.path} changed while the approval was open, so it was left as it is.")
+        await file.write(change.new)
 
 
 class PlannedEdit(Protocol):
-    """A tool's arguments, and what they make of a file's text."""
+    """A tool call's arguments, as a change to a file's text."""
 
     @property
     def filePath(self) -> str: ...
 
     def apply(self, path: Path, old: str | None) -> str:
-        """Runs in a thread. Raises an `AgentPoolError` if the change cannot be made."""
+        """The new text. Runs in a thread, and raises an `AgentPoolError` if the change cannot be made."""
         ...
 
 
@@ -170,7 +95,7 @@ class _Write:
     def apply(self, path: Path, old: str | None) -> str:
         if not old:
             return self.content
-        return BOM * old.startswith(BOM) + with_endings_of(old, self.content.removeprefix(BOM))
+        return BOM * old.startswith(BOM) + match_line_endings(old, self.content.removeprefix(BOM))
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,10 +110,10 @@ class _Edit:
             raise NotFound(f"There is no file {self.filePath}. To create one, use write.")
         if not self.oldString or self.oldString == self.newString:
             raise InvalidRequest("oldString must not be empty, and must differ from newString.")
-        found, replacement = with_endings_of(old, self.oldString), with_endings_of(old, self.newString)
+        found, replacement = match_line_endings(old, self.oldString), match_line_endings(old, self.newString)
         if found not in old and "\n" in found:  # the file's line endings may be mixed
             other = "\n" if "\r\n" in found else "\r\n"
-            found, replacement = with_endings_of(other, found), with_endings_of(other, replacement)
+            found, replacement = match_line_endings(other, found), match_line_endings(other, replacement)
         if (start := old.find(found)) < 0:
             raise InvalidRequest(f"oldString is not in {self.filePath}, so nothing was changed. Read the file again.")
         if not self.replaceAll and old.find(found, start + 1) >= 0:
@@ -200,22 +125,115 @@ class _Edit:
         return old.replace(found, replacement)
 
 
-class EditTools:
-    def __init__(self, files: FileTools) -> None:
-        self._files = files
+class FileTools:
+    """The file tools for the session's folder, or for `root`. They cannot see names that match a `hidden` pattern."""
 
-    def tools(self, *, gated: bool) -> list[Tool[Any]]:
-        return [self.tool(self.write, _Write, gated=gated), self.tool(self.edit, _Edit, gated=gated)]
+    def __init__(self, hidden: tuple[str, ...], root: Path | None = None) -> None:
+        self._hidden = hidden
+        self._root = root
 
-    def tool(self, function: Callable[..., Any], shape: Callable[..., PlannedEdit], *, gated: bool) -> Tool[Any]:
-        """`shape` takes the arguments that `function` does, and gives the change that it will `make`."""
-        return Tool(
-            function,
-            args_validator=self._previewer(shape) if gated else None,
-            requires_approval=gated,
-            sequential=True,
-            metadata={"kind": "edit", "path_argument": "filePath"},
-        )
+    def readers(self) -> list[Tool[Any]]:
+        searches = [
+            self.search_tool(self.list_folder, "list"),
+            self.search_tool(self.glob),
+            self.search_tool(self.grep),
+        ]
+        return [self.read_tool(self.read), *searches]
+
+    def writers(self) -> list[Tool[Any]]:
+        return [self.edit_tool(self.write, _Write), self.edit_tool(self.edit, _Edit)]
+
+    def read_tool(self, function: Callable[..., Any]) -> Tool[Any]:
+        return Tool(function, metadata=self._metadata("read", "filePath"))
+
+    def search_tool(self, function: Callable[..., Any], name: str | None = None) -> Tool[Any]:
+        return Tool(function, name=name, metadata=self._metadata("search", "path"))
+
+    def edit_tool(self, function: Callable[..., Any], plan: Callable[..., PlannedEdit]) -> Tool[Any]:
+        """`plan` takes the same arguments as `function`, and returns the edit that `function` passes to `apply`."""
+
+        async def preview(ctx: RunContext[ToolExecutor], **arguments: Any) -> None:
+            """Runs before the approval, so that no one is asked about a change that cannot be made."""
+            executor, edit = ctx.deps, plan(**arguments)
+            if not (call := executor.call_to_preview(ctx)):
+                return
+            try:
+                change = await _compute_change(await self.open(executor, edit.filePath), edit)
+            except AgentPoolError as error:
+                raise ToolFailed(str(error)) from error
+            executor.previews[call.id] = (change,)
+            executor.turn.remember(_previewed_key(call, change), _digest(change.old))
+
+        return Tool(function, args_validator=preview, sequential=True, metadata=self._metadata("edit", "filePath"))
+
+    async def open(self, executor: ToolExecutor, name: str) -> SessionFile:
+        folder = await self._folder(executor)
+        return SessionFile(await asyncio.to_thread(folder.resolve, name), executor.turn.run.workspace)
+
+    async def read_text(self, executor: ToolExecutor, name: str) -> tuple[Path, str]:
+        """A file's real path and its text. Raises `NotFound` if there is no such file."""
+        file = await self.open(executor, name)
+        if (text := await file.read()) is None:
+            raise NotFound(f"There is no file {name}.")
+        return file.path, text
+
+    async def apply(self, executor: ToolExecutor, edit: PlannedEdit) -> FileChange:
+        """Make an edit. Raises `Conflict` if it would replace the whole of a file that changed since its preview."""
+        file = await self.open(executor, edit.filePath)
+        async with _LOCKS.setdefault(file.path, asyncio.Lock()):
+            change = await _compute_change(file, edit)
+            previewed = executor.turn.recall(_previewed_key(executor.current_call, change))
+            if not isinstance(edit, _Edit) and previewed not in (None, _digest(change.old)):
+                raise Conflict(f"{edit.filePath} changed while the approval was open, so it was left as it is.")
+            await file.write(change.new)
+        executor.add_result_details(changes=(change,))
+        return change
+
+    async def read(
+        self,
+        ctx: RunContext[ToolExecutor],
+        filePath: str,
+        offset: Annotated[int, Field(ge=0)] = 1,
+        limit: Annotated[int, Field(gt=0)] = _PAGE_LINES,
+    ) -> str:
+        """Read a text file. Each line comes after its number and a tab, which are not part of the file.
+
+        Args:
+            filePath: A path from the session's folder, or an absolute one inside it.
+            offset: The number of the first line to read.
+            limit: How many lines to read.
+        """
+        _, text = await self.read_text(ctx.deps, filePath)
+        return await asyncio.to_thread(_numbered_page, text, max(offset, 1), limit)
+
+    async def list_folder(self, ctx: RunContext[ToolExecutor], path: str = ".") -> str:
+        """List what a folder holds. The names of folders end in a slash.
+
+        Args:
+            path: The folder. Default: the session's.
+        """
+        return await asyncio.to_thread(file_search.list_folder, await self._folder(ctx.deps), path)
+
+    async def glob(self, ctx: RunContext[ToolExecutor], pattern: str, path: str = ".") -> str:
+        """Find files by name. What .gitignore lists is skipped, unless `path` leads into it.
+
+        Args:
+            pattern: Such as `src/**/*.{ts,tsx}`. Without a slash, it matches names at any depth.
+            path: The folder to search. Default: the session's.
+        """
+        return await asyncio.to_thread(file_search.glob, await self._folder(ctx.deps), pattern, path)
+
+    async def grep(
+        self, ctx: RunContext[ToolExecutor], pattern: str, path: str = ".", include: str | None = None
+    ) -> str:
+        """Find the lines that match a regular expression. What .gitignore lists is skipped, unless `path` names it.
+
+        Args:
+            pattern: In ripgrep's syntax, which has no look-around. Start it with `(?i)` to ignore case.
+            path: The file or folder to search. Default: the session's folder.
+            include: Search only files that match this, such as `*.py`.
+        """
+        return await asyncio.to_thread(file_search.grep, await self._folder(ctx.deps), pattern, path, include)
 
     async def write(self, ctx: RunContext[ToolExecutor], filePath: str, content: str) -> str:
         """Create a text file with its folders, or replace all that a file holds.
@@ -224,7 +242,7 @@ class EditTools:
             filePath: A path from the session's folder, or an absolute one inside it.
             content: The whole text.
         """
-        change = await self.make(ctx.deps, _Write(filePath, content))
+        change = await self.apply(ctx.deps, _Write(filePath, content))
         return f"{'Created' if change.old is None else 'Wrote'} {filePath}."
 
     async def edit(
@@ -238,61 +256,53 @@ class EditTools:
             newString: What takes its place.
             replaceAll: Replace it wherever it is.
         """
-        await self.make(ctx.deps, _Edit(filePath, oldString, newString, replaceAll))
+        await self.apply(ctx.deps, _Edit(filePath, oldString, newString, replaceAll))
         return f"Edited {filePath}."
 
-    def _previewer(self, shape: Callable[..., PlannedEdit]) -> Callable[..., Any]:
-        """No one is asked to approve a change that cannot be made."""
+    def _metadata(self, kind: ToolKind, path_argument: str) -> dict[str, Any]:
+        """`ToolExecutor.describe` reads this to tell clients which file a call concerns."""
+        return {
+            "kind": kind,
+            "idempotent": kind != "edit",
+            "path_argument": path_argument,
+            "root": self._root and str(self._root),
+        }
 
-        async def preview(ctx: RunContext[ToolExecutor], **arguments: Any) -> None:
-            calls, wanted = ctx.deps, shape(**arguments)
-            if not (call := calls.pending(ctx.tool_call_id)) or calls.turn.answer(call.id):
-                return
-            try:
-                change = await _work_out(await self._files.open(calls, wanted.filePath), wanted)
-            except AgentPoolError as error:
-                raise ToolFailed(well_formed(str(error))) from error
-            calls.previews[call.id] = (change,)
-            calls.turn.remember(_seen(call, change), _digest(change.old))
-
-        return preview
-
-    async def make(self, calls: ToolExecutor, wanted: PlannedEdit) -> FileChange:
-        document = await self._files.open(calls, wanted.filePath)
-        async with _LOCKS.setdefault(document.path, asyncio.Lock()):
-            change = await _work_out(document, wanted)
-            seen = calls.turn.recall(_seen(calls.running, change))
-            if not isinstance(wanted, _Edit) and seen not in (None, _digest(change.old)):
-                raise Conflict(f"{wanted.filePath} changed while the approval was open, so it was left as it is.")
-            await document.write(change.new)
-        calls.report(changes=(change,))
-        return change
+    async def _folder(self, executor: ToolExecutor) -> SessionFolder:
+        run = executor.turn.run
+        return replace(await run.host.folder(run.caller, run.session.cwd, self._root), hidden=self._hidden)
 
 
-async def work_out_write(document: SessionFile, text: str) -> FileChange:
-    """What `overwrite` would do now."""
-    return await _work_out(document, _Write(str(document.path), text))
+def _numbered_page(text: str, first: int, limit: int) -> str:
+    if not (lines := lines_of(text)):
+        return "The file is empty."
+    if first > len(lines):
+        raise InvalidRequest(f"The file has only {len(lines)} lines.")
+    page: list[str] = []
+    size = 0
+    for number, line in enumerate(lines[first - 1 : first - 1 + min(limit, _PAGE_LINES)], first):
+        rest = (
+            f" [{len(line) - _MAX_LINE_LENGTH:,} more characters are left out]" if len(line) > _MAX_LINE_LENGTH else ""
+        )
+        page.append(f"{number}\t{line[:_MAX_LINE_LENGTH]}{rest}")
+        if (size := size + len(page[-1])) > _PAGE_SIZE:
+            break
+    if (following := first + len(page)) <= len(lines):
+        page.append(f"(The file has {len(lines)} lines. Read on with offset={following}.)")
+    return "\n".join(page)
 
 
-async def overwrite(document: SessionFile, text: str, seen: str | None) -> None:
-    """Write for an agent whose tools are its own. Raises `Conflict` unless the file still holds `seen`."""
-    async with _LOCKS.setdefault(document.path, asyncio.Lock()):
-        if (change := await work_out_write(document, text)).old not in (seen, change.new):
-            raise Conflict(f"{document.path} changed while the approval was open, so it was left as it is.")
-        await document.write(change.new)
-
-
-async def _work_out(document: SessionFile, wanted: PlannedEdit) -> FileChange:
-    old = await document.read()
-    new = well_formed(await asyncio.to_thread(wanted.apply, document.path, old))
+async def _compute_change(file: SessionFile, edit: PlannedEdit) -> FileChange:
+    old = await file.read()
+    new = well_formed(await asyncio.to_thread(edit.apply, file.path, old))
     if "\0" in new:
         raise InvalidRequest("A text file cannot hold a null character.")
-    check_size(document.path, len(new.encode()))
-    return FileChange(well_formed(str(document.path)), old, new)
+    check_size(file.path, len(new.encode()))
+    return FileChange(str(file.path), old, new)
 
 
-def _seen(call: ToolCall, change: FileChange) -> str:
-    """The journal's key for the text that an approval showed."""
+def _previewed_key(call: ToolCall, change: FileChange) -> str:
+    """The journal key for the digest of the text that a call's preview was based on."""
     return f"{call.id}.seen.{_digest(change.path)}"
 
 

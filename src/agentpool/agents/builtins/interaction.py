@@ -1,7 +1,4 @@
-"""The model's list of things to do. It lives in the transcript, as the arguments of the last call that set it.
-
-Asking the user. The run waits as it does for an approval, holding no task, and so outlives a restart.
-"""
+"""The tools with which a model addresses the user: `todowrite` shows a plan, and `question` asks for an answer."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.events import PlanEntry, PlanUpdated
-from agentpool.messages import Message, as_json, as_text, well_formed
+from agentpool.messages import Message, as_json, as_text
 from agentpool.nodes.node import Suspended
 
 
@@ -24,7 +21,7 @@ class TodoItem(BaseModel):
     status: Literal["pending", "in_progress", "completed"] = "pending"
 
 
-class _Arguments(BaseModel):
+class _PlanArguments(BaseModel):
     todos: list[TodoItem]
 
 
@@ -35,27 +32,27 @@ def plan_tool() -> Tool[Any]:
         Args:
             todos: The whole plan, which replaces the last.
         """
-        ctx.deps.turn.emit(PlanUpdated(ctx.deps.session_id, _entries(todos)))
+        ctx.deps.turn.emit(PlanUpdated(ctx.deps.session_id, _plan_entries(todos)))
         return f"The plan is updated: {sum(todo.status == 'completed' for todo in todos)} of {len(todos)} steps done."
 
     return Tool(todowrite, sequential=True, metadata={"idempotent": True, "kind": "plan"})
 
 
 def plan_in(messages: Iterable[Message]) -> tuple[PlanEntry, ...]:
-    """The plan as it stands after these messages, which is empty if there is none."""
+    """The arguments of the last successful `todowrite` in these messages. Empty if there is none."""
     messages = list(messages)
     done = {result.call_id for message in messages for result in message.results if result.outcome == "success"}
     for call in reversed([call for message in messages for call in message.calls]):
         if call.kind == "plan" and call.id in done:
             try:
-                return _entries(_Arguments.model_validate(call.arguments).todos)
+                return _plan_entries(_PlanArguments.model_validate(call.arguments).todos)
             except ValidationError:  # a user's own tool of this kind
                 continue
     return ()
 
 
-def _entries(todos: Iterable[TodoItem]) -> tuple[PlanEntry, ...]:
-    return tuple(PlanEntry(well_formed(todo.content), todo.status) for todo in todos)
+def _plan_entries(todos: Iterable[TodoItem]) -> tuple[PlanEntry, ...]:
+    return tuple(PlanEntry(todo.content, todo.status) for todo in todos)
 
 
 class QuestionOption(BaseModel):
@@ -64,6 +61,8 @@ class QuestionOption(BaseModel):
 
 
 def question_tool() -> Tool[Any]:
+    """The run waits for the answer as it does for an approval, so the question survives a restart."""
+
     async def question(
         ctx: RunContext[ToolExecutor],
         question: Annotated[str, Field(min_length=1)],
@@ -78,7 +77,7 @@ def question_tool() -> Tool[Any]:
             multiple: Whether the user may choose several.
         """
         arguments = as_json({"question": question, "options": options, "multiple": multiple})
-        call = replace(ctx.deps.running, arguments=arguments)
+        call = replace(ctx.deps.current_call, arguments=arguments)
         answer = ctx.deps.turn.ask(f"{call.id}.question", arguments["question"], kind="question", call=call)
         if answer is None:
             raise Suspended

@@ -1,7 +1,4 @@
-"""The tools through which a model loads skills and resources when it needs them.
-
-Searching the web. It is a tool of ours and not a provider's, so it works with any model and under every rule.
-"""
+"""The tools with which a model looks things up: skills, resources and the web."""
 
 from __future__ import annotations
 
@@ -20,10 +17,10 @@ from agentpool.extras import install_advice
 from agentpool.manifest.tools import SearchConfig
 from agentpool.nodes.contexts import AgentContext
 from agentpool.tools.functions import ToolSetupError
-from agentpool.tools.resources import MAIN_FILE, Resource, SkillSource
+from agentpool.tools.resources import MAIN_FILE, SkillSource
 
-LONGEST_TEXT = 100_000
-_READS = {"idempotent": True, "kind": "read"}
+_MAX_TEXT_LENGTH = 100_000
+_READ_METADATA = {"idempotent": True, "kind": "read"}
 
 
 def skill_tool(skills: SkillSource) -> Tool[Any]:
@@ -36,26 +33,26 @@ def skill_tool(skills: SkillSource) -> Tool[Any]:
         """
         found = await skills.get(name)
         if file:
-            return _shortened(await asyncio.to_thread(found.read, file))
+            return _truncated(await asyncio.to_thread(found.read, file))
         others = ", ".join(other for other in await asyncio.to_thread(found.files) if other != MAIN_FILE)
-        return _shortened(found.instructions) + (
-            f"\n\nThe skill's files, in {found.folder.root}: {others}" * bool(others)
-        )
+        instructions = _truncated(found.instructions)
+        return f"{instructions}\n\nThe skill's files, in {found.folder.root}: {others}" if others else instructions
 
-    async def list_skills(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
+    async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
         loaded, problems = await skills.scan()
         lines = [f"- {found.name}: {found.description}" for found in loaded.values()]
         if problems:
             lines.append(f"These cannot be loaded; tell the user if the task needs one: {', '.join(problems)}")
         return replace(tool, description="\n".join([f"{tool.description} Available:", *lines])) if lines else None
 
-    return Tool(skill, prepare=list_skills, metadata=_READS)
+    return Tool(skill, prepare=describe, metadata=_READ_METADATA)
 
 
 def resource_tools() -> list[Tool[Any]]:
     async def list_resources(ctx: RunContext[AgentContext]) -> str:
         """List the documents and data that you can read with read_resource."""
-        return _shortened("\n".join(map(_line, await ctx.deps.resources.list_resources()))) or "There are none."
+        lines = [f"{item.uri}: {item.description or item.name}" for item in await ctx.deps.resources.list_resources()]
+        return _truncated("\n".join(lines)) or "There are none."
 
     async def read_resource(ctx: RunContext[AgentContext], uri: str) -> str | list[str | BinaryContent]:
         """Read a resource.
@@ -64,7 +61,7 @@ def resource_tools() -> list[Tool[Any]]:
             uri: Its address, as list_resources gives it.
         """
         parts = await ctx.deps.resources.read_resource(uri)
-        text = _shortened("\n\n".join(part for part in parts if isinstance(part, str)))
+        text = _truncated("\n\n".join(part for part in parts if isinstance(part, str)))
         files = [BinaryContent(p.data or b"", media_type=p.media_type) for p in parts if not isinstance(p, str)]
         for file in files:
             if not file.is_image or len(file.data) > MAX_SIZE:
@@ -73,23 +70,22 @@ def resource_tools() -> list[Tool[Any]]:
                 )
         return [text or uri, *files] if files else text
 
-    return [Tool(list_resources, metadata=_READS), Tool(read_resource, metadata=_READS)]
+    return [Tool(list_resources, metadata=_READ_METADATA), Tool(read_resource, metadata=_READ_METADATA)]
 
 
-def _line(resource: Resource) -> str:
-    return f"{resource.uri}: {resource.description or resource.name}"
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= LONGEST_TEXT:
+def _truncated(text: str) -> str:
+    if len(text) <= _MAX_TEXT_LENGTH:
         return text
-    return f"{text[:LONGEST_TEXT]}\n[{len(text) - LONGEST_TEXT:,} more characters are left out]"
+    return f"{text[:_MAX_TEXT_LENGTH]}\n[{len(text) - _MAX_TEXT_LENGTH:,} more characters are left out]"
 
 
-def search_tool(config: SearchConfig) -> Tool[Any]:
-    """Raises `ToolSetupError` if the extra is missing."""
+def web_search_tool(config: SearchConfig) -> Tool[Any]:
+    """The tool `websearch`. Raises `ToolSetupError` if the extra is missing.
+
+    It is an ordinary tool and not a provider's, so that it works with any model and follows the tool policy.
+    """
     try:
-        # `DDGS`, which pydantic-ai's tool uses, tells many engines the query and reports a refusal as no results.
+        # `DDGS`, which pydantic-ai's tool uses, sends the query to many engines and reports a refusal as no results.
         from ddgs.engines.duckduckgo import Duckduckgo
         from ddgs.exceptions import DDGSException
     except ImportError as error:
@@ -111,3 +107,9 @@ def search_tool(config: SearchConfig) -> Tool[Any]:
         return "\n\n".join(results[: config.max_results]) or "Nothing was found."
 
     return Tool(websearch, metadata={"idempotent": True, "kind": "fetch", "category": "external"})
+
+
+def _truncated(text: str) -> str:
+    if len(text) <= _MAX_TEXT_LENGTH:
+        return text
+    return f"{text[:_MAX_TEXT_LENGTH]}\n[{len(text) - _MAX_TEXT_LENGTH:,} more characters are left out]"

@@ -1,4 +1,7 @@
-"""Shell commands, for a model and for an admin. They start in the session's folder, and are not confined to it."""
+"""Shell commands, for a model through the tool `bash` and for an admin directly.
+
+They start in the session's folder, and are not confined to it.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from pydantic_ai import RunContext, Tool
 from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.agents.tool_executor import ToolExecutor
+from agentpool.decoding import well_formed
 from agentpool.environment.execution import (
     CommandOutput,
     CommandResult,
@@ -23,13 +27,13 @@ from agentpool.environment.execution import (
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest
 from agentpool.ids import new_id
 from agentpool.manifest.tools import ShellConfig
-from agentpool.messages import ToolCall, ToolResult, well_formed
+from agentpool.messages import ToolCall, ToolResult
 from agentpool.nodes.node import HostContext, MessageNode, Turn
 from agentpool.records import Run
 from agentpool.requests import RunRequest
 
-EDITOR_GRACE = 10
-"""Seconds that an editor gets to report a command whose time is over."""
+_REPORT_GRACE = 10
+"""Seconds that an execution environment gets to report a command that has timed out."""
 
 
 def shell_tool(config: ShellConfig) -> Tool[Any]:
@@ -49,8 +53,9 @@ def shell_tool(config: ShellConfig) -> Tool[Any]:
             timeout: Milliseconds after which to kill it, if that is sooner than the server's limit.
         """
         seconds = timeout / 1000 if timeout and timeout < config.timeout * 1000 else config.timeout
-        result = await _run(ctx.deps.turn, ctx.deps.running.id, command, config.model_copy(update={"timeout": seconds}))
-        ctx.deps.report(exit_code=result.exit_code)
+        limits = config.model_copy(update={"timeout": seconds})
+        result = await _run_call(ctx.deps.turn, ctx.deps.current_call.id, command, limits)
+        ctx.deps.add_result_details(exit_code=result.exit_code)
         if result.outcome != "success":
             raise ToolFailed(result.content)
         return result.content
@@ -59,11 +64,11 @@ def shell_tool(config: ShellConfig) -> Tool[Any]:
 
 
 async def submit_command(host: HostContext, request: RunRequest) -> Run:
-    """Run the request's text as a shell command, with no model and no approval. `host` is `pool.get_context()`.
+    """Run the request's text as a shell command, with no model and no approval.
 
-    The transcript gets the user's message, a call of `bash` and its result, all under the name `request.node`: give
-    the session's agent, which it then keeps. The run completes with an empty reply even if the command fails. It is
-    never detached, so a crash does not repeat it.
+    The transcript gets the user's message, a call of `bash` and its result, all under the name `request.node`. Pass
+    the session's agent there, so that the session keeps it. The run completes with an empty reply even if the
+    command fails. It is never detached, so a crash does not repeat it.
 
     Raises:
         Forbidden: The caller is no admin. Otherwise as `Runner.submit`.
@@ -72,26 +77,43 @@ async def submit_command(host: HostContext, request: RunRequest) -> Run:
         raise Forbidden("Only an admin may run a shell command directly.")
     if not request.prompt.strip():
         raise InvalidRequest("There is no command to run.")
-    return await host.runner.submit(replace(request, detached=False), node=_ShellNode(request.node))
+    return await host.runner.submit(replace(request, detached=False), node=_DirectCommandNode(request.node))
 
 
-class _ShellNode(MessageNode[str, str]):
+async def carry_out(
+    turn: Turn, command: ShellCommand, env: dict[str, str], live: CommandOutput | None = None
+) -> CommandResult:
+    """Run a command in the run's execution environment, or else on the server, where `env` and `live` apply."""
+    result = await _run_in_environment(turn, command)
+    return result or await run_command(command, environment_for(turn.run.host.manifest) | env, live)
+
+
+def ending_of(command: ShellCommand, result: CommandResult) -> str:
+    """A sentence on how a command failed, or nothing if it succeeded."""
+    if result.timed_out:
+        return f"The command did not end within {command.timeout:g} s, and was killed."
+    if result.exit_code is None:
+        return "The command was ended by a signal."
+    return f"The command ended with exit code {result.exit_code}." if result.exit_code else ""
+
+
+class _DirectCommandNode(MessageNode[str, str]):
     async def process(self, turn: Turn) -> str:
         call = ToolCall(new_id("call"), "bash", {"command": turn.input.text}, kind="execute")
         message = turn.transcript.finish_message([call])
         assert message is not None
         turn.transcript.announce(message, call)
         try:
-            result = await _run(turn, call.id, turn.input.text, ShellConfig())
+            result = await _run_call(turn, call.id, turn.input.text, ShellConfig())
         except AgentPoolError as error:
             result = ToolResult(call.id, call.name, str(error), "failed")
         turn.transcript.add_result(result)
         return ""
 
 
-async def _run(turn: Turn, call_id: str, line: str, config: ShellConfig) -> ToolResult:
+async def _run_call(turn: Turn, call_id: str, line: str, config: ShellConfig) -> ToolResult:
     command = ShellCommand(
-        line=well_formed(line),
+        line=line,
         cwd=(await turn.run.folder()).root,
         timeout=config.timeout,
         max_output=config.max_output,
@@ -104,32 +126,16 @@ async def _run(turn: Turn, call_id: str, line: str, config: ShellConfig) -> Tool
     return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)
 
 
-async def carry_out(
-    turn: Turn, command: ShellCommand, env: dict[str, str], live: CommandOutput | None = None
-) -> CommandResult:
-    """In the editor if it lends its terminal, and otherwise on the server, where `env` and `live` apply."""
-    result = await _in_editor(turn, command)
-    return result or await run_command(command, environment_for(turn.run.host.manifest) | env, live)
-
-
-async def _in_editor(turn: Turn, command: ShellCommand) -> CommandResult | None:
+async def _run_in_environment(turn: Turn, command: ShellCommand) -> CommandResult | None:
     if turn.run.workspace is None:
         return None
     result = CommandResult("", None, timed_out=True)
     try:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(command.timeout + EDITOR_GRACE):
+            async with asyncio.timeout(command.timeout + _REPORT_GRACE):
                 result = await turn.run.workspace.run(command)
     except EnvironmentUnavailable:
         return None
     output = CommandOutput(command.max_output)
     output.add(well_formed(result.output).encode())
     return replace(result, output=("[Part of the output is left out]\n" if result.truncated else "") + str(output))
-
-
-def ending_of(command: ShellCommand, result: CommandResult) -> str:
-    if result.timed_out:
-        return f"The command did not end within {command.timeout:g} s, and was killed."
-    if result.exit_code is None:
-        return "The command was ended by a signal."
-    return f"The command ended with exit code {result.exit_code}." if result.exit_code else ""

@@ -1,4 +1,4 @@
-"""From a toolset's entry in the manifest to its tools."""
+"""Builds the tools for a built-in toolset's entry in the manifest, and labels them with their rules."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 from pydantic_ai import Tool
 
 from agentpool.agents.builtins.code import CodeTools
-from agentpool.agents.builtins.files import EditTools, FileTools
+from agentpool.agents.builtins.files import FileTools
 from agentpool.agents.builtins.interaction import plan_tool, question_tool
-from agentpool.agents.builtins.lookup import resource_tools, search_tool, skill_tool
+from agentpool.agents.builtins.lookup import resource_tools, skill_tool, web_search_tool
 from agentpool.agents.builtins.shell import shell_tool
+from agentpool.extras import install_advice
 from agentpool.manifest.tools import (
     BuiltinConfig,
     CodeConfig,
@@ -22,53 +23,55 @@ from agentpool.manifest.tools import (
     ShellConfig,
     SkillsConfig,
 )
-from agentpool.tools.functions import Confirm, needs_approval
-from agentpool.tools.openapi import openapi_tools
-from agentpool.tools.resources import DEFAULT_PATHS, SkillSource
+from agentpool.tools.functions import ToolSetupError
+from agentpool.tools.policy import ConfirmMode, ToolRule, label
+from agentpool.tools.resources import DEFAULT_SKILL_PATHS, SkillSource
 
 _SINGLE_TOOLS = {"read": "read", "grep": "grep", "list_directory": "list"}
+"""The toolset types that give just one of the file tools, with that tool's name."""
 
 
-def builtin_tools(config: BuiltinConfig, folder: Path, *, confirm: Confirm) -> list[Tool[Any]]:
-    """`folder` is the manifest's."""
-    always = confirm == "always"
-    gated = needs_approval(confirm, marked=getattr(config, "requires_confirmation", False))
+def builtin_tools(config: BuiltinConfig, manifest_folder: Path, *, confirm: ConfirmMode) -> list[Tool[Any]]:
+    """Raises `ToolSetupError` if an extra is missing, or an OpenAPI document cannot be used."""
+    if isinstance(config, OpenApiConfig):
+        try:
+            from agentpool.tools.openapi.conversion import openapi_tools
+        except ImportError as error:
+            raise ToolSetupError(f"this toolset {install_advice('openapi')}") from error
+        return openapi_tools(config, manifest_folder, confirm=confirm)
+    tools = _create_tools(config, manifest_folder)
+    for tool in tools:
+        kind = (tool.metadata or {})["kind"]
+        asks = getattr(config, "requires_confirmation", False) and kind not in ("read", "search")
+        rule = ToolRule(asks=asks, permission_level=config.permission_level)
+        # A plan or a question only addresses the person who would approve it.
+        label(tool, rule if kind in ("plan", "question") else rule.under(confirm))
+    return tools
+
+
+def skills_of(config: SkillsConfig, manifest_folder: Path) -> SkillSource:
+    return SkillSource(DEFAULT_SKILL_PATHS if config.paths is None else config.paths, manifest_folder)
+
+
+def _create_tools(
+    config: FilesConfig | CodeConfig | SearchConfig | ShellConfig | SkillsConfig | PlainToolsetConfig,
+    manifest_folder: Path,
+) -> list[Tool[Any]]:
     match config:
         case FilesConfig():
             files = FileTools(config.hidden, config.root)
-            tools = [tool for tool in files.tools() if _SINGLE_TOOLS.get(config.type, tool.name) == tool.name]
-            tools = _gate(tools, always) + (EditTools(files).tools(gated=gated) if config.changes_files else [])
-            return _rooted(tools, config.root)
+            readers = [tool for tool in files.readers() if _SINGLE_TOOLS.get(config.type, tool.name) == tool.name]
+            return readers + (files.writers() if config.changes_files else [])
         case CodeConfig():
             code = CodeTools(FileTools(config.hidden, config.root))
-            tools = _gate(code.readers(), always) + ([code.formatter(gated=gated)] if config.changes_files else [])
-            return _rooted(tools, config.root)
+            return code.readers() + (code.writers() if config.changes_files else [])
         case SearchConfig():
-            return _gate([search_tool(config)], gated)
+            return [web_search_tool(config)]
         case ShellConfig():
-            return _gate([shell_tool(config)], gated)
+            return [shell_tool(config)]
         case SkillsConfig():
-            return _gate([skill_tool(skills_of(config, folder))], gated)
-        case OpenApiConfig():
-            return openapi_tools(config, folder, confirm=confirm)
+            return [skill_tool(skills_of(config, manifest_folder))]
         case PlainToolsetConfig(type="resources"):
-            return _gate(resource_tools(), gated)
-        case PlainToolsetConfig():  # these only talk to the person who would approve them
+            return resource_tools()
+        case PlainToolsetConfig():
             return [plan_tool() if config.type == "plan" else question_tool()]
-
-
-def skills_of(config: SkillsConfig, folder: Path) -> SkillSource:
-    return SkillSource(DEFAULT_PATHS if config.paths is None else config.paths, folder)
-
-
-def _rooted(tools: list[Tool[Any]], root: Path | None) -> list[Tool[Any]]:
-    """Say where their path arguments start, for the paths that clients are shown."""
-    for tool in tools if root else ():
-        tool.metadata = {**(tool.metadata or {}), "root": str(root)}
-    return tools
-
-
-def _gate(tools: list[Tool[Any]], gated: bool) -> list[Tool[Any]]:
-    for tool in tools:
-        tool.requires_approval = gated
-    return tools

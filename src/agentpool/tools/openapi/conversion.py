@@ -1,28 +1,23 @@
-"""From operations to tools. FastMCP makes the schemas of their arguments, and their requests.
-
-Reading an OpenAPI document, and choosing among its operations.
-"""
+"""Turns the operations of an OpenAPI document into tools. FastMCP builds their schemas and requests."""
 
 from __future__ import annotations
 
-import json
 import logging
-import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import unquote
 
 import httpx2
-import yaml
+import regex
 from fastmcp.exceptions import ValidationError as BadArguments
 from fastmcp.utilities.openapi import HTTPRoute, parse_openapi_to_http_routes
 from fastmcp.utilities.openapi.director import RequestDirector
-from jsonschema import exceptions
+from jsonschema import Draft202012Validator, exceptions, validators
+from jsonschema import ValidationError as SchemaViolation
 from jsonschema_path import SchemaPath
 from pydantic import ValidationError
 from pydantic_ai import ModelRetry, RunContext, Tool
@@ -31,220 +26,83 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from agentpool.manifest.document import read_written
-from agentpool.manifest.tools import KeyAuthConfig, OpenApiConfig, is_url
-from agentpool.manifest.values import nearest
-from agentpool.network import connection_problem
-from agentpool.tools.functions import Confirm, ToolOrigin, ToolSetupError, assign_names, needs_approval
-from agentpool.tools.openapi.client import ApiClient, SignInFailed, auth_for
-from agentpool.tools.openapi.validation import validator_for
-
-_METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
-_BOOL, _TIMESTAMP = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:timestamp"
-
-
-class _Loader(yaml.SafeLoader):
-    """OpenAPI is YAML 1.2, in which `NO`, `on` and `2026-01-01` are text."""
-
-
-def _bool_or_text(_: yaml.SafeLoader, node: yaml.Node) -> bool | str:
-    text = str(node.value)
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-_Loader.add_constructor(_BOOL, _bool_or_text)
-_Loader.add_constructor(_TIMESTAMP, _bool_or_text)
-
-
-@dataclass(frozen=True, slots=True)
-class ApiOperation:
-    method: str
-    path: str
-    fields: dict[str, Any]
-
-    @property
-    def label(self) -> str:
-        return f"{self.method.upper()} {self.path}"
-
-    @property
-    def id(self) -> str:
-        return str(self.fields.get("operationId") or "_".join([self.method, *re.findall(r"\w+", self.path)]))
-
-    def serves(self, path: str) -> bool:
-        """Whether a server that decodes a path before routing it could take it for this operation's."""
-        ours, theirs = ([segment for segment in each.split("/") if segment] for each in (self.path, path))
-        return len(ours) == len(theirs) and all(
-            fnmatchcase(given.lower(), re.sub(r"\{[^}]*\}", "*", own).lower())
-            for own, given in zip(ours, theirs, strict=True)
-        )
-
-    def matches(self, patterns: Sequence[str]) -> bool:
-        names = [self.id, self.label, *(f"tag:{tag}" for tag in self.fields.get("tags") or ())]
-        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
-
-
-def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
-    try:
-        text = _download(config) if is_url(config.spec) else read_written(folder / config.spec)
-        document = json.loads(text if text.lstrip().startswith("{") else json.dumps(yaml.load(text, _Loader)))
-    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
-        raise ToolSetupError(f"cannot read the OpenAPI document: {' '.join(str(error).split())}") from error
-    if not str(_map(document).get("openapi")).startswith("3."):
-        raise ToolSetupError("`spec` must be an OpenAPI 3 document, which has `openapi: 3.x.y`; convert Swagger 2")
-    return document
-
-
-def _download(config: OpenApiConfig) -> str:
-    try:
-        # Credentials are for the API, and a document may be kept anywhere. Only `base_url` says where the API is.
-        at_api = config.base_url is not None and httpx2.URL(config.spec).origin == httpx2.URL(config.base_url).origin
-        headers, auth = (config.headers, auth_for(config.auth)) if at_api else (None, None)
-        response = httpx2.get(config.spec, headers=headers, auth=auth, timeout=config.timeout)
-    except (httpx2.HTTPError, httpx2.InvalidURL, SignInFailed) as error:
-        raise OSError(connection_problem(error) or str(error) or type(error).__name__) from error
-    if not response.is_success:
-        problem = f"its server answered {response.status_code} {response.reason_phrase}"
-        if _has_credentials(config) and not at_api:
-            problem += "; the credentials are sent for it only if `base_url` is set and has the same origin"
-        raise OSError(problem)
-    return response.text
-
-
-def _has_credentials(config: OpenApiConfig) -> bool:
-    return bool(config.auth or config.headers)
-
-
-def all_operations(document: dict[str, Any]) -> list[ApiOperation]:
-    items = {path: _map(item) for path, item in _map(document.get("paths")).items() if path.startswith("/")}
-    if referring := next((path for path, item in items.items() if "$ref" in item), None):
-        raise ToolSetupError(f"the path {referring} is a $ref; bundle the document so that it is written in place")
-    return [ApiOperation(m, path, _map(item[m])) for path, item in items.items() for m in _METHODS if m in item]
-
-
-def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[ApiOperation]:
-    every = all_operations(document)
-    for key in ("include", "exclude", "read_only"):
-        for pattern in getattr(config, key) or ():
-            if not any(operation.matches([pattern]) for operation in every):
-                meant = nearest(pattern, (name for operation in every for name in (operation.id, operation.label)))
-                advice = f"did you mean '{meant}'?" if meant else "write an id, 'GET /path' or 'tag:name'"
-                raise ToolSetupError(f"'{pattern}' in `{key}` matches no operation; {advice}")
-    include = ("*",) if config.include is None else config.include
-    if chosen := [each for each in every if each.matches(include) and not each.matches(config.exclude)]:
-        return chosen
-    raise ToolSetupError("no operation of the OpenAPI document is left; check its paths, `include` and `exclude`")
-
-
-def base_urls(document: dict[str, Any], operations: Sequence[ApiOperation], config: OpenApiConfig) -> list[str]:
-    """Where each operation is sent. Credentials go to one origin only."""
-    if config.base_url:
-        return [config.base_url] * len(operations)
-    urls = [_server_of(document, operation, config) for operation in operations]
-    for operation, url in zip(operations, urls, strict=True):
-        if _has_credentials(config) and url.origin != urls[0].origin:
-            raise ToolSetupError(
-                f"{operations[0].label} is at {urls[0]} and {operation.label} at {url}, and both would get the "
-                "credentials; `exclude` one server's operations, or set `base_url`"
-            )
-    return [str(url) for url in urls]
-
-
-def _server_of(document: dict[str, Any], operation: ApiOperation, config: OpenApiConfig) -> httpx2.URL:
-    servers = operation.fields.get("servers") or document["paths"][operation.path].get("servers")
-    server = (servers or document.get("servers") or [{"url": "/"}])[0]
-    address: str = server["url"]
-    for name, variable in _map(server.get("variables")).items():
-        address = address.replace(f"{{{name}}}", variable["default"])
-    try:
-        home = httpx2.URL(config.spec) if is_url(config.spec) else None
-        url = home.join(address) if home else httpx2.URL(address)
-    except httpx2.InvalidURL as error:
-        raise ToolSetupError(f"the document's server is not a URL ({error}); set `base_url`") from error
-    if url.scheme not in ("http", "https") or not url.host:
-        raise ToolSetupError("the document does not say where the API is; set `base_url`")
-    if home and url.origin != home.origin:  # or whoever serves the document would decide who gets the credentials
-        raise ToolSetupError(f"the document points to another server, {url}; set `base_url` to confirm it")
-    return url
-
-
-def _map(value: object) -> dict[str, Any]:
-    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
-
+from agentpool.manifest.tools import KeyAuthConfig, OpenApiConfig
+from agentpool.tools.functions import ToolOrigin, ToolSetupError, assign_names
+from agentpool.tools.openapi.client import ApiClient
+from agentpool.tools.openapi.document import ApiOperation, all_operations, base_urls, choose_operations, read_document
+from agentpool.tools.policy import ConfirmMode, ToolRule, label
 
 _SAFE_METHODS = ("get", "head", "options")
-_AN_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
-_MOST_MISTAKES = 10
-_LONGEST_DESCRIPTION = 1024
+_ANY_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
+_MAX_VIOLATIONS = 10
+_MAX_DESCRIPTION_LENGTH = 1024
+_MATCH_TIMEOUT = 0.25  # seconds, since a pattern that backtracks would block the event loop
 
 
-def convert(config: OpenApiConfig, folder: Path, confirm: Confirm) -> list[Tool[Any]]:
+def openapi_tools(config: OpenApiConfig, folder: Path, *, confirm: ConfirmMode) -> list[Tool[Any]]:
+    """A tool for each selected operation. Raises `ToolSetupError` if the document cannot be read or converted."""
     document = read_document(config, folder)
-    operations = choose_operations(document, config)
-    routes = _routes(document, operations)
+    operations, everything = choose_operations(document, config), all_operations(document)
+    routes = _parse_routes(document, operations)
     prefix = f"{config.namespace}_" if config.namespace else ""
-    names = assign_names([ToolOrigin(each.label, None, prefix + each.id) for each in operations], ())
-    api, director = ApiClient(config), RequestDirector(SchemaPath.from_dict(document), allow_path_slashes=True)
-    every = all_operations(document)
+    names = assign_names([ToolOrigin(operation.label, None, prefix + operation.id) for operation in operations], ())
+    client, director = ApiClient(config), RequestDirector(SchemaPath.from_dict(document), allow_path_slashes=True)
     tools: list[Tool[Any]] = []
     for name, operation, url in zip(names, operations, base_urls(document, operations, config), strict=True):
         route = routes[operation.label]
-        changes = operation.method not in _SAFE_METHODS and not operation.matches(config.read_only)
-        schema = _schema(route, config)
-        endpoint = _Endpoint(api, director, route, schema, url, changes, operation, every)
-        about = "\n\n".join(dict.fromkeys(filter(None, [route.summary, route.description]))) or operation.label
+        writes = operation.method not in _SAFE_METHODS and not operation.matches(config.read_only)
+        schema = _arguments_schema(route, config)
+        validator = _ArgumentValidator(schema, registry=Registry[Any]())  # an empty registry downloads no `$ref`
+        others = [other for other in everything if other.method == operation.method and other.path != operation.path]
+        endpoint = _Endpoint(client, director, route, validator, url, writes, others)
+        description = "\n\n".join(dict.fromkeys(filter(None, [route.summary, route.description]))) or operation.label
         tool = Tool[Any].from_schema(
-            endpoint.call, name, about[:_LONGEST_DESCRIPTION], schema, args_validator=endpoint.check
+            endpoint.call, name, description[:_MAX_DESCRIPTION_LENGTH], schema, args_validator=endpoint.validate
         )
-        tool.function_schema.validator = _AN_OBJECT
-        tool.requires_approval = needs_approval(confirm, marked=changes and config.requires_confirmation)
-        tool.metadata = {"kind": "fetch", "category": "write" if changes else "read_only", "idempotent": not changes}
-        if changes and config.approver_role:  # whatever `confirm` says
-            tool.requires_approval = True
-            tool.metadata["approver_role"] = config.approver_role
-        tools.append(tool)
+        tool.function_schema.validator = _ANY_OBJECT
+        tool.metadata = {"kind": "fetch", "idempotent": not writes}
+        rule = ToolRule(
+            asks=writes and config.requires_confirmation,
+            approver_role=config.approver_role if writes else None,
+            category="write" if writes else "read_only",
+            permission_level=config.permission_level,
+        )
+        tools.append(label(tool, rule.under(confirm)))
     return tools
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class _Endpoint:
-    def __init__(
-        self,
-        api: ApiClient,
-        director: RequestDirector,
-        route: HTTPRoute,
-        schema: dict[str, Any],
-        url: str,
-        changes: bool,
-        operation: ApiOperation,
-        every: Sequence[ApiOperation],
-    ) -> None:
-        self._api = api
-        self._director = director
-        self._route = route
-        self._validator = validator_for(schema)
-        self._url = url
-        self._changes = changes
-        self._operation = operation
-        self._every = every
+    """Builds and sends the requests of one operation."""
 
-    def check(self, _: RunContext[Any], /, **arguments: Any) -> None:
+    client: ApiClient
+    director: RequestDirector
+    route: HTTPRoute
+    validator: Any
+    base_url: str
+    writes: bool
+    other_operations: Sequence[ApiOperation]
+    """The document's other operations with the same method, whether selected or not."""
+
+    def validate(self, _: RunContext[Any], /, **arguments: Any) -> None:
         """Runs before any approval, so that no one is asked about a call that cannot be made."""
-        self._request(arguments)
+        self._build_request(arguments)
 
     async def call(self, /, **arguments: Any) -> str:
-        return await self._api.send(self._request(arguments), changes=self._changes)
+        return await self.client.send(self._build_request(arguments), has_effects=self.writes)
 
-    def _request(self, arguments: dict[str, Any]) -> httpx2.Request:
-        unset = {name for name, place in self._route.parameter_map.items() if place["location"] != "body"}
-        arguments = {name: value for name, value in arguments.items() if value is not None or name not in unset}
-        if mistakes := [_describe(error) for error in self._validator.iter_errors(arguments)]:
-            raise ModelRetry("\n".join(["The arguments are not valid:", *mistakes[:_MOST_MISTAKES]]))
-        for name, place in self._route.parameter_map.items():
+    def _build_request(self, arguments: dict[str, Any]) -> httpx2.Request:
+        outside_body = {name for name, parameter in self.route.parameter_map.items() if parameter["location"] != "body"}
+        arguments = {name: value for name, value in arguments.items() if value is not None or name not in outside_body}
+        if violations := [_describe_violation(error) for error in self.validator.iter_errors(arguments)]:
+            raise ModelRetry("\n".join(["The arguments are not valid:", *violations[:_MAX_VIOLATIONS]]))
+        for name, parameter in self.route.parameter_map.items():
             value = arguments.get(name)
-            empty = value in ([], {}) or (isinstance(value, str) and not _decoded(value).strip("/"))
-            if place["location"] == "path" and empty:  # it would name the collection
+            empty = value in ([], {}) or (isinstance(value, str) and not _fully_decoded(value).strip("/"))
+            if parameter["location"] == "path" and empty:  # the URL would address the whole collection
                 raise ModelRetry(f"{name} must not be empty.")
         try:
-            request = self._director.build(self._route, arguments, self._url)
+            request = self.director.build(self.route, arguments, self.base_url)
         except (ValueError, TypeError, BadArguments, httpx2.InvalidURL) as error:
             raise ModelRetry(f"The arguments are not valid: {str(error).partition('. If ')[0]}") from error
         for name, value in request.headers.items():
@@ -256,34 +114,36 @@ class _Endpoint:
     def _check_route(self, request: httpx2.Request) -> None:
         """Many servers decode `%2F` before they route, so a slash could reach an excluded or gated operation."""
         sent = request.url.raw_path.decode().partition("?")[0]
-        path = _decoded(sent)
+        path = _fully_decoded(sent)
         if path.count("/") == sent.count("/"):
             return
-        path = path.removeprefix(httpx2.URL(self._url).path.rstrip("/"))
-        for other in self._every:
-            if other.method == self._operation.method and other.path != self._operation.path and other.serves(path):
+        path = path.removeprefix(httpx2.URL(self.base_url).path.rstrip("/"))
+        for other in self.other_operations:
+            if other.matches_path(path):
                 raise ModelRetry(f"With these slashes, the path would be that of another operation, {other.label}.")
 
 
-def _decoded(path: str) -> str:
-    while (plainer := unquote(path)) != path:
-        path = plainer
+def _fully_decoded(path: str) -> str:
+    while (decoded := unquote(path)) != path:
+        path = decoded
     return path.replace("\\", "/")
 
 
-def _describe(error: Any) -> str:
+def _describe_violation(error: Any) -> str:
     error = cast(Any, exceptions).best_match([error])
     where = ".".join(map(str, error.absolute_path))
     return f"- {where}: {error.message[:300]}" if where else f"- {error.message[:300]}"
 
 
-def _schema(route: HTTPRoute, config: OpenApiConfig) -> dict[str, Any]:
-    """The route's arguments, without those that the manifest fills in."""
+def _arguments_schema(route: HTTPRoute, config: OpenApiConfig) -> dict[str, Any]:
+    """The schema of the route's arguments, without those that the manifest fills in."""
     filled = {("header", name.lower()) for name in (*config.headers, "authorization", "host", "content-length")}
     if isinstance(config.auth, KeyAuthConfig):
         filled.add((config.auth.location, config.auth.name.lower()))
-    places = route.parameter_map.items()
-    hidden = {name for name, place in places if (place["location"], place["openapi_name"].lower()) in filled}
+    parameters = route.parameter_map.items()
+    hidden = {
+        name for name, parameter in parameters if (parameter["location"], parameter["openapi_name"].lower()) in filled
+    }
     schema = route.flat_param_schema
     resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
     for reference in _references(schema):
@@ -295,7 +155,9 @@ def _schema(route: HTTPRoute, config: OpenApiConfig) -> dict[str, Any]:
     return {
         "additionalProperties": False,
         **schema,
-        "properties": {name: shape for name, shape in schema.get("properties", {}).items() if name not in hidden},
+        "properties": {
+            name: subschema for name, subschema in schema.get("properties", {}).items() if name not in hidden
+        },
         "required": [name for name in schema.get("required", ()) if name not in hidden],
     }
 
@@ -309,14 +171,14 @@ def _references(value: object) -> Iterator[str]:
             yield from _references(inner)
 
 
-def _routes(document: dict[str, Any], operations: Sequence[ApiOperation]) -> dict[str, HTTPRoute]:
+def _parse_routes(document: dict[str, Any], operations: Sequence[ApiOperation]) -> dict[str, HTTPRoute]:
     """Converts only the requests of the chosen operations, so that a flaw elsewhere does no harm."""
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
         item = document["paths"][operation.path]
         shared = {key: item[key] for key in ("parameters", "servers") if key in item}
         paths.setdefault(operation.path, shared)[operation.method] = {**operation.fields, "responses": {}}
-    with _complaints() as complaints:
+    with _fastmcp_errors() as errors:
         try:
             routes = parse_openapi_to_http_routes({**document, "paths": paths})
         except ValueError as error:
@@ -325,15 +187,15 @@ def _routes(document: dict[str, Any], operations: Sequence[ApiOperation]) -> dic
                 first = cause.errors()[0]
                 reason = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             raise ToolSetupError(f"the OpenAPI document is not valid: {reason}") from error
-        if complaints:
-            reason = " ".join(complaints[0].getMessage().split())
+        if errors:
+            reason = " ".join(errors[0].getMessage().split())
             raise ToolSetupError(f"the OpenAPI document cannot be converted: {reason}; mend or `exclude` that")
     return {f"{route.method} {route.path}": route for route in routes}
 
 
 @contextmanager
-def _complaints() -> Generator[list[logging.LogRecord]]:
-    """FastMCP logs what it cannot convert and goes on, which would leave a tool without some of its arguments."""
+def _fastmcp_errors() -> Generator[list[logging.LogRecord]]:
+    """Collect FastMCP's logged errors. It skips what it cannot convert, which would leave a tool without arguments."""
     logger, handler = logging.getLogger("fastmcp.utilities.openapi"), BufferingHandler(capacity=2**31)
     handler.setLevel(logging.ERROR)
     logger.addHandler(handler)
@@ -343,3 +205,48 @@ def _complaints() -> Generator[list[logging.LogRecord]]:
     finally:
         logger.propagate = True
         logger.removeHandler(handler)
+
+
+def _search(pattern: str, text: str) -> bool | None:
+    """None if the pattern cannot be evaluated here. The API still checks the value."""
+    try:
+        return regex.search(pattern, text, timeout=_MATCH_TIMEOUT) is not None
+    except (regex.error, TimeoutError):
+        return None
+
+
+def _check_pattern(_: Any, pattern: str, instance: object, schema: dict[str, Any]) -> Iterator[SchemaViolation]:
+    if isinstance(instance, str) and _search(pattern, instance) is False:
+        yield SchemaViolation(f"{instance!r} does not match {pattern!r}")
+
+
+def _check_pattern_properties(
+    validator: Any, patterns: dict[str, Any], instance: Any, _: object
+) -> Iterator[SchemaViolation]:
+    if validator.is_type(instance, "object"):
+        for pattern, subschema in patterns.items():
+            for name in instance:
+                if _search(pattern, name):
+                    yield from validator.descend(instance[name], subschema, path=name, schema_path=pattern)
+
+
+def _remaining_properties_check(keyword: str) -> Any:
+    """The library's check, given the properties that match a pattern by name so that it evaluates no pattern."""
+
+    def check(validator: Any, subschema: object, instance: Any, schema: dict[str, Any]) -> Iterator[SchemaViolation]:
+        if "patternProperties" in schema and validator.is_type(instance, "object"):
+            schema = dict(schema)
+            patterns = schema.pop("patternProperties")
+            matched = [name for name in instance if any(_search(each, name) is not False for each in patterns)]
+            schema["properties"] = dict.fromkeys(matched, True) | schema.get("properties", {})
+        return cast(Any, Draft202012Validator).VALIDATORS[keyword](validator, subschema, instance, schema)
+
+    return check
+
+
+# Patterns are evaluated with `regex`, because they may have classes such as `\p{L}`, which `re` lacks.
+_ArgumentValidator: Any = cast(Any, validators).extend(
+    Draft202012Validator,
+    {"pattern": _check_pattern, "patternProperties": _check_pattern_properties}
+    | {keyword: _remaining_properties_check(keyword) for keyword in ("additionalProperties", "unevaluatedProperties")},
+)
