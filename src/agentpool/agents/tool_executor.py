@@ -332,7 +332,7 @@ class _SecondApprovalToolset(WrapperToolset[Any]):
 
 @dataclass
 class MemoryCapability(AbstractCapability[ToolExecutor]):
-    """Forwards hooks to the turn's memory. Added once, since a per-run capability makes pydantic-ai re-sort them all."""
+    """Forwards hooks to the turn's memory. Added once, since a per-run capability makes pydantic-ai sort them all."""
 
     async def prepare_model_request(
         self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext

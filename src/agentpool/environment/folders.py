@@ -81,7 +81,7 @@ def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
 
 @dataclass(frozen=True, slots=True)
 class SessionFolder:
-    """A folder that cannot be left, and in which the server's private_path files cannot be seen."""
+    """A folder that paths cannot lead out of, and in which the server's own files are hidden."""
 
     root: Path
     private: tuple[Path, ...] = ()

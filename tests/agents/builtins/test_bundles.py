@@ -152,7 +152,7 @@ async def test_event_handlers_log_the_work_of_their_own_node(config, caplog):
         await results_of(pool, Call("skill", name="tea"), Call("skill", name="very-secret-key"))
         await results_of(pool, Call("list_agents"), node="lead")
         await pool["echo"].run("hi")
-    lines = [record.getMessage() for record in caplog.records if record.name.endswith("event_handlers")]
+    lines = [record.getMessage() for record in caplog.records if record.name == "agentpool.build.extensions"]
     assert [line.partition(" in run_")[0] for line in lines] == [
         "desk called skill (success)",
         "desk called skill (failed)",
@@ -170,7 +170,7 @@ async def test_a_model_can_put_neither_a_secret_nor_a_control_character_in_the_l
     caplog.set_level(logging.INFO, "agentpool.build.extensions")
     async with AgentPool(config) as pool:
         await results_of(pool, call)
-    line = next(record.getMessage() for record in caplog.records if record.name.endswith("event_handlers"))
+    line = next(record.getMessage() for record in caplog.records if record.name == "agentpool.build.extensions")
     arguments = line.partition(" -> ")[0]
     assert ("desk called" in arguments, "word" in arguments, line.isprintable()) == (True, False, True)
 
