@@ -4,7 +4,7 @@ import json
 from contextlib import asynccontextmanager
 
 from agentpool import AgentPool
-from tests.models.wire.formats import FORMATS, model
+from tests.models.lowlevel.formats import FORMATS, model
 from tests.support.provider import Provider, Reply, chunks
 from tests.support.upstream import chunk
 

@@ -8,7 +8,7 @@ import pytest
 
 from agentpool import AgentPool
 from agentpool.events import RunCompleted, RunFailed, RunWaiting
-from tests.models.wire.formats import FORMATS, model
+from tests.models.lowlevel.formats import FORMATS, model
 from tests.support.provider import Provider, Reply, called, chunks, refusal, said
 from tests.support.runs import events_of, outcome_of, submit, text_in
 from tests.support.upstream import USAGE, chunk

@@ -10,27 +10,26 @@ from agentpool import AgentPool, RunError
 from agentpool.events import MessageRetracted, RunCompleted, TextDelta
 from agentpool.manifest.models import RetryConfig
 from agentpool.models import resilience
-from agentpool.models import resilience as breakers
 from tests.support.daemon import DEADLINE, wait_until
 from tests.support.provider import HANG, Provider, Reply, broken, called, events, refusal, said
 
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    """The waits between attempts, which are noted instead of waited."""
-    noted = []
+    """The waits between attempts, which are recorded instead of slept."""
+    recorded = []
 
     async def sleep(seconds):
-        noted.append(seconds)
+        recorded.append(seconds)
 
     monkeypatch.setattr(resilience, "anyio", SimpleNamespace(sleep=sleep))
-    return noted
+    return recorded
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(breakers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(resilience, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -69,7 +68,7 @@ async def test_by_default_five_requests_are_made_after_waits_of_1_2_4_and_8_seco
 
 
 def test_waits_stop_growing_and_differ():
-    waits = list(resilience.backoff(RetryConfig(attempts=20, max_delay=2)))
+    waits = list(resilience.backoff_delays(RetryConfig(attempts=20, max_delay=2)))
     assert max(waits) <= 2
     assert len(set(waits)) == 19
 

@@ -4,7 +4,7 @@ with Provider(StrictApi("anthropic")) as provider:
     manifest_model = model_for("anthropic", provider.url)
 
 The model says "ok", or plays the answers in `api.answers` in turn. An answer is a `Reply`, or a list of parts as in
-`tests/models/wire/formats.py`. A call is to the tool `api.tool`.
+`tests/models/lowlevel/formats.py`. A call is to the tool `api.tool`.
 """
 
 import base64
@@ -13,7 +13,7 @@ import re
 from dataclasses import dataclass, field
 from itertools import count
 
-from tests.models.wire import formats
+from tests.models.lowlevel import formats
 from tests.support.provider import Reply, events, refusal
 
 APIS = ("chat", "responses", "anthropic", "google")

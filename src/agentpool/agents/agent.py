@@ -1,12 +1,11 @@
-"""The native agent: a pydantic-ai agent whose whole memory is the session's transcript."""
+"""The native agent: a pydantic-ai agent that keeps no state of its own and reads its history from the session."""
 
 from __future__ import annotations
 
 import json
-import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import dropwhile, takewhile
@@ -21,9 +20,9 @@ from pydantic_ai import (
     RunContext,
     StructuredDict,
     Tool,
+    ToolDefinition,
     ToolOutput,
 )
-from pydantic_ai._utils import raise_if_cancelling
 from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse
@@ -32,17 +31,16 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
-from pydantic_graph import End, GraphRunContext
+from pydantic_graph import End
 
 from agentpool.agents.memory import ConversationMemory
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
-from agentpool.agents.sole_capability import SoleCapability
 from agentpool.agents.tool_executor import GateAll, MemoryCapability, ToolCallCapability, ToolExecutor
 from agentpool.errors import RunError
 from agentpool.manifest.nodes import MemoryConfig
-from agentpool.messages import ChatMessage, Reply, Text, Usage
-from agentpool.models.relay import RelayedModel
-from agentpool.models.resilience import RequestAttempts, ResilientModel
+from agentpool.messages import ChatMessage, Reply, Usage
+from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
+from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.node import MessageNode, TOut, Turn
 from agentpool.nodes.prompt_versions import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
@@ -52,6 +50,8 @@ from agentpool.tools.tool_search import searchable
 
 
 class Agent(MessageNode[Any, TOut]):
+    """A node that answers with a language model, and runs the tools that the model calls."""
+
     kind = "native"
 
     def __init__(
@@ -77,12 +77,14 @@ class Agent(MessageNode[Any, TOut]):
         description: str | None = None,
         display_name: str | None = None,
     ) -> None:
-        """`delegates` names the nodes that its tools may hand work to; `"*"` stands for all that the caller may use.
+        """Create an agent.
 
-        With more tools than `search_above`, the model finds them by search.
-        `output_tool` names and describes the tool through which the model gives an `output_type`.
-        `gate_lent_tools` asks for approval of the tools that a caller's connection lends, such as an editor's,
-        and of those that `capabilities` bring.
+        Args:
+            output_tool: Names and describes the tool through which the model returns an `output_type`.
+            delegates: The nodes that its tools may hand work to. `"*"` means all that the caller may use.
+            search_above: With more tools than this, the model finds tools by search.
+            gate_lent_tools: Whether the tools of a caller's connection, such as an editor's, and the tools of
+                `capabilities` need approval.
         """
         super().__init__(name, description=description, display_name=display_name)
         self.model = model
@@ -91,17 +93,14 @@ class Agent(MessageNode[Any, TOut]):
         self.tools = cast(list[Tool[Any]], [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools])
         self.resources = CombinedResources(resources)
         self.delegates = delegates
-        self._output = None if output_type is str else TypeAdapter(output_type)
         self.toolsets = toolsets
         self.capabilities = capabilities
+        self.usage_limits = usage_limits
+        self._output = None if output_type is str else TypeAdapter(output_type)
         self._memory = memory
-        self._usage_limits = usage_limits
         self._gate_lent_tools = gate_lent_tools
-        self._is_plain = not capabilities
-        # Capabilities may watch the stream, and limits on tokens are checked along it.
-        self._may_relay = self._is_plain and not (usage_limits and usage_limits.has_token_limits())
         gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
-        ours = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()] if capabilities else [SoleCapability()]
+        combined = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()]
         offered, toolsets = searchable(self.tools, toolsets, search_above)
         self._agent: pydantic_ai.Agent[ToolExecutor, Any] = pydantic_ai.Agent(
             model,
@@ -112,7 +111,7 @@ class Agent(MessageNode[Any, TOut]):
             toolsets=toolsets,
             retries=retries,
             end_strategy=end_strategy,
-            capabilities=ours,
+            capabilities=combined if capabilities else [_DefaultCapability()],
         )
 
     @cached_property
@@ -129,148 +128,135 @@ class Agent(MessageNode[Any, TOut]):
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
         transcript, options = turn.transcript, self._usable(turn.options)
-        structured = self._output is not None or options.output_schema is not None
-        if transcript.answered:  # a crash came between the answer and the run's ending
+        if transcript.answered:  # the process crashed between the answer and the end of the run
             text = transcript.own[-1].text
-            return ChatMessage(_parsed(text) if structured else text, stop_reason=turn.recall("stop") or "finished")
+            content = _parse_output(text) if self._is_structured(options) else text
+            return ChatMessage(content, stop_reason=turn.recall("stop") or "finished")
         turn.run.host.check_model(turn.run.caller, options.model)
-        version = await _prompt_version(self.prompt_versions, turn) if self.prompt_versions else PromptVersion()
+        version = await _choose_prompt_version(self.prompt_versions, turn) if self.prompt_versions else PromptVersion()
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
-        calls = ToolExecutor(turn, self.delegates, self.tools)
+        executor = ToolExecutor(turn, self.delegates, self.tools)
         memory = ConversationMemory(turn, self._memory, model)
         while True:
             try:
-                return await self._converse(calls, memory, model, options, version, structured=structured)
+                return await self._run_steps(executor, memory, model, options, version)
             except Exception as error:
-                if not calls.attempts.may_restart(error, model):
-                    if not (calls.is_asking and memory.leave_out_more(error)):
-                        if calls.is_asking and memory.refusal and memory.refusal is not error:
-                            raise memory.refusal from error
-                        raise
-                    calls.attempts = RequestAttempts()
+                if not _prepare_retry(error, executor, memory, model):
+                    if executor.is_asking and memory.refusal and memory.refusal is not error:
+                        raise memory.refusal from error  # the refusal of the unreduced request explains more
+                    raise
                 transcript.retract()
 
-    async def _converse(
+    async def _run_steps(
         self,
-        calls: ToolExecutor,
+        executor: ToolExecutor,
         memory: ConversationMemory,
         model: Model,
         options: RunOptions,
         version: PromptVersion,
-        *,
-        structured: bool,
     ) -> ChatMessage[Any]:
-        turn, transcript = calls.turn, calls.turn.transcript
-        unfinished = calls.resume()
-        calls.is_asking = False
-        scribe = ResponseRecorder(turn, calls, options, structured=structured)
-        observers = turn.run.host.observer.capabilities()
-        relay = None
-        if isinstance(model, ResilientModel) and self._may_relay and not observers:
-            relay = RelayedModel(model, lambda: calls.attempts, scribe.tap)
+        """Alternate between model requests and tool calls, from the end of the transcript to an answer or a pause."""
+        turn, transcript, structured = executor.turn, executor.turn.transcript, self._is_structured(options)
+        resumed = executor.resume()  # a stored response whose calls have yet to finish
+        executor.is_asking = False
+        instructions = "\n\n".join(filter(None, [version.prompt or self.system_prompt, options.instructions]))
         async with self._start(
-            calls,
+            executor,
             memory,
-            message_history=memory.history(unfinished),
-            capabilities=observers,
-            model=relay or (model if options.model else None),
-            instructions="\n\n".join(filter(None, [version.prompt or self.system_prompt, options.instructions]))
-            or None,
-            output_type=self._output_type(model, options),
-            model_settings=self._settings(turn, model, options, version),
-            toolsets=[*map(self._lent, turn.run.toolsets), *_client_toolsets(options)],
-            usage_limits=self._usage_limits,
-            usage=_spent(transcript),
+            message_history=memory.history(resumed),
+            capabilities=turn.run.host.observer.capabilities(),
+            model=model if options.model else None,
+            instructions=instructions or None,
+            output_type=self._client_output_type(model, options),
+            model_settings=_model_settings(turn, model, options, version),
+            toolsets=[*map(self._connection_toolset, turn.run.toolsets), *_client_toolsets(options)],
+            usage_limits=self.usage_limits,
+            usage=_usage_so_far(transcript),
             infer_name=False,
         ) as run:
-            node, graph = run.next_node, run.ctx
-            calls.graph = weakref.proxy(graph)
+            recorder = ResponseRecorder(executor, options, run.ctx.deps.usage_limits, structured=structured)
+            steps = StepRunner(run, recorder.tap, recorder.record_event)
+            node = run.next_node
             while not isinstance(node, End):
                 if self._agent.is_model_request_node(node):
-                    unfinished, calls.is_asking = None, True
-                    if not relay:
-                        await scribe.follow(node)
-                elif self._agent.is_call_tools_node(node):
-                    if unfinished is None:
-                        calls.attempts = RequestAttempts()
-                        response = node.model_response
-                        scribe.write_response(response)
-                        calls.is_asking = response.finish_reason == "content_filter" and not response.tool_calls
-                        if not calls.is_asking:
-                            memory.record()
-                        if not structured and _ends_in_silence(response, transcript):
-                            if transcript.messages[-1].role != "assistant":  # marks the turn as answered
-                                transcript.finish_message([Text("")], model=response.model_name)
-                            return ChatMessage("")
-                    await scribe.follow(node)
-                node = await self._step(run, graph, node)
-                raise_if_cancelling()  # the step may have swallowed it
+                    resumed, executor.is_asking = None, True
+                elif self._agent.is_call_tools_node(node) and resumed is None:
+                    response = node.model_response
+                    executor.attempts = RequestAttempts()
+                    recorder.record_response(response)
+                    # pydantic-ai raises a filtered response's error in the next step, but it is this request's.
+                    executor.is_asking = response.finish_reason == "content_filter" and not response.tool_calls
+                    if not executor.is_asking:
+                        memory.record_omissions()
+                    if not structured and _is_empty_after_tools(response, transcript):
+                        return recorder.finish_empty(response)
+                node = await steps.run(node)
         assert run.result is not None
         if isinstance(output := run.result.output, DeferredToolRequests):
-            return scribe.pause(output)
+            return recorder.pause(output)
         return ChatMessage(output, stop_reason=STOP_REASONS.get(run.result.response.finish_reason, "finished"))
 
-    def _step(self, run: AgentRun[Any, Any], graph: GraphRunContext[Any, Any], node: Any) -> Awaitable[Any]:
-        """Between two steps, pydantic-ai calls capabilities' hooks and sees to what tools have left for it."""
-        if self._is_plain and not self._agent.is_call_tools_node(node):
-            return node.run(graph)
-        return run.next(node)
-
     def _start(
-        self, calls: ToolExecutor, memory: ConversationMemory, **options: Any
+        self, executor: ToolExecutor, memory: ConversationMemory, /, **options: Any
     ) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
-        calls.memory = memory
-        return self._agent.iter(deps=calls, **options)
+        """Start a pydantic-ai run. A subclass overrides this to run another pydantic-ai agent in the same loop."""
+        executor.memory = memory
+        return self._agent.iter(deps=executor, **options)
 
-    def _lent(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        """A lent tool gives way to one of the agent's, as when an editor names an MCP server of the manifest's too."""
+    def _is_structured(self, options: RunOptions) -> bool:
+        return self._output is not None or options.output_schema is not None
 
-        async def unrivalled(
-            ctx: pydantic_ai.RunContext[Any], offered: list[pydantic_ai.ToolDefinition]
-        ) -> list[pydantic_ai.ToolDefinition]:
+    def _connection_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        """Hide a connection's tools whose names the agent has, as when an editor names one of its MCP servers."""
+
+        async def without_clashes(ctx: RunContext[Any], offered: list[ToolDefinition]) -> list[ToolDefinition]:
             taken = {tool.name for tool in self.tools}
             for own in self.toolsets:
                 taken.update(await own.get_tools(ctx))
             return [tool for tool in offered if tool.name not in taken]
 
-        toolset = toolset.prepared(unrivalled)
+        toolset = toolset.prepared(without_clashes)
         return toolset.approval_required() if self._gate_lent_tools else toolset
 
     def _usable(self, options: RunOptions) -> RunOptions:
-        """A client's tool cannot take the place of one of the agent's."""
+        """Drop the client's tools whose names the agent has, so that a client cannot replace an agent's tool."""
         taken = {tool.name for tool in self.tools}
         if not any(tool.name in taken for tool in options.client_tools):
             return options
         return replace(options, client_tools=tuple(tool for tool in options.client_tools if tool.name not in taken))
 
-    def _output_type(self, model: Model, options: RunOptions) -> Any:
+    def _client_output_type(self, model: Model, options: RunOptions) -> Any:
+        """The output type for a schema that the client sent. None if it sent none, or the agent has its own."""
         if self._output is not None or options.output_schema is None:
             return None
         try:
             shape = StructuredDict(options.output_schema, validate=True)
         except pydantic_ai.UserError as error:
             raise RunError(f"The schema for the answer cannot be used: {error}", "invalid_input") from error
-        if not options.output_schema.get("properties"):  # any object will do, which few providers can enforce
+        if not options.output_schema.get("properties"):  # few providers can enforce a schema that allows any object
             return [PromptedOutput(shape), DeferredToolRequests]
-        profile: Any = getattr(model, "profile", {})  # a fallback model has none
+        profile: Any = getattr(model, "profile", {})  # a fallback model has no profile
         return [NativeOutput(shape) if profile.get("supports_json_schema_output") else shape, DeferredToolRequests]
 
-    def _settings(self, turn: Turn, model: Model, options: RunOptions, version: PromptVersion) -> Any:
-        fixed = _fixed_settings(model)
-        asked = {name: value for name, value in options.settings.items() if name not in fixed}
-        settings = cast(ModelSettings, {**asked, **version.settings})
-        if not options.required_tools:
-            return settings or None
 
-        def for_step(ctx: RunContext[ToolExecutor]) -> ModelSettings:
-            return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
-
-        return for_step
+@dataclass
+class _DefaultCapability(ToolCallCapability, MemoryCapability, SoleCapability):
+    """Every capability that an agent needs, as one. Used for an agent that has no capabilities of its own."""
 
 
-def _ends_in_silence(response: ModelResponse, transcript: Transcript) -> bool:
-    """Whether the model has nothing to add to a tool's result. Asked again, it might repeat the call."""
+def _prepare_retry(error: Exception, executor: ToolExecutor, memory: ConversationMemory, model: Model) -> bool:
+    """Whether to repeat a failed model request: as it was if its stream broke, or with less if it was refused."""
+    if executor.attempts.may_restart(error, model):
+        return True
+    if executor.is_asking and memory.omit_more(error):
+        executor.attempts = RequestAttempts()
+        return True
+    return False
+
+
+def _is_empty_after_tools(response: ModelResponse, transcript: Transcript) -> bool:
+    """Whether the model sent nothing after a tool ran. That ends the turn: if asked again, it might repeat the call."""
     if response.text or response.tool_calls or response.finish_reason not in ("stop", None):
         return False
     earlier = dropwhile(lambda message: message.role == "assistant" and not message.calls, transcript.messages[::-1])
@@ -278,30 +264,44 @@ def _ends_in_silence(response: ModelResponse, transcript: Transcript) -> bool:
     return any(result.outcome != "failed" for result in results)
 
 
+def _model_settings(turn: Turn, model: Model, options: RunOptions, version: PromptVersion) -> Any:
+    """The run's model settings. Tools that the client requires are forced only in the turn's first request."""
+    fixed = _fixed_settings(model)
+    requested = {name: value for name, value in options.settings.items() if name not in fixed}
+    settings = cast(ModelSettings, {**requested, **version.settings})
+    if not options.required_tools:
+        return settings or None
+
+    def for_step(ctx: RunContext[ToolExecutor]) -> ModelSettings:
+        return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
+
+    return for_step
+
+
 def _fixed_settings(model: Model) -> set[str]:
-    """The settings that the manifest gives, which a client cannot change. A fallback has those of all its models."""
+    """The settings that the manifest gives, which a client cannot change. For a fallback, those of all its models."""
     if isinstance(model, FallbackModel):
         return {name for member in model.models for name in _fixed_settings(member)}
     return set(model.settings or ())
 
 
-def _parsed(text: str) -> Any:
+def _parse_output(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:  # an output type whose JSON form is a string is said without quotes
+    except ValueError:  # an output whose JSON form is a string is stored without quotes
         return text
 
 
 def _client_toolsets(options: RunOptions) -> list[AbstractToolset[Any]]:
     definitions = [
-        pydantic_ai.ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.parameters)
+        ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.parameters)
         for tool in options.client_tools
     ]
     return [ExternalToolset(definitions)] if definitions else []
 
 
-def _spent(transcript: Transcript) -> RunUsage:
-    """What the turn used before it paused, so that a limit holds for the whole of it."""
+def _usage_so_far(transcript: Transcript) -> RunUsage:
+    """What the turn used before it paused, so that usage limits apply to the whole turn."""
     own = transcript.own
     usage = sum((message.usage for message in own if message.usage), Usage())
     answered = [message for message in own if message.role == "assistant"][:-1]
@@ -314,8 +314,8 @@ def _spent(transcript: Transcript) -> RunUsage:
     )
 
 
-async def _prompt_version(versions: PromptVersions, turn: Turn) -> PromptVersion:
-    """The run's version for the node that was asked. A member or subagent draws its own."""
+async def _choose_prompt_version(versions: PromptVersions, turn: Turn) -> PromptVersion:
+    """The run's prompt version, for the run's own node. A member or subagent chooses its own, and journals it."""
     run, node, storage = turn.run.log.run, turn.node.name, turn.run.host.storage
     if run.prompt_version and (turn.session_id, node) == (run.session_id, run.node):
         name = run.prompt_version

@@ -1,4 +1,4 @@
-"""Answers what a client asks on its own behalf, such as a title for the chat, without any effect."""
+"""An agent without side effects, for requests that a client makes for itself, such as for a chat's title."""
 
 from __future__ import annotations
 
@@ -28,15 +28,16 @@ class AuxiliaryAgent(Agent[str]):
             model=source.model,
             system_prompt=source.system_prompt,
             prompt_versions=node.prompt_versions,
-            capabilities=[ToollessCapability(capability) for capability in source.capabilities],
-            usage_limits=source._usage_limits,
+            capabilities=[_ToollessCapability(capability) for capability in source.capabilities],
+            usage_limits=source.usage_limits,
         )
-        around = (part for part in parts[: parts.index(source) + 1] if source in with_parts([part]))
-        self.middleware = tuple(layer for part in around for layer in part.middleware)
+        # The middleware of the agent and of every team around it.
+        enclosing = (part for part in parts[: parts.index(source) + 1] if source in with_parts([part]))
+        self.middleware = tuple(layer for part in enclosing for layer in part.middleware)
 
 
-class ToollessCapability(WrapperCapability[Any]):
-    """Keeps a capability's hooks, which may guard what the model is sent, and drops the tools that it brings."""
+class _ToollessCapability(WrapperCapability[Any]):
+    """Keeps a capability's hooks, which may be guardrails, and removes its tools."""
 
     def get_toolset(self) -> None:
         return None
@@ -48,7 +49,7 @@ class ToollessCapability(WrapperCapability[Any]):
         return None
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
-        return [tool for tool in tool_defs if tool.kind == "external"]  # the client's
+        return [tool for tool in tool_defs if tool.kind == "external"]  # the client's own tools
 
 
 def _first_agent(parts: Sequence[AnyNode]) -> Agent[Any]:

@@ -1,77 +1,80 @@
-"""Writes what pydantic-ai reports into the turn's transcript."""
+"""Writes a model's responses and their tools' results into the turn's transcript."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests, ModelRequestNode
+from pydantic_ai import DeferredToolRequests
 from pydantic_ai import messages as ai
+from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.tool_executor import ToolExecutor
-from agentpool.messages import ChatMessage, Message, StopReason
+from agentpool.messages import ChatMessage, Message, StopReason, Text
 from agentpool.models import message_conversion
-from agentpool.models.wire import StreamTap
+from agentpool.models.lowlevel.stream_tap import StreamTap
 from agentpool.nodes.budgets import require_known_cost
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Suspended
 from agentpool.requests import RunOptions
 
 STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
 
 
 class ResponseRecorder:
-    def __init__(self, turn: Turn, calls: ToolExecutor, options: RunOptions, *, structured: bool) -> None:
-        self._turn = turn
-        self._transcript = turn.transcript
-        self._calls = calls
+    """Records one pydantic-ai run. Streamed text and reasoning reach the transcript through `tap`."""
+
+    def __init__(self, executor: ToolExecutor, options: RunOptions, limits: UsageLimits, *, structured: bool) -> None:
+        """With `structured`, the model's text is not shown: clients get the validated output after the turn."""
+        self._turn = executor.turn
+        self._transcript = transcript = executor.turn.transcript
+        self._executor = executor
+        self._limits = limits
         self._client_tools = {tool.name for tool in options.client_tools}
         self._structured = structured
-        """Then the only text is the validated output, which is said after the turn."""
-        self._last: Message | None = None
-        self.tap = StreamTap(None if structured else turn.transcript.add_text, turn.transcript.add_reasoning)
+        self._last_message: Message | None = None
+        self.tap = StreamTap(None if structured else transcript.add_text, transcript.add_reasoning)
 
-    async def follow(self, node: Any) -> None:
-        """Carry out a step that asks the model or calls tools, and write its events as they come."""
-        graph = self._calls.graph
-        with self.tap.opened(graph.deps.root_capability, asking=isinstance(node, ModelRequestNode)):
-            async with node.stream(graph) as events:
-                async for event in events:
-                    self._write_event(event)
-
-    def _write_event(self, event: ai.AgentStreamEvent) -> None:
+    def record_event(self, event: ai.AgentStreamEvent) -> None:
         match event:
-            case ai.PartDeltaEvent() | ai.PartStartEvent():
-                self.tap.report(event)
             case ai.FunctionToolResultEvent():
-                self._calls.finish(event.part)
+                self._executor.finish(event.part)
             case ai.ModelResponseRejectedEvent():
-                self._transcript.retract(self._last)
-                self._last = None
+                self._transcript.retract(self._last_message)
+                self._last_message = None
             case _:
                 pass
 
-    def write_response(self, response: ai.ModelResponse) -> None:
+    def record_response(self, response: ai.ModelResponse) -> None:
+        """Store a finished response with its usage, and announce the calls that the server will run."""
         kept = message_conversion.stored_parts(
-            response, structured=self._structured, output_tools=self._calls.output_tools
+            response, structured=self._structured, output_tools=self._executor.output_tools
         )
-        parts = [self._calls.describe(part) if part.type == "tool_call" else part for part in kept]
+        parts = [self._executor.describe(part) if part.type == "tool_call" else part for part in kept]
         usage = message_conversion.usage_of(response.usage)
         self._turn.add_usage(usage)
-        require_known_cost(response, self._turn.run.host.manifest.limits, self._calls.graph.deps.usage_limits)
+        require_known_cost(response, self._turn.run.host.manifest.limits, self._limits)
         if (reason := STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
             self._turn.remember("stop", reason)
-        native = message_conversion.native_of(response)
-        self._last = self._transcript.finish_message(parts, model=response.model_name, usage=usage, native=native)
-        if self._last:
-            self._calls.begin(self._last)
-            for call in self._last.calls:
+        native = message_conversion.native_fields(response)
+        self._last_message = self._transcript.finish_message(
+            parts, model=response.model_name, usage=usage, native=native
+        )
+        if self._last_message:
+            self._executor.begin(self._last_message)
+            for call in self._last_message.calls:
                 if call.name not in self._client_tools:
-                    self._transcript.announce(self._last, call)
+                    self._transcript.announce(self._last_message, call)
+
+    def finish_empty(self, response: ai.ModelResponse) -> ChatMessage[Any]:
+        """End the turn with an empty answer."""
+        if self._transcript.messages[-1].role != "assistant":  # without a message, a replay would ask again
+            self._transcript.finish_message([Text("")], model=response.model_name)
+        return ChatMessage("")
 
     def pause(self, pending: DeferredToolRequests) -> ChatMessage[Any]:
-        """End a turn whose calls are not all answered: it waits for a person, or hands over to the client."""
+        """End a turn with unfinished calls. It waits for a person, or returns the client's calls to the client."""
         if pending.approvals or any(part.tool_name not in self._client_tools for part in pending.calls):
             raise Suspended
         text = next(message.text for message in reversed(self._transcript.own) if message.calls)
-        calls = tuple(replace(self._calls[part], native=None) for part in pending.calls)
+        calls = tuple(replace(self._executor[part], native=None) for part in pending.calls)
         return ChatMessage(text, stop_reason="client_calls", client_calls=calls)

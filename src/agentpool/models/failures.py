@@ -1,21 +1,24 @@
-"""Turns what pydantic-ai and the providers' SDKs raise into a code and a sentence for the caller."""
+"""Classifies a model's errors and finish reasons, and turns errors into a code and a sentence for the caller."""
 
 from __future__ import annotations
 
 import re
+from typing import Literal
 
 from pydantic_ai import exceptions as ai
+from pydantic_ai.messages import ModelResponse
 
 from agentpool.errors import Failure, FailureCode
 from agentpool.network import connection_problem, is_permanent
 
 TRANSIENT_CODES = ("model_unavailable", "model_rate_limited")
 
-_ADVICE = ("pydantic.dev", "github.com/pydantic", "Agent(")
+# A sentence with one of these is advice for programmers who use pydantic-ai, and is left out of messages.
+_LIBRARY_ADVICE = ("pydantic.dev", "github.com/pydantic", "Agent(")
 _SECRET = re.compile(r"\b(?:sk-|gsk_|xai-|AIza)[\w*.-]{8,}|(?<=Bearer )\S+")
-_MAX_DETAIL = 400
-_MAX_SEARCHED = 4000
-# Through a gateway, any provider's wording can come over any API.
+_MAX_DETAIL_LENGTH = 400
+_MAX_SEARCH_LENGTH = 4000
+# One pattern for all providers, because a gateway passes on any provider's wording over any API.
 _OVERFLOW = re.compile(
     "|".join(
         (
@@ -39,10 +42,21 @@ _UNSUPPORTED_FILE = re.compile(  # llama.cpp and Ollama
     r"(image|audio|video) input is not supported|missing data required for image input|failed to (load|decode) image",
     re.IGNORECASE,
 )
-# Known by name, because importing an SDK to catch its errors would slow every start.
+# Matched by name, because importing an SDK to catch its errors would slow every start.
 _TRANSPORT_ERRORS = {"httpx2.TransportError", "openai.APIConnectionError", "anthropic.APIConnectionError"}
 _TIMEOUTS = {"httpx2.TimeoutException", "openai.APITimeoutError", "anthropic.APITimeoutError"}
 _SDK_ERRORS = {"httpx2.DecodingError", "openai.APIError", "anthropic.APIError"}
+
+# Servers have many words for a normal end (`eos`, `end_turn`, `COMPLETE`), so only the abnormal ones are listed.
+_FAILED_REASON = re.compile(
+    "error|abort|fail|cancel|interrupt|time_?out|timed_out|insufficient|exhausted|overload|unavailable|rate_limit"
+    "|malformed|unexpected|repetition|incomplete|^(image_)?other$",
+    re.IGNORECASE,
+)
+_LENGTH_REASON = re.compile(r"length|max_\w*tokens|token_limit|context_window", re.IGNORECASE)
+_FILTER_REASON = re.compile(
+    "content_filter|safety|sensitive|guardrail|recitation|refusal|prohibited|blocklist", re.IGNORECASE
+)
 
 
 class BreakerOpen(ai.ModelUnavailableError):
@@ -68,8 +82,8 @@ def is_overflow(error: BaseException) -> bool:
     status = error.status_code if isinstance(error, ai.ModelHTTPError) else None
     if status in (401, 429) or isinstance(error, ai.ModelRateLimitError | ai.ModelQuotaExceededError):
         return False
-    # The whole body, since a gateway may put the provider's words in a field of its own.
-    return status == 413 or bool(_OVERFLOW.search(str(error.body or error.message)[:_MAX_SEARCHED]))
+    # The whole body is searched, since a gateway may nest the provider's message in another field.
+    return status == 413 or bool(_OVERFLOW.search(str(error.body or error.message)[:_MAX_SEARCH_LENGTH]))
 
 
 def describe_failure(error: BaseException) -> Failure | None:
@@ -80,8 +94,8 @@ def describe_failure(error: BaseException) -> Failure | None:
         case BaseExceptionGroup():
             return next(filter(None, map(describe_failure, error.exceptions)), None)
         case ai.ModelAPIError():
-            code, what = _classify(error)
-            return _failure(code, f"The model {error.model_name!r} {what}", _provider_words(error))
+            code, problem = _classify(error)
+            return _failure(code, f"The model {error.model_name!r} {problem}", _provider_message(error))
         case ai.UsageLimitExceeded() | ai.ConcurrencyLimitExceeded():
             return _failure("limit_exceeded", "The run reached a limit", error.message)
         case ai.ContentFilterError():
@@ -96,6 +110,26 @@ def describe_failure(error: BaseException) -> Failure | None:
             return _describe_sdk_error(error)
 
 
+def is_failed_finish(reason: str) -> bool:
+    """Whether a provider's finish reason means that it aborted its answer."""
+    return bool(_FAILED_REASON.search(reason))
+
+
+def truncation_reason(reason: str) -> Literal["length", "content_filter"] | None:
+    """OpenAI's name for a finish reason, if it means that a token limit or a content filter ended the answer."""
+    if is_failed_finish(reason):
+        return None
+    return "length" if _LENGTH_REASON.search(reason) else "content_filter" if _FILTER_REASON.search(reason) else None
+
+
+def check_finish_reason(response: ModelResponse, model_name: str) -> None:
+    """Raise `ModelServerError` if the provider aborted this response. pydantic-ai would only record the reason."""
+    reason = str((response.provider_details or {}).get("finish_reason") or response.finish_reason)
+    if response.finish_reason == "error" or is_failed_finish(reason):
+        message = f"It ended its answer with the finish reason {reason!r}"
+        raise ai.ModelServerError(model_name, message, body=message)
+
+
 def _describe_fallback(group: ai.FallbackExceptionGroup) -> Failure:
     failures = list(filter(None, map(describe_failure, group.exceptions)))
     codes: set[FailureCode] = {failure.code for failure in failures}
@@ -104,6 +138,7 @@ def _describe_fallback(group: ai.FallbackExceptionGroup) -> Failure:
 
 
 def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
+    """The failure's code, and the rest of a sentence that begins with "The model NAME"."""
     status = error.status_code if isinstance(error, ai.ModelHTTPError) and not error.in_stream else 0
     http = f" (HTTP {status})" if status else ""
     if isinstance(error, BreakerOpen):
@@ -116,7 +151,7 @@ def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
         if error.phase != "read":
             return "model_unavailable", f"cannot be reached: {problem}"
     # Some servers answer these with 500, but the same request would fail again.
-    if is_overflow(error) or _UNSUPPORTED_FILE.search(_message_in(error.body)):
+    if is_overflow(error) or _UNSUPPORTED_FILE.search(_message_from_body(error.body)):
         return "model_refused", f"refused the request{http}"
     if isinstance(error, ai.ModelConnectionError):
         if error.__cause__ is None:
@@ -135,23 +170,23 @@ def _classify(error: ai.ModelAPIError) -> tuple[FailureCode, str]:
     return "model_misbehaved", "sent an answer that cannot be read"
 
 
-def _provider_words(error: ai.ModelAPIError) -> str:
+def _provider_message(error: ai.ModelAPIError) -> str:
     if isinstance(error, ai.ModelFeatureUnsupportedError):
         return error.message
     # A provider that refuses a key often quotes it.
     if isinstance(error, ai.ModelAuthenticationError) or getattr(error, "status_code", None) == 401:
         return ""
-    if type(error) is ai.ModelRequestRejectedError and error.body is None:  # by pydantic-ai, before it was sent
+    if type(error) is ai.ModelRequestRejectedError and error.body is None:  # pydantic-ai refused to send it
         return error.message.replace("`OpenAIResponsesModel`", "`api_type: responses`").replace("=False`", ": false`")
-    return _message_in(error.body)
+    return _message_from_body(error.body)
 
 
-def _message_in(body: object) -> str:
+def _message_from_body(body: object) -> str:
     match body:
         case {"message": str(message)} | {"detail": str(message)}:
             return message
         case {"error": object() as inner} | [object() as inner]:
-            return _message_in(inner)
+            return _message_from_body(inner)
         case str() if not body.lstrip().startswith("<"):  # a proxy's HTML page explains nothing
             return body
         case _:
@@ -165,12 +200,13 @@ def _describe_sdk_error(error: BaseException) -> Failure | None:
     if kinds & _TRANSPORT_ERRORS:
         return _failure("model_unavailable", "The connection to the model failed", connection_problem(error) or "")
     if kinds & _SDK_ERRORS:
-        return _failure("model_unavailable", "The model failed", _message_in(getattr(error, "body", None)))
+        return _failure("model_unavailable", "The model failed", _message_from_body(getattr(error, "body", None)))
     return None
 
 
 def _failure(code: FailureCode, summary: str, detail: str = "") -> Failure:
+    """A one-line failure. Keys and advice about the library are removed from `detail`."""
     sentences = re.split(r"(?<=\.) ", " ".join(detail.split()))
-    detail = " ".join(sentence for sentence in sentences if not any(advice in sentence for advice in _ADVICE))
-    detail = _SECRET.sub("[hidden]", detail)[:_MAX_DETAIL].rstrip(".")
+    detail = " ".join(sentence for sentence in sentences if not any(advice in sentence for advice in _LIBRARY_ADVICE))
+    detail = _SECRET.sub("[hidden]", detail)[:_MAX_DETAIL_LENGTH].rstrip(".")
     return Failure(code, f"{summary}: {detail}." if detail else f"{summary}.")

@@ -1,4 +1,4 @@
-"""Between our transcript and pydantic-ai's messages. The store never holds the library's own format."""
+"""Converts between our messages and pydantic-ai's. The store never holds the library's own format."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import messages as ai
 from pydantic_ai.usage import RequestUsage
 
+from agentpool.decoding import well_formed
 from agentpool.ids import new_id
 from agentpool.messages import (
     File,
@@ -29,7 +30,6 @@ from agentpool.messages import (
     Usage,
     as_json,
     since_summary,
-    well_formed,
 )
 
 NO_RESULT = "The turn ended before this call gave a result. Whether it took effect is unknown."
@@ -37,30 +37,34 @@ EMPTY_PROMPT = "(empty message)"
 OUTPUT_ACCEPTED = "Final result processed."
 OUTPUT_REJECTED = "The result was not accepted."
 
-_NOT_IN_TOOL_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
+_INVALID_NAME_CHARACTER = re.compile(r"[^a-zA-Z0-9_-]")
 _PART_FIELDS = ("id", "signature", "tool_call_id", "tool_kind", "provider_name", "provider_details")
 _RESPONSE_FIELDS = ("provider_name", "provider_url", "provider_response_id", "canonical_system")
-_TO_MODEL: dict[Outcome, Any] = {"success": "success", "failed": "failed", "rejected": "denied"}
-_FROM_MODEL: dict[str, Outcome] = {"success": "success", "denied": "rejected"}
+_MODEL_OUTCOMES: dict[Outcome, Any] = {"success": "success", "failed": "failed", "rejected": "denied"}
+_STORED_OUTCOMES: dict[str, Outcome] = {"success": "success", "denied": "rejected"}
 
 
-def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) -> list[ai.ModelMessage]:
-    """The history for a model, in which every call has a result. It ends with `unfinished`, if that is given."""
+def to_model_history(messages: Sequence[Message], *, unfinished: Message | None = None) -> list[ai.ModelMessage]:
+    """The history for a model, in which every call has a result.
+
+    If `unfinished` is given, the history ends with that response, so that pydantic-ai runs its calls.
+    """
     history: list[ai.ModelMessage] = []
     # An external agent may go on talking, or make further calls, before a result arrives.
-    late = {result.call_id: result for message in messages for result in message.results}
+    all_results = {result.call_id: result for message in messages for result in message.results}
     for response, following in _exchanges(since_summary(messages)):
         if response is not None:
-            parts = [converted for part in _sendable(response) if (converted := _response_part(part))]
+            parts = [converted for part in _sendable_parts(response) if (converted := _response_part(part))]
             extra = {name: value for name, value in (response.native or {}).items() if name in _RESPONSE_FIELDS}
             if response is not unfinished:
                 parts = [
-                    replace(p, tool_name=_tool_name(p.tool_name)) if p.part_kind == "tool-call" else p for p in parts
+                    replace(p, tool_name=_valid_tool_name(p.tool_name)) if p.part_kind == "tool-call" else p
+                    for p in parts
                 ]
             history.append(ai.ModelResponse(parts, model_name=response.model, timestamp=response.created_at, **extra))
             if response is unfinished:
                 break
-        results = ChainMap({result.call_id: result for message in following for result in message.results}, late)
+        results = ChainMap({result.call_id: result for message in following for result in message.results}, all_results)
         returns = [_return_part(call, results) for call in (response.calls if response else ())]
         if response is not None:
             accepted = any(message.role == "assistant" for message in following)
@@ -68,7 +72,7 @@ def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) 
                 ai.ToolReturnPart(
                     call["tool_name"], OUTPUT_ACCEPTED if accepted else OUTPUT_REJECTED, call["tool_call_id"]
                 )
-                for call in _hidden(response, "tool-call")
+                for call in _opaque_parts(response, "tool-call")
             ]
         prompts = [_prompt_part(message) for message in following if message.role == "user"]
         if returns or prompts:
@@ -76,48 +80,50 @@ def to_model(messages: Sequence[Message], *, unfinished: Message | None = None) 
     return history
 
 
-def without(
+def remove_messages(
     history: Sequence[ai.ModelMessage], hidden: Sequence[Message], shown: Sequence[Message]
 ) -> list[ai.ModelMessage]:
-    """Leave some of the transcript's messages out of a history, which may also hold what no transcript does."""
-    kept = _marks(shown)
-    gone = _marks(hidden) - kept
+    """Remove the `hidden` messages from a history. Parts that are in no transcript, such as retry prompts, stay."""
+    kept = _identifiers(shown)
+    removed = _identifiers(hidden) - kept
     rest: list[ai.ModelMessage] = []
-    skipping = False  # a response takes the results of its calls with it
+    skipping = False  # the results of a removed response's calls are removed too
     for message in history:
         if isinstance(message, ai.ModelResponse):
-            marks = {message.timestamp, *(call.tool_call_id for call in message.tool_calls)}
-            if not (skipping := not marks.isdisjoint(gone)):
+            identifiers = {message.timestamp, *(call.tool_call_id for call in message.tool_calls)}
+            if not (skipping := not identifiers.isdisjoint(removed)):
                 rest.append(message)
         elif skipping:
             if prompts := [p for p in message.parts if isinstance(p, ai.UserPromptPart) and p.timestamp in kept]:
                 rest.append(replace(message, parts=prompts))
-        elif parts := [p for p in message.parts if not (isinstance(p, ai.UserPromptPart) and p.timestamp in gone)]:
+        elif parts := [p for p in message.parts if not (isinstance(p, ai.UserPromptPart) and p.timestamp in removed)]:
             rest.append(replace(message, parts=parts))
     return rest
 
 
-def with_results(
+def replace_results(
     history: Sequence[ai.ModelMessage], messages: Sequence[Message], results: Sequence[ToolResult]
 ) -> list[ai.ModelMessage]:
-    """Put these results, of calls in `messages`, in place of those that the history has for the same calls."""
+    """Replace the history's results for the same calls with `results`. The calls are those of `messages`."""
     ids = {call.id: provider_id(call) for message in messages for call in message.calls}
     contents = {ids.get(result.call_id): content_of(result) for result in results}
 
-    def changed(part: ai.ModelRequestPart) -> ai.ModelRequestPart:
+    def with_new_result(part: ai.ModelRequestPart) -> ai.ModelRequestPart:
         if isinstance(part, ai.ToolReturnPart) and part.tool_call_id in contents:
             return ai.ToolReturnPart(
                 part.tool_name, contents.pop(part.tool_call_id), part.tool_call_id, outcome=part.outcome
             )
         return part
 
-    # From the end, since a client's history may use an id twice.
-    newest_first = [replace(m, parts=[*map(changed, m.parts)]) if m.kind == "request" else m for m in reversed(history)]
+    # Newest first, since a client's history may use an id twice.
+    newest_first = [
+        replace(m, parts=[*map(with_new_result, m.parts)]) if m.kind == "request" else m for m in reversed(history)
+    ]
     return newest_first[::-1]
 
 
 def mend(response: ai.ModelResponse) -> None:
-    """Join the surrogate pairs that a stream split between deltas. Apart, they cannot be sent back to a model."""
+    """Join the surrogate pairs that a stream split between deltas. Lone halves cannot be sent back to a model."""
     for part in response.parts:
         if isinstance(part, ai.TextPart | ai.ThinkingPart):
             part.content = well_formed(part.content)
@@ -126,41 +132,28 @@ def mend(response: ai.ModelResponse) -> None:
 
 
 def stored_parts(response: ai.ModelResponse, *, structured: bool, output_tools: Collection[str]) -> Iterator[Part]:
-    """A response's parts for the transcript, where clients see no unvalidated output and no call of an output tool.
+    """A response's parts for the transcript, without unvalidated output and calls of output tools.
 
-    A provider may check that a response with reasoning comes back whole. There those parts are kept, as opaque ones.
+    A provider may require a response with reasoning to be sent back complete. In such a response those parts are
+    kept as `ProviderPart`, which clients do not see.
     """
-    reasoned = any(isinstance(part, ai.ThinkingPart) or part.provider_details for part in response.parts)
-    for part, stored in zip(response.parts, parts_of(response), strict=True):
-        if not (structured if stored.type == "text" else stored.type == "tool_call" and stored.name in output_tools):
+    has_reasoning = any(isinstance(part, ai.ThinkingPart) or part.provider_details for part in response.parts)
+    for part, stored in zip(response.parts, _convert_parts(response), strict=True):
+        is_output_call = stored.type == "tool_call" and stored.name in output_tools
+        if not (is_output_call or (structured and stored.type == "text")):
             yield stored
-        elif reasoned:
-            yield ProviderPart(_response_parts().dump_python(part, mode="json"))
+        elif has_reasoning:
+            yield ProviderPart(_part_adapter().dump_python(part, mode="json"))
 
 
 def opaque_text(text: Text) -> ProviderPart:
-    """A model's text in the form that only the model is shown."""
-    return ProviderPart(_response_parts().dump_python(ai.TextPart(text.text, **text.native or {}), mode="json"))
+    """A model's text as a part that is sent back to the model and hidden from clients."""
+    return ProviderPart(_part_adapter().dump_python(ai.TextPart(text.text, **text.native or {}), mode="json"))
 
 
-def parts_of(response: ai.ModelResponse) -> Iterator[Part]:
-    for part in response.parts:
-        native = _native(part, _PART_FIELDS)
-        match part:
-            case ai.TextPart():
-                yield Text(part.content, native)
-            case ai.ThinkingPart():
-                yield Reasoning(part.content, native)
-            case ai.ToolCallPart():
-                yield ToolCall(new_id("call"), part.tool_name, as_json(part.args_as_dict()), native)
-            case ai.FilePart():
-                yield File(part.content.media_type, part.content.data)
-            case _:
-                yield ProviderPart(_response_parts().dump_python(part, mode="json"))
-
-
-def native_of(response: ai.ModelResponse) -> Native:
-    return _native(response, _RESPONSE_FIELDS)
+def native_fields(response: ai.ModelResponse) -> Native:
+    """The provider's fields that are stored with a response and sent back with it."""
+    return _pick_fields(response, _RESPONSE_FIELDS)
 
 
 def usage_of(usage: RequestUsage) -> Usage:
@@ -170,7 +163,7 @@ def usage_of(usage: RequestUsage) -> Usage:
 
 
 def result_of(call: ToolCall, part: ai.ToolReturnPart) -> ToolResult:
-    outcome = _FROM_MODEL.get(part.outcome, "failed")
+    outcome = _STORED_OUTCOMES.get(part.outcome, "failed")
     plain = outcome != "failed" and not part.files
     content = as_json(part.content if plain else part.model_response_str(wrap_if_error=False))
     files = (
@@ -185,7 +178,7 @@ def content_of(result: ToolResult) -> Any:
     if not result.files:
         return result.content
     text = [] if result.content == "" else [result.content]  # Anthropic refuses an empty block
-    return [*text, *map(_file, result.files)]
+    return [*text, *map(_file_content, result.files)]
 
 
 def provider_id(call: ToolCall) -> str:
@@ -193,13 +186,29 @@ def provider_id(call: ToolCall) -> str:
     return (call.native or {}).get("tool_call_id", call.id)
 
 
-def _marks(messages: Sequence[Message]) -> set[object]:
-    """What messages can be known by in a model's history: their times, and the ids of their calls."""
+def _convert_parts(response: ai.ModelResponse) -> Iterator[Part]:
+    for part in response.parts:
+        native = _pick_fields(part, _PART_FIELDS)
+        match part:
+            case ai.TextPart():
+                yield Text(part.content, native)
+            case ai.ThinkingPart():
+                yield Reasoning(part.content, native)
+            case ai.ToolCallPart():
+                yield ToolCall(new_id("call"), part.tool_name, as_json(part.args_as_dict()), native)
+            case ai.FilePart():
+                yield File(part.content.media_type, part.content.data)
+            case _:
+                yield ProviderPart(_part_adapter().dump_python(part, mode="json"))
+
+
+def _identifiers(messages: Sequence[Message]) -> set[object]:
+    """The values that identify messages in a model's history: their timestamps and their calls' ids."""
     return {mark for message in messages for mark in (message.created_at, *map(provider_id, message.calls))}
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[Message]]]:
-    """Each response worth showing, with what came after it. The first has no response."""
+    """Each response that neither failed nor is empty, with the messages after it. The first pair has no response."""
     exchanges: list[tuple[Message | None, list[Message]]] = [(None, [])]
     for message in messages:
         response, following = exchanges[-1]
@@ -210,33 +219,33 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message | None, list[M
     return exchanges
 
 
-def _hidden(message: Message, kind: str) -> list[dict[str, Any]]:
-    """The parts of one kind that `stored_parts` made opaque."""
+def _opaque_parts(message: Message, kind: str) -> list[dict[str, Any]]:
+    """The parts of one kind that `stored_parts` hid from clients."""
     return [
         part.native for part in message.parts if isinstance(part, ProviderPart) and part.native.get("part_kind") == kind
     ]
 
 
 def _holds_output(message: Message) -> bool:
-    return bool(_hidden(message, "tool-call") or (not message.calls and _hidden(message, "text")))
+    return bool(_opaque_parts(message, "tool-call") or (not message.calls and _opaque_parts(message, "text")))
 
 
 def _repeats_output(message: Message, response: Message) -> bool:
-    """Whether a message is the validated form, written for clients, of the output in the response before it."""
-    written_by_us = message.model is None and (message.run_id, message.node) == (response.run_id, response.node)
-    return written_by_us and message.status == "complete" and _holds_output(response)
+    """Whether a message is the validated copy, written for clients, of the structured output in `response`."""
+    is_copy = message.model is None and (message.run_id, message.node) == (response.run_id, response.node)
+    return is_copy and message.status == "complete" and _holds_output(response)
 
 
-def _sendable(response: Message) -> Sequence[Part]:
+def _sendable_parts(response: Message) -> Sequence[Part]:
     """Providers refuse a text that is only white space."""
     if response.text.strip() or any(isinstance(part, Reasoning) for part in response.parts):
         return response.parts
     return [part for part in response.parts if not isinstance(part, Text)]
 
 
-def _tool_name(name: str) -> str:
-    """A model may make up a name that its own provider refuses to take back."""
-    return _NOT_IN_TOOL_NAMES.sub("_", name)[:64] or "unnamed"
+def _valid_tool_name(name: str) -> str:
+    """A model may invent a tool name that its own provider refuses in the next request."""
+    return _INVALID_NAME_CHARACTER.sub("_", name)[:64] or "unnamed"
 
 
 def _response_part(part: Part) -> ai.ModelResponsePart | None:
@@ -251,8 +260,8 @@ def _response_part(part: Part) -> ai.ModelResponsePart | None:
         case File(data=bytes(data)):
             return ai.FilePart(ai.BinaryContent(data, media_type=part.media_type))
         case ProviderPart():
-            with contextlib.suppress(ValidationError):  # written under another version of the library
-                return _response_parts().validate_python(part.native)
+            with contextlib.suppress(ValidationError):  # stored by another version of the library
+                return _part_adapter().validate_python(part.native)
         case File() | ToolResult():
             pass
     return None
@@ -261,9 +270,9 @@ def _response_part(part: Part) -> ai.ModelResponsePart | None:
 def _return_part(call: ToolCall, results: Mapping[str, ToolResult]) -> ai.ToolReturnPart:
     result = results.get(call.id) or ToolResult(call.id, call.name, NO_RESULT, "failed")
     part = ai.ToolReturnPart(
-        _tool_name(call.name), content_of(result), provider_id(call), outcome=_TO_MODEL[result.outcome]
+        _valid_tool_name(call.name), content_of(result), provider_id(call), outcome=_MODEL_OUTCOMES[result.outcome]
     )
-    # Only a search's own type of result keeps the tools that it found available.
+    # Tools that a tool search found stay available only if its result has the search's own part type.
     kind = (call.native or {}).get("tool_kind")
     return ai.ToolReturnPart.narrow_type(part, tool_kind=kind) if kind else part
 
@@ -272,11 +281,11 @@ def _prompt_part(message: Message) -> ai.UserPromptPart:
     if not message.files:
         return ai.UserPromptPart(message.text if message.text.strip() else EMPTY_PROMPT, timestamp=message.created_at)
     parts = (part for part in message.parts if isinstance(part, File) or (isinstance(part, Text) and part.text.strip()))
-    content = [_file(part) if isinstance(part, File) else part.text for part in parts]
+    content = [_file_content(part) if isinstance(part, File) else part.text for part in parts]
     return ai.UserPromptPart(content, timestamp=message.created_at)
 
 
-def _file(file: File) -> ai.UserContent:
+def _file_content(file: File) -> ai.UserContent:
     if file.data is not None:
         return ai.BinaryContent.narrow_type(
             ai.BinaryContent(file.data, media_type=file.media_type, identifier=file.name)
@@ -286,11 +295,11 @@ def _file(file: File) -> ai.UserContent:
     return kinds.get(kind, ai.DocumentUrl)(file.url or "", media_type=None if subtype == "*" else file.media_type)
 
 
-def _native(source: object, names: Sequence[str]) -> Native:
+def _pick_fields(source: object, names: Sequence[str]) -> Native:
     values = {name: value for name in names if (value := getattr(source, name, None)) is not None}
     return as_json(values) if values else None
 
 
 @cache
-def _response_parts() -> TypeAdapter[ai.ModelResponsePart]:
+def _part_adapter() -> TypeAdapter[ai.ModelResponsePart]:
     return TypeAdapter(ai.ModelResponsePart)

@@ -1,4 +1,4 @@
-"""What a model's response costs, in US dollars."""
+"""The cost of a model's response, in US dollars."""
 
 from __future__ import annotations
 
@@ -17,21 +17,26 @@ _MILLION = 1_000_000
 
 @dataclass(frozen=True, slots=True)
 class ModelPricing:
-    """The manifest's price for a model, or else the one that genai-prices lists."""
+    """Prices a model's usage at the manifest's price, or else at the price that genai-prices lists."""
 
     name: str
     provider: str
     base_url: str | None
     price: PriceConfig | None
 
-    def cost_of(self, usage: RequestUsage) -> Decimal | None:
-        """None if the price or the number of tokens is unknown."""
+    def cost(self, usage: RequestUsage, reported_name: str | None = None) -> Decimal | None:
+        """The cost, or None if the price or the number of tokens is unknown.
+
+        `reported_name` is the model's name in its response. It may have a listed price where the configured name, such
+        as that of an Azure deployment, has none.
+        """
         if (price := self.price) and not any(rate for _, rate in price):
             return Decimal(0)
         if usage.unmeasured_requests or not usage.total_tokens:
             return None
         if price is None:
-            return self._listed_cost(usage)
+            names = dict.fromkeys([reported_name or self.name, self.name])
+            return next((cost for name in names if (cost := self._listed_cost(usage, name)) is not None), None)
         read, written = usage.cache_read_tokens, usage.cache_write_tokens
         return (
             max(usage.input_tokens - read - written, 0) * price.input
@@ -40,12 +45,12 @@ class ModelPricing:
             + usage.output_tokens * price.output
         ) / _MILLION
 
-    def _listed_cost(self, usage: RequestUsage) -> Decimal | None:
+    def _listed_cost(self, usage: RequestUsage, name: str) -> Decimal | None:
         if self.base_url:
             with suppress(LookupError, ValueError):
-                return calc_price(usage, self.name, provider_api_url=self.base_url).total_price
+                return calc_price(usage, name, provider_api_url=self.base_url).total_price
         with suppress(LookupError, ValueError):
-            return calc_price(usage, self.name, provider_id=self.provider).total_price
+            return calc_price(usage, name, provider_id=self.provider).total_price
         return None
 
 

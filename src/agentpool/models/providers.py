@@ -1,4 +1,4 @@
-"""Models of providers. A provider's SDK is imported only when one of its models is built."""
+"""Builds the model of a provider. A provider's SDK is imported only when one of its models is built."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model, known_model_names
@@ -19,26 +20,41 @@ from pydantic_ai.usage import RequestUsage
 from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
-from agentpool.models.adapters import ResponseAdapterModel
-from agentpool.models.credentials import NO_KEY, is_providers_address, remove_ambient_headers
+from agentpool.models.lowlevel.clients import build_provider, remove_ambient_headers, tune_sdk_client
+from agentpool.models.lowlevel.responses import CheckedResponseModel, PrimedStreamModel
 from agentpool.models.prices import ModelPricing
 from agentpool.models.settings import (
     UnsupportedSettingError,
     adapt_request_settings,
-    openai_api_of,
-    settings_of,
+    openai_api,
+    provider_settings,
     thinking_profile,
 )
-from agentpool.models.tool_schemas import remember_tool_schemas
-from agentpool.models.whole_streams import WholeStreamModel
-from agentpool.models.wire import build_provider, trim_requests
+from agentpool.models.tool_schemas import adapt_tool_schemas
+
+NO_KEY = "none"
+"""A placeholder key, which keeps an SDK from looking for one in the environment."""
 
 _EXTRAS = {"bedrock", "cohere", "google", "groq", "huggingface", "mistral", "xai"}
-_ANY_SERVER = "for any OpenAI-compatible server, use openai:MODEL with a base_url"
+_COMPATIBLE_SERVER_ADVICE = "for any OpenAI-compatible server, use openai:MODEL with a base_url"
+_ADDRESS_VARIABLES = {"azure": "AZURE_OPENAI_ENDPOINT", "cohere": "CO_BASE_URL", "google": "GOOGLE_GEMINI_BASE_URL"}
+_PROVIDER_HOSTS = {
+    "alibaba": r"dashscope(-\w+)?\.aliyuncs\.com",
+    "anthropic": r"api\.anthropic\.com",
+    "azure": r"[\w.-]+\.(openai|cognitiveservices|ai)\.azure\.(com|us|cn)",
+    "bedrock": r"([\w-]+\.)?bedrock-runtime(-fips)?\.[a-z]{2}(-[a-z]+)+-\d(\.vpce)?\.amazonaws\.com",
+    "cohere": r"api\.cohere\.(com|ai)",
+    "google": r"(generativelanguage|([\w-]+-)?aiplatform)\.googleapis\.com",
+    "groq": r"api\.groq\.com",
+    "huggingface": r"router\.huggingface\.co",
+    "mistral": r"(api|codestral)\.mistral\.ai",
+    "ollama": r"ollama\.com",
+    "openai": r"(\w+\.)?api\.openai\.com",
+}
 
 
 class ModelSetupError(AgentPoolError):
-    """A model cannot be built. The message is one line, and says how to mend it."""
+    """A model cannot be built. The message is one line, and says how to fix it."""
 
 
 class ModelEnvironmentError(ModelSetupError):
@@ -46,19 +62,20 @@ class ModelEnvironmentError(ModelSetupError):
 
 
 def provider_model(config: ProviderModelConfig) -> Model:
+    """Build a provider's model, without retries. Raises `ModelSetupError`."""
     kind, _, name = config.identifier.partition(":")
     base_url = _base_url(config)
     kind = _with_api_type(kind, config.api_type, base_url)
     family = _family(kind)
-    at_provider = is_providers_address(family, config.base_url)
+    use_ambient = _gets_ambient_credentials(family, config.base_url)
     try:
-        provider = _provider(kind, base_url, config.api_key or (None if at_provider else NO_KEY))
-        remove_ambient_headers(provider.client, family if at_provider else None)
-        stock = infer_model(f"{kind}:{name}", lambda _: provider)
+        provider = _create_provider(kind, base_url, config.api_key or (None if use_ambient else NO_KEY))
+        remove_ambient_headers(provider.client, family if use_ambient else None)
+        bare_model = infer_model(f"{kind}:{name}", lambda _: provider)
         # `infer_model` knows which class suits a provider, but takes neither settings nor a profile.
-        profile = _profile(config, base_url) | thinking_profile(config, stock, base_url)
-        model = _model_class(stock)(
-            name, provider=provider, settings=settings_of(config, stock, base_url), profile=profile
+        profile = _profile(config, base_url) | thinking_profile(config, bare_model, base_url)
+        model = _model_class(bare_model)(
+            name, provider=provider, settings=provider_settings(config, bare_model, base_url), profile=profile
         )
     except ImportError as error:
         raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
@@ -66,34 +83,44 @@ def provider_model(config: ProviderModelConfig) -> Model:
         raise ModelSetupError(f"'{config.identifier}' {error.message}") from error
     except UserError as error:
         raise ModelEnvironmentError(f"'{config.identifier}' {_setup_advice(error)}") from error
-    trim_requests(model)
-    remember_tool_schemas(model)
+    tune_sdk_client(model)
+    adapt_tool_schemas(model)
     adapt_request_settings(model, base_url)
     pricing = ModelPricing(name, model.system, model.base_url, config.price)
-    model = ResponseAdapterModel(model, pricing, speaks_openai=bool(openai_api_of(model)))
-    checks_itself = type(stock).__name__ == "OpenAIChatModel"  # as its profile tells it to
-    return WholeStreamModel(model) if config.require_finish_reason and not checks_itself else model
+    checked_by_profile = type(bare_model).__name__ == "OpenAIChatModel"  # see `_profile`
+    require_ending = config.require_finish_reason and not checked_by_profile
+    return PrimedStreamModel(CheckedResponseModel(model, pricing, require_ending=require_ending))
 
 
 def check_provider_model(config: ProviderModelConfig) -> None:
-    """Raises `ModelSetupError` for what no key or other variable would put right."""
+    """Raise `ModelSetupError` for a mistake in the manifest. A missing key or other variable is not one."""
     takes_key = not config.identifier.startswith("gateway/")
     with suppress(ModelEnvironmentError):
         provider_model(config.model_copy(update={"api_key": NO_KEY}) if takes_key else config)
 
 
 def has_known_price(config: ProviderModelConfig) -> bool:
-    """Whether the cost of the model's responses can be told. It needs no key."""
+    """Whether the cost of the model's responses will be known. This check needs no key."""
     kind, _, name = config.identifier.partition(":")
     if config.price or kind == "openrouter" or kind.startswith("gateway/"):  # these report each response's cost
         return True
     sample = RequestUsage(input_tokens=1, output_tokens=1)
-    return ModelPricing(name, _family(kind), _base_url(config), None).cost_of(sample) is not None
+    return ModelPricing(name, _family(kind), _base_url(config), None).cost(sample) is not None
 
 
 def _family(kind: str) -> str:
-    """`openai` for `openai-chat`, and so on."""
+    """The provider's name without its API or gateway, such as `openai` for `gateway/openai-chat`."""
     return kind.removeprefix("gateway/").partition("-")[0]
+
+
+def _gets_ambient_credentials(family: str, base_url: str | None) -> bool:
+    """Whether a provider's key and headers from the environment may be sent to this `base_url`."""
+    if not base_url:
+        return True
+    if configured := os.environ.get(_ADDRESS_VARIABLES.get(family, f"{family.upper()}_BASE_URL")):
+        return base_url.rstrip("/") == configured.rstrip("/")
+    url, hosts = urlsplit(base_url), _PROVIDER_HOSTS.get(family)
+    return bool(url.scheme == "https" and hosts and re.fullmatch(hosts, url.hostname or ""))
 
 
 def _base_url(config: ProviderModelConfig) -> str | None:
@@ -114,9 +141,9 @@ def _with_api_type(kind: str, api_type: str | None, base_url: str | None) -> str
             raise ModelSetupError(f"the provider '{kind}' has no api_type '{api_type}'; remove api_type")
 
 
-def _provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[Any]:
+def _create_provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[Any]:
     if kind in ("openai-chat", "openai-responses"):
-        # An empty variable is as good as none, and a server of one's own often needs no key.
+        # An empty variable counts as unset, and a self-hosted server often needs no key.
         api_key = api_key or os.environ.get("OPENAI_API_KEY") or (NO_KEY if base_url else None)
         if not api_key:
             raise UserError("Set the `OPENAI_API_KEY` environment variable.")
@@ -124,7 +151,8 @@ def _provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[
         provider_class: Callable[..., Provider[Any]] = infer_provider_class(kind)
     except ValueError:
         known = {model.partition(":")[0] for model in known_model_names()}
-        advice = next((f"did you mean '{close}'?" for close in get_close_matches(kind, known)), _ANY_SERVER)
+        similar = get_close_matches(kind, known)
+        advice = f"did you mean '{similar[0]}'?" if similar else _COMPATIBLE_SERVER_ADVICE
         raise ModelSetupError(f"there is no provider '{kind}'; {advice}") from None
     if kind.startswith("gateway/"):
         if base_url or api_key:
@@ -137,16 +165,17 @@ def _provider(kind: str, base_url: str | None, api_key: str | None) -> Provider[
     if api_key == NO_KEY and "api_key" not in accepted and not base_url:
         del arguments["api_key"]
     if refused := arguments.keys() - accepted.keys():
-        raise ModelSetupError(f"the provider '{kind}' takes no {' or '.join(sorted(refused))}; {_ANY_SERVER}")
+        names = " or ".join(sorted(refused))
+        raise ModelSetupError(f"the provider '{kind}' takes no {names}; {_COMPATIBLE_SERVER_ADVICE}")
     return build_provider(provider_class, arguments)
 
 
-def _model_class(stock: Model) -> Callable[..., Model]:
-    if any(kind.__name__ == "OpenAIChatModel" for kind in type(stock).__mro__):
-        from agentpool.models.chat_completions import tolerant_class
+def _model_class(bare_model: Model) -> Callable[..., Model]:
+    if openai_api(bare_model) == "chat":
+        from agentpool.models.lowlevel.chat_completions import tolerant_model_class
 
-        return tolerant_class(type(stock))
-    return type(stock)
+        return tolerant_model_class(type(bare_model))
+    return type(bare_model)
 
 
 def _profile(config: ProviderModelConfig, base_url: str | None) -> OpenAIModelProfile:

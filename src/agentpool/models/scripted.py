@@ -24,10 +24,10 @@ from pydantic_ai.models.function import AgentInfo, DeltaThinkingPart, DeltaToolC
 
 from agentpool.manifest import ScriptedModelConfig, ScriptedRule
 
-_ECHO = ScriptedRule(reply="This is the scripted model, and none of its rules matches. You said: {input}")
+_ECHO_RULE = ScriptedRule(reply="This is the scripted model, and none of its rules matches. You said: {input}")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-# pydantic-ai tells a model why its output was invalid in a fenced user message.
-_NOT_FROM_THE_USER = re.compile(r"<pyai:(validation_errors|retry_feedback)>")
+# pydantic-ai sends validation errors to the model as user messages with these tags.
+_RETRY_PROMPT = re.compile(r"<pyai:(validation_errors|retry_feedback)>")
 
 _Part = TextPart | ThinkingPart | ToolCallPart
 _Delta = str | dict[int, DeltaThinkingPart] | dict[int, DeltaToolCall]
@@ -35,10 +35,10 @@ _Delta = str | dict[int, DeltaThinkingPart] | dict[int, DeltaToolCall]
 
 def scripted_model(config: ScriptedModelConfig) -> Model:
     async def respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
-        return ModelResponse(parts=_answer(config.rules, messages, info))
+        return ModelResponse(parts=_response_parts(config.rules, messages, info))
 
     async def stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[_Delta]:
-        for index, part in enumerate(_answer(config.rules, messages, info)):
+        for index, part in enumerate(_response_parts(config.rules, messages, info)):
             for delta in _deltas(index, part):
                 yield delta
                 await anyio.sleep(config.delay)
@@ -46,54 +46,57 @@ def scripted_model(config: ScriptedModelConfig) -> Model:
     return FunctionModel(respond, stream_function=stream, model_name="scripted")
 
 
-def _answer(rules: Sequence[ScriptedRule], messages: list[ModelMessage], info: AgentInfo) -> list[_Part]:
+def _response_parts(rules: Sequence[ScriptedRule], messages: list[ModelMessage], info: AgentInfo) -> list[_Part]:
     prompt, results = _current_turn(messages)
     rule, found = next(
-        (rule, found) for rule in (*rules, _ECHO) if (found := re.search(rule.match or "", prompt, re.IGNORECASE))
+        (rule, found) for rule in (*rules, _ECHO_RULE) if (found := re.search(rule.match or "", prompt, re.IGNORECASE))
     )
     values = {"input": prompt, "result": "\n".join(results), **found.groupdict("")}
     parts: list[_Part] = []
     if rule.reasoning and not results:
-        parts.append(ThinkingPart(_fill(rule.reasoning, values)))
+        parts.append(ThinkingPart(_fill_template(rule.reasoning, values)))
     if rule.call and not results:
         schemas = {tool.name: tool.parameters_json_schema for tool in info.function_tools}
-        parts += [ToolCallPart(call.tool, _fill(call.arguments, values, schemas.get(call.tool))) for call in rule.call]
+        for call in rule.call:
+            parts.append(ToolCallPart(call.tool, _fill_template(call.arguments, values, schemas.get(call.tool))))
     elif not isinstance(rule.reply, dict):
-        parts.append(TextPart(_fill(rule.reply or ("{result}" if rule.call else "{input}"), values)))
+        parts.append(TextPart(_fill_template(rule.reply or ("{result}" if rule.call else "{input}"), values)))
     elif tool := next(iter(info.output_tools), None):
-        parts.append(ToolCallPart(tool.name, _fill(rule.reply, values, tool.parameters_json_schema)))
+        parts.append(ToolCallPart(tool.name, _fill_template(rule.reply, values, tool.parameters_json_schema)))
     else:
-        wanted = info.model_request_parameters.output_object
-        reply = _fill(rule.reply, values, wanted.json_schema if wanted else None)
+        output = info.model_request_parameters.output_object
+        reply = _fill_template(rule.reply, values, output.json_schema if output else None)
         parts.append(TextPart(json.dumps(reply, ensure_ascii=False)))
     return parts
 
 
 def _current_turn(messages: list[ModelMessage]) -> tuple[str, list[str]]:
-    """The last user message, and the tool results since."""
+    """The text of the last user message, and the tool results that follow it."""
     results: list[str] = []
     for part in (part for message in reversed(messages) for part in reversed(message.parts)):
         if isinstance(part, ToolReturnPart):
             results.insert(0, part.model_response_str())
-        elif isinstance(part, UserPromptPart) and not _NOT_FROM_THE_USER.search(text := _text_of(part)):
+        elif isinstance(part, UserPromptPart) and not _RETRY_PROMPT.search(text := _prompt_text(part)):
             return text, results
     return "", results
 
 
-def _text_of(part: UserPromptPart) -> str:
+def _prompt_text(part: UserPromptPart) -> str:
     items = [part.content] if isinstance(part.content, str) else part.content
     texts = (item.content if isinstance(item, TextContent) else item for item in items)
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-def _fill(template: Any, values: Mapping[str, str], schema: Mapping[str, Any] | None = None) -> Any:
+def _fill_template(template: Any, values: Mapping[str, str], schema: Mapping[str, Any] | None = None) -> Any:
     """Replace the placeholders at any depth. Text becomes a number or a boolean where `schema` asks for one."""
     schema = schema if isinstance(schema, Mapping) else {}
     if isinstance(template, dict):
         fields = cast("dict[str, Any]", template)
-        return {key: _fill(item, values, schema.get("properties", {}).get(key)) for key, item in fields.items()}
+        return {
+            key: _fill_template(item, values, schema.get("properties", {}).get(key)) for key, item in fields.items()
+        }
     if isinstance(template, list):
-        return [_fill(item, values, schema.get("items")) for item in cast("list[Any]", template)]
+        return [_fill_template(item, values, schema.get("items")) for item in cast("list[Any]", template)]
     if not isinstance(template, str):
         return template
     text = _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
@@ -106,12 +109,12 @@ def _fill(template: Any, values: Mapping[str, str], schema: Mapping[str, Any] | 
 def _deltas(index: int, part: _Part) -> list[_Delta]:
     match part:
         case TextPart():
-            return [*_words(part.content)]
+            return [*_split_words(part.content)]
         case ThinkingPart():
-            return [{index: DeltaThinkingPart(content=word)} for word in _words(part.content)]
+            return [{index: DeltaThinkingPart(content=word)} for word in _split_words(part.content)]
         case ToolCallPart():
             return [{index: DeltaToolCall(part.tool_name, part.args_as_json_str(), tool_call_id=part.tool_call_id)}]
 
 
-def _words(text: str) -> list[str]:
+def _split_words(text: str) -> list[str]:
     return re.findall(r"\s*\S+|\s+", text) or [""]

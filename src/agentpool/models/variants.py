@@ -1,4 +1,4 @@
-"""The models of a pool: those that a client may choose between, and the breakers that all of them share."""
+"""Builds a model from its configuration, and holds the models that a pool's clients may choose between."""
 
 from __future__ import annotations
 
@@ -6,15 +6,42 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 from pydantic_ai.models import Model
+from pydantic_ai.models.fallback import FallbackModel
 
 from agentpool.errors import RunError
-from agentpool.manifest import ModelConfig
+from agentpool.manifest import FallbackModelConfig, ModelConfig, ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.models import ResilienceConfig
-from agentpool.models import CircuitBreakers, ModelSetupError, build_model
+from agentpool.models.providers import ModelSetupError, provider_model
+from agentpool.models.resilience import CircuitBreakers, ResilientModel
+
+
+def build_model(
+    config: ModelConfig, resilience: ResilienceConfig | None = None, breakers: CircuitBreakers | None = None
+) -> Model:
+    """Build the model that `config` describes. Exiting it, or its agent, as a context manager closes its HTTP clients.
+
+    `resilience` gives defaults for the model's own resilience settings. Without `breakers`, the model gets a circuit
+    breaker of its own.
+
+    Raises:
+        ModelSetupError: The provider is unknown, not installed, or lacks its key.
+    """
+    resilience, breakers = resilience or ResilienceConfig(), breakers or CircuitBreakers()
+    match config:
+        case ProviderModelConfig():
+            model = provider_model(config)
+            return ResilientModel(model, config.resilience.over(resilience), breakers.for_model(config))
+        case ScriptedModelConfig():
+            from agentpool.models.scripted import scripted_model
+
+            return scripted_model(config)
+        case FallbackModelConfig():
+            shared = config.resilience.over(resilience)
+            return FallbackModel(*(build_model(model, shared, breakers) for model in config.models))
 
 
 class ModelVariants:
-    """The manifest's `model_variants`. Each is built when first chosen, so one that lacks its key stops nothing."""
+    """The manifest's `model_variants`. Each is built on first use, so a variant without its key affects no other."""
 
     def __init__(self, configs: Mapping[str, ModelConfig], resilience: ResilienceConfig | None = None) -> None:
         self.names = tuple(configs)
@@ -25,14 +52,14 @@ class ModelVariants:
         self._stack = AsyncExitStack()
 
     def build(self, config: ModelConfig) -> Model:
-        """A model under the pool's `resilience` and breakers. Raises `ModelSetupError`."""
+        """Build a model with the pool's resilience settings and circuit breakers. Raises `ModelSetupError`."""
         return build_model(config, self._resilience, self.breakers)
 
     async def get(self, name: str) -> Model:
+        """The variant with this name. Raises `RunError` if there is none, or it cannot be built."""
         if name not in self._configs:
-            raise RunError(
-                f"There is no model {name!r}. Available: {', '.join(self.names) or 'none'}.", "invalid_input"
-            )
+            available = ", ".join(self.names) or "none"
+            raise RunError(f"There is no model {name!r}. Available: {available}.", "invalid_input")
         if name not in self._built:
             try:
                 self._built[name] = self.build(self._configs[name])

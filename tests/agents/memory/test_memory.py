@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from agentpool import AgentPool, AnswerNeeded, RunError
-from agentpool.agents.memory import INSTRUCTIONS
+from agentpool.agents.memory import SUMMARY_INSTRUCTIONS
 from agentpool.store import transcripts
 from tests.support.provider import Provider, called, refusal, said
 from tests.support.upstream import text_of
@@ -15,7 +15,7 @@ TOO_LONG = refusal(400, "This model's maximum context length is 1000 tokens.", "
 
 
 def is_for_summary(request):
-    return INSTRUCTIONS in text_of(request.messages[0])
+    return SUMMARY_INSTRUCTIONS in text_of(request.messages[0])
 
 
 def model(request):

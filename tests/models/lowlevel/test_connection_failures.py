@@ -12,8 +12,8 @@ import trustme
 
 from agentpool import AgentPool
 from agentpool.events import RunCompleted
-from tests.models.wire.formats import FORMATS, model
-from tests.models.wire.provider import provider, proxy, streamed
+from tests.models.lowlevel.formats import FORMATS, model
+from tests.models.lowlevel.provider import provider, proxy, streamed
 from tests.support.runs import outcome_of, submit
 
 AUTHORITY = trustme.CA()

@@ -12,9 +12,10 @@ from agentpool import AgentPool
 from agentpool.events import MessageRetracted, ReasoningDelta, RunCancelled, RunCompleted, RunFailed, TextDelta
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models import build_model
-from agentpool.models.wire import deltas, tap
-from tests.models.wire.formats import FORMATS, chat, model
-from tests.models.wire.provider import END, HANG_UP, STREAM, framed, provider, streamed
+from agentpool.models.lowlevel import stream_tap
+from agentpool.models.lowlevel.stream_tap import StreamTap
+from tests.models.lowlevel.formats import FORMATS, chat, model
+from tests.models.lowlevel.provider import END, HANG_UP, STREAM, framed, provider, streamed
 from tests.support.runs import LOCAL, events_of, records_of, submit, text_in
 
 WORDS = ["One", " two", " three", " four"]
@@ -28,7 +29,7 @@ async def desk(name="chat", **keys):
             yield pool, server
 
 
-def in_step(events, words):
+def gated_reply(events, words):
     """A reply that stops after each word until its gate is opened, and the gates."""
     steps, gates = [STREAM], []
     for event in events:
@@ -39,7 +40,7 @@ def in_step(events, words):
     return [*steps, END], gates
 
 
-async def hear_each(pool, run, gates, kind=TextDelta):
+async def read_each_delta(pool, run, gates, kind=TextDelta):
     """The delta that arrives before each gate is opened. The last gate stays shut."""
     heard, cursor = [], None
     for gate in gates:
@@ -53,15 +54,15 @@ async def hear_each(pool, run, gates, kind=TextDelta):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("kind", "event"), [("text", TextDelta), ("reasoning", ReasoningDelta)])
-async def test_each_word_arrives_before_the_next_is_sent_and_all_but_the_first_take_the_short_way(
-    name, kind, event, short_way
+async def test_each_word_arrives_before_the_next_is_sent_and_all_but_the_first_bypass_the_sdk(
+    name, kind, event, bypassed
 ):
     async with desk(name) as (pool, server):
-        reply, gates = in_step(FORMATS[name]([(kind, WORDS), ("text", ["."])]), WORDS)
+        reply, gates = gated_reply(FORMATS[name]([(kind, WORDS), ("text", ["."])]), WORDS)
         server.replies = [reply]
         run = await submit(pool, "Count.")
-        assert await hear_each(pool, run, gates, event) == WORDS
-        assert short_way == [(kind, word) for word in WORDS[1:]]
+        assert await read_each_delta(pool, run, gates, event) == WORDS
+        assert bypassed == [(kind, word) for word in WORDS[1:]]
         gates[-1].set()
         assert isinstance((await events_of(pool, run))[-1], RunCompleted)
 
@@ -73,26 +74,26 @@ async def test_words_that_wait_together_become_one_event():
     assert [event.text for event in events if isinstance(event, TextDelta)] == ["".join(WORDS)]
 
 
-async def test_the_sdk_catches_up_during_a_long_answer(monkeypatch, short_way):
-    monkeypatch.setattr(tap, "MAX_OWED", 3)
-    words, reported, report = [f" w{number}" for number in range(20)], [], tap.StreamTap.report
-    monkeypatch.setattr(tap.StreamTap, "report", lambda self, event: (reported.append(event), report(self, event)))
+async def test_the_sdk_catches_up_during_a_long_answer(monkeypatch, bypassed):
+    monkeypatch.setattr(stream_tap, "MAX_HELD_DELTAS", 3)
+    words, reported, report = [f" w{number}" for number in range(20)], [], StreamTap.on_parsed
+    monkeypatch.setattr(StreamTap, "on_parsed", lambda self, event: (reported.append(event), report(self, event)))
     async with desk() as (pool, server):
-        reply, gates = in_step(chat([("text", words)]), words)
+        reply, gates = gated_reply(chat([("text", words)]), words)
         server.replies = [reply]
         run = await submit(pool, "Count.")
-        assert await hear_each(pool, run, gates) == words
-        assert (len(reported), len(short_way)) == (5, 19)
+        assert await read_each_delta(pool, run, gates) == words
+        assert (len(reported), len(bypassed)) == (5, 19)
         gates[-1].set()
         assert text_in(await events_of(pool, run)) == "".join(words)
 
 
 async def test_a_cancelled_run_keeps_the_tapped_text_and_hangs_up():
     async with desk() as (pool, server):
-        reply, gates = in_step(chat([("text", WORDS)]), WORDS)
+        reply, gates = gated_reply(chat([("text", WORDS)]), WORDS)
         server.replies = [[*reply[: reply.index(gates[-1])]]]
         run = await submit(pool, "Count.")
-        await hear_each(pool, run, gates)
+        await read_each_delta(pool, run, gates)
         await pool.service.runs.cancel(LOCAL, run.id)
         assert isinstance((await events_of(pool, run))[-1], RunCancelled)
         assert (await pool.service.sessions.messages(LOCAL, run.session_id))[-1].text == "".join(WORDS)
@@ -100,30 +101,30 @@ async def test_a_cancelled_run_keeps_the_tapped_text_and_hangs_up():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-async def test_a_stream_that_dies_before_its_text_is_repeated_and_told_once(name, short_way):
+async def test_a_stream_that_dies_before_its_text_is_repeated_and_its_text_is_sent_once(name, bypassed):
     async with desk(name, resilience={"retry": {"attempts": 2, "initial_delay": 0.001}}) as (pool, server):
         events = FORMATS[name]([("text", WORDS)])
-        reply, gates = in_step(events, WORDS)
+        reply, gates = gated_reply(events, WORDS)
         server.replies = [[STREAM, framed(events[0]), 20, HANG_UP], reply]
         run = await submit(pool, "Count.")
-        await hear_each(pool, run, gates)
+        await read_each_delta(pool, run, gates)
         gates[-1].set()
         events = await events_of(pool, run)
-    assert (text_in(events), type(events[-1]), len(short_way)) == ("".join(WORDS), RunCompleted, 3)
+    assert (text_in(events), type(events[-1]), len(bypassed)) == ("".join(WORDS), RunCompleted, 3)
 
 
-async def test_text_that_no_client_saw_does_not_leak_from_a_model_that_is_fallen_back_from(short_way):
+async def test_text_that_no_client_saw_does_not_leak_from_a_model_that_is_fallen_back_from(bypassed):
     async with provider() as server:
         models = [model(name, f"http://127.0.0.1:{server.port}") for name in ("chat", "anthropic")]
         manifest = {"agents": {"desk": {"model": {"type": "fallback", "models": models}}}}
-        reply, gates = in_step(FORMATS["anthropic"]([("text", WORDS)]), WORDS)
+        reply, gates = gated_reply(FORMATS["anthropic"]([("text", WORDS)]), WORDS)
         server.replies = [[STREAM, *map(framed, chat([("text", ["<", "th", "in"])])[:4]), 20, HANG_UP], reply]
         async with AgentPool(manifest, db="memory") as pool:
             run = await submit(pool, "Count.")
-            await hear_each(pool, run, gates)
+            await read_each_delta(pool, run, gates)
             gates[-1].set()
             assert text_in(await events_of(pool, run)) == "".join(WORDS)
-    assert len(short_way) == 3
+    assert len(bypassed) == 3
 
 
 async def run_own_agent(replies, gates, equip=lambda agent: None, **options):
@@ -135,36 +136,36 @@ async def run_own_agent(replies, gates, equip=lambda agent: None, **options):
         pool.register(agent, name="desk")
         async with pool:
             run = await submit(pool, "Count.")
-            await hear_each(pool, run, gates)
+            await read_each_delta(pool, run, gates)
             gates[-1].set()
             return await events_of(pool, run), await pool.service.sessions.messages(LOCAL, run.session_id)
 
 
-async def test_tapped_text_that_is_refused_is_taken_back(short_way):
+async def test_tapped_text_that_is_refused_is_retracted(bypassed):
     def refuse_the_first(text: str) -> str:
         if text != "Five":
             raise pydantic_ai.ModelRetry("Go on.")
         return text
 
-    reply, gates = in_step(chat([("text", WORDS)]), WORDS)
+    reply, gates = gated_reply(chat([("text", WORDS)]), WORDS)
     replies = [reply, streamed(chat([("text", ["Fi", "ve"])]))]
     events, stored = await run_own_agent(replies, gates, lambda agent: agent.output_validator(refuse_the_first))
     [place] = [place for place, event in enumerate(events) if isinstance(event, MessageRetracted)]
     assert (text_in(events[:place]), text_in(events[place:])) == ("".join(WORDS), "Five")
     assert [message.text for message in stored] == ["Count.", "Five"]
-    assert short_way[:3] == [("text", word) for word in WORDS[1:]]
+    assert bypassed[:3] == [("text", word) for word in WORDS[1:]]
 
 
-async def test_a_capability_that_filters_the_stream_decides_on_every_word(short_way):
+async def test_a_capability_that_filters_the_stream_decides_on_every_word(bypassed):
     class Censor(AbstractCapability):
         async def wrap_run_event_stream(self, ctx, *, stream):
             async for event in stream:
                 secret = isinstance(event, ai.PartDeltaEvent) and event.delta.content_delta == " three"
                 yield replace(event, delta=ai.TextPartDelta(" ***")) if secret else event
 
-    reply, gates = in_step(chat([("text", WORDS)]), WORDS)
+    reply, gates = gated_reply(chat([("text", WORDS)]), WORDS)
     events, _ = await run_own_agent([reply], gates, capabilities=[Censor()])
-    assert (text_in(events), short_way) == ("One two *** four", [])
+    assert (text_in(events), bypassed) == ("One two *** four", [])
 
 
 async def test_a_capability_that_watches_the_stream_sees_words_that_came_together_one_by_one():
@@ -179,18 +180,18 @@ async def test_a_capability_that_watches_the_stream_sees_words_that_came_togethe
     assert seen == WORDS[1:]
 
 
-async def test_a_compressed_stream_is_tapped(short_way):
+async def test_a_compressed_stream_is_tapped(bypassed):
     packer = zlib.compressobj(wbits=31)
-    reply, gates = in_step(events := chat([("text", WORDS)]), WORDS)
+    reply, gates = gated_reply(events := chat([("text", WORDS)]), WORDS)
     packed = {framed(event): framed(packer.compress(event) + packer.flush(zlib.Z_SYNC_FLUSH)) for event in events}
     head = STREAM.replace(b"\r\n\r\n", b"\r\nContent-Encoding: gzip\r\n\r\n")
     async with desk() as (pool, server):
         server.replies = [[head, *(packed.get(step, step) for step in reply[1:-1]), framed(packer.flush()), END]]
         run = await submit(pool, "Count.")
-        assert await hear_each(pool, run, gates) == WORDS
+        assert await read_each_delta(pool, run, gates) == WORDS
         gates[-1].set()
         assert isinstance((await events_of(pool, run))[-1], RunCompleted)
-    assert len(short_way) == 3
+    assert len(bypassed) == 3
 
 
 async def test_a_provider_that_falls_silent_fails_the_run_and_its_text_is_kept():
@@ -202,7 +203,7 @@ async def test_a_provider_that_falls_silent_fails_the_run_and_its_text_is_kept()
 
 
 async def test_an_event_without_an_end_fails_the_run(monkeypatch):
-    monkeypatch.setattr(deltas, "MAX_EVENT", 1000)
+    monkeypatch.setattr(stream_tap, "MAX_EVENT_BYTES", 1000)
     async with desk() as (pool, server):
         server.replies = [[STREAM, framed(b"data: "), *[framed(b"x" * 100_000)] * 10, asyncio.Event()]]
         assert isinstance((await events_of(pool, await submit(pool, "Count.")))[-1], RunFailed)

@@ -1,4 +1,4 @@
-"""Clients, the store and the provider get the same with the wire as with pydantic-ai's stock client."""
+"""Clients, the store and the provider get the same with the optimizations as with plain pydantic-ai."""
 
 import json
 import random
@@ -12,8 +12,8 @@ from agentpool import Agent, AgentPool
 from agentpool.build import agents as agent_builder
 from agentpool.events import ReasoningDelta, TextDelta
 from agentpool.models import providers
-from tests.models.wire.formats import FORMATS, model
-from tests.models.wire.provider import END, HANG_UP, STREAM, framed, provider
+from tests.models.lowlevel.formats import FORMATS, model
+from tests.models.lowlevel.provider import END, HANG_UP, STREAM, framed, provider
 from tests.support.runs import LOCAL, events_of, submit
 
 WORDS = [
@@ -98,7 +98,7 @@ def random_case(seed, encode):
     rng = random.Random(seed)
     structured, dies = rng.random() < 0.2, rng.random() < 0.2
     replies = [on_the_wire(rng, encode(random_answer(rng, rng.randint(1, 2), False)))] if rng.random() < 0.5 else []
-    if structured and rng.random() < 0.5:  # an answer that is refused, and so taken back
+    if structured and rng.random() < 0.5:  # an answer that is refused, and so retracted
         replies.append(
             on_the_wire(rng, encode([("reasoning", cut(rng, prose(rng), 4)), ("call", "{}")], "final_result"))
         )
@@ -114,14 +114,14 @@ def comparable(value):
 
 
 def joined(events):
-    told = []
+    merged = []
     for event in events:
         fields = {"event": type(event).__name__, **asdict(event)}
-        if isinstance(event, TextDelta | ReasoningDelta) and told[-1] | {"text": ""} == fields | {"text": ""}:
-            told[-1]["text"] += event.text
+        if isinstance(event, TextDelta | ReasoningDelta) and merged[-1] | {"text": ""} == fields | {"text": ""}:
+            merged[-1]["text"] += event.text
         else:
-            told.append(fields)
-    return told
+            merged.append(fields)
+    return merged
 
 
 def with_a_capability(name, **keys):
@@ -151,7 +151,7 @@ async def play(server, name, seeds):
             outcomes.append(
                 {
                     "ending": type(events[-1]).__name__,
-                    "told": comparable(joined(events)),
+                    "events": comparable(joined(events)),
                     "stored": comparable([asdict(message) for message in stored]),
                     "asked": comparable(json.dumps(server.bodies, sort_keys=True)),
                 }
@@ -163,18 +163,18 @@ async def play(server, name, seeds):
 @pytest.mark.parametrize(
     "seeds", [range(20), pytest.param(range(20, 220), marks=pytest.mark.soak)], ids=["few", "many"]
 )
-async def test_random_streams_give_the_same_with_the_wire_as_without(name, seeds, short_way, monkeypatch):
+async def test_random_streams_give_the_same_with_the_optimizations_as_without(name, seeds, bypassed, monkeypatch):
     async with provider() as server:
-        wired = await play(server, name, seeds)
-        assert {kind for kind, _ in short_way} == {"text", "reasoning", "arguments"}
-        short_way.clear()
+        optimized = await play(server, name, seeds)
+        assert {kind for kind, _ in bypassed} == {"text", "reasoning", "arguments"}
+        bypassed.clear()
         monkeypatch.setattr(providers, "build_provider", lambda kind, arguments: kind(**arguments))
-        monkeypatch.setattr(providers, "trim_requests", lambda model: None)
-        monkeypatch.setattr(providers, "remember_tool_schemas", lambda model: None)
+        monkeypatch.setattr(providers, "tune_sdk_client", lambda model: None)
+        monkeypatch.setattr(providers, "adapt_tool_schemas", lambda model: None)
         monkeypatch.setattr(agent_builder, "Agent", with_a_capability)
         stock = await play(server, name, seeds)
-    assert not short_way
-    for seed, ours, theirs in zip(seeds, wired, stock, strict=True):
+    assert not bypassed
+    for seed, ours, theirs in zip(seeds, optimized, stock, strict=True):
         for aspect in theirs:
             assert ours[aspect] == theirs[aspect], f"seed {seed}: {aspect}"
     assert sum(outcome["ending"] == "RunCompleted" for outcome in stock) > len(seeds) / 2

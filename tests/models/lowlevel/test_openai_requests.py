@@ -4,9 +4,9 @@ import pytest
 
 from agentpool import AgentPool
 from agentpool.events import RunCompleted, RunFailed
-from tests.models.wire.formats import FORMATS, model
-from tests.models.wire.provider import END, HANG_UP, STREAM, framed, provider, streamed
-from tests.models.wire.test_tap import desk
+from tests.models.lowlevel.formats import FORMATS, model
+from tests.models.lowlevel.provider import END, HANG_UP, STREAM, framed, provider, streamed
+from tests.models.lowlevel.test_stream_tap import desk
 from tests.support.runs import events_of, submit
 
 APIS = ["chat", "responses"]

@@ -1,4 +1,4 @@
-"""A mould may decline an event, but never reads it otherwise than a whole parse does."""
+"""A template may decline an event, but whatever it reads equals the result of a full parse."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentpool.models.wire.deltas import DeltaTemplate, read_delta
+from agentpool.models.lowlevel.stream_tap import DeltaTemplate, read_delta
 
 TEXTS = st.text('a"\\,:{}é\0', min_size=1, max_size=6) | st.sampled_from(["assistant", "content", ',"obfuscation":"'])
 
@@ -29,16 +29,16 @@ EVENTS = st.builds(
 
 @pytest.mark.parametrize("paddings", [(None, None), ("x7Qa", "b")])
 @pytest.mark.parametrize("text", ["One", ",", ":", "a", "content"])
-def test_a_mould_reads_the_next_delta(text, paddings):
+def test_a_template_reads_the_next_delta(text, paddings):
     first = chunk(text, paddings[0])
-    assert DeltaTemplate(first, read_delta(first)).text_in(chunk(' "two"\n', paddings[1])) == ' "two"\n'
+    assert DeltaTemplate(first, read_delta(first)).read_text(chunk(' "two"\n', paddings[1])) == ' "two"\n'
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(TEXTS, st.sampled_from([None, "x7Qa"]), st.booleans(), EVENTS)
-def test_a_mould_agrees_with_a_whole_parse(text, padding, escaped, event):
+def test_a_template_agrees_with_a_full_parse(text, padding, escaped, event):
     first = chunk(text, padding, escaped=escaped, usage=None)
     delta = read_delta(first)
-    if read := DeltaTemplate(first, delta).text_in(event):
+    if read := DeltaTemplate(first, delta).read_text(event):
         parsed = read_delta(event)
         assert (parsed.text, parsed.envelope) == (read, delta.envelope)

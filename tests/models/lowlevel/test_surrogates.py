@@ -5,8 +5,8 @@ import json
 import pytest
 
 from agentpool import AgentPool
-from tests.models.wire.formats import FORMATS, model
-from tests.models.wire.provider import provider, streamed
+from tests.models.lowlevel.formats import FORMATS, model
+from tests.models.lowlevel.provider import provider, streamed
 from tests.support.runs import events_of, submit, text_in
 
 

@@ -1,13 +1,13 @@
 import asyncio
 
 from agentpool import AgentPool, Middleware
-from tests.models.wire.formats import chat, model
-from tests.models.wire.provider import END, STREAM, framed, provider
+from tests.models.lowlevel.formats import chat, model
+from tests.models.lowlevel.provider import END, STREAM, framed, provider
 from tests.support.daemon import async_wait_until
 from tests.support.runs import events_of, submit, text_in
 
 
-async def test_what_takes_the_short_way_still_waits_for_an_after(short_way):
+async def test_text_that_bypasses_the_sdk_still_waits_for_an_after_hook(bypassed):
     async with provider() as server:
         opening, first, second, *rest = map(framed, chat([("text", ["It is", " hunter2"])]))
         server.replies = [[STREAM, opening, first, heard := asyncio.Event(), second, *rest, END]]
@@ -18,6 +18,6 @@ async def test_what_takes_the_short_way_still_waits_for_an_after(short_way):
             await async_wait_until(lambda: pool.get_context().observer.metrics.first_token)
             heard.set()
             events = await events_of(pool, run)
-    assert short_way == [("text", " hunter2")]
+    assert bypassed == [("text", " hunter2")]
     assert text_in(events) == "It is ***"
     assert "hunter2" not in repr(events)

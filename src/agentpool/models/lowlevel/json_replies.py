@@ -1,4 +1,4 @@
-"""A server that answers `stream: true` with one JSON reply is read as if it had streamed that reply."""
+"""Converts the reply of a server that answers `stream: true` with one JSON object into an event stream."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from typing import Any
 import httpx2
 from pydantic_core import from_json, to_json
 
-_STREAM = re.compile(rb'"stream": ?true')
+_STREAM_FIELD = re.compile(rb'"stream": ?true')
 
 _Json = dict[str, Any]
 
 
-def asks_for_stream(request: httpx2.Request) -> bool:
+def requests_stream(request: httpx2.Request) -> bool:
     content = request.content if isinstance(request.stream, httpx2.ByteStream) else b""
     try:  # a tool's arguments may have such a key too
-        return bool(_STREAM.search(content)) and from_json(content).get("stream") is True
+        return bool(_STREAM_FIELD.search(content)) and from_json(content).get("stream") is True
     except ValueError:
         return False
 
 
 class EventsOnlyStream(httpx2.AsyncByteStream):
-    """The body of a reply to a request for a stream. Its first character says what it is, as its type may be wrong."""
+    """The response body for a streamed request. A JSON reply is recognized by its first character, not its type."""
 
     def __init__(self, response: httpx2.Response) -> None:
         self._response = response
@@ -34,7 +34,7 @@ class EventsOnlyStream(httpx2.AsyncByteStream):
             if start := piece.lstrip():  # OpenRouter sends white space while it waits
                 break
         if start.startswith(b"{"):
-            start = as_events(b"".join([start, *[piece async for piece in pieces]]))
+            start = reply_as_events(b"".join([start, *[piece async for piece in pieces]]))
         yield start
         async for piece in pieces:
             yield piece
@@ -43,8 +43,8 @@ class EventsOnlyStream(httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-def as_events(body: bytes) -> bytes:
-    """The event stream that says the same as a whole reply. Anything else is returned as it is."""
+def reply_as_events(body: bytes) -> bytes:
+    """Convert a complete JSON reply to the equivalent event stream. Any other body is returned unchanged."""
     if not body.lstrip().startswith(b"{"):
         return body
     try:
@@ -54,7 +54,7 @@ def as_events(body: bytes) -> bytes:
         elif "output" in reply:
             events = list(_responses_events(reply))
         else:
-            events = list(_anthropic_events(reply)) if "content" in reply else [reply]  # which is an error
+            events = list(_anthropic_events(reply)) if "content" in reply else [reply]  # an error object
     except (ValueError, LookupError, TypeError, AttributeError):
         return body
     return b"".join(b"event: %b\ndata: %b\n\n" % (str(e.get("type", "message")).encode(), to_json(e)) for e in events)
@@ -65,7 +65,7 @@ def _chat_chunk(reply: _Json) -> _Json:
     for choice in reply["choices"] or ():
         delta = choice.pop("message")
         calls = [call | {"index": index} for index, call in enumerate(delta.get("tool_calls") or ())]
-        reason = choice.get("finish_reason") or "stop"  # valid JSON was not cut short
+        reason = choice.get("finish_reason") or "stop"  # the JSON is valid, so the reply is complete
         choices.append(choice | {"delta": delta | {"tool_calls": calls or None}, "finish_reason": reason})
     return reply | {"object": "chat.completion.chunk", "choices": choices}
 
@@ -73,15 +73,15 @@ def _chat_chunk(reply: _Json) -> _Json:
 def _responses_events(reply: _Json) -> Iterator[_Json]:
     yield {"type": "response.created", "response": reply | {"status": "in_progress", "output": [], "usage": None}}
     for index, item in enumerate(reply["output"]):
-        at = {"output_index": index, "item_id": item.setdefault("id", f"item_{index}")}
+        position = {"output_index": index, "item_id": item.setdefault("id", f"item_{index}")}
         emptied: _Json = {key: [] for key in ("content", "summary") if key in item}
         yield {"type": "response.output_item.added", "output_index": index, "item": item | emptied}
-        for place, part in enumerate(item.get("summary") or ()):
-            yield {"type": "response.reasoning_summary_part.added", "summary_index": place, "part": part, **at}
-        for place, part in enumerate(item.get("content") or ()):
+        for number, part in enumerate(item.get("summary") or ()):
+            yield {"type": "response.reasoning_summary_part.added", "summary_index": number, "part": part, **position}
+        for number, part in enumerate(item.get("content") or ()):
             key = "refusal" if part["type"] == "refusal" else "text"
-            yield {"type": f"response.{part['type']}.delta", "content_index": place, "delta": part[key], **at}
-            yield {"type": f"response.{part['type']}.done", "content_index": place, key: part[key], **at}
+            yield {"type": f"response.{part['type']}.delta", "content_index": number, "delta": part[key], **position}
+            yield {"type": f"response.{part['type']}.done", "content_index": number, key: part[key], **position}
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
     status = reply.get("status") or "completed"
     ending = status if status in ("completed", "incomplete") else "failed"

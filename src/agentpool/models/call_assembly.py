@@ -1,12 +1,12 @@
-"""Whole tool calls from a Chat Completions stream, however a server splits them over deltas.
+"""Assembles complete tool calls from a Chat Completions stream, however the server splits them into deltas.
 
 - Ollama and Gemini give every call the index 0 or none, and perhaps no id.
 - llama.cpp and vLLM may repeat the name or the id in each delta.
 - LocalAI sends one call under several indexes, whole or in part, with one id.
 - Gateways send the name late or in pieces, or give each delta a new id or index. Their arguments may start as `{}`,
-  grow as snapshots, or come again at the end.
+  grow as snapshots, or be repeated at the end.
 
-Only the end of the stream shows which of these it was, so no call is given out before then.
+These cases can only be distinguished at the end of the stream, so no call is returned before then.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ _DECODER = json.JSONDecoder()
 
 @dataclass(slots=True, eq=False)
 class StreamedCall:
-    """A tool call, or any part of one."""
+    """A tool call, or a piece of one."""
 
     index: int | None = None
     id: str = ""
     name: str = ""
     arguments: str = ""
     extra: dict[str, Any] = field(default_factory=dict[str, Any])
-    """A vendor's own fields, such as Gemini's signature."""
+    """Vendor-specific fields, such as Gemini's signature."""
 
     def extend(self, other: StreamedCall) -> None:
         self.id, self.name = self.id or other.id, self.name or other.name
@@ -39,7 +39,7 @@ class StreamedCall:
 
 
 class CallAssembler:
-    """For one response. It starts a new call whenever a delta may be one, and joins and drops calls at the end."""
+    """Assembles the calls of one response. `add` starts a new call when in doubt, and `finish` merges and dedupes."""
 
     def __init__(self, tools: Collection[str]) -> None:
         self._tools = tools
@@ -49,50 +49,54 @@ class CallAssembler:
         at_index = [call for call in self._calls if call.index == delta.index]
         same_id = [call for call in at_index if delta.id and call.id == delta.id]
         call = next(reversed(same_id or at_index), None)
-        if call is None or (delta.id and call.id and delta.id != call.id) or (name := self._name(call, delta)) is None:
+        if (
+            call is None
+            or (delta.id and call.id and delta.id != call.id)
+            or (name := self._continued_name(call, delta)) is None
+        ):
             self._calls.append(delta)
         else:
             call.extend(delta)
             call.name = name
 
-    def finish(self, *, cut: bool = False) -> list[StreamedCall]:
-        """The calls, each once. `cut` says that the token limit ended the response.
+    def finish(self, *, truncated: bool = False) -> list[StreamedCall]:
+        """The calls, without duplicates. `truncated` means that the token limit ended the response.
 
         Raises:
             UnexpectedModelBehavior: A call has no name.
         """
-        calls = self._joined()
+        calls = self._join_pieces()
         for call in calls:
-            if not (cut and call is calls[-1]):
+            if not (truncated and call is calls[-1]):
                 call.arguments = _without_repeats(call.arguments)
             elif not call.arguments.strip():
-                call.arguments = "{"  # they were still to come, so it must not run with its defaults
+                call.arguments = "{"  # invalid JSON, so that the tool does not run with its default arguments
         kept = list(calls)
         for call in reversed(calls):
-            if original := next((other for other in kept if _repeats(call, other, calls)), None):
+            if original := next((other for other in kept if _is_duplicate(call, other, calls)), None):
                 original.extra = call.extra | original.extra
                 kept.remove(call)
         ids: set[str] = set()
         for call in kept:
             if call.id in ids:
-                call.id = ""  # so that it is given one of its own
+                call.id = ""  # the caller generates a new id
             ids.add(call.id)
         return kept
 
-    def _name(self, call: StreamedCall, delta: StreamedCall) -> str | None:
-        """The name of `call` if `delta` continues it."""
+    def _continued_name(self, call: StreamedCall, delta: StreamedCall) -> str | None:
+        """The name of `call` after adding `delta`, or None if `delta` starts another call."""
         if not (call.name and delta.name):
             return call.name or delta.name
         if delta.name == call.name:
-            return None if not _is_fragment(delta.arguments) and _is_whole(call.arguments) else call.name
-        if call.name in self._tools and _is_whole(call.arguments):
+            return None if not _is_fragment(delta.arguments) and _is_complete(call.arguments) else call.name
+        if call.name in self._tools and _is_complete(call.arguments):
             return None
         if any(tool.startswith(call.name + delta.name) for tool in self._tools):
             return call.name + delta.name
         return delta.name if call.name not in self._tools and delta.name.startswith(call.name) else None
 
-    def _joined(self) -> list[StreamedCall]:
-        """Join each piece that cannot be a call by itself to the call that it belongs to."""
+    def _join_pieces(self) -> list[StreamedCall]:
+        """Append each piece that is not a call in its own right to the call that it continues."""
         calls: list[StreamedCall] = []
         for piece in self._calls:
             same_id = [call for call in calls if piece.id and call.id == piece.id]
@@ -112,7 +116,7 @@ def _continues(call: StreamedCall, piece: StreamedCall) -> bool:
     related = not piece.id or piece.id == call.id
     if not call.name:
         return related or not piece.name
-    arguments = _parsed(_without_repeats(call.arguments))
+    arguments = _parse_json(_without_repeats(call.arguments))
     unfinished = not arguments
     if not piece.name:
         return related or unfinished or not piece.arguments.strip()
@@ -123,29 +127,29 @@ def _continues(call: StreamedCall, piece: StreamedCall) -> bool:
     return begun or _is_fragment(piece.arguments)
 
 
-def _repeats(call: StreamedCall, other: StreamedCall, order: Sequence[StreamedCall]) -> bool:
-    """Whether `call` says nothing that `other` does not."""
+def _is_duplicate(call: StreamedCall, other: StreamedCall, order: Sequence[StreamedCall]) -> bool:
+    """Whether `call` only repeats all or part of `other`."""
     if call is other or call.name != other.name:
         return False
     follows = not call.id and call.index == other.index and order.index(other) < order.index(call)
     if not (call.id and call.id == other.id) and not (follows and (other.id or not call.arguments.strip())):
         return False
-    mine, theirs = _parsed(call.arguments.strip() or "{}"), _parsed(other.arguments.strip() or "{}")
-    if mine is None:
+    arguments = _parse_json(call.arguments.strip() or "{}")
+    if arguments is None:
         return "".join(other.arguments.split()).startswith("".join(call.arguments.split()))
-    return not mine or mine == theirs
+    return not arguments or arguments == _parse_json(other.arguments.strip() or "{}")
 
 
 def _is_fragment(arguments: str) -> bool:
     return bool(arguments) and not arguments.lstrip().startswith("{")
 
 
-def _is_whole(arguments: str) -> bool:
-    return arguments.rstrip().endswith("}") and _parsed(_without_repeats(arguments)) is not None
+def _is_complete(arguments: str) -> bool:
+    return arguments.rstrip().endswith("}") and _parse_json(_without_repeats(arguments)) is not None
 
 
-def _parsed(arguments: str) -> object:
-    """None unless they are whole JSON."""
+def _parse_json(arguments: str) -> object:
+    """None if the text is not complete JSON."""
     try:
         return json.loads(arguments)
     except (ValueError, RecursionError):
@@ -153,29 +157,30 @@ def _parsed(arguments: str) -> object:
 
 
 def _without_repeats(arguments: str) -> str:
-    """The object at the end of the text, if all before it is `{}`, itself again or its beginning. Else the text."""
-    if _parsed(arguments) is not None:
+    """The last JSON object in the text, if only `{}` and copies or prefixes of it come before. Otherwise the text."""
+    if _parse_json(arguments) is not None:
         return arguments
     text = arguments.strip()
     while text.endswith("}{}"):
         text = text[:-2]
     start = len(text) if text.endswith("}") else 0
     while (start := text.rfind("{", 0, start)) >= 0:
-        value, end = _object_at(text, start)
-        if end == len(text) and _only_repeats(text[:start], text[start:], value):
+        value, end = _decode_at(text, start)
+        if end == len(text) and _has_only_repeats(text[:start], text[start:], value):
             return text[start:]
     return arguments
 
 
-def _only_repeats(head: str, last: str, value: object) -> bool:
-    starts = {0}  # where a repeat may begin
+def _has_only_repeats(head: str, last: str, value: object) -> bool:
+    """Whether `head` consists of `{}`, objects equal to `value`, and prefixes of its text `last`."""
+    starts = {0}  # the offsets at which a repeat may begin
     for start in range(len(head)):
         if start not in starts:
             continue
         if head[start].isspace():
             starts.add(start + 1)
         elif head[start] == "{":
-            earlier, end = _object_at(head, start)
+            earlier, end = _decode_at(head, start)
             if end and earlier in ({}, value):
                 starts.add(end)
             for offset, character in enumerate(last):
@@ -185,8 +190,8 @@ def _only_repeats(head: str, last: str, value: object) -> bool:
     return len(head) in starts
 
 
-def _object_at(text: str, start: int) -> tuple[object, int]:
-    """The JSON value that begins at `start`, and its end, which is 0 if there is none."""
+def _decode_at(text: str, start: int) -> tuple[object, int]:
+    """The JSON value that begins at `start` and the offset of its end, or `(None, 0)`."""
     try:
         return _DECODER.raw_decode(text, start)
     except (ValueError, RecursionError):

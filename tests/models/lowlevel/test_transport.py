@@ -9,11 +9,11 @@ import trustme
 
 from agentpool import AgentPool
 from agentpool.events import RunCompleted
-from agentpool.models.wire import connection, transport
-from agentpool.models.wire.client import http_client
-from tests.models.wire.formats import FORMATS, model
-from tests.models.wire.provider import HANG_UP, STREAM, framed, provider, proxy, streamed
-from tests.models.wire.test_tap import WORDS, hear_each, in_step
+from agentpool.models.lowlevel import transport
+from agentpool.models.lowlevel.clients import http_client
+from tests.models.lowlevel.formats import FORMATS, model
+from tests.models.lowlevel.provider import HANG_UP, STREAM, framed, provider, proxy, streamed
+from tests.models.lowlevel.test_stream_tap import WORDS, gated_reply, read_each_delta
 from tests.support.runs import events_of, submit
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -42,17 +42,17 @@ async def post(server, client=None, scheme="http", **options):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("proxy_scheme", [None, "http", "https"])
-async def test_text_takes_the_short_way_through_tls_and_proxies(name, proxy_scheme, certify, short_way, monkeypatch):
+async def test_text_bypasses_the_sdk_through_tls_and_proxies(name, proxy_scheme, certify, bypassed, monkeypatch):
     async with provider(certify()) as server, proxy(server, certify() if proxy_scheme == "https" else None) as gate:
         if proxy_scheme:
             monkeypatch.setenv("HTTPS_PROXY", f"{proxy_scheme}://ann:s%40cret@127.0.0.1:{gate.port}")
-        reply, gates = in_step(FORMATS[name]([("text", WORDS)]), WORDS)
+        reply, gates = gated_reply(FORMATS[name]([("text", WORDS)]), WORDS)
         server.replies = [reply]
         manifest = {"agents": {"desk": {"model": model(name, f"https://127.0.0.1:{server.port}")}}}
         async with AgentPool(manifest, db="memory") as pool:
             run = await submit(pool, "Count.")
-            assert await hear_each(pool, run, gates) == WORDS
-            assert len(short_way) == 3
+            assert await read_each_delta(pool, run, gates) == WORDS
+            assert len(bypassed) == 3
             gates[-1].set()
             assert isinstance((await events_of(pool, run))[-1], RunCompleted)
     assert (server.connections, gate.connections) == (1, int(bool(proxy_scheme)))
@@ -175,7 +175,7 @@ async def test_a_broken_answer_is_an_error(reply, error):
     ],
     ids=["kept", "expired", "told to close", "answered twice"],
 )
-async def test_a_connection_is_used_again_only_if_it_is_sound(first, idle_seconds, connections, monkeypatch):
+async def test_a_connection_is_reused_only_if_it_is_healthy(first, idle_seconds, connections, monkeypatch):
     monkeypatch.setattr(transport, "IDLE_SECONDS", idle_seconds)
     async with provider() as server, http_client() as client:
         server.replies = [first, [OK]]
@@ -185,7 +185,7 @@ async def test_a_connection_is_used_again_only_if_it_is_sound(first, idle_second
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 async def test_an_idle_connection_that_the_server_has_just_closed_is_not_used(scheme, certify, monkeypatch):
-    monkeypatch.setattr(transport, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(transport, "CHECK_AFTER_SECONDS", 0)
     async with provider(certify() if scheme == "https" else None) as server, http_client() as client:
         server.replies = [[OK]] * 3
         for _ in range(2):
@@ -214,23 +214,23 @@ async def test_a_reader_that_lags_holds_a_bounded_part_of_the_body():
                 for _ in range(100):
                     await asyncio.sleep(0)
     assert sum(sizes) == 8_000_000
-    assert max(sizes) < 3 * connection.MAX_UNREAD
+    assert max(sizes) < 3 * transport.MAX_UNREAD_BYTES
 
 
-async def test_the_read_timeout_counts_from_the_last_piece_even_if_that_woke_nobody(monkeypatch):
+async def test_the_read_timeout_counts_from_the_last_piece(monkeypatch):
     loop, clock = asyncio.get_running_loop(), [0]
     now = loop.time
     monkeypatch.setattr(loop, "time", lambda: now() + clock[0])
     gates, pieces = [asyncio.Event() for _ in range(3)], []
 
-    def sink(piece):
+    def send_after_six_seconds(gate):
         clock[0] += 6
-        gates[len(pieces)].set()
-        pieces.append(piece)
-        return False
+        gate.set()
 
     async with provider() as server, http_client() as client:
         server.replies = [[STREAM, *(step for gate in gates for step in (framed(b"x"), gate)), framed(b"")]]
         async with client.stream("POST", f"http://127.0.0.1:{server.port}", json={}, timeout=10) as response:
-            assert not await response.stream._stream.pour(sink)
+            async for piece in response.aiter_raw():
+                loop.call_soon(send_after_six_seconds, gates[len(pieces)])
+                pieces.append(piece)
     assert pieces == [b"x"] * 3

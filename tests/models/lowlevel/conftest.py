@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from agentpool.models.wire import StreamTap
+from agentpool.models.lowlevel.stream_tap import StreamTap
 
 
 @pytest.fixture(autouse=True)
@@ -13,13 +13,13 @@ def no_ambient_network_settings(monkeypatch):
 
 
 @pytest.fixture
-def short_way(monkeypatch):
+def bypassed(monkeypatch):
     """The (kind, text) of every piece that went straight from the socket to the listener."""
-    pieces, foretell = [], StreamTap.foretell
+    pieces, on_bypassed = [], StreamTap.on_bypassed
 
-    def noting(tap, kind, text):
+    def record(tap, kind, text):
         pieces.append((kind, text))
-        foretell(tap, kind, text)
+        on_bypassed(tap, kind, text)
 
-    monkeypatch.setattr(StreamTap, "foretell", noting)
+    monkeypatch.setattr(StreamTap, "on_bypassed", record)
     return pieces

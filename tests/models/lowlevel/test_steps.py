@@ -1,4 +1,4 @@
-"""An agent without capabilities takes short cuts through pydantic-ai, which its tools must not notice."""
+"""An agent without capabilities skips parts of pydantic-ai, which must make no difference to its tools."""
 
 import asyncio
 import gc
@@ -13,8 +13,8 @@ from agentpool.events import RunCancelled
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models import build_model
 from agentpool.nodes.transcript import Transcript
-from tests.models.wire.formats import chat, model
-from tests.models.wire.provider import provider, streamed
+from tests.models.lowlevel.formats import chat, model
+from tests.models.lowlevel.provider import provider, streamed
 from tests.support.daemon import DEADLINE
 from tests.support.runs import LOCAL, outcome_of, submit
 

@@ -1,0 +1,166 @@
+"""Leaves content out of a model request because the provider refuses it, or because it does not fit.
+
+Providers do not reliably say which part of a request they refuse, so the request is repeated without each likely part
+in turn. The response that follows records the omissions, and later requests to that model apply them from the start.
+Stored messages keep all their content.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import exceptions as ai
+
+from agentpool.agents.attachments import file_note, file_text
+from agentpool.messages import File, Message, Part, ProviderPart, Reasoning, Text, ToolCall, ToolResult, as_text
+from agentpool.models.failures import describe_failure, is_overflow
+
+Omissions = Mapping[str, int]
+"""What to leave out, keyed by `MESSAGE_ID/KIND`.
+
+The kinds are `text`, `calls` (their arguments), `replay` (reasoning and other provider data), `file-N`, `file-N-M` (a
+file in a result) and `result`. For `result` the value is the number of bytes to keep. For the others it is 0.
+"""
+
+NATIVE_KEY = "omissions"
+REFUSED = "the model's provider refused the request that held it"
+OMITTED_TEXT = f"[This was left out, because {REFUSED}.]"
+SINGLE_FILE_TRIES = 4
+
+
+def recorded(messages: Sequence[Message], model: str) -> dict[str, int]:
+    """The omissions that earlier responses of this model recorded."""
+    records = (message.native[NATIVE_KEY] for message in messages if message.native and NATIVE_KEY in message.native)
+    return {key: value for record in records for key, value in record.get(model, {}).items()}
+
+
+def with_record(response: Message, model: str, omissions: Omissions) -> Message:
+    """The response, with a record of what its request left out."""
+    return replace(response, native={**(response.native or {}), NATIVE_KEY: {model: dict(omissions)}})
+
+
+def apply(messages: Sequence[Message], omissions: Omissions) -> Sequence[Message]:
+    """The messages as the model is shown them."""
+    if not omissions:
+        return messages
+    affected = {key.rpartition("/")[0] for key in omissions}
+    return [_apply_to_message(message, omissions) if message.id in affected else message for message in messages]
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the error may be due to some content of the messages, so that a request without it could succeed."""
+    if isinstance(error, ai.FallbackExceptionGroup):
+        return any(map(is_refusal, error.exceptions))
+    if isinstance(error, ai.ModelAuthenticationError | ai.ModelQuotaExceededError) or is_overflow(error):
+        return False
+    if failure := describe_failure(error):
+        return failure.code == "model_refused"
+    # pydantic-ai raises these for content that it cannot put into a request.
+    return isinstance(error, ValueError | RuntimeError)
+
+
+def candidates(messages: Sequence[Message], own: Collection[str], known: Omissions) -> Iterator[Omissions]:
+    """The omissions to try after a refusal, smallest first. `own` holds the ids of this turn's messages."""
+    earlier = [message for message in messages if message.id not in own]
+    unanswered = _unanswered_turns(earlier)
+    files, old_files = _file_keys(messages), _file_keys(earlier)
+    failed = [*(f"{message.id}/text" for message in unanswered), *_file_keys(unanswered)]
+    replayed = [f"{message.id}/replay" for message in earlier if any(map(_has_provider_data, message.parts))]
+    newest_files = [key for key in reversed(files) if key not in known][:SINGLE_FILE_TRIES]
+    options = [[key] for key in newest_files]
+    options += [old_files, replayed, failed, files]
+    if unanswered and unanswered[-1] is earlier[-1]:
+        # The previous turn failed too, so the provider has never accepted a request with the last answer in it.
+        last_answer = [f"{message.id}/text" for message in earlier if _is_answer(message)][-1:]
+        calls = [f"{message.id}/calls" for message in unanswered if message.calls]
+        options += [failed + calls, failed + calls + replayed + files + last_answer]
+    seen: list[set[str]] = [set()]
+    for option in options:
+        if (keys := set(option) - known.keys()) not in seen:
+            seen.append(keys)
+            yield dict.fromkeys(keys, 0)
+
+
+def result_key(message_id: str) -> str:
+    return f"{message_id}/result"
+
+
+def result_text(result: ToolResult) -> str:
+    """All the text of a result, including its text files."""
+    return "\n\n".join([as_text(result.content), *filter(None, map(file_text, result.files))])
+
+
+def truncate(text: str, limit: int) -> str:
+    """The first `limit` bytes of a text, and a note on the rest."""
+    if len(data := text.encode(errors="replace")) <= limit:
+        return text
+    return (
+        f"{data[:limit].decode(errors='ignore')}\n[Truncated to fit the context window: these are the first {limit} "
+        f"of {len(data)} bytes, and the other {len(data) - limit} were left out.]"
+    )
+
+
+def _apply_to_message(message: Message, omissions: Omissions) -> Message:
+    def omits(what: str) -> bool:
+        return f"{message.id}/{what}" in omissions
+
+    parts: list[Part] = []
+    for index, part in enumerate(message.parts):
+        match part:
+            case File() if omits(f"file-{index}"):
+                parts.append(Text(file_note(part, REFUSED)))
+            case Text() if omits("text"):
+                parts.append(Text(OMITTED_TEXT))
+            case ToolResult():
+                refused = [n for n in range(len(part.files)) if omits(f"file-{index}-{n}")]
+                result = replace(part, content=OMITTED_TEXT) if omits("text") else part
+                parts.append(_apply_to_result(result, refused, omissions.get(result_key(message.id))))
+            case ToolCall() if omits("calls"):
+                parts.append(replace(part, arguments={}, native=None))
+            case Text() | ToolCall() if omits("replay"):
+                parts.append(replace(part, native=None))
+            case Reasoning() | ProviderPart() if omits("replay") or omits("text"):
+                pass
+            case _:
+                parts.append(part)
+    return replace(message, parts=tuple(parts))
+
+
+def _apply_to_result(result: ToolResult, refused: Sequence[int], limit: int | None) -> ToolResult:
+    notes = [file_note(result.files[index], REFUSED) for index in refused]
+    result = replace(result, files=tuple(file for index, file in enumerate(result.files) if index not in refused))
+    if limit is not None and (short := truncate(whole := result_text(result), limit)) != whole:
+        result = replace(result, content=short, files=tuple(f for f in result.files if not file_text(f)))
+    return replace(result, content="\n".join([as_text(result.content), *notes])) if notes else result
+
+
+def _file_keys(messages: Sequence[Message]) -> list[str]:
+    keys: list[str] = []
+    for message in messages:
+        for index, part in enumerate(message.parts):
+            if isinstance(part, File):
+                keys.append(f"{message.id}/file-{index}")
+            elif isinstance(part, ToolResult):
+                keys += [f"{message.id}/file-{index}-{n}" for n in range(len(part.files))]
+    return keys
+
+
+def _has_provider_data(part: Any) -> bool:
+    """Whether a part has signed or encrypted data, which may expire or belong to another account."""
+    return isinstance(part, Reasoning | ProviderPart) or "provider_details" in (getattr(part, "native", None) or {})
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and message.status == "complete" and not message.calls
+
+
+def _unanswered_turns(messages: Sequence[Message]) -> list[Message]:
+    """The messages of the turns that ended without an answer."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        if message.role == "user" or not turns:
+            turns.append([])
+        turns[-1].append(message)
+    return [message for turn in turns if not any(_is_answer(m) and m.text for m in turn) for message in turn]
