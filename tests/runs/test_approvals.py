@@ -32,7 +32,7 @@ async def test_a_gated_tool_waits_survives_a_restart_and_runs_once(config):
     assert shop.ledger(config.parent) == ["refund 7"]
 
 
-async def test_a_rejected_tool_never_runs_and_the_model_hears_why(pool, config):
+async def test_a_rejected_tool_never_runs_and_the_model_gets_the_reason(pool, config):
     (approval,) = await ask(pool)
     assert "too much" in (await pool.reject(approval.id, "too much")).content
     with pytest.raises(Conflict, match="rejected"):
@@ -94,7 +94,7 @@ async def test_a_new_message_rejects_what_the_session_waits_for(pool, config, up
     assert shop.ledger(config.parent) == []
 
 
-async def test_a_message_that_was_already_queued_goes_on_waiting(pool, upstream):
+async def test_a_message_that_was_already_queued_stays_queued(pool, upstream):
     hold = Hold("", then=Call("refund", order_id=7))
     first = await submit(pool, script(hold, Say("paid")), session="s")
     second = await submit(pool, script(Say("later")), session="s")
@@ -157,8 +157,7 @@ async def test_answers_are_taken_all_or_none(pool):
     with pytest.raises(NotFound):
         await pool.service.runs.answer(LOCAL, {first.id: YES, "int_0": NO})
     segment = await pool.service.runs.answer(LOCAL, {first.id: YES, second.id: NO})
-    run, after = segment.run, segment.after
-    assert isinstance(await outcome_of(pool, run, after), events.RunCompleted)
+    assert isinstance(await outcome_of(pool, segment.run, segment.after), events.RunCompleted)
 
 
 def nested(depth):
@@ -179,7 +178,7 @@ async def test_an_answer_that_cannot_be_stored_is_refused_and_the_question_stays
     assert (await pool.approve(approval.id)).content == "refunded order 7"
 
 
-async def test_a_wait_that_was_only_partly_answered_tells_later_turns_that_nothing_ran(pool, upstream):
+async def test_after_a_partly_answered_wait_later_turns_see_that_nothing_ran(pool, upstream):
     first, second, _ = await ask(pool, Calls(*(Call("refund", order_id=n) for n in range(3))), session_id="s")
     await pool.service.runs.answer(LOCAL, {first.id: YES, second.id: NO})
     await pool["desk"].run(prompt := script(Say("ok")), session_id="s")

@@ -111,7 +111,7 @@ def test_another_callers_approval_cannot_be_answered(client, refunds):
     assert refunds(number) == 0
 
 
-def test_a_late_reply_is_told_so_and_gets_the_outcome(any_chat, daemon, refunds, upstream):
+def test_a_late_reply_gets_a_notice_and_the_outcome(any_chat, daemon, refunds, upstream):
     [approval] = approvals_in(any_chat.say(prompt := refunding(number := order())))
     approve_elsewhere(daemon, approval)
     wait_until(lambda: refunds(number))

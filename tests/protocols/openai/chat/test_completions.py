@@ -137,7 +137,7 @@ def test_text_in_any_script_arrives_whole_without_the_upstreams_noise(chat):
     assert chat.say(script(Raw(*pieces, chunk("stop")))) == text
 
 
-def test_a_subagent_is_heard_as_reasoning(chat, upstream):
+def test_a_subagents_text_is_shown_as_reasoning(chat, upstream):
     chat.model = "boss"
     task = script(Call("find_order", order_id=7), Say("Found it."))
     message = chat.send(user(script(Call("delegate", agent="clerk", prompt=task), Say("Clerk: {result}"))))

@@ -123,7 +123,7 @@ async def test_a_framework_with_a_tool_of_its_own_gets_a_gated_call_through_once
     assert (done.output, refunds(number)) == ("rain in Oslo", 1)
 
 
-def test_the_id_of_another_users_call_leads_nowhere(client, upstream):
+def test_the_id_of_another_users_call_restores_nothing(client, upstream):
     chat = Chat(client, model="till")
     [call] = chat.send(user(refunding(order(), Call("weather", city="Oslo"))), tools=[WEATHER]).tool_calls
     other = Chat(client.with_options(api_key="the-key-of-another-user"), model="till")
@@ -131,7 +131,7 @@ def test_the_id_of_another_users_call_leads_nowhere(client, upstream):
     assert results_seen(upstream, prompt) == ["rain"]
 
 
-def test_a_clients_edit_of_the_text_stands_beside_the_restored_calls(client, upstream):
+def test_a_clients_edit_of_the_text_is_kept_beside_the_restored_calls(client, upstream):
     chat = Chat(client, model="till")
     prompt = refunding(number := order(), Calls(Call("weather", city="Oslo"), text="Original"))
     [call] = chat.send(user(prompt), tools=[WEATHER]).tool_calls
@@ -201,7 +201,7 @@ def test_a_request_for_a_title_leaves_the_chats_approval_open(client, refunds):
     assert (refunds(number), chat.say("approve")) == (0, f"refunded order {number}")
 
 
-def test_item_references_stand_for_the_earlier_turn(respond, upstream):
+def test_item_references_resolve_to_the_earlier_turn(respond, upstream):
     history = [user(script(Call("find_order", order_id=7), Say("It has shipped.", reasoning="So.")))]
     respond([*history, *references(respond(history)), user(prompt := unique())])
     shown = [text_of(message) for message in upstream.requests_for(prompt)[-1].messages]

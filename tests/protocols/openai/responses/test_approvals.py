@@ -90,7 +90,7 @@ def test_a_question_is_answered_in_the_reason(client):
     assert "Large" in client.responses.create(model="curious", input=[answer(request, reason="Large")]).output_text
 
 
-def test_a_question_takes_the_number_of_an_option_and_a_later_reply_is_told_that_it_did_not_count(client):
+def test_a_question_takes_the_number_of_an_option_and_a_later_reply_gets_a_notice(client):
     asking = Call("question", question="Size?", options=[{"label": "Small"}, {"label": "Large"}])
     [request] = requests_in(client.responses.create(model="curious", input=script(asking, Say("{result}"))))
     first, late = (client.responses.create(model="curious", input=[answer(request, reason=n)]) for n in "21")

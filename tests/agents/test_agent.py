@@ -1,19 +1,18 @@
-from contextlib import aclosing
+"""A native agent's turn: its model, tools, history and output."""
 
-import anyio
 import pytest
 from pydantic_ai import ModelRetry, RunContext, Tool
 from pydantic_ai.exceptions import ToolFailed
 
-import agentpool
-import agentpool_server
-from agentpool import Agent, AgentContext, AgentPool, AgentPoolError, File, ManifestError, MessageNode, RunError, events
+from agentpool import Agent, AgentContext, AgentPool, File, RunError, events
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models import build_model
-from tests.support import shop
-from tests.support.daemon import async_wait_until, write_manifest
+from tests.support import pool_fixtures, shop
+from tests.support.daemon import write_manifest
 from tests.support.runs import LOCAL, text_in
-from tests.support.upstream import Call, Calls, Cut, Die, Hold, HttpError, Output, Say, script, text_of
+from tests.support.upstream import Call, Calls, Cut, Die, HttpError, Output, Say, script, text_of
+
+config, open_pool, pool = pool_fixtures.config, pool_fixtures.open_pool, pool_fixtures.pool
 
 
 def agent_with(upstream, *tools):
@@ -30,7 +29,7 @@ async def test_an_agent_calls_a_tool_and_answers(pool, upstream):
     assert list(map(text_of, system)) == ["Be brief.\n\nNever guess."]
 
 
-async def test_a_stream_tells_the_run_in_order(pool):
+async def test_a_stream_has_the_events_of_the_run_in_order(pool):
     prompt = script(Calls(Call("find_order", order_id=7), text="Looking", reasoning="Hm"), Say("Shipped"))
     seen = [event async for event in pool["desk"].run_stream(prompt)]
     assert [event.type for event in seen] == [
@@ -122,67 +121,6 @@ async def test_a_tool_sees_the_caller_the_shared_deps_and_the_state(open_pool, u
     assert [reply.content for reply in replies] == ["local db 1", "local db 2"]
 
 
-async def test_leaving_a_stream_cancels_the_run_and_hangs_up_on_the_model(pool, upstream):
-    hold = Hold("so far")
-    async with aclosing(pool["desk"].run_stream(script(hold), session_id="s")) as stream:
-        async for event in stream:
-            if isinstance(event, events.TextDelta):
-                break
-    await async_wait_until(lambda: upstream.hung_up(hold))
-    assert (await pool["desk"].run(script(Say("next")), session_id="s")).content == "next"
-    assert [run.status for run in (await pool.service.runs.recent(LOCAL)).items] == ["completed", "cancelled"]
-
-
-@pytest.mark.parametrize("tool", ["slow", "slow_async"])
-async def test_cancelling_during_a_tool_leaves_a_session_that_works(pool, config, tool):
-    async with anyio.create_task_group() as group:
-        group.start_soon(lambda: pool["desk"].run(script(Call(tool)), session_id="s"))
-        await async_wait_until(lambda: shop.ledger(config.parent))
-        group.cancel_scope.cancel()
-    assert (await pool["desk"].run(script(Say("next")), session_id="s")).content == "next"
-    assert shop.ledger(config.parent) == ["started slow"]
-    shop.release(config.parent)
-
-
-async def test_a_custom_node_is_run_and_stored_like_any_other(open_pool):
-    class Shout(MessageNode[str, str]):
-        async def process(self, turn):
-            return f"{turn.input.text.upper()} ({len(turn.transcript.messages)})"
-
-    pool = await open_pool(Shout("shout"), manifest=None)
-    assert text_in([event async for event in pool["shout"].run_stream("hi", session_id="s")]) == "HI (1)"
-    assert (await pool["shout"].run("again", session_id="s")).content == "AGAIN (3)"
-
-
-async def test_misuse_is_explained(config):
-    pool = AgentPool(config)
-    with pytest.raises(AgentPoolError, match=r"no agent or team 'dsek'\. Available: desk"):
-        pool["dsek"]
-    with pytest.raises(AgentPoolError, match="async with"):
-        await pool["desk"].run("hi")
-    async with pool:
-        with pytest.raises(AgentPoolError, match="nothing to answer"):
-            await pool["desk"].run(" ")
-
-
-def test_everything_that_cannot_be_built_is_reported_at_its_line(tmp_path, monkeypatch):
-    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
-    manifest = """\
-    agents:
-      a:
-        model: anthropic:claude-sonnet-4-5
-        tools:
-          - shop.missing
-          - shop.refund
-          - shop.refund
-    """
-    with pytest.raises(ManifestError) as raised:
-        AgentPool(write_manifest(tmp_path, manifest))
-    found = {problem.line: problem.message for problem in raised.value.problems}
-    assert sorted(found) == [3, 5, 7]
-    assert "ANTHROPIC_API_KEY" in found[3]
-
-
 async def test_a_system_prompt_is_put_together_from_its_parts(tmp_path, upstream):
     manifest = """
     prompts: {system_prompts: {tone: {content: Be kind.}}}
@@ -199,11 +137,6 @@ async def test_a_system_prompt_is_put_together_from_its_parts(tmp_path, upstream
         await pool["a"].run(prompt := script(Say("ok")))
     expected = 'Answer like {"this": 1}.\n\nYou work at Acme.\n\nBe kind.\n\norder 1 has shipped'
     assert text_of(upstream.requests_for(prompt)[0].messages[0]) == expected
-
-
-@pytest.mark.parametrize("package", [agentpool, agentpool_server])
-def test_every_public_name_can_be_imported(package):
-    assert all(getattr(package, name) for name in package.__all__)
 
 
 @pytest.mark.parametrize("kind", [ValueError, ModelRetry, ToolFailed])

@@ -20,7 +20,7 @@ async def test_an_idle_transcript_is_added_to_and_revised(pool):
     assert [message.text for message in await pool.service.sessions.messages(LOCAL, session.id)] == ["B", "c"]
 
 
-async def test_a_wait_has_one_time_after_its_messages_and_keeps_the_transcript_from_changing(pool):
+async def test_a_wait_is_dated_after_its_messages_and_keeps_the_transcript_from_changing(pool):
     with pytest.raises(AnswerNeeded) as raised:
         await pool["desk"].run(script(Calls(Call("refund", order_id=1), Call("refund", order_id=2))))
     one, other = raised.value.interrupts

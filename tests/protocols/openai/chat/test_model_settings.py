@@ -47,12 +47,12 @@ def tuning_of(provider):
         ({"logit_bias": {"7": -99.6}}, {"logit_bias": {"7": -100}}),
     ],
 )
-def test_chat_completions(client, provider, fields, sent):
+def test_the_settings_of_a_chat_completion_reach_the_provider(client, provider, fields, sent):
     assert chat(client, **fields).choices[0].message.content == "ok"
     assert tuning_of(provider) == sent
 
 
-def test_responses(client, provider):
+def test_the_settings_of_a_response_reach_the_provider(client, provider):
     fields = {"reasoning": {"effort": "max", "summary": "none"}, "max_output_tokens": 0}
     assert client.responses.create(model="desk", input="hi", extra_body=fields).output_text == "ok"
     assert tuning_of(provider) == {"reasoning_effort": "high"}

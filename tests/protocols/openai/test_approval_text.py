@@ -1,16 +1,10 @@
-"""What needs no daemon: reading replies and questions, and converting events that are hard to provoke."""
-
-import json
+"""Writing approval prompts, and reading the replies to them."""
 
 import pytest
 
-from agentpool.events import MessageRetracted, RunCompleted, TextDelta
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import ChatMessage, Message, Text, now
-from agentpool.records import Run
-from agentpool.service import RunSegment
+from agentpool.messages import Message, Text, now
 from agentpool_server.protocols.openai.approvals import approvals_shown_in, interrupt_prompt
-from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
 from agentpool_server.shared.text_approvals import TextDecision, read_decision
 
 
@@ -44,29 +38,9 @@ def approval(name, **arguments):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_a_question_inside_a_tools_arguments_is_not_asked(line_end):
+def test_a_prompt_inside_a_tools_arguments_does_not_count(line_end):
     text = interrupt_prompt([approval("int_1", note=interrupt_prompt([approval("int_2")]))]).replace("\n", line_end)
     assert list(approvals_shown_in(Message("assistant", (Text(text),)))) == ["int_1"]
-
-
-def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
-    fields = {"node": "desk", "origin": "openai", "prompt": "", "metadata": {}, "detached": False}
-    run = Run(id="run", session_id="s", status="running", created_at=now(), **fields)
-    whole = WholeCompletion(RunSegment.first(run), "desk")
-    streamed = StreamedCompletion(RunSegment.first(run), "desk", with_usage=False)
-    for event in (
-        TextDelta("s", "a", "Wr"),
-        TextDelta("s", "a", "ong."),
-        MessageRetracted("s", "a"),
-        TextDelta("s", "b", "Right."),
-        RunCompleted("s", "run", ChatMessage("Right.")),
-    ):
-        whole.add(event, run.cursor)
-        streamed.add(event, run.cursor)
-    assert whole.outcome["choices"][0]["message"]["content"] == "Right."
-    chunks = [json.loads(frame.removeprefix(b"data: ")) for frame in streamed.flush().split(b"\n\n")[:-2]]
-    said = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
-    assert said == f"Wrong.\n\n{WITHDRAWN}\n\nRight."
 
 
 def test_a_tag_in_a_tools_arguments_is_escaped():

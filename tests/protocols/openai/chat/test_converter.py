@@ -1,0 +1,29 @@
+"""Events that are hard to provoke through a daemon."""
+
+import json
+
+from agentpool.events import MessageRetracted, RunCompleted, TextDelta
+from agentpool.messages import ChatMessage, now
+from agentpool.records import Run
+from agentpool.service import RunSegment
+from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+
+
+def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
+    fields = {"node": "desk", "origin": "openai", "prompt": "", "metadata": {}, "detached": False}
+    run = Run(id="run", session_id="s", status="running", created_at=now(), **fields)
+    whole = WholeCompletion(RunSegment.first(run), "desk")
+    streamed = StreamedCompletion(RunSegment.first(run), "desk", with_usage=False)
+    for event in (
+        TextDelta("s", "a", "Wr"),
+        TextDelta("s", "a", "ong."),
+        MessageRetracted("s", "a"),
+        TextDelta("s", "b", "Right."),
+        RunCompleted("s", "run", ChatMessage("Right.")),
+    ):
+        whole.add(event, run.cursor)
+        streamed.add(event, run.cursor)
+    assert whole.outcome["choices"][0]["message"]["content"] == "Right."
+    chunks = [json.loads(frame.removeprefix(b"data: ")) for frame in streamed.flush().split(b"\n\n")[:-2]]
+    said = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    assert said == f"Wrong.\n\n{WITHDRAWN}\n\nRight."
