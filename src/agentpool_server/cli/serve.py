@@ -106,8 +106,10 @@ def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
     wire = stdio.take_wire()
     pool = loading.build_pool(config, db)
     with process.starting_up():
+        from agentpool_server.app import serve_stdio
+
         package = package_of(protocol)
-    process.run(stdio.serve(pool, package, wire))
+    process.run(serve_stdio(pool, package.serve_stdio, wire))
 
 
 def _check_exposure(config: Path, host: str) -> None:
