@@ -98,7 +98,7 @@ async def next_ids(pages):
 @pytest.mark.parametrize("store", ["sqlite", "postgresql"])
 async def test_the_interrupts_of_another_process_wake_those_who_follow_them(store, tmp_path, request):
     db = f"sqlite:///{tmp_path}/a.db" if store == "sqlite" else request.getfixturevalue("postgres").new_database()
-    async with shop(db) as here, shop(db) as there, aclosing(here.runner.bus.waits(LOCAL, 10)) as pages:
+    async with shop(db) as here, shop(db) as there, aclosing(here.service.runs.bus.waits(LOCAL, 10)) as pages:
         assert await next_ids(pages) == []
         run = await submit(there, "Hello", "desk", breakpoints=("desk",))
         assert await next_ids(pages) == [run.id]

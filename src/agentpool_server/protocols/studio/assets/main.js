@@ -1,21 +1,21 @@
 import { get, isSignedIn, signIn } from "./lib/api.js";
 import { fill } from "./lib/dom.js";
-import { loaded } from "./lib/states.js";
+import { asyncView } from "./lib/states.js";
 import { signInPage } from "./pages/sign-in.js";
 import { shell } from "./shell.js";
 import { applyTheme } from "./theme.js";
 
 const app = document.getElementById("app");
-const needed = document.documentElement.dataset.signIn;
+const signInMode = document.documentElement.dataset.signIn;
 
 async function start() {
   // The link that `agentpool serve` prints on a terminal.
-  const key = needed === "never" && location.hash.match(/^#key=([\w-]+)$/)?.[1];
+  const key = signInMode === "never" && location.hash.match(/^#key=([\w-]+)$/)?.[1];
   if (key) {
     history.replaceState(null, "", "#/");
     await signIn(key);
   }
-  if (needed === "always" && !isSignedIn()) return signInPage();
+  if (signInMode === "always" && !isSignedIn()) return signInPage();
   try {
     const me = await get("/me");
     const signedIn = new AbortController();
@@ -28,4 +28,4 @@ async function start() {
 }
 
 applyTheme();
-loaded(start, app);
+asyncView(start, app);

@@ -1,7 +1,7 @@
-// Shows the page that the address names. A page gets a `signal`, which aborts when the user leaves it.
+// Shows the page for the URL's hash. Each page gets a `signal`, which aborts when the user leaves it.
 
 import { fill, h } from "./lib/dom.js";
-import { empty, loaded } from "./lib/states.js";
+import { asyncView, emptyState } from "./lib/states.js";
 import { agentPage } from "./pages/agent.js";
 import { agentsPage } from "./pages/agents.js";
 import { chatPage } from "./pages/chat.js";
@@ -10,7 +10,7 @@ import { newAgentPage } from "./pages/new-agent.js";
 import { runPage } from "./pages/run.js";
 import { runsPage } from "./pages/runs.js";
 
-/** The pattern of the path, the place in the navigation, the title, and the page. */
+/** Each route is a path pattern, a section of the navigation, a title and a page. */
 const ROUTES = [
   [/^\/?$|^\/agents$/, "agents", "Agents", agentsPage],
   [/^\/agents\/([^/]+)(?:\/(\w+))?$/, "agents", "Agent", agentPage],
@@ -24,28 +24,29 @@ const ROUTES = [
     /^/,
     "",
     "Not found",
-    () => empty("There is no such page", null, h("a.button", { href: "#/agents" }, "See the agents")),
+    () => emptyState("There is no such page", null, h("a.button", { href: "#/agents" }, "See the agents")),
   ],
 ];
 
 export function route(main, context, signal, onPage) {
-  let visit;
+  let pageAbort;
   const show = () => {
-    visit?.abort();
-    visit = new AbortController();
-    const here = AbortSignal.any([signal, visit.signal]);
+    pageAbort?.abort();
+    pageAbort = new AbortController();
+    const pageSignal = AbortSignal.any([signal, pageAbort.signal]);
     const [path, search] = location.hash.slice(1).split("?");
-    const [pattern, place, title, page] = ROUTES.find(([pattern]) => pattern.test(path));
-    const names = () =>
+    const [pattern, section, title, page] = ROUTES.find(([pattern]) => pattern.test(path));
+    const parameters = () =>
       path
         .match(pattern)
         .slice(1)
         .map((name) => name && decodeURIComponent(name));
-    const render = async () => page({ ...context, signal: here, query: new URLSearchParams(search) }, ...names());
-    fill(main, loaded(render, h(place === "chat" ? ".page.full" : ".page.stack")));
+    const render = async () =>
+      page({ ...context, signal: pageSignal, query: new URLSearchParams(search) }, ...parameters());
+    fill(main, asyncView(render, h(section === "chat" ? ".page.full" : ".page.stack")));
     main.scrollTop = 0;
     main.focus({ preventScroll: true });
-    onPage(place, title);
+    onPage(section, title);
   };
   addEventListener("hashchange", show, { signal });
   show();

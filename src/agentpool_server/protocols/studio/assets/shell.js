@@ -1,40 +1,40 @@
-// The frame around every page: navigation, the inbox's count, and whether the daemon is there.
+// The frame around every page: navigation, the inbox's count, and the banner for an unreachable daemon.
 
-import { Waiting } from "./interrupts/waiting.js";
+import { OpenInterrupts } from "./interrupts/open.js";
 import { isSignedIn, signOut } from "./lib/api.js";
 import { fill, h } from "./lib/dom.js";
-import { ago } from "./lib/format.js";
+import { timeAgo } from "./lib/format.js";
 import { icon } from "./lib/icons.js";
 import { iconButton } from "./lib/widgets.js";
 import { route } from "./router.js";
 import { switchTheme } from "./theme.js";
 
-const PLACES = { agents: "Agents", chat: "Chat", inbox: "Inbox", runs: "Runs" };
+const SECTIONS = { agents: "Agents", chat: "Chat", inbox: "Inbox", runs: "Runs" };
 
 export function shell(me, signal) {
-  const waiting = new Waiting(signal);
+  const interrupts = new OpenInterrupts(signal);
   const main = h("main", { tabindex: -1 });
   const counter = h("span.counter");
   const offline = h(".offline", { role: "alert", hidden: true }, "The daemon cannot be reached. Reconnecting…");
-  const links = Object.entries(PLACES).map(([place, label]) =>
-    h("a", { href: `#/${place}` }, icon(place), h("span", label), place === "inbox" && counter),
+  const links = Object.entries(SECTIONS).map(([section, label]) =>
+    h("a", { href: `#/${section}` }, icon(section), h("span", label), section === "inbox" && counter),
   );
   let title = "";
-  const retitle = () => {
+  const updateTitle = () => {
     document.title = `${counter.textContent && `(${counter.textContent}) `}${title} · Studio`;
   };
 
-  waiting.watch(signal, () => {
-    fill(counter, waiting.items?.length ? `${waiting.items.length}${waiting.hasMore ? "+" : ""}` : "");
-    offline.hidden = waiting.isConnected;
-    retitle();
+  interrupts.watch(signal, () => {
+    fill(counter, interrupts.items?.length ? `${interrupts.items.length}${interrupts.hasMore ? "+" : ""}` : "");
+    offline.hidden = interrupts.isConnected;
+    updateTitle();
   });
-  route(main, { me, waiting }, signal, (place, name) => {
-    for (const link of links) link.ariaCurrent = link.hash === `#/${place}` ? "page" : null;
+  route(main, { me, interrupts }, signal, (section, name) => {
+    for (const link of links) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
     title = name;
-    retitle();
+    updateTitle();
   });
-  setInterval(() => document.querySelectorAll("time").forEach((time) => fill(time, ago(time.dateTime))), 30_000);
+  setInterval(() => document.querySelectorAll("time").forEach((time) => fill(time, timeAgo(time.dateTime))), 30_000);
 
   return h(
     ".shell",

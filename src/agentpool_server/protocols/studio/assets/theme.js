@@ -1,4 +1,4 @@
-// Light or dark: as the system says, until the user chooses the other.
+// The light or dark theme. It follows the system until the user switches it.
 
 const KEY = "agentpool.theme";
 

@@ -1,13 +1,14 @@
-import { at, get } from "../lib/api.js";
+import { get, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { empty } from "../lib/states.js";
+import { emptyState } from "../lib/states.js";
 import { code } from "../lib/widgets.js";
 
 export async function configTab({ name, status }, { me }) {
-  if (status) return code(yaml((await get(at`/agents/${name}/definition`)).agent).join("\n"));
-  if (!me.isAdmin) return empty("This takes an admin", "Sign in as one, or open the link that `agentpool serve` prints.");
-  const { config } = await get(at`/agents/${name}/config`);
-  if (!config) return empty("It is defined in Python", "The manifest says nothing of it.");
+  if (status) return code(yaml((await get(url`/agents/${name}/definition`)).agent).join("\n"));
+  if (!me.isAdmin)
+    return emptyState("This takes an admin", "Sign in as one, or open the link that `agentpool serve` prints.");
+  const { config } = await get(url`/agents/${name}/config`);
+  if (!config) return emptyState("It is defined in Python", "The manifest says nothing of it.");
   return [h("p.muted", "As the manifest sets it, with secrets hidden."), code(yaml(config).join("\n"))];
 }
 

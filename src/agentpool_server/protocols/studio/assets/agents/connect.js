@@ -1,9 +1,9 @@
-import { at, get } from "../lib/api.js";
+import { get, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { code, labelled } from "../lib/widgets.js";
 
 export async function connectTab({ name }) {
-  const { items } = await get(at`/agents/${name}/snippets`);
+  const { items } = await get(url`/agents/${name}/snippets`);
   const needsKey = items.some(({ text }) => text.includes("AGENTPOOL_KEY"));
   return [
     h(

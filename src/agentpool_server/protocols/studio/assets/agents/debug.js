@@ -1,9 +1,9 @@
 // Starts a run with breakpoints.
 
-import { graphOf } from "../graph/drawing.js";
-import { at, get, post } from "../lib/api.js";
+import { graphView } from "../graph/drawing.js";
+import { get, post, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { asInput } from "../lib/format.js";
+import { parseInput } from "../lib/format.js";
 import { form } from "../lib/states.js";
 import { field, section } from "../lib/widgets.js";
 
@@ -11,10 +11,10 @@ export async function debugTab({ name }) {
   const breakpoints = new Set();
   const input = h("textarea", { rows: 3, required: true });
   const start = async () => {
-    const body = { input: asInput(input.value), breakpoints: [...breakpoints], wait: false };
-    location.hash = at`#/runs/${(await post(at`/agents/${name}/invoke`, body)).run_id}/debug`;
+    const body = { input: parseInput(input.value), breakpoints: [...breakpoints], wait: false };
+    location.hash = url`#/runs/${(await post(url`/agents/${name}/invoke`, body)).run_id}/debug`;
   };
-  const graph = graphOf(await get(at`/agents/${name}/graph`), { breakpoints });
+  const graph = graphView(await get(url`/agents/${name}/graph`), { breakpoints });
   return [
     section("Breakpoints", h("p.hint", "Choose a step to pause before it."), graph),
     form(

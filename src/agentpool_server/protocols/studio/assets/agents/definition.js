@@ -1,4 +1,4 @@
-// The form of a stored agent. What it has no field for is kept as it was.
+// The form for a stored agent. Settings that it has no field for are kept unchanged.
 
 import { h } from "../lib/dom.js";
 import { form } from "../lib/states.js";
@@ -59,7 +59,7 @@ export function definitionForm({ agent, schedule_label, missing }, catalogue, { 
   );
 }
 
-/** Fields that count only while a box is ticked. */
+/** A group of fields that applies only while its checkbox is ticked. */
 function optional(label, isOn, read, ...fields) {
   const group = h("fieldset.stack", fields);
   const box = h("input", { type: "checkbox", checked: isOn, onchange: show });
@@ -70,30 +70,30 @@ function optional(label, isOn, read, ...fields) {
   return { element: h(".card.stack", h("label.check", box, label), group), read: () => (box.checked ? read() : null) };
 }
 
-function scheduleFields(given, label) {
-  const cron = text(given?.cron, { required: true, placeholder: "*/15 * * * *" });
-  const zone = text(given?.timezone ?? localZone(), { required: true });
-  const prompt = text(given?.prompt, { required: true });
+function scheduleFields(stored, label) {
+  const cron = text(stored?.cron, { required: true, placeholder: "*/15 * * * *" });
+  const zone = text(stored?.timezone ?? localZone(), { required: true });
+  const prompt = text(stored?.prompt, { required: true });
   const general = "Minute, hour, day, month and weekday.";
   const meaning = h("span", label ?? general);
   for (const box of [cron, zone]) box.addEventListener("input", () => (meaning.textContent = general));
-  const read = () => ({ ...given, cron: cron.value.trim(), timezone: zone.value.trim(), prompt: prompt.value });
+  const read = () => ({ ...stored, cron: cron.value.trim(), timezone: zone.value.trim(), prompt: prompt.value });
   const times = h(".pair", field("Cron", cron, meaning), field("Time zone", zone));
-  return optional("Run on a schedule", Boolean(given), read, times, field("Input of each run", prompt));
+  return optional("Run on a schedule", Boolean(stored), read, times, field("Input of each run", prompt));
 }
 
-function alertFields(given, hasWebhook) {
-  const metric = text(given?.metric, { required: true, placeholder: "error_rate" });
-  const operator = choice(OPERATORS, given?.operator);
-  const threshold = text(given?.threshold, { required: true, type: "number", step: "any" });
+function alertFields(stored, hasWebhook) {
+  const metric = text(stored?.metric, { required: true, placeholder: "error_rate" });
+  const operator = choice(OPERATORS, stored?.operator);
+  const threshold = text(stored?.threshold, { required: true, type: "number", step: "any" });
   const webhook = text("", {
     type: "url",
     autocomplete: "off",
     placeholder: hasWebhook ? "Stored, and hidden" : "https://",
   });
-  const format = choice(FORMATS, given?.format);
+  const format = choice(FORMATS, stored?.format);
   const read = () => ({
-    ...given,
+    ...stored,
     metric: metric.value.trim(),
     operator: operator.value,
     threshold: threshold.valueAsNumber,
@@ -108,7 +108,7 @@ function alertFields(given, hasWebhook) {
   );
   return optional(
     "Send an alert",
-    Boolean(given),
+    Boolean(stored),
     read,
     condition,
     h(".pair", field("Webhook", webhook), field("Format", format)),

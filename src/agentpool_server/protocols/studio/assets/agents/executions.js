@@ -1,21 +1,21 @@
 // An agent's runs: a bar for the duration of each, and a table.
 
-import { at } from "../lib/api.js";
+import { url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { client, dollars, duration, NONE, words } from "../lib/format.js";
-import { pagedTable } from "../lib/paged.js";
-import { empty } from "../lib/states.js";
-import { badge, toneOf, when } from "../lib/widgets.js";
+import { client, dollars, duration, humanize, NONE } from "../lib/format.js";
+import { pagedTable } from "../lib/lists.js";
+import { emptyState } from "../lib/states.js";
+import { badge, relativeTime, toneOf } from "../lib/widgets.js";
 
 const COLUMNS = {
   Input: (it) => [
-    h("a.clipped", { href: at`#/runs/${it.run_id}` }, it.prompt.slice(0, 200) || "No text"),
+    h("a.clipped", { href: url`#/runs/${it.run_id}` }, it.prompt.slice(0, 200) || "No text"),
     it.error && h(".hint.clipped", it.error.message),
   ],
   Status: (it) => [badge(it.status), it.alerts.filter(({ state }) => state !== "ok").map(alert)],
   Through: (it) => it.trigger ?? client(it.origin),
   Tools: (it) => Object.keys(it.tools).join(", ") || NONE,
-  Started: (it) => when(it.started_at),
+  Started: (it) => relativeTime(it.started_at),
   Duration: (it) => duration(it.duration),
   Cost: (it) => dollars(it.cost),
 };
@@ -28,10 +28,10 @@ const alert = ({ state, metric, value, reason }) =>
   );
 
 export function executions({ name }, page) {
-  if (!page.items.length) return empty("It has not run yet");
+  if (!page.items.length) return emptyState("It has not run yet");
   return [
     chart(page.items.filter((it) => it.duration !== null).reverse()),
-    pagedTable(COLUMNS, page, at`/agents/${name}/executions`),
+    pagedTable(COLUMNS, page, url`/agents/${name}/executions`),
   ];
 }
 
@@ -40,9 +40,9 @@ function chart(ended) {
   const longest = Math.max(...ended.map((it) => it.duration));
   const bars = ended.map(({ run_id, status, duration: seconds }) =>
     h("a", {
-      href: at`#/runs/${run_id}`,
+      href: url`#/runs/${run_id}`,
       tabindex: -1,
-      title: `${words(status)}, ${duration(seconds)}`,
+      title: `${humanize(status)}, ${duration(seconds)}`,
       "data-tone": toneOf(status),
       style: { height: `${(seconds / longest) * 100}%` },
     }),

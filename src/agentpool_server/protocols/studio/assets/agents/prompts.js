@@ -1,28 +1,28 @@
 // An agent's prompt versions, and what people thought of its answers.
 
-import { at, get, request } from "../lib/api.js";
+import { get, request, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { asText, count, NONE, percent, shortened } from "../lib/format.js";
-import { pagedTable } from "../lib/paged.js";
-import { empty } from "../lib/states.js";
-import { button, code, section, tag, when } from "../lib/widgets.js";
+import { asText, count, NONE, percent, truncate } from "../lib/format.js";
+import { pagedTable } from "../lib/lists.js";
+import { emptyState } from "../lib/states.js";
+import { button, code, relativeTime, section, tag } from "../lib/widgets.js";
 
 const COLUMNS = {
   Input: (it) => [
-    h("a.clipped", { href: at`#/runs/${it.run_id}` }, it.input.slice(0, 200) || "No text"),
+    h("a.clipped", { href: url`#/runs/${it.run_id}` }, it.input.slice(0, 200) || "No text"),
     it.comment && h(".hint", it.comment),
-    it.correction !== null && h(".hint", `Should be: ${shortened(asText(it.correction), 300)}`),
+    it.correction !== null && h(".hint", `Should be: ${truncate(asText(it.correction), 300)}`),
   ],
   Rating: (it) => (it.rating ? `${it.rating} of 5` : NONE),
   Version: (it) => it.prompt_version ?? NONE,
   From: (it) => it.user,
-  Given: (it) => when(it.created_at),
+  Given: (it) => relativeTime(it.created_at),
 };
 
 export async function promptsTab({ name }) {
   const query = { agent: name };
   const [versions, totals, feedback] = await Promise.all([
-    get(at`/agents/${name}/prompts`).then(({ items }) => items),
+    get(url`/agents/${name}/prompts`).then(({ items }) => items),
     get("/feedback/totals", query),
     get("/feedback", query),
   ]);
@@ -42,7 +42,7 @@ export async function promptsTab({ name }) {
               button("Export as a dataset", () => download(name)),
             ),
           ]
-        : empty("No feedback yet", "Rate or correct an answer in a chat, and it appears here."),
+        : emptyState("No feedback yet", "Rate or correct an answer in a chat, and it appears here."),
     ),
   ];
 }

@@ -1,8 +1,8 @@
-import { at, post, send } from "../lib/api.js";
-import { ask } from "../lib/dialog.js";
+import { post, send, url } from "../lib/api.js";
+import { openDialog } from "../lib/dialog.js";
 import { h } from "../lib/dom.js";
-import { words } from "../lib/format.js";
-import { badge, button, field, when } from "../lib/widgets.js";
+import { humanize } from "../lib/format.js";
+import { badge, button, field, relativeTime } from "../lib/widgets.js";
 
 export function triggers({ name, status }, states, reload) {
   if (!states) return h("p.muted", "They are for its owner and for admins.");
@@ -14,19 +14,19 @@ export function triggers({ name, status }, states, reload) {
     const hint = isTimed
       ? "Leave it empty for the schedule's own prompt."
       : "Its alerts are checked, as after any trigger.";
-    ask(`Trigger ${name}`, field("Input", input, hint), "Run", async () => {
-      const run = await post(at`/agents/${name}/trigger`, { input: input.value.trim() || null, wait: false });
-      location.hash = at`#/runs/${run.run_id}`;
+    openDialog(`Trigger ${name}`, field("Input", input, hint), "Run", async () => {
+      const run = await post(url`/agents/${name}/trigger`, { input: input.value.trim() || null, wait: false });
+      location.hash = url`#/runs/${run.run_id}`;
     });
   }
 
   async function toggle() {
-    await post(at`/agents/${name}/${isPaused ? "resume" : "pause"}`);
+    await post(url`/agents/${name}/${isPaused ? "resume" : "pause"}`);
     await reload();
   }
 
   async function activate() {
-    await send("PATCH", at`/agents/${name}`, { status: "active" });
+    await send("PATCH", url`/agents/${name}`, { status: "active" });
     location.reload();
   }
 
@@ -46,9 +46,9 @@ const row = ({ name, type, label, enabled, paused, stopped_because, next_run, sk
   h(
     "li",
     h("code", name),
-    h("span", label ?? words(type)),
+    h("span", label ?? humanize(type)),
     stopped_because ? badge("failed", "Stopped") : badge(!enabled ? "off" : paused ? "paused" : "active"),
     stopped_because && h("span", stopped_because),
-    next_run && h("span.muted", "Next ", when(next_run)),
-    skipped_at && !stopped_because && h("span.muted", "Skipped ", when(skipped_at), `: ${skipped_because}`),
+    next_run && h("span.muted", "Next ", relativeTime(next_run)),
+    skipped_at && !stopped_because && h("span.muted", "Skipped ", relativeTime(skipped_at), `: ${skipped_because}`),
   );

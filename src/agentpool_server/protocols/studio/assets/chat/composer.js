@@ -1,4 +1,4 @@
-// Where a message is written. Files are attached with the button, by pasting or by dropping.
+// The message input. Files are attached with the button, by pasting or by dropping.
 
 import { fill, h } from "../lib/dom.js";
 import { icon } from "../lib/icons.js";
@@ -7,7 +7,7 @@ import { iconButton } from "../lib/widgets.js";
 
 const drafts = new Map();
 
-/** An element with `setRunning(bool)`. What was written stays until `onSend` has succeeded, also across pages. */
+/** An element with `setRunning(bool)`. The draft is kept, also across pages, until `onSend` succeeds. */
 export function composer({ draft, picker, onSend, onStop }) {
   let files = [];
   const chips = h(".chips");

@@ -1,19 +1,19 @@
 // Reads a session from its end backwards, so that a long one opens as fast as a short one.
 
-import { at, get } from "../lib/api.js";
+import { get, url } from "../lib/api.js";
 
 const PAGE = 60;
 
 export class History {
   #seen = new Set();
-  #held = [];
+  #leftover = [];
   #after = { messages: undefined, runs: undefined };
 
   constructor(sessionId) {
     this.sessionId = sessionId;
   }
 
-  get isBegun() {
+  get hasLoaded() {
     return this.#after.messages !== undefined;
   }
 
@@ -21,25 +21,25 @@ export class History {
     return Boolean(this.#after.messages);
   }
 
-  /** The next stretch towards the start, the oldest first. It begins with a whole turn. */
+  /** The next older page, oldest message first. It never begins in the middle of a turn. */
   async earlier() {
-    let [fetched, after, whole] = [this.#held, this.#after.messages, 0];
+    let [fetched, after, complete] = [this.#leftover, this.#after.messages, 0];
     do {
       const page = await this.#messages(after, PAGE);
       [fetched, after] = [[...fetched, ...page.items], page.next];
       const oldest = fetched.at(-1)?.run_id;
-      whole = after
+      complete = after
         ? fetched.findLastIndex((it) => it.role === "user" && (!oldest || it.run_id !== oldest)) + 1
         : fetched.length;
-    } while (after && !whole);
+    } while (after && !complete);
     const runs =
       this.#after.runs === null ? { items: [], next: null } : await this.#runs(this.#after.runs, fetched.length);
     this.#after = { messages: after, runs: runs.next };
-    this.#held = fetched.slice(whole);
-    return { messages: this.#unseen(fetched.slice(0, whole)), runs: runs.items };
+    this.#leftover = fetched.slice(complete);
+    return { messages: this.#unseen(fetched.slice(0, complete)), runs: runs.items };
   }
 
-  /** What was stored since the last reading, the oldest first. */
+  /** The messages stored since the last read, oldest first. */
   async later() {
     let [fetched, after] = [[], undefined];
     do {
@@ -47,9 +47,9 @@ export class History {
       [fetched, after] = [[...fetched, ...page.items], page.next];
     } while (after && !fetched.some(({ id }) => this.#seen.has(id)));
     const known = fetched.findIndex(({ id }) => this.#seen.has(id));
-    const fresh = known < 0 ? fetched : fetched.slice(0, known);
-    const runs = await this.#runs(undefined, fresh.length);
-    return { messages: this.#unseen(fresh), runs: runs.items };
+    const unseen = known < 0 ? fetched : fetched.slice(0, known);
+    const runs = await this.#runs(undefined, unseen.length);
+    return { messages: this.#unseen(unseen), runs: runs.items };
   }
 
   #unseen(messages) {
@@ -58,10 +58,10 @@ export class History {
   }
 
   #messages(after, limit) {
-    return get(at`/sessions/${this.sessionId}/messages`, { order: "newest", after, limit });
+    return get(url`/sessions/${this.sessionId}/messages`, { order: "newest", after, limit });
   }
 
-  /** Enough for so many messages, and for runs that are queued behind them. */
+  /** Fetch enough runs to cover this many messages, and the runs queued behind them. */
   #runs(after, messages) {
     return get("/runs", { session_id: this.sessionId, after, limit: Math.min(messages + 10, 500) });
   }

@@ -1,8 +1,8 @@
 // The members and subagents of a session's runs, each in a column of its own.
 
-import { all, at, get } from "../lib/api.js";
+import { get, getAll, url } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { problem } from "../lib/states.js";
+import { errorNotice } from "../lib/states.js";
 import { badge } from "../lib/widgets.js";
 import { Turn } from "./turn.js";
 
@@ -10,9 +10,9 @@ export class Members {
   #columns = new Map();
   #unread = new WeakMap();
   // A long session has thousands, so a column is read only when it comes into view.
-  #watcher = new IntersectionObserver((entries) => {
+  #observer = new IntersectionObserver((entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-      this.#watcher.unobserve(target);
+      this.#observer.unobserve(target);
       this.#read(this.#unread.get(target));
     }
   });
@@ -25,30 +25,30 @@ export class Members {
     for (const column of this.#columns.values()) yield column.turn;
   }
 
-  /** A stored session, which belongs to a turn. */
+  /** Add a stored child session to a turn. */
   add(session, parent) {
     const column = this.#column(session.id, session.agent, parent, session.metadata.call_id);
-    if (column.isSettled) return;
+    if (column.isComplete) return;
     this.#unread.set(column.element, column);
-    this.#watcher.observe(column.element);
+    this.#observer.observe(column.element);
   }
 
   handle(event, parent) {
     const column = this.#column(event.child_session_id, event.node, parent, event.call_id);
     const status = event.status ?? "running";
-    column.isSettled = status === "completed";
+    column.isComplete = status === "completed";
     column.status = status;
     fill(column.state, status !== "completed" && badge(status));
-    fill(column.turn.footer, event.error && problem(event.error.message));
-    column.turn.markCalls(status);
+    fill(column.turn.footer, event.error && errorNotice(event.error.message));
+    column.turn.setCallStatuses(status);
   }
 
-  /** A run's ending closes whatever is still open. */
+  /** Mark running and waiting members as unfinished, once their run has ended. */
   close() {
     for (const column of this.#columns.values()) {
       if (column.status !== "running" && column.status !== "waiting") continue;
       column.status = null;
-      column.turn.markCalls("unfinished");
+      column.turn.setCallStatuses("unfinished");
       fill(column.state);
     }
   }
@@ -58,19 +58,19 @@ export class Members {
       const [turn, state] = [new Turn(), h("span")];
       const element = h("section.member", { "aria-label": name }, h("header", h("strong", name), state), turn.element);
       this.#columns.set(id, { id, turn, state, element });
-      parent.place(element, callId);
+      parent.addMember(element, callId);
     }
     return this.#columns.get(id);
   }
 
   async #read(column) {
     try {
-      const reading = [all(at`/sessions/${column.id}/messages`), get(at`/sessions/${column.id}/lineage`)];
+      const reading = [getAll(url`/sessions/${column.id}/messages`), get(url`/sessions/${column.id}/lineage`)];
       const [messages, { children }] = await Promise.all(reading);
       for (const message of messages) if (message.role !== "user") column.turn.show(message);
       for (const child of children) this.add(child, column.turn);
     } catch (error) {
-      fill(column.turn.footer, problem(error.message));
+      fill(column.turn.footer, errorNotice(error.message));
     }
   }
 }

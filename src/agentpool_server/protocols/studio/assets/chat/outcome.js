@@ -1,9 +1,9 @@
-// The line under a turn.
+// The footer of a turn: its status or rating controls, and its duration, tokens and cost.
 
-import { at } from "../lib/api.js";
+import { url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { between, client, dollars, duration, tokens } from "../lib/format.js";
-import { problem } from "../lib/states.js";
+import { client, dollars, duration, secondsBetween, tokens } from "../lib/format.js";
+import { errorNotice } from "../lib/states.js";
 import { badge } from "../lib/widgets.js";
 
 export function outcome(run, ratings) {
@@ -11,16 +11,16 @@ export function outcome(run, ratings) {
   const figures = [
     run.agent,
     run.origin && run.origin !== "rest" && `through ${client(run.origin)}`,
-    ended && run.started_at && duration(between(run.started_at, ended)),
+    ended && run.started_at && duration(secondsBetween(run.started_at, ended)),
     ended && usage.requests > 0 && tokens(usage),
     ended && usage.cost && dollars(usage.cost),
   ];
   return [
-    status === "failed" && problem(run.error.message),
+    status === "failed" && errorNotice(run.error.message),
     h(
       ".meta",
       status === "completed" ? ratings.controls(run) : badge(status, status === "cancelled" ? "Stopped" : undefined),
-      h("a", { href: at`#/runs/${run.run_id}`, title: "See the run" }, figures.filter(Boolean).join(" · ")),
+      h("a", { href: url`#/runs/${run.run_id}`, title: "See the run" }, figures.filter(Boolean).join(" · ")),
     ),
   ];
 }

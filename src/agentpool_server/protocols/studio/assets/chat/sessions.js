@@ -1,10 +1,10 @@
 // The sessions of every client, the most recently used first, with a search.
 
-import { at, get } from "../lib/api.js";
+import { get, url } from "../lib/api.js";
 import { debounced, h } from "../lib/dom.js";
-import { fresh } from "../lib/fresh.js";
 import { icon } from "../lib/icons.js";
-import { button, when } from "../lib/widgets.js";
+import { polledList } from "../lib/lists.js";
+import { button, relativeTime } from "../lib/widgets.js";
 
 const PAGE = 40;
 
@@ -15,9 +15,9 @@ export function sessionList(current, me, signal) {
   const row = ({ id, title, alias, agent, user, updated_at }) =>
     h(
       "a.session",
-      { href: at`#/chat/${id}`, "aria-current": id === current && "page" },
+      { href: url`#/chat/${id}`, "aria-current": id === current && "page" },
       h("span.clipped", title ?? alias ?? "Untitled"),
-      h("span.hint.clipped", agent && `${agent} · `, user !== me.user && `${user} · `, when(updated_at)),
+      h("span.hint.clipped", agent && `${agent} · `, user !== me.user && `${user} · `, relativeTime(updated_at)),
     );
 
   async function read(after) {
@@ -33,10 +33,10 @@ export function sessionList(current, me, signal) {
   }
 
   const nothing = () => h("p.hint", phrase ? "No session says that." : "Sessions from every client appear here.");
-  const list = fresh(read, (page) => (page.items.length ? rows(page) : nothing()), {
+  const list = polledList(read, (page) => (page.items.length ? rows(page) : nothing()), {
     signal,
     element: h("nav.session-list", { "aria-label": "Sessions" }),
-    isHeld: () => phrase, // a search may read every message
+    isSuspended: () => phrase, // a search may read every message
   });
 
   const search = h("input", {

@@ -1,4 +1,4 @@
-// A session's turns in order. Stored messages and live events may overlap in any way: each thing is shown once.
+// A session's turns in order. Stored messages and live events may overlap, and each item is still shown once.
 
 import { fill, h } from "../lib/dom.js";
 import { Members } from "./members.js";
@@ -14,7 +14,7 @@ const STATUS_AFTER = {
   run_cancelled: "cancelled",
 };
 
-export const isOver = (run) => ["completed", "failed", "cancelled"].includes(run.status);
+export const hasEnded = (run) => ["completed", "failed", "cancelled"].includes(run.status);
 
 export class Thread {
   element = h(".thread", { role: "log", "aria-label": "Conversation", "aria-live": "off" });
@@ -29,13 +29,13 @@ export class Thread {
     this.ratings = ratings;
   }
 
-  /** The run that Stop would stop. */
+  /** The run that the Stop button cancels. */
   get active() {
-    const unfinished = [...this.#runs.values()].filter((run) => !isOver(run));
+    const unfinished = [...this.#runs.values()].filter((run) => !hasEnded(run));
     return unfinished.find((run) => run.status !== "queued") ?? unfinished[0];
   }
 
-  /** A stretch of the history. With `isEarlier` it goes before what is shown. */
+  /** Show a page of the history. With `isEarlier` it goes before what is already shown. */
   show({ messages, runs }, children, isEarlier) {
     const before = isEarlier ? this.element.firstChild : null;
     let turn;
@@ -46,20 +46,20 @@ export class Thread {
       turn.show(message, !this.#answered.has(turn));
       if (message.role !== "user") this.#answered.add(turn);
     }
-    for (const run of runs.toReversed()) this.update(run, !isOver(run) || (!before && run === runs[0] && run.error));
+    for (const run of runs.toReversed()) this.update(run, !hasEnded(run) || (!before && run === runs[0] && run.error));
     for (const child of children) {
       const parent = this.#turns.get(child.metadata.run_id);
       if (parent) this.#members.add(child, parent);
     }
   }
 
-  /** Take in how a run stands. With `isShown` it gets a turn even though it has no message yet. */
-  update(news, isShown) {
-    const known = this.#runs.get(news.run_id);
-    const run = { ...known, ...news, ...(known && isOver(known) && { status: known.status, error: known.error }) };
+  /** Merge changes into a run's known state. With `isShown` the run gets a turn even if it has no message yet. */
+  update(changes, isShown) {
+    const known = this.#runs.get(changes.run_id);
+    const run = { ...known, ...changes, ...(known && hasEnded(known) && { status: known.status, error: known.error }) };
     this.#runs.set(run.run_id, run);
-    if (isShown) this.#turn(run.run_id).expect(run.prompt);
-    this.#conclude(run.run_id);
+    if (isShown) this.#turn(run.run_id).showPendingPrompt(run.prompt);
+    this.#renderFooter(run.run_id);
   }
 
   handle(event) {
@@ -67,7 +67,7 @@ export class Thread {
     if (status) {
       this.#current = this.#turn(event.run_id);
       this.update({ run_id: event.run_id, status, error: event.error, ...(event.node && { agent: event.node }) });
-      if (isOver({ status })) this.#members.close();
+      if (hasEnded({ status })) this.#members.close();
       return true;
     }
     const turn = event.session_id === this.sessionId ? this.#current : this.#members.turnOf(event.session_id);
@@ -83,17 +83,17 @@ export class Thread {
   #turn(key, before = null) {
     if (!this.#turns.has(key)) {
       this.element.insertBefore(this.#turns.set(key, new Turn()).get(key).element, before);
-      this.#conclude(key);
+      this.#renderFooter(key);
     }
     return this.#turns.get(key);
   }
 
-  #conclude(key) {
+  #renderFooter(key) {
     const [turn, run] = [this.#turns.get(key), this.#runs.get(key)];
     const state = run && `${run.status} ${run.origin} ${run.ended_at}`;
     if (!turn || !run || turn.footer.dataset.state === state) return;
     turn.footer.dataset.state = state;
-    turn.markCalls(isOver(run) ? "unfinished" : run.status);
+    turn.setCallStatuses(hasEnded(run) ? "unfinished" : run.status);
     fill(turn.footer, outcome(run, this.ratings));
   }
 }

@@ -1,12 +1,12 @@
-// One run in a session: what was asked, the members that worked on it, and what was answered.
+// One run in a session: its prompt, its members' work and its replies.
 
 import { fill, h } from "../lib/dom.js";
-import { promptOf, Reply, ToolCall } from "./parts.js";
+import { promptBubble, Reply, ToolCall } from "./parts.js";
 
 export class Turn {
-  #known = new Map();
+  #messages = new Map();
   #calls = new Map();
-  #isAsked = false;
+  #hasPrompt = false;
   #prompt = h(".prompt");
   #plan = h("ul.plan");
   #replies = h(".replies");
@@ -14,19 +14,19 @@ export class Turn {
   footer = h("footer");
   element = h("section.turn", this.#prompt, this.members, this.#replies, this.#plan, this.footer);
 
-  /** What is shown until the stored message is there. */
-  expect(text) {
-    if (text && !this.#isAsked) fill(this.#prompt, promptOf([{ type: "text", text }]));
+  /** Show the run's prompt until its stored message arrives. */
+  showPendingPrompt(text) {
+    if (text && !this.#hasPrompt) fill(this.#prompt, promptBubble([{ type: "text", text }]));
   }
 
-  /** A stored message. It may have been streamed already, or be streamed again. `opens` if no reply came before it. */
-  show({ id, role, parts, status }, opens) {
-    if (role === "user" && !this.#known.has(id)) {
-      this.#known.set(id, null);
-      if (opens && !this.#isAsked) fill(this.#prompt);
-      this.#isAsked ||= opens;
-      const said = parts.filter((part) => part.type === "text" || part.type === "file");
-      (opens ? this.#prompt : this.#replies).append(promptOf(said));
+  /** Show a stored message, which may also be streamed before or after. `isPrompt` if no reply precedes it. */
+  show({ id, role, parts, status }, isPrompt) {
+    if (role === "user" && !this.#messages.has(id)) {
+      this.#messages.set(id, null);
+      if (isPrompt && !this.#hasPrompt) fill(this.#prompt);
+      this.#hasPrompt ||= isPrompt;
+      const content = parts.filter((part) => part.type === "text" || part.type === "file");
+      (isPrompt ? this.#prompt : this.#replies).append(promptBubble(content));
     }
     if (role === "assistant") this.#reply(id).finish(status, parts);
     for (const part of parts) {
@@ -49,7 +49,7 @@ export class Turn {
       case "message_retracted":
         return this.#drop(event.message_id);
       case "tool_call_started":
-        return this.#call(event.call_id, event.name, event.arguments).mark("running");
+        return this.#call(event.call_id, event.name, event.arguments).setStatus("running");
       case "tool_call_finished":
         return this.#call(event.result.call_id, event.result.name, {}).finish(event.result);
       case "plan_updated":
@@ -60,35 +60,35 @@ export class Turn {
     }
   }
 
-  /** Say how the calls that have no result stand. */
-  markCalls(status) {
-    for (const call of this.#calls.values()) call.mark(status);
+  /** Show a status on the tool calls that have no result. */
+  setCallStatuses(status) {
+    for (const call of this.#calls.values()) call.setStatus(status);
   }
 
-  /** A new connection streams these from their start again. */
+  /** Remove unfinished replies, since a new connection streams them again from their start. */
   dropUnfinished() {
-    for (const [id, reply] of this.#known) if (reply && !reply.isFinal) this.#drop(id);
+    for (const [id, reply] of this.#messages) if (reply && !reply.isFinal) this.#drop(id);
   }
 
-  /** Where a member goes: under the tool call that delegated to it, or else with the others. */
-  place(member, callId) {
+  /** Place a member under the tool call that delegated to it, or else with the other members. */
+  addMember(member, callId) {
     const call = this.#calls.get(callId);
     if (call) call.element.after(h(".members", member));
     else this.members.append(member);
   }
 
   #reply(id) {
-    if (!this.#known.has(id)) this.#replies.append(this.#known.set(id, new Reply()).get(id).element);
-    return this.#known.get(id);
+    if (!this.#messages.has(id)) this.#replies.append(this.#messages.set(id, new Reply()).get(id).element);
+    return this.#messages.get(id);
   }
 
-  #call(id, name, given) {
-    if (!this.#calls.has(id)) this.#replies.append(this.#calls.set(id, new ToolCall(name, given)).get(id).element);
+  #call(id, name, args) {
+    if (!this.#calls.has(id)) this.#replies.append(this.#calls.set(id, new ToolCall(name, args)).get(id).element);
     return this.#calls.get(id);
   }
 
   #drop(id) {
-    this.#known.get(id)?.element.remove();
-    this.#known.delete(id);
+    this.#messages.get(id)?.element.remove();
+    this.#messages.delete(id);
   }
 }

@@ -6,20 +6,20 @@ import { layOut } from "./layout.js";
 
 const PADDING = 12;
 const TITLE = 34;
-const NEEDS_A_LOOK = '.step:not(.group):is([data-tone="busy"], [data-tone="wait"], [data-tone="bad"])';
+const NEEDS_ATTENTION = '.step:not(.group):is([data-tone="busy"], [data-tone="wait"], [data-tone="bad"])';
 
-const widthOf = (text, least, most) => Math.min(Math.max(text.length * 7.5 + least / 2, least), most);
+const widthOf = (text, min, max) => Math.min(Math.max(text.length * 7.5 + min / 2, min), max);
 
 /**
- * An element with `light(checkpoints)`. Given the Set `breakpoints`, its steps are buttons that change it and call
- * `onToggle`. A step is named "graph/step", as in a breakpoint.
+ * An element with `showStatuses(checkpoints)`. Given the Set `breakpoints`, its steps are buttons that change the Set
+ * and call `onToggle`. A step is named "graph/step", as in a breakpoint.
  */
-export function graphOf(outline, { breakpoints, onToggle } = {}) {
+export function graphView(outline, { breakpoints, onToggle } = {}) {
   const element = h(".graph", { role: "group", "aria-label": `The graph of ${outline.name}`, tabindex: 0 });
   let steps = [];
   let statuses = new Map();
   let width;
-  let followed;
+  let scrolledTo;
 
   function step(node, graph) {
     const key = `${graph}/${node.id}`;
@@ -27,7 +27,7 @@ export function graphOf(outline, { breakpoints, onToggle } = {}) {
     const toggle = () => {
       if (isSet()) (breakpoints.delete(key), breakpoints.delete(node.id));
       else breakpoints.add(key);
-      paint();
+      render();
       onToggle?.();
     };
     const text = [h("span.clipped", node.label), !node.graph && isNamed(node) && h("span.hint.clipped", node.agent)];
@@ -40,20 +40,20 @@ export function graphOf(outline, { breakpoints, onToggle } = {}) {
     return box;
   }
 
-  function paint() {
+  function render() {
     for (const { key, box, face, label, isSet } of steps) {
       box.dataset.tone = toneOf(statuses.get(key));
       box.title = statuses.has(key) ? `${label}: ${statuses.get(key)}` : label;
       if (isSet) face.ariaPressed = isSet();
     }
-    follow();
+    scrollToActiveStep();
   }
 
-  /** Scroll the graph, and not the page, when another step needs a look. */
-  function follow() {
-    const box = element.querySelector(NEEDS_A_LOOK);
-    if (!box || box === followed) return;
-    followed = box;
+  /** Scroll the graph, and not the page, when another step starts, waits or fails. */
+  function scrollToActiveStep() {
+    const box = element.querySelector(NEEDS_ATTENTION);
+    if (!box || box === scrolledTo) return;
+    scrolledTo = box;
     const [step, frame] = [box.getBoundingClientRect(), element.getBoundingClientRect()];
     element.scrollTop += step.top - frame.top - (frame.height - step.height) / 2;
   }
@@ -61,23 +61,23 @@ export function graphOf(outline, { breakpoints, onToggle } = {}) {
   new ResizeObserver(([{ contentRect }]) => {
     if (!contentRect.width || contentRect.width === width) return;
     width = contentRect.width;
-    const draw = (isWide) => ((steps = []), drawn(outline, outline.name, isWide, step));
+    const draw = (isWide) => ((steps = []), drawGraph(outline, outline.name, isWide, step));
     const wide = draw(true);
     // In a later frame, since it changes the size that is being observed.
     const { canvas } = wide.width <= width ? wide : draw(false);
-    requestAnimationFrame(() => (fill(element, canvas), paint()));
+    requestAnimationFrame(() => (fill(element, canvas), render()));
   }).observe(element);
 
-  element.light = (checkpoints) => {
+  element.showStatuses = (checkpoints) => {
     statuses = new Map(checkpoints.map(({ graph, step, status }) => [`${graph}/${step}`, status]));
-    paint();
+    render();
   };
   return element;
 }
 
 const isNamed = (node) => node.agent && node.agent !== node.label;
 
-function drawn({ nodes, edges }, graph, isWide, step) {
+function drawGraph({ nodes, edges }, graph, isWide, step) {
   const flow = (width, height) => (isWide ? { length: width, breadth: height } : { length: height, breadth: width });
   const point = (along, across) => (isWide ? [along, across] : [across, along]);
   const placed = (element, { along, across, length, breadth }) => {
@@ -91,7 +91,7 @@ function drawn({ nodes, edges }, graph, isWide, step) {
     const element = step(node, graph);
     const width = widthOf([node.label, node.agent ?? ""].sort((a, b) => b.length - a.length)[0], 96, 200);
     if (!node.graph) return { id: node.id, element, ...flow(width, 48) };
-    const inner = drawn(node.graph, node.agent, isWide, step);
+    const inner = drawGraph(node.graph, node.agent, isWide, step);
     element.append(inner.canvas);
     return {
       id: node.id,
@@ -120,14 +120,14 @@ function drawn({ nodes, edges }, graph, isWide, step) {
 }
 
 function arrow({ first, last, bends, isBack, label, conditional }, point) {
-  // Each edge meets a box a little towards its own side, so that one which goes back does not hide another.
+  // Offset each edge towards its own side of the box, so that a back edge does not hide another.
   const side = (box, bend) =>
     box.across + Math.max(-1, Math.min(1, (bend.across - box.across) / 30)) * (box.breadth / 6);
   const [start, end] = [first.along + first.length / 2, last.along - last.length / 2];
   const isDirect = bends.length === 1 && !label;
-  const passing = (isDirect ? [] : bends).flatMap(({ along, across, room }) => [
-    [along - room / 2, across],
-    [along + room / 2, across],
+  const passing = (isDirect ? [] : bends).flatMap(({ along, across, rankLength }) => [
+    [along - rankLength / 2, across],
+    [along + rankLength / 2, across],
   ]);
   const points =
     first === last

@@ -1,14 +1,14 @@
 // Places a graph's nodes in ranks. `along` is the direction of flow, and `across` is at right angles to it.
 
-const BETWEEN_RANKS = 18;
-const BETWEEN_NODES = 18;
+const RANK_GAP = 18;
+const NODE_GAP = 18;
 
 /**
  * Boxes are `{id, length, breadth}`. Each edge has the size of its label, and gets a bend in every rank that it passes,
  * so that it runs around the boxes. Sets `along` and `across`, the centre, on boxes and bends, and returns the extent.
  */
 export function layOut(boxes, edges) {
-  const byId = new Map(boxes.map((box) => [box.id, Object.assign(box, { rank: 0, before: [] })]));
+  const byId = new Map(boxes.map((box) => [box.id, Object.assign(box, { rank: 0, predecessors: [] })]));
   const order = flowOrder(boxes, edges);
   for (const edge of edges) {
     edge.isBack = order.indexOf(edge.source) >= order.indexOf(edge.target);
@@ -25,7 +25,7 @@ export function layOut(boxes, edges) {
   return place(ranks.filter(Boolean));
 }
 
-/** The ids, each before those that it leads to, except where an edge closes a loop. */
+/** The ids in topological order, ignoring edges that close a loop. */
 function flowOrder(boxes, edges) {
   const [seen, order] = [new Set(), []];
   const visit = (id) => {
@@ -40,26 +40,27 @@ function flowOrder(boxes, edges) {
 
 function bendsOf(edge) {
   const { first, last } = edge;
-  edge.bends = [{ rank: first.rank + 1, length: edge.length, breadth: edge.breadth, before: [first] }];
+  edge.bends = [{ rank: first.rank + 1, length: edge.length, breadth: edge.breadth, predecessors: [first] }];
   for (let rank = first.rank + 2; rank < last.rank; rank++)
-    edge.bends.push({ rank, length: 0, breadth: 0, before: [edge.bends.at(-1)] });
-  if (first !== last) last.before.push(edge.bends.at(-1));
+    edge.bends.push({ rank, length: 0, breadth: 0, predecessors: [edge.bends.at(-1)] });
+  if (first !== last) last.predecessors.push(edge.bends.at(-1));
   return edge.bends;
 }
 
 function place(ranks) {
-  const breadthOf = (rank) => rank.reduce((sum, item) => sum + item.breadth + BETWEEN_NODES, -BETWEEN_NODES);
+  const breadthOf = (rank) => rank.reduce((sum, item) => sum + item.breadth + NODE_GAP, -NODE_GAP);
   const breadth = Math.max(...ranks.map(breadthOf));
-  const pull = ({ before }) => before.reduce((sum, item) => sum + item.across, 0) / (before.length || 1);
+  const barycenter = ({ predecessors }) =>
+    predecessors.reduce((sum, item) => sum + item.across, 0) / (predecessors.length || 1);
   let along = 0;
   for (const rank of ranks) {
     const length = Math.max(...rank.map((item) => item.length));
     let across = (breadth - breadthOf(rank)) / 2;
-    for (const item of rank.sort((one, other) => pull(one) - pull(other))) {
-      Object.assign(item, { along: along + length / 2, across: across + item.breadth / 2, room: length });
-      across += item.breadth + BETWEEN_NODES;
+    for (const item of rank.sort((one, other) => barycenter(one) - barycenter(other))) {
+      Object.assign(item, { along: along + length / 2, across: across + item.breadth / 2, rankLength: length });
+      across += item.breadth + NODE_GAP;
     }
-    along += length + BETWEEN_RANKS;
+    along += length + RANK_GAP;
   }
-  return { length: along - BETWEEN_RANKS, breadth };
+  return { length: along - RANK_GAP, breadth };
 }

@@ -1,9 +1,9 @@
-// The REST API, and the sign-in that goes with each request.
+// The client of the REST API, and the sign-in that it sends with each request.
 
 import { parse } from "./json.js";
 
 const BASE = new URL("../api/v1", document.baseURI).href;
-const HALF = `agentpool.sign-in:${BASE}`;
+const SIGN_IN_KEY = `agentpool.sign-in:${BASE}`;
 
 /** `status` is 0 when the daemon could not be reached. */
 export class ApiError extends Error {
@@ -13,15 +13,15 @@ export class ApiError extends Error {
   }
 }
 
-/** A tag for paths, which encodes what is put into them. */
-export const at = (parts, ...values) => String.raw({ raw: parts }, ...values.map(encodeURIComponent));
+/** A template tag that URL-encodes its values. */
+export const url = (parts, ...values) => String.raw({ raw: parts }, ...values.map(encodeURIComponent));
 
 export const get = (path, query) => json(request("GET", path, { query }));
 export const post = (path, body = {}, headers) => json(request("POST", path, { body, headers }));
 export const send = (method, path, body) => json(request(method, path, { body }));
 
-/** The items on all of a list's pages. */
-export async function all(path, query) {
+/** The items of all pages of a list. */
+export async function getAll(path, query) {
   const items = [];
   let after;
   do {
@@ -33,26 +33,29 @@ export async function all(path, query) {
 }
 
 export async function request(method, path, { query = {}, body, headers, signal } = {}) {
-  const url = new URL(BASE + path);
-  for (const [name, value] of Object.entries(query)) if (value || value === 0) url.searchParams.set(name, value);
-  headers = { ...headers, ...ownHalf() };
+  const address = new URL(BASE + path);
+  for (const [name, value] of Object.entries(query)) if (value || value === 0) address.searchParams.set(name, value);
+  headers = { ...headers, ...signInHeader() };
   if (body) headers["content-type"] = "application/json";
-  const response = await reach(url, { method, headers, signal, body: body && JSON.stringify(body) });
+  const response = await fetchOrThrow(address, { method, headers, signal, body: body && JSON.stringify(body) });
   if (response.ok) return response;
   if (response.status === 401) {
-    localStorage.removeItem(HALF);
+    localStorage.removeItem(SIGN_IN_KEY);
     dispatchEvent(new Event("signed-out"));
   }
   const problem = await response.json().catch(() => ({}));
   throw new ApiError(response.status, problem.detail ?? `The server answered ${response.status}.`);
 }
 
-export const isSignedIn = () => localStorage.getItem(HALF) !== null;
-const ownHalf = () => (isSignedIn() ? { "x-agentpool-sign-in": localStorage.getItem(HALF) } : {});
+export const isSignedIn = () => localStorage.getItem(SIGN_IN_KEY) !== null;
+const signInHeader = () => (isSignedIn() ? { "x-agentpool-sign-in": localStorage.getItem(SIGN_IN_KEY) } : {});
 
 export async function signIn(credential) {
   if (!/^[\x20-\x7e]+$/.test(credential)) throw new ApiError(400, "That is not an API key or a token.");
-  const response = await reach("sign-in", { method: "POST", headers: { authorization: `Bearer ${credential}` } });
+  const response = await fetchOrThrow("sign-in", {
+    method: "POST",
+    headers: { authorization: `Bearer ${credential}` },
+  });
   if (!response.ok) {
     const reasons = {
       400: "That credential is too long for a browser's cookie.",
@@ -61,24 +64,24 @@ export async function signIn(credential) {
     };
     throw new ApiError(response.status, reasons[response.status] ?? `The server answered ${response.status}.`);
   }
-  localStorage.setItem(HALF, (await response.json()).half);
+  localStorage.setItem(SIGN_IN_KEY, (await response.json()).half);
 }
 
 export async function signOut() {
-  const headers = ownHalf();
-  localStorage.removeItem(HALF); // which ends the sign-in, even if the daemon cannot clear the cookie
-  await reach("sign-out", { method: "POST", headers });
+  const headers = signInHeader();
+  localStorage.removeItem(SIGN_IN_KEY); // this ends the sign-in, even if the daemon cannot clear the cookie
+  await fetchOrThrow("sign-out", { method: "POST", headers });
 }
 
-async function reach(url, options) {
+async function fetchOrThrow(address, options) {
   try {
-    return await fetch(url, options);
+    return await fetch(address, options);
   } catch {
     throw new ApiError(0, "The daemon cannot be reached.");
   }
 }
 
-async function json(responding) {
-  const response = await responding;
+async function json(pending) {
+  const response = await pending;
   return response.status === 204 ? null : parse(await response.text());
 }

@@ -1,8 +1,8 @@
 import { h } from "./dom.js";
 import { form } from "./states.js";
 
-/** A form over the page. It closes once `submit` has succeeded. */
-export function ask(title, content, action, submit) {
+/** Show a form in a modal dialog, which closes once `submit` has succeeded. */
+export function openDialog(title, content, action, submit) {
   const close = () => dialog.close();
   const buttons = h(
     ".actions.end",

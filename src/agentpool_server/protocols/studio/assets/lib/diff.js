@@ -1,40 +1,42 @@
-// A change to a file, line by line.
+// Shows a change to a file as a line diff.
 
 import { h } from "./dom.js";
-import { revealed } from "./format.js";
+import { escapeInvisible } from "./format.js";
 
 const CONTEXT = 3;
-const MOST_COMPARISONS = 4_000_000;
+const MAX_COMPARISONS = 4_000_000;
 
 export function diff({ path, old, new: changed }) {
-  const lines = compared(linesOf(old), linesOf(changed));
-  const near = (index) => lines.slice(Math.max(index - CONTEXT, 0), index + CONTEXT + 1).some(([mark]) => mark !== " ");
-  const rows = lines.map(([mark, text], index) => {
-    if (near(index)) return h({ "+": "ins", "-": "del", " ": "span" }[mark], `${mark} ${revealed(text)}`);
-    return (index === 0 || near(index - 1)) && h("span.muted", "⋯");
+  const lines = diffLines(linesOf(old), linesOf(changed));
+  const isNearChange = (index) =>
+    lines.slice(Math.max(index - CONTEXT, 0), index + CONTEXT + 1).some(([sign]) => sign !== " ");
+  const rows = lines.map(([sign, text], index) => {
+    if (isNearChange(index))
+      return h({ "+": "ins", "-": "del", " ": "span" }[sign], `${sign} ${escapeInvisible(text)}`);
+    return (index === 0 || isNearChange(index - 1)) && h("span.muted", "⋯");
   });
-  const caption = h("figcaption", revealed(path), old === null && " (new file)");
+  const caption = h("figcaption", escapeInvisible(path), old === null && " (new file)");
   return h("figure.diff", caption, h("pre", { tabindex: 0 }, rows));
 }
 
 const linesOf = (text) => (text ? text.replace(/\n$/, "").split("\n") : []);
-const marked = (mark, lines) => lines.map((line) => [mark, line]);
+const withSign = (sign, lines) => lines.map((line) => [sign, line]);
 
-function compared(before, after) {
+function diffLines(before, after) {
   const shorter = Math.min(before.length, after.length);
   let head = 0;
   let tail = 0;
   while (head < shorter && before[head] === after[head]) head++;
   while (head + tail < shorter && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
-  const middle = aligned(before.slice(head, before.length - tail), after.slice(head, after.length - tail));
-  return [...marked(" ", before.slice(0, head)), ...middle, ...marked(" ", before.slice(before.length - tail))];
+  const middle = alignLines(before.slice(head, before.length - tail), after.slice(head, after.length - tail));
+  return [...withSign(" ", before.slice(0, head)), ...middle, ...withSign(" ", before.slice(before.length - tail))];
 }
 
-/** By the longest common subsequence, unless that would take too long. */
-function aligned(before, after) {
+/** Align by the longest common subsequence, unless that would take too long. */
+function alignLines(before, after) {
   const lines = [];
   let [i, j] = [0, 0];
-  if (before.length * after.length <= MOST_COMPARISONS) {
+  if (before.length * after.length <= MAX_COMPARISONS) {
     const common = Array.from({ length: before.length + 1 }, () => new Uint16Array(after.length + 1));
     for (let a = before.length - 1; a >= 0; a--)
       for (let b = after.length - 1; b >= 0; b--)
@@ -44,5 +46,5 @@ function aligned(before, after) {
       else lines.push(common[i + 1][j] >= common[i][j + 1] ? ["-", before[i++]] : ["+", after[j++]]);
     }
   }
-  return [...lines, ...marked("-", before.slice(i)), ...marked("+", after.slice(j))];
+  return [...lines, ...withSign("-", before.slice(i)), ...withSign("+", after.slice(j))];
 }

@@ -30,7 +30,7 @@ function build(spec, create, content) {
   return element;
 }
 
-/** `work`, put off until the calls have paused for `wait` milliseconds. */
+/** Wrap `work` so that it runs only once the calls have paused for `wait` milliseconds. */
 export function debounced(work, wait) {
   let timer;
   return () => {
@@ -39,7 +39,7 @@ export function debounced(work, wait) {
   };
 }
 
-/** The async `work`, one at a time: all the calls that arrive meanwhile make one more, after `rest` milliseconds. */
+/** Wrap async `work` so that calls made while it runs cause one more run, `rest` milliseconds later. */
 export function coalesced(work, rest = 0) {
   let running = false;
   let again = false;

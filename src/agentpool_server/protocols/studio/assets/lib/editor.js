@@ -1,10 +1,10 @@
 import { h } from "./dom.js";
-import { asText, revealed } from "./format.js";
+import { asText, escapeInvisible } from "./format.js";
 import { parse } from "./json.js";
 
-/** A box for changing a value. Text stays text; anything else is edited as JSON, which `read()` parses or refuses. */
+/** A textarea for a value. Anything but a string is edited as JSON, and `read()` throws if that is invalid. */
 export function editor(value, label) {
-  const text = typeof value === "string" ? value : revealed(asText(value) ?? "");
+  const text = typeof value === "string" ? value : escapeInvisible(asText(value) ?? "");
   const rows = Math.min(Math.max(text.split("\n").length, 3), 16);
   const box = h("textarea.mono", { value: text, rows, spellcheck: "false", "aria-label": label });
   const untouched = box.value;

@@ -1,4 +1,4 @@
-// JSON whose long integers keep their digits. An approval must show, and send back, the very id that the model gave.
+// Parses JSON without rounding long integers. An approval must show, and send back, the exact id that the model gave.
 
 const exact = (_, value, context) =>
   typeof value === "number" && /^-?\d{16,}$/.test(context?.source) && !Number.isSafeInteger(value)

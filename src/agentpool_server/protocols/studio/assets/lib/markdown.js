@@ -1,11 +1,10 @@
-// Markdown's blocks, as elements. HTML in it stays text.
+// Renders Markdown as DOM elements. HTML in it stays text.
 
 import { h } from "./dom.js";
-import { inline } from "./inline.js";
 import { code } from "./widgets.js";
 
-const DEEPEST = 8;
-const WIDEST = 50;
+const MAX_BLOCK_DEPTH = 8;
+const MAX_COLUMNS = 50;
 const FENCE = /^ {0,3}(`{3,}|~{3,})/;
 const HEADING = /^ {0,3}(#{1,6}) (.*)/;
 const RULE = /^ {0,3}([-*_])(?: ?\1){2,200} *$/;
@@ -17,7 +16,7 @@ export function markdown(text = "") {
   const element = h(".prose");
   let shown = [];
   element.show = (text) => {
-    const blocks = blocksOf(text.split(/\r?\n/), 0);
+    const blocks = parseBlocks(text.split(/\r?\n/), 0);
     const sources = blocks.map((block) => block.lines.join("\n"));
     let same = 0;
     while (same < sources.length && sources[same] === shown[same]) same++;
@@ -29,36 +28,37 @@ export function markdown(text = "") {
   return element;
 }
 
-function blocksOf(lines, depth) {
+function parseBlocks(lines, depth) {
   const blocks = [];
   for (let start = 0; start < lines.length;) {
     if (!lines[start].trim()) {
       start++;
       continue;
     }
-    const [goesOn, build] = kindOf(lines, start, depth);
+    const [continues, build] = blockParser(lines, start, depth);
     let end = start + 1;
-    while (end < lines.length && goesOn(end)) end++;
-    const own = lines.slice(start, end);
-    blocks.push({ lines: own, build: () => build(own, depth + 1) });
+    while (end < lines.length && continues(end)) end++;
+    const blockLines = lines.slice(start, end);
+    blocks.push({ lines: blockLines, build: () => build(blockLines, depth + 1) });
     start = end;
   }
   return blocks;
 }
 
-/** Whether a later line still belongs to the block that starts here, and what builds it. */
-function kindOf(lines, start, depth) {
+/** For the block that starts here: a test of whether a later line belongs to it, and a function that builds it. */
+function blockParser(lines, start, depth) {
   const first = lines[start];
   const fence = first.match(FENCE)?.[1];
   if (fence) {
     const closes = (line) => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
-    const body = (own) => own.slice(1, own.length > 1 && closes(own.at(-1)) ? -1 : undefined);
-    return [(at) => at === start + 1 || !closes(lines[at - 1]), (own) => code(body(own).join("\n"))];
+    const body = (blockLines) =>
+      blockLines.slice(1, blockLines.length > 1 && closes(blockLines.at(-1)) ? -1 : undefined);
+    return [(at) => at === start + 1 || !closes(lines[at - 1]), (blockLines) => code(body(blockLines).join("\n"))];
   }
   if (HEADING.test(first)) return [() => false, heading];
   if (RULE.test(first)) return [() => false, () => h("hr")];
-  if (depth < DEEPEST && QUOTE.test(first)) return [(at) => QUOTE.test(lines[at]), quote];
-  if (depth < DEEPEST && ITEM.test(first)) {
+  if (depth < MAX_BLOCK_DEPTH && QUOTE.test(first)) return [(at) => QUOTE.test(lines[at]), quote];
+  if (depth < MAX_BLOCK_DEPTH && ITEM.test(first)) {
     const numbered = (line) => line.match(ITEM)[1] !== undefined;
     const belongs = (line = "") => /^( {2}|\t)/.test(line) || (ITEM.test(line) && numbered(line) === numbered(first));
     return [(at) => belongs(lines[at].trim() ? lines[at] : lines[at + 1]), list];
@@ -66,10 +66,10 @@ function kindOf(lines, start, depth) {
   if (startsTable(lines, start)) return [(at) => lines[at].includes("|"), table];
   const interrupts = (at) =>
     [FENCE, HEADING, RULE, QUOTE, ITEM].some((it) => it.test(lines[at])) || startsTable(lines, at);
-  return [(at) => lines[at].trim() && !interrupts(at), (own) => h("p", inline(own.join("\n")))];
+  return [(at) => lines[at].trim() && !interrupts(at), (blockLines) => h("p", inline(blockLines.join("\n")))];
 }
 
-const nested = (lines, depth) => blocksOf(lines, depth).map((block) => block.build());
+const nested = (lines, depth) => parseBlocks(lines, depth).map((block) => block.build());
 const quote = (lines, depth) =>
   h(
     "blockquote",
@@ -106,7 +106,7 @@ function table(lines) {
     line
       .trim()
       .replace(/^\||\|$/g, "")
-      .split(/(?<!\\)\|/, WIDEST)
+      .split(/(?<!\\)\|/, MAX_COLUMNS)
       .map((cell) => cell.trim());
   const [head, rule, ...rows] = lines.map(cells);
   const align = (column) => (/^:.*:$/.test(rule[column]) ? "center" : /:$/.test(rule[column]) ? "right" : "left");
@@ -126,4 +126,55 @@ function table(lines) {
       ),
     ),
   );
+}
+
+const MAX_INLINE_DEPTH = 6;
+// Every repetition is bounded, so that no text can make matching slow.
+const INLINE_SYNTAX = new RegExp(
+  [
+    /\\(?<escaped>[!-/:-@[-`{-~])/,
+    /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>[^]{1,1000}?)(?<!`)\k<ticks>(?!`)/,
+    /(?<image>!?)\[(?<label>[^[\]\n]{0,300})\]\((?<target>(?:[^\s()]|\([^\s()]{0,100}\)){1,2000})(?: "[^"\n]{0,200}")?\)/,
+    /\*\*\*(?<both>[^\s*](?:[^*]{0,500}[^\s*])?)\*\*\*/,
+    /\*\*(?<strong>[^\s*](?:[^]{0,500}?\S)??)\*\*(?!\*)/,
+    /(?<!\w)__(?<strongToo>[^\s_](?:[^]{0,500}?\S)??)__(?!\w)/,
+    /~~(?<struck>[^\s~](?:[^~]{0,500}[^\s~])?)~~/,
+    /(?<![\w*])\*(?<em>[^\s*](?:[^*]{0,500}[^\s*])?)\*/,
+    /(?<!\w)_(?<emToo>[^\s_](?:[^_]{0,500}[^\s_])?)_(?!\w)/,
+    /(?<bare>https?:\/\/[^\s<>]{0,2000}[^\s<>.,;:!?'")\]*_])/,
+  ]
+    .map((pattern) => pattern.source)
+    .join("|"),
+  "g",
+);
+
+function inline(text, depth = 0) {
+  if (depth > MAX_INLINE_DEPTH) return [text];
+  const nodes = [];
+  let position = 0;
+  for (const match of text.matchAll(INLINE_SYNTAX)) {
+    nodes.push(text.slice(position, match.index), inlineElement(match.groups, depth + 1) ?? match[0]);
+    position = match.index + match[0].length;
+  }
+  return [...nodes, text.slice(position)];
+}
+
+/** A link, or null unless the target is http, https or mailto. */
+export function link(target, ...content) {
+  if (!/^(https?:\/\/|mailto:)/i.test(target)) return null;
+  return h("a", { href: target, title: target, target: "_blank", rel: "noopener noreferrer" }, content);
+}
+
+function inlineElement(
+  { escaped, code, image, label, target, both, strong, strongToo, struck, em, emToo, bare },
+  depth,
+) {
+  if (escaped) return escaped;
+  if (code) return h("code", code);
+  // Loading an image could leak data through its URL, so it is shown only as a link.
+  if (target) return link(target, image ? `Image: ${label || target}` : inline(label || target, depth));
+  if (bare) return link(bare, bare);
+  if (both) return h("strong", h("em", inline(both, depth)));
+  if (struck) return h("del", inline(struck, depth));
+  return h(em || emToo ? "em" : "strong", inline(strong ?? strongToo ?? em ?? emToo, depth));
 }

@@ -1,23 +1,25 @@
-// Loading, empty and failed: what is shown when there is nothing else to show.
+// The loading, empty and error states of views, and the wrappers that show them.
 
 import { fill, h } from "./dom.js";
 
 export const loading = () => h(".loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
-export const empty = (title, about, ...actions) => h(".empty", h("h2", title), about && h("p", about), actions);
-export const problem = (message, ...actions) => h(".problem", { role: "alert" }, h("span", message), actions);
+export const emptyState = (title, about, ...actions) => h(".empty", h("h2", title), about && h("p", about), actions);
+export const errorNotice = (message, ...actions) => h(".problem", { role: "alert" }, h("span", message), actions);
 
-/** An element that shows what the async `render` gives. `reload()` renders again, keeping the old until then. */
-export function loaded(render, element = h(".stack")) {
+/**
+ * An element that shows the result of the async `render`. `reload()` keeps the old content until the new is ready.
+ */
+export function asyncView(render, element = h(".stack")) {
   let latest;
   element.reload = async () => {
-    const mine = (latest = {});
+    const attempt = (latest = {});
     try {
       const content = await render();
-      if (latest === mine) fill(element, content);
+      if (latest === attempt) fill(element, content);
     } catch (error) {
-      if (latest !== mine) return;
+      if (latest !== attempt) return;
       if (error.status === undefined) console.error(error);
-      fill(element, problem(error.message, h("button.button.small", { onclick: element.reload }, "Try again")));
+      fill(element, errorNotice(error.message, h("button.button.small", { onclick: element.reload }, "Try again")));
       addEventListener("reconnected", () => element.isConnected && element.reload(), { once: true });
     }
   };
@@ -25,8 +27,8 @@ export function loaded(render, element = h(".stack")) {
   return element;
 }
 
-/** Do a control's work once at a time, and say so if it fails. The control keeps the focus. */
-export async function act(control, work, report = (message) => toast(message, "bad")) {
+/** Run a control's action unless it is already running, and report a failure. The control keeps the focus. */
+export async function runAction(control, work, report = (message) => toast(message, "bad")) {
   if (control.ariaBusy === "true") return;
   control.ariaBusy = "true";
   try {
@@ -40,13 +42,13 @@ export async function act(control, work, report = (message) => toast(message, "b
 
 /** A form that shows, above its last child, why `submit` failed. */
 export function form(spec, submit, ...content) {
-  const said = h(".form-problem");
+  const errors = h(".form-problem");
   const onsubmit = (event) => {
     event.preventDefault();
-    fill(said);
-    act(element, submit, (message) => fill(said, problem(message)));
+    fill(errors);
+    runAction(element, submit, (message) => fill(errors, errorNotice(message)));
   };
-  const element = h(spec, { onsubmit }, content.slice(0, -1), said, content.at(-1));
+  const element = h(spec, { onsubmit }, content.slice(0, -1), errors, content.at(-1));
   return element;
 }
 

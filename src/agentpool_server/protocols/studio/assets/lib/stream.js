@@ -1,27 +1,27 @@
-// Follows server-sent events, and connects again whenever they break off.
+// Follows server-sent events, and reconnects whenever the stream breaks.
 
 import { ApiError, request } from "./api.js";
 import { parse } from "./json.js";
 
-const SILENT_FOR = 40_000; // the server sends a keep-alive every 15 seconds
-const LONGEST_PAUSE = 4000;
+const IDLE_TIMEOUT = 40_000; // the server sends a keep-alive every 15 seconds
+const MAX_RETRY_DELAY = 4000;
 
 /**
- * Resolves when `signal` aborts or `onEvent` returns true, and rejects if the server refuses. A hidden tab lets go of
- * its connection, since a browser has only six for all its tabs. So `onOpen` may be called often.
+ * Resolves when `signal` aborts or `onEvent` returns true, and rejects if the server refuses. A hidden tab
+ * disconnects, since a browser has only six connections for all its tabs. So `onOpen` may be called often.
  */
-export async function follow(path, { signal, onOpen, onEvent, onBreak }) {
-  let pause = 250;
+export async function follow(path, { signal, onOpen, onEvent, onDisconnect }) {
+  let delay = 250;
   while (!signal.aborted) {
-    await visible(signal);
+    await untilVisible(signal);
     const attempt = new AbortController();
     const either = AbortSignal.any([signal, attempt.signal]);
     document.addEventListener("visibilitychange", () => attempt.abort(), { signal: either });
     try {
       const response = await request("GET", path, { signal: either });
       await onOpen?.();
-      pause = 250;
-      for await (const event of eventsOf(response, attempt)) if (signal.aborted || (await onEvent(event))) return;
+      delay = 250;
+      for await (const event of readEvents(response, attempt)) if (signal.aborted || (await onEvent(event))) return;
     } catch (error) {
       if (!(error instanceof ApiError) || (error.status >= 400 && error.status < 500 && error.status !== 429))
         throw error;
@@ -29,17 +29,17 @@ export async function follow(path, { signal, onOpen, onEvent, onBreak }) {
       attempt.abort();
     }
     if (signal.aborted || document.hidden) continue;
-    onBreak?.();
-    await new Promise((resolve) => setTimeout(resolve, pause));
-    pause = Math.min(pause * 2, LONGEST_PAUSE);
+    onDisconnect?.();
+    await new Promise((resolve) => setTimeout(resolve, delay));
+    delay = Math.min(delay * 2, MAX_RETRY_DELAY);
   }
 }
 
-async function* eventsOf(response, attempt) {
+async function* readEvents(response, attempt) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   while (true) {
-    const watchdog = setTimeout(() => attempt.abort(), SILENT_FOR);
+    const watchdog = setTimeout(() => attempt.abort(), IDLE_TIMEOUT);
     const { value } = await reader.read().catch(() => ({}));
     clearTimeout(watchdog);
     if (value === undefined) return;
@@ -49,7 +49,7 @@ async function* eventsOf(response, attempt) {
   }
 }
 
-function visible(signal) {
+function untilVisible(signal) {
   if (!document.hidden) return;
   return new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true, signal }));
 }

@@ -1,11 +1,11 @@
-// The small parts that every page uses.
+// Small components that many pages use.
 
 import { fill, h } from "./dom.js";
-import { ago, asText, NONE, words } from "./format.js";
+import { asText, humanize, NONE, timeAgo } from "./format.js";
 import { icon } from "./icons.js";
-import { act, toast } from "./states.js";
+import { runAction, toast } from "./states.js";
 
-const LONGEST_SHOWN = 20_000;
+const MAX_CODE_LENGTH = 20_000;
 const TONES = {
   good: ["ok", "completed", "success", "approved", "active"],
   bad: ["failing", "failed", "timed_out", "timeout", "rejected"],
@@ -14,20 +14,24 @@ const TONES = {
 };
 
 export const toneOf = (status) => Object.keys(TONES).find((tone) => TONES[tone].includes(status)) ?? "plain";
-export const badge = (status, label = words(status)) => h("span.badge", { "data-tone": toneOf(status) }, label);
+export const badge = (status, label = humanize(status)) => h("span.badge", { "data-tone": toneOf(status) }, label);
 export const tag = (text) => h("span.tag", text);
 
-export const when = (time) =>
-  time ? h("time", { datetime: time, title: new Date(time).toLocaleString() }, ago(time)) : NONE;
+export const relativeTime = (time) =>
+  time ? h("time", { datetime: time, title: new Date(time).toLocaleString() }, timeAgo(time)) : NONE;
 
 /** A button whose work may be slow or fail. `kind` is its classes, such as "primary". */
 export const button = (label, work, kind = "") =>
-  h(kind ? `button.button.${kind}` : "button.button", { onclick: (event) => act(event.currentTarget, work) }, label);
+  h(
+    kind ? `button.button.${kind}` : "button.button",
+    { onclick: (event) => runAction(event.currentTarget, work) },
+    label,
+  );
 
 export const iconButton = (name, label, work) =>
   h(
     "button.icon-button",
-    { "aria-label": label, title: label, onclick: (e) => act(e.currentTarget, work) },
+    { "aria-label": label, title: label, onclick: (e) => runAction(e.currentTarget, work) },
     icon(name),
   );
 
@@ -38,11 +42,11 @@ export const copyButton = (text) =>
     toast("Copied");
   });
 
-/** Text as it is, and anything else as JSON. */
+/** A code block that shows text as it is, and anything else as JSON. */
 export function code(value) {
   const text = asText(value) ?? "";
-  const shown = h("pre", { tabindex: 0 }, text.slice(0, LONGEST_SHOWN));
-  const rest = text.length > LONGEST_SHOWN && button("Show all", () => (fill(shown, text), rest.remove()), "small");
+  const shown = h("pre", { tabindex: 0 }, text.slice(0, MAX_CODE_LENGTH));
+  const rest = text.length > MAX_CODE_LENGTH && button("Show all", () => (fill(shown, text), rest.remove()), "small");
   return h(".code", shown, copyButton(text), rest);
 }
 
@@ -51,8 +55,8 @@ export const labelled = (label, ...content) => h(".labelled", h(".label", label)
 export const field = (label, control, hint) =>
   h(".field", h("label", h("span.label", label), control), hint && h("span.hint", hint));
 
-/** An object's entries as figures. */
-export const facts = (entries) =>
+/** An object's entries as a definition list. */
+export const factList = (entries) =>
   h(
     "dl.facts",
     Object.entries(entries).map(([name, value]) => h("div", h("dt", name), h("dd", value ?? NONE))),
@@ -94,9 +98,13 @@ export const rowsOf = (columns, rows) =>
   );
 
 /** A disclosure whose content is built each time that it opens. */
-export function folded(spec, summary, content) {
+export function disclosure(spec, summary, content) {
   const body = h(".folded");
   const details = h(spec, { ontoggle: () => details.refresh() }, h("summary", summary), body);
   details.refresh = () => details.open && fill(body, content());
   return details;
 }
+
+const HEALTH_LABELS = { ok: "Healthy", failing: "Failing", unknown: "No result yet" };
+
+export const healthBadge = ({ status }) => badge(status, HEALTH_LABELS[status]);

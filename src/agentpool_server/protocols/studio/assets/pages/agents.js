@@ -1,29 +1,28 @@
-import { healthBadge } from "../agents/health.js";
-import { all, at, get } from "../lib/api.js";
+import { get, getAll, url } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { duration, NONE, percent, words } from "../lib/format.js";
+import { duration, humanize, NONE, percent } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
-import { empty } from "../lib/states.js";
-import { badge, heading, table, tag, when } from "../lib/widgets.js";
+import { emptyState } from "../lib/states.js";
+import { badge, heading, healthBadge, relativeTime, table, tag } from "../lib/widgets.js";
 
 export async function agentsPage() {
   // The names come at once, and each row's figures as they arrive.
-  const rows = (await all("/agents")).map((agent) => ({
+  const rows = (await getAll("/agents")).map((agent) => ({
     ...agent,
-    health: get(at`/agents/${agent.name}/health`),
-    figures: get(at`/agents/${agent.name}/statistics`),
+    health: get(url`/agents/${agent.name}/health`),
+    statistics: get(url`/agents/${agent.name}/statistics`),
   }));
   const columns = {
     Name: ({ name, display_name, description, status }) => [
-      h("a.strong", { href: at`#/agents/${name}` }, display_name),
+      h("a.strong", { href: url`#/agents/${name}` }, display_name),
       status && status !== "active" && [" ", badge(status)],
       h(".hint.clipped", description),
     ],
-    Kind: ({ kind }) => tag(words(kind)),
-    Health: ({ health }) => later(health, healthBadge),
-    Success: ({ figures }) => later(figures, (it) => percent(it.success_rate)),
-    "Last run": ({ figures }) => later(figures, (it) => when(it.last_run)),
-    "Mean time": ({ figures }) => later(figures, (it) => duration(it.mean_duration)),
+    Kind: ({ kind }) => tag(humanize(kind)),
+    Health: ({ health }) => pendingCell(health, healthBadge),
+    Success: ({ statistics }) => pendingCell(statistics, (it) => percent(it.success_rate)),
+    "Last run": ({ statistics }) => pendingCell(statistics, (it) => relativeTime(it.last_run)),
+    "Mean time": ({ statistics }) => pendingCell(statistics, (it) => duration(it.mean_duration)),
   };
   return [
     heading(
@@ -33,13 +32,13 @@ export async function agentsPage() {
     ),
     rows.length
       ? table(columns, rows)
-      : empty("There are no agents", "Your credential may use none of this pool's agents."),
+      : emptyState("There are no agents", "Your credential may use none of this pool's agents."),
   ];
 }
 
-function later(arriving, render) {
+function pendingCell(promise, render) {
   const cell = h("span", h("span.muted", "…"));
-  arriving.then(
+  promise.then(
     (value) => fill(cell, render(value)),
     (error) => fill(cell, h("span", { title: error.message }, NONE)),
   );

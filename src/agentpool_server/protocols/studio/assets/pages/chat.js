@@ -1,17 +1,17 @@
 import { composer } from "../chat/composer.js";
 import { conversation } from "../chat/conversation.js";
 import { sessionList } from "../chat/sessions.js";
-import { all, at, get, post, send } from "../lib/api.js";
-import { ask } from "../lib/dialog.js";
+import { get, getAll, post, send, url } from "../lib/api.js";
+import { openDialog } from "../lib/dialog.js";
 import { fill, h } from "../lib/dom.js";
-import { asInput } from "../lib/format.js";
-import { empty } from "../lib/states.js";
+import { parseInput } from "../lib/format.js";
+import { emptyState } from "../lib/states.js";
 import { field, iconButton } from "../lib/widgets.js";
 
 export async function chatPage({ me, signal, query }, sessionId) {
-  const [agents, session] = await Promise.all([all("/agents"), sessionId && get(at`/sessions/${sessionId}`)]);
+  const [agents, session] = await Promise.all([getAll("/agents"), sessionId && get(url`/sessions/${sessionId}`)]);
   if (!agents.length)
-    return empty("There is no agent to talk to", "Your credential may use none of this pool's agents.");
+    return emptyState("There is no agent to talk to", "Your credential may use none of this pool's agents.");
   const wanted = [query.get("agent"), session?.agent, me.default_agent].find((name) =>
     agents.some((it) => it.name === name),
   );
@@ -25,12 +25,12 @@ export async function chatPage({ me, signal, query }, sessionId) {
     draft: sessionId,
     picker,
     async onSend(text, files) {
-      const body = { input: asInput(text), files, session_id: session?.id, wait: false };
-      const run = await post(at`/agents/${picker.value}/invoke`, body);
+      const body = { input: parseInput(text), files, session_id: session?.id, wait: false };
+      const run = await post(url`/agents/${picker.value}/invoke`, body);
       if (live) live.sent();
-      else if (!signal.aborted) location.hash = at`#/chat/${run.session_id}`;
+      else if (!signal.aborted) location.hash = url`#/chat/${run.session_id}`;
     },
-    onStop: () => live.thread.active && post(at`/runs/${live.thread.active.run_id}/cancel`),
+    onStop: () => live.thread.active && post(url`/runs/${live.thread.active.run_id}/cancel`),
   });
 
   const toggle = iconButton("list", "Sessions", () => (toggle.ariaExpanded = page.classList.toggle("browsing")));
@@ -45,7 +45,7 @@ function welcome(agents, picker) {
   const element = h(".scroller.welcome");
   const show = () => {
     const { display_name, description } = agents.find(({ name }) => name === picker.value);
-    fill(element, empty(`Talk to ${display_name}`, description));
+    fill(element, emptyState(`Talk to ${display_name}`, description));
   };
   picker.addEventListener("change", show);
   show();
@@ -55,15 +55,20 @@ function welcome(agents, picker) {
 function sessionActions({ id }, title, sessions) {
   const rename = () => {
     const name = h("input", { value: title.textContent, required: true });
-    ask("Rename this session", field("Title", name), "Rename", async () => {
-      fill(title, (await send("PATCH", at`/sessions/${id}`, { title: name.value })).title);
+    openDialog("Rename this session", field("Title", name), "Rename", async () => {
+      fill(title, (await send("PATCH", url`/sessions/${id}`, { title: name.value })).title);
       sessions.refresh();
     });
   };
   const remove = () =>
-    ask("Delete this session?", h("p", "Its messages and runs go too, for every client."), "Delete", async () => {
-      await send("DELETE", at`/sessions/${id}`);
-      location.hash = "#/chat";
-    });
+    openDialog(
+      "Delete this session?",
+      h("p", "Its messages and runs go too, for every client."),
+      "Delete",
+      async () => {
+        await send("DELETE", url`/sessions/${id}`);
+        location.hash = "#/chat";
+      },
+    );
   return [iconButton("edit", "Rename", rename), iconButton("trash", "Delete", remove)];
 }

@@ -1,8 +1,8 @@
-// Describe an agent, review the draft and save it; or change one that is stored.
+// The page for drafting a new agent from a description, or editing a stored agent.
 
 import { definitionForm, localZone } from "../agents/definition.js";
-import { all, at, get, post, send } from "../lib/api.js";
-import { ask } from "../lib/dialog.js";
+import { get, getAll, post, send, url } from "../lib/api.js";
+import { openDialog } from "../lib/dialog.js";
 import { fill, h } from "../lib/dom.js";
 import { form, toast } from "../lib/states.js";
 import { button, field, heading } from "../lib/widgets.js";
@@ -10,24 +10,24 @@ import { button, field, heading } from "../lib/widgets.js";
 const EXAMPLE = "Monitor payment errors and alert me if the error rate exceeds 5%";
 
 export async function newAgentPage(_, name) {
-  const catalogue = await all("/tools");
-  return h(".stack.narrow", name ? await editing(name, catalogue) : creating(catalogue));
+  const catalogue = await getAll("/tools");
+  return h(".stack.narrow", name ? await editView(name, catalogue) : createView(catalogue));
 }
 
-function saved({ agent }) {
+function onSaved({ agent }) {
   toast("Saved");
-  location.hash = at`#/agents/${agent.name}`;
+  location.hash = url`#/agents/${agent.name}`;
 }
 
-function creating(catalogue) {
+function createView(catalogue) {
   const element = h(".stack");
-  const wish = h("textarea", { rows: 4, required: true, placeholder: EXAMPLE });
+  const description = h("textarea", { rows: 4, required: true, placeholder: EXAMPLE });
   const describe = () =>
-    fill(element, heading("New agent", "Say what it should do. Nothing is saved until you confirm."), asking);
+    fill(element, heading("New agent", "Say what it should do. Nothing is saved until you confirm."), descriptionForm);
   const review = (draft) => {
     const options = {
       isNew: true,
-      onSave: async (agent) => saved(await post("/agents", agent)),
+      onSave: async (agent) => onSaved(await post("/agents", agent)),
       extra: button("Back", describe),
     };
     fill(
@@ -37,10 +37,10 @@ function creating(catalogue) {
     );
     element.querySelector("input").focus();
   };
-  const asking = form(
+  const descriptionForm = form(
     "form.stack",
-    async () => review(await post("/agent-builder/parse", { description: wish.value, timezone: localZone() })),
-    field("What should it do?", wish),
+    async () => review(await post("/agent-builder/parse", { description: description.value, timezone: localZone() })),
+    field("What should it do?", description),
     h(
       ".actions",
       h("button.button.primary", { type: "submit" }, "Draft it"),
@@ -50,14 +50,19 @@ function creating(catalogue) {
   return describe();
 }
 
-async function editing(name, catalogue) {
+async function editView(name, catalogue) {
   const remove = () =>
-    ask(`Delete ${name}?`, h("p", "No client will reach it any more. Its sessions stay."), "Delete", async () => {
-      await send("DELETE", at`/agents/${name}`);
-      location.hash = "#/agents";
-    });
-  const onSave = async (agent) => saved(await send("PUT", at`/agents/${name}`, agent));
-  const stored = await get(at`/agents/${name}/definition`);
+    openDialog(
+      `Delete ${name}?`,
+      h("p", "No client will reach it any more. Its sessions stay."),
+      "Delete",
+      async () => {
+        await send("DELETE", url`/agents/${name}`);
+        location.hash = "#/agents";
+      },
+    );
+  const onSave = async (agent) => onSaved(await send("PUT", url`/agents/${name}`, agent));
+  const stored = await get(url`/agents/${name}/definition`);
   return [
     heading(`Edit ${name}`),
     definitionForm(stored, catalogue, { onSave, extra: button("Delete", remove, "danger") }),

@@ -1,19 +1,18 @@
-import { all, at, get } from "../lib/api.js";
+import { get, getAll, url } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { between, client, duration, NONE, words } from "../lib/format.js";
-import { fresh } from "../lib/fresh.js";
-import { pagedTable } from "../lib/paged.js";
-import { empty } from "../lib/states.js";
-import { badge, button, heading, when } from "../lib/widgets.js";
+import { client, duration, humanize, NONE, secondsBetween } from "../lib/format.js";
+import { pagedTable, polledList } from "../lib/lists.js";
+import { emptyState } from "../lib/states.js";
+import { badge, button, heading, relativeTime } from "../lib/widgets.js";
 
 const STATUSES = ["queued", "running", "waiting", "completed", "failed", "cancelled"];
 const COLUMNS = {
-  Input: (run) => h("a.clipped", { href: at`#/runs/${run.run_id}` }, run.prompt.slice(0, 200) || "No text"),
+  Input: (run) => h("a.clipped", { href: url`#/runs/${run.run_id}` }, run.prompt.slice(0, 200) || "No text"),
   Agent: (run) => run.agent,
   Status: (run) => badge(run.status),
   Through: (run) => client(run.origin),
-  Started: (run) => when(run.started_at),
-  Duration: (run) => duration(between(run.started_at, run.ended_at)),
+  Started: (run) => relativeTime(run.started_at),
+  Duration: (run) => duration(secondsBetween(run.started_at, run.ended_at)),
   Tokens: ({ usage }) => (usage.requests ? (usage.input_tokens + usage.output_tokens).toLocaleString("en") : NONE),
 };
 
@@ -28,20 +27,20 @@ export async function runsPage({ signal }) {
   const agent = filter(
     "Agent",
     "All agents",
-    (await all("/agents")).map(({ name }) => name),
+    (await getAll("/agents")).map(({ name }) => name),
     String,
   );
-  const status = filter("Status", "Any status", STATUSES, words);
+  const status = filter("Status", "Any status", STATUSES, humanize);
   const query = () => ({ agent: agent.value, status: status.value });
   const render = (page) => {
     if (page.items.length) return pagedTable(COLUMNS, page, "/runs", query());
-    if (agent.value || status.value) return empty("No run matches");
-    return empty(
+    if (agent.value || status.value) return emptyState("No run matches");
+    return emptyState(
       "No runs yet",
       "Runs from every client appear here.",
       h("a.button.primary", { href: "#/chat" }, "Start a chat"),
     );
   };
-  const list = fresh(() => get("/runs", query()), render, { signal });
+  const list = polledList(() => get("/runs", query()), render, { signal });
   return [heading("Runs", "What has happened, the newest first.", agent, status, button("Refresh", list.reload)), list];
 }

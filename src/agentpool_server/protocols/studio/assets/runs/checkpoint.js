@@ -1,8 +1,8 @@
-// One checkpoint: its input and state, to read, to change while it is paused, or to run again from.
+// The panel of one checkpoint, where its input and state can be read, edited while paused, or used for a re-run.
 
 import { h } from "../lib/dom.js";
 import { editor } from "../lib/editor.js";
-import { form, problem, toast } from "../lib/states.js";
+import { errorNotice, form, toast } from "../lib/states.js";
 import { button, code, field, labelled } from "../lib/widgets.js";
 
 const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
@@ -53,7 +53,7 @@ export function checkpointPanel({ path, step, status, input, state, output, erro
     h("h2", isPaused ? "Paused before " : "", path ? h("code", step) : isPaused ? "the run" : "The whole run"),
     Object.entries(parts).map(([name, value]) => (isEditable ? field(name, boxes[name]) : labelled(name, code(value)))),
     output !== null && labelled("Output", code(output)),
-    error && problem(error.message),
+    error && errorNotice(error.message),
     h(".actions", controls),
   );
 }

@@ -1,7 +1,7 @@
-// Breakpoints on the graph, the checkpoints so far, and the one that is chosen.
+// The debugger: breakpoints on the graph, the list of checkpoints, and the selected checkpoint.
 
-import { graphOf } from "../graph/drawing.js";
-import { at, get, post, send } from "../lib/api.js";
+import { graphView } from "../graph/drawing.js";
+import { get, post, send, url } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { toast } from "../lib/states.js";
 import { badge, section, tag } from "../lib/widgets.js";
@@ -10,45 +10,45 @@ import { checkpointPanel } from "./checkpoint.js";
 const EVERY_STEP = "*";
 
 /** An element with `show(run, checkpoints)`. */
-export async function debuggerFor(runId, outline, me) {
-  const breakpoints = new Set((await get(at`/runs/${runId}/breakpoints`)).breakpoints);
+export async function debuggerView(runId, outline, me) {
+  const breakpoints = new Set((await get(url`/runs/${runId}/breakpoints`)).breakpoints);
   breakpoints.delete(EVERY_STEP);
   let [run, checkpoints, chosen, shown] = [null, [], null, null];
 
-  // At other times they go along with the next Continue or Re-run.
+  // In other states, the breakpoints are sent with the next Continue or Re-run.
   const onToggle = () =>
     ["waiting", "queued"].includes(run.status) &&
-    send("PUT", at`/runs/${runId}/breakpoints`, { breakpoints: [...breakpoints] }).catch((error) =>
+    send("PUT", url`/runs/${runId}/breakpoints`, { breakpoints: [...breakpoints] }).catch((error) =>
       toast(error.message, "bad"),
     );
 
   const actions = {
-    apply: (change) => send("PATCH", at`/runs/${runId}/state`, change),
-    // Later edits count from what was saved, and the input may have followed from the state.
+    apply: (change) => send("PATCH", url`/runs/${runId}/state`, change),
+    // Show what was saved: later edits build on it, and a changed state may have changed the input.
     showSaved(saved) {
       checkpoints = checkpoints.map((it) => (it.path === saved.path ? saved : it));
       shown = null;
-      paint();
+      render();
       panel.querySelector("textarea")?.focus();
     },
     async resume(isOneStep) {
-      await post(at`/runs/${runId}/continue`, {
+      await post(url`/runs/${runId}/continue`, {
         breakpoints: [...breakpoints, ...(isOneStep ? [EVERY_STEP] : [])],
         wait: false,
       });
       chosen = null;
     },
     async rerun(change) {
-      const fork = await post(at`/runs/${runId}/rerun`, { ...change, breakpoints: [...breakpoints], wait: false });
-      location.hash = at`#/runs/${fork.run_id}/debug`;
+      const fork = await post(url`/runs/${runId}/rerun`, { ...change, breakpoints: [...breakpoints], wait: false });
+      location.hash = url`#/runs/${fork.run_id}/debug`;
     },
   };
 
-  const graph = outline && graphOf(outline, { breakpoints, onToggle });
+  const graph = outline && graphView(outline, { breakpoints, onToggle });
   const list = h("ol.checkpoints", { "aria-label": "Checkpoints" });
   const panel = h("div");
 
-  function paint() {
+  function render() {
     const current =
       checkpoints.find(({ path }) => path === chosen) ??
       checkpoints.find(({ status }) => status === "paused") ??
@@ -59,12 +59,12 @@ export async function debuggerFor(runId, outline, me) {
       checkpoints.map((it) =>
         h(
           "li",
-          entry(it, it === current, () => ((chosen = it.path), paint())),
+          entry(it, it === current, () => ((chosen = it.path), render())),
         ),
       ),
     );
     list.querySelectorAll("button")[focused]?.focus();
-    // Built again only if it is another, so that edits are not lost.
+    // Rebuild the panel only for another checkpoint or status, so that edits are not lost.
     const identity = `${current.path} ${current.status} ${Boolean(run.ended_at)}`;
     if (identity !== shown) fill(panel, checkpointPanel(current, run, me, actions));
     shown = identity;
@@ -75,10 +75,10 @@ export async function debuggerFor(runId, outline, me) {
     graph && section("Breakpoints", h("p.hint", "Choose a step to pause before it."), graph),
     h(".debugger", section("Checkpoints", list), panel),
   );
-  element.show = (...news) => {
-    [run, checkpoints] = news;
-    graph?.light(checkpoints);
-    paint();
+  element.show = (...latest) => {
+    [run, checkpoints] = latest;
+    graph?.showStatuses(checkpoints);
+    render();
   };
   return element;
 }

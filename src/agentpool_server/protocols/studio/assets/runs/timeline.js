@@ -1,26 +1,27 @@
 // A run's steps, model calls and tools on one time axis. A row opens to its input and output.
 
 import { fill, h } from "../lib/dom.js";
-import { between, dollars, duration, tokens } from "../lib/format.js";
-import { empty, problem } from "../lib/states.js";
-import { badge, code, folded, labelled, tag, toneOf } from "../lib/widgets.js";
+import { dollars, duration, secondsBetween, tokens } from "../lib/format.js";
+import { emptyState, errorNotice } from "../lib/states.js";
+import { badge, code, disclosure, labelled, tag, toneOf } from "../lib/widgets.js";
 
 const KINDS = { step: "Step", agent: "Delegate", model: "Model", tool: "Tool" };
 
-/** An element with `show(run, spans)`. Rows are kept, so that what is open or focused stays so. */
+/** An element with `show(run, spans)`. Rows are reused, so that they stay open and keep the focus. */
 export function timeline() {
   const element = h(".timeline");
   const rows = new Map();
   element.show = (run, spans) => {
     const from = new Date(run.started_at ?? run.created_at).getTime();
     const until = Math.max(new Date(run.ended_at ?? Date.now()).getTime(), from + 1);
-    const share = (time) => Math.min(Math.max(((time ? new Date(time) : until) - from) / (until - from), 0), 1) * 100;
+    const percentOf = (time) =>
+      Math.min(Math.max(((time ? new Date(time) : until) - from) / (until - from), 0), 1) * 100;
     const wanted = inTreeOrder(spans).map(([span, depth]) => {
       if (!rows.has(span.id)) rows.set(span.id, row());
-      return rows.get(span.id).show(span, depth, share);
+      return rows.get(span.id).show(span, depth, percentOf);
     });
     if (!wanted.length)
-      return fill(element, empty(run.ended_at ? "No step, model or tool was called" : "Nothing has finished yet"));
+      return fill(element, emptyState(run.ended_at ? "No step, model or tool was called" : "Nothing has finished yet"));
     wanted.forEach(
       (row, index) => element.children[index] === row || element.insertBefore(row, element.children[index] ?? null),
     );
@@ -31,16 +32,16 @@ export function timeline() {
 
 function inTreeOrder(spans) {
   const ids = new Set(spans.map(({ id }) => id));
-  const below = Map.groupBy(spans, (span) => (ids.has(span.parent_id) ? span.parent_id : null));
-  const walk = (id, depth) => (below.get(id) ?? []).flatMap((span) => [[span, depth], ...walk(span.id, depth + 1)]);
+  const children = Map.groupBy(spans, (span) => (ids.has(span.parent_id) ? span.parent_id : null));
+  const walk = (id, depth) => (children.get(id) ?? []).flatMap((span) => [[span, depth], ...walk(span.id, depth + 1)]);
   return walk(null, 0);
 }
 
 function row() {
   let span;
   const [name, bar, figures] = [h(".name"), h("i"), h(".figures")];
-  const element = folded("details.span", [name, h(".track", bar), figures], () => details(span));
-  element.show = (next, depth, share) => {
+  const element = disclosure("details.span", [name, h(".track", bar), figures], () => details(span));
+  element.show = (next, depth, percentOf) => {
     const hasChanged = next.status !== span?.status;
     span = next;
     const { kind, status, usage, started_at: start, ended_at: end } = span;
@@ -52,10 +53,13 @@ function row() {
       span.reused && tag("Reused"),
       status !== "completed" && badge(status),
     );
-    Object.assign(bar.style, { left: `${Math.min(share(start), 99)}%`, width: `${share(end) - share(start)}%` });
+    Object.assign(bar.style, {
+      left: `${Math.min(percentOf(start), 99)}%`,
+      width: `${percentOf(end) - percentOf(start)}%`,
+    });
     Object.assign(bar.dataset, { kind, tone: toneOf(status) });
     const used = usage?.requests > 0 && [tokens(usage), usage.cost && dollars(usage.cost)].filter(Boolean).join(" · ");
-    fill(figures, h("span", used), h("span", !span.reused && duration(between(start, end))));
+    fill(figures, h("span", used), h("span", !span.reused && duration(secondsBetween(start, end))));
     if (hasChanged) element.refresh();
     return element;
   };
@@ -63,20 +67,20 @@ function row() {
 }
 
 function details({ kind, agent, input, output, error, usage }) {
-  const split = usage?.requests > 0 && `${usage.input_tokens} tokens in, ${usage.output_tokens} out`;
-  const said = kind === "model" &&
+  const tokenCounts = usage?.requests > 0 && `${usage.input_tokens} tokens in, ${usage.output_tokens} out`;
+  const modelOutput = kind === "model" &&
     output && [
       output.reasoning && labelled("Reasoning", code(output.reasoning)),
       output.text && labelled("Output", code(output.text)),
       output.tool_calls.length > 0 && labelled("Tool calls", code(output.tool_calls.map(({ id, ...call }) => call))),
     ];
   return [
-    h("p.meta", h("span", `By ${agent}`), split && h("span", split)),
-    error && problem(error.message),
+    h("p.meta", h("span", `By ${agent}`), tokenCounts && h("span", tokenCounts)),
+    error && errorNotice(error.message),
     h(
       ".pair",
       input !== null && labelled("Input", code(input)),
-      h(".stack", said || (output !== null && labelled("Output", code(output)))),
+      h(".stack", modelOutput || (output !== null && labelled("Output", code(output)))),
     ),
   ];
 }

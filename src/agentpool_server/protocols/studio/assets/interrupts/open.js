@@ -1,12 +1,12 @@
-// What waits for this user, kept up to date. Its stream is also how Studio knows that the daemon is there.
+// The user's open interrupts, kept up to date. Their stream also shows whether the daemon is reachable.
 
 import { get } from "../lib/api.js";
 import { toast } from "../lib/states.js";
 import { follow } from "../lib/stream.js";
 
-const WHILE_HIDDEN = 20_000;
+const HIDDEN_POLL_INTERVAL = 20_000;
 
-export class Waiting extends EventTarget {
+export class OpenInterrupts extends EventTarget {
   items = null;
   hasMore = false;
   isConnected = true;
@@ -15,16 +15,16 @@ export class Waiting extends EventTarget {
     super();
     follow("/interrupts/events", {
       signal,
-      onEvent: (event) => void (event.type === "interrupts_open" && this.#take(event)),
-      onBreak: () => this.#announce(false),
+      onEvent: (event) => void (event.type === "interrupts_open" && this.#setPage(event)),
+      onDisconnect: () => this.#notify(false),
     }).catch((error) => error.status === 401 || toast(error.message, "bad"));
     // A hidden tab has no stream, but its title still shows the count.
-    const look = () =>
+    const poll = () =>
       get("/interrupts", { limit: 200 }).then(
-        (page) => this.#take(page),
-        () => this.#announce(false),
+        (page) => this.#setPage(page),
+        () => this.#notify(false),
       );
-    const timer = setInterval(() => document.hidden && look(), WHILE_HIDDEN);
+    const timer = setInterval(() => document.hidden && poll(), HIDDEN_POLL_INTERVAL);
     signal.addEventListener("abort", () => clearInterval(timer));
   }
 
@@ -34,14 +34,14 @@ export class Waiting extends EventTarget {
     listener();
   }
 
-  #take({ items, next }) {
+  #setPage({ items, next }) {
     this.items = items;
     this.hasMore = next !== null;
     if (!this.isConnected) dispatchEvent(new Event("reconnected"));
-    this.#announce(true);
+    this.#notify(true);
   }
 
-  #announce(isConnected) {
+  #notify(isConnected) {
     this.isConnected = isConnected;
     this.dispatchEvent(new Event("change"));
   }
