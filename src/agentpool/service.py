@@ -1,7 +1,7 @@
-"""All that a protocol may ask of a pool.
+"""`PoolService`: everything that a protocol may ask of a pool.
 
-Protocols import this module and the vocabulary (`messages`, `events`, `requests`, `records` and their neighbours), and
-nothing below it. So it also exports the types that its methods take and return.
+Protocols import only this module and the vocabulary (`messages`, `events`, `requests`, `records` and their
+neighbours). So this module also exports the types that the service takes and returns.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from types import ModuleType
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
-from agentpool.agents.builtins.interaction import plan_in
 from agentpool.agents.builtins.toolsets import skills_of
 from agentpool.automation import drafts
 from agentpool.automation.drafts import Draft
@@ -25,44 +24,40 @@ from agentpool.automation.triggers import Execution, Statistics, TriggerService,
 from agentpool.automation.webhooks import WebhookChallenge
 from agentpool.build.registry import catalogue_of
 from agentpool.debugger.checkpoints import Checkpoint
-from agentpool.debugger.debugger import RERUN_OF, Debugger
+from agentpool.debugger.debugger import Debugger
 from agentpool.debugger.timeline import Span
+from agentpool.decoding import lines_of
 from agentpool.environment import folders
 from agentpool.environment.execution import CommandResult, EnvironmentUnavailable, ShellCommand
-from agentpool.environment.files import lines_of, read_text
+from agentpool.environment.files import read_text
 from agentpool.environment.folders import SessionFolder, is_folder
 from agentpool.errors import Failure, RunError
 from agentpool.graphs.outline import Outline, OutlineEdge, OutlineNode, diagram_of_node, outline_of
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.tools import SkillsConfig
-from agentpool.nodes.agent_folders import import_from_agent_folder, mistake_in
+from agentpool.nodes.agent_folders import import_from_agent_folder
 from agentpool.nodes.node import AnyNode, HostLookup, route_caller, with_parts
 from agentpool.nodes.registries import VisibleNodes
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs.feedback import FeedbackService
 from agentpool.runs.history import SessionHistory
-from agentpool.runs.history import split_at_rewind as split
 from agentpool.runs.resent import RunOutput
 from agentpool.runs.runner import Runner
-from agentpool.runs.segments import EVENT_RETENTION as KEEP_EVENTS
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.sessions import SessionService
 from agentpool.runs.traces import Trace
-from agentpool.runs.transitions import why_forbidden as objection_to
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
 from agentpool.store.journal import StepEdit
 from agentpool.store.notes import SessionNote, SessionNotes
-from agentpool.store.outbox import OutboxMessage
+from agentpool.store.outbox import OutboxMessage, PushAddress
 from agentpool.tools.catalogue import CatalogueEntry
 from agentpool.tools.mcp import McpServers
 from agentpool.tools.resources import MAIN_FILE, Skill
 
 __all__ = [
-    "KEEP_EVENTS",
     "MAIN_FILE",
-    "RERUN_OF",
     "Agent",
     "AnyNode",
     "CatalogueEntry",
@@ -80,6 +75,7 @@ __all__ = [
     "OutlineEdge",
     "OutlineNode",
     "PoolService",
+    "PushAddress",
     "RunOutput",
     "RunSegment",
     "Runner",
@@ -97,23 +93,12 @@ __all__ = [
     "VisibleNodes",
     "WebhookChallenge",
     "WebhookRequest",
-    "diagram_of_node",
     "digest",
-    "import_from_agent_folder",
     "is_folder",
     "lines_of",
     "may_precede_prompt",
-    "mistake_in",
-    "objection_to",
-    "outline_of",
-    "plan_in",
     "read_text",
-    "route_caller",
-    "split",
-    "trace_of",
 ]
-
-trace_of = Runner.trace
 
 
 def may_precede_prompt(failure: Failure) -> bool:
@@ -121,11 +106,13 @@ def may_precede_prompt(failure: Failure) -> bool:
 
 
 class PoolService:
-    """A method that takes a `Caller` gives only what that caller may see, and raises `NotFound` for the rest."""
+    """The services for runs, sessions and automation, and what protocols need to know about nodes and the manifest.
+
+    A method that takes a `Caller` returns only what that caller may see, and raises `NotFound` for anything else.
+    """
 
     def __init__(self, database: Database, manifest: Manifest, runs: Runner, host: HostLookup) -> None:
         self.runs = runs
-        """Submits, answers, follows and cancels runs."""
         self.sessions = SessionService(database, manifest)
         self.notes = SessionNotes(database)
         self.feedback = FeedbackService(database)
@@ -138,7 +125,7 @@ class PoolService:
 
     @property
     def manifest(self) -> Manifest:
-        """The current one. A reload replaces it."""
+        """The current manifest. A reload replaces it."""
         return self._host().manifest
 
     @property
@@ -156,7 +143,7 @@ class PoolService:
         return self._database.is_server
 
     def redact(self, text: str) -> str:
-        """Hide the manifest's secrets."""
+        """The text with the manifest's secrets hidden."""
         return self._host().redact(text)
 
     def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
@@ -171,11 +158,11 @@ class PoolService:
         return self._host().models_for(caller)
 
     def outline(self, node: AnyNode) -> Outline:
-        """A node's members and connections, as data to draw."""
+        """A node's members and connections, as nodes and edges to draw."""
         return outline_of(node)
 
     def diagram(self, node: AnyNode) -> str:
-        """The same as a Mermaid flowchart."""
+        """A node's members and connections, as a Mermaid flowchart."""
         return diagram_of_node(node)
 
     def agent_module(self, agent: str, module: str) -> ModuleType | None:
@@ -192,10 +179,10 @@ class PoolService:
             route_caller.reset(token)
 
     async def context_window(self, agent: Agent[object], variant: str | None) -> int | None:
-        """That of the variant, or else of the agent's own model. None if it is not known."""
+        """The context window of a model variant, or else of the agent's own model. None if it is unknown."""
         try:
             model = await self._host().models.get(variant) if variant else agent.model
-        except RunError:  # a run on this model reports the cause
+        except RunError:  # a run with this model will report the cause
             return None
         return model.context_window
 
@@ -203,7 +190,7 @@ class PoolService:
         return await catalogue_of(self._host(), caller).entries(caller)
 
     async def skills(self, caller: Caller) -> dict[str, Skill]:
-        """Those of every agent that the caller can reach. Of two with one name, the first agent's is given."""
+        """The skills of all agents that the caller can reach, by name. For a duplicate name, the first agent wins."""
         found: dict[str, Skill] = {}
         for name, agent in self._native_agents(caller):
             for tool in agent.tools:
@@ -219,22 +206,22 @@ class PoolService:
         return {self.redact(name): is_up for name, is_up in states.items()}
 
     async def session_folder(self, caller: Caller, cwd: str | None) -> SessionFolder:
-        """The folder that this caller gets for a session's `cwd`, with the rules for what can be seen there."""
+        """The folder that this caller gets for a session's `cwd`, with its access rules."""
         return await self._host().folder(caller, cwd)
 
     async def session_root(self, caller: Caller, cwd: str | None) -> Path:
-        """The path of that folder alone."""
+        """The path of the `session_folder`, without loading its rules."""
         return await asyncio.to_thread(folders.session_folder, self.manifest, caller, cwd)
 
     async def submit_shell_command(self, request: RunRequest) -> Run:
-        """Run the request's text as a shell command, for an admin."""
+        """Run the request's text as a shell command. Only an admin may."""
         return await shell.submit_command(self._host(), request)
 
     async def draft_agent(self, caller: Caller, description: str, timezone: str) -> Draft:
         return await drafts.draft_agent(self._host(), self.sessions, caller, description, timezone)
 
     def _native_agents(self, caller: Caller) -> Iterable[tuple[str, AgentConfig]]:
-        """With the members of teams."""
+        """The native agents that the caller can reach, including the members of teams."""
         for node in with_parts(self.nodes_for(caller).values()):
             if isinstance(config := self.manifest.agents.get(node.name), AgentConfig):
                 yield node.name, config

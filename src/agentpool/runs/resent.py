@@ -14,14 +14,14 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from agentpool.errors import NotFound, RunError
 from agentpool.ids import new_id
 from agentpool.messages import Message, Part, Text, ToolResult
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.store import interrupts, runs, schema, sessions, transcripts
+from agentpool.store import interrupts, runs, sessions, transcripts
 
 OUTPUT_NOTE = "run.output"
 """The kind of note that maps the id of a message or call, which a client may send back, to its run's id."""
@@ -29,7 +29,6 @@ OUTPUT_NOTE = "run.output"
 NOT_RUN = "This call has not run. It waits for a person's answer, so do not make it again."
 
 _OWN_ID = re.compile(r"(msg|call|int)_[0-9a-f]{32}")
-_IDS_PER_QUERY = 500
 
 
 class RunOutput(NamedTuple):
@@ -63,13 +62,7 @@ def split_messages(request: RunRequest, stored: Sequence[Message]) -> tuple[list
 def outputs_by_id(connection: Connection, caller: Caller, ids: Sequence[str]) -> dict[str, RunOutput]:
     """The run behind each id of a message, call or interrupt, as far as the caller may see it."""
     own = [given for given in dict.fromkeys(ids) if _OWN_ID.fullmatch(given)]
-    notes, asked = schema.notes.c, schema.interrupts.c
-    run_ids: dict[str, str] = {}
-    for start in range(0, len(own), _IDS_PER_QUERY):
-        some = own[start : start + _IDS_PER_QUERY]
-        noted = select(notes.key, notes.value).where(notes.kind == OUTPUT_NOTE, notes.key.in_(some))
-        for query in noted, select(asked.id, asked.run_id).where(asked.id.in_(some)):
-            run_ids.update((row[0], row[1]) for row in connection.execute(query))
+    run_ids = runs.ids_by_output(connection, OUTPUT_NOTE, own)
     outputs: dict[str, RunOutput] = {}
     for run_id in set(run_ids.values()):
         with suppress(NotFound):

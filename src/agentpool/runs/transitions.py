@@ -256,10 +256,14 @@ def _unstarted_calls(connection: Connection, run: Run) -> list[Interrupt]:
     journal = Journal.load(connection, run.id)
     written = (transcripts.load(connection, session_id, run.id) for session_id in {i.asking_session_id for i in asked})
     finished = {result.call_id for messages in written for message in messages for result in message.results}
-    # An approved call may have started, and then be waiting for a subagent or for its own question.
-    approved = {i.id: JournalKey.parse(i.key) for i in asked if i.status == "approved"}
-    begun = {id for id, key in approved.items() if journal.at(key.path).has_started(key.name)}
-    return list({i.call_id: i for i in asked if i.call_id not in finished and i.id not in begun}.values())
+
+    def has_started(interrupt: Interrupt) -> bool:
+        """An approved call may have started, and then be waiting for a subagent or for its own question."""
+        if interrupt.kind != "approval" or interrupt.status != "approved" or not interrupt.call_id:
+            return False
+        return journal.at(JournalKey.parse(interrupt.key).path).has_started(interrupt.call_id)
+
+    return list({i.call_id: i for i in asked if i.call_id not in finished and not has_started(i)}.values())
 
 
 def _open_epoch(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> RunChanges:

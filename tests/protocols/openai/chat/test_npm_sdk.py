@@ -1,11 +1,14 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.protocols.openai.chat.chat import order, unique
 from tests.support import shop
 from tests.support.upstream import Call, Cut, Say, script
 
 
+@pytest.mark.slow
 def test_the_npm_sdk_holds_whole_conversations(daemon, node):
     number, line = order(), unique()
     prompts = {

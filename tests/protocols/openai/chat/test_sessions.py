@@ -76,10 +76,10 @@ def test_overlapping_messages_run_in_order(client, upstream):
     assert seen(upstream, second) == [first, "so far and the rest", second]
 
 
-@pytest.mark.slow
-def test_a_session_takes_200_turns(client, upstream):
+@pytest.mark.parametrize("turns", [10, pytest.param(200, marks=pytest.mark.soak)])
+def test_a_session_takes_many_turns(client, upstream, turns):
     session = unique()
-    prompts = [f"{session} turn {number}." for number in range(200)]
+    prompts = [f"{session} turn {number}." for number in range(turns)]
     chat = Chat(client, model="clerk", session=session, resends=False)
     for prompt in prompts:
         chat.streamed = not chat.streamed

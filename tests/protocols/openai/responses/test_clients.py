@@ -11,6 +11,7 @@ from tests.support.daemon import AGENTPOOL, DEADLINE, child_env
 from tests.support.upstream import Call, Cut, Say, script
 
 
+@pytest.mark.slow
 def test_the_npm_sdk_holds_whole_conversations(daemon, node):
     number = order()
     prompts = {
