@@ -147,7 +147,7 @@ class ToolExecutor(AgentContext):
             if isinstance(verdict, Allow):
                 return True
             message, preview = f"{turn.node.name} wants to run {call.name}.", self.previews.get(call.id, ())
-            turn.ask(key, message, kind="approval", call=call, preview=preview, approver_role=role)
+            turn.ask(key, message, kind="approval", call=call, preview=preview, rule=rule)
             return None
         if answer.approved and raised and role != turn.recall(f"{key}.role"):
             # The approver changed the arguments, or the data that the tool chooses a role by has changed.

@@ -134,8 +134,11 @@ class Debugger:
         value = history.input if path else edit.get("input", history.input)
         options = _rerun_options(await self._database.read(runs.options_of, run.id), caller, run, node)
         fork, sent = await self._database.write(checkpoints.fork_before, caller, run)
-        # Stored messages were already rewritten by middleware, which a run from the top would apply again.
-        if not (sent and (path or value == "")):
+        # The prompt and the stored messages have been through middleware, which must not rewrite them twice.
+        rewrites = history.journal.input_rewrites() if not path and value == run.prompt else {}
+        for key, rewrite in rewrites.items():
+            journal.put(key, rewrite)
+        if not (sent and (path or rewrites or value == "")):
             sent = [Message.user(*filter(None, [as_text(value)]), *(file for m in sent for file in m.files))]
         request = RunRequest(
             node=run.node,

@@ -31,7 +31,7 @@ from agentpool.events import (
 )
 from agentpool.events import reply_of as reply_of
 from agentpool.ids import new_id
-from agentpool.interrupts import Answer, Interrupt, InterruptKind, grant_of
+from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.messages import (
     ChatMessage,
     File,
@@ -69,6 +69,7 @@ from agentpool.nodes.transcript import Transcript, plain_messages
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.journal import Journal, JournalKey, TurnJournal
+from agentpool.tools.policy import EXTERNAL_RULE, Allow, Ask, Deny, ToolRule, decide
 from agentpool.tools.resources import CombinedResources, ResourceSource
 
 TIn = TypeVar("TIn", contravariant=True)
@@ -425,15 +426,24 @@ class Turn:
         kind: InterruptKind,
         call: ToolCall | None = None,
         preview: tuple[FileChange, ...] = (),
-        approver_role: str | None = None,
+        rule: ToolRule = EXTERNAL_RULE,
         arguments: dict[str, Any] | None = None,
     ) -> Answer | None:
-        """Return the stored answer. Without one, record an interrupt and return None: then raise `Suspended`."""
+        """Return the stored answer or, for an approval, the tool policy's verdict under `rule`.
+
+        If there is neither, record an interrupt and return None. The turn must then raise `Suspended`.
+        """
         if answer := self.answer(key):
             return answer
-        grants = self.run.session.grants
-        if call and kind == "approval" and grant_of(self.node.name, call.name, approver_role) in grants:
-            return Answer(approved=True)
+        role = None
+        if call and kind == "approval":
+            match decide(rule, call, self.run.caller, agent=self.node.name, grants=self.run.session.grants):
+                case Allow():
+                    return Answer(approved=True)
+                case Deny(reason):
+                    return Answer(approved=False, note=reason)
+                case Ask(approver_role):
+                    role = approver_role
         key = str(JournalKey(self.path, key))
         self.run.asked[key] = Interrupt(
             id=new_id("int"),
@@ -448,7 +458,7 @@ class Turn:
             call_id=call.id if call else None,
             arguments=call.arguments if call else arguments or {},
             preview=preview,
-            approver_role=approver_role,
+            approver_role=role,
             expires_at=now() + timedelta(seconds=self.run.host.manifest.approvals.expire_after),
         )
         return None

@@ -61,7 +61,7 @@ def in_round(number: int, name: str) -> str:
 
 
 class StepEdit(TypedDict, total=False):
-    """What a person has changed at a checkpoint."""
+    """The changes that a user has made at a checkpoint."""
 
     input: Any
     state: dict[str, Any]
@@ -69,7 +69,7 @@ class StepEdit(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StoredCheckpoint:
-    """One visit to a step. The state before it is stored with its round, and its output is the reply of its call."""
+    """One execution of a step. The state before it is stored with its round, and its output is its call's reply."""
 
     path: str
     step: str
@@ -210,6 +210,11 @@ class Journal:
 
     def add_context(self, node: str, sender_path: str, text: str) -> None:
         self.root.put(f"{_CONTEXT}{node}", {**self.context_for(node), sender_path: text})
+
+    def input_rewrites(self) -> dict[JournalKey, Any]:
+        """The entries in which `before` hooks rewrote the run's input. Hooks that changed nothing are left out."""
+        keys = (key for key in self if not key.path and _REWRITTEN_INPUT.fullmatch(key.name))
+        return {key: value for key in keys if isinstance(value := self.get(key), dict)}
 
     def copy_for_rerun(self, finished: Collection[str], last_rounds: Mapping[str, int]) -> Journal:
         """The entries that let a new run replay up to a step. Their checkpoints are marked as reused.
