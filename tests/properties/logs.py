@@ -24,7 +24,7 @@ LONGEST = 40
 @dataclass(frozen=True)
 class Log:
     events: list
-    """They have no ending if the server stopped first."""
+    """There is no ending among them if the server stopped first."""
     breaks: int
     """A bit for each position after which a reader has to wait for more."""
 
@@ -36,7 +36,7 @@ class Log:
         return Run(id=RUN, session_id=ROOT, status="running", created_at=now(), position=position, **fields)
 
     def stretches(self):
-        """For each request of a client that leaves at a wait: the run as that finds it, and the events that follow."""
+        """Yield each segment between waits: the run at the segment's start, and the segment's events."""
         waits = [number for number, event in enumerate(self.events, 1) if isinstance(event, ev.RunWaiting)]
         for start, end in pairwise([0, *waits, None]):
             while isinstance(self.events[start], ev.InterruptClosed):  # by the request itself
@@ -44,7 +44,7 @@ class Log:
             yield self.run_at(start), self.events[start:end]
 
     async def follow(self, run, after=None):
-        """Stands in for `Runner.follow`."""
+        """A fake `Runner.follow`."""
         batch = []
         for position, event in enumerate(self.events, 1):
             if after is None or position > after.position:

@@ -1,4 +1,4 @@
-"""What the properties of streams share: their settings, and the way from a log to the bytes of a response."""
+"""Shared by the property tests: Hypothesis settings, and helpers that turn a log into a response body."""
 
 import asyncio
 import json

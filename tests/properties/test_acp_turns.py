@@ -76,7 +76,7 @@ async def test_each_call_opens_and_closes_once_and_the_response_comes_last(capab
         response, before = await response_of(turn), len(connection.updates)
         await asyncio.gather(turn.task, return_exceptions=True)
     remarks = "".join(u["content"]["text"] for _, u in connection.updates if u["sessionUpdate"].endswith("_chunk"))
-    if "May I?" in remarks:  # a question in words ends the prompt, so a later failure has to be said
+    if "May I?" in remarks:  # a text question ends the prompt, so a later failure is shown as a message
         assert (capabilities, response, remarks.count("The turn failed")) == ({}, "end_turn", ending == "failed")
     else:
         assert (response, before, "The turn failed" in remarks) == (RESPONSES[ending], len(connection.updates), False)

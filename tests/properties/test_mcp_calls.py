@@ -123,7 +123,7 @@ def check_result(result, events):
 
 @pytest.mark.parametrize("capabilities", [{}, {"elicitation": {}}], ids=["plain", "forms"])
 @for_any_log
-async def test_a_call_returns_at_each_wait_and_only_an_answer_is_no_error(capabilities, log):
+async def test_a_call_returns_at_each_wait_and_every_result_but_an_answer_is_an_error(capabilities, log):
     service = Service(log)
     for _, events in log.stretches():
         result = await call(service, events, "2026-07-28", capabilities)
@@ -135,6 +135,6 @@ async def test_a_call_returns_at_each_wait_and_only_an_answer_is_no_error(capabi
 
 
 @for_any_log
-async def test_a_handshake_call_withdraws_its_forms_and_lasts_to_the_ending(log):
+async def test_a_handshake_call_withdraws_its_forms_and_follows_the_run_to_its_end(log):
     _, first = next(log.stretches())
     check_result(await call(Service(log), first, "2025-11-25", {"elicitation": {}}), log.events)

@@ -18,7 +18,7 @@ def daemon(upstream, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def http(daemon):
-    """Clients by user. That of None has no credential."""
+    """An HTTP client for each user. The client for None has no credential."""
     with ExitStack() as stack:
         yield {
             user: stack.enter_context(

@@ -37,7 +37,7 @@ async def who(credential, request):
 
 
 def daemon_with(auth, **server):
-    """A function that asks who the bearer of a credential is."""
+    """Return a function that identifies the caller of a credential."""
 
     async def whoami(request):
         return JSONResponse(asdict(caller_of(request)))
@@ -136,7 +136,7 @@ async def test_published_keys_are_fetched_once_and_again_when_they_change(monkey
     assert (await ask(tried[2])).status_code == 200, "the last keys stay in use while the provider is down"
 
 
-async def test_no_token_passes_while_no_keys_can_be_had():
+async def test_no_token_is_accepted_while_the_keys_cannot_be_fetched():
     ask = daemon_with({"jwt": {"jwks_url": f"http://127.0.0.1:{free_port()}/keys", **US}})
     assert (await ask(token(ec.generate_private_key(ec.SECP256R1()), "ES256"))).status_code == 503
 

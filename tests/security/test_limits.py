@@ -157,6 +157,7 @@ async def test_users_and_nodes_are_counted_apart_and_a_refusal_costs_nothing(ope
     await submit(pool, "Hi", "other", caller=CAT, origin="rest")
 
 
+@pytest.mark.slow
 async def test_pools_share_their_count_in_redis_and_refuse_runs_without_it(open_pool):
     redis = require("redis-server", "scripts/test installs it")
     with listening(redis, "--bind", "127.0.0.1", "--save", "", "--port") as port:
@@ -179,11 +180,11 @@ async def test_runs_over_the_cap_queue_and_those_over_the_queue_are_refused(open
         await submit(pool, "fourth")
     upstream.release(hold)
     assert [(await outcome_of(pool, run)).type for run in runs] == ["run_completed"] * 3
-    ended = [await pool.service.runs.get(pool.get_context().local_caller, run.id) for run in runs]
+    ended = [await pool.service.runs.get(LOCAL, run.id) for run in runs]
     assert ended[0].ended_at <= ended[1].started_at <= ended[1].ended_at <= ended[2].started_at
 
 
-async def test_a_user_at_the_cap_holds_up_no_one_else(open_pool, upstream):
+async def test_a_user_at_the_cap_does_not_delay_other_users(open_pool, upstream):
     pool, hold = await open_pool({"concurrent_runs_per_user": 1, "queued_runs_per_user": 1}), Hold()
     await submit(pool, script(hold), caller=ANN)
     queued = await submit(pool, "second", caller=ANN)
@@ -225,7 +226,7 @@ async def test_a_run_that_takes_too_long_fails(open_pool):
     assert (await outcome_of(pool, await submit(pool, script(Hold())))).error.code == "timed_out"
 
 
-async def test_the_model_is_told_of_a_tool_that_takes_too_long_or_says_too_much(open_pool):
+async def test_the_model_is_informed_of_a_tool_timeout_or_truncated_output(open_pool):
     pool = await open_pool({"tool_timeout": 0.1})
     assert "given up after 0.1 s" in await answer_to(pool, script(Call("slow_async"), Say("{result}")))
     pool = await open_pool({"max_tool_output": 11})
@@ -238,7 +239,7 @@ async def test_a_budget_covers_all_the_members_of_a_team(open_pool):
     assert await answer_to(pool, "Hi") == "desk says: Hi"
     run = await submit(pool, "Hi", "line")
     assert (await outcome_of(pool, run)).error.code == "limit_exceeded"
-    assert (await pool.service.runs.get(pool.get_context().local_caller, run.id)).usage.requests == 2
+    assert (await pool.service.runs.get(LOCAL, run.id)).usage.requests == 2
 
 
 async def test_a_run_over_its_budget_starts_no_tool(open_pool):
@@ -248,7 +249,10 @@ async def test_a_run_over_its_budget_starts_no_tool(open_pool):
     assert not (pool.manifest.folder / "ledger.txt").exists()
 
 
-@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("transport", "path"), [("streamable-http", "mcp"), pytest.param("sse", "sse", marks=pytest.mark.soak)]
+)
 async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(open_pool, transport, path):
     ask, odd = script(Call("caller"), Say("{result}")), Caller("b\r\nob", "shop", ("a,b", "finance"))
     with listening(sys.executable, "-c", CRM, transport) as port:
@@ -264,7 +268,7 @@ async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(
         with pytest.raises(Forbidden, match="finance"):
             await pool.service.runs.answer(Caller("boss", "shop", ("admin",)), {asked.id: Answer(approved=True)})
         answered = await pool.service.runs.answer(odd, {asked.id: Answer(approved=True)})
-        assert "-|-|-" in (await outcome_of(pool, *answered)).reply.text
+        assert "-|-|-" in (await outcome_of(pool, answered.run, answered.after)).reply.text
 
 
 def test_the_manuals_table_has_every_limit_with_its_default():

@@ -1,4 +1,4 @@
-"""What an agent's own route does in the pool, it does as whoever called it."""
+"""An agent's custom route acts as the caller of that route."""
 
 import httpx2
 
@@ -19,7 +19,7 @@ routes = [Route("/ask/{node}", ask)]
 """
 
 
-async def test_a_run_that_a_route_starts_is_its_callers(tmp_path):
+async def test_a_run_started_by_an_agents_route_belongs_to_the_routes_caller(tmp_path):
     files = {"desk/agent.yml": "model: scripted", "desk/api.py": API, "vault/agent.yml": "model: scripted"}
     write_manifest(tmp_path, MANIFEST, files)
     async with AgentPool(tmp_path, db="memory") as pool:

@@ -147,7 +147,7 @@ def test_feedback_statistics_and_search_tell_nothing_of_another_owner(http, anns
     assert counted["runs"] == len(listed["items"])
 
 
-def test_a_stored_agent_is_its_workspaces_to_use_and_its_creators_to_change(http):
+def test_a_stored_agent_is_usable_by_its_workspace_and_editable_by_its_creator(http):
     definition = {"name": "annex", "system_prompt": (private := unique())}
     definition["schedule"] = {"cron": "0 0 1 1 *", "prompt": private}
     assert http["ann"].post("/api/v1/agents", json=definition).status_code == 201

@@ -68,7 +68,7 @@ async def test_a_custom_function_that_cannot_be_used_keeps_the_old_credentials()
         assert await status("ann") == 200
 
 
-async def test_a_reload_changes_rates_and_forgets_no_count_of_one_that_stays():
+async def test_a_reload_changes_rates_and_keeps_the_counts_of_unchanged_rates():
     async with served(auth=keys("ann")) as (pool, status):
         rates = {"per_user": "1/hour", "failed_auth": "1/hour"}
         assert await pool.reload(manifest(auth=keys("ann"), rate_limits=rates)) == []
@@ -80,7 +80,7 @@ async def test_a_reload_changes_rates_and_forgets_no_count_of_one_that_stays():
         assert await status("ann") == 200
 
 
-async def test_a_grant_does_not_open_a_tool_that_has_since_come_to_demand_a_role(tmp_path):
+async def test_a_grant_does_not_cover_a_tool_that_now_requires_a_role(tmp_path):
     def write(**gate):
         desk = {"model": MODEL, "tools": [{"import_path": "shop.refund", **gate}]}
         return write_manifest(tmp_path, json.dumps({"agents": {"desk": desk}}))

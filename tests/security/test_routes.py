@@ -123,7 +123,7 @@ def test_brackets_in_strings_are_not_nesting(http):
 
 
 @pytest.mark.parametrize("message", ["[" * 1000, " " * (2 * LIMIT + 1)], ids=["nested", "oversized"])
-def test_a_socket_is_closed_for_a_message_out_of_bounds(editor, message):
+def test_a_socket_is_closed_for_a_message_over_a_limit(editor, message):
     link = editor("ann").socket
     with pytest.raises(ConnectionClosed) as closed:
         link.send(message)

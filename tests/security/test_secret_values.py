@@ -1,4 +1,4 @@
-"""Secrets are blanked in each form in which they could leave, and ordinary words are not."""
+"""Secrets are redacted in every encoding in which they could leak, and ordinary words are not."""
 
 import base64
 import json
@@ -74,7 +74,7 @@ async def test_results_keep_the_words_that_are_also_secrets(pool):
     assert await repeated(pool, values) == values
 
 
-async def test_such_a_word_is_blanked_where_it_stands_as_a_secret(pool):
+async def test_a_secret_that_is_an_ordinary_word_is_redacted_where_it_is_used_as_a_secret(pool):
     patterns = [
         "postgres://postgres:{}@db/postgres",
         "host=db user=postgres password={} dbname=postgres",

@@ -113,7 +113,7 @@ async def test_no_protocol_takes_a_private_url(http, site):
 @pytest.mark.parametrize("http", ["true"], indirect=True)
 async def test_a_linked_document_is_fetched_once_and_a_missing_one_is_refused(http, site, upstream):
     body = agui("document", f"{site.url}/note.txt", prompt := script(Call("refund", order_id=1)))
-    for _ in range(2):  # the repeat is known for one, and so does not reject the approval
+    for _ in range(2):  # the second request is recognised as a retry, so it does not reject the approval
         assert '"type":"interrupt"' in (await http.post("/agui/desk", json=body)).text
     assert "the linked words" in str(upstream.requests_for(prompt)[0].messages)
     assert site.visits == ["/note.txt"]

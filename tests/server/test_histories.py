@@ -1,4 +1,4 @@
-"""What each client is told of a session's past, on a pool in this process."""
+"""How each client shows a session's history, on a pool in this process."""
 
 import asyncio
 import io
@@ -23,8 +23,16 @@ MANIFEST = """
 agents:
   desk: {model: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}"}}
   echo: {model: scripted}
+  guarded: {model: scripted, middleware: [{before: guards.no_passwords}]}
 teams:
   office: {mode: parallel, members: [echo]}
+"""
+GUARDS = """
+from agentpool import Refused
+
+def no_passwords(message, context):
+    if "password" in message.text:
+        raise Refused("Not allowed.")
 """
 STRAY = Message("tool", (ToolResult("unasked", "clock", "noon"),))
 """A run that is given this fails before its prompt is stored."""
@@ -32,7 +40,7 @@ STRAY = Message("tool", (ToolResult("unasked", "clock", "noon"),))
 
 @pytest.fixture
 async def pool(tmp_path):
-    async with AgentPool(write_manifest(tmp_path, MANIFEST), db="memory") as pool:
+    async with AgentPool(write_manifest(tmp_path, MANIFEST, {"guards.py": GUARDS}), db="memory") as pool:
         yield pool
 
 
@@ -133,3 +141,12 @@ async def test_no_other_client_shows_a_turn_that_was_undone(pool, connect, show)
     await opencode.post("/session/s/revert", undo)
     await turn(pool, "gamma")
     assert await seen() == [["alpha"]] * 5
+
+
+async def test_opencode_keeps_no_copy_of_a_prompt_that_middleware_refused(connect):
+    root, opencode = connect
+    session = (await opencode.post("/session"))["id"]
+    body = {"agent": "guarded", "parts": [{"type": "text", "text": "my password is hunter2"}]}
+    assert "Not allowed." in (await opencode.http.post(f"/session/{session}/message", json=body)).text
+    [run] = (await root.get("/api/v1/runs"))["items"]
+    assert "hunter2" not in str([run, await opencode.history(session)])

@@ -1,4 +1,4 @@
-"""What every streamed response shares."""
+"""Keep-alives and deferred headers of `StreamedResponse`."""
 
 import asyncio
 
@@ -23,7 +23,7 @@ async def serve(produce, sent):
         await Scripted()({}, asyncio.Event().wait, send)
 
 
-async def test_empty_writes_do_not_put_off_the_keep_alive():
+async def test_empty_writes_do_not_delay_the_keep_alive():
     async def produce(stream):
         while len(sent) < 2:
             await stream.write(b"")
@@ -34,7 +34,7 @@ async def test_empty_writes_do_not_put_off_the_keep_alive():
     assert sent == [200, (COMMENT, True), (b"end", False)]
 
 
-async def test_an_error_before_the_first_write_leaves_the_status_open():
+async def test_an_error_before_the_first_write_sends_no_headers():
     async def produce(stream):
         raise Unavailable("Not now.")
 

@@ -27,7 +27,10 @@ Write = Callable[[bytes], Awaitable[None]]
 
 
 class StreamedResponse(Response, ABC):
-    """An SSE response that sends its headers with the first write, so an earlier error keeps its HTTP status."""
+    """An SSE response that sends its headers with the first write, so an earlier error keeps its HTTP status.
+
+    It replaces sse-starlette's response, whose extra tasks and cancel scopes cost up to a third more CPU per request.
+    """
 
     media_type = "text/event-stream"
     keep_alive_after: float = 15

@@ -52,7 +52,7 @@ teams:
 
 @pytest.fixture(scope="session", autouse=True)
 def protocol_schema(node):
-    """It comes with the npm clients."""
+    """ACP's JSON Schema, which is installed with the npm clients."""
     assert SCHEMA.exists()
 
 
@@ -78,14 +78,14 @@ def daemon(upstream, tmp_path_factory):
 
 @pytest.fixture
 async def ide(daemon):
-    """An editor on the daemon that offers all that the protocol knows."""
+    """An editor on the daemon that declares every capability."""
     async with connect_editor(daemon, offers=EVERYTHING) as editor:
         yield editor
 
 
 @pytest.fixture
 async def plain(daemon):
-    """An editor on the daemon that offers nothing."""
+    """An editor on the daemon that declares no capabilities."""
     async with connect_editor(daemon) as editor:
         yield editor
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def acpx(daemon, tmp_path):
-    """Runs it in a folder and a home of its own, and gives its exit status and what it printed."""
+    """Runs acpx in a temporary folder and home, and returns its exit status and output."""
     agent = shlex.join([AGENTPOOL, "attach", daemon.url])
     command = [NODE, NODE_FOLDER / "node_modules/.bin/acpx", "--agent", agent, "--format", "json", "--json-strict"]
 

@@ -43,7 +43,7 @@ def test_the_npm_sdk_prompts_allows_and_loads(daemon, node, scheme):
     check_messages(seen["received"], seen["sent"])
 
 
-async def test_leaving_cancels_the_turn(connect, upstream):
+async def test_disconnecting_cancels_the_turn(connect, upstream):
     async with connect() as editor:
         turn = (await editor.new_session()).start(script(hold := Hold()))
         await async_wait_until(lambda: upstream.is_holding(hold))
@@ -53,7 +53,7 @@ async def test_leaving_cancels_the_turn(connect, upstream):
 
 
 @pytest.mark.parametrize("scheme", ["ws", "http"])
-async def test_a_caller_who_is_no_admin_is_kept_to_the_roots_and_to_their_sessions(daemon, plain, scheme, tmp_path):
+async def test_a_non_admin_is_restricted_to_the_roots_and_to_their_own_sessions(daemon, plain, scheme, tmp_path):
     private = await plain.new_session()
     async with connect_editor(daemon, scheme, headers=PROXIED) as editor:
         with pytest.raises(RequestError, match=r"server\.roots"):
@@ -79,7 +79,7 @@ async def test_a_web_page_cannot_connect(daemon):
         assert (await http.post(f"{daemon.url}/acp", json=HELLO, headers=page)).status_code == 403
 
 
-async def test_an_http_connection_is_its_callers_until_it_is_deleted(daemon):
+async def test_an_http_connection_belongs_to_its_caller_until_it_is_deleted(daemon):
     url, listing = f"{daemon.url}/acp", {**HELLO, "id": 2, "method": "session/list", "params": {}}
     async with httpx2.AsyncClient(trust_env=False, timeout=DEADLINE) as http:
         assert (await http.post(url, json=listing)).status_code == 400
@@ -93,7 +93,7 @@ async def test_an_http_connection_is_its_callers_until_it_is_deleted(daemon):
         assert (await http.post(url, json=listing, headers=mine)).status_code == 404
 
 
-async def test_attach_outlives_bad_and_huge_lines(daemon):
+async def test_attach_survives_invalid_and_oversized_lines(daemon):
     async with attach_editor(daemon) as editor:
         for line in (b'{"id": ', b"\xff\xfe"):
             assert (await editor.exchange(line))["error"]["code"] == -32700
@@ -119,14 +119,14 @@ def test_attach_tells_the_editor_that_no_daemon_runs():
     check_messages([json.loads(done.stdout)], [HELLO])
 
 
-def test_attach_refuses_what_is_no_address_or_no_key(daemon):
+def test_attach_rejects_an_invalid_address_or_key(daemon):
     for args, complaint in (["ftp://127.0.0.1"], "address"), ([daemon.url, "--key", "a\nb"], "printable"):
         done = run_cli("attach", *args)
         assert (done.returncode, done.stdout, complaint in done.stderr) == (2, "", True)
 
 
 @pytest.mark.soak
-async def test_a_daemon_stops_with_editors_connected_and_an_open_prompt_is_told(config, start_daemon):
+async def test_a_daemon_stops_with_editors_connected_and_answers_the_open_prompt(config, start_daemon):
     daemon = await asyncio.to_thread(start_daemon, config, "--protocol", "acp")
     async with attach_editor(daemon) as editor, connect_editor(daemon, "http"):
         session = await editor.new_session()

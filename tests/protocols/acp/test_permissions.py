@@ -90,7 +90,7 @@ async def test_an_unusable_answer_allows_nothing(editor, session, reply):
     assert refunds(editor, 60) == 0
 
 
-async def test_a_new_prompt_takes_the_place_of_one_that_waits(editor, session):
+async def test_a_new_prompt_replaces_a_waiting_run(editor, session):
     turn = session.start(refund(70))
     question = await session.question()
     assert await session.prompt("never mind") == "end_turn"
@@ -168,7 +168,7 @@ async def test_a_failed_member_fails_its_call_and_the_prompt(editor, other_clien
     assert "API key" in str(session.calls()["clerk"]["content"])
 
 
-async def test_a_waiting_team_is_taken_up_by_loading(editor, other_client):
+async def test_loading_a_session_continues_its_waiting_team(editor, other_client):
     prompt = script(desk=[Say("all fine")], clerk=[Call("refund", order_id=110), Say("{result}")])
     with pytest.raises(AnswerNeeded):
         await other_client["office"].run(prompt, session_id="team")

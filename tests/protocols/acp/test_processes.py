@@ -40,7 +40,7 @@ ALL_RESULTS = {"refunded order 7", "5", "the editor's"}
 
 @pytest.fixture(scope="module")
 def config(editor):
-    """That of the shared process, which goes on with what a test's own process leaves behind."""
+    """The shared process's manifest. That process continues the sessions that a test's own process leaves."""
     return editor.folder / "agents.yml"
 
 

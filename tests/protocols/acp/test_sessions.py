@@ -77,7 +77,7 @@ async def test_a_chosen_model_is_kept_with_the_session(plain, daemon):
 
 
 @pytest.mark.parametrize(("option", "value"), [("agent", "nobody"), ("model", "openai:gpt-5"), ("colour", "red")])
-async def test_a_choice_that_is_not_on_offer_is_refused(plain, option, value):
+async def test_an_unknown_option_or_value_is_refused(plain, option, value):
     with pytest.raises(RequestError, match="Available") as caught:
         await (await plain.new_session()).choose(option, value)
     assert caught.value.code == -32602
@@ -93,7 +93,7 @@ async def test_commands_come_after_the_new_session_and_do_not_change_its_agent(p
     assert session.said() == "clerk says: Write a letter." + "coder says: Review a.py."
 
 
-async def test_usage_is_told_only_when_it_is_known(plain):
+async def test_usage_is_reported_only_when_it_is_known(plain):
     session = await plain.new_session()
     turn = session.start(script(Hold()))
     await async_wait_until(session.said)
@@ -132,7 +132,7 @@ async def test_loading_shows_a_turn_that_failed_before_its_prompt_was_stored(edi
     stray = Message("tool", (ToolResult("unasked", "clock", "noon"),))
     run = await submit(other_client, [stray, Message.user("And now?")], session=session.id)
     await outcome_of(other_client, run)
-    assert await other_client.sessions.messages(LOCAL, session.id) == []
+    assert await other_client.service.sessions.messages(LOCAL, session.id) == []
     await editor.load_session(session.id)
     assert (session.said("user_message_chunk"), "The turn failed. No call" in session.said()) == ("And now?", True)
 

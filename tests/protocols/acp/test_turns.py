@@ -118,7 +118,7 @@ async def test_cancel_ends_the_running_and_the_queued_prompt_and_closes_the_call
     assert await session.prompt("again") == "end_turn"
 
 
-async def test_a_cancel_right_behind_its_prompt_is_not_lost(session):
+async def test_a_cancel_sent_right_after_its_prompt_is_not_lost(session):
     turn = session.start(script(Hold()))
     await asyncio.sleep(0)  # the prompt is written
     await session.cancel()
@@ -161,12 +161,12 @@ async def test_a_session_is_loaded_by_alias_and_keeps_its_node(editor, other_cli
     session = await editor.load_session("notes")
     await session.prompt("second")
     assert session.said() == "clerk says: firstclerk says: second"
-    stored = await other_client.sessions.get(other_client.get_context().local_caller, "notes")
+    stored = await other_client.service.sessions.get(other_client.service.local_caller, "notes")
     assert stored.cwd == str(editor.folder)
 
 
-async def test_a_session_whose_node_is_gone_goes_to_the_default(editor, other_client):
-    stored = await other_client.sessions.create(other_client.get_context().local_caller, node="retired")
+async def test_a_session_whose_node_was_removed_uses_the_default_node(editor, other_client):
+    stored = await other_client.service.sessions.create(other_client.service.local_caller, node="retired")
     session = await editor.load_session(stored.id)
     await session.prompt("hi")
     assert session.said() == "desk says: hi"

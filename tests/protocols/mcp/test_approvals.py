@@ -103,7 +103,7 @@ async def test_an_open_question_is_withdrawn_when_the_run_goes_on_or_ends_elsewh
         assert (await call).structured_content["status"] == status
 
 
-async def test_an_answer_that_comes_second_is_said_not_to_count(daemon, rest):
+async def test_a_late_answer_is_reported_as_ignored(daemon, rest):
     async def elicit(context, params):
         await rest.post(f"/approvals/{re.search(r'approval ([^)]+)', params.message)[1]}/approve")
         return decide("reject")
@@ -114,7 +114,7 @@ async def test_an_answer_that_comes_second_is_said_not_to_count(daemon, rest):
     assert "did not count" in text_of(result)
 
 
-async def test_a_state_counts_only_for_its_own_caller_tool_and_run(daemon, rest):
+async def test_a_request_state_is_valid_only_for_its_own_caller_tool_and_run(daemon, rest):
     order = new_order()
     async with connect(daemon, "auto", User()) as client:
         mine, other = [
@@ -155,14 +155,14 @@ def asking(**more):
         (False, ElicitResult(action="decline"), "dismissed"),
     ],
 )
-async def test_a_question_is_put_as_a_form(daemon, mode, multiple, reply, told):
+async def test_a_question_is_asked_with_a_form(daemon, mode, multiple, reply, told):
     async with connect(daemon, mode, user := User(reply)) as client:
         result = await client.call_tool("desk", asking(multiple=multiple))
     assert "Size? [1] Small [2] Large" in user.asked[0]
     assert told in result.structured_content["output"]
 
 
-async def test_a_question_that_cannot_be_put_names_an_address_that_answers_it(daemon, rest):
+async def test_a_question_for_a_client_without_forms_names_a_url_that_answers_it(daemon, rest):
     async with connect(daemon, "auto") as client:
         left = await client.call_tool("desk", asking())
     assert (left.is_error, left.structured_content["approvals"]) == (True, [])

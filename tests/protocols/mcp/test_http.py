@@ -35,7 +35,7 @@ def shake_hands(daemon):
     return session
 
 
-def test_a_handshake_client_that_only_hangs_up_cancels_its_run(daemon, upstream):
+def test_a_handshake_client_that_disconnects_cancels_its_run(daemon, upstream):
     call, headers = tool_call({"prompt": script(hold := Hold())}), HEADERS | shake_hands(daemon)
     with httpx2.stream("POST", f"{daemon.url}/mcp", json=call, headers=headers, timeout=DEADLINE):
         wait_until(lambda: upstream.is_holding(hold))
@@ -56,7 +56,7 @@ def test_the_manifest_decides_how_large_a_body_may_be(daemon):
 
 
 @pytest.mark.soak
-async def test_after_a_restart_a_state_still_counts_and_a_handshake_must_start_over(start_daemon):
+async def test_a_request_state_survives_a_restart_but_a_handshake_session_does_not(start_daemon):
     daemon, order = start_daemon(MANIFEST, "--protocol", "mcp", files=FILES), new_order()
     session, arguments = shake_hands(daemon), refunding(order)
     async with connect(daemon, "auto", User()) as client:

@@ -8,7 +8,7 @@ from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.upstream import Hold, HttpError, Output, Say, script
 
 
-async def test_every_node_is_a_tool_and_a_result_says_how_to_go_on(daemon, mode):
+async def test_every_node_is_a_tool_and_a_result_explains_how_to_continue(daemon, mode):
     async with connect(daemon, mode) as client:
         assert client.protocol_version == {"legacy": "2025-11-25", "auto": "2026-07-28"}[mode]
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
@@ -83,7 +83,7 @@ async def test_a_cancelled_call_stops_its_run_and_the_client_goes_on(daemon, ups
         assert not (await client.call_tool("desk", {"prompt": "again"})).is_error
 
 
-async def test_picking_up_a_run_under_way_waits_for_its_answer(daemon, upstream, rest, mode):
+async def test_rejoining_an_active_run_waits_for_its_answer(daemon, upstream, rest, mode):
     started = await rest.post("/agents/desk/invoke", json={"input": script(hold := Hold()), "wait": False})
     following = asyncio.Event()
 

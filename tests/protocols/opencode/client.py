@@ -133,7 +133,7 @@ def tools_in(messages):
 
 
 def without_clocks(value):
-    """When a part began or a message ended is read off a clock live, and estimated later."""
+    """Drop the start and end times, which are measured in a live stream but estimated in history."""
     if isinstance(value, list):
         return [without_clocks(item) for item in value]
     if isinstance(value, dict):

@@ -52,7 +52,7 @@ async def client(daemon, contract):
 
 @pytest.fixture
 async def session(client, tmp_path):
-    """One that works in `tmp_path`."""
+    """A session whose folder is `tmp_path`."""
     return await client.new_session(tmp_path)
 
 

@@ -33,7 +33,7 @@ async def test_the_directory_comes_from_the_request_and_only_an_admin_may_leave_
     await stranger.get("/find/file", query="", directory=str(folder), status=403)
 
 
-async def test_a_session_is_renamed_listed_and_deleted_and_clients_hear_of_it(client, session, tmp_path):
+async def test_a_session_is_renamed_listed_and_deleted_and_clients_are_notified(client, session, tmp_path):
     elsewhere = await client.new_session(title="Tides elsewhere")
     await client.call("PATCH", f"/session/{session}", {"title": "Tides"})
     assert (await client.hear("session.updated", session, 1))["info"]["title"] == "Tides"
@@ -108,7 +108,7 @@ async def test_a_file_that_the_user_changed_since_is_not_reverted(client, sessio
     assert "revert" not in await client.get(f"/session/{session}")
 
 
-async def test_going_on_after_a_revert_leaves_the_undone_turns_in_a_fork(client, session, daemon, upstream):
+async def test_continuing_after_a_revert_leaves_the_undone_turns_in_a_fork(client, session, daemon, upstream):
     await client.prompt(session, "Keep this turn.")
     answer = await client.prompt(session, "A mistake.", agent="office")
     await client.post(f"/session/{session}/revert", {"messageID": answer["info"]["id"]})

@@ -200,6 +200,6 @@ async def test_a_file_outside_the_folder_or_unreadable_is_refused(client, tmp_pa
         ("share", None, "does not offer POST"),
     ],
 )
-async def test_what_cannot_be_done_is_refused_with_the_reason(client, session, route, body, said):
+async def test_an_unsupported_request_is_refused_with_the_reason(client, session, route, body, said):
     refusal = await client.post(f"/session/{session}/{route}", body, status=404 if body is None else 400)
     assert said in refusal["data"]["message"]

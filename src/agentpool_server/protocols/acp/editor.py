@@ -18,11 +18,7 @@ from agentpool.events import Event
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import as_json
 from agentpool.service import CommandResult, EnvironmentUnavailable, ShellCommand
-from agentpool_server.protocols.acp.converter import (
-    AcpConverter,
-    AcpSessionTree,
-    SessionUpdate,
-)
+from agentpool_server.protocols.acp.converter import AcpConverter, AcpSessionTree, SessionUpdate
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 from agentpool_server.shared.text_approvals import numbered_options
 
@@ -36,7 +32,6 @@ CALL_SHOWN_TIMEOUT = 5
 """Seconds that a shell command waits for the editor to be shown its tool call."""
 TERMINAL_STOP_TIMEOUT = 2
 """Seconds that a cancelled run waits for its terminal to be killed and released."""
-
 
 _ALLOW = schema.PermissionOption(option_id="allow_once", kind="allow_once", name="Allow")
 _ALWAYS = schema.PermissionOption(option_id="allow_always", kind="allow_always", name="Allow for this session")
@@ -73,7 +68,7 @@ class EditorConnection:
         try:
             return response.model_validate(answer or {})
         except ValidationError:
-            raise RequestError(INTERNAL_ERROR, f"The answer to {method} makes no sense") from None
+            raise RequestError(INTERNAL_ERROR, f"The response to {method} is invalid") from None
 
 
 class SessionUpdateWriter:
@@ -246,12 +241,11 @@ async def ask_permission(
     options = [_ALLOW, _ALWAYS, _REJECT] if interrupt.kind == "approval" else [_ALLOW, _REJECT]
     request = schema.RequestPermissionRequest(session_id=name, tool_call=call, options=options)
     try:
-        outcome = (
-            await editor.request("session/request_permission", request, schema.RequestPermissionResponse)
-        ).outcome
+        response = await editor.request("session/request_permission", request, schema.RequestPermissionResponse)
     except RequestError as error:
         logger.warning("The editor could not ask about %s: %s", call.title, error)
         return _NO_USABLE_ANSWER
+    outcome = response.outcome
     return _ANSWERS.get(outcome.option_id, _NO_USABLE_ANSWER) if isinstance(outcome, schema.AllowedOutcome) else None
 
 

@@ -74,9 +74,9 @@ class AcpSessionSettings:
     async def set_option(self, session_id: str, option: str, value: str) -> None:
         """Store a selection. Raises `InvalidRequest` for an unknown option or value."""
         models = _models_for(self.service, self.caller, self.node)
-        offered = {"agent": list(self.service.nodes_for(self.caller))} | (
-            {"model": [OWN_MODEL, *models]} if models else {}
-        )
+        offered = {"agent": list(self.service.nodes_for(self.caller))}
+        if models:
+            offered["model"] = [OWN_MODEL, *models]
         if option not in offered:
             raise InvalidRequest(f"There is no option {option!r}. Available: {', '.join(offered)}.")
         if value not in offered[option]:

@@ -131,11 +131,10 @@ class AcpTurn:
         context, writer = self._context, self._context.writer
         text_questions: list[Interrupt] = []
         for interrupt in waiting.interrupts:
+            if interrupt.id in self._dialogs:
+                continue
             # A log that is read from its start also contains interrupts that are already closed.
-            if (
-                interrupt.id in self._dialogs
-                or (await context.runner.interrupt(context.caller, interrupt.id)).status != "open"
-            ):
+            if (await context.runner.interrupt(context.caller, interrupt.id)).status != "open":
                 continue
             call = await writer.mark_pending(interrupt)
             if objection := context.runner.why_forbidden(context.caller, interrupt):

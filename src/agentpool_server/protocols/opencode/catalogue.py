@@ -72,7 +72,7 @@ async def commands(request: OpenCodeRequest) -> list[Json]:
     """Omits the built-in `/compact`, since clients have their own."""
     return [
         {"name": name, "description": description, "template": f"/{name} $ARGUMENTS", "hints": ["$ARGUMENTS"]}
-        for name, description, takes_arguments in request.service.runs.commands_for(request.caller)
+        for name, description, takes_arguments in request.runs.commands_for(request.caller)
         if takes_arguments
     ]
 

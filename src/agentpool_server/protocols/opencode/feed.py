@@ -30,7 +30,7 @@ from agentpool.ids import new_id
 from agentpool.messages import Message, now
 from agentpool.records import Cursor, Run, Session
 from agentpool.requests import Caller
-from agentpool.service import PoolService, may_precede_prompt
+from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.transcript import OpenCodeTranscript, end_turn, placeholder_prompt, run_model
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
@@ -132,7 +132,7 @@ class OpenCodeConverter:
                 parent.end_member(child.session_id, answer, error, now)
 
     def _end(self, ending: Ending, now: int) -> None:
-        if isinstance(ending, RunFailed) and not self._prompt_stored and may_precede_prompt(ending.error):
+        if isinstance(ending, RunFailed) and not self._prompt_stored and ending.error.may_precede_prompt:
             end_turn(self._show_unstored_prompt(), ending, now)
             self._queued_id = None
         if not (root := self._transcripts.pop(ending.session_id, None)):  # it never started

@@ -15,13 +15,14 @@ from pydantic import AliasChoices, Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
+from agentpool.decoding import lines_of
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.messages import File, Message
 from agentpool.records import Cursor, Run, Session
 from agentpool.requests import RunOptions, RunRequest
-from agentpool.service import SessionFolder, is_folder, lines_of, read_text
+from agentpool.service import SessionFolder, is_folder, read_text
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeRequest, OpenCodeRoutes, publishes_errors
 from agentpool_server.protocols.opencode.sessions import ModelChoice, load_settings, mark_undone
@@ -105,18 +106,17 @@ async def prompt(request: OpenCodeRequest) -> Json:
     run_request = await _prompt_request(request, session, body)
     if body.no_reply:
         return await _store_without_reply(request, session, run_request)
-    return await _await_reply(request, session, run_request, await request.service.runs.submit(run_request))
+    return await _await_reply(request, session, run_request, await request.runs.submit(run_request))
 
 
 @routes.on("POST", "/session/{session}/prompt_async")
 async def prompt_async(request: OpenCodeRequest) -> Response:
     session, body = await request.session(), await request.body(PromptBody)
     run_request = await _prompt_request(request, session, body)
-    await (
-        _store_without_reply(request, session, run_request)
-        if body.no_reply
-        else request.service.runs.submit(run_request)
-    )
+    if body.no_reply:
+        await _store_without_reply(request, session, run_request)
+    else:
+        await request.runs.submit(run_request)
     return Response(status_code=204)
 
 
@@ -124,13 +124,13 @@ async def prompt_async(request: OpenCodeRequest) -> Response:
 @publishes_errors
 async def command(request: OpenCodeRequest) -> Json:
     session, body = await request.session(), await request.body(CommandBody)
-    if body.command not in (names := [known.name for known in request.service.runs.commands_for(request.caller)]):
+    if body.command not in (names := [known.name for known in request.runs.commands_for(request.caller)]):
         raise InvalidRequest(f"There is no command {body.command!r}. Available: {', '.join(names)}.")
     provider, _, name = (body.model or "").partition("/")
     model = ModelChoice.model_validate({"providerID": provider, "modelID": name}) if body.model else None
     content = [f"/{body.command} {body.arguments}", *await _read_parts(request, session, body.parts)]
     run_request = await _run_request(request, session, body, content, model)
-    return await _await_reply(request, session, run_request, await request.service.runs.submit(run_request))
+    return await _await_reply(request, session, run_request, await request.runs.submit(run_request))
 
 
 @routes.on("POST", "/session/{session}/shell")
@@ -145,7 +145,7 @@ async def shell(request: OpenCodeRequest) -> Json:
 @publishes_errors
 async def summarize(request: OpenCodeRequest) -> bool:
     session, model = await request.session(), await request.body(ModelChoice)
-    run = await request.service.runs.submit(await _run_request(request, session, MessageBody(), ["/compact"], model))
+    run = await request.runs.submit(await _run_request(request, session, MessageBody(), ["/compact"], model))
     match await _await_ending(request, session, run):
         case RunFailed(error=failure):
             raise HTTPException(status_of(failure), failure.message)
@@ -158,14 +158,12 @@ async def summarize(request: OpenCodeRequest) -> bool:
 @routes.on("POST", "/session/{session}/abort")
 async def abort(request: OpenCodeRequest) -> bool:
     """Return only when the session is idle, since a client may revert it straight afterwards."""
-    session, runner = await request.session(), request.service.runs
+    session, runner = await request.session(), request.runs
     if session.parent_id:
         raise Conflict(f"A member or subagent stops only with its parent. Abort {session.parent_id}.")
     # Newest first, or cancelling a run would start the next in the queue.
-    runs = [
-        await runner.cancel(request.caller, run.id)
-        for run in reversed(await runner.unfinished(request.caller, session.id))
-    ]
+    unfinished = await runner.unfinished(request.caller, session.id)
+    runs = [await runner.cancel(request.caller, run.id) for run in reversed(unfinished)]
     for run in runs:
         await RunFollower(runner, run, through_waits=True, owns=False).follow()
     return True
@@ -195,9 +193,8 @@ async def reply_to_question(request: OpenCodeRequest) -> Any:
     if len(body.answers) != 1:
         raise InvalidRequest("The request holds one question, so give one list of answers.")
     [chosen] = body.answers
-    return await _answer_interrupt(
-        request, "question", Answer(approved=bool(chosen), value=chosen[0] if len(chosen) == 1 else chosen)
-    )
+    answer = Answer(approved=bool(chosen), value=chosen[0] if len(chosen) == 1 else chosen)
+    return await _answer_interrupt(request, "question", answer)
 
 
 @routes.on("POST", "/question/{request}/reject")
@@ -208,9 +205,8 @@ async def reject_question(request: OpenCodeRequest) -> Any:
 async def _prompt_request(request: OpenCodeRequest, session: Session, body: PromptBody) -> RunRequest:
     if body.tools:
         raise InvalidRequest("A prompt cannot switch tools on or off: the manifest says which an agent has.")
-    run_request = await _run_request(
-        request, session, body, await _read_parts(request, session, body.parts), body.model
-    )
+    content = await _read_parts(request, session, body.parts)
+    run_request = await _run_request(request, session, body, content, body.model)
     schema = body.format.json_schema if body.format else None
     return replace(run_request, options=replace(run_request.options, instructions=body.system, output_schema=schema))
 
@@ -238,8 +234,8 @@ async def _run_request(
         message = replace(message, id=body.message_id or message.id)
     model = choice.variant(request) if choice else (await load_settings(request, session)).get("model")
     node = body.agent or (session.node if session.node and session.node in nodes else nodes.default.name)
-    first = next((item for item in content[:1] if isinstance(item, str)), "")
-    sent = {"id": message.id, "created_at": message.created_at.isoformat(), "text": first, "model": model}
+    # The text is left out, because middleware that refuses or rewrites a prompt would not reach this copy.
+    sent = {"id": message.id, "created_at": message.created_at.isoformat(), "model": model}
     return RunRequest(
         node=nodes[node].name,
         messages=(message,),
@@ -271,9 +267,8 @@ async def _store_without_reply(request: OpenCodeRequest, session: Session, run_r
 async def _await_reply(request: OpenCodeRequest, session: Session, run_request: RunRequest, run: Run) -> Json:
     """Wait for the turn's last message. As in OpenCode's server, a failure has status 200 and an `error` field."""
     ending = await _await_ending(request, session, run)
-    answers = [
-        entry for entry in await request.history(session) if entry.info.get("parentID") == run_request.messages[0].id
-    ]
+    prompt_id = run_request.messages[0].id
+    answers = [entry for entry in await request.history(session) if entry.info.get("parentID") == prompt_id]
     await request.feeds.wait_for_readers(session, run)
     if answers:
         return answers[-1].view()
@@ -283,9 +278,7 @@ async def _await_reply(request: OpenCodeRequest, session: Session, run_request: 
 
 
 async def _await_ending(request: OpenCodeRequest, session: Session, run: Run) -> Ending | RunWaiting:
-    follower = RunFollower(
-        request.service.runs, run, partial(_dismiss_unattended, request, session), through_waits=True
-    )
+    follower = RunFollower(request.runs, run, partial(_dismiss_unattended, request, session), through_waits=True)
     return await while_connected(request.http.receive, follower.follow())
 
 
@@ -295,17 +288,17 @@ async def _dismiss_unattended(request: OpenCodeRequest, session: Session, event:
     questions = [interrupt.id for interrupt in event.interrupts if interrupt.kind == "question"]
     if questions and (await load_settings(request, session)).get("unattended"):
         with suppress(Conflict):  # another client answered first
-            await request.service.runs.answer(request.caller, dict.fromkeys(questions, _UNATTENDED_ANSWER))
+            await request.runs.answer(request.caller, dict.fromkeys(questions, _UNATTENDED_ANSWER))
 
 
 async def _open_interrupts(request: OpenCodeRequest, dialog: str) -> list[Json]:
     sessions, found = request.service.sessions, list[Json]()
-    for run in await request.service.runs.unfinished(request.caller):
-        for interrupt in (interrupt for interrupt in run.interrupts if views.dialog_kind(interrupt) == dialog):
+    for run in await request.runs.unfinished(request.caller):
+        for interrupt in run.interrupts:
+            if views.dialog_kind(interrupt) != dialog:
+                continue
             stored = await sessions.messages(request.caller, interrupt.asking_session_id, run_id=run.id)
-            message_id = next(
-                (message.id for message in stored for call in message.calls if call.id == interrupt.call_id), None
-            )
+            message_id = next((m.id for m in stored for call in m.calls if call.id == interrupt.call_id), None)
             directory = await request.directory(await sessions.get(request.caller, run.session_id))
             found.append(views.request_view(interrupt, message_id, directory))
     return found
@@ -313,7 +306,7 @@ async def _open_interrupts(request: OpenCodeRequest, dialog: str) -> list[Json]:
 
 async def _answer_interrupt(request: OpenCodeRequest, dialog: str, answer: Answer) -> Any:
     """Answer an interrupt. OpenCode expects 404 for a request that is no longer open."""
-    request_id, runner = request.http.path_params["request"], request.service.runs
+    request_id, runner = request.http.path_params["request"], request.runs
     message = f"There is no {dialog} request {request_id!r}."
     try:
         interrupt = await runner.interrupt(request.caller, views.with_prefix(request_id, "int"))

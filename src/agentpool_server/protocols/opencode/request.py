@@ -14,7 +14,7 @@ from starlette.requests import Request
 from agentpool.errors import AgentPoolError
 from agentpool.records import Session
 from agentpool.requests import Caller
-from agentpool.service import AnyNode, PoolService, SessionFolder, VisibleNodes
+from agentpool.service import AnyNode, PoolService, Runner, SessionFolder, VisibleNodes
 from agentpool_server.protocols.opencode.feed import OpenCodeFeeds
 from agentpool_server.protocols.opencode.transcript import OpenCodeMessage, load_messages
 from agentpool_server.shared.web import caller_of, read_body, read_query
@@ -38,6 +38,10 @@ class OpenCodeRequest:
     @property
     def caller(self) -> Caller:
         return caller_of(self.http)
+
+    @property
+    def runs(self) -> Runner:
+        return self.service.runs
 
     @property
     def nodes(self) -> VisibleNodes[AnyNode]:

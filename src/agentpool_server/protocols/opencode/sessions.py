@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
@@ -113,7 +114,7 @@ async def list_sessions(request: OpenCodeRequest) -> list[Json]:
 
 @routes.on("GET", "/session/status")
 async def statuses(request: OpenCodeRequest) -> Json:
-    return {run.session_id: {"type": "busy"} for run in await request.service.runs.unfinished(request.caller)}
+    return {run.session_id: {"type": "busy"} for run in await request.runs.unfinished(request.caller)}
 
 
 @routes.on("GET", "/session/{session}")
@@ -146,10 +147,8 @@ async def delete_session(request: OpenCodeRequest) -> bool:
 @routes.on("GET", "/session/{session}/children")
 async def children(request: OpenCodeRequest) -> list[Json]:
     session = await request.session()
-    lineage, directory = (
-        await request.service.sessions.lineage(request.caller, session.id),
-        await request.directory(session),
-    )
+    lineage = await request.service.sessions.lineage(request.caller, session.id)
+    directory = await request.directory(session)
     return [views.session_view(child, directory) for child in lineage.children]
 
 
@@ -182,37 +181,23 @@ async def todos(request: OpenCodeRequest) -> list[Json]:
 async def diff(request: OpenCodeRequest) -> list[Json]:
     session, reference = await request.session(), request.query(MessageReference)
     run_id = ((await _prompt_at(request, session, reference.message_id)).run_id or "") if reference.message_id else None
-    changes, directory = (
-        await request.service.sessions.changes(request.caller, session.id, run_id=run_id),
-        await request.directory(session),
-    )
+    changes = await request.service.sessions.changes(request.caller, session.id, run_id=run_id)
+    directory = await request.directory(session)
     return await asyncio.to_thread(lambda: [views.diff_view(change, directory) for change in changes])
 
 
 @routes.on("POST", "/session/{session}/fork")
 async def fork(request: OpenCodeRequest) -> Json:
     """The fork contains everything before the given message."""
-    session, reference, sessions = (
-        await request.session(),
-        await request.body(MessageReference),
-        request.service.sessions,
-    )
-    title, last = f"{session.title or 'Session'} (fork)", None
-    if reference.message_id:
-        ids = [message.id for message in await stored_messages(request.service, request.caller, session)]
-        shown = [views.message_id(pool_id) for pool_id in ids]
-        cut = (
-            shown.index(reference.message_id)
-            if reference.message_id in shown
-            else ids.index((await _prompt_at(request, session, reference.message_id)).id) + 1
-        )
-        if not (kept := (await sessions.messages(request.caller, session.id))[:cut]):
-            empty = await sessions.create(request.caller, node=session.node, title=title, cwd=session.cwd)
-            return await _publish_session(request, empty, "created", "updated")
-        last = kept[-1].id
-    return await _publish_session(
-        request, await sessions.fork(request.caller, session.id, at=last, title=title), "created", "updated"
-    )
+    session, reference = await request.session(), await request.body(MessageReference)
+    sessions, title = request.service.sessions, f"{session.title or 'Session'} (fork)"
+    if not reference.message_id:
+        forked = await sessions.fork(request.caller, session.id, title=title)
+    elif kept := await _messages_before(request, session, reference.message_id):
+        forked = await sessions.fork(request.caller, session.id, at=kept[-1].id, title=title)
+    else:
+        forked = await sessions.create(request.caller, node=session.node, title=title, cwd=session.cwd)
+    return await _publish_session(request, forked, "created", "updated")
 
 
 @routes.on("POST", "/session/{session}/revert")
@@ -267,6 +252,16 @@ async def _rewind(request: OpenCodeRequest, session: Session, to: str | None) ->
     changes = await sessions.changes(request.caller, session.id)
     request.feeds.publish(session, views.diff_event(session.id, changes, await request.directory(session)))
     return await _publish_session(request, session, "updated")
+
+
+async def _messages_before(request: OpenCodeRequest, session: Session, message_id: str) -> Sequence[Message]:
+    ids = [message.id for message in await stored_messages(request.service, request.caller, session)]
+    shown = [views.message_id(pool_id) for pool_id in ids]
+    if message_id in shown:
+        end = shown.index(message_id)
+    else:  # a synthetic answer, such as a team member's: keep its prompt
+        end = ids.index((await _prompt_at(request, session, message_id)).id) + 1
+    return (await request.service.sessions.messages(request.caller, session.id))[:end]
 
 
 async def _prompt_at(request: OpenCodeRequest, session: Session, message_id: str) -> Message:

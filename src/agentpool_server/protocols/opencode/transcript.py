@@ -269,7 +269,7 @@ def placeholder_prompt(run: Run) -> Message:
     if not (sent := run.metadata.get("opencode")):
         return replace(message, id=views.with_prefix(run.id, "msg"), created_at=run.created_at)
     created = datetime.fromisoformat(sent["created_at"])
-    return replace(message, id=sent["id"], parts=(Text(sent["text"]),), created_at=created)
+    return replace(message, id=sent["id"], created_at=created)
 
 
 async def stored_messages(service: PoolService, caller: Caller, session: Session) -> list[Message]:
@@ -336,15 +336,11 @@ class _HistoryReplay:
         finished_ids = {message.id for message in messages} | {
             e.message_id for e in events if isinstance(e, MessageRetracted)
         }
-        for event in events:
-            if (
-                isinstance(event, TextDelta | ReasoningDelta)
-                and event.session_id == self._session.id
-                and event.message_id not in finished_ids
-            ):
-                self._transcript.apply(
-                    event, milliseconds(messages[-1].created_at if messages else self._session.updated_at)
-                )
+        now = milliseconds(messages[-1].created_at if messages else self._session.updated_at)
+        deltas = (event for event in events if isinstance(event, TextDelta | ReasoningDelta))
+        for delta in deltas:
+            if delta.session_id == self._session.id and delta.message_id not in finished_ids:
+                self._transcript.apply(delta, now)
         self._transcript.flush_drafts()
         return list(self._transcript.entries.values())
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Self
 
+from agentpool.decoding import lines_of
 from agentpool.errors import Failure
 from agentpool.events import PlanEntry, ToolCallStarted
 from agentpool.interrupts import Interrupt
 from agentpool.messages import FileChange, ToolResult, Usage, as_text
 from agentpool.records import Session
-from agentpool.service import lines_of
 
 Json = dict[str, Any]
 OpenCodeEvent = tuple[str, Json]

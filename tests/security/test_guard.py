@@ -110,7 +110,7 @@ async def test_a_pool_that_is_not_running_is_healthy_but_not_ready():
     assert [(await call(path)).status_code for path in ("/health", "/readiness")] == [200, 503]
 
 
-async def test_a_body_that_no_header_announces_is_bounded_too():
+async def test_a_body_without_a_content_length_is_limited_too():
     async def as_over_http2(scope, receive, send):
         await app()({**scope, "headers": [(b"host", b"localhost")]}, receive, send)
 

@@ -43,7 +43,7 @@ async def test_an_edit_shows_its_diff_first_and_goes_to_the_buffer(ide):
     assert call["content"] == [{"type": "diff", "path": str(path), "oldText": "one two", "newText": "one three"}]
 
 
-async def test_a_write_that_the_editor_refuses_is_not_made_behind_its_back(ide):
+async def test_a_write_that_the_editor_refuses_does_not_fall_back_to_the_disk(ide):
     session = await allowed(ide, calling("write", filePath="a.locked", content="new"))
     assert "read-only" in session.said()
     assert not (ide.folder / "a.locked").exists()
@@ -56,7 +56,7 @@ async def test_the_editor_is_not_asked_for_a_file_outside_the_folder(ide):
     assert "fs/read_text_file" not in [message.get("method") for message in ide.received]
 
 
-async def test_an_editor_that_lends_nothing_gets_the_servers_disk_and_shell(plain):
+async def test_an_editor_without_capabilities_gets_the_servers_disk_and_shell(plain):
     await allowed(plain, calling("write", filePath="disk.txt", content="on disk"))
     session = await allowed(plain, calling("bash", command="cat disk.txt"))
     assert (session.said(), plain.buffers, plain.terminals) == ("on disk", {}, {})
@@ -131,7 +131,7 @@ async def test_a_question_is_a_form(ide, multiple, filled, told):
     assert told in session.said()
 
 
-async def test_without_forms_a_question_is_asked_in_words_and_the_next_prompt_answers(plain):
+async def test_without_forms_a_question_is_asked_as_text_and_the_next_prompt_answers(plain):
     session = await plain.new_session()
     assert await session.prompt(calling("question", question="Which?", options=COLOURS)) == "end_turn"
     assert "Which?\n\n1. red: warm\n2. blue" in session.said()

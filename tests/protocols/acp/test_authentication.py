@@ -42,7 +42,7 @@ async def test_attach_passes_its_key(guarded):
             assert await (await editor.new_session()).prompt("hi") == "end_turn"
 
 
-def test_without_the_right_key_nobody_gets_in(guarded):
+def test_a_missing_or_wrong_key_is_rejected(guarded):
     hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": 1}}
     done = run_cli("attach", guarded.url, "--key", "sesame", input=json.dumps(hello))
     assert done.returncode == 1
