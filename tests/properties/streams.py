@@ -9,7 +9,8 @@ from agentpool import events as ev
 from agentpool_server.shared.streams import EventStream
 from tests.properties.logs import logs
 
-EXAMPLES = 100
+EXAMPLES = 30
+"""For each property. `--soak` raises it."""
 
 
 def for_any_log(test):

@@ -107,6 +107,7 @@ def test_the_admin_key_is_only_in_a_file_of_the_daemons_user(daemon):
     assert key not in daemon.log
 
 
+@pytest.mark.slow
 def test_attach_finds_the_admin_key(daemon, tmp_path):
     opening = rpc("session/new", cwd=str(tmp_path), mcpServers=[]) | {"id": 2}
     lines = f"{json.dumps(rpc('initialize', protocolVersion=1))}\n{json.dumps(opening)}\n"
@@ -119,6 +120,7 @@ def test_attach_finds_the_admin_key(daemon, tmp_path):
     assert "Only an admin" in answer(XDG_STATE_HOME=str(tmp_path))["error"]["message"]
 
 
+@pytest.mark.slow
 def test_workers_share_a_key_that_ends_with_the_daemon(start_daemon):
     daemon = start_daemon(MANIFEST, "--workers", 2, "--protocol", "rest", env=DEFAULTS)
     key = key_file(daemon).read_text()

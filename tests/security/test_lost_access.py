@@ -91,6 +91,7 @@ async def assert_all_end(streams):
         assert b"The credential has expired" in streams[name].result(), name
 
 
+@pytest.mark.slow
 async def test_every_stream_ends_when_its_token_expires(daemon):
     async with AsyncExitStack() as stack:
         lasting = await open_streams(daemon, token(), stack)

@@ -109,6 +109,7 @@ def test_oversized_and_over_nested_bodies_are_refused_before_they_end(daemon, pa
     assert status_before_the_end(daemon, path, {"content-length": LIMIT}, b'{"a":[' * 100) == 400
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_while_a_huge_body_arrives(daemon, http):
     process = psutil.Process(daemon.pid)
     before = process.memory_info().rss
@@ -131,6 +132,7 @@ def test_a_socket_is_closed_for_a_message_over_a_limit(editor, message):
     assert closed.value.rcvd.code == 1009
 
 
+@pytest.mark.slow
 def test_no_secret_reaches_a_response_the_log_or_the_store(daemon, http):
     secrets, ann = [JWT_SECRET, MODEL_KEY, *KEYS.values()], http["ann"]
     turns = [

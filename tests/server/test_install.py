@@ -13,7 +13,7 @@ import pytest
 from tests.support import daemon as daemons
 
 ROOT = Path(__file__).parents[2]
-ASSETS = "src/agentpool_server/studio/assets"
+ASSETS = "src/agentpool_server/protocols/studio/assets"
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
 

@@ -10,15 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
-if TYPE_CHECKING:
-    from types import ModuleType
-
-    from agentpool.pool import AgentPool
-
-DRAIN_TIMEOUT = 2
-"""Short, because a client that has let go of its child process soon kills it."""
 CHUNK = 2**18
 
 T = TypeVar("T")
@@ -72,14 +65,6 @@ def take_wire() -> StandardStreams:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     return streams
-
-
-async def serve(pool: AgentPool, package: ModuleType, streams: StandardStreams) -> None:
-    """Serve a protocol until the input ends or this is cancelled."""
-    async with pool:
-        with suppress(asyncio.CancelledError):
-            await asyncio.create_task(package.serve_stdio(pool.service, *streams))
-        await pool.service.runs.drain(min(DRAIN_TIMEOUT, pool.manifest.server.drain_timeout))
 
 
 def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:

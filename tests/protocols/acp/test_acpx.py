@@ -63,6 +63,7 @@ def test_acpx_allows_a_write_and_a_command_and_carries_them_out(acpx, tmp_path):
     }
 
 
+@pytest.mark.soak
 def test_acpx_denies_a_command(acpx, tmp_path):
     status, messages = acpx("--deny-all", "exec", script(Call("bash", command="touch a.txt"), Say("not run")))
     assert (status, said(checked(messages)), (tmp_path / "a.txt").exists()) == (5, "not run", False)

@@ -95,6 +95,7 @@ async def approve_elsewhere(daemon, session):
         (await rest.post(f"/approvals/{approval['id']}/approve")).raise_for_status()
 
 
+@pytest.mark.slow
 async def test_a_write_that_another_process_approves_goes_to_the_editor_until_that_has_left(daemon):
     async with start_editor(daemon.config, offers=EVERYTHING) as editor:
         session = await editor.new_session()

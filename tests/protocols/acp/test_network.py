@@ -36,6 +36,7 @@ async def test_a_turn_asks_uses_the_editor_and_is_loaded_again(connect):
 
 
 @pytest.mark.parametrize("scheme", ["ws", "http"])
+@pytest.mark.slow
 def test_the_npm_sdk_prompts_allows_and_loads(daemon, node, scheme):
     url, prompt = f"{scheme}://127.0.0.1:{daemon.port}/acp", script(Call("bash", command="printf hi"), Say("{result}"))
     seen = json.loads(node("acp.mjs", AGENTPOOL, url, daemon.folder, "[]", prompt).stdout)
@@ -93,6 +94,7 @@ async def test_an_http_connection_belongs_to_its_caller_until_it_is_deleted(daem
         assert (await http.post(url, json=listing, headers=mine)).status_code == 404
 
 
+@pytest.mark.slow
 async def test_attach_survives_invalid_and_oversized_lines(daemon):
     async with attach_editor(daemon) as editor:
         for line in (b'{"id": ', b"\xff\xfe"):
@@ -103,6 +105,7 @@ async def test_attach_survives_invalid_and_oversized_lines(daemon):
         assert await session.prompt("small") == "end_turn"
 
 
+@pytest.mark.slow
 def test_attach_answers_without_importing_the_runtime(daemon):
     done = run_cli("attach", f"{daemon.url}/acp/", input=json.dumps(HELLO), env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert (done.returncode, json.loads(done.stdout)["result"]["protocolVersion"]) == (0, 1)
@@ -119,6 +122,7 @@ def test_attach_tells_the_editor_that_no_daemon_runs():
     check_messages([json.loads(done.stdout)], [HELLO])
 
 
+@pytest.mark.slow
 def test_attach_rejects_an_invalid_address_or_key(daemon):
     for args, complaint in (["ftp://127.0.0.1"], "address"), ([daemon.url, "--key", "a\nb"], "printable"):
         done = run_cli("attach", *args)

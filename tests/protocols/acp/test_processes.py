@@ -67,6 +67,7 @@ async def test_function_tools_and_the_mcp_tools_of_manifest_and_editor_are_calle
     assert not [child for child in children if child.is_running()]
 
 
+@pytest.mark.soak
 def test_the_npm_sdk_prompts_allows_and_loads(tmp_path, node):
     config = write_manifest(tmp_path, WITH_MCP)
     prompt = script(ALL_KINDS_OF_TOOL, Say("{results}"))

@@ -48,6 +48,7 @@ async def test_a_bad_line_gets_an_error_and_the_next_request_works(editor, line,
     assert await editor.new_session()
 
 
+@pytest.mark.slow
 async def test_a_large_prompt_is_served_and_a_line_over_the_limit_refused(session, upstream):
     prompt = script(Say("read"))
     assert await session.prompt(f"{prompt} {'x' * 5_000_000}") == "end_turn"
@@ -70,6 +71,7 @@ async def test_meta_overrides_no_parameter(editor, session):
     assert (session.said(), other.said()) == ("desk says: hi", "")
 
 
+@pytest.mark.slow
 def test_a_request_just_before_the_end_of_input_is_answered(config):
     request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": 1}}
     done = run_cli("serve", config, "--protocol", "acp", input=json.dumps(request))

@@ -5,9 +5,12 @@ import pytest
 from tests.protocols.mcp.clients import TREE, new_order, refunding
 from tests.support.upstream import HttpError, Output, script
 
+pytestmark = pytest.mark.slow
+
 CONFORMANCE = "node_modules/@modelcontextprotocol/conformance/dist/index.js"
-EVERY_TIME = [("2025-11-25", "server-initialize"), ("2026-07-28", "tools-list")]
-NOW_AND_THEN = [
+DEFAULT_SCENARIOS = [("2026-07-28", "tools-list")]
+SOAK_SCENARIOS = [
+    ("2025-11-25", "server-initialize"),
     ("2025-11-25", "server-session-lifecycle"),
     ("2025-11-25", "ping"),
     ("2025-11-25", "tools-list"),
@@ -29,7 +32,8 @@ NOT_APPLICABLE = {
 
 
 @pytest.mark.parametrize(
-    ("client", "version"), [("sdk", "2025-11-25"), ("handshake", "2025-11-25"), ("2026", "2026-07-28")]
+    ("client", "version"),
+    [("sdk", "2025-11-25"), pytest.param("handshake", "2025-11-25", marks=pytest.mark.soak), ("2026", "2026-07-28")],
 )
 def test_an_npm_client_works_without_a_warning(daemon, node, client, version):
     calls = [
@@ -46,7 +50,8 @@ def test_an_npm_client_works_without_a_warning(daemon, node, client, version):
 
 
 @pytest.mark.parametrize(
-    ("version", "scenario"), [*EVERY_TIME, *(pytest.param(*case, marks=pytest.mark.soak) for case in NOW_AND_THEN)]
+    ("version", "scenario"),
+    [*DEFAULT_SCENARIOS, *(pytest.param(*case, marks=pytest.mark.soak) for case in SOAK_SCENARIOS)],
 )
 def test_a_conformance_scenario_passes(daemon, node, version, scenario):
     done = node(CONFORMANCE, "server", "--url", f"{daemon.url}/mcp", "--scenario", scenario, "--spec-version", version)

@@ -56,6 +56,7 @@ async def test_an_answer_that_was_cut_off_says_so(daemon):
 
 
 @pytest.mark.parametrize(("mode", "node", "start"), [("legacy", "desk", ""), ("auto", "relay", "[desk] ")])
+@pytest.mark.slow
 async def test_progress_joins_the_text_and_goes_on_while_the_run_is_quiet(daemon, upstream, mode, node, start):
     hold, seen = Hold("word " * 200 + "end"), []
 

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from agentpool.service import MAIN_FILE
 from agentpool_server.protocols.opencode.request import Handler, OpenCodeModel, OpenCodeRequest, OpenCodeRoutes
 from agentpool_server.protocols.opencode.views import OWN_MODEL, PROJECT, PROVIDER, VERSION, Json, without_none
 
@@ -141,7 +140,7 @@ async def skills(request: OpenCodeRequest) -> list[Json]:
         {
             "name": name,
             "description": skill.description,
-            "location": skill.uri_of(MAIN_FILE),
+            "location": skill.uri,
             "content": skill.instructions,
         }
         for name, skill in sorted(found.items())

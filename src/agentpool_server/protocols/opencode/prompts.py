@@ -22,7 +22,7 @@ from agentpool.interrupts import Answer
 from agentpool.messages import File, Message
 from agentpool.records import Cursor, Run, Session
 from agentpool.requests import RunOptions, RunRequest
-from agentpool.service import SessionFolder, is_folder, read_text
+from agentpool.service import SessionFolder
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeRequest, OpenCodeRoutes, publishes_errors
 from agentpool_server.protocols.opencode.sessions import ModelChoice, load_settings, mark_undone
@@ -348,13 +348,15 @@ def _read_data_url(url: str, media_type: str, name: str | None) -> File:
 
 def _read_path(path: Path, lines: dict[str, list[str]], folder: SessionFolder) -> File:
     name = folder.name_of(path)
-    if is_folder(path):
-        return _text_file("\n".join(entry.name + "/" * is_folder(entry) for entry in folder.entries(path)), f"{name}/")
+    if folder.is_folder(path):
+        return _text_file(
+            "\n".join(entry.name + "/" * folder.is_folder(entry) for entry in folder.entries(path)), f"{name}/"
+        )
     if (media_type := type_of(path.name)) in _MEDIA_TYPES and path.is_file():
         if path.stat().st_size > MAX_MEDIA_SIZE:
             raise InvalidRequest(f"{name} cannot be attached: it is over {MAX_MEDIA_SIZE:,} bytes.")
         return File(media_type, path.read_bytes(), name=name)
-    if (text := read_text(path)) is None:
+    if (text := folder.read_text(path)) is None:
         raise InvalidRequest(f"There is no file {name} to attach.")
     if "start" not in lines:
         return _text_file(text, name)
