@@ -41,11 +41,10 @@ from agentpool.nodes.registries import VisibleNodes
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs.feedback import FeedbackService
-from agentpool.runs.history import SessionHistory
 from agentpool.runs.resent import RunOutput
 from agentpool.runs.runner import Runner
 from agentpool.runs.segments import RunSegment, SegmentStart
-from agentpool.runs.sessions import SessionService
+from agentpool.runs.sessions import SessionHistory, SessionService
 from agentpool.runs.traces import Trace
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals

@@ -18,9 +18,10 @@ from agentpool.messages import now
 from agentpool.nodes.node import HostLookup
 from agentpool.records import Run
 from agentpool.runs import transitions
-from agentpool.runs.claims import RunCapacity, RunClaim, claim
 from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecution
+from agentpool.runs.rate_limits import RunCapacity
 from agentpool.runs.segments import EVENT_RETENTION
+from agentpool.runs.transitions import RunClaim
 from agentpool.store import interrupts, logs, processes, runs, sessions
 from agentpool.store.database import Database
 
@@ -190,7 +191,7 @@ class Dispatcher:
         await self._offer_to_replicas([run for run in queued if run.id not in self._executions])
 
     async def _claim(self, run: Run) -> None:
-        claiming = self._database.write(claim, run.session_id, self.capacity)
+        claiming = self._database.write(transitions.claim, run.session_id, self.capacity)
         claiming.add_done_callback(self._on_claimed)
         try:
             await asyncio.shield(claiming)

@@ -23,8 +23,8 @@ from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Tur
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
 from agentpool.runs import inputs, resent, transitions
-from agentpool.runs.claims import RunClaim
 from agentpool.runs.pipeline import TurnPipeline
+from agentpool.runs.transitions import RunClaim
 from agentpool.store.database import wait_for_database
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges

@@ -1,27 +1,90 @@
-"""Rate limits. The `limits` library is imported only when there is something to count."""
+"""Limits on runs: how many may be active or queued, and how often they may be submitted.
+
+The `limits` library is imported only when there is a rate to count.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sqlalchemy import Connection
 
 from agentpool.errors import ManifestError, TooManyRequests, Unavailable
 from agentpool.extras import install_advice
 from agentpool.manifest import Manifest
+from agentpool.manifest.settings import LimitsConfig
+from agentpool.records import Run, Session
 from agentpool.requests import RunRequest
+from agentpool.store import runs, sessions
 
 if TYPE_CHECKING:
     from limits.aio.storage import Storage
 
 logger = logging.getLogger(__name__)
 
+RETRY_AFTER = 5
+"""The seconds in `Retry-After` for a full queue. A guess, since no one knows when a run will end."""
 REDIS_TIMEOUT = 5
 EXEMPT_ORIGINS = ("python", "cli", "eval")
 """The origins that do not come through a server."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunCapacity:
+    """The limits on active and queued runs, for one process. Runs are counted inside the caller's transaction."""
+
+    limits: LimitsConfig
+    process_id: str
+    load: int
+    """Upper bound on this process's active runs. Below the limit, the count query is skipped."""
+
+    def admits(self, connection: Connection, session: Session) -> bool:
+        """Whether one more run of this session's owner may start."""
+        is_full = self.load >= self.limits.concurrent_runs and self._free_slots(connection) <= 0
+        return not is_full and self._free_user_slots(connection, session) > 0
+
+    def startable(self, connection: Connection, queued: Iterable[Run]) -> list[Run]:
+        """The queued runs that can start now, oldest first. A user who is at the limit does not delay other users."""
+        free = self._free_slots(connection)
+        free_by_user: dict[tuple[str, str], int] = {}
+        chosen: list[Run] = []
+        for run in sorted(queued, key=lambda run: run.created_at):
+            if len(chosen) >= free:
+                break
+            if not (session := sessions.by_id(connection, run.session_id)):
+                continue
+            if (owner := (session.workspace, session.user)) not in free_by_user:
+                free_by_user[owner] = self._free_user_slots(connection, session)
+            if free_by_user[owner] > 0 and runs.line_of(connection, session.id)[0].id == run.id:
+                free_by_user[owner] -= 1
+                chosen.append(run)
+        return chosen
+
+    def check_queue(self, connection: Connection, session: Session, unfinished: Sequence[Run]) -> None:
+        """Raises `TooManyRequests` unless one more run may be queued behind the session's `unfinished` runs."""
+        limits, per_user = self.limits, self.limits.queued_runs_per_user
+        if unfinished and sum(run.status == "queued" for run in unfinished) >= limits.queued_runs_per_session:
+            whose = "This session's"
+        elif per_user is not None and runs.count_of_owner(connection, session, "queued") >= per_user:
+            whose = "This user's"
+        elif runs.count_queued_for(connection, self.process_id) >= limits.queued_runs:
+            whose = "The server's"
+        else:
+            return
+        raise TooManyRequests(f"{whose} queue of runs is full.", RETRY_AFTER)
+
+    def _free_slots(self, connection: Connection) -> int:
+        return self.limits.concurrent_runs - runs.count_in_process(connection, self.process_id, "running")
+
+    def _free_user_slots(self, connection: Connection, session: Session) -> int:
+        cap = self.limits.concurrent_runs_per_user
+        return self.limits.concurrent_runs if cap is None else cap - runs.count_of_owner(connection, session, "running")
 
 
 class RateQuota(NamedTuple):

@@ -23,12 +23,12 @@ from agentpool.nodes.node import AnyNode, HostLookup
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import inputs, resent, segments, transitions
-from agentpool.runs.claims import RunClaim
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
 from agentpool.runs.rate_limits import RateLimiter
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
+from agentpool.runs.transitions import RunClaim
 from agentpool.store import interrupts, processes, runs, sessions
 from agentpool.store.change_topics import ARRIVALS
 from agentpool.store.database import NOT_RUNNING, Database

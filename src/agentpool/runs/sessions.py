@@ -1,27 +1,45 @@
-"""Reading and managing sessions: listing, editing, forking and rewinding."""
+"""Reading and managing sessions: listing, editing, forking and rewinding.
+
+Rewinding sets `Session.rewound_to`. The undone messages stay in the transcript, and can be restored, until the session
+gets a new message.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from agentpool.agents.builtins.interaction import plan_in
 from agentpool.environment.folders import SessionFolder, session_folder
 from agentpool.environment.reverts import net_changes, redo_changes, undo_changes
-from agentpool.errors import AgentPoolError, Conflict, NotFound
+from agentpool.errors import AgentPoolError, Conflict, Failure, InvalidRequest, NotFound
+from agentpool.events import PlanEntry
 from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
-from agentpool.records import Page, Session
+from agentpool.records import Page, Run, Session
 from agentpool.requests import Caller
-from agentpool.runs import history
-from agentpool.runs.history import SessionHistory
 from agentpool.store import runs, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
+
+
+@dataclass(frozen=True, slots=True)
+class SessionHistory:
+    messages: list[Message]
+    failures: dict[str, Failure]
+    """By run id. A transcript does not record failures."""
+    unheard: list[Run]
+    """The latest runs, oldest first, if they failed before their prompts were added to the transcript."""
+
+    @property
+    def plan(self) -> tuple[PlanEntry, ...]:
+        """The agent's latest plan, which is empty if it has made none."""
+        return plan_in(self.messages)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +135,7 @@ class SessionService:
 
     async def history(self, caller: Caller, name: str, *, with_undone: bool = False) -> SessionHistory:
         """A session as it is shown to a person: its messages, and the failures of its runs."""
-        return await self._database.read(history.load, caller, name, with_undone)
+        return await self._database.read(_history, caller, name, with_undone)
 
     async def page_of_messages(
         self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50, newest_first: bool = False
@@ -133,7 +151,7 @@ class SessionService:
 
         def append(connection: Connection) -> None:
             session = _idle_session(connection, caller, name)
-            history.commit_rewind(connection, session)
+            commit_rewind(connection, session)
             transcripts.append(connection, ((session.id, message) for message in screened))
             sessions.update(connection, session.id)  # sets `updated_at`
 
@@ -177,7 +195,7 @@ class SessionService:
                     raise NotFound(f"The session has no message {at!r}.")
                 del messages[ids.index(at) + 1 :]
             else:
-                messages = history.split_at_rewind(messages, source.rewound_to).kept
+                messages = _split_at_rewind(messages, source.rewound_to).kept
             kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
@@ -197,7 +215,7 @@ class SessionService:
 
         def move(connection: Connection, to: str | None) -> tuple[Session, list[Message], bool]:
             session = _idle_session(connection, caller, name)
-            return session, *history.move_rewind_point(connection, caller, session, to)
+            return session, *_move_rewind_point(connection, caller, session, to)
 
         before, affected, is_undo = await self._database.write(move, to)
         try:
@@ -214,9 +232,9 @@ class SessionService:
 
         def changes(connection: Connection) -> list[FileChange]:
             session = sessions.get(connection, caller, name)
-            parts = history.split_at_rewind(transcripts.load(connection, session.id), session.rewound_to)
+            parts = _split_at_rewind(transcripts.load(connection, session.id), session.rewound_to)
             chosen = [m for m in (parts.undone if undone else parts.kept) if run_id in (None, m.run_id)]
-            return net_changes(history.with_child_messages(connection, caller, session.id, chosen))
+            return net_changes(_with_child_messages(connection, caller, session.id, chosen))
 
         return await self._database.read(changes)
 
@@ -229,6 +247,22 @@ class SessionService:
     async def _check_folder(self, caller: Caller, cwd: str | None) -> None:
         if cwd is not None:
             await asyncio.to_thread(session_folder, self._manifest, caller, cwd)
+
+
+def commit_rewind(connection: Connection, session: Session) -> None:
+    """Remove any undone messages, before new ones are added. A fork keeps the conversation as it was."""
+    if session.rewound_to is None:
+        return
+    messages = transcripts.load(connection, session.id)
+    sessions.update(connection, session.id, rewound_to=None)
+    if not (undone := _split_at_rewind(messages, session.rewound_to).undone):
+        return
+    copied = {"node": session.node, "cwd": session.cwd, "title": f"{session.title or 'Session'} (before undo)"}
+    fork = sessions.new(session.workspace, session.user, **copied, forked_from=session.id, forked_at=messages[-1].id)
+    sessions.insert(connection, fork)
+    transcripts.append(connection, ((fork.id, replace(message, run_id=None)) for message in messages))
+    for message in undone:
+        transcripts.revise(connection, session.id, message.id, None)
 
 
 def _root_session(connection: Connection, caller: Caller, name: str) -> Session:
@@ -261,7 +295,7 @@ def _summary(connection: Connection, caller: Caller, name: str) -> SessionTotals
     session = sessions.get(connection, caller, name)
     messages = transcripts.visible(connection, session.id)
     if session.rewound_to:
-        messages = history.split_at_rewind(messages, session.rewound_to).kept
+        messages = _split_at_rewind(messages, session.rewound_to).kept
     usages = runs.usages(connection, session.id)
     last = {message.role: message.text for message in messages if message.text and message.status == "complete"}
     return SessionTotals(
@@ -274,3 +308,65 @@ def _summary(connection: Connection, caller: Caller, name: str) -> SessionTotals
         last_prompt=last.get("user"),
         last_reply=last.get("assistant"),
     )
+
+
+def _history(connection: Connection, caller: Caller, name: str, with_undone: bool) -> SessionHistory:
+    session = sessions.get(connection, caller, name)
+    messages = transcripts.visible(connection, session.id)
+    failed = list(_failed_runs(connection, caller, session.id))[::-1]
+    failures = {run.id: run.error for run in failed if run.error}
+    if session.rewound_to and not with_undone:
+        return SessionHistory(_split_at_rewind(messages, session.rewound_to).kept, failures, [])
+    unrecorded = [run for run in failed if run.error and run.error.may_precede_prompt]
+    if unrecorded and messages:  # an earlier run without messages may have been undone
+        last = runs.by_id(connection, messages[-1].run_id or "") or messages[-1]
+        unrecorded = [run for run in unrecorded if run.created_at > last.created_at]
+    return SessionHistory(messages, failures, unrecorded)
+
+
+def _failed_runs(connection: Connection, caller: Caller, session_id: str) -> Iterator[Run]:
+    """Newest first."""
+    after = None
+    while True:
+        page = runs.recent(connection, caller, after=after, limit=500, session_id=session_id, status="failed")
+        yield from page.items
+        if (after := page.next) is None:
+            return
+
+
+class _RewoundTranscript(NamedTuple):
+    kept: list[Message]
+    undone: list[Message]
+
+
+def _split_at_rewind(messages: Sequence[Message], rewound_to: str | None) -> _RewoundTranscript:
+    cut = next((index for index, message in enumerate(messages) if message.id == rewound_to), len(messages))
+    return _RewoundTranscript(list(messages[:cut]), list(messages[cut:]))
+
+
+def _move_rewind_point(
+    connection: Connection, caller: Caller, session: Session, to: str | None
+) -> tuple[list[Message], bool]:
+    """Set `rewound_to`. Returns the messages that this undoes or restores, and whether it undoes them."""
+    messages = transcripts.load(connection, session.id)
+    kept, undone = _split_at_rewind(messages, to)
+    if to is not None and not undone:
+        raise NotFound(f"The session has no message {to!r}.")
+    if undone and undone[0].role != "user":
+        raise InvalidRequest("A session can be taken back only to one of the user's messages.")
+    sessions.update(connection, session.id, rewound_to=to)
+    old, new = len(_split_at_rewind(messages, session.rewound_to).kept), len(kept)
+    affected = messages[min(old, new) : max(old, new)]
+    return _with_child_messages(connection, caller, session.id, affected), new < old
+
+
+def _with_child_messages(
+    connection: Connection, caller: Caller, session_id: str, messages: list[Message]
+) -> list[Message]:
+    """The messages, followed by those that members and subagents wrote in the same runs."""
+    run_ids = {message.run_id for message in messages}
+    found = list(messages)
+    for child in sessions.offspring(connection, caller, session_id):
+        if child.parent_id == session_id and child.metadata.get("run_id", "") in run_ids:
+            found += _with_child_messages(connection, caller, child.id, transcripts.load(connection, child.id))
+    return found

@@ -1,4 +1,4 @@
-"""The changes to a run that are not made by the process that executes it. Each is one transaction.
+"""The changes to a run's state, except those that its execution makes. Each is one transaction.
 
 Every writer to a run's log first starts a new epoch. That also fences off an earlier owner that was wrongly taken
 for dead.
@@ -10,23 +10,35 @@ import hashlib
 import json
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import Connection
 
 from agentpool.errors import Conflict, Failure, Forbidden, IdempotencyConflict, InvalidRequest
-from agentpool.events import Event, InterruptClosed, RunCancelled, RunFailed, RunWaiting, ToolCallFinished
+from agentpool.events import (
+    Event,
+    InterruptClosed,
+    MessageFinished,
+    MessageRetracted,
+    ReasoningDelta,
+    RunCancelled,
+    RunFailed,
+    RunWaiting,
+    TextDelta,
+    ToolCallFinished,
+)
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
 from agentpool.nodes.prompt_versions import PromptVersions
 from agentpool.records import Run, Session, epoch_start
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import history, segments
-from agentpool.runs.claims import RunCapacity, RunClaim
+from agentpool.runs import segments
+from agentpool.runs.rate_limits import RunCapacity
 from agentpool.runs.segments import RunSegment
-from agentpool.store import interrupts, logs, processes, runs, sessions, transcripts
+from agentpool.runs.sessions import commit_rewind
+from agentpool.store import change_topics, interrupts, logs, processes, runs, sessions, transcripts
 from agentpool.store.database import note_ending
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -35,6 +47,22 @@ MAX_RECOVERIES = 5
 
 CRASHED = Failure("interrupted", "The server stopped before the run was finished.")
 KEPT_CRASHING = Failure("interrupted", f"The server stopped {MAX_RECOVERIES + 1} times during this run.")
+
+
+@dataclass(frozen=True, slots=True)
+class RunClaim:
+    """A run that this process now owns, with all that is needed to execute it."""
+
+    run: Run
+    request: RunRequest
+    session: Session
+    transcript: list[Message]
+    resumed: bool = False
+    """An earlier owner has already written to the run's log."""
+    journal: Journal = field(default_factory=Journal)
+    answers: dict[str, Answer] = field(default_factory=dict[str, Answer])
+    retractions: tuple[MessageRetracted, ...] = ()
+    """For the messages that an earlier owner began and did not finish."""
 
 
 def submit(
@@ -54,7 +82,7 @@ def submit(
         ahead, transcript = [], []
     else:
         ahead = _reject_waiting_run(connection, session, request.caller)
-        history.commit_rewind(connection, session)
+        commit_rewind(connection, session)
         sessions.update(connection, session.id, node=request.node, title=session.title or title)
         transcript = [] if ahead else transcripts.load(connection, session.id)
     if queued := bool(ahead) or not capacity.admits(connection, session):
@@ -77,6 +105,34 @@ def submit(
     )
     runs.insert(connection, run, request, key, fingerprint)
     return run if queued else RunClaim(run, request, session, transcript)
+
+
+def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> RunClaim | None:
+    """Claim the session's next run, if it is queued with this process and the limits allow it."""
+    unfinished = runs.line_of(connection, session_id)
+    session = sessions.by_id(connection, session_id)
+    if not (
+        session and unfinished and unfinished[0].status == "queued" and unfinished[0].process_id == capacity.process_id
+    ):
+        return None
+    if not capacity.admits(connection, session):
+        return None
+    run = replace(
+        unfinished[0], status="running", epoch=unfinished[0].epoch + 1, started_at=unfinished[0].started_at or now()
+    )
+    runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
+    change_topics.announce(connection, session_id)
+    resumed, retractions = _inspect_log(connection, run.id)
+    return RunClaim(
+        run,
+        runs.request_of(connection, run.id),
+        session,
+        transcripts.load(connection, session_id),
+        resumed,
+        Journal.load(connection, run.id),
+        {asked.key: asked.answer for asked in interrupts.of_run(connection, run.id) if asked.answer},
+        retractions,
+    )
 
 
 def answer(connection: Connection, caller: Caller, answers: Mapping[str, Answer], process_id: str) -> RunSegment:
@@ -210,6 +266,20 @@ def _reject_waiting_run(connection: Connection, session: Session, caller: Caller
     if ahead and ahead[0].status == "waiting":
         _end(connection, ahead.pop(0), None, "rejected", "The user sent another message instead.", caller.user)
     return ahead
+
+
+def _inspect_log(connection: Connection, run_id: str) -> tuple[bool, tuple[MessageRetracted, ...]]:
+    """Whether the run's log has events, and a retraction for each message in it that is unfinished."""
+    position = 0
+    unfinished: dict[str, str] = {}
+    while batch := logs.read(connection, run_id, position):
+        position = batch[-1][0]
+        for _, event in batch:
+            if isinstance(event, TextDelta | ReasoningDelta):
+                unfinished[event.message_id] = event.session_id
+            elif isinstance(event, MessageFinished | MessageRetracted):
+                unfinished.pop(event.message_id, None)
+    return position > 0, tuple(MessageRetracted(session, message) for message, session in unfinished.items())
 
 
 def _close_and_resume(connection: Connection, run: Run, closed: Sequence[Interrupt], process_id: str) -> None:
