@@ -26,12 +26,10 @@ from agentpool.build.registry import catalogue_of
 from agentpool.debugger.checkpoints import Checkpoint
 from agentpool.debugger.debugger import Debugger
 from agentpool.debugger.timeline import Span
-from agentpool.decoding import lines_of
 from agentpool.environment import folders
 from agentpool.environment.execution import CommandResult, EnvironmentUnavailable, ShellCommand
-from agentpool.environment.files import read_text
-from agentpool.environment.folders import SessionFolder, is_folder
-from agentpool.errors import Failure, RunError
+from agentpool.environment.folders import SessionFolder
+from agentpool.errors import RunError
 from agentpool.graphs.outline import Outline, OutlineEdge, OutlineNode, diagram_of_node, outline_of
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.tools import SkillsConfig
@@ -53,10 +51,9 @@ from agentpool.store.notes import SessionNote, SessionNotes
 from agentpool.store.outbox import OutboxMessage, PushAddress
 from agentpool.tools.catalogue import CatalogueEntry
 from agentpool.tools.mcp import McpServers
-from agentpool.tools.resources import MAIN_FILE, Skill
+from agentpool.tools.resources import Skill
 
 __all__ = [
-    "MAIN_FILE",
     "Agent",
     "AnyNode",
     "CatalogueEntry",
@@ -93,15 +90,7 @@ __all__ = [
     "WebhookChallenge",
     "WebhookRequest",
     "digest",
-    "is_folder",
-    "lines_of",
-    "may_precede_prompt",
-    "read_text",
 ]
-
-
-def may_precede_prompt(failure: Failure) -> bool:
-    return failure.may_precede_prompt
 
 
 class PoolService:
