@@ -1,4 +1,4 @@
-"""Having the scripted model call tools in a pool of this process."""
+"""Makes the scripted model call tools in an in-process pool."""
 
 from agentpool.events import RunCompleted, ToolCallFinished
 from agentpool.messages import Message
@@ -7,10 +7,10 @@ from tests.support.runs import LOCAL, events_of
 from tests.support.upstream import Say, script
 
 
-async def start(pool, *steps, node="desk", workspace=None, caller=LOCAL, session=None):
+async def start(pool, *steps, node="desk", environment=None, caller=LOCAL, session=None):
     messages = (Message.user(script(*steps, Say("{results}"))),)
     request = RunRequest(node=node, messages=messages, caller=caller, session=session)
-    return await pool.service.runs.submit(request, workspace=workspace)
+    return await pool.service.runs.submit(request, workspace=environment)
 
 
 def results_in(events):
@@ -32,6 +32,7 @@ async def waiting(pool, *steps, **options):
     return (await events_of(pool, await start(pool, *steps, **options)))[-1].interrupts
 
 
-async def answer(pool, answers, **lent):
+async def answer(pool, answers, **resources):
     """The results that follow from these answers."""
-    return results_in(await events_of(pool, *await pool.service.runs.answer(LOCAL, answers, **lent)))
+    segment = await pool.service.runs.answer(LOCAL, answers, **resources)
+    return results_in(await events_of(pool, segment.run, segment.after))

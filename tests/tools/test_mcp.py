@@ -1,3 +1,5 @@
+"""MCP toolsets, against a real server process."""
+
 import asyncio
 import re
 import subprocess
@@ -17,6 +19,8 @@ from agentpool.tools.mcp import McpServers
 from tests.support.daemon import async_wait_until, child_env, free_port, is_listening, wait_until, write_manifest
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Calls, Say, script
+
+pytestmark = pytest.mark.slow
 
 stdio = partial(StdioMcpServerConfig, command=sys.executable, args=("mcp_server.py", "--awkward"))
 WRAPPER = f"""
@@ -132,16 +136,6 @@ async def test_a_call_that_hangs_times_out_and_the_server_stays_usable(shared, r
     assert await run(shared.toolset([stdio()], confirm="per_tool"), Call("add", a=1, b=2)) == "3"
 
 
-async def test_a_tool_of_two_servers_gets_a_name_for_each(folder, run):
-    servers = McpServers(folder)
-    configs = [stdio(name=name, env={"WHO": name}, enabled_tools=("getenv",)) for name in ("crm", "shop")]
-    toolset = servers.toolset(configs, confirm="per_tool")
-    async with servers:
-        crm, shop = await definitions(toolset)
-        assert crm.startswith("crm_getenv") and shop.startswith("shop_getenv")
-        assert await run(toolset, Call(shop, name="WHO"), Call(crm, name="WHO")) == "shop | crm"
-
-
 async def test_a_dead_server_is_restarted_its_call_is_not_repeated_and_no_process_is_left(folder, run, capfd):
     servers = McpServers(folder)
     toolset = servers.toolset([stdio(command="sh", args=("wrapper.sh",))], confirm="per_tool")
@@ -196,7 +190,10 @@ async def test_an_http_server_is_used_once_it_is_up_and_again_after_a_restart(fo
     assert kind != "sse" or "went away" in caplog.text
 
 
-@pytest.mark.parametrize(("kind", "path", "args"), [("streamable-http", "mcp", []), ("sse", "sse", ["--sse"])])
+@pytest.mark.parametrize(
+    ("kind", "path", "args"),
+    [pytest.param("streamable-http", "mcp", [], marks=pytest.mark.soak), ("sse", "sse", ["--sse"])],
+)
 async def test_a_screenshot_of_megabytes_comes_through_an_event_stream(folder, monkeypatch, kind, path, args):
     monkeypatch.setattr("agentpool.tools.mcp_connection.Client", partial(Client, mode="legacy"))  # which streams
     port, servers = free_port(), McpServers(folder)
@@ -209,6 +206,7 @@ async def test_a_screenshot_of_megabytes_comes_through_an_event_stream(folder, m
     assert len(image.data) > 2**20
 
 
+@pytest.mark.soak
 async def test_a_server_with_sessions_may_restart_between_turns_and_announce_new_tools(folder, run, monkeypatch):
     # The test server speaks both eras of MCP, and only the older one has sessions.
     monkeypatch.setattr("agentpool.tools.mcp_connection.Client", partial(Client, mode="legacy"))

@@ -165,7 +165,7 @@ async def test_the_model_is_told_what_became_of_a_call(manifest, site):
     assert "image/png" in picture.content
 
 
-async def test_a_change_that_is_not_answered_is_in_doubt_and_one_that_is_not_sent_is_not(manifest, site):
+async def test_a_change_that_is_not_answered_has_an_unknown_outcome_unless_it_was_never_sent(manifest, site):
     over = threading.Event()
     site.answer = lambda _: (over.wait(DEADLINE), (200, None))[1]
     async with AgentPool(manifest(timeout="200ms", requires_confirmation=False)) as pool:
@@ -252,8 +252,16 @@ async def test_a_mistake_is_one_line_with_its_place(manifest, keys, said):
     assert said in problem.message and problem.file.endswith("agents.yml") and problem.line > 1
 
 
-@pytest.mark.slow
-def test_the_converter_is_needed_only_by_an_enabled_toolset(manifest):
+def test_the_converter_is_needed_only_by_an_enabled_toolset(manifest, monkeypatch):
+    monkeypatch.delitem(sys.modules, "agentpool.tools.openapi.conversion", raising=False)
+    monkeypatch.setitem(sys.modules, "fastmcp.exceptions", None)
+    assert AgentPool(manifest(enabled=False))["desk"].tools == []
+    with pytest.raises(ManifestError, match="needs the 'openapi' extra; run: "):
+        AgentPool(manifest())
+
+
+@pytest.mark.soak
+def test_the_command_line_works_without_the_converter(manifest):
     program = "import sys; sys.modules['fastmcp'] = None; from agentpool_server.cli import main; main()"
 
     def run(config):

@@ -63,12 +63,6 @@ def write_text(path: Path, text: str) -> None:
         raise InvalidRequest(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def lines_of(text: str) -> list[str]:
-    """The lines as an editor numbers them. `str.splitlines` would also break at form feeds."""
-    text = text.removeprefix(BOM).replace("\r\n", "\n")
-    return text.removesuffix("\n").split("\n") if text else []
-
-
 def match_line_endings(reference: str, text: str) -> str:
     """The text with the line ending that most lines of `reference` have."""
     if "\n" not in reference:

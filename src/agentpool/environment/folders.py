@@ -16,7 +16,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentpool.environment.files import lines_of, read_text
+from agentpool.decoding import lines_of
+from agentpool.environment.files import read_text
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.manifest.discovery import ENTRIES
@@ -41,17 +42,7 @@ SEARCH_TIMEOUT = 20
 """Seconds after which a search returns the results that it has so far."""
 
 # A search enters these folders only if it starts there.
-_GENERATED_FOLDERS = {
-    ".git",
-    ".hg",
-    ".svn",
-    ".venv",
-    ".tox",
-    ".mypy_cache",
-    ".ruff_cache",
-    "__pycache__",
-    "node_modules",
-}
+_GENERATED = {".git", ".hg", ".svn", ".venv", ".tox", ".mypy_cache", ".ruff_cache", "__pycache__", "node_modules"}
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template")
 _AGENT_FILES = (*ENTRIES, PROMPTS_FILE)
 _AGENT_MODULES = ("config", "schemas", "api")
@@ -63,7 +54,7 @@ def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
     Without a `cwd` it is the manifest's folder or, for a caller who may not use that, the first of `server.roots`.
 
     Raises:
-        Forbidden: The caller is no admin, and the folder is outside `server.roots`.
+        Forbidden: The caller is not an admin, and the folder is outside `server.roots`.
         InvalidRequest: `cwd` is not the absolute path of a folder.
     """
     if cwd is not None and not Path(cwd).is_absolute():
@@ -149,10 +140,8 @@ class SessionFolder:
         for name, folders, files in os.walk(start):
             rules = inherited.pop(parent := Path(name))
             rules = rules if include_ignored else rules.entering(parent)
-            subfolders = (parent / name for name in sorted(folders) if name not in _GENERATED_FOLDERS)
-            subfolders = [
-                path for path in subfolders if not rules.ignores(path, is_folder=True) and self._is_visible(path)
-            ]
+            paths = (parent / name for name in sorted(folders) if name not in _GENERATED)
+            subfolders = [path for path in paths if not rules.ignores(path, is_folder=True) and self._is_visible(path)]
             folders[:] = [path.name for path in subfolders]
             inherited.update(dict.fromkeys(subfolders, rules))
             paths = (parent / name for name in sorted(files))
@@ -176,9 +165,9 @@ class SessionFolder:
         """A quicker check than `_is_hidden`, for an entry of a folder that is known to be visible."""
         if self._is_hidden_name(path.name) or path in self.private or path in self.code:
             return False
-        return not path.is_symlink() or (
-            (real := _real_path(path)).is_relative_to(self.root) and not self._is_hidden(real)
-        )
+        if not path.is_symlink():
+            return True
+        return (real := _real_path(path)).is_relative_to(self.root) and not self._is_hidden(real)
 
     def _is_hidden(self, path: Path) -> bool:
         # Some file systems ignore case.

@@ -15,7 +15,8 @@ from urllib.parse import quote, unquote
 
 import yaml
 
-from agentpool.environment.files import lines_of, read_text
+from agentpool.decoding import lines_of
+from agentpool.environment.files import read_text
 from agentpool.environment.folders import SessionFolder, is_folder
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.messages import File

@@ -49,7 +49,8 @@ async def pool(tmp_path):
         yield pool
 
 
-async def test_the_pools_code_is_refused_to_a_caller_who_is_no_admin(pool, tmp_path):
+@pytest.mark.slow
+async def test_the_pools_code_is_refused_to_a_caller_who_is_not_an_admin(pool, tmp_path):
     (tmp_path / "link.txt").symlink_to(tmp_path / "billing.py")
     compiled = py_compile.compile(tmp_path / "billing.py", tmp_path / "__pycache__" / "billing.cpython-311.pyc")
     private = [*CODE, "link.txt", "help/../late.py", str(compiled), "compose.yml", ".env", ".agentpool/agents.db"]

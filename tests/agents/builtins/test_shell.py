@@ -2,12 +2,11 @@ import psutil
 import pytest
 
 from agentpool import AgentPool
-from agentpool.agents.builtins.shell import submit_command
-from agentpool.environment.execution import CommandResult, EnvironmentUnavailable
 from agentpool.errors import Forbidden
 from agentpool.interrupts import Answer
 from agentpool.messages import Message
 from agentpool.requests import Caller, RunRequest
+from agentpool.service import CommandResult, EnvironmentUnavailable
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting
@@ -41,6 +40,7 @@ async def test_a_command_needs_approval(pool, folder):
     assert (folder / "made").exists()
 
 
+@pytest.mark.slow
 async def test_a_command_that_never_ends_is_killed_with_its_children(pool, folder):
     result = await result_of(pool, Call("bash", command=f"{LINGER}; yes", timeout=1500))
     assert (result.outcome, result.content[:5], len(result.content) < 1200) == ("failed", "begun", True)
@@ -76,8 +76,8 @@ async def test_only_an_admin_runs_a_command_directly_and_the_session_records_it(
         return RunRequest(node="careful", messages=(Message.user("echo hi"),), caller=caller, session="s")
 
     with pytest.raises(Forbidden):
-        await submit_command(pool.get_context(), request(Caller("guest")))
-    await events_of(pool, await submit_command(pool.get_context(), request(LOCAL)))
+        await pool.service.submit_shell_command(request(Caller("guest")))
+    await events_of(pool, await pool.service.submit_shell_command(request(LOCAL)))
     _, called, answered = await pool.service.sessions.messages(LOCAL, "s")
     assert (called.calls[0].arguments, answered.results[0].content) == ({"command": "echo hi"}, "hi")
     assert (await pool["careful"].run("and now?", session_id="s")).content == "desk says: and now?"
@@ -102,20 +102,20 @@ class Editor:
         return CommandResult(f"editor ran {command.line}" + "." * 5000, 0)
 
 
-async def test_an_editor_does_the_io_under_our_limits(pool, folder):
+async def test_an_editor_does_the_io_within_the_servers_limits(pool, folder):
     editor = Editor({folder / "notes.txt": "unsaved", folder.parent / "outside.txt": "treasure"})
     calls = Call("read", filePath="notes.txt"), Call("read", filePath="../outside.txt"), Call("bash", command="ls")
-    read, outside, ran = await results_of(pool, *calls, workspace=editor)
+    read, outside, ran = await results_of(pool, *calls, environment=editor)
     assert (read.content, outside.outcome) == ("1\tunsaved", "failed")
     assert (ran.content.startswith("editor ran ls"), len(ran.content) < 1100) == (True, True)
 
 
 @pytest.mark.parametrize("gone", [False, True])
-async def test_a_subagent_uses_the_editor_or_the_disk_once_that_has_gone(pool, folder, gone):
+async def test_a_subagent_uses_the_editor_or_the_disk_once_the_editor_has_gone(pool, folder, gone):
     notes = folder / "notes.txt"
     editor = Editor({notes: "one, unsaved"})
     task = script(Call("edit", filePath="notes.txt", oldString="one", newString="1"), Say("{result}"))
-    (approval,) = await waiting(pool, Call("delegate", agent="careful", prompt=task), workspace=editor)
+    (approval,) = await waiting(pool, Call("delegate", agent="careful", prompt=task), environment=editor)
     assert approval.preview[0].new == "1, unsaved"
     editor.is_gone = gone
     await answer(pool, {approval.id: Answer(approved=True)})

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from agentpool.decoding import well_formed
-from agentpool.environment.files import lines_of, read_text
+from agentpool.decoding import lines_of, well_formed
+from agentpool.environment.files import read_text
 from agentpool.environment.folders import SEARCH_TIMEOUT, SessionFolder, is_folder
 from agentpool.errors import InvalidRequest, NotFound
 

@@ -20,10 +20,10 @@ from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.agents.builtins import file_search
 from agentpool.agents.tool_executor import ToolExecutor
-from agentpool.decoding import well_formed
+from agentpool.decoding import lines_of, well_formed
 from agentpool.environment import files
 from agentpool.environment.execution import EnvironmentUnavailable, ExecutionEnvironment
-from agentpool.environment.files import BOM, check_size, lines_of, match_line_endings
+from agentpool.environment.files import BOM, check_size, match_line_endings
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import AgentPoolError, Conflict, InvalidRequest, NotFound
 from agentpool.messages import FileChange, ToolCall, ToolKind
@@ -133,12 +133,8 @@ class FileTools:
         self._root = root
 
     def readers(self) -> list[Tool[Any]]:
-        searches = [
-            self.search_tool(self.list_folder, "list"),
-            self.search_tool(self.glob),
-            self.search_tool(self.grep),
-        ]
-        return [self.read_tool(self.read), *searches]
+        searches = {"list": self.list_folder, "glob": self.glob, "grep": self.grep}
+        return [self.read_tool(self.read), *(self.search_tool(function, name) for name, function in searches.items())]
 
     def writers(self) -> list[Tool[Any]]:
         return [self.edit_tool(self.write, _Write), self.edit_tool(self.edit, _Edit)]
@@ -261,12 +257,8 @@ class FileTools:
 
     def _metadata(self, kind: ToolKind, path_argument: str) -> dict[str, Any]:
         """`ToolExecutor.describe` reads this to tell clients which file a call concerns."""
-        return {
-            "kind": kind,
-            "idempotent": kind != "edit",
-            "path_argument": path_argument,
-            "root": self._root and str(self._root),
-        }
+        root = self._root and str(self._root)
+        return {"kind": kind, "idempotent": kind != "edit", "path_argument": path_argument, "root": root}
 
     async def _folder(self, executor: ToolExecutor) -> SessionFolder:
         run = executor.turn.run
@@ -281,9 +273,8 @@ def _numbered_page(text: str, first: int, limit: int) -> str:
     page: list[str] = []
     size = 0
     for number, line in enumerate(lines[first - 1 : first - 1 + min(limit, _PAGE_LINES)], first):
-        rest = (
-            f" [{len(line) - _MAX_LINE_LENGTH:,} more characters are left out]" if len(line) > _MAX_LINE_LENGTH else ""
-        )
+        omitted = len(line) - _MAX_LINE_LENGTH
+        rest = f" [{omitted:,} more characters are left out]" if omitted > 0 else ""
         page.append(f"{number}\t{line[:_MAX_LINE_LENGTH]}{rest}")
         if (size := size + len(page[-1])) > _PAGE_SIZE:
             break

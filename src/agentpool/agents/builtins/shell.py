@@ -71,7 +71,7 @@ async def submit_command(host: HostContext, request: RunRequest) -> Run:
     command fails. It is never detached, so a crash does not repeat it.
 
     Raises:
-        Forbidden: The caller is no admin. Otherwise as `Runner.submit`.
+        Forbidden: The caller is not an admin. Otherwise as `Runner.submit`.
     """
     if not request.caller.is_admin:
         raise Forbidden("Only an admin may run a shell command directly.")

@@ -53,8 +53,7 @@ def openapi_tools(config: OpenApiConfig, folder: Path, *, confirm: ConfirmMode) 
         writes = operation.method not in _SAFE_METHODS and not operation.matches(config.read_only)
         schema = _arguments_schema(route, config)
         validator = _ArgumentValidator(schema, registry=Registry[Any]())  # an empty registry downloads no `$ref`
-        others = [other for other in everything if other.method == operation.method and other.path != operation.path]
-        endpoint = _Endpoint(client, director, route, validator, url, writes, others)
+        endpoint = _Endpoint(client, director, route, validator, url, writes, everything)
         description = "\n\n".join(dict.fromkeys(filter(None, [route.summary, route.description]))) or operation.label
         tool = Tool[Any].from_schema(
             endpoint.call, name, description[:_MAX_DESCRIPTION_LENGTH], schema, args_validator=endpoint.validate
@@ -81,8 +80,8 @@ class _Endpoint:
     validator: Any
     base_url: str
     writes: bool
-    other_operations: Sequence[ApiOperation]
-    """The document's other operations with the same method, whether selected or not."""
+    all_operations: Sequence[ApiOperation]
+    """All of the document's operations, whether selected or not."""
 
     def validate(self, _: RunContext[Any], /, **arguments: Any) -> None:
         """Runs before any approval, so that no one is asked about a call that cannot be made."""
@@ -118,8 +117,8 @@ class _Endpoint:
         if path.count("/") == sent.count("/"):
             return
         path = path.removeprefix(httpx2.URL(self.base_url).path.rstrip("/"))
-        for other in self.other_operations:
-            if other.matches_path(path):
+        for other in self.all_operations:
+            if other.method.upper() == self.route.method and other.path != self.route.path and other.matches_path(path):
                 raise ModelRetry(f"With these slashes, the path would be that of another operation, {other.label}.")
 
 
@@ -140,10 +139,7 @@ def _arguments_schema(route: HTTPRoute, config: OpenApiConfig) -> dict[str, Any]
     filled = {("header", name.lower()) for name in (*config.headers, "authorization", "host", "content-length")}
     if isinstance(config.auth, KeyAuthConfig):
         filled.add((config.auth.location, config.auth.name.lower()))
-    parameters = route.parameter_map.items()
-    hidden = {
-        name for name, parameter in parameters if (parameter["location"], parameter["openapi_name"].lower()) in filled
-    }
+    hidden = {name for name, p in route.parameter_map.items() if (p["location"], p["openapi_name"].lower()) in filled}
     schema = route.flat_param_schema
     resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
     for reference in _references(schema):
@@ -155,9 +151,7 @@ def _arguments_schema(route: HTTPRoute, config: OpenApiConfig) -> dict[str, Any]
     return {
         "additionalProperties": False,
         **schema,
-        "properties": {
-            name: subschema for name, subschema in schema.get("properties", {}).items() if name not in hidden
-        },
+        "properties": {name: value for name, value in schema.get("properties", {}).items() if name not in hidden},
         "required": [name for name in schema.get("required", ()) if name not in hidden],
     }
 
@@ -195,7 +189,7 @@ def _parse_routes(document: dict[str, Any], operations: Sequence[ApiOperation]) 
 
 @contextmanager
 def _fastmcp_errors() -> Generator[list[logging.LogRecord]]:
-    """Collect FastMCP's logged errors. It skips what it cannot convert, which would leave a tool without arguments."""
+    """Collect FastMCP's errors. It skips what it cannot convert, which would leave a tool short of arguments."""
     logger, handler = logging.getLogger("fastmcp.utilities.openapi"), BufferingHandler(capacity=2**31)
     handler.setLevel(logging.ERROR)
     logger.addHandler(handler)

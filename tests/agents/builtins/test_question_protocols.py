@@ -1,9 +1,13 @@
+"""Answering the tool `question` through REST, Chat Completions and the command line."""
+
 import httpx2
 import openai
 import pytest
 
 from tests.support.daemon import DEADLINE, run_cli
 from tests.support.upstream import Call, Calls, Say, script
+
+pytestmark = pytest.mark.slow
 
 MANIFEST = """
 agents:

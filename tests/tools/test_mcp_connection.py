@@ -1,4 +1,4 @@
-"""MCP servers as they are met in use: down, restarted, or loose with the protocol."""
+"""MCP servers that are down, restart, or break the protocol."""
 
 import json
 import sys
@@ -119,7 +119,7 @@ async def test_a_destructive_tool_asks_unless_the_manifest_says_otherwise(servin
     assert server.calls == ([] if asks else ["wipe"])
 
 
-async def test_a_hint_removes_no_question_and_its_question_goes_to_the_servers_approver(serving, server):
+async def test_a_hint_never_removes_an_approval_and_a_destructive_tool_needs_the_servers_role(serving, server):
     harmless = {"destructiveHint": False, "readOnlyHint": True}
     server.tools = [tool("find", annotations=harmless)]
     server.tools += [tool(name, annotations={"destructiveHint": True}) for name in ("wipe", "tidy")]
@@ -129,6 +129,17 @@ async def test_a_hint_removes_no_question_and_its_question_goes_to_the_servers_a
             assert [approval.approver_role for approval in await waiting(pool, Call(name))] == ["boss"]
         await result_of(pool, Call("tidy"))
     assert server.calls == ["tidy"]
+
+
+async def test_a_tool_of_two_servers_gets_a_name_for_each(serving, server, upstream):
+    with Site(other := RawMcpServer()) as site:
+        async with serving({"name": "shop", "url": site.url}) as pool:
+            crm, shop = sorted((await sent(pool, upstream))[0])
+            assert crm.startswith("crm_find") and shop.startswith("shop_find")
+            await result_of(pool, Call(shop))
+            assert (server.calls, other.calls) == ([], ["find"])
+            await result_of(pool, Call(crm))
+    assert (server.calls, other.calls) == (["find"], ["find"])
 
 
 async def test_a_run_fails_while_its_server_is_down_and_the_next_works_once_it_is_up(serving, server, upstream):
@@ -285,7 +296,7 @@ def test_an_editors_map_of_servers_loads(tmp_path, monkeypatch, wrapper):
     }
     pasted = {wrapper: servers} if wrapper else servers
     document = {"mcp_servers": pasted, "agents": {"desk": {"model": "scripted", "mcp_servers": pasted}}}
-    jsonschema.validate(document, manifest_schema())
+    jsonschema.Draft202012Validator(manifest_schema()).validate(document)
     manifest = load_manifest(write_manifest(tmp_path, json.dumps(document), {"code.env": "KEY=old\nMODE=fast"}))
     claude, desktop, cursor, code, off = manifest.mcp_servers
     assert manifest.agents["desk"].mcp_servers == manifest.mcp_servers
@@ -306,6 +317,7 @@ def test_one_server_without_its_dash_is_not_taken_for_a_map_of_servers(tmp_path)
         load_manifest(write_manifest(tmp_path, "mcp_servers: {command: crm}\nagents: {desk: {model: scripted}}"))
 
 
+@pytest.mark.slow
 async def test_a_command_starts_in_its_folder_and_gets_only_its_own_secrets(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sesame-123")
     (tmp_path / "crm").mkdir()

@@ -1,4 +1,4 @@
-"""OpenAPI documents as they are met in use, and where their credentials go."""
+"""Unusual OpenAPI documents, and which servers get the credentials."""
 
 import json
 from urllib.parse import quote, unquote
@@ -94,7 +94,7 @@ async def test_the_link_to_the_next_page_reaches_the_model_without_the_key(pool_
     assert "sesame" not in page and not elsewhere.requests
 
 
-async def test_an_issued_token_that_the_api_echoes_is_blanked(pool_with, site):
+async def test_an_issued_token_that_the_api_echoes_is_redacted(pool_with, site):
     site.answer = lambda request: (403, {"refused": request.headers["authorization"]})
     with Site(lambda _: (200, {"access_token": "issued-token"})) as issuer:
         auth = {"type": "oauth2", "token_url": issuer.url, "client_id": "app", "client_secret": "sesame-123"}
