@@ -29,7 +29,6 @@ from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
-from pydantic_graph import GraphRunContext
 
 from agentpool.decoding import well_formed
 from agentpool.errors import AgentPoolError
@@ -55,9 +54,6 @@ _EDITED_TOO_LATE = (
 
 class ToolExecutor(AgentContext):
     """Runs the tool calls of one turn, a model response at a time. Tools receive it as `ctx.deps`."""
-
-    graph: GraphRunContext[Any, Any]
-    """The context of pydantic-ai's run, once that has begun. A weak proxy, since the run holds this object."""
 
     def __init__(self, turn: Turn, delegates: Sequence[str], tools: Sequence[Tool[Any]]) -> None:
         super().__init__(turn, DelegationService(turn, delegates))

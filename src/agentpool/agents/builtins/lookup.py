@@ -73,12 +73,6 @@ def resource_tools() -> list[Tool[Any]]:
     return [Tool(list_resources, metadata=_READ_METADATA), Tool(read_resource, metadata=_READ_METADATA)]
 
 
-def _truncated(text: str) -> str:
-    if len(text) <= _MAX_TEXT_LENGTH:
-        return text
-    return f"{text[:_MAX_TEXT_LENGTH]}\n[{len(text) - _MAX_TEXT_LENGTH:,} more characters are left out]"
-
-
 def web_search_tool(config: SearchConfig) -> Tool[Any]:
     """The tool `websearch`. Raises `ToolSetupError` if the extra is missing.
 

@@ -55,8 +55,8 @@ class ApiOperation:
         """Whether a server could route this decoded path to this operation."""
         template, segments = ([segment for segment in each.split("/") if segment] for each in (self.path, path))
         return len(template) == len(segments) and all(
-            fnmatchcase(given.lower(), re.sub(r"\{[^}]*\}", "*", own).lower())
-            for own, given in zip(template, segments, strict=True)
+            fnmatchcase(segment.lower(), re.sub(r"\{[^}]*\}", "*", expected).lower())
+            for expected, segment in zip(template, segments, strict=True)
         )
 
     def matches(self, patterns: Sequence[str]) -> bool:
@@ -78,9 +78,7 @@ def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
 def _download(config: OpenApiConfig) -> str:
     try:
         # The document may be hosted anywhere, so it gets the API's credentials only at the origin of `base_url`.
-        same_origin = (
-            config.base_url is not None and httpx2.URL(config.spec).origin == httpx2.URL(config.base_url).origin
-        )
+        same_origin = config.base_url and httpx2.URL(config.spec).origin == httpx2.URL(config.base_url).origin
         headers, auth = (config.headers, auth_for(config.auth)) if same_origin else (None, None)
         response = httpx2.get(config.spec, headers=headers, auth=auth, timeout=config.timeout)
     except (httpx2.HTTPError, httpx2.InvalidURL, TokenRequestFailed) as error:
