@@ -1,16 +1,15 @@
-"""Work for an external agent that outlasts the turn which began it.
+"""Building blocks for an adapter's turn.
 
-What was said in a session that an agent with a memory of its own has not heard.
-
-Tool calls that an external agent runs itself, as entries of our transcript.
-
-What a node keeps beside a session, from one turn to the next.
+An adapted agent keeps its own history and runs its own tools. So every adapter must guard against a second run after a
+crash, track which messages its agent has seen, and copy the agent's tool calls into the transcript.
 """
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
+import traceback
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -18,16 +17,69 @@ from typing import Any, Self
 
 from agentpool.errors import RunError
 from agentpool.events import Event
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult, since_summary
+from agentpool.interrupts import Answer
+from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text, since_summary
+from agentpool.models import describe_failure
 from agentpool.models.message_conversion import NO_RESULT
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.records import Cursor
 from agentpool.store.notes import SessionNotes
 
+logger = logging.getLogger(__name__)
+
+INVALID_IN_TOOL_NAME = re.compile(r"[^A-Za-z0-9_-]+")
+"""Characters that a model would refuse in a tool's name, if it read this session later."""
+
+_RUNNING_KEY = "at_work"
+# Only errors from these libraries concern a model. A plain connection error may come from any request of the code.
+_MODEL_LIBRARIES = {"pydantic_ai", "openai", "anthropic"}
+
+
+@asynccontextmanager
+async def at_most_once(turn: Turn) -> AsyncGenerator[None]:
+    """Guard work whose side effects are not journaled. It may pause and resume, but is not restarted after a crash.
+
+    Raises:
+        RunError: A crash interrupted this turn.
+    """
+    if turn.recall(_RUNNING_KEY):
+        message = f"The server stopped while {turn.node.name} was at work. What it did is unknown, so it was not rerun."
+        raise RunError(message, "interrupted")
+    turn.remember(_RUNNING_KEY, True)
+    await turn.run.log.sync()
+    try:
+        yield
+    except Suspended:
+        turn.remember(_RUNNING_KEY, False)
+        raise
+
+
+@asynccontextmanager
+async def running_user_code(turn: Turn) -> AsyncGenerator[None]:
+    """`at_most_once` for the user's Python code, whose exceptions become `RunError`s."""
+    async with at_most_once(turn):
+        try:
+            yield
+        except (Suspended, RunError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise user_code_error(turn.node.name, error) from error
+
+
+def user_code_error(node: str, error: BaseException) -> RunError:
+    """The `RunError` for an exception from the user's code. Logs where it was raised, unless a model failed."""
+    libraries = {cls.__module__.partition(".")[0] for cls in type(error).__mro__}
+    if libraries & _MODEL_LIBRARIES and (failure := describe_failure(error)):
+        return RunError(failure.message, failure.code)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    details = error if logger.isEnabledFor(logging.DEBUG) else None
+    logger.warning("%s raised %s at %s:%s", node, type(error).__name__, frame.filename, frame.lineno, exc_info=details)
+    return RunError(f"{node} raised {type(error).__name__}: {error}".removesuffix(": "))
+
 
 class BackgroundTasks(set[asyncio.Task[None]]):
-    """The tasks that have not finished."""
+    """The unfinished tasks of a client, which may outlive the turn that started them."""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self.add(task := asyncio.create_task(work))
@@ -36,11 +88,11 @@ class BackgroundTasks(set[asyncio.Task[None]]):
 
 
 def later_events(turn: Turn) -> AsyncGenerator[Event]:
-    """Those of the turn's run from now to its ending, in any process. It raises `Unavailable` at shutdown."""
-    runner, run, here = turn.run.host.runner, turn.run.log.run, Cursor(turn.run_id, turn.run.log.position)
+    """The events of the turn's run from now until it ends, in any process. Raises `Unavailable` at shutdown."""
+    runner, run, cursor = turn.run.host.runner, turn.run.log.run, Cursor(turn.run_id, turn.run.log.position)
 
     async def follow() -> AsyncGenerator[Event]:
-        async with aclosing(runner.follow(run, here)) as batches:
+        async with aclosing(runner.follow(run, cursor)) as batches:
             async for batch in batches:
                 for record in batch:
                     yield record.event
@@ -49,94 +101,8 @@ def later_events(turn: Turn) -> AsyncGenerator[Event]:
 
 
 @dataclass(frozen=True, slots=True)
-class UnseenMessages:
-    messages: Sequence[Message]
-    """What the agent lacks of the conversation before this turn's input."""
-    afresh: bool
-    """The agent needs a new conversation: it has none, or the session was cleared or taken back since."""
-    mark: str
-    """Keep this once the agent has the input, and give it to `of` in its next turn."""
-
-    @classmethod
-    def of(cls, turn: Turn, mark: str | None) -> UnseenMessages:
-        earlier, rest = turn.around_input()
-        said = [*earlier, *rest]
-        heard = next((index + 1 for index, message in enumerate(said) if message.id == mark), None)
-        if heard is None:
-            earlier = since_summary(earlier)
-        else:
-            earlier = [m for m in earlier[heard:] if m.node != turn.node.name and not m.summarizes]
-        last = next((message for message in reversed(said) if message.role == "user"), said[-1])
-        missed = [m for m in without_unanswered_files(turn, earlier) if (m.text or m.files) and m.status != "failed"]
-        return cls(missed, heard is None, last.id)
-
-    @property
-    def text(self) -> str:
-        """The messages as one text, to go before the input. Empty if there are none."""
-        if not self.messages:
-            return ""
-        lines = [f"[{message.node or message.role}] {message.text}" for message in self.messages]
-        return "\n\n".join(["Earlier in this conversation, which you have not seen:", *lines, "The new message:"])
-
-    @property
-    def files(self) -> list[File]:
-        return [file for message in self.messages for file in message.files]
-
-
-def without_unanswered_files(turn: Turn, messages: Sequence[Message]) -> list[Message]:
-    """A file may be why its turn got no answer, and would then fail every later turn too."""
-    said = turn.transcript.messages
-    answered = {None, turn.run_id, *(m.run_id for m in said if m.role == "assistant" and m.status != "failed")}
-    own = {message.id for message in turn.around_input()[1]}  # an input that is tried again keeps its files
-    return [m if not m.files or m.run_id in answered or m.id in own else _without_files(m) for m in messages]
-
-
-def omission_note(name: str) -> str:
-    """What an agent is told in place of a file from a turn that failed."""
-    return f"[The file {name} is left out, because its turn got no answer.]"
-
-
-def _without_files(message: Message) -> Message:
-    parts = (Text(omission_note(p.name or p.media_type)) if isinstance(p, File) else p for p in message.parts)
-    return replace(message, parts=tuple(parts))
-
-
-NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]+")
-"""What a model would refuse in a tool's name, later in the session."""
-
-
-def record_call(transcript: Transcript, call: ToolCall) -> None:
-    """End the message that is being streamed with this call. Calls that follow one another share a message."""
-    own = transcript.own
-    if message := transcript.finish_message() or (own[-1] if own and own[-1].calls else None):
-        transcript.revise(replace(message, parts=(*message.parts, call)))
-    if message := message or transcript.finish_message([call]):
-        transcript.announce(message, call)
-
-
-def open_calls(transcript: Transcript) -> list[ToolCall]:
-    """The calls of this run that have no result yet."""
-    own = transcript.own
-    finished = {result.call_id for message in own for result in message.results}
-    return [call for message in own for call in message.calls if call.id not in finished]
-
-
-def fail_open_calls(transcript: Transcript, reason: str = NO_RESULT) -> None:
-    for call in open_calls(transcript):
-        transcript.add_result(ToolResult(call.id, call.name, reason, "failed"))
-
-
-def edit_call(transcript: Transcript, call_id: str, arguments: dict[str, Any]) -> None:
-    """Show a call with the arguments that it really runs with."""
-    for message in transcript.own:
-        if call := next((call for call in message.calls if call.id == call_id), None):
-            parts = (replace(call, arguments=arguments) if part is call else part for part in message.parts)
-            transcript.revise(replace(message, parts=tuple(parts)))
-
-
-@dataclass(frozen=True, slots=True)
 class NodeNote:
-    """It holds no turn, so it may outlast one."""
+    """JSON that a node stores with a session between turns. It does not refer to the `Turn`, so it may outlive it."""
 
     notes: SessionNotes
     session_id: str
@@ -148,35 +114,128 @@ class NodeNote:
         return cls(SessionNotes(turn.run.host.storage), turn.session_id, kind, turn.node.name)
 
     async def read(self) -> dict[str, Any]:
-        """Empty if there is none."""
+        """The stored value, or an empty dict."""
         found = await self.notes.find(None, self.kind, key=self.node, session_id=self.session_id)
         return found[0].value if found else {}
 
     async def write(self, value: dict[str, Any] | None) -> None:
+        """Store a value, or delete it with None."""
         await self.notes.put(self.session_id, self.kind, self.node, value)
 
-    async def change(self, change: Callable[[dict[str, Any] | None], dict[str, Any] | None]) -> None:
-        """In one transaction."""
+    async def update(self, change: Callable[[dict[str, Any] | None], dict[str, Any] | None]) -> None:
+        """Read, change and write the value in one transaction."""
         await self.notes.update(self.session_id, self.kind, self.node, change)
 
 
-_AT_WORK = "at_work"
+@dataclass(frozen=True, slots=True)
+class UnseenMessages:
+    """The messages before a turn's input that an agent with a history of its own has not been sent."""
+
+    messages: Sequence[Message]
+    needs_new_history: bool
+    """The agent has no history of this session, or the session has since been cleared or rewound."""
+    input_id: str
+    """The id of this turn's input. Store it once the agent has the input, and pass it as `last_seen` next time."""
+
+    @classmethod
+    def of(cls, turn: Turn, last_seen: str | None) -> UnseenMessages:
+        earlier, current = turn.around_input()
+        history = [*earlier, *current]
+        seen_count = next((index + 1 for index, message in enumerate(history) if message.id == last_seen), None)
+        if seen_count is None:
+            earlier = since_summary(earlier)
+        else:
+            earlier = [m for m in earlier[seen_count:] if m.node != turn.node.name and not m.summarizes]
+        last_input = next((message for message in reversed(history) if message.role == "user"), history[-1])
+        unseen = [m for m in without_unanswered_files(turn, earlier) if (m.text or m.files) and m.status != "failed"]
+        return cls(unseen, seen_count is None, last_input.id)
+
+    @property
+    def text(self) -> str:
+        """The messages as a preamble to the input. Empty if there are none."""
+        if not self.messages:
+            return ""
+        lines = [f"[{message.node or message.role}] {message.text}" for message in self.messages]
+        return "\n\n".join(["Earlier in this conversation, which you have not seen:", *lines, "The new message:"])
+
+    @property
+    def files(self) -> list[File]:
+        return [file for message in self.messages for file in message.files]
 
 
-@asynccontextmanager
-async def unrepeatable(turn: Turn) -> AsyncGenerator[None]:
-    """Wrap an external agent's work. It may pause for answers and go on, but is not begun again after a crash.
+def without_unanswered_files(turn: Turn, messages: Sequence[Message]) -> list[Message]:
+    """Replace the files of unanswered turns with a notice. A file that failed one turn would fail every later one."""
+    replies = (m for m in turn.transcript.messages if m.role == "assistant" and m.status != "failed")
+    answered_runs = {None, turn.run_id, *(reply.run_id for reply in replies)}
+    current = {message.id for message in turn.around_input()[1]}  # a retried input keeps its files
+    return [m if not m.files or m.run_id in answered_runs or m.id in current else _without_files(m) for m in messages]
 
-    Raises:
-        RunError: A crash cut this turn off.
-    """
-    if turn.recall(_AT_WORK):
-        message = f"The server stopped while {turn.node.name} was at work. What it did is unknown, so it was not rerun."
-        raise RunError(message, "interrupted")
-    turn.remember(_AT_WORK, True)
-    await turn.run.log.sync()
-    try:
-        yield
-    except Suspended:
-        turn.remember(_AT_WORK, False)
-        raise
+
+def omitted_file_notice(name: str) -> str:
+    return f"[The file {name} is left out, because its turn got no answer.]"
+
+
+def _without_files(message: Message) -> Message:
+    parts = (Text(omitted_file_notice(p.name or p.media_type)) if isinstance(p, File) else p for p in message.parts)
+    return replace(message, parts=tuple(parts))
+
+
+def record_call(transcript: Transcript, call: ToolCall) -> None:
+    """End the message being streamed with this tool call, and announce it. Consecutive calls share a message."""
+    own = transcript.own
+    if message := transcript.finish_message() or (own[-1] if own and own[-1].calls else None):
+        transcript.revise(replace(message, parts=(*message.parts, call)))
+    if message := message or transcript.finish_message([call]):
+        transcript.announce(message, call)
+
+
+def record_action(transcript: Transcript, call: ToolCall) -> None:
+    """Record an action that code, not a model, wants approved. Clients expect every approval to have a tool call."""
+    if not _is_recorded(transcript, call):
+        transcript.finish_message()
+        if message := transcript.finish_message([call]):
+            transcript.announce(message, call)
+
+
+def record_answer(transcript: Transcript, call: ToolCall, answer: Answer) -> None:
+    """Record the answer to an interrupt as the result of its call, for a call that no tool will complete."""
+    if _is_recorded(transcript, call):
+        outcome = "success" if answer.approved else "rejected"
+        transcript.add_result(ToolResult(call.id, call.name, answer_as_text(call, answer), outcome))
+
+
+def answer_as_text(call: ToolCall, answer: Answer) -> str:
+    if call.kind != "question":
+        return "Approved." if answer.approved else answer.refusal
+    if answer.approved:
+        return as_text(answer.value)
+    return f"The question was dismissed without an answer. {answer.note or ''}".strip()
+
+
+def edits_arguments(answer: Answer, call: ToolCall) -> bool:
+    """Whether an answer approves the call with other arguments than it has."""
+    return answer.approved and answer.arguments not in (None, call.arguments)
+
+
+def update_arguments(transcript: Transcript, call_id: str, arguments: dict[str, Any]) -> None:
+    """Change a recorded call to show the arguments that it really runs with."""
+    for message in transcript.own:
+        if call := next((call for call in message.calls if call.id == call_id), None):
+            parts = (replace(call, arguments=arguments) if part is call else part for part in message.parts)
+            transcript.revise(replace(message, parts=tuple(parts)))
+
+
+def open_calls(transcript: Transcript) -> list[ToolCall]:
+    """The tool calls of this run that have no result yet."""
+    own = transcript.own
+    finished = {result.call_id for message in own for result in message.results}
+    return [call for message in own for call in message.calls if call.id not in finished]
+
+
+def fail_open_calls(transcript: Transcript, reason: str = NO_RESULT) -> None:
+    for call in open_calls(transcript):
+        transcript.add_result(ToolResult(call.id, call.name, reason, "failed"))
+
+
+def _is_recorded(transcript: Transcript, call: ToolCall) -> bool:
+    return any(call.id == recorded.id for message in transcript.own for recorded in message.calls)

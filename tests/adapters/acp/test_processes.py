@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from agentpool.adapters.acp import prompt as prompts
+from agentpool.adapters.acp import client as acp_client
 from tests.adapters.acp_programs.pools import asked, closed, desk, doing, failure_of, heard, is_alive, serving
 from tests.scenarios.stage import unique
 from tests.support import shop
@@ -83,7 +83,7 @@ async def test_a_program_that_fails_in_a_turn_is_replaced_and_the_session_goes_o
 
 @pytest.mark.slow
 async def test_a_program_that_hangs_in_a_turn_fails_it_and_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompts, "CANCEL_TIMEOUT", 0.2)
+    monkeypatch.setattr(acp_client, "CANCEL_TIMEOUT", 0.2)
     async with serving(tmp_path, {"desk": desk()}) as pool:
         pid = await pid_of(pool)
         monkeypatch.setitem(vars(pool.manifest.agents["desk"]), "timeout", 0.5)  # only now, since a start takes longer

@@ -1,52 +1,39 @@
-"""Programs and servers that speak the Agent Client Protocol, as nodes. The ACP SDK is imported on first use."""
+"""The client for agents that speak the Agent Client Protocol.
+
+This module and `settings` load at start-up, so they do not import the ACP SDK. This one cleans up after a crash: a
+permission request lives only as long as its connection, so an approval that outlived the server can never be delivered.
+"""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from sqlalchemy import Connection
 
-from agentpool.adapters.acp.orphans import close_orphans
-from agentpool.adapters.acp.settings import AcpLaunchSettings
-from agentpool.adapters.turns import unrepeatable
-from agentpool.manifest import AcpAgentConfig, Manifest
-from agentpool.messages import ChatMessage
-from agentpool.nodes.node import AnyNode, MessageNode, Turn
-from agentpool.tools.mcp import McpServers
+from agentpool.errors import Failure
+from agentpool.nodes.node import HostContext
+from agentpool.records import Run
+from agentpool.store import interrupts, processes, runs
+from agentpool.store.journal import Journal, JournalKey
 
-if TYPE_CHECKING:
-    from agentpool.adapters.acp.client import AcpClient
+PROMPTED_KEY = "prompted"
+"""Set in a turn's journal once the agent has been sent the prompt."""
 
 
-def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
-    return AcpAgent(name, manifest.agent(name, AcpAgentConfig), manifest)
+def lost_request_failure(agent: str) -> Failure:
+    return Failure("interrupted", f"{agent} was stopped with its server while it waited, so the call did not run.")
 
 
-class AcpAgent(MessageNode[Any, str]):
-    kind = "acp"
+async def fail_orphaned_runs(host: HostContext, agent: str) -> None:
+    """Fail the runs that wait for an approval which this agent requested through a process that has died."""
+    for run in await host.storage.read(_orphaned_runs, agent):
+        await host.runner.abandon(run, lost_request_failure(agent))
 
-    def __init__(self, name: str, config: AcpAgentConfig, manifest: Manifest) -> None:
-        setup = AcpLaunchSettings(manifest, name, config)
-        super().__init__(setup.name, description=setup.config.description, display_name=setup.config.display_name)
-        self._setup = setup
-        self._client: AcpClient | None = None
 
-    async def process(self, turn: Turn) -> ChatMessage[str]:
-        if self._client is None:  # in a thread, since the SDK's models take long enough to stall other runs
-            module = await asyncio.to_thread(import_module, f"{__name__}.client")
-            self._client = self._client or module.AcpClient(self._setup, turn.run.host)
-        assert self._client is not None
-        async with unrepeatable(turn):
-            return await self._client.answer(turn)
-
-    @asynccontextmanager
-    async def lifespan(self) -> AsyncGenerator[None]:
-        self._setup.warn_of_withheld_servers()
-        await close_orphans(self.host_context, self.name)
-        try:
-            yield
-        finally:
-            if self._client:
-                await self._client.aclose()
+def _orphaned_runs(connection: Connection, agent: str) -> list[Run]:
+    living = processes.living(connection)
+    found: dict[str, Run] = {}
+    for interrupt in interrupts.open_from(connection, agent):
+        if (run := runs.by_id(connection, interrupt.run_id)) and run.process_id not in living:
+            journal = Journal.load(connection, run.id).at(JournalKey.parse(interrupt.key).path)
+            if journal.get(PROMPTED_KEY):  # otherwise the name belonged to another kind of node
+                found[run.id] = run
+    return list(found.values())

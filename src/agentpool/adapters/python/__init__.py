@@ -1,4 +1,4 @@
-"""The user's own Python objects as nodes. LangChain and LangGraph are imported only for an object of theirs."""
+"""Nodes for the user's own Python objects. LangChain and LangGraph are imported only to wrap one of their objects."""
 
 from __future__ import annotations
 
@@ -16,16 +16,12 @@ from agentpool.graphs.class_graph import ClassGraph, adopt
 from agentpool.manifest import Manifest, PythonAgentConfig
 from agentpool.nodes.agent_folders import AgentFolder, import_for, load_agent_folder
 from agentpool.nodes.node import AnyNode, MessageNode
-from agentpool.tools.mcp import McpServers
-
-
-def build(manifest: Manifest, name: str, mcp_servers: McpServers) -> AnyNode:
-    return import_agent(name, manifest.agent(name, PythonAgentConfig), manifest)
 
 
 def import_agent(name: str, config: PythonAgentConfig, manifest: Manifest) -> AnyNode:
+    """Import the object that a manifest entry names, as a node. Raises `ManifestError`."""
     agent_folder = load_agent_folder(manifest, name)
-    source = _class_in(manifest, name, config.import_path) or import_for(manifest, name, config.import_path)
+    source = _sole_agent_class(manifest, name, config.import_path) or import_for(manifest, name, config.import_path)
     if isinstance(source, MessageNode):
         source = copy.copy(cast(AnyNode, source))  # its module outlives the pool, and several entries may name it
     try:
@@ -39,7 +35,7 @@ def import_agent(name: str, config: PythonAgentConfig, manifest: Manifest) -> An
 
 
 def node_of(source: Any, name: str | None = None, agent_folder: AgentFolder | None = None) -> AnyNode:
-    """A node as it is, and anything else that can be an agent wrapped in one.
+    """Wrap an object in the node for its type. A node is returned as it is.
 
     Raises:
         InvalidRequest: The object cannot be an agent, or has no name.
@@ -54,15 +50,15 @@ def node_of(source: Any, name: str | None = None, agent_folder: AgentFolder | No
         raise InvalidRequest(f"This {type(source).__name__} has no name of its own. Give it one with `name=`.")
     if isinstance(source, AbstractAgent):
         return PydanticAgent(name, cast("AbstractAgent[Any, Any]", source), agent_folder)
-    if _is_a(source, "langgraph.pregel", "Pregel"):
+    if _is_instance(source, "langgraph.pregel", "Pregel"):
         from agentpool.adapters.python.langgraph import LangGraphAgent
 
         return LangGraphAgent(name, source, agent_folder)
-    if _is_a(source, "langchain_core.runnables.base", "Runnable"):
-        from agentpool.adapters.python.langchain import ChainAgent
+    if _is_instance(source, "langchain_core.runnables.base", "Runnable"):
+        from agentpool.adapters.python.langchain import LangChainAgent
 
-        return ChainAgent(name, source, agent_folder)
-    if _is_a(source, "langgraph.graph.state", "StateGraph"):
+        return LangChainAgent(name, source, agent_folder)
+    if _is_instance(source, "langgraph.graph.state", "StateGraph"):
         raise InvalidRequest("This graph is not compiled. Name the result of its `compile()`.")
     if inspect.isclass(source) or not callable(source):
         what = f"The class {source.__name__}" if inspect.isclass(source) else f"A {type(source).__name__}"
@@ -73,15 +69,15 @@ def node_of(source: Any, name: str | None = None, agent_folder: AgentFolder | No
     return FunctionAgent(name, source, agent_folder)
 
 
-def _class_in(manifest: Manifest, name: str, import_path: str) -> Any:
-    """The one class agent in a module that was expected to have an `agent`, if it has none."""
+def _sole_agent_class(manifest: Manifest, name: str, import_path: str) -> Any:
+    """The only agent class in an agent folder's module, if that module does not define `agent`. Otherwise None."""
     module_name, _, attribute = import_path.partition(":")
     if attribute != "agent" or name not in manifest.homes:
         return None
     module = import_for(manifest, name, module_name)
-    found: list[Any] = list(module.__dict__.values())
-    own = {kind for kind in found if _is_agent_class(kind) and kind.__module__ == module.__name__}
-    leaves = [kind for kind in own if not any(other is not kind and issubclass(other, kind) for other in own)]
+    values: list[Any] = list(module.__dict__.values())
+    classes = {value for value in values if _is_agent_class(value) and value.__module__ == module.__name__}
+    leaves = [cls for cls in classes if not any(other is not cls and issubclass(other, cls) for other in classes)]
     return leaves[0] if len(leaves) == 1 and not hasattr(module, "agent") else None
 
 
@@ -89,5 +85,6 @@ def _is_agent_class(source: object) -> bool:
     return inspect.isclass(source) and issubclass(source, ClassGraph)
 
 
-def _is_a(source: object, module: str, kind: str) -> bool:
-    return module in sys.modules and isinstance(source, getattr(sys.modules[module], kind))
+def _is_instance(source: object, module: str, class_name: str) -> bool:
+    """`isinstance` without importing the class: if its module is not loaded, it has no instances."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], class_name))

@@ -1,7 +1,4 @@
-"""A function or a generator as an agent.
-
-What a function that is an agent gets beside its prompt.
-"""
+"""A function or a generator as an agent."""
 
 from __future__ import annotations
 
@@ -17,8 +14,7 @@ from typing import Any
 import anyio.to_thread
 from pydantic import TypeAdapter
 
-from agentpool.adapters.python import user_code
-from agentpool.adapters.python.user_code import users_code
+from agentpool.adapters.turns import record_action, record_answer, running_user_code
 from agentpool.errors import InvalidRequest
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, InterruptKind
@@ -27,18 +23,23 @@ from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 
+_PAUSED_AT_KEY = "paused_at"
+_UNANSWERED = TypeAdapter(dict[str, ToolCall | None])
+_CONTEXT_NAMES = ("ctx", "context")
+_DONE = object()
+
 
 class FunctionPaused(BaseException):
-    """Stops a function at a question that has no answer yet. Its own `except Exception` does not catch this."""
+    """Stops a function at an unanswered question. The function's own `except Exception` does not catch it."""
 
 
 @dataclass(frozen=True, slots=True)
 class ApprovalDecision:
-    """True if the action was approved."""
+    """The result of `FunctionContext.approve`. It is truthy if the action was approved."""
 
     approved: bool
     arguments: dict[str, Any]
-    """What to act on: whoever approved may have edited them."""
+    """The arguments to act on, which the approver may have edited."""
     reason: str | None = None
 
     def __bool__(self) -> bool:
@@ -46,31 +47,34 @@ class ApprovalDecision:
 
 
 class FunctionContext(PythonAgentContext):
-    """`approve` and `ask` stop the function until someone answers. It is then called again, from the top."""
+    """The `ctx` argument of a function agent.
+
+    `approve` and `ask` stop the function until someone answers. The function is then called again from the start.
+    """
 
     def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
         super().__init__(turn, agent_folder)
         self.asked: list[str] = []
-        """The keys of the questions that this call has come to."""
+        """The keys of the interrupts that this call of the function has reached."""
         self.unanswered: dict[str, ToolCall | None] = {}
-        """Those that stopped it, each with the action that it is about."""
+        """By key, the interrupts that stopped the function: the action to approve, or None for a question."""
 
     def approve(self, action: str, arguments: Mapping[str, Any] | None = None) -> ApprovalDecision:
-        """Ask for leave to do something. Clients show it as a call to a tool with this name."""
+        """Ask for approval of an action. Clients show it as a call to a tool with this name."""
         given = dict(arguments or {})
         call = ToolCall(new_id("call"), action, as_json(given))
-        answer = self._answer(f"{self._turn.node.name} wants to run {action}.", "approval", call)
+        answer = self._require_answer(f"{self._turn.node.name} wants to run {action}.", "approval", call)
         return ApprovalDecision(answer.approved, given if answer.arguments is None else answer.arguments, answer.note)
 
     def ask(self, question: str) -> Any:
-        """The reply to a question, or None if it was declined."""
-        answer = self._answer(as_json(question), "question", None)
+        """Ask the user a question. Returns the reply, or None if the question was declined."""
+        answer = self._require_answer(as_json(question), "question", None)
         return answer.value if answer.approved else None
 
-    def _answer(self, message: str, kind: InterruptKind, call: ToolCall | None) -> Answer:
-        # The key holds what is asked, so that a replay which asks something else cannot use this answer.
-        asked = json.dumps([message, call and call.arguments], sort_keys=True)
-        key = f"{len(self.asked)}.{hashlib.sha256(asked.encode()).hexdigest()[:16]}"
+    def _require_answer(self, message: str, kind: InterruptKind, call: ToolCall | None) -> Answer:
+        # The key includes a hash of the question, so that a replay which asks something else cannot use this answer.
+        question = json.dumps([message, call and call.arguments], sort_keys=True)
+        key = f"{len(self.asked)}.{hashlib.sha256(question.encode()).hexdigest()[:16]}"
         self.asked.append(key)
         if answer := self._turn.ask(key, message, kind=kind, call=call):
             return answer
@@ -78,42 +82,43 @@ class FunctionContext(PythonAgentContext):
         raise FunctionPaused
 
 
-_PAUSED_AT = "paused_at"
-_CONTEXT_NAMES = ("ctx", "context")
-_DONE = object()
-_QUESTIONS = TypeAdapter(dict[str, ToolCall | None])
-
-
 class FunctionAgent(MessageNode[Any, Any]):
+    """Answers with a function's result, or streams what a generator yields. Synchronous code runs in threads."""
+
     kind = "python"
 
     def __init__(self, name: str, function: Callable[..., Any], agent_folder: AgentFolder) -> None:
-        """Raises `InvalidRequest` unless the function takes a prompt, and perhaps a context."""
+        """Raises `InvalidRequest` unless the function takes a prompt, and optionally a context."""
         summary = (inspect.getdoc(function) or "").partition("\n\n")[0] if inspect.isroutine(function) else ""
         super().__init__(name, description=summary or None)
         self._function = function
         self._agent_folder = agent_folder
-        self._prompt, self._context = _parameters(name, function)
+        self._prompt_parameter, self._context_parameter = _find_parameters(name, function)
 
     async def process(self, turn: Turn) -> Any:
         context = FunctionContext(turn, self._agent_folder)
-        async with users_code(turn):
-            _resume(turn)
+        async with running_user_code(turn):
+            paused_at = _UNANSWERED.validate_python(turn.recall(_PAUSED_AT_KEY) or {})
+            for key, call in paused_at.items():
+                if call and (answer := turn.answer(key)):
+                    record_answer(turn.transcript, call, answer)
             try:
                 result = await self._call(turn, context)
                 if inspect.isgenerator(result):
-                    result = _in_threads(result)
+                    result = _iterate_in_threads(result)
                 if inspect.isasyncgen(result):
-                    return await self._stream(turn, context, result)
+                    return await self._stream(turn, context, result, next(iter(paused_at), None))
                 return "" if result is None else result
             except* FunctionPaused:
-                _pause(turn, context)
+                turn.remember(_PAUSED_AT_KEY, context.unanswered)
+                for call in filter(None, context.unanswered.values()):
+                    record_action(turn.transcript, call)
             raise Suspended
 
     async def _call(self, turn: Turn, context: FunctionContext) -> Any:
-        prompt = turn.input.text if self._prompt.annotation in (str, "str") else turn.input.content
+        prompt = turn.input.text if self._prompt_parameter.annotation in (str, "str") else turn.input.content
         call = partial(self._function)
-        for parameter, value in ((self._prompt, prompt), (self._context, context)):
+        for parameter, value in ((self._prompt_parameter, prompt), (self._context_parameter, context)):
             if parameter and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 call = partial(call, value)
             elif parameter:
@@ -124,55 +129,44 @@ class FunctionAgent(MessageNode[Any, Any]):
             result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
         return await result if inspect.isawaitable(result) else result
 
-    async def _stream(self, turn: Turn, context: FunctionContext, pieces: AsyncGenerator[Any, Any]) -> str:
-        """Say the pieces, but not those of a replay that were said before the pause."""
-        paused_at = next(iter(turn.recall(_PAUSED_AT) or ()), None)
-        said = "".join(message.text for message in turn.transcript.own)
-        live = self.contract.response is None  # otherwise nothing is said until all of it is known to fit
+    async def _stream(
+        self, turn: Turn, context: FunctionContext, chunks: AsyncGenerator[Any, Any], paused_at: str | None
+    ) -> str:
+        """Stream the chunks and return the whole text. A replay skips those before the interrupt `paused_at`."""
+        already_streamed = "".join(message.text for message in turn.transcript.own)
+        is_live = self.contract.response is None  # with a response model, the whole text is validated first
         replayed: list[str] = []
         new: list[str] = []
-        async with aclosing(pieces):
-            async for piece in pieces:
-                if piece is None:
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                if chunk is None:
                     continue
-                if live and paused_at and paused_at not in context.asked:
-                    replayed.append(as_text(piece))
+                if is_live and paused_at and paused_at not in context.asked:
+                    replayed.append(as_text(chunk))
                     continue
-                new.append(as_text(piece))
-                if live:
+                new.append(as_text(chunk))
+                if is_live:
                     turn.transcript.add_text(new[-1])
-        if live and paused_at and paused_at not in context.asked:  # this time it took another way
-            new = ["".join(replayed).removeprefix(said)]
+        if is_live and paused_at and paused_at not in context.asked:  # the replay never reached that interrupt
+            new = ["".join(replayed).removeprefix(already_streamed)]
             turn.transcript.add_text(new[0])
-        return said + "".join(new)
+        return already_streamed + "".join(new)
 
 
-def _pause(turn: Turn, context: FunctionContext) -> None:
-    turn.remember(_PAUSED_AT, context.unanswered)
-    for call in filter(None, context.unanswered.values()):
-        user_code.show(turn, call)
-
-
-def _resume(turn: Turn) -> None:
-    for key, call in _QUESTIONS.validate_python(turn.recall(_PAUSED_AT) or {}).items():
-        if call and (answer := turn.answer(key)):
-            user_code.settle(turn, call, answer)
-
-
-async def _in_threads(pieces: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
+async def _iterate_in_threads(chunks: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
     try:
-        while (piece := await anyio.to_thread.run_sync(next, pieces, _DONE, abandon_on_cancel=True)) is not _DONE:
-            yield piece
+        while (chunk := await anyio.to_thread.run_sync(next, chunks, _DONE, abandon_on_cancel=True)) is not _DONE:
+            yield chunk
     finally:
-        with suppress(ValueError):  # it is still at work in an abandoned thread, and is closed when that lets go
-            pieces.close()
+        with suppress(ValueError):  # an abandoned thread is still running it, and it is closed when collected
+            chunks.close()
 
 
-def _parameters(name: str, function: Callable[..., Any]) -> tuple[inspect.Parameter, inspect.Parameter | None]:
-    """The parameter for the prompt, and that for the context."""
+def _find_parameters(name: str, function: Callable[..., Any]) -> tuple[inspect.Parameter, inspect.Parameter | None]:
+    """The function's parameters for the prompt and for the context."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # some built-in functions have no signature to read
+    except ValueError:  # some built-in functions have no signature
         return inspect.Parameter("prompt", inspect.Parameter.POSITIONAL_ONLY), None
     parameters = [p for p in parameters if p.kind is not p.VAR_KEYWORD]
     required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL]

@@ -1,7 +1,4 @@
-"""A LangChain runnable as an agent.
-
-What LangChain's chains and LangGraph's graphs share: their messages, their config and their drawing.
-"""
+"""A LangChain runnable as an agent, and the conversions that the LangGraph adapter shares with it."""
 
 from __future__ import annotations
 
@@ -17,8 +14,7 @@ from langchain_core.runnables import AddableDict, Runnable, RunnableConfig, Runn
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.graph import Graph
 
-from agentpool.adapters.python.user_code import users_code
-from agentpool.adapters.turns import without_unanswered_files
+from agentpool.adapters.turns import running_user_code, without_unanswered_files
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
 from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parsed, since_summary
@@ -31,17 +27,80 @@ from agentpool.nodes.plan import Edge, Plan, Step, free_id
 _TERMINALS = {"__start__": START, "__end__": END}
 
 
-def config_of(turn: Turn, agent_folder: AgentFolder) -> RunnableConfig:
-    given = {"caller": turn.run.caller, "shared_deps": turn.run.host.shared_deps, "prompts": agent_folder.prompts}
-    return {"configurable": {"thread_id": turn.session_id, "session_id": turn.session_id, **given}}
+class LangChainAgent(MessageNode[Any, Any]):
+    """Streams a chain, or any other runnable, and answers with its output."""
+
+    kind = "python"
+
+    def __init__(self, name: str, chain: Runnable[Any, Any], agent_folder: AgentFolder) -> None:
+        super().__init__(name)
+        self._chain = chain
+        self._agent_folder = agent_folder
+
+    @property
+    def topology(self) -> Plan:
+        return to_plan(self._chain.get_graph())
+
+    async def process(self, turn: Turn) -> Any:
+        output: Any = None
+        async with running_user_code(turn):
+            async for chunk in self._chain.astream(self._input(turn), runnable_config(turn, self._agent_folder)):
+                is_delta = isinstance(chunk, str | AIMessageChunk | AddableDict)  # parsers yield the whole value so far
+                output = output + chunk if is_delta and output is not None else chunk
+                if isinstance(chunk, AIMessage):
+                    turn.transcript.add_reasoning(read_reasoning(chunk))
+                if isinstance(chunk, str | BaseMessage) and self.contract.response is None:
+                    turn.transcript.add_text(str(chunk if isinstance(chunk, str) else chunk.text))
+        if isinstance(output, AIMessage):
+            if usage := read_usage(output):
+                turn.add_usage(usage)
+            check_complete(output)
+        if isinstance(output, BaseMessage):
+            return str(output.text)
+        return "" if output is None else output
+
+    def _input(self, turn: Turn) -> Any:
+        """The input for the chain's first step: messages for a model, variables for a template, or else the prompt."""
+        first: Any = self._chain
+        while isinstance(first, RunnableSequence | RunnableBindingBase):
+            first = first.first if isinstance(first, RunnableSequence) else first.bound  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
+        messages = without_unanswered_files(turn, since_summary(turn.transcript.messages))
+        conversation = list(to_langchain(messages))
+        if isinstance(first, BaseLanguageModel):
+            return conversation
+        if not isinstance(first, BasePromptTemplate):
+            return turn.input.content
+        parts = first.messages if isinstance(first, ChatPromptTemplate) else []
+        placeholders = [part.variable_name for part in parts if isinstance(part, MessagesPlaceholder)]
+        variables = [name for name in first.input_variables if name not in placeholders]
+        values = input_fields(turn)
+        if len(variables) == 1 and variables[0] not in values:
+            values = {variables[0]: turn.input.text}
+        if missing := [name for name in variables if name not in values]:
+            raise RunError(f"{self.name} takes a JSON object, and this lacks {', '.join(missing)}.", "invalid_input")
+        files = {file for message in messages for file in message.files}
+        earlier = [replace(m, parts=(Text(m.text), *(f for f in m.files if f in files))) for m in turn.conversation()]
+        history = list(to_langchain(earlier)) if variables else conversation
+        return {name: history if name == placeholders[0] else [] for name in placeholders} | values
+
+
+def runnable_config(turn: Turn, agent_folder: AgentFolder) -> RunnableConfig:
+    context = {"caller": turn.run.caller, "shared_deps": turn.run.host.shared_deps, "prompts": agent_folder.prompts}
+    return {"configurable": {"thread_id": turn.session_id, "session_id": turn.session_id, **context}}
+
+
+def input_fields(turn: Turn) -> dict[str, Any]:
+    """The turn's input if it is a JSON object, as data or as text. Otherwise an empty dict."""
+    data = parsed(as_json(turn.input.content))
+    return cast("dict[str, Any]", data) if isinstance(data, dict) else {}
 
 
 def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:
-    """Our messages as theirs. Every call is followed by a result."""
+    """Convert a transcript's messages. Every tool call is followed by a result, as models require."""
     results = {result.call_id: result for message in messages for result in message.results}
     for message in messages:
         if message.role == "user":
-            blocks: list[Any] = [{"type": "text", "text": message.text}, *map(_block, message.files)]
+            blocks: list[Any] = [{"type": "text", "text": message.text}, *map(_file_block, message.files)]
             yield HumanMessage(blocks if message.files else message.text, id=message.id)
         elif message.role == "assistant" and message.status != "failed" and (message.text or message.calls):
             calls = [{"id": provider_id(call), "name": call.name, "args": call.arguments} for call in message.calls]
@@ -52,36 +111,30 @@ def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:
                 yield ToolMessage(as_text(result.content), tool_call_id=provider_id(call), status=status)
 
 
-def as_object(content: Any) -> dict[str, Any] | None:
-    """An input that is a JSON object, or the text of one."""
-    data = parsed(as_json(content))
-    return cast("dict[str, Any]", data) if isinstance(data, dict) else None
-
-
-def reasoning_in(message: AIMessage) -> str:
+def read_reasoning(message: AIMessage) -> str:
     return "".join(block.get("reasoning", "") for block in message.content_blocks if block["type"] == "reasoning")
 
 
-def usage_of(message: AIMessage) -> Usage | None:
-    if not (used := message.usage_metadata):
+def read_usage(message: AIMessage) -> Usage | None:
+    if not (usage := message.usage_metadata):
         return None
-    cached = used.get("input_token_details", {}).get("cache_read") or 0
-    reasoning = used.get("output_token_details", {}).get("reasoning") or 0
-    return Usage(1, used["input_tokens"], used["output_tokens"], cached, reasoning)
+    cached = usage.get("input_token_details", {}).get("cache_read") or 0
+    reasoning = usage.get("output_token_details", {}).get("reasoning") or 0
+    return Usage(1, usage["input_tokens"], usage["output_tokens"], cached, reasoning)
 
 
-def check_whole(message: AIMessage) -> None:
-    """Raises `RunError` for an answer that the provider broke off, which LangChain takes for a finished one."""
-    about = message.response_metadata
-    if is_failure(reason := str(about.get("finish_reason") or about.get("stop_reason") or "")):
+def check_complete(message: AIMessage) -> None:
+    """Raises `RunError` for an answer that the provider cut off, which LangChain treats as finished."""
+    metadata = message.response_metadata
+    if is_failure(reason := str(metadata.get("finish_reason") or metadata.get("stop_reason") or "")):
         raise RunError(f"The model ended its answer with the finish reason {reason!r}.", "model_unavailable")
-    is_openai_stream = isinstance(message, AIMessageChunk) and about.get("model_provider") == "openai"
-    if is_openai_stream and not (about.get("finish_reason") or about.get("status")):
+    is_openai_stream = isinstance(message, AIMessageChunk) and metadata.get("model_provider") == "openai"
+    if is_openai_stream and not (metadata.get("finish_reason") or metadata.get("status")):
         raise RunError("The model's answer was cut off before its end.", "model_misbehaved")
 
 
-def plan_of(graph: Graph) -> Plan:
-    """The real nodes and edges, for drawing."""
+def to_plan(graph: Graph) -> Plan:
+    """A runnable's nodes and edges as a plan that can be drawn, but not run."""
     ids: dict[str, str] = {}
     for key, node in graph.nodes.items():
         ids[key] = _TERMINALS.get(key) or free_id(node.name, list(ids.values()))
@@ -96,62 +149,7 @@ def plan_of(graph: Graph) -> Plan:
     return Plan(tuple(Step(name, name) for name in ids.values() if name not in (START, END)), tuple(edges))
 
 
-def _block(file: File) -> dict[str, Any]:
+def _file_block(file: File) -> dict[str, Any]:
     kind = file.media_type.partition("/")[0]
     source = {"url": file.url} if file.data is None else {"base64": base64.b64encode(file.data).decode()}
     return {"type": kind if kind in ("image", "audio", "video") else "file", "mime_type": file.media_type, **source}
-
-
-class ChainAgent(MessageNode[Any, Any]):
-    kind = "python"
-
-    def __init__(self, name: str, chain: Runnable[Any, Any], agent_folder: AgentFolder) -> None:
-        super().__init__(name)
-        self._chain = chain
-        self._agent_folder = agent_folder
-
-    @property
-    def topology(self) -> Plan:
-        return plan_of(self._chain.get_graph())
-
-    async def process(self, turn: Turn) -> Any:
-        whole: Any = None
-        async with users_code(turn):
-            async for chunk in self._chain.astream(self._input(turn), config_of(turn, self._agent_folder)):
-                adds_up = isinstance(chunk, str | AIMessageChunk | AddableDict)  # parsers give ever fuller values
-                whole = whole + chunk if adds_up and whole is not None else chunk
-                if isinstance(chunk, AIMessage):
-                    turn.transcript.add_reasoning(reasoning_in(chunk))
-                if isinstance(chunk, str | BaseMessage) and self.contract.response is None:
-                    turn.transcript.add_text(str(chunk if isinstance(chunk, str) else chunk.text))
-        if isinstance(whole, AIMessage) and (usage := usage_of(whole)):
-            turn.add_usage(usage)
-        if isinstance(whole, AIMessage):
-            check_whole(whole)
-        if isinstance(whole, BaseMessage):
-            return str(whole.text)
-        return "" if whole is None else whole
-
-    def _input(self, turn: Turn) -> Any:
-        """What the chain's first step takes: the conversation, a template's variables, or the input as it is."""
-        first: Any = self._chain
-        while isinstance(first, RunnableSequence | RunnableBindingBase):
-            first = first.first if isinstance(first, RunnableSequence) else first.bound  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
-        messages = without_unanswered_files(turn, since_summary(turn.transcript.messages))
-        conversation = list(to_langchain(messages))
-        if isinstance(first, BaseLanguageModel):
-            return conversation
-        if not isinstance(first, BasePromptTemplate):
-            return turn.input.content
-        parts = first.messages if isinstance(first, ChatPromptTemplate) else []
-        placeholders = [part.variable_name for part in parts if isinstance(part, MessagesPlaceholder)]
-        variables = [name for name in first.input_variables if name not in placeholders]
-        given = as_object(turn.input.content) or {}
-        if len(variables) == 1 and variables[0] not in given:
-            given = {variables[0]: turn.input.text}
-        if missing := [name for name in variables if name not in given]:
-            raise RunError(f"{self.name} takes a JSON object, and this lacks {', '.join(missing)}.", "invalid_input")
-        kept = {file for message in messages for file in message.files}
-        earlier = [replace(m, parts=(Text(m.text), *(f for f in m.files if f in kept))) for m in turn.conversation()]
-        history = list(to_langchain(earlier)) if variables else conversation
-        return {name: history if name == placeholders[0] else [] for name in placeholders} | given

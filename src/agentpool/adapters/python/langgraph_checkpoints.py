@@ -1,12 +1,14 @@
-"""LangGraph's checkpoints as JSON. A turn works on them in memory, and stores them when it pauses or ends.
+"""A LangGraph graph's state as JSON: its checkpoints, the rounds that a re-run starts from, and edits to it.
 
-A LangGraph graph's supersteps as our rounds: their state for the debugger, and all that a re-run starts from.
+The `TypedDict`s here are stored, so keep their keys. A delta channel is one that LangGraph rebuilds from all of its
+past writes, so older checkpoints cannot be dropped while the graph has one.
 """
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypedDict, cast
 
 from langchain_core.messages import convert_to_messages, messages_from_dict
@@ -32,56 +34,61 @@ from agentpool.nodes.contract import mistakes
 from agentpool.nodes.node import Turn
 from agentpool.store.journal import in_round
 
-Packed = Sequence[str]
-"""A value as its format and its bytes in base64."""
+_BASE_KEY = in_round(0, "thread")
+_APPROVED_KEY = "allowed"
+
+_Packed = Sequence[str]
+"""A serialized value: the name of its format, and its bytes in base64."""
 
 
-class PendingWrite(TypedDict):
+class _SavedWrite(TypedDict):
     task: str
     path: str
     index: int
     channel: str
-    value: Packed
+    value: _Packed
 
 
-class SavedCheckpoint(TypedDict, total=False):
+class _SavedCheckpoint(TypedDict, total=False):
     parent: str | None
-    head: Packed
-    values: dict[str, Packed]
-    writes: dict[str, PendingWrite]
+    head: _Packed
+    """The checkpoint without its channels' values, and its metadata. Missing while only writes have arrived."""
+    values: dict[str, _Packed]
+    writes: dict[str, _SavedWrite]
 
 
-Thread = dict[str, dict[str, SavedCheckpoint]]
-"""Checkpoints by namespace and id. Ids sort by age."""
+_Thread = dict[str, dict[str, _SavedCheckpoint]]
+"""Checkpoints by namespace and id. The root graph's namespace is empty, and ids sort by age."""
 
 
-class LangGraphCheckpoints(BaseCheckpointSaver[int]):
-    def __init__(self, thread: Thread) -> None:
+class LangGraphCheckpointSaver(BaseCheckpointSaver[int]):
+    """Keeps checkpoints in memory as JSON. The turn stores the `thread` when it pauses or ends."""
+
+    def __init__(self, thread: _Thread) -> None:
         super().__init__()
         self.thread = thread
 
-    def lasting(self, deltas: Collection[str]) -> Thread:
-        """What the next turn needs. The `deltas` are channels that are rebuilt from all of their past writes."""
-        # A namespace that holds a task's id belongs to one finished call of a subgraph.
+    def pruned(self, delta_channels: Collection[str]) -> _Thread:
+        """The part of the thread that the next turn needs."""
+        # A namespace with a task's id in it belongs to one finished call of a subgraph.
         kept = {namespace: saved for namespace, saved in self.thread.items() if ":" not in namespace}
         *older, last = sorted(root := kept[""])
-        kept[""] = {key: only(root[key], deltas) for key in (older if deltas else ())} | {last: root[last]}
-        return kept
+        history = {key: _only_channels(root[key], delta_channels) for key in older if delta_channels}
+        return {**kept, "": {**history, last: root[last]}}
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         checkpoints = self._namespace(config)
-        whole = [key for key, saved in checkpoints.items() if "head" in saved]
-        if (key := get_checkpoint_id(config) or max(whole, default=None)) is None or key not in whole:
+        complete = [key for key, saved in checkpoints.items() if "head" in saved]
+        if (key := get_checkpoint_id(config) or max(complete, default=None)) is None or key not in complete:
             return None
         saved = checkpoints[key]
         checkpoint, metadata = self._unpack(saved.get("head", ()))
         checkpoint["channel_values"] = {name: self._unpack(value) for name, value in saved.get("values", {}).items()}
-        writes = sorted(
-            saved.get("writes", {}).values(), key=lambda w: writes_sort_key(w["path"], w["task"], w["index"])
-        )
+        writes = list(saved.get("writes", {}).values())
+        writes.sort(key=lambda write: writes_sort_key(write["path"], write["task"], write["index"]))
         pending = [(write["task"], write["channel"], self._unpack(write["value"])) for write in writes]
-        parent = saved.get("parent")
-        return CheckpointTuple(_at(config, key), checkpoint, metadata, _at(config, parent) if parent else None, pending)
+        parent = _config_at(config, parent_id) if (parent_id := saved.get("parent")) else None
+        return CheckpointTuple(_config_at(config, key), checkpoint, metadata, parent, pending)
 
     def put(
         self,
@@ -95,156 +102,146 @@ class LangGraphCheckpoints(BaseCheckpointSaver[int]):
         saved["head"] = self._pack([{**checkpoint, "channel_values": {}}, metadata])
         if (parent := get_checkpoint_id(config)) != checkpoint["id"]:
             saved["parent"] = parent
-        return _at(config, checkpoint["id"])
+        return _config_at(config, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        stored = self._namespace(config).setdefault(get_checkpoint_id(config) or "", {}).setdefault("writes", {})
+        saved = self._namespace(config).setdefault(get_checkpoint_id(config) or "", {}).setdefault("writes", {})
         for position, (channel, value) in enumerate(writes):
             index = WRITES_IDX_MAP.get(channel, position)
-            if index < 0 or f"{task_id}.{index}" not in stored:  # only the special writes replace earlier ones
-                write = PendingWrite(
-                    task=task_id, path=task_path, index=index, channel=channel, value=self._pack(value)
-                )
-                stored[f"{task_id}.{index}"] = write
+            key = f"{task_id}.{index}"
+            if index < 0 or key not in saved:  # only LangGraph's special writes replace earlier ones
+                packed = self._pack(value)
+                saved[key] = _SavedWrite(task=task_id, path=task_path, index=index, channel=channel, value=packed)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self.get_tuple(config)
 
-    async def aput(
-        self,
-        config: RunnableConfig,
-        checkpoint: Checkpoint,
-        metadata: CheckpointMetadata,
-        new_versions: ChannelVersions,
-    ) -> RunnableConfig:
-        return self.put(config, checkpoint, metadata, new_versions)
+    async def aput(self, *args: Any, **kwargs: Any) -> RunnableConfig:
+        return self.put(*args, **kwargs)
 
-    async def aput_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
-    ) -> None:
-        self.put_writes(config, writes, task_id, task_path)
+    async def aput_writes(self, *args: Any, **kwargs: Any) -> None:
+        self.put_writes(*args, **kwargs)
 
-    def _namespace(self, config: RunnableConfig) -> dict[str, SavedCheckpoint]:
+    def _namespace(self, config: RunnableConfig) -> dict[str, _SavedCheckpoint]:
         return self.thread.setdefault(config.get("configurable", {}).get("checkpoint_ns", ""), {})
 
-    def _pack(self, value: Any) -> Packed:
-        kind, data = self.serde.dumps_typed(value)
-        return [kind, base64.b64encode(data).decode()]
+    def _pack(self, value: Any) -> _Packed:
+        format_name, data = self.serde.dumps_typed(value)
+        return [format_name, base64.b64encode(data).decode()]
 
-    def _unpack(self, packed: Packed) -> Any:
+    def _unpack(self, packed: _Packed) -> Any:
         return self.serde.loads_typed((packed[0], base64.b64decode(packed[1])))
 
 
-def only(saved: SavedCheckpoint, channels: Collection[str]) -> SavedCheckpoint:
+def _only_channels(saved: _SavedCheckpoint, channels: Collection[str]) -> _SavedCheckpoint:
     values = {name: value for name, value in saved.get("values", {}).items() if name in channels}
     writes = {key: write for key, write in saved.get("writes", {}).items() if write["channel"] in channels}
     return {**saved, "values": values, "writes": writes}
 
 
-def _at(config: RunnableConfig, checkpoint_id: str) -> RunnableConfig:
-    given = config.get("configurable", {})
-    place = {"thread_id": given["thread_id"], "checkpoint_ns": given.get("checkpoint_ns", "")}
-    return {"configurable": {**place, "checkpoint_id": checkpoint_id}}
+def _config_at(config: RunnableConfig, checkpoint_id: str) -> RunnableConfig:
+    values = config.get("configurable", {})
+    thread = {"thread_id": values["thread_id"], "checkpoint_ns": values.get("checkpoint_ns", "")}
+    return {"configurable": {**thread, "checkpoint_id": checkpoint_id}}
 
 
-_BASE = in_round(0, "thread")
-
-
-class LangGraphAction(TypedDict):
+class ApprovedAction(TypedDict):
     name: str
     arguments: dict[str, Any]
 
 
 class LangGraphRound(TypedDict):
+    """One superstep of the graph."""
+
     checkpoint: str
     tasks: dict[str, str]
-    """The name of each, by its id."""
-    allowed: list[LangGraphAction]
-    """What had been approved before it."""
-    saved: SavedCheckpoint
+    """The node of each task, by the task's id."""
+    allowed: list[ApprovedAction]
+    """The actions that were approved before this round."""
+    saved: _SavedCheckpoint
 
 
 class LangGraphRounds:
-    def __init__(self, turn: Turn, deltas: Collection[str]) -> None:
-        """The `deltas` are the channels that are rebuilt from all of their past writes."""
+    """Journals a turn's supersteps as rounds, so that the debugger can show their state and re-run from any of them."""
+
+    def __init__(self, turn: Turn, delta_channels: Collection[str]) -> None:
         self._turn = turn
-        self._deltas = deltas
+        self._delta_channels = delta_channels
         self.all: list[LangGraphRound] = []
         while stored := turn.recall(in_round(len(self.all) + 1, "saved")):
             self.all.append(stored)
-        self._first = max(len(self.all), 1)
-        """Those before it are over, and a re-run's thread holds only a part of them."""
+        self._first_open = max(len(self.all), 1)
+        """Rounds before this number are never saved again: they are over, and a re-run has only part of their data."""
 
     @property
-    def allowed(self) -> list[LangGraphAction]:
-        return self._turn.recall("allowed") or []
+    def _approved(self) -> list[ApprovedAction]:
+        return self._turn.recall(_APPROVED_KEY) or []
 
-    def allow(self, actions: list[LangGraphAction]) -> None:
-        if new := [action for action in actions if action not in self.allowed]:
-            self._turn.remember("allowed", [*self.allowed, *new])
+    def add_approved(self, actions: list[ApprovedAction]) -> None:
+        if new := [action for action in actions if action not in self._approved]:
+            self._turn.remember(_APPROVED_KEY, [*self._approved, *new])
 
-    def begin(self, thread: Thread) -> None:
-        """Keep what earlier turns left, unless each checkpoint holds all of it anyway."""
-        if self._deltas or len(thread) > 1:
-            self._turn.remember(_BASE, thread)
-
-    def reach(self, snapshot: Mapping[str, Any]) -> None:
-        """Take note of an item of the stream of checkpoints. One that the graph resumes from comes again."""
+    def add_checkpoint(self, snapshot: Mapping[str, Any]) -> None:
+        """Start a round for an item of the `checkpoints` stream. A resumed graph repeats its last checkpoint."""
         checkpoint = snapshot["config"]["configurable"]["checkpoint_id"]
         if not (self.all and self.all[-1]["checkpoint"] == checkpoint):
             tasks = {task["id"]: task["name"] for task in snapshot["tasks"]}
-            self.all.append(LangGraphRound(checkpoint=checkpoint, tasks=tasks, allowed=self.allowed, saved={}))
+            self.all.append(LangGraphRound(checkpoint=checkpoint, tasks=tasks, allowed=self._approved, saved={}))
         if snapshot["tasks"] and isinstance(snapshot["values"], Mapping):
             self._turn.journal.record_state_before(len(self.all), as_json(snapshot["values"]))
 
-    def keep(self, thread: Thread) -> None:
-        for number, found in enumerate(self.all[self._first - 1 :], self._first):
-            if found["tasks"]:
-                kept = {**found, "saved": thread.get("", {}).get(found["checkpoint"], {})}
-                if kept != self._turn.recall(key := in_round(number, "saved")):
-                    self._turn.remember(key, kept)
+    def save_base(self, thread: _Thread) -> None:
+        """Journal the checkpoints of earlier turns, unless each new checkpoint will hold the whole state anyway."""
+        if self._delta_channels or len(thread) > 1:
+            self._turn.remember(_BASE_KEY, thread)
 
-    def thread(self) -> Thread:
-        """The graph as it stood before the last round. That round's writes are left out, and its answers with them."""
+    def save(self, thread: _Thread) -> None:
+        """Journal each open round with its checkpoint."""
+        for number, round_ in enumerate(self.all[self._first_open - 1 :], self._first_open):
+            if round_["tasks"]:
+                entry = {**round_, "saved": thread.get("", {}).get(round_["checkpoint"], {})}
+                if entry != self._turn.recall(key := in_round(number, "saved")):
+                    self._turn.remember(key, entry)
+
+    def thread_before_last(self) -> _Thread:
+        """The checkpoints as they were before the last round ran, so without its writes and its answers."""
         *older, last = self.all
-        base: Thread = self._turn.recall(_BASE) or {}
-        root = {found["checkpoint"]: only(found["saved"], self._deltas) for found in older}
+        base: _Thread = self._turn.recall(_BASE_KEY) or {}
+        root = {round_["checkpoint"]: _only_channels(round_["saved"], self._delta_channels) for round_ in older}
         return {**base, "": {**base.get("", {}), **root, last["checkpoint"]: {**last["saved"], "writes": {}}}}
 
 
-def update_of(graph: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Edits, which are JSON, as writes that replace what the channels hold. Raises `RunError`."""
+def state_update(graph: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn a person's JSON edits into writes that replace the channels' values. Raises `RunError` for a bad edit."""
     fields: list[str] = graph.stream_channels_list if hasattr(graph, "builder") else []
     update: dict[str, Any] = {}
     for name, value in changes.items():
         if name not in fields:
             raise RunError(f"The state has no {name!r}. It has {', '.join(fields) or 'no fields'}.", "invalid_input")
         channel = graph.channels[name]
-        typed = _messages(value) if name == "messages" else _typed(name, channel.ValueType, value)
+        typed = _validate_messages(value) if name == "messages" else _validate(name, channel.ValueType, value)
         update[name] = Overwrite(typed) if isinstance(channel, BinaryOperatorAggregate | DeltaChannel) else typed
     return update
 
 
-def _typed(name: str, kind: Any, value: Any) -> Any:
+def _validate(name: str, value_type: Any, value: Any) -> Any:
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(value_type).validate_python(value)
     except PydanticUserError:  # a type that pydantic cannot describe
         return value
     except ValidationError as error:
         raise RunError(f"That does not fit {name}. {mistakes(error)}", "invalid_input") from None
 
 
-def _messages(given: Any) -> list[Any]:
+def _validate_messages(value: Any) -> list[Any]:
     def read(item: Any) -> Any:
         if isinstance(item, dict) and "type" in item:
             return messages_from_dict([{"type": item["type"], "data": item}])[0]
         return convert_to_messages([cast(Any, item)])[0]
 
-    try:
-        if isinstance(given, list):
-            return [read(item) for item in cast("list[Any]", given)]
-    except (ValueError, TypeError, KeyError, NotImplementedError):
-        pass
+    with suppress(ValueError, TypeError, KeyError, NotImplementedError):
+        if isinstance(value, list):
+            return [read(item) for item in cast("list[Any]", value)]
     raise RunError('messages must be a list of such as {"role": "user", "content": "Hello"}.', "invalid_input")

@@ -15,7 +15,7 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.models import infer_model
 
-from agentpool.adapters.python.user_code import explain
+from agentpool.adapters.turns import user_code_error
 from agentpool.agents.agent import Agent
 from agentpool.agents.memory import ConversationMemory
 from agentpool.agents.tool_executor import ToolCallCapability, ToolExecutor
@@ -65,7 +65,7 @@ class PydanticAgent(Agent[Any]):
         except Exception as error:
             if describe_failure(error):
                 raise
-            raise explain(self.name, error) from error  # from its instructions, validators or hooks
+            raise user_code_error(self.name, error) from error  # from its instructions, validators or hooks
 
     def _start(
         self, calls: ToolExecutor, memory: ConversationMemory, **options: Any
