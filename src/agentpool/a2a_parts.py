@@ -1,4 +1,4 @@
-"""Data as a part of an A2A message, for our server and our client."""
+"""Builds A2A data parts, for both the A2A server and the A2A client."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from agentpool.messages import as_json
 
 
 def data_part(value: Any) -> Part:
-    return ParseDict({"data": _without_rounding(as_json(value)), "mediaType": "application/json"}, Part())
+    return ParseDict({"data": _quote_large_integers(as_json(value)), "mediaType": "application/json"}, Part())
 
 
-def _without_rounding(value: Any) -> Any:
-    """The numbers of a data part are doubles. An integer too large for one becomes text, as in ProtoJSON."""
+def _quote_large_integers(value: Any) -> Any:
+    """A data part's numbers are doubles, so an integer that one would round becomes a string, as in ProtoJSON."""
     if isinstance(value, dict):
-        return {key: _without_rounding(item) for key, item in cast("dict[str, Any]", value).items()}
+        return {key: _quote_large_integers(item) for key, item in cast("dict[str, Any]", value).items()}
     if isinstance(value, list):
-        return [_without_rounding(item) for item in cast("list[Any]", value)]
+        return [_quote_large_integers(item) for item in cast("list[Any]", value)]
     return str(value) if isinstance(value, int) and abs(value) >= 2**53 else value

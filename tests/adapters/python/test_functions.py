@@ -106,7 +106,7 @@ async def test_a_question_gets_its_reply(serving, asked):
         [question] = await asked(pool["it"].run("go"))
         assert (question.kind, question.message) == ("question", "Where to?")
         caller = pool.get_context().local_caller
-        run, _ = await pool.service.runs.answer(caller, {question.id: Answer(approved=True, value="Oslo")})
+        run = (await pool.service.runs.answer(caller, {question.id: Answer(approved=True, value="Oslo")})).run
 
         async def reply():
             return (await pool.service.runs.get(caller, run.id)).reply

@@ -18,9 +18,8 @@ async def asked(pool, prompt, **fields):
 
 async def answered(pool, interrupt, approved=True, **fields):
     """The event on which the run next stops."""
-    return await outcome_of(
-        pool, *await pool.service.runs.answer(LOCAL, {interrupt.id: Answer(approved=approved, **fields)})
-    )
+    segment = await pool.service.runs.answer(LOCAL, {interrupt.id: Answer(approved=approved, **fields)})
+    return await outcome_of(pool, segment.run, segment.after)
 
 
 async def failure_of(pool, prompt, **fields):

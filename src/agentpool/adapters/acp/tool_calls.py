@@ -8,7 +8,7 @@ import itertools
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,6 +27,7 @@ from agentpool.manifest import AcpAgentConfig
 from agentpool.manifest.tools import ShellConfig
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json
 from agentpool.nodes.node import Suspended, Turn
+from agentpool.tools.policy import EXTERNAL_RULE
 
 ContentBlock = (
     schema.TextContentBlock
@@ -169,15 +170,14 @@ class AcpClientServices:
         return call
 
     def _ask(self, turn: Turn, key: str, call: AcpToolCall) -> Answer:
-        """Ask for approval of a call, and record its result if it is rejected. Raises `Suspended` until answered."""
+        """Ask the tool policy, or the user, about a call. Records a rejection. Raises `Suspended` until answered."""
         call.record(turn)
-        if self._config.auto_approve:
-            return Answer(approved=True)
         tool_call = call.to_tool_call()
         title = " ".join((call.state.title or "").split())
         label = f"{tool_call.name} ({title[:200]})" if title not in ("", tool_call.name) else tool_call.name
         message = turn.run.host.redact(f"{turn.node.name} wants to run {label}.")
-        if (answer := turn.ask(key, message, kind="approval", call=tool_call, preview=call.changes)) is None:
+        rule = replace(EXTERNAL_RULE, asks=not self._config.auto_approve)
+        if (answer := turn.ask(key, message, kind="approval", call=tool_call, preview=call.changes, rule=rule)) is None:
             raise Suspended
         if edits_arguments(answer, tool_call):
             answer = Answer(approved=False, note="An ACP agent cannot be given edited arguments.")
@@ -282,7 +282,7 @@ class AcpTerminal:
         limits = ShellConfig()
         exports = "".join(f"export {shlex.quote(f'{v.name}={v.value}')}; " for v in request.env or ())
         self._command = ShellCommand(
-            line=well_formed(exports + _command_line(request)),
+            line=exports + _command_line(request),
             cwd=cwd,
             timeout=limits.timeout,
             max_output=min(request.output_byte_limit or limits.max_output, limits.max_output),

@@ -18,7 +18,7 @@ from agentpool.adapters.turns import running_user_code, without_unanswered_files
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
 from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parsed, since_summary
-from agentpool.models.finish_reasons import is_failure
+from agentpool.models.failures import is_failed_finish
 from agentpool.models.message_conversion import NO_RESULT, provider_id
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.node import MessageNode, Turn
@@ -126,7 +126,7 @@ def read_usage(message: AIMessage) -> Usage | None:
 def check_complete(message: AIMessage) -> None:
     """Raises `RunError` for an answer that the provider cut off, which LangChain treats as finished."""
     metadata = message.response_metadata
-    if is_failure(reason := str(metadata.get("finish_reason") or metadata.get("stop_reason") or "")):
+    if is_failed_finish(reason := str(metadata.get("finish_reason") or metadata.get("stop_reason") or "")):
         raise RunError(f"The model ended its answer with the finish reason {reason!r}.", "model_unavailable")
     is_openai_stream = isinstance(message, AIMessageChunk) and metadata.get("model_provider") == "openai"
     if is_openai_stream and not (metadata.get("finish_reason") or metadata.get("status")):

@@ -1,7 +1,8 @@
-"""The user's own pydantic-ai agent, run by the same loop as a native one."""
+"""The user's own pydantic-ai agent, run by the same loop as a native agent."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -10,7 +11,6 @@ from typing import Any
 
 from pydantic import PydanticUserError
 from pydantic_ai import AgentRun, DeferredToolRequests, DeferredToolResults, FunctionToolset, RunContext, UserError
-from pydantic_ai._output import types_from_output_spec
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.models import infer_model
@@ -23,6 +23,7 @@ from agentpool.errors import AgentPoolError, InvalidRequest
 from agentpool.manifest.discovery import SYSTEM_PROMPT
 from agentpool.messages import ChatMessage
 from agentpool.models import describe_failure
+from agentpool.models.lowlevel import types_from_output_spec
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import AgentContext
 from agentpool.nodes.node import Suspended, Turn
@@ -30,32 +31,32 @@ from agentpool.requests import RunOptions
 
 
 class PydanticAgent(Agent[Any]):
+    """Runs a pydantic-ai agent with the pool's history, approvals and replay."""
+
     kind = "python"
 
     def __init__(self, name: str, agent: AbstractAgent[Any, Any], agent_folder: AgentFolder) -> None:
-        """Raises `InvalidRequest` if the agent has no usable model, or an output that cannot be stored."""
+        """Raises `InvalidRequest` if the agent has no usable model, or an output type that cannot be stored."""
         if agent.model is None:
             raise InvalidRequest(f"The pydantic-ai agent {name} has no model. Give it one.")
-        kinds: Sequence[Any] = types_from_output_spec(agent.output_type)
-        outputs: list[Any] = [kind for kind in kinds if kind is not DeferredToolRequests]
+        output_types: Sequence[Any] = types_from_output_spec(agent.output_type)
         try:
             super().__init__(
                 name,
                 model=infer_model(agent.model),
                 system_prompt=agent_folder.prompts.get(SYSTEM_PROMPT, ""),
-                output_type=reduce(lambda union, kind: union | kind, outputs),
+                output_type=reduce(operator.or_, [cls for cls in output_types if cls is not DeferredToolRequests]),
                 description=agent.description,
             )
         except (UserError, PydanticUserError) as error:
             raise InvalidRequest(f"The pydantic-ai agent {name} cannot be used: {error}") from error
-        functions = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
-        self.tools = [tool for toolset in functions for tool in toolset.tools.values()]
-        self._own = agent
-        self._is_plain = self._may_relay = False
+        toolsets = [toolset for toolset in agent.toolsets if isinstance(toolset, FunctionToolset)]
+        self.tools = [tool for toolset in toolsets for tool in toolset.tools.values()]
+        self._wrapped = agent
         self._config = agent_folder.config
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
-        return self._own
+        return self._wrapped
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
         try:
@@ -65,29 +66,30 @@ class PydanticAgent(Agent[Any]):
         except Exception as error:
             if describe_failure(error):
                 raise
-            raise user_code_error(self.name, error) from error  # from its instructions, validators or hooks
+            raise user_code_error(self.name, error) from error  # from the agent's instructions, validators or hooks
 
     def _start(
-        self, calls: ToolExecutor, memory: ConversationMemory, **options: Any
+        self, executor: ToolExecutor, memory: ConversationMemory, /, **options: Any
     ) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
-        deps = calls if self._own.deps_type is AgentContext else getattr(self._config, "deps", calls.shared_deps)
-        # pydantic-ai adds system prompts only to an empty history, and ours always holds the prompt.
-        capabilities = [_Rules(calls), *options.pop("capabilities"), memory, ReinjectSystemPrompt()]
-        return self._own.iter(deps=deps, capabilities=capabilities, **options)
+        takes_context = self._wrapped.deps_type is AgentContext
+        deps = executor if takes_context else getattr(self._config, "deps", executor.shared_deps)
+        # pydantic-ai adds system prompts only to an empty history, and this history always holds the prompt.
+        capabilities = [_BoundToolCalls(executor), *options.pop("capabilities"), memory, ReinjectSystemPrompt()]
+        return self._wrapped.iter(deps=deps, capabilities=capabilities, **options)
 
     def _usable(self, options: RunOptions) -> RunOptions:
-        """Handing a call to the client takes an output type, and this agent's are its author's to choose."""
+        """Drop the client's tools. Calling them needs an extra output type, and the agent's author chose those."""
         return replace(options, client_tools=(), required_tools=())
 
 
 @dataclass
-class _Rules(ToolCallCapability):
-    """The rules for an agent whose `deps` are its own, and whose output types need not allow for a pause."""
+class _BoundToolCalls(ToolCallCapability):
+    """For an agent whose `deps` are not the executor, and whose output types may lack `DeferredToolRequests`."""
 
-    calls: ToolExecutor
+    executor: ToolExecutor
 
     def calls_of(self, ctx: RunContext[Any]) -> ToolExecutor:
-        return self.calls
+        return self.executor
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests

@@ -1,12 +1,10 @@
-"""Reads a client's message: as the input of a new run, or as the answer to a waiting one.
-
-A task's `history`: the client's first message, then each question and its answer. The result is an artifact.
-"""
+"""A client's messages: read as a new run's input or as answers to a waiting run, and kept for the task's history."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from a2a import types as wire
@@ -15,15 +13,14 @@ from google.protobuf.json_format import MessageToDict, MessageToJson, ParseDict,
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from agentpool.a2a_parts import data_part
-from agentpool.errors import InvalidRequest
-from agentpool.events import RunWaiting
+from agentpool.errors import InvalidRequest, TooManyRequests
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, as_text, is_among
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.service import PoolService, SessionNote
-from agentpool_server.protocols.a2a import converter
-from agentpool_server.protocols.a2a.routes import A2aCall, input_modes_of
+from agentpool.service import AnyNode, PoolService, SessionNote
+from agentpool_server.protocols.a2a.converter import to_task, user_message, waiting_status
+from agentpool_server.protocols.a2a.streams import A2aFrameWriter
 from agentpool_server.shared.inputs import is_data_url, read_url, type_of
 from agentpool_server.shared.text_approvals import (
     UNCLEAR_REPLY,
@@ -37,9 +34,50 @@ from agentpool_server.shared.web import invalid_body
 
 ORIGIN = "a2a"
 
+ANSWER_NOTE = "a2a.answer"
+"""By message id: an answer and the interrupts that it closed, so that a repeat cannot answer the run's next ones."""
+_INPUT_NOTE = "a2a.input"
+"""By run id: the parts of the first message, if they are more than the run's prompt."""
 
-class _Verdict(BaseModel):
-    """A data part that answers one interrupt or, without an `id`, all that are open and of its kind."""
+_ADAPTER_KINDS = ("python", "acp", "a2a", "agui")
+_MODEL_INPUT_MODES = (
+    "text/plain",
+    "application/json",
+    "text/*",
+    "image/*",
+    "audio/*",
+    "application/pdf",
+    "application/xml",
+    "application/yaml",
+    "application/x-yaml",
+    "application/msword",
+    "application/vnd.ms-excel",
+    "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+)
+
+
+@dataclass(slots=True)
+class A2aCall:
+    """The state of one request, which the route and the handler share past the SDK."""
+
+    caller: Caller
+    node: AnyNode
+    legacy: bool
+    """The client speaks A2A 0.3."""
+    accepted: bool = False
+    """The response will be a task, so its HTTP status can be sent before it is ready."""
+    rate_limit_error: TooManyRequests | None = None
+    """A2A has no such error, so the route raises it as HTTP 429."""
+    frames: A2aFrameWriter = field(default_factory=A2aFrameWriter)
+
+    @property
+    def is_structured(self) -> bool:
+        return self.node.output_schema is not None
+
+
+class _AnswerPart(BaseModel):
+    """A data part that answers one interrupt or, without an `id`, all open interrupts of its kind."""
 
     model_config = ConfigDict(strict=True)
 
@@ -51,12 +89,26 @@ class _Verdict(BaseModel):
     value: Any = None
 
 
+def input_modes(node: AnyNode) -> tuple[str, ...]:
+    """The media types that a node's card lists. An agent that is not native decides for itself which files it takes."""
+    return ("text/plain", "application/json", "*/*") if node.kind in _ADAPTER_KINDS else _MODEL_INPUT_MODES
+
+
+def check_media_types(message: wire.Message, node: AnyNode) -> None:
+    """Raises `ContentTypeNotSupportedError` for a part that states a type which the node's card does not list."""
+    modes = input_modes(node)
+    for part in message.parts:
+        stated = part.media_type or (part.url[5:].partition(",")[0].partition(";")[0] if is_data_url(part.url) else "")
+        if stated and not is_among(stated, modes):
+            raise ContentTypeNotSupportedError(f"{node.name} does not take {stated}. It takes {', '.join(modes)}.")
+
+
 def read_request(message: wire.Message, call: A2aCall) -> RunRequest:
     only_data = len(message.parts) == 1 and message.parts[0].HasField("data")
     return RunRequest(
         node=call.node.name,
-        messages=(Message.user(*map(_content, message.parts)),),
-        data=_data(message.parts[0]) if only_data else None,
+        messages=(Message.user(*map(_read_part, message.parts)),),
+        data=_read_data(message.parts[0]) if only_data else None,
         caller=call.caller,
         session=message.context_id or None,
         detached=True,
@@ -66,86 +118,69 @@ def read_request(message: wire.Message, call: A2aCall) -> RunRequest:
     )
 
 
-def check_media_types(message: wire.Message, call: A2aCall) -> None:
-    """Raises `ContentTypeNotSupportedError` for a part that states a type which the node's card does not list."""
-    modes = input_modes_of(call.node)
-    for part in message.parts:
-        stated = part.media_type or (part.url[5:].partition(",")[0].partition(";")[0] if is_data_url(part.url) else "")
-        if stated and not is_among(stated, modes):
-            raise ContentTypeNotSupportedError(f"{call.node.name} does not take {stated}. It takes {', '.join(modes)}.")
-
-
-def reused_id(message: wire.Message) -> InvalidRequest:
-    return InvalidRequest(
-        f"The `messageId` {message.message_id!r} was already used for a different message. Give each a new one."
-    )
-
-
 def is_text(message: wire.Message) -> bool:
     return all(part.HasField("text") for part in message.parts)
 
 
-def is_answer(message: wire.Message, asked: Sequence[Interrupt]) -> bool:
-    """Whether a text that names no task is for these: it says `approve` or `reject`, or they are all questions."""
-    only_questions = all(interrupt.kind == "question" for interrupt in asked)
-    return bool(asked) and (only_questions or _decision(message) is not None or holds_decision(_text(message)))
+def is_answer(message: wire.Message, interrupts: Sequence[Interrupt]) -> bool:
+    """Whether a text that names no task answers these interrupts: it approves or rejects, or all are questions."""
+    only_questions = all(interrupt.kind == "question" for interrupt in interrupts)
+    return bool(interrupts) and (only_questions or _decision(message) is not None or holds_decision(_text(message)))
 
 
-def read_answers(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Answer]:
-    """The answers by their interrupts' ids. Raises `InvalidRequest`."""
+def read_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dict[str, Answer]:
+    """The message's answers, by interrupt id. Raises `InvalidRequest`."""
     if not all(part.HasField("text") or part.HasField("data") for part in message.parts):
         raise InvalidRequest("Answer with text or data. To send a file, leave out `taskId`: that starts a new task.")
     if is_text(message):
-        return _in_text(message, asked)
-    answers = [pair for part in message.parts if part.HasField("data") for pair in _in_data(_data(part), asked).items()]
+        return _text_answers(message, interrupts)
+    data_parts = (part for part in message.parts if part.HasField("data"))
+    answers = [pair for part in data_parts for pair in _data_answers(_read_data(part), interrupts).items()]
     if len(dict(answers)) < len(answers):
         raise InvalidRequest("The message answers the same question twice. Give each data part its own `id`.")
     return dict(answers)
 
 
-def _in_text(message: wire.Message, asked: Sequence[Interrupt]) -> dict[str, Answer]:
-    """Approvals come first. Once there are none, each text answers the first question, whatever its words."""
+def _text_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dict[str, Answer]:
+    """A text answers the open approvals. If there are none, it answers the first question, whatever it says."""
     if not (text := _text(message)).strip():
         raise InvalidRequest("The answer is empty.")
-    if not (approvals := [interrupt for interrupt in asked if interrupt.kind != "question"]):
-        return {asked[0].id: read_reply(asked[0], text)}
+    if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
+        return {interrupts[0].id: read_reply(interrupts[0], text)}
     if (decision := _decision(message)) is None and holds_decision(text):
         raise InvalidRequest(f"{UNCLEAR_REPLY} {how_to_reply(len(approvals))}")
     decision = decision or TextDecision(Answer(approved=False, note=text))
     return {interrupt.id: decision.answer for interrupt in decision.among(approvals)}
 
 
-def _in_data(data: Any, asked: Sequence[Interrupt]) -> dict[str, Answer]:
-    wanted = 'Answer an approval with data such as {"approved": true}, and a question with {"value": "the reply"}.'
+def _data_answers(data: Any, interrupts: Sequence[Interrupt]) -> dict[str, Answer]:
+    usage = 'Answer an approval with data such as {"approved": true}, and a question with {"value": "the reply"}.'
     try:
-        verdict = _Verdict.model_validate(data)
+        part = _AnswerPart.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequest(f"{wanted} {invalid_body(error)}") from None
-    replies = verdict.value is not None
+        raise InvalidRequest(f"{usage} {invalid_body(error)}") from None
+    has_value = part.value is not None
+    approved = has_value if part.approved is None else part.approved
     answer = Answer(
-        approved=replies if verdict.approved is None else verdict.approved,
-        arguments=verdict.arguments,
-        note=verdict.reason,
-        for_session=verdict.always,
-        value=verdict.value,
+        approved=approved, arguments=part.arguments, note=part.reason, for_session=part.always, value=part.value
     )
-    chosen = TextDecision(answer, () if verdict.id is None else (verdict.id,)).among(asked)
-    if verdict.approved is not False:  # a reply must not approve a call, and an approval says nothing to a question
-        chosen = [interrupt for interrupt in chosen if (interrupt.kind == "question") == replies]
-    if not chosen or (verdict.approved is None and not replies):
-        raise InvalidRequest(wanted)
-    if len(chosen) > 1 and (replies or verdict.arguments is not None):
-        raise InvalidRequest(f"Several are open, so `{'value' if replies else 'arguments'}` needs the `id` of one.")
+    chosen = TextDecision(answer, () if part.id is None else (part.id,)).among(interrupts)
+    if part.approved is not False:  # a value must not approve a call, and an approval does not answer a question
+        chosen = [interrupt for interrupt in chosen if (interrupt.kind == "question") == has_value]
+    if not chosen or (part.approved is None and not has_value):
+        raise InvalidRequest(usage)
+    if len(chosen) > 1 and (has_value or part.arguments is not None):
+        raise InvalidRequest(f"Several are open, so `{'value' if has_value else 'arguments'}` needs the `id` of one.")
     return {interrupt.id: answer for interrupt in chosen}
 
 
-def _content(part: wire.Part) -> str | File:
+def _read_part(part: wire.Part) -> str | File:
     name = part.filename or None
     match part.WhichOneof("content"):
         case "text":
             return part.text
         case "data":
-            return as_text(_data(part))
+            return as_text(_read_data(part))
         case "raw" if part.raw:
             return File(part.media_type or type_of(name), part.raw, name=name)
         case "url":
@@ -165,69 +200,62 @@ def _text(message: wire.Message) -> str:
     return "\n\n".join(part.text for part in message.parts if part.HasField("text"))
 
 
-def _data(part: wire.Part) -> Any:
+def _read_data(part: wire.Part) -> Any:
     try:
-        return json.loads(MessageToJson(part.data), parse_float=_number)
+        return json.loads(MessageToJson(part.data), parse_float=_parse_number)
     except (ValueError, SerializeToJsonError):
         raise InvalidRequest("The numbers in a data part must be finite.") from None
 
 
-def _number(text: str) -> float:
-    """Protobuf makes a float of every number, which would turn order 7 into order 7.0."""
-    if 2**53 <= abs(number := float(text)) <= 2**64:  # likely an id, of which the last digits are already lost
+def _parse_number(text: str) -> float:
+    """Restore integers. Protobuf makes a float of every number, which would turn order 7 into order 7.0."""
+    if 2**53 <= abs(number := float(text)) <= 2**64:  # probably an id, whose last digits are already lost
         raise InvalidRequest("A data part cannot hold an integer of 2^53 or more exactly. Send it as a string.")
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
-ANSWERS = "a2a.answer"
-"""By message id, an answer and the interrupts that it closed: a repeat must not answer the run's next question."""
-_INPUTS = "a2a.input"
-"""By run id, the parts of a first message that is more than the run's prompt."""
-
-
-def stored_parts(message: wire.Message) -> list[dict[str, Any]]:
+def dump_parts(message: wire.Message) -> list[dict[str, Any]]:
     return [MessageToDict(part) for part in message.parts]
 
 
-async def keep_input(service: PoolService, run: Run, message: wire.Message) -> None:
+async def store_input(service: PoolService, run: Run, message: wire.Message) -> None:
     if list(message.parts) != [wire.Part(text=run.prompt)]:
-        await service.notes.put(run.session_id, _INPUTS, run.id, stored_parts(message))
+        await service.notes.put(run.session_id, _INPUT_NOTE, run.id, dump_parts(message))
 
 
-async def history_of(service: PoolService, caller: Caller, run: Run) -> list[wire.Message]:
-    history = list(converter.task_of(run).history)
-    for note in await service.notes.find(caller, _INPUTS, session_id=run.session_id, key=run.id):
-        history = [_user_message(run, run.metadata["a2a_message_id"], note.value)]
-    if run.position and (asked := await service.runs.interrupts_of(caller, run.id)):
-        notes = await service.notes.find(caller, ANSWERS, session_id=run.session_id)
+async def load_history(service: PoolService, caller: Caller, run: Run) -> list[wire.Message]:
+    """The client's first message, then each question and its answer. The result is an artifact, so it is not here."""
+    history = list(to_task(run).history)
+    for note in await service.notes.find(caller, _INPUT_NOTE, session_id=run.session_id, key=run.id):
+        history = [_stored_message(run, run.metadata["a2a_message_id"], note.value)]
+    if run.position and (interrupts := await service.runs.interrupts_of(caller, run.id)):
+        notes = await service.notes.find(caller, ANSWER_NOTE, session_id=run.session_id)
         answers = [note for note in notes if note.value["task"] == run.id and "parts" in note.value]
-        history += _exchanges(run, asked, answers)
+        history += _questions_and_answers(run, interrupts, answers)
     return history
 
 
-def _exchanges(run: Run, asked: Sequence[Interrupt], answers: list[SessionNote]) -> Iterator[wire.Message]:
-    told: set[str] = set()
-    for interrupt in asked:
+def _questions_and_answers(
+    run: Run, interrupts: Sequence[Interrupt], answers: list[SessionNote]
+) -> Iterator[wire.Message]:
+    covered: set[str] = set()
+    for interrupt in interrupts:
         if interrupt.status == "open":
             continue
         while any(interrupt.id in note.value["interrupts"] for note in answers):
             note = answers.pop(0)
-            told.update(note.value["interrupts"])
-            yield _question(run, [one for one in asked if one.id in note.value["asked"]])
-            yield _user_message(run, note.key, note.value["parts"])
-        if interrupt.id not in told:  # it was answered through another protocol, or not at all
-            yield _question(run, [interrupt])
+            covered.update(note.value["interrupts"])
+            yield waiting_status(run, [asked for asked in interrupts if asked.id in note.value["asked"]]).message
+            yield _stored_message(run, note.key, note.value["parts"])
+        if interrupt.id not in covered:  # it was answered through another protocol, or never
+            yield waiting_status(run, [interrupt]).message
             if interrupt.answer and interrupt.status in ("approved", "rejected"):
-                verdict = {"id": interrupt.id, "approved": interrupt.answer.approved, "value": interrupt.answer.value}
-                part = data_part({name: value for name, value in verdict.items() if value is not None})
-                yield converter.message_of(run, f"{interrupt.id}-answer", wire.Role.ROLE_USER, [part])
+                fields = {"id": interrupt.id, "approved": interrupt.answer.approved, "value": interrupt.answer.value}
+                part = data_part({name: value for name, value in fields.items() if value is not None})
+                yield user_message(run, f"{interrupt.id}-answer", [part])
     if run.interrupts:
-        yield _question(run, run.interrupts)
+        yield waiting_status(run, run.interrupts).message
 
 
-def _question(run: Run, asked: Sequence[Interrupt]) -> wire.Message:
-    return converter.stopped(run, RunWaiting(run.session_id, run.id, tuple(asked), run.usage)).message
-
-
-def _user_message(run: Run, message_id: str, parts: Sequence[dict[str, Any]]) -> wire.Message:
-    return converter.message_of(run, message_id, wire.Role.ROLE_USER, [ParseDict(part, wire.Part()) for part in parts])
+def _stored_message(run: Run, message_id: str, parts: Sequence[dict[str, Any]]) -> wire.Message:
+    return user_message(run, message_id, [ParseDict(part, wire.Part()) for part in parts])

@@ -1,4 +1,8 @@
-"""Push notifications. Each webhook has a stored place in its run's log, from which its letters go to the outbox."""
+"""Push notifications: a client's webhook is sent its task whenever the task's state changes.
+
+For each subscription, one process follows the run's log from a stored position and puts notifications into the outbox.
+If that process dies, another takes the subscription over.
+"""
 
 from __future__ import annotations
 
@@ -15,27 +19,31 @@ from pydantic import BaseModel
 
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.events import Event, RunResumed, RunStarted, RunWaiting
+from agentpool.ids import stable_id
 from agentpool.messages import now
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
-from agentpool.service import OutboxMessage, PoolService, WebhookRequest, digest
+from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRequest
 from agentpool.urls import UrlScreen
-from agentpool_server.protocols.a2a import converter
-from agentpool_server.protocols.a2a.routes import A2aCall
+from agentpool_server.protocols.a2a.converter import to_task, waiting_status, working_status
+from agentpool_server.protocols.a2a.messages import A2aCall
 from agentpool_server.shared.consumers import RunFollower
 
-WEBHOOKS = "a2a.push"
-PLACES = "a2a.push.place"
-"""How far each webhook has been told. One that has had its task's ending has no place."""
-TELLERS = "a2a.push.teller"
-"""The process that tells each webhook. Another takes over once that one is gone."""
-ADOPT_EVERY = 5
-
 MAX_PER_TASK = 10
-PATIENCE = timedelta(minutes=2)
+RETRY_FOR = timedelta(minutes=2)
+TAKEOVER_INTERVAL = 5
+"""Seconds between checks for subscriptions whose process has died."""
+
+_SUBSCRIPTION_NOTE = "a2a.push"
+_POSITION_NOTE = "a2a.push.place"
+"""The position in the run's log up to which notifications are queued. Deleted after the last one."""
+_PROCESS_NOTE = "a2a.push.teller"
+"""The id of the process that follows the run."""
 
 
 class PushSubscription(BaseModel):
+    """A client's webhook for one task. It is stored as a session note, so keep the field names."""
+
     id: str
     task_id: str
     owner: Caller
@@ -51,8 +59,8 @@ class PushSubscription(BaseModel):
 
     @property
     def version(self) -> str:
-        """Tells it from a webhook that has taken its place."""
-        return digest(self.model_dump(mode="json"))
+        """Distinguishes this subscription from one that replaces it under the same key."""
+        return stable_id(self.model_dump(mode="json"))
 
     @property
     def headers(self) -> dict[str, str]:
@@ -60,8 +68,8 @@ class PushSubscription(BaseModel):
         headers = {"x-a2a-notification-token": self.token, "authorization": authorization}
         return {name: value.strip() for name, value in headers.items() if value}
 
-    def shown(self) -> TaskPushNotificationConfig:
-        """What its owner gets back: all but the credentials."""
+    def to_config(self) -> TaskPushNotificationConfig:
+        """The subscription as its owner may read it, without the credentials."""
         authentication = {"scheme": self.scheme} if self.scheme else None
         return TaskPushNotificationConfig(
             id=self.id, task_id=self.task_id, url=self.url, token=self.token, authentication=authentication
@@ -74,37 +82,39 @@ class PushSubscription(BaseModel):
 
 
 class PushNotifications:
-    """A webhook is seen only by the user who set it."""
+    """Stores subscriptions and follows their runs. A subscription is visible only to the user who created it."""
 
     def __init__(self, service: PoolService) -> None:
         self._runner = service.runs
         self._notes = service.notes
         self._screen = UrlScreen(service.manifest.server.allow_private_urls)
-        self._deliveries: dict[str, asyncio.Task[None]] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
         self._outbox = service.outbox
-        self._outbox.packers[WEBHOOKS] = self._pack
+        self._outbox.register(PushAddress, self._build_request)
 
     @asynccontextmanager
-    async def delivering(self) -> AsyncGenerator[None]:
-        await self._adopt()
-        adopting = asyncio.create_task(self._keep_adopting())
+    async def lifespan(self) -> AsyncGenerator[None]:
+        await self._take_over_orphans()
+        takeovers = asyncio.create_task(self._take_over_periodically())
         try:
             yield
         finally:
-            for delivery in (deliveries := [adopting, *self._deliveries.values()]):
-                delivery.cancel()
-            await asyncio.gather(*deliveries, return_exceptions=True)
+            for task in (tasks := [takeovers, *self._followers.values()]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def check(self, config: TaskPushNotificationConfig) -> None:
-        """Raises `InvalidRequest` for a webhook that could not be told."""
+    async def validate(self, config: TaskPushNotificationConfig) -> None:
+        """Raises `InvalidRequest` for a webhook that cannot or must not be called."""
         texts = (config.id, config.token, config.authentication.scheme, config.authentication.credentials)
         if not all(text.isascii() and text.isprintable() and len(text) <= 8192 for text in texts):
             raise InvalidRequest("A webhook's id, token and authentication must each be a line of printable ASCII.")
         await self._screen.check(config.url)
 
-    async def put(self, call: A2aCall, run: Run, config: TaskPushNotificationConfig, position: int) -> PushSubscription:
-        """Store a webhook that has been checked, and tell it of the changes after a position in the run's log."""
-        webhook = PushSubscription(
+    async def subscribe(
+        self, call: A2aCall, run: Run, config: TaskPushNotificationConfig, position: int
+    ) -> PushSubscription:
+        """Store a validated webhook, and notify it of the changes after a position in the run's log."""
+        subscription = PushSubscription(
             id=config.id or run.id,
             task_id=run.id,
             owner=call.caller,
@@ -114,103 +124,107 @@ class PushNotifications:
             scheme=config.authentication.scheme,
             credentials=config.authentication.credentials,
         )
-        existing = await self.of(call.caller, run)
-        if webhook in existing:
-            return webhook
-        if sum(other.id != webhook.id for other in existing) >= MAX_PER_TASK:
+        existing = await self.subscriptions(call.caller, run)
+        if subscription in existing:
+            return subscription
+        if sum(other.id != subscription.id for other in existing) >= MAX_PER_TASK:
             raise InvalidRequest(f"A task can have at most {MAX_PER_TASK} webhooks.")
-        await self._notes.put(run.session_id, TELLERS, webhook.key, self._runner.process_id)
-        await self._notes.put(run.session_id, PLACES, webhook.key, position)
-        await self._notes.put(run.session_id, WEBHOOKS, webhook.key, webhook.model_dump(mode="json"))
-        self._start(run.session_id, webhook, position)
-        return webhook
+        await self._notes.put(run.session_id, _PROCESS_NOTE, subscription.key, self._runner.process_id)
+        await self._notes.put(run.session_id, _POSITION_NOTE, subscription.key, position)
+        await self._notes.put(
+            run.session_id, _SUBSCRIPTION_NOTE, subscription.key, subscription.model_dump(mode="json")
+        )
+        self._start_following(run.session_id, subscription, position)
+        return subscription
 
-    async def of(self, caller: Caller, run: Run) -> list[PushSubscription]:
-        notes = await self._notes.find(caller, WEBHOOKS, session_id=run.session_id)
-        webhooks = (PushSubscription.model_validate(note.value) for note in notes)
-        return [webhook for webhook in webhooks if (webhook.task_id, webhook.owner.user) == (run.id, caller.user)]
+    async def subscriptions(self, caller: Caller, run: Run) -> list[PushSubscription]:
+        notes = await self._notes.find(caller, _SUBSCRIPTION_NOTE, session_id=run.session_id)
+        in_session = (PushSubscription.model_validate(note.value) for note in notes)
+        return [s for s in in_session if (s.task_id, s.owner.user) == (run.id, caller.user)]
 
-    async def delete(self, run: Run, webhook: PushSubscription) -> None:
-        self._stop(webhook)
-        for kind in (WEBHOOKS, PLACES, TELLERS):
-            await self._notes.put(run.session_id, kind, webhook.key, None)
+    async def unsubscribe(self, run: Run, subscription: PushSubscription) -> None:
+        self._stop_following(subscription)
+        for kind in (_SUBSCRIPTION_NOTE, _POSITION_NOTE, _PROCESS_NOTE):
+            await self._notes.put(run.session_id, kind, subscription.key, None)
 
-    async def _keep_adopting(self) -> None:
+    async def _take_over_periodically(self) -> None:
         while True:
-            await asyncio.sleep(ADOPT_EVERY)
+            await asyncio.sleep(TAKEOVER_INTERVAL)
             with suppress(NotFound, Unavailable):
-                await self._adopt()
+                await self._take_over_orphans()
 
-    async def _adopt(self) -> None:
-        """Go on with the webhooks that no living process tells."""
-        places = [place for place in await self._notes.find(None, PLACES) if place.key not in self._deliveries]
-        if not places:
+    async def _take_over_orphans(self) -> None:
+        """Follow the unfinished subscriptions that no living process follows."""
+        unfinished = [note for note in await self._notes.find(None, _POSITION_NOTE) if note.key not in self._followers]
+        if not unfinished:
             return
-        tellers = {note.key: note.value for note in await self._notes.find(None, TELLERS)}
+        processes = {note.key: note.value for note in await self._notes.find(None, _PROCESS_NOTE)}
         others = await self._runner.living_processes() - {self._runner.process_id}
-        for session_id, key, _ in places:
-            if tellers.get(key) not in others:
-                await self._take_over(session_id, key, tellers.get(key))
+        for session_id, key, _ in unfinished:
+            if processes.get(key) not in others:
+                await self._take_over(session_id, key, processes.get(key))
 
-    async def _take_over(self, session_id: str, key: str, gone: str | None) -> None:
+    async def _take_over(self, session_id: str, key: str, dead_process: str | None) -> None:
         me = self._runner.process_id
-        if await self._notes.update(session_id, TELLERS, key, lambda teller: me if teller == gone else teller) != me:
+        if (
+            await self._notes.update(session_id, _PROCESS_NOTE, key, lambda old: me if old == dead_process else old)
+            != me
+        ):
             return
-        webhook = await self._stored(session_id, key)
-        places = await self._notes.find(None, PLACES, key=key)
-        if webhook and places and key not in self._deliveries:
-            self._start(session_id, webhook, places[0].value)
+        subscription = await self._load(session_id, key)
+        positions = await self._notes.find(None, _POSITION_NOTE, key=key)
+        if subscription and positions and key not in self._followers:
+            self._start_following(session_id, subscription, positions[0].value)
 
-    async def _stored(self, session_id: str, key: str) -> PushSubscription | None:
-        notes = await self._notes.find(None, WEBHOOKS, session_id=session_id, key=key)
+    async def _load(self, session_id: str, key: str) -> PushSubscription | None:
+        notes = await self._notes.find(None, _SUBSCRIPTION_NOTE, session_id=session_id, key=key)
         return PushSubscription.model_validate(notes[0].value) if notes else None
 
-    def _start(self, session_id: str, webhook: PushSubscription, position: int) -> None:
-        def forget(delivery: asyncio.Task[None]) -> None:
-            if self._deliveries.get(webhook.key) is delivery:
-                del self._deliveries[webhook.key]
+    def _start_following(self, session_id: str, subscription: PushSubscription, position: int) -> None:
+        def forget(follower: asyncio.Task[None]) -> None:
+            if self._followers.get(subscription.key) is follower:
+                del self._followers[subscription.key]
 
-        self._stop(webhook)
-        self._deliveries[webhook.key] = asyncio.create_task(self._deliver(session_id, webhook, position))
-        self._deliveries[webhook.key].add_done_callback(forget)
+        self._stop_following(subscription)
+        self._followers[subscription.key] = asyncio.create_task(self._follow(session_id, subscription, position))
+        self._followers[subscription.key].add_done_callback(forget)
 
-    def _stop(self, webhook: PushSubscription) -> None:
-        if delivery := self._deliveries.get(webhook.key):
-            delivery.cancel()
+    def _stop_following(self, subscription: PushSubscription) -> None:
+        if follower := self._followers.get(subscription.key):
+            follower.cancel()
 
-    async def _deliver(self, session_id: str, webhook: PushSubscription, position: int) -> None:
+    async def _follow(self, session_id: str, subscription: PushSubscription, position: int) -> None:
         async def on_event(event: Event, cursor: Cursor) -> None:
             if isinstance(event, RunStarted | RunResumed | RunWaiting):
-                status = converter.stopped(run, event) if isinstance(event, RunWaiting) else converter.working(run)
-                await self._notify(session_id, webhook, converter.task_of(run, status), cursor.position)
-                await self._notes.put(session_id, PLACES, webhook.key, cursor.position)
+                status = waiting_status(run, event.interrupts) if isinstance(event, RunWaiting) else working_status(run)
+                await self._notify(session_id, subscription, to_task(run, status), cursor.position)
+                await self._notes.put(session_id, _POSITION_NOTE, subscription.key, cursor.position)
 
-        with suppress(NotFound, Unavailable):  # the webhook was deleted, or whoever adopts it goes on from its place
-            run = await self._runner.get(webhook.owner, webhook.task_id)
+        with suppress(NotFound, Unavailable):  # it was deleted, or the next process continues from the stored position
+            run = await self._runner.get(subscription.owner, subscription.task_id)
             after = Cursor(run.id, position)
             await RunFollower(self._runner, run, on_event, after=after, through_waits=True, owns=False).follow()
-            ended = await self._runner.get(webhook.owner, run.id)
-            await self._notify(session_id, webhook, converter.task_of(ended), None)
-            for kind in (PLACES, TELLERS):
-                await self._notes.put(session_id, kind, webhook.key, None)
+            ended = await self._runner.get(subscription.owner, run.id)
+            await self._notify(session_id, subscription, to_task(ended), None)
+            for kind in (_POSITION_NOTE, _PROCESS_NOTE):
+                await self._notes.put(session_id, kind, subscription.key, None)
 
-    async def _notify(self, session_id: str, webhook: PushSubscription, task: Task, position: int | None) -> None:
-        if await self._stored(session_id, webhook.key) != webhook:
+    async def _notify(self, session_id: str, subscription: PushSubscription, task: Task, position: int | None) -> None:
+        if await self._load(session_id, subscription.key) != subscription:
             raise NotFound("Another process has deleted or replaced the webhook.")
-        letter = OutboxMessage(
-            id=digest(webhook.version, position),
-            kind=WEBHOOKS,
-            address=f"{session_id} {webhook.version} {webhook.key}",
+        message = OutboxMessage(
+            id=stable_id(subscription.version, position),
+            address=PushAddress(session_id=session_id, subscription=subscription.key, version=subscription.version),
             subject=f"task {task.id}",
             run_id=task.id,
-            body=webhook.body(task),
-            expires_at=now() + PATIENCE,
+            body=subscription.body(task),
+            expires_at=now() + RETRY_FOR,
         )
-        await self._outbox.post(letter)
+        await self._outbox.enqueue(message)
 
-    async def _pack(self, letter: OutboxMessage) -> WebhookRequest | None:
-        session_id, version, key = letter.address.split(" ", 2)
-        webhook = await self._stored(session_id, key)
-        if webhook is None or webhook.version != version:
+    async def _build_request(self, address: PushAddress, message: OutboxMessage) -> WebhookRequest | None:
+        """The request for a queued notification, or None if its subscription has been deleted or replaced."""
+        subscription = await self._load(address.session_id, address.subscription)
+        if subscription is None or subscription.version != address.version:
             return None
-        return WebhookRequest(webhook.url, letter.body, self._screen, webhook.headers)
+        return WebhookRequest(subscription.url, message.body, self._screen, subscription.headers)

@@ -1,6 +1,7 @@
-"""Follows a run for a client that streams its task.
+"""Streams a task to a client.
 
-Writes the SDK's event streams. Text, which is nearly all of one, is set into a frame that the SDK rendered once.
+Nearly all of a stream is text, and the SDK is slow to render an update. So it renders one text update as a template,
+and later text is put into that template directly.
 """
 
 from __future__ import annotations
@@ -18,41 +19,46 @@ from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVar
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.records import Cursor, Run
 from agentpool.service import Runner
-from agentpool_server.protocols.a2a.converter import TaskConverter, Update
+from agentpool_server.protocols.a2a.converter import TaskConverter, TaskUpdate
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.streams import StreamedResponse, encode
 
-KEEP_ALIVE = 2
-"""The Python SDK's client gives up after 5 seconds of silence."""
+KEEP_ALIVE_INTERVAL = 2
+"""In seconds. The Python SDK's client gives up after 5 seconds of silence."""
+CATCH_UP_TIMEOUT = 1
+"""Seconds that the first snapshot waits for the run's log. What it then lacks follows as updates."""
 
-BLANK = secrets.token_hex(16)
-"""An update with this text is not sent. It is kept as the pattern for those that `A2aFrameWriter.append` sends."""
-
-_ENCODED_BLANK = encode(BLANK)
+_PLACEHOLDER = secrets.token_hex(16)
+"""An update with this text is not sent, and becomes the template."""
+_ENCODED_PLACEHOLDER = encode(_PLACEHOLDER)
 
 
 class A2aFrameWriter(StreamedResponse):
-    keep_alive_after = KEEP_ALIVE
+    """Sends the SDK's event stream, with keep-alives, and lets text updates bypass the SDK."""
+
+    keep_alive_after = KEEP_ALIVE_INTERVAL
 
     def __init__(self) -> None:
         super().__init__()
-        self.pattern: list[bytes] | None = None
+        self.template: list[bytes] | None = None
+        """The parts of a text update's frame before and after the text."""
 
     def taking_over(self, response: EventSourceResponse) -> A2aFrameWriter:
+        """Take the place of the SDK's response."""
         self.status_code, self.raw_headers = response.status_code, response.raw_headers
         self._events = cast("AsyncGenerator[Any]", response.body_iterator)  # pyright: ignore[reportUnknownMemberType]
         return self
 
-    async def append(self, text: str) -> None:
-        assert self.pattern
-        await self.write(encode(text).join(self.pattern))
+    async def write_text(self, text: str) -> None:
+        assert self.template
+        await self.write(encode(text).join(self.template))
 
     async def produce(self) -> bytes:
         async with aclosing(self._events):
             await self.write()
             async for event in self._events:
-                if _ENCODED_BLANK in (frame := ensure_bytes(event, "\r\n")):
-                    self.pattern = frame.split(_ENCODED_BLANK)
+                if _ENCODED_PLACEHOLDER in (frame := ensure_bytes(event, "\r\n")):
+                    self.template = frame.split(_ENCODED_PLACEHOLDER)
                 else:
                     await self.write(frame)
         return b""
@@ -61,12 +67,8 @@ class A2aFrameWriter(StreamedResponse):
         return b": keep-alive\r\n\r\n"
 
 
-CATCH_UP = 1
-"""The longest that a snapshot waits for the log. What it lacks then comes as updates."""
-
-
 class TaskStream(RunFollower):
-    """Reads a run's log from its start, or `after` a cursor that the client has already passed."""
+    """Follows a run as a task, from the start of its log or `after` a cursor."""
 
     def __init__(
         self, runner: Runner, run: Run, *, structured: bool, after: Cursor | None = None, through_waits: bool = False
@@ -74,28 +76,28 @@ class TaskStream(RunFollower):
         super().__init__(runner, run, self._convert, after=after, through_waits=through_waits, owns=False)
         self._converter = TaskConverter(run, structured=structured)
         self._position = 0
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    async def events(self, frames: A2aFrameWriter, *, catch_up: bool) -> AsyncGenerator[Task | Update]:
-        """The task, then its updates until the follower stops. With `catch_up`, the task has its text so far."""
+    async def events(self, frames: A2aFrameWriter, *, catch_up: bool) -> AsyncGenerator[Task | TaskUpdate]:
+        """Yield the task, then its updates until the follower stops. With `catch_up`, the task has its text so far."""
         following = asyncio.create_task(self.follow())
-        following.add_done_callback(self._stopped)
+        following.add_done_callback(self._on_stopped)
         try:
             if catch_up and self.run.started_at:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(CATCH_UP):
-                        await self._news.wait()
-            told_all = self._last is not None
+                    async with asyncio.timeout(CATCH_UP_TIMEOUT):
+                        await self._changed.wait()
+            has_stopped = self._last is not None
             yield self._converter.snapshot()
-            if told_all:  # clients look for a stream's ending in a status update
+            if has_stopped:  # clients expect a stream to end with a status update
                 yield self._converter.status_update()
             while not following.done():
-                await self._news.wait()
-                self._news.clear()
+                await self._changed.wait()
+                self._changed.clear()
                 if text := self._converter.take_text():
-                    if frames.pattern is None:
-                        yield self._converter.chunk_of(Part(text=BLANK), append=True)
-                    await frames.append(text)
+                    if frames.template is None:
+                        yield self._converter.artifact_update(Part(text=_PLACEHOLDER), append=True)
+                    await frames.write_text(text)
                 for update in self._converter.take():
                     yield update
             for update in self._converter.take():
@@ -110,9 +112,9 @@ class TaskStream(RunFollower):
 
     async def _after_event_batch(self, session_id: str) -> None:
         if self._position >= self.run.position:
-            self._news.set()
+            self._changed.set()
 
-    def _stopped(self, following: asyncio.Task[Ending | RunWaiting]) -> None:
+    def _on_stopped(self, following: asyncio.Task[Ending | RunWaiting]) -> None:
         if not following.cancelled():
-            following.exception()  # seen, in case the client has left
-        self._news.set()
+            following.exception()  # marks it as retrieved, in case the client has left
+        self._changed.set()

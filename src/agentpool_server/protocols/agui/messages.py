@@ -1,32 +1,155 @@
-"""Our messages as AG-UI's. A message has the same id whether it is streamed or reloaded.
+"""Converts between AG-UI's models and the pool's: requests, messages, interrupts and answers.
 
-The content of users' and tools' messages, in both directions.
-
-AG-UI's models as JSON and as frames.
+A message has the same id whether it is streamed or reloaded.
 """
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ag_ui import core as ag
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agentpool.errors import InvalidRequest
-from agentpool.messages import File, Message, Reasoning, Text, ToolResult, as_text
-from agentpool_server.shared.inputs import decoded, read_image, read_url
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import File, Message, Reasoning, Text, ToolCall, ToolResult, as_json, as_text
+from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
+from agentpool_server.shared.inputs import (
+    arguments_in,
+    as_auxiliary,
+    decoded,
+    is_auxiliary,
+    read_image,
+    read_url,
+    self_contained,
+)
 from agentpool_server.shared.streams import frame
+from agentpool_server.shared.web import invalid_body
 
-Content = str | list[ag.ContentPart]
-Media = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
+_MediaPart = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
 
-_MEDIA = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
+_MEDIA_PARTS = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
+_INTERRUPT_REASONS = {"approval": "tool_call", "question": "input_required", "breakpoint": "confirmation"}
 
 
-def read_content(message: ag.UserMessage | ag.ToolMessage) -> list[Text | File]:
-    """Raises `InvalidRequest` for a file that cannot be used."""
+# Clients are sent the JSON Schemas of these two models, with their docstrings.
+class ApprovalPayload(BaseModel):
+    """Whether to go on."""
+
+    model_config = ConfigDict(strict=True)
+
+    approved: bool
+    edited_args: dict[str, Any] | None = Field(None, alias="editedArgs", description="Replaces all the arguments.")
+    reason: str | None = Field(None, description="Shown to the model after a rejection.")
+    for_session: bool = Field(False, alias="forSession", description="Do not ask about this tool again in this thread.")
+
+
+class QuestionPayload(BaseModel):
+    """The answer to a question."""
+
+    model_config = ConfigDict(strict=True)
+
+    value: str | list[str] = Field(description="An option's label or the user's own words, or a list of them.")
+
+
+_APPROVAL_SCHEMA = ApprovalPayload.model_json_schema()
+_QUESTION_SCHEMA = QuestionPayload.model_json_schema()
+
+
+def read_request(body: ag.RunAgentInput, node: str, caller: Caller) -> RunRequest:
+    messages = [message for message in body.messages if message.subagent_run_id is None]
+    instructions = [m.content for m in messages if isinstance(m, ag.SystemMessage | ag.DeveloperMessage) and m.content]
+    context = [f"{entry.description}:\n{entry.value}" for entry in body.context or ()]
+    options = RunOptions(
+        instructions="\n\n".join(instructions) or None,
+        context="\n\n".join(["Context from the user's application:", *context]) if context else None,
+        client_tools=_read_tools(body.tools or ()),
+        state=None if body.state == {} else as_json(body.state),  # a client without state sends an empty object
+    )
+    request = RunRequest(
+        node=node,
+        messages=tuple(_read_messages(messages)),
+        caller=caller,
+        session=body.thread_id,
+        resent=True,
+        options=options,
+        origin="agui",
+    )
+    # An auxiliary request, such as one for suggestions, stays in the thread that the client made for it.
+    return replace(as_auxiliary(request), session=body.thread_id) if is_auxiliary(request) else request
+
+
+def read_answer(entry: ag.ResumeEntry, interrupt: Interrupt) -> Answer:
+    """Raises `InvalidRequest` for a payload that is not a clear answer."""
+    if entry.status == "cancelled":
+        return Answer(approved=False)
+    if interrupt.kind == "question":
+        return _read_reply(as_json(entry.payload), interrupt)
+    try:
+        payload = ApprovalPayload.model_validate(as_json(entry.payload))
+    except ValidationError as error:
+        subject, problem = f"{interrupt.kind} {interrupt.id}", invalid_body(error)
+        usage = f'resume: The {subject} needs a payload like {{"approved": true}}, and is still open.'
+        raise InvalidRequest(f"{usage} {problem}" if problem.field else usage) from None
+    arguments = payload.edited_args if payload.approved else None
+    return Answer(approved=payload.approved, arguments=arguments, note=payload.reason, for_session=payload.for_session)
+
+
+def _read_reply(payload: Any, question: Interrupt) -> Answer:
+    fields: object = {"value": payload} if isinstance(payload, str | list) else payload
+    match fields:
+        case {"approved": False}:
+            return Answer(approved=False)
+        case _:
+            pass
+    try:
+        return Answer(approved=True, value=QuestionPayload.model_validate(fields).value)
+    except ValidationError:
+        usage = f'resume: The question {question.id} needs a payload like {{"value": "the reply"}}, and is still open.'
+        raise InvalidRequest(usage) from None
+
+
+def _read_tools(offered: Sequence[ag.Tool]) -> tuple[ClientTool, ...]:
+    tools: dict[str, ClientTool] = {}
+    for tool in offered:
+        schema: object = tool.parameters or {"type": "object", "properties": {}}
+        if not tool.name or tool.name in tools:
+            raise InvalidRequest(f"tools: Each tool needs a name of its own, which {tool.name!r} is not.")
+        if not isinstance(schema, dict):
+            raise InvalidRequest(f"tools: The parameters of {tool.name!r} must be a JSON Schema object.")
+        try:
+            tools[tool.name] = ClientTool(tool.name, tool.description or None, self_contained(as_json(schema)))
+        except ValueError as error:
+            raise InvalidRequest(f"tools: The parameters of {tool.name!r} cannot be used. {error}.") from None
+    return tuple(tools.values())
+
+
+def _read_messages(messages: Sequence[ag.Message]) -> Iterator[Message]:
+    tool_names: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, ag.UserMessage):
+            yield Message("user", tuple(_read_content(message)), message.id)
+        elif isinstance(message, ag.AssistantMessage) and (message.content or message.tool_calls):
+            sent = message.tool_calls or ()
+            calls = [ToolCall(call.id, call.function.name, arguments_in(call.function.arguments)) for call in sent]
+            tool_names.update((call.id, call.name) for call in calls)
+            yield Message("assistant", (Text(message.content), *calls) if message.content else (*calls,), message.id)
+        elif isinstance(message, ag.ToolMessage):
+            yield Message("tool", (_read_result(message, tool_names.get(message.tool_call_id, "tool")),), message.id)
+
+
+def _read_result(message: ag.ToolMessage, tool: str) -> ToolResult:
+    parts = _read_content(message)
+    texts = [*(part.text for part in parts if isinstance(part, Text)), message.error]
+    files = tuple(part for part in parts if isinstance(part, File))
+    outcome = "failed" if message.error else "success"
+    return ToolResult(message.tool_call_id, tool, "\n\n".join(filter(None, texts)), outcome, files)
+
+
+def _read_content(message: ag.UserMessage | ag.ToolMessage) -> list[Text | File]:
     if isinstance(message.content, str):
         return [Text(message.content)]
     try:
@@ -35,13 +158,7 @@ def read_content(message: ag.UserMessage | ag.ToolMessage) -> list[Text | File]:
         raise InvalidRequest(f"A file in the message {message.id!r} cannot be used. {error}.") from None
 
 
-def write_content(parts: Sequence[Text | File]) -> Content:
-    if len(parts) == 1 and isinstance(parts[0], Text):
-        return parts[0].text
-    return [ag.TextPart(text=part.text) if isinstance(part, Text) else _write_file(part) for part in parts]
-
-
-def _read_file(part: Media) -> File:
+def _read_file(part: _MediaPart) -> File:
     match part.metadata:
         case {"filename": str(name)}:
             pass
@@ -55,37 +172,9 @@ def _read_file(part: Media) -> File:
     return (read_image if part.type == "image" else read_url)(source.value, media_type=source.mime_type, name=name)
 
 
-def _write_file(file: File) -> Media:
-    if file.url:
-        source = ag.UrlSource(value=file.url, mime_type=file.media_type)
-    else:
-        source = ag.DataSource(value=base64.b64encode(file.data or b"").decode(), mime_type=file.media_type)
-    metadata: Any = {"filename": file.name} if file.name else None
-    return _MEDIA.get(file.media_type.partition("/")[0], ag.DocumentPart)(source=source, metadata=metadata)
-
-
-def reasoning_id(message_id: str) -> str:
-    """In AG-UI, reasoning is a message of its own."""
-    return f"{message_id}-reasoning"
-
-
-def write_call(call_id: str, name: str, arguments: dict[str, Any]) -> ag.ToolCall:
-    return ag.ToolCall(id=call_id, function=ag.FunctionCall(name=name, arguments=as_text(arguments)))
-
-
-def write_result(message_id: str, result: ToolResult, subagent: str | None) -> ag.ToolMessage:
-    return ag.ToolMessage(
-        id=message_id,
-        tool_call_id=result.call_id,
-        content=write_content([Text(as_text(result.content)), *result.files]),
-        subagent_run_id=subagent,
-        metadata=None if result.outcome == "success" else {"outcome": result.outcome},
-    )
-
-
 def write_message(message: Message, subagent: str | None) -> Iterator[ag.Message]:
     if message.role == "user":
-        content = write_content([part for part in message.parts if isinstance(part, Text | File)])
+        content = _write_content([part for part in message.parts if isinstance(part, Text | File)])
         yield ag.UserMessage(id=message.id, content=content)
     elif message.role == "assistant":
         if reasoning := "".join(part.text for part in message.parts if isinstance(part, Reasoning)):
@@ -102,24 +191,73 @@ def write_message(message: Message, subagent: str | None) -> Iterator[ag.Message
         yield write_result(f"{message.id}-{index}" if index else message.id, result, subagent)
 
 
+def reasoning_id(message_id: str) -> str:
+    """The id for a message's reasoning, which in AG-UI is a message of its own."""
+    return f"{message_id}-reasoning"
+
+
+def write_call(call_id: str, name: str, arguments: dict[str, Any]) -> ag.ToolCall:
+    return ag.ToolCall(id=call_id, function=ag.FunctionCall(name=name, arguments=as_text(arguments)))
+
+
+def write_result(message_id: str, result: ToolResult, subagent: str | None) -> ag.ToolMessage:
+    return ag.ToolMessage(
+        id=message_id,
+        tool_call_id=result.call_id,
+        content=_write_content([Text(as_text(result.content)), *result.files]),
+        subagent_run_id=subagent,
+        metadata=None if result.outcome == "success" else {"outcome": result.outcome},
+    )
+
+
+def write_interrupt(interrupt: Interrupt) -> ag.Interrupt:
+    details = {"agent": interrupt.node, "tool": interrupt.tool, "arguments": interrupt.arguments}
+    return ag.Interrupt(
+        id=interrupt.id,
+        reason=_INTERRUPT_REASONS[interrupt.kind],
+        message=interrupt.message,
+        tool_call_id=interrupt.call_id,
+        response_schema=_QUESTION_SCHEMA if interrupt.kind == "question" else _APPROVAL_SCHEMA,
+        expires_at=interrupt.expires_at.isoformat(timespec="milliseconds"),
+        subagent_run_id=None if interrupt.asking_session_id == interrupt.session_id else interrupt.asking_session_id,
+        metadata={name: value for name, value in details.items() if value is not None},
+    )
+
+
+def write_state(state: Any) -> Any:
+    """Clients expect an empty object where there is no state."""
+    return {} if state is None else state
+
+
+def _write_content(parts: Sequence[Text | File]) -> str | list[ag.ContentPart]:
+    if len(parts) == 1 and isinstance(parts[0], Text):
+        return parts[0].text
+    return [ag.TextPart(text=part.text) if isinstance(part, Text) else _write_file(part) for part in parts]
+
+
+def _write_file(file: File) -> _MediaPart:
+    if file.url:
+        source = ag.UrlSource(value=file.url, mime_type=file.media_type)
+    else:
+        source = ag.DataSource(value=base64.b64encode(file.data or b"").decode(), mime_type=file.media_type)
+    metadata: Any = {"filename": file.name} if file.name else None
+    return _MEDIA_PARTS.get(file.media_type.partition("/")[0], ag.DocumentPart)(source=source, metadata=metadata)
+
+
+def run_started(body: ag.RunAgentInput) -> ag.RunStartedEvent:
+    return ag.RunStartedEvent(
+        thread_id=body.thread_id,
+        run_id=body.run_id,
+        parent_run_id=body.parent_run_id,
+        protocol_version=ag.PROTOCOL_VERSION,
+    )
+
+
 def dump(model: BaseModel) -> dict[str, Any]:
-    """The models themselves leave out optional fields that have no value, which clients refuse as nulls."""
+    """A model as JSON. AG-UI's models themselves omit empty optional fields, which clients would refuse as nulls."""
     return model.model_dump(mode="json", by_alias=True)
 
 
 def frames(*events: ag.BaseEvent) -> bytes:
+    """Events as server-sent event frames."""
     return b"".join(frame(dump(event)) for event in events)
-
-
-def write_state(state: Any) -> Any:
-    """Clients know no state as an empty object."""
-    return {} if state is None else state
-
-
-def run_started(asked: ag.RunAgentInput) -> ag.RunStartedEvent:
-    return ag.RunStartedEvent(
-        thread_id=asked.thread_id,
-        run_id=asked.run_id,
-        parent_run_id=asked.parent_run_id,
-        protocol_version=ag.PROTOCOL_VERSION,
-    )
