@@ -4,8 +4,7 @@ import pytest
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from agentpool import AgentPool, AnswerNeeded, GraphAgent, GraphBuilder, RunError, events
-from agentpool.errors import InvalidRequest
+from agentpool import AgentPool, AnswerNeeded, GraphAgent, GraphBuilder, InvalidRequest, RunError, events
 from tests.support.daemon import write_manifest
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Say, script
@@ -99,7 +98,7 @@ def test_a_mistake_fails_the_run_and_is_named(step, given, words):
         agent_of(lambda graph: graph.add_node("a", step)).transform(given)
 
 
-def test_a_router_that_goes_astray_or_in_circles_fails_the_run():
+def test_a_router_that_names_an_unknown_step_or_loops_forever_fails_the_run():
     def routed(choice):
         def wire(graph):
             graph.add_node("a", lambda _: None).set_entry_point("a")

@@ -7,8 +7,7 @@ from pydantic import BaseModel
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import FunctionModel
 
-from agentpool import AgentPool, GraphAgent, GraphBuilder, ManifestError
-from agentpool.errors import InvalidRequest
+from agentpool import AgentPool, GraphAgent, GraphBuilder, InvalidRequest, ManifestError
 from agentpool.evals import GridSearch, PromptFitter
 from agentpool_server.cli.scaffolds import SCAFFOLDS
 from tests.support.daemon import run_cli
@@ -41,6 +40,7 @@ class Writer(GraphAgent[State]):
         state.output = await ctx.complete(state.text, model=model, instructions=self.params["prompt"])
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(ROOT / "docs/class-agents.md", "python")), {"__name__": __name__})

@@ -126,7 +126,7 @@ class Debugging(Api):
     def edit(self, run, status=200, **body):
         return self.send("PATCH", f"/runs/{run['run_id']}/state", status, json=body).json()
 
-    def go_on(self, run, status=200, **body):
+    def resume(self, run, status=200, **body):
         return self.post(f"/runs/{run['run_id']}/continue", status, **body)
 
     def rerun(self, run, at, status=200, **body):

@@ -5,9 +5,7 @@ from typing import Annotated
 import pytest
 from typing_extensions import TypedDict
 
-from agentpool import AgentPool
-from agentpool.errors import InvalidRequest
-from agentpool.graphs.outline import outline_of
+from agentpool import AgentPool, InvalidRequest
 from agentpool.interrupts import Answer
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, Say, script
@@ -39,7 +37,7 @@ async def serving(graph):
         yield pool
 
 
-async def go_on(pool, run, **options):
+async def resume(pool, run, **options):
     waiting = await pool.service.debugger.resume(LOCAL, run.id, **options)
     return await outcome_of(pool, run, waiting.cursor)
 
@@ -66,9 +64,11 @@ async def test_a_graph_pauses_before_a_node_and_an_edit_replaces_even_a_reduced_
             with pytest.raises(InvalidRequest, match=next(iter(wrong))):
                 await pool.service.debugger.edit(LOCAL, run.id, None, {"state": wrong})
         await pool.service.debugger.edit(LOCAL, run.id, None, {"state": {"text": "y", "trail": ["z"]}})
-        assert (await go_on(pool, run)).interrupts[0].arguments["step"] == "c"
-        assert (await go_on(pool, run)).reply.content == {"text": "ybc", "trail": ["z", "b", "c"]}
-        assert ran == list(await steps_of(pool, run)) == [node.id for node in outline_of(pool["it"]).nodes[1:-1]]
+        assert (await resume(pool, run)).interrupts[0].arguments["step"] == "c"
+        assert (await resume(pool, run)).reply.content == {"text": "ybc", "trail": ["z", "b", "c"]}
+        assert (
+            ran == list(await steps_of(pool, run)) == [node.id for node in pool.service.outline(pool["it"]).nodes[1:-1]]
+        )
 
 
 def with_deltas():
@@ -89,7 +89,7 @@ async def test_a_graph_is_rerun_from_a_node_with_the_state_of_earlier_turns(stat
         steps = await steps_of(pool, run)
         again = await pool.service.debugger.rerun(LOCAL, run.id, steps["b"].path, {"state": {"text": "y"}}, ["c"])
         await outcome_of(pool, again)
-        assert (await go_on(pool, again)).reply.content == {"text": "ybc", "trail": list("abcabc")}
+        assert (await resume(pool, again)).reply.content == {"text": "ybc", "trail": list("abcabc")}
         assert [point.reused for point in (await steps_of(pool, again)).values()] == [True, False, False]
         assert (ran, await steps_of(pool, run)) == (["b", "c"], steps)
         first = await pool.service.debugger.rerun(LOCAL, again.id, steps["a"].path, {})
@@ -144,7 +144,7 @@ async def test_messages_are_edited_as_they_are_shown():
             await pool.service.debugger.edit(LOCAL, run.id, None, {"state": {"messages": [3]}})
         messages = [shown | {"content": "new"}, {"role": "user", "content": "more"}]
         await pool.service.debugger.edit(LOCAL, run.id, None, {"input": {"messages": messages}})
-        assert (await go_on(pool, run)).reply.content == "new/more"
+        assert (await resume(pool, run)).reply.content == "new/more"
 
 
 async def test_the_nodes_of_a_subgraph_are_shown_inside_it_and_rerun_with_it():
@@ -152,7 +152,7 @@ async def test_the_nodes_of_a_subgraph_are_shown_inside_it_and_rerun_with_it():
 
     ran = []
     async with serving(StateGraph(State).add_node("inner", chain(ran)).add_edge(START, "inner").compile()) as pool:
-        shown = outline_of(pool["it"]).nodes[1].graph.nodes[1:-1]
+        shown = pool.service.outline(pool["it"]).nodes[1].graph.nodes[1:-1]
         assert [(node.id, node.breakable) for node in shown] == [("a", False), ("b", False), ("c", False)]
         run = await submit(pool, "x", "it")
         await outcome_of(pool, run)

@@ -25,7 +25,7 @@ def test_a_rerun_repeats_only_what_follows_and_leaves_the_original_intact(api):
     assert api.rerun(again, "/a:1")["output"] == "fork-abc"
 
 
-def test_a_loop_is_taken_up_at_one_visit_and_decides_anew(api):
+def test_a_loop_is_rerun_from_one_iteration_and_evaluates_its_conditions_again(api):
     run = api.invoke("x", agent="polish")
     again = api.rerun(run, "/draft:2", input="long")
     assert (run["output"], again["output"]) == ("xaaa", "longa")
@@ -46,7 +46,7 @@ def test_a_branch_beside_the_step_is_reused(api):
     assert api.calls("side-").count("b:side-") == 1
 
 
-def test_a_failed_run_is_mended_from_the_step_that_failed(api):
+def test_a_failed_run_is_rerun_from_the_step_that_failed(api):
     run = api.invoke("broken", agent="chain")
     assert "no good" in api.checkpoints(run)["/b:1"]["error"]["message"]
     assert api.rerun(run, "/b:1", input="fine-")["output"] == "fine-bc"
@@ -76,7 +76,7 @@ def test_no_approval_is_carried_into_a_rerun_even_one_for_the_session(api):
 def test_a_step_inside_a_delegation_can_pause_but_not_be_rerun(api):
     run = api.invoke(script(Call("ask_chain", prompt="x"), Say("{result}")), 202, "boss", breakpoints=["chain/b"])
     point = api.edit(run, input="y")
-    assert api.go_on(run)["output"] == "ybc"
+    assert api.resume(run)["output"] == "ybc"
     assert not point["can_rerun"]
     api.rerun(run, point["path"], 409)
     api.rerun(run, "/nowhere:1", 404)

@@ -50,7 +50,7 @@ def test_a_timeline_holds_steps_model_calls_and_tools_with_what_went_in_and_out(
     assert times == sorted(times)
 
 
-def test_a_delegate_lies_under_its_tool_call(api):
+def test_a_delegates_span_is_a_child_of_its_tool_call(api):
     run = api.invoke(script(Call("ask_chain", prompt="x"), Say("ok")), agent="boss")
     assert tree(api.spans(run))[1:4] == [
         ("tool", "ask_chain", None, "completed"),

@@ -42,7 +42,7 @@ async def test_forward_skips_the_target_and_follows_its_connections(start):
     assert (await heard(pool, "hi"))[0] == ["gamma says: a says: hi"]
 
 
-async def test_context_runs_no_one_but_is_shown_when_the_target_runs(start):
+async def test_a_context_connection_runs_nothing_and_is_shown_when_its_target_runs(start):
     pool = await start(
         "teams: {line: {mode: sequential, members: [a, beta, gamma]}}",
         CODE,
@@ -60,13 +60,13 @@ async def test_context_runs_no_one_but_is_shown_when_the_target_runs(start):
         ("{type: token_threshold, max_tokens: 30}", 2),
     ],
 )
-async def test_a_ring_turns_until_its_stop_condition(start, stop, answers):
+async def test_a_cycle_of_connections_runs_until_its_stop_condition(start, stop, answers):
     pool = await start(a=links("b"), b=links(f"{{name: a, stop_condition: {stop}}}"))
     reply = await pool["a"].run("hi")
     assert (reply.content, reply.usage.requests) == ("a says: hi", answers)
 
 
-async def test_a_ring_that_nothing_stops_fails(start):
+async def test_a_cycle_without_a_stop_condition_fails(start):
     pool = await start(a=links("{name: b, connection_type: forward}"), b=links("{name: b, connection_type: forward}"))
     with pytest.raises(RunError, match="over 100 steps"):
         await pool["a"].run("hi")
@@ -77,7 +77,7 @@ async def test_a_connection_to_a_team_that_holds_the_sender_ends(start):
     assert (await pool["a"].run("hi")).usage.requests == 3
 
 
-async def test_a_team_can_send_too(start):
+async def test_a_team_can_have_connections(start):
     pool = await start("teams: {line: {mode: sequential, members: [alpha], connections: [beta]}}")
     said, seen = await heard(pool, "hi", "line")
     assert said == ["alpha says: hi", "beta says: alpha says: hi"]

@@ -77,13 +77,13 @@ async def test_delegation_stops_at_its_depth_limit(pool):
     assert "only 2 deep" in (await pool["boss"].run(too_deep)).content
 
 
-async def test_the_model_hears_of_a_subagents_failure_and_structured_answer(pool):
+async def test_the_model_gets_a_subagents_failure_or_structured_answer(pool):
     assert "scripted failure" in (await pool["boss"].run(delegating("alpha", script(HttpError(400))))).content
     verdict = script(Output({"ok": True, "notes": "fine"}))
     assert (await pool["boss"].run(delegating("critic", verdict))).content == '{"ok":true,"notes":"fine"}'
 
 
-async def test_a_worker_sees_the_conversation_only_if_told_to(pool, upstream):
+async def test_a_worker_sees_the_conversation_only_with_pass_message_history(pool, upstream):
     await pool["chief"].run("earlier", session_id="s")
     tasks = script(Say("a")), script(Say("b"))
     calls = Calls(Call("ask_alpha", prompt=tasks[0]), Call("ask_boss", prompt=tasks[1]))

@@ -179,7 +179,7 @@ def test_a_graph_that_could_not_run_is_refused_at_its_line(write, manifest, word
     assert config.read_text().splitlines()[problem.line - 1] == manifest.splitlines()[-1]
 
 
-async def test_a_draft_is_mended_until_the_critic_accepts_it(start):
+async def test_a_draft_is_revised_until_the_critic_accepts_it(start):
     pool = await start("""
         teams: {brief: {mode: sequential, members: [alpha, beta]}}
         graph:
@@ -242,6 +242,6 @@ async def test_a_loop_around_a_map_around_a_team_resumes_in_new_pools(write, tmp
         "{from: start, to: b}, {from: b, to: a, transform: own.listed, map: true}, {from: a, to: end}",
     ],
 )
-async def test_an_answer_made_of_one_that_was_cut_short_says_so(start, edges):
+async def test_a_graph_reports_the_stop_reason_of_a_truncated_step(start, edges):
     pool = await start(graph(edges, a="agent: alpha", b="same"), CODE + "def listed(value): return [value]")
     assert (await pool["g"].run(script(Say("half", finish_reason="length")))).stop_reason == "max_tokens"

@@ -38,7 +38,7 @@ def steps_in(seen):
     ]
 
 
-async def test_a_sequential_team_hands_each_answer_on_and_says_only_the_last(pool):
+async def test_a_sequential_team_passes_each_answer_on_and_replies_with_the_last(pool):
     run = await submit(pool, "tides", "line")
     seen = await events_of(pool, run)
     reply = seen[-1].reply
@@ -66,7 +66,7 @@ async def test_a_structured_answer_keeps_its_type(pool):
     assert (reply.content.notes, reply.messages[0].content.ok) == ("fine", True)
 
 
-async def test_a_team_that_answers_in_text_refuses_to_promise_a_shape(pool):
+async def test_a_team_that_answers_in_text_refuses_an_output_schema(pool):
     assert (pool["judged"].output_schema, pool["panel"].output_schema) == (pool["critic"].output_schema, None)
     run = await submit(pool, "x", "line", options=RunOptions(output_schema={"type": "object"}))
     assert (await outcome_of(pool, run)).error.code == "invalid_input"
@@ -185,6 +185,6 @@ async def test_a_run_whose_team_was_edited_fails_without_running_the_tool(write,
 
 
 @pytest.mark.parametrize(("team", "beta"), [("panel", Say("whole")), ("skipping", HttpError(400))])
-async def test_an_answer_that_holds_one_that_was_cut_short_says_so(pool, team, beta):
+async def test_a_team_reports_the_stop_reason_of_a_truncated_member(pool, team, beta):
     reply = await pool[team].run(script(alpha=[Say("{prompt}", finish_reason="length")], beta=[beta]))
     assert reply.stop_reason == "max_tokens"

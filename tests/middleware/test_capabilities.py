@@ -23,7 +23,7 @@ async def test_a_capability_brings_instructions_and_tools(start, upstream):
     assert "Pay promptly." in text_of(upstream.requests_for(prompt)[0].messages[0])
 
 
-async def test_one_of_pydantic_ais_own_is_named(start, upstream):
+async def test_a_built_in_pydantic_ai_capability_can_be_named(start, upstream):
     pool = await start(MANIFEST)
     await pool["thinker"].run(prompt := script(Say("ok")))
     assert upstream.requests_for(prompt)[0].body["reasoning_effort"] == "high"

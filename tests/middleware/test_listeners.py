@@ -2,15 +2,14 @@ import asyncio
 
 import pytest
 
-from agentpool import AgentPool, AnswerNeeded, RunError
-from agentpool.errors import InvalidRequest
+from agentpool import AgentPool, AnswerNeeded, InvalidRequest, RunError
 from tests.support import shop
 from tests.support.upstream import Call, Calls, HttpError, Say, script
 
 MANIFEST = "agents: {desk: *desk}\nteams: {crew: {mode: sequential, members: [desk]}}\n"
 
 
-async def test_each_thing_is_heard_once_also_from_a_member_and_across_approvals(write):
+async def test_each_notice_is_delivered_once_also_from_a_member_and_across_approvals(write):
     pool, runs, tools, tokens = AgentPool(write(MANIFEST)), [], [], []
     for topic, heard in {"run_completed": runs, "tool_executed": tools, "tokens_used": tokens}.items():
         pool.add_listener(topic, heard.append)

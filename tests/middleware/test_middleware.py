@@ -2,8 +2,7 @@ import httpx2
 import openai
 import pytest
 
-from agentpool import AgentPool, AnswerNeeded, ManifestError, Middleware, RunError
-from agentpool.errors import InvalidRequest
+from agentpool import AgentPool, AnswerNeeded, InvalidRequest, ManifestError, Middleware, RunError
 from agentpool.events import TextDelta
 from agentpool.messages import Message, Text, ToolResult
 from agentpool.requests import ClientTool, RunOptions
@@ -59,7 +58,7 @@ async def test_a_connection_passes_on_the_rewritten_answer(start, upstream):
     assert upstream.requests_for("connected <tag")[-1].prompt == "m says: connected <tag tag>"
 
 
-async def test_a_hook_is_told_who_asks_and_a_before_alone_keeps_the_stream(start, upstream):
+async def test_a_hook_gets_the_caller_and_a_before_hook_alone_keeps_streaming(start, upstream):
     seen = []
     watcher = Middleware(before=lambda _, context: seen.append(context))
     pool = await start(desk(), lambda pool: pool.add_middleware(watcher))
@@ -101,7 +100,7 @@ async def test_text_that_after_may_rewrite_is_neither_streamed_nor_stored(start)
 
 
 @pytest.mark.parametrize("step", [Say("forbidden words"), Cut("forbidden words")], ids=["refused", "cut"])
-async def test_an_answer_that_never_passed_leaves_no_trace(start, step):
+async def test_an_answer_that_never_passed_its_after_hook_is_not_stored(start, step):
     pool = await start(desk("{after: hooks.guard}"))
     events = [event async for event in pool["desk"].run_stream(script(step))]
     assert [event.type for event in events] == ["run_started", "run_failed"]
@@ -116,7 +115,7 @@ async def test_a_teams_after_holds_back_its_members_text(start):
     assert "hunter2" not in repr(events)
 
 
-async def test_a_clients_tool_results_are_no_message_to_rewrite(start, tmp_path):
+async def test_a_clients_tool_results_are_not_rewritten(start, tmp_path):
     pool = await start(desk("hooks.Tag"))
     options = RunOptions(client_tools=(ClientTool("ping", None, {"type": "object"}),))
     first = await submit(pool, script(Call("ping"), Say("got {result}")), options=options)
@@ -133,7 +132,7 @@ async def test_on_error_can_answer_in_place_of_a_failure_and_outer_layers_see_th
     assert (await pool["desk"].run("forbidden")).content == "Sorry (refused). tag>"
 
 
-async def test_on_error_retracts_half_an_answer_and_is_not_told_of_an_approval(start):
+async def test_on_error_retracts_a_partial_answer_and_is_not_called_for_an_approval(start):
     pool = await start(desk("{on_error: hooks.apologise}"))
     events = [event async for event in pool["desk"].run_stream(script(Cut("half")))]
     assert [event.type for event in events[1:4]] == ["text_delta", "message_retracted", "text_delta"]
@@ -142,12 +141,12 @@ async def test_on_error_retracts_half_an_answer_and_is_not_told_of_an_approval(s
         await pool["desk"].run(script(Call("refund", order_id=1)))
 
 
-async def test_an_on_error_that_returns_nothing_lets_the_failure_stand(start):
+async def test_an_on_error_that_returns_nothing_keeps_the_failure(start):
     pool = await start(desk(), lambda pool: pool.add_middleware(Middleware(on_error=lambda *_: None)))
     assert (await failure_of(pool["desk"].run(script(HttpError(401))))).code == "model_refused"
 
 
-async def test_a_hook_that_fails_fails_the_run_without_its_words(start):
+async def test_a_hook_that_raises_fails_the_run_without_revealing_its_message(start):
     pool = await start(desk("{after: hooks.crash}"))
     failure = await failure_of(pool["desk"].run("hunter2"))
     assert failure.message == "The middleware crash failed with ValueError. The server's log has the details."

@@ -11,6 +11,7 @@ from jsonschema import Draft202012Validator
 from tests.support.daemon import DEADLINE
 
 MANIFEST = """
+name: shop
 model_variants:
   house: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: very-secret-key}
 responses:

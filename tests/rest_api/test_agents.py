@@ -1,5 +1,11 @@
 import json
+import subprocess
 
+import httpx2
+import pytest
+
+from tests.support.daemon import DEADLINE, child_env
+from tests.support.programs import require
 from tests.support.upstream import HttpError, script
 
 
@@ -32,3 +38,48 @@ def test_a_team_and_a_lone_agent_are_drawn_in_mermaid(api):
     team, agent = (api.get(f"/agents/{name}/graph")["mermaid"] for name in ("panel", "desk"))
     assert team.startswith("flowchart") and '"desk"' in team and '"judge"' in team
     assert '"desk"' in agent and "judge" not in agent
+
+
+def test_me_names_the_caller_and_the_pool(api):
+    me = api.get("/me")
+    assert (me["user"], me["roles"], me["pool"], me["default_agent"]) == ("local", ["admin"], "shop", "desk")
+
+
+GUARDED = """
+server:
+  auth:
+    api_keys:
+      - {key: key-of-ann, user: ann}
+      - {key: key-of-bob, user: bob}
+      - {key: key-of-ops, user: ops, roles: [admin]}
+agents:
+  desk:
+    model: scripted
+    system_prompt: The word is ${SHOP_TOKEN}.
+  remote: {type: a2a, url: "http://me:pw1@127.0.0.1:1/a2a?token=t0k", headers: {X-Team: abc}}
+"""
+
+
+@pytest.mark.soak
+def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(start_daemon):
+    require("curl", "the snippets use it")
+    daemon = start_daemon(GUARDED, env={"SHOP_TOKEN": "open-sesame"})
+
+    def get(path, user):
+        headers = {"authorization": f"Bearer key-of-{user}"}
+        return httpx2.get(f"{daemon.url}/api/v1{path}", headers=headers, timeout=DEADLINE, trust_env=False)
+
+    snippets = {item["protocol"]: item["text"] for item in get("/agents/desk/snippets", "ann").json()["items"]}
+    assert list(snippets) == ["rest", "openai", "agui", "a2a", "mcp", "acp", "opencode"]
+    assert json.loads(snippets["mcp"])["mcpServers"]["agentpool"]["url"] == f"{daemon.url}/mcp"
+    for protocol in ("rest", "openai", "agui", "a2a"):
+        env = child_env({"AGENTPOOL_KEY": "key-of-ann"})
+        done = subprocess.run(snippets[protocol], shell=True, env=env, capture_output=True, text=True, timeout=DEADLINE)
+        assert "scripted" in done.stdout, protocol
+    assert [len(get("/sessions?q=hello", user).json()["items"]) for user in ("ann", "bob", "ops")] == [4, 0, 4]
+
+    assert get("/agents/desk/config", "ann").status_code == 403
+    assert "The word is [redacted]." in get("/agents/desk/config", "ops").text
+    remote = get("/agents/remote/config", "ops").json()["config"]
+    assert remote["url"] == "http://me:[redacted]@127.0.0.1:1/a2a?token=[redacted]"
+    assert remote["headers"] == {"X-Team": "[redacted]"}

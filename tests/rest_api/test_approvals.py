@@ -44,7 +44,7 @@ def test_twenty_simultaneous_answers_run_the_tool_once(api):
     assert refunds(api, 2) == 1
 
 
-def test_a_rejected_tool_never_runs_and_the_model_hears_why(api):
+def test_a_rejected_tool_never_runs_and_the_model_gets_the_reason(api):
     _, path = ask(api, 3)
     assert "too much" in api.post(f"{path}/reject", reason="too much")["output"]
     assert "rejected" in api.post(f"{path}/approve", 409)["detail"]

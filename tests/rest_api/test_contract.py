@@ -47,7 +47,7 @@ def test_bad_paging_is_a_problem_that_names_the_parameter(api, path):
 
 
 @pytest.mark.parametrize("name", ["nothing", "%00", "%ff%fe"])
-def test_whatever_a_path_names_in_vain_is_not_found(api, name):
+def test_an_unknown_name_in_a_path_is_not_found(api, name):
     valid = {"invoke": {"input": "hi"}, "invoke_stream": {"input": "hi"}}
     valid |= {"replace_agent": {"name": "nothing"}, "set_agent_status": {"status": "paused"}}
     for template, item in api.document["paths"].items():

@@ -99,7 +99,7 @@ def test_a_key_with_a_different_body_is_a_conflict(api):
     api.post("/agents/desk/invoke/stream", 409, key, input="2")
 
 
-def test_a_repeat_never_gets_a_wait_that_is_over(api, upstream):
+def test_a_repeated_request_does_not_return_an_answered_wait(api, upstream):
     hold, key = Hold(), {"Idempotency-Key": "waited"}
     prompt = script(Call("refund", order_id=101), hold)
     run = api.invoke(prompt, 202, headers=key)

@@ -1,8 +1,10 @@
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
 
+from agentpool import AgentPool
 from tests.support.daemon import wait_until
 from tests.support.upstream import Call, Hold, Say, script
 
@@ -73,3 +75,34 @@ def test_deleting_a_session_cancels_the_run_that_a_caller_waits_for(api, upstrea
         wait_until(lambda: upstream.is_holding(hold))
         api.send("DELETE", "/sessions/doomed", 204)
         assert invoking.result()["status"] == "cancelled"
+
+
+def test_search_finds_titles_and_text_and_not_the_stored_form(api):
+    word = uuid.uuid4().hex
+    said = api.invoke(script(Say(f'Tea for "{word}" at 100% in Å')))["session_id"]
+    titled = api.post("/sessions", 201, title=f"About {word}")["id"]
+
+    def found(phrase):
+        return [session["id"] for session in api.everything("/sessions", q=phrase)]
+
+    assert found(word.upper()) == [titled, said]
+    assert found(f'"{word}" at 100% in Å') == [said]
+    assert found(f"{word[:5]}%{word[6:]}") == found(f"{word[:5]}_{word[6:]}") == found("input_tokens") == []
+    assert "q" in api.get("/sessions", 400, q="\0")["detail"]
+
+
+@pytest.mark.slow
+async def test_search_works_on_postgresql(postgres):
+    async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=postgres.new_database()) as pool:
+        first = await pool["desk"].run("Hello")
+        await pool["desk"].run("A pot for 50%", session_id=first.session_id)
+        await pool["desk"].run("A pot for 500")
+        found = await pool.service.sessions.search(pool.get_context().local_caller, "POT for 50%")
+    assert [session.id for session in found.items] == [first.session_id]
+
+
+def test_messages_can_be_read_from_the_end(api):
+    session = api.invoke("one")["session_id"]
+    api.invoke("two", session_id=session)
+    path = f"/sessions/{session}/messages"
+    assert api.everything(path, order="newest") == api.everything(path)[::-1]

@@ -56,13 +56,15 @@ def test_a_browser_signs_in_with_a_key_that_it_does_not_keep_and_signs_out(visit
     assert page.context.storage_state() == {"cookies": [], "origins": []}
 
 
+@pytest.mark.soak
 def test_an_agents_page_opens_for_someone_who_may_not_see_its_triggers(visit, daemon):
     page = sign_in(visit(daemon, "/agents/desk", allow="status of 403"), "key-of-ann")
     expect(page.get_by_text("They are for its owner and for admins.")).to_be_visible()
     expect(page.get_by_role("heading", name="History")).to_be_visible()
 
 
-def test_a_sign_in_that_has_lapsed_leads_back_to_the_form(visit, daemon):
+@pytest.mark.soak
+def test_an_expired_sign_in_leads_back_to_the_form(visit, daemon):
     page = sign_in(visit(daemon, "/inbox", allow="status of 401"), "key-of-fay")
     expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
     page.context.clear_cookies()
@@ -100,6 +102,7 @@ def test_only_the_page_and_its_assets_are_open(http):
     assert [http.post(path).status_code for path in ("/studio/sign-in", "/api/v1/sessions")] == [401, 401]
 
 
+@pytest.mark.soak
 def test_an_approval_for_a_role_is_answered_by_that_role_alone(visit, daemon):
     ann = sign_in(visit(daemon, "/chat"), "key-of-ann")
     ann.get_by_label("Message").fill(script(Call("refund", order_id=7), Say("done: {result}")))

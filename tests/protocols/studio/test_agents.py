@@ -6,7 +6,8 @@ from tests.support.upstream import HttpError, Output, script
 pytestmark = pytest.mark.slow
 
 
-def test_the_list_shows_how_each_node_fares_and_its_names_stay_text(visit, daemon, api):
+@pytest.mark.soak
+def test_the_list_shows_each_nodes_health_and_its_names_stay_text(visit, daemon, api):
     for prompt in ("Hello", script(HttpError(400, "out of tea"))):
         api.invoke(prompt, agent="chief")
     page = visit(daemon)
@@ -20,6 +21,7 @@ def test_the_list_shows_how_each_node_fares_and_its_names_stay_text(visit, daemo
     expect(page.locator("tbody .badge")).to_have_text(["Failed", "Completed"])
 
 
+@pytest.mark.soak
 def test_an_agents_page_pauses_triggers_and_shows_how_to_reach_it(visit, daemon, api):
     page = visit(daemon, "/agents/watch", permissions=["clipboard-read", "clipboard-write"])
     page.get_by_role("button", name="Pause").click()
@@ -40,6 +42,7 @@ def test_an_agents_page_pauses_triggers_and_shows_how_to_reach_it(visit, daemon,
     expect(page.locator(".prose")).to_have_text("other says: Count the shelves.")
 
 
+@pytest.mark.soak
 def test_an_agent_is_described_reviewed_saved_changed_and_deleted(visit, daemon, api):
     design = {
         "name": "order-watch",
@@ -98,6 +101,7 @@ def test_every_page_fits_a_phone(visit, daemon, api):
         assert max(page.evaluate(widths)) <= 360, path
 
 
+@pytest.mark.soak
 def test_the_theme_follows_the_system_until_it_is_chosen(visit, daemon):
     page = visit(daemon, color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(22, 25, 27)")
@@ -106,6 +110,7 @@ def test_the_theme_follows_the_system_until_it_is_chosen(visit, daemon):
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
-def test_what_does_not_exist_is_said_so(visit, daemon):
+@pytest.mark.soak
+def test_an_unknown_object_shows_an_error(visit, daemon):
     page = visit(daemon, "/runs/run_0", allow="status of 404")
     expect(page.get_by_role("alert")).to_contain_text("There is no run")

@@ -97,7 +97,8 @@ def test_hostile_output_stays_text(visit, daemon, api):
     assert bait not in asked
 
 
-def test_members_stand_side_by_side_live_and_later(visit, daemon, upstream):
+@pytest.mark.soak
+def test_members_are_shown_in_columns_live_and_after_a_reload(visit, daemon, upstream):
     hold = Hold("desk so far", " and done")
     page = visit(daemon, "/chat?agent=panel")
     say(page, script(desk=[hold], other=[Say("watch is done")]))
@@ -111,6 +112,7 @@ def test_members_stand_side_by_side_live_and_later(visit, daemon, upstream):
     expect(desk.locator(".prose")).to_have_text(["desk so far and done"])
 
 
+@pytest.mark.soak
 def test_an_approval_and_a_question_are_answered_in_the_chat(visit, daemon):
     question = Call("question", question="Which tea?", options=[{"label": "Sencha"}, {"label": "Oolong"}])
     page = visit(daemon, "/chat")
@@ -123,6 +125,7 @@ def test_an_approval_and_a_question_are_answered_in_the_chat(visit, daemon):
     assert ledger(daemon.folder).count("refund 31") == 1
 
 
+@pytest.mark.soak
 def test_stopping_and_failing_do_not_look_like_success(visit, daemon, upstream):
     hold = Hold("so far")
     page = visit(daemon, "/chat")
@@ -138,6 +141,7 @@ def test_stopping_and_failing_do_not_look_like_success(visit, daemon, upstream):
     expect(page.get_by_role("button", name="Good answer")).to_have_count(0)
 
 
+@pytest.mark.soak
 def test_an_attachment_reaches_the_model(visit, daemon, upstream):
     page = visit(daemon, "/chat")
     picture = {"name": "cup.png", "mimeType": "image/png", "buffer": base64.b64decode(PIXEL)}
@@ -149,6 +153,7 @@ def test_an_attachment_reaches_the_model(visit, daemon, upstream):
     assert PIXEL in str(upstream.requests_for(prompt)[0].body)
 
 
+@pytest.mark.soak
 def test_a_rating_and_a_correction_become_feedback(visit, daemon, api):
     run = api.invoke("How are the shelves?", agent="watch")
     page = visit(daemon, f"/chat/{run['session_id']}")
@@ -168,6 +173,7 @@ def test_a_rating_and_a_correction_become_feedback(visit, daemon, api):
     assert "They are full." in download.value.path().read_text()
 
 
+@pytest.mark.soak
 def test_another_clients_session_is_found_followed_renamed_and_deleted(visit, daemon, api):
     word, alias = uuid.uuid4().hex, uuid.uuid4().hex
 

@@ -47,6 +47,7 @@ def test_an_approval_raised_by_an_openai_client_is_edited_and_answered_here(inbo
     assert [line for line in ledger(daemon.folder) if "1234567890" in line] == [f"refund {meant}"]
 
 
+@pytest.mark.soak
 def test_an_edit_shows_its_diff_and_a_rejection_tells_the_model_why(inbox, daemon, api):
     edit = Call("edit", filePath="menu.txt", oldString="oolong", newString="rooibos")
     run = api.invoke(script(edit, Say("{result}")), 202, agent="scribe")
@@ -70,6 +71,7 @@ def test_characters_that_hide_or_reorder_text_are_shown_and_survive_an_edit(inbo
     expect(inbox.locator(".code")).to_contain_text(shown)
 
 
+@pytest.mark.soak
 def test_a_card_answered_elsewhere_goes_and_the_others_keep_their_notes(inbox, api):
     first, _ = (api.invoke(script(Call("refund", order_id=n)), 202) for n in (41, 42))
     inbox.get_by_label("Note or reason").nth(1).fill("half a thought")

@@ -15,7 +15,8 @@ def step(page, name):
     return page.locator(f'[data-step="{name}"]')
 
 
-def test_the_graph_lights_up_and_the_timeline_fills_as_a_run_goes(visit, daemon, api, upstream):
+@pytest.mark.soak
+def test_the_graph_and_the_timeline_update_during_a_run(visit, daemon, api, upstream):
     hold = Hold("so far")
     api.invoke(script(Call("find_order", order_id=7), hold), 202, agent="polish", wait=False)
     page = visit(daemon, "/runs")
@@ -37,7 +38,8 @@ def test_the_graph_lights_up_and_the_timeline_fills_as_a_run_goes(visit, daemon,
     expect(page.locator(".prose")).to_have_text("SO FAR AND THE REST, signed")
 
 
-def test_a_tall_graph_leaves_the_timeline_in_sight_and_shows_where_the_run_stands(visit, daemon, api):
+@pytest.mark.soak
+def test_a_tall_graph_leaves_the_timeline_visible_and_scrolls_to_the_active_step(visit, daemon, api):
     run = api.invoke("Hello", 202, agent="nest", breakpoints=["polish/sign"])
     page = visit(daemon, f"/runs/{run['run_id']}", viewport={"width": 800, "height": 900})
     expect(step(page, "polish/sign")).to_be_in_viewport(ratio=1)
@@ -46,7 +48,8 @@ def test_a_tall_graph_leaves_the_timeline_in_sight_and_shows_where_the_run_stand
     api.send("POST", f"/runs/{run['run_id']}/cancel")
 
 
-def test_the_lists_of_runs_and_sessions_take_in_what_other_clients_do(visit, daemon, api):
+@pytest.mark.soak
+def test_the_lists_of_runs_and_sessions_show_other_clients_activity(visit, daemon, api):
     api.invoke("Earlier")
     pages = [visit(daemon, "/runs"), visit(daemon, "/chat")]
     for page in pages:
@@ -91,25 +94,26 @@ def test_a_typed_state_is_checked_edited_and_rerun(kind, visit, daemon, start_da
     state = json.loads(box.input_value())
     assert (state["text"], state["words"]) == ("green tea", 2)
 
-    def go_on(button, edited):
+    def resume(button, edited):
         box.fill(json.dumps(edited))
         page.get_by_role("button", name=button).click()
 
-    go_on("Continue", {"text": "green tea"})
+    resume("Continue", {"text": "green tea"})
     expect(page.get_by_role("alert")).to_contain_text("not removed")
-    go_on("Continue", {**state, "words": "many"})
+    resume("Continue", {**state, "words": "many"})
     expect(page.get_by_role("alert")).to_contain_text("integer")
-    go_on("Continue", {**state, "words": 7})
+    resume("Continue", {**state, "words": 7})
     expect(page.get_by_text("7 in green tea")).to_be_visible()
     expect(step(page, "tally/tell")).to_have_attribute("data-tone", "good")
 
     page.get_by_role("button", name="Break before tell", pressed=True).click()
     expect(page.get_by_role("button", name="Re-run from here")).to_be_visible()
-    go_on("Re-run from here", {**state, "words": 9})
+    resume("Re-run from here", {**state, "words": 9})
     expect(page.get_by_role("link", name="the original run")).to_be_visible()
     expect(page.get_by_text("9 in green tea")).to_be_visible()
 
 
+@pytest.mark.soak
 def test_a_lone_agent_pauses_too_and_is_continued_from_the_inbox(visit, daemon):
     page = visit(daemon, "/agents/desk/debug")
     page.get_by_role("button", name="Break before desk").click()
@@ -122,6 +126,7 @@ def test_a_lone_agent_pauses_too_and_is_continued_from_the_inbox(visit, daemon):
     expect(page.get_by_text("desk says: Hello")).to_be_visible()
 
 
+@pytest.mark.soak
 def test_a_rerun_from_a_step_is_a_fork_that_leaves_the_original(visit, daemon, api, upstream):
     original = api.invoke(prompt := script(Say("tides")), agent="polish")
     page = visit(daemon, f"/runs/{original['run_id']}/debug")
@@ -137,7 +142,8 @@ def test_a_rerun_from_a_step_is_a_fork_that_leaves_the_original(visit, daemon, a
     assert len(upstream.requests_for(prompt)) == 1
 
 
-def test_a_graph_within_a_graph_is_drawn_inside_it_and_lit(visit, daemon, api):
+@pytest.mark.soak
+def test_a_nested_graph_is_drawn_inside_its_step_with_its_statuses(visit, daemon, api):
     run = api.invoke("Hello", agent="nest")
     page = visit(daemon, f"/runs/{run['run_id']}")
     expect(step(page, "nest/panel").locator(".step[data-tone=good]")).to_have_count(2)

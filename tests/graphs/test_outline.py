@@ -1,9 +1,7 @@
 import pytest
 
-from agentpool import AgentPool
+from agentpool import AgentPool, NotFound
 from agentpool.build.registry import diagram_of
-from agentpool.errors import NotFound
-from agentpool.graphs.outline import diagram_of_node
 from agentpool.manifest import load_manifest
 
 GRAPH = """
@@ -40,7 +38,7 @@ def test_a_lone_agent_is_one_step(write):
 def test_a_built_node_is_drawn_as_its_manifest_is(write):
     team = "teams: {t: {mode: sequential, members: [alpha], connections: [{name: beta, connection_type: context}]}}"
     pool = AgentPool(write(GRAPH + team, "step = str"))
-    assert all(diagram_of_node(pool[name]) == diagram_of(pool.manifest, name) for name in pool)
+    assert all(pool.service.diagram(pool[name]) == diagram_of(pool.manifest, name) for name in pool)
     assert all(
-        part in diagram_of_node(pool["t"]) for part in ('subgraph n1["t"]', 'm1["alpha"]', 'n1 -->|"context"| n2')
+        part in pool.service.diagram(pool["t"]) for part in ('subgraph n1["t"]', 'm1["alpha"]', 'n1 -->|"context"| n2')
     )

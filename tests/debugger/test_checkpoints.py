@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from agentpool import AgentPool, GraphBuilder
-from agentpool.errors import Conflict
+from agentpool import AgentPool, Conflict, GraphBuilder
 from agentpool.messages import now
 from agentpool.requests import RunOptions
 from agentpool.store import logs
@@ -20,7 +19,7 @@ def pool_of(db, *functions):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-async def test_checkpoints_outlast_events_until_their_own_time_is_up(kind, request):
+async def test_checkpoints_outlast_events_until_they_are_pruned_too(kind, request):
     db = request.getfixturevalue("postgres").new_database() if kind == "postgres" else "memory"
     async with pool_of(db, str.strip, str.upper) as pool:
         run_id, store = (await pool["chain"].run(" a ")).run_id, pool.get_context().storage

@@ -19,6 +19,7 @@ teams:
 """
 
 
+@pytest.mark.slow
 def test_middleware_and_capabilities_apply_without_their_tools(write, upstream):
     with Daemon(write(MANIFEST), "--protocol", "openai") as daemon, connect(daemon) as client:
         client.chat.completions.create(model="outer", messages=[user(f"### Task: {(mark := unique())} hunter2")])

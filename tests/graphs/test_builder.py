@@ -1,7 +1,6 @@
 import pytest
 
-from agentpool import AgentPool, AnswerNeeded, GraphBuilder, RunError, events
-from agentpool.errors import InvalidRequest, Unavailable
+from agentpool import AgentPool, AnswerNeeded, GraphBuilder, InvalidRequest, RunError, Unavailable, events
 from tests.support.upstream import Call, Say, script
 
 
