@@ -55,18 +55,18 @@ def begin(daemon, upstream, *steps):
     return f"/api/v1/runs/{response.json()['run_id']}", hold, owner
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_workers_outlast_a_death_reload_together_and_drain(start_daemon, upstream, database, request):
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.soak)])
+def test_workers_survive_a_kill_reload_together_and_drain(start_daemon, upstream, database, request):
     db = ["--db", request.getfixturevalue("postgres").new_database()] if database == "postgres" else []
     daemon = start(start_daemon, *db)
-    outlast_a_death(daemon, upstream)
+    survive_a_kill(daemon, upstream)
     reload_together(daemon)
-    tell_their_metrics_apart(daemon)
+    label_their_metrics(daemon)
     drain(daemon, upstream)
     assert daemon.log.count("Database: ") == 1
 
 
-def outlast_a_death(daemon, upstream):
+def survive_a_kill(daemon, upstream):
     run, hold, owner = begin(daemon, upstream, Call("refund", order_id=7))
     owner.kill()
     wait_until(lambda: "ended by signal 9" in daemon.log)
@@ -83,7 +83,7 @@ def reload_together(daemon):
     wait_until(lambda: len(re.findall("Reloaded the manifest.*extra", daemon.log)) == 2)
 
 
-def tell_their_metrics_apart(daemon):
+def label_their_metrics(daemon):
     seen = set()
     with httpx2.Client(base_url=daemon.url, timeout=DEADLINE, trust_env=False) as scraper:
 

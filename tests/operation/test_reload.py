@@ -174,7 +174,7 @@ async def test_a_reload_reads_dotenv_again_and_names_what_needs_a_restart(tmp_pa
 
 
 @pytest.mark.soak
-def test_a_watching_daemon_serves_an_edit_on_every_front_and_survives_a_mistake(start_daemon, upstream):
+def test_a_watching_daemon_serves_an_edit_on_every_protocol_and_survives_a_mistake(start_daemon, upstream):
     daemon = start_daemon(agents(desk="old"), "--reload")
 
     def edit(text, files=None, *, logged="Reloaded the manifest"):

@@ -70,7 +70,7 @@ async def test_a_module_that_fails_leaves_the_old_code_until_it_is_corrected(tmp
         assert await quote(pool) == "a1 b1 c3 d1 1"
 
 
-async def test_a_tool_on_the_python_path_is_taken_anew_too(tmp_path, monkeypatch):
+async def test_a_tool_on_the_python_path_is_reloaded_too(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "src")
     files = {"src/elsewhere.py": "def quote() -> str:\n    'Give a price.'\n    return 'old'"}
     async with AgentPool(write_manifest(tmp_path, MANIFEST.replace("prices", "elsewhere"), files), db="memory") as pool:

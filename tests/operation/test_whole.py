@@ -130,7 +130,7 @@ def test_a_site_asks_and_an_admin_approves(daemon, ops):
     assert ledger(daemon.folder) == ["refund 7"]
 
 
-def test_the_bearer_of_a_token_is_offered_every_node(daemon):
+def test_a_user_with_a_jwt_is_offered_every_node(daemon):
     claims = {"sub": "ann", "iss": "us", "aud": "agentpool", "exp": time.time() + 600}
     with openai.OpenAI(base_url=f"{daemon.url}/v1", api_key=jwt.encode(claims, SIGNING_KEY, "ES256")) as ann:
         assert len(ann.models.list().data) == 12

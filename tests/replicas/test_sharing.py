@@ -13,7 +13,7 @@ from tests.support.postgres import query
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Hold, script
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
 MANIFEST = """
 server: {drain_timeout: 0}
@@ -42,7 +42,6 @@ async def replica(config, db):
         yield pool
 
 
-@pytest.mark.soak
 async def test_a_full_replica_passes_on_a_run_unless_it_needs_its_caller(start_daemon, config, db, upstream):
     daemon = start_daemon(config, "--db", db, "--protocol", "rest")
     async with replica(config, db) as full, httpx2.AsyncClient(timeout=DEADLINE, trust_env=False) as http:
@@ -50,24 +49,23 @@ async def test_a_full_replica_passes_on_a_run_unless_it_needs_its_caller(start_d
         bound = await submit(full, "bound")
         free = await submit(full, "free", detached=True)
         assert (await outcome_of(full, free)).reply.content == "desk says: free"
-        assert (await full.runner.get(LOCAL, free.id)).process_id != busy.process_id
+        assert (await full.service.runs.get(LOCAL, free.id)).process_id != busy.process_id
         assert (await http.get(f"{daemon.url}/api/v1/runs/{bound.id}")).json()["status"] == "queued"
         upstream.release(hold)
         assert (await outcome_of(full, bound)).reply.content == "desk says: bound"
-        assert (await full.runner.get(LOCAL, bound.id)).process_id == busy.process_id
+        assert (await full.service.runs.get(LOCAL, bound.id)).process_id == busy.process_id
 
         await async_wait_until(lambda: {*query(db, f"SELECT status FROM {WORKFLOWS}")} == {("SUCCESS",)})
-        await full.runner._dispatcher.prune(now())
+        await full.service.runs._dispatcher.prune(now())
         assert query(db, f"SELECT * FROM {WORKFLOWS}") == []
 
 
 @pytest.mark.parametrize("status", ["PENDING", "ERROR"], ids=["taker-died", "offer-failed"])
-@pytest.mark.soak
-async def test_a_run_whose_offer_came_to_nothing_is_still_taken(config, db, upstream, status):
+async def test_a_run_whose_offer_failed_is_still_taken(config, db, upstream, status):
     async with replica(config, db) as leaving:
         await submit(leaving, script(hold := Hold()), detached=True)
         run = await submit(leaving, "next", detached=True)
-        draining = asyncio.create_task(leaving.runner.drain(DEADLINE))
+        draining = asyncio.create_task(leaving.service.runs.drain(DEADLINE))
         await async_wait_until(lambda: query(db, f"SELECT * FROM {WORKFLOWS}"))
         upstream.release(hold)
         await draining

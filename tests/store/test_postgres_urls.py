@@ -16,6 +16,9 @@ from tests.rest_api.client import Api
 from tests.support.daemon import DEADLINE, free_port, wait_until
 from tests.support.postgres import Postgres, query
 from tests.support.programs import require
+from tests.support.runs import LOCAL
+
+pytestmark = pytest.mark.slow
 
 MANIFEST = "agents: {desk: {model: {rules: [{reply: Hello}]}}}"
 
@@ -29,25 +32,41 @@ def server():
             yield server, sockets
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
+@pytest.fixture(
+    params=[
         "postgresql://agentpool:very-secret@127.0.0.1:{closed},127.0.0.1:{port}/{name}?target_session_attrs=primary",
         "postgres://agentpool:very-secret@{escaped}:{port}/{name}",
         "postgresql:///{name}?host={sockets}&port={port}&user=agentpool",
         "postgresql://agentpool@/{name}?host={sockets}/none,127.0.0.1&port={port}",
         "postgresql://agentpool@127.0.0.1:{port}",
     ],
+    ids=["failover", "socket", "options", "socket-or-host", "no-name"],
 )
-def test_a_daemon_serves_from_each_form_of_url(start_daemon, server, form):
+def urls(request, server):
+    """A new database's URL in one of libpq's forms, and in the plain form."""
     postgres, sockets = server
     name, where = postgres.new_database().rpartition("/")[2], {"sockets": sockets, "escaped": quote(sockets, safe="")}
-    url = form.format(closed=free_port(), port=postgres.port, name=name, **where)
+    url = request.param.format(closed=free_port(), port=postgres.port, name=name, **where)
+    return url, postgres.url(name if "{name}" in request.param else "agentpool")
+
+
+async def test_a_pool_opens_each_form_of_url(urls):
+    url, plain = urls
+    async with AgentPool(db=url) as pool:
+        session = await pool.service.sessions.create(LOCAL)
+        assert "very-secret" not in pool.get_context().storage.location
+    assert query(plain, "SELECT id FROM sessions") == [(session.id,)]
+    query(plain, "DELETE FROM sessions")
+
+
+@pytest.mark.soak
+def test_a_daemon_serves_from_each_form_of_url(start_daemon, server, urls):
+    url, plain = urls
     daemon = start_daemon(MANIFEST, "--protocol", "rest", "--db", url)
     with closing(Api(daemon)) as api:
         assert api.invoke("Hi")["output"] == "Hello"
-    assert query(postgres.url(name if "{name}" in form else "agentpool"), "SELECT count(*) FROM runs") == [(1,)]
-    assert wait_until(lambda: f"{postgres.port}" in daemon.log) and "very-secret" not in daemon.log
+    assert query(plain, "SELECT count(*) FROM runs") == [(1,)]
+    assert wait_until(lambda: f"{server[0].port}" in daemon.log) and "very-secret" not in daemon.log
 
 
 @pytest.mark.parametrize("url", ["postgresql://a:very-secret@one:x,two:5/db", "postgresql://a:very-secret@[::1,b:x/db"])
@@ -82,12 +101,21 @@ def pgbouncer(folder, postgres, mode):
         process.wait(DEADLINE)
 
 
-async def test_a_pooler_in_transaction_mode_is_named(tmp_path, server):
+async def test_a_pooler_in_transaction_mode_is_named(tmp_path, server, monkeypatch):
+    monkeypatch.setattr("agentpool.store.postgres.connections.PROBE_TIMEOUT", 0.2)
     with pgbouncer(tmp_path, server[0], "transaction") as url, pytest.raises(Unavailable, match=r"PgBouncer.*session"):
         await AgentPool(db=url).__aenter__()
 
 
-def test_a_pooler_in_session_mode_works(tmp_path, start_daemon, server):
+async def test_a_pool_opens_behind_a_pooler_in_session_mode(tmp_path, server):
+    with pgbouncer(tmp_path, server[0], "session") as url:
+        async with AgentPool(db=url) as pool:
+            session = await pool.service.sessions.create(LOCAL)
+        assert query(url, "SELECT id FROM sessions") == [(session.id,)]
+
+
+@pytest.mark.soak
+def test_a_daemon_serves_behind_a_pooler_in_session_mode(tmp_path, start_daemon, server):
     with pgbouncer(tmp_path, server[0], "session") as url:
         daemon = start_daemon(MANIFEST, "--protocol", "rest", "--db", url)
         with closing(Api(daemon)) as api:

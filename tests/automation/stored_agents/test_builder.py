@@ -82,7 +82,7 @@ def test_init_stores_an_agent_beside_a_manifest_only_once_it_is_confirmed(daemon
     as_user("local").send("DELETE", "/agents/from-init", 204)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_drafted_agent_sends_one_alert_though_one_of_two_processes_is_killed(daemon, start_daemon, upstream):
     doomed, survivor = start_daemon(daemon.config, "--protocol", "rest"), daemon
     hold = Hold("", then=Output({"summary": "Cards are failing.", "error_rate": 7.5}))
