@@ -187,7 +187,8 @@ async def test_content_is_traced_on_request_but_secrets_never(tmp_path, monkeypa
     assert f"INFO Run completed run_id={reply.run_id} session_id={reply.session_id} agent=finder" in caplog.text
 
 
-async def test_a_receiver_that_is_down_fails_no_run(caplog):
+async def test_a_receiver_that_is_down_fails_no_run(caplog, monkeypatch):
+    monkeypatch.setattr("agentpool.observability.tracing.EXPORT_TIMEOUT", 0.2)
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         tracing = {"endpoint": f"http://127.0.0.1:{refusing.getsockname()[1]}"}

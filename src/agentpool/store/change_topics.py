@@ -18,5 +18,9 @@ TOPICS = "agentpool.topics"
 
 
 def announce(connection: Connection, *topics: str) -> None:
+    """Name what this transaction changes, so that other processes wake only the followers that it concerns.
+
+    A transaction that announces no topic wakes all followers.
+    """
     if (announced := connection.info.get(TOPICS)) is not None:
         announced.update(topics)

@@ -12,7 +12,7 @@ from agentpool.store.schema import interrupts, sessions
 
 
 def names(connection: Connection) -> list[str]:
-    """The workspaces that have a session."""
+    """The workspaces that have a session. For the command line, whose user may see the whole database."""
     return sorted(connection.scalars(select(sessions.c.workspace).distinct()))
 
 
