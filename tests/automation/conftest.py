@@ -33,9 +33,9 @@ def receiver():
         yield receiver
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.soak)])
 def db(request, tmp_path):
-    """The URL of a new database, for several pools to share."""
+    """The URL of a new database, for several pools to share. A test with `ALWAYS_BOTH` needs no soak for PostgreSQL."""
     is_file = request.param == "sqlite"
     return f"sqlite:///{tmp_path}/a.db" if is_file else request.getfixturevalue("postgres").new_database()
 

@@ -2,12 +2,17 @@
 
 from contextlib import asynccontextmanager
 
+import pytest
+
 from agentpool import AgentPool
 from agentpool_server.app import serving
 from tests.support.daemon import async_wait_until
 
 FREQUENT = "*/1 * * * * *"
 """Every second in a daemon. The fixture `short_intervals` speeds it up for pools in the test's process."""
+ALWAYS_BOTH = pytest.mark.parametrize(
+    "db", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
+)
 ERRORS = {"response_schema": {"type": "inline", "fields": {"error_rate": "float | None", "note": "str | None"}}}
 
 

@@ -12,7 +12,7 @@ from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.store import outbox
 from agentpool.urls import UrlScreen
-from tests.automation.pools import ERRORS, FREQUENT, alert, checked, ended, manifest, me, served
+from tests.automation.pools import ALWAYS_BOTH, ERRORS, FREQUENT, alert, checked, ended, manifest, me, served
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, HttpError, Output, script
 
@@ -29,6 +29,7 @@ async def run(pool, prompt):
     return await checked(pool, (await pool.service.triggers.fire(me(pool), "monitor", input=prompt)).id)
 
 
+@ALWAYS_BOTH
 async def test_an_alert_fires_on_its_condition_and_then_cools_down(upstream, receiver, db):
     async with served(monitor(upstream, alert(f"{receiver.url}/hook")), db) as pool:
         await pool["monitor"].run(answer(99))  # not triggered, and so not checked
@@ -124,6 +125,7 @@ async def test_a_users_triggers_are_private_and_their_urls_are_screened(upstream
     assert "not a public address" in result.problem and not receiver.posts
 
 
+@ALWAYS_BOTH
 async def test_an_agent_that_takes_a_deleted_ones_name_gets_neither_its_cooldown_nor_its_messages(
     upstream, receiver, db
 ):

@@ -11,7 +11,7 @@ from agentpool.automation.firings import Fired
 from agentpool.automation.targets import all_targets
 from agentpool.manifest.triggers import TimeTriggerConfig
 from agentpool.messages import now
-from tests.automation.pools import FREQUENT, ended, executions, manifest, me, served, skipped
+from tests.automation.pools import ALWAYS_BOTH, FREQUENT, ended, executions, manifest, me, served, skipped
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, script
 
@@ -72,6 +72,7 @@ async def test_replicas_share_the_ticks_and_a_pause(upstream, db):
         await ended(one, count + 1)
 
 
+@ALWAYS_BOTH
 async def test_of_replicas_that_claim_a_tick_at_the_same_moment_one_gets_it(upstream, db):
     source, start = monitor(upstream, overlap="allow"), now()
     async with AgentPool(source, db=db) as one, AgentPool(source, db=db) as other:

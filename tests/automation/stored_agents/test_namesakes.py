@@ -9,7 +9,7 @@ from tests.support.upstream import Call, Say, script
 PURGE = script(Call("purge", order_id=7), Say("done"))
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.soak)])
 def own_daemon(request, start_daemon):
     db = ("--db", request.getfixturevalue("postgres").new_database()) if request.param == "postgresql" else ()
     return start_daemon(MANIFEST, "--protocol", "rest", *db, files={"classy.py": CLASS_AGENT})
