@@ -18,7 +18,7 @@ from agentpool.agents.builtins.toolsets import skills_of
 from agentpool.automation import drafts
 from agentpool.automation.drafts import Draft
 from agentpool.automation.firings import Fired
-from agentpool.automation.outbox import Outbox, WebhookRequest, digest
+from agentpool.automation.outbox import Outbox, WebhookRequest
 from agentpool.automation.stored_agents import SavedAgent, StoredAgentService
 from agentpool.automation.triggers import Execution, Statistics, TriggerService, TriggerState
 from agentpool.automation.webhooks import WebhookChallenge
@@ -89,7 +89,6 @@ __all__ = [
     "VisibleNodes",
     "WebhookChallenge",
     "WebhookRequest",
-    "digest",
 ]
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Self
+from typing import Self
 
 from sqlalchemy import Connection
 
@@ -46,9 +46,6 @@ class RunSegment:
     """Those of the whole run, oldest first."""
     late: Sequence[Interrupt] = ()
     """From `Runner.answer_open`: the interrupts that had already closed, so that their answers were ignored."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.run, self.after))
 
     @classmethod
     def first(cls, run: Run) -> Self:
