@@ -1,4 +1,4 @@
-"""Measure agentpool beside its yardsticks in one run: server CPU per request, with every reply checked.
+"""Measure agentpool and its baseline servers in one run: server CPU per request, with every reply checked.
 
 The servers take turns within each round, and the figure is the median of the rounds, so compare only figures from
 one run.

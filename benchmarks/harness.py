@@ -45,8 +45,8 @@ def free_port() -> int:
 @contextlib.contextmanager
 def serving(command: Sequence[str], env: Mapping[str, str] | None = None) -> Generator[Server]:
     """Run `command --port N` until the block ends. The end of its log is shown if anything fails."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     port, env = free_port(), {**inherited, **QUIET_ENV, **(env or {})}
     with (
@@ -88,7 +88,7 @@ def checked(name: str, result: Result) -> Result:
 
 
 def print_table(*rows: Sequence[str]) -> None:
-    """As Markdown, for docs/performance.md. The first row is the head."""
+    """As Markdown, for docs/performance.md. The first row is the header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     for first, *rest in (rows[0], rule, *rows[1:]):

@@ -1,7 +1,7 @@
 """A bounded load that checks every reply.
 
 The server under test must pass the prompt on to `mock_upstream.py`. Each request has its own seed; a reply counts
-only if its text is exactly the one for that seed and it ends as its protocol says.
+only if its text is exactly the one for that seed and it ends as its protocol requires.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class Reply:
 
 Ask = Callable[[Connection, "Load", str], Awaitable[Reply]]
 Client = Callable[[int], AbstractAsyncContextManager[Ask]]
-"""Given a port, it holds whatever the requests of one load share."""
+"""Takes a port, and opens whatever the requests of one load share."""
 
 
 async def chat(connection: Connection, load: Load, prompt: str) -> Reply:
@@ -54,14 +54,14 @@ async def chat(connection: Connection, load: Load, prompt: str) -> Reply:
     reply = Reply()
     completion_tokens: int = -1
 
-    def take(data: bytes) -> None:
+    def add_event(data: bytes) -> None:
         nonlocal completion_tokens
         event = json.loads(data)
         if event.get("error"):
             raise BadReply(f"error event: {data[:200]!r}")
         for choice in event["choices"]:
-            said: dict[str, Any] = choice.get("delta") or choice.get("message") or {}
-            reply.add_text(said.get("content"))
+            message: dict[str, Any] = choice.get("delta") or choice.get("message") or {}
+            reply.add_text(message.get("content"))
             reply.finished |= choice.get("finish_reason") == "stop"
         if event.get("usage"):
             completion_tokens = event["usage"]["completion_tokens"]
@@ -72,16 +72,16 @@ async def chat(connection: Connection, load: Load, prompt: str) -> Reply:
             if data == b"[DONE]":
                 done = True
             else:
-                take(data)
+                add_event(data)
         reply.finished &= done
     else:
-        take(await connection.whole())
+        add_event(await connection.whole())
     if completion_tokens != load.tokens:
         raise BadReply(f"wrong usage: {completion_tokens}")
     return reply
 
 
-def alone(ask: Ask) -> Client:
+def stateless(ask: Ask) -> Client:
     """The client of a protocol whose requests share nothing."""
     return lambda port: nullcontext(ask)
 
@@ -89,7 +89,7 @@ def alone(ask: Ask) -> Client:
 @dataclass(frozen=True)
 class Load:
     port: int
-    client: Client = field(default=alone(chat))
+    client: Client = field(default=stateless(chat))
     model: str = "bench"
     stream: bool = True
     tokens: int = 200

@@ -32,7 +32,7 @@ from agentpool.store.postgres.database import LOCK
 from tests.support.postgres import Postgres
 
 SHORT = Load(0, tokens=20, requests=10, concurrency=1)
-CROWD = 16
+MANY_CALLERS = 16
 PACED = Load(0, tokens=100, delay_ms=20)
 PACED_RUNS = 4
 SECONDS = 4
@@ -45,7 +45,7 @@ class Cost(NamedTuple):
     log_kib: float
     database_ms: float
     bystander_ms: float
-    """The CPU time of a replica that only hears of the work."""
+    """The CPU time of a replica that only receives notifications of the work."""
 
 
 class Gauges:
@@ -56,10 +56,10 @@ class Gauges:
         self._bystander = bystander
         self._postmaster = psutil.Process(connection.info.backend_pid).ppid()
 
-    def cost_of(self, replica: Server, callers: int, load: Load = SHORT) -> tuple[float, Cost]:
-        """The runs of one second, and what that second costs."""
+    def measure_cost(self, replica: Server, callers: int, load: Load = SHORT) -> tuple[float, Cost]:
+        """The runs per second, and the cost per second."""
         before, clocks = self._counters(), self._clocks()
-        rate = runs_a_second([replica], callers, load)
+        rate = runs_per_second([replica], callers, load)
         database = sum(now - clocks.get(pid, 0) for pid, now in self._clocks().items())
         seconds, bystander, commits, log = (new - old for new, old in zip(self._counters(), before, strict=True))
         return rate, Cost(*(total / seconds for total in (commits, log / 1024, database * 1000, bystander * 1000)))
@@ -69,7 +69,7 @@ class Gauges:
         held = f"SELECT EXISTS (SELECT FROM pg_locks WHERE granted AND classid::int8 << 32 | objid::int8 = {LOCK})"
         samples: list[bool] = []
         with ThreadPoolExecutor() as threads:
-            rate = threads.submit(runs_a_second, [replica], callers)
+            rate = threads.submit(runs_per_second, [replica], callers)
             while not wait([rate], timeout=0.005).done:
                 samples.append(self._row(held)[0])
         return statistics.mean(samples) / rate.result() * 1000
@@ -96,13 +96,13 @@ class Gauges:
 
 
 def first_text_ms(servers: Sequence[Server]) -> list[float]:
-    """They take turns, so that a busy moment of the machine does not fall on one of them."""
+    """The median time to first text of each server. They take turns, so that the machine's load affects all alike."""
     rounds = [[harness.drive("a daemon", SHORT, server).first_text_ms for server in servers] for _ in range(5)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def runs_a_second(servers: Sequence[Server], callers: int, load: Load = SHORT, seconds: float = SECONDS) -> float:
-    """With that many callers on each server. Every reply is checked."""
+def runs_per_second(servers: Sequence[Server], callers: int, load: Load = SHORT, seconds: float = SECONDS) -> float:
+    """The throughput with `callers` callers on each server. Every reply is checked."""
     seeds, started = itertools.count(), time.perf_counter()
 
     async def call(server: Server) -> None:
@@ -154,14 +154,14 @@ def daemons(agentpool: str, urls: Sequence[str]) -> Generator[list[Server]]:
             servers = list(
                 threads.map(stack.enter_context, [harness.serving([*command, "--db", u], env) for u in urls])
             )
-        runs_a_second(servers, 4, seconds=2)  # to warm up
+        runs_per_second(servers, 4, seconds=2)  # to warm up
         yield servers
 
 
-def report_speed(alone: Server, first: Server, second: Server) -> None:
-    on_sqlite, on_postgres = first_text_ms([alone, first])
+def report_speed(sqlite: Server, first: Server, second: Server) -> None:
+    on_sqlite, on_postgres = first_text_ms([sqlite, first])
     delays = statistics.quantiles(asyncio.run(all_token_delays_ms(first, second)), n=100)
-    rates = [runs_a_second(servers, CROWD) for servers in ([alone], [first], [first, second])]
+    rates = [runs_per_second(servers, MANY_CALLERS) for servers in ([sqlite], [first], [first, second])]
     harness.print_table(
         ("Figure", "Measured", "Target"),
         ("First text on SQLite, median", f"{on_sqlite:.1f} ms", ""),
@@ -176,43 +176,43 @@ def report_speed(alone: Server, first: Server, second: Server) -> None:
 
 def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
     def per_run(callers: int) -> list[float]:
-        rate, cost = gauges.cost_of(replica, callers)
+        rate, cost = gauges.measure_cost(replica, callers)
         net = (max(busy - resting, 0) / rate for busy, resting in zip(cost, idle, strict=True))
         return [*net, gauges.locked_ms(replica, callers)]
 
-    _, streaming = gauges.cost_of(replica, CROWD, PACED)
-    commits, log, database, bystander, locked = zip(per_run(1), per_run(CROWD), strict=True)
+    _, streaming = gauges.measure_cost(replica, MANY_CALLERS, PACED)
+    commits, log, database, bystander, locked = zip(per_run(1), per_run(MANY_CALLERS), strict=True)
 
-    def each(name: str, costs: Sequence[float]) -> tuple[str, ...]:
+    def cost_row(name: str, costs: Sequence[float]) -> tuple[str, ...]:
         return name, *(f"{cost:.2f}" for cost in costs)
 
-    def filling(name: str, costs_ms: Sequence[float]) -> tuple[str, ...]:
+    def saturation_row(name: str, costs_ms: Sequence[float]) -> tuple[str, ...]:
         return name, *(f"{1000 / cost:.0f}" if cost else "-" for cost in costs_ms)
 
-    def in_fleet(name: str, of_one: float) -> tuple[str, ...]:
+    def fleet_row(name: str, of_one: float) -> tuple[str, ...]:
         return name, f"{of_one:.1f}", f"{of_one * FLEET:.0f}"
 
     harness.print_table(
-        ("For each run", "1 caller", f"{CROWD} callers"),
-        each("Commits", commits),
-        each("Write-ahead log, KiB", log),
-        each("The lock is held, ms", locked),
-        each("PostgreSQL's CPU, ms", database),
-        each("CPU of each other replica, ms", bystander),
+        ("For each run", "1 caller", f"{MANY_CALLERS} callers"),
+        cost_row("Commits", commits),
+        cost_row("Write-ahead log, KiB", log),
+        cost_row("The lock is held, ms", locked),
+        cost_row("PostgreSQL's CPU, ms", database),
+        cost_row("CPU of each other replica, ms", bystander),
     )
     harness.print_table(
-        ("The pool's runs a second that fill", "1 caller", f"{CROWD} callers"),
-        filling("The lock", locked),
-        filling("One core of PostgreSQL", database),
-        filling("Every replica's core with notifications", bystander),
+        ("The pool's runs a second that fill", "1 caller", f"{MANY_CALLERS} callers"),
+        saturation_row("The lock", locked),
+        saturation_row("One core of PostgreSQL", database),
+        saturation_row("Every replica's core with notifications", bystander),
     )
     harness.print_table(
         ("All the time", "1 replica", f"{FLEET} replicas"),
-        in_fleet("Connections", gauges.connections() / 2),
-        in_fleet("At rest: PostgreSQL's CPU, % of a core", idle.database_ms / 2 / 10),
-        in_fleet("Streaming: commits a second", streaming.commits - idle.commits),
-        in_fleet("Streaming: PostgreSQL's CPU, % of a core", (streaming.database_ms - idle.database_ms) / 10),
-        in_fleet("Streaming: each other replica's CPU, %", max(streaming.bystander_ms - idle.bystander_ms, 0) / 10),
+        fleet_row("Connections", gauges.connections() / 2),
+        fleet_row("At rest: PostgreSQL's CPU, % of a core", idle.database_ms / 2 / 10),
+        fleet_row("Streaming: commits a second", streaming.commits - idle.commits),
+        fleet_row("Streaming: PostgreSQL's CPU, % of a core", (streaming.database_ms - idle.database_ms) / 10),
+        fleet_row("Streaming: each other replica's CPU, %", max(streaming.bystander_ms - idle.bystander_ms, 0) / 10),
     )
 
 
@@ -221,12 +221,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Postgres(fsync="on", shared_buffers="128MB") as postgres:
         url = postgres.new_database()
         with (
-            daemons(agentpool, [f"sqlite:///{Path(folder, 'alone.db')}", url, url]) as (alone, first, second),
+            daemons(agentpool, [f"sqlite:///{Path(folder, 'single.db')}", url, url]) as (sqlite, first, second),
             psycopg.connect(url, autocommit=True) as connection,
         ):
             gauges = Gauges(connection, second)
-            _, idle = gauges.cost_of(first, callers=0)  # now, before the loads leave work for autovacuum
-            report_speed(alone, first, second)
+            _, idle = gauges.measure_cost(first, callers=0)  # now, before the loads leave work for autovacuum
+            report_speed(sqlite, first, second)
             report_cost(gauges, first, idle)
 
 

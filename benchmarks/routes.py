@@ -13,16 +13,16 @@ from pathlib import Path
 
 from compare import FIRST_REPLY, WORKLOADS
 from connection import fetch
-from front_clients import CLIENTS
 from harness import HERE, Server, drive, mock, parser_for, print_table, serve_command, serving
 from load_client import Load, rss_mib
+from protocol_clients import CLIENTS
 
 BUSY = WORKLOADS["busy"]
 BASELINE = "Chat Completions"
-MOST = 1.5
-"""What another front may cost, in multiples of the baseline."""
+MAX_RATIO = 1.5
+"""The most that another protocol may cost, as a multiple of the baseline."""
 
-FRONTS = {name: replace(BUSY, client=client) for name, client in CLIENTS.items()}
+PROTOCOLS = {name: replace(BUSY, client=client) for name, client in CLIENTS.items()}
 UPSTREAMS = {
     "To Responses": replace(BUSY, model="responses"),
     "To Anthropic": replace(BUSY, model="anthropic"),
@@ -31,8 +31,8 @@ UPSTREAMS = {
 }
 
 
-def certify(folder: Path) -> tuple[str, str]:
-    """A certificate for loopback, and its key."""
+def create_certificate(folder: Path) -> tuple[str, str]:
+    """Create a certificate for loopback, and return its path and its key's."""
     certificate, key = str(folder / "certificate.pem"), str(folder / "key.pem")
     names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", *names]
@@ -64,20 +64,20 @@ def measure_start(agentpool: str, database: Path, upstream: Server, rounds: int)
 def measure(loads: dict[str, Load], daemon: Server, rounds: int) -> dict[str, float]:
     for name, load in loads.items():
         drive(name, replace(load, tokens=20, requests=8, concurrency=8), daemon)
-    drive(BASELINE, BUSY, daemon)  # the first to need so much memory would pay for it
+    drive(BASELINE, BUSY, daemon)  # otherwise the first route would pay for growing the heap
     samples = [{name: drive(name, load, daemon) for name, load in loads.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name].cpu_ms_per_request for sample in samples) for name in loads}
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*FRONTS, *UPSTREAMS], default=[], metavar="ROUTE")
+    parser.add_argument("--only", nargs="+", choices=[*PROTOCOLS, *UPSTREAMS], default=[], metavar="ROUTE")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    loads = {name: load for name, load in (FRONTS | UPSTREAMS).items() if name in (BASELINE, *(args.only or [name]))}
+    loads = {name: load for name, load in (PROTOCOLS | UPSTREAMS).items() if name in (BASELINE, *(args.only or [name]))}
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        certificate, key = certify(scratch)
+        certificate, key = create_certificate(scratch)
         plain = stack.enter_context(mock("upstream"))
         secure = stack.enter_context(mock("upstream", "--tls", certificate, key))
         proxy = stack.enter_context(mock("proxy", "--target", str(secure.port)))
@@ -98,8 +98,8 @@ def main() -> None:
             raise SystemExit("The proxy was not used.")
     rows = ([name, f"{cost:.1f}", f"{cost / costs[BASELINE]:.2f}x"] for name, cost in costs.items())
     print_table(["Route", "CPU ms per request", "Against the first"], *rows)
-    if dear := [name for name in FRONTS if costs.get(name, 0) > MOST * costs[BASELINE]]:
-        raise SystemExit(f"Over {MOST}x: {', '.join(dear)}")
+    if too_costly := [name for name in PROTOCOLS if costs.get(name, 0) > MAX_RATIO * costs[BASELINE]]:
+        raise SystemExit(f"Over {MAX_RATIO}x: {', '.join(too_costly)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# The agent of bench.yml, once for each way to a provider. NO_PROXY spares only `localhost` the proxy.
+# The agent of bench.yml, once for each route to a provider. NO_PROXY exempts only `localhost` from the proxy.
 x-agent: &agent
   system_prompt: You are a helpful assistant.
   tools:

@@ -17,11 +17,11 @@ import stores
 from compare import WARM_UP
 from connection import BadReply, Connection, fetch
 from harness import HERE, Server, checked, drive, mock, parser_for, print_table, serve_command, serving
-from load_client import Load, Reply, alone, chat, cpu_seconds, rss_mib
+from load_client import Load, Reply, chat, cpu_seconds, rss_mib, stateless
 from mock_upstream import reply_tokens
 
-PATIENCE = 300
-TURN = Load(0, tokens=20, requests=30, concurrency=1, timeout=PATIENCE)
+TIMEOUT = 300
+TURN = Load(0, tokens=20, requests=30, concurrency=1, timeout=TIMEOUT)
 TEAM_SIZES = (4, 40)
 
 
@@ -40,7 +40,7 @@ class Bench:
 
     @contextlib.contextmanager
     def daemon(self, database: str) -> Generator[Server]:
-        """A new one for each figure of memory, since it would first fill what an earlier load had freed."""
+        """Start a daemon. Each memory figure needs a new one, which has no freed memory to reuse."""
         command = serve_command(self.agentpool, self.folder / "scale.yml", self.folder / database, "openai", "rest")
         with serving(command, {"PYTHONPATH": str(HERE)}) as daemon:
             asyncio.run(fetch(daemon.port, "/readiness"))
@@ -50,9 +50,9 @@ class Bench:
     async def count(self, counter: str) -> int:
         return (await fetch(self.upstream.port, "/stats"))[counter]
 
-    async def until(self, counter: str, least: int) -> None:
-        async with asyncio.timeout(PATIENCE):
-            while await self.count(counter) < least:  # noqa: ASYNC110, the counter is another process's
+    async def wait_for_count(self, counter: str, minimum: int) -> None:
+        async with asyncio.timeout(TIMEOUT):
+            while await self.count(counter) < minimum:  # noqa: ASYNC110, the counter is another process's
                 await asyncio.sleep(0.1)
 
 
@@ -75,18 +75,18 @@ def manifest_for(upstream: Server) -> dict[str, Any]:
 
 
 def streams(bench: Bench) -> Iterator[Figure]:
-    load = Load(0, tokens=20, hold=True, requests=1000, concurrency=1000, timeout=PATIENCE)
+    load = Load(0, tokens=20, hold=True, requests=1000, concurrency=1000, timeout=TIMEOUT)
 
     async def all_at_once(daemon: Server) -> load_client.Result:
         running = asyncio.create_task(load_client.run(replace(load, port=daemon.port), daemon.pid))
-        await bench.until("held_streams", load.requests)
+        await bench.wait_for_count("held_streams", load.requests)
         await fetch(bench.upstream.port, "/release", {})
         return await running
 
     with bench.daemon("streams.db") as daemon:
         result = checked("1,000 streams", asyncio.run(all_at_once(daemon)))
-    each = (result.rss_mib_peak - result.rss_mib_before) * 1024 / load.requests
-    yield Figure("Memory for each of 1,000 open streams", each, 400, "KiB")
+    kib_each = (result.rss_mib_peak - result.rss_mib_before) * 1024 / load.requests
+    yield Figure("Memory for each of 1,000 open streams", kib_each, 400, "KiB")
 
 
 def stalled(bench: Bench) -> Iterator[Figure]:
@@ -94,13 +94,13 @@ def stalled(bench: Bench) -> Iterator[Figure]:
         finished = await bench.count("finished_streams")
         connection.pause()
         reading = asyncio.create_task(chat(connection, load, prompt))
-        await bench.until("finished_streams", finished + 1)
+        await bench.wait_for_count("finished_streams", finished + 1)
         await asyncio.sleep(1)
         connection.resume()
         return await reading
 
     with bench.daemon("stalled.db") as daemon:
-        result = drive("stalled", replace(TURN, client=alone(read_late), tokens=200_000, requests=1), daemon)
+        result = drive("stalled", replace(TURN, client=stateless(read_late), tokens=200_000, requests=1), daemon)
     yield Figure(
         "Memory for a stalled reader of 200,000 tokens", result.rss_mib_peak - result.rss_mib_before, 32, "MiB"
     )
@@ -136,15 +136,15 @@ def growth(bench: Bench) -> Iterator[Figure]:
             return lambda: drive("turn", replace(TURN, requests=requests, **changes), daemon).cpu_ms_per_request
 
         def resent(count: int) -> Callable[[], float]:
-            said = "".join(reply_tokens(20, 0))
+            text = "".join(reply_tokens(20, 0))
             return turns(
-                3, history=({"role": "user", "content": said}, {"role": "assistant", "content": said}) * (count // 2)
+                3, history=({"role": "user", "content": text}, {"role": "assistant", "content": text}) * (count // 2)
             )
 
         def stored(count: int) -> Callable[[], float]:
             session = {"x-session-id": f"history{count}"}
             turns(1, headers=session)()
-            stores.lengthen(bench.folder / "growth.db", session["x-session-id"], count)
+            stores.lengthen_session(bench.folder / "growth.db", session["x-session-id"], count)
             turns(1, headers=session)()
             if asyncio.run(bench.count("last_message_count")) <= count:
                 raise BadReply("The model was not shown the whole session.")
@@ -169,8 +169,8 @@ def growth(bench: Bench) -> Iterator[Figure]:
 
 def sessions(bench: Bench) -> Iterator[Figure]:
     with bench.daemon("few.db") as few, bench.daemon("many.db") as many:
-        stores.crowd(bench.folder / "few.db", 100)
-        stores.crowd(bench.folder / "many.db", 100_000)
+        stores.add_sessions(bench.folder / "few.db", 100)
+        stores.add_sessions(bench.folder / "many.db", 100_000)
 
         def turn(daemon: Server) -> Callable[[], float]:
             return lambda: drive("turn", replace(TURN, requests=10), daemon).cpu_ms_per_request

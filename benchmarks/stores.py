@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 
-def crowd(database: Path, total: int) -> None:
+def add_sessions(database: Path, total: int) -> None:
     """Copy a session, with its run, messages and events, until there are `total`."""
     with closing(sqlite3.connect(database)) as connection, connection:
         session, run, stored = connection.execute("SELECT session_id, id, count(*) OVER () FROM runs").fetchone()
@@ -18,7 +18,7 @@ def crowd(database: Path, total: int) -> None:
         _copy(connection, "events", ("run_id", run), copies, run_id="run_id || n")
 
 
-def lengthen(database: Path, alias: str, total: int) -> None:
+def lengthen_session(database: Path, alias: str, total: int) -> None:
     """Repeat a session's only exchange until it has `total` messages."""
     with closing(sqlite3.connect(database)) as connection, connection:
         (session,) = connection.execute("SELECT id FROM sessions WHERE alias = ?", [alias]).fetchone()

@@ -37,7 +37,7 @@ async def test_a_base_url_gets_nothing_from_the_environment(kind, key):
     assert ("own-key" in str(request.headers)) == bool(key)
 
 
-async def test_nor_does_a_fallback_of_the_model_at_the_environments_address(monkeypatch):
+async def test_a_fallback_with_a_base_url_does_not_get_the_first_models_ambient_key(monkeypatch):
     with Provider(refusal(503)) as named, Provider(said("ok")) as other:
         monkeypatch.setenv("OPENAI_BASE_URL", named.url)
         monkeypatch.delenv("OPENAI_CUSTOM_HEADERS")

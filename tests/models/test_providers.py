@@ -74,7 +74,7 @@ async def test_leaving_the_agent_closes_its_http_client(model_config):
         ({"identifier": "gateway/openai:gpt-5", "api_key": "key"}, "takes no base_url or api_key"),
     ],
 )
-def test_a_model_that_cannot_be_built_says_how_to_mend_it(keys, advice):
+def test_a_model_that_cannot_be_built_says_how_to_fix_it(keys, advice):
     with pytest.raises(ModelSetupError) as raised:
         build_model(ProviderModelConfig(**keys))
     assert advice in str(raised.value)
@@ -87,10 +87,11 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
         build_model(ProviderModelConfig(identifier="groq:llama"))
 
 
+@pytest.mark.slow
 def test_no_sdk_is_imported_until_it_is_used():
     program = (
-        "import sys, pathlib, pydantic_ai, agentpool.models, agentpool.tools\n"
-        "agentpool.tools.McpServers(pathlib.Path()).toolset([], confirm='per_tool')\n"
+        "import sys, pathlib, pydantic_ai, agentpool.models, agentpool.tools.mcp\n"
+        "agentpool.tools.mcp.McpServers(pathlib.Path()).toolset([], confirm='per_tool')\n"
         "print(pydantic_ai.BANNER_ENABLED, sorted({'openai', 'anthropic', 'mcp', 'fastmcp'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False []\n"

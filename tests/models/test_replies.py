@@ -129,12 +129,12 @@ async def test_a_broken_off_answer_fails_when_it_is_not_streamed(ask, model_conf
 
 
 @pytest.mark.parametrize(
-    ("reason", "told"),
+    ("reason", "stop_reason"),
     [("eos_token", "finished"), ("end_turn", "finished"), ("model_length", "max_tokens"), ("SAFETY", "refusal")],
 )
-async def test_other_words_for_an_ending_keep_their_meaning(reason, told):
+async def test_other_words_for_an_ending_keep_their_meaning(reason, stop_reason):
     async with desk(stream(chunk(content="Text"), chunk(reason))) as (pool, _):
-        assert (await ending(pool)).reply.stop_reason == told
+        assert (await ending(pool)).reply.stop_reason == stop_reason
 
 
 # Overflows
@@ -279,9 +279,12 @@ def random_split(rng):
     return wanted, [*batches, chunk(rng.choice(["tool_calls", "stop"]))]
 
 
-async def test_however_a_provider_splits_calls_over_deltas_the_same_calls_run():
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.soak)], ids=["few", "many"]
+)
+async def test_however_a_provider_splits_calls_over_deltas_the_same_calls_run(seeds):
     async with desk() as (pool, server):
-        for seed in range(200):
+        for seed in seeds:
             wanted, items = random_split(random.Random(seed))
             server.replies[:], RAN[:] = [stream(*items), said("Done.")], []
             assert type(await ending(pool)) is RunCompleted, seed
@@ -325,7 +328,7 @@ async def test_one_json_reply_in_place_of_a_stream_is_read(api, content_type):
     assert (events[-1].reply.usage.input_tokens, events[-1].reply.usage.output_tokens) == (20, 10)
 
 
-async def test_an_error_in_place_of_a_stream_is_told():
+async def test_an_error_in_place_of_a_stream_is_reported():
     async with desk(refusal(200, "No model is loaded", "unloaded")) as (pool, _):
         assert "No model is loaded" in (await ending(pool)).error.message
 

@@ -49,7 +49,7 @@ def test_a_setting_that_cannot_be_sent_is_an_error_at_load(identifier, keys, wor
         AgentPool({"agents": {"a": {"model": {"identifier": identifier, "api_key": "key", **keys}}}}, db="memory")
 
 
-def test_so_is_one_of_a_prompt_version():
+def test_a_prompt_versions_setting_that_cannot_be_sent_is_an_error_at_load():
     agent = {"model": {"identifier": "openai:gpt-6-luna", "api_key": "key"}, "prompt_versions": VERSIONED}
     with pytest.raises(ManifestError, match="takes no 'top_k'"):
         AgentPool({"agents": {"a": agent}}, db="memory")

@@ -45,6 +45,7 @@ from agentpool.nodes.node import MessageNode, TOut, Turn
 from agentpool.nodes.prompt_versions import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import RunOptions
+from agentpool.tools.policy import label_all_asking
 from agentpool.tools.resources import CombinedResources, ResourceSource
 from agentpool.tools.tool_search import searchable
 
@@ -217,7 +218,7 @@ class Agent(MessageNode[Any, TOut]):
             return [tool for tool in offered if tool.name not in taken]
 
         toolset = toolset.prepared(without_clashes)
-        return toolset.approval_required() if self._gate_lent_tools else toolset
+        return label_all_asking(toolset) if self._gate_lent_tools else toolset
 
     def _usable(self, options: RunOptions) -> RunOptions:
         """Drop the client's tools whose names the agent has, so that a client cannot replace an agent's tool."""

@@ -21,7 +21,7 @@ from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models.lowlevel.clients import build_provider, remove_ambient_headers, tune_sdk_client
-from agentpool.models.lowlevel.responses import CheckedResponseModel, PrimedStreamModel
+from agentpool.models.lowlevel.responses import CheckedResponseModel
 from agentpool.models.prices import ModelPricing
 from agentpool.models.settings import (
     UnsupportedSettingError,
@@ -89,7 +89,7 @@ def provider_model(config: ProviderModelConfig) -> Model:
     pricing = ModelPricing(name, model.system, model.base_url, config.price)
     checked_by_profile = type(bare_model).__name__ == "OpenAIChatModel"  # see `_profile`
     require_ending = config.require_finish_reason and not checked_by_profile
-    return PrimedStreamModel(CheckedResponseModel(model, pricing, require_ending=require_ending))
+    return CheckedResponseModel(model, pricing, require_ending=require_ending)
 
 
 def check_provider_model(config: ProviderModelConfig) -> None:

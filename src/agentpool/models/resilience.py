@@ -17,10 +17,9 @@ from typing import Any, Literal, TypeVar
 import anyio
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelAPIError
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponseStreamEvent
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.manifest import ProviderModelConfig
@@ -34,6 +33,8 @@ from agentpool.models.failures import (
     is_overflow,
     is_transient,
 )
+from agentpool.models.lowlevel import request_stream_until_first_event
+from agentpool.models.lowlevel.steps import RelayableModel
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +44,11 @@ BreakerState = Literal["closed", "open", "half_open"]
 JITTER = 0.25
 
 
-class ResilientModel(WrapperModel):
+class ResilientModel(RelayableModel):
     """A provider's model with retries and a circuit breaker.
 
-    A stream is retried here only until its first output, so `wrapped` must not return a stream before its first event.
-    After that, only the reader can retract the output and ask again: see `RequestAttempts`.
+    A stream is retried here only until its first output. After that, only the reader can retract the output and ask
+    again: see `RequestAttempts`.
     """
 
     def __init__(self, wrapped: Model, config: ResilienceConfig, breaker: CircuitBreaker) -> None:
@@ -81,7 +82,9 @@ class ResilientModel(WrapperModel):
             async with AsyncExitStack() as stack:
                 on_output = stack.enter_context(self._breaker.guard(self._config.circuit_breaker))
                 stream = await stack.enter_async_context(
-                    self.wrapped.request_stream(messages, model_settings, model_request_parameters, run_context)
+                    request_stream_until_first_event(
+                        self.wrapped, None, messages, model_settings, model_request_parameters, run_context
+                    )
                 )
                 stack.enter_context(self._accept_on_exit(stream))
                 if not stream.get().parts:  # the stream has ended, and closing it now raises if it was cut short
@@ -90,13 +93,40 @@ class ResilientModel(WrapperModel):
                 return stream, stack.pop_all()
 
         messages = self._call_ids.map_ids(messages)
-        shared = getattr(run_context and run_context.deps, "attempts", None)
-        attempts = shared if isinstance(shared, RequestAttempts) else RequestAttempts()
-        budget = attempts.budgets.setdefault(id(self), RetryBudget(self._config.retry, self._breaker))
+        attempts, budget = self._attempts(run_context and run_context.deps)
         stream, stack = await budget.run(attempt)
         attempts.streaming = budget
         async with stack:
             yield stream
+
+    async def relay(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        deps: object,
+        on_event: Callable[[ModelResponseStreamEvent], None],
+    ) -> ModelResponse:
+        async def attempt() -> ModelResponse:
+            with self._breaker.guard(self._config.circuit_breaker) as on_output:
+                async with self.wrapped.request_stream(messages, model_settings, model_request_parameters) as stream:
+                    async for event in stream:
+                        if attempts.streaming is None:
+                            attempts.streaming = budget
+                            on_output()
+                        on_event(event)
+                return self._accept(stream.get())
+
+        messages = self._call_ids.map_ids(messages)
+        attempts, budget = self._attempts(deps)
+        attempts.streaming = None
+        return await budget.run(attempt, until=lambda: attempts.streaming is not None)
+
+    def _attempts(self, deps: object) -> tuple[RequestAttempts, RetryBudget]:
+        """The reader's attempts at the current request, and this model's budget among them."""
+        shared = getattr(deps, "attempts", None)
+        attempts = shared if isinstance(shared, RequestAttempts) else RequestAttempts()
+        return attempts, attempts.budgets.setdefault(id(self), RetryBudget(self._config.retry, self._breaker))
 
     def _accept(self, response: ModelResponse) -> ModelResponse:
         check_finish_reason(response, self.model_name)
@@ -142,8 +172,8 @@ class RetryBudget:
         self._next_delay = 0.0
         self._final_error: Exception | None = None
 
-    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Call `attempt` until it succeeds or the budget is spent. A spent budget raises its last error again."""
+    async def run(self, attempt: Callable[[], Awaitable[T]], until: Callable[[], bool] = lambda: False) -> T:
+        """Call `attempt` until it succeeds, `until` holds or the budget is spent, which raises the last error again."""
         if self._final_error:
             raise self._final_error
         while True:
@@ -153,7 +183,7 @@ class RetryBudget:
             try:
                 return await attempt()
             except Exception as error:
-                if not self.spend_retry(error):
+                if until() or not self.spend_retry(error):
                     raise
 
     def spend_retry(self, error: Exception) -> bool:

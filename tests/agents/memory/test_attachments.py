@@ -8,9 +8,14 @@ from agentpool import File
 from tests.agents.memory.tools import FILES
 from tests.support.strict_provider import APIS, PDF, PNG, files_in, words_in
 
-pytestmark = pytest.mark.parametrize("name", APIS)
-
 UNREADABLE = ("zip", "mp4", "wav", "blob", "heic", "docx", "corrupt", "mislabelled")
+on_each_api = pytest.mark.parametrize("name", APIS)
+
+
+def sampled_on(usual):
+    """For a test with many runs: one API by default, and the others under `--soak`."""
+    marked = [pytest.param(name, marks=pytest.mark.slow if name == usual else pytest.mark.soak) for name in APIS]
+    return pytest.mark.parametrize("name", marked)
 
 
 def file(kind):
@@ -27,6 +32,7 @@ async def assert_next_turn_works_at_once(desk, api, session):
     assert len(api.refused) == refused
 
 
+@sampled_on("anthropic")
 async def test_a_file_that_the_model_cannot_take_is_noted_and_the_next_turn_works(desk_on, name):
     desk, api = await desk_on(name)
     for kind in unreadable_on(name):
@@ -36,7 +42,8 @@ async def test_a_file_that_the_model_cannot_take_is_noted_and_the_next_turn_work
         assert "read this" in words_in(api.accepted[-1])
 
 
-async def test_so_is_one_that_a_tool_returns(desk_on, name):
+@sampled_on("chat")
+async def test_an_unreadable_file_that_a_tool_returns_is_noted(desk_on, name):
     desk, api = await desk_on(name)
     for kind in unreadable_on(name):
         api.answers = [[("call", [json.dumps({"what": kind})])]]
@@ -46,6 +53,7 @@ async def test_so_is_one_that_a_tool_returns(desk_on, name):
         await assert_next_turn_works_at_once(desk, api, kind)
 
 
+@on_each_api
 async def test_a_screenshot_for_a_text_only_model_is_noted(desk_on, name):
     desk, api = await desk_on(name, text_only=True)
     await desk.run("what are these?", session_id="s", files=[file("png")] * 6)
@@ -53,6 +61,7 @@ async def test_a_screenshot_for_a_text_only_model_is_noted(desk_on, name):
     await assert_next_turn_works_at_once(desk, api, "s")
 
 
+@on_each_api
 async def test_files_that_the_model_takes_reach_it_beside_one_that_it_refuses(desk_on, name):
     desk, api = await desk_on(name)
     await desk.run("one", session_id="s", files=[file("png")])
@@ -61,6 +70,7 @@ async def test_files_that_the_model_takes_reach_it_beside_one_that_it_refuses(de
     assert files_in(api.accepted[-1]) == [("image/png", PNG), ("application/pdf", PDF)]
 
 
+@sampled_on("responses")
 async def test_a_text_file_is_read_whatever_its_encoding_and_stated_type(desk_on, name):
     desk, api = await desk_on(name)
     text = "José;São Paulo;Crème brûlée;5 €"

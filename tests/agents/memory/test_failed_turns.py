@@ -14,9 +14,13 @@ from tests.support.daemon import DEADLINE
 from tests.support.provider import Reply, refusal
 from tests.support.strict_provider import APIS, FORBIDDEN, words_in
 
-pytestmark = pytest.mark.parametrize("name", APIS)
-
 WINDOW = 6000
+RANDOM_CASES = [
+    pytest.param(name, seed, marks=pytest.mark.slow if (name, seed) == ("anthropic", 0) else pytest.mark.soak)
+    for name in APIS
+    for seed in range(3)
+]
+on_each_api = pytest.mark.parametrize("name", APIS)
 
 
 def call(**arguments):
@@ -54,7 +58,7 @@ def bad_turn(rng, api):
     return prompt, files, [*rng.choices(steps, k=rng.randrange(3)), *[rng.choice(endings)] * 20]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("name", "seed"), RANDOM_CASES)
 async def test_after_any_failed_turn_a_plain_message_succeeds(desk_on, name, seed):
     rng = random.Random(f"{name}-{seed}")
     desk, api = await desk_on(name, window=WINDOW)
@@ -73,6 +77,7 @@ async def test_after_any_failed_turn_a_plain_message_succeeds(desk_on, name, see
     assert failures >= 8
 
 
+@on_each_api
 async def test_a_refused_prompt_fails_once_and_the_rest_of_the_session_is_kept(desk_on, name):
     desk, api = await desk_on(name)
     await desk.run("my name is Ada", session_id="s")
@@ -85,7 +90,8 @@ async def test_a_refused_prompt_fails_once_and_the_rest_of_the_session_is_kept(d
     assert all(words in words_in(api.accepted[-1]) for words in ("Ada", "was left out", "sorry"))
 
 
-async def test_an_answer_that_the_provider_will_not_take_back_fails_one_turn(desk_on, name):
+@on_each_api
+async def test_an_answer_that_the_provider_refuses_as_history_fails_one_turn(desk_on, name):
     desk, api = await desk_on(name, answers=[[("text", [FORBIDDEN])]])
     await desk.run("my name is Ada", session_id="s")
     with pytest.raises(RunError, match="content management policy"):
@@ -94,6 +100,7 @@ async def test_an_answer_that_the_provider_will_not_take_back_fails_one_turn(des
     assert "Ada" in words_in(api.accepted[-1])
 
 
+@on_each_api
 async def test_a_turn_that_failed_for_another_reason_stays_in_the_history(desk_on, name):
     desk, api = await desk_on(name, answers=[call(lines=1), refusal(503)])
     with pytest.raises(RunError):
@@ -102,7 +109,8 @@ async def test_a_turn_that_failed_for_another_reason_stays_in_the_history(desk_o
     assert all(words in words_in(api.accepted[-1]) for words in ("look it up", "line-00000"))
 
 
-async def test_a_turn_that_was_cancelled_after_only_white_space(desk_on, name):
+@on_each_api
+async def test_a_turn_cancelled_after_only_white_space_does_not_break_the_next(desk_on, name):
     desk, api = await desk_on(name)
     whole = api.reply([("text", ["\n", "\n", "LATER"])]).body
     api.answers = [Reply(whole.replace("LATER", "") if name == "google" else whole.partition("LATER")[0], then="hang")]

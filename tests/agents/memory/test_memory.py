@@ -103,7 +103,7 @@ async def test_a_token_limit_goes_by_size_and_never_drops_the_input(start):
     ],
     ids=str,
 )
-async def test_no_call_is_parted_from_its_result(start, memory):
+async def test_no_call_is_separated_from_its_result(start, memory):
     pool, provider = await start(memory)
     stored = await chat(pool, "look 1", "look 3", "b")
     for request in provider.requests:
@@ -121,7 +121,7 @@ async def test_a_window_holds_across_an_approval(start):
     assert shown(provider.requests[-1]) == ["check 1", "", "order 1 has shipped"]
 
 
-async def test_a_summary_stands_for_older_messages_and_is_not_made_anew_each_turn(start):
+async def test_a_summary_replaces_older_messages_and_is_not_remade_each_turn(start):
     pool, provider = await start({"type": "summary", "summarize_after": 8})
     prompts = [f"turn-{number}" for number in range(10)]
     stored = await chat(pool, *prompts)

@@ -9,6 +9,8 @@ from tests.agents.memory.tools import FILES
 from tests.support.provider import Provider, refusal
 from tests.support.strict_provider import FORBIDDEN, StrictApi, files_in, words_in
 
+pytestmark = pytest.mark.slow
+
 MANIFEST = """
 agents:
   desk:

@@ -58,7 +58,7 @@ async def test_a_summary_is_made_of_all_that_the_model_saw(desk_on):
     assert "THE GIST" in words_in(api.accepted[-1])
 
 
-async def test_a_session_that_cannot_be_summarised_goes_on_and_the_model_is_told(desk_on):
+async def test_a_session_that_cannot_be_summarised_goes_on_with_a_note_for_the_model(desk_on):
     desk, api = await desk_on("chat", window=3000)
     await desk.run("a" * 2000, session_id="s")
     api.reply = lambda answer: (
@@ -121,7 +121,7 @@ async def test_an_agent_with_an_output_type_replays_its_reasoning_turns_unchange
     assert not api.refused
 
 
-async def test_so_does_one_whose_text_middleware_withholds(desk_on):
+async def test_an_agent_whose_text_middleware_withholds_replays_its_reasoning_turns_unchanged(desk_on):
     first = [("reasoning", ["Think."]), ("text", ["Let me look."]), ("call", ['{"lines":1}'])]
     middleware = [{"after": "tests.agents.memory.tools.signed"}]
     desk, api = await desk_on("anthropic", agent={"middleware": middleware}, answers=[first])

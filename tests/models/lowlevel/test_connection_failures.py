@@ -122,18 +122,19 @@ PING = {"operationId": "ping", "responses": {"200": {"description": "OK"}}}
 SPEC = {"openapi": "3.1.0", "info": {"title": "Shop", "version": "1"}, "paths": {"/ping": {"get": PING}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", ["mcp", "openapi", "agui"])
 async def test_other_clients_name_a_refused_certificate_and_trust_the_bundle(client, tmp_path):
-    async def told():
+    async def outcome():
         async with AgentPool({"agents": {"desk": agent}}, db="memory") as pool:
             return repr(await outcome_of(pool, await submit(pool, "Hi.")))
 
     (spec := tmp_path / "spec.json").write_text(json.dumps(SPEC))
     AUTHORITY.cert_pem.write_to_path(tmp_path / "ca.pem")
-    heard = []
+    received = []
 
     async def refuse(reader, writer):
-        heard.append(await reader.read(65536))
+        received.append(await reader.read(65536))
         writer.write(b"HTTP/1.1 404 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
         writer.close()
 
@@ -144,8 +145,8 @@ async def test_other_clients_name_a_refused_certificate_and_trust_the_bundle(cli
             "openapi": {"model": SCRIPTED, "tools": [{"type": "openapi", "spec": str(spec), "base_url": url}]},
             "agui": {"type": "agui", "endpoint": url},
         }[client]
-        assert "TLS handshake failed" in await told()
-        assert not heard
+        assert "TLS handshake failed" in await outcome()
+        assert not received
         os.environ["REQUESTS_CA_BUNDLE"] = str(tmp_path / "ca.pem")
-        assert "TLS" not in await told()
-        assert heard
+        assert "TLS" not in await outcome()
+        assert received

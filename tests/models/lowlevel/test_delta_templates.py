@@ -34,6 +34,7 @@ def test_a_template_reads_the_next_delta(text, paddings):
     assert DeltaTemplate(first, read_delta(first)).read_text(chunk(' "two"\n', paddings[1])) == ' "two"\n'
 
 
+@pytest.mark.slow
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(TEXTS, st.sampled_from([None, "x7Qa"]), st.booleans(), EVENTS)
 def test_a_template_agrees_with_a_full_parse(text, padding, escaped, event):

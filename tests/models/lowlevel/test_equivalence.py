@@ -161,7 +161,9 @@ async def play(server, name, seeds):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 220), marks=pytest.mark.soak)], ids=["few", "many"]
+    "seeds",
+    [pytest.param(range(10), marks=pytest.mark.slow), pytest.param(range(10, 220), marks=pytest.mark.soak)],
+    ids=["few", "many"],
 )
 async def test_random_streams_give_the_same_with_the_optimizations_as_without(name, seeds, bypassed, monkeypatch):
     async with provider() as server:

@@ -6,6 +6,7 @@ import weakref
 from contextlib import suppress
 
 import anyio
+import pytest
 from pydantic_ai import RunContext, Tool
 
 from agentpool import Agent, AgentContext, AgentPool
@@ -43,6 +44,7 @@ async def test_messages_that_a_tool_enqueues_reach_the_model():
     ]
 
 
+@pytest.mark.slow
 async def test_an_ended_run_frees_its_transcript_without_the_collector(monkeypatch):
     transcripts, init = weakref.WeakSet(), Transcript.__init__
     monkeypatch.setattr(Transcript, "__init__", lambda self, *args: transcripts.add(self) or init(self, *args))

@@ -42,14 +42,14 @@ def gated_reply(events, words):
 
 async def read_each_delta(pool, run, gates, kind=TextDelta):
     """The delta that arrives before each gate is opened. The last gate stays shut."""
-    heard, cursor = [], None
+    texts, cursor = [], None
     for gate in gates:
         record = (await records_of(pool, run, cursor, until=kind))[-1]
-        heard.append(record.event.text)
+        texts.append(record.event.text)
         cursor = record.cursor
         if gate is not gates[-1]:
             gate.set()
-    return heard
+    return texts
 
 
 @pytest.mark.parametrize("name", FORMATS)

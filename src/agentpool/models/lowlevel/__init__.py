@@ -16,11 +16,18 @@ what each one saves.
 - `openai_requests`: skips the work that the OpenAI SDK repeats for each request.
 - `steps`: skips pydantic-ai's hooks and event stream for an agent that has no capabilities.
 
-This module re-exports pydantic-ai's private functions for files and output types, which have no public equivalent.
+This module re-exports the private functions of pydantic-ai that other packages need.
 """
 
+from pydantic_ai._fallback import request_stream_until_first_event
 from pydantic_ai._file_input import registered_media_type, unsupported_file_input
 from pydantic_ai._output import types_from_output_spec
 from pydantic_ai._utils import is_text_like_media_type
 
-__all__ = ["is_text_like_media_type", "registered_media_type", "types_from_output_spec", "unsupported_file_input"]
+__all__ = [
+    "is_text_like_media_type",
+    "registered_media_type",
+    "request_stream_until_first_event",
+    "types_from_output_spec",
+    "unsupported_file_input",
+]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cache
@@ -192,6 +192,12 @@ class _TolerantStream(OpenAIStreamedResponse):
     """A stream that collects signed reasoning blocks."""
 
     _blocks: _ReasoningBlocks = field(default_factory=_ReasoningBlocks, init=False)
+
+    async def validate_chunks(self) -> AsyncIterator[ChatCompletionChunk]:
+        """Skip the lock that pydantic-ai takes for each chunk, which costs an iteration of the event loop."""
+        yield await anext(self._response)  # the chunk that pydantic-ai has peeked at
+        async for chunk in self._response._source_iter or self._response:  # pyright: ignore[reportPrivateUsage]
+            yield chunk
 
     def _map_thinking_delta(self, choice: Choice) -> Iterable[ModelResponseStreamEvent]:
         if fields := choice.delta.model_extra:

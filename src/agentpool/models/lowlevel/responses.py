@@ -1,15 +1,14 @@
-"""Model wrappers that complete and check a provider's responses."""
+"""A model wrapper that completes and checks a provider's responses."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from copy import copy
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai._fallback import request_stream_until_first_event
 from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
@@ -71,21 +70,6 @@ class CheckedResponseModel(WrapperModel):
             response.usage = copy(response.usage)  # a stream keeps adding to its own usage
             response.usage.cost = self._pricing.cost(response.usage, response.model_name)
         return response
-
-
-class PrimedStreamModel(WrapperModel):
-    """Returns a stream only once its first event has arrived, so that an error before any output can be retried."""
-
-    def request_stream(  # pyright: ignore[reportIncompatibleMethodOverride]
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AbstractAsyncContextManager[StreamedResponse]:
-        return request_stream_until_first_event(
-            self.wrapped, None, messages, model_settings, model_request_parameters, run_context
-        )
 
 
 def _ended_early(stream: StreamedResponse) -> bool:

@@ -7,6 +7,7 @@ Callers see the same events either way.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,16 +15,14 @@ from typing import Any
 
 from pydantic_ai import AgentRun, CallToolsNode, ModelRequestNode, RunContext
 from pydantic_ai import messages as ai
-from pydantic_ai._run_context import get_current_run_context
 from pydantic_ai._utils import raise_if_cancelling
 from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult, ToolSearch, WrapNodeRunHandler
 from pydantic_ai.capabilities._pending_messages import PendingMessageDrainCapability
-from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
+from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.models.lowlevel.stream_tap import StreamTap
-from agentpool.models.resilience import ResilientModel
 
 _current_graph: ContextVar[Any] = ContextVar("current_graph")
 
@@ -40,15 +39,11 @@ class StepRunner:
         deps, capabilities = self._graph.deps, list[AbstractCapability[Any]]()
         deps.root_capability.apply(capabilities.append)
         self._runs_inline = any(isinstance(capability, SoleCapability) for capability in capabilities)
-        # Tracing, limits on tokens and fallback models all need pydantic-ai's own stream.
-        self._relays = (
-            self._runs_inline
-            and len(capabilities) == 1
-            and not deps.usage_limits.has_token_limits()
-            and isinstance(deps.model, ResilientModel)
-        )
-        if self._relays:
-            deps.model = _RelayModel(deps.model, tap)
+        # Tracing and limits on tokens need pydantic-ai's own stream.
+        may_relay = self._runs_inline and len(capabilities) == 1 and not deps.usage_limits.has_token_limits()
+        if may_relay and isinstance(deps.model, RelayableModel):
+            deps.model = _RelayModel(deps.model, tap, deps.user_deps)
+        self._relays = isinstance(deps.model, _RelayModel)
 
     async def run(self, node: AgentNode[Any]) -> NodeResult[Any]:
         """Run one step and return the next."""
@@ -103,12 +98,29 @@ class SoleCapability(ToolSearch[Any], PendingMessageDrainCapability):
         return await step
 
 
+class RelayableModel(WrapperModel):
+    """A model that can read its own stream, which lets `StepRunner` skip pydantic-ai's."""
+
+    @abstractmethod
+    async def relay(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        deps: object,
+        on_event: Callable[[ai.ModelResponseStreamEvent], None],
+    ) -> ai.ModelResponse:
+        """Stream a response to `on_event`, and return it once it is finished. `deps` are those of the run."""
+
+
 class _RelayModel(WrapperModel):
     """Answers a plain request by streaming the response to the tap, and returns only the finished response."""
 
-    def __init__(self, wrapped: Model, tap: StreamTap) -> None:
+    def __init__(self, wrapped: RelayableModel, tap: StreamTap, deps: object) -> None:
         super().__init__(wrapped)
+        self._relay = wrapped.relay
         self._tap = tap
+        self._deps = deps
 
     async def request(
         self,
@@ -116,12 +128,9 @@ class _RelayModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ai.ModelResponse:
-        request = self.wrapped.request_stream(
-            messages, model_settings, model_request_parameters, get_current_run_context()
-        )
         with self._tap.step(tapped=True):
-            async with request as stream:
-                async for event in stream:
-                    if isinstance(event, ai.PartStartEvent | ai.PartDeltaEvent):
-                        self._tap.on_parsed(event)
-        return stream.get()
+            return await self._relay(messages, model_settings, model_request_parameters, self._deps, self._on_event)
+
+    def _on_event(self, event: ai.ModelResponseStreamEvent) -> None:
+        if isinstance(event, (ai.PartStartEvent, ai.PartDeltaEvent)):
+            self._tap.on_parsed(event)

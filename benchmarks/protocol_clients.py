@@ -1,4 +1,4 @@
-"""A streaming client for each protocol. Each request begins a new session, as one to Chat Completions does."""
+"""A streaming client for each protocol. Each request begins a new session, as a request to Chat Completions does."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from connection import BadReply, Connection
 from harness import HERE
-from load_client import Ask, Client, Load, Reply, alone, chat
+from load_client import Ask, Client, Load, Reply, chat, stateless
 
 MCP_VERSION = "2026-07-28"
 
@@ -49,7 +49,7 @@ async def a2a(connection: Connection, load: Load, prompt: str) -> Reply:
 
 
 async def mcp(connection: Connection, load: Load, prompt: str) -> Reply:
-    """The text comes as progress, and whole in the result."""
+    """The text streams as progress notifications, and is checked in the result."""
     meta: dict[str, Any] = {
         "progressToken": 1,
         "io.modelcontextprotocol/protocolVersion": MCP_VERSION,
@@ -80,8 +80,8 @@ async def rest(connection: Connection, load: Load, prompt: str) -> Reply:
 
 @asynccontextmanager
 async def acp(port: int) -> AsyncGenerator[Ask]:
-    """An editor for each connection, on a WebSocket. It talks to the default agent."""
-    greeted: set[Connection] = set()
+    """Each connection is an editor on a WebSocket, and uses the default agent."""
+    initialized: set[Connection] = set()
 
     async def ask(connection: Connection, load: Load, prompt: str) -> Reply:
         reply = Reply()
@@ -95,8 +95,8 @@ async def acp(port: int) -> AsyncGenerator[Ask]:
                 raise BadReply(message["error"])
             return message["result"]
 
-        if connection not in greeted:
-            greeted.add(connection)
+        if connection not in initialized:
+            initialized.add(connection)
             await connection.upgrade("/acp")
             await call("initialize", protocolVersion=1)
         session = await call("session/new", cwd=str(HERE), mcpServers=[])
@@ -116,19 +116,19 @@ async def opencode(port: int) -> AsyncGenerator[Ask]:
         async for event in events:
             kind, fields = event["payload"]["type"], event["payload"]["properties"]
             if found := waiting.get(fields.get("sessionID")):
-                reply, over = found
+                reply, done = found
                 if kind == "message.part.delta":
                     reply.add_text(fields["delta"])
-                elif kind in ("session.idle", "session.error") and not over.is_set():
+                elif kind in ("session.idle", "session.error") and not done.is_set():
                     reply.finished = kind == "session.idle"
-                    over.set()
+                    done.set()
 
     async def ask(connection: Connection, load: Load, prompt: str) -> Reply:
         session = (await connection.fetch("/opencode/session", {}))["id"]
-        reply, over = waiting[session] = Reply(), asyncio.Event()
+        reply, done = waiting[session] = Reply(), asyncio.Event()
         body = {"agent": load.model, "parts": [{"type": "text", "text": prompt}]}
         await connection.fetch(f"/opencode/session/{session}/prompt_async", body)
-        await over.wait()
+        await done.wait()
         return reply
 
     with closing(await Connection.open(port)) as feed:
@@ -154,12 +154,12 @@ def _call(method: str, **params: Any) -> dict[str, Any]:
 
 
 CLIENTS: dict[str, Client] = {
-    "Chat Completions": alone(chat),
-    "Responses": alone(responses),
-    "AG-UI": alone(agui),
-    "A2A": alone(a2a),
-    "MCP": alone(mcp),
+    "Chat Completions": stateless(chat),
+    "Responses": stateless(responses),
+    "AG-UI": stateless(agui),
+    "A2A": stateless(a2a),
+    "MCP": stateless(mcp),
     "ACP": acp,
     "OpenCode": opencode,
-    "REST": alone(rest),
+    "REST": stateless(rest),
 }
