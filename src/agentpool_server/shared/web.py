@@ -30,7 +30,6 @@ from agentpool.errors import (
 )
 from agentpool.requests import Caller
 from agentpool.service import PoolService
-from agentpool_server.shared.jsonrpc import http_error_body
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
@@ -220,6 +219,3 @@ class TrailingSlashMiddleware:
 
 def _first_match(routes: Sequence[BaseRoute], *scopes: Scope) -> BaseRoute | None:
     return next((route for route in routes if any(route.matches(scope)[0] is not Match.NONE for scope in scopes)), None)
-
-
-refusal = http_error_body
