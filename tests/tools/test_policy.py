@@ -1,12 +1,13 @@
 """The verdicts of the tool policy, and a tool that demands a second approval."""
 
 import pytest
-from pydantic_ai import ApprovalRequired, RunContext
+from pydantic_ai import ApprovalRequired, FunctionToolset, RunContext
 
 from agentpool import AgentPool, AnswerNeeded
-from agentpool.messages import ToolCall
-from agentpool.requests import Caller
+from agentpool.messages import Message, ToolCall
+from agentpool.requests import Caller, RunRequest
 from agentpool.tools.policy import Allow, Ask, Deny, ToolRule, decide
+from tests.support.runs import LOCAL, events_of
 from tests.support.upstream import Call, Say, script
 
 PAID = []
@@ -110,3 +111,16 @@ async def test_arguments_edited_at_the_second_approval_do_not_run(pool_with):
         reply = await pool.approve(second.id, arguments={"amount": 5000})
     assert "changed after its first approval" in reply.content
     assert PAID == []
+
+
+async def test_the_mode_always_covers_the_tools_that_a_connection_supplies(pool_with):
+    ran = []
+    toolset = FunctionToolset()
+    toolset.add_function(lambda: ran.append("save") or "saved", name="save")
+    request = RunRequest(node="desk", messages=(Message.user(script(Call("save"), Say("{result}"))),), caller=LOCAL)
+    async with pool_with("always") as pool:
+        run = await pool.service.runs.submit(request, toolsets=[toolset])
+        [approval] = (await events_of(pool, run))[-1].interrupts
+        assert (approval.tool, ran) == ("save", [])
+        assert (await pool.approve(approval.id)).content == "saved"
+    assert ran == ["save"]

@@ -11,10 +11,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from pydantic_ai import (
     ApprovalRequired,
+    BinaryContent,
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
@@ -23,6 +24,7 @@ from pydantic_ai import (
     Tool,
     ToolDefinition,
     ToolDenied,
+    ToolReturn,
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
@@ -36,7 +38,6 @@ from agentpool.ids import new_id
 from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
-from agentpool.nodes.budgets import clip, edit_result
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.tools.policy import Allow, Ask, Deny, ToolRule, Verdict, decide, label_all_asking, tool_caller
@@ -184,7 +185,7 @@ class ToolExecutor(AgentContext):
             output = await self._run_with_timeout(call, run)
             if isinstance(output, ToolDenied):
                 return output
-            return edit_result(_encodable(output), partial(self._redact_and_clip, call.kind))
+            return _edit_text(_encodable(output), partial(self._redact_and_clip, call.kind))
         except (Suspended, ApprovalRequired) as pause:
             turn.journal.record_start(call.id, False)  # the tool paused itself, and expects to be called again
             if isinstance(pause, Suspended):
@@ -233,7 +234,7 @@ class ToolExecutor(AgentContext):
     def _redact_and_clip(self, kind: ToolKind | None, text: str) -> str:
         """A file's text is not redacted, because the model could write the placeholders back into the file."""
         host = self._turn.run.host
-        return clip(text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output)
+        return _clip(text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output)
 
     def _log_failure(self, call: ToolCall, error: BaseException) -> str:
         """Log a tool's exception, and return the message for the model."""
@@ -364,3 +365,24 @@ def _encodable(output: Any) -> Any:
     except ValueError:
         return as_json(output)
     return output
+
+
+def _edit_text(result: Any, edit: Callable[[str], str]) -> Any:
+    """Apply `edit` to a tool result's text. Data becomes text if the edit changes it. Files are left as they are."""
+    if isinstance(result, ToolReturn):
+        wrapped = cast("ToolReturn[Any]", result)
+        return replace(wrapped, return_value=_edit_text(wrapped.return_value, edit))
+    items = cast("list[Any]", result) if isinstance(result, list) else [result]
+    files = [item for item in items if isinstance(item, BinaryContent)]
+    original = cast(Any, result)
+    text = as_text([item for item in items if not isinstance(item, BinaryContent)] if files else original)
+    if (edited := edit(text)) == text:
+        return original
+    return [edited, *files] if files else edited
+
+
+def _clip(text: str, limit: int) -> str:
+    """Truncate text to `limit` bytes of UTF-8, with a note that says so."""
+    if len(data := text.encode(errors="replace")) <= limit:
+        return text
+    return f"{data[:limit].decode(errors='ignore')}\n[Truncated: these are the first {limit} of {len(data)} bytes.]"
