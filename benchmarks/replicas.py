@@ -151,9 +151,8 @@ def daemons(agentpool: str, urls: Sequence[str]) -> Generator[list[Server]]:
         command = [agentpool, "serve", str(harness.HERE / "bench.yml"), "--protocol", "openai", "--protocol", "rest"]
         env = {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}
         with ThreadPoolExecutor() as threads:
-            servers = list(
-                threads.map(stack.enter_context, [harness.serving([*command, "--db", u], env) for u in urls])
-            )
+            launches = [harness.serving([*command, "--db", url], env) for url in urls]
+            servers = list(threads.map(lambda launch: stack.enter_context(launch), launches))
         runs_per_second(servers, 4, seconds=2)  # to warm up
         yield servers
 
