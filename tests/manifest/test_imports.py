@@ -1,6 +1,7 @@
 """Importing the objects that a manifest names."""
 
 import sys
+from types import ModuleType
 
 import pytest
 
@@ -48,6 +49,16 @@ def test_a_folder_does_not_see_another_folders_modules(folder):
 def test_a_tool_can_import_its_neighbour_when_it_is_called(folder):
     files = {"till.py": "def total():\n    import till_late\n    return till_late.total", "till_late.py": "total = 7"}
     assert import_object("till.total", folder("shop", files))() == 7
+
+
+def test_a_script_that_was_loaded_from_a_folder_under_another_name_stays_visible(folder):
+    one = folder("one", {"till.py": "sales = []"})
+    two = folder("two", {"till.py": "from till_host import name"})
+    host = ModuleType("till_host")
+    host.__file__, host.name = str(one / "app.py"), "host"
+    sys.modules["till_host"] = host
+    import_object("till.sales", one)
+    assert import_object("till.name", two) == "host"
 
 
 def test_installed_packages_are_found(folder):

@@ -221,7 +221,7 @@ class DocumentReader:
             return DocumentItem([self._read_node(element, path, depth + 1) for element in node.value], position)
         if isinstance(node, yaml.ScalarNode):
             if re.search("[\ud800-\udfff]", node.value):
-                return self._refuse(position, r"a \u escape names half a character; write \U and eight digits")
+                return self._report(position, r"a \u escape names half a character; write \U and eight digits")
             if node.tag == "!include":
                 return self.read_file(path.parent / node.value, position, depth + 1)
             if node.tag == "!ENV":
@@ -231,7 +231,7 @@ class DocumentReader:
                 return DocumentItem(value, position, spelling=node.value if isinstance(value, int | float) else None)
         elif node.tag == "!ENV" and len(node.value) == 2 and all(isinstance(n, yaml.ScalarNode) for n in node.value):
             return DocumentItem(f"${{{node.value[0].value}:-{node.value[1].value}}}", position)
-        return self._refuse(position, "this tag cannot be used here; put text that starts with '!' in quotes")
+        return self._report(position, "this tag cannot be used here; put text that starts with '!' in quotes")
 
     def _read_map(self, node: yaml.MappingNode, path: Path, depth: int) -> dict[str, DocumentItem]:
         merged: dict[str, DocumentItem] = {}
@@ -239,19 +239,19 @@ class DocumentReader:
         for key_node, value_node in node.value:
             key, value = self._read_node(key_node, path, depth), self._read_node(value_node, path, depth)
             if key.is_map or key.is_list:
-                self._refuse(key.position, "a key must be text; put a value that starts with '{{' in quotes")
+                self._report(key.position, "a key must be text; put a value that starts with '{{' in quotes")
             elif key_node.tag == _MERGE:
                 for source in value.as_list().elements:
                     if not source.is_map:
-                        self._refuse(key.position, "'<<' merges maps; give it an alias of a map, or a list of them")
+                        self._report(key.position, "'<<' merges maps; give it an alias of a map, or a list of them")
                     merged = source.entries | merged
             elif first := own.get(name := key.text or ""):
-                self._refuse(key.position, f"'{name}' is already set on line {first.start.line}; keep one of them")
+                self._report(key.position, f"'{name}' is already set on line {first.start.line}; keep one of them")
             else:
                 own[name] = replace(value, key_position=key.position)
         return merged | own
 
-    def _refuse(self, position: SourcePosition, message: str) -> DocumentItem:
+    def _report(self, position: SourcePosition, message: str) -> DocumentItem:
         self._problems.append(position.problem(message))
         return DocumentItem("", position, reported=True)
 

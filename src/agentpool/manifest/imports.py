@@ -79,7 +79,7 @@ def import_object(import_path: str, folder: Path) -> Any:
     for name in names:
         if not hasattr(found, name):
             advice = suggest(name, (known for known in dir(found) if not known.startswith("_")))
-            raise ImportFailed(f"cannot import '{import_path}': {_describe(found)} has no '{name}'; {advice}")
+            raise ImportFailed(f"cannot import '{import_path}': {_describe_object(found)} has no '{name}'; {advice}")
         found = getattr(found, name)
     return found
 
@@ -362,7 +362,7 @@ def _recording_sources(name: str, folder: Path) -> Generator[None]:
         sources.add_loaded({*sys.modules.copy().keys() - before, name, name.rpartition(".")[0]}, roots)
 
 
-def _describe(found: object) -> str:
+def _describe_object(found: object) -> str:
     return str(getattr(found, "__file__", None) or getattr(found, "__name__", type(found).__name__))
 
 
@@ -374,10 +374,10 @@ def _import_module(name: str, import_path: str, folder: Path) -> ModuleType | No
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return None
         message = f"cannot import '{import_path}': it raised {type(error).__name__}: {error}"
-        raise ImportFailed(message, _last_line_in(folder, error)) from error
+        raise ImportFailed(message, _last_user_line(folder, error)) from error
 
 
-def _last_line_in(folder: Path, error: BaseException) -> SourcePosition | None:
+def _last_user_line(folder: Path, error: BaseException) -> SourcePosition | None:
     lines = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         lines.append((error.filename, error.lineno))
@@ -393,14 +393,16 @@ def _importing_from(folder: Path) -> Generator[None]:
         own = _parked.setdefault(folder, {})
         for other in _parked.keys() - {folder}:
             # A folder that the host program put on the path stays visible, except for names that `folder` also has.
-            _park_modules(other, _module_names(other if other in _appended else folder))
+            listed = other if other in _appended else folder
+            _park_modules(other, _module_names(listed, stamp_of(listed)))
         sys.modules.update(own)
         own.clear()
         if str(folder) not in sys.path:
             _appended.add(folder)
             sys.path.append(str(folder))
-        hidden = [str(other) for other in _appended - {folder} if str(other) in sys.path]
-        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in hidden)]
+        others = {str(other) for other in _appended - {folder}}
+        hidden = [entry for entry in sys.path if entry in others]
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in others)]
         importlib.invalidate_caches()
         try:
             yield
@@ -413,13 +415,15 @@ def _importing_from(folder: Path) -> Generator[None]:
                 sys.modules.update({name: modules.pop(name) for name in free})
 
 
-def _module_names(folder: Path) -> set[str]:
+@cache
+def _module_names(folder: Path, stamp: Stamp) -> set[str]:
+    """Cached until the folder's `stamp` changes, since every import consults every earlier manifest's folder."""
     return {entry.stem for entry in folder.glob("*") if entry.suffix == ".py" or entry.is_dir()}
 
 
 def _park_modules(folder: Path, names: set[str]) -> None:
     """Move a folder's modules with these names, and their submodules, from `sys.modules` to `_parked`."""
-    for top in names & sys.modules.keys():
+    for top in [name for name in names if name in sys.modules]:
         module = sys.modules[top]
         locations = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
         if any(location and Path(location).parent == folder for location in locations):

@@ -86,7 +86,7 @@ class ResponseFieldConfig(Config):
         kind = _parse_type(self.type)
         if self.values:
             choices = cast(Any, Literal)[self.values]
-            kind = cast(Any, Union)[tuple(_narrow(member, choices) for member in _union_members(kind))]
+            kind = cast(Any, Union)[tuple(_restrict_to_choices(member, choices) for member in _union_members(kind))]
         if limits := self.model_dump(include=set(_LIMITS), exclude_none=True):
             kind = cast(Any, Annotated)[kind, Field(**limits)]
         return kind | None if self.optional else kind
@@ -122,7 +122,7 @@ def _origin(kind: Any) -> Any:
     return getattr(kind, "__origin__", kind)
 
 
-def _narrow(kind: Any, choices: Any) -> Any:
+def _restrict_to_choices(kind: Any, choices: Any) -> Any:
     """Restrict one member of a union to the allowed values. For a list, restrict its items."""
     if kind is type(None):
         return kind

@@ -99,7 +99,7 @@ KEYS = (
     UnsupportedKeys((StorageConfig,), errors="log_messages", warnings="default_provider title_generation_model"),
 )
 
-# Manifests for other tools give these many more options, so an unknown key is reported as unsupported, not misspelt.
+# Other tools' manifests give these more options, so a key that resembles none of ours is reported as unsupported.
 _TOOLSETS: tuple[type[Config], ...] = (*get_args(BuiltinConfig), SubagentToolConfig, SkillFoldersConfig)
 
 # Values that match the actual behaviour, so the key is only a warning. The same goes for an empty list or map.

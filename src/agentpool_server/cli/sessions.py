@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from agentpool.messages import Message
     from agentpool.records import Session
     from agentpool.requests import Caller
-    from agentpool.runs.history import SessionHistory
+    from agentpool.runs.sessions import SessionHistory
     from agentpool.store.database import Database
 
 T = TypeVar("T")
@@ -100,11 +100,11 @@ def _with_session(
     """Find a session by id or alias, and run `work` with its id as an admin of its workspace."""
     from agentpool.store import workspaces
 
-    async def found(database: Database, local: Caller) -> T:
+    async def find_and_work(database: Database, local: Caller) -> T:
         session = await database.read(workspaces.session_named, local, name, only)
         return await work(database, replace(local, workspace=session.workspace), session.id)
 
-    return loading.in_store(config, db, found)
+    return loading.in_store(config, db, find_and_work)
 
 
 def _session_row(session: Session) -> tuple[str, ...]:
@@ -115,7 +115,7 @@ def _session_row(session: Session) -> tuple[str, ...]:
 def _transcript(history: SessionHistory) -> Iterator[tuple[str, str]]:
     """A heading and a text for each message and each failure."""
 
-    def failure_of(run_id: str | None) -> Iterator[tuple[str, str]]:
+    def failure_entry(run_id: str | None) -> Iterator[tuple[str, str]]:
         if failure := history.failures.get(run_id or ""):
             yield f"failed ({run_id}, {failure.code})", failure.message
 
@@ -124,10 +124,10 @@ def _transcript(history: SessionHistory) -> Iterator[tuple[str, str]]:
             author = message.node if message.role == "assistant" and message.node else message.role
             status = "" if message.status == "complete" else f", {message.status}"
             yield f"{author} ({message.id}{status})", "\n".join(_message_lines(message))
-        yield from failure_of(run_id)
+        yield from failure_entry(run_id)
     for run in history.unheard:
         yield "user (not stored)", run.prompt
-        yield from failure_of(run.id)
+        yield from failure_entry(run.id)
 
 
 def _message_lines(message: Message) -> Iterator[str]:
