@@ -106,15 +106,12 @@ class Debugger:
     async def resume(self, caller: Caller, run_id: str, breakpoints: Sequence[str] | None = None) -> Run:
         """Continue from all open breakpoints, optionally with new ones. Raises `Conflict` if none is open."""
         run = await self._runner.get(caller, run_id)
-        if not (
-            answers := {
-                interrupt.id: Answer(approved=True) for interrupt in run.interrupts if interrupt.kind == "breakpoint"
-            }
-        ):
+        open_ids = [interrupt.id for interrupt in run.interrupts if interrupt.kind == "breakpoint"]
+        if not open_ids:
             raise Conflict(f"The run is {run.status}, and not at a breakpoint.")
         if breakpoints is not None:
             await self.set_breakpoints(caller, run_id, breakpoints)
-        return (await self._runner.answer(caller, answers)).run
+        return (await self._runner.answer(caller, dict.fromkeys(open_ids, Answer(approved=True)))).run
 
     async def rerun(
         self, caller: Caller, run_id: str, path: str, change: StepEdit, breakpoints: Sequence[str] = ()
@@ -131,19 +128,20 @@ class Debugger:
         journal = checkpoints.journal_before(history, steps)
         if path and edit:
             journal.at(path).edit = edit
-        value = history.input if path else edit.get("input", history.input)
+        run_input = history.input if path else edit.get("input", history.input)
         options = _rerun_options(await self._database.read(runs.options_of, run.id), caller, run, node)
-        fork, sent = await self._database.write(checkpoints.fork_before, caller, run)
+        fork, messages = await self._database.write(checkpoints.fork_before, caller, run)
         # The prompt and the stored messages have been through middleware, which must not rewrite them twice.
-        rewrites = history.journal.input_rewrites() if not path and value == run.prompt else {}
+        rewrites = history.journal.input_rewrites() if not path and run_input == run.prompt else {}
         for key, rewrite in rewrites.items():
             journal.put(key, rewrite)
-        if not (sent and (path or rewrites or value == "")):
-            sent = [Message.user(*filter(None, [as_text(value)]), *(file for m in sent for file in m.files))]
+        if not (messages and (path or rewrites or run_input == "")):
+            files = [file for message in messages for file in message.files]
+            messages = [Message.user(*filter(None, [as_text(run_input)]), *files)]
         request = RunRequest(
             node=run.node,
-            messages=tuple(replace(message, id=new_id("msg"), run_id=None) for message in sent),
-            data=None if isinstance(value, str) else value,
+            messages=tuple(replace(message, id=new_id("msg"), run_id=None) for message in messages),
+            data=None if isinstance(run_input, str) else run_input,
             caller=caller,
             session=fork.id,
             detached=True,
@@ -167,9 +165,8 @@ class Debugger:
             if not (step and step.stateful):
                 new["input"] = change["input"]
             elif isinstance(value := change["input"], dict):
-                state = _differences(cast("dict[str, Any]", value), checkpoint.state) | _differences(
-                    state, checkpoint.state
-                )
+                from_input = _differences(cast("dict[str, Any]", value), checkpoint.state)
+                state = from_input | _differences(state, checkpoint.state)
             else:
                 raise InvalidRequest(f"input: {checkpoint.step} is given the state, so this must be an object.")
         state, earlier = _differences(state, checkpoint.state), history.edit(path)
@@ -237,8 +234,9 @@ def _check_approver(caller: Caller) -> None:
         raise Forbidden("Breakpoints are for someone who may approve; this credential may not.")
 
 
-def _differences(value: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in value.items() if key not in shown or as_text([value]) != as_text([shown[key]])}
+def _differences(sent: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries whose JSON differs from what was shown."""
+    return {key: value for key, value in sent.items() if key not in shown or as_text([value]) != as_text([shown[key]])}
 
 
 def _may_call_other_nodes(node: AnyNode) -> bool:

@@ -93,13 +93,11 @@ class _TimelineBuilder:
         for path in reversed(self._history.paths[1:]):
             step, checkpoint = steps[path], self._history.checkpoint(path)
             below = [span.usage for span in self._spans.values() if span.parent_id == path and span.usage]
-            stored = self._history.journal.at(path).usage
             called = self._spans.get(path)
+            is_nested = step.owner and step.owner in steps
             self._spans[path] = Span(
                 id=path,
-                parent_id=step.owner
-                if step.owner and step.owner in steps
-                else self._session_spans.get(step.session_id),
+                parent_id=step.owner if is_nested else self._session_spans.get(step.session_id),
                 kind="step",
                 name=step.step,
                 agent=called.agent if called else step.graph,
@@ -107,7 +105,7 @@ class _TimelineBuilder:
                 input=checkpoint.input,
                 output=checkpoint.output,
                 error=checkpoint.error,
-                usage=stored or sum(below, Usage()),
+                usage=self._history.journal.at(path).usage or sum(below, Usage()),
                 started_at=step.started_at or step.reached_at,
                 ended_at=step.ended_at,
                 reused=step.reused,

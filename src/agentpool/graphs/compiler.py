@@ -28,6 +28,7 @@ from agentpool.nodes.node import AnyNode, Graph, Suspended, Team, Turn
 from agentpool.nodes.plan import Plan, describe_failures, team_reply
 
 MAX_PARALLEL_ITEMS = 10
+"""For each step that maps over a list."""
 
 
 _Outcome = tuple[StepJob, Reply | None]
@@ -139,7 +140,7 @@ async def _run_job(plan_run: PlanRun, job: StepJob) -> Reply | None:
         turn.run.journal.add_context(step.node, turn.journal.child(job.key).path, job.input.text)
     if step.action != "run":
         return ChatMessage(job.input.content, name=step.node)
-    inline = plan_run.plan.relay and not plan_run.replies
+    inline = plan_run.plan.relay and not plan_run.replies  # a connection's sender answers in the turn's own session
     try:
         return await _call_node(plan_run, job, inline=inline)
     except Suspended:

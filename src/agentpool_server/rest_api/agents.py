@@ -72,7 +72,7 @@ class AgentCard(AgentView):
 
 @dataclass(frozen=True, slots=True)
 class AgentHealth:
-    """Judged by recent runs: `failing` if the last that completed or failed did fail, `unknown` if there is none."""
+    """`status` is `failing` if the latest run to complete or fail has failed, and `unknown` if there is none."""
 
     name: str
     status: Literal["ok", "failing", "unknown"]
@@ -92,7 +92,7 @@ class AgentGraph:
 
 @dataclass(frozen=True, slots=True)
 class Me:
-    """The caller, and the pool as it sees it."""
+    """The caller, with the pool's name and the caller's default agent."""
 
     user: str
     workspace: str
@@ -140,7 +140,7 @@ class Description(RestBody):
     description: Prose
     """What the agent should do, in your own words."""
     timezone: TimeZone = "UTC"
-    """That of the schedule, unless the description names one."""
+    """The schedule's time zone, unless the description names one."""
 
 
 class ToolFilter(Paging):

@@ -28,7 +28,7 @@ class NewSession(SessionChanges):
 
 class Fork(RestBody):
     at: str | None = None
-    """The id of the last message to take along. Default: all."""
+    """The id of the last message to copy. Default: all."""
     alias: Alias | None = None
     title: str | None = None
 
