@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 
-from tests.adapters.acp_programs.pools import desk, doing, heard, is_alive
+from tests.adapters.acp_programs.pools import desk, doing, is_alive, received
 from tests.support import opencode, shop
 from tests.support.daemon import DEADLINE, child_env, wait_until
 from tests.support.upstream import Call, Hold, Say, script
@@ -51,7 +51,7 @@ def test_no_child_is_left_after_fifty_turns_and_a_shutdown_nor_after_a_crash(sta
         cut_off = invoke(rest, prompt := script(hold := Hold()), wait=False)
         wait_until(lambda: upstream.is_holding(hold))
         daemon.kill()
-        wait_until(lambda: not is_alive(heard(daemon.folder, "prompt")[-1]["pid"]))
+        wait_until(lambda: not is_alive(received(daemon.folder, "prompt")[-1]["pid"]))
         daemon.restart()
         assert rest.post(f"approvals/{run['approvals'][0]['id']}/approve", json={}).status_code == 409
         assert "the call did not run" in ending_of(rest, run["run_id"])["error"]["message"]

@@ -1,4 +1,4 @@
-"""A pool in this process with ACP programs as its agents, and what those programs noted."""
+"""A pool in this process with ACP programs as its agents, and the messages that those programs logged."""
 
 import json
 import sys
@@ -34,7 +34,7 @@ async def serving(folder, agents, **keys):
         yield pool
 
 
-def heard(folder, event):
+def received(folder, event):
     path = folder / "heard.jsonl"
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
     return [note for note in map(json.loads, lines) if note["event"] == event]

@@ -1,6 +1,8 @@
 from contextlib import asynccontextmanager
 
 import pytest
+from langchain_openai import ChatOpenAI
+from openai import DefaultAsyncHttpxClient
 
 from agentpool import AgentPool, AnswerNeeded
 
@@ -31,3 +33,12 @@ def asked():
         return waiting.value.interrupts
 
     return interrupts_of
+
+
+@pytest.fixture
+async def model(upstream):
+    """Makes LangChain chat models that the scripted provider answers."""
+    async with DefaultAsyncHttpxClient() as client:
+        yield lambda name="desk": ChatOpenAI(
+            model=name, base_url=upstream.url, api_key="unused", http_async_client=client, stream_usage=True
+        )

@@ -28,7 +28,7 @@ async def test_a_failed_message_is_history_and_not_input(serving, session):
     assert ending.reply.content == {"prompt": "good", "files": 0, "history": ["bad"]}
 
 
-async def test_a_team_passes_it_on_as_history():
+async def test_a_team_passes_a_failed_message_on_as_history():
     pool = AgentPool({"agents": {"echo": {"model": "scripted"}}}, db="memory")
     pool.register(picky, name="it")
     team = pool["it"] | (lambda answer: answer)
@@ -39,7 +39,7 @@ async def test_a_team_passes_it_on_as_history():
     assert ending.reply.content == {"prompt": "good", "files": 0, "history": ["bad"]}
 
 
-async def test_one_that_is_tried_again_is_input_and_not_history(serving):
+async def test_a_retried_message_is_input_and_not_history(serving):
     seen = []
 
     async def flaky(prompt: str, ctx):
@@ -64,7 +64,7 @@ class Order(BaseModel):
     count: int
 
 
-async def test_one_that_did_not_fit_the_request_model_does_not_block_the_next(serving):
+async def test_a_message_that_did_not_fit_the_request_model_does_not_block_the_next(serving):
     async with serving(lambda order: order.number) as pool:
         pool["it"].contract = NodeContract(request=Order)
         ending = await resend(pool, Message.user("{"), Message.user('{"number": 7, "count": 1}'), session=None)

@@ -1,4 +1,4 @@
-from contextlib import asynccontextmanager
+import uuid
 from functools import partial
 
 import pytest
@@ -20,14 +20,18 @@ def adapter(folder, upstream):
         yield f"{url}/agui"
 
 
-@pytest.fixture
-def serving(tmp_path):
-    """Opens a pool in which this entry is the agent `it`. All of a test's pools share one database."""
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory):
+    """Opens a pool whose agent `it` has this manifest entry. Pools with the same `folder` share a database."""
 
-    @asynccontextmanager
-    async def serve(**entry):
+    def serve(folder=None, **entry):
         manifest = {"agents": {"it": entry, "echo": {"model": "scripted"}}, "server": {"drain_timeout": 0}}
-        async with AgentPool(manifest, db=f"sqlite:///{tmp_path}/agents.db") as pool:
-            yield pool
+        return AgentPool(manifest, db=f"sqlite:///{folder or tmp_path_factory.mktemp('pool')}/agents.db")
 
     return serve
+
+
+@pytest.fixture
+def session():
+    """A new session's id, for the tests that share a pool."""
+    return uuid.uuid4().hex

@@ -53,19 +53,19 @@ def player(posted):
         yield url
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 async def pool(serving, player):
     async with serving(type="agui", endpoint=player, headers={"X-Key": "sesame"}) as pool:
         yield pool
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 async def desk(serving, adapter):
     async with serving(type="agui", endpoint=adapter) as pool:
         yield pool
 
 
-async def test_reasoning_tool_calls_and_text_become_our_events(desk):
+async def test_reasoning_tool_calls_and_text_become_events(desk):
     prompt = script(Call("find_order", order_id=7), Say("Good news: {result}", reasoning="Let me think."))
     events = await events_of(desk, await submit(desk, prompt, "it"))
     [call], [done] = ([e for e in events if isinstance(e, kind)] for kind in (ToolCallStarted, ToolCallFinished))
@@ -81,19 +81,19 @@ async def test_an_approval_with_edited_arguments_runs_the_tool_with_them(desk, f
     assert shop.ledger(folder) == ["refund 2"]
 
 
-async def test_the_session_goes_on_after_its_waiting_run_is_cancelled(desk, folder):
-    approval = await asked(desk, script(Call("refund", order_id=3), Say("{result}")), session="s")
-    await desk.runner.cancel(LOCAL, approval.run_id)
-    assert (await desk["it"].run("again", session_id="s")).content == "desk says: again"
+async def test_the_session_continues_after_its_waiting_run_is_cancelled(desk, session, folder):
+    approval = await asked(desk, script(Call("refund", order_id=3), Say("{result}")), session=session)
+    await desk.service.runs.cancel(LOCAL, approval.run_id)
+    assert (await desk["it"].run("again", session_id=session)).content == "desk says: again"
     assert "refund 3" not in shop.ledger(folder)
 
 
-async def test_the_thread_is_sent_back_as_it_was_written_with_what_others_said(pool, posted):
+async def test_the_thread_is_sent_back_unchanged_with_other_agents_messages(pool, session, posted):
     secret = event("REASONING_ENCRYPTED_VALUE", subtype="message", entityId="r", encryptedValue="sealed")
     thought = event("REASONING_MESSAGE_CHUNK", messageId="r", delta="hm")
-    await pool["it"].run(play(thought, secret, text("first"), finished()), session_id="s")
-    await pool["echo"].run("between", session_id="s")
-    await pool["it"].run("look", session_id="s", files=[File("image/png", b"png")])
+    await pool["it"].run(play(thought, secret, text("first"), finished()), session_id=session)
+    await pool["echo"].run("between", session_id=session)
+    await pool["it"].run("look", session_id=session, files=[File("image/png", b"png")])
     first, second = posted[-2:]
     assert (second["threadId"], second["headers"]["x-key"]) == (first["threadId"], "sesame")
     prompt, reasoning, answer, between, other, last = second["messages"]
@@ -103,23 +103,23 @@ async def test_the_thread_is_sent_back_as_it_was_written_with_what_others_said(p
 
 
 @pytest.mark.parametrize("more", [[], ["next"]], ids=["alone", "with-another"])
-async def test_a_resent_message_whose_turn_failed_is_in_the_thread_once(pool, posted, more):
-    await failure_of(pool, failing := play(text("half"), event("RUN_ERROR", message="no")), session_id="s")
-    await outcome_of(pool, await submit(pool, map(Message.user, [failing, *more]), "it", session="s", resent=True))
+async def test_a_resent_message_whose_turn_failed_is_in_the_thread_once(pool, session, posted, more):
+    await failure_of(pool, failing := play(text("half"), event("RUN_ERROR", message="no")), session_id=session)
+    await outcome_of(pool, await submit(pool, map(Message.user, [failing, *more]), "it", session=session, resent=True))
     sent = posted[-1]["messages"]
     assert ([m["content"] for m in sent if m["role"] == "user"], sent[-1]["role"]) == ([failing, *more], "user")
 
 
-async def test_state_is_shared_with_the_session(pool, posted):
+async def test_state_is_shared_with_the_session(pool, session, posted):
     snapshot = event("STATE_SNAPSHOT", snapshot={"cart": []})
     patch = event("STATE_DELTA", delta=[{"op": "add", "path": "/cart/-", "value": "tea"}])
-    events = await events_of(pool, await submit(pool, play(snapshot, patch, finished()), "it", session="s"))
+    events = await events_of(pool, await submit(pool, play(snapshot, patch, finished()), "it", session=session))
     assert [e.state for e in events if isinstance(e, StateChanged)] == [{"cart": []}, {"cart": ["tea"]}]
-    await pool["it"].run("again", session_id="s")
+    await pool["it"].run("again", session_id=session)
     assert posted[-1]["state"] == {"cart": ["tea"]}
 
 
-async def test_a_snapshot_takes_back_text_and_neither_subagents_nor_unknown_events_join_the_answer(pool):
+async def test_a_snapshot_retracts_text_and_neither_subagents_nor_unknown_events_join_the_answer(pool):
     void = text("void", "v"), event("MESSAGES_SNAPSHOT", messages=[])
     prompt = play(*void, event("NEW_IN_2030"), text("real"), text("aside", "x", subagentRunId="s"), finished())
     events = await events_of(pool, await submit(pool, prompt, "it"))
@@ -165,6 +165,6 @@ async def test_an_edit_is_a_rejection_for_an_agent_that_takes_none(pool, posted)
         (event("TEXT_MESSAGE_CONTENT", messageId="m"), "not AG-UI: TEXT_MESSAGE_CONTENT.delta"),
     ],
 )
-async def test_a_run_that_does_not_succeed_fails_ours_and_the_next_one_works(pool, last, told):
-    assert told in (await failure_of(pool, play(text("half"), last), session_id="s")).message
-    assert (await pool["it"].run("again", session_id="s")).content == "ok"
+async def test_a_run_that_does_not_succeed_fails_the_turn_and_the_next_one_works(pool, session, last, told):
+    assert told in (await failure_of(pool, play(text("half"), last), session_id=session)).message
+    assert (await pool["it"].run("again", session_id=session)).content == "ok"

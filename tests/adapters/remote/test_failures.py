@@ -55,7 +55,7 @@ def pool_for(request, serving):
     return lambda url, **more: serving(type=protocol, **{key: url}, **more)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [*(f for f in FAULTS if f != "hangs"), pytest.param("hangs", marks=pytest.mark.slow)])
 async def test_a_faulty_server_fails_the_run_with_the_cause(pool_for, url, fault):
     _, code, told = FAULTS[fault]
     async with pool_for(f"{url}/{fault}", timeout=2 if fault == "hangs" else 60) as pool:

@@ -9,30 +9,30 @@ import pytest
 from tests.protocols.a2a.client import MANIFEST, connect, unique
 from tests.support.daemon import DEADLINE, Daemon, write_manifest
 
-Visit = namedtuple("Visit", "headers body")
+ReceivedRequest = namedtuple("ReceivedRequest", "headers body")
 
 
-class Site(ThreadingHTTPServer):
+class WebhookServer(ThreadingHTTPServer):
     """A caller's own server on loopback, which receives notifications and serves a file."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Page)
-        self.visits = defaultdict(list)
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.requests = defaultdict(list)
         self.statuses = {}
         self.gates = {}
 
-    def page(self, *statuses, gate=None):
+    def new_url(self, *statuses, gate=None):
         """A new URL. It answers with these statuses and then with 200, once the `gate` is set."""
         url = f"http://127.0.0.1:{self.server_port}/{unique()}"
         self.statuses[url], self.gates[url] = list(statuses), gate
         return url
 
 
-class _Page(BaseHTTPRequestHandler):
+class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         url = f"http://127.0.0.1:{self.server.server_port}{self.path}"
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.server.visits[url].append(Visit(self.headers, body and json.loads(body)))
+        self.server.requests[url].append(ReceivedRequest(self.headers, body and json.loads(body)))
         if gate := self.server.gates.get(url):
             gate.wait(DEADLINE)
         statuses = self.server.statuses.get(url)
@@ -50,12 +50,12 @@ class _Page(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="package")
-def site():
-    with Site() as site:
-        thread = threading.Thread(target=site.serve_forever)
+def webhooks():
+    with WebhookServer() as webhooks:
+        thread = threading.Thread(target=webhooks.serve_forever)
         thread.start()
-        yield site
-        site.shutdown()
+        yield webhooks
+        webhooks.shutdown()
         thread.join()
 
 

@@ -25,7 +25,7 @@ async def shown(client, *events):
     return seen
 
 
-async def test_void_text_is_taken_back_while_a_member_goes_on_writing(client):
+async def test_text_is_retracted_while_a_member_keeps_writing(client):
     seen = await shown(
         client,
         ev.SpawnSessionStart("s", "child", "alpha"),

@@ -65,7 +65,7 @@ async def test_a_failure_after_some_text_ends_with_the_error_and_reloads_as_fail
     assert (await reload(agent))["messages"][-1]["metadata"] == {"status": "failed", "error": error}
 
 
-async def test_a_turn_that_failed_without_a_word_is_restored_with_its_error(connect, reload):
+async def test_a_turn_that_failed_without_text_is_restored_with_its_error(connect, reload):
     failed = (await (agent := connect()).run(script(HttpError(400)))).last
     error = {"code": "model_refused", "message": failed["message"]}
     restored = await connect(thread=agent.thread).run()
@@ -214,6 +214,7 @@ async def test_unknown_fields_and_activity_are_ignored(http):
     assert '"result":"desk says: hi"' in response.text.removesuffix("\n\n").split("\n\n")[-1]
 
 
+@pytest.mark.slow
 def test_the_manuals_snippet_works(daemon):
     page = (Path(__file__).parents[3] / "docs/agui.md").read_text(encoding="utf-8")
     code = re.findall(r"```js\n(.*?)```", page, re.DOTALL)[0].replace("http://127.0.0.1:8000", daemon.url)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import AgentContext
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.requests import RunOptions
+from agentpool.store.journal import JournalKey
 
 
 class PydanticAgent(Agent[Any]):
@@ -39,13 +39,14 @@ class PydanticAgent(Agent[Any]):
         """Raises `InvalidRequest` if the agent has no usable model, or an output type that cannot be stored."""
         if agent.model is None:
             raise InvalidRequest(f"The pydantic-ai agent {name} has no model. Give it one.")
-        output_types: Sequence[Any] = types_from_output_spec(agent.output_type)
+        declared: Sequence[Any] = types_from_output_spec(agent.output_type)
+        output_types: list[Any] = [cls for cls in declared if cls is not DeferredToolRequests]
         try:
             super().__init__(
                 name,
                 model=infer_model(agent.model),
                 system_prompt=agent_folder.prompts.get(SYSTEM_PROMPT, ""),
-                output_type=reduce(operator.or_, [cls for cls in output_types if cls is not DeferredToolRequests]),
+                output_type=reduce(lambda union, cls: union | cls, output_types),
                 description=agent.description,
             )
         except (UserError, PydanticUserError) as error:
@@ -64,6 +65,8 @@ class PydanticAgent(Agent[Any]):
         except (Suspended, AgentPoolError):
             raise
         except Exception as error:
+            if isinstance(error, UserError) and any(JournalKey.parse(k).is_within(turn.path) for k in turn.run.asked):
+                raise Suspended from None  # a running tool paused, and the output types lack `DeferredToolRequests`
             if describe_failure(error):
                 raise
             raise user_code_error(self.name, error) from error  # from the agent's instructions, validators or hooks

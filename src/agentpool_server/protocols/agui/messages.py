@@ -98,8 +98,8 @@ def read_answer(entry: ag.ResumeEntry, interrupt: Interrupt) -> Answer:
     return Answer(approved=payload.approved, arguments=arguments, note=payload.reason, for_session=payload.for_session)
 
 
-def _read_reply(payload: Any, question: Interrupt) -> Answer:
-    fields: object = {"value": payload} if isinstance(payload, str | list) else payload
+def _read_reply(payload: object, question: Interrupt) -> Answer:
+    fields = {"value": payload} if type(payload) in (str, list) else payload
     match fields:
         case {"approved": False}:
             return Answer(approved=False)

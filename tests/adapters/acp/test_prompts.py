@@ -1,4 +1,4 @@
-"""What an ACP program says and asks for in a turn."""
+"""An ACP program's updates and requests during a prompt."""
 
 import shlex
 
@@ -8,7 +8,7 @@ import pytest
 from agentpool.events import PlanEntry, PlanUpdated, ReasoningDelta, ToolCallFinished, ToolCallStarted
 from agentpool.interrupts import Answer
 from agentpool.messages import File
-from tests.adapters.acp_programs.pools import asked, closed, desk, doing, failure_of, heard, is_alive, serving
+from tests.adapters.acp_programs.pools import asked, closed, desk, doing, failure_of, is_alive, received, serving
 from tests.scenarios.backend import model
 from tests.scenarios.stage import unique
 from tests.support import shop
@@ -60,7 +60,7 @@ async def test_text_thoughts_plans_calls_and_usage_become_events(pool):
     assert (text_in(events), usage.input_tokens, usage.output_tokens, usage.cost) == ("It has shipped.", 10, 5, 0.25)
 
 
-async def test_the_program_is_told_what_another_agent_said_in_between(pool, upstream):
+async def test_the_program_is_sent_other_agents_messages(pool, upstream):
     session, first, second, third = unique(), unique(), unique(), unique()
     await pool["desk"].run(first, session_id=session)
     await pool["echo"].run(second, session_id=session)
@@ -74,7 +74,7 @@ async def test_the_program_is_told_what_another_agent_said_in_between(pool, upst
 async def test_files_are_passed_on_in_a_form_that_the_program_takes(pool, home):
     files = [File(media_type="image/png", data=b"png"), File(media_type="text/plain", data=b"hello", name="a.txt")]
     await pool["desk"].run("Look.", files=files)
-    _, image, text = heard(home, "prompt")[-1]["blocks"]
+    _, image, text = received(home, "prompt")[-1]["blocks"]
     assert (image["type"], image["data"], text["text"]) == ("image", "cG5n", "a.txt:\nhello")
 
 
@@ -92,7 +92,7 @@ async def test_a_program_is_a_subagent_whose_approval_reaches_the_caller(pool, u
 
 async def test_mcp_servers_are_passed_on_unless_they_have_rules(pool, home, upstream):
     await pool["trusted"].run("hi")
-    servers = {server["name"]: server for server in heard(home, "new")[-1]["servers"]}
+    servers = {server["name"]: server for server in received(home, "new")[-1]["servers"]}
     assert servers.keys() == {"here", "there"}
     here, there = servers["here"], servers["there"]
     assert (there["url"], there["headers"]) == (f"{upstream.url}/mcp", [{"name": "X-Shelf", "value": "3"}])
@@ -101,10 +101,10 @@ async def test_mcp_servers_are_passed_on_unless_they_have_rules(pool, home, upst
     assert printed == (home / "shop.py").read_bytes()
 
 
-async def test_leave_for_a_session_is_kept_here_and_the_program_gets_it_once_at_a_time(pool, home):
+async def test_an_approval_for_the_session_is_stored_by_the_pool_and_sent_as_allow_once(pool, home):
     approval = await asked(pool["desk"].run(doing(Call("refund", order_id=1), Call("refund", order_id=2))))
     assert (await pool.approve(approval.id, for_session=True)).content == "refunded order 2"
-    assert [note["outcome"] for note in heard(home, "answer")[-2:]] == ["allow_once", "allow_once"]
+    assert [note["outcome"] for note in received(home, "answer")[-2:]] == ["allow_once", "allow_once"]
     await pool.reject((await asked(pool["desk"].run(doing(Call("refund", order_id=3))))).id)
     assert "refund 3" not in shop.ledger(home)
 
@@ -122,17 +122,17 @@ async def test_auto_approve_asks_no_one(pool):
 async def test_a_new_message_withdraws_the_open_request(pool, home):
     approval = await asked(pool["desk"].run(doing(Call("refund", order_id=8)), session_id=(session := unique())))
     assert (await pool["desk"].run("never mind", session_id=session)).content == "desk says: never mind"
-    assert ((await closed(pool, approval)).status, heard(home, "answer")[-1]["outcome"]) == ("rejected", "cancelled")
+    assert ((await closed(pool, approval)).status, received(home, "answer")[-1]["outcome"]) == ("rejected", "cancelled")
     assert "refund 8" not in shop.ledger(home)
 
 
 async def test_cancelling_reaches_the_program(pool, home, upstream):
-    before = len(heard(home, "cancel"))
+    before = len(received(home, "cancel"))
     run = await submit(pool, script(hold := Hold()))
     await async_wait_until(lambda: upstream.is_holding(hold))
     await pool.service.runs.cancel(LOCAL, run.id)
     await async_wait_until(lambda: upstream.hung_up(hold))
-    assert len(heard(home, "cancel")) == before + 1
+    assert len(received(home, "cancel")) == before + 1
 
 
 async def test_a_file_is_read_whole_or_by_lines(pool, work):
@@ -196,5 +196,5 @@ async def test_cancelling_ends_a_command(pool, work):
 
 
 @pytest.mark.parametrize("call", [Call("run", command="true"), Call("read", path="shop.py")], ids=["run", "read"])
-async def test_what_is_switched_off_is_not_served(pool, call):
+async def test_a_disabled_capability_is_an_unknown_method(pool, call):
     assert (await pool["trusted"].run(doing(call))).content == "error: Method not found"

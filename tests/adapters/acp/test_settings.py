@@ -1,4 +1,4 @@
-"""Presets ask, programs may print and demand a sign-in, and credentials stay with the host that they are for."""
+"""Presets, authentication, stray output, and which MCP servers and credentials an agent gets."""
 
 import json
 import shlex
@@ -11,7 +11,7 @@ from websockets.asyncio.server import serve
 
 from agentpool import AgentPool, ManifestError
 from agentpool.messages import File, Message
-from tests.adapters.acp_programs.pools import failure_of, heard, serving
+from tests.adapters.acp_programs.pools import failure_of, received, serving
 from tests.support.runs import outcome_of, submit
 
 PLAIN = Path(__file__).parents[1] / "acp_programs" / "plain.py"
@@ -56,7 +56,7 @@ async def test_a_preset_starts_in_a_mode_that_asks_unless_the_manifest_chooses(
 ):
     async with plain({}, provider=provider, **keys) as pool:
         await pool["desk"].run("hi")
-    assert heard(tmp_path, "start") == [{"event": "start", "args": args, "env": env}]
+    assert received(tmp_path, "start") == [{"event": "start", "args": args, "env": env}]
 
 
 @pytest.mark.parametrize(
@@ -67,21 +67,21 @@ async def test_a_new_or_loaded_session_that_would_not_ask_is_set_to_ask(plain, t
     for _ in range(2):
         async with plain(in_mode(current), provider=provider) as pool:
             await pool["desk"].run("hi", session_id="s")
-    assert len(heard(tmp_path, "session/load")) == 1
-    assert [note["modeId"] for note in heard(tmp_path, "session/set_mode")] == 2 * chosen
+    assert len(received(tmp_path, "session/load")) == 1
+    assert [note["modeId"] for note in received(tmp_path, "session/set_mode")] == 2 * chosen
 
 
 async def test_a_mode_that_is_a_config_option_is_set_too(plain, tmp_path):
     option = {"id": "mode", "name": "Mode", "type": "select", "currentValue": "acceptEdits", "options": []}
     async with plain({"session": {"configOptions": [option]}}, provider="claude") as pool:
         await pool["desk"].run("hi")
-    assert [note["value"] for note in heard(tmp_path, "session/set_config_option")] == ["default"]
+    assert [note["value"] for note in received(tmp_path, "session/set_config_option")] == ["default"]
 
 
 async def test_a_program_that_cannot_be_set_to_ask_gets_no_prompt(plain, tmp_path):
     async with plain({**in_mode("auto"), "keeps_mode": True}, provider="claude") as pool:
         assert "session/set_mode: No such mode" in (await failure_of(pool["desk"].run("hi"))).message
-    assert heard(tmp_path, "session/prompt") == []
+    assert received(tmp_path, "session/prompt") == []
 
 
 async def test_a_line_that_is_not_acp_is_logged(plain, caplog):
@@ -95,10 +95,10 @@ async def test_a_line_that_is_not_acp_is_logged(plain, caplog):
     ("methods", "keys", "works"),
     [(METHODS, {}, "api-key"), (METHODS[:2], {}, "browser"), (METHODS, {"auth_method": "browser"}, "browser")],
 )
-async def test_a_program_that_demands_authenticate_gets_it(plain, tmp_path, guarded, methods, keys, works):
+async def test_a_program_that_demands_authentication_is_authenticated(plain, tmp_path, guarded, methods, keys, works):
     async with plain({"guarded": guarded, "methods": methods, "works": works}, **keys) as pool:
         assert [(await pool["desk"].run("hi")).content for _ in range(2)] == ["done", "done"]
-    assert [note["methodId"] for note in heard(tmp_path, "authenticate")] == [works]
+    assert [note["methodId"] for note in received(tmp_path, "authenticate")] == [works]
 
 
 async def test_a_sign_in_that_fails_names_the_cause_and_the_methods(plain):
@@ -114,7 +114,7 @@ async def test_after_a_failed_turn_a_plain_message_succeeds(plain, tmp_path, con
         await pool["desk"].run("my name is Ada", session_id="s")
         assert (await outcome_of(pool, await submit(pool, [Message.user(*content)], "desk", session="s"))).error
         assert (await pool["desk"].run("hi", session_id="s")).content == "done"
-    assert "my name is Ada" in json.dumps(heard(tmp_path, "session/prompt")[-1])
+    assert "my name is Ada" in json.dumps(received(tmp_path, "session/prompt")[-1])
 
 
 @pytest.mark.parametrize("key", ["tools", "toolsets"])
@@ -174,5 +174,5 @@ async def test_a_withheld_mcp_server_fails_the_run_unless_it_is_optional(plain, 
         assert "cannot get the MCP server bank" in (await failure_of(pool["desk"].run("hi"))).message
     async with plain({}, mcp_servers=[{**server, "optional": True}]) as pool:
         await pool["desk"].run("hi")
-    [opened], [prompt] = heard(tmp_path, "session/new"), heard(tmp_path, "session/prompt")
+    [opened], [prompt] = received(tmp_path, "session/new"), received(tmp_path, "session/prompt")
     assert (opened["mcpServers"], prompt["prompt"][0]["text"].endswith("not available to you: bank.")) == ([], True)

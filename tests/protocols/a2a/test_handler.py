@@ -115,18 +115,18 @@ async def test_a_task_is_hidden_from_other_agents_and_users(daemon, client, who)
             await send(other, "approve", task=task.id)
 
 
-async def test_text_data_and_files_reach_the_model(client, upstream, site):
+async def test_text_data_and_files_reach_the_model(client, upstream, webhooks):
     prompt, picture = unique(), Part(raw=b"dots", filename="a.jpg")
-    await send(client, prompt, data({"order": 7}), picture, Part(url=site.page()))
+    await send(client, prompt, data({"order": 7}), picture, Part(url=webhooks.new_url()))
     [seen] = upstream.requests_for(prompt)
     said = [part.get("text") or part["image_url"]["url"] for part in seen.messages[-1]["content"]]
     assert said == [prompt, '{"order": 7}', "data:image/jpeg;base64,ZG90cw==", "data:image/png;base64,cGl4ZWxz"]
 
 
-async def test_a_file_is_not_fetched_through_a_redirect(client, site):
+async def test_a_file_is_not_fetched_through_a_redirect(client, webhooks):
     with pytest.raises(InvalidParamsError, match="302"):
-        await send(client, Part(url=(url := site.page(302))))
-    assert not site.visits[f"{url}/moved"]
+        await send(client, Part(url=(url := webhooks.new_url(302))))
+    assert not webhooks.requests[f"{url}/moved"]
 
 
 async def test_structured_output_is_one_data_part(daemon):
@@ -146,7 +146,7 @@ async def test_members_report_in_working_statuses(daemon):
 
 
 @pytest.mark.slow
-async def test_default_clients_outwait_a_quiet_run(daemon, upstream):
+async def test_keep_alives_stop_default_clients_from_timing_out_on_a_quiet_run(daemon, upstream):
     async def ask(binding, streaming):
         config = ClientConfig(streaming=streaming, supported_protocol_bindings=[binding])
         async with await create_client(f"{daemon.url}/a2a/desk", config) as client:

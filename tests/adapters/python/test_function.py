@@ -51,7 +51,7 @@ async def test_a_function_sees_the_caller_and_what_other_nodes_said(serving):
     assert reply.content == {"user": user, "history": [["user", "one"], ["assistant", first.text]]}
 
 
-async def test_a_replay_after_a_restart_says_nothing_twice_and_loses_nothing(serving, asked):
+async def test_a_replay_after_a_restart_neither_repeats_nor_loses_text(serving, asked):
     openings, refunded = iter(["Looking. ", "Looking at it once more, at length. "]), []
 
     def agent(prompt, ctx):
@@ -73,7 +73,7 @@ async def test_a_replay_after_a_restart_says_nothing_twice_and_loses_nothing(ser
     assert (reply.text, refunded, stored.content) == ("Looking. Done.", [{"order": 8}], ["go", "Looking. ", "Done."])
 
 
-async def test_an_approval_is_a_call_that_gets_its_result_and_text_before_it_is_said_once(serving):
+async def test_an_approval_is_a_call_that_gets_its_result_and_text_before_it_is_streamed_once(serving):
     def agent(prompt, ctx):
         yield "A draft."
         ctx.approve("publish")
@@ -145,12 +145,12 @@ async def test_cancelling_closes_a_generator(serving):
 
 
 @pytest.mark.parametrize("thing", [7, dict, lambda: "", lambda a, b, c: ""])
-def test_what_cannot_be_an_agent_is_refused(thing):
+def test_an_object_that_cannot_be_an_agent_is_refused(thing):
     with pytest.raises(InvalidRequest, match=r"cannot be an agent|must take \(prompt\)"):
         AgentPool(db="memory").register(thing, name="it")
 
 
-async def test_one_imported_node_can_stand_under_two_names(tmp_path):
+async def test_one_imported_node_can_have_two_names(tmp_path):
     source = """
     from agentpool import MessageNode
 
@@ -171,6 +171,7 @@ def test_a_module_that_raises_is_reported_at_its_own_line(tmp_path):
         AgentPool(write_manifest(tmp_path, manifest, {"faulty.py": "x = 1\ny = x / 0\n"}))
 
 
+@pytest.mark.slow
 def test_a_function_imports_neither_langchain_nor_langgraph(tmp_path):
     source = "import sys\nagent = lambda prompt: [name for name in sys.modules if name.startswith('lang')]"
     config = write_manifest(tmp_path, "agents: {a: {type: python, import_path: spy.agent}}", {"spy.py": source})

@@ -1,6 +1,6 @@
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, DeferredToolRequests, RunContext, ToolOutput
+from pydantic_ai import Agent, ApprovalRequired, DeferredToolRequests, RunContext, ToolOutput
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -19,7 +19,7 @@ async def model(upstream):
         yield OpenAIChatModel("desk", provider=provider)
 
 
-async def test_its_prompts_tools_and_deps_work_and_it_sees_the_session(serving, model, upstream):
+async def test_the_agents_prompts_tools_and_deps_work_and_it_sees_the_session(serving, model, upstream):
     agent = Agent(model, system_prompt="Be brief.", instructions="Never guess.", deps_type=dict)
 
     @agent.tool
@@ -51,7 +51,25 @@ async def test_a_gated_tool_runs_once_after_a_restart_and_the_output_is_its_own(
     assert (ran, pool["it"].output_schema["required"]) == (["look", "refund"], ["score"])
 
 
-async def test_an_exception_in_its_own_code_is_named(serving, model):
+async def test_an_exception_in_the_agents_own_code_is_named(serving, model):
     async with serving(Agent(model, instructions=lambda: str(1 / 0))) as pool:
         with pytest.raises(RunError, match="it raised ZeroDivisionError"):
             await pool["it"].run("go")
+
+
+@pytest.mark.parametrize("pausable", [[], [DeferredToolRequests]])
+async def test_an_approved_tool_can_wait_for_a_second_approval(serving, model, asked, pausable):
+    agent, ran = Agent(model, output_type=[str, *pausable]), []
+
+    @agent.tool(requires_approval=True)
+    def refund(ctx: RunContext) -> str:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired(metadata={"approver_role": "finance"})
+        ran.append("refund")
+        return "refunded"
+
+    async with serving(agent) as pool:
+        [first] = await asked(pool["it"].run(script(Call("refund"), Say("{result}"))))
+        [second] = await asked(pool.approve(first.id))
+        assert (second.approver_role, ran) == ("finance", [])
+        assert ((await pool.approve(second.id)).content, ran) == ("refunded", ["refund"])

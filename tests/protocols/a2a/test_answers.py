@@ -54,7 +54,7 @@ async def test_any_other_text_rejects_the_call_and_reaches_the_model(daemon, cli
     assert "rejected and did not run. Reason: yes, but which order is that?" in answer_of(done)
 
 
-async def test_what_is_no_answer_leaves_the_task_waiting(daemon, client):
+async def test_an_invalid_answer_leaves_the_task_waiting(daemon, client):
     task = await ask(client, order := next(orders))
     wrong = [
         data({"approved": "false"}),

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from agentpool.adapters.acp import client as acp_client
-from tests.adapters.acp_programs.pools import asked, closed, desk, doing, failure_of, heard, is_alive, serving
+from tests.adapters.acp_programs.pools import asked, closed, desk, doing, failure_of, is_alive, received, serving
 from tests.scenarios.stage import unique
 from tests.support import shop
 from tests.support.daemon import async_wait_until
@@ -68,15 +68,20 @@ async def test_a_program_that_does_not_start_fails_its_run_with_the_cause(tmp_pa
 
 
 @pytest.mark.slow
-async def test_a_program_that_fails_in_a_turn_is_replaced_and_the_session_goes_on(tmp_path, monkeypatch, upstream):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("die", "exited with status 3"), pytest.param("babble", "flooded its stdout", marks=pytest.mark.soak)],
+)
+async def test_a_program_that_fails_in_a_turn_is_replaced_and_the_session_continues(
+    tmp_path, monkeypatch, upstream, fault, cause
+):
     monkeypatch.setenv("SHOP_TOKEN", secret := unique())
     async with serving(tmp_path, {"desk": desk("--load", env={"SHOP_TOKEN": "${SHOP_TOKEN}"})}) as pool:
         await pool["desk"].run(first := unique(), session_id="s")
-        for fault, cause in (("die", "exited with status 3"), ("babble", "flooded its stdout")):
-            pid = await pid_of(pool, "s")
-            message = (await failure_of(pool["desk"].run(script(Call("fault", name=fault)), session_id="s"))).message
-            assert (cause in message, f"about to {fault}" in message, secret in message) == (True, True, False), message
-            await async_wait_until(lambda pid=pid: not is_alive(pid))
+        pid = await pid_of(pool, "s")
+        message = (await failure_of(pool["desk"].run(script(Call("fault", name=fault)), session_id="s"))).message
+        assert (cause in message, f"about to {fault}" in message, secret in message) == (True, True, False), message
+        await async_wait_until(lambda: not is_alive(pid))
         await pool["desk"].run(last := unique(), session_id="s")
     assert upstream.requests_for(last)[0].messages[0]["content"] == first
 
@@ -92,10 +97,11 @@ async def test_a_program_that_hangs_in_a_turn_fails_it_and_is_stopped(tmp_path, 
         await async_wait_until(lambda: not is_alive(pid))
 
 
+@pytest.mark.slow
 async def test_an_approval_closes_when_its_program_dies_or_the_pool_stops(tmp_path):
     async with serving(tmp_path, {"desk": desk()}) as pool:
         approval = await asked(pool["desk"].run(doing(Call("refund", order_id=1))))
-        os.kill(heard(tmp_path, "prompt")[-1]["pid"], signal.SIGKILL)
+        os.kill(received(tmp_path, "prompt")[-1]["pid"], signal.SIGKILL)
         assert "was killed by signal 9" in (await async_wait_until(lambda: closed(pool, approval))).answer.note
         assert (await pool.service.runs.get(LOCAL, approval.run_id)).status == "failed"
         approval = await asked(pool["desk"].run(doing(Call("refund", order_id=2))))
@@ -104,6 +110,7 @@ async def test_an_approval_closes_when_its_program_dies_or_the_pool_stops(tmp_pa
     assert shop.ledger(tmp_path) == []
 
 
+@pytest.mark.slow
 async def test_a_reload_lets_a_program_finish_its_runs_and_leaves_no_process(tmp_path, upstream):
     async with serving(tmp_path, {"desk": desk(max_processes=1)}) as pool:
         old = await pid_of(pool, "s")
@@ -122,11 +129,12 @@ async def test_a_reload_lets_a_program_finish_its_runs_and_leaves_no_process(tmp
     assert (is_alive(new), shop.ledger(tmp_path)) == (False, ["refund 1"])
 
 
+@pytest.mark.slow
 async def test_an_approval_that_expires_cancels_the_prompt(tmp_path):
     async with serving(tmp_path, {"desk": desk()}, approvals={"expire_after": 0.1}) as pool:
         await pool.service.runs.adopt_orphans()
         approval = await asked(pool["desk"].run(doing(Call("refund", order_id=1))))
-        [answer] = await async_wait_until(lambda: heard(tmp_path, "answer"))
+        [answer] = await async_wait_until(lambda: received(tmp_path, "answer"))
         assert (answer["outcome"], (await closed(pool, approval)).status) == ("cancelled", "expired")
 
 
@@ -150,12 +158,13 @@ async def test_after_a_restart_a_session_is_reloaded_or_given_its_history(tmp_pa
 async def test_an_idle_program_stops_and_a_session_that_it_lost_is_given_its_history(tmp_path, upstream):
     async with serving(tmp_path, {"desk": desk("--load", idle_timeout=0.1)}) as pool:
         await pool["desk"].run(first := unique(), session_id="s")
-        await async_wait_until(lambda: not is_alive(heard(tmp_path, "prompt")[0]["pid"]))
+        await async_wait_until(lambda: not is_alive(received(tmp_path, "prompt")[0]["pid"]))
         next(tmp_path.glob("session-*.json")).unlink()
         await pool["desk"].run(second := unique(), session_id="s")
     assert f"[user] {first}" in upstream.requests_for(second)[0].prompt
 
 
+@pytest.mark.slow
 async def test_sessions_share_a_bounded_number_of_processes_and_do_not_wait_for_each_other(tmp_path, upstream):
     holds = [Hold(text=unique()) for _ in range(5)]
     async with serving(tmp_path, {"desk": desk(max_processes=2)}) as pool:
@@ -165,4 +174,4 @@ async def test_sessions_share_a_bounded_number_of_processes_and_do_not_wait_for_
             upstream.release(hold)
         endings = await asyncio.gather(*(outcome_of(pool, run) for run in runs))
     assert [ending.reply.content for ending in endings] == [hold.text + hold.then for hold in holds]
-    assert len({note["pid"] for note in heard(tmp_path, "prompt")}) == 2
+    assert len({note["pid"] for note in received(tmp_path, "prompt")}) == 2

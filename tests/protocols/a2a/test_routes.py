@@ -121,11 +121,12 @@ def test_an_oversized_body_is_refused(http, path, code, chunked):
     assert (response.status_code, response.json()["error"]["code"]) == (413, code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script_name", "binding"), [("a2a.mjs", "JSONRPC"), ("a2a.mjs", "HTTP+JSON"), ("a2a03.mjs", "JSONRPC")]
 )
-def test_the_npm_clients_stream_answer_and_read_without_a_warning(daemon, node, site, binding, script_name):
-    prompt, url = script(Call("refund", order_id=6), Say("Done: {result}")), site.page()
+def test_the_npm_clients_stream_answer_and_read_without_a_warning(daemon, node, webhooks, binding, script_name):
+    prompt, url = script(Call("refund", order_id=6), Say("Done: {result}")), webhooks.new_url()
     done = node(script_name, f"{daemon.url}/a2a/desk/", binding, prompt, url)
     assert done.stderr == ""
     assert json.loads(done.stdout) == {
@@ -135,10 +136,13 @@ def test_the_npm_clients_stream_answer_and_read_without_a_warning(daemon, node, 
         "stored": "Done: refunded order 6",
         "next": "desk says: thanks",
     }
-    body = wait_until(lambda: [visit.body for visit in site.visits[url] if "artifacts" in json.dumps(visit.body)])[0]
+    body = wait_until(
+        lambda: [received.body for received in webhooks.requests[url] if "artifacts" in json.dumps(received.body)]
+    )[0]
     assert body["kind"] == "task" if script_name == "a2a03.mjs" else list(body) == ["task"]
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs(start_daemon):
     shop = {"demo_shop.py": (ROOT / "configs/demo_shop.py").read_text(encoding="utf-8")}
     daemon = start_daemon((ROOT / "configs/demo.yml").read_text(encoding="utf-8"), "--protocol", "a2a", files=shop)
