@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import Agent, ApprovalRequired, DeferredToolRequests, RunContext, ToolOutput
@@ -5,6 +7,8 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from agentpool import RunError
+from agentpool.interrupts import Answer
+from tests.support.runs import LOCAL, outcome_of
 from tests.support.upstream import Call, Calls, Output, Say, script, text_of
 
 
@@ -72,4 +76,6 @@ async def test_an_approved_tool_can_wait_for_a_second_approval(serving, model, a
         [first] = await asked(pool["it"].run(script(Call("refund"), Say("{result}"))))
         [second] = await asked(pool.approve(first.id))
         assert (second.approver_role, ran) == ("finance", [])
-        assert ((await pool.approve(second.id)).content, ran) == ("refunded", ["refund"])
+        finance = replace(LOCAL, roles=(*LOCAL.roles, "finance"))
+        segment = await pool.service.runs.answer(finance, {second.id: Answer(approved=True)})
+        assert ((await outcome_of(pool, segment.run, segment.after)).reply.content, ran) == ("refunded", ["refund"])

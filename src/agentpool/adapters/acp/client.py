@@ -67,15 +67,17 @@ class AcpClient:
         async with at_most_once(turn):
             is_resumed = turn.recall(PROMPTED_KEY)
             prompt = self._resume_prompt(turn) if is_resumed else await self._start_prompt(turn)
+            is_parked = False
             try:
                 if is_resumed:
                     await self._check_expiry(turn)
                 return await prompt.follow(turn)
             except Suspended:
                 self._park(turn, prompt)
+                is_parked = True
                 raise
             finally:
-                if turn.session_id not in self._parked:
+                if not is_parked:
                     self._close_prompt(turn.session_id, prompt)
 
     async def aclose(self) -> None:

@@ -121,8 +121,10 @@ class LangGraphCheckpointSaver(BaseCheckpointSaver[int]):
     async def aput(self, *args: Any, **kwargs: Any) -> RunnableConfig:
         return self.put(*args, **kwargs)
 
-    async def aput_writes(self, *args: Any, **kwargs: Any) -> None:
-        self.put_writes(*args, **kwargs)
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        self.put_writes(config, writes, task_id, task_path)  # LangGraph passes `task_path` only if the signature has it
 
     def _namespace(self, config: RunnableConfig) -> dict[str, _SavedCheckpoint]:
         return self.thread.setdefault(config.get("configurable", {}).get("checkpoint_ns", ""), {})
