@@ -134,6 +134,7 @@ def assemble(
         ),
     )
     app.router.redirect_slashes = False
+    app.state.pool = pool  # for agents' own routes, which get it as `request.state.pool`
     return app
 
 
