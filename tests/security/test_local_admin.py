@@ -55,9 +55,10 @@ def tcp_proxy(port):
             server.shutdown()
 
 
-@contextmanager
-def serving_on_a_terminal(config):
+@pytest.fixture
+def terminal_output(tmp_path):
     """Run `agentpool serve` on a pseudo-terminal, and yield what it prints on startup."""
+    config = write_manifest(tmp_path, MANIFEST)
     screen, terminal = pty.openpty()
     args = ["serve", str(config), "--port", "0", "--protocol", "studio"]
     env = child_env(DEFAULTS)
@@ -135,15 +136,13 @@ def test_a_flag_makes_every_loopback_caller_an_admin(start_daemon):
 
 
 @pytest.mark.slow
-def test_serve_on_a_terminal_prints_a_studio_link_that_signs_in_as_the_admin(tmp_path, visit):  # noqa: F811
-    with serving_on_a_terminal(write_manifest(tmp_path, MANIFEST)) as printed:
-        link, url = re.search(r"Studio as an admin: ((\S+)/studio/#key=\S+)", printed).groups()
-        page = visit(SimpleNamespace(url=url), "/agents/desk/config")
-        expect(page.get_by_text("This takes an admin")).to_be_visible()
-        page.goto("about:blank")
-        page.goto(link)
-        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-        assert "key=" not in page.url
-        page.goto(f"{url}/studio/#/agents/desk/config")
-        expect(page.get_by_text("As the manifest sets it")).to_be_visible()
-        page.goto("about:blank")
+def test_serve_on_a_terminal_prints_a_studio_link_that_signs_in_as_the_admin(terminal_output, visit):  # noqa: F811
+    link, url = re.search(r"Studio as an admin: ((\S+)/studio/#key=\S+)", terminal_output).groups()
+    page = visit(SimpleNamespace(url=url), "/agents/desk/config")
+    expect(page.get_by_text("This takes an admin")).to_be_visible()
+    page.goto("about:blank")
+    page.goto(link)
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+    assert "key=" not in page.url
+    page.goto(f"{url}/studio/#/agents/desk/config")
+    expect(page.get_by_text("As the manifest sets it")).to_be_visible()
