@@ -150,9 +150,12 @@ def daemons(agentpool: str, urls: Sequence[str]) -> Generator[list[Server]]:
     with harness.mock("upstream") as upstream, ExitStack() as stack:
         command = [agentpool, "serve", str(harness.HERE / "bench.yml"), "--protocol", "openai", "--protocol", "rest"]
         env = {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}
+
+        def start(url: str) -> Server:
+            return stack.enter_context(harness.serving([*command, "--db", url], env))
+
         with ThreadPoolExecutor() as threads:
-            launches = [harness.serving([*command, "--db", url], env) for url in urls]
-            servers = list(threads.map(lambda launch: stack.enter_context(launch), launches))
+            servers = list(threads.map(start, urls))
         runs_per_second(servers, 4, seconds=2)  # to warm up
         yield servers
 
