@@ -77,7 +77,9 @@ def test_responses_outlive_a_crash_and_the_pruning_of_their_events(start_daemon,
             pruned = "select count(*) = 0 from events join runs on runs.id = run_id where ended_at = 1"
             wait_until(lambda: database.execute(pruned).fetchone()[0])
         assert finished(client, cut_off).output_text == "so far and the rest"
-        assert [response.output_text for response in chain] == ["First", "Second", "Done"]
+        first, *later = [response.output_text for response in chain]
+        assert first.startswith("First\n\nApproval needed:")  # the client has not yet shown that it knows the items
+        assert later == ["Second", "Done"]
         for response in chain:
             stored = client.responses.retrieve(response.id)
             assert (stored.output, stored.usage) == (response.output, response.usage)
