@@ -90,7 +90,8 @@ def _agent_app(service: PoolService, name: str) -> ASGIApp:
         if manifest is not service.manifest:  # a reload may have imported the file anew
             manifest, app = service.manifest, _load_agent_app(service, name)
         caller = caller_of(HTTPConnection(scope))
-        state = {**scope.get("state", {}), "pool": service, "agent": service.nodes_for(caller)[name], "caller": caller}
+        pool, agent = scope["app"].state.pool, service.nodes_for(caller)[name]
+        state = {**scope.get("state", {}), "pool": pool, "agent": agent, "caller": caller}
         with service.acting_as(caller):
             await app({**scope, "state": state}, receive, send)
 
