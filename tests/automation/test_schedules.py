@@ -16,6 +16,7 @@ from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, script
 
 NEW_YORK = ZoneInfo("America/New_York")
+SPRING, AUTUMN = datetime(2027, 3, 14, tzinfo=UTC), datetime(2027, 11, 7, tzinfo=UTC)
 NEW_YEAR = "0 0 1 1 *"
 
 
@@ -28,8 +29,16 @@ def only_target(pool):
     return target, *target.triggers.values()
 
 
-@pytest.mark.parametrize("schedule", ["30 2 * * *", "30 1 * * *"])
-@pytest.mark.parametrize("night", [datetime(2027, 3, 14, tzinfo=UTC), datetime(2027, 11, 7, tzinfo=UTC)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("night", "schedule"),
+    [
+        pytest.param(SPRING, "30 2 * * *", id="skipped-hour"),
+        pytest.param(AUTUMN, "30 1 * * *", id="repeated-hour"),
+        pytest.param(SPRING, "30 1 * * *", id="before-the-skipped-hour", marks=pytest.mark.soak),
+        pytest.param(AUTUMN, "30 2 * * *", id="after-the-repeated-hour", marks=pytest.mark.soak),
+    ],
+)
 async def test_three_replicas_fire_a_daily_job_once_a_day_when_the_clocks_change(upstream, schedule, night):
     def three_days(connection, target, trigger):
         clock, fired = night - timedelta(days=1), []

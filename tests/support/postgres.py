@@ -36,6 +36,12 @@ def _programs():
     return Path(require(debian[-1] if debian else "initdb", "scripts/test installs PostgreSQL")).resolve().parent
 
 
+def _memory_folder():
+    """A folder in memory, if one has room. Each test creates a database of some 300 files, which is slow on a disk."""
+    shared = Path("/dev/shm")
+    return shared if os.access(shared, os.W_OK) and shutil.disk_usage(shared).free > 8 * 2**30 else None
+
+
 class Postgres:
     def __init__(self, **settings):
         self.port = free_port()
@@ -45,7 +51,7 @@ class Postgres:
 
     def __enter__(self):
         # Not under pytest's folder, which only its owner can enter: PostgreSQL refuses to run as root.
-        self._folder = Path(tempfile.mkdtemp(prefix="agentpool-postgres-"))
+        self._folder = Path(tempfile.mkdtemp(prefix="agentpool-postgres-", dir=_memory_folder()))
         self._options = {"cwd": self._folder, "stdin": subprocess.DEVNULL}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 AddressT = TypeVar("AddressT", bound=OutboxAddress)
 
-digest = stable_id  # BRIDGE
+digest = stable_id
 TIMEOUT = 15
 LEASE = timedelta(seconds=TIMEOUT + 10)
 """A message is sent again if its sender has recorded no result within this time."""
@@ -82,11 +82,6 @@ class Outbox:
     async def enqueue(self, message: OutboxMessage) -> None:
         await self._database.write(outbox.insert, message)
         self.wake()
-
-    post, packers = enqueue, property(lambda self: self)  # BRIDGE
-
-    def __setitem__(self, kind: str, build: Any) -> None:  # BRIDGE
-        self._builders[kind] = lambda _, message: build(message)  # BRIDGE
 
     def wake(self) -> None:
         self._wakeup.set()

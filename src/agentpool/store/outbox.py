@@ -41,9 +41,6 @@ class PushAddress:
     version: str
     """A digest of the subscription, so that its replacement does not get these messages."""
 
-    def split(self, *_: object) -> tuple[str, str, str]:  # BRIDGE
-        return self.session_id, self.version, self.subscription  # BRIDGE
-
 
 OutboxAddress = NoticeAddress | PushAddress
 
@@ -64,12 +61,6 @@ class OutboxMessage:
     attempts: int = 0
     problem: str | None = None
     due_at: datetime = field(default_factory=now)
-    kind: str = ""  # BRIDGE
-
-    def __post_init__(self) -> None:  # BRIDGE
-        if isinstance(self.address, str):  # BRIDGE
-            a, b, c = self.address.split(" ", 2)  # BRIDGE
-            object.__setattr__(self, "address", PushAddress(session_id=a, version=b, subscription=c))  # BRIDGE
 
 
 _ADDRESS_TYPES = {each.kind: each for each in (NoticeAddress, PushAddress)}
