@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 AddressT = TypeVar("AddressT", bound=OutboxAddress)
 
-digest = stable_id
 TIMEOUT = 15
 LEASE = timedelta(seconds=TIMEOUT + 10)
 """A message is sent again if its sender has recorded no result within this time."""
