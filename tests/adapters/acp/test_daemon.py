@@ -12,7 +12,7 @@ from tests.support import opencode, shop
 from tests.support.daemon import DEADLINE, child_env, wait_until
 from tests.support.upstream import Call, Hold, Say, script
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
 PROTOCOLS = ("--protocol", "openai", "--protocol", "rest")
 
@@ -33,7 +33,6 @@ def ending_of(rest, run_id):
     return wait_until(ended)
 
 
-@pytest.mark.soak
 def test_no_child_is_left_after_fifty_turns_and_a_shutdown_nor_after_a_crash(start_daemon, upstream):
     daemon = start_daemon(json.dumps({"agents": {"desk": desk(max_processes=1)}}), *PROTOCOLS)
     assert psutil.Process(daemon.pid).children() == []
