@@ -85,7 +85,7 @@ def prompt_message(prompt: Iterable[ContentBlock]) -> Message:
 
 
 @dataclass(frozen=True, slots=True)
-class AcpToolCall:
+class EditorToolCall:
     """A tool call as an editor displays it: title, kind, locations and result."""
 
     id: str
@@ -144,7 +144,7 @@ class AcpConverter:
         self.folder = folder
         self._replayed: set[str] = set()
         self._echoed_runs: set[str | None] = set()
-        self._open_calls: dict[str, AcpToolCall] = {}
+        self._open_calls: dict[str, EditorToolCall] = {}
         self._members: dict[str, _MemberCall] = {}
 
     def replay(self, history: SessionHistory, unfinished: Collection[str]) -> Iterator[SessionUpdate]:
@@ -187,7 +187,7 @@ class AcpConverter:
             case _ if isinstance(event, _MessageEvent) and event.message_id in self._replayed:
                 pass
             case events.ToolCallStarted():
-                yield self._open(AcpToolCall.from_event(event, self.folder, member.node if member else None))
+                yield self._open(EditorToolCall.from_event(event, self.folder, member.node if member else None))
             case events.ToolCallFinished():
                 yield from self._finish(event.result)
             case events.SpawnSessionStart():
@@ -215,7 +215,7 @@ class AcpConverter:
         """Show the call that an interrupt blocks as pending, with a preview of its changes."""
         call_id = interrupt.call_id or interrupt.id
         if not self.is_open(call_id):
-            yield self._open(AcpToolCall(call_id, interrupt.message, arguments=interrupt.arguments))
+            yield self._open(EditorToolCall(call_id, interrupt.message, arguments=interrupt.arguments))
         yield schema.ToolCallProgress(
             tool_call_id=call_id, status="pending", content=diff_contents(interrupt.preview) or None
         )
@@ -245,7 +245,7 @@ class AcpConverter:
             yield schema.ToolCallProgress(tool_call_id=call_id, status="failed", content=[*content])
         self._members.clear()
 
-    def _open(self, call: AcpToolCall) -> SessionUpdate:
+    def _open(self, call: EditorToolCall) -> SessionUpdate:
         self._open_calls[call.id] = call
         return call.start()
 
@@ -266,7 +266,7 @@ class AcpConverter:
             event.child_session_id, _MemberCall(event.node, event.call_id or event.child_session_id)
         )
         if event.call_id is None and event.child_session_id not in self._open_calls:
-            yield self._open(AcpToolCall(event.child_session_id, event.node, "delegate"))
+            yield self._open(EditorToolCall(event.child_session_id, event.node, "delegate"))
 
     def _end_member(self, event: events.SpawnSessionEnd) -> Iterator[SessionUpdate]:
         call_id = event.child_session_id
