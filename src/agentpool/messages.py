@@ -214,7 +214,7 @@ class Message:
     def text(self) -> str:
         # A user's parts are separate blocks; a model's are one text that was streamed in pieces.
         separator = "\n\n" if self.role == "user" else ""
-        return separator.join(part.text for part in self.parts if isinstance(part, Text))
+        return separator.join([part.text for part in self.parts if isinstance(part, Text)])
 
     @property
     def is_hidden(self) -> bool:
@@ -223,15 +223,15 @@ class Message:
 
     @property
     def files(self) -> tuple[File, ...]:
-        return tuple(part for part in self.parts if isinstance(part, File))
+        return tuple([part for part in self.parts if isinstance(part, File)])
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:
-        return tuple(part for part in self.parts if isinstance(part, ToolCall))
+        return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
     @property
     def results(self) -> tuple[ToolResult, ...]:
-        return tuple(part for part in self.parts if isinstance(part, ToolResult))
+        return tuple([part for part in self.parts if isinstance(part, ToolResult)])
 
 
 def since_summary(messages: Sequence[Message]) -> Sequence[Message]:

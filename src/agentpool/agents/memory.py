@@ -21,7 +21,7 @@ from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameter
 from agentpool.agents import attachments, omissions
 from agentpool.errors import RunError
 from agentpool.manifest.nodes import MemoryConfig, SlidingWindowConfig, SummaryConfig, TokenLimitConfig
-from agentpool.messages import RECAP_ID, File, Message, Text, as_text, since_summary
+from agentpool.messages import RECAP_ID, File, Message, Text, ToolCall, ToolResult, as_text, since_summary
 from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
 from agentpool.nodes.node import MessageNode, Turn
@@ -121,14 +121,16 @@ class ConversationMemory(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        if self._may_summarize and (due := self._due_for_summary(request_context)):
-            await self._try_to_summarize(request_context.model, due)
-        if window := request_context.model.context_window:
-            budget = int(window * COMPACT_AT) - _overhead_tokens(request_context.model_request_parameters)
-            if (excess := _estimate_tokens(self._visible_messages()) - budget) > 0:
-                minimum = int(window * KEEP_SHARE) * BYTES_PER_TOKEN  # less only if the provider refuses it
-                self._truncate_results(lambda size: max(size - excess * BYTES_PER_TOKEN, minimum))
         shown = self._visible_messages()
+        excess = _excess_tokens(shown, request_context)
+        if self._may_summarize and (due := self._due_for_summary(shown, request_context.model, excess)):
+            await self._try_to_summarize(request_context.model, due)
+            shown = self._visible_messages()
+            excess = _excess_tokens(shown, request_context)
+        if excess and (window := request_context.model.context_window):
+            minimum = int(window * KEEP_SHARE) * BYTES_PER_TOKEN  # less only if the provider refuses it
+            self._truncate_results(lambda size: max(size - excess * BYTES_PER_TOKEN, minimum))
+            shown = self._visible_messages()
         ids = {message.id for message in shown}
         hidden = [m for m in self._turn.transcript.messages if m.id not in ids and not m.summarizes]
         if hidden:
@@ -170,7 +172,7 @@ class ConversationMemory(AbstractCapability[Any]):
         messages = omissions.apply(self._turn.transcript.messages, self._omissions | self._pending_omissions)
         recent = since_summary(messages)
         ids = self._input_ids | {message.id for message in recent}
-        return [*(m for m in recent[:1] if m.id == RECAP_ID), *(m for m in messages if m.id in ids)]
+        return [m for m in recent[:1] if m.id == RECAP_ID] + [m for m in messages if m.id in ids]
 
     def _visible_messages(self) -> list[Message]:
         """The messages that the next request shows the model."""
@@ -190,16 +192,12 @@ class ConversationMemory(AbstractCapability[Any]):
         ids = {message.id for message in hidden}
         return [message for message in messages if message.id not in ids]
 
-    def _due_for_summary(self, request: ModelRequestContext) -> list[Message]:
+    def _due_for_summary(self, shown: Sequence[Message], model: Model, excess: int) -> list[Message]:
         """The messages to summarize before this request."""
-        shown, config = self._visible_messages(), self._config
+        config = self._config
         if isinstance(config, SummaryConfig) and _count_messages(shown) > config.summarize_after:
             return self._beyond_limit(shown, _count_messages, config.summarize_after // 2)
-        window = request.model.context_window
-        if (
-            window
-            and _estimate_tokens(shown) + _overhead_tokens(request.model_request_parameters) > window * COMPACT_AT
-        ):
+        if excess and (window := model.context_window):
             older = self._beyond_limit(shown, _estimate_tokens, int(window * KEEP_SHARE))
             is_worth_a_request = _estimate_tokens(older) > window * (1 - COMPACT_AT) / 2
             return older if is_worth_a_request else []
@@ -345,19 +343,29 @@ def _as_lines(message: Message) -> list[str]:
     return [] if message.status == "failed" else [*texts, *files, *calls, *results]
 
 
+def _excess_tokens(messages: Sequence[Message], request: ModelRequestContext) -> int:
+    """How far a request is over the share of the window at which it is compacted. 0 if the window is unknown."""
+    if not (window := request.model.context_window):
+        return 0
+    size = _estimate_tokens(messages) + _overhead_tokens(request.model_request_parameters)
+    return max(size - int(window * COMPACT_AT), 0)
+
+
 def _estimate_tokens(messages: Sequence[Message]) -> int:
     """Estimate tokens from bytes, since few providers publish their tokenizer."""
-    texts = (
-        text
-        for message in messages
-        for text in (
-            message.role,
-            message.text,
-            *(f"{call.name}{call.arguments}" for call in message.calls),
-            *(as_text(result.content) for result in message.results),
-        )
-    )
-    files = (file for message in messages for holder in (message, *message.results) for file in holder.files)
+    texts = [message.role for message in messages]
+    files: list[File] = []
+    for message in messages:
+        for part in message.parts:
+            if isinstance(part, Text):
+                texts.append(part.text)
+            elif isinstance(part, ToolCall):
+                texts.append(f"{part.name}{part.arguments}")
+            elif isinstance(part, ToolResult):
+                texts.append(as_text(part.content))
+                files += part.files
+            elif isinstance(part, File):
+                files.append(part)
     return _text_tokens(texts) + sum(map(_file_tokens, files))
 
 
@@ -369,12 +377,12 @@ def _file_tokens(file: File) -> int:
 def _overhead_tokens(parameters: ModelRequestParameters) -> int:
     """The tokens of the instructions and the tools' definitions."""
     tools = [*parameters.function_tools, *parameters.output_tools]
-    definitions = (f"{tool.name}{tool.description}{tool.parameters_json_schema}" for tool in tools)
+    definitions = [f"{tool.name}{tool.description}{tool.parameters_json_schema}" for tool in tools]
     return _text_tokens([*definitions, *(part.content for part in parameters.instruction_parts or ())])
 
 
 def _text_tokens(texts: Iterable[str]) -> int:
-    return -(-sum(len(text.encode(errors="replace")) for text in texts) // BYTES_PER_TOKEN)
+    return -(-len("".join(texts).encode(errors="replace")) // BYTES_PER_TOKEN)
 
 
 def _count_messages(messages: Sequence[Message]) -> int:

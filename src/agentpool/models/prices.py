@@ -6,6 +6,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 
 from genai_prices import calc_price
 from pydantic_ai.usage import RequestUsage
@@ -46,12 +47,21 @@ class ModelPricing:
         ) / _MILLION
 
     def _listed_cost(self, usage: RequestUsage, name: str) -> Decimal | None:
-        if self.base_url:
-            with suppress(LookupError, ValueError):
-                return calc_price(usage, name, provider_api_url=self.base_url).total_price
-        with suppress(LookupError, ValueError):
-            return calc_price(usage, name, provider_id=self.provider).total_price
+        if provider := _listing_provider(name, self.provider, self.base_url):
+            with suppress(ValueError):  # usage that the price list cannot account for
+                return calc_price(usage, name, provider_id=provider).total_price
         return None
+
+
+@lru_cache(maxsize=1024)
+def _listing_provider(name: str, provider: str, base_url: str | None) -> str | None:
+    """The provider whose price list has this model: the one at `base_url`, or else the configured one."""
+    if base_url:
+        with suppress(LookupError):
+            return calc_price(RequestUsage(), name, provider_api_url=base_url).provider.id
+    with suppress(LookupError):
+        return calc_price(RequestUsage(), name, provider_id=provider).provider.id
+    return None
 
 
 def reported_cost(usage: object) -> Decimal | None:

@@ -74,8 +74,13 @@ class TolerantChatModel(OpenAIChatModel):
 
     def _map_model_response(self, message: ModelResponse) -> ChatCompletionMessageParam | None:
         mapped = super()._map_model_response(message)
-        if mapped is not None and message.provider_url == self.base_url:  # another server may refuse the fields
-            cast(dict[str, Any], mapped).update(_stored_reasoning_fields(message))
+        # Only for the server that wrote them, since another may refuse the fields.
+        if (
+            mapped is not None
+            and (fields := _stored_reasoning_fields(message))
+            and message.provider_url == self.base_url
+        ):
+            cast(dict[str, Any], mapped).update(fields)
         return mapped
 
 
