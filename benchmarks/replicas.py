@@ -28,7 +28,7 @@ from load_client import Load, Reply
 
 sys.path.append(str(harness.HERE.parent))
 
-from agentpool.store.postgres.database import LOCK
+from agentpool.store.postgres import LOCK
 from tests.support.postgres import Postgres
 
 SHORT = Load(0, tokens=20, requests=10, concurrency=1)

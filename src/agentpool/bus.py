@@ -25,8 +25,7 @@ from agentpool.observability.observer import RunObserver
 from agentpool.records import Cursor, EventRecord, Page, Run, epoch_start
 from agentpool.requests import Caller
 from agentpool.store import interrupts, logs, runs
-from agentpool.store.change_topics import ARRIVALS, WAITS
-from agentpool.store.database import Database, wait_for_database
+from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, Database, wait_for_database
 from agentpool.store.logs import RunChanges, records_after
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class RunLog:
         """Set if the log was abandoned because the store could not be written."""
         self.writing: asyncio.Future[set[str]] | None = None
         """The write in progress."""
-        self.watch: RunObserver | None = None
+        self.observer: RunObserver | None = None
         self._writer = writer
         self._on_lost: Callable[[], object] | None = on_lost
         self._tail: list[EventRecord] = []
@@ -210,7 +209,7 @@ class LogWriter:
         if error:
             logger.error("Could not store %d run(s): %s", len(batch), error)
         # A process that is shutting down cannot store the failure later, and another will resume a detached run.
-        is_stopping = isinstance(error, Unavailable) and not self._database.waits
+        is_stopping = isinstance(error, Unavailable) and not self._database.waits_for_server
         for log, changes in zip(batch, written, strict=True):
             log.writing = None
             if error:
@@ -220,7 +219,7 @@ class LogWriter:
             else:
                 log.trim_tail(changes.position)
                 if changes.interrupts:
-                    self.wake(WAITS)
+                    self.wake(NEW_INTERRUPTS)
 
 
 class _WakeupSignal:
@@ -260,7 +259,7 @@ class EventBus:
         """Open the log of a run that this process has just claimed."""
         log = self._writer.open(run, on_lost)
         self.wake(run.session_id)
-        self.wake(ARRIVALS)
+        self.wake(NEW_RUNS)
         return log
 
     def wake(self, session_id: str | None = None) -> None:
@@ -320,9 +319,9 @@ class EventBus:
                     async for batch in batches:
                         yield batch
 
-    async def arrivals(self, caller: Caller) -> AsyncGenerator[list[Run]]:
+    async def follow_new_runs(self, caller: Caller) -> AsyncGenerator[list[Run]]:
         """Yield a caller's unfinished runs, and then each batch of new runs, whichever process accepts them."""
-        with self._subscribe(ARRIVALS) as changed:
+        with self._subscribe(NEW_RUNS) as changed:
             number, found = await self._database.read(runs.created_after, caller, None)
             yield found
             while True:
@@ -332,13 +331,13 @@ class EventBus:
                 if found:
                     yield found
 
-    async def waits(self, caller: Caller, limit: int) -> AsyncGenerator[Page[Interrupt]]:
+    async def follow_open_interrupts(self, caller: Caller, limit: int) -> AsyncGenerator[Page[Interrupt]]:
         """Yield the oldest open interrupts that a caller may see, and again whenever they change."""
         last_page, sessions = None, set[str]()
         while True:
-            with self._subscribe(WAITS, *sessions) as changed:
+            with self._subscribe(NEW_INTERRUPTS, *sessions) as changed:
                 page = await self._database.read(
-                    interrupts.open_for, caller, kind=None, session_id=None, after=None, limit=limit
+                    interrupts.list_open, caller, kind=None, session_id=None, after=None, limit=limit
                 )
                 if page != last_page:
                     yield (last_page := page)
@@ -349,13 +348,13 @@ class EventBus:
                         async with asyncio.timeout(expiry):
                             await self._wait(changed)
 
-    async def settle(self, run_id: str) -> None:
+    async def flush(self, run_id: str) -> None:
         """Return once every event that the run's followers have received is stored."""
         await self._writer.flush(run_id)
 
-    async def so_far(self, run_id: str) -> list[Event]:
+    async def events_so_far(self, run_id: str) -> list[Event]:
         """The events of a run up to now."""
-        await self.settle(run_id)
+        await self.flush(run_id)
         found: list[tuple[int, Event]] = []
         while batch := await self._database.read(logs.read, run_id, found[-1][0] if found else 0):
             found += batch

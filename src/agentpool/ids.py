@@ -16,7 +16,7 @@ def new_id(prefix: Literal["ses", "run", "fbk", "msg", "call", "int", "proc"]) -
     return f"{prefix}_{milliseconds:012x}{nanoseconds >> 4:04x}{secrets.token_hex(8)}"
 
 
-def made_at(own_id: str) -> int:
+def timestamp_of(own_id: str) -> int:
     """The timestamp of an id from `new_id`, in milliseconds since 1970."""
     return int(own_id.partition("_")[2][:12], 16)
 

@@ -55,7 +55,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
 
 
-def parsed(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """Decode text that is JSON, and return anything else unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -277,7 +277,7 @@ class TeamRun(ChatMessage[Any]):
 Reply = TeamRun | ChatMessage[Any]
 
 
-def is_among(media_type: str, modes: Iterable[str]) -> bool:
+def matches_media_type(media_type: str, modes: Iterable[str]) -> bool:
     """Whether a media type matches one of an agent card's input modes, which may have wildcards."""
     essence = media_type.partition(";")[0].strip().lower()
     names = (essence, "application/json") if essence.endswith("+json") else (essence,)

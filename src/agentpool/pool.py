@@ -10,23 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from agentpool.adapters.python import node_of
-from agentpool.build.extensions import sign_in_of
+from agentpool.adapters.python import as_node
+from agentpool.build.extensions import import_sign_in
 from agentpool.build.snapshots import PoolSnapshot, PoolSnapshots
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
-from agentpool.manifest.imports import importing_anew
+from agentpool.manifest.imports import reloading_changed_modules
 from agentpool.manifest.variables import secrets_in_url
 from agentpool.messages import ChatMessage
 from agentpool.models.variants import ModelVariants
 from agentpool.network import normalize_network_environment
 from agentpool.nodes.agent_folders import import_from_agent_folder
 from agentpool.nodes.hooks import Listener, Middleware, Topic
+from agentpool.nodes.host import VisibleNodes, reply_to
 from agentpool.nodes.node import AnyNode, HostContext, with_parts
 from agentpool.nodes.plan import UserFunction
-from agentpool.nodes.registries import VisibleNodes, reply_to
-from agentpool.observability.logs import hide
+from agentpool.observability.logs import register_secrets
 from agentpool.observability.observer import Observer
 from agentpool.records import Run
 from agentpool.requests import Caller
@@ -62,7 +62,7 @@ class AgentPool:
         shared_deps: Any = None,
     ) -> None:
         manifest = _read_manifest(manifest)
-        hide(manifest.secrets.union(secrets_in_url(db or "")))
+        register_secrets(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)
         self._exported = _export_variables(manifest.environment)
         self._runner = Runner(self._database, self.get_context, _dispatcher_for(self._database))
@@ -103,7 +103,7 @@ class AgentPool:
 
     def get_context(self, run: Run | None = None) -> HostContext:
         """The current `HostContext` or, given a run, the context that it began under before any reload."""
-        return self._snapshots.host_of(run)
+        return self._snapshots.host_for(run)
 
     def nodes_for(self, caller: Caller) -> VisibleNodes[AnyNode]:
         """The nodes that this caller may use."""
@@ -132,7 +132,7 @@ class AgentPool:
         """Add a node, or anything else that `type: python` accepts. `name` replaces its own name."""
         if self._stack is not None:
             raise InvalidRequest("Nodes can be registered only before the pool starts.")
-        node = node_of(agent, name)
+        node = as_node(agent, name)
         if node.is_registered:
             raise InvalidRequest(f"{node.name!r} is already registered, in this or another pool.")
         name = node.name if name is None else name
@@ -173,12 +173,12 @@ class AgentPool:
         async with self._reloading:
             if not self._is_open:
                 raise Unavailable(NOT_RUNNING)
-            new, pending = (await asyncio.to_thread(_read_manifest, source, self._exported)).succeeding(self.manifest)
-            hide(new.secrets)
+            new, pending = (await asyncio.to_thread(_read_manifest, source, self._exported)).for_reload(self.manifest)
+            register_secrets(new.secrets)
             before = self._exported
             self._exported = _export_variables(new.environment, before)
             try:
-                with importing_anew([new.folder, *(home.folder for home in new.homes.values())]):
+                with reloading_changed_modules([new.folder, *(home.folder for home in new.discovered_agents.values())]):
                     snapshot = await asyncio.to_thread(self._build_snapshot, new)
                     snapshot.publish({})
                     await snapshot.open()
@@ -186,7 +186,7 @@ class AgentPool:
                 self._exported = _export_variables(before, self._exported)
                 raise
             snapshot.publish(self._registered)
-            async with self.service.stored_agents.handing_over(snapshot.host):
+            async with self.service.stored_agents.reloading(snapshot.host):
                 self._snapshots.swap(snapshot)
             return pending
 
@@ -243,13 +243,13 @@ class AgentPool:
                 await stack.enter_async_context(node.lifespan())
 
     def _build_snapshot(self, manifest: Manifest) -> PoolSnapshot:
-        sign_in_of(manifest)  # checked now, as a faulty sign-in function would lock everyone out
+        import_sign_in(manifest)  # checked now, as a faulty sign-in function would lock everyone out
         old = self._host
         models = ModelVariants(manifest.model_variants, manifest.resilience)
         models.breakers = old.models.breakers  # a reload does not reset the circuit breakers
         servers = old.mcp_servers.successor(manifest.folder)
         snapshot = PoolSnapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
-        for name in manifest.homes:
+        for name in manifest.discovered_agents:
             import_from_agent_folder(manifest, name, "api")  # checked now, as its routes are about to be served
         snapshot.extend(self._middleware, self._listeners)
         if taken := snapshot.nodes.keys() & self._registered.keys():

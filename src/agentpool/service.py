@@ -14,7 +14,7 @@ from types import ModuleType
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
-from agentpool.agents.builtins.toolsets import skills_of
+from agentpool.agents.builtins.toolsets import skill_source
 from agentpool.automation import drafts
 from agentpool.automation.drafts import Draft
 from agentpool.automation.firings import Fired
@@ -22,7 +22,7 @@ from agentpool.automation.outbox import Outbox, WebhookRequest
 from agentpool.automation.stored_agents import SavedAgent, StoredAgentService
 from agentpool.automation.triggers import Execution, Statistics, TriggerService, TriggerState
 from agentpool.automation.webhooks import WebhookChallenge
-from agentpool.build.registry import catalogue_of
+from agentpool.build.registry import build_catalogue
 from agentpool.debugger.checkpoints import Checkpoint
 from agentpool.debugger.debugger import Debugger
 from agentpool.debugger.timeline import Span
@@ -34,8 +34,8 @@ from agentpool.graphs.outline import Outline, OutlineEdge, OutlineNode, diagram_
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.tools import SkillsConfig
 from agentpool.nodes.agent_folders import import_from_agent_folder
-from agentpool.nodes.node import AnyNode, HostLookup, route_caller, with_parts
-from agentpool.nodes.registries import VisibleNodes
+from agentpool.nodes.host import VisibleNodes, route_caller
+from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs.feedback import FeedbackService
@@ -174,7 +174,7 @@ class PoolService:
         return model.context_window
 
     async def tool_catalogue(self, caller: Caller) -> list[CatalogueEntry]:
-        return await catalogue_of(self._host(), caller).entries(caller)
+        return await build_catalogue(self._host(), caller).entries(caller)
 
     async def skills(self, caller: Caller) -> dict[str, Skill]:
         """The skills of all agents that the caller can reach, by name. For a duplicate name, the first agent wins."""
@@ -182,7 +182,7 @@ class PoolService:
         for name, agent in self._native_agents(caller):
             for tool in agent.tools:
                 if isinstance(tool, SkillsConfig) and tool.enabled:
-                    found = await skills_of(tool, self.manifest.folder_of(name)).all() | found
+                    found = await skill_source(tool, self.manifest.folder_of(name)).all() | found
         return found
 
     async def mcp_server_states(self, caller: Caller) -> dict[str, bool]:

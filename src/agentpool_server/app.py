@@ -19,13 +19,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, Forbidden, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
-from agentpool_server.protocols import chosen, package_of
+from agentpool_server.protocols import import_protocol, select_protocols
 from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
 from agentpool_server.shared.stdio import StandardStreams
 from agentpool_server.shared.web import (
-    UNEXPECTED,
-    ClientLeft,
+    UNEXPECTED_ERROR,
+    ClientDisconnected,
     ProtocolRoutes,
     TrailingSlashMiddleware,
     caller_of,
@@ -62,7 +62,7 @@ def create_app(
 
 
 def create_protocol_routes(pool: AgentPool, protocols: Iterable[str] | None) -> list[ProtocolRoutes]:
-    return [package_of(protocol).create_routes(pool.service) for protocol in chosen(protocols)]
+    return [import_protocol(protocol).create_routes(pool.service) for protocol in select_protocols(protocols)]
 
 
 @asynccontextmanager
@@ -130,7 +130,7 @@ def assemble(
         routes=routes,
         middleware=[Middleware(TrailingSlashMiddleware, routes), guard, *trace_middleware],
         exception_handlers=dict.fromkeys(
-            (AgentPoolError, HTTPException, ClientLeft, ClientDisconnect, Exception), on_error
+            (AgentPoolError, HTTPException, ClientDisconnected, ClientDisconnect, Exception), on_error
         ),
     )
     app.router.redirect_slashes = False
@@ -170,7 +170,7 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
     """Convert an exception to a response, in the error format of the protocol that owns the path."""
     headers: Mapping[str, str] = {}
     match error:
-        case ClientLeft() | ClientDisconnect():
+        case ClientDisconnected() | ClientDisconnect():
             return Response(status_code=499)
         case TooManyRequests():
             status, message, headers = status_of(error), str(error), {"retry-after": str(error.retry_after)}
@@ -181,7 +181,7 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
             if status in (404, 405):
                 message = f"{message}: {scope.get('method', 'GET')} {scope['path']}"
         case _:  # Starlette re-raises it, and the ASGI server logs it
-            status, message = 500, UNEXPECTED
+            status, message = 500, UNEXPECTED_ERROR
     format_error = next(
         (protocol.error for protocol in protocols if _is_under(scope, protocol.prefixes)), _problem_details
     )

@@ -31,7 +31,7 @@ class ManifestReloader:
         self._files = self._watched_files() if watch else set[Path]()
         self._loaded = self._stamps() | (self._code_stamps() if watch else {})
 
-    def ask(self) -> None:
+    def request(self) -> None:
         """Request a reload. All requests that arrive during a reload lead to a single further reload."""
         self._requested.set()
 
@@ -88,9 +88,9 @@ class ManifestReloader:
 
 
 def _definition_files(paths: Iterable[Path]) -> Iterable[Path]:
-    from agentpool.manifest.discovery import ENTRIES
+    from agentpool.manifest.root import AGENT_FILES
 
-    return (path for path in paths if path.name in (*ENTRIES, "agent.py", "prompts.json"))
+    return (path for path in paths if path.name in (*AGENT_FILES, "agent.py", "prompts.json"))
 
 
 def _stamp(path: Path) -> tuple[Path, tuple[int, int, int] | None]:

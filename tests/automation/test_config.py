@@ -6,8 +6,8 @@ import yaml
 from agentpool import AgentPool
 from agentpool.errors import ManifestError
 from agentpool.manifest import parse_manifest
+from agentpool.manifest.checks import metric_error
 from agentpool.manifest.triggers import cron_label
-from agentpool.manifest.validation import metric_mistake
 from tests.automation.pools import ERRORS, alert
 from tests.test_docs import ROOT, blocks
 
@@ -52,8 +52,8 @@ def test_a_metric_may_lead_into_nested_and_open_objects():
     totals = {"type": "object", "properties": {"errors": {"type": "integer"}}}
     fields = {"totals": {"anyOf": [{"$ref": "#/$defs/Totals"}, {"type": "null"}]}, "more": {"type": "object"}}
     schema = {"type": "object", "properties": fields, "$defs": {"Totals": totals}}
-    assert [metric_mistake(metric, schema) for metric in ("totals.errors", "more.any.thing")] == [None, None]
-    assert "no field 'x'" in metric_mistake("totals.errors.x", schema)
+    assert [metric_error(metric, schema) for metric in ("totals.errors", "more.any.thing")] == [None, None]
+    assert "no field 'x'" in metric_error("totals.errors.x", schema)
 
 
 def test_a_schedule_has_a_label():

@@ -1,7 +1,7 @@
 import pytest
 
 from agentpool import AgentPool, NotFound
-from agentpool.build.registry import diagram_of
+from agentpool.build.registry import draw_diagram
 from agentpool.manifest import load_manifest
 
 GRAPH = """
@@ -13,7 +13,7 @@ graph:
 
 
 def test_a_graph_is_drawn_without_importing_code_and_its_labels_stay_text(write):
-    assert diagram_of(load_manifest(write(GRAPH, "raise SystemExit")), "g").splitlines() == [
+    assert draw_diagram(load_manifest(write(GRAPH, "raise SystemExit")), "g").splitlines() == [
         "flowchart TD",
         '  n0(["start"])',
         '  n1["say #34;hi#34; #60;b#62;"]',
@@ -30,15 +30,15 @@ def test_a_graph_is_drawn_without_importing_code_and_its_labels_stay_text(write)
 
 def test_a_lone_agent_is_one_step(write):
     manifest = load_manifest(write())
-    assert 'n1["alpha"]\n  n2(["end"])\n  n0 --> n1\n  n1 --> n2' in diagram_of(manifest, "alpha")
+    assert 'n1["alpha"]\n  n2(["end"])\n  n0 --> n1\n  n1 --> n2' in draw_diagram(manifest, "alpha")
     with pytest.raises(NotFound, match="Choose from alpha"):
-        diagram_of(manifest, "nobody")
+        draw_diagram(manifest, "nobody")
 
 
 def test_a_built_node_is_drawn_as_its_manifest_is(write):
     team = "teams: {t: {mode: sequential, members: [alpha], connections: [{name: beta, connection_type: context}]}}"
     pool = AgentPool(write(GRAPH + team, "step = str"))
-    assert all(pool.service.diagram(pool[name]) == diagram_of(pool.manifest, name) for name in pool)
+    assert all(pool.service.diagram(pool[name]) == draw_diagram(pool.manifest, name) for name in pool)
     assert all(
         part in pool.service.diagram(pool["t"]) for part in ('subgraph n1["t"]', 'm1["alpha"]', 'n1 -->|"context"| n2')
     )

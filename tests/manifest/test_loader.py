@@ -10,7 +10,7 @@ from agentpool import AgentPool
 from agentpool.errors import ManifestError
 from agentpool.manifest import load_manifest
 from agentpool.manifest.tools import OpenApiConfig
-from agentpool.tools.openapi.conversion import read_document
+from agentpool.tools.openapi_document import read_document
 
 HELLO = "agents:\n  a: {model: scripted, description: blå}\n"
 BOMB = "x-0: &a0 [x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))

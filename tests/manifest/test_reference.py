@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from agentpool.manifest import load_manifest
-from agentpool.tools.openapi.conversion import read_document
+from agentpool.tools.openapi_document import read_document
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"

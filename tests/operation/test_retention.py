@@ -28,7 +28,7 @@ async def test_sessions_unused_for_longer_are_deleted_whole_unless_a_run_is_unfi
         long_run = await pool["desk"].run("hi", session_id="ended lately")
         with pytest.raises(AnswerNeeded):
             await pool["desk"].run(script(Call("refund", order_id=7)), session_id="waiting")
-        for number in range(sessions.PER_PRUNE + 1):
+        for number in range(sessions.SESSIONS_PER_PRUNE + 1):
             await pool.service.sessions.create(caller, alias=f"empty {number}")
 
         def age(connection):

@@ -9,7 +9,7 @@ import openai
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.security.test_identity import provider
+from tests.security.test_authentication import provider
 from tests.security.test_limits import listening
 from tests.support import mcp_server
 from tests.support.daemon import DEADLINE, free_port

@@ -35,7 +35,7 @@ class Log:
         fields = {"node": "desk", "origin": "test", "prompt": "hi", "metadata": {}, "detached": False}
         return Run(id=RUN, session_id=ROOT, status="running", created_at=now(), position=position, **fields)
 
-    def stretches(self):
+    def segments(self):
         """Yield each segment between waits: the run at the segment's start, and the segment's events."""
         waits = [number for number, event in enumerate(self.events, 1) if isinstance(event, ev.RunWaiting)]
         for start, end in pairwise([0, *waits, None]):

@@ -30,7 +30,7 @@ class Service:
 
     def __init__(self, log):
         self.runs, self.release, self.log = self, log.release, log
-        self._states = (state for run, events in log.stretches() for state in (run, stopped(run, events)))
+        self._states = (state for run, events in log.segments() for state in (run, stopped(run, events)))
 
     async def get(self, *_):
         return next(self._states)
@@ -125,7 +125,7 @@ def check_result(result, events):
 @for_any_log
 async def test_a_call_returns_at_each_wait_and_every_result_but_an_answer_is_an_error(capabilities, log):
     service = Service(log)
-    for _, events in log.stretches():
+    for _, events in log.segments():
         result = await call(service, events, "2026-07-28", capabilities)
         if capabilities and ending_of(events) == "waiting":
             assert isinstance(result, InputRequiredResult)
@@ -136,5 +136,5 @@ async def test_a_call_returns_at_each_wait_and_every_result_but_an_answer_is_an_
 
 @for_any_log
 async def test_a_handshake_call_withdraws_its_forms_and_follows_the_run_to_its_end(log):
-    _, first = next(log.stretches())
+    _, first = next(log.segments())
     check_result(await call(Service(log), first, "2025-11-25", {"elicitation": {}}), log.events)

@@ -27,7 +27,7 @@ RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 
 @for_any_log
 async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_error(log):
-    for run, events in log.stretches():
+    for run, events in log.segments():
         segment, ending = RunSegment.first(run), ending_of(events)
         body = await stream(log, run, StreamedCompletion(segment, "desk", with_usage=True), after=run.cursor)
         assert all(frame.keys() == {"data"} for frame in frames_in(body))
@@ -58,7 +58,7 @@ async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_erro
 
 @for_any_log
 async def test_a_response_stream_closes_each_item_ends_once_and_resumes_with_the_same_numbers(log):
-    for run, events in log.stretches():
+    for run, events in log.segments():
         segment = RunSegment.first(run)
         stored = StoredResponse(start=segment.start, echo=ResponseRequest(model="desk").echo(), input=[], guidance=[])
         frames = frames_in(await stream(log, run, ResponseConverter(stored, segment, -1), after=run.cursor))

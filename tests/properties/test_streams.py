@@ -35,7 +35,7 @@ async def npm():
 @for_any_log
 async def test_the_agui_client_accepts_each_run_and_ends_up_with_each_message_once(npm, log):
     agent, held, resume = Agent(npm, "http://127.0.0.1/unused"), [user("hi")], []
-    for run, events in log.stretches():
+    for run, events in log.segments():
         asked = RunAgentInput(thread_id=agent.thread, run_id="r", messages=held)
         body = await stream(log, run, AguiConverter(asked, run, {}))
         seen = await agent.run(messages=held, frames=body, runId="r", resume=resume)
@@ -65,13 +65,13 @@ async def a2a_responses(log, run):
                 kind = {Task: "task", TaskStatusUpdateEvent: "status_update"}.get(type(sent), "artifact_update")
                 yield {"data": MessageToJson(StreamResponse(**{kind: sent}), indent=None)}
 
-    body = await body_of(frames.taking_over(EventSourceResponse(rendered())))
+    body = await body_of(frames.wrap(EventSourceResponse(rendered())))
     return [ParseDict(frame["data"], StreamResponse()) for frame in frames_in(body.replace("\r\n", "\n"))]
 
 
 @for_any_log
 async def test_an_a2a_stream_is_a_task_whose_updates_add_up_to_the_answer_and_stop_once(log):
-    for run, events in log.stretches():
+    for run, events in log.segments():
         responses, ending = await a2a_responses(log, run), ending_of(events)
         states = [state_of(response.status_update) for response in responses if response.HasField("status_update")]
         stops = [] if ending == "cut" else [A2A_STATES.get(ending, "completed")]

@@ -44,7 +44,11 @@ async def next_ids(pages):
 @pytest.mark.parametrize("store", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 async def test_the_interrupts_stream_follows_other_processes(store, tmp_path, request):
     db = f"sqlite:///{tmp_path}/a.db" if store == "sqlite" else request.getfixturevalue("postgres").new_database()
-    async with shop(db) as here, shop(db) as there, aclosing(here.service.runs.bus.waits(LOCAL, 10)) as pages:
+    async with (
+        shop(db) as here,
+        shop(db) as there,
+        aclosing(here.service.runs.bus.follow_open_interrupts(LOCAL, 10)) as pages,
+    ):
         assert await next_ids(pages) == []
         run = await submit(there, "Hello", "desk", breakpoints=("desk",))
         assert await next_ids(pages) == [run.id]
@@ -54,7 +58,7 @@ async def test_the_interrupts_stream_follows_other_processes(store, tmp_path, re
 @pytest.mark.slow
 async def test_an_interrupt_leaves_the_list_when_it_expires():
     pool = shop("memory", approvals={"expire_after": 2})
-    async with pool, aclosing(pool.service.runs.bus.waits(LOCAL, 9)) as pages:
+    async with pool, aclosing(pool.service.runs.bus.follow_open_interrupts(LOCAL, 9)) as pages:
         assert await next_ids(pages) == []
         run = await submit(pool, "Hello", "desk", breakpoints=("desk",))
         assert [await next_ids(pages), await next_ids(pages)] == [[run.id], []]

@@ -23,7 +23,7 @@ async def test_a_shutdown_fails_bound_runs_and_requeues_detached_ones_for_the_ne
     await old.service.runs.drain(0)
     with pytest.raises(Unavailable, match="shutting down"):
         await submit(old, "hi")
-    await old.get_context().storage.write(processes.leave, bound.process_id)
+    await old.get_context().storage.write(processes.unregister, bound.process_id)
     upstream.release(hold)
     await new.service.runs.adopt_orphans()
     assert (await outcome_of(new, bound)).error.code == "interrupted"

@@ -12,7 +12,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from tests.security.team import JWT_SECRET, MCP_HEADERS, MCP_HELLO, rpc, starts
-from tests.security.test_identity import token
+from tests.security.test_authentication import token
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.upstream import Hold, script
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.security.test_identity import SHARED, daemon_with, token
+from tests.security.test_authentication import SHARED, daemon_with, token
 
 ZITADEL_ROLES = "urn:zitadel:iam:org:project:roles"
 

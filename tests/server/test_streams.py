@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from agentpool.errors import Unavailable
-from agentpool_server.shared.streams import COMMENT, StreamedResponse
+from agentpool_server.shared.streams import KEEP_ALIVE_COMMENT, StreamedResponse
 from tests.support.daemon import DEADLINE
 
 
@@ -31,7 +31,7 @@ async def test_empty_writes_do_not_delay_the_keep_alive():
         return b"end"
 
     await serve(produce, sent := [])
-    assert sent == [200, (COMMENT, True), (b"end", False)]
+    assert sent == [200, (KEEP_ALIVE_COMMENT, True), (b"end", False)]
 
 
 async def test_an_error_before_the_first_write_sends_no_headers():

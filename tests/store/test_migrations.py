@@ -137,7 +137,7 @@ def test_a_file_is_copied_to_postgresql_without_being_migrated_itself(postgres, 
 async def test_interrupts_with_equal_times_become_one_wait(released):
     first = add_second_wait(released)
     async with AgentPool(db=released.url) as pool:
-        waiting = (await pool.service.runs.bus.so_far(first["run_id"]))[-1]
+        waiting = (await pool.service.runs.bus.events_so_far(first["run_id"]))[-1]
     stored = released.sql("SELECT id, wait_id FROM interrupts ORDER BY number")
     assert stored == [(first["id"], first["id"]), ("int_z", "int_z"), ("int_a", "int_z")]
     assert [interrupt.wait_id for interrupt in waiting.interrupts] == [first["id"]]

@@ -102,9 +102,9 @@ async def test_a_read_that_waits_among_appends_still_sees_a_single_moment(db):
         assert free.wait(DEADLINE)
 
     def look_twice(connection):
-        before = processes.living(connection)
+        before = processes.live_ids(connection)
         query(db, "INSERT INTO processes VALUES ('new', 'elsewhere', 1, %s)", [2**52])
-        return before, processes.living(connection)
+        return before, processes.live_ids(connection)
 
     async with opened(db) as database:
         holding = database.read(hold_up)
@@ -171,12 +171,12 @@ async def test_a_run_that_will_be_recovered_is_not_reported_as_failed_by_a_repli
 async def test_heartbeats_go_by_the_clock_of_the_database(db, monkeypatch):
     async with opened(db) as database:
         monkeypatch.setattr(processes, "now", lambda: now() - timedelta(hours=1))
-        await database.write(processes.beat, "slow")
+        await database.write(processes.record_heartbeat, "slow")
         monkeypatch.setattr(processes, "now", lambda: now() + timedelta(hours=1))
         await database.write(processes.prune)
-        assert await database.read(processes.living) == {"slow"}
+        assert await database.read(processes.live_ids) == {"slow"}
         monkeypatch.setattr(processes, "REPLICA_DEAD_AFTER", timedelta(0))
-        assert await database.read(processes.living) == set()
+        assert await database.read(processes.live_ids) == set()
         await database.write(processes.prune)
     assert query(db, "SELECT * FROM processes") == []
 

@@ -70,7 +70,7 @@ async def test_of_two_processes_that_answer_an_approval_at_once_one_wins(open_po
 
 async def test_a_run_is_seen_arriving_and_is_cancelled_from_another_process(open_pool, store, upstream):
     owner, other = [await open_pool(db=store.url) for _ in range(2)]
-    async with aclosing(other.service.runs.bus.arrivals(LOCAL)) as arrivals:
+    async with aclosing(other.service.runs.bus.follow_new_runs(LOCAL)) as arrivals:
         assert await anext(arrivals) == []
         run = await submit(owner, script(hold := Hold()))
         assert [found.id for found in await anext(arrivals)] == [run.id]

@@ -10,7 +10,7 @@ from tests.support.upstream import Say, script
 async def start(pool, *steps, node="desk", environment=None, caller=LOCAL, session=None):
     messages = (Message.user(script(*steps, Say("{results}"))),)
     request = RunRequest(node=node, messages=messages, caller=caller, session=session)
-    return await pool.service.runs.submit(request, workspace=environment)
+    return await pool.service.runs.submit(request, environment=environment)
 
 
 def results_in(events):

@@ -253,7 +253,7 @@ async def test_a_mistake_is_one_line_with_its_place(manifest, keys, said):
 
 
 def test_the_converter_is_needed_only_by_an_enabled_toolset(manifest, monkeypatch):
-    monkeypatch.delitem(sys.modules, "agentpool.tools.openapi.conversion", raising=False)
+    monkeypatch.delitem(sys.modules, "agentpool.tools.openapi_tools", raising=False)
     monkeypatch.setitem(sys.modules, "fastmcp.exceptions", None)
     assert AgentPool(manifest(enabled=False))["desk"].tools == []
     with pytest.raises(ManifestError, match="needs the 'openapi' extra; run: "):

@@ -42,7 +42,7 @@ from agentpool.events import Event
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import A2aAgentConfig
-from agentpool.messages import ChatMessage, File, as_text, is_among
+from agentpool.messages import ChatMessage, File, as_text, matches_media_type
 from agentpool.nodes.node import Suspended, Turn
 
 logger = logging.getLogger(__name__)
@@ -398,7 +398,7 @@ def _prompt_parts(turn: Turn, unseen: UnseenMessages, card: wire.AgentCard) -> l
     prompt = Part(text=content) if isinstance(content, str) else data_part(content)
     earlier_files = [
         _file_part(file)
-        if is_among(file.media_type, accepted)
+        if matches_media_type(file.media_type, accepted)
         else Part(text=f"[The earlier file {file.name or file.media_type} is left out: its type is not accepted.]")
         for file in unseen.files
     ]

@@ -40,7 +40,7 @@ from agentpool.adapters.turns import (
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import AguiAgentConfig
-from agentpool.messages import ChatMessage, File, Outcome, ToolCall, ToolResult, Usage, as_json, as_text, parsed
+from agentpool.messages import ChatMessage, File, Outcome, ToolCall, ToolResult, Usage, as_json, as_text, parse_if_json
 from agentpool.models.message_conversion import NO_RESULT
 from agentpool.nodes.node import Turn
 
@@ -378,8 +378,8 @@ def _reply(turn: Turn, text: str, result: Any) -> ChatMessage[Any]:
             return ChatMessage(result)
     turn.transcript.finish_message()
     # An agent may end on a tool call. A user has then seen all its text, but a team still needs an answer.
-    was_streamed = any(message.text == text for message in turn.transcript.own)
-    return ChatMessage("" if was_streamed and not (turn.transcript.answered or turn.parent) else text)
+    was_streamed = any(message.text == text for message in turn.transcript.own_messages)
+    return ChatMessage("" if was_streamed and not (turn.transcript.has_answered or turn.parent) else text)
 
 
 def _read_interrupt(interrupt: ag.Interrupt, call: ToolCall | None, agent: str) -> RemoteInterrupt:
@@ -431,7 +431,7 @@ def _resume_entry(interrupt: RemoteInterrupt, answer: Answer) -> ag.ResumeEntry:
 
 def _coerce(value: Any, schema: dict[str, Any]) -> Any:
     """Parse a text answer as JSON unless the schema wants a string. Invalid JSON is left for the agent to judge."""
-    return value if schema.get("type", "string") == "string" else as_json(parsed(value))
+    return value if schema.get("type", "string") == "string" else as_json(parse_if_json(value))
 
 
 def _properties(schema: dict[str, Any]) -> dict[str, Any]:
@@ -443,7 +443,7 @@ def _as_dict(value: object) -> dict[str, Any]:
 
 
 def _read_arguments(text: str) -> dict[str, Any]:
-    arguments = parsed(text or "{}")
+    arguments = parse_if_json(text or "{}")
     return cast(dict[str, Any], arguments) if isinstance(arguments, dict) else {"input": text}
 
 

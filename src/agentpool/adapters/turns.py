@@ -139,7 +139,7 @@ class UnseenMessages:
 
     @classmethod
     def of(cls, turn: Turn, last_seen: str | None) -> UnseenMessages:
-        earlier, current = turn.around_input()
+        earlier, current = turn.split_at_input()
         history = [*earlier, *current]
         seen_count = next((index + 1 for index, message in enumerate(history) if message.id == last_seen), None)
         if seen_count is None:
@@ -167,7 +167,7 @@ def without_unanswered_files(turn: Turn, messages: Sequence[Message]) -> list[Me
     """Replace the files of unanswered turns with a notice. A file that failed one turn would fail every later one."""
     replies = (m for m in turn.transcript.messages if m.role == "assistant" and m.status != "failed")
     answered_runs = {None, turn.run_id, *(reply.run_id for reply in replies)}
-    current = {message.id for message in turn.around_input()[1]}  # a retried input keeps its files
+    current = {message.id for message in turn.split_at_input()[1]}  # a retried input keeps its files
     return [m if not m.files or m.run_id in answered_runs or m.id in current else _without_files(m) for m in messages]
 
 
@@ -182,11 +182,11 @@ def _without_files(message: Message) -> Message:
 
 def record_call(transcript: Transcript, call: ToolCall) -> None:
     """End the message being streamed with this tool call, and announce it. Consecutive calls share a message."""
-    own = transcript.own
+    own = transcript.own_messages
     if message := transcript.finish_message() or (own[-1] if own and own[-1].calls else None):
         transcript.revise(replace(message, parts=(*message.parts, call)))
     if message := message or transcript.finish_message([call]):
-        transcript.announce(message, call)
+        transcript.emit_tool_call(message, call)
 
 
 def record_action(transcript: Transcript, call: ToolCall) -> None:
@@ -194,7 +194,7 @@ def record_action(transcript: Transcript, call: ToolCall) -> None:
     if not _is_recorded(transcript, call):
         transcript.finish_message()
         if message := transcript.finish_message([call]):
-            transcript.announce(message, call)
+            transcript.emit_tool_call(message, call)
 
 
 def record_answer(transcript: Transcript, call: ToolCall, answer: Answer) -> None:
@@ -219,7 +219,7 @@ def edits_arguments(answer: Answer, call: ToolCall) -> bool:
 
 def update_arguments(transcript: Transcript, call_id: str, arguments: dict[str, Any]) -> None:
     """Change a recorded call to show the arguments that it really runs with."""
-    for message in transcript.own:
+    for message in transcript.own_messages:
         if call := next((call for call in message.calls if call.id == call_id), None):
             parts = (replace(call, arguments=arguments) if part is call else part for part in message.parts)
             transcript.revise(replace(message, parts=tuple(parts)))
@@ -227,7 +227,7 @@ def update_arguments(transcript: Transcript, call_id: str, arguments: dict[str, 
 
 def open_calls(transcript: Transcript) -> list[ToolCall]:
     """The tool calls of this run that have no result yet."""
-    own = transcript.own
+    own = transcript.own_messages
     finished = {result.call_id for message in own for result in message.results}
     return [call for message in own for call in message.calls if call.id not in finished]
 
@@ -238,4 +238,4 @@ def fail_open_calls(transcript: Transcript, reason: str = NO_RESULT) -> None:
 
 
 def _is_recorded(transcript: Transcript, call: ToolCall) -> bool:
-    return any(call.id == recorded.id for message in transcript.own for recorded in message.calls)
+    return any(call.id == recorded.id for message in transcript.own_messages for recorded in message.calls)

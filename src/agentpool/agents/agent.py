@@ -35,19 +35,19 @@ from pydantic_graph import End
 
 from agentpool.agents.memory import ConversationMemory
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
-from agentpool.agents.tool_executor import GateAll, MemoryCapability, ToolCallCapability, ToolExecutor
+from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
 from agentpool.errors import RunError
 from agentpool.manifest.nodes import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.node import MessageNode, TOut, Turn
-from agentpool.nodes.prompt_versions import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
+from agentpool.nodes.settings import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import RunOptions
 from agentpool.tools.policy import label_all_asking
 from agentpool.tools.resources import CombinedResources, ResourceSource
-from agentpool.tools.tool_search import searchable
+from agentpool.tools.tool_search import hide_behind_search
 
 
 class Agent(MessageNode[Any, TOut]):
@@ -74,7 +74,7 @@ class Agent(MessageNode[Any, TOut]):
         usage_limits: UsageLimits | None = None,
         retries: AgentRetries | None = None,
         end_strategy: EndStrategy = "early",
-        gate_lent_tools: bool = False,
+        confirm_extra_tools: bool = False,
         description: str | None = None,
         display_name: str | None = None,
     ) -> None:
@@ -84,7 +84,7 @@ class Agent(MessageNode[Any, TOut]):
             output_tool: Names and describes the tool through which the model returns an `output_type`.
             delegates: The nodes that its tools may hand work to. `"*"` means all that the caller may use.
             search_above: With more tools than this, the model finds tools by search.
-            gate_lent_tools: Whether the tools of a caller's connection, such as an editor's, and the tools of
+            confirm_extra_tools: Whether the tools of a caller's connection, such as an editor's, and the tools of
                 `capabilities` need approval.
         """
         super().__init__(name, description=description, display_name=display_name)
@@ -99,10 +99,14 @@ class Agent(MessageNode[Any, TOut]):
         self.usage_limits = usage_limits
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._memory = memory
-        self._gate_lent_tools = gate_lent_tools
-        gates = [GateAll(frozenset(tool.name for tool in self.tools))] if gate_lent_tools and capabilities else []
+        self._confirm_extra_tools = confirm_extra_tools
+        gates = (
+            [ConfirmAllCapability(frozenset(tool.name for tool in self.tools))]
+            if confirm_extra_tools and capabilities
+            else []
+        )
         combined = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()]
-        offered, toolsets = searchable(self.tools, toolsets, search_above)
+        offered, toolsets = hide_behind_search(self.tools, toolsets, search_above)
         self._agent: pydantic_ai.Agent[ToolExecutor, Any] = pydantic_ai.Agent(
             model,
             name=name,
@@ -128,9 +132,9 @@ class Agent(MessageNode[Any, TOut]):
         return replace(reply, content=self._output.validate_json(json.dumps(reply.content)))
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
-        transcript, options = turn.transcript, self._usable(turn.options)
-        if transcript.answered:  # the process crashed between the answer and the end of the run
-            text = transcript.own[-1].text
+        transcript, options = turn.transcript, self._restrict_options(turn.options)
+        if transcript.has_answered:  # the process crashed between the answer and the end of the run
+            text = transcript.own_messages[-1].text
             content = _parse_output(text) if self._is_structured(options) else text
             return ChatMessage(content, stop_reason=turn.recall("stop") or "finished")
         turn.run.host.check_model(turn.run.caller, options.model)
@@ -144,7 +148,7 @@ class Agent(MessageNode[Any, TOut]):
                 return await self._run_steps(executor, memory, model, options, version)
             except Exception as error:
                 if not _prepare_retry(error, executor, memory, model):
-                    if executor.is_asking and memory.refusal and memory.refusal is not error:
+                    if executor.in_model_request and memory.refusal and memory.refusal is not error:
                         raise memory.refusal from error  # the refusal of the unreduced request explains more
                     raise
                 transcript.retract()
@@ -160,9 +164,9 @@ class Agent(MessageNode[Any, TOut]):
         """Alternate between model requests and tool calls, from the end of the transcript to an answer or a pause."""
         turn, transcript, structured = executor.turn, executor.turn.transcript, self._is_structured(options)
         resumed = executor.resume()  # a stored response whose calls have yet to finish
-        executor.is_asking = False
+        executor.in_model_request = False
         instructions = "\n\n".join(filter(None, [version.prompt or self.system_prompt, options.instructions]))
-        async with self._start(
+        async with self._start_run(
             executor,
             memory,
             message_history=memory.history(resumed),
@@ -181,14 +185,14 @@ class Agent(MessageNode[Any, TOut]):
             node = run.next_node
             while not isinstance(node, End):
                 if self._agent.is_model_request_node(node):
-                    resumed, executor.is_asking = None, True
+                    resumed, executor.in_model_request = None, True
                 elif self._agent.is_call_tools_node(node) and resumed is None:
                     response = node.model_response
                     executor.attempts = RequestAttempts()
                     recorder.record_response(response)
                     # pydantic-ai raises a filtered response's error in the next step, but it is this request's.
-                    executor.is_asking = response.finish_reason == "content_filter" and not response.tool_calls
-                    if not executor.is_asking:
+                    executor.in_model_request = response.finish_reason == "content_filter" and not response.tool_calls
+                    if not executor.in_model_request:
                         memory.record_omissions()
                     if not structured and _is_empty_after_tools(response, transcript):
                         return recorder.finish_empty(response)
@@ -198,7 +202,7 @@ class Agent(MessageNode[Any, TOut]):
             return recorder.pause(output)
         return ChatMessage(output, stop_reason=STOP_REASONS.get(run.result.response.finish_reason, "finished"))
 
-    def _start(
+    def _start_run(
         self, executor: ToolExecutor, memory: ConversationMemory, /, **options: Any
     ) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         """Start a pydantic-ai run. A subclass overrides this to run another pydantic-ai agent in the same loop."""
@@ -218,9 +222,9 @@ class Agent(MessageNode[Any, TOut]):
             return [tool for tool in offered if tool.name not in taken]
 
         toolset = toolset.prepared(without_clashes)
-        return label_all_asking(toolset) if self._gate_lent_tools else toolset
+        return label_all_asking(toolset) if self._confirm_extra_tools else toolset
 
-    def _usable(self, options: RunOptions) -> RunOptions:
+    def _restrict_options(self, options: RunOptions) -> RunOptions:
         """Drop the client's tools whose names the agent has, so that a client cannot replace an agent's tool."""
         taken = {tool.name for tool in self.tools}
         if not any(tool.name in taken for tool in options.client_tools):
@@ -250,7 +254,7 @@ def _prepare_retry(error: Exception, executor: ToolExecutor, memory: Conversatio
     """Whether to repeat a failed model request: as it was if its stream broke, or with less if it was refused."""
     if executor.attempts.may_restart(error, model):
         return True
-    if executor.is_asking and memory.omit_more(error):
+    if executor.in_model_request and memory.omit_more(error):
         executor.attempts = RequestAttempts()
         return True
     return False
@@ -274,7 +278,7 @@ def _model_settings(turn: Turn, model: Model, options: RunOptions, version: Prom
         return settings or None
 
     def for_step(ctx: RunContext[ToolExecutor]) -> ModelSettings:
-        return settings if turn.transcript.own else {**settings, "tool_choice": list(options.required_tools)}
+        return settings if turn.transcript.own_messages else {**settings, "tool_choice": list(options.required_tools)}
 
     return for_step
 
@@ -303,7 +307,7 @@ def _client_toolsets(options: RunOptions) -> list[AbstractToolset[Any]]:
 
 def _usage_so_far(transcript: Transcript) -> RunUsage:
     """What the turn used before it paused, so that usage limits apply to the whole turn."""
-    own = transcript.own
+    own = transcript.own_messages
     usage = sum((message.usage for message in own if message.usage), Usage())
     answered = [message for message in own if message.role == "assistant"][:-1]
     return RunUsage(

@@ -94,7 +94,7 @@ class ConversationMemory(AbstractCapability[Any]):
             return False
         if self._candidates is None:
             self.refusal = error
-            own = self._input_ids | {message.id for message in self._turn.transcript.own}
+            own = self._input_ids | {message.id for message in self._turn.transcript.own_messages}
             ids = {message.id for message in self._visible_messages()}
             shown = [message for message in self._turn.transcript.messages if message.id in ids]
             if isinstance(error, ContentFilterError):  # omitting this turn's content would evade the filter
@@ -107,7 +107,7 @@ class ConversationMemory(AbstractCapability[Any]):
 
     def record_omissions(self) -> None:
         """Record the omissions of a request that has succeeded, so that later requests apply them too."""
-        own = self._turn.transcript.own
+        own = self._turn.transcript.own_messages
         if self.refusal:
             failure = describe_failure(self.refusal)
             reason = self._turn.run.host.redact(failure.message if failure else type(self.refusal).__name__)
@@ -328,7 +328,7 @@ async def summarize(turn: Turn, model: Model, messages: Sequence[Message]) -> st
 async def _request_summary(turn: Turn, model: Model, text: str) -> str:
     async with pydantic_ai.Agent(model, instructions=SUMMARY_INSTRUCTIONS, name="summary").run_stream(text) as result:
         summary = await result.get_output()
-    turn.add_usage(message_conversion.usage_of(result.response.usage))
+    turn.add_usage(message_conversion.stored_usage(result.response.usage))
     if result.response.finish_reason in ("length", "content_filter") or not summary.strip():
         raise RunError("The model broke its summary off, so the session was left as it was.", "model_misbehaved")
     return summary

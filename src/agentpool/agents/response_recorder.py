@@ -9,11 +9,11 @@ from pydantic_ai import DeferredToolRequests
 from pydantic_ai import messages as ai
 from pydantic_ai.usage import UsageLimits
 
+from agentpool.agents.budgets import require_known_cost
 from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.messages import ChatMessage, Message, StopReason, Text
 from agentpool.models import message_conversion
 from agentpool.models.lowlevel.stream_tap import StreamTap
-from agentpool.nodes.budgets import require_known_cost
 from agentpool.nodes.node import Suspended
 from agentpool.requests import RunOptions
 
@@ -50,7 +50,7 @@ class ResponseRecorder:
             response, structured=self._structured, output_tools=self._executor.output_tools
         )
         parts = [self._executor.describe(part) if part.type == "tool_call" else part for part in kept]
-        usage = message_conversion.usage_of(response.usage)
+        usage = message_conversion.stored_usage(response.usage)
         self._turn.add_usage(usage)
         require_known_cost(response, self._turn.run.host.manifest.limits, self._limits)
         if (reason := STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
@@ -63,7 +63,7 @@ class ResponseRecorder:
             self._executor.begin(self._last_message)
             for call in self._last_message.calls:
                 if call.name not in self._client_tools:
-                    self._transcript.announce(self._last_message, call)
+                    self._transcript.emit_tool_call(self._last_message, call)
 
     def finish_empty(self, response: ai.ModelResponse) -> ChatMessage[Any]:
         """End the turn with an empty answer."""
@@ -75,6 +75,6 @@ class ResponseRecorder:
         """End a turn with unfinished calls. It waits for a person, or returns the client's calls to the client."""
         if pending.approvals or any(part.tool_name not in self._client_tools for part in pending.calls):
             raise Suspended
-        text = next(message.text for message in reversed(self._transcript.own) if message.calls)
+        text = next(message.text for message in reversed(self._transcript.own_messages) if message.calls)
         calls = tuple(replace(self._executor[part], native=None) for part in pending.calls)
         return ChatMessage(text, stop_reason="client_calls", client_calls=calls)

@@ -64,7 +64,7 @@ class ToolExecutor(AgentContext):
         """The file changes that each call's approval shows, by call id."""
         self.attempts = RequestAttempts()
         """The attempts at the current model request."""
-        self.is_asking = False
+        self.in_model_request = False
         """Whether an error raised now comes from a model request."""
         self.memory: AbstractCapability[Any] = AbstractCapability()
         self._metadata = {tool.name: tool.metadata or {} for tool in tools}
@@ -109,7 +109,7 @@ class ToolExecutor(AgentContext):
 
     def resume(self) -> Message | None:
         """If the turn's last response has calls without a result, make it the current one and return it."""
-        own = self._turn.transcript.own
+        own = self._turn.transcript.own_messages
         self._results = {result.call_id: result for message in own for result in message.results}
         last = next((message for message in reversed(own) if message.role == "assistant"), None)
         if last is None or all(call.id in self._results for call in last.calls):
@@ -127,7 +127,7 @@ class ToolExecutor(AgentContext):
             if part.outcome != "success" and isinstance(part.content, str):
                 part.content = self._redact_and_clip(None, part.content)  # in place, so the model gets the same text
             details = self._result_details.pop(call.id, {})
-            self._results[call.id] = replace(message_conversion.result_of(call, part), **details)
+            self._results[call.id] = replace(message_conversion.stored_result(call, part), **details)
             self._turn.transcript.add_result(self._results[call.id])
 
     def request_approval(self, call: ToolCall, rule: ToolRule, key: str, *, raised: bool) -> bool | ToolDenied | None:
@@ -166,7 +166,7 @@ class ToolExecutor(AgentContext):
         if result := self._results.get(call.id):
             if result.outcome != "success":
                 raise ToolFailed(as_text(result.content))
-            return message_conversion.content_of(result)
+            return message_conversion.result_content(result)
         if rejection := self._rejection(call):  # it holds even if the tool no longer asks
             return ToolDenied(rejection)
         if turn.journal.has_started(call.id):
@@ -250,20 +250,22 @@ class ToolExecutor(AgentContext):
 class ToolCallCapability(AbstractCapability[ToolExecutor]):
     """Routes every tool call and approval of a pydantic-ai agent through the turn's `ToolExecutor`."""
 
-    def calls_of(self, ctx: RunContext[ToolExecutor]) -> ToolExecutor:
+    def executor_for(self, ctx: RunContext[ToolExecutor]) -> ToolExecutor:
         return ctx.deps
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
-        toolset = _SecondApprovalToolset(toolset, self.calls_of)
+        toolset = _SecondApprovalToolset(toolset, self.executor_for)
         return super().get_wrapper_toolset(toolset) or toolset
 
     async def after_model_request(
         self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        message_conversion.mend(response)
+        message_conversion.repair_surrogates(response)
         if not response.tool_calls:
             return response
-        self.calls_of(ctx).output_tools = {tool.name for tool in request_context.model_request_parameters.output_tools}
+        self.executor_for(ctx).output_tools = {
+            tool.name for tool in request_context.model_request_parameters.output_tools
+        }
         # Some providers use one id for every call, and then a result cannot be paired with its call.
         earlier = [m for m in ctx.messages if isinstance(m, ModelResponse) and m is not response]
         used = {call.tool_call_id for message in earlier for call in message.tool_calls}
@@ -278,7 +280,7 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[ToolExecutor], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        executor, tools = self.calls_of(ctx), ctx.tools
+        executor, tools = self.executor_for(ctx), ctx.tools
         approvals: dict[str, Any] = {}
         for part in requests.approvals:
             call, metadata = executor[part], requests.metadata.get(part.tool_call_id) or {}
@@ -298,7 +300,9 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        return await self.calls_of(ctx).execute(call, tool_def, partial(handler, args), approved=ctx.tool_call_approved)
+        return await self.executor_for(ctx).execute(
+            call, tool_def, partial(handler, args), approved=ctx.tool_call_approved
+        )
 
 
 @dataclass
@@ -343,7 +347,7 @@ class MemoryCapability(AbstractCapability[ToolExecutor]):
 
 
 @dataclass
-class GateAll(AbstractCapability[ToolExecutor]):
+class ConfirmAllCapability(AbstractCapability[ToolExecutor]):
     """Applies the mode `always` to the tools that other capabilities add. The agent's own are `labelled` already."""
 
     labelled: frozenset[str]

@@ -21,7 +21,7 @@ from agentpool.errors import NotFound
 from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import AlertConfig, ChannelConfig
-from agentpool.messages import as_json, as_text, now, parsed
+from agentpool.messages import as_json, as_text, now, parse_if_json
 from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.records import AlertCheck, Run
 from agentpool.store import firings, outbox, shared_timestamps
@@ -136,7 +136,7 @@ def _check(alert: AlertConfig, outcome: Run | str) -> AlertCheck:
 
 
 def _metric_value(metric: str, answer: Any) -> float | None:
-    value = parsed(as_json(answer))
+    value = parse_if_json(as_json(answer))
     for name in metric.split("."):
         value = cast("dict[str, Any]", value).get(name) if isinstance(value, dict) else None
     with suppress(OverflowError):

@@ -14,19 +14,20 @@ from pydantic_ai.models import Model
 from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.agent import Agent
-from agentpool.build.registry import catalogue_of
+from agentpool.build.registry import build_catalogue
 from agentpool.errors import Forbidden, InvalidRequest, RunError
 from agentpool.manifest import Manifest, response_model
+from agentpool.manifest.checks import metric_error
 from agentpool.manifest.stored_agents import AgentDefinition
-from agentpool.manifest.validation import metric_mistake
 from agentpool.manifest.values import suggest
 from agentpool.messages import now
-from agentpool.nodes.node import AnyNode, AutomationSettings, HostContext, MessageNode, Turn
-from agentpool.nodes.registries import StoredAgentEntry
+from agentpool.nodes.host import StoredAgentEntry
+from agentpool.nodes.node import AnyNode, HostContext, MessageNode, Turn
+from agentpool.nodes.settings import AutomationSettings
 from agentpool.requests import Caller
 from agentpool.store.stored_agents import StoredAgent
 from agentpool.tools.catalogue import CatalogueEntry
-from agentpool.tools.policy import reaches
+from agentpool.tools.policy import meets_level
 from agentpool.urls import UrlScreen
 
 RETRIES = 3
@@ -42,7 +43,7 @@ def check_author(manifest: Manifest, caller: Caller) -> None:
         raise Forbidden("This server stores no agents: `stored_agents.max_per_workspace` is 0.")
     if caller.agents is not None:
         raise Forbidden("A credential that is limited to some agents cannot make others.")
-    if not reaches(caller, config.permission_level):
+    if not meets_level(caller, config.permission_level):
         raise Forbidden(f"Making agents needs the permission level {config.permission_level}.")
 
 
@@ -53,7 +54,7 @@ async def check_definition(host: HostContext, definition: AgentDefinition, owner
     except RunError as error:
         error_type = Forbidden if error.failure.code == "refused" else InvalidRequest
         raise error_type(f"model: {error}") from None
-    check_settings(host.manifest, definition, await catalogue_of(host).entries(owner) if definition.tools else ())
+    check_settings(host.manifest, definition, await build_catalogue(host).entries(owner) if definition.tools else ())
     screen = UrlScreen(host.manifest.server.allow_private_urls)
     for key, channel in definition.channels():
         try:
@@ -84,7 +85,7 @@ def check_settings(manifest: Manifest, definition: AgentDefinition, catalogue: S
         raise InvalidRequest("notify: it tells of scheduled runs, so give a schedule too.")
     if (alert := definition.alert) and (response := definition.response):
         schema = response_model(response, manifest.folder).model_json_schema(mode="serialization")
-        if mistake := metric_mistake(alert.metric, schema):
+        if mistake := metric_error(alert.metric, schema):
             raise InvalidRequest(f"alert.metric: {mistake}")
 
 
@@ -141,7 +142,7 @@ async def _build_node(host: HostContext, record: StoredAgent) -> AnyNode:
         except RunError as error:
             node = BrokenStoredAgent(record.name, str(error))
         node.description, node.display_name = definition.description, definition.display_name or record.name
-        trigger, check = definition.trigger, definition.check
+        trigger, check = definition.trigger, definition.alert_config
         node.automation = AutomationSettings((trigger,) if trigger else (), (check,) if check else (), record.owner)
     node.bind(host)
     node.seal()
@@ -150,7 +151,7 @@ async def _build_node(host: HostContext, record: StoredAgent) -> AnyNode:
 
 def _build_agent(host: HostContext, definition: AgentDefinition, model: Model) -> AnyNode:
     manifest, response = host.manifest, definition.response
-    tools, toolsets = catalogue_of(host).choose(definition.tools)
+    tools, toolsets = build_catalogue(host).choose(definition.tools)
     return Agent(
         definition.name,
         model=model,

@@ -14,13 +14,14 @@ from pydantic_ai.models import Model
 
 from agentpool.agents.agent import Agent
 from agentpool.automation.definitions import RETRIES, check_author, check_settings, resolve_model
-from agentpool.build.registry import catalogue_of
+from agentpool.build.registry import build_catalogue
 from agentpool.errors import AgentPoolError, RunError, Unavailable
-from agentpool.manifest.stored_agents import AgentDefinition, Alert, FieldName, Prose, Schedule
+from agentpool.manifest.stored_agents import AgentDefinition, Alert, FieldName, PromptText, Schedule
 from agentpool.manifest.triggers import Cron, Name, Operator, TimeZone
 from agentpool.messages import Message
 from agentpool.models import ModelSetupError
-from agentpool.nodes.node import AnyNode, HostContext, reply_to
+from agentpool.nodes.host import reply_to
+from agentpool.nodes.node import AnyNode, HostContext
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs.sessions import SessionService
 from agentpool.tools.catalogue import CatalogueEntry
@@ -62,12 +63,12 @@ class ProposedAgent(BaseModel):
 
     name: Name = Field(description="Short, in lower case with hyphens.")
     description: str = Field(description="One sentence on what it does.")
-    system_prompt: Prose = Field(description="Its whole instructions, addressed to it.")
+    system_prompt: PromptText = Field(description="Its whole instructions, addressed to it.")
     tools: list[str] = Field(default=[], description="Names from the catalogue.")
     cron: Cron | None = Field(default=None, description="Five cron fields, or null if it runs only when asked.")
     timezone: TimeZone | None = Field(default=None, description="An IANA name, only if the user names a place or zone.")
     alert: ProposedAlert | None = None
-    suggested_query: Prose = Field(description="The message that starts one round of its work.")
+    suggested_query: PromptText = Field(description="The message that starts one round of its work.")
 
     def definition(self, timezone: str) -> AgentDefinition:
         zone = self.timezone or timezone
@@ -92,7 +93,7 @@ async def draft_agent(
         Forbidden, Unavailable: The caller may not make agents, or there is no model.
     """
     check_author(host.manifest, caller)
-    catalogue = [entry for entry in await catalogue_of(host).entries(caller) if entry.allowed]
+    catalogue = [entry for entry in await build_catalogue(host).entries(caller) if entry.allowed]
 
     def check(proposal: ProposedAgent) -> None:
         if proposal.alert and not proposal.cron:

@@ -23,7 +23,7 @@ from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets, 
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
 from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt
-from agentpool.manifest.triggers import Overlap, TriggerConfig, name_of
+from agentpool.manifest.triggers import Overlap, TriggerConfig, effective_name
 from agentpool.messages import Message, as_text, now
 from agentpool.nodes.node import HostLookup
 from agentpool.requests import Caller, RunRequest
@@ -88,7 +88,7 @@ class TriggerEvent:
     ) -> TriggerEvent:
         """The input is the trigger's template rendered with `variables`, or `default` if it has no template."""
         roles = None if trigger.type == "time" else trigger.roles
-        event = cls(target, name_of(trigger), event_id, default, trigger.overlap, roles=roles)
+        event = cls(target, effective_name(trigger), event_id, default, trigger.overlap, roles=roles)
         if trigger.template is None:
             return event
         from agentpool.graphs.templates import render  # Jinja is slow to import
@@ -262,7 +262,7 @@ class FiringService:
 
 
 def _unreported_interrupts(connection: Connection, run_id: str) -> list[Interrupt]:
-    unanswered = interrupts.open_in(connection, run_id)
+    unanswered = interrupts.open_in_run(connection, run_id)
     reported = outbox.existing_ids(connection, [interrupt.id for interrupt in unanswered])
     return [interrupt for interrupt in unanswered if interrupt.id not in reported]
 

@@ -29,9 +29,10 @@ from agentpool.automation.firings import (
 )
 from agentpool.automation.polling import poll_forever
 from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets
+from agentpool.decoding import well_formed
 from agentpool.ids import stable_id
-from agentpool.manifest.triggers import FileTriggerConfig, TimeTriggerConfig, name_of
-from agentpool.messages import now, well_formed
+from agentpool.manifest.triggers import FileTriggerConfig, TimeTriggerConfig, effective_name
+from agentpool.messages import now
 from agentpool.nodes.node import HostLookup
 from agentpool.store import shared_timestamps
 from agentpool.store.database import Database
@@ -125,7 +126,7 @@ class TriggerScheduler:
             upcoming = next(trigger.ticks(after), None)
             return min((upcoming - now()).total_seconds(), CLOCK_INTERVAL) if upcoming else CLOCK_INTERVAL
 
-        await poll_forever(f"fire the trigger {name_of(trigger)} of {job.target.node}", fire_if_due)
+        await poll_forever(f"fire the trigger {effective_name(trigger)} of {job.target.node}", fire_if_due)
 
     async def _watch(self, job: _TriggerJob, trigger: FileTriggerConfig) -> None:
         watcher: FileWatcher | None = None
@@ -158,7 +159,7 @@ class TriggerScheduler:
                 is_saved = True
             return delay
 
-        await poll_forever(f"fire the trigger {name_of(trigger)} of {job.target.node}", scan)
+        await poll_forever(f"fire the trigger {effective_name(trigger)} of {job.target.node}", scan)
 
 
 def last_tick(trigger: TimeTriggerConfig, after: datetime, until: datetime) -> datetime | None:
@@ -212,9 +213,9 @@ def end_pause(connection: Connection, target: TargetKey, now: datetime) -> None:
 def _progress_key(target: TargetKey, trigger: TimeTriggerConfig | FileTriggerConfig) -> TimestampKey:
     """The key of a trigger's progress. With another schedule or other files it differs, so the trigger starts anew."""
     if trigger.type == "time":
-        return target.timestamp("tick", name_of(trigger), f"{trigger.timezone} {trigger.schedule}")
+        return target.timestamp("tick", effective_name(trigger), f"{trigger.timezone} {trigger.schedule}")
     watched = stable_id(trigger.paths, trigger.extensions, trigger.ignore_paths, trigger.recursive)
-    return target.timestamp("watch", name_of(trigger), watched)
+    return target.timestamp("watch", effective_name(trigger), watched)
 
 
 def _remove_other_progress(connection: Connection, enabled: Collection[_TriggerJob]) -> None:

@@ -61,7 +61,7 @@ class StoredAgentService:
         await self._refresh()
 
     @asynccontextmanager
-    async def handing_over(self, host: HostContext) -> AsyncGenerator[None]:
+    async def reloading(self, host: HostContext) -> AsyncGenerator[None]:
         """Build the agents again for a reloaded host, which becomes the current one inside this block."""
         async with self._lock:
             await load_agents(host, self._records)

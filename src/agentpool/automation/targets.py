@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from agentpool.manifest.triggers import ChannelConfig, TriggerConfig, name_of
+from agentpool.manifest.triggers import ChannelConfig, TriggerConfig, effective_name
 from agentpool.nodes.node import AnyNode, HostContext
 from agentpool.requests import Caller
 from agentpool.store.outbox import NoticeAddress
 from agentpool.store.shared_timestamps import TimestampKey, TimestampKind
-from agentpool.tools.policy import reaches
+from agentpool.tools.policy import meets_level
 
 
 class TargetKey(NamedTuple):
@@ -43,7 +43,7 @@ class TriggerTarget:
 
     @property
     def triggers(self) -> dict[str, TriggerConfig]:
-        return {name_of(trigger): trigger for trigger in self.node.automation.triggers}
+        return {effective_name(trigger): trigger for trigger in self.node.automation.triggers}
 
     @property
     def channels(self) -> dict[NoticeAddress, ChannelConfig]:
@@ -78,5 +78,5 @@ def credential_problem(host: HostContext, owner: Caller) -> str | None:
 
 def _has_rights_of(current: Caller, saved: Caller) -> bool:
     # The role `basic` takes rights away, so it is compared by the permission level that it leaves.
-    has_level = reaches(current, "standard") or not reaches(saved, "standard")
+    has_level = meets_level(current, "standard") or not meets_level(saved, "standard")
     return current.agents in (None, saved.agents) and has_level and {*saved.roles} <= {*current.roles, "basic"}

@@ -11,7 +11,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.agent import Agent
-from agentpool.agents.builtins.toolsets import builtin_tools, skills_of
+from agentpool.agents.builtins.toolsets import builtin_tools, skill_source
 from agentpool.agents.delegation import delegate_tool, list_agents_tool, worker_tool
 from agentpool.build.extensions import ProblemCollector, build_capability
 from agentpool.errors import InvalidRequest, ManifestError
@@ -28,12 +28,11 @@ from agentpool.manifest import (
     import_object,
     response_model,
 )
-from agentpool.manifest.prompts import BASE
+from agentpool.manifest.prompts import BASE_VERSION
 from agentpool.manifest.tools import SkillsConfig
 from agentpool.models.variants import ModelVariants
-from agentpool.nodes.contexts import EVERYONE
-from agentpool.nodes.contract import NodeContract
-from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
+from agentpool.nodes.contexts import ALL_NODES
+from agentpool.nodes.settings import NodeContract, PromptVersion, PromptVersions
 from agentpool.tools.functions import function_tool
 from agentpool.tools.mcp import McpServers
 from agentpool.tools.policy import ToolRule, label
@@ -101,7 +100,7 @@ class AgentBuilder:
                     usage_limits=UsageLimits(**config.usage_limits.model_dump()),
                     retries=self._retries(),
                     end_strategy=config.end_strategy,
-                    gate_lent_tools=config.requires_tool_confirmation == "always",
+                    confirm_extra_tools=config.requires_tool_confirmation == "always",
                     description=config.description,
                     display_name=config.display_name,
                     **parts,
@@ -111,7 +110,7 @@ class AgentBuilder:
     def _prompt_versions(self) -> PromptVersions | None:
         if (config := self._config.prompt_versions) is None:
             return None
-        versions = {BASE: PromptVersion()}
+        versions = {BASE_VERSION: PromptVersion()}
         for name, version in config.versions.items():
             prompt = self._system_prompt(version.system_prompt, "prompt_versions", "versions", name)
             settings = version.settings.model_dump(exclude_none=True)
@@ -179,13 +178,13 @@ class AgentBuilder:
     def _resources(self) -> list[ResourceSource]:
         configs = [tool for tool in self._config.tools if isinstance(tool, SkillsConfig) and tool.enabled]
         servers = self._mcp_servers.resources(self._manifest.mcp_servers_of(self._name).values())
-        return [*(skills_of(config, self._folder) for config in configs), *servers]
+        return [*(skill_source(config, self._folder) for config in configs), *servers]
 
     def _delegates(self) -> list[str]:
         names = [worker.name for worker in self._config.workers]
         for tool in self._config.tools:
             if isinstance(tool, SubagentToolConfig) and tool.enabled:
-                names += [EVERYONE] if tool.agents is None else tool.agents
+                names += [ALL_NODES] if tool.agents is None else tool.agents
         return names
 
     def _retries(self) -> AgentRetries:

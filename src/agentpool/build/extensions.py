@@ -102,7 +102,7 @@ def build_capability(config: CapabilityConfig, folder: Path) -> AbstractCapabili
     return cast("AbstractCapability[Any]", found)
 
 
-def sign_in_of(manifest: Manifest) -> SignIn | None:
+def import_sign_in(manifest: Manifest) -> SignIn | None:
     """Import the function that `server.auth.custom` names. Raises `ManifestError`."""
     if not (import_path := manifest.server.auth and manifest.server.auth.custom):
         return None

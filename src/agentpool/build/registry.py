@@ -9,8 +9,8 @@ from agentpool.adapters.python import import_agent
 from agentpool.agents.agent import Agent
 from agentpool.build.agents import AgentBuilder
 from agentpool.build.extensions import ExtensionLoader
+from agentpool.build.plans import ManifestPlans
 from agentpool.errors import ManifestError, ManifestProblem, NotFound
-from agentpool.graphs.configs import ManifestPlans
 from agentpool.graphs.outline import flowchart
 from agentpool.manifest import (
     A2aAgentConfig,
@@ -21,11 +21,11 @@ from agentpool.manifest import (
     PythonAgentConfig,
     ScriptedModelConfig,
 )
-from agentpool.manifest.validation import metric_mistakes
+from agentpool.manifest.checks import metric_errors
 from agentpool.nodes.agent_folders import load_agent_folder
-from agentpool.nodes.contract import NodeContract
-from agentpool.nodes.node import AnyNode, AutomationSettings, FunctionNode, Graph, HostContext, Team
+from agentpool.nodes.node import AnyNode, FunctionNode, Graph, HostContext, Team
 from agentpool.nodes.plan import Connection, connection_plan
+from agentpool.nodes.settings import AutomationSettings, NodeContract
 from agentpool.requests import Caller
 from agentpool.tools.catalogue import ToolCatalogue
 
@@ -48,7 +48,7 @@ def build_nodes(
                 nodes[name] = build_adapter(manifest, name)
             nodes[name].contract = contract
             if agent.alerts:
-                problems += [manifest.problem(*m) for m in metric_mistakes(manifest, name, nodes[name].output_schema)]
+                problems += [manifest.problem(*m) for m in metric_errors(manifest, name, nodes[name].output_schema)]
         except ManifestError as error:
             problems += error.problems
     middleware = {name: extensions.middleware_of(name) for name in names}
@@ -105,7 +105,7 @@ def build_catalogue_node(host: HostContext) -> AnyNode | None:
     return AgentBuilder(manifest, "_catalogue", host.mcp_servers, host.models, NodeContract(), ("catalogue",)).build()
 
 
-def catalogue_of(host: HostContext, caller: Caller | None = None) -> ToolCatalogue:
+def build_catalogue(host: HostContext, caller: Caller | None = None) -> ToolCatalogue:
     """The pool's tool catalogue. A caller that is limited to some agents gets only their tools."""
     nodes = [host.catalogue_node, *(host.registry.values() if host.manifest.catalogue.from_agents else ())]
     if caller is not None and caller.agents is not None:
@@ -116,7 +116,7 @@ def catalogue_of(host: HostContext, caller: Caller | None = None) -> ToolCatalog
     return ToolCatalogue(tools, toolsets, agents[0].model if agents else None)
 
 
-def diagram_of(manifest: Manifest, name: str) -> str:
+def draw_diagram(manifest: Manifest, name: str) -> str:
     """Draw a manifest's node. This needs no key, and imports the user's code only to draw a Python agent.
 
     Raises:

@@ -16,8 +16,8 @@ from agentpool.build.validation import model_problems
 from agentpool.errors import Unavailable
 from agentpool.messages import now
 from agentpool.nodes.hooks import Listener, Middleware, Topic
+from agentpool.nodes.host import StoredAgentRegistry
 from agentpool.nodes.node import AnyNode, HostContext, with_parts
-from agentpool.nodes.registries import StoredAgentRegistry
 from agentpool.records import Run
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class PoolSnapshots:
         self._replaced: dict[PoolSnapshot, datetime] = {}
         self._retiring: dict[PoolSnapshot, asyncio.Task[None]] = {}
 
-    def host_of(self, run: Run | None) -> HostContext:
+    def host_for(self, run: Run | None) -> HostContext:
         for snapshot, until in self._replaced.items():
             if run and snapshot.since <= run.created_at < until:
                 return snapshot.host

@@ -35,7 +35,7 @@ from agentpool.manifest.tools import OpenApiConfig, is_url
 from agentpool.manifest.values import Config
 from agentpool.models.providers import ModelSetupError, check_provider_model, has_known_price
 from agentpool.models.variants import ModelVariants
-from agentpool.nodes.contract import NodeContract
+from agentpool.nodes.settings import NodeContract
 from agentpool.store.location import database_at
 from agentpool.tools.mcp import McpServers
 

@@ -36,7 +36,7 @@ class Debugger:
         self._database = host().storage
 
     async def history(self, caller: Caller, run_id: str) -> CheckpointHistory:
-        await self._runner.bus.settle(run_id)
+        await self._runner.bus.flush(run_id)
         return await self._database.read(CheckpointHistory, caller, run_id, self._host().redact)
 
     async def timeline(self, caller: Caller, run_id: str) -> tuple[Run, list[Span]]:

@@ -77,7 +77,7 @@ class _TimelineBuilder:
         self._session_spans[session_id] = span_id
         messages = transcripts.load(self._connection, session_id, run.id)
         used = sum((message.usage for message in messages if message.usage), Usage())
-        for child in sessions.offspring(self._connection, self._caller, session_id):
+        for child in sessions.children_and_forks(self._connection, self._caller, session_id):
             if child.parent_id and child.metadata.get("run_id") == run.id:
                 used += self._add_child(child, span_id, step)
         # A response that holds nothing but a structured answer is stored as that answer, without its usage.

@@ -77,7 +77,7 @@ class ExecutionEnvironment(Protocol):
         ...
 
 
-def environment_for(manifest: Manifest) -> dict[str, str]:
+def child_environment(manifest: Manifest) -> dict[str, str]:
     """The environment variables for a child process: the server's, without those from `.env` and without secrets."""
 
     def is_secret(name: str, value: str) -> bool:

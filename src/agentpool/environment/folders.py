@@ -20,7 +20,6 @@ from agentpool.decoding import lines_of
 from agentpool.environment.files import read_text
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.manifest import Manifest
-from agentpool.manifest.discovery import ENTRIES
 from agentpool.manifest.imports import (
     SCRIPT_SUFFIXES,
     SourceFiles,
@@ -31,6 +30,7 @@ from agentpool.manifest.imports import (
     program_sources,
 )
 from agentpool.manifest.prompts import PROMPTS_FILE
+from agentpool.manifest.root import AGENT_FILES
 from agentpool.manifest.variables import is_distinctive
 from agentpool.requests import Caller
 from agentpool.user_state import admin_keys_folder
@@ -44,7 +44,7 @@ SEARCH_TIMEOUT = 20
 # A search enters these folders only if it starts there.
 _GENERATED = {".git", ".hg", ".svn", ".venv", ".tox", ".mypy_cache", ".ruff_cache", "__pycache__", "node_modules"}
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template")
-_AGENT_FILES = (*ENTRIES, PROMPTS_FILE)
+_AGENT_FILES = (*AGENT_FILES, PROMPTS_FILE)
 _AGENT_MODULES = ("config", "schemas", "api")
 
 
@@ -203,7 +203,7 @@ class PoolCode:
         manifest, name = self._manifest, path.name.lower()
         if name == PROMPTS_FILE and path.parent == manifest.folder:
             return True
-        in_subfolder = bool(manifest.homes) and path.parent.parent == manifest.folder
+        in_subfolder = bool(manifest.discovered_agents) and path.parent.parent == manifest.folder
         return in_subfolder and name in (*_AGENT_FILES, "agent.py", "__init__.py")
 
     def stamps(self) -> dict[Path, Stamp]:
@@ -212,7 +212,7 @@ class PoolCode:
 
     @property
     def _folders(self) -> list[Path]:
-        return [self._manifest.folder, *(agent.folder for agent in self._manifest.homes.values())]
+        return [self._manifest.folder, *(agent.folder for agent in self._manifest.discovered_agents.values())]
 
     @cached_property
     def _programs(self) -> list[SourceFiles]:

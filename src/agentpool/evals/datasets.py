@@ -17,10 +17,11 @@ from typing import Any, ClassVar, Literal, Self, cast
 
 import yaml
 
+from agentpool.decoding import well_formed
 from agentpool.errors import InvalidRequest
-from agentpool.manifest.document import read_written
-from agentpool.manifest.values import nearest
-from agentpool.messages import Message, Text, as_json, parsed, well_formed
+from agentpool.manifest.document import read_text_file
+from agentpool.manifest.values import closest_match
+from agentpool.messages import Message, Text, as_json, parse_if_json
 
 Split = Literal["train", "test"]
 TEST_SHARE = 0.3
@@ -138,7 +139,7 @@ class CaseConversation:
     @classmethod
     def parse(cls, value: Any) -> Self | None:
         """Returns None for any other input. Raises `ValueError` for messages that cannot be sent."""
-        value = parsed(value)
+        value = parse_if_json(value)
         items = cast("list[Any]", value) if isinstance(value, list) else []
         if not any(map(_is_message, items)):
             return None
@@ -193,7 +194,7 @@ def _normalise_keys(row: Mapping[object, Any]) -> dict[str, Any]:
             raise ValueError(f"{name} is given twice; keep one")
         given[name] = value
     for name in given.keys() - _FIELDS:
-        if (intended := nearest(name, ["input", "expected_output", "split"])) and intended not in given:
+        if (intended := closest_match(name, ["input", "expected_output", "split"])) and intended not in given:
             raise ValueError(f"{name!r} is not a field of a case; did you mean {intended!r}?")
     return given
 
@@ -233,7 +234,7 @@ def _read_rows(path: Path) -> Rows:
     if (reader := _READERS.get(path.suffix.lower())) is None:
         raise InvalidRequest(f"{path}: a dataset's name must end in one of {', '.join(_READERS)}")
     try:
-        text = read_written(path)
+        text = read_text_file(path)
     except OSError as error:
         raise InvalidRequest(f"{path}: cannot read this file: {error.strerror}") from None
     except UnicodeError:

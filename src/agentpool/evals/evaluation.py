@@ -17,10 +17,10 @@ from agentpool.errors import AgentPoolError, InvalidRequest
 from agentpool.evals.datasets import Case, CaseConversation, Dataset
 from agentpool.evals.metrics import Attempt, Metric, Score, exact_match
 from agentpool.evals.reports import CaseResult, Report
-from agentpool.events import RunWaiting
+from agentpool.events import RunWaiting, reply_of
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import ChatMessage, Message, as_json, as_text
-from agentpool.nodes.node import AnyNode, MessageNode, reply_of
+from agentpool.nodes.node import AnyNode, MessageNode
 from agentpool.nodes.plan import UserFunction
 from agentpool.records import Run
 from agentpool.requests import Caller, RunOptions, RunRequest

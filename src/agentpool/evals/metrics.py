@@ -15,7 +15,7 @@ from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_i
 
 from agentpool.evals.datasets import Case, parse_cell
 from agentpool.messages import Usage, as_json, as_text
-from agentpool.models.message_conversion import usage_of
+from agentpool.models.message_conversion import stored_usage
 from agentpool.runs.traces import Trace
 
 RUBRIC = "The output answers the input correctly. If there is an expected output, it says the same in substance."
@@ -106,7 +106,7 @@ class Judge:
                 expected = "\n\nEqually right:\n\n".join(map(as_text, case.right_answers))
                 grade = await judge_input_output_expected(question, answer, expected, rubric, model)
         finally:  # an invalid verdict costs tokens too
-            attempt.charges.extend(usage_of(response.usage) for response in model.responses)
+            attempt.charges.extend(stored_usage(response.usage) for response in model.responses)
         return Score(float(grade.pass_), grade.reason)
 
 

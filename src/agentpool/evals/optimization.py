@@ -33,9 +33,9 @@ from agentpool.manifest.prompts import (
 )
 from agentpool.messages import Usage, as_json, as_text
 from agentpool.models import describe_failure
-from agentpool.models.message_conversion import usage_of
+from agentpool.models.message_conversion import stored_usage
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.prompt_versions import PromptVersion, PromptVersions
+from agentpool.nodes.settings import PromptVersion, PromptVersions
 
 Candidate = Mapping[str, Any]
 """The tunable values, by name. The `build` function given to `optimize` defines their meaning."""
@@ -253,7 +253,7 @@ class PromptFitter:
             if (failure := describe_failure(error)) is None:
                 raise
             raise SearchStopped(f"The model that rewrites the prompt failed: {failure.message}") from error
-        trials.charge(usage_of(result.response.usage))
+        trials.charge(stored_usage(result.response.usage))
         return "" if result.response.finish_reason in ("length", "content_filter") else result.output.strip()
 
 
@@ -343,7 +343,9 @@ class PromptTuning:
         if not isinstance(prompts, dict):
             raise Conflict(f"{self.file} holds something other than prompts. Move it away.")
         config = _ensure_map(cast("dict[str, Any]", prompts), VERSIONS_KEY)
-        return config if self.agent.name in self._host.manifest.homes else _ensure_map(config, self.agent.name)
+        return (
+            config if self.agent.name in self._host.manifest.discovered_agents else _ensure_map(config, self.agent.name)
+        )
 
     def _add_version(self, config: dict[str, Any], result: Optimization, name: str | None) -> str:
         stored, best = _ensure_map(config, "versions"), result.best

@@ -18,7 +18,7 @@ from agentpool.nodes.plan import (
     Step,
     UserFunction,
     as_condition,
-    chain,
+    sequential_edges,
 )
 
 StepFunction = TypeVar("StepFunction", bound=Callable[[Any], Any])
@@ -116,7 +116,7 @@ class GraphBuilder:
         """Return the checked plan, and each step's node by id. `to_node` converts a step's member to its node."""
         if not self._steps:
             raise InvalidRequest(f"The graph {self._name!r} has no steps.")
-        edges = tuple(self._edges) or chain([step.id for step in self._steps])
+        edges = tuple(self._edges) or sequential_edges([step.id for step in self._steps])
         config = {
             "output": self._output,
             "steps": [{"id": step.id, "agent": step.node} for step in self._steps],

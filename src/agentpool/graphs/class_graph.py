@@ -21,12 +21,12 @@ from agentpool.errors import InvalidRequest, RunError
 from agentpool.graphs.builder import GraphBuilder
 from agentpool.graphs.compiler import CompiledPlan
 from agentpool.graphs.plan_run import PlanRun, Sources, StepJob
-from agentpool.messages import ChatMessage, Reply, as_json, as_text, parsed
+from agentpool.messages import ChatMessage, Reply, as_json, as_text, parse_if_json
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
-from agentpool.nodes.contract import mistakes
 from agentpool.nodes.node import AnyNode, MessageNode, Suspended, Turn
-from agentpool.nodes.plan import Plan, UserFunction, takes
+from agentpool.nodes.plan import Plan, UserFunction, accepts_arguments
+from agentpool.nodes.settings import describe_validation_error
 
 State = TypeVar("State")
 
@@ -114,7 +114,9 @@ class StateSchema(Generic[State]):
         try:
             return self.adapter.validate_json(json.dumps(fields), by_name=True)
         except ValidationError as error:
-            raise RunError(f"That does not fit the state. {mistakes(error)}", "invalid_input") from None
+            raise RunError(
+                f"That does not fit the state. {describe_validation_error(error)}", "invalid_input"
+            ) from None
 
     def write(self, state: Any) -> Fields:
         """Convert a state, or a mapping of some of its fields, to JSON. It is validated only when it is read again."""
@@ -173,8 +175,8 @@ class StateStep(MessageNode[Any, Any]):
         self._function = function
         self._state_schema = state_schema
         self._agent_folder = agent_folder
-        self._takes_context = takes(function, 2)
-        if not (self._takes_context or takes(function, 1)):
+        self._takes_context = accepts_arguments(function, 2)
+        if not (self._takes_context or accepts_arguments(function, 1)):
             raise InvalidRequest(f"The step {name!r} must take (state) or (state, ctx).")
 
     async def process(self, turn: Turn) -> Fields:
@@ -221,7 +223,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
         """The state for an input. An object sets the `inputs` that it names, and any other value sets the first."""
         state_schema = self._state_schema
         allowed = self.inputs or state_schema.required or state_schema.fields[:1]
-        data = parsed(as_json(input))
+        data = parse_if_json(as_json(input))
         if self.contract.request:
             return state_schema.read({name: value for name, value in data.items() if name in state_schema.fields})
         if isinstance(data, dict) and (not isinstance(input, str) or data.keys() & allowed):
@@ -319,7 +321,9 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
         return CompiledPlan(*self._plan_and_nodes)
 
 
-def adopt(source: ClassGraph[Any] | type[ClassGraph[Any]], agent_folder: AgentFolder | None) -> ClassGraph[Any]:
+def prepare_class_agent(
+    source: ClassGraph[Any] | type[ClassGraph[Any]], agent_folder: AgentFolder | None
+) -> ClassGraph[Any]:
     """Prepare a user's class agent, given as a class or an instance, and check its graph. Raises `InvalidRequest`."""
     try:
         node = source() if isinstance(source, type) else source

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from agentpool import manifest
 from agentpool.errors import RunError
-from agentpool.messages import Usage, as_json, as_text, now, parsed
+from agentpool.messages import Usage, as_json, as_text, now, parse_if_json
 from agentpool.nodes.plan import EdgeCondition
 
 _FALSE = ("", "false", "none", "no", "0", "[]", "{}")
@@ -28,13 +28,13 @@ class ConditionInputs:
     seconds: float
 
 
-async def holds(edge_condition: EdgeCondition, inputs: ConditionInputs) -> bool:
+async def evaluate_condition(edge_condition: EdgeCondition, inputs: ConditionInputs) -> bool:
     """Whether the condition is true. Raises `RunError` if it cannot be evaluated."""
     match condition := edge_condition.condition:
         case manifest.CompoundCondition():
             decisive = condition.type == "or"
             for part in condition.conditions:
-                if await holds(EdgeCondition(part, edge_condition.functions), inputs) == decisive:
+                if await evaluate_condition(EdgeCondition(part, edge_condition.functions), inputs) == decisive:
                     return decisive
             return not decisive
         case manifest.CallableCondition():
@@ -80,7 +80,7 @@ def _evaluate_cel(expression: str, variables: Mapping[str, Any]) -> bool:
 
 
 def _field(output: Any, path: str) -> Any:
-    value = parsed(output)
+    value = parse_if_json(output)
     for name in path.split("."):
         if not isinstance(value, dict) or name not in value:
             raise RunError(f"The output has no field {path!r}.", "misconfigured")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from agentpool.graphs.connections import connection_plan_of
+from agentpool.graphs.compiler import connection_plan_of
 from agentpool.manifest import END, START, CelCondition
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, chain
+from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, sequential_edges
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Outline:
 
 def outline_of(node: AnyNode) -> Outline:
     """A node's graph, with nested graphs. A step's id is the `name` in its events."""
-    single_step = Plan((Step(node.name, node.name),), chain([node.name]))
+    single_step = Plan((Step(node.name, node.name),), sequential_edges([node.name]))
     return _outline_with_connections(node, ()) or _outline_of_plan(single_step, {})
 
 

@@ -14,9 +14,9 @@ from typing import Any, cast
 from urllib.parse import quote
 
 from agentpool.errors import RunError
-from agentpool.graphs.conditions import ConditionInputs, holds
+from agentpool.graphs.conditions import ConditionInputs, evaluate_condition
 from agentpool.manifest import END, START
-from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parsed
+from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parse_if_json
 from agentpool.nodes.node import AnyNode, Turn, restore_output
 from agentpool.nodes.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
 from agentpool.store.journal import in_round
@@ -219,7 +219,7 @@ class PlanRun:
             usage=self.turn.known_usage,
             seconds=time.time() - self._began,
         )
-        return await self._journaled(key, lambda: holds(condition, inputs))
+        return await self._journaled(key, lambda: evaluate_condition(condition, inputs))
 
     async def _journaled(self, key: str, compute: Callable[[], Awaitable[Any]]) -> Any:
         """Compute a value once. A replay gets it from the journal."""
@@ -256,7 +256,7 @@ def stop_reason_of(parts: Iterable[Reply]) -> StopReason:
 
 
 def _list_to_map(output: Reply) -> list[Any]:
-    value = parsed(as_json(output.content))
+    value = parse_if_json(as_json(output.content))
     # A model's structured answer is always an object, so its list comes wrapped in one.
     fields = cast(dict[str, Any], value).values() if isinstance(value, dict) else [value]
     lists = [cast(list[Any], field) for field in fields if isinstance(field, list)]

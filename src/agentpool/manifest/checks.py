@@ -12,7 +12,7 @@ from typing import Any
 from agentpool.errors import ManifestProblem
 from agentpool.manifest.document import DocumentItem, DocumentReader, Loc, SourcePosition
 from agentpool.manifest.nodes import END, START
-from agentpool.manifest.prompts import BASE, NAME_ADVICE, VERSION_NAME, VERSIONS_KEY
+from agentpool.manifest.prompts import BASE_VERSION, NAME_ADVICE, VERSION_NAME, VERSIONS_KEY
 from agentpool.manifest.responses import response_model
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.values import suggest
@@ -40,31 +40,31 @@ def graph_mistakes(graph: Mapping[str, Any]) -> list[str]:
     return [problem.message for problem in _check_graph(DocumentReader([]).read_data(graph))]
 
 
-def static_metric_mistakes(manifest: Manifest, discovered: Collection[str]) -> Iterator[tuple[Loc, str]]:
+def static_metric_errors(manifest: Manifest, discovered: Collection[str]) -> Iterator[tuple[Loc, str]]:
     """The alert errors that can be found without importing code. Building the nodes finds the rest."""
     for name, agent in manifest.agents.items():
         if agent.type != "native" or not agent.alerts or name in discovered:
             continue
         if (response := agent.output_type) is None:
-            yield from metric_mistakes(manifest, name, None)
+            yield from metric_errors(manifest, name, None)
             continue
         schema = response.response_schema
         if schema.type == "inline" and not any("${" in field.type for field in schema.fields.values()):
             model = response_model(response, manifest.folder)
-            yield from metric_mistakes(manifest, name, model.model_json_schema(mode="serialization"))
+            yield from metric_errors(manifest, name, model.model_json_schema(mode="serialization"))
 
 
-def metric_mistakes(manifest: Manifest, agent: str, schema: Mapping[str, Any] | None) -> Iterator[tuple[Loc, str]]:
+def metric_errors(manifest: Manifest, agent: str, schema: Mapping[str, Any] | None) -> Iterator[tuple[Loc, str]]:
     """The location and message for each of an agent's alerts whose metric its answers cannot contain."""
     config = manifest.agents[agent]
     if schema is None and config.type != "native":  # an external agent may answer with JSON without a schema
         return
     for index, alert in enumerate(config.alerts):
-        if mistake := metric_mistake(alert.metric, schema):
+        if mistake := metric_error(alert.metric, schema):
             yield ("agents", agent, "alerts", index, "metric"), f"metric: {mistake}"
 
 
-def metric_mistake(metric: str, schema: Mapping[str, Any] | None) -> str | None:
+def metric_error(metric: str, schema: Mapping[str, Any] | None) -> str | None:
     """Why answers with this JSON Schema cannot contain the metric, or None. No schema means plain text."""
     if schema is None:
         return f"'{metric}' must be a field of a structured answer; give the agent an output_type"
@@ -128,15 +128,17 @@ def _check_prompt_versions(document: DocumentItem) -> Iterator[ManifestProblem]:
         config = agent.get(VERSIONS_KEY)
         versions, split = config.get("versions").entries, config.get("split")
         for name, version in versions.items():
-            if name == BASE:
-                yield version.start.problem(f"'{BASE}' names the agent's own system_prompt; choose another name")
+            if name == BASE_VERSION:
+                yield version.start.problem(
+                    f"'{BASE_VERSION}' names the agent's own system_prompt; choose another name"
+                )
             elif not VERSION_NAME.fullmatch(name):
                 yield version.start.problem(f"'{name}' cannot name a version; {NAME_ADVICE}")
             if (model := version.get("model")).text is not None and model.text not in variants and not model.unexpanded:
                 yield model.position.problem(
                     f"no model variant is named '{model.text}'; {suggest(model.text, variants)}"
                 )
-        names = [BASE, *versions]
+        names = [BASE_VERSION, *versions]
         chosen = {name: weight.start for name, weight in split.entries.items()}
         if (default := config.get("default")).text is not None and not default.unexpanded:
             chosen[default.text] = default.position

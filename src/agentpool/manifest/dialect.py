@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agentpool.errors import ManifestProblem
 from agentpool.manifest.checks import find_cycles
-from agentpool.manifest.document import MAX_DEPTH, DocumentItem, read_written
+from agentpool.manifest.document import MAX_DEPTH, DocumentItem, read_text_file
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import (
     END,
@@ -377,7 +377,7 @@ def _read_env_files(server: DocumentItem, folder: Path, problems: list[ManifestP
     from dotenv import dotenv_values
 
     try:
-        values = dotenv_values(stream=StringIO(read_written(folder / file.text)))
+        values = dotenv_values(stream=StringIO(read_text_file(folder / file.text)))
     except (OSError, ValueError):
         problems.append(
             file.position.problem(f"cannot read {folder / file.text}; paths start at the manifest's folder")

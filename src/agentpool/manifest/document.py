@@ -152,7 +152,7 @@ class DocumentItem:
         return [item.to_python() for item in self.elements] if self.is_list else self.value
 
 
-def read_written(path: Path) -> str:
+def read_text_file(path: Path) -> str:
     """Read a text file, with `\\n` ending each line.
 
     Raises:
@@ -175,7 +175,7 @@ class DocumentReader:
 
     def read_file(self, path: Path, named_at: SourcePosition, depth: int = 0) -> DocumentItem:
         try:
-            content = read_written(path)
+            content = read_text_file(path)
         except UnicodeError:
             raise SourcePosition(str(path)).error(_NOT_TEXT) from None
         except (OSError, ValueError) as error:

@@ -95,7 +95,7 @@ def imported_modules(folders: Iterable[Path]) -> set[str]:
 
 
 @contextmanager
-def importing_anew(folders: Iterable[Path]) -> Generator[None]:
+def reloading_changed_modules(folders: Iterable[Path]) -> Generator[None]:
     """If any of these folders' files has changed, unload all their modules, which hold each other's objects.
 
     If the block raises, the old modules are restored.
@@ -218,7 +218,7 @@ class SourceFiles:
     def add_loaded(self, names: Iterable[str], roots: Sequence[Path]) -> None:
         """Add the files of these loaded modules, except those of installed libraries."""
         for name in names:
-            file = file_of(sys.modules.get(name))
+            file = module_file(sys.modules.get(name))
             if file and file.suffix == ".py" and file not in self.stamps and _is_user_module(name, file):
                 depth = name.count(".") + (file.name == "__init__.py")
                 self._add([file], [*roots, *file.parents[depth : depth + 1]])
@@ -231,7 +231,7 @@ class SourceFiles:
             path = pending.pop()
             real = Path(os.path.realpath(path))
             self.modules.update(filter(None, map(module_key, (path, real))))
-            if real not in self.stamps and (stamp := stamp_of(real)):
+            if real not in self.stamps and (stamp := file_stamp(real)):
                 self.stamps[real], self.digests[real] = stamp, _content_hash(real)
                 pending += _imported_by(path, roots)
 
@@ -241,7 +241,7 @@ def program_sources(config: object, folder: Path) -> SourceFiles:
     sources = SourceFiles()
     folder /= getattr(config, "cwd", None) or ""
     for word in (getattr(config, "command", None) or "", *getattr(config, "args", ())):
-        if word.endswith(SCRIPT_SUFFIXES) and (stamp := stamp_of(folder / word)):
+        if word.endswith(SCRIPT_SUFFIXES) and (stamp := file_stamp(folder / word)):
             script = Path(os.path.realpath(folder / word))
             if script.suffix == ".py":
                 sources.add_module(script.stem, [script.parent])
@@ -249,7 +249,7 @@ def program_sources(config: object, folder: Path) -> SourceFiles:
     return sources
 
 
-def stamp_of(path: Path) -> Stamp:
+def file_stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -265,7 +265,7 @@ def module_key(path: Path) -> str | None:
     return str(folder if match[1] == "__init__" else folder / match[1]).lower()  # some file systems ignore case
 
 
-def file_of(module: object) -> Path | None:
+def module_file(module: object) -> Path | None:
     """A module's file, found without attribute access, which would load a lazy module."""
     with suppress(AttributeError):
         if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
@@ -336,7 +336,7 @@ def _unload_modules(files: Collection[Path]) -> list[tuple[dict[str, Any], str, 
     found: list[tuple[dict[str, Any], str, ModuleType]] = []
     with _lock:
         for table in (sys.modules, *_parked.values()):
-            leaving = {name: module for name, module in table.copy().items() if file_of(module) in files}
+            leaving = {name: module for name, module in table.copy().items() if module_file(module) in files}
             for name, module in leaving.items():
                 found.append((table, name, module))
                 package, _, attribute = name.rpartition(".")
@@ -394,7 +394,7 @@ def _importing_from(folder: Path) -> Generator[None]:
         for other in _parked.keys() - {folder}:
             # A folder that the host program put on the path stays visible, except for names that `folder` also has.
             listed = other if other in _appended else folder
-            _park_modules(other, _module_names(listed, stamp_of(listed)))
+            _park_modules(other, _module_names(listed, file_stamp(listed)))
         sys.modules.update(own)
         own.clear()
         if str(folder) not in sys.path:

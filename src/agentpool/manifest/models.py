@@ -35,7 +35,7 @@ class ResilienceConfig(Config):
         default_factory=CircuitBreakerConfig, description="When requests to a failing model stop, and resume."
     )
 
-    def over(self, inherited: Self) -> Self:
+    def with_defaults(self, inherited: Self) -> Self:
         """Fill each key that was not set with its inherited value."""
         own = self.model_dump(exclude_unset=True)
         return self.model_validate({name: keys | own.get(name, {}) for name, keys in inherited.model_dump().items()})

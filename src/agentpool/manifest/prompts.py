@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from agentpool.errors import ManifestError, ManifestProblem
-from agentpool.manifest.document import MAX_DEPTH, DocumentItem, SourcePosition, read_written
+from agentpool.manifest.document import MAX_DEPTH, DocumentItem, SourcePosition, read_text_file
 from agentpool.manifest.models import Thinking
 from agentpool.manifest.values import (
     Config,
@@ -27,7 +27,7 @@ from agentpool.manifest.variables import escape_variables
 
 PROMPTS_FILE = "prompts.json"
 VERSIONS_KEY = "prompt_versions"
-BASE = "base"
+BASE_VERSION = "base"
 """The name of the version that uses the agent's own `system_prompt`."""
 VERSION_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 NAME_ADVICE = "use up to 64 letters, digits, '_', '.' and '-'"
@@ -59,7 +59,7 @@ class FilePromptConfig(Config):
         try:
             if not path.is_file():
                 raise ValueError(f"there is no file {path}; paths start at the manifest's folder")
-            text = read_written(path)
+            text = read_text_file(path)
         except OSError as error:
             raise ValueError(f"cannot read {path}: {error.strerror}") from None
         except UnicodeError:
@@ -69,7 +69,7 @@ class FilePromptConfig(Config):
         return path
 
     def read(self) -> str:
-        return read_written(self.path)
+        return read_text_file(self.path)
 
 
 class LibraryPromptConfig(Config):
@@ -144,7 +144,7 @@ class PromptVersionsConfig(Config):
     """An agent's prompt versions, and which of them is used. `base` is the agent's own prompt."""
 
     versions: dict[str, PromptVersionConfig] = Field(default={}, description="Versions by name.")
-    default: str = Field(default=BASE, description="The version in use, unless there is a split.")
+    default: str = Field(default=BASE_VERSION, description="The version in use, unless there is a split.")
     split: dict[str, Annotated[float, Field(ge=0, le=1e9)]] = Field(
         default={}, description="Weights by version. Each session draws one version, and keeps it."
     )
@@ -155,7 +155,7 @@ def read_prompts_file(path: Path) -> DocumentItem:
     if not path.is_file():
         return DocumentItem({}, SourcePosition(str(path)))
     try:
-        text = read_written(path)
+        text = read_text_file(path)
         json.dumps(json.loads(text), ensure_ascii=False).encode()  # an escape may name half a character
     except json.JSONDecodeError as error:
         raise SourcePosition(str(path), error.lineno, error.colno).error(f"this is not JSON: {error.msg}") from None

@@ -48,7 +48,7 @@ _SECRET_KEY = re.compile(r"(.*[_-])?(key|token|secret|password|credentials?|webh
 
 # The files of a folder of agents: the shared manifest, and each subfolder's own.
 SHARED_MANIFEST = "agents.yml"
-ENTRIES = ("agent.yml", "agent.yaml")
+AGENT_FILES = ("agent.yml", "agent.yaml")
 
 SYSTEM_PROMPT = "system"
 """The key of the system prompt in an agent folder's `prompts.json`."""
@@ -74,7 +74,7 @@ class ManifestOrigin:
     warnings: tuple[ManifestProblem, ...] = ()
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     environment: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
-    homes: Mapping[str, DiscoveredAgent] = field(default_factory=dict[str, DiscoveredAgent])
+    discovered_agents: Mapping[str, DiscoveredAgent] = field(default_factory=dict[str, DiscoveredAgent])
     files: tuple[Path, ...] = ()
 
 
@@ -116,12 +116,12 @@ class Manifest(Config):
         manifest._origin = origin
         return manifest
 
-    def succeeding(self, running: Manifest) -> tuple[Self, list[str]]:
+    def for_reload(self, running: Manifest) -> tuple[Self, list[str]]:
         """Prepare this manifest to replace a running one, keeping the settings that need a restart.
 
         Also returns the names of the settings whose new values were not applied.
         """
-        server = self.server.succeeding(running.server)
+        server = self.server.for_reload(running.server)
         differing = (name for name, value in self.server if value != getattr(server, name))
         pending = [f"server.{name}.storage" if name == "rate_limits" else f"server.{name}" for name in differing]
         pending += ["storage.url"] * (self.storage.url != running.storage.url)
@@ -132,7 +132,10 @@ class Manifest(Config):
 
     def files(self) -> set[Path]:
         """The files that loading reads, or would read if they existed, apart from Python code."""
-        prompts = (folder / PROMPTS_FILE for folder in (self.folder, *(home.folder for home in self.homes.values())))
+        prompts = (
+            folder / PROMPTS_FILE
+            for folder in (self.folder, *(agent.folder for agent in self.discovered_agents.values()))
+        )
         return {*self.sources, self.folder / ".env", *prompts, *filter(Path.is_file, _paths_in(self))}
 
     @property
@@ -148,13 +151,13 @@ class Manifest(Config):
     @property
     def sources(self) -> list[Path]:
         """The YAML files that define the agents: inherited and included ones, and agent files not yet created."""
-        entries = [home.folder / name for home in self.homes.values() for name in ENTRIES]
+        entries = [agent.folder / name for agent in self.discovered_agents.values() for name in AGENT_FILES]
         return [*self._origin.files, *entries, *[self.folder / SHARED_MANIFEST] * bool(entries)]
 
     @property
-    def homes(self) -> Mapping[str, DiscoveredAgent]:
+    def discovered_agents(self) -> Mapping[str, DiscoveredAgent]:
         """The agents that were found in subfolders, by name."""
-        return self._origin.homes
+        return self._origin.discovered_agents
 
     @property
     def warnings(self) -> tuple[ManifestProblem, ...]:
@@ -182,7 +185,7 @@ class Manifest(Config):
 
     def folder_of(self, agent: str) -> Path:
         """The absolute folder that an agent's relative paths and import paths are resolved against."""
-        return self.homes[agent].folder if agent in self.homes else self.folder
+        return self.discovered_agents[agent].folder if agent in self.discovered_agents else self.folder
 
     def mcp_servers_of(self, agent: str) -> dict[Loc, McpServerConfig]:
         """An agent's enabled MCP servers by their `Loc`, with the shared servers first."""
@@ -197,7 +200,7 @@ class Manifest(Config):
         }
 
 
-def disclosed(manifest: Manifest, name: str) -> dict[str, Any] | None:
+def redacted_node_config(manifest: Manifest, name: str) -> dict[str, Any] | None:
     """A node's config as clients may see it: the keys that were set, redacted. None for an unknown node."""
     if not (config := {**manifest.agents, **manifest.teams, **manifest.graphs}.get(name)):
         return None

@@ -222,7 +222,7 @@ class ServerConfig(Config):
     max_body_size: Size = Field(default=ByteSize(32 * 2**20), description="The largest request body.")
     max_json_depth: PositiveInt = Field(default=128, description="How deeply a request's JSON may be nested.")
 
-    def succeeding(self, running: ServerConfig) -> ServerConfig:
+    def for_reload(self, running: ServerConfig) -> ServerConfig:
         """The running settings, with the new credentials and rate limits. A reload never removes `auth`."""
         auth = running.auth if self.auth in (None, running.auth) else self.auth
         rates = self.rate_limits.model_copy(update={"storage": running.rate_limits.storage})

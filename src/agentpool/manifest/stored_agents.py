@@ -55,7 +55,7 @@ def _check_not_blank(text: str) -> None:
 
 Webhook = Annotated[Url, Field(max_length=2000), validated_by(_check_no_variables)]
 FieldName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
-Prose = Annotated[str, Field(max_length=50_000), validated_by(_check_not_blank)]
+PromptText = Annotated[str, Field(max_length=50_000), validated_by(_check_not_blank)]
 
 
 VariantRef = Annotated[str, reference_to("model variant", lambda scope: scope.variants)]
@@ -96,7 +96,7 @@ class Schedule(Config):
 
     cron: Cron = Field(description=SCHEDULE_FORMS)
     timezone: TimeZone = Field(default="UTC", description="Such as Europe/Oslo.")
-    prompt: Prose = Field(description="The input of each run.")
+    prompt: PromptText = Field(description="The input of each run.")
     skip_missed: bool = Field(default=False, description="Do not make up for ticks that passed while no daemon ran.")
     overlap: Overlap = Field(default="skip", description="How to treat a tick while the last run is unfinished.")
 
@@ -186,6 +186,6 @@ class AgentDefinition(Config):
         )
 
     @property
-    def check(self) -> AlertConfig | None:
+    def alert_config(self) -> AlertConfig | None:
         """The alert as an `AlertConfig`. None until it has a webhook."""
         return AlertConfig(**self.alert.model_dump()) if self.alert and self.alert.webhook else None

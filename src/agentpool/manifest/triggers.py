@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
-from agentpool.manifest.values import Config, Duration, Template, Text, Url, nearest, validated_by
+from agentpool.manifest.values import Config, Duration, Template, Text, Url, closest_match, validated_by
 
 _MACROS = {
     "@YEARLY": "0 0 1 1 *",
@@ -195,7 +195,7 @@ def _check_timezone(name: str) -> None:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        intended = nearest(name, available_timezones())
+        intended = closest_match(name, available_timezones())
         advice = f"did you mean '{intended}'?" if intended else "write one such as Europe/Oslo or UTC"
         raise ValueError(f"'{name}' is not a time zone; {advice}") from None
 
@@ -298,12 +298,12 @@ TriggerConfig = Annotated[TimeTriggerConfig | WebhookTriggerConfig | FileTrigger
 Named = TypeVar("Named", bound=TriggerConfig | AlertConfig)
 
 
-def name_of(config: TriggerConfig | AlertConfig) -> str:
+def effective_name(config: TriggerConfig | AlertConfig) -> str:
     return config.id if isinstance(config, AlertConfig) else config.name or config.type
 
 
 def _check_unique_names(configs: tuple[Named, ...]) -> tuple[Named, ...]:
-    names = [name_of(config) for config in configs]
+    names = [effective_name(config) for config in configs]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise ValueError(f"two are called '{twice}'; give each a name of its own")
     return configs

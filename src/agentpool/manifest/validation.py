@@ -16,8 +16,6 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.checks import metric_mistake as metric_mistake
-from agentpool.manifest.checks import metric_mistakes as metric_mistakes
 from agentpool.manifest.dialect import DialectRewriter
 from agentpool.manifest.document import MAX_DEPTH, MAX_VALUES, DocumentItem, SourcePosition
 from agentpool.manifest.models import ProviderModelConfig, ScriptedModelConfig
@@ -45,7 +43,7 @@ from agentpool.manifest.tools import (
     WorkerConfig,
 )
 from agentpool.manifest.triggers import TimeTriggerConfig, WebhookTriggerConfig
-from agentpool.manifest.values import Config, nearest, suggest
+from agentpool.manifest.values import Config, closest_match, suggest
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,7 +243,7 @@ class _Normaliser:
             self._problems.append(entry.start.problem(f"the key '{key}' needs ': ' between it and its value"))
             return {key: entry.with_value("").as_reported()} if key in _fields(model) else {}
         known = [*_fields(model), *(("graph", "INHERIT") if model is Manifest else ())]
-        intended = nearest(key, _fields(model))
+        intended = closest_match(key, _fields(model))
         what = f"the option '{key}' is not supported" if model in _TOOLSETS and not intended else f"unknown key '{key}'"
         self._problems.append(entry.start.problem(f"{what}; {suggest(key, known)}"))
         return {intended: entry.as_reported()} if intended and item.get(intended).value is None else {}
@@ -326,7 +324,7 @@ def _error_message(details: ErrorDetails, item: DocumentItem) -> str:
         return str(context["error"])
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])
-        intended = nearest(item.text or "", choices)
+        intended = closest_match(item.text or "", choices)
         return f"must be {context['expected']}" + (f"; did you mean '{intended}'?" if intended else "")
     if kind.startswith("union_tag"):
         return _MESSAGES["dict"]

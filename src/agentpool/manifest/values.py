@@ -48,7 +48,7 @@ class ValidationScope:
     """Strings that still contain an unset variable, and so cannot be checked."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+def closest_match(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of, if any."""
     by_folded = {choice.lower(): choice for choice in choices}
     return next((by_folded[near] for near in get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0.7)), None)
@@ -57,7 +57,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Advice for an unknown name: the closest choice, or else the list of choices."""
     names = list(choices)
-    if meant := nearest(word, names):
+    if meant := closest_match(word, names):
         return f"did you mean '{meant}'?"
     return f"choose from {', '.join(names)}" if names else "none is defined"
 

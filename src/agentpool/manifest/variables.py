@@ -14,7 +14,7 @@ from typing import Literal
 from urllib.parse import quote, quote_plus, unquote
 
 from agentpool.errors import ManifestProblem
-from agentpool.manifest.document import DocumentItem, SourcePosition, read_written
+from agentpool.manifest.document import DocumentItem, SourcePosition, read_text_file
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}|\$\{")
 _SECRET_NAME = re.compile(
@@ -58,7 +58,7 @@ def read_dotenv(folder: Path, environment: Mapping[str, str], problems: list[Man
     from dotenv.parser import parse_stream
 
     try:
-        text = read_written(path)
+        text = read_text_file(path)
     except OSError as error:
         raise SourcePosition(str(path)).error(f"cannot read this file: {error.strerror}") from None
     except UnicodeError:

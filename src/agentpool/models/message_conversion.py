@@ -106,7 +106,7 @@ def replace_results(
 ) -> list[ai.ModelMessage]:
     """Replace the history's results for the same calls with `results`. The calls are those of `messages`."""
     ids = {call.id: provider_id(call) for message in messages for call in message.calls}
-    contents = {ids.get(result.call_id): content_of(result) for result in results}
+    contents = {ids.get(result.call_id): result_content(result) for result in results}
 
     def with_new_result(part: ai.ModelRequestPart) -> ai.ModelRequestPart:
         if isinstance(part, ai.ToolReturnPart) and part.tool_call_id in contents:
@@ -122,7 +122,7 @@ def replace_results(
     return newest_first[::-1]
 
 
-def mend(response: ai.ModelResponse) -> None:
+def repair_surrogates(response: ai.ModelResponse) -> None:
     """Join the surrogate pairs that a stream split between deltas. Lone halves cannot be sent back to a model."""
     for part in response.parts:
         if isinstance(part, ai.TextPart | ai.ThinkingPart):
@@ -156,13 +156,13 @@ def native_fields(response: ai.ModelResponse) -> Native:
     return _pick_fields(response, _RESPONSE_FIELDS)
 
 
-def usage_of(usage: RequestUsage) -> Usage:
+def stored_usage(usage: RequestUsage) -> Usage:
     cost = None if usage.cost is None else float(usage.cost)
     reasoning = usage.output_reasoning_tokens or usage.details.get("reasoning_tokens", 0)
     return Usage(1, usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, reasoning, cost)
 
 
-def result_of(call: ToolCall, part: ai.ToolReturnPart) -> ToolResult:
+def stored_result(call: ToolCall, part: ai.ToolReturnPart) -> ToolResult:
     outcome = _STORED_OUTCOMES.get(part.outcome, "failed")
     plain = outcome != "failed" and not part.files
     content = as_json(part.content if plain else part.model_response_str(wrap_if_error=False))
@@ -174,7 +174,7 @@ def result_of(call: ToolCall, part: ai.ToolReturnPart) -> ToolResult:
     return ToolResult(call.id, call.name, content, outcome, tuple(files))
 
 
-def content_of(result: ToolResult) -> Any:
+def result_content(result: ToolResult) -> Any:
     if not result.files:
         return result.content
     text = [] if result.content == "" else [result.content]  # Anthropic refuses an empty block
@@ -270,7 +270,7 @@ def _response_part(part: Part) -> ai.ModelResponsePart | None:
 def _return_part(call: ToolCall, results: Mapping[str, ToolResult]) -> ai.ToolReturnPart:
     result = results.get(call.id) or ToolResult(call.id, call.name, NO_RESULT, "failed")
     part = ai.ToolReturnPart(
-        _valid_tool_name(call.name), content_of(result), provider_id(call), outcome=_MODEL_OUTCOMES[result.outcome]
+        _valid_tool_name(call.name), result_content(result), provider_id(call), outcome=_MODEL_OUTCOMES[result.outcome]
     )
     # Tools that a tool search found stay available only if its result has the search's own part type.
     kind = (call.native or {}).get("tool_kind")

@@ -30,13 +30,13 @@ def build_model(
     match config:
         case ProviderModelConfig():
             model = provider_model(config)
-            return ResilientModel(model, config.resilience.over(resilience), breakers.for_model(config))
+            return ResilientModel(model, config.resilience.with_defaults(resilience), breakers.for_model(config))
         case ScriptedModelConfig():
             from agentpool.models.scripted import scripted_model
 
             return scripted_model(config)
         case FallbackModelConfig():
-            shared = config.resilience.over(resilience)
+            shared = config.resilience.with_defaults(resilience)
             return FallbackModel(*(build_model(model, shared, breakers) for model in config.models))
 
 

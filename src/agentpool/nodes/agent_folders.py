@@ -13,7 +13,7 @@ from agentpool.errors import ManifestError
 from agentpool.manifest import ImportFailed, Manifest, import_object
 from agentpool.manifest.document import SourcePosition
 from agentpool.manifest.imports import isolate
-from agentpool.nodes.contract import NodeContract
+from agentpool.nodes.settings import NodeContract
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,25 +27,27 @@ class AgentFolder:
 
 def load_agent_folder(manifest: Manifest, name: str) -> AgentFolder:
     """The result is empty for an agent without a folder. Raises `ManifestError`."""
-    if name not in manifest.homes:
+    if name not in manifest.discovered_agents:
         return AgentFolder()
     schemas = import_from_agent_folder(manifest, name, "schemas")
     contract = (
         NodeContract(_find_model(schemas, "Request"), _find_model(schemas, "Response")) if schemas else NodeContract()
     )
     if schemas and contract == NodeContract():
-        raise mistake_in(schemas, "this defines no schema; name a pydantic model Request or Response")
-    return AgentFolder(manifest.homes[name].prompts, import_from_agent_folder(manifest, name, "config"), contract)
+        raise _module_error(schemas, "this defines no schema; name a pydantic model Request or Response")
+    return AgentFolder(
+        manifest.discovered_agents[name].prompts, import_from_agent_folder(manifest, name, "config"), contract
+    )
 
 
 def import_from_agent_folder(manifest: Manifest, name: str, module: str) -> ModuleType | None:
     """Import a module of an agent's folder, or return None if it has none of that name. Raises `ManifestError`."""
-    folder = manifest.homes[name].folder
+    folder = manifest.discovered_agents[name].folder
     isolate(folder)
-    return import_for(manifest, name, module) if (folder / f"{module}.py").is_file() else None
+    return import_agent_code(manifest, name, module) if (folder / f"{module}.py").is_file() else None
 
 
-def import_for(manifest: Manifest, name: str, import_path: str) -> Any:
+def import_agent_code(manifest: Manifest, name: str, import_path: str) -> Any:
     """Import an agent's code. Raises `ManifestError`, at the line of that code that failed if there is one."""
     try:
         return import_object(import_path, manifest.folder_of(name))
@@ -53,7 +55,7 @@ def import_for(manifest: Manifest, name: str, import_path: str) -> Any:
         raise ManifestError([manifest.problem(("agents", name, "import_path"), str(error), error.place)]) from error
 
 
-def mistake_in(module: ModuleType, message: str) -> ManifestError:
+def _module_error(module: ModuleType, message: str) -> ManifestError:
     """The error for a problem with a user's module as a whole."""
     return ManifestError([SourcePosition(str(module.__file__)).problem(message)])
 
@@ -66,12 +68,14 @@ def _find_model(schemas: ModuleType, role: str) -> type[BaseModel] | None:
         if name.endswith(role) and isinstance(value, type) and issubclass(value, BaseModel)
     }
     if role not in models and hasattr(schemas, role):
-        raise mistake_in(schemas, f"{role} must be a pydantic model")
+        raise _module_error(schemas, f"{role} must be a pydantic model")
     if role not in models and len(models) > 1:
-        raise mistake_in(schemas, f"{' and '.join(models)} could each be the {role.lower()}; name one of them {role}")
+        raise _module_error(
+            schemas, f"{' and '.join(models)} could each be the {role.lower()}; name one of them {role}"
+        )
     if model := models.get(role) or next(iter(models.values()), None):
         try:
             model.model_json_schema()
         except PydanticUserError as error:
-            raise mistake_in(schemas, f"{model.__name__} has no JSON Schema: {error.message}") from error
+            raise _module_error(schemas, f"{model.__name__} has no JSON Schema: {error.message}") from error
     return model

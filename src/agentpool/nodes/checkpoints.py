@@ -35,7 +35,7 @@ def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Gene
         report(status, failure)
 
 
-def breaks_at(breakpoints: Collection[str], graph: str, step: str) -> bool:
+def has_breakpoint(breakpoints: Collection[str], graph: str, step: str) -> bool:
     """Whether one of the breakpoints names this step."""
     return any(name in breakpoints for name in (EVERY_STEP, step, f"{graph}/{step}"))
 
@@ -65,13 +65,13 @@ class StepVisit:
         )
 
     @property
-    def is_held(self) -> bool:
+    def must_pause(self) -> bool:
         """Whether the step must pause. A breakpoint that was set after the step began does not count."""
         checkpoint = self.checkpoint
-        is_set = breaks_at(self._turn.run.breakpoints, checkpoint.graph, checkpoint.step)
+        is_set = has_breakpoint(self._turn.run.breakpoints, checkpoint.graph, checkpoint.step)
         return checkpoint.status == "paused" or (is_set and not checkpoint.started_at)
 
-    def hold(self, step_input: Any = None) -> None:
+    def pause(self, step_input: Any = None) -> None:
         """Pause at a breakpoint. Raises `Suspended` until it is answered, and `RunError` if it is rejected."""
         step, graph = self.checkpoint.step, self.checkpoint.graph
         message = f"{graph} has paused before {step if self.path else 'it begins'}."
@@ -97,8 +97,8 @@ class StepVisit:
             message = ChatMessage(edit["input"], files=message.files)
         step_input = None if checkpoint.stateful else message.content
         if not checkpoint.inline:  # the sender of a connection is the turn itself
-            if self.is_held:
-                self.hold(step_input)
+            if self.must_pause:
+                self.pause(step_input)
             turn.emit(StepStarted(turn.session_id, self.path, checkpoint.step))
         self.begin(step_input)
         with reporting_status(self._finish):
@@ -126,7 +126,7 @@ async def take_step(turn: Turn, step: str, member: Member, value: Any) -> Any:
     return (await StepVisit(turn, key, step, len(turn.steps)).run(ChatMessage(value), call)).content
 
 
-def hold_run(turn: Turn) -> None:
+def pause_before_run(turn: Turn) -> None:
     """Apply the breakpoint and edited input of a run whose node is its own first step. Raises as `StepVisit` does."""
     visit = StepVisit(turn, None, turn.node.name, 0)
     if turn.node.view and not turn.node.connections:
@@ -134,9 +134,9 @@ def hold_run(turn: Turn) -> None:
     edit = turn.journal.edit or {}
     if "input" in edit:
         turn.input = replace(turn.input, content=edit["input"])
-    if not visit.is_held:
+    if not visit.must_pause:
         return
-    visit.hold(turn.input.content)
+    visit.pause(turn.input.content)
     visit.begin(turn.input.content)
     inputs = [m for m in turn.transcript.messages if m.role == "user" and m.run_id == turn.run_id]
     if inputs and "input" in edit:

@@ -13,7 +13,7 @@ from agentpool.nodes.node import Turn
 from agentpool.requests import Caller
 from agentpool.tools.resources import ResourceSource
 
-EVERYONE = "*"
+ALL_NODES = "*"
 """In an agent's list of delegates, this means every other node that the caller may use."""
 
 running_call: ContextVar[tuple[str, Iterator[int]]] = ContextVar("running_call")
@@ -47,7 +47,7 @@ class DelegationService:
     def available(self) -> dict[str, str | None]:
         """The description of each allowed node, by name."""
         run, names = self._turn.run, self._names
-        if EVERYONE in names:
+        if ALL_NODES in names:
             names = [*(name for name in run.host.nodes_for(run.caller) if name != self._turn.node.name), *names]
         return {name: node.description for name in names if (node := run.host.node(run.caller.workspace, name))}
 

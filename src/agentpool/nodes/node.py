@@ -28,8 +28,8 @@ from agentpool.events import (
     Event,
     RunWaiting,
     StateChanged,
+    reply_of,
 )
-from agentpool.events import reply_of as reply_of
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.messages import (
@@ -46,9 +46,9 @@ from agentpool.messages import (
     as_text,
     now,
 )
-from agentpool.nodes.contract import NodeContract, mistakes
 from agentpool.nodes.fingerprints import fingerprint
 from agentpool.nodes.hooks import Middleware, Notice, TokensUsedNotice, ToolExecutedNotice
+from agentpool.nodes.host import BaseHostContext
 from agentpool.nodes.plan import (
     ConditionSource,
     Connection,
@@ -61,10 +61,7 @@ from agentpool.nodes.plan import (
     team_plan,
     team_reply,
 )
-from agentpool.nodes.prompt_versions import PromptVersions
-from agentpool.nodes.registries import AutomationSettings, BaseHostContext
-from agentpool.nodes.registries import reply_to as reply_to
-from agentpool.nodes.registries import route_caller as route_caller
+from agentpool.nodes.settings import AutomationSettings, NodeContract, PromptVersions, describe_validation_error
 from agentpool.nodes.transcript import Transcript, plain_messages
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
@@ -315,9 +312,9 @@ class ActiveRun:
     on_usage: Callable[[Usage], None]
     toolsets: Sequence[AbstractToolset[Any]] = ()
     """Provided by the caller's connection, such as an editor's MCP servers."""
-    workspace: ExecutionEnvironment | None = None
+    environment: ExecutionEnvironment | None = None
     breakpoints: tuple[str, ...] = ()
-    asked: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
+    interrupts: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
     """The interrupts that still need an answer, by journal key."""
 
     async def folder(self) -> SessionFolder:
@@ -377,7 +374,7 @@ class Turn:
     def add_usage(self, usage: Usage) -> None:
         self.run.host.observer.metrics.count_usage(self.node.name, usage)
         if "tokens_used" in self.run.host.listeners:
-            self.announce(TokensUsedNotice, usage=usage)
+            self.notify(TokensUsedNotice, usage=usage)
         self._accumulate_usage(usage)
 
     @property
@@ -397,17 +394,17 @@ class Turn:
             self.run.log.changes.run["usage"] = self.usage
             self.run.on_usage(self.known_usage)
 
-    def announce(self, notice: type[Notice], **details: Any) -> None:
+    def notify(self, notice: type[Notice], **details: Any) -> None:
         """Publish a notice about this turn to the pool's listeners."""
         run = self.run
         origin = {"node": self.node.name, "session_id": run.session.id, "run_id": self.run_id}
         run.host.listeners.publish(notice(caller=run.caller, **origin, **details))
 
-    def announce_tool_result(self, result: ToolResult) -> None:
+    def notify_tool_result(self, result: ToolResult) -> None:
         if result.outcome != "rejected":
             calls = (call for message in reversed(self.transcript.messages) for call in message.calls)
             arguments = next((call.arguments for call in calls if call.id == result.call_id), dict[str, Any]())
-            self.announce(ToolExecutedNotice, tool=result.name, arguments=arguments, result=result)
+            self.notify(ToolExecutedNotice, tool=result.name, arguments=arguments, result=result)
 
     def set_state(self, state: Any) -> None:
         """Replace the state that the session shares with its clients."""
@@ -445,7 +442,7 @@ class Turn:
                 case Ask(approver_role):
                     role = approver_role
         key = str(JournalKey(self.path, key))
-        self.run.asked[key] = Interrupt(
+        self.run.interrupts[key] = Interrupt(
             id=new_id("int"),
             kind=kind,
             run_id=self.run_id,
@@ -463,10 +460,10 @@ class Turn:
         )
         return None
 
-    def drop_questions(self) -> None:
+    def drop_interrupts(self) -> None:
         """Discard the interrupts of this turn and the turns below it, because nothing will use their answers."""
-        for key in [key for key in self.run.asked if JournalKey.parse(key).is_within(self.path)]:
-            del self.run.asked[key]
+        for key in [key for key in self.run.interrupts if JournalKey.parse(key).is_within(self.path)]:
+            del self.run.interrupts[key]
 
     async def call(
         self,
@@ -499,13 +496,13 @@ class Turn:
         """Like `call`, but the node answers this turn's input in this turn's session. At most once in a turn."""
         return await self.run.pipeline.call_inline(self, node, key)
 
-    def around_input(self) -> tuple[list[Message], list[Message]]:
+    def split_at_input(self) -> tuple[list[Message], list[Message]]:
         """The messages before this turn's input, and those from the input on."""
         return self.transcript.split_at_input(self.options.context)
 
     def conversation(self) -> list[Message]:
         """The text and files of the messages before this turn's input, without tool calls or reasoning."""
-        earlier, rest = self.around_input()
+        earlier, rest = self.split_at_input()
         if self.input.content == "" and not self.input.files:  # the input is the results of a client's tools
             earlier += [message for message in rest if message.run_id != self.run_id]
         return plain_messages(earlier)
@@ -578,7 +575,9 @@ def restore_output(plan: Plan, node: AnyNode, step_id: str, output: Reply) -> Re
     try:
         return node.restore(output)
     except ValidationError as error:
-        raise RunError(f"That does not fit the output of {step_id}. {mistakes(error)}", "invalid_input") from None
+        raise RunError(
+            f"That does not fit the output of {step_id}. {describe_validation_error(error)}", "invalid_input"
+        ) from None
 
 
 class Team(Graph):

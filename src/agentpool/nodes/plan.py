@@ -40,7 +40,7 @@ class UserFunction:
     def of(cls, function: Callable[[Any], Any]) -> Self:
         """Raises `InvalidRequest` unless the function can be called with one value."""
         name = getattr(function, "__name__", type(function).__name__)
-        if not takes(function, 1):
+        if not accepts_arguments(function, 1):
             raise InvalidRequest(f"Expected a function that takes one value, but got {name}.")
         return cls(name, lambda: function)
 
@@ -65,7 +65,7 @@ class UserFunction:
             raise RunError(f"{self.name} raised StopIteration.") from error
 
 
-def takes(function: Any, count: int) -> bool:
+def accepts_arguments(function: Any, count: int) -> bool:
     """Whether the function can be called with `count` positional arguments."""
     try:
         inspect.signature(function).bind(*[None] * count)
@@ -170,7 +170,7 @@ class Plan:
         return None
 
 
-def chain(ids: Sequence[str]) -> tuple[Edge, ...]:
+def sequential_edges(ids: Sequence[str]) -> tuple[Edge, ...]:
     """The edges that run these steps in order."""
     return tuple(Edge((source,), (target,)) for source, target in pairwise([START, *ids, END]))
 
@@ -187,9 +187,9 @@ def team_plan(
     """A team's plan. A member that occurs twice gets a second step id."""
     ids: list[str] = []
     for member in members:
-        ids.append(free_id(member.id, ids))
+        ids.append(unique_step_id(member.id, ids))
     steps = tuple(replace(member, id=step_id) for member, step_id in zip(members, ids, strict=True))
-    edges = chain(ids) if mode == "sequential" else (Edge((START,), tuple(ids)), Edge(tuple(ids), (END,)))
+    edges = sequential_edges(ids) if mode == "sequential" else (Edge((START,), tuple(ids)), Edge(tuple(ids), (END,)))
     return Plan(steps, edges, max_steps=len(steps), shared_prompt=shared_prompt, on_error=on_error)
 
 
@@ -210,7 +210,7 @@ def describe_failures(plan: Plan, messages: Sequence[Reply]) -> list[str]:
     return [f"{step.id} failed: {message.error.message}" for step, message in pairs if message.error]
 
 
-def free_id(name: str, taken: Collection[str]) -> str:
+def unique_step_id(name: str, taken: Collection[str]) -> str:
     """The name, or else the first of `name_2`, `name_3`, ... that is neither taken nor reserved."""
     candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
     return next(candidate for candidate in candidates if candidate not in taken and candidate not in (START, END))
@@ -241,7 +241,7 @@ def connection_plan(
         if (target, action) in steps:
             return steps[target, action].id
         name = name_of(target)
-        step_id = free_id(name if action == "run" else f"{name}_{action}", [step.id for step in steps.values()])
+        step_id = unique_step_id(name if action == "run" else f"{name}_{action}", [step.id for step in steps.values()])
         steps[target, action] = Step(step_id, name, action=action, label=None if action == "run" else name)
         for connection in connections_of(target) if action != "context" else ():
             to, label = (

@@ -52,14 +52,14 @@ class Transcript:
         """The first half of a surrogate pair, kept until the next delta."""
 
     @property
-    def own(self) -> list[Message]:
+    def own_messages(self) -> list[Message]:
         """The messages that the node has written in this run, including those before an approval or a crash."""
         return [message for message in self.messages if message.run_id == self._log.run.id and message.node]
 
     @property
-    def answered(self) -> bool:
+    def has_answered(self) -> bool:
         """Whether the node's last message is complete text without a tool call."""
-        own = self.own
+        own = self.own_messages
         return bool(own) and own[-1].status == "complete" and bool(own[-1].text) and not own[-1].calls
 
     def split_at_input(self, context: str | None) -> tuple[list[Message], list[Message]]:
@@ -133,7 +133,7 @@ class Transcript:
             self._log.emit(MessageFinished(self.session_id, message_id, status, model, usage))
         return message
 
-    def announce(self, message: Message, call: ToolCall) -> None:
+    def emit_tool_call(self, message: Message, call: ToolCall) -> None:
         """Emit `ToolCallStarted` for a call, in a finished message, that the server and not the client will run."""
         started = ToolCallStarted(
             self.session_id, message.id, call.id, call.name, call.arguments, call.kind, call.paths
@@ -144,8 +144,8 @@ class Transcript:
         message = Message("tool", (result,), run_id=self._log.run.id, node=self._node)
         self.append(message)
         self._log.emit(ToolCallFinished(self.session_id, message.id, result))
-        if self._log.watch:
-            self._log.watch.tool_finished(self._node, result)
+        if self._log.observer:
+            self._log.observer.tool_finished(self._node, result)
         if self.on_result:
             self.on_result(result)
 
@@ -180,8 +180,8 @@ class Transcript:
         return _without_text(message) if self._withheld is not None and message.node else message
 
     def _begin_draft(self) -> str:
-        if self._log.watch:
-            self._log.watch.output_begins()
+        if self._log.observer:
+            self._log.observer.record_first_token()
         return new_id("msg")
 
     def _stream(self, kind: type[TextDelta | ReasoningDelta], text: str) -> None:

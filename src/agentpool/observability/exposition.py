@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from sqlalchemy import ColumnElement, Connection, func, select, text
 
-from agentpool.observability.logs import hidden
+from agentpool.observability.logs import redact_secrets
 from agentpool.observability.metrics import BUCKET_BOUNDS, Histogram, Metrics
 from agentpool.store.database import Database
 from agentpool.store.schema import UNFINISHED, interrupts, runs
@@ -74,7 +74,7 @@ def _family(
 ) -> Metric:
     family = kind(f"agentpool_{name}", help_text, labels=labels.split())
     for key, value in series.items():
-        family.add_metric([hidden(label) for label in ([key] if isinstance(key, str) else key)], value)
+        family.add_metric([redact_secrets(label) for label in ([key] if isinstance(key, str) else key)], value)
     return family
 
 
@@ -82,7 +82,7 @@ def _histogram(name: str, help_text: str, series: Mapping[str, Histogram]) -> Me
     family = HistogramMetricFamily(f"agentpool_{name}", help_text, labels=["agent"])
     for node, histogram in series.items():
         buckets = zip([*map(str, BUCKET_BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
-        family.add_metric([hidden(node)], list(buckets), histogram.total)
+        family.add_metric([redact_secrets(node)], list(buckets), histogram.total)
     return family
 
 

@@ -17,12 +17,12 @@ run_fields: ContextVar[dict[str, str] | None] = ContextVar("run_fields", default
 _secrets: set[str] = set()
 
 
-def hide(secrets: Iterable[str]) -> None:
+def register_secrets(secrets: Iterable[str]) -> None:
     """Keep these secrets out of logs and traces for the life of the process."""
     _secrets.update(secrets)
 
 
-def hidden(text: str) -> str:
+def redact_secrets(text: str) -> str:
     """The text with every registered secret redacted, in its plain and its JSON-escaped form."""
     if not _secrets:
         return text
@@ -41,7 +41,7 @@ def redacted_stderr() -> Generator[int]:
         with os.fdopen(reader, "rb") as lines:
             while line := lines.readline(2**20):
                 with suppress(OSError):
-                    os.write(2, hidden(line.decode(errors="replace")).encode())
+                    os.write(2, redact_secrets(line.decode(errors="replace")).encode())
 
     threading.Thread(target=copy, daemon=True).start()
     try:
@@ -60,7 +60,7 @@ class TextFormatter(logging.Formatter):
         return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in _fields(record).items())])
 
     def format(self, record: logging.LogRecord) -> str:
-        return hidden(super().format(record))
+        return redact_secrets(super().format(record))
 
 
 class JsonFormatter(logging.Formatter):
@@ -71,11 +71,14 @@ class JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": hidden(record.getMessage()),
-            **{name: hidden(value) if isinstance(value, str) else value for name, value in _fields(record).items()},
+            "message": redact_secrets(record.getMessage()),
+            **{
+                name: redact_secrets(value) if isinstance(value, str) else value
+                for name, value in _fields(record).items()
+            },
         }
         if record.exc_info:
-            line["exception"] = hidden(self.formatException(record.exc_info))
+            line["exception"] = redact_secrets(self.formatException(record.exc_info))
         return json.dumps(line)
 
 

@@ -46,7 +46,7 @@ class Observer:
         """The instrumentation for one run of a pydantic-ai agent."""
         return [self.tracing.capability()] if self.tracing else []
 
-    def member(self, node: str, session_id: str) -> AbstractContextManager[None]:
+    def member_span(self, node: str, session_id: str) -> AbstractContextManager[None]:
         """A span around the work of a member, step or subagent."""
         if not self.tracing:
             return nullcontext()
@@ -65,7 +65,7 @@ class RunObserver:
         self._metrics.started[run.node] += not resumed
 
     @contextmanager
-    def working(self, traceparent: str | None) -> Generator[str | None]:
+    def run_span(self, traceparent: str | None) -> Generator[str | None]:
         """Enter this in the run's own task. With tracing on, it yields the `traceparent` of the run's span."""
         run = self._run
         fields = {"run_id": run.id, "session_id": run.session_id, "agent": run.node}
@@ -77,7 +77,7 @@ class RunObserver:
             fields["trace_id"] = tracing.trace_id()
             yield tracing.traceparent()
 
-    def output_begins(self) -> None:
+    def record_first_token(self) -> None:
         """Record the time to the first token. Called for each message, not for each token."""
         if self._awaits_output:
             self._awaits_output = False
@@ -86,7 +86,7 @@ class RunObserver:
     def tool_finished(self, node: str, result: ToolResult) -> None:
         self._metrics.count_tool_call(node, result)
 
-    def stopped(self, status: str, failure: Failure | None) -> None:
+    def record_stop(self, status: str, failure: Failure | None) -> None:
         """Record that the run has ended or is waiting. Call this once that status is stored."""
         seconds = time.monotonic() - self._began
         self._metrics.duration[self._run.node].observe(seconds)

@@ -21,7 +21,7 @@ from pydantic_ai.models.instrumented import InstrumentationSettings
 
 from agentpool.errors import RunError
 from agentpool.manifest.settings import TracingConfig
-from agentpool.observability.logs import hidden
+from agentpool.observability.logs import redact_secrets
 
 EXPORT_TIMEOUT = 5
 """Seconds. This also bounds how long an unreachable receiver delays the shutdown."""
@@ -107,7 +107,7 @@ class _RedactingExporter(OTLPSpanExporter):
 
 def _redact_span(span: ReadableSpan) -> ReadableSpan:
     return ReadableSpan(
-        name=hidden(span.name),
+        name=redact_secrets(span.name),
         context=span.context,
         parent=span.parent,
         resource=span.resource,
@@ -115,7 +115,9 @@ def _redact_span(span: ReadableSpan) -> ReadableSpan:
         events=[Event(event.name, _redact_attributes(event.attributes), event.timestamp) for event in span.events],
         links=span.links,
         kind=span.kind,
-        status=trace.Status(span.status.status_code, span.status.description and hidden(span.status.description)),
+        status=trace.Status(
+            span.status.status_code, span.status.description and redact_secrets(span.status.description)
+        ),
         start_time=span.start_time,
         end_time=span.end_time,
         instrumentation_scope=span.instrumentation_scope,
@@ -129,4 +131,4 @@ def _redact_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
 def _redact_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_redact_value, cast("Sequence[Any]", value)))
-    return hidden(value) if isinstance(value, str) else value
+    return redact_secrets(value) if isinstance(value, str) else value

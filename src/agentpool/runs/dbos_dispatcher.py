@@ -23,10 +23,10 @@ from agentpool.records import Run
 from agentpool.runs import transitions
 from agentpool.runs.dispatcher import STOP_TIMEOUT, Dispatcher
 from agentpool.runs.execution import RunExecution
-from agentpool.store import change_topics, processes, runs
-from agentpool.store.database import Database
+from agentpool.store import processes, runs
+from agentpool.store.database import Database, announce
+from agentpool.store.postgres import PostgresDatabase
 from agentpool.store.postgres.connections import FAILURES, reason_of
-from agentpool.store.postgres.database import PostgresDatabase
 
 if TYPE_CHECKING:
     from agentpool.runs.dbos_queue import RunQueue
@@ -77,7 +77,7 @@ class DbosDispatcher(Dispatcher):
         if self._queue is None or not orphans:
             await super().recover(orphans)
             return
-        living = await self._database.read(processes.living)
+        living = await self._database.read(processes.live_ids)
         try:
             offered = await asyncio.to_thread(self._queue.offered_runs, living)
         except FAILURES as error:
@@ -143,10 +143,10 @@ class DbosDispatcher(Dispatcher):
         self._loop.call_later(WORKFLOW_END_DELAY, self._poll_queue)
 
     def _offer_own(self, connection: Connection, queued: Sequence[Run]) -> None:
-        if not (self.draining or processes.living(connection) - {self.process_id}):
+        if not (self.draining or processes.live_ids(connection) - {self.process_id}):
             return
         for run in queued:
-            unfinished = runs.line_of(connection, run.session_id)
+            unfinished = runs.unfinished_in_session(connection, run.session_id)
             for due in unfinished if self.draining else unfinished[:1]:
                 if (due.id, due.status, due.process_id) == (run.id, "queued", self.process_id):
                     runs.update(connection, run.id, process_id=None)
@@ -159,12 +159,12 @@ class DbosDispatcher(Dispatcher):
             if (run := runs.by_id(connection, run_id)) and run.status == "queued" and run.process_id is None:
                 self._offer(connection, run)
             if before and before.process_id:  # the owner may still be alive, and must learn that it lost the run
-                change_topics.announce(connection, before.session_id)
+                announce(connection, before.session_id)
 
     def _offer(self, connection: Connection, run: Run) -> None:
         assert self._queue is not None
         self._queue.put(connection, run.id)
-        change_topics.announce(connection, OFFERS)
+        announce(connection, OFFERS)
 
 
 def _adopt(connection: Connection, run_id: str, process_id: str) -> Run | None:

@@ -19,7 +19,7 @@ from agentpool.nodes.node import HostLookup
 from agentpool.records import Run
 from agentpool.runs import transitions
 from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecution
-from agentpool.runs.rate_limits import RunCapacity
+from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import EVENT_RETENTION
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import interrupts, logs, processes, runs, sessions
@@ -80,7 +80,7 @@ class Dispatcher:
         self._changed.set()
 
     def on_topics_changed(self, topics: Collection[str]) -> None:
-        """Another process changed these sessions, or other topics of `agentpool.store.change_topics`."""
+        """Another process changed these sessions, or other topics of `agentpool.store.database`."""
         for topic in topics:
             self._bus.wake(topic)
         capped = self.queued_sessions and self._host().manifest.limits.concurrent_runs_per_user is not None
@@ -114,7 +114,7 @@ class Dispatcher:
             try:
                 await self._reconcile()
             except Exception as error:  # if this loop ended, no run would be started or cancelled again
-                if not self._database.is_away:
+                if not self._database.is_unreachable:
                     logger.error("Cannot look for runs: %s", error, exc_info=not isinstance(error, Unavailable))
                 await asyncio.sleep(1)
                 self._changed.set()
@@ -132,9 +132,9 @@ class Dispatcher:
                     else:
                         await asyncio.sleep(DRAIN_POLL)
         self._stopped = True
-        self._database.waits = False
+        self._database.waits_for_server = False
         with contextlib.suppress(Unavailable):
-            for run in await self._database.read(runs.queued_with, self.process_id):
+            for run in await self._database.read(runs.queued_in_process, self.process_id):
                 if not run.detached:
                     await self._database.write(transitions.fail, run, SHUT_DOWN)
         for execution in list(self._executions.values()):
@@ -222,17 +222,21 @@ class Dispatcher:
 
 
 def _has_startable_bound_run(connection: Connection, process_id: str) -> bool:
-    bound = (run for run in runs.queued_with(connection, process_id) if not run.detached)
-    return any(runs.line_of(connection, run.session_id)[0].status != "waiting" for run in bound)
+    bound = (run for run in runs.queued_in_process(connection, process_id) if not run.detached)
+    return any(runs.unfinished_in_session(connection, run.session_id)[0].status != "waiting" for run in bound)
 
 
 def _scan(
     connection: Connection, capacity: RunCapacity, run_ids: Collection[str], draining: bool
 ) -> tuple[dict[str, tuple[int, bool]], list[Run], list[Run]]:
     """The states of the given runs, this process's queued runs, and those of them that can start."""
-    queued = runs.queued_with(connection, capacity.process_id)
+    queued = runs.queued_in_process(connection, capacity.process_id)
     wanted = [run for run in queued if not (draining and run.detached)]
-    return runs.states(connection, run_ids), queued, capacity.startable(connection, wanted) if wanted else []
+    return (
+        runs.epochs_and_cancellations(connection, run_ids),
+        queued,
+        capacity.startable(connection, wanted) if wanted else [],
+    )
 
 
 class RunMaintenance:
@@ -254,11 +258,11 @@ class RunMaintenance:
             try:
                 await self.run_once()
             except Exception as error:  # if this loop ended, no run would be recovered or expire again
-                if not self._database.is_away:
+                if not self._database.is_unreachable:
                     logger.error("Maintenance failed: %s", error, exc_info=not isinstance(error, Unavailable))
 
     async def run_once(self) -> None:
-        if self._database.is_away or now() - self._last_started > processes.DEAD_AFTER / 2:
+        if self._database.is_unreachable or now() - self._last_started > processes.DEAD_AFTER / 2:
             # The database is unreachable, or this process was suspended, as on a laptop that slept. Other processes
             # may have missed their heartbeats for the same reason, so they get time to send one.
             self._recover_after = now() + processes.DEAD_AFTER / 2
@@ -280,7 +284,7 @@ class RunMaintenance:
         if deleted := await self._database.write(sessions.prune, now() - period):
             logger.info("Deleted %d session(s) older than storage.retention", deleted)
             self._dispatcher.wake()
-        if deleted < sessions.PER_PRUNE:
+        if deleted < sessions.SESSIONS_PER_PRUNE:
             self._retention_applied_at = now()
 
     async def _recover(self) -> None:
@@ -299,8 +303,8 @@ class RunMaintenance:
 def _orphaned_and_overdue(connection: Connection, process_id: str) -> tuple[list[Run], list[Run]]:
     """The runs of dead processes, and the runs whose interrupts are overdue."""
     overdue = [runs.by_id(connection, run_id) for run_id in interrupts.overdue_runs(connection)]
-    alone = runs.holders(connection) <= {process_id}
-    orphans = [] if alone else runs.orphans(connection, {process_id, *processes.living(connection)})
+    alone = runs.owning_processes(connection) <= {process_id}
+    orphans = [] if alone else runs.orphans(connection, {process_id, *processes.live_ids(connection)})
     return orphans, [run for run in overdue if run]
 
 

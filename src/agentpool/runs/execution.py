@@ -11,13 +11,13 @@ from typing import Any, Literal
 from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.agents.auxiliary import AuxiliaryAgent
+from agentpool.agents.budgets import overspent
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
-from agentpool.nodes.budgets import overspent
-from agentpool.nodes.checkpoints import hold_run
+from agentpool.nodes.checkpoints import pause_before_run
 from agentpool.nodes.hooks import RunCompletedNotice
 from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
@@ -59,7 +59,7 @@ class RunExecution:
         self.ended = False
         """Whether the run has ended, rather than paused or moved to another process."""
         self._claim = claim
-        self._observer = self.log.watch = RunObserver(host.observer, claim.run, resumed=claim.resumed)
+        self._observer = self.log.observer = RunObserver(host.observer, claim.run, resumed=claim.resumed)
         self._node = resources.node or host.node(claim.request.caller.workspace, claim.run.node)
         self._pipeline = TurnPipeline()
         self._active = ActiveRun(
@@ -73,7 +73,7 @@ class RunExecution:
             answers=claim.answers,
             on_usage=self._check_budget,
             toolsets=resources.toolsets,
-            workspace=resources.environment,
+            environment=resources.environment,
             breakpoints=claim.request.breakpoints,
         )
         self._turn: Turn | None = None
@@ -100,7 +100,7 @@ class RunExecution:
 
     async def _execute(self) -> None:
         recorded = self._active.journal.root.traceparent
-        with wait_for_database(), self._observer.working(recorded or self._claim.request.traceparent) as traceparent:
+        with wait_for_database(), self._observer.run_span(recorded or self._claim.request.traceparent) as traceparent:
             if traceparent and not recorded:
                 self._active.journal.root.traceparent = traceparent
             await self._run_and_store()
@@ -123,8 +123,8 @@ class RunExecution:
             return
         self.ended = not isinstance(outcome, Suspended)
         if self._turn and isinstance(outcome, ChatMessage):
-            self._turn.announce(RunCompletedNotice, reply=outcome)
-        self._observer.stopped(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
+            self._turn.notify(RunCompletedNotice, reply=outcome)
+        self._observer.record_stop(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
 
     async def _run_root_turn(self) -> Outcome:
         self._is_cancellable = True
@@ -134,7 +134,7 @@ class RunExecution:
             turn = self._turn = self._root_turn()
             if self._stop_cause is None:
                 if turn.journal.checkpoint or (self._active.breakpoints and not self._claim.resumed):
-                    hold_run(turn)
+                    pause_before_run(turn)
                 return await self._pipeline.run(turn)
         except asyncio.CancelledError:
             if not (self._stop_cause or self.task.cancelling()):  # something that the node awaited was cancelled
@@ -142,7 +142,9 @@ class RunExecution:
             self.task.uncancel()
         except Suspended as suspended:
             if self._stop_cause is None:
-                return suspended if self._active.asked else Failure("internal", "The run paused with nothing to ask.")
+                return (
+                    suspended if self._active.interrupts else Failure("internal", "The run paused with nothing to ask.")
+                )
         except RunError as error:
             if self._stop_cause is None:
                 logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, error)
@@ -216,11 +218,11 @@ class RunExecution:
         session_id, run_id = self.run.session_id, self.run.id
         output_ids = [call.id for call in outcome.client_calls] if isinstance(outcome, ChatMessage) else []
         if self._turn and self._claim.request.referable:
-            output_ids += [message.id for message in self._turn.transcript.own if message.text]
+            output_ids += [message.id for message in self._turn.transcript.own_messages if message.text]
         changes.notes = tuple((resent.OUTPUT_NOTE, key, run_id) for key in output_ids)
         match outcome:
             case Suspended():
-                asked, began = list(self._active.asked.values()), now()  # after every message so far
+                asked, began = list(self._active.interrupts.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
                 changes.run["status"] = "waiting"
                 return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)

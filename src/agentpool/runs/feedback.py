@@ -23,8 +23,8 @@ class FeedbackService:
 
     async def give(self, caller: Caller, run_id: str, fields: dict[str, Any]) -> tuple[Feedback, bool]:
         """Create or update the caller's feedback on a run. Returns it, and whether it is new."""
-        given = {name: value for name, value in fields.items() if name in feedback.GIVEN}
-        return await self._database.write(feedback.give, caller, run_id, given)
+        given = {name: value for name, value in fields.items() if name in feedback.EDITABLE_FIELDS}
+        return await self._database.write(feedback.save, caller, run_id, given)
 
     async def get(self, caller: Caller, feedback_id: str) -> Feedback:
         return await self._database.read(feedback.get, caller, feedback_id)

@@ -36,7 +36,7 @@ async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNo
         reply = await _MiddlewareStack(layers, scope, node, turn, work).run()
     if has_after and reply.client_calls:  # not a final answer, so no `after` hook has seen its text
         return replace(reply, content="")
-    if withheld and not transcript.answered:
+    if withheld and not transcript.has_answered:
         transcript.add_text(reply.text)
         transcript.finish_message(model=withheld[-1].model, usage=None if withheld[-1].calls else withheld[-1].usage)
     return reply
@@ -140,9 +140,9 @@ class _MiddlewareStack:
     def _retract_failed_output(self) -> None:
         turn = self._turn
         turn.transcript.retract()
-        if turn.transcript.answered:
-            turn.transcript.retract(turn.transcript.own[-1])
-        turn.drop_questions()
+        if turn.transcript.has_answered:
+            turn.transcript.retract(turn.transcript.own_messages[-1])
+        turn.drop_interrupts()
 
 
 async def _call_hook(hook: Hook, value: Any, context: MiddlewareContext) -> Any:

@@ -14,8 +14,7 @@ from typing import Any
 
 from agentpool.errors import RunError
 from agentpool.events import SpawnSessionEnd, SpawnSessionStart
-from agentpool.graphs import connections
-from agentpool.graphs.compiler import run_graph
+from agentpool.graphs.compiler import follow_connections, run_graph
 from agentpool.messages import ChatMessage, Message, Reply, Usage
 from agentpool.nodes.checkpoints import reporting_status, take_step
 from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
@@ -32,7 +31,7 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
     """Close the turn's last message, write an answer that was not streamed, and turn any failure into `RunError`."""
     transcript = turn.transcript
     if "tool_executed" in turn.run.host.listeners:
-        transcript.on_result = turn.announce_tool_result
+        transcript.on_result = turn.notify_tool_result
     try:
         output = await proceed(node, turn)
     except Suspended:
@@ -46,8 +45,8 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
         raise as_run_error(turn.run.host, node, error) from error
     reply = as_reply(output)
     transcript.finish_message()
-    streamed = "".join(message.text for message in transcript.own)
-    if not (reply.client_calls or transcript.answered or reply.text == streamed):
+    streamed = "".join(message.text for message in transcript.own_messages)
+    if not (reply.client_calls or transcript.has_answered or reply.text == streamed):
         transcript.add_text(reply.text)
         transcript.finish_message()
     return replace(reply, name=node.name, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
@@ -64,7 +63,7 @@ async def _apply_pool_middleware(proceed: Handler, node: AnyNode, turn: Turn) ->
 async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
     """Refuse to replay a turn that began under other plans or connections, since its journal no longer fits."""
     definition, recorded = node.definition(), turn.journal.definition
-    if definition != recorded and (recorded or turn.transcript.own):
+    if definition != recorded and (recorded or turn.transcript.own_messages):
         message = f"{node.name} was edited while this run was paused, so the run cannot go on. Start a new one."
         raise RunError(message, "misconfigured")
     if definition and not recorded:
@@ -73,7 +72,7 @@ async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
 
 
 async def _follow_connections(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
-    return await (connections.follow(turn, proceed) if node.connections else proceed(node, turn))
+    return await (follow_connections(turn, proceed) if node.connections else proceed(node, turn))
 
 
 async def _apply_node_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
@@ -166,12 +165,12 @@ class TurnPipeline:
         try:
             try:
                 async with asyncio.timeout(time_limit):
-                    with turn.run.host.observer.member(turn.node.name, turn.session_id):
+                    with turn.run.host.observer.member_span(turn.node.name, turn.session_id):
                         reply = await self.run(turn)
             except TimeoutError:
                 raise RunError(f"{turn.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
         except (RunError, asyncio.CancelledError) as error:
-            turn.drop_questions()
+            turn.drop_interrupts()
             if isinstance(error, RunError):
                 turn.journal.failure = error.failure
             raise

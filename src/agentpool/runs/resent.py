@@ -182,7 +182,7 @@ def _restored_messages(
         copies.append(replace(message, parts=tuple(parts), id=new_id("msg"), run_id=None, node=None, usage=None))
     if output.run.status == "waiting":
         finished = {result.call_id for message in output.messages for result in message.results}
-        asked = {interrupt.call_id for interrupt in interrupts.open_in(connection, output.run.id)}
+        asked = {interrupt.call_id for interrupt in interrupts.open_in_run(connection, output.run.id)}
         pending = [call for call in last.calls if call.id in asked - finished]
         copies += [Message("tool", (ToolResult(call.id, call.name, NOT_RUN, "rejected"),)) for call in pending]
     return copies

@@ -25,13 +25,12 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.runs import inputs, resent, segments, transitions
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
-from agentpool.runs.rate_limits import RateLimiter
+from agentpool.runs.limits import RateLimiter
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import interrupts, processes, runs, sessions
-from agentpool.store.change_topics import ARRIVALS
-from agentpool.store.database import NOT_RUNNING, Database
+from agentpool.store.database import NEW_RUNS, NOT_RUNNING, Database
 from agentpool.urls import UrlScreen, screen_files
 
 HEARTBEAT_INTERVAL = 3
@@ -78,12 +77,12 @@ class Runner:
 
     async def living_processes(self) -> set[str]:
         """The ids of the processes that share the database, this one included."""
-        return await self._database.read(processes.living)
+        return await self._database.read(processes.live_ids)
 
     async def check_ready(self) -> None:
         """Raises `Unavailable`, with the reason, unless a run would be accepted now."""
         self._check_accepting()
-        await self._database.read(processes.living)
+        await self._database.read(processes.live_ids)
 
     def commands_for(self, caller: Caller) -> list[inputs.SlashCommand]:
         """The slash commands that this caller can use in a request with `commands`."""
@@ -95,11 +94,11 @@ class Runner:
         *,
         node: AnyNode | None = None,
         toolsets: Sequence[AbstractToolset[Any]] = (),
-        workspace: ExecutionEnvironment | None = None,
+        environment: ExecutionEnvironment | None = None,
     ) -> Run:
         """Store a run, and start it when its session is free.
 
-        `node` is for a node that is not registered. The caller's connection supplies `toolsets` and `workspace`.
+        `node` is for a node that is not registered. The caller's connection supplies `toolsets` and `environment`.
 
         Raises:
             NotFound, InvalidRequest, Conflict, TooManyRequests, Unavailable: The run was not accepted.
@@ -121,7 +120,7 @@ class Runner:
             self._check_accepting()
         if tracing := self._host().observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
-        resources = ConnectionResources(node, toolsets, workspace) if node or toolsets or workspace else None
+        resources = ConnectionResources(node, toolsets, environment) if node or toolsets or environment else None
         storing = self._database.write(transitions.submit, request, self._dispatcher.capacity, named.prompt_versions)
         self._dispatcher.submitting += 1
         # A callback, so that a stored run starts even if this coroutine is cancelled.
@@ -144,7 +143,7 @@ class Runner:
         answers: Mapping[str, Answer],
         *,
         toolsets: Sequence[AbstractToolset[Any]] = (),
-        workspace: ExecutionEnvironment | None = None,
+        environment: ExecutionEnvironment | None = None,
     ) -> RunSegment:
         """Answer interrupts of one run, by id, and return the segment that follows. The run resumes once none is open.
 
@@ -152,7 +151,7 @@ class Runner:
             Conflict: One of them is no longer open. No answer was stored.
             Forbidden: The caller may not answer one of them.
         """
-        return await self._answer(transitions.answer, caller, answers, ConnectionResources(None, toolsets, workspace))
+        return await self._answer(transitions.answer, caller, answers, ConnectionResources(None, toolsets, environment))
 
     async def answer_open(self, caller: Caller, answers: Mapping[str, Answer]) -> RunSegment:
         """Like `answer`, but interrupts that have already closed are listed in the segment's `late`, not refused.
@@ -203,7 +202,9 @@ class Runner:
         if session is None:
             return await self._database.read(runs.unfinished_for, caller)
         found = await self._database.read(sessions.get, caller, session)
-        return [await self.get(caller, run.id) for run in await self._database.read(runs.line_of, found.id)]
+        return [
+            await self.get(caller, run.id) for run in await self._database.read(runs.unfinished_in_session, found.id)
+        ]
 
     async def recent(
         self,
@@ -269,16 +270,16 @@ class Runner:
     ) -> Page[Interrupt]:
         """The interrupts that runs are waiting for, oldest first."""
         return await self._database.read(
-            interrupts.open_for, caller, kind=kind, session_id=session_id, after=after, limit=limit
+            interrupts.list_open, caller, kind=kind, session_id=session_id, after=after, limit=limit
         )
 
     @contextlib.asynccontextmanager
     async def _dispatching(self) -> AsyncGenerator[None]:
-        beat = partial(processes.beat, process_id=self._dispatcher.process_id)
+        beat = partial(processes.record_heartbeat, process_id=self._dispatcher.process_id)
         await self._database.write(beat)
         self._database.repeat(beat, HEARTBEAT_INTERVAL)
-        self._database.on_change, self._database.on_news = self._dispatcher.wake, self._dispatcher.on_topics_changed
-        self._database.on_ending = self._host().observer.metrics.count_ending
+        self._database.on_change, self._database.on_topics = self._dispatcher.wake, self._dispatcher.on_topics_changed
+        self._database.on_run_end = self._host().observer.metrics.count_ending
         tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._maintenance.serve())]
         self._running = True
         try:
@@ -291,7 +292,7 @@ class Runner:
             await asyncio.wait(tasks)
             self._database.repeat(None)
             with contextlib.suppress(Unavailable):
-                await self._database.write(processes.leave, self._dispatcher.process_id)
+                await self._database.write(processes.unregister, self._dispatcher.process_id)
 
     async def _with_screened_files(self, request: RunRequest) -> RunRequest:
         server = self._host().manifest.server
@@ -317,7 +318,7 @@ class Runner:
             self._dispatcher.start(stored)
         else:
             self._dispatcher.wake(stored.session_id)
-            self.bus.wake(ARRIVALS)
+            self.bus.wake(NEW_RUNS)
 
     def _cancel_abandoned(self, storing: asyncio.Future[RunClaim | Run]) -> None:
         if self._running and not storing.exception():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from agentpool.agents.builtins.interaction import plan_in
+from agentpool.agents.builtins.interaction import latest_plan
 from agentpool.environment.folders import SessionFolder, session_folder
 from agentpool.environment.reverts import net_changes, redo_changes, undo_changes
 from agentpool.errors import AgentPoolError, Conflict, Failure, InvalidRequest, NotFound
@@ -33,13 +33,13 @@ class SessionHistory:
     messages: list[Message]
     failures: dict[str, Failure]
     """By run id. A transcript does not record failures."""
-    unheard: list[Run]
+    unrecorded_runs: list[Run]
     """The latest runs, oldest first, if they failed before their prompts were added to the transcript."""
 
     @property
     def plan(self) -> tuple[PlanEntry, ...]:
         """The agent's latest plan, which is empty if it has made none."""
-        return plan_in(self.messages)
+        return latest_plan(self.messages)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +107,7 @@ class SessionService:
         self, caller: Caller, phrase: str, *, node: str | None = None, after: str | None = None, limit: int = 50
     ) -> Page[Session]:
         """Like `recent`, but only the sessions whose title, alias or messages contain the phrase."""
-        return await self._database.read(sessions.sessions_with, caller, phrase, node=node, after=after, limit=limit)
+        return await self._database.read(sessions.search, caller, phrase, node=node, after=after, limit=limit)
 
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
         """Set `title`, `metadata`, `node`, `cwd` or `state`."""
@@ -177,7 +177,7 @@ class SessionService:
         """Delete a session's messages, runs and child sessions. Raises `Conflict` while a run is unfinished."""
 
         def clear(connection: Connection) -> None:
-            sessions.empty(connection, _idle_session(connection, caller, name).id)
+            sessions.clear(connection, _idle_session(connection, caller, name).id)
 
         await self._database.write(clear)
 
@@ -274,14 +274,14 @@ def _root_session(connection: Connection, caller: Caller, name: str) -> Session:
 
 def _idle_session(connection: Connection, caller: Caller, name: str) -> Session:
     session = _root_session(connection, caller, name)
-    if unfinished := runs.line_of(connection, session.id):
+    if unfinished := runs.unfinished_in_session(connection, session.id):
         raise Conflict(f"The session's run {unfinished[0].id} is {unfinished[0].status}. Cancel it first.")
     return session
 
 
 def _lineage(connection: Connection, caller: Caller, name: str) -> SessionRelatives:
     session = sessions.get(connection, caller, name)
-    offspring = sessions.offspring(connection, caller, session.id)
+    offspring = sessions.children_and_forks(connection, caller, session.id)
     ancestors: list[Session] = []
     while source_id := session.parent_id or session.forked_from:
         source = sessions.find(connection, caller, source_id)
@@ -366,7 +366,7 @@ def _with_child_messages(
     """The messages, followed by those that members and subagents wrote in the same runs."""
     run_ids = {message.run_id for message in messages}
     found = list(messages)
-    for child in sessions.offspring(connection, caller, session_id):
+    for child in sessions.children_and_forks(connection, caller, session_id):
         if child.parent_id == session_id and child.metadata.get("run_id", "") in run_ids:
             found += _with_child_messages(connection, caller, child.id, transcripts.load(connection, child.id))
     return found

@@ -31,15 +31,15 @@ from agentpool.events import (
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
-from agentpool.nodes.prompt_versions import PromptVersions
+from agentpool.nodes.settings import PromptVersions
 from agentpool.records import Run, Session, epoch_start
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import segments
-from agentpool.runs.rate_limits import RunCapacity
+from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import RunSegment
 from agentpool.runs.sessions import commit_rewind
-from agentpool.store import change_topics, interrupts, logs, processes, runs, sessions, transcripts
-from agentpool.store.database import note_ending
+from agentpool.store import interrupts, logs, processes, runs, sessions, transcripts
+from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
 
@@ -109,7 +109,7 @@ def submit(
 
 def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> RunClaim | None:
     """Claim the session's next run, if it is queued with this process and the limits allow it."""
-    unfinished = runs.line_of(connection, session_id)
+    unfinished = runs.unfinished_in_session(connection, session_id)
     session = sessions.by_id(connection, session_id)
     if not (
         session and unfinished and unfinished[0].status == "queued" and unfinished[0].process_id == capacity.process_id
@@ -121,7 +121,7 @@ def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> Run
         unfinished[0], status="running", epoch=unfinished[0].epoch + 1, started_at=unfinished[0].started_at or now()
     )
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
-    change_topics.announce(connection, session_id)
+    announce(connection, session_id)
     resumed, retractions = _inspect_log(connection, run.id)
     return RunClaim(
         run,
@@ -194,7 +194,7 @@ def cancel(connection: Connection, run_id: str, *, only_bound: bool = False) -> 
     run = runs.by_id(connection, run_id)
     if run is None or run.ended_at or (only_bound and (run.detached or run.status == "waiting")):
         return run
-    if run.status == "running" and run.process_id in processes.living(connection):
+    if run.status == "running" and run.process_id in processes.live_ids(connection):
         runs.update(connection, run.id, cancel_requested=True)
     else:
         _end(connection, run, None, "cancelled", "The run was cancelled.")
@@ -222,7 +222,7 @@ def abandon(connection: Connection, run_id: str, failure: Failure) -> None:
 def recover(connection: Connection, run_id: str, process_id: str | None) -> None:
     """Queue a dead process's run with `process_id`, or with no process. A run that cannot resume is ended."""
     run = runs.by_id(connection, run_id)
-    if not run or run.status not in ("queued", "running") or run.process_id in processes.living(connection):
+    if not run or run.status not in ("queued", "running") or run.process_id in processes.live_ids(connection):
         return
     if run.cancel_requested:
         _end(connection, run, None)
@@ -262,7 +262,7 @@ def _reject_waiting_run(connection: Connection, session: Session, caller: Caller
     """End the session's waiting run, since a new message replaces the answer. Returns the runs still unfinished."""
     if session.parent_id:
         raise InvalidRequest(f"{session.id} belongs to a member or subagent. Fork it, or write to {session.parent_id}.")
-    ahead = runs.line_of(connection, session.id)
+    ahead = runs.unfinished_in_session(connection, session.id)
     if ahead and ahead[0].status == "waiting":
         _end(connection, ahead.pop(0), None, "rejected", "The user sent another message instead.", caller.user)
     return ahead
@@ -285,11 +285,11 @@ def _inspect_log(connection: Connection, run_id: str) -> tuple[bool, tuple[Messa
 def _close_and_resume(connection: Connection, run: Run, closed: Sequence[Interrupt], process_id: str) -> None:
     """Close these interrupts, and queue the run again if none is left open."""
     changes = _open_epoch(connection, run, closed)
-    if still_open := interrupts.open_in(connection, run.id):
+    if still_open := interrupts.open_in_run(connection, run.id):
         _write(connection, changes, RunWaiting(run.session_id, run.id, still_open, run.usage))
         return
     # The process that began the run may hold its caller's connection, so the run resumes there if possible.
-    owner = run.process_id if run.process_id in processes.living(connection) else process_id
+    owner = run.process_id if run.process_id in processes.live_ids(connection) else process_id
     changes.run.update(status="queued", detached=True, process_id=owner)
     _write(connection, changes)
 
@@ -304,7 +304,7 @@ def _end(
 ) -> None:
     """Fail a run or, without a `failure`, cancel it. Its open interrupts close with `status` and `reason`."""
     refusal = Answer(approved=False, note=reason)
-    closed = [_closed(interrupt, status, refusal, user) for interrupt in interrupts.open_in(connection, run.id)]
+    closed = [_closed(interrupt, status, refusal, user) for interrupt in interrupts.open_in_run(connection, run.id)]
     changes = _open_epoch(connection, run, closed)
     for asked in _unstarted_calls(connection, run) if run.status == "waiting" else ():
         if asked.call_id and asked.tool:  # later turns must see that these calls did not run
@@ -317,7 +317,7 @@ def _end(
     changes.run.update(ending_values("failed" if failure else "cancelled"), error=failure)
     ending = RunFailed(run.session_id, run.id, failure) if failure else RunCancelled(run.session_id, run.id)
     _write(connection, changes, ending)
-    note_ending(connection, run.node, "failed" if failure else "cancelled")
+    record_run_end(connection, run.node, "failed" if failure else "cancelled")
 
 
 def _unstarted_calls(connection: Connection, run: Run) -> list[Interrupt]:

@@ -24,6 +24,15 @@ JobMode = Literal["read", "append", "write", "sync"]
 DATABASE_AWAY = "The database is away. Try again in a moment."
 NOT_RUNNING = "The pool is not running. Use it inside `async with pool:`."
 
+NEW_RUNS = "arrivals"
+"""The topic of new runs. A session's topic is its id."""
+
+NEW_INTERRUPTS = "waits"
+"""The topic of new interrupts. Closing an interrupt is announced under its session's topic."""
+
+TOPICS = "agentpool.topics"
+"""A database that publishes topics keeps a set under this key of `Connection.info`."""
+
 _JOB = "job"
 _waits_for_server = ContextVar("waits_for_server", default=False)
 
@@ -78,11 +87,11 @@ class Database(ABC):
     def __init__(self) -> None:
         self.on_change: Callable[[], None] = lambda: None
         """Called on the event loop soon after another process has written."""
-        self.on_news: Callable[[Collection[str]], None] = lambda topics: self.on_change()
+        self.on_topics: Callable[[Collection[str]], None] = lambda topics: self.on_change()
         """Called instead of `on_change` if the database knows the change's topics. See `announce`."""
-        self.on_ending: Callable[[str, str], None] = lambda node, status: None
-        """Called on the event loop with the arguments of `note_ending`, once their transaction is committed."""
-        self.waits = True
+        self.on_run_end: Callable[[str, str], None] = lambda node, status: None
+        """Called on the event loop with the arguments of `record_run_end`, once their transaction is committed."""
+        self.waits_for_server = True
         """If False, `wait_for_database` has no effect, even on work that is already waiting. Cleared at shutdown."""
         self._jobs: JobQueue | None = None
         self._repeated: tuple[Callable[[Connection], object], float] | None = None
@@ -93,7 +102,7 @@ class Database(ABC):
         return self.path and str(self.path)
 
     @property
-    def is_away(self) -> bool:
+    def is_unreachable(self) -> bool:
         """Whether the server is known to be unreachable. The outage has then been logged once."""
         return False
 
@@ -145,15 +154,15 @@ class Database(ABC):
         if self._jobs is None:
             raise Unavailable(NOT_RUNNING)
         future: asyncio.Future[R] = self._loop.create_future()
-        waits_for_server = self.waits and _waits_for_server.get()
-        if not waits_for_server and self.is_away:
+        waits_for_server = self.waits_for_server and _waits_for_server.get()
+        if not waits_for_server and self.is_unreachable:
             future.set_exception(Unavailable(DATABASE_AWAY))
         else:
             self._jobs.put(DatabaseJob(work, mode, future, waits_for_server))
         return future
 
     def _report(self, batch: list[DatabaseJob]) -> None:
-        self._loop.call_soon_threadsafe(_resolve_futures, batch, self.on_ending)
+        self._loop.call_soon_threadsafe(_resolve_futures, batch, self.on_run_end)
 
 
 def take_jobs(jobs: JobQueue, timeout: float) -> tuple[list[DatabaseJob], bool]:
@@ -167,19 +176,28 @@ def take_jobs(jobs: JobQueue, timeout: float) -> tuple[list[DatabaseJob], bool]:
     return batch, len(batch) < len(taken)
 
 
-def note_ending(connection: Connection, node: str, status: str) -> None:
+def record_run_end(connection: Connection, node: str, status: str) -> None:
     """Record for the metrics that this transaction ends a run which is not executing, and so cannot report it."""
     job: DatabaseJob = connection.info[_JOB]
     job.ended_runs = (*job.ended_runs, (node, status))
 
 
-def _resolve_futures(batch: list[DatabaseJob], on_ending: Callable[[str, str], None]) -> None:
+def _resolve_futures(batch: list[DatabaseJob], on_run_end: Callable[[str, str], None]) -> None:
     for job in batch:
         for ended_run in () if job.error else job.ended_runs:
-            on_ending(*ended_run)
+            on_run_end(*ended_run)
         if job.future is None or job.future.cancelled():
             continue
         if job.error:
             job.future.set_exception(job.error)
         else:
             job.future.set_result(job.result)
+
+
+def announce(connection: Connection, *topics: str) -> None:
+    """Name what this transaction changes, so that other processes wake only the followers that it concerns.
+
+    A transaction that announces no topic wakes all followers.
+    """
+    if (announced := connection.info.get(TOPICS)) is not None:
+        announced.update(topics)

@@ -18,11 +18,11 @@ from agentpool.store.schema import feedback, runs, sessions
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import fetch_page
 
-GIVEN = ("rating", "comment", "correction")
+EDITABLE_FIELDS = ("rating", "comment", "correction")
 
 _ROWS = feedback.join(runs).join(sessions)
 _SELECT = select(
-    *(feedback.c[name] for name in ("id", "run_id", "user", *GIVEN, "created_at")),
+    *(feedback.c[name] for name in ("id", "run_id", "user", *EDITABLE_FIELDS, "created_at")),
     runs.c.session_id,
     runs.c.node.label("agent"),
     runs.c.prompt_version,
@@ -74,10 +74,10 @@ class FeedbackQuery:
     corrected: bool | None = None
 
 
-def give(connection: Connection, caller: Caller, run_id: str, given: dict[str, Any]) -> tuple[Feedback, bool]:
+def save(connection: Connection, caller: Caller, run_id: str, given: dict[str, Any]) -> tuple[Feedback, bool]:
     """Store the caller's feedback on a run, or update the given fields of it. Also return whether it is new."""
     own = feedback.c.run_id == run_rows.get(connection, caller, run_id).id, feedback.c.user == caller.user
-    earlier = connection.execute(select(*(feedback.c[name] for name in GIVEN)).where(*own)).mappings().first()
+    earlier = connection.execute(select(*(feedback.c[name] for name in EDITABLE_FIELDS)).where(*own)).mappings().first()
     if not given or all(value is None for value in {**(earlier or {}), **given}.values()):
         raise InvalidRequest("Give a rating, a comment or a correction.")
     if earlier:

@@ -45,15 +45,15 @@ def of_run(connection: Connection, run_id: str) -> list[Interrupt]:
     return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
-def open_in(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
+def open_in_run(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
     return tuple(interrupt for interrupt in of_run(connection, run_id) if interrupt.status == "open")
 
 
-def open_from(connection: Connection, node: str) -> list[Interrupt]:
+def open_by_node(connection: Connection, node: str) -> list[Interrupt]:
     return [_from_row(row) for row in connection.execute(_SELECT.where(_OPEN, interrupts.c.node == node)).mappings()]
 
 
-def open_for(
+def list_open(
     connection: Connection,
     caller: Caller,
     *,

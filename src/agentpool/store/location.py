@@ -50,8 +50,7 @@ def database_at(url: str, folder: Path) -> Database:
 def _postgres(url: str) -> Database:
     if not (find_spec("psycopg") and find_spec("dbos")):
         raise InvalidRequest(f"PostgreSQL {install_advice('postgres')}")
-    from agentpool.store.postgres import connections
-    from agentpool.store.postgres.database import PostgresDatabase
+    from agentpool.store.postgres import PostgresDatabase, connections
 
     return PostgresDatabase(connections.parse_url(url))
 

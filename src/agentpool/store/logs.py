@@ -14,7 +14,8 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.requests import RunOptions
-from agentpool.store import change_topics, interrupts, notes, runs, schema, sessions, transcripts
+from agentpool.store import interrupts, notes, runs, schema, sessions, transcripts
+from agentpool.store.database import NEW_INTERRUPTS, announce
 from agentpool.store.journal import is_checkpoint
 from agentpool.store.schema import events, journal
 from agentpool.store.statements import PreparedStatement
@@ -83,9 +84,9 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
         current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
         owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
     _write_other_rows(connection, [changes for changes in owned if changes.has_other_rows])
-    change_topics.announce(connection, *(changes.session_id for changes in owned))
+    announce(connection, *(changes.session_id for changes in owned))
     if any(changes.interrupts for changes in owned):
-        change_topics.announce(connection, change_topics.WAITS)
+        announce(connection, NEW_INTERRUPTS)
     return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
 
 

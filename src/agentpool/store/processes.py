@@ -19,19 +19,19 @@ DEAD_AFTER = timedelta(seconds=15)
 REPLICA_DEAD_AFTER = timedelta(seconds=9)
 
 
-def beat(connection: Connection, process_id: str) -> None:
-    leave(connection, process_id)
+def record_heartbeat(connection: Connection, process_id: str) -> None:
+    unregister(connection, process_id)
     is_postgres = _is_postgres(connection)
     seen_at = _microseconds(func.clock_timestamp()) if is_postgres else now()
     row = {"id": process_id, "machine": _pid_namespace(is_postgres), "pid": os.getpid(), "seen_at": seen_at}
     connection.execute(processes.insert().values(row))
 
 
-def leave(connection: Connection, process_id: str) -> None:
+def unregister(connection: Connection, process_id: str) -> None:
     connection.execute(processes.delete().where(processes.c.id == process_id))
 
 
-def living(connection: Connection) -> set[str]:
+def live_ids(connection: Connection) -> set[str]:
     """The ids of the processes with a recent heartbeat. A local process whose pid is gone is dead at once."""
     recent = connection.execute(select(processes).where(_has_recent_heartbeat(connection)))
     return {row.id for row in recent if row.machine != _pid_namespace(_is_postgres(connection)) or _pid_exists(row.pid)}

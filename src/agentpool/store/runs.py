@@ -14,7 +14,8 @@ from agentpool.errors import NotFound
 from agentpool.messages import ToolCall, Usage
 from agentpool.records import Page, Run, RunStatus, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.store import change_topics, interrupts
+from agentpool.store import interrupts
+from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
@@ -47,7 +48,7 @@ def insert(connection: Connection, run: Run, request: RunRequest, key: str | Non
     row = {name: getattr(run, name) for name in _FIELDS}
     row["options"] = None if request.options == _NO_OPTIONS else request.options
     _INSERT.execute(connection, [{**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint}])
-    change_topics.announce(connection, run.session_id, change_topics.ARRIVALS)
+    announce(connection, run.session_id, NEW_RUNS)
 
 
 def update(connection: Connection, run_id: str, **values: Any) -> None:
@@ -95,17 +96,17 @@ def ids_by_output(connection: Connection, note_kind: str, ids: Sequence[str]) ->
     return run_ids
 
 
-def line_of(connection: Connection, session_id: str) -> list[Run]:
+def unfinished_in_session(connection: Connection, session_id: str) -> list[Run]:
     """A session's unfinished runs, without their interrupts. Only the first may be running or waiting."""
     return [_from_row(row) for row in _UNFINISHED_IN_SESSION.fetch(connection, session=session_id)]
 
 
-def queued_with(connection: Connection, process_id: str) -> list[Run]:
+def queued_in_process(connection: Connection, process_id: str) -> list[Run]:
     query = _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id)
     return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
-def holders(connection: Connection) -> set[str | None]:
+def owning_processes(connection: Connection) -> set[str | None]:
     """The processes that own queued and running runs. None stands for runs without an owner."""
     return {row["process_id"] for row in _OWNERS.fetch(connection)}
 
@@ -118,7 +119,7 @@ def orphans(connection: Connection, living: Collection[str]) -> list[Run]:
     ]
 
 
-def states(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[int, bool]]:
+def epochs_and_cancellations(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[int, bool]]:
     """The epoch of each of these runs that is unfinished, and whether it is to be cancelled."""
     query = select(runs.c.id, runs.c.epoch, runs.c.cancel_requested).where(runs.c.id.in_(run_ids), text(UNFINISHED))
     return {row.id: (row.epoch, row.cancel_requested) for row in connection.execute(query)}
@@ -247,4 +248,4 @@ def _from_row(row: Row) -> Run:
 
 def _with_interrupts(connection: Connection, row: Row) -> Run:
     run = _from_row(row)
-    return replace(run, interrupts=interrupts.open_in(connection, run.id)) if run.status == "waiting" else run
+    return replace(run, interrupts=interrupts.open_in_run(connection, run.id)) if run.status == "waiting" else run

@@ -29,10 +29,11 @@ from sqlalchemy import (
     text,
 )
 
+from agentpool.decoding import well_formed
 from agentpool.errors import Failure, InvalidRequest
 from agentpool.events import Event
 from agentpool.interrupts import Answer
-from agentpool.messages import FileChange, Message, Reply, Usage, as_json, well_formed
+from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 
@@ -116,7 +117,7 @@ def _foreign_key(name: str, table: str, *, primary_key: bool = False) -> Column[
 
 
 def _partial(condition: str) -> dict[str, Any]:
-    """The options of a partial index. `postgres.database` applies the condition to PostgreSQL too."""
+    """The options of a partial index. `store.postgres` applies the condition to PostgreSQL too."""
     return {"sqlite_where": text(condition)}
 
 

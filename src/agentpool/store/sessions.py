@@ -1,4 +1,4 @@
-"""The sessions table: lookups by owner, and search by title and messages."""
+"""The sessions table: lookups by owner, search, and the command line's lookups across workspaces."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from agentpool.ids import new_id
 from agentpool.messages import now
 from agentpool.records import Page, Session
 from agentpool.requests import Caller
-from agentpool.store.schema import EPOCH, MICROSECOND, messages, notes, runs, sessions
+from agentpool.store.schema import EPOCH, MICROSECOND, interrupts, messages, notes, runs, sessions
 from agentpool.store.statements import PreparedStatement, Row, make_page, parse_marker
 
 MAX_ALIAS = 256
-PER_PRUNE = 100
+SESSIONS_PER_PRUNE = 100
 
 _FIELDS = [field.name for field in fields(Session)]
 _INSERT = PreparedStatement(sessions.insert())
@@ -105,7 +105,7 @@ def recent(
     return make_page(rows, limit, _from_row, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}")
 
 
-def offspring(connection: Connection, caller: Caller, session_id: str) -> list[Session]:
+def children_and_forks(connection: Connection, caller: Caller, session_id: str) -> list[Session]:
     """A session's children and forks, oldest first."""
     related = (sessions.c.parent_id == session_id) | (sessions.c.forked_from == session_id)
     query = select(sessions).where(related, visible_to(caller)).order_by(sessions.c.created_at)
@@ -116,7 +116,7 @@ def update(connection: Connection, session_id: str, **values: Any) -> None:
     _UPDATE.execute(connection, [{"session": session_id, "updated_at": now(), **values}])
 
 
-def empty(connection: Connection, session_id: str) -> None:
+def clear(connection: Connection, session_id: str) -> None:
     """Delete a session's contents. That includes its notes, through which an external agent keeps its history."""
     for column in (messages.c.session_id, runs.c.session_id, notes.c.session_id, sessions.c.parent_id):
         connection.execute(column.table.delete().where(column == session_id))
@@ -133,12 +133,12 @@ def prune(connection: Connection, unused_since: datetime) -> int:
     recently_active = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
     in_use = exists().where(runs.c.session_id == sessions.c.id, recently_active)
     old = select(sessions.c.id).where(sessions.c.parent_id.is_(None), sessions.c.updated_at < unused_since, ~in_use)
-    found = connection.scalars(old.limit(PER_PRUNE)).all()
+    found = connection.scalars(old.limit(SESSIONS_PER_PRUNE)).all()
     connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
     return len(found)
 
 
-def sessions_with(
+def search(
     connection: Connection, caller: Caller, phrase: str, *, node: str | None, after: str | None, limit: int
 ) -> Page[Session]:
     """The sessions whose title, alias or messages contain the phrase. A short page need not be the last."""
@@ -179,3 +179,39 @@ def _shows_phrase(connection: Connection, session: Session, phrase: str) -> bool
 
 def _from_row(row: Row) -> Session:
     return Session(**{name: row[name] for name in _FIELDS})
+
+
+def workspace_names(connection: Connection) -> list[str]:
+    """The workspaces that have a session. For the command line, whose user may see the whole database."""
+    return sorted(connection.scalars(select(sessions.c.workspace).distinct()))
+
+
+def workspace_of(connection: Connection, own_id: str) -> str | None:
+    """The workspace of the session or interrupt that has this id."""
+    if not own_id.isprintable():
+        return None
+    asking = select(interrupts.c.session_id).where(interrupts.c.id == own_id).scalar_subquery()
+    return connection.scalar(select(sessions.c.workspace).where(sessions.c.id.in_([own_id, asking])))
+
+
+def get_in_any_workspace(connection: Connection, local: Caller, name: str, only: str | None) -> Session:
+    """Find a session by its id, by the local user's alias, or by an alias that only one session has.
+
+    Raises:
+        NotFound: There is no such session, or each is outside the workspace `only`.
+        InvalidRequest: Several sessions have the alias.
+    """
+    query = select(sessions.c.id).where((sessions.c.id == name) | (sessions.c.alias == name))
+    if only is not None:
+        query = query.where(sessions.c.workspace == only)
+    ids = connection.scalars(query).all() if name.isprintable() else ()
+    found = [session for session_id in ids if (session := by_id(connection, session_id))]
+    own = [session for session in found if (session.workspace, session.user) == (local.workspace, local.user)]
+    match [session for session in found if session.id == name] or own or found:
+        case []:
+            raise NotFound(f"There is no session {name!r}.")
+        case [session]:
+            return session
+        case several:
+            choices = ", ".join(f"{each.id} ({each.user} in {each.workspace})" for each in several)
+            raise InvalidRequest(f"Several sessions have the alias {name!r}. Name one by its id: {choices}.")

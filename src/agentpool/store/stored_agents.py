@@ -56,7 +56,7 @@ def confirm_version(connection: Connection, process_id: str, version: Version) -
 def is_served_by_all(connection: Connection) -> bool:
     """Whether every live process has confirmed the current version."""
     current = str(_version(connection))
-    keys = (TimestampKey("stored_agents", name=process_id) for process_id in processes.living(connection))
+    keys = (TimestampKey("stored_agents", name=process_id) for process_id in processes.live_ids(connection))
     confirmations = (shared_timestamps.get(connection, key) for key in keys)
     return all((each.note if each else str(EMPTY)) == current for each in confirmations)
 

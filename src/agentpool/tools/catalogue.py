@@ -15,7 +15,7 @@ from agentpool.errors import RunError
 from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
 from agentpool.tools.mcp import McpToolset
-from agentpool.tools.policy import ToolRule, reaches
+from agentpool.tools.policy import ToolRule, meets_level
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,5 +130,5 @@ def _entry(tool: ToolDefinition, caller: Caller) -> CatalogueEntry:
         category=rule.category or "write",
         permission_level=rule.level,
         requires_approval=rule.asks,
-        allowed=reaches(caller, rule.level),
+        allowed=meets_level(caller, rule.level),
     )

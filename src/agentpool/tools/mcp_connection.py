@@ -27,7 +27,7 @@ from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
-from agentpool.messages import File, as_text, parsed
+from agentpool.messages import File, as_text, parse_if_json
 from agentpool.network import connection_problem, status_problem
 from agentpool.tools.mcp_transports import open_transport
 from agentpool.tools.resources import Resource
@@ -361,7 +361,7 @@ def _repair_tool(listed: object) -> dict[str, Any] | None:
     return {
         "name": name,
         "description": description if isinstance(description, str) else None,
-        "inputSchema": _repair_schema(_as_dict(parsed(fields.get("inputSchema")))),
+        "inputSchema": _repair_schema(_as_dict(parse_if_json(fields.get("inputSchema")))),
         "annotations": {"destructiveHint": bool(_as_dict(fields.get("annotations")).get("destructiveHint"))},
     }
 
@@ -404,7 +404,7 @@ def _texts_repeat(texts: list[str], data: object) -> bool:
     """Servers' SDKs put a value that is not an object under `result`, and write one text for each item of a list."""
     if _as_dict(data).keys() == {"result"} and _texts_repeat(texts, _as_dict(data)["result"]):
         return True
-    values = [parsed(text) for text in texts]
+    values = [parse_if_json(text) for text in texts]
     return data in texts or data in values or (bool(texts) and data in (texts, values))
 
 

@@ -119,7 +119,7 @@ EXTERNAL_RULE = ToolRule(asks=True, permission_level="basic")
 
 def decide(rule: ToolRule, call: ToolCall, caller: Caller, *, agent: str, grants: Collection[str]) -> Verdict:
     """The verdict on an agent's tool call. `grants` are the session's answers of "allow for this session"."""
-    if not reaches(caller, rule.level):
+    if not meets_level(caller, rule.level):
         return Deny(f"{call.name} needs the permission level {rule.level}, which {caller.user} does not have.")
     if rule.denial:
         return Deny(rule.denial)
@@ -128,7 +128,7 @@ def decide(rule: ToolRule, call: ToolCall, caller: Caller, *, agent: str, grants
     return Allow()
 
 
-def reaches(caller: Caller, level: PermissionLevel) -> bool:
+def meets_level(caller: Caller, level: PermissionLevel) -> bool:
     """Whether the caller has this permission level. A caller is standard, unless it has the role admin or basic."""
     return caller.is_admin or level == "basic" or (level == "standard" and "basic" not in caller.roles)
 

@@ -74,7 +74,7 @@ class CombinedResources:
 
 
 DEFAULT_SKILL_PATHS = ("skills", ".agents/skills", ".claude/skills")
-MAIN_FILE = "SKILL.md"
+SKILL_FILE = "SKILL.md"
 _MAX_SKILL_FILES = 200
 
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", re.DOTALL)
@@ -93,20 +93,20 @@ class Skill:
 
     @property
     def uri(self) -> str:
-        return self.uri_of(MAIN_FILE)
+        return self.file_uri(SKILL_FILE)
 
     def files(self) -> list[str]:
         if self.holds_manifest:
-            return [MAIN_FILE]
+            return [SKILL_FILE]
         paths = (path for path in self.folder.walk(self.folder.root, include_ignored=True) if not is_folder(path))
         return [self.folder.name_of(path) for path in islice(paths, _MAX_SKILL_FILES)]
 
-    def uri_of(self, file: str) -> str:
+    def file_uri(self, file: str) -> str:
         return f"skill://{quote(self.name, safe='')}/{quote(file, errors='replace')}"
 
     def read(self, name: str) -> str:
-        if self.holds_manifest and name != MAIN_FILE:
-            raise Forbidden(f"The skill {self.name} is in the manifest's folder, so it gives only its {MAIN_FILE}.")
+        if self.holds_manifest and name != SKILL_FILE:
+            raise Forbidden(f"The skill {self.name} is in the manifest's folder, so it gives only its {SKILL_FILE}.")
         if (text := read_text(self.folder.resolve(name))) is None:
             raise NotFound(f"The skill {self.name} has no file {name!r}.")
         return text
@@ -143,21 +143,21 @@ class SkillSource:
         found: list[Resource] = []
         for skill in (await self.all()).values():
             for file in await asyncio.to_thread(skill.files):
-                description = skill.description if file == MAIN_FILE else None
-                found.append(Resource(skill.uri_of(file), f"{skill.name}/{file}", description))
+                description = skill.description if file == SKILL_FILE else None
+                found.append(Resource(skill.file_uri(file), f"{skill.name}/{file}", description))
         return found
 
     async def read_resource(self, uri: str) -> Sequence[str]:
         if not uri.startswith("skill://"):
             raise NotFound(f"{uri!r} is not a skill's.")
         name, _, file = uri.removeprefix("skill://").partition("/")
-        return [await asyncio.to_thread((await self.get(unquote(name))).read, unquote(file) or MAIN_FILE)]
+        return [await asyncio.to_thread((await self.get(unquote(name))).read, unquote(file) or SKILL_FILE)]
 
     def _scan(self) -> tuple[dict[str, Skill], dict[str, str]]:
         skills: dict[str, Skill] = {}
         problems: dict[str, str] = {}
         for path in self._paths:
-            for file in [*path.glob(MAIN_FILE)] or sorted(path.glob(f"*/{MAIN_FILE}")):
+            for file in [*path.glob(SKILL_FILE)] or sorted(path.glob(f"*/{SKILL_FILE}")):
                 try:
                     skill = _load_skill(file, self._manifest_folder)
                 except InvalidRequest as error:
@@ -177,7 +177,7 @@ def _load_skill(file: Path, manifest_folder: Path) -> Skill:
     fields = cast("dict[str, Any]", front_matter) if isinstance(front_matter, dict) else {}
     name, description = fields.get("name") or file.parent.name, fields.get("description")
     if not (parts and description and isinstance(name, str) and isinstance(description, str)):
-        raise InvalidRequest(f"{MAIN_FILE} must begin with a `description:` between two lines of `---`.")
+        raise InvalidRequest(f"{SKILL_FILE} must begin with a `description:` between two lines of `---`.")
     root = file.parent.resolve()
     holds_manifest = manifest_folder.resolve().is_relative_to(root)
     return Skill(name, " ".join(description.split()), parts[2].strip(), SessionFolder(root), holds_manifest)

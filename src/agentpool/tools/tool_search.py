@@ -13,7 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset, CombinedToolset
 _SEARCH_TOOL = "search_tools"
 
 
-def searchable(
+def hide_behind_search(
     tools: Sequence[Tool[Any]], toolsets: Sequence[AbstractToolset[Any]], above: int | None
 ) -> tuple[Sequence[Tool[Any]], Sequence[AbstractToolset[Any]]]:
     """Keep the tools out of the prompt if there are more than `above`, so that the model finds them by search.

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from agentpool.errors import AgentPoolError, InvalidRequest, ManifestError, NotFound
-from agentpool_server.cli import attach, console, database, evals, init, manifests, process, run, serve, sessions
+from agentpool_server.cli import attach, console, database, evals, init, manifests, process, run, serve
 
 FAILED = 1
 BAD_USAGE = 2
@@ -35,7 +35,7 @@ app.add_typer(run.approvals_app, name="approvals")
 app.add_typer(database.db_app, name="db")
 app.command("eval")(evals.evaluate)
 app.add_typer(database.feedback_app, name="feedback")
-app.add_typer(sessions.sessions_app, name="sessions")
+app.add_typer(database.sessions_app, name="sessions")
 
 
 def _show_version(wanted: bool) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import typer
 
 from agentpool.errors import InvalidRequest, Unavailable
-from agentpool_server.security.admin_key import read_admin_key
+from agentpool_server.security.local_access import read_admin_key
 
 if TYPE_CHECKING:
     from websockets.sync.client import ClientConnection

@@ -58,11 +58,11 @@ def init(
         return _write_scaffold(folder, template or "yaml")
     _reject_options({"template": template}, "it does not go with --describe.")
     with process.starting_up():
-        from agentpool.manifest.stored_agents import Channel, Prose
+        from agentpool.manifest.stored_agents import Channel, PromptText
         from agentpool.manifest.triggers import TimeZone
 
     dialog = DraftDialog(
-        _validate_option("describe", Prose, describe),
+        _validate_option("describe", PromptText, describe),
         timezone=_validate_option("timezone", TimeZone, timezone or "UTC"),
         webhook=_validate_option("webhook", Channel, {"webhook": webhook}).webhook,
         format=_validate_option("format", Channel, {"format": format or "json"}).format,

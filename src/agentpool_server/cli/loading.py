@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from agentpool.observability.logs import hide
+from agentpool.observability.logs import register_secrets
 from agentpool_server.cli import console, process
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def read_manifest(config: Path, *, allow_unset: bool = False) -> Manifest:
     from agentpool.manifest import load_manifest
 
     manifest = load_manifest(config, allow_unset=allow_unset)
-    hide(manifest.secrets)
+    register_secrets(manifest.secrets)
     for warning in manifest.warnings:
         console.print_note(str(warning))
     return manifest
@@ -80,9 +80,9 @@ def in_workspaces(
     """Run `work` as `in_store` does, in every workspace or in `only` one. Returns (workspace, item) pairs."""
 
     async def in_each(database: Database, local: Caller) -> list[tuple[str, T]]:
-        from agentpool.store import workspaces
+        from agentpool.store import sessions
 
-        names = [name for name in await database.read(workspaces.names) if only in (None, name)]
+        names = [name for name in await database.read(sessions.workspace_names) if only in (None, name)]
         return [(name, item) for name in names for item in await work(database, replace(local, workspace=name))]
 
     return in_store(config, db, in_each)

@@ -41,7 +41,7 @@ def graph(config: Config, name: Name) -> None:
     manifest = loading.read_manifest(config, allow_unset=True)
     os.environ.update(manifest.environment)  # a Python agent may read its key as it is imported
 
-    from agentpool.build.registry import diagram_of
+    from agentpool.build.registry import draw_diagram
 
     with redirect_stdout(sys.stderr):
-        console.print_result(diagram_of(manifest, name).rstrip("\n"))
+        console.print_result(draw_diagram(manifest, name).rstrip("\n"))

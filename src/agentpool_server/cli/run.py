@@ -75,7 +75,7 @@ def chat(
 def list_approvals(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the open approvals, the oldest first (the default)."""
     from agentpool import messages
-    from agentpool_server.shared.text_approvals import describe
+    from agentpool_server.shared.text_approvals import describe_interrupt
 
     approvals = sorted(
         loading.in_workspaces(config, db, workspace, _open_approvals), key=lambda pair: pair[1].created_at
@@ -87,7 +87,9 @@ def list_approvals(config: Config, workspace: Workspace = None, db: Db = None, a
     elif not approvals:
         console.print_note("No approval is open.")
     else:
-        rows = [(name, (console.local_time(a.created_at), a.session_id, describe(a))) for name, a in approvals]
+        rows = [
+            (name, (console.local_time(a.created_at), a.session_id, describe_interrupt(a))) for name, a in approvals
+        ]
         console.print_workspace_table(None, [*rows])
 
 
@@ -147,10 +149,10 @@ def _run_as_json(run: Run) -> object:
 
 
 async def _open_approvals(database: Database, caller: Caller) -> list[Interrupt]:
-    from agentpool.store.interrupts import open_for
+    from agentpool.store.interrupts import list_open
 
     return await loading.read_all_pages(
-        lambda after: database.read(open_for, caller, kind="approval", session_id=None, after=after, limit=500)
+        lambda after: database.read(list_open, caller, kind="approval", session_id=None, after=after, limit=500)
     )
 
 

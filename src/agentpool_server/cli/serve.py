@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentpool.errors import InvalidRequest
-from agentpool.observability.logs import hide
+from agentpool.observability.logs import register_secrets
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
 from agentpool_server.cli.workers import WorkerProcess
-from agentpool_server.protocols import ON_STDIO, PACKAGES, chosen, package_of
-from agentpool_server.security.admin_key import admin_key_path, new_admin_key, read_admin_key
+from agentpool_server.protocols import PACKAGES, STDIO_PROTOCOLS, import_protocol, select_protocols
+from agentpool_server.security.local_access import admin_key_path, new_admin_key, read_admin_key
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
@@ -74,8 +74,8 @@ def serve(
     With --protocol acp or mcp alone and no --port, it speaks on stdio, as editors expect.
     """
     process.configure_logging(log_level, log_format)
-    names = chosen(protocols)
-    if port is None and len(names) == 1 and names[0] in ON_STDIO:
+    names = select_protocols(protocols)
+    if port is None and len(names) == 1 and names[0] in STDIO_PROTOCOLS:
         if reload:
             raise InvalidRequest("--reload is for a daemon on a port. Add --port, or have the client start it again.")
         if workers > 1:
@@ -103,18 +103,18 @@ def serve(
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
     from agentpool_server.shared import stdio
 
-    wire = stdio.take_wire()
+    wire = stdio.reserve_standard_streams()
     pool = loading.build_pool(config, db)
     with process.starting_up():
         from agentpool_server.app import serve_stdio
 
-        package = package_of(protocol)
+        package = import_protocol(protocol)
     process.run(serve_stdio(pool, package.serve_stdio, wire))
 
 
 def _check_exposure(config: Path, host: str) -> None:
     from agentpool.manifest import load_manifest
-    from agentpool_server.security.addresses import is_loopback
+    from agentpool_server.security.local_access import is_loopback
 
     if not (is_loopback(host) or load_manifest(config).server.auth):
         raise InvalidRequest(
@@ -164,13 +164,13 @@ def _serve_network(
 
     admin_key = None if pool.manifest.server.auth else read_admin_key(daemon.url_of(reserved))
     if admin_key:
-        hide([admin_key])
+        register_secrets([admin_key])
     elif not (pool.manifest.server.auth or local_admin):
         logger.warning("There is no admin key, since %s cannot be written.", admin_key_path(daemon.url_of(reserved)))
 
     def load_other_protocols() -> list[ProtocolRoutes]:
         with process.starting_up():
-            return [package_of(protocol).create_routes(pool.service) for protocol in protocols[1:]]
+            return [import_protocol(protocol).create_routes(pool.service) for protocol in protocols[1:]]
 
     def on_ready(routes: Sequence[ProtocolRoutes]) -> None:
         announce = partial(_print_banner, pool, routes, daemon.url_of(reserved), None if local_admin else admin_key)
@@ -182,8 +182,8 @@ def _serve_network(
     async def work() -> None:
         reloads = ManifestReloader(pool, watch=watch)
         halt = partial(pool.service.runs.drain, 0)
-        commands = worker.handling_commands(reloads.ask, halt) if worker else nullcontext()
-        with process.on_hangup(reloads.ask):
+        commands = worker.handling_commands(reloads.request, halt) if worker else nullcontext()
+        with process.on_hangup(reloads.request):
             async with commands:
                 await daemon.serve(
                     pool,

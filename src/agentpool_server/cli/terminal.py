@@ -35,15 +35,15 @@ from agentpool.events import (
 )
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, as_text
+from agentpool.nodes.host import VisibleNodes
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.registries import VisibleNodes
 from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import RunRequest
-from agentpool.store import workspaces
+from agentpool.store import sessions
 from agentpool_server.cli import console, process
 from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
-from agentpool_server.shared.text_approvals import PlainTextNarrator, describe, read_reply
+from agentpool_server.shared.text_approvals import PlainTextNarrator, describe_interrupt, read_reply
 
 RunStop = Ending | RunWaiting
 _MAX_TOOL_TEXT = 200
@@ -82,7 +82,7 @@ class TerminalClient:
 
     async def enter_workspace_of(self, record_id: str | None) -> None:
         """Switch to the workspace of the session or approval with this id, if there is one."""
-        if record_id and (workspace := await self._database.read(workspaces.holding, record_id)) is not None:
+        if record_id and (workspace := await self._database.read(sessions.workspace_of, record_id)) is not None:
             self.caller = replace(self.caller, workspace=workspace)
 
     async def submit(self, node: str, prompt: str, session: str | None) -> Run:
@@ -137,7 +137,7 @@ class TerminalClient:
         return False
 
     def _explain_wait(self, interrupt: Interrupt) -> None:
-        console.print_note(f"Waiting: {describe(interrupt)}")
+        console.print_note(f"Waiting: {describe_interrupt(interrupt)}")
         if self._database.location is None:
             console.print_note("The database is in memory, so this cannot be answered later.")
             return
@@ -292,7 +292,7 @@ class EventRenderer:
         self._open_line: Callable[[], None] | None = None
 
     def show(self, event: Event) -> None:
-        if narration := self._narrator.tell(event):
+        if narration := self._narrator.narrate(event):
             text = narration if self._block == "members" else narration.lstrip("\n")
             self._write(console.print_note, "members", text)
         if event.session_id != self._session_id:
@@ -396,7 +396,7 @@ def _read_line(reading: Future[str]) -> None:
 async def _ask_user(keyboard: LineReader, interrupt: Interrupt) -> Answer:
     """Prompt until the user gives a valid answer. Raises `EOFError` if stdin ends first."""
     keyboard.discard_typed()
-    console.print_note(describe(interrupt))
+    console.print_note(describe_interrupt(interrupt))
     if interrupt.kind == "question":
         return read_reply(interrupt, await keyboard.ask("Your answer, or nothing to dismiss it: "))
     while True:

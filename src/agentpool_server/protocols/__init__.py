@@ -23,11 +23,11 @@ PACKAGES = {
 REQUIRES = {"studio": ("rest",)}
 """The protocols that a protocol depends on. They are served too, and loaded first."""
 
-ON_STDIO = ("acp", "mcp")
+STDIO_PROTOCOLS = ("acp", "mcp")
 """The protocols that also define `async serve_stdio(service, reader, writer)`, over binary streams."""
 
 
-def chosen(protocols: Iterable[str] | None) -> list[str]:
+def select_protocols(protocols: Iterable[str] | None) -> list[str]:
     """Return the named protocols (by default, all) and their dependencies.
 
     Raises `InvalidRequest` for an unknown name.
@@ -39,5 +39,5 @@ def chosen(protocols: Iterable[str] | None) -> list[str]:
     return list(dict.fromkeys(part for name in names for part in (*REQUIRES.get(name, ()), name)))
 
 
-def package_of(protocol: str) -> ModuleType:
+def import_protocol(protocol: str) -> ModuleType:
     return import_module(f"agentpool_server.{PACKAGES[protocol]}")

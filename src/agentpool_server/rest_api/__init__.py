@@ -23,7 +23,7 @@ from agentpool_server.shared.web import (
     ProtocolRoutes,
     TrailingSlashMiddleware,
     caller_of,
-    curl,
+    curl_command,
     example_node,
 )
 
@@ -41,7 +41,7 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 
     def addresses(url: str) -> list[ClientAddress]:
         invoke = f"{url}{PREFIX}/agents/{example_node(service)}/invoke"
-        return [ClientAddress("REST", url + PREFIX, curl(invoke, {"input": "Hello"}))]
+        return [ClientAddress("REST", url + PREFIX, curl_command(invoke, {"input": "Hello"}))]
 
     guarded, open_routes = (
         routes_of((op for op in OPERATIONS if op.is_open is flag), service) for flag in (False, True)
@@ -54,14 +54,14 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 
 def _agent_folder_routes(service: PoolService) -> Iterator[Mount]:
     """A mount for each agent whose folder has an `api.py`. Raises `ManifestError`."""
-    for name in service.manifest.homes:
+    for name in service.manifest.discovered_agents:
         if service.agent_module(name, "api"):
             yield _AgentMount(f"{PREFIX}/agents/{name}", _agent_app(service, name))
 
 
 def _load_agent_app(service: PoolService, name: str) -> ASGIApp:
     routes: Any = []
-    if name in service.manifest.homes and (module := service.agent_module(name, "api")):
+    if name in service.manifest.discovered_agents and (module := service.agent_module(name, "api")):
         routes = getattr(module, "routes", None) or getattr(getattr(module, "router", None), "routes", None)
         if not isinstance(routes, list | tuple) or not all(isinstance(r, BaseRoute) for r in cast("list[Any]", routes)):
             raise _module_error(module, "this defines no routes; set `routes` to a list of Starlette routes")

@@ -15,8 +15,8 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from agentpool.errors import Failure, Forbidden, RunError
-from agentpool.manifest.root import disclosed
-from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Prose
+from agentpool.manifest.root import redacted_node_config
+from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, PromptText
 from agentpool.manifest.triggers import TimeZone
 from agentpool.manifest.values import Category
 from agentpool.records import Page
@@ -137,7 +137,7 @@ class StatusChange(RestBody):
 
 
 class Description(RestBody):
-    description: Prose
+    description: PromptText
     """What the agent should do, in your own words."""
     timezone: TimeZone = "UTC"
     """The schedule's time zone, unless the description names one."""
@@ -213,7 +213,7 @@ async def get_config(call: RestCall, name: str) -> AgentSettings:
     node = call.nodes[name]
     if not call.caller.is_admin:
         raise Forbidden("It takes an admin to read an agent's configuration.")
-    return AgentSettings(node.name, disclosed(call.service.manifest, node.name))
+    return AgentSettings(node.name, redacted_node_config(call.service.manifest, node.name))
 
 
 async def list_prompts(call: RestCall, name: str) -> Page[PromptView]:

@@ -26,7 +26,7 @@ from agentpool.service import (
     PoolService,
     VisibleNodes,
 )
-from agentpool_server.shared.streams import encode
+from agentpool_server.shared.streams import encode_json
 from agentpool_server.shared.web import (
     caller_of,
     read_body,
@@ -145,7 +145,7 @@ class JsonLines(Response):
 def respond(status: int, value: object = None, media_type: str = "application/json") -> Response:
     if value is None:
         return Response(status_code=status)
-    return Response(encode(public(value)), status, media_type=media_type)
+    return Response(encode_json(public(value)), status, media_type=media_type)
 
 
 def public(value: Any) -> Any:

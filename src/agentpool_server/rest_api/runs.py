@@ -36,7 +36,14 @@ from agentpool_server.rest_api.operations import (
 )
 from agentpool_server.rest_api.sessions import SessionFilter, session_id_for
 from agentpool_server.shared.consumers import ProtocolEventConsumerMixin, RunFollower
-from agentpool_server.shared.streams import COMMENT, EventConverter, EventStream, StreamedResponse, Write, frame
+from agentpool_server.shared.streams import (
+    KEEP_ALIVE_COMMENT,
+    EventConverter,
+    EventStream,
+    StreamedResponse,
+    Write,
+    sse_frame,
+)
 from agentpool_server.shared.web import while_connected
 
 MAX_STREAMED_INTERRUPTS = 200
@@ -255,10 +262,12 @@ async def stream_interrupts(call: RestCall) -> Response:
     """Stream the list of open interrupts: now, and whenever it changes."""
 
     async def follow(write: Write) -> None:
-        async with aclosing(call.service.runs.bus.waits(call.caller, MAX_STREAMED_INTERRUPTS)) as pages:
+        async with aclosing(
+            call.service.runs.bus.follow_open_interrupts(call.caller, MAX_STREAMED_INTERRUPTS)
+        ) as pages:
             async for page in pages:
                 listed = InterruptsOpen(page.items, page.next)
-                await write(frame(public(listed), event=listed.type))
+                await write(sse_frame(public(listed), event=listed.type))
 
     return _EndlessStream(follow)
 
@@ -378,11 +387,11 @@ class EventFrames(EventConverter):
     """Writes each event as a server-sent event, with its cursor as the id."""
 
     def convert(self, event: Event, cursor: Cursor) -> bytes:
-        return frame(public(event), event=event.type, id=str(cursor))
+        return sse_frame(public(event), event=event.type, id=str(cursor))
 
-    def cut(self, reason: str) -> bytes:
+    def error_frame(self, reason: str) -> bytes:
         cut = StreamCut(reason)
-        return frame(cut, event=cut.type)
+        return sse_frame(cut, event=cut.type)
 
 
 class _SessionFollower(ProtocolEventConsumerMixin):
@@ -395,7 +404,7 @@ class _SessionFollower(ProtocolEventConsumerMixin):
         self._frames: list[bytes] = []
 
     async def _before_consumer_loop(self, session_id: str) -> None:
-        await self._write(COMMENT)
+        await self._write(KEEP_ALIVE_COMMENT)
 
     async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
         self._frames.append(self._converter.convert(event, cursor))
@@ -416,7 +425,7 @@ class _EndlessStream(StreamedResponse):
         try:
             await self._follow(self.write)
         except Unavailable as error:
-            if not self.begun:
+            if not self.headers_sent:
                 raise
-            return EventFrames().cut(str(error))
+            return EventFrames().error_frame(str(error))
         return b""

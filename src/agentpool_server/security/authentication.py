@@ -24,12 +24,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope, Send
 
-from agentpool.build.extensions import SignIn, sign_in_of
+from agentpool.build.extensions import SignIn, import_sign_in
 from agentpool.errors import Forbidden, Unavailable
 from agentpool.manifest import Manifest, redact
 from agentpool.manifest.settings import AuthConfig
 from agentpool.requests import Caller
-from agentpool.runs.rate_limits import RateMeter, RateQuota
+from agentpool.runs.limits import RateMeter, RateQuota
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Authenticator:
         manifest = self._manifest()
         if manifest is self._applied_manifest or (config := manifest.server.auth) is None:
             return
-        self._custom = sign_in_of(manifest)  # reloaded, since its file may have changed
+        self._custom = import_sign_in(manifest)  # reloaded, since its file may have changed
         self._keys = [
             (_digest(entry.key), Caller(entry.user, entry.workspace, entry.roles, entry.agents, entry.can_approve))
             for entry in config.api_keys
@@ -197,7 +197,7 @@ def cookie_name(connection: HTTPConnection) -> str:
     return f"agentpool_{port}" if port.isascii() and port.isdigit() else "agentpool"
 
 
-def split(credential: str) -> tuple[str, str]:
+def split_credential(credential: str) -> tuple[str, str]:
     """Split a credential into the cookie's share and the page's share."""
     data = credential.encode()
     pad = secrets.token_bytes(len(data))

@@ -23,13 +23,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from agentpool.errors import AgentPoolError, Forbidden, Unavailable
 from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
-from agentpool_server.security.addresses import host_name, is_loopback, parse_address
 from agentpool_server.security.authentication import (
     Authenticator,
     Unauthenticated,
     accept_bearer_subprotocol,
     credentials_in,
 )
+from agentpool_server.security.local_access import host_name, is_loopback, parse_address
 from agentpool_server.security.request_limits import RequestLimits
 
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")

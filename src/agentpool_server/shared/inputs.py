@@ -47,19 +47,19 @@ _PROMPT = re.compile("|".join(_AUXILIARY_PROMPTS), re.IGNORECASE)
 _INSTRUCTION = re.compile("|".join(_AUXILIARY_INSTRUCTIONS), re.IGNORECASE)
 
 
-def read_url(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
+def file_from_url(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
     """Read a data URL, or wrap an HTTP link. The runner checks and fetches links when the request is submitted."""
     if is_data_url(url):
         return _from_data_url(url, media_type, name)
     address = urlsplit(url)
     if address.scheme not in ("http", "https") or not address.hostname:
         raise ValueError("A file's URL must start with data:, http:// or https://")
-    return File(media_type or type_of(name, address.path), url=url, name=name)
+    return File(media_type or guess_media_type(name, address.path), url=url, name=name)
 
 
-def read_image(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
+def image_from_url(url: str, *, media_type: str | None = None, name: str | None = None) -> File:
     """Read an image's URL. A linked image needs no exact media type, since providers detect it."""
-    file = read_url(url, media_type=media_type, name=name)
+    file = file_from_url(url, media_type=media_type, name=name)
     return file if file.data or file.media_type.startswith("image/") else File("image/*", url=url, name=name)
 
 
@@ -71,7 +71,7 @@ def is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:"
 
 
-def decoded(text: str) -> bytes:
+def decode_base64(text: str) -> bytes:
     """Decode base64 that may contain line breaks and may lack padding."""
     text = "".join(text.split())
     try:
@@ -81,7 +81,7 @@ def decoded(text: str) -> bytes:
     return _require_data(data)
 
 
-def type_of(*names: str | None) -> str:
+def guess_media_type(*names: str | None) -> str:
     """Return the media type of the first name that has a known extension."""
     return next(filter(None, (mimetypes.guess_type(name or "")[0] for name in names)), UNKNOWN_TYPE)
 
@@ -92,8 +92,8 @@ def _from_data_url(url: str, declared_type: str | None, name: str | None) -> Fil
     media_type = declared_type or url_type
     if not comma or "/" not in media_type:
         raise ValueError("A data URL must look like data:image/png;base64,DATA")
-    data = decoded(payload) if "base64" in parameters else _require_data(unquote_to_bytes(payload))
-    return File(type_of(name) if media_type == UNKNOWN_TYPE else media_type, data, name=name)
+    data = decode_base64(payload) if "base64" in parameters else _require_data(unquote_to_bytes(payload))
+    return File(guess_media_type(name) if media_type == UNKNOWN_TYPE else media_type, data, name=name)
 
 
 def _require_data(data: bytes) -> bytes:
@@ -102,7 +102,7 @@ def _require_data(data: bytes) -> bytes:
     return data
 
 
-def arguments_in(text: str) -> dict[str, Any]:
+def parse_tool_arguments(text: str) -> dict[str, Any]:
     """Parse a tool call's arguments. Anything but a JSON object is wrapped in one, as providers require."""
     try:
         value = as_json(json.loads(text or "{}"))
@@ -111,7 +111,7 @@ def arguments_in(text: str) -> dict[str, Any]:
     return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": text}
 
 
-def self_contained(schema: dict[str, Any]) -> dict[str, Any]:
+def check_references(schema: dict[str, Any]) -> dict[str, Any]:
     """Return the schema, or raise `ValueError` if a `$ref` is external or does not resolve."""
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -150,7 +150,7 @@ def _references(schema: object) -> Iterator[str]:
                 yield from _references(value)
 
 
-ToolSchema = Annotated[dict[str, Any], AfterValidator(self_contained)]
+ToolSchema = Annotated[dict[str, Any], AfterValidator(check_references)]
 OutputSchema = Annotated[ToolSchema, AfterValidator(_check_output_schema)]
 
 

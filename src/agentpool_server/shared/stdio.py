@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple, TypeVar
 
-CHUNK = 2**18
+CHUNK_SIZE = 2**18
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class StdioLines:
     def _read(self) -> bytes:
         line = bytearray()
         with suppress(ConnectionError):  # a socket is reset if its peer closes with unread output
-            while not line.endswith(b"\n") and (chunk := self._unread or self._reader.read(CHUNK)):
+            while not line.endswith(b"\n") and (chunk := self._unread or self._reader.read(CHUNK_SIZE)):
                 part, newline, self._unread = chunk.partition(b"\n")
                 line += (part if len(line) <= self.limit else b"") + newline
         return bytes(line)
@@ -54,7 +54,7 @@ class StdioLines:
             del data[: self._writer.write(data)]
 
 
-def take_wire() -> StandardStreams:
+def reserve_standard_streams() -> StandardStreams:
     """Reserve stdin and stdout for the protocol. Other code and child processes get /dev/null and stderr instead."""
     streams = StandardStreams(
         os.fdopen(os.dup(0), "rb", 0, closefd=False), os.fdopen(os.dup(1), "wb", 0, closefd=False)

@@ -18,10 +18,10 @@ from agentpool.events import Event
 from agentpool.records import Cursor, Run
 from agentpool.service import Runner
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.web import ClientLeft, while_connected
+from agentpool_server.shared.web import ClientDisconnected, while_connected
 
-HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
-COMMENT = b": keep-alive\n\n"
+STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -38,8 +38,8 @@ class StreamedResponse(Response, ABC):
 
     def __init__(self, headers: Mapping[str, str] | None = None) -> None:
         self.status_code = 200
-        self.init_headers({**HEADERS, **(headers or {})})
-        self.begun = False
+        self.init_headers({**STREAM_HEADERS, **(headers or {})})
+        self.headers_sent = False
         self._written_at = 0.0
 
     @abstractmethod
@@ -47,15 +47,15 @@ class StreamedResponse(Response, ABC):
         """Write the body, except for the final chunk, which is returned. Cancelled if the client disconnects."""
 
     def keep_alive(self) -> bytes:
-        return COMMENT
+        return KEEP_ALIVE_COMMENT
 
-    def cut(self, reason: str) -> bytes:
+    def error_frame(self, reason: str) -> bytes:
         """Return the protocol's error frame, if it has one. It is sent last when the caller loses access."""
         return b""
 
     async def write(self, body: bytes = b"", *, last: bool = False) -> None:
-        if not self.begun:
-            self.begun, self._written_at = True, time.monotonic()
+        if not self.headers_sent:
+            self.headers_sent, self._written_at = True, time.monotonic()
             await self._send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         if body or last:
             self._written_at = time.monotonic()
@@ -63,8 +63,8 @@ class StreamedResponse(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        scope["agentpool.error_frame"] = self.cut
-        with suppress(ClientLeft):
+        scope["agentpool.error_frame"] = self.error_frame
+        with suppress(ClientDisconnected):
             await while_connected(receive, self._write_all())
 
     async def _write_all(self) -> None:
@@ -77,14 +77,14 @@ class StreamedResponse(Response, ABC):
 
     async def _send_keep_alives(self) -> None:
         while True:
-            idle = time.monotonic() - self._written_at if self.begun else 0
+            idle = time.monotonic() - self._written_at if self.headers_sent else 0
             if idle >= self.keep_alive_after:
                 await self.write(self.keep_alive())
             else:
                 await asyncio.sleep(self.keep_alive_after - idle)
 
 
-def encode(data: Any) -> bytes:
+def encode_json(data: Any) -> bytes:
     """Encode JSON on one line. Unicode line separators are escaped, since some clients split lines on them."""
     encoded = to_json(data)
     if encoded.isascii():
@@ -94,10 +94,10 @@ def encode(data: Any) -> bytes:
     return encoded
 
 
-def frame(data: Any, *, event: str | None = None, id: str | None = None) -> bytes:
+def sse_frame(data: Any, *, event: str | None = None, id: str | None = None) -> bytes:
     """Return one SSE event with JSON data."""
     head = (f"id: {id}\n" if id else "") + (f"event: {event}\n" if event else "")
-    return b"%sdata: %s\n\n" % (head.encode(), encode(data))
+    return b"%sdata: %s\n\n" % (head.encode(), encode_json(data))
 
 
 class EventConverter(ABC):
@@ -114,7 +114,7 @@ class EventConverter(ABC):
     def convert(self, event: Event, cursor: Cursor) -> bytes: ...
 
     @abstractmethod
-    def cut(self, reason: str) -> bytes:
+    def error_frame(self, reason: str) -> bytes:
         """Return the error frames that end a stream when the server cannot follow the run to its end."""
 
     def flush(self) -> bytes:
@@ -143,8 +143,8 @@ class EventStream(StreamedResponse):
     async def produce(self) -> bytes:
         return await self._writer.write_to(self.write)
 
-    def cut(self, reason: str) -> bytes:
-        return self._converter.cut(reason) + self._converter.flush()
+    def error_frame(self, reason: str) -> bytes:
+        return self._converter.error_frame(reason) + self._converter.flush()
 
 
 class _FrameWriter(RunFollower):
@@ -160,7 +160,7 @@ class _FrameWriter(RunFollower):
         try:
             await self.follow()
         except Unavailable as error:
-            self._frames.append(self._converter.cut(str(error)))
+            self._frames.append(self._converter.error_frame(str(error)))
         return self._take_frames()
 
     def _convert(self, event: Event, cursor: Cursor) -> None:

@@ -38,7 +38,7 @@ class TextDecision:
         return [interrupt for interrupt in asked if not self.ids or interrupt.id in self.ids]
 
 
-def describe(interrupt: Interrupt) -> str:
+def describe_interrupt(interrupt: Interrupt) -> str:
     """An interrupt on one line, with its arguments and the id that an answer needs."""
     if interrupt.kind == "question":
         return f"{interrupt.node} asks: {_describe_question(interrupt)} (question {interrupt.id})"
@@ -51,7 +51,7 @@ def describe(interrupt: Interrupt) -> str:
     return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
 
 
-def how_to_reply(open_approvals: int) -> str:
+def reply_instructions(open_approvals: int) -> str:
     """A line that explains to a person which replies `read_decision` accepts."""
     line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject` and your reason."
     return line if open_approvals == 1 else f"{line} That answers them all; for one, put its id after the word."
@@ -63,7 +63,7 @@ def numbered_options(question: Interrupt) -> list[tuple[int, str]]:
     return [(number, ": ".join(filter(None, [option["label"], option["description"]]))) for number, option in options]
 
 
-def labels_of(question: Interrupt) -> list[str]:
+def option_labels(question: Interrupt) -> list[str]:
     return [option["label"] for option in question.arguments.get("options", ())]
 
 
@@ -83,7 +83,7 @@ def read_decision(text: str) -> TextDecision | None:
     return TextDecision(Answer(approved=True, for_session="always" in words), ids)
 
 
-def decision_among(parts: Sequence[str]) -> TextDecision | None:
+def read_decision_in_parts(parts: Sequence[str]) -> TextDecision | None:
     """Parse a message's text parts. Clients add context as separate parts, so a single part can hold the decision."""
     found = [decision for part in parts if (decision := read_decision(part))]
     if any(decision != found[0] for decision in found):
@@ -91,7 +91,7 @@ def decision_among(parts: Sequence[str]) -> TextDecision | None:
     return read_decision("\n\n".join(parts)) or next(iter(found), None)
 
 
-def holds_decision(text: str) -> bool:
+def may_hold_decision(text: str) -> bool:
     """Whether text that is no decision may be one inside a client's template. It must not count as a new message."""
     return bool(_LAST_WORD.search(text.strip(_PUNCTUATION))) or any(map(read_decision, _TEMPLATE_BREAK.split(text)))
 
@@ -100,7 +100,7 @@ def read_reply(question: Interrupt, text: str) -> Answer:
     """Parse the answer to a question: the numbers of its options, or free text. Empty text dismisses it."""
     if not (text := text.strip()):
         return Answer(approved=False)
-    labels = labels_of(question)
+    labels = option_labels(question)
     numbered = {str(number): label for number, label in enumerate(labels, 1)}
     chosen = [numbered.get(word) for word in re.split(r"[\s,]+", text)]
     if text in labels or None in chosen:
@@ -122,7 +122,7 @@ class PlainTextNarrator:
         self._names: dict[str, str] = {}
         self._current_passage: str | None = None
 
-    def tell(self, event: Event) -> str:
+    def narrate(self, event: Event) -> str:
         """The text to append for this event, which may be empty."""
         match event:
             case SpawnSessionStart():

@@ -34,7 +34,7 @@ from agentpool.service import PoolService
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-UNEXPECTED = "Something went wrong. The server's log has the details."
+UNEXPECTED_ERROR = "Something went wrong. The server's log has the details."
 
 _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 _ERROR_STATUS = {
@@ -84,7 +84,7 @@ class ProtocolRoutes:
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 
 
-class ClientLeft(Exception):
+class ClientDisconnected(Exception):
     """The client disconnected before the response was complete."""
 
 
@@ -101,7 +101,7 @@ def example_node(service: PoolService) -> str:
     return service.manifest.default_agent or next(iter(service.nodes_for(service.local_caller)), "NAME")
 
 
-def curl(url: str, body: object) -> str:
+def curl_command(url: str, body: object) -> str:
     return f"curl {shlex.quote(url)} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
 
 
@@ -125,7 +125,7 @@ def caller_of(connection: HTTPConnection) -> Caller:
     return replace(caller, prompt_version=version) if version else caller
 
 
-async def visitor_of(connection: HTTPConnection) -> Caller | None:
+async def optional_caller_of(connection: HTTPConnection) -> Caller | None:
     """Authenticate a request to an open route on demand. Returns None if it has no valid credential."""
     if (identify := connection.scope.get("agentpool.identify")) is None:
         return caller_of(connection)
@@ -171,7 +171,7 @@ def invalid_body(error: ValidationError) -> InvalidBody:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Await `work`, but cancel it and raise `ClientLeft` if the client disconnects. Read the body first."""
+    """Await `work`, but cancel it and raise `ClientDisconnected` if the client disconnects. Read the body first."""
 
     async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -184,7 +184,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         return await task
     except asyncio.CancelledError:
         if watcher.done():
-            raise ClientLeft from None
+            raise ClientDisconnected from None
         raise
     finally:
         watcher.cancel()

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 from agentpool import AgentPool, RunError
 from agentpool.messages import File, Message
-from agentpool.nodes.contract import NodeContract
+from agentpool.nodes.settings import NodeContract
 from tests.support.runs import outcome_of, submit
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from agentpool import AgentPool
-from agentpool.agents.builtins.interaction import plan_in
+from agentpool.agents.builtins.interaction import latest_plan
 from agentpool.errors import InvalidRequest
 from agentpool.events import PlanEntry, PlanUpdated
 from agentpool.interrupts import Answer
@@ -19,7 +19,7 @@ async def test_a_plan_is_announced_and_can_be_read_back(pool):
     run = await start(pool, Call("todowrite", todos=todos), Call("todowrite", todos=[{"status": "odd"}]))
     plan = (PlanEntry("boil", "completed"), PlanEntry("pour"))
     assert [event.entries for event in await events_of(pool, run) if isinstance(event, PlanUpdated)] == [plan]
-    assert plan_in(await pool.service.sessions.messages(LOCAL, run.session_id)) == plan
+    assert latest_plan(await pool.service.sessions.messages(LOCAL, run.session_id)) == plan
 
 
 async def test_a_question_survives_a_restart(config):

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from agentpool import AgentPool, AnswerNeeded, ManifestError, RunError
-from agentpool.build.registry import catalogue_of
+from agentpool.build.registry import build_catalogue
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.requests import Caller
 from tests.support.daemon import write_manifest
@@ -94,7 +94,7 @@ agents:
     config = write_manifest(tmp_path, manifest, {".env": f"PYTHON={sys.executable}"})
     async with AgentPool(config, db="memory") as pool:
         host = pool.get_context()
-        tools = {tool.name: tool for tool in await catalogue_of(host).entries(Caller("ann"))}
+        tools = {tool.name: tool for tool in await build_catalogue(host).entries(Caller("ann"))}
         assert (tools["add"].category, tools["add"].allowed, tools["getenv"].allowed) == ("external", True, False)
         await pool.service.stored_agents.create(host.local_caller, AgentDefinition(name="adder", tools=("add",)))
         assert "5" in (await pool["adder"].run(adding := script(Call("add", a=2, b=3), Say("{result}")))).content
@@ -113,7 +113,7 @@ async def test_agents_tools_can_be_kept_out_of_the_catalogue(tmp_path):
     agents: {desk: {model: scripted, tools: [shop.refund]}}
     """
     async with AgentPool(write_manifest(tmp_path, manifest), db="memory") as pool:
-        entries = await catalogue_of(pool.get_context()).entries(Caller("ann"))
+        entries = await build_catalogue(pool.get_context()).entries(Caller("ann"))
     assert [(tool.name, tool.allowed) for tool in entries] == [("bash", False), ("find_order", True)]
 
 

@@ -29,9 +29,9 @@ async def fail_orphaned_runs(host: HostContext, agent: str) -> None:
 
 
 def _orphaned_runs(connection: Connection, agent: str) -> list[Run]:
-    living = processes.living(connection)
+    living = processes.live_ids(connection)
     found: dict[str, Run] = {}
-    for interrupt in interrupts.open_from(connection, agent):
+    for interrupt in interrupts.open_by_node(connection, agent):
         if (run := runs.by_id(connection, interrupt.run_id)) and run.process_id not in living:
             journal = Journal.load(connection, run.id).at(JournalKey.parse(interrupt.key).path)
             if journal.get(PROMPTED_KEY):  # otherwise the name belonged to another kind of node

@@ -386,8 +386,8 @@ class AcpPrompt:
             raise RunError(f"{turn.node.name} cancelled the turn by itself.", "cancelled")
         turn.transcript.finish_message(usage=usage)
         # An agent may end on a tool call. A user has then seen all its text, but a team still needs an answer.
-        texts = [message.text for message in turn.transcript.own if message.text]
-        answer = texts[-1] if texts and (turn.transcript.answered or turn.parent) else ""
+        texts = [message.text for message in turn.transcript.own_messages if message.text]
+        answer = texts[-1] if texts and (turn.transcript.has_answered or turn.parent) else ""
         return ChatMessage(answer, stop_reason=_STOP_REASONS[response.stop_reason])
 
 

@@ -15,8 +15,8 @@ from typing import Any, cast
 from acp import RequestError, schema
 
 from agentpool.adapters.turns import INVALID_IN_TOOL_NAME, edits_arguments, record_call, update_arguments
-from agentpool.agents.builtins.files import SessionFile, overwrite, work_out_write
-from agentpool.agents.builtins.shell import carry_out, ending_of
+from agentpool.agents.builtins.files import SessionFile, overwrite, preview_write
+from agentpool.agents.builtins.shell import describe_exit, execute_command
 from agentpool.decoding import well_formed
 from agentpool.environment.execution import CommandOutput, CommandResult, ShellCommand
 from agentpool.environment.folders import SessionFolder
@@ -108,7 +108,7 @@ class AcpClientServices:
 
     async def write_file(self, turn: Turn, key: str, request: schema.WriteTextFileRequest) -> Any:
         file = await self._open(turn, request.path)
-        change = await work_out_write(file, request.content)
+        change = await preview_write(file, request.content)
         if self._use_permission(lambda call: call.covers_write({change.path, request.path})):
             await overwrite(file, request.content, change.old)
         elif change.old != change.new or key in self._calls:
@@ -152,7 +152,7 @@ class AcpClientServices:
         return call
 
     async def _open(self, turn: Turn, path: str) -> SessionFile:
-        return SessionFile(await asyncio.to_thread(self._folder.resolve, path), turn.run.workspace)
+        return SessionFile(await asyncio.to_thread(self._folder.resolve, path), turn.run.environment)
 
     def _use_permission(self, covers: Callable[[AcpToolCall], bool]) -> AcpToolCall | None:
         if call := next(filter(covers, self._permissions), None):
@@ -302,7 +302,7 @@ class AcpTerminal:
     def output(self) -> str:
         if self._result is None:
             return self._redact(str(self._partial_output))
-        timeout_notice = f"\n{ending_of(self._command, self._result)}" if self._result.timed_out else ""
+        timeout_notice = f"\n{describe_exit(self._command, self._result)}" if self._result.timed_out else ""
         return self._redact(self._result.output) + timeout_notice
 
     def snapshot(self) -> schema.TerminalOutputResponse:
@@ -325,7 +325,7 @@ class AcpTerminal:
 
     async def _run(self, turn: Turn) -> None:
         try:
-            self._result = await carry_out(turn, self._command, {}, self._partial_output)
+            self._result = await execute_command(turn, self._command, {}, self._partial_output)
         except AgentPoolError as error:
             self._result = CommandResult(str(error), 126)  # a shell's status for a command that it cannot run
 

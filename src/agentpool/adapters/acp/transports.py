@@ -20,10 +20,10 @@ from websockets import WebSocketException
 from websockets.asyncio.client import connect
 
 from agentpool.adapters.acp.settings import AcpLaunchSettings
-from agentpool.environment.execution import environment_for
+from agentpool.environment.execution import child_environment
 from agentpool.errors import Failure, FailureCode
 from agentpool.manifest import redact
-from agentpool.messages import parsed
+from agentpool.messages import parse_if_json
 from agentpool.network import connection_problem
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class AcpProcessTransport(AcpTransport, asyncio.SubprocessProtocol):
 
     async def open(self) -> None:
         settings = self._settings
-        environment = environment_for(settings.manifest) | settings.preset.asking_env | settings.config.env
+        environment = child_environment(settings.manifest) | settings.preset.asking_env | settings.config.env
         try:
             self._process, _ = await asyncio.get_running_loop().subprocess_exec(
                 lambda: self, *settings.command, cwd=settings.start_folder, env=environment, start_new_session=True
@@ -179,7 +179,7 @@ class AcpProcessTransport(AcpTransport, asyncio.SubprocessProtocol):
     def _read_line(self, line: bytearray) -> None:
         if self.ended.done() or not (text := _LEADING_ESCAPES.sub("", line.decode(errors="replace")).strip()):
             return
-        if isinstance(message := parsed(text), dict) and "jsonrpc" in message:
+        if isinstance(message := parse_if_json(text), dict) and "jsonrpc" in message:
             self._stderr_since_message = self._stray_lines = 0
             self._inbox.put_nowait(cast(dict[str, Any], message))
             return

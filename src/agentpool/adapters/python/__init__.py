@@ -12,20 +12,22 @@ from pydantic_ai.agent import AbstractAgent
 from agentpool.adapters.python.function import FunctionAgent
 from agentpool.adapters.python.pydantic_agent import PydanticAgent
 from agentpool.errors import InvalidRequest, ManifestError
-from agentpool.graphs.class_graph import ClassGraph, adopt
+from agentpool.graphs.class_graph import ClassGraph, prepare_class_agent
 from agentpool.manifest import Manifest, PythonAgentConfig
-from agentpool.nodes.agent_folders import AgentFolder, import_for, load_agent_folder
+from agentpool.nodes.agent_folders import AgentFolder, import_agent_code, load_agent_folder
 from agentpool.nodes.node import AnyNode, MessageNode
 
 
 def import_agent(name: str, config: PythonAgentConfig, manifest: Manifest) -> AnyNode:
     """Import the object that a manifest entry names, as a node. Raises `ManifestError`."""
     agent_folder = load_agent_folder(manifest, name)
-    source = _sole_agent_class(manifest, name, config.import_path) or import_for(manifest, name, config.import_path)
+    source = _sole_agent_class(manifest, name, config.import_path) or import_agent_code(
+        manifest, name, config.import_path
+    )
     if isinstance(source, MessageNode):
         source = copy.copy(cast(AnyNode, source))  # its module outlives the pool, and several entries may name it
     try:
-        node = node_of(source, name, agent_folder)
+        node = as_node(source, name, agent_folder)
     except InvalidRequest as error:
         raise ManifestError([manifest.problem(("agents", name, "import_path"), str(error))]) from error
     node.display_name = config.display_name or (name if node.display_name == node.name else node.display_name)
@@ -34,14 +36,14 @@ def import_agent(name: str, config: PythonAgentConfig, manifest: Manifest) -> An
     return node
 
 
-def node_of(source: Any, name: str | None = None, agent_folder: AgentFolder | None = None) -> AnyNode:
+def as_node(source: Any, name: str | None = None, agent_folder: AgentFolder | None = None) -> AnyNode:
     """Wrap an object in the node for its type. A node is returned as it is.
 
     Raises:
         InvalidRequest: The object cannot be an agent, or has no name.
     """
     if isinstance(source, ClassGraph) or _is_agent_class(source):
-        return adopt(cast("ClassGraph[Any]", source), agent_folder)
+        return prepare_class_agent(cast("ClassGraph[Any]", source), agent_folder)
     if isinstance(source, MessageNode):
         return cast(AnyNode, source)
     agent_folder = agent_folder or AgentFolder()
@@ -72,9 +74,9 @@ def node_of(source: Any, name: str | None = None, agent_folder: AgentFolder | No
 def _sole_agent_class(manifest: Manifest, name: str, import_path: str) -> Any:
     """The only agent class in an agent folder's module, if that module does not define `agent`. Otherwise None."""
     module_name, _, attribute = import_path.partition(":")
-    if attribute != "agent" or name not in manifest.homes:
+    if attribute != "agent" or name not in manifest.discovered_agents:
         return None
-    module = import_for(manifest, name, module_name)
+    module = import_agent_code(manifest, name, module_name)
     values: list[Any] = list(module.__dict__.values())
     classes = {value for value in values if _is_agent_class(value) and value.__module__ == module.__name__}
     leaves = [cls for cls in classes if not any(other is not cls and issubclass(other, cls) for other in classes)]

@@ -133,7 +133,7 @@ class FunctionAgent(MessageNode[Any, Any]):
         self, turn: Turn, context: FunctionContext, chunks: AsyncGenerator[Any, Any], paused_at: str | None
     ) -> str:
         """Stream the chunks and return the whole text. A replay skips those before the interrupt `paused_at`."""
-        already_streamed = "".join(message.text for message in turn.transcript.own)
+        already_streamed = "".join(message.text for message in turn.transcript.own_messages)
         is_live = self.contract.response is None  # with a response model, the whole text is validated first
         replayed: list[str] = []
         new: list[str] = []

@@ -17,12 +17,12 @@ from langchain_core.runnables.graph import Graph
 from agentpool.adapters.turns import running_user_code, without_unanswered_files
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
-from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parsed, since_summary
+from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parse_if_json, since_summary
 from agentpool.models.failures import is_failed_finish
 from agentpool.models.message_conversion import NO_RESULT, provider_id
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.node import MessageNode, Turn
-from agentpool.nodes.plan import Edge, Plan, Step, free_id
+from agentpool.nodes.plan import Edge, Plan, Step, unique_step_id
 
 _TERMINALS = {"__start__": START, "__end__": END}
 
@@ -91,7 +91,7 @@ def runnable_config(turn: Turn, agent_folder: AgentFolder) -> RunnableConfig:
 
 def input_fields(turn: Turn) -> dict[str, Any]:
     """The turn's input if it is a JSON object, as data or as text. Otherwise an empty dict."""
-    data = parsed(as_json(turn.input.content))
+    data = parse_if_json(as_json(turn.input.content))
     return cast("dict[str, Any]", data) if isinstance(data, dict) else {}
 
 
@@ -137,7 +137,7 @@ def to_plan(graph: Graph) -> Plan:
     """A runnable's nodes and edges as a plan that can be drawn, but not run."""
     ids: dict[str, str] = {}
     for key, node in graph.nodes.items():
-        ids[key] = _TERMINALS.get(key) or free_id(node.name, list(ids.values()))
+        ids[key] = _TERMINALS.get(key) or unique_step_id(node.name, list(ids.values()))
     edges = [
         Edge((ids[e.source],), (ids[e.target],), label=str(e.data) if e.data else None, conditional=e.conditional)
         for e in graph.edges

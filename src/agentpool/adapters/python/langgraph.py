@@ -44,7 +44,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ChatMessage, Message, ToolCall, as_json, as_text, since_summary
 from agentpool.nodes.agent_folders import AgentFolder
-from agentpool.nodes.checkpoints import StepVisit, breaks_at
+from agentpool.nodes.checkpoints import StepVisit, has_breakpoint
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 from agentpool.nodes.plan import Plan
 
@@ -161,9 +161,9 @@ class LangGraphAgent(MessageNode[Any, Any]):
             StepVisit(turn, task, name, len(rounds.all), inline=True, stateful=True) for task, name in tasks.items()
         ]
         is_waiting = False
-        for visit in [visit for visit in visits if visit.is_held] or ([] if stop.rerun else visits):
+        for visit in [visit for visit in visits if visit.must_pause] or ([] if stop.rerun else visits):
             try:
-                visit.hold()
+                visit.pause()
             except Suspended:
                 is_waiting = True
         if is_waiting:
@@ -177,7 +177,9 @@ class LangGraphAgent(MessageNode[Any, Any]):
 
     def _breakpoints(self, turn: Turn) -> Any:
         compiled, requested = self._graph.interrupt_before_nodes, turn.run.breakpoints
-        names = [name for name in self._graph.nodes if name != START and breaks_at(requested, turn.node.name, name)]
+        names = [
+            name for name in self._graph.nodes if name != START and has_breakpoint(requested, turn.node.name, name)
+        ]
         return compiled if compiled == "*" else [*compiled, *names]
 
     def _input(self, turn: Turn, unseen: Sequence[Message]) -> Any:
@@ -212,7 +214,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
     def _record_output(self, turn: Turn, output: Any) -> None:
         """Make the answer the transcript's last message, even if a subgraph or plain code produced it."""
         text = as_text(self.contract.read_response(self.name, ChatMessage(output)).content)
-        if not (turn.transcript.answered and turn.transcript.own[-1].text == text):
+        if not (turn.transcript.has_answered and turn.transcript.own_messages[-1].text == text):
             turn.transcript.add_text(text)
             turn.transcript.finish_message()
 

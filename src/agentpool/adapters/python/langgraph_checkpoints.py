@@ -30,8 +30,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from agentpool.errors import RunError
 from agentpool.messages import as_json
-from agentpool.nodes.contract import mistakes
 from agentpool.nodes.node import Turn
+from agentpool.nodes.settings import describe_validation_error
 from agentpool.store.journal import in_round
 
 _BASE_KEY = in_round(0, "thread")
@@ -234,7 +234,7 @@ def _validate(name: str, value_type: Any, value: Any) -> Any:
     except PydanticUserError:  # a type that pydantic cannot describe
         return value
     except ValidationError as error:
-        raise RunError(f"That does not fit {name}. {mistakes(error)}", "invalid_input") from None
+        raise RunError(f"That does not fit {name}. {describe_validation_error(error)}", "invalid_input") from None
 
 
 def _validate_messages(value: Any) -> list[Any]:

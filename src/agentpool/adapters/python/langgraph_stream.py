@@ -55,7 +55,9 @@ class LangGraphStreamReader:
         self._drafts: list[_Draft] = []
         self._subgraphs: dict[str, _SubgraphNode] = {}
         self._closed_readers: list[LangGraphStreamReader] = []
-        self._stored_ids = {(message.native or {}).get("provider_response_id") for message in turn.transcript.own}
+        self._stored_ids = {
+            (message.native or {}).get("provider_response_id") for message in turn.transcript.own_messages
+        }
 
     @property
     def open_calls(self) -> Iterator[ToolCall]:
@@ -163,7 +165,7 @@ class LangGraphStreamReader:
         model, native = whole.response_metadata.get("model_name"), {"provider_response_id": whole.id}
         if message := self._turn.transcript.finish_message(parts, model=model, usage=usage, native=native):
             for call in message.calls:
-                self._turn.transcript.announce(message, call)
+                self._turn.transcript.emit_tool_call(message, call)
 
     def _store_result(self, message: ToolMessage) -> None:
         if call := self._open_call(message.tool_call_id):
@@ -224,7 +226,7 @@ class _SubgraphNode(MessageNode[Any, Any]):
             raise Suspended
         if status == "failed":
             raise RunError(f"{self.name} failed.")
-        return turn.transcript.own[-1].text if turn.transcript.answered else ""
+        return turn.transcript.own_messages[-1].text if turn.transcript.has_answered else ""
 
 
 def _is_last_chunk(chunk: AIMessage) -> bool:

@@ -19,7 +19,7 @@ from agentpool.agents.agent import Agent
 from agentpool.agents.memory import ConversationMemory
 from agentpool.agents.tool_executor import ToolCallCapability, ToolExecutor
 from agentpool.errors import AgentPoolError, InvalidRequest
-from agentpool.manifest.discovery import SYSTEM_PROMPT
+from agentpool.manifest.root import SYSTEM_PROMPT
 from agentpool.messages import ChatMessage
 from agentpool.models import describe_failure
 from agentpool.models.lowlevel import types_from_output_spec
@@ -65,13 +65,15 @@ class PydanticAgent(Agent[Any]):
         except (Suspended, AgentPoolError):
             raise
         except Exception as error:
-            if isinstance(error, UserError) and any(JournalKey.parse(k).is_within(turn.path) for k in turn.run.asked):
+            if isinstance(error, UserError) and any(
+                JournalKey.parse(k).is_within(turn.path) for k in turn.run.interrupts
+            ):
                 raise Suspended from None  # a running tool paused, and the output types lack `DeferredToolRequests`
             if describe_failure(error):
                 raise
             raise user_code_error(self.name, error) from error  # from the agent's instructions, validators or hooks
 
-    def _start(
+    def _start_run(
         self, executor: ToolExecutor, memory: ConversationMemory, /, **options: Any
     ) -> AbstractAsyncContextManager[AgentRun[Any, Any]]:
         takes_context = self._wrapped.deps_type is AgentContext
@@ -80,7 +82,7 @@ class PydanticAgent(Agent[Any]):
         capabilities = [_BoundToolCalls(executor), *options.pop("capabilities"), memory, ReinjectSystemPrompt()]
         return self._wrapped.iter(deps=deps, capabilities=capabilities, **options)
 
-    def _usable(self, options: RunOptions) -> RunOptions:
+    def _restrict_options(self, options: RunOptions) -> RunOptions:
         """Drop the client's tools. Calling them needs an extra output type, and the agent's author chose those."""
         return replace(options, client_tools=(), required_tools=())
 
@@ -91,7 +93,7 @@ class _BoundToolCalls(ToolCallCapability):
 
     executor: ToolExecutor
 
-    def calls_of(self, ctx: RunContext[Any]) -> ToolExecutor:
+    def executor_for(self, ctx: RunContext[Any]) -> ToolExecutor:
         return self.executor
 
     async def handle_deferred_tool_calls(

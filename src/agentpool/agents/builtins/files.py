@@ -63,7 +63,7 @@ class SessionFile:
         await asyncio.to_thread(files.write_text, self.path, text)
 
 
-async def work_out_write(file: SessionFile, text: str) -> FileChange:
+async def preview_write(file: SessionFile, text: str) -> FileChange:
     """The change that `overwrite` would make now."""
     return await _compute_change(file, _Write(str(file.path), text))
 
@@ -71,7 +71,7 @@ async def work_out_write(file: SessionFile, text: str) -> FileChange:
 async def overwrite(file: SessionFile, text: str, expected: str | None) -> None:
     """Write for an agent that runs its own tools. Raises `Conflict` unless the file still holds `expected`."""
     async with _LOCKS.setdefault(file.path, asyncio.Lock()):
-        if (change := await work_out_write(file, text)).old not in (expected, change.new):
+        if (change := await preview_write(file, text)).old not in (expected, change.new):
             raise Conflict(f"{file.path} changed while the approval was open, so it was left as it is.")
         await file.write(change.new)
 
@@ -164,7 +164,7 @@ class FileTools:
 
     async def open(self, executor: ToolExecutor, name: str) -> SessionFile:
         folder = await self._folder(executor)
-        return SessionFile(await asyncio.to_thread(folder.resolve, name), executor.turn.run.workspace)
+        return SessionFile(await asyncio.to_thread(folder.resolve, name), executor.turn.run.environment)
 
     async def read_text(self, executor: ToolExecutor, name: str) -> tuple[Path, str]:
         """A file's real path and its text. Raises `NotFound` if there is no such file."""

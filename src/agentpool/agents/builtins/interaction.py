@@ -38,7 +38,7 @@ def plan_tool() -> Tool[Any]:
     return Tool(todowrite, sequential=True, metadata={"idempotent": True, "kind": "plan"})
 
 
-def plan_in(messages: Iterable[Message]) -> tuple[PlanEntry, ...]:
+def latest_plan(messages: Iterable[Message]) -> tuple[PlanEntry, ...]:
     """The arguments of the last successful `todowrite` in these messages. Empty if there is none."""
     messages = list(messages)
     done = {result.call_id for message in messages for result in message.results if result.outcome == "success"}

@@ -17,7 +17,7 @@ from agentpool.extras import install_advice
 from agentpool.manifest.tools import SearchConfig
 from agentpool.nodes.contexts import AgentContext
 from agentpool.tools.functions import ToolSetupError
-from agentpool.tools.resources import MAIN_FILE, SkillSource
+from agentpool.tools.resources import SKILL_FILE, SkillSource
 
 _MAX_TEXT_LENGTH = 100_000
 _READ_METADATA = {"idempotent": True, "kind": "read"}
@@ -34,7 +34,7 @@ def skill_tool(skills: SkillSource) -> Tool[Any]:
         found = await skills.get(name)
         if file:
             return _truncated(await asyncio.to_thread(found.read, file))
-        others = ", ".join(other for other in await asyncio.to_thread(found.files) if other != MAIN_FILE)
+        others = ", ".join(other for other in await asyncio.to_thread(found.files) if other != SKILL_FILE)
         instructions = _truncated(found.instructions)
         return f"{instructions}\n\nThe skill's files, in {found.folder.root}: {others}" if others else instructions
 

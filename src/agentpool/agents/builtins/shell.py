@@ -21,7 +21,7 @@ from agentpool.environment.execution import (
     CommandResult,
     EnvironmentUnavailable,
     ShellCommand,
-    environment_for,
+    child_environment,
     run_command,
 )
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest
@@ -80,15 +80,15 @@ async def submit_command(host: HostContext, request: RunRequest) -> Run:
     return await host.runner.submit(replace(request, detached=False), node=_DirectCommandNode(request.node))
 
 
-async def carry_out(
+async def execute_command(
     turn: Turn, command: ShellCommand, env: dict[str, str], live: CommandOutput | None = None
 ) -> CommandResult:
     """Run a command in the run's execution environment, or else on the server, where `env` and `live` apply."""
     result = await _run_in_environment(turn, command)
-    return result or await run_command(command, environment_for(turn.run.host.manifest) | env, live)
+    return result or await run_command(command, child_environment(turn.run.host.manifest) | env, live)
 
 
-def ending_of(command: ShellCommand, result: CommandResult) -> str:
+def describe_exit(command: ShellCommand, result: CommandResult) -> str:
     """A sentence on how a command failed, or nothing if it succeeded."""
     if result.timed_out:
         return f"The command did not end within {command.timeout:g} s, and was killed."
@@ -102,7 +102,7 @@ class _DirectCommandNode(MessageNode[str, str]):
         call = ToolCall(new_id("call"), "bash", {"command": turn.input.text}, kind="execute")
         message = turn.transcript.finish_message([call])
         assert message is not None
-        turn.transcript.announce(message, call)
+        turn.transcript.emit_tool_call(message, call)
         try:
             result = await _run_call(turn, call.id, turn.input.text, ShellConfig())
         except AgentPoolError as error:
@@ -120,20 +120,20 @@ async def _run_call(turn: Turn, call_id: str, line: str, config: ShellConfig) ->
         session_id=turn.session_id,
         call_id=call_id,
     )
-    result = await carry_out(turn, command, config.env)
-    text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), ending_of(command, result)]))
+    result = await execute_command(turn, command, config.env)
+    text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), describe_exit(command, result)]))
     outcome = "success" if result.exit_code == 0 and not result.timed_out else "failed"
     return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)
 
 
 async def _run_in_environment(turn: Turn, command: ShellCommand) -> CommandResult | None:
-    if turn.run.workspace is None:
+    if turn.run.environment is None:
         return None
     result = CommandResult("", None, timed_out=True)
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(command.timeout + _REPORT_GRACE):
-                result = await turn.run.workspace.run(command)
+                result = await turn.run.environment.run(command)
     except EnvironmentUnavailable:
         return None
     output = CommandOutput(command.max_output)

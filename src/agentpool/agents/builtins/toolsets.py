@@ -35,7 +35,7 @@ def builtin_tools(config: BuiltinConfig, manifest_folder: Path, *, confirm: Conf
     """Raises `ToolSetupError` if an extra is missing, or an OpenAPI document cannot be used."""
     if isinstance(config, OpenApiConfig):
         try:
-            from agentpool.tools.openapi.conversion import openapi_tools
+            from agentpool.tools.openapi_tools import openapi_tools
         except ImportError as error:
             raise ToolSetupError(f"this toolset {install_advice('openapi')}") from error
         return openapi_tools(config, manifest_folder, confirm=confirm)
@@ -49,7 +49,7 @@ def builtin_tools(config: BuiltinConfig, manifest_folder: Path, *, confirm: Conf
     return tools
 
 
-def skills_of(config: SkillsConfig, manifest_folder: Path) -> SkillSource:
+def skill_source(config: SkillsConfig, manifest_folder: Path) -> SkillSource:
     return SkillSource(DEFAULT_SKILL_PATHS if config.paths is None else config.paths, manifest_folder)
 
 
@@ -70,7 +70,7 @@ def _create_tools(
         case ShellConfig():
             return [shell_tool(config)]
         case SkillsConfig():
-            return [skill_tool(skills_of(config, manifest_folder))]
+            return [skill_tool(skill_source(config, manifest_folder))]
         case PlainToolsetConfig(type="resources"):
             return resource_tools()
         case PlainToolsetConfig():

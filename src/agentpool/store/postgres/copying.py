@@ -12,9 +12,8 @@ from sqlalchemy import Connection, NullPool, Table, create_engine, exists, func,
 
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store import migrations, processes, schema
-from agentpool.store.postgres import connections
+from agentpool.store.postgres import LOCK, PostgresDatabase, connections
 from agentpool.store.postgres.connections import FAILURES, cause_of, reason_of
-from agentpool.store.postgres.database import LOCK, PostgresDatabase
 from agentpool.store.sqlite import LOCK_TIMEOUT
 
 
@@ -71,7 +70,7 @@ def _prepare(connection: Connection, where: str) -> None:
         migrations.upgrade(connection)
     except Unavailable as error:
         raise Unavailable(f"Cannot use the database {where}: {error}") from error
-    if processes.living(connection):
+    if processes.live_ids(connection):
         raise InvalidRequest(f"{where} is in use. Stop every daemon and editor on it, and copy again.")
 
 

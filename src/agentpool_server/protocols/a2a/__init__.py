@@ -37,8 +37,15 @@ from agentpool_server.protocols.a2a.messages import A2aCall, input_modes
 from agentpool_server.protocols.a2a.push import PushNotifications
 from agentpool_server.protocols.a2a.streams import KEEP_ALIVE_INTERVAL
 from agentpool_server.shared.jsonrpc import http_error_body
-from agentpool_server.shared.streams import HEADERS
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, example_node, public_url, visitor_of
+from agentpool_server.shared.streams import STREAM_HEADERS
+from agentpool_server.shared.web import (
+    ClientAddress,
+    ProtocolRoutes,
+    caller_of,
+    example_node,
+    optional_caller_of,
+    public_url,
+)
 
 PREFIX = "/a2a"
 
@@ -122,14 +129,16 @@ async def _respond(service: PoolService, endpoint: _Endpoint, request: Request) 
     try:
         while not await _finishes_soon(responding):
             if call.accepted:
-                return StreamingResponse(_padded_body(responding), headers=HEADERS, media_type="application/json")
+                return StreamingResponse(
+                    _padded_body(responding), headers=STREAM_HEADERS, media_type="application/json"
+                )
     except asyncio.CancelledError:
         responding.cancel()
         raise
     response = responding.result()
     if call.rate_limit_error:
         raise call.rate_limit_error
-    return call.frames.taking_over(response) if isinstance(response, EventSourceResponse) else response
+    return call.frames.wrap(response) if isinstance(response, EventSourceResponse) else response
 
 
 async def _is_legacy(request: Request) -> bool:
@@ -169,7 +178,7 @@ class AgentCardEndpoint:
         if name is None or service.is_registered(name):
             nodes = service.nodes_for(service.local_caller)
             node, caching = nodes.default if name is None else nodes[name], "max-age=60"
-        elif caller := await visitor_of(request):  # a stored agent is visible only in its workspace
+        elif caller := await optional_caller_of(request):  # a stored agent is visible only in its workspace
             node, caching = service.nodes_for(caller)[name], "no-store"
         else:  # an anonymous client gets no list of the other names
             raise NotFound(f"There is no agent or team {name!r}.")

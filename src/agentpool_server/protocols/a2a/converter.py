@@ -15,7 +15,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, now
 from agentpool.records import Cursor, Run, RunStatus
-from agentpool_server.shared.text_approvals import describe, how_to_reply
+from agentpool_server.shared.text_approvals import describe_interrupt, reply_instructions
 
 TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
 
@@ -56,7 +56,11 @@ def waiting_status(run: Run, interrupts: Sequence[Interrupt]) -> TaskStatus:
     are none, the first question.
     """
     approvals = [interrupt for interrupt in interrupts if interrupt.kind != "question"]
-    lines = [*map(describe, approvals), how_to_reply(len(approvals))] if approvals else [describe(interrupts[0])]
+    lines = (
+        [*map(describe_interrupt, approvals), reply_instructions(len(approvals))]
+        if approvals
+        else [describe_interrupt(interrupts[0])]
+    )
     listed = [
         {"id": i.id, "kind": i.kind, "agent": i.node, "message": i.message, "tool": i.tool, "arguments": i.arguments}
         for i in interrupts

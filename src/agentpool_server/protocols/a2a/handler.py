@@ -34,7 +34,7 @@ from agentpool_server.protocols.a2a.messages import ANSWER_NOTE, A2aCall
 from agentpool_server.protocols.a2a.push import PushNotifications, PushSubscription
 from agentpool_server.protocols.a2a.streams import TaskStream
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.web import UNEXPECTED
+from agentpool_server.shared.web import UNEXPECTED_ERROR
 
 logger = logging.getLogger(__name__)
 
@@ -271,7 +271,7 @@ def _handling(context: ServerCallContext) -> Generator[A2aCall]:
         raise next(matches, a2a_errors.InternalError)(str(error)) from None
     except Exception:
         logger.exception("An A2A request failed.")
-        raise a2a_errors.InternalError(UNEXPECTED) from None
+        raise a2a_errors.InternalError(UNEXPECTED_ERROR) from None
 
 
 def _reused_id_error(message: wire.Message) -> InvalidRequest:

@@ -15,20 +15,20 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from agentpool.a2a_parts import data_part
 from agentpool.errors import InvalidRequest, TooManyRequests
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import File, Message, as_text, is_among
+from agentpool.messages import File, Message, as_text, matches_media_type
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import AnyNode, PoolService, SessionNote
 from agentpool_server.protocols.a2a.converter import to_task, user_message, waiting_status
 from agentpool_server.protocols.a2a.streams import A2aFrameWriter
-from agentpool_server.shared.inputs import is_data_url, read_url, type_of
+from agentpool_server.shared.inputs import file_from_url, guess_media_type, is_data_url
 from agentpool_server.shared.text_approvals import (
     UNCLEAR_REPLY,
     TextDecision,
-    decision_among,
-    holds_decision,
-    how_to_reply,
+    may_hold_decision,
+    read_decision_in_parts,
     read_reply,
+    reply_instructions,
 )
 from agentpool_server.shared.web import invalid_body
 
@@ -99,7 +99,7 @@ def check_media_types(message: wire.Message, node: AnyNode) -> None:
     modes = input_modes(node)
     for part in message.parts:
         stated = part.media_type or (part.url[5:].partition(",")[0].partition(";")[0] if is_data_url(part.url) else "")
-        if stated and not is_among(stated, modes):
+        if stated and not matches_media_type(stated, modes):
             raise ContentTypeNotSupportedError(f"{node.name} does not take {stated}. It takes {', '.join(modes)}.")
 
 
@@ -125,7 +125,7 @@ def is_text(message: wire.Message) -> bool:
 def is_answer(message: wire.Message, interrupts: Sequence[Interrupt]) -> bool:
     """Whether a text that names no task answers these interrupts: it approves or rejects, or all are questions."""
     only_questions = all(interrupt.kind == "question" for interrupt in interrupts)
-    return bool(interrupts) and (only_questions or _decision(message) is not None or holds_decision(_text(message)))
+    return bool(interrupts) and (only_questions or _decision(message) is not None or may_hold_decision(_text(message)))
 
 
 def read_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dict[str, Answer]:
@@ -147,8 +147,8 @@ def _text_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dic
         raise InvalidRequest("The answer is empty.")
     if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
         return {interrupts[0].id: read_reply(interrupts[0], text)}
-    if (decision := _decision(message)) is None and holds_decision(text):
-        raise InvalidRequest(f"{UNCLEAR_REPLY} {how_to_reply(len(approvals))}")
+    if (decision := _decision(message)) is None and may_hold_decision(text):
+        raise InvalidRequest(f"{UNCLEAR_REPLY} {reply_instructions(len(approvals))}")
     decision = decision or TextDecision(Answer(approved=False, note=text))
     return {interrupt.id: decision.answer for interrupt in decision.among(approvals)}
 
@@ -182,10 +182,10 @@ def _read_part(part: wire.Part) -> str | File:
         case "data":
             return as_text(_read_data(part))
         case "raw" if part.raw:
-            return File(part.media_type or type_of(name), part.raw, name=name)
+            return File(part.media_type or guess_media_type(name), part.raw, name=name)
         case "url":
             try:
-                return read_url(part.url, media_type=part.media_type, name=name)
+                return file_from_url(part.url, media_type=part.media_type, name=name)
             except ValueError as error:
                 raise InvalidRequest(f"A file in the message cannot be used. {error}.") from None
         case _:
@@ -193,7 +193,7 @@ def _read_part(part: wire.Part) -> str | File:
 
 
 def _decision(message: wire.Message) -> TextDecision | None:
-    return decision_among([part.text for part in message.parts])
+    return read_decision_in_parts([part.text for part in message.parts])
 
 
 def _text(message: wire.Message) -> str:

@@ -21,7 +21,7 @@ from agentpool.records import Cursor, Run
 from agentpool.service import Runner
 from agentpool_server.protocols.a2a.converter import TaskConverter, TaskUpdate
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.streams import StreamedResponse, encode
+from agentpool_server.shared.streams import StreamedResponse, encode_json
 
 KEEP_ALIVE_INTERVAL = 2
 """In seconds. The Python SDK's client gives up after 5 seconds of silence."""
@@ -30,7 +30,7 @@ CATCH_UP_TIMEOUT = 1
 
 _PLACEHOLDER = secrets.token_hex(16)
 """An update with this text is not sent, and becomes the template."""
-_ENCODED_PLACEHOLDER = encode(_PLACEHOLDER)
+_ENCODED_PLACEHOLDER = encode_json(_PLACEHOLDER)
 
 
 class A2aFrameWriter(StreamedResponse):
@@ -43,7 +43,7 @@ class A2aFrameWriter(StreamedResponse):
         self.template: list[bytes] | None = None
         """The parts of a text update's frame before and after the text."""
 
-    def taking_over(self, response: EventSourceResponse) -> A2aFrameWriter:
+    def wrap(self, response: EventSourceResponse) -> A2aFrameWriter:
         """Take the place of the SDK's response."""
         self.status_code, self.raw_headers = response.status_code, response.raw_headers
         self._events = cast("AsyncGenerator[Any]", response.body_iterator)  # pyright: ignore[reportUnknownMemberType]
@@ -51,7 +51,7 @@ class A2aFrameWriter(StreamedResponse):
 
     async def write_text(self, text: str) -> None:
         assert self.template
-        await self.write(encode(text).join(self.template))
+        await self.write(encode_json(text).join(self.template))
 
     async def produce(self) -> bytes:
         async with aclosing(self._events):

@@ -19,7 +19,7 @@ from agentpool.events import Event, ToolCallStarted
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, FileChange, Message, Text, ToolKind, ToolResult, as_text
 from agentpool.service import SessionHistory
-from agentpool_server.shared.inputs import decoded
+from agentpool_server.shared.inputs import decode_base64
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 
 SessionUpdate = (
@@ -169,7 +169,7 @@ class AcpConverter:
                 yield from self.close_calls()
             if failure:
                 yield failure_notice(failure)
-        for run in history.unheard:
+        for run in history.unrecorded_runs:
             if run.id not in unfinished:
                 yield from self.prompt_echo(run.id, run.prompt)
                 yield failure_notice(history.failures[run.id])
@@ -441,6 +441,6 @@ def _resource_part(resource: schema.TextResourceContents | schema.BlobResourceCo
 
 def _decode_attachment(data: str, what: str) -> bytes:
     try:
-        return decoded(data)
+        return decode_base64(data)
     except ValueError as error:
         raise InvalidRequest(f"{what} in the prompt cannot be used. {error}.") from None

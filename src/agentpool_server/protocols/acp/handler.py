@@ -25,7 +25,7 @@ from agentpool_server.protocols.acp.converter import prompt_message
 from agentpool_server.protocols.acp.editor import NOT_FOUND, EditorConnection, SessionUpdateWriter
 from agentpool_server.protocols.acp.session import AcpSession
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS
-from agentpool_server.shared.web import UNEXPECTED, invalid_body, validated
+from agentpool_server.shared.web import UNEXPECTED_ERROR, invalid_body, validated
 
 logger = logging.getLogger(__name__)
 
@@ -225,7 +225,7 @@ def as_request_errors(method: str) -> Generator[None]:
         raise RequestError(INTERNAL_ERROR, str(error)) from None
     except Exception:
         logger.exception("%s failed unexpectedly", method)
-        raise RequestError(INTERNAL_ERROR, UNEXPECTED) from None
+        raise RequestError(INTERNAL_ERROR, UNEXPECTED_ERROR) from None
 
 
 def _mcp_config(server: _McpServer) -> McpServerConfig:

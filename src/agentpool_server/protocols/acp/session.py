@@ -230,7 +230,7 @@ class AcpSession:
             options=RunOptions(model=settings.model),
             origin="acp",
         )
-        run = await service.runs.submit(request, toolsets=context.toolsets, workspace=context.environment)
+        run = await service.runs.submit(request, toolsets=context.toolsets, environment=context.environment)
         try:
             if run.node != settings.node:  # a command's own agent answers only that command
                 await service.sessions.update(caller, self.id, node=settings.node)

@@ -37,8 +37,8 @@ from agentpool_server.shared.jsonrpc import (
     peek_request_id,
     size_error,
 )
-from agentpool_server.shared.stdio import CHUNK, StdioLines
-from agentpool_server.shared.streams import HEADERS
+from agentpool_server.shared.stdio import CHUNK_SIZE, StdioLines
+from agentpool_server.shared.streams import STREAM_HEADERS
 from agentpool_server.shared.web import caller_of
 
 LIMIT_HEADER = b"agentpool-max-body-size"
@@ -88,7 +88,7 @@ class AcpEndpoint:
         if rejection := connection.validate_stream(connection_id=connection_id, session_id=session):
             return rejection
         stream = connection.stream(connection_id, session)
-        return StreamingResponse(stream, media_type=CONTENT_TYPE_SSE, headers=HEADERS)
+        return StreamingResponse(stream, media_type=CONTENT_TYPE_SSE, headers=STREAM_HEADERS)
 
     async def _post(self, request: Request) -> Response:
         try:
@@ -224,7 +224,7 @@ class StdioTransport:
 
     async def send(self, message: dict[str, Any]) -> None:
         async with self._changed:
-            await self._changed.wait_for(lambda: len(self._unwritten) < CHUNK)
+            await self._changed.wait_for(lambda: len(self._unwritten) < CHUNK_SIZE)
             self._unwritten += json.dumps(message, separators=(",", ":")).encode() + b"\n"
             if "method" not in message:
                 self._unanswered.discard(message["id"])

@@ -165,5 +165,5 @@ class AcpTurn:
     async def _answer(self, interrupt: Interrupt, answer: Answer) -> None:
         context = self._context
         await context.runner.answer(
-            context.caller, {interrupt.id: answer}, toolsets=context.toolsets, workspace=context.environment
+            context.caller, {interrupt.id: answer}, toolsets=context.toolsets, environment=context.environment
         )

@@ -15,15 +15,15 @@ from agentpool.service import PoolService
 from agentpool_server.protocols.agui.converter import AguiConverter
 from agentpool_server.protocols.agui.messages import dump, frames, read_request, run_started, write_state
 from agentpool_server.protocols.agui.thread import AguiThread, require_cancelled
-from agentpool_server.shared.streams import HEADERS, EventStream, encode
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl, example_node, read_body
+from agentpool_server.shared.streams import STREAM_HEADERS, EventStream, encode_json
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl_command, example_node, read_body
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
     def addresses(base_url: str) -> list[ClientAddress]:
         url = f"{base_url}/agui/{example_node(service)}"
         body = {"threadId": "t1", "runId": "r1", "messages": [{"id": "m1", "role": "user", "content": "Hello"}]}
-        return [ClientAddress("AG-UI", url, curl(url, body))]
+        return [ClientAddress("AG-UI", url, curl_command(url, body))]
 
     routes = [
         Route("/agui/{name}", partial(_run, service), methods=["POST"]),
@@ -57,7 +57,7 @@ async def _run(service: PoolService, request: Request) -> Response:
         return EventStream(runner, run, converter, after=after, owns=False)
     # Repeating the message that started a waiting run must not reject that run's interrupts.
     if not run_request.latest or (thread and await thread.is_waiting() and not await thread.is_new(run_request)):
-        return Response(await _snapshot_run(body, thread), headers=HEADERS, media_type=EventStream.media_type)
+        return Response(await _snapshot_run(body, thread), headers=STREAM_HEADERS, media_type=EventStream.media_type)
     run = await runner.submit(run_request)
     return EventStream(runner, run, AguiConverter(body, run, state))
 
@@ -74,7 +74,7 @@ async def _get_thread(service: PoolService, request: Request) -> Response:
         "state": write_state(thread.session.state),
         "error": await thread.last_failure(),
     }
-    return Response(encode(body), headers={"cache-control": "no-store"}, media_type="application/json")
+    return Response(encode_json(body), headers={"cache-control": "no-store"}, media_type="application/json")
 
 
 async def _snapshot_run(body: ag.RunAgentInput, thread: AguiThread | None) -> bytes:

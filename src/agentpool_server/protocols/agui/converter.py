@@ -23,7 +23,7 @@ from agentpool_server.protocols.agui.messages import (
     write_result,
     write_state,
 )
-from agentpool_server.shared.streams import EventConverter, encode, frame
+from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
 
 _Delta = ev.TextDelta | ev.ReasoningDelta
 
@@ -57,7 +57,7 @@ class AguiConverter(EventConverter):
             return b"" if already_answered else self._messages.close_all() + self._convert_stop(event)
         return self._convert_progress(event, subagent)
 
-    def cut(self, reason: str) -> bytes:
+    def error_frame(self, reason: str) -> bytes:
         return self._messages.close_all() + self._error(reason, "interrupted")
 
     def _convert_progress(self, event: ev.Event, subagent: str | None) -> bytes:
@@ -143,7 +143,7 @@ def _state_change(before: Any, after: Any) -> bytes:
     if type(before) is not dict or type(after) is not dict:
         return frames(ag.StateSnapshotEvent(snapshot=after))
     patch = list(jsonpatch.make_patch(before, after))
-    return frame({"type": ag.EventType.STATE_DELTA, "delta": patch}) if patch else b""
+    return sse_frame({"type": ag.EventType.STATE_DELTA, "delta": patch}) if patch else b""
 
 
 @dataclass(slots=True)
@@ -159,7 +159,7 @@ class _OpenMessage:
 
     def write(self, text: str) -> bytes:
         self.texts.append(text)
-        return b"%s%s}\n\n" % (self.frame_prefix, encode(text))
+        return b"%s%s}\n\n" % (self.frame_prefix, encode_json(text))
 
     def close(self) -> bytes:
         self.message.content = (self.message.content or "") + "".join(self.texts)
@@ -252,7 +252,7 @@ class AguiMessageWriter:
         fields = {"type": content_type.value, "messageId": message_id} | (
             {"subagentRunId": subagent} if subagent else {}
         )
-        prefix = b'data: %s,"delta":' % encode(fields)[:-1]
+        prefix = b'data: %s,"delta":' % encode_json(fields)[:-1]
         self._open[delta.session_id] = _OpenMessage(delta, message, prefix, end_frames)
         return start_frames
 

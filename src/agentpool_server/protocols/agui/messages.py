@@ -18,15 +18,15 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, Reasoning, Text, ToolCall, ToolResult, as_json, as_text
 from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
 from agentpool_server.shared.inputs import (
-    arguments_in,
     as_auxiliary,
-    decoded,
+    check_references,
+    decode_base64,
+    file_from_url,
+    image_from_url,
     is_auxiliary,
-    read_image,
-    read_url,
-    self_contained,
+    parse_tool_arguments,
 )
-from agentpool_server.shared.streams import frame
+from agentpool_server.shared.streams import sse_frame
 from agentpool_server.shared.web import invalid_body
 
 _MediaPart = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
@@ -121,7 +121,7 @@ def _read_tools(offered: Sequence[ag.Tool]) -> tuple[ClientTool, ...]:
         if not isinstance(schema, dict):
             raise InvalidRequest(f"tools: The parameters of {tool.name!r} must be a JSON Schema object.")
         try:
-            tools[tool.name] = ClientTool(tool.name, tool.description or None, self_contained(as_json(schema)))
+            tools[tool.name] = ClientTool(tool.name, tool.description or None, check_references(as_json(schema)))
         except ValueError as error:
             raise InvalidRequest(f"tools: The parameters of {tool.name!r} cannot be used. {error}.") from None
     return tuple(tools.values())
@@ -134,7 +134,9 @@ def _read_messages(messages: Sequence[ag.Message]) -> Iterator[Message]:
             yield Message("user", tuple(_read_content(message)), message.id)
         elif isinstance(message, ag.AssistantMessage) and (message.content or message.tool_calls):
             sent = message.tool_calls or ()
-            calls = [ToolCall(call.id, call.function.name, arguments_in(call.function.arguments)) for call in sent]
+            calls = [
+                ToolCall(call.id, call.function.name, parse_tool_arguments(call.function.arguments)) for call in sent
+            ]
             tool_names.update((call.id, call.name) for call in calls)
             yield Message("assistant", (Text(message.content), *calls) if message.content else (*calls,), message.id)
         elif isinstance(message, ag.ToolMessage):
@@ -168,8 +170,10 @@ def _read_file(part: _MediaPart) -> File:
     if isinstance(source, ag.FileSource):
         raise ValueError("This server stores no uploads, so send it as data or by its URL")
     if isinstance(source, ag.DataSource):
-        return File(source.mime_type, decoded(source.value), name=name)
-    return (read_image if part.type == "image" else read_url)(source.value, media_type=source.mime_type, name=name)
+        return File(source.mime_type, decode_base64(source.value), name=name)
+    return (image_from_url if part.type == "image" else file_from_url)(
+        source.value, media_type=source.mime_type, name=name
+    )
 
 
 def write_message(message: Message, subagent: str | None) -> Iterator[ag.Message]:
@@ -260,4 +264,4 @@ def dump(model: BaseModel) -> dict[str, Any]:
 
 def frames(*events: ag.BaseEvent) -> bytes:
     """Events as server-sent event frames."""
-    return b"".join(frame(dump(event)) for event in events)
+    return b"".join(sse_frame(dump(event)) for event in events)

@@ -30,7 +30,7 @@ from agentpool.requests import RunRequest
 from agentpool.service import AnyNode, PoolService
 from agentpool_server.protocols.mcp.client import McpClient, ProgressReporter, elicitation_form, read_form
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.text_approvals import describe
+from agentpool_server.shared.text_approvals import describe_interrupt
 from agentpool_server.shared.web import validated
 
 _STRING = {"type": "string"}
@@ -256,7 +256,11 @@ def _final_result(run: Run) -> CallToolResult:
 def _waiting_result(run: Run, service: PoolService, client: McpClient) -> CallToolResult:
     lines = [f"No answer yet: {run.node} is waiting for a person. Show this to the user; do not answer it yourself."]
     for interrupt in run.interrupts:
-        lines += ["", describe(interrupt), *(f"  {way}" for way in _ways_to_answer(interrupt, service, client))]
+        lines += [
+            "",
+            describe_interrupt(interrupt),
+            *(f"  {way}" for way in _ways_to_answer(interrupt, service, client)),
+        ]
     next_time = "the user is asked again if it is still open" if client.can_elicit else "do so once they have answered"
     lines += [
         "",

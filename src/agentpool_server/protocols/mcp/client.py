@@ -18,7 +18,7 @@ from agentpool.events import Event, MessageRetracted, TextDelta, ToolCallStarted
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
-from agentpool_server.shared.text_approvals import PlainTextNarrator, describe, labels_of, read_reply
+from agentpool_server.shared.text_approvals import PlainTextNarrator, describe_interrupt, option_labels, read_reply
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class ProgressReporter:
         self._source: str | None = None
 
     def on_event(self, event: Event, cursor: Cursor) -> None:
-        if narration := self._narrator.tell(event):
+        if narration := self._narrator.narrate(event):
             self._add("members", narration.lstrip("\n") if self._source != "members" else narration)
         elif event.session_id == self._run.session_id:
             match event:
@@ -125,7 +125,7 @@ class ProgressReporter:
 
 def elicitation_form(interrupt: Interrupt) -> ElicitRequestFormParams:
     schema = _question_schema(interrupt) if interrupt.kind == "question" else _DECISION_SCHEMA
-    return ElicitRequestFormParams(mode="form", message=describe(interrupt), requested_schema=schema)
+    return ElicitRequestFormParams(mode="form", message=describe_interrupt(interrupt), requested_schema=schema)
 
 
 def read_form(reply: InputResponse, interrupt: Interrupt) -> Answer | None:
@@ -145,7 +145,7 @@ def read_form(reply: InputResponse, interrupt: Interrupt) -> Answer | None:
 def _question_schema(question: Interrupt) -> dict[str, Any]:
     """A multiple choice is answered by option numbers, since older clients cannot display checkboxes."""
     answer = {"type": "string", "title": "Answer"}
-    labels = labels_of(question)
+    labels = option_labels(question)
     if labels and not question.arguments.get("multiple"):
         choice = {"type": "string", "title": "Choice", "enum": labels}
         return {"type": "object", "properties": {"choice": choice, "answer": {**answer, "title": "Or in your words"}}}

@@ -15,7 +15,7 @@ from agentpool_server.protocols.openai.chat import CompletionEndpoint
 from agentpool_server.protocols.openai.errors import find_model, rejection, with_error_params
 from agentpool_server.protocols.openai.responses import ResponseEndpoints
 from agentpool_server.protocols.openai.responses.conversations import ConversationEndpoints
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl, example_node
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl_command, example_node
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
@@ -52,4 +52,4 @@ class ModelEndpoints:
 
 def _addresses(service: PoolService, base_url: str) -> list[ClientAddress]:
     body = {"model": example_node(service), "messages": [{"role": "user", "content": "Hello"}]}
-    return [ClientAddress("OpenAI", f"{base_url}/v1", curl(f"{base_url}/v1/chat/completions", body))]
+    return [ClientAddress("OpenAI", f"{base_url}/v1", curl_command(f"{base_url}/v1/chat/completions", body))]

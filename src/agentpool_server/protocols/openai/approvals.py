@@ -15,11 +15,11 @@ from agentpool.service import PoolService, Runner, RunSegment
 from agentpool_server.shared.text_approvals import (
     UNCLEAR_REPLY,
     TextDecision,
-    decision_among,
-    describe,
-    holds_decision,
-    how_to_reply,
+    describe_interrupt,
+    may_hold_decision,
+    read_decision_in_parts,
     read_reply,
+    reply_instructions,
 )
 
 _HEADING = "Approval needed:"
@@ -33,10 +33,10 @@ _NOTICE = re.compile(rf"^(?:{_TOO_LATE}|{re.escape(UNCLEAR_REPLY)})\s*", re.MULT
 def interrupt_prompt(interrupts: Sequence[Interrupt]) -> str:
     """The text that asks for all the approvals or, if there are none, for the answer to the first question."""
     if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
-        return describe(interrupts[0])
+        return describe_interrupt(interrupts[0])
     # The fence keeps a chat UI from rendering arguments as Markdown, which could hide part of them.
-    lines = "\n".join(map(describe, approvals))
-    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{how_to_reply(len(approvals))}"
+    lines = "\n".join(map(describe_interrupt, approvals))
+    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{reply_instructions(len(approvals))}"
 
 
 def late_notice(late: Iterable[Interrupt]) -> str:
@@ -105,7 +105,7 @@ class TextReplyReader:
         if reply.role == "user" and not reply.files and (question := await self._open_question(last)):
             return TextReply([question], read_reply(question, reply.text))
         if (decision := _decision_in(reply)) is None:
-            return await self._unclear_reply(last) if reply.role == "user" and holds_decision(reply.text) else None
+            return await self._unclear_reply(last) if reply.role == "user" and may_hold_decision(reply.text) else None
         asked = await (self._approvals_in(last) if last else self._session_interrupts(decision))
         asked = [interrupt for interrupt in asked if interrupt.kind != "question"]
         return TextReply(decision.among(asked), decision.answer) if asked else None
@@ -123,7 +123,7 @@ class TextReplyReader:
         with suppress(NotFound):
             if last and (interrupt_id := _question_id_in(last)):
                 shown = await self._runner.interrupt(self._caller, interrupt_id)
-                waiting = [shown] if describe(shown) in last.text else []
+                waiting = [shown] if describe_interrupt(shown) in last.text else []
             elif not last and self._session and (runs := await self._runner.unfinished(self._caller, self._session)):
                 waiting = runs[0].interrupts
         return waiting[0] if waiting and all(i.kind == "question" and i.is_open for i in waiting) else None
@@ -133,7 +133,7 @@ class TextReplyReader:
         for interrupt_id, line in approvals_shown_in(message).items():
             interrupt = await self._runner.interrupt(self._caller, interrupt_id)
             # A model can imitate an approval prompt, and put a harmless description beside another approval's id.
-            if line != describe(interrupt):
+            if line != describe_interrupt(interrupt):
                 raise NotFound(f"There is no approval {interrupt_id} as the last assistant message describes it.")
             shown.append(interrupt)
         return shown
@@ -160,12 +160,12 @@ def _question_id_in(message: Message) -> str | None:
 
 def _decision_in(message: Message) -> TextDecision | None:
     texts = [part.text for part in message.parts if isinstance(part, Text)]
-    return decision_among(texts) if message.role == "user" else None
+    return read_decision_in_parts(texts) if message.role == "user" else None
 
 
 def _split_prompt(text: str) -> tuple[str, list[str]]:
     """The model's own text, and the lines of the approval prompt that follows it."""
-    # With its line break, the heading cannot come from arguments: `describe` escapes those.
+    # With its line break, the heading cannot come from arguments: `describe_interrupt` escapes those.
     start = max(text.rfind(f"{_HEADING}\n"), text.rfind(f"{_HEADING}\r\n"))
     if start < 0 or not (found := _APPROVAL_PROMPT.fullmatch(text, start + len(_HEADING))):
         return text, []

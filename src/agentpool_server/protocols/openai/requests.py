@@ -10,20 +10,31 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFl
 
 from agentpool.messages import UNKNOWN_TYPE, File
 from agentpool.requests import ClientTool
-from agentpool_server.shared.inputs import ToolSchema, arguments_in, decoded, is_data_url, read_url, type_of
+from agentpool_server.shared.inputs import (
+    ToolSchema,
+    decode_base64,
+    file_from_url,
+    guess_media_type,
+    is_data_url,
+    parse_tool_arguments,
+)
 from agentpool_server.shared.web import InvalidBody
 
 
 def read_audio(data: str, encoding: str) -> File:
     """Raises `ValueError` for invalid data, so that a pydantic validator can call it."""
-    return File("audio/mpeg" if encoding == "mp3" else f"audio/{encoding}", decoded(data))
+    return File("audio/mpeg" if encoding == "mp3" else f"audio/{encoding}", decode_base64(data))
 
 
 def read_document(data: str | None, name: str | None) -> File:
     """`data` is a data URL, or plain base64 whose type is guessed from `name`. Raises `ValueError`."""
     if data is None:
         raise ValueError("This server stores no uploads, so it knows no file_id. Send the file as file_data")
-    file = read_url(data, name=name) if is_data_url(data) else File(type_of(name), decoded(data), name=name)
+    file = (
+        file_from_url(data, name=name)
+        if is_data_url(data)
+        else File(guess_media_type(name), decode_base64(data), name=name)
+    )
     if file.media_type == UNKNOWN_TYPE:
         raise ValueError("The file's type is unknown. Give it in a data URL, or by the filename's extension")
     return file
@@ -101,7 +112,7 @@ class CalledFunction(BaseModel):
 
     @property
     def parsed_arguments(self) -> dict[str, Any]:
-        return arguments_in(self.arguments)
+        return parse_tool_arguments(self.arguments)
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.transcript import OpenCodeTranscript, end_turn, placeholder_prompt, run_model
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.streams import StreamedResponse, frame
+from agentpool_server.shared.streams import StreamedResponse, sse_frame
 
 HEARTBEAT_INTERVAL = 10
 RECONNECT_WINDOW = timedelta(minutes=1)
@@ -218,7 +218,10 @@ class OpenCodeFeed(StreamedResponse):
         self._feeds.open.add(self)
         try:
             await self.write()
-            async with aclosing(self.service.runs.bus.arrivals(self.caller)) as arrivals, asyncio.TaskGroup() as tasks:
+            async with (
+                aclosing(self.service.runs.bus.follow_new_runs(self.caller)) as arrivals,
+                asyncio.TaskGroup() as tasks,
+            ):
                 runs = await anext(arrivals)  # subscribes, so no later run is missed
                 runs = await self._runs_ended_since_restart(runs) + runs
                 await self.send_events([("server.connected", {})])
@@ -241,7 +244,7 @@ class OpenCodeFeed(StreamedResponse):
         events = [{"id": next(self._event_ids), "type": kind, "properties": fields} for kind, fields in outgoing]
         if self.is_global:
             events = [{"directory": directory or self.directory, "payload": event} for event in events]
-        return b"".join(map(frame, events))
+        return b"".join(map(sse_frame, events))
 
     async def _runs_ended_since_restart(self, unfinished: list[Run]) -> list[Run]:
         """Return the runs that spanned a restart and have ended. The terminal UI reconnects, but refetches nothing."""
@@ -305,7 +308,7 @@ class _RunRelay(RunFollower):
         self._converter.convert(event, cursor)
 
     async def _open(self, session_id: str) -> None:
-        await self.runner.bus.settle(self.run.id)
+        await self.runner.bus.flush(self.run.id)
         session = await self._sessions.get(self._feed.caller, session_id)
         self._converter.open(session, await self._sessions.messages(self._feed.caller, session_id, run_id=self.run.id))
 

@@ -28,7 +28,7 @@ from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeR
 from agentpool_server.protocols.opencode.sessions import ModelChoice, load_settings, mark_undone
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.inputs import OutputSchema, is_data_url, read_url, type_of
+from agentpool_server.shared.inputs import OutputSchema, file_from_url, guess_media_type, is_data_url
 from agentpool_server.shared.web import status_of, while_connected
 
 routes = OpenCodeRoutes()
@@ -342,7 +342,7 @@ def _read_attachment(url: str, media_type: str, name: str | None, folder: Sessio
 def _read_data_url(url: str, media_type: str, name: str | None) -> File:
     if not url.partition(",")[2] and media_type.startswith("text/"):  # a client may attach an empty source file
         return _text_file("", name)
-    file = read_url(url, media_type=media_type, name=name)
+    file = file_from_url(url, media_type=media_type, name=name)
     return file if file.media_type in _MEDIA_TYPES else _text_file((file.data or b"").decode(), name)
 
 
@@ -352,7 +352,7 @@ def _read_path(path: Path, lines: dict[str, list[str]], folder: SessionFolder) -
         return _text_file(
             "\n".join(entry.name + "/" * folder.is_folder(entry) for entry in folder.entries(path)), f"{name}/"
         )
-    if (media_type := type_of(path.name)) in _MEDIA_TYPES and path.is_file():
+    if (media_type := guess_media_type(path.name)) in _MEDIA_TYPES and path.is_file():
         if path.stat().st_size > MAX_MEDIA_SIZE:
             raise InvalidRequest(f"{name} cannot be attached: it is over {MAX_MEDIA_SIZE:,} bytes.")
         return File(media_type, path.read_bytes(), name=name)

@@ -28,7 +28,7 @@ from agentpool.events import (
     ToolCallStarted,
     replay,
 )
-from agentpool.ids import made_at
+from agentpool.ids import timestamp_of
 from agentpool.messages import File, Message, Text, ToolResult, Usage
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
@@ -128,7 +128,7 @@ class OpenCodeTranscript:
             if call := self._calls.get(call_id):
                 self._start_call(call.with_child(child.id))
             return
-        created = made_at(child.id)
+        created = timestamp_of(child.id)
         self._complete_open_answer(created)
         entry = self._new_answer(views.with_prefix(child.id, "msg"), created)
         self._start_call(
@@ -219,7 +219,7 @@ class OpenCodeTranscript:
 
     def _find_or_add_answer(self, pool_id: str) -> OpenCodeMessage:
         entry = self.entries.get(pool_id) or self.entries.get(views.message_id(pool_id))
-        return entry or self.add_answer(pool_id, made_at(pool_id))
+        return entry or self.add_answer(pool_id, timestamp_of(pool_id))
 
     def _new_answer(self, pool_id: str, created: int) -> OpenCodeMessage:
         entry = self._add_message(
@@ -275,7 +275,7 @@ def placeholder_prompt(run: Run) -> Message:
 async def stored_messages(service: PoolService, caller: Caller, session: Session) -> list[Message]:
     """Return the stored messages, including undone turns (which the client hides) and prompts that were not stored."""
     history = await service.sessions.history(caller, session.id, with_undone=True)
-    return [*history.messages, *map(placeholder_prompt, history.unheard)]
+    return [*history.messages, *map(placeholder_prompt, history.unrecorded_runs)]
 
 
 def end_turn(transcript: OpenCodeTranscript, ending: Ending, now: int) -> Json | None:
@@ -298,7 +298,9 @@ async def load_messages(
         runs = (await service.runs.recent(caller, session_id=session.id, limit=MAX_RUNS)).items
     else:
         runs = [await service.runs.get(caller, session.metadata["run_id"])]
-    events = [event for run in runs if run.status == "running" for event in await service.runs.bus.so_far(run.id)]
+    events = [
+        event for run in runs if run.status == "running" for event in await service.runs.bus.events_so_far(run.id)
+    ]
     messages = await stored_messages(service, caller, session)
     children = [
         _Child(child, [] if child.metadata.get("call_id") else await service.sessions.messages(caller, child.id))

@@ -93,7 +93,7 @@ async def _sign_in(request: Request) -> Response:
     """Split a checked credential into a cookie and a half that the page keeps. Neither works alone."""
     if not (credentials := credentials_in(request)):
         raise InvalidRequest("Send the credential as `Authorization: Bearer CREDENTIAL`.")
-    cookie, half = authentication.split(credentials[0])
+    cookie, half = authentication.split_credential(credentials[0])
     if len(cookie) > MAX_COOKIE_LENGTH:
         raise InvalidRequest("This credential is too long for a browser's cookie.")
     response = JSONResponse({"half": half}, headers={"cache-control": "no-store"})

@@ -16,7 +16,7 @@ from agentpool_server.protocols.openai.chat.request import CompletionRequest, co
 from agentpool_server.protocols.openai.errors import OpenAiError, find_model
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
-from agentpool_server.shared.streams import HEADERS, EventStream, encode
+from agentpool_server.shared.streams import STREAM_HEADERS, EventStream, encode_json
 from agentpool_server.shared.text_approvals import UNCLEAR_REPLY
 from agentpool_server.shared.web import caller_of, read_body, while_connected
 
@@ -40,7 +40,7 @@ class CompletionEndpoint:
         await while_connected(request.receive, self._collect(segment, completion))
         if isinstance(completion.outcome, OpenAiError):
             return completion.outcome.response(headers)
-        return Response(encode(completion.outcome), headers=headers, media_type="application/json")
+        return Response(encode_json(completion.outcome), headers=headers, media_type="application/json")
 
     def _run_request(self, request: Request, body: CompletionRequest) -> RunRequest:
         caller = caller_of(request)
@@ -72,7 +72,7 @@ class CompletionEndpoint:
         for event in segment.outcome():
             completion.add(event, segment.run.cursor)
         frames = completion.start() + completion.flush()
-        return Response(frames, headers={**HEADERS, **headers}, media_type=EventStream.media_type)
+        return Response(frames, headers={**STREAM_HEADERS, **headers}, media_type=EventStream.media_type)
 
     async def _collect(self, segment: RunSegment, completion: WholeCompletion) -> None:
         if (after := segment.after) is None:

@@ -24,7 +24,7 @@ from agentpool.records import Cursor
 from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.approvals import interrupt_prompt
 from agentpool_server.protocols.openai.errors import OpenAiError
-from agentpool_server.shared.streams import EventConverter, encode, frame
+from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator
 
 Channel = Literal["content", "reasoning_content"]
@@ -77,7 +77,7 @@ class CompletionConverter(ABC):
             case RunCancelled():
                 self.fail(Failure("cancelled", "The run was cancelled."))
             case _:
-                if narration := self._narrator.tell(event):
+                if narration := self._narrator.narrate(event):
                     self._write("reasoning_content", "narration", narration)
 
     def fail(self, failure: Failure) -> None:
@@ -148,7 +148,7 @@ class StreamedCompletion(CompletionConverter, EventConverter):
         self._passages: dict[Channel, str] = {}
         super().__init__(segment, model, notice)
         fixed = {**self._common_fields, "object": "chat.completion.chunk"}
-        self._head = b'data: %s,"choices":' % encode(fixed)[:-1]
+        self._head = b'data: %s,"choices":' % encode_json(fixed)[:-1]
         self._tail = b',"usage":null}\n\n' if with_usage else b"}\n\n"
         before, _, after = self._chunk({"content": None}).rpartition(b'"content":null')
         self._around_text = before + b'"content":', after
@@ -163,7 +163,7 @@ class StreamedCompletion(CompletionConverter, EventConverter):
             and event.session_id == self._session_id
             and event.message_id == self._passages.get("content")
         ):
-            self._frames.append(encode(event.text).join(self._around_text))
+            self._frames.append(encode_json(event.text).join(self._around_text))
         else:
             self.add(event, cursor)
         return b""
@@ -172,7 +172,7 @@ class StreamedCompletion(CompletionConverter, EventConverter):
         frames, self._frames = self._frames, []
         return b"".join(frames)
 
-    def cut(self, reason: str) -> bytes:
+    def error_frame(self, reason: str) -> bytes:
         self.fail(Failure("interrupted", reason))
         return self.flush()
 
@@ -188,16 +188,16 @@ class StreamedCompletion(CompletionConverter, EventConverter):
 
     def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
         self._frames += (self._chunk({"tool_calls": [{"index": index, **call}]}) for index, call in enumerate(calls))
-        self._frames.append(self._chunk({}, encode(reason)))
+        self._frames.append(self._chunk({}, encode_json(reason)))
         if self._with_usage:
-            self._frames.append(b'%s[],"usage":%s}\n\n' % (self._head, encode(usage)))
+            self._frames.append(b'%s[],"usage":%s}\n\n' % (self._head, encode_json(usage)))
         self._frames.append(_DONE)
 
     def _fail(self, error: OpenAiError) -> None:
-        self._frames.append(frame(error.body))
+        self._frames.append(sse_frame(error.body))
 
     def _chunk(self, delta: dict[str, Any], reason: bytes = b"null") -> bytes:
-        return b'%s[{"index":0,"delta":%s,"finish_reason":%s}]%s' % (self._head, encode(delta), reason, self._tail)
+        return b'%s[{"index":0,"delta":%s,"finish_reason":%s}]%s' % (self._head, encode_json(delta), reason, self._tail)
 
 
 def _first_text(passage: str, text: str) -> str:

@@ -25,7 +25,7 @@ from agentpool_server.protocols.openai.requests import (
     read_document,
     select_tools,
 )
-from agentpool_server.shared.inputs import OutputSchema, read_image
+from agentpool_server.shared.inputs import OutputSchema, image_from_url
 
 
 def _as_image(value: object) -> object:
@@ -66,7 +66,7 @@ class ChatContentPart(BaseModel):
             case str(text):
                 return Text(text)
             case ChatImage(url=url):
-                return read_image(url)
+                return image_from_url(url)
             case ChatAudio(data=data, format=encoding):
                 return read_audio(data, encoding)
             case ChatDocument(file_data=data, filename=name):

@@ -53,7 +53,7 @@ from agentpool_server.protocols.openai.responses.stored import (
 )
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
-from agentpool_server.shared.streams import HEADERS, EventStream
+from agentpool_server.shared.streams import STREAM_HEADERS, EventStream
 from agentpool_server.shared.text_approvals import UNCLEAR_REPLY, read_reply
 from agentpool_server.shared.web import InvalidBody, caller_of, read_body, read_query, while_connected
 
@@ -147,7 +147,7 @@ class ResponseEndpoints:
         if after := segment.after:
             return EventStream(runner, segment.run_at_start, converter, after=after, owns=owns, headers=headers)
         await self._convert(caller, segment, converter)
-        return Response(converter.flush(), headers={**HEADERS, **headers}, media_type=EventStream.media_type)
+        return Response(converter.flush(), headers={**STREAM_HEADERS, **headers}, media_type=EventStream.media_type)
 
     async def _convert(
         self, caller: Caller, segment: RunSegment, converter: ResponseConverter, *, owns: bool = False

@@ -35,7 +35,7 @@ from agentpool_server.protocols.openai.responses.items import (
     output_text,
 )
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
-from agentpool_server.shared.streams import EventConverter, encode, frame
+from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator
 
 TextKind = Literal["message", "reasoning"]
@@ -109,7 +109,7 @@ class ResponseConverter(EventConverter):
             case RunCancelled():
                 self._fail("cancelled", Failure("cancelled", "The run was cancelled."))
             case _:
-                self._narrate(self._narrator.tell(event))
+                self._narrate(self._narrator.narrate(event))
 
     def convert(self, event: Event, cursor: Cursor) -> bytes:
         self.add(event, cursor)
@@ -120,10 +120,12 @@ class ResponseConverter(EventConverter):
         self._output.frames.clear()
         return frames
 
-    def cut(self, reason: str) -> bytes:
+    def error_frame(self, reason: str) -> bytes:
         # The error gets no new sequence number: the run may continue, and a client resumes after its last number.
         error = _error_fields(OpenAiError.from_failure(Failure("interrupted", reason)))
-        return self.flush() + frame({"type": "error", "sequence_number": self._output.number, **error}, event="error")
+        return self.flush() + sse_frame(
+            {"type": "error", "sequence_number": self._output.number, **error}, event="error"
+        )
 
     def _write_interrupts(self, interrupts: Sequence[Interrupt]) -> None:
         if self._stored.approval_form != "items":
@@ -208,7 +210,7 @@ class ResponseOutput:
     def emit(self, kind: str, **fields: Any) -> None:
         self.number += 1
         if self.number > self._starting_after:
-            self.frames.append(frame({"type": kind, "sequence_number": self.number, **fields}, event=kind))
+            self.frames.append(sse_frame({"type": kind, "sequence_number": self.number, **fields}, event=kind))
 
     def write(self, kind: TextKind, source: str, text: str) -> None:
         open_item = self.open_item
@@ -217,7 +219,7 @@ class ResponseOutput:
         open_item.pieces.append(text)
         self.number += 1
         if self.number > self._starting_after:
-            self.frames.append(b'%s%d,"delta":%s}\n\n' % (self._delta_head, self.number, encode(text)))
+            self.frames.append(b'%s%d,"delta":%s}\n\n' % (self._delta_head, self.number, encode_json(text)))
 
     def add_item(self, item: Item) -> None:
         """Add an item that is already complete."""
@@ -257,7 +259,7 @@ class ResponseOutput:
         part_event, text_event = _EVENTS[kind]
         self.emit("response.output_item.added", output_index=index, item=open_item.item([], "in_progress"))
         self.emit(f"{part_event}.added", **open_item.location, part=open_item.part(""))
-        delta = frame({"type": f"{text_event}.delta", **open_item.text_location}, event=f"{text_event}.delta")
+        delta = sse_frame({"type": f"{text_event}.delta", **open_item.text_location}, event=f"{text_event}.delta")
         self._delta_head = delta.removesuffix(b"}\n\n") + b',"sequence_number":'
         return open_item
 

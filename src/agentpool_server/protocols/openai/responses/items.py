@@ -16,7 +16,7 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text, now
 from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage
 from agentpool_server.shared.inputs import data_url
-from agentpool_server.shared.streams import encode
+from agentpool_server.shared.streams import encode_json
 from agentpool_server.shared.web import InvalidBody, read_query
 
 Item = dict[str, Any]
@@ -120,7 +120,7 @@ def list_response(items: list[Item], *, has_more: bool = False) -> Response:
 
 
 def json_response(body: dict[str, Any], headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(body), headers=headers, media_type="application/json")
+    return Response(encode_json(body), headers=headers, media_type="application/json")
 
 
 def _agent_call_item(call: ToolCall, result: ToolResult) -> Item:

@@ -23,7 +23,7 @@ from agentpool_server.protocols.openai.requests import (
     read_document,
     select_tools,
 )
-from agentpool_server.shared.inputs import OutputSchema, read_image, read_url
+from agentpool_server.shared.inputs import OutputSchema, file_from_url, image_from_url
 
 
 def _as_parts(value: object) -> object:
@@ -52,10 +52,10 @@ class InputContentPart(BaseModel):
         if self.type == "input_image":
             if self.image_url is None:
                 raise ValueError("This server stores no uploads, so it knows no file_id. Send an image_url")
-            return read_image(self.image_url)
+            return image_from_url(self.image_url)
         if self.type == "input_file":
             if self.file_url and not self.file_data:
-                return read_url(self.file_url, name=self.filename)
+                return file_from_url(self.file_url, name=self.filename)
             return read_document(self.file_data, self.filename)
         field = "refusal" if self.type == "refusal" else "text"
         if (text := getattr(self, field)) is None:

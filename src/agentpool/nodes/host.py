@@ -18,7 +18,6 @@ from agentpool.environment.folders import SessionFolder
 from agentpool.errors import Failure, NotFound, RunError
 from agentpool.events import Ending, RunWaiting, reply_of
 from agentpool.manifest import Manifest, redact
-from agentpool.manifest.triggers import AlertConfig, TriggerConfig
 from agentpool.messages import Reply
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.hooks import Listeners, Middleware
@@ -28,7 +27,7 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.store.database import Database
 from agentpool.store.stored_agents import StoredAgent
 from agentpool.tools.mcp import McpServers
-from agentpool.tools.policy import reaches
+from agentpool.tools.policy import meets_level
 
 Node = TypeVar("Node")
 NodeIn = TypeVar("NodeIn", contravariant=True)
@@ -50,19 +49,6 @@ class RunService(Protocol[NodeIn]):
     async def release(self, run: Run) -> None: ...
 
     async def abandon(self, run: Run, failure: Failure) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class AutomationSettings:
-    """A node's triggers and alerts."""
-
-    triggers: tuple[TriggerConfig, ...] = ()
-    alerts: tuple[AlertConfig, ...] = ()
-    caller: Caller | None = None
-    """The caller that the triggers run as. None is the manifest's owner, whose webhook URLs are not screened."""
-
-    def __bool__(self) -> bool:
-        return bool(self.triggers or self.alerts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,11 +144,11 @@ class BaseHostContext(Generic[Node]):
     def models_for(self, caller: Caller) -> tuple[str, ...]:
         """The model variants that a caller may choose, for a run or for a stored agent."""
         levels = self.manifest.catalogue.model_levels
-        return tuple(name for name in self.models.names if reaches(caller, levels.get(name, "basic")))
+        return tuple(name for name in self.models.names if meets_level(caller, levels.get(name, "basic")))
 
     def check_model(self, caller: Caller, name: str | None) -> None:
         """Raises `RunError` if the model variant needs a permission level that the caller lacks."""
-        if (level := self.manifest.catalogue.model_levels.get(name or "")) and not reaches(caller, level):
+        if (level := self.manifest.catalogue.model_levels.get(name or "")) and not meets_level(caller, level):
             raise RunError(
                 f"The model {name} needs the permission level {level}, which {caller.user} lacks.", "refused"
             )

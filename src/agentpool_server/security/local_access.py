@@ -1,11 +1,12 @@
-"""The key that makes a caller an admin of a daemon without `server.auth`.
+"""Local access to a daemon without `server.auth`: loopback addresses, and the admin key.
 
-A loopback address proves nothing, since a proxy or a tunnel has one too. Reading a file of the daemon's user does.
-`agentpool attach` imports this module, so it has to load fast.
+A loopback address does not prove who the caller is, since a proxy or a tunnel has one too. Reading the key's file,
+which belongs to the daemon's user, does. `agentpool attach` imports this module, so it has to load quickly.
 """
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import secrets
 from collections.abc import Generator
@@ -44,3 +45,23 @@ def new_admin_key(url: str) -> Generator[None]:
     finally:
         with suppress(OSError):
             path.unlink()
+
+
+def is_loopback(host: str) -> bool:
+    address = parse_address(host)
+    return host.lower() == "localhost" if address is None else address.is_loopback
+
+
+def host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address

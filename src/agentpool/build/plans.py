@@ -14,7 +14,7 @@ from agentpool.manifest import (
     Manifest,
     import_object,
 )
-from agentpool.nodes.plan import Connection, Edge, EdgeCondition, Plan, Step, UserFunction, takes, team_plan
+from agentpool.nodes.plan import Connection, Edge, EdgeCondition, Plan, Step, UserFunction, accepts_arguments, team_plan
 
 
 class ManifestPlans:
@@ -32,7 +32,7 @@ class ManifestPlans:
         problems: list[ManifestProblem] = []
         for loc, function in self._functions.items():
             try:
-                if not takes(function.load(), 1):
+                if not accepts_arguments(function.load(), 1):
                     problems.append(self._manifest.problem(loc, f"'{function.name}' must be a function of one value"))
             except ImportFailed as error:
                 problems.append(self._manifest.problem(loc, str(error).splitlines()[0]))

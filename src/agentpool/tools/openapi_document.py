@@ -13,12 +13,12 @@ from typing import Any, cast
 import httpx2
 import yaml
 
-from agentpool.manifest.document import read_written
+from agentpool.manifest.document import read_text_file
 from agentpool.manifest.tools import OpenApiConfig, is_url
-from agentpool.manifest.values import nearest
+from agentpool.manifest.values import closest_match
 from agentpool.network import connection_problem
 from agentpool.tools.functions import ToolSetupError
-from agentpool.tools.openapi.client import TokenRequestFailed, auth_for
+from agentpool.tools.openapi_client import TokenRequestFailed, auth_for
 
 _METHODS = ("get", "head", "options", "post", "put", "patch", "delete")
 _BOOL, _TIMESTAMP = "tag:yaml.org,2002:bool", "tag:yaml.org,2002:timestamp"
@@ -66,7 +66,7 @@ class ApiOperation:
 
 def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
     try:
-        text = _download(config) if is_url(config.spec) else read_written(folder / config.spec)
+        text = _download(config) if is_url(config.spec) else read_text_file(folder / config.spec)
         document = json.loads(text if text.lstrip().startswith("{") else json.dumps(yaml.load(text, _Yaml12Loader)))
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise ToolSetupError(f"cannot read the OpenAPI document: {' '.join(str(error).split())}") from error
@@ -108,7 +108,7 @@ def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[A
     for key in ("include", "exclude", "read_only"):
         for pattern in getattr(config, key) or ():
             if not any(operation.matches([pattern]) for operation in operations):
-                suggestion = nearest(
+                suggestion = closest_match(
                     pattern, (name for operation in operations for name in (operation.id, operation.label))
                 )
                 advice = f"did you mean '{suggestion}'?" if suggestion else "write an id, 'GET /path' or 'tag:name'"

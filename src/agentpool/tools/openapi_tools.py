@@ -28,8 +28,8 @@ from referencing.jsonschema import DRAFT202012
 
 from agentpool.manifest.tools import KeyAuthConfig, OpenApiConfig
 from agentpool.tools.functions import ToolOrigin, ToolSetupError, assign_names
-from agentpool.tools.openapi.client import ApiClient
-from agentpool.tools.openapi.document import ApiOperation, all_operations, base_urls, choose_operations, read_document
+from agentpool.tools.openapi_client import ApiClient
+from agentpool.tools.openapi_document import ApiOperation, all_operations, base_urls, choose_operations, read_document
 from agentpool.tools.policy import ConfirmMode, ToolRule, label
 
 _SAFE_METHODS = ("get", "head", "options")

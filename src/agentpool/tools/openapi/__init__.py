@@ -1,1 +1,0 @@
-"""The operations of an HTTP API as tools. This needs the `openapi` extra."""
