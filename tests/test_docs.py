@@ -62,3 +62,11 @@ def test_the_architecture_names_every_package_of_the_library():
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     names = [path.stem for path in (ROOT / "src/agentpool").glob("[a-z]*") if path.suffix in ("", ".py")]
     assert [name for name in names if not re.search(rf"`(agentpool\.)?{name}`", page)] == []
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "internals.md"])
+def test_the_files_that_a_contributor_is_sent_to_exist(name):
+    paths = re.findall(r"`(\w+/[\w/.]+|\w+\.py)`", (ROOT / "docs" / name).read_text(encoding="utf-8"))
+    bases = ROOT, ROOT / "src/agentpool", ROOT / "src/agentpool_server"
+    assert paths
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []

@@ -172,7 +172,7 @@ def test_the_compatibility_files_are_written(tmp_path):
     surface, databases = tmp_path / "tests/compatibility/surface.txt", tmp_path / "tests/compatibility/databases"
     for path in (surface, *databases.glob("*.db")):
         path.unlink()
-    sh(examples("architecture", "sh")[0], tmp_path)
+    sh(examples("internals", "sh")[0], tmp_path)
     assert "python agentpool.AgentPool\n" in surface.read_text(encoding="utf-8")
     assert [path.read_bytes()[:6] for path in databases.glob("*.db")] == [b"SQLite"]
 
