@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from xdist.scheduler import LoadFileScheduling
 
 from tests.support.daemon import QUIET, Daemon, write_manifest
 from tests.support.postgres import Postgres
@@ -24,6 +25,19 @@ pytest.register_assert_rewrite(
     "tests.scenarios.stage",
 )
 gc.set_threshold(50_000, 20, 20)  # collecting imports every SDK, and the collector would walk them again and again
+
+
+class _FilesAndFolders(LoadFileScheduling):
+    """Gives a worker whole files, and whole folders where the files share a daemon or a browser that starts slowly."""
+
+    FOLDERS = ("tests/scenarios/", "tests/protocols/studio/")
+
+    def _split_scope(self, nodeid):
+        return next((folder for folder in self.FOLDERS if nodeid.startswith(folder)), super()._split_scope(nodeid))
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return None if config.option.soak else _FilesAndFolders(config, log)  # with --soak, one folder would take longest
 
 
 def pytest_addoption(parser):

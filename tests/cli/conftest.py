@@ -2,12 +2,11 @@ import os
 import pty
 import select
 import signal
-import subprocess
 from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.support.daemon import AGENTPOOL, DEADLINE, child_env, wait_until, write_manifest
+from tests.support.daemon import DEADLINE, start_command, wait_until, write_manifest
 
 MANIFEST = """
 agents:
@@ -35,10 +34,8 @@ class Screen:
 
     def __init__(self, *args):
         self._terminal, device = pty.openpty()
-        self.process = subprocess.Popen(
-            [AGENTPOOL, *map(str, args)], stdin=device, stdout=device, stderr=device, env=child_env()
-        )
-        os.close(device)
+        with os.fdopen(device, "r+b", buffering=0) as stream:
+            self.process = start_command(args, stdin=stream, stdout=stream, stderr=stream)
         self._shown = b""
         self._seen = 0
 

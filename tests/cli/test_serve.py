@@ -60,7 +60,9 @@ def test_an_unknown_protocol_is_bad_usage(config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "stop", [lambda process: process.stdin.close(), subprocess.Popen.terminate], ids=["eof", "term"]
+    "stop",
+    [lambda process: process.stdin.close(), pytest.param(subprocess.Popen.terminate, marks=pytest.mark.soak)],
+    ids=["eof", "term"],
 )
 def test_stdio_carries_only_protocol_and_leaves_no_child(tmp_path, stop):
     manifest = """

@@ -18,7 +18,7 @@ COMMANDS, EXCHANGES = "manual/test_commands.py::test_", "manual/test_exchanges.p
 
 RUN = {
     "* yaml": FILES + "a_manifest_builds_and_its_nodes_answer",
-    "a2a python 1": "protocols/a2a/test_wire.py::test_the_manuals_example_runs",
+    "a2a python 1": "protocols/a2a/test_routes.py::test_the_manuals_example_runs",
     "acp json 1 2": REQUESTS + "a_clients_settings_start_a_server",
     "agui js 1": "protocols/agui/test_runs.py::test_the_manuals_snippet_works",
     "assistant python 1": FILES + "the_assistant_takes_a_service_of_your_own",

@@ -1,16 +1,15 @@
 """Real daemons, killed and started together."""
 
-import os
 import random
-import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
 
 from tests.support import shop
-from tests.support.daemon import AGENTPOOL, DEADLINE, child_env, wait_until, write_manifest
+from tests.support.daemon import DEADLINE, run_cli, wait_until, write_manifest
 from tests.support.upstream import Call, Calls, Say, script
 
 MANIFEST = """
@@ -118,16 +117,14 @@ def test_a_run_that_needs_its_caller_ends_failed_after_a_crash(start_daemon):
 @pytest.mark.parametrize("count", [pytest.param(3, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.soak)])
 def test_processes_that_start_together_on_a_new_file_all_store_their_turns(tmp_path, count):
     config = write_manifest(tmp_path, MANIFEST, {"dawdle.py": DAWDLE})
-    started = []
-    for number in range(count):
+
+    def run(number):
         prompt = script(*(Call("pay", order_id=number * 10 + n) for n in range(3)), Say("done"))
-        command = [AGENTPOOL, "run", os.fspath(config), "alpha", prompt, "--session", "shared"]
-        started.append(
-            subprocess.Popen(command, env=child_env(), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-        )
-    assert [(process.communicate(timeout=2 * DEADLINE)[0], process.returncode) for process in started] == [
-        ("done\n", 0)
-    ] * count
+        done = run_cli("run", config, "alpha", prompt, "--session", "shared")
+        return done.stdout, done.returncode
+
+    with ThreadPoolExecutor(count) as threads:
+        assert list(threads.map(run, range(count))) == [("done\n", 0)] * count
     turns = [int(line.split()[1]) // 10 for line in shop.ledger(tmp_path)]
     assert turns == [number for number in dict.fromkeys(turns) for _ in range(3)]  # none was mixed with another
     assert len(turns) == 3 * count

@@ -83,8 +83,9 @@ def child_env(extra=None):
 FORKS = ForkServer(AGENTPOOL, child_env())
 
 
-def _start(args, *, env, cwd, cold, **streams):
+def start_command(args, *, env=None, cwd=None, cold=False, **streams):
     """Start `agentpool ARGS` in a session of its own. The streams are open files."""
+    args = [*map(str, args)]
     read_by_the_interpreter = any(name.startswith(("PYTHON", "LC_", "LANG")) for name in env or ())
     if cold or read_by_the_interpreter:
         return subprocess.Popen([AGENTPOOL, *args], env=child_env(env), cwd=cwd, start_new_session=True, **streams)
@@ -135,7 +136,7 @@ def run_cli(*args, input="", env=None, cwd=None, cold=False):
         stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(3))
         stdin.write(input)
         stdin.seek(0)
-        process = _start([*map(str, args)], env=env, cwd=cwd, cold=cold, stdin=stdin, stdout=stdout, stderr=stderr)
+        process = start_command(args, env=env, cwd=cwd, cold=cold, stdin=stdin, stdout=stdout, stderr=stderr)
         try:
             status = process.wait(DEADLINE)
         finally:
@@ -198,7 +199,7 @@ class Daemon:
             self.terminate()
         with self._log.open("ab") as log, Path(os.devnull).open("rb") as nothing:
             # Not in the manifest's folder, so that a path resolved from the working directory is noticed.
-            process = _start(
+            process = start_command(
                 self._args,
                 env=self._env,
                 cwd=self.folder.parent,

@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 LIBRARIES = ("openai.resources", "pydantic_ai.models.openai", "pydantic_ai.models.anthropic", "uvloop")
 LEFT_OUT = ("__main__", ".migrations.", ".python.", "dbos", ".postgres", "agentpool.evals", ".openapi.", "tracing")
@@ -141,6 +142,8 @@ def _import_everything():
                 importlib.import_module(module.name)
     for library in LIBRARIES:
         importlib.import_module(library)
+    # The first manifest builds the validators.
+    importlib.import_module("agentpool.manifest").parse_manifest({"agents": {"a": {"model": "scripted"}}}, Path.cwd())
     gc.freeze()
     gc.enable()
 
@@ -193,7 +196,26 @@ def _become(program, args, env, cwd):
         setattr(sys, f"__{name}__", stream)
 
 
-if __name__ == "__main__":
+def main():
+    status = []
+
+    @atexit.register  # before any import, so that it runs after all other exit handlers
+    def skip_teardown():
+        """Freeing every module takes longer than most commands do."""
+        if status:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status[0])
+
     _import_everything()
     _become(sys.argv[1], **_fork_for_requests())
-    importlib.import_module("agentpool_server.cli").main()
+    try:
+        importlib.import_module("agentpool_server.cli").main()
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            status.append(ending.code)
+        raise
+
+
+if __name__ == "__main__":
+    main()
