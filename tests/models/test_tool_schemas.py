@@ -7,6 +7,8 @@ from jsonschema import Draft202012Validator
 from pydantic_ai import Tool
 
 from tests.models.stand_ins import answer, call, desk
+from tests.support.site import Site
+from tests.tools.test_mcp_connection import RawMcpServer
 
 APIS = ["chat", "responses", "anthropic"]
 TEXT = {"type": "string"}
@@ -117,3 +119,42 @@ async def test_arguments_are_fitted_only_where_the_real_schema_refuses_them(offe
     data = json.dumps({"a": 1})
     *_, received = await offer("chat", schema, {"skip": None, "clear": None, "data": data, "text": data}, **agent)
     assert received == [{"clear": None, "data": {"a": 1}, "text": data}]
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_an_mcp_tool_is_reshaped_and_gets_arguments_for_its_real_schema(api):
+    server = RawMcpServer()
+    server.tools = [{"name": "find_order", "inputSchema": {"type": "object", "oneOf": [BY_ID, BY_MAIL]}}]
+    with Site(server) as site:
+        agent = {"mcp_servers": [{"name": "crm", "url": site.url}]}
+        async with desk(call(api, id=7, mail=""), answer(api), api=api, agent=agent) as (node, provider):
+            assert (await node.run("hi")).content == "ok"
+    sent = sent_schema(provider)
+    assert ("oneOf" in sent, list(sent["properties"])) == (False, ["id", "mail"])
+    calls = [request.json["params"] for request in site.requests if b'"tools/call"' in request.content]
+    assert [each["arguments"] for each in calls] == [{"id": 7}]
+
+
+async def test_an_openapi_tool_is_reshaped_and_gets_arguments_for_its_real_schema():
+    operation = {
+        "operationId": "find_order",
+        "parameters": [
+            {"name": "$top", "in": "query", "schema": {"type": "integer"}},
+            {"name": "filter[name]", "in": "query", "schema": {"type": "string", "pattern": r"^\p{L}+$"}},
+        ],
+        "responses": {"200": {"description": "Orders"}},
+    }
+    spec = {"openapi": "3.0.3", "info": {"title": "Shop", "version": "1"}, "paths": {"/orders": {"get": operation}}}
+    with Site(lambda request: (200, spec if request.path == "/spec.json" else [])) as site:
+        agent = {"tools": [{"type": "openapi", "spec": f"{site.url}/spec.json", "base_url": site.url}]}
+        replies = call("anthropic", _top=3, filter_name_="Åsa"), answer("anthropic")
+        async with desk(*replies, api="anthropic", agent=agent) as (node, provider):
+            assert (await node.run("hi")).content == "ok"
+    sent = sent_schema(provider)["properties"]
+    assert (list(sent), "pattern" in sent["filter_name_"]) == (["_top", "filter_name_"], False)
+    assert site.requests[-1].query == {"$top": ["3"], "filter[name]": ["Åsa"]}
+
+
+def sent_schema(provider):
+    tools = [each.get("function", each) for each in provider.requests[0].body["tools"]]
+    return next(each.get("parameters") or each["input_schema"] for each in tools if each["name"] == "find_order")

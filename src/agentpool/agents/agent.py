@@ -27,7 +27,6 @@ from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
-from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
@@ -41,6 +40,7 @@ from agentpool.manifest.nodes import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
 from agentpool.models.resilience import RequestAttempts
+from agentpool.models.variants import leaf_models
 from agentpool.nodes.node import MessageNode, TOut, Turn
 from agentpool.nodes.settings import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
@@ -100,11 +100,7 @@ class Agent(MessageNode[Any, TOut]):
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._memory = memory
         self._confirm_extra_tools = confirm_extra_tools
-        gates = (
-            [ConfirmAllCapability(frozenset(tool.name for tool in self.tools))]
-            if confirm_extra_tools and capabilities
-            else []
-        )
+        gates = [ConfirmAllCapability(frozenset(tool.name for tool in self.tools))] if confirm_extra_tools else []
         combined = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()]
         offered, toolsets = hide_behind_search(self.tools, toolsets, search_above)
         self._agent: pydantic_ai.Agent[ToolExecutor, Any] = pydantic_ai.Agent(
@@ -271,7 +267,7 @@ def _is_empty_after_tools(response: ModelResponse, transcript: Transcript) -> bo
 
 def _model_settings(turn: Turn, model: Model, options: RunOptions, version: PromptVersion) -> Any:
     """The run's model settings. Tools that the client requires are forced only in the turn's first request."""
-    fixed = _fixed_settings(model)
+    fixed = {name for leaf in leaf_models(model) for name in leaf.settings or ()}  # a client cannot change these
     requested = {name: value for name, value in options.settings.items() if name not in fixed}
     settings = cast(ModelSettings, {**requested, **version.settings})
     if not options.required_tools:
@@ -281,13 +277,6 @@ def _model_settings(turn: Turn, model: Model, options: RunOptions, version: Prom
         return settings if turn.transcript.own_messages else {**settings, "tool_choice": list(options.required_tools)}
 
     return for_step
-
-
-def _fixed_settings(model: Model) -> set[str]:
-    """The settings that the manifest gives, which a client cannot change. For a fallback, those of all its models."""
-    if isinstance(model, FallbackModel):
-        return {name for member in model.models for name in _fixed_settings(member)}
-    return set(model.settings or ())
 
 
 def _parse_output(text: str) -> Any:

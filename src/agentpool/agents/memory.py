@@ -19,7 +19,7 @@ from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded,
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters
 
 from agentpool.agents import attachments, omissions
-from agentpool.errors import RunError
+from agentpool.errors import Failure, RunError
 from agentpool.manifest.nodes import MemoryConfig, SlidingWindowConfig, SummaryConfig, TokenLimitConfig
 from agentpool.messages import RECAP_ID, File, Message, Text, ToolCall, ToolResult, as_text, since_summary
 from agentpool.models import message_conversion
@@ -94,12 +94,14 @@ class ConversationMemory(AbstractCapability[Any]):
             return False
         if self._candidates is None:
             self.refusal = error
-            own = self._input_ids | {message.id for message in self._turn.transcript.own_messages}
+            # A turn spans several runs if the client runs tools.
+            _, this_turn = self._turn.transcript.split_at_input(self._turn.options.context)
+            own = self._input_ids | {message.id for message in this_turn}
             ids = {message.id for message in self._visible_messages()}
             shown = [message for message in self._turn.transcript.messages if message.id in ids]
             if isinstance(error, ContentFilterError):  # omitting this turn's content would evade the filter
                 shown = [message for message in shown if message.id not in own]
-            self._candidates = omissions.candidates(shown, own, self._omissions)
+            self._candidates = omissions.candidates(error, shown, own, self._omissions)
         truncations = {key: limit for key, limit in self._pending_omissions.items() if limit}
         choice = next(self._candidates, None)
         self._pending_omissions = {**truncations, **(choice or {})}
@@ -108,10 +110,8 @@ class ConversationMemory(AbstractCapability[Any]):
     def record_omissions(self) -> None:
         """Record the omissions of a request that has succeeded, so that later requests apply them too."""
         own = self._turn.transcript.own_messages
-        if self.refusal:
-            failure = describe_failure(self.refusal)
-            reason = self._turn.run.host.redact(failure.message if failure else type(self.refusal).__name__)
-            logger.warning("%s goes on without content that was refused: %s", self._turn.node.name, reason)
+        if self.refusal and 0 in self._pending_omissions.values():
+            self._warn("content that was refused", self.refusal)
         self._candidates = self.refusal = None
         if self._pending_omissions and own and own[-1].role == "assistant":
             self._turn.transcript.revise(omissions.with_record(own[-1], self._model_name, self._pending_omissions))
@@ -250,25 +250,21 @@ class ConversationMemory(AbstractCapability[Any]):
         try:
             await self._summarize(model, older)
         except Exception as error:
-            if not (failure := error.failure if isinstance(error, RunError) else describe_failure(error)):
+            if not _failure(error):
                 raise
             self._may_summarize = False
-            reason = self._turn.run.host.redact(failure.message)
-            logger.warning("%s goes on without a summary: %s", self._turn.node.name, reason)
+            self._warn("a summary", error)
 
     async def _summarize_or_drop(self, model: Model, older: Sequence[Message]) -> None:
         """Summarize, or drop the messages if the model writes no usable summary. Otherwise the session is stuck."""
         try:
             await self._summarize(model, older)
         except Exception as error:
-            failure = error.failure if isinstance(error, RunError) else describe_failure(error)
-            is_unusable = isinstance(error, OutputTokenLimitExceeded) or (
-                failure and failure.code == "model_misbehaved"
-            )
-            if not (is_unusable or is_overflow(error)):
+            misbehaved = (failure := _failure(error)) and failure.code == "model_misbehaved"
+            if not (misbehaved or isinstance(error, OutputTokenLimitExceeded) or is_overflow(error)):
                 raise
             self._dropped_ids.update(message.id for message in older)
-            logger.warning("%s goes on without its older messages, as no summary could be made", self._turn.node.name)
+            self._warn("its older messages, as no summary could be made", error)
 
     async def _summarize(self, model: Model, older: Sequence[Message]) -> None:
         shown, ids = self._visible_messages(), {message.id for message in older}
@@ -276,6 +272,10 @@ class ConversationMemory(AbstractCapability[Any]):
         text = await summarize(self._turn, model, covered)
         summary = Message("assistant", (Text(text),), run_id=self._turn.run_id, summarizes=covered[-1].id)
         self._turn.transcript.append(summary)
+
+    def _warn(self, missing: str, error: Exception) -> None:
+        reason = failure.message if (failure := _failure(error)) else type(error).__name__
+        logger.warning("%s goes on without %s: %s", self._turn.node.name, missing, self._turn.run.host.redact(reason))
 
 
 class Compactor(MessageNode[str, str]):
@@ -332,6 +332,10 @@ async def _request_summary(turn: Turn, model: Model, text: str) -> str:
     if result.response.finish_reason in ("length", "content_filter") or not summary.strip():
         raise RunError("The model broke its summary off, so the session was left as it was.", "model_misbehaved")
     return summary
+
+
+def _failure(error: Exception) -> Failure | None:
+    return error.failure if isinstance(error, RunError) else describe_failure(error)
 
 
 def _as_lines(message: Message) -> list[str]:

@@ -7,6 +7,7 @@ Stored messages keep all their content.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,14 @@ file in a result) and `result`. For `result` the value is the number of bytes to
 NATIVE_KEY = "omissions"
 REFUSED = "the model's provider refused the request that held it"
 OMITTED_TEXT = f"[This was left out, because {REFUSED}.]"
+OMITTED_RESULT = f"[The tool ran and succeeded. Its result was left out, because {REFUSED}.]"
 SINGLE_FILE_TRIES = 4
+
+# What a refusal's wording blames: the content of a message, or the account, the model or a setting.
+_BLAMES_CONTENT = re.compile(
+    r"\b(image|audio|video|file|pdf|document|media|mime|multimodal|content|flagged|signature|encrypted)", re.IGNORECASE
+)
+_BLAMES_SETUP = re.compile(r"\b(api.?key|billing|credits?|balance|temperature|top_[pk]|tool_choice)\b", re.IGNORECASE)
 
 
 def recorded(messages: Sequence[Message], model: str) -> dict[str, int]:
@@ -56,13 +64,18 @@ def is_refusal(error: BaseException) -> bool:
     if isinstance(error, ai.ModelAuthenticationError | ai.ModelQuotaExceededError) or is_overflow(error):
         return False
     if failure := describe_failure(error):
-        return failure.code == "model_refused"
+        return failure.code == "model_refused" and (_blames_content(error) or not _BLAMES_SETUP.search(failure.message))
     # pydantic-ai raises these for content that it cannot put into a request.
     return isinstance(error, ValueError | RuntimeError)
 
 
-def candidates(messages: Sequence[Message], own: Collection[str], known: Omissions) -> Iterator[Omissions]:
-    """The omissions to try after a refusal, smallest first. `own` holds the ids of this turn's messages."""
+def candidates(
+    refusal: Exception, messages: Sequence[Message], own: Collection[str], known: Omissions
+) -> Iterator[Omissions]:
+    """The omissions to try after a refusal, smallest first. `own` holds the ids of this turn's messages.
+
+    If the refusal does not blame content, the first is empty. Otherwise a passing fault would cost the session a file.
+    """
     earlier = [message for message in messages if message.id not in own]
     unanswered = _unanswered_turns(earlier)
     files, old_files = _file_keys(messages), _file_keys(earlier)
@@ -76,11 +89,10 @@ def candidates(messages: Sequence[Message], own: Collection[str], known: Omissio
         last_answer = [f"{message.id}/text" for message in earlier if _is_answer(message)][-1:]
         calls = [f"{message.id}/calls" for message in unanswered if message.calls]
         options += [failed + calls, failed + calls + replayed + files + last_answer]
-    seen: list[set[str]] = [set()]
-    for option in options:
-        if (keys := set(option) - known.keys()) not in seen:
-            seen.append(keys)
-            yield dict.fromkeys(keys, 0)
+    distinct = dict.fromkeys(keys for option in options if (keys := frozenset(option).difference(known)))
+    if distinct and not _blames_content(refusal):
+        yield {}
+    yield from (dict.fromkeys(keys, 0) for keys in distinct)
 
 
 def result_key(message_id: str) -> str:
@@ -102,6 +114,11 @@ def truncate(text: str, limit: int) -> str:
     )
 
 
+def _blames_content(refusal: BaseException) -> bool:
+    failure = describe_failure(refusal)
+    return failure is None or bool(_BLAMES_CONTENT.search(failure.message))
+
+
 def _apply_to_message(message: Message, omissions: Omissions) -> Message:
     def omits(what: str) -> bool:
         return f"{message.id}/{what}" in omissions
@@ -115,7 +132,8 @@ def _apply_to_message(message: Message, omissions: Omissions) -> Message:
                 parts.append(Text(OMITTED_TEXT))
             case ToolResult():
                 refused = [n for n in range(len(part.files)) if omits(f"file-{index}-{n}")]
-                result = replace(part, content=OMITTED_TEXT) if omits("text") else part
+                note = OMITTED_RESULT if part.outcome == "success" else OMITTED_TEXT  # or the model may call again
+                result = replace(part, content=note) if omits("text") else part
                 parts.append(_apply_to_result(result, refused, omissions.get(result_key(message.id))))
             case ToolCall() if omits("calls"):
                 parts.append(replace(part, arguments={}, native=None))

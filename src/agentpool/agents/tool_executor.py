@@ -234,7 +234,10 @@ class ToolExecutor(AgentContext):
     def _redact_and_clip(self, kind: ToolKind | None, text: str) -> str:
         """A file's text is not redacted, because the model could write the placeholders back into the file."""
         host = self._turn.run.host
-        return _clip(text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output)
+        text, limit = text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output
+        if len(data := text.encode(errors="replace")) <= limit:
+            return text
+        return f"{data[:limit].decode(errors='ignore')}\n[Truncated: these are the first {limit} of {len(data)} bytes.]"
 
     def _log_failure(self, call: ToolCall, error: BaseException) -> str:
         """Log a tool's exception, and return the message for the model."""
@@ -285,9 +288,8 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
         for part in requests.approvals:
             call, metadata = executor[part], requests.metadata.get(part.tool_call_id) or {}
             rule = ToolRule.of(tools[part.tool_name]).after_raise(call.name, metadata)
-            if (
-                outcome := executor.request_approval(call, rule, call.id, raised="approver_role" in metadata)
-            ) is not None:
+            outcome = executor.request_approval(call, rule, call.id, raised="approver_role" in metadata)
+            if outcome is not None:
                 approvals[part.tool_call_id] = outcome
         return requests.build_results(approvals=approvals) if approvals else None
 
@@ -383,10 +385,3 @@ def _edit_text(result: Any, edit: Callable[[str], str]) -> Any:
     if (edited := edit(text)) == text:
         return original
     return [edited, *files] if files else edited
-
-
-def _clip(text: str, limit: int) -> str:
-    """Truncate text to `limit` bytes of UTF-8, with a note that says so."""
-    if len(data := text.encode(errors="replace")) <= limit:
-        return text
-    return f"{data[:limit].decode(errors='ignore')}\n[Truncated: these are the first {limit} of {len(data)} bytes.]"

@@ -29,6 +29,8 @@ _OVERFLOW = re.compile(
             r"maximum (context|prompt) length",  # OpenAI, vLLM, xAI
             r"(prompt|input|conversation) (is )?too (long|large)",  # Anthropic, Bedrock, Ollama
             r"(input|prompt) (token count|tokens?|length)\b[^.]{0,40}\bexceed",  # Gemini, Copilot, SGLang
+            r"input token count is \d+ but|prompt exceeds max",  # Vertex AI, Z.ai
+            r"max_tokens must be at least 1, got -\d",  # older vLLM, which subtracts the prompt from the window
             r"exceed\w* (the )?(model.s |model |maximum )(token limit|number of tokens allowed)",  # Moonshot
             r"too (many|large for model)\b[^.]{0,20}\b(tokens|maximum)(?![^.]*\bper (min|hour|day))",
             r"`inputs` (tokens \+|must have less than)",  # Together, TGI

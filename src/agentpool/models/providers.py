@@ -191,8 +191,7 @@ def _profile(config: ProviderModelConfig, base_url: str | None) -> OpenAIModelPr
 
 
 def _install_advice(kind: str, error: ImportError) -> str:
-    extra = _family(kind)
-    if extra in _EXTRAS:
+    if (extra := _family(kind)) in _EXTRAS:
         return install_advice(extra)
     return f"needs a package that is not installed: {' '.join(str(error).split())}"
 

@@ -62,13 +62,8 @@ def provider_settings(config: ProviderModelConfig, bare_model: Model, base_url: 
 
 def thinking_profile(config: ProviderModelConfig, bare_model: Model, base_url: str | None) -> OpenAIModelProfile:
     """A profile that sends `thinking` as a reasoning effort. pydantic-ai drops it for models that it does not know."""
-    if (
-        _supports_thinking(bare_model)
-        or not openai_api(bare_model)
-        or _NON_REASONING_MODELS.match(bare_model.model_name)
-    ):
-        return {}
-    if not base_url and config.thinking is None:
+    is_known = _supports_thinking(bare_model) or _NON_REASONING_MODELS.match(bare_model.model_name)
+    if is_known or not openai_api(bare_model) or (not base_url and config.thinking is None):
         return {}
     return OpenAIModelProfile(
         supports_thinking=True, openai_reasoning_efforts=frozenset(("none", "low", "medium", "high"))

@@ -246,16 +246,11 @@ def _is_portable_pattern(pattern: Any) -> bool:
 
 
 def _has_open_object(schema: Schema, *, is_top: bool = False) -> bool:
-    if "allOf" in schema and len(_as_list(schema["allOf"])) > 1:
+    if len(_as_list(schema.get("allOf"))) > 1:
         return True
     is_open = (is_top or "object" in _declared_types(schema)) and schema.get("additionalProperties") is not False
-    lists_every_property = (is_top or schema.get("properties")) and not schema.keys() & {
-        *_COMBINATORS,
-        "patternProperties",
-    }
-    if is_open and not lists_every_property:
-        return True
-    return any(map(_has_open_object, _subschemas(schema)))
+    has_unlisted = schema.keys() & {*_COMBINATORS, "patternProperties"} or not (is_top or schema.get("properties"))
+    return bool(is_open and has_unlisted) or any(map(_has_open_object, _subschemas(schema)))
 
 
 def _subschemas(schema: Schema) -> Iterator[Schema]:
@@ -281,13 +276,8 @@ def _coerce(value: Any, schema: Schema, root: Schema) -> Any:
     flat, result = _flatten(schema, root), Schema()
     for name, item in cast(Schema, value).items():
         own = _as_dict(flat["properties"].get(name))
-        if (
-            item is None
-            and name not in flat.get("required", ())
-            and "null" not in (_allowed_types(own, root) or {"null"})
-        ):
-            continue
-        result[name] = _coerce(item, own, root) if own else item
+        if item is not None or name in flat.get("required", ()) or "null" in (_allowed_types(own, root) or {"null"}):
+            result[name] = _coerce(item, own, root) if own else item
     return result
 
 

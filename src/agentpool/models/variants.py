@@ -40,6 +40,13 @@ def build_model(
             return FallbackModel(*(build_model(model, shared, breakers) for model in config.models))
 
 
+def leaf_models(model: Model) -> list[Model]:
+    """The models of a fallback at any depth, or else the model itself."""
+    if isinstance(model, FallbackModel):
+        return [leaf for member in model.models for leaf in leaf_models(member)]
+    return [model]
+
+
 class ModelVariants:
     """The manifest's `model_variants`. Each is built on first use, so a variant without its key affects no other."""
 

@@ -73,13 +73,8 @@ class TolerantChatModel(OpenAIChatModel):
         return super()._map_finish_reason(key) or truncation_reason(key)
 
     def _map_model_response(self, message: ModelResponse) -> ChatCompletionMessageParam | None:
-        mapped = super()._map_model_response(message)
-        # Only for the server that wrote them, since another may refuse the fields.
-        if (
-            mapped is not None
-            and (fields := _stored_reasoning_fields(message))
-            and message.provider_url == self.base_url
-        ):
+        mapped, fields = super()._map_model_response(message), _stored_reasoning_fields(message)
+        if mapped and fields and message.provider_url == self.base_url:  # another server may refuse the fields
             cast(dict[str, Any], mapped).update(fields)
         return mapped
 
