@@ -54,13 +54,7 @@ class AgentPool:
         ManifestError: With every mistake, each at its line.
     """
 
-    def __init__(
-        self,
-        manifest: ManifestSource = None,
-        *,
-        db: str | None = None,
-        shared_deps: Any = None,
-    ) -> None:
+    def __init__(self, manifest: ManifestSource = None, *, db: str | None = None, shared_deps: Any = None) -> None:
         manifest = _read_manifest(manifest)
         register_secrets(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)

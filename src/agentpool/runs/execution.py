@@ -22,6 +22,7 @@ from agentpool.nodes.hooks import RunCompletedNotice
 from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
+from agentpool.records import RunStatus
 from agentpool.runs import inputs, resent, transitions
 from agentpool.runs.pipeline import TurnPipeline
 from agentpool.runs.transitions import RunClaim
@@ -36,8 +37,10 @@ StopCause = Literal["cancel", "shutdown", "lost", "limit"]
 Outcome = Reply | Suspended | Failure | None
 """None if the run was cancelled."""
 
-
 SHUT_DOWN = Failure("interrupted", "The server shut down before the run was finished.")
+_NOTHING_TO_ASK = Failure("internal", "The run paused with nothing to ask.")
+
+_PIPELINE = TurnPipeline()
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,14 +64,13 @@ class RunExecution:
         self._claim = claim
         self._observer = self.log.observer = RunObserver(host.observer, claim.run, resumed=claim.resumed)
         self._node = resources.node or host.node(claim.request.caller.workspace, claim.run.node)
-        self._pipeline = TurnPipeline()
         self._active = ActiveRun(
             host=host,
             log=self.log,
             caller=claim.request.caller,
             session=claim.session,
             state=claim.session.state,
-            pipeline=self._pipeline,
+            pipeline=_PIPELINE,
             journal=Journal(claim.journal.rows, self.log.record),
             answers=claim.answers,
             on_usage=self._check_budget,
@@ -77,6 +79,7 @@ class RunExecution:
             breakpoints=claim.request.breakpoints,
         )
         self._turn: Turn | None = None
+        self._status: RunStatus = "running"
         self._stop_cause: StopCause | None = "cancel" if claim.run.cancel_requested else None
         self._is_cancellable = False
         self._limits = host.manifest.limits
@@ -124,7 +127,7 @@ class RunExecution:
         self.ended = not isinstance(outcome, Suspended)
         if self._turn and isinstance(outcome, ChatMessage):
             self._turn.notify(RunCompletedNotice, reply=outcome)
-        self._observer.record_stop(_status_of(outcome), outcome if isinstance(outcome, Failure) else None)
+        self._observer.record_stop(self._status, outcome if isinstance(outcome, Failure) else None)
 
     async def _run_root_turn(self) -> Outcome:
         self._is_cancellable = True
@@ -135,16 +138,14 @@ class RunExecution:
             if self._stop_cause is None:
                 if turn.journal.checkpoint or (self._active.breakpoints and not self._claim.resumed):
                     pause_before_run(turn)
-                return await self._pipeline.run(turn)
+                return await _PIPELINE.run(turn)
         except asyncio.CancelledError:
             if not (self._stop_cause or self.task.cancelling()):  # something that the node awaited was cancelled
                 return self._unexpected_failure()
             self.task.uncancel()
         except Suspended as suspended:
             if self._stop_cause is None:
-                return (
-                    suspended if self._active.interrupts else Failure("internal", "The run paused with nothing to ask.")
-                )
+                return suspended if self._active.interrupts else _NOTHING_TO_ASK
         except RunError as error:
             if self._stop_cause is None:
                 logger.warning("Run %s of %s failed: %s", self.run.id, self.run.node, error)
@@ -224,26 +225,16 @@ class RunExecution:
             case Suspended():
                 asked, began = list(self._active.interrupts.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
-                changes.run["status"] = "waiting"
+                self._status = changes.run["status"] = "waiting"
                 return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)
             case Failure():
-                changes.run.update(transitions.ending_values("failed"), error=outcome)
-                return RunFailed(session_id, run_id, outcome)
+                self._status, changes.run["error"] = "failed", outcome
+                ending = RunFailed(session_id, run_id, outcome)
             case None:
-                changes.run.update(transitions.ending_values("cancelled"))
-                return RunCancelled(session_id, run_id)
+                self._status = "cancelled"
+                ending = RunCancelled(session_id, run_id)
             case _:
-                changes.run.update(transitions.ending_values("completed"), reply=outcome)
-                return RunCompleted(session_id, run_id, outcome)
-
-
-def _status_of(outcome: Outcome) -> str:
-    match outcome:
-        case Suspended():
-            return "waiting"
-        case Failure():
-            return "failed"
-        case None:
-            return "cancelled"
-        case _:
-            return "completed"
+                self._status, changes.run["reply"] = "completed", outcome
+                ending = RunCompleted(session_id, run_id, outcome)
+        changes.run.update(transitions.ending_values(self._status))
+        return ending

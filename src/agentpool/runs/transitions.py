@@ -76,14 +76,15 @@ def submit(
             raise IdempotencyConflict("This idempotency key was already used for a different request.")
         return run
     session = sessions.find(connection, request.caller, request.session) if request.session else None
-    title = default_title(request.prompt)
+    prompt = request.prompt
+    title = (session and session.title) or default_title(prompt)
     if session is None:
         session = sessions.create(connection, request.caller, alias=request.session, node=request.node, title=title)
         ahead, transcript = [], []
     else:
         ahead = _reject_waiting_run(connection, session, request.caller)
         commit_rewind(connection, session)
-        sessions.update(connection, session.id, node=request.node, title=session.title or title)
+        sessions.update(connection, session.id, node=request.node, title=title)
         transcript = [] if ahead else transcripts.load(connection, session.id)
     if queued := bool(ahead) or not capacity.admits(connection, session):
         capacity.check_queue(connection, session, ahead)
@@ -93,7 +94,7 @@ def submit(
         node=request.node,
         status="queued" if queued else "running",
         origin=request.origin,
-        prompt=request.prompt,
+        prompt=prompt,
         metadata=request.metadata,
         detached=request.detached,
         prompt_version=request.options.prompt_version
@@ -111,15 +112,12 @@ def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> Run
     """Claim the session's next run, if it is queued with this process and the limits allow it."""
     unfinished = runs.unfinished_in_session(connection, session_id)
     session = sessions.by_id(connection, session_id)
-    if not (
-        session and unfinished and unfinished[0].status == "queued" and unfinished[0].process_id == capacity.process_id
-    ):
+    if not session or not unfinished:
         return None
-    if not capacity.admits(connection, session):
+    run = unfinished[0]
+    if run.status != "queued" or run.process_id != capacity.process_id or not capacity.admits(connection, session):
         return None
-    run = replace(
-        unfinished[0], status="running", epoch=unfinished[0].epoch + 1, started_at=unfinished[0].started_at or now()
-    )
+    run = replace(run, status="running", epoch=run.epoch + 1, started_at=run.started_at or now())
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
     announce(connection, session_id)
     resumed, retractions = _inspect_log(connection, run.id)
@@ -250,7 +248,8 @@ def why_forbidden(caller: Caller, asked: Interrupt) -> str | None:
 
 def default_title(prompt: str) -> str | None:
     """The title that a session without one gets from a run's prompt."""
-    return textwrap.shorten(prompt[:200], 80, placeholder="…") or None
+    title = " ".join(prompt[:200].split())
+    return (title if len(title) <= 80 else textwrap.shorten(title, 80, placeholder="…")) or None
 
 
 def ending_values(status: str) -> dict[str, Any]:

@@ -122,7 +122,7 @@ class EventConverter(ABC):
         return b""
 
 
-class EventStream(StreamedResponse):
+class EventStream(StreamedResponse, RunFollower):
     """Streams a run, with one write per batch of events. See `RunFollower` for the options."""
 
     def __init__(
@@ -136,42 +136,31 @@ class EventStream(StreamedResponse):
         owns: bool = True,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(headers)
-        self._converter = converter
-        self._writer = _FrameWriter(runner, run, converter, after=after, through_waits=through_waits, owns=owns)
-
-    async def produce(self) -> bytes:
-        return await self._writer.write_to(self.write)
-
-    def error_frame(self, reason: str) -> bytes:
-        return self._converter.error_frame(reason) + self._converter.flush()
-
-
-class _FrameWriter(RunFollower):
-    def __init__(self, runner: Runner, run: Run, converter: EventConverter, **options: Any) -> None:
-        super().__init__(runner, run, self._convert, **options)
+        StreamedResponse.__init__(self, headers)
+        RunFollower.__init__(self, runner, run, self._convert, after=after, through_waits=through_waits, owns=owns)
         self.joins_deltas = converter.joins_deltas
         self._converter = converter
         self._frames = [converter.start()]
 
-    async def write_to(self, write: Write) -> bytes:
-        """Follow the run and write its frames. The final frames are returned instead of written."""
-        self._write = write
+    async def produce(self) -> bytes:
         try:
             await self.follow()
         except Unavailable as error:
             self._frames.append(self._converter.error_frame(str(error)))
         return self._take_frames()
 
+    def error_frame(self, reason: str) -> bytes:
+        return self._converter.error_frame(reason) + self._converter.flush()
+
     def _convert(self, event: Event, cursor: Cursor) -> None:
         self._frames.append(self._converter.convert(event, cursor))
 
     async def _before_consumer_loop(self, session_id: str) -> None:
-        await self._write(self._take_frames())
+        await self.write(self._take_frames())
 
     async def _after_event_batch(self, session_id: str) -> None:
         if body := self._take_frames():
-            await self._write(body)
+            await self.write(body)
 
     def _take_frames(self) -> bytes:
         frames, self._frames = self._frames, []

@@ -1,4 +1,4 @@
-"""Approvals and questions in plain text, for clients that have no message type for them."""
+"""Approvals, questions and members' progress in plain text, for clients that have no message types for them."""
 
 from __future__ import annotations
 
@@ -93,6 +93,9 @@ def read_decision_in_parts(parts: Sequence[str]) -> TextDecision | None:
 
 def may_hold_decision(text: str) -> bool:
     """Whether text that is no decision may be one inside a client's template. It must not count as a new message."""
+    lowered = text.lower()
+    if "approve" not in lowered and "reject" not in lowered:  # most messages, which need not be split
+        return False
     return bool(_LAST_WORD.search(text.strip(_PUNCTUATION))) or any(map(read_decision, _TEMPLATE_BREAK.split(text)))
 
 

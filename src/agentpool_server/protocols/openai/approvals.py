@@ -55,14 +55,17 @@ def approvals_shown_in(message: Message) -> dict[str, str]:
 
 
 def without_approvals(messages: Sequence[Message]) -> Iterator[Message]:
-    """The conversation without approval prompts, their replies and notices, none of which the model should see."""
+    """The conversation without approval prompts, their replies and notices, none of which the model should see.
+
+    The model's own questions stay.
+    """
     after_prompt = False
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         if message.role == "assistant":
             text, lines = _split_prompt(message.text)
             text, after_prompt = _NOTICE.sub("", text), bool(lines)
             # Kept even if empty: it marks the start of the next turn, and the approval's id leads to the run.
-            message_id = next(iter(approvals_shown_in(message)), message.id)
+            message_id = next(iter(approvals_shown_in(message) if lines else ()), message.id)
             yield replace(message, id=message_id, parts=(Text(text), *message.calls) if text else message.calls)
         elif not (after_prompt and (_decision_in(message) or (following and following.text.startswith(UNCLEAR_REPLY)))):
             yield message
@@ -121,8 +124,8 @@ class TextReplyReader:
         """The open question that ends the last assistant message or, without such a message, the session's."""
         waiting: Sequence[Interrupt] = ()
         with suppress(NotFound):
-            if last and (interrupt_id := _question_id_in(last)):
-                shown = await self._runner.interrupt(self._caller, interrupt_id)
+            if last and (found := _QUESTION_ID.search(last.text)):
+                shown = await self._runner.interrupt(self._caller, found[1])
                 waiting = [shown] if describe_interrupt(shown) in last.text else []
             elif not last and self._session and (runs := await self._runner.unfinished(self._caller, self._session)):
                 waiting = runs[0].interrupts
@@ -140,22 +143,16 @@ class TextReplyReader:
 
     async def _session_interrupts(self, decision: TextDecision | None) -> list[Interrupt]:
         """The interrupts that the session waits for or, if another client has answered, those of its latest run."""
-        if self._session is None:
-            return []
-        try:
-            session = await self._sessions.get(self._caller, self._session)
-        except NotFound:
-            return []
-        if not (run := await self._runner.current(self._caller, session.id)):
+        run = None
+        if self._session:
+            with suppress(NotFound):
+                session = await self._sessions.get(self._caller, self._session)
+                run = await self._runner.current(self._caller, session.id)
+        if run is None:
             return []
         if run.interrupts and not (decision and decision.ids):
             return list(run.interrupts)
         return await self._runner.interrupts_of(self._caller, run.id)
-
-
-def _question_id_in(message: Message) -> str | None:
-    """The id of the model's question, if the message ends with one. Unlike approvals, questions stay in the history."""
-    return found[1] if (found := _QUESTION_ID.search(message.text)) else None
 
 
 def _decision_in(message: Message) -> TextDecision | None:

@@ -79,10 +79,9 @@ class CompletionEndpoint:
             for event in segment.outcome():
                 completion.add(event, segment.run.cursor)
             return
+        follower = RunFollower(self._service.runs, segment.run, completion.add, after=after, owns=segment.is_first)
         try:
-            await RunFollower(
-                self._service.runs, segment.run, completion.add, after=after, owns=segment.is_first
-            ).follow()
+            await follower.follow()
         except Unavailable as error:
             completion.fail(Failure("interrupted", str(error)))
 
