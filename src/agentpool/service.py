@@ -140,6 +140,10 @@ class PoolService:
         """Whether the manifest or Python code defines this node. A stored agent does not count."""
         return name in self._host().registry
 
+    def has_before_hooks(self, node: AnyNode) -> bool:
+        """Whether middleware may rewrite or refuse this node's input. A protocol must then keep no copy of it."""
+        return any(layer.before for layer in (*self._host().middleware, *node.middleware))
+
     def models_for(self, caller: Caller) -> tuple[str, ...]:
         """The names of the model variants that a caller may choose."""
         return self._host().models_for(caller)

@@ -46,6 +46,8 @@ from agentpool_server.protocols.openai.responses.stored import (
     RESPONSE_NOTE,
     ApprovalForm,
     StoredResponse,
+    as_reference,
+    load_input,
     load_instructions,
     load_response,
     resolve_references,
@@ -57,7 +59,7 @@ from agentpool_server.shared.streams import STREAM_HEADERS, EventStream
 from agentpool_server.shared.text_approvals import UNCLEAR_REPLY, read_reply
 from agentpool_server.shared.web import InvalidBody, caller_of, read_body, read_query, while_connected
 
-ANSWER_FIRST = "Send an mcp_approval_response without new messages, and those once the run has gone on."
+ANSWER_FIRST = "Send an mcp_approval_response without new messages. Send the messages in the next request."
 
 # A program that uses OpenAI's SDK directly can read either form of approval. Frameworks send their own user agent.
 _OPENAI_SDK = re.compile(r"(Async)?(Azure)?OpenAI(Client\w*)?/")
@@ -123,8 +125,8 @@ class ResponseEndpoints:
         return json_response({"id": stored.id, "object": "response", "deleted": True})
 
     async def input_items(self, request: Request) -> Response:
-        stored, _ = await self._load(request)
-        return page_response(stored.input, request)
+        stored, segment = await self._load(request)
+        return page_response(await load_input(self._service, caller_of(request), stored, segment), request)
 
     async def _load(self, request: Request) -> tuple[StoredResponse, RunSegment]:
         return await load_response(self._service, caller_of(request), f"resp_{request.path_params['key']}")
@@ -169,6 +171,7 @@ class ResponseStarter:
         self._runner = service.runs
         self._caller = caller
         self._body = body
+        self._node = find_model(service, caller, body.model)
         self._approval_form: ApprovalForm = (
             "items" if body.supports_approval_items else "both" if _OPENAI_SDK.match(user_agent) else "text"
         )
@@ -181,7 +184,6 @@ class ResponseStarter:
 
     async def start(self) -> tuple[StoredResponse, RunSegment]:
         service, body = self._service, self._body
-        find_model(service, self._caller, body.model)
         inherited = await self._load_context()
         # Some clients repeat their system message in every request.
         added = [sent for sent in self._sent_instructions if all(sent.text != old.text for old in inherited)]
@@ -303,6 +305,8 @@ class ResponseStarter:
     async def _submit(self, run_request: RunRequest) -> tuple[StoredResponse, RunSegment]:
         items = [instruction.item for instruction in self._sent_instructions]
         items += [item for _, item in items_of(run_request.messages, with_data=False)]
+        if self._service.has_before_hooks(self._node):
+            items = [as_reference(item) if item.get("role") == "user" else item for item in items]
         run = await self._runner.submit(replace(run_request, messages=tuple(without_approvals(run_request.messages))))
         return self._response(RunSegment.first(run), items)
 

@@ -39,6 +39,7 @@ class StoredResponse(BaseModel):
     start: SegmentStart
     echo: dict[str, Any]
     input: list[Item]
+    """If middleware may rewrite or refuse the user's messages, it holds only references to them."""
     guidance: list[InstructionItem]
     """All the system and developer messages that apply, including those inherited from earlier responses."""
     notice: str = ""
@@ -58,6 +59,22 @@ async def load_response(service: PoolService, caller: Caller, response_id: str) 
         raise NotFound(f"There is no response {response_id!r}.")
     stored = StoredResponse.model_validate(notes[0].value)
     return stored, await service.runs.segment(caller, stored.start)
+
+
+def as_reference(item: Item) -> Item:
+    return {"type": "item_reference", "id": item["id"]}
+
+
+async def load_input(service: PoolService, caller: Caller, stored: StoredResponse, segment: RunSegment) -> list[Item]:
+    """A response's input items. A referenced message is read from the session, and left out if that lacks it."""
+    if all(item["type"] != "item_reference" for item in stored.input):
+        return stored.input
+    run = segment.run
+    await service.runs.bus.flush(run.id)
+    messages = await service.sessions.messages(caller, run.session_id, run_id=run.id)
+    kept = {item["id"]: item for _, item in items_of(messages, with_data=False)}
+    found = (kept.get(item["id"]) if item["type"] == "item_reference" else item for item in stored.input)
+    return [item for item in found if item]
 
 
 async def load_instructions(service: PoolService, caller: Caller, session_id: str) -> list[InstructionItem]:
