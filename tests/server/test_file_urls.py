@@ -121,6 +121,18 @@ async def test_a_linked_document_is_fetched_once_and_a_missing_one_is_refused(ht
     assert (missing.status_code, "answered 404" in missing.text) == (400, True)
 
 
+@pytest.mark.parametrize("http", ["false", "true"], indirect=True)
+@pytest.mark.parametrize("store", [False, True])
+async def test_a_resent_message_that_was_refused_for_its_link_fails_no_later_turn(http, site, upstream, store):
+    path, body = responses_file(f"{site.url}/none.txt")
+    assert (await http.post(path, json=body)).status_code == 400
+    for _ in range(2):
+        body["input"].append({"role": "user", "content": (prompt := script(Say("Seen.")))})
+        body["input"] += (await http.post(path, json={**body, "store": store})).json()["output"]
+        shown = str(upstream.requests_for(prompt)[0].messages)
+        assert ("You cannot see" in shown, site.url in shown) == (True, False)
+
+
 @pytest.mark.parametrize("http", ["true"], indirect=True)
 async def test_every_protocol_reads_a_url_in_the_same_way(http, site, upstream):
     async def seen(sending, url):

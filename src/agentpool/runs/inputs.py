@@ -1,19 +1,23 @@
-"""Prepares a request for its node: slash commands, the prompt version, and the input with its validation."""
+"""Prepares a request for its node: slash commands, the prompt version, linked files, and the input."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from agentpool.agents.agent import Agent
+from agentpool.agents.attachments import file_note
 from agentpool.agents.memory import Compactor
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.manifest.prompts import CommandConfig
-from agentpool.messages import ChatMessage, Message, Text
+from agentpool.manifest.settings import ServerConfig
+from agentpool.messages import ChatMessage, File, Message, Text
 from agentpool.nodes.node import AnyNode, HostContext, with_parts
 from agentpool.requests import Caller, RunRequest
+from agentpool.urls import UrlScreen, screen_files
 
 ARGUMENTS = "{arguments}"
 
@@ -65,6 +69,24 @@ def with_prompt_version(node: AnyNode, request: RunRequest) -> RunRequest:
     return replace(request, caller=caller, options=replace(request.options, prompt_version=name))
 
 
+async def with_screened_files(server: ServerConfig, request: RunRequest) -> RunRequest:
+    """Check the request's links, and fetch the new ones. Raises `InvalidRequest`.
+
+    A client that resends its history also resends a message that was refused for a link. So that the conversation can
+    go on, the links of unanswered messages then give way to notes.
+    """
+    messages, screen = request.messages, UrlScreen(server.allow_private_urls)
+    new = len(request.latest if request.resent else messages)
+    try:
+        return replace(request, messages=await screen_files(messages, new, screen, server.max_body_size))
+    except InvalidRequest:
+        earlier = (_without_links(m) if _is_unanswered(m, following) else m for m, following in pairwise(messages))
+        noted = (*earlier, messages[-1])
+        if noted == messages or not (request.resent or (request.referable and request.session is None)):
+            raise
+    return replace(request, messages=await screen_files(noted, new, screen, server.max_body_size))
+
+
 def check_contract(node: AnyNode, request: RunRequest) -> None:
     """Raises `InvalidRequest` if the input does not fit the node's request model, so that no run is stored."""
     if request.prompt or not any(message.results for message in request.latest):
@@ -82,6 +104,17 @@ def input_of(request: RunRequest, new: Sequence[Message]) -> ChatMessage[Any]:
     text = "\n\n".join(message.text for message in sent)
     files = tuple(file for message in sent for file in message.files)
     return ChatMessage(text if request.data is None else request.data, files=files)
+
+
+def _is_unanswered(message: Message, following: Message) -> bool:
+    """Some chat UIs keep an empty reply for a turn that failed."""
+    return message.role == "user" and (following.role == "user" or not following.parts)
+
+
+def _without_links(message: Message) -> Message:
+    reason = "a link in this message could not be used"
+    parts = (Text(file_note(part, reason)) if isinstance(part, File) and part.url else part for part in message.parts)
+    return replace(message, parts=tuple(parts))
 
 
 def _manifest_commands(host: HostContext, caller: Caller) -> dict[str, CommandConfig]:

@@ -31,7 +31,6 @@ from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import interrupts, processes, runs, sessions
 from agentpool.store.database import NEW_RUNS, NOT_RUNNING, Database
-from agentpool.urls import UrlScreen, screen_files
 
 HEARTBEAT_INTERVAL = 3
 
@@ -73,7 +72,7 @@ class Runner:
 
     async def any_unfinished(self, since: datetime, until: datetime) -> bool:
         """Whether this process has an unfinished run that was accepted between these times."""
-        return await self._database.read(runs.any_unfinished, self._dispatcher.process_id, since, until)
+        return await self._database.read(runs.any_unfinished, self.process_id, since, until)
 
     async def living_processes(self) -> set[str]:
         """The ids of the processes that share the database, this one included."""
@@ -104,21 +103,23 @@ class Runner:
             NotFound, InvalidRequest, Conflict, TooManyRequests, Unavailable: The run was not accepted.
         """
         self._check_accepting()
-        nodes = self._host().nodes_for(request.caller)
+        host = self._host()
+        nodes = host.nodes_for(request.caller)
         named = node or nodes[request.node]
         if not any(message.text.strip() or message.files or message.results for message in request.latest):
             raise InvalidRequest("There is nothing to answer: end the input with a user's message or a tool's result.")
         if request.commands and node is None:
-            request, node = inputs.expand_command(self._host(), request)
+            request, node = inputs.expand_command(host, request)
             named = node or nodes[request.node]
         inputs.check_contract(AuxiliaryAgent(named) if request.auxiliary else named, request)
         request = inputs.with_prompt_version(named, request)
-        await self._rates.count(self._host().manifest, request, stored=request.node not in self._host().registry)
-        request = await self._with_screened_files(request)
+        await self._rates.count(host.manifest, request, stored=request.node not in host.registry)
+        if any(message.files or message.results for message in request.messages):
+            request = await inputs.with_screened_files(host.manifest.server, request)
         if resent.may_lack_calls(request):
             request = await self._database.read(resent.restore_calls, request)
-            self._check_accepting()
-        if tracing := self._host().observer.tracing:
+        self._check_accepting()  # the steps above may have taken time
+        if tracing := host.observer.tracing:
             request = replace(request, traceparent=request.traceparent or tracing.traceparent())
         resources = ConnectionResources(node, toolsets, environment) if node or toolsets or environment else None
         storing = self._database.write(transitions.submit, request, self._dispatcher.capacity, named.prompt_versions)
@@ -163,7 +164,7 @@ class Runner:
     async def decide(self, caller: Caller, answers: Mapping[str, Answer]) -> None:
         """Like `answer`, but also for an approver whose role shows them the interrupts and not the run."""
         self._check_accepting()
-        deciding = self._database.sync(transitions.decide, caller, answers, self._dispatcher.process_id)
+        deciding = self._database.sync(transitions.decide, caller, answers, self.process_id)
         deciding.add_done_callback(lambda _: self._dispatcher.wake())
         await asyncio.shield(deciding)
 
@@ -174,20 +175,18 @@ class Runner:
     async def cancel(self, caller: Caller, run_id: str) -> Run:
         """Cancel a run. A running run ends a moment later, and a run that has ended is unchanged."""
         run = await self.get(caller, run_id)
-        return await self._cancel(run, only_bound=False) or run
+        return await self._change(run, transitions.cancel) or run
 
     async def release(self, run: Run) -> None:
         """Report that a run's caller has left. The run is cancelled, unless it is detached or waiting."""
         try:
-            await self._cancel(run, only_bound=True)
+            await self._change(run, transitions.cancel, only_bound=True)
         except Unavailable:
             self._dispatcher.release_later(run)
 
     async def abandon(self, run: Run, failure: Failure) -> None:
         """Fail a run if it is waiting, because the program that needs the answer has gone."""
-        abandoning = self._database.write(transitions.abandon, run.id, failure)
-        abandoning.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
-        await asyncio.shield(abandoning)
+        await self._change(run, transitions.abandon, failure=failure)
 
     async def get(self, caller: Caller, run_id: str) -> Run:
         return await self._database.read(runs.get, caller, run_id)
@@ -202,9 +201,8 @@ class Runner:
         if session is None:
             return await self._database.read(runs.unfinished_for, caller)
         found = await self._database.read(sessions.get, caller, session)
-        return [
-            await self.get(caller, run.id) for run in await self._database.read(runs.unfinished_in_session, found.id)
-        ]
+        unfinished = await self._database.read(runs.unfinished_in_session, found.id)
+        return [await self.get(caller, run.id) for run in unfinished]
 
     async def recent(
         self,
@@ -275,7 +273,7 @@ class Runner:
 
     @contextlib.asynccontextmanager
     async def _dispatching(self) -> AsyncGenerator[None]:
-        beat = partial(processes.record_heartbeat, process_id=self._dispatcher.process_id)
+        beat = partial(processes.record_heartbeat, process_id=self.process_id)
         await self._database.write(beat)
         self._database.repeat(beat, HEARTBEAT_INTERVAL)
         self._database.on_change, self._database.on_topics = self._dispatcher.wake, self._dispatcher.on_topics_changed
@@ -292,14 +290,7 @@ class Runner:
             await asyncio.wait(tasks)
             self._database.repeat(None)
             with contextlib.suppress(Unavailable):
-                await self._database.write(processes.unregister, self._dispatcher.process_id)
-
-    async def _with_screened_files(self, request: RunRequest) -> RunRequest:
-        server = self._host().manifest.server
-        new = len(request.latest if request.resent else request.messages)
-        messages = await screen_files(request.messages, new, UrlScreen(server.allow_private_urls), server.max_body_size)
-        self._check_accepting()  # a download takes time
-        return replace(request, messages=messages)
+                await self._database.write(processes.unregister, self.process_id)
 
     def _check_accepting(self) -> None:
         if not self._running:
@@ -322,7 +313,7 @@ class Runner:
 
     def _cancel_abandoned(self, storing: asyncio.Future[RunClaim | Run]) -> None:
         if self._running and not storing.exception():
-            self._cancel(_run_of(storing.result()), only_bound=True)
+            self._change(_run_of(storing.result()), transitions.cancel, only_bound=True)
 
     def _answer(
         self,
@@ -332,7 +323,7 @@ class Runner:
         resources: ConnectionResources,
     ) -> asyncio.Future[RunSegment]:
         self._check_accepting()
-        answering = self._database.sync(transition, caller, answers, self._dispatcher.process_id)
+        answering = self._database.sync(transition, caller, answers, self.process_id)
         answering.add_done_callback(partial(self._on_answered, resources))
         return asyncio.shield(answering)
 
@@ -346,10 +337,11 @@ class Runner:
             self._dispatcher.resources[run.id] = merged
         self._dispatcher.wake(run.session_id)
 
-    def _cancel(self, run: Run, *, only_bound: bool) -> asyncio.Future[Run | None]:
-        cancelling = self._database.write(transitions.cancel, run.id, only_bound=only_bound)
-        cancelling.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
-        return asyncio.shield(cancelling)
+    def _change(self, run: Run, transition: Callable[..., Run | None], **options: Any) -> asyncio.Future[Run | None]:
+        """Apply a transition to a run and wake its followers, even if the caller is cancelled meanwhile."""
+        writing = self._database.write(transition, run.id, **options)
+        writing.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
+        return asyncio.shield(writing)
 
 
 def _run_of(stored: RunClaim | Run) -> Run:

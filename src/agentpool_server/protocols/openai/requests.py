@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    model_validator,
+)
 
-from agentpool.messages import UNKNOWN_TYPE, File
+from agentpool.messages import UNKNOWN_TYPE, File, Text
 from agentpool.requests import ClientTool
 from agentpool_server.shared.inputs import (
     ToolSchema,
@@ -20,10 +31,57 @@ from agentpool_server.shared.inputs import (
 )
 from agentpool_server.shared.web import InvalidBody
 
+UNREADABLE_NOTE = "[An attachment could not be read and was left out. If the user asks about it, say so.]"
 
-def read_audio(data: str, encoding: str) -> File:
-    """Raises `ValueError` for invalid data, so that a pydantic validator can call it."""
-    return File("audio/mpeg" if encoding == "mp3" else f"audio/{encoding}", decode_base64(data))
+
+class ContentPart(BaseModel, ABC):
+    """A part of a message, as either API sends it."""
+
+    @abstractmethod
+    def read(self) -> Text | File:
+        """Raises `ValueError` if the part is incomplete or its data is invalid."""
+
+    @cached_property
+    def part(self) -> Text | File:
+        return self.read()
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        _ = self.part  # read it now, so that an error names this part
+        return self
+
+
+def text_of(content: Iterable[ContentPart]) -> str:
+    return "\n\n".join(sent.part.text for sent in content if isinstance(sent.part, Text))
+
+
+def files_of(content: Iterable[ContentPart]) -> tuple[File, ...]:
+    return tuple(sent.part for sent in content if isinstance(sent.part, File))
+
+
+def note_unreadable_history(text_type: str, messages: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Validate messages, with a note in place of each unreadable part before the last user's message.
+
+    A chat client resends a message that was refused, which would otherwise fail every later request too.
+    """
+    try:
+        return validate(messages)
+    except ValidationError as error:
+        if not isinstance(messages, list):
+            raise
+        sent = cast("list[Any]", messages)
+        earlier = set([index for index, message in enumerate(sent) if _is_from_user(message)][:-1])
+        for problem in error.errors():
+            match [step for step in problem["loc"] if step != "message"]:  # Responses adds the item's type
+                case [int(index), "content", int(part), *_] if index in earlier:
+                    sent[index]["content"][part] = {"type": text_type, "text": UNREADABLE_NOTE}
+                case _:
+                    pass
+        return validate(sent)
+
+
+def _is_from_user(message: Any) -> bool:
+    return isinstance(message, dict) and cast("dict[str, object]", message).get("role") == "user"
 
 
 def read_document(data: str | None, name: str | None) -> File:
@@ -44,6 +102,7 @@ _EFFORT_SYNONYMS = {
     **dict.fromkeys(("", "auto", "adaptive"), "default"),
     **dict.fromkeys(("off", "disable", "disabled"), "none"),
     "min": "minimal",
+    **dict.fromkeys(("x-high", "x_high", "extra-high", "extra_high"), "xhigh"),
     "ultra": "max",
 }
 

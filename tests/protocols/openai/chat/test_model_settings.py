@@ -38,6 +38,7 @@ def tuning_of(provider):
     ("fields", "sent"),
     [
         ({"reasoning_effort": "max"}, {"reasoning_effort": "high"}),
+        ({"reasoning_effort": "extra-high"}, {"reasoning_effort": "high"}),
         ({"reasoning_effort": "Low"}, {"reasoning_effort": "low"}),
         ({"reasoning_effort": "off"}, {"reasoning_effort": "none"}),
         ({"reasoning_effort": "auto"}, {}),

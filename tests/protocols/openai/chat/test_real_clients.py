@@ -20,6 +20,7 @@ agents:
     model: house
     tools: [shop.find_order, {import_path: shop.refund, requires_confirmation: true}]
   boss: {model: house, toolsets: [{type: subagent, agents: [till]}]}
+  shouter: {type: python, import_path: string.capwords}
   curious: {model: house, tools: [{type: question}]}
 teams:
   pair: {mode: sequential, members: [till, desk]}
@@ -110,6 +111,21 @@ def test_own_tools_run_once_over_responses(respond, refunds, store, again):
     assert (second.output_text, refunds(number)) == ("rain", 1)
 
 
+def test_own_tools_run_once_through_the_loop_of_the_agents_sdk(respond, refunds, upstream):
+    """It resends every output item with its id, then all the calls' outputs, and names no previous response."""
+    first, second = order(), order()
+    cities = Calls(Call("weather", city="Oslo"), Call("weather", city="Rome"), text="Two cities")
+    history = [user(prompt := refunding(first, cities, Call("refund", order_id=second), Call("weather", city="Bern")))]
+    for _ in range(3):
+        response = respond(history, "till", tools=[FUNCTION], instructions="Be brief.", include=[])
+        calls = [item for item in response.output if item.type == "function_call"]
+        history += resent(response)
+        history += [{"type": "function_call_output", "call_id": call.call_id, "output": "rain"} for call in calls]
+    assert (calls, refunds(first), refunds(second)) == ([], 1, 1)
+    expected = [f"refunded order {first}", "rain", "rain", f"refunded order {second}", "rain"]
+    assert results_seen(upstream, prompt) == expected
+
+
 @pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel])
 async def test_a_framework_with_a_tool_of_its_own_gets_a_gated_call_through_once(daemon, refunds, kind):
     def weather(city: str) -> str:
@@ -186,6 +202,37 @@ def test_a_request_for_a_title_gets_no_tools_members_or_delegates(client, upstre
     told = client.responses.create(model=model, input=messages, tools=[FUNCTION]).output_text
     assert (refunds(number), approvals_in(said + told)) == (0, [])
     assert {tuple(request.tools) for request in upstream.requests_for(prompt)} == {()}
+
+
+def test_a_request_for_a_title_is_refused_by_a_node_without_a_model(client):
+    assert Chat(client, model="shouter").say("a plain message") == "A Plain Message"
+    messages = [user("### Task:\nGenerate a title.")]
+    with pytest.raises(openai.BadRequestError, match="choose another model"):
+        client.chat.completions.create(model="shouter", messages=messages)
+    with pytest.raises(openai.BadRequestError, match="choose another model"):
+        client.responses.create(model="shouter", input=messages)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "file", "file": {"filename": "dump", "file_data": "AAAA"}},
+        {"type": "input_audio", "input_audio": {"format": "flac", "data": "AAAA"}},
+        {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}},
+        {"type": "input_file", "file_id": "file-1"},
+    ],
+    ids=lambda part: part["type"],
+)
+def test_a_resent_attachment_that_was_refused_fails_no_later_turn(client, upstream, part):
+    def send(*messages):
+        if part["type"] == "input_file":
+            return client.responses.create(model="desk", input=messages)
+        return client.chat.completions.create(model="desk", messages=messages)
+
+    with pytest.raises(openai.BadRequestError):
+        send(user("Hi"), user([part]))
+    send(user([part]), user(prompt := unique()))
+    assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
 
 
 def test_a_request_for_suggestions_over_agui_gets_only_the_tool_that_takes_them(daemon, upstream):

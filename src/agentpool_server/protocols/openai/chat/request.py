@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, field_validator, model_validator
 
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult
 from agentpool.requests import RunOptions
 from agentpool_server.protocols.openai.requests import (
     CalledFunction,
     ClientFunction,
+    ContentPart,
     Effort,
     LogitBias,
     SamplingSettings,
@@ -21,11 +22,13 @@ from agentpool_server.protocols.openai.requests import (
     TokenLimit,
     ToolChoice,
     expand_tool_choice,
-    read_audio,
+    files_of,
+    note_unreadable_history,
     read_document,
     select_tools,
+    text_of,
 )
-from agentpool_server.shared.inputs import OutputSchema, image_from_url
+from agentpool_server.shared.inputs import OutputSchema, decode_base64, image_from_url
 
 
 def _as_image(value: object) -> object:
@@ -50,8 +53,8 @@ class ChatDocument(BaseModel):
     filename: str | None = None
 
 
-class ChatContentPart(BaseModel):
-    """A part of a message. Its content is in the field that `type` names."""
+class ChatContentPart(ContentPart):
+    """Its content is in the field that `type` names."""
 
     type: Literal["text", "refusal", "image_url", "input_audio", "file"]
     text: str | None = None
@@ -60,24 +63,18 @@ class ChatContentPart(BaseModel):
     input_audio: ChatAudio | None = None
     file: ChatDocument | None = None
 
-    @cached_property
-    def part(self) -> Text | File:
+    def read(self) -> Text | File:
         match getattr(self, self.type):
             case str(text):
                 return Text(text)
             case ChatImage(url=url):
                 return image_from_url(url)
             case ChatAudio(data=data, format=encoding):
-                return read_audio(data, encoding)
+                return File("audio/mpeg" if encoding == "mp3" else "audio/wav", decode_base64(data))
             case ChatDocument(file_data=data, filename=name):
                 return read_document(data, name)
             case _:
                 raise ValueError(f"A part of the type {self.type} needs the field {self.type}")
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        _ = self.part  # parse it now, so that an error names this part
-        return self
 
 
 class ChatToolCall(BaseModel):
@@ -93,7 +90,7 @@ class ChatRequestMessage(BaseModel):
 
     @property
     def text(self) -> str:
-        return "\n\n".join(item.part.text for item in self.content if isinstance(item.part, Text))
+        return text_of(self.content)
 
     @model_validator(mode="after")
     def _check_call_id(self) -> Self:
@@ -159,7 +156,9 @@ class StreamOptions(BaseModel):
 
 class CompletionRequest(SamplingSettings):
     model: str
-    messages: list[ChatRequestMessage] = Field(min_length=1)
+    messages: Annotated[
+        list[ChatRequestMessage], Field(min_length=1), WrapValidator(partial(note_unreadable_history, "text"))
+    ]
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = None
@@ -189,8 +188,9 @@ class CompletionRequest(SamplingSettings):
         """Raises `InvalidBody` if `tools` and `tool_choice` are inconsistent."""
         functions = (tool.function for tool in self.tools or ())
         client_tools, required_tools = select_tools(functions, self.tool_choice.choice if self.tool_choice else None)
+        instructions = (message.text for message in self.messages if message.role in ("system", "developer"))
         return RunOptions(
-            instructions=_instructions_in(self.messages),
+            instructions="\n\n".join(filter(None, instructions)) or None,
             client_tools=client_tools,
             required_tools=required_tools,
             output_schema=self.response_format.output_schema if self.response_format else None,
@@ -198,8 +198,8 @@ class CompletionRequest(SamplingSettings):
                 self.reasoning_effort,
                 max_tokens=self.max_completion_tokens or self.max_tokens,
                 seed=self.seed,
-                stop_sequences=self.stop or None,
-                logit_bias=self.logit_bias or None,
+                stop_sequences=self.stop,
+                logit_bias=self.logit_bias,
             ),
         )
 
@@ -215,9 +215,5 @@ def conversation_in(sent: Sequence[ChatRequestMessage]) -> Iterator[Message]:
             tools.update((call.id, call.name) for call in calls)
             yield Message("assistant", (Text(message.text), *calls) if message.text else tuple(calls))
         elif message.role == "tool" and (call_id := message.tool_call_id):
-            files = tuple(item.part for item in message.content if isinstance(item.part, File))
+            files = files_of(message.content)
             yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), message.text, files=files),))
-
-
-def _instructions_in(sent: Sequence[ChatRequestMessage]) -> str | None:
-    return "\n\n".join(m.text for m in sent if m.role in ("system", "developer") and m.text) or None

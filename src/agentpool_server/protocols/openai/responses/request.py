@@ -4,24 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, model_validator
 
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult
 from agentpool.requests import RunOptions
 from agentpool_server.protocols.openai.requests import (
     CalledFunction,
     ClientFunction,
+    ContentPart,
     Effort,
     SamplingSettings,
     Summary,
     TokenLimit,
     ToolChoice,
     expand_tool_choice,
+    files_of,
+    note_unreadable_history,
     read_document,
     select_tools,
+    text_of,
 )
 from agentpool_server.shared.inputs import OutputSchema, file_from_url, image_from_url
 
@@ -38,7 +42,7 @@ def _with_type(value: object) -> object:
     return {**item, "type": kind}
 
 
-class InputContentPart(BaseModel):
+class InputContentPart(ContentPart):
     type: Literal["input_text", "output_text", "refusal", "input_image", "input_file"]
     text: str | None = None
     refusal: str | None = None
@@ -47,8 +51,7 @@ class InputContentPart(BaseModel):
     file_url: str | None = None
     filename: str | None = None
 
-    @cached_property
-    def part(self) -> Text | File:
+    def read(self) -> Text | File:
         if self.type == "input_image":
             if self.image_url is None:
                 raise ValueError("This server stores no uploads, so it knows no file_id. Send an image_url")
@@ -61,11 +64,6 @@ class InputContentPart(BaseModel):
         if (text := getattr(self, field)) is None:
             raise ValueError(f"A part of the type {self.type} needs the field {field}")
         return Text(text)
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        _ = self.part  # parse it now, so that an error names this part
-        return self
 
 
 Content = Annotated[list[InputContentPart], BeforeValidator(_as_parts)]
@@ -83,7 +81,7 @@ class InputMessage(BaseModel):
 
     @property
     def text(self) -> str:
-        return _text_of(self.content)
+        return text_of(self.content)
 
 
 class FunctionCall(CalledFunction):
@@ -140,8 +138,8 @@ def messages_in(
                 tools[item.call_id] = item.name
                 _add_to_turn(messages, ToolCall(item.call_id, item.name, item.parsed_arguments))
             case FunctionOutput():
-                files = tuple(sent.part for sent in item.output if isinstance(sent.part, File))
-                result = ToolResult(item.call_id, tools.get(item.call_id, "tool"), _text_of(item.output), files=files)
+                name = tools.get(item.call_id, "tool")
+                result = ToolResult(item.call_id, name, text_of(item.output), files=files_of(item.output))
                 messages.append(Message("tool", (result,)))
             case _:
                 pass
@@ -175,10 +173,6 @@ def _add_to_turn(messages: list[Message], part: Text | ToolCall) -> None:
         messages[-1] = replace(last, parts=(*last.parts, part))
     else:
         messages.append(Message("assistant", (part,)))
-
-
-def _text_of(content: Iterable[InputContentPart]) -> str:
-    return "\n\n".join(sent.part.text for sent in content if isinstance(sent.part, Text))
 
 
 def _as_items(value: object) -> object:
@@ -266,7 +260,9 @@ class ReasoningOptions(BaseModel):
 
 class ResponseRequest(SamplingSettings):
     model: str
-    input: Annotated[list[InputItem], BeforeValidator(_as_items)] = Field(default=[])
+    input: Annotated[
+        list[InputItem], WrapValidator(partial(note_unreadable_history, "input_text")), BeforeValidator(_as_items)
+    ] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     conversation: Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_conversation_id)] = None
