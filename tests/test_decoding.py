@@ -8,13 +8,31 @@ from agentpool.messages import FileChange, ToolResult
 
 @pytest.mark.parametrize("text", ["", "a", "\x1b[1m\x07bold", "thé"])
 def test_valid_utf_8_is_text_however_short_or_odd(text):
-    assert decode_text(text.encode()) == text
+    assert decode_text(text.encode()) == (text, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_unicode_is_read_with_or_without_a_byte_order_mark(encoding):
     text = "Please send the order of green tea today."
-    assert decode_text(text.encode(encoding)) == text
+    assert decode_text(text.encode(encoding)) == (text, None)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "jméno;město\nJiří Dvořák;Plzeň"),
+        ("cp1252", "name;price\nCrème brûlée;5 €"),
+        ("cp1253", "όνομα;πόλη\nΓιώργος;Αθήνα"),  # noqa: RUF001
+        ("cp1254", "ad;şehir\nAyşe Yılmaz;İstanbul"),  # noqa: RUF001
+        ("cp1256", "الاسم;المدينة\nمحمد;القاهرة"),
+        ("cp932", "東京"),
+        ("koi8-r", "Привет, как твои дела?"),
+    ],
+)
+def test_a_code_page_is_read_and_reported_as_a_guess(encoding, text):
+    decoded = decode_text(text.encode(encoding))
+    assert decoded.text == text
+    assert text.encode(encoding).decode(decoded.guessed_encoding) == text
 
 
 def test_errors_and_message_parts_replace_lone_surrogates():

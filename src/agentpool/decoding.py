@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 from contextlib import suppress
-from pathlib import Path
-
-logger = logging.getLogger(__name__)
-
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# One code page for each script. With a second Latin one, a quarter of short Windows-1252 texts are detected wrongly.
-_CODE_PAGES = ("cp1252", "cp1251", "cp932", "gb18030", "big5", "cp949")
+from typing import NamedTuple
 
 
-def decode_text(data: bytes, path: Path | None = None) -> str | None:
-    """Decode Unicode or a common Windows code page, dropping a byte order mark. Returns None for binary data.
+class DecodedText(NamedTuple):
+    text: str
+    guessed_encoding: str | None = None
+    """The code page, for bytes that are not Unicode. The guess can be wrong, so whoever reads the text must be told."""
 
-    A code page is only a guess, so if `path` is given, a warning names the file.
-    """
+
+def decode_text(data: bytes) -> DecodedText | None:
+    """Decode Unicode or a code page in current use, dropping a byte order mark. Returns None for binary data."""
     if b"\0" not in data:  # valid UTF-8 is never left to a guess
         with suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
+            return DecodedText(data.decode("utf-8-sig"))
     import chardet  # slow to import
 
-    candidates = _UNICODE + _CODE_PAGES
-    detected = chardet.detect(data, max_bytes=len(data), include_encodings=candidates, no_match_encoding=None)
-    encoding = detected["encoding"]
-    if path and encoding and not encoding.lower().startswith("utf"):
-        logger.warning("%s is not UTF-8, and is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
-    return encoding and data.decode(encoding, errors="replace")
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True, no_match_encoding=None)
+    if (encoding := found["encoding"]) is None:
+        return None
+    return DecodedText(data.decode(encoding, "replace"), None if encoding.lower().startswith("utf") else encoding)
 
 
 def well_formed(text: str) -> str:

@@ -36,8 +36,11 @@ def file_text(file: File) -> str | None:
     """
     if file.data is None or (file.media_type.startswith(_MEDIA_TYPES) and not is_text_like_media_type(file.media_type)):
         return None
-    text = decode_text(file.data)
-    return None if text is None else f"[Start of {_label(file)}]\n{text}\n[End of the file]"
+    if (decoded := decode_text(file.data)) is None:
+        return None
+    text, encoding = decoded
+    guess = f". Its encoding was guessed to be {encoding}; if characters look wrong, say so" if encoding else ""
+    return f"[Start of {_label(file)}{guess}]\n{text}\n[End of the file]"
 
 
 def file_note(file: File, reason: str) -> str:

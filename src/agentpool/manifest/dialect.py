@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agentpool.errors import ManifestProblem
 from agentpool.manifest.checks import find_cycles
-from agentpool.manifest.document import MAX_DEPTH, DocumentItem, read_text_file
+from agentpool.manifest.document import MAX_DEPTH, DocumentItem, DocumentReader, read_text_file
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import (
     END,
@@ -267,7 +267,7 @@ class DialectRewriter:
         return item
 
 
-def translate_editor_settings(item: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
+def translate_editor_settings(item: DocumentItem, folder: Path, reader: DocumentReader) -> DocumentItem:
     """Under every `mcp_servers` key, translate editors' variables such as `${env:NAME}`, and read each `envFile`."""
 
     def substitute(match: re.Match[str]) -> str:
@@ -287,8 +287,8 @@ def translate_editor_settings(item: DocumentItem, folder: Path, problems: list[M
 
     def translate(key: str, entry: DocumentItem) -> DocumentItem:
         if key != "mcp_servers":
-            return translate_editor_settings(entry, folder, problems)
-        return _read_env_files(entry.map_strings(lambda text: _EDITOR_VARIABLE.sub(substitute, text)), folder, problems)
+            return translate_editor_settings(entry, folder, reader)
+        return _read_env_files(entry.map_strings(lambda text: _EDITOR_VARIABLE.sub(substitute, text)), folder, reader)
 
     return item.with_value({key: translate(key, entry) for key, entry in item.entries.items()}) if item.is_map else item
 
@@ -364,24 +364,21 @@ def _translate_server_keys(server: DocumentItem) -> DocumentItem:
     return server.without(*NOTE_KEYS)
 
 
-def _read_env_files(server: DocumentItem, folder: Path, problems: list[ManifestProblem]) -> DocumentItem:
+def _read_env_files(server: DocumentItem, folder: Path, reader: DocumentReader) -> DocumentItem:
     """Merge the `envFile` of a server, or of each server in a list or map, into its `env`. `env` takes precedence."""
     if server.is_list:
-        return server.with_value([_read_env_files(element, folder, problems) for element in server.elements])
+        return server.with_value([_read_env_files(element, folder, reader) for element in server.elements])
     if server.is_map and not _is_server(server):
-        return server.with_value(
-            {key: _read_env_files(entry, folder, problems) for key, entry in server.entries.items()}
-        )
+        return server.with_value({key: _read_env_files(entry, folder, reader) for key, entry in server.entries.items()})
     if (file := server.get("envFile")).text is None:
         return server
     from dotenv import dotenv_values
 
+    reader.files.append(path := folder / file.text)
     try:
-        values = dotenv_values(stream=StringIO(read_text_file(folder / file.text)))
+        values = dotenv_values(stream=StringIO(read_text_file(path)))
     except (OSError, ValueError):
-        problems.append(
-            file.position.problem(f"cannot read {folder / file.text}; paths start at the manifest's folder")
-        )
+        reader.problems.append(file.position.problem(f"cannot read {path}; paths start at the manifest's folder"))
         values = {}
     added = {name: file.with_value(value.replace("${", "$${")) for name, value in values.items() if value is not None}
     env = server.get("env")

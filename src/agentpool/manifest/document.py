@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,8 @@ from yaml.reader import ReaderError
 
 from agentpool.decoding import decode_text
 from agentpool.errors import ManifestError, ManifestProblem
+
+logger = logging.getLogger(__name__)
 
 Loc = tuple[str | int, ...]
 """A path into the manifest, such as ("agents", "desk", "tools", 0)."""
@@ -159,16 +162,18 @@ def read_text_file(path: Path) -> str:
         OSError: The file cannot be read.
         UnicodeError: The file is not text.
     """
-    if (text := decode_text(path.read_bytes(), path)) is None:
+    if (decoded := decode_text(path.read_bytes())) is None:
         raise UnicodeError(f"{path} is not text; save it as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text)
+    if encoding := decoded.guessed_encoding:
+        logger.warning("%s is not UTF-8, and is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
+    return re.sub(r"\r+\n|\r", "\n", decoded.text)
 
 
 class DocumentReader:
     """Reads the files of one manifest. Recoverable problems are added to `problems`; others are raised."""
 
     def __init__(self, problems: list[ManifestProblem]) -> None:
-        self._problems = problems
+        self.problems = problems
         self._values = 0
         self.files: list[Path] = []
         """The absolute path of each file that was read."""
@@ -184,7 +189,7 @@ class DocumentReader:
         try:
             node = cast("yaml.Node | None", cast(Any, yaml).compose(content, _Yaml12Loader))
         except (yaml.YAMLError, ValueError, OverflowError) as error:
-            raise ManifestError([*self._problems, _syntax_problem(path, content, error)]) from None
+            raise ManifestError([*self.problems, _syntax_problem(path, content, error)]) from None
         return self._read_node(node, path, depth) if node else DocumentItem(None, SourcePosition(str(path)))
 
     def read_data(self, data: Any, names: tuple[str, ...] = ()) -> DocumentItem:
@@ -252,7 +257,7 @@ class DocumentReader:
         return merged | own
 
     def _report(self, position: SourcePosition, message: str) -> DocumentItem:
-        self._problems.append(position.problem(message))
+        self.problems.append(position.problem(message))
         return DocumentItem("", position, reported=True)
 
 

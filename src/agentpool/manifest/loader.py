@@ -89,13 +89,13 @@ class _ManifestLoader:
         path, shared = folder / SHARED_MANIFEST, DocumentItem({}, SourcePosition(str(folder)))
         if path.is_file():
             shared = self._inherit(self.reader.read_file(path, shared.position), folder, (os.path.realpath(path),))
-        document, discovered = discover_agents(folder, shared, self.reader, self._problems)
+        document, discovered = _discover_agents(folder, shared, self.reader)
         return self._build(document, self._folder, discovered)
 
     def _build(self, document: DocumentItem, path: Path | None, discovered: Mapping[str, DiscoveredAgent]) -> Manifest:
         if path:
             document = with_shared_versions(document, self._folder, self._problems)
-        document = translate_editor_settings(document, self._folder, self._problems)
+        document = translate_editor_settings(document, self._folder, self.reader)
         document = expand(document, self._environment, self._problems, self._unset)
         secrets = find_secrets(document, self._environment)
         document = normalise(document, self._problems)
@@ -165,10 +165,11 @@ def _merge(parent: DocumentItem, child: DocumentItem, key: str = "") -> Document
     return child
 
 
-def discover_agents(
-    folder: Path, shared: DocumentItem, reader: DocumentReader, problems: list[ManifestProblem]
+def _discover_agents(
+    folder: Path, shared: DocumentItem, reader: DocumentReader
 ) -> tuple[DocumentItem, dict[str, DiscoveredAgent]]:
     """Add every subfolder's agent to the shared manifest. Returns the document and the agents by name."""
+    problems = reader.problems
     agents, discovered = dict(shared.get("agents").entries), dict[str, DiscoveredAgent]()
     for subfolder in _agent_subfolders(folder):
         try:

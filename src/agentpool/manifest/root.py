@@ -150,7 +150,7 @@ class Manifest(Config):
 
     @property
     def sources(self) -> list[Path]:
-        """The YAML files that define the agents: inherited and included ones, and agent files not yet created."""
+        """The files that define the agents: YAML files, MCP servers' `envFile`s, and agent files not yet created."""
         entries = [agent.folder / name for agent in self.discovered_agents.values() for name in AGENT_FILES]
         return [*self._origin.files, *entries, *[self.folder / SHARED_MANIFEST] * bool(entries)]
 

@@ -17,7 +17,7 @@ model_variants:
   house: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: sk-0123456789abcdef}
 server: {drain_timeout: 0}
 catalogue:
-  mcp_servers: [{command: python, args: [crm_server.py], enabled: false}]
+  mcp_servers: [{command: python, args: [crm_server.py], envFile: crm.env, enabled: false}]
 agents:
   desk: {model: house, requires_tool_confirmation: never, tools: [{type: file_access}, billing.price]}
   help: {model: house, requires_tool_confirmation: never, tools: [{type: file_access, root: help}]}
@@ -40,12 +40,13 @@ CODE = {
     "crm_server.py": "import crm_tables  # NEEDLE",
     "crm_tables.py": "# NEEDLE",
 }
+ENV_FILES = {".env": "A=NEEDLE", "crm.env": "B=NEEDLE"}
 OTHERS = {"example.py": "# NEEDLE", "help/returns.md": "NEEDLE", "compose.yml": "NEEDLE: sk-0123456789abcdef"}
 
 
 @pytest.fixture
 async def pool(tmp_path):
-    async with AgentPool(write_manifest(tmp_path, MANIFEST, CODE | OTHERS | {".env": "A=NEEDLE"})) as pool:
+    async with AgentPool(write_manifest(tmp_path, MANIFEST, CODE | OTHERS | ENV_FILES)) as pool:
         yield pool
 
 
@@ -53,7 +54,7 @@ async def pool(tmp_path):
 async def test_the_pools_code_is_refused_to_a_caller_who_is_not_an_admin(pool, tmp_path):
     (tmp_path / "link.txt").symlink_to(tmp_path / "billing.py")
     compiled = py_compile.compile(tmp_path / "billing.py", tmp_path / "__pycache__" / "billing.cpython-311.pyc")
-    private = [*CODE, "link.txt", "help/../late.py", str(compiled), "compose.yml", ".env", ".agentpool/agents.db"]
+    private = [*CODE, "link.txt", "help/../late.py", str(compiled), "compose.yml", *ENV_FILES, ".agentpool/agents.db"]
     calls = [Call("read", filePath=name) for name in private] + [Call("grep", pattern=".", path=n) for n in private]
     calls += [Call("edit", filePath=name, oldString="NEEDLE", newString="x") for name in private]
     in_their_place = ["billing/__init__.py", "colorsys.py", "late.pyc", "late.abi3.so"]
@@ -113,7 +114,7 @@ async def test_a_root_is_all_that_the_tools_reach(pool, tmp_path, options):
 
 def test_a_root_that_is_not_there_is_a_mistake(tmp_path):
     with pytest.raises(ManifestError, match="there is no folder"):
-        AgentPool(write_manifest(tmp_path, MANIFEST, CODE))
+        AgentPool(write_manifest(tmp_path, MANIFEST, CODE | ENV_FILES))
 
 
 async def test_searches_skip_what_git_ignores(pool, tmp_path):

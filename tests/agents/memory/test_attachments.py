@@ -86,6 +86,7 @@ async def test_a_text_file_is_read_whatever_its_encoding_and_stated_type(desk_on
         await desk.run("sum it", session_id=session, files=[File(media_type, text.encode(encoding), name="a.csv")])
         await assert_next_turn_works_at_once(desk, api, session)
         assert f"\\n{text}\\n" in words_in(api.accepted[-1])
+        assert ("guessed to be Windows-1252" in words_in(api.accepted[-1])) == (encoding == "cp1252")
     for encoding, text in [("cp1251", "Иван Петров,Москва"), ("cp932", "山田太郎,東京都新宿区")]:
         await desk.run("read it", files=[File("text/csv", text.encode(encoding))])
         assert text in words_in(api.accepted[-1])
