@@ -55,30 +55,30 @@ class GraphAgent(ClassGraph[State]):
     def with_params(self, params: Mapping[str, Any]) -> Self:
         """A copy with these values. Raises `InvalidRequest` for a name that the class does not declare."""
         clone = copy.copy(self)
-        clone.params = self._merged_params(params)
+        clone.params = self.__merged_params(params)
         return clone
 
     async def atransform(self, input: Any) -> Any:
         """The answer to one input. Raises as `run` does."""
-        async with self._in_pool() as agent:
+        async with self.__in_pool() as agent:
             return (await agent.run(input)).content
 
     async def aevaluate(self, dataset: Cases | None = None, metrics: Sequence[Metric] = (), **options: Any) -> Report:
         """Score the agent on a dataset, by default the one given to `compile`. See `evals.evaluate`."""
         from agentpool.evals import evaluate
 
-        cases = self._choose_dataset(dataset)
-        async with self._in_pool() as agent:
+        cases = self.__choose_dataset(dataset)
+        async with self.__in_pool() as agent:
             return await evaluate(agent, cases, metrics or self._metrics, **options)
 
     async def afit(self, dataset: Cases | None = None, **options: Any) -> Optimization:
         """Set `params` to the values that score best on the train split. See `evals.optimize`."""
         from agentpool.evals import NoOptimizer, optimize
 
-        cases, optimizer = self._choose_dataset(dataset), self._optimizer or NoOptimizer()
-        async with self._in_pool() as agent:
+        cases, optimizer = self.__choose_dataset(dataset), self._optimizer or NoOptimizer()
+        async with self.__in_pool() as agent:
             result = await optimize(agent.with_params, dict(self.params), cases, optimizer, self._metrics, **options)
-        self.params = self._merged_params(result.best)
+        self.params = self.__merged_params(result.best)
         self.forget_graph()
         return result
 
@@ -120,13 +120,13 @@ class GraphAgent(ClassGraph[State]):
             case _:
                 raise InvalidRequest(f"{path}: this is not the JSON that {cls.__name__}.save() writes")
 
-    def _merged_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def __merged_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := params.keys() - self.params.keys():
             known = ", ".join(self.params) or "none"
             raise InvalidRequest(f"{type(self).__name__} has no param {min(unknown)!r}. Its `params` are: {known}.")
         return copy.deepcopy({**self.params, **params})
 
-    def _choose_dataset(self, dataset: Cases | None) -> Dataset:
+    def __choose_dataset(self, dataset: Cases | None) -> Dataset:
         if dataset is not None:
             return _as_dataset(dataset)
         if self._dataset is None:
@@ -134,7 +134,7 @@ class GraphAgent(ClassGraph[State]):
         return self._dataset
 
     @asynccontextmanager
-    async def _in_pool(self) -> AsyncGenerator[Self]:
+    async def __in_pool(self) -> AsyncGenerator[Self]:
         """Yield this agent if it is in a pool, or else a copy in a temporary pool."""
         self.check_wiring()
         if self._host:

@@ -143,6 +143,24 @@ def test_a_step_may_not_take_the_place_of_one_of_the_agents_own_methods(name):
             use(Clashing())
 
 
+@pytest.mark.parametrize("name", ["agent_folder", "_state_schema", "_compiled_plan", "_in_pool"])
+async def test_a_step_may_have_any_other_name(name):
+    class Named(GraphAgent[State]):
+        def build_graph(self):
+            return GraphBuilder(self.name).add_node("first", getattr(self, name))
+
+    def step(self, state):
+        return {"count": 1}
+
+    step.__name__ = name
+    setattr(Named, name, step)
+    assert (await Named().atransform("x"))["count"] == 1
+    pool = AgentPool(db="memory")
+    pool.register(Named())
+    async with pool:
+        assert (await pool["named"].run("x")).content["count"] == 1
+
+
 MANIFEST = """
 model_variants:
   house: {identifier: "openai:house", base_url: "${UPSTREAM_URL}", api_key: key}

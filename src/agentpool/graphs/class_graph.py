@@ -9,6 +9,7 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast, get_args, get_origin
@@ -202,12 +203,15 @@ class StateStep(MessageNode[Any, Any]):
 
 
 class ClassGraph(MessageNode[Any, Any], Generic[State]):
-    """The part of `GraphAgent` that runs its graph."""
+    """The part of `GraphAgent` that runs its graph.
+
+    Users name their steps and attributes freely in subclasses. So a new name here starts with `__` or `agentpool_`.
+    """
 
     kind = "class"
     inputs: ClassVar[Sequence[str] | None] = None
     """The fields of the state that a caller may set. Default: those without a default, or else the first."""
-    agent_folder = AgentFolder()
+    agentpool_folder = AgentFolder()
 
     def __init__(self, name: str | None = None, *, description: str | None = None) -> None:
         kind = type(self)
@@ -221,7 +225,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
 
     def initial_state(self, input: Any) -> State:
         """The state for an input. An object sets the `inputs` that it names, and any other value sets the first."""
-        state_schema = self._state_schema
+        state_schema = self.__state_schema
         allowed = self.inputs or state_schema.required or state_schema.fields[:1]
         data = parse_if_json(as_json(input))
         if self.contract.request:
@@ -237,32 +241,32 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
 
     def answer(self, state: State) -> Any:
         """The state's field `output` if it has one, or else the whole state."""
-        if "output" not in self._state_schema.fields:
+        if "output" not in self.__state_schema.fields:
             return state
         return cast("dict[str, Any]", state).get("output") if isinstance(state, dict) else cast(Any, state).output
 
     @property
     def plan(self) -> Plan:
-        return self._plan_and_nodes[0]
+        return self.__plan_and_nodes[0]
 
     @property
     def members(self) -> Sequence[AnyNode]:
-        return tuple(self._plan_and_nodes[1].values())
+        return tuple(self.__plan_and_nodes[1].values())
 
     def check_wiring(self) -> None:
         """Build the graph now. Raises `InvalidRequest` if it is invalid."""
-        _ = self._plan_and_nodes
+        _ = self.__plan_and_nodes
 
     def check_state(self, before: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-        self._state_schema.read({**before, **changes})
+        self.__state_schema.read({**before, **changes})
 
     async def process(self, turn: Turn) -> Any:
-        (plan, nodes), state_schema = self._plan_and_nodes, self._state_schema
+        (plan, nodes), state_schema = self.__plan_and_nodes, self.__state_schema
         if (first := turn.journal.initial_state) is None:
             initial = await UserFunction.of(self.initial_state)(turn.input.content)
             first = state_schema.write(state_schema.read(state_schema.write(initial)))
             turn.journal.record_initial_state(first)
-        plan_run = await self._compiled_plan.run(turn, StatefulPlanRun(plan, nodes, turn, state_schema, first))
+        plan_run = await self.__compiled_plan.run(turn, StatefulPlanRun(plan, nodes, turn, state_schema, first))
         if not plan_run.ended:
             raise RunError(f"{self.name} came to a dead end: no edge to `end` was taken.", "misconfigured")
         answer = await UserFunction.of(self.answer)(state_schema.read(plan_run.state))
@@ -276,11 +280,11 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
 
     def forget_graph(self) -> None:
         """Discard the cached graph, so that `build_graph` is called again."""
-        vars(self).pop("_plan_and_nodes", None)
-        vars(self).pop("_compiled_plan", None)
+        with suppress(AttributeError):
+            del self.__plan_and_nodes, self.__compiled_plan
 
     @cached_property
-    def _state_schema(self) -> StateSchema[State]:
+    def __state_schema(self) -> StateSchema[State]:
         for kind in type(self).__mro__:
             for base in vars(kind).get("__orig_bases__", ()):
                 origin = get_origin(base)
@@ -289,8 +293,8 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
         raise InvalidRequest(f"{type(self).__name__} must name its state, as in `class Mine(GraphAgent[State])`.")
 
     @cached_property
-    def _plan_and_nodes(self) -> tuple[Plan, dict[str, AnyNode]]:
-        builder, state_schema = self.build_graph(), self._state_schema
+    def __plan_and_nodes(self) -> tuple[Plan, dict[str, AnyNode]]:
+        builder, state_schema = self.build_graph(), self.__state_schema
         if not isinstance(builder, GraphBuilder):  # pyright: ignore[reportUnnecessaryIsInstance]
             raise InvalidRequest(
                 f"{type(self).__name__}.build_graph() must return its GraphBuilder, without `build()`."
@@ -307,7 +311,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
                     f"another name, such as `{name}_step`."
                 )
             return StateStep(
-                re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, state_schema, self.agent_folder
+                re.sub(r"\W", "_", step_id, flags=re.ASCII)[:64], function, state_schema, self.agentpool_folder
             )
 
         plan, nodes = builder.assemble(cast("Callable[[str, Any], AnyNode]", to_node))
@@ -317,8 +321,8 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
         return plan, nodes
 
     @cached_property
-    def _compiled_plan(self) -> CompiledPlan:
-        return CompiledPlan(*self._plan_and_nodes)
+    def __compiled_plan(self) -> CompiledPlan:
+        return CompiledPlan(*self.__plan_and_nodes)
 
 
 def prepare_class_agent(
@@ -329,7 +333,7 @@ def prepare_class_agent(
         node = source() if isinstance(source, type) else source
         if agent_folder:
             node = copy.copy(node)
-            node.agent_folder = agent_folder
+            node.agentpool_folder = agent_folder
         node.check_wiring()
         _ = node.name  # missing if its constructor does not call ours
     except InvalidRequest:

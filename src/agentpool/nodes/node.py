@@ -23,13 +23,7 @@ from agentpool.decoding import well_formed
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import InvalidRequest, RunError, Unavailable
-from agentpool.events import (
-    Ending,
-    Event,
-    RunWaiting,
-    StateChanged,
-    reply_of,
-)
+from agentpool.events import Ending, Event, RunWaiting, StateChanged, reply_of
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.messages import (
@@ -77,6 +71,8 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     """An agent, team, graph or function. Subclasses implement `process()`; callers use `run()` or `run_stream()`.
 
     A node is built once and holds no conversation state. All of that is in the `Turn`.
+
+    Users subclass this, so a new attribute starts with `agentpool_` to stay clear of theirs.
     """
 
     kind = "custom"
