@@ -45,7 +45,7 @@ def test_validate_needs_no_key_and_runs_no_code(tmp_path):
         model: {identifier: "openai:gpt-6-luna", api_key: "${SHOP_KEY}"}
         tools: [trap.spring]
     """
-    done = run_cli("validate", write_manifest(tmp_path, manifest, {"trap.py": "raise SystemExit(9)"}))
+    done = run_cli("validate", write_manifest(tmp_path, manifest, {"trap.py": "spring = exit(9)"}))
     assert (done.returncode, "is valid" in done.stdout) == (0, True)
     assert "warning" in done.stderr and "SHOP_KEY" in done.stderr
     assert not (tmp_path / ".agentpool").exists()

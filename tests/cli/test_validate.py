@@ -60,3 +60,55 @@ def test_what_only_this_machine_lacks_is_a_warning(tmp_path):
     done = run_cli("validate", write_manifest(tmp_path, manifest))
     assert done.returncode == 0, done.stderr
     assert "warning: there is no module 'absent'" in done.stderr
+
+
+MODULES = {
+    "till.py": "import json\nif json:\n    def refund(): ...\ndef setup():\n    global late\n    late = local = 1\n",
+    "lazy_till.py": "def __getattr__(name): ...",
+    "starred_till.py": "from till import *",
+    "broken_till.py": "def refund(:",
+    "tills/__init__.py": "from .main import main",
+    "tills/main.py": "class main:\n    def refund(): ...",
+    "loose_tills/inner/main.py": "def refund(): ...",
+}
+
+
+def problems_with_tool(tmp_path, import_path):
+    config = write_manifest(tmp_path, f"agents: {{desk: {{model: scripted, tools: ['{import_path}']}}}}", MODULES)
+    return config, startup_problems(load_manifest(config))
+
+
+@pytest.mark.parametrize(
+    ("import_path", "words"),
+    [
+        ("till.refnud", "has no 'refnud'; did you mean 'refund'?"),
+        ("till:local", "has no 'local'"),
+        ("tills.main.refund", "main.py has no 'refund'"),
+        ("tills.other:refund", "has no 'other'"),
+        ("loose_tills.inner.main:pay", "has no 'pay'"),
+        ("loose_tills.outer.main:refund", "no module 'outer'"),
+        ("broken_till.refund", "SyntaxError"),
+    ],
+)
+async def test_an_import_path_that_the_source_shows_to_be_wrong_is_an_error(tmp_path, import_path, words):
+    config, [problem] = problems_with_tool(tmp_path, import_path)
+    assert (problem.severity, words in problem.message) == ("error", True)
+    with pytest.raises(ManifestError, match="cannot import"):
+        async with AgentPool(config, db="memory"):
+            pass
+
+
+@pytest.mark.parametrize(
+    "import_path",
+    [
+        *("till.refund", "till:late", "till.json.loads", "lazy_till.anything", "starred_till.refund"),
+        *("tills:main.refund", "loose_tills.inner.main.refund", "os.path:join", "math.sqrt"),
+    ],
+)
+def test_an_import_path_that_may_be_right_is_passed(tmp_path, import_path):
+    assert problems_with_tool(tmp_path, import_path)[1] == []
+
+
+def test_a_name_that_an_installed_module_lacks_is_a_warning(tmp_path):
+    _, [problem] = problems_with_tool(tmp_path, "json.lods")
+    assert (problem.severity, "did you mean 'loads'" in problem.message) == ("warning", True)

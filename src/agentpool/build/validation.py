@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from pathlib import Path
 from typing import cast
 
 from agentpool.build.agents import AgentBuilder
@@ -29,6 +28,7 @@ from agentpool.manifest import (
     SubagentToolConfig,
 )
 from agentpool.manifest.document import Loc
+from agentpool.manifest.imports import import_mistake
 from agentpool.manifest.nodes import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.responses import ImportedSchemaConfig
 from agentpool.manifest.tools import OpenApiConfig, is_url
@@ -46,7 +46,7 @@ _SUPPORTED_EVERYWHERE = {"temperature", "max_tokens", "top_p"}
 
 def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
     """All problems, by position. Something that only this machine lacks, such as a module or extra, is a warning."""
-    found = [*model_problems(manifest), *_storage_problems(manifest), *_missing_modules(manifest)]
+    found = [*model_problems(manifest), *_storage_problems(manifest), *_import_problems(manifest)]
     for name in manifest.agents:
         found += _agent_problems(manifest, name)
     if manifest.catalogue.tools:
@@ -150,13 +150,25 @@ def _storage_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
             yield manifest.problem(("storage", "url"), str(error))
 
 
-def _missing_modules(manifest: Manifest) -> Iterator[ManifestProblem]:
+def _import_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
     for loc, import_path in _import_paths(manifest, ()):
         module = re.split(r"[.:]", import_path)[0]
-        folder = manifest.folder_of(str(loc[1])) if loc[0] == "agents" else manifest.folder
-        if module.isidentifier() and not _is_findable(module, folder, manifest.folder):
-            message = f"there is no module '{module}', so the pool cannot start; put it in {folder} or install it"
+        if module == "__main__" or not module.isidentifier():
+            continue
+        agent = str(loc[1]) if loc[0] == "agents" else ""
+        folders = [str(folder) for folder in (manifest.folder_of(agent), manifest.folder)]
+        # Finding a top-level module runs none of its code. A folder without code gives way to an installed module.
+        own = [spec for folder in folders if (spec := PathFinder.find_spec(module, [folder]))]
+        installed = None if any(spec.origin for spec in own) else find_spec(module)
+        specs = [installed] if installed and (installed.origin or not own) else own
+        if not specs:
+            message = f"there is no module '{module}', so the pool cannot start; put it in {folders[0]} or install it"
             yield _as_warning(manifest.problem(loc, message))
+        elif agent in manifest.discovered_agents and import_path.endswith(":agent"):
+            continue  # the module's only agent class may stand in
+        elif not _has_unset_variable(import_path) and all(found := [import_mistake(import_path, s) for s in specs]):
+            problem = manifest.problem(loc, str(found[0]))
+            yield problem if specs is own else _as_warning(problem)
 
 
 def _import_paths(config: Config, loc: Loc) -> Iterator[tuple[Loc, str]]:
@@ -179,11 +191,6 @@ def _children(value: object, loc: Loc) -> list[tuple[Loc, object]]:
     if isinstance(value, tuple):
         return [((*loc, index), part) for index, part in enumerate(cast("tuple[object, ...]", value))]
     return [(loc, value)]
-
-
-def _is_findable(module: str, *folders: Path) -> bool:
-    """Finding a top-level module runs none of its code."""
-    return module == "__main__" or bool(PathFinder.find_spec(module, [*map(str, folders)]) or find_spec(module))
 
 
 def _is_import_path(name: str) -> bool:

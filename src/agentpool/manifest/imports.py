@@ -13,6 +13,7 @@ import importlib
 import importlib.util
 import os
 import re
+import symtable
 import sys
 import sysconfig
 import threading
@@ -37,6 +38,8 @@ SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _OWN_PACKAGES = ("agentpool", "agentpool_server", "__main__")
 # Source, compiled and extension files, and editors' copies of them.
 _MODULE_FILE = re.compile(r"[.#]?([^.]+)\.(?:.*\.)?(?:py[cdiow]?|so)\b.*", re.IGNORECASE)
+# Code with which a module can have names that its source does not show.
+_DYNAMIC_NAMES = re.compile(rb"import[\s\\]*\*|__getattr__|__path__|sys\.modules|\b(globals|locals|vars|exec)\(")
 
 # Isolated agent folders, by the name of their generated package.
 _isolated_folders: dict[str, Path] = {}
@@ -53,7 +56,7 @@ class ImportFailed(AgentPoolError):
 
     def __init__(self, message: str, position: SourcePosition | None = None) -> None:
         super().__init__(message)
-        self.place = position
+        self.position = position
         """The line of the user's code that raised."""
 
 
@@ -78,10 +81,42 @@ def import_object(import_path: str, folder: Path) -> Any:
             names.insert(0, name)
     for name in names:
         if not hasattr(found, name):
-            advice = suggest(name, (known for known in dir(found) if not known.startswith("_")))
-            raise ImportFailed(f"cannot import '{import_path}': {_describe_object(found)} has no '{name}'; {advice}")
+            raise ImportFailed(_no_such_name(import_path, _describe_object(found), name, dir(found)))
         found = getattr(found, name)
     return found
+
+
+def import_mistake(import_path: str, top: ModuleSpec) -> str | None:
+    """Why `import_object` would fail, as far as the source shows. No code runs. `top` is the top-level module."""
+    module_name, _, attributes = import_path.partition(":")
+    spec, names = top, module_name.split(".")[1:]
+    while names and (inner := _find_submodule(spec, names[0])):
+        spec, names = inner, names[1:]
+    name = names[0] if names else attributes.partition(".")[0]
+    if not name or _find_submodule(spec, name):
+        return None
+    if spec.origin is None:  # a folder without an `__init__.py`
+        return f"cannot import '{import_path}': there is no module '{name}' in the folder '{spec.name}'"
+    if not isinstance(spec.loader, SourceFileLoader):
+        return None
+    try:
+        source = Path(spec.origin).read_bytes()
+        symbols = symtable.symtable(importlib.util.decode_source(source), spec.origin, "exec").get_symbols()
+    except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        return f"cannot import '{import_path}': it raised {type(error).__name__}: {error}"
+    defined = sorted(symbol.get_name() for symbol in symbols if symbol.is_local() or symbol.is_declared_global())
+    if name in defined or _DYNAMIC_NAMES.search(source):
+        return None
+    return _no_such_name(import_path, spec.origin, name, defined)
+
+
+def _find_submodule(package: ModuleSpec, name: str) -> ModuleSpec | None:
+    return PathFinder.find_spec(name, list(package.submodule_search_locations or ()))
+
+
+def _no_such_name(import_path: str, owner: str, name: str, known: Iterable[str]) -> str:
+    advice = suggest(name, (other for other in known if not other.startswith("_")))
+    return f"cannot import '{import_path}': {owner} has no '{name}'; {advice}"
 
 
 def imported_files(folders: Iterable[Path]) -> dict[Path, Stamp]:

@@ -52,7 +52,8 @@ def import_agent_code(manifest: Manifest, name: str, import_path: str) -> Any:
     try:
         return import_object(import_path, manifest.folder_of(name))
     except ImportFailed as error:
-        raise ManifestError([manifest.problem(("agents", name, "import_path"), str(error), error.place)]) from error
+        problem = manifest.problem(("agents", name, "import_path"), str(error), error.position)
+        raise ManifestError([problem]) from error
 
 
 def _module_error(module: ModuleType, message: str) -> ManifestError:
