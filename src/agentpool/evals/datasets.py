@@ -17,7 +17,6 @@ from typing import Any, ClassVar, Literal, Self, cast
 
 import yaml
 
-from agentpool.decoding import well_formed
 from agentpool.errors import InvalidRequest
 from agentpool.manifest.document import read_text_file
 from agentpool.manifest.values import closest_match
@@ -145,7 +144,7 @@ class CaseConversation:
             return None
         instructions: list[str] = []
         messages: list[Message] = []
-        for number, item in enumerate(items, 1):
+        for number, item in enumerate(as_json(items), 1):
             role = item["role"] if _is_message(item) and not item.get("tool_calls") else None
             if role in ("system", "developer"):
                 instructions.append(_message_text(item["content"], number))
@@ -218,7 +217,7 @@ def _message_text(content: Any, number: int) -> str:
     for part in cast("list[Any]", content) if isinstance(content, list) else [content]:
         match part:
             case str(text) | {"text": str(text)}:
-                texts.append(well_formed(text))
+                texts.append(text)
             case _:
                 raise ValueError(f"the content of message {number} must be text")
     return "\n\n".join(texts)

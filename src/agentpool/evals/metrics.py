@@ -93,11 +93,8 @@ class Judge:
 
     async def __call__(self, attempt: Attempt) -> Score:
         case = attempt.case
-        rubric, question, answer = (
-            case.metadata.get("rubric", self.rubric),
-            as_text(case.input),
-            as_text(attempt.output),
-        )
+        rubric = case.metadata.get("rubric", self.rubric)
+        question, answer = as_text(case.input), as_text(attempt.output)
         model = _RecordingModel(self.model)
         try:
             if case.expected_output is None:

@@ -84,7 +84,6 @@ class Trials:
         self.done: list[Trial] = []
         """The finished trials. The first is the starting candidate's."""
         self.usage = Usage()
-        self._is_priced = True
         self._score = score
         self._budget = budget
 
@@ -107,12 +106,11 @@ class Trials:
     def charge(self, usage: Usage) -> None:
         """Count usage against the budget. An optimiser calls this for its own model requests."""
         self.usage += usage
-        self._is_priced &= usage.cost is not None or not usage.requests
 
     def check_budget(self) -> None:
         """Raise `SearchStopped` if the budget allows no further trial."""
         budget, usage = self._budget, self.usage
-        if budget.cost is not None and not self._is_priced:
+        if budget.cost is not None and usage.cost is None and usage.requests:
             raise SearchStopped("No price is known for one of the models, so a budget of cost cannot be kept.")
         for unit, limit, spent in (
             ("trials", budget.trials, len(self.done) - 1),

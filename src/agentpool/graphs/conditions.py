@@ -52,9 +52,8 @@ async def evaluate_condition(edge_condition: EdgeCondition, inputs: ConditionInp
             text = fold(as_text(inputs.output))
             return (all if condition.mode == "all" else any)(fold(word) in text for word in condition.words)
         case manifest.MessageCountCondition():
-            return (
-                inputs.messages if condition.count_mode == "total" else inputs.own_messages
-            ) >= condition.max_messages
+            messages = inputs.messages if condition.count_mode == "total" else inputs.own_messages
+            return messages >= condition.max_messages
         case manifest.TokenThresholdCondition():
             usage = inputs.usage
             used = {"total": usage.total_tokens, "prompt": usage.input_tokens, "completion": usage.output_tokens}

@@ -148,10 +148,8 @@ def _translate_term(term: str, index: int, seed: int) -> str:
     if found := re.fullmatch(r"(\d+)-(\d+)(?:/([1-9]\d*))?", term):
         first, last = (0 if (index, int(end)) == (_WEEKDAY, 7) else int(end) for end in found.group(1, 2))
         if int(found[1]) > int(found[2]) and first in values and last in values:  # such as FRI-MON or 22-2
-            wrapped_values = (
-                [*range(first, values.stop), *range(values.start, last + 1)] if first > last else range(last + 1)
-            )
-            return ",".join(map(str, wrapped_values[:: int(found[3] or 1)]))
+            covered = [*range(first, values.stop), *range(values.start, last + 1)] if first > last else range(last + 1)
+            return ",".join(map(str, covered[:: int(found[3] or 1)]))
     return term
 
 

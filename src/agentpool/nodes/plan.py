@@ -244,20 +244,10 @@ def connection_plan(
         step_id = unique_step_id(name if action == "run" else f"{name}_{action}", [step.id for step in steps.values()])
         steps[target, action] = Step(step_id, name, action=action, label=None if action == "run" else name)
         for connection in connections_of(target) if action != "context" else ():
-            to, label = (
-                add_step(connection.target, connection.type),
-                None if connection.type == "run" else connection.type,
-            )
-            edges.append(
-                Edge(
-                    (step_id,),
-                    (to,),
-                    connection.filter_condition,
-                    connection.stop_condition,
-                    connection.transform,
-                    label=label,
-                )
-            )
+            to = add_step(connection.target, connection.type)
+            conditions = connection.filter_condition, connection.stop_condition
+            label = None if connection.type == "run" else connection.type
+            edges.append(Edge((step_id,), (to,), *conditions, connection.transform, label=label))
         return step_id
 
     first = add_step(sender, "run")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from agentpool.messages import Message
     from agentpool.records import Session
     from agentpool.requests import Caller
-    from agentpool.runs.sessions import SessionHistory
+    from agentpool.runs.sessions import SessionHistory, SessionService
     from agentpool.store.database import Database
     from agentpool.store.feedback import Feedback
 
@@ -196,9 +197,7 @@ def show(config: Config, session: SessionName, workspace: Workspace = None, db: 
     """Print a session's messages."""
     from agentpool.runs.sessions import SessionService
 
-    history = _with_session(
-        config, db, workspace, session, lambda store, caller, name: SessionService(store).history(caller, name)
-    )
+    history = _with_session(config, db, workspace, session, SessionService.history)
     for heading, text in _transcript(history):
         console.print_result(heading)
         for line in text.split("\n"):
@@ -216,10 +215,8 @@ def fork(
     """Copy a session, and print the copy's id."""
     from agentpool.runs.sessions import SessionService
 
-    def copy(database: Database, caller: Caller, name: str) -> Awaitable[Session]:
-        return SessionService(database).fork(caller, name, at=at)
-
-    console.print_result(_with_session(config, db, workspace, session, copy).id)
+    forked = _with_session(config, db, workspace, session, partial(SessionService.fork, at=at))
+    console.print_result(forked.id)
 
 
 @sessions_app.command()
@@ -227,21 +224,24 @@ def delete(config: Config, session: SessionName, workspace: Workspace = None, db
     """Delete a session with its runs and approvals."""
     from agentpool.runs.sessions import SessionService
 
-    _with_session(
-        config, db, workspace, session, lambda database, caller, name: SessionService(database).delete(caller, name)
-    )
+    _with_session(config, db, workspace, session, SessionService.delete)
     console.print_note(f"Deleted {session}.")
 
 
 def _with_session(
-    config: Path, db: str | None, only: str | None, name: str, work: Callable[[Database, Caller, str], Awaitable[T]]
+    config: Path,
+    db: str | None,
+    only: str | None,
+    name: str,
+    work: Callable[[SessionService, Caller, str], Awaitable[T]],
 ) -> T:
     """Find a session by id or alias, and run `work` with its id as an admin of its workspace."""
+    from agentpool.runs.sessions import SessionService
     from agentpool.store import sessions
 
     async def find_and_work(database: Database, local: Caller) -> T:
         session = await database.read(sessions.get_in_any_workspace, local, name, only)
-        return await work(database, replace(local, workspace=session.workspace), session.id)
+        return await work(SessionService(database), replace(local, workspace=session.workspace), session.id)
 
     return loading.in_store(config, db, find_and_work)
 

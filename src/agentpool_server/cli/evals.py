@@ -191,18 +191,10 @@ def _print_report(report: Report) -> None:
     rows: list[tuple[str, ...]] = [("CASE", "SCORE", "SECONDS", "EXPECTED", "OUTPUT", "REMARKS")]
     for result in report.cases:
         case = result.attempt.case
-        texts = (
-            console.truncate(cell_text(value), _CELL_WIDTH) for value in (case.expected_output, result.attempt.output)
-        )
-        figures = f"{result.score:.2f}", f"{result.seconds:.2f}"
-        rows.append(
-            (
-                console.truncate(case.name, _CELL_WIDTH),
-                *figures,
-                *texts,
-                console.truncate(result.remarks, 3 * _CELL_WIDTH),
-            )
-        )
+        values = case.name, case.expected_output, result.attempt.output
+        name, expected, output = (console.truncate(cell_text(value), _CELL_WIDTH) for value in values)
+        remarks = console.truncate(result.remarks, 3 * _CELL_WIDTH)
+        rows.append((name, f"{result.score:.2f}", f"{result.seconds:.2f}", expected, output, remarks))
     console.print_table(*rows)
     console.print_result()
     if len(report.metrics) > 1:

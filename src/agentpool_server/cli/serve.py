@@ -17,9 +17,9 @@ from agentpool.errors import InvalidRequest
 from agentpool.observability.logs import register_secrets
 from agentpool_server.cli import console, loading, process
 from agentpool_server.cli.options import Config, Db
-from agentpool_server.cli.workers import WorkerProcess
+from agentpool_server.cli.workers import WorkerProcess, WorkerSupervisor
 from agentpool_server.protocols import PACKAGES, STDIO_PROTOCOLS, import_protocol, select_protocols
-from agentpool_server.security.local_access import admin_key_path, new_admin_key, read_admin_key
+from agentpool_server.security.local_access import admin_key_path, is_loopback, new_admin_key, read_admin_key
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
@@ -114,7 +114,6 @@ def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
 
 def _check_exposure(config: Path, host: str) -> None:
     from agentpool.manifest import load_manifest
-    from agentpool_server.security.local_access import is_loopback
 
     if not (is_loopback(host) or load_manifest(config).server.auth):
         raise InvalidRequest(
@@ -125,7 +124,6 @@ def _check_exposure(config: Path, host: str) -> None:
 def _supervise(config: Path, db: str | None, protocols: list[str], reserved: socket, count: int) -> int:
     from agentpool.manifest import load_manifest
     from agentpool.store.location import database_for
-    from agentpool_server.cli.workers import WorkerSupervisor
 
     if sys.platform == "win32":
         raise InvalidRequest("--workers is not available on Windows. Start daemons on several ports.")
@@ -200,7 +198,6 @@ def _serve_network(
 
 
 def _print_banner(pool: AgentPool, routes: Sequence[ProtocolRoutes], url: str, admin_key: str | None) -> None:
-    """Print the start-up banner."""
     manifest = pool.manifest
     console.print_result(f"Serving {', '.join(pool)} on {url}")
     for protocol_routes in routes:
