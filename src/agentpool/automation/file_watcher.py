@@ -1,4 +1,4 @@
-"""Detects changes to the files of a file trigger.
+"""Detects changes to the files of a file trigger, and keeps the trigger's own runs from firing it without end.
 
 Files are polled, which works on shared volumes and gives every process the same view of a change.
 """
@@ -7,13 +7,24 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from sqlalchemy import Connection
+
+from agentpool.automation.targets import TargetKey
 from agentpool.manifest.triggers import FileTriggerConfig
+from agentpool.messages import ToolCall, now
+from agentpool.store import firings, runs
+
+MAX_CHAINED_RUNS = 10
+"""How many of a trigger's runs may fire it, with no change from outside in between."""
+CLOCK_SLACK = timedelta(milliseconds=20)
+"""Files get their times from a coarse clock, which lags."""
 
 FileStamp = tuple[int, int, int]
 """A file's modification time, change time and size."""
@@ -32,6 +43,60 @@ class WatchedFileChange(NamedTuple):
     def version(self) -> str:
         """Distinguishes this change from the file's other changes."""
         return str(self.after) if self.after else f"without {self.before}"
+
+    @property
+    def time(self) -> datetime | None:
+        """None for a deletion, which leaves no time behind."""
+        return self.after and datetime.fromtimestamp(self.after[1] / 1e9, UTC)
+
+
+class ToolPeriod(NamedTuple):
+    """The time for which a run's tool call was at work."""
+
+    run_id: str
+    call: ToolCall
+    start: datetime
+    end: datetime
+
+    def covers(self, change: WatchedFileChange) -> bool:
+        return change.time is not None and self.start - CLOCK_SLACK <= change.time <= self.end
+
+    def has_made(self, change: WatchedFileChange) -> bool:
+        """Whether that is certain, which it is only for a tool that names the file that it edits."""
+        is_edit = self.call.kind == "edit" and self.covers(change)
+        return is_edit and os.path.realpath(change.path) in map(os.path.realpath, self.call.paths)
+
+
+def tool_periods(connection: Connection, target: TargetKey, trigger: str, since: datetime) -> list[ToolPeriod]:
+    """The calls of a trigger's runs since then. A delegation is left out, since the delegate's own calls are listed."""
+    statuses = firings.runs_since(connection, *target, trigger, since)
+    messages = list(runs.messages_of(connection, list(statuses)))
+    results = {result.call_id: (result, m.created_at) for _, m in messages for result in m.results}
+    periods: list[ToolPeriod] = []
+    for run_id, message in messages:
+        for call in message.calls:
+            result, end = results.get(call.id, (None, now()))
+            has_run = result.outcome != "rejected" if result else statuses[run_id] == "running"
+            if has_run and call.kind != "delegate":
+                periods.append(ToolPeriod(run_id, call, message.created_at, end))
+    return periods
+
+
+class LoopGuard:
+    """Notices that a trigger's runs keep changing its files.
+
+    A change during a tool call may also be a user's, so it is never dropped: it waits for one that is clearly not
+    a run's.
+    """
+
+    def __init__(self) -> None:
+        self._chained_runs: set[str] = set()
+
+    def may_fire(self, changes: Sequence[WatchedFileChange], periods: Sequence[ToolPeriod]) -> list[WatchedFileChange]:
+        """Those of the changes that need not wait. A deletion never does, since deletions alone cannot go on."""
+        suspects = [{each.run_id for each in periods if each.covers(change)} for change in changes if change.after]
+        self._chained_runs = self._chained_runs.union(*suspects) if all(suspects) else set()
+        return [change for change in changes if len(self._chained_runs) < MAX_CHAINED_RUNS or not change.after]
 
 
 class FileWatcher:

@@ -6,6 +6,7 @@ Every process computes a schedule's ticks. The process that advances the stored 
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Collection
@@ -16,7 +17,7 @@ from zoneinfo import ZoneInfo
 
 from sqlalchemy import Connection
 
-from agentpool.automation.file_watcher import FileWatcher
+from agentpool.automation.file_watcher import MAX_CHAINED_RUNS, FileWatcher, LoopGuard, WatchedFileChange, tool_periods
 from agentpool.automation.firings import (
     QUEUE_FULL,
     Admission,
@@ -38,9 +39,15 @@ from agentpool.store import shared_timestamps
 from agentpool.store.database import Database
 from agentpool.store.shared_timestamps import TimestampKey
 
+logger = logging.getLogger(__name__)
+
 MISSED_AFTER = timedelta(minutes=1)
 """A tick that no process has fired within this time counts as missed."""
 MISSED = "It was due while no daemon was running."
+LOOPING = (
+    f"Its files changed during the tool calls of {MAX_CHAINED_RUNS} runs in a row, so these changes wait for the "
+    "next one from outside. Put what the agent writes outside `paths`, or into `ignore_paths`."
+)
 
 REGISTRY_INTERVAL = 1
 """Seconds between checks for added and removed triggers."""
@@ -130,7 +137,25 @@ class TriggerScheduler:
 
     async def _watch(self, job: _TriggerJob, trigger: FileTriggerConfig) -> None:
         watcher: FileWatcher | None = None
-        key, is_saved = _progress_key(*job), False
+        key, name, is_saved = _progress_key(*job), effective_name(trigger), False
+        guard, held = LoopGuard(), list[WatchedFileChange]()
+
+        async def changes_to_fire(watcher: FileWatcher, changes: list[WatchedFileChange]) -> list[WatchedFileChange]:
+            nonlocal held, is_saved
+            if not changes or changes == held:
+                return []
+            since = min(change.time or now() for change in changes)
+            periods = await self._database.read(tool_periods, job.target, name, since)
+            own = [change for change in changes if any(period.has_made(change) for period in periods)]
+            for change in own:
+                watcher.mark_handled(change)
+                is_saved = False
+            others = [change for change in changes if change not in own]
+            firing = guard.may_fire(others, periods)
+            if held := sorted({*others} - {*firing}):
+                logger.warning("The trigger %s of %s fires itself. %s", name, job.target.node, LOOPING)
+                await self._database.write(record_skip, job.target, name, LOOPING)
+            return firing
 
         async def scan() -> float:
             nonlocal watcher, is_saved
@@ -144,7 +169,7 @@ class TriggerScheduler:
                     await asyncio.to_thread(watcher.restore, saved.note)
             changes = await asyncio.to_thread(watcher.changes, began)
             delay = max(SCAN_INTERVAL, (time.monotonic() - began) / MAX_SCAN_LOAD)
-            for change in changes:
+            for change in await changes_to_fire(watcher, changes):
                 path = well_formed(watcher.relative_name(change.path))
                 prompt, variables = f"The file {path} was {change.kind}.", {"path": path, "change": change.kind}
                 event = TriggerEvent.of(target, trigger, f"{path} {change.version}", prompt, variables)
@@ -159,7 +184,7 @@ class TriggerScheduler:
                 is_saved = True
             return delay
 
-        await poll_forever(f"fire the trigger {effective_name(trigger)} of {job.target.node}", scan)
+        await poll_forever(f"fire the trigger {name} of {job.target.node}", scan)
 
 
 def last_tick(trigger: TimeTriggerConfig, after: datetime, until: datetime) -> datetime | None:

@@ -33,6 +33,7 @@ class Firing:
     """When the run ended."""
 
 
+_LATEST_RUNS = 500
 _OWN_FIELDS = ("id", "workspace", "node", "trigger", "in_turn", "due_at", "run_id")
 _OPEN = text("firings.checks IS NULL")  # a literal, or SQLite would not use the partial index
 _WITH_RUN = firings.outerjoin(runs, runs.c.id == firings.c.run_id)
@@ -57,6 +58,16 @@ def count_unfinished(connection: Connection, workspace: str, node: str, trigger:
     same_trigger = matching(firings, workspace=workspace, node=node, trigger=trigger)
     query = select(func.count()).select_from(_WITH_RUN).where(_OPEN, runs.c.ended_at.is_(None), same_trigger)
     return connection.execute(query).scalar_one()
+
+
+def runs_since(
+    connection: Connection, workspace: str, node: str, trigger: str, since: datetime
+) -> dict[str, RunStatus]:
+    """The status, by id, of those of a trigger's latest runs that had not ended by then."""
+    same_trigger = matching(firings, workspace=workspace, node=node, trigger=trigger)
+    query = select(*runs.c["id", "status", "ended_at"]).select_from(firings.join(runs)).where(same_trigger)
+    latest = connection.execute(query.order_by(firings.c.number.desc()).limit(_LATEST_RUNS))
+    return {run.id: run.status for run in latest if (run.ended_at or since) >= since}
 
 
 def checks_by_run(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[str, tuple[AlertCheck, ...]]]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, bindparam, case, exists, func, select, text, type_coerce
+from sqlalchemy.sql import Executable
 
 from agentpool.errors import NotFound
-from agentpool.messages import ToolCall, Usage
+from agentpool.messages import Message, Usage
 from agentpool.records import Page, Run, RunStatus, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import interrupts
@@ -102,8 +104,7 @@ def unfinished_in_session(connection: Connection, session_id: str) -> list[Run]:
 
 
 def queued_in_process(connection: Connection, process_id: str) -> list[Run]:
-    query = _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id)
-    return [_from_row(row) for row in connection.execute(query).mappings()]
+    return _fetch(connection, _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id))
 
 
 def owning_processes(connection: Connection) -> set[str | None]:
@@ -114,9 +115,7 @@ def owning_processes(connection: Connection) -> set[str | None]:
 def orphans(connection: Connection, living: Collection[str]) -> list[Run]:
     """The queued and running runs that no live process owns."""
     unowned = runs.c.process_id.is_(None) | runs.c.process_id.not_in(living)
-    return [
-        _from_row(row) for row in connection.execute(_UNFINISHED.where(runs.c.status != "waiting", unowned)).mappings()
-    ]
+    return _fetch(connection, _UNFINISHED.where(runs.c.status != "waiting", unowned))
 
 
 def epochs_and_cancellations(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[int, bool]]:
@@ -153,10 +152,7 @@ def next_in_session(connection: Connection, session_id: str, number: int) -> tup
 
 def unfinished_for(connection: Connection, caller: Caller) -> list[Run]:
     """The unfinished runs that the caller may see, in order within each session."""
-    return [
-        _with_interrupts(connection, row)
-        for row in connection.execute(_UNFINISHED.join(sessions).where(visible_to(caller))).mappings()
-    ]
+    return _fetch(connection, _UNFINISHED.join(sessions).where(visible_to(caller)))
 
 
 def created_after(connection: Connection, caller: Caller, after: int | None) -> tuple[int, list[Run]]:
@@ -165,21 +161,14 @@ def created_after(connection: Connection, caller: Caller, after: int | None) -> 
     if after is None:
         return newest, unfinished_for(connection, caller)
     query = _SELECT.join(sessions).where(visible_to(caller), runs.c.number > after).order_by(runs.c.number)
-    return max(newest, after), [_with_interrupts(connection, row) for row in connection.execute(query).mappings()]
+    return max(newest, after), _fetch(connection, query)
 
 
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
     """The caller's runs that match, newest first."""
     query = _SELECT.join(sessions).where(visible_to(caller), *_conditions(**filters))
-    return fetch_page(
-        connection,
-        query,
-        runs.c.number,
-        lambda row: _with_interrupts(connection, row),
-        after=after,
-        limit=limit,
-        newest_first=True,
-    )
+    to_run = partial(_with_interrupts, connection)
+    return fetch_page(connection, query, runs.c.number, to_run, after=after, limit=limit, newest_first=True)
 
 
 def count(connection: Connection, caller: Caller, **filters: Any) -> int:
@@ -222,14 +211,19 @@ def totals(connection: Connection, caller: Caller, node: str) -> RunTotals:
 def tool_call_counts(connection: Connection, run_ids: Collection[str]) -> dict[str, Counter[str]]:
     """How often each run called each tool, its members and subagents included."""
     used: dict[str, Counter[str]] = defaultdict(Counter)
+    for run_id, message in messages_of(connection, run_ids):
+        used[run_id].update(call.name for call in message.calls)
+    return used
+
+
+def messages_of(connection: Connection, run_ids: Collection[str]) -> Iterator[tuple[str, Message]]:
+    """The messages of these runs and of their members and subagents, each with its run's id."""
     level = select(runs.c.session_id).where(runs.c.id.in_(run_ids))
     while connection.scalar(level.limit(1)):
         query = select(messages.c.run_id, messages.c.body).where(messages.c.session_id.in_(level))
-        for run_id, message in connection.execute(query.where(messages.c.run_id.in_(run_ids))):
-            used[run_id].update(part.name for part in message.parts if isinstance(part, ToolCall))
+        yield from connection.execute(query.where(messages.c.run_id.in_(run_ids)))
         children = sessions.alias()
         level = select(children.c.id).where(children.c.parent_id.in_(level))
-    return used
 
 
 def _conditions(changed_since: datetime | None = None, **equal: str | None) -> list[ColumnElement[bool]]:
@@ -240,6 +234,10 @@ def _conditions(changed_since: datetime | None = None, **equal: str | None) -> l
         changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
         conditions.append(changed_at >= changed_since)
     return conditions
+
+
+def _fetch(connection: Connection, query: Executable) -> list[Run]:
+    return [_with_interrupts(connection, row) for row in connection.execute(query).mappings()]
 
 
 def _from_row(row: Row) -> Run:
