@@ -24,6 +24,7 @@ from agentpool.requests import Caller
 from agentpool.runs import transitions
 from agentpool.store import shared_timestamps, stored_agents
 from agentpool.store.database import Database
+from agentpool.store.shared_timestamps import TimestampKey
 from agentpool.store.stored_agents import StoredAgent, Version
 
 REFRESH_INTERVAL = 60
@@ -57,6 +58,7 @@ class StoredAgentService:
 
     async def load(self) -> None:
         """Build the stored agents. Call this before the pool accepts its first run."""
+        await self._retire_names(self._hosts())
         self._hosts().stored.catch_up = self._refresh
         await self._refresh()
 
@@ -64,6 +66,8 @@ class StoredAgentService:
     async def reloading(self, host: HostContext) -> AsyncGenerator[None]:
         """Build the agents again for a reloaded host, which becomes the current one inside this block."""
         async with self._lock:
+            with suppress(Unavailable):  # a reload works during an outage; the next one, or a start, makes up for this
+                await self._retire_names(host)
             await load_agents(host, self._records)
             host.stored.catch_up = self._refresh
             yield
@@ -137,8 +141,20 @@ class StoredAgentService:
                 clear_target(connection, key)
             if name not in host.registry:
                 _fail_idle_runs(connection, caller.workspace, name)
+                shared_timestamps.put(connection, key.timestamp("deleted"), now())
 
         await self._commit(self._database.sync(delete))
+
+    async def _retire_names(self, host: HostContext) -> None:
+        """Let each of the manifest's nodes that has a deleted agent's name start without that agent's history."""
+
+        def retire(connection: Connection, deleted: TimestampKey) -> None:
+            if shared_timestamps.get(connection, deleted):  # or else another process was first
+                _start_afresh(connection, TargetKey(deleted.workspace, deleted.node))
+
+        for deleted in await self._database.read(shared_timestamps.keys, "deleted"):
+            if deleted.node in host.registry:
+                await self._database.write(retire, deleted)
 
     async def _owned_record(self, caller: Caller, name: str) -> StoredAgent:
         def read(connection: Connection) -> StoredAgent | None:
@@ -176,9 +192,7 @@ class StoredAgentService:
             elif stored_agents.count(connection, owner.workspace) >= limit:
                 raise Conflict(f"The workspace has its {limit} stored agents. Delete one first.")
             else:  # a deleted agent, or a node that the manifest once had, may have had this name
-                clear_target(connection, key)
-                _fail_idle_runs(connection, owner.workspace, name)
-                stored_agents.retire_name(connection, owner.workspace, name)
+                _start_afresh(connection, key)
             stored_agents.put(connection, record)
             scheduler.set_schedule(connection, key, definition.trigger, time)
             if definition.status == "paused":
@@ -213,6 +227,12 @@ class StoredAgentService:
                     await self._database.write(
                         stored_agents.confirm_version, self._hosts().runner.process_id, self._version
                     )
+
+
+def _start_afresh(connection: Connection, key: TargetKey) -> None:
+    clear_target(connection, key)
+    _fail_idle_runs(connection, *key)
+    stored_agents.retire_name(connection, *key)
 
 
 def _fail_idle_runs(connection: Connection, workspace: str, name: str) -> None:

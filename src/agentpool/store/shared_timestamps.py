@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 
 from agentpool.store.schema import matching, shared_timestamps
 
-TimestampKind = Literal["tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents"]
+TimestampKind = Literal["tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents", "deleted"]
 
 
 class TimestampKey(NamedTuple):
@@ -22,6 +22,7 @@ class TimestampKey(NamedTuple):
     skip           yes   trigger                              last skipped firing   the reason
     pause          yes                                        start of the pause    the user
     cooldown       yes   alert          state of the check    end of the cooldown
+    deleted        yes                                        its deletion, until the name is used again
     rate_limit           digest of URL                        earliest next request
     stored_agents        process id                           last reload           the version it serves
     """

@@ -2,6 +2,9 @@
 
 import pytest
 
+from agentpool import AgentPool
+from agentpool.manifest.stored_agents import AgentDefinition
+from tests.automation.pools import ended, executions, me
 from tests.automation.stored_agents.shop import CLASS_AGENT, MANIFEST
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Say, script
@@ -25,8 +28,8 @@ def test_deleting_ends_the_waiting_runs_and_a_namesake_starts_empty(own_daemon, 
     waiting, elsewhere = (api.post("/agents/cleaner/invoke", 202, input=PURGE) for api in (boss, rival))
 
     boss.send("DELETE", "/agents/cleaner", 204)
-    ended = boss.get(f"/runs/{waiting['run_id']}")
-    assert (ended["status"], ended["error"]["message"]) == ("failed", "The agent cleaner was deleted.")
+    failed = boss.get(f"/runs/{waiting['run_id']}")
+    assert (failed["status"], failed["error"]["message"]) == ("failed", "The agent cleaner was deleted.")
     assert boss.get("/approvals")["items"] == []
 
     boss.create(name="cleaner", tools=["purge"])
@@ -39,3 +42,18 @@ def test_deleting_ends_the_waiting_runs_and_a_namesake_starts_empty(own_daemon, 
     assert [(run["run_id"], run["status"]) for run in rival.get("/runs", agent="cleaner")["items"]] == [
         (elsewhere["run_id"], "waiting")
     ]
+
+
+async def test_a_manifests_node_that_takes_a_deleted_agents_name_starts_empty_once(db):
+    async def counts(*names):
+        async with AgentPool({"agents": {name: {"model": "scripted"} for name in names}}, db=db) as pool:
+            before = len(await executions(pool, "cleaner"))
+            await pool["cleaner"].run("Hello")
+            return before, len((await pool.service.runs.recent(me(pool), node="cleaner (deleted)")).items)
+
+    async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=db) as pool:
+        await pool.service.stored_agents.create(me(pool), AgentDefinition(name="cleaner"))
+        run = await pool.service.triggers.fire(me(pool), "cleaner", input="Hello")
+        assert [each.run_id for each in await ended(pool, 1, "cleaner")] == [run.id]
+        await pool.service.stored_agents.delete(me(pool), "cleaner")
+    assert [await counts("desk", "cleaner") for _ in range(2)] == [(0, 1), (1, 1)]
