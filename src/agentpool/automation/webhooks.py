@@ -52,9 +52,8 @@ def verify_signature(trigger: WebhookTriggerConfig, headers: Mapping[str, str], 
             is_valid = _is_equal(headers.get("x-hub-signature-256", ""), f"sha256={signature('')}")
         case "slack":
             time = headers.get("x-slack-request-timestamp", "")
-            is_valid = _is_recent(time) and _is_equal(
-                headers.get("x-slack-signature", ""), "v0=" + signature(f"v0:{time}:")
-            )
+            expected = "v0=" + signature(f"v0:{time}:")
+            is_valid = _is_recent(time) and _is_equal(headers.get("x-slack-signature", ""), expected)
         case "stripe":
             items = [item.strip().partition("=") for item in headers.get("stripe-signature", "").split(",")]
             time = next((given for name, _, given in items if name == "t"), "")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, select
 
 from agentpool.errors import NotFound
 from agentpool.requests import Caller
@@ -16,6 +16,14 @@ from agentpool.store import sessions
 from agentpool.store.database import Database
 from agentpool.store.schema import notes
 from agentpool.store.schema import sessions as session_rows
+from agentpool.store.statements import PreparedStatement
+
+# An UPDATE reserves the columns' own names for its new values.
+_NAMED = and_(*(notes.c[name] == bindparam(f"its_{name}") for name in ("session_id", "kind", "key")))
+_VALUE = PreparedStatement(select(notes.c.value).where(_NAMED))
+_INSERT = PreparedStatement(notes.insert())
+_UPDATE = PreparedStatement(notes.update().where(_NAMED))
+_DELETE = PreparedStatement(notes.delete().where(_NAMED))
 
 
 class SessionNote(NamedTuple):
@@ -53,14 +61,14 @@ class SessionNotes:
 
 
 def update(connection: Connection, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
-    named = (notes.c.session_id == session_id, notes.c.kind == kind, notes.c.key == key)
-    old = connection.scalar(select(notes.c.value).where(*named))
+    named = {"its_session_id": session_id, "its_kind": kind, "its_key": key}
+    old = next((row["value"] for row in _VALUE.fetch(connection, **named)), None)
     if (new := change(old)) is None:
-        connection.execute(notes.delete().where(*named))
+        _DELETE.execute(connection, [named])
     elif old is not None:
-        connection.execute(notes.update().where(*named).values(value=new))
+        _UPDATE.execute(connection, [{**named, "value": new}])
     elif sessions.by_id(connection, session_id):
-        connection.execute(notes.insert().values(session_id=session_id, kind=kind, key=key, value=new))
+        _INSERT.execute(connection, [{"session_id": session_id, "kind": kind, "key": key, "value": new}])
     else:
         raise NotFound(f"There is no session {session_id!r}.")
     return new

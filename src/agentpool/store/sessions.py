@@ -177,10 +177,6 @@ def _shows_phrase(connection: Connection, session: Session, phrase: str) -> bool
         return any(wanted in message.text.lower() for message in found if not message.is_hidden)
 
 
-def _from_row(row: Row) -> Session:
-    return Session(**{name: row[name] for name in _FIELDS})
-
-
 def workspace_names(connection: Connection) -> list[str]:
     """The workspaces that have a session. For the command line, whose user may see the whole database."""
     return sorted(connection.scalars(select(sessions.c.workspace).distinct()))
@@ -215,3 +211,7 @@ def get_in_any_workspace(connection: Connection, local: Caller, name: str, only:
         case several:
             choices = ", ".join(f"{each.id} ({each.user} in {each.workspace})" for each in several)
             raise InvalidRequest(f"Several sessions have the alias {name!r}. Name one by its id: {choices}.")
+
+
+def _from_row(row: Row) -> Session:
+    return Session(**{name: row[name] for name in _FIELDS})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import itemgetter
 
 from sqlalchemy import Connection, bindparam, select
 
@@ -31,16 +32,8 @@ def visible(connection: Connection, session_id: str, run_id: str | None = None) 
 def page(
     connection: Connection, session_id: str, *, after: str | None, limit: int, newest_first: bool = False
 ) -> Page[Message]:
-    query = select(messages.c.body).where(messages.c.session_id == session_id)
-    found = fetch_page(
-        connection,
-        query,
-        messages.c.number,
-        lambda row: row["body"],
-        after=after,
-        limit=limit,
-        newest_first=newest_first,
-    )
+    query, body = select(messages.c.body).where(messages.c.session_id == session_id), itemgetter("body")
+    found = fetch_page(connection, query, messages.c.number, body, after=after, limit=limit, newest_first=newest_first)
     return Page([message for message in found.items if not message.is_hidden], found.next)
 
 

@@ -12,9 +12,7 @@ from starlette.routing import BaseRoute, Match, Mount, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import ManifestError, ManifestProblem
-from agentpool.service import (
-    PoolService,
-)
+from agentpool.service import PoolService
 from agentpool_server.rest_api.openapi import document_of, with_contracts, with_security
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
 from agentpool_server.rest_api.table import OPERATIONS

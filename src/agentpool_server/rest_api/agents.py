@@ -20,21 +20,9 @@ from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, Promp
 from agentpool.manifest.triggers import TimeZone
 from agentpool.manifest.values import Category
 from agentpool.records import Page
-from agentpool.service import (
-    Agent,
-    CatalogueEntry,
-    Draft,
-    OutlineEdge,
-    OutlineNode,
-    SavedAgent,
-)
+from agentpool.service import Agent, CatalogueEntry, Draft, OutlineEdge, OutlineNode, SavedAgent
 from agentpool_server.rest_api.operations import PREFIX, Paging, RestBody, RestCall
-from agentpool_server.shared.web import (
-    is_served,
-    public_url,
-    status_of,
-    while_connected,
-)
+from agentpool_server.shared.web import is_served, public_url, status_of, while_connected
 
 RUNS_FOR_HEALTH = 20
 
@@ -283,8 +271,7 @@ async def parse_description(call: RestCall, body: Description) -> Draft:
 
     Nothing is saved. To confirm the draft, send its `agent` to `POST /agents`.
     """
-    service = call.service
-    drafting = service.draft_agent(call.caller, body.description, body.timezone)
+    drafting = call.service.draft_agent(call.caller, body.description, body.timezone)
     try:
         return await while_connected(call.request.receive, drafting)
     except RunError as error:

@@ -11,14 +11,7 @@ from starlette.responses import Response
 
 from agentpool.errors import Forbidden, NotFound
 from agentpool.records import Page
-from agentpool.service import (
-    Execution,
-    Fired,
-    PoolService,
-    Statistics,
-    TriggerState,
-    WebhookChallenge,
-)
+from agentpool.service import Execution, Fired, PoolService, Statistics, TriggerState, WebhookChallenge
 from agentpool_server.rest_api.operations import Json, Paging, RestBody, RestCall, RestOperation, Wait, respond
 from agentpool_server.rest_api.runs import InvokeHeaders, run_response
 
@@ -84,10 +77,9 @@ async def receive_webhook(
     The body may be any text or JSON. It is signed with the trigger's secret, and needs no other credential.
     Slack gets 200 for its URL verification, and an empty 200 for a command or an interaction.
     """
+    sent = headers.model_dump(by_alias=True, exclude_none=True)
     try:
-        return await service.triggers.receive(
-            name, trigger, headers.model_dump(by_alias=True, exclude_none=True), content
-        )
+        return await service.triggers.receive(name, trigger, sent, content)
     except (Forbidden, NotFound) as error:
         if isinstance(error, NotFound) and not service.manifest.server.auth:
             raise

@@ -8,11 +8,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.service import (
-    Checkpoint,
-    Span,
-    StepEdit,
-)
+from agentpool.service import Checkpoint, Span, StepEdit
 from agentpool_server.rest_api.operations import Breakpoints, Json, JsonObject, Paging, RestBody, RestCall, Wait
 from agentpool_server.rest_api.runs import ListedRun, listed_run, run_response
 

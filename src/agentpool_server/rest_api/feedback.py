@@ -8,11 +8,7 @@ from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.service import (
-    Feedback,
-    FeedbackQuery,
-    FeedbackTotals,
-)
+from agentpool.service import Feedback, FeedbackQuery, FeedbackTotals
 from agentpool_server.rest_api.operations import Json, JsonLines, Paging, RestBody, RestCall, RestQuery, respond
 from agentpool_server.rest_api.sessions import session_id_for
 

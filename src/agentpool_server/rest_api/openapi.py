@@ -15,9 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaV
 from pydantic_core import core_schema
 
 from agentpool.events import Event
-from agentpool.service import (
-    AnyNode,
-)
+from agentpool.service import AnyNode
 from agentpool_server.rest_api.operations import (
     PREFIX,
     PROBLEM,

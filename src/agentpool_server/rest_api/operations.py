@@ -21,18 +21,9 @@ from agentpool.errors import InvalidRequest
 from agentpool.messages import ProviderPart, as_json
 from agentpool.records import Page
 from agentpool.requests import Caller
-from agentpool.service import (
-    AnyNode,
-    PoolService,
-    VisibleNodes,
-)
+from agentpool.service import AnyNode, PoolService, VisibleNodes
 from agentpool_server.shared.streams import encode_json
-from agentpool_server.shared.web import (
-    caller_of,
-    read_body,
-    read_query,
-    validated,
-)
+from agentpool_server.shared.web import caller_of, read_body, read_query, validated
 
 PREFIX = "/api/v1"
 PROBLEM = "application/problem+json"
@@ -189,9 +180,13 @@ class _PathRoute(Route):
     def __init__(self, path: str, operations: Sequence[RestOperation], service: PoolService) -> None:
         self._operations = {operation.method: operation for operation in operations}
         self._service = service
+        self._head, self._tail = path.partition("{")[0], path.rpartition("}")[2]
         super().__init__(path, self._handle, methods=list(self._operations))
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        # Other protocols' requests pass all of these routes too, so a miss must be cheap.
+        if not (self._head in scope["path"] and scope["path"].endswith(self._tail)):
+            return Match.NONE, {}
         # Match the path as it was sent, so that an alias may hold an escaped slash.
         raw = scope.get("raw_path")
         return super().matches({**scope, "path": raw.decode(errors="replace") if raw else quote(scope["path"])})

@@ -17,10 +17,7 @@ from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.messages import File, Message, Usage, as_text
 from agentpool.records import Cursor, Page, Run, RunStatus
 from agentpool.requests import RunOptions, RunRequest
-from agentpool.service import (
-    Runner,
-    Trace,
-)
+from agentpool.service import Runner, Trace
 from agentpool_server.rest_api.operations import (
     Alias,
     Breakpoints,

@@ -44,9 +44,9 @@ STALLED_AFTER = connections.IDLE_TIMEOUT + 2
 MAX_OUTAGE = 600
 """Seconds after which even the jobs that wait for the server fail."""
 
-_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ"
-_APPEND = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock_shared({LOCK})"
-_WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({LOCK})"
+BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ"
+BEGIN_APPEND = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock_shared({LOCK})"
+BEGIN_WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({LOCK})"
 
 # Each writer's last commit number. After losing its connection during a commit, a writer checks it there.
 _RECEIPTS = "agentpool_receipts"
@@ -96,7 +96,7 @@ class PostgresDatabase(Database):
                 # libpq has defaults for the name, but DBOS needs it in the URL.
                 self.url = self.url.set(database=connections.driver_of(connection).info.dbname)
                 # Replicas that start together take turns here. Importing Alembic can take longer than the timeout.
-                send(connection, f"{_WRITE}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
+                send(connection, f"{BEGIN_WRITE}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
                 migrations.upgrade(connection)
                 if connection.exec_driver_sql(f"SELECT to_regclass('{_RECEIPTS}')").scalar() is None:
                     send(connection, _CREATE_RECEIPTS)
@@ -164,7 +164,7 @@ class PostgresDatabase(Database):
     def _reconnect(self) -> Connection:
         connection = self._connection = connections.connect(self._engine)
         if self._in_doubt:
-            send(connection, _WRITE)  # waits until the old connection's transaction is over
+            send(connection, BEGIN_WRITE)  # waits until the old connection's transaction is over
             last = connection.exec_driver_sql(f"SELECT number FROM {_RECEIPTS} WHERE writer = '{self._id}'").scalar()
             connection.commit()
             self._in_doubt = False
@@ -193,7 +193,7 @@ class PostgresDatabase(Database):
         """Commit the jobs, or else return what one of them raised. Raises `_ConnectionLost`."""
         modes = {job.mode for job in batch} - {"read"}
         try:
-            send(connection, _READ if not modes else _APPEND if modes == {"append"} else _WRITE)
+            send(connection, BEGIN_READ if not modes else BEGIN_APPEND if modes == {"append"} else BEGIN_WRITE)
             if topics := {topic for job in batch for topic in self._run(connection, job)}:
                 self._commits += 1
                 self._in_doubt = True

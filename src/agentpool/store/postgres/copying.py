@@ -12,7 +12,7 @@ from sqlalchemy import Connection, NullPool, Table, create_engine, exists, func,
 
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store import migrations, processes, schema
-from agentpool.store.postgres import LOCK, PostgresDatabase, connections
+from agentpool.store.postgres import BEGIN_WRITE, PostgresDatabase, connections
 from agentpool.store.postgres.connections import FAILURES, cause_of, reason_of
 from agentpool.store.sqlite import LOCK_TIMEOUT
 
@@ -58,7 +58,7 @@ def _transaction(target: PostgresDatabase) -> Generator[Connection]:
     """A transaction that holds the write lock, so that a replica which starts meanwhile waits."""
     connection = connections.engine_for(target.url).connect()
     try:
-        connections.send(connection, f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({LOCK})")
+        connections.send(connection, BEGIN_WRITE)
         yield connection
         connections.send(connection, "COMMIT")
     finally:
