@@ -257,7 +257,8 @@ def test_the_source_reads_every_declared_key():
 
 @pytest.mark.slow
 def test_validate_needs_no_key_and_starts_and_reaches_nothing(tmp_path):
-    (tmp_path / "trap.py").write_text("raise SystemExit(9)")
+    names = "Answer = Capability = Layer = agent = f = hear = prompt = step = None"
+    (tmp_path / "trap.py").write_text(f"raise SystemExit(9)\n{names}")
     (tmp_path / "agents.yml").write_text(f"""
         tracing: {{endpoint: {URL}}}
         storage: {{url: "postgresql://127.0.0.1:9/pool"}}
