@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, Forbidden, TooManyRequests, Unavailable
@@ -110,8 +110,8 @@ def assemble(
             return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
         return JSONResponse({"status": "ready"})
 
-    open_routes = [Route("/health", health), Route("/readiness", readiness)]
-    open_routes = [*open_routes, *(route for protocol in protocols for route in protocol.open_routes)]
+    open_routes: list[BaseRoute] = [Route("/health", health), Route("/readiness", readiness)]
+    open_routes += [route for protocol in protocols for route in protocol.open_routes]
     guard = Middleware(
         AccessGuard,
         config=pool.manifest.server,

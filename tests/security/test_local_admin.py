@@ -20,7 +20,13 @@ from tests.protocols.studio.conftest import browser, visit, window  # noqa: F401
 from tests.security.team import rpc
 from tests.support.daemon import DEADLINE, FORKS, STATE_HOME, child_env, run_cli, write_manifest
 
-MANIFEST = "agents: {desk: {model: scripted}}\nserver: {local_user: {roles: [finance]}}"
+MANIFEST = """
+server: {local_user: {roles: [finance, admin]}}
+agents:
+  desk:
+    model: {type: scripted, rules: [{match: refund, call: {tool: refund, arguments: {order_id: 7}}}, {reply: Hello}]}
+    tools: [{import_path: shop.refund, approver_role: finance}]
+"""
 DEFAULTS = {"AGENTPOOL_LOCAL_ADMIN": "0"}
 CONFIG = "/api/v1/agents/desk/config"
 
@@ -82,6 +88,15 @@ def test_a_proxy_that_sets_no_header_makes_no_admins(daemon):
         assert [get(url + CONFIG, key).status_code for key in (None, "unused")] == [403, 403]
 
 
+def test_the_local_users_approver_role_takes_the_admin_key(daemon):
+    with tcp_proxy(daemon.port) as url, httpx2.Client(base_url=f"{url}/api/v1", timeout=DEADLINE) as http:
+        (approval,) = http.post("/agents/desk/invoke", json={"input": "A refund, please"}).json()["approvals"]
+        path = f"/approvals/{approval['id']}/approve"
+        assert http.post(path).status_code == 403
+        approved = http.post(path, headers={"x-api-key": key_file(daemon).read_text()})
+    assert approved.json()["status"] == "completed"
+
+
 @pytest.mark.parametrize(("version", "user"), [("1.0", "anonymous"), ("1.1", "local")])
 def test_an_http_1_0_caller_is_anonymous_because_nginx_proxies_that_way(daemon, version, user):
     request = f"GET /api/v1/me HTTP/{version}\r\nHost: 127.0.0.1:{daemon.port}\r\nConnection: close\r\n\r\n"
@@ -96,7 +111,7 @@ def test_a_chat_and_the_metrics_on_loopback_need_no_key(daemon):
     body = {"model": "desk", "messages": [{"role": "user", "content": "Hi"}]}
     assert httpx2.post(f"{daemon.url}/v1/chat/completions", json=body, timeout=DEADLINE).status_code == 200
     me = get(f"{daemon.url}/api/v1/me").json()
-    assert (me["user"], me["roles"]) == ("local", ["finance"])
+    assert (me["user"], me["roles"]) == ("local", [])
     assert get(f"{daemon.url}/metrics").status_code == 200
 
 

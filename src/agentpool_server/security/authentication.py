@@ -62,6 +62,7 @@ class Authenticator:
         self._applied_manifest: Manifest | None = None
         self._failures = RateMeter()
         self._accepted: OrderedDict[tuple[str, bytes], None] = OrderedDict()
+        """The most recent addresses and credentials that worked, which the limit on failures does not lock out."""
         self._apply_manifest()
 
     @property
@@ -87,18 +88,21 @@ class Authenticator:
         if credentials and attempt not in self._accepted:
             await self._failures.check(quota)
         if caller := await self.identify(credentials, connection):
-            self._remember(attempt)
+            self._accepted[attempt] = None
+            self._accepted.move_to_end(attempt)
+            if len(self._accepted) > MAX_KNOWN_CREDENTIALS:
+                self._accepted.popitem(last=False)
             return caller
         if not credentials:
             raise Unauthenticated("This server needs a credential. Send it as `Authorization: Bearer CREDENTIAL`.")
         await self._failures.count(quota)
         raise Unauthenticated("The credential is wrong or has expired.", INVALID_TOKEN)
 
-    def next_check_time(self, credentials: Sequence[str], checked_at: float) -> float:
-        """Return when credentials that were valid at `checked_at` need another check, barring a reload."""
+    def next_check_time(self, connection: HTTPConnection, checked_at: float) -> float:
+        """Return when a connection that was valid at `checked_at` needs another check, barring a reload."""
         if not (self._tokens or self._custom):
             return math.inf
-        expiries = map(self._tokens.expiry_of, credentials) if self._tokens else ()
+        expiries = map(self._tokens.expiry_of, credentials_in(connection)) if self._tokens else ()
         return min([checked_at + RECHECK_INTERVAL, *(expiry for expiry in expiries if expiry > checked_at)])
 
     async def identify(self, credentials: Sequence[str], connection: HTTPConnection) -> Caller | None:
@@ -130,12 +134,6 @@ class Authenticator:
 
             self._tokens = JwtVerifier(config.jwt)
         self._config, self._applied_manifest = config, manifest
-
-    def _remember(self, attempt: tuple[str, bytes]) -> None:
-        self._accepted[attempt] = None
-        self._accepted.move_to_end(attempt)
-        if len(self._accepted) > MAX_KNOWN_CREDENTIALS:
-            self._accepted.popitem(last=False)
 
     async def _identify_one(self, credential: str, connection: HTTPConnection) -> Caller | None:
         digest = _digest(credential)
@@ -177,18 +175,18 @@ def credentials_in(connection: HTTPConnection) -> list[str]:
     return list(dict.fromkeys(filter(None, found)))
 
 
-def accept_bearer_subprotocol(scope: Scope, send: Send) -> Send:
+def accept_bearer_subprotocol(scope: Scope, send: Send) -> tuple[Scope, Send]:
     """Hide the credential from the route and select `bearer`. A browser disconnects if no subprotocol is selected."""
     if not (pair := _bearer_subprotocols(scope)):
-        return send
-    scope["subprotocols"] = [name for name in scope["subprotocols"] if name not in pair]
+        return scope, send
 
     async def send_with_subprotocol(message: Message) -> None:
         if message["type"] == "websocket.accept" and not message.get("subprotocol"):
             message = {**message, "subprotocol": SUBPROTOCOL}
         await send(message)
 
-    return send_with_subprotocol
+    others = [name for name in scope["subprotocols"] if name not in pair]
+    return {**scope, "subprotocols": others}, send_with_subprotocol
 
 
 def cookie_name(connection: HTTPConnection) -> str:

@@ -32,7 +32,7 @@ from agentpool_server.security.authentication import (
 from agentpool_server.security.local_access import host_name, is_loopback, parse_address
 from agentpool_server.security.request_limits import RequestLimits
 
-PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+PROXY_HEADERS = {b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip"}
 
 POLL_INTERVAL = 0.5
 """Seconds between checks of an idle stream or WebSocket."""
@@ -43,7 +43,7 @@ _CLOSE_FIELDS = {"code": status.WS_1008_POLICY_VIOLATION, "reason": ACCESS_LOST}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LocalAdminPolicy:
-    """Decides which loopback callers are admins of a daemon without `server.auth`. By default, none is."""
+    """Decides which loopback callers of a daemon without `server.auth` are admins, with the local user's roles."""
 
     key: str | None = None
     """Callers that send this key are admins."""
@@ -74,7 +74,8 @@ class AccessGuard:
         self._authenticator = authenticator
         self._open_routes = open_routes
         self._local_admin = local_caller
-        self._local_caller = replace(local_caller, roles=config.local_user.roles)
+        # A tunnel's callers look local, so a caller without the key gets no role but `basic`, which only takes away.
+        self._keyless_caller = replace(local_caller, roles=("basic",) if "basic" in local_caller.roles else ())
         self._local_admins = local_admins
         self._allow_anonymous = allow_anonymous
         self._error_response = error_response
@@ -127,26 +128,30 @@ class AccessGuard:
             receive, send = recheck.receive, recheck.send
         with closing(recheck):
             if scope["type"] == "websocket":
-                return await self._app(
-                    scope, *self._limits.limit_websocket(receive, accept_bearer_subprotocol(scope, send))
-                )
+                scope, send = accept_bearer_subprotocol(scope, send)
+                return await self._app(scope, *self._limits.limit_websocket(receive, send))
             return await self._app(scope, self._limits.limit_body(receive), send)
 
     def _caller_by_address(self, connection: HTTPConnection) -> Caller:
-        headers = connection.headers
+        scope = connection.scope
         peer = parse_address(connection.client.host) if connection.client else None
         is_local = peer is None or peer.is_loopback  # a Unix socket has no address
-        proxied = not is_loopback(host_name(headers.get("host", ""))) or any(h in headers for h in PROXY_HEADERS)
-        proxied = proxied or connection.scope.get("http_version") == "1.0"  # nginx's default for upstreams
-        if is_local and not proxied:  # a proxy may leave no trace, so this alone does not make an admin
-            return self._local_admin if self._local_admins.is_admin(connection) else self._local_caller
+        is_proxied = (
+            not is_loopback(host_name(connection.headers.get("host", "")))
+            or not PROXY_HEADERS.isdisjoint(dict(scope["headers"]))
+            or scope.get("http_version") == "1.0"  # nginx's default for upstreams
+        )
+        if is_local and not is_proxied:
+            return self._local_admin if self._local_admins.is_admin(connection) else self._keyless_caller
         if not is_local and not self._allow_anonymous:
             raise Forbidden("This server answers only its own machine.")
-        return Caller("anonymous", self._local_caller.workspace)
+        return Caller("anonymous", self._local_admin.workspace)
 
     async def _reject(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
-            return await send({"type": "websocket.close", "code": 1008})  # the client sees 403
+            return await send(
+                {"type": "websocket.close", "code": status.WS_1008_POLICY_VIOLATION}
+            )  # the client sees 403
         return await self._error_response(scope, error)(scope, receive, send)
 
 
@@ -160,7 +165,6 @@ class CredentialRecheck:
     def __init__(self, authenticator: Authenticator, connection: HTTPConnection, receive: Receive, send: Send) -> None:
         self._authenticator = authenticator
         self._connection = connection
-        self._credentials = credentials_in(connection)  # before the guard strips the subprotocols
         self._receive = receive
         self._send = send
         self._checked_config = authenticator.config
@@ -177,12 +181,13 @@ class CredentialRecheck:
 
     async def send(self, message: Message) -> None:
         kind = message["type"]
-        is_chunk = kind == "http.response.body" and (message.get("more_body") or self._poller)
-        if is_chunk:
+        is_body, has_more = kind == "http.response.body", message.get("more_body")
+        if has_more:
             self._start_polling()
-        if not (await self._still_authorized() if is_chunk or kind == "websocket.send" else not self._ended):
+        is_streamed = kind == "websocket.send" or (is_body and self._poller)
+        if self._ended or (is_streamed and not await self._still_authorized()):
             return
-        self._ended = kind == "websocket.close" or (kind == "http.response.body" and not message.get("more_body"))
+        self._ended = kind == "websocket.close" or (is_body and not has_more)
         await self._send(message)
         if kind == "websocket.accept" or (kind == "http.response.start" and _is_event_stream(message)):
             self._start_polling()
@@ -193,7 +198,7 @@ class CredentialRecheck:
 
     def _start_polling(self) -> None:
         if self._poller is None:
-            self._check_at = self._authenticator.next_check_time(self._credentials, self._opened_at)
+            self._check_at = self._authenticator.next_check_time(self._connection, self._opened_at)
             self._poller = asyncio.create_task(self._poll())
 
     async def _poll(self) -> None:
@@ -207,17 +212,15 @@ class CredentialRecheck:
         config, now = self._authenticator.config, time.time()
         if not self._ended and (config is not self._checked_config or now >= self._check_at):
             if await self._is_same_caller():
-                self._checked_config, self._check_at = (
-                    config,
-                    self._authenticator.next_check_time(self._credentials, now),
-                )
+                self._checked_config = config
+                self._check_at = self._authenticator.next_check_time(self._connection, now)
             else:
                 await self._close_connection()
         return not self._ended
 
     async def _is_same_caller(self) -> bool:
         try:
-            caller = await self._authenticator.identify(self._credentials, self._connection)
+            caller = await self._authenticator.identify(credentials_in(self._connection), self._connection)
         except (Unavailable, Unauthenticated):
             return False
         return caller == self._connection.scope.get("agentpool.caller")

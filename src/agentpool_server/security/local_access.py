@@ -11,6 +11,7 @@ import os
 import secrets
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -52,6 +53,7 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost" if address is None else address.is_loopback
 
 
+@lru_cache
 def host_name(host: str) -> str:
     try:
         return urlsplit(f"//{host}").hostname or ""
@@ -59,6 +61,7 @@ def host_name(host: str) -> str:
         return ""
 
 
+@lru_cache  # each request needs it several times
 def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         address = ipaddress.ip_address(host)
