@@ -6,7 +6,7 @@ import threading
 import pytest
 import yaml
 
-from agentpool import AgentPool, ManifestError
+from agentpool import AgentPool, Caller, ManifestError
 from agentpool.interrupts import Answer
 from agentpool.messages import as_text
 from tests.support.daemon import DEADLINE, child_env, free_port, write_manifest
@@ -114,6 +114,24 @@ async def test_a_change_is_sent_only_once_it_is_approved(manifest, site):
         assert not site.requests
         await answer(pool, {creation.id: Answer(approved=True)})
     assert [(request.method, request.json) for request in site.requests] == [("POST", ORDER)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "reached"), [({}, True), ({"exclude": ["export"]}, False), ({"include": ["getOrder"]}, False)]
+)
+async def test_a_path_value_reaches_no_operation_that_is_left_out(manifest, site, keys, reached):
+    document = SPEC.replace("  /search:", "  /orders/export: {get: {operationId: export}}\n  /search:")
+    async with AgentPool(manifest(document, **keys)) as pool:
+        await results_of(pool, Call("getOrder", id="export"), Call("getOrder", id="7"))
+    assert {request.path for request in site.requests} == {"/v1/orders/7", *["/v1/orders/export"] * reached}
+
+
+async def test_only_an_admins_file_tools_change_where_the_credentials_go(manifest):
+    tools = [{"type": "openapi", "spec": "shop.yml", "base_url": "http://localhost"}, {"type": "file_access"}]
+    edit = Call("edit", filePath="shop.yml", oldString='"/{version}"', newString="http://localhost:1")
+    async with AgentPool(manifest(agent={"tools": tools, "requires_tool_confirmation": "never"})) as pool:
+        assert "is private" in (await result_of(pool, edit, caller=Caller("guest"))).content
+        assert (await result_of(pool, edit)).outcome == "success"
 
 
 async def test_the_manifest_decides_what_needs_approval(manifest):

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from agentpool.decoding import lines_of
 from agentpool.environment.files import read_text
 from agentpool.errors import Forbidden, InvalidRequest
-from agentpool.manifest import Manifest
+from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.imports import (
     SCRIPT_SUFFIXES,
     SourceFiles,
@@ -31,6 +31,7 @@ from agentpool.manifest.imports import (
 )
 from agentpool.manifest.prompts import PROMPTS_FILE
 from agentpool.manifest.root import AGENT_FILES
+from agentpool.manifest.tools import OpenApiConfig
 from agentpool.manifest.variables import is_distinctive
 from agentpool.requests import Caller
 from agentpool.user_state import admin_keys_folder
@@ -41,10 +42,11 @@ if TYPE_CHECKING:
 SEARCH_TIMEOUT = 20
 """Seconds after which a search returns the results that it has so far."""
 
+AGENT_DEFINITION_FILES = (*AGENT_FILES, PROMPTS_FILE, "agent.py")
+
 # A search enters these folders only if it starts there.
 _GENERATED = {".git", ".hg", ".svn", ".venv", ".tox", ".mypy_cache", ".ruff_cache", "__pycache__", "node_modules"}
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template")
-_AGENT_FILES = (*AGENT_FILES, PROMPTS_FILE)
 _AGENT_MODULES = ("config", "schemas", "api")
 
 
@@ -63,7 +65,9 @@ def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
     roots = [_real_path(manifest.folder / root) for root in manifest.server.roots]
     if not caller.is_admin and not any(map(folder.is_relative_to, roots)):
         if cwd is not None or not roots:
-            raise Forbidden("Only an admin may work in a folder outside `server.roots`.")
+            raise Forbidden(
+                "Only an admin may work in a folder outside `server.roots`. Add it there, or use an admin's key."
+            )
         folder = roots[0]
     if not is_folder(folder):
         raise InvalidRequest(f"There is no folder {cwd or str(folder)!r}.")
@@ -185,14 +189,17 @@ class SessionFolder:
 
 
 class PoolCode:
-    """The modules that the manifest imports and the scripts that it starts. Only an admin's tools may see them."""
+    """The modules that the manifest imports, the scripts that it starts, and its OpenAPI documents.
+
+    Only an admin's tools may see them. A document counts, because it says where the API's credentials are sent.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
 
     def __contains__(self, path: Path) -> bool:
         """`path` is a real path, and need not exist."""
-        if self._defines_an_agent(path):
+        if self._defines_an_agent(path) or str(path).lower() in self._api_documents:
             return True
         if path.suffix.lower() in SCRIPT_SUFFIXES and str(path).lower() in (str(s).lower() for s in self._scripts):
             return True
@@ -204,7 +211,7 @@ class PoolCode:
         if name == PROMPTS_FILE and path.parent == manifest.folder:
             return True
         in_subfolder = bool(manifest.discovered_agents) and path.parent.parent == manifest.folder
-        return in_subfolder and name in (*_AGENT_FILES, "agent.py", "__init__.py")
+        return in_subfolder and name in (*AGENT_DEFINITION_FILES, "__init__.py")
 
     def stamps(self) -> dict[Path, Stamp]:
         """The stamp of each source file. For an imported file, it is from the time of the import."""
@@ -213,6 +220,15 @@ class PoolCode:
     @property
     def _folders(self) -> list[Path]:
         return [self._manifest.folder, *(agent.folder for agent in self._manifest.discovered_agents.values())]
+
+    @cached_property
+    def _api_documents(self) -> set[str]:
+        manifest = self._manifest
+        agents = [agent for agent in manifest.agents.values() if isinstance(agent, AgentConfig)]
+        apis = [
+            tool for owner in (manifest.catalogue, *agents) for tool in owner.tools if isinstance(tool, OpenApiConfig)
+        ]
+        return {str(_real_path(manifest.folder / api.spec)).lower() for api in apis}
 
     @cached_property
     def _programs(self) -> list[SourceFiles]:

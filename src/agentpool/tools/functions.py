@@ -13,10 +13,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from pydantic_ai import Tool
+from pydantic_core import SchemaValidator, core_schema
 
 from agentpool.errors import AgentPoolError
 from agentpool.manifest import FunctionToolConfig, ImportFailed, import_object
 from agentpool.tools.policy import ConfirmMode, ToolRule, label
+
+ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
+"""For a tool whose arguments are checked elsewhere, against its JSON Schema."""
 
 _MAX_NAME_LENGTH = 64
 

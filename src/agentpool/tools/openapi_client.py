@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing
+from functools import partial
 from urllib.parse import quote, quote_plus
 
 import httpx2
@@ -23,9 +24,6 @@ from agentpool.manifest.tools import (
     OpenApiConfig,
 )
 from agentpool.network import connection_problem
-
-_Flow = Generator[httpx2.Request, httpx2.Response, None]
-_AsyncFlow = AsyncGenerator[httpx2.Request, httpx2.Response]
 
 _RENEW_EARLY = 30  # seconds before a token expires
 # The headers that point to the rest of a result, or say when to retry.
@@ -104,30 +102,26 @@ class TokenRequestFailed(AgentPoolError):
     """No token was issued, so the API was not called."""
 
 
-def auth_for(config: ApiAuthConfig | None) -> httpx2.Auth | None:
+def auth_for(config: ApiAuthConfig | None) -> httpx2.Auth | Callable[[httpx2.Request], httpx2.Request] | None:
     match config:
         case None:
             return None
         case BasicAuthConfig():
             return httpx2.BasicAuth(config.username, config.password)
         case BearerAuthConfig():
-            return _KeyAuth(KeyAuthConfig(name="Authorization", key=f"Bearer {config.token}"))
+            return partial(_add_key, KeyAuthConfig(name="Authorization", key=f"Bearer {config.token}"))
         case KeyAuthConfig():
-            return _KeyAuth(config)
+            return partial(_add_key, config)
         case OAuthConfig():
             return _ClientCredentialsAuth(config)
 
 
-class _KeyAuth(httpx2.Auth):
-    def __init__(self, config: KeyAuthConfig) -> None:
-        self._config = config
-
-    def auth_flow(self, request: httpx2.Request) -> _Flow:
-        if self._config.location == "header":
-            request.headers[self._config.name] = self._config.key
-        else:
-            request.url = request.url.copy_set_param(self._config.name, self._config.key)
-        yield request
+def _add_key(config: KeyAuthConfig, request: httpx2.Request) -> httpx2.Request:
+    if config.location == "header":
+        request.headers[config.name] = config.key
+    else:
+        request.url = request.url.copy_set_param(config.name, config.key)
+    return request
 
 
 class _TokenResponse(BaseModel):
@@ -143,14 +137,14 @@ class _ClientCredentialsAuth(httpx2.Auth):
         self._token = ""
         self._expiry = 0.0
 
-    def sync_auth_flow(self, request: httpx2.Request) -> _Flow:
+    def sync_auth_flow(self, request: httpx2.Request) -> Generator[httpx2.Request, httpx2.Response]:
         if time.monotonic() >= self._expiry:
             response = yield self._token_request(request)
             self._store_token(response.status_code, response.read())
         request.headers["Authorization"] = f"Bearer {self._token}"
         yield request
 
-    async def async_auth_flow(self, request: httpx2.Request) -> _AsyncFlow:
+    async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
         for _ in range(2):
             if is_new := time.monotonic() >= self._expiry:
                 response = yield self._token_request(request)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -21,19 +21,17 @@ from jsonschema import ValidationError as SchemaViolation
 from jsonschema_path import SchemaPath
 from pydantic import ValidationError
 from pydantic_ai import ModelRetry, RunContext, Tool
-from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from agentpool.manifest.tools import KeyAuthConfig, OpenApiConfig
-from agentpool.tools.functions import ToolOrigin, ToolSetupError, assign_names
+from agentpool.tools.functions import ANY_ARGUMENTS, ToolOrigin, ToolSetupError, assign_names
 from agentpool.tools.openapi_client import ApiClient
 from agentpool.tools.openapi_document import ApiOperation, all_operations, base_urls, choose_operations, read_document
 from agentpool.tools.policy import ConfirmMode, ToolRule, label
 
 _SAFE_METHODS = ("get", "head", "options")
-_ANY_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
 _MAX_VIOLATIONS = 10
 _MAX_DESCRIPTION_LENGTH = 1024
 _MATCH_TIMEOUT = 0.25  # seconds, since a pattern that backtracks would block the event loop
@@ -47,18 +45,20 @@ def openapi_tools(config: OpenApiConfig, folder: Path, *, confirm: ConfirmMode) 
     prefix = f"{config.namespace}_" if config.namespace else ""
     names = assign_names([ToolOrigin(operation.label, None, prefix + operation.id) for operation in operations], ())
     client, director = ApiClient(config), RequestDirector(SchemaPath.from_dict(document), allow_path_slashes=True)
+    writing = {op.label for op in operations if op.method not in _SAFE_METHODS and not op.matches(config.read_only)}
+    left_out = {operation.label for operation in everything} - routes.keys()
     tools: list[Tool[Any]] = []
     for name, operation, url in zip(names, operations, base_urls(document, operations, config), strict=True):
-        route = routes[operation.label]
-        writes = operation.method not in _SAFE_METHODS and not operation.matches(config.read_only)
+        route, writes = routes[operation.label], operation.label in writing
         schema = _arguments_schema(route, config)
         validator = _ArgumentValidator(schema, registry=Registry[Any]())  # an empty registry downloads no `$ref`
-        endpoint = _Endpoint(client, director, route, validator, url, writes, everything)
+        forbidden = left_out if writes else left_out | writing
+        endpoint = _Endpoint(client, director, route, validator, url, writes, everything, forbidden)
         description = "\n\n".join(dict.fromkeys(filter(None, [route.summary, route.description]))) or operation.label
         tool = Tool[Any].from_schema(
             endpoint.call, name, description[:_MAX_DESCRIPTION_LENGTH], schema, args_validator=endpoint.validate
         )
-        tool.function_schema.validator = _ANY_OBJECT
+        tool.function_schema.validator = ANY_ARGUMENTS
         tool.metadata = {"kind": "fetch", "idempotent": not writes}
         rule = ToolRule(
             asks=writes and config.requires_confirmation,
@@ -82,6 +82,8 @@ class _Endpoint:
     writes: bool
     all_operations: Sequence[ApiOperation]
     """All of the document's operations, whether selected or not."""
+    forbidden: Collection[str]
+    """The labels of the operations that were left out, and of those that write if this one does not."""
 
     def validate(self, _: RunContext[Any], /, **arguments: Any) -> None:
         """Runs before any approval, so that no one is asked about a call that cannot be made."""
@@ -111,15 +113,20 @@ class _Endpoint:
         return request
 
     def _check_route(self, request: httpx2.Request) -> None:
-        """Many servers decode `%2F` before they route, so a slash could reach an excluded or gated operation."""
+        """Keep path values from reaching an excluded or gated operation.
+
+        Many servers decode `%2F` before they route, and all prefer `/orders/export` to `/orders/{id}`.
+        """
         sent = request.url.raw_path.decode().partition("?")[0]
         path = _fully_decoded(sent)
-        if path.count("/") == sent.count("/"):
-            return
+        has_slashes = path.count("/") != sent.count("/")
         path = path.removeprefix(httpx2.URL(self.base_url).path.rstrip("/"))
         for other in self.all_operations:
-            if other.method.upper() == self.route.method and other.path != self.route.path and other.matches_path(path):
-                raise ModelRetry(f"With these slashes, the path would be that of another operation, {other.label}.")
+            if other.method.upper() != self.route.method or other.path == self.route.path:
+                continue
+            is_preferred = other.path.count("{") < self.route.path.count("{")
+            if (has_slashes or (is_preferred and other.label in self.forbidden)) and other.matches_path(path):
+                raise ModelRetry(f"With these values, the path would be that of another operation, {other.label}.")
 
 
 def _fully_decoded(path: str) -> str:
