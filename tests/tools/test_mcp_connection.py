@@ -225,6 +225,15 @@ async def test_a_server_that_forgot_its_session_is_reconnected(serving, server, 
     assert server.calls == ["find"]
 
 
+async def test_a_forgotten_session_that_is_refused_with_500_fails_only_one_call(serving, server):
+    error = {"code": -32603, "message": "Unknown session"}
+    server.unknown_session = (500, {"jsonrpc": "2.0", "id": None, "error": error}, JSON)
+    async with serving() as pool:
+        server.sessions.clear()
+        outcomes = [(await result_of(pool, Call("find"))).outcome for _ in range(2)]
+    assert (outcomes, server.calls) == (["failed", "success"], ["find"])
+
+
 async def test_a_400_that_is_about_the_call_does_not_repeat_it(serving, server):
     error = {"code": -32602, "message": "No such session in the calendar"}
     server.call_refusal = (400, {"jsonrpc": "2.0", "id": None, "error": error}, JSON)

@@ -14,12 +14,11 @@ import anyio
 from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
-from pydantic_core import SchemaValidator, core_schema
 
 from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig
 from agentpool.manifest.imports import program_sources
-from agentpool.tools.functions import ToolOrigin, assign_names
+from agentpool.tools.functions import ANY_ARGUMENTS, ToolOrigin, assign_names
 from agentpool.tools.policy import ConfirmMode, ToolRule
 from agentpool.tools.resources import ResourceSource
 
@@ -33,8 +32,6 @@ logger = logging.getLogger(__name__)
 _TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
 # These keys concern one agent's use of a server. Configs that differ only in them share a connection.
 _AGENT_KEYS = {"name", "enabled", "optional", "timeout", "approver_role", "category", "permission_level", *_TOOL_LISTS}
-# The server checks arguments against its own schema.
-_ANY_ARGUMENTS = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
 
 
 class McpServers:
@@ -42,8 +39,9 @@ class McpServers:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._connections: list[tuple[dict[str, Any], McpConnection]] = []
-        self._inherited: list[tuple[dict[str, Any], McpConnection]] = []
+        self._connections: dict[McpConnection, dict[str, Any]] = {}
+        """Each with its identity: the settings and scripts that must be equal for it to be shared."""
+        self._inherited: dict[McpConnection, dict[str, Any]] = {}
         self._reference_counts: Counter[McpConnection] = Counter()
         self._source_digests: dict[str, dict[Path, bytes | None]] = {}
         self._entered = False
@@ -57,7 +55,7 @@ class McpServers:
 
     def toolset(
         self, configs: Iterable[McpServerConfig], *, confirm: ConfirmMode, taken: Collection[str] = ()
-    ) -> AbstractToolset[Any]:
+    ) -> McpToolset:
         """One toolset for several servers, whose tool names avoid `taken`. It opens and closes no connection."""
         configs_by_connection: dict[McpConnection, list[McpServerConfig]] = {}
         for config in configs:
@@ -81,20 +79,20 @@ class McpServers:
         return states
 
     async def __aenter__(self) -> Self:
-        self._entered, self._inherited = True, []
-        for _, connection in self._connections:
+        self._entered, self._inherited = True, {}
+        for connection in self._connections:
             self._acquire(connection)
         try:
-            await asyncio.gather(*(connection.connect() for _, connection in self._connections))
+            await asyncio.gather(*(connection.connect() for connection in self._connections))
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        acquired, self._entered = self._connections if self._entered else [], False
+        acquired, self._entered = self._connections if self._entered else {}, False
         with anyio.CancelScope(shield=True):
-            await asyncio.gather(*(self._release(connection) for _, connection in acquired))
+            await asyncio.gather(*map(self._release, acquired))
 
     def _acquire(self, connection: McpConnection) -> None:
         self._reference_counts[connection] += 1
@@ -114,12 +112,12 @@ class McpServers:
         if (key := repr(identity)) not in self._source_digests:
             self._source_digests[key] = program_sources(config, self._folder).digests
         identity["sources"] = self._source_digests[key]
-        for known, connection in self._connections:
+        for connection, known in self._connections.items():
             if known == identity:
                 return connection
-        inherited = (connection for known, connection in self._inherited if known == identity)
+        inherited = (connection for connection, known in self._inherited.items() if known == identity)
         connection = next(inherited, None) or McpConnection(config, self._folder)
-        self._connections.append((identity, connection))
+        self._connections[connection] = identity
         if self._entered:
             self._acquire(connection)
         return connection
@@ -212,7 +210,7 @@ class McpToolset(AbstractToolset[Any]):
         self._update_routes()
         return {
             name: ToolsetTool(
-                toolset=self, tool_def=route.definition, max_retries=ctx.max_retries, args_validator=_ANY_ARGUMENTS
+                toolset=self, tool_def=route.definition, max_retries=ctx.max_retries, args_validator=ANY_ARGUMENTS
             )
             for name, route in self._routes.items()
             if route.server.connection.is_up

@@ -118,16 +118,17 @@ class McpConnection:
             except RequestTimeoutError as error:
                 raise ToolFailed(_unknown_outcome(f"gave no answer in {seconds:g} s")) from error
             except MCPError as error:
+                if not isinstance(self._config, StdioMcpServerConfig):
+                    await self._check_alive(attempt, client, seconds)
                 if error.message != _HTTP_ERROR:
                     raise ToolFailed(error.message) from error
-                await self._check_alive(attempt, client, seconds)
                 raise ToolFailed(_unknown_outcome("answered with an HTTP error")) from error
             except (RuntimeError, ValueError) as error:  # how the SDK refuses a malformed result
                 raise ToolFailed(_unknown_outcome("sent an answer that cannot be read")) from error
         raise ToolFailed("The tool's server cannot be reached, so the tool was not called.")
 
     async def _check_alive(self, attempt: _Attempt, client: Client, seconds: float) -> None:
-        """Detects a dead server behind a proxy, which still accepts connections."""
+        """Disconnect if every request fails: the server is dead behind a proxy, or has forgotten the session."""
         try:
             async with asyncio.timeout(seconds):
                 await client.list_tools()

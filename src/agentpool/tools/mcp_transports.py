@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import sys
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -15,7 +15,7 @@ import anyio
 import httpx2
 from anyio.abc import ByteReceiveStream, ByteSendStream, Process
 from anyio.streams.buffered import BufferedByteReceiveStream
-from anyio.streams.memory import MemoryObjectReceiveStream
+from anyio.streams.memory import MemoryObjectSendStream
 from mcp import StdioServerParameters
 from mcp.client._transport import TransportStreams
 from mcp.client.sse import sse_client
@@ -37,6 +37,7 @@ _PROBE_EXTENSION = "agentpool.session_probe"
 _CLOSED_ERRORS = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, ConnectionError)
 
 _Incoming = SessionMessage | Exception
+_StdioStreams = tuple[AsyncGenerator[SessionMessage], MemoryObjectSendStream[SessionMessage]]
 _ResponseHook = Callable[[httpx2.Response], Awaitable[None]]
 
 
@@ -56,17 +57,30 @@ async def open_transport(
 
     `on_response` sees each response on streamable HTTP, where the SDK's errors hide the status.
     """
-    async with (
-        _transport(config, folder, on_response) as (incoming, outgoing),
-        incoming,
-        _relay(incoming, on_end) as relayed,
-    ):
-        yield relayed, outgoing
+    sender, receiver = anyio.create_memory_object_stream[_Incoming]()
+
+    async def relay(source: AsyncIterable[_Incoming]) -> None:
+        with sender, suppress(*_CLOSED_ERRORS):
+            async for message in source:
+                await sender.send(message)
+        on_end()
+
+    with sender, receiver:
+        async with (
+            _transport(config, folder, on_response) as (incoming, outgoing),
+            aclosing(incoming),
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(relay, incoming)
+            try:
+                yield receiver, outgoing
+            finally:
+                tasks.cancel_scope.cancel()
 
 
 def _transport(
     config: McpServerConfig, folder: Path, on_response: _ResponseHook
-) -> AbstractAsyncContextManager[TransportStreams]:
+) -> AbstractAsyncContextManager[TransportStreams | _StdioStreams]:
     if isinstance(config, HttpMcpServerConfig):
         if config.type == "sse":
             client = partial(_http_client, config)
@@ -145,7 +159,7 @@ async def _detect_lost_session(http: httpx2.AsyncClient, response: httpx2.Respon
 
 
 @asynccontextmanager
-async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[TransportStreams]:
+async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[_StdioStreams]:
     """Replaces the SDK's transport, which leaves a server's child processes running if the server exits in time."""
     with redacted_stderr() as stderr:
         process = await anyio.open_process(
@@ -159,14 +173,11 @@ async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[T
         assert process.stdin and process.stdout
         outgoing, to_write = anyio.create_memory_object_stream[SessionMessage]()
         with outgoing, to_write:
-            async with (
-                anyio.create_task_group() as tasks,
-                _relay(_read_messages(process.stdout), lambda: None) as incoming,
-            ):
+            async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_write_messages, to_write, process.stdin)
                 tasks.start_soon(_kill_children_on_exit, process)
                 try:
-                    yield incoming, outgoing
+                    yield _read_messages(process.stdout), outgoing
                 finally:
                     tasks.cancel_scope.cancel()
     finally:
@@ -174,29 +185,7 @@ async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[T
             await _stop_process(process)
 
 
-@asynccontextmanager
-async def _relay(
-    source: AsyncIterable[_Incoming], on_end: Callable[[], None]
-) -> AsyncGenerator[MemoryObjectReceiveStream[_Incoming]]:
-    """Copy `source` into a stream, and call `on_end` when it ends."""
-    sender, receiver = anyio.create_memory_object_stream[_Incoming]()
-
-    async def pump() -> None:
-        with sender, suppress(*_CLOSED_ERRORS):
-            async for message in source:
-                await sender.send(message)
-        on_end()
-
-    with sender, receiver:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(pump)
-            try:
-                yield receiver
-            finally:
-                tasks.cancel_scope.cancel()
-
-
-async def _read_messages(stdout: ByteReceiveStream) -> AsyncIterator[SessionMessage]:
+async def _read_messages(stdout: ByteReceiveStream) -> AsyncGenerator[SessionMessage]:
     lines = BufferedByteReceiveStream(stdout)
     while True:
         line = await lines.receive_until(b"\n", sys.maxsize)
