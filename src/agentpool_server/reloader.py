@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agentpool.environment.folders import AGENT_DEFINITION_FILES, PoolCode
 from agentpool.errors import AgentPoolError, ManifestError
+from agentpool.manifest.imports import Stamp, file_stamp
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
@@ -19,9 +20,6 @@ logger = logging.getLogger(__name__)
 POLL_INTERVAL = 0.4
 RELOAD_FAILED = "The manifest was not reloaded, and the old one stays in use."
 
-Stamps = dict[Path, tuple[int, int, int] | None]
-"""Each file's modification time, size and inode, or None if it is missing."""
-
 
 class ManifestReloader:
     def __init__(self, pool: AgentPool, *, watch: bool) -> None:
@@ -29,7 +27,7 @@ class ManifestReloader:
         self._watch = watch
         self._requested = asyncio.Event()
         self._files = self._watched_files() if watch else set[Path]()
-        self._loaded = self._stamps() | (self._code_stamps() if watch else {})
+        self._loaded = self._stamps() | (PoolCode(pool.manifest).stamps() if watch else {})
 
     def request(self) -> None:
         """Request a reload. All requests that arrive during a reload lead to a single further reload."""
@@ -74,28 +72,10 @@ class ManifestReloader:
         return set()
 
     def _watched_files(self) -> set[Path]:
-        return self._pool.manifest.files().union(self._code_stamps())
+        return self._pool.manifest.files().union(PoolCode(self._pool.manifest).stamps())
 
-    def _code_stamps(self) -> Stamps:
-        from agentpool.environment.folders import PoolCode
-
-        return PoolCode(self._pool.manifest).stamps()
-
-    def _stamps(self) -> Stamps:
+    def _stamps(self) -> dict[Path, Stamp]:
         manifest = self._pool.manifest
         in_agent_folders = manifest.folder.glob("*/*") if self._watch and manifest.path == manifest.folder else ()
-        return dict(map(_stamp, self._files.union(_definition_files(in_agent_folders))))
-
-
-def _definition_files(paths: Iterable[Path]) -> Iterable[Path]:
-    from agentpool.manifest.root import AGENT_FILES
-
-    return (path for path in paths if path.name in (*AGENT_FILES, "agent.py", "prompts.json"))
-
-
-def _stamp(path: Path) -> tuple[Path, tuple[int, int, int] | None]:
-    try:
-        status = path.stat()
-    except OSError:
-        return path, None
-    return path, (status.st_mtime_ns, status.st_size, status.st_ino)
+        definitions = (path for path in in_agent_folders if path.name in AGENT_DEFINITION_FILES)
+        return {path: file_stamp(path) for path in self._files.union(definitions)}

@@ -84,10 +84,8 @@ class AgentBuilder:
                     tool_name = response.result_tool_name
                     parts["output_tool"] = ToolOutput(output_type, name=tool_name, description=response.description)
         if servers := list(self._manifest.mcp_servers_of(self._name).values()):
-            taken = [tool.name for tool in parts["tools"]]
-            parts["toolsets"] = [
-                self._mcp_servers.toolset(servers, confirm=config.requires_tool_confirmation, taken=taken)
-            ]
+            taken, confirm = [tool.name for tool in parts["tools"]], config.requires_tool_confirmation
+            parts["toolsets"] = [self._mcp_servers.toolset(servers, confirm=confirm, taken=taken)]
         if not self._problems.found:
             with self._problems.at():
                 return Agent(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,20 +14,13 @@ from agentpool.errors import Conflict, InvalidRequest
 from agentpool.messages import FileChange, Message
 
 
-@dataclass(frozen=True, slots=True)
-class _Restore:
-    path: Path
-    before: str | None
-    after: str | None
-
-
 async def undo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
     """Put the files back as they were before these messages, and return each file's net change.
 
     Files that they created are deleted. Pass the messages of child sessions too, in any order.
 
     Raises:
-        Conflict: Someone else has changed earlier of the files. No file was touched.
+        Conflict: Someone else has changed one of the files. No file was touched.
         Forbidden, InvalidRequest: A file is outside the folder, or cannot be written. No file was touched.
     """
     return await asyncio.to_thread(_restore_files, folder, list(messages), undo=True)
@@ -53,7 +46,7 @@ def _histories(messages: Iterable[Message]) -> dict[str, list[FileChange]]:
 
 def _restore_files(folder: SessionFolder, messages: list[Message], *, undo: bool) -> list[FileChange]:
     histories, changes = _histories(messages), net_changes(messages)
-    restores: list[_Restore] = []
+    restores: list[tuple[Path, str | None, str | None]] = []
     for change in changes:
         path = folder.resolve(change.path)
         before, after = (change.new, change.old) if undo else (change.old, change.new)
@@ -61,14 +54,12 @@ def _restore_files(folder: SessionFolder, messages: list[Message], *, undo: bool
             continue
         if current != before or any(earlier.new != later.old for earlier, later in pairwise(histories[change.path])):
             raise Conflict(f"{folder.name_of(path)} was also changed by someone else, so no file was restored.")
-        restores.append(_Restore(path, before, after))
-    for index, restore in enumerate(restores):
-        try:
-            _write_or_delete(restore.path, restore.after)
-        except InvalidRequest:
-            for done in restores[:index]:
-                _write_or_delete(done.path, done.before)
-            raise
+        restores.append((path, before, after))
+    with ExitStack() as rollback:
+        for path, before, after in restores:
+            _write_or_delete(path, after)
+            rollback.callback(_write_or_delete, path, before)
+        rollback.pop_all()
     return changes
 
 

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from agentpool.observability.logs import redact_secrets
-from agentpool.observability.metrics import BUCKET_BOUNDS, Histogram, Metrics
+from agentpool.observability.observer import BUCKET_BOUNDS, Histogram, Metrics
 from agentpool.store.database import Database
 from agentpool.store.schema import UNFINISHED, interrupts, runs
 

@@ -18,18 +18,16 @@ _secrets: set[str] = set()
 
 
 def register_secrets(secrets: Iterable[str]) -> None:
-    """Keep these secrets out of logs and traces for the life of the process."""
-    _secrets.update(secrets)
+    """Keep these secrets out of logs and traces for the life of the process, also where they are escaped for JSON."""
+    _secrets.update(form for secret in secrets for form in (secret, json.dumps(secret)[1:-1]))
 
 
 def redact_secrets(text: str) -> str:
-    """The text with every registered secret redacted, in its plain and its JSON-escaped form."""
     if not _secrets:
         return text
     from agentpool.manifest import redact  # slow to import, and commands set up logging before they need it
 
-    secrets = _secrets.copy()
-    return redact(text, secrets.union(json.dumps(secret)[1:-1] for secret in secrets), everywhere=True)
+    return redact(text, _secrets.copy(), everywhere=True)  # a copy, since another thread may register more
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, cast
 
 from opentelemetry import trace
@@ -48,13 +48,15 @@ class Tracing:
             include_model_request_parameters=config.include_content,
         )
 
-    def start(self) -> None:
+    @asynccontextmanager
+    async def exporting(self) -> AsyncGenerator[None]:
         endpoint = self._config.endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
         exporter = _RedactingExporter(endpoint, headers=self._config.headers, timeout=EXPORT_TIMEOUT)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
-
-    async def aclose(self) -> None:
-        await asyncio.to_thread(self._provider.shutdown)
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(self._provider.shutdown)
 
     def capability(self) -> Instrumentation:
         return Instrumentation(settings=self._settings)
@@ -106,6 +108,7 @@ class _RedactingExporter(OTLPSpanExporter):
 
 
 def _redact_span(span: ReadableSpan) -> ReadableSpan:
+    status = span.status
     return ReadableSpan(
         name=redact_secrets(span.name),
         context=span.context,
@@ -115,9 +118,7 @@ def _redact_span(span: ReadableSpan) -> ReadableSpan:
         events=[Event(event.name, _redact_attributes(event.attributes), event.timestamp) for event in span.events],
         links=span.links,
         kind=span.kind,
-        status=trace.Status(
-            span.status.status_code, span.status.description and redact_secrets(span.status.description)
-        ),
+        status=trace.Status(status.status_code, _redact_value(status.description)),
         start_time=span.start_time,
         end_time=span.end_time,
         instrumentation_scope=span.instrumentation_scope,
