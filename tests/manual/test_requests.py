@@ -35,13 +35,13 @@ def daemon(start_module_daemon, upstream):
     agents["desk"]["prompt_versions"] = prompts["agents"]["desk"]["prompt_versions"] | {"split": {}}
     variants |= {"large": variants["scripted_desk"], "scripted_builder": {"rules": [{"reply": DRAFT}]}}
     manifest["responses"] |= automation["responses"]
-    manifest["server"] = {"allow_private_urls": True}
+    manifest["server"] = {"allow_private_urls": True, "roots": [".", str(NODE_FOLDER)]}
     return start_module_daemon(
         json.dumps(manifest),
         *(f"--protocol={name}" for name in ("rest", "openai", "opencode", "acp")),
         "--log-format=json",
         files={"demo_shop.py": (ROOT / "configs/demo_shop.py").read_text(encoding="utf-8")},
-        env={"ALERT_URL": upstream.url},
+        env={"ALERT_URL": upstream.url, "AGENTPOOL_LOCAL_ADMIN": "0"},
     )
 
 
@@ -85,9 +85,9 @@ def test_a_log_line_has_the_fields_that_are_shown(daemon, api):
     assert (json.loads(line).keys(), json.loads(line)["message"]) == (shown.keys(), shown["message"])
 
 
-def test_the_debugger_pauses_edits_continues_and_reruns(curl):
+def test_the_debugger_pauses_edits_continues_and_reruns(curl, daemon):
     [commands] = examples("debugger", "sh")
-    checkpoints, edited, continued, rerun = curl(commands)
+    checkpoints, edited, continued, rerun = curl(commands.replace("127.0.0.1-8000", f"127.0.0.1-{daemon.port}"))
     assert [(item["step"], item["status"]) for item in checkpoints["items"]][-1] == ("check", "paused")
     assert (edited["edited"], continued["status"]) == (True, "completed")
     assert rerun["run_id"] != continued["run_id"] and "Thank you for order 9." in rerun["output"]
