@@ -1,4 +1,4 @@
-"""Builds A2A data parts, for both the A2A server and the A2A client."""
+"""Builds A2A data and file parts, for both the A2A server and the A2A client."""
 
 from __future__ import annotations
 
@@ -7,11 +7,17 @@ from typing import Any, cast
 from a2a.types import Part
 from google.protobuf.json_format import ParseDict
 
-from agentpool.messages import as_json
+from agentpool.messages import File, as_json
 
 
 def data_part(value: Any) -> Part:
     return ParseDict({"data": _quote_large_integers(as_json(value)), "mediaType": "application/json"}, Part())
+
+
+def file_part(file: File) -> Part:
+    if file.url:
+        return Part(url=file.url, media_type=file.media_type, filename=file.name)
+    return Part(raw=file.data, media_type=file.media_type, filename=file.name)
 
 
 def _quote_large_integers(value: Any) -> Any:

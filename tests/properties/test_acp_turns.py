@@ -10,7 +10,7 @@ from acp.schema import ClientCapabilities
 from agentpool import events as ev
 from agentpool_server.protocols.acp.editor import EditorConnection, SessionUpdateWriter
 from agentpool_server.protocols.acp.handler import as_request_errors
-from agentpool_server.protocols.acp.turn import AcpTurn, AcpTurnContext
+from agentpool_server.protocols.acp.session import AcpTurn, AcpTurnContext
 from tests.properties.logs import FAILURE, ROOT, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE

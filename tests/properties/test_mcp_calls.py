@@ -9,9 +9,8 @@ from jsonschema import Draft202012Validator
 from mcp_types import CallToolRequestParams, ClientCapabilities, InputRequiredResult
 
 from agentpool import events as ev
-from agentpool_server.protocols.mcp import client
-from agentpool_server.protocols.mcp.call import McpToolCall, tool_for
-from agentpool_server.protocols.mcp.client import McpClient
+from agentpool_server.protocols.mcp import call as client
+from agentpool_server.protocols.mcp.call import McpClient, McpToolCall, tool_for
 from tests.properties.logs import ROOT, RUN, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE

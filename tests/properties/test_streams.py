@@ -12,7 +12,7 @@ from agentpool import events as ev
 from agentpool.errors import Unavailable
 from agentpool.messages import Message, now
 from agentpool.records import Cursor, Session
-from agentpool_server.protocols.a2a.streams import A2aFrameWriter, TaskStream
+from agentpool_server.protocols.a2a.converter import A2aFrameWriter, TaskStream
 from agentpool_server.protocols.agui.converter import AguiConverter
 from agentpool_server.protocols.opencode.feed import OpenCodeConverter
 from agentpool_server.rest_api.runs import EventFrames

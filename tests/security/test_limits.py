@@ -23,7 +23,7 @@ from agentpool.manifest.settings import LimitsConfig, RateLimitsConfig
 from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.protocols.mcp import create_server
-from agentpool_server.protocols.mcp.client import McpClient
+from agentpool_server.protocols.mcp.call import McpClient
 from tests.security.team import starts
 from tests.support.acp_client import Editor
 from tests.support.daemon import (

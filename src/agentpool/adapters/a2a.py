@@ -20,7 +20,7 @@ from google.protobuf.json_format import Error as ProtobufError
 from google.protobuf.json_format import MessageToDict, MessageToJson, ParseDict
 from pydantic import BaseModel, Field, ValidationError
 
-from agentpool.a2a_parts import data_part
+from agentpool.a2a_parts import data_part, file_part
 from agentpool.adapters.remote import (
     RemoteInterrupt,
     RemoteServer,
@@ -397,18 +397,12 @@ def _prompt_parts(turn: Turn, unseen: UnseenMessages, card: wire.AgentCard) -> l
     preamble = [Part(text=text) for text in (turn.options.instructions, turn.options.context, unseen.text) if text]
     prompt = Part(text=content) if isinstance(content, str) else data_part(content)
     earlier_files = [
-        _file_part(file)
+        file_part(file)
         if matches_media_type(file.media_type, accepted)
         else Part(text=f"[The earlier file {file.name or file.media_type} is left out: its type is not accepted.]")
         for file in unseen.files
     ]
-    return [*preamble, prompt, *earlier_files, *map(_file_part, turn.input.files)]
-
-
-def _file_part(file: File) -> Part:
-    if file.url:
-        return Part(url=file.url, media_type=file.media_type, filename=file.name)
-    return Part(raw=file.data, media_type=file.media_type, filename=file.name)
+    return [*preamble, prompt, *earlier_files, *map(file_part, turn.input.files)]
 
 
 def _read_files(parts: Iterable[Part]) -> tuple[File, ...]:

@@ -62,7 +62,7 @@ def test_opencode_is_used_from_the_openai_sdk_and_its_command_is_approved_over_r
     (work := tmp_path / "work").mkdir()
     offline = opencode.offline_env(tmp_path / "home", provider_url=upstream.url)
     settings = json.loads(offline["OPENCODE_CONFIG_CONTENT"])
-    del settings["permission"]  # the preset must make it ask
+    settings["permission"] = {"bash": {"touch *": "deny"}}  # the preset must keep this, and make it ask about the rest
     offline["OPENCODE_CONFIG_CONTENT"] = json.dumps(settings)
     env = {name: str(value) for name, value in offline.items() if child_env().get(name) != value}
     coder = {"type": "acp", "provider": "opencode", "command": str(opencode.program()), "env": env, "cwd": str(work)}
@@ -79,6 +79,8 @@ def test_opencode_is_used_from_the_openai_sdk_and_its_command_is_approved_over_r
         first, last = script(Say("Hello from OpenCode.")), script(Say("Still here."))
         assert say(first) == "Hello from OpenCode."
         assert say(doing(Call("shop_add", a=40, b=2))) == "42"
+        say(doing(Call("bash", command="touch denied.txt", description="Make it")))
+        assert (rest.get("approvals").json()["items"], (work / "denied.txt").exists()) == ([], False)
         command = "echo ran | tee -a ledger.txt"
         question = say(script(Call("bash", command=command, description="Note it"), Say("It said: {result}")))
         [approval] = rest.get("approvals").json()["items"]

@@ -38,7 +38,9 @@ async def pid_of(pool, session=None):
     ],
 )
 async def test_a_preset_names_its_program_and_takes_more_arguments(tmp_path, provider, command):
-    (program := tmp_path / command.split()[0]).write_text('#!/bin/sh\necho "${0##*/} $*" >&2')
+    (program := tmp_path / command.split()[0]).write_text(
+        '#!/bin/sh\necho "${0##*/} $*" >&2\n[ "$1" = debug ] && echo {}'
+    )
     program.chmod(0o755)
     entry = {"type": "acp", "provider": provider, "args": ["--more"], "env": {"PATH": str(tmp_path)}}
     async with serving(tmp_path, {"desk": entry}) as pool:

@@ -44,7 +44,7 @@ def in_mode(mode):
     [
         ("codex", {}, [], {"INITIAL_AGENT_MODE": "read-only"}),
         ("goose", {}, ["acp"], {"GOOSE_MODE": "approve"}),
-        ("opencode", {}, ["acp"], {"OPENCODE_PERMISSION": '{"edit": "ask", "bash": "ask"}'}),
+        ("opencode", {}, ["acp"], {"OPENCODE_PERMISSION": '{"edit *": {"*": "ask"}, "bash *": {"*": "ask"}}'}),
         ("gemini", {}, ["--acp", "--approval-mode", "default"], {}),
         ("gemini", {"args": ["--yolo"]}, ["--acp", "--yolo"], {}),
         ("codex", {"env": {"INITIAL_AGENT_MODE": "agent"}}, [], {"INITIAL_AGENT_MODE": "agent"}),
@@ -69,6 +69,35 @@ async def test_a_new_or_loaded_session_that_would_not_ask_is_set_to_ask(plain, t
             await pool["desk"].run("hi", session_id="s")
     assert len(received(tmp_path, "session/load")) == 1
     assert [note["modeId"] for note in received(tmp_path, "session/set_mode")] == 2 * chosen
+
+
+async def test_opencode_keeps_what_the_rules_of_each_folder_deny(plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENCODE_PERMISSION", '{"webfetch": "deny"}')
+    strict = {"*": "deny", "bash": {"git *": "allow", "git push *": "deny"}}
+    async with plain({}, provider="opencode", max_processes=1) as pool:
+        for name, rules in {"a": strict, "b": {"edit": "allow"}, "c": {}}.items():
+            (tmp_path / name).mkdir()
+            (tmp_path / name / "opencode.json").write_text(json.dumps({"permission": rules}))
+            session = await pool.service.sessions.create(pool.service.local_caller, cwd=str(tmp_path / name))
+            await pool["desk"].run("hi", session_id=session.id)
+    assert [json.loads(note["env"]["OPENCODE_PERMISSION"]) for note in received(tmp_path, "start")] == [
+        {"webfetch": "deny", "edit *": {"*": "deny"}, "bash *": {"*": "deny", "git *": "ask", "git push *": "deny"}},
+        {"webfetch": "deny", "edit *": {"*": "ask"}, "bash *": {"*": "ask"}},
+    ]
+
+
+async def test_opencode_is_not_started_if_its_rules_cannot_be_read(plain, tmp_path):
+    (tmp_path / "opencode.json").write_text("not JSON")
+    async with plain({}, provider="opencode") as pool:
+        assert "debug config" in (await failure_of(pool["desk"].run("hi"))).message
+    assert received(tmp_path, "start") == []
+
+
+async def test_a_text_file_in_a_windows_code_page_is_sent_as_text(plain, tmp_path):
+    table = File("text/csv", "name;city\nRenée;Besançon\n".encode("cp1252"), name="a.csv")
+    async with plain({}) as pool:
+        await outcome_of(pool, await submit(pool, [Message.user("read it", table)]))
+    assert "Renée;Besançon" in received(tmp_path, "session/prompt")[0]["prompt"][-1]["text"]
 
 
 async def test_a_mode_that_is_a_config_option_is_set_too(plain, tmp_path):

@@ -61,6 +61,9 @@ class PlainAgent:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["debug", "config"]:
+        print(Path("opencode.json").read_text(encoding="utf-8") if Path("opencode.json").exists() else "{}")
+        sys.exit()
     names = "OPENCODE_PERMISSION", "INITIAL_AGENT_MODE", "GOOSE_MODE"
     note("start", args=sys.argv[1:], env={name: os.environ[name] for name in names if name in os.environ})
     agent = PlainAgent()

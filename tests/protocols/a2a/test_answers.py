@@ -1,5 +1,6 @@
 """Tasks that need input."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -121,3 +122,12 @@ async def test_the_reply_to_a_question_approves_no_call_beside_it(daemon, client
     with pytest.raises(InvalidParamsError):
         await send(client, data({"value": "yes", "id": left["id"]}), task=task.id)
     assert (left["tool"], refunds(daemon, order)) == ("refund", [0])
+
+
+async def test_an_answer_that_is_sent_several_times_at_once_approves_one_call(daemon, client):
+    first, second = next(orders), next(orders)
+    task = await send(client, script(Call("refund", order_id=first), Call("refund", order_id=second), Say("Done.")))
+    options = {"task": task.id, "id": unique()}
+    await asyncio.gather(*(send(client, "approve", **options) for _ in range(6)))
+    again = await send(client, "approve", **options)
+    assert (state_of(again), refunds(daemon, first, second)) == (state_of(task), [1, 0])

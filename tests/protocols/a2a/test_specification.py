@@ -41,6 +41,35 @@ async def test_history_holds_every_part_and_a_question_that_was_never_answered(c
     assert (await client.cancel_task(CancelTaskRequest(id=waiting.id))).history[1:] == [waiting.status.message]
 
 
+GUARD = """
+from agentpool import Refused
+
+def guard(message, context):
+    if "password" in message.text:
+        raise Refused("No passwords.")
+    return message.text.replace("4111", "****")
+"""
+
+
+async def test_history_holds_nothing_that_middleware_refused_or_rewrote(start_daemon):
+    manifest = "middleware: [{before: guards.guard}]\nagents: {desk: {model: scripted}}"
+    daemon = start_daemon(manifest, "--protocol", "a2a", files={"guards.py": GUARD})
+    async with connect(daemon) as client:
+        refused = await send(client, "my password", data({"is": "hunter2"}))
+        rewritten = await send(client, "my card", data({"is": "4111"}))
+        alone = await send(client, data({"card": "4111"}))
+    assert (state_of(refused), refused.history[:]) == ("failed", [])
+    assert content_of(rewritten.history[0].parts) == ['my card\n\n{"is": "****"}']
+    assert content_of(alone.history[0].parts) == [{"card": "****"}]
+
+
+async def test_a_task_that_is_returned_at_once_has_every_part_in_its_history(client):
+    parts = [Part(text="hi", metadata={"a": "b"}), Part(url="data:text/plain;base64,aGk="), data({"n": 1})]
+    task = await send(client, *parts, return_immediately=True)
+    assert list(task.history[0].parts) == parts
+    assert list((await send(client, *parts)).history[0].parts) == parts
+
+
 def test_a_card_can_be_revalidated(daemon):
     etag, modified = (card(daemon).headers[name] for name in ("etag", "last-modified"))
     for condition in ({"if_none_match": f'"other", W/{etag}'}, {"if_modified_since": modified}):

@@ -58,11 +58,13 @@ async def test_links_images_audio_and_embedded_resources_reach_the_model(session
         schema.AudioContentBlock(data=WAV, mime_type="audio/wav"),
         embedded(uri="file:///b.md", text="```\ncode\n```"),
         embedded(uri="file:///c.txt", blob=base64.b64encode(b"plain").decode()),
+        embedded(uri="file:///d.csv", blob=base64.b64encode("name;city\nRenée;Besançon".encode("cp1252")).decode()),
     )
     (request,) = upstream.requests_for(prompt)
     assert "[a.py](file:///a.py)" in request.prompt
     assert "file:///b.md:\n````\n```\ncode\n```\n````" in request.prompt
     assert "file:///c.txt:\n```\nplain\n```" in request.prompt
+    assert "Renée;Besançon" in request.prompt
     assert f"data:image/png;base64,{PNG}" in json.dumps(request.messages)
     assert WAV in json.dumps(request.messages)
 

@@ -1,11 +1,13 @@
 import asyncio
 import base64
+import json
 
+import httpx2
 import pytest
 
 from tests.protocols.opencode.client import text_of, tools_in, without_clocks
 from tests.support import upstream as provider
-from tests.support.daemon import async_wait_until
+from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.upstream import Call, Calls, Cut, Hold, HttpError, Output, Say, script
 
 TURNS = {
@@ -172,6 +174,26 @@ async def test_text_is_attached_inline_even_if_it_is_empty(client, session, upst
     await client.prompt(session, prompt := script(Say("Seen.")), *parts)
     sent = str(upstream.requests_for(prompt)[-1].messages)
     assert ("two words" in sent, "(empty)" in sent) == (True, True)
+
+
+async def test_text_in_a_windows_code_page_is_attached(client, upstream, tmp_path):
+    (table := tmp_path / "a.csv").write_bytes("name;city\nRenée;Besançon\n".encode("cp1252"))
+    parts = file_part(table.as_uri()), file_part("data:text/csv,name;city%0AAndr%E9;Orl%E9ans")
+    await client.prompt(await client.new_session(tmp_path), prompt := script(Say("Seen.")), *parts)
+    sent = str(upstream.requests_for(prompt)[-1].messages)
+    assert ("Renée;Besançon" in sent, "André;Orléans" in sent) == (True, True)
+
+
+def test_a_file_in_a_windows_code_page_that_holds_a_secret_is_not_attached(start_daemon):
+    key = "k3y-0f-a-us3r-9d8f7a6b5c4d3e2f"
+    server = {"roots": ["."], "auth": {"api_keys": [{"key": key, "user": "ann"}]}}
+    daemon = start_daemon(json.dumps({"server": server, "agents": {"desk": {"model": "scripted"}}}))
+    (table := daemon.folder / "keys.csv").write_bytes(f"name;key\nRenée;{key}\n".encode("cp1252"))
+    headers = {"authorization": f"Bearer {key}"}
+    with httpx2.Client(base_url=f"{daemon.url}/opencode", headers=headers, timeout=DEADLINE, trust_env=False) as http:
+        session = http.post("session", json={}).json()["id"]
+        refusal = http.post(f"session/{session}/message", json={"parts": [file_part(table.as_uri())]})
+    assert (refusal.status_code, "secrets" in refusal.text) == (403, True)
 
 
 async def test_a_file_outside_the_folder_or_unreadable_is_refused(client, tmp_path):

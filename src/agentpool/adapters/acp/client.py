@@ -23,6 +23,7 @@ from agentpool.adapters.acp.connection import NOT_FOUND, AcpConnection, AcpRemot
 from agentpool.adapters.acp.settings import AcpLaunchSettings
 from agentpool.adapters.acp.tool_calls import AcpClientServices, ContentBlock, TerminalExit, block_text
 from agentpool.adapters.turns import BackgroundTasks, UnseenMessages, at_most_once, fail_open_calls, later_events
+from agentpool.decoding import decode_text
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import AgentPoolError, Failure, RunError, Unavailable
 from agentpool.events import Event, PlanEntry, PlanUpdated, RunWaiting
@@ -101,7 +102,7 @@ class AcpClient:
         cwd, session = str(folder.root), await AcpRemoteSession.load(turn)
         if session and (session.cwd != cwd or UnseenMessages.of(turn, session.seen).needs_new_history):
             session = None
-        connection = await self._acquire_connection(session)
+        connection = await self._acquire_connection(session, cwd)
         try:
             await connection.wait_until_ready()
             notice = connection.missing_servers_notice()
@@ -132,20 +133,27 @@ class AcpClient:
         if any(i.status == "expired" and JournalKey.parse(i.key).path == turn.path for i in asked):
             raise RunError(f"No one answered {turn.node.name} in time, so the call did not run.", "timed_out")
 
-    async def _acquire_connection(self, session: AcpRemoteSession | None) -> AcpConnection:
-        """In order of preference: the connection that has the session, an idle one, a new one, the least busy one."""
+    async def _acquire_connection(self, session: AcpRemoteSession | None, cwd: str) -> AcpConnection:
+        """In order of preference: the connection that has the session, an idle one, a new one, the least busy one.
+
+        Folders that need different variables do not share connections, and each group has its own `max_processes`.
+        """
+        known = (c.environment for c in self._connections if cwd in c.folders and not c.ended.done())
+        environment = next(known, None) or await self._settings.environment_for(cwd)
         while True:
             self._connections = [c for c in self._connections if not c.closed.done()]
-            live = [c for c in self._connections if not c.ended.done()]
+            group = [c for c in self._connections if c.environment == environment]
+            live = [c for c in group if not c.ended.done()]
             chosen = next((c for c in live if session and c.has_session(session)), None)
             if chosen is None:
                 chosen = min(live, key=lambda c: c.users, default=None)
-                if (chosen is None or chosen.users) and len(self._connections) < self._settings.config.max_processes:
-                    self._connections.append(chosen := AcpConnection(self._settings))
+                if (chosen is None or chosen.users) and len(group) < self._settings.config.max_processes:
+                    self._connections.append(chosen := AcpConnection(self._settings, environment))
             if chosen:
+                chosen.folders.add(cwd)
                 chosen.acquire()
                 return chosen
-            await asyncio.wait([c.closed for c in self._connections], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([c.closed for c in group], return_when=asyncio.FIRST_COMPLETED)
 
     def _park(self, turn: Turn, prompt: AcpPrompt) -> None:
         run = turn.run.log.run
@@ -415,10 +423,10 @@ def _file_block(file: File, accepts: schema.PromptCapabilities) -> ContentBlock 
         return schema.ImageContentBlock(data=data, mime_type=media_type) if accepts.image else None
     if media_type.startswith("audio/"):
         return schema.AudioContentBlock(data=data, mime_type=media_type) if accepts.audio else None
-    resource = schema.BlobResourceContents(blob=data, mime_type=media_type, uri=uri)
-    with suppress(UnicodeDecodeError):
-        if media_type != "application/pdf":
-            resource = schema.TextResourceContents(text=file.data.decode(), mime_type=media_type, uri=uri)
+    if media_type != "application/pdf" and (text := decode_text(file.data)) is not None:
+        resource = schema.TextResourceContents(text=text, mime_type=media_type, uri=uri)
+    else:
+        resource = schema.BlobResourceContents(blob=data, mime_type=media_type, uri=uri)
     if accepts.embedded_context:
         return schema.EmbeddedResourceContentBlock(resource=resource)
     if isinstance(resource, schema.TextResourceContents):

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
 import logging
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from pydantic import BaseModel, ValidationError
+
+from agentpool.environment.execution import child_environment
 from agentpool.environment.folders import SessionFolder
+from agentpool.errors import RunError
 from agentpool.manifest import AcpAgentConfig, Manifest, McpServerConfig, StdioMcpServerConfig, redact
+from agentpool.messages import parse_if_json
 from agentpool.nodes.node import Turn
 
 logger = logging.getLogger(__name__)
+
+MAX_REQUEST_TIMEOUT = 120
+"""Seconds to wait for anything but a prompt, however long the agent's own `timeout` is."""
+
+_OPENCODE_RULES = "OPENCODE_PERMISSION"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +43,7 @@ class AcpPreset:
 
 
 PRESETS = {
-    "opencode": AcpPreset(("opencode", "acp"), asking_env={"OPENCODE_PERMISSION": '{"edit": "ask", "bash": "ask"}'}),
+    "opencode": AcpPreset(("opencode", "acp"), asking_env={_OPENCODE_RULES: ""}),  # see `environment_for`
     "claude": AcpPreset(("claude-agent-acp",), asking_modes=("default", "plan", "dontAsk")),
     "codex": AcpPreset(("codex-acp",), asking_env={"INITIAL_AGENT_MODE": "read-only"}, asking_modes=("read-only",)),
     "gemini": AcpPreset(
@@ -62,6 +77,56 @@ class AcpLaunchSettings:
     def command(self) -> list[str]:
         program, *arguments = self.preset.command
         return [self.config.command or program, *arguments, *self.preset.asking_args, *self.config.args]
+
+    @property
+    def request_timeout(self) -> float:
+        return min(self.config.timeout, MAX_REQUEST_TIMEOUT)
+
+    async def environment_for(self, cwd: str) -> dict[str, str]:
+        """The variables of a program that works in this folder. Raises `RunError` if OpenCode's rules are unknown."""
+        variables, asking = child_environment(self.manifest) | self.config.env, self.preset.asking_env
+        if _OPENCODE_RULES not in asking:
+            return variables | asking
+        config = await self._read_opencode_config(cwd, variables)
+        inherited = parse_if_json(variables.get(_OPENCODE_RULES, ""))
+        # OpenCode obeys the last rule that fits, and a key that it already has keeps its place. The pattern `edit *`
+        # fits only `edit`, and as a new key it comes last.
+        rules = {f"{tool} *": config.asking_rules(tool) for tool in ("edit", "bash")}
+        return variables | {_OPENCODE_RULES: json.dumps(inherited | rules if isinstance(inherited, dict) else rules)}
+
+    async def _read_opencode_config(self, cwd: str, variables: dict[str, str]) -> _OpenCodeConfig:
+        program = self.command[0]
+        with tempfile.TemporaryFile() as output:  # OpenCode may exit before it has written everything to a pipe
+            null = asyncio.subprocess.DEVNULL
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    str(self.start_folder / program) if "/" in program else program,
+                    *("debug", "config"),
+                    cwd=cwd,
+                    env=variables,
+                    stdin=null,
+                    stdout=output,
+                    stderr=null,
+                )
+            except (OSError, ValueError) as error:
+                raise RunError(f"{self.name} {self.start_problem(error)}", "misconfigured") from None
+            try:
+                with suppress(TimeoutError, ValidationError):
+                    if await asyncio.wait_for(process.wait(), self.request_timeout) == 0:
+                        output.seek(0)
+                        return _OpenCodeConfig.model_validate_json(output.read())
+            finally:
+                if process.returncode is None:
+                    process.kill()
+                    await process.wait()
+        advice = f"Check that `{program} debug config` works in its folder, or set {_OPENCODE_RULES} in `env`."
+        raise RunError(
+            f"{self.name} was not started, because its permission rules are unknown. {advice}", "misconfigured"
+        )
+
+    def start_problem(self, error: Exception) -> str:
+        reason = "it is not installed, or not on the PATH" if isinstance(error, FileNotFoundError) else error
+        return f"cannot start the program {self.command[0]!r}: {reason}."
 
     @property
     def start_folder(self) -> Path:
@@ -98,6 +163,23 @@ class AcpLaunchSettings:
         if any(map(_restricts_tools, entries)):
             return "it would call the server directly, past the rules for its tools"
         return None
+
+
+class _OpenCodeConfig(BaseModel):
+    """The user's own configuration, which OpenCode merges from many sources."""
+
+    permission: dict[str, str | dict[str, str]] = {}
+    """By a pattern for tools: an action, or actions by a pattern for the tool's argument."""
+
+    def asking_rules(self, tool: str) -> dict[str, str]:
+        """Rules, in order, that deny what the user denies this tool, and ask about all else."""
+        rules = {"*": "ask"}
+        for tools, actions in self.permission.items():
+            if fnmatchcase(tool, tools.removesuffix(" *")):
+                for pattern, action in ({"*": actions} if isinstance(actions, str) else actions).items():
+                    rules.pop(pattern, None)
+                    rules[pattern] = "ask" if action in ("allow", "ask") else "deny"
+        return rules
 
 
 def _restricts_tools(server: McpServerConfig) -> bool:

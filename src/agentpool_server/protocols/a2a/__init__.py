@@ -32,10 +32,10 @@ from starlette.types import Receive, Scope, Send
 from agentpool.errors import NotFound
 from agentpool.messages import now
 from agentpool.service import AnyNode, PoolService
+from agentpool_server.protocols.a2a.converter import KEEP_ALIVE_INTERVAL
 from agentpool_server.protocols.a2a.handler import A2aHandler
 from agentpool_server.protocols.a2a.messages import A2aCall, input_modes
 from agentpool_server.protocols.a2a.push import PushNotifications
-from agentpool_server.protocols.a2a.streams import KEEP_ALIVE_INTERVAL
 from agentpool_server.shared.jsonrpc import http_error_body
 from agentpool_server.shared.streams import STREAM_HEADERS
 from agentpool_server.shared.web import (

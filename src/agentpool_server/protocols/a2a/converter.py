@@ -1,20 +1,34 @@
-"""Converts a stored run to an A2A task, and a run's events to updates of that task."""
+"""Converts a stored run to an A2A task, and streams a run's events as updates of that task.
+
+Nearly all of a stream is text, and the SDK is slow to render an update. So it renders one text update as a template,
+and later text is put into that template directly.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 from datetime import datetime
+from typing import Any, cast
 
 from a2a import types as wire
 from a2a.types import Part, Task, TaskArtifactUpdateEvent, TaskState, TaskStatus, TaskStatusUpdateEvent
+from sse_starlette import EventSourceResponse
+from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVariableType]
 
 from agentpool import events as ev
 from agentpool.a2a_parts import data_part
+from agentpool.events import Ending, Event, RunWaiting
 from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, now
 from agentpool.records import Cursor, Run, RunStatus
+from agentpool.service import Runner
+from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.streams import StreamedResponse, encode_json
 from agentpool_server.shared.text_approvals import describe_interrupt, reply_instructions
 
 TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
@@ -30,15 +44,19 @@ TASK_STATES: dict[RunStatus, TaskState] = {
 
 
 def to_task(run: Run, status: TaskStatus | None = None, answer: Part | None = None) -> Task:
-    """A run's task. `status` and `answer` override what is stored."""
+    """A run's task, without its history. `status` and `answer` override what is stored."""
     if answer is None and run.reply is not None:
         answer = _reply_part(run.reply)
     task = Task(id=run.id, context_id=_context_id(run), status=status or _stored_status(run))
     if answer is not None:
         task.artifacts.append(_answer_artifact(answer))
-    if run.prompt:
-        task.history.append(user_message(run, run.metadata.get("a2a_message_id") or run.id, [Part(text=run.prompt)]))
     return task
+
+
+def prompt_history(run: Run) -> list[wire.Message]:
+    """The history that the run alone tells: the text of its first message, if that has any."""
+    message_id = run.metadata.get("a2a_message_id") or run.id
+    return [user_message(run, message_id, [Part(text=run.prompt)])] if run.prompt else []
 
 
 def user_message(run: Run, message_id: str, parts: Sequence[Part]) -> wire.Message:
@@ -222,3 +240,100 @@ def _status(run: Run, state: RunStatus, at: datetime, parts: Sequence[Part] = ()
 
 def _message(run: Run, message_id: str, role: wire.Role, parts: Sequence[Part]) -> wire.Message:
     return wire.Message(message_id=message_id, task_id=run.id, context_id=_context_id(run), role=role, parts=parts)
+
+
+KEEP_ALIVE_INTERVAL = 2
+"""In seconds. The Python SDK's client gives up after 5 seconds of silence."""
+CATCH_UP_TIMEOUT = 1
+"""Seconds that the first snapshot waits for the run's log. What it then lacks follows as updates."""
+
+_PLACEHOLDER = secrets.token_hex(16)
+"""An update with this text is not sent, and becomes the template."""
+_ENCODED_PLACEHOLDER = encode_json(_PLACEHOLDER)
+
+
+class A2aFrameWriter(StreamedResponse):
+    """Sends the SDK's event stream, with keep-alives, and lets text updates bypass the SDK."""
+
+    keep_alive_after = KEEP_ALIVE_INTERVAL
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.template: list[bytes] | None = None
+        """The parts of a text update's frame before and after the text."""
+
+    def wrap(self, response: EventSourceResponse) -> A2aFrameWriter:
+        """Take the place of the SDK's response."""
+        self.status_code, self.raw_headers = response.status_code, response.raw_headers
+        self._events = cast("AsyncGenerator[Any]", response.body_iterator)  # pyright: ignore[reportUnknownMemberType]
+        return self
+
+    async def write_text(self, text: str) -> None:
+        assert self.template
+        await self.write(encode_json(text).join(self.template))
+
+    async def produce(self) -> bytes:
+        async with aclosing(self._events):
+            await self.write()
+            async for event in self._events:
+                if _ENCODED_PLACEHOLDER in (frame := ensure_bytes(event, "\r\n")):
+                    self.template = frame.split(_ENCODED_PLACEHOLDER)
+                else:
+                    await self.write(frame)
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\r\n\r\n"
+
+
+class TaskStream(RunFollower):
+    """Follows a run as a task, from the start of its log or `after` a cursor."""
+
+    def __init__(
+        self, runner: Runner, run: Run, *, structured: bool, after: Cursor | None = None, through_waits: bool = False
+    ) -> None:
+        super().__init__(runner, run, self._convert, after=after, through_waits=through_waits, owns=False)
+        self._converter = TaskConverter(run, structured=structured)
+        self._position = 0
+        self._changed = asyncio.Event()
+
+    async def events(self, frames: A2aFrameWriter, *, catch_up: bool) -> AsyncGenerator[Task | TaskUpdate]:
+        """Yield the task, then its updates until the follower stops. With `catch_up`, the task has its text so far."""
+        following = asyncio.create_task(self.follow())
+        following.add_done_callback(self._on_stopped)
+        try:
+            if catch_up and self.run.started_at:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(CATCH_UP_TIMEOUT):
+                        await self._changed.wait()
+            has_stopped = self._last is not None
+            yield self._converter.snapshot()
+            if has_stopped:  # clients expect a stream to end with a status update
+                yield self._converter.status_update()
+            while not following.done():
+                await self._changed.wait()
+                self._changed.clear()
+                if text := self._converter.take_text():
+                    if frames.template is None:
+                        yield self._converter.artifact_update(Part(text=_PLACEHOLDER), append=True)
+                    await frames.write_text(text)
+                for update in self._converter.take():
+                    yield update
+            for update in self._converter.take():
+                yield update
+            following.result()
+        finally:
+            following.cancel()
+
+    def _convert(self, event: Event, cursor: Cursor) -> None:
+        self._converter.convert(event, cursor)
+        self._position = cursor.position
+
+    async def _after_event_batch(self, session_id: str) -> None:
+        if self._position >= self.run.position:
+            self._changed.set()
+
+    def _on_stopped(self, following: asyncio.Task[Ending | RunWaiting]) -> None:
+        if not following.cancelled():
+            following.exception()  # marks it as retrieved, in case the client has left
+        self._changed.set()

@@ -26,13 +26,13 @@ from agentpool.errors import (
     TooManyRequests,
     Unavailable,
 )
+from agentpool.interrupts import Answer
 from agentpool.records import Cursor, Run
 from agentpool.service import PoolService
 from agentpool_server.protocols.a2a import messages
-from agentpool_server.protocols.a2a.converter import TASK_STATES, TaskUpdate, to_task
+from agentpool_server.protocols.a2a.converter import TASK_STATES, TaskStream, TaskUpdate, to_task
 from agentpool_server.protocols.a2a.messages import ANSWER_NOTE, A2aCall
 from agentpool_server.protocols.a2a.push import PushNotifications, PushSubscription
-from agentpool_server.protocols.a2a.streams import TaskStream
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.web import UNEXPECTED_ERROR
 
@@ -135,9 +135,8 @@ class A2aHandler(RequestHandler):
         self, params: wire.GetTaskPushNotificationConfigRequest, context: ServerCallContext
     ) -> wire.TaskPushNotificationConfig:
         with _handling(context) as call:
-            if subscription := await self._find_subscription(
-                call, await self._get_run(call, params.task_id), params.id
-            ):
+            run = await self._get_run(call, params.task_id)
+            if subscription := await self._find_subscription(call, run, params.id):
                 return subscription.to_config()
             raise NotFound(f"The task has no push notification config {params.id!r}.")
 
@@ -178,7 +177,7 @@ class A2aHandler(RequestHandler):
                 run, after = await self._runner.submit(messages.read_request(message, call)), None
             except IdempotencyConflict:
                 raise _reused_id_error(message) from None
-            await messages.store_input(self._service, run, message)
+            call.first_message = message
         if wants_push:
             await self._push.subscribe(call, run, push_config, (after or run.cursor).position)
         return run, after
@@ -216,10 +215,17 @@ class A2aHandler(RequestHandler):
         await notes.put(run.session_id, ANSWER_NOTE, message.message_id, note)
         try:
             segment = await self._runner.answer(call.caller, answers)
-        except Exception:  # so that a repeat is refused too, and is not mistaken for someone else's answer
+        except Exception as error:
+            if isinstance(error, Conflict) and await self._were_given(call, run, answers):  # by a concurrent repeat
+                return await self._runner.get(call.caller, run.id), None
+            # Without the note, a repeat is refused too, and is not mistaken for someone else's answer.
             await notes.put(run.session_id, ANSWER_NOTE, message.message_id, None)
             raise
         return segment.run, segment.after
+
+    async def _were_given(self, call: A2aCall, run: Run, answers: dict[str, Answer]) -> bool:
+        given = {interrupt.id: interrupt.answer for interrupt in await self._runner.interrupts_of(call.caller, run.id)}
+        return all(given[key] == answer for key, answer in answers.items())
 
     async def _read_filters(self, call: A2aCall, params: wire.ListTasksRequest) -> dict[str, Any] | None:
         """The filters for `Runner.recent`, or None if no task can match."""
@@ -250,9 +256,8 @@ class A2aHandler(RequestHandler):
     async def _with_history(
         self, call: A2aCall, run: Run, task: wire.Task, request: _HistoryRequest | None = None
     ) -> wire.Task:
-        del task.history[:]
         if request is None or request.history_length or not request.HasField("history_length"):
-            task.history.extend(await messages.load_history(self._service, call.caller, run))
+            task.history.extend(await messages.load_history(self._service, call, run))
         return apply_history_length(task, request)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from a2a import types as wire
@@ -12,16 +12,15 @@ from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.json_format import MessageToDict, MessageToJson, ParseDict, SerializeToJsonError
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from agentpool.a2a_parts import data_part
+from agentpool.a2a_parts import data_part, file_part
 from agentpool.errors import InvalidRequest, TooManyRequests
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import File, Message, as_text, matches_media_type
+from agentpool.messages import File, Message, Text, as_text, matches_media_type, parse_if_json
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import AnyNode, PoolService, SessionNote
-from agentpool_server.protocols.a2a.converter import to_task, user_message, waiting_status
-from agentpool_server.protocols.a2a.streams import A2aFrameWriter
-from agentpool_server.shared.inputs import file_from_url, guess_media_type, is_data_url
+from agentpool_server.protocols.a2a.converter import A2aFrameWriter, prompt_history, user_message, waiting_status
+from agentpool_server.shared.inputs import data_url, file_from_url, guess_media_type, is_data_url
 from agentpool_server.shared.text_approvals import (
     UNCLEAR_REPLY,
     TextDecision,
@@ -36,8 +35,11 @@ ORIGIN = "a2a"
 
 ANSWER_NOTE = "a2a.answer"
 """By message id: an answer and the interrupts that it closed, so that a repeat cannot answer the run's next ones."""
-_INPUT_NOTE = "a2a.input"
-"""By run id: the parts of the first message, if they are more than the run's prompt."""
+_LAYOUT_KEY = "a2a_parts"
+"""In a run's metadata: the first message's parts without their content, unless it was one plain text.
+
+The content is read from the transcript, so what middleware refuses or rewrites is not kept here.
+"""
 
 _ADAPTER_KINDS = ("python", "acp", "a2a", "agui")
 _MODEL_INPUT_MODES = (
@@ -69,6 +71,8 @@ class A2aCall:
     """The response will be a task, so its HTTP status can be sent before it is ready."""
     rate_limit_error: TooManyRequests | None = None
     """A2A has no such error, so the route raises it as HTTP 429."""
+    first_message: wire.Message | None = None
+    """The request's message, if it started a task."""
     frames: A2aFrameWriter = field(default_factory=A2aFrameWriter)
 
     @property
@@ -105,15 +109,19 @@ def check_media_types(message: wire.Message, node: AnyNode) -> None:
 
 def read_request(message: wire.Message, call: A2aCall) -> RunRequest:
     only_data = len(message.parts) == 1 and message.parts[0].HasField("data")
+    metadata: dict[str, Any] = {"a2a_context_id": message.context_id, "a2a_message_id": message.message_id}
+    content = [_read_part(part) for part in message.parts]
+    if (layout := [_without_content(part) for part in message.parts]) != [{"text": ""}]:
+        metadata[_LAYOUT_KEY] = layout
     return RunRequest(
         node=call.node.name,
-        messages=(Message.user(*map(_read_part, message.parts)),),
+        messages=(Message.user(*content),),
         data=_read_data(message.parts[0]) if only_data else None,
         caller=call.caller,
         session=message.context_id or None,
         detached=True,
         origin=ORIGIN,
-        metadata={"a2a_context_id": message.context_id, "a2a_message_id": message.message_id},
+        metadata=metadata,
         idempotency_key=f"{ORIGIN} {call.node.name} {message.context_id!r} {message.message_id}",
     )
 
@@ -218,16 +226,41 @@ def dump_parts(message: wire.Message) -> list[dict[str, Any]]:
     return [MessageToDict(part) for part in message.parts]
 
 
-async def store_input(service: PoolService, run: Run, message: wire.Message) -> None:
-    if list(message.parts) != [wire.Part(text=run.prompt)]:
-        await service.notes.put(run.session_id, _INPUT_NOTE, run.id, dump_parts(message))
+def _without_content(part: wire.Part) -> dict[str, Any]:
+    fields = {"mediaType": part.media_type, "metadata": part.HasField("metadata") and MessageToDict(part.metadata)}
+    return {part.WhichOneof("content") or "": "", **{name: value for name, value in fields.items() if value}}
 
 
-async def load_history(service: PoolService, caller: Caller, run: Run) -> list[wire.Message]:
+def _write_part(part: Text | File, sent: dict[str, Any]) -> wire.Part:
+    """A stored part in the form that it was `sent` in, as far as that still fits."""
+    if isinstance(part, File):
+        written = file_part(replace(part, url=part.url or data_url(part)) if "url" in sent else part)
+    elif "data" in sent and (data := parse_if_json(part.text)) != part.text:
+        written = data_part(data)
+    else:
+        written = wire.Part(text=part.text)
+    if written.WhichOneof("content") in sent:
+        written.media_type = sent.get("mediaType", "")
+        ParseDict({"metadata": sent.get("metadata")}, written)
+    return written
+
+
+async def _load_input(service: PoolService, call: A2aCall, run: Run) -> list[wire.Message]:
+    """The first message. The transcript has it only once the run has started, and not if it was refused or undone."""
+    if layout := run.metadata.get(_LAYOUT_KEY):
+        stored = await service.sessions.messages(call.caller, run.session_id, run_id=run.id)
+        if message := next((message for message in stored if message.role == "user"), None):
+            parts = [part for part in message.parts if isinstance(part, Text | File)]
+            forms: list[dict[str, Any]] = layout if len(layout) == len(parts) else [{}] * len(parts)
+            return [user_message(run, run.metadata["a2a_message_id"], list(map(_write_part, parts, forms)))]
+        if call.first_message and not run.ended_at:
+            return [user_message(run, call.first_message.message_id, call.first_message.parts)]
+    return prompt_history(run)
+
+
+async def load_history(service: PoolService, call: A2aCall, run: Run) -> list[wire.Message]:
     """The client's first message, then each question and its answer. The result is an artifact, so it is not here."""
-    history = list(to_task(run).history)
-    for note in await service.notes.find(caller, _INPUT_NOTE, session_id=run.session_id, key=run.id):
-        history = [_stored_message(run, run.metadata["a2a_message_id"], note.value)]
+    caller, history = call.caller, await _load_input(service, call, run)
     if run.position and (interrupts := await service.runs.interrupts_of(caller, run.id)):
         notes = await service.notes.find(caller, ANSWER_NOTE, session_id=run.session_id)
         answers = [note for note in notes if note.value["task"] == run.id and "parts" in note.value]

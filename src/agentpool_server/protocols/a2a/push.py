@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from a2a.compat.v0_3.conversions import to_compat_task
-from a2a.types import StreamResponse, Task, TaskPushNotificationConfig
+from a2a.types import StreamResponse, Task, TaskPushNotificationConfig, TaskStatus
 from google.protobuf.json_format import MessageToDict
 from pydantic import BaseModel
 
@@ -25,7 +25,7 @@ from agentpool.records import Cursor, Run
 from agentpool.requests import Caller
 from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRequest
 from agentpool.urls import UrlScreen
-from agentpool_server.protocols.a2a.converter import to_task, waiting_status, working_status
+from agentpool_server.protocols.a2a.converter import prompt_history, to_task, waiting_status, working_status
 from agentpool_server.protocols.a2a.messages import A2aCall
 from agentpool_server.shared.consumers import RunFollower
 
@@ -129,12 +129,11 @@ class PushNotifications:
             return subscription
         if sum(other.id != subscription.id for other in existing) >= MAX_PER_TASK:
             raise InvalidRequest(f"A task can have at most {MAX_PER_TASK} webhooks.")
-        await self._notes.put(run.session_id, _PROCESS_NOTE, subscription.key, self._runner.process_id)
-        await self._notes.put(run.session_id, _POSITION_NOTE, subscription.key, position)
-        await self._notes.put(
-            run.session_id, _SUBSCRIPTION_NOTE, subscription.key, subscription.model_dump(mode="json")
-        )
-        self._start_following(run.session_id, subscription, position)
+        session_id, key = run.session_id, subscription.key
+        await self._notes.put(session_id, _PROCESS_NOTE, key, self._runner.process_id)
+        await self._notes.put(session_id, _POSITION_NOTE, key, position)
+        await self._notes.put(session_id, _SUBSCRIPTION_NOTE, key, subscription.model_dump(mode="json"))
+        self._start_following(session_id, subscription, position)
         return subscription
 
     async def subscriptions(self, caller: Caller, run: Run) -> list[PushSubscription]:
@@ -166,10 +165,8 @@ class PushNotifications:
 
     async def _take_over(self, session_id: str, key: str, dead_process: str | None) -> None:
         me = self._runner.process_id
-        if (
-            await self._notes.update(session_id, _PROCESS_NOTE, key, lambda old: me if old == dead_process else old)
-            != me
-        ):
+        owner = await self._notes.update(session_id, _PROCESS_NOTE, key, lambda old: me if old == dead_process else old)
+        if owner != me:
             return
         subscription = await self._load(session_id, key)
         positions = await self._notes.find(None, _POSITION_NOTE, key=key)
@@ -197,7 +194,7 @@ class PushNotifications:
         async def on_event(event: Event, cursor: Cursor) -> None:
             if isinstance(event, RunStarted | RunResumed | RunWaiting):
                 status = waiting_status(run, event.interrupts) if isinstance(event, RunWaiting) else working_status(run)
-                await self._notify(session_id, subscription, to_task(run, status), cursor.position)
+                await self._notify(run, subscription, status, cursor.position)
                 await self._notes.put(session_id, _POSITION_NOTE, subscription.key, cursor.position)
 
         with suppress(NotFound, Unavailable):  # it was deleted, or the next process continues from the stored position
@@ -205,11 +202,15 @@ class PushNotifications:
             after = Cursor(run.id, position)
             await RunFollower(self._runner, run, on_event, after=after, through_waits=True, owns=False).follow()
             ended = await self._runner.get(subscription.owner, run.id)
-            await self._notify(session_id, subscription, to_task(ended), None)
+            await self._notify(ended, subscription)
             for kind in (_POSITION_NOTE, _PROCESS_NOTE):
                 await self._notes.put(session_id, kind, subscription.key, None)
 
-    async def _notify(self, session_id: str, subscription: PushSubscription, task: Task, position: int | None) -> None:
+    async def _notify(
+        self, run: Run, subscription: PushSubscription, status: TaskStatus | None = None, position: int | None = None
+    ) -> None:
+        session_id, task = run.session_id, to_task(run, status)
+        task.history.extend(prompt_history(run))
         if await self._load(session_id, subscription.key) != subscription:
             raise NotFound("Another process has deleted or replaced the webhook.")
         message = OutboxMessage(

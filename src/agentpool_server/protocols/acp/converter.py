@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 from acp import schema
 
 from agentpool import events
+from agentpool.decoding import decode_text
 from agentpool.errors import Failure, InvalidRequest
 from agentpool.events import Event, ToolCallStarted
 from agentpool.interrupts import Interrupt
@@ -179,7 +180,7 @@ class AcpConverter:
     def prompt_echo(self, run_id: str, prompt: str) -> Iterator[SessionUpdate]:
         """Show another client's prompt, unless the replay has shown it."""
         if prompt and run_id not in self._echoed_runs:
-            yield schema.UserMessageChunk(content=_text_block(prompt))
+            yield schema.UserMessageChunk(content=schema.TextContentBlock(text=prompt))
 
     def convert(self, event: Event) -> Iterator[SessionUpdate]:
         member = self._members.get(event.session_id)
@@ -237,11 +238,8 @@ class AcpConverter:
         """Fail every call that is still open."""
         while self._open_calls:
             call_id, call = self._open_calls.popitem()
-            content = [
-                *call.embedded,
-                *self._member_texts(call_id),
-                text_content("The turn ended before this gave a result."),
-            ]
+            notice = text_content("The turn ended before this gave a result.")
+            content = [*call.embedded, *self._member_texts(call_id), notice]
             yield schema.ToolCallProgress(tool_call_id=call_id, status="failed", content=[*content])
         self._members.clear()
 
@@ -262,11 +260,10 @@ class AcpConverter:
             yield schema.ToolCallProgress(tool_call_id=call_id, status="in_progress", raw_input=answer.arguments)
 
     def _start_member(self, event: events.SpawnSessionStart) -> Iterator[SessionUpdate]:
-        self._members.setdefault(
-            event.child_session_id, _MemberCall(event.node, event.call_id or event.child_session_id)
-        )
-        if event.call_id is None and event.child_session_id not in self._open_calls:
-            yield self._open(EditorToolCall(event.child_session_id, event.node, "delegate"))
+        child_id = event.child_session_id
+        self._members.setdefault(child_id, _MemberCall(event.node, event.call_id or child_id))
+        if event.call_id is None and child_id not in self._open_calls:
+            yield self._open(EditorToolCall(child_id, event.node, "delegate"))
 
     def _end_member(self, event: events.SpawnSessionEnd) -> Iterator[SessionUpdate]:
         call_id = event.child_session_id
@@ -347,9 +344,13 @@ class AcpSessionTree:
         yield self._parents.pop(child_id).name, [_subagent_update(child_id, state)]
 
 
+def agent_text(text: str) -> SessionUpdate:
+    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text))
+
+
 def server_notice(text: str) -> SessionUpdate:
     """Show a message from the server, as opposed to the agent, in the conversation."""
-    return schema.AgentMessageChunk(content=_text_block(f"\n\n[{text}]\n\n"))
+    return agent_text(f"\n\n[{text}]\n\n")
 
 
 def failure_notice(failure: Failure) -> SessionUpdate:
@@ -360,10 +361,6 @@ def failure_notice(failure: Failure) -> SessionUpdate:
 def _delta_update(kind: str, delta: events.TextDelta | events.ReasoningDelta) -> SessionUpdate:
     """Build a plain dict, since the SDK's models would double the CPU cost of a token."""
     return {"sessionUpdate": kind, "content": {"type": "text", "text": delta.text}, "messageId": delta.message_id}
-
-
-def _text_block(text: str) -> schema.TextContentBlock:
-    return schema.TextContentBlock(text=text)
 
 
 def _plan_update(entries: Iterable[events.PlanEntry]) -> SessionUpdate:
@@ -433,10 +430,9 @@ def _resource_part(resource: schema.TextResourceContents | schema.BlobResourceCo
     data = _decode_attachment(resource.blob, resource.uri)
     if resource.mime_type and resource.mime_type.startswith(("image/", "audio/", "application/pdf")):
         return File(resource.mime_type, data, name=resource.uri)
-    try:
-        return f"{resource.uri}:\n{code_block(data.decode())}"
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"{resource.uri} cannot be attached: it is not text, an image, audio or a PDF.") from None
+    if (text := decode_text(data)) is None:
+        raise InvalidRequest(f"{resource.uri} cannot be attached: it is not text, an image, audio or a PDF.")
+    return f"{resource.uri}:\n{code_block(text)}"
 
 
 def _decode_attachment(data: str, what: str) -> bytes:

@@ -18,7 +18,7 @@ from agentpool.events import Event
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import as_json
 from agentpool.service import CommandResult, EnvironmentUnavailable, ShellCommand
-from agentpool_server.protocols.acp.converter import AcpConverter, AcpSessionTree, SessionUpdate
+from agentpool_server.protocols.acp.converter import AcpConverter, AcpSessionTree, SessionUpdate, agent_text
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 from agentpool_server.shared.text_approvals import numbered_options
 
@@ -278,8 +278,7 @@ def question_as_text(question: Interrupt) -> SessionUpdate:
     lines = [f"{number}. {option}" for number, option in numbered_options(question)]
     numbers = "one or more numbers" if question.arguments.get("multiple") else "a number"
     choices = ["\n".join(lines), f"Reply with {numbers}, or in your own words."] if lines else []
-    text = "\n\n".join(["", question.message, *choices, ""])
-    return schema.AgentMessageChunk(content=schema.TextContentBlock(text=text))
+    return agent_text("\n\n".join(["", question.message, *choices, ""]))
 
 
 def _form_schema(question: Interrupt) -> schema.ElicitationSchema:

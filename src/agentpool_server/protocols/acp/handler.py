@@ -74,20 +74,18 @@ class AcpHandler:
                     stack.push_async_exit(session)
 
     async def _dispatch(self, method: str, params: Any, is_notification: bool) -> BaseModel | None:
+        methods = self._notifications if is_notification else self._requests
         try:
-            return await self._call((self._notifications if is_notification else self._requests), method, params)
+            if method not in methods:
+                raise RequestError.method_not_found(method)
+            model, handler = methods[method]
+            with as_request_errors(method):
+                return await handler(validated(model, params or {}))
         except RequestError as error:
             if not is_notification:
                 raise
             logger.info("Ignored the notification %r: %s", method, error)
             return None
-
-    async def _call(self, methods: dict[str, _Method], method: str, params: Any) -> BaseModel | None:
-        if method not in methods:
-            raise RequestError.method_not_found(method)
-        model, handler = methods[method]
-        with as_request_errors(method):
-            return await handler(validated(model, params or {}))
 
     async def _initialize(self, request: schema.InitializeRequest) -> schema.InitializeResponse:
         self._editor.capabilities = request.client_capabilities or schema.ClientCapabilities()

@@ -2,21 +2,153 @@
 
 from __future__ import annotations
 
+import heapq
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from typing import Self
 
 from ag_ui import core as ag
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from agentpool.errors import NotFound
+from agentpool.errors import Failure, InvalidRequest, NotFound
+from agentpool.interrupts import Answer, Interrupt
+from agentpool.messages import File, Message, Part, as_json
+from agentpool.records import Cursor, Run, Session
+from agentpool.requests import Caller, RunRequest
 from agentpool.service import PoolService
 from agentpool_server.protocols.agui.converter import AguiConverter
-from agentpool_server.protocols.agui.messages import dump, frames, read_request, run_started, write_state
-from agentpool_server.protocols.agui.thread import AguiThread, require_cancelled
+from agentpool_server.protocols.agui.messages import (
+    dump,
+    frames,
+    read_answer,
+    read_request,
+    run_started,
+    write_interrupt,
+    write_message,
+    write_state,
+)
 from agentpool_server.shared.streams import STREAM_HEADERS, EventStream, encode_json
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl_command, example_node, read_body
+
+_AttributedMessages = list[tuple[Message, str | None]]
+"""Messages, each with the session id of the member or subagent that wrote it, or None for the root session."""
+
+
+@dataclass(frozen=True, slots=True)
+class AguiThread:
+    """Reads one caller's session in AG-UI's terms, and answers its interrupts."""
+
+    service: PoolService
+    caller: Caller
+    session: Session
+
+    @classmethod
+    async def load(cls, service: PoolService, caller: Caller, thread_id: str) -> Self:
+        """Raises `NotFound`."""
+        return cls(service, caller, await service.sessions.get(caller, thread_id))
+
+    async def messages(self) -> list[ag.Message]:
+        """The transcript, with members' and subagents' messages. The last message of a failed turn has its error."""
+        unfinished = await self.service.runs.unfinished(self.caller, self.session.id)
+        history = await self.service.sessions.history(self.caller, self.session.id)
+        run_ids = {*(message.run_id for message in history.messages), *(run.id for run in unfinished)}
+        stored = await self._merge_children(self.session.id, [(m, None) for m in history.messages], run_ids)
+        written = [(shown, m.run_id) for m, subagent in stored for shown in write_message(m, subagent)]
+        last_of_run = {run_id: shown for shown, run_id in written if shown.subagent_run_id is None}
+        for run_id, failure in history.failures.items():
+            if shown := last_of_run.get(run_id):
+                shown.metadata = {**(shown.metadata or {}), "error": as_json(failure)}
+        return [shown for shown, _ in written]
+
+    async def last_failure(self) -> Failure | None:
+        """Why the last turn failed, if it did."""
+        if self.session.rewound_to:
+            history = await self.service.sessions.history(self.caller, self.session.id)
+            return history.failures.get(history.messages[-1].run_id or "") if history.messages else None
+        run = await self.service.runs.current(self.caller, self.session.id)
+        return run.error if run else None
+
+    async def interrupts(self) -> list[ag.Interrupt]:
+        unfinished = await self.service.runs.unfinished(self.caller, self.session.id)
+        return [write_interrupt(interrupt) for run in unfinished for interrupt in run.interrupts]
+
+    async def is_waiting(self) -> bool:
+        return bool((await self.service.runs.open_interrupts(self.caller, session_id=self.session.id, limit=1)).items)
+
+    async def is_new(self, request: RunRequest) -> bool:
+        """Whether the request ends with a user message that the session does not have."""
+        stored = await self.service.sessions.messages(self.caller, self.session.id)
+        by_id = {message.id: _comparable(message) for message in stored}
+        last = next((_comparable(message) for message in reversed(stored) if message.role == "user"), None)
+        return any(m.role == "user" and _comparable(m) not in (by_id.get(m.id), last) for m in request.latest)
+
+    async def resume(self, entries: Sequence[ag.ResumeEntry], request: RunRequest) -> tuple[Run, Cursor | None] | None:
+        """Submit the answers, and return their run and the cursor to follow it from.
+
+        Returns None if there is no run to follow: a new message supersedes it, or the interrupts are unknown.
+
+        Raises:
+            NotFound, InvalidRequest: None of the answers was submitted.
+        """
+        interrupts, answers = await self._read_entries(entries)
+        if await self.is_new(request):
+            if any(answer.approved for answer in answers.values()):
+                raise InvalidRequest("resume: Send the answers first, and the new message in the next run.")
+            return None
+        if not answers:  # someone else answered first, so this client follows the run from its start
+            return (await self.service.runs.get(self.caller, interrupts[-1].run_id), None) if interrupts else None
+        if request.options.state is not None:
+            await self.service.sessions.update(self.caller, self.session.id, state=request.options.state)
+        segment = await self.service.runs.answer_open(self.caller, answers)
+        return segment.run, segment.after if len(segment.late) < len(answers) else None
+
+    async def _read_entries(self, entries: Sequence[ag.ResumeEntry]) -> tuple[list[Interrupt], dict[str, Answer]]:
+        """The interrupts that the entries name, and the answers to those that are open."""
+        interrupts: dict[str, Interrupt] = {}
+        answers: dict[str, Answer] = {}
+        for entry in entries:
+            if entry.interrupt_id in interrupts:
+                raise InvalidRequest(f"resume: {entry.interrupt_id} is answered twice.")
+            if (interrupt := await self._find_interrupt(entry.interrupt_id)) is None:
+                require_cancelled(entry)
+                continue
+            interrupts[interrupt.id] = interrupt
+            if interrupt.is_open:
+                answers[interrupt.id] = read_answer(entry, interrupt)
+        return list(interrupts.values()), answers
+
+    async def _find_interrupt(self, interrupt_id: str) -> Interrupt | None:
+        with suppress(NotFound):
+            interrupt = await self.service.runs.interrupt(self.caller, interrupt_id)
+            return interrupt if interrupt.session_id == self.session.id else None
+
+    async def _merge_children(
+        self, session_id: str, messages: _AttributedMessages, run_ids: Collection[str | None]
+    ) -> _AttributedMessages:
+        """Add the messages of child sessions by time. Only those of `run_ids`, since an undone turn keeps its own."""
+        children: list[_AttributedMessages] = []
+        for child in (await self.service.sessions.lineage(self.caller, session_id)).children:
+            if child.metadata.get("run_id", "") in run_ids:
+                stored = await self.service.sessions.messages(self.caller, child.id)
+                replies: _AttributedMessages = [(message, child.id) for message in stored if message.role != "user"]
+                children.append(await self._merge_children(child.id, replies, run_ids))
+        return list(heapq.merge(messages, *children, key=lambda entry: entry[0].created_at))
+
+
+def require_cancelled(entry: ag.ResumeEntry) -> None:
+    """Check an entry for an unknown interrupt. Cancelling is allowed, since a client must address it to run again."""
+    if entry.status != "cancelled":
+        raise NotFound(f"This thread has no interrupt {entry.interrupt_id!r}. Cancel it to go on.")
+
+
+def _comparable(message: Message) -> list[Part | str]:
+    """A message's parts, with a linked file as its URL, since the stored copy may have been fetched."""
+    return [part.url or part if isinstance(part, File) else part for part in message.parts]
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:

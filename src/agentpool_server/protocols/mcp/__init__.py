@@ -27,8 +27,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.errors import NotFound
 from agentpool.service import PoolService
-from agentpool_server.protocols.mcp.call import INPUT_SCHEMA, McpToolCall, ToolOutcome, tool_for
-from agentpool_server.protocols.mcp.client import McpClient, RequestContext
+from agentpool_server.protocols.mcp.call import (
+    INPUT_SCHEMA,
+    McpClient,
+    McpToolCall,
+    RequestContext,
+    ToolOutcome,
+    tool_for,
+)
 from agentpool_server.shared.jsonrpc import (
     INVALID_REQUEST,
     error_response,

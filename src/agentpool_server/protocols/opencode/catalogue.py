@@ -103,53 +103,27 @@ async def location(request: OpenCodeRequest) -> Json:
     return {"directory": directory, "project": {"id": PROJECT, "directory": directory}}
 
 
-@routes.on("GET", "/api/agent")
-async def api_agents(request: OpenCodeRequest) -> Json:
+async def api_agents(request: OpenCodeRequest) -> list[Json]:
     common: Json = {"mode": "primary", "hidden": False, "permissions": [], "request": _PLAIN_REQUEST}
-    found = [
-        without_none(id=agent["name"], description=agent.get("description"), **common)
-        for agent in await agents(request)
-    ]
-    return await _with_location(request, found)
+    return [without_none(id=a["name"], description=a.get("description"), **common) for a in await agents(request)]
 
 
-@routes.on("GET", "/api/provider")
-async def api_providers(request: OpenCodeRequest) -> Json:
-    return await _with_location(
-        request, [{"id": PROVIDER, "name": PROVIDER, "api": _NATIVE_API, "request": _PLAIN_REQUEST}]
-    )
+async def api_models(request: OpenCodeRequest) -> list[Json]:
+    return [_api_model(model) for model in _provider(request)["models"].values()]
 
 
-@routes.on("GET", "/api/model")
-async def api_models(request: OpenCodeRequest) -> Json:
-    return await _with_location(request, [_api_model(model) for model in _provider(request)["models"].values()])
-
-
-@routes.on("GET", "/api/command")
-async def api_commands(request: OpenCodeRequest) -> Json:
+async def api_commands(request: OpenCodeRequest) -> list[Json]:
     fields = ("name", "description", "template")
-    return await _with_location(
-        request, [{field: command[field] for field in fields} for command in await commands(request)]
-    )
+    return [{field: command[field] for field in fields} for command in await commands(request)]
 
 
 @routes.on("GET", "/skill")
 async def skills(request: OpenCodeRequest) -> list[Json]:
     found = await request.service.skills(request.caller)
     return [
-        {
-            "name": name,
-            "description": skill.description,
-            "location": skill.uri,
-            "content": skill.instructions,
-        }
+        {"name": name, "description": skill.description, "location": skill.uri, "content": skill.instructions}
         for name, skill in sorted(found.items())
     ]
-
-
-@routes.on("GET", "/api/skill")
-async def api_skills(request: OpenCodeRequest) -> Json:
-    return await _with_location(request, await skills(request))
 
 
 @routes.on("GET", "/mcp")
@@ -166,22 +140,15 @@ async def find_files(request: OpenCodeRequest) -> list[str]:
     return [name for name in found if search.type != "directory" or name.endswith("/")]
 
 
-@routes.on("GET", "/api/fs/find")
-async def api_find_files(request: OpenCodeRequest) -> Json:
-    entries = [
-        {"path": name, "type": "directory" if name.endswith("/") else "file"} for name in await find_files(request)
-    ]
-    return await _with_location(request, entries)
+async def api_find_files(request: OpenCodeRequest) -> list[Json]:
+    return [{"path": name, "type": "directory" if name.endswith("/") else "file"} for name in await find_files(request)]
 
 
-@routes.on("GET", "/api/integration")
-@routes.on("GET", "/api/reference")
-async def api_empty_list(request: OpenCodeRequest) -> Json:
-    return await _with_location(request, [])
+def _with_location(list_items: Handler) -> Handler:
+    async def handler(request: OpenCodeRequest) -> Json:
+        return {"data": await list_items(request), "location": await location(request)}
 
-
-async def _with_location(request: OpenCodeRequest, data: list[Json]) -> Json:
-    return {"location": await location(request), "data": data}
+    return handler
 
 
 def _constant_handler(value: Any) -> Handler:
@@ -191,6 +158,17 @@ def _constant_handler(value: Any) -> Handler:
     return handler
 
 
+_API_LISTS: dict[str, Handler] = {
+    "agent": api_agents,
+    "command": api_commands,
+    "fs/find": api_find_files,
+    "integration": _constant_handler([]),
+    "model": api_models,
+    "provider": _constant_handler([{"id": PROVIDER, "name": PROVIDER, "api": _NATIVE_API, "request": _PLAIN_REQUEST}]),
+    "reference": _constant_handler([]),
+    "skill": skills,
+}
+routes.update({("GET", f"/api/{path}"): _with_location(handler) for path, handler in _API_LISTS.items()})
 routes.update({("GET", path): _constant_handler(value) for path, value in _CONSTANT_RESPONSES.items()})
 
 

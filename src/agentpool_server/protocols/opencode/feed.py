@@ -10,22 +10,8 @@ from contextlib import aclosing, suppress
 from datetime import timedelta
 from functools import partial
 
+from agentpool import events as ev
 from agentpool.errors import NotFound, Unavailable
-from agentpool.events import (
-    Ending,
-    Event,
-    InterruptClosed,
-    PlanUpdated,
-    RunCancelled,
-    RunCompleted,
-    RunFailed,
-    RunStarted,
-    RunWaiting,
-    SpawnSessionEnd,
-    SpawnSessionStart,
-    ToolCallFinished,
-    ToolCallStarted,
-)
 from agentpool.ids import new_id
 from agentpool.messages import Message, now
 from agentpool.records import Cursor, Run, Session
@@ -84,29 +70,30 @@ class OpenCodeConverter:
         if parent:
             parent.add_child(session, prompts[0].text if prompts else "")
 
-    def convert(self, event: Event, cursor: Cursor) -> None:
+    def convert(self, event: ev.Event, cursor: Cursor) -> None:
         now = time.time_ns() // 1_000_000
         match event:
-            case RunCompleted() | RunFailed() | RunCancelled():
+            case ev.RunCompleted() | ev.RunFailed() | ev.RunCancelled():
                 self._end(event, now)
-            case RunWaiting():
+            case ev.RunWaiting():
                 if cursor.position >= self._run.position:  # skip waits that ended before this client connected
                     self._show_interrupts(event)
-            case InterruptClosed():
+            case ev.InterruptClosed():
                 self.outgoing.append(views.reply_event(event.interrupt))
-            case PlanUpdated():
-                self.outgoing.append(
-                    ("todo.updated", {"sessionID": event.session_id, "todos": views.todos_view(event.entries)})
-                )
-            case SpawnSessionEnd():
+            case ev.PlanUpdated():
+                self._emit("todo.updated", event.session_id, todos=views.todos_view(event.entries))
+            case ev.SpawnSessionEnd():
                 if event.status != "waiting":
                     error = views.error_view(event.error) if event.error else views.ABORTED
                     self._end_child(event, None if event.status == "completed" else error, now)
             case _:
-                if isinstance(event, ToolCallStarted):
+                if isinstance(event, ev.ToolCallStarted):
                     self._call_messages[event.call_id] = event.message_id
                 if transcript := self._transcripts.get(event.session_id):
                     transcript.apply(event, now)
+
+    def remove_message(self, message_id: str) -> None:
+        self._emit("message.removed", self._run.session_id, messageID=message_id)
 
     def _show_unstored_prompt(self) -> OpenCodeTranscript:
         transcript = OpenCodeTranscript(self._run.session_id, self._directory, self.outgoing)
@@ -114,16 +101,15 @@ class OpenCodeConverter:
         transcript.add_prompt(placeholder_prompt(self._run))
         return transcript
 
-    def _show_interrupts(self, waiting: RunWaiting) -> None:
+    def _show_interrupts(self, waiting: ev.RunWaiting) -> None:
         for interrupt in waiting.interrupts:
             if interrupt.id not in self._shown_interrupts:
                 self._shown_interrupts.add(interrupt.id)
-                request = views.request_view(
-                    interrupt, self._call_messages.get(interrupt.call_id or ""), self._directory
-                )
+                message_id = self._call_messages.get(interrupt.call_id or "")
+                request = views.request_view(interrupt, message_id, self._directory)
                 self.outgoing.append((f"{views.dialog_kind(interrupt)}.asked", request))
 
-    def _end_child(self, event: SpawnSessionEnd, error: Json | None, now: int) -> None:
+    def _end_child(self, event: ev.SpawnSessionEnd, error: Json | None, now: int) -> None:
         if child := self._transcripts.pop(event.child_session_id, None):
             answer = child.last_text
             child.end(now, error)
@@ -131,32 +117,30 @@ class OpenCodeConverter:
             if parent := self._transcripts.get(event.session_id):
                 parent.end_member(child.session_id, answer, error, now)
 
-    def _end(self, ending: Ending, now: int) -> None:
-        if isinstance(ending, RunFailed) and not self._prompt_stored and ending.error.may_precede_prompt:
+    def _end(self, ending: ev.Ending, now: int) -> None:
+        if isinstance(ending, ev.RunFailed) and not self._prompt_stored and ending.error.may_precede_prompt:
             end_turn(self._show_unstored_prompt(), ending, now)
             self._queued_id = None
         if not (root := self._transcripts.pop(ending.session_id, None)):  # it never started
-            if isinstance(ending, RunFailed):
-                self._report_error(views.error_view(ending.error))
+            if isinstance(ending, ev.RunFailed):
+                self._emit("session.error", ending.session_id, error=views.error_view(ending.error))
             if self._queued_id:
-                self.outgoing.append(
-                    ("message.removed", {"sessionID": ending.session_id, "messageID": self._queued_id})
-                )
+                self.remove_message(self._queued_id)
             return
         for child in self._transcripts.values():
             child.end(now, views.ABORTED)
             self._set_status(child.session_id, "idle")
         if error := end_turn(root, ending, now):
-            self._report_error(error)
+            self._emit("session.error", ending.session_id, error=error)
         self._set_status(ending.session_id, "idle")
 
-    def _report_error(self, error: Json) -> None:
-        self.outgoing.append(("session.error", {"sessionID": self._run.session_id, "error": error}))
-
     def _set_status(self, session_id: str, status: str) -> None:
-        self.outgoing.append(("session.status", {"sessionID": session_id, "status": {"type": status}}))
+        self._emit("session.status", session_id, status={"type": status})
         if status == "idle":
-            self.outgoing.append(("session.idle", {"sessionID": session_id}))
+            self._emit("session.idle", session_id)
+
+    def _emit(self, kind: str, session_id: str, **fields: object) -> None:
+        self.outgoing.append((kind, {"sessionID": session_id, **fields}))
 
 
 class OpenCodeFeeds:
@@ -291,18 +275,16 @@ class _RunRelay(RunFollower):
         await self.follow()
         await self._write()
 
-    async def _convert(self, event: Event, cursor: Cursor) -> None:
-        if isinstance(event, RunStarted):
+    async def _convert(self, event: ev.Event, cursor: Cursor) -> None:
+        if isinstance(event, ev.RunStarted):
             await self._open(event.session_id)
-            if undone := self._feed.undone.pop(event.session_id, None):
-                self._converter.outgoing += [
-                    ("message.removed", {"sessionID": event.session_id, "messageID": m}) for m in undone
-                ]
-        elif isinstance(event, SpawnSessionStart):
+            for message_id in self._feed.undone.pop(event.session_id, ()):
+                self._converter.remove_message(message_id)
+        elif isinstance(event, ev.SpawnSessionStart):
             await self._open(event.child_session_id)
-        elif isinstance(event, ToolCallFinished):
+        elif isinstance(event, ev.ToolCallFinished):
             self._changed_files |= bool(event.result.changes)
-        elif isinstance(event, Ending) and self._changed_files:
+        elif isinstance(event, ev.Ending) and self._changed_files:
             changes = await self._sessions.changes(self._feed.caller, event.session_id)
             self._converter.outgoing.append(views.diff_event(event.session_id, changes, self._directory))
         self._converter.convert(event, cursor)

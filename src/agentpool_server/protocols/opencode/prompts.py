@@ -15,8 +15,8 @@ from pydantic import AliasChoices, Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from agentpool.decoding import lines_of
-from agentpool.errors import Conflict, InvalidRequest, NotFound
+from agentpool.decoding import decode_text, lines_of
+from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunWaiting
 from agentpool.interrupts import Answer
 from agentpool.messages import File, Message
@@ -34,6 +34,7 @@ from agentpool_server.shared.web import status_of, while_connected
 routes = OpenCodeRoutes()
 
 MAX_MEDIA_SIZE = 20 * 2**20
+MAX_TEXT_SIZE = 2 * 2**20
 _MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 _UNATTENDED_ANSWER = Answer(approved=False, note="No one is there to answer.")
 
@@ -343,26 +344,34 @@ def _read_data_url(url: str, media_type: str, name: str | None) -> File:
     if not url.partition(",")[2] and media_type.startswith("text/"):  # a client may attach an empty source file
         return _text_file("", name)
     file = file_from_url(url, media_type=media_type, name=name)
-    return file if file.media_type in _MEDIA_TYPES else _text_file((file.data or b"").decode(), name)
+    return file if file.media_type in _MEDIA_TYPES else _text_file(_decode(file.data or b""), name)
 
 
 def _read_path(path: Path, lines: dict[str, list[str]], folder: SessionFolder) -> File:
     name = folder.name_of(path)
     if folder.is_folder(path):
-        return _text_file(
-            "\n".join(entry.name + "/" * folder.is_folder(entry) for entry in folder.entries(path)), f"{name}/"
-        )
-    if (media_type := guess_media_type(path.name)) in _MEDIA_TYPES and path.is_file():
-        if path.stat().st_size > MAX_MEDIA_SIZE:
-            raise InvalidRequest(f"{name} cannot be attached: it is over {MAX_MEDIA_SIZE:,} bytes.")
-        return File(media_type, path.read_bytes(), name=name)
-    if (text := folder.read_text(path)) is None:
+        listing = (entry.name + "/" * folder.is_folder(entry) for entry in folder.entries(path))
+        return _text_file("\n".join(listing), f"{name}/")
+    if not path.is_file():
         raise InvalidRequest(f"There is no file {name} to attach.")
+    media_type = guess_media_type(path.name)
+    if path.stat().st_size > (limit := MAX_MEDIA_SIZE if media_type in _MEDIA_TYPES else MAX_TEXT_SIZE):
+        raise InvalidRequest(f"{name} cannot be attached: it is over {limit:,} bytes.")
+    if media_type in _MEDIA_TYPES:
+        return File(media_type, path.read_bytes(), name=name)
+    if folder.has_secret(text := _decode(path.read_bytes())):  # `resolve` searches only UTF-8 text
+        raise Forbidden(f"{name} is private: it holds one of the server's secrets.")
     if "start" not in lines:
         return _text_file(text, name)
     start = max(int(lines["start"][0]), 1)
     end = int(lines["end"][0]) if "end" in lines else None
     return _text_file("\n".join(lines_of(text)[start - 1 : end]), f"{name}#{start}-{end or ''}")
+
+
+def _decode(data: bytes) -> str:
+    if (text := decode_text(data)) is None:
+        raise ValueError("The data is not text")
+    return text
 
 
 def _text_file(text: str, name: str | None) -> File:

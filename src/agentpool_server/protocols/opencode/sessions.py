@@ -20,8 +20,7 @@ from agentpool_server.protocols.opencode.views import OWN_MODEL, PROVIDER, Json
 routes = OpenCodeRoutes()
 
 _PAGE_SIZE = 200
-_SETTINGS_NOTE = ("opencode", "settings")
-"""The kind and key of the session note that stores the settings."""
+_NOTE_KIND = "opencode"
 
 
 class ModelChoice(OpenCodeModel):
@@ -130,9 +129,8 @@ async def update_session(request: OpenCodeRequest) -> Json:
     if body.permission is not None:
         await save_settings(request, session, unattended=_denies_questions(body.permission))
     values = views.without_none(title=body.title, metadata=body.metadata)
-    return await _publish_session(
-        request, await request.service.sessions.update(request.caller, session.id, **values), "updated"
-    )
+    updated = await request.service.sessions.update(request.caller, session.id, **values)
+    return await _publish_session(request, updated, "updated")
 
 
 @routes.on("DELETE", "/session/{session}")
@@ -217,17 +215,11 @@ async def unrevert(request: OpenCodeRequest) -> Json:
 
 async def save_settings(request: OpenCodeRequest, session: Session, **settings: str | bool | None) -> None:
     """Update the settings: `model`, and `unattended`, which dismisses the agent's questions."""
-
-    def merge(known: Json | None) -> Json:
-        return {**(known or {}), **settings}
-
-    await request.service.notes.update(session.id, *_SETTINGS_NOTE, merge)
+    await request.service.notes.update(session.id, _NOTE_KIND, "settings", lambda old: (old or Json()) | settings)
 
 
 async def load_settings(request: OpenCodeRequest, session: Session) -> Json:
-    notes = await request.service.notes.find(
-        request.caller, _SETTINGS_NOTE[0], key=_SETTINGS_NOTE[1], session_id=session.id
-    )
+    notes = await request.service.notes.find(request.caller, _NOTE_KIND, key="settings", session_id=session.id)
     return notes[0].value if notes else {}
 
 

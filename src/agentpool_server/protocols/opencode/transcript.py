@@ -15,19 +15,7 @@ from enum import IntEnum
 from itertools import groupby
 from typing import Any
 
-from agentpool.events import (
-    Ending,
-    Event,
-    MessageFinished,
-    MessageRetracted,
-    ReasoningDelta,
-    RunCompleted,
-    RunFailed,
-    TextDelta,
-    ToolCallFinished,
-    ToolCallStarted,
-    replay,
-)
+from agentpool import events as ev
 from agentpool.ids import timestamp_of
 from agentpool.messages import File, Message, Text, ToolResult, Usage
 from agentpool.records import Run, Session
@@ -100,24 +88,23 @@ class OpenCodeTranscript:
         self._put_part(entry, _Slot.START, type="step-start")
         return entry
 
-    def apply(self, event: Event, now: int) -> None:
+    def apply(self, event: ev.Event, now: int) -> None:
         match event:
-            case TextDelta():
+            case ev.TextDelta():
                 self._add_delta(event, _Slot.TEXT, now)
-            case ReasoningDelta():
+            case ev.ReasoningDelta():
                 self._add_delta(event, _Slot.REASONING, now)
-            case MessageFinished():
+            case ev.MessageFinished():
                 entry = self._find_or_add_answer(event.message_id)
                 self._flush_parts(entry, now)
-                self._update_info(
-                    entry, **views.without_none(modelID=event.model), **views.usage_view(event.usage or Usage())
-                )
-            case MessageRetracted():
+                usage = views.usage_view(event.usage or Usage())
+                self._update_info(entry, **views.without_none(modelID=event.model), **usage)
+            case ev.MessageRetracted():
                 self._retract(event.message_id)
-            case ToolCallStarted():
+            case ev.ToolCallStarted():
                 self._find_or_add_answer(event.message_id)
                 self._start_call(OpenCodeToolCall.from_event(event, now))
-            case ToolCallFinished() if call := self._calls.get(event.result.call_id):
+            case ev.ToolCallFinished() if call := self._calls.get(event.result.call_id):
                 self._put_call(call, call.finished(event.result, now, self._directory))
             case _:
                 pass
@@ -126,20 +113,18 @@ class OpenCodeTranscript:
         """Link a subagent to the call that started it. A team member has no call, so it gets a synthetic message."""
         if call_id := child.metadata.get("call_id"):
             if call := self._calls.get(call_id):
-                self._start_call(call.with_child(child.id))
+                self._start_call(replace(call, child=child.id))
             return
         created = timestamp_of(child.id)
         self._complete_open_answer(created)
         entry = self._new_answer(views.with_prefix(child.id, "msg"), created)
-        self._start_call(
-            OpenCodeToolCall.task(child.id, entry.info["id"], child.node or "", prompt, created).with_child(child.id)
-        )
+        task = OpenCodeToolCall.task(child.id, entry.info["id"], child.node or "", prompt, created)
+        self._start_call(replace(task, child=child.id))
 
     def end_member(self, child_id: str, answer: str, error: Json | None, now: int) -> None:
         if call := self._calls.get(child_id):
-            result = ToolResult(
-                child_id, call.name, error["data"]["message"] if error else answer, "failed" if error else "success"
-            )
+            text = error["data"]["message"] if error else answer
+            result = ToolResult(child_id, call.name, text, "failed" if error else "success")
             self._put_call(call, call.finished(result, now, self._directory))
             self._complete(self.entries[call.message_id], now, "tool-calls")
 
@@ -165,7 +150,7 @@ class OpenCodeTranscript:
             self._complete(self._answers[-1], now, "error" if error else finish, **outcome)
         self._open, self._answers = None, []
 
-    def _add_delta(self, event: TextDelta | ReasoningDelta, slot: _Slot, now: int) -> None:
+    def _add_delta(self, event: ev.TextDelta | ev.ReasoningDelta, slot: _Slot, now: int) -> None:
         entry = self._find_or_add_answer(event.message_id)
         part_id = _part_id(entry, slot)
         if part_id not in entry.parts:
@@ -238,10 +223,8 @@ class OpenCodeTranscript:
 
     def _add_message(self, pool_id: str, created: int, **fields: Any) -> OpenCodeMessage:
         shown_id = views.message_id(pool_id)
-        entry = self.entries[shown_id] = OpenCodeMessage(
-            {"id": shown_id, "sessionID": self.session_id, "agent": self._agent}
-        )
-        self._update_info(entry, time={"created": created}, **fields)
+        entry = self.entries[shown_id] = OpenCodeMessage({"id": shown_id, "sessionID": self.session_id})
+        self._update_info(entry, agent=self._agent, time={"created": created}, **fields)
         return entry
 
     def _update_info(self, entry: OpenCodeMessage, **fields: Any) -> None:
@@ -278,14 +261,14 @@ async def stored_messages(service: PoolService, caller: Caller, session: Session
     return [*history.messages, *map(placeholder_prompt, history.unrecorded_runs)]
 
 
-def end_turn(transcript: OpenCodeTranscript, ending: Ending, now: int) -> Json | None:
+def end_turn(transcript: OpenCodeTranscript, ending: ev.Ending, now: int) -> Json | None:
     """End a turn with a run's ending. Returns the error, if there is one."""
-    if isinstance(ending, RunCompleted):
+    if isinstance(ending, ev.RunCompleted):
         content = ending.reply.content
         finish = _FINISH_REASONS.get(ending.reply.stop_reason, "stop")
         transcript.end(now, finish=finish, structured=None if isinstance(content, str) else content)
         return None
-    error = views.error_view(ending.error) if isinstance(ending, RunFailed) else views.ABORTED
+    error = views.error_view(ending.error) if isinstance(ending, ev.RunFailed) else views.ABORTED
     transcript.end(now, error)
     return error
 
@@ -298,9 +281,8 @@ async def load_messages(
         runs = (await service.runs.recent(caller, session_id=session.id, limit=MAX_RUNS)).items
     else:
         runs = [await service.runs.get(caller, session.metadata["run_id"])]
-    events = [
-        event for run in runs if run.status == "running" for event in await service.runs.bus.events_so_far(run.id)
-    ]
+    running = (run for run in runs if run.status == "running")
+    events = [event for run in running for event in await service.runs.bus.events_so_far(run.id)]
     messages = await stored_messages(service, caller, session)
     children = [
         _Child(child, [] if child.metadata.get("call_id") else await service.sessions.messages(caller, child.id))
@@ -332,14 +314,13 @@ class _HistoryReplay:
             elif child.messages:
                 self._members.setdefault(child.messages[0].run_id, []).append(child)
 
-    def replay(self, messages: list[Message], events: list[Event]) -> list[OpenCodeMessage]:
+    def replay(self, messages: list[Message], events: list[ev.Event]) -> list[OpenCodeMessage]:
         for turn in _turns(messages):
             self._replay_turn(turn)
-        finished_ids = {message.id for message in messages} | {
-            e.message_id for e in events if isinstance(e, MessageRetracted)
-        }
+        retracted = {event.message_id for event in events if isinstance(event, ev.MessageRetracted)}
+        finished_ids = retracted | {message.id for message in messages}
         now = milliseconds(messages[-1].created_at if messages else self._session.updated_at)
-        deltas = (event for event in events if isinstance(event, TextDelta | ReasoningDelta))
+        deltas = (event for event in events if isinstance(event, ev.TextDelta | ev.ReasoningDelta))
         for delta in deltas:
             if delta.session_id == self._session.id and delta.message_id not in finished_ids:
                 self._transcript.apply(delta, now)
@@ -374,7 +355,7 @@ class _HistoryReplay:
             return self._transcript.add_prompt(message)
         if message.role == "assistant" and message.node is None:  # supplied by a client, with the client's id
             self._transcript.add_answer(message.id, stored)
-        for event in replay(self._session.id, [message]):
+        for event in ev.replay(self._session.id, [message]):
             self._transcript.apply(event, stored)
         for call in message.calls:
             if subagent := self._subagents.get(call.id):
@@ -384,10 +365,8 @@ class _HistoryReplay:
     def _replay_member(self, member: _Child, run: Run | None) -> None:
         self._transcript.add_child(member.session, member.messages[0].text)
         if _is_over(member.messages, run):
-            last = member.messages[-1]
-            self._transcript.end_member(
-                member.session.id, last.text, _error_of(member.messages, run), milliseconds(last.created_at)
-            )
+            last, error = member.messages[-1], _error_of(member.messages, run)
+            self._transcript.end_member(member.session.id, last.text, error, milliseconds(last.created_at))
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[list[Message]]:

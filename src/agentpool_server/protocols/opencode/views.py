@@ -9,7 +9,7 @@ import difflib
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
@@ -154,23 +154,16 @@ class OpenCodeToolCall:
     def from_event(cls, call: ToolCallStarted, started: int) -> Self:
         name, arguments = call.name, call.arguments
         if call.kind == "delegate":
-            agent = arguments.get("agent", name.removeprefix("ask_"))
-            return cls.task(
-                call.call_id, call.message_id, as_text(agent), as_text(arguments.get("prompt", "")), started
-            )
+            agent, prompt = arguments.get("agent", name.removeprefix("ask_")), arguments.get("prompt", "")
+            return cls.task(call.call_id, call.message_id, as_text(agent), as_text(prompt), started)
         if call.kind == "question":
             name, arguments = "question", {"questions": [arguments]}
         return cls(call.call_id, call.message_id, display_name(name, arguments), arguments, started)
 
     @classmethod
     def task(cls, call_id: str, message_id: str, agent: str, prompt: str, started: int) -> Self:
-        description = _one_line(prompt) or agent
-        return cls(
-            call_id, message_id, "task", {"subagent_type": agent, "description": description, "prompt": prompt}, started
-        )
-
-    def with_child(self, child: str) -> Self:
-        return replace(self, child=child)
+        arguments = {"subagent_type": agent, "description": _one_line(prompt) or agent, "prompt": prompt}
+        return cls(call_id, message_id, "task", arguments, started)
 
     @property
     def title(self) -> str:
@@ -242,13 +235,8 @@ def request_view(interrupt: Interrupt, message_id: str | None, directory: str) -
         # The dialog relies on the call above it to show the arguments, but a member's call is on another screen.
         name = f"{name} {as_text(interrupt.arguments)}"
     always = [f"every call of {interrupt.tool} by {interrupt.node} in this session"] if interrupt.tool else []
-    return {
-        **head,
-        "permission": name,
-        "patterns": [as_text(interrupt.arguments)],
-        "metadata": metadata,
-        "always": always,
-    }
+    patterns = [as_text(interrupt.arguments)]
+    return {**head, "permission": name, "patterns": patterns, "metadata": metadata, "always": always}
 
 
 def reply_event(closed: Interrupt) -> OpenCodeEvent:
