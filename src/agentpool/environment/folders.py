@@ -118,10 +118,6 @@ class SessionFolder:
                 raise Forbidden(f"{name} is private: it holds one of the server's secrets.")
         return path
 
-    def read_text(self, path: Path) -> str | None:
-        """The text of a resolved file. It behaves as `files.read_text` does."""
-        return read_text(path)
-
     def is_folder(self, path: Path) -> bool:
         return is_folder(path)
 
