@@ -423,7 +423,9 @@ def _file_block(file: File, accepts: schema.PromptCapabilities) -> ContentBlock 
         return schema.ImageContentBlock(data=data, mime_type=media_type) if accepts.image else None
     if media_type.startswith("audio/"):
         return schema.AudioContentBlock(data=data, mime_type=media_type) if accepts.audio else None
-    if media_type != "application/pdf" and (text := decode_text(file.data)) is not None:
+    if media_type != "application/pdf" and (decoded := decode_text(file.data)):
+        text, encoding = decoded
+        text += f"\n[This file was read as {encoding}, which is a guess.]" if encoding else ""
         resource = schema.TextResourceContents(text=text, mime_type=media_type, uri=uri)
     else:
         resource = schema.BlobResourceContents(blob=data, mime_type=media_type, uri=uri)

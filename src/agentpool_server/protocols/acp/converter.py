@@ -430,9 +430,10 @@ def _resource_part(resource: schema.TextResourceContents | schema.BlobResourceCo
     data = _decode_attachment(resource.blob, resource.uri)
     if resource.mime_type and resource.mime_type.startswith(("image/", "audio/", "application/pdf")):
         return File(resource.mime_type, data, name=resource.uri)
-    if (text := decode_text(data)) is None:
+    if (decoded := decode_text(data)) is None:
         raise InvalidRequest(f"{resource.uri} cannot be attached: it is not text, an image, audio or a PDF.")
-    return f"{resource.uri}:\n{code_block(text)}"
+    guess = f" (read as {decoded.guessed_encoding}, which is a guess)" if decoded.guessed_encoding else ""
+    return f"{resource.uri}{guess}:\n{code_block(decoded.text)}"
 
 
 def _decode_attachment(data: str, what: str) -> bytes:

@@ -15,7 +15,7 @@ from pydantic import AliasChoices, Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from agentpool.decoding import decode_text, lines_of
+from agentpool.decoding import DecodedText, decode_text, lines_of
 from agentpool.errors import Conflict, Forbidden, InvalidRequest, NotFound
 from agentpool.events import Ending, Event, RunCancelled, RunFailed, RunWaiting
 from agentpool.interrupts import Answer
@@ -344,7 +344,10 @@ def _read_data_url(url: str, media_type: str, name: str | None) -> File:
     if not url.partition(",")[2] and media_type.startswith("text/"):  # a client may attach an empty source file
         return _text_file("", name)
     file = file_from_url(url, media_type=media_type, name=name)
-    return file if file.media_type in _MEDIA_TYPES else _text_file(_decode(file.data or b""), name)
+    if file.media_type in _MEDIA_TYPES:
+        return file
+    text, encoding = _decode(file.data or b"")
+    return _text_file(text, name, encoding)
 
 
 def _read_path(path: Path, lines: dict[str, list[str]], folder: SessionFolder) -> File:
@@ -359,20 +362,23 @@ def _read_path(path: Path, lines: dict[str, list[str]], folder: SessionFolder) -
         raise InvalidRequest(f"{name} cannot be attached: it is over {limit:,} bytes.")
     if media_type in _MEDIA_TYPES:
         return File(media_type, path.read_bytes(), name=name)
-    if folder.has_secret(text := _decode(path.read_bytes())):  # `resolve` searches only UTF-8 text
+    text, encoding = _decode(path.read_bytes())
+    if folder.has_secret(text):  # `resolve` searches only UTF-8 text
         raise Forbidden(f"{name} is private: it holds one of the server's secrets.")
     if "start" not in lines:
-        return _text_file(text, name)
+        return _text_file(text, name, encoding)
     start = max(int(lines["start"][0]), 1)
     end = int(lines["end"][0]) if "end" in lines else None
-    return _text_file("\n".join(lines_of(text)[start - 1 : end]), f"{name}#{start}-{end or ''}")
+    return _text_file("\n".join(lines_of(text)[start - 1 : end]), f"{name}#{start}-{end or ''}", encoding)
 
 
-def _decode(data: bytes) -> str:
-    if (text := decode_text(data)) is None:
+def _decode(data: bytes) -> DecodedText:
+    if (decoded := decode_text(data)) is None:
         raise ValueError("The data is not text")
-    return text
+    return decoded
 
 
-def _text_file(text: str, name: str | None) -> File:
+def _text_file(text: str, name: str | None, guessed_encoding: str | None = None) -> File:
+    if guessed_encoding:
+        text += f"\n[This file was read as {guessed_encoding}, which is a guess.]"
     return File("text/plain", (text or "(empty)").encode(), name=name)
