@@ -2,12 +2,14 @@
 
 import gc
 import os
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 from xdist.scheduler import LoadFileScheduling
 
+from agentpool.manifest import imports
 from tests.support.daemon import QUIET, Daemon, write_manifest
 from tests.support.postgres import Postgres
 from tests.support.programs import NODE_FOLDER, require, run_node
@@ -25,6 +27,10 @@ pytest.register_assert_rewrite(
     "tests.scenarios.stage",
 )
 gc.set_threshold(50_000, 20, 20)  # collecting imports every SDK, and the collector would walk them again and again
+
+
+PROCESS_FIXTURES = {"start_daemon", "start_module_daemon", "postgres", "node", "stage"}
+"""A test that uses one of these starts other processes, and so counts as slow."""
 
 
 class _FilesAndFolders(LoadFileScheduling):
@@ -54,6 +60,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if not PROCESS_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     left_out = {"slow": config.option.quick, "soak": not config.option.soak, "real_model": not config.option.real_model}
     deselected = {item for item in items if any(left_out.get(marker.name) for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(deselected))
@@ -75,6 +84,18 @@ def upstream():
     with Upstream() as upstream, pytest.MonkeyPatch.context() as patch:
         patch.setenv("UPSTREAM_URL", upstream.url)
         yield upstream
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_manifest_folders():
+    """A process keeps every manifest's folder importable. With thousands of them, each import would be slow."""
+    yield
+    for folder in imports._appended:
+        imports._park_modules(folder, {entry.stem for entry in folder.glob("*")})
+        del imports._parked[folder]
+        sys.path_importer_cache.pop(str(folder), None)
+    sys.path[:] = [entry for entry in sys.path if Path(entry) not in imports._appended]
+    imports._appended.clear()
 
 
 @contextmanager

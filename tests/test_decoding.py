@@ -20,10 +20,11 @@ def test_unicode_is_read_with_or_without_a_byte_order_mark(encoding):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1250", "jméno;město\nJiří Dvořák;Plzeň"),
+        ("cp1252", "price: £5"),
+        ("cp1252", "SHOP_CITY=Tromsø"),
+        ("cp1252", "naïve résumé"),
         ("cp1252", "name;price\nCrème brûlée;5 €"),
         ("cp1253", "όνομα;πόλη\nΓιώργος;Αθήνα"),  # noqa: RUF001
-        ("cp1254", "ad;şehir\nAyşe Yılmaz;İstanbul"),  # noqa: RUF001
         ("cp1256", "الاسم;المدينة\nمحمد;القاهرة"),
         ("cp932", "東京"),
         ("koi8-r", "Привет, как твои дела?"),

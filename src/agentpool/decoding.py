@@ -5,6 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import NamedTuple
 
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Windows-1252 is the only Latin one. Beside a second, short texts such as "£5" and "Tromsø" are detected wrongly.
+_CODE_PAGES = ("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5", "cp949")
+
 
 class DecodedText(NamedTuple):
     text: str
@@ -13,14 +17,13 @@ class DecodedText(NamedTuple):
 
 
 def decode_text(data: bytes) -> DecodedText | None:
-    """Decode Unicode or a code page in current use, dropping a byte order mark. Returns None for binary data."""
+    """Decode Unicode or a common code page, dropping a byte order mark. Returns None for binary data."""
     if b"\0" not in data:  # valid UTF-8 is never left to a guess
         with suppress(UnicodeDecodeError):
             return DecodedText(data.decode("utf-8-sig"))
     import chardet  # slow to import
 
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True, no_match_encoding=None)
+    found = chardet.detect(data, include_encodings=_UNICODE + _CODE_PAGES, max_bytes=len(data), no_match_encoding=None)
     if (encoding := found["encoding"]) is None:
         return None
     return DecodedText(data.decode(encoding, "replace"), None if encoding.lower().startswith("utf") else encoding)

@@ -25,9 +25,9 @@ def test_files_from_any_editor_are_read(load, encoding):
 
 
 def test_a_file_in_a_code_page_is_read_with_a_warning(load, tmp_path, caplog):
-    (tmp_path / ".env").write_bytes("SHOP_CITY=São Paulo\n".encode("cp1252"))
+    (tmp_path / ".env").write_bytes("SHOP_CITY=Tromsø\n".encode("cp1252"))
     manifest = load((HELLO + "name: ${SHOP_CITY}").encode("cp1252"))
-    assert (manifest.name, manifest.agents["a"].description) == ("São Paulo", "blå")
+    assert (manifest.name, manifest.agents["a"].description) == ("Tromsø", "blå")
     assert [message.partition(" is not UTF-8")[0] for message in caplog.messages] == [
         str(tmp_path / name) for name in (".env", "agents.yml")
     ]
