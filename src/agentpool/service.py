@@ -38,14 +38,13 @@ from agentpool.nodes.host import VisibleNodes, route_caller
 from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs.feedback import FeedbackService
 from agentpool.runs.resent import RunOutput
 from agentpool.runs.runner import Runner
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.sessions import SessionHistory, SessionService
 from agentpool.runs.traces import Trace
 from agentpool.store.database import Database
-from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackTotals
+from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
 from agentpool.store.journal import StepEdit
 from agentpool.store.notes import SessionNote, SessionNotes
 from agentpool.store.outbox import OutboxMessage, PushAddress

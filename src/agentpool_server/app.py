@@ -22,7 +22,7 @@ from agentpool.pool import AgentPool
 from agentpool_server.protocols import import_protocol, select_protocols
 from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
-from agentpool_server.shared.stdio import StandardStreams
+from agentpool_server.shared.jsonrpc import StandardStreams
 from agentpool_server.shared.web import (
     UNEXPECTED_ERROR,
     ClientDisconnected,

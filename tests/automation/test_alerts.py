@@ -116,7 +116,7 @@ async def test_a_reload_that_corrects_the_url_saves_the_message(upstream, receiv
 async def test_a_users_triggers_are_private_and_their_urls_are_screened(upstream, receiver):
     ann = Caller("ann")
     async with served(monitor(upstream, alert(f"{receiver.url}/hook"))) as pool:
-        pool["monitor"].automation = replace(pool["monitor"].automation, caller=ann)
+        pool["monitor"].agentpool_automation = replace(pool["monitor"].agentpool_automation, caller=ann)
         for stranger in (Caller("bob"), Caller("ann", "elsewhere", ("admin",))):
             with pytest.raises(Forbidden):
                 await pool.service.triggers.fire(stranger, "monitor", input="x")

@@ -42,7 +42,7 @@ async def runs_after_a_restart(source, db):
     started = now()
     async with served(source, db) as pool:
         await ended(pool, len(await executions(pool, "clock")) + 2, "clock")  # so every schedule has had its turn
-        if any(trigger.type == "file" and trigger.enabled for trigger in pool["monitor"].automation.triggers):
+        if any(trigger.type == "file" and trigger.enabled for trigger in pool["monitor"].agentpool_automation.triggers):
             await async_wait_until(lambda: has_scanned(pool, started))
         return len(await executions(pool))
 

@@ -143,7 +143,7 @@ def test_a_step_may_not_take_the_place_of_one_of_the_agents_own_methods(name):
             use(Clashing())
 
 
-@pytest.mark.parametrize("name", ["agent_folder", "_state_schema", "_compiled_plan", "_in_pool"])
+@pytest.mark.parametrize("name", ["automation", "agent_folder", "_state_schema", "_compiled_plan", "_in_pool"])
 async def test_a_step_may_have_any_other_name(name):
     class Named(GraphAgent[State]):
         def build_graph(self):

@@ -9,7 +9,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from agentpool import AgentPool, GraphAgent, GraphBuilder, InvalidRequest, ManifestError
 from agentpool.evals import GridSearch, PromptFitter
-from agentpool_server.cli.scaffolds import SCAFFOLDS
+from agentpool_server.cli.init import SCAFFOLDS
 from tests.support.daemon import run_cli
 from tests.test_docs import ROOT, blocks
 

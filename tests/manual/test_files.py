@@ -12,7 +12,7 @@ from agentpool import AgentPool, AnswerNeeded, ManifestError
 from agentpool.evals import Dataset
 from agentpool.manifest import load_manifest
 from agentpool_server import create_app
-from agentpool_server.cli.scaffolds import SCAFFOLDS
+from agentpool_server.cli.init import SCAFFOLDS
 from tests.manual.examples import assert_shows, examples, execute, sh
 from tests.support.daemon import DEADLINE, write_manifest
 from tests.test_docs import PAGES, ROOT, blocks

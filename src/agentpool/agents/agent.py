@@ -24,7 +24,7 @@ from pydantic_ai import (
     ToolOutput,
 )
 from pydantic_ai.agent import AgentRetries, AgentRun, EndStrategy
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, WrapperCapability
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
@@ -35,13 +35,13 @@ from pydantic_graph import End
 from agentpool.agents.memory import ConversationMemory
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
 from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
-from agentpool.errors import RunError
+from agentpool.errors import InvalidRequest, RunError
 from agentpool.manifest.nodes import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
 from agentpool.models.resilience import RequestAttempts
 from agentpool.models.variants import leaf_models
-from agentpool.nodes.node import MessageNode, TOut, Turn
+from agentpool.nodes.node import AnyNode, MessageNode, TOut, Turn, with_parts
 from agentpool.nodes.settings import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import RunOptions
@@ -321,3 +321,52 @@ async def _choose_prompt_version(versions: PromptVersions, turn: Turn) -> Prompt
     if name not in versions.by_name:
         raise RunError(f"The prompt version {name} of {node} is gone, so this run cannot go on.", "misconfigured")
     return versions.by_name[name]
+
+
+class AuxiliaryAgent(Agent[str]):
+    """A node's model, prompt, limits and guardrails, without its tools, members, delegates or connections.
+
+    Raises:
+        InvalidRequest: Neither the node nor any of its members has a model.
+    """
+
+    def __init__(self, node: AnyNode) -> None:
+        parts = with_parts([node])
+        source = _first_agent(parts)
+        super().__init__(
+            node.name,
+            model=source.model,
+            system_prompt=source.system_prompt,
+            prompt_versions=node.prompt_versions,
+            capabilities=[_ToollessCapability(capability) for capability in source.capabilities],
+            usage_limits=source.usage_limits,
+        )
+        # The middleware of the agent and of every team around it.
+        enclosing = (part for part in parts[: parts.index(source) + 1] if source in with_parts([part]))
+        self.middleware = tuple(layer for part in enclosing for layer in part.middleware)
+
+
+class _ToollessCapability(WrapperCapability[Any]):
+    """Keeps a capability's hooks, which may be guardrails, and removes its tools."""
+
+    def get_toolset(self) -> None:
+        return None
+
+    def get_native_tools(self) -> Sequence[Any]:
+        return ()
+
+    def get_wrapper_toolset(self, toolset: object) -> None:
+        return None
+
+    async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
+        return [tool for tool in tool_defs if tool.kind == "external"]  # the client's own tools
+
+
+def _first_agent(parts: Sequence[AnyNode]) -> Agent[Any]:
+    for part in parts:
+        if isinstance(part, Agent):
+            return part
+    raise InvalidRequest(
+        f"This is a client's request for a title or suggestions, which must run without tools. {parts[0].name} has no "
+        "model of its own for that. In the client, choose another model for such tasks."
+    )

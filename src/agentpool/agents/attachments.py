@@ -8,12 +8,12 @@ from typing import Any, cast
 
 from pydantic_ai import messages as ai
 from pydantic_ai.models import Model
-from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.profiles import ModelProfile
 
 from agentpool.decoding import decode_text
 from agentpool.messages import File
 from agentpool.models.lowlevel import is_text_like_media_type, registered_media_type, unsupported_file_input
+from agentpool.models.variants import leaf_models
 
 _MEDIA_TYPES = ("image/", "audio/", "video/", "application/pdf")
 
@@ -84,7 +84,7 @@ def _adapt_item(item: Any, model: Model) -> Any:
         file = File(item.kind.removesuffix("-url"), name=item.url)
     else:
         return item
-    unreadable = [unsupported_file_input(item, _file_profile(each)) for each in _leaf_models(model)]
+    unreadable = [unsupported_file_input(item, _file_profile(each)) for each in leaf_models(model)]
     return file_note(file, f"the model cannot read {unreadable[0]}") if all(unreadable) else item
 
 
@@ -92,9 +92,3 @@ def _file_profile(model: Model) -> ModelProfile:
     """Allow audio wherever the API can carry it. pydantic-ai allows it only for OpenAI's own model names."""
     profile = model.profile
     return {**profile, "supports_audio_file_input": True} if "supported_audio_media_types" in profile else profile
-
-
-def _leaf_models(model: Model) -> list[Model]:
-    if isinstance(model, FallbackModel):
-        return [leaf for member in model.models for leaf in _leaf_models(member)]
-    return [model]

@@ -5,17 +5,30 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests
+from pydantic_ai import DeferredToolRequests, ModelResponse
 from pydantic_ai import messages as ai
 from pydantic_ai.usage import UsageLimits
 
-from agentpool.agents.budgets import require_known_cost
 from agentpool.agents.tool_executor import ToolExecutor
+from agentpool.errors import RunError
+from agentpool.manifest.settings import BudgetConfig
 from agentpool.messages import ChatMessage, Message, StopReason, Text
 from agentpool.models import message_conversion
 from agentpool.models.lowlevel.stream_tap import StreamTap
 from agentpool.nodes.node import Suspended
 from agentpool.requests import RunOptions
+
+
+def require_known_cost(response: ModelResponse, *budgets: BudgetConfig | UsageLimits | None) -> None:
+    """Raises `RunError` if a `cost_limit` applies, and the cost of a provider's response is unknown."""
+    if response.usage.cost is not None or not response.provider_url:  # the scripted model has no provider
+        return
+    if any(budget and budget.cost_limit is not None for budget in budgets):
+        cause = "has no known `price`" if response.usage.total_tokens else "reported no usage"
+        raise RunError(
+            f"A cost_limit cannot be kept, because the model {response.model_name!r} {cause}.", "misconfigured"
+        )
+
 
 STOP_REASONS: dict[str | None, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
 

@@ -60,7 +60,7 @@ def check_and_close(
 
     `outcome` is the firing's run, which has ended, or the reason why no run started.
     """
-    alerts = target.node.automation.alerts if target else ()
+    alerts = target.node.agentpool_automation.alerts if target else ()
     checks = tuple(_check(alert, outcome) for alert in alerts)
     if not firings.close(connection, firing.id, checks) or target is None:
         return
@@ -97,7 +97,7 @@ async def build_request(hosts: HostLookup, address: NoticeAddress, message: Outb
     channel = target and (target.channels.get(address) or _renamed_channel(target, address, message.body))
     if target is None or channel is None:
         raise NotFound("Its webhook is no longer configured.")
-    is_trusted = target.node.automation.caller is None or host.manifest.server.allow_private_urls
+    is_trusted = target.node.agentpool_automation.caller is None or host.manifest.server.allow_private_urls
     notice = {key: value for key, value in message.body.items() if key != _ROUTING}
     request = format_request(channel, notice, UrlScreen(allow_private=is_trusted))
     if isinstance(channel, AlertConfig) and channel.cooldown:

@@ -143,7 +143,9 @@ async def _build_node(host: HostContext, record: StoredAgent) -> AnyNode:
             node = BrokenStoredAgent(record.name, str(error))
         node.description, node.display_name = definition.description, definition.display_name or record.name
         trigger, check = definition.trigger, definition.alert_config
-        node.automation = AutomationSettings((trigger,) if trigger else (), (check,) if check else (), record.owner)
+        node.agentpool_automation = AutomationSettings(
+            (trigger,) if trigger else (), (check,) if check else (), record.owner
+        )
     node.bind(host)
     node.seal()
     return node

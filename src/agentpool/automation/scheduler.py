@@ -90,7 +90,7 @@ class TriggerScheduler:
         wanted = {
             _TriggerJob(key, trigger)
             for key, target in all_targets(self._hosts()).items()
-            for trigger in target.node.automation.triggers
+            for trigger in target.node.agentpool_automation.triggers
             if trigger.enabled and trigger.type != "webhook"
         }
         if self._tasks.keys() - wanted or time.monotonic() >= self._next_sweep:
@@ -112,7 +112,7 @@ class TriggerScheduler:
     def _current_target(self, job: _TriggerJob) -> TriggerTarget | None:
         """None as soon as a reload has removed the trigger."""
         target = all_targets(self._hosts()).get(job.target)
-        return target if target and job.trigger in target.node.automation.triggers else None
+        return target if target and job.trigger in target.node.agentpool_automation.triggers else None
 
     async def _run_schedule(self, job: _TriggerJob, trigger: TimeTriggerConfig, since: datetime | None) -> None:
         after: datetime | None = None

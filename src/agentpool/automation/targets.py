@@ -35,7 +35,7 @@ class TriggerTarget:
 
     @classmethod
     def of(cls, host: HostContext, node: AnyNode) -> TriggerTarget:
-        return cls(node, node.automation.caller or host.local_caller)
+        return cls(node, node.agentpool_automation.caller or host.local_caller)
 
     @property
     def key(self) -> TargetKey:
@@ -43,19 +43,21 @@ class TriggerTarget:
 
     @property
     def triggers(self) -> dict[str, TriggerConfig]:
-        return {effective_name(trigger): trigger for trigger in self.node.automation.triggers}
+        return {effective_name(trigger): trigger for trigger in self.node.agentpool_automation.triggers}
 
     @property
     def channels(self) -> dict[NoticeAddress, ChannelConfig]:
         """The webhooks of its alerts and triggers."""
-        alerts = {self.key.address("alert", alert.id): alert for alert in self.node.automation.alerts}
+        alerts = {self.key.address("alert", alert.id): alert for alert in self.node.agentpool_automation.alerts}
         notified = {self.key.address("trigger", name): t.notify for name, t in self.triggers.items() if t.notify}
         return {**alerts, **notified}
 
 
 def all_targets(host: HostContext) -> dict[TargetKey, TriggerTarget]:
     """The manifest's nodes and the stored agents that have triggers or alerts."""
-    targets = (TriggerTarget.of(host, node) for node in (*host.registry.values(), *host.stored) if node.automation)
+    targets = (
+        TriggerTarget.of(host, node) for node in (*host.registry.values(), *host.stored) if node.agentpool_automation
+    )
     return {target.key: target for target in targets}
 
 

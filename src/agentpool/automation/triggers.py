@@ -211,7 +211,7 @@ class TriggerService:
     def _owned_target(self, caller: Caller, name: str) -> TriggerTarget:
         """A user who may only chat with a node must not set off or silence its alerts."""
         target = self._target(caller, name)
-        if target.node.automation and not caller.may_see(target.caller.workspace, target.caller.user):
+        if target.node.agentpool_automation and not caller.may_see(target.caller.workspace, target.caller.user):
             raise Forbidden(f"The triggers of {name} are for their owner, and the admins of the owner's workspace.")
         return target
 

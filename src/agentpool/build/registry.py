@@ -167,7 +167,7 @@ def build_nodes(
     for name, layers in middleware.items():
         node(name).middleware = layers + node(name).middleware
         config = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs[name]
-        node(name).automation = AutomationSettings(config.triggers, config.alerts)
+        node(name).agentpool_automation = AutomationSettings(config.triggers, config.alerts)
     return {name: node(name) for name in names}
 
 

@@ -77,7 +77,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
 
     kind = "custom"
     contract = NodeContract()
-    automation = AutomationSettings()
+    agentpool_automation = AutomationSettings()
     prompt_versions: PromptVersions | None = None
     resources: ResourceSource = CombinedResources()
     """The resources of the node's MCP servers and skills."""

@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentpool.agents.auxiliary import AuxiliaryAgent
-from agentpool.agents.budgets import overspent
+from agentpool.agents.agent import AuxiliaryAgent
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
+from agentpool.manifest.settings import BudgetConfig
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
 from agentpool.nodes.checkpoints import pause_before_run
 from agentpool.nodes.hooks import RunCompletedNotice
@@ -31,6 +31,22 @@ from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
 
 logger = logging.getLogger(__name__)
+
+
+def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
+    """The failure for the first limit that the usage exceeds, if any."""
+    spent = {
+        "input_tokens_limit": usage.input_tokens,
+        "output_tokens_limit": usage.output_tokens,
+        "total_tokens_limit": usage.total_tokens,
+        "cost_limit": usage.cost or 0,
+    }
+    for key, amount in spent.items():
+        if (limit := getattr(budget, key)) is not None and amount > float(limit):
+            message = f"The run reached a limit: it spent {round(amount, 6)}, and limits.{key} is {limit}."
+            return Failure("limit_exceeded", message)
+    return None
+
 
 StopCause = Literal["cancel", "shutdown", "lost", "limit"]
 

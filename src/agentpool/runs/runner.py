@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_ai.toolsets import AbstractToolset
 from sqlalchemy import Connection
 
-from agentpool.agents.auxiliary import AuxiliaryAgent
+from agentpool.agents.agent import AuxiliaryAgent
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Conflict, Failure, InvalidRequest, Unavailable

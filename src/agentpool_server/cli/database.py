@@ -44,8 +44,7 @@ def list_feedback(
 ) -> None:
     """List the feedback, the newest first (the default)."""
     from agentpool import messages
-    from agentpool.runs.feedback import FeedbackService
-    from agentpool.store.feedback import FeedbackQuery
+    from agentpool.store.feedback import FeedbackQuery, FeedbackService
 
     query = FeedbackQuery(agent=agent, prompt_version=prompt_version)
     found = loading.in_workspaces(
@@ -72,8 +71,7 @@ def totals(
 ) -> None:
     """Total the feedback for each prompt version."""
     from agentpool import messages
-    from agentpool.runs.feedback import FeedbackService
-    from agentpool.store.feedback import FeedbackQuery
+    from agentpool.store.feedback import FeedbackQuery, FeedbackService
 
     query = FeedbackQuery(agent=agent)
     found = loading.in_workspaces(
@@ -99,8 +97,7 @@ def export(
     db: Db = None,
 ) -> None:
     """Print a JSONL dataset of the runs that were corrected, or rated 4 or 5."""
-    from agentpool.runs.feedback import FeedbackService
-    from agentpool.store.feedback import FeedbackQuery
+    from agentpool.store.feedback import FeedbackQuery, FeedbackService
 
     query = FeedbackQuery(agent=agent, prompt_version=prompt_version)
 

@@ -101,9 +101,9 @@ def serve(
 
 
 def _serve_stdio(config: Path, db: str | None, protocol: str) -> None:
-    from agentpool_server.shared import stdio
+    from agentpool_server.shared import jsonrpc
 
-    wire = stdio.reserve_standard_streams()
+    wire = jsonrpc.reserve_standard_streams()
     pool = loading.build_pool(config, db)
     with process.starting_up():
         from agentpool_server.app import serve_stdio

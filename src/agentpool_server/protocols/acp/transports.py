@@ -30,14 +30,15 @@ from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.shared.jsonrpc import (
+    CHUNK_SIZE,
     INVALID_REQUEST,
     PARSE_ERROR,
     RequestId,
+    StdioLines,
     error_response,
     peek_request_id,
     size_error,
 )
-from agentpool_server.shared.stdio import CHUNK_SIZE, StdioLines
 from agentpool_server.shared.streams import STREAM_HEADERS
 from agentpool_server.shared.web import caller_of
 

@@ -37,12 +37,12 @@ from agentpool_server.protocols.mcp.call import (
 )
 from agentpool_server.shared.jsonrpc import (
     INVALID_REQUEST,
+    StdioLines,
     error_response,
     http_error_body,
     peek_request_id,
     size_error,
 )
-from agentpool_server.shared.stdio import StdioLines
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, is_served, public_url
 
 PATH = "/mcp"
