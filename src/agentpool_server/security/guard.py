@@ -171,7 +171,7 @@ class CredentialRecheck:
         self._opened_at = time.time()
         self._check_at = math.inf
         self._ended = False
-        self._poller: asyncio.Task[None] | None = None
+        self._poller: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -182,10 +182,10 @@ class CredentialRecheck:
     async def send(self, message: Message) -> None:
         kind = message["type"]
         is_body, has_more = kind == "http.response.body", message.get("more_body")
-        if has_more:
+        if has_more and not self._poller:
             self._start_polling()
         is_streamed = kind == "websocket.send" or (is_body and self._poller)
-        if self._ended or (is_streamed and not await self._still_authorized()):
+        if self._ended or (is_streamed and self._is_due() and not await self._still_authorized()):
             return
         self._ended = kind == "websocket.close" or (is_body and not has_more)
         await self._send(message)
@@ -199,18 +199,29 @@ class CredentialRecheck:
     def _start_polling(self) -> None:
         if self._poller is None:
             self._check_at = self._authenticator.next_check_time(self._connection, self._opened_at)
-            self._poller = asyncio.create_task(self._poll())
+            self._schedule_poll()
 
-    async def _poll(self) -> None:
+    def _schedule_poll(self) -> None:
+        self._poller = asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
+
+    def _poll(self) -> None:
+        """Covers a connection that is silent. Most never need a check, so a task is started only for one that does."""
+        if self._is_due():
+            self._poller = asyncio.create_task(self._check_and_poll_again())
+        else:
+            self._schedule_poll()
+
+    async def _check_and_poll_again(self) -> None:
         with suppress(OSError, RuntimeError):  # raised by ASGI servers on a closed connection
-            while True:
-                await asyncio.sleep(POLL_INTERVAL)
-                if not await self._still_authorized():
-                    return
+            if await self._still_authorized():
+                self._schedule_poll()
+
+    def _is_due(self) -> bool:
+        return self._authenticator.config is not self._checked_config or time.time() >= self._check_at
 
     async def _still_authorized(self) -> bool:
         config, now = self._authenticator.config, time.time()
-        if not self._ended and (config is not self._checked_config or now >= self._check_at):
+        if not self._ended and self._is_due():
             if await self._is_same_caller():
                 self._checked_config = config
                 self._check_at = self._authenticator.next_check_time(self._connection, now)

@@ -13,10 +13,11 @@ and pydantic-ai alone decides what is text and what is reasoning.
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import httpx2
@@ -24,6 +25,7 @@ from pydantic_ai import messages as ai
 from pydantic_core import from_json, to_json
 
 from agentpool.models.lowlevel.json_replies import reply_as_events
+from agentpool.models.lowlevel.transport import Consumer, ResponseBody
 
 DeltaKind = Literal["text", "reasoning", "arguments"]
 TextListener = Callable[[str], None]
@@ -111,12 +113,16 @@ class TappedStream(httpx2.AsyncByteStream):
         """Set while deltas with that envelope go straight to the listener."""
 
     async def __aiter__(self) -> AsyncGenerator[bytes]:
+        body = self._response.stream
+        if isinstance(body, ResponseBody) and "content-encoding" not in self._response.headers:
+            feed = body.feed
+        else:
+            feed = partial(_feed_from, self._response.aiter_bytes())
         try:
-            async for piece in self._response.aiter_bytes():
-                self._feed(piece)
+            while await feed(self._feed):
                 if self._ready:
                     yield self._take_ready()
-                if len(self._held) > (MAX_HELD_DELTAS if self._bypass_kind else 0):
+                if self._must_release():
                     text, parsed = self._release_held(), list[tuple[DeltaKind, str]]()
                     self._tap.parsed = parsed
                     yield self._take_ready()  # the SDK reads on only after pydantic-ai has reported this
@@ -136,8 +142,14 @@ class TappedStream(httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         await self._response.aclose()
 
-    def _feed(self, piece: bytes) -> None:
-        """Sort a piece's events into held deltas and ready events, and give the listener what may bypass the SDK."""
+    def _must_release(self) -> bool:
+        return len(self._held) > (MAX_HELD_DELTAS if self._bypass_kind else 0)
+
+    def _feed(self, piece: bytes) -> bool:
+        """Sort a piece's events into held deltas and ready events, and give the listener what may bypass the SDK.
+
+        Returns whether the SDK has something to read.
+        """
         kind = self._bypass_kind
         bypassed: list[str] = []
         for event in self._splitter.feed(piece):
@@ -150,6 +162,7 @@ class TappedStream(httpx2.AsyncByteStream):
                     bypassed.append(text)
         if kind and bypassed:
             self._tap.on_bypassed(kind, "".join(bypassed))
+        return bool(self._ready) or self._must_release()
 
     def _parse(self, event: bytes) -> str | None:
         """Return the text of a plain delta. Any other event is made ready for the SDK."""
@@ -177,6 +190,14 @@ class TappedStream(httpx2.AsyncByteStream):
     def _take_ready(self) -> bytes:
         ready, self._ready = self._ready, []
         return b"\n\n".join([*ready, b""])
+
+
+async def _feed_from(pieces: AsyncIterator[bytes], consumer: Consumer) -> bool:
+    """`ResponseBody.feed` for a body that is compressed, or comes through another transport."""
+    async for piece in pieces:
+        if consumer(piece):
+            return True
+    return False
 
 
 @dataclass(slots=True)

@@ -34,6 +34,9 @@ _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
 
 _Origin = tuple[str, str, int]
 
+Consumer = Callable[[bytes], bool]
+"""Takes a piece of a body, and returns whether the reading task must wake up."""
+
 
 class HttpTransport(httpx2.AsyncBaseTransport):
     """Sends requests over a pool of connections, with or without TLS, directly or through an `http://` proxy."""
@@ -68,7 +71,7 @@ class HttpTransport(httpx2.AsyncBaseTransport):
         except BaseException:
             release()
             raise
-        stream = _ResponseBody(connection, timeouts.get("read"), release)
+        stream = ResponseBody(connection, timeouts.get("read"), release)
         return httpx2.Response(connection.status, headers=connection.headers, stream=stream)
 
     async def aclose(self) -> None:
@@ -137,7 +140,9 @@ class HttpTransport(httpx2.AsyncBaseTransport):
             raise
 
 
-class _ResponseBody(httpx2.AsyncByteStream):
+class ResponseBody(httpx2.AsyncByteStream):
+    """A response's body, which can be iterated or fed to a consumer."""
+
     def __init__(self, connection: _Connection, read_timeout: float | None, release: Callable[[], None]) -> None:
         self._connection: _Connection | None = connection
         self._read_timeout = read_timeout
@@ -147,11 +152,24 @@ class _ResponseBody(httpx2.AsyncByteStream):
         return self
 
     async def __anext__(self) -> bytes:
+        pieces: list[bytes] = []
+
+        def take(piece: bytes) -> bool:
+            pieces.append(piece)
+            return True
+
+        if await self.feed(take):
+            return pieces[0]
+        raise StopAsyncIteration
+
+    async def feed(self, consumer: Consumer) -> bool:
+        """Pass the body to `consumer` until it returns True. Returns False if the body ended first.
+
+        The event loop calls `consumer` as bytes arrive. That avoids waking a task that waits forty frames deep.
+        """
         if self._connection is None:
             raise httpx2.StreamClosed
-        if piece := await self._connection.read(self._read_timeout):
-            return piece
-        raise StopAsyncIteration
+        return await self._connection.feed(consumer, self._read_timeout)
 
     async def aclose(self) -> None:
         if self._connection:
@@ -169,6 +187,9 @@ class _Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._error: Exception | None = None
+        self._consumer: Consumer | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._received_at = 0.0
         self._paused = False
         self._reset()
 
@@ -192,15 +213,15 @@ class _Connection(asyncio.Protocol):
         while not self.status:
             await self._wait_for_data(seconds)
 
-    async def read(self, seconds: float | None) -> bytes:
-        """All of the body that has arrived and is unread, after waiting for some. Empty at the end of the body."""
-        while not (self._body or self._complete):
-            await self._wait_for_data(seconds)
-        body, self._body, self._unread = self._body, [], 0
-        if self._paused and self._error is None:
-            self._paused = False
-            self.transport.resume_reading()
-        return b"".join(body)
+    async def feed(self, consumer: Consumer, seconds: float | None) -> bool:
+        """See `ResponseBody.feed`."""
+        self._consumer = consumer
+        try:
+            while self._deliver() and not self._complete:
+                await self._wait_for_data(seconds)
+            return self._consumer is None
+        finally:
+            self._consumer = None
 
     def close(self) -> None:
         self._fail(httpx2.ReadError("The connection was closed."))
@@ -213,19 +234,33 @@ class _Connection(asyncio.Protocol):
         self._unread = 0
         self._complete = self._keep_alive = False
 
+    def _deliver(self) -> bool:
+        """Pass the unread body to the consumer, and return whether it takes more."""
+        if self._consumer and self._body:
+            body, self._body, self._unread = self._body, [], 0
+            if self._paused and self._error is None:
+                self._paused = False
+                self.transport.resume_reading()
+            if self._consumer(b"".join(body)):
+                self._consumer = None
+        return self._consumer is not None
+
     async def _wait_for_data(self, seconds: float | None) -> None:
         if self._error:
             raise self._error
         self._waiter = self._loop.create_future()
-        timer = None if seconds is None else self._loop.call_later(seconds, self._time_out, self._waiter)
+        if seconds is not None:
+            self._timer = self._loop.call_later(seconds, self._time_out, seconds)
         try:
             await self._waiter
         finally:
-            if timer:
-                timer.cancel()
+            if self._timer:
+                self._timer.cancel()
 
-    def _time_out(self, waiter: asyncio.Future[None]) -> None:
-        if not waiter.done():  # on a busy event loop, data may have arrived in this same iteration
+    def _time_out(self, seconds: float) -> None:
+        if (left := self._received_at + seconds - self._loop.time()) > 0:  # data has arrived since the wait began
+            self._timer = self._loop.call_later(left, self._time_out, seconds)
+        else:
             self._fail(httpx2.ReadTimeout("The server sent nothing in time."))
 
     def _fail(self, error: Exception) -> None:
@@ -245,10 +280,17 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unread += len(data)
+        self._received_at = self._loop.time()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(httpx2.RemoteProtocolError(f"The server's answer is not HTTP: {error}"))
+        if self._consumer and self._waiter and not self._waiter.done():
+            try:
+                if self._deliver() and not self._complete:
+                    return
+            except Exception as error:  # the consumer's error belongs to the reading task, not to the event loop
+                self._waiter.set_exception(error)
         if not self.status and self._unread > MAX_HEAD_BYTES:
             self._fail(httpx2.RemoteProtocolError("The server's headers are too long."))
         elif self._unread > MAX_UNREAD_BYTES and not self._paused and self._error is None:
