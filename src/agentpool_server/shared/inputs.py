@@ -20,6 +20,9 @@ from pydantic_ai import StructuredDict, UserError
 from agentpool.messages import UNKNOWN_TYPE, File, as_json
 from agentpool.requests import RunRequest
 
+UNREADABLE_NOTE = "[An attachment could not be read and was left out. If the user asks about it, say so.]"
+"""Replaces a file in resent history that was refused when it was new."""
+
 _SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _LITERAL_KEYWORDS = ("const", "default", "enum", "examples")
 

@@ -154,6 +154,14 @@ async def test_images_reach_the_model_and_are_reloaded(connect, upstream, reload
     assert (await reload(agent))["messages"][0] == message
 
 
+@pytest.mark.parametrize("source", [{"type": "file", "value": "upload-1"}, {"type": "url", "value": "cat.png"}])
+async def test_a_thread_goes_on_after_a_file_was_refused(connect, upstream, source):
+    refused = user([{"type": "text", "text": "Look"}, image(**source)])
+    assert "cannot be used" in (await (agent := connect()).run(refused)).error
+    assert (await agent.run(prompt := unique())).outcome == "success"
+    assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
+
+
 async def test_state_goes_in_comes_back_as_patches_and_outlives_a_fresh_client(connect, reload):
     prompt = script(Call("add_item", item="tea"), Call("add_item", item=None), Say("ok"))
     seen = await (agent := connect()).run(prompt, state={"user": "a", "cart": []})

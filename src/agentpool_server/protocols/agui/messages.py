@@ -18,6 +18,7 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, Reasoning, Text, ToolCall, ToolResult, as_json, as_text
 from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
 from agentpool_server.shared.inputs import (
+    UNREADABLE_NOTE,
     as_auxiliary,
     check_references,
     decode_base64,
@@ -129,9 +130,10 @@ def _read_tools(offered: Sequence[ag.Tool]) -> tuple[ClientTool, ...]:
 
 def _read_messages(messages: Sequence[ag.Message]) -> Iterator[Message]:
     tool_names: dict[str, str] = {}
+    latest = next((message for message in reversed(messages) if isinstance(message, ag.UserMessage)), None)
     for message in messages:
         if isinstance(message, ag.UserMessage):
-            yield Message("user", tuple(_read_content(message)), message.id)
+            yield Message("user", tuple(_read_content(message, is_history=message is not latest)), message.id)
         elif isinstance(message, ag.AssistantMessage) and (message.content or message.tool_calls):
             sent = message.tool_calls or ()
             calls = [
@@ -151,13 +153,19 @@ def _read_result(message: ag.ToolMessage, tool: str) -> ToolResult:
     return ToolResult(message.tool_call_id, tool, "\n\n".join(filter(None, texts)), outcome, files)
 
 
-def _read_content(message: ag.UserMessage | ag.ToolMessage) -> list[Text | File]:
+def _read_content(message: ag.UserMessage | ag.ToolMessage, *, is_history: bool = False) -> list[Text | File]:
+    """In history an unreadable file becomes a note, since a client resends the message that was refused for it."""
     if isinstance(message.content, str):
         return [Text(message.content)]
-    try:
-        return [Text(part.text) if isinstance(part, ag.TextPart) else _read_file(part) for part in message.content]
-    except ValueError as error:
-        raise InvalidRequest(f"A file in the message {message.id!r} cannot be used. {error}.") from None
+    parts: list[Text | File] = []
+    for part in message.content:
+        try:
+            parts.append(Text(part.text) if isinstance(part, ag.TextPart) else _read_file(part))
+        except ValueError as error:
+            if not is_history:
+                raise InvalidRequest(f"A file in the message {message.id!r} cannot be used. {error}.") from None
+            parts.append(Text(UNREADABLE_NOTE))
+    return parts
 
 
 def _read_file(part: _MediaPart) -> File:

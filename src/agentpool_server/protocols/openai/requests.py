@@ -22,6 +22,7 @@ from pydantic import (
 from agentpool.messages import UNKNOWN_TYPE, File, Text
 from agentpool.requests import ClientTool
 from agentpool_server.shared.inputs import (
+    UNREADABLE_NOTE,
     ToolSchema,
     decode_base64,
     file_from_url,
@@ -30,8 +31,6 @@ from agentpool_server.shared.inputs import (
     parse_tool_arguments,
 )
 from agentpool_server.shared.web import InvalidBody
-
-UNREADABLE_NOTE = "[An attachment could not be read and was left out. If the user asks about it, say so.]"
 
 
 class ContentPart(BaseModel, ABC):
