@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, ToolMessage
 
-from agentpool.adapters.python.langchain import check_complete, read_reasoning, read_usage
+from agentpool.adapters.python.langchain import check_complete, count_usage, read_reasoning
 from agentpool.adapters.python.langgraph_checkpoints import LangGraphRounds
 from agentpool.adapters.turns import open_calls
 from agentpool.errors import Failure, RunError
@@ -160,8 +160,7 @@ class LangGraphStreamReader:
         parts: list[Part] = [*([Reasoning(reasoning)] if reasoning else []), *([Text(text)] if text else [])]
         for call in whole.tool_calls:
             parts.append(ToolCall(new_id("call"), call["name"], as_json(call["args"]), {"tool_call_id": call["id"]}))
-        if usage := read_usage(whole):
-            self._turn.add_usage(usage)
+        usage = count_usage(self._turn, whole)
         model, native = whole.response_metadata.get("model_name"), {"provider_response_id": whole.id}
         if message := self._turn.transcript.finish_message(parts, model=model, usage=usage, native=native):
             for call in message.calls:
