@@ -24,6 +24,8 @@ from pydantic import (
     WrapValidator,
 )
 
+from agentpool.budgets import Budget
+
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, None: 1}
 _DURATION = r"^(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?$"
 _CENTURY = 36500 * _SECONDS["d"]
@@ -182,3 +184,5 @@ PermissionLevel = Literal["basic", "standard", "admin"]
 """From the lowest to the highest."""
 
 LEVEL_DESCRIPTION = "The least level that a caller needs. Default: basic to read, admin for that category, or standard."
+
+BudgetText = Annotated[str, validated_by(Budget.parse)]
