@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import quote
 
+from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.messages import Message
+
+END_USER_PREFIX = "end-user:"
+"""Only the name of an end user starts with this."""
+MAX_USER_NAME = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +26,12 @@ class Caller:
     can_approve: bool = True
     prompt_version: str | None = field(default=None, compare=False, repr=False)
     """The version that the connection asks for. Not part of the identity: the runner moves it into a run's options."""
+    can_name_end_users: bool = False
+    """Whether a request may name a user of the caller's own product, and then acts as `for_end_user`."""
+    key_id: str | None = field(default=None, compare=False, repr=False)
+    """The id of the API key that the caller used. It is no secret, and is unique within the workspace."""
+    budget: str | None = None
+    """What that key may spend, such as `5/day`."""
 
     def __post_init__(self) -> None:
         # Users' code creates callers too, and with a string `"admin" in "not-admin"` would be true.
@@ -33,6 +45,25 @@ class Caller:
     def may_see(self, workspace: str, user: str) -> bool:
         """Whether the caller may see what belongs to this user in this workspace."""
         return workspace == self.workspace and (self.is_admin or user == self.user)
+
+    def for_end_user(self, name: str) -> Caller:
+        """The end user of this name, who has this caller's limits and none of its roles.
+
+        Raises:
+            Forbidden: This caller may not name end users.
+            InvalidRequest: The name is empty, too long or not printable.
+        """
+        if not self.can_name_end_users:
+            raise Forbidden("This credential may not name an end user. That takes a key with `can_name_end_users`.")
+        if not (name.strip() and len(name) <= MAX_USER_NAME and name.isprintable()):
+            raise InvalidRequest(f"An end user's name must be 1 to {MAX_USER_NAME} printable characters.")
+        roles = ("basic",) if "basic" in self.roles else ()  # this role only takes rights away
+        return replace(self, user=self.end_user_prefix + name, roles=roles, can_name_end_users=False)
+
+    @property
+    def end_user_prefix(self) -> str:
+        """The start of its end users' names. Its own name is quoted, so no caller's prefix begins with another's."""
+        return f"{END_USER_PREFIX}{quote(self.user, safe='@', errors='surrogatepass')}:"
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,7 +37,7 @@ from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 
-REVISION = "0002"
+REVISION = "0003"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -342,4 +342,45 @@ processes = Table(
     Column("machine", Text, nullable=False),
     Column("pid", Integer, nullable=False),
     Column("seen_at", TimestampColumn, nullable=False),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    _number_column(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("digest", Text, nullable=False, unique=True),  # the secret's SHA-256
+    Column("workspace", TextColumn, nullable=False),
+    Column("user", TextColumn, nullable=False),
+    Column("roles", JsonColumn(tuple[str, ...]), nullable=False),
+    Column("agents", JsonColumn(tuple[str, ...])),
+    Column("can_approve", Boolean, nullable=False),
+    Column("can_name_end_users", Boolean, nullable=False),
+    Column("budget", Text),
+    Column("created_by", TextColumn, nullable=False),
+    Column("created_at", TimestampColumn, nullable=False),
+    Column("expires_at", TimestampColumn),
+    Column("last_used_at", TimestampColumn),
+    Column("revoked_at", TimestampColumn),  # the row stays, since processes notice a revocation by their count
+    Index("api_keys_of_user", "workspace", "user"),
+    Index("api_keys_revoked", "revoked_at", **_partial("revoked_at IS NOT NULL")),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    _number_column(),
+    Column("at", TimestampColumn, nullable=False),
+    Column("workspace", TextColumn),  # null for an act on the whole pool
+    Column("actor", TextColumn),  # null for the daemon itself
+    Column("key_id", TextColumn),
+    Column("action", Text, nullable=False),
+    Column("target", TextColumn, nullable=False),
+    Column("user", TextColumn),  # the owner of the target
+    Column("details", JsonColumn(), nullable=False),
+    Column("content", JsonColumn()),  # the owner's text, until they are erased
+    Column("note", TextColumn),  # the actor's text, until they or the owner are erased
+    Index("audit_of_user", "workspace", "user"),
+    Index("audit_of_target", "target"),
+    Index("audit_by_time", "at"),
 )

@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TextIO
+from typing import Any, TextIO, cast
+
+from agentpool.errors import InvalidRequest
+from agentpool_server.shared.csv_export import csv_heading, csv_rows
 
 # Characters that could move the cursor, restyle the terminal or reorder a line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -25,6 +28,26 @@ def print_note(text: str = "", end: str = "\n") -> None:
 
 def print_json(data: object) -> None:
     print_result(json.dumps(data, indent=2))
+
+
+def print_records(
+    records: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool, as_csv: bool = False, empty: str
+) -> None:
+    """Print records whole as JSON, or these columns of them as CSV or as a table. `empty` replaces an empty table."""
+    from agentpool import messages
+
+    if as_json and as_csv:
+        raise InvalidRequest("Give --json or --csv, not both.")
+    if as_json:
+        print_json(messages.as_json(records))
+    elif as_csv:
+        print_result(csv_heading(columns) + csv_rows(columns, records), end="")
+    elif not records:
+        print_note(empty)
+    else:
+        shown = [name for name in columns if name != "workspace" or any(r[name] != "default" for r in records)]
+        heading = [name.replace("_", " ").upper() for name in shown]
+        print_table(heading, *([_table_cell(record[name]) for name in shown] for record in records))
 
 
 def local_time(moment: datetime) -> str:
@@ -58,6 +81,22 @@ def escape_for(stream: TextIO, text: str) -> str:
     if stream.isatty():
         text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
     return text.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+
+
+def _table_cell(value: object) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case datetime():
+            return local_time(value)
+        case tuple() | list():
+            return ",".join(map(_table_cell, cast("Sequence[object]", value))) or "-"
+        case dict():
+            return truncate(json.dumps(value, ensure_ascii=False), 120)
+        case _:
+            return str(value)
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -23,6 +23,7 @@ Workspace = Annotated[
     str | None, typer.Option("--workspace", metavar="NAME", help="Only this workspace. Default: all of them.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
 class ListByDefault(TyperGroup):

@@ -19,6 +19,7 @@ from agentpool.service import AnyNode
 from agentpool_server.rest_api.operations import (
     PREFIX,
     PROBLEM,
+    CsvOption,
     JsonLines,
     Problem,
     RestOperation,
@@ -140,6 +141,8 @@ def _describe_operation(operation: RestOperation, schemas: dict[Any, Schema]) ->
     errors = {**_ERRORS, 409: operation.conflict} if operation.conflict else _ERRORS
     errors = errors | _MODEL_ERRORS if operation.asks_model else errors
     responses = {status: _describe_reply(status, kind, schemas) for status, kind in operation.replies.items()}
+    if issubclass(operation.models.get("query", BaseModel), CsvOption):
+        responses[200]["content"]["text/csv"] = {"schema": {"type": "string"}}
     for status, meaning in errors.items():
         responses[status] = {"description": meaning, "content": {PROBLEM: {"schema": schemas[Problem]}}}
     described: Schema = {

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, cached_property
 from http import HTTPStatus
-from typing import Annotated, Any, ClassVar, cast, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, cast, get_type_hints
 from urllib.parse import quote, unquote
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
@@ -22,6 +22,7 @@ from agentpool.messages import ProviderPart, as_json
 from agentpool.records import Page
 from agentpool.requests import Caller
 from agentpool.service import AnyNode, PoolService, VisibleNodes
+from agentpool_server.shared.csv_export import csv_heading, csv_rows
 from agentpool_server.shared.streams import encode_json
 from agentpool_server.shared.web import caller_of, read_body, read_query, validated
 
@@ -72,6 +73,16 @@ class Paging(RestQuery):
             raise InvalidRequest("`after` must be the `next` value of the previous page.")
         rest = names if self.after is None else names[names.index(self.after) + 1 :]
         return Page(rest[: self.limit], rest[self.limit - 1] if len(rest) > self.limit else None)
+
+
+class CsvOption(RestQuery):
+    """The query of an operation that can also answer with `csv_response`."""
+
+    format: Literal["json", "csv"] | None = None
+    """`csv` gives all items at once, as does `Accept: text/csv`."""
+
+    def wants_csv(self, request: Request) -> bool:
+        return self.format == "csv" if self.format else request.headers.get("accept", "").startswith("text/csv")
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +148,24 @@ def respond(status: int, value: object = None, media_type: str = "application/js
     if value is None:
         return Response(status_code=status)
     return Response(encode_json(public(value)), status, media_type=media_type)
+
+
+def csv_response(
+    name: str,
+    columns: Sequence[str],
+    records: Iterable[Mapping[str, Any]],
+    more: AsyncIterator[Iterable[Mapping[str, Any]]] | None = None,
+) -> Response:
+    """A download of these columns of the records, followed by those of each batch in `more`."""
+
+    async def chunks() -> AsyncIterator[str]:
+        yield csv_heading(columns) + csv_rows(columns, records)
+        if more is not None:
+            async for batch in more:
+                yield csv_rows(columns, batch)
+
+    headers = {"content-disposition": f'attachment; filename="{name}.csv"'}
+    return StreamingResponse(chunks(), headers=headers, media_type="text/csv")
 
 
 def public(value: Any) -> Any:
