@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,7 +11,19 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from agentpool.manifest.tools import FolderPath
-from agentpool.manifest.values import Config, Duration, ImportPath, NodeRef, Size, Text, Timeout, Url, validated_by
+from agentpool.manifest.values import (
+    BudgetText,
+    Config,
+    Duration,
+    ImportPath,
+    NodeRef,
+    Size,
+    Text,
+    Timeout,
+    Url,
+    validated_by,
+)
+from agentpool.requests import END_USER_PREFIX, Caller
 
 Algorithm = Literal[
     "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
@@ -27,7 +40,13 @@ def _check_origin(text: str) -> None:
         raise ValueError("must be one origin, without a path or a wildcard, such as https://app.example.com")
 
 
+def _check_user(name: str) -> None:
+    if name.startswith(END_USER_PREFIX):
+        raise ValueError(f"may not start with '{END_USER_PREFIX}', which marks the end users that a key names")
+
+
 WebOrigin = Annotated[str, validated_by(_check_origin)]
+UserName = Annotated[Text, validated_by(_check_user)]
 
 
 class ApiKeyConfig(Config):
@@ -36,11 +55,13 @@ class ApiKeyConfig(Config):
     key: Annotated[str, validated_by(_check_key)] = Field(
         repr=False, description="The secret. Make it long and random."
     )
-    user: Text = Field(description="The user's name.")
+    user: UserName = Field(description="The user's name.")
     workspace: Text = Field(default="default", description="The user's workspace.")
     roles: tuple[Text, ...] = Field(default=(), description="admin, or a tool's approver_role.")
     agents: tuple[NodeRef, ...] | None = Field(default=None, description="The nodes that it may use. Default: all.")
     can_approve: bool = Field(default=True, description="Whether it may answer approvals.")
+    can_name_end_users: bool = Field(default=False, description="Whether a request may name the end user it is for.")
+    budget: BudgetText | None = Field(default=None, description="What the key may spend in US dollars, such as 5/day.")
 
 
 class ClaimsConfig(Config):
@@ -101,6 +122,7 @@ class AuthConfig(Config):
     """How callers authenticate. The methods are tried in this order."""
 
     api_keys: tuple[ApiKeyConfig, ...] = Field(default=(), description="Keys, each for one user.")
+    stored_keys: bool = Field(default=True, description="Accept the keys that `agentpool keys` and the REST API make.")
     jwt: JwtConfig | None = Field(default=None, description="Signed tokens.")
     custom: ImportPath | None = Field(
         default=None, description="A function of a credential and its request, which gives a Caller or None."
@@ -108,11 +130,24 @@ class AuthConfig(Config):
 
     @model_validator(mode="after")
     def _check_methods(self) -> Self:
-        if not (self.api_keys or self.jwt or self.custom):
-            raise ValueError("give `api_keys`, `jwt` or `custom`")
+        if not (
+            self.api_keys or self.jwt or self.custom or (self.stored_keys and "stored_keys" in self.model_fields_set)
+        ):
+            raise ValueError("give `api_keys`, `jwt` or `custom`, or `stored_keys: true`")
         if len({entry.key for entry in self.api_keys}) < len(self.api_keys):
             raise ValueError("two of the `api_keys` are the same; give each its own key")
         return self
+
+    @property
+    def key_callers(self) -> dict[str, Caller]:
+        """The caller of each of `api_keys`, by its secret. A key's id comes from its user, so it survives rotation."""
+        callers, counts = dict[str, Caller](), Counter[tuple[str, str]]()
+        for entry in self.api_keys:
+            counts[owner := (entry.workspace, entry.user)] += 1
+            scheme = "manifest" if counts[owner] == 1 else f"manifest-{counts[owner]}"
+            rights = {name: value for name, value in entry if name != "key"}
+            callers[entry.key] = Caller(**rights, key_id=f"{scheme}:{entry.user}")
+        return callers
 
 
 def _check_rate(text: str) -> None:
@@ -173,6 +208,7 @@ class StorageConfig(Config):
         default=None, repr=False, description="A database URL or memory. Default: a SQLite file beside the manifest."
     )
     retention: Timeout | None = Field(default=None, description="Delete sessions unused for this long. Default: never.")
+    audit_retention: Timeout | None = Field(default=None, description="Delete older audit entries. Default: never.")
 
 
 class TracingConfig(Config):
@@ -200,7 +236,7 @@ class DelegationConfig(Config):
 class LocalUserConfig(Config):
     """The identity of callers on this machine."""
 
-    user: Text = Field(default="local", description="The user's name.")
+    user: UserName = Field(default="local", description="The user's name.")
     workspace: Text = Field(default="default", description="The user's workspace.")
     roles: tuple[Text, ...] = Field(default=(), description="Roles besides admin, such as a tool's approver_role.")
 
