@@ -96,7 +96,7 @@ def label_their_metrics(daemon):
 
 def drain(daemon, upstream):
     """As Ctrl-C and systemd do it, to every process: that must count as one signal."""
-    workers = workers_of(daemon)
+    supervisor, workers = psutil.Process(daemon.pid), workers_of(daemon)
     run, hold, owner = begin(daemon, upstream)
     os.killpg(daemon.pid, signal.SIGTERM)
     wait_until(lambda: [worker for worker in workers if not is_gone(worker)] == [owner])
@@ -104,7 +104,7 @@ def drain(daemon, upstream):
     with httpx2.stream("GET", f"{daemon.url}{run}/events", timeout=DEADLINE, trust_env=False) as events:
         upstream.release(hold)
         assert "run_completed" in events.read().decode()
-    wait_until(lambda: is_gone(psutil.Process(daemon.pid)))
+    wait_until(lambda: is_gone(supervisor))
     assert daemon.terminate() == 0
     assert is_gone(owner)
 

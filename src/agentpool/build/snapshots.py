@@ -12,7 +12,7 @@ from types import MappingProxyType
 
 from agentpool.build.extensions import ExtensionLoader
 from agentpool.build.registry import build_catalogue_node, build_nodes
-from agentpool.build.validation import model_problems
+from agentpool.build.validation import model_problems, sandbox_problems
 from agentpool.errors import Unavailable
 from agentpool.messages import now
 from agentpool.nodes.hooks import Listener, Middleware, Topic
@@ -36,7 +36,13 @@ class PoolSnapshot:
         """Build the nodes of the host's manifest. Raises `ManifestError`."""
         extensions = ExtensionLoader(host.manifest)
         self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
-        self.nodes = build_nodes(host, extensions, model_problems(host.manifest))
+        problems = model_problems(host.manifest)
+        for problem in sandbox_problems(host.manifest):
+            if problem.severity == "warning":
+                logger.warning("%s", problem)
+            else:
+                problems.append(problem)
+        self.nodes = build_nodes(host, extensions, problems)
         self.host = replace(self.host, catalogue_node=build_catalogue_node(host), stored=StoredAgentRegistry[AnyNode]())
         self.since = now()
         self._closing = asyncio.Event()

@@ -12,8 +12,10 @@ from typing import cast
 from agentpool.build.agents import AgentBuilder
 from agentpool.build.extensions import build_capability
 from agentpool.build.registry import build_adapter
+from agentpool.environment.sandbox import sandbox_problem
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
 from agentpool.manifest import (
+    AcpAgentConfig,
     AgentConfig,
     CompoundCondition,
     CostCondition,
@@ -31,7 +33,7 @@ from agentpool.manifest.document import Loc
 from agentpool.manifest.imports import import_mistake
 from agentpool.manifest.nodes import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.responses import ImportedSchemaConfig
-from agentpool.manifest.tools import OpenApiConfig, is_url
+from agentpool.manifest.tools import OpenApiConfig, SandboxConfig, ShellConfig, is_url
 from agentpool.manifest.values import Config
 from agentpool.models.providers import ModelSetupError, check_provider_model, has_known_price
 from agentpool.models.variants import ModelVariants
@@ -47,6 +49,7 @@ _SUPPORTED_EVERYWHERE = {"temperature", "max_tokens", "top_p"}
 def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
     """All problems, by position. Something that only this machine lacks, such as a module or extra, is a warning."""
     found = [*model_problems(manifest), *_storage_problems(manifest), *_import_problems(manifest)]
+    found += map(_as_warning, sandbox_problems(manifest))
     for name in manifest.agents:
         found += _agent_problems(manifest, name)
     if manifest.catalogue.tools:
@@ -64,6 +67,25 @@ def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
 def model_problems(manifest: Manifest) -> list[ManifestProblem]:
     """Each cost limit on a model without a price, and each setting of a prompt version that its model would drop."""
     return list(dict.fromkeys([*_unpriced_models(manifest), *_unsupported_version_settings(manifest)]))
+
+
+def sandbox_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
+    """Each shell that this machine cannot confine: an error if its sandbox is required, and a warning if not."""
+    for loc, sandbox in _sandboxes(manifest):
+        if sandbox.mode == "required" and (reason := sandbox_problem()):
+            yield manifest.problem((*loc, "sandbox"), f"the sandbox is required, but {reason}")
+        elif sandbox.mode == "auto" and (reason := sandbox_problem()):
+            yield _as_warning(manifest.problem(loc, f"an admin must approve each command, because {reason}"))
+
+
+def _sandboxes(manifest: Manifest) -> Iterator[tuple[Loc, SandboxConfig]]:
+    owners = {("catalogue",): manifest.catalogue} | {("agents", name): agent for name, agent in manifest.agents.items()}
+    for loc, owner in owners.items():
+        if isinstance(owner, AcpAgentConfig) and owner.allow_terminal:
+            yield loc, owner.sandbox
+        for index, tool in enumerate(getattr(owner, "tools", ())):
+            if isinstance(tool, ShellConfig) and tool.enabled:
+                yield (*loc, "tools", index), tool.sandbox
 
 
 def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:

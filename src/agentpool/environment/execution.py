@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -54,6 +54,16 @@ class CommandResult:
     """None if a signal ended it."""
     timed_out: bool = False
     truncated: bool = False
+    passed_limit: str | None = None
+    """The limit on memory or processes for which it was killed, in words."""
+
+
+@dataclass(frozen=True, slots=True)
+class CommandPrefix:
+    """A program that starts a command in a sandbox, and the file descriptors that its arguments refer to."""
+
+    arguments: Sequence[str]
+    descriptors: Sequence[int] = ()
 
 
 class ExecutionEnvironment(Protocol):
@@ -112,11 +122,17 @@ class CommandOutput:
 
 
 async def run_command(
-    command: ShellCommand, variables: Mapping[str, str], live: CommandOutput | None = None
+    command: ShellCommand,
+    variables: Mapping[str, str],
+    live: CommandOutput | None = None,
+    *,
+    prefix: CommandPrefix | None = None,
+    watch: Callable[[int], Coroutine[None, None, str]] | None = None,
 ) -> CommandResult:
     """Run a command on the server, in a process group that is killed when the command ends.
 
-    `live` receives the output as it is written. Raises `InvalidRequest` if the command cannot be started.
+    `live` receives the output as it is written. `watch` gets the process id; if it returns, the command has passed
+    that limit and is killed. Raises `InvalidRequest` if the command cannot be started.
     """
     loop, output = asyncio.get_running_loop(), live or CommandOutput(command.max_output)
     # Not asyncio's pipes, since it would wait for every background process that has inherited them.
@@ -129,32 +145,36 @@ async def run_command(
 
     loop.add_reader(reader, read)
     try:
-        process = await _spawn(command, variables, writer)
-        timed_out = False
+        process = await _spawn(command, variables, writer, prefix)
+        exiting = asyncio.create_task(process.wait())
+        watching = asyncio.create_task(watch(process.pid)) if watch else loop.create_future()
         try:
-            async with asyncio.timeout(command.timeout):
-                await process.wait()
-        except TimeoutError:
-            timed_out = True
+            done, _ = await asyncio.wait([exiting, watching], timeout=command.timeout, return_when="FIRST_COMPLETED")
         finally:
+            watching.cancel()
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-            code = await process.wait()
+            code = await exiting
         for _ in range(_PIPE_CHUNKS):
             read()
     finally:
         loop.remove_reader(reader)
         os.close(reader)
         os.close(writer)
-    return CommandResult(str(output), code if code >= 0 else None, timed_out, truncated=output.omitted > 0)
+    passed_limit = watching.result() if watching in done else None
+    return CommandResult(str(output), code if code >= 0 else None, not done, output.omitted > 0, passed_limit)
 
 
-async def _spawn(command: ShellCommand, variables: Mapping[str, str], output: int) -> asyncio.subprocess.Process:
+async def _spawn(
+    command: ShellCommand, variables: Mapping[str, str], output: int, prefix: CommandPrefix | None
+) -> asyncio.subprocess.Process:
     if "\0" in command.line:
         raise InvalidRequest("A command cannot hold a null character.")
+    shell = [*prefix.arguments, "/bin/bash"] if prefix else [shutil.which("bash") or "/bin/sh"]
     try:
         return await asyncio.create_subprocess_exec(
-            *(shutil.which("bash") or "/bin/sh", "-c", command.line),
+            *(*shell, "-c", command.line),
+            pass_fds=prefix.descriptors if prefix else (),
             cwd=command.cwd,
             env=dict(variables),
             stdin=asyncio.subprocess.DEVNULL,

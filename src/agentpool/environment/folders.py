@@ -5,19 +5,20 @@ Everything here touches the disk, so call it in a thread.
 
 from __future__ import annotations
 
+import fnmatch
 import heapq
 import os
+import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentpool.decoding import lines_of
-from agentpool.environment.files import read_text
+from agentpool.environment.files import list_entries, read_text
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.imports import (
@@ -44,8 +45,9 @@ SEARCH_TIMEOUT = 20
 
 AGENT_DEFINITION_FILES = (*AGENT_FILES, PROMPTS_FILE, "agent.py")
 
-# A search enters these folders only if it starts there.
-_GENERATED = {".git", ".hg", ".svn", ".venv", ".tox", ".mypy_cache", ".ruff_cache", "__pycache__", "node_modules"}
+GENERATED = {".git", ".hg", ".svn", ".venv", ".tox", ".mypy_cache", ".ruff_cache", "__pycache__", "node_modules"}
+"""A search enters these folders only if it starts there."""
+
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template")
 _AGENT_MODULES = ("config", "schemas", "api")
 
@@ -61,8 +63,8 @@ def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
     """
     if cwd is not None and not Path(cwd).is_absolute():
         raise InvalidRequest(f"cwd must be an absolute path, and {cwd!r} is not.")
-    folder = _real_path(manifest.folder / (cwd or ""))
-    roots = [_real_path(manifest.folder / root) for root in manifest.server.roots]
+    folder = real_path(manifest.folder / (cwd or ""))
+    roots = [real_path(manifest.folder / root) for root in manifest.server.roots]
     if not caller.is_admin and not any(map(folder.is_relative_to, roots)):
         if cwd is not None or not roots:
             raise Forbidden(
@@ -94,9 +96,9 @@ class SessionFolder:
     ) -> SessionFolder:
         """The session's folder, or else a `root` that the manifest names. Raises as `session_folder` does."""
         server_files = [*manifest.sources, manifest.folder / ".env"]
-        server_files += [Path(f"{_real_path(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
-        folder = _real_path(manifest.folder / root) if root else session_folder(manifest, caller, cwd)
-        private = tuple(map(_real_path, [*server_files, admin_keys_folder()]))
+        server_files += [Path(f"{real_path(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
+        folder = real_path(manifest.folder / root) if root else session_folder(manifest, caller, cwd)
+        private = tuple(map(real_path, [*server_files, admin_keys_folder()]))
         if caller.is_admin:
             return cls(folder, private)
         return cls(folder, private, code=PoolCode(manifest), secrets=tuple(filter(is_distinctive, manifest.secrets)))
@@ -108,10 +110,10 @@ class SessionFolder:
             Forbidden: The name leads outside, or to something hidden.
             InvalidRequest: The name is not a valid path.
         """
-        path = _real_path(self.root / name)
+        path = real_path(self.root / name)
         if not path.is_relative_to(self.root):
             raise Forbidden(f"{name} is outside the session's folder, {self.root}.")
-        if self._is_hidden(path) or any(map(self._is_hidden_name, Path(name).parts[-1:])):
+        if self._is_hidden(path) or any(map(self.is_hidden_name, Path(name).parts[-1:])):
             raise Forbidden(f"{name} is private: it may hold the server's secrets or data.")
         with suppress(InvalidRequest):  # a file that is not text cannot be read anyway
             if self.secrets and self.has_secret(read_text(path) or ""):
@@ -129,24 +131,31 @@ class SessionFolder:
 
     def entries(self, folder: Path) -> list[Path]:
         """The visible entries of a resolved folder, sorted by name."""
-        return [path for path in sorted(folder.iterdir()) if self._is_visible(path)]
+        return [path for name, _ in list_entries(folder) if self._is_visible(path := folder / name)]
 
     def walk(self, start: Path, *, include_ignored: bool = False) -> Iterator[Path]:
         """The visible files and folders below a resolved folder. Links to folders are not followed.
 
         What `.gitignore` lists is skipped, unless `include_ignored` is set.
         """
-        inherited = {start: _IgnoreRules() if include_ignored else _IgnoreRules.above(start, self.root)}
-        for name, folders, files in os.walk(start):
-            rules = inherited.pop(parent := Path(name))
+        pending = [(start, _IgnoreRules() if include_ignored else _IgnoreRules.above(start, self.root))]
+        while pending:
+            parent, rules = pending.pop()
             rules = rules if include_ignored else rules.entering(parent)
-            paths = (parent / name for name in sorted(folders) if name not in _GENERATED)
-            subfolders = [path for path in paths if not rules.ignores(path, is_folder=True) and self._is_visible(path)]
-            folders[:] = [path.name for path in subfolders]
-            inherited.update(dict.fromkeys(subfolders, rules))
-            paths = (parent / name for name in sorted(files))
-            yield from (path for path in paths if not rules.ignores(path, is_folder=False) and self._is_visible(path))
-            yield from subfolders
+            subfolders: list[Path] = []
+            try:
+                entries = list_entries(parent)
+            except OSError:
+                continue
+            for name, is_subfolder in entries:
+                path = parent / name
+                if (is_subfolder and name in GENERATED) or rules.ignores(path, is_folder=is_subfolder):
+                    continue
+                if self._is_visible(path):
+                    yield path
+                    if is_subfolder:
+                        subfolders.append(path)
+            pending += [(path, rules) for path in reversed(subfolders)]
 
     def find(self, query: str, *, limit: int = 50, folders: bool = False) -> list[str]:
         """Fuzzy search: the relative paths with the query's letters in order, best first. Folders end in `/`."""
@@ -163,11 +172,11 @@ class SessionFolder:
 
     def _is_visible(self, path: Path) -> bool:
         """A quicker check than `_is_hidden`, for an entry of a folder that is known to be visible."""
-        if self._is_hidden_name(path.name) or path in self.private or path in self.code:
+        if self.is_hidden_name(path.name) or path in self.private or path in self.code:
             return False
         if not path.is_symlink():
             return True
-        return (real := _real_path(path)).is_relative_to(self.root) and not self._is_hidden(real)
+        return (real := real_path(path)).is_relative_to(self.root) and not self._is_hidden(real)
 
     def _is_hidden(self, path: Path) -> bool:
         # Some file systems ignore case.
@@ -175,13 +184,11 @@ class SessionFolder:
             return True
         if self.root.name == ".agentpool" or path in self.code:
             return True
-        return any(map(self._is_hidden_name, path.relative_to(self.root).parts))
+        return any(map(self.is_hidden_name, path.relative_to(self.root).parts))
 
-    def _is_hidden_name(self, name: str) -> bool:
+    def is_hidden_name(self, name: str) -> bool:
         name = name.lower()
-        if name.endswith(_TEMPLATE_SUFFIXES):
-            return False
-        return name == ".agentpool" or any(fnmatchcase(name, pattern.lower()) for pattern in self.hidden)
+        return _matcher(self.hidden)(name) is not None and not name.endswith(_TEMPLATE_SUFFIXES)
 
 
 class PoolCode:
@@ -224,7 +231,7 @@ class PoolCode:
         apis = [
             tool for owner in (manifest.catalogue, *agents) for tool in owner.tools if isinstance(tool, OpenApiConfig)
         ]
-        return {str(_real_path(manifest.folder / api.spec)).lower() for api in apis}
+        return {str(real_path(manifest.folder / api.spec)).lower() for api in apis}
 
     @cached_property
     def _programs(self) -> list[SourceFiles]:
@@ -291,11 +298,16 @@ def _read_ignore_spec(folder: Path) -> GitIgnoreSpec | None:
     return GitIgnoreSpec.from_lines(patterns) if patterns else None
 
 
+@cache
+def _matcher(hidden: tuple[str, ...]) -> Callable[[str], object]:
+    return re.compile("|".join(fnmatch.translate(pattern.lower()) for pattern in (".agentpool", *hidden))).match
+
+
 def is_folder(path: Path) -> bool:
     return os.path.isdir(path)  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
 
 
-def _real_path(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     try:
         # At a symlink loop, realpath stops resolving and only normalizes the rest, which may hold another link.
         real = os.path.realpath(path)

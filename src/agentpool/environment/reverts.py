@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-from agentpool.environment.files import read_text, write_text
+from agentpool.environment.files import delete_file, read_text, write_text
 from agentpool.environment.folders import SessionFolder
-from agentpool.errors import Conflict, InvalidRequest
+from agentpool.errors import Conflict
 from agentpool.messages import FileChange, Message
 
 
@@ -64,9 +64,4 @@ def _restore_files(folder: SessionFolder, messages: list[Message], *, undo: bool
 
 
 def _write_or_delete(path: Path, text: str | None) -> None:
-    if text is not None:
-        return write_text(path, text)
-    try:
-        path.unlink()
-    except OSError as error:
-        raise InvalidRequest(f"Cannot delete {path}: {error.strerror}.") from error
+    return delete_file(path) if text is None else write_text(path, text)

@@ -32,7 +32,13 @@ from agentpool.manifest.prompts import CommandConfig, NamedPromptConfig, PromptV
 from agentpool.manifest.responses import InlineSchemaConfig, ResponseConfig, ResponseFieldConfig
 from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
-from agentpool.manifest.tools import FunctionToolConfig, SkillFoldersConfig, StdioMcpServerConfig, WorkerConfig
+from agentpool.manifest.tools import (
+    FunctionToolConfig,
+    SandboxConfig,
+    SkillFoldersConfig,
+    StdioMcpServerConfig,
+    WorkerConfig,
+)
 from agentpool.manifest.values import Config, suggest
 
 ANCHOR_PREFIXES = ("x-", "_", ".")
@@ -53,6 +59,7 @@ SHORTHANDS: dict[type[Config], str] = {
     NamedPromptConfig: "content",
     PromptVersionConfig: "system_prompt",
     ResponseFieldConfig: "type",
+    SandboxConfig: "mode",
     StaticPromptConfig: "content",
     WorkerConfig: "name",
 }

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.prompts import PromptConfig, PromptVersionsConfig
 from agentpool.manifest.responses import ResponseConfig
-from agentpool.manifest.tools import McpServerConfig, ToolConfig, WorkerConfig
+from agentpool.manifest.tools import McpServerConfig, SandboxConfig, ToolConfig, WorkerConfig
 from agentpool.manifest.triggers import Alerts, Triggers
 from agentpool.manifest.values import (
     Cel,
@@ -262,6 +262,7 @@ class AcpAgentConfig(ExternalAgentConfig):
     )
     allow_file_operations: bool = Field(default=True, description="Serve its requests to read and write files.")
     allow_terminal: bool = Field(default=False, description="Serve its requests to run commands.")
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig, description="How those commands are confined.")
     auto_approve: bool = Field(default=False, description="Grant its permission requests without asking anyone.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
     max_processes: PositiveInt = Field(default=4, description="The most copies of the program that run at once.")

@@ -198,8 +198,23 @@ class SearchConfig(_ToolsetConfig):
     timeout: Timeout = Field(default=15, description="How long a search may take.")
 
 
+class SandboxConfig(Config):
+    """What a shell command may reach besides the session's folder. A single word is short for `mode`."""
+
+    mode: Literal["auto", "required", "off"] = Field(
+        default="auto",
+        description="Where this machine cannot confine commands, auto has an admin approve each one, and required "
+        "refuses to start. off confines nothing.",
+    )
+    network: bool = Field(default=False, description="Give every command this machine's network, loopback included.")
+    readable: tuple[FolderPath, ...] = Field(default=(), description="Further folders that commands can read.")
+    writable: tuple[FolderPath, ...] = Field(default=(), description="Further folders that commands can change.")
+    max_memory: Size = Field(default=ByteSize(4 * 2**30), description="For all the processes of one command.")
+    max_processes: PositiveInt = Field(default=1024, description="The most processes and threads of one command.")
+
+
 class ShellConfig(_ToolsetConfig):
-    """Shell commands. They start in the session's folder, and are not confined to it."""
+    """Shell commands, confined to the session's folder."""
 
     type: Literal["bash", "process_management", "execution"] = Field(default="bash", description="The kind of tool.")
     requires_confirmation: bool = Field(default=True, description="Ask for approval before each command.")
@@ -208,6 +223,7 @@ class ShellConfig(_ToolsetConfig):
         default=ByteSize(30_000), description="How much output is kept: half from its start and half from its end."
     )
     env: dict[str, str] = Field(default={}, repr=False, description="Variables added to a command's environment.")
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig, description="How commands are confined.")
 
 
 class SkillFoldersConfig(Config):

@@ -169,7 +169,7 @@ class SkillSource:
 
 
 def _load_skill(file: Path, manifest_folder: Path) -> Skill:
-    parts = _FRONT_MATTER.fullmatch("\n".join(lines_of(read_text(file) or "")))
+    parts = _FRONT_MATTER.fullmatch("\n".join(lines_of(read_text(file.resolve()) or "")))
     try:
         front_matter = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
     except (yaml.YAMLError, RecursionError):

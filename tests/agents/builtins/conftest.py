@@ -19,6 +19,10 @@ agents:
       - type: skills
       - type: resources
       - {type: subagent, agents: [careful]}
+  open:
+    model: house
+    requires_tool_confirmation: never
+    tools: [{type: file_access}, {type: bash, sandbox: off, max_output: 1kB, env: {GREETING: hello}}]
   careful: {model: house, tools: *all}
   single: {model: house, tools: [{type: read}, {type: grep}, {type: list_directory}, {type: execution}]}
 """

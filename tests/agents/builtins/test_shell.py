@@ -1,3 +1,4 @@
+import httpx2
 import psutil
 import pytest
 
@@ -7,24 +8,17 @@ from agentpool.interrupts import Answer
 from agentpool.messages import Message
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import CommandResult, EnvironmentUnavailable
-from tests.support.daemon import async_wait_until
+from tests.support.daemon import async_wait_until, wait_until
 from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting
 from tests.support.upstream import Call, Say, script
 
-LINGER = "sleep 600 & echo $! >pid.tmp; mv pid.tmp pid; echo begun"
+LINGER = "sleep 600 & echo begun"
 
 
-async def child_in(folder):
-    await async_wait_until((folder / "pid").exists)
-    return int((folder / "pid").read_text())
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def sleepers_in(folder):
+    """By their folder, since a process has another id inside the sandbox."""
+    return [p for p in psutil.process_iter(["name", "cwd"]) if p.info == {"name": "sleep", "cwd": str(folder)}]
 
 
 async def test_a_command_runs_in_the_folder_without_input_and_its_failure_shows(pool, folder):
@@ -45,28 +39,39 @@ async def test_a_command_that_never_ends_is_killed_with_its_children(pool, folde
     result = await result_of(pool, Call("bash", command=f"{LINGER}; yes", timeout=1500))
     assert (result.outcome, result.content[:5], len(result.content) < 1200) == ("failed", "begun", True)
     assert ("bytes are left out" in result.content, "within 1.5 s" in result.content) == (True, True)
-    child = await child_in(folder)
-    await async_wait_until(lambda: is_gone(child))
+    await async_wait_until(lambda: not sleepers_in(folder))
 
 
+@pytest.mark.parametrize("node", ["desk", "open"])
 @pytest.mark.parametrize("end", ["exit", "cancel", "shutdown"])
-async def test_no_child_outlives_its_command(config, folder, end):
+async def test_no_child_outlives_its_command(config, folder, end, node):
     async with AgentPool(config) as pool:
-        run = await start(pool, Call("bash", command=LINGER if end == "exit" else f"{LINGER}; wait"))
-        child = await child_in(folder)
+        run = await start(pool, Call("bash", command=f"{LINGER}; until [ -e end ]; do /bin/true; done"), node=node)
+        await async_wait_until(lambda: sleepers_in(folder))
+        if end == "exit":
+            (folder / "end").touch()
         if end == "cancel":
             await pool.service.runs.cancel(LOCAL, run.id)
         if end != "shutdown":
             await events_of(pool, run)
-            await async_wait_until(lambda: is_gone(child))
-    await async_wait_until(lambda: is_gone(child))
+            await async_wait_until(lambda: not sleepers_in(folder))
+    await async_wait_until(lambda: not sleepers_in(folder))
+
+
+def test_a_command_and_its_detached_children_die_with_a_killed_daemon(start_daemon, config, folder):
+    daemon = start_daemon(config)
+    prompt = script(Call("bash", command="setsid sleep 600 & sleep 600"))
+    httpx2.post(f"{daemon.url}/api/v1/agents/desk/invoke", json={"input": prompt, "wait": False}, trust_env=False)
+    wait_until(lambda: len(sleepers_in(folder)) == 2)
+    daemon.kill()
+    wait_until(lambda: not sleepers_in(folder))
 
 
 async def test_secrets_are_neither_in_the_environment_nor_in_the_output(pool, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "k")
     monkeypatch.setenv("INNOCENT", "very-secret-key")
     result = await result_of(
-        pool, Call("bash", command='echo "$OPENAI_API_KEY$INNOCENT$GREETING"; grep key agents.yml')
+        pool, Call("bash", command='echo "$OPENAI_API_KEY$INNOCENT$GREETING"; grep key agents.yml'), node="open"
     )
     assert (result.content.split()[0], "api_key: [redacted]" in result.content) == ("hello", True)
 
@@ -105,7 +110,7 @@ class Editor:
 async def test_an_editor_does_the_io_within_the_servers_limits(pool, folder):
     editor = Editor({folder / "notes.txt": "unsaved", folder.parent / "outside.txt": "treasure"})
     calls = Call("read", filePath="notes.txt"), Call("read", filePath="../outside.txt"), Call("bash", command="ls")
-    read, outside, ran = await results_of(pool, *calls, environment=editor)
+    read, outside, ran = await results_of(pool, *calls, environment=editor, node="open")
     assert (read.content, outside.outcome) == ("1\tunsaved", "failed")
     assert (ran.content.startswith("editor ran ls"), len(ran.content) < 1100) == (True, True)
 

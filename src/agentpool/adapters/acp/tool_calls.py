@@ -24,7 +24,7 @@ from agentpool.errors import AgentPoolError, Forbidden
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import AcpAgentConfig
-from agentpool.manifest.tools import ShellConfig
+from agentpool.manifest.tools import SandboxConfig, ShellConfig
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.tools.policy import EXTERNAL_RULE
@@ -128,7 +128,9 @@ class AcpClientServices:
         arguments |= {"cwd": str(cwd)} if cwd != self._folder.root else {}
         call = permitted or self._approve_synthetic_call(turn, key, "bash", "execute", arguments)
         terminal_id = new_id("proc")
-        terminal = self.terminals[terminal_id] = AcpTerminal(turn, call.id, request, cwd)
+        terminal = self.terminals[terminal_id] = AcpTerminal(
+            turn, call.id, request, self._folder, cwd, self._config.sandbox
+        )
         if not permitted:
             terminal.task.add_done_callback(lambda _: self._on_exit(TerminalExit(call, terminal)))
         return schema.CreateTerminalResponse(terminal_id=terminal_id)
@@ -278,8 +280,16 @@ class AcpToolCall:
 class AcpTerminal:
     """A command that runs for the agent, under the built-in shell tool's default limits."""
 
-    def __init__(self, turn: Turn, call_id: str, request: schema.CreateTerminalRequest, cwd: Path) -> None:
-        limits = ShellConfig()
+    def __init__(
+        self,
+        turn: Turn,
+        call_id: str,
+        request: schema.CreateTerminalRequest,
+        folder: SessionFolder,
+        cwd: Path,
+        sandbox: SandboxConfig,
+    ) -> None:
+        limits = ShellConfig(sandbox=sandbox)
         exports = "".join(f"export {shlex.quote(f'{v.name}={v.value}')}; " for v in request.env or ())
         self._command = ShellCommand(
             line=exports + _command_line(request),
@@ -292,7 +302,7 @@ class AcpTerminal:
         self._redact = turn.run.host.redact
         self._partial_output = CommandOutput(self._command.max_output)
         self._result: CommandResult | None = None
-        self.task = asyncio.create_task(self._run(turn))
+        self.task = asyncio.create_task(self._run(turn, limits, folder))
 
     @property
     def exit_code(self) -> int | None:
@@ -302,8 +312,9 @@ class AcpTerminal:
     def output(self) -> str:
         if self._result is None:
             return self._redact(str(self._partial_output))
-        timeout_notice = f"\n{describe_exit(self._command, self._result)}" if self._result.timed_out else ""
-        return self._redact(self._result.output) + timeout_notice
+        was_killed = self._result.timed_out or self._result.passed_limit
+        notice = f"\n{describe_exit(self._command, self._result)}" if was_killed else ""
+        return self._redact(self._result.output) + notice
 
     def snapshot(self) -> schema.TerminalOutputResponse:
         truncated = self._result.truncated if self._result else self._partial_output.omitted > 0
@@ -323,9 +334,9 @@ class AcpTerminal:
     def _signal(self) -> str | None:
         return "SIGKILL" if self.exit_code is None else None
 
-    async def _run(self, turn: Turn) -> None:
+    async def _run(self, turn: Turn, config: ShellConfig, folder: SessionFolder) -> None:
         try:
-            self._result = await execute_command(turn, self._command, {}, self._partial_output)
+            self._result = await execute_command(turn, self._command, config, folder, self._partial_output)
         except AgentPoolError as error:
             self._result = CommandResult(str(error), 126)  # a shell's status for a command that it cannot run
 

@@ -15,7 +15,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from agentpool.decoding import lines_of, well_formed
 from agentpool.environment.files import read_text
 from agentpool.environment.folders import SEARCH_TIMEOUT, SessionFolder, is_folder
-from agentpool.errors import InvalidRequest, NotFound
+from agentpool.errors import Forbidden, InvalidRequest, NotFound
 
 MAX_RESULTS = 200
 _MAX_ENTRIES = 1000
@@ -54,8 +54,8 @@ def grep(folder: SessionFolder, pattern: str, name: str, include: str | None) ->
     def matching_lines() -> Iterator[str]:
         for path in _matching_files(folder, start, include or "*", deadline) if is_folder(start) else [start]:
             try:
-                text = read_text(path) or ""
-            except InvalidRequest:
+                text = read_text(folder.resolve(str(path)) if path.is_symlink() else path) or ""
+            except (Forbidden, InvalidRequest):
                 skipped.append(path)
                 continue
             for number, line in enumerate([] if folder.has_secret(text) else lines_of(text), 1):

@@ -1,7 +1,4 @@
-"""Shell commands, for a model through the tool `bash` and for an admin directly.
-
-They start in the session's folder, and are not confined to it.
-"""
+"""Shell commands, for a model through the tool `bash` and for an admin directly."""
 
 from __future__ import annotations
 
@@ -24,9 +21,11 @@ from agentpool.environment.execution import (
     child_environment,
     run_command,
 )
+from agentpool.environment.folders import SessionFolder
+from agentpool.environment.sandbox import run_confined
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest
 from agentpool.ids import new_id
-from agentpool.manifest.tools import ShellConfig
+from agentpool.manifest.tools import CodeConfig, FilesConfig, SandboxConfig, ShellConfig
 from agentpool.messages import ToolCall, ToolResult
 from agentpool.nodes.node import HostContext, MessageNode, Turn
 from agentpool.records import Run
@@ -81,17 +80,22 @@ async def submit_command(host: HostContext, request: RunRequest) -> Run:
 
 
 async def execute_command(
-    turn: Turn, command: ShellCommand, env: dict[str, str], live: CommandOutput | None = None
+    turn: Turn, command: ShellCommand, config: ShellConfig, folder: SessionFolder, live: CommandOutput | None = None
 ) -> CommandResult:
-    """Run a command in the run's execution environment, or else on the server, where `env` and `live` apply."""
-    result = await _run_in_environment(turn, command)
-    return result or await run_command(command, child_environment(turn.run.host.manifest) | env, live)
+    """Run a command in the sandbox. With that off, an editor's terminal runs it if there is one, without `live`."""
+    manifest = turn.run.host.manifest
+    variables = child_environment(manifest) | config.env
+    if config.sandbox.mode != "off":
+        return await run_confined(command, variables, folder, manifest, config.sandbox, live)
+    return await _run_in_environment(turn, command) or await run_command(command, variables, live)
 
 
 def describe_exit(command: ShellCommand, result: CommandResult) -> str:
     """A sentence on how a command failed, or nothing if it succeeded."""
     if result.timed_out:
         return f"The command did not end within {command.timeout:g} s, and was killed."
+    if result.passed_limit:
+        return f"The command used more than {result.passed_limit}, and was killed."
     if result.exit_code is None:
         return "The command was ended by a signal."
     return f"The command ended with exit code {result.exit_code}." if result.exit_code else ""
@@ -104,7 +108,7 @@ class _DirectCommandNode(MessageNode[str, str]):
         assert message is not None
         turn.transcript.emit_tool_call(message, call)
         try:
-            result = await _run_call(turn, call.id, turn.input.text, ShellConfig())
+            result = await _run_call(turn, call.id, turn.input.text, ShellConfig(sandbox=SandboxConfig(mode="off")))
         except AgentPoolError as error:
             result = ToolResult(call.id, call.name, str(error), "failed")
         turn.transcript.add_result(result)
@@ -112,18 +116,29 @@ class _DirectCommandNode(MessageNode[str, str]):
 
 
 async def _run_call(turn: Turn, call_id: str, line: str, config: ShellConfig) -> ToolResult:
+    folder = await turn.run.folder()
+    folder = replace(folder, hidden=(*folder.hidden, *_hidden_from_file_tools(turn)))
     command = ShellCommand(
         line=line,
-        cwd=(await turn.run.folder()).root,
+        cwd=folder.root,
         timeout=config.timeout,
         max_output=config.max_output,
         session_id=turn.session_id,
         call_id=call_id,
     )
-    result = await execute_command(turn, command, config.env)
+    result = await execute_command(turn, command, config, folder)
     text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), describe_exit(command, result)]))
     outcome = "success" if result.exit_code == 0 and not result.timed_out else "failed"
     return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)
+
+
+def _hidden_from_file_tools(turn: Turn) -> list[str]:
+    """The patterns for names that the agent's file tools refuse. A stored agent has the tools of any agent."""
+    manifest = turn.run.host.manifest
+    own = manifest.agents.get(turn.node.name)
+    owners = [own] if own else [manifest.catalogue, *manifest.agents.values()]
+    tools = [tool for owner in owners for tool in getattr(owner, "tools", ())]
+    return [pattern for tool in tools if isinstance(tool, FilesConfig | CodeConfig) for pattern in tool.hidden]
 
 
 async def _run_in_environment(turn: Turn, command: ShellCommand) -> CommandResult | None:

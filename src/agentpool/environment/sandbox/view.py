@@ -1,0 +1,239 @@
+"""`SandboxView`: the files that a confined command can see and change. Working it out blocks, so use a thread."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+
+from agentpool.environment.files import open_parent, read_text
+from agentpool.environment.folders import GENERATED, SEARCH_TIMEOUT, SessionFolder, is_folder, real_path
+from agentpool.errors import InvalidRequest
+from agentpool.manifest import Manifest
+from agentpool.manifest.tools import SandboxConfig
+
+MAX_HIDDEN = 500
+"""The most files and folders that can be hidden from one command."""
+
+# Not all of /etc: a daemon that runs as root owns its password hashes and private keys.
+_SYSTEM = (
+    "usr bin sbin lib* etc/alternatives etc/ld.so.* etc/passwd etc/group etc/hosts etc/resolv.conf etc/nsswitch.conf "
+    "etc/services etc/protocols etc/localtime etc/os-release etc/mime.types etc/ssl/certs etc/ssl/cert.pem "
+    "etc/ssl/openssl.cnf etc/pki/tls/certs etc/pki/ca-trust etc/crypto-policies etc/fonts etc/terminfo etc/python* "
+    "etc/java* etc/perl nix/store System Library/Developer Library/Frameworks Applications/Xcode.app "
+    "opt/homebrew/Cellar opt/homebrew/opt"
+)
+# Not all that lies beside a `bin` folder: ~/.cargo and ~/.local also hold credentials.
+_TOOLCHAIN_PARTS = ("bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg", "versions", "version", "pyenv.d")
+_RUSTUP_PARTS = (".rustup/toolchains", ".rustup/settings.toml")
+_SERVER_PROGRAMS = (Path(sys.prefix), Path(__file__).parents[2], Path(__file__).parents[3] / "agentpool_server")
+_SETTLED_NS = 2 * 10**9
+"""A file can change again without its timestamp changing, until this long after that timestamp."""
+
+
+@dataclass(slots=True)
+class SandboxView:
+    """Nothing else is visible. A path's access is that of the longest path that contains it."""
+
+    toolchains: list[Path]
+    """Read-only, and spelled as programs refer to them. The other paths are real."""
+    readable: list[Path]
+    writable: list[Path]
+    network: bool = False
+    hidden: list[Path] = field(default_factory=list[Path])
+    server_files: set[Path] = field(default_factory=set[Path])
+    """Those of the hidden paths that the server loads."""
+
+    @classmethod
+    def of(cls, folder: SessionFolder, manifest: Manifest, config: SandboxConfig, search_path: str) -> SandboxView:
+        """The view of a session's folder. Raises `InvalidRequest` if the folder is too large to check."""
+        writable = _existing([folder.root, *config.writable])
+        view = cls([], _existing(config.readable), writable, config.network)
+        for root in (*view.readable, *writable):
+            view._hide_refused(replace(folder, root=root))
+        if view.server_files and folder.code:  # the repository's history has copies of them
+            histories = _existing(parent / ".git" for path in view.server_files for parent in path.parents)
+            view.hidden += [path for path in histories if is_inside(path, writable)]
+        # The server's user runs these later, outside the sandbox. Git's settings and hooks name commands.
+        trusted = _existing([*(root / ".git" for root in writable), *_SERVER_PROGRAMS])
+        view.readable += [path for path in trusted if is_inside(path, writable) and path not in writable]
+
+        places = _existing([manifest.folder, *(manifest.folder / root for root in manifest.server.roots)])
+        places += _existing(folder.private)
+        tools = [*system_folders(), *_toolchains(search_path, folder.root, [*places, *writable])]
+        view.toolchains = _outermost(path for path in tools if not is_inside(real_path(path), writable))
+        opened = [*view.readable, *writable]
+        view.hidden += [path for path in places if is_inside(path, view.toolchains) and not is_inside(path, opened)]
+        if len(view.hidden) > MAX_HIDDEN:
+            raise InvalidRequest(f"The folder has over {MAX_HIDDEN} private files, which is too many to hide.")
+        return view
+
+    @property
+    def unmovable(self) -> list[Path]:
+        """The writable folders that hold a hidden or read-only path, which would lose its protection if they moved."""
+        parents = {parent for path in (*self.hidden, *self.readable) for parent in path.parents}
+        protected = [*self.hidden, *self.readable]
+        return [path for path in parents if is_inside(path, self.writable) and not is_inside(path, protected)]
+
+    def disable_new_server_files(self, folder: SessionFolder) -> list[Path]:
+        """Rename the files that a command has made and that the server would load, and return their old paths.
+
+        A sandbox can hide only what exists, so a command can create a module that shadows one of the pool's.
+        """
+        after = SandboxView([], [], self.writable)
+        for root in self.writable:
+            after._hide_refused(replace(folder, root=root, secrets=()))
+        created = sorted(after.server_files - self.server_files)
+        for path in created:
+            with suppress(OSError), open_parent(path) as (parent, name):
+                os.rename(name, f"{name}.{time.time_ns()}.refused", src_dir_fd=parent, dst_dir_fd=parent)
+        return created
+
+    def _hide_refused(self, folder: SessionFolder) -> None:
+        """Hide what the file tools refuse. Of installed packages and caches, only the names are checked."""
+        deadline, private = time.monotonic() + SEARCH_TIMEOUT, set(map(str, folder.private))
+        self.server_files.update(p for p in folder.private if os.path.lexists(p) and p.is_relative_to(folder.root))
+        pending = [(str(folder.root), False)] if is_folder(folder.root) else []
+        while pending:
+            if time.monotonic() > deadline:
+                raise InvalidRequest(f"{folder.root} is too large to check for private files. Open a smaller folder.")
+            parent, is_generated = pending.pop()
+            try:
+                listing = _listing(parent, folder.hidden)
+            except FileNotFoundError:
+                continue
+            except OSError:  # its files could still be opened by name
+                self.hidden.append(Path(parent))
+                continue
+            self.hidden += map(Path, listing.refused)
+            if folder.code and not is_generated:
+                self._hide_code_and_secrets(folder, listing)
+            is_generated = is_generated or parent.rpartition(os.sep)[2] in GENERATED - {"__pycache__"}
+            pending += [(path, is_generated) for path in listing.folders if path not in private]
+        self.hidden += [path for path in self.server_files if not path.is_symlink() and path not in self.hidden]
+        if folder.root.name == ".agentpool":
+            self.hidden.append(folder.root)
+
+    def _hide_code_and_secrets(self, folder: SessionFolder, listing: _Listing) -> None:
+        for path in map(Path, listing.files):
+            if path in folder.private:  # closing the database's file would release this process's locks on it
+                continue
+            if path in folder.code:
+                self.server_files.add(path)
+            elif folder.secrets and _holds_secret(path, folder.secrets):
+                self.hidden.append(path)
+        # A link can stand for a module or for a package.
+        links = map(Path, listing.links)
+        self.server_files.update(path for path in links if path in folder.code or path / "__init__.py" in folder.code)
+
+
+@dataclass(frozen=True, slots=True)
+class _Listing:
+    """The paths of a folder's entries, by kind."""
+
+    refused: list[str]
+    """Those with a hidden name, and sockets, which lead to processes outside."""
+    folders: list[str]
+    files: list[str]
+    links: list[str]
+
+
+def is_inside(path: Path, folders: Iterable[Path]) -> bool:
+    """Whether the path is one of these, or lies in one."""
+    text = f"{path}{os.sep}"
+    return any(text.startswith(f"{str(folder).rstrip(os.sep)}{os.sep}") for folder in folders)
+
+
+@lru_cache(1)
+def system_folders() -> list[Path]:
+    return [path for pattern in _SYSTEM.split() for path in sorted(Path("/").glob(pattern)) if path.exists()]
+
+
+def _toolchains(search_path: str, root: Path, places: list[Path]) -> Iterator[Path]:
+    """The folders on the PATH with their libraries, and the Python installations behind virtual environments.
+
+    `places` are the server's own and those that commands can write to. No toolchain may contain one.
+    """
+    programs = [Path(name) for name in search_path.split(os.pathsep) if Path(name).is_absolute()]
+    environments = [*(folder.parent for folder in programs), root / ".venv", root / "venv"]
+    # A command can write a `pyvenv.cfg`, so it is believed only if it names a Python that no command can have made.
+    pythons = [home for home in map(_base_python, environments) if home and not is_inside(real_path(home), places)]
+    paths = [Path.home() / part for part in _RUSTUP_PARTS]
+    for folder in dict.fromkeys([*programs, *pythons]):
+        has_parts = folder.name in ("bin", "shims") and folder.parent != Path.home()
+        paths += [folder, *(folder.parent / part for part in _TOOLCHAIN_PARTS if has_parts)]
+    for path in filter(os.path.exists, dict.fromkeys(paths)):
+        if not any(is_inside(place, [real_path(path)]) for place in (*places, Path.home())):
+            yield path
+
+
+def _base_python(environment: Path) -> Path | None:
+    with suppress(InvalidRequest, OSError):
+        if found := re.search(r"(?m)^home = (/.*/bin)$", read_text(real_path(environment) / "pyvenv.cfg") or ""):
+            home = Path(os.path.normpath(found[1]))
+            return home if (home / "python3").exists() else None
+    return None
+
+
+def _existing(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in dict.fromkeys(map(real_path, paths)) if os.path.lexists(path)]
+
+
+def _outermost(paths: Iterable[Path]) -> list[Path]:
+    kept: list[Path] = []
+    for path in sorted(set(paths)):
+        if not is_inside(path, kept[-1:]):
+            kept.append(path)
+    return kept
+
+
+def _version(path: str | Path) -> tuple[int, int]:
+    """A value that differs once the file or folder has changed. Unlike the time of modification, it cannot be set."""
+    status, now = os.lstat(path), time.time_ns()
+    return status.st_ino, status.st_ctime_ns if now - status.st_ctime_ns > _SETTLED_NS else now
+
+
+def _listing(folder: str, hidden: tuple[str, ...]) -> _Listing:
+    return _read_listing(folder, _version(folder), hidden)
+
+
+@lru_cache(20_000)
+def _read_listing(folder: str, version: object, hidden: tuple[str, ...]) -> _Listing:
+    listing, is_hidden = _Listing([], [], [], []), SessionFolder(Path(folder), hidden=hidden).is_hidden_name
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():  # its target is visible or not by its own path
+                listing.links.append(entry.path)
+            elif is_hidden(entry.name):
+                listing.refused.append(entry.path)
+            elif entry.is_dir():
+                listing.folders.append(entry.path)
+            elif entry.is_file():
+                listing.files.append(entry.path)
+            elif stat.S_ISSOCK(entry.stat().st_mode):
+                listing.refused.append(entry.path)
+    return listing
+
+
+def _holds_secret(path: Path, secrets: tuple[str, ...]) -> bool:
+    try:
+        return _search_file(path, _version(path), secrets)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+
+
+@lru_cache(50_000)
+def _search_file(path: Path, version: object, secrets: tuple[str, ...]) -> bool:
+    try:
+        return SessionFolder(path.parent, secrets=secrets).has_secret(read_text(path) or "")
+    except InvalidRequest as error:  # the file tools cannot read it either, unless a command changes its mode
+        return isinstance(error.__cause__, PermissionError)
