@@ -18,7 +18,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, Unavailable
-from agentpool.events import Ending, Event, RunFailed
+from agentpool.events import Ending, Event, InterruptClosed, RunFailed, RunWaiting
 from agentpool.interrupts import Interrupt
 from agentpool.messages import now
 from agentpool.observability.observer import RunObserver
@@ -304,20 +304,30 @@ class EventBus:
     async def follow_session(self, session_id: str) -> AsyncGenerator[list[EventRecord]]:
         """Follow a session's unfinished runs from their start, and all later ones, for ever.
 
-        The first batch is empty. Nothing that happens after it is missed.
+        The first batch is empty. Nothing that happens after it is missed. While a run waits, later runs may pass it.
         """
         with self._subscribe(session_id) as changed:
             number = await self._database.read(runs.follow_from, session_id)
+            paused: dict[str, Cursor] = {}
             yield []
             while True:
                 changed.is_set = False
-                if not (found := await self._read(runs.next_in_session, session_id, number)):
+                if cursor := await self._first_with_news(session_id, paused.values()):
+                    del paused[cursor.run_id]
+                elif found := await self._read(runs.next_in_session, session_id, number):
+                    number, cursor = found[0], Cursor(found[1], 0)
+                    if paused:  # it may be queued behind them
+                        paused[cursor.run_id] = cursor
+                        continue
+                else:
                     await self._wait(changed)
                     continue
-                number, run_id = found
-                async with aclosing(self.follow_run(session_id, Cursor(run_id, 0))) as batches:
+                async with aclosing(self.follow_run(session_id, cursor)) as batches:
                     async for batch in batches:
                         yield batch
+                        if isinstance(batch[-1].event, RunWaiting | InterruptClosed):
+                            paused = dict(sorted({**paused, cursor.run_id: batch[-1].cursor}.items()))
+                            break
 
     async def follow_new_runs(self, caller: Caller) -> AsyncGenerator[list[Run]]:
         """Yield a caller's unfinished runs, and then each batch of new runs, whichever process accepts them."""
@@ -361,6 +371,13 @@ class EventBus:
             if len(batch) < logs.BATCHES_PER_READ:  # the rest was written since
                 break
         return [event for _, event in found]
+
+    async def _first_with_news(self, session_id: str, cursors: Collection[Cursor]) -> Cursor | None:
+        """The first of these cursors that has events after it."""
+        for cursor in cursors:
+            if cursor.run_id in self._writer.live or await self._read(records_after, session_id, *cursor) != []:
+                return cursor
+        return None
 
     def _read(self, work: Callable[[Connection, *Ts], R], *args: *Ts) -> asyncio.Future[R]:
         """Read, waiting out an outage of the database, so that a stream which has begun survives it."""

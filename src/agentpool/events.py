@@ -34,6 +34,7 @@ __all__ = [
     "RunFailed",
     "RunResumed",
     "RunStarted",
+    "RunSteered",
     "RunWaiting",
     "SpawnSessionEnd",
     "SpawnSessionStart",
@@ -76,12 +77,22 @@ class InterruptClosed:
 
 @dataclass(frozen=True, slots=True)
 class RunResumed:
-    """The run continues, after its interrupts were answered or after a crash."""
+    """The run continues, after its interrupts were answered, after a crash, or to answer a steering message."""
 
     session_id: str
     run_id: str
     node: str
     type: Literal["run_resumed"] = "run_resumed"
+
+
+@dataclass(frozen=True, slots=True)
+class RunSteered:
+    """A steering message has joined the transcript of this session, which may be a member's."""
+
+    session_id: str
+    run_id: str
+    message_id: str
+    type: Literal["run_steered"] = "run_steered"
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,6 +261,7 @@ Event = (
     | RunWaiting
     | InterruptClosed
     | RunResumed
+    | RunSteered
     | Ending
     | TextDelta
     | ReasoningDelta

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from agentpool.errors import AgentPoolError
 from agentpool.messages import FileChange, now
+from agentpool.requests import Caller
 
 InterruptKind = Literal["approval", "question", "breakpoint"]
 InterruptStatus = Literal["open", "approved", "rejected", "expired", "cancelled"]
@@ -67,6 +68,16 @@ class Interrupt:
     def is_open(self) -> bool:
         """Whether it can be answered. An overdue interrupt keeps the status `open` until maintenance expires it."""
         return self.status == "open" and self.expires_at > now()
+
+    def is_for(self, caller: Caller) -> bool:
+        """Whether a caller who can see the interrupt may answer it."""
+        has_role = not self.approver_role or self.approver_role in caller.roles
+        return self.kind == "question" or (has_role and caller.can_approve)
+
+    @property
+    def approver(self) -> str:
+        """Who is being asked, in words for someone who may not answer."""
+        return f"someone with the role {self.approver_role!r}" if self.approver_role else "an authorized person"
 
     @property
     def grant(self) -> str:

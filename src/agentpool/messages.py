@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -242,6 +242,27 @@ def since_summary(messages: Sequence[Message]) -> Sequence[Message]:
     text = Text(f"A summary of the conversation so far:\n\n{summary.text}")
     recap = Message("user", (text,), RECAP_ID, created_at=summary.created_at)
     return [recap, *(message for message in messages[start:] if not message.summarizes)]
+
+
+def in_turn_order(messages: Sequence[Message], latest_run: str | None = None) -> list[Message]:
+    """The messages with those of each run together, in the place of its last, and those of `latest_run` at the end.
+
+    That differs from the stored order if a run went on after later messages, as it does after someone else's approval.
+    """
+    ends = {message.run_id: index for index, message in enumerate(messages)} | {latest_run: len(messages)}
+    places = [ends[message.run_id] if message.run_id else index for index, message in enumerate(messages)]
+    if (order := sorted(range(len(messages)), key=places.__getitem__)) == list(range(len(messages))):
+        return list(messages)
+    indexes = {message.id: index for index, message in enumerate(messages)}
+
+    def moved(index: int) -> Message:
+        """A summary cannot replace a turn that now follows it, so it ends with the message before that turn."""
+        if (end := indexes.get(messages[index].summarizes or "")) is None:
+            return messages[index]
+        earlier = (messages[before].id for before in range(end, -1, -1) if places[before] <= places[index])
+        return replace(messages[index], summarizes=next(earlier, RECAP_ID))
+
+    return [moved(index) for index in order]
 
 
 @dataclass(frozen=True, slots=True)

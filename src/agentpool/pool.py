@@ -18,7 +18,7 @@ from agentpool.interrupts import Answer
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.manifest.imports import reloading_changed_modules
 from agentpool.manifest.variables import secrets_in_url
-from agentpool.messages import ChatMessage
+from agentpool.messages import ChatMessage, Message
 from agentpool.models.variants import ModelVariants
 from agentpool.network import normalize_network_environment
 from agentpool.nodes.agent_folders import import_from_agent_folder
@@ -193,6 +193,14 @@ class AgentPool:
     async def reject(self, approval_id: str, reason: str | None = None) -> ChatMessage[Any]:
         """Refuse a tool, and wait for what its run does next. Raises as `MessageNode.run` does."""
         return await self._answer(approval_id, Answer(approved=False, note=reason))
+
+    async def steer(self, run_id: str, message: str) -> None:
+        """Send a message to a run that is under way. Its model sees it at its next request.
+
+        Raises:
+            Conflict: The run has ended.
+        """
+        await self._runner.steer(self._host.python_caller, run_id, Message.user(message))
 
     async def __aenter__(self) -> Self:
         if self._stack is not None:

@@ -11,6 +11,7 @@ from agentpool.errors import Failure, InvalidRequest
 from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFailed
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, Usage
+from agentpool.requests import Caller
 
 T = TypeVar("T")
 
@@ -18,6 +19,9 @@ RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "canc
 
 RERUN_OF = "rerun_of"
 """The key in a re-run's metadata that holds the id of the original run."""
+
+MISSED_REPLIES = "missed_replies"
+"""The key in a run's metadata that holds the texts of earlier runs which it repeated for its client."""
 
 
 def epoch_start(epoch: int) -> int:
@@ -74,6 +78,8 @@ class Session:
     state: Any = None
     grants: tuple[str, ...] = ()
     """The tools that were allowed for this session."""
+    unseen_runs: tuple[str, ...] = ()
+    """The runs that waited for someone else's answer, and whose outcome the owner's client may not have seen."""
     created_at: datetime
     updated_at: datetime
 
@@ -127,6 +133,15 @@ class Run:
     def rerun_of(self) -> str | None:
         """The id of the run that this one repeats from a checkpoint."""
         return self.metadata.get(RERUN_OF)
+
+    @property
+    def missed_replies(self) -> list[str]:
+        """What earlier runs said while the client was away. It precedes this run's own text in its events."""
+        return self.metadata.get(MISSED_REPLIES, [])
+
+    def waits_for_others(self, caller: Caller) -> bool:
+        """Whether the run waits for an answer that this caller may not give."""
+        return not all(interrupt.is_for(caller) for interrupt in self.interrupts)
 
     @property
     def ending(self) -> Ending | None:

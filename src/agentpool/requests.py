@@ -118,6 +118,10 @@ class RunRequest:
     """The last message may be a slash command."""
     detached: bool = False
     """The run continues when its caller leaves, and resumes after a crash. A run that is not detached is "bound"."""
+    catches_up: bool = False
+    """The client cannot follow its session. What a run said after someone else's approval precedes this run's text."""
+    steerable: bool = True
+    """False for a run that carries out a command, and would take a further message for another command."""
     options: RunOptions = RunOptions()
     origin: str = "python"
     """The protocol or command that the request came through."""

@@ -39,6 +39,7 @@ from agentpool.errors import InvalidRequest, RunError
 from agentpool.manifest.nodes import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
+from agentpool.models.message_conversion import prompt_part
 from agentpool.models.resilience import RequestAttempts
 from agentpool.models.variants import leaf_models
 from agentpool.nodes.node import AnyNode, MessageNode, TOut, Turn, with_parts
@@ -129,7 +130,7 @@ class Agent(MessageNode[Any, TOut]):
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
         transcript, options = turn.transcript, self._restrict_options(turn.options)
-        if transcript.has_answered:  # the process crashed between the answer and the end of the run
+        if transcript.has_answered and transcript.messages[-1].role != "user":  # a crash came after the answer
             text = transcript.own_messages[-1].text
             content = _parse_output(text) if self._is_structured(options) else text
             return ChatMessage(content, stop_reason=turn.recall("stop") or "finished")
@@ -141,13 +142,16 @@ class Agent(MessageNode[Any, TOut]):
         memory = ConversationMemory(turn, self._memory, model)
         while True:
             try:
-                return await self._run_steps(executor, memory, model, options, version)
+                reply = await self._run_steps(executor, memory, model, options, version)
             except Exception as error:
                 if not _prepare_retry(error, executor, memory, model):
                     if executor.in_model_request and memory.refusal and memory.refusal is not error:
                         raise memory.refusal from error  # the refusal of the unreduced request explains more
                     raise
                 transcript.retract()
+            else:  # a member answers what was sent while it worked; for the run's own node, a follow-up turn does
+                if not (turn.parent and not reply.client_calls and await turn.take_steering()):
+                    return reply
 
     async def _run_steps(
         self,
@@ -181,6 +185,8 @@ class Agent(MessageNode[Any, TOut]):
             node = run.next_node
             while not isinstance(node, End):
                 if self._agent.is_model_request_node(node):
+                    if steering := await turn.take_steering():
+                        node.request.parts = [*node.request.parts, *map(prompt_part, steering)]
                     resumed, executor.in_model_request = None, True
                 elif self._agent.is_call_tools_node(node) and resumed is None:
                     response = node.model_response

@@ -202,6 +202,8 @@ class ToolExecutor(AgentContext):
             running_call.reset(call_token)
 
     def _decide(self, call: ToolCall, rule: ToolRule) -> Verdict:
+        if not self._turn.answer(call.id) and (reason := self._turn.run.why_repeated(call)):
+            return Deny(reason)
         return decide(rule, call, self.caller, agent=self._turn.node.name, grants=self._turn.run.session.grants)
 
     def _rejection(self, call: ToolCall) -> str | None:

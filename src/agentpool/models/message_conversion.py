@@ -74,7 +74,7 @@ def to_model_history(messages: Sequence[Message], *, unfinished: Message | None 
                 )
                 for call in _opaque_parts(response, "tool-call")
             ]
-        prompts = [_prompt_part(message) for message in following if message.role == "user"]
+        prompts = [prompt_part(message) for message in following if message.role == "user"]
         if returns or prompts:
             history.append(ai.ModelRequest([*returns, *prompts]))
     return history
@@ -277,7 +277,7 @@ def _return_part(call: ToolCall, results: Mapping[str, ToolResult]) -> ai.ToolRe
     return ai.ToolReturnPart.narrow_type(part, tool_kind=kind) if kind else part
 
 
-def _prompt_part(message: Message) -> ai.UserPromptPart:
+def prompt_part(message: Message) -> ai.UserPromptPart:
     if not message.files:
         return ai.UserPromptPart(message.text if message.text.strip() else EMPTY_PROMPT, timestamp=message.created_at)
     parts = (part for part in message.parts if isinstance(part, File) or (isinstance(part, Text) and part.text.strip()))

@@ -292,6 +292,8 @@ class Pipeline(Protocol):
 
     async def run_graph(self, turn: Turn, graph: Graph) -> Reply: ...
 
+    async def take_steering(self, turn: Turn) -> list[Message]: ...
+
 
 @dataclass(slots=True, kw_only=True)
 class ActiveRun:
@@ -312,6 +314,19 @@ class ActiveRun:
     breakpoints: tuple[str, ...] = ()
     interrupts: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
     """The interrupts that still need an answer, by journal key."""
+    pending_approvals: Sequence[Interrupt] = ()
+    """Those of the session's paused runs, whose calls may still run."""
+    had_steering: bool = False
+    """Whether a steering message was pending when the run was claimed."""
+    steering_ids: set[str] = field(default_factory=set[str])
+    """The steering messages that its turns have taken, which the store may not know yet."""
+
+    def why_repeated(self, call: ToolCall) -> str | None:
+        """What to tell a model that makes a call again while a paused run waits to make it. Otherwise None."""
+        for asked in self.pending_approvals:
+            if asked.tool == call.name and call.arguments in (asked.arguments, asked.answer and asked.answer.arguments):
+                return f"The same call is already pending: it waits for {asked.approver}, and runs once it is approved."
+        return None
 
     async def folder(self) -> SessionFolder:
         return await self.host.folder(self.caller, self.session.cwd)
@@ -430,6 +445,8 @@ class Turn:
             return answer
         role = None
         if call and kind == "approval":
+            if reason := self.run.why_repeated(call):
+                return Answer(approved=False, note=reason)
             match decide(rule, call, self.run.caller, agent=self.node.name, grants=self.run.session.grants):
                 case Allow():
                     return Answer(approved=True)
@@ -491,6 +508,10 @@ class Turn:
     async def call_inline(self, node: AnyNode, key: str) -> ChatMessage[Any]:
         """Like `call`, but the node answers this turn's input in this turn's session. At most once in a turn."""
         return await self.run.pipeline.call_inline(self, node, key)
+
+    async def take_steering(self) -> list[Message]:
+        """Add the messages that were sent to steer the run to this turn's transcript, and return them."""
+        return await self.run.pipeline.take_steering(self)
 
     def split_at_input(self) -> tuple[list[Message], list[Message]]:
         """The messages before this turn's input, and those from the input on."""

@@ -146,11 +146,11 @@ class DbosDispatcher(Dispatcher):
         if not (self.draining or processes.live_ids(connection) - {self.process_id}):
             return
         for run in queued:
-            unfinished = runs.unfinished_in_session(connection, run.session_id)
-            for due in unfinished if self.draining else unfinished[:1]:
-                if (due.id, due.status, due.process_id) == (run.id, "queued", self.process_id):
-                    runs.update(connection, run.id, process_id=None)
-                    self._offer(connection, run)
+            current = runs.by_id(connection, run.id)
+            due = current if self.draining else runs.next_to_start(connection, run.session_id)
+            if due and (due.id, due.status, due.process_id) == (run.id, "queued", self.process_id):
+                runs.update(connection, run.id, process_id=None)
+                self._offer(connection, run)
 
     def _offer_orphans(self, connection: Connection, run_ids: Sequence[str]) -> None:
         for run_id in run_ids:

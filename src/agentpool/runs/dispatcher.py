@@ -223,7 +223,13 @@ class Dispatcher:
 
 def _has_startable_bound_run(connection: Connection, process_id: str) -> bool:
     bound = (run for run in runs.queued_in_process(connection, process_id) if not run.detached)
-    return any(runs.unfinished_in_session(connection, run.session_id)[0].status != "waiting" for run in bound)
+    return any(_is_moving(connection, run.session_id) for run in bound)
+
+
+def _is_moving(connection: Connection, session_id: str) -> bool:
+    """Whether a session's queue advances without an answer."""
+    is_running = any(run.status == "running" for run in runs.unfinished_in_session(connection, session_id))
+    return is_running or runs.next_to_start(connection, session_id) is not None
 
 
 def _scan(

@@ -23,7 +23,7 @@ from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Tur
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
 from agentpool.records import RunStatus
-from agentpool.runs import inputs, resent, transitions
+from agentpool.runs import inputs, resent, steering, transitions
 from agentpool.runs.pipeline import TurnPipeline
 from agentpool.runs.transitions import RunClaim
 from agentpool.store.database import wait_for_database
@@ -93,6 +93,8 @@ class RunExecution:
             toolsets=resources.toolsets,
             environment=resources.environment,
             breakpoints=claim.request.breakpoints,
+            pending_approvals=claim.others.approvals,
+            had_steering=bool(claim.steering),
         )
         self._turn: Turn | None = None
         self._status: RunStatus = "running"
@@ -150,7 +152,7 @@ class RunExecution:
         try:
             if self._node is None:
                 self._node = await self._load_stored_agent()
-            turn = self._turn = self._root_turn()
+            turn = self._turn = steering.latest_turn(self._root_turn(), self._claim.steering)
             if self._stop_cause is None:
                 if turn.journal.checkpoint or (self._active.breakpoints and not self._claim.resumed):
                     pause_before_run(turn)
@@ -204,8 +206,9 @@ class RunExecution:
             self.log.emit(retraction)
         if self._node is None:
             raise RunError(f"{run.node} is not defined here any more, so its run cannot go on.", "misconfigured")
-        stored = [message for message in claim.transcript if message.run_id != run.id]
-        written = [message for message in claim.transcript if message.run_id == run.id]
+        history = claim.others.history(claim.transcript, run.id)
+        stored = [message for message in history if message.run_id != run.id]
+        written = [message for message in history if message.run_id == run.id]
         before, new = resent.split_messages(request, [message for message in stored if not message.is_hidden])
         transcript = Transcript(self.log, run.session_id, run.node, [*before, *stored])
         if request.options.context:
@@ -228,6 +231,7 @@ class RunExecution:
                 transcript.append(replace(message, run_id=run.id, node=None))
             if request.options.state is not None:
                 self._active.state = self.log.changes.session["state"] = request.options.state
+            claim.others.catch_up(turn, repeats_missed=request.catches_up)
         return turn
 
     def _record_outcome(self, changes: RunChanges, outcome: Outcome) -> Event:
@@ -242,6 +246,9 @@ class RunExecution:
                 asked, began = list(self._active.interrupts.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
                 self._status = changes.run["status"] = "waiting"
+                unseen = self._active.session.unseen_runs
+                if run_id not in unseen and not all(interrupt.is_for(self._active.caller) for interrupt in asked):
+                    changes.session["unseen_runs"] = (*unseen, run_id)
                 return RunWaiting(session_id, run_id, changes.interrupts, (self._turn or self.run).usage)
             case Failure():
                 self._status, changes.run["error"] = "failed", outcome

@@ -56,7 +56,7 @@ def expand_command(host: HostContext, request: RunRequest) -> tuple[RunRequest, 
     nodes = with_parts([host.nodes_for(request.caller)[request.node], *host.registry.values()])
     if not (model := next((node.model for node in nodes if isinstance(node, Agent)), None)):
         raise InvalidRequest("Compacting takes a model, and no agent of this pool has one.")
-    return replace(request, detached=False), Compactor(request.node, model)
+    return replace(request, detached=False, steerable=False), Compactor(request.node, model)
 
 
 def with_prompt_version(node: AnyNode, request: RunRequest) -> RunRequest:

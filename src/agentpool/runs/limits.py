@@ -61,7 +61,7 @@ class RunCapacity:
                 continue
             if (owner := (session.workspace, session.user)) not in free_by_user:
                 free_by_user[owner] = self._free_user_slots(connection, session)
-            if free_by_user[owner] > 0 and runs.unfinished_in_session(connection, session.id)[0].id == run.id:
+            if free_by_user[owner] > 0 and (due := runs.next_to_start(connection, session.id)) and due.id == run.id:
                 free_by_user[owner] -= 1
                 chosen.append(run)
         return chosen

@@ -42,6 +42,25 @@ async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNo
     return reply
 
 
+async def apply_before_hooks(turn: Turn, message: Message) -> Message:
+    """Pass a message that joins a turn midway through the `before` hooks of the pool and of every node around it."""
+    turns = [turn]
+    while parent := turns[0].parent:
+        turns.insert(0, parent)
+    stacks = [(turns[0], turn.run.host.middleware), *((owner, owner.node.middleware) for owner in turns)]
+    for owner, hook in [(owner, layer.before) for owner, layers in stacks for layer in layers if layer.before]:
+        original = ChatMessage(message.text, files=message.files)
+        try:
+            returned = await _call_hook(
+                hook, original, MiddlewareContext(replace(owner, input=original), owner.node.name)
+            )
+        except Refused:
+            return _with_content(message, ChatMessage(REFUSED_NOTE))
+        if returned is not None:
+            message = _with_content(message, _rewritten(original, returned))
+    return message
+
+
 class _MiddlewareStack:
     def __init__(self, layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> None:
         self._layers = layers
@@ -204,7 +223,7 @@ def _replace_input(turn: Turn, latest: Sequence[Message], rewritten: Reply) -> N
 def _replace_prompt(turn: Turn, prompt: str) -> None:
     """Replace the copies of the input that were stored at submission: the run's prompt and the session's title."""
     log, session = turn.run.log, turn.run.session
-    if turn.session_id != session.id:  # a member's input is not the run's
+    if turn.session_id != session.id or turn.run.journal.root.follow_ups:  # that input is not the run's prompt
         return
     log.changes.run["prompt"] = prompt
     if session.title in (None, default_title(log.run.prompt)):

@@ -19,6 +19,7 @@ from agentpool.messages import ChatMessage, Message, Reply, Usage
 from agentpool.nodes.checkpoints import reporting_status, take_step
 from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
+from agentpool.runs import steering
 from agentpool.runs.middleware import apply_middleware
 from agentpool.runs.outcomes import as_reply, as_run_error
 from agentpool.store import sessions, transcripts
@@ -158,6 +159,9 @@ class TurnPipeline:
 
     async def run_graph(self, turn: Turn, graph: Graph) -> Reply:
         return await run_graph(turn, graph)
+
+    async def take_steering(self, turn: Turn) -> list[Message]:
+        return await steering.take(turn)
 
     async def _run_child(self, turn: Turn, time_limit: float | None) -> ChatMessage[Any]:
         """Record the reply or the failure, so that a replay does not run the turn again."""

@@ -81,10 +81,15 @@ def may_lack_calls(request: RunRequest) -> bool:
 
 
 def restore_calls(connection: Connection, request: RunRequest) -> RunRequest:
-    """The request with the calls, results and reasoning that its history lacks. A session already has them."""
+    """The request with the calls, results and reasoning that its history lacks. A session already has them.
+
+    A conversation without a session goes on in that of a run which waits for someone else, until its outcome is told.
+    """
     if request.session and sessions.find(connection, request.caller, request.session):
         return request
     outputs = outputs_by_id(connection, request.caller, list(_ids_in(request.messages)))
+    if request.session is None and (session_id := _session_with_news(connection, request, outputs)):
+        return replace(request, session=session_id, resent=True)
     sent_calls = {call.id for message in request.messages for call in message.calls}
     groups = [list(group) for _, group in groupby(request.messages, lambda message: message.role)]
     sources = [_source_run(group, outputs, sent_calls) for group in groups]
@@ -97,6 +102,16 @@ def restore_calls(connection: Connection, request: RunRequest) -> RunRequest:
             restored.add(output.run.id)
             messages += _restored_messages(connection, output, group, sent_calls)
     return replace(request, messages=tuple(messages))
+
+
+def _session_with_news(connection: Connection, request: RunRequest, outputs: dict[str, RunOutput]) -> str | None:
+    """The session of a run that the history shows waiting, and whose outcome the client has yet to see."""
+    shown = [outputs[given].run for given in _ids_in(request.messages) if given.startswith("int_") and given in outputs]
+    for run in shown if request.catches_up and not request.auxiliary else ():
+        session = sessions.get(connection, request.caller, run.session_id)
+        if run.id in session.unseen_runs and session.user == request.caller.user:
+            return session.id
+    return None
 
 
 def _before_session(request: RunRequest, first: Message) -> list[Message]:

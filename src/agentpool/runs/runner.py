@@ -16,13 +16,14 @@ from sqlalchemy import Connection
 from agentpool.agents.agent import AuxiliaryAgent
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
-from agentpool.errors import Conflict, Failure, InvalidRequest, Unavailable
+from agentpool.errors import Conflict, Failure, InvalidRequest, NotFound, Unavailable
 from agentpool.events import RunWaiting
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
+from agentpool.messages import Message
 from agentpool.nodes.node import AnyNode, HostLookup
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import inputs, resent, segments, transitions
+from agentpool.runs import inputs, resent, segments, steering, transitions
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
 from agentpool.runs.limits import RateLimiter
@@ -132,6 +133,30 @@ class Runner:
             storing.add_done_callback(self._cancel_abandoned)
             raise
 
+    async def steer(self, caller: Caller, run_id: str, message: Message, *, key: str | None = None) -> Run:
+        """Store a message that the run's model sees at its next request. A repeat with the same `key` adds nothing.
+
+        Raises:
+            Conflict: The run has ended, or carries out a command.
+            NotFound, Forbidden, InvalidRequest, TooManyRequests, Unavailable: The message was not accepted.
+        """
+        self._check_accepting()
+        run = await self.get(caller, run_id)
+        host = self._host(run)
+        node = self._dispatcher.resources.get(run.id, ConnectionResources()).node or host.nodes_for(caller)[run.node]
+        if not (message.text.strip() or message.files):
+            raise InvalidRequest("The message is empty.")
+        request = RunRequest(node=run.node, messages=(message,), caller=caller, origin=run.origin)
+        inputs.check_contract(node, request)
+        await self._rates.count(host.manifest, request, stored=run.node not in host.registry)
+        if message.files:
+            [message] = (await inputs.with_screened_files(host.manifest.server, request)).messages
+        limit = host.manifest.limits.queued_runs_per_session
+        needs_hooks = any(layer.before for layer in (*host.middleware, *node.middleware))
+        return await self._database.sync(
+            steering.accept, caller, run.id, message, key=key, limit=max(limit, 1), needs_hooks=needs_hooks
+        )
+
     def follow(self, run: Run, after: Cursor | None = None) -> AsyncGenerator[list[EventRecord]]:
         """A run's events from its start or after a cursor, through any waits, to its ending."""
         if after and after.run_id != run.id:
@@ -192,9 +217,17 @@ class Runner:
         return await self._database.read(runs.get, caller, run_id)
 
     async def current(self, caller: Caller, session_id: str) -> Run | None:
-        """A session's first unfinished run, or else its latest."""
-        unfinished = await self.unfinished(caller, session_id)
-        return next(iter(unfinished or (await self.recent(caller, session_id=session_id, limit=1)).items), None)
+        """The run that a caller who returns to a session is after.
+
+        That is the first unfinished run, preferring those that wait for no one else. Otherwise it is a run whose
+        outcome came while the caller was away, or the latest.
+        """
+        if unfinished := await self.unfinished(caller, session_id):
+            return min(unfinished, key=lambda run: run.waits_for_others(caller))
+        for run_id in (await self._database.read(sessions.get, caller, session_id)).unseen_runs:
+            with contextlib.suppress(NotFound):  # the session was cleared
+                return await self.get(caller, run_id)
+        return next(iter((await self.recent(caller, session_id=session_id, limit=1)).items), None)
 
     async def unfinished(self, caller: Caller, session: str | None = None) -> list[Run]:
         """The runs that have not ended, in order: those of one session, or of all the caller's sessions."""

@@ -38,7 +38,8 @@ from agentpool.runs import segments
 from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import RunSegment
 from agentpool.runs.sessions import commit_rewind
-from agentpool.store import interrupts, logs, processes, runs, sessions, transcripts
+from agentpool.runs.waiting import OtherRuns
+from agentpool.store import interrupts, logs, processes, runs, sessions, steering, transcripts
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -63,6 +64,9 @@ class RunClaim:
     answers: dict[str, Answer] = field(default_factory=dict[str, Answer])
     retractions: tuple[MessageRetracted, ...] = ()
     """For the messages that an earlier owner began and did not finish."""
+    others: OtherRuns = field(default_factory=OtherRuns)
+    steering: Sequence[Message] = ()
+    """The steering messages that the run has yet to take."""
 
 
 def submit(
@@ -80,13 +84,14 @@ def submit(
     title = (session and session.title) or default_title(prompt)
     if session is None:
         session = sessions.create(connection, request.caller, alias=request.session, node=request.node, title=title)
-        ahead, transcript = [], []
+        ahead, is_busy, transcript = [], False, []
     else:
-        ahead = _reject_waiting_run(connection, session, request.caller)
+        ahead = _reject_waiting_runs(connection, session, request.caller)
+        is_busy = any(run.status != "waiting" for run in ahead)
         commit_rewind(connection, session)
         sessions.update(connection, session.id, node=request.node, title=title)
-        transcript = [] if ahead else transcripts.load(connection, session.id)
-    if queued := bool(ahead) or not capacity.admits(connection, session):
+        transcript = [] if is_busy else transcripts.load(connection, session.id)
+    if queued := is_busy or not capacity.admits(connection, session):
         capacity.check_queue(connection, session, ahead)
     run = Run(
         id=new_id("run"),
@@ -105,17 +110,17 @@ def submit(
         process_id=capacity.process_id,
     )
     runs.insert(connection, run, request, key, fingerprint)
-    return run if queued else RunClaim(run, request, session, transcript)
+    if queued:
+        return run
+    return RunClaim(run, request, session, transcript, others=OtherRuns.load(connection, session, ahead, run.id))
 
 
 def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> RunClaim | None:
     """Claim the session's next run, if it is queued with this process and the limits allow it."""
-    unfinished = runs.unfinished_in_session(connection, session_id)
     session = sessions.by_id(connection, session_id)
-    if not session or not unfinished:
+    if not session or not (run := runs.next_to_start(connection, session_id)):
         return None
-    run = unfinished[0]
-    if run.status != "queued" or run.process_id != capacity.process_id or not capacity.admits(connection, session):
+    if run.process_id != capacity.process_id or not capacity.admits(connection, session):
         return None
     run = replace(run, status="running", epoch=run.epoch + 1, started_at=run.started_at or now())
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
@@ -130,6 +135,8 @@ def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> Run
         Journal.load(connection, run.id),
         {asked.key: asked.answer for asked in interrupts.of_run(connection, run.id) if asked.answer},
         retractions,
+        OtherRuns.load(connection, session, runs.unfinished_in_session(connection, session_id), run.id),
+        steering.pending(connection, run.id),
     )
 
 
@@ -237,13 +244,11 @@ def recover(connection: Connection, run_id: str, process_id: str | None) -> None
 
 def why_forbidden(caller: Caller, asked: Interrupt) -> str | None:
     """Why this caller may not answer an interrupt that they can see, or None if they may."""
-    if asked.kind == "question":
+    if asked.is_for(caller):
         return None
     if asked.approver_role and asked.approver_role not in caller.roles:
-        return f"The {asked.kind} {asked.id} waits for someone with the role {asked.approver_role!r}."
-    if not caller.can_approve:
-        return f"The {asked.kind} {asked.id} waits for someone who may approve; this credential may not."
-    return None
+        return f"The {asked.kind} {asked.id} waits for {asked.approver}."
+    return f"The {asked.kind} {asked.id} waits for someone who may approve; this credential may not."
 
 
 def default_title(prompt: str) -> str | None:
@@ -257,14 +262,25 @@ def ending_values(status: str) -> dict[str, Any]:
     return {"status": status, "ended_at": now(), "request": None}
 
 
-def _reject_waiting_run(connection: Connection, session: Session, caller: Caller) -> list[Run]:
-    """End the session's waiting run, since a new message replaces the answer. Returns the runs still unfinished."""
+def _reject_waiting_runs(connection: Connection, session: Session, caller: Caller) -> list[Run]:
+    """Reject what the sender of a new message could have answered. Returns the session's runs that are unfinished.
+
+    A run that waited only for such answers ends. One that also waits for someone else goes on waiting.
+    """
     if session.parent_id:
         raise InvalidRequest(f"{session.id} belongs to a member or subagent. Fork it, or write to {session.parent_id}.")
-    ahead = runs.unfinished_in_session(connection, session.id)
-    if ahead and ahead[0].status == "waiting":
-        _end(connection, ahead.pop(0), None, "rejected", "The user sent another message instead.", caller.user)
-    return ahead
+    reason, unfinished = "The user sent another message instead.", list[Run]()
+    for run in runs.unfinished_in_session(connection, session.id):
+        asked = interrupts.open_in_run(connection, run.id) if run.status == "waiting" else ()
+        own = [interrupt for interrupt in asked if interrupt.is_for(caller)]
+        if own and len(own) == len(asked):
+            _end(connection, run, None, "rejected", reason, caller.user)
+            continue
+        if own:
+            rejected = [_closed(i, "rejected", Answer(approved=False, note=reason), caller.user) for i in own]
+            _close_and_resume(connection, run, rejected, run.process_id or "")
+        unfinished.append(run)
+    return unfinished
 
 
 def _inspect_log(connection: Connection, run_id: str) -> tuple[bool, tuple[MessageRetracted, ...]]:
@@ -316,6 +332,7 @@ def _end(
     changes.run.update(ending_values("failed" if failure else "cancelled"), error=failure)
     ending = RunFailed(run.session_id, run.id, failure) if failure else RunCancelled(run.session_id, run.id)
     _write(connection, changes, ending)
+    steering.move_to_transcript(connection, run.id, run.session_id)
     record_run_end(connection, run.node, "failed" if failure else "cancelled")
 
 

@@ -125,6 +125,12 @@ class TurnJournal:
     """Root turn only: an input that is not text, kept for a re-run."""
     traceparent = _Entry[str]("traceparent", str)
     """Root turn only: keeps a run in one trace through its waits and crashes."""
+    needs_follow_up = _Entry[bool]("needs_follow_up", bool)
+    """Root turn only: the run has its answer, and was queued again for a steering message."""
+    follow_ups = _Entry[tuple[str, ...]]("follow_ups", tuple[str, ...])
+    """Root turn only: the id of the steering message that each follow-up turn answers."""
+    has_passed = _Entry[bool]("has_passed", bool)
+    """Root turn only: the run began while an earlier run of its session was paused."""
 
     def __init__(self, journal: Journal, path: str) -> None:
         self._journal = journal

@@ -7,28 +7,32 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, cast
 
-from sqlalchemy import Connection, bindparam, exists, select
+from sqlalchemy import Boolean, Connection, and_, bindparam, exists, select
 
-from agentpool.events import Event, RunCancelled, RunStarted, replay
+from agentpool.events import Event, RunCancelled, RunCompleted, RunStarted, replay
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.requests import RunOptions
-from agentpool.store import interrupts, notes, runs, schema, sessions, transcripts
+from agentpool.store import interrupts, notes, runs, schema, sessions, steering, transcripts
 from agentpool.store.database import NEW_INTERRUPTS, announce
-from agentpool.store.journal import is_checkpoint
+from agentpool.store.journal import Journal, is_checkpoint
 from agentpool.store.schema import events, journal
 from agentpool.store.statements import PreparedStatement
 
 BATCHES_PER_READ = 64
 RUNS_PER_PRUNE = 500
 
+_ENDING_COLUMNS = ("status", "ended_at", "request", "reply", "position")
 _INSERT = events.insert()
+_IS_STEERED = exists().where(schema.steering.c.run_id == schema.runs.c.id, steering.IS_PENDING)
 _INSERT_IF_OWNED = PreparedStatement(
     events.insert().from_select(
         ["run_id", "position", "batch"],
         select(schema.runs.c.id, *(bindparam(name, type_=events.c[name].type) for name in ("position", "batch"))).where(
-            schema.runs.c.id == bindparam("run"), schema.runs.c.epoch == bindparam("epoch")
+            schema.runs.c.id == bindparam("run"),
+            schema.runs.c.epoch == bindparam("epoch"),
+            ~and_(bindparam("ends", type_=Boolean), _IS_STEERED),
         ),
     )
 )
@@ -62,10 +66,16 @@ class RunChanges:
     interrupts: tuple[Interrupt, ...] = ()
     notes: tuple[tuple[str, str, Any], ...] = ()
     """The kind, key and value of each session note."""
+    steering_ids: list[str] = field(default_factory=_no_items)
+    """The steering messages that the run has taken. They are among `messages`."""
     run: dict[str, Any] = field(default_factory=_no_keys)
     """New values for the run's row."""
     session: dict[str, Any] = field(default_factory=_no_keys)
     """New values for its session's row."""
+
+    @property
+    def ends_run(self) -> bool:
+        return "ended_at" in self.run
 
     @property
     def has_other_rows(self) -> bool:
@@ -74,20 +84,27 @@ class RunChanges:
 
 
 def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]:
-    """Store the changes of the runs that are still in their writer's epoch. Return the ids of the others."""
-    owned = all_changes
+    """Store the changes of the runs that are still in their writer's epoch.
+
+    Returns the ids of the runs that their writers have lost: the others, and those that a steering message requeued.
+    """
+    owned, steered = all_changes, list[RunChanges]()
     batches = [
-        {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": c.events} for c in owned if c.events
+        {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": c.events, "ends": c.ends_run}
+        for c in owned
+        if c.events
     ]
     # Usually every run has events and is still owned. The row count then proves that, and saves a query.
     if not batches or _INSERT_IF_OWNED.execute(connection, batches) != len(owned):
         current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
         owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
-    _write_other_rows(connection, [changes for changes in owned if changes.has_other_rows])
+        steered = [changes for changes in owned if changes.ends_run and steering.pending(connection, changes.run_id)]
+    _write_other_rows(connection, [changes for changes in owned if changes.has_other_rows and changes not in steered])
+    requeued = {changes.run_id for changes in steered if _end_or_requeue(connection, changes)}
     announce(connection, *(changes.session_id for changes in owned))
     if any(changes.interrupts for changes in owned):
         announce(connection, NEW_INTERRUPTS)
-    return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned}
+    return {changes.run_id for changes in all_changes} - {changes.run_id for changes in owned} | requeued
 
 
 def write(connection: Connection, *owned: RunChanges) -> None:
@@ -144,6 +161,22 @@ def prune_checkpoints(connection: Connection, ended_before: datetime) -> int:
     return len(run_ids)
 
 
+def _end_or_requeue(connection: Connection, changes: RunChanges) -> bool:
+    """Store the last batch of a run that was steered. Returns True if the run was queued for another turn instead."""
+    *earlier, ending = changes.events
+    unread = {message.id for message in steering.pending(connection, changes.run_id)} - {*changes.steering_ids}
+    if not (unread and isinstance(ending, RunCompleted) and not ending.reply.client_calls):
+        write(connection, changes)
+        steering.move_to_transcript(connection, changes.run_id, changes.session_id)
+        return False
+    entries = Journal(dict(changes.journal))
+    entries.root.needs_follow_up = True
+    kept = {name: value for name, value in changes.run.items() if name not in _ENDING_COLUMNS}
+    values = {"events": earlier, "position": changes.position - 1, "journal": entries.rows}
+    write(connection, replace(changes, **values, run={**kept, "status": "queued"}))
+    return True
+
+
 def _write_other_rows(connection: Connection, owned: Sequence[RunChanges]) -> None:
     if not owned:
         return
@@ -157,6 +190,8 @@ def _write_other_rows(connection: Connection, owned: Sequence[RunChanges]) -> No
         for (session_id, message_id), revised in changes.revisions.items():
             transcripts.revise(connection, session_id, message_id, revised)
         interrupts.insert(connection, changes.interrupts)
+        if changes.steering_ids:
+            steering.mark_taken(connection, changes.run_id, changes.steering_ids)
         for kind, key, value in changes.notes:
             notes.update(connection, changes.session_id, kind, key, lambda _, value=value: value)
         if changes.run:

@@ -99,8 +99,21 @@ def ids_by_output(connection: Connection, note_kind: str, ids: Sequence[str]) ->
 
 
 def unfinished_in_session(connection: Connection, session_id: str) -> list[Run]:
-    """A session's unfinished runs, without their interrupts. Only the first may be running or waiting."""
+    """A session's unfinished runs, in order, without their interrupts. At most one is running."""
     return [_from_row(row) for row in _UNFINISHED_IN_SESSION.fetch(connection, session=session_id)]
+
+
+def next_to_start(connection: Connection, session_id: str) -> Run | None:
+    """The queued run whose turn it is. It passes the waiting runs that its caller could not have answered."""
+    unfinished = unfinished_in_session(connection, session_id)
+    first = next((run for run in unfinished if run.status == "queued"), None)
+    if first is None or any(run.status == "running" for run in unfinished):
+        return None
+    if (ahead := unfinished[: unfinished.index(first)]) and not first.started_at:
+        caller = request_of(connection, first.id).caller
+        waiting = (replace(run, interrupts=interrupts.open_in_run(connection, run.id)) for run in ahead)
+        return first if all(run.waits_for_others(caller) for run in waiting) else None
+    return first
 
 
 def queued_in_process(connection: Connection, process_id: str) -> list[Run]:

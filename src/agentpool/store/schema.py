@@ -37,7 +37,7 @@ from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 
-REVISION = "0003"
+REVISION = "0004"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -121,7 +121,6 @@ def _partial(condition: str) -> dict[str, Any]:
     return {"sqlite_where": text(condition)}
 
 
-ACTIVE = "status IN ('running', 'waiting')"
 UNFINISHED = "ended_at IS NULL"
 
 metadata = MetaData()
@@ -145,6 +144,7 @@ sessions = Table(
     Column("grants", JsonColumn(tuple[str, ...]), nullable=False),
     Column("created_at", TimestampColumn, nullable=False),
     Column("updated_at", TimestampColumn, nullable=False),
+    Column("unseen_runs", JsonColumn(tuple[str, ...]), nullable=False, server_default="[]"),
     Index("sessions_alias", "workspace", "user", "alias", unique=True, **_partial("alias IS NOT NULL")),
     Index("sessions_recent", "workspace", "updated_at", "id", **_partial("parent_id IS NULL")),
     Index("sessions_children", "parent_id", **_partial("parent_id IS NOT NULL")),
@@ -191,7 +191,7 @@ runs = Table(
     Column("cancel_requested", Boolean, nullable=False),
     Column("recoveries", Integer, nullable=False),
     Index("runs_of_session", "session_id", "number"),
-    Index("runs_one_active", "session_id", unique=True, **_partial(ACTIVE)),
+    Index("runs_one_running", "session_id", unique=True, **_partial("status = 'running'")),
     Index("runs_unfinished", "session_id", "number", **_partial(UNFINISHED)),
     Index("runs_idempotency", "idempotency_key", unique=True, **_partial("idempotency_key IS NOT NULL")),
     sqlite_autoincrement=True,  # followers track the last number they saw, so a deleted run's must not be reused
@@ -238,6 +238,18 @@ interrupts = Table(
     Column("wait_id", Text, nullable=False, default=""),
     Index("interrupts_of_run", "run_id", "key", unique=True),
     Index("interrupts_open", "expires_at", **_partial("status = 'open'")),
+)
+
+steering = Table(
+    "steering",
+    metadata,
+    _number_column(),
+    _foreign_key("run_id", "runs"),
+    Column("id", TextColumn, nullable=False),  # the message's
+    Column("key", TextColumn),  # the client's, by which a repeat is known
+    Column("message", JsonColumn(Message)),  # kept only until it is in a transcript
+    Column("needs_hooks", Boolean, nullable=False),
+    Index("steering_of_run", "run_id"),
 )
 
 notes = Table(

@@ -76,7 +76,9 @@ async def submit_command(host: HostContext, request: RunRequest) -> Run:
         raise Forbidden("Only an admin may run a shell command directly.")
     if not request.prompt.strip():
         raise InvalidRequest("There is no command to run.")
-    return await host.runner.submit(replace(request, detached=False), node=_DirectCommandNode(request.node))
+    return await host.runner.submit(
+        replace(request, detached=False, steerable=False), node=_DirectCommandNode(request.node)
+    )
 
 
 async def execute_command(
