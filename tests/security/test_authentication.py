@@ -99,6 +99,9 @@ async def test_a_tokens_claims_say_who_the_caller_is():
         "agents": ["a", "b"],
         "can_approve": False,
         "prompt_version": None,
+        "can_name_end_users": False,
+        "key_id": None,
+        "budget": None,
     }
 
 

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 feedback_app = typer.Typer(cls=ListByDefault, no_args_is_help=True, help="List, total and export feedback on runs.")
 
-db_app = typer.Typer(no_args_is_help=True, help="Upgrade the database, or move it to PostgreSQL.")
+db_app = typer.Typer(no_args_is_help=True, help="Upgrade the database, back it up, or move it to PostgreSQL.")
 AgentFilter = Annotated[str | None, typer.Option(metavar="NAME", help="Only feedback on this agent, team or graph.")]
 VersionFilter = Annotated[str | None, typer.Option(metavar="VERSION", help="Only feedback on this prompt version.")]
 
@@ -124,6 +124,24 @@ def upgrade(config: Config, db: Db = None) -> None:
             console.print_result(f"{database.location} is up to date, at format {REVISION}.")
 
     process.run(open_once())
+
+
+@db_app.command()
+def backup(
+    config: Config,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The SQLite file to write.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")] = False,
+    db: Db = None,
+) -> None:
+    """Write a consistent copy of the SQLite database, also while a daemon uses it. Serve the copy to restore it."""
+    from agentpool.store.backup import back_up
+
+    source = _manifest_database(config, db)
+    if source.path is None:
+        advice = "Back it up with pg_dump." if source.is_server else "Name one with --db."
+        raise InvalidRequest(f"The database, {source.location or 'memory'}, is no SQLite file. {advice}")
+    back_up(source.path, file, overwrite=overwrite)
+    console.print_note(f"Copied {source.path} to {file}.")
 
 
 @db_app.command()

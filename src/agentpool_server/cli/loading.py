@@ -53,17 +53,22 @@ def in_pool(config: Path, db: str | None, work: Callable[[AgentPool], Awaitable[
         return process.run(run_in_pool())
 
 
-def in_store(config: Path, db: str | None, work: Callable[[Database, Caller], Awaitable[T]]) -> T:
-    """Open only the database and run `work` as the local admin. This needs no API key and starts no MCP server."""
+def in_store(
+    config: Path | Manifest, db: str | None, work: Callable[[Database, Caller], Awaitable[T]], *, create: bool = False
+) -> T:
+    """Open only the database and run `work` as the local admin. This needs no API key and starts no MCP server.
+
+    A SQLite file that is missing is made only with `create`.
+    """
     with process.starting_up():
         from agentpool.requests import Caller
         from agentpool.store.location import database_for
         from agentpool.store.sqlite import SqliteDatabase
 
-    manifest = read_manifest(config, allow_unset=True)
+    manifest = read_manifest(config, allow_unset=True) if isinstance(config, Path) else config
     local = manifest.server.local_user
     database = database_for(manifest, db)
-    if database.path and _is_missing(database.path):
+    if database.path and not create and _is_missing(database.path):
         console.print_note(f"There is no database at {database.path} yet.")
         database = SqliteDatabase(None)  # an empty one in memory, so that no file is created
 

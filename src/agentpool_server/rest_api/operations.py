@@ -6,6 +6,7 @@ import base64
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from datetime import UTC, datetime
 from functools import cache, cached_property
 from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Literal, cast, get_type_hints
@@ -51,6 +52,8 @@ Alias = Annotated[str, Field(min_length=1, max_length=256)]
 Breakpoints = Annotated[
     list[Alias], Field(max_length=256, description="Pause before these: a step's id, `graph/step`, or `*` for all.")
 ]
+Moment = Annotated[datetime, AfterValidator(lambda time: time if time.tzinfo else time.replace(tzinfo=UTC))]
+"""A date or a time in a query, in UTC unless it has an offset."""
 Wait = Annotated[bool, Field(description="Answer once the run has ended or waits. With false, answer at once.")]
 
 

@@ -31,6 +31,7 @@ from agentpool_server.security.authentication import (
 )
 from agentpool_server.security.local_access import host_name, is_loopback, parse_address
 from agentpool_server.security.request_limits import RequestLimits
+from agentpool_server.shared.web import END_USER_HEADER, caller_of
 
 PROXY_HEADERS = {b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip"}
 
@@ -121,6 +122,8 @@ class AccessGuard:
                 scope["agentpool.caller"] = await self._authenticator.authenticate(connection)
             else:
                 scope["agentpool.identify"] = self._authenticator.authenticate
+            if "agentpool.caller" in scope and END_USER_HEADER in connection.headers:
+                caller_of(connection)  # so that a mistake in the header is refused before any route begins
             self._limits.check_content_length(connection.headers)
         except (AgentPoolError, HTTPException) as error:
             return await self._reject(error, scope, receive, send)

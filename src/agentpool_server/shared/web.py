@@ -35,6 +35,7 @@ T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 UNEXPECTED_ERROR = "Something went wrong. The server's log has the details."
+END_USER_HEADER = "x-end-user"
 
 _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 _ERROR_STATUS = {
@@ -118,11 +119,33 @@ def is_served(request: Request, prefix: str) -> bool:
     return any(getattr(route, "path", "").startswith(prefix) for route in request.app.routes)
 
 
-def caller_of(connection: HTTPConnection) -> Caller:
-    """Return the authenticated caller. `X-Prompt-Version` is applied here, so that every protocol supports it."""
+def caller_of(connection: HTTPConnection, *, end_user: object = None) -> Caller:
+    """Return the caller. `X-End-User` and `X-Prompt-Version` are applied here, so that every protocol supports them.
+
+    `end_user` is the body's own field for one, such as OpenAI's `user`. It counts only if the key may name end users.
+
+    Raises:
+        Forbidden, InvalidRequest: The request names an end user that it may not, or names one wrongly.
+    """
     caller: Caller = connection.scope["agentpool.caller"]
+    if (name := _end_user_in(connection, end_user if caller.can_name_end_users else None)) is not None:
+        caller = caller.for_end_user(name)
     version = connection.headers.get("x-prompt-version")
     return replace(caller, prompt_version=version) if version else caller
+
+
+def _end_user_in(connection: HTTPConnection, in_body: object) -> str | None:
+    if not isinstance(in_body, str | None):
+        raise InvalidRequest("An end user's name must be a string.")
+    try:  # with a second encoding, two names could be read as one
+        names = {name.encode("latin-1").decode() for name in connection.headers.getlist(END_USER_HEADER)}
+    except UnicodeError:
+        raise InvalidRequest("X-End-User must be ASCII or UTF-8.") from None
+    if in_body is not None:
+        names.add(in_body)
+    if len(names) > 1:
+        raise InvalidRequest("The request names two different end users.")
+    return next(iter(names), None)
 
 
 async def optional_caller_of(connection: HTTPConnection) -> Caller | None:

@@ -158,6 +158,13 @@ class SamplingSettings(BaseModel):
 _SAMPLING_FIELDS = tuple(SamplingSettings.model_fields)
 
 
+class OpenAiRequest(SamplingSettings):
+    """The other fields that both APIs' requests have."""
+
+    user: Any = None
+    """The end user, if the key may name one. It is ignored otherwise."""
+
+
 class ClientFunction(BaseModel):
     name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
     description: str | None = None

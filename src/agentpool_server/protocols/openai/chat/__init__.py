@@ -43,7 +43,7 @@ class CompletionEndpoint:
         return Response(encode_json(completion.outcome), headers=headers, media_type="application/json")
 
     def _run_request(self, request: Request, body: CompletionRequest) -> RunRequest:
-        caller = caller_of(request)
+        caller = caller_of(request, end_user=body.user)
         run_request = RunRequest(
             node=find_model(self._service, caller, body.model).name,
             messages=tuple(conversation_in(body.messages)),

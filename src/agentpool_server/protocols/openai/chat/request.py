@@ -16,7 +16,7 @@ from agentpool_server.protocols.openai.requests import (
     ContentPart,
     Effort,
     LogitBias,
-    SamplingSettings,
+    OpenAiRequest,
     Seed,
     Stop,
     TokenLimit,
@@ -154,7 +154,7 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class CompletionRequest(SamplingSettings):
+class CompletionRequest(OpenAiRequest):
     model: str
     messages: Annotated[
         list[ChatRequestMessage], Field(min_length=1), WrapValidator(partial(note_unreadable_history, "text"))

@@ -86,7 +86,8 @@ class ResponseEndpoints:
         ]
 
     async def create(self, request: Request) -> Response:
-        body, caller = await read_body(request, ResponseRequest), caller_of(request)
+        body = await read_body(request, ResponseRequest)
+        caller = caller_of(request, end_user=body.user)
         body.input = await resolve_references(self._service, caller, body.input)
         starter = ResponseStarter(self._service, caller, body, request.headers.get("user-agent", ""))
         stored, segment = await starter.start()

@@ -16,7 +16,7 @@ from agentpool_server.protocols.openai.requests import (
     ClientFunction,
     ContentPart,
     Effort,
-    SamplingSettings,
+    OpenAiRequest,
     Summary,
     TokenLimit,
     ToolChoice,
@@ -258,7 +258,7 @@ class ReasoningOptions(BaseModel):
     summary: Summary = None
 
 
-class ResponseRequest(SamplingSettings):
+class ResponseRequest(OpenAiRequest):
     model: str
     input: Annotated[
         list[InputItem], WrapValidator(partial(note_unreadable_history, "input_text")), BeforeValidator(_as_items)
