@@ -9,6 +9,7 @@ RUN python -m venv /opt/agentpool \
         --constraint requirements-dev.txt ".[${EXTRAS}]"
 
 FROM python:3.11-slim
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap && rm -r /var/lib/apt/lists
 RUN useradd --uid 10001 --user-group --create-home agentpool \
     && install --directory --owner agentpool --group agentpool /agents /agents/.agentpool
 COPY --from=build /opt/agentpool /opt/agentpool

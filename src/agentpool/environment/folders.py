@@ -202,6 +202,8 @@ class PoolCode:
 
     def __contains__(self, path: Path) -> bool:
         """`path` is a real path, and need not exist."""
+        if _stem(path.name) not in self._stems:  # quick, because a sandbox asks about every file
+            return False
         if self._defines_an_agent(path) or str(path).lower() in self._api_documents:
             return True
         if path.suffix.lower() in SCRIPT_SUFFIXES and str(path).lower() in (str(s).lower() for s in self._scripts):
@@ -223,6 +225,11 @@ class PoolCode:
     @property
     def _folders(self) -> list[Path]:
         return [self._manifest.folder, *(agent.folder for agent in self._manifest.discovered_agents.values())]
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        paths = (*AGENT_DEFINITION_FILES, "__init__.py", *self._api_documents, *self._scripts, *self._modules)
+        return {_stem(Path(path).name) for path in paths}
 
     @cached_property
     def _api_documents(self) -> set[str]:
@@ -296,6 +303,10 @@ def _read_ignore_spec(folder: Path) -> GitIgnoreSpec | None:
                     GitIgnoreSpec.from_lines([line])
                     patterns.append(line)
     return GitIgnoreSpec.from_lines(patterns) if patterns else None
+
+
+def _stem(name: str) -> str:
+    return name.lower().lstrip(".#").partition(".")[0]
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.manifest.tools import SandboxConfig
 
-_backend = seatbelt if sys.platform == "darwin" else bubblewrap
+_backend = seatbelt if platform.system() == "Darwin" else bubblewrap
 _PROBE_TIMEOUT = 20
 _USAGE_INTERVAL = 0.2
 """Seconds between checks of a command's memory and processes."""

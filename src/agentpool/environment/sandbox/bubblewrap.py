@@ -9,8 +9,7 @@ from pathlib import Path
 
 from agentpool.environment.execution import CommandPrefix
 from agentpool.environment.files import open_path
-from agentpool.environment.folders import real_path
-from agentpool.environment.sandbox.view import SandboxView
+from agentpool.environment.sandbox.view import SandboxView, is_inside
 from agentpool.manifest.tools import SandboxConfig
 
 PROGRAM = "bwrap"
@@ -37,8 +36,10 @@ def prefix(program: str, view: SandboxView, config: SandboxConfig, cwd: Path) ->
     read_only = ["/", "/dev"]
     with ExitStack() as stack:
         for path, kind in sorted(mounts.items()):
-            if kind == "toolchain":
-                arguments += ["--ro-bind", str(real_path(path)), str(path)]
+            if kind == "toolchain" and (real := view.toolchains[path]) != path and is_inside(real, [Path("/usr")]):
+                arguments += ["--symlink", str(real), str(path)]  # quicker than a mount
+            elif kind == "toolchain":
+                arguments += ["--ro-bind-try", str(view.toolchains[path]), str(path)]
             elif kind != "hidden":
                 # By descriptor, because another command could put a link in the folder's place before it is mounted.
                 descriptors.append(open_path(path, os.O_PATH))

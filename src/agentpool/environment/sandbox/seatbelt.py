@@ -42,7 +42,7 @@ def prefix(program: str, view: SandboxView, config: SandboxConfig, cwd: Path) ->
     with tempfile.TemporaryDirectory(prefix="agentpool-", ignore_cleanup_errors=True) as name:
         scratch = real_path(Path(name))
         # A later rule overrides an earlier one. So paths are sorted from the outside in, and a tie goes to the later.
-        rules = dict.fromkeys([*map(real_path, view.toolchains), *view.readable], "allow file-read*;deny file-write*")
+        rules = dict.fromkeys([*view.toolchains.values(), *view.readable], "allow file-read*;deny file-write*")
         rules |= dict.fromkeys([*view.writable, scratch], "allow file-read* file-write*")
         rules |= dict.fromkeys(view.hidden, "deny file-read* file-write*")
         entries = [(rule, "subpath", path) for path, text in sorted(rules.items()) for rule in text.split(";")]

@@ -7,14 +7,14 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from agentpool.environment.files import open_parent, read_text
-from agentpool.environment.folders import GENERATED, SEARCH_TIMEOUT, SessionFolder, is_folder, real_path
+from agentpool.environment.folders import GENERATED, SEARCH_TIMEOUT, SessionFolder, real_path
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.manifest.tools import SandboxConfig
@@ -34,6 +34,8 @@ _SYSTEM = (
 _TOOLCHAIN_PARTS = ("bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg", "versions", "version", "pyenv.d")
 _RUSTUP_PARTS = (".rustup/toolchains", ".rustup/settings.toml")
 _SERVER_PROGRAMS = (Path(sys.prefix), Path(__file__).parents[2], Path(__file__).parents[3] / "agentpool_server")
+_PACKAGE_FOLDERS = GENERATED - {"__pycache__"}
+_TOOLCHAIN_CACHE_SECONDS = 30
 _SETTLED_NS = 2 * 10**9
 """A file can change again without its timestamp changing, until this long after that timestamp."""
 
@@ -42,8 +44,8 @@ _SETTLED_NS = 2 * 10**9
 class SandboxView:
     """Nothing else is visible. A path's access is that of the longest path that contains it."""
 
-    toolchains: list[Path]
-    """Read-only, and spelled as programs refer to them. The other paths are real."""
+    toolchains: Mapping[Path, Path]
+    """Read-only. Each path as programs refer to it, with its real path. The other fields have only real paths."""
     readable: list[Path]
     writable: list[Path]
     network: bool = False
@@ -55,7 +57,7 @@ class SandboxView:
     def of(cls, folder: SessionFolder, manifest: Manifest, config: SandboxConfig, search_path: str) -> SandboxView:
         """The view of a session's folder. Raises `InvalidRequest` if the folder is too large to check."""
         writable = _existing([folder.root, *config.writable])
-        view = cls([], _existing(config.readable), writable, config.network)
+        view = cls({}, _existing(config.readable), writable, config.network)
         for root in (*view.readable, *writable):
             view._hide_refused(replace(folder, root=root))
         if view.server_files and folder.code:  # the repository's history has copies of them
@@ -67,8 +69,8 @@ class SandboxView:
 
         places = _existing([manifest.folder, *(manifest.folder / root for root in manifest.server.roots)])
         places += _existing(folder.private)
-        tools = [*system_folders(), *_toolchains(search_path, folder.root, [*places, *writable])]
-        view.toolchains = _outermost(path for path in tools if not is_inside(real_path(path), writable))
+        toolchains = _toolchains(search_path, folder.root, (*places, *writable))
+        view.toolchains = {path: real for path, real in toolchains.items() if not is_inside(real, writable)}
         opened = [*view.readable, *writable]
         view.hidden += [path for path in places if is_inside(path, view.toolchains) and not is_inside(path, opened)]
         if len(view.hidden) > MAX_HIDDEN:
@@ -87,10 +89,8 @@ class SandboxView:
 
         A sandbox can hide only what exists, so a command can create a module that shadows one of the pool's.
         """
-        after = SandboxView([], [], self.writable)
-        for root in self.writable:
-            after._hide_refused(replace(folder, root=root, secrets=()))
-        created = sorted(after.server_files - self.server_files)
+        found = {path for root in self.writable for path in _server_files(replace(folder, root=root))}
+        created = sorted(found - self.server_files)
         for path in created:
             with suppress(OSError), open_parent(path) as (parent, name):
                 os.rename(name, f"{name}.{time.time_ns()}.refused", src_dir_fd=parent, dst_dir_fd=parent)
@@ -98,51 +98,31 @@ class SandboxView:
 
     def _hide_refused(self, folder: SessionFolder) -> None:
         """Hide what the file tools refuse. Of installed packages and caches, only the names are checked."""
-        deadline, private = time.monotonic() + SEARCH_TIMEOUT, set(map(str, folder.private))
-        self.server_files.update(p for p in folder.private if os.path.lexists(p) and p.is_relative_to(folder.root))
-        pending = [(str(folder.root), False)] if is_folder(folder.root) else []
-        while pending:
-            if time.monotonic() > deadline:
-                raise InvalidRequest(f"{folder.root} is too large to check for private files. Open a smaller folder.")
-            parent, is_generated = pending.pop()
-            try:
-                listing = _listing(parent, folder.hidden)
-            except FileNotFoundError:
-                continue
-            except OSError:  # its files could still be opened by name
-                self.hidden.append(Path(parent))
-                continue
-            self.hidden += map(Path, listing.refused)
-            if folder.code and not is_generated:
-                self._hide_code_and_secrets(folder, listing)
-            is_generated = is_generated or parent.rpartition(os.sep)[2] in GENERATED - {"__pycache__"}
-            pending += [(path, is_generated) for path in listing.folders if path not in private]
-        self.hidden += [path for path in self.server_files if not path.is_symlink() and path not in self.hidden]
-        if folder.root.name == ".agentpool":
-            self.hidden.append(folder.root)
-
-    def _hide_code_and_secrets(self, folder: SessionFolder, listing: _Listing) -> None:
-        for path in map(Path, listing.files):
-            if path in folder.private:  # closing the database's file would release this process's locks on it
-                continue
-            if path in folder.code:
-                self.server_files.add(path)
-            elif folder.secrets and _holds_secret(path, folder.secrets):
-                self.hidden.append(path)
-        # A link can stand for a module or for a package.
-        links = map(Path, listing.links)
-        self.server_files.update(path for path in links if path in folder.code or path / "__init__.py" in folder.code)
+        self.server_files |= (server_files := _server_files(folder))
+        hidden = [str(path) for path in server_files if not path.is_symlink()]
+        # Before any file is opened: closing the database's file would release this process's locks on it.
+        known = set(hidden)
+        for listing in _walk(folder, include_generated=True):
+            hidden += listing.refused
+        for listing in _walk(folder, include_generated=False) if folder.secrets else ():
+            hidden += [path for path in listing.files if path not in known and _holds_secret(path, folder.secrets)]
+        self.hidden += [folder.root] if folder.root.name == ".agentpool" else map(Path, dict.fromkeys(hidden))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Listing:
     """The paths of a folder's entries, by kind."""
 
     refused: list[str]
-    """Those with a hidden name, and sockets, which lead to processes outside."""
+    """Those with a hidden name, and sockets, which lead outside. Or the folder itself, if it cannot be listed."""
     folders: list[str]
     files: list[str]
     links: list[str]
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        """The files and links."""
+        return [*map(Path, self.files), *map(Path, self.links)]
 
 
 def is_inside(path: Path, folders: Iterable[Path]) -> bool:
@@ -152,26 +132,67 @@ def is_inside(path: Path, folders: Iterable[Path]) -> bool:
 
 
 @lru_cache(1)
-def system_folders() -> list[Path]:
-    return [path for pattern in _SYSTEM.split() for path in sorted(Path("/").glob(pattern)) if path.exists()]
+def system_folders() -> dict[Path, Path]:
+    paths = (path for pattern in _SYSTEM.split() for path in sorted(Path("/").glob(pattern)))
+    return {path: real_path(path) for path in paths if path.exists()}
 
 
-def _toolchains(search_path: str, root: Path, places: list[Path]) -> Iterator[Path]:
-    """The folders on the PATH with their libraries, and the Python installations behind virtual environments.
+def _server_files(folder: SessionFolder) -> set[Path]:
+    """The server's own files in the folder, and the pool's code if that is hidden from the caller."""
+    found = {path for path in folder.private if os.path.lexists(path) and path.is_relative_to(folder.root)}
+    for listing in _walk(folder, include_generated=False) if folder.code else ():
+        found.update(path for path in listing.paths if path in folder.code)
+        found.update(link for link in map(Path, listing.links) if link / "__init__.py" in folder.code)  # a package
+    return found
+
+
+def _walk(folder: SessionFolder, *, include_generated: bool) -> Iterator[_Listing]:
+    """List the folder and those below it. A generated folder, such as `.git`, is listed even if it is not entered."""
+    deadline, private = time.monotonic() + SEARCH_TIMEOUT, set(map(str, folder.private))
+    pending = [str(folder.root)]
+    while pending:
+        if time.monotonic() > deadline:
+            raise InvalidRequest(f"{folder.root} is too large to check for private files. Open a smaller folder.")
+        parent = pending.pop()
+        try:
+            yield (listing := _read_listing(parent, _version(parent), folder.hidden))
+        except FileNotFoundError:
+            continue
+        except OSError:  # its files could still be opened by name
+            yield _Listing([parent], [], [], [])
+            continue
+        if include_generated or parent == str(folder.root) or parent.rpartition(os.sep)[2] not in _PACKAGE_FOLDERS:
+            pending += [path for path in listing.folders if path not in private]
+
+
+def _toolchains(search_path: str, root: Path, places: tuple[Path, ...]) -> dict[Path, Path]:
+    """The system's folders, those on the PATH, and the Python installations behind virtual environments.
 
     `places` are the server's own and those that commands can write to. No toolchain may contain one.
     """
-    programs = [Path(name) for name in search_path.split(os.pathsep) if Path(name).is_absolute()]
-    environments = [*(folder.parent for folder in programs), root / ".venv", root / "venv"]
     # A command can write a `pyvenv.cfg`, so it is believed only if it names a Python that no command can have made.
-    pythons = [home for home in map(_base_python, environments) if home and not is_inside(real_path(home), places)]
-    paths = [Path.home() / part for part in _RUSTUP_PARTS]
-    for folder in dict.fromkeys([*programs, *pythons]):
-        has_parts = folder.name in ("bin", "shims") and folder.parent != Path.home()
+    homes = filter(None, (_base_python(root / name) for name in (".venv", "venv")))
+    pythons = [home for home in homes if not is_inside(real_path(home), places)]
+    return _find_toolchains(search_path, tuple(pythons), places, int(time.monotonic() / _TOOLCHAIN_CACHE_SECONDS))
+
+
+@lru_cache(64)
+def _find_toolchains(
+    search_path: str, pythons: tuple[Path, ...], places: tuple[Path, ...], period: int
+) -> dict[Path, Path]:
+    programs = [Path(name) for name in search_path.split(os.pathsep) if Path(name).is_absolute()]
+    environments = [
+        folder.parent for folder in programs if not is_inside(folder, places) or is_inside(folder, _SERVER_PROGRAMS)
+    ]
+    home = Path.home()
+    paths = [home / part for part in _RUSTUP_PARTS]
+    for folder in (*programs, *pythons, *filter(None, map(_base_python, environments))):
+        has_parts = folder.name in ("bin", "shims") and folder.parent != home
         paths += [folder, *(folder.parent / part for part in _TOOLCHAIN_PARTS if has_parts)]
-    for path in filter(os.path.exists, dict.fromkeys(paths)):
-        if not any(is_inside(place, [real_path(path)]) for place in (*places, Path.home())):
-            yield path
+    found = {path: real_path(path) for path in dict.fromkeys(paths) if os.path.exists(path)}  # noqa: PTH110
+    found = {path: real for path, real in found.items() if not any(is_inside(p, [real]) for p in (*places, home))}
+    found |= system_folders()
+    return {path: real for path, real in found.items() if found.keys().isdisjoint(path.parents)}
 
 
 def _base_python(environment: Path) -> Path | None:
@@ -186,22 +207,10 @@ def _existing(paths: Iterable[Path]) -> list[Path]:
     return [path for path in dict.fromkeys(map(real_path, paths)) if os.path.lexists(path)]
 
 
-def _outermost(paths: Iterable[Path]) -> list[Path]:
-    kept: list[Path] = []
-    for path in sorted(set(paths)):
-        if not is_inside(path, kept[-1:]):
-            kept.append(path)
-    return kept
-
-
-def _version(path: str | Path) -> tuple[int, int]:
+def _version(path: str) -> tuple[int, int]:
     """A value that differs once the file or folder has changed. Unlike the time of modification, it cannot be set."""
     status, now = os.lstat(path), time.time_ns()
     return status.st_ino, status.st_ctime_ns if now - status.st_ctime_ns > _SETTLED_NS else now
-
-
-def _listing(folder: str, hidden: tuple[str, ...]) -> _Listing:
-    return _read_listing(folder, _version(folder), hidden)
 
 
 @lru_cache(20_000)
@@ -222,7 +231,7 @@ def _read_listing(folder: str, version: object, hidden: tuple[str, ...]) -> _Lis
     return listing
 
 
-def _holds_secret(path: Path, secrets: tuple[str, ...]) -> bool:
+def _holds_secret(path: str, secrets: tuple[str, ...]) -> bool:
     try:
         return _search_file(path, _version(path), secrets)
     except FileNotFoundError:
@@ -232,8 +241,9 @@ def _holds_secret(path: Path, secrets: tuple[str, ...]) -> bool:
 
 
 @lru_cache(50_000)
-def _search_file(path: Path, version: object, secrets: tuple[str, ...]) -> bool:
+def _search_file(path: str, version: object, secrets: tuple[str, ...]) -> bool:
     try:
-        return SessionFolder(path.parent, secrets=secrets).has_secret(read_text(path) or "")
+        text = read_text(Path(path)) or ""
     except InvalidRequest as error:  # the file tools cannot read it either, unless a command changes its mode
         return isinstance(error.__cause__, PermissionError)
+    return any(secret in text for secret in secrets)
