@@ -7,6 +7,9 @@ default_agent: desk
 builder:
   model: ${AGENTPOOL_MODEL:-scripted_builder}
 
+stored_agents:
+  models: [house]
+
 responses:
   Verdict: {response_schema: {type: inline, fields: {ok: {type: bool}, notes: {type: str}}}}
 
@@ -73,6 +76,8 @@ graphs:
       - {from: check, to: end, condition: output.ok, label: ok}
 
 model_variants:
+  house: ${AGENTPOOL_MODEL:-scripted_desk}
+
   scripted_desk:
     type: scripted
     delay: 0.02

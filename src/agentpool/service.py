@@ -11,11 +11,13 @@ from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
 from agentpool.agents.builtins.toolsets import skill_source
 from agentpool.automation import drafts
+from agentpool.automation.definitions import allowed_models
 from agentpool.automation.drafts import Draft
 from agentpool.automation.firings import Fired
 from agentpool.automation.outbox import Outbox, WebhookRequest
@@ -48,7 +50,7 @@ from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, F
 from agentpool.store.journal import StepEdit
 from agentpool.store.notes import SessionNote, SessionNotes
 from agentpool.store.outbox import OutboxMessage, PushAddress
-from agentpool.tools.catalogue import CatalogueEntry
+from agentpool.tools.catalogue import CatalogueEntry, ToolCatalogue
 from agentpool.tools.mcp import McpServers
 from agentpool.tools.resources import Skill
 
@@ -67,6 +69,7 @@ __all__ = [
     "Fired",
     "McpServers",
     "OutboxMessage",
+    "Outline",
     "OutlineEdge",
     "OutlineNode",
     "PoolService",
@@ -147,6 +150,10 @@ class PoolService:
         """The names of the model variants that a caller may choose."""
         return self._host().models_for(caller)
 
+    def models_for_stored_agents(self, caller: Caller) -> list[str]:
+        """The names of the model variants that a caller's stored agents may use, their default first."""
+        return allowed_models(self._host(), caller)
+
     def outline(self, node: AnyNode) -> Outline:
         """A node's members and connections, as nodes and edges to draw."""
         return outline_of(node)
@@ -178,6 +185,13 @@ class PoolService:
 
     async def tool_catalogue(self, caller: Caller) -> list[CatalogueEntry]:
         return await build_catalogue(self._host(), caller).entries(caller)
+
+    async def tools_of(self, agent: Agent[Any], caller: Caller) -> list[CatalogueEntry]:
+        """An agent's tools, without those that cannot be listed now or outside a run."""
+        try:
+            return await ToolCatalogue(agent.tools, agent.toolsets, agent.model).entries(caller)
+        except Exception:  # a user's toolset may need a run's context
+            return await ToolCatalogue(agent.tools, (), None).entries(caller)
 
     async def skills(self, caller: Caller) -> dict[str, Skill]:
         """The skills of all agents that the caller can reach, by name. For a duplicate name, the first agent wins."""

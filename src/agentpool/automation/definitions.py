@@ -89,10 +89,18 @@ def check_settings(manifest: Manifest, definition: AgentDefinition, catalogue: S
             raise InvalidRequest(f"alert.metric: {mistake}")
 
 
+def allowed_models(host: HostContext, owner: Caller) -> list[str]:
+    """The model variants that this user's stored agents may use, their default first."""
+    return [name for name in _offered_models(host) if name in host.models_for(owner)]
+
+
+def _offered_models(host: HostContext) -> Sequence[str]:
+    return host.manifest.stored_agents.models or host.models.names
+
+
 async def resolve_model(host: HostContext, owner: Caller, name: str | None) -> Model:
     """The named model, or for None the first that this user's stored agents may use. Raises `RunError`."""
-    offered = host.manifest.stored_agents.models or host.models.names
-    allowed = [each for each in offered if each in host.models_for(owner)]
+    offered, allowed = _offered_models(host), allowed_models(host, owner)
     if name is not None and name not in offered:
         raise RunError(f"Stored agents have no model '{name}'; {suggest(name, allowed)}.", "invalid_input")
     if offered:

@@ -21,7 +21,7 @@ from agentpool.automation.scheduler import TriggerScheduler, end_pause, tick_eve
 from agentpool.automation.targets import TriggerTarget, all_targets, credential_problem
 from agentpool.automation.webhooks import WebhookChallenge, parse_delivery, verify_signature
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound
-from agentpool.manifest.triggers import TriggerConfig
+from agentpool.manifest.triggers import AlertConfig, TriggerConfig
 from agentpool.messages import Usage, now
 from agentpool.nodes.node import HostLookup
 from agentpool.records import AlertCheck, Page, Run
@@ -45,12 +45,16 @@ class AlertResult(AlertCheck):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Execution:
-    """A run. `duration` is in seconds, `cost` in US dollars, and `tools` counts the calls of each tool."""
+    """A run. `duration` is in seconds, `cost` in US dollars, and `tools` counts the calls of each tool.
+
+    It is `manual` if a caller asked for it in place of its trigger.
+    """
 
     run_id: str
     session_id: str
     origin: str
     trigger: str | None
+    manual: bool
     status: Literal["queued", "running", "waiting", "completed", "failed", "timed_out", "cancelled"]
     prompt: str
     started_at: datetime | None
@@ -67,7 +71,10 @@ class Execution:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Statistics:
-    """`success_rate`, from 0 to 1, and `mean_duration`, in seconds, are those of the runs that completed or failed."""
+    """`success_rate`, from 0 to 1, and `mean_duration`, in seconds, are those of the runs that completed or failed.
+
+    `mean_duration` leaves out the time for which a run waited for a person.
+    """
 
     agent: str
     runs: int
@@ -192,6 +199,18 @@ class TriggerService:
         target = self._owned_target(caller, name)
         return await self._database.read(_trigger_states, target, credential_problem(self._hosts(), target.caller))
 
+    def alerts_of(self, caller: Caller, name: str) -> tuple[AlertConfig, ...]:
+        """Raises `Forbidden`."""
+        return self._owned_target(caller, name).node.agentpool_automation.alerts
+
+    async def failed_check(self, run: Run) -> Failure | None:
+        """Why an alert could not check this run's answer, if one could not."""
+        if run.origin != ORIGIN:
+            return None
+        _, checks = (await self._database.read(firings.checks_by_run, [run.id])).get(run.id, ("", ()))
+        failed = next((check for check in checks if check.state == "failed"), None)
+        return failed and Failure("model_misbehaved", f"Its alert could not be checked. {failed.reason}")
+
     async def executions(
         self, caller: Caller, name: str, *, triggered: bool = False, after: str | None = None, limit: int = 50
     ) -> Page[Execution]:
@@ -231,6 +250,7 @@ def _list_executions(
             session_id=run.session_id,
             origin=run.origin,
             trigger=run.metadata.get("trigger") if run.origin == ORIGIN else None,
+            manual=run.origin == ORIGIN and MANUAL in run.metadata,
             status="timed_out" if run.error and run.error.code == "timed_out" else run.status,
             prompt=run.prompt,
             started_at=run.started_at,

@@ -25,7 +25,10 @@ Redact = Callable[[str], str]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Checkpoint:
-    """A visit to a step or, with an empty `path`, the run itself. `state` is the graph's before the step."""
+    """A visit to a step or, with an empty `path`, the run itself. `state` is the graph's before the step.
+
+    `exception` is what the user's code raised, with its file and line. Only an admin is given it.
+    """
 
     path: str
     step: str
@@ -35,6 +38,7 @@ class Checkpoint:
     state: dict[str, Any]
     output: Any
     error: Failure | None
+    exception: str | None
     started_at: datetime | None
     ended_at: datetime | None
     edited: bool
@@ -84,14 +88,20 @@ class CheckpointHistory:
             return None
         return _redacted(value, self._redact)
 
+    def exception(self, path: str) -> str | None:
+        return self.journal.at(path).exception if self._caller.is_admin else None
+
     def checkpoint(self, path: str) -> Checkpoint:
         if not path:
             return self._root()
         if (step := self.stored.get(path)) is None:
             raise NotFound(f"The run has no checkpoint {path!r}.")
         edit = self.edit(path)
-        state = self.journal.at(step.owner).state_before(step.round) | edit.get("state", {})
-        step_input = state if step.stateful and step.input is None else edit.get("input", step.input)
+        before, changes = self.journal.at(step.owner).state_before(step.round), edit.get("state", {})
+        state = before | changes
+        # A step that has yet to begin is given the new value of the output that led to it.
+        followed = (changes[key] for key in changes if not step.started_at and before.get(key) == step.input)
+        step_input = state if step.stateful and step.input is None else edit.get("input", next(followed, step.input))
         output = reply.content if (reply := self.journal.at(path).reply) else step.output
         return Checkpoint(
             path=path,
@@ -102,6 +112,7 @@ class CheckpointHistory:
             state=self.visible(state, step) or {},
             output=self.visible(output, step),
             error=step.error,
+            exception=self.exception(path),
             started_at=step.started_at,
             ended_at=step.ended_at,
             edited=bool(edit),
@@ -121,6 +132,7 @@ class CheckpointHistory:
             state={},
             output=self.visible(run.reply and run.reply.content),
             error=run.error,
+            exception=self.exception(""),
             started_at=run.started_at,
             ended_at=run.ended_at,
             edited=bool(self.edit("")),

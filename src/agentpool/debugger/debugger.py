@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from pydantic import TypeAdapter
 from sqlalchemy import Connection
 
 from agentpool.agents.agent import Agent
@@ -17,7 +18,7 @@ from agentpool.graphs.outline import Outline, outline_of
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import Message, as_text
-from agentpool.nodes.checkpoints import EVERY_STEP
+from agentpool.nodes.checkpoints import EVERY_STEP, ONE_STEP
 from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import RERUN_OF, Run
 from agentpool.requests import Caller, RunOptions, RunRequest
@@ -25,6 +26,8 @@ from agentpool.runs.runner import Runner
 from agentpool.store import logs, runs, sessions
 from agentpool.store.journal import Journal, StepEdit
 from agentpool.store.logs import RunChanges
+
+_OUTLINE = TypeAdapter(Outline)
 
 
 class Debugger:
@@ -39,9 +42,10 @@ class Debugger:
         await self._runner.bus.flush(run_id)
         return await self._database.read(CheckpointHistory, caller, run_id, self._host().redact)
 
-    async def timeline(self, caller: Caller, run_id: str) -> tuple[Run, list[Span]]:
+    async def timeline(self, caller: Caller, run_id: str) -> tuple[Run, list[Span], Outline | None]:
+        """A run, its spans, and the graph that it ran, if that is still known."""
         history = await self.history(caller, run_id)
-        return history.run, await self._database.read(spans_of, caller, history)
+        return history.run, await self._database.read(spans_of, caller, history), self._outline(caller, history)
 
     def check_breakpoints(self, caller: Caller, name: str, breakpoints: Sequence[str]) -> None:
         """Raises `InvalidRequest` for an unknown step, and `Forbidden` if the caller may not resume the run."""
@@ -103,15 +107,18 @@ class Debugger:
 
         return await self._database.sync(write)
 
-    async def resume(self, caller: Caller, run_id: str, breakpoints: Sequence[str] | None = None) -> Run:
-        """Continue from all open breakpoints, optionally with new ones. Raises `Conflict` if none is open."""
+    async def resume(
+        self, caller: Caller, run_id: str, breakpoints: Sequence[str] | None = None, *, step: bool = False
+    ) -> Run:
+        """Continue from all open breakpoints, perhaps with new ones or by one step. Raises `Conflict` for none."""
         run = await self._runner.get(caller, run_id)
         open_ids = [interrupt.id for interrupt in run.interrupts if interrupt.kind == "breakpoint"]
         if not open_ids:
             raise Conflict(f"The run is {run.status}, and not at a breakpoint.")
         if breakpoints is not None:
             await self.set_breakpoints(caller, run_id, breakpoints)
-        return (await self._runner.answer(caller, dict.fromkeys(open_ids, Answer(approved=True)))).run
+        answer = Answer(approved=True, value=ONE_STEP if step else None)
+        return (await self._runner.answer(caller, dict.fromkeys(open_ids, answer))).run
 
     async def rerun(
         self, caller: Caller, run_id: str, path: str, change: StepEdit, breakpoints: Sequence[str] = ()
@@ -157,6 +164,14 @@ class Debugger:
             await self._database.write(sessions.delete, fork.id)
             raise
 
+    def _outline(self, caller: Caller, history: CheckpointHistory) -> Outline | None:
+        """A run that kept no graph is drawn on today's only if that is the same."""
+        run, journal = history.run, history.journal.root
+        if journal.outline:
+            return _OUTLINE.validate_python(journal.outline)
+        node = self._host().nodes_for(caller).get(run.node)
+        return outline_of(node) if node and (not run.started_at or node.definition() == journal.definition) else None
+
     def _merge_edit(self, caller: Caller, history: CheckpointHistory, path: str, change: StepEdit) -> StepEdit:
         """Add a change to a checkpoint's edit. Values sent back as they were shown, perhaps redacted, are ignored."""
         checkpoint, step = history.checkpoint(path), history.stored.get(path)
@@ -169,7 +184,7 @@ class Debugger:
                 state = from_input | _differences(state, checkpoint.state)
             else:
                 raise InvalidRequest(f"input: {checkpoint.step} is given the state, so this must be an object.")
-        state, earlier = _differences(state, checkpoint.state), history.edit(path)
+        state, earlier = _differences(state, checkpoint.state), history.edit(path).copy()
         if path and (new or state) and not caller.is_admin:
             raise Forbidden("It takes an admin to change a step's input or state.")
         if path and "input" in new and step and step.inline:
@@ -182,6 +197,8 @@ class Debugger:
             )
         if state:
             new["state"] = earlier.get("state", {}) | state
+            if "input" not in change:  # the input follows from the new state, and not from an earlier edit
+                earlier.pop("input", None)
         self._validate_edit(caller, history, checkpoint, new)
         return earlier | new
 

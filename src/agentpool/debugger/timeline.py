@@ -14,7 +14,7 @@ from agentpool.errors import Failure
 from agentpool.messages import Message, Reasoning, ToolCall, Usage
 from agentpool.records import Session
 from agentpool.requests import Caller
-from agentpool.store import sessions, transcripts
+from agentpool.store import interrupts, sessions, transcripts
 from agentpool.store.journal import CheckpointStatus, StoredCheckpoint
 
 SpanStatus = Literal[CheckpointStatus, "rejected"]
@@ -30,7 +30,10 @@ _STATUSES: dict[str, SpanStatus] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Span:
-    """A step's `id` is its checkpoint's path. The `usage` of a step or agent includes all below it."""
+    """A step's `id` is its checkpoint's path. The `usage` of a step or agent includes all below it.
+
+    `session_id` is the child session of a step or agent. `exception` is as for a checkpoint.
+    """
 
     id: str
     parent_id: str | None
@@ -41,6 +44,8 @@ class Span:
     input: Any = None
     output: Any = None
     error: Failure | None = None
+    exception: str | None = None
+    session_id: str | None = None
     usage: Usage | None = None
     started_at: datetime
     ended_at: datetime | None = None
@@ -62,6 +67,12 @@ class _TimelineBuilder:
         self._session_spans: dict[str, str | None] = {}
         """The id of the span that contains each session's work."""
         self._paths = {turn.session_id: turn.path for turn in history.journal.turns()}
+        self._proposed = {
+            i.call_id: i.arguments
+            for i in reversed(interrupts.of_run(connection, history.run.id))
+            if i.kind == "approval" and i.answer and i.answer.arguments is not None
+        }
+        """The model's own arguments, by call. The transcript has those that ran, which an approver may have edited."""
 
     def add_session(
         self,
@@ -105,6 +116,8 @@ class _TimelineBuilder:
                 input=checkpoint.input,
                 output=checkpoint.output,
                 error=checkpoint.error,
+                exception=checkpoint.exception,
+                session_id=called and called.session_id,
                 usage=self._history.journal.at(path).usage or sum(below, Usage()),
                 started_at=step.started_at or step.reached_at,
                 ended_at=step.ended_at,
@@ -133,6 +146,8 @@ class _TimelineBuilder:
             input=history.visible(messages[0].text if messages else None, step),
             output=history.visible(answer and answer.text, step),
             error=failure,
+            exception=history.exception(path),
+            session_id=child.id,
             usage=usage,
             started_at=child.created_at,
             ended_at=messages[-1].created_at if messages and (failure or answered) else None,
@@ -155,7 +170,7 @@ class _TimelineBuilder:
                 output = {
                     "text": message.text,
                     "reasoning": reasoning,
-                    "tool_calls": [*map(_call_as_json, message.calls)],
+                    "tool_calls": [*map(self._as_proposed, message.calls)],
                 }
                 yield Span(
                     id=message.id,
@@ -203,6 +218,5 @@ class _TimelineBuilder:
     def _open_status(self) -> CheckpointStatus:
         return self._history.status("waiting" if self._history.run.status == "waiting" else "running")
 
-
-def _call_as_json(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "name": call.name, "arguments": call.arguments}
+    def _as_proposed(self, call: ToolCall) -> dict[str, Any]:
+        return {"id": call.id, "name": call.name, "arguments": self._proposed.get(call.id, call.arguments)}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from agentpool.graphs.compiler import connection_plan_of
 from agentpool.manifest import END, START, CelCondition
+from agentpool.messages import as_json
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, sequential_edges
 
@@ -43,6 +45,16 @@ def outline_of(node: AnyNode) -> Outline:
     """A node's graph, with nested graphs. A step's id is the `name` in its events."""
     single_step = Plan((Step(node.name, node.name),), sequential_edges([node.name]))
     return _outline_with_connections(node, ()) or _outline_of_plan(single_step, {})
+
+
+_STORED: WeakKeyDictionary[AnyNode, Any] = WeakKeyDictionary()
+
+
+def stored_outline(node: AnyNode) -> Any:
+    """The JSON of a node's graph, which each of its runs keeps. None if it has no steps."""
+    if node not in _STORED:
+        _STORED[node] = as_json(_outline_with_connections(node, ()))
+    return _STORED[node]
 
 
 def _outline_with_connections(node: AnyNode, ancestors: tuple[AnyNode, ...]) -> Outline | None:

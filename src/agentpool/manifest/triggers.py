@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import count
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
@@ -203,10 +203,22 @@ def _check_metric(metric: str) -> None:
         raise ValueError("must name a field of the answer, such as error_rate or totals.errors")
 
 
+def matching(pattern: str, in_words: str) -> tuple[Any, Any]:
+    """The annotations of a string that must match a pattern. A mistake is explained in words."""
+
+    def check(text: str) -> None:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {in_words}")
+
+    return validated_by(check), Field(json_schema_extra={"pattern": pattern})
+
+
 Cron = Annotated[str, Field(max_length=200), validated_by(_check_cron)]
 TimeZone = Annotated[str, validated_by(_check_timezone)]
 Metric = Annotated[str, Field(max_length=200), validated_by(_check_metric)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")]
+Name = Annotated[
+    str, *matching(r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$", "a letter or digit, then up to 63 of those, `_`, `.` and `-`")
+]
 
 
 class ChannelConfig(Config):

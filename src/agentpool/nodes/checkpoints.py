@@ -11,10 +11,12 @@ from urllib.parse import quote
 from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.messages import ChatMessage, Message, Reply, as_json, now
-from agentpool.nodes.node import Member, Suspended, Turn, as_node
+from agentpool.nodes.node import ActiveRun, Member, Suspended, Turn, as_node
 from agentpool.store.journal import StoredCheckpoint
 
 EVERY_STEP = "*"
+ONE_STEP = "step"
+"""The value of a breakpoint's answer that makes the run pause again before its next step."""
 
 
 @contextmanager
@@ -33,6 +35,13 @@ def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Gene
         raise
     finally:
         report(status, failure)
+
+
+def breakpoints_of(run: ActiveRun) -> tuple[str, ...]:
+    """The run's breakpoints. If the latest pause was answered with `ONE_STEP`, every step has one."""
+    answers = (answer for key, answer in reversed(run.answers.items()) if "#breakpoint:" in key)
+    is_stepping = (latest := next(answers, None)) and latest.value == ONE_STEP
+    return (EVERY_STEP,) if is_stepping else run.breakpoints
 
 
 def has_breakpoint(breakpoints: Collection[str], graph: str, step: str) -> bool:
@@ -68,7 +77,7 @@ class StepVisit:
     def must_pause(self) -> bool:
         """Whether the step must pause. A breakpoint that was set after the step began does not count."""
         checkpoint = self.checkpoint
-        is_set = has_breakpoint(self._turn.run.breakpoints, checkpoint.graph, checkpoint.step)
+        is_set = has_breakpoint(breakpoints_of(self._turn.run), checkpoint.graph, checkpoint.step)
         return checkpoint.status == "paused" or (is_set and not checkpoint.started_at)
 
     def pause(self, step_input: Any = None) -> None:

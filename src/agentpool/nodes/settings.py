@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import Connection
 
 from agentpool.errors import RunError
+from agentpool.ids import stable_id
 from agentpool.manifest.prompts import BASE_VERSION
 from agentpool.manifest.triggers import AlertConfig, TriggerConfig
 from agentpool.messages import ChatMessage, as_json
@@ -103,6 +104,14 @@ class PromptVersions:
     by_name: Mapping[str, PromptVersion] = field(default_factory=lambda: {BASE_VERSION: PromptVersion()})
     default: str = BASE_VERSION
     split: Mapping[str, float] = field(default_factory=dict[str, float])
+    is_stored: bool = False
+    """The agent is a stored one, whose owner may replace its only version while a run waits."""
+
+    @classmethod
+    def of_text(cls, prompt: str) -> PromptVersions:
+        """A stored agent's version. It is named after its text, so that feedback on another text is kept apart."""
+        name = f"v-{stable_id(prompt)[:8]}"
+        return cls({name: PromptVersion()}, name, is_stored=True)
 
     def choose(self, connection: Connection, session_id: str, node: str) -> str:
         """The version for a request that names none. A session keeps its version while that has a weight."""

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sysconfig
+import traceback
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from pydantic import TypeAdapter
@@ -16,6 +19,14 @@ from agentpool.nodes.node import AnyNode, HostContext
 logger = logging.getLogger(__name__)
 
 REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
+
+_LIBRARIES = (
+    str(Path(__file__).parents[1]),
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    "<",
+    "uvloop/",
+)
+"""The beginnings of the names of files that are not the user's own."""
 
 
 def storable(reply: Reply) -> Reply:
@@ -33,6 +44,17 @@ def as_run_error(host: HostContext, node: AnyNode, error: Exception) -> RunError
     """A `RunError` for any exception, with the manifest's secrets redacted."""
     failure = _failure_of(node, error)
     return RunError(host.redact(failure.message, everywhere=True), failure.code)
+
+
+def describe_exception(host: HostContext, error: BaseException) -> str | None:
+    """The exception of a user's code behind an error, with its file and line. None if no such code raised it."""
+    while isinstance(error, AgentPoolError) and error.__cause__:
+        error = error.__cause__
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
+    if isinstance(error, AgentPoolError) or not frames:
+        return None
+    place = f"{frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name}"
+    return host.redact(f"{type(error).__name__}: {error}\n{place}", everywhere=True)
 
 
 def _failure_of(node: AnyNode, error: Exception) -> Failure:

@@ -15,13 +15,14 @@ from typing import Any
 from agentpool.errors import RunError
 from agentpool.events import SpawnSessionEnd, SpawnSessionStart
 from agentpool.graphs.compiler import follow_connections, run_graph
+from agentpool.graphs.outline import stored_outline
 from agentpool.messages import ChatMessage, Message, Reply, Usage
 from agentpool.nodes.checkpoints import reporting_status, take_step
 from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.runs import steering
 from agentpool.runs.middleware import apply_middleware
-from agentpool.runs.outcomes import as_reply, as_run_error
+from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
 from agentpool.store import sessions, transcripts
 
 Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
@@ -43,6 +44,8 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
         raise
     except Exception as error:
         transcript.finish_message(status="failed")
+        if exception := describe_exception(turn.run.host, error):
+            turn.journal.exception = exception
         raise as_run_error(turn.run.host, node, error) from error
     reply = as_reply(output)
     transcript.finish_message()
@@ -69,6 +72,8 @@ async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
         raise RunError(message, "misconfigured")
     if definition and not recorded:
         turn.journal.definition = definition
+    if not turn.path and (outline := stored_outline(node)) and not turn.journal.outline:
+        turn.journal.outline = outline
     return await proceed(node, turn)
 
 

@@ -114,6 +114,8 @@ class TurnJournal:
 
     reply = _Entry[Reply]("reply", Reply)
     failure = _Entry[Failure]("failure", Failure)
+    exception = _Entry[str]("exception", str)
+    """What the user's code raised, and where."""
     usage = _Entry[Usage]("usage", Usage)
     session_id = _Entry[str]("session", str)
     """The child session that the turn writes in."""
@@ -123,6 +125,8 @@ class TurnJournal:
     edit = _Entry[StepEdit]("edit", StepEdit)
     data = _Entry[Any]("data", Any)
     """Root turn only: an input that is not text, kept for a re-run."""
+    outline = _Entry[Any]("outline", Any)
+    """Root turn only: the node's graph when the run began."""
     traceparent = _Entry[str]("traceparent", str)
     """Root turn only: keeps a run in one trace through its waits and crashes."""
     needs_follow_up = _Entry[bool]("needs_follow_up", bool)

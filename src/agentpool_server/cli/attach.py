@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, cast
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import typer
 
@@ -31,12 +31,15 @@ def attach(
         str | None,
         typer.Option("--key", metavar="KEY", envvar="AGENTPOOL_KEY", help="An API key or token. Or set AGENTPOOL_KEY."),
     ] = None,
+    agent: Annotated[
+        str | None, typer.Option("--agent", metavar="NAME", help="The agent that new sessions begin with.")
+    ] = None,
 ) -> None:
     """Connect an editor to a running daemon. It speaks ACP on stdio."""
     from websockets.exceptions import InvalidStatus, WebSocketException
     from websockets.sync.client import connect
 
-    endpoint, relay = _websocket_url(url), _Relay()
+    endpoint, relay = _websocket_url(url, agent), _Relay()
     headers = _auth_headers(key or read_admin_key(endpoint))
     try:
         with connect(
@@ -130,12 +133,13 @@ class _Relay:
                 self._changed.notify_all()
 
 
-def _websocket_url(url: str) -> str:
+def _websocket_url(url: str, agent: str | None) -> str:
     with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme in _SCHEMES and parts.hostname and parts.port != 0:
             path = parts.path.rstrip("/").removesuffix("/acp") + "/acp"
-            return parts._replace(scheme=_SCHEMES[parts.scheme], path=path, fragment="").geturl()
+            query = "&".join(filter(None, [parts.query, agent and urlencode({"agent": agent})]))
+            return parts._replace(scheme=_SCHEMES[parts.scheme], path=path, query=query, fragment="").geturl()
     raise InvalidRequest(f"{url!r} is not a daemon's address, such as http://127.0.0.1:8000.")
 
 

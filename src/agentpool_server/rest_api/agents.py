@@ -9,20 +9,24 @@ import json
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from agentpool.errors import Failure, Forbidden, RunError
 from agentpool.manifest.root import redacted_node_config
-from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, PromptText
-from agentpool.manifest.triggers import TimeZone
+from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus, PromptText, Schedule
+from agentpool.manifest.triggers import TimeTriggerConfig, TimeZone
 from agentpool.manifest.values import Category
+from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.service import Agent, CatalogueEntry, Draft, OutlineEdge, OutlineNode, SavedAgent
-from agentpool_server.rest_api.operations import PREFIX, Paging, RestBody, RestCall
-from agentpool_server.shared.web import is_served, public_url, status_of, while_connected
+from agentpool_server.rest_api.operations import PREFIX, Paging, RestBody, RestCall, RestQuery
+from agentpool_server.shared.program import program_path
+from agentpool_server.shared.web import invalid_body, is_served, public_url, status_of, while_connected
 
 RUNS_FOR_HEALTH = 20
 
@@ -37,7 +41,7 @@ class AgentView:
 
 @dataclass(frozen=True, slots=True)
 class ListedAgent(AgentView):
-    """Only a stored agent has a `status`."""
+    """Only a stored agent has a `status`. It is `editable` by its creator and by admins."""
 
     status: AgentStatus | None
 
@@ -47,11 +51,12 @@ class ToolView:
     name: str
     description: str | None
     parameters: dict[str, Any]
+    requires_approval: bool
 
 
 @dataclass(frozen=True, slots=True)
 class AgentCard(AgentView):
-    """`model` and `tools` are a native agent's model and function tools. `output_schema` is null for text."""
+    """`model` and `tools` are a native agent's, with those of its MCP servers. `output_schema` is null for text."""
 
     model: str | None
     tools: list[ToolView]
@@ -60,7 +65,10 @@ class AgentCard(AgentView):
 
 @dataclass(frozen=True, slots=True)
 class AgentHealth:
-    """`status` is `failing` if the latest run to complete or fail has failed, and `unknown` if there is none."""
+    """`status` is `failing` if the latest run to complete or fail has failed, or an alert could not check its answer.
+
+    It is `unknown` if there is no such run.
+    """
 
     name: str
     status: Literal["ok", "failing", "unknown"]
@@ -120,6 +128,26 @@ class Snippet:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class ScheduleMeaning:
+    """`label` is the schedule in plain words. If it is not valid, there is only the `problem`."""
+
+    label: str | None = None
+    next_run: datetime | None = None
+    problem: str | None = None
+
+
+class ScheduleQuery(RestQuery):
+    cron: str
+    timezone: str = "UTC"
+
+
+class RevisionHeaders(BaseModel):
+    revision: str | None = Field(
+        default=None, alias="If-Match", description="The `revision` that you read. If it has changed, nothing is saved."
+    )
+
+
 class StatusChange(RestBody):
     status: AgentStatus
 
@@ -151,14 +179,14 @@ async def get_agent(call: RestCall, name: str) -> ListedAgent:
 async def get_card(call: RestCall, name: str) -> AgentCard:
     """Get what an agent can do, and the shape of its answer."""
     node = call.nodes[name]
-    model, tools = (node.model.model_name, node.tools) if isinstance(node, Agent) else (None, [])
+    model, tools = (node.model.model_name, await _tools(call, node)) if isinstance(node, Agent) else (None, [])
     return AgentCard(
         name=node.name,
         display_name=node.display_name,
         description=node.description,
         kind=node.kind,
         model=model,
-        tools=[ToolView(tool.name, tool.description, tool.function_schema.json_schema) for tool in tools],
+        tools=tools,
         output_schema=node.output_schema,
     )
 
@@ -172,11 +200,12 @@ async def get_health(call: RestCall, name: str) -> AgentHealth:
     await call.service.runs.check_ready()
     runs = (await call.service.runs.recent(call.caller, node=node.name, limit=RUNS_FOR_HEALTH)).items
     last = next((run for run in runs if run.status in ("completed", "failed")), None)
+    failure = last and (last.error or await call.service.triggers.failed_check(last))
     return AgentHealth(
         name=node.name,
-        status="unknown" if last is None else "failing" if last.error else "ok",
+        status="unknown" if last is None else "failing" if failure else "ok",
         recent_runs=dict(Counter(run.status for run in runs)),
-        last_error=next((run.error for run in runs if run.error), None),
+        last_error=failure or next((run.error for run in runs if run.error), None),
     )
 
 
@@ -278,6 +307,21 @@ async def parse_description(call: RestCall, body: Description) -> Draft:
         raise HTTPException(status_of(error.failure), str(error)) from None
 
 
+async def list_models(call: RestCall) -> Page[str]:
+    """List the models that your stored agents may use, their default first."""
+    return Page(call.service.models_for_stored_agents(call.caller), None)
+
+
+async def explain_schedule(call: RestCall, query: ScheduleQuery) -> ScheduleMeaning:
+    """Put a schedule into words, or say what is wrong with it."""
+    try:
+        Schedule(cron=query.cron, timezone=query.timezone, prompt="Any")
+    except ValidationError as error:
+        return ScheduleMeaning(problem=str(invalid_body(error)))
+    trigger = TimeTriggerConfig(schedule=query.cron, timezone=query.timezone, prompt="Any")
+    return ScheduleMeaning(trigger.label, next(trigger.ticks(now()), None))
+
+
 async def list_tools(call: RestCall, query: ToolFilter) -> Page[CatalogueEntry]:
     """List the catalogue's tools, by name."""
     entries = await call.service.tool_catalogue(call.caller)
@@ -292,10 +336,23 @@ async def list_tools(call: RestCall, query: ToolFilter) -> Page[CatalogueEntry]:
     return Page([found[name] for name in page.items], page.next)
 
 
+async def _tools(call: RestCall, agent: Agent[Any]) -> list[ToolView]:
+    """The functions come first, in their own order. A catalogue has no entry for one that delegates."""
+    tools = {
+        t.name: ToolView(t.name, t.description, t.function_schema.json_schema, t.requires_approval) for t in agent.tools
+    }
+    for entry in await call.service.tools_of(agent, call.caller):
+        tools[entry.name] = ToolView(entry.name, entry.description, entry.parameters, entry.requires_approval)
+    return list(tools.values())
+
+
 async def _listed_agents(call: RestCall, names: list[str]) -> list[ListedAgent]:
-    nodes, statuses = call.nodes, await call.service.stored_agents.statuses(call.caller, names)
-    listed = [nodes[name] for name in names]
-    return [ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name)) for n in listed]
+    nodes, stored = call.nodes, call.service.stored_agents
+    statuses = await stored.statuses(call.caller, names)
+    return [
+        ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name))
+        for n in (nodes[name] for name in names)
+    ]
 
 
 def _snippets(url: str, name: str, *, needs_key: bool) -> dict[str, Snippet]:
@@ -304,17 +361,20 @@ def _snippets(url: str, name: str, *, needs_key: bool) -> dict[str, Snippet]:
     def curl(path: str, body: object, *headers: str) -> str:
         options = [f"-H '{header}'" for header in ("Content-Type: application/json", *headers)]
         options += ['-H "Authorization: Bearer $AGENTPOOL_KEY"'] * needs_key
-        return " \\\n  ".join([f"curl {shlex.quote(url + path)}", *options, f"-d {shlex.quote(json.dumps(body))}"])
+        command = " \\\n  ".join([f"curl {shlex.quote(url + path)}", *options, f"-d {shlex.quote(json.dumps(body))}"])
+        # A request with an id that was used before counts as a repeat, so the shell makes a new one each time.
+        return "ID=$(mktemp -u XXXXXXXXXXXX)\n" * ("$ID" in command) + command.replace("$ID", "'$ID'")
 
     hello = {"role": "user", "content": "Hello"}
-    thread = {"threadId": "t1", "runId": "r1", "messages": [{"id": "m1", **hello}]}
-    message = {"message": {"messageId": "m1", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
+    thread = {"threadId": "t-$ID", "runId": "r-$ID", "messages": [{"id": "m-$ID", **hello}]}
+    message = {"message": {"messageId": "m-$ID", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
     mcp = {"type": "http", "url": f"{url}/mcp"}
     mcp |= {"headers": {"Authorization": "Bearer AGENTPOOL_KEY"}} if needs_key else {}
     editor = {
         "type": "custom",
-        "command": "agentpool",
-        "args": ["attach", url, *["--key", "AGENTPOOL_KEY"] * needs_key],
+        # The daemon's own path is of use only on its machine.
+        "command": program_path() if urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1") else "agentpool",
+        "args": ["attach", url, "--agent", name, *["--key", "AGENTPOOL_KEY"] * needs_key],
     }
     opencode = shlex.join(["opencode", "run", "--attach", f"{url}/opencode", "--agent", name, "Hello"])
     return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from urllib.parse import unquote
 
 from pydantic import BaseModel, Field
@@ -10,10 +11,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from agentpool.errors import Forbidden, NotFound
+from agentpool.manifest.triggers import Format, Operator
 from agentpool.records import Page
 from agentpool.service import Execution, Fired, PoolService, Statistics, TriggerState, WebhookChallenge
 from agentpool_server.rest_api.operations import Json, Paging, RestBody, RestCall, RestOperation, Wait, respond
 from agentpool_server.rest_api.runs import InvokeHeaders, run_response
+
+
+@dataclass(frozen=True, slots=True)
+class AlertView:
+    """An alert, without its webhook. `cooldown` is in seconds."""
+
+    name: str
+    metric: str
+    operator: Operator
+    threshold: float
+    cooldown: float
+    format: Format
 
 
 class ManualTrigger(RestBody):
@@ -90,6 +104,12 @@ async def receive_webhook(
 async def list_triggers(call: RestCall, name: str) -> Page[TriggerState]:
     """List an agent's triggers."""
     return Page(await call.service.triggers.states(call.caller, name), None)
+
+
+async def list_alerts(call: RestCall, name: str) -> Page[AlertView]:
+    """List an agent's alerts."""
+    alerts = call.service.triggers.alerts_of(call.caller, name)
+    return Page([AlertView(a.id, a.metric, a.operator, a.threshold, a.cooldown, a.format) for a in alerts], None)
 
 
 async def pause_triggers(call: RestCall, name: str) -> Page[TriggerState]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.service import Checkpoint, Span, StepEdit
+from agentpool.service import Checkpoint, Outline, Span, StepEdit
 from agentpool_server.rest_api.operations import Breakpoints, Json, JsonObject, Paging, RestBody, RestCall, Wait
 from agentpool_server.rest_api.runs import ListedRun, listed_run, run_response
 
@@ -19,7 +19,9 @@ class RunBreakpoints(RestBody):
 
 class Continuation(RestBody):
     breakpoints: Breakpoints | None = None
-    """Replace the run's breakpoints first. `["*"]` advances one step."""
+    """Replace the run's breakpoints first."""
+    step: bool = False
+    """Pause again before the next step. The breakpoints stay as they are."""
     wait: Wait = True
 
 
@@ -48,17 +50,21 @@ class BreakpointsView:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """`spans` are in order of time, and `parent_id` makes them a tree. `rerun_of` is the run that this one repeats."""
+    """`spans` are in order of time, and `parent_id` makes them a tree. `rerun_of` is the run that this one repeats.
+
+    `graph` is the one that the run took, and null if that is no longer known.
+    """
 
     run: ListedRun
     rerun_of: str | None
     spans: list[Span]
+    graph: Outline | None
 
 
 async def get_timeline(call: RestCall, run_id: str) -> Timeline:
     """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
-    run, spans = await call.service.debugger.timeline(call.caller, run_id)
-    return Timeline(listed_run(run), run.rerun_of, spans)
+    run, spans, graph = await call.service.debugger.timeline(call.caller, run_id)
+    return Timeline(listed_run(run), run.rerun_of, spans, graph)
 
 
 async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[Checkpoint]:
@@ -88,7 +94,7 @@ async def edit_state(call: RestCall, run_id: str, body: StateChange) -> Checkpoi
 async def continue_run(call: RestCall, run_id: str, body: Continuation) -> Response:
     """Continue from a run's breakpoints, and get the run as `invoke` gives it."""
     return await run_response(
-        call, await call.service.debugger.resume(call.caller, run_id, body.breakpoints), wait=body.wait
+        call, await call.service.debugger.resume(call.caller, run_id, body.breakpoints, step=body.step), wait=body.wait
     )
 
 

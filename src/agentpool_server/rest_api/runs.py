@@ -124,6 +124,9 @@ class InvokeHeaders(BaseModel):
     idempotency_key: Alias | None = Field(
         default=None, alias="Idempotency-Key", description="A repeat with this key gets the first request's run."
     )
+    client: Literal["rest", "studio"] = Field(
+        default="rest", alias="X-Agentpool-Client", description="The `origin` of an invoked run."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -362,7 +365,7 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
         session=prompt.session_id,
         detached=True,
         options=RunOptions(prompt_version=prompt.prompt_version),
-        origin="rest",
+        origin=headers.client,
         breakpoints=tuple(prompt.breakpoints),
         idempotency_key=headers.idempotency_key,
     )

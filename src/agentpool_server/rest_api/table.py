@@ -39,7 +39,7 @@ NOT_WAITING = "The run is running or has ended."
 NOT_PAUSED = "The run is not at a breakpoint."
 NAME_TAKEN_OR_FULL = "The name is taken, or the workspace is full."
 NOT_STORED = "It is not a stored agent."
-UNCHANGEABLE = "It is not a stored agent, or someone changed it at the same moment."
+UNCHANGEABLE = "It is not a stored agent, or someone has changed it meanwhile."
 
 OPERATIONS = (
     RestOperation("GET", "/me", agents.get_me, {200: agents.Me}),
@@ -57,6 +57,7 @@ OPERATIONS = (
     RestOperation("GET", "/agents/{name}/statistics", automation.get_statistics, {200: Statistics}),
     RestOperation("POST", "/agents/{name}/trigger", automation.trigger_agent, RUN, KEY_REUSED),
     RestOperation("GET", "/agents/{name}/triggers", automation.list_triggers, {200: Page[TriggerState]}),
+    RestOperation("GET", "/agents/{name}/alerts", automation.list_alerts, {200: Page[automation.AlertView]}),
     RestOperation("POST", "/agents/{name}/pause", automation.pause_triggers, {200: Page[TriggerState]}, NO_TRIGGERS),
     RestOperation("POST", "/agents/{name}/resume", automation.resume_triggers, {200: Page[TriggerState]}),
     SignedOperation(
@@ -106,5 +107,7 @@ OPERATIONS = (
     RestOperation("DELETE", "/agents/{name}", agents.delete_agent, {204: None}, UNCHANGEABLE),
     RestOperation("GET", "/agents/{name}/definition", agents.get_definition, {200: SavedAgent}, NOT_STORED),
     RestOperation("POST", "/agent-builder/parse", agents.parse_description, {200: Draft}, asks_model=True),
+    RestOperation("GET", "/agent-builder/models", agents.list_models, {200: Page[str]}),
+    RestOperation("GET", "/agent-builder/schedule", agents.explain_schedule, {200: agents.ScheduleMeaning}),
     RestOperation("GET", "/tools", agents.list_tools, {200: Page[CatalogueEntry]}),
 )

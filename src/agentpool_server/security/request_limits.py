@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import accumulate
 
+from pydantic import ByteSize
 from starlette import status
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -24,7 +25,8 @@ class RequestLimits:
     def __init__(self, config: ServerConfig) -> None:
         self._size = int(config.max_body_size)
         self._depth = config.max_json_depth
-        self._too_large = f"The request's body is over the limit of {self._size} bytes."
+        self._readable_size = ByteSize(self._size).human_readable(separator=" ").replace(".0 ", " ")
+        self._too_large = f"The request's body is over the limit of {self._readable_size}."
 
     def check_content_length(self, headers: Headers) -> None:
         length = headers.get("content-length", "")
@@ -67,7 +69,7 @@ class RequestLimits:
 
     def _violation(self, data: bytes) -> str | None:
         if len(data) > 2 * self._size:  # up to twice the limit, the protocol sends its own error
-            return f"The message is over the limit of {self._size} bytes."
+            return f"The message is over the limit of {self._readable_size}."
         try:
             JsonDepthMeter(self._depth).check(data)
         except InvalidRequest as error:

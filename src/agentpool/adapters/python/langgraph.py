@@ -44,7 +44,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ChatMessage, Message, ToolCall, as_json, as_text, since_summary
 from agentpool.nodes.agent_folders import AgentFolder
-from agentpool.nodes.checkpoints import StepVisit, has_breakpoint
+from agentpool.nodes.checkpoints import StepVisit, breakpoints_of, has_breakpoint
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 from agentpool.nodes.plan import Plan
 
@@ -176,7 +176,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
         return Command(update=state_update(self._graph, changes)) if changes else None
 
     def _breakpoints(self, turn: Turn) -> Any:
-        compiled, requested = self._graph.interrupt_before_nodes, turn.run.breakpoints
+        compiled, requested = self._graph.interrupt_before_nodes, breakpoints_of(turn.run)
         names = [
             name for name in self._graph.nodes if name != START and has_breakpoint(requested, turn.node.name, name)
         ]

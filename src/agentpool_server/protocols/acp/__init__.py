@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import json
-import shutil
-import sys
-import sysconfig
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO
 
 from starlette.responses import JSONResponse
@@ -16,6 +12,7 @@ from starlette.routing import Route, WebSocketRoute
 from agentpool.service import PoolService
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.protocols.acp.transports import AcpEndpoint, StdioTransport
+from agentpool_server.shared.program import program_path
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
 
 __all__ = ["create_routes", "serve_stdio"]
@@ -53,6 +50,5 @@ def _addresses(service: PoolService, url: str) -> list[ClientAddress]:
 
 
 def _editor_settings(*args: str) -> str:
-    command = shutil.which("agentpool", path=sysconfig.get_path("scripts")) or str(Path(sys.argv[0]).absolute())
-    settings = {"agent_servers": {"agentpool": {"type": "custom", "command": command, "args": args}}}
+    settings = {"agent_servers": {"agentpool": {"type": "custom", "command": program_path(), "args": args}}}
     return json.dumps(settings, ensure_ascii=False)

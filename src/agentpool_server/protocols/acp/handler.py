@@ -39,8 +39,20 @@ _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer 
 class AcpHandler:
     """Serves one editor as one caller."""
 
-    def __init__(self, service: PoolService, caller: Caller, transport: Transport, *, ordered: bool = True) -> None:
-        """Set `ordered` to False if the transport may reorder messages of different sessions."""
+    def __init__(
+        self,
+        service: PoolService,
+        caller: Caller,
+        transport: Transport,
+        *,
+        ordered: bool = True,
+        agent: str | None = None,
+    ) -> None:
+        """Set `ordered` to False if the transport may reorder messages of different sessions.
+
+        New sessions begin with `agent`, or else with the caller's default.
+        """
+        self._agent = agent
         self._ordered = ordered
         self._service = service
         self._caller = caller
@@ -185,7 +197,8 @@ class AcpHandler:
         servers = [_mcp_config(server) for server in requested] if caller.is_admin else []
         folder = await service.session_root(caller, request.cwd)
         if name is None:
-            stored = await service.sessions.create(caller, cwd=request.cwd)
+            node = self._agent and service.nodes_for(caller)[self._agent].name
+            stored = await service.sessions.create(caller, cwd=request.cwd, node=node)
         elif (stored := await service.sessions.get(caller, name)).cwd != request.cwd:
             await service.sessions.update(caller, stored.id, cwd=request.cwd)
         name = name or stored.id

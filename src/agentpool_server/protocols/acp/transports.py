@@ -75,8 +75,9 @@ class AcpEndpoint:
         connection_id = CONNECTION_ID_HEADER.lower().encode(), uuid.uuid4().hex.encode()
         await websocket.accept(headers=[connection_id, (LIMIT_HEADER, b"%d" % self._limit)])
         validating: Any = _ValidatingSocket(websocket, self._limit)
+        transport, agent = _WebSocketTransport(validating), websocket.query_params.get("agent") or None
         with suppress(ConnectionError):
-            await AcpHandler(self._service, caller_of(websocket), _WebSocketTransport(validating)).serve()
+            await AcpHandler(self._service, caller_of(websocket), transport, agent=agent).serve()
 
     async def http(self, request: Request) -> Response:
         if request.method == "POST":
