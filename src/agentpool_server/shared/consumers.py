@@ -13,7 +13,9 @@ import anyio
 from agentpool.errors import Unavailable
 from agentpool.events import Ending, Event, ReasoningDelta, RunWaiting, SpawnSessionStart, TextDelta
 from agentpool.records import Cursor, EventRecord, Run
+from agentpool.requests import Caller
 from agentpool.service import Runner
+from agentpool_server.shared.text_approvals import are_for_others
 
 _DELTAS = (TextDelta, ReasoningDelta)
 
@@ -102,6 +104,8 @@ class ProtocolEventConsumerMixin:
 class RunFollower(ProtocolEventConsumerMixin):
     """Follows one run until it ends or, unless `through_waits` is set, until it waits for an answer.
 
+    `through_waits` may be a caller. The follower then stops only at a wait in which that caller has nothing to answer.
+
     If the follower `owns` the run and is cancelled earlier, it releases the run, as its caller has disconnected.
     """
 
@@ -112,7 +116,7 @@ class RunFollower(ProtocolEventConsumerMixin):
         on_event: Callable[[Event, Cursor], Awaitable[None] | None] | None = None,
         *,
         after: Cursor | None = None,
-        through_waits: bool = False,
+        through_waits: bool | Caller = False,
         owns: bool = True,
     ) -> None:
         super().__init__(runner)
@@ -144,11 +148,39 @@ class RunFollower(ProtocolEventConsumerMixin):
             await handling
         if isinstance(event, _DELTAS):
             return
-        # A wait before the run's own position was answered before this follower started.
-        stops = not self._through_waits and cursor.position >= self.run.position
-        if isinstance(event, Ending) or (isinstance(event, RunWaiting) and stops):
+        if isinstance(event, Ending) or (isinstance(event, RunWaiting) and self._stops_at(event, cursor)):
             self._last = event
             raise ConsumerShutdown
+
+    def _stops_at(self, wait: RunWaiting, cursor: Cursor) -> bool:
+        if cursor.position < self.run.position:  # it was answered before this follower started
+            return False
+        through = self._through_waits
+        return are_for_others(wait.interrupts, through) if isinstance(through, Caller) else not through
+
+
+class OutputTurn:
+    """One run's hold on a lock that all runs of a session share, so that a client is shown one run at a time.
+
+    A run that waits can be passed by later runs, and goes on between them.
+    """
+
+    def __init__(self, lock: asyncio.Lock) -> None:
+        self.has_yielded = asyncio.Future[None]()
+        """Done once the run has ended or has let others pass. The next run's follower starts then."""
+        self.is_held = False
+        self._lock = lock
+
+    async def take(self) -> None:
+        if not self.is_held:
+            self.is_held = await self._lock.acquire()
+
+    def give_up(self) -> None:
+        if self.is_held:
+            self.is_held = False
+            self._lock.release()
+        if not self.has_yielded.done():
+            self.has_yielded.set_result(None)
 
 
 def join_deltas(batch: list[EventRecord]) -> list[EventRecord]:

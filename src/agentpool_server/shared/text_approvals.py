@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from agentpool.errors import InvalidRequest
 from agentpool.events import Event, ReasoningDelta, SpawnSessionEnd, SpawnSessionStart, TextDelta, ToolCallStarted
 from agentpool.interrupts import Answer, Interrupt
+from agentpool.requests import Caller
 
 _ID = re.compile(r"int_[0-9a-f]+", re.IGNORECASE)
 _REJECTION = re.compile(rf"reject((?:[\s,:]+{_ID.pattern})*)(?:[\s,.:;!`]+(.*))?", re.IGNORECASE | re.DOTALL)
@@ -20,6 +21,8 @@ _PUNCTUATION = " \t\r\n.,:;!…。`*\"'"  # no question mark: "approve?" decides
 _TAG_START = re.compile(r"<(?=[A-Za-z/!?|])")
 
 UNCLEAR_REPLY = "Your reply was not taken as an answer, because it came with other text. Send the answer on its own."
+WAITS_FOR = "This waits for"
+GO_ON = "You can go on writing, and will be told the outcome."
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,26 @@ def reply_instructions(open_approvals: int) -> str:
     """A line that explains to a person which replies `read_decision` accepts."""
     line = "Reply `approve` or `reject`. You can also reply `approve always` or `reject` and your reason."
     return line if open_approvals == 1 else f"{line} That answers them all; for one, put its id after the word."
+
+
+def split_by_answerer(interrupts: Sequence[Interrupt], caller: Caller) -> tuple[list[Interrupt], list[Interrupt]]:
+    """The interrupts that the caller may answer, and the others. A caller is only ever asked the first."""
+    return [i for i in interrupts if i.is_for(caller)], [i for i in interrupts if not i.is_for(caller)]
+
+
+def are_for_others(interrupts: Sequence[Interrupt], caller: Caller) -> bool:
+    """Whether there are interrupts, and the caller may answer none of them."""
+    return bool(interrupts) and not any(interrupt.is_for(caller) for interrupt in interrupts)
+
+
+def who_is_asked(interrupts: Sequence[Interrupt]) -> str:
+    """A sentence for a person who may not answer these interrupts."""
+    return f"{WAITS_FOR} {' and '.join(dict.fromkeys(interrupt.approver for interrupt in interrupts))}."
+
+
+def waiting_notice(interrupts: Sequence[Interrupt]) -> str:
+    """What a person is shown in place of a prompt for interrupts that they may not answer."""
+    return "\n".join([*map(describe_interrupt, interrupts), f"{who_is_asked(interrupts)} {GO_ON}"])
 
 
 def numbered_options(question: Interrupt) -> list[tuple[int, str]]:

@@ -26,10 +26,16 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, now
 from agentpool.records import Cursor, Run, RunStatus
+from agentpool.requests import Caller
 from agentpool.service import Runner
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.streams import StreamedResponse, encode_json
-from agentpool_server.shared.text_approvals import describe_interrupt, reply_instructions
+from agentpool_server.shared.text_approvals import (
+    describe_interrupt,
+    reply_instructions,
+    split_by_answerer,
+    waiting_notice,
+)
 
 TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
 
@@ -43,11 +49,11 @@ TASK_STATES: dict[RunStatus, TaskState] = {
 }
 
 
-def to_task(run: Run, status: TaskStatus | None = None, answer: Part | None = None) -> Task:
+def to_task(run: Run, caller: Caller, status: TaskStatus | None = None, answer: Part | None = None) -> Task:
     """A run's task, without its history. `status` and `answer` override what is stored."""
     if answer is None and run.reply is not None:
         answer = _reply_part(run.reply)
-    task = Task(id=run.id, context_id=_context_id(run), status=status or _stored_status(run))
+    task = Task(id=run.id, context_id=context_id_of(run), status=status or _stored_status(run, caller))
     if answer is not None:
         task.artifacts.append(_answer_artifact(answer))
     return task
@@ -67,20 +73,21 @@ def working_status(run: Run, progress: str = "") -> TaskStatus:
     return _status(run, "running", now(), [Part(text=progress)] if progress else [], new_id("msg"))
 
 
-def waiting_status(run: Run, interrupts: Sequence[Interrupt]) -> TaskStatus:
+def waiting_status(run: Run, caller: Caller, interrupts: Sequence[Interrupt]) -> TaskStatus:
     """A status that asks for input. Its message id is stable, so that a client can tell a new question from a repeat.
 
-    The data part lists every interrupt. The text has those that a text reply would answer: the approvals or, if there
-    are none, the first question.
+    The data part lists every interrupt. The text has those that a text reply would answer: the caller's approvals or,
+    if there are none, the first question. Before those it says whom the others wait for.
     """
-    approvals = [interrupt for interrupt in interrupts if interrupt.kind != "question"]
-    lines = (
-        [*map(describe_interrupt, approvals), reply_instructions(len(approvals))]
-        if approvals
-        else [describe_interrupt(interrupts[0])]
-    )
+    own, others = split_by_answerer(interrupts, caller)
+    lines = [waiting_notice(others)] if others else []
+    if approvals := [interrupt for interrupt in own if interrupt.kind != "question"]:
+        lines += [*map(describe_interrupt, approvals), reply_instructions(len(approvals))]
+    else:
+        lines += map(describe_interrupt, own[:1])
     listed = [
         {"id": i.id, "kind": i.kind, "agent": i.node, "message": i.message, "tool": i.tool, "arguments": i.arguments}
+        | ({"waits_for": i.approver} if i in others else {})
         for i in interrupts
     ]
     parts = [Part(text="\n".join(lines)), data_part({"interrupts": listed})]
@@ -95,10 +102,11 @@ class TaskConverter:
     text of a `structured` node is left out, since its answer is sent as data.
     """
 
-    def __init__(self, run: Run, *, structured: bool) -> None:
+    def __init__(self, run: Run, caller: Caller, *, structured: bool) -> None:
         self._run = run
+        self._caller = caller
         self._structured = structured
-        self._status = _stored_status(run)
+        self._status = _stored_status(run, caller)
         self._updates: list[TaskUpdate] = []
         self._message_id: str | None = None
         """The message that the artifact holds. `_sent` and `_unsent` are its text."""
@@ -115,7 +123,7 @@ class TaskConverter:
                 self._set_status(working_status(self._run))
             case ev.RunWaiting():
                 if cursor.position >= self._run.position:  # an earlier wait has been answered
-                    self._set_status(waiting_status(self._run, event.interrupts))
+                    self._set_status(waiting_status(self._run, self._caller, event.interrupts))
             case ev.RunCompleted():
                 self._complete_artifact(event.reply)
                 self._set_status(_final_status(self._run, event))
@@ -147,16 +155,16 @@ class TaskConverter:
         """The task with everything converted so far. This discards the pending updates."""
         self.take()
         if self._reply is not None:
-            return to_task(self._run, self._status, _reply_part(self._reply))
-        return to_task(self._run, self._status, Part(text="".join(self._sent)) if self._sent else None)
+            return to_task(self._run, self._caller, self._status, _reply_part(self._reply))
+        return to_task(self._run, self._caller, self._status, Part(text="".join(self._sent)) if self._sent else None)
 
     def status_update(self) -> TaskStatusUpdateEvent:
-        return TaskStatusUpdateEvent(task_id=self._run.id, context_id=_context_id(self._run), status=self._status)
+        return TaskStatusUpdateEvent(task_id=self._run.id, context_id=context_id_of(self._run), status=self._status)
 
     def artifact_update(self, part: Part, *, append: bool, last: bool = False) -> TaskArtifactUpdateEvent:
         run, artifact = self._run, _answer_artifact(part)
         return TaskArtifactUpdateEvent(
-            task_id=run.id, context_id=_context_id(run), artifact=artifact, append=append, last_chunk=last
+            task_id=run.id, context_id=context_id_of(run), artifact=artifact, append=append, last_chunk=last
         )
 
     def _add_text(self, delta: ev.TextDelta) -> None:
@@ -205,7 +213,7 @@ class TaskConverter:
         self._updates.append(self.status_update())
 
 
-def _context_id(run: Run) -> str:
+def context_id_of(run: Run) -> str:
     """The run's session, by the name that the client gave it."""
     return run.metadata.get("a2a_context_id") or run.session_id
 
@@ -218,11 +226,11 @@ def _reply_part(reply: Reply) -> Part:
     return Part(text=reply.content) if isinstance(reply.content, str) else data_part(reply.content)
 
 
-def _stored_status(run: Run) -> TaskStatus:
+def _stored_status(run: Run, caller: Caller) -> TaskStatus:
     if run.ending:
         return _final_status(run, run.ending)
     if run.interrupts:
-        return waiting_status(run, run.interrupts)
+        return waiting_status(run, caller, run.interrupts)
     return _status(run, "running" if run.started_at else "queued", run.started_at or run.created_at)
 
 
@@ -239,7 +247,7 @@ def _status(run: Run, state: RunStatus, at: datetime, parts: Sequence[Part] = ()
 
 
 def _message(run: Run, message_id: str, role: wire.Role, parts: Sequence[Part]) -> wire.Message:
-    return wire.Message(message_id=message_id, task_id=run.id, context_id=_context_id(run), role=role, parts=parts)
+    return wire.Message(message_id=message_id, task_id=run.id, context_id=context_id_of(run), role=role, parts=parts)
 
 
 KEEP_ALIVE_INTERVAL = 2
@@ -290,10 +298,17 @@ class TaskStream(RunFollower):
     """Follows a run as a task, from the start of its log or `after` a cursor."""
 
     def __init__(
-        self, runner: Runner, run: Run, *, structured: bool, after: Cursor | None = None, through_waits: bool = False
+        self,
+        runner: Runner,
+        run: Run,
+        caller: Caller,
+        *,
+        structured: bool,
+        after: Cursor | None = None,
+        through_waits: bool = False,
     ) -> None:
         super().__init__(runner, run, self._convert, after=after, through_waits=through_waits, owns=False)
-        self._converter = TaskConverter(run, structured=structured)
+        self._converter = TaskConverter(run, caller, structured=structured)
         self._position = 0
         self._changed = asyncio.Event()
 

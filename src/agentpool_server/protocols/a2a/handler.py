@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC
 from typing import Any
@@ -26,14 +26,15 @@ from agentpool.errors import (
     TooManyRequests,
     Unavailable,
 )
-from agentpool.interrupts import Answer
+from agentpool.interrupts import Answer, Interrupt
 from agentpool.records import Cursor, Run
 from agentpool.service import PoolService
 from agentpool_server.protocols.a2a import messages
-from agentpool_server.protocols.a2a.converter import TASK_STATES, TaskStream, TaskUpdate, to_task
-from agentpool_server.protocols.a2a.messages import ANSWER_NOTE, A2aCall
+from agentpool_server.protocols.a2a.converter import TASK_STATES, TaskStream, TaskUpdate, context_id_of, to_task
+from agentpool_server.protocols.a2a.messages import ANSWER_NOTE, STEERING_NOTE, A2aCall
 from agentpool_server.protocols.a2a.push import PushNotifications, PushSubscription
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.text_approvals import are_for_others, split_by_answerer
 from agentpool_server.shared.web import UNEXPECTED_ERROR
 
 logger = logging.getLogger(__name__)
@@ -64,14 +65,14 @@ class A2aHandler(RequestHandler):
                 with suppress(Unavailable):  # at shutdown the client gets the unfinished task, and can poll it later
                     await RunFollower(self._runner, run, owns=False).follow()
                 run = await self._runner.get(call.caller, run.id)
-            return await self._with_history(call, run, to_task(run), params.configuration)
+            return await self._with_history(call, run, to_task(run, call.caller), params.configuration)
 
     async def on_message_send_stream(
         self, params: wire.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[wire.Task | TaskUpdate]:
         with _handling(context) as call:
             run, after = await self._receive(call, params)
-            stream = TaskStream(self._runner, run, structured=call.is_structured, after=after)
+            stream = TaskStream(self._runner, run, call.caller, structured=call.is_structured, after=after)
             async with aclosing(stream.events(call.frames, catch_up=run.position > 0 and not after)) as items:
                 async for item in items:
                     is_task = isinstance(item, wire.Task)
@@ -85,7 +86,9 @@ class A2aHandler(RequestHandler):
             if run.ended_at:
                 raise Conflict(f"The task is {run.status}, so nothing more will happen. Get it instead.")
             # In 1.0 a subscription ends only with its task. In 0.3 it also ends when the task needs input.
-            stream = TaskStream(self._runner, run, structured=call.is_structured, through_waits=not call.legacy)
+            stream = TaskStream(
+                self._runner, run, call.caller, structured=call.is_structured, through_waits=not call.legacy
+            )
             async with aclosing(stream.events(call.frames, catch_up=True)) as items:
                 async for item in items:
                     yield await self._with_history(call, run, item) if isinstance(item, wire.Task) else item
@@ -94,7 +97,7 @@ class A2aHandler(RequestHandler):
         with _handling(context) as call:
             validate_history_length(params)
             run = await self._get_run(call, params.id)
-            return await self._with_history(call, run, to_task(run), params)
+            return await self._with_history(call, run, to_task(run, call.caller), params)
 
     async def on_list_tasks(self, params: wire.ListTasksRequest, context: ServerCallContext) -> wire.ListTasksResponse:
         with _handling(context) as call:
@@ -108,7 +111,7 @@ class A2aHandler(RequestHandler):
             except InvalidRequest:
                 raise InvalidRequest("`pageToken` must be the `nextPageToken` of the previous page.") from None
             return wire.ListTasksResponse(
-                tasks=[await self._with_history(call, run, to_task(run), params) for run in page.items],
+                tasks=[await self._with_history(call, run, to_task(run, call.caller), params) for run in page.items],
                 next_page_token=page.next,
                 page_size=size,
                 total_size=await self._runner.count(call.caller, **filters),
@@ -121,7 +124,7 @@ class A2aHandler(RequestHandler):
             run = await self._runner.get(call.caller, run.id)
             if run.status != "cancelled":
                 raise a2a_errors.TaskNotCancelableError(f"The task has already {run.status}.")
-            return await self._with_history(call, run, to_task(run))
+            return await self._with_history(call, run, to_task(run, call.caller))
 
     async def on_create_task_push_notification_config(
         self, params: wire.TaskPushNotificationConfig, context: ServerCallContext
@@ -161,7 +164,7 @@ class A2aHandler(RequestHandler):
         raise a2a_errors.UnsupportedOperationError("There is no extended card. The public one says everything.")
 
     async def _receive(self, call: A2aCall, params: wire.SendMessageRequest) -> tuple[Run, Cursor | None]:
-        """Start a run or answer a waiting one. Return the run and, for an answer, the cursor to follow it from."""
+        """Start, answer or steer a run. Return the run and, for an answer, the cursor to follow it from."""
         validate_proto_required_fields(params)
         validate_history_length(params.configuration)
         message, push_config = params.message, params.configuration.task_push_notification_config
@@ -170,8 +173,11 @@ class A2aHandler(RequestHandler):
         messages.check_media_types(message, call.node)
         if wants_push := params.configuration.HasField("task_push_notification_config"):
             await self._push.validate(push_config)
-        if run := await self._find_addressed_run(call, message):
-            run, after = await self._answer(call, run, message)
+        run = await self._find_addressed_run(call, message)
+        if run and are_for_others(run.interrupts, call.caller) and not messages.is_decision(message):
+            message.context_id, run = context_id_of(run), None  # the task goes on waiting, and another one answers
+        if run:
+            run, after = await self._continue(call, run, message)
         else:
             try:
                 run, after = await self._runner.submit(messages.read_request(message, call)), None
@@ -197,10 +203,10 @@ class A2aHandler(RequestHandler):
             return await self._get_run(call, repeated[0].value["task"])
         unfinished = await self._runner.unfinished(call.caller, session_id)
         tasks = (run for run in unfinished if (run.node, run.origin) == (call.node.name, messages.ORIGIN))
-        return next((run for run in tasks if messages.is_answer(message, run.interrupts)), None)
+        return next((run for run in tasks if messages.is_answer(message, _answerable(call, run, message))), None)
 
-    async def _answer(self, call: A2aCall, run: Run, message: wire.Message) -> tuple[Run, Cursor | None]:
-        """Answer a run's interrupts with a message. A repeated message answers nothing more."""
+    async def _continue(self, call: A2aCall, run: Run, message: wire.Message) -> tuple[Run, Cursor | None]:
+        """Answer a run's interrupts with a message, or steer a run that has none. A repeated message does nothing."""
         notes, open_ids = self._service.notes, {interrupt.id for interrupt in run.interrupts}
         parts = messages.dump_parts(message)
         for earlier in await notes.find(call.caller, ANSWER_NOTE, session_id=run.session_id, key=message.message_id):
@@ -208,9 +214,16 @@ class A2aHandler(RequestHandler):
                 if earlier.value.get("parts", parts) != parts:
                     raise _reused_id_error(message)
                 return run, None
+        steering_key = f"{run.id} {message.message_id}"
+        if await notes.find(call.caller, STEERING_NOTE, session_id=run.session_id, key=steering_key):
+            return run, None
         if not open_ids:
-            raise Conflict(f"The task is {run.status}, and needs no input. Leave out `taskId` to start another.")
-        answers = messages.read_answers(message, run.interrupts)
+            if run.ended_at or (run.position and messages.is_decision(message)):  # someone else has answered
+                raise Conflict(f"The task is {run.status}, and needs no input. Leave out `taskId` to start another.")
+            run = await self._runner.steer(call.caller, run.id, messages.read_message(message), key=steering_key)
+            await notes.put(run.session_id, STEERING_NOTE, steering_key, True)
+            return run, None
+        answers = messages.read_answers(message, _answerable(call, run, message))
         note = {"task": run.id, "interrupts": list(answers), "asked": list(open_ids), "parts": parts}
         await notes.put(run.session_id, ANSWER_NOTE, message.message_id, note)
         try:
@@ -277,6 +290,12 @@ def _handling(context: ServerCallContext) -> Generator[A2aCall]:
     except Exception:
         logger.exception("An A2A request failed.")
         raise a2a_errors.InternalError(UNEXPECTED_ERROR) from None
+
+
+def _answerable(call: A2aCall, run: Run, message: wire.Message) -> Sequence[Interrupt]:
+    """The interrupts that a message may be about: the caller's own. A plain decision about others' is refused later."""
+    own, others = split_by_answerer(run.interrupts, call.caller)
+    return own or (others if messages.is_decision(message) else ())
 
 
 def _reused_id_error(message: wire.Message) -> InvalidRequest:

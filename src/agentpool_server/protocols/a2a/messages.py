@@ -35,6 +35,8 @@ ORIGIN = "a2a"
 
 ANSWER_NOTE = "a2a.answer"
 """By message id: an answer and the interrupts that it closed, so that a repeat cannot answer the run's next ones."""
+STEERING_NOTE = "a2a.steering"
+"""By task and message id: the message steered the task, so that a repeat cannot answer a later interrupt."""
 _LAYOUT_KEY = "a2a_parts"
 """In a run's metadata: the first message's parts without their content, unless it was one plain text.
 
@@ -107,15 +109,18 @@ def check_media_types(message: wire.Message, node: AnyNode) -> None:
             raise ContentTypeNotSupportedError(f"{node.name} does not take {stated}. It takes {', '.join(modes)}.")
 
 
+def read_message(message: wire.Message) -> Message:
+    return Message.user(*map(_read_part, message.parts))
+
+
 def read_request(message: wire.Message, call: A2aCall) -> RunRequest:
     only_data = len(message.parts) == 1 and message.parts[0].HasField("data")
     metadata: dict[str, Any] = {"a2a_context_id": message.context_id, "a2a_message_id": message.message_id}
-    content = [_read_part(part) for part in message.parts]
     if (layout := [_without_content(part) for part in message.parts]) != [{"text": ""}]:
         metadata[_LAYOUT_KEY] = layout
     return RunRequest(
         node=call.node.name,
-        messages=(Message.user(*content),),
+        messages=(read_message(message),),
         data=_read_data(message.parts[0]) if only_data else None,
         caller=call.caller,
         session=message.context_id or None,
@@ -134,6 +139,12 @@ def is_answer(message: wire.Message, interrupts: Sequence[Interrupt]) -> bool:
     """Whether a text that names no task answers these interrupts: it approves or rejects, or all are questions."""
     only_questions = all(interrupt.kind == "question" for interrupt in interrupts)
     return bool(interrupts) and (only_questions or _decision(message) is not None or may_hold_decision(_text(message)))
+
+
+def is_decision(message: wire.Message) -> bool:
+    """Whether a message can only be meant as an answer: `approve` or `reject`, or data with an answer's fields."""
+    data = (part.data.struct_value.fields for part in message.parts if part.HasField("data"))
+    return any("approved" in fields or "value" in fields for fields in data) or _decision(message) is not None
 
 
 def read_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dict[str, Answer]:
@@ -264,12 +275,12 @@ async def load_history(service: PoolService, call: A2aCall, run: Run) -> list[wi
     if run.position and (interrupts := await service.runs.interrupts_of(caller, run.id)):
         notes = await service.notes.find(caller, ANSWER_NOTE, session_id=run.session_id)
         answers = [note for note in notes if note.value["task"] == run.id and "parts" in note.value]
-        history += _questions_and_answers(run, interrupts, answers)
+        history += _questions_and_answers(run, caller, interrupts, answers)
     return history
 
 
 def _questions_and_answers(
-    run: Run, interrupts: Sequence[Interrupt], answers: list[SessionNote]
+    run: Run, caller: Caller, interrupts: Sequence[Interrupt], answers: list[SessionNote]
 ) -> Iterator[wire.Message]:
     covered: set[str] = set()
     for interrupt in interrupts:
@@ -278,16 +289,18 @@ def _questions_and_answers(
         while any(interrupt.id in note.value["interrupts"] for note in answers):
             note = answers.pop(0)
             covered.update(note.value["interrupts"])
-            yield waiting_status(run, [asked for asked in interrupts if asked.id in note.value["asked"]]).message
+            yield waiting_status(
+                run, caller, [asked for asked in interrupts if asked.id in note.value["asked"]]
+            ).message
             yield _stored_message(run, note.key, note.value["parts"])
         if interrupt.id not in covered:  # it was answered through another protocol, or never
-            yield waiting_status(run, [interrupt]).message
+            yield waiting_status(run, caller, [interrupt]).message
             if interrupt.answer and interrupt.status in ("approved", "rejected"):
                 fields = {"id": interrupt.id, "approved": interrupt.answer.approved, "value": interrupt.answer.value}
                 part = data_part({name: value for name, value in fields.items() if value is not None})
                 yield user_message(run, f"{interrupt.id}-answer", [part])
     if run.interrupts:
-        yield waiting_status(run, run.interrupts).message
+        yield waiting_status(run, caller, run.interrupts).message
 
 
 def _stored_message(run: Run, message_id: str, parts: Sequence[dict[str, Any]]) -> wire.Message:

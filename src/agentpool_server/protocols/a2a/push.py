@@ -193,7 +193,8 @@ class PushNotifications:
     async def _follow(self, session_id: str, subscription: PushSubscription, position: int) -> None:
         async def on_event(event: Event, cursor: Cursor) -> None:
             if isinstance(event, RunStarted | RunResumed | RunWaiting):
-                status = waiting_status(run, event.interrupts) if isinstance(event, RunWaiting) else working_status(run)
+                asked = event.interrupts if isinstance(event, RunWaiting) else ()
+                status = waiting_status(run, subscription.owner, asked) if asked else working_status(run)
                 await self._notify(run, subscription, status, cursor.position)
                 await self._notes.put(session_id, _POSITION_NOTE, subscription.key, cursor.position)
 
@@ -209,7 +210,7 @@ class PushNotifications:
     async def _notify(
         self, run: Run, subscription: PushSubscription, status: TaskStatus | None = None, position: int | None = None
     ) -> None:
-        session_id, task = run.session_id, to_task(run, status)
+        session_id, task = run.session_id, to_task(run, subscription.owner, status)
         task.history.extend(prompt_history(run))
         if await self._load(session_id, subscription.key) != subscription:
             raise NotFound("Another process has deleted or replaced the webhook.")

@@ -30,6 +30,7 @@ from agentpool_server.protocols.agui.messages import (
     run_started,
     write_interrupt,
     write_message,
+    write_outcome,
     write_state,
 )
 from agentpool_server.shared.streams import STREAM_HEADERS, EventStream, encode_json
@@ -73,9 +74,10 @@ class AguiThread:
         run = await self.service.runs.current(self.caller, self.session.id)
         return run.error if run else None
 
-    async def interrupts(self) -> list[ag.Interrupt]:
+    async def interrupts(self) -> list[Interrupt]:
+        """The open interrupts that the caller may answer."""
         unfinished = await self.service.runs.unfinished(self.caller, self.session.id)
-        return [write_interrupt(interrupt) for run in unfinished for interrupt in run.interrupts]
+        return [interrupt for run in unfinished for interrupt in run.interrupts if interrupt.is_for(self.caller)]
 
     async def is_waiting(self) -> bool:
         return bool((await self.service.runs.open_interrupts(self.caller, session_id=self.session.id, limit=1)).items)
@@ -84,7 +86,10 @@ class AguiThread:
         """Whether the request ends with a user message that the session does not have."""
         stored = await self.service.sessions.messages(self.caller, self.session.id)
         by_id = {message.id: _comparable(message) for message in stored}
-        last = next((_comparable(message) for message in reversed(stored) if message.role == "user"), None)
+        answered = (
+            stored and stored[-1].role == "assistant" and not stored[-1].calls
+        )  # as by a run that passed the wait
+        last = None if answered else next((_comparable(m) for m in reversed(stored) if m.role == "user"), None)
         return any(m.role == "user" and _comparable(m) not in (by_id.get(m.id), last) for m in request.latest)
 
     async def resume(self, entries: Sequence[ag.ResumeEntry], request: RunRequest) -> tuple[Run, Cursor | None] | None:
@@ -185,13 +190,13 @@ async def _run(service: PoolService, request: Request) -> Response:
             require_cancelled(entry)
     elif body.resume and (resumed := await thread.resume(body.resume, run_request)):
         run, after = resumed
-        converter = AguiConverter(body, run, state if after else stored_state)
+        converter = AguiConverter(body, run, caller, state if after else stored_state)
         return EventStream(runner, run, converter, after=after, owns=False)
     # Repeating the message that started a waiting run must not reject that run's interrupts.
     if not run_request.latest or (thread and await thread.is_waiting() and not await thread.is_new(run_request)):
         return Response(await _snapshot_run(body, thread), headers=STREAM_HEADERS, media_type=EventStream.media_type)
     run = await runner.submit(run_request)
-    return EventStream(runner, run, AguiConverter(body, run, state))
+    return EventStream(runner, run, AguiConverter(body, run, caller, state))
 
 
 async def _get_thread(service: PoolService, request: Request) -> Response:
@@ -201,7 +206,7 @@ async def _get_thread(service: PoolService, request: Request) -> Response:
     body = {
         "threadId": thread_id,
         # Read before the messages, so that those contain the tool call of every interrupt.
-        "interrupts": [dump(interrupt) for interrupt in await thread.interrupts()],
+        "interrupts": [dump(write_interrupt(interrupt)) for interrupt in await thread.interrupts()],
         "messages": [dump(message) for message in await thread.messages()],
         "state": write_state(thread.session.state),
         "error": await thread.last_failure(),
@@ -220,5 +225,5 @@ async def _snapshot_run(body: ag.RunAgentInput, thread: AguiThread | None) -> by
         events.append(ag.StateSnapshotEvent(snapshot=thread.session.state))
     if thread and (failure := await thread.last_failure()):
         return frames(*events, ag.RunErrorEvent(message=failure.message, code=failure.code))
-    outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts) if interrupts else ag.RunFinishedSuccessOutcome()
+    outcome = write_outcome(interrupts)
     return frames(*events, ag.RunFinishedEvent(thread_id=body.thread_id, run_id=body.run_id, outcome=outcome))

@@ -14,16 +14,18 @@ from agentpool import events as ev
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, Usage
 from agentpool.records import Cursor, Run
+from agentpool.requests import Caller
 from agentpool_server.protocols.agui.messages import (
     frames,
     reasoning_id,
     run_started,
     write_call,
-    write_interrupt,
+    write_outcome,
     write_result,
     write_state,
 )
 from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
+from agentpool_server.shared.text_approvals import split_by_answerer, waiting_notice
 
 _Delta = ev.TextDelta | ev.ReasoningDelta
 
@@ -33,10 +35,11 @@ class AguiConverter(EventConverter):
 
     joins_deltas = True
 
-    def __init__(self, body: ag.RunAgentInput, run: Run, state: Any) -> None:
+    def __init__(self, body: ag.RunAgentInput, run: Run, caller: Caller, state: Any) -> None:
         """`state` is the shared state at the start of the segment."""
         self._body = body
         self._run = run
+        self._caller = caller
         self._state: Any = state
         self._messages = AguiMessageWriter(body.messages)
         self._steps = AguiStepTracker()
@@ -100,12 +103,20 @@ class AguiConverter(EventConverter):
             case ev.RunCompleted():
                 return self._steps.close() + self._complete(event.reply)
             case ev.RunWaiting():
-                outcome = ag.RunFinishedInterruptOutcome(interrupts=list(map(write_interrupt, event.interrupts)))
-                return self._steps.close(event.interrupts) + self._finish(outcome, usage=self._usage(event.usage))
+                return self._wait(event)
             case ev.RunCancelled():
                 return self._steps.close() + self._finish(ag.RunFinishedCancelledOutcome())
             case ev.RunFailed():
                 return self._error(event.error.message, event.error.code)
+
+    def _wait(self, event: ev.RunWaiting) -> bytes:
+        """A client must answer each interrupt before it can go on, so those for others are only told as a message."""
+        own, others = split_by_answerer(event.interrupts, self._caller)
+        written = self._steps.close(own, is_waiting=True)
+        if others:
+            notice = ev.TextDelta(event.session_id, f"{others[0].id}-notice", waiting_notice(others))
+            written += self._messages.write_delta(notice, None) + self._messages.close_all()
+        return written + self._finish(write_outcome(own), usage=self._usage(event.usage))
 
     def _complete(self, reply: Reply) -> bytes:
         calls = [write_call(call.id, call.name, call.arguments) for call in reply.client_calls]
@@ -303,8 +314,8 @@ class AguiStepTracker:
             return frames(ag.SubagentErrorEvent(subagent_run_id=child, message=end.error.message, code=end.error.code))
         return frames(_subagent_cancelled(child))
 
-    def close(self, interrupts: Sequence[Interrupt] = ()) -> bytes:
-        """Finish everything, innermost first. Subagents are suspended if there are interrupts, or else cancelled."""
+    def close(self, interrupts: Sequence[Interrupt] = (), *, is_waiting: bool = False) -> bytes:
+        """Finish everything, innermost first. Subagents are suspended if the run waits, or else cancelled."""
         steps = b"".join([self.finish_step(path) for path in reversed(list(self._open_steps))])
         events: list[ag.BaseEvent] = []
         while self._open_subagents:
@@ -312,7 +323,7 @@ class AguiStepTracker:
             interrupt_ids = [interrupt.id for interrupt in interrupts if interrupt.asking_session_id == child]
             outcome = ag.SubagentFinishedSuspendedOutcome(interrupt_ids=interrupt_ids or None)
             suspended = ag.SubagentFinishedEvent(subagent_run_id=child, outcome=outcome)
-            events.append(suspended if interrupts else _subagent_cancelled(child))
+            events.append(suspended if is_waiting else _subagent_cancelled(child))
         return steps + frames(*events)
 
 

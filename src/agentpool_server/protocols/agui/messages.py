@@ -76,6 +76,7 @@ def read_request(body: ag.RunAgentInput, node: str, caller: Caller) -> RunReques
         caller=caller,
         session=body.thread_id,
         resent=True,
+        catches_up=True,
         options=options,
         origin="agui",
     )
@@ -234,6 +235,13 @@ def write_interrupt(interrupt: Interrupt) -> ag.Interrupt:
         subagent_run_id=None if interrupt.asking_session_id == interrupt.session_id else interrupt.asking_session_id,
         metadata={name: value for name, value in details.items() if value is not None},
     )
+
+
+def write_outcome(interrupts: Sequence[Interrupt]) -> ag.RunFinishedOutcome:
+    """The outcome of an AG-UI run that leaves its client these interrupts to answer, which may be none."""
+    if not interrupts:
+        return ag.RunFinishedSuccessOutcome()
+    return ag.RunFinishedInterruptOutcome(interrupts=list(map(write_interrupt, interrupts)))
 
 
 def write_state(state: Any) -> Any:

@@ -37,7 +37,15 @@ from agentpool.records import Cursor, Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import AnyNode, PoolService
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.text_approvals import PlainTextNarrator, describe_interrupt, option_labels, read_reply
+from agentpool_server.shared.text_approvals import (
+    GO_ON,
+    PlainTextNarrator,
+    describe_interrupt,
+    option_labels,
+    read_reply,
+    split_by_answerer,
+    who_is_asked,
+)
 from agentpool_server.shared.web import validated
 
 logger = logging.getLogger(__name__)
@@ -278,6 +286,7 @@ class McpToolCall:
                 messages=(Message.user(arguments.prompt),),
                 caller=self._client.caller,
                 session=arguments.session_id or None,
+                catches_up=True,
                 origin="mcp",
             )
             return await self._runner.submit(request)
@@ -313,26 +322,25 @@ class McpToolCall:
         while not run.ending:
             if run.status != "waiting" or not all(interrupt.is_open for interrupt in run.interrupts):  # one is expiring
                 await RunFollower(self._runner, run, progress.on_event, after=run.cursor, owns=self._owns).follow()
-            elif not all(map(self._can_ask, run.interrupts)):
+            elif not (own := self._own_interrupts(run)) or not all(map(self._can_ask, own)):
                 return _waiting_result(run, self._service, self._client)
             elif self._client.asks_via_result:
-                requests = {i.id: ElicitRequest(params=elicitation_form(i)) for i in run.interrupts}
+                requests = {i.id: ElicitRequest(params=elicitation_form(i)) for i in own}
                 return InputRequiredResult(input_requests={**requests}, request_state=run.id)
             else:
-                await self._ask_all(run)
+                await self._ask_all(run, own)
             run = await self._runner.get(self._client.caller, run.id)
         return _final_result(run)
 
-    def _can_ask(self, interrupt: Interrupt) -> bool:
-        return (
-            self._client.can_elicit
-            and interrupt.id not in self._dismissed
-            and not self._runner.why_forbidden(self._client.caller, interrupt)
-        )
+    def _own_interrupts(self, run: Run) -> list[Interrupt]:
+        return split_by_answerer(run.interrupts, self._client.caller)[0]
 
-    async def _ask_all(self, run: Run) -> None:
+    def _can_ask(self, interrupt: Interrupt) -> bool:
+        return self._client.can_elicit and interrupt.id not in self._dismissed
+
+    async def _ask_all(self, run: Run, interrupts: list[Interrupt]) -> None:
         """Show a form per interrupt until each is answered or dismissed. A form answered elsewhere is withdrawn."""
-        forms = {interrupt.id: anyio.CancelScope() for interrupt in run.interrupts}
+        forms = {interrupt.id: anyio.CancelScope() for interrupt in interrupts}
 
         async def ask(interrupt: Interrupt) -> None:
             with forms[interrupt.id]:
@@ -346,7 +354,7 @@ class McpToolCall:
         async with anyio.create_task_group() as watching:
             watching.start_soon(follower.follow)
             async with anyio.create_task_group() as asking:
-                for interrupt in run.interrupts:
+                for interrupt in interrupts:
                     asking.start_soon(ask, interrupt)
             watching.cancel_scope.cancel()
 
@@ -404,14 +412,17 @@ def _final_result(run: Run) -> CallToolResult:
 
 def _waiting_result(run: Run, service: PoolService, client: McpClient) -> CallToolResult:
     lines = [f"No answer yet: {run.node} is waiting for a person. Show this to the user; do not answer it yourself."]
+    own, others = split_by_answerer(run.interrupts, client.caller)
     for interrupt in run.interrupts:
-        ways = _ways_to_answer(interrupt, service, client)
+        ways = _ways_to_answer(interrupt, service, client) if interrupt in own else [who_is_asked([interrupt])]
         lines += ["", describe_interrupt(interrupt), *(f"  {way}" for way in ways)]
-    next_time = "the user is asked again if it is still open" if client.can_elicit else "do so once they have answered"
+    asks_again = own and client.can_elicit
+    next_time = "the user is asked again if it is still open" if asks_again else "do so once they have answered"
+    effect = "rejects what the user may answer" if others else "rejects what is waiting"
     lines += [
         "",
         f'To get the outcome, call {run.node} with session_id "{run.session_id}" and no prompt; {next_time}. '
-        "A prompt in this session, whatever it says, rejects what is waiting.",
+        + (f"A prompt in this session, whatever it says, {effect}." if own else GO_ON),
     ]
     approvals = [{"id": i.id, "tool": i.tool, "arguments": i.arguments} for i in run.interrupts if i.kind == "approval"]
     return _result(run, ["\n".join(lines)], approvals=approvals)
@@ -432,8 +443,9 @@ def _ways_to_answer(interrupt: Interrupt, service: PoolService, client: McpClien
 
 
 def _result(run: Run, texts: list[str], **fields: Any) -> CallToolResult:
+    earlier = [f"Since the last call, {run.node} has said: {text}" for text in run.missed_replies]
     return CallToolResult(
-        content=[TextContent(text=text) for text in texts if text],
+        content=[TextContent(text=text) for text in [*earlier, *texts] if text],
         structured_content={"session_id": run.session_id, "run_id": run.id, "status": run.status, **fields},
         is_error="output" not in fields,
     )

@@ -13,30 +13,38 @@ from agentpool.messages import Message, Text
 from agentpool.requests import Caller
 from agentpool.service import PoolService, Runner, RunSegment
 from agentpool_server.shared.text_approvals import (
+    GO_ON,
     UNCLEAR_REPLY,
+    WAITS_FOR,
     TextDecision,
     describe_interrupt,
     may_hold_decision,
     read_decision_in_parts,
     read_reply,
     reply_instructions,
+    split_by_answerer,
+    who_is_asked,
 )
 
 _HEADING = "Approval needed:"
-_APPROVAL_PROMPT = re.compile(r"\s+```\r?\n(.+)\n```\s+Reply `approve` or `reject`[^\n]*\s*", re.DOTALL)
+_APPROVAL_PROMPT = re.compile(rf"\s+```\r?\n(.+)\n```\s+(?:Reply `approve` or `reject`|{WAITS_FOR} )[^\n]*\s*", re.S)
 _ID_AT_END = re.compile(r"(int_[0-9a-f]+)\)$")
 _QUESTION_ID = re.compile(r"\(question (int_[0-9a-f]+)\)\s*$")
 _TOO_LATE = r"Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\."
 _NOTICE = re.compile(rf"^(?:{_TOO_LATE}|{re.escape(UNCLEAR_REPLY)})\s*", re.MULTILINE)
 
 
-def interrupt_prompt(interrupts: Sequence[Interrupt]) -> str:
-    """The text that asks for all the approvals or, if there are none, for the answer to the first question."""
-    if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
-        return describe_interrupt(interrupts[0])
-    # The fence keeps a chat UI from rendering arguments as Markdown, which could hide part of them.
-    lines = "\n".join(map(describe_interrupt, approvals))
-    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{reply_instructions(len(approvals))}"
+def interrupt_prompt(interrupts: Sequence[Interrupt], caller: Caller) -> str:
+    """The text that asks for all the caller's approvals or, if there are none, for the answer to the first question.
+
+    Before that it says whom the other interrupts wait for.
+    """
+    own, others = split_by_answerer(interrupts, caller)
+    if not own:
+        return _listing(others, f"{who_is_asked(others)} {GO_ON}")
+    approvals = [interrupt for interrupt in own if interrupt.kind != "question"]
+    prompt = _listing(approvals, reply_instructions(len(approvals))) if approvals else describe_interrupt(own[0])
+    return f"{_listing(others, who_is_asked(others))}\n\n{prompt}" if others else prompt
 
 
 def late_notice(late: Iterable[Interrupt]) -> str:
@@ -111,12 +119,14 @@ class TextReplyReader:
             return await self._unclear_reply(last) if reply.role == "user" and may_hold_decision(reply.text) else None
         asked = await (self._approvals_in(last) if last else self._session_interrupts(decision))
         asked = [interrupt for interrupt in asked if interrupt.kind != "question"]
+        if not decision.ids:
+            asked = split_by_answerer(asked, self._caller)[0] or asked
         return TextReply(decision.among(asked), decision.answer) if asked else None
 
     async def _unclear_reply(self, last: Message | None) -> TextReply | None:
         with suppress(NotFound):
             asked = await (self._approvals_in(last) if last else self._session_interrupts(None))
-            if waiting := [interrupt for interrupt in asked if interrupt.is_open and interrupt.kind != "question"]:
+            if waiting := [i for i in asked if i.is_open and i.kind != "question" and i.is_for(self._caller)]:
                 return TextReply(waiting, None)
         return None
 
@@ -128,7 +138,7 @@ class TextReplyReader:
                 shown = await self._runner.interrupt(self._caller, found[1])
                 waiting = [shown] if describe_interrupt(shown) in last.text else []
             elif not last and self._session and (runs := await self._runner.unfinished(self._caller, self._session)):
-                waiting = runs[0].interrupts
+                waiting = next(filter(None, (split_by_answerer(r.interrupts, self._caller)[0] for r in runs)), ())
         return waiting[0] if waiting and all(i.kind == "question" and i.is_open for i in waiting) else None
 
     async def _approvals_in(self, message: Message) -> list[Interrupt]:
@@ -153,6 +163,12 @@ class TextReplyReader:
         if run.interrupts and not (decision and decision.ids):
             return list(run.interrupts)
         return await self._runner.interrupts_of(self._caller, run.id)
+
+
+def _listing(approvals: Sequence[Interrupt], last_line: str) -> str:
+    # The fence keeps a chat UI from rendering arguments as Markdown, which could hide part of them.
+    lines = "\n".join(map(describe_interrupt, approvals))
+    return f"{_HEADING}\n\n```\n{lines}\n```\n\n{last_line}"
 
 
 def _decision_in(message: Message) -> TextDecision | None:

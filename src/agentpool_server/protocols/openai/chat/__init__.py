@@ -34,9 +34,9 @@ class CompletionEndpoint:
         # A client may reuse the last session id that it got, which must not be that of a request for a title.
         headers = {} if run_request.auxiliary else {SESSION_HEADER: segment.run.session_id}
         if body.stream:
-            streamed = StreamedCompletion(segment, body.model, notice, with_usage=body.wants_usage)
+            streamed = StreamedCompletion(segment, run_request.caller, body.model, notice, with_usage=body.wants_usage)
             return self._stream(segment, streamed, headers)
-        completion = WholeCompletion(segment, body.model, notice)
+        completion = WholeCompletion(segment, run_request.caller, body.model, notice)
         await while_connected(request.receive, self._collect(segment, completion))
         if isinstance(completion.outcome, OpenAiError):
             return completion.outcome.response(headers)
@@ -50,6 +50,7 @@ class CompletionEndpoint:
             caller=caller,
             session=_session_of(request),
             resent=True,
+            catches_up=True,
             options=body.options(),
             origin="openai",
         )

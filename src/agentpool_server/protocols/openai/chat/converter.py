@@ -21,6 +21,7 @@ from agentpool.events import (
 from agentpool.ids import new_id
 from agentpool.messages import StopReason, ToolCall, Usage
 from agentpool.records import Cursor
+from agentpool.requests import Caller
 from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.approvals import interrupt_prompt
 from agentpool_server.protocols.openai.errors import OpenAiError
@@ -47,9 +48,10 @@ class CompletionConverter(ABC):
     and the prompt for interrupts.
     """
 
-    def __init__(self, segment: RunSegment, model: str, notice: str = "") -> None:
+    def __init__(self, segment: RunSegment, caller: Caller, model: str, notice: str = "") -> None:
         self._common_fields = {"id": f"chatcmpl-{new_id('msg')[4:]}", "created": int(time.time()), "model": model}
         self._session_id = segment.run.session_id
+        self._caller = caller
         self._notice = notice
         self._earlier_usage = segment.start.usage
         self._narrator = PlainTextNarrator(self._session_id)
@@ -67,7 +69,7 @@ class CompletionConverter(ABC):
             case MessageRetracted() if event.session_id == self._session_id:
                 self._retract(event.message_id)
             case RunWaiting():
-                self._write("content", "question", interrupt_prompt(event.interrupts))
+                self._write("content", "question", interrupt_prompt(event.interrupts, self._caller))
                 self._finish("stop", [], self._usage(event.usage))
             case RunCompleted(reply=reply):
                 calls = [_tool_call(call) for call in reply.client_calls]
@@ -108,10 +110,10 @@ class CompletionConverter(ABC):
 
 
 class WholeCompletion(CompletionConverter):
-    def __init__(self, segment: RunSegment, model: str, notice: str = "") -> None:
+    def __init__(self, segment: RunSegment, caller: Caller, model: str, notice: str = "") -> None:
         self.outcome: dict[str, Any] | OpenAiError = OpenAiError(500, "The run gave no answer.", "internal")
         self._passages: dict[Channel, list[tuple[str, list[str]]]] = {"content": [], "reasoning_content": []}
-        super().__init__(segment, model, notice)
+        super().__init__(segment, caller, model, notice)
         self._write_notice()
 
     def _write(self, channel: Channel, passage: str, text: str) -> None:
@@ -142,11 +144,11 @@ class WholeCompletion(CompletionConverter):
 class StreamedCompletion(CompletionConverter, EventConverter):
     joins_deltas = True
 
-    def __init__(self, segment: RunSegment, model: str, notice: str = "", *, with_usage: bool) -> None:
+    def __init__(self, segment: RunSegment, caller: Caller, model: str, notice: str = "", *, with_usage: bool) -> None:
         self._with_usage = with_usage
         self._frames: list[bytes] = []
         self._passages: dict[Channel, str] = {}
-        super().__init__(segment, model, notice)
+        super().__init__(segment, caller, model, notice)
         fixed = {**self._common_fields, "object": "chat.completion.chunk"}
         self._head = b'data: %s,"choices":' % encode_json(fixed)[:-1]
         self._tail = b',"usage":null}\n\n' if with_usage else b"}\n\n"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
@@ -93,10 +94,10 @@ class ResponseEndpoints:
         stored, segment = await starter.start()
         headers, owns = _headers(segment), segment.is_first
         if body.stream:
-            return await self._stream(caller, segment, ResponseConverter(stored, segment, -1), owns=owns)
+            return await self._stream(caller, segment, ResponseConverter(stored, segment, caller, -1), owns=owns)
         if body.background and not segment.has_ended:
             return json_response(response_object(stored, "queued"), headers)
-        converter = ResponseConverter(stored, segment)
+        converter = ResponseConverter(stored, segment, caller)
         try:
             await while_connected(request.receive, self._convert(caller, segment, converter, owns=owns))
         except Unavailable as error:  # not the usual 503, which the SDKs would retry
@@ -110,7 +111,7 @@ class ResponseEndpoints:
             if query.starting_after is not None and segment.is_pruned:
                 raise InvalidBody("starting_after: The response's events are no longer kept.", "starting_after")
             starting_after = -1 if query.starting_after is None else query.starting_after
-            return await self._stream(caller, segment, ResponseConverter(stored, segment, starting_after))
+            return await self._stream(caller, segment, ResponseConverter(stored, segment, caller, starting_after))
         if not segment.has_ended:
             status = "queued" if segment.run.status == "queued" else "in_progress"
             return json_response(response_object(stored, status), _headers(segment))
@@ -139,7 +140,7 @@ class ResponseEndpoints:
         return stored, segment
 
     async def _final_response(self, caller: Caller, stored: StoredResponse, segment: RunSegment) -> Response:
-        converter = ResponseConverter(stored, segment)
+        converter = ResponseConverter(stored, segment, caller)
         await self._convert(caller, segment, converter)
         return json_response(converter.response, _headers(segment))
 
@@ -242,7 +243,7 @@ class ResponseStarter:
             return None
         previous = self._previous
         waiting = previous.interrupts if previous else []
-        shown = [Message("assistant", (Text(interrupt_prompt(waiting)),))] if waiting else []
+        shown = [Message("assistant", (Text(interrupt_prompt(waiting, self._caller)),))] if waiting else []
         reader = TextReplyReader(self._service, self._caller, None if previous else self._session_id)
         if (reply := await reader.read([*shown, *sent])) is None:
             return None
@@ -268,6 +269,7 @@ class ResponseStarter:
             caller=self._caller,
             resent=not body.stored,  # a stored response must pass all its input on to the next response
             referable=True,
+            catches_up=True,
             detached=bool(body.background),
             options=body.options(instruction.text for instruction in self._instructions),
             origin="openai",
@@ -298,8 +300,11 @@ class ResponseStarter:
             return None
         waiting = {interrupt.id for interrupt in previous.interrupts}
         unfinished = await self._runner.unfinished(self._caller, run.session_id)
-        is_idle = all(any(interrupt.id in waiting for interrupt in other.interrupts) for other in unfinished)
-        if note and note["followers"] == 1 and is_idle and kept[-1].id == transcript[-1].id:
+        # A run that waited for someone else may have gone on since. Its outcome is told in the next response.
+        unseen = (await self._service.sessions.get(self._caller, run.session_id)).unseen_runs
+        is_idle = all(other.id in unseen or any(i.id in waiting for i in other.interrupts) for other in unfinished)
+        later = takewhile(lambda message: message.id != kept[-1].id, reversed(transcript))
+        if note and note["followers"] == 1 and is_idle and all(message.run_id in unseen for message in later):
             return run.session_id
         return (await self._service.sessions.fork(self._caller, run.session_id, at=kept[-1].id)).id
 

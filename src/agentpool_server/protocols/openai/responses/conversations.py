@@ -145,7 +145,8 @@ class ConversationEndpoints:
         replies = [(await runner.get(caller, run_id)).reply for run_id in unanswered]
         client_calls = {call.id for reply in replies if reply for call in reply.client_calls}
         instructions = await load_instructions(self._service, caller, session.id)
-        waiting = [approval_item(i) for run in await runner.unfinished(caller, session.id) for i in run.interrupts]
+        unfinished = await runner.unfinished(caller, session.id)
+        waiting = [approval_item(i) for run in unfinished for i in run.interrupts if i.is_for(caller)]
         return _merged(items_of(messages, client_calls, failed), instructions) + waiting
 
 

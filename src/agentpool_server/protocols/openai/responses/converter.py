@@ -23,6 +23,7 @@ from agentpool.events import (
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, Usage, now
 from agentpool.records import Cursor
+from agentpool.requests import Caller
 from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.approvals import interrupt_prompt
 from agentpool_server.protocols.openai.chat.converter import WITHDRAWN
@@ -36,7 +37,7 @@ from agentpool_server.protocols.openai.responses.items import (
 )
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
 from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
-from agentpool_server.shared.text_approvals import PlainTextNarrator
+from agentpool_server.shared.text_approvals import PlainTextNarrator, split_by_answerer
 
 TextKind = Literal["message", "reasoning"]
 
@@ -71,11 +72,14 @@ def response_object(stored: StoredResponse, status: str, **fields: Any) -> dict[
 class ResponseConverter(EventConverter):
     """Builds `response`, and stream frames for the events after the number `starting_after` (by default, none)."""
 
-    def __init__(self, stored: StoredResponse, segment: RunSegment, starting_after: float = math.inf) -> None:
+    def __init__(
+        self, stored: StoredResponse, segment: RunSegment, caller: Caller, starting_after: float = math.inf
+    ) -> None:
         self._stored = stored
         self.response = response_object(stored, "in_progress")
         self.error: OpenAiError | None = None
         self._run = segment.run
+        self._caller = caller
         self._session_id = segment.run.session_id
         self._narrator = PlainTextNarrator(self._session_id)
         self._output = ResponseOutput(stored.key, starting_after)
@@ -128,14 +132,16 @@ class ResponseConverter(EventConverter):
         )
 
     def _write_interrupts(self, interrupts: Sequence[Interrupt]) -> None:
-        if self._stored.approval_form != "items":
+        own, others = split_by_answerer(interrupts, self._caller)
+        if as_text := others if self._stored.approval_form == "items" else interrupts:
             self._output.close()
             # Clients join a response's messages without a separator.
             written = self._output.items[1:] if self._stored.notice else self._output.items
             gap = "\n\n" if any(item["type"] == "message" for item in written) else ""
-            self._output.write("message", f"msg_{self._stored.key}_question", gap + interrupt_prompt(interrupts))
+            prompt = interrupt_prompt(as_text, self._caller)
+            self._output.write("message", f"msg_{self._stored.key}_question", gap + prompt)
         if self._stored.approval_form != "text":
-            for interrupt in interrupts:
+            for interrupt in own:
                 self._output.add_item(approval_item(interrupt))
 
     def _narrate(self, text: str) -> None:

@@ -120,5 +120,6 @@ async def _server_message(service: PoolService, caller: Caller, item_id: str) ->
     if not (match := _SERVER_MESSAGE_ID.fullmatch(item_id)):
         return None
     stored, segment = await load_response(service, caller, f"resp_{match[1]}")
-    text = interrupt_prompt(segment.interrupts) if match[2] == "question" and segment.interrupts else stored.notice
+    is_prompt = match[2] == "question" and segment.interrupts
+    text = interrupt_prompt(segment.interrupts, caller) if is_prompt else stored.notice
     return message_item(item_id, [output_text(text)])
