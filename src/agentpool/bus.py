@@ -26,6 +26,7 @@ from agentpool.records import Cursor, EventRecord, Page, Run, epoch_start
 from agentpool.requests import Caller
 from agentpool.store import interrupts, logs, runs
 from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, Database, wait_for_database
+from agentpool.store.locks import SessionsLocked
 from agentpool.store.logs import RunChanges, records_after
 
 logger = logging.getLogger(__name__)
@@ -187,7 +188,7 @@ class LogWriter:
 
     def _store(self, batch: list[RunLog], changes: list[RunChanges], *, sync: bool = False) -> asyncio.Future[set[str]]:
         with wait_for_database():
-            future = (self._database.sync if sync else self._database.append)(logs.apply, changes)
+            future = (self._database.sync if sync else self._database.write)(logs.apply, changes)
         for log in batch:
             log.writing = future
         future.add_done_callback(partial(self._on_written, batch, changes))
@@ -202,6 +203,14 @@ class LogWriter:
 
     def _on_written(self, batch: list[RunLog], written: list[RunChanges], future: asyncio.Future[set[str]]) -> None:
         error = future.exception()
+        if isinstance(error, SessionsLocked):  # those sessions wait for their locks without the others
+            groups: dict[str | None, dict[RunLog, RunChanges]] = {}
+            for log, changes in zip(batch, written, strict=True):
+                is_locked = changes.session_id in error.session_ids
+                groups.setdefault(changes.session_id if is_locked else None, {})[log] = changes
+            for group in groups.values():
+                self._store(list(group), list(group.values()))
+            return
         if error and len(batch) > 1 and not isinstance(error, Unavailable):  # one run's data may be the cause
             for log, changes in zip(batch, written, strict=True):
                 self._store([log], [changes])

@@ -3,7 +3,6 @@
 import asyncio
 import subprocess
 import sys
-import threading
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,9 +13,8 @@ from agentpool import AgentPool, MessageNode
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.events import TextDelta
 from agentpool.messages import now
-from agentpool.store import logs, processes, sessions
+from agentpool.store import processes, sessions
 from agentpool.store.location import database_at
-from agentpool.store.postgres import connections
 from tests.support.daemon import DEADLINE, async_wait_until, child_env, free_port
 from tests.support.postgres import Postgres, query
 from tests.support.runs import LOCAL, events_of, outcome_of, submit
@@ -76,43 +74,15 @@ async def test_a_write_whose_connection_breaks_at_its_commit_is_stored_once(post
     assert (cuts, query(db, "SELECT id FROM sessions")) == ([], [(session.id,)])
 
 
-async def test_a_replica_that_freezes_inside_a_transaction_loses_its_lock_and_tries_again(db, monkeypatch):
-    monkeypatch.setattr(connections, "_SETTINGS", "SET idle_in_transaction_session_timeout = '300ms'")
-    inside, thawed = threading.Event(), threading.Event()
-
-    def freeze(connection):
-        sessions.create(connection, LOCAL, alias="frozen")
-        inside.set()
-        assert thawed.wait(DEADLINE)
-
-    async with opened(db) as frozen, opened(db) as other:
-        writing = frozen.write(freeze)
-        await async_wait_until(inside.is_set)
-        await other.write(sessions.create, LOCAL, alias="other")
-        thawed.set()
-        await writing
-    assert query(db, "SELECT alias FROM sessions ORDER BY created_at") == [("other",), ("frozen",)]
-
-
-async def test_a_read_that_waits_among_appends_still_sees_a_single_moment(db):
-    busy, free = threading.Event(), threading.Event()
-
-    def hold_up(_):
-        busy.set()
-        assert free.wait(DEADLINE)
-
+async def test_a_read_sees_a_single_moment(db):
     def look_twice(connection):
         before = processes.live_ids(connection)
         query(db, "INSERT INTO processes VALUES ('new', 'elsewhere', 1, %s)", [2**52])
         return before, processes.live_ids(connection)
 
     async with opened(db) as database:
-        holding = database.read(hold_up)
-        await async_wait_until(busy.is_set)
-        together = database.append(logs.apply, []), database.read(look_twice)
-        free.set()
-        *_, seen = await asyncio.gather(holding, *together)
-    assert seen == (set(), set())
+        assert await database.read(look_twice) == (set(), set())
+        assert await database.read(processes.live_ids) == {"new"}
 
 
 class Endless(MessageNode[str, str]):

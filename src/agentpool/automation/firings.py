@@ -121,6 +121,7 @@ class TriggerEvent:
 def admit(connection: Connection, event: TriggerEvent) -> Admission:
     """Store a firing for the event, unless it has one, its node is paused, or the overlap rule skips it."""
     key, trigger = event.target.key, event.trigger
+    shared_timestamps.lock_node(connection, *key)
     if known := firings.by_id(connection, event.firing_id):
         return Fired("started", known.run_id) if known.run_id else Fired("queued")
     if event.requested_by is None and is_paused(connection, key):
@@ -147,6 +148,7 @@ def record_skip(connection: Connection, key: TargetKey, trigger: str, reason: st
 
 def clear_target(connection: Connection, key: TargetKey) -> None:
     """Leave nothing for the next node of this name: no firing, pending notice, cooldown, pause or missed tick."""
+    shared_timestamps.lock_node(connection, *key)
     firings.close_for_node(connection, *key)
     outbox.fail_for_node(connection, *key, "Its agent was deleted.")
     shared_timestamps.remove_for_node(connection, *key)

@@ -193,6 +193,7 @@ class StoredAgentService:
                 raise Conflict(f"The workspace has its {limit} stored agents. Delete one first.")
             else:  # a deleted agent, or a node that the manifest once had, may have had this name
                 _start_afresh(connection, key)
+            shared_timestamps.lock_node(connection, *key)
             stored_agents.put(connection, record)
             scheduler.set_schedule(connection, key, definition.trigger, time)
             if definition.status == "paused":

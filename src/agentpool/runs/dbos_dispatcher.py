@@ -23,7 +23,7 @@ from agentpool.records import Run
 from agentpool.runs import transitions
 from agentpool.runs.dispatcher import STOP_TIMEOUT, Dispatcher
 from agentpool.runs.execution import RunExecution
-from agentpool.store import processes, runs
+from agentpool.store import locks, processes, runs
 from agentpool.store.database import Database, announce
 from agentpool.store.postgres import PostgresDatabase
 from agentpool.store.postgres.connections import FAILURES, reason_of
@@ -143,6 +143,7 @@ class DbosDispatcher(Dispatcher):
         self._loop.call_later(WORKFLOW_END_DELAY, self._poll_queue)
 
     def _offer_own(self, connection: Connection, queued: Sequence[Run]) -> None:
+        locks.skip_fallback(connection)
         if not (self.draining or processes.live_ids(connection) - {self.process_id}):
             return
         for run in queued:

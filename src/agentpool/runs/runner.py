@@ -82,7 +82,7 @@ class Runner:
     async def check_ready(self) -> None:
         """Raises `Unavailable`, with the reason, unless a run would be accepted now."""
         self._check_accepting()
-        await self._database.read(processes.live_ids)
+        await self._database.check_writable()
 
     def commands_for(self, caller: Caller) -> list[inputs.SlashCommand]:
         """The slash commands that this caller can use in a request with `commands`."""

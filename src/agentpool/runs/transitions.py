@@ -39,7 +39,7 @@ from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import RunSegment
 from agentpool.runs.sessions import commit_rewind
 from agentpool.runs.waiting import OtherRuns
-from agentpool.store import interrupts, logs, processes, runs, sessions, steering, transcripts
+from agentpool.store import interrupts, locks, logs, processes, runs, sessions, steering, transcripts
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -73,6 +73,7 @@ def submit(
     connection: Connection, request: RunRequest, capacity: RunCapacity, versions: PromptVersions | None = None
 ) -> RunClaim | Run:
     """Store a new run, and claim it at once if its session is idle and the limits allow it."""
+    locks.skip_fallback(connection)
     key, fingerprint = _idempotency(request)
     if key and (earlier := runs.by_key(connection, key)):
         run, earlier_fingerprint = earlier

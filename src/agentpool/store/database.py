@@ -1,28 +1,30 @@
-"""`Database`: transactions that one thread runs, committing all pending work together."""
+"""`Database`: functions that run in transactions on threads, with all pending writes committed together."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from sqlalchemy import Connection
 
 from agentpool.errors import Unavailable
+from agentpool.store.jobs import JOB, DatabaseJob, JobMode, JobQueue
+from agentpool.store.readers import DatabaseReader, ReaderPool
 
 P = ParamSpec("P")
 R = TypeVar("R")
-JobMode = Literal["read", "append", "write", "sync"]
 
 DATABASE_AWAY = "The database is away. Try again in a moment."
 NOT_RUNNING = "The pool is not running. Use it inside `async with pool:`."
+
+PROBE_TIMEOUT = 2
+"""Seconds within which a database must commit a write to count as working."""
 
 NEW_RUNS = "arrivals"
 """The topic of new runs. A session's topic is its id."""
@@ -33,30 +35,7 @@ NEW_INTERRUPTS = "waits"
 TOPICS = "agentpool.topics"
 """A database that publishes topics keeps a set under this key of `Connection.info`."""
 
-_JOB = "job"
 _waits_for_server = ContextVar("waits_for_server", default=False)
-
-
-@dataclass(slots=True)
-class DatabaseJob:
-    """A function to run in a transaction, and its result or error."""
-
-    work: Callable[[Connection], Any]
-    mode: JobMode
-    future: asyncio.Future[Any] | None = None
-    waits_for_server: bool = False
-    """Whether the job outlasts an outage. See `wait_for_database`."""
-    result: Any = None
-    error: Exception | None = None
-    ended_runs: Sequence[tuple[str, str]] = ()
-
-    def run(self, connection: Connection) -> None:
-        connection.info[_JOB], self.ended_runs = self, ()
-        self.result = self.work(connection)
-
-
-JobQueue = queue.SimpleQueue[DatabaseJob | None]
-"""None tells the thread to stop."""
 
 
 @contextlib.contextmanager
@@ -70,13 +49,15 @@ def wait_for_database() -> Generator[None]:
 
 
 class Database(ABC):
-    """Runs functions that take a connection, in order, each as if in a transaction of its own.
+    """Runs functions that take a connection, each as if in a transaction of its own.
 
-    A function that writes has exclusive access among all processes: what it has read stays true until it commits, and
-    rows are numbered in commit order. A function that reads sees one snapshot, which may include appends that were
-    submitted later.
+    A function that writes must lock what its write depends on, as `agentpool.store.locks` describes. What it has locked
+    and then read stays true until it commits. Writes that take the same lock run in the order of their submission.
 
-    A function may run twice, so it must have no effect outside the database. It is committed at most once, even if
+    A function that reads sees one snapshot, with every write that had finished when it was submitted. Reads run beside
+    writes and beside each other.
+
+    A function may run again, so it must have no effect outside the database. It is committed at most once, even if
     its caller is cancelled. It must not catch a statement's error, after which PostgreSQL refuses further statements.
     """
 
@@ -94,6 +75,8 @@ class Database(ABC):
         self.waits_for_server = True
         """If False, `wait_for_database` has no effect, even on work that is already waiting. Cleared at shutdown."""
         self._jobs: JobQueue | None = None
+        self._readers: ReaderPool | None = None
+        self._probe: asyncio.Future[None] | None = None
         self._repeated: tuple[Callable[[Connection], object], float] | None = None
 
     @property
@@ -102,9 +85,25 @@ class Database(ABC):
         return self.path and str(self.path)
 
     @property
+    @abstractmethod
+    def outage(self) -> str | None:
+        """Why the database takes no writes, if that is known. The outage has then been logged once."""
+
+    @property
     def is_unreachable(self) -> bool:
-        """Whether the server is known to be unreachable. The outage has then been logged once."""
-        return False
+        return self.outage is not None
+
+    async def check_writable(self) -> None:
+        """Raises `Unavailable`, with the reason, unless a write is committed soon. Callers share one write."""
+        if outage := self.outage:
+            raise Unavailable(outage)
+        if self._probe is None or self._probe.done():
+            self._probe = self.write(self._write_probe)
+            self._probe.add_done_callback(lambda probe: probe.exception())  # its callers may have given up
+        done, _ = await asyncio.wait([self._probe], timeout=PROBE_TIMEOUT)
+        if not done:
+            raise Unavailable(f"The database has not finished a write within {PROBE_TIMEOUT} s.")
+        done.pop().result()
 
     def read(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
         return self._submit(lambda connection: work(connection, *args, **kw), "read")
@@ -117,14 +116,14 @@ class Database(ABC):
         """Commit the work and flush it to the disk, so that it survives a power cut too."""
         return self._submit(lambda connection: work(connection, *args, **kw), "sync")
 
-    def append(self, work: Callable[Concatenate[Connection, P], R], *args: P.args, **kw: P.kwargs) -> asyncio.Future[R]:
-        """Like `write`, for work on runs that this process owns. Other processes may append at the same time."""
-        return self._submit(lambda connection: work(connection, *args, **kw), "append")
+    def exclusive(self, work: Callable[[Connection], R]) -> asyncio.Future[R]:
+        """Run work between two transactions of the writer, as `VACUUM` needs. On PostgreSQL it is like `write`."""
+        return self._submit(work, "exclusive")
 
     def repeat(self, work: Callable[[Connection], object] | None, interval: float = 0) -> None:
         """Commit `work` every `interval` seconds, even while the event loop is blocked. None stops it.
 
-        The work may write only rows of its own, since it may run without exclusive access.
+        The work may write only rows of its own, since it runs without locks.
         """
         self._repeated = work and (work, interval)
 
@@ -134,13 +133,20 @@ class Database(ABC):
         self._jobs = JobQueue()
         self._thread = threading.Thread(target=self._serve, args=(connection, self._jobs), name="store", daemon=True)
         self._thread.start()
+        if readers := self._new_readers():
+            self._readers = ReaderPool(readers, self._report, self._jobs.put)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if self._jobs is not None:
-            self._jobs.put(None)
+        if (jobs := self._jobs) is not None:
             self._jobs = None
-            await asyncio.to_thread(self._thread.join)
+            await asyncio.to_thread(self._close, jobs)
+
+    def _close(self, jobs: JobQueue) -> None:
+        if self._readers:
+            self._readers.close()
+        jobs.put(None)
+        self._thread.join()
 
     @abstractmethod
     def _connect(self) -> Connection:
@@ -150,35 +156,33 @@ class Database(ABC):
     def _serve(self, connection: Connection, jobs: JobQueue) -> None:
         """Run and report jobs until the queue yields None, then close the connection."""
 
+    @abstractmethod
+    def _new_readers(self) -> list[DatabaseReader]:
+        """One for each thread that runs reads. With none, the writer runs them."""
+
+    @abstractmethod
+    def _write_probe(self, connection: Connection) -> None:
+        """Make a write that changes nothing, and that fails or waits if a run's write would."""
+
     def _submit(self, work: Callable[[Connection], R], mode: JobMode) -> asyncio.Future[R]:
         if self._jobs is None:
             raise Unavailable(NOT_RUNNING)
         future: asyncio.Future[R] = self._loop.create_future()
         waits_for_server = self.waits_for_server and _waits_for_server.get()
-        if not waits_for_server and self.is_unreachable:
+        if self.is_server and not waits_for_server and self.is_unreachable:  # trying would take until a timeout
             future.set_exception(Unavailable(DATABASE_AWAY))
         else:
-            self._jobs.put(DatabaseJob(work, mode, future, waits_for_server))
+            jobs = self._readers.jobs if self._readers and mode == "read" else self._jobs
+            jobs.put(DatabaseJob(work, mode, future, waits_for_server))
         return future
 
     def _report(self, batch: list[DatabaseJob]) -> None:
         self._loop.call_soon_threadsafe(_resolve_futures, batch, self.on_run_end)
 
 
-def take_jobs(jobs: JobQueue, timeout: float) -> tuple[list[DatabaseJob], bool]:
-    """Wait for a job, then take all that are queued. Also return whether the queue has ended."""
-    taken: list[DatabaseJob | None] = []
-    with contextlib.suppress(queue.Empty):
-        taken.append(jobs.get(timeout=timeout))
-        while not jobs.empty():
-            taken.append(jobs.get())
-    batch = [job for job in taken if job]
-    return batch, len(batch) < len(taken)
-
-
 def record_run_end(connection: Connection, node: str, status: str) -> None:
     """Record for the metrics that this transaction ends a run which is not executing, and so cannot report it."""
-    job: DatabaseJob = connection.info[_JOB]
+    job: DatabaseJob = connection.info[JOB]
     job.ended_runs = (*job.ended_runs, (node, status))
 
 

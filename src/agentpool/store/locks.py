@@ -14,9 +14,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, RowMapping, Select, Table, bindparam, func, select
+from sqlalchemy import BigInteger, Connection, Select, Table, bindparam, func, select
 
 from agentpool.store.schema import sessions
+from agentpool.store.statements import PreparedStatement, Row
 
 LockName = tuple[str, ...]
 
@@ -29,6 +30,13 @@ _NAMED = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
 _SESSIONS = select(sessions.c.id).with_for_update()
 _SESSION = _SESSIONS.where(sessions.c.id == bindparam("id"))
 _FREE_SESSIONS = _SESSIONS.where(sessions.c.id.in_(bindparam("ids", expanding=True))).with_for_update(skip_locked=True)
+
+
+class SessionsLocked(Exception):
+    """Other transactions hold these sessions, or they were deleted. Write to each of them in a job of its own."""
+
+    def __init__(self, session_ids: set[str]) -> None:
+        self.session_ids = session_ids
 
 
 @dataclass(slots=True)
@@ -65,30 +73,33 @@ def lock_session_of(connection: Connection, table: Table, row_id: str) -> None:
             locks.held.update([(table.name, row_id), ("session", found)])
 
 
-def lock_free_sessions(connection: Connection, session_ids: Collection[str]) -> set[str]:
-    """Lock those of the sessions that no one else holds. Return the ids of the others, and of deleted sessions."""
+def lock_sessions(connection: Connection, session_ids: Collection[str]) -> None:
+    """Lock sessions for a job that can be divided. For several sessions, raises `SessionsLocked` instead of waiting."""
     if (locks := connection.info.get(LOCKS)) is None:
-        return set()
+        return
+    if len(session_ids) == 1:
+        lock_session(connection, *session_ids)
+        return
     locks.needs_fallback = False
     wanted = {session_id for session_id in session_ids if ("session", session_id) not in locks.held}
-    locked = set(connection.scalars(_FREE_SESSIONS, {"ids": list(wanted)})) if wanted else wanted
-    locks.held.update(("session", session_id) for session_id in locked)
-    return wanted - locked
+    if wanted and (skipped := wanted.difference(connection.scalars(_FREE_SESSIONS, {"ids": list(wanted)}))):
+        raise SessionsLocked(skipped)
+    locks.held.update(("session", session_id) for session_id in wanted)
 
 
-def fetch_locked_session(
-    connection: Connection, query: Select[*tuple[Any, ...]], name: LockName, values: dict[str, str]
-) -> RowMapping | None:
-    """Run a query for one session's row, which ends with FOR UPDATE. Only for a connection that `takes_locks`."""
-    locks: TransactionLocks = connection.info[LOCKS]
-    _to_request(connection, name)
-    if row := connection.execute(query, values).mappings().first():
-        locks.held.update([name, ("session", row["id"])])
-    return row
+class SessionLookup:
+    """A query for one session's row. Inside a write it also locks the session, in the same round trip."""
 
+    def __init__(self, query: Select[*tuple[Any, ...]]) -> None:
+        self._plain, self._locking = PreparedStatement(query), query.with_for_update()
 
-def takes_locks(connection: Connection) -> bool:
-    return LOCKS in connection.info
+    def fetch(self, connection: Connection, **values: str) -> Row | None:
+        locks = _to_request(connection, name := ("session", *values.values()))
+        if locks is None:
+            return next(iter(self._plain.fetch(connection, **values)), None)
+        if row := connection.execute(self._locking, values).mappings().first():
+            locks.held.update([name, ("session", row["id"])])
+        return row
 
 
 def skip_fallback(connection: Connection) -> None:

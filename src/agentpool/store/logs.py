@@ -14,7 +14,7 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.requests import RunOptions
-from agentpool.store import interrupts, notes, runs, schema, sessions, steering, transcripts
+from agentpool.store import interrupts, locks, notes, runs, schema, sessions, steering, transcripts
 from agentpool.store.database import NEW_INTERRUPTS, announce
 from agentpool.store.journal import Journal, is_checkpoint
 from agentpool.store.schema import events, journal
@@ -88,6 +88,7 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
 
     Returns the ids of the runs that their writers have lost: the others, and those that a steering message requeued.
     """
+    locks.lock_sessions(connection, {changes.session_id for changes in all_changes})
     owned, steered = all_changes, list[RunChanges]()
     batches = [
         {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": c.events, "ends": c.ends_run}

@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, and_, bindparam, select
 
 from agentpool.errors import NotFound
 from agentpool.requests import Caller
-from agentpool.store import sessions
+from agentpool.store import locks, sessions
 from agentpool.store.database import Database
 from agentpool.store.schema import notes
 from agentpool.store.schema import sessions as session_rows
@@ -61,6 +61,7 @@ class SessionNotes:
 
 
 def update(connection: Connection, session_id: str, kind: str, key: str, change: Callable[[Any], Any]) -> Any:
+    locks.lock_session(connection, session_id)
     named = {"its_session_id": session_id, "its_kind": kind, "its_key": key}
     old = next((row["value"] for row in _VALUE.fetch(connection, **named)), None)
     if (new := change(old)) is None:

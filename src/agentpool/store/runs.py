@@ -16,7 +16,7 @@ from agentpool.errors import NotFound
 from agentpool.messages import Message, Usage
 from agentpool.records import Page, Run, RunStatus, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.store import interrupts
+from agentpool.store import interrupts, locks
 from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
@@ -50,6 +50,7 @@ def insert(connection: Connection, run: Run, request: RunRequest, key: str | Non
     row = {name: getattr(run, name) for name in _FIELDS}
     row["options"] = None if request.options == _NO_OPTIONS else request.options
     _INSERT.execute(connection, [{**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint}])
+    locks.number_at_commit(connection, run.id)
     announce(connection, run.session_id, NEW_RUNS)
 
 
@@ -58,11 +59,14 @@ def update(connection: Connection, run_id: str, **values: Any) -> None:
 
 
 def by_id(connection: Connection, run_id: str) -> Run | None:
+    """Inside a write, this locks the run's session. So does `get`."""
+    locks.lock_session_of(connection, runs, run_id)
     row = connection.execute(_BY_ID, {"id": run_id}).mappings().first()
     return _with_interrupts(connection, row) if row else None
 
 
 def get(connection: Connection, caller: Caller, run_id: str) -> Run:
+    locks.lock_session_of(connection, runs, run_id)
     query = _BY_ID.join(sessions).where(visible_to(caller))
     if run_id.isprintable() and (row := connection.execute(query, {"id": run_id}).mappings().first()):
         return _with_interrupts(connection, row)
@@ -71,6 +75,7 @@ def get(connection: Connection, caller: Caller, run_id: str) -> Run:
 
 def by_key(connection: Connection, key: str) -> tuple[Run, str] | None:
     """The run that holds an idempotency key, and the fingerprint of its request."""
+    locks.lock(connection, "idempotency key", key)
     query = _SELECT.add_columns(runs.c.fingerprint).where(runs.c.idempotency_key == key)
     row = connection.execute(query).mappings().first()
     return (_with_interrupts(connection, row), row["fingerprint"]) if row else None
@@ -100,6 +105,7 @@ def ids_by_output(connection: Connection, note_kind: str, ids: Sequence[str]) ->
 
 def unfinished_in_session(connection: Connection, session_id: str) -> list[Run]:
     """A session's unfinished runs, in order, without their interrupts. At most one is running."""
+    locks.lock_session(connection, session_id)
     return [_from_row(row) for row in _UNFINISHED_IN_SESSION.fetch(connection, session=session_id)]
 
 
@@ -190,17 +196,21 @@ def count(connection: Connection, caller: Caller, **filters: Any) -> int:
 
 
 def count_in_process(connection: Connection, process_id: str, status: RunStatus) -> int:
+    """Inside a write, this and the two counts below lock what they count, so that a limit holds."""
+    locks.lock(connection, "runs of process", process_id)
     return connection.execute(_COUNT.where(runs.c.process_id == process_id), {"status": status}).scalar_one()
 
 
 def count_queued_for(connection: Connection, process_id: str) -> int:
     """Count the runs queued in this process, and those that any process may take."""
+    locks.lock(connection, "runs of process", process_id)
     ours = (runs.c.process_id == process_id) | runs.c.process_id.is_(None)
     return connection.execute(_COUNT.where(ours), {"status": "queued"}).scalar_one()
 
 
 def count_of_owner(connection: Connection, session: Session, status: RunStatus) -> int:
     """Count the unfinished runs with this status in all sessions of this session's owner."""
+    locks.lock(connection, "runs of user", session.workspace, session.user)
     owned = exists().where(
         sessions.c.id == runs.c.session_id, sessions.c.workspace == session.workspace, sessions.c.user == session.user
     )

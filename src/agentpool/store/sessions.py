@@ -15,6 +15,8 @@ from agentpool.ids import new_id
 from agentpool.messages import now
 from agentpool.records import Page, Session
 from agentpool.requests import Caller
+from agentpool.store import locks
+from agentpool.store.locks import SessionLookup
 from agentpool.store.schema import EPOCH, MICROSECOND, interrupts, messages, notes, runs, sessions
 from agentpool.store.statements import PreparedStatement, Row, make_page, parse_marker
 
@@ -24,8 +26,8 @@ SESSIONS_PER_PRUNE = 100
 _FIELDS = [field.name for field in fields(Session)]
 _INSERT = PreparedStatement(sessions.insert())
 _UPDATE = PreparedStatement(sessions.update().where(sessions.c.id == bindparam("session")))
-_BY_ID = PreparedStatement(select(sessions).where(sessions.c.id == bindparam("id")))
-_BY_ALIAS = PreparedStatement(
+_BY_ID = SessionLookup(select(sessions).where(sessions.c.id == bindparam("id")))
+_BY_ALIAS = SessionLookup(
     select(sessions).where(*(sessions.c[name] == bindparam(name) for name in ("workspace", "user", "alias")))
 )
 
@@ -45,6 +47,8 @@ def new(workspace: str, user: str, **values: Any) -> Session:
 
 def insert(connection: Connection, *created: Session) -> None:
     _INSERT.execute(connection, [{name: getattr(session, name) for name in _FIELDS} for session in created])
+    for session in created:
+        locks.own_new_session(connection, session.id)
 
 
 def create(connection: Connection, caller: Caller, *, alias: str | None = None, **values: Any) -> Session:
@@ -59,7 +63,9 @@ def create(connection: Connection, caller: Caller, *, alias: str | None = None, 
 
 
 def by_id(connection: Connection, session_id: str) -> Session | None:
-    return next(map(_from_row, _BY_ID.fetch(connection, id=session_id)), None)
+    """Inside a write, this locks the session. So do `find` and `get`."""
+    row = _BY_ID.fetch(connection, id=session_id)
+    return _from_row(row) if row else None
 
 
 def find(connection: Connection, caller: Caller, name: str) -> Session | None:
@@ -70,7 +76,7 @@ def find(connection: Connection, caller: Caller, name: str) -> Session | None:
     if session and caller.may_see(session.workspace, session.user):
         return session
     owned = _BY_ALIAS.fetch(connection, workspace=caller.workspace, user=caller.user, alias=name)
-    return next(map(_from_row, owned), None)
+    return _from_row(owned) if owned else None
 
 
 def get(connection: Connection, caller: Caller, name: str) -> Session:
@@ -133,7 +139,7 @@ def prune(connection: Connection, unused_since: datetime) -> int:
     recently_active = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
     in_use = exists().where(runs.c.session_id == sessions.c.id, recently_active)
     old = select(sessions.c.id).where(sessions.c.parent_id.is_(None), sessions.c.updated_at < unused_since, ~in_use)
-    found = connection.scalars(old.limit(SESSIONS_PER_PRUNE)).all()
+    found = connection.scalars(old.limit(SESSIONS_PER_PRUNE).with_for_update(skip_locked=True)).all()
     connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
     return len(found)
 

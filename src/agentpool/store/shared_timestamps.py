@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, select
 
+from agentpool.store import locks
 from agentpool.store.schema import matching, shared_timestamps
 
 TimestampKind = Literal["tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents", "deleted"]
@@ -39,7 +40,13 @@ class SharedTimestamp(NamedTuple):
     note: str | None
 
 
+def lock_node(connection: Connection, workspace: str, node: str) -> None:
+    """Lock a node's timestamps and firings. Inside a write, the functions that take a key do this themselves."""
+    locks.lock(connection, "node", workspace, node)
+
+
 def get(connection: Connection, key: TimestampKey) -> SharedTimestamp | None:
+    _lock(connection, key)
     query = select(*shared_timestamps.c["at", "note"]).where(matching(shared_timestamps, **key._asdict()))
     row = connection.execute(query).first()
     return SharedTimestamp(*row) if row else None
@@ -65,6 +72,7 @@ def advance(connection: Connection, key: TimestampKey, to: datetime, note: str |
 
 
 def remove(connection: Connection, key: TimestampKey) -> None:
+    _lock(connection, key)
     connection.execute(shared_timestamps.delete().where(matching(shared_timestamps, **key._asdict())))
 
 
@@ -82,3 +90,10 @@ def prune(connection: Connection, before: datetime) -> None:
     """Delete old timestamps of the kinds that lose their meaning with time."""
     expiring = shared_timestamps.c.kind.in_(("cooldown", "rate_limit", "stored_agents"))
     connection.execute(shared_timestamps.delete().where(expiring, shared_timestamps.c.at < before))
+
+
+def _lock(connection: Connection, key: TimestampKey) -> None:
+    if key.node:
+        lock_node(connection, key.workspace, key.node)
+    else:
+        locks.lock(connection, "timestamp", *key)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import shutil
 import sqlite3
 import time
 from pathlib import Path
@@ -13,11 +15,28 @@ from sqlalchemy.exc import DBAPIError, StatementError
 
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
-from agentpool.store.database import Database, DatabaseJob, JobQueue, take_jobs
+from agentpool.store.database import Database
+from agentpool.store.jobs import MAX_OUTAGE, DatabaseJob, JobMode, JobQueue, take_jobs
+from agentpool.store.readers import DatabaseReader
 from agentpool.store.statements import DRIVER
 
+logger = logging.getLogger(__name__)
+
 LOCK_TIMEOUT = 30
+"""Seconds for which a process that starts waits for another's lock."""
+LOCKED_AFTER = 5
+"""Seconds after which another process's lock counts as an outage."""
+RETRY_INTERVAL = 0.5
 POLL_INTERVAL = 0.05
+READERS = 4
+MIN_FREE_BYTES = 2**20
+"""With less free space a disk still counts as full, although a small write may fit."""
+
+_OUTAGES = {
+    sqlite3.SQLITE_BUSY: "The database is locked by another process.",
+    sqlite3.SQLITE_FULL: "The database's disk is full.",
+    sqlite3.SQLITE_IOERR: "The database's file cannot be written.",
+}
 
 
 class SqliteDatabase(Database):
@@ -25,32 +44,43 @@ class SqliteDatabase(Database):
         """Without a path, the database is in memory."""
         super().__init__()
         self.path = path
+        self._outage: str | None = None
+        self._outage_began = 0.0
+        self._paused: list[DatabaseJob] = []
+        """The jobs that wait for the outage to end."""
+
+    @property
+    def outage(self) -> str | None:
+        return self._outage
 
     def _connect(self) -> Connection:
-        def open_file() -> sqlite3.Connection:
-            # No isolation level: the driver must not begin transactions by itself.
-            return sqlite3.connect(self.path or ":memory:", LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
-
         try:
             with contextlib.ExitStack() as on_failure:
                 if self.path:
                     self.path.parent.mkdir(parents=True, exist_ok=True)
                     with contextlib.suppress(FileExistsError):
                         self.path.touch(0o600, exist_ok=False)
-                engine = create_engine("sqlite://", creator=open_file, poolclass=NullPool, hide_parameters=True)
-                connection = on_failure.enter_context(engine.connect())
-                self._driver: Any = connection.connection.driver_connection
-                connection.info[DRIVER] = self._driver
+                connection = on_failure.enter_context(_open(self.path or ":memory:"))
+                self._driver: sqlite3.Connection = connection.info[DRIVER]
                 self._driver.execute("BEGIN IMMEDIATE")
                 migrations.upgrade(connection)
                 connection.commit()
                 self._use_write_ahead_log()
                 self._driver.execute("PRAGMA foreign_keys = ON")
+                self._wait_for_locks(LOCKED_AFTER)
                 on_failure.pop_all()
                 return connection
         except (OSError, sqlite3.Error, DBAPIError, Unavailable) as error:
-            reason = error.orig if isinstance(error, DBAPIError) else error
-            raise Unavailable(f"Cannot open the database {self.path}: {reason}") from error
+            raise Unavailable(f"Cannot open the database {self.path}: {_cause_of(error)}") from error
+
+    def _new_readers(self) -> list[DatabaseReader]:
+        return [SqliteReader(self.path) for _ in range(READERS)] if self.path else []
+
+    def _write_probe(self, connection: Connection) -> None:
+        self._driver.execute("PRAGMA user_version = 0")
+
+    def _wait_for_locks(self, seconds: float) -> None:
+        self._driver.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
 
     def _use_write_ahead_log(self) -> None:
         # SQLite does not wait for this lock by itself, and processes that start together compete for it.
@@ -66,13 +96,17 @@ class SqliteDatabase(Database):
                 time.sleep(0.01)
 
     def _serve(self, connection: Connection, jobs: JobQueue) -> None:
-        version, next_poll, last_repeat = None, 0.0, time.monotonic()
+        version, next_poll, next_retry, last_repeat = None, 0.0, 0.0, time.monotonic()
         with connection:
             while True:
                 batch, closing = take_jobs(jobs, POLL_INTERVAL)
+                if closing:
+                    self.waits_for_server = False
+                if self._outage and (closing or time.monotonic() >= next_retry):
+                    self._retry(connection)
+                    next_retry = time.monotonic() + RETRY_INTERVAL
                 if batch:
-                    self._transact(connection, batch)
-                    self._report(batch)
+                    self._commit(connection, batch)
                 if closing:
                     return
                 if (repeated := self._repeated) and time.monotonic() - last_repeat >= repeated[1]:
@@ -81,6 +115,39 @@ class SqliteDatabase(Database):
                 if time.monotonic() >= next_poll:
                     next_poll = time.monotonic() + POLL_INTERVAL
                     version = self._poll_for_changes(version)
+
+    def _commit(self, connection: Connection, batch: list[DatabaseJob]) -> None:
+        """Run and report the jobs, except those that wait out an outage."""
+        if stopped := self._transact(connection, batch):
+            paused = {job for job in stopped if self.waits_for_server and job.waits_for_server and job.age < MAX_OUTAGE}
+            self._paused += [job for job in batch if job in paused]
+            batch = [job for job in batch if job not in paused]
+        self._report(batch)
+
+    def _retry(self, connection: Connection) -> None:
+        """Try the paused jobs again, and end the outage if the file takes writes."""
+        batch, self._paused = self._paused, []
+        probes = [DatabaseJob(self._write_probe, "write")] if self._has_free_space() else []
+        if batch or probes:
+            self._commit(connection, batch + probes)
+        if probes and not probes[0].error:
+            logger.warning("The database takes writes again after %.1f s", time.monotonic() - self._outage_began)
+            self._outage = None
+            self._wait_for_locks(LOCKED_AFTER)
+            self._loop.call_soon_threadsafe(self.on_change)
+
+    def _has_free_space(self) -> bool:
+        try:
+            return not self.path or shutil.disk_usage(self.path).free >= MIN_FREE_BYTES
+        except OSError:
+            return False
+
+    def _begin_outage(self, reason: str) -> None:
+        if self._outage is None:
+            logger.warning("%s Runs are paused, and new ones are refused.", reason)
+            self._outage_began = time.monotonic()
+            self._wait_for_locks(POLL_INTERVAL)
+        self._outage = reason
 
     def _poll_for_changes(self, known: int | None) -> int | None:
         try:
@@ -91,31 +158,112 @@ class SqliteDatabase(Database):
             self._loop.call_soon_threadsafe(self.on_change)
         return version
 
-    def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> None:
+    def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> list[DatabaseJob]:
+        """Give each job its result or its error. Return those that failed because the file takes no writes."""
         modes = {job.mode for job in batch}
-        try:
-            if "sync" in modes:
-                self._driver.execute("PRAGMA synchronous = FULL")
+        if "exclusive" not in modes or len(batch) == 1:
             try:
-                with self._driver:
-                    self._driver.execute("BEGIN" if modes == {"read"} else "BEGIN IMMEDIATE")
+                self._run(connection, batch, modes)
+            except Exception as error:
+                if outage := _outage_of(error):
+                    self._begin_outage(outage)
                     for job in batch:
-                        job.run(connection)
-            finally:
-                if "sync" in modes:
-                    self._driver.execute("PRAGMA synchronous = NORMAL")
-        except Exception as error:
-            if len(batch) == 1:
-                batch[0].error = _translate_error(error)
-            else:  # retry each job alone, so that one failure does not undo the others
+                        job.error = Unavailable(f"{outage} Try again in a moment.")
+                    return batch
+                if len(batch) == 1:
+                    batch[0].error = _translate_error(error)
+                    return []
+            else:
+                return []
+        # Each job runs alone, so that one failure does not undo the others.
+        return [stopped for job in batch for stopped in self._transact(connection, [job])]
+
+    def _run(self, connection: Connection, batch: list[DatabaseJob], modes: set[JobMode]) -> None:
+        if "sync" in modes:
+            self._driver.execute("PRAGMA synchronous = FULL")
+        try:
+            with self._driver:
+                if "exclusive" not in modes:
+                    self._driver.execute("BEGIN" if modes == {"read"} else "BEGIN IMMEDIATE")
                 for job in batch:
-                    self._transact(connection, [job])
+                    job.error = None
+                    job.run(connection)
+        finally:
+            if "sync" in modes:
+                self._driver.execute("PRAGMA synchronous = NORMAL")
+
+
+class _ReadConnection(sqlite3.Connection):
+    """Remembers its cursors. One that was not read to its end would keep later reads on its old snapshot."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._cursors: list[sqlite3.Cursor] = []
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        self._cursors.append(cursor := super().cursor())
+        return cursor
+
+    def close_cursors(self) -> None:
+        while self._cursors:
+            self._cursors.pop().close()
+
+
+class SqliteReader(DatabaseReader):
+    """In WAL mode a read waits for no write, of this process or of another."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: Connection | None = None
+
+    def run(self, job: DatabaseJob) -> bool:
+        if self._connection is None:
+            try:
+                self._connection = _open(f"{self._path.absolute().as_uri()}?mode=rw", factory=_ReadConnection, uri=True)
+            except DBAPIError:  # as when the process is out of file descriptors
+                return False
+            self._connection.info[DRIVER].execute("PRAGMA query_only = ON")
+        driver: _ReadConnection = self._connection.info[DRIVER]
+        try:
+            with driver:
+                driver.execute("BEGIN")
+                job.run(self._connection)
+        except Exception as error:
+            job.error = _translate_error(error)
+        driver.close_cursors()
+        return True
+
+    def rest(self) -> None:
+        """Each job has ended its own transaction."""
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+
+
+def _open(file: Path | str, **options: Any) -> Connection:
+    def open_file() -> sqlite3.Connection:
+        # No isolation level: the driver must not begin transactions by itself.
+        return sqlite3.connect(file, LOCK_TIMEOUT, isolation_level=None, check_same_thread=False, **options)
+
+    connection = create_engine("sqlite://", creator=open_file, poolclass=NullPool, hide_parameters=True).connect()
+    connection.info[DRIVER] = connection.connection.driver_connection
+    return connection
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    return error.orig if isinstance(error, DBAPIError) and error.orig else error
+
+
+def _outage_of(error: Exception) -> str | None:
+    primary_code = getattr(_cause_of(error), "sqlite_errorcode", 0) & 0xFF
+    return _OUTAGES.get(primary_code)
 
 
 def _translate_error(error: Exception) -> Exception:
     if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
         return error.orig
-    cause = error.orig if isinstance(error, DBAPIError) else error
+    cause = _cause_of(error)
     if isinstance(cause, sqlite3.Error) and not isinstance(cause, sqlite3.IntegrityError):
         return Unavailable(f"The database failed: {cause}.")
     return error

@@ -14,8 +14,9 @@ from sqlalchemy import ColumnElement, Connection, func, select, text
 from agentpool.messages import now
 from agentpool.records import Run
 from agentpool.requests import Caller
-from agentpool.store import processes, shared_timestamps
+from agentpool.store import locks, processes, shared_timestamps
 from agentpool.store import runs as run_rows
+from agentpool.store import sessions as session_rows
 from agentpool.store.schema import UNFINISHED, interrupts, runs, sessions, stored_agents
 from agentpool.store.shared_timestamps import TimestampKey
 
@@ -62,6 +63,8 @@ def is_served_by_all(connection: Connection) -> bool:
 
 
 def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None:
+    """Inside a write, this locks the whole table, so that its rows are numbered in commit order."""
+    locks.lock(connection, stored_agents.name)
     row = connection.execute(_SELECT.where(_named(workspace, name))).first()
     return None if row is None else StoredAgent(*row)
 
@@ -77,6 +80,7 @@ def put(connection: Connection, agent: StoredAgent) -> None:
 
 
 def remove(connection: Connection, workspace: str, name: str) -> None:
+    locks.lock(connection, stored_agents.name)
     connection.execute(stored_agents.delete().where(_named(workspace, name)))
 
 
@@ -95,9 +99,15 @@ def retire_name(connection: Connection, workspace: str, name: str) -> None:
     connection.execute(runs.update().where(runs.c.node == name, in_its_sessions).values(node=former))
     connection.execute(sessions.update().where(sessions.c.node == name, in_workspace).values(node=former))
     granting = select(sessions.c.id, sessions.c.grants).where(in_workspace, sessions.c.grants != ())
+
+    def others(grants: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(grant for grant in grants if not grant.startswith(f"{name}:"))
+
     for session_id, grants in connection.execute(granting).all():
-        if (kept := tuple(grant for grant in grants if not grant.startswith(f"{name}:"))) != grants:
-            connection.execute(sessions.update().where(sessions.c.id == session_id).values(grants=kept))
+        if others(grants) != grants and (locked := session_rows.by_id(connection, session_id)):
+            connection.execute(
+                sessions.update().where(sessions.c.id == session_id).values(grants=others(locked.grants))
+            )
 
 
 def _version(connection: Connection) -> Version:

@@ -1,6 +1,6 @@
 """The store on a PostgreSQL server that several replicas share, and that may be unreachable for a while.
 
-One advisory lock serializes writes, as SQLite's single writer does. Appends take that lock in shared mode.
+Writes run side by side, under the locks of `agentpool.store.locks`.
 This package needs the `postgres` extra, and is imported only for a URL that names PostgreSQL.
 """
 
@@ -8,55 +8,43 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 import time
 import uuid
-from collections import deque
 from typing import Any
 
-import psycopg
-from sqlalchemy import URL, Connection, event
+from sqlalchemy import URL, Connection, Engine
 from sqlalchemy.exc import StatementError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.schema import CreateIndex
 
-from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
+from agentpool.errors import Unavailable
 from agentpool.store import migrations
-from agentpool.store.database import DATABASE_AWAY, TOPICS, Database, DatabaseJob, JobQueue, take_jobs
-from agentpool.store.postgres import connections
+from agentpool.store.database import DATABASE_AWAY, Database
+from agentpool.store.jobs import DatabaseJob, JobQueue
+from agentpool.store.postgres import connections, writers
 from agentpool.store.postgres.connections import (
     ALL_TOPICS,
+    BEGIN_READ,
     FAILURES,
     NotificationListener,
-    cause_of,
     discard,
     is_lost,
-    notify_statement,
     reason_of,
     send,
+    translate_error,
 )
+from agentpool.store.postgres.writers import BatchWriter, WaitingWriter, WriterContext
+from agentpool.store.readers import DatabaseReader
 
 logger = logging.getLogger(__name__)
 
-LOCK = int.from_bytes(b"agentpoo")
-RETRY_INTERVAL = 0.2
-STALLED_AFTER = connections.IDLE_TIMEOUT + 2
-"""A transaction that takes longer is not just waiting for a frozen replica's lock."""
-MAX_OUTAGE = 600
-"""Seconds after which even the jobs that wait for the server fail."""
+READERS = 3
+STALLED_AFTER = 7
+"""Seconds after which a server that has not finished a transaction counts as unreachable."""
 
-BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ"
-BEGIN_APPEND = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock_shared({LOCK})"
-BEGIN_WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({LOCK})"
-
-# Each writer's last commit number. After losing its connection during a commit, a writer checks it there.
-_RECEIPTS = "agentpool_receipts"
-_CREATE_RECEIPTS = (
-    f"CREATE TABLE {_RECEIPTS} (writer text PRIMARY KEY, number bigint NOT NULL, at timestamptz NOT NULL)"
-)
-
-
-class _ConnectionLost(Exception):
-    """The connection broke."""
+BEGIN_MIGRATION = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({int.from_bytes(b'agentpoo')})"
+"""Processes that start together take turns under this lock. Running replicas never take it."""
 
 
 class PostgresDatabase(Database):
@@ -66,67 +54,63 @@ class PostgresDatabase(Database):
         super().__init__()
         self.url = connections.with_defaults(url)
         self._id = uuid.uuid4().hex
-        self._connection: Connection | None = None
-        self._pending: deque[list[DatabaseJob]] = deque()
-        """The transactions to run, in their order."""
-        self._in_doubt = False
-        """Whether the first pending transaction may already have been committed."""
-        self._commits = 0
-        self._wrote = False
-        self._away_since: float | None = None
-        self._busy_since: float | None = None
+        self._writer: BatchWriter | None = None
+        self._listener: NotificationListener | None = None
+        self._is_stalled = False
 
     @property
     def location(self) -> str:
         return connections.display_url(self.url)
 
     @property
-    def is_unreachable(self) -> bool:
-        stalled = (since := self._busy_since) is not None and time.monotonic() - since > STALLED_AFTER
-        return stalled or self._away_since is not None
+    def outage(self) -> str | None:
+        if self._writer is None or self._listener is None:
+            return None
+        began = [since for since in (self._writer.busy_since, self._listener.busy_since) if since]
+        is_stalled = bool(began) and time.monotonic() - min(began) > STALLED_AFTER
+        if is_stalled != self._is_stalled:
+            self._is_stalled = is_stalled
+            stalled = f"The database has not finished a transaction for {STALLED_AFTER} s. New runs are refused."
+            logger.warning(stalled if is_stalled else "The transaction that had stalled is over")
+        return DATABASE_AWAY if is_stalled or self._writer.away_since is not None else None
 
     def _connect(self) -> Connection:
         try:
             with contextlib.ExitStack() as on_failure:
                 self._engine = connections.engine_for(self.url)
-                event.listen(self._engine, "before_cursor_execute", self._detect_write)
                 connections.check_pooler(self._engine)
                 connection = connections.connect(self._engine)
                 on_failure.callback(discard, connection)
                 # libpq has defaults for the name, but DBOS needs it in the URL.
                 self.url = self.url.set(database=connections.driver_of(connection).info.dbname)
-                # Replicas that start together take turns here. Importing Alembic can take longer than the timeout.
-                send(connection, f"{BEGIN_WRITE}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
+                # Importing Alembic can take longer than the usual timeout.
+                send(connection, f"{BEGIN_MIGRATION}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
                 migrations.upgrade(connection)
-                if connection.exec_driver_sql(f"SELECT to_regclass('{_RECEIPTS}')").scalar() is None:
-                    send(connection, _CREATE_RECEIPTS)
-                send(connection, f"DELETE FROM {_RECEIPTS} WHERE at < now() - interval '7 days'")
+                writers.prepare_receipts(connection)
                 connection.commit()
                 on_failure.pop_all()
-                self._connection = connection
                 return connection
         except (*FAILURES, StatementError, Unavailable) as error:
             raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 
+    def _new_readers(self) -> list[DatabaseReader]:
+        return [PostgresReader(self._engine) for _ in range(READERS)]
+
+    def _write_probe(self, connection: Connection) -> None:
+        writers.probe(connection)
+
     def _serve(self, connection: Connection, jobs: JobQueue) -> None:
-        listener = NotificationListener(self._engine, self._id, self._on_topics, lambda: self._repeated)
-        listener.start()
-        closing = False
-        while not closing:
-            batch, closing = take_jobs(jobs, RETRY_INTERVAL if self._connection is None else 60)
-            if batch:
-                self._pending.append(batch)
-            if closing:
-                self.waits_for_server = False
-            # A connection that broke while it was idle says nothing about the server, so a new one is tried.
-            tries = 1 if self._connection is None else 2
-            if not any(self._run_pending() for _ in range(tries)):
-                self._fail_pending()
-        listener.close()
-        if self._connection is not None:
-            with contextlib.suppress(*FAILURES):
-                send(self._connection, f"DELETE FROM {_RECEIPTS} WHERE writer = '{self._id}'")
-            discard(self._connection)
+        context = WriterContext(self._engine, self._id, self._report, lambda: self.waits_for_server)
+        waiting = WaitingWriter(context)
+        waiting_thread = threading.Thread(target=waiting.serve, args=(waiting.jobs,), name="store-waits", daemon=True)
+        self._writer = BatchWriter(context, connection, waiting, on_return=lambda: self._on_topics([ALL_TOPICS]))
+        self._listener = NotificationListener(self._engine, self._id, self._on_topics, lambda: self._repeated)
+        waiting_thread.start()
+        self._listener.start()
+        self._writer.serve(jobs)
+        waiting.jobs.put(None)
+        waiting_thread.join()
+        self._listener.close()
 
     def _on_topics(self, topics: list[str]) -> None:
         if self._jobs is not None:
@@ -134,114 +118,47 @@ class PostgresDatabase(Database):
                 lambda: self.on_change() if ALL_TOPICS in topics else self.on_topics(topics)
             )
 
-    def _run_pending(self) -> bool:
-        """Run the pending transactions. Return False if the connection failed."""
+
+class PostgresReader(DatabaseReader):
+    """Reads that were all waiting when a snapshot was taken share it, which saves two round trips for each."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._connection: Connection | None = None
+        self._snapshot_at: float | None = None
+
+    def run(self, job: DatabaseJob) -> bool:
         try:
-            self._busy_since = time.monotonic()
-            connection = self._connection or self._reconnect()
-            while self._pending:
-                self._busy_since = time.monotonic()
-                self._pending.extendleft(reversed(_separate_reads(self._pending.popleft())))
-                error = self._transact(connection, self._pending[0])
-                batch = self._pending.popleft()
-                if error and len(batch) > 1:  # retry each job alone, so that one failure does not undo the others
-                    self._pending.extendleft([job] for job in reversed(batch))
-                    continue
-                batch[0].error = error
-                self._report(batch)
-        except (_ConnectionLost, *FAILURES) as error:
-            if self._connection is not None:
-                discard(self._connection)
-                self._connection = None
-            elif self._away_since is None:
-                logger.warning("The database is away: %s", reason_of(error))
-                self._away_since = time.monotonic()
+            connection = self._connection = self._connection or connections.connect(self._engine)
+            if self._snapshot_at is None or self._snapshot_at <= job.submitted_at:
+                begin = BEGIN_READ if self._snapshot_at is None else f"ROLLBACK; {BEGIN_READ}"
+                self._snapshot_at = time.monotonic()
+                send(connection, begin)
+        except FAILURES:
+            self.close()
             return False
-        finally:
-            self._busy_since = None
-        return True
-
-    def _reconnect(self) -> Connection:
-        connection = self._connection = connections.connect(self._engine)
-        if self._in_doubt:
-            send(connection, BEGIN_WRITE)  # waits until the old connection's transaction is over
-            last = connection.exec_driver_sql(f"SELECT number FROM {_RECEIPTS} WHERE writer = '{self._id}'").scalar()
-            connection.commit()
-            self._in_doubt = False
-            if last == self._commits:
-                self._report(self._pending.popleft())
-        if self._away_since is not None:
-            logger.warning("The database is back after %.1f s", time.monotonic() - self._away_since)
-            self._away_since = None
-            self._on_topics([ALL_TOPICS])
-        return connection
-
-    def _fail_pending(self) -> None:
-        """Fail the jobs that do not wait for the server. A commit in doubt waits: its caller needs the outcome."""
-        waits = self.waits_for_server and time.monotonic() - (self._away_since or time.monotonic()) < MAX_OUTAGE
-        in_doubt = [self._pending.popleft()] if self._in_doubt and self.waits_for_server else []
-        self._in_doubt = bool(in_doubt)
-        jobs = [job for batch in self._pending for job in batch]
-        kept = [job for job in jobs if waits and job.waits_for_server]
-        self._pending = deque([*in_doubt, kept] if kept else in_doubt)
-        if refused := [job for job in jobs if not (waits and job.waits_for_server)]:
-            for job in refused:
-                job.error = Unavailable(DATABASE_AWAY)
-            self._report(refused)
-
-    def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> Exception | None:
-        """Commit the jobs, or else return what one of them raised. Raises `_ConnectionLost`."""
-        modes = {job.mode for job in batch} - {"read"}
         try:
-            send(connection, BEGIN_READ if not modes else BEGIN_APPEND if modes == {"append"} else BEGIN_WRITE)
-            if topics := {topic for job in batch for topic in self._run(connection, job)}:
-                self._commits += 1
-                self._in_doubt = True
-                receipt = (
-                    f"INSERT INTO {_RECEIPTS} VALUES ('{self._id}', {self._commits}, now()) "
-                    "ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at"
-                )
-                send(connection, f"{receipt}; {notify_statement(self._id, topics)}; COMMIT")
-            else:
-                send(connection, "COMMIT")
+            job.run(connection)
         except Exception as error:
             if is_lost(connection, error):
-                raise _ConnectionLost from error
-            self._in_doubt = False
-            send(connection, "ROLLBACK")
-            return _translate_error(error)
-        self._in_doubt = False
-        return None
+                self.close()
+                return False
+            job.error = translate_error(error)
+            self.rest()
+        return True
 
-    def _run(self, connection: Connection, job: DatabaseJob) -> set[str]:
-        """Run a job, and return the topics of what it wrote."""
-        topics = connection.info[TOPICS] = set[str]()
-        self._wrote = False
-        job.run(connection)
-        return topics or {ALL_TOPICS} if self._wrote else set()
+    def rest(self) -> None:
+        if self._connection is not None and self._snapshot_at is not None:
+            self._snapshot_at = None
+            try:
+                send(self._connection, "COMMIT")
+            except FAILURES:
+                self.close()
 
-    def _detect_write(self, connection: Connection, cursor: object, statement: str, *_: Any) -> None:
-        if connection is self._connection and not statement.startswith("SELECT"):
-            self._wrote = True
-
-
-def _separate_reads(batch: list[DatabaseJob]) -> list[list[DatabaseJob]]:
-    """Under the shared lock other replicas commit too, so a read among appends would not see one snapshot."""
-    if {job.mode for job in batch} != {"append", "read"}:
-        return [batch]
-    return [[job for job in batch if job.mode == mode] for mode in ("append", "read")]
-
-
-def _translate_error(error: Exception) -> Exception:
-    if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
-        return error.orig
-    match cause_of(error):
-        case psycopg.DataError() | psycopg.errors.ProgramLimitExceeded():
-            return InvalidRequest("A name or value is too long for the database, or has a character that it refuses.")
-        case psycopg.Error() if not isinstance(cause_of(error), psycopg.IntegrityError):
-            return Unavailable(f"The database failed: {reason_of(error)}.")
-        case _:
-            return error
+    def close(self) -> None:
+        if self._connection is not None:
+            discard(self._connection)
+        self._connection = self._snapshot_at = None
 
 
 @compiles(CreateIndex, "postgresql")

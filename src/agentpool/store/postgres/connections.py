@@ -13,9 +13,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, StatementError
 
-from agentpool.errors import InvalidRequest, Unavailable
+from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ MAX_PAYLOAD = 7000
 LISTEN_TIMEOUT = 0.2
 RECHECK_INTERVAL = 5
 """A notification may be lost, so all followers are woken this often, in seconds."""
+
+BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ"
 
 FAILURES = (psycopg.Error, DBAPIError)
 
@@ -140,6 +142,19 @@ def reason_of(error: BaseException) -> str:
     return str(cause_of(error)).partition("\n")[0]
 
 
+def translate_error(error: Exception) -> Exception:
+    """The error that a job's caller gets."""
+    if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
+        return error.orig
+    match cause_of(error):
+        case psycopg.DataError() | psycopg.errors.ProgramLimitExceeded():
+            return InvalidRequest("A name or value is too long for the database, or has a character that it refuses.")
+        case psycopg.Error() if not isinstance(cause_of(error), psycopg.IntegrityError):
+            return Unavailable(f"The database failed: {reason_of(error)}.")
+        case _:
+            return error
+
+
 def notify_statement(sender: str, topics: Collection[str]) -> str:
     """The statement that sends topics to the other replicas when its transaction commits."""
     payload = " ".join(topics)
@@ -148,7 +163,7 @@ def notify_statement(sender: str, topics: Collection[str]) -> str:
 
 
 class NotificationListener(threading.Thread):
-    """Receives other replicas' topics on a second connection.
+    """Receives other replicas' topics on a connection of its own.
 
     It also runs the work of `Database.repeat`, such as the heartbeat, since this connection never waits for a lock.
     """
@@ -161,6 +176,8 @@ class NotificationListener(threading.Thread):
         repeated: Callable[[], tuple[Callable[[Connection], object], float] | None],
     ) -> None:
         super().__init__(name="store-listener", daemon=True)
+        self.busy_since: float | None = None
+        """When the repeated work that is under way began."""
         self._engine = engine
         self._own_id = own_id
         self._on_topics = on_topics
@@ -178,6 +195,7 @@ class NotificationListener(threading.Thread):
                 try:
                     self._listen(connection)
                 finally:
+                    self.busy_since = None
                     discard(connection)
             except FAILURES as error:
                 logger.debug("Cannot listen to the database: %s", reason_of(error))
@@ -189,9 +207,11 @@ class NotificationListener(threading.Thread):
         while not self._closing.is_set():
             if (repeated := self._repeated()) and time.monotonic() >= next_repeat:
                 next_repeat = time.monotonic() + repeated[1]
+                self.busy_since = time.monotonic()
                 send(connection, "BEGIN")
                 repeated[0](connection)
                 connection.commit()
+                self.busy_since = None
             if time.monotonic() >= next_recheck:
                 next_recheck = time.monotonic() + RECHECK_INTERVAL
                 self._on_topics([ALL_TOPICS])

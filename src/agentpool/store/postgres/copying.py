@@ -12,7 +12,7 @@ from sqlalchemy import Connection, NullPool, Table, create_engine, exists, func,
 
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store import migrations, processes, schema
-from agentpool.store.postgres import BEGIN_WRITE, PostgresDatabase, connections
+from agentpool.store.postgres import BEGIN_MIGRATION, PostgresDatabase, connections
 from agentpool.store.postgres.connections import FAILURES, cause_of, reason_of
 from agentpool.store.sqlite import LOCK_TIMEOUT
 
@@ -55,10 +55,10 @@ def _locked_file(path: Path) -> Generator[Connection]:
 
 @contextmanager
 def _transaction(target: PostgresDatabase) -> Generator[Connection]:
-    """A transaction that holds the write lock, so that a replica which starts meanwhile waits."""
+    """A transaction that holds the lock for migrations, so that a replica which starts meanwhile waits."""
     connection = connections.engine_for(target.url).connect()
     try:
-        connections.send(connection, BEGIN_WRITE)
+        connections.send(connection, BEGIN_MIGRATION)
         yield connection
         connections.send(connection, "COMMIT")
     finally:

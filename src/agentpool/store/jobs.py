@@ -1,0 +1,64 @@
+"""The jobs that the event loop hands to the store's threads."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sqlalchemy import Connection
+
+JobMode = Literal["read", "write", "sync", "exclusive"]
+
+JOB = "agentpool.job"
+"""The key of the running job in `Connection.info`."""
+
+MAX_OUTAGE = 600
+"""Seconds after which even the jobs that wait for the database fail."""
+
+
+@dataclass(slots=True, eq=False)
+class DatabaseJob:
+    """A function to run in a transaction, and its result or error."""
+
+    work: Callable[[Connection], Any]
+    mode: JobMode
+    future: asyncio.Future[Any] | None = None
+    waits_for_server: bool = False
+    """Whether the job outlasts an outage. See `wait_for_database`."""
+    submitted_at: float = field(default_factory=time.monotonic)
+    result: Any = None
+    error: Exception | None = None
+    ended_runs: Sequence[tuple[str, str]] = ()
+    last_lock: tuple[str, ...] | None = None
+    """The lock that the job last asked PostgreSQL for."""
+    conflicts: int = 0
+    """How often the job ran again because of a row that another transaction added or deleted meanwhile."""
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.submitted_at
+
+    def run(self, connection: Connection) -> None:
+        connection.info[JOB], self.ended_runs = self, ()
+        self.result = self.work(connection)
+        del connection.info[JOB]
+
+
+JobQueue = queue.SimpleQueue[DatabaseJob | None]
+"""None tells the thread to stop."""
+
+
+def take_jobs(jobs: JobQueue, timeout: float) -> tuple[list[DatabaseJob], bool]:
+    """Wait for a job, then take all that are queued. Also return whether the queue has ended."""
+    taken: list[DatabaseJob | None] = []
+    with contextlib.suppress(queue.Empty):
+        taken.append(jobs.get(timeout=timeout))
+        while not jobs.empty():
+            taken.append(jobs.get())
+    batch = [job for job in taken if job]
+    return batch, len(batch) < len(taken)
