@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.messages import Message
@@ -58,12 +58,13 @@ class Caller:
         if not (name.strip() and len(name) <= MAX_USER_NAME and name.isprintable()):
             raise InvalidRequest(f"An end user's name must be 1 to {MAX_USER_NAME} printable characters.")
         roles = ("basic",) if "basic" in self.roles else ()  # this role only takes rights away
-        return replace(self, user=self.end_user_prefix + name, roles=roles, can_name_end_users=False)
+        holder = quote(self.user, safe="@", errors="surrogatepass")  # without a colon, so that no two names collide
+        return replace(self, user=f"{END_USER_PREFIX}{holder}:{name}", roles=roles, can_name_end_users=False)
 
     @property
-    def end_user_prefix(self) -> str:
-        """The start of its end users' names. Its own name is quoted, so no caller's prefix begins with another's."""
-        return f"{END_USER_PREFIX}{quote(self.user, safe='@', errors='surrogatepass')}:"
+    def key_holder(self) -> str:
+        """The user whose credential this caller came with. For an end user, that is the user who named them."""
+        return unquote(self.user.split(":")[1]) if self.user.startswith(END_USER_PREFIX) else self.user
 
 
 @dataclass(frozen=True, slots=True)

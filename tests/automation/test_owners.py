@@ -48,15 +48,17 @@ async def test_a_schedule_stops_and_reports_it_while_its_owner_has_no_key(upstre
         ((), {"roles": ["basic"]}, False),
         ((), {"agents": ["desk"]}, False),
         ((), {"workspace": "elsewhere"}, False),
+        ((), {"budget": "5/day"}, False),
     ],
 )
-def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, may_run):
-    host = AgentPool(guarded(upstream, ANN | key), db="memory").get_context()
-    assert (credential_problem(host, Caller("ann", roles=roles)) is None) == may_run
+async def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, may_run):
+    async with AgentPool(guarded(upstream, ANN | key), db="memory") as pool:
+        assert (await credential_problem(pool.get_context(), Caller("ann", roles=roles)) is None) == may_run
 
 
-def test_the_local_user_and_users_with_a_jwt_need_no_key(upstream):
-    keys_only = AgentPool(guarded(upstream), db="memory").get_context()
+async def test_the_local_user_and_users_with_a_jwt_need_no_key(upstream):
+    async with AgentPool(guarded(upstream), db="memory") as keys_only:
+        assert await credential_problem(keys_only.get_context(), keys_only.service.local_caller) is None
     jwt = {"secret": "s" * 32, "issuer": "us", "audience": "agentpool"}
-    assert credential_problem(keys_only, keys_only.local_caller) is None
-    assert credential_problem(AgentPool(guarded(upstream, jwt=jwt), db="memory").get_context(), Caller("ann")) is None
+    with_jwt = AgentPool(guarded(upstream, jwt=jwt), db="memory").get_context()
+    assert await credential_problem(with_jwt, Caller("ann")) is None

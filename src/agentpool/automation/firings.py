@@ -201,7 +201,8 @@ class FiringService:
             host, caller = self._hosts(), request.caller
             is_local = (caller.user, caller.workspace) == (host.local_caller.user, host.local_caller.workspace)
             # The manifest's own triggers have the roles that it gives them, and depend on no key.
-            if not (is_local and request.node in host.registry) and (problem := credential_problem(host, caller)):
+            needs_key = not (is_local and request.node in host.registry)
+            if needs_key and (problem := await credential_problem(host, caller)):
                 raise Forbidden(problem)
             run = await self._runner.submit(request)
         except (TooManyRequests, Unavailable):  # retried when the lease expires

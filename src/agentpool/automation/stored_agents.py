@@ -22,7 +22,7 @@ from agentpool.messages import now
 from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.requests import Caller
 from agentpool.runs import transitions
-from agentpool.store import shared_timestamps, stored_agents
+from agentpool.store import audit, shared_timestamps, stored_agents
 from agentpool.store.database import Database
 from agentpool.store.shared_timestamps import TimestampKey
 from agentpool.store.stored_agents import StoredAgent, Version
@@ -109,7 +109,7 @@ class StoredAgentService:
     async def create(self, caller: Caller, definition: AgentDefinition) -> SavedAgent:
         """Raises `InvalidRequest`, `Forbidden`, or `Conflict` if the name is taken or the workspace is full."""
         check_author(self._hosts().manifest, caller)
-        return await self._save(None, caller, definition)
+        return await self._save(caller, None, caller, definition)
 
     async def replace(self, caller: Caller, name: str, definition: AgentDefinition) -> SavedAgent:
         """Replace a definition. A webhook that is left out keeps its URL. Raises as `create` does."""
@@ -119,29 +119,24 @@ class StoredAgentService:
         check_author(self._hosts().manifest, caller)
         kept = {key: channel.webhook or _stored_webhook(old, key) for key, channel in definition.channels()}
         owner = caller if caller.user == old.owner.user else old.owner
-        return await self._save(old, owner, definition.with_webhooks(kept))
+        return await self._save(caller, old, owner, definition.with_webhooks(kept))
 
     async def set_status(self, caller: Caller, name: str, status: AgentStatus) -> SavedAgent:
         """Raises as `create` does. Stopping an agent skips the checks, so that a faulty one can be stopped too."""
         old = await self._owned_record(caller, name)
         definition = _parse_definition(old).model_copy(update={"status": status})
         if status == "draft" or (status == "paused" and not old.is_draft):
-            return await self._save(old, old.owner, definition, check=False)
+            return await self._save(caller, old, old.owner, definition, check=False)
         return await self.replace(caller, name, definition)
 
     async def delete(self, caller: Caller, name: str) -> None:
         """Delete an agent. Its sessions stay, and its queued and waiting runs fail."""
-        old, host, key = await self._owned_record(caller, name), self._hosts(), TargetKey(caller.workspace, name)
-        is_replaced_by_manifest = name in host.registry and TriggerTarget.of(host, host.registry[name]).key == key
+        old, host = await self._owned_record(caller, name), self._hosts()
+        owner = TriggerTarget.of(host, host.registry[name]).caller if name in host.registry else None
 
         def delete(connection: Connection) -> None:
             _check_unchanged(connection, old)
-            stored_agents.remove(connection, caller.workspace, name)
-            if not is_replaced_by_manifest:
-                clear_target(connection, key)
-            if name not in host.registry:
-                _fail_idle_runs(connection, caller.workspace, name)
-                shared_timestamps.put(connection, key.timestamp("deleted"), now())
+            delete_agent(connection, caller, old, replaced_in=owner and owner.workspace)
 
         await self._commit(self._database.sync(delete))
 
@@ -173,7 +168,7 @@ class StoredAgentService:
         raise NotFound(f"There is no stored agent {name!r}.")
 
     async def _save(
-        self, old: StoredAgent | None, owner: Caller, definition: AgentDefinition, *, check: bool = True
+        self, caller: Caller, old: StoredAgent | None, owner: Caller, definition: AgentDefinition, *, check: bool = True
     ) -> SavedAgent:
         host, name, key = self._hosts(), definition.name, TargetKey(owner.workspace, definition.name)
         if name in host.registry:
@@ -195,6 +190,8 @@ class StoredAgentService:
                 _start_afresh(connection, key)
             shared_timestamps.lock_node(connection, *key)
             stored_agents.put(connection, record)
+            action, details = "agent.updated" if old else "agent.created", {"status": definition.status}
+            audit.record(connection, action, caller, name, user=owner.user, details=details)
             scheduler.set_schedule(connection, key, definition.trigger, time)
             if definition.status == "paused":
                 shared_timestamps.advance(connection, key.timestamp("pause"), time, owner.user)
@@ -228,6 +225,18 @@ class StoredAgentService:
                     await self._database.write(
                         stored_agents.confirm_version, self._hosts().runner.process_id, self._version
                     )
+
+
+def delete_agent(connection: Connection, caller: Caller, agent: StoredAgent, *, replaced_in: str | None) -> None:
+    """If one of the pool's own nodes has taken the agent's name, `replaced_in` is the workspace of its triggers."""
+    key = TargetKey(caller.workspace, agent.name)
+    stored_agents.remove(connection, *key)
+    if replaced_in != key.workspace:
+        clear_target(connection, key)
+    if replaced_in is None:
+        _fail_idle_runs(connection, *key)
+        shared_timestamps.put(connection, key.timestamp("deleted"), now())
+    audit.record(connection, "agent.deleted", caller, agent.name, user=agent.owner.user)
 
 
 def _start_afresh(connection: Connection, key: TargetKey) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from agentpool.manifest.triggers import ChannelConfig, TriggerConfig, effective_name
 from agentpool.nodes.node import AnyNode, HostContext
 from agentpool.requests import Caller
+from agentpool.store import api_keys
 from agentpool.store.outbox import NoticeAddress
 from agentpool.store.shared_timestamps import TimestampKey, TimestampKind
 from agentpool.tools.policy import meets_level
@@ -61,16 +62,20 @@ def all_targets(host: HostContext) -> dict[TargetKey, TriggerTarget]:
     return {target.key: target for target in targets}
 
 
-def credential_problem(host: HostContext, owner: Caller) -> str | None:
-    """Why no run may start as this user any more. None if one may, or if the manifest does not show it.
+async def credential_problem(host: HostContext, owner: Caller) -> str | None:
+    """Why no run may start as this user any more. None if one may, or if the pool cannot tell.
 
     Unattended work continues only while its owner could still request it.
     """
     auth = host.manifest.server.auth
-    if auth is None or auth.jwt or auth.custom:  # these know a user only during a request
+    used_stored_key = (owner.key_id or "").startswith(api_keys.ID_PREFIX)
+    if auth is None or ((auth.jwt or auth.custom) and not used_stored_key):  # these know a user only during a request
         return None
-    known = [host.local_caller, *(Caller(key.user, key.workspace, key.roles, key.agents) for key in auth.api_keys)]
-    credentials = [each for each in known if (each.user, each.workspace) == (owner.user, owner.workspace)]
+    stored = await host.storage.read(api_keys.active, owner.workspace, owner.key_holder) if auth.stored_keys else []
+    known = [host.local_caller, *auth.key_callers.values(), *(key.caller for key in stored)]
+    credentials = [each for each in known if (each.user, each.workspace) == (owner.key_holder, owner.workspace)]
+    if owner.user != owner.key_holder:
+        credentials = [each for each in credentials if each.can_name_end_users]
     if not credentials:
         return f"Its owner, {owner.user}, no longer has an API key."
     if not any(_has_rights_of(current, owner) for current in credentials):
@@ -81,4 +86,5 @@ def credential_problem(host: HostContext, owner: Caller) -> str | None:
 def _has_rights_of(current: Caller, saved: Caller) -> bool:
     # The role `basic` takes rights away, so it is compared by the permission level that it leaves.
     has_level = meets_level(current, "standard") or not meets_level(saved, "standard")
-    return current.agents in (None, saved.agents) and has_level and {*saved.roles} <= {*current.roles, "basic"}
+    has_limits = current.agents in (None, saved.agents) and current.budget in (None, saved.budget)
+    return has_limits and has_level and {*saved.roles} <= {*current.roles, "basic"}

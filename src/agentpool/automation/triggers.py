@@ -27,7 +27,7 @@ from agentpool.nodes.node import HostLookup
 from agentpool.records import AlertCheck, Page, Run
 from agentpool.requests import Caller
 from agentpool.runs.runner import Runner
-from agentpool.store import firings, outbox, runs, shared_timestamps
+from agentpool.store import audit, firings, outbox, runs, shared_timestamps
 from agentpool.store.database import Database
 from agentpool.store.outbox import NoticeAddress, OutboxMessage
 
@@ -197,7 +197,9 @@ class TriggerService:
     async def states(self, caller: Caller, name: str) -> list[TriggerState]:
         """The state of each of a node's triggers. Raises `Forbidden`."""
         target = self._owned_target(caller, name)
-        return await self._database.read(_trigger_states, target, credential_problem(self._hosts(), target.caller))
+        return await self._database.read(
+            _trigger_states, target, await credential_problem(self._hosts(), target.caller)
+        )
 
     def alerts_of(self, caller: Caller, name: str) -> tuple[AlertConfig, ...]:
         """Raises `Forbidden`."""
@@ -216,12 +218,16 @@ class TriggerService:
     ) -> Page[Execution]:
         """A node's runs that the caller may see, the newest first."""
         node = self._target(caller, name).node.name
-        return await self._database.read(_list_executions, caller, node, triggered=triggered, after=after, limit=limit)
+        page = await self._database.read(_list_executions, caller, node, triggered=triggered, after=after, limit=limit)
+        await audit.record_listing(self._database, caller, (item.session_id for item in page.items))
+        return page
 
     async def statistics(self, caller: Caller, name: str) -> Statistics:
         """Totals over those of a node's runs that the caller may see."""
         target = self._target(caller, name)
-        return await self._database.read(_statistics, caller, target, credential_problem(self._hosts(), target.caller))
+        return await self._database.read(
+            _statistics, caller, target, await credential_problem(self._hosts(), target.caller)
+        )
 
     def _target(self, caller: Caller, name: str) -> TriggerTarget:
         host = self._hosts()

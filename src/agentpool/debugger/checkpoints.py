@@ -17,7 +17,7 @@ from agentpool.errors import Failure, NotFound
 from agentpool.messages import Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
-from agentpool.store import runs, sessions, transcripts
+from agentpool.store import audit, runs, sessions, transcripts
 from agentpool.store.journal import CheckpointStatus, Journal, StepEdit, StoredCheckpoint
 
 Redact = Callable[[str], str]
@@ -161,6 +161,7 @@ def fork_before(connection: Connection, caller: Caller, run: Run) -> tuple[Sessi
         connection, caller, forked_from=source.id, forked_at=earlier[-1].id if earlier else None, **inherited
     )
     transcripts.append(connection, ((fork.id, replace(message, run_id=None)) for message in earlier))
+    audit.record_fork(connection, caller, source, fork)
     return fork, sent
 
 

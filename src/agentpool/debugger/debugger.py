@@ -23,7 +23,7 @@ from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import RERUN_OF, Run
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.runs.runner import Runner
-from agentpool.store import logs, runs, sessions
+from agentpool.store import audit, logs, runs, sessions
 from agentpool.store.journal import Journal, StepEdit
 from agentpool.store.logs import RunChanges
 
@@ -40,7 +40,9 @@ class Debugger:
 
     async def history(self, caller: Caller, run_id: str) -> CheckpointHistory:
         await self._runner.bus.flush(run_id)
-        return await self._database.read(CheckpointHistory, caller, run_id, self._host().redact)
+        history = await self._database.read(CheckpointHistory, caller, run_id, self._host().redact)
+        await audit.record_reads(self._database, caller, history.run.session_id)
+        return history
 
     async def timeline(self, caller: Caller, run_id: str) -> tuple[Run, list[Span], Outline | None]:
         """A run, its spans, and the graph that it ran, if that is still known."""

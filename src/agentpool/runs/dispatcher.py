@@ -22,7 +22,7 @@ from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecutio
 from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import EVENT_RETENTION
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import interrupts, logs, processes, runs, sessions
+from agentpool.store import audit, interrupts, logs, processes, runs, sessions
 from agentpool.store.database import Database
 
 logger = logging.getLogger(__name__)
@@ -255,7 +255,7 @@ class RunMaintenance:
         self._bus = bus
         self._dispatcher = dispatcher
         self._host = host
-        self._last_started = self._recover_after = self._next_prune = now()
+        self._last_started = self._recover_after = self._next_prune = self._next_audit_prune = now()
         self._retention_applied_at: datetime | None = None
 
     async def serve(self) -> None:
@@ -282,6 +282,10 @@ class RunMaintenance:
             await self._dispatcher.prune(now() - PRUNE_INTERVAL)
         if retention := self._host().manifest.storage.retention:
             await self._apply_retention(timedelta(seconds=retention))
+        if (retention := self._host().manifest.storage.audit_retention) and now() >= self._next_audit_prune:
+            period = timedelta(seconds=retention)
+            if await self._database.write(audit.prune, now() - period) < audit.ENTRIES_PER_PRUNE:
+                self._next_audit_prune = now() + min(period, PRUNE_INTERVAL)
 
     async def _apply_retention(self, period: timedelta) -> None:
         """Delete one batch of old sessions at a time, so that a backlog does not delay the writes of runs."""

@@ -23,7 +23,7 @@ from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
 from agentpool.records import Page, Run, Session
 from agentpool.requests import Caller
-from agentpool.store import runs, sessions, transcripts
+from agentpool.store import audit, runs, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
 
@@ -89,7 +89,10 @@ class SessionService:
         return await self._database.write(sessions.create, caller, alias=alias, **values)
 
     async def get(self, caller: Caller, name: str) -> Session:
-        return await self._database.read(sessions.get, caller, name)
+        session = await self._database.read(sessions.get, caller, name)
+        if session.user != caller.user:
+            await audit.record_reads(self._database, caller, session.id)
+        return session
 
     async def recent(
         self,
@@ -101,17 +104,22 @@ class SessionService:
         limit: int = 50,
     ) -> Page[Session]:
         """The most recently used first, without the sessions of members and subagents."""
-        return await self._database.read(sessions.recent, caller, node=node, cwd=cwd, after=after, limit=limit)
+        page = await self._database.read(sessions.recent, caller, node=node, cwd=cwd, after=after, limit=limit)
+        await audit.record_listing(self._database, caller, (session.id for session in page.items))
+        return page
 
     async def search(
         self, caller: Caller, phrase: str, *, node: str | None = None, after: str | None = None, limit: int = 50
     ) -> Page[Session]:
         """Like `recent`, but only the sessions whose title, alias or messages contain the phrase."""
-        return await self._database.read(sessions.search, caller, phrase, node=node, after=after, limit=limit)
+        page = await self._database.read(sessions.search, caller, phrase, node=node, after=after, limit=limit)
+        await audit.record_listing(self._database, caller, (session.id for session in page.items))
+        return page
 
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
         """Set `title`, `metadata`, `node`, `cwd` or `state`."""
         await self._check_folder(caller, values.get("cwd"))
+        await self._record_read(caller, name)
 
         def update(connection: Connection) -> Session:
             session_id = sessions.get(connection, caller, name).id
@@ -124,7 +132,9 @@ class SessionService:
         """Delete a session with its runs and child sessions, stopping any run in progress. Its forks stay."""
 
         def delete(connection: Connection) -> None:
-            sessions.delete(connection, _root_session(connection, caller, name).id)
+            session = _root_session(connection, caller, name)
+            sessions.delete(connection, session.id)
+            audit.record(connection, "session.deleted", caller, session.id, user=session.user)
 
         await self._database.write(delete)
         self._database.on_change()
@@ -135,6 +145,7 @@ class SessionService:
 
     async def history(self, caller: Caller, name: str, *, with_undone: bool = False) -> SessionHistory:
         """A session as it is shown to a person: its messages, and the failures of its runs."""
+        await self._record_read(caller, name)
         return await self._database.read(_history, caller, name, with_undone)
 
     async def page_of_messages(
@@ -177,7 +188,9 @@ class SessionService:
         """Delete a session's messages, runs and child sessions. Raises `Conflict` while a run is unfinished."""
 
         def clear(connection: Connection) -> None:
-            sessions.clear(connection, _idle_session(connection, caller, name).id)
+            session = _idle_session(connection, caller, name)
+            sessions.clear(connection, session.id)
+            audit.record(connection, "session.cleared", caller, session.id, user=session.user)
 
         await self._database.write(clear)
 
@@ -200,6 +213,7 @@ class SessionService:
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
             transcripts.append(connection, ((created.id, replace(message, run_id=None)) for message in messages))
+            audit.record_fork(connection, caller, source, created)
             return created
 
         return await self._database.write(fork)
@@ -236,13 +250,20 @@ class SessionService:
             chosen = [m for m in (parts.undone if undone else parts.kept) if run_id in (None, m.run_id)]
             return net_changes(_with_child_messages(connection, caller, session.id, chosen))
 
+        await self._record_read(caller, name)
         return await self._database.read(changes)
 
     async def lineage(self, caller: Caller, name: str) -> SessionRelatives:
+        await self._record_read(caller, name)
         return await self._database.read(_lineage, caller, name)
 
     async def summary(self, caller: Caller, name: str) -> SessionTotals:
+        await self._record_read(caller, name)
         return await self._database.read(_summary, caller, name)
+
+    async def _record_read(self, caller: Caller, name: str) -> None:
+        if caller.is_admin and name.isprintable():  # someone else's session can be named only by its id
+            await audit.record_reads(self._database, caller, name)
 
     async def _check_folder(self, caller: Caller, cwd: str | None) -> None:
         if cwd is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -11,9 +11,10 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, exists, select
 
 from agentpool.errors import Forbidden
 from agentpool.messages import as_json, now
-from agentpool.records import Page
+from agentpool.records import Page, Session
 from agentpool.requests import Caller
-from agentpool.store.database import Database
+from agentpool.store import locks
+from agentpool.store.database import Database, announce
 from agentpool.store.schema import audit, matching, sessions
 from agentpool.store.statements import fetch_page
 
@@ -90,20 +91,20 @@ def record_in_session(
     record(connection, action, actor, target, workspace=owner.workspace, user=owner.user, **parts)
 
 
-async def record_reads(
-    database: Database, caller: Caller, *session_ids: str, action: ReadAction = "session.read"
-) -> None:
-    """Record those of these sessions that are not the caller's own. Await this before showing them."""
-    if caller.is_admin and session_ids and await database.read(_unrecorded_reads, caller, session_ids, action):
-        await database.write(write_reads, caller, session_ids, action)
+def record_fork(connection: Connection, caller: Caller, source: Session, fork: Session) -> None:
+    """Record a copy of someone else's session. Erasing that user finds the copy by this entry."""
+    if source.user != caller.user:
+        record(connection, "session.forked", caller, fork.id, user=source.user, details={"source": source.id})
 
 
-def write_reads(
-    connection: Connection, caller: Caller, session_ids: Collection[str], action: ReadAction = "session.read"
-) -> None:
-    """`record_reads`, inside a transaction."""
-    for session_id, owner in _unrecorded_reads(connection, caller, session_ids, action):
-        record(connection, action, caller, session_id, user=owner)
+async def record_reads(database: Database, caller: Caller, *session_ids: str) -> None:
+    """Record that an admin reads these sessions, except for their own. Await this before showing them."""
+    await _record_access(database, caller, session_ids, "session.read")
+
+
+async def record_listing(database: Database, caller: Caller, session_ids: Iterable[str]) -> None:
+    """Like `record_reads`, for a list that shows a part of each session, such as a title or a prompt."""
+    await _record_access(database, caller, session_ids, "session.listed")
 
 
 def recent(
@@ -134,13 +135,27 @@ class AuditLog:
         return await self._database.read(recent, caller.workspace, query, after=after, limit=limit)
 
 
+async def _record_access(database: Database, caller: Caller, session_ids: Iterable[str], action: ReadAction) -> None:
+    if not caller.is_admin or not (ids := {*session_ids}):
+        return
+
+    def write(connection: Connection) -> None:
+        locks.lock(connection, "reads", caller.workspace, caller.user)
+        for session_id, owner in _unrecorded_reads(connection, caller, ids, action):
+            record(connection, action, caller, session_id, user=owner)
+        announce(connection, audit.name)  # a topic without followers, so that none is woken
+
+    if await database.read(_unrecorded_reads, caller, ids, action):
+        await database.write(write)
+
+
 def _unrecorded_reads(
     connection: Connection, caller: Caller, session_ids: Collection[str], action: ReadAction
 ) -> list[tuple[str, str]]:
     """The id and owner of each session that is someone else's and has no recent entry."""
     same = audit.c.target == sessions.c.id, matching(audit, action=action, actor=caller.user)
     recorded = exists().where(*same, audit.c.at > now() - READ_INTERVAL)
-    foreign = sessions.c.id.in_({*session_ids}), sessions.c.user != caller.user
+    foreign = sessions.c.id.in_(session_ids), sessions.c.workspace == caller.workspace, sessions.c.user != caller.user
     return [
         (row.id, row.user) for row in connection.execute(select(*sessions.c["id", "user"]).where(*foreign, ~recorded))
     ]

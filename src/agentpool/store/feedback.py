@@ -14,6 +14,7 @@ from agentpool.ids import new_id
 from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.requests import Caller
+from agentpool.store import audit
 from agentpool.store import runs as run_rows
 from agentpool.store.database import Database
 from agentpool.store.schema import feedback, runs, sessions
@@ -98,7 +99,9 @@ def get(connection: Connection, caller: Caller, feedback_id: str) -> Feedback:
 
 
 def delete(connection: Connection, caller: Caller, feedback_id: str) -> None:
-    connection.execute(feedback.delete().where(feedback.c.id == get(connection, caller, feedback_id).id))
+    given = get(connection, caller, feedback_id)
+    if connection.execute(feedback.delete().where(feedback.c.id == given.id)).rowcount:
+        audit.record(connection, "feedback.deleted", caller, given.id, user=given.user)
 
 
 def recent(
@@ -169,13 +172,17 @@ class FeedbackService:
         return await self._database.write(save, caller, run_id, given)
 
     async def get(self, caller: Caller, feedback_id: str) -> Feedback:
-        return await self._database.read(get, caller, feedback_id)
+        given = await self._database.read(get, caller, feedback_id)
+        await audit.record_reads(self._database, caller, given.session_id)
+        return given
 
     async def delete(self, caller: Caller, feedback_id: str) -> None:
         await self._database.write(delete, caller, feedback_id)
 
     async def recent(self, caller: Caller, query: FeedbackQuery, *, after: str | None, limit: int) -> Page[Feedback]:
-        return await self._database.read(recent, caller, query, after=after, limit=limit)
+        page = await self._database.read(recent, caller, query, after=after, limit=limit)
+        await audit.record_listing(self._database, caller, (item.session_id for item in page.items))
+        return page
 
     async def totals(self, caller: Caller, query: FeedbackQuery) -> list[FeedbackTotals]:
         return await self._database.read(totals, caller, query)

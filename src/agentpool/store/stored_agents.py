@@ -69,6 +69,12 @@ def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None
     return None if row is None else StoredAgent(*row)
 
 
+def created_by(connection: Connection, workspace: str, user: str) -> list[StoredAgent]:
+    locks.lock(connection, stored_agents.name)
+    rows = connection.execute(_SELECT.where(stored_agents.c.workspace == workspace))
+    return [agent for agent in (StoredAgent(*row) for row in rows) if agent.owner.user == user]
+
+
 def count(connection: Connection, workspace: str) -> int:
     return connection.execute(select(func.count()).where(stored_agents.c.workspace == workspace)).scalar_one()
 
