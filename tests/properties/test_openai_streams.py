@@ -14,6 +14,7 @@ from agentpool_server.protocols.openai.responses.request import ResponseRequest
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
 from tests.properties.logs import said
 from tests.properties.streams import ending_of, for_any_log, frames_in, stream
+from tests.support.runs import LOCAL
 
 FINISH_REASONS = {"max_tokens": "length", "refusal": "content_filter", "client_calls": "tool_calls"}
 LAST_EVENTS = {
@@ -29,7 +30,7 @@ RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_error(log):
     for run, events in log.segments():
         segment, ending = RunSegment.first(run), ending_of(events)
-        body = await stream(log, run, StreamedCompletion(segment, "desk", with_usage=True), after=run.cursor)
+        body = await stream(log, run, StreamedCompletion(segment, LOCAL, "desk", with_usage=True), after=run.cursor)
         assert all(frame.keys() == {"data"} for frame in frames_in(body))
         *chunks, last = [frame["data"] for frame in frames_in(body)]
         state = ChatCompletionStreamState()
@@ -45,7 +46,7 @@ async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_erro
         assert (reason, chunks[-1]["choices"], last) == (FINISH_REASONS.get(ending, "stop"), [], "[DONE]")
         streamed = state.current_completion_snapshot.choices[0].message
         assert bool(streamed.tool_calls) == (ending == "client_calls")
-        whole = WholeCompletion(segment, "desk")
+        whole = WholeCompletion(segment, LOCAL, "desk")
         for event in events:
             whole.add(event, run.cursor)
         content = whole.outcome["choices"][0]["message"]["content"]
@@ -61,7 +62,7 @@ async def test_a_response_stream_closes_each_item_ends_once_and_resumes_with_the
     for run, events in log.segments():
         segment = RunSegment.first(run)
         stored = StoredResponse(start=segment.start, echo=ResponseRequest(model="desk").echo(), input=[], guidance=[])
-        frames = frames_in(await stream(log, run, ResponseConverter(stored, segment, -1), after=run.cursor))
+        frames = frames_in(await stream(log, run, ResponseConverter(stored, segment, LOCAL, -1), after=run.cursor))
         assert all(frame["event"] == frame["data"]["type"] for frame in frames)
         sent, ending = [frame["data"] for frame in frames], ending_of(events)
         state = ResponseStreamState(input_tools=omit, text_format=omit)
@@ -79,7 +80,7 @@ async def test_a_response_stream_closes_each_item_ends_once_and_resumes_with_the
         messages = [item for item in sent[-1]["response"]["output"] if item["type"] == "message"]
         assert "".join(item["content"][0]["text"] for item in messages) == "".join(said(events).values())
         middle = len(sent) // 2 - 1
-        resumed = frames_in(await stream(log, run, ResponseConverter(stored, segment, middle), after=run.cursor))
+        resumed = frames_in(await stream(log, run, ResponseConverter(stored, segment, LOCAL, middle), after=run.cursor))
         assert resumed[:-1] == frames[middle + 1 : -1]
 
 

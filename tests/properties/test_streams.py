@@ -21,6 +21,7 @@ from tests.properties.streams import body_of, ending_of, for_any_log, frames_in,
 from tests.protocols.a2a.client import answer_of, assemble, state_of
 from tests.protocols.agui.client import Agent, cancelled, node_client, user
 from tests.protocols.opencode.client import Client, text_of, tools_in
+from tests.support.runs import LOCAL
 
 AGUI_OUTCOMES = {"waiting": "interrupt", "cancelled": "cancelled", "failed": "error", "cut": "error"}
 A2A_STATES = {"waiting": "input_required", "cancelled": "canceled", "failed": "failed"}
@@ -37,7 +38,7 @@ async def test_the_agui_client_accepts_each_run_and_ends_up_with_each_message_on
     agent, held, resume = Agent(npm, "http://127.0.0.1/unused"), [user("hi")], []
     for run, events in log.segments():
         asked = RunAgentInput(thread_id=agent.thread, run_id="r", messages=held)
-        body = await stream(log, run, AguiConverter(asked, run, {}))
+        body = await stream(log, run, AguiConverter(asked, run, LOCAL, {}))
         seen = await agent.run(messages=held, frames=body, runId="r", resume=resume)
         assert seen.outcome == AGUI_OUTCOMES.get(ending_of(events), "success")
         assert frames_in(body)[-1]["data"]["type"] == seen.last["type"]
@@ -96,7 +97,7 @@ async def test_a_rest_stream_is_the_log_itself_and_resumes_from_any_id(log):
 
 @for_any_log
 async def test_opencode_shows_each_message_once_and_leaves_no_session_busy(log):
-    converter, client, sessions = OpenCodeConverter(log.run_at(0), "/work"), Client(None, None), {}
+    converter, client, sessions = OpenCodeConverter(log.run_at(0), LOCAL, "/work"), Client(None, None), {}
 
     def begin(id, **fields):
         sessions[id] = Session(id=id, workspace="w", user="u", created_at=now(), updated_at=now(), **fields)

@@ -106,7 +106,7 @@ async def test_opencode_shows_a_turn_that_failed_before_its_prompt_was_stored_an
     first, reply, prompt, answer = await opencode.history("s")
     assert (text_of(prompt), answer["info"]["error"]["data"]["message"]) == ("And now?", run.error.message)
 
-    live = OpenCodeConverter(run, str(pool.manifest.folder))
+    live = OpenCodeConverter(run, LOCAL, str(pool.manifest.folder))
     live.open(await pool.service.sessions.get(LOCAL, "s"), [])
     live.convert(run.ending, run.cursor)
     opencode.events += [{"type": kind, "properties": fields} for kind, fields in live.outgoing]

@@ -58,7 +58,7 @@ def check_messages(received, sent):
             _validator(message["method"], False).validate(message["params"])
         elif "error" in message:
             _validator(None, True).validate(message["error"])
-        else:
+        elif not methods[message["id"]].startswith("_"):  # the schema leaves extensions open
             _validator(methods[message["id"]], True).validate(message["result"])
 
 

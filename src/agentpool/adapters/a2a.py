@@ -35,6 +35,7 @@ from agentpool.adapters.turns import (
     UnseenMessages,
     answer_as_text,
     at_most_once,
+    conversation_key,
     later_events,
 )
 from agentpool.errors import NotFound, RunError, Unavailable
@@ -72,19 +73,19 @@ class A2aClient:
         self._cancellations = BackgroundTasks()
         """They run in the background, so that a run can end without waiting for the remote agent."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        """By session id: watches the run of a task that waits for an answer."""
+        """By `conversation_key`: watches the run of a task that waits for an answer."""
 
     async def respond(self, turn: Turn) -> ChatMessage[Any]:
         task = A2aTaskReader(turn)
-        if watcher := self._watchers.pop(turn.session_id, None):
+        if watcher := self._watchers.pop(key := conversation_key(turn), None):
             watcher.cancel()
         try:
             async with at_most_once(turn):
                 with self._server.translating_errors(*_SDK_ERRORS):
                     return await self._run_task(turn, task)
         except Suspended:
-            watching = self._cancel_when_run_ends(NodeNote.of(turn, _CONTEXT_NOTE), task.id, later_events(turn))
-            self._watchers[turn.session_id] = asyncio.create_task(watching)
+            watching = self._cancel_when_run_ends(key, NodeNote.of(turn, _CONTEXT_NOTE), task.id, later_events(turn))
+            self._watchers[key] = asyncio.create_task(watching)
             raise
         except (RunError, asyncio.CancelledError) as error:
             if isinstance(error, RunError) and not task.has_ended:
@@ -225,7 +226,7 @@ class A2aClient:
                 await self._cancel(task_id)
             await drain(updates)
 
-    async def _cancel_when_run_ends(self, note: NodeNote, task_id: str, events: AsyncIterator[Event]) -> None:
+    async def _cancel_when_run_ends(self, key: str, note: NodeNote, task_id: str, events: AsyncIterator[Event]) -> None:
         with suppress(Unavailable):  # this server is shutting down, and the run may outlive it
             with suppress(NotFound):  # the session was deleted
                 async for _ in events:
@@ -233,7 +234,7 @@ class A2aClient:
             if (await note.read()).get("unfinished", task_id) == task_id:  # otherwise another process finished it
                 await asyncio.shield(self._cancellations.spawn(self._cancel(task_id)))
                 await _mark_finished(note, task_id)
-        del self._watchers[note.session_id]
+        del self._watchers[key]
 
 
 async def _mark_finished(note: NodeNote, task_id: str) -> None:

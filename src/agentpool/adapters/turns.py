@@ -100,6 +100,15 @@ def later_events(turn: Turn) -> AsyncGenerator[Event]:
     return follow()
 
 
+def conversation_key(turn: Turn) -> str:
+    """Names the conversation that an agent with a history of its own holds for this turn. Usually the session's id.
+
+    That conversation cannot go on while a turn of it is paused, so a run that has passed one gets another.
+    """
+    has_passed = turn.session_id == turn.run.session.id and turn.run.journal.root.has_passed
+    return turn.run_id if has_passed else turn.session_id
+
+
 @dataclass(frozen=True, slots=True)
 class NodeNote:
     """JSON that a node stores with a session between turns. It does not refer to the `Turn`, so it may outlive it."""
@@ -107,24 +116,26 @@ class NodeNote:
     notes: SessionNotes
     session_id: str
     kind: str
-    node: str
+    key: str
 
     @classmethod
     def of(cls, turn: Turn, kind: str) -> Self:
-        return cls(SessionNotes(turn.run.host.storage), turn.session_id, kind, turn.node.name)
+        name, conversation = turn.node.name, conversation_key(turn)
+        key = name if conversation == turn.session_id else f"{name} {conversation}"
+        return cls(SessionNotes(turn.run.host.storage), turn.session_id, kind, key)
 
     async def read(self) -> dict[str, Any]:
         """The stored value, or an empty dict."""
-        found = await self.notes.find(None, self.kind, key=self.node, session_id=self.session_id)
+        found = await self.notes.find(None, self.kind, key=self.key, session_id=self.session_id)
         return found[0].value if found else {}
 
     async def write(self, value: dict[str, Any] | None) -> None:
         """Store a value, or delete it with None."""
-        await self.notes.put(self.session_id, self.kind, self.node, value)
+        await self.notes.put(self.session_id, self.kind, self.key, value)
 
     async def update(self, change: Callable[[dict[str, Any] | None], dict[str, Any] | None]) -> None:
         """Read, change and write the value in one transaction."""
-        await self.notes.update(self.session_id, self.kind, self.node, change)
+        await self.notes.update(self.session_id, self.kind, self.key, change)
 
 
 @dataclass(frozen=True, slots=True)

@@ -169,16 +169,16 @@ class OutputTurn:
         self.has_yielded = asyncio.Future[None]()
         """Done once the run has ended or has let others pass. The next run's follower starts then."""
         self.is_held = False
-        self._lock = lock
+        self.lock = lock
 
     async def take(self) -> None:
         if not self.is_held:
-            self.is_held = await self._lock.acquire()
+            self.is_held = await self.lock.acquire()
 
     def give_up(self) -> None:
         if self.is_held:
             self.is_held = False
-            self._lock.release()
+            self.lock.release()
         if not self.has_yielded.done():
             self.has_yielded.set_result(None)
 

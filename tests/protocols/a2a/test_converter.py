@@ -2,6 +2,7 @@ from agentpool.events import MessageRetracted, TextDelta
 from agentpool.messages import now
 from agentpool.records import Run
 from agentpool_server.protocols.a2a.converter import TaskConverter
+from tests.support.runs import LOCAL
 
 RUN = Run(
     id="r",
@@ -23,13 +24,13 @@ def chunks(converter, *events):
 
 
 def test_text_that_piles_up_is_one_chunk():
-    converter = TaskConverter(RUN, structured=False)
+    converter = TaskConverter(RUN, LOCAL, structured=False)
     assert chunks(converter, TextDelta("s", "m", "a"), TextDelta("s", "m", "b")) == [(False, "ab")]
     assert chunks(converter, TextDelta("s", "m", "c"), TextDelta("s", "m", "d")) == [(True, "cd")]
 
 
 def test_retracted_text_is_replaced():
-    converter = TaskConverter(RUN, structured=False)
+    converter = TaskConverter(RUN, LOCAL, structured=False)
     chunks(converter, TextDelta("s", "m", "void"))
     assert chunks(converter, TextDelta("s", "m", " too"), MessageRetracted("s", "m")) == [(False, "")]
     assert chunks(converter, TextDelta("s", "n", "valid")) == [(False, "valid")]

@@ -8,6 +8,7 @@ from agentpool.records import EventRecord, Run
 from agentpool_server.protocols.agui.converter import AguiConverter
 from agentpool_server.shared.consumers import join_deltas
 from tests.protocols.agui.client import Agent, user
+from tests.support.runs import LOCAL
 
 QUESTION = user("hi")
 
@@ -16,7 +17,7 @@ async def shown(client, *events):
     fields = {"node": "desk", "origin": "agui", "prompt": "", "metadata": {}, "detached": False}
     run = Run(id="run", session_id="s", status="running", created_at=now(), **fields)
     agent = Agent(client, "http://127.0.0.1/unused")
-    converter = AguiConverter(RunAgentInput(thread_id=agent.thread, run_id="r", messages=[QUESTION]), run, None)
+    converter = AguiConverter(RunAgentInput(thread_id=agent.thread, run_id="r", messages=[QUESTION]), run, LOCAL, None)
     events = *events, ev.RunCompleted("s", "run", ChatMessage("done"))
     batch = join_deltas([EventRecord(run.id, position, event) for position, event in enumerate(events)])
     frames = converter.start() + b"".join(converter.convert(record.event, run.cursor) for record in batch)

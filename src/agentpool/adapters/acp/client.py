@@ -22,7 +22,14 @@ from agentpool.adapters.acp import PROMPTED_KEY, lost_request_failure
 from agentpool.adapters.acp.connection import NOT_FOUND, AcpConnection, AcpRemoteSession, AcpRequestRefused
 from agentpool.adapters.acp.settings import AcpLaunchSettings
 from agentpool.adapters.acp.tool_calls import AcpClientServices, ContentBlock, TerminalExit, block_text
-from agentpool.adapters.turns import BackgroundTasks, UnseenMessages, at_most_once, fail_open_calls, later_events
+from agentpool.adapters.turns import (
+    BackgroundTasks,
+    UnseenMessages,
+    at_most_once,
+    conversation_key,
+    fail_open_calls,
+    later_events,
+)
 from agentpool.decoding import decode_text
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import AgentPoolError, Failure, RunError, Unavailable
@@ -59,9 +66,9 @@ class AcpClient:
         self._host = host
         self._connections: list[AcpConnection] = []
         self._parked: dict[str, _ParkedPrompt] = {}
-        """By local session id."""
+        """By `conversation_key`."""
         self._closing: dict[str, asyncio.Task[None]] = {}
-        """The tasks that close prompts, by local session id."""
+        """The tasks that close prompts, by `conversation_key`."""
         self._tasks = BackgroundTasks()
 
     async def respond(self, turn: Turn) -> ChatMessage[str]:
@@ -79,13 +86,13 @@ class AcpClient:
                 raise
             finally:
                 if not is_parked:
-                    self._close_prompt(turn.session_id, prompt)
+                    self._close_prompt(conversation_key(turn), prompt)
 
     async def aclose(self) -> None:
         problem = "was stopped when the server shut down."
         failure = Failure("interrupted", f"{self._settings.name} {problem}")
-        for session_id, parked in list(self._parked.items()):
-            self._discard_parked(session_id)
+        for key, parked in list(self._parked.items()):
+            self._discard_parked(key)
             with suppress(Unavailable):
                 await self._host.runner.abandon(parked.run, failure)
         if self._closing:  # let the cancellations reach the agent
@@ -95,8 +102,8 @@ class AcpClient:
         await asyncio.gather(*self._tasks, *(c.closed for c in self._connections), return_exceptions=True)
 
     async def _start_prompt(self, turn: Turn) -> AcpPrompt:
-        self._discard_parked(turn.session_id)  # this turn supersedes it
-        if closing := self._closing.get(turn.session_id):
+        self._discard_parked(conversation_key(turn))  # this turn supersedes it
+        if closing := self._closing.get(conversation_key(turn)):
             await asyncio.wait([closing])
         folder = await self._settings.working_folder(turn)
         cwd, session = str(folder.root), await AcpRemoteSession.load(turn)
@@ -122,7 +129,7 @@ class AcpClient:
             connection.release()
 
     def _resume_prompt(self, turn: Turn) -> AcpPrompt:
-        if prompt := self._unpark(turn.session_id):
+        if prompt := self._unpark(conversation_key(turn)):
             return prompt
         failure = lost_request_failure(turn.node.name)
         raise RunError(failure.message, failure.code)
@@ -158,23 +165,23 @@ class AcpClient:
     def _park(self, turn: Turn, prompt: AcpPrompt) -> None:
         run = turn.run.log.run
         watchers = (
-            self._tasks.spawn(self._discard_when_run_ends(turn.session_id, later_events(turn))),
+            self._tasks.spawn(self._discard_when_run_ends(conversation_key(turn), later_events(turn))),
             self._tasks.spawn(self._fail_run_when_agent_dies(prompt, run, later_events(turn))),
         )
-        self._parked[turn.session_id] = _ParkedPrompt(prompt, run, watchers)
+        self._parked[conversation_key(turn)] = _ParkedPrompt(prompt, run, watchers)
 
-    def _unpark(self, session_id: str) -> AcpPrompt | None:
-        if (parked := self._parked.pop(session_id, None)) is None:
+    def _unpark(self, key: str) -> AcpPrompt | None:
+        if (parked := self._parked.pop(key, None)) is None:
             return None
         for watcher in parked.watchers:
             watcher.cancel()
         return parked.prompt
 
-    async def _discard_when_run_ends(self, session_id: str, events: AsyncGenerator[Event]) -> None:
+    async def _discard_when_run_ends(self, key: str, events: AsyncGenerator[Event]) -> None:
         with suppress(Unavailable):  # the server is shutting down, and `aclose` follows
             async for _ in events:
                 pass
-            self._discard_parked(session_id)
+            self._discard_parked(key)
 
     async def _fail_run_when_agent_dies(self, prompt: AcpPrompt, run: Run, events: AsyncGenerator[Event]) -> None:
         failure = await asyncio.shield(prompt.connection.ended)
@@ -184,14 +191,14 @@ class AcpClient:
                     if isinstance(event, RunWaiting):
                         await self._host.runner.abandon(run, failure)
 
-    def _discard_parked(self, session_id: str) -> None:
-        if prompt := self._unpark(session_id):
-            self._close_prompt(session_id, prompt)
+    def _discard_parked(self, key: str) -> None:
+        if prompt := self._unpark(key):
+            self._close_prompt(key, prompt)
 
-    def _close_prompt(self, session_id: str, prompt: AcpPrompt) -> None:
+    def _close_prompt(self, key: str, prompt: AcpPrompt) -> None:
         """Close it in the background, so that the run can end at once. The session's next turn waits for this."""
-        task = self._closing[session_id] = self._tasks.spawn(prompt.close())
-        task.add_done_callback(lambda _: self._closing.pop(session_id, None))
+        task = self._closing[key] = self._tasks.spawn(prompt.close())
+        task.add_done_callback(lambda _: self._closing.pop(key, None))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

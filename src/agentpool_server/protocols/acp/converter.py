@@ -147,15 +147,31 @@ class AcpConverter:
         self._echoed_runs: set[str | None] = set()
         self._open_calls: dict[str, EditorToolCall] = {}
         self._members: dict[str, _MemberCall] = {}
+        self.run_id: str | None = None
+        """The run that the open calls and the members belong to."""
+        self._paused: dict[str | None, tuple[dict[str, EditorToolCall], dict[str, _MemberCall]]] = {}
+        """The open calls and the members of the runs that later runs have passed."""
+
+    def switch_to(self, run_id: str | None) -> None:
+        """Convert this run's events from now on. What another run has open stays open until that run is back."""
+        if run_id != self.run_id:
+            if self._open_calls or self._members:
+                self._paused[self.run_id] = self._open_calls, self._members
+            self._open_calls, self._members = self._paused.pop(run_id, None) or ({}, {})
+            self.run_id = run_id
 
     def replay(self, history: SessionHistory, unfinished: Collection[str]) -> Iterator[SessionUpdate]:
         """Convert a stored transcript.
 
         Messages of `unfinished` runs are remembered, so their events are skipped later.
         """
-        for run_id, messages in groupby(history.messages, lambda message: message.run_id):
+        last_of_run = {message.run_id: message for message in history.messages}
+        for run_id, group in groupby(history.messages, lambda message: message.run_id):
+            messages = list(group)
             self._echoed_runs.add(run_id)
-            failure = None if run_id in unfinished else history.failures.get(run_id or "")
+            self.switch_to(run_id)
+            has_ended = run_id is None or (run_id not in unfinished and messages[-1] is last_of_run[run_id])
+            failure = history.failures.get(run_id or "") if has_ended else None
             for message in messages:
                 if message.role == "user":
                     parts = (part for part in message.parts if isinstance(part, Text | File))
@@ -166,7 +182,7 @@ class AcpConverter:
                     yield server_notice("This answer was not finished.")
                 if run_id in unfinished:
                     self._replayed.add(message.id)
-            if run_id not in unfinished:
+            if has_ended:
                 yield from self.close_calls()
             if failure:
                 yield failure_notice(failure)
@@ -305,6 +321,7 @@ class AcpSessionTree:
         self._subagents = subagents
         self._children: dict[str, AcpConverter] = {}
         self._parents: dict[str, AcpConverter] = {}
+        self._runs_of_children: dict[str, str | None] = {}
 
     def converter_for(self, session_id: str) -> AcpConverter:
         return self._children.get(session_id, self.root)
@@ -314,6 +331,10 @@ class AcpSessionTree:
             event.interrupt.asking_session_id if isinstance(event, events.InterruptClosed) else event.session_id
         )
         converter = self.converter_for(session_id)
+        if isinstance(event, events.InterruptClosed):
+            self.root.switch_to(event.interrupt.run_id)
+        elif isinstance(event, events.RunStarted | events.RunResumed | events.Ending):
+            self.root.switch_to(event.run_id)
         match event:
             case events.SpawnSessionStart() if self._subagents:
                 yield from self._start_child(converter, event)
@@ -324,14 +345,15 @@ class AcpSessionTree:
                     yield from self._end_child(event.child_session_id, event.status, event.error)
             case _:
                 if isinstance(event, events.Ending):
-                    for child_id in reversed(list(self._children)):
+                    children = [child for child, run_id in self._runs_of_children.items() if run_id == event.run_id]
+                    for child_id in reversed(children):
                         yield from self._end_child(child_id, "cancelled", None)
                 yield converter.name, converter.convert(event)
 
     def _start_child(self, parent: AcpConverter, event: events.SpawnSessionStart) -> Iterator[SessionUpdates]:
         child_id = event.child_session_id
         self._children.setdefault(child_id, AcpConverter(child_id, parent.folder))
-        self._parents[child_id] = parent
+        self._parents[child_id], self._runs_of_children[child_id] = parent, self.root.run_id
         yield parent.name, [_subagent_update(child_id, {"state": "running"}, title=event.node)]
         yield parent.name, parent.embed(event.call_id, schema.ToolCallContentSession(session_id=child_id))
 
@@ -340,6 +362,7 @@ class AcpSessionTree:
         state: dict[str, Any] = {"state": "idle", "stopReason": reason}
         if error and status == "failed":
             state["error"] = {"code": INTERNAL_ERROR, "message": error.message}
+        del self._runs_of_children[child_id]
         yield child_id, self._children.pop(child_id).close_calls()
         yield self._parents.pop(child_id).name, [_subagent_update(child_id, state)]
 

@@ -10,12 +10,12 @@ import logging
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
 from acp import RequestError, schema
 from acp._transport import Transport
 from acp.connection import Connection
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, TooManyRequests
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
@@ -23,7 +23,7 @@ from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.protocols.acp.converter import prompt_message
 from agentpool_server.protocols.acp.editor import NOT_FOUND, EditorConnection, SessionUpdateWriter
-from agentpool_server.protocols.acp.session import AcpSession
+from agentpool_server.protocols.acp.session import AcpSession, SteeringOutcome
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS
 from agentpool_server.shared.web import UNEXPECTED_ERROR, invalid_body, validated
 
@@ -34,6 +34,18 @@ _VERSION = version("agentpool")
 _Method = tuple[type[BaseModel], Callable[[Any], Awaitable[BaseModel | None]]]
 _OpenRequest = schema.NewSessionRequest | schema.LoadSessionRequest | schema.ResumeSessionRequest
 _McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
+
+
+class SteeringOptions(BaseModel):
+    """`_meta.steering` of a `_session/steering` request, an extension that Claude's and Codex's adapters have too."""
+
+    idle_behavior: Literal["promptRequired"] | None = Field(default=None, alias="idleBehavior")
+    """If no turn is under way, leave the message with the editor instead of starting a turn."""
+
+
+class SteeringResponse(BaseModel):
+    outcome: SteeringOutcome
+    reason: Literal["noRunningTurn"] | None = None
 
 
 class AcpHandler:
@@ -71,6 +83,7 @@ class AcpHandler:
             "session/set_mode": (schema.SetSessionModeRequest, self._set_mode),
             "session/set_config_option": (schema.SetSessionConfigOptionSelectRequest, self._set_option),
             "session/prompt": (schema.PromptRequest, self._prompt),
+            "_session/steering": (schema.PromptRequest, self._steer),
         }
         self._notifications: dict[str, _Method] = {"session/cancel": (schema.CancelNotification, self._cancel)}
 
@@ -118,6 +131,7 @@ class AcpHandler:
                 ),
             ),
             auth_methods=[],
+            field_meta={"steering": {"supported": True}},
         )
 
     async def _new_session(self, request: schema.NewSessionRequest) -> schema.NewSessionResponse:
@@ -179,6 +193,13 @@ class AcpHandler:
             if self._connected:  # the editor withdrew the request
                 await turn.cancel()
             raise
+
+    async def _steer(self, request: schema.PromptRequest) -> SteeringResponse:
+        options = validated(SteeringOptions, (request.field_meta or {}).get("steering") or {})
+        session, message = self._session(request.session_id), prompt_message(request.prompt)
+        if (outcome := await session.steer(message, may_start=options.idle_behavior is None)) == "promptRequired":
+            return SteeringResponse(outcome=outcome, reason="noRunningTurn")
+        return SteeringResponse(outcome=outcome)
 
     async def _cancel(self, request: schema.CancelNotification) -> None:
         await self._session(request.session_id).cancel()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -39,9 +39,11 @@ from agentpool_server.protocols.acp.editor import (
     question_as_text,
     supports_forms,
 )
-from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.consumers import OutputTurn, RunFollower
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
-from agentpool_server.shared.text_approvals import read_reply
+from agentpool_server.shared.text_approvals import GO_ON, are_for_others, read_reply, who_is_asked
+
+SteeringOutcome = Literal["injected", "startedNewTurn", "promptRequired"]
 
 _STOP_REASONS: dict[StopReason, Literal["max_tokens", "refusal"]] = {"max_tokens": "max_tokens", "refusal": "refusal"}
 
@@ -56,15 +58,19 @@ class AcpTurnContext:
     environment: EditorEnvironment
     after_turn: Callable[[], Awaitable[None]]
     toolsets: Sequence[AbstractToolset[Any]] = ()
+    output_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class AcpTurn:
-    """Streams a run to the editor once the task `after` is done, and presents the run's approvals and questions."""
+    """Streams a run to the editor once `after` is done, and presents the run's approvals and questions."""
 
-    def __init__(self, context: AcpTurnContext, run: Run, *, is_own: bool, after: asyncio.Task[Any] | None) -> None:
+    def __init__(self, context: AcpTurnContext, run: Run, *, is_own: bool, after: asyncio.Future[Any] | None) -> None:
         self.run = run
         self.is_own = is_own
         """Whether this editor started the run, rather than another client."""
+        self.waits_for_others = False
+        """Whether the run waits only for answers that the user may not give. Its prompt has ended, and others pass."""
+        self.output = OutputTurn(context.output_lock)
         self._context = context
         self._cancelled = False
         self._dialog_tasks = asyncio.TaskGroup()
@@ -72,11 +78,13 @@ class AcpTurn:
         self._text_question: Interrupt | None = None
         """The question that was asked as text, which the next prompt answers."""
         self._paused = asyncio.Future[RunWaiting]()
-        self._prompt_open = is_own
+        self.prompt_open = is_own
+        """Whether a request is open that reports the run's failure."""
         self.task = asyncio.create_task(self._follow(after))
+        self.task.add_done_callback(lambda _: self.output.give_up())
 
     async def response(self) -> schema.PromptResponse:
-        """Return the prompt's response when the run ends or asks a question as text.
+        """Return the prompt's response when the run ends, asks a question as text, or waits for someone else.
 
         Raises `RequestError` on failure.
         """
@@ -97,19 +105,19 @@ class AcpTurn:
         question, self._text_question = self._text_question, None
         if question is None:
             return False
-        self._paused, self._prompt_open = asyncio.Future[RunWaiting](), True
+        self._paused, self.prompt_open = asyncio.Future[RunWaiting](), True
         try:
             await self._answer(question, read_reply(question, text))
         except Conflict:  # another client answered first
-            self._prompt_open = False
-        return self._prompt_open
+            self.prompt_open = False
+        return self.prompt_open
 
     async def cancel(self) -> None:
         self._cancelled = True
         with suppress(NotFound):  # the session was deleted, which also ends the run
             await self._context.runner.cancel(self._context.caller, self.run.id)
 
-    async def _follow(self, after: asyncio.Task[Any] | None) -> Ending | RunWaiting:
+    async def _follow(self, after: asyncio.Future[Any] | None) -> Ending | RunWaiting:
         context, writer = self._context, self._context.writer
         if after:
             await asyncio.wait([after])
@@ -124,12 +132,14 @@ class AcpTurn:
                     dialog.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
-        if isinstance(last, RunFailed) and not self._prompt_open:
+        if isinstance(last, RunFailed) and not self.prompt_open:
             await writer.send([failure_notice(last.error)])
         await context.after_turn()
         return RunCancelled(self.run.session_id, self.run.id) if self._cancelled else last
 
     async def _on_event(self, event: Event, cursor: Cursor) -> None:
+        await self.output.take()
+        self.waits_for_others = False
         if isinstance(event, InterruptClosed):
             if dialog := self._dialogs.pop(event.interrupt.id, None):
                 dialog.cancel()
@@ -138,10 +148,13 @@ class AcpTurn:
         await self._context.writer.send_event(event)
         if isinstance(event, RunWaiting) and not self._cancelled:
             await self._present_interrupts(event)
+        elif isinstance(event, InterruptClosed) and self.output.has_yielded.done():  # a later run may come first
+            self.output.give_up()
 
     async def _present_interrupts(self, waiting: RunWaiting) -> None:
         context, writer = self._context, self._context.writer
         text_questions: list[Interrupt] = []
+        others: list[Interrupt] = []
         for interrupt in waiting.interrupts:
             if interrupt.id in self._dialogs:
                 continue
@@ -149,18 +162,27 @@ class AcpTurn:
             if (await context.runner.interrupt(context.caller, interrupt.id)).status != "open":
                 continue
             call = await writer.mark_pending(interrupt)
-            if objection := context.runner.why_forbidden(context.caller, interrupt):
-                self._dialogs[interrupt.id] = self._dialog_tasks.create_task(writer.send([server_notice(objection)]))
+            if not interrupt.is_for(context.caller):
+                others.append(interrupt)
             elif interrupt.kind == "question" and not supports_forms(writer.editor):
                 text_questions.append(interrupt)
             else:
                 self._dialogs[interrupt.id] = self._dialog_tasks.create_task(self._ask(interrupt, call))
+        if others and are_for_others(waiting.interrupts, context.caller):
+            await writer.send([server_notice(f"{who_is_asked(others)} {GO_ON}")])
+            self.waits_for_others = True
+            self.output.give_up()
+            self._end_prompt(waiting)
         # A text question ends the prompt, so it comes last. After each answer, the run repeats its open interrupts.
         if text_questions and not self._dialogs and not self._text_question:
             await writer.send([question_as_text(text_questions[0])])
-            self._text_question, self._prompt_open = text_questions[0], False
-            if not self._paused.done():
-                self._paused.set_result(waiting)
+            self._text_question = text_questions[0]
+            self._end_prompt(waiting)
+
+    def _end_prompt(self, waiting: RunWaiting) -> None:
+        self.prompt_open = False
+        if not self._paused.done():
+            self._paused.set_result(waiting)
 
     async def _ask(self, interrupt: Interrupt, call: schema.ToolCallUpdate) -> None:
         editor, name = self._context.writer.editor, self._context.writer.editor_session_id(interrupt.asking_session_id)
@@ -283,7 +305,7 @@ class AcpSession:
         self._context = AcpTurnContext(service.runs, caller, writer, EditorEnvironment(writer), self._send_usage)
         self._servers = McpServers(cwd)
         self._turns: dict[str, AcpTurn] = {}
-        self._last_task: asyncio.Task[Any] | None = None
+        self._ahead: asyncio.Future[Any] | None = None
         self._command_tasks: set[asyncio.Task[None]] = set()
         self._settings: AcpSessionSettings | None = None
         self._title: str | None = None
@@ -329,7 +351,7 @@ class AcpSession:
             if replay:
                 await self._send_usage()
             if not self._turns:
-                self._last_task = asyncio.current_task()
+                self._ahead = asyncio.current_task()
             for run in unfinished:
                 if run.id not in known:
                     self._follow(run, is_own=False)
@@ -353,9 +375,21 @@ class AcpSession:
                         return turn
             return await self._start(message)
 
+    async def steer(self, message: Message, *, may_start: bool) -> SteeringOutcome:
+        """Give a message to the turn that is under way. Without one, start a turn if `may_start` allows it."""
+        async with self._lock:
+            for turn in self._active_turns():
+                with suppress(Conflict):  # it has just ended
+                    await self._service.runs.steer(self._caller, turn.run.id, message)
+                    return "injected"
+            if not may_start:
+                return "promptRequired"
+            (await self._start(message)).prompt_open = False
+            return "startedNewTurn"
+
     async def cancel(self) -> None:
         async with self._lock:
-            for turn in reversed(list(self._turns.values())):  # queued turns first, or they would start
+            for turn in reversed(self._active_turns()):  # queued turns first, or they would start
                 await turn.cancel()
 
     async def cancel_own_turns(self) -> None:
@@ -363,12 +397,16 @@ class AcpSession:
         async with self._lock:
             turns = list(self._turns.values())
             for turn in reversed(turns):
-                if turn.is_own:
+                if turn.is_own and not turn.waits_for_others:
                     await turn.cancel()
                 else:
                     turn.task.cancel()
         if turns:
             await asyncio.wait([turn.task for turn in turns])
+
+    def _active_turns(self) -> list[AcpTurn]:
+        """In order, without those that wait for someone else."""
+        return [turn for turn in self._turns.values() if not turn.waits_for_others]
 
     async def _replay(self, unfinished: set[str]) -> None:
         history = await self._service.sessions.history(self._caller, self.id)
@@ -434,9 +472,9 @@ class AcpSession:
             await self._writer.send([agent_text(f"{text}\n\n")])
 
     def _follow(self, run: Run, *, is_own: bool) -> AcpTurn:
-        turn = self._turns[run.id] = AcpTurn(self._context, run, is_own=is_own, after=self._last_task)
+        turn = self._turns[run.id] = AcpTurn(self._context, run, is_own=is_own, after=self._ahead)
         turn.task.add_done_callback(lambda _: self._turns.pop(run.id))
-        self._last_task = turn.task
+        self._ahead = turn.output.has_yielded
         return turn
 
 

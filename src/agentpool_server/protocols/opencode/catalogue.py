@@ -68,11 +68,12 @@ async def providers(request: OpenCodeRequest) -> Json:
 
 @routes.on("GET", "/command")
 async def commands(request: OpenCodeRequest) -> list[Json]:
-    """Omits the built-in `/compact`, since clients have their own."""
+    """Omits the built-in `/compact`, since clients have their own, and adds `/steer`."""
+    listed = {c.name: c.description for c in request.runs.commands_for(request.caller) if c.takes_arguments}
+    listed.setdefault("steer", "Send a message to the turn that is under way")
     return [
         {"name": name, "description": description, "template": f"/{name} $ARGUMENTS", "hints": ["$ARGUMENTS"]}
-        for name, description, takes_arguments in request.runs.commands_for(request.caller)
-        if takes_arguments
+        for name, description in listed.items()
     ]
 
 

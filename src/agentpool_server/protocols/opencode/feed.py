@@ -20,8 +20,9 @@ from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.transcript import OpenCodeTranscript, end_turn, placeholder_prompt, run_model
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
-from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.consumers import OutputTurn, RunFollower
 from agentpool_server.shared.streams import StreamedResponse, sse_frame
+from agentpool_server.shared.text_approvals import are_for_others
 
 HEARTBEAT_INTERVAL = 10
 RECONNECT_WINDOW = timedelta(minutes=1)
@@ -33,10 +34,11 @@ READ_DELAY = 0.25
 class OpenCodeConverter:
     """Converts one run's events to OpenCode's, for its session and all child sessions. It does no I/O."""
 
-    def __init__(self, run: Run, directory: str) -> None:
+    def __init__(self, run: Run, caller: Caller, directory: str) -> None:
         self.outgoing: list[OpenCodeEvent] = []
         """The events that have yet to be sent. The sender clears the list."""
         self._run = run
+        self._caller = caller
         self._directory = directory
         self._transcripts: dict[str, OpenCodeTranscript] = {}
         self._call_messages: dict[str, str] = {}
@@ -78,6 +80,8 @@ class OpenCodeConverter:
             case ev.RunWaiting():
                 if cursor.position >= self._run.position:  # skip waits that ended before this client connected
                     self._show_interrupts(event)
+            case ev.RunResumed():
+                self._set_status(event.session_id, "busy")
             case ev.InterruptClosed():
                 self.outgoing.append(views.reply_event(event.interrupt))
             case ev.PlanUpdated():
@@ -92,6 +96,10 @@ class OpenCodeConverter:
                 if transcript := self._transcripts.get(event.session_id):
                     transcript.apply(event, now)
 
+    def add_steering(self, session_id: str, message: Message) -> None:
+        if transcript := self._transcripts.get(session_id):
+            transcript.add_prompt(message)
+
     def remove_message(self, message_id: str) -> None:
         self._emit("message.removed", self._run.session_id, messageID=message_id)
 
@@ -102,8 +110,11 @@ class OpenCodeConverter:
         return transcript
 
     def _show_interrupts(self, waiting: ev.RunWaiting) -> None:
+        if are_for_others(waiting.interrupts, self._caller) and (root := self._transcripts.get(waiting.session_id)):
+            root.pause(waiting.interrupts)
+            self._set_status(waiting.session_id, "idle")
         for interrupt in waiting.interrupts:
-            if interrupt.id not in self._shown_interrupts:
+            if interrupt.is_for(self._caller) and interrupt.id not in self._shown_interrupts:
                 self._shown_interrupts.add(interrupt.id)
                 message_id = self._call_messages.get(interrupt.call_id or "")
                 request = views.request_view(interrupt, message_id, self._directory)
@@ -159,10 +170,10 @@ class OpenCodeFeeds:
         for feed in self._feeds_for(session):
             feed.undone[session.id] = message_ids
 
-    async def wait_for_readers(self, session: Session, run: Run) -> None:
+    async def wait_for_readers(self, session: Session, ended_run_id: str | None) -> None:
         """Give the clients of `/event` time to read a run's last events."""
         if feeds := [feed for feed in self._feeds_for(session) if not feed.is_global]:
-            if relays := [relay for feed in feeds if (relay := feed.relays.get(run.id))]:
+            if relays := [relay for feed in feeds if (relay := feed.relays.get(ended_run_id or ""))]:
                 await asyncio.wait(relays, timeout=HEARTBEAT_INTERVAL)
             await asyncio.sleep(READ_DELAY)
 
@@ -187,8 +198,8 @@ class OpenCodeFeed(StreamedResponse):
         self.undone: dict[str, list[str]] = {}
         self.relays: dict[str, asyncio.Task[None]] = {}
         self._feeds = feeds
-        self._latest: dict[str, asyncio.Task[None]] = {}
-        """The relay of each session's newest run."""
+        self._turns: dict[str, list[OutputTurn]] = {}
+        """Those of each session's relays, oldest first."""
         stream_id = views.with_prefix(new_id("run"), "evt")
         self._event_ids = (f"{stream_id}{number:08x}" for number in itertools.count())
 
@@ -213,9 +224,7 @@ class OpenCodeFeed(StreamedResponse):
                 with suppress(Unavailable):  # the relays still have their runs' last events to send
                     while True:
                         for run in runs:
-                            relay = tasks.create_task(self._relay(run, self._latest.get(run.session_id)))
-                            relay.add_done_callback(partial(self._remove_relay, run))
-                            self.relays[run.id] = self._latest[run.session_id] = relay
+                            self._start_relay(tasks, run)
                         runs = await anext(arrivals)
                 publisher.cancel()
         except* Unavailable:
@@ -245,54 +254,76 @@ class OpenCodeFeed(StreamedResponse):
         while True:
             await self.send_events(await self.published.get())
 
-    async def _relay(self, run: Run, earlier: asyncio.Task[None] | None) -> None:
+    def _start_relay(self, tasks: asyncio.TaskGroup, run: Run) -> None:
+        turns = self._turns.setdefault(run.session_id, [])
+        earlier = turns[-1] if turns else None
+        turns.append(turn := OutputTurn(earlier.lock if earlier else asyncio.Lock()))
+        self.relays[run.id] = tasks.create_task(self._relay(run, turn, earlier))
+        self.relays[run.id].add_done_callback(partial(self._remove_relay, run, turn))
+
+    async def _relay(self, run: Run, turn: OutputTurn, earlier: OutputTurn | None) -> None:
         with suppress(NotFound):  # the session was deleted
             session = await self.service.sessions.get(self.caller, run.session_id)
-            await _RunRelay(self, run, session.cwd or self.directory).follow_after(earlier)
+            await _RunRelay(self, run, turn, session.cwd or self.directory).follow_after(earlier)
 
-    def _remove_relay(self, run: Run, relay: asyncio.Task[None]) -> None:
+    def _remove_relay(self, run: Run, turn: OutputTurn, relay: asyncio.Task[None]) -> None:
+        turn.give_up()
         del self.relays[run.id]
-        if self._latest[run.session_id] is relay:
-            del self._latest[run.session_id]
+        self._turns[run.session_id].remove(turn)
+        if not self._turns[run.session_id]:
+            del self._turns[run.session_id]
 
 
 class _RunRelay(RunFollower):
     """Follows one run for a feed, and loads the data that the converter needs but events do not carry."""
 
-    def __init__(self, feed: OpenCodeFeed, run: Run, directory: str) -> None:
+    def __init__(self, feed: OpenCodeFeed, run: Run, turn: OutputTurn, directory: str) -> None:
         super().__init__(feed.service.runs, run, self._convert, through_waits=True, owns=False)
         self._feed = feed
         self._sessions = feed.service.sessions
         self._directory = directory
-        self._converter = OpenCodeConverter(run, directory)
+        self._turn = turn
+        self._converter = OpenCodeConverter(run, feed.caller, directory)
         self._changed_files = False
 
-    async def follow_after(self, earlier: asyncio.Task[None] | None) -> None:
+    async def follow_after(self, earlier: OutputTurn | None) -> None:
         if earlier:
             self._converter.show_queued()
             await self._write()
-            await asyncio.wait([earlier])
+            await asyncio.wait([earlier.has_yielded])
         await self.follow()
         await self._write()
 
     async def _convert(self, event: ev.Event, cursor: Cursor) -> None:
+        await self._turn.take()
         if isinstance(event, ev.RunStarted):
             await self._open(event.session_id)
             for message_id in self._feed.undone.pop(event.session_id, ()):
                 self._converter.remove_message(message_id)
         elif isinstance(event, ev.SpawnSessionStart):
             await self._open(event.child_session_id)
+        elif isinstance(event, ev.RunSteered):
+            for message in await self._stored(event.session_id):
+                if message.id == event.message_id:
+                    self._converter.add_steering(event.session_id, message)
         elif isinstance(event, ev.ToolCallFinished):
             self._changed_files |= bool(event.result.changes)
         elif isinstance(event, ev.Ending) and self._changed_files:
             changes = await self._sessions.changes(self._feed.caller, event.session_id)
             self._converter.outgoing.append(views.diff_event(event.session_id, changes, self._directory))
         self._converter.convert(event, cursor)
+        if isinstance(event, ev.RunWaiting | ev.InterruptClosed):  # a later run may come before this one goes on
+            await self._write()
+            self._turn.give_up()
 
     async def _open(self, session_id: str) -> None:
+        stored = await self._stored(session_id)
+        self._converter.open(await self._sessions.get(self._feed.caller, session_id), stored)
+
+    async def _stored(self, session_id: str) -> list[Message]:
+        """The run's messages in a session, up to now."""
         await self.runner.bus.flush(self.run.id)
-        session = await self._sessions.get(self._feed.caller, session_id)
-        self._converter.open(session, await self._sessions.messages(self._feed.caller, session_id, run_id=self.run.id))
+        return await self._sessions.messages(self._feed.caller, session_id, run_id=self.run.id)
 
     async def _after_event_batch(self, session_id: str) -> None:
         await self._write()

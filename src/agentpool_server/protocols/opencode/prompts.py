@@ -29,6 +29,7 @@ from agentpool_server.protocols.opencode.sessions import ModelChoice, load_setti
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.inputs import OutputSchema, file_from_url, guess_media_type, is_data_url
+from agentpool_server.shared.text_approvals import are_for_others
 from agentpool_server.shared.web import status_of, while_connected
 
 routes = OpenCodeRoutes()
@@ -78,6 +79,7 @@ class PromptBody(MessageBody):
     format: OutputFormat | None = None
     no_reply: bool = False
     tools: dict[str, bool] | None = None
+    delivery: Literal["queue", "steer"] = "queue"
 
 
 class CommandBody(MessageBody):
@@ -107,7 +109,8 @@ async def prompt(request: OpenCodeRequest) -> Json:
     run_request = await _prompt_request(request, session, body)
     if body.no_reply:
         return await _store_without_reply(request, session, run_request)
-    return await _await_reply(request, session, run_request, await request.runs.submit(run_request))
+    run = await _deliver(request, session, run_request, steers=body.delivery == "steer")
+    return await _await_reply(request, session, run_request, run)
 
 
 @routes.on("POST", "/session/{session}/prompt_async")
@@ -117,7 +120,7 @@ async def prompt_async(request: OpenCodeRequest) -> Response:
     if body.no_reply:
         await _store_without_reply(request, session, run_request)
     else:
-        await request.runs.submit(run_request)
+        await _deliver(request, session, run_request, steers=body.delivery == "steer")
     return Response(status_code=204)
 
 
@@ -125,13 +128,19 @@ async def prompt_async(request: OpenCodeRequest) -> Response:
 @publishes_errors
 async def command(request: OpenCodeRequest) -> Json:
     session, body = await request.session(), await request.body(CommandBody)
-    if body.command not in (names := [known.name for known in request.runs.commands_for(request.caller)]):
+    names = [known.name for known in request.runs.commands_for(request.caller)]
+    steers = body.command == "steer" and "steer" not in names
+    if body.command not in names and not steers:
         raise InvalidRequest(f"There is no command {body.command!r}. Available: {', '.join(names)}.")
     provider, _, name = (body.model or "").partition("/")
     model = ModelChoice.model_validate({"providerID": provider, "modelID": name}) if body.model else None
-    content = [f"/{body.command} {body.arguments}", *await _read_parts(request, session, body.parts)]
-    run_request = await _run_request(request, session, body, content, model)
-    return await _await_reply(request, session, run_request, await request.runs.submit(run_request))
+    text = body.arguments if steers else f"/{body.command} {body.arguments}"
+    run_request = await _run_request(
+        request, session, body, [text, *await _read_parts(request, session, body.parts)], model
+    )
+    return await _await_reply(
+        request, session, run_request, await _deliver(request, session, run_request, steers=steers)
+    )
 
 
 @routes.on("POST", "/session/{session}/shell")
@@ -163,8 +172,7 @@ async def abort(request: OpenCodeRequest) -> bool:
     if session.parent_id:
         raise Conflict(f"A member or subagent stops only with its parent. Abort {session.parent_id}.")
     # Newest first, or cancelling a run would start the next in the queue.
-    unfinished = await runner.unfinished(request.caller, session.id)
-    runs = [await runner.cancel(request.caller, run.id) for run in reversed(unfinished)]
+    runs = [await runner.cancel(request.caller, run.id) for run in reversed(await _active_runs(request, session))]
     for run in runs:
         await RunFollower(runner, run, through_waits=True, owns=False).follow()
     return True
@@ -250,6 +258,21 @@ async def _run_request(
     )
 
 
+async def _active_runs(request: OpenCodeRequest, session: Session) -> list[Run]:
+    """The session's unfinished runs, without those that only wait for someone else."""
+    unfinished = await request.runs.unfinished(request.caller, session.id)
+    return [run for run in unfinished if not are_for_others(run.interrupts, request.caller)]
+
+
+async def _deliver(request: OpenCodeRequest, session: Session, run_request: RunRequest, *, steers: bool) -> Run:
+    """Submit a prompt or, with `steers`, give it to the run that is under way if there is one."""
+    active = await _active_runs(request, session) if steers else []
+    for run in sorted(active, key=lambda run: run.status != "running"):
+        with suppress(Conflict):  # it has just ended
+            return await request.runs.steer(request.caller, run.id, run_request.messages[0])
+    return await request.runs.submit(run_request)
+
+
 async def _store_without_reply(request: OpenCodeRequest, session: Session, run_request: RunRequest) -> Json:
     """Store a prompt without running the agent, for `noReply`."""
     if not (run_request.prompt.strip() or run_request.messages[0].files):
@@ -268,9 +291,12 @@ async def _store_without_reply(request: OpenCodeRequest, session: Session, run_r
 async def _await_reply(request: OpenCodeRequest, session: Session, run_request: RunRequest, run: Run) -> Json:
     """Wait for the turn's last message. As in OpenCode's server, a failure has status 200 and an `error` field."""
     ending = await _await_ending(request, session, run)
-    prompt_id = run_request.messages[0].id
-    answers = [entry for entry in await request.history(session) if entry.info.get("parentID") == prompt_id]
-    await request.feeds.wait_for_readers(session, run)
+    stored = await request.service.sessions.messages(request.caller, session.id, run_id=run.id)  # steering included
+    prompt_ids = {
+        views.message_id(message.id) for message in (*run_request.messages, *stored) if message.role == "user"
+    }
+    answers = [entry for entry in await request.history(session) if entry.info.get("parentID") in prompt_ids]
+    await request.feeds.wait_for_readers(session, None if isinstance(ending, RunWaiting) else run.id)
     if answers:
         return answers[-1].view()
     if isinstance(ending, RunFailed):
@@ -279,7 +305,9 @@ async def _await_reply(request: OpenCodeRequest, session: Session, run_request: 
 
 
 async def _await_ending(request: OpenCodeRequest, session: Session, run: Run) -> Ending | RunWaiting:
-    follower = RunFollower(request.runs, run, partial(_dismiss_unattended, request, session), through_waits=True)
+    follower = RunFollower(
+        request.runs, run, partial(_dismiss_unattended, request, session), through_waits=request.caller
+    )
     return await while_connected(request.http.receive, follower.follow())
 
 
@@ -296,7 +324,7 @@ async def _open_interrupts(request: OpenCodeRequest, dialog: str) -> list[Json]:
     sessions, found = request.service.sessions, list[Json]()
     for run in await request.runs.unfinished(request.caller):
         for interrupt in run.interrupts:
-            if views.dialog_kind(interrupt) != dialog:
+            if views.dialog_kind(interrupt) != dialog or not interrupt.is_for(request.caller):
                 continue
             stored = await sessions.messages(request.caller, interrupt.asking_session_id, run_id=run.id)
             message_id = next((m.id for m in stored for call in m.calls if call.id == interrupt.call_id), None)

@@ -16,6 +16,7 @@ from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeRequest, OpenCodeRoutes, publishes_errors
 from agentpool_server.protocols.opencode.transcript import OpenCodeMessage, stored_messages
 from agentpool_server.protocols.opencode.views import OWN_MODEL, PROVIDER, Json
+from agentpool_server.shared.text_approvals import are_for_others
 
 routes = OpenCodeRoutes()
 
@@ -113,7 +114,10 @@ async def list_sessions(request: OpenCodeRequest) -> list[Json]:
 
 @routes.on("GET", "/session/status")
 async def statuses(request: OpenCodeRequest) -> Json:
-    return {run.session_id: {"type": "busy"} for run in await request.runs.unfinished(request.caller)}
+    unfinished = await request.runs.unfinished(request.caller)
+    return {
+        run.session_id: {"type": "busy"} for run in unfinished if not are_for_others(run.interrupts, request.caller)
+    }
 
 
 @routes.on("GET", "/session/{session}")

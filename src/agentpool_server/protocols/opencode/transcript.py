@@ -17,13 +17,15 @@ from typing import Any
 
 from agentpool import events as ev
 from agentpool.ids import timestamp_of
-from agentpool.messages import File, Message, Text, ToolResult, Usage
+from agentpool.interrupts import Interrupt
+from agentpool.messages import File, Message, Text, ToolResult, Usage, in_turn_order
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent, OpenCodeToolCall, milliseconds
 from agentpool_server.shared.inputs import data_url
+from agentpool_server.shared.text_approvals import are_for_others, waiting_notice
 
 MAX_RUNS = 10_000
 _UNFINISHED_CALL = "The turn ended before this call had a result."
@@ -69,7 +71,7 @@ class OpenCodeTranscript:
         self._calls: dict[str, OpenCodeToolCall] = {}
 
     def begin_turn(self, agent: str, model: str | None) -> None:
-        self._agent, self._model, self._answers = agent, model or views.OWN_MODEL, []
+        self._agent, self._model, self._answers, self._open = agent, model or views.OWN_MODEL, [], None
 
     def add_prompt(self, message: Message) -> None:
         model = {"providerID": views.PROVIDER, "modelID": self._model}
@@ -138,12 +140,22 @@ class OpenCodeTranscript:
         if self._open:
             self._flush_parts(self._open, None)
 
+    def pause(self, interrupts: Sequence[Interrupt]) -> None:
+        """Say whom the turn waits for. Its answers count as complete, or the UI would show later prompts as queued."""
+        asked_at = milliseconds(interrupts[0].created_at)
+        entry = self._open or self._new_answer(views.with_prefix(interrupts[0].wait_id, "msg"), asked_at)
+        time = {"start": asked_at, "end": asked_at}
+        self._put_part(entry, f"{_Slot.TOOL}notice", type="text", text=waiting_notice(interrupts), time=time)
+        for answer in self._answers:
+            if "completed" not in answer.info["time"]:
+                self._update_info(answer, time={**answer.info["time"], "completed": asked_at}, finish="tool-calls")
+
     def end(self, now: int, error: Json | None = None, finish: str = "stop", structured: Any = None) -> None:
         """End the turn and record its outcome on the last answer. A turn without an answer gets an empty one."""
         if not self._answers and self._prompt:
             self._new_answer(f"{self._prompt.info['id']}_end", self._prompt.info["time"]["created"])
         for entry in self._answers[:-1]:
-            if "completed" not in entry.info["time"]:
+            if "completed" not in entry.info["time"] or _running_calls(entry):
                 self._complete(entry, now, "tool-calls")
         if self._answers:
             outcome = views.without_none(error=error, structured=structured)
@@ -178,10 +190,8 @@ class OpenCodeTranscript:
 
     def _complete(self, entry: OpenCodeMessage, now: int, finish: str, **outcome: Any) -> None:
         self._flush_parts(entry, now)
-        for part in list(entry.parts.values()):
-            if part["type"] == "tool" and part["state"]["status"] == "running":
-                call = self._calls[part["callID"]]
-                self._put_call(call, call.failed(_UNFINISHED_CALL, now))
+        for call in [self._calls[call_id] for call_id in _running_calls(entry)]:
+            self._put_call(call, call.failed(_UNFINISHED_CALL, now))
         if entry is self._open:
             self._open = None
             usage = {name: entry.info[name] for name in ("cost", "tokens")}
@@ -238,6 +248,11 @@ class OpenCodeTranscript:
         self._outgoing.append(("message.part.updated", sent))
 
 
+def _running_calls(entry: OpenCodeMessage) -> list[str]:
+    calls = (part for part in entry.parts.values() if part["type"] == "tool")
+    return [part["callID"] for part in calls if part["state"]["status"] == "running"]
+
+
 def _part_id(entry: OpenCodeMessage, slot: _Slot | str) -> str:
     return f"prt{entry.info['id'][3:]}_{slot}"
 
@@ -288,7 +303,7 @@ async def load_messages(
         _Child(child, [] if child.metadata.get("call_id") else await service.sessions.messages(caller, child.id))
         for child in (await service.sessions.lineage(caller, session.id)).children
     ]
-    history = _HistoryReplay(session, session.cwd or directory, {run.id: run for run in runs}, children)
+    history = _HistoryReplay(caller, session, session.cwd or directory, {run.id: run for run in runs}, children)
     return await asyncio.to_thread(history.replay, messages, events)
 
 
@@ -302,7 +317,10 @@ class _Child:
 class _HistoryReplay:
     """Replays stored messages through an `OpenCodeTranscript`."""
 
-    def __init__(self, session: Session, directory: str, runs: dict[str, Run], children: list[_Child]) -> None:
+    def __init__(
+        self, caller: Caller, session: Session, directory: str, runs: dict[str, Run], children: list[_Child]
+    ) -> None:
+        self._caller = caller
         self._session = session
         self._runs = runs
         self._transcript = OpenCodeTranscript(session.id, directory, [])
@@ -315,7 +333,9 @@ class _HistoryReplay:
                 self._members.setdefault(child.messages[0].run_id, []).append(child)
 
     def replay(self, messages: list[Message], events: list[ev.Event]) -> list[OpenCodeMessage]:
-        for turn in _turns(messages):
+        running = next((run.id for run in self._runs.values() if run.status == "running"), None)
+        ordered = in_turn_order(messages, running)
+        for turn in _turns(ordered):
             self._replay_turn(turn)
         retracted = {event.message_id for event in events if isinstance(event, ev.MessageRetracted)}
         finished_ids = retracted | {message.id for message in messages}
@@ -325,7 +345,8 @@ class _HistoryReplay:
             if delta.session_id == self._session.id and delta.message_id not in finished_ids:
                 self._transcript.apply(delta, now)
         self._transcript.flush_drafts()
-        return list(self._transcript.entries.values())
+        entries = list(self._transcript.entries.values())
+        return entries if ordered == messages else sorted(entries, key=lambda entry: entry.info["time"]["created"])
 
     def _replay_turn(self, turn: list[Message]) -> None:
         run = self._runs.get(turn[0].run_id or "")
@@ -346,6 +367,8 @@ class _HistoryReplay:
         elif own_run:
             if own_run.ending and own_run.ended_at:
                 end_turn(self._transcript, own_run.ending, milliseconds(own_run.ended_at))
+            elif are_for_others(own_run.interrupts, self._caller):
+                self._transcript.pause(own_run.interrupts)
         elif _is_over(turn, run):
             self._transcript.end(last, _error_of(turn, run))
 

@@ -7,13 +7,14 @@ from agentpool.messages import ChatMessage, now
 from agentpool.records import Run
 from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+from tests.support.runs import LOCAL
 
 
 def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
     fields = {"node": "desk", "origin": "openai", "prompt": "", "metadata": {}, "detached": False}
     run = Run(id="run", session_id="s", status="running", created_at=now(), **fields)
-    whole = WholeCompletion(RunSegment.first(run), "desk")
-    streamed = StreamedCompletion(RunSegment.first(run), "desk", with_usage=False)
+    whole = WholeCompletion(RunSegment.first(run), LOCAL, "desk")
+    streamed = StreamedCompletion(RunSegment.first(run), LOCAL, "desk", with_usage=False)
     for event in (
         TextDelta("s", "a", "Wr"),
         TextDelta("s", "a", "ong."),
