@@ -367,6 +367,14 @@ class EventBus:
                         async with asyncio.timeout(expiry):
                             await self._wait(changed)
 
+    async def follow_interrupt_changes(self) -> AsyncGenerator[None]:
+        """Yield whenever an interrupt may have opened, or been answered in this process."""
+        with self._subscribe(NEW_INTERRUPTS) as changed:
+            while True:
+                await self._wait(changed)
+                changed.is_set = False
+                yield
+
     async def flush(self, run_id: str) -> None:
         """Return once every event that the run's followers have received is stored."""
         await self._writer.flush(run_id)

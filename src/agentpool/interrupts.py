@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 from agentpool.errors import AgentPoolError
+from agentpool.ids import stable_id
 from agentpool.messages import FileChange, now
 from agentpool.requests import Caller
 
 InterruptKind = Literal["approval", "question", "breakpoint"]
 InterruptStatus = Literal["open", "approved", "rejected", "expired", "cancelled"]
+StatusFilter = Literal[InterruptStatus, "closed", "all"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,7 +25,7 @@ class Answer:
     note: str | None = None
     """Kept with the answer. For a rejection it is the reason, which the model sees."""
     for_session: bool = False
-    """Allow this node to use this tool for the rest of the session without asking."""
+    """Do not ask again in this session about this node's calls of this tool, as far as the same rule asks."""
     value: Any = None
     """The reply to a question: a label or the user's own words, or a list. `approved=False` dismisses it."""
 
@@ -47,18 +50,30 @@ class Interrupt:
     key: str
     """The journal key under which a resumed run finds the answer."""
     message: str
-    """The question, as one sentence."""
+    """The question as one sentence, followed by its `reason`."""
     tool: str | None = None
     call_id: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict[str, Any])
     """The tool call's arguments. For a question: `{question: str, options: [{label, description}], multiple: bool}`."""
+    parameters: dict[str, Any] | None = None
+    """The JSON Schema that edited arguments must match. None if the tool has none that is known here."""
     preview: tuple[FileChange, ...] = ()
     """What the call would do to files, if it were approved now."""
     approver_role: str | None = None
     """Only a caller with this role may answer. Everyone in the workspace who has it sees the interrupt."""
+    requested_by: str | None = None
+    """The user whose run asks."""
+    reason: str | None = None
+    """Why the call needs an approval, if its rule says."""
+    rule: str | None = None
+    """The condition of the rule that asks."""
+    grant: str | None = None
+    """What an answer `for_session` adds to the session. None if such an answer allows only this call."""
     status: InterruptStatus = "open"
     answer: Answer | None = None
     answered_by: str | None = None
+    answered_at: datetime | None = None
+    """When it closed, with an answer or without."""
     wait_id: str = ""
     """Shared by the interrupts that a run waits for at the same time."""
     created_at: datetime = field(default_factory=now)
@@ -68,6 +83,11 @@ class Interrupt:
     def is_open(self) -> bool:
         """Whether it can be answered. An overdue interrupt keeps the status `open` until maintenance expires it."""
         return self.status == "open" and self.expires_at > now()
+
+    @property
+    def subject(self) -> str:
+        """What log lines and notices call it."""
+        return f"the {self.kind} {self.id}"
 
     def is_for(self, caller: Caller) -> bool:
         """Whether a caller who can see the interrupt may answer it."""
@@ -79,15 +99,17 @@ class Interrupt:
         """Who is being asked, in words for someone who may not answer."""
         return f"someone with the role {self.approver_role!r}" if self.approver_role else "an authorized person"
 
-    @property
-    def grant(self) -> str:
-        """The permission that an answer `for_session` adds to the session."""
-        return grant_of(self.node, self.tool, self.approver_role)
+
+def grant_of(node: str, tool: str | None, approver_role: str | None, when: str | None = None) -> str:
+    """A grant as it is stored. It covers nothing once a reload has changed the role, or the rule's condition."""
+    return f"{node}:{tool}" + (f"@{approver_role}" if approver_role else "") + (f"#{stable_id(when)}" if when else "")
 
 
-def grant_of(node: str, tool: str | None, approver_role: str | None) -> str:
-    """Includes the role, so that a grant from before a reload does not cover a tool that now requires a role."""
-    return f"{node}:{tool}@{approver_role}" if approver_role else f"{node}:{tool}"
+def parse_grant(grant: str) -> tuple[str, str, str | None]:
+    """A stored grant's node, tool and role."""
+    node, _, rest = re.sub(r"#[0-9a-f]{32}$", "", grant).partition(":")
+    tool, _, role = rest.partition("@")
+    return node, tool, role or None
 
 
 class AnswerNeeded(AgentPoolError):

@@ -34,6 +34,7 @@ from agentpool.runs.dispatcher import Dispatcher
 from agentpool.runs.runner import Runner
 from agentpool.service import PoolService
 from agentpool.store.database import NOT_RUNNING, Database
+from agentpool.store.grants import Grant
 from agentpool.store.location import database_for
 from agentpool.tools.mcp import McpServers
 
@@ -73,7 +74,7 @@ class AgentPool:
             shared_deps=shared_deps,
         )
         self._stack: AsyncExitStack | None = None
-        self._is_open = False
+        self._is_open = self._delivers_notices = False
         self._registered: dict[str, AnyNode] = {}
         self._middleware: list[Middleware] = []
         self._listeners: list[tuple[Topic, Listener]] = []
@@ -182,6 +183,8 @@ class AgentPool:
             snapshot.publish(self._registered)
             async with self.service.stored_agents.reloading(snapshot.host):
                 self._snapshots.swap(snapshot)
+            if new.approvals.notify:
+                await self.deliver_notices()
             return pending
 
     async def approve(
@@ -193,6 +196,22 @@ class AgentPool:
     async def reject(self, approval_id: str, reason: str | None = None) -> ChatMessage[Any]:
         """Refuse a tool, and wait for what its run does next. Raises as `MessageNode.run` does."""
         return await self._answer(approval_id, Answer(approved=False, note=reason))
+
+    async def grants(self, session_id: str) -> list[Grant]:
+        """What was allowed for the rest of the session with this id or alias."""
+        return await self.service.approvals.grants(self._host.python_caller, session_id)
+
+    async def revoke_grant(self, session_id: str, grant_id: str) -> None:
+        """Take a grant back, so that its calls ask again. Raises `NotFound`."""
+        await self.service.approvals.revoke_grant(self._host.python_caller, session_id, grant_id)
+
+    async def deliver_notices(self) -> None:
+        """Send the outbox's messages until the pool stops. A daemon does, and any pool with `approvals.notify`."""
+        if self._stack is None:
+            raise Unavailable(NOT_RUNNING)
+        if not self._delivers_notices:
+            self._delivers_notices = True
+            await self._stack.enter_async_context(self.service.notifier.running())
 
     async def steer(self, run_id: str, message: str) -> None:
         """Send a message to a run that is under way. Its model sees it at its next request.
@@ -215,6 +234,8 @@ class AgentPool:
             await stack.enter_async_context(self._runner.running())
             await stack.enter_async_context(self.service.stored_agents.following())
             self._stack, self._is_open = stack.pop_all(), True
+        if self.manifest.approvals.notify:
+            await self.deliver_notices()
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:

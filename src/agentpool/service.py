@@ -17,6 +17,7 @@ from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
 from agentpool.agents.builtins.toolsets import skill_source
 from agentpool.automation import drafts
+from agentpool.automation.approval_notices import ApprovalNotifier
 from agentpool.automation.definitions import allowed_models
 from agentpool.automation.drafts import Draft
 from agentpool.automation.firings import Fired
@@ -40,6 +41,7 @@ from agentpool.nodes.host import VisibleNodes, route_caller
 from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
+from agentpool.runs.approvals import ApprovalService
 from agentpool.runs.resent import RunOutput
 from agentpool.runs.runner import Runner
 from agentpool.runs.segments import RunSegment, SegmentStart
@@ -47,6 +49,7 @@ from agentpool.runs.sessions import SessionHistory, SessionService
 from agentpool.runs.traces import Trace
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
+from agentpool.store.grants import Grant
 from agentpool.store.journal import StepEdit
 from agentpool.store.notes import SessionNote, SessionNotes
 from agentpool.store.outbox import OutboxMessage, PushAddress
@@ -67,6 +70,7 @@ __all__ = [
     "FeedbackQuery",
     "FeedbackTotals",
     "Fired",
+    "Grant",
     "McpServers",
     "OutboxMessage",
     "Outline",
@@ -106,6 +110,8 @@ class PoolService:
         self.notes = SessionNotes(database)
         self.feedback = FeedbackService(database)
         self.outbox = Outbox(database)
+        self.approvals = ApprovalService(database)
+        self.notifier = ApprovalNotifier(host, runs.bus, self.outbox)
         self.triggers = TriggerService(database, runs, host, self.outbox)
         self.stored_agents = StoredAgentService(database, host)
         self.debugger = Debugger(runs, host)

@@ -72,7 +72,7 @@ async def serving(pool: AgentPool, protocols: Sequence[ProtocolRoutes]) -> Async
         for protocol in protocols:
             await stack.enter_async_context(protocol.lifespan())
         await pool.service.runs.adopt_orphans()
-        await stack.enter_async_context(pool.service.outbox.running())
+        await pool.deliver_notices()
         await stack.enter_async_context(pool.service.triggers.running())
         yield
 

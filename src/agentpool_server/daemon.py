@@ -82,6 +82,7 @@ async def serve(
     )
     config.load()
     server = _Server(config)
+    pool.service.notifier.local_url = url_of(reserved)
     async with serving(pool, [first]), AsyncExitStack() as lifespans:
         with _listen_errors(*reserved.getsockname()[:2]):
             reserved.listen(config.backlog)

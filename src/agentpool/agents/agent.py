@@ -36,6 +36,7 @@ from agentpool.agents.memory import ConversationMemory
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
 from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
 from agentpool.errors import InvalidRequest, RunError
+from agentpool.manifest.approvals import ApprovalRules
 from agentpool.manifest.nodes import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
@@ -76,6 +77,7 @@ class Agent(MessageNode[Any, TOut]):
         retries: AgentRetries | None = None,
         end_strategy: EndStrategy = "early",
         confirm_extra_tools: bool = False,
+        approval: Sequence[ApprovalRules] = (),
         description: str | None = None,
         display_name: str | None = None,
     ) -> None:
@@ -87,6 +89,7 @@ class Agent(MessageNode[Any, TOut]):
             search_above: With more tools than this, the model finds tools by search.
             confirm_extra_tools: Whether the tools of a caller's connection, such as an editor's, and the tools of
                 `capabilities` need approval.
+            approval: Lists of rules that the calls of all its tools must pass.
         """
         super().__init__(name, description=description, display_name=display_name)
         self.model = model
@@ -98,6 +101,7 @@ class Agent(MessageNode[Any, TOut]):
         self.toolsets = toolsets
         self.capabilities = capabilities
         self.usage_limits = usage_limits
+        self.approval = approval
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._memory = memory
         self._confirm_extra_tools = confirm_extra_tools
@@ -138,7 +142,7 @@ class Agent(MessageNode[Any, TOut]):
         version = await _choose_prompt_version(self.prompt_versions, turn) if self.prompt_versions else PromptVersion()
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
-        executor = ToolExecutor(turn, self.delegates, self.tools)
+        executor = ToolExecutor(turn, self.delegates, self.tools, self.approval)
         memory = ConversationMemory(turn, self._memory, model)
         while True:
             try:

@@ -32,15 +32,17 @@ from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
+from agentpool.agents.approvals import CallApprovals
 from agentpool.decoding import well_formed
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
+from agentpool.manifest.approvals import ApprovalRules
 from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
 from agentpool.nodes.node import Suspended, Turn
-from agentpool.tools.policy import Allow, Ask, Deny, ToolRule, Verdict, decide, label_all_asking, tool_caller
+from agentpool.tools.policy import label_all_asking, tool_caller
 
 logger = logging.getLogger(__name__)
 
@@ -48,20 +50,19 @@ OUTCOME_UNKNOWN = (
     "The server stopped while this call was running, and the call was not repeated. "
     "Its outcome is unknown: it may or may not have taken effect."
 )
-_EDITED_TOO_LATE = (
-    "The call did not run: its arguments were changed after its first approval. Call again with {arguments} to ask."
-)
 
 
 class ToolExecutor(AgentContext):
     """Runs the tool calls of one turn, a model response at a time. Tools receive it as `ctx.deps`."""
 
-    def __init__(self, turn: Turn, delegates: Sequence[str], tools: Sequence[Tool[Any]]) -> None:
+    def __init__(
+        self, turn: Turn, delegates: Sequence[str], tools: Sequence[Tool[Any]], rules: Sequence[ApprovalRules]
+    ) -> None:
+        """`rules` are the agent's own, which apply to all its tools."""
         super().__init__(turn, DelegationService(turn, delegates))
         self.output_tools: set[str] = set()
         """The tools through which the model gives its answer. Their calls are not stored."""
-        self.previews: dict[str, tuple[FileChange, ...]] = {}
-        """The file changes that each call's approval shows, by call id."""
+        self.approvals = CallApprovals(turn, tools, rules)
         self.attempts = RequestAttempts()
         """The attempts at the current model request."""
         self.in_model_request = False
@@ -72,8 +73,8 @@ class ToolExecutor(AgentContext):
         self._results: dict[str, ToolResult] = {}
         self._result_details: dict[str, dict[str, Any]] = {}
 
-    def __getitem__(self, part: ToolCallPart | ToolReturnPart) -> ToolCall:
-        return self._calls[part.tool_call_id]
+    def __getitem__(self, part: ToolCallPart | ToolReturnPart | RunContext[Any]) -> ToolCall:
+        return self._calls[part.tool_call_id or ""]
 
     @property
     def turn(self) -> Turn:
@@ -90,10 +91,10 @@ class ToolExecutor(AgentContext):
 
     def call_to_preview(self, ctx: RunContext[Any]) -> ToolCall | None:
         """The call whose arguments are being validated, if a person is about to be asked to approve it."""
-        call = self._calls[ctx.tool_call_id or ""]
-        if call.id in self._results or self._turn.journal.has_started(call.id) or self._turn.answer(call.id):
+        call = self[ctx]
+        if call.id in self._results or self._turn.journal.has_started(call.id):
             return None
-        return call if isinstance(self._decide(call, ToolRule.of(ctx.tools[call.name])), Ask) else None
+        return call if self.approvals.will_ask(call, ctx.tools[call.name]) else None
 
     def describe(self, call: ToolCall) -> ToolCall:
         """Fill in the call's kind and paths, from `kind`, `path_argument` and `root` in its tool's metadata."""
@@ -130,34 +131,6 @@ class ToolExecutor(AgentContext):
             self._results[call.id] = replace(message_conversion.stored_result(call, part), **details)
             self._turn.transcript.add_result(self._results[call.id])
 
-    def request_approval(self, call: ToolCall, rule: ToolRule, key: str, *, raised: bool) -> bool | ToolDenied | None:
-        """True if the call may run, its denial if it may not, and None until the question under `key` is answered.
-
-        `raised` means that the tool itself named the rule's role.
-        """
-        turn, verdict = self._turn, self._decide(call, rule)
-        if isinstance(verdict, Deny):
-            return ToolDenied(verdict.reason)
-        role = verdict.approver_role if isinstance(verdict, Ask) else rule.approver_role
-        if (answer := turn.answer(key)) is None:
-            turn.remember(f"{key}.role", role)
-            if isinstance(verdict, Allow):
-                return True
-            message, preview = f"{turn.node.name} wants to run {call.name}.", self.previews.get(call.id, ())
-            turn.ask(key, message, kind="approval", call=call, preview=preview, rule=rule)
-            return None
-        if answer.approved and raised and role != turn.recall(f"{key}.role"):
-            # The approver changed the arguments, or the data that the tool chooses a role by has changed.
-            return ToolDenied(f"The call did not run: it now needs an approval by the role {role}. Call again to ask.")
-        return answer.approved or ToolDenied(answer.refusal)
-
-    def request_second_approval(self, provider_id: str, rule: ToolRule) -> bool | ToolDenied | None:
-        """Like `request_approval`, for a tool that raises `ApprovalRequired` after its call was approved in advance."""
-        call = self._calls[provider_id]
-        if not rule.denial and rule.approver_role == self._turn.recall(f"{call.id}.role"):
-            return True
-        return self.request_approval(call, rule, _second_approval_key(call), raised=True)
-
     async def execute(
         self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]], *, approved: bool
     ) -> Any:
@@ -167,15 +140,12 @@ class ToolExecutor(AgentContext):
             if result.outcome != "success":
                 raise ToolFailed(as_text(result.content))
             return message_conversion.result_content(result)
-        if rejection := self._rejection(call):  # it holds even if the tool no longer asks
-            return ToolDenied(rejection)
         if turn.journal.has_started(call.id):
             raise ToolFailed(OUTCOME_UNKNOWN)
-        verdict = self._decide(call, ToolRule.of(tool))
-        if isinstance(verdict, Deny):
-            return ToolDenied(verdict.reason)
-        if isinstance(verdict, Ask) and not approved:
-            raise ApprovalRequired
+        if (permission := await self.approvals.permit(call, tool)) is None:
+            raise CallDeferred
+        if isinstance(permission, ToolDenied):
+            return permission
         if not (tool.metadata or {}).get("idempotent"):
             turn.journal.record_start(call.id)
             await turn.run.log.sync()
@@ -201,26 +171,9 @@ class ToolExecutor(AgentContext):
             tool_caller.reset(caller_token)
             running_call.reset(call_token)
 
-    def _decide(self, call: ToolCall, rule: ToolRule) -> Verdict:
-        if not self._turn.answer(call.id) and (reason := self._turn.run.why_repeated(call)):
-            return Deny(reason)
-        return decide(rule, call, self.caller, agent=self._turn.node.name, grants=self._turn.run.session.grants)
-
-    def _rejection(self, call: ToolCall) -> str | None:
-        """Why the stored answers keep the call from running, if they do."""
-        first, second = self._turn.answer(call.id), self._turn.answer(_second_approval_key(call))
-        for answer in (first, second):
-            if answer and not answer.approved:
-                return answer.refusal
-        if second and second.arguments not in (None, call.arguments):  # the first approver has not seen those
-            return _EDITED_TOO_LATE.format(arguments=as_text(second.arguments))
-        return None
-
     def _as_approved(self, call: ToolCall) -> ToolCall:
-        answer = self._turn.answer(call.id)
-        if answer is None or answer.arguments is None:
-            return call
-        return self.describe(replace(call, arguments=answer.arguments))
+        edited = self.approvals.edited_arguments(call)
+        return call if edited is None else self.describe(replace(call, arguments=edited))
 
     async def _run_with_timeout(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
         seconds = None if call.kind == "delegate" else self._turn.run.host.manifest.limits.tool_timeout
@@ -282,17 +235,24 @@ class ToolCallCapability(AbstractCapability[ToolExecutor]):
                 used.add(part.tool_call_id)
         return replace(response, parts=parts)
 
+    async def after_tool_validate(
+        self, ctx: RunContext[ToolExecutor], *, call: ToolCallPart, tool_def: ToolDefinition, args: dict[str, Any]
+    ) -> dict[str, Any]:
+        executor = self.executor_for(ctx)
+        if not executor.approvals.reads_arguments(tool_def):
+            return args
+        return executor.approvals.accept_arguments(executor[call], tool_def, args)
+
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[ToolExecutor], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         executor, tools = self.executor_for(ctx), ctx.tools
         approvals: dict[str, Any] = {}
         for part in requests.approvals:
-            call, metadata = executor[part], requests.metadata.get(part.tool_call_id) or {}
-            rule = ToolRule.of(tools[part.tool_name]).after_raise(call.name, metadata)
-            outcome = executor.request_approval(call, rule, call.id, raised="approver_role" in metadata)
-            if outcome is not None:
-                approvals[part.tool_call_id] = outcome
+            tool, metadata = tools[part.tool_name], requests.metadata.get(part.tool_call_id)
+            raised = metadata if tool.kind == "unapproved" else metadata or {}
+            if (permission := await executor.approvals.permit(executor[part], tool, raised)) is not None:
+                approvals[part.tool_call_id] = permission
         return requests.build_results(approvals=approvals) if approvals else None
 
     async def wrap_tool_execute(
@@ -325,8 +285,9 @@ class _SecondApprovalToolset(WrapperToolset[Any]):
             try:
                 return await self.wrapped.call_tool(name, tool_args, replace(ctx, tool_call_approved=False), tool)
             except ApprovalRequired as raised:
-                rule = ToolRule.of(tool.tool_def).after_raise(name, raised.metadata)
-            outcome = self.executor_for(ctx).request_second_approval(ctx.tool_call_id or "", rule)
+                metadata = raised.metadata or {}
+            executor = self.executor_for(ctx)
+            outcome = await executor.approvals.permit(executor[ctx], tool.tool_def, metadata)
             if outcome is None:
                 raise Suspended
             if isinstance(outcome, ToolDenied):
@@ -358,10 +319,6 @@ class ConfirmAllCapability(AbstractCapability[ToolExecutor]):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
         return label_all_asking(toolset, self.labelled)
-
-
-def _second_approval_key(call: ToolCall) -> str:
-    return f"{call.id}.second"
 
 
 def _encodable(output: Any) -> Any:

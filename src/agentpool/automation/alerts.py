@@ -82,7 +82,7 @@ def alert_message_id(firing_id: str, alert_id: str) -> str:
 
 def waiting_message(host: HostContext, target: TriggerTarget, firing: Firing, interrupt: Interrupt) -> OutboxMessage:
     """The notice that a triggered run waits for an answer."""
-    subject = f"the {interrupt.kind} {interrupt.id}"
+    subject = interrupt.subject
     notice = _notice(host, firing, "waiting", f"{firing.node} waits for an answer to {subject}.\n{interrupt.message}")
     notice.update(
         interrupt_id=interrupt.id, kind=interrupt.kind, tool=interrupt.tool, expires_at=as_json(interrupt.expires_at)
@@ -106,17 +106,24 @@ async def build_request(hosts: HostLookup, address: NoticeAddress, message: Outb
 
 
 def format_request(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen) -> WebhookRequest:
-    """A JSON webhook gets the whole notice. A chat service gets its `text`, with no markup and no mentions."""
+    """A JSON webhook gets the whole notice. A chat service gets its `text`, with no markup and no mentions.
+
+    A notice's `url` follows the text. It must come from the manifest, since it is not escaped.
+    """
+    link = f"\n{notice['url']}" if "url" in notice else ""
     match channel.format:
         case "discord":
-            content = _escape_and_truncate(notice["text"], DISCORD_LENGTH, _escape_discord)
+            content = _escape_and_truncate(notice["text"], DISCORD_LENGTH - len(link), _escape_discord) + link
             body = {"content": content, "allowed_mentions": {"parse": list[str]()}, "flags": _DISCORD_SUPPRESS_EMBEDS}
             # Without `wait`, Discord reports success for a message that it has not saved.
             url = httpx2.URL(channel.webhook).copy_set_param("wait", "true")
             return WebhookRequest(str(url), body, screen, min_interval=DISCORD_INTERVAL)
         case "slack":
             plain = {"mrkdwn": False, "link_names": False, "unfurl_links": False, "unfurl_media": False}
-            body = {"text": _escape_and_truncate(notice["text"], SLACK_LENGTH, _escape_slack), **plain}
+            body = {
+                "text": _escape_and_truncate(notice["text"], SLACK_LENGTH - len(link), _escape_slack) + link,
+                **plain,
+            }
             return WebhookRequest(channel.webhook, body, screen, min_interval=SLACK_INTERVAL)
         case "json":
             return WebhookRequest(channel.webhook, notice, screen)

@@ -36,6 +36,7 @@ RETRY_DELAYS = (1, 4, 15, 60, 300, 900)
 """Seconds before each retry. The last repeats."""
 MAX_RETRY_AFTER = 3600
 MAX_CONCURRENT = 200
+FLUSH_INTERVAL = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +85,14 @@ class Outbox:
 
     def wake(self) -> None:
         self._wakeup.set()
+
+    async def flush(self, address_type: type[OutboxAddress], seconds: float) -> None:
+        """Wait until each message with this type of address has been tried, but no longer than `seconds`."""
+        self.wake()
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(seconds):
+                while await self._database.read(outbox.has_untried, address_type.kind):  # noqa: ASYNC110
+                    await asyncio.sleep(FLUSH_INTERVAL)
 
     @asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:

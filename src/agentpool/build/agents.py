@@ -28,8 +28,9 @@ from agentpool.manifest import (
     import_object,
     response_model,
 )
+from agentpool.manifest.approvals import ApprovalRules, unknown_arguments
 from agentpool.manifest.prompts import BASE_VERSION
-from agentpool.manifest.tools import SkillsConfig
+from agentpool.manifest.tools import GatedConfig, SkillsConfig
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.contexts import ALL_NODES
 from agentpool.nodes.settings import NodeContract, PromptVersion, PromptVersions
@@ -99,6 +100,7 @@ class AgentBuilder:
                     retries=self._retries(),
                     end_strategy=config.end_strategy,
                     confirm_extra_tools=config.requires_tool_confirmation == "always",
+                    approval=ToolRule.configured(config.approval).approval,
                     description=config.description,
                     display_name=config.display_name,
                     **parts,
@@ -163,15 +165,28 @@ class AgentBuilder:
                     add(delegate())
                     if config.type != "subagent":
                         add(list_agents())
-                elif isinstance(config, FunctionToolConfig):
-                    add(function_tool(config, self._folder, confirm=confirm))
+                    continue
+                if isinstance(config, FunctionToolConfig):
+                    built = [function_tool(config, self._folder, confirm=confirm)]
                 else:
-                    for tool in builtin_tools(config, self._folder, confirm=confirm):
-                        add(tool)
+                    built = builtin_tools(config, self._folder, confirm=confirm)
+                for tool in built:
+                    add(tool)
+                if isinstance(config, GatedConfig) and config.approval:
+                    self._check_rule_arguments(config.approval, built, "tools", index)
         for index, worker in enumerate(self._config.workers):
             with self._problems.at("workers", index):
                 add(label(worker_tool(worker.name, with_history=worker.pass_message_history), delegation_rule))
         return list(tools.values())
+
+    def _check_rule_arguments(self, rules: ApprovalRules, tools: list[Tool[Any]], *loc: str | int) -> None:
+        """Report each rule that reads an argument which none of the tools has."""
+        schemas = [tool.function_schema.json_schema for tool in tools]
+        if any(schema.get("additionalProperties") or "$ref" in schema for schema in schemas):
+            return
+        for index, message in unknown_arguments(rules, [name for s in schemas for name in s.get("properties", ())]):
+            with self._problems.at(*loc, "approval", index, "when"):
+                raise InvalidRequest(message)
 
     def _resources(self) -> list[ResourceSource]:
         configs = [tool for tool in self._config.tools if isinstance(tool, SkillsConfig) and tool.enabled]

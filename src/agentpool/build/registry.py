@@ -199,10 +199,7 @@ def build_catalogue(host: HostContext, caller: Caller | None = None) -> ToolCata
     nodes = [host.catalogue_node, *(host.registry.values() if host.manifest.catalogue.from_agents else ())]
     if caller is not None and caller.agents is not None:
         nodes = [node for node in nodes if node and node.name in caller.agents]
-    agents = [node for node in nodes if isinstance(node, Agent)]
-    tools = [tool for agent in agents for tool in agent.tools]
-    toolsets = [toolset for agent in agents for toolset in agent.toolsets]
-    return ToolCatalogue(tools, toolsets, agents[0].model if agents else None)
+    return ToolCatalogue([node for node in nodes if isinstance(node, Agent)])
 
 
 def draw_diagram(manifest: Manifest, name: str) -> str:

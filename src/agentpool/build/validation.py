@@ -29,8 +29,9 @@ from agentpool.manifest import (
     StaticPromptConfig,
     SubagentToolConfig,
 )
+from agentpool.manifest.approvals import unknown_arguments
 from agentpool.manifest.document import Loc
-from agentpool.manifest.imports import import_mistake
+from agentpool.manifest.imports import import_mistake, parameter_names
 from agentpool.manifest.nodes import CapabilityConfig, ListenersConfig, MiddlewareConfig
 from agentpool.manifest.responses import ImportedSchemaConfig
 from agentpool.manifest.tools import OpenApiConfig, SandboxConfig, ShellConfig, is_url
@@ -173,7 +174,7 @@ def _storage_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
 
 
 def _import_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
-    for loc, import_path in _import_paths(manifest, ()):
+    for loc, import_path, owner in _import_paths(manifest, ()):
         module = re.split(r"[.:]", import_path)[0]
         if module == "__main__" or not module.isidentifier():
             continue
@@ -191,20 +192,25 @@ def _import_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
         elif not _has_unset_variable(import_path) and all(found := [import_mistake(import_path, s) for s in specs]):
             problem = manifest.problem(loc, str(found[0]))
             yield problem if specs is own else _as_warning(problem)
+        elif isinstance(owner, FunctionToolConfig) and owner.approval:
+            known = parameter_names(import_path, specs[0])
+            for index, message in () if known is None else unknown_arguments(owner.approval, known):
+                yield manifest.problem((*loc[:-1], "approval", index, "when"), message)
 
 
-def _import_paths(config: Config, loc: Loc) -> Iterator[tuple[Loc, str]]:
+def _import_paths(config: Config, loc: Loc) -> Iterator[tuple[Loc, str, Config]]:
+    """Each import path, with its location and the entry that holds it."""
     if not getattr(config, "enabled", True):
         return
     holds_import_paths = isinstance(config, MiddlewareConfig | ListenersConfig)
     for key, value in config:
         for place, part in _children(value, (*loc, key)):
             if isinstance(part, CapabilityConfig) and _is_import_path(part.type):
-                yield place, part.type
+                yield place, part.type, part
             elif isinstance(part, Config):
                 yield from _import_paths(part, place)
             elif isinstance(part, str) and (key in _IMPORT_KEYS or (holds_import_paths and key != "args")):
-                yield place, part
+                yield place, part, config
 
 
 def _children(value: object, loc: Loc) -> list[tuple[Loc, object]]:

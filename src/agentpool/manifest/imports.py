@@ -88,11 +88,7 @@ def import_object(import_path: str, folder: Path) -> Any:
 
 def import_mistake(import_path: str, top: ModuleSpec) -> str | None:
     """Why `import_object` would fail, as far as the source shows. No code runs. `top` is the top-level module."""
-    module_name, _, attributes = import_path.partition(":")
-    spec, names = top, module_name.split(".")[1:]
-    while names and (inner := _find_submodule(spec, names[0])):
-        spec, names = inner, names[1:]
-    name = names[0] if names else attributes.partition(".")[0]
+    spec, (name, *_) = _innermost_module(import_path, top)
     if not name or _find_submodule(spec, name):
         return None
     if spec.origin is None:  # a folder without an `__init__.py`
@@ -108,6 +104,34 @@ def import_mistake(import_path: str, top: ModuleSpec) -> str | None:
     if name in defined or _DYNAMIC_NAMES.search(source):
         return None
     return _no_such_name(import_path, spec.origin, name, defined)
+
+
+def parameter_names(import_path: str, top: ModuleSpec) -> list[str] | None:
+    """The names of the arguments that a function takes as a tool, or None if its source leaves a doubt."""
+    spec, names = _innermost_module(import_path, top)
+    try:
+        module = ast.parse(Path(spec.origin or "").read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+    found = [node for node in module.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    function = next((each for each in reversed(found) if [each.name] == names), None)
+    if not function or function.decorator_list or function.args.kwarg or "alias" in ast.unparse(function.args):
+        return None
+    given = (*function.args.posonlyargs, *function.args.args, function.args.vararg, *function.args.kwonlyargs)
+    types = {each.arg: ast.unparse(each.annotation) if each.annotation else "" for each in given if each}
+    types = {name: text for name, text in types.items() if "RunContext" not in text}
+    # A function's only parameter may be a model, whose fields are then the arguments.
+    may_be_model = len(types) == 1 and any(re.search("[A-Z]", text) for text in types.values())
+    return None if may_be_model else list(types)
+
+
+def _innermost_module(import_path: str, top: ModuleSpec) -> tuple[ModuleSpec, list[str]]:
+    """The last module in an import path, and the names after it. If there are none, the one name is empty."""
+    module_name, _, attributes = import_path.partition(":")
+    spec, names = top, module_name.split(".")[1:]
+    while names and (inner := _find_submodule(spec, names[0])):
+        spec, names = inner, names[1:]
+    return spec, [*names, *filter(None, attributes.split("."))] or [""]
 
 
 def _find_submodule(package: ModuleSpec, name: str) -> ModuleSpec | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from agentpool.manifest.approvals import ApprovalRules, check_rules, rules_field
 from agentpool.manifest.models import ModelConfig
 from agentpool.manifest.prompts import PromptConfig, PromptVersionsConfig
 from agentpool.manifest.responses import ResponseConfig
@@ -235,7 +236,13 @@ class AgentConfig(NodeConfig):
     requires_tool_confirmation: Literal["always", "never", "per_tool"] = Field(
         default="per_tool", description="Which tool calls need approval."
     )
+    approval: ApprovalRules | None = rules_field("each call of any tool, in addition to the tool's own settings")
     connections: tuple[ConnectionConfig, ...] = Field(default=(), description="Where the agent's output goes next.")
+
+    @model_validator(mode="after")
+    def _check_approval(self) -> Self:
+        check_rules(self, self.approval, "requires_tool_confirmation")
+        return self
 
 
 class ExternalAgentConfig(NodeConfig):
@@ -264,10 +271,16 @@ class AcpAgentConfig(ExternalAgentConfig):
     allow_terminal: bool = Field(default=False, description="Serve its requests to run commands.")
     sandbox: SandboxConfig = Field(default_factory=SandboxConfig, description="How those commands are confined.")
     auto_approve: bool = Field(default=False, description="Grant its permission requests without asking anyone.")
+    approval: ApprovalRules | None = rules_field("each of its permission requests")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
     max_processes: PositiveInt = Field(default=4, description="The most copies of the program that run at once.")
     idle_timeout: Timeout = Field(default=600, description="How long an unused process is kept.")
     timeout: Timeout = Field(default=600, description="How long the agent may stay silent.")
+
+    @model_validator(mode="after")
+    def _check_approval(self) -> Self:
+        check_rules(self, self.approval, "auto_approve")
+        return self
 
     @model_validator(mode="after")
     def _check_program_or_url(self) -> Self:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 from pydantic import Field, PrivateAttr
 
 from agentpool.errors import ManifestProblem
+from agentpool.manifest.approvals import ApprovalsConfig
 from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
 from agentpool.manifest.models import ModelConfig, ResilienceConfig
 from agentpool.manifest.nodes import (
@@ -25,7 +26,6 @@ from agentpool.manifest.nodes import (
 from agentpool.manifest.prompts import PROMPTS_FILE, CommandConfig, PromptLibraryConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import (
-    ApprovalsConfig,
     DelegationConfig,
     LimitsConfig,
     ServerConfig,

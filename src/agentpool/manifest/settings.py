@@ -221,12 +221,6 @@ class TracingConfig(Config):
     include_content: bool = Field(default=False, description="Record prompts, answers, and tools' inputs and results.")
 
 
-class ApprovalsConfig(Config):
-    """How approvals behave."""
-
-    expire_after: Timeout = Field(default=7 * 86400, description="How long an approval waits for its answer.")
-
-
 class DelegationConfig(Config):
     """How agents hand work to each other."""
 

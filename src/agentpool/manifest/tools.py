@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from agentpool.manifest.approvals import ApprovalRules, check_rules, rules_field
 from agentpool.manifest.values import (
     LEVEL_DESCRIPTION,
     Category,
@@ -79,6 +80,17 @@ ToolName = Annotated[str, validated_by(_check_tool_name)]
 ToolSelection = Annotated[bool | tuple[str, ...], union_error("true, false or a list of tool names")]
 
 
+class GatedConfig(Config):
+    """An entry that takes `requires_confirmation`, and its long form."""
+
+    approval: ApprovalRules | None = rules_field("each call")
+
+    @model_validator(mode="after")
+    def _check_approval(self) -> Self:
+        check_rules(self, self.approval, "requires_confirmation")
+        return self
+
+
 class BearerAuthConfig(Config):
     """A token in the Authorization header."""
 
@@ -116,7 +128,7 @@ class OAuthConfig(Config):
 ApiAuthConfig = Annotated[BearerAuthConfig | BasicAuthConfig | KeyAuthConfig | OAuthConfig, Field(discriminator="type")]
 
 
-class OpenApiConfig(Config):
+class OpenApiConfig(GatedConfig):
     """A tool for each operation of an OpenAPI document."""
 
     type: Literal["openapi"] = Field(default="openapi", description="The kind of tool.")
@@ -145,7 +157,7 @@ class _ToolsetConfig(Config):
     permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
 
 
-class _FolderToolsetConfig(_ToolsetConfig):
+class _FolderToolsetConfig(GatedConfig, _ToolsetConfig):
     root: FolderPath | None = Field(
         default=None, description="The only folder that the tools can reach. Default: the session's folder."
     )
@@ -189,7 +201,7 @@ class CodeConfig(_FolderToolsetConfig):
     type: Literal["code"] = Field(default="code", description="The kind of tool.")
 
 
-class SearchConfig(_ToolsetConfig):
+class SearchConfig(GatedConfig, _ToolsetConfig):
     """Searching the web with DuckDuckGo."""
 
     type: Literal["search"] = Field(default="search", description="The kind of tool.")
@@ -213,7 +225,7 @@ class SandboxConfig(Config):
     max_processes: PositiveInt = Field(default=1024, description="The most processes and threads of one command.")
 
 
-class ShellConfig(_ToolsetConfig):
+class ShellConfig(GatedConfig, _ToolsetConfig):
     """Shell commands, confined to the session's folder."""
 
     type: Literal["bash", "process_management", "execution"] = Field(default="bash", description="The kind of tool.")
@@ -256,7 +268,7 @@ BuiltinConfig = (
 )
 
 
-class FunctionToolConfig(Config):
+class FunctionToolConfig(GatedConfig):
     """A Python function as a tool."""
 
     type: Literal["import"] = Field(default="import", description="The kind of tool.")
@@ -304,7 +316,7 @@ class WorkerConfig(Config):
     pass_message_history: bool = Field(default=False, description="Show the worker the conversation so far.")
 
 
-class _McpServerConfig(Config):
+class _McpServerConfig(GatedConfig):
     name: Text | None = Field(default=None, description="The server's name in messages.")
     enabled: bool = Field(default=True, description="Whether the server is used.")
     optional: bool = Field(default=False, description="While it is down, runs go on without it instead of failing.")

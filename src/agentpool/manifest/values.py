@@ -146,17 +146,18 @@ def check_template(text: str) -> None:
         raise ValueError(f"is not a Jinja2 template: {error.msg}") from None
 
 
-def _check_cel(text: str) -> None:
+def check_cel(text: str, example: str = "output.ok && output.score > 3") -> Any:
+    """Compile a CEL expression, or raise `ValueError`."""
     if len(text) > _MAX_CEL_LENGTH:
-        raise ValueError(f"a CEL expression may have {_MAX_CEL_LENGTH} characters; use a callable condition")
+        raise ValueError(f"a CEL expression may have {_MAX_CEL_LENGTH} characters; split it, or move it into Python")
     import cel
 
     try:
-        cel.compile(text)
+        return cel.compile(text)
     except ValueError as error:
         found = re.search(r"ERROR: <input>:\d+:(\d+)", str(error))
         where = f" (near its character {found[1]})" if found else ""
-        raise ValueError(f"is not a CEL expression{where}; one looks like: output.ok && output.score > 3") from None
+        raise ValueError(f"is not a CEL expression{where}; one looks like: {example}") from None
 
 
 Duration = Annotated[
@@ -174,7 +175,7 @@ Url = Annotated[str, validated_by(_check_url)]
 SocketUrl = Annotated[str, validated_by(lambda text: _check_url(text, ("http", "https", "ws", "wss")))]
 Regex = Annotated[str, validated_by(_check_regex)]
 Template = Annotated[str, validated_by(check_template)]
-Cel = Annotated[str, validated_by(_check_cel)]
+Cel = Annotated[str, validated_by(check_cel)]
 NodeRef = Annotated[str, reference_to("agent, team or graph", lambda scope: scope.nodes)]
 
 Category = Literal["read_only", "write", "external", "admin"]

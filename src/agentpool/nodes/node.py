@@ -10,8 +10,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, get_args
 
 import anyio
@@ -59,8 +60,9 @@ from agentpool.nodes.settings import AutomationSettings, NodeContract, PromptVer
 from agentpool.nodes.transcript import Transcript, plain_messages
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
+from agentpool.store import audit, sessions
 from agentpool.store.journal import Journal, JournalKey, TurnJournal
-from agentpool.tools.policy import EXTERNAL_RULE, Allow, Ask, Deny, ToolRule, decide
+from agentpool.tools.policy import EXTERNAL_RULE, Allow, Ask, Deny, ToolRule, Verdict, decide
 from agentpool.tools.resources import CombinedResources, ResourceSource
 
 TIn = TypeVar("TIn", contravariant=True)
@@ -328,6 +330,11 @@ class ActiveRun:
                 return f"The same call is already pending: it waits for {asked.approver}, and runs once it is approved."
         return None
 
+    async def refresh_grants(self) -> None:
+        """Drop the grants that were taken back since the run was claimed."""
+        if self.session.grants and (stored := await self.host.storage.read(sessions.by_id, self.session.id)):
+            self.session = replace(self.session, grants=stored.grants)
+
     async def folder(self) -> SessionFolder:
         return await self.host.folder(self.caller, self.session.cwd)
 
@@ -443,17 +450,74 @@ class Turn:
         """
         if answer := self.answer(key):
             return answer
-        role = None
-        if call and kind == "approval":
-            if reason := self.run.why_repeated(call):
+        if call is None or kind != "approval":
+            self._interrupt(key, message, kind, call, preview=preview, arguments=call.arguments if call else arguments)
+            return None
+        if reason := self.run.why_repeated(call):
+            return Answer(approved=False, note=reason)
+        if self.recall(f"{key}.verdict") == {"then": "allow"}:  # a replay must take the same course
+            return Answer(approved=True)
+        verdict = decide(rule, call, self.run.caller, agent=self.node.name, grants=self.run.session.grants)
+        match self.record_verdict(key, call, verdict):
+            case Allow():
+                return Answer(approved=True)
+            case Deny(reason):
                 return Answer(approved=False, note=reason)
-            match decide(rule, call, self.run.caller, agent=self.node.name, grants=self.run.session.grants):
-                case Allow():
-                    return Answer(approved=True)
-                case Deny(reason):
-                    return Answer(approved=False, note=reason)
-                case Ask(approver_role):
-                    role = approver_role
+            case Ask() as question:
+                return self.request_approval(key, message, call, question, preview=preview)
+
+    def record_verdict(self, key: str, call: ToolCall, verdict: Verdict) -> Verdict:
+        """Journal a call's verdict, and audit a denial. Returns the verdict that holds, since a denial is final."""
+        if (earlier := self.recall(f"{key}.verdict")) and earlier["then"] == "deny":
+            return Deny(earlier["reason"])
+        run, fields = self.run, asdict(verdict)
+        fields |= {name: run.host.redact(text) for name in ("reason", "when") if (text := fields.get(name))}
+        self.remember(f"{key}.verdict", {"then": type(verdict).__name__.lower(), **fields})
+        if not isinstance(verdict, Deny):
+            return verdict
+        where = {"agent": self.node.name, "session_id": run.session.id, "run_id": self.run_id, "call_id": call.id}
+        details = {"tool": call.name, "rule": fields["when"], **where}
+        content = {"arguments": call.arguments, "reason": fields["reason"]}
+        entry = {"action": "tool.denied", "actor": run.caller, "target": call.name, "user": run.session.user}
+        run.log.changes.writes.append(partial(audit.record, **entry, details=details, content=content))
+        return Deny(**fields)
+
+    def request_approval(
+        self,
+        key: str,
+        message: str,
+        call: ToolCall,
+        question: Ask,
+        *,
+        preview: tuple[FileChange, ...] = (),
+        parameters: dict[str, Any] | None = None,
+    ) -> None:
+        """Record the approval that the tool policy asks for. The turn must then raise `Suspended`."""
+        reason, rule = (text and self.run.host.redact(text) for text in (question.reason, question.when))
+        self._interrupt(
+            key,
+            f"{message} {reason}" if reason else message,
+            "approval",
+            call,
+            arguments=call.arguments,
+            parameters=parameters,
+            preview=preview,
+            approver_role=question.approver_role,
+            reason=reason,
+            rule=rule,
+            grant=question.grant(self.node.name, call.name),
+        )
+
+    def _interrupt(
+        self,
+        key: str,
+        message: str,
+        kind: InterruptKind,
+        call: ToolCall | None,
+        *,
+        arguments: dict[str, Any] | None,
+        **details: Any,
+    ) -> None:
         key = str(JournalKey(self.path, key))
         self.run.interrupts[key] = Interrupt(
             id=new_id("int"),
@@ -466,12 +530,11 @@ class Turn:
             message=well_formed(message),
             tool=call.name if call else None,
             call_id=call.id if call else None,
-            arguments=call.arguments if call else arguments or {},
-            preview=preview,
-            approver_role=role,
+            arguments=arguments or {},
+            requested_by=self.run.caller.user,
             expires_at=now() + timedelta(seconds=self.run.host.manifest.approvals.expire_after),
+            **details,
         )
-        return None
 
     def drop_interrupts(self) -> None:
         """Discard the interrupts of this turn and the turns below it, because nothing will use their answers."""

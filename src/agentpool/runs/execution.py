@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic_ai.toolsets import AbstractToolset
@@ -23,9 +24,10 @@ from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Tur
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
 from agentpool.records import RunStatus
-from agentpool.runs import inputs, resent, steering, transitions
+from agentpool.runs import approvals, inputs, resent, steering, transitions
 from agentpool.runs.pipeline import TurnPipeline
 from agentpool.runs.transitions import RunClaim
+from agentpool.store import outbox
 from agentpool.store.database import wait_for_database
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -245,6 +247,8 @@ class RunExecution:
             case Suspended():
                 asked, began = list(self._active.interrupts.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
+                notices = approvals.notices(self._active.host.manifest, changes.interrupts)
+                changes.writes += [partial(outbox.insert, message=notice) for notice in notices]
                 self._status = changes.run["status"] = "waiting"
                 unseen = self._active.session.unseen_runs
                 if run_id not in unseen and not all(interrupt.is_for(self._active.caller) for interrupt in asked):

@@ -23,7 +23,7 @@ from agentpool.messages import Message
 from agentpool.nodes.node import AnyNode, HostLookup
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import inputs, resent, segments, steering, transitions
+from agentpool.runs import approvals, inputs, resent, segments, steering, transitions
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
 from agentpool.runs.limits import RateLimiter
@@ -31,7 +31,7 @@ from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import interrupts, processes, runs, sessions
-from agentpool.store.database import NEW_RUNS, NOT_RUNNING, Database
+from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, NOT_RUNNING, Database
 
 HEARTBEAT_INTERVAL = 3
 
@@ -176,6 +176,7 @@ class Runner:
         Raises:
             Conflict: One of them is no longer open. No answer was stored.
             Forbidden: The caller may not answer one of them.
+            InvalidRequest: Edited arguments do not fit their tool. All stay open.
         """
         return await self._answer(transitions.answer, caller, answers, ConnectionResources(None, toolsets, environment))
 
@@ -188,6 +189,7 @@ class Runner:
 
     async def decide(self, caller: Caller, answers: Mapping[str, Answer]) -> None:
         """Like `answer`, but also for an approver whose role shows them the interrupts and not the run."""
+        answers = await self._with_checked_edits(caller, answers)
         self._check_accepting()
         deciding = self._database.sync(transitions.decide, caller, answers, self.process_id)
         deciding.add_done_callback(lambda _: self._dispatcher.wake())
@@ -348,17 +350,28 @@ class Runner:
         if self._running and not storing.exception():
             self._change(_run_of(storing.result()), transitions.cancel, only_bound=True)
 
-    def _answer(
+    async def _with_checked_edits(self, caller: Caller, answers: Mapping[str, Answer]) -> Mapping[str, Answer]:
+        """Check edited arguments before the answers' transaction, which reports what else is wrong with an answer."""
+        checked = dict(answers)
+        for interrupt_id, answer in answers.items():
+            if answer.approved and answer.arguments is not None:
+                asked = await self.interrupt(caller, interrupt_id)
+                if asked.is_open and asked.is_for(caller):
+                    checked[interrupt_id] = await asyncio.to_thread(approvals.with_checked_arguments, asked, answer)
+        return checked
+
+    async def _answer(
         self,
         transition: Callable[[Connection, Caller, Mapping[str, Answer], str], RunSegment],
         caller: Caller,
         answers: Mapping[str, Answer],
         resources: ConnectionResources,
-    ) -> asyncio.Future[RunSegment]:
+    ) -> RunSegment:
+        answers = await self._with_checked_edits(caller, answers)
         self._check_accepting()
         answering = self._database.sync(transition, caller, answers, self.process_id)
         answering.add_done_callback(partial(self._on_answered, resources))
-        return asyncio.shield(answering)
+        return await asyncio.shield(answering)
 
     def _on_answered(self, new: ConnectionResources, answering: asyncio.Future[RunSegment]) -> None:
         if answering.exception():
@@ -369,6 +382,7 @@ class Runner:
             merged = ConnectionResources(old.node, new.toolsets or old.toolsets, new.environment or old.environment)
             self._dispatcher.resources[run.id] = merged
         self._dispatcher.wake(run.session_id)
+        self.bus.wake(NEW_INTERRUPTS)
 
     def _change(self, run: Run, transition: Callable[..., Run | None], **options: Any) -> asyncio.Future[Run | None]:
         """Apply a transition to a run and wake its followers, even if the caller is cancelled meanwhile."""

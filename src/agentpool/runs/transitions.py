@@ -39,7 +39,7 @@ from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import RunSegment
 from agentpool.runs.sessions import commit_rewind
 from agentpool.runs.waiting import OtherRuns
-from agentpool.store import interrupts, locks, logs, processes, runs, sessions, steering, transcripts
+from agentpool.store import grants, interrupts, locks, logs, processes, runs, sessions, steering, transcripts
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -177,11 +177,9 @@ def decide(connection: Connection, caller: Caller, answers: Mapping[str, Answer]
     run = runs.by_id(connection, closed[0].run_id)
     assert run is not None
     approved = [interrupt for interrupt in closed if interrupt.kind == "approval" and interrupt.status == "approved"]
-    if grants := {interrupt.grant for interrupt in approved if answers[interrupt.id].for_session}:
-        session = sessions.by_id(connection, run.session_id)
-        assert session is not None
-        sessions.update(connection, session.id, grants=tuple(sorted({*session.grants, *grants})))
-        covered = [i for i in run.interrupts if i.id not in answers and i.kind == "approval" and i.grant in grants]
+    if granting := [interrupt for interrupt in approved if interrupt.grant and answers[interrupt.id].for_session]:
+        grants.add(connection, caller, run.session_id, granting)
+        covered = [i for i in run.interrupts if i.id not in answers and any(i.grant == g.grant for g in granting)]
         closed += [_closed(interrupt, "approved", Answer(approved=True), caller.user) for interrupt in covered]
     _close_and_resume(connection, run, closed, process_id)
     return run
@@ -369,7 +367,7 @@ def _write(connection: Connection, changes: RunChanges, *last: Event) -> None:
 
 
 def _closed(asked: Interrupt, status: InterruptStatus, answer: Answer, user: str | None = None) -> Interrupt:
-    return replace(asked, status=status, answer=answer, answered_by=user)
+    return replace(asked, status=status, answer=answer, answered_by=user, answered_at=now())
 
 
 def _idempotency(request: RunRequest) -> tuple[str, str] | tuple[None, None]:

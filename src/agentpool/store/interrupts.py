@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import fields
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select, text
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, bindparam, select, text
 
 from agentpool.errors import NotFound
-from agentpool.interrupts import Interrupt, InterruptKind
+from agentpool.interrupts import Interrupt, InterruptKind, StatusFilter
 from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.requests import Caller
+from agentpool.store import locks, outbox
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, fetch_page
@@ -30,14 +32,33 @@ def insert(connection: Connection, raised: Iterable[Interrupt]) -> None:
 
 def close(connection: Connection, closed: Interrupt) -> None:
     statement = interrupts.update().where(interrupts.c.id == closed.id)
-    connection.execute(statement.values(status=closed.status, answer=closed.answer, answered_by=closed.answered_by))
+    ending = {name: getattr(closed, name) for name in ("status", "answer", "answered_by", "answered_at")}
+    connection.execute(statement.values(**ending))
+    outbox.release(connection, closed.run_id, closed.subject)
 
 
 def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
+    locks.lock_session_of(connection, interrupts, interrupt_id)
     query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, _visible_to(caller))
     if interrupt_id.isprintable() and (row := connection.execute(query).mappings().first()):
         return _from_row(row)
     raise NotFound(f"There is no approval or question {interrupt_id!r}.")
+
+
+def with_workspace(connection: Connection, interrupt_id: str) -> tuple[Interrupt, str] | None:
+    """An interrupt and its workspace, whoever may see it."""
+    query = _WITH_OWNER.add_columns(sessions.c.workspace).where(interrupts.c.id == interrupt_id)
+    row = connection.execute(query).mappings().first()
+    return None if row is None else (_from_row(row), row["workspace"])
+
+
+def granting(connection: Connection, session_id: str, grants: Collection[str]) -> dict[str | None, Interrupt]:
+    """For each of these grants, the last approval that gave it to the session."""
+    query = _SELECT.where(interrupts.c.session_id == session_id, interrupts.c.grant.in_(grants))
+    found = map(_from_row, connection.execute(query.order_by(interrupts.c.number)).mappings())
+    return {
+        asked.grant: asked for asked in found if asked.answer and asked.answer.approved and asked.answer.for_session
+    }
 
 
 def of_run(connection: Connection, run_id: str) -> list[Interrupt]:
@@ -63,17 +84,35 @@ def list_open(
     limit: int,
 ) -> Page[Interrupt]:
     """A page of the open, unexpired interrupts that the caller may see, oldest first."""
-    query = _WITH_OWNER.where(_OPEN, interrupts.c.expires_at > now(), _visible_to(caller))
-    if kind is not None:
-        query = query.where(interrupts.c.kind == kind)
-    if session_id is not None:
-        query = query.where(interrupts.c.session_id == session_id)
+    query = _filtered(caller, kind, session_id).where(_OPEN, interrupts.c.expires_at > now())
     return fetch_page(connection, query, interrupts.c.number, _from_row, after=after, limit=limit)
+
+
+def recent(
+    connection: Connection,
+    caller: Caller,
+    status: StatusFilter,
+    *,
+    kind: InterruptKind | None,
+    session_id: str | None,
+    after: str | None,
+    limit: int,
+) -> Page[Interrupt]:
+    """A page of the interrupts with this status that the caller may see, newest first."""
+    query = _filtered(caller, kind, session_id)
+    if status != "all":
+        query = query.where(interrupts.c.status != "open" if status == "closed" else interrupts.c.status == status)
+    return fetch_page(connection, query, interrupts.c.number, _from_row, after=after, limit=limit, newest_first=True)
 
 
 def overdue_runs(connection: Connection) -> set[str]:
     """The ids of the runs that wait on an expired interrupt."""
     return {row["run_id"] for row in _OVERDUE.fetch(connection, now=now())}
+
+
+def _filtered(caller: Caller, kind: InterruptKind | None, session_id: str | None) -> Select[*tuple[Any, ...]]:
+    equal = {name: value for name, value in {"kind": kind, "session_id": session_id}.items() if value is not None}
+    return _WITH_OWNER.where(_visible_to(caller), *(interrupts.c[name] == value for name, value in equal.items()))
 
 
 def _visible_to(caller: Caller) -> ColumnElement[bool]:

@@ -68,6 +68,8 @@ class RunChanges:
     """The kind, key and value of each session note."""
     steering_ids: list[str] = field(default_factory=_no_items)
     """The steering messages that the run has taken. They are among `messages`."""
+    writes: list[Callable[[Connection], object]] = field(default_factory=_no_items)
+    """Further writes for the same transaction, such as entries of the audit log."""
     run: dict[str, Any] = field(default_factory=_no_keys)
     """New values for the run's row."""
     session: dict[str, Any] = field(default_factory=_no_keys)
@@ -80,7 +82,7 @@ class RunChanges:
     @property
     def has_other_rows(self) -> bool:
         rows = self.children or self.messages or self.revisions or self.journal or self.interrupts or self.notes
-        return bool(rows or self.run or self.session)
+        return bool(rows or self.writes or self.run or self.session)
 
 
 def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]:
@@ -195,6 +197,8 @@ def _write_other_rows(connection: Connection, owned: Sequence[RunChanges]) -> No
             steering.mark_taken(connection, changes.run_id, changes.steering_ids)
         for kind, key, value in changes.notes:
             notes.update(connection, changes.session_id, kind, key, lambda _, value=value: value)
+        for write_more in changes.writes:
+            write_more(connection)
         if changes.run:
             runs.update(connection, changes.run_id, **changes.run)
         if changes.session:

@@ -8,14 +8,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from sqlalchemy import Connection, Select, func, select, text
 
 from agentpool.errors import NotFound
 from agentpool.messages import now
-from agentpool.store import runs
-from agentpool.store.schema import matching, outbox
+from agentpool.store.schema import matching, outbox, runs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +41,15 @@ class PushAddress:
     """A digest of the subscription, so that its replacement does not get these messages."""
 
 
-OutboxAddress = NoticeAddress | PushAddress
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ApprovalAddress:
+    """A webhook of `approvals.notify`."""
+
+    kind: ClassVar[str] = "approval"
+    name: str
+
+
+OutboxAddress = NoticeAddress | PushAddress | ApprovalAddress
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,15 +64,16 @@ class OutboxMessage:
     body: Any
     expires_at: datetime
     """No retry is made after this."""
-    status: Literal["pending", "sent", "failed"] = "pending"
+    status: Literal["held", "pending", "sent", "failed"] = "pending"
+    """A message that is `held` is not sent before `release`."""
     attempts: int = 0
     problem: str | None = None
     due_at: datetime = field(default_factory=now)
 
 
-_ADDRESS_TYPES = {each.kind: each for each in (NoticeAddress, PushAddress)}
+_ADDRESS_TYPES = {each.kind: each for each in get_args(OutboxAddress)}
 _ADDRESS_FIELDS = {kind: [each.name for each in fields(address)] for kind, address in _ADDRESS_TYPES.items()}
-_ADDRESS_COLUMNS = [outbox.c[name] for names in _ADDRESS_FIELDS.values() for name in names]
+_ADDRESS_COLUMNS = [outbox.c.kind, *outbox.c[*sorted({name for names in _ADDRESS_FIELDS.values() for name in names})]]
 _FIELDS = [each.name for each in fields(OutboxMessage) if each.name != "address"]
 _PENDING = text("outbox.status = 'pending'")  # a literal, or SQLite would not use the partial index
 
@@ -74,7 +82,7 @@ def insert(connection: Connection, message: OutboxMessage) -> None:
     """Store a message, unless its id is already stored. Raises `NotFound` if its run was deleted."""
     if existing_ids(connection, [message.id]):
         return
-    if message.run_id and not runs.by_id(connection, message.run_id):
+    if message.run_id and not connection.scalar(select(runs.c.id).where(runs.c.id == message.run_id)):
         raise NotFound(f"There is no run {message.run_id!r}.")
     row = {name: getattr(message, name) for name in _FIELDS}
     connection.execute(outbox.insert(), {**row, "kind": message.address.kind, **asdict(message.address)})
@@ -104,6 +112,17 @@ def update(connection: Connection, message: OutboxMessage, **values: Any) -> Out
     unchanged = matching(outbox, id=message.id, attempts=message.attempts, due_at=message.due_at)
     updated = connection.execute(outbox.update().where(_PENDING, unchanged).values(**values)).rowcount
     return replace(message, **values) if updated else None
+
+
+def release(connection: Connection, run_id: str, subject: str) -> None:
+    """Let a run's held messages on this subject be sent."""
+    held = matching(outbox, run_id=run_id, subject=subject, status="held")
+    connection.execute(outbox.update().where(held).values(status="pending"))
+
+
+def has_untried(connection: Connection, kind: str) -> bool:
+    """Whether the next message for some address of this kind has yet to get its first attempt's result."""
+    return any(message.problem is None for message in next_to_send(connection, [kind], limit=100))
 
 
 def remove(connection: Connection, message_id: str) -> None:

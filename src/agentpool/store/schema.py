@@ -37,7 +37,7 @@ from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 
-REVISION = "0004"
+REVISION = "0005"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -236,7 +236,14 @@ interrupts = Table(
     Column("created_at", TimestampColumn, nullable=False),
     Column("expires_at", TimestampColumn, nullable=False),
     Column("wait_id", Text, nullable=False, default=""),
+    Column("parameters", JsonColumn()),
+    Column("requested_by", TextColumn),
+    Column("reason", TextColumn),
+    Column("rule", TextColumn),
+    Column("grant", TextColumn),
+    Column("answered_at", TimestampColumn),
     Index("interrupts_of_run", "run_id", "key", unique=True),
+    Index("interrupts_of_session", "session_id"),
     Index("interrupts_open", "expires_at", **_partial("status = 'open'")),
 )
 

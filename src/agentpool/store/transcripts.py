@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from operator import itemgetter
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from agentpool.messages import Message
 from agentpool.records import Page
@@ -27,6 +27,15 @@ def load(connection: Connection, session_id: str, run_id: str | None = None) -> 
 def visible(connection: Connection, session_id: str, run_id: str | None = None) -> list[Message]:
     """Like `load`, without the messages that are hidden from clients."""
     return [message for message in load(connection, session_id, run_id) if not message.is_hidden]
+
+
+def up_to_run(connection: Connection, session_id: str, run_id: str, *, before: int) -> list[Message]:
+    """A run's messages in a session, after at most `before` of the messages that precede them."""
+    in_session = messages.c.session_id == session_id
+    first = select(func.min(messages.c.number)).where(in_session, messages.c.run_id == run_id).correlate(None)
+    earlier = select(messages.c.body).where(in_session, messages.c.number < first.scalar_subquery())
+    newest_first = connection.scalars(earlier.order_by(messages.c.number.desc()).limit(before)).all()
+    return [*reversed(newest_first), *load(connection, session_id, run_id)]
 
 
 def page(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.models import Model
@@ -12,10 +13,11 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_ai.usage import RunUsage
 
 from agentpool.errors import RunError
+from agentpool.manifest.approvals import ApprovalRules
 from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
 from agentpool.tools.mcp import McpToolset
-from agentpool.tools.policy import ToolRule, meets_level
+from agentpool.tools.policy import ToolRule, meets_level, rule_for_agent
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,28 +33,40 @@ class CatalogueEntry:
     allowed: bool
 
 
-class ToolCatalogue:
-    """Tools by name. Among tools with the same name, functions win over toolsets, and then the strictest rule wins."""
+class ToolOwner(Protocol):
+    """An agent whose tools are in the catalogue."""
 
-    def __init__(
-        self, tools: Iterable[Tool[Any]], toolsets: Sequence[AbstractToolset[Any]], model: Model | None
-    ) -> None:
-        """`model` is never called. pydantic-ai needs one in the context with which toolsets are listed."""
-        self._toolsets = toolsets
-        self._model = model
+    model: Model
+    tools: list[Tool[Any]]
+    toolsets: Sequence[AbstractToolset[Any]]
+    approval: Sequence[ApprovalRules]
+
+
+class ToolCatalogue:
+    """Tools by name. Among tools with the same name, functions win over toolsets, and then the strictest rule wins.
+
+    The winner's calls must pass the approval rules of all those tools, and of their agents.
+    """
+
+    def __init__(self, owners: Sequence[ToolOwner]) -> None:
+        self._owners = owners
         self._tools: dict[str, Tool[Any]] = {}
-        for tool in tools:
+        for owner, tool in ((each, tool) for each in owners for tool in each.tools):
             known, metadata = self._tools.get(tool.name), tool.metadata or {}
             if metadata.get("kind") == "delegate" or "delegation" in metadata:
                 continue  # these reach only their own agent's delegates
-            if known is None or _is_stricter(tool.tool_def, known.tool_def):
-                self._tools[tool.name] = tool
+            winner = tool if known is None or _is_stricter(tool.tool_def, known.tool_def) else known
+            if rules := _approval_metadata(tool.tool_def, owner, known and known.tool_def):
+                winner = copy.copy(winner)
+                winner.metadata = (winner.metadata or {}) | rules
+            self._tools[tool.name] = winner
 
     async def entries(self, caller: Caller) -> list[CatalogueEntry]:
         """All tools, sorted by name, without those of MCP servers that are down."""
         listed: dict[str, _SourcedTool] = {}
-        if self._toolsets and self._model:
-            listed = await _list_tools(self._toolsets, RunContext(deps=None, model=self._model, usage=RunUsage()))
+        if self._owners:  # the model is never called, but pydantic-ai needs one in the context
+            ctx = RunContext(deps=None, model=self._owners[0].model, usage=RunUsage())
+            listed = await _list_tools(self._owners, ctx)
         definitions = {name: tool.tool_def for name, tool in (listed | self._tools).items()}
         return [_entry(definitions[name], caller) for name in sorted(definitions)]
 
@@ -61,7 +75,7 @@ class ToolCatalogue:
         chosen = list(dict.fromkeys(names))
         in_toolsets = [name for name in chosen if name not in self._tools]
         tools = [self._tools[name] for name in chosen if name in self._tools]
-        return tools, [_ChosenTools(self._toolsets, in_toolsets)] if in_toolsets else []
+        return tools, [_ChosenTools(self._owners, in_toolsets)] if in_toolsets else []
 
 
 @dataclass(kw_only=True)
@@ -73,28 +87,28 @@ class _SourcedTool(ToolsetTool[Any]):
 class _ChosenTools(AbstractToolset[Any]):
     """Some of the tools of toolsets that other agents keep open."""
 
-    def __init__(self, toolsets: Sequence[AbstractToolset[Any]], names: Collection[str]) -> None:
-        self._toolsets = toolsets
+    def __init__(self, owners: Sequence[ToolOwner], names: Collection[str]) -> None:
+        self._owners = owners
         self._names = names
-        self._mcp = [toolset for toolset in toolsets if isinstance(toolset, McpToolset)]
+        self._mcp = [toolset for owner in owners for toolset in owner.toolsets if isinstance(toolset, McpToolset)]
 
     @property
     def id(self) -> None:
         return None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools = await _list_tools(self._toolsets, ctx)
+        tools = await _list_tools(self._owners, ctx)
         if missing := [name for name in self._names if name not in tools]:
             for toolset in self._mcp:
                 await toolset.require_servers(missing)
-            tools = await _list_tools(self._toolsets, ctx)
+            tools = await _list_tools(self._owners, ctx)
         removed = [name for name in missing if name not in tools and not any(t.may_be_down(name) for t in self._mcp)]
         if removed:
             raise RunError(f"The catalogue lacks {', '.join(removed)}: it was removed.", "misconfigured")
         return {name: tools[name] for name in self._names if name in tools}
 
     async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
-        tools = await _list_tools(self._toolsets, ctx)
+        tools = await _list_tools(self._owners, ctx)
         texts: list[str] = []
         for toolset in self._mcp:
             texts += toolset.instructions([n for n in self._names if n not in tools or tools[n].source is toolset])
@@ -107,14 +121,24 @@ class _ChosenTools(AbstractToolset[Any]):
         return await tool.source.call_tool(name, tool_args, ctx, tool.original)
 
 
-async def _list_tools(toolsets: Iterable[AbstractToolset[Any]], ctx: RunContext[Any]) -> dict[str, _SourcedTool]:
+async def _list_tools(owners: Iterable[ToolOwner], ctx: RunContext[Any]) -> dict[str, _SourcedTool]:
     tools: dict[str, _SourcedTool] = {}
-    for toolset in toolsets:
+    for owner, toolset in ((each, toolset) for each in owners for toolset in each.toolsets):
         for name, tool in (await toolset.get_tools(ctx)).items():
-            if name not in tools or _is_stricter(tool.tool_def, tools[name].tool_def):
+            known = tools[name].tool_def if name in tools else None
+            if known is None or _is_stricter(tool.tool_def, known):
                 copied = {field.name: getattr(tool, field.name) for field in fields(ToolsetTool)}
                 tools[name] = _SourcedTool(**copied, source=toolset, original=tool)
+            if rules := _approval_metadata(tool.tool_def, owner, known):
+                winner = tools[name].tool_def
+                tools[name].tool_def = replace(winner, metadata=(winner.metadata or {}) | rules)
     return tools
+
+
+def _approval_metadata(tool: ToolDefinition, owner: ToolOwner, namesake: ToolDefinition | None) -> dict[str, Any]:
+    """The metadata that holds the approval rules of a tool, its agent and an earlier tool with its name."""
+    rule = rule_for_agent(tool, owner.approval).with_rules(ToolRule.of(namesake).approval if namesake else ())
+    return ToolRule(approval=rule.approval).metadata
 
 
 def _is_stricter(tool: ToolDefinition, other: ToolDefinition) -> bool:
@@ -129,6 +153,6 @@ def _entry(tool: ToolDefinition, caller: Caller) -> CatalogueEntry:
         parameters=tool.parameters_json_schema,
         category=rule.category or "write",
         permission_level=rule.level,
-        requires_approval=rule.asks,
+        requires_approval=rule.may_ask,
         allowed=meets_level(caller, rule.level),
     )

@@ -8,7 +8,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -38,9 +38,10 @@ def function_tool(config: FunctionToolConfig, folder: Path, *, confirm: ConfirmM
     tool.description = config.description or tool.description
     if config.idempotent:
         tool.metadata = {**(tool.metadata or {}), "idempotent": True}
-    rule = ToolRule(
-        asks=config.requires_confirmation or tool.requires_approval,
-        approver_role=config.approver_role,
+    rule = ToolRule.configured(config.approval, asks=config.requires_confirmation, approver_role=config.approver_role)
+    rule = replace(
+        rule,
+        asks=rule.asks or tool.requires_approval,
         category=config.category,
         permission_level=config.permission_level,
     )

@@ -17,6 +17,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from agentpool.errors import RunError
 from agentpool.manifest import McpServerConfig
+from agentpool.manifest.approvals import unknown_arguments
 from agentpool.manifest.imports import program_sources
 from agentpool.tools.functions import ANY_ARGUMENTS, ToolOrigin, assign_names
 from agentpool.tools.policy import ConfirmMode, ToolRule
@@ -31,7 +32,8 @@ logger = logging.getLogger(__name__)
 
 _TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
 # These keys concern one agent's use of a server. Configs that differ only in them share a connection.
-_AGENT_KEYS = {"name", "enabled", "optional", "timeout", "approver_role", "category", "permission_level", *_TOOL_LISTS}
+_RULE_KEYS = ("approval", "approver_role", "category", "permission_level")
+_AGENT_KEYS = {"name", "enabled", "optional", "timeout", *_RULE_KEYS, *_TOOL_LISTS}
 
 
 class McpServers:
@@ -155,20 +157,25 @@ class _AgentServer:
                 names: Collection[str] | bool | None = getattr(config, key)
                 if isinstance(names, Collection) and (unknown := ", ".join(sorted(set(names) - known))):
                     logger.warning("MCP server %r has no tool %s, which %s lists", self.connection.label, unknown, key)
+            properties = (tool.input_schema.get("properties") or () for tool in self.connection.tools)
+            for index, problem in unknown_arguments(config.approval or (), set[str]().union(*properties)):
+                logger.warning("MCP server %r, approval rule %d: %s", self.connection.label, index + 1, problem)
 
     def _rule(self, tool: Tool, confirm: ConfirmMode) -> ToolRule:
         """A tool asks if the manifest selects it, or if its server marks it as destructive and no config opts out."""
         enabling = self._enabling(tool.name)
-        opted_out = confirm == "never" or any(config.requires_confirmation is False for config in enabling)
+        opted_out = confirm == "never" or any(c.requires_confirmation is False or c.approval for c in enabling)
         destructive = bool(tool.annotations and tool.annotations.destructive_hint) and not opted_out
         selected = any(_selects(config.requires_confirmation or False, tool.name) for config in self.configs)
         # A role covers the tools that its config selects, or all tools if it selects none.
         covering = [config for config in self.configs if _selects(config.requires_confirmation or True, tool.name)]
         covering += self.configs if destructive else ()
-        role = next((config.approver_role for config in covering if config.approver_role), None)
+        role = next((config.approver_role for config in covering if config.approver_role and not config.approval), None)
+        configured = (ToolRule.configured(c.approval, approver_role=c.approver_role) for c in self.configs)
+        approval = [rules for rule in configured for rules in rule.approval]
         rules = (ToolRule(category=config.category, permission_level=config.permission_level) for config in enabling)
         strictest = max(rules, key=lambda rule: rule.strictness)
-        return replace(strictest, asks=selected or destructive, approver_role=role).under(confirm)
+        return replace(strictest, asks=selected or destructive, approver_role=role).with_rules(approval).under(confirm)
 
     def _enabling(self, tool: str) -> list[McpServerConfig]:
         return [config for config in self.configs if config.enabled_tools is None or tool in config.enabled_tools]

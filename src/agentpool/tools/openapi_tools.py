@@ -5,19 +5,16 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import unquote
 
 import httpx2
-import regex
 from fastmcp.exceptions import ValidationError as BadArguments
 from fastmcp.utilities.openapi import HTTPRoute, parse_openapi_to_http_routes
 from fastmcp.utilities.openapi.director import RequestDirector
-from jsonschema import Draft202012Validator, exceptions, validators
-from jsonschema import ValidationError as SchemaViolation
 from jsonschema_path import SchemaPath
 from pydantic import ValidationError
 from pydantic_ai import ModelRetry, RunContext, Tool
@@ -30,11 +27,10 @@ from agentpool.tools.functions import ANY_ARGUMENTS, ToolOrigin, ToolSetupError,
 from agentpool.tools.openapi_client import ApiClient
 from agentpool.tools.openapi_document import ApiOperation, all_operations, base_urls, choose_operations, read_document
 from agentpool.tools.policy import ConfirmMode, ToolRule, label
+from agentpool.tools.schema_checks import invalid_arguments, schema_violations
 
 _SAFE_METHODS = ("get", "head", "options")
-_MAX_VIOLATIONS = 10
 _MAX_DESCRIPTION_LENGTH = 1024
-_MATCH_TIMEOUT = 0.25  # seconds, since a pattern that backtracks would block the event loop
 
 
 def openapi_tools(config: OpenApiConfig, folder: Path, *, confirm: ConfirmMode) -> list[Tool[Any]]:
@@ -51,21 +47,17 @@ def openapi_tools(config: OpenApiConfig, folder: Path, *, confirm: ConfirmMode) 
     for name, operation, url in zip(names, operations, base_urls(document, operations, config), strict=True):
         route, writes = routes[operation.label], operation.label in writing
         schema = _arguments_schema(route, config)
-        validator = _ArgumentValidator(schema, registry=Registry[Any]())  # an empty registry downloads no `$ref`
         forbidden = left_out if writes else left_out | writing
-        endpoint = _Endpoint(client, director, route, validator, url, writes, everything, forbidden)
+        endpoint = _Endpoint(client, director, route, schema, url, writes, everything, forbidden)
         description = "\n\n".join(dict.fromkeys(filter(None, [route.summary, route.description]))) or operation.label
         tool = Tool[Any].from_schema(
             endpoint.call, name, description[:_MAX_DESCRIPTION_LENGTH], schema, args_validator=endpoint.validate
         )
         tool.function_schema.validator = ANY_ARGUMENTS
         tool.metadata = {"kind": "fetch", "idempotent": not writes}
-        rule = ToolRule(
-            asks=writes and config.requires_confirmation,
-            approver_role=config.approver_role if writes else None,
-            category="write" if writes else "read_only",
-            permission_level=config.permission_level,
-        )
+        role = config.approver_role if writes or config.approval else None
+        rule = ToolRule.configured(config.approval, asks=writes and config.requires_confirmation, approver_role=role)
+        rule = replace(rule, category="write" if writes else "read_only", permission_level=config.permission_level)
         tools.append(label(tool, rule.under(confirm)))
     return tools
 
@@ -77,7 +69,7 @@ class _Endpoint:
     client: ApiClient
     director: RequestDirector
     route: HTTPRoute
-    validator: Any
+    schema: dict[str, Any]
     base_url: str
     writes: bool
     all_operations: Sequence[ApiOperation]
@@ -95,8 +87,8 @@ class _Endpoint:
     def _build_request(self, arguments: dict[str, Any]) -> httpx2.Request:
         outside_body = {name for name, parameter in self.route.parameter_map.items() if parameter["location"] != "body"}
         arguments = {name: value for name, value in arguments.items() if value is not None or name not in outside_body}
-        if violations := [_describe_violation(error) for error in self.validator.iter_errors(arguments)]:
-            raise ModelRetry("\n".join(["The arguments are not valid:", *violations[:_MAX_VIOLATIONS]]))
+        if violations := schema_violations(arguments, self.schema):
+            raise invalid_arguments(violations)
         for name, parameter in self.route.parameter_map.items():
             value = arguments.get(name)
             empty = value in ([], {}) or (isinstance(value, str) and not _fully_decoded(value).strip("/"))
@@ -133,12 +125,6 @@ def _fully_decoded(path: str) -> str:
     while (decoded := unquote(path)) != path:
         path = decoded
     return path.replace("\\", "/")
-
-
-def _describe_violation(error: Any) -> str:
-    error = cast(Any, exceptions).best_match([error])
-    where = ".".join(map(str, error.absolute_path))
-    return f"- {where}: {error.message[:300]}" if where else f"- {error.message[:300]}"
 
 
 def _arguments_schema(route: HTTPRoute, config: OpenApiConfig) -> dict[str, Any]:
@@ -206,48 +192,3 @@ def _fastmcp_errors() -> Generator[list[logging.LogRecord]]:
     finally:
         logger.propagate = True
         logger.removeHandler(handler)
-
-
-def _search(pattern: str, text: str) -> bool | None:
-    """None if the pattern cannot be evaluated here. The API still checks the value."""
-    try:
-        return regex.search(pattern, text, timeout=_MATCH_TIMEOUT) is not None
-    except (regex.error, TimeoutError):
-        return None
-
-
-def _check_pattern(_: Any, pattern: str, instance: object, schema: dict[str, Any]) -> Iterator[SchemaViolation]:
-    if isinstance(instance, str) and _search(pattern, instance) is False:
-        yield SchemaViolation(f"{instance!r} does not match {pattern!r}")
-
-
-def _check_pattern_properties(
-    validator: Any, patterns: dict[str, Any], instance: Any, _: object
-) -> Iterator[SchemaViolation]:
-    if validator.is_type(instance, "object"):
-        for pattern, subschema in patterns.items():
-            for name in instance:
-                if _search(pattern, name):
-                    yield from validator.descend(instance[name], subschema, path=name, schema_path=pattern)
-
-
-def _remaining_properties_check(keyword: str) -> Any:
-    """The library's check, given the properties that match a pattern by name so that it evaluates no pattern."""
-
-    def check(validator: Any, subschema: object, instance: Any, schema: dict[str, Any]) -> Iterator[SchemaViolation]:
-        if "patternProperties" in schema and validator.is_type(instance, "object"):
-            schema = dict(schema)
-            patterns = schema.pop("patternProperties")
-            matched = [name for name in instance if any(_search(each, name) is not False for each in patterns)]
-            schema["properties"] = dict.fromkeys(matched, True) | schema.get("properties", {})
-        return cast(Any, Draft202012Validator).VALIDATORS[keyword](validator, subschema, instance, schema)
-
-    return check
-
-
-# Patterns are evaluated with `regex`, because they may have classes such as `\p{L}`, which `re` lacks.
-_ArgumentValidator: Any = cast(Any, validators).extend(
-    Draft202012Validator,
-    {"pattern": _check_pattern, "patternProperties": _check_pattern_properties}
-    | {keyword: _remaining_properties_check(keyword) for keyword in ("additionalProperties", "unevaluatedProperties")},
-)

@@ -171,6 +171,9 @@ class TerminalClient:
             return False
         except (Conflict, NotFound) as error:  # another client answered first
             console.print_note(str(error))
+        except InvalidRequest as error:  # the edited arguments do not fit the tool
+            console.print_note(str(error))
+            return await self._resolve_interrupt(run, interrupt, cursor)
         return True
 
     @contextmanager

@@ -51,7 +51,8 @@ def describe_interrupt(interrupt: Interrupt) -> str:
     if not arguments.isprintable():  # control characters could hide or reorder text for the approver
         arguments = json.dumps(interrupt.arguments)
     arguments = _TAG_START.sub(r"\\u003c", arguments)
-    return f"{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
+    reason = f" - {_one_plain_line(interrupt.reason)}" if interrupt.reason else ""
+    return f"{interrupt.node} wants to run {interrupt.tool} with {arguments}{reason} (approval {interrupt.id})"
 
 
 def reply_instructions(open_approvals: int) -> str:
@@ -136,8 +137,11 @@ def read_reply(question: Interrupt, text: str) -> Answer:
 
 def _describe_question(asked: Interrupt) -> str:
     options = [f"[{number}] {option}" for number, option in numbered_options(asked)]
-    words = " ".join([asked.message, *options]).split()
-    return _TAG_START.sub("< ", "".join(char for char in " ".join(words) if char.isprintable()))
+    return _one_plain_line(" ".join([asked.message, *options]))
+
+
+def _one_plain_line(text: str) -> str:
+    return _TAG_START.sub("< ", "".join(char for char in " ".join(text.split()) if char.isprintable()))
 
 
 class PlainTextNarrator:

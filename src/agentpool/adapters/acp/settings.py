@@ -183,7 +183,7 @@ class _OpenCodeConfig(BaseModel):
 
 
 def _restricts_tools(server: McpServerConfig) -> bool:
-    is_gated = server.requires_confirmation or server.approver_role
+    is_gated = server.requires_confirmation or server.approval or server.approver_role
     is_filtered = server.disabled_tools or server.enabled_tools is not None
     return bool(is_gated or is_filtered or (server.permission_level or server.category) == "admin")
 

@@ -27,7 +27,7 @@ from agentpool.manifest import AcpAgentConfig
 from agentpool.manifest.tools import SandboxConfig, ShellConfig
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json
 from agentpool.nodes.node import Suspended, Turn
-from agentpool.tools.policy import EXTERNAL_RULE
+from agentpool.tools.policy import EXTERNAL_RULE, ToolRule
 
 ContentBlock = (
     schema.TextContentBlock
@@ -85,11 +85,14 @@ class AcpClientServices:
         if (known := self._calls.get(request.tool_call.tool_call_id)) and known.finished:
             del self._calls[request.tool_call.tool_call_id]  # the agent reuses the id
         call = self._merge(request.tool_call)
+        await turn.run.refresh_grants()
         answer = self._ask(turn, key, call)
         options = {option.kind: option.option_id for option in reversed(request.options)}
         if answer.approved:
             # "Once" is preferred even for a whole session. The pool remembers that, and the agent keeps asking.
-            always = options.get("allow_always") if answer.for_session or self._config.auto_approve else None
+            # After "always" the agent would stop asking, and so its later calls would skip the rules.
+            is_unconditional = (answer.for_session and not self._config.approval) or self._config.auto_approve
+            always = options.get("allow_always") if is_unconditional else None
             if chosen := options.get("allow_once", always):
                 self._permissions += [call] * max(1, len(call.changes))
             else:
@@ -109,6 +112,7 @@ class AcpClientServices:
     async def write_file(self, turn: Turn, key: str, request: schema.WriteTextFileRequest) -> Any:
         file = await self._open(turn, request.path)
         change = await preview_write(file, request.content)
+        await turn.run.refresh_grants()
         if self._use_permission(lambda call: call.covers_write({change.path, request.path})):
             await overwrite(file, request.content, change.old)
         elif change.old != change.new or key in self._calls:
@@ -120,6 +124,7 @@ class AcpClientServices:
 
     async def create_terminal(self, turn: Turn, key: str, request: schema.CreateTerminalRequest) -> Any:
         cwd = await asyncio.to_thread(self._folder.resolve, request.cwd or ".")
+        await turn.run.refresh_grants()
         # Variables can change what an approved command does. A local program could set them without asking anyway.
         has_remote_env = request.env and self._config.url
         permitted = None if has_remote_env else self._use_permission(lambda call: call.covers_command(request))
@@ -178,7 +183,8 @@ class AcpClientServices:
         title = " ".join((call.state.title or "").split())
         label = f"{tool_call.name} ({title[:200]})" if title not in ("", tool_call.name) else tool_call.name
         message = turn.run.host.redact(f"{turn.node.name} wants to run {label}.")
-        rule = replace(EXTERNAL_RULE, asks=not self._config.auto_approve)
+        rule = ToolRule.configured(self._config.approval, asks=not self._config.auto_approve)
+        rule = replace(rule, permission_level=EXTERNAL_RULE.permission_level)
         if (answer := turn.ask(key, message, kind="approval", call=tool_call, preview=call.changes, rule=rule)) is None:
             raise Suspended
         if edits_arguments(answer, tool_call):

@@ -157,7 +157,7 @@ class FileTools:
                 change = await _compute_change(await self.open(executor, edit.filePath), edit)
             except AgentPoolError as error:
                 raise ToolFailed(str(error)) from error
-            executor.previews[call.id] = (change,)
+            executor.approvals.previews[call.id] = (change,)
             executor.turn.remember(_previewed_key(call, change), _digest(change.old))
 
         return Tool(function, args_validator=preview, sequential=True, metadata=self._metadata("edit", "filePath"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from agentpool.manifest.tools import (
     BuiltinConfig,
     CodeConfig,
     FilesConfig,
+    GatedConfig,
     OpenApiConfig,
     PlainToolsetConfig,
     SearchConfig,
@@ -43,7 +45,8 @@ def builtin_tools(config: BuiltinConfig, manifest_folder: Path, *, confirm: Conf
     for tool in tools:
         kind = (tool.metadata or {})["kind"]
         asks = getattr(config, "requires_confirmation", False) and kind not in ("read", "search")
-        rule = ToolRule(asks=asks, permission_level=config.permission_level)
+        rule = ToolRule.configured(config.approval if isinstance(config, GatedConfig) else None, asks=asks)
+        rule = replace(rule, permission_level=config.permission_level)
         # A plan or a question only addresses the person who would approve it.
         label(tool, rule if kind in ("plan", "question") else rule.under(confirm))
     return tools

@@ -234,7 +234,12 @@ def request_view(interrupt: Interrupt, message_id: str | None, directory: str) -
     elif interrupt.tool and interrupt.asking_session_id != interrupt.session_id:
         # The dialog relies on the call above it to show the arguments, but a member's call is on another screen.
         name = f"{name} {as_text(interrupt.arguments)}"
-    always = [f"every call of {interrupt.tool} by {interrupt.node} in this session"] if interrupt.tool else []
+    if interrupt.reason:
+        metadata["reason"] = metadata["description"] = interrupt.reason
+    condition = f" where {interrupt.rule}" if interrupt.rule else ""
+    always = (
+        [f"every call of {interrupt.tool} by {interrupt.node}{condition} in this session"] if interrupt.grant else []
+    )
     patterns = [as_text(interrupt.arguments)]
     return {**head, "permission": name, "patterns": patterns, "metadata": metadata, "always": always}
 
