@@ -52,15 +52,10 @@ class Upload(RestBody):
     name: str | None = None
 
 
-class Prompt(RestBody):
+class MessageInput(RestBody):
     input: Json = Field(json_schema_extra={"not": {"type": "null"}})
     """Text, or any other JSON value."""
-    session_id: Alias | None = None
-    """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
     files: list[Upload] = Field(default=[])
-    breakpoints: Breakpoints = Field(default=[])
-    prompt_version: str | None = Field(default=None, min_length=1)
-    """One of the agent's versions, in place of its default or its split. `X-Prompt-Version` does the same."""
 
     @field_validator("input")
     @classmethod
@@ -68,6 +63,18 @@ class Prompt(RestBody):
         if value is None:
             raise ValueError("Give text or a JSON value other than null")
         return value
+
+    def to_message(self) -> Message:
+        files = (File(upload.media_type, upload.data, name=upload.name) for upload in self.files)
+        return Message.user(*filter(None, [as_text(self.input)]), *files)
+
+
+class Prompt(MessageInput):
+    session_id: Alias | None = None
+    """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
+    breakpoints: Breakpoints = Field(default=[])
+    prompt_version: str | None = Field(default=None, min_length=1)
+    """One of the agent's versions, in place of its default or its split. `X-Prompt-Version` does the same."""
 
 
 class Invocation(Prompt):
@@ -120,6 +127,12 @@ class EventHeaders(BaseModel):
     last_event_id: str | None = Field(default=None, alias="Last-Event-ID", description="Takes the place of `after`.")
 
 
+class SteeringHeaders(BaseModel):
+    idempotency_key: Alias | None = Field(
+        default=None, alias="Idempotency-Key", description="A repeat with this key adds no second message."
+    )
+
+
 class InvokeHeaders(BaseModel):
     idempotency_key: Alias | None = Field(
         default=None, alias="Idempotency-Key", description="A repeat with this key gets the first request's run."
@@ -151,6 +164,7 @@ class PendingApproval:
     id: str
     tool: str | None
     arguments: dict[str, Any]
+    approver_role: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,6 +249,15 @@ async def stream_events(call: RestCall, run_id: str, query: EventQuery, headers:
         if run.ending and not await anext(batches, None):
             return respond(204)
     return EventStream(runner, run, EventFrames(), after=after, through_waits=True, owns=False)
+
+
+async def steer_run(call: RestCall, run_id: str, body: MessageInput, headers: SteeringHeaders) -> RunView:
+    """Send a message to a run that has not ended.
+
+    The model sees it at its next request, once. A run that was about to end takes another turn.
+    """
+    run = await call.service.runs.steer(call.caller, run_id, body.to_message(), key=headers.idempotency_key)
+    return RunView(*_run_fields(run))
 
 
 async def cancel_run(call: RestCall, run_id: str) -> Response:
@@ -334,7 +357,8 @@ def _run_fields(
     run: Run,
 ) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None]:
     """The fields of `RunView`, in order."""
-    approvals = [PendingApproval(i.id, i.tool, i.arguments) for i in run.interrupts if i.kind == "approval"]
+    asked = (interrupt for interrupt in run.interrupts if interrupt.kind == "approval")
+    approvals = [PendingApproval(i.id, i.tool, i.arguments, i.approver_role) for i in asked]
     error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
     output = run.reply and run.reply.content
     return run.id, run.session_id, run.node, run.status, output, run.usage, error, approvals, run.prompt_version
@@ -356,10 +380,9 @@ async def _wait_for_run(call: RestCall, run: Run, through_waits: bool) -> Run:
 
 async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHeaders) -> Run:
     call.service.debugger.check_breakpoints(call.caller, name, prompt.breakpoints)
-    files = (File(upload.media_type, upload.data, name=upload.name) for upload in prompt.files)
     request = RunRequest(
         node=name,
-        messages=(Message.user(*filter(None, [as_text(prompt.input)]), *files),),
+        messages=(prompt.to_message(),),
         data=None if isinstance(prompt.input, str) else prompt.input,
         caller=call.caller,
         session=prompt.session_id,

@@ -36,6 +36,7 @@ ALIAS_TAKEN = "The alias names another session."
 CHILD = "The session belongs to a member or subagent."
 BUSY = "The session has an unfinished run, or belongs to a member or subagent."
 NOT_WAITING = "The run is running or has ended."
+NOT_STEERABLE = "The run has ended, or carries out a command."
 NOT_PAUSED = "The run is not at a breakpoint."
 NAME_TAKEN_OR_FULL = "The name is taken, or the workspace is full."
 NOT_STORED = "It is not a stored agent."
@@ -67,6 +68,7 @@ OPERATIONS = (
     RestOperation("GET", "/runs/{id}", runs.get_run, {200: runs.RunView}),
     RestOperation("GET", "/runs/{id}/context", runs.get_context, {200: Trace}, "The run is queued or running."),
     RestOperation("GET", "/runs/{id}/events", runs.stream_events, {200: EventStream, 204: None}),
+    RestOperation("POST", "/runs/{id}/steer", runs.steer_run, {202: runs.RunView}, NOT_STEERABLE),
     RestOperation("POST", "/runs/{id}/cancel", runs.cancel_run, RUN),
     RestOperation("GET", "/runs/{id}/timeline", debugger.get_timeline, {200: debugger.Timeline}),
     RestOperation("GET", "/runs/{id}/checkpoints", debugger.list_checkpoints, {200: Page[Checkpoint]}),
