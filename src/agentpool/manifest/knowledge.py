@@ -1,0 +1,70 @@
+"""Config models for knowledge bases and their embedders."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
+
+from agentpool.manifest.values import Config, Size, Text, Timeout, Url, ValidationScope, suggest, validated_by
+from agentpool.search_terms import languages
+
+LOCAL_EMBEDDER = "local"
+
+
+def _resolve_path(path: str, info: ValidationInfo) -> str:
+    scope = info.context
+    if not isinstance(scope, ValidationScope) or path in scope.unexpanded:
+        return path
+    resolved = os.path.normpath(Path(scope.folder, os.path.expanduser(path)))  # noqa: PTH111 (`Path`'s may raise)
+    if not os.path.exists(resolved):  # noqa: PTH110
+        raise ValueError(f"there is no folder or file {resolved}; paths start at the manifest's folder")
+    return resolved
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        raise ValueError(f"'{name}' cannot name a knowledge base; use up to 64 letters, digits, '_', '.' and '-'")
+
+
+def _check_language(language: str) -> None:
+    if language not in languages():
+        raise ValueError(f"there is no stemmer for '{language}'; {suggest(language, languages())}")
+
+
+def _check_identifier(text: str) -> None:
+    if text != LOCAL_EMBEDDER and not re.fullmatch(r"[^:]+:.+", text):
+        raise ValueError(f"'{text}' is neither local nor provider:model, such as openai:text-embedding-3-small")
+
+
+BaseName = Annotated[str, validated_by(_check_name)]
+
+
+class EmbedderConfig(Config):
+    """A model that turns text into vectors. A string is short for `identifier`."""
+
+    identifier: Annotated[str, validated_by(_check_identifier)] = Field(
+        description="provider:model; local, for a small English model in this process; or local:MODEL of FastEmbed."
+    )
+    base_url: Url | None = Field(default=None, description="Where the API is, if not at the provider.")
+    api_key: str | None = Field(
+        default=None, repr=False, description="Default: the provider's own variable, but none for another server."
+    )
+
+
+class KnowledgeBaseConfig(Config):
+    """Documents that agents can search: Markdown, text, HTML, PDF and DOCX."""
+
+    paths: tuple[Annotated[Text, AfterValidator(_resolve_path)], ...] = Field(
+        min_length=1, description="Folders, with their subfolders, or single files."
+    )
+    description: str | None = Field(default=None, description="What the documents are about. The model is told this.")
+    language: Annotated[str, validated_by(_check_language)] = Field(
+        default="english", description="The language whose word endings are ignored, such as german."
+    )
+    embedder: EmbedderConfig | None = Field(default=None, description="Adds search by meaning to search by words.")
+    max_file_size: Size = Field(default=ByteSize(50_000_000), description="A larger file is reported, and not read.")
+    scan_interval: Timeout = Field(default=2, description="The least pause between two looks for changed files.")
