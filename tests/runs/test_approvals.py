@@ -164,18 +164,31 @@ def nested(depth):
     return {"order_id": json.loads("[" * depth + "]" * depth)}
 
 
-async def test_arguments_nested_as_deep_as_a_request_may_be_leave_the_session_readable(pool):
+def untyped_refund(order_id):
+    return "refunded"
+
+
+@pytest.fixture
+async def untyped_pool(open_pool, upstream):
+    """Its tool's schema allows any value."""
+    tool = {"import_path": f"{__name__}.untyped_refund", "name": "refund", "requires_confirmation": True}
+    desk = {"model": {"identifier": "openai:m", "base_url": upstream.url}, "tools": [tool]}
+    return await open_pool(manifest={"agents": {"desk": desk}}, db="memory")
+
+
+async def test_arguments_nested_as_deep_as_a_request_may_be_leave_the_session_readable(untyped_pool):
+    pool = untyped_pool
     (approval,) = await ask(pool, session_id="s")
     await pool.approve(approval.id, arguments=nested(198))
     assert (await pool.service.sessions.messages(LOCAL, "s"))[1].calls[0].arguments == nested(198)
     assert (await pool["desk"].run(script(Say("fine")), session_id="s")).content == "fine"
 
 
-async def test_an_answer_that_cannot_be_stored_is_refused_and_the_question_stays_open(pool):
-    (approval,) = await ask(pool)
+async def test_an_answer_that_cannot_be_stored_is_refused_and_the_question_stays_open(untyped_pool):
+    (approval,) = await ask(untyped_pool)
     with pytest.raises(InvalidRequest, match="nested too deeply"):
-        await pool.approve(approval.id, arguments=nested(300))
-    assert (await pool.approve(approval.id)).content == "refunded order 7"
+        await untyped_pool.approve(approval.id, arguments=nested(300))
+    assert (await untyped_pool.approve(approval.id)).content == "refunded"
 
 
 async def test_after_a_partly_answered_wait_later_turns_see_that_nothing_ran(pool, upstream):

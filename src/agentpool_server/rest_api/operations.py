@@ -188,7 +188,8 @@ def public(value: Any) -> Any:
 
 @cache
 def public_fields(kind: Any) -> list[str]:
-    return [field.name for field in fields(kind) if field.name != _PRIVATE.get(kind.__module__)]
+    private = {_PRIVATE.get(base.__module__) for base in getattr(kind, "__mro__", [kind])}
+    return [field.name for field in fields(kind) if field.name not in private]
 
 
 def problem(status: int, detail: str) -> Response:

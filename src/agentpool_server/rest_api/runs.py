@@ -11,9 +11,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, field_validator
 from starlette.responses import Response
 
-from agentpool.errors import Failure, InvalidRequest, NotFound, Unavailable
+from agentpool.errors import Failure, NotFound, Unavailable
 from agentpool.events import Event
-from agentpool.interrupts import Answer, Interrupt, InterruptKind
+from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Usage, as_text
 from agentpool.records import Cursor, Page, Run, RunStatus
 from agentpool.requests import RunOptions, RunRequest
@@ -22,7 +22,6 @@ from agentpool_server.rest_api.operations import (
     Alias,
     Breakpoints,
     Json,
-    JsonObject,
     Paging,
     RestBody,
     RestCall,
@@ -83,38 +82,12 @@ class Invocation(Prompt):
     """Add the steps, tool calls and their results to a run that has ended or waits."""
 
 
-class Approval(RestBody):
-    arguments: JsonObject | None = None
-    """Run the tool with these instead of the model's."""
-    note: str | None = None
-    for_session: bool = False
-    """Let this agent use this tool for the rest of the session without asking."""
-    wait: Wait = True
-
-
-class Rejection(RestBody):
-    reason: str | None = None
-    """The model sees it."""
-    wait: Wait = True
-
-
-class InterruptAnswer(Approval):
-    approved: bool | None = None
-    """Required for an approval. For a question or a breakpoint it is true unless given."""
-    value: Json = None
-    """The reply to a question."""
-
-
-class ApprovalFilter(Paging):
+class InSession(Paging):
     session_id: str | None = None
     """A session's id or alias."""
 
 
-class InterruptFilter(ApprovalFilter):
-    kind: InterruptKind | None = None
-
-
-class RunFilter(SessionFilter, ApprovalFilter):
+class RunFilter(SessionFilter, InSession):
     status: RunStatus | None = None
 
 
@@ -295,48 +268,6 @@ async def stream_interrupts(call: RestCall) -> Response:
     return _EndlessStream(follow)
 
 
-async def list_approvals(call: RestCall, query: ApprovalFilter) -> Page[Interrupt]:
-    """List the open approvals, the oldest first."""
-    return await list_interrupts(call, InterruptFilter(kind="approval", **query.model_dump()))
-
-
-async def get_approval(call: RestCall, approval_id: str) -> Interrupt:
-    """Get an approval, with its answer if it has one."""
-    interrupt = await call.service.runs.interrupt(call.caller, approval_id)
-    if interrupt.kind != "approval":
-        raise NotFound(f"{interrupt.id} is a {interrupt.kind}, not an approval. It is listed under /interrupts.")
-    return interrupt
-
-
-async def approve(call: RestCall, approval_id: str, body: Approval) -> Response:
-    """Let a tool run, and get the run as `invoke` gives it."""
-    answer = Answer(approved=True, **body.model_dump(exclude={"wait"}))
-    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
-
-
-async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
-    """Refuse a tool, and get the run as `invoke` gives it."""
-    answer = Answer(approved=False, note=body.reason)
-    return await _answer(call, await get_approval(call, approval_id), answer, body.wait)
-
-
-async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
-    """List the open approvals, questions and breakpoints, the oldest first."""
-    session_id = await session_id_for(call, query.session_id)
-    return await call.service.runs.open_interrupts(
-        call.caller, kind=query.kind, session_id=session_id, after=query.after, limit=query.limit
-    )
-
-
-async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAnswer) -> Response:
-    """Answer an interrupt of any kind, and get the run as `invoke` gives it."""
-    interrupt = await call.service.runs.interrupt(call.caller, interrupt_id)
-    if interrupt.kind == "approval" and body.approved is None:
-        raise InvalidRequest("approved: An approval needs true or false.")
-    answer = Answer(approved=body.approved is not False, **body.model_dump(exclude={"approved", "wait"}))
-    return await _answer(call, interrupt, answer, body.wait)
-
-
 async def run_response(
     call: RestCall, run: Run, *, wait: bool, through_waits: bool = False, context: bool = False
 ) -> Response:
@@ -393,17 +324,6 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
         idempotency_key=headers.idempotency_key,
     )
     return await call.service.runs.submit(request)
-
-
-async def _answer(call: RestCall, interrupt: Interrupt, answer: Answer, wait: bool) -> Response:
-    runner = call.service.runs
-    try:
-        await runner.get(call.caller, interrupt.run_id)
-    except NotFound:  # the caller has the approver's role, and the run is someone else's
-        await runner.decide(call.caller, {interrupt.id: answer})
-        return respond(204)
-    answered = await runner.answer(call.caller, {interrupt.id: answer})
-    return await run_response(call, answered.run, wait=wait)
 
 
 class EventFrames(EventConverter):

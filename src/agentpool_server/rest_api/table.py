@@ -13,13 +13,14 @@ from agentpool.service import (
     Feedback,
     FeedbackTotals,
     Fired,
+    Grant,
     SavedAgent,
     Statistics,
     Trace,
     TriggerState,
     WebhookChallenge,
 )
-from agentpool_server.rest_api import agents, automation, debugger, feedback, runs, sessions
+from agentpool_server.rest_api import agents, approvals, automation, debugger, feedback, runs, sessions
 from agentpool_server.rest_api.automation import SignedOperation
 from agentpool_server.rest_api.operations import JsonLines, RestOperation
 from agentpool_server.shared.streams import EventStream
@@ -79,13 +80,14 @@ OPERATIONS = (
     RestOperation("PATCH", "/runs/{id}/state", debugger.edit_state, {200: Checkpoint}, NOT_PAUSED),
     RestOperation("POST", "/runs/{id}/continue", debugger.continue_run, RUN, NOT_PAUSED),
     RestOperation("POST", "/runs/{id}/rerun", debugger.rerun, RUN, "The run cannot be repeated from this checkpoint."),
-    RestOperation("GET", "/approvals", runs.list_approvals, {200: Page[Interrupt]}),
-    RestOperation("GET", "/approvals/{id}", runs.get_approval, {200: Interrupt}),
-    RestOperation("POST", "/approvals/{id}/approve", runs.approve, ANSWERED, CLOSED),
-    RestOperation("POST", "/approvals/{id}/reject", runs.reject, ANSWERED, CLOSED),
-    RestOperation("GET", "/interrupts", runs.list_interrupts, {200: Page[Interrupt]}),
+    RestOperation("GET", "/approvals", approvals.list_approvals, {200: Page[approvals.ApprovalView]}),
+    RestOperation("GET", "/approvals/{id}", approvals.get_approval, {200: approvals.ApprovalView}),
+    RestOperation("POST", "/approvals/{id}/approve", approvals.approve, ANSWERED, CLOSED),
+    RestOperation("POST", "/approvals/{id}/reject", approvals.reject, ANSWERED, CLOSED),
+    RestOperation("GET", "/interrupts", approvals.list_interrupts, {200: Page[Interrupt]}),
     RestOperation("GET", "/interrupts/events", runs.stream_interrupts, {200: EventStream}),
-    RestOperation("POST", "/interrupts/{id}/answer", runs.answer_interrupt, ANSWERED, CLOSED),
+    RestOperation("GET", "/interrupts/{id}", approvals.get_interrupt, {200: Interrupt}),
+    RestOperation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, ANSWERED, CLOSED),
     RestOperation("POST", "/feedback", feedback.give_feedback, {201: Feedback, 200: Feedback}),
     RestOperation("GET", "/feedback", feedback.list_feedback, {200: Page[Feedback]}),
     RestOperation("GET", "/feedback/totals", feedback.total_feedback, {200: Page[FeedbackTotals]}),
@@ -101,6 +103,8 @@ OPERATIONS = (
     RestOperation("DELETE", "/sessions/{id}/messages", sessions.clear_messages, {204: None}, BUSY),
     RestOperation("GET", "/sessions/{id}/events", runs.stream_session, {200: EventStream}),
     RestOperation("GET", "/sessions/{id}/summary", sessions.get_summary, {200: sessions.SessionSummary}),
+    RestOperation("GET", "/sessions/{id}/grants", approvals.list_grants, {200: Page[Grant]}),
+    RestOperation("DELETE", "/sessions/{id}/grants/{grant_id}", approvals.revoke_grant, {204: None}),
     RestOperation("POST", "/sessions/{id}/fork", sessions.fork_session, {201: sessions.SessionView}, ALIAS_TAKEN),
     RestOperation("GET", "/sessions/{id}/lineage", sessions.get_lineage, {200: sessions.SessionLineage}),
     RestOperation("POST", "/agents", agents.create_agent, {201: SavedAgent}, NAME_TAKEN_OR_FULL),
