@@ -43,12 +43,20 @@ from agentpool.requests import RunRequest
 from agentpool.store import sessions
 from agentpool_server.cli import console, process
 from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
-from agentpool_server.shared.text_approvals import PlainTextNarrator, describe_interrupt, read_reply
+from agentpool_server.shared.text_approvals import (
+    GO_ON,
+    PlainTextNarrator,
+    are_for_others,
+    describe_interrupt,
+    read_reply,
+    who_is_asked,
+)
 
 RunStop = Ending | RunWaiting
 _MAX_TOOL_TEXT = 200
 """The most characters shown of a tool's arguments or result."""
 
+_STEER = re.compile(r"/steer\s+(\S.*)")
 _APPROVAL_PROMPT = "Allow it? [y]es, [a]lways in this session, [n]o, [e]dit the arguments: "
 _INCOMPLETE_ANSWERS = {
     "max_tokens": "The answer was cut off at the model's token limit.",
@@ -57,6 +65,7 @@ _INCOMPLETE_ANSWERS = {
 _CHAT_HELP = """\
 /agent NAME  go on with another agent or team; without a name, list them
 /new         start a new session
+/steer TEXT  while the agent works, send it a message without waiting for its answer
 /help        show this
 /quit        leave, as Ctrl-D does
 Ctrl-C cancels the turn."""
@@ -66,17 +75,27 @@ class TerminalClient:
     """Submits runs, shows them in the terminal, and asks the user for their approvals and answers.
 
     Without a `keyboard`, a run that needs an answer is left waiting. `config` and `db` are the command's arguments,
-    repeated in the commands that it suggests.
+    repeated in the commands that it suggests. With `steers`, a `/steer` line that is typed during a run goes to it.
     """
 
     def __init__(
-        self, pool: AgentPool, config: Path, db: str | None, *, keyboard: LineReader | None, streams: bool
+        self,
+        pool: AgentPool,
+        config: Path,
+        db: str | None,
+        *,
+        keyboard: LineReader | None,
+        streams: bool,
+        steers: bool = False,
     ) -> None:
         self.caller = pool.service.local_caller
         self._runner = pool.service.runs
         self._database = pool.get_context().storage
         self._keyboard = keyboard
         self._streams = streams
+        self._steers = steers
+        self.cursor = Cursor("", 0)
+        """The last event that `follow` has reached."""
         self._pool_arguments = [str(config), *(["--db", db] if db else [])]
         logging.getLogger("agentpool.runs.execution").setLevel(logging.ERROR)  # `report` prints a run's failure
 
@@ -96,25 +115,28 @@ class TerminalClient:
         A run that is already waiting starts at its question, unless `after` is given.
         """
         renderer = EventRenderer(run.session_id, streams=self._streams)
-        cursor = after or Cursor(run.id, 0)
+        self.cursor = after or Cursor(run.id, 0)
 
         def show(event: Event, at: Cursor) -> None:
-            nonlocal cursor
-            cursor = at
+            self.cursor = at
             renderer.show(event)
 
         async def next_stop() -> RunStop:
+            following = asyncio.create_task(RunFollower(self._runner, run, show, after=self.cursor).follow())
             try:
-                return await RunFollower(self._runner, run, show, after=cursor).follow()
+                await self._steer_from_keyboard(run, following)
+                return await following
             finally:
+                following.cancel()
+                await asyncio.wait([following])
                 renderer.end_line()
 
         with self._cancelling_on_ctrl_c(run):
             if run.interrupts and after is None:
-                stop, cursor = RunWaiting(run.session_id, run.id, run.interrupts, run.usage), run.cursor
+                stop, self.cursor = RunWaiting(run.session_id, run.id, run.interrupts, run.usage), run.cursor
             else:
                 stop = await next_stop()
-            while isinstance(stop, RunWaiting) and await self._resolve_interrupt(run, stop.interrupts[0], cursor):
+            while isinstance(stop, RunWaiting) and await self._resolve_wait(run, stop):
                 stop = await next_stop()
         return stop
 
@@ -138,6 +160,9 @@ class TerminalClient:
 
     def _explain_wait(self, interrupt: Interrupt) -> None:
         console.print_note(f"Waiting: {describe_interrupt(interrupt)}")
+        if not interrupt.is_for(self.caller):
+            console.print_note(who_is_asked([interrupt]))
+            return
         if self._database.location is None:
             console.print_note("The database is in memory, so this cannot be answered later.")
             return
@@ -147,6 +172,25 @@ class TerminalClient:
             commands = [["approvals", verb, *self._pool_arguments, interrupt.id] for verb in ("approve", "reject")]
         for command in commands:
             console.print_note(f"  agentpool {shlex.join(command)}")
+
+    async def _steer_from_keyboard(self, run: Run, following: asyncio.Task[RunStop]) -> None:
+        """Send the run each `/steer` line until it stops. Any other line, and those after it, are left for later."""
+        while self._steers and self._keyboard:
+            line = self._keyboard.peek()
+            await asyncio.wait([following, line], return_when=asyncio.FIRST_COMPLETED)
+            if following.done() or not (typed := _STEER.fullmatch(line.result().strip())):
+                return
+            try:
+                await self._runner.steer(self.caller, run.id, Message.user(typed[1]))
+            except Conflict:  # the run has just ended, so the line is the next message
+                return
+            except AgentPoolError as error:
+                console.print_note(f"Error: {error}")
+            await self._keyboard.ask("")
+
+    async def _resolve_wait(self, run: Run, wait: RunWaiting) -> bool:
+        own = next((interrupt for interrupt in wait.interrupts if interrupt.is_for(self.caller)), None)
+        return own is not None and await self._resolve_interrupt(run, own, self.cursor)
 
     async def _resolve_interrupt(self, run: Run, interrupt: Interrupt, cursor: Cursor) -> bool:
         """Prompt until this user or another client answers. Returns False if stdin cannot give an answer."""
@@ -202,12 +246,14 @@ class ChatLoop:
     def __init__(self, pool: AgentPool, config: Path, db: str | None, node: str | None) -> None:
         self._service = pool.service
         self._keyboard = LineReader()
-        self._terminal = TerminalClient(pool, config, db, keyboard=self._keyboard, streams=True)
+        self._terminal = TerminalClient(pool, config, db, keyboard=self._keyboard, streams=True, steers=True)
         self._requested_node = node
         self._node = ""
         self._session: str | None = None
         self._session_id: str | None = None
         self._all_answered = True
+        self._waiting: dict[asyncio.Task[None], tuple[Run, Cursor]] = {}
+        """The runs that wait for someone else, each by a task that ends at its next event."""
 
     @property
     def _nodes(self) -> VisibleNodes[AnyNode]:
@@ -221,7 +267,11 @@ class ChatLoop:
                 await self._handle_line(line)
         except EOFError:
             pass
-        return self._all_answered or self._keyboard.is_terminal
+        finally:
+            for watcher in self._waiting:
+                watcher.cancel()
+            await asyncio.gather(*self._waiting, return_exceptions=True)
+        return (self._all_answered and not self._waiting) or self._keyboard.is_terminal
 
     async def _open_session(self, name: str | None) -> None:
         self._session = name
@@ -241,6 +291,18 @@ class ChatLoop:
                     await self._follow(run)
 
     async def _read_input(self) -> str:
+        """The next line. Until it comes, each run that someone else answers is shown as it goes on."""
+        while self._waiting:
+            reading = asyncio.create_task(self._read_line())
+            done, _ = await asyncio.wait([reading, *self._waiting], return_when=asyncio.FIRST_COMPLETED)
+            if reading in done:
+                return reading.result()
+            reading.cancel()
+            await asyncio.wait([reading])
+            await self._follow(*self._waiting.pop(next(watcher for watcher in self._waiting if watcher in done)))
+        return await self._read_line()
+
+    async def _read_line(self) -> str:
         if not self._keyboard.is_terminal:
             return await self._keyboard.ask("")
         hint = "\nTo leave, type /quit or Ctrl-D.\n> "
@@ -262,19 +324,28 @@ class ChatLoop:
                 case ["/agent", name]:
                     self._node = self._nodes[name].name
                     console.print_note(f"Talking to {name}.")
-                case [word, *_] if re.fullmatch(r"/[a-z]+", word):
+                case ["/steer"]:
+                    raise InvalidRequest("Put the message after /steer.")
+                case [word, *_] if re.fullmatch(r"/[a-z]+", word) and word != "/steer":
                     raise NotFound(f"{line!r} is not a command. /help lists them.")
                 case _:
-                    run = await self._terminal.submit(self._node, line, self._session)
+                    text = typed[1] if (typed := _STEER.fullmatch(line)) else line  # no run is under way
+                    run = await self._terminal.submit(self._node, text, self._session)
                     self._switch_session(run.session_id)
                     await self._follow(run)
         except AgentPoolError as error:
             self._all_answered = False
             console.print_note(f"Error: {error}")
 
-    async def _follow(self, run: Run) -> None:
-        stop = await self._terminal.follow(run)
-        self._all_answered &= self._terminal.report(stop)
+    async def _follow(self, run: Run, after: Cursor | None = None) -> None:
+        stop = await self._terminal.follow(run, after)
+        is_answered = self._terminal.report(stop)
+        if isinstance(stop, RunWaiting) and are_for_others(stop.interrupts, self._terminal.caller):
+            console.print_note(GO_ON)
+            cursor, consumer = self._terminal.cursor, _FirstEventConsumer(self._service.runs)
+            self._waiting[await consumer.start_event_consumer(run.session_id, run=run, after=cursor)] = run, cursor
+            return
+        self._all_answered &= is_answered
         if isinstance(stop, RunWaiting):  # stdin ended while a question was open
             raise EOFError
 
@@ -349,14 +420,9 @@ class LineReader:
             EOFError: The input has ended.
         """
         console.print_note(prompt, end="")
-        if self._pending is None:
-            reading: Future[str] = Future()
-            # A daemon thread, since nothing can interrupt the read and the process must be able to exit.
-            threading.Thread(target=_read_line, args=(reading,), daemon=True).start()
-            self._pending = asyncio.wrap_future(reading)
         line = ""
         try:
-            line = await asyncio.shield(self._pending)
+            line = await asyncio.shield(self.peek())
         finally:
             if prompt and not (self.is_terminal and line):  # the terminal echoed no newline
                 console.print_note()
@@ -364,6 +430,15 @@ class LineReader:
         if not line:
             raise EOFError
         return line.strip()
+
+    def peek(self) -> asyncio.Future[str]:
+        """The next line as it was typed, which `ask` will still return. Do not cancel it."""
+        if self._pending is None:
+            reading: Future[str] = Future()
+            # A daemon thread, since nothing can interrupt the read and the process must be able to exit.
+            threading.Thread(target=_read_line, args=(reading,), daemon=True).start()
+            self._pending = asyncio.wrap_future(reading)
+        return self._pending
 
     def discard_typed(self) -> None:
         """Discard type-ahead, so that it cannot answer a question that the user has not seen."""

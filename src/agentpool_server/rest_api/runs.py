@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -137,7 +137,13 @@ class PendingApproval:
     id: str
     tool: str | None
     arguments: dict[str, Any]
-    approver_role: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class PendingRoleApproval(PendingApproval):
+    """An approval that only someone with this role may answer."""
+
+    approver_role: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +157,7 @@ class RunView:
     output: Any
     usage: Usage
     error: Failure | None
-    approvals: list[PendingApproval]
+    approvals: Sequence[PendingRoleApproval | PendingApproval]
     prompt_version: str | None
 
 
@@ -288,11 +294,16 @@ def _run_fields(
     run: Run,
 ) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None]:
     """The fields of `RunView`, in order."""
-    asked = (interrupt for interrupt in run.interrupts if interrupt.kind == "approval")
-    approvals = [PendingApproval(i.id, i.tool, i.arguments, i.approver_role) for i in asked]
+    approvals = [_pending_approval(interrupt) for interrupt in run.interrupts if interrupt.kind == "approval"]
     error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
     output = run.reply and run.reply.content
     return run.id, run.session_id, run.node, run.status, output, run.usage, error, approvals, run.prompt_version
+
+
+def _pending_approval(asked: Interrupt) -> PendingApproval:
+    if asked.approver_role:
+        return PendingRoleApproval(asked.id, asked.tool, asked.arguments, asked.approver_role)
+    return PendingApproval(asked.id, asked.tool, asked.arguments)
 
 
 async def _wait_for_run(call: RestCall, run: Run, through_waits: bool) -> Run:
