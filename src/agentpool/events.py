@@ -38,6 +38,7 @@ __all__ = [
     "RunWaiting",
     "SpawnSessionEnd",
     "SpawnSessionStart",
+    "SpeakerChanged",
     "StateChanged",
     "StepFinished",
     "StepStarted",
@@ -254,6 +255,20 @@ class SpawnSessionEnd:
     type: Literal["spawn_session_end"] = "spawn_session_end"
 
 
+@dataclass(frozen=True, slots=True)
+class SpeakerChanged:
+    """From here on, `node` answers in this session in place of `previous`.
+
+    `reason` is the model's, for a handoff that has just been made. It is null if an earlier handoff still holds.
+    """
+
+    session_id: str
+    node: str
+    previous: str
+    reason: str | None = None
+    type: Literal["speaker_changed"] = "speaker_changed"
+
+
 Ending = RunCompleted | RunFailed | RunCancelled
 
 Event = (
@@ -275,6 +290,7 @@ Event = (
     | StepFinished
     | SpawnSessionStart
     | SpawnSessionEnd
+    | SpeakerChanged
 )
 
 

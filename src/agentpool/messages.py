@@ -34,6 +34,14 @@ UNKNOWN_TYPE = "application/octet-stream"
 RECAP_ID = "recap"
 """The id of the message that presents a summary to the model."""
 
+HANDOFF_TOOL = "handoff"
+
+# Keys of `Message.native` that the pool itself sets.
+HANDOFFS = "handoffs"
+REPLACED_CALLS = "replaced_calls"
+IDEMPOTENT = "idempotent"
+"""True on a tool's result if running the tool again would do no harm."""
+
 
 def now() -> datetime:
     return datetime.now(UTC)
@@ -205,6 +213,8 @@ class Message:
     native: Native = None
     summarizes: str | None = None
     """Set on a summary: the id of the last message that it replaces."""
+    replaced: bool = False
+    """Whether an edit or a regenerate has taken the message out of the conversation."""
 
     @classmethod
     def user(cls, *content: str | File) -> Self:
@@ -218,8 +228,18 @@ class Message:
 
     @property
     def is_hidden(self) -> bool:
-        """Whether this is an automatic summary, which only models see."""
-        return self.summarizes is not None and self.node is None
+        """Whether only models see this message: it is an automatic summary, or a note about replaced turns."""
+        return self.node is None and (self.summarizes is not None or bool(self.replaced_calls))
+
+    @property
+    def replaced_calls(self) -> Sequence[dict[str, Any]]:
+        """On a note about replaced turns, their tool calls whose effects remain."""
+        return self.native.get(REPLACED_CALLS, ()) if self.native else ()
+
+    @property
+    def handoffs(self) -> dict[str, str] | None:
+        """On the last message before a handoff, the node that answers for each agent from then on."""
+        return self.native.get(HANDOFFS) if self.native else None
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -242,6 +262,11 @@ def since_summary(messages: Sequence[Message]) -> Sequence[Message]:
     text = Text(f"A summary of the conversation so far:\n\n{summary.text}")
     recap = Message("user", (text,), RECAP_ID, created_at=summary.created_at)
     return [recap, *(message for message in messages[start:] if not message.summarizes)]
+
+
+def as_history(stored: Sequence[Message], latest_run: str | None = None) -> list[Message]:
+    """Stored messages as a run is shown them: turn by turn, and without the user's messages that failed."""
+    return in_turn_order([m for m in stored if m.role != "user" or m.status != "failed"], latest_run)
 
 
 def in_turn_order(messages: Sequence[Message], latest_run: str | None = None) -> list[Message]:

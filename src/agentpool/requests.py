@@ -110,7 +110,9 @@ class RunRequest:
     session: str | None = None
     """A session's id or alias. For None or an unknown alias, a new session is created."""
     resent: bool = False
-    """`messages` may begin with earlier turns, which the session may already hold."""
+    """`messages` may begin with earlier turns, which the session may already hold. A change in them is an edit."""
+    replace_from: str | None = None
+    """The id of a user's message in the session. The input replaces that message and all after it."""
     referable: bool = False
     """The client is given the ids of the run's messages, and may send them back without naming a session."""
     auxiliary: bool = False

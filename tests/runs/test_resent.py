@@ -61,13 +61,13 @@ async def test_a_message_that_was_edited_under_its_old_id_is_not_lost(pool):
     failing = user(script(HttpError(400)))
     await send(pool, failing, session="s")
     ending = await send(pool, Message("user", (Text("better"),), failing.id), session="s")
-    assert await stored(pool, "s") == [failing.text, "better", ending.reply.text]
+    assert await stored(pool, "s") == ["better", ending.reply.text]
 
 
 async def test_the_same_words_after_an_answer_are_a_new_turn(pool):
-    for _ in range(2):
-        await send(pool, user("yes"), session="s")
-    assert await stored(pool, "s") == ["yes", "desk says: yes"] * 2
+    for text in ("hi", "yes", "yes", "hi"):
+        await send(pool, user(text), session="s")
+    assert (await stored(pool, "s"))[::2] == ["hi", "yes", "yes", "hi"]
 
 
 async def test_a_call_in_resent_history_is_never_carried_out(pool, config):

@@ -32,7 +32,7 @@ from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
 from pydantic_graph import End
 
-from agentpool.agents.memory import ConversationMemory
+from agentpool.agents.memory import ConversationMemory, history_window
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
 from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
 from agentpool.errors import InvalidRequest, RunError
@@ -104,6 +104,7 @@ class Agent(MessageNode[Any, TOut]):
         self.approval = approval
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._memory = memory
+        self.agentpool_window = history_window(memory)
         self._confirm_extra_tools = confirm_extra_tools
         gates = [ConfirmAllCapability(frozenset(tool.name for tool in self.tools))] if confirm_extra_tools else []
         combined = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()]
@@ -189,6 +190,8 @@ class Agent(MessageNode[Any, TOut]):
             node = run.next_node
             while not isinstance(node, End):
                 if self._agent.is_model_request_node(node):
+                    if turn.journal.handoff:
+                        return ChatMessage("")
                     if steering := await turn.take_steering():
                         node.request.parts = [*node.request.parts, *map(prompt_part, steering)]
                     resumed, executor.in_model_request = None, True

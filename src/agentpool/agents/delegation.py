@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,15 +28,20 @@ def delegate_tool() -> Tool[Any]:
         return (await ctx.deps.delegation.delegate(agent, prompt)).content
 
     async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
-        if not (available := ctx.deps.delegation.available):
-            return None
-        lines = [f"- {name}: {summary}" if summary else f"- {name}" for name, summary in available.items()]
-        schema = tool.parameters_json_schema
-        properties = {**schema["properties"], "agent": {**schema["properties"]["agent"], "enum": list(available)}}
-        description = "\n".join([f"{tool.description} Available:", *lines])
-        return replace(tool, description=description, parameters_json_schema={**schema, "properties": properties})
+        return with_choices(tool, ctx.deps.delegation.available)
 
     return Tool(delegate, prepare=describe, metadata=_METADATA)
+
+
+def with_choices(tool: ToolDefinition, available: Mapping[str, str | None]) -> ToolDefinition | None:
+    """The tool with these nodes, and their descriptions, as the choices for its `agent`. None if there are none."""
+    if not available:
+        return None
+    lines = [f"- {name}: {summary}" if summary else f"- {name}" for name, summary in available.items()]
+    schema = tool.parameters_json_schema
+    properties = {**schema["properties"], "agent": {**schema["properties"]["agent"], "enum": list(available)}}
+    description = "\n".join([f"{tool.description} Available:", *lines])
+    return replace(tool, description=description, parameters_json_schema={**schema, "properties": properties})
 
 
 def worker_tool(name: str, *, with_history: bool) -> Tool[Any]:

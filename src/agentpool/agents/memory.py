@@ -24,6 +24,7 @@ from agentpool.manifest.nodes import MemoryConfig, SlidingWindowConfig, SummaryC
 from agentpool.messages import RECAP_ID, File, Message, Text, ToolCall, ToolResult, as_text, since_summary
 from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
+from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow
 from agentpool.nodes.node import MessageNode, Turn
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,17 @@ NO_SUMMARY = (
 )
 
 Measure = Callable[[Sequence[Message]], int]
+
+
+def history_window(config: MemoryConfig | None) -> HistoryWindow:
+    """The most that `ConversationMemory` shows a model under this setting."""
+    match config:
+        case SlidingWindowConfig(max_messages=limit):
+            return HistoryWindow(messages=limit)
+        case TokenLimitConfig(max_tokens=limit):
+            return HistoryWindow(characters=limit * BYTES_PER_TOKEN)
+        case SummaryConfig() | None:
+            return SINCE_SUMMARY
 
 
 class ConversationMemory(AbstractCapability[Any]):
@@ -282,6 +294,7 @@ class Compactor(MessageNode[str, str]):
     """A node that answers with a summary of its session. From then on, models see it in place of the messages."""
 
     kind = "compaction"
+    agentpool_window = SINCE_SUMMARY
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name)
@@ -407,8 +420,9 @@ def _group_with_results(messages: Iterable[Message]) -> list[list[Message]]:
 
 
 def _input_ids(turn: Turn) -> set[str]:
-    """The ids of the user's messages that the turn answers, and of the context that its client gave."""
+    """The ids of the user's messages that the turn answers, its client's context, and a note on what they replace."""
     messages = [message for message in turn.transcript.messages if not message.summarizes]
     context = {m.id for m in messages if m.role == "user" and not m.run_id and m.text == turn.options.context}
     latest = list(dropwhile(lambda m: m.role != "user", (m for m in reversed(messages) if m.id not in context)))
-    return context | {m.id for m in takewhile(lambda m: m.role == "user" and m.run_id == latest[0].run_id, latest)}
+    own = takewhile(lambda m: m.replaced_calls or (m.role == "user" and m.run_id == latest[0].run_id), latest)
+    return context | {m.id for m in own}

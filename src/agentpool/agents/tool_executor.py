@@ -71,6 +71,7 @@ class ToolExecutor(AgentContext):
         self._metadata = {tool.name: tool.metadata or {} for tool in tools}
         self._calls: dict[str, ToolCall] = {}  # of the current response, by the provider's id
         self._results: dict[str, ToolResult] = {}
+        self._idempotent_ids: set[str] = set()
         self._result_details: dict[str, dict[str, Any]] = {}
 
     def __getitem__(self, part: ToolCallPart | ToolReturnPart | RunContext[Any]) -> ToolCall:
@@ -129,7 +130,7 @@ class ToolExecutor(AgentContext):
                 part.content = self._redact_and_clip(None, part.content)  # in place, so the model gets the same text
             details = self._result_details.pop(call.id, {})
             self._results[call.id] = replace(message_conversion.stored_result(call, part), **details)
-            self._turn.transcript.add_result(self._results[call.id])
+            self._turn.transcript.add_result(self._results[call.id], idempotent=call.id in self._idempotent_ids)
 
     async def execute(
         self, part: ToolCallPart, tool: ToolDefinition, run: Callable[[], Awaitable[Any]], *, approved: bool
@@ -146,7 +147,9 @@ class ToolExecutor(AgentContext):
             raise CallDeferred
         if isinstance(permission, ToolDenied):
             return permission
-        if not (tool.metadata or {}).get("idempotent"):
+        if (tool.metadata or {}).get("idempotent"):
+            self._idempotent_ids.add(call.id)
+        else:
             turn.journal.record_start(call.id)
             await turn.run.log.sync()
         call_token = running_call.set((call.id, itertools.count()))

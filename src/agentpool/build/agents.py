@@ -13,6 +13,7 @@ from pydantic_ai.usage import UsageLimits
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins.toolsets import builtin_tools, skill_source
 from agentpool.agents.delegation import delegate_tool, list_agents_tool, worker_tool
+from agentpool.agents.handoff import handoff_tool
 from agentpool.build.extensions import ProblemCollector, build_capability
 from agentpool.errors import InvalidRequest, ManifestError
 from agentpool.manifest import (
@@ -177,6 +178,9 @@ class AgentBuilder:
         for index, worker in enumerate(self._config.workers):
             with self._problems.at("workers", index):
                 add(label(worker_tool(worker.name, with_history=worker.pass_message_history), delegation_rule))
+        if self._config.handoffs:
+            with self._problems.at("handoffs"):
+                add(label(handoff_tool(self._config.handoffs), delegation_rule))
         return list(tools.values())
 
     def _check_rule_arguments(self, rules: ApprovalRules, tools: list[Tool[Any]], *loc: str | int) -> None:

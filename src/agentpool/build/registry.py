@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 
 from agentpool.adapters import AcpAgent, RemoteAgent
@@ -11,7 +11,7 @@ from agentpool.agents.agent import Agent
 from agentpool.build.agents import AgentBuilder
 from agentpool.build.extensions import ExtensionLoader
 from agentpool.errors import ManifestError, ManifestProblem, NotFound
-from agentpool.graphs.outline import flowchart
+from agentpool.graphs.outline import flowchart, with_handoffs
 from agentpool.manifest import (
     A2aAgentConfig,
     AcpAgentConfig,
@@ -134,6 +134,7 @@ def build_nodes(
             contract = load_agent_folder(manifest, name).contract
             if agent.type == "native":
                 nodes[name] = AgentBuilder(manifest, name, host.mcp_servers, host.models, contract).build()
+                nodes[name].agentpool_handoffs = agent.handoffs
             else:
                 nodes[name] = build_adapter(manifest, name)
             nodes[name].contract = contract
@@ -168,7 +169,19 @@ def build_nodes(
         node(name).middleware = layers + node(name).middleware
         config = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs[name]
         node(name).agentpool_automation = AutomationSettings(config.triggers, config.alerts)
-    return {name: node(name) for name in names}
+    built = {name: node(name) for name in names}
+    if problems := list(_mismatched_handoffs(manifest, built)):
+        raise ManifestError(problems)
+    return built
+
+
+def _mismatched_handoffs(manifest: Manifest, nodes: Mapping[str, AnyNode]) -> Iterator[ManifestProblem]:
+    """The callers of an agent with structured answers must get that structure from whoever answers in its place."""
+    for name, node in nodes.items():
+        for index, target in enumerate(node.agentpool_handoffs):
+            if node.output_schema not in (None, nodes[target].output_schema):
+                message = f"'{target}' answers in another shape than '{name}'; give both the same output_type"
+                yield manifest.problem(("agents", name, "handoffs", index), message)
 
 
 def build_adapter(manifest: Manifest, name: str) -> AnyNode:
@@ -214,6 +227,9 @@ def draw_diagram(manifest: Manifest, name: str) -> str:
         raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
     plans = ManifestPlans(manifest)
     connections_plan, _ = connection_plan(name, lambda sender: plans.connections.get(sender, ()), str)
+    connections_plan = with_handoffs(
+        connections_plan, lambda agent: getattr(manifest.agents.get(agent), "handoffs", ())
+    )
     if isinstance(manifest.agents.get(name), PythonAgentConfig):
         return flowchart(build_adapter(manifest, name).topology, connections_plan)
     return flowchart(plans.plans.get(name), connections_plan)

@@ -293,7 +293,7 @@ def _measures_cost(condition: object) -> bool:
 
 
 def _reachable_nodes(manifest: Manifest, names: Iterable[str]) -> set[str]:
-    """These nodes, and all that they name as members, steps, connections or delegates."""
+    """These nodes, and all that they name as members, steps, connections, handoffs or delegates."""
     reached, pending = set[str](), list(names)
     while pending:
         if (name := pending.pop()) in reached:
@@ -301,6 +301,7 @@ def _reachable_nodes(manifest: Manifest, names: Iterable[str]) -> set[str]:
         reached.add(name)
         node = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs.get(name)
         pending += [part.name for key in ("members", "connections", "workers") for part in getattr(node, key, ())]
+        pending += getattr(node, "handoffs", ())
         pending += [step.agent for step in getattr(node, "steps", ()) if step.agent]
         for tool in node.tools if isinstance(node, AgentConfig) else ():
             if isinstance(tool, SubagentToolConfig) and tool.enabled:

@@ -26,6 +26,7 @@ from agentpool.errors import RunError
 from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, stop_reason_of
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.checkpoints import StepVisit
+from agentpool.nodes.history import NO_HISTORY
 from agentpool.nodes.node import AnyNode, Graph, MessageNode, Suspended, Team, Turn
 from agentpool.nodes.plan import Plan, connection_plan, describe_failures, team_reply
 
@@ -232,6 +233,7 @@ class _WithoutConnections(MessageNode[Any, Any]):
         super().__init__(node.name)
         self._node = node
         self._run_node = run_node
+        self.agentpool_window = NO_HISTORY
 
     async def process(self, turn: Turn) -> Any:
         return await self._run_node(self._node, turn)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ from agentpool.graphs.compiler import connection_plan_of
 from agentpool.manifest import END, START, CelCondition
 from agentpool.messages import as_json
 from agentpool.nodes.node import AnyNode
-from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, sequential_edges
+from agentpool.nodes.plan import Edge, EdgeCondition, Plan, Step, sequential_edges, unique_step_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +58,32 @@ def stored_outline(node: AnyNode) -> Any:
 
 
 def _outline_with_connections(node: AnyNode, ancestors: tuple[AnyNode, ...]) -> Outline | None:
-    if node in ancestors or not node.connections:
+    if node in ancestors or not (node.connections or node.agentpool_handoffs):
         return _outline_of_steps(node, ancestors)
     plan, targets = connection_plan_of(node)
     running = [step.id for step in plan.steps if step.action == "run"]
-    return _outline_of_plan(
-        plan, {step_id: _outline_of_steps(targets[step_id], (*ancestors, node)) for step_id in running}
-    )
+    inner = {step_id: _outline_of_steps(targets[step_id], (*ancestors, node)) for step_id in running}
+    return _outline_of_plan(_with_registered_handoffs(plan, node), inner, breakable=bool(node.connections))
+
+
+def with_handoffs(plan: Plan, handoffs_of: Callable[[str], Sequence[str]]) -> Plan:
+    """A node's plan of connections, with an edge for each handoff that its steps can lead to. It is only drawn."""
+    steps, edges = list(plan.steps), list(plan.edges)
+    ids = {step.node: step.id for step in steps if step.action == "run"}
+    pending = list(ids)
+    for name in pending:
+        for target in dict.fromkeys(handoffs_of(name)):
+            if target not in ids:
+                ids[target] = unique_step_id(target, [step.id for step in steps])
+                steps.append(Step(ids[target], target, action="forward"))  # unlike `run`, it takes no breakpoint
+                pending.append(target)
+            edges.append(Edge((ids[name],), (ids[target],), label="handoff", conditional=True))
+    return replace(plan, steps=tuple(steps), edges=tuple(edges))
+
+
+def _with_registered_handoffs(plan: Plan, node: AnyNode) -> Plan:
+    nodes = node.host_context.registry if node.is_registered else {}
+    return with_handoffs(plan, lambda name: nodes[name].agentpool_handoffs if name in nodes else ())
 
 
 def _outline_of_steps(node: AnyNode, ancestors: tuple[AnyNode, ...]) -> Outline | None:
@@ -93,7 +112,7 @@ def _outline_of_plan(plan: Plan, inner: dict[str, Outline | None], *, breakable:
 
 def diagram_of_node(node: AnyNode) -> str:
     """The Mermaid flowchart of a node that is already built."""
-    return flowchart(node.topology, connection_plan_of(node)[0])
+    return flowchart(node.topology, _with_registered_handoffs(connection_plan_of(node)[0], node))
 
 
 def flowchart(steps: Plan | None, connections: Plan) -> str:

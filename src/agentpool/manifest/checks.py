@@ -29,6 +29,7 @@ def node_names(document: DocumentItem) -> list[str]:
 def check_structure(document: DocumentItem) -> Iterator[ManifestProblem]:
     yield from _check_names(document)
     yield from _check_nesting(document)
+    yield from _check_handoffs(document)
     yield from _check_prompt_versions(document)
     yield from _check_skills(document)
     for graph in document.get("graphs").children():
@@ -120,6 +121,13 @@ def _check_nesting(document: DocumentItem) -> Iterator[ManifestProblem]:
     }
     for cycle, position in find_cycles(parts):
         yield position.problem(f"'{cycle[0]}' contains itself: {' -> '.join(cycle)}; break the loop")
+
+
+def _check_handoffs(document: DocumentItem) -> Iterator[ManifestProblem]:
+    for name, agent in document.get("agents").entries.items():
+        for target in agent.get("handoffs").elements:
+            if target.text == name:
+                yield target.position.problem(f"'{name}' cannot hand over to itself; remove it from its own handoffs")
 
 
 def _check_prompt_versions(document: DocumentItem) -> Iterator[ManifestProblem]:

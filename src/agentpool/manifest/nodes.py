@@ -223,6 +223,7 @@ class AgentConfig(NodeConfig):
     prompt_versions: PromptVersionsConfig | None = Field(default=None, description="Other versions of the prompt.")
     tools: tuple[ToolConfig, ...] = Field(default=(), description="Functions and toolsets.")
     workers: tuple[WorkerConfig, ...] = Field(default=(), description="Other nodes, each as a tool.")
+    handoffs: tuple[NodeRef, ...] = Field(default=(), description="Other nodes that it may hand the conversation to.")
     mcp_servers: tuple[McpServerConfig, ...] = Field(default=(), description="MCP servers for this agent alone.")
     output_type: ResponseConfig | None = Field(default=None, description="A name in `responses`, or a response.")
     memory: MemoryConfig | None = Field(default=None, description="How much of a session the model is shown.")

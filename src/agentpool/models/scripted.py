@@ -23,6 +23,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.function import AgentInfo, DeltaThinkingPart, DeltaToolCall, FunctionModel
 
 from agentpool.manifest import ScriptedModelConfig, ScriptedRule
+from agentpool.messages import HANDOFF_TOOL
 
 _ECHO_RULE = ScriptedRule(reply="This is the scripted model, and none of its rules matches. You said: {input}")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -71,11 +72,14 @@ def _response_parts(rules: Sequence[ScriptedRule], messages: list[ModelMessage],
 
 
 def _current_turn(messages: list[ModelMessage]) -> tuple[str, list[str]]:
-    """The text of the last user message, and the tool results that follow it."""
+    """The text of the last user message, and the tool results that follow it and any handoff."""
     results: list[str] = []
+    is_own = True
     for part in (part for message in reversed(messages) for part in reversed(message.parts)):
         if isinstance(part, ToolReturnPart):
-            results.insert(0, part.model_response_str())
+            is_own &= (part.tool_name, part.outcome) != (HANDOFF_TOOL, "success")
+            if is_own:
+                results.insert(0, part.model_response_str())
         elif isinstance(part, UserPromptPart) and not _RETRY_PROMPT.search(text := _prompt_text(part)):
             return text, results
     return "", results

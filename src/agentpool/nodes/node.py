@@ -42,6 +42,7 @@ from agentpool.messages import (
     now,
 )
 from agentpool.nodes.fingerprints import fingerprint
+from agentpool.nodes.history import NO_HISTORY, HistoryWindow
 from agentpool.nodes.hooks import Middleware, Notice, TokensUsedNotice, ToolExecutedNotice
 from agentpool.nodes.host import BaseHostContext
 from agentpool.nodes.plan import (
@@ -80,6 +81,10 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     kind = "custom"
     contract = NodeContract()
     agentpool_automation = AutomationSettings()
+    agentpool_handoffs: tuple[str, ...] = ()
+    """The names of the nodes that it may hand a conversation to."""
+    agentpool_window: HistoryWindow | None = None
+    """How much of its session is read for it. With None, all of it."""
     prompt_versions: PromptVersions | None = None
     resources: ResourceSource = CombinedResources()
     """The resources of the node's MCP servers and skills."""
@@ -209,21 +214,27 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     def __rand__(self, other: Member) -> Team:
         return combine("parallel", other, self)
 
-    async def run(self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = ()) -> ChatMessage[TOut]:
+    async def run(
+        self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = (), replace_from: str | None = None
+    ) -> ChatMessage[TOut]:
         """Answer a prompt, in the session with this id or alias, or else in a new one.
+
+        `replace_from` is the id of a user's message in the session. The prompt replaces it and all later messages.
 
         Raises:
             RunError: The run failed or was cancelled.
             AnswerNeeded: The run waits for an approval.
         """
         last = None
-        async with aclosing(self.run_stream(prompt, session_id=session_id, files=files)) as events:
+        async with aclosing(
+            self.run_stream(prompt, session_id=session_id, files=files, replace_from=replace_from)
+        ) as events:
             async for event in events:
                 last = event
         return self.restore(reply_of(last))
 
     async def run_stream(
-        self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = ()
+        self, prompt: TIn, *, session_id: str | None = None, files: Sequence[File] = (), replace_from: str | None = None
     ) -> AsyncGenerator[Event]:
         """Yield a run's events until it ends or waits. Closing the generator before that cancels the run."""
         host = self.host_context
@@ -233,6 +244,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
             data=None if isinstance(prompt, str) else as_json(prompt),
             caller=host.python_caller,
             session=session_id,
+            replace_from=replace_from,
         )
         run = await host.runner.submit(request, node=None if self.is_registered else self)
         stopped = False
@@ -290,6 +302,8 @@ class Pipeline(Protocol):
 
     async def call_inline(self, turn: Turn, node: AnyNode, key: str) -> ChatMessage[Any]: ...
 
+    async def hand_over(self, turn: Turn, node: AnyNode, *, is_back: bool) -> ChatMessage[Any]: ...
+
     async def step(self, turn: Turn, name: str, member: Member, value: Any) -> Any: ...
 
     async def run_graph(self, turn: Turn, graph: Graph) -> Reply: ...
@@ -324,10 +338,22 @@ class ActiveRun:
     """The steering messages that its turns have taken, which the store may not know yet."""
 
     def why_repeated(self, call: ToolCall) -> str | None:
-        """What to tell a model that makes a call again while a paused run waits to make it. Otherwise None."""
+        """What to tell a model that makes a call again while a paused run waits to make it. Otherwise None.
+
+        The same goes for a call that succeeded in a turn which this run replaces, but only the first time.
+        """
         for asked in self.pending_approvals:
             if asked.tool == call.name and call.arguments in (asked.arguments, asked.answer and asked.answer.arguments):
                 return f"The same call is already pending: it waits for {asked.approver}, and runs once it is approved."
+        journal = self.journal.root
+        for number, made in enumerate(journal.replaced_calls or ()):
+            is_same = (made["tool"], made["arguments"], made["outcome"]) == (call.name, call.arguments, "success")
+            if is_same and journal.get(key := f"replaced_calls.{number}.repeated_by") in (None, call.id):
+                journal.put(key, call.id)
+                return (
+                    "This call was not run, because it already ran in a turn that the user has since replaced. "
+                    f"Make it once more only if it must run a second time. Its result was: {made['result']}"
+                )
         return None
 
     async def refresh_grants(self) -> None:
@@ -363,6 +389,8 @@ class Turn:
     parent: Turn | None = None
     depth: int = 0
     """The number of delegations above this turn."""
+    handed_back: bool = False
+    """The node got the conversation back from one that it handed it to, and its first turn still encloses this one."""
     steps: list[str] = field(default_factory=list[str], init=False)
     """The names passed to `step` so far."""
 
@@ -592,6 +620,7 @@ class FunctionNode(MessageNode[Any, Any]):
     """A node that applies a function to its input."""
 
     kind = "function"
+    agentpool_window = NO_HISTORY
 
     def __init__(self, function: UserFunction) -> None:
         super().__init__(re.sub(r"\W", "", re.split(r"[.:]", function.name)[-1], flags=re.ASCII)[:64] or "function")
@@ -609,6 +638,7 @@ class Graph(MessageNode[Any, Any]):
     """A plan, with the node for each of its steps."""
 
     kind = "graph"
+    agentpool_window = NO_HISTORY  # each member's is read when it is called
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from agentpool.bus import RunLog
 from agentpool.decoding import well_formed
@@ -19,6 +19,7 @@ from agentpool.events import (
 )
 from agentpool.ids import new_id
 from agentpool.messages import (
+    IDEMPOTENT,
     Message,
     MessageStatus,
     Native,
@@ -36,16 +37,21 @@ from agentpool.models.message_conversion import opaque_text
 class Transcript:
     """A session's messages as one turn sees them. The message being streamed is the draft, until it is finished."""
 
-    def __init__(self, log: RunLog, session_id: str, node: str, messages: Iterable[Message]) -> None:
+    def __init__(
+        self, log: RunLog, session_id: str, node: str, messages: Iterable[Message], start: int | None = None
+    ) -> None:
         self.session_id = session_id
         self.messages = list(messages)
         """All that the node may see, oldest first, including its input and its output so far."""
+        self.start = start
+        """Set while the session has older messages, which `history.load_history` reads."""
+        self.node = node
+        """The node that is writing. A handoff changes it."""
         self.muted = False
         """Set while text and reasoning must not be streamed, because middleware has yet to see the answer."""
         self.on_result: Callable[[ToolResult], None] | None = None
         self._withheld: list[Message] | None = None
         self._log = log
-        self._node = node
         self._draft_id: str | None = None
         self._draft: list[TextDelta | ReasoningDelta] = []
         self._high_surrogate = ""
@@ -53,8 +59,12 @@ class Transcript:
 
     @property
     def own_messages(self) -> list[Message]:
-        """The messages that the node has written in this run, including those before an approval or a crash."""
-        return [message for message in self.messages if message.run_id == self._log.run.id and message.node]
+        """The messages that the node has written in this run, including those before an approval or a crash.
+
+        After a handoff they begin anew.
+        """
+        written = [message for message in self.messages if message.run_id == self._log.run.id and message.node]
+        return list(takewhile(lambda message: message.handoffs is None, reversed(written)))[::-1]
 
     @property
     def has_answered(self) -> bool:
@@ -124,7 +134,7 @@ class Transcript:
         message_id = self._draft_id or new_id("msg")
         self._draft_id, self._draft = None, []
         message = Message(
-            "assistant", tuple(parts), message_id, self._log.run.id, self._node, status, model, usage, native=native
+            "assistant", tuple(parts), message_id, self._log.run.id, self.node, status, model, usage, native=native
         )
         self.append(message)
         if self._withheld is not None:
@@ -140,12 +150,13 @@ class Transcript:
         )
         self._log.emit(started)
 
-    def add_result(self, result: ToolResult) -> None:
-        message = Message("tool", (result,), run_id=self._log.run.id, node=self._node)
+    def add_result(self, result: ToolResult, *, idempotent: bool = False) -> None:
+        native = {IDEMPOTENT: True} if idempotent else None
+        message = Message("tool", (result,), run_id=self._log.run.id, node=self.node, native=native)
         self.append(message)
         self._log.emit(ToolCallFinished(self.session_id, message.id, result))
         if self._log.observer:
-            self._log.observer.tool_finished(self._node, result)
+            self._log.observer.tool_finished(self.node, result)
         if self.on_result:
             self.on_result(result)
 

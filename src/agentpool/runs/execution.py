@@ -24,8 +24,9 @@ from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Tur
 from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
 from agentpool.records import RunStatus
-from agentpool.runs import approvals, inputs, resent, steering, transitions
+from agentpool.runs import approvals, inputs, replacements, resent, steering, transitions
 from agentpool.runs.pipeline import TurnPipeline
+from agentpool.runs.replacements import RunInput
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import outbox
 from agentpool.store.database import wait_for_database
@@ -154,7 +155,8 @@ class RunExecution:
         try:
             if self._node is None:
                 self._node = await self._load_stored_agent()
-            turn = self._turn = steering.latest_turn(self._root_turn(), self._claim.steering)
+            run_input = await replacements.reconcile(self._active.host.storage, self._claim)
+            turn = self._turn = steering.latest_turn(self._root_turn(run_input), self._claim.steering)
             if self._stop_cause is None:
                 if turn.journal.checkpoint or (self._active.breakpoints and not self._claim.resumed):
                     pause_before_run(turn)
@@ -200,7 +202,7 @@ class RunExecution:
             await host.stored.catch_up()
         return host.node(self._active.caller.workspace, self.run.node)
 
-    def _root_turn(self) -> Turn:
+    def _root_turn(self, run_input: RunInput) -> Turn:
         """Emit the run's opening events, add its input to the session, and build its first turn."""
         claim, run, request = self._claim, self.run, self._claim.request
         self.log.emit((RunResumed if claim.resumed else RunStarted)(run.session_id, run.id, run.node))
@@ -208,18 +210,19 @@ class RunExecution:
             self.log.emit(retraction)
         if self._node is None:
             raise RunError(f"{run.node} is not defined here any more, so its run cannot go on.", "misconfigured")
-        history = claim.others.history(claim.transcript, run.id)
+        history = run_input.history.messages
         stored = [message for message in history if message.run_id != run.id]
         written = [message for message in history if message.run_id == run.id]
-        before, new = resent.split_messages(request, [message for message in stored if not message.is_hidden])
-        transcript = Transcript(self.log, run.session_id, run.node, [*before, *stored])
+        transcript = Transcript(
+            self.log, run.session_id, run.node, [*run_input.before, *stored], run_input.history.start
+        )
         if request.options.context:
             transcript.messages.append(Message.user(request.options.context))
         transcript.messages += written
         turn = Turn(
             run=self._active,
             node=AuxiliaryAgent(self._node) if request.auxiliary else self._node,
-            input=inputs.input_of(request, new),
+            input=inputs.input_of(request, run_input.new),
             transcript=transcript,
             options=request.options,
             usage=run.usage,
@@ -229,8 +232,7 @@ class RunExecution:
                 self._active.journal.put(JournalKey.parse(key), value)
             if request.data is not None:
                 turn.journal.data = request.data
-            for message in new:
-                transcript.append(replace(message, run_id=run.id, node=None))
+            run_input.store(turn)
             if request.options.state is not None:
                 self._active.state = self.log.changes.session["state"] = request.options.state
             claim.others.catch_up(turn, repeats_missed=request.catches_up)
@@ -241,7 +243,7 @@ class RunExecution:
         session_id, run_id = self.run.session_id, self.run.id
         output_ids = [call.id for call in outcome.client_calls] if isinstance(outcome, ChatMessage) else []
         if self._turn and self._claim.request.referable:
-            output_ids += [message.id for message in self._turn.transcript.own_messages if message.text]
+            output_ids += [m.id for m in self._turn.transcript.messages if m.run_id == run_id and m.node and m.text]
         changes.notes = tuple((resent.OUTPUT_NOTE, key, run_id) for key in output_ids)
         match outcome:
             case Suspended():

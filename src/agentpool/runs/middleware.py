@@ -15,10 +15,12 @@ from pydantic import ValidationError
 from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, Message, Reply, TeamRun
 from agentpool.nodes.contexts import MiddlewareContext
+from agentpool.nodes.history import load_history
 from agentpool.nodes.hooks import Hook, Middleware, Refused
 from agentpool.nodes.node import AnyNode, Suspended, Turn
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
 from agentpool.runs.transitions import default_title
+from agentpool.store import transcripts
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +110,7 @@ class _MiddlewareStack:
 
     async def _apply_before(self, hook: Hook, key: str, context: MiddlewareContext) -> None:
         turn = self._turn
+        await _load_imported(turn)
         earlier, latest = _user_messages(turn)
         try:
             for number, message in enumerate(earlier):
@@ -196,16 +199,23 @@ def _rewritten(message: Reply, returned: Any) -> Reply:
     return result
 
 
+async def _load_imported(turn: Turn) -> None:
+    """Read the whole session if it has messages that came without a run, since a node may later read any of them."""
+    transcript, storage = turn.transcript, turn.run.host.storage
+    if transcript.start is not None and await storage.read(transcripts.last_of_kind, turn.session_id, "imported"):
+        await load_history(storage, transcript, None)
+
+
 def _user_messages(turn: Turn) -> tuple[list[Message], list[Message]]:
     """The user's messages that came with this run: those sent as history, and those that form the input."""
     earlier: list[Message] = []
     latest: list[Message] = []
-    for message in turn.transcript.messages:
+    for message in (message for message in turn.transcript.messages if not message.is_hidden):
         if message.role == "user" and message.run_id == turn.run_id:
             latest.append(message)
         elif message.role == "user" and not message.run_id and message.text != turn.options.context:
             earlier.append(message)
-        elif message.role == "assistant" and not (message.node or message.summarizes):
+        elif message.role == "assistant" and not message.node:
             earlier, latest = earlier + latest, []
     return earlier, latest
 

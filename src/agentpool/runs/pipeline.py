@@ -12,15 +12,18 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
+from agentpool.agents.agent import Agent
 from agentpool.errors import RunError
 from agentpool.events import SpawnSessionEnd, SpawnSessionStart
 from agentpool.graphs.compiler import follow_connections, run_graph
 from agentpool.graphs.outline import stored_outline
-from agentpool.messages import ChatMessage, Message, Reply, Usage
+from agentpool.messages import ChatMessage, Message, Reply, Usage, as_json
 from agentpool.nodes.checkpoints import reporting_status, take_step
+from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow, load_history
 from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.runs import steering
+from agentpool.runs.handoffs import follow_handoffs
 from agentpool.runs.middleware import apply_middleware
 from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
 from agentpool.store import sessions, transcripts
@@ -53,7 +56,7 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
     if not (reply.client_calls or transcript.has_answered or reply.text == streamed):
         transcript.add_text(reply.text)
         transcript.finish_message()
-    return replace(reply, name=node.name, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
+    return replace(reply, name=transcript.node, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
 
 
 async def _apply_pool_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
@@ -78,11 +81,19 @@ async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
 
 
 async def _follow_connections(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
-    return await (follow_connections(turn, proceed) if node.connections else proceed(node, turn))
+    return await (
+        follow_connections(turn, proceed) if node.connections and not turn.handed_back else proceed(node, turn)
+    )
+
+
+async def _load_history(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+    if turn.transcript.start is not None:
+        await load_history(turn.run.host.storage, turn.transcript, node.agentpool_window)
+    return await proceed(node, turn)
 
 
 async def _apply_node_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
-    if not node.middleware:
+    if not node.middleware or turn.handed_back:
         return await proceed(node, turn)
     return await apply_middleware(node.middleware, "middleware", node, turn, partial(proceed, node))
 
@@ -104,6 +115,8 @@ STAGES = (
     _follow_connections,
     _apply_node_middleware,
     _check_contract,
+    follow_handoffs,
+    _load_history,
 )
 """In order, from the outermost to the innermost."""
 
@@ -134,6 +147,8 @@ class TurnPipeline:
         recorded_id = journal.session_id
         stored = await turn.run.host.storage.read(transcripts.load, recorded_id) if recorded_id else []
         session_id = recorded_id or _new_child_session(turn, node, call_id)
+        if with_history:
+            await load_history(turn.run.host.storage, turn.transcript, _window_as_member(node))
         history = turn.conversation() if with_history else []
         transcript = Transcript(turn.run.log, session_id, node.name, [*history, *stored])
         transcript.muted = turn.transcript.muted
@@ -158,6 +173,21 @@ class TurnPipeline:
         if (reply := _recorded_reply(turn, key)) is not None:
             return node.restore(reply)
         return await self._run_child(replace(turn, node=node, path=turn.journal.child(key).path, parent=turn), None)
+
+    async def hand_over(self, turn: Turn, node: AnyNode, *, is_back: bool) -> ChatMessage[Any]:
+        """Like `call_inline`, for a node that takes the conversation over. It keeps its own model."""
+        if (reply := _recorded_reply(turn, "handoff")) is not None:
+            return node.restore(reply)
+        child = replace(
+            turn,
+            node=node,
+            input=replace(turn.input, content=as_json(turn.input.content)),
+            options=replace(turn.options, model=None),
+            path=turn.journal.child("handoff").path,
+            parent=turn,
+            handed_back=is_back,
+        )
+        return await self._run_child(child, None)
 
     async def step(self, turn: Turn, name: str, member: Member, value: Any) -> Any:
         return await take_step(turn, name, member, value)
@@ -193,6 +223,14 @@ def _recorded_reply(turn: Turn, key: str) -> Reply | None:
     if failure := journal.failure:
         raise RunError(failure.message, failure.code)
     return journal.reply
+
+
+def _window_as_member(node: AnyNode) -> HistoryWindow:
+    """A member cannot read more history later, so it gets all of it if it may pass it on or journal it."""
+    has_delegates = isinstance(node, Agent) and node.delegates
+    if node.members or node.connections or node.agentpool_handoffs or node.middleware or has_delegates:
+        return SINCE_SUMMARY
+    return node.agentpool_window or SINCE_SUMMARY
 
 
 def _new_child_session(turn: Turn, node: AnyNode, call_id: str | None) -> str:

@@ -41,8 +41,12 @@ class RunOutput(NamedTuple):
         return {call.id for call in self.run.reply.client_calls} if self.run.reply else set()
 
 
-def split_messages(request: RunRequest, stored: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+def split_messages(
+    request: RunRequest, stored: Sequence[Message], *, is_whole: bool
+) -> tuple[list[Message], list[Message]]:
     """Split a request's messages into earlier history, which only this run sees, and those to add to the session.
+
+    `stored` are the session's latest messages, and with `is_whole` all of them.
 
     Raises:
         RunError: The input has a result for a tool call that is not open.
@@ -50,7 +54,7 @@ def split_messages(request: RunRequest, stored: Sequence[Message]) -> tuple[list
     messages = list(request.messages)
     before: list[Message] = []
     if request.resent and stored:
-        before, messages = _before_session(request, stored[0]), _unseen(request.latest, stored)
+        before, messages = before_session(request, stored[0]) if is_whole else [], _unseen(request.latest, stored)
     elif request.resent and request.session is None:
         start = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
         before, messages = messages[:start], messages[start:]
@@ -114,7 +118,7 @@ def _session_with_news(connection: Connection, request: RunRequest, outputs: dic
     return None
 
 
-def _before_session(request: RunRequest, first: Message) -> list[Message]:
+def before_session(request: RunRequest, first: Message) -> list[Message]:
     """The start of a conversation, which a session lacks if the client began to use it midway."""
     earlier = request.messages[: -len(request.latest)]
     return list(earlier[: next((index for index, message in enumerate(earlier) if _same_content(message, first)), 0)])

@@ -23,7 +23,7 @@ from agentpool.messages import Message
 from agentpool.nodes.node import AnyNode, HostLookup
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
-from agentpool.runs import approvals, inputs, resent, segments, steering, transitions
+from agentpool.runs import approvals, inputs, replacements, resent, segments, steering, transitions
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
 from agentpool.runs.limits import RateLimiter
@@ -117,6 +117,8 @@ class Runner:
         await self._rates.count(host.manifest, request, stored=request.node not in host.registry)
         if any(message.files or message.results for message in request.messages):
             request = await inputs.with_screened_files(host.manifest.server, request)
+        if request.replace_from is not None:
+            await self._database.read(replacements.check_replaceable, request)
         if resent.may_lack_calls(request):
             request = await self._database.read(resent.restore_calls, request)
         self._check_accepting()  # the steps above may have taken time

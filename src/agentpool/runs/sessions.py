@@ -248,7 +248,7 @@ class SessionService:
             session = sessions.get(connection, caller, name)
             parts = _split_at_rewind(transcripts.load(connection, session.id), session.rewound_to)
             chosen = [m for m in (parts.undone if undone else parts.kept) if run_id in (None, m.run_id)]
-            return net_changes(_with_child_messages(connection, caller, session.id, chosen))
+            return net_changes(with_child_messages(connection, caller, session.id, chosen))
 
         await self._record_read(caller, name)
         return await self._database.read(changes)
@@ -378,10 +378,10 @@ def _move_rewind_point(
     sessions.update(connection, session.id, rewound_to=to)
     old, new = len(_split_at_rewind(messages, session.rewound_to).kept), len(kept)
     affected = messages[min(old, new) : max(old, new)]
-    return _with_child_messages(connection, caller, session.id, affected), new < old
+    return with_child_messages(connection, caller, session.id, affected), new < old
 
 
-def _with_child_messages(
+def with_child_messages(
     connection: Connection, caller: Caller, session_id: str, messages: list[Message]
 ) -> list[Message]:
     """The messages, followed by those that members and subagents wrote in the same runs."""
@@ -389,5 +389,5 @@ def _with_child_messages(
     found = list(messages)
     for child in sessions.children_and_forks(connection, caller, session_id):
         if child.parent_id == session_id and child.metadata.get("run_id", "") in run_ids:
-            found += _with_child_messages(connection, caller, child.id, transcripts.load(connection, child.id))
+            found += with_child_messages(connection, caller, child.id, transcripts.load(connection, child.id))
     return found

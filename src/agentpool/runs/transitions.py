@@ -43,6 +43,7 @@ from agentpool.store import grants, interrupts, locks, logs, processes, runs, se
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
+from agentpool.store.transcripts import MessageTail
 
 MAX_RECOVERIES = 5
 
@@ -57,7 +58,7 @@ class RunClaim:
     run: Run
     request: RunRequest
     session: Session
-    transcript: list[Message]
+    history: MessageTail
     resumed: bool = False
     """An earlier owner has already written to the run's log."""
     journal: Journal = field(default_factory=Journal)
@@ -85,13 +86,13 @@ def submit(
     title = (session and session.title) or default_title(prompt)
     if session is None:
         session = sessions.create(connection, request.caller, alias=request.session, node=request.node, title=title)
-        ahead, is_busy, transcript = [], False, []
+        ahead, is_busy, transcript = [], False, MessageTail([])
     else:
         ahead = _reject_waiting_runs(connection, session, request.caller)
         is_busy = any(run.status != "waiting" for run in ahead)
         commit_rewind(connection, session)
         sessions.update(connection, session.id, node=request.node, title=title)
-        transcript = [] if is_busy else transcripts.load(connection, session.id)
+        transcript = MessageTail([]) if is_busy else transcripts.tail(connection, session.id, [run.id for run in ahead])
     if queued := is_busy or not capacity.admits(connection, session):
         capacity.check_queue(connection, session, ahead)
     run = Run(
@@ -127,16 +128,17 @@ def claim(connection: Connection, session_id: str, capacity: RunCapacity) -> Run
     runs.update(connection, run.id, status=run.status, epoch=run.epoch, started_at=run.started_at)
     announce(connection, session_id)
     resumed, retractions = _inspect_log(connection, run.id)
+    others = OtherRuns.load(connection, session, runs.unfinished_in_session(connection, session_id), run.id)
     return RunClaim(
         run,
         runs.request_of(connection, run.id),
         session,
-        transcripts.load(connection, session_id),
+        transcripts.tail(connection, session_id, [*others.paused, run.id] if resumed else [*others.paused]),
         resumed,
         Journal.load(connection, run.id),
         {asked.key: asked.answer for asked in interrupts.of_run(connection, run.id) if asked.answer},
         retractions,
-        OtherRuns.load(connection, session, runs.unfinished_in_session(connection, session_id), run.id),
+        others,
         steering.pending(connection, run.id),
     )
 
@@ -377,6 +379,7 @@ def _idempotency(request: RunRequest) -> tuple[str, str] | tuple[None, None]:
     caller = request.caller
     parts = [message.parts for message in request.messages]
     content = [request.node, request.session, parts, request.data, request.options]
+    content += filter(None, [request.replace_from])
     return _digest([caller.workspace, caller.user, request.idempotency_key]), _digest(content)
 
 

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from agentpool.events import replay
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Message, Text, ToolResult, as_text, in_turn_order
+from agentpool.messages import Message, Text, ToolResult, as_history, as_text
 from agentpool.nodes.node import Turn
 from agentpool.records import MISSED_REPLIES, Run, Session
 from agentpool.store import interrupts, runs, transcripts
@@ -43,7 +43,7 @@ class OtherRuns:
 
     def history(self, stored: Sequence[Message], own_id: str) -> list[Message]:
         """The messages as a run is shown them: turn by turn, with each paused turn saying what it waits for."""
-        messages = in_turn_order([m for m in stored if m.role != "user" or m.status != "failed"], own_id)
+        messages = as_history(stored, own_id)
         for run_id, wait in self.paused.items():
             if positions := [index for index, message in enumerate(messages) if message.run_id == run_id]:
                 end = positions[-1] + 1

@@ -94,6 +94,14 @@ class StoredCheckpoint:
     ended_at: datetime | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Handoff:
+    """The node that answers in place of a turn's own. There is no `reason` if an earlier turn handed over to it."""
+
+    node: str
+    reason: str | None = None
+
+
 class _Entry(Generic[T]):
     """A typed attribute of `TurnJournal`. It reads as None until it is set."""
 
@@ -123,6 +131,11 @@ class TurnJournal:
     """The fingerprint of the node's plans and connections when the turn began."""
     checkpoint = _Entry[StoredCheckpoint]("checkpoint", StoredCheckpoint)
     edit = _Entry[StepEdit]("edit", StepEdit)
+    handoff = _Entry[Handoff]("handoff", Handoff)
+    handed_over = _Entry[bool]("handed_over", bool)
+    """The node's own work has ended, and that of the handoff's target has begun."""
+    replaced_calls = _Entry[list[dict[str, Any]]]("replaced_calls", list[dict[str, Any]])
+    """Root turn only: the tool calls of the turns that the run has replaced."""
     data = _Entry[Any]("data", Any)
     """Root turn only: an input that is not text, kept for a re-run."""
     outline = _Entry[Any]("outline", Any)

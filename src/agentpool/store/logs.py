@@ -62,6 +62,8 @@ class RunChanges:
     messages: list[tuple[str, Message]] = field(default_factory=_no_items)
     revisions: dict[tuple[str, str], Message | None] = field(default_factory=_no_keys)
     """By session and message id; None removes the message."""
+    replaced_ids: Sequence[str] = ()
+    """The messages of its session that the run replaces."""
     journal: dict[str, Any] = field(default_factory=_no_keys)
     interrupts: tuple[Interrupt, ...] = ()
     notes: tuple[tuple[str, str, Any], ...] = ()
@@ -82,7 +84,7 @@ class RunChanges:
     @property
     def has_other_rows(self) -> bool:
         rows = self.children or self.messages or self.revisions or self.journal or self.interrupts or self.notes
-        return bool(rows or self.writes or self.run or self.session)
+        return bool(rows or self.replaced_ids or self.writes or self.run or self.session)
 
 
 def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]:
@@ -192,6 +194,8 @@ def _write_other_rows(connection: Connection, owned: Sequence[RunChanges]) -> No
     for changes in owned:
         for (session_id, message_id), revised in changes.revisions.items():
             transcripts.revise(connection, session_id, message_id, revised)
+        if changes.replaced_ids:
+            transcripts.mark_replaced(connection, changes.session_id, changes.replaced_ids, changes.run_id)
         interrupts.insert(connection, changes.interrupts)
         if changes.steering_ids:
             steering.mark_taken(connection, changes.run_id, changes.steering_ids)

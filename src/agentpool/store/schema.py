@@ -37,7 +37,7 @@ from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 
-REVISION = "0005"
+REVISION = "0006"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -159,7 +159,10 @@ messages = Table(
     Column("id", TextColumn, nullable=False),
     Column("run_id", Text),
     Column("body", JsonColumn(Message), nullable=False),
+    Column("replaced_by", Text),  # the run of the edit
+    Column("kind", Text),
     Index("messages_of_session", "session_id", "number"),
+    Index("messages_by_kind", "session_id", "kind", "number", **_partial("kind IS NOT NULL")),
 )
 
 runs = Table(
