@@ -7,8 +7,10 @@ import contextlib
 import json
 import statistics
 import tempfile
+import uuid
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +25,10 @@ from mock_upstream import reply_tokens
 TIMEOUT = 300
 TURN = Load(0, tokens=20, requests=30, concurrency=1, timeout=TIMEOUT)
 TEAM_SIZES = (4, 40)
+MEMORIES = {
+    "window": {"type": "sliding_window", "max_messages": 40},
+    "summary": {"type": "summary", "summarize_after": 40},
+}
 
 
 class Figure(NamedTuple):
@@ -65,6 +71,7 @@ def manifest_for(upstream: Server) -> dict[str, Any]:
         "agents": {
             **dict.fromkeys(["bench", *members], agent),
             "gated": {**agent, "requires_tool_confirmation": "always"},
+            **{name: {**agent, "memory": memory} for name, memory in MEMORIES.items()},
         },
         "teams": {
             f"{mode}{size}": {"mode": mode, "members": members[:size]}
@@ -167,6 +174,26 @@ def growth(bench: Bench) -> Iterator[Figure]:
             yield Figure(f"CPU for ten times the {name}", _ratio(small, large), 12, "x")
 
 
+def history(bench: Bench) -> Iterator[Figure]:
+    """Every turn is really run. Ten are measured at a time, since a summary is written once in ten turns."""
+    with bench.daemon("history.db") as daemon:
+
+        def turns(agent: str, session: str, count: int) -> float:
+            body = {"input": TURN.prompt(0), "session_id": session}
+            return _cost(
+                daemon, f"/api/v1/agents/{agent}/invoke", body, lambda run: run["status"] == "completed", count
+            )
+
+        def near_turn_50(agent: str) -> float:
+            turns(agent, session := uuid.uuid4().hex, 45)
+            return turns(agent, session, 10)
+
+        for agent in MEMORIES:
+            turns(agent, agent, 2000)
+            ratio = _ratio(partial(near_turn_50, agent), partial(turns, agent, agent, 10))
+            yield Figure(f"CPU for turn 2,000 with a {agent} of 40, against turn 50", ratio, 1.5, "x")
+
+
 def sessions(bench: Bench) -> Iterator[Figure]:
     with bench.daemon("few.db") as few, bench.daemon("many.db") as many:
         stores.add_sessions(bench.folder / "few.db", 100)
@@ -194,7 +221,7 @@ def _ratio(small: Callable[[], float], large: Callable[[], float]) -> float:
     return statistics.median(large() / small() for _ in range(5))
 
 
-CHECKS = {check.__name__: check for check in (streams, stalled, endurance, waiting, growth, sessions)}
+CHECKS = {check.__name__: check for check in (streams, stalled, endurance, waiting, growth, history, sessions)}
 
 
 def main() -> None:

@@ -23,8 +23,18 @@ agents:
         category: read_only
       - import_path: demo_shop.refund
         requires_confirmation: true
+    handoffs: [billing]
     triggers:
       - {type: time, name: morning, schedule: "0 9 * * 1", prompt: "Where is order 9?", skip_missed: true}
+
+  billing:
+    description: Answers questions about invoices and payments.
+    model: ${AGENTPOOL_MODEL:-scripted_billing}
+    system_prompt: You work in a tea shop's billing department. Hand anything else back to the desk.
+    tools:
+      - import_path: demo_shop.find_order
+        category: read_only
+    handoffs: [desk]
 
   writer:
     description: Turns notes into a letter to the customer.
@@ -82,6 +92,8 @@ model_variants:
     type: scripted
     delay: 0.02
     rules:
+      - match: invoice
+        call: [{tool: handoff, arguments: {agent: billing, reason: The customer asks about an invoice.}}]
       - match: 'refund\D*(?P<id>\d+)'
         reasoning: A refund moves money, so a person has to approve it.
         call: [{tool: refund, arguments: {order_id: "{id}"}}]
@@ -91,8 +103,20 @@ model_variants:
         call: [{tool: find_order, arguments: {order_id: "{id}"}}]
         reply: "{result}"
       - reply: >-
-          I am a scripted model, and I know two things. Ask "Where is order 7?" to see a tool call,
-          or say "Refund order 7" to see an approval. Set AGENTPOOL_MODEL to talk to a real model.
+          I am a scripted model, and I know three things. Ask "Where is order 7?" to see a tool call,
+          say "Refund order 7" to see an approval, or ask for "the invoice for order 7" to see a handoff.
+          Set AGENTPOOL_MODEL to talk to a real model.
+
+  scripted_billing:
+    type: scripted
+    delay: 0.02
+    rules:
+      - match: 'invoice\D*(?P<id>\d+)'
+        call: [{tool: find_order, arguments: {order_id: "{id}"}}]
+        reply: "This is billing. {result} Say thanks to get back to the desk."
+      - match: '^(?!.*invoice).*(thank|order|refund)'
+        call: [{tool: handoff, arguments: {agent: desk, reason: Billing is done.}}]
+      - reply: This is billing. Ask for "the invoice for order 7", or say thanks to get back to the desk.
 
   scripted_writer:
     type: scripted

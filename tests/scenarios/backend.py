@@ -78,6 +78,18 @@ PORTER = {
 }
 """A native agent, for the cases that need no backend."""
 
+HANDING_OVER = {
+    "reception": {"model": model("desk"), "handoffs": ["billing"]},
+    "billing": {
+        "model": model("billing"),
+        "handoffs": ["reception"],
+        "tools": [
+            {"import_path": "shop.refund", "requires_confirmation": True},
+            {"import_path": "shop.refund", "name": "pay"},
+        ],
+    },
+}
+
 
 def manifest_of(entries):
     """The manifest that holds each of these pairs of a backend and its entry."""
@@ -86,7 +98,7 @@ def manifest_of(entries):
         for backend, _ in entries
         for team, mode in ((backend.sequence, "sequential"), (backend.parallel, "parallel"))
     }
-    agents = {backend.agent: entry for backend, entry in entries} | {"porter": PORTER}
+    agents = {backend.agent: entry for backend, entry in entries} | {"porter": PORTER} | HANDING_OVER
     settings = {"server": {"drain_timeout": 0}, **yaml.safe_load(QUICK_RESILIENCE)}
     return {**settings, "agents": {**agents, "clerk": {"model": model("clerk")}}, "teams": teams}
 

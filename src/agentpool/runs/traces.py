@@ -60,6 +60,8 @@ class TraceBuilder:
         match event:
             case events.SpawnSessionStart():
                 self._nodes[event.child_session_id] = event.node
+            case events.SpeakerChanged():
+                self._nodes[event.session_id] = event.node
             case events.StepStarted():
                 self._steps[event.path] = TracedStep(event.path, event.name)
             case events.StepFinished():

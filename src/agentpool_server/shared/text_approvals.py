@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agentpool.errors import InvalidRequest
-from agentpool.events import Event, ReasoningDelta, SpawnSessionEnd, SpawnSessionStart, TextDelta, ToolCallStarted
+from agentpool.events import (
+    Event,
+    ReasoningDelta,
+    SpawnSessionEnd,
+    SpawnSessionStart,
+    SpeakerChanged,
+    TextDelta,
+    ToolCallStarted,
+)
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.requests import Caller
 
@@ -144,13 +152,23 @@ def _one_plain_line(text: str) -> str:
     return _TAG_START.sub("< ", "".join(char for char in " ".join(text.split()) if char.isprintable()))
 
 
+def describe_speaker(change: SpeakerChanged) -> str:
+    """The words that follow the new speaker's name."""
+    return f"answers for {change.previous}" if change.reason is None else f"takes over from {change.previous}"
+
+
 class PlainTextNarrator:
-    """Reports what a session's members and subagents do as running text, for clients without child sessions."""
+    """Reports what members and subagents do, and who takes the session over, for clients that show only text."""
 
     def __init__(self, session_id: str) -> None:
         self._session_id = session_id
         self._names: dict[str, str] = {}
         self._current_passage: str | None = None
+
+    @property
+    def speaker(self) -> str | None:
+        """The node that answers in the session after a handoff."""
+        return self._names.get(self._session_id)
 
     def narrate(self, event: Event) -> str:
         """The text to append for this event, which may be empty."""
@@ -159,6 +177,9 @@ class PlainTextNarrator:
                 self._names[event.child_session_id] = event.node
             case SpawnSessionEnd(status="failed") if event.error:
                 return self._line(event.child_session_id, f"failed: {event.error.message}")
+            case SpeakerChanged():
+                self._names[event.session_id] = event.node
+                return self._line(event.session_id, describe_speaker(event))
             case _ if event.session_id == self._session_id:
                 pass
             case TextDelta() | ReasoningDelta():

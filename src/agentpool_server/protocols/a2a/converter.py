@@ -32,6 +32,7 @@ from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.streams import StreamedResponse, encode_json
 from agentpool_server.shared.text_approvals import (
     describe_interrupt,
+    describe_speaker,
     reply_instructions,
     split_by_answerer,
     waiting_notice,
@@ -193,6 +194,9 @@ class TaskConverter:
             case ev.SpawnSessionStart():
                 self._node_names[event.child_session_id] = event.node
                 self._set_progress(event.child_session_id, "goes on" if event.resumed else "starts")
+            case ev.SpeakerChanged():
+                self._node_names[event.session_id] = event.node
+                self._set_progress(event.session_id, describe_speaker(event))
             case ev.SpawnSessionEnd(status="failed") if event.error:
                 self._set_progress(event.child_session_id, f"failed: {event.error.message}")
             case ev.ToolCallStarted():

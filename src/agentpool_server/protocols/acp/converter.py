@@ -22,6 +22,7 @@ from agentpool.messages import File, FileChange, Message, Text, ToolKind, ToolRe
 from agentpool.service import SessionHistory
 from agentpool_server.shared.inputs import decode_base64
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
+from agentpool_server.shared.text_approvals import describe_speaker
 
 SessionUpdate = (
     schema.UserMessageChunk
@@ -217,6 +218,9 @@ class AcpConverter:
                 yield _delta_update("agent_message_chunk", event)
             case events.ReasoningDelta():
                 yield _delta_update("agent_thought_chunk", event)
+            case events.SpeakerChanged():
+                text = f"[{event.node}] {describe_speaker(event)}\n\n"
+                yield schema.AgentThoughtChunk(content=schema.TextContentBlock(text=text))
             case events.MessageRetracted():
                 yield server_notice("The answer above was withdrawn.")
             case events.PlanUpdated():

@@ -59,7 +59,8 @@ class AguiThread:
         history = await self.service.sessions.history(self.caller, self.session.id)
         run_ids = {*(message.run_id for message in history.messages), *(run.id for run in unfinished)}
         stored = await self._merge_children(self.session.id, [(m, None) for m in history.messages], run_ids)
-        written = [(shown, m.run_id) for m, subagent in stored for shown in write_message(m, subagent)]
+        named = any(message.handoffs for message, _ in stored)
+        written = [(shown, m.run_id) for m, subagent in stored for shown in write_message(m, subagent, named=named)]
         last_of_run = {run_id: shown for shown, run_id in written if shown.subagent_run_id is None}
         for run_id, failure in history.failures.items():
             if shown := last_of_run.get(run_id):

@@ -84,6 +84,9 @@ class AguiConverter(EventConverter):
                 return self._steps.start_subagent(event, subagent)
             case ev.SpawnSessionEnd():
                 return self._messages.close(event.child_session_id) + self._steps.finish_subagent(event)
+            case ev.SpeakerChanged():
+                self._messages.speakers[subagent] = event.node
+                return b""
             case ev.StateChanged():
                 before, self._state = self._state, write_state(event.state)
                 return _state_change(before, self._state)
@@ -190,6 +193,8 @@ class AguiMessageWriter:
         """By session id."""
         self._to_skip = {m.id: len(m.content or "") for m in known if m.role == "assistant" or m.role == "reasoning"}
         """By message id, how many characters the client already has beyond this stream's position."""
+        self.speakers: dict[str | None, str] = {}
+        """The node that writes after a handoff, by subagent."""
         self._known_calls = {call.id for m in known if m.role == "assistant" for call in m.tool_calls or ()}
 
     def write_delta(self, delta: _Delta, subagent: str | None) -> bytes:
@@ -245,14 +250,15 @@ class AguiMessageWriter:
 
     def _assistant_message(self, message_id: str, subagent: str | None) -> ag.AssistantMessage:
         if not isinstance(message := self._messages.get(message_id), ag.AssistantMessage):
-            message = self._messages[message_id] = ag.AssistantMessage(id=message_id, subagent_run_id=subagent)
+            message = ag.AssistantMessage(id=message_id, name=self.speakers.get(subagent), subagent_run_id=subagent)
+            self._messages[message_id] = message
         return message
 
     def _start(self, delta: _Delta, message_id: str, subagent: str | None) -> bytes:
         ids: dict[str, Any] = {"message_id": message_id, "subagent_run_id": subagent}
         if isinstance(delta, ev.TextDelta):
             message, content_type = self._assistant_message(message_id, subagent), ag.EventType.TEXT_MESSAGE_CONTENT
-            start_frames = frames(ag.TextMessageStartEvent(role="assistant", **ids))
+            start_frames = frames(ag.TextMessageStartEvent(role="assistant", name=message.name, **ids))
             end_frames = frames(ag.TextMessageEndEvent(**ids))
         else:
             if not isinstance(message := self._messages.get(message_id), ag.ReasoningMessage):

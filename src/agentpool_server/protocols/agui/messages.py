@@ -185,7 +185,8 @@ def _read_file(part: _MediaPart) -> File:
     )
 
 
-def write_message(message: Message, subagent: str | None) -> Iterator[ag.Message]:
+def write_message(message: Message, subagent: str | None, *, named: bool) -> Iterator[ag.Message]:
+    """With `named`, an assistant's message has its node's name."""
     if message.role == "user":
         content = _write_content([part for part in message.parts if isinstance(part, Text | File)])
         yield ag.UserMessage(id=message.id, content=content)
@@ -195,6 +196,7 @@ def write_message(message: Message, subagent: str | None) -> Iterator[ag.Message
         if message.text or message.calls:
             yield ag.AssistantMessage(
                 id=message.id,
+                name=message.node if named else None,
                 content=message.text or None,
                 tool_calls=[write_call(call.id, call.name, call.arguments) for call in message.calls] or None,
                 subagent_run_id=subagent,

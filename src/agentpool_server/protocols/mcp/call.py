@@ -127,13 +127,14 @@ class ProgressReporter:
         if narration := self._narrator.narrate(event):
             self._add("members", narration.lstrip("\n") if self._source != "members" else narration)
         elif event.session_id == self._run.session_id:
+            speaker = self._narrator.speaker or self._run.node
             match event:
                 case TextDelta():
                     self._add(event.message_id, event.text)
                 case ToolCallStarted():
-                    self._add(event.call_id, f"[{self._run.node}] calls {event.name}")
+                    self._add(event.call_id, f"[{speaker}] calls {event.name}")
                 case MessageRetracted():
-                    self._add("retraction", f"[{self._run.node}] starts over")
+                    self._add("retraction", f"[{speaker}] starts over")
                 case _:
                     pass
 

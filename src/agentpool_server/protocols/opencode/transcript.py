@@ -62,7 +62,7 @@ class OpenCodeTranscript:
         self.entries: dict[str, OpenCodeMessage] = {}
         self._directory = directory
         self._outgoing = outgoing
-        self._agent, self._model = "", views.OWN_MODEL
+        self.agent, self._model = "", views.OWN_MODEL
         self._prompt: OpenCodeMessage | None = None
         self._answers: list[OpenCodeMessage] = []
         self._open: OpenCodeMessage | None = None
@@ -71,7 +71,7 @@ class OpenCodeTranscript:
         self._calls: dict[str, OpenCodeToolCall] = {}
 
     def begin_turn(self, agent: str, model: str | None) -> None:
-        self._agent, self._model, self._answers, self._open = agent, model or views.OWN_MODEL, [], None
+        self.agent, self._model, self._answers, self._open = agent, model or views.OWN_MODEL, [], None
 
     def add_prompt(self, message: Message) -> None:
         model = {"providerID": views.PROVIDER, "modelID": self._model}
@@ -101,6 +101,8 @@ class OpenCodeTranscript:
                 self._flush_parts(entry, now)
                 usage = views.usage_view(event.usage or Usage())
                 self._update_info(entry, **views.without_none(modelID=event.model), **usage)
+            case ev.SpeakerChanged():
+                self.agent = event.node
             case ev.MessageRetracted():
                 self._retract(event.message_id)
             case ev.ToolCallStarted():
@@ -224,7 +226,7 @@ class OpenCodeTranscript:
             parentID=self._prompt.info["id"] if self._prompt else views.with_prefix(self.session_id, "msg"),
             providerID=views.PROVIDER,
             modelID=self._model,
-            mode=self._agent,
+            mode=self.agent,
             path={"cwd": self._directory, "root": self._directory},
             **views.usage_view(Usage()),
         )
@@ -234,7 +236,7 @@ class OpenCodeTranscript:
     def _add_message(self, pool_id: str, created: int, **fields: Any) -> OpenCodeMessage:
         shown_id = views.message_id(pool_id)
         entry = self.entries[shown_id] = OpenCodeMessage({"id": shown_id, "sessionID": self.session_id})
-        self._update_info(entry, agent=self._agent, time={"created": created}, **fields)
+        self._update_info(entry, agent=self.agent, time={"created": created}, **fields)
         return entry
 
     def _update_info(self, entry: OpenCodeMessage, **fields: Any) -> None:
@@ -378,6 +380,8 @@ class _HistoryReplay:
             return self._transcript.add_prompt(message)
         if message.role == "assistant" and message.node is None:  # supplied by a client, with the client's id
             self._transcript.add_answer(message.id, stored)
+        if message.node:
+            self._transcript.agent = message.node
         for event in ev.replay(self._session.id, [message]):
             self._transcript.apply(event, stored)
         for call in message.calls:

@@ -129,6 +129,8 @@ class WholeCompletion(CompletionConverter):
     def _finish(self, reason: str, calls: list[dict[str, Any]], usage: dict[str, Any]) -> None:
         message: dict[str, Any] = {"role": "assistant", "refusal": None, "annotations": []}
         message["content"] = None if calls else ""
+        if speaker := self._narrator.speaker:
+            message["name"] = speaker
         for channel, passages in self._passages.items():
             if passages:
                 message[channel] = "\n\n".join("".join(pieces) for _, pieces in passages)

@@ -100,7 +100,9 @@ class ResponseConverter(EventConverter):
             case ReasoningDelta() if event.session_id == self._session_id:
                 self._output.write("reasoning", event.message_id, event.text)
             case ToolCallStarted() if event.session_id == self._session_id:
-                self._output.write("reasoning", event.call_id, f"[{self._run.node}] calls {event.name}")
+                self._output.write(
+                    "reasoning", event.call_id, f"[{self._narrator.speaker or self._run.node}] calls {event.name}"
+                )
             case MessageRetracted() if event.session_id == self._session_id:
                 self._retract(event.message_id)
             case RunWaiting():
