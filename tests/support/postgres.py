@@ -36,6 +36,12 @@ def _programs():
     return Path(require(debian[-1] if debian else "initdb", "scripts/test installs PostgreSQL")).resolve().parent
 
 
+def pgvector_programs():
+    """The folder of the programs of a server that has pgvector."""
+    folder = Path(os.environ.get("AGENTPOOL_TEST_PGVECTOR", "pgvector"), "bin")
+    return Path(require(folder / "initdb", "scripts/test --soak installs PostgreSQL with pgvector")).parent
+
+
 def _memory_folder():
     """A folder in memory, if one has room. Each test creates a database of some 300 files, which is slow on a disk."""
     shared = Path("/dev/shm")
@@ -43,10 +49,10 @@ def _memory_folder():
 
 
 class Postgres:
-    def __init__(self, **settings):
+    def __init__(self, programs=None, **settings):
         self.port = free_port()
         self._settings = {**_SETTINGS, **settings, "port": self.port}
-        self._programs = _programs()
+        self._programs = programs or _programs()
         self._process = None
 
     def __enter__(self):
