@@ -1,6 +1,7 @@
 """Measures replicas on PostgreSQL, and works out what limits fifty of them. The tables are those of docs/deploy.md.
 
-It starts its own server on loopback, with fsync on, and takes about a minute. Run it in .venv, after scripts/test.
+It starts its own server on loopback, with fsync on, and takes about two minutes. Exits 1 if four replicas of a distant
+database complete fewer than three times the runs of one.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -22,13 +23,13 @@ import harness
 import load_client
 import psutil
 import psycopg
-from connection import Connection
+from connection import Connection, fetch
 from harness import Server
 from load_client import Load, Reply
 
 sys.path.append(str(harness.HERE.parent))
 
-from agentpool.store.postgres import LOCK
+from agentpool.store.postgres.writers import RUN_NUMBERS_LOCK
 from tests.support.postgres import Postgres
 
 SHORT = Load(0, tokens=20, requests=10, concurrency=1)
@@ -38,6 +39,8 @@ PACED_RUNS = 4
 SECONDS = 4
 """How long each load lasts."""
 FLEET = 50
+LATENCY_MS = 5
+MIN_SPEEDUP = 3
 
 
 class Cost(NamedTuple):
@@ -58,21 +61,33 @@ class Gauges:
 
     def measure_cost(self, replica: Server, callers: int, load: Load = SHORT) -> tuple[float, Cost]:
         """The runs per second, and the cost per second."""
-        before, clocks = self._counters(), self._clocks()
+        before, clocks = self._counters(), self.clocks()
         rate = runs_per_second([replica], callers, load)
-        database = sum(now - clocks.get(pid, 0) for pid, now in self._clocks().items())
+        database = self.database_seconds(clocks)
         seconds, bystander, commits, log = (new - old for new, old in zip(self._counters(), before, strict=True))
         return rate, Cost(*(total / seconds for total in (commits, log / 1024, database * 1000, bystander * 1000)))
 
     def locked_ms(self, replica: Server, callers: int) -> float:
-        """How long a run holds the pool's lock, in either mode. That is sampled, which slows the work a little."""
-        held = f"SELECT EXISTS (SELECT FROM pg_locks WHERE granted AND classid::int8 << 32 | objid::int8 = {LOCK})"
-        samples: list[bool] = []
+        """How long a run holds the lock under which PostgreSQL commits a transaction that notifies or numbers runs."""
+        notifying = "locktype = 'object' AND objid = 0"
+        numbering = f"locktype = 'advisory' AND classid::int8 << 32 | objid::int8 = {RUN_NUMBERS_LOCK}"
+        held = f"SELECT EXISTS (SELECT FROM pg_locks WHERE granted AND ({notifying} OR {numbering}))"
+        rate, share = self.sample(held, 0.005, lambda: runs_per_second([replica], callers))
+        return share / rate * 1000
+
+    def sample(self, statement: str, interval: float, load: Callable[[], float]) -> tuple[float, float]:
+        """The result of a load, and the mean of a query's value meanwhile. Sampling slows the work a little."""
+        samples: list[float] = []
         with ThreadPoolExecutor() as threads:
-            rate = threads.submit(runs_per_second, [replica], callers)
-            while not wait([rate], timeout=0.005).done:
-                samples.append(self._row(held)[0])
-        return statistics.mean(samples) / rate.result() * 1000
+            result = threads.submit(load)
+            while not wait([result], timeout=interval).done:
+                samples.append(self._row(statement)[0])
+        return result.result(), statistics.mean(samples)
+
+    def database_seconds(self, since: dict[int, float]) -> float:
+        """PostgreSQL's CPU time since a reading of `clocks`, without that of these gauges' own queries."""
+        own = self._connection.info.backend_pid
+        return sum(now - since.get(pid, 0) for pid, now in self.clocks().items() if pid != own)
 
     def connections(self) -> int:
         others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
@@ -84,7 +99,7 @@ class Gauges:
         )
         return time.perf_counter(), load_client.cpu_seconds([self._bystander.pid]), commits, float(log)
 
-    def _clocks(self) -> dict[int, float]:
+    def clocks(self) -> dict[int, float]:
         clocks: dict[int, float] = {}
         for pid in load_client.process_tree(self._postmaster):
             with suppress(OSError):  # it has just ended
@@ -198,13 +213,13 @@ def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
         ("For each run", "1 caller", f"{MANY_CALLERS} callers"),
         cost_row("Commits", commits),
         cost_row("Write-ahead log, KiB", log),
-        cost_row("The lock is held, ms", locked),
+        cost_row("The commit lock is held, ms", locked),
         cost_row("PostgreSQL's CPU, ms", database),
         cost_row("CPU of each other replica, ms", bystander),
     )
     harness.print_table(
         ("The pool's runs a second that fill", "1 caller", f"{MANY_CALLERS} callers"),
-        saturation_row("The lock", locked),
+        saturation_row("The commit lock", locked),
         saturation_row("One core of PostgreSQL", database),
         saturation_row("Every replica's core with notifications", bystander),
     )
@@ -218,18 +233,81 @@ def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
     )
 
 
+def report_scaling(gauges: Gauges, relay: Server, replicas: Sequence[Server], callers: int, seconds: float) -> float:
+    """Load one replica and then all, each with the same number of callers. Returns the ratio of their runs."""
+    waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+
+    def totals(loaded: Sequence[Server], callers: int, seconds: float) -> dict[str, float]:
+        """What the whole pool does in a second."""
+        pids = [replica.pid for replica in replicas]
+        counts, clocks, own = asyncio.run(fetch(relay.port, "/stats")), gauges.clocks(), load_client.cpu_seconds(pids)
+        began = time.perf_counter()
+        rate, waiters = gauges.sample(waiting, 0.02, lambda: runs_per_second(loaded, callers, seconds=seconds))
+        spent = {name: count - counts[name] for name, count in asyncio.run(fetch(relay.port, "/stats")).items()}
+        spent["database_ms"] = gauges.database_seconds(clocks) * 1000
+        spent["replicas_ms"] = (load_client.cpu_seconds(pids) - own) * 1000
+        elapsed = time.perf_counter() - began
+        return {"runs": rate, "waiting_ms": waiters * 1000} | {name: total / elapsed for name, total in spent.items()}
+
+    idle = totals(replicas, 0, SECONDS)
+
+    def measure(loaded: Sequence[Server]) -> dict[str, float]:
+        busy = totals(loaded, callers, seconds)
+        each = {name: max(busy[name] - idle[name], 0) / busy["runs"] for name in busy}
+        return {
+            "Runs a second": busy["runs"],
+            "For each run: round trips": each["round_trips"],
+            "For each run: waiting for locks, ms": each["waiting_ms"],
+            "For each run: writes put off by a lock": each["lock_timeouts"],
+            "For each run: PostgreSQL's CPU, ms": each["database_ms"],
+            "For each run: the replicas' CPU, ms": each["replicas_ms"],
+            "Runs a second that fill a core of PostgreSQL": 1000 / each["database_ms"],
+        }
+
+    one, every = measure(replicas[:1]), measure(replicas)
+    speedup = every["Runs a second"] / one["Runs a second"]
+    harness.print_table(
+        (f"With {LATENCY_MS} ms to the database", "1 replica", f"{len(replicas)} replicas"),
+        *((name, f"{one[name]:.2f}", f"{every[name]:.2f}") for name in one),
+        ("Against one replica", "1.00", f"{speedup:.2f}"),
+    )
+    return speedup
+
+
+def measure_costs(agentpool: str, postgres: Postgres) -> None:
+    url = postgres.new_database()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        daemons(agentpool, [f"sqlite:///{Path(folder, 'single.db')}", url, url]) as (sqlite, first, second),
+        psycopg.connect(url, autocommit=True) as connection,
+    ):
+        gauges = Gauges(connection, second)
+        _, idle = gauges.measure_cost(first, callers=0)  # now, before the loads leave work for autovacuum
+        report_speed(sqlite, first, second)
+        report_cost(gauges, first, idle)
+
+
+def measure_scaling(agentpool: str, postgres: Postgres, callers: int, seconds: float) -> float:
+    url = postgres.new_database()
+    with (
+        harness.mock("latency", "--target", str(postgres.port), "--delay-ms", str(LATENCY_MS)) as relay,
+        daemons(agentpool, [url.replace(f":{postgres.port}/", f":{relay.port}/")] * 4) as replicas,
+        psycopg.connect(url, autocommit=True) as connection,
+    ):
+        return report_scaling(Gauges(connection, replicas[-1]), relay, replicas, callers, seconds)
+
+
 def main() -> None:
-    agentpool = harness.parser_for(__doc__).parse_args().agentpool
-    with tempfile.TemporaryDirectory() as folder, Postgres(fsync="on", shared_buffers="128MB") as postgres:
-        url = postgres.new_database()
-        with (
-            daemons(agentpool, [f"sqlite:///{Path(folder, 'single.db')}", url, url]) as (sqlite, first, second),
-            psycopg.connect(url, autocommit=True) as connection,
-        ):
-            gauges = Gauges(connection, second)
-            _, idle = gauges.measure_cost(first, callers=0)  # now, before the loads leave work for autovacuum
-            report_speed(sqlite, first, second)
-            report_cost(gauges, first, idle)
+    parser = harness.parser_for(__doc__)
+    parser.add_argument("--only", choices=("costs", "scaling"))
+    parser.add_argument("--callers", type=int, default=4, help="on each replica, for scaling")
+    parser.add_argument("--seconds", type=float, default=15, help="of each load, for scaling")
+    args = parser.parse_args()
+    with Postgres(fsync="on", shared_buffers="128MB") as postgres:
+        if args.only != "scaling":
+            measure_costs(args.agentpool, postgres)
+        if args.only != "costs" and measure_scaling(args.agentpool, postgres, args.callers, args.seconds) < MIN_SPEEDUP:
+            raise SystemExit(f"Four replicas completed fewer than {MIN_SPEEDUP} times the runs of one.")
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ def add_sessions(database: Path, total: int) -> None:
     with closing(sqlite3.connect(database)) as connection, connection:
         session, run, stored = connection.execute("SELECT session_id, id, count(*) OVER () FROM runs").fetchone()
         copies = total - stored
-        _copy(connection, "sessions", ("id", session), copies, id="id || n", updated_at="updated_at - n")
-        _copy(connection, "runs", ("id", run), copies, id="id || n", session_id="session_id || n")
-        _copy(connection, "messages", ("run_id", run), copies, session_id="session_id || n", run_id="run_id || n")
-        _copy(connection, "events", ("run_id", run), copies, run_id="run_id || n")
+        copy_rows(connection, "sessions", ("id", session), copies, id="id || n", updated_at="updated_at - n")
+        copy_rows(connection, "runs", ("id", run), copies, id="id || n", session_id="session_id || n")
+        copy_rows(connection, "messages", ("run_id", run), copies, session_id="session_id || n", run_id="run_id || n")
+        copy_rows(connection, "events", ("run_id", run), copies, run_id="run_id || n")
 
 
 def lengthen_session(database: Path, alias: str, total: int) -> None:
@@ -23,10 +23,10 @@ def lengthen_session(database: Path, alias: str, total: int) -> None:
     with closing(sqlite3.connect(database)) as connection, connection:
         (session,) = connection.execute("SELECT id FROM sessions WHERE alias = ?", [alias]).fetchone()
         renamed = {"id": "id || n", "body": "replace(body, id, id || n)"}
-        _copy(connection, "messages", ("session_id", session), total // 2 - 1, **renamed)
+        copy_rows(connection, "messages", ("session_id", session), total // 2 - 1, **renamed)
 
 
-def _copy(connection: sqlite3.Connection, table: str, key: tuple[str, str], times: int, **changed: str) -> None:
+def copy_rows(connection: sqlite3.Connection, table: str, key: tuple[str, str], times: int, **changed: str) -> None:
     """`changed` gives SQL for the columns that differ in copy `n`."""
     columns = [str(name) for _, name, *_ in connection.execute(f"PRAGMA table_info({table})") if name != "number"]
     connection.execute(

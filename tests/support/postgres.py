@@ -57,7 +57,8 @@ class Postgres:
 
     def __enter__(self):
         # Not under pytest's folder, which only its owner can enter: PostgreSQL refuses to run as root.
-        self._folder = Path(tempfile.mkdtemp(prefix="agentpool-postgres-", dir=_memory_folder()))
+        parent = _memory_folder() if self._settings["fsync"] == "off" else None
+        self._folder = Path(tempfile.mkdtemp(prefix="agentpool-postgres-", dir=parent))
         self._options = {"cwd": self._folder, "stdin": subprocess.DEVNULL}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")

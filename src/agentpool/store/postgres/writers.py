@@ -63,9 +63,11 @@ _END_FROZEN = f"""
         - interval '1 s' * CASE classid WHEN {_FIRST_TRY} THEN {FROZEN_AFTER} ELSE {IDLE_TIMEOUT} END
 """
 
-# This is sent together with COMMIT, so the lock is never held while the server waits for a replica.
+RUN_NUMBERS_LOCK = advisory_key(("run numbers",))
+"""It is requested together with COMMIT, so it is never held while the server waits for a replica."""
+
 _NUMBER_RUNS = sql.SQL(f"""
-    SELECT pg_advisory_xact_lock({advisory_key(("run numbers",))});
+    SELECT pg_advisory_xact_lock({RUN_NUMBERS_LOCK});
     UPDATE runs SET number = final.number FROM (
         SELECT id, nextval(pg_get_serial_sequence('runs', 'number')) AS number
         FROM (SELECT id FROM runs WHERE id IN ({{}}) ORDER BY number) AS inserted
