@@ -24,7 +24,7 @@ from agentpool.messages import now
 from agentpool.observability.observer import RunObserver
 from agentpool.records import Cursor, EventRecord, Page, Run, epoch_start
 from agentpool.requests import Caller
-from agentpool.store import interrupts, logs, runs
+from agentpool.store import interrupts, ledger, logs, runs
 from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, Database, wait_for_database
 from agentpool.store.locks import SessionsLocked
 from agentpool.store.logs import RunChanges, records_after
@@ -123,6 +123,7 @@ class RunLog:
         if failure:
             self._publish(RunFailed(self.run.session_id, self.run.id, failure))
         self.closed, self.failure = True, failure
+        self._writer.store_ledger(self.take_changes(False))
         self._writer.remove(self)
         if self._on_lost:
             self._on_lost()
@@ -186,6 +187,11 @@ class LogWriter:
         self._dirty.difference_update(batch)
         return self._store(batch, [log.take_changes(has_unpublished) for log in batch], sync=sync)
 
+    def store_ledger(self, dropped: RunChanges) -> None:
+        """Store the model requests of a batch that is otherwise dropped."""
+        if dropped.ledger:
+            ledger.write_eventually(self._database, partial(ledger.append, entries=dropped.ledger))
+
     def _store(self, batch: list[RunLog], changes: list[RunChanges], *, sync: bool = False) -> asyncio.Future[set[str]]:
         with wait_for_database():
             future = (self._database.sync if sync else self._database.write)(logs.apply, changes)
@@ -222,6 +228,7 @@ class LogWriter:
         for log, changes in zip(batch, written, strict=True):
             log.writing = None
             if error:
+                self.store_ledger(changes)
                 log.lose(None if is_stopping and log.run.detached else NOT_STORED)
             elif log.run.id in future.result():
                 log.lose(None)

@@ -7,15 +7,18 @@ AgentPoolError
 ├── Conflict            the object's current state does not allow the request
 ├── Forbidden           the caller lacks the permission
 ├── TooManyRequests     a rate limit is used up, or a queue is full
+│   └── BudgetExceeded  a budget of the caller's key, user or workspace is spent
 ├── Unavailable         the pool is not running, or its database cannot be used
 └── RunError            a run gave no answer
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 from agentpool.decoding import repair_fields, well_formed
@@ -28,6 +31,7 @@ FailureCode = Literal[
     "invalid_input",
     "refused",  # by middleware
     "limit_exceeded",
+    "budget_exceeded",
     "timed_out",
     "cancelled",
     "interrupted",  # the process that ran it stopped
@@ -107,9 +111,18 @@ class Forbidden(AgentPoolError):
 class TooManyRequests(AgentPoolError):
     code = "too_many_requests"
 
-    def __init__(self, message: str, retry_after: int) -> None:
-        super().__init__(f"{message} Try again in {retry_after} s.")
+    def __init__(self, message: str, retry_after: int, advice: str | None = None) -> None:
+        super().__init__(f"{message} {advice or f'Try again in {retry_after} s.'}")
         self.retry_after = retry_after
+
+
+class BudgetExceeded(TooManyRequests):
+    code = "budget_exceeded"
+
+    def __init__(self, message: str, renews_at: datetime) -> None:
+        seconds = math.ceil((renews_at - datetime.now(UTC)).total_seconds())
+        super().__init__(message, max(seconds, 1), f"It renews at {renews_at:%Y-%m-%dT%H:%M:%SZ}.")
+        self.renews_at = renews_at
 
 
 class Unavailable(AgentPoolError):

@@ -33,6 +33,7 @@ from agentpool.requests import Caller
 from agentpool.runs.dispatcher import Dispatcher
 from agentpool.runs.runner import Runner
 from agentpool.service import PoolService
+from agentpool.spend.reservations import BudgetReservations
 from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.store.grants import Grant
 from agentpool.store.location import database_for
@@ -70,6 +71,7 @@ class AgentPool:
             storage=self._database,
             runner=self._runner,
             observer=Observer(manifest),
+            reservations=BudgetReservations(self._database, self._runner.process_id),
             local_caller=Caller(local.user, local.workspace, ("admin", *local.roles)),
             shared_deps=shared_deps,
         )

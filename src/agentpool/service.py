@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
 from agentpool.agents.builtins.toolsets import skill_source
-from agentpool.automation import drafts
+from agentpool.automation import budget_notices, drafts
 from agentpool.automation.approval_notices import ApprovalNotifier
 from agentpool.automation.definitions import allowed_models
 from agentpool.automation.drafts import Draft
@@ -47,12 +48,14 @@ from agentpool.runs.runner import Runner
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.sessions import SessionHistory, SessionService
 from agentpool.runs.traces import Trace
+from agentpool.spend.reports import BudgetStatus, UsageReports, parse_groups, report_columns
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
 from agentpool.store.grants import Grant
 from agentpool.store.journal import StepEdit
+from agentpool.store.ledger import UsageQuery, UsageTotals
 from agentpool.store.notes import SessionNote, SessionNotes
-from agentpool.store.outbox import OutboxMessage, PushAddress
+from agentpool.store.outbox import BudgetAddress, OutboxMessage, PushAddress
 from agentpool.tools.catalogue import CatalogueEntry, ToolCatalogue
 from agentpool.tools.mcp import McpServers
 from agentpool.tools.resources import Skill
@@ -60,6 +63,7 @@ from agentpool.tools.resources import Skill
 __all__ = [
     "Agent",
     "AnyNode",
+    "BudgetStatus",
     "CatalogueEntry",
     "Checkpoint",
     "CommandResult",
@@ -92,9 +96,13 @@ __all__ = [
     "StepEdit",
     "Trace",
     "TriggerState",
+    "UsageQuery",
+    "UsageTotals",
     "VisibleNodes",
     "WebhookChallenge",
     "WebhookRequest",
+    "parse_groups",
+    "report_columns",
 ]
 
 
@@ -114,6 +122,9 @@ class PoolService:
         self.notifier = ApprovalNotifier(host, runs.bus, self.outbox)
         self.triggers = TriggerService(database, runs, host, self.outbox)
         self.stored_agents = StoredAgentService(database, host)
+        self.usage = UsageReports(database, lambda: host().manifest)
+        self.outbox.register(BudgetAddress, partial(budget_notices.build_request, host))
+        host().reservations.on_notice = self.outbox.wake
         self.debugger = Debugger(runs, host)
         self._database = database
         self._host = host

@@ -24,6 +24,8 @@ from agentpool.manifest.nodes import MemoryConfig, SlidingWindowConfig, SummaryC
 from agentpool.messages import RECAP_ID, File, Message, Text, ToolCall, ToolResult, as_text, since_summary
 from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
+from agentpool.models.metering import metered
+from agentpool.models.prices import BYTES_PER_TOKEN, TOKENS_PER_FILE
 from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow
 from agentpool.nodes.node import MessageNode, Turn
 
@@ -37,7 +39,6 @@ SUMMARY_INSTRUCTIONS = (
 MAX_PIECES_PER_PART = 4
 """A text, file or result that would need more summary requests than this is truncated. No model ever saw all of it."""
 MIN_PIECE_LENGTH = 200
-BYTES_PER_TOKEN = 4
 TOO_LONG = (
     "The input does not fit the model's context window, even with nothing else of the session. "
     "Shorten it, or choose a model with a larger window."
@@ -49,7 +50,6 @@ KEEP_SHARE = 0.25
 SHRINK_FACTOR = 0.8
 """The share of a tool's result that is kept each time the provider finds it too long."""
 MIN_RESULT_BYTES = 200
-TOKENS_PER_FILE = 1000
 NO_SUMMARY = (
     "[The earlier conversation was left out: it does not fit the context window, and no summary could be made.]"
 )
@@ -157,6 +157,7 @@ class ConversationMemory(AbstractCapability[Any]):
             results = [result for message in shown if message.id in self._truncated_ids for result in message.results]
             request_context.messages = message_conversion.replace_results(request_context.messages, shown, results)
         request_context.messages = attachments.adapt_files(request_context.messages, request_context.model)
+        request_context.model = metered(request_context.model)
         return request_context
 
     async def on_model_request_error(
@@ -339,9 +340,11 @@ async def summarize(turn: Turn, model: Model, messages: Sequence[Message]) -> st
 
 
 async def _request_summary(turn: Turn, model: Model, text: str) -> str:
-    async with pydantic_ai.Agent(model, instructions=SUMMARY_INSTRUCTIONS, name="summary").run_stream(text) as result:
+    async with pydantic_ai.Agent(metered(model), instructions=SUMMARY_INSTRUCTIONS, name="summary").run_stream(
+        text
+    ) as result:
         summary = await result.get_output()
-    turn.add_usage(message_conversion.stored_usage(result.response.usage))
+    turn.count_usage(message_conversion.stored_usage(result.response.usage))
     if result.response.finish_reason in ("length", "content_filter") or not summary.strip():
         raise RunError("The model broke its summary off, so the session was left as it was.", "model_misbehaved")
     return summary

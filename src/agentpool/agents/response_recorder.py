@@ -11,7 +11,7 @@ from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.errors import RunError
-from agentpool.manifest.settings import BudgetConfig
+from agentpool.manifest.settings import RunLimitsConfig
 from agentpool.messages import ChatMessage, Message, StopReason, Text
 from agentpool.models import message_conversion
 from agentpool.models.lowlevel.stream_tap import StreamTap
@@ -19,11 +19,11 @@ from agentpool.nodes.node import Suspended
 from agentpool.requests import RunOptions
 
 
-def require_known_cost(response: ModelResponse, *budgets: BudgetConfig | UsageLimits | None) -> None:
+def require_known_cost(response: ModelResponse, *limits: RunLimitsConfig | UsageLimits | None) -> None:
     """Raises `RunError` if a `cost_limit` applies, and the cost of a provider's response is unknown."""
     if response.usage.cost is not None or not response.provider_url:  # the scripted model has no provider
         return
-    if any(budget and budget.cost_limit is not None for budget in budgets):
+    if any(each and each.cost_limit is not None for each in limits):
         cause = "has no known `price`" if response.usage.total_tokens else "reported no usage"
         raise RunError(
             f"A cost_limit cannot be kept, because the model {response.model_name!r} {cause}.", "misconfigured"
@@ -64,7 +64,7 @@ class ResponseRecorder:
         )
         parts = [self._executor.describe(part) if part.type == "tool_call" else part for part in kept]
         usage = message_conversion.stored_usage(response.usage)
-        self._turn.add_usage(usage)
+        self._turn.count_usage(usage)
         require_known_cost(response, self._turn.run.host.manifest.limits, self._limits)
         if (reason := STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
             self._turn.remember("stop", reason)

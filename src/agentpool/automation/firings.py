@@ -20,7 +20,16 @@ from agentpool.automation import alerts
 from agentpool.automation.outbox import Outbox
 from agentpool.automation.polling import IDLE_INTERVAL, poll_forever
 from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets, credential_problem
-from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, RunError, TooManyRequests, Unavailable
+from agentpool.errors import (
+    AgentPoolError,
+    BudgetExceeded,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    RunError,
+    TooManyRequests,
+    Unavailable,
+)
 from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import Overlap, TriggerConfig, effective_name
@@ -205,6 +214,8 @@ class FiringService:
             if needs_key and (problem := await credential_problem(host, caller)):
                 raise Forbidden(problem)
             run = await self._runner.submit(request)
+        except BudgetExceeded as error:  # a retry would start the run up to a month late
+            await self._close_without_run(firing, str(error))
         except (TooManyRequests, Unavailable):  # retried when the lease expires
             pass
         except AgentPoolError as error:

@@ -255,15 +255,26 @@ def _unpriced_models(manifest: Manifest) -> Iterator[ManifestProblem]:
 
 def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, ProviderModelConfig]]]:
     """The models that a cost limit covers, each with the name of that limit."""
-    if manifest.limits.cost_limit is not None:
+    budgets, auth = manifest.limits.budgets, manifest.server.auth
+    overall = "limits.budgets" if budgets.per_user or budgets.per_workspace else None
+    overall = "limits.cost_limit" if manifest.limits.cost_limit is not None else overall
+    keys = [key for key in auth.api_keys if key.budget] if auth else []
+    if limit := overall or (keys and "a key's budget"):
         for name, variant in manifest.model_variants.items():  # a client may choose any
-            yield from (("limits.cost_limit", found) for found in _provider_models(variant, ("model_variants", name)))
+            yield from ((limit, found) for found in _provider_models(variant, ("model_variants", name)))
+    if overall and manifest.builder.model:
+        yield from ((overall, found) for found in _provider_models(manifest.builder.model, ("builder", "model")))
+    of_keys = _reachable_nodes(
+        manifest, (n for key in keys for n in (manifest.agents if key.agents is None else key.agents))
+    )
     measured = _reachable_nodes(manifest, _nodes_with_cost_conditions(manifest))
     for name, agent in manifest.agents.items():
         if not isinstance(agent, AgentConfig):
             continue
-        if manifest.limits.cost_limit is not None:
-            limit = "limits.cost_limit"
+        if overall:
+            limit = overall
+        elif name in of_keys:
+            limit = "a key's budget"
         elif agent.usage_limits.cost_limit is not None:
             limit = f"the cost_limit of '{name}'"
         elif name in measured:

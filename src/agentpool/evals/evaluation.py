@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -71,9 +71,18 @@ async def evaluate(
     cases = [pydantic_evals.Case[Case, Attempt, None](name=str(i), inputs=case) for i, case in enumerate(dataset)]
     name = _display_name(cast(object, target))
     suite = pydantic_evals.Dataset[Case, Attempt, None](name=name, cases=cases, evaluators=scorers)
-    report = await suite.evaluate(run_case, task_name=name, max_concurrency=concurrency, progress=progress)
+    with charging_for(target):
+        report = await suite.evaluate(run_case, task_name=name, max_concurrency=concurrency, progress=progress)
     assert not report.failures, report.failures
     return Report(name, tuple(scorer.name for scorer in scorers), tuple(_case_result(c, redact) for c in report.cases))
+
+
+def charging_for(target: object) -> AbstractContextManager[None]:
+    """Charge the model requests that are not in a run, such as a judge's, to the local user and the target node."""
+    if not isinstance(target, MessageNode):
+        return nullcontext()
+    host = cast(AnyNode, target).host_context
+    return host.meter(host.local_caller, target.name).charging()
 
 
 async def _run_node(node: AnyNode, case: Case, *, approve: bool, time_limit: float | None) -> Attempt:

@@ -16,6 +16,7 @@ from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_i
 from agentpool.evals.datasets import Case, parse_cell
 from agentpool.messages import Usage, as_json, as_text
 from agentpool.models.message_conversion import stored_usage
+from agentpool.models.metering import metered
 from agentpool.runs.traces import Trace
 
 RUBRIC = "The output answers the input correctly. If there is an expected output, it says the same in substance."
@@ -95,7 +96,7 @@ class Judge:
         case = attempt.case
         rubric = case.metadata.get("rubric", self.rubric)
         question, answer = as_text(case.input), as_text(attempt.output)
-        model = _RecordingModel(self.model)
+        model = _RecordingModel(metered(self.model))
         try:
             if case.expected_output is None:
                 grade = await judge_input_output(question, answer, rubric, model)

@@ -19,7 +19,7 @@ from pydantic_ai.models import Model
 from agentpool.agents.agent import Agent
 from agentpool.errors import Conflict, InvalidRequest, RunError
 from agentpool.evals.datasets import Dataset
-from agentpool.evals.evaluation import Target, evaluate
+from agentpool.evals.evaluation import Target, charging_for, evaluate
 from agentpool.evals.metrics import Metric
 from agentpool.evals.reports import CaseResult, Report
 from agentpool.manifest import AgentConfig
@@ -34,6 +34,7 @@ from agentpool.manifest.prompts import (
 from agentpool.messages import Usage, as_json, as_text
 from agentpool.models import describe_failure
 from agentpool.models.message_conversion import stored_usage
+from agentpool.models.metering import metered
 from agentpool.nodes.node import AnyNode
 from agentpool.nodes.settings import PromptVersion, PromptVersions
 
@@ -185,7 +186,8 @@ async def optimize(
     trials, stopped = Trials(partial(score, train), budget or Budget()), None
     first = await trials.run(start)
     try:
-        await optimizer.search(trials)
+        with charging_for(build(start)):
+            await optimizer.search(trials)
     except SearchStopped as reason:
         stopped = str(reason)
     best = trials.best
@@ -244,11 +246,11 @@ class PromptFitter:
                 no_better = [*no_better, prompt] if trials.best is best else []
 
     async def _rewrite(self, request: dict[str, Any], trials: Trials) -> str:
-        writer = pydantic_ai.Agent(self.model, instructions=_FITTER_INSTRUCTIONS, name="prompt_fitter")
+        writer = pydantic_ai.Agent(metered(self.model), instructions=_FITTER_INSTRUCTIONS, name="prompt_fitter")
         try:
             result = await writer.run(json.dumps(request, ensure_ascii=False, indent=1))
         except Exception as error:
-            if (failure := describe_failure(error)) is None:
+            if (failure := error.failure if isinstance(error, RunError) else describe_failure(error)) is None:
                 raise
             raise SearchStopped(f"The model that rewrites the prompt failed: {failure.message}") from error
         trials.charge(stored_usage(result.response.usage))

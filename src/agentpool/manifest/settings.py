@@ -11,6 +11,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from agentpool.manifest.tools import FolderPath
+from agentpool.manifest.triggers import ChannelConfig
 from agentpool.manifest.values import (
     BudgetText,
     Config,
@@ -174,7 +175,17 @@ class RateLimitsConfig(Config):
     )
 
 
-class BudgetConfig(Config):
+class BudgetsConfig(Config):
+    """What callers may spend on models, in US dollars for each calendar day, week or month in UTC."""
+
+    per_user: BudgetText | None = Field(default=None, description="For each user, such as 5/day.")
+    per_workspace: BudgetText | None = Field(default=None, description="For each workspace, such as 500/month.")
+    notify: tuple[ChannelConfig, ...] = Field(
+        default=(), description="Webhooks that are told when a budget reaches 80% and 100%, a key's budget too."
+    )
+
+
+class RunLimitsConfig(Config):
     """The most that one run may spend, with its members and subagents."""
 
     input_tokens_limit: PositiveInt | None = Field(default=None, description="Tokens sent to models.")
@@ -183,9 +194,10 @@ class BudgetConfig(Config):
     cost_limit: Decimal | None = Field(default=None, gt=0, description="US dollars.")
 
 
-class LimitsConfig(BudgetConfig):
+class LimitsConfig(RunLimitsConfig):
     """Limits that apply to every run."""
 
+    budgets: BudgetsConfig = Field(default_factory=BudgetsConfig, description="What callers may spend over time.")
     concurrent_runs: PositiveInt = Field(default=2000, description="Active runs in one process. More are queued.")
     concurrent_runs_per_user: PositiveInt | None = Field(default=None, description="One user's active runs.")
     queued_runs: NonNegativeInt = Field(default=2000, description="Runs queued in one process. More are refused.")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
+from typing import NamedTuple
 
 from genai_prices import calc_price
 from pydantic_ai.usage import RequestUsage
@@ -14,6 +15,24 @@ from pydantic_ai.usage import RequestUsage
 from agentpool.manifest.models import PriceConfig
 
 _MILLION = 1_000_000
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_FILE = 1000
+HIDDEN_TOKENS = 2048
+"""The most that a provider adds to a request, such as its instructions for tools."""
+MAX_OUTPUT_TOKENS = 2**17
+"""The most that a model without `max_tokens` is taken to write."""
+
+
+class RequestSize(NamedTuple):
+    """The bytes of text in a request or a response, and the number of files."""
+
+    length: int
+    files: int = 0
+
+    @property
+    def likely_tokens(self) -> int:
+        return math.ceil(self.length / BYTES_PER_TOKEN) + self.files * TOKENS_PER_FILE
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +43,20 @@ class ModelPricing:
     provider: str
     base_url: str | None
     price: PriceConfig | None
+    is_reported: bool = False
+    """Whether the provider reports the cost of each response."""
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the cost of the model's responses will be known."""
+        return bool(self.price or self.is_reported) or self.cost(RequestUsage(input_tokens=1)) is not None
+
+    def max_cost(self, size: RequestSize, max_tokens: int | None, context_window: int | None = None) -> float | None:
+        """The most that a request can cost, or None if that is unknown. A token has at least one byte."""
+        sent = context_window if size.files else size.length + HIDDEN_TOKENS
+        written = max_tokens or min(context_window or MAX_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS)
+        cost = self.cost(RequestUsage(input_tokens=sent or 1, output_tokens=written))
+        return None if cost is None or (cost and not sent) else float(cost)
 
     def cost(self, usage: RequestUsage, reported_name: str | None = None) -> Decimal | None:
         """The cost, or None if the price or the number of tokens is unknown.

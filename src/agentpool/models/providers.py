@@ -15,7 +15,6 @@ from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model, known_model_names
 from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
-from pydantic_ai.usage import RequestUsage
 
 from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
@@ -61,7 +60,7 @@ class ModelEnvironmentError(ModelSetupError):
     """A key, an address or something else that the provider reads from the environment is missing."""
 
 
-def provider_model(config: ProviderModelConfig) -> Model:
+def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
     """Build a provider's model, without retries. Raises `ModelSetupError`."""
     kind, _, name = config.identifier.partition(":")
     base_url = _base_url(config)
@@ -86,7 +85,7 @@ def provider_model(config: ProviderModelConfig) -> Model:
     tune_sdk_client(model)
     adapt_tool_schemas(model)
     adapt_request_settings(model, base_url)
-    pricing = ModelPricing(name, model.system, model.base_url, config.price)
+    pricing = ModelPricing(name, model.system, model.base_url, config.price, _reports_cost(kind))
     checked_by_profile = type(bare_model).__name__ == "OpenAIChatModel"  # see `_profile`
     require_ending = config.require_finish_reason and not checked_by_profile
     return CheckedResponseModel(model, pricing, require_ending=require_ending)
@@ -102,10 +101,11 @@ def check_provider_model(config: ProviderModelConfig) -> None:
 def has_known_price(config: ProviderModelConfig) -> bool:
     """Whether the cost of the model's responses will be known. This check needs no key."""
     kind, _, name = config.identifier.partition(":")
-    if config.price or kind == "openrouter" or kind.startswith("gateway/"):  # these report each response's cost
-        return True
-    sample = RequestUsage(input_tokens=1, output_tokens=1)
-    return ModelPricing(name, _family(kind), _base_url(config), None).cost(sample) is not None
+    return ModelPricing(name, _family(kind), _base_url(config), config.price, _reports_cost(kind)).is_known
+
+
+def _reports_cost(kind: str) -> bool:
+    return kind == "openrouter" or kind.startswith("gateway/")
 
 
 def _family(kind: str) -> str:

@@ -22,6 +22,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.settings import ModelSettings
 
+from agentpool.errors import RunError
 from agentpool.manifest import ProviderModelConfig
 from agentpool.manifest.models import CircuitBreakerConfig, ResilienceConfig, RetryConfig
 from agentpool.models.call_ids import CallIdMapper
@@ -238,6 +239,8 @@ class CircuitBreaker:
 
         try:
             yield on_output
+        except RunError:  # a budget refused the request, which says nothing about the model
+            raise
         except Exception as error:
             if is_transient(error):
                 self._record_failure(request, config)

@@ -11,6 +11,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from agentpool.errors import RunError
 from agentpool.manifest import FallbackModelConfig, ModelConfig, ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.models import ResilienceConfig
+from agentpool.models.metering import MeteredModel, metered
 from agentpool.models.providers import ModelSetupError, provider_model
 from agentpool.models.resilience import CircuitBreakers, ResilientModel
 
@@ -30,11 +31,12 @@ def build_model(
     match config:
         case ProviderModelConfig():
             model = provider_model(config)
-            return ResilientModel(model, config.resilience.with_defaults(resilience), breakers.for_model(config))
+            own = config.resilience.with_defaults(resilience)
+            return ResilientModel(MeteredModel(model, model.pricing), own, breakers.for_model(config))
         case ScriptedModelConfig():
             from agentpool.models.scripted import scripted_model
 
-            return scripted_model(config)
+            return metered(scripted_model(config))
         case FallbackModelConfig():
             shared = config.resilience.with_defaults(resilience)
             return FallbackModel(*(build_model(model, shared, breakers) for model in config.models))

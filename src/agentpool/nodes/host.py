@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from agentpool.bus import RunLog
 from agentpool.decoding import well_formed
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import Failure, NotFound, RunError
@@ -24,6 +25,8 @@ from agentpool.nodes.hooks import Listeners, Middleware
 from agentpool.observability.observer import Observer
 from agentpool.records import Cursor, EventRecord, Run
 from agentpool.requests import Caller, RunRequest
+from agentpool.spend.meter import UsageMeter
+from agentpool.spend.reservations import BudgetReservations
 from agentpool.store.database import Database
 from agentpool.store.stored_agents import StoredAgent
 from agentpool.tools.mcp import McpServers
@@ -112,6 +115,7 @@ class BaseHostContext(Generic[Node]):
     storage: Database
     runner: RunService[Node]
     observer: Observer
+    reservations: BudgetReservations
     local_caller: Caller
     """The caller on stdio, on the command line, in Python, and on loopback with the admin key."""
     shared_deps: Any = None
@@ -152,6 +156,10 @@ class BaseHostContext(Generic[Node]):
             raise RunError(
                 f"The model {name} needs the permission level {level}, which {caller.user} lacks.", "refused"
             )
+
+    def meter(self, caller: Caller, agent: str, log: RunLog | None = None) -> UsageMeter:
+        """The meter for the model requests that an agent makes for a caller."""
+        return UsageMeter(self.reservations, self.manifest.limits, caller, agent, log)
 
     async def folder(self, caller: Caller, cwd: str | None, root: Path | None = None) -> SessionFolder:
         """The folder that this caller gets for a session's `cwd`. Raises as `folders.session_folder` does."""

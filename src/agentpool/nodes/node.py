@@ -61,6 +61,7 @@ from agentpool.nodes.settings import AutomationSettings, NodeContract, PromptVer
 from agentpool.nodes.transcript import Transcript, plain_messages
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
+from agentpool.spend.meter import UsageMeter
 from agentpool.store import audit, sessions
 from agentpool.store.journal import Journal, JournalKey, TurnJournal
 from agentpool.tools.policy import EXTERNAL_RULE, Allow, Ask, Deny, ToolRule, Verdict, decide
@@ -417,7 +418,18 @@ class Turn:
         """Store a value as JSON, for when this turn is replayed."""
         self.journal.put(key, as_json(value))
 
-    def add_usage(self, usage: Usage) -> None:
+    @property
+    def meter(self) -> UsageMeter:
+        return self.run.host.meter(self.run.caller, self.node.name, self.run.log)
+
+    def add_usage(self, usage: Usage, model: str | None = None) -> None:
+        """Count, and charge to the caller, what the node used without the pool's models."""
+        if usage != Usage():
+            self.meter.record(model, usage)
+        self.count_usage(usage)
+
+    def count_usage(self, usage: Usage) -> None:
+        """Count usage towards the run's total and its limits. The meter has already charged for it."""
         self.run.host.observer.metrics.count_usage(self.node.name, usage)
         if "tokens_used" in self.run.host.listeners:
             self.notify(TokensUsedNotice, usage=usage)

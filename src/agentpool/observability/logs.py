@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager, suppress
@@ -55,7 +56,8 @@ class TextFormatter(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in _fields(record).items())])
+        fields = (f"{name}={_as_word(value)}" for name, value in _fields(record).items() if value is not None)
+        return " ".join([super().formatMessage(record), *fields])
 
     def format(self, record: logging.LogRecord) -> str:
         return redact_secrets(super().format(record))
@@ -78,6 +80,11 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             line["exception"] = redact_secrets(self.formatException(record.exc_info))
         return json.dumps(line)
+
+
+def _as_word(value: object) -> str:
+    """Quote a value that could pass for further fields or lines, such as the name of an end user."""
+    return str(value) if re.fullmatch(r"[\w.:@+-]+", str(value)) else json.dumps(str(value))
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

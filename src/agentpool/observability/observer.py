@@ -20,6 +20,7 @@ from agentpool.manifest import Manifest
 from agentpool.messages import ToolResult, Usage
 from agentpool.observability.logs import run_fields
 from agentpool.records import Run
+from agentpool.requests import Caller
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AbstractCapability
@@ -130,7 +131,7 @@ class RunObserver:
     def tool_finished(self, node: str, result: ToolResult) -> None:
         self._metrics.count_tool_call(node, result)
 
-    def record_stop(self, status: str, failure: Failure | None) -> None:
+    def record_stop(self, status: str, failure: Failure | None, caller: Caller, usage: Usage) -> None:
         """Record that the run has ended or is waiting. Call this once that status is stored."""
         seconds = time.monotonic() - self._began
         self._metrics.duration[self._run.node].observe(seconds)
@@ -138,7 +139,16 @@ class RunObserver:
             self._metrics.count_ending(self._run.node, status)
         if self._tracing:
             self._tracing.record_status(status, failure and failure.code)
-        logger.info("Run %s", status, extra={"run_summary": {"origin": self._run.origin, "seconds": round(seconds, 3)}})
+        summary = {
+            "origin": self._run.origin,
+            "seconds": round(seconds, 3),
+            "user": caller.user,
+            "workspace": caller.workspace,
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cost": usage.cost and round(usage.cost, 9),
+        }
+        logger.info("Run %s", status, extra={"run_summary": summary})
 
 
 def _tracing_for(manifest: Manifest) -> Tracing | None:

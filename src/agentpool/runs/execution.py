@@ -16,7 +16,7 @@ from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
-from agentpool.manifest.settings import BudgetConfig
+from agentpool.manifest.settings import RunLimitsConfig
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
 from agentpool.nodes.checkpoints import pause_before_run
 from agentpool.nodes.hooks import RunCompletedNotice
@@ -36,7 +36,7 @@ from agentpool.store.logs import RunChanges
 logger = logging.getLogger(__name__)
 
 
-def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
+def overspent(limits: RunLimitsConfig, usage: Usage) -> Failure | None:
     """The failure for the first limit that the usage exceeds, if any."""
     spent = {
         "input_tokens_limit": usage.input_tokens,
@@ -45,7 +45,7 @@ def overspent(budget: BudgetConfig, usage: Usage) -> Failure | None:
         "cost_limit": usage.cost or 0,
     }
     for key, amount in spent.items():
-        if (limit := getattr(budget, key)) is not None and amount > float(limit):
+        if (limit := getattr(limits, key)) is not None and amount > float(limit):
             message = f"The run reached a limit: it spent {round(amount, 6)}, and limits.{key} is {limit}."
             return Failure("limit_exceeded", message)
     return None
@@ -92,7 +92,7 @@ class RunExecution:
             pipeline=_PIPELINE,
             journal=Journal(claim.journal.rows, self.log.record),
             answers=claim.answers,
-            on_usage=self._check_budget,
+            on_usage=self._check_limits,
             toolsets=resources.toolsets,
             environment=resources.environment,
             breakpoints=claim.request.breakpoints,
@@ -148,7 +148,8 @@ class RunExecution:
         self.ended = not isinstance(outcome, Suspended)
         if self._turn and isinstance(outcome, ChatMessage):
             self._turn.notify(RunCompletedNotice, reply=outcome)
-        self._observer.record_stop(self._status, outcome if isinstance(outcome, Failure) else None)
+        failure, usage = outcome if isinstance(outcome, Failure) else None, (self._turn or self.run).usage
+        self._observer.record_stop(self._status, failure, self._active.caller, usage)
 
     async def _run_root_turn(self) -> Outcome:
         self._is_cancellable = True
@@ -180,7 +181,7 @@ class RunExecution:
             self._is_cancellable = False
         return SHUT_DOWN if self._stop_cause == "shutdown" else None
 
-    def _check_budget(self, usage: Usage) -> None:
+    def _check_limits(self, usage: Usage) -> None:
         if failure := overspent(self._limits, usage):
             self._stop_at_limit(failure)
 

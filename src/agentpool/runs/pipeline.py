@@ -128,7 +128,8 @@ class TurnPipeline:
 
     async def run(self, turn: Turn) -> Reply:
         """Raises `RunError` for every kind of failure, and `Suspended` if the turn waits for answers."""
-        return await _all_stages(turn.node, turn)
+        with turn.meter.charging():
+            return await _all_stages(turn.node, turn)
 
     async def call(
         self,

@@ -39,7 +39,7 @@ from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import RunSegment
 from agentpool.runs.sessions import commit_rewind
 from agentpool.runs.waiting import OtherRuns
-from agentpool.store import grants, interrupts, locks, logs, processes, runs, sessions, steering, transcripts
+from agentpool.store import balances, grants, interrupts, locks, logs, processes, runs, sessions, steering, transcripts
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -81,6 +81,7 @@ def submit(
         if earlier_fingerprint != fingerprint:
             raise IdempotencyConflict("This idempotency key was already used for a different request.")
         return run
+    balances.check_unspent(connection, balances.accounts_of(capacity.limits.budgets, request.caller))
     session = sessions.find(connection, request.caller, request.session) if request.session else None
     prompt = request.prompt
     title = (session and session.title) or default_title(prompt)

@@ -14,9 +14,10 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.requests import RunOptions
-from agentpool.store import interrupts, locks, notes, runs, schema, sessions, steering, transcripts
+from agentpool.store import interrupts, ledger, locks, notes, runs, schema, sessions, steering, transcripts
 from agentpool.store.database import NEW_INTERRUPTS, announce
 from agentpool.store.journal import Journal, is_checkpoint
+from agentpool.store.ledger import LedgerEntry
 from agentpool.store.schema import events, journal
 from agentpool.store.statements import PreparedStatement
 
@@ -72,6 +73,8 @@ class RunChanges:
     """The steering messages that the run has taken. They are among `messages`."""
     writes: list[Callable[[Connection], object]] = field(default_factory=_no_items)
     """Further writes for the same transaction, such as entries of the audit log."""
+    ledger: list[LedgerEntry] = field(default_factory=_no_items)
+    """Stored even if the run has moved to another process or was deleted, since the money is spent."""
     run: dict[str, Any] = field(default_factory=_no_keys)
     """New values for the run's row."""
     session: dict[str, Any] = field(default_factory=_no_keys)
@@ -106,6 +109,8 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
         steered = [changes for changes in owned if changes.ends_run and steering.pending(connection, changes.run_id)]
     _write_other_rows(connection, [changes for changes in owned if changes.has_other_rows and changes not in steered])
     requeued = {changes.run_id for changes in steered if _end_or_requeue(connection, changes)}
+    if entries := [entry for changes in all_changes for entry in changes.ledger]:
+        ledger.append(connection, entries)
     announce(connection, *(changes.session_id for changes in owned))
     if any(changes.interrupts for changes in owned):
         announce(connection, NEW_INTERRUPTS)

@@ -49,7 +49,16 @@ class ApprovalAddress:
     name: str
 
 
-OutboxAddress = NoticeAddress | PushAddress | ApprovalAddress
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BudgetAddress:
+    """One of the webhooks that are told about budgets."""
+
+    kind: ClassVar[str] = "budget"
+    name: str
+    """Its position in `limits.budgets.notify`."""
+
+
+OutboxAddress = BudgetAddress | NoticeAddress | PushAddress | ApprovalAddress
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -37,7 +37,7 @@ from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 
-REVISION = "0006"
+REVISION = "0007"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -405,4 +405,56 @@ audit = Table(
     Index("audit_of_user", "workspace", "user"),
     Index("audit_of_target", "target"),
     Index("audit_by_time", "at"),
+)
+
+USAGE_COUNTS = (
+    "requests",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "cost",
+    "unpriced_requests",
+    "estimated_requests",
+)
+"""`cost`, like every amount of money in the store, is in billionths of a dollar."""
+
+ledger = Table(
+    "ledger",
+    metadata,
+    _number_column(),
+    Column("at", TimestampColumn, nullable=False),
+    Column("run_id", Text),  # no foreign key, since the row outlives the run
+    *(Column(name, TextColumn, nullable=False) for name in ("workspace", "user", "key", "agent", "model")),
+    *(Column(name, BigInteger, nullable=False) for name in USAGE_COUNTS),
+    Index("ledger_by_time", "workspace", "at"),
+)
+
+daily_usage = Table(
+    "daily_usage",
+    metadata,
+    Column("workspace", TextColumn, primary_key=True),
+    Column("day", BigInteger, primary_key=True),  # days since 1970
+    *(Column(name, TextColumn, primary_key=True) for name in ("user", "key", "agent", "model")),
+    Column("writer", BigInteger, primary_key=True),
+    *(Column(name, BigInteger, nullable=False) for name in USAGE_COUNTS),
+    sqlite_with_rowid=False,
+)
+
+daily_spend = Table(
+    "daily_spend",
+    metadata,
+    *(Column(name, TextColumn, primary_key=True) for name in ("workspace", "scope", "name")),
+    Column("day", BigInteger, primary_key=True),
+    Column("writer", BigInteger, primary_key=True),
+    Column("cost", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+reservations = Table(
+    "reservations",
+    metadata,
+    *(Column(name, TextColumn, primary_key=True) for name in ("workspace", "scope", "name", "id")),
+    Column("process_id", Text, nullable=False),
+    Column("amount", BigInteger),  # null if the budget does not cover the request
+    Index("reservations_by_id", "id"),
 )

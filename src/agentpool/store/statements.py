@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import Column, Connection, Delete, Dialect, Insert, RowMapping, Select, Update
+from sqlalchemy import Column, Connection, Delete, Dialect, Insert, RowMapping, Select, TextClause, Update
 
 from agentpool.errors import InvalidRequest
 from agentpool.records import Page
@@ -39,7 +39,7 @@ class PreparedStatement:
     It is for statements that every run executes, on which SQLAlchemy would spend several times SQLite's own CPU.
     """
 
-    def __init__(self, statement: Insert | Update | Delete | Select[*tuple[Any, ...]]) -> None:
+    def __init__(self, statement: Insert | Update | Delete | TextClause | Select[*tuple[Any, ...]]) -> None:
         self._statement = statement.execution_options(preserve_rowcount=True)
         self._compiled: dict[tuple[str, ...], _Compiled] = {}
 

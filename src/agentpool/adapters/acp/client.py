@@ -72,7 +72,7 @@ class AcpClient:
         self._tasks = BackgroundTasks()
 
     async def respond(self, turn: Turn) -> ChatMessage[str]:
-        async with at_most_once(turn):
+        async with turn.meter.reserving(), at_most_once(turn):
             is_resumed = turn.recall(PROMPTED_KEY)
             prompt = self._resume_prompt(turn) if is_resumed else await self._start_prompt(turn)
             is_parked = False
@@ -255,21 +255,13 @@ class AcpPrompt:
             Suspended: The agent needs an approval. Call this again when the run resumes.
             RunError: The agent failed.
         """
-        if self._current_request:
-            await self._handle_request(turn, self._current_request)
-        while (item := await self._next_item()) is not None:
-            match item:
-                case schema.SessionNotification():
-                    self._handle_update(turn, item)
-                case _AgentRequest():
-                    await self._handle_request(turn, item)
-                case TerminalExit():
-                    item.record(turn)
         try:
-            response = self._response.result()
-        except AcpRequestRefused as refusal:
+            response = await self._read_inbox(turn)
+        except BaseException as error:
+            with suppress(AgentPoolError):
+                await self._add_usage(turn, Usage())  # a turn that pauses, fails or is cancelled has its cost too
             # The agent has lost the session, or might fail on the same file in every later turn.
-            if refusal.rpc_code == NOT_FOUND or self._has_files:
+            if isinstance(error, AcpRequestRefused) and (error.rpc_code == NOT_FOUND or self._has_files):
                 await AcpRemoteSession.forget(turn)
             raise
         return await self._finish(turn, response)
@@ -386,15 +378,34 @@ class AcpPrompt:
             case _:
                 pass
 
+    async def _read_inbox(self, turn: Turn) -> schema.PromptResponse:
+        if self._current_request:
+            await self._handle_request(turn, self._current_request)
+        while (item := await self._next_item()) is not None:
+            match item:
+                case schema.SessionNotification():
+                    self._handle_update(turn, item)
+                case _AgentRequest():
+                    await self._handle_request(turn, item)
+                case TerminalExit():
+                    item.record(turn)
+        return self._response.result()
+
+    async def _add_usage(self, turn: Turn, usage: Usage) -> Usage:
+        """Add these tokens to the turn, with the cost that the agent has reported since the last time."""
+        if not (spent := self._total_cost - self._session.cost):
+            turn.add_usage(usage)
+            return usage
+        # The agent's total may restart from zero when the session is reloaded.
+        turn.add_usage(usage := replace(usage, cost=spent if spent > 0 else self._total_cost))
+        self._session = replace(self._session, cost=self._total_cost)
+        await self._session.save(turn)
+        return usage
+
     async def _finish(self, turn: Turn, response: schema.PromptResponse) -> ChatMessage[str]:
         self._services.record_calls(turn)
         fail_open_calls(turn.transcript)
-        usage = _read_usage(response.usage)
-        if spent := self._total_cost - self._session.cost:
-            # The agent's total may restart from zero when the session is reloaded.
-            usage = replace(usage, cost=spent if spent > 0 else self._total_cost)
-            await replace(self._session, cost=self._total_cost).save(turn)
-        turn.add_usage(usage)
+        usage = await self._add_usage(turn, _read_usage(response.usage))
         if response.stop_reason == "max_turn_requests":
             raise RunError(f"{turn.node.name} reached its limit of model requests for one turn.", "limit_exceeded")
         if response.stop_reason == "cancelled":

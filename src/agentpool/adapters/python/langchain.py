@@ -10,21 +10,25 @@ from typing import Any, cast
 from langchain_core.callbacks import AsyncCallbackHandler
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, ToolMessage
-from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.outputs import LLMResult
 from langchain_core.prompts import BasePromptTemplate, ChatPromptTemplate, MessagesPlaceholder
 from langchain_core.runnables import AddableDict, Runnable, RunnableConfig, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.graph import Graph
-from pydantic_ai.usage import RequestUsage
 
+from agentpool.adapters.python.langchain_metering import (
+    answers_in,
+    metering_callbacks,
+    pricing_of,
+    reported_model,
+    reported_usage,
+)
 from agentpool.adapters.turns import running_user_code, without_unanswered_files
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
-from agentpool.manifest.models import ProviderModelConfig
 from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parse_if_json, since_summary
 from agentpool.models.failures import is_failed_finish
 from agentpool.models.message_conversion import NO_RESULT, provider_id
-from agentpool.models.prices import ModelPricing
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.node import MessageNode, Turn
 from agentpool.nodes.plan import Edge, Plan, Step, unique_step_id
@@ -49,8 +53,8 @@ class LangChainAgent(MessageNode[Any, Any]):
     async def process(self, turn: Turn) -> Any:
         output: Any = None
         config = runnable_config(turn, self._agent_folder)
-        config["callbacks"] = [_UsageCounter(turn)]
-        async with running_user_code(turn):
+        async with running_user_code(turn), metering_callbacks(turn) as callbacks:
+            config["callbacks"] = [*callbacks, _UsageCounter(turn)]
             async for chunk in self._chain.astream(self._input(turn), config):
                 is_delta = isinstance(chunk, str | AIMessageChunk | AddableDict)  # parsers yield the whole value so far
                 output = output + chunk if is_delta and output is not None else chunk
@@ -129,31 +133,19 @@ class _UsageCounter(AsyncCallbackHandler):
         self._turn = turn
 
     async def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
-        for choices in response.generations:
-            match choices:
-                case [ChatGeneration(message=AIMessage() as message), *_]:
-                    count_usage(self._turn, message)
-                case _:
-                    pass
+        for message in answers_in(response):
+            count_usage(self._turn, message)
 
 
 def count_usage(turn: Turn, message: AIMessage) -> Usage | None:
-    """Add a model response's tokens and cost to the turn.
+    """Add a model response's tokens and cost to the turn. `metering_callbacks` has charged for it.
 
     Raises:
         RunError: A `cost_limit` applies, and the response's cost is unknown.
     """
-    manifest, metadata = turn.run.host.manifest, message.response_metadata
-    name, usage = str(metadata.get("model_name") or metadata.get("model") or ""), None
-    if tokens := message.usage_metadata:
-        sent, received = tokens["input_tokens"], tokens["output_tokens"]
-        cached = tokens.get("input_token_details", {}).get("cache_read") or 0
-        reasoning = tokens.get("output_token_details", {}).get("reasoning") or 0
-        variants = (variant for variant in manifest.model_variants.values() if isinstance(variant, ProviderModelConfig))
-        price = next((v.price for v in variants if v.price and v.identifier.partition(":")[2] == name), None)
-        pricing = ModelPricing(name, str(metadata.get("model_provider")), None, price)
-        cost = pricing.cost(RequestUsage(input_tokens=sent, output_tokens=received, cache_read_tokens=cached))
-        turn.add_usage(usage := Usage(1, sent, received, cached, reasoning, None if cost is None else float(cost)))
+    manifest, name = turn.run.host.manifest, reported_model(message)
+    if usage := reported_usage(message, pricing_of(manifest, name, message.response_metadata.get("model_provider"))):
+        turn.count_usage(usage)
     if name and manifest.limits.cost_limit is not None and (usage is None or usage.cost is None):
         cause = "has no known price. Give it a `price` in `model_variants`" if usage else "reported no usage"
         raise RunError(f"A cost_limit cannot be kept, because the model {name!r} {cause}.", "misconfigured")

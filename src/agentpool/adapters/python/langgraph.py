@@ -22,6 +22,7 @@ from langgraph.types import Command
 from pydantic import TypeAdapter
 
 from agentpool.adapters.python.langchain import input_fields, runnable_config, to_langchain, to_plan
+from agentpool.adapters.python.langchain_metering import metering_callbacks
 from agentpool.adapters.python.langgraph_checkpoints import (
     ApprovedAction,
     LangGraphCheckpointSaver,
@@ -104,7 +105,8 @@ class LangGraphAgent(MessageNode[Any, Any]):
         delta_channels = [name for name, channel in channels.items() if isinstance(channel, DeltaChannel)]
         rounds = LangGraphRounds(turn, delta_channels)
         rejected: set[str] = set()
-        async with running_user_code(turn):
+        async with running_user_code(turn), metering_callbacks(turn) as callbacks:
+            config["callbacks"] = callbacks
             if rounds.all and not turn.recall(_STOP_KEY):
                 turn.remember(_STOP_KEY, self._rerun_start(rounds))
             reader = LangGraphStreamReader(turn, rejected, rounds=rounds)

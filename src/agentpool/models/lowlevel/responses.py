@@ -30,7 +30,7 @@ class CheckedResponseModel(WrapperModel):
 
     def __init__(self, wrapped: Model, pricing: ModelPricing, *, require_ending: bool) -> None:
         super().__init__(wrapped)
-        self._pricing = pricing
+        self.pricing = pricing
         self._require_ending = require_ending
         self._may_report_cost = openai_api(wrapped) is not None
         if self._may_report_cost:
@@ -68,7 +68,7 @@ class CheckedResponseModel(WrapperModel):
         response.parts = [restore_call(p, tools) if isinstance(p, ToolCallPart) else p for p in response.parts]
         if response.usage.cost is None and response.state != "incomplete":
             response.usage = copy(response.usage)  # a stream keeps adding to its own usage
-            response.usage.cost = self._pricing.cost(response.usage, response.model_name)
+            response.usage.cost = self.pricing.cost(response.usage, response.model_name)
         return response
 
 

@@ -61,6 +61,11 @@ class StreamTap:
         self._ahead = 0
         """The number of characters that the listeners have received and pydantic-ai has not reported yet."""
 
+    @property
+    def unparsed(self) -> int:
+        """How many characters of the current response have arrived that pydantic-ai has not seen."""
+        return self._ahead
+
     @contextmanager
     def step(self, *, tapped: bool) -> Generator[None]:
         """Surround one step of a run. If `tapped`, the event streams that it opens may bypass the SDK."""

@@ -1,0 +1,1 @@
+"""What model requests cost: the meter that writes the ledger, budgets, and reports."""
