@@ -30,7 +30,7 @@ from agentpool.runs.limits import RateLimiter
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import interrupts, processes, runs, sessions
+from agentpool.store import audit, interrupts, processes, runs, sessions
 from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, NOT_RUNNING, Database
 
 HEARTBEAT_INTERVAL = 3
@@ -117,6 +117,8 @@ class Runner:
         await self._rates.count(host.manifest, request, stored=request.node not in host.registry)
         if any(message.files or message.results for message in request.messages):
             request = await inputs.with_screened_files(host.manifest.server, request)
+        if request.session and request.session.startswith("ses_") and request.session.isprintable():
+            await audit.record_reads(self._database, request.caller, request.session)  # the model may repeat it
         if request.replace_from is not None:
             await self._database.read(replacements.check_replaceable, request)
         if resent.may_lack_calls(request):
@@ -218,7 +220,9 @@ class Runner:
         await self._change(run, transitions.abandon, failure=failure)
 
     async def get(self, caller: Caller, run_id: str) -> Run:
-        return await self._database.read(runs.get, caller, run_id)
+        run = await self._database.read(runs.get, caller, run_id)
+        await audit.record_reads(self._database, caller, run.session_id)
+        return run
 
     async def current(self, caller: Caller, session_id: str) -> Run | None:
         """The run that a caller who returns to a session is after.
@@ -255,9 +259,11 @@ class Runner:
     ) -> Page[Run]:
         """Runs, newest first. For `changed_since`, a run changes when it is stored, starts, waits or ends."""
         equal = {"session_id": session_id, "node": node, "origin": origin, "status": status}
-        return await self._database.read(
+        page = await self._database.read(
             runs.recent, caller, after=after, limit=limit, changed_since=changed_since, **equal
         )
+        await audit.record_listing(self._database, caller, (run.session_id for run in page.items))
+        return page
 
     async def count(self, caller: Caller, **filters: Any) -> int:
         """How many runs `recent` finds for these filters, over all pages."""
@@ -265,10 +271,14 @@ class Runner:
 
     async def outputs(self, caller: Caller, ids: Sequence[str]) -> dict[str, resent.RunOutput]:
         """The runs that produced these ids of messages and calls. Unknown ids are left out."""
-        return await self._database.read(resent.outputs_by_id, caller, ids)
+        outputs = await self._database.read(resent.outputs_by_id, caller, ids)
+        await audit.record_reads(self._database, caller, *(output.run.session_id for output in outputs.values()))
+        return outputs
 
     async def segment(self, caller: Caller, start: SegmentStart) -> RunSegment:
-        return await self._database.read(segments.load, caller, start)
+        segment = await self._database.read(segments.load, caller, start)
+        await audit.record_reads(self._database, caller, segment.run.session_id)
+        return segment
 
     async def segment_after(self, caller: Caller, interrupt: Interrupt) -> RunSegment:
         """The segment that follows an interrupt's wait, without answering anything."""

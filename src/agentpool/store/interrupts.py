@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
@@ -13,7 +13,7 @@ from agentpool.interrupts import Interrupt, InterruptKind, StatusFilter
 from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.requests import Caller
-from agentpool.store import locks, outbox
+from agentpool.store import audit, locks, outbox
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, fetch_page
@@ -25,9 +25,11 @@ _OPEN = text("interrupts.status = 'open'")  # a literal, or SQLite would not use
 _OVERDUE = PreparedStatement(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= bindparam("now")))
 
 
-def insert(connection: Connection, raised: Iterable[Interrupt]) -> None:
+def insert(connection: Connection, raised: Collection[Interrupt]) -> None:
     if rows := [{name: getattr(interrupt, name) for name in _FIELDS} for interrupt in raised]:
         connection.execute(interrupts.insert(), rows)
+    for asked in raised:
+        _audit(connection, asked, "requested", asked.requested_by)
 
 
 def close(connection: Connection, closed: Interrupt) -> None:
@@ -35,6 +37,7 @@ def close(connection: Connection, closed: Interrupt) -> None:
     ending = {name: getattr(closed, name) for name in ("status", "answer", "answered_by", "answered_at")}
     connection.execute(statement.values(**ending))
     outbox.release(connection, closed.run_id, closed.subject)
+    _audit(connection, closed, closed.status, closed.answered_by)
 
 
 def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
@@ -108,6 +111,19 @@ def recent(
 def overdue_runs(connection: Connection) -> set[str]:
     """The ids of the runs that wait on an expired interrupt."""
     return {row["run_id"] for row in _OVERDUE.fetch(connection, now=now())}
+
+
+def _audit(connection: Connection, asked: Interrupt, event: str, actor: str | None) -> None:
+    """Record what happened to an approval. Questions and breakpoints release no tool, and get no entry."""
+    if asked.kind != "approval":
+        return
+    details = {"agent": asked.node, "tool": asked.tool, "role": asked.approver_role}
+    details |= {"session_id": asked.session_id, "run_id": asked.run_id}
+    content, answer = {"arguments": asked.arguments}, asked.answer
+    if answer and answer.arguments is not None:
+        content = {"arguments": answer.arguments, "requested_arguments": asked.arguments}
+    parts = {"details": details, "content": content, "note": answer.note if answer else None}
+    audit.record_in_session(connection, f"approval.{event}", actor, asked.id, asked.session_id, **parts)
 
 
 def _filtered(caller: Caller, kind: InterruptKind | None, session_id: str | None) -> Select[*tuple[Any, ...]]:
