@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import secrets
 import time
 from typing import Literal
@@ -14,6 +15,11 @@ def new_id(prefix: Literal["ses", "run", "key", "fbk", "msg", "call", "int", "pr
     # millisecond, so that ids sort in order of creation.
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
     return f"{prefix}_{milliseconds:012x}{nanoseconds >> 4:04x}{secrets.token_hex(8)}"
+
+
+def is_session_id(name: str) -> bool:
+    """Whether a name has the form of the id that `new_id` gives a session."""
+    return re.fullmatch(r"ses_[0-9a-f]{32}", name) is not None
 
 
 def timestamp_of(own_id: str) -> int:

@@ -19,6 +19,8 @@ RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "canc
 
 RERUN_OF = "rerun_of"
 """The key in a re-run's metadata that holds the id of the original run."""
+AUTHOR = "author"
+"""The key in a run's metadata that holds its caller's name, if the session is another user's."""
 
 MISSED_REPLIES = "missed_replies"
 """The key in a run's metadata that holds the texts of earlier runs which it repeated for its client."""
@@ -142,6 +144,11 @@ class Run:
     def waits_for_others(self, caller: Caller) -> bool:
         """Whether the run waits for an answer that this caller may not give."""
         return not all(interrupt.is_for(caller) for interrupt in self.interrupts)
+
+    @property
+    def author(self) -> str | None:
+        """Who sent the input, if that is not the session's own user."""
+        return self.metadata.get(AUTHOR)
 
     @property
     def ending(self) -> Ending | None:

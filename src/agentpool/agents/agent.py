@@ -331,6 +331,8 @@ async def _choose_prompt_version(versions: PromptVersions, turn: Turn) -> Prompt
     elif (name := turn.recall(PROMPT_VERSION_KEY)) is None:
         name = await storage.write(versions.choose, run.session_id, node) if versions.split else versions.default
         turn.remember(PROMPT_VERSION_KEY, name)
+    if versions.is_stored:
+        name = versions.default
     if name not in versions.by_name:
         raise RunError(f"The prompt version {name} of {node} is gone, so this run cannot go on.", "misconfigured")
     return versions.by_name[name]

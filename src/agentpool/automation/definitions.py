@@ -23,7 +23,7 @@ from agentpool.manifest.values import suggest
 from agentpool.messages import now
 from agentpool.nodes.host import StoredAgentEntry
 from agentpool.nodes.node import AnyNode, HostContext, MessageNode, Turn
-from agentpool.nodes.settings import AutomationSettings
+from agentpool.nodes.settings import AutomationSettings, PromptVersions
 from agentpool.requests import Caller
 from agentpool.store.stored_agents import StoredAgent
 from agentpool.tools.catalogue import CatalogueEntry
@@ -166,6 +166,7 @@ def _build_agent(host: HostContext, definition: AgentDefinition, model: Model) -
         definition.name,
         model=model,
         system_prompt=definition.system_prompt,
+        prompt_versions=PromptVersions.of_text(definition.system_prompt),
         tools=tools,
         toolsets=toolsets,
         search_above=manifest.catalogue.search_above,

@@ -122,7 +122,7 @@ class TriggerEvent:
             caller=self.requested_by or owner,
             detached=True,
             origin=ORIGIN,
-            metadata={"trigger": self.trigger},
+            metadata={"trigger": self.trigger} | ({"manual": True} if self.requested_by else {}),
             idempotency_key=f"{ORIGIN} {self.firing_id}",
         )
 

@@ -17,6 +17,7 @@ from agentpool.automation.firings import clear_target, is_paused
 from agentpool.automation.polling import poll_forever
 from agentpool.automation.targets import TargetKey, TriggerTarget
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
+from agentpool.ids import stable_id
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
 from agentpool.messages import now
 from agentpool.nodes.node import HostContext, HostLookup
@@ -36,7 +37,10 @@ REPLICA_POLL_INTERVAL = 0.02
 
 @dataclass(frozen=True, slots=True)
 class SavedAgent:
-    """A stored agent. Its webhooks are secrets: `agent` holds none, and `missing` names those that it lacks."""
+    """A stored agent. Its webhooks are secrets: `agent` holds none, and `missing` names those that it lacks.
+
+    `revision` changes with each save, and when the agent is paused or resumed.
+    """
 
     agent: AgentDefinition
     schedule_label: str | None
@@ -44,6 +48,7 @@ class SavedAgent:
     owner: str
     created_at: datetime
     updated_at: datetime
+    revision: str
 
 
 class StoredAgentService:
@@ -106,14 +111,26 @@ class StoredAgentService:
 
         return await self._database.read(read) if records else {}
 
+    def owns(self, caller: Caller, name: str) -> bool:
+        """Whether this is a stored agent whose definition the caller may read and change."""
+        entry = self._hosts().stored.find(caller.workspace, name)
+        return bool(entry and caller.may_see(entry.record.owner.workspace, entry.record.owner.user))
+
     async def create(self, caller: Caller, definition: AgentDefinition) -> SavedAgent:
         """Raises `InvalidRequest`, `Forbidden`, or `Conflict` if the name is taken or the workspace is full."""
         check_author(self._hosts().manifest, caller)
         return await self._save(caller, None, caller, definition)
 
-    async def replace(self, caller: Caller, name: str, definition: AgentDefinition) -> SavedAgent:
-        """Replace a definition. A webhook that is left out keeps its URL. Raises as `create` does."""
+    async def replace(
+        self, caller: Caller, name: str, definition: AgentDefinition, *, revision: str | None = None
+    ) -> SavedAgent:
+        """Replace a definition. A webhook that is left out keeps its URL.
+
+        Raises as `create` does, and `Conflict` if a `revision` is given and is no longer the agent's.
+        """
         old = await self._owned_record(caller, name)
+        if revision not in (None, _revision_of(old)):
+            raise Conflict(f"{name} has been changed, paused or resumed since you read it. Read it again.")
         if definition.name != name:
             raise InvalidRequest(f"name: must stay {name}. To rename an agent, create another and delete this one.")
         check_author(self._hosts().manifest, caller)
@@ -280,6 +297,10 @@ def _parse_definition(record: StoredAgent) -> AgentDefinition:
         raise Conflict(f"The {field} of {record.name} is not valid on this server. Replace or delete it.") from None
 
 
+def _revision_of(record: StoredAgent) -> str:
+    return stable_id(record.updated_at.isoformat(), record.definition.get("status"))
+
+
 def _without_secrets(record: StoredAgent) -> SavedAgent:
     definition = _parse_definition(record)
     return SavedAgent(
@@ -289,4 +310,5 @@ def _without_secrets(record: StoredAgent) -> SavedAgent:
         owner=record.owner.user,
         created_at=record.created_at,
         updated_at=record.updated_at,
+        revision=_revision_of(record),
     )

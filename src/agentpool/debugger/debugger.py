@@ -76,19 +76,28 @@ class Debugger:
         return await self._database.read(read)
 
     async def set_breakpoints(self, caller: Caller, run_id: str, breakpoints: Sequence[str]) -> None:
-        """Replace a run's breakpoints. Raises `Conflict` unless the run is waiting or queued."""
+        """Replace a run's breakpoints. Raises `Conflict` if it has ended, or is running a LangGraph graph."""
         node = (await self._runner.get(caller, run_id)).node
         _check_approver(caller)  # also for an empty list, which `check_breakpoints` accepts from anyone
         self.check_breakpoints(caller, node, breakpoints)
+        root = self._host().nodes_for(caller).get(node)
+        # LangGraph, whose steps are drawn from no plan of ours, takes its breakpoints only as it starts or resumes.
+        is_fixed = root and any(part.view and not part.plan for part in with_parts([root]))
 
         def write(connection: Connection) -> None:
             run = runs.get(connection, caller, run_id)
-            if run.status not in ("waiting", "queued"):
-                raise Conflict(f"The run is {run.status}. Breakpoints can be set while it waits or is queued.")
+            if run.ended_at:
+                raise Conflict(f"The run is {run.status}. Give the breakpoints to a re-run.")
+            if run.status == "running" and is_fixed:
+                raise Conflict("The breakpoints of a LangGraph graph can be set only while it waits or is queued.")
             request = replace(runs.request_of(connection, run.id), breakpoints=tuple(breakpoints))
             runs.update(connection, run.id, request=request)
+            written = Journal()
+            written.root.breakpoints = request.breakpoints
+            logs.write(connection, RunChanges(run.id, run.session_id, run.epoch, journal=written.rows))
 
         await self._database.write(write)
+        self._database.on_change()
 
     async def edit(self, caller: Caller, run_id: str, path: str | None, change: StepEdit) -> Checkpoint:
         """Change a paused checkpoint, by default the only one. Raises `Conflict`, `Forbidden` or `InvalidRequest`."""

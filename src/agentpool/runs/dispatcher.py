@@ -24,6 +24,7 @@ from agentpool.runs.segments import EVENT_RETENTION
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import audit, interrupts, logs, processes, runs, sessions
 from agentpool.store.database import Database
+from agentpool.store.journal import replaced_breakpoints
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +175,7 @@ class Dispatcher:
         executions, with_resources = dict(self._executions), set(self.resources)
         self._scanning = True
         known = executions.keys() | with_resources
-        states, queued, ready = await self._database.read(_scan, self.capacity, known, self.draining)
+        states, breakpoints, queued, ready = await self._database.read(_scan, self.capacity, known, self.draining)
         self._scanning = False
         for run_id in with_resources - states.keys():
             self.resources.pop(run_id, None)
@@ -184,6 +185,8 @@ class Dispatcher:
                 execution.log.lose(None)
             elif cancel_requested:
                 execution.stop("cancel")
+            elif run_id in breakpoints:
+                execution.set_breakpoints(breakpoints[run_id])
         self.queued_sessions = {run.session_id for run in queued}
         for run in ready:
             if not self._stopped and not (self.draining and run.detached):
@@ -234,12 +237,13 @@ def _is_moving(connection: Connection, session_id: str) -> bool:
 
 def _scan(
     connection: Connection, capacity: RunCapacity, run_ids: Collection[str], draining: bool
-) -> tuple[dict[str, tuple[int, bool]], list[Run], list[Run]]:
-    """The states of the given runs, this process's queued runs, and those of them that can start."""
+) -> tuple[dict[str, tuple[int, bool]], dict[str, tuple[str, ...]], list[Run], list[Run]]:
+    """The states and new breakpoints of the given runs, this process's queued runs, and those that can start."""
     queued = runs.queued_in_process(connection, capacity.process_id)
     wanted = [run for run in queued if not (draining and run.detached)]
     return (
         runs.epochs_and_cancellations(connection, run_ids),
+        replaced_breakpoints(connection, run_ids) if run_ids else {},
         queued,
         capacity.startable(connection, wanted) if wanted else [],
     )

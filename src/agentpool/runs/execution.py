@@ -113,6 +113,10 @@ class RunExecution:
             if self._is_cancellable:
                 self.task.cancel()
 
+    def set_breakpoints(self, breakpoints: tuple[str, ...]) -> None:
+        if not self.log.closed and not self.task.done():
+            self._active.breakpoints = breakpoints
+
     async def requeue(self) -> None:
         """Queue the run for another process, and stop it. Whatever it would write while stopping is dropped."""
 

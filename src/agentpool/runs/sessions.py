@@ -119,6 +119,8 @@ class SessionService:
     async def update(self, caller: Caller, name: str, **values: Any) -> Session:
         """Set `title`, `metadata`, `node`, `cwd` or `state`."""
         await self._check_folder(caller, values.get("cwd"))
+        if values.get("title"):
+            values["title"] = values["title"].strip() or None
         await self._record_read(caller, name)
 
         def update(connection: Connection) -> Session:

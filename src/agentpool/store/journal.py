@@ -140,6 +140,8 @@ class TurnJournal:
     """Root turn only: an input that is not text, kept for a re-run."""
     outline = _Entry[Any]("outline", Any)
     """Root turn only: the node's graph when the run began."""
+    breakpoints = _Entry[tuple[str, ...]]("breakpoints", tuple[str, ...])
+    """Root turn only: the breakpoints, if they were replaced. The process that executes the run looks for them."""
     traceparent = _Entry[str]("traceparent", str)
     """Root turn only: keeps a run in one trace through its waits and crashes."""
     needs_follow_up = _Entry[bool]("needs_follow_up", bool)
@@ -270,6 +272,15 @@ def _is_decided_by(key: JournalKey, last_round: int) -> bool:
     if key.round is not None:
         return key.round <= last_round
     return key.name == "definition" or bool(_REWRITTEN_INPUT.fullmatch(key.name))
+
+
+def replaced_breakpoints(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """The breakpoints of those of these runs whose own were replaced, by run id."""
+    rows = schema.journal.c
+    query = select(rows.run_id, rows.value).where(
+        rows.run_id.in_(run_ids), rows.key == str(JournalKey("", "breakpoints"))
+    )
+    return {run_id: tuple(value) for run_id, value in connection.execute(query)}
 
 
 def is_checkpoint() -> ColumnElement[bool]:

@@ -20,7 +20,7 @@ from agentpool.store import interrupts, locks
 from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
-from agentpool.store.sessions import visible_to
+from agentpool.store.sessions import contains, visible_to
 from agentpool.store.statements import PreparedStatement, Row, fetch_page
 
 _IDS_PER_QUERY = 500
@@ -228,7 +228,21 @@ def totals(connection: Connection, caller: Caller, node: str) -> RunTotals:
     )
     found = connection.execute(query.select_from(runs.join(sessions)).where(visible_to(caller), runs.c.node == node))
     count, completed, failed, mean, last = found.one()
-    return RunTotals(count, completed, failed, None if mean is None else float(mean) / 1e6, last)
+    if mean is not None:
+        mean = float(mean) - _microseconds_waited(connection, caller, node) / (completed + failed)
+    return RunTotals(count, completed, failed, None if mean is None else max(mean, 0) / 1e6, last)
+
+
+def _microseconds_waited(connection: Connection, caller: Caller, node: str) -> float:
+    """How long a node's completed and failed runs waited for people, in all. A wait ends with its last answer."""
+    began, ended = (type_coerce(interrupt_rows.c[name], BigInteger) for name in ("created_at", "answered_at"))
+    waits = (
+        select((func.max(ended) - func.min(began)).label("length"))
+        .select_from(interrupt_rows.join(runs).join(sessions))
+        .where(visible_to(caller), runs.c.node == node, runs.c.status.in_(("completed", "failed")))
+        .group_by(interrupt_rows.c.run_id, interrupt_rows.c.wait_id)
+    )
+    return float(connection.scalar(select(func.sum(waits.subquery().c.length))) or 0)
 
 
 def tool_call_counts(connection: Connection, run_ids: Collection[str]) -> dict[str, Counter[str]]:
@@ -249,9 +263,21 @@ def messages_of(connection: Connection, run_ids: Collection[str]) -> Iterator[tu
         level = select(children.c.id).where(children.c.parent_id.in_(level))
 
 
-def _conditions(changed_since: datetime | None = None, **equal: str | None) -> list[ColumnElement[bool]]:
+def _conditions(
+    changed_since: datetime | None = None,
+    phrase: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    **equal: str | None,
+) -> list[ColumnElement[bool]]:
     """A filter that is None matches every run."""
     conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
+    if phrase is not None:
+        conditions.append(contains(runs.c.prompt, phrase))
+    if since is not None:
+        conditions.append(runs.c.created_at >= since)
+    if until is not None:
+        conditions.append(runs.c.created_at < until)
     if changed_since is not None:
         asked_at = select(func.max(interrupt_rows.c.created_at)).where(interrupt_rows.c.run_id == runs.c.id)
         changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)

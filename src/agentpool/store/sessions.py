@@ -148,7 +148,7 @@ def search(
     connection: Connection, caller: Caller, phrase: str, *, node: str | None, after: str | None, limit: int
 ) -> Page[Session]:
     """The sessions whose title, alias or messages contain the phrase. A short page need not be the last."""
-    named = _contains(sessions.c.title, phrase) | _contains(sessions.c.alias, phrase)
+    named = contains(sessions.c.title, phrase) | contains(sessions.c.alias, phrase)
     candidates = named | exists().where(messages.c.session_id == sessions.c.id, _body_contains(phrase))
     page = recent(connection, caller, node=node, cwd=None, after=after, limit=limit, where=candidates)
     return Page([session for session in page.items if _shows_phrase(connection, session, phrase)], page.next)
@@ -156,10 +156,10 @@ def search(
 
 def _body_contains(phrase: str) -> ColumnElement[bool]:
     """A prefilter: it also matches JSON keys and hidden messages, which `_shows_phrase` then rules out."""
-    return _contains(type_coerce(messages.c.body, Text), json.dumps(phrase, ensure_ascii=False)[1:-1])
+    return contains(type_coerce(messages.c.body, Text), json.dumps(phrase, ensure_ascii=False)[1:-1])
 
 
-def _contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
+def contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
     """A case-insensitive match. SQLite's LIKE ignores the case of ASCII letters only."""
     if all(letter.isascii() or letter.lower() == letter.upper() for letter in text):
         return column.icontains(text, autoescape=True)

@@ -44,6 +44,7 @@ class ListedAgent(AgentView):
     """Only a stored agent has a `status`. It is `editable` by its creator and by admins."""
 
     status: AgentStatus | None
+    editable: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -277,9 +278,10 @@ async def get_definition(call: RestCall, name: str) -> SavedAgent:
     return await call.service.stored_agents.get(call.caller, name)
 
 
-async def replace_agent(call: RestCall, name: str, body: AgentDefinition) -> SavedAgent:
+async def replace_agent(call: RestCall, name: str, body: AgentDefinition, headers: RevisionHeaders) -> SavedAgent:
     """Replace a stored agent's definition."""
-    return await call.service.stored_agents.replace(call.caller, name, body)
+    revision = headers.revision and headers.revision.strip('"')
+    return await call.service.stored_agents.replace(call.caller, name, body, revision=revision)
 
 
 async def set_agent_status(call: RestCall, name: str, body: StatusChange) -> SavedAgent:
@@ -350,7 +352,9 @@ async def _listed_agents(call: RestCall, names: list[str]) -> list[ListedAgent]:
     nodes, stored = call.nodes, call.service.stored_agents
     statuses = await stored.statuses(call.caller, names)
     return [
-        ListedAgent(n.name, n.display_name, n.description, n.kind, statuses.get(n.name))
+        ListedAgent(
+            n.name, n.display_name, n.description, n.kind, statuses.get(n.name), stored.owns(call.caller, n.name)
+        )
         for n in (nodes[name] for name in names)
     ]
 

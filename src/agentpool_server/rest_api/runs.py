@@ -168,10 +168,14 @@ class RunWithContext(RunView):
 
 @dataclass(frozen=True, slots=True)
 class ListedRun(RunView):
-    """`origin` is the protocol or command that the run came through."""
+    """`origin` is the protocol or command that the run came through.
+
+    `author` is who sent its input, if that is not the session's own user.
+    """
 
     prompt: str
     origin: str
+    author: str | None
     created_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
@@ -287,7 +291,9 @@ async def run_response(
 
 
 def listed_run(run: Run) -> ListedRun:
-    return ListedRun(*_run_fields(run), run.prompt, run.origin, run.created_at, run.started_at, run.ended_at)
+    return ListedRun(
+        *_run_fields(run), run.prompt, run.origin, run.author, run.created_at, run.started_at, run.ended_at
+    )
 
 
 def _run_fields(
