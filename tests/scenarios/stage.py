@@ -105,9 +105,12 @@ class Stage:
     async def approvals(self, session):
         return await self._list("approvals", session_id=session)
 
+    async def runs(self, session):
+        """The oldest first."""
+        return (await self._list("runs", session_id=session))[::-1]
+
     async def statuses(self, session):
-        """Those of the session's runs, the oldest first."""
-        return [run["status"] for run in reversed(await self._list("runs", session_id=session))]
+        return [run["status"] for run in await self.runs(session)]
 
     async def session_id(self, session):
         return (await self._get(f"sessions/{session}"))["id"]

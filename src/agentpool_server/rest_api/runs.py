@@ -71,6 +71,8 @@ class MessageInput(RestBody):
 class Prompt(MessageInput):
     session_id: Alias | None = None
     """A session's id or alias. An unknown alias is created, and so is a new session if this is left out."""
+    replace_from: str | None = Field(default=None, min_length=1)
+    """The id of one of the user's messages in the session. The input replaces it and all later messages."""
     breakpoints: Breakpoints = Field(default=[])
     prompt_version: str | None = Field(default=None, min_length=1)
     """One of the agent's versions, in place of its default or its split. `X-Prompt-Version` does the same."""
@@ -148,7 +150,10 @@ class PendingRoleApproval(PendingApproval):
 
 @dataclass(frozen=True, slots=True)
 class RunView:
-    """`output` is text or the agent's structured answer, and null unless the run completed."""
+    """`output` is text or the agent's structured answer, and null unless the run completed.
+
+    `speaker` is the node that gave it, which after a handoff is not `agent`.
+    """
 
     run_id: str
     session_id: str
@@ -159,6 +164,7 @@ class RunView:
     error: Failure | None
     approvals: Sequence[PendingRoleApproval | PendingApproval]
     prompt_version: str | None
+    speaker: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -298,12 +304,23 @@ def listed_run(run: Run) -> ListedRun:
 
 def _run_fields(
     run: Run,
-) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None]:
+) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None, str | None]:
     """The fields of `RunView`, in order."""
     approvals = [_pending_approval(interrupt) for interrupt in run.interrupts if interrupt.kind == "approval"]
     error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
-    output = run.reply and run.reply.content
-    return run.id, run.session_id, run.node, run.status, output, run.usage, error, approvals, run.prompt_version
+    output, speaker = (run.reply.content, run.reply.name) if run.reply else (None, None)
+    return (
+        run.id,
+        run.session_id,
+        run.node,
+        run.status,
+        output,
+        run.usage,
+        error,
+        approvals,
+        run.prompt_version,
+        speaker,
+    )
 
 
 def _pending_approval(asked: Interrupt) -> PendingApproval:
@@ -334,6 +351,7 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
         data=None if isinstance(prompt.input, str) else prompt.input,
         caller=call.caller,
         session=prompt.session_id,
+        replace_from=prompt.replace_from,
         detached=True,
         options=RunOptions(prompt_version=prompt.prompt_version),
         origin=headers.client,
