@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
@@ -34,6 +34,7 @@ from agentpool.runs.dispatcher import Dispatcher
 from agentpool.runs.runner import Runner
 from agentpool.service import PoolService
 from agentpool.spend.reservations import BudgetReservations
+from agentpool.store import audit
 from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.store.grants import Grant
 from agentpool.store.location import database_for
@@ -185,6 +186,8 @@ class AgentPool:
             snapshot.publish(self._registered)
             async with self.service.stored_agents.reloading(snapshot.host):
                 self._snapshots.swap(snapshot)
+            with suppress(Unavailable):  # a reload works during an outage
+                await self._database.write(audit.record, "manifest.reloaded", None, new.path.name if new.path else "")
             if new.approvals.notify:
                 await self.deliver_notices()
             return pending

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from agentpool.accounts.keys import IssuedKey, KeyRequest, KeyService
+from agentpool.accounts.users import ExportBatch, UserService
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
 from agentpool.agents.builtins.toolsets import skill_source
@@ -49,6 +51,8 @@ from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.sessions import SessionHistory, SessionService
 from agentpool.runs.traces import Trace
 from agentpool.spend.reports import BudgetStatus, UsageReports, parse_groups, report_columns
+from agentpool.store.api_keys import ApiKey
+from agentpool.store.audit import AuditEntry, AuditLog, AuditQuery
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
 from agentpool.store.grants import Grant
@@ -63,6 +67,9 @@ from agentpool.tools.resources import Skill
 __all__ = [
     "Agent",
     "AnyNode",
+    "ApiKey",
+    "AuditEntry",
+    "AuditQuery",
     "BudgetStatus",
     "CatalogueEntry",
     "Checkpoint",
@@ -70,11 +77,14 @@ __all__ = [
     "Draft",
     "EnvironmentUnavailable",
     "Execution",
+    "ExportBatch",
     "Feedback",
     "FeedbackQuery",
     "FeedbackTotals",
     "Fired",
     "Grant",
+    "IssuedKey",
+    "KeyRequest",
     "McpServers",
     "OutboxMessage",
     "Outline",
@@ -126,6 +136,9 @@ class PoolService:
         self.outbox.register(BudgetAddress, partial(budget_notices.build_request, host))
         host().reservations.on_notice = self.outbox.wake
         self.debugger = Debugger(runs, host)
+        self.keys = KeyService(database)
+        self.users = UserService(database, lambda: self.manifest)
+        self.audit = AuditLog(database)
         self._database = database
         self._host = host
 

@@ -115,7 +115,7 @@ def assemble(
     guard = Middleware(
         AccessGuard,
         config=pool.manifest.server,
-        authenticator=Authenticator(lambda: pool.manifest),
+        authenticator=Authenticator(lambda: pool.manifest, pool.service.keys.verifier),
         open_routes=open_routes,
         local_caller=pool.get_context().local_caller,
         local_admins=local_admins or LocalAdminPolicy(),

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import Page
 from agentpool.service import (
+    ApiKey,
+    AuditEntry,
     CatalogueEntry,
     Checkpoint,
     Draft,
@@ -14,13 +18,14 @@ from agentpool.service import (
     FeedbackTotals,
     Fired,
     Grant,
+    IssuedKey,
     SavedAgent,
     Statistics,
     Trace,
     TriggerState,
     WebhookChallenge,
 )
-from agentpool_server.rest_api import agents, approvals, automation, debugger, feedback, runs, sessions
+from agentpool_server.rest_api import accounts, agents, approvals, automation, debugger, feedback, runs, sessions
 from agentpool_server.rest_api.automation import SignedOperation
 from agentpool_server.rest_api.operations import JsonLines, RestOperation
 from agentpool_server.shared.streams import EventStream
@@ -115,5 +120,11 @@ OPERATIONS = (
     RestOperation("POST", "/agent-builder/parse", agents.parse_description, {200: Draft}, asks_model=True),
     RestOperation("GET", "/agent-builder/models", agents.list_models, {200: Page[str]}),
     RestOperation("GET", "/agent-builder/schedule", agents.explain_schedule, {200: agents.ScheduleMeaning}),
+    RestOperation("POST", "/keys", accounts.create_key, {201: IssuedKey}, "The server accepts no stored keys."),
+    RestOperation("GET", "/keys", accounts.list_keys, {200: Page[ApiKey]}),
+    RestOperation("DELETE", "/keys/{id}", accounts.revoke_key, {204: None}),
+    RestOperation("GET", "/audit", accounts.list_audit, {200: Page[AuditEntry]}),
+    RestOperation("GET", "/users/{name}/export", accounts.export_user, {200: dict[str, list[dict[str, Any]]]}),
+    RestOperation("DELETE", "/users/{name}", accounts.erase_user, {204: None}),
     RestOperation("GET", "/tools", agents.list_tools, {200: Page[CatalogueEntry]}),
 )

@@ -24,11 +24,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope, Send
 
+from agentpool.accounts.keys import SECRET_PREFIX, KeyVerifier
 from agentpool.build.extensions import SignIn, import_sign_in
 from agentpool.errors import Forbidden, Unavailable
 from agentpool.manifest import Manifest, redact
 from agentpool.manifest.settings import AuthConfig
-from agentpool.requests import Caller
+from agentpool.requests import END_USER_PREFIX, Caller
 from agentpool.runs.limits import RateMeter, RateQuota
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ SUBPROTOCOL = "bearer"
 MAX_KNOWN_CREDENTIALS = 10_000
 RECHECK_INTERVAL = 10
 """Seconds between checks of an open connection's JWT, or of a credential that a custom function accepted."""
+STORED_KEY_RECHECK_INTERVAL = 0.5
 
 INVALID_TOKEN = 'Bearer realm="agentpool", error="invalid_token"'
 
@@ -54,8 +56,9 @@ class Unauthenticated(HTTPException):
 class Authenticator:
     """Applies the current manifest's `server.auth`. Raises `ManifestError` if its custom function is invalid."""
 
-    def __init__(self, manifest: Callable[[], Manifest]) -> None:
+    def __init__(self, manifest: Callable[[], Manifest], stored_keys: KeyVerifier) -> None:
         self._manifest = manifest
+        self._stored_keys = stored_keys
         self._config: AuthConfig | None = None
         self._keys: list[tuple[bytes, Caller]] = []
         self._tokens = self._custom = None
@@ -100,6 +103,8 @@ class Authenticator:
 
     def next_check_time(self, connection: HTTPConnection, checked_at: float) -> float:
         """Return when a connection that was valid at `checked_at` needs another check, barring a reload."""
+        if self.config and any(each.startswith(SECRET_PREFIX) for each in credentials_in(connection)):
+            return checked_at + STORED_KEY_RECHECK_INTERVAL
         if not (self._tokens or self._custom):
             return math.inf
         expiries = map(self._tokens.expiry_of, credentials_in(connection)) if self._tokens else ()
@@ -109,12 +114,14 @@ class Authenticator:
         """Return the caller of the first valid credential, without counting failures.
 
         Raises:
-            Unauthenticated: A token is correctly signed, but its claims are unusable.
+            Unauthenticated: A token is correctly signed, but its claims are unusable; or the user's name is reserved.
             Unavailable: The credential cannot be checked.
         """
         self._apply_manifest()
         for credential in credentials or [""]:
             if caller := await self._identify_one(credential, connection):
+                if caller.user.startswith(END_USER_PREFIX):  # from a token or the custom function
+                    raise Unauthenticated(f"A user's name may not start with '{END_USER_PREFIX}'.", INVALID_TOKEN)
                 return caller
         return None
 
@@ -123,10 +130,7 @@ class Authenticator:
         if manifest is self._applied_manifest or (config := manifest.server.auth) is None:
             return
         self._custom = import_sign_in(manifest)  # reloaded, since its file may have changed
-        self._keys = [
-            (_digest(entry.key), Caller(entry.user, entry.workspace, entry.roles, entry.agents, entry.can_approve))
-            for entry in config.api_keys
-        ]
+        self._keys = [(_digest(key), caller) for key, caller in config.key_callers.items()]
         if config.jwt is None:
             self._tokens = None
         elif not self._config or config.jwt != self._config.jwt:  # otherwise keep the fetched signing keys
@@ -139,6 +143,8 @@ class Authenticator:
         digest = _digest(credential)
         if owners := [caller for known, caller in self._keys if hmac.compare_digest(known, digest)]:
             return owners[0]
+        if self._config and self._config.stored_keys and (key := await self._stored_keys.verify(credential)):
+            return key.caller
         try:
             if self._tokens and (caller := await self._tokens.identify(credential)):
                 return caller

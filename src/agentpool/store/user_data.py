@@ -1,0 +1,173 @@
+"""Where a user's data is: the one list that export and erasure follow.
+
+A table whose rows are deleted with their session needs an entry only if users should get it in an export. Every other
+table must be in `USER_TABLES` or in `WITHOUT_USER_TEXT`, which a test checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import Column, ColumnElement, Connection, Select, Table, select
+
+from agentpool.store import schema
+from agentpool.store.schema import audit, matching, sessions
+
+SESSIONS_PER_BATCH = 100
+
+Condition = ColumnElement[bool]
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """The user whose data it is."""
+
+    workspace: str
+    user: str
+
+    def of(self, table: Table) -> Condition:
+        """The owner's rows in a table that has `workspace` and `user`."""
+        return matching(table, workspace=self.workspace, user=self.user)
+
+    @property
+    def sessions(self) -> Select[str]:
+        return select(sessions.c.id).where(self.of(sessions)).correlate(None)
+
+
+@dataclass(frozen=True, slots=True)
+class UserTable:
+    """A user's rows in one table."""
+
+    table: Table
+    rows: Callable[[Connection, Table, Owner], Condition]
+    exported: tuple[str, ...] = ()
+    """The columns that the user may have. Leave out secrets, such as tokens."""
+    on_erasure: Literal["delete", "keep"] | tuple[str, ...] = "delete"
+    """Delete the rows, keep them, or keep them with null in these columns."""
+    for_export: Callable[[Row], Row | None] = lambda row: row
+    """Edits an exported row, or returns None to leave it out."""
+
+    @property
+    def key(self) -> Column[Any]:
+        return next(iter(self.table.primary_key.columns))
+
+
+def _by_owner(connection: Connection, table: Table, owner: Owner) -> Condition:
+    return owner.of(table)
+
+
+def _by_session(connection: Connection, table: Table, owner: Owner) -> Condition:
+    return table.c.session_id.in_(owner.sessions)
+
+
+def _given_feedback(connection: Connection, table: Table, owner: Owner) -> Condition:
+    """Includes what an admin wrote about other users' runs."""
+    run_of = schema.runs.c.id == table.c.run_id, sessions.c.workspace == owner.workspace
+    return (table.c.user == owner.user) & select(schema.runs.c.id).join(sessions).where(*run_of).exists()
+
+
+def _as_actor(connection: Connection, table: Table, owner: Owner) -> Condition:
+    return matching(table, workspace=owner.workspace, actor=owner.user)
+
+
+def _created_agents(connection: Connection, table: Table, owner: Owner) -> Condition:
+    found = connection.execute(select(*table.c["number", "owner"]).where(table.c.workspace == owner.workspace))
+    return table.c.number.in_([number for number, creator in found if creator.user == owner.user])
+
+
+def _unstarted_firings(connection: Connection, table: Table, owner: Owner) -> Condition:
+    """A firing holds a request only until it has a run."""
+    waiting = table.c.workspace == owner.workspace, table.c.request.is_not(None)
+    found = connection.execute(select(*table.c["number", "request"]).where(*waiting))
+    return table.c.number.in_([number for number, request in found if request.caller.user == owner.user])
+
+
+def _unless_hidden(row: Row) -> Row | None:
+    return None if row["body"].is_hidden else row
+
+
+def _without_webhooks(row: Row) -> Row:
+    parts = row["definition"].items()
+    hidden = {name: {**part, "webhook": None} for name, part in parts if isinstance(part, dict) and "webhook" in part}
+    return {**row, "definition": row["definition"] | hidden}
+
+
+USER_TABLES = (
+    # Erasure goes through this list backwards, so a condition may refer to the tables above it.
+    UserTable(sessions, _by_owner, ("id", "alias", "node", "title", "parent_id", "metadata", "state", "created_at")),
+    UserTable(schema.messages, _by_session, ("session_id", "body"), for_export=_unless_hidden),
+    UserTable(schema.runs, _by_session, ("id", "session_id", "node", "status", "prompt", "usage", "created_at")),
+    UserTable(schema.interrupts, _by_session, ("id", "run_id", "kind", "message", "arguments", "status", "answer")),
+    UserTable(schema.feedback, _given_feedback, ("id", "run_id", "rating", "comment", "correction", "created_at")),
+    UserTable(schema.stored_agents, _created_agents, ("name", "definition"), for_export=_without_webhooks),
+    UserTable(schema.firings, _unstarted_firings),
+    UserTable(schema.outbox, _by_session),
+    UserTable(schema.api_keys, _by_owner, ("id", "roles", "created_at", "last_used_at", "revoked_at"), "keep"),
+    UserTable(audit, _by_owner, ("at", "action", "target", "content"), ("content", "note")),
+    UserTable(audit, _as_actor, on_erasure=("note",)),
+    UserTable(schema.ledger, _by_owner, ("at", "run_id", "agent", "model", "input_tokens", "output_tokens"), "keep"),
+)
+
+WITHOUT_USER_TEXT = (
+    schema.processes,
+    schema.shared_timestamps,
+    schema.daily_usage,
+    schema.daily_spend,
+    schema.reservations,
+)
+
+
+def is_known(connection: Connection, owner: Owner) -> bool:
+    """Whether any table has a row of this user's."""
+    queries = (select(each.key).where(each.rows(connection, each.table, owner)).limit(1) for each in USER_TABLES)
+    return any(connection.execute(query).first() for query in queries)
+
+
+def keys_of_rows(connection: Connection, source: UserTable, owner: Owner) -> Sequence[Any]:
+    """The primary keys of the user's rows, in order."""
+    query = select(source.key).where(source.rows(connection, source.table, owner))
+    return connection.scalars(query.order_by(source.key)).all()
+
+
+def exported_rows(connection: Connection, source: UserTable, keys: Sequence[Any]) -> list[Row]:
+    query = select(*source.table.c[source.exported]).where(source.key.in_(keys)).order_by(source.key)
+    rows = (dict(zip(source.exported, row, strict=True)) for row in connection.execute(query))
+    return list(filter(None, map(source.for_export, rows)))
+
+
+def delete_copies(connection: Connection, owner: Owner) -> None:
+    """Delete the forks that others made of the user's sessions, and the forks of those."""
+    for session_id in list(_copies(connection, owner)):
+        connection.execute(sessions.delete().where(sessions.c.id == session_id))
+
+
+def delete_some_sessions(connection: Connection, owner: Owner) -> int:
+    """Delete a batch of the user's sessions, and return how many."""
+    batch = owner.sessions.where(sessions.c.parent_id.is_(None)).limit(SESSIONS_PER_BATCH)
+    return connection.execute(sessions.delete().where(sessions.c.id.in_(batch))).rowcount
+
+
+def erase(connection: Connection, owner: Owner) -> None:
+    """Remove what the tables hold of the user's text."""
+    delete_copies(connection, owner)
+    for each in reversed(USER_TABLES):
+        if each.on_erasure == "delete":
+            connection.execute(each.table.delete().where(each.rows(connection, each.table, owner)))
+        elif each.on_erasure != "keep":
+            emptied = each.table.update().values(dict.fromkeys(each.on_erasure))
+            connection.execute(emptied.where(each.rows(connection, each.table, owner)))
+
+
+def _copies(connection: Connection, owner: Owner) -> Iterator[str]:
+    # The audit log still names the user's sessions, and the forks of them, that have been deleted.
+    logged = select(audit.c.target).where(owner.of(audit), audit.c.action.startswith("session."))
+    forks = select(sessions.c.id).where(sessions.c.workspace == owner.workspace, sessions.c.user != owner.user)
+    sources = (
+        sessions.c.forked_from.in_(owner.sessions) | sessions.c.forked_from.in_(logged) | sessions.c.id.in_(logged)
+    )
+    while found := connection.scalars(forks.where(sources)).all():
+        yield from found
+        sources = sessions.c.forked_from.in_(found)
