@@ -1,9 +1,12 @@
 import re
+import sqlite3
+import textwrap
+from contextlib import closing
 
 import pytest
 
 from tests.support import shop
-from tests.support.daemon import run_cli, wait_until
+from tests.support.daemon import run_cli, wait_until, write_manifest
 from tests.support.upstream import Call, Hold, Say, script
 
 QUESTION = "[e]dit the arguments: "
@@ -65,3 +68,31 @@ def test_a_waiting_session_asks_on_opening_and_goes_on_when_another_client_answe
     assert (screen.wait(), shop.ledger(config.parent)) == (0, [])
     (request,) = upstream.requests_for("still there?")
     assert "not today" in str(request.messages) and "forget me" not in str(request.messages)
+
+
+@pytest.mark.slow
+def test_a_chat_steers_its_turn_and_goes_on_while_someone_else_is_asked(tmp_path, on_terminal, upstream):
+    desk = """
+        agents:
+          desk:
+            model: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: unused}
+            tools: [{import_path: shop.refund, approver_role: finance}]
+    """
+    manager = "server: {local_user: {roles: [admin, finance]}}\n" + textwrap.dedent(desk)
+    config, db = write_manifest(tmp_path, desk, {"manager.yml": manager}), f"--db=sqlite:///{tmp_path}/shop.db"
+    screen, hold = on_terminal("chat", config, db), Hold()
+    screen.answer("> ", script(hold))
+    screen.answer("so far", "/steer in French")
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        wait_until(lambda: database.execute("SELECT * FROM steering").fetchall())
+    upstream.release(hold)
+    screen.expect("desk says: in French")
+
+    screen.answer("> ", refund(7))
+    screen.expect("This waits for someone with the role 'finance'.")
+    screen.answer("> ", "any news?")
+    screen.expect("desk says: any news?")
+    run_cli("approvals", "approve", tmp_path / "manager.yml", re.search(r"approval (\w+)\)", screen.text)[1], db)
+    screen.expect("outcome: refunded order 7")
+    screen.answer("> ", "/quit")
+    assert (screen.wait(), QUESTION in screen.text, shop.ledger(tmp_path)) == (0, False, ["refund 7"])

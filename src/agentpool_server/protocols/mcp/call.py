@@ -444,9 +444,10 @@ def _ways_to_answer(interrupt: Interrupt, service: PoolService, client: McpClien
 
 
 def _result(run: Run, texts: list[str], **fields: Any) -> CallToolResult:
-    earlier = [f"Since the last call, {run.node} has said: {text}" for text in run.missed_replies]
+    first, *rest = texts
+    texts = ["\n\n".join(filter(None, [*run.missed_replies, first])), *rest]
     return CallToolResult(
-        content=[TextContent(text=text) for text in [*earlier, *texts] if text],
+        content=[TextContent(text=text) for text in texts if text],
         structured_content={"session_id": run.session_id, "run_id": run.id, "status": run.status, **fields},
         is_error="output" not in fields,
     )
