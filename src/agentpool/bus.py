@@ -18,7 +18,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, Unavailable
-from agentpool.events import Ending, Event, InterruptClosed, RunFailed, RunWaiting
+from agentpool.events import Ending, Event, InterruptClosed, ReasoningDelta, RunFailed, RunWaiting, TextDelta
 from agentpool.interrupts import Interrupt
 from agentpool.messages import now
 from agentpool.observability.observer import RunObserver
@@ -36,6 +36,10 @@ Ts = TypeVarTuple("Ts")
 
 FLUSH_AFTER = 0.04
 TAIL_LENGTH = 1024
+SMALL_BATCH = 8
+"""A batch of at most this many deltas takes more room for its row than for its text."""
+MERGE_AT_LEAST, MERGE_AT_MOST = 3, 15
+"""How many small batches the next batch replaces."""
 
 NOT_OWNED = "This process no longer owns the run."
 NOT_STORED = Failure("interrupted", "The run was stopped because it could not be stored.")
@@ -58,6 +62,7 @@ class RunLog:
         self._writer = writer
         self._on_lost: Callable[[], object] | None = on_lost
         self._tail: list[EventRecord] = []
+        self._small_batches: list[list[Event]] = []
         self._changes = RunChanges(run.id, run.session_id, run.epoch)
 
     @property
@@ -110,6 +115,8 @@ class RunLog:
         taken.position = self.position + has_unpublished
         if "status" in taken.run:
             taken.run["position"] = taken.position
+        if taken.events:
+            self._merge_small_batches(taken)
         return taken
 
     def trim_tail(self, position: int) -> None:
@@ -127,6 +134,17 @@ class RunLog:
         self._writer.remove(self)
         if self._on_lost:
             self._on_lost()
+
+    def _merge_small_batches(self, taken: RunChanges) -> None:
+        """A slow stream stores a row for nearly each token. Now and then, one row takes the place of those."""
+        stored, events = self._small_batches, taken.events
+        is_small = len(events) <= SMALL_BATCH and all(isinstance(e, TextDelta | ReasoningDelta) for e in events)
+        if is_small and len(stored) < MERGE_AT_MOST:
+            stored.append(events)
+            return
+        if len(stored) >= MERGE_AT_LEAST:
+            taken.events, taken.replaces_batches = [*chain(*stored), *events], True
+        stored.clear()
 
     def _publish(self, event: Event) -> None:
         self.position += 1

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 from agentpool.errors import Failure, InvalidRequest
 from agentpool.events import Ending, Event, RunCancelled, RunCompleted, RunFailed
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Reply, Usage
+from agentpool.messages import Message, Reply, Usage
 from agentpool.requests import Caller
 
 T = TypeVar("T")
@@ -84,6 +84,16 @@ class Session:
     """The runs that waited for someone else's answer, and whose outcome the owner's client may not have seen."""
     created_at: datetime
     updated_at: datetime
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FoundSession(Session):
+    """A result of a search."""
+
+    message: Message | None
+    """The first message that holds the phrase. None if only the title or alias does."""
+    excerpt: str | None
+    """The part of that message around the phrase."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

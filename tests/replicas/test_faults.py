@@ -7,10 +7,13 @@ import os
 import signal
 import uuid
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 
 import httpx2
 import pytest
+from pydantic import TypeAdapter
 
+from agentpool.store.event_batches import StoredBatch, unpack
 from tests.support import shop
 from tests.support.daemon import DEADLINE, async_wait_until, write_manifest
 from tests.support.postgres import Postgres, query
@@ -90,7 +93,7 @@ async def read_events(http, run_id, seen, via=""):
 
 def stored_events(replicas, run_id):
     batches = query(replicas.db, "SELECT batch FROM events WHERE run_id = %s ORDER BY position", [run_id])
-    return [event for (batch,) in batches for event in json.loads(batch)]
+    return [asdict(event) for (batch,) in batches for event in unpack(TypeAdapter(StoredBatch).validate_json(batch))]
 
 
 def has_stored(replicas, run_id, text):

@@ -1,34 +1,130 @@
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
 from agentpool import AgentPool
-from agentpool.store import runs, sessions
-from tests.support.runs import outcome_of, submit
+from agentpool.messages import Message
+from agentpool.requests import Caller
+from agentpool.store import runs, search, search_index, sessions
+from tests.support.daemon import async_wait_until
+from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, Say, script
 
 
-async def test_a_search_leaves_out_undone_turns_until_they_are_restored(store):
+class Searcher:
+    """Searches in each of the three ways, which must agree: directly, through the index, and session by session."""
+
+    def __init__(self, pool, monkeypatch):
+        self.pool, self.sessions, self._monkeypatch = pool, pool.service.sessions, monkeypatch
+
+    async def add(self, alias, *texts, caller=LOCAL, title=None):
+        await self.sessions.create(caller, alias=alias, title=title)
+        await self.sessions.append(caller, alias, [Message.user(text) for text in texts])
+
+    async def find(self, *phrases, caller=LOCAL):
+        """For each phrase, the aliases of the sessions that it finds."""
+
+        async def find_all():
+            pages = [await self.sessions.search(caller, phrase) for phrase in phrases]
+            return [" ".join(session.alias for session in page.items) for page in pages]
+
+        found = await find_all()
+        with self._monkeypatch.context() as patch:
+            patch.setattr(search_index, "BACKLOG", 0)
+            patch.setattr(search_index, "SETTLED_AFTER", timedelta(0))
+            assert await find_all() == found
+            patch.setattr(search, "MAX_ENTRIES", 0)
+            assert await find_all() == found
+        return found
+
+
+@pytest.fixture
+async def searcher(store, monkeypatch):
     async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=store.url) as pool:
-        host = pool.get_context()
-        caller, folder = host.local_caller, await host.folder(host.local_caller, None)
-
-        async def found(phrase):
-            return len((await pool.service.sessions.search(caller, phrase)).items)
-
-        for prompt in "apples", "pears":
-            await pool["desk"].run(prompt, session_id="s")
-        first, _, second, _ = await pool.service.sessions.messages(caller, "s")
-        await pool.service.sessions.rewind(caller, "s", second.id, folder)
-        assert (await found("apples"), await found("pears")) == (1, 0)
-        await pool.service.sessions.rewind(caller, "s", first.id, folder)
-        assert await found("said: apples") == 0
-        await pool.service.sessions.rewind(caller, "s", None, folder)
-        assert await found("pears") == 1
+        yield Searcher(pool, monkeypatch)
 
 
-async def test_a_search_ignores_the_case_of_any_letter(store):
-    async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=store.url) as pool:
-        for prompt in "Hello", "Ärger (groß) ΛΩΔ", "Other":
-            await pool["desk"].run(prompt, session_id="s" if prompt != "Other" else None)
-        for phrase, count in ("äRGER (groß)", 1), ("λωδ", 1), ("λωλ", 0):
-            assert len((await pool.service.sessions.search(pool.get_context().local_caller, phrase)).items) == count
+async def test_a_phrase_is_found_from_the_start_of_a_word_in_any_case_and_script(searcher, store):
+    await searcher.add("de", "Hello", "Ärger in der STRASSE (groß)")
+    await searcher.add("el", "οδός ΛΩΔ, Привет", title="İstanbul")
+    await searcher.add("zh", "我想申请退款。🙂", 'A pot for 50%, "red" OR\nblue*')
+    expected = {
+        "äRGER in": "de",
+        "straße (GROSS)": "de",
+        "Ärger in d": "de",
+        "rger": "",
+        "Hello Ärger": "",
+        "ΟΔΟΣ λωδ": "el",
+        "ПРИВ": "el",
+        "istanbul": "el",
+        "EL": "el",
+        "请退": "zh",
+        "退请": "",
+        "🙂": "zh",
+        "for 50%": "zh",
+        "for 50$": "",
+        '"RED" or blue*': "zh",
+        "p": "zh",
+        "' & !(": "",
+        "role": "",
+    }
+    assert dict(zip(expected, await searcher.find(*expected), strict=True)) == expected
+    assert store.sql("SELECT count(*) FROM search_entries") == [(8,)]
+
+
+async def test_a_result_has_the_first_matching_message_and_a_page_follows_the_last(searcher):
+    await searcher.add("old", "nothing", "Straße " * 40 + "a blue teapot " + "filler " * 40, "another teapot")
+    await searcher.add("new", "nothing", title="Teapots")
+    first = await searcher.sessions.search(LOCAL, "TEAPOT", limit=1)
+    second = await searcher.sessions.search(LOCAL, "TEAPOT", limit=1, after=first.next)
+    (named,), (said,) = first.items, second.items
+    assert (named.alias, named.message, second.next) == ("new", None, None)
+    assert said.message == (await searcher.sessions.messages(LOCAL, "old"))[1]
+    assert said.excerpt[0] == said.excerpt[-1] == "…" and said.excerpt.index("teapot") == search.EXCERPT_MARGIN + 1
+
+
+async def test_a_search_finds_only_what_its_caller_may_see(searcher):
+    ann, bob, stranger = Caller("ann"), Caller("bob"), Caller("ann", "elsewhere", ("admin",))
+    for alias, caller in ("anns", ann), ("bobs", bob), ("strangers", stranger):
+        await searcher.add(alias, "a secret", caller=caller)
+    found = [await searcher.find("secret", caller=caller) for caller in (ann, LOCAL, stranger)]
+    assert found == [["anns"], ["bobs anns"], ["strangers"]]
+
+
+async def test_the_index_follows_changes_and_keeps_nothing_of_what_was_removed(searcher, store):
+    await searcher.add("s", "apples", "pears", title="plums")
+    assert await searcher.find("apples", "plums") == ["s", "s"]
+    await searcher.sessions.update(LOCAL, "s", title="figs")
+    figs = Message.user("dates").parts
+    await searcher.sessions.revise(LOCAL, "s", lambda m: replace(m, parts=figs) if m.text == "apples" else None)
+    assert store.sql("SELECT terms FROM search_entries") == []
+    assert await searcher.find("apples", "pears", "plums", "figs", "dates") == ["", "", "", "s", "s"]
+    await searcher.sessions.delete(LOCAL, "s")
+    assert store.sql("SELECT terms FROM search_entries") == []
+    if store.path:
+        assert store.sql("SELECT rowid FROM search_index('dates OR figs OR apples')") == []
+
+
+async def test_a_search_leaves_out_undone_turns_until_they_are_restored(searcher):
+    folder = await searcher.pool.get_context().folder(LOCAL, None)
+    for prompt in "apples", "pears":
+        await searcher.pool["desk"].run(prompt, session_id="s")
+    first, _, second, _ = await searcher.sessions.messages(LOCAL, "s")
+    await searcher.sessions.rewind(LOCAL, "s", second.id, folder)
+    assert await searcher.find("apples", "pears") == ["s", ""]
+    await searcher.sessions.rewind(LOCAL, "s", first.id, folder)
+    assert await searcher.find("said: apples") == [""]
+    await searcher.sessions.rewind(LOCAL, "s", None, folder)
+    assert await searcher.find("pears") == ["s"]
+
+
+async def test_a_running_pool_indexes_by_itself(store, monkeypatch):
+    monkeypatch.setattr(search_index, "INTERVAL", 0.01)
+    monkeypatch.setattr(search_index, "ROWS_PER_BATCH", 2)
+    async with AgentPool(db=store.url) as pool:
+        await Searcher(pool, monkeypatch).add("s", *"abcde")
+        await async_wait_until(lambda: store.sql("SELECT count(message_number) FROM search_entries") == [(5,)])
 
 
 async def test_ids_lead_back_to_their_run_and_workspace(pool):

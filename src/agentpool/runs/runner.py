@@ -30,7 +30,7 @@ from agentpool.runs.limits import RateLimiter
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import audit, interrupts, processes, runs, sessions
+from agentpool.store import audit, interrupts, processes, runs, search_index, sessions
 from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, NOT_RUNNING, Database
 
 HEARTBEAT_INTERVAL = 3
@@ -325,7 +325,8 @@ class Runner:
         self._database.repeat(beat, HEARTBEAT_INTERVAL)
         self._database.on_change, self._database.on_topics = self._dispatcher.wake, self._dispatcher.on_topics_changed
         self._database.on_run_end = self._host().observer.metrics.count_ending
-        tasks = [asyncio.create_task(self._dispatcher.serve()), asyncio.create_task(self._maintenance.serve())]
+        loops = self._dispatcher.serve(), self._maintenance.serve(), search_index.keep_up(self._database)
+        tasks = [asyncio.create_task(loop) for loop in loops]
         self._running = True
         try:
             yield

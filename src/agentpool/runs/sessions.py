@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,13 +18,13 @@ from sqlalchemy import Connection
 from agentpool.agents.builtins.interaction import latest_plan
 from agentpool.environment.folders import SessionFolder, session_folder
 from agentpool.environment.reverts import net_changes, redo_changes, undo_changes
-from agentpool.errors import AgentPoolError, Conflict, Failure, InvalidRequest, NotFound
+from agentpool.errors import AgentPoolError, Conflict, Failure, InvalidRequest, NotFound, Unavailable
 from agentpool.events import PlanEntry
 from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
-from agentpool.records import Page, Run, Session
+from agentpool.records import FoundSession, Page, Run, Session
 from agentpool.requests import Caller
-from agentpool.store import audit, runs, sessions, transcripts
+from agentpool.store import audit, runs, search, search_index, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
 
@@ -110,9 +111,11 @@ class SessionService:
 
     async def search(
         self, caller: Caller, phrase: str, *, node: str | None = None, after: str | None = None, limit: int = 50
-    ) -> Page[Session]:
+    ) -> Page[FoundSession]:
         """Like `recent`, but only the sessions whose title, alias or messages contain the phrase."""
-        page = await self._database.read(sessions.search, caller, phrase, node=node, after=after, limit=limit)
+        with suppress(Unavailable):  # what is not indexed is searched too, only more slowly
+            await search_index.catch_up(self._database)
+        page = await self._database.read(search.find_sessions, caller, phrase, node=node, after=after, limit=limit)
         await audit.record_listing(self._database, caller, (session.id for session in page.items))
         return page
 

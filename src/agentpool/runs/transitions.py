@@ -92,7 +92,9 @@ def submit(
         ahead = _reject_waiting_runs(connection, session, request.caller)
         is_busy = any(run.status != "waiting" for run in ahead)
         commit_rewind(connection, session)
-        sessions.update(connection, session.id, node=request.node, title=title)
+        sessions.update(
+            connection, session.id, node=request.node, **({"title": title} if title != session.title else {})
+        )
         transcript = MessageTail([]) if is_busy else transcripts.tail(connection, session.id, [run.id for run in ahead])
     if queued := is_busy or not capacity.admits(connection, session):
         capacity.check_queue(connection, session, ahead)

@@ -16,6 +16,7 @@ from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.requests import RunOptions
 from agentpool.store import interrupts, ledger, locks, notes, runs, schema, sessions, steering, transcripts
 from agentpool.store.database import NEW_INTERRUPTS, announce
+from agentpool.store.event_batches import pack, unpack
 from agentpool.store.journal import Journal, is_checkpoint
 from agentpool.store.ledger import LedgerEntry
 from agentpool.store.schema import events, journal
@@ -38,6 +39,13 @@ _INSERT_IF_OWNED = PreparedStatement(
     )
 )
 _EPOCHS = select(schema.runs.c.id, schema.runs.c.epoch).where(schema.runs.c.id.in_(bindparam("ids", expanding=True)))
+_DELETE_BATCHES = PreparedStatement(
+    events.delete().where(
+        events.c.run_id == bindparam("run"),
+        events.c.position > bindparam("after"),
+        events.c.position < bindparam("before"),
+    )
+)
 _DELETE_ENTRY = PreparedStatement(
     journal.delete().where(journal.c.run_id == bindparam("run_id"), journal.c.key == bindparam("key"))
 )
@@ -59,6 +67,8 @@ class RunChanges:
     position: int = 0
     """The position of the last of `events`."""
     events: list[Event] = field(default_factory=_no_items)
+    replaces_batches: bool = False
+    """Whether `events` begins with events that are already stored, whose rows this batch replaces."""
     children: list[Session] = field(default_factory=_no_items)
     messages: list[tuple[str, Message]] = field(default_factory=_no_items)
     revisions: dict[tuple[str, str], Message | None] = field(default_factory=_no_keys)
@@ -98,7 +108,7 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
     locks.lock_sessions(connection, {changes.session_id for changes in all_changes})
     owned, steered = all_changes, list[RunChanges]()
     batches = [
-        {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": c.events, "ends": c.ends_run}
+        {"run": c.run_id, "epoch": c.epoch, "position": c.position, "batch": pack(c.events), "ends": c.ends_run}
         for c in owned
         if c.events
     ]
@@ -107,6 +117,9 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
         current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
         owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
         steered = [changes for changes in owned if changes.ends_run and steering.pending(connection, changes.run_id)]
+    if merged := [changes for changes in owned if changes.replaces_batches]:
+        spans = [{"run": c.run_id, "after": c.position - len(c.events), "before": c.position} for c in merged]
+        _DELETE_BATCHES.execute(connection, spans)
     _write_other_rows(connection, [changes for changes in owned if changes.has_other_rows and changes not in steered])
     requeued = {changes.run_id for changes in steered if _end_or_requeue(connection, changes)}
     if entries := [entry for changes in all_changes for entry in changes.ledger]:
@@ -119,7 +132,7 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
 
 def write(connection: Connection, *owned: RunChanges) -> None:
     """Store changes without checking the epoch, for a caller that has checked it in this transaction."""
-    if batches := [{"run_id": c.run_id, "position": c.position, "batch": c.events} for c in owned if c.events]:
+    if batches := [{"run_id": c.run_id, "position": c.position, "batch": pack(c.events)} for c in owned if c.events]:
         connection.execute(_INSERT, batches)
     _write_other_rows(connection, owned)
 
@@ -127,9 +140,10 @@ def write(connection: Connection, *owned: RunChanges) -> None:
 def read(connection: Connection, run_id: str, after: int) -> list[tuple[int, Event]]:
     """The next events after a position, each with its own position."""
     query = select(events.c.position, events.c.batch).where(events.c.run_id == run_id, events.c.position > after)
+    rows = connection.execute(query.order_by(events.c.position).limit(BATCHES_PER_READ))
     return [
         (position, event)
-        for last, batch in connection.execute(query.order_by(events.c.position).limit(BATCHES_PER_READ))
+        for last, batch in ((row.position, unpack(row.batch)) for row in rows)
         for position, event in enumerate(batch, last - len(batch) + 1)
         if position > after
     ]

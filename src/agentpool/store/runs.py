@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -20,14 +21,19 @@ from agentpool.store import interrupts, locks
 from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
-from agentpool.store.sessions import contains, visible_to
+from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, Row, fetch_page
 
 _IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
 _FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
 _SELECT = select(*(runs.c[name] for name in _FIELDS))
-_INSERT = PreparedStatement(runs.insert())
+_OWNER = select(sessions).where(sessions.c.id == bindparam("owned_like"))
+_INSERT = PreparedStatement(
+    runs.insert().values(
+        {name: _OWNER.with_only_columns(sessions.c[name]).scalar_subquery() for name in ("workspace", "user")}
+    )
+)
 _UPDATE = PreparedStatement(runs.update().where(runs.c.id == bindparam("run")))
 _BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
@@ -48,6 +54,7 @@ class RunTotals:
 
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
     row = {name: getattr(run, name) for name in _FIELDS}
+    row["owned_like"] = run.session_id
     row["options"] = None if request.options == _NO_OPTIONS else request.options
     _INSERT.execute(connection, [{**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint}])
     locks.number_at_commit(connection, run.id)
@@ -185,13 +192,13 @@ def created_after(connection: Connection, caller: Caller, after: int | None) -> 
 
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
     """The caller's runs that match, newest first."""
-    query = _SELECT.join(sessions).where(visible_to(caller), *_conditions(**filters))
+    query = _SELECT.where(*_conditions(caller, **filters))
     to_run = partial(_with_interrupts, connection)
     return fetch_page(connection, query, runs.c.number, to_run, after=after, limit=limit, newest_first=True)
 
 
 def count(connection: Connection, caller: Caller, **filters: Any) -> int:
-    query = select(func.count()).select_from(runs.join(sessions)).where(visible_to(caller), *_conditions(**filters))
+    query = select(func.count()).select_from(runs).where(*_conditions(caller, **filters))
     return connection.execute(query).scalar_one()
 
 
@@ -226,7 +233,7 @@ def totals(connection: Connection, caller: Caller, node: str) -> RunTotals:
         func.avg(case((runs.c.status != "cancelled", microseconds))),
         func.max(runs.c.created_at),
     )
-    found = connection.execute(query.select_from(runs.join(sessions)).where(visible_to(caller), runs.c.node == node))
+    found = connection.execute(query.select_from(runs).where(*_conditions(caller, node=node)))
     count, completed, failed, mean, last = found.one()
     if mean is not None:
         mean = float(mean) - _microseconds_waited(connection, caller, node) / (completed + failed)
@@ -264,25 +271,41 @@ def messages_of(connection: Connection, run_ids: Collection[str]) -> Iterator[tu
 
 
 def _conditions(
+    caller: Caller,
     changed_since: datetime | None = None,
     phrase: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
     **equal: str | None,
 ) -> list[ColumnElement[bool]]:
-    """A filter that is None matches every run."""
+    """The conditions for the caller's runs. A filter that is None matches every run."""
     conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
     if phrase is not None:
-        conditions.append(contains(runs.c.prompt, phrase))
+        conditions.append(_contains(runs.c.prompt, phrase))
     if since is not None:
         conditions.append(runs.c.created_at >= since)
     if until is not None:
         conditions.append(runs.c.created_at < until)
+    if equal.get("session_id") is None:
+        conditions.append(runs.c.workspace == caller.workspace)
+        conditions += [] if caller.is_admin else [runs.c.user == caller.user]
+    else:  # with a condition on the run's own workspace, SQLite would read that index instead of the session's
+        conditions.append(exists().where(sessions.c.id == equal["session_id"], visible_to(caller)))
     if changed_since is not None:
+        conditions.append(runs.c.ended_at.is_(None) | (runs.c.ended_at >= changed_since))  # decided in the index
         asked_at = select(func.max(interrupt_rows.c.created_at)).where(interrupt_rows.c.run_id == runs.c.id)
         changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
         conditions.append(changed_at >= changed_since)
     return conditions
+
+
+def _contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
+    """A case-insensitive match. SQLite's LIKE ignores the case of ASCII letters only."""
+    if all(letter.isascii() or letter.lower() == letter.upper() for letter in text):
+        return column.icontains(text, autoescape=True)
+    cases = (sorted({form for form in (letter, letter.lower(), letter.upper()) if len(form) == 1}) for letter in text)
+    pattern = "".join(f"[{''.join(forms)}]" if len(forms) > 1 else re.escape(forms[0]) for forms in cases)
+    return column.regexp_match(pattern)
 
 
 def _fetch(connection: Connection, query: Executable) -> list[Run]:

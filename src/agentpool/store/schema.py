@@ -8,15 +8,16 @@ from __future__ import annotations
 import json
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Discriminator, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
     ColumnElement,
+    Connection,
     Dialect,
     ForeignKey,
     Index,
@@ -26,18 +27,20 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     and_,
+    event,
+    false,
     text,
 )
 
 from agentpool.decoding import well_formed
 from agentpool.errors import Failure, InvalidRequest
-from agentpool.events import Event
 from agentpool.interrupts import Answer
 from agentpool.messages import FileChange, Message, Reply, Usage, as_json
 from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
+from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0007"
+REVISION = "0008"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -122,6 +125,12 @@ def _partial(condition: str) -> dict[str, Any]:
 
 
 UNFINISHED = "ended_at IS NULL"
+NOT_INDEXED = "is_indexed = FALSE"
+SEARCH_VECTOR = "array_to_tsvector(string_to_array(btrim(terms), ' '))"
+
+# The last columns of an index, which let a list be filtered, and totals be summed, without reading the table.
+_SESSION_FILTERS = "updated_at", "id", "node", "cwd"
+_RUN_FILTERS = "status", "origin", "created_at", "ended_at"
 
 metadata = MetaData()
 
@@ -145,8 +154,11 @@ sessions = Table(
     Column("created_at", TimestampColumn, nullable=False),
     Column("updated_at", TimestampColumn, nullable=False),
     Column("unseen_runs", JsonColumn(tuple[str, ...]), nullable=False, server_default="[]"),
+    Column("is_indexed", Boolean, nullable=False, server_default=false()),  # its title and alias, for search
     Index("sessions_alias", "workspace", "user", "alias", unique=True, **_partial("alias IS NOT NULL")),
-    Index("sessions_recent", "workspace", "updated_at", "id", **_partial("parent_id IS NULL")),
+    Index("sessions_recent", "workspace", *_SESSION_FILTERS, **_partial("parent_id IS NULL")),
+    Index("sessions_of_user", "workspace", "user", *_SESSION_FILTERS, **_partial("parent_id IS NULL")),
+    Index("sessions_to_index", "updated_at", **_partial(NOT_INDEXED)),
     Index("sessions_children", "parent_id", **_partial("parent_id IS NOT NULL")),
     Index("sessions_forks", "forked_from", **_partial("forked_from IS NOT NULL")),
 )
@@ -161,9 +173,43 @@ messages = Table(
     Column("body", JsonColumn(Message), nullable=False),
     Column("replaced_by", Text),  # the run of the edit
     Column("kind", Text),
+    Column("is_indexed", Boolean, nullable=False, server_default=false()),  # for search
+    Index("messages_to_index", "number", **_partial(NOT_INDEXED)),
     Index("messages_of_session", "session_id", "number"),
     Index("messages_by_kind", "session_id", "kind", "number", **_partial("kind IS NOT NULL")),
 )
+
+search_entries = Table(
+    "search_entries",
+    metadata,
+    _number_column(),
+    Column("session_id", Text, nullable=False),  # not a foreign key, or indexing would wait for the session's lock
+    Column("message_number", messages.c.number.type, ForeignKey("messages.number", ondelete="CASCADE")),
+    Column("named_session_id", Text, ForeignKey("sessions.id", ondelete="CASCADE")),  # set for a title and alias
+    Column("terms", Text, nullable=False),
+    Index("search_entries_of_session", "session_id"),
+    Index("search_entries_of_message", "message_number", **_partial("message_number IS NOT NULL")),
+    Index("search_entries_of_name", "named_session_id", **_partial("named_session_id IS NOT NULL")),
+)
+
+_SEARCH_INDEX = {
+    "sqlite": [
+        "CREATE VIRTUAL TABLE search_index"
+        " USING fts5(terms, content=search_entries, content_rowid=number, tokenize=ascii, columnsize=0)",
+        "CREATE TRIGGER search_entry_added AFTER INSERT ON search_entries BEGIN"
+        " INSERT INTO search_index (rowid, terms) VALUES (new.number, new.terms); END",
+        "CREATE TRIGGER search_entry_deleted AFTER DELETE ON search_entries BEGIN"
+        " INSERT INTO search_index (search_index, rowid, terms) VALUES ('delete', old.number, old.terms); END",
+    ],
+    "postgresql": [f"CREATE INDEX search_index ON search_entries USING gin ({SEARCH_VECTOR})"],
+}
+
+
+@event.listens_for(search_entries, "after_create")
+def create_search_index(table: Table, connection: Connection, **_: Any) -> None:
+    for statement in _SEARCH_INDEX[connection.dialect.name]:
+        connection.exec_driver_sql(statement)
+
 
 runs = Table(
     "runs",
@@ -193,7 +239,12 @@ runs = Table(
     Column("process_id", Text),
     Column("cancel_requested", Boolean, nullable=False),
     Column("recoveries", Integer, nullable=False),
+    Column("workspace", TextColumn, nullable=False, server_default=""),  # these two repeat the session's owner
+    Column("user", TextColumn, nullable=False, server_default=""),
     Index("runs_of_session", "session_id", "number"),
+    Index("runs_of_workspace", "workspace", "number", *_RUN_FILTERS),
+    Index("runs_of_user", "workspace", "user", "number", "node", *_RUN_FILTERS, "started_at"),
+    Index("runs_of_node", "workspace", "node", "number", "user", *_RUN_FILTERS, "started_at"),
     Index("runs_one_running", "session_id", unique=True, **_partial("status = 'running'")),
     Index("runs_unfinished", "session_id", "number", **_partial(UNFINISHED)),
     Index("runs_idempotency", "idempotency_key", unique=True, **_partial("idempotency_key IS NOT NULL")),
@@ -205,7 +256,7 @@ events = Table(
     metadata,
     _foreign_key("run_id", "runs", primary_key=True),
     Column("position", BigInteger, primary_key=True, autoincrement=False),  # the position of the batch's last event
-    Column("batch", JsonColumn(list[Annotated[Event, Discriminator("type")]]), nullable=False),
+    Column("batch", JsonColumn(StoredBatch), nullable=False),
 )
 
 journal = Table(

@@ -1,14 +1,12 @@
-"""The sessions table: lookups by owner, search, and the command line's lookups across workspaces."""
+"""The sessions table: lookups by owner, and the command line's lookups across workspaces."""
 
 from __future__ import annotations
 
-import json
-import re
 from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Text, and_, bindparam, exists, select, tuple_, type_coerce
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, exists, select, tuple_
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.ids import new_id
@@ -17,7 +15,7 @@ from agentpool.records import Page, Session
 from agentpool.requests import Caller
 from agentpool.store import locks
 from agentpool.store.locks import SessionLookup
-from agentpool.store.schema import EPOCH, MICROSECOND, interrupts, messages, notes, runs, sessions
+from agentpool.store.schema import EPOCH, MICROSECOND, interrupts, messages, notes, runs, search_entries, sessions
 from agentpool.store.statements import PreparedStatement, Row, make_page, parse_marker
 
 MAX_ALIAS = 256
@@ -119,6 +117,9 @@ def children_and_forks(connection: Connection, caller: Caller, session_id: str) 
 
 
 def update(connection: Connection, session_id: str, **values: Any) -> None:
+    if "title" in values or "alias" in values:
+        connection.execute(search_entries.delete().where(search_entries.c.named_session_id == session_id))
+        values["is_indexed"] = False
     _UPDATE.execute(connection, [{"session": session_id, "updated_at": now(), **values}])
 
 
@@ -142,45 +143,6 @@ def prune(connection: Connection, unused_since: datetime) -> int:
     found = connection.scalars(old.limit(SESSIONS_PER_PRUNE).with_for_update(skip_locked=True)).all()
     connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
     return len(found)
-
-
-def search(
-    connection: Connection, caller: Caller, phrase: str, *, node: str | None, after: str | None, limit: int
-) -> Page[Session]:
-    """The sessions whose title, alias or messages contain the phrase. A short page need not be the last."""
-    named = contains(sessions.c.title, phrase) | contains(sessions.c.alias, phrase)
-    candidates = named | exists().where(messages.c.session_id == sessions.c.id, _body_contains(phrase))
-    page = recent(connection, caller, node=node, cwd=None, after=after, limit=limit, where=candidates)
-    return Page([session for session in page.items if _shows_phrase(connection, session, phrase)], page.next)
-
-
-def _body_contains(phrase: str) -> ColumnElement[bool]:
-    """A prefilter: it also matches JSON keys and hidden messages, which `_shows_phrase` then rules out."""
-    return contains(type_coerce(messages.c.body, Text), json.dumps(phrase, ensure_ascii=False)[1:-1])
-
-
-def contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
-    """A case-insensitive match. SQLite's LIKE ignores the case of ASCII letters only."""
-    if all(letter.isascii() or letter.lower() == letter.upper() for letter in text):
-        return column.icontains(text, autoescape=True)
-    cases = (sorted({form for form in (letter, letter.lower(), letter.upper()) if len(form) == 1}) for letter in text)
-    pattern = "".join(f"[{''.join(forms)}]" if len(forms) > 1 else re.escape(forms[0]) for forms in cases)
-    return column.regexp_match(pattern)
-
-
-def _shows_phrase(connection: Connection, session: Session, phrase: str) -> bool:
-    wanted = phrase.lower()
-    if any(wanted in name.lower() for name in (session.title, session.alias) if name):
-        return True
-    query = select(messages.c.body).where(messages.c.session_id == session.id, _body_contains(phrase))
-    if session.rewound_to:  # the turns from that message on were undone
-        start = select(messages.c.number).where(
-            messages.c.session_id == session.id, messages.c.id == session.rewound_to
-        )
-        if (first_undone := connection.scalar(start)) is not None:
-            query = query.where(messages.c.number < first_undone)
-    with connection.scalars(query) as found:
-        return any(wanted in message.text.lower() for message in found if not message.is_hidden)
 
 
 def workspace_names(connection: Connection) -> list[str]:

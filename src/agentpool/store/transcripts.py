@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from agentpool.messages import Message
 from agentpool.records import Page
-from agentpool.store.schema import messages
+from agentpool.store.schema import messages, search_entries
 from agentpool.store.statements import PreparedStatement, Row, fetch_page
 
 MessageKind = Literal["summary", "handoff", "imported"]
@@ -148,8 +148,13 @@ def append(connection: Connection, additions: Iterable[tuple[str, Message]]) -> 
 
 def revise(connection: Connection, session_id: str, message_id: str, revised: Message | None) -> None:
     """Overwrite a message, or remove it if `revised` is None."""
-    statement = messages.update().values(body=revised, kind=_kind_of(revised)) if revised else messages.delete()
-    connection.execute(statement.where(messages.c.session_id == session_id, messages.c.id == message_id, _IS_CURRENT))
+    named = messages.c.session_id == session_id, messages.c.id == message_id, _IS_CURRENT
+    if revised is None:
+        connection.execute(messages.delete().where(*named))
+        return
+    connection.execute(messages.update().where(*named).values(body=revised, kind=_kind_of(revised), is_indexed=False))
+    numbers = select(messages.c.number).where(*named)
+    connection.execute(search_entries.delete().where(search_entries.c.message_number.in_(numbers)))
 
 
 def mark_replaced(connection: Connection, session_id: str, message_ids: Sequence[str], run_id: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from agentpool.messages import Message, Usage
-from agentpool.records import Page, Session
+from agentpool.records import FoundSession, Page, Session
 from agentpool_server.rest_api.operations import Alias, JsonObject, Paging, RestBody, RestCall
 
 
@@ -39,12 +39,22 @@ class SessionFilter(Paging):
 
 class SessionSearch(SessionFilter):
     q: str | None = Field(default=None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
-    """A phrase in the title, the alias or a message's text."""
+    """A phrase in the title, the alias or a message's text, from the start of a word on."""
 
 
 class MessageOrder(Paging):
     order: Literal["oldest", "newest"] = "oldest"
     """Which come first."""
+
+
+@dataclass(frozen=True, slots=True)
+class SearchHit:
+    """The first message that holds the phrase. `text` is the part of it around the phrase."""
+
+    message_id: str
+    run_id: str | None
+    role: str
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +72,8 @@ class SessionView:
     forked_at: str | None
     created_at: datetime
     updated_at: datetime
+    hit: SearchHit | None = None
+    """Set in the results of a search, unless only the title or alias matches."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,4 +210,10 @@ def session_view(session: Session) -> SessionView:
         forked_at=session.forked_at,
         created_at=session.created_at,
         updated_at=session.updated_at,
+        hit=_search_hit(session) if isinstance(session, FoundSession) else None,
     )
+
+
+def _search_hit(found: FoundSession) -> SearchHit | None:
+    message = found.message
+    return message and SearchHit(message.id, message.run_id, message.role, found.excerpt or "")
