@@ -58,6 +58,8 @@ class CallApprovals:
     def __init__(self, turn: Turn, tools: Sequence[Tool[Any]], agent_rules: Sequence[ApprovalRules]) -> None:
         self.previews: dict[str, tuple[FileChange, ...]] = {}
         """The file changes that each call's approval shows, by call id."""
+        self.notices: dict[str, str] = {}
+        """What a tool adds to the reason for a call's approval, by call id."""
         self._turn = turn
         self._tools = tools
         self._agent_rules = agent_rules
@@ -134,6 +136,9 @@ class CallApprovals:
             question = {"role": verdict.approver_role, "raised": raised is not None, "shown": _digest(call.arguments)}
             turn.remember(f"{key}.approval", question)
             message, preview = f"{turn.node.name} wants to run {call.name}.", self.previews.get(call.id, ())
+            verdict = replace(
+                verdict, reason=" ".join(filter(None, [verdict.reason, self.notices.get(call.id)])) or None
+            )
             turn.request_approval(key, message, call, verdict, preview=preview, parameters=tool.parameters_json_schema)
             return None
         return True if isinstance(verdict, Allow) else ToolDenied(verdict.reason)

@@ -76,6 +76,11 @@ class ExecutionEnvironment(Protocol):
     refuses, or disconnects during a call, raise an `AgentPoolError`: the model is told, and nothing is repeated.
     """
 
+    @property
+    def has_terminal(self) -> bool:
+        """Whether `run` is available."""
+        ...
+
     async def read_text(self, path: Path) -> str:
         """The whole text, with unsaved changes. Raises `FileNotFoundError` if there is no such file."""
         ...

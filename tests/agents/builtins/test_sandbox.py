@@ -6,15 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx2
 import pytest
 
+from agentpool import AgentPool
 from agentpool.errors import Forbidden
+from agentpool.events import ToolCallFinished
 from agentpool.interrupts import Answer
-from agentpool.requests import Caller
-from tests.support.daemon import async_wait_until, write_manifest
+from agentpool.messages import Message
+from agentpool.requests import Caller, RunRequest
+from tests.support.daemon import DEADLINE, async_wait_until, free_port, run_cli, write_manifest
 from tests.support.programs import require_sandbox
+from tests.support.runs import LOCAL, events_of
 from tests.support.tool_calls import answer, result_of, results_of, start, waiting
-from tests.support.upstream import Call, Calls
+from tests.support.upstream import Call, Calls, Say, script
 
 MANIFEST = """
 model_variants:
@@ -184,3 +189,57 @@ async def test_the_file_tools_do_not_follow_a_link_that_a_command_keeps_making(p
     results = await results_of(pool, Calls(*(Call("read", filePath="d/page.txt") for _ in range(60))))
     await pool.service.runs.cancel(pool.service.local_caller, swapping.id)
     assert "treasure" not in str(results)
+
+
+@pytest.fixture
+def broken_sandbox(tmp_path):
+    """The variables of a machine where bubblewrap is installed, but user namespaces are forbidden."""
+    program = tmp_path / "programs" / "bwrap"
+    program.parent.mkdir()
+    program.write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+
+
+def test_without_a_sandbox_an_admin_must_approve_each_command(start_daemon, config, folder, broken_sandbox):
+    daemon = start_daemon(config, env=broken_sandbox)
+    assert "an admin must approve each command, because bwrap does not work here (bwrap: setting up" in daemon.log
+    with httpx2.Client(base_url=f"{daemon.url}/api/v1", timeout=DEADLINE, trust_env=False) as client:
+        prompt = script(Call("bash", command="cat ../outside.txt"), Say("{result}"))
+        (approval,) = client.post("/agents/desk/invoke", json={"input": prompt}).json()["approvals"]
+        assert (approval["approver_role"], "not confined" in approval["reason"]) == ("admin", True)
+        assert client.post(f"/approvals/{approval['id']}/approve", json={}).json()["output"] == "treasure"
+
+
+async def test_a_required_sandbox_is_never_left_and_must_be_there(config, broken_sandbox):
+    config.write_text(config.read_text().replace("{type: bash}", "{type: bash, sandbox: required}"))
+    refused = run_cli("serve", config, "--port", free_port(), env=broken_sandbox)
+    assert (refused.returncode, "agents.yml:9" in refused.stderr, "user namespaces" in refused.stderr) == (
+        2,
+        True,
+        True,
+    )
+    async with AgentPool(config) as pool:
+        result = await result_of(pool, Call("bash", command="cat ../outside.txt", unconfined=True))
+    assert (result.outcome, "no command may leave" in result.content) == ("failed", True)
+
+
+async def test_the_coder_edits_a_project_and_runs_its_tests_without_asking_for_the_shell(
+    tmp_path, upstream, monkeypatch
+):
+    require_sandbox()
+    (tmp_path / "test_sum.py").write_text("def test_sum():\n    assert 1 + 1 == 3\n")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("AGENTPOOL_MODEL", "openai-chat:coder")
+    monkeypatch.setenv("OPENAI_BASE_URL", upstream.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    tests = Call("bash", command="python -B -c 'import test_sum; test_sum.test_sum()'")
+    prompt = script(tests, Call("edit", filePath="test_sum.py", oldString="3", newString="2"), tests, Say("done"))
+    async with AgentPool(Path(__file__).parents[3] / "configs/coder.yml", db="memory") as pool:
+        request = RunRequest(node="coder", messages=(Message.user(prompt),), caller=LOCAL, cwd=str(tmp_path))
+        events = await events_of(pool, await pool.service.runs.submit(request))
+        (approval,) = events[-1].interrupts
+        edited, passed = await answer(pool, {approval.id: Answer(approved=True)})
+    (failed,) = [event.result for event in events if isinstance(event, ToolCallFinished)]
+    assert (approval.tool, "AssertionError" in failed.content) == ("edit", True)
+    assert (edited.outcome, passed.outcome) == ("success", "success")

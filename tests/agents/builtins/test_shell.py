@@ -89,6 +89,8 @@ async def test_only_an_admin_runs_a_command_directly_and_the_session_records_it(
 
 
 class Editor:
+    has_terminal = True
+
     def __init__(self, buffers):
         self.buffers = buffers
         self.is_gone = False
@@ -113,6 +115,17 @@ async def test_an_editor_does_the_io_within_the_servers_limits(pool, folder):
     read, outside, ran = await results_of(pool, *calls, environment=editor, node="open")
     assert (read.content, outside.outcome) == ("1\tunsaved", "failed")
     assert (ran.content.startswith("editor ran ls"), len(ran.content) < 1100) == (True, True)
+
+
+async def test_only_a_command_that_a_person_approved_leaves_the_sandbox_for_the_editors_terminal(pool):
+    editor, call = Editor({}), Call("bash", command="echo confined")
+    assert (await result_of(pool, call, environment=editor)).content == "confined"
+    options = {"node": "careful", "session": "s", "environment": editor}
+    (approval,) = await waiting(pool, call, **options)
+    assert "editor's terminal, not confined" in approval.message
+    (approved,) = await answer(pool, {approval.id: Answer(approved=True, for_session=True)})
+    assert approved.content.startswith("editor ran")
+    assert (await result_of(pool, call, **options)).content == "confined"
 
 
 @pytest.mark.parametrize("gone", [False, True])

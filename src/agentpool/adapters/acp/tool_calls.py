@@ -9,6 +9,7 @@ import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from acp import RequestError, schema
 
 from agentpool.adapters.turns import INVALID_IN_TOOL_NAME, edits_arguments, record_call, update_arguments
 from agentpool.agents.builtins.files import SessionFile, overwrite, preview_write
-from agentpool.agents.builtins.shell import describe_exit, execute_command
+from agentpool.agents.builtins.shell import describe_exit, execute_command, required_approval
 from agentpool.decoding import well_formed
 from agentpool.environment.execution import CommandOutput, CommandResult, ShellCommand
 from agentpool.environment.folders import SessionFolder
@@ -27,7 +28,7 @@ from agentpool.manifest import AcpAgentConfig
 from agentpool.manifest.tools import SandboxConfig, ShellConfig
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json
 from agentpool.nodes.node import Suspended, Turn
-from agentpool.tools.policy import EXTERNAL_RULE, ToolRule
+from agentpool.tools.policy import EXTERNAL_RULE, Floor, ToolRule
 
 ContentBlock = (
     schema.TextContentBlock
@@ -127,11 +128,14 @@ class AcpClientServices:
         await turn.run.refresh_grants()
         # Variables can change what an approved command does. A local program could set them without asking anyway.
         has_remote_env = request.env and self._config.url
-        permitted = None if has_remote_env else self._use_permission(lambda call: call.covers_command(request))
+        floor = partial(required_approval, self._config.sandbox)
+        permitted = (
+            None if has_remote_env or floor({}) else self._use_permission(lambda call: call.covers_command(request))
+        )
         arguments: dict[str, Any] = {"command": _command_line(request)}
         arguments |= {"env": {v.name: v.value for v in request.env}} if request.env else {}
         arguments |= {"cwd": str(cwd)} if cwd != self._folder.root else {}
-        call = permitted or self._approve_synthetic_call(turn, key, "bash", "execute", arguments)
+        call = permitted or self._approve_synthetic_call(turn, key, "bash", "execute", arguments, floor=floor)
         terminal_id = new_id("proc")
         terminal = self.terminals[terminal_id] = AcpTerminal(
             turn, call.id, request, self._folder, cwd, self._config.sandbox
@@ -167,16 +171,23 @@ class AcpClientServices:
         return call
 
     def _approve_synthetic_call(
-        self, turn: Turn, key: str, name: str, kind: schema.ToolKind, arguments: dict[str, Any], *changes: FileChange
+        self,
+        turn: Turn,
+        key: str,
+        name: str,
+        kind: schema.ToolKind,
+        arguments: dict[str, Any],
+        *changes: FileChange,
+        floor: Floor | None = None,
     ) -> AcpToolCall:
         """Raises `Suspended` until the approval is answered, and `Forbidden` if it is rejected."""
         state = schema.ToolCallUpdate(tool_call_id=key, kind=kind, raw_input=arguments)
         call = self._calls.setdefault(key, AcpToolCall(self._folder.root, state, name=name, changes=changes))
-        if not (answer := self._ask(turn, key, call)).approved:
+        if not (answer := self._ask(turn, key, call, floor)).approved:
             raise Forbidden(answer.refusal)
         return call
 
-    def _ask(self, turn: Turn, key: str, call: AcpToolCall) -> Answer:
+    def _ask(self, turn: Turn, key: str, call: AcpToolCall, floor: Floor | None = None) -> Answer:
         """Ask the tool policy, or the user, about a call. Records a rejection. Raises `Suspended` until answered."""
         call.record(turn)
         tool_call = call.to_tool_call()
@@ -184,7 +195,7 @@ class AcpClientServices:
         label = f"{tool_call.name} ({title[:200]})" if title not in ("", tool_call.name) else tool_call.name
         message = turn.run.host.redact(f"{turn.node.name} wants to run {label}.")
         rule = ToolRule.configured(self._config.approval, asks=not self._config.auto_approve)
-        rule = replace(rule, permission_level=EXTERNAL_RULE.permission_level)
+        rule = replace(rule, permission_level=EXTERNAL_RULE.permission_level, floor=floor)
         if (answer := turn.ask(key, message, kind="approval", call=tool_call, preview=call.changes, rule=rule)) is None:
             raise Suspended
         if edits_arguments(answer, tool_call):

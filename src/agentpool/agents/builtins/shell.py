@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -22,7 +24,7 @@ from agentpool.environment.execution import (
     run_command,
 )
 from agentpool.environment.folders import SessionFolder
-from agentpool.environment.sandbox import run_confined
+from agentpool.environment.sandbox import run_confined, sandbox_problem
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest
 from agentpool.ids import new_id
 from agentpool.manifest.tools import CodeConfig, FilesConfig, SandboxConfig, ShellConfig
@@ -30,17 +32,24 @@ from agentpool.messages import ToolCall, ToolResult
 from agentpool.nodes.node import HostContext, MessageNode, Turn
 from agentpool.records import Run
 from agentpool.requests import RunRequest
+from agentpool.tools.policy import Ask, ToolRule, label
 
 _REPORT_GRACE = 10
 """Seconds that an execution environment gets to report a command that has timed out."""
 
+_IN_EDITOR = "It will run in the editor's terminal, not confined."
+
 
 def shell_tool(config: ShellConfig) -> Tool[Any]:
+    sandbox = config.sandbox
+
     async def bash(
         ctx: RunContext[ToolExecutor],
         command: str,
         description: str = "",
         timeout: Annotated[int, Field(gt=0)] | None = None,  # noqa: ASYNC109 (the model's argument)
+        network: bool = False,
+        unconfined: bool = False,
     ) -> str:
         """Run a shell command in the session's folder, and get its output.
 
@@ -50,16 +59,51 @@ def shell_tool(config: ShellConfig) -> Tool[Any]:
             command: The command line.
             description: What it does, in a few words.
             timeout: Milliseconds after which to kill it, if that is sooner than the server's limit.
+            network: Commands run in a sandbox without network. Set this if it needs one. An admin must approve it.
+            unconfined: Set this only if it must leave the sandbox, to use another folder or to change the Git
+                repository. An admin must approve it.
         """
+        turn, call_id = ctx.deps.turn, ctx.deps.current_call.id
         seconds = timeout / 1000 if timeout and timeout < config.timeout * 1000 else config.timeout
-        limits = config.model_copy(update={"timeout": seconds})
-        result = await _run_call(ctx.deps.turn, ctx.deps.current_call.id, command, limits)
+        access = sandbox.model_copy(update={"mode": "off"} if unconfined else {"network": network or sandbox.network})
+        limits = config.model_copy(update={"timeout": seconds, "sandbox": access})
+        in_editor = turn.recall(f"{call_id}.in_editor") and turn.answer(call_id) is not None and not network
+        result = await _run_call(turn, call_id, command, limits, in_editor=bool(in_editor))
         ctx.deps.add_result_details(exit_code=result.exit_code)
         if result.outcome != "success":
             raise ToolFailed(result.content)
         return result.content
 
-    return Tool(bash, sequential=True, metadata={"kind": "execute"})
+    async def before_approval(ctx: RunContext[ToolExecutor], **arguments: Any) -> None:
+        """Refuse what the sandbox's mode forbids. Choose the editor's terminal if a person is told of that."""
+        if arguments.get("unconfined") and sandbox.mode == "required":
+            raise ToolFailed("The command did not run: on this server no command may leave the sandbox.")
+        executor, editor = ctx.deps, ctx.deps.turn.run.environment
+        is_choice = (
+            sandbox.mode == "auto" and editor and editor.has_terminal and not required_approval(sandbox, arguments)
+        )
+        if is_choice and (call := executor.call_to_preview(ctx)):
+            executor.approvals.notices[call.id] = _IN_EDITOR
+            executor.turn.remember(f"{call.id}.in_editor", True)
+
+    tool = Tool(bash, args_validator=before_approval, sequential=True, metadata={"kind": "execute"})
+    offered = tool.function_schema.json_schema["properties"]
+    if sandbox.mode != "auto":
+        del offered["unconfined"]
+    if sandbox.mode == "off" or sandbox.network:
+        del offered["network"]
+    return label(tool, ToolRule(floor=None if sandbox.mode == "off" else partial(required_approval, sandbox)))
+
+
+def required_approval(sandbox: SandboxConfig, arguments: Mapping[str, Any]) -> Ask | None:
+    """The approval that a command needs, whatever the rules say, because it gets more than the sandbox gives."""
+    if sandbox.mode == "auto" and sandbox_problem():
+        return Ask("admin", "It is not confined, because this server has no sandbox.")
+    if sandbox.mode == "auto" and arguments.get("unconfined"):
+        return Ask("admin", "It is not confined: it can reach all that the server can.")
+    if sandbox.mode != "off" and arguments.get("network") and not sandbox.network:
+        return Ask("admin", "It runs with the network, which includes this server's own ports.")
+    return None
 
 
 async def submit_command(host: HostContext, request: RunRequest) -> Run:
@@ -84,11 +128,11 @@ async def submit_command(host: HostContext, request: RunRequest) -> Run:
 async def execute_command(
     turn: Turn, command: ShellCommand, config: ShellConfig, folder: SessionFolder, live: CommandOutput | None = None
 ) -> CommandResult:
-    """Run a command in the sandbox. With that off, an editor's terminal runs it if there is one, without `live`."""
-    manifest = turn.run.host.manifest
+    """Run a command that has its `required_approval`. If it is not confined, an editor's terminal is preferred."""
+    manifest, sandbox = turn.run.host.manifest, config.sandbox
     variables = child_environment(manifest) | config.env
-    if config.sandbox.mode != "off":
-        return await run_confined(command, variables, folder, manifest, config.sandbox, live)
+    if sandbox.mode == "required" or (sandbox.mode == "auto" and not sandbox_problem()):
+        return await run_confined(command, variables, folder, manifest, sandbox, live)
     return await _run_in_environment(turn, command) or await run_command(command, variables, live)
 
 
@@ -117,7 +161,7 @@ class _DirectCommandNode(MessageNode[str, str]):
         return ""
 
 
-async def _run_call(turn: Turn, call_id: str, line: str, config: ShellConfig) -> ToolResult:
+async def _run_call(turn: Turn, call_id: str, line: str, config: ShellConfig, *, in_editor: bool = False) -> ToolResult:
     folder = await turn.run.folder()
     folder = replace(folder, hidden=(*folder.hidden, *_hidden_from_file_tools(turn)))
     command = ShellCommand(
@@ -128,7 +172,8 @@ async def _run_call(turn: Turn, call_id: str, line: str, config: ShellConfig) ->
         session_id=turn.session_id,
         call_id=call_id,
     )
-    result = await execute_command(turn, command, config, folder)
+    result = await _run_in_environment(turn, command) if in_editor else None
+    result = result or await execute_command(turn, command, config, folder)
     text = "\n".join(filter(None, [turn.run.host.redact(result.output).rstrip(), describe_exit(command, result)]))
     outcome = "success" if result.exit_code == 0 and not result.timed_out else "failed"
     return ToolResult(call_id, "bash", text or "(no output)", outcome, exit_code=result.exit_code)

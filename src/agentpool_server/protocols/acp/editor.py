@@ -125,6 +125,10 @@ class EditorEnvironment:
         self._open = True
         self._terminals: dict[asyncio.Task[CommandResult], asyncio.Event] = {}
 
+    @property
+    def has_terminal(self) -> bool:
+        return self._open and bool(self._editor.capabilities.terminal)
+
     async def close(self) -> None:
         """Stop the terminals. From now on, runs use the server's disk and shell."""
         self._open = False
