@@ -49,9 +49,6 @@ class Runner:
     async def interrupt(self, caller, interrupt_id):
         return self.asked[interrupt_id]
 
-    def why_forbidden(self, caller, interrupt):
-        return None
-
 
 async def response_of(turn):
     try:

@@ -36,9 +36,6 @@ class Service:
 
     submit = get
 
-    def why_forbidden(self, caller, interrupt):
-        return None
-
     async def follow(self, run, after):
         async for batch in self.log.follow(run, after):
             yield batch

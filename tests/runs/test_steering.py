@@ -1,5 +1,6 @@
 """Messages for a run that is under way."""
 
+import ast
 import asyncio
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from tests.support import shop
 from tests.support.daemon import async_wait_until, write_manifest
 from tests.support.runs import LOCAL, events_of, outcome_of, submit
 from tests.support.upstream import Call, Hold, Say, script, text_of
+from tests.test_docs import ROOT, blocks
 
 MANIFEST = """
 model_variants:
@@ -224,3 +226,10 @@ async def test_what_cannot_be_taken_is_refused(pool, upstream):
     assert isinstance(await outcome_of(pool, run), RunCompleted)
     with pytest.raises(Conflict, match="ended"):
         await pool.steer(run.id, "x")
+
+
+async def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    [example] = [block for block in blocks(ROOT / "docs/sessions.md", "python") if "pool.steer" in block]
+    await eval(compile(example, "sessions.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
+    assert capsys.readouterr().out == "You said: I meant order 8.\n"

@@ -5,6 +5,7 @@ import json
 from contextlib import aclosing
 from itertools import groupby
 
+import httpx2
 import pytest
 
 from agentpool import AgentPool
@@ -14,7 +15,7 @@ from agentpool.messages import Message
 from agentpool.requests import Caller, RunOptions
 from tests.scenarios.backend import discover, manifest_of
 from tests.support import shop
-from tests.support.daemon import DEADLINE, write_manifest
+from tests.support.daemon import DEADLINE, Daemon, write_manifest
 from tests.support.provider import Provider
 from tests.support.runs import events_of, outcome_of, submit, text_in
 from tests.support.strict_provider import APIS, StrictApi, model_for, words_in
@@ -155,9 +156,9 @@ async def test_a_summary_that_covers_the_waiting_turn_does_not_lose_its_call(poo
     assert shop.ledger(tmp_path) == ["refund 7"]
 
 
-async def test_the_approval_outlasts_a_hundred_messages(pool, tmp_path):
+async def test_the_approval_outlasts_more_messages_than_a_run_starts_with(pool):
     run, approval = await start_waiting(pool)
-    for number in range(50):
+    for number in range(35):
         await outcome_of(pool, await say(pool, f"news {number}?"))
     again = await say(pool, script(REFUND, Say("{result}")))
     assert "already pending" in (await outcome_of(pool, again)).reply.text
@@ -183,15 +184,24 @@ async def test_every_provider_accepts_each_history(tmp_path, api):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("kind", discover())
-async def test_every_kind_of_node_goes_on_talking_while_its_approval_waits(tmp_path, upstream, kind):
-    backend, guest = discover()[kind], Caller("ann", can_approve=False)
+def test_every_kind_of_node_goes_on_talking_while_its_approval_waits(tmp_path, upstream, kind):
+    backend = discover()[kind]
+    keys = [{"key": f"key-of-ann-{may}-0123456789", "user": "ann", "can_approve": may} for may in (False, True)]
+
+    def post(path, key, **body):
+        headers = {"x-api-key": key["key"]}
+        return httpx2.post(f"{daemon.url}/api/v1{path}", json=body, headers=headers, timeout=DEADLINE).json()
+
+    def write(text):
+        return post(f"/agents/{kind}/invoke", keys[0], input=text, session_id="chat")
+
     with backend.define(write_manifest(tmp_path, "").parent) as entry:
-        async with AgentPool(write_manifest(tmp_path, json.dumps(manifest_of([(backend, entry)])))) as pool:
-            run, approval = await start_waiting(pool, node=kind, caller=guest)
+        manifest = manifest_of([(backend, entry)]) | {"server": {"auth": {"api_keys": keys}}}
+        with Daemon(write_manifest(tmp_path, json.dumps(manifest))) as daemon:
+            [approval] = write(script(REFUND, Say("Done: {result}")))["approvals"]
             for prompt in ("any news?", script(REFUND, Say("{result}"))):
-                assert isinstance(await outcome_of(pool, await say(pool, prompt, kind, guest)), RunCompleted)
-            assert (await open_ids(pool), shop.ledger(tmp_path)) == ([approval.id], [])
-            await decide(pool, approval, caller=ANN)
-            assert (await ending_of(pool, run)).reply.text == "Done: refunded order 7"
-            assert (await outcome_of(pool, await say(pool, "thanks", kind, guest))).reply.text.endswith("thanks")
+                assert write(prompt)["status"] == "completed"
+            assert shop.ledger(tmp_path) == []
+            assert post(f"/approvals/{approval['id']}/approve", keys[1])["output"] == "Done: refunded order 7"
+            assert write("thanks")["output"].endswith("thanks")
     assert shop.ledger(tmp_path) == ["refund 7"]

@@ -428,4 +428,5 @@ def _input_ids(turn: Turn) -> set[str]:
     context = {m.id for m in messages if m.role == "user" and not m.run_id and m.text == turn.options.context}
     latest = list(dropwhile(lambda m: m.role != "user", (m for m in reversed(messages) if m.id not in context)))
     own = takewhile(lambda m: m.replaced_calls or (m.role == "user" and m.run_id == latest[0].run_id), latest)
-    return context | {m.id for m in own}
+    before_steering = {m.id for m in latest if m.role == "user" and m.run_id == turn.run_id}
+    return context | before_steering | {m.id for m in own}

@@ -199,10 +199,6 @@ class Runner:
         deciding.add_done_callback(lambda _: self._dispatcher.wake())
         await asyncio.shield(deciding)
 
-    def why_forbidden(self, caller: Caller, interrupt: Interrupt) -> str | None:
-        """Why this caller may not answer an interrupt, or None if they may. Check it before prompting a person."""
-        return transitions.why_forbidden(caller, interrupt)
-
     async def cancel(self, caller: Caller, run_id: str) -> Run:
         """Cancel a run. A running run ends a moment later, and a run that has ended is unchanged."""
         run = await self.get(caller, run_id)

@@ -68,7 +68,6 @@ class OtherRuns:
         if repeats_missed and self.missed:
             texts = [message.text for message in self.missed if message.text]
             run.log.changes.run["metadata"] = {**run.log.run.metadata, MISSED_REPLIES: texts}
-
             for event in replay(session.id, self.missed):
                 turn.emit(event)
 

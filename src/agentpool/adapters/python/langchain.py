@@ -107,17 +107,19 @@ def input_fields(turn: Turn) -> dict[str, Any]:
 def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:
     """Convert a transcript's messages. Every tool call is followed by a result, as models require."""
     results = {result.call_id: result for message in messages for result in message.results}
+    ids: set[str] = set()
     for message in messages:
         if message.role == "user":
             blocks: list[Any] = [{"type": "text", "text": message.text}, *map(_file_block, message.files)]
             yield HumanMessage(blocks if message.files else message.text, id=message.id)
         elif message.role == "assistant" and message.status != "failed" and (message.text or message.calls):
             calls = [{"id": provider_id(call), "name": call.name, "args": call.arguments} for call in message.calls]
-            yield AIMessage(message.text, tool_calls=calls, id=message.id)
+            yield AIMessage(message.text, tool_calls=calls, id=None if message.id in ids else message.id)
             for call in message.calls:
                 result = results.get(call.id) or ToolResult(call.id, call.name, NO_RESULT, "failed")
                 status = "success" if result.outcome == "success" else "error"
                 yield ToolMessage(as_text(result.content), tool_call_id=provider_id(call), status=status)
+        ids.add(message.id)  # the note on a pending call repeats an id, and LangGraph keeps one message for each
 
 
 def read_reasoning(message: AIMessage) -> str:
