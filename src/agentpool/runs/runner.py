@@ -250,13 +250,20 @@ class Runner:
         origin: str | None = None,
         status: RunStatus | None = None,
         changed_since: datetime | None = None,
+        phrase: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
         after: str | None = None,
         limit: int = 50,
     ) -> Page[Run]:
-        """Runs, newest first. For `changed_since`, a run changes when it is stored, starts, waits or ends."""
+        """Runs, newest first. For `changed_since`, a run changes when it is stored, starts, waits or ends.
+
+        `phrase` is looked for in the input. `since` and `until` bound the time at which a run was stored.
+        """
+        search = {"phrase": phrase, "since": since, "until": until}
         equal = {"session_id": session_id, "node": node, "origin": origin, "status": status}
         page = await self._database.read(
-            runs.recent, caller, after=after, limit=limit, changed_since=changed_since, **equal
+            runs.recent, caller, after=after, limit=limit, changed_since=changed_since, **search, **equal
         )
         await audit.record_listing(self._database, caller, (run.session_id for run in page.items))
         return page

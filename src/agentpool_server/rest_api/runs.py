@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AwareDatetime, BaseModel, Field, field_validator
 from starlette.responses import Response
 
 from agentpool.errors import Failure, NotFound, Unavailable
@@ -91,6 +91,12 @@ class InSession(Paging):
 
 class RunFilter(SessionFilter, InSession):
     status: RunStatus | None = None
+    q: str | None = Field(default=None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
+    """A phrase in the input."""
+    since: AwareDatetime | None = None
+    """Only runs from this time on."""
+    until: AwareDatetime | None = None
+    """Only runs from before this time."""
 
 
 class EventQuery(RestQuery):
@@ -209,6 +215,9 @@ async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
         session_id=await session_id_for(call, query.session_id),
         node=query.agent,
         status=query.status,
+        phrase=query.q,
+        since=query.since,
+        until=query.until,
         after=query.after,
         limit=query.limit,
     )
