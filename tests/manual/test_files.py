@@ -56,7 +56,7 @@ def folder(tmp_path, monkeypatch, upstream):
         "audit.py": AUDIT,
         "shop.yml": json.dumps(OPENAPI),
         "projects/notes.txt": "",
-        "payments.py": "def count_errors(): return 3",
+        "payments.py": "def count_errors(): return 3\ndef refund(order_id: int, amount: float): return 'refunded'",
         "guards.py": examples("middleware", "python")[0],
         "desk.py": examples("python-agents", "python")[0],
         "skills/release/SKILL.md": examples("tools", "markdown")[0],

@@ -23,7 +23,9 @@ def refunds(api, order_id):
 def test_a_gated_tool_waits_and_runs_once_approved(api):
     run, path = ask(api, 1)
     (listed,) = api.get("/approvals", session_id=run["session_id"])["items"]
-    assert run["approvals"] == [{"id": listed["id"], "tool": "refund", "arguments": {"order_id": 1}}]
+    assert run["approvals"] == [
+        {"id": listed["id"], "tool": "refund", "arguments": {"order_id": 1}, "approver_role": None}
+    ]
     assert (run["status"], refunds(api, 1), api.get(path)) == ("waiting", 0, listed)
     assert "key" not in listed
     assert api.post(f"{path}/approve")["output"] == "refunded order 1"
@@ -80,7 +82,7 @@ def test_the_event_stream_stays_open_through_a_wait(api):
     run, path = ask(api, 10)
     with api.stream("GET", f"/runs/{run['run_id']}/events") as frames:
         (asked,) = until(frames, "run_waiting")[-1].data["interrupts"]
-        assert asked == api.get(path)
+        assert asked == api.get(f"/interrupts/{asked['id']}")
         api.post(f"{path}/approve", 202, wait=False)
         rest = list(frames)
     assert (rest[0].type, text_of(rest), rest[-1].type) == ("interrupt_closed", "refunded order 10", "run_completed")

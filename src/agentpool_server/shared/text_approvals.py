@@ -59,8 +59,8 @@ def describe_interrupt(interrupt: Interrupt) -> str:
     if not arguments.isprintable():  # control characters could hide or reorder text for the approver
         arguments = json.dumps(interrupt.arguments)
     arguments = _TAG_START.sub(r"\\u003c", arguments)
-    reason = f" - {_one_plain_line(interrupt.reason)}" if interrupt.reason else ""
-    return f"{interrupt.node} wants to run {interrupt.tool} with {arguments}{reason} (approval {interrupt.id})"
+    reason = f"[{_one_plain_line(interrupt.reason)}] " if interrupt.reason else ""
+    return f"{reason}{interrupt.node} wants to run {interrupt.tool} with {arguments} (approval {interrupt.id})"
 
 
 def reply_instructions(open_approvals: int) -> str:

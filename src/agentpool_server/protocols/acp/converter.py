@@ -107,7 +107,8 @@ class EditorToolCall:
 
     def permission_view(self, interrupt: Interrupt) -> schema.ToolCallUpdate:
         """Repeat the whole call, since some editors show a permission request outside the conversation."""
-        content = diff_contents(interrupt.preview) or None
+        reasons = [text_content(interrupt.reason)] if interrupt.reason else []
+        content = [*reasons, *diff_contents(interrupt.preview)] or None
         return schema.ToolCallUpdate(
             status="pending", raw_input=interrupt.arguments, content=content, **self._common_fields()
         )

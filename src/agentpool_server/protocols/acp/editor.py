@@ -243,8 +243,6 @@ async def ask_permission(
 ) -> Answer | None:
     """Return the user's answer, or None if they cancelled the turn. Raises `ConnectionError` on a disconnect."""
     options = [_ALLOW, _ALWAYS, _REJECT] if interrupt.grant else [_ALLOW, _REJECT]
-    if interrupt.reason:
-        call = call.model_copy(update={"title": f"{call.title or interrupt.tool}: {interrupt.reason}"})
     request = schema.RequestPermissionRequest(session_id=name, tool_call=call, options=options)
     try:
         response = await editor.request("session/request_permission", request, schema.RequestPermissionResponse)
