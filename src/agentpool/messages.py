@@ -171,6 +171,26 @@ class FileChange:
 
 
 @dataclass(frozen=True, slots=True)
+class Passage:
+    """A part of a document, as a search of a knowledge base found it."""
+
+    text: str
+    source: str
+    """The file's path from the manifest's folder."""
+    page: int | None
+    """Only a PDF has pages. The first is 1."""
+    score: float
+    section: str | None
+    """The headings above the passage."""
+    base: str
+
+    @property
+    def citation(self) -> str:
+        place = f"page {self.page}" if self.page else self.section
+        return f"{self.source}, {place}" if place else self.source
+
+
+@dataclass(frozen=True, slots=True)
 class ToolResult:
     call_id: str
     name: str
@@ -180,6 +200,8 @@ class ToolResult:
     changes: tuple[FileChange, ...] = ()
     """The files that the tool changed. Clients see this and `exit_code`; the model does not."""
     exit_code: int | None = None
+    sources: tuple[Passage, ...] = ()
+    """The passages that a search found, for clients to show."""
     type: Literal["tool_result"] = "tool_result"
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from agentpool.build.extensions import import_sign_in
 from agentpool.build.snapshots import PoolSnapshot, PoolSnapshots
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Unavailable
 from agentpool.interrupts import Answer
+from agentpool.knowledge.bases import KnowledgeBases
 from agentpool.manifest import Manifest, load_manifest, parse_manifest
 from agentpool.manifest.imports import reloading_changed_modules
 from agentpool.manifest.variables import secrets_in_url
@@ -61,7 +62,7 @@ class AgentPool:
         manifest = _read_manifest(manifest)
         register_secrets(manifest.secrets.union(secrets_in_url(db or "")))
         self._database = database_for(manifest, db)
-        self._exported = _export_variables(manifest.environment)
+        self._exported = export_variables(manifest.environment)
         self._runner = Runner(self._database, self.get_context, _dispatcher_for(self._database))
         local = manifest.server.local_user
         host = HostContext(
@@ -69,6 +70,7 @@ class AgentPool:
             manifest=manifest,
             models=ModelVariants(manifest.model_variants, manifest.resilience),
             mcp_servers=McpServers(manifest.folder),
+            knowledge=KnowledgeBases(manifest, self._database),
             storage=self._database,
             runner=self._runner,
             observer=Observer(manifest),
@@ -174,18 +176,20 @@ class AgentPool:
             new, pending = (await asyncio.to_thread(_read_manifest, source, self._exported)).for_reload(self.manifest)
             register_secrets(new.secrets)
             before = self._exported
-            self._exported = _export_variables(new.environment, before)
+            self._exported = export_variables(new.environment, before)
             try:
                 with reloading_changed_modules([new.folder, *(home.folder for home in new.discovered_agents.values())]):
                     snapshot = await asyncio.to_thread(self._build_snapshot, new)
                     snapshot.publish({})
                     await snapshot.open()
             except BaseException:
-                self._exported = _export_variables(before, self._exported)
+                self._exported = export_variables(before, self._exported)
                 raise
             snapshot.publish(self._registered)
             async with self.service.stored_agents.reloading(snapshot.host):
+                await self._host.knowledge.stop_indexing()
                 self._snapshots.swap(snapshot)
+                snapshot.host.knowledge.start_indexing(self._runner.process_id)
             with suppress(Unavailable):  # a reload works during an outage
                 await self._database.write(audit.record, "manifest.reloaded", None, new.path.name if new.path else "")
             if new.approvals.notify:
@@ -237,6 +241,8 @@ class AgentPool:
             await self._open_registered(stack)
             await self.service.stored_agents.load()
             await stack.enter_async_context(self._runner.running())
+            self._host.knowledge.start_indexing(self._runner.process_id)
+            stack.push_async_callback(lambda: self._host.knowledge.stop_indexing())
             await stack.enter_async_context(self.service.stored_agents.following())
             self._stack, self._is_open = stack.pop_all(), True
         if self.manifest.approvals.notify:
@@ -276,7 +282,10 @@ class AgentPool:
         models = ModelVariants(manifest.model_variants, manifest.resilience)
         models.breakers = old.models.breakers  # a reload does not reset the circuit breakers
         servers = old.mcp_servers.successor(manifest.folder)
-        snapshot = PoolSnapshot(replace(old, manifest=manifest, models=models, mcp_servers=servers))
+        knowledge = KnowledgeBases(manifest, self._database)
+        snapshot = PoolSnapshot(
+            replace(old, knowledge=knowledge, manifest=manifest, models=models, mcp_servers=servers)
+        )
         for name in manifest.discovered_agents:
             import_from_agent_folder(manifest, name, "api")  # checked now, as its routes are about to be served
         snapshot.extend(self._middleware, self._listeners)
@@ -300,7 +309,7 @@ def _dispatcher_for(database: Database) -> type[Dispatcher]:
     return DbosDispatcher
 
 
-def _export_variables(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict[str, str]:
+def export_variables(variables: Mapping[str, str], earlier: Collection[str] = ()) -> dict[str, str]:
     """Set the variables of `.env` in the environment, where providers read their keys, and return those that were set.
 
     They replace the `earlier` ones, and never a variable that was set outside.

@@ -9,6 +9,8 @@ from urllib.parse import quote, unquote
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.messages import Message
 
+ANONYMOUS = "anonymous"
+"""The user of every request that says nothing of who sent it."""
 END_USER_PREFIX = "end-user:"
 """Only the name of an end user starts with this."""
 MAX_USER_NAME = 256
@@ -119,6 +121,8 @@ class RunRequest:
     """The client asks on its own behalf, as for a title. A model answers, with no tools, members or delegates."""
     commands: bool = False
     """The last message may be a slash command."""
+    shared: bool = False
+    """Several people read the session, as in a thread of a group chat. From then on it gets no user's memories."""
     detached: bool = False
     """The run continues when its caller leaves, and resumes after a crash. A run that is not detached is "bound"."""
     catches_up: bool = False

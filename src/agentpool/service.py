@@ -19,6 +19,7 @@ from agentpool.accounts.users import ExportBatch, UserService
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
 from agentpool.agents.builtins.toolsets import skill_source
+from agentpool.agents.knowledge_service import KnowledgeService
 from agentpool.automation import budget_notices, drafts
 from agentpool.automation.approval_notices import ApprovalNotifier
 from agentpool.automation.definitions import allowed_models
@@ -37,6 +38,7 @@ from agentpool.environment.execution import CommandResult, EnvironmentUnavailabl
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import RunError
 from agentpool.graphs.outline import Outline, OutlineEdge, OutlineNode, diagram_of_node, outline_of
+from agentpool.knowledge.bases import MAX_QUESTION_LENGTH, KnowledgeBaseState
 from agentpool.manifest import AgentConfig, Manifest
 from agentpool.manifest.tools import SkillsConfig
 from agentpool.nodes.agent_folders import import_from_agent_folder
@@ -57,7 +59,9 @@ from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
 from agentpool.store.grants import Grant
 from agentpool.store.journal import StepEdit
+from agentpool.store.knowledge import KnowledgeFile
 from agentpool.store.ledger import UsageQuery, UsageTotals
+from agentpool.store.memories import MemoryService, UserMemory
 from agentpool.store.notes import SessionNote, SessionNotes
 from agentpool.store.outbox import BudgetAddress, OutboxMessage, PushAddress
 from agentpool.tools.catalogue import CatalogueEntry, ToolCatalogue
@@ -65,6 +69,7 @@ from agentpool.tools.mcp import McpServers
 from agentpool.tools.resources import Skill
 
 __all__ = [
+    "MAX_QUESTION_LENGTH",
     "Agent",
     "AnyNode",
     "ApiKey",
@@ -85,6 +90,8 @@ __all__ = [
     "Grant",
     "IssuedKey",
     "KeyRequest",
+    "KnowledgeBaseState",
+    "KnowledgeFile",
     "McpServers",
     "OutboxMessage",
     "Outline",
@@ -108,6 +115,7 @@ __all__ = [
     "TriggerState",
     "UsageQuery",
     "UsageTotals",
+    "UserMemory",
     "VisibleNodes",
     "WebhookChallenge",
     "WebhookRequest",
@@ -135,6 +143,8 @@ class PoolService:
         self.usage = UsageReports(database, lambda: host().manifest)
         self.outbox.register(BudgetAddress, partial(budget_notices.build_request, host))
         host().reservations.on_notice = self.outbox.wake
+        self.knowledge = KnowledgeService(host)
+        self.memories = MemoryService(database)
         self.debugger = Debugger(runs, host)
         self.keys = KeyService(database)
         self.users = UserService(database, lambda: self.manifest)

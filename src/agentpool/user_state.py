@@ -9,3 +9,8 @@ from pathlib import Path
 def admin_keys_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (never raises)
     return Path(state, "agentpool", "admin-keys")
+
+
+def models_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return Path(cache, "agentpool", "models")

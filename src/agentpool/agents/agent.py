@@ -32,6 +32,8 @@ from pydantic_ai.toolsets import AbstractToolset, ExternalToolset
 from pydantic_ai.usage import RunUsage, UsageLimits
 from pydantic_graph import End
 
+from agentpool.agents.builtins.user_memory import has_user_memory, load_memories, memory_message
+from agentpool.agents.caller_prompts import CallerPrompts
 from agentpool.agents.memory import ConversationMemory, history_window
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
 from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
@@ -64,6 +66,7 @@ class Agent(MessageNode[Any, TOut]):
         model: Model,
         system_prompt: str = "",
         prompt_versions: PromptVersions | None = None,
+        caller_prompts: CallerPrompts | None = None,
         tools: Sequence[Tool[Any] | Callable[..., Any]] = (),
         toolsets: Sequence[AbstractToolset[Any]] = (),
         capabilities: Sequence[AbstractCapability[Any]] = (),
@@ -84,6 +87,7 @@ class Agent(MessageNode[Any, TOut]):
         """Create an agent.
 
         Args:
+            caller_prompts: Fills the placeholders in the system prompt and its versions.
             output_tool: Names and describes the tool through which the model returns an `output_type`.
             delegates: The nodes that its tools may hand work to. `"*"` means all that the caller may use.
             search_above: With more tools than this, the model finds tools by search.
@@ -96,6 +100,7 @@ class Agent(MessageNode[Any, TOut]):
         self.system_prompt = system_prompt
         self.prompt_versions = prompt_versions or PromptVersions()
         self.tools = cast(list[Tool[Any]], [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools])
+        self.caller_prompts = caller_prompts or CallerPrompts()
         self.resources = CombinedResources(resources)
         self.delegates = delegates
         self.toolsets = toolsets
@@ -104,6 +109,7 @@ class Agent(MessageNode[Any, TOut]):
         self.approval = approval
         self._output = None if output_type is str else TypeAdapter(output_type)
         self._memory = memory
+        self._has_user_memory = has_user_memory(self.tools)
         self.agentpool_window = history_window(memory)
         self._confirm_extra_tools = confirm_extra_tools
         gates = [ConfirmAllCapability(frozenset(tool.name for tool in self.tools))] if confirm_extra_tools else []
@@ -144,6 +150,11 @@ class Agent(MessageNode[Any, TOut]):
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         executor = ToolExecutor(turn, self.delegates, self.tools, self.approval)
+        if self._has_user_memory:
+            executor.user_memories = await load_memories(turn)
+            executor.preface = memory_message(executor.user_memories)
+        prompt = await self.caller_prompts.fill(version.prompt or self.system_prompt, turn.run.caller)
+        options = replace(options, instructions="\n\n".join(filter(None, [prompt, options.instructions])) or None)
         memory = ConversationMemory(turn, self._memory, model)
         while True:
             try:
@@ -170,14 +181,13 @@ class Agent(MessageNode[Any, TOut]):
         turn, transcript, structured = executor.turn, executor.turn.transcript, self._is_structured(options)
         resumed = executor.resume()  # a stored response whose calls have yet to finish
         executor.in_model_request = False
-        instructions = "\n\n".join(filter(None, [version.prompt or self.system_prompt, options.instructions]))
         async with self._start_run(
             executor,
             memory,
             message_history=memory.history(resumed),
             capabilities=turn.run.host.observer.capabilities(),
             model=model if options.model else None,
-            instructions=instructions or None,
+            instructions=options.instructions,
             output_type=self._client_output_type(model, options),
             model_settings=_model_settings(turn, model, options, version),
             toolsets=[*map(self._connection_toolset, turn.run.toolsets), *_client_toolsets(options)],
@@ -353,6 +363,7 @@ class AuxiliaryAgent(Agent[str]):
             model=source.model,
             system_prompt=source.system_prompt,
             prompt_versions=node.prompt_versions,
+            caller_prompts=source.caller_prompts,
             capabilities=[_ToollessCapability(capability) for capability in source.capabilities],
             usage_limits=source.usage_limits,
         )

@@ -28,7 +28,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
-from pydantic_ai.messages import ModelResponse, ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
@@ -37,11 +37,12 @@ from agentpool.decoding import well_formed
 from agentpool.errors import AgentPoolError
 from agentpool.ids import new_id
 from agentpool.manifest.approvals import ApprovalRules
-from agentpool.messages import FileChange, Message, ToolCall, ToolKind, ToolResult, as_json, as_text
+from agentpool.messages import FileChange, Message, Passage, ToolCall, ToolKind, ToolResult, as_json, as_text
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
 from agentpool.nodes.node import Suspended, Turn
+from agentpool.store.memories import UserMemory
 from agentpool.tools.policy import label_all_asking, tool_caller
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,10 @@ class ToolExecutor(AgentContext):
         self.in_model_request = False
         """Whether an error raised now comes from a model request."""
         self.memory: AbstractCapability[Any] = AbstractCapability()
+        self.user_memories: Sequence[UserMemory] | None = None
+        """The caller's memories as the turn began, or None if this turn may not use them."""
+        self.preface: str | None = None
+        """Shown to the model before the conversation, as the user's data, and not kept in the session."""
         self._metadata = {tool.name: tool.metadata or {} for tool in tools}
         self._calls: dict[str, ToolCall] = {}  # of the current response, by the provider's id
         self._results: dict[str, ToolResult] = {}
@@ -86,9 +91,11 @@ class ToolExecutor(AgentContext):
         """The call that the current task is running."""
         return next(call for call in self._calls.values() if call.id == running_call.get()[0])
 
-    def add_result_details(self, *, changes: tuple[FileChange, ...] = (), exit_code: int | None = None) -> None:
+    def add_result_details(
+        self, *, changes: tuple[FileChange, ...] = (), exit_code: int | None = None, sources: tuple[Passage, ...] = ()
+    ) -> None:
         """Add details to the current call's result. Clients see them, and the model does not."""
-        self._result_details[self.current_call.id] = {"changes": changes, "exit_code": exit_code}
+        self._result_details[self.current_call.id] = {"changes": changes, "exit_code": exit_code, "sources": sources}
 
     def call_to_preview(self, ctx: RunContext[Any]) -> ToolCall | None:
         """The call whose arguments are being validated, if a person is about to be asked to approve it."""
@@ -306,7 +313,10 @@ class MemoryCapability(AbstractCapability[ToolExecutor]):
     async def prepare_model_request(
         self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        return await ctx.deps.memory.prepare_model_request(ctx, request_context)
+        prepared = await ctx.deps.memory.prepare_model_request(ctx, request_context)
+        if ctx.deps.preface:
+            prepared.messages = [ModelRequest.user_text_prompt(ctx.deps.preface), *prepared.messages]
+        return prepared
 
     async def on_model_request_error(
         self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, error: Exception

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+import inspect
+from functools import cache, partial
 from typing import Any
 
 from pydantic_ai import Tool, ToolOutput
@@ -12,6 +13,7 @@ from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins.toolsets import builtin_tools, skill_source
+from agentpool.agents.caller_prompts import CallerPrompts
 from agentpool.agents.delegation import delegate_tool, list_agents_tool, worker_tool
 from agentpool.agents.handoff import handoff_tool
 from agentpool.build.extensions import ProblemCollector, build_capability
@@ -61,6 +63,7 @@ class AgentBuilder:
         self._mcp_servers = mcp_servers
         self._models = models
         self._contract = contract
+        self._caller_prompts = CallerPrompts()
         self._problems = ProblemCollector(manifest, loc or ("agents", name))
 
     def build(self) -> Agent[Any]:
@@ -69,6 +72,7 @@ class AgentBuilder:
         parts: dict[str, Any] = {
             "system_prompt": self._system_prompt(config.system_prompt),
             "prompt_versions": self._prompt_versions(),
+            "caller_prompts": self._caller_prompts,
             "tools": self._tools(),
         }
         with self._problems.at("model"):
@@ -136,6 +140,9 @@ class AgentBuilder:
                 return _render(text, prompt.variables) if prompt.variables else text
             case FunctionPromptConfig():
                 function = import_object(prompt.function, self._folder)
+                if _takes_caller(function, prompt):
+                    with_arguments = partial(function, **prompt.arguments)
+                    return self._caller_prompts.add(prompt.function, lambda caller: with_arguments(caller=caller))
                 try:
                     text = function(**prompt.arguments)
                 except Exception as error:
@@ -170,7 +177,7 @@ class AgentBuilder:
                 if isinstance(config, FunctionToolConfig):
                     built = [function_tool(config, self._folder, confirm=confirm)]
                 else:
-                    built = builtin_tools(config, self._folder, confirm=confirm)
+                    built = builtin_tools(config, self._folder, self._manifest.knowledge, confirm=confirm)
                 for tool in built:
                     add(tool)
                 if isinstance(config, GatedConfig) and config.approval:
@@ -208,6 +215,21 @@ class AgentBuilder:
         config = self._config
         choices = (config.output_retries, config.output_type and config.output_type.output_retries, config.retries)
         return {"tools": config.retries, "output": next(count for count in choices if count is not None)}
+
+
+def _takes_caller(function: Any, prompt: FunctionPromptConfig) -> bool:
+    """Raises `InvalidRequest` if it does, and could not be called with the prompt's arguments."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return False
+    if "caller" not in signature.parameters or "caller" in prompt.arguments:
+        return False
+    try:
+        signature.bind(caller=None, **prompt.arguments)
+    except TypeError as error:
+        raise InvalidRequest(f"{prompt.function} cannot be called: {error}; check `arguments`") from None
+    return True
 
 
 def _render(template: str, variables: dict[str, Any]) -> str:

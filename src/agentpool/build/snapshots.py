@@ -83,6 +83,7 @@ class PoolSnapshot:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(aclosing(self.host.listeners))
             await stack.enter_async_context(aclosing(self.host.models))
+            await stack.enter_async_context(aclosing(self.host.knowledge))
             await stack.enter_async_context(self.host.mcp_servers)
             for node in with_parts(self.nodes.values()):
                 node.bind(self.host)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from agentpool.build.extensions import build_capability
 from agentpool.build.registry import build_adapter
 from agentpool.environment.sandbox import sandbox_problem
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
+from agentpool.knowledge.embedders import build_embedder
 from agentpool.manifest import (
     AcpAgentConfig,
     AgentConfig,
@@ -36,7 +38,7 @@ from agentpool.manifest.nodes import CapabilityConfig, ListenersConfig, Middlewa
 from agentpool.manifest.responses import ImportedSchemaConfig
 from agentpool.manifest.tools import OpenApiConfig, SandboxConfig, ShellConfig, is_url
 from agentpool.manifest.values import Config
-from agentpool.models.providers import ModelSetupError, check_provider_model, has_known_price
+from agentpool.models.providers import ModelEnvironmentError, ModelSetupError, check_provider_model, has_known_price
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.settings import NodeContract
 from agentpool.store.location import database_at
@@ -50,6 +52,7 @@ _SUPPORTED_EVERYWHERE = {"temperature", "max_tokens", "top_p"}
 def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
     """All problems, by position. Something that only this machine lacks, such as a module or extra, is a warning."""
     found = [*model_problems(manifest), *_storage_problems(manifest), *_import_problems(manifest)]
+    found += _embedder_problems(manifest)
     found += map(_as_warning, sandbox_problems(manifest))
     for name in manifest.agents:
         found += _agent_problems(manifest, name)
@@ -105,6 +108,16 @@ def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:
             build_adapter(manifest, name)
         except ManifestError as error:
             yield from error.problems
+
+
+def _embedder_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
+    for name, base in manifest.knowledge.items():
+        if base.embedder and not _has_unset_variable(base.embedder):
+            try:
+                with suppress(ModelEnvironmentError):
+                    build_embedder(base.embedder)
+            except ModelSetupError as error:
+                yield manifest.problem(("knowledge", name, "embedder"), str(error))
 
 
 def _provider_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iterator[ManifestProblem]:

@@ -76,6 +76,12 @@ def session_folder(manifest: Manifest, caller: Caller, cwd: str | None) -> Path:
     return folder
 
 
+def server_files(manifest: Manifest, database: Path | None) -> list[Path]:
+    """The files that hold the server's secrets and data."""
+    data = [Path(f"{real_path(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
+    return [*manifest.sources, manifest.folder / ".env", *data]
+
+
 @dataclass(frozen=True, slots=True)
 class SessionFolder:
     """A folder that paths cannot lead out of, and in which the server's own files are hidden."""
@@ -95,10 +101,8 @@ class SessionFolder:
         cls, manifest: Manifest, database: Path | None, caller: Caller, cwd: str | None, root: Path | None = None
     ) -> SessionFolder:
         """The session's folder, or else a `root` that the manifest names. Raises as `session_folder` does."""
-        server_files = [*manifest.sources, manifest.folder / ".env"]
-        server_files += [Path(f"{real_path(database)}{end}") for end in ("", "-wal", "-shm", "-journal") if database]
         folder = real_path(manifest.folder / root) if root else session_folder(manifest, caller, cwd)
-        private = tuple(map(real_path, [*server_files, admin_keys_folder()]))
+        private = tuple(map(real_path, [*server_files(manifest, database), admin_keys_folder()]))
         if caller.is_admin:
             return cls(folder, private)
         return cls(folder, private, code=PoolCode(manifest), secrets=tuple(filter(is_distinctive, manifest.secrets)))

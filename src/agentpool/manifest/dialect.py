@@ -13,6 +13,7 @@ from pathlib import Path
 from agentpool.errors import ManifestProblem
 from agentpool.manifest.checks import find_cycles
 from agentpool.manifest.document import MAX_DEPTH, DocumentItem, DocumentReader, read_text_file
+from agentpool.manifest.knowledge import EmbedderConfig, KnowledgeBaseConfig
 from agentpool.manifest.models import ProviderModelConfig, ScriptedRule
 from agentpool.manifest.nodes import (
     END,
@@ -34,6 +35,7 @@ from agentpool.manifest.root import Manifest
 from agentpool.manifest.settings import StorageConfig
 from agentpool.manifest.tools import (
     FunctionToolConfig,
+    KnowledgeToolConfig,
     SandboxConfig,
     SkillFoldersConfig,
     StdioMcpServerConfig,
@@ -53,6 +55,7 @@ SHORTHANDS: dict[type[Config], str] = {
     CelCondition: "expression",
     CommandConfig: "content",
     ConnectionConfig: "name",
+    EmbedderConfig: "identifier",
     FunctionToolConfig: "import_path",
     MemberConfig: "name",
     MiddlewareConfig: "import_path",
@@ -68,6 +71,8 @@ SHORTHANDS: dict[type[Config], str] = {
 ONE_OR_MORE: dict[type[Config], tuple[str, ...]] = {
     AgentConfig: ("system_prompt",),
     EdgeConfig: ("from", "to"),
+    KnowledgeBaseConfig: ("paths",),
+    KnowledgeToolConfig: ("bases",),
     ListenersConfig: tuple(ListenersConfig.model_fields),
     PromptVersionConfig: ("system_prompt",),
     ScriptedRule: ("call",),

@@ -120,6 +120,7 @@ class _ManifestLoader:
             nodes=node_names(document),
             prompts=document.get("prompts").get("system_prompts").entries,
             variants=document.get("model_variants").entries,
+            bases=document.get("knowledge").entries,
             unexpanded={item.value for item in document.descendants() if item.unexpanded and item.text},
         )
         try:

@@ -85,7 +85,9 @@ class FunctionPromptConfig(Config):
     """The text that a Python function returns."""
 
     type: Literal["function"] = Field(default="function", description="The kind of prompt.")
-    function: ImportPath = Field(description="The function, as module.name or module:name.")
+    function: ImportPath = Field(
+        description="The function, as module.name or module:name. With a parameter `caller`, it runs in each turn."
+    )
     arguments: dict[str, Any] = Field(default={}, description="Its keyword arguments.")
 
 

@@ -21,6 +21,7 @@ from agentpool.manifest.values import (
     Timeout,
     Url,
     ValidationScope,
+    reference_to,
     union_error,
     validated_by,
 )
@@ -255,6 +256,23 @@ class SkillsConfig(_ToolsetConfig):
     )
 
 
+class KnowledgeToolConfig(_ToolsetConfig):
+    """Searching knowledge bases."""
+
+    type: Literal["knowledge"] = Field(default="knowledge", description="The kind of tool.")
+    bases: tuple[Annotated[str, reference_to("knowledge base", lambda scope: scope.bases)], ...] = Field(
+        min_length=1, description="Names in the top-level `knowledge`."
+    )
+    max_results: int = Field(default=5, ge=1, le=100, description="The most passages of one search.")
+
+
+class UserMemoryConfig(_ToolsetConfig):
+    """Keeping facts about the signed-in user, across sessions."""
+
+    type: Literal["user_memory"] = Field(default="user_memory", description="The kind of tool.")
+    max_memories: int = Field(default=100, ge=1, le=1000, description="The most memories that one user may have.")
+
+
 class PlainToolsetConfig(_ToolsetConfig):
     """A toolset that has no settings."""
 
@@ -264,7 +282,15 @@ class PlainToolsetConfig(_ToolsetConfig):
 
 
 BuiltinConfig = (
-    FilesConfig | CodeConfig | SearchConfig | ShellConfig | SkillsConfig | OpenApiConfig | PlainToolsetConfig
+    FilesConfig
+    | CodeConfig
+    | SearchConfig
+    | ShellConfig
+    | SkillsConfig
+    | OpenApiConfig
+    | KnowledgeToolConfig
+    | UserMemoryConfig
+    | PlainToolsetConfig
 )
 
 

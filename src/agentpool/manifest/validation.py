@@ -132,6 +132,7 @@ INSTEAD = {
     "exit_condition": "use 'stop_condition'",
     "file_agents": "serve a folder of agents",
     "hooks": "use 'middleware', or 'capabilities' for tool calls",
+    "knowledge": "name the documents in the top-level 'knowledge', and give the agent the tool {type: knowledge}",
     "observability": "use 'tracing'",
     "path": "webhooks have their own addresses on the daemon",
     "pool_server": "'agentpool serve' serves MCP",

@@ -46,6 +46,7 @@ class ValidationScope:
     nodes: Collection[str]
     prompts: Collection[str]
     variants: Collection[str]
+    bases: Collection[str]
     unexpanded: Collection[str]
     """Strings that still contain an unset variable, and so cannot be checked."""
 

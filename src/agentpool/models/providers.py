@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic_ai.embeddings import EmbeddingModel, infer_embedding_model
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model, known_model_names
 from pydantic_ai.profiles.openai import OpenAIModelProfile
@@ -19,6 +20,7 @@ from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
+from agentpool.manifest.knowledge import EmbedderConfig
 from agentpool.models.lowlevel.clients import build_provider, remove_ambient_headers, tune_sdk_client
 from agentpool.models.lowlevel.responses import CheckedResponseModel
 from agentpool.models.prices import ModelPricing
@@ -91,6 +93,25 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
     return CheckedResponseModel(model, pricing, require_ending=require_ending)
 
 
+def embedding_model(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any]]:
+    """Build a provider's embedder, by the same rules for keys as a model. Raises `ModelSetupError`."""
+    kind = config.identifier.partition(":")[0]
+    family, base_url = _family(kind), _base_url(config)
+    use_ambient = _gets_ambient_credentials(family, config.base_url)
+    api_key = config.api_key or (None if use_ambient else NO_KEY)
+    try:
+        provider = _create_provider(_with_api_type(kind, None, base_url), base_url, api_key)
+        remove_ambient_headers(provider.client, family if use_ambient else None)
+    except ImportError as error:
+        raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
+    except UserError as error:
+        raise ModelEnvironmentError(f"'{config.identifier}' {_setup_advice(error)}") from error
+    try:
+        return infer_embedding_model(config.identifier, provider_factory=lambda _: provider), provider
+    except UserError:
+        raise ModelSetupError(f"the provider '{kind}' has no embedders; {_COMPATIBLE_SERVER_ADVICE}") from None
+
+
 def check_provider_model(config: ProviderModelConfig) -> None:
     """Raise `ModelSetupError` for a mistake in the manifest. A missing key or other variable is not one."""
     takes_key = not config.identifier.startswith("gateway/")
@@ -123,7 +144,7 @@ def _gets_ambient_credentials(family: str, base_url: str | None) -> bool:
     return bool(url.scheme == "https" and hosts and re.fullmatch(hosts, url.hostname or ""))
 
 
-def _base_url(config: ProviderModelConfig) -> str | None:
+def _base_url(config: ProviderModelConfig | EmbedderConfig) -> str | None:
     return config.base_url or (os.environ.get("OPENAI_BASE_URL") if config.identifier.startswith("openai") else None)
 
 

@@ -18,6 +18,7 @@ from agentpool.decoding import well_formed
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import Failure, NotFound, RunError
 from agentpool.events import Ending, RunWaiting, reply_of
+from agentpool.knowledge.bases import KnowledgeBases
 from agentpool.manifest import Manifest, redact
 from agentpool.messages import Reply
 from agentpool.models.variants import ModelVariants
@@ -112,6 +113,7 @@ class BaseHostContext(Generic[Node]):
     manifest: Manifest
     models: ModelVariants
     mcp_servers: McpServers
+    knowledge: KnowledgeBases
     storage: Database
     runner: RunService[Node]
     observer: Observer

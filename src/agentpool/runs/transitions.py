@@ -39,7 +39,19 @@ from agentpool.runs.limits import RunCapacity
 from agentpool.runs.segments import RunSegment
 from agentpool.runs.sessions import commit_rewind
 from agentpool.runs.waiting import OtherRuns
-from agentpool.store import balances, grants, interrupts, locks, logs, processes, runs, sessions, steering, transcripts
+from agentpool.store import (
+    balances,
+    grants,
+    interrupts,
+    locks,
+    logs,
+    memories,
+    processes,
+    runs,
+    sessions,
+    steering,
+    transcripts,
+)
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -96,6 +108,8 @@ def submit(
             connection, session.id, node=request.node, **({"title": title} if title != session.title else {})
         )
         transcript = MessageTail([]) if is_busy else transcripts.tail(connection, session.id, [run.id for run in ahead])
+    if request.shared:
+        memories.mark_shared(connection, session.id)
     if queued := is_busy or not capacity.admits(connection, session):
         capacity.check_queue(connection, session, ahead)
     run = Run(

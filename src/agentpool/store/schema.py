@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 from sqlalchemy import (
+    DDL,
     BigInteger,
     Boolean,
     Column,
@@ -22,6 +23,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -40,7 +42,7 @@ from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0008"
+REVISION = "0009"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -508,4 +510,104 @@ reservations = Table(
     Column("process_id", Text, nullable=False),
     Column("amount", BigInteger),  # null if the budget does not cover the request
     Index("reservations_by_id", "id"),
+)
+
+memories = Table(
+    "memories",
+    metadata,
+    _number_column(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("workspace", TextColumn, nullable=False),
+    Column("user", TextColumn, nullable=False),
+    Column("text", TextColumn, nullable=False),
+    Column("created_at", TimestampColumn, nullable=False),
+    Index("memories_of_user", "workspace", "user", "number"),
+)
+
+knowledge_bases = Table(
+    "knowledge_bases",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("indexer", Text),  # the id of the process that is indexing it
+    Column("chunks", BigInteger, nullable=False),
+    Column("length", BigInteger, nullable=False),  # the number of terms in all chunks
+)
+
+knowledge_files = Table(
+    "knowledge_files",
+    metadata,
+    _number_column(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("base", Text, nullable=False),
+    Column("source", TextColumn, nullable=False),
+    Column("stamp", Text),
+    Column("digest", Text),
+    Column("chunks", Integer, nullable=False),
+    Column("reason", TextColumn),
+    Column("warning", TextColumn),
+    Index("knowledge_files_of_base", "base", "number"),
+)
+
+knowledge_chunks = Table(
+    "knowledge_chunks",
+    metadata,
+    _number_column(),
+    Column("base", Text, nullable=False),
+    _foreign_key("file_id", "knowledge_files"),
+    Column("digest", Text, nullable=False),
+    Column("page", Integer),
+    Column("section", TextColumn),
+    Column("text", TextColumn, nullable=False),
+    Column("terms", Text, nullable=False),
+    Index("knowledge_chunks_of_file", "file_id", "digest", unique=True),
+    Index("knowledge_chunks_of_base", "base", "number"),
+    sqlite_autoincrement=True,  # processes keep vectors in memory by this number
+)
+
+# The full-text index of `knowledge_chunks.terms`. A chunk is never updated.
+for _dialect, _statement in (
+    (
+        "sqlite",
+        "CREATE VIRTUAL TABLE knowledge_index"
+        " USING fts5(terms, content=knowledge_chunks, content_rowid=number, tokenize=ascii)",
+    ),
+    (
+        "sqlite",
+        "CREATE TRIGGER knowledge_index_insert AFTER INSERT ON knowledge_chunks BEGIN"
+        " INSERT INTO knowledge_index (rowid, terms) VALUES (new.number, new.terms); END",
+    ),
+    (
+        "sqlite",
+        "CREATE TRIGGER knowledge_index_delete AFTER DELETE ON knowledge_chunks BEGIN"
+        " INSERT INTO knowledge_index (knowledge_index, rowid, terms) VALUES ('delete', old.number, old.terms); END",
+    ),
+    (
+        "postgresql",
+        "ALTER TABLE knowledge_chunks"
+        " ADD lexemes tsvector GENERATED ALWAYS AS (to_tsvector('simple', terms)) STORED,"
+        " ALTER lexemes SET STORAGE MAIN",
+    ),
+    ("postgresql", "CREATE INDEX knowledge_index ON knowledge_chunks USING gin (lexemes)"),
+):
+    event.listen(knowledge_chunks, "after_create", DDL(_statement).execute_if(dialect=_dialect))
+
+knowledge_terms = Table(
+    "knowledge_terms",
+    metadata,
+    Column("base", Text, primary_key=True),
+    Column("term", Text, primary_key=True),
+    Column("chunks", Integer, nullable=False),  # how many have the term
+)
+
+knowledge_vectors = Table(
+    "knowledge_vectors",
+    metadata,
+    _number_column(),
+    Column("chunk", BigInteger, ForeignKey("knowledge_chunks.number", ondelete="CASCADE"), nullable=False),
+    Column("base", Text, nullable=False),
+    Column("space", Text, nullable=False),
+    Column("vector", LargeBinary, nullable=False),
+    Index("knowledge_vectors_of_chunk", "chunk", "space", unique=True),
+    Index("knowledge_vectors_in_space", "space", "number"),
+    sqlite_autoincrement=True,  # processes load the vectors above the last number that they saw
 )

@@ -103,6 +103,7 @@ USER_TABLES = (
     UserTable(schema.interrupts, _by_session, ("id", "run_id", "kind", "message", "arguments", "status", "answer")),
     UserTable(schema.feedback, _given_feedback, ("id", "run_id", "rating", "comment", "correction", "created_at")),
     UserTable(schema.stored_agents, _created_agents, ("name", "definition"), for_export=_without_webhooks),
+    UserTable(schema.memories, _by_owner, ("id", "text", "created_at")),
     UserTable(schema.firings, _unstarted_firings),
     UserTable(schema.outbox, _by_session),
     UserTable(schema.api_keys, _by_owner, ("id", "roles", "created_at", "last_used_at", "revoked_at"), "keep"),
@@ -112,6 +113,11 @@ USER_TABLES = (
 )
 
 WITHOUT_USER_TEXT = (
+    schema.knowledge_bases,
+    schema.knowledge_chunks,
+    schema.knowledge_files,
+    schema.knowledge_terms,
+    schema.knowledge_vectors,
     schema.processes,
     schema.shared_timestamps,
     schema.daily_usage,

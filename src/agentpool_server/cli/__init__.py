@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from agentpool.errors import AgentPoolError, InvalidRequest, ManifestError, NotFound
-from agentpool_server.cli import accounts, attach, console, database, evals, init, manifests, process, run, serve
+from agentpool_server.cli import (
+    accounts,
+    attach,
+    console,
+    database,
+    evals,
+    init,
+    knowledge,
+    manifests,
+    process,
+    run,
+    serve,
+)
 
 FAILED = 1
 BAD_USAGE = 2
@@ -36,6 +48,7 @@ app.add_typer(run.approvals_app, name="approvals")
 app.add_typer(database.db_app, name="db")
 app.command("eval")(evals.evaluate)
 app.add_typer(database.feedback_app, name="feedback")
+app.add_typer(knowledge.knowledge_app, name="knowledge")
 app.add_typer(database.sessions_app, name="sessions")
 app.add_typer(accounts.keys_app, name="keys")
 app.add_typer(accounts.users_app, name="users")

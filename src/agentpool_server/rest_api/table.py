@@ -19,13 +19,27 @@ from agentpool.service import (
     Fired,
     Grant,
     IssuedKey,
+    KnowledgeBaseState,
+    KnowledgeFile,
     SavedAgent,
     Statistics,
     Trace,
     TriggerState,
+    UserMemory,
     WebhookChallenge,
 )
-from agentpool_server.rest_api import accounts, agents, approvals, automation, debugger, feedback, runs, sessions
+from agentpool_server.rest_api import (
+    accounts,
+    agents,
+    approvals,
+    automation,
+    debugger,
+    feedback,
+    knowledge,
+    memories,
+    runs,
+    sessions,
+)
 from agentpool_server.rest_api.automation import SignedOperation
 from agentpool_server.rest_api.operations import JsonLines, RestOperation
 from agentpool_server.shared.streams import EventStream
@@ -126,5 +140,11 @@ OPERATIONS = (
     RestOperation("GET", "/audit", accounts.list_audit, {200: Page[AuditEntry]}),
     RestOperation("GET", "/users/{name}/export", accounts.export_user, {200: dict[str, list[dict[str, Any]]]}),
     RestOperation("DELETE", "/users/{name}", accounts.erase_user, {204: None}),
+    RestOperation("GET", "/knowledge", knowledge.list_knowledge_bases, {200: Page[KnowledgeBaseState]}),
+    RestOperation("GET", "/knowledge/{name}", knowledge.get_knowledge_base, {200: KnowledgeBaseState}),
+    RestOperation("GET", "/knowledge/{name}/files", knowledge.list_knowledge_files, {200: Page[KnowledgeFile]}),
+    RestOperation("GET", "/knowledge/{name}/search", knowledge.search_knowledge_base, {200: knowledge.FoundPassages}),
+    RestOperation("GET", "/memories", memories.list_memories, {200: Page[UserMemory]}),
+    RestOperation("DELETE", "/memories/{id}", memories.delete_memory, {204: None}),
     RestOperation("GET", "/tools", agents.list_tools, {200: Page[CatalogueEntry]}),
 )

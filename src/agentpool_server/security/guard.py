@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, Forbidden, Unavailable
 from agentpool.manifest import ServerConfig
-from agentpool.requests import Caller
+from agentpool.requests import ANONYMOUS, Caller
 from agentpool_server.security.authentication import (
     Authenticator,
     Unauthenticated,
@@ -148,7 +148,7 @@ class AccessGuard:
             return self._local_admin if self._local_admins.is_admin(connection) else self._keyless_caller
         if not is_local and not self._allow_anonymous:
             raise Forbidden("This server answers only its own machine.")
-        return Caller("anonymous", self._local_admin.workspace)
+        return Caller(ANONYMOUS, self._local_admin.workspace)
 
     async def _reject(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,24 @@ from pydantic_ai import Tool
 from agentpool.agents.builtins.code import CodeTools
 from agentpool.agents.builtins.files import FileTools
 from agentpool.agents.builtins.interaction import plan_tool, question_tool
+from agentpool.agents.builtins.knowledge import knowledge_tool
 from agentpool.agents.builtins.lookup import resource_tools, skill_tool, web_search_tool
 from agentpool.agents.builtins.shell import shell_tool
+from agentpool.agents.builtins.user_memory import user_memory_tools
 from agentpool.extras import install_advice
+from agentpool.manifest.knowledge import KnowledgeBaseConfig
 from agentpool.manifest.tools import (
     BuiltinConfig,
     CodeConfig,
     FilesConfig,
     GatedConfig,
+    KnowledgeToolConfig,
     OpenApiConfig,
     PlainToolsetConfig,
     SearchConfig,
     ShellConfig,
     SkillsConfig,
+    UserMemoryConfig,
 )
 from agentpool.tools.functions import ToolSetupError
 from agentpool.tools.policy import ConfirmMode, ToolRule, label
@@ -33,7 +39,9 @@ _SINGLE_TOOLS = {"read": "read", "grep": "grep", "list_directory": "list"}
 """The toolset types that give just one of the file tools, with that tool's name."""
 
 
-def builtin_tools(config: BuiltinConfig, manifest_folder: Path, *, confirm: ConfirmMode) -> list[Tool[Any]]:
+def builtin_tools(
+    config: BuiltinConfig, manifest_folder: Path, bases: Mapping[str, KnowledgeBaseConfig], *, confirm: ConfirmMode
+) -> list[Tool[Any]]:
     """Raises `ToolSetupError` if an extra is missing, or an OpenAPI document cannot be used."""
     if isinstance(config, OpenApiConfig):
         try:
@@ -41,7 +49,7 @@ def builtin_tools(config: BuiltinConfig, manifest_folder: Path, *, confirm: Conf
         except ImportError as error:
             raise ToolSetupError(f"this toolset {install_advice('openapi')}") from error
         return openapi_tools(config, manifest_folder, confirm=confirm)
-    tools = _create_tools(config, manifest_folder)
+    tools = _create_tools(config, manifest_folder, bases)
     for tool in tools:
         kind = (tool.metadata or {})["kind"]
         asks = getattr(config, "requires_confirmation", False) and kind not in ("read", "search")
@@ -57,8 +65,16 @@ def skill_source(config: SkillsConfig, manifest_folder: Path) -> SkillSource:
 
 
 def _create_tools(
-    config: FilesConfig | CodeConfig | SearchConfig | ShellConfig | SkillsConfig | PlainToolsetConfig,
+    config: FilesConfig
+    | CodeConfig
+    | SearchConfig
+    | ShellConfig
+    | SkillsConfig
+    | KnowledgeToolConfig
+    | UserMemoryConfig
+    | PlainToolsetConfig,
     manifest_folder: Path,
+    bases: Mapping[str, KnowledgeBaseConfig],
 ) -> list[Tool[Any]]:
     match config:
         case FilesConfig():
@@ -74,6 +90,10 @@ def _create_tools(
             return [shell_tool(config)]
         case SkillsConfig():
             return [skill_tool(skill_source(config, manifest_folder))]
+        case KnowledgeToolConfig():
+            return [knowledge_tool(config, bases)]
+        case UserMemoryConfig():
+            return user_memory_tools(config)
         case PlainToolsetConfig(type="resources"):
             return resource_tools()
         case PlainToolsetConfig():
