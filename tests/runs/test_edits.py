@@ -101,6 +101,23 @@ async def test_turns_from_other_clients_are_kept_although_this_one_does_not_rese
     assert seen(upstream) == [*turns("a", "from Python", "from another chat"), "B"]
 
 
+@pytest.mark.parametrize("trimmed", [0, 2])
+async def test_the_reply_to_a_question_is_no_edit_of_the_message_that_led_to_it(pool, trimmed):
+    await send(pool, prompt := script(Call("find_order", order_id=7), Say("Shipped.")))
+    history = [prompt, f"desk asks: Which? (question int_{'0' * 32})", "The seventh.", "Shipped."]
+    await send(pool, *history[trimmed:], "b")
+    assert await replaced(pool) == []
+
+
+async def test_a_turn_that_waits_for_someone_else_outlives_an_edit(pool, config):
+    customer = replace(LOCAL, roles=(), can_approve=False)
+    await chat(pool, "a", caller=customer)
+    waiting = await send(pool, *turns("a"), script(Call("refund", order_id=7), Say("{result}")), caller=customer)
+    await send(pool, *turns("a"), "b", caller=customer)
+    assert (await pool.approve(waiting.interrupts[0].id)).text == "refunded order 7"
+    assert (await replaced(pool), shop.ledger(config.parent)) == ([], ["refund 7"])
+
+
 async def test_repeated_messages_are_told_apart_by_their_answers(pool, upstream):
     history = [text for number in range(12) for text in ("go on", f"part {number}")]
     await send(pool, *history, "stop")
@@ -117,6 +134,14 @@ async def test_a_first_message_is_edited_by_its_id_and_repeated_under_a_new_one(
         assert seen(upstream) == [text]
     ids = [message.id for message in await listed(pool)]
     assert len(set(ids)) == len(ids)
+
+
+async def test_a_repeated_first_message_comes_back_once_the_client_turns_out_to_resend_nothing(pool, upstream):
+    for _ in range(3):
+        await send(pool, "a")
+        assert seen(upstream) == ["a"]
+    await send(pool, "b")
+    assert (seen(upstream), await replaced(pool)) == ([*turns("a", "a", "a"), "b"], [])
 
 
 async def test_the_same_words_with_another_file_are_a_new_turn(pool):

@@ -25,6 +25,7 @@ from agentpool.graphs.plan_run import PlanRun, Sources, StepJob
 from agentpool.messages import ChatMessage, Reply, as_json, as_text, parse_if_json
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
+from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import AnyNode, MessageNode, Suspended, Turn
 from agentpool.nodes.plan import Plan, UserFunction, accepts_arguments
 from agentpool.nodes.settings import describe_validation_error
@@ -209,6 +210,7 @@ class ClassGraph(MessageNode[Any, Any], Generic[State]):
     """
 
     kind = "class"
+    agentpool_window = SINCE_SUMMARY
     inputs: ClassVar[Sequence[str] | None] = None
     """The fields of the state that a caller may set. Default: those without a default, or else the first."""
     agentpool_folder = AgentFolder()

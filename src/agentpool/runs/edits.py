@@ -43,6 +43,10 @@ class HistoryMatch:
     """For an edit, the request's messages that take the place of the replaced ones."""
     is_complete: bool = True
     """Whether all the resent history was found. If not, older stored messages could change the result."""
+    may_be_repeat: bool | None = None
+    """Set if the first message came again, alone. True if a client that resends no history could have repeated it."""
+    was_repeat: bool = False
+    """The client turns out to resend no history, so what was taken for a regenerate was a repeated message."""
 
 
 @dataclass
@@ -119,11 +123,12 @@ def may_replace_first(request: RunRequest, first: Message) -> bool:
     return sent.id == held.client_id or sent.checksum == held.checksum
 
 
-def with_records(messages: Sequence[Message], follows: str | None, origin: str) -> Iterator[Message]:
+def with_records(messages: Sequence[Message], match: HistoryMatch, origin: str) -> Iterator[Message]:
     """The messages, with what `match_history` needs to know about each of the user's once it is stored."""
+    follows, repeat = match.follows, {} if match.may_be_repeat is None else {"may_be_repeat": match.may_be_repeat}
     for message in messages:
         if message.role == "user":
-            record = {"origin": origin, "follows": follows, "checksum": _checksum(message.text)}
+            record = {"origin": origin, "follows": follows, "checksum": _checksum(message.text), **repeat}
             earlier = (message.native or {}).get(_SENT, {})
             message, follows = replace(message, native={_SENT: {**earlier, **record}}), message.id
         yield message
@@ -154,13 +159,17 @@ def _match_first_turn(
     request: RunRequest, sent: Sequence[_Exchange], held: Sequence[_Exchange], stored: Sequence[Message]
 ) -> HistoryMatch:
     """A request without history is a new turn, unless it reuses an id or is the session's first turn once more."""
-    replaced = next((each for each in held if each.prompt and each.client_id == sent[-1].id), None)
-    replacement = request.messages[sent[-1].start :]
-    if replaced is None and held[0].record.get("origin") == request.origin and _is_first_turn(sent, held):
-        replaced, replacement = held[0], request.messages
-    if replaced is None or _is_retry(sent[-1], replaced if len(replacement) == 1 else held[-1], held, stored):
+    new, first = sent[-1], held[0].record
+    if replaced := next((each for each in held if each.prompt and each.client_id == new.id), None):
+        if _is_retry(new, replaced, held, stored):
+            return HistoryMatch()
+        return HistoryMatch(replaced.record.get("follows"), replaced.id, request.messages[new.start :])
+    if first.get("origin") != request.origin or _is_retry(new, held[-1], held, stored):
         return HistoryMatch()
-    return HistoryMatch(replaced.record.get("follows"), replaced.id, replacement)
+    if _is_first_turn(sent, held):
+        may_be_repeat = len(sent) == len(held) and first.get("may_be_repeat", True)
+        return HistoryMatch(None, held[0].id, request.messages, may_be_repeat=may_be_repeat)
+    return HistoryMatch(was_repeat=all(each.record.get("may_be_repeat") for each in held))
 
 
 def _is_first_turn(sent: Sequence[_Exchange], held: Sequence[_Exchange]) -> bool:
@@ -232,7 +241,8 @@ def _align(sent: Sequence[_Exchange], held: Sequence[_Exchange]) -> dict[int, in
         yield from reversed(range(max(end - _CANDIDATES, 0), end))
 
     pair_up(lambda one, other: (one.id == other.client_id) + _same_prompt(one, other) + _same_reply(one, other) > 1)
-    pair_up(lambda one, other: _same_prompt(one, other) or bool(one.reply and one.reply == other.reply))
+    pair_up(_same_prompt)
+    pair_up(lambda one, other: bool(one.reply and one.reply == other.reply))
     return pairs
 
 
@@ -246,7 +256,10 @@ def _was_changed(sent: _Exchange, held: _Exchange) -> bool:
     if not held.record:
         return False
     if not _same_prompt(sent, held):
-        return held.checksum == _checksum(held.text)  # a text that middleware rewrote cannot be compared
+        # A history may begin with the reply to an approval or a question, in the middle of a stored exchange.
+        may_be_reply = sent.start == 0 and sent.id != held.client_id and any(m.calls for m in held.responses)
+        was_rewritten = held.checksum != _checksum(held.text)
+        return not (may_be_reply or was_rewritten)
     answers = [response for response in held.responses if response.status == "complete" and not response.calls]
     is_question = any(_INTERRUPT_ID.search(response.text) for response in sent.responses)
     return bool(sent.reply and held.reply and answers) and not is_question and not _same_reply(sent, held)

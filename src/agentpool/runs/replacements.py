@@ -22,7 +22,7 @@ from agentpool.runs import edits, resent
 from agentpool.runs.edits import HistoryMatch
 from agentpool.runs.sessions import with_child_messages
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import sessions, transcripts
+from agentpool.store import locks, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.store.transcripts import MessageTail
 
@@ -88,6 +88,8 @@ async def reconcile(database: Database, claim: RunClaim) -> RunInput:
         match = HistoryMatch(
             match.follows, request.replace_from, request.latest if request.resent else request.messages
         )
+    if match.was_repeat and not claim.resumed:
+        tail = await database.write(_restore, claim.run.session_id)
     if match.replace_from and not (claim.resumed or request.auxiliary):
         result = await database.read(_replace, claim, match)
     else:
@@ -97,7 +99,7 @@ async def reconcile(database: Database, claim: RunClaim) -> RunInput:
         result = RunInput(history, before, new)
     if not request.resent:
         return result
-    return replace(result, new=list(edits.with_records(result.new, match.follows, request.origin)))
+    return replace(result, new=list(edits.with_records(result.new, match, request.origin)))
 
 
 async def _match(database: Database, claim: RunClaim) -> tuple[MessageTail, HistoryMatch]:
@@ -142,6 +144,16 @@ def _replace(connection: Connection, claim: RunClaim, match: HistoryMatch) -> Ru
         replaced_ids=list(replaced_ids),
         note=_note(calls) if calls else None,
     )
+
+
+def _restore(connection: Connection, session_id: str) -> MessageTail:
+    """Bring all replaced turns back, and remove the notes about them."""
+    locks.lock_session(connection, session_id)
+    transcripts.restore_replaced(connection, session_id)
+    messages = transcripts.load(connection, session_id)
+    for note in (message for message in messages if message.replaced_calls):
+        transcripts.revise(connection, session_id, note.id, None)
+    return MessageTail([message for message in messages if not message.replaced_calls])
 
 
 def _lasting_calls(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:

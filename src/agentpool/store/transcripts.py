@@ -164,6 +164,10 @@ def mark_replaced(connection: Connection, session_id: str, message_ids: Sequence
         connection.execute(statement.where(messages.c.id.in_(message_ids[start : start + _IDS_PER_QUERY])))
 
 
+def restore_replaced(connection: Connection, session_id: str) -> None:
+    connection.execute(messages.update().values(replaced_by=None).where(messages.c.session_id == session_id))
+
+
 def _kind_of(message: Message) -> MessageKind | None:
     if message.summarizes:
         return "summary"

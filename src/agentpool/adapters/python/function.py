@@ -21,6 +21,7 @@ from agentpool.interrupts import Answer, InterruptKind
 from agentpool.messages import ToolCall, as_json, as_text
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
+from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 
 _PAUSED_AT_KEY = "paused_at"
@@ -86,6 +87,7 @@ class FunctionAgent(MessageNode[Any, Any]):
     """Answers with a function's result, or streams what a generator yields. Synchronous code runs in threads."""
 
     kind = "python"
+    agentpool_window = SINCE_SUMMARY
 
     def __init__(self, name: str, function: Callable[..., Any], agent_folder: AgentFolder) -> None:
         """Raises `InvalidRequest` unless the function takes a prompt, and optionally a context."""

@@ -30,6 +30,7 @@ from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, 
 from agentpool.models.failures import is_failed_finish
 from agentpool.models.message_conversion import NO_RESULT, provider_id
 from agentpool.nodes.agent_folders import AgentFolder
+from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import MessageNode, Turn
 from agentpool.nodes.plan import Edge, Plan, Step, unique_step_id
 
@@ -40,6 +41,7 @@ class LangChainAgent(MessageNode[Any, Any]):
     """Streams a chain, or any other runnable, and answers with its output."""
 
     kind = "python"
+    agentpool_window = SINCE_SUMMARY
 
     def __init__(self, name: str, chain: Runnable[Any, Any], agent_folder: AgentFolder) -> None:
         super().__init__(name)
