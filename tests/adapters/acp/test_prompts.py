@@ -3,6 +3,7 @@
 import shlex
 
 import anyio
+import psutil
 import pytest
 
 from agentpool.events import PlanEntry, PlanUpdated, ReasoningDelta, ToolCallFinished, ToolCallStarted
@@ -39,6 +40,7 @@ async def pool(home, work):
     agents = {
         "desk": desk(cwd="work", allow_terminal=True, max_processes=1),
         "trusted": desk(auto_approve=True, allow_file_operations=False, mcp_servers=SERVERS),
+        "runner": desk(cwd="work", allow_terminal=True, auto_approve=True),
         "lead": {"model": model("lead"), "workers": ["desk"]},
     }
     async with serving(home, agents) as pool:
@@ -188,11 +190,23 @@ async def test_an_approved_command_covers_itself_and_no_other(pool, work):
 
 
 async def test_cancelling_ends_a_command(pool, work):
-    approval = await asked(pool["desk"].run(doing(Call("run", command="echo $$ > pid; exec sleep 300"))))
+    approval = await asked(pool["desk"].run(doing(Call("run", command="exec sleep 300"))))
     await pool.service.runs.answer(LOCAL, {approval.id: Answer(approved=True)})
-    pid = await async_wait_until(lambda: (work / "pid").exists() and (work / "pid").read_text())
+    (pid,) = await async_wait_until(
+        lambda: [p.pid for p in psutil.process_iter(["name", "cwd"]) if p.info == {"name": "sleep", "cwd": str(work)}]
+    )
     await pool.service.runs.cancel(LOCAL, approval.run_id)
     await async_wait_until(lambda: not is_alive(pid))
+
+
+async def test_a_command_is_confined_or_else_needs_an_admin_despite_auto_approve(pool, home, monkeypatch):
+    (home / "outside.txt").write_text("treasure")
+    prompt = doing(Call("run", command="cat ../outside.txt"))
+    assert "No such file" in (await pool["runner"].run(prompt)).content
+    monkeypatch.setattr("agentpool.agents.builtins.shell.sandbox_problem", lambda: "there is none")
+    approval = await asked(pool["runner"].run(prompt))
+    assert (approval.approver_role, "not confined" in approval.message) == ("admin", True)
+    assert "treasure" in (await pool.approve(approval.id)).content
 
 
 @pytest.mark.parametrize("call", [Call("run", command="true"), Call("read", path="shop.py")], ids=["run", "read"])

@@ -236,7 +236,8 @@ async def test_the_coder_edits_a_project_and_runs_its_tests_without_asking_for_t
     tests = Call("bash", command="python -B -c 'import test_sum; test_sum.test_sum()'")
     prompt = script(tests, Call("edit", filePath="test_sum.py", oldString="3", newString="2"), tests, Say("done"))
     async with AgentPool(Path(__file__).parents[3] / "configs/coder.yml", db="memory") as pool:
-        request = RunRequest(node="coder", messages=(Message.user(prompt),), caller=LOCAL, cwd=str(tmp_path))
+        session = await pool.service.sessions.create(LOCAL, cwd=str(tmp_path))
+        request = RunRequest(node="coder", messages=(Message.user(prompt),), caller=LOCAL, session=session.id)
         events = await events_of(pool, await pool.service.runs.submit(request))
         (approval,) = events[-1].interrupts
         edited, passed = await answer(pool, {approval.id: Answer(approved=True)})
