@@ -87,7 +87,7 @@ def _sandboxes(manifest: Manifest) -> Iterator[tuple[Loc, SandboxConfig]]:
     for loc, owner in owners.items():
         if isinstance(owner, AcpAgentConfig) and owner.allow_terminal:
             yield loc, owner.sandbox
-        for index, tool in enumerate(getattr(owner, "tools", ())):
+        for index, tool in enumerate(cast("tuple[object, ...]", getattr(owner, "tools", ()))):
             if isinstance(tool, ShellConfig) and tool.enabled:
                 yield (*loc, "tools", index), tool.sandbox
 
