@@ -67,4 +67,11 @@ def test_the_manuals_commands_run(tmp_path):
         print(daemon.printed)
         assert daemon.printed.count('"status":"completed"') == 2
         assert ('"user": "end-user:site:4711"' in daemon.printed, '"user": "ann"' in daemon.printed) == (True, False)
-    assert json.loads((tmp_path / "ann.json").read_text())["runs"][0]["prompt"] == "Hello"
+    assert json.loads((tmp_path / ".agentpool/ann.json").read_text())["runs"][0]["prompt"] == "Hello"
+
+
+@pytest.mark.soak
+async def test_a_backup_that_agents_could_read_gets_a_warning(shop, config):
+    for place, warns in (("backup.db", True), (".agentpool/backup.db", False)):
+        done = run_cli("db", "backup", config, config.parent / place)
+        assert (done.returncode, "server.roots" in done.stderr) == (0, warns)

@@ -38,6 +38,15 @@ async def test_openais_user_field_counts_only_for_a_marked_key(shop):
     assert await owners(shop) == ["bob", "bob", "end-user:site:one", "end-user:site:two", "site"]
 
 
+async def test_end_users_spend_is_their_own_and_counts_against_the_keys_budget(shop):
+    made = await shop.new_key("site", can_name_end_users=True, budget="5/day")
+    await shop.client(made["key"], "ann").invoke("Hello")
+    [usage] = await shop.boss.items("/usage", group_by="user,key")
+    assert (usage["user"], usage["key"]) == ("end-user:site:ann", made["id"])
+    spent = await shop.new_key("site", can_name_end_users=True, budget="0/day")
+    await shop.client(spent["key"], "ann").invoke("Hello", 429)
+
+
 async def test_a_name_that_cannot_be_used_is_refused(shop):
     await shop.client("bob-key", "ann").get("/me", 403)
     for name in ("", "x" * 257, "é".encode("latin-1")):

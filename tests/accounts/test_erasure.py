@@ -80,6 +80,7 @@ async def test_erasure_leaves_none_of_the_users_text(either_shop, store):
     assert len(await shop.rival.items("/sessions")) == 1
     [rejection] = await shop.boss.items("/audit", action="approval.rejected")
     assert (rejection["actor"], rejection["user"], rejection["details"]["tool"]) == ("clerk", "ann", "file_note")
+    assert "ann" in [usage["user"] for usage in await shop.boss.items("/usage", group_by="user")]
     [erasure] = await shop.boss.items("/audit", action="user.erased")
     assert (erasure["actor"], erasure["target"]) == ("boss", "ann")
 

@@ -1,7 +1,6 @@
 """API keys that are made at run time."""
 
 import asyncio
-import time
 from contextlib import AsyncExitStack
 from datetime import timedelta
 
@@ -162,8 +161,6 @@ async def test_a_revocation_ends_every_stream_on_another_replica(start_daemon, r
         await stack.enter_async_context(boss)
         kept, lost = [(await boss.post("/keys", json={"user": "carl"})).json() for _ in range(2)]
         lasting, ending = [await open_streams(other, made["key"], stack) for made in (kept, lost)]
-        began = time.monotonic()
         await boss.delete(f"/keys/{lost['id']}")
         await assert_all_end(ending)
-        print("TOOK", time.monotonic() - began)
         assert [name for name, task in lasting.items() if not task.cancel()] == []

@@ -105,7 +105,7 @@ class KeyVerifier:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._known: dict[str, ApiKey] = {}
-        self._revocations = 0
+        self._revocations: int = 0
         self._checked_at = -math.inf
         self._checking = asyncio.Lock()
         self._last_uses: dict[str, datetime] = {}

@@ -177,8 +177,8 @@ class SessionService:
         """Replace each message with `change(message)`, or remove it for None. Raises `Conflict` like `append`."""
 
         def revise(connection: Connection) -> None:
-            session_id = _idle_session(connection, caller, name).id
-            changed = False
+            session = _idle_session(connection, caller, name)
+            session_id, changed = session.id, False
             for message in transcripts.load(connection, session_id):
                 if message.is_hidden:
                     if changed:  # a later summary may quote what was changed
@@ -186,6 +186,8 @@ class SessionService:
                 elif (revised := change(message)) != message:
                     changed = True
                     transcripts.revise(connection, session_id, message.id, revised)
+            if changed:
+                audit.record(connection, "session.edited", caller, session_id, user=session.user)
 
         await self._database.write(revise)
 

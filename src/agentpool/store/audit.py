@@ -175,6 +175,8 @@ def _conditions(filters: AuditQuery) -> list[ColumnElement[bool]]:
 
 
 def _from_row(row: RowMapping) -> AuditEntry:
-    details = {**row["details"], **(row["content"] or {}), **({"note": row["note"]} if row["note"] else {})}
+    details: dict[str, Any] = row["details"] | (row["content"] or {})
+    if row["note"]:
+        details["note"] = row["note"]
     names = ("at", "workspace", "actor", "key_id", "action", "target", "user")
     return AuditEntry(**{name: row[name] for name in names}, details=details)

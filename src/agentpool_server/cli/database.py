@@ -135,13 +135,18 @@ def backup(
 ) -> None:
     """Write a consistent copy of the SQLite database, also while a daemon uses it. Serve the copy to restore it."""
     from agentpool.store.backup import back_up
+    from agentpool.store.location import database_for
 
-    source = _manifest_database(config, db)
+    manifest = loading.read_manifest(config, allow_unset=True)
+    source = database_for(manifest, db)
     if source.path is None:
         advice = "Back it up with pg_dump." if source.is_server else "Name one with --db."
         raise InvalidRequest(f"The database, {source.location or 'memory'}, is no SQLite file. {advice}")
     back_up(source.path, file, overwrite=overwrite)
     console.print_note(f"Copied {source.path} to {file}.")
+    roots, written = [(manifest.folder / root).resolve() for root in manifest.server.roots], file.resolve()
+    if any(map(written.is_relative_to, roots)) and ".agentpool" not in written.parts:
+        console.print_note("Warning: the copy is within server.roots, where agents' file tools can read it. Move it.")
 
 
 @db_app.command()
