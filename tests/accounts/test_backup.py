@@ -9,7 +9,7 @@ import pytest
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store.backup import back_up
 from tests.accounts.clients import MANIFEST, REFUND, Shop
-from tests.manual.examples import examples, serving
+from tests.manual.examples import examples, serving, sh
 from tests.rest_api.client import Api
 from tests.store.databases import sql
 from tests.support import shop as tools
@@ -63,7 +63,12 @@ def test_the_manuals_recipe_restores_a_waiting_approval(start_daemon, request, o
     live = start_daemon(MANIFEST, *database)
     with closing(Api(live, {"x-api-key": "ann-key"})) as api:
         waiting = api.invoke(REFUND, 202)
-    [recipe] = [text for text in examples("operation", "sh") if ("pg_dump" if on_postgres else "db backup") in text]
+        *_, backup, restore, dump_and_restore = examples("operation", "sh")
+        if not on_postgres:
+            sh(backup, live.folder)
+            api.send("DELETE", f"/sessions/{waiting['session_id']}", 204)
+            live.kill()
+    recipe = dump_and_restore if on_postgres else restore
     with serving(recipe, live.folder, **variables) as restored, closing(Api(restored, {"x-api-key": "ann-key"})) as api:
         approve = f"/approvals/{waiting['approvals'][0]['id']}/approve"
         assert api.post(approve)["output"] == "refunded order 7"

@@ -64,7 +64,6 @@ def test_the_manuals_commands_run(tmp_path):
     write_manifest(tmp_path, examples("accounts", "yaml")[0])
     commands = "".join(examples("accounts", "sh")) + "agentpool sessions agents.yml --json\n"
     with serving(commands, tmp_path) as daemon:
-        print(daemon.printed)
         assert daemon.printed.count('"status":"completed"') == 2
         assert ('"user": "end-user:site:4711"' in daemon.printed, '"user": "ann"' in daemon.printed) == (True, False)
     assert json.loads((tmp_path / ".agentpool/ann.json").read_text())["runs"][0]["prompt"] == "Hello"

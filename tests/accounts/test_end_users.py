@@ -5,6 +5,7 @@ import pytest
 from agentpool import AgentPool, Caller, ManifestError
 from tests.accounts.clients import note_of
 from tests.security.test_authentication import token
+from tests.store.databases import sql
 
 CHAT = {"model": "desk", "messages": [{"role": "user", "content": "Hello"}]}
 
@@ -41,8 +42,8 @@ async def test_openais_user_field_counts_only_for_a_marked_key(shop):
 async def test_end_users_spend_is_their_own_and_counts_against_the_keys_budget(shop):
     made = await shop.new_key("site", can_name_end_users=True, budget="5/day")
     await shop.client(made["key"], "ann").invoke("Hello")
-    [usage] = await shop.boss.items("/usage", group_by="user,key")
-    assert (usage["user"], usage["key"]) == ("end-user:site:ann", made["id"])
+    charged = sql(shop.pool.service.database_file, 'SELECT "user", "key" FROM ledger')
+    assert charged == [("end-user:site:ann", made["id"])]
     spent = await shop.new_key("site", can_name_end_users=True, budget="0/day")
     await shop.client(spent["key"], "ann").invoke("Hello", 429)
 

@@ -65,6 +65,7 @@ async def test_erasure_leaves_none_of_the_users_text(either_shop, store):
     shop = either_shop
     key = await shop.new_key("ann")
     running = await leave_text_everywhere(shop)
+    await async_wait_until(lambda: store.sql(f"SELECT 1 FROM search_entries WHERE terms LIKE '%4{MARK}%'"))
     if store.path:
         assert files_with_mark(store.path.parent, f"{store.path.name}*")
     await shop.boss.delete("/users/ann")
@@ -80,7 +81,7 @@ async def test_erasure_leaves_none_of_the_users_text(either_shop, store):
     assert len(await shop.rival.items("/sessions")) == 1
     [rejection] = await shop.boss.items("/audit", action="approval.rejected")
     assert (rejection["actor"], rejection["user"], rejection["details"]["tool"]) == ("clerk", "ann", "file_note")
-    assert "ann" in [usage["user"] for usage in await shop.boss.items("/usage", group_by="user")]
+    assert store.sql("SELECT 1 FROM ledger WHERE workspace = 'shop' AND ledger.user = 'ann'")
     [erasure] = await shop.boss.items("/audit", action="user.erased")
     assert (erasure["actor"], erasure["target"]) == ("boss", "ann")
 

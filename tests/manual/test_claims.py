@@ -19,6 +19,7 @@ COMMANDS, EXCHANGES = "manual/test_commands.py::test_", "manual/test_exchanges.p
 RUN = {
     "* yaml": FILES + "a_manifest_builds_and_its_nodes_answer",
     "a2a python 1": "protocols/a2a/test_routes.py::test_the_manuals_example_runs",
+    "accounts sh": "accounts/test_commands.py::test_the_manuals_commands_run",
     "acp json 1 2": REQUESTS + "a_clients_settings_start_a_server",
     "agui js 1": "protocols/agui/test_runs.py::test_the_manuals_snippet_works",
     "assistant python 1": FILES + "the_assistant_takes_a_service_of_your_own",
@@ -53,6 +54,7 @@ RUN = {
     "opencode js 1": REQUESTS + "opencodes_sdk_gets_an_answer",
     "opencode sh 1": COMMANDS + "opencode_attaches_and_runs",
     "operation sh 1": COMMANDS + "a_hangup_reloads_the_manifest",
+    "operation sh 2 3 4": "accounts/test_backup.py::test_the_manuals_recipe_restores_a_waiting_approval",
     "prompts json 1": FILES + "the_file_of_prompts_adds_a_default_and_ends_the_split",
     "prompts sh 1 2": REQUESTS + "a_version_is_chosen_and_its_run_corrected",
     "python python": "test_docs.py::test_the_python_examples_run",
