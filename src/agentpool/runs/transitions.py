@@ -15,7 +15,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from agentpool.errors import Conflict, Failure, Forbidden, IdempotencyConflict, InvalidRequest
+from agentpool.errors import Conflict, Failure, Forbidden, IdempotencyConflict, InvalidRequest, NotFound
 from agentpool.events import (
     Event,
     InterruptClosed,
@@ -28,11 +28,11 @@ from agentpool.events import (
     TextDelta,
     ToolCallFinished,
 )
-from agentpool.ids import new_id
+from agentpool.ids import is_session_id, new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptStatus
 from agentpool.messages import Message, ToolResult, as_json, now
 from agentpool.nodes.settings import PromptVersions
-from agentpool.records import Run, Session, epoch_start
+from agentpool.records import AUTHOR, Run, Session, epoch_start
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import segments
 from agentpool.runs.limits import RunCapacity
@@ -97,6 +97,8 @@ def submit(
     session = sessions.find(connection, request.caller, request.session) if request.session else None
     prompt = request.prompt
     title = (session and session.title) or default_title(prompt)
+    if session is None and request.session and is_session_id(request.session):  # deleted, and not a new alias
+        raise NotFound(f"There is no session {request.session!r}. It may have been deleted.")
     if session is None:
         session = sessions.create(connection, request.caller, alias=request.session, node=request.node, title=title)
         ahead, is_busy, transcript = [], False, MessageTail([])
@@ -119,7 +121,7 @@ def submit(
         status="queued" if queued else "running",
         origin=request.origin,
         prompt=prompt,
-        metadata=request.metadata,
+        metadata=request.metadata | ({} if session.user == request.caller.user else {AUTHOR: request.caller.user}),
         detached=request.detached,
         prompt_version=request.options.prompt_version
         or (versions and versions.choose(connection, session.id, request.node)),
@@ -272,7 +274,10 @@ def why_forbidden(caller: Caller, asked: Interrupt) -> str | None:
 def default_title(prompt: str) -> str | None:
     """The title that a session without one gets from a run's prompt."""
     title = " ".join(prompt[:200].split())
-    return (title if len(title) <= 80 else textwrap.shorten(title, 80, placeholder="…")) or None
+    if len(title) <= 80:
+        return title or None
+    words = textwrap.shorten(title, 80, placeholder="…")
+    return words if len(words) > 40 else f"{title[:79]}…"  # an address, or a script without spaces
 
 
 def ending_values(status: str) -> dict[str, Any]:
