@@ -229,9 +229,9 @@ class PoolService:
     async def tools_of(self, agent: Agent[Any], caller: Caller) -> list[CatalogueEntry]:
         """An agent's tools, without those that cannot be listed now or outside a run."""
         try:
-            return await ToolCatalogue(agent.tools, agent.toolsets, agent.model).entries(caller)
+            return await ToolCatalogue([agent]).entries(caller)
         except Exception:  # a user's toolset may need a run's context
-            return await ToolCatalogue(agent.tools, (), None).entries(caller)
+            return await ToolCatalogue([agent]).entries(caller, with_toolsets=False)
 
     async def skills(self, caller: Caller) -> dict[str, Skill]:
         """The skills of all agents that the caller can reach, by name. For a duplicate name, the first agent wins."""

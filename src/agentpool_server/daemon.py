@@ -82,8 +82,8 @@ async def serve(
     )
     config.load()
     server = _Server(config)
-    pool.service.notifier.local_url = url_of(reserved)
     async with serving(pool, [first]), AsyncExitStack() as lifespans:
+        await pool.service.notifier.record_daemon(url_of(reserved))
         with _listen_errors(*reserved.getsockname()[:2]):
             reserved.listen(config.backlog)
         server_task = asyncio.create_task(server.serve([reserved]))

@@ -23,9 +23,8 @@ def refunds(api, order_id):
 def test_a_gated_tool_waits_and_runs_once_approved(api):
     run, path = ask(api, 1)
     (listed,) = api.get("/approvals", session_id=run["session_id"])["items"]
-    assert run["approvals"] == [
-        {"id": listed["id"], "tool": "refund", "arguments": {"order_id": 1}, "approver_role": None}
-    ]
+    assert run["approvals"] == api.get(f"/runs/{run['run_id']}")["approvals"] == [listed]
+    assert (listed["tool"], listed["arguments"], listed["requested_by"]) == ("refund", {"order_id": 1}, "local")
     assert (run["status"], refunds(api, 1), api.get(path)) == ("waiting", 0, listed)
     assert "key" not in listed
     assert api.post(f"{path}/approve")["output"] == "refunded order 1"

@@ -48,7 +48,7 @@ def test_bad_paging_is_a_problem_that_names_the_parameter(api, path):
 
 @pytest.mark.parametrize("name", ["nothing", "%00", "%ff%fe"])
 def test_an_unknown_name_in_a_path_is_not_found(api, name):
-    valid = {"invoke": {"input": "hi"}, "invoke_stream": {"input": "hi"}}
+    valid = {"invoke": {"input": "hi"}, "invoke_stream": {"input": "hi"}, "steer_run": {"input": "hi"}}
     valid |= {"replace_agent": {"name": "nothing"}, "set_agent_status": {"status": "paused"}}
     for template, item in api.document["paths"].items():
         for method, operation in item.items() if "{" in template else ():

@@ -13,7 +13,7 @@ from tests.scenarios.driver import Approval
 from tests.scenarios.stage import DRIVERS, Stage
 from tests.support import shop
 from tests.support.daemon import DEADLINE, Daemon, async_wait_until, write_manifest
-from tests.support.replicas import replicas_for
+from tests.support.replicas import Replicas, replicas_for
 from tests.support.upstream import Call, Say, script
 
 pytestmark = pytest.mark.slow
@@ -100,6 +100,6 @@ async def test_the_approvers_are_told_once_of_each_protocols_approval(left_waiti
     await async_wait_until(lambda: len(receiver.posts["waits"]) >= len(ids), REDELIVERY)
     notices = [post.body for post in receiver.posts["waits"]]
     assert sorted(notice["interrupt_id"] for notice in notices) == ids
-    assert all(notice["url"].endswith(f"/studio/inbox/{notice['interrupt_id']}") for notice in notices)
-    async with httpx2.AsyncClient() as browser:
-        assert (await browser.get(notices[0]["url"], follow_redirects=True)).status_code == 200
+    addresses = [daemon.url for daemon in stage.daemon] if isinstance(stage.daemon, Replicas) else [stage.daemon.url]
+    for notice in notices:
+        assert notice["url"] in [f"{address}/studio/inbox/{notice['interrupt_id']}" for address in addresses]

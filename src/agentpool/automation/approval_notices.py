@@ -12,32 +12,41 @@ from agentpool.automation.outbox import Outbox, WebhookRequest
 from agentpool.bus import EventBus
 from agentpool.errors import NotFound, Unavailable
 from agentpool.interrupts import Interrupt
-from agentpool.messages import as_json, as_text
+from agentpool.messages import as_json, as_text, now
 from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.runs import approvals
-from agentpool.store import interrupts
+from agentpool.store import interrupts, shared_timestamps
 from agentpool.store.outbox import ApprovalAddress, OutboxMessage
+from agentpool.store.shared_timestamps import TimestampKey
 from agentpool.urls import UrlScreen
 
 MAX_QUOTE_LENGTH = 4000
 FLUSH_TIMEOUT = 5
 """Seconds that a stopping process spends on notices that have not been tried."""
 
+_DAEMON = TimestampKey("daemon")
+_DEFAULT_URL = "http://127.0.0.1:8000"  # where `agentpool serve` will listen, unless it is told otherwise
+
 
 class ApprovalNotifier:
     """Tells webhooks that an approval waits, or has closed."""
 
     def __init__(self, hosts: HostLookup, bus: EventBus, outbox: Outbox) -> None:
-        self.local_url = "http://127.0.0.1:8000"
-        """Where links lead without `server.public_url`. A daemon sets its own address."""
         self._hosts = hosts
         self._bus = bus
         self._outbox = outbox
         outbox.register(ApprovalAddress, self._build_request)
 
-    def link_to(self, approval: Interrupt) -> str:
-        """The address that opens an approval in Studio."""
-        base = self._hosts().manifest.server.public_url or self.local_url
+    async def record_daemon(self, url: str) -> None:
+        """Store this daemon's address, for the links of every process that shares its database."""
+        await self._hosts().storage.write(shared_timestamps.put, _DAEMON, now(), url)
+
+    async def link_to(self, approval: Interrupt) -> str:
+        """The address that opens an approval in Studio: at `server.public_url`, or at the daemon that started last."""
+        host = self._hosts()
+        if not (base := host.manifest.server.public_url):
+            daemon = await host.storage.read(shared_timestamps.get, _DAEMON)
+            base = (daemon and daemon.note) or _DEFAULT_URL
         return f"{base.rstrip('/')}/studio/inbox/{approval.id}"
 
     @asynccontextmanager
@@ -69,7 +78,7 @@ class ApprovalNotifier:
         approval, workspace = found
         notice = _redacted(host, _notice(message.body["event"], approval))
         notice["text"] = notice["text"][:MAX_QUOTE_LENGTH]
-        notice |= {"id": message.id, "workspace": workspace, "url": self.link_to(approval)}
+        notice |= {"id": message.id, "workspace": workspace, "url": await self.link_to(approval)}
         return format_request(channel, notice, UrlScreen(allow_private=True))
 
 

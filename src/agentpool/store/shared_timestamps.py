@@ -11,7 +11,9 @@ from sqlalchemy import Connection, select
 from agentpool.store import locks
 from agentpool.store.schema import matching, shared_timestamps
 
-TimestampKind = Literal["tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents", "deleted"]
+TimestampKind = Literal[
+    "tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents", "deleted", "daemon"
+]
 
 
 class TimestampKey(NamedTuple):
@@ -26,6 +28,7 @@ class TimestampKey(NamedTuple):
     deleted        yes                                        its deletion, until the name is used again
     rate_limit           digest of URL                        earliest next request
     stored_agents        process id                           last reload           the version it serves
+    daemon                                                    the last start        that daemon's address
     """
 
     kind: TimestampKind

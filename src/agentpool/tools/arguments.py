@@ -127,15 +127,19 @@ def _type_names(schemas: Iterable[Schema]) -> set[str]:
     return {name for group in groups for name in group if isinstance(name, str)}
 
 
+def _json_type(value: object) -> str | None:
+    return _JSON_TYPES.get(type(value))
+
+
 def _coerce(value: Any, types: set[str]) -> Any:
     """The value in one of these JSON types, or unchanged if it has one already or cannot be read as one."""
-    own = _JSON_TYPES.get(cast(type, type(value)))
+    own = _json_type(value)
     if own in types or (own == "integer" and "number" in types):
         return value
     for name, reader in _SCALAR_READERS.items():
         if name in types:
             with suppress(ValidationError):
                 return reader.validate_python(value)
-    if types & {"array", "object"} and _JSON_TYPES.get(cast(type, type(parsed := parse_if_json(value)))) in types:
+    if types & {"array", "object"} and _json_type(parsed := parse_if_json(value)) in types:
         return parsed
     return value

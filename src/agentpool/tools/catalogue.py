@@ -61,10 +61,10 @@ class ToolCatalogue:
                 winner.metadata = (winner.metadata or {}) | rules
             self._tools[tool.name] = winner
 
-    async def entries(self, caller: Caller) -> list[CatalogueEntry]:
+    async def entries(self, caller: Caller, *, with_toolsets: bool = True) -> list[CatalogueEntry]:
         """All tools, sorted by name, without those of MCP servers that are down."""
         listed: dict[str, _SourcedTool] = {}
-        if self._owners:  # the model is never called, but pydantic-ai needs one in the context
+        if self._owners and with_toolsets:  # the model is never called, but pydantic-ai needs one in the context
             ctx = RunContext(deps=None, model=self._owners[0].model, usage=RunUsage())
             listed = await _list_tools(self._owners, ctx)
         definitions = {name: tool.tool_def for name, tool in (listed | self._tools).items()}

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-
 from starlette.responses import Response
 
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt, InterruptKind, StatusFilter
-from agentpool.messages import Message
 from agentpool.records import Page
 from agentpool.service import Grant
 from agentpool_server.rest_api.operations import Json, JsonObject, RestBody, RestCall, Wait, respond
-from agentpool_server.rest_api.runs import InSession, run_response
+from agentpool_server.rest_api.runs import ApprovalView, InSession, run_response
 from agentpool_server.rest_api.sessions import session_id_for
 
 
@@ -47,22 +44,15 @@ class InterruptFilter(ApprovalFilter):
     kind: InterruptKind | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ApprovalView(Interrupt):
-    """`arguments` are the model's, and `answer.arguments` the approver's. `context` is the messages that led to it."""
-
-    context: list[Message]
-
-
 async def list_approvals(call: RestCall, query: ApprovalFilter) -> Page[ApprovalView]:
     """List approvals, by default the open ones."""
     page = await list_interrupts(call, InterruptFilter(kind="approval", **query.model_dump()))
-    return Page(await _with_contexts(call, page.items), page.next)
+    return Page(await ApprovalView.of(call, page.items), page.next)
 
 
 async def get_approval(call: RestCall, approval_id: str) -> ApprovalView:
     """Get an approval, with its answer if it has one."""
-    [view] = await _with_contexts(call, [await _find_approval(call, approval_id)])
+    [view] = await ApprovalView.of(call, [await _find_approval(call, approval_id)])
     return view
 
 
@@ -80,7 +70,8 @@ async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
 
 async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
     """List approvals, questions and breakpoints, by default the open ones."""
-    filters = query.model_dump(exclude={"status"}) | {"session_id": await session_id_for(call, query.session_id)}
+    filters = query.model_dump(exclude={"status"})
+    filters["session_id"] = await session_id_for(call, query.session_id)
     if query.status == "open":
         return await call.service.runs.open_interrupts(call.caller, **filters)
     return await call.service.approvals.recent(call.caller, query.status, **filters)
@@ -115,14 +106,6 @@ async def _find_approval(call: RestCall, approval_id: str) -> Interrupt:
     if interrupt.kind != "approval":
         raise NotFound(f"{interrupt.id} is a {interrupt.kind}, not an approval. It is listed under /interrupts.")
     return interrupt
-
-
-async def _with_contexts(call: RestCall, approvals: list[Interrupt]) -> list[ApprovalView]:
-    contexts = await call.service.approvals.contexts(call.caller, approvals)
-    return [
-        ApprovalView(**{field.name: getattr(approval, field.name) for field in fields(approval)}, context=context)
-        for approval, context in zip(approvals, contexts, strict=True)
-    ]
 
 
 async def _answer(call: RestCall, interrupt: Interrupt, answer: Answer, wait: bool) -> Response:

@@ -64,7 +64,7 @@ class Timeline:
 async def get_timeline(call: RestCall, run_id: str) -> Timeline:
     """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
     run, spans, graph = await call.service.debugger.timeline(call.caller, run_id)
-    return Timeline(listed_run(run), run.rerun_of, spans, graph)
+    return Timeline(await listed_run(call, run), run.rerun_of, spans, graph)
 
 
 async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[Checkpoint]:

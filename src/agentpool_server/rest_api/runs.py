@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, Field, field_validator
 from starlette.responses import Response
@@ -140,18 +140,24 @@ class InterruptsOpen:
     type: Literal["interrupts_open"] = "interrupts_open"
 
 
-@dataclass(frozen=True, slots=True)
-class PendingApproval:
-    id: str
-    tool: str | None
-    arguments: dict[str, Any]
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ApprovalView(Interrupt):
+    """`arguments` are the model's, and `answer.arguments` the approver's. `context` is the messages that led to it."""
+
+    context: list[Message]
+
+    @classmethod
+    async def of(cls, call: RestCall, approvals: Sequence[Interrupt]) -> list[Self]:
+        contexts = await call.service.approvals.contexts(call.caller, approvals) if approvals else []
+        return [
+            cls(**{field.name: getattr(approval, field.name) for field in fields(approval)}, context=context)
+            for approval, context in zip(approvals, contexts, strict=True)
+        ]
 
 
-@dataclass(frozen=True, slots=True)
-class PendingRoleApproval(PendingApproval):
-    """An approval that only someone with this role may answer."""
-
-    approver_role: str
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PendingApproval(ApprovalView):
+    """An approval that its run waits for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,7 +174,7 @@ class RunView:
     output: Any
     usage: Usage
     error: Failure | None
-    approvals: Sequence[PendingRoleApproval | PendingApproval]
+    approvals: list[PendingApproval]
     prompt_version: str | None
     speaker: str | None
 
@@ -221,12 +227,12 @@ async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
         after=query.after,
         limit=query.limit,
     )
-    return Page([listed_run(run) for run in page.items], page.next)
+    return Page([await listed_run(call, run) for run in page.items], page.next)
 
 
 async def get_run(call: RestCall, run_id: str) -> RunView:
     """Get a run's current status and output."""
-    return RunView(*_run_fields(await call.service.runs.get(call.caller, run_id)))
+    return RunView(*await _run_fields(call, await call.service.runs.get(call.caller, run_id)))
 
 
 async def get_context(call: RestCall, run_id: str) -> Trace:
@@ -255,7 +261,7 @@ async def steer_run(call: RestCall, run_id: str, body: MessageInput, headers: St
     The model sees it at its next request, once. A run that was about to end takes another turn.
     """
     run = await call.service.runs.steer(call.caller, run_id, body.to_message(), key=headers.idempotency_key)
-    return RunView(*_run_fields(run))
+    return RunView(*await _run_fields(call, run))
 
 
 async def cancel_run(call: RestCall, run_id: str) -> Response:
@@ -299,23 +305,23 @@ async def run_response(
     """The run, with 200 if it has ended and 202 otherwise. With `wait`, first wait until it ends or pauses."""
     if wait:
         run = await while_connected(call.request.receive, _wait_for_run(call, run, through_waits))
-    view = RunView(*_run_fields(run))
+    shown = await _run_fields(call, run)
+    view = RunView(*shown)
     if context and run.status not in ("queued", "running"):
-        view = RunWithContext(*_run_fields(run), await call.service.runs.trace(run))
+        view = RunWithContext(*shown, await call.service.runs.trace(run))
     return respond(200 if run.ending else 202, view)
 
 
-def listed_run(run: Run) -> ListedRun:
-    return ListedRun(
-        *_run_fields(run), run.prompt, run.origin, run.author, run.created_at, run.started_at, run.ended_at
-    )
+async def listed_run(call: RestCall, run: Run) -> ListedRun:
+    shown = await _run_fields(call, run)
+    return ListedRun(*shown, run.prompt, run.origin, run.author, run.created_at, run.started_at, run.ended_at)
 
 
-def _run_fields(
-    run: Run,
+async def _run_fields(
+    call: RestCall, run: Run
 ) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None, str | None]:
     """The fields of `RunView`, in order."""
-    approvals = [_pending_approval(interrupt) for interrupt in run.interrupts if interrupt.kind == "approval"]
+    approvals = await PendingApproval.of(call, [asked for asked in run.interrupts if asked.kind == "approval"])
     error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
     output, speaker = (run.reply.content, run.reply.name) if run.reply else (None, None)
     return (
@@ -330,12 +336,6 @@ def _run_fields(
         run.prompt_version,
         speaker,
     )
-
-
-def _pending_approval(asked: Interrupt) -> PendingApproval:
-    if asked.approver_role:
-        return PendingRoleApproval(asked.id, asked.tool, asked.arguments, asked.approver_role)
-    return PendingApproval(asked.id, asked.tool, asked.arguments)
 
 
 async def _wait_for_run(call: RestCall, run: Run, through_waits: bool) -> Run:
