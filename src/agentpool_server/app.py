@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agentpool.errors import AgentPoolError, Forbidden, TooManyRequests, Unavailable
+from agentpool.errors import AgentPoolError, BudgetExceeded, Forbidden, TooManyRequests, Unavailable
 from agentpool.pool import AgentPool
 from agentpool_server.protocols import import_protocol, select_protocols
 from agentpool_server.security.authentication import Authenticator
@@ -172,6 +172,9 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
     match error:
         case ClientDisconnected() | ClientDisconnect():
             return Response(status_code=499)
+        case BudgetExceeded():  # OpenAI's and Anthropic's SDKs would retry a 429 without the second header
+            status, message = status_of(error), str(error)
+            headers = {"retry-after": str(error.retry_after), "x-should-retry": "false"}
         case TooManyRequests():
             status, message, headers = status_of(error), str(error), {"retry-after": str(error.retry_after)}
         case AgentPoolError():
@@ -182,10 +185,11 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
                 message = f"{message}: {scope.get('method', 'GET')} {scope['path']}"
         case _:  # Starlette re-raises it, and the ASGI server logs it
             status, message = 500, UNEXPECTED_ERROR
-    format_error = next(
-        (protocol.error for protocol in protocols if _is_under(scope, protocol.prefixes)), _problem_details
-    )
-    response = format_error(status, message)
+    protocol = next((protocol for protocol in protocols if _is_under(scope, protocol.prefixes)), None)
+    if isinstance(error, BudgetExceeded) and protocol and protocol.coded_error:
+        response = protocol.coded_error(status, message, error.code)
+    else:
+        response = (protocol.error if protocol else _problem_details)(status, message)
     response.headers.update(headers)
     return response
 

@@ -18,7 +18,9 @@ from agentpool_server.cli import (
     manifests,
     process,
     run,
+    runs,
     serve,
+    usage,
 )
 
 FAILED = 1
@@ -41,6 +43,8 @@ for command in (
     manifests.schema,
     manifests.graph,
     evals.optimize,
+    usage.usage,
+    usage.budgets,
     accounts.audit,
 ):
     app.command()(command)
@@ -49,6 +53,7 @@ app.add_typer(database.db_app, name="db")
 app.command("eval")(evals.evaluate)
 app.add_typer(database.feedback_app, name="feedback")
 app.add_typer(knowledge.knowledge_app, name="knowledge")
+app.add_typer(runs.runs_app, name="runs")
 app.add_typer(database.sessions_app, name="sessions")
 app.add_typer(accounts.keys_app, name="keys")
 app.add_typer(accounts.users_app, name="users")

@@ -46,7 +46,12 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
     )
     routes = [*guarded, Route(f"{PREFIX}/openapi.json", openapi), *_agent_folder_routes(service)]
     return ProtocolRoutes(
-        prefixes=(PREFIX,), routes=routes, open_routes=open_routes, error=problem, addresses=addresses
+        prefixes=(PREFIX,),
+        routes=routes,
+        open_routes=open_routes,
+        error=problem,
+        coded_error=problem,
+        addresses=addresses,
     )
 
 

@@ -96,6 +96,8 @@ class Problem:
     status: int
     detail: str
     type: str = "about:blank"
+    code: str | None = None
+    """`budget_exceeded` for a spent budget, and otherwise null."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,8 +194,8 @@ def public_fields(kind: Any) -> list[str]:
     return [field.name for field in fields(kind) if field.name not in private]
 
 
-def problem(status: int, detail: str) -> Response:
-    return respond(status, Problem(HTTPStatus(status).phrase, status, detail), PROBLEM)
+def problem(status: int, detail: str, code: str | None = None) -> Response:
+    return respond(status, Problem(HTTPStatus(status).phrase, status, detail, code=code), PROBLEM)
 
 
 def by_path(operations: Iterable[RestOperation]) -> dict[str, list[RestOperation]]:

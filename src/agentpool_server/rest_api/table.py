@@ -10,6 +10,7 @@ from agentpool.records import Page
 from agentpool.service import (
     ApiKey,
     AuditEntry,
+    BudgetStatus,
     CatalogueEntry,
     Checkpoint,
     Draft,
@@ -25,6 +26,7 @@ from agentpool.service import (
     Statistics,
     Trace,
     TriggerState,
+    UsageTotals,
     UserMemory,
     WebhookChallenge,
 )
@@ -39,6 +41,7 @@ from agentpool_server.rest_api import (
     memories,
     runs,
     sessions,
+    usage,
 )
 from agentpool_server.rest_api.automation import SignedOperation
 from agentpool_server.rest_api.operations import JsonLines, RestOperation
@@ -107,6 +110,8 @@ OPERATIONS = (
     RestOperation("GET", "/interrupts/events", runs.stream_interrupts, {200: EventStream}),
     RestOperation("GET", "/interrupts/{id}", approvals.get_interrupt, {200: Interrupt}),
     RestOperation("POST", "/interrupts/{id}/answer", approvals.answer_interrupt, ANSWERED, CLOSED),
+    RestOperation("GET", "/usage", usage.get_usage, {200: Page[UsageTotals]}),
+    RestOperation("GET", "/budgets", usage.list_budgets, {200: Page[BudgetStatus]}),
     RestOperation("POST", "/feedback", feedback.give_feedback, {201: Feedback, 200: Feedback}),
     RestOperation("GET", "/feedback", feedback.list_feedback, {200: Page[Feedback]}),
     RestOperation("GET", "/feedback/totals", feedback.total_feedback, {200: Page[FeedbackTotals]}),

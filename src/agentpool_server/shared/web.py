@@ -51,6 +51,7 @@ _FAILURE_STATUS = {
     "refused": 400,
     "cancelled": 409,
     "limit_exceeded": 422,
+    "budget_exceeded": 429,
     "model_rate_limited": 429,
     "model_unavailable": 502,
     "model_refused": 502,
@@ -80,6 +81,8 @@ class ProtocolRoutes:
     """Additional routes that need no credential, and so may have no caller."""
     error: Callable[[int, str], Response]
     """Builds an error response from a status and a message, also for any `AgentPoolError` that a route raises."""
+    coded_error: Callable[[int, str, str], Response] | None = None
+    """Like `error`, with a code such as `budget_exceeded`. For a protocol whose errors have a place for one."""
     addresses: Callable[[str], Sequence[ClientAddress]]
     """Takes the daemon's base URL."""
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext

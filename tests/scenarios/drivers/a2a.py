@@ -5,6 +5,7 @@ from functools import partial
 
 from a2a.client import A2AClientError
 from a2a.types import CancelTaskRequest, ListTasksRequest, TaskState
+from a2a.utils.errors import InvalidRequestError
 
 from tests.protocols.a2a.client import answer_of, assemble, connect, content_of, data, request, state_of
 from tests.scenarios.driver import Approval, Driver, Outcome
@@ -27,7 +28,7 @@ class A2a(Driver):
     async def send(self, node, prompt, session=None):
         try:
             return await self._send(node, request(prompt, context=session))
-        except A2AClientError as error:
+        except (A2AClientError, InvalidRequestError) as error:
             return Outcome("failed", error=str(error))
 
     async def answer(self, node, session, approval, *, approved):

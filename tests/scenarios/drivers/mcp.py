@@ -69,6 +69,8 @@ class Mcp(Driver):
             except MCPError as error:
                 return Outcome("failed", error=str(error))
         run, text = result.structured_content or {"status": "failed", "session_id": None}, result.content[0].text
+        if run["status"] == "refused":
+            return Outcome("failed", error=text)
         return Outcome(run["status"], run["session_id"], **{"error" if result.is_error else "text": text})
 
 

@@ -91,6 +91,7 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         ],
         open_routes=[Route(f"{prefix}{AGENT_CARD_WELL_KNOWN_PATH}", serve_card) for prefix in ("", base)],
         error=A2aErrorResponse,
+        coded_error=A2aErrorResponse,
         addresses=addresses,
         lifespan=push.lifespan,
     )
@@ -99,15 +100,21 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 class A2aErrorResponse(JSONResponse):
     """The response to a request that reached no A2A method, in the format of the binding that it was sent to."""
 
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(http_error_body(status, message), status)
-        self._message = message
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        body = http_error_body(status, message)
+        self._error: dict[str, Any] = {"message": message}
+        if code:  # the SDK's REST client shows the message only with one of A2A's reasons
+            info = {"reason": "INVALID_REQUEST", "domain": "a2a-protocol.org", "metadata": {"code": code}}
+            body["error"]["data"] = self._error["details"] = [
+                {"@type": "type.googleapis.com/google.rpc.ErrorInfo", **info}
+            ]
+        super().__init__(body, status)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path_after_name = scope["path"].partition(f"{PREFIX}/")[2].partition("/")[2]
         if path_after_name:  # not JSON-RPC
             name = _STATUS_NAMES.get(self.status_code, "INVALID_ARGUMENT")
-            self.body = self.render({"error": {"code": self.status_code, "status": name, "message": self._message}})
+            self.body = self.render({"error": {"code": self.status_code, "status": name, **self._error}})
             self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
 

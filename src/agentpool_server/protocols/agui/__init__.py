@@ -167,11 +167,13 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         Route("/agui/{name}", partial(_run, service), methods=["POST"]),
         Route("/agui/{name}/threads/{thread_id:path}", partial(_get_thread, service)),
     ]
-    return ProtocolRoutes(prefixes=("/agui",), routes=routes, error=_error_response, addresses=addresses)
+    return ProtocolRoutes(
+        prefixes=("/agui",), routes=routes, error=_error_response, coded_error=_error_response, addresses=addresses
+    )
 
 
-def _error_response(status: int, message: str) -> Response:
-    return JSONResponse(dump(ag.RunErrorEvent(message=message, code=HTTPStatus(status).name.lower())), status)
+def _error_response(status: int, message: str, code: str | None = None) -> Response:
+    return JSONResponse(dump(ag.RunErrorEvent(message=message, code=code or HTTPStatus(status).name.lower())), status)
 
 
 async def _run(service: PoolService, request: Request) -> Response:

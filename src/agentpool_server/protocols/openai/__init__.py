@@ -27,7 +27,9 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         *ResponseEndpoints(service).routes(),
         *ConversationEndpoints(service).routes(),
     ]
-    return ProtocolRoutes(prefixes=("/v1",), routes=routes, error=rejection, addresses=partial(_addresses, service))
+    return ProtocolRoutes(
+        prefixes=("/v1",), routes=routes, error=rejection, coded_error=rejection, addresses=partial(_addresses, service)
+    )
 
 
 class ModelEndpoints:

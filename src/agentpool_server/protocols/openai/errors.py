@@ -64,9 +64,9 @@ def find_model(service: PoolService, caller: Caller, model: str) -> AnyNode:
         raise UnknownModel(str(error)) from None
 
 
-def rejection(status: int, message: str) -> Response:
+def rejection(status: int, message: str, code: str | None = None) -> Response:
     """The response to a request that was not accepted. No run began, so a 429 or 503 may be retried."""
-    error = OpenAiError(status, message, _CODES.get(status, "internal"))
+    error = OpenAiError(status, message, code or _CODES.get(status, "internal"))
     return JSONResponse(error.body, status) if status in (429, 503) else error.response()
 
 

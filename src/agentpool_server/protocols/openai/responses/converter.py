@@ -44,7 +44,11 @@ TextKind = Literal["message", "reasoning"]
 _NARRATION = "narration"
 _INCOMPLETE_REASONS = {"max_tokens": "max_output_tokens", "refusal": "content_filter"}
 # The SDKs accept only a fixed list of codes for a failed response.
-_ERROR_CODES = {"model_rate_limited": "rate_limit_exceeded", "invalid_input": "invalid_prompt"}
+_ERROR_CODES = {
+    "budget_exceeded": "rate_limit_exceeded",
+    "model_rate_limited": "rate_limit_exceeded",
+    "invalid_input": "invalid_prompt",
+}
 _EVENTS = {
     "message": ("response.content_part", "response.output_text"),
     "reasoning": ("response.reasoning_summary_part", "response.reasoning_summary_text"),
