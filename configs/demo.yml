@@ -10,19 +10,23 @@ builder:
 stored_agents:
   models: [house]
 
+knowledge:
+  handbook: {paths: [demo_handbook], description: The shop's rules for returns and shipping}
+
 responses:
   Verdict: {response_schema: {type: inline, fields: {ok: {type: bool}, notes: {type: str}}}}
 
 agents:
   desk:
-    description: Looks up orders, and refunds them once a person approves.
+    description: Looks up orders and the handbook, and refunds orders once a person approves.
     model: ${AGENTPOOL_MODEL:-scripted_desk}
-    system_prompt: You work at the help desk of a tea shop. Use your tools for orders and refunds, and be brief.
+    system_prompt: You work at the help desk of a tea shop. Use your tools for orders, refunds and rules, and be brief.
     tools:
       - import_path: demo_shop.find_order
         category: read_only
       - import_path: demo_shop.refund
         requires_confirmation: true
+      - {type: knowledge, bases: [handbook], max_results: 1}
     handoffs: [billing]
     triggers:
       - {type: time, name: morning, schedule: "0 9 * * 1", prompt: "Where is order 9?", skip_missed: true}
@@ -102,9 +106,14 @@ model_variants:
         reasoning: I should look up order {id}.
         call: [{tool: find_order, arguments: {order_id: "{id}"}}]
         reply: "{result}"
+      - match: 'return|shipping|\bship\b|deliver|parcel|postage|handbook'
+        reasoning: The handbook should say.
+        call: [{tool: search_knowledge, arguments: {query: "{input}"}}]
+        reply: "{result}"
       - reply: >-
-          I am a scripted model, and I know three things. Ask "Where is order 7?" to see a tool call,
-          say "Refund order 7" to see an approval, or ask for "the invoice for order 7" to see a handoff.
+          I am a scripted model, and I know four things. Ask "Where is order 7?" to see a tool call,
+          say "Refund order 7" to see an approval, ask "Can I return a teapot?" to see a search of the handbook,
+          or ask for "the invoice for order 7" to see a handoff.
           Set AGENTPOOL_MODEL to talk to a real model.
 
   scripted_billing:

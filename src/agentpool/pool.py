@@ -189,7 +189,7 @@ class AgentPool:
             async with self.service.stored_agents.reloading(snapshot.host):
                 await self._host.knowledge.stop_indexing()
                 self._snapshots.swap(snapshot)
-                snapshot.host.knowledge.start_indexing(self._runner.process_id)
+                self._host.knowledge.start_indexing(self._runner.process_id, self._host.reservations)
             with suppress(Unavailable):  # a reload works during an outage
                 await self._database.write(audit.record, "manifest.reloaded", None, new.path.name if new.path else "")
             if new.approvals.notify:
@@ -241,7 +241,7 @@ class AgentPool:
             await self._open_registered(stack)
             await self.service.stored_agents.load()
             await stack.enter_async_context(self._runner.running())
-            self._host.knowledge.start_indexing(self._runner.process_id)
+            self._host.knowledge.start_indexing(self._runner.process_id, self._host.reservations)
             stack.push_async_callback(lambda: self._host.knowledge.stop_indexing())
             await stack.enter_async_context(self.service.stored_agents.following())
             self._stack, self._is_open = stack.pop_all(), True

@@ -79,6 +79,7 @@ async def test_hidden_files_and_the_servers_own_are_never_indexed(open_pool, con
         path.write_text("WORD=treasure")
     links = {
         "env.txt": "../.env",
+        "git.md": ".git/a.md",
         "out.md": outside,
         "up": outside.parent,
         "loop.md": "loop.md",
@@ -91,9 +92,18 @@ async def test_hidden_files_and_the_servers_own_are_never_indexed(open_pool, con
     (handbook / "setup.md").write_text("The password is very-secret-key.")
     pool = await open_pool(manifest=manifest, db=f"sqlite:///{handbook}/data.txt")
     failures = [failure.source for failure in (await ready(pool)).failures]
-    assert failures == ["handbook/loop.md", "handbook/out.md", "handbook/up"]
+    assert failures == ["handbook/git.md", "handbook/loop.md", "handbook/out.md", "handbook/up"]
     assert (await sources(pool, "treasure"), await sources(pool, "teapot")) == ([], ["alias.md", "returns.md"])
     assert (await search(pool, "password"))[0].text == "The password is [redacted]."
+
+
+async def test_a_mounted_config_map_is_read_through_its_links(open_pool, handbook):
+    handbook.rename(handbook.with_name("..2026"))
+    handbook.mkdir()
+    handbook.with_name("..2026").rename(handbook / "..2026")
+    for name, target in {"..data": "..2026", "returns.md": "..data/returns.md", "shipping": "..data/shipping"}.items():
+        (handbook / name).symlink_to(target)
+    assert set(await sources(await open_pool(), "teapot Norway")) == {"returns.md", "shipping/costs.txt"}
 
 
 @pytest.mark.parametrize("piece", ["A short sentence. ", "word ", "x", "退货。", "A line\n\n"])

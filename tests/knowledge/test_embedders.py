@@ -7,11 +7,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from agentpool import AgentPool
+from agentpool.requests import Caller
 from tests.knowledge.conftest import ready, search, sources
-from tests.store.databases import Store
+from tests.store.databases import Store, sql
 from tests.support.daemon import async_wait_until
 from tests.support.postgres import Postgres, pgvector_programs
 from tests.support.runs import LOCAL
+from tests.support.tool_calls import result_of
+from tests.support.upstream import Call
 
 TOPICS = [("return", "refund"), ("shipping", "postage"), ("jasmine", "flower")]
 
@@ -97,6 +100,19 @@ async def test_while_the_embedder_fails_words_are_searched_and_the_failure_is_sh
     embedder.is_down = False
     state = await ready(pool)
     assert (state.embedded_chunks, state.error) == (3, None)
+
+
+async def test_an_embedders_cost_reaches_the_ledger_and_stops_at_a_budget(open_pool, config, embedder):
+    text = config.read_text().replace("very-secret-key", "very-secret-key, price: {input: 0, output: 0}")
+    config.write_text(text.replace("key-123", "key-123, price: 1000") + "limits: {budgets: {per_user: 1/day}}")
+    pool, ann = await open_pool(), Caller("ann")
+    await ready(pool)
+    await result_of(pool, Call("search_knowledge", query="postage!"), caller=ann)
+    for _ in range(3):
+        caveats = (await pool.service.knowledge.search(ann, "handbook", "tea " * 500, 1)).caveats
+    assert "by words alone" in caveats[0]
+    charged = sql(pool.service.database_file, "SELECT DISTINCT user = 'ann', agent FROM ledger WHERE cost > 0")
+    assert set(charged) == {(False, "(knowledge)"), (True, "desk"), (True, "(knowledge)")}
 
 
 @pytest.mark.real_model

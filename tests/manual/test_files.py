@@ -55,6 +55,7 @@ def folder(tmp_path, monkeypatch, upstream):
         "shop.py": SHOP,
         "audit.py": AUDIT,
         "shop.yml": json.dumps(OPENAPI),
+        "handbook/returns.md": "Return it within 30 days.",
         "projects/notes.txt": "",
         "payments.py": "def count_errors(): return 3\ndef refund(order_id: int, amount: float): return 'refunded'",
         "guards.py": examples("middleware", "python")[0],

@@ -28,7 +28,9 @@ class KnowledgeService:
         return await self._checked(caller, name).files(name, after=after, limit=limit)
 
     async def search(self, caller: Caller, name: str, question: str, limit: int) -> SearchResults:
-        return await self._checked(caller, name).search([name], question, limit)
+        bases = self._checked(caller, name)
+        with bases.meter(self._host().reservations, caller).charging():
+            return await bases.search([name], question, limit)
 
     def _checked(self, caller: Caller, name: str) -> KnowledgeBases:
         if name not in (names := self.names(caller)):

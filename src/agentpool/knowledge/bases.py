@@ -24,7 +24,10 @@ from agentpool.manifest.knowledge import EmbedderConfig
 from agentpool.messages import Passage
 from agentpool.models.providers import ModelSetupError
 from agentpool.records import Page
+from agentpool.requests import Caller
 from agentpool.search_terms import question_terms
+from agentpool.spend.meter import UsageMeter
+from agentpool.spend.reservations import BudgetReservations
 from agentpool.store import knowledge
 from agentpool.store.database import Database
 from agentpool.store.knowledge import KnowledgeFile, StoredChunk
@@ -71,6 +74,7 @@ class KnowledgeBases:
         self._indexers: dict[str, BaseIndexer] = {}
         self.names = list(manifest.knowledge)
         self._configs = manifest.knowledge
+        self._manifest = manifest
         self._database = database
         self._redact = partial(redact, secrets=manifest.secrets)
         self._vectors: dict[str, VectorIndex] = {}
@@ -89,10 +93,17 @@ class KnowledgeBases:
         if problems:
             raise ManifestError(problems)
 
-    def start_indexing(self, process_id: str) -> None:
+    def start_indexing(self, process_id: str, reservations: BudgetReservations) -> None:
         """Index in the background. The process must record heartbeats under this id."""
         self._waits_until = time.monotonic() + STARTUP_WAIT
-        self._tasks = [asyncio.create_task(indexer.serve(process_id)) for indexer in self._indexers.values()]
+        with self.meter(reservations).charging():
+            self._tasks = [asyncio.create_task(indexer.serve(process_id)) for indexer in self._indexers.values()]
+
+    def meter(self, reservations: BudgetReservations, caller: Caller | None = None) -> UsageMeter:
+        """The meter for what embedders do outside a run. Without a caller, the local user pays."""
+        local = self._manifest.server.local_user
+        payer = caller or Caller(local.user, local.workspace)
+        return UsageMeter(reservations, self._manifest.limits, payer, "(knowledge)")
 
     async def stop_indexing(self) -> None:
         for task in self._tasks:
@@ -166,7 +177,10 @@ class KnowledgeBases:
                 by_embedder.setdefault(self._vectors[name].identifier, {}).update(nearest)
                 embedded.append(name)
         best = ranking.merge([by_words, *by_embedder.values()], embedded)[:limit]
-        passages = [Passage(c.text, c.source, c.page, round(score, 6), c.section, c.base) for c, score in best]
+        # Redacted again, since a secret may be newer than the index.
+        passages = [
+            Passage(self._redact(c.text), c.source, c.page, round(score, 6), c.section, c.base) for c, score in best
+        ]
         return SearchResults(passages, caveats)
 
     async def _nearest(self, vectors: VectorIndex, question: str) -> dict[StoredChunk, float]:

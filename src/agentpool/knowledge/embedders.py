@@ -5,18 +5,25 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pydantic_ai.embeddings import EmbeddingModel, EmbeddingResult, EmbeddingSettings, infer_embedding_model
 from pydantic_ai.embeddings.result import EmbedInputType
+from pydantic_ai.embeddings.wrapper import WrapperEmbeddingModel
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.providers import Provider
+from pydantic_ai.usage import RequestUsage
 
 from agentpool.extras import install_advice
 from agentpool.manifest.knowledge import LOCAL_EMBEDDER, EmbedderConfig
+from agentpool.manifest.models import PriceConfig
+from agentpool.messages import Usage
+from agentpool.models.prices import ModelPricing, RequestSize
 from agentpool.models.providers import ModelSetupError, embedding_model
+from agentpool.spend.meter import current_meter, unpriced_error
 from agentpool.user_state import models_folder
 
 if TYPE_CHECKING:
@@ -34,7 +41,8 @@ def build_embedder(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any
     if not find_spec(library):
         raise ModelSetupError(f"'{config.identifier}' {install_advice(extra)}")
     if kind not in (LOCAL_EMBEDDER, "sentence-transformers"):
-        return embedding_model(config)
+        model, provider = embedding_model(config)
+        return MeteredEmbeddingModel(model, config.price), provider
     if config.base_url or config.api_key:
         raise ModelSetupError(f"'{config.identifier}' runs in this process; remove base_url and api_key")
     if kind == LOCAL_EMBEDDER:
@@ -43,6 +51,37 @@ def build_embedder(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any
         return infer_embedding_model(config.identifier), None
     except (ImportError, UserError) as error:
         raise ModelSetupError(f"'{config.identifier}' needs a package that is not installed: {error}") from error
+
+
+class MeteredEmbeddingModel(WrapperEmbeddingModel):
+    """Charges each request to the current meter."""
+
+    def __init__(self, wrapped: EmbeddingModel, price: Decimal | None) -> None:
+        super().__init__(wrapped)
+        rates = None if price is None else PriceConfig(input=price, output=Decimal(0))
+        self._pricing = ModelPricing(wrapped.model_name, wrapped.system, wrapped.base_url, rates)
+
+    async def embed(
+        self, inputs: str | Sequence[str], *, input_type: EmbedInputType, settings: EmbeddingSettings | None = None
+    ) -> EmbeddingResult:
+        if (meter := current_meter.get()) is None:
+            return await self.wrapped.embed(inputs, input_type=input_type, settings=settings)
+        if meter.has_budget and not self._pricing.is_known:
+            raise unpriced_error(self.model_name)
+        size = RequestSize(len("".join(inputs).encode()))
+        reservation = await meter.reserve(self._cost(size.length))  # a token has at least one byte
+        usage, is_estimate = Usage(requests=1, cost=0), False  # providers do not charge for a request that fails
+        try:
+            result = await self.wrapped.embed(inputs, input_type=input_type, settings=settings)
+            tokens, is_estimate = result.usage.input_tokens or size.likely_tokens, not result.usage.input_tokens
+            usage = Usage(requests=1, input_tokens=tokens, cost=self._cost(tokens))
+        finally:
+            meter.record(self.model_name, usage, reservation, is_estimate=is_estimate)
+        return result
+
+    def _cost(self, tokens: int) -> float | None:
+        cost = self._pricing.cost(RequestUsage(input_tokens=tokens))
+        return None if cost is None else float(cost)
 
 
 class LocalEmbeddingModel(EmbeddingModel):

@@ -20,7 +20,8 @@ _OTHER_DOCUMENTS = ".csv .doc .docm .dotx .epub .mht .mhtml .odp .ods .odt .page
 _SUFFIXES = frozenset([*READERS, *_OTHER_DOCUMENTS.split()])
 _SKIPPED = {*GENERATED, "__MACOSX"}
 _HIDDEN_PREFIXES = (".", "~$")  # the second marks Word's lock files
-_OUTSIDE = "It is a link that leads out of the base. Add its target to `paths`, or copy it in."
+_MOUNT_PREFIX = ".."  # Kubernetes keeps a mounted ConfigMap's files in such folders, and links to them
+_OUTSIDE = "It is a link to something hidden or outside the base. Add its target to `paths`, or copy it in."
 
 
 class FoundFile(NamedTuple):
@@ -88,7 +89,7 @@ class DocumentFolders:
             for entry in entries:
                 if entry.name.startswith(_HIDDEN_PREFIXES) or entry.name in _SKIPPED:
                     continue
-                if entry.is_dir(follow_symlinks=False):
+                if _is_subfolder(entry):
                     folders.append(entry.path)
                 elif _suffix(entry.name) in _SUFFIXES or (entry.is_symlink() and is_folder(Path(entry))):
                     yield entry.path
@@ -100,9 +101,9 @@ class DocumentFolders:
             status = target.stat() if target else status
         except (OSError, RuntimeError) as error:  # the second is a loop of links
             return FoundFile(path, "", _cannot_open(error))
-        if _identity(status) in private or (target and target.name.startswith(_HIDDEN_PREFIXES)):
+        if _identity(status) in private:
             return None
-        if target and not any(map(target.is_relative_to, roots)):
+        if target and not any(_is_visible_in(root, target) for root in roots):
             return FoundFile(path, "", _OUTSIDE)
         if not stat.S_ISREG(status.st_mode):  # a folder inside the base is indexed under its own name
             return None
@@ -113,6 +114,22 @@ class DocumentFolders:
 
 class FileChanged(Exception):
     """The file is no longer the one that the scan found. The next scan will see the change."""
+
+
+def _is_visible_in(root: Path, path: Path) -> bool:
+    if not path.is_relative_to(root):
+        return False
+    names = path.relative_to(root).parts
+    return not any(name.startswith(_HIDDEN_PREFIXES) and not name.startswith(_MOUNT_PREFIX) for name in names)
+
+
+def _is_subfolder(entry: os.DirEntry[str]) -> bool:
+    """Of the links to folders, only those that Kubernetes makes count."""
+    if not entry.is_symlink():
+        return entry.is_dir()
+    with suppress(OSError):
+        return Path(entry).readlink() == Path(f"{_MOUNT_PREFIX}data", entry.name) and entry.is_dir()
+    return False
 
 
 def _suffix(name: str) -> str:

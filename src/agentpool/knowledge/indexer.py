@@ -80,6 +80,7 @@ class BaseIndexer:
                 self._report(error)
                 pause, retry_delay = retry_delay, min(2 * retry_delay, _MAX_RETRY_DELAY)
             else:
+                self.error = None
                 pause, retry_delay = max(self._config.scan_interval, _PAUSE_PER_SCAN * self._scan_time), 1
             self.searchable.set()
             await asyncio.sleep(pause)
@@ -147,7 +148,8 @@ class BaseIndexer:
             pages = [(number, self._redact(text)) for number, text in document.pages]
             chunks = {chunk.digest: chunk for chunk in chunks_of(PurePosixPath(source).stem, pages, language)}
         except UnreadableDocument as error:
-            return FileState(self._stamp(file), digest or stable_id(str(error)), reason=str(error)), {}
+            stamp = self._stamp(file) if digest or file.problem else None  # a restart tries to open it again
+            return FileState(stamp, digest or stable_id(str(error)), reason=str(error)), {}
         return FileState(self._stamp(file), digest, len(chunks), warning=document.warning), chunks
 
     def _stamp(self, file: FoundFile) -> str:

@@ -48,7 +48,7 @@ def _read_html(data: bytes) -> DocumentText:
     with closing(_HtmlText()) as parser:
         parser.feed(source.pages[0][1])
     text = re.sub(r" *\n[ |]*", "\n", re.sub(r" {2,}", " ", "".join(parser.pieces)))
-    return DocumentText([(None, re.sub(r"\n{3,}", "\n\n", text))], source.warning)
+    return DocumentText([(None, text)], source.warning)
 
 
 class _HtmlText(HTMLParser):
@@ -179,7 +179,11 @@ def read_document(suffix: str, data: bytes) -> DocumentText:
         raise
     except Exception as error:  # the libraries raise errors of many kinds for a damaged file
         raise UnreadableDocument(f"It is damaged, or is not a {suffix} file ({type(error).__name__}).") from error
-    pages = [(page, re.sub(r"\r\n?|\f", "\n", well_formed(text).replace("\0", ""))) for page, text in document.pages]
+    pages = [(page, _tidied(text)) for page, text in document.pages]
     if not any(text.strip() for _, text in pages):
         raise UnreadableDocument("It has no text.")
     return DocumentText(pages, document.warning)
+
+
+def _tidied(text: str) -> str:
+    return re.sub(r"\n{3,}", "\n\n", re.sub(r"\r\n?|\f", "\n", well_formed(text).replace("\0", "")))

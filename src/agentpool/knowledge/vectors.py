@@ -11,6 +11,7 @@ from pydantic_ai.embeddings import EmbeddingModel
 from pydantic_ai.embeddings.result import EmbedInputType
 from sqlalchemy import TableClause
 
+from agentpool.decoding import well_formed
 from agentpool.errors import Unavailable
 from agentpool.ids import stable_id
 from agentpool.models.failures import describe_failure
@@ -24,7 +25,7 @@ Matrix = NDArray[np.float32]
 
 
 class EmbedderFailed(Unavailable):
-    pass
+    """The embedder gave no vectors, or a budget did not allow the request."""
 
 
 class VectorIndex:
@@ -64,7 +65,7 @@ class VectorIndex:
 
     async def nearest(self, question: str, limit: int) -> dict[int, float]:
         """The cosine similarity of the nearest chunks, by their numbers. Raises `EmbedderFailed`."""
-        (vector,) = await self._embed([question], "query")
+        (vector,) = await self._embed([well_formed(question)], "query")
         if await self._table() is stored.PGVECTOR:
             return await self._database.read(stored.nearest_in_pgvector, self._space, vector.tolist(), limit)
         async with self._loading:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +53,9 @@ class EmbedderConfig(Config):
     base_url: Url | None = Field(default=None, description="Where the API is, if not at the provider.")
     api_key: str | None = Field(
         default=None, repr=False, description="Default: the provider's own variable, but none for another server."
+    )
+    price: Decimal | None = Field(
+        default=None, ge=0, description="US dollars for a million tokens. Default: the provider's list price, if known."
     )
 
 

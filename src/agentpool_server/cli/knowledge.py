@@ -89,6 +89,7 @@ def _with_bases(config: Path, db: str | None, work: Callable[[KnowledgeBases, st
         from agentpool.knowledge.bases import KnowledgeBases
         from agentpool.pool import export_variables
         from agentpool.runs.runner import HEARTBEAT_INTERVAL
+        from agentpool.spend.reservations import BudgetReservations
         from agentpool.store import processes
         from agentpool.store.location import database_for
 
@@ -101,7 +102,8 @@ def _with_bases(config: Path, db: str | None, work: Callable[[KnowledgeBases, st
             await database.write(beat)
             database.repeat(beat, HEARTBEAT_INTERVAL)
             try:
-                return await work(bases, process_id)
+                with bases.meter(BudgetReservations(database, process_id)).charging():
+                    return await work(bases, process_id)
             finally:
                 database.repeat(None)
                 await database.write(processes.unregister, process_id)
