@@ -97,7 +97,7 @@ class Interrupt:
     @property
     def approver(self) -> str:
         """Who is being asked, in words for someone who may not answer."""
-        return f"someone with the role {self.approver_role!r}" if self.approver_role else "an authorized person"
+        return f"someone with the role {self.approver_role!r}" if self.approver_role else "someone who may approve"
 
 
 def grant_of(node: str, tool: str | None, approver_role: str | None, when: str | None = None) -> str:

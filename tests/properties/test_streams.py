@@ -62,7 +62,9 @@ async def a2a_responses(log, run):
     async def rendered():
         """As the SDK does it, which also makes the error that ends a stream that is cut."""
         with suppress(Unavailable):
-            async for sent in TaskStream(log, run, structured=False, after=run.cursor).events(frames, catch_up=False):
+            async for sent in TaskStream(log, run, LOCAL, structured=False, after=run.cursor).events(
+                frames, catch_up=False
+            ):
                 kind = {Task: "task", TaskStatusUpdateEvent: "status_update"}.get(type(sent), "artifact_update")
                 yield {"data": MessageToJson(StreamResponse(**{kind: sent}), indent=None)}
 

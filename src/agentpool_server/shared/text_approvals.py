@@ -81,7 +81,9 @@ def are_for_others(interrupts: Sequence[Interrupt], caller: Caller) -> bool:
 
 def who_is_asked(interrupts: Sequence[Interrupt]) -> str:
     """A sentence for a person who may not answer these interrupts."""
-    return f"{WAITS_FOR} {' and '.join(dict.fromkeys(interrupt.approver for interrupt in interrupts))}."
+    approvers = " and ".join(dict.fromkeys(interrupt.approver for interrupt in interrupts))
+    cause = "" if all(interrupt.approver_role for interrupt in interrupts) else "; this credential may not"
+    return f"{WAITS_FOR} {approvers}{cause}."
 
 
 def waiting_notice(interrupts: Sequence[Interrupt]) -> str:

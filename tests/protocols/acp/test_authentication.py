@@ -69,8 +69,8 @@ async def test_a_key_that_may_not_approve_is_not_asked_and_sees_the_turn_go_on(g
         connect_editor(guarded, headers=bearer(BOSS)) as boss,
     ):
         session = await intern.new_session()
-        turn = session.start(script(Call("refund", order_id=1), Say("{result}")))
-        await async_wait_until(lambda: "waits for someone who may approve" in session.said())
+        assert await session.prompt(script(Call("refund", order_id=1), Say("{result}"))) == "end_turn"
+        assert "waits for someone who may approve" in session.said()
         (await (await boss.load_session(session.id)).question()).answer("allow_once")
-        assert (await turn, session.questions()) == ("end_turn", [])
-        assert session.said().endswith("refunded order 1")
+        await async_wait_until(lambda: session.said().endswith("refunded order 1"))
+        assert session.questions() == []

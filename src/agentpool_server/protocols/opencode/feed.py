@@ -44,6 +44,8 @@ class OpenCodeConverter:
         self._call_messages: dict[str, str] = {}
         """The id of the message that contains each tool call."""
         self._shown_interrupts: set[str] = set()
+        self._is_paused = False
+        """Whether the session is shown as idle, because the run waits for someone else."""
         self._queued_id: str | None = None
         self._prompt_stored = False
         """Whether the run's input is in the stored transcript."""
@@ -80,7 +82,8 @@ class OpenCodeConverter:
             case ev.RunWaiting():
                 if cursor.position >= self._run.position:  # skip waits that ended before this client connected
                     self._show_interrupts(event)
-            case ev.RunResumed():
+            case ev.RunResumed() if self._is_paused:
+                self._is_paused = False
                 self._set_status(event.session_id, "busy")
             case ev.InterruptClosed():
                 self.outgoing.append(views.reply_event(event.interrupt))
@@ -111,6 +114,7 @@ class OpenCodeConverter:
 
     def _show_interrupts(self, waiting: ev.RunWaiting) -> None:
         if are_for_others(waiting.interrupts, self._caller) and (root := self._transcripts.get(waiting.session_id)):
+            self._is_paused = True
             root.pause(waiting.interrupts)
             self._set_status(waiting.session_id, "idle")
         for interrupt in waiting.interrupts:
