@@ -10,6 +10,7 @@ import re
 import unicodedata
 from functools import cache, lru_cache
 from itertools import pairwise
+from typing import Any
 
 MAX_WORD_LENGTH = 64
 
@@ -66,9 +67,7 @@ def question_terms(question: str, language: str = "english") -> list[str]:
 
 def languages() -> list[str]:
     """The languages that have a stemmer."""
-    import snowballstemmer  # slow to import
-
-    return sorted(snowballstemmer.algorithms())
+    return sorted(_snowball().algorithms())
 
 
 def _runs(text: str) -> list[str]:
@@ -92,8 +91,12 @@ def _terms_of(run: str, language: str) -> list[str]:
 
 @lru_cache(maxsize=50_000)
 def _stem(word: str, language: str) -> str:
-    import snowballstemmer  # slow to import
-
     if not word.isalpha():
         return word
-    return snowballstemmer.stemmer(language).stemWord(word) or word  # a stemmer cannot be shared between threads
+    return _snowball().stemmer(language).stemWord(word) or word  # a stemmer cannot be shared between threads
+
+
+def _snowball() -> Any:
+    import snowballstemmer  # slow to import  # pyright: ignore[reportMissingTypeStubs]
+
+    return snowballstemmer

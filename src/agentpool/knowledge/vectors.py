@@ -83,9 +83,9 @@ class VectorIndex:
         return await asyncio.to_thread(rank)
 
     async def _table(self) -> TableClause:
-        if self._chosen_table is None:
-            self._chosen_table = await self._database.write(stored.choose_table)
-        return self._chosen_table
+        if (table := self._chosen_table) is None:
+            table = self._chosen_table = await self._database.write(stored.choose_table)
+        return table
 
     async def _embed(self, texts: Sequence[str], purpose: EmbedInputType) -> Matrix:
         """A vector of length 1 for each text."""

@@ -166,11 +166,13 @@ def count_files(connection: Connection, base: str) -> int:
 
 
 def statistics(connection: Connection, base: str, wanted: Collection[str] = ()) -> TermStatistics:
-    count, length = connection.execute(select(*bases.c["chunks", "length"]).where(bases.c.name == base)).first() or (
+    count, length = connection.execute(select(bases.c.chunks, bases.c.length).where(bases.c.name == base)).first() or (
         0,
         0,
     )
-    rows = connection.execute(select(*terms.c["term", "chunks"]).where(terms.c.base == base, terms.c.term.in_(wanted)))
+    rows = connection.execute(
+        select(terms.c.term, terms.c.chunks).where(terms.c.base == base, terms.c.term.in_(wanted))
+    )
     return TermStatistics(count, length, dict(rows.all()))
 
 

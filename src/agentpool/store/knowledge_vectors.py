@@ -52,7 +52,9 @@ def count(connection: Connection, vectors: TableClause, space: str) -> int:
 def missing(connection: Connection, vectors: TableClause, base: str, space: str, after: int) -> dict[int, str]:
     """The next chunks that have no vector: the text to embed, by the chunk's number."""
     has_vector = exists().where(vectors.c.chunk == chunks.c.number, vectors.c.space == space)
-    query = select(*chunks.c["number", "section", "text"]).where(chunks.c.base == base, chunks.c.number > after)
+    query = select(chunks.c.number, chunks.c.section, chunks.c.text).where(
+        chunks.c.base == base, chunks.c.number > after
+    )
     rows = connection.execute(query.where(~has_vector).order_by(chunks.c.number).limit(CHUNKS_PER_WRITE // 2))
     return {number: f"{section}\n{body}" if section else body for number, section, body in rows}
 
@@ -64,7 +66,7 @@ def add_plain(connection: Connection, base: str, space: str, new: Mapping[int, b
 
 def load_plain(connection: Connection, space: str, after: int) -> tuple[int, list[tuple[int, int, bytes]]]:
     """The number of vectors, and those that were added after a row: their own numbers, their chunks and bytes."""
-    query = select(*PLAIN.c["number", "chunk", "vector"]).where(PLAIN.c.space == space, PLAIN.c.number > after)
+    query = select(PLAIN.c.number, PLAIN.c.chunk, PLAIN.c.vector).where(PLAIN.c.space == space, PLAIN.c.number > after)
     rows = connection.execute(query.order_by(PLAIN.c.number))
     return count(connection, PLAIN, space), [(number, chunk, vector) for number, chunk, vector in rows]
 
