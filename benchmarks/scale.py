@@ -209,6 +209,20 @@ def sessions(bench: Bench) -> Iterator[Figure]:
             yield Figure(f"CPU for {name} with 100,000 sessions, against 100", _ratio(work(few), work(many)), 1.25, "x")
 
 
+def usage(bench: Bench) -> Iterator[Figure]:
+    rows, month = 1_000_000, "since=2026-01-01&until=2026-02-01"
+    with bench.daemon("usage.db") as daemon:
+        stores.add_ledger(bench.folder / "usage.db", rows, users=1000)
+
+        def is_whole(page: Any) -> bool:
+            return sum(item["requests"] for item in page["items"]) == rows
+
+        groups = ("user", "key", "agent", "model", "day", "day,model")
+        paths = [f"/api/v1/usage?group_by={group}&{month}" for group in groups]
+        slowest = max(_cost(daemon, path, None, is_whole, 3) / 3 for path in paths)
+    yield Figure("CPU for a month's usage report over a million requests", slowest, 1, "s")
+
+
 def _cost(daemon: Server, path: str, body: object, is_right: Callable[[Any], bool], times: int) -> float:
     before = cpu_seconds([daemon.pid])
     for _ in range(times):
@@ -221,7 +235,7 @@ def _ratio(small: Callable[[], float], large: Callable[[], float]) -> float:
     return statistics.median(large() / small() for _ in range(5))
 
 
-CHECKS = {check.__name__: check for check in (streams, stalled, endurance, waiting, growth, history, sessions)}
+CHECKS = {check.__name__: check for check in (streams, stalled, endurance, waiting, growth, history, sessions, usage)}
 
 
 def main() -> None:

@@ -36,3 +36,32 @@ def copy_rows(connection: sqlite3.Connection, table: str, key: tuple[str, str], 
         f"SELECT {', '.join(changed.get(name, name) for name in columns)} FROM copies CROSS JOIN originals",
         [times, key[1]],
     )
+
+
+def add_ledger(database: Path, rows: int, users: int) -> None:
+    """Add a ledger for January 2026, in which every user asks five agents on every day, with its daily totals."""
+    start, day = 1_767_225_600 * 10**6, 86_400 * 10**6
+    names = 'workspace, "user", "key", agent, model'
+    counts = [
+        "requests",
+        "input_tokens",
+        "output_tokens",
+        "cached_tokens",
+        "cost",
+        "unpriced_requests",
+        "estimated_requests",
+    ]
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute(
+            "WITH RECURSIVE numbers(n) AS (VALUES (0) UNION ALL SELECT n + 1 FROM numbers LIMIT :rows) "
+            f"INSERT INTO ledger (at, run_id, {names}, {', '.join(counts)}) "
+            "SELECT :start + n * :step, 'run_' || n, 'default', 'user' || (n % :users), 'key_' || (n % :users), "
+            "'agent' || (n / :users % 5), 'model' || (n / :users % 5 % 3), 1, 900, 100, 0, 195000, 0, 0 FROM numbers",
+            {"rows": rows, "users": users, "start": start, "step": 31 * day // rows},
+        )
+        connection.execute(
+            f"INSERT INTO daily_usage (day, writer, {names}, {', '.join(counts)}) "
+            f"SELECT at / :day, 0, {names}, {', '.join(f'sum({name})' for name in counts)} FROM ledger "
+            f"WHERE at < :start + 31 * :day GROUP BY at / :day, {names}",
+            {"start": start, "day": day},
+        )

@@ -87,7 +87,7 @@ def test_a_report_comes_in_pages_or_whole_as_csv(daemon):
 def test_budgets_show_their_spending(daemon):
     fields = "scope", "name", "limit", "spent"
     own = [("key", "manifest:ada", 0.02, 0.02), ("user", "ada", 1, 0.02)]
-    others = [("user", "=sum", 1, CENT), ("user", "admin", 1, 0)]
+    others = [("user", "=sum", 1, CENT)]
     assert items(daemon, "admin", "budgets", *fields) == [("workspace", "default", 500, 0.03), *own, *others]
     assert items(daemon, "ada", "budgets", *fields) == own
 

@@ -86,7 +86,7 @@ class MeteredModel(WrapperModel):
             response = received[0] if received else ModelResponse([], state="incomplete")
             if not was_accepted:  # providers do not charge for a request that they refuse
                 usage, is_estimate = Usage(requests=1, cost=0), False
-            elif is_estimate := response.state != "complete" or not response.usage.total_tokens:
+            elif is_estimate := response.state in ("incomplete", "interrupted") or not response.usage.total_tokens:
                 unparsed = tap.unparsed if tap else 0
                 usage = self._estimate(response, _request_size(messages, parameters), unparsed)
             else:

@@ -94,7 +94,7 @@ def _statuses(connection: Connection, manifest: Manifest, caller: Caller) -> lis
         named += [("key", key_id, budget) for key_id, budget in _key_budgets(connection, manifest, caller.workspace)]
         if config.per_user:
             start, _ = Budget.parse(config.per_user).period_at(moment)
-            named += [("user", user, config.per_user) for user in {caller.user, *spent("user", start)}]
+            named += [("user", user, config.per_user) for user in spent("user", start) or [caller.user]]
         accounts = [BudgetAccount(caller.workspace, s, name, Budget.parse(text)) for s, name, text in named if text]
 
     def status(account: BudgetAccount) -> BudgetStatus:

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, TextIO, cast
 
 from agentpool.errors import InvalidRequest
-from agentpool_server.shared.csv_export import csv_heading, csv_rows
+from agentpool_server.shared.csv_export import csv_heading, csv_rows, plain_number
 
 # Characters that could move the cursor, restyle the terminal or reorder a line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -89,6 +89,8 @@ def _table_cell(value: object) -> str:
             return "-"
         case bool():
             return "yes" if value else "no"
+        case float():
+            return plain_number(value)
         case datetime():
             return local_time(value)
         case tuple() | list():

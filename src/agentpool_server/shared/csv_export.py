@@ -6,7 +6,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -24,6 +24,11 @@ def csv_rows(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> st
     return lines.getvalue()
 
 
+def plain_number(value: float | Decimal) -> str:
+    """A number without an exponent, however small it is."""
+    return f"{Decimal(str(value)):f}"
+
+
 def _cell(value: object) -> str:
     match value:
         case None:
@@ -31,9 +36,9 @@ def _cell(value: object) -> str:
         case str():
             is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
             return f"'{value}" if is_formula else value
-        case datetime():
+        case date():
             return value.isoformat()
-        case Decimal():
-            return f"{value:f}"
+        case float() | Decimal():
+            return plain_number(value)
         case _:
             return json.dumps(value, ensure_ascii=False, default=str)
