@@ -82,7 +82,7 @@ def with_handoffs(plan: Plan, handoffs_of: Callable[[str], Sequence[str]]) -> Pl
 
 
 def _with_registered_handoffs(plan: Plan, node: AnyNode) -> Plan:
-    nodes = node.host_context.registry if node.is_registered else {}
+    nodes = node.host_context.registry if node.is_registered else {node.name: node}
     return with_handoffs(plan, lambda name: nodes[name].agentpool_handoffs if name in nodes else ())
 
 

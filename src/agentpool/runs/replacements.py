@@ -158,13 +158,14 @@ def _restore(connection: Connection, session_id: str) -> MessageTail:
 
 def _lasting_calls(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
     """The calls that may have had an effect, including those that earlier notes list."""
-    results = {result.call_id: (result, message.native or {}) for message in messages for result in message.results}
+    results = {result.call_id: result for message in messages for result in message.results}
+    harmless = {r.call_id for m in messages if m.native and m.native.get(IDEMPOTENT) for r in m.results}
     for message in messages:
         yield from message.replaced_calls
         for call in message.calls if message.node else ():
-            result, native = results.get(call.id, (None, {}))
+            result = results.get(call.id)
             outcome = result.outcome if result else "unknown"
-            if not (call.kind in _HARMLESS_KINDS or outcome == "rejected" or native.get(IDEMPOTENT)):
+            if not (call.kind in _HARMLESS_KINDS or outcome == "rejected" or call.id in harmless):
                 text = _clipped(result.content) if result else None
                 yield {"tool": call.name, "arguments": call.arguments, "outcome": outcome, "result": text}
 

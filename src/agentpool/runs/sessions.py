@@ -153,6 +153,18 @@ class SessionService:
         await self._record_read(caller, name)
         return await self._database.read(_history, caller, name, with_undone)
 
+    async def messages_since(self, caller: Caller, name: str, run_id: str) -> list[Message]:
+        """The messages of `history`, from some point before this run's first. It need not read the whole session."""
+
+        def messages_since(connection: Connection) -> list[Message]:
+            session = sessions.get(connection, caller, name)
+            latest = [] if session.rewound_to else transcripts.tail(connection, session.id, [run_id]).messages
+            if any(message.run_id == run_id for message in latest):
+                return [message for message in latest if not message.is_hidden]
+            return _split_at_rewind(transcripts.visible(connection, session.id), session.rewound_to).kept
+
+        return await self._database.read(messages_since)
+
     async def page_of_messages(
         self, caller: Caller, name: str, *, after: str | None = None, limit: int = 50, newest_first: bool = False
     ) -> Page[Message]:

@@ -178,6 +178,7 @@ messages = Table(
     Column("is_indexed", Boolean, nullable=False, server_default=false()),  # for search
     Index("messages_to_index", "number", **_partial(NOT_INDEXED)),
     Index("messages_of_session", "session_id", "number"),
+    Index("messages_of_run", "run_id", "session_id"),
     Index("messages_by_kind", "session_id", "kind", "number", **_partial("kind IS NOT NULL")),
 )
 

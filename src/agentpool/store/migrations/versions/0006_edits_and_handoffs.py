@@ -13,6 +13,7 @@ def upgrade() -> None:
     # A message's JSON begins with its role, and ends with the id that it summarizes or with null.
     op.execute("""UPDATE messages SET kind = 'summary' WHERE body LIKE '%"summarizes"%"}'""")
     op.execute("""UPDATE messages SET kind = 'imported' WHERE run_id IS NULL AND substr(body, 1, 16) LIKE '%"user"%'""")
+    op.create_index("messages_of_run", "messages", ["run_id", "session_id"])
     has_kind = sa.text("kind IS NOT NULL")
     op.create_index(
         "messages_by_kind",

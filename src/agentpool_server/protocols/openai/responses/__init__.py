@@ -281,7 +281,9 @@ class ResponseStarter:
         if not run_request.messages:
             raise InvalidRequest("There is nothing to answer: the input needs a user's message or a function's output.")
         transcript: list[Message] = []
-        if self._session_id and (previous or any(isinstance(item, FunctionOutput) for item in body.input)):
+        if self._session_id and previous:
+            transcript = await self._service.sessions.messages_since(self._caller, self._session_id, previous.run.id)
+        elif self._session_id and any(isinstance(item, FunctionOutput) for item in body.input):
             transcript = (await self._service.sessions.history(self._caller, self._session_id)).messages
         if session := await self._session_after(previous, transcript) if previous else body.conversation:
             messages = tuple(messages_in(body.input, transcript))
