@@ -8,7 +8,7 @@ from agentpool import AgentPool
 from tests.adapters.acp_programs.pools import asked, doing
 from tests.automation.receiver import receiving
 from tests.support.daemon import async_wait_until, write_manifest
-from tests.support.runs import LOCAL
+from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call
 
 SECRET = "model-key-0123456789"
@@ -82,6 +82,13 @@ async def test_a_webhook_that_asks_for_it_is_told_how_an_approval_closed(pool_te
     ]
     assert closings[0]["text"] == "Rejected by local: desk wants to run slow.\nNote: Not today."
     assert [event for event, _ in told(hooks, "brief")] == ["waiting"] * 3
+
+
+async def test_an_evaluation_tells_no_one(pool_telling, hooks):
+    async with pool_telling(all={}) as pool:
+        run = await submit(pool, doing(Call("slow")), origin="eval")
+        assert (await outcome_of(pool, run)).type == "run_waiting"
+    assert hooks.posts["all"] == []
 
 
 async def test_a_notice_that_was_refused_reaches_the_corrected_webhook(pool_telling, hooks):

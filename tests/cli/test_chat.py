@@ -27,6 +27,9 @@ def test_a_chat_on_a_terminal_asks_about_each_approval_and_survives_ctrl_c(confi
 
     screen.answer("> ", refund(2))
     screen.answer(QUESTION, "e")
+    screen.answer("JSON: ", '{"order_id": "three"}')
+    screen.expect("is still open")
+    screen.answer(QUESTION, "e")
     screen.answer("JSON: ", '{"order_id": 3}')
     screen.expect("outcome: refunded order 3")
 

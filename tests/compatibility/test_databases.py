@@ -58,7 +58,9 @@ def test_a_daemon_serves_what_was_stored_and_resumes_the_approval(stored, tmp_pa
         assert api.invoke("Hello", agent="greeter")["output"] == "You said: Hello"
 
         (approval,) = api.get("/approvals")["items"]
-        run = api.post(f"/approvals/{approval['id']}/approve")
+        run = api.post(f"/approvals/{approval['id']}/approve", for_session=True)
+        (grant,) = api.get(f"/sessions/{run['session_id']}/grants")["items"]
+        assert (grant["tool"], grant["approval_id"], approval["requested_by"]) == ("refund", approval["id"], "local")
         assert (run["status"], run["output"]) == ("completed", "Dear customer: refunded order 7")
         assert ledger(tmp_path) == ["refund 7"]  # and not the first member's, which had been made
 

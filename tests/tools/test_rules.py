@@ -294,7 +294,7 @@ async def test_rules_see_an_apis_defaults_without_sending_them(start, tmp_path):
         assert "amount" not in (await pool.approve((await result(pool)).id)).content
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_an_mcp_server_gets_the_arguments_that_the_rules_saw(start):
     rules = [{"when": "args.a == 13", "then": "deny"}, {"when": "args.a > 50", "then": "ask"}, ALLOW]
     pool = await start(mcp_servers=[{"command": sys.executable, "args": ["mcp_server.py"], "approval": rules}])
@@ -307,7 +307,7 @@ async def test_an_mcp_server_gets_the_arguments_that_the_rules_saw(start):
     assert (approval.rule, "61" in (await pool.approve(approval.id)).content) == ("args.a > 50", True)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_rules_judge_the_permission_requests_of_an_acp_program(tmp_path, upstream):
     rules = [
         {"when": "args.order_id > 90", "then": "deny"},
@@ -332,6 +332,7 @@ async def test_rules_judge_the_permission_requests_of_an_acp_program(tmp_path, u
         ("import_path: shop.refund", "{when: \"args['sum'] > 1\", then: deny}", "no argument 'sum'"),
         ("import_path: shop.refund", '{when: "arg.order_id > 1", then: deny}', "did you mean 'args'?"),
         ("import_path: shop.refund", "{when: \"'a' in caller.role\", then: allow}", "did you mean 'roles'?"),
+        ("import_path: shop.refund", "{when: \"tool.startswith('r')\", then: deny}", "did you mean 'startsWith'?"),
         ("import_path: shop.refund", "{then: allow, role: finance}", "needs then: ask"),
         ("type: search", "{when: \"args.text == 'args.query'\", then: deny}", "no argument 'text'"),
     ],

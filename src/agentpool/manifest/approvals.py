@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,6 +15,8 @@ from agentpool.manifest.values import Config, Text, Timeout, check_cel, suggest,
 _VARIABLES = ("tool", "args", "caller", "agent")
 _CALLER_FIELDS = ("user", "workspace", "roles")
 _CEL_TYPES = ("bool", "bytes", "double", "int", "list", "map", "null_type", "optional", "string", "type", "uint")
+_CEL_SAMPLES = ("''", "1", "1.0", "[]", "timestamp('2020-01-01T00:00:00Z')", "duration('1s')", "optional.of(1)")
+_COMMON_FUNCTIONS = ("contains", "double", "endsWith", "int", "matches", "size", "startsWith", "string", "timestamp")
 _STRING = r"""(?:[rR](?:'[^']*'|"[^"]*")|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""
 _MACRO_VARIABLE = re.compile(r"\.\s*\w+\(\s*(\w+)\s*,")  # the `x` of `list.all(x, ...)`
 
@@ -25,11 +28,28 @@ def _fields_read(expression: str, variable: str) -> list[str]:
     return [name for match in found if (name := match[1] or match[2])]
 
 
+def _is_function(name: str) -> bool:
+    """Whether CEL has a function or method of this name. The library can only tell by failing to call it."""
+    import cel  # slow to import
+
+    forms = ("{name}({x})", "({x}).{name}()", "({x}).{name}({x})", "optional.{name}({x})", "optional.{name}()")
+    for form, sample in product(forms, _CEL_SAMPLES):
+        try:
+            cel.evaluate(form.format(name=name, x=sample))
+        except Exception as error:  # the library has no base class for its errors
+            if "Undefined variable or function" in str(error):
+                continue
+        return True
+    return False
+
+
 def _check_condition(text: str) -> None:
     program = check_cel(text, example="args.amount > 50 && 'support' in caller.roles")
     known = {*_VARIABLES, *_CEL_TYPES, *_MACRO_VARIABLE.findall(text)}
     if name := next((name for name in program.variables() if name not in known), None):
         raise ValueError(f"a rule has no variable '{name}'; {suggest(name, _VARIABLES)}")
+    if name := next((name for name in program.functions() if name[0].isalpha() and not _is_function(name)), None):
+        raise ValueError(f"CEL has no function '{name}'; {suggest(name, _COMMON_FUNCTIONS)}")
     if name := next((name for name in _fields_read(text, "caller") if name not in _CALLER_FIELDS), None):
         raise ValueError(f"a caller has no '{name}'; {suggest(name, _CALLER_FIELDS)}")
 

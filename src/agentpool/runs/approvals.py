@@ -17,7 +17,7 @@ from agentpool.interrupts import Answer, Interrupt, InterruptKind, StatusFilter
 from agentpool.manifest import Manifest
 from agentpool.manifest.approvals import ApprovalChannelConfig
 from agentpool.messages import File, Message, Part, Text, ToolCall, ToolResult, as_text
-from agentpool.records import Page
+from agentpool.records import Page, Run
 from agentpool.requests import Caller
 from agentpool.store import audit, grants, interrupts, sessions, transcripts
 from agentpool.store.database import Database
@@ -97,8 +97,10 @@ def webhooks(manifest: Manifest) -> dict[ApprovalAddress, ApprovalChannelConfig]
     return found
 
 
-def notices(manifest: Manifest, raised: Sequence[Interrupt]) -> Iterator[OutboxMessage]:
+def notices(manifest: Manifest, run: Run, raised: Sequence[Interrupt]) -> Iterator[OutboxMessage]:
     """The messages to store with new interrupts. A message of an approval's closing is held until it closes."""
+    if run.origin == "eval":  # an evaluation answers its approvals itself
+        return
     for approval in (interrupt for interrupt in raised if interrupt.kind == "approval"):
         for address, follows_closing in _recipients(manifest, approval).items():
             for event in ("waiting", "closed") if follows_closing else ("waiting",):

@@ -254,7 +254,7 @@ class RunExecution:
             case Suspended():
                 asked, began = list(self._active.interrupts.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
-                notices = approvals.notices(self._active.host.manifest, changes.interrupts)
+                notices = approvals.notices(self._active.host.manifest, self.run, changes.interrupts)
                 changes.writes += [partial(outbox.insert, message=notice) for notice in notices]
                 self._status = changes.run["status"] = "waiting"
                 unseen = self._active.session.unseen_runs

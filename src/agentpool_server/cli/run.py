@@ -82,6 +82,7 @@ def list_approvals(config: Config, workspace: Workspace = None, db: Db = None, a
     )
     if as_json:
         shown = ("id", "run_id", "session_id", "node", "tool", "arguments", "created_at", "expires_at")
+        shown += ("requested_by", "reason", "approver_role")
         items = [{**{key: getattr(a, key) for key in shown}, "workspace": name} for name, a in approvals]
         console.print_json(messages.as_json(items))
     elif not approvals:

@@ -79,6 +79,8 @@ async def test_approvals_are_answered_one_by_one_and_with_other_arguments(daemon
     one, two, instead = next(orders), next(orders), next(orders)
     task = await send(client, script(Calls(Call("refund", order_id=one), Call("refund", order_id=two))))
     first, second = content_of(task.status.message.parts)[1]["interrupts"]
+    with pytest.raises(InvalidParamsError, match="is still open"):
+        await send(client, data({"id": first["id"], "approved": True, "arguments": {"order_id": "x"}}), task=task.id)
     edit = data({"id": first["id"], "approved": True, "arguments": {"order_id": instead}})
     task = assemble([response async for response in streamer.send_message(request(edit, task=task.id))])
     assert content_of(task.status.message.parts)[1] == {"interrupts": [second]}

@@ -43,6 +43,8 @@ async def test_a_payload_that_is_malformed_or_missing_leaves_the_approval_open(c
     for payload in (True, "yes", {}, {"approved": "true"}, {"approved": 1}, {"approved": True, "editedArgs": "x"}):
         assert "is still open" in (await agent.run(resume=[{**entry, "payload": payload}])).error
     assert "is still open" in (await agent.run(resume=[entry])).error
+    mistyped = resolved(asked, approved=True, editedArgs={"order_id": "seven"})
+    assert "order_id: 'seven' is not of type" in (await agent.run(resume=[mistyped])).error
     twice = [resolved(asked, approved=False), resolved(asked, approved=True)]
     assert ("twice" in (await agent.run(resume=twice)).error, refunds()) == (True, [])
     assert ((await agent.run(resume=[resolved(asked, approved=True)])).outcome, refunds()) == ("success", [1])
