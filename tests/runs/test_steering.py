@@ -122,6 +122,27 @@ async def test_in_a_team_the_member_at_work_takes_it(pool, upstream, team):
     assert await said_in(pool, run) == [text, reply.text]
 
 
+async def test_a_team_that_no_member_steers_runs_again_and_the_debugger_shows_both_turns(config):
+    started, release = asyncio.Event(), asyncio.Event()
+
+    async def shout(prompt):
+        started.set()
+        await release.wait()
+        return prompt.upper()
+
+    pool = AgentPool(config)
+    pool.register(pool.register(shout) | (lambda text: f"{text}!"), name="loud")
+    async with pool:
+        run = await submit(pool, "a", "loud")
+        await started.wait()
+        await pool.steer(run.id, "b")
+        release.set()
+        await outcome_of(pool, run)
+        assert await said_in(pool, run) == ["A!", "b", "B!"]
+        history = await pool.service.debugger.history(LOCAL, run.id)
+        assert [history.checkpoint(path).output for path in history.paths] == ["B!", "A", "A!", "B", "B!"]
+
+
 async def test_a_delegate_at_work_takes_it(pool, tmp_path):
     prompt = script(Call("delegate", agent="desk", prompt=script(Call("slow_async"))), Say("{result}"))
     run = await at_work(pool, tmp_path, "clerk", prompt)

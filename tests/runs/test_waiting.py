@@ -15,7 +15,7 @@ from agentpool.messages import Message
 from agentpool.requests import Caller, RunOptions
 from tests.scenarios.backend import discover, manifest_of
 from tests.support import shop
-from tests.support.daemon import DEADLINE, Daemon, write_manifest
+from tests.support.daemon import DEADLINE, Daemon, wait_until, write_manifest
 from tests.support.provider import Provider
 from tests.support.runs import events_of, outcome_of, submit, text_in
 from tests.support.strict_provider import APIS, StrictApi, model_for, words_in
@@ -184,7 +184,7 @@ async def test_every_provider_accepts_each_history(tmp_path, api):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("kind", discover())
-def test_every_kind_of_node_goes_on_talking_while_its_approval_waits(tmp_path, upstream, kind):
+def test_every_kind_of_node_talks_while_its_approval_waits_and_can_be_steered(tmp_path, upstream, kind):
     backend = discover()[kind]
     keys = [{"key": f"key-of-ann-{may}-0123456789", "user": "ann", "can_approve": may} for may in (False, True)]
 
@@ -192,16 +192,26 @@ def test_every_kind_of_node_goes_on_talking_while_its_approval_waits(tmp_path, u
         headers = {"x-api-key": key["key"]}
         return httpx2.post(f"{daemon.url}/api/v1{path}", json=body, headers=headers, timeout=DEADLINE).json()
 
-    def write(text):
-        return post(f"/agents/{kind}/invoke", keys[0], input=text, session_id="chat")
+    def write(text, session="chat"):
+        return post(f"/agents/{kind}/invoke", keys[0], input=text, session_id=session)
 
     with backend.define(write_manifest(tmp_path, "").parent) as entry:
         manifest = manifest_of([(backend, entry)]) | {"server": {"auth": {"api_keys": keys}}}
         with Daemon(write_manifest(tmp_path, json.dumps(manifest))) as daemon:
             [approval] = write(script(REFUND, Say("Done: {result}")))["approvals"]
-            for prompt in ("any news?", script(REFUND, Say("{result}"))):
-                assert write(prompt)["status"] == "completed"
+            assert write("any news?")["status"] == "completed"
+            repeats = [write(script(REFUND, Say("{result}")), "other")["status"] for _ in range(2)]
+            assert repeats == ["waiting", "completed"]
             assert shop.ledger(tmp_path) == []
             assert post(f"/approvals/{approval['id']}/approve", keys[1])["output"] == "Done: refunded order 7"
-            assert write("thanks")["output"].endswith("thanks")
+            assert write(f"thanks, {kind}.")["output"].endswith(f"thanks, {kind}.")
+            if kind != "remote-pool-threads":  # that server takes only the new message from a resent history
+                assert "any news?" in json.dumps(upstream.requests_for(f"thanks, {kind}.")[-1].messages)
+
+            run = post(f"/agents/{kind}/invoke", keys[0], input=script(hold := Hold()), session_id="chat", wait=False)
+            wait_until(lambda: upstream.is_holding(hold))
+            post(f"/runs/{run['run_id']}/steer", keys[0], input=f"in French, {kind}.")
+            upstream.release(hold)
+            write("bye")
+            assert len(upstream.requests_for(f"in French, {kind}.")) == 1
     assert shop.ledger(tmp_path) == ["refund 7"]

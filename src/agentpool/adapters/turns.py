@@ -156,7 +156,8 @@ class UnseenMessages:
         if seen_count is None:
             earlier = since_summary(earlier)
         else:
-            earlier = [m for m in earlier[seen_count:] if m.node != turn.node.name and not m.summarizes]
+            later = (m for m in earlier[seen_count:] if m.node != turn.node.name and not m.summarizes)
+            earlier = [*passing_messages(history[:seen_count]), *later]
         last_input = next((message for message in reversed(history) if message.role == "user"), history[-1])
         unseen = [m for m in without_unanswered_files(turn, earlier) if (m.text or m.files) and m.status != "failed"]
         return cls(unseen, seen_count is None, last_input.id)
@@ -172,6 +173,12 @@ class UnseenMessages:
     @property
     def files(self) -> list[File]:
         return [file for message in self.messages for file in message.files]
+
+
+def passing_messages(history: Sequence[Message]) -> list[Message]:
+    """The messages of the runs that passed the history's last run while it waited. They come before it."""
+    last = history[-1].run_id
+    return [m for m in history if last and m.run_id and m.run_id > last and not m.summarizes]  # ids sort by time
 
 
 def without_unanswered_files(turn: Turn, messages: Sequence[Message]) -> list[Message]:

@@ -153,7 +153,7 @@ def fork_before(connection: Connection, caller: Caller, run: Run) -> tuple[Sessi
     """Fork the run's session as it was before the run. Returns the fork, and the run's input messages."""
     source = sessions.get(connection, caller, run.session_id)
     messages = transcripts.load(connection, source.id)
-    sent = [message for message in transcripts.visible(connection, source.id, run.id) if not message.node]
+    sent = [m for m in transcripts.visible(connection, source.id, run.id) if not m.node and m.status != "failed"]
     began = run.started_at or run.created_at
     earlier = list(takewhile(lambda m: m.run_id != run.id and m.created_at <= began, messages))
     inherited = {"node": run.node, "cwd": source.cwd, "state": source.state, "title": source.title}

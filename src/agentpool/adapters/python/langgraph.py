@@ -33,6 +33,7 @@ from agentpool.adapters.python.langgraph_stream import LangGraphStreamReader
 from agentpool.adapters.turns import (
     NodeNote,
     edits_arguments,
+    passing_messages,
     record_action,
     record_answer,
     running_user_code,
@@ -141,7 +142,8 @@ class LangGraphAgent(MessageNode[Any, Any]):
         messages = turn.transcript.messages
         ids = [message.id for message in messages]
         if note and note["seen"] in ids:  # otherwise the session was cleared
-            unseen = [m for m in messages[ids.index(note["seen"]) + 1 :] if not m.summarizes]
+            seen_count = ids.index(note["seen"]) + 1
+            unseen = [*passing_messages(messages[:seen_count]), *(m for m in messages[seen_count:] if not m.summarizes)]
             return LangGraphCheckpointSaver(note["thread"]), self._input(turn, unseen)
         return LangGraphCheckpointSaver({}), self._input(turn, since_summary(messages))
 
