@@ -5,7 +5,7 @@ from contextlib import closing
 
 import httpx2
 import pytest
-from sqlalchemy import Boolean, Integer
+from sqlalchemy import Boolean, Integer, LargeBinary
 
 from agentpool import AgentPool
 from agentpool.errors import InvalidRequest, Unavailable
@@ -41,6 +41,8 @@ def value_for(column):
         return 1
     if isinstance(column.type, TimestampColumn):
         return 2**52
+    if isinstance(column.type, LargeBinary):
+        return b"\0\xff\\"
     return 41 if isinstance(column.type, Integer) else AWKWARD
 
 
@@ -93,7 +95,8 @@ def test_an_approval_that_waits_in_sqlite_is_answered_in_postgres(start_daemon, 
 async def test_every_table_arrives_as_it_was(filled, url):
     assert copy(filled, url) == {table.name: 1 for table in COPIED}
     for table in COPIED:
-        assert query(url, f"SELECT * FROM {table.name}") == in_file(filled, f"SELECT * FROM {table.name}")
+        rows = "SELECT " + ", ".join(f'"{column.name}"' for column in table.columns) + f" FROM {table.name}"
+        assert query(url, rows) == in_file(filled, rows)
 
 
 async def test_numbers_go_on_from_the_highest_that_was_ever_given(filled, url):

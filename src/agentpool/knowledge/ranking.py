@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from sqlalchemy import Connection
 
@@ -19,6 +19,8 @@ CANDIDATES = 100
 MAX_TERMS = 32
 """Of a longer question, the rarest terms count."""
 
+_MAX_COUNTED = 10 * MAX_RANKED
+"""The most index entries that the database reads to rank candidates. The commonest terms are left out."""
 _K1, _B = 1.5, 0.75
 _PAIR_DISTANCE, _PAIR_SHARE = 3, 0.15
 _RANK_OFFSET = 60
@@ -35,8 +37,7 @@ def rank_by_words(connection: Connection, questions: Mapping[str, Sequence[str]]
     for base, (_, _, own) in statistics.items():
         rarest = sorted(own, key=lambda term: (own[term], term))[:MAX_TERMS]
         weights = {term: term_weight(frequencies[term], total) for term in rarest}
-        searches = _searches({term: own[term] for term in rarest})
-        numbers = {n for each in searches for n in knowledge.candidates(connection, base, each, weights, CANDIDATES)}
+        numbers = _candidates(connection, base, {term: own[term] for term in rarest}, weights)
         pairs = {pair for pair in pairwise(questions[base]) if weights.keys() >= set(pair)}
         for chunk in knowledge.load_chunks(connection, numbers):
             scores[chunk] = bm25(chunk.terms.split(" "), weights, mean_length, pairs)
@@ -81,14 +82,23 @@ def _in_order(scores: Mapping[StoredChunk, float]) -> list[tuple[StoredChunk, fl
     return sorted(scores.items(), key=lambda item: (-item[1], item[0].source, item[0].number))
 
 
-def _searches(frequencies: Mapping[str, int]) -> list[list[list[str]]]:
-    """The searches that find the candidates, each as groups of terms. `frequencies` has the rarest term first.
+def _candidates(
+    connection: Connection, base: str, frequencies: Mapping[str, int], weights: Mapping[str, float]
+) -> set[int]:
+    """The numbers of the chunks that are worth scoring. `frequencies` has the rarest term first.
 
-    Where too many chunks have some term, the candidates are those with a rare term, and those with several others.
+    Where too many chunks have some term, these are chunks with a rare term, and chunks with all of the next few.
     """
     terms = list(frequencies)
-    rare = max(sum(matches <= MAX_RANKED for matches in accumulate(frequencies.values())), 1)
-    if len(terms) <= rare:
-        return [[terms]] if terms else []
-    start = min(rare, len(terms) - 2)
-    return [[terms[:rare]], [[term] for term in terms[start : start + 3]]]
+
+    def rarest(matches: int) -> list[str]:
+        return terms[: max(sum(total <= matches for total in accumulate(frequencies.values())), 1)]
+
+    def search(required: list[list[str]]) -> list[int]:
+        counted = dict.fromkeys(chain(rarest(_MAX_COUNTED), *required))
+        return knowledge.candidates(connection, base, required, {term: weights[term] for term in counted}, CANDIDATES)
+
+    if (rare := rarest(MAX_RANKED)) == terms:
+        return set(search([terms]) if terms else ())
+    start = min(len(rare), len(terms) - 2)
+    return {*search([rare]), *search([[term] for term in terms[start : start + 3]])}

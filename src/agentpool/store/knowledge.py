@@ -166,10 +166,8 @@ def count_files(connection: Connection, base: str) -> int:
 
 
 def statistics(connection: Connection, base: str, wanted: Collection[str] = ()) -> TermStatistics:
-    count, length = connection.execute(select(bases.c.chunks, bases.c.length).where(bases.c.name == base)).first() or (
-        0,
-        0,
-    )
+    totals = connection.execute(select(bases.c.chunks, bases.c.length).where(bases.c.name == base)).first()
+    count, length = totals or (0, 0)
     rows = connection.execute(
         select(terms.c.term, terms.c.chunks).where(terms.c.base == base, terms.c.term.in_(wanted))
     )
@@ -190,8 +188,8 @@ def candidates(
         values["query"] = " AND ".join("(" + " OR ".join(f'"{term}"' for term in group) + ")" for group in groups)
         matches = """
             SELECT c.number, -bm25(knowledge_index) AS score
-            FROM knowledge_index CROSS JOIN knowledge_chunks AS c ON c.number = knowledge_index.rowid
-            WHERE knowledge_index MATCH :query AND c.base = :base LIMIT :ranked
+            FROM knowledge_index CROSS JOIN knowledge_chunks AS c INDEXED BY knowledge_chunks_of_base
+            WHERE knowledge_index MATCH :query AND c.base = :base AND c.number = knowledge_index.rowid LIMIT :ranked
         """
     else:
         parsed = {term: f"plainto_tsquery('simple', :term{index})" for index, term in enumerate(weights)}
