@@ -17,7 +17,7 @@ agents:
     tools:
       - {{import_path: shop.refund, requires_confirmation: true}}
       - {{import_path: shop.slow_async, name: file_note, approver_role: finance}}
-  vault: {{model: house}}
+  vault: {{model: house, tools: [{{type: user_memory}}]}}
 teams:
   panel: {{mode: sequential, members: [vault, desk]}}
 server:

@@ -12,7 +12,7 @@ from agentpool.store import compaction, schema, user_data
 from tests.accounts.clients import Shop, note_of
 from tests.support.daemon import async_wait_until
 from tests.support.postgres import Postgres, query
-from tests.support.upstream import Hold, Say, script
+from tests.support.upstream import Call, Hold, Say, script
 
 MARK = "zqxjkvbw"
 """In all of Ann's text. The full-text index stores the start of a word once for all that share it, so it ends words."""
@@ -42,6 +42,7 @@ async def leave_text_everywhere(shop):
     await ann.post("/v1/responses", model="desk", input=f"6{MARK}", instructions=f"7{MARK}", metadata={"a": MARK})
     await ann.post("/agents", 201, name="mine", system_prompt=f"8{MARK}")
     await ann.invoke(note_of(f"9{MARK}"), 202)
+    await ann.invoke(script(Call("remember", text=f"d{MARK}"), Say("Noted.")), agent="vault")
 
     deleted = await ann.invoke(note_of(f"a{MARK}"), 202)
     await shop.clerk.post(f"/approvals/{deleted['approvals'][0]['id']}/reject", 204, reason=f"She said b{MARK}")
@@ -105,6 +106,16 @@ async def test_only_an_admin_of_the_workspace_erases_a_user_that_it_knows(shop):
     assert [session["user"] for session in await shop.boss.items("/sessions")] == ["bob"]
 
 
+async def test_erasure_also_removes_what_was_deleted_earlier(shop):
+    """Some builds of SQLite overwrite deleted rows by default, and others leave them in free pages."""
+    await shop.ann.post("/sessions", 201, metadata={"long": f"{MARK} " * 50_000})
+    path = shop.pool.service.database_file
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.executescript("PRAGMA secure_delete = OFF; UPDATE sessions SET metadata = '{}'")
+    await shop.boss.delete("/users/ann")
+    assert files_with_mark(path.parent) == []
+
+
 async def test_an_erasure_that_leaves_text_in_the_file_fails_and_can_be_repeated(shop, monkeypatch):
     monkeypatch.setattr(compaction, "READER_TIMEOUT", 0)
     await shop.ann.invoke(MARK)
@@ -127,6 +138,7 @@ async def test_a_user_exports_their_own_data_and_no_one_elses(either_shop, monke
     assert [start for start in "12345689a" if start + MARK not in text] == []
     assert [word for word in ("Bob's", "Another Ann", '"native"', "digest") if word in text] == []
     assert {message["session_id"] for message in exported["messages"]} <= {each["id"] for each in exported["sessions"]}
+    assert [memory["text"] for memory in exported["memories"]] == [f"d{MARK}"]
     await shop.bob.get("/users/ann/export", 404)
     assert (await shop.boss.get("/users/ann/export"))["feedback"] == exported["feedback"] != []
     assert [entry["actor"] for entry in await shop.boss.items("/audit", action="user.exported")] == ["boss"]

@@ -53,7 +53,10 @@ def test_an_unknown_name_in_a_path_is_not_found(api, name):
     for template, item in api.document["paths"].items():
         for method, operation in item.items() if "{" in template else ():
             path = template.removeprefix("/api/v1").format(id=name, name=name, grant_id=name)
-            api.send(method, path, 404, json=valid.get(operation["operationId"]))
+            query = {
+                each["name"]: "a" for each in operation["parameters"] if each["in"] == "query" and each["required"]
+            }
+            api.send(method, path, 404, json=valid.get(operation["operationId"]), params=query)
 
 
 def test_nul_in_text_is_harmless(api):
@@ -72,8 +75,12 @@ def test_neither_responses_nor_the_document_hold_private_fields(api):
     frames = api.invoke_stream(script(Calls(Call("refund", order_id=301), reasoning="Hm."), Say("done")))
     messages = api.get(f"/sessions/{frames[0].data['session_id']}/messages")
     assert "reasoning_delta" in [frame.type for frame in frames]
-    for private in ('"native"', '"key"', "Opaque"):
+    schemas = api.document["components"]["schemas"].items()
+    for private in ('"native"', "Opaque"):
         assert private not in json.dumps([frames, messages, api.document])
+    assert '"key"' not in json.dumps([frames, messages])
+    about_api_keys = {"IssuedKey", "UsageTotals"}
+    assert {name for name, schema in schemas if "key" in schema.get("properties", ())} == about_api_keys
 
 
 def test_a_providers_data_is_left_out_and_a_users_own_is_kept():

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from sqlalchemy import Column, ColumnElement, Connection, Select, Table, select
 
-from agentpool.store import schema
+from agentpool.store import schema, stored_agents
 from agentpool.store.schema import audit, matching, sessions
 
 SESSIONS_PER_BATCH = 100
@@ -74,15 +74,15 @@ def _as_actor(connection: Connection, table: Table, owner: Owner) -> Condition:
 
 
 def _created_agents(connection: Connection, table: Table, owner: Owner) -> Condition:
-    found = connection.execute(select(*table.c["number", "owner"]).where(table.c.workspace == owner.workspace))
-    return table.c.number.in_([number for number, creator in found if creator.user == owner.user])
+    names = [agent.name for agent in stored_agents.created_by(connection, owner.workspace, owner.user)]
+    return (table.c.workspace == owner.workspace) & table.c.name.in_(names)
 
 
 def _unstarted_firings(connection: Connection, table: Table, owner: Owner) -> Condition:
     """A firing holds a request only until it has a run."""
     waiting = table.c.workspace == owner.workspace, table.c.request.is_not(None)
     found = connection.execute(select(*table.c["number", "request"]).where(*waiting))
-    return table.c.number.in_([number for number, request in found if request.caller.user == owner.user])
+    return table.c.number.in_([row.number for row in found if row.request.caller.user == owner.user])
 
 
 def _unless_hidden(row: Row) -> Row | None:
@@ -90,9 +90,9 @@ def _unless_hidden(row: Row) -> Row | None:
 
 
 def _without_webhooks(row: Row) -> Row:
-    parts = row["definition"].items()
-    hidden = {name: {**part, "webhook": None} for name, part in parts if isinstance(part, dict) and "webhook" in part}
-    return {**row, "definition": row["definition"] | hidden}
+    definition: Row = row["definition"]
+    channels = [name for name, part in definition.items() if isinstance(part, dict) and "webhook" in part]
+    return {**row, "definition": definition | {name: definition[name] | {"webhook": None} for name in channels}}
 
 
 USER_TABLES = (
@@ -105,6 +105,7 @@ USER_TABLES = (
     UserTable(schema.stored_agents, _created_agents, ("name", "definition"), for_export=_without_webhooks),
     UserTable(schema.memories, _by_owner, ("id", "text", "created_at")),
     UserTable(schema.firings, _unstarted_firings),
+    UserTable(schema.search_entries, _by_session),
     UserTable(schema.outbox, _by_session),
     UserTable(schema.api_keys, _by_owner, ("id", "roles", "created_at", "last_used_at", "revoked_at"), "keep"),
     UserTable(audit, _by_owner, ("at", "action", "target", "content"), ("content", "note")),
