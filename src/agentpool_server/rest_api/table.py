@@ -58,7 +58,7 @@ CLOSED = "It was already answered, has expired, or its run has ended."
 ALIAS_TAKEN = "The alias names another session."
 CHILD = "The session belongs to a member or subagent."
 BUSY = "The session has an unfinished run, or belongs to a member or subagent."
-NOT_WAITING = "The run is running or has ended."
+ENDED = "The run has ended, or is running a LangGraph graph."
 NOT_STEERABLE = "The run has ended, or carries out a command."
 NOT_PAUSED = "The run is not at a breakpoint."
 NAME_TAKEN_OR_FULL = "The name is taken, or the workspace is full."
@@ -96,9 +96,7 @@ OPERATIONS = (
     RestOperation("GET", "/runs/{id}/timeline", debugger.get_timeline, {200: debugger.Timeline}),
     RestOperation("GET", "/runs/{id}/checkpoints", debugger.list_checkpoints, {200: Page[Checkpoint]}),
     RestOperation("GET", "/runs/{id}/breakpoints", debugger.get_breakpoints, {200: debugger.BreakpointsView}),
-    RestOperation(
-        "PUT", "/runs/{id}/breakpoints", debugger.set_breakpoints, {200: debugger.BreakpointsView}, NOT_WAITING
-    ),
+    RestOperation("PUT", "/runs/{id}/breakpoints", debugger.set_breakpoints, {200: debugger.BreakpointsView}, ENDED),
     RestOperation("PATCH", "/runs/{id}/state", debugger.edit_state, {200: Checkpoint}, NOT_PAUSED),
     RestOperation("POST", "/runs/{id}/continue", debugger.continue_run, RUN, NOT_PAUSED),
     RestOperation("POST", "/runs/{id}/rerun", debugger.rerun, RUN, "The run cannot be repeated from this checkpoint."),

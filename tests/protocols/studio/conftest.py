@@ -82,6 +82,20 @@ def visit(browser, window):
     assert found == []
 
 
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def go(page, path):
+    """Go to another page without loading Studio again."""
+    page.evaluate("path => { location.hash = path }", path)
+
+
+def step(page, name):
+    return page.locator(f'[data-step="{name}"]')
+
+
 def tidy(page):
     page.evaluate("localStorage.clear()")
     page.goto("about:blank")

@@ -1,7 +1,7 @@
 MANIFEST = """
 name: shop
 default_agent: desk
-server: {drain_timeout: 0}
+server: {drain_timeout: 0, allow_private_urls: true, max_body_size: 1MiB}
 model_variants:
   house: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: very-secret-key}
   other: {identifier: "openai:other", base_url: "${UPSTREAM_URL}", api_key: tiny}
@@ -10,11 +10,12 @@ agents:
   desk:
     description: Answers questions about orders.
     model: house
-    system_prompt: Never guess.
+    system_prompt: "Never guess.\nBe brief."
     tools:
       - {import_path: shop.find_order, category: read_only}
       - {import_path: shop.refund, requires_confirmation: true}
       - type: question
+      - shop.slow_async
   scribe:
     model: house
     tools: [{type: file_access}]
@@ -32,6 +33,7 @@ agents:
   tally: {type: python, import_path: steps.Tally}
 teams:
   panel: {mode: parallel, members: [desk, watch]}
+  tolerant: {mode: parallel, members: [desk, watch], on_error: continue}
   nest: {mode: sequential, members: [panel, polish]}
 graphs:
   polish:
@@ -45,6 +47,24 @@ graphs:
       - {from: shout, to: shout, condition: "false", label: again}
       - {from: shout, to: sign}
       - {from: sign, to: end}
+  forked:
+    steps:
+      - {id: left, function: steps.shout}
+      - {id: right, function: steps.sign}
+    edges:
+      - {from: start, to: [left, right]}
+      - {from: [left, right], to: end}
+  grow:
+    steps:
+      - {id: double, function: steps.double}
+      - {id: split, function: steps.split}
+      - {id: invert, function: steps.invert}
+    edges:
+      - {from: start, to: double}
+      - {from: double, to: double, condition: "size(output) < 8"}
+      - {from: double, to: split, condition: "size(output) >= 8"}
+      - {from: split, to: invert, map: true}
+      - {from: invert, to: end}
 """
 
 FILES = {
@@ -79,6 +99,18 @@ FILES = {
 
         def shout(text):
             return text.upper()
+
+
+        def double(text):
+            return text * 2
+
+
+        def split(text):
+            return [1, 2, 0]
+
+
+        def invert(number):
+            return 1 / number
 
 
         def sign(text):

@@ -17,6 +17,7 @@ server:
     api_keys:
       - {key: key-of-ann, user: ann}
       - {key: key-of-fay, user: fay, roles: [finance]}
+      - {key: key-of-ops, user: ops, roles: [admin]}
 agents:
   desk:
     model: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", api_key: unused}
@@ -61,6 +62,34 @@ def test_an_agents_page_opens_for_someone_who_may_not_see_its_triggers(visit, da
     page = sign_in(visit(daemon, "/agents/desk", allow="status of 403"), "key-of-ann")
     expect(page.get_by_text("They are for its owner and for admins.")).to_be_visible()
     expect(page.get_by_role("heading", name="History")).to_be_visible()
+
+
+@pytest.mark.soak
+def test_a_second_tab_follows_a_change_of_user_and_sees_none_of_the_last_ones_work(visit, daemon, http):
+    ann = {"authorization": "Bearer key-of-ann"}
+    http.post("/api/v1/agents", json={"name": "anns"}, headers=ann).raise_for_status()
+    run = http.post("/api/v1/agents/anns/invoke", json={"input": "Hello"}, headers=ann).json()
+    first = sign_in(visit(daemon, "/chat", allow="status of 40[13]|net::ERR_", locale="en"), "key-of-ann")
+    first.get_by_label("Message").fill("For no one else")
+    second = first.context.new_page()
+    second.goto(f"{daemon.url}/studio/#/chat/{run['session_id']}")
+    second.get_by_role("button", name="Sign out").click()
+    sign_in(second, "key-of-fay")
+    expect(second.get_by_role("heading", name="Agents")).to_be_visible()
+    expect(first.locator(".account")).to_have_text("fay")
+    expect(first.get_by_label("Message")).to_have_value("")
+
+    second.get_by_role("link", name="anns").click()
+    expect(second.get_by_text("You have not run it yet")).to_be_visible()
+    expect(second.get_by_role("link", name="Edit")).to_have_count(0)
+
+    second.get_by_role("button", name="Sign out").click()
+    expect(sign_in(second, "key-of-ops").locator(".account")).to_have_text("ops")
+    second.goto(f"{daemon.url}/studio/#/chat/{run['session_id']}")
+    second.get_by_label("Message").fill("Let me help")
+    second.keyboard.press("Enter")
+    expect(second.locator(".prose")).to_have_count(2)
+    expect(second.locator(".said")).to_have_text(["annHello", "Let me help"])
 
 
 @pytest.mark.soak

@@ -1,7 +1,12 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.upstream import HttpError, Output, script
+from tests.automation.receiver import receiving
+from tests.protocols.studio.conftest import go
+from tests.support.daemon import wait_until
+from tests.support.upstream import Call, HttpError, Output, script
 
 pytestmark = pytest.mark.slow
 
@@ -43,62 +48,68 @@ def test_an_agents_page_pauses_triggers_and_shows_how_to_reach_it(visit, daemon,
 
 
 @pytest.mark.soak
-def test_an_agent_is_described_reviewed_saved_changed_and_deleted(visit, daemon, api):
-    design = {
-        "name": "order-watch",
-        "description": "Watches orders.",
-        "system_prompt": "Look up order 7.",
-        "tools": ["find_order"],
-        "cron": "0 0 29 2 *",
-        "alert": {"metric": "late", "operator": "gt", "threshold": 5},
-        "suggested_query": "Is it late?",
-    }
-    page = visit(daemon, allow="status of 400", timezone_id="Europe/Oslo")
-    page.get_by_role("link", name="New agent").click()
-    page.get_by_label("What should it do?").fill(script(Output(design)))
-    page.get_by_role("button", name="Draft it").click()
-    expect(page.get_by_role("group", name="Read only").get_by_role("checkbox", name="find_order")).to_be_checked()
-    expect(page.get_by_label("Threshold")).to_have_value("5")
-    api.get("/agents/order-watch", 404)
+def test_an_alert_shows_its_condition_and_whether_it_was_delivered(visit, daemon, api):
+    def trigger(late):
+        api.post("/agents/monitor/trigger", input=script(Output({"summary": "Seen.", "late": late})))
 
-    page.get_by_label("Search tools").fill("refund")
-    expect(page.get_by_role("group", name="Read only")).to_be_hidden()
-    page.get_by_role("checkbox", name="refund").check()
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_role("alert")).to_contain_text("alert.webhook")
-    page.get_by_label("Send an alert").uncheck()
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_role("heading", level=1)).to_contain_text("order-watch")
-    saved = api.get("/agents/order-watch/definition")["agent"]
-    assert (saved["tools"], saved["status"]) == (["find_order", "refund"], "active")
-    assert (saved["schedule"]["timezone"], saved["alert"]) == ("Europe/Oslo", None)
+    def deliveries():
+        return [alert["delivery"] for it in api.get("/agents/monitor/executions")["items"] for alert in it["alerts"]]
 
-    page.get_by_role("link", name="Edit").click()
-    page.get_by_label("Description").fill("Watches order 7.")
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_text("Watches order 7.")).to_be_visible()
-    assert api.get("/agents/order-watch/definition")["agent"] == {**saved, "description": "Watches order 7."}
-    page.get_by_role("link", name="Edit").click()
-    page.get_by_role("button", name="Delete").click()
-    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
-    expect(page.get_by_role("heading", name="Agents")).to_be_visible()
-    api.get("/agents/order-watch", 404)
+    with receiving() as receiver:
+        alert = {"metric": "late", "operator": "gt", "threshold": 5, "webhook": receiver.url}
+        api.post("/agents", 201, name="monitor", alert=alert)
+        trigger(20 / 3)
+        wait_until(lambda: deliveries() == ["sent"])
+    trigger(7)
+    trigger(None)
+    wait_until(lambda: deliveries() == ["pending", "cooldown", "sent"])
+    page = visit(daemon, "/agents/monitor")
+    expect(page.locator(".alert .badge")).to_have_text(["Not delivered yet", "Silenced by its cooldown", "Delivered"])
+    expect(page.locator(".alert")).to_contain_text(["has no number at late", "late is 7", "late is 6.67D"])
+    expect(page.locator("td[data-title=Through]")).to_have_text(["Trigger now"] * 3)
+    expect(page.get_by_role("heading", level=1)).to_contain_text("Failing")
+    expect(page.locator(".rows")).to_contain_text("When late is above 5Silent for 15 min")
+    expect(page.get_by_text("Nothing runs it by itself")).to_be_visible()
+    page.get_by_role("link", name="Config").click()
+    expect(page.locator("pre")).to_contain_text('webhook: "[redacted]"')
+    api.send("DELETE", "/agents/monitor", 204)
+
+    go(page, "/agents/desk")
+    expect(page.locator(".rows li", has_text="Asks first").locator("code")).to_have_text(["refund"])
+    page.get_by_role("link", name="Config").click()
+    expect(page.locator("pre")).to_contain_text(re.compile(r"system_prompt: \|-\n  Never guess.\n  Be brief."))
+    figures = """async () => {
+        const { percent, dollars } = await import("./assets/lib/format.js");
+        return [percent(200 / 201), percent(1), percent(0.001), dollars(0.0000123), dollars(0), dollars(1234.567)];
+    }"""
+    assert page.evaluate(figures) == ["99.5%", "100%", "<1%", "$0.000012", "$0.00", "$1,234.57"]
 
 
-def test_every_page_fits_a_phone(visit, daemon, api):
+MISFITS = """() => [...document.querySelectorAll("button, .button, .icon-button, select, summary, .tabs a, .badge")]
+    .filter(it => it.checkVisibility() && !it.closest(".canvas, .skip"))
+    .filter(it => {
+        const { right, width, height } = it.getBoundingClientRect();
+        return (right > innerWidth && !it.closest(".tabs")) || (!it.matches(".badge") && Math.min(width, height) < 44);
+    })
+    .map(it => it.outerHTML)"""
+
+
+def test_every_page_fits_a_phone_and_has_targets_of_44_pixels(visit, daemon, api):
     run = api.invoke("w" * 300, agent="nest")
-    paths = ["/agents", "/inbox", "/runs", "/new", f"/chat/{run['session_id']}"]
+    waiting = api.invoke(script(Call("refund", order_id=10**30)), 202)
+    paths = ["/agents", "/inbox", "/runs", "/new", f"/chat/{run['session_id']}", f"/chat/{waiting['session_id']}"]
     paths += [f"/runs/{run['run_id']}{view}" for view in ("", "/debug")]
     paths += [f"/agents/nest/{tab}" for tab in ("overview", "prompts", "debug", "connect", "config")]
     page = visit(daemon, "/nowhere", viewport={"width": 360, "height": 740})
-    expect(page.get_by_text("There is no such page")).to_be_visible()
     for path in paths:
-        shown = page.locator(".page").element_handle()
-        page.goto(f"{daemon.url}/studio/#{path}")
-        shown.wait_for_element_state("hidden")
+        go(page, "/nowhere")
+        expect(page.get_by_text("There is no such page")).to_be_visible()
+        go(page, path)
+        expect(page.get_by_text("There is no such page")).to_be_hidden()
         expect(page.locator(".loading, .graph:empty, .problem")).to_have_count(0)
         widths = "[...document.querySelectorAll('html, main, .scroller')].map(it => it.scrollWidth)"
-        assert max(page.evaluate(widths)) <= 360, path
+        assert (max(page.evaluate(widths)) <= 360, page.evaluate(MISFITS)) == (True, []), path
+    api.post(f"/runs/{waiting['run_id']}/cancel")
 
 
 @pytest.mark.soak
@@ -114,3 +125,4 @@ def test_the_theme_follows_the_system_until_it_is_chosen(visit, daemon):
 def test_an_unknown_object_shows_an_error(visit, daemon):
     page = visit(daemon, "/runs/run_0", allow="status of 404")
     expect(page.get_by_role("alert")).to_contain_text("There is no run")
+    expect(page.get_by_role("link", name="Back to runs")).to_be_visible()

@@ -5,8 +5,9 @@ import uuid
 import pytest
 from playwright.sync_api import expect
 
+from tests.protocols.studio.conftest import go, say
 from tests.support.daemon import wait_until
-from tests.support.shop import ledger
+from tests.support.shop import ledger, release
 from tests.support.upstream import Call, Calls, Hold, HttpError, Say, script
 
 pytestmark = pytest.mark.slow
@@ -22,18 +23,25 @@ Some **bold**, *slanted* and `code_word` text with a [link](https://example.com/
 | Tea | Price |
 |---|--:|
 | Sencha | 12 |
+| a\\|b | one<br>two |
 
 > quoted
+lazily
+
+Underlined
+----------
+
+- [x] steeped
+- [ ] poured
+
+שלום עולם
+
+    indented
 
 ```python
 print("**not bold**")
 ```
 """
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_a_reply_streams_in_with_reasoning_tools_and_markdown(visit, daemon, upstream):
@@ -51,16 +59,22 @@ def test_a_reply_streams_in_with_reasoning_tools_and_markdown(visit, daemon, ups
     expect(page.get_by_role("button", name="Good answer")).to_be_visible()
     expect(page.get_by_role("button", name="Stop")).to_be_hidden()
     prose = page.locator(".prose").last
+    expect(prose.locator(".hljs-string")).to_be_visible()
     streamed = prose.inner_html()
     expected = {
-        "h4": ["Teas"],
+        "h4": ["Teas", "Underlined"],
         "strong": ["on its way", "bold"],
         "em": ["slanted"],
         "code": ["code_word"],
         "ol > li > ul": ["inner"],
-        "td": ["Sencha", "12"],
-        "blockquote": ["quoted"],
-        "pre": ['print("**not bold**")'],
+        "td": ["Sencha", "12", "a|b", "onetwo"],
+        "td br": [""],
+        "li:has(input:checked)": ["steeped"],
+        "li:has(input:not(:checked))": ["poured"],
+        "p:dir(rtl)": ["שלום עולם"],
+        ".hljs-built_in": ["print"],
+        "blockquote": ["quotedlazily"],
+        "pre": ["indented", 'print("**not bold**")'],
     }
     assert {tag: prose.locator(tag).all_text_contents() for tag in expected} == expected
     expect(prose.get_by_role("link")).to_have_attribute("href", "https://example.com/a_(b)")
@@ -68,7 +82,8 @@ def test_a_reply_streams_in_with_reasoning_tools_and_markdown(visit, daemon, ups
 
     page.reload()
     expect(page.locator(".tool")).to_contain_text("Done")
-    assert page.locator(".prose").last.inner_html() == streamed
+    expect(prose.locator(".hljs-string")).to_be_visible()
+    assert prose.inner_html() == streamed
 
 
 def test_hostile_output_stays_text(visit, daemon, api):
@@ -110,6 +125,13 @@ def test_members_are_shown_in_columns_live_and_after_a_reload(visit, daemon, ups
     expect(page.get_by_role("button", name="Good answer")).to_be_visible()
     page.reload()
     expect(desk.locator(".prose")).to_have_text(["desk so far and done"])
+    expect(page.get_by_text("watch is done")).to_have_count(1)
+
+    page.get_by_label("Agent").select_option("tolerant")
+    say(page, script(desk=[Say("fine")], other=[HttpError(400, "out of tea")]))
+    expect(page.get_by_role("button", name="Good answer")).to_have_count(2)
+    page.reload()
+    expect(watch.last).to_contain_text(re.compile("Failed.*out of tea"))
 
 
 @pytest.mark.soak
@@ -139,6 +161,14 @@ def test_stopping_and_failing_do_not_look_like_success(visit, daemon, upstream):
     page.reload()
     expect(page.get_by_role("alert")).to_contain_text("no such thing")
     expect(page.get_by_role("button", name="Good answer")).to_have_count(0)
+    page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("alert")).to_have_count(2)
+
+    say(page, script(Call("slow_async", key="stopped")))
+    wait_until(lambda: "started stopped" in ledger(daemon.folder))
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".tool .badge")).to_have_text("May have taken effect")
+    release(daemon.folder, "stopped")
 
 
 @pytest.mark.soak
@@ -159,10 +189,15 @@ def test_a_rating_and_a_correction_become_feedback(visit, daemon, api):
     page = visit(daemon, f"/chat/{run['session_id']}")
     page.get_by_role("button", name="Bad answer").click()
     expect(page.get_by_role("button", name="Bad answer", pressed=True)).to_be_visible()
+    go(page, "/agents/watch/prompts")
+    page.get_by_role("button", name="Export as a dataset").click()
+    expect(page.get_by_text("There is nothing to export yet")).to_be_visible()
+    page.go_back()
     page.get_by_role("button", name="Correct the answer").click()
     page.get_by_label("The right answer").fill("They are full.")
     page.get_by_role("button", name="Save").click()
     expect(page.get_by_role("dialog")).to_have_count(0)
+    expect(page.locator(".correction")).to_contain_text("They are full.")
     [feedback] = api.get("/feedback", run_id=run["run_id"])["items"]
     assert (feedback["rating"], feedback["correction"]) == (1, "They are full.")
     page.goto(f"{daemon.url}/studio/#/agents/watch/prompts")
@@ -193,7 +228,14 @@ def test_another_clients_session_is_found_followed_renamed_and_deleted(visit, da
     expect(page.locator(".prose").last).to_have_text("desk says: Later words")
     expect(page.locator(".bubble").last).to_have_text("Later words")
 
+    [first, *_] = api.get(f"/sessions/{alias}/messages")["items"]
+    api.invoke(f"Other words, {word}", session_id=alias, replace_from=first["id"])
+    expect(page.locator(".turn.replaced")).to_have_count(3)
+
     page.get_by_role("button", name="Rename").click()
+    page.get_by_label("Title").fill("  ")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("Give it a title")
     page.get_by_label("Title").fill("Renamed")
     page.keyboard.press("Enter")
     expect(page.locator(".session")).to_contain_text("Renamed")
@@ -222,3 +264,76 @@ def test_a_long_session_opens_at_its_end_and_pages_back_without_gaps(visit, daem
     expect(earlier).to_have_count(0)
     say(page, "One more")
     expect(page.get_by_text("desk says: One more")).to_be_in_viewport()
+
+
+def test_an_edited_approval_is_shown_as_it_ran_and_typed_answers_answer(visit, daemon, api):
+    question = Call("question", question="Which tea?", options=[{"label": "Green"}, {"label": "Black"}])
+    page = visit(daemon, "/chat", allow="status of 4")
+    say(page, script(Call("refund", order_id=57), Call("refund", order_id=59), question, Say("You said: {result}")))
+    card = page.get_by_role("article", name="Open approval")
+    card.get_by_role("button", name="Edit").click()
+    for mistake, problem in [("null", "must be a JSON object"), ('{"order_id": "seven"}', "order_id")]:
+        card.get_by_label("Arguments").fill(mistake)
+        card.get_by_role("button", name="Approve").click()
+        expect(card.get_by_role("alert")).to_contain_text(problem)
+    card.get_by_label("Arguments").fill('{"order_id": 58}')
+    card.get_by_label("Note or reason").fill("a typo")
+    card.get_by_role("button", name="Approve").click()
+    edited = re.compile("order_id: 58EditedDoneEdited and approved by local: a typo")
+    expect(page.locator(".call").first).to_have_text(re.compile(f"refund{edited.pattern}"))
+
+    expect(card).to_contain_text("59")
+    say(page, "Approve")
+    expect(page.get_by_role("article", name="Open question")).to_be_visible()
+    say(page, "green")
+    expect(page.locator(".prose").last).to_contain_text(re.compile("You said: .*Green"))
+    assert [line for line in ledger(daemon.folder) if line.startswith("refund 5")] == ["refund 58", "refund 59"]
+    page.reload()
+    expect(page.locator(".call").first).to_contain_text(edited)
+
+    page.get_by_title("See the run").click()
+    expect(page.locator(".facts")).to_contain_text(re.compile("ThroughStudio.*CostUnknown"))
+    for row, order in [(0, 57), (1, 58)]:
+        page.locator(".span summary").nth(row).click()
+        expect(page.locator(".span").nth(row)).to_contain_text(f'"order_id": {order}')
+
+
+@pytest.mark.soak
+def test_a_deleted_session_or_agent_is_reported(visit, daemon, api):
+    api.post("/agents", 201, name="fleeting")
+    session_id = api.invoke("Hello", agent="fleeting")["session_id"]
+    api.send("DELETE", "/agents/fleeting", 204)
+    page = visit(daemon, f"/chat/{session_id}", allow="status of 404")
+    expect(page.get_by_text("The agent fleeting has been deleted")).to_be_visible()
+    say(page, "Anyone?")
+    expect(page.get_by_role("alert")).to_contain_text("Choose an agent first")
+
+    api.send("DELETE", f"/sessions/{session_id}", 204)
+    expect(page.get_by_text("This session has been deleted")).to_be_visible()
+    expect(page.get_by_text("Not sent: Anyone?")).to_be_visible()
+    api.invoke("Anyone?", 404, session_id=session_id)
+    page.reload()
+    page.get_by_role("link", name="Back to chat").click()
+    expect(page.get_by_role("heading", name="New chat")).to_be_visible()
+
+
+@pytest.mark.soak
+def test_a_search_opens_at_its_highlighted_hit_and_the_list_keeps_its_place(visit, daemon, api):
+    session_id = api.invoke("長" * 120)["session_id"]
+    api.invoke(script(Say("Ein Tee **ÜBER** Nacht")), session_id=session_id)
+    for number in range(45):
+        api.invoke(f"Filler {number}", session_id=session_id)
+    for number in range(45):
+        api.post("/sessions", 201, title=f"Newer {number}")
+    page = visit(daemon, f"/chat/{session_id}")
+    expect(page.locator(".session[aria-current]")).to_contain_text("長" * 79 + "…")
+    low = page.get_by_role("link", name="Newer 6 ")
+    low.click()
+    expect(page.get_by_role("heading", name="Newer 6")).to_be_visible()
+    expect(low).to_be_in_viewport()
+
+    page.get_by_label("Search sessions").fill("über")
+    expect(page.locator(".session")).to_have_count(1)
+    page.locator(".session").click()
+    expect(page.locator(".prose", has_text="Ein Tee")).to_be_in_viewport()
+    assert page.evaluate("[...CSS.highlights.get('hit')].map(String)") == ["ÜBER"]

@@ -80,6 +80,17 @@ def test_a_card_answered_elsewhere_goes_and_the_others_keep_their_notes(inbox, a
     expect(inbox.get_by_label("Note or reason")).to_have_value("half a thought")
 
 
+@pytest.mark.soak
+def test_a_notices_link_opens_its_approval_and_later_says_how_it_was_decided(inbox, daemon, api):
+    api.invoke(script(Call("refund", order_id=45)), 202)
+    [approval] = api.invoke(script(Call("refund", order_id=46)), 202)["approvals"]
+    inbox.goto(f"{daemon.url}/studio/inbox/{approval['id']}")
+    expect(inbox.get_by_role("article")).to_contain_text('"order_id": 46')
+    inbox.get_by_label("Note or reason").fill("too late")
+    inbox.get_by_role("button", name="Reject").click()
+    expect(inbox.get_by_role("article", name="Closed approval")).to_contain_text("Rejected by local: too late")
+
+
 def test_a_double_click_approves_one_call(inbox, api):
     runs = [api.invoke(script(Call("refund", order_id=n)), 202) for n in (43, 44)]
     expect(inbox.get_by_text("From local")).to_have_count(2)

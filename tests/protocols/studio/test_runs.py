@@ -1,18 +1,14 @@
-import json
 import re
 import uuid
+from datetime import date, timedelta
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.protocols.studio.manifests import LANGGRAPH, LANGGRAPH_FILES
-from tests.support.upstream import Call, Hold, Say, script
+from tests.protocols.studio.conftest import step
+from tests.support.upstream import Call, Hold, script
 
 pytestmark = pytest.mark.slow
-
-
-def step(page, name):
-    return page.locator(f'[data-step="{name}"]')
 
 
 @pytest.mark.soak
@@ -59,89 +55,6 @@ def test_the_lists_of_runs_and_sessions_show_other_clients_activity(visit, daemo
         expect(page.get_by_role("link", name=word)).to_be_visible()
 
 
-def test_a_run_pauses_at_a_breakpoint_takes_an_edit_and_goes_on_by_steps(visit, daemon, api):
-    page = visit(daemon, "/agents/polish/debug")
-    page.get_by_role("button", name="Break before shout").press("Enter")
-    page.get_by_label("Input").fill(script(Say("first words")))
-    page.get_by_role("button", name="Start the run").click()
-    expect(page.get_by_role("heading", name="Paused before shout")).to_be_visible()
-    expect(page.get_by_label("State")).to_have_value(re.compile('"draft": "first words"'))
-    expect(page.get_by_role("button", name="Break before shout", pressed=True)).to_be_visible()
-    page.get_by_label("Input").fill("other words")
-    page.get_by_role("button", name="Step", exact=True).click()
-    expect(page.get_by_role("heading", name="Paused before sign")).to_be_visible()
-    expect(page.get_by_label("Input")).to_have_value("OTHER WORDS")
-    page.get_by_label("Input").fill("A SLIP")
-    page.get_by_role("button", name="Save changes").click()
-    expect(page.get_by_label("Checkpoints").get_by_role("button", name="sign")).to_contain_text("Edited")
-    page.get_by_label("Input").fill("OTHER WORDS")
-    page.get_by_role("button", name="Continue").click()
-    expect(page.get_by_role("heading", level=1)).to_contain_text("Completed")
-    assert api.get(f"/runs/{page.url.split('/')[-2]}")["output"] == "OTHER WORDS, signed"
-
-
-@pytest.mark.parametrize("kind", ["class", "langgraph"])
-@pytest.mark.soak
-def test_a_typed_state_is_checked_edited_and_rerun(kind, visit, daemon, start_daemon):
-    if kind == "langgraph":
-        daemon = start_daemon(LANGGRAPH, "--protocol", "studio", files=LANGGRAPH_FILES)
-    page = visit(daemon, "/agents/tally/debug", allow="status of 400")
-    page.get_by_role("button", name="Break before tell").click()
-    page.get_by_label("Input").fill("green tea")
-    page.get_by_role("button", name="Start the run").click()
-    expect(page.get_by_role("heading", name="Paused before tell")).to_be_visible()
-    box = page.get_by_label("State")
-    state = json.loads(box.input_value())
-    assert (state["text"], state["words"]) == ("green tea", 2)
-
-    def resume(button, edited):
-        box.fill(json.dumps(edited))
-        page.get_by_role("button", name=button).click()
-
-    resume("Continue", {"text": "green tea"})
-    expect(page.get_by_role("alert")).to_contain_text("not removed")
-    resume("Continue", {**state, "words": "many"})
-    expect(page.get_by_role("alert")).to_contain_text("integer")
-    resume("Continue", {**state, "words": 7})
-    expect(page.get_by_text("7 in green tea")).to_be_visible()
-    expect(step(page, "tally/tell")).to_have_attribute("data-tone", "good")
-
-    page.get_by_role("button", name="Break before tell", pressed=True).click()
-    expect(page.get_by_role("button", name="Re-run from here")).to_be_visible()
-    resume("Re-run from here", {**state, "words": 9})
-    expect(page.get_by_role("link", name="the original run")).to_be_visible()
-    expect(page.get_by_text("9 in green tea")).to_be_visible()
-
-
-@pytest.mark.soak
-def test_a_lone_agent_pauses_too_and_is_continued_from_the_inbox(visit, daemon):
-    page = visit(daemon, "/agents/desk/debug")
-    page.get_by_role("button", name="Break before desk").click()
-    page.get_by_label("Input").fill("Hello")
-    page.get_by_role("button", name="Start the run").click()
-    expect(page.get_by_role("heading", name="Paused before the run")).to_be_visible()
-    page.get_by_role("link", name="Inbox").click()
-    page.get_by_role("article", name="Open breakpoint").get_by_role("button", name="Continue").click()
-    page.go_back()
-    expect(page.get_by_text("desk says: Hello")).to_be_visible()
-
-
-@pytest.mark.soak
-def test_a_rerun_from_a_step_is_a_fork_that_leaves_the_original(visit, daemon, api, upstream):
-    original = api.invoke(prompt := script(Say("tides")), agent="polish")
-    page = visit(daemon, f"/runs/{original['run_id']}/debug")
-    page.get_by_label("Checkpoints").get_by_role("button", name="shout").click()
-    expect(page.get_by_label("Input")).to_have_value("tides")
-    page.get_by_label("Input").fill("moons")
-    page.get_by_role("button", name="Re-run from here").click()
-    expect(page.get_by_role("link", name="the original run")).to_be_visible()
-    expect(page.get_by_text("MOONS, signed")).to_be_visible()
-    expect(page.get_by_label("Checkpoints").get_by_role("button", name="draft")).to_contain_text("Reused")
-    assert api.get(f"/runs/{page.url.split('/')[-2]}")["session_id"] != original["session_id"]
-    assert api.get(f"/runs/{original['run_id']}") == original
-    assert len(upstream.requests_for(prompt)) == 1
-
-
 @pytest.mark.soak
 def test_a_nested_graph_is_drawn_inside_its_step_with_its_statuses(visit, daemon, api):
     run = api.invoke("Hello", agent="nest")
@@ -153,3 +66,54 @@ def test_a_nested_graph_is_drawn_inside_its_step_with_its_statuses(visit, daemon
         for other in boxes[:index]:
             sides = (("x", "width"), ("y", "height"))
             assert any(a[at] + a[size] <= b[at] for a, b in ((one, other), (other, one)) for at, size in sides)
+
+
+@pytest.mark.soak
+def test_rounds_failed_items_and_their_exception_are_shown_on_a_graph_that_zooms_and_pans(visit, daemon, api):
+    run = api.invoke("ab", agent="grow")
+    page = visit(daemon, f"/runs/{run['run_id']}", viewport={"width": 900, "height": 700})
+    expect(step(page, "grow/double")).to_contain_text("round 2")
+    expect(step(page, "grow/invert")).to_contain_text("1 of 3 failed")
+    expect(page.locator(".span .name")).to_contain_text(
+        ["double · round 1", "double · round 2", "invert · item 3Failed"]
+    )
+    expect(page.locator(".code").first).to_contain_text(re.compile(r"ZeroDivisionError.*steps.py:\d+, in invert", re.S))
+
+    graph, box = page.get_by_role("group", name="The graph of grow"), step(page, "grow/split")
+    width = box.bounding_box()["width"]
+    page.get_by_role("button", name="Zoom in").click()
+    expect(box).not_to_have_js_property("currentCSSZoom", 1)
+    top = box.bounding_box()["y"]
+    assert box.bounding_box()["width"] == pytest.approx(width * 1.25, abs=1)
+    graph.drag_to(graph, source_position={"x": 20, "y": 20}, target_position={"x": 20, "y": 80})
+    assert box.bounding_box()["y"] > top
+    page.get_by_role("button", name="Fit the graph").click()
+    for name in ("double", "invert"):
+        expect(step(page, f"grow/{name}")).to_be_in_viewport()
+
+    stopped = api.invoke(script(Hold("so far")), 202, agent="polish", wait=False)["run_id"]
+    page.goto(f"{daemon.url}/studio/#/runs/{stopped}")
+    expect(step(page, "polish/draft")).to_have_attribute("data-tone", "busy")
+    page.get_by_role("button", name="Stop").click()
+    expect(step(page, "polish/draft")).to_contain_text("cancelled")
+
+
+@pytest.mark.soak
+def test_runs_are_searched_and_filtered_by_an_address_that_back_keeps(visit, daemon, api):
+    word, today = uuid.uuid4().hex, date.today()
+    api.invoke(f"ЧАЙ {word}")
+    api.invoke("Something else")
+    page = visit(daemon, "/runs")
+    page.get_by_label("Search runs").fill(f"чай {word}")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.locator("tbody tr")).to_contain_text(re.compile("desk says: ЧАЙ.*Unknown"))
+    page.get_by_label("From").fill(str(today + timedelta(days=2)))
+    expect(page.get_by_text("No run matches")).to_be_visible()
+    page.get_by_label("From").fill(str(today))
+    page.locator("tbody a").click()
+    expect(page.get_by_role("heading", name="Timeline")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_label("Search runs")).to_have_value(f"чай {word}")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.get_by_label("To", exact=True).fill(str(today - timedelta(days=1)))
+    expect(page.get_by_text("No run matches")).to_be_visible()

@@ -5,10 +5,13 @@ The page and its assets need no credential, and reveal nothing about the pool's 
 
 from __future__ import annotations
 
+import base64
 import hashlib
+import json
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -29,10 +32,13 @@ SIGN_IN_SECONDS = 7 * 24 * 3600
 MAX_COOKIE_LENGTH = 4000
 
 ASSETS = Path(__file__).with_name("assets")
-MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+IMPORT_MAP = json.dumps({"imports": {"preact": "./assets/vendor/preact/preact.mjs"}})
+"""Preact's hooks import it by name. A browser takes an import map only inline, so the policy names its hash."""
+_IMPORT_MAP_HASH = base64.b64encode(hashlib.sha256(IMPORT_MAP.encode()).digest()).decode()
 CONTENT_SECURITY_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    f"default-src 'none'; script-src 'self' 'sha256-{_IMPORT_MAP_HASH}'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 HEADERS = {
@@ -56,6 +62,7 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
             Route("/", _redirect_browser),
             Route(PREFIX, _redirect),
             Route(f"{PREFIX}/", partial(_page, service)),
+            Route(f"{PREFIX}/inbox/{{interrupt_id}}", _redirect_to_interrupt),
             Route(f"{PREFIX}/assets/{{name:path}}", _asset),
         ],
         error=_error,
@@ -74,10 +81,16 @@ async def _redirect(request: Request) -> Response:
     return RedirectResponse("studio/")
 
 
+async def _redirect_to_interrupt(request: Request) -> Response:
+    """The address in an approval's notice."""
+    return RedirectResponse(f"../#/inbox/{quote(request.path_params['interrupt_id'], safe='')}")
+
+
 async def _page(service: PoolService, request: Request) -> Response:
     auth = service.manifest.server.auth
     # A custom authentication function may accept the browser without a sign-in, as by a proxy's header.
-    return _render("shell.html", sign_in="never" if auth is None else "maybe" if auth.custom else "always")
+    sign_in = "never" if auth is None else "maybe" if auth.custom else "always"
+    return _render("shell.html", sign_in=sign_in, import_map=IMPORT_MAP)
 
 
 async def _asset(request: Request) -> Response:

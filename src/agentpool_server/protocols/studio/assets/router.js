@@ -1,53 +1,47 @@
-// Shows the page for the URL's hash. Each page gets a `signal`, which aborts when the user leaves it.
+// The pages, by their address.
 
-import { fill, h } from "./lib/dom.js";
-import { asyncView, emptyState } from "./lib/states.js";
-import { agentPage } from "./pages/agent.js";
-import { agentsPage } from "./pages/agents.js";
-import { chatPage } from "./pages/chat.js";
-import { inboxPage } from "./pages/inbox.js";
-import { newAgentPage } from "./pages/new-agent.js";
-import { runPage } from "./pages/run.js";
-import { runsPage } from "./pages/runs.js";
+import { html } from "./lib/preact.js";
+import { Empty } from "./lib/states.js";
+import { AgentPage } from "./pages/agent.js";
+import { AgentsPage } from "./pages/agents.js";
+import { ChatPage } from "./pages/chat.js";
+import { EditAgentPage } from "./pages/edit-agent.js";
+import { InboxPage } from "./pages/inbox.js";
+import { NewAgentPage } from "./pages/new-agent.js";
+import { RunPage } from "./pages/run.js";
+import { RunsPage } from "./pages/runs.js";
 
-/** Each route is a path pattern, a section of the navigation, a title and a page. */
+/** The navigation's labels. A section's name is also its path and its icon. */
+export const SECTIONS = { agents: "Agents", chat: "Chat", inbox: "Inbox", runs: "Runs" };
+
+/**
+ * A page's props are its pattern's named groups, and the address's `query`. It starts afresh for each `id`, unless it
+ * `isFull`: such a page fills the window, and keeps its state.
+ */
 const ROUTES = [
-  [/^\/?$|^\/agents$/, "agents", "Agents", agentsPage],
-  [/^\/agents\/([^/]+)(?:\/(\w+))?$/, "agents", "Agent", agentPage],
-  [/^\/new$/, "agents", "New agent", newAgentPage],
-  [/^\/edit\/([^/]+)$/, "agents", "Edit agent", newAgentPage],
-  [/^\/chat(?:\/([^/]+))?$/, "chat", "Chat", chatPage],
-  [/^\/inbox$/, "inbox", "Inbox", inboxPage],
-  [/^\/runs$/, "runs", "Runs", runsPage],
-  [/^\/runs\/([^/]+)(?:\/(debug))?$/, "runs", "Run", runPage],
-  [
-    /^/,
-    "",
-    "Not found",
-    () => emptyState("There is no such page", null, h("a.button", { href: "#/agents" }, "See the agents")),
-  ],
+  { pattern: /^\/?$|^\/agents$/, section: "agents", title: "Agents", Page: AgentsPage },
+  { pattern: /^\/agents\/(?<id>[^/]+)\/edit$/, section: "agents", title: "Edit agent", Page: EditAgentPage },
+  { pattern: /^\/agents\/(?<id>[^/]+)(\/(?<tab>\w+))?$/, section: "agents", title: "Agent", Page: AgentPage },
+  { pattern: /^\/new$/, section: "agents", title: "New agent", Page: NewAgentPage },
+  { pattern: /^\/chat(\/(?<id>[^/]+))?$/, section: "chat", title: "Chat", Page: ChatPage, isFull: true },
+  { pattern: /^\/inbox(\/(?<id>[^/]+))?$/, section: "inbox", title: "Inbox", Page: InboxPage },
+  { pattern: /^\/runs$/, section: "runs", title: "Runs", Page: RunsPage },
+  { pattern: /^\/runs\/(?<id>[^/]+)(\/(?<tab>debug))?$/, section: "runs", title: "Run", Page: RunPage },
 ];
 
-export function route(main, context, signal, onPage) {
-  let pageAbort;
-  const show = () => {
-    pageAbort?.abort();
-    pageAbort = new AbortController();
-    const pageSignal = AbortSignal.any([signal, pageAbort.signal]);
-    const [path, search] = location.hash.slice(1).split("?");
-    const [pattern, section, title, page] = ROUTES.find(([pattern]) => pattern.test(path));
-    const parameters = () =>
-      path
-        .match(pattern)
-        .slice(1)
-        .map((name) => name && decodeURIComponent(name));
-    const render = async () =>
-      page({ ...context, signal: pageSignal, query: new URLSearchParams(search) }, ...parameters());
-    fill(main, asyncView(render, h(section === "chat" ? ".page.full" : ".page.stack")));
-    main.scrollTop = 0;
-    main.focus({ preventScroll: true });
-    onPage(section, title);
-  };
-  addEventListener("hashchange", show, { signal });
-  show();
+const NOT_FOUND = {
+  title: "Not found",
+  Page: () => html`<${Empty} title="There is no such page"><a class="button" href="#/agents">See the agents</a><//>`,
+  props: {},
+};
+
+export function routeOf(path) {
+  const route = ROUTES.find(({ pattern }) => pattern.test(path));
+  if (!route) return NOT_FOUND;
+  try {
+    const groups = Object.entries(path.match(route.pattern).groups ?? {});
+    return { ...route, props: Object.fromEntries(groups.map(([name, part]) => [name, part && decodeURIComponent(part)])) };
+  } catch {
+    return NOT_FOUND; // a broken escape
+  }
 }

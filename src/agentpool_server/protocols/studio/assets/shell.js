@@ -1,57 +1,71 @@
 // The frame around every page: navigation, the inbox's count, and the banner for an unreachable daemon.
 
 import { OpenInterrupts } from "./interrupts/open.js";
+import { useAddress } from "./lib/address.js";
 import { isSignedIn, signOut } from "./lib/api.js";
-import { fill, h } from "./lib/dom.js";
-import { timeAgo } from "./lib/format.js";
-import { icon } from "./lib/icons.js";
-import { iconButton } from "./lib/widgets.js";
-import { route } from "./router.js";
+import { discardAllDrafts } from "./lib/drafts.js";
+import { Icon } from "./lib/icons.js";
+import { AppContext, html, useAbortable, useErrorBoundary, useLayoutEffect } from "./lib/preact.js";
+import { useMemo, useRef, useUpdates } from "./lib/preact.js";
+import { Problem } from "./lib/states.js";
+import { Button, IconButton } from "./lib/widgets.js";
+import { routeOf, SECTIONS } from "./router.js";
 import { switchTheme } from "./theme.js";
 
-const SECTIONS = { agents: "Agents", chat: "Chat", inbox: "Inbox", runs: "Runs" };
+export function Shell({ me }) {
+  const app = useMemo(() => ({ me, interrupts: new OpenInterrupts() }), [me]);
+  const { items, hasMore, isConnected } = useUpdates(app.interrupts);
+  useAbortable((signal) => app.interrupts.connect(signal), [app]);
+  const { path, query } = useAddress();
+  const { section, title, Page, isFull, props } = routeOf(path);
+  const pageKey = isFull ? title : `${title} ${props.id}`;
+  const waiting = items?.length ? `${items.length}${hasMore ? "+" : ""}` : "";
+  const main = useRef(null);
 
-export function shell(me, signal) {
-  const interrupts = new OpenInterrupts(signal);
-  const main = h("main", { tabindex: -1 });
-  const counter = h("span.counter");
-  const offline = h(".offline", { role: "alert", hidden: true }, "The daemon cannot be reached. Reconnecting…");
-  const links = Object.entries(SECTIONS).map(([section, label]) =>
-    h("a", { href: `#/${section}` }, icon(section), h("span", label), section === "inbox" && counter),
-  );
-  let title = "";
-  const updateTitle = () => {
-    document.title = `${counter.textContent && `(${counter.textContent}) `}${title} · Studio`;
-  };
+  useLayoutEffect(() => {
+    document.title = `${waiting && `(${waiting}) `}${title} · Studio`;
+  }, [waiting, title]);
+  useLayoutEffect(() => {
+    main.current.scrollTop = 0;
+    main.current.focus({ preventScroll: true });
+  }, [pageKey]);
 
-  interrupts.watch(signal, () => {
-    fill(counter, interrupts.items?.length ? `${interrupts.items.length}${interrupts.hasMore ? "+" : ""}` : "");
-    offline.hidden = interrupts.isConnected;
-    updateTitle();
-  });
-  route(main, { me, interrupts }, signal, (section, name) => {
-    for (const link of links) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
-    title = name;
-    updateTitle();
-  });
-  setInterval(() => document.querySelectorAll("time").forEach((time) => fill(time, timeAgo(time.dateTime))), 30_000);
+  const link = ([name, label]) =>
+    html`<a href="#/${name}" aria-current=${name === section ? "page" : null}>
+      <${Icon} name=${name} /><span>${label}</span>${name === "inbox" && html`<span class="counter">${waiting}</span>`}
+    </a>`;
+  return html`<div class="shell">
+    <${Button} kind="skip" onClick=${() => main.current.focus()}>Skip to the page<//>
+    <div class="brand">
+      <img src="assets/icon.svg" alt="" /><strong>${me.pool ?? "agentpool"}</strong><span>Studio</span>
+    </div>
+    <nav class="places" aria-label="Pages">${Object.entries(SECTIONS).map(link)}</nav>
+    <div class="account">
+      <span title="Workspace ${me.workspace}">${me.user}</span>
+      <${IconButton} icon="theme" label="Switch theme" onClick=${switchTheme} />
+      ${isSignedIn() && html`<${IconButton} icon="out" label="Sign out" onClick=${leave} />`}
+    </div>
+    <div class="stage">
+      ${!isConnected && html`<div class="offline" role="alert">The daemon cannot be reached. Reconnecting…</div>`}
+      <main ref=${main} tabindex="-1">
+        <${AppContext.Provider} value=${app}>
+          <${PageFrame} key=${pageKey} isFull=${isFull}><${Page} ...${props} query=${query} /><//>
+        <//>
+      </main>
+    </div>
+  </div>`;
+}
 
-  return h(
-    ".shell",
-    h("button.button.skip", { onclick: () => main.focus() }, "Skip to the page"),
-    h(
-      ".brand",
-      h("img", { src: "assets/icon.svg", alt: "" }),
-      h("strong", me.pool ?? "agentpool"),
-      h("span", "Studio"),
-    ),
-    h("nav.places", { "aria-label": "Pages" }, links),
-    h(
-      ".account",
-      h("span", { title: `Workspace ${me.workspace}` }, me.user),
-      iconButton("theme", "Switch theme", switchTheme),
-      isSignedIn() && iconButton("out", "Sign out", () => signOut().finally(() => location.reload())),
-    ),
-    h(".stage", offline, main),
-  );
+/** A fault in one page leaves the navigation working. */
+function PageFrame({ isFull, children }) {
+  const [error] = useErrorBoundary((error) => console.error(error));
+  if (error) return html`<div class="page"><${Problem} message="This page could not be shown. ${error.message}" /></div>`;
+  return html`<div class=${isFull ? "page full" : "page stack"}>${children}</div>`;
+}
+
+/** The next user starts at the first page, since they may not see this one. */
+async function leave() {
+  await Promise.allSettled([discardAllDrafts(), signOut()]);
+  history.replaceState(null, "", "#/");
+  location.reload();
 }

@@ -1,27 +1,31 @@
 // Starts a run with breakpoints.
 
-import { graphView } from "../graph/drawing.js";
-import { get, post, url } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { parseInput } from "../lib/format.js";
-import { form } from "../lib/states.js";
-import { field, section } from "../lib/widgets.js";
+import { navigate } from "../lib/address.js";
+import { get, randomId, startRun, url } from "../lib/api.js";
+import { useData } from "../lib/data.js";
+import { useDraft } from "../lib/drafts.js";
+import { inputFor } from "../lib/format.js";
+import { Form, Submit, TextField } from "../lib/forms.js";
+import { html, useMemo, useState } from "../lib/preact.js";
+import { Loaded } from "../lib/states.js";
+import { BreakpointPicker } from "../runs/debugger.js";
 
-export async function debugTab({ name }) {
-  const breakpoints = new Set();
-  const input = h("textarea", { rows: 3, required: true });
-  const start = async () => {
-    const body = { input: parseInput(input.value), breakpoints: [...breakpoints], wait: false };
-    location.hash = url`#/runs/${(await post(url`/agents/${name}/invoke`, body)).run_id}/debug`;
-  };
-  const graph = graphView(await get(url`/agents/${name}/graph`), { breakpoints });
-  return [
-    section("Breakpoints", h("p.hint", "Choose a step to pause before it."), graph),
-    form(
-      "form.stack",
-      start,
-      field("Input", input),
-      h(".actions", h("button.button.primary", { type: "submit" }, "Start the run")),
-    ),
-  ];
+export function DebugTab({ agent }) {
+  const outline = useData(() => get(url`/agents/${agent.name}/graph`), [agent.name]);
+  const [{ text }, change, discard] = useDraft(`debug ${agent.name}`, { text: "" });
+  const [breakpoints, setBreakpoints] = useState([]);
+  const key = useMemo(randomId, [text, breakpoints]);
+
+  async function start() {
+    const run = await startRun(url`/agents/${agent.name}/invoke`, { input: inputFor(agent, text), breakpoints }, key);
+    discard();
+    navigate(url`#/runs/${run.run_id}/debug`);
+  }
+
+  const show = (outline) =>
+    html`<${BreakpointPicker} outline=${outline} name=${agent.name} breakpoints=${breakpoints} onBreakpoints=${setBreakpoints} />
+      <${Form} onSubmit=${start} actions=${html`<${Submit}>Start the run<//>`}>
+        <${TextField} label="Input" rows="3" required value=${text} onChange=${(text) => change({ text })} />
+      <//>`;
+  return html`<${Loaded} from=${outline}>${show}<//>`;
 }

@@ -1,116 +1,121 @@
 // The form for a stored agent. Settings that it has no field for are kept unchanged.
 
-import { h } from "../lib/dom.js";
-import { form } from "../lib/states.js";
-import { field, section } from "../lib/widgets.js";
-import { toolBrowser } from "./tools.js";
+import { get, getAll } from "../lib/api.js";
+import { useData, useDebounced } from "../lib/data.js";
+import { Check, Form, SelectField, Submit, TextField } from "../lib/forms.js";
+import { html, useState } from "../lib/preact.js";
+import { Loaded } from "../lib/states.js";
+import { Section, Time } from "../lib/widgets.js";
+import { ToolBrowser } from "./tools.js";
+import { OPERATORS, UnscheduledAlert } from "./triggers.js";
 
-const OPERATORS = { gt: "above", gte: "at least", lt: "below", lte: "at most", eq: "equal to", ne: "not equal to" };
 const FORMATS = { json: "Plain JSON", slack: "Slack", discord: "Discord" };
 const STATUSES = { active: "Active", draft: "Draft: its schedule does not run", paused: "Paused" };
+const DEFAULT_COOLDOWN = 900;
 
 export const localZone = () => Intl.DateTimeFormat().resolvedOptions().timeZone;
 
-const text = (value, more) => h("input", { value, ...more });
-const choice = (options, value) =>
-  h(
-    "select",
-    { value },
-    Object.entries(options).map(([value, label]) => h("option", { value }, label)),
-  );
+/** What the form's fields hold for a definition. A schedule or an alert keeps its values while it is switched off. */
+export function fieldsOf(agent) {
+  const alert = { metric: "", operator: "gt", threshold: "", format: "json", cooldown: DEFAULT_COOLDOWN, ...agent.alert };
+  return {
+    name: "",
+    status: "active",
+    system_prompt: "",
+    tools: [],
+    ...agent,
+    schedule: { cron: "", prompt: "", timezone: localZone(), ...agent.schedule, isOn: Boolean(agent.schedule) },
+    alert: { ...alert, minutes: alert.cooldown / 60, isOn: Boolean(agent.alert) },
+  };
+}
 
-export function definitionForm({ agent, schedule_label, missing }, catalogue, { isNew, onSave, extra }) {
-  const name = text(agent.name, { required: true, readonly: !isNew, autocapitalize: "off" });
-  const description = text(agent.description);
-  const prompt = h("textarea", { rows: 6, value: agent.system_prompt });
-  const model = text(agent.model, { placeholder: "The pool's default", autocapitalize: "off" });
-  const status = choice(STATUSES, isNew ? "active" : agent.status);
-  const tools = toolBrowser(catalogue, agent.tools ?? []);
-  const schedule = scheduleFields(agent.schedule, schedule_label);
-  const alert = alertFields(agent.alert, Boolean(agent.alert) && !missing.includes("alert.webhook"));
-  const save = () =>
-    onSave({
-      ...agent,
-      name: name.value.trim(),
-      status: status.value,
-      description: description.value.trim() || null,
-      system_prompt: prompt.value,
-      model: model.value.trim() || null,
-      tools: tools.chosen(),
-      schedule: schedule.read(),
-      alert: alert.read(),
-    });
-  return form(
-    "form.stack.loose",
-    save,
-    h(
-      ".stack",
-      h(
-        ".pair",
-        field("Name", name, "What clients call it."),
-        field("Model", model, "One of the manifest's model variants."),
-      ),
-      field("Description", description),
-      field("Instructions", prompt),
-    ),
-    section("Tools", tools),
-    section("Unattended", schedule.element, alert.element, field("Status", status)),
-    h(".actions", h("button.button.primary", { type: "submit" }, "Save"), extra),
-  );
+function definitionOf({ schedule: { isOn: isScheduled, ...schedule }, alert: { isOn, minutes, ...alert }, ...agent }, webhook) {
+  const numbers = { threshold: Number(alert.threshold), cooldown: Math.round(minutes * 60) };
+  return {
+    ...agent,
+    name: agent.name.trim(),
+    description: agent.description?.trim() || null,
+    model: agent.model || null,
+    schedule: isScheduled ? { ...schedule, cron: schedule.cron.trim(), timezone: schedule.timezone.trim() } : null,
+    alert: isOn ? { ...alert, ...numbers, metric: alert.metric.trim(), webhook: webhook.trim() || null } : null,
+  };
+}
+
+/** The `value` and `onChange` of the field for each key of an object. */
+const binder = (object, onChange) => (key) => ({
+  value: object[key],
+  onChange: (value) => onChange({ ...object, [key]: value }),
+});
+
+/** `fields` began as `fieldsOf` a definition. The children are further actions. */
+export function DefinitionForm({ fields, onChange, isNew, hasWebhook, onSave, children }) {
+  const choices = useData(() => Promise.all([getAll("/tools"), get("/agent-builder/models")]), []);
+  const [webhook, setWebhook] = useState(""); // a secret, so it is no part of the draft
+  const bind = binder(fields, onChange);
+
+  function show([catalogue, models]) {
+    const names = new Set([...models.items, ...(fields.model ? [fields.model] : [])]);
+    const options = [["", `The default${models.items.length ? ` (${models.items[0]})` : ""}`], ...[...names].map((it) => [it, it])];
+    return html`<${Form} class="stack loose" onSubmit=${() => onSave(definitionOf(fields, webhook))}
+      actions=${html`<${Submit}>Save<//>${children}`}>
+      <div class="stack">
+        <div class="pair">
+          <${TextField} label="Name" hint="What clients call it. Up to 64 letters, digits, dots, hyphens and underscores."
+            required readonly=${!isNew} autocapitalize="off" maxlength="64" ...${bind("name")} />
+          <${SelectField} label="Model" options=${options} ...${bind("model")} />
+        </div>
+        <${TextField} label="Description" ...${bind("description")} />
+        <${TextField} label="Instructions" rows="6" ...${bind("system_prompt")} />
+      </div>
+      <${Section} title="Tools"><${ToolBrowser} catalogue=${catalogue} ...${bind("tools")} /><//>
+      <${Section} title="Unattended">
+        <${ScheduleFields} ...${bind("schedule")} />
+        <${AlertFields} ...${bind("alert")}>
+          <${TextField} label="Webhook" type="url" autocomplete="off" value=${webhook} onChange=${setWebhook}
+            placeholder=${hasWebhook ? "Stored, and hidden" : "https://"} />
+        <//>
+        ${fields.alert.isOn && !fields.schedule.isOn && html`<${UnscheduledAlert} />`}
+        <${SelectField} label="Status" options=${Object.entries(STATUSES)} ...${bind("status")} />
+      <//>
+    <//>`;
+  }
+
+  return html`<${Loaded} from=${choices}>${show}<//>`;
 }
 
 /** A group of fields that applies only while its checkbox is ticked. */
-function optional(label, isOn, read, ...fields) {
-  const group = h("fieldset.stack", fields);
-  const box = h("input", { type: "checkbox", checked: isOn, onchange: show });
-  function show() {
-    group.hidden = group.disabled = !box.checked;
-  }
-  show();
-  return { element: h(".card.stack", h("label.check", box, label), group), read: () => (box.checked ? read() : null) };
+const Optional = ({ label, children, ...check }) =>
+  html`<div class="card stack"><${Check} ...${check}>${label}<//>${check.value && children}</div>`;
+
+function ScheduleFields({ value: schedule, onChange }) {
+  const bind = binder(schedule, onChange);
+  const [cron, timezone] = [useDebounced(schedule.cron.trim(), 300), useDebounced(schedule.timezone.trim(), 300)];
+  const { data } = useData(async () => cron && get("/agent-builder/schedule", { cron, timezone }), [cron, timezone]);
+  const meaning = data?.label
+    ? html`${data.label}. Next <${Time} at=${data.next_run} />.`
+    : data?.problem || "Minute, hour, day, month and weekday.";
+  return html`<${Optional} label="Run on a schedule" ...${bind("isOn")}>
+    <div class="pair">
+      <${TextField} label="Cron" hint=${meaning} required placeholder="*/15 * * * *" maxlength="200" ...${bind("cron")} />
+      <${TextField} label="Time zone" required maxlength="200" ...${bind("timezone")} />
+    </div>
+    <${TextField} label="Input of each run" required ...${bind("prompt")} />
+  <//>`;
 }
 
-function scheduleFields(stored, label) {
-  const cron = text(stored?.cron, { required: true, placeholder: "*/15 * * * *" });
-  const zone = text(stored?.timezone ?? localZone(), { required: true });
-  const prompt = text(stored?.prompt, { required: true });
-  const general = "Minute, hour, day, month and weekday.";
-  const meaning = h("span", label ?? general);
-  for (const box of [cron, zone]) box.addEventListener("input", () => (meaning.textContent = general));
-  const read = () => ({ ...stored, cron: cron.value.trim(), timezone: zone.value.trim(), prompt: prompt.value });
-  const times = h(".pair", field("Cron", cron, meaning), field("Time zone", zone));
-  return optional("Run on a schedule", Boolean(stored), read, times, field("Input of each run", prompt));
-}
-
-function alertFields(stored, hasWebhook) {
-  const metric = text(stored?.metric, { required: true, placeholder: "error_rate" });
-  const operator = choice(OPERATORS, stored?.operator);
-  const threshold = text(stored?.threshold, { required: true, type: "number", step: "any" });
-  const webhook = text("", {
-    type: "url",
-    autocomplete: "off",
-    placeholder: hasWebhook ? "Stored, and hidden" : "https://",
-  });
-  const format = choice(FORMATS, stored?.format);
-  const read = () => ({
-    ...stored,
-    metric: metric.value.trim(),
-    operator: operator.value,
-    threshold: threshold.valueAsNumber,
-    webhook: webhook.value.trim() || null,
-    format: format.value,
-  });
-  const condition = h(
-    ".pair.thirds",
-    field("When the number", metric),
-    field("is", operator),
-    field("Threshold", threshold),
-  );
-  return optional(
-    "Send an alert",
-    Boolean(stored),
-    read,
-    condition,
-    h(".pair", field("Webhook", webhook), field("Format", format)),
-  );
+/** The child is the webhook's field. */
+function AlertFields({ value: alert, onChange, children }) {
+  const bind = binder(alert, onChange);
+  return html`<${Optional} label="Send an alert" ...${bind("isOn")}>
+    <div class="pair thirds">
+      <${TextField} label="When the number" required placeholder="error_rate" ...${bind("metric")} />
+      <${SelectField} label="is" options=${Object.entries(OPERATORS)} ...${bind("operator")} />
+      <${TextField} label="Threshold" required type="number" step="any" ...${bind("threshold")} />
+    </div>
+    <div class="pair thirds">
+      ${children}
+      <${SelectField} label="Format" options=${Object.entries(FORMATS)} ...${bind("format")} />
+      <${TextField} label="Cooldown, in minutes" required type="number" min="0" step="any" ...${bind("minutes")} />
+    </div>
+  <//>`;
 }

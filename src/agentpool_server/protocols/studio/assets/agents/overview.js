@@ -1,31 +1,40 @@
-import { graphView } from "../graph/drawing.js";
+import { GraphView } from "../graph/drawing.js";
 import { get, url } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { duration, percent } from "../lib/format.js";
-import { errorNotice } from "../lib/states.js";
-import { factList, relativeTime, section } from "../lib/widgets.js";
-import { executions } from "./executions.js";
-import { triggers } from "./triggers.js";
+import { useData } from "../lib/data.js";
+import { duration, number, percent } from "../lib/format.js";
+import { html, useApp } from "../lib/preact.js";
+import { Loaded, Problem } from "../lib/states.js";
+import { Badge, Facts, Section, Time } from "../lib/widgets.js";
+import { Executions } from "./executions.js";
+import { Triggers } from "./triggers.js";
 
-export async function overviewTab(agent, { health, reload }) {
+export function OverviewTab({ agent, health, onChange }) {
+  const { me } = useApp();
   const read = (part) => get(url`/agents/${agent.name}/${part}`);
-  const [statistics, outline, card, history, states] = await Promise.all([
-    ...["statistics", "graph", "card", "executions"].map(read),
-    read("triggers").catch((error) => (error.status === 403 ? null : Promise.reject(error))),
-  ]);
-  const tools = card.tools.map(({ name, description }) => h("li", h("code", name), h("span.muted", description)));
-  return [
-    health.status === "failing" && errorNotice(`The last run failed: ${health.last_error.message}`),
-    factList({
-      Runs: statistics.runs,
+  const loaded = useData(() => Promise.all(["statistics", "graph", "card"].map(read)), [agent.name]);
+
+  function show([statistics, outline, { model, tools }]) {
+    const facts = {
+      [me.isAdmin ? "Runs" : "Your runs"]: number(statistics.runs),
       Success: percent(statistics.success_rate),
       "Mean time": duration(statistics.mean_duration),
-      "Last run": relativeTime(statistics.last_run),
-      ...(card.model && { Model: card.model }),
-    }),
-    section("Graph", graphView(outline)),
-    tools.length > 0 && section("Tools", h("ul.rows", tools)),
-    section("Triggers", triggers(agent, states?.items, reload)),
-    section("History", executions(agent, history)),
-  ];
+      "Last run": html`<${Time} at=${statistics.last_run} />`,
+      ...(model && { Model: model }),
+    };
+    return html`${health.status === "failing" && html`<${Problem} message="The last run failed: ${health.last_error.message}" />`}
+      <${Facts} of=${facts} />
+      <${Section} title="Graph"><${GraphView} outline=${outline} name=${agent.name} /><//>
+      ${tools.length > 0 && html`<${Section} title="Tools"><ul class="rows">${tools.map(toolRow)}</ul><//>`}
+      <${Section} title="Triggers and alerts"><${Triggers} agent=${agent} onChange=${onChange} /><//>
+      <${Section} title="History"><${Executions} agent=${agent} /><//>`;
+  }
+
+  return html`<${Loaded} from=${loaded}>${show}<//>`;
 }
+
+const toolRow = ({ name, description, requires_approval }) =>
+  html`<li>
+    <code>${name}</code>
+    ${requires_approval && html`<${Badge} status="waiting" label="Asks first" />`}
+    <span class="muted">${description}</span>
+  </li>`;

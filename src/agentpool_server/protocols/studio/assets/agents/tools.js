@@ -1,54 +1,53 @@
 // The catalogue's tools by category, to choose from.
 
-import { fill, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
-import { badge, tag } from "../lib/widgets.js";
+import { Check, ignoreEnter, Input } from "../lib/forms.js";
+import { html, useState } from "../lib/preact.js";
+import { Badge, Tag } from "../lib/widgets.js";
 
-const CATEGORIES = { read_only: "Read only", write: "Write", external: "External", admin: "Admin" };
+const CATEGORIES = {
+  read_only: "Read only",
+  write: "Write",
+  external: "External",
+  admin: "Admin",
+  gone: "No longer in the catalogue",
+};
 
-/** An element with `chosen()`. A chosen tool that has left the catalogue stays listed, so that it can be dropped. */
-export function toolBrowser(catalogue, initial) {
-  const gone = initial.filter((name) => !catalogue.some((tool) => tool.name === name));
-  const entries = [...catalogue, ...gone.map((name) => ({ name, category: "gone", allowed: true }))].map((tool) => {
-    const checked = initial.includes(tool.name);
-    const box = h("input", { type: "checkbox", checked, disabled: !tool.allowed && !checked, onchange: show });
-    const marks = [
-      tool.requires_approval && badge("waiting", "Asks first"),
-      !tool.allowed && tag(`Needs the level ${tool.permission_level}`),
-    ];
-    const row = h(
-      "label.check",
-      box,
-      h("span", h("span.meta", h("code", tool.name), marks), h("span.hint", tool.description)),
-    );
-    return { ...tool, box, row };
-  });
-  const groups = Object.entries({ ...CATEGORIES, gone: "No longer in the catalogue" }).map(([category, title]) =>
-    h(
-      "fieldset",
-      h("legend.label", title),
-      entries.filter((tool) => tool.category === category).map(({ row }) => row),
-    ),
+/** `value` is the names that are chosen. One that has left the catalogue stays listed, so that it can be dropped. */
+export function ToolBrowser({ catalogue, value: chosen, onChange }) {
+  const [search, setSearch] = useState("");
+  const [gone] = useState(() => chosen.filter((name) => !catalogue.some((tool) => tool.name === name)));
+  const tools = [...catalogue, ...gone.map((name) => ({ name, category: "gone", allowed: true }))];
+  const words = search.toLowerCase().split(" ");
+  const found = tools.filter(({ name, description }) =>
+    words.every((word) => `${name} ${description ?? ""}`.toLowerCase().includes(word)),
   );
-  const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search tools", oninput: show });
-  search.addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
-  const [total, nothing] = [
-    h("span.hint"),
-    h("p.muted", entries.length ? "No tool matches." : "The catalogue is empty."),
-  ];
-  const chosen = () => entries.filter(({ box }) => box.checked).map(({ name }) => name);
 
-  function show() {
-    const wanted = search.value.toLowerCase().split(" ");
-    for (const { name, description, row } of entries)
-      row.hidden = !wanted.every((word) => `${name} ${description ?? ""}`.toLowerCase().includes(word));
-    for (const group of groups) group.hidden = !group.querySelector("label:not([hidden])");
-    nothing.hidden = groups.some((group) => !group.hidden);
-    fill(total, `${count(chosen().length, "tool")} chosen`);
+  function row({ name, description, allowed, requires_approval, permission_level }) {
+    const [isChosen, others] = [chosen.includes(name), chosen.filter((other) => other !== name)];
+    return html`<${Check} key=${name} value=${isChosen} disabled=${!allowed && !isChosen}
+      onChange=${(isOn) => onChange(isOn ? [...others, name] : others)}>
+      <span class="meta">
+        <code>${name}</code>
+        ${requires_approval && html`<${Badge} status="waiting" label="Asks first" />`}
+        ${!allowed && html`<${Tag}>Needs the level ${permission_level}<//>`}
+      </span>
+      <span class="hint">${description}</span>
+    <//>`;
   }
 
-  show();
-  return Object.assign(h(".card.stack.tool-browser", h(".bar", search, total), h(".stack", groups), nothing), {
-    chosen,
-  });
+  function group([category, title]) {
+    const rows = found.filter((tool) => tool.category === category).map(row);
+    return rows.length > 0 && html`<fieldset><legend class="label">${title}</legend>${rows}</fieldset>`;
+  }
+
+  return html`<div class="card stack tool-browser">
+    <div class="bar">
+      <${Input} type="search" placeholder="Search" aria-label="Search tools" onKeyDown=${ignoreEnter} value=${search}
+        onChange=${setSearch} />
+      <span class="hint">${count(chosen.length, "tool")} chosen</span>
+    </div>
+    <div class="stack">${Object.entries(CATEGORIES).map(group)}</div>
+    ${!found.length && html`<p class="muted">${tools.length ? "No tool matches." : "The catalogue is empty."}</p>`}
+  </div>`;
 }

@@ -1,79 +1,86 @@
-// The message input. Files are attached with the button, by pasting or by dropping.
+// The message box. Files are attached with the button, by pasting or by dropping.
 
-import { fill, h } from "../lib/dom.js";
-import { icon } from "../lib/icons.js";
-import { form, toast } from "../lib/states.js";
-import { iconButton } from "../lib/widgets.js";
+import { randomId } from "../lib/api.js";
+import { draftFiles } from "../lib/drafts.js";
+import { Form, Input, Select } from "../lib/forms.js";
+import { Icon } from "../lib/icons.js";
+import { html, useEffect, useRef } from "../lib/preact.js";
+import { toast } from "../lib/states.js";
+import { IconButton } from "../lib/widgets.js";
 
-const drafts = new Map();
+/** `key` is the idempotency key of the last attempt at sending. Any edit makes it another message, and resets it. */
+export const EMPTY_DRAFT = { text: "", files: [], agent: null, key: null };
 
-/** An element with `setRunning(bool)`. The draft is kept, also across pages, until `onSend` succeeds. */
-export function composer({ draft, picker, onSend, onStop }) {
-  let files = [];
-  const chips = h(".chips");
-  const box = h("textarea", {
-    rows: 1,
-    placeholder: "Write a message",
-    "aria-label": "Message",
-    value: drafts.get(draft),
-  });
-  const chooser = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach(chooser.files) });
-  const stop = iconButton("stop", "Stop", onStop);
+const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
-  function setFiles(kept) {
-    files = kept;
-    const remove = (file) =>
-      iconButton("close", `Remove ${file.name}`, () => setFiles(files.filter((it) => it !== file)));
-    fill(
-      chips,
-      files.map((file) => h(".chip", file.name, remove(file))),
-    );
-  }
+/** The draft is kept until `onSend({text, files, key})` succeeds. `onStop` is given while a run is unfinished. */
+export function Composer({ drafting: [draft, change, discard], agents, agent, placeholder, onSend, onStop }) {
+  const [box, chooser] = [useRef(null), useRef(null)];
+  useEffect(() => void (isTouch() || document.activeElement.matches("input") || box.current.focus()), []);
 
   async function attach(chosen) {
-    try {
-      const read = await Promise.all([...chosen].map(upload));
-      setFiles([...files, ...read]);
-    } catch {
-      toast("That file cannot be read.", "bad");
+    for (const file of [...chosen]) {
+      const id = randomId();
+      try {
+        await draftFiles.put(id, await upload(file));
+        change(({ files }) => ({ files: [...files, { id, name: file.name }], key: null }));
+      } catch {
+        toast(`${file.name} cannot be read.`, "bad");
+      }
     }
-    chooser.value = "";
+    chooser.current.value = "";
+  }
+
+  function detach(removed) {
+    change(({ files }) => ({ files: files.filter((file) => !removed.includes(file)), key: null }));
+    for (const { id } of removed) draftFiles.remove(id);
   }
 
   async function submit() {
-    const [text, sent] = [box.value, files];
-    if (!text.trim() && !sent.length) return;
-    await onSend(text, sent);
-    if (box.value.startsWith(text)) box.value = box.value.slice(text.length);
-    drafts.set(draft, box.value);
-    setFiles(files.filter((file) => !sent.includes(file)));
+    const { text, files } = draft;
+    if (!text.trim() && !files.length) return;
+    const key = draft.key ?? randomId();
+    change({ key });
+    await onSend({ text, files: await Promise.all(files.map(readAttachment)), key }).catch((error) => {
+      throw error.status === 0 ? new Error(`${error.message} Send it again: it will not run twice.`) : error;
+    });
+    detach(files);
+    let rest; // what was typed while it was being sent
+    change((now) => ({ text: (rest = now.text.startsWith(text) ? now.text.slice(text.length) : now.text) }));
+    if (!rest && !draft.agent) discard();
   }
 
-  const send = h("button.icon-button.primary", { type: "submit", "aria-label": "Send", title: "Send" }, icon("send"));
-  const bar = h(
-    ".bar",
-    iconButton("attach", "Attach files", () => chooser.click()),
-    picker,
-    stop,
-    send,
-  );
-  const element = form("form.composer", submit, chips, box, chooser, bar);
-
-  box.addEventListener("input", () => drafts.set(draft, box.value));
-  box.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  function onKeyDown(event) {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch()) return;
     event.preventDefault();
-    element.requestSubmit();
-  });
-  const takeFiles = (event, { files }) => files.length && (event.preventDefault(), attach(files));
-  box.addEventListener("paste", (event) => takeFiles(event, event.clipboardData));
-  element.addEventListener("drop", (event) => takeFiles(event, event.dataTransfer));
-  element.addEventListener("dragover", (event) => event.preventDefault());
-  if (!matchMedia("(pointer: coarse)").matches) requestAnimationFrame(() => box.focus());
+    event.target.form.requestSubmit();
+  }
 
-  element.setRunning = (isRunning) => (stop.hidden = !isRunning);
-  element.setRunning(false);
-  return element;
+  const takeFiles = (event, { files }) => files.length && (event.preventDefault(), attach(files));
+  const chip = (file) =>
+    html`<div key=${file.id} class="chip">
+      ${file.name}<${IconButton} icon="close" label="Remove ${file.name}" onClick=${() => detach([file])} />
+    </div>`;
+  const options = agents.map(({ name, display_name }) => [name, display_name]);
+  const actions = html`<${IconButton} icon="attach" label="Attach files" onClick=${() => chooser.current.click()} />
+    <${Select} aria-label="Agent" options=${agent ? options : [["", "Choose an agent"], ...options]}
+      value=${agent?.name} onChange=${(name) => change({ agent: name, key: null })} />
+    ${onStop && html`<${IconButton} icon="stop" label="Stop" onClick=${onStop} />`}
+    <button type="submit" class="icon-button primary" aria-label="Send" title="Send"><${Icon} name="send" /></button>`;
+  return html`<${Form} class="composer" onSubmit=${submit} actions=${actions}
+    onDrop=${(event) => takeFiles(event, event.dataTransfer)} onDragOver=${(event) => event.preventDefault()}>
+    <div class="chips">${draft.files.map(chip)}</div>
+    <${Input} ref=${box} rows="1" dir="auto" aria-label="Message" placeholder=${placeholder} value=${draft.text}
+      onChange=${(text) => change({ text, key: null })} onKeyDown=${onKeyDown}
+      onPaste=${(event) => takeFiles(event, event.clipboardData)} />
+    <input ref=${chooser} type="file" multiple hidden onChange=${(event) => attach(event.target.files)} />
+  <//>`;
+}
+
+async function readAttachment({ id, name }) {
+  const file = await draftFiles.get(id);
+  if (!file) throw new Error(`The browser no longer has ${name}. Remove it, and attach it again.`);
+  return file;
 }
 
 function upload(file) {

@@ -1,84 +1,197 @@
-// A session's live view. It keeps the thread up to date, and scrolled to the bottom.
+// All that is known of an open session, from its stored history and its live events. Views only read it.
 
-import { interruptCards } from "../interrupts/cards.js";
-import { get, getAll, url } from "../lib/api.js";
-import { coalesced, fill, h } from "../lib/dom.js";
-import { emptyState, errorNotice, loading, toast } from "../lib/states.js";
+import { get, getAll, post, send, url } from "../lib/api.js";
+import { coalesced } from "../lib/data.js";
 import { follow } from "../lib/stream.js";
-import { button } from "../lib/widgets.js";
-import { History } from "./history.js";
-import { Ratings } from "./ratings.js";
-import { Thread } from "./thread.js";
+import { hasEnded, History } from "./history.js";
+import { StreamedMessages } from "./streamed.js";
 
-const BOTTOM_THRESHOLD = 80;
+const STATUS_AFTER = {
+  run_started: "running",
+  run_resumed: "running",
+  run_waiting: "waiting",
+  run_completed: "completed",
+  run_failed: "failed",
+  run_cancelled: "cancelled",
+};
 
-/** `onChange` is called when a run starts, waits or ends. */
-export function conversation(sessionId, { me, signal, onChange }) {
-  const history = new History(sessionId);
-  const ratings = new Ratings(sessionId, me.user);
-  const thread = new Thread(sessionId, ratings);
-  const cards = interruptCards(me);
-  const top = h(".earlier", loading());
-  const content = h(".column", top, thread.element, cards);
-  const element = h(".scroller", { tabindex: 0 }, content);
-  let children = [];
-  let followsBottom = true;
+/** Dispatches `change` at most once a frame, and `activity` when a run starts, waits or ends. */
+export class Conversation extends EventTarget {
+  /** Why it can no longer be followed. */
+  error = null;
+  /** By run id, like `plans` and the user's own `feedback`. */
+  runs = new Map();
+  plans = new Map();
+  feedback = new Map();
+  /** By id, both open and closed. */
+  interrupts = new Map();
+  /** The members and subagents at any depth, by the id of their session. */
+  members = new Map();
+  #streamed = new StreamedMessages();
+  #latestRun = null;
+  #reading = Promise.resolve();
+  #frame = 0;
 
-  const earlier = button(
-    "Show earlier messages",
-    async () => {
-      const page = await history.earlier();
-      const fromEnd = element.scrollHeight - element.scrollTop;
-      followsBottom = false;
-      thread.show(page, children, true);
-      showTop();
-      element.scrollTop = element.scrollHeight - fromEnd;
-    },
-    "small",
-  );
-
-  function showTop() {
-    if (history.hasEarlier) return earlier.isConnected || fill(top, earlier);
-    fill(top, !thread.element.firstChild && emptyState("Nothing has been said yet"));
+  constructor(sessionId, user) {
+    super();
+    Object.assign(this, { sessionId, user, history: new History(sessionId) });
   }
 
-  async function read(withMembers) {
-    if (withMembers) [{ children }] = await Promise.all([get(url`/sessions/${sessionId}/lineage`), ratings.read()]);
-    thread.show(await (history.hasLoaded ? history.later() : history.earlier()), withMembers ? children : []);
-    cards.show(await getAll("/interrupts", { session_id: sessionId }));
-    showTop();
-    onChange();
+  /** The run that the Stop button cancels. */
+  get activeRun() {
+    const unfinished = [...this.runs.values()].filter((run) => !hasEnded(run));
+    const first = (status) => unfinished.find((run) => run.status === status);
+    return first("running") ?? first("waiting") ?? first("queued");
   }
 
-  // Reads run one at a time. If one fails the stream has broken too, and reconnecting reads again.
-  let reading = Promise.resolve();
-  const queueRead = (withMembers) => (reading = reading.catch(() => {}).then(() => read(withMembers)));
-  const refresh = coalesced(() => queueRead(false).catch((error) => error.status === 0 || toast(error.message, "bad")));
+  get openInterrupts() {
+    return [...this.interrupts.values()].filter(({ status }) => status === "open");
+  }
 
-  follow(url`/sessions/${sessionId}/events`, {
-    signal,
-    onOpen: () => (thread.dropUnfinished(), queueRead(true)),
-    onEvent: (event) => {
-      if (thread.handle(event) || event.type === "interrupt_closed") (onChange(), refresh());
-    },
-  }).catch((error) => fill(top, errorNotice(error.message)));
+  /** Each is `{key, run, messages}`. A fork's messages belong to no run. */
+  get turns() {
+    const turns = new Map();
+    const turnFor = (key) => turns.get(key) ?? turns.set(key, { key, run: this.runs.get(key), messages: [] }).get(key);
+    let turn;
+    for (const message of this.#streamed.after(this.history.messages)) {
+      if (message.run_id || message.role === "user" || !turn) turn = turnFor(message.run_id ?? message.id);
+      turn.messages.push(message);
+    }
+    // A run has no message while it is queued, or if it failed at once. Ids sort by time.
+    const isShown = (run) => !hasEnded(run) || (run.run_id === this.#latestRun && run.status !== "completed");
+    for (const id of [...this.runs.keys()].sort()) if (isShown(this.runs.get(id))) turnFor(id);
+    return [...turns.values()];
+  }
 
-  let last = 0;
-  element.addEventListener("scroll", () => {
-    const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < BOTTOM_THRESHOLD;
-    followsBottom = isAtEnd || (followsBottom && element.scrollTop >= last);
-    last = element.scrollTop;
-  });
-  const resizes = new ResizeObserver(() => followsBottom && (element.scrollTop = element.scrollHeight));
-  [content, element].forEach((watched) => resizes.observe(watched));
-  signal.addEventListener("abort", () => resizes.disconnect());
+  connect(signal) {
+    const onOpen = () => {
+      // The stream begins each unfinished run again from its start.
+      for (const streamed of [this.#streamed, ...[...this.members.values()].map((it) => it.streamed)]) streamed.clear();
+      return this.#queue(() => this.#readAll());
+    };
+    const onEvent = (event) => void this.#handle(event);
+    follow(url`/sessions/${this.sessionId}/events`, { signal, onOpen, onEvent }).catch((error) => this.#fail(error));
+  }
 
-  return {
-    element,
-    thread,
-    sent() {
-      followsBottom = true;
-      refresh();
-    },
-  };
+  /** If this fails in passing the stream has broken too, and reconnecting reads again. */
+  refresh = coalesced(() => this.#queue(() => this.#readNew()).catch((error) => error.isPassing || this.#fail(error)));
+
+  readEarlier() {
+    return this.#queue(async () => this.history.hasEarlier && this.#addRuns(await this.history.readEarlier()));
+  }
+
+  /** Read a member's stored messages. A long session has thousands, so a view calls this as one comes into sight. */
+  async readMember(member) {
+    try {
+      const path = url`/sessions/${member.id}`;
+      const [messages, { children }] = await Promise.all([getAll(`${path}/messages`), get(`${path}/lineage`)]);
+      member.stored = messages;
+      children.forEach((child) => this.#addStoredMember(child));
+      const last = messages.at(-1);
+      const hasAnswered = last?.role === "assistant" && last.status === "complete";
+      if (!hasAnswered && !member.status) {
+        const { spans } = await get(url`/runs/${member.runId}/timeline`);
+        const span = spans.find((span) => span.session_id === member.id);
+        if (!member.status) Object.assign(member, { status: span?.status, error: span?.error });
+      }
+    } catch (error) {
+      member.error = error;
+    }
+    this.#changed();
+  }
+
+  /** Change the user's feedback on a run. It is deleted once nothing is left of it. */
+  async rate(runId, changes) {
+    const { id, rating, comment, correction } = { ...this.feedback.get(runId), ...changes };
+    if (rating ?? comment ?? correction) this.feedback.set(runId, await post("/feedback", { run_id: runId, ...changes }));
+    else if (id) (await send("DELETE", url`/feedback/${id}`), this.feedback.delete(runId));
+    this.#changed();
+  }
+
+  /** Reads run one at a time, so that an older one cannot overwrite a newer. */
+  #queue(read) {
+    return (this.#reading = this.#reading.catch(() => {}).then(read)).then(() => this.#changed());
+  }
+
+  async #readAll() {
+    const query = { session_id: this.sessionId };
+    const [{ children }, feedback, ...interrupts] = await Promise.all([
+      get(url`/sessions/${this.sessionId}/lineage`),
+      getAll("/feedback", query),
+      getAll("/interrupts", query),
+      getAll("/approvals", { ...query, status: "closed" }),
+    ]);
+    children.forEach((child) => this.#addStoredMember(child));
+    for (const entry of feedback) if (entry.user === this.user) this.feedback.set(entry.run_id, entry);
+    interrupts.flat().forEach((interrupt) => this.#addInterrupt(interrupt));
+    await this.#readNew();
+  }
+
+  async #readNew() {
+    const ended = [...this.runs.values()].filter(hasEnded);
+    const runs = await (this.history.hasLoaded ? this.history.readLater() : this.history.readEarlier());
+    for (const run of ended) this.#streamed.dropRun(run.run_id);
+    this.#latestRun = runs[0]?.run_id;
+    this.#addRuns(runs);
+  }
+
+  /** An event and a read may cross, so a run that has ended stays so. */
+  #addRuns(runs) {
+    for (const run of runs) {
+      const known = this.runs.get(run.run_id);
+      const ending = known && hasEnded(known) && !hasEnded(run) && { status: known.status, error: known.error };
+      this.runs.set(run.run_id, { ...known, ...run, ...ending });
+    }
+  }
+
+  #addInterrupt(interrupt) {
+    if (interrupt.status !== "open" || !this.interrupts.has(interrupt.id)) this.interrupts.set(interrupt.id, interrupt);
+  }
+
+  #addStoredMember({ id, agent, parent_id, metadata }) {
+    this.#addMember({ id, agent, parentId: parent_id, runId: metadata.run_id, callId: metadata.call_id });
+  }
+
+  #addMember(fields) {
+    if (!this.members.has(fields.id))
+      this.members.set(fields.id, { ...fields, stored: [], streamed: new StreamedMessages() });
+    return this.members.get(fields.id);
+  }
+
+  #handle(event) {
+    const { type, session_id: sessionId, run_id: runId, error } = event;
+    const status = STATUS_AFTER[type];
+    if (status) {
+      this.#addRuns([{ run_id: runId, status, error, ...(event.node && { agent: event.node }) }]);
+      event.interrupts?.forEach((interrupt) => this.#addInterrupt(interrupt));
+      this.dispatchEvent(new Event("activity"));
+      this.refresh();
+    } else if (type === "interrupt_closed") {
+      this.#addInterrupt(event.interrupt);
+    } else if (type === "run_steered") {
+      this.refresh();
+    } else if (type === "plan_updated") {
+      this.plans.set(sessionId === this.sessionId ? runId : sessionId, event.entries);
+    } else if (event.child_session_id) {
+      const { child_session_id: id, node: agent, call_id: callId } = event;
+      const member = this.#addMember({ id, agent, parentId: sessionId, runId, callId });
+      Object.assign(member, { status: event.status ?? "running", error });
+    } else {
+      const streamed = sessionId === this.sessionId ? this.#streamed : this.members.get(sessionId)?.streamed;
+      streamed?.handle(event);
+    }
+    this.#changed();
+  }
+
+  #fail(error) {
+    this.error = error;
+    this.#changed();
+  }
+
+  #changed() {
+    this.#frame ||= requestAnimationFrame(() => {
+      this.#frame = 0;
+      this.dispatchEvent(new Event("change"));
+    });
+  }
 }

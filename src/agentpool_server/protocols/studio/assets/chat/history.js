@@ -1,13 +1,17 @@
-// Reads a session from its end backwards, so that a long one opens as fast as a short one.
+// A session's stored messages and runs. They are read from the end, so a long session opens as fast as a short one.
 
 import { get, url } from "../lib/api.js";
 
 const PAGE = 60;
 
+export const hasEnded = (run) => ["completed", "failed", "cancelled"].includes(run.status);
+
 export class History {
-  #seen = new Set();
+  /** Oldest first. They never begin in the middle of a turn. */
+  messages = [];
   #leftover = [];
   #after = { messages: undefined, runs: undefined };
+  #unfinishedRuns = new Set();
 
   constructor(sessionId) {
     this.sessionId = sessionId;
@@ -21,8 +25,8 @@ export class History {
     return Boolean(this.#after.messages);
   }
 
-  /** The next older page, oldest message first. It never begins in the middle of a turn. */
-  async earlier() {
+  /** Read the next older page. Returns its runs, the newest first. */
+  async readEarlier() {
     let [fetched, after, complete] = [this.#leftover, this.#after.messages, 0];
     do {
       const page = await this.#messages(after, PAGE);
@@ -36,25 +40,30 @@ export class History {
       this.#after.runs === null ? { items: [], next: null } : await this.#runs(this.#after.runs, fetched.length);
     this.#after = { messages: after, runs: runs.next };
     this.#leftover = fetched.slice(complete);
-    return { messages: this.#unseen(fetched.slice(0, complete)), runs: runs.items };
+    this.messages = [...fetched.slice(0, complete).reverse(), ...this.messages];
+    return runs.items;
   }
 
-  /** The messages stored since the last read, oldest first. */
-  async later() {
-    let [fetched, after] = [[], undefined];
+  /** Read the new messages, and again those that may have been revised or replaced since. Returns their runs. */
+  async readLater() {
+    const lastRun = this.messages.at(-1)?.run_id;
+    const mayChange = ({ run_id }) => run_id && (run_id === lastRun || this.#unfinishedRuns.has(run_id));
+    const firstChanging = this.messages.findIndex(mayChange);
+    // Reading stops at one of these. The oldest always counts, since what is before it has not been asked for.
+    const settled = this.messages.slice(0, firstChanging < 0 ? undefined : Math.max(firstChanging, 1));
+    const positions = new Map(settled.map(({ id }, index) => [id, index]));
+    const isUnchanged = (index, replaced) => index === 0 || settled[index].replaced === replaced;
+    let [fetched, after, known] = [[], undefined, -1];
     do {
-      const page = await this.#messages(after, fetched.length ? PAGE : 10);
+      const page = await this.#messages(after, fetched.length ? PAGE : 20);
       [fetched, after] = [[...fetched, ...page.items], page.next];
-    } while (after && !fetched.some(({ id }) => this.#seen.has(id)));
-    const known = fetched.findIndex(({ id }) => this.#seen.has(id));
-    const unseen = known < 0 ? fetched : fetched.slice(0, known);
-    const runs = await this.#runs(undefined, unseen.length);
-    return { messages: this.#unseen(unseen), runs: runs.items };
-  }
-
-  #unseen(messages) {
-    for (const { id } of messages) this.#seen.add(id);
-    return messages.toReversed();
+      known = fetched.findIndex(({ id, replaced }) => positions.has(id) && isUnchanged(positions.get(id), replaced));
+    } while (after && known < 0);
+    const fresh = known < 0 ? fetched : fetched.slice(0, known + 1);
+    const runs = await this.#runs(undefined, fresh.length);
+    if (known < 0) [this.#after.messages, this.#leftover] = [null, []];
+    this.messages = [...settled.slice(0, positions.get(fetched[known]?.id) ?? 0), ...fresh.reverse()];
+    return runs.items;
   }
 
   #messages(after, limit) {
@@ -62,7 +71,9 @@ export class History {
   }
 
   /** Fetch enough runs to cover this many messages, and the runs queued behind them. */
-  #runs(after, messages) {
-    return get("/runs", { session_id: this.sessionId, after, limit: Math.min(messages + 10, 500) });
+  async #runs(after, messages) {
+    const page = await get("/runs", { session_id: this.sessionId, after, limit: Math.min(messages + 10, 500) });
+    for (const run of page.items) this.#unfinishedRuns[hasEnded(run) ? "delete" : "add"](run.run_id);
+    return page;
   }
 }

@@ -1,88 +1,68 @@
 // The parts of a message: text, reasoning, files and tool calls.
 
-import { diff } from "../lib/diff.js";
-import { fill, h } from "../lib/dom.js";
+import { decisionText, editedArguments } from "../interrupts/answers.js";
+import { Code } from "../lib/code.js";
+import { Diff } from "../lib/diff.js";
 import { truncate } from "../lib/format.js";
-import { link, markdown } from "../lib/markdown.js";
-import { badge, code, disclosure, labelled } from "../lib/widgets.js";
+import { Link, Markdown } from "../lib/markdown.js";
+import { html } from "../lib/preact.js";
+import { Badge, Disclosure, Labelled, Tag } from "../lib/widgets.js";
 
 const IMAGE_TYPES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const ENDINGS = { cancelled: "Stopped here.", failed: "Broke off here." };
+const CALL_LABELS = { success: "Done", unknown: "May have taken effect" };
 
-export const promptBubble = (parts) =>
-  h(
-    ".bubble",
-    parts.map((part) => (part.type === "file" ? file(part) : h("p.plain", part.text))),
-  );
+export const textOf = (parts, type = "text") => parts.map((part) => (part.type === type ? part.text : "")).join("");
 
-export function file({ media_type: type, data, url, name }) {
+export function Bubble({ message: { id, parts }, author }) {
+  const show = (part) =>
+    part.type === "file" ? html`<${Attachment} file=${part} />` : html`<p class="plain" dir="auto">${part.text}</p>`;
+  return html`<div class="said" data-message=${id}>
+    ${author && html`<span class="hint">${author}</span>`}
+    <div class="bubble">${parts.filter(({ type }) => type === "text" || type === "file").map(show)}</div>
+  </div>`;
+}
+
+export function Attachment({ file: { media_type: type, data, url, name } }) {
   const label = name ?? type;
-  if (!data) return h(".chip", link(url ?? "", label) ?? label);
-  if (IMAGE_TYPES.includes(type)) return h("img.picture", { src: `data:${type};base64,${data}`, alt: label });
-  return h("a.chip", { href: `data:application/octet-stream;base64,${data}`, download: name ?? "file" }, label);
+  if (!data) return html`<div class="chip"><${Link} href=${url ?? ""}>${label}<//></div>`;
+  if (IMAGE_TYPES.includes(type)) return html`<img class="picture" src="data:${type};base64,${data}" alt=${label} />`;
+  return html`<a class="chip" href="data:application/octet-stream;base64,${data}" download=${name ?? "file"}>${label}</a>`;
 }
 
-/** A model's message as it streams in. It renders at most once a frame. */
-export class Reply {
-  isFinal = false;
-  #content = { text: "", reasoning: "" };
-  #prose = markdown();
-  #reasoningView = null;
-  #frame = 0;
-  element = h(".reply", this.#prose);
-
-  add(kind, text) {
-    this.#content[kind] += text;
-    this.#frame ||= requestAnimationFrame(() => this.#render());
-  }
-
-  /** End the message. A stored message's `parts` replace what was streamed. */
-  finish(status, parts) {
-    this.isFinal = true;
-    for (const kind of parts ? ["text", "reasoning"] : [])
-      this.#content[kind] = parts.map((part) => (part.type === kind ? part.text : "")).join("");
-    this.#render();
-    while (this.#prose.nextSibling) this.#prose.nextSibling.remove();
-    this.element.append(...(parts ?? []).filter((part) => part.type === "file").map(file));
-    if (ENDINGS[status]) this.element.append(h("p.hint", ENDINGS[status]));
-  }
-
-  #render() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    if (this.#content.reasoning && !this.#reasoningView) {
-      this.#reasoningView = disclosure("details.reasoning", "Reasoning", () => h("p.plain", this.#content.reasoning));
-      this.element.prepend(this.#reasoningView);
-    }
-    this.#reasoningView?.refresh();
-    this.#prose.show(this.#content.text);
-    this.element.hidden = !(this.#content.text || this.#content.reasoning || this.isFinal);
-  }
+export function Reply({ message: { id, parts, status } }) {
+  const [text, reasoning] = [textOf(parts), textOf(parts, "reasoning")];
+  return html`<div class="reply" data-message=${id}>
+    ${reasoning && html`<${Disclosure} class="reasoning" summary="Reasoning"><p class="plain">${reasoning}</p><//>`}
+    ${text && html`<${Markdown} text=${text} />`}
+    ${parts.filter(({ type }) => type === "file").map((file) => html`<${Attachment} file=${file} />`)}
+    ${ENDINGS[status] && html`<p class="hint">${ENDINGS[status]}</p>`}
+  </div>`;
 }
 
-export class ToolCall {
-  result = null;
-  #status = h("span");
-
-  constructor(name, args) {
-    const preview = Object.entries(args).map(([key, value]) => `${key}: ${JSON.stringify(value)}`);
-    const summary = [h("code", name), h("span.clipped.muted", truncate(preview.join(", "), 160)), this.#status];
-    this.element = disclosure("details.tool", summary, () => [labelled("Arguments", code(args)), this.#outcome()]);
-  }
-
-  /** Show a status, unless the call already has a result. */
-  setStatus(status) {
-    if (!this.result) fill(this.#status, badge(status));
-  }
-
-  finish(result) {
-    this.result = result;
-    fill(this.#status, badge(result.outcome, result.outcome === "success" ? "Done" : undefined));
-    this.element.refresh();
-  }
-
-  #outcome() {
-    const { content, files, changes } = this.result ?? {};
-    return this.result && labelled("Result", code(content), files.map(file), changes.map(diff));
-  }
+/** `status` applies until there is a `result`. `approvals` are the call's, open or closed. */
+export function ToolCall({ call, result, status, approvals }) {
+  const edit = approvals.findLast(editedArguments);
+  const args = edit ? editedArguments(edit) : call.arguments;
+  const preview = Object.entries(args).map(([key, value]) => `${key}: ${JSON.stringify(value)}`);
+  const shown = result?.outcome ?? (approvals.some((it) => it.status === "open") ? "waiting" : status);
+  const summary = html`<code>${call.name}</code>
+    <span class="clipped muted">${truncate(preview.join(", "), 160)}</span>
+    ${edit && html`<${Tag}>Edited<//>`}
+    <${Badge} status=${shown === "unknown" ? "waiting" : shown} label=${CALL_LABELS[shown]} />`;
+  const decided = approvals.filter((it) => it.status !== "open");
+  return html`<div class="call">
+    <${Disclosure} class="tool" summary=${summary}>
+      <${Labelled} label="Arguments"><${Code} value=${args} /><//>
+      ${edit && html`<${Labelled} label="The model asked for"><${Code} value=${edit.arguments} /><//>`}
+      ${shown === "unknown" && html`<p class="hint">The run ended before this call gave its result.</p>`}
+      ${result &&
+      html`<${Labelled} label="Result">
+        <${Code} value=${result.content} />
+        ${result.files.map((file) => html`<${Attachment} file=${file} />`)}
+        ${result.changes.map((change) => html`<${Diff} change=${change} />`)}
+      <//>`}
+    <//>
+    ${decided.map((approval) => html`<p class="hint">${decisionText(approval)}</p>`)}
+  </div>`;
 }

@@ -1,62 +1,45 @@
-// The user's own feedback on a session's runs.
+// The user's own feedback on a run.
 
-import { get, getAll, post, send, url } from "../lib/api.js";
-import { openDialog } from "../lib/dialog.js";
-import { h } from "../lib/dom.js";
-import { editor } from "../lib/editor.js";
+import { asText } from "../lib/format.js";
+import { CodeField, Dialog, editableText, editedValue, TextField } from "../lib/forms.js";
+import { html, useState } from "../lib/preact.js";
 import { toast } from "../lib/states.js";
-import { field, iconButton } from "../lib/widgets.js";
+import { IconButton, Labelled } from "../lib/widgets.js";
 
-export class Ratings {
-  #feedback = new Map();
+export function Ratings({ run, conversation }) {
+  const [isCorrecting, setCorrecting] = useState(false);
+  const feedback = conversation.feedback.get(run.run_id) ?? {};
+  const save = (changes) => conversation.rate(run.run_id, changes);
+  const rate = (rating) => () => save({ rating: feedback.rating === rating ? null : rating });
+  return html`<${IconButton} icon="good" label="Good answer" aria-pressed=${feedback.rating >= 4} onClick=${rate(5)} />
+    <${IconButton} icon="bad" label="Bad answer" aria-pressed=${(feedback.rating ?? 3) <= 2} onClick=${rate(1)} />
+    <${IconButton} icon="edit" label="Correct the answer" onClick=${() => setCorrecting(true)} />
+    ${isCorrecting &&
+    html`<${CorrectionDialog} original=${feedback.correction ?? run.output ?? ""} feedback=${feedback} onSave=${save}
+      onClose=${() => setCorrecting(false)} />`}`;
+}
 
-  constructor(sessionId, user) {
-    this.sessionId = sessionId;
-    this.user = user;
+function CorrectionDialog({ original, feedback, onSave, onClose }) {
+  const [answer, setAnswer] = useState(editableText(original));
+  const [comment, setComment] = useState(feedback.comment ?? "");
+
+  async function save() {
+    const isChanged = answer !== editableText(original);
+    const correction = isChanged && { correction: answer.trim() ? editedValue(answer, original, "The answer") : null };
+    await onSave({ comment: comment.trim() || null, ...correction });
+    toast("Saved");
   }
 
-  async read() {
-    for (const entry of await getAll("/feedback", { session_id: this.sessionId }))
-      if (entry.user === this.user) this.#feedback.set(entry.run_id, entry);
-  }
+  return html`<${Dialog} title="Correct the answer" action="Save" onSubmit=${save} onClose=${onClose}>
+    <${CodeField} label="The right answer" value=${answer} onChange=${setAnswer} />
+    <${TextField} label="Comment" value=${comment} onChange=${setComment} />
+  <//>`;
+}
 
-  controls({ run_id: runId }) {
-    const feedback = () => this.#feedback.get(runId) ?? {};
-    const change = async (changes) => (await this.#save(runId, changes), show());
-    const thumb = (name, label, rating) =>
-      iconButton(name, label, () => change({ rating: feedback().rating === rating ? null : rating }));
-    const [good, bad] = [thumb("good", "Good answer", 5), thumb("bad", "Bad answer", 1)];
-    const correct = iconButton("edit", "Correct the answer", async () => {
-      const { output } = await get(url`/runs/${runId}`);
-      const answer = editor(feedback().correction ?? output, "The right answer");
-      const comment = h("input", { value: feedback().comment });
-      openDialog(
-        "Correct the answer",
-        [field("The right answer", answer), field("Comment", comment)],
-        "Save",
-        async () => {
-          await change({
-            comment: comment.value.trim() || null,
-            ...(answer.isChanged() && { correction: answer.read() || null }),
-          });
-          toast("Saved");
-        },
-      );
-    });
-    function show() {
-      good.ariaPressed = feedback().rating >= 4;
-      bad.ariaPressed = (feedback().rating ?? 3) <= 2;
-      correct.ariaPressed = Boolean(feedback().correction ?? feedback().comment);
-    }
-    show();
-    return h("span.ratings", good, bad, correct);
-  }
-
-  async #save(runId, changes) {
-    const { id, rating, comment, correction } = { ...this.#feedback.get(runId), ...changes };
-    if (rating ?? comment ?? correction)
-      return this.#feedback.set(runId, await post("/feedback", { run_id: runId, ...changes }));
-    if (id) await send("DELETE", url`/feedback/${id}`);
-    this.#feedback.delete(runId);
-  }
+export function Correction({ feedback: { correction = null, comment = null } = {} }) {
+  const show = (label, text) => html`<${Labelled} label=${label}><p class="plain" dir="auto">${text}</p><//>`;
+  if (correction === null && comment === null) return null;
+  return html`<div class="correction stack">
+    ${correction !== null && show("Your correction", asText(correction))}${comment && show("Your comment", comment)}
+  </div>`;
 }

@@ -1,55 +1,41 @@
 // The sessions of every client, the most recently used first, with a search.
 
-import { get, url } from "../lib/api.js";
-import { debounced, h } from "../lib/dom.js";
-import { icon } from "../lib/icons.js";
-import { polledList } from "../lib/lists.js";
-import { button, relativeTime } from "../lib/widgets.js";
+import { withQuery } from "../lib/address.js";
+import { url } from "../lib/api.js";
+import { SearchBox } from "../lib/forms.js";
+import { Icon } from "../lib/icons.js";
+import { html, useApp } from "../lib/preact.js";
+import { Loaded } from "../lib/states.js";
+import { Button, Time } from "../lib/widgets.js";
 
-const PAGE = 40;
+export const titleOf = ({ title, alias }) => title?.trim() || alias || "Untitled";
 
-let phrase = "";
+/** `sessions` is a `usePages`. The `open` session is listed even if it is on none of the pages that were read. */
+export function SessionList({ sessions, open, phrase, onOpen }) {
+  const { me } = useApp();
+  const row = (session) =>
+    html`<a key=${session.id} class="session" href=${withQuery(url`#/chat/${session.id}`, { q: phrase, hit: session.hit?.message_id })}
+      aria-current=${session.id === open?.id ? "page" : null} onClick=${onOpen}>
+      <span class="clipped" dir="auto">${titleOf(session)}</span>
+      <span class="hint clipped">
+        ${session.agent && `${session.agent} · `}${session.user !== me.user && `${session.user} · `}
+        <${Time} at=${session.updated_at} />
+      </span>
+      ${session.hit && html`<span class="hint clipped" dir="auto">${session.hit.text}</span>`}
+    </a>`;
 
-/** An element with `refresh()`. */
-export function sessionList(current, me, signal) {
-  const row = ({ id, title, alias, agent, user, updated_at }) =>
-    h(
-      "a.session",
-      { href: url`#/chat/${id}`, "aria-current": id === current && "page" },
-      h("span.clipped", title ?? alias ?? "Untitled"),
-      h("span.hint.clipped", agent && `${agent} · `, user !== me.user && `${user} · `, relativeTime(updated_at)),
-    );
-
-  async function read(after) {
-    let page = { items: [], next: after };
-    do page = await get("/sessions", { q: phrase, after: page.next, limit: PAGE });
-    while (page.next && !page.items.length);
-    return page;
+  function show(items) {
+    const all = open && !phrase && !items.some(({ id }) => id === open.id) ? [open, ...items] : items;
+    if (!all.length)
+      return html`<p class="hint">${phrase ? "No session says that." : "Sessions from every client appear here."}</p>`;
+    return html`${all.map(row)}${sessions.more && html`<${Button} kind="small" onClick=${sessions.more}>Show more<//>`}`;
   }
 
-  function rows({ items, next }) {
-    const more = button("Show more", async () => more.replaceWith(...rows(await read(next))), "small");
-    return [...items.map(row), ...(next ? [more] : [])];
-  }
-
-  const nothing = () => h("p.hint", phrase ? "No session says that." : "Sessions from every client appear here.");
-  const list = polledList(read, (page) => (page.items.length ? rows(page) : nothing()), {
-    signal,
-    element: h("nav.session-list", { "aria-label": "Sessions" }),
-    isSuspended: () => phrase, // a search may read every message
-  });
-
-  const search = h("input", {
-    type: "search",
-    placeholder: "Search",
-    "aria-label": "Search sessions",
-    maxlength: 200,
-    value: phrase,
-  });
-  search.addEventListener(
-    "input",
-    debounced(() => ((phrase = search.value.trim()), list.reload()), 200),
-  );
-  const start = h("a.icon-button", { href: "#/chat", "aria-label": "New chat", title: "New chat" }, icon("plus"));
-  return Object.assign(h("aside.sessions", h(".bar", search, start), list), { refresh: debounced(list.reload, 300) });
+  return html`<aside class="sessions">
+    <div class="bar">
+      <${SearchBox} label="Search sessions" phrase=${phrase} />
+      <a class="icon-button" href="#/chat" aria-label="New chat" title="New chat" onClick=${onOpen}><${Icon} name="plus" /></a>
+    </div>
+    <nav class="session-list" aria-label="Sessions"><${Loaded} from=${sessions}>${show}<//></nav>
+  </aside>`;
 }

@@ -1,99 +1,78 @@
-// A session's turns in order. Stored messages and live events may overlap, and each item is still shown once.
+// A conversation's turns. It stays scrolled to the bottom, unless the reader has scrolled up or came for a search hit.
 
-import { fill, h } from "../lib/dom.js";
-import { Members } from "./members.js";
-import { outcome } from "./outcome.js";
+import { InterruptCards } from "../interrupts/cards.js";
+import { html, useApp, useEffect, useLayoutEffect, useRef } from "../lib/preact.js";
+import { Empty, Loading, Problem, toast } from "../lib/states.js";
+import { Button } from "../lib/widgets.js";
+import { highlight } from "./hits.js";
 import { Turn } from "./turn.js";
 
-const STATUS_AFTER = {
-  run_started: "running",
-  run_resumed: "running",
-  run_waiting: "waiting",
-  run_completed: "completed",
-  run_failed: "failed",
-  run_cancelled: "cancelled",
-};
+const BOTTOM_THRESHOLD = 80;
 
-export const hasEnded = (run) => ["completed", "failed", "cancelled"].includes(run.status);
+/** A `search` has a `phrase` and the id of its `hit`. A change of `sentCount` scrolls to the bottom. */
+export function Thread({ conversation, session, search: { phrase, hit }, sentCount, onRetry }) {
+  const { me } = useApp();
+  const { history, turns, error } = conversation;
+  const scroller = useRef(null);
+  const position = useRef({ followsBottom: true, lastTop: 0 }).current;
 
-export class Thread {
-  element = h(".thread", { role: "log", "aria-label": "Conversation", "aria-live": "off" });
-  #turns = new Map();
-  #runs = new Map();
-  #answered = new WeakSet();
-  #members = new Members();
-  #current = null;
+  useLayoutEffect(() => {
+    const element = scroller.current;
+    const resizes = new ResizeObserver(() => position.followsBottom && (element.scrollTop = element.scrollHeight));
+    [element, element.firstChild].forEach((watched) => resizes.observe(watched));
+    return () => resizes.disconnect();
+  }, []);
+  useEffect(() => void (position.followsBottom = true), [sentCount]);
 
-  constructor(sessionId, ratings) {
-    this.sessionId = sessionId;
-    this.ratings = ratings;
+  // Earlier messages are added above, and must not move what is being read.
+  const oldest = turns[0]?.key;
+  useLayoutEffect(() => {
+    if (position.fromEnd) scroller.current.scrollTop = scroller.current.scrollHeight - position.fromEnd;
+    position.fromEnd = null;
+  }, [oldest]);
+
+  function onScroll({ currentTarget: { scrollHeight, scrollTop, clientHeight } }) {
+    const isAtEnd = scrollHeight - scrollTop - clientHeight < BOTTOM_THRESHOLD;
+    position.followsBottom = isAtEnd || (position.followsBottom && scrollTop >= position.lastTop);
+    position.lastTop = scrollTop;
   }
 
-  /** The run that the Stop button cancels. */
-  get active() {
-    const unfinished = [...this.#runs.values()].filter((run) => !hasEnded(run));
-    return unfinished.find((run) => run.status !== "queued") ?? unfinished[0];
+  function showEarlier() {
+    Object.assign(position, { followsBottom: false, fromEnd: scroller.current.scrollHeight - scroller.current.scrollTop });
+    return conversation.readEarlier();
   }
 
-  /** Show a page of the history. With `isEarlier` it goes before what is already shown. */
-  show({ messages, runs }, children, isEarlier) {
-    const before = isEarlier ? this.element.firstChild : null;
-    let turn;
-    for (const message of messages) {
-      // A fork's messages belong to no run.
-      const key = message.run_id ?? (message.role === "user" || !turn ? message.id : null);
-      turn = key ? this.#turn(key, before) : turn;
-      turn.show(message, !this.#answered.has(turn));
-      if (message.role !== "user") this.#answered.add(turn);
-    }
-    for (const run of runs.toReversed()) this.update(run, !hasEnded(run) || (!before && run === runs[0] && run.error));
-    for (const child of children) {
-      const parent = this.#turns.get(child.metadata.run_id);
-      if (parent) this.#members.add(child, parent);
-    }
-  }
+  const hasHit = history.messages.some(({ id }) => id === hit);
+  useEffect(() => {
+    if (hit && !hasHit && history.hasEarlier) conversation.readEarlier().catch((error) => toast(error.message, "bad"));
+  }, [hit, oldest]);
+  useEffect(() => {
+    if (!hasHit) return;
+    position.followsBottom = false;
+    scroller.current.querySelector(`[data-message="${CSS.escape(hit)}"]`)?.scrollIntoView({ block: "start" });
+  }, [hit, hasHit]);
+  useEffect(() => (phrase ? highlight(scroller.current, phrase) : undefined), [phrase, turns.length]);
 
-  /** Merge changes into a run's known state. With `isShown` the run gets a turn even if it has no message yet. */
-  update(changes, isShown) {
-    const known = this.#runs.get(changes.run_id);
-    const run = { ...known, ...changes, ...(known && hasEnded(known) && { status: known.status, error: known.error }) };
-    this.#runs.set(run.run_id, run);
-    if (isShown) this.#turn(run.run_id).showPendingPrompt(run.prompt);
-    this.#renderFooter(run.run_id);
-  }
-
-  handle(event) {
-    const status = STATUS_AFTER[event.type];
-    if (status) {
-      this.#current = this.#turn(event.run_id);
-      this.update({ run_id: event.run_id, status, error: event.error, ...(event.node && { agent: event.node }) });
-      if (hasEnded({ status })) this.#members.close();
-      return true;
-    }
-    const turn = event.session_id === this.sessionId ? this.#current : this.#members.turnOf(event.session_id);
-    if (event.child_session_id && turn) this.#members.handle(event, turn);
-    else turn?.handle(event);
-    return false;
-  }
-
-  dropUnfinished() {
-    for (const turn of [...this.#turns.values(), ...this.#members.turns()]) turn.dropUnfinished();
-  }
-
-  #turn(key, before = null) {
-    if (!this.#turns.has(key)) {
-      this.element.insertBefore(this.#turns.set(key, new Turn()).get(key).element, before);
-      this.#renderFooter(key);
-    }
-    return this.#turns.get(key);
-  }
-
-  #renderFooter(key) {
-    const [turn, run] = [this.#turns.get(key), this.#runs.get(key)];
-    const state = run && `${run.status} ${run.origin} ${run.ended_at}`;
-    if (!turn || !run || turn.footer.dataset.state === state) return;
-    turn.footer.dataset.state = state;
-    turn.setCallStatuses(hasEnded(run) ? "unfinished" : run.status);
-    fill(turn.footer, outcome(run, this.ratings));
-  }
+  const approvals = [...conversation.interrupts.values()].filter(({ kind }) => kind === "approval");
+  const scope = {
+    conversation,
+    members: Map.groupBy(conversation.members.values(), ({ runId }) => runId),
+    approvals: Map.groupBy(approvals, ({ call_id }) => call_id),
+  };
+  const authorOf = ({ run }) => (run?.author ?? session.user) !== me.user && (run?.author ?? session.user);
+  const show = (turn) =>
+    html`<${Turn} key=${turn.key} turn=${turn} scope=${scope} author=${authorOf(turn)}
+      onRetry=${turn === turns.at(-1) && onRetry} />`;
+  return html`<div ref=${scroller} class="scroller" tabindex="0" onScroll=${onScroll}>
+    <div class="column">
+      <div class="earlier">
+        ${!history.hasLoaded && !error && html`<${Loading} />`}
+        ${history.hasEarlier && html`<${Button} kind="small" onClick=${showEarlier}>Show earlier messages<//>`}
+        ${history.hasLoaded && !turns.length && html`<${Empty} title="Nothing has been said yet" />`}
+      </div>
+      <div class="thread" role="log" aria-label="Conversation" aria-live="off">${turns.map(show)}</div>
+      <${InterruptCards} interrupts=${conversation.openInterrupts} />
+      ${error && error.status !== 404 && html`<${Problem} message=${error.message} />`}
+    </div>
+  </div>`;
 }

@@ -1,94 +1,121 @@
-// One run in a session: its prompt, its members' work and its replies.
+// One run in a session: its prompt, its members' work, its replies and how it ended.
 
-import { fill, h } from "../lib/dom.js";
-import { promptBubble, Reply, ToolCall } from "./parts.js";
+import { url } from "../lib/api.js";
+import { client, dollars, duration, secondsBetween, tokens } from "../lib/format.js";
+import { html, useEffect, useRef } from "../lib/preact.js";
+import { Problem } from "../lib/states.js";
+import { Badge, Button, CopyButton, Disclosure } from "../lib/widgets.js";
+import { hasEnded } from "./history.js";
+import { Bubble, Reply, textOf, ToolCall } from "./parts.js";
+import { Correction, Ratings } from "./ratings.js";
 
-export class Turn {
-  #messages = new Map();
-  #calls = new Map();
-  #hasPrompt = false;
-  #prompt = h(".prompt");
-  #plan = h("ul.plan");
-  #replies = h(".replies");
-  members = h(".members");
-  footer = h("footer");
-  element = h("section.turn", this.#prompt, this.members, this.#replies, this.#plan, this.footer);
+/**
+ * `scope` holds the `conversation`, with its `members` by run and its `approvals` by call. `onRetry` sends a prompt
+ * again, and is given only for the last turn.
+ */
+export function Turn({ turn: { key, run, messages }, scope, author, onRetry }) {
+  const { conversation } = scope;
+  const firstReply = messages.findIndex(({ role }) => role !== "user");
+  const stored = firstReply < 0 ? messages : messages.slice(0, firstReply);
+  const prompts = stored.length || !run?.prompt ? stored : [{ id: key, parts: [{ type: "text", text: run.prompt }] }];
+  const answer = messages.findLast(({ role }) => role === "assistant");
+  const retry = onRetry && prompts.length > 0 && (() => onRetry(run, prompts.flatMap(({ parts }) => parts)));
+  const isReplaced = messages.some(({ replaced }) => replaced);
+  return html`<section class=${isReplaced ? "turn replaced" : "turn"}>
+    ${isReplaced && html`<p class="hint">An edit replaced this turn. The model no longer sees it.</p>`}
+    ${prompts.map((message) => html`<${Bubble} message=${message} author=${author} />`)}
+    <${Work} sessionId=${conversation.sessionId} runId=${key} messages=${messages.slice(stored.length)}
+      plan=${conversation.plans.get(key)} status=${run?.status} scope=${scope} />
+    ${run && html`<${Outcome} run=${run} answer=${textOf(answer?.parts ?? [])} conversation=${conversation} onRetry=${retry} />`}
+  </section>`;
+}
 
-  /** Show the run's prompt until its stored message arrives. */
-  showPendingPrompt(text) {
-    if (text && !this.#hasPrompt) fill(this.#prompt, promptBubble([{ type: "text", text }]));
+/** What one session did in a run: the session that is open, or a member's. */
+function Work({ sessionId, runId, messages, plan, status, scope }) {
+  const parts = messages.flatMap((message) => message.parts);
+  const results = new Map(parts.filter(({ type }) => type === "tool_result").map((it) => [it.call_id, it]));
+  const callIds = new Set(parts.filter(({ type }) => type === "tool_call").map(({ id }) => id));
+  const members = (scope.members.get(runId) ?? []).filter(({ parentId }) => parentId === sessionId);
+  const team = members.filter(({ callId }) => !callIds.has(callId));
+  const callStatus = !status || hasEnded({ status }) ? "unknown" : status;
+
+  const showCall = (call) =>
+    html`<${ToolCall} call=${call} result=${results.get(call.id)} status=${callStatus}
+        approvals=${scope.approvals.get(call.id) ?? []} />
+      <${Members} members=${members.filter(({ callId }) => callId === call.id)} scope=${scope} />`;
+
+  function show(message) {
+    if (message.role === "user") return html`<${Bubble} key=${message.id} message=${message} />`;
+    if (message.role !== "assistant") return null;
+    const reply = html`<${Reply} message=${message} />`;
+    // A parallel team's answer is its members' answers under their names, which the columns already show.
+    const repeatsTeam = team.length > 1 && team.some(({ agent }) => textOf(message.parts).startsWith(`## ${agent}\n\n`));
+    return html`<div key=${message.id} class="replies">
+      ${repeatsTeam ? html`<${Disclosure} class="combined" summary="As one answer">${reply}<//>` : reply}
+      ${message.parts.filter(({ type }) => type === "tool_call").map(showCall)}
+    </div>`;
   }
 
-  /** Show a stored message, which may also be streamed before or after. `isPrompt` if no reply precedes it. */
-  show({ id, role, parts, status }, isPrompt) {
-    if (role === "user" && !this.#messages.has(id)) {
-      this.#messages.set(id, null);
-      if (isPrompt && !this.#hasPrompt) fill(this.#prompt);
-      this.#hasPrompt ||= isPrompt;
-      const content = parts.filter((part) => part.type === "text" || part.type === "file");
-      (isPrompt ? this.#prompt : this.#replies).append(promptBubble(content));
-    }
-    if (role === "assistant") this.#reply(id).finish(status, parts);
-    for (const part of parts) {
-      if (part.type === "tool_call") this.#call(part.id, part.name, part.arguments);
-      if (part.type === "tool_result") this.#call(part.call_id, part.name, {}).finish(part);
-    }
-  }
+  return html`<${Members} members=${team} scope=${scope} />
+    ${messages.map(show)}
+    ${plan && html`<ul class="plan">${plan.map((it) => html`<li data-status=${it.status}>${it.text}</li>`)}</ul>`}`;
+}
 
-  handle(event) {
-    switch (event.type) {
-      case "text_delta":
-      case "reasoning_delta": {
-        const reply = this.#reply(event.message_id);
-        return reply.isFinal || reply.add(event.type.replace("_delta", ""), event.text);
-      }
-      case "message_finished": {
-        const reply = this.#reply(event.message_id);
-        return reply.isFinal || reply.finish(event.status);
-      }
-      case "message_retracted":
-        return this.#drop(event.message_id);
-      case "tool_call_started":
-        return this.#call(event.call_id, event.name, event.arguments).setStatus("running");
-      case "tool_call_finished":
-        return this.#call(event.result.call_id, event.result.name, {}).finish(event.result);
-      case "plan_updated":
-        return fill(
-          this.#plan,
-          event.entries.map(({ text, status }) => h("li", { "data-status": status }, text)),
-        );
-    }
-  }
+const Members = ({ members, scope }) =>
+  members.length > 0 &&
+  html`<div class="members">${members.map((it) => html`<${Member} key=${it.id} member=${it} scope=${scope} />`)}</div>`;
 
-  /** Show a status on the tool calls that have no result. */
-  setCallStatuses(status) {
-    for (const call of this.#calls.values()) call.setStatus(status);
-  }
+function Member({ member, scope }) {
+  const { conversation } = scope;
+  const element = useRef(null);
+  const run = conversation.runs.get(member.runId);
+  const isOver = !run || hasEnded(run);
+  // Once its run has ended it is read again, since a new connection streams only unfinished runs.
+  useEffect(() => {
+    const observer = new IntersectionObserver((entries) => {
+      if (!entries.some((entry) => entry.isIntersecting)) return;
+      observer.disconnect();
+      conversation.readMember(member);
+    });
+    observer.observe(element.current);
+    return () => observer.disconnect();
+  }, [isOver]);
 
-  /** Remove unfinished replies, since a new connection streams them again from their start. */
-  dropUnfinished() {
-    for (const [id, reply] of this.#messages) if (reply && !reply.isFinal) this.#drop(id);
-  }
+  const status = isOver && ["running", "waiting"].includes(member.status) ? "cancelled" : member.status;
+  const messages = member.streamed.after(member.stored).filter(({ role }) => role !== "user");
+  return html`<section ref=${element} class="member" aria-label=${member.agent}>
+    <header><strong>${member.agent}</strong>${status && status !== "completed" && html`<${Status} of=${status} />`}</header>
+    <div class="turn">
+      <${Work} sessionId=${member.id} runId=${member.runId} messages=${messages} status=${status ?? run?.status}
+        plan=${conversation.plans.get(member.id)} scope=${scope} />
+      ${member.error && html`<${Problem} message=${member.error.message} />`}
+    </div>
+  </section>`;
+}
 
-  /** Place a member under the tool call that delegated to it, or else with the other members. */
-  addMember(member, callId) {
-    const call = this.#calls.get(callId);
-    if (call) call.element.after(h(".members", member));
-    else this.members.append(member);
-  }
+const Status = ({ of }) => html`<${Badge} status=${of} label=${of === "cancelled" ? "Stopped" : undefined} />`;
 
-  #reply(id) {
-    if (!this.#messages.has(id)) this.#replies.append(this.#messages.set(id, new Reply()).get(id).element);
-    return this.#messages.get(id);
-  }
-
-  #call(id, name, args) {
-    if (!this.#calls.has(id)) this.#replies.append(this.#calls.set(id, new ToolCall(name, args)).get(id).element);
-    return this.#calls.get(id);
-  }
-
-  #drop(id) {
-    this.#messages.get(id)?.element.remove();
-    this.#messages.delete(id);
-  }
+function Outcome({ run, answer, conversation, onRetry }) {
+  const { status, usage, origin, ended_at: ended } = run;
+  const figures = [
+    run.agent,
+    origin && origin !== "studio" && `through ${client(origin)}`,
+    ended && run.started_at && duration(secondsBetween(run.started_at, ended)),
+    ended && usage.requests > 0 && tokens(usage),
+    ended && usage.cost && dollars(usage.cost),
+  ];
+  const retry = onRetry && html`<${Button} kind="small" onClick=${onRetry}>Retry<//>`;
+  return html`<footer>
+    ${status === "failed" && html`<${Problem} message=${run.error.message}>${retry}<//>`}
+    <${Correction} feedback=${conversation.feedback.get(run.run_id)} />
+    <div class="meta">
+      ${status === "completed"
+        ? html`<span class="ratings">
+            ${answer && html`<${CopyButton} text=${answer} label="Copy the answer" />`}
+            <${Ratings} run=${run} conversation=${conversation} />
+          </span>`
+        : html`<${Status} of=${status} />`}
+      <a href=${url`#/runs/${run.run_id}`} title="See the run">${figures.filter(Boolean).join(" · ")}</a>
+    </div>
+  </footer>`;
 }

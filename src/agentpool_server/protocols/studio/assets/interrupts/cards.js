@@ -1,125 +1,146 @@
 // Cards for answering approvals, breakpoints and questions.
 
-import { post, url } from "../lib/api.js";
-import { diff } from "../lib/diff.js";
-import { fill, h } from "../lib/dom.js";
-import { editor } from "../lib/editor.js";
-import { asText, escapeInvisible } from "../lib/format.js";
-import { form, toast } from "../lib/states.js";
-import { button, code, relativeTime } from "../lib/widgets.js";
+import { url } from "../lib/api.js";
+import { Code } from "../lib/code.js";
+import { Diff } from "../lib/diff.js";
+import { escapeInvisible } from "../lib/format.js";
+import { Check, CodeField, editableText, editedValue, Form, ignoreEnter, Input, Submit } from "../lib/forms.js";
+import { html, useApp, useLayoutEffect, useRef, useState } from "../lib/preact.js";
+import { Badge, Button, Labelled, Time } from "../lib/widgets.js";
+import { decisionText, editedArguments, sendAnswer, whyNotAllowed } from "./answers.js";
 
-const KINDS = { approval, breakpoint, question };
+const KINDS = {
+  approval: {
+    title: ({ node, tool, message }) =>
+      tool ? html`${node} wants to run <code>${tool}</code>` : escapeInvisible(message),
+    Details: ApprovalDetails,
+    Controls: ApprovalControls,
+  },
+  breakpoint: {
+    title: ({ node, arguments: { step } }) => html`${node} is paused before <code>${step}</code>`,
+    Details: () => null,
+    Controls: BreakpointControls,
+  },
+  question: {
+    title: ({ node }) => `${node} asks`,
+    Details: ({ interrupt }) => html`<p class="plain" dir="auto">${interrupt.arguments.question}</p>`,
+    Controls: QuestionControls,
+  },
+};
 
-/** An element with `show(interrupts)`. An open card keeps what was typed into it. `about` adds a line to each. */
-export function interruptCards(me, about = () => null) {
-  const element = h(".stack.asks");
-  const cards = new Map();
+/** For a kind that has no card of its own. */
+const OTHER = {
+  title: ({ node }) => `${node} is waiting`,
+  Details: ({ interrupt }) => html`<p class="plain">${interrupt.message}</p>`,
+  Controls: () => null,
+};
+
+/** `About` is a component for a line under each card's title. */
+export function InterruptCards({ interrupts, About }) {
   // When a card is answered the next moves up, so the second click of a double click would answer that too.
   const ignoreDoubleClick = (event) =>
     event.detail > 1 && event.target.closest("button") && (event.preventDefault(), event.stopPropagation());
-  element.addEventListener("click", ignoreDoubleClick, { capture: true });
-  element.show = (interrupts) => {
-    const open = new Set(interrupts.map(({ id }) => id));
-    for (const [id, card] of cards) if (!open.has(id)) (card.remove(), cards.delete(id));
-    for (const interrupt of interrupts.filter(({ id }) => !cards.has(id)))
-      cards.set(interrupt.id, element.appendChild(card(interrupt, me, about(interrupt))));
-  };
-  return element;
+  return html`<div class="stack asks" onClickCapture=${ignoreDoubleClick}>
+    ${interrupts.map((it) => html`<${InterruptCard} key=${it.id} interrupt=${it} About=${About} />`)}
+  </div>`;
 }
 
-function card(interrupt, me, about) {
-  const answer = async (body) => {
-    await post(url`/interrupts/${interrupt.id}/answer`, { ...body, wait: false });
-    toast(interrupt.kind === "approval" ? (body.approved ? "Approved" : "Rejected") : "Answered");
-    element.closest("main")?.focus({ preventScroll: true });
-    element.remove();
-  };
-  const { title, details, controls } = KINDS[interrupt.kind](interrupt, answer);
+function InterruptCard({ interrupt, About }) {
+  const { me } = useApp();
+  const card = useRef(null);
+  const { title, Details, Controls } = KINDS[interrupt.kind] ?? OTHER;
+  const isOpen = interrupt.status === "open";
   const refusal = whyNotAllowed(interrupt, me);
-  const element = h(
-    "article.card.ask",
-    { "aria-label": `Open ${interrupt.kind}` },
-    h("header", h("h2", title), h("span.muted", relativeTime(interrupt.created_at))),
-    about,
-    details,
-    refusal ? h("p.muted", refusal) : controls,
-  );
-  return element;
+
+  async function answer(body) {
+    const page = card.current.closest("main");
+    await sendAnswer(interrupt, body);
+    page.focus({ preventScroll: true });
+  }
+
+  return html`<article ref=${card} class="card ask" aria-label="${isOpen ? "Open" : "Closed"} ${interrupt.kind}">
+    <header><h2>${title(interrupt)}</h2><span class="muted"><${Time} at=${interrupt.created_at} /></span></header>
+    ${About && html`<${About} interrupt=${interrupt} />`}
+    <${Details} interrupt=${interrupt} />
+    ${!isOpen
+      ? html`<${Decision} interrupt=${interrupt} />`
+      : refusal
+        ? html`<p class="muted">${refusal}</p>`
+        : html`<${Controls} interrupt=${interrupt} answer=${answer} />`}
+  </article>`;
 }
 
-function whyNotAllowed({ kind, approver_role: role }, me) {
-  if (kind !== "question" && !me.can_approve) return "Your credential may not answer this.";
-  return role && !me.roles.includes(role) && `Only someone with the role ${role} may answer this.`;
+function Decision({ interrupt }) {
+  const edited = editedArguments(interrupt);
+  return html`${edited && html`<${Labelled} label="Edited to"><${Arguments} value=${edited} /><//>`}
+    <p class="meta"><${Badge} status=${interrupt.status} /><span>${decisionText(interrupt)}</span></p>`;
 }
 
-function approval({ node, tool, message, arguments: args, preview }, answer) {
-  const readOnlyView = () => (preview.length ? preview.map(diff) : code(escapeInvisible(asText(args))));
-  const details = h(".stack", readOnlyView());
-  const note = h("input", { placeholder: "Note or reason (optional)", "aria-label": "Note or reason" });
-  const forSession = h("input", { type: "checkbox" });
-  let argumentEditor = null;
+const Arguments = ({ value }) => html`<${Code} value=${editableText(value)} language="json" />`;
 
-  const edit = button("Edit", () => {
-    argumentEditor = argumentEditor ? null : editor(args, "Arguments");
-    fill(details, argumentEditor ?? readOnlyView());
-    fill(edit, argumentEditor ? "Undo edits" : "Edit");
-    argumentEditor?.focus();
-  });
-  const approve = () =>
-    answer({
-      approved: true,
-      arguments: argumentEditor?.isChanged() ? argumentEditor.read() : null,
-      note: note.value || null,
-      for_session: forSession.checked,
-    });
+function ApprovalDetails({ interrupt: { preview, arguments: value } }) {
+  return preview.length ? preview.map((change) => html`<${Diff} change=${change} />`) : html`<${Arguments} value=${value} />`;
+}
+
+function ApprovalControls({ interrupt, answer }) {
+  const original = editableText(interrupt.arguments);
+  const [edited, setEdited] = useState(null);
+  const [note, setNote] = useState("");
+  const [isForSession, setForSession] = useState(false);
+  const editor = useRef(null);
+  const isEditing = edited !== null;
+  useLayoutEffect(() => void editor.current?.focus(), [isEditing]);
+
+  function approve() {
+    const body = { approved: true, note: note || null, for_session: isForSession };
+    if (!isEditing || edited === original) return answer(body);
+    const value = editedValue(edited, interrupt.arguments, "Arguments");
+    if (value?.constructor !== Object) throw new Error("Arguments: these must be a JSON object.");
+    return answer({ ...body, arguments: value });
+  }
+
+  const actions = html`<${Submit}>Approve<//>
+    <${Button} kind="danger" onClick=${() => answer({ approved: false, note: note || null })}>Reject<//>
+    <${Button} onClick=${() => setEdited(isEditing ? null : original)}>${isEditing ? "Undo edits" : "Edit"}<//>
+    ${interrupt.grant && html`<${Check} value=${isForSession} onChange=${setForSession}>Allow for this session<//>`}`;
   // Enter in the note must not approve: it may well be the reason for a rejection.
-  note.addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
-  const actions = h(
-    ".actions",
-    h("button.button.primary", { type: "submit" }, "Approve"),
-    button("Reject", () => answer({ approved: false, note: note.value || null }), "danger"),
-    edit,
-    h("label.check", forSession, "Allow for this session"),
-  );
-  return {
-    title: tool ? [node, " wants to run ", h("code", tool)] : escapeInvisible(message),
-    details,
-    controls: form("form.stack", approve, note, actions),
-  };
+  return html`<${Form} onSubmit=${approve} actions=${actions}>
+    ${isEditing && html`<${CodeField} label="Arguments" ref=${editor} value=${edited} onChange=${setEdited} />`}
+    <${Input} placeholder="Note or reason (optional)" aria-label="Note or reason" onKeyDown=${ignoreEnter}
+      value=${note} onChange=${setNote} />
+  <//>`;
 }
 
-function breakpoint({ node, run_id, arguments: { step } }, answer) {
-  const controls = h(
-    ".actions",
-    button("Continue", () => answer({ approved: true }), "primary"),
-    h("a.button", { href: url`#/runs/${run_id}/debug` }, "Open the debugger"),
-  );
-  return { title: [node, " is paused before ", h("code", step)], controls };
+function BreakpointControls({ interrupt, answer }) {
+  return html`<div class="actions">
+    <${Button} kind="primary" onClick=${() => answer({ approved: true })}>Continue<//>
+    <a class="button" href=${url`#/runs/${interrupt.run_id}/debug`}>Open the debugger</a>
+  </div>`;
 }
 
-function question({ id, node, arguments: { question, options, multiple } }, answer) {
-  const boxes = options.map(({ label }) =>
-    h("input", { type: multiple ? "checkbox" : "radio", name: id, value: label }),
-  );
-  const choices = options.map(({ label, description }, index) =>
-    h("label.check", boxes[index], h("span", label, description && h("span.hint", description))),
-  );
-  const freeText = h("input", { placeholder: options.length ? "Or your own words" : "", "aria-label": "Your answer" });
-  const reply = () => {
-    const values = [...boxes.filter((box) => box.checked).map((box) => box.value), freeText.value.trim()].filter(
-      Boolean,
-    );
-    if (!values.length) throw new Error("Give an answer, or dismiss the question.");
-    return answer({ value: multiple ? values : values.at(-1) });
-  };
-  const actions = h(
-    ".actions",
-    h("button.button.primary", { type: "submit" }, "Answer"),
-    button("Dismiss", () => answer({ approved: false })),
-  );
-  return {
-    title: `${node} asks`,
-    details: h("p.plain", question),
-    controls: form("form.stack", reply, choices, freeText, actions),
-  };
+function QuestionControls({ interrupt: { id, arguments: { options, multiple } }, answer }) {
+  const [chosen, setChosen] = useState([]);
+  const [words, setWords] = useState("");
+
+  function reply() {
+    const values = [...options.map(({ label }) => label).filter((label) => chosen.includes(label)), words.trim()];
+    const given = values.filter(Boolean);
+    if (!given.length) throw new Error("Give an answer, or dismiss the question.");
+    return answer({ value: multiple ? given : given.at(-1) });
+  }
+
+  function option({ label, description }) {
+    const others = multiple ? chosen.filter((other) => other !== label) : [];
+    return html`<${Check} type=${multiple ? "checkbox" : "radio"} name=${id} value=${chosen.includes(label)}
+      onChange=${(isOn) => setChosen(isOn ? [...others, label] : others)}>
+      ${label}${description && html`<span class="hint">${description}</span>`}
+    <//>`;
+  }
+
+  const actions = html`<${Submit}>Answer<//><${Button} onClick=${() => answer({ approved: false })}>Dismiss<//>`;
+  return html`<${Form} onSubmit=${reply} actions=${actions}>
+    ${options.map(option)}
+    <${Input} placeholder=${options.length ? "Or your own words" : ""} aria-label="Your answer" value=${words}
+      onChange=${setWords} />
+  <//>`;
 }

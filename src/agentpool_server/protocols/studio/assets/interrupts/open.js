@@ -11,8 +11,7 @@ export class OpenInterrupts extends EventTarget {
   hasMore = false;
   isConnected = true;
 
-  constructor(signal) {
-    super();
+  connect(signal) {
     follow("/interrupts/events", {
       signal,
       onEvent: (event) => void (event.type === "interrupts_open" && this.#setPage(event)),
@@ -26,12 +25,6 @@ export class OpenInterrupts extends EventTarget {
       );
     const timer = setInterval(() => document.hidden && poll(), HIDDEN_POLL_INTERVAL);
     signal.addEventListener("abort", () => clearInterval(timer));
-  }
-
-  /** Call `listener` now and at each change. */
-  watch(signal, listener) {
-    this.addEventListener("change", listener, { signal });
-    listener();
   }
 
   #setPage({ items, next }) {

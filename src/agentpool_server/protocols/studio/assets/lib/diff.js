@@ -1,22 +1,27 @@
 // Shows a change to a file as a line diff.
 
-import { h } from "./dom.js";
 import { escapeInvisible } from "./format.js";
+import { h, html, useMemo } from "./preact.js";
 
+const TAGS = { "+": "ins", "-": "del", " ": "span" };
 const CONTEXT = 3;
 const MAX_COMPARISONS = 4_000_000;
 
-export function diff({ path, old, new: changed }) {
-  const lines = diffLines(linesOf(old), linesOf(changed));
+export function Diff({ change: { path, old, new: changed } }) {
+  const rows = useMemo(() => rowsOf(diffLines(linesOf(old), linesOf(changed))), [old, changed]);
+  return html`<figure class="diff">
+    <figcaption>${escapeInvisible(path)}${old === null && " (new file)"}</figcaption>
+    <pre tabindex="0">${rows}</pre>
+  </figure>`;
+}
+
+function rowsOf(lines) {
   const isNearChange = (index) =>
     lines.slice(Math.max(index - CONTEXT, 0), index + CONTEXT + 1).some(([sign]) => sign !== " ");
-  const rows = lines.map(([sign, text], index) => {
-    if (isNearChange(index))
-      return h({ "+": "ins", "-": "del", " ": "span" }[sign], `${sign} ${escapeInvisible(text)}`);
-    return (index === 0 || isNearChange(index - 1)) && h("span.muted", "⋯");
+  return lines.map(([sign, text], index) => {
+    if (isNearChange(index)) return h(TAGS[sign], null, `${sign} ${escapeInvisible(text)}`);
+    return (index === 0 || isNearChange(index - 1)) && html`<span class="muted">⋯</span>`;
   });
-  const caption = h("figcaption", escapeInvisible(path), old === null && " (new file)");
-  return h("figure.diff", caption, h("pre", { tabindex: 0 }, rows));
 }
 
 const linesOf = (text) => (text ? text.replace(/\n$/, "").split("\n") : []);

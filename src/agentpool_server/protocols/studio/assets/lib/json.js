@@ -6,3 +6,5 @@ const exact = (_, value, context) =>
     : value;
 
 export const parse = (text) => JSON.parse(text, /[\s:,[-]\d{16}/.test(text) ? exact : undefined);
+
+export const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);

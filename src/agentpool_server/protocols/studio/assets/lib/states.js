@@ -1,59 +1,55 @@
-// The loading, empty and error states of views, and the wrappers that show them.
+// The loading, empty and error states of views, and the feedback of actions.
 
-import { fill, h } from "./dom.js";
+import { currentAddress } from "./address.js";
+import { html, useRef, useState } from "./preact.js";
 
-export const loading = () => h(".loading", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
-export const emptyState = (title, about, ...actions) => h(".empty", h("h2", title), about && h("p", about), actions);
-export const errorNotice = (message, ...actions) => h(".problem", { role: "alert" }, h("span", message), actions);
+export const Loading = () => html`<div class="loading" role="status" aria-label="Loading"><i /><i /><i /></div>`;
 
-/**
- * An element that shows the result of the async `render`. `reload()` keeps the old content until the new is ready.
- */
-export function asyncView(render, element = h(".stack")) {
-  let latest;
-  element.reload = async () => {
-    const attempt = (latest = {});
+export const Empty = ({ title, about, children }) =>
+  html`<div class="empty"><h2>${title}</h2>${about && html`<p>${about}</p>`}${children}</div>`;
+
+export const Problem = ({ message, children }) =>
+  html`<div class="problem" role="alert"><span>${message}</span>${children}</div>`;
+
+export const Notice = ({ children }) => html`<div class="notice" role="status">${children}</div>`;
+
+/** Shows the state of a `useData`. Its child is a function of the data. */
+export function Loaded({ from: { data, error, reload }, children: show }) {
+  if (error) return html`<${LoadError} error=${error} retry=${reload} />`;
+  return data === undefined ? html`<${Loading} />` : show(data);
+}
+
+/** Trying again does not bring back what is gone or forbidden, so those lead to the list that it was in. */
+function LoadError({ error, retry }) {
+  const [, section, rest] = currentAddress().path.split("/");
+  const way =
+    rest && [403, 404, 409].includes(error.status)
+      ? html`<a class="button small" href="#/${section}">Back to ${section}</a>`
+      : html`<button type="button" class="button small" onClick=${retry}>Try again</button>`;
+  return html`<${Problem} message=${error.message}>${way}<//>`;
+}
+
+/** `[run, isBusy]`. `run` calls the async `work` unless it is already running, and reports a failure. */
+export function useAction(work, report = (message) => toast(message, "bad")) {
+  const [isBusy, setBusy] = useState(false);
+  const isRunning = useRef(false);
+  async function run() {
+    if (isRunning.current) return;
+    setBusy((isRunning.current = true));
     try {
-      const content = await render();
-      if (latest === attempt) fill(element, content);
+      await work();
     } catch (error) {
-      if (latest !== attempt) return;
-      if (error.status === undefined) console.error(error);
-      fill(element, errorNotice(error.message, h("button.button.small", { onclick: element.reload }, "Try again")));
-      addEventListener("reconnected", () => element.isConnected && element.reload(), { once: true });
+      report(error.message);
+    } finally {
+      setBusy((isRunning.current = false));
     }
-  };
-  fill(element, loading()).reload();
-  return element;
-}
-
-/** Run a control's action unless it is already running, and report a failure. The control keeps the focus. */
-export async function runAction(control, work, report = (message) => toast(message, "bad")) {
-  if (control.ariaBusy === "true") return;
-  control.ariaBusy = "true";
-  try {
-    await work();
-  } catch (error) {
-    report(error.message);
-  } finally {
-    control.ariaBusy = null;
   }
-}
-
-/** A form that shows, above its last child, why `submit` failed. */
-export function form(spec, submit, ...content) {
-  const errors = h(".form-problem");
-  const onsubmit = (event) => {
-    event.preventDefault();
-    fill(errors);
-    runAction(element, submit, (message) => fill(errors, errorNotice(message)));
-  };
-  const element = h(spec, { onsubmit }, content.slice(0, -1), errors, content.at(-1));
-  return element;
+  return [run, isBusy];
 }
 
 export function toast(message, tone = "plain") {
-  const element = h(".toast", { "data-tone": tone }, message);
+  const element = Object.assign(document.createElement("div"), { className: "toast", textContent: message });
+  element.dataset.tone = tone;
   document.getElementById("toasts").append(element);
   setTimeout(() => element.remove(), tone === "bad" ? 8000 : 2500);
 }

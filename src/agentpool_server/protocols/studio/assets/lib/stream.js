@@ -1,6 +1,6 @@
 // Follows server-sent events, and reconnects whenever the stream breaks.
 
-import { ApiError, request } from "./api.js";
+import { request } from "./api.js";
 import { parse } from "./json.js";
 
 const IDLE_TIMEOUT = 40_000; // the server sends a keep-alive every 15 seconds
@@ -23,8 +23,7 @@ export async function follow(path, { signal, onOpen, onEvent, onDisconnect }) {
       delay = 250;
       for await (const event of readEvents(response, attempt)) if (signal.aborted || (await onEvent(event))) return;
     } catch (error) {
-      if (!(error instanceof ApiError) || (error.status >= 400 && error.status < 500 && error.status !== 429))
-        throw error;
+      if (!error.isPassing) throw error;
     } finally {
       attempt.abort();
     }
@@ -37,7 +36,7 @@ export async function follow(path, { signal, onOpen, onEvent, onDisconnect }) {
 
 async function* readEvents(response, attempt) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
+  let [rest, id] = ["", ""];
   while (true) {
     const watchdog = setTimeout(() => attempt.abort(), IDLE_TIMEOUT);
     const { value } = await reader.read().catch(() => ({}));
@@ -45,7 +44,11 @@ async function* readEvents(response, attempt) {
     if (value === undefined) return;
     const lines = (rest + value).split("\n");
     rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield parse(line.slice(6));
+    for (const line of lines) {
+      if (line.startsWith("id: ")) id = line.slice(4);
+      // An id is a cursor, which begins with its run's id. A session's runs may take turns on one stream.
+      if (line.startsWith("data: ")) yield { run_id: id.split(".")[0], ...parse(line.slice(6)) };
+    }
   }
 }
 

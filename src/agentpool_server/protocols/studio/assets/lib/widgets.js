@@ -1,110 +1,105 @@
 // Small components that many pages use.
 
-import { fill, h } from "./dom.js";
-import { asText, humanize, NONE, timeAgo } from "./format.js";
-import { icon } from "./icons.js";
-import { runAction, toast } from "./states.js";
+import { humanize, NONE, timeAgo } from "./format.js";
+import { Icon } from "./icons.js";
+import { html, useState, useUpdates } from "./preact.js";
+import { Loaded, toast, useAction } from "./states.js";
 
-const MAX_CODE_LENGTH = 20_000;
 const TONES = {
-  good: ["ok", "completed", "success", "approved", "active"],
+  good: ["ok", "completed", "success", "approved", "active", "sent"],
   bad: ["failing", "failed", "timed_out", "timeout", "rejected"],
-  wait: ["waiting", "paused"],
+  wait: ["waiting", "paused", "pending"],
   busy: ["running", "queued", "in_progress"],
 };
+const HEALTH_LABELS = { ok: "Healthy", failing: "Failing", unknown: "No result yet" };
+
+const clock = new EventTarget();
+setInterval(() => clock.dispatchEvent(new Event("change")), 30_000);
 
 export const toneOf = (status) => Object.keys(TONES).find((tone) => TONES[tone].includes(status)) ?? "plain";
-export const badge = (status, label = humanize(status)) => h("span.badge", { "data-tone": toneOf(status) }, label);
-export const tag = (text) => h("span.tag", text);
 
-export const relativeTime = (time) =>
-  time ? h("time", { datetime: time, title: new Date(time).toLocaleString() }, timeAgo(time)) : NONE;
+export const Badge = ({ status, label = humanize(status) }) =>
+  html`<span class="badge" data-tone=${toneOf(status)}>${label}</span>`;
 
-/** A button whose work may be slow or fail. `kind` is its classes, such as "primary". */
-export const button = (label, work, kind = "") =>
-  h(
-    kind ? `button.button.${kind}` : "button.button",
-    { onclick: (event) => runAction(event.currentTarget, work) },
-    label,
-  );
+export const HealthBadge = ({ health: { status } }) =>
+  html`<${Badge} status=${status} label=${HEALTH_LABELS[status]} />`;
 
-export const iconButton = (name, label, work) =>
-  h(
-    "button.icon-button",
-    { "aria-label": label, title: label, onclick: (e) => runAction(e.currentTarget, work) },
-    icon(name),
-  );
+export const Tag = ({ children }) => html`<span class="tag">${children}</span>`;
 
-export const copyButton = (text) =>
-  iconButton("copy", "Copy", async () => {
+export function Time({ at }) {
+  useUpdates(clock);
+  return at ? html`<time datetime=${at} title=${new Date(at).toLocaleString()}>${timeAgo(at)}</time>` : NONE;
+}
+
+/** A button whose `onClick` may be slow or fail. `kind` is its further classes, such as "primary". */
+export function Button({ kind = "", onClick, ...rest }) {
+  const [run, isBusy] = useAction(onClick);
+  return html`<button type="button" class="button ${kind}" aria-busy=${isBusy} onClick=${run} ...${rest} />`;
+}
+
+export const IconButton = ({ icon, label, ...rest }) =>
+  html`<${Button} class="icon-button" aria-label=${label} title=${label} ...${rest}><${Icon} name=${icon} /><//>`;
+
+export function CopyButton({ text, label = "Copy" }) {
+  async function copy() {
     if (!navigator.clipboard) throw new Error("The browser lets pages copy only over HTTPS. Select the text instead.");
     await navigator.clipboard.writeText(text);
     toast("Copied");
-  });
-
-/** A code block that shows text as it is, and anything else as JSON. */
-export function code(value) {
-  const text = asText(value) ?? "";
-  const shown = h("pre", { tabindex: 0 }, text.slice(0, MAX_CODE_LENGTH));
-  const rest = text.length > MAX_CODE_LENGTH && button("Show all", () => (fill(shown, text), rest.remove()), "small");
-  return h(".code", shown, copyButton(text), rest);
+  }
+  return html`<${IconButton} icon="copy" label=${label} onClick=${copy} />`;
 }
 
-export const labelled = (label, ...content) => h(".labelled", h(".label", label), content);
-
-export const field = (label, control, hint) =>
-  h(".field", h("label", h("span.label", label), control), hint && h("span.hint", hint));
+export const Labelled = ({ label, children }) =>
+  html`<div class="labelled"><div class="label">${label}</div>${children}</div>`;
 
 /** An object's entries as a definition list. */
-export const factList = (entries) =>
-  h(
-    "dl.facts",
-    Object.entries(entries).map(([name, value]) => h("div", h("dt", name), h("dd", value ?? NONE))),
-  );
+export const Facts = ({ of }) =>
+  html`<dl class="facts">
+    ${Object.entries(of).map(([name, value]) => html`<div><dt>${name}</dt><dd>${value ?? NONE}</dd></div>`)}
+  </dl>`;
 
-export const section = (title, ...content) => h("section.section", h("h2", title), content);
+export const Section = ({ title, hint, children }) =>
+  html`<section class="section"><h2>${title}</h2>${hint && html`<p class="hint">${hint}</p>`}${children}</section>`;
 
-export const heading = (title, about, ...actions) =>
-  h("header.heading", h("div", h("h1", title), about && h("p.muted", about)), h(".actions", actions));
+/** The children are the page's actions. */
+export const Heading = ({ title, about, children }) =>
+  html`<header class="heading">
+    <div><h1>${title}</h1>${about && html`<p class="muted">${about}</p>`}</div>
+    <div class="actions">${children}</div>
+  </header>`;
 
 /** `links` maps each label to its address. */
-export const tabs = (links, current) =>
-  h(
-    "nav.tabs",
-    { "aria-label": "Sections" },
-    Object.entries(links).map(([label, href]) => h("a", { href, "aria-current": label === current && "page" }, label)),
-  );
+export const Tabs = ({ links, current }) =>
+  html`<nav class="tabs" aria-label="Sections">
+    ${Object.entries(links).map(
+      ([label, href]) => html`<a href=${href} aria-current=${label === current ? "page" : null}>${label}</a>`,
+    )}
+  </nav>`;
 
 /** `columns` maps each title to a function that gives a row's cell. On a phone, a row becomes a card. */
-export const table = (columns, rows) =>
-  h(
-    "table.table",
-    h(
-      "thead",
-      h(
-        "tr",
-        Object.keys(columns).map((title) => h("th", { scope: "col" }, title)),
-      ),
-    ),
-    h("tbody", rowsOf(columns, rows)),
-  );
-
-export const rowsOf = (columns, rows) =>
-  rows.map((row) =>
-    h(
-      "tr",
-      Object.entries(columns).map(([title, cell]) => h("td", { "data-title": title }, cell(row))),
-    ),
-  );
-
-/** A disclosure whose content is built each time that it opens. */
-export function disclosure(spec, summary, content) {
-  const body = h(".folded");
-  const details = h(spec, { ontoggle: () => details.refresh() }, h("summary", summary), body);
-  details.refresh = () => details.open && fill(body, content());
-  return details;
+export function Table({ columns, rows, id }) {
+  const cells = (row) => Object.entries(columns).map(([title, cell]) => html`<td data-title=${title}>${cell(row)}</td>`);
+  return html`<table class="table">
+    <thead><tr>${Object.keys(columns).map((title) => html`<th scope="col">${title}</th>`)}</tr></thead>
+    <tbody>${rows.map((row) => html`<tr key=${row[id]}>${cells(row)}</tr>`)}</tbody>
+  </table>`;
 }
 
-const HEALTH_LABELS = { ok: "Healthy", failing: "Failing", unknown: "No result yet" };
+/** A `Table` of a `usePages`, with its states. */
+export function PagedTable({ pages, empty, ...table }) {
+  const show = (rows) =>
+    html`<div class="stack">
+      <${Table} rows=${rows} ...${table} />
+      ${pages.more && html`<div class="actions"><${Button} onClick=${pages.more}>Show more<//></div>`}
+    </div>`;
+  return html`<${Loaded} from=${pages}>${(rows) => (rows.length ? show(rows) : empty)}<//>`;
+}
 
-export const healthBadge = ({ status }) => badge(status, HEALTH_LABELS[status]);
+/** Its children are rendered only while it is open. */
+export function Disclosure({ summary, children, ...rest }) {
+  const [isOpen, setOpen] = useState(false);
+  return html`<details onToggle=${(event) => setOpen(event.currentTarget.open)} ...${rest}>
+    <summary>${summary}</summary>
+    <div class="folded">${isOpen && children}</div>
+  </details>`;
+}

@@ -1,29 +1,31 @@
-import { configTab } from "../agents/config.js";
-import { connectTab } from "../agents/connect.js";
-import { debugTab } from "../agents/debug.js";
-import { overviewTab } from "../agents/overview.js";
-import { promptsTab } from "../agents/prompts.js";
+import { ConfigTab } from "../agents/config.js";
+import { ConnectTab } from "../agents/connect.js";
+import { DebugTab } from "../agents/debug.js";
+import { OverviewTab } from "../agents/overview.js";
+import { PromptsTab } from "../agents/prompts.js";
 import { get, url } from "../lib/api.js";
-import { h } from "../lib/dom.js";
+import { useData } from "../lib/data.js";
 import { humanize } from "../lib/format.js";
-import { asyncView } from "../lib/states.js";
-import { heading, healthBadge, tabs, tag } from "../lib/widgets.js";
+import { html } from "../lib/preact.js";
+import { Loaded } from "../lib/states.js";
+import { Heading, HealthBadge, Tabs, Tag } from "../lib/widgets.js";
 
-const TABS = { overview: overviewTab, prompts: promptsTab, debug: debugTab, connect: connectTab, config: configTab };
+const TABS = { overview: OverviewTab, prompts: PromptsTab, debug: DebugTab, connect: ConnectTab, config: ConfigTab };
 
-export async function agentPage({ me }, name, tab) {
-  const [agent, health] = await Promise.all([get(url`/agents/${name}`), get(url`/agents/${name}/health`)]);
+export function AgentPage({ id: name, tab }) {
+  const loaded = useData(() => Promise.all([get(url`/agents/${name}`), get(url`/agents/${name}/health`)]), [name]);
   const current = Object.hasOwn(TABS, tab) ? tab : "overview";
   const links = Object.fromEntries(Object.keys(TABS).map((key) => [humanize(key), url`#/agents/${name}/${key}`]));
-  const body = asyncView(() => TABS[current](agent, { me, health, reload: () => body.reload() }), h(".stack.loose"));
-  return [
-    heading(
-      [agent.display_name, tag(humanize(agent.kind)), healthBadge(health)],
-      agent.description,
-      agent.status && h("a.button", { href: url`#/edit/${name}` }, "Edit"),
-      h("a.button.primary", { href: url`#/chat?agent=${name}` }, "Chat"),
-    ),
-    tabs(links, humanize(current)),
-    body,
-  ];
+
+  function show([agent, health]) {
+    const title = html`${agent.display_name}<${Tag}>${humanize(agent.kind)}<//><${HealthBadge} health=${health} />`;
+    return html`<${Heading} title=${title} about=${agent.description}>
+        ${agent.editable && html`<a class="button" href=${url`#/agents/${name}/edit`}>Edit</a>`}
+        <a class="button primary" href=${url`#/chat?agent=${name}`}>Chat</a>
+      <//>
+      <${Tabs} links=${links} current=${humanize(current)} />
+      <div class="stack loose"><${TABS[current]} agent=${agent} health=${health} onChange=${loaded.reload} /></div>`;
+  }
+
+  return html`<${Loaded} from=${loaded}>${show}<//>`;
 }

@@ -1,46 +1,48 @@
 import { get, getAll, url } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
+import { useData } from "../lib/data.js";
 import { duration, humanize, NONE, percent } from "../lib/format.js";
-import { icon } from "../lib/icons.js";
-import { emptyState } from "../lib/states.js";
-import { badge, heading, healthBadge, relativeTime, table, tag } from "../lib/widgets.js";
+import { Icon } from "../lib/icons.js";
+import { html, useLayoutEffect, useState } from "../lib/preact.js";
+import { Empty, Loaded } from "../lib/states.js";
+import { Badge, Heading, HealthBadge, Table, Tag, Time } from "../lib/widgets.js";
 
-export async function agentsPage() {
-  // The names come at once, and each row's figures as they arrive.
-  const rows = (await getAll("/agents")).map((agent) => ({
+const figure = (part, show) => (row) => html`<${Figure} promise=${row[part]} show=${show} />`;
+
+const COLUMNS = {
+  Name: ({ name, display_name, description, status }) =>
+    html`<a class="strong" href=${url`#/agents/${name}`}>${display_name}</a>
+      ${status && status !== "active" && html` <${Badge} status=${status} />`}
+      <div class="hint clipped">${description}</div>`,
+  Kind: ({ kind }) => html`<${Tag}>${humanize(kind)}<//>`,
+  Health: figure("health", (health) => html`<${HealthBadge} health=${health} />`),
+  Success: figure("statistics", (it) => percent(it.success_rate)),
+  "Last run": figure("statistics", (it) => html`<${Time} at=${it.last_run} />`),
+  "Mean time": figure("statistics", (it) => duration(it.mean_duration)),
+};
+
+/** The names come at once, and each row's figures as they arrive. */
+async function readRows() {
+  return (await getAll("/agents")).map((agent) => ({
     ...agent,
     health: get(url`/agents/${agent.name}/health`),
     statistics: get(url`/agents/${agent.name}/statistics`),
   }));
-  const columns = {
-    Name: ({ name, display_name, description, status }) => [
-      h("a.strong", { href: url`#/agents/${name}` }, display_name),
-      status && status !== "active" && [" ", badge(status)],
-      h(".hint.clipped", description),
-    ],
-    Kind: ({ kind }) => tag(humanize(kind)),
-    Health: ({ health }) => pendingCell(health, healthBadge),
-    Success: ({ statistics }) => pendingCell(statistics, (it) => percent(it.success_rate)),
-    "Last run": ({ statistics }) => pendingCell(statistics, (it) => relativeTime(it.last_run)),
-    "Mean time": ({ statistics }) => pendingCell(statistics, (it) => duration(it.mean_duration)),
-  };
-  return [
-    heading(
-      "Agents",
-      "Every agent, team and graph in this pool.",
-      h("a.button.primary", { href: "#/new" }, icon("plus"), "New agent"),
-    ),
-    rows.length
-      ? table(columns, rows)
-      : emptyState("There are no agents", "Your credential may use none of this pool's agents."),
-  ];
 }
 
-function pendingCell(promise, render) {
-  const cell = h("span", h("span.muted", "…"));
-  promise.then(
-    (value) => fill(cell, render(value)),
-    (error) => fill(cell, h("span", { title: error.message }, NONE)),
-  );
-  return cell;
+export function AgentsPage() {
+  const show = (rows) =>
+    rows.length
+      ? html`<${Table} columns=${COLUMNS} rows=${rows} id="name" />`
+      : html`<${Empty} title="There are no agents" about="Your credential may use none of this pool's agents." />`;
+  return html`<${Heading} title="Agents" about="Every agent, team and graph in this pool.">
+      <a class="button primary" href="#/new"><${Icon} name="plus" />New agent</a>
+    <//>
+    <${Loaded} from=${useData(readRows, [])}>${show}<//>`;
+}
+
+function Figure({ promise, show }) {
+  const [result, setResult] = useState({});
+  useLayoutEffect(() => void promise.then((data) => setResult({ data }), (error) => setResult({ error })), [promise]);
+  if (result.error) return html`<span title=${result.error.message}>${NONE}</span>`;
+  return result.data ? show(result.data) : html`<span class="muted">…</span>`;
 }

@@ -1,74 +1,70 @@
-import { composer } from "../chat/composer.js";
-import { conversation } from "../chat/conversation.js";
-import { sessionList } from "../chat/sessions.js";
-import { get, getAll, post, send, url } from "../lib/api.js";
-import { openDialog } from "../lib/dialog.js";
-import { fill, h } from "../lib/dom.js";
-import { parseInput } from "../lib/format.js";
-import { emptyState } from "../lib/states.js";
-import { field, iconButton } from "../lib/widgets.js";
+import { SessionList, titleOf } from "../chat/sessions.js";
+import { NewTalk, OpenTalk } from "../chat/talk.js";
+import { navigate } from "../lib/address.js";
+import { get, getAll, send, url } from "../lib/api.js";
+import { useData, usePages } from "../lib/data.js";
+import { Dialog, TextField } from "../lib/forms.js";
+import { html, useMemo, useState } from "../lib/preact.js";
+import { Empty, Loaded } from "../lib/states.js";
+import { IconButton } from "../lib/widgets.js";
 
-export async function chatPage({ me, signal, query }, sessionId) {
-  const [agents, session] = await Promise.all([getAll("/agents"), sessionId && get(url`/sessions/${sessionId}`)]);
-  if (!agents.length)
-    return emptyState("There is no agent to talk to", "Your credential may use none of this pool's agents.");
-  const wanted = [query.get("agent"), session?.agent, me.default_agent].find((name) =>
-    agents.some((it) => it.name === name),
-  );
-  const options = agents.map(({ name, display_name }) => h("option", { value: name }, display_name));
-  const picker = h("select", { "aria-label": "Agent", value: wanted }, options);
-  const sessions = sessionList(session?.id, me, signal);
-  const onChange = () => (box.setRunning(Boolean(live.thread.active)), sessions.refresh());
-  const live = session && conversation(session.id, { me, signal, onChange });
+export function ChatPage({ id, query: { q: phrase, hit, agent } }) {
+  const [isBrowsing, setBrowsing] = useState(false);
+  const agents = useData(() => getAll("/agents"), []);
+  const sessions = usePages("/sessions", { q: phrase, limit: 40 }, { poll: !phrase });
+  const open = useData(async () => id && get(url`/sessions/${id}`), [id], { poll: Boolean(id) });
+  // A session that is deleted while it is open stays on the page, with a notice.
+  const last = useMemo(() => ({}), [id]);
+  const session = (last.session = open.data ?? last.session);
+  const isDeleted = Boolean(session) && open.error?.status === 404;
+  const reload = () => Promise.all([open.reload(), sessions.reload(), agents.reload()]);
 
-  const box = composer({
-    draft: sessionId,
-    picker,
-    async onSend(text, files) {
-      const body = { input: parseInput(text), files, session_id: session?.id, wait: false };
-      const run = await post(url`/agents/${picker.value}/invoke`, body);
-      if (live) live.sent();
-      else if (!signal.aborted) location.hash = url`#/chat/${run.session_id}`;
-    },
-    onStop: () => live.thread.active && post(url`/runs/${live.thread.active.run_id}/cancel`),
-  });
+  function talk(agents) {
+    if (session)
+      return html`<${OpenTalk} key=${session.id} session=${session} isDeleted=${isDeleted} agents=${agents}
+        search=${{ phrase, hit }} onActivity=${reload} />`;
+    if (id) return html`<div class="column opening"><${Loaded} from=${open}>${() => null}<//></div>`;
+    if (agents.length) return html`<${NewTalk} key=${agent} agents=${agents} wanted=${agent} />`;
+    return html`<${Empty} title="There is no agent to talk to" about="Your credential may use none of this pool's agents." />`;
+  }
 
-  const toggle = iconButton("list", "Sessions", () => (toggle.ariaExpanded = page.classList.toggle("browsing")));
-  const title = h("h1.clipped", session ? (session.title ?? session.alias ?? "Untitled") : "New chat");
-  const bar = h("header.bar", toggle, title, session && !session.parent_id && sessionActions(session, title, sessions));
-  const page = h(".chat", bar, sessions, h(".talk", live?.element ?? welcome(agents, picker), h(".column", box)));
-  sessions.addEventListener("click", (event) => event.target.closest("a") && page.classList.remove("browsing"));
-  return page;
+  return html`<div class=${isBrowsing ? "chat browsing" : "chat"}>
+    <header class="bar">
+      <${IconButton} icon="list" label="Sessions" aria-expanded=${isBrowsing} onClick=${() => setBrowsing(!isBrowsing)} />
+      <h1 class="clipped">${session ? titleOf(session) : id ? "Chat" : "New chat"}</h1>
+      ${session && !session.parent_id && !isDeleted &&
+      html`<${SessionActions} key=${session.id} session=${session} onChange=${reload} />`}
+    </header>
+    <${SessionList} sessions=${sessions} open=${open.data} phrase=${phrase} onOpen=${() => setBrowsing(false)} />
+    <div class="talk"><${Loaded} from=${agents}>${talk}<//></div>
+  </div>`;
 }
 
-function welcome(agents, picker) {
-  const element = h(".scroller.welcome");
-  const show = () => {
-    const { display_name, description } = agents.find(({ name }) => name === picker.value);
-    fill(element, emptyState(`Talk to ${display_name}`, description));
-  };
-  picker.addEventListener("change", show);
-  show();
-  return element;
-}
+function SessionActions({ session, onChange }) {
+  const [dialog, setDialog] = useState(null);
+  const [title, setTitle] = useState("");
+  const [path, close] = [url`/sessions/${session.id}`, () => setDialog(null)];
 
-function sessionActions({ id }, title, sessions) {
-  const rename = () => {
-    const name = h("input", { value: title.textContent, required: true });
-    openDialog("Rename this session", field("Title", name), "Rename", async () => {
-      fill(title, (await send("PATCH", url`/sessions/${id}`, { title: name.value })).title);
-      sessions.refresh();
-    });
-  };
-  const remove = () =>
-    openDialog(
-      "Delete this session?",
-      h("p", "Its messages and runs go too, for every client."),
-      "Delete",
-      async () => {
-        await send("DELETE", url`/sessions/${id}`);
-        location.hash = "#/chat";
-      },
-    );
-  return [iconButton("edit", "Rename", rename), iconButton("trash", "Delete", remove)];
+  async function rename() {
+    if (!title.trim()) throw new Error("Give it a title.");
+    await send("PATCH", path, { title });
+    await onChange();
+  }
+
+  async function remove() {
+    await send("DELETE", path);
+    addEventListener("hashchange", () => setTimeout(onChange), { once: true });
+    navigate(location.hash.replace(/^#\/chat\/[^?]*/, "#/chat"), { replace: true });
+  }
+
+  return html`<${IconButton} icon="edit" label="Rename" onClick=${() => (setTitle(titleOf(session)), setDialog("rename"))} />
+    <${IconButton} icon="trash" label="Delete" onClick=${() => setDialog("delete")} />
+    ${dialog === "rename" &&
+    html`<${Dialog} title="Rename this session" action="Rename" onSubmit=${rename} onClose=${close}>
+      <${TextField} label="Title" value=${title} onChange=${setTitle} />
+    <//>`}
+    ${dialog === "delete" &&
+    html`<${Dialog} title="Delete this session?" action="Delete" onSubmit=${remove} onClose=${close}>
+      <p>Its messages and runs go too, for every client.</p>
+    <//>`}`;
 }

@@ -1,39 +1,54 @@
-import { interruptCards } from "../interrupts/cards.js";
+import { InterruptCards } from "../interrupts/cards.js";
 import { get, url } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
+import { useData } from "../lib/data.js";
 import { client } from "../lib/format.js";
-import { emptyState, loading } from "../lib/states.js";
-import { heading, relativeTime } from "../lib/widgets.js";
+import { html, useApp, useEffect, useUpdates } from "../lib/preact.js";
+import { Empty, Loaded, Loading } from "../lib/states.js";
+import { Heading, Time } from "../lib/widgets.js";
 
-export function inboxPage({ me, interrupts, signal }) {
-  const cards = interruptCards(me, (interrupt) => requesterLine(interrupt, me));
-  const rest = h("div");
-  interrupts.watch(signal, () => {
-    if (!interrupts.items) return fill(rest, loading());
-    cards.show(interrupts.items);
-    if (interrupts.items.length)
-      return fill(rest, interrupts.hasMore && h("p.muted", "More appear as you answer these."));
-    fill(
-      rest,
-      emptyState("Nothing is waiting", "When an agent needs an approval or an answer, it appears here at once."),
-    );
-  });
-  return h(".stack.narrow", heading("Inbox", "Approvals, questions and breakpoints, from every client."), cards, rest);
+export const InboxPage = ({ id }) =>
+  html`<div class="stack narrow">
+    <${Heading} title="Inbox" about="Approvals, questions and breakpoints, from every client.">
+      ${id && html`<a class="button" href="#/inbox">See all</a>`}
+    <//>
+    ${id ? html`<${OneInterrupt} id=${id} />` : html`<${AllInterrupts} />`}
+  </div>`;
+
+function AllInterrupts() {
+  const { items, hasMore } = useUpdates(useApp().interrupts);
+  if (!items) return html`<${Loading} />`;
+  if (!items.length)
+    return html`<${Empty} title="Nothing is waiting"
+      about="When an agent needs an approval or an answer, it appears here at once." />`;
+  return html`<${InterruptCards} interrupts=${items} About=${Requester} />
+    ${hasMore && html`<p class="muted">More appear as you answer these.</p>`}`;
 }
 
-function requesterLine({ session_id, run_id, approver_role: role, expires_at }, me) {
-  const line = h("p.meta", role && h("span", `For the role ${role}`), h("span", "Expires ", relativeTime(expires_at)));
-  const runs = () => get("/runs", { session_id, status: "waiting" });
-  const show = ([session, { items }]) => {
-    const run = items.find((run) => run.run_id === run_id);
-    line.prepend(
-      h("span", `From ${session.user}`, run && ` through ${client(run.origin)}`),
-      h("a.clipped", { href: url`#/chat/${session_id}` }, session.title ?? "Session"),
-      h("a", { href: url`#/runs/${run_id}` }, "Run"),
-    );
-  };
+/** The page that a notice links to. Once the interrupt has closed, it shows how. */
+function OneInterrupt({ id }) {
+  const { items, hasMore } = useUpdates(useApp().interrupts);
+  const interrupt = useData(() => get(url`/interrupts/${id}`), [id], { poll: hasMore });
+  const isListed = items?.some((it) => it.id === id);
+  useEffect(() => void (isListed === false && interrupt.reload()), [isListed]);
+  return html`<${Loaded} from=${interrupt}>
+    ${(it) => html`<${InterruptCards} interrupts=${[it]} About=${Requester} />`}
+  <//>`;
+}
+
+function Requester({ interrupt: { session_id, run_id, status, requested_by, approver_role: role, expires_at } }) {
+  const { me } = useApp();
   // Someone who answers for a role may not be allowed to see the session, and the card works without it.
-  if (me.isAdmin || !me.roles.includes(role))
-    Promise.all([get(url`/sessions/${session_id}`), runs()]).then(show, () => {});
-  return line;
+  const read = async () =>
+    (me.isAdmin || !me.roles.includes(role)) &&
+    Promise.all([get(url`/sessions/${session_id}`), get("/runs", { session_id, status: "waiting" })]);
+  const [session, runs] = useData(read, [run_id]).data || [];
+  const run = runs?.items.find((run) => run.run_id === run_id);
+  return html`<p class="meta">
+    <span>From ${requested_by}${run && ` through ${client(run.origin)}`}</span>
+    ${session &&
+    html`<a class="clipped" href=${url`#/chat/${session_id}`}>${session.title ?? "Session"}</a>
+      <a href=${url`#/runs/${run_id}`}>Run</a>`}
+    ${role && html`<span>For the role ${role}</span>`}
+    ${status === "open" && html`<span>Expires <${Time} at=${expires_at} /></span>`}
+  </p>`;
 }

@@ -1,70 +1,68 @@
-// The page for drafting a new agent from a description, or editing a stored agent.
+// Drafts a new agent from a description. The review has an address of its own, so Back returns to the description.
 
-import { definitionForm, localZone } from "../agents/definition.js";
-import { get, getAll, post, send, url } from "../lib/api.js";
-import { openDialog } from "../lib/dialog.js";
-import { fill, h } from "../lib/dom.js";
-import { form, toast } from "../lib/states.js";
-import { button, field, heading } from "../lib/widgets.js";
+import { DefinitionForm, fieldsOf, localZone } from "../agents/definition.js";
+import { navigate } from "../lib/address.js";
+import { post, url } from "../lib/api.js";
+import { useDraft } from "../lib/drafts.js";
+import { Form, Submit, TextField } from "../lib/forms.js";
+import { html, useEffect, useState } from "../lib/preact.js";
+import { toast } from "../lib/states.js";
+import { Button, Heading } from "../lib/widgets.js";
 
 const EXAMPLE = "Monitor payment errors and alert me if the error rate exceeds 5%";
+const REVIEW = "#/new?step=review";
 
-export async function newAgentPage(_, name) {
-  const catalogue = await getAll("/tools");
-  return h(".stack.narrow", name ? await editView(name, catalogue) : createView(catalogue));
+export function NewAgentPage({ query: { step } }) {
+  const [draft, change, discard] = useDraft("new agent", { description: "", fields: null });
+
+  async function save(definition) {
+    const { agent } = await post("/agents", definition);
+    toast("Saved");
+    navigate(url`#/agents/${agent.name}`, { replace: true });
+    discard();
+  }
+
+  if (step !== "review" || !draft.fields) return html`<${Describe} draft=${draft} change=${change} />`;
+  return html`<div class="stack narrow">
+    <${Heading} title="Review the draft" about="Once it is saved, every client can reach it." />
+    <${DefinitionForm} isNew fields=${draft.fields} onChange=${(fields) => change({ fields })} onSave=${save}>
+      <a class="button" href="#/new">Back</a>
+    <//>
+  </div>`;
 }
 
-function onSaved({ agent }) {
-  toast("Saved");
-  location.hash = url`#/agents/${agent.name}`;
-}
+function Describe({ draft: { description, fields }, change }) {
+  const [drafting, setDrafting] = useState(null);
+  // A draft that came after the user had moved on would replace what they typed since.
+  useEffect(() => () => drafting?.abort(), [drafting]);
 
-function createView(catalogue) {
-  const element = h(".stack");
-  const description = h("textarea", { rows: 4, required: true, placeholder: EXAMPLE });
-  const describe = () =>
-    fill(element, heading("New agent", "Say what it should do. Nothing is saved until you confirm."), descriptionForm);
-  const review = (draft) => {
-    const options = {
-      isNew: true,
-      onSave: async (agent) => onSaved(await post("/agents", agent)),
-      extra: button("Back", describe),
-    };
-    fill(
-      element,
-      heading("Review the draft", "Once it is saved, every client can reach it."),
-      definitionForm(draft, catalogue, options),
-    );
-    element.querySelector("input").focus();
-  };
-  const descriptionForm = form(
-    "form.stack",
-    async () => review(await post("/agent-builder/parse", { description: description.value, timezone: localZone() })),
-    field("What should it do?", description),
-    h(
-      ".actions",
-      h("button.button.primary", { type: "submit" }, "Draft it"),
-      button("Start from nothing", () => review({ agent: {}, missing: [] })),
-    ),
-  );
-  return describe();
-}
+  function review(agent) {
+    drafting?.abort();
+    change({ fields: fieldsOf({ ...agent, status: "active" }) });
+    navigate(REVIEW);
+  }
 
-async function editView(name, catalogue) {
-  const remove = () =>
-    openDialog(
-      `Delete ${name}?`,
-      h("p", "No client will reach it any more. Its sessions stay."),
-      "Delete",
-      async () => {
-        await send("DELETE", url`/agents/${name}`);
-        location.hash = "#/agents";
-      },
-    );
-  const onSave = async (agent) => onSaved(await send("PUT", url`/agents/${name}`, agent));
-  const stored = await get(url`/agents/${name}/definition`);
-  return [
-    heading(`Edit ${name}`),
-    definitionForm(stored, catalogue, { onSave, extra: button("Delete", remove, "danger") }),
-  ];
+  async function draftIt() {
+    const controller = new AbortController();
+    setDrafting(controller);
+    try {
+      review((await post("/agent-builder/parse", { description, timezone: localZone() }, { signal: controller.signal })).agent);
+    } catch (error) {
+      if (!controller.signal.aborted) throw error;
+    } finally {
+      setDrafting(null);
+    }
+  }
+
+  const actions = html`<${Submit}>${drafting ? "Drafting…" : "Draft it"}<//>
+    ${drafting && html`<${Button} onClick=${() => drafting.abort()}>Cancel<//>`}
+    ${fields && html`<a class="button" href=${REVIEW}>Go on with your draft</a>`}
+    <${Button} onClick=${() => review({})}>Start from nothing<//>`;
+  return html`<div class="stack narrow">
+    <${Heading} title="New agent" about="Say what it should do. Nothing is saved until you confirm." />
+    <${Form} onSubmit=${draftIt} actions=${actions}>
+      <${TextField} label="What should it do?" rows="4" required placeholder=${EXAMPLE} value=${description}
+        onChange=${(description) => change({ description })} />
+    <//>
+  </div>`;
 }

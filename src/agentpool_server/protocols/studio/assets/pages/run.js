@@ -1,79 +1,80 @@
-import { graphView } from "../graph/drawing.js";
-import { interruptCards } from "../interrupts/cards.js";
+import { GraphView } from "../graph/drawing.js";
+import { InterruptCards } from "../interrupts/cards.js";
 import { get, getAll, post, url } from "../lib/api.js";
-import { coalesced, fill, h } from "../lib/dom.js";
-import { client, dollars, duration, NONE, secondsBetween } from "../lib/format.js";
-import { markdown } from "../lib/markdown.js";
-import { errorNotice, toast } from "../lib/states.js";
+import { Code } from "../lib/code.js";
+import { coalesced, useData } from "../lib/data.js";
+import { client, cost, duration, NONE, number, secondsBetween } from "../lib/format.js";
+import { Markdown } from "../lib/markdown.js";
+import { html, useAbortable, useApp, useUpdates } from "../lib/preact.js";
+import { Loaded } from "../lib/states.js";
 import { follow } from "../lib/stream.js";
-import { badge, button, code, factList, heading, labelled, relativeTime, section, tabs } from "../lib/widgets.js";
-import { debuggerView } from "../runs/debugger.js";
-import { timeline } from "../runs/timeline.js";
+import { Badge, Button, Facts, Heading, Labelled, Section, Tabs, Time } from "../lib/widgets.js";
+import { Debugger } from "../runs/debugger.js";
+import { Failure } from "../runs/failure.js";
+import { Timeline } from "../runs/timeline.js";
 
-export async function runPage({ me, interrupts, signal }, runId, isDebugging) {
-  const read = () => Promise.all([get(url`/runs/${runId}/timeline`), getAll(url`/runs/${runId}/checkpoints`)]);
-  const [first, agents] = await Promise.all([read(), getAll("/agents")]);
-  const { agent, ended_at } = first[0].run;
-  const outline = agents.some(({ name }) => name === agent) && (await get(url`/agents/${agent}/graph`));
-  const body = isDebugging ? await debuggerView(runId, outline, me) : overview(outline);
-  const [head, cards] = [h(".stack"), interruptCards(me)];
+export function RunPage({ id, tab }) {
+  const { items: open } = useUpdates(useApp().interrupts);
+  const path = url`/runs/${id}`;
+  const read = () => Promise.all([get(`${path}/timeline`), getAll(`${path}/checkpoints`), get(`${path}/breakpoints`)]);
+  const loaded = useData(read, [id]);
+  const isUnfinished = loaded.data?.[0].run.ended_at === null;
+  useAbortable(
+    (signal) => {
+      const refresh = coalesced(loaded.reload, 200);
+      const onEvent = ({ type }) => {
+        if (!type.endsWith("_delta")) refresh();
+        return ["run_completed", "run_failed", "run_cancelled"].includes(type);
+      };
+      if (isUnfinished) follow(`${path}/events`, { signal, onEvent }).catch(refresh);
+    },
+    [isUnfinished],
+  );
 
-  function show([{ run, rerun_of, spans }, checkpoints]) {
-    const state = JSON.stringify([run.status, run.usage]);
-    if (head.dataset.state !== state) fill(head, summary(run, rerun_of)).dataset.state = state;
-    body.show(run, checkpoints, spans);
-  }
-
-  show(first);
-  const isShown = ({ run_id, kind }) => run_id === runId && !(isDebugging && kind === "breakpoint");
-  interrupts.watch(signal, () => cards.show(interrupts.items?.filter(isShown) ?? []));
-  if (!ended_at) {
-    const report = (error) => error.status === 0 || toast(error.message, "bad");
-    const refresh = coalesced(() => read().then(show, report), 200);
-    const onEvent = ({ type }) => {
-      if (!type.endsWith("_delta")) refresh();
-      return ["run_completed", "run_failed", "run_cancelled"].includes(type);
-    };
-    follow(url`/runs/${runId}/events`, { signal, onEvent }).catch(report);
-  }
-  const views = { Timeline: url`#/runs/${runId}`, Debugger: url`#/runs/${runId}/debug` };
-  return [head, cards, tabs(views, isDebugging ? "Debugger" : "Timeline"), body];
+  const isDebugging = tab === "debug";
+  const isShown = ({ run_id, kind }) => run_id === id && !(isDebugging && kind === "breakpoint");
+  const views = { Timeline: url`#/runs/${id}`, Debugger: url`#/runs/${id}/debug` };
+  const show = ([timeline, checkpoints, { breakpoints }]) =>
+    html`<${Summary} run=${timeline.run} original=${timeline.rerun_of} />
+      ${timeline.run.status === "failed" && html`<${Failure} of=${checkpoints[0]} />`}
+      <${InterruptCards} interrupts=${open?.filter(isShown) ?? []} />
+      <${Tabs} links=${views} current=${isDebugging ? "Debugger" : "Timeline"} />
+      <div class="run stack loose">
+        <${isDebugging ? Debugger : Overview} ...${timeline} checkpoints=${checkpoints} stored=${breakpoints}
+          reload=${loaded.reload} />
+      </div>`;
+  return html`<${Loaded} from=${loaded}>${show}<//>`;
 }
 
-function summary(run, original) {
+function Summary({ run, original }) {
   const { usage, agent } = run;
-  return [
-    heading(
-      ["Run of ", h("a", { href: url`#/agents/${agent}` }, agent), badge(run.status)],
-      [
-        h("code", run.run_id),
-        original && [" repeats ", h("a", { href: url`#/runs/${original}/debug` }, "the original run")],
-      ],
-      h("a.button", { href: url`#/chat/${run.session_id}` }, "Open the session"),
-      !run.ended_at && button("Stop", () => post(url`/runs/${run.run_id}/cancel`), "danger"),
-    ),
-    factList({
-      Started: relativeTime(run.started_at),
-      Duration: duration(secondsBetween(run.started_at, run.ended_at)),
-      Through: client(run.origin),
-      Tokens: usage.requests ? `${usage.input_tokens} in, ${usage.output_tokens} out` : NONE,
-      Cost: dollars(usage.cost),
-    }),
-    run.status === "failed" && errorNotice(run.error.message),
-  ];
+  const title = html`<span>Run of <a href=${url`#/agents/${agent}`}>${agent}</a></span><${Badge} status=${run.status} />`;
+  const about = html`<code>${run.run_id}</code>
+    ${original && html` repeats <a href=${url`#/runs/${original}/debug`}>the original run</a>`}`;
+  const facts = {
+    Started: html`<${Time} at=${run.started_at} />`,
+    Duration: duration(secondsBetween(run.started_at, run.ended_at)),
+    Through: client(run.origin),
+    Tokens: usage.requests ? `${number(usage.input_tokens)} in, ${number(usage.output_tokens)} out` : NONE,
+    Cost: cost(usage),
+    ...(run.prompt_version && { "Prompt version": run.prompt_version }),
+  };
+  return html`<${Heading} title=${title} about=${about}>
+      <a class="button" href=${url`#/chat/${run.session_id}`}>Open the session</a>
+      ${!run.ended_at && html`<${Button} kind="danger" onClick=${() => post(url`/runs/${run.run_id}/cancel`)}>Stop<//>`}
+    <//>
+    <${Facts} of=${facts} />`;
 }
 
-function overview(outline) {
-  const [graph, spans, exchange] = [outline && graphView(outline), timeline(), h(".pair")];
-  const element = h(".run.stack.loose", graph, section("Timeline", spans), exchange);
-  element.show = (run, checkpoints, latestSpans) => {
-    if (graph) graph.showStatuses(checkpoints);
-    spans.show(run, latestSpans);
-    if (exchange.dataset.status === run.status) return;
-    const output =
-      typeof run.output === "string" ? h(".card", markdown(run.output)) : run.output !== null && code(run.output);
-    fill(exchange, labelled("Input", code(checkpoints[0].input)), output && labelled("Output", output)).dataset.status =
-      run.status;
-  };
-  return element;
+function Overview({ run, graph, spans, checkpoints }) {
+  const { output } = run;
+  return html`${graph && html`<${GraphView} outline=${graph} name=${run.agent} checkpoints=${checkpoints} />`}
+    <${Section} title="Timeline"><${Timeline} run=${run} spans=${spans} checkpoints=${checkpoints} /><//>
+    <div class="pair">
+      <${Labelled} label="Input"><${Code} value=${checkpoints[0].input} /><//>
+      ${output !== null &&
+      html`<${Labelled} label="Output">
+        ${typeof output === "string" ? html`<div class="card"><${Markdown} text=${output} /></div>` : html`<${Code} value=${output} />`}
+      <//>`}
+    </div>`;
 }

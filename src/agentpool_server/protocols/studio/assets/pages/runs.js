@@ -1,46 +1,54 @@
-import { get, getAll, url } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { client, duration, humanize, NONE, secondsBetween } from "../lib/format.js";
-import { pagedTable, polledList } from "../lib/lists.js";
-import { emptyState } from "../lib/states.js";
-import { badge, button, heading, relativeTime } from "../lib/widgets.js";
+import { changeQuery } from "../lib/address.js";
+import { getAll } from "../lib/api.js";
+import { useData, usePages } from "../lib/data.js";
+import { client, cost, duration, humanize, NONE, number, secondsBetween } from "../lib/format.js";
+import { Field, SearchBox, SelectField, TextField } from "../lib/forms.js";
+import { html } from "../lib/preact.js";
+import { Empty } from "../lib/states.js";
+import { Badge, Button, Heading, PagedTable, Time } from "../lib/widgets.js";
+import { RunPreview } from "../runs/preview.js";
 
 const STATUSES = ["queued", "running", "waiting", "completed", "failed", "cancelled"];
 const COLUMNS = {
-  Input: (run) => h("a.clipped", { href: url`#/runs/${run.run_id}` }, run.prompt.slice(0, 200) || "No text"),
+  "Input and answer": (run) => html`<${RunPreview} run=${run} />`,
   Agent: (run) => run.agent,
-  Status: (run) => badge(run.status),
+  Status: (run) => html`<${Badge} status=${run.status} />`,
   Through: (run) => client(run.origin),
-  Started: (run) => relativeTime(run.started_at),
+  Started: (run) => html`<${Time} at=${run.started_at} />`,
   Duration: (run) => duration(secondsBetween(run.started_at, run.ended_at)),
-  Tokens: ({ usage }) => (usage.requests ? (usage.input_tokens + usage.output_tokens).toLocaleString("en") : NONE),
+  Tokens: ({ usage }) => (usage.requests ? number(usage.input_tokens + usage.output_tokens) : NONE),
+  Cost: ({ usage }) => cost(usage),
 };
 
-export async function runsPage({ signal }) {
-  const filter = (label, any, values, name) =>
-    h(
-      "select",
-      { "aria-label": label, onchange: () => list.reload() },
-      h("option", { value: "" }, any),
-      values.map((value) => h("option", { value }, name(value))),
-    );
-  const agent = filter(
-    "Agent",
-    "All agents",
-    (await getAll("/agents")).map(({ name }) => name),
-    String,
-  );
-  const status = filter("Status", "Any status", STATUSES, humanize);
-  const query = () => ({ agent: agent.value, status: status.value });
-  const render = (page) => {
-    if (page.items.length) return pagedTable(COLUMNS, page, "/runs", query());
-    if (agent.value || status.value) return emptyState("No run matches");
-    return emptyState(
-      "No runs yet",
-      "Runs from every client appear here.",
-      h("a.button.primary", { href: "#/chat" }, "Start a chat"),
-    );
-  };
-  const list = polledList(() => get("/runs", query()), render, { signal });
-  return [heading("Runs", "What has happened, the newest first.", agent, status, button("Refresh", list.reload)), list];
+export function RunsPage({ query: { q, agent, status, from, to } }) {
+  const agents = useData(() => getAll("/agents"), []).data ?? [];
+  const runs = usePages("/runs", { q, agent, status, since: midnight(from, 0), until: midnight(to, 1) }, { poll: !q });
+  const names = new Set([...agents.map(({ name }) => name), ...(agent ? [agent] : [])]);
+  const filter = (name, value) => ({ value, onChange: (value) => changeQuery({ [name]: value }) });
+  const empty =
+    q || agent || status || from || to
+      ? html`<${Empty} title="No run matches"><a class="button" href="#/runs">Clear the filters</a><//>`
+      : html`<${Empty} title="No runs yet" about="Runs from every client appear here.">
+          <a class="button primary" href="#/chat">Start a chat</a>
+        <//>`;
+  return html`<${Heading} title="Runs" about="What has happened, the newest first.">
+      <${Button} onClick=${runs.reload}>Refresh<//>
+    <//>
+    <div class="filters" role="search">
+      <${Field} label="Search"><${SearchBox} label="Search runs" phrase=${q} /><//>
+      <${SelectField} label="Agent" ...${filter("agent", agent)}
+        options=${[["", "All"], ...[...names].map((name) => [name, name])]} />
+      <${SelectField} label="Status" ...${filter("status", status)}
+        options=${[["", "Any"], ...STATUSES.map((name) => [name, humanize(name)])]} />
+      <${TextField} label="From" type="date" ...${filter("from", from)} />
+      <${TextField} label="To" type="date" ...${filter("to", to)} />
+    </div>
+    <${PagedTable} pages=${runs} columns=${COLUMNS} id="run_id" empty=${empty} />`;
+}
+
+/** The start of the day that is `days` after a date, in the browser's time zone. Null for no date. */
+function midnight(date, days) {
+  const time = new Date(`${date}T00:00`);
+  time.setDate(time.getDate() + days);
+  return time.getFullYear() >= 1970 ? time.toJSON() : null;
 }

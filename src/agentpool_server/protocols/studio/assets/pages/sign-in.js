@@ -1,29 +1,26 @@
 import { signIn } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { form } from "../lib/states.js";
-import { field } from "../lib/widgets.js";
+import { Form, Submit, TextField } from "../lib/forms.js";
+import { html, useEffect, useRef, useState } from "../lib/preact.js";
 
-export function signInPage() {
-  document.title = "Sign in · Studio";
-  const credential = h("input", {
-    type: "password",
-    autocomplete: "current-password",
-    required: true,
-    autofocus: true,
-  });
-  const submit = async () => {
-    await signIn(credential.value.trim());
+export function SignInPage() {
+  const [credential, setCredential] = useState("");
+  const input = useRef(null);
+  useEffect(() => {
+    document.title = "Sign in · Studio";
+    input.current.focus();
+  }, []);
+
+  async function submit() {
+    await signIn(credential.trim());
     location.reload();
-  };
-  return h(
-    "main.sign-in",
-    form(
-      "form.card.stack",
-      submit,
-      h("img", { src: "assets/icon.svg", alt: "" }),
-      h("h1", "Sign in to Studio"),
-      field("API key or token", credential, "The same one that you would give to any other client."),
-      h("button.button.primary", { type: "submit" }, "Sign in"),
-    ),
-  );
+  }
+
+  return html`<main class="sign-in">
+    <${Form} class="card stack" onSubmit=${submit} actions=${html`<${Submit}>Sign in<//>`}>
+      <img src="assets/icon.svg" alt="" />
+      <h1>Sign in to Studio</h1>
+      <${TextField} label="API key or token" hint="The same one that you would give to any other client." required
+        type="password" autocomplete="current-password" ref=${input} value=${credential} onChange=${setCredential} />
+    <//>
+  </main>`;
 }

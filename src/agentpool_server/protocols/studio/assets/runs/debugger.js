@@ -1,93 +1,89 @@
 // The debugger: breakpoints on the graph, the list of checkpoints, and the selected checkpoint.
 
-import { graphView } from "../graph/drawing.js";
-import { get, post, send, url } from "../lib/api.js";
-import { fill, h } from "../lib/dom.js";
+import { GraphView } from "../graph/drawing.js";
+import { visitNames } from "../graph/visits.js";
+import { navigate } from "../lib/address.js";
+import { post, send, url } from "../lib/api.js";
+import { useDraft } from "../lib/drafts.js";
+import { Check } from "../lib/forms.js";
+import { html, useState } from "../lib/preact.js";
 import { toast } from "../lib/states.js";
-import { badge, section, tag } from "../lib/widgets.js";
-import { checkpointPanel } from "./checkpoint.js";
+import { Badge, Section, Tag } from "../lib/widgets.js";
+import { changeOf, CheckpointPanel } from "./checkpoint.js";
 
 const EVERY_STEP = "*";
 
-/** An element with `show(run, checkpoints)`. */
-export async function debuggerView(runId, outline, me) {
-  const breakpoints = new Set((await get(url`/runs/${runId}/breakpoints`)).breakpoints);
-  breakpoints.delete(EVERY_STEP);
-  let [run, checkpoints, chosen, shown] = [null, [], null, null];
-
-  // In other states, the breakpoints are sent with the next Continue or Re-run.
-  const onToggle = () =>
-    ["waiting", "queued"].includes(run.status) &&
-    send("PUT", url`/runs/${runId}/breakpoints`, { breakpoints: [...breakpoints] }).catch((error) =>
-      toast(error.message, "bad"),
-    );
-
-  const actions = {
-    apply: (change) => send("PATCH", url`/runs/${runId}/state`, change),
-    // Show what was saved: later edits build on it, and a changed state may have changed the input.
-    showSaved(saved) {
-      checkpoints = checkpoints.map((it) => (it.path === saved.path ? saved : it));
-      shown = null;
-      render();
-      panel.querySelector("textarea")?.focus();
-    },
-    async resume(isOneStep) {
-      await post(url`/runs/${runId}/continue`, {
-        breakpoints: [...breakpoints, ...(isOneStep ? [EVERY_STEP] : [])],
-        wait: false,
-      });
-      chosen = null;
-    },
-    async rerun(change) {
-      const fork = await post(url`/runs/${runId}/rerun`, { ...change, breakpoints: [...breakpoints], wait: false });
-      location.hash = url`#/runs/${fork.run_id}/debug`;
-    },
-  };
-
-  const graph = outline && graphView(outline, { breakpoints, onToggle });
-  const list = h("ol.checkpoints", { "aria-label": "Checkpoints" });
-  const panel = h("div");
-
-  function render() {
-    const current =
-      checkpoints.find(({ path }) => path === chosen) ??
-      checkpoints.find(({ status }) => status === "paused") ??
-      checkpoints.at(-1);
-    const focused = [...list.querySelectorAll("button")].indexOf(document.activeElement);
-    fill(
-      list,
-      checkpoints.map((it) =>
-        h(
-          "li",
-          entry(it, it === current, () => ((chosen = it.path), render())),
-        ),
-      ),
-    );
-    list.querySelectorAll("button")[focused]?.focus();
-    // Rebuild the panel only for another checkpoint or status, so that edits are not lost.
-    const identity = `${current.path} ${current.status} ${Boolean(run.ended_at)}`;
-    if (identity !== shown) fill(panel, checkpointPanel(current, run, me, actions));
-    shown = identity;
-  }
-
-  const element = h(
-    ".run.stack.loose",
-    graph && section("Breakpoints", h("p.hint", "Choose a step to pause before it."), graph),
-    h(".debugger", section("Checkpoints", list), panel),
-  );
-  element.show = (...latest) => {
-    [run, checkpoints] = latest;
-    graph?.showStatuses(checkpoints);
-    render();
-  };
-  return element;
+export function BreakpointPicker({ breakpoints, onBreakpoints, ...graph }) {
+  const named = breakpoints.filter((name) => name !== EVERY_STEP);
+  const setEvery = (isOn) => onBreakpoints(isOn ? [...named, EVERY_STEP] : named);
+  return html`<${Section} title="Breakpoints" hint="Choose a step to pause before it.">
+    <${GraphView} breakpoints=${breakpoints} onBreakpoints=${onBreakpoints} ...${graph} />
+    <${Check} value=${breakpoints.includes(EVERY_STEP)} onChange=${setEvery}>Pause before every step<//>
+  <//>`;
 }
 
-const entry = ({ path, step, status, edited, reused }, isCurrent, onclick) =>
-  h(
-    "button",
-    { onclick, "aria-current": isCurrent && "true", title: path },
-    h("span.clipped", path ? step : "The whole run"),
-    edited && tag("Edited"),
-    reused ? tag("Reused") : badge(status),
-  );
+/** `stored` are the run's breakpoints. */
+export function Debugger({ run, graph, checkpoints, stored, reload }) {
+  const path = url`/runs/${run.run_id}`;
+  const [breakpoints, setBreakpoints] = useBreakpoints(run, stored);
+  const [chosen, setChosen] = useState(null);
+  const [edits, edit, discardEdits] = useDraft(`edits ${run.run_id}`, {}); // by the path of their checkpoint
+  const paused = checkpoints.filter(({ status }) => status === "paused");
+  const current = checkpoints.find((it) => it.path === chosen) ?? paused[0] ?? checkpoints.at(-1);
+  const names = visitNames(checkpoints);
+
+  /** Several branches may be paused, and each may have been edited. */
+  async function applyEdits() {
+    const changes = paused.map((it) => changeOf(it, edits[it.path])).filter(Boolean);
+    for (const change of changes) await send("PATCH", `${path}/state`, change);
+    if (changes.length) await reload();
+    discardEdits();
+    return changes.length > 0;
+  }
+
+  const actions = {
+    save: async () => toast((await applyEdits()) ? "Saved" : "Nothing was changed"),
+    async resume(options) {
+      await applyEdits();
+      await post(`${path}/continue`, { ...options, wait: false });
+      setChosen(null);
+    },
+    async rerun() {
+      const change = changeOf(current, edits[current.path]);
+      const fork = await post(`${path}/rerun`, { path: current.path, ...change, breakpoints, wait: false });
+      discardEdits();
+      navigate(url`#/runs/${fork.run_id}/debug`);
+    },
+  };
+
+  const entry = (it) =>
+    html`<li key=${it.path}>
+      <button type="button" title=${it.path} aria-current=${it === current ? "true" : null} onClick=${() => setChosen(it.path)}>
+        <span class="clipped">${it.path ? names.get(it.path) : "The whole run"}</span>
+        ${edits[it.path] ? html`<${Tag}>Unsaved<//>` : it.edited && html`<${Tag}>Edited<//>`}
+        ${it.reused ? html`<${Tag}>Reused<//>` : html`<${Badge} status=${it.status} />`}
+      </button>
+    </li>`;
+  return html`${graph &&
+    html`<${BreakpointPicker} outline=${graph} name=${run.agent} checkpoints=${checkpoints} breakpoints=${breakpoints}
+      onBreakpoints=${setBreakpoints} />`}
+    <div class="debugger">
+      <${Section} title="Checkpoints"><ol class="checkpoints" aria-label="Checkpoints">${checkpoints.map(entry)}</ol><//>
+      <${CheckpointPanel} key=${current.path} checkpoint=${current} name=${names.get(current.path)} run=${run}
+        texts=${edits[current.path]} onEdit=${(texts) => edit({ [current.path]: texts })} actions=${actions} />
+    </div>`;
+}
+
+/** An unfinished run gets each change at once. Those of a run that has ended are for its re-run. */
+function useBreakpoints({ run_id: runId, ended_at: ended }, stored) {
+  const path = url`/runs/${runId}/breakpoints`;
+  const [changed, setChanged] = useState(null);
+  const shown = changed ?? stored;
+
+  function change(breakpoints) {
+    setChanged(breakpoints);
+    if (!ended) send("PUT", path, { breakpoints }).catch((error) => (setChanged(shown), toast(error.message, "bad")));
+  }
+
+  return [shown, change];
+}
