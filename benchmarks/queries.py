@@ -42,7 +42,7 @@ KEYS = {
     "heavy": "a-key-for-the-heavy-user",
     "light": "a-key-for-the-light-user",
 }
-RELEASED = HERE.parent / "tests" / "compatibility" / "0.1.0.db"
+RELEASED = HERE.parent / "tests" / "compatibility" / "databases" / "0.1.0.db"
 VOCABULARY = [f"{first}{number}x" for number in range(800) for first in "abcdefghijklmnopqrstuvwxy"]
 """Drawn by Zipf's law, so the first is in nearly every message."""
 

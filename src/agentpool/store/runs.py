@@ -17,7 +17,7 @@ from agentpool.errors import NotFound
 from agentpool.messages import Message, Usage
 from agentpool.records import Page, Run, RunStatus, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool.store import interrupts, locks
+from agentpool.store import interrupts, locks, search
 from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
@@ -192,13 +192,13 @@ def created_after(connection: Connection, caller: Caller, after: int | None) -> 
 
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
     """The caller's runs that match, newest first."""
-    query = _SELECT.where(*_conditions(caller, **filters))
+    query = _SELECT.where(*_conditions(connection, caller, **filters))
     to_run = partial(_with_interrupts, connection)
     return fetch_page(connection, query, runs.c.number, to_run, after=after, limit=limit, newest_first=True)
 
 
 def count(connection: Connection, caller: Caller, **filters: Any) -> int:
-    query = select(func.count()).select_from(runs).where(*_conditions(caller, **filters))
+    query = select(func.count()).select_from(runs).where(*_conditions(connection, caller, **filters))
     return connection.execute(query).scalar_one()
 
 
@@ -233,7 +233,7 @@ def totals(connection: Connection, caller: Caller, node: str) -> RunTotals:
         func.avg(case((runs.c.status != "cancelled", microseconds))),
         func.max(runs.c.created_at),
     )
-    found = connection.execute(query.select_from(runs).where(*_conditions(caller, node=node)))
+    found = connection.execute(query.select_from(runs).where(*_conditions(connection, caller, node=node)))
     count, completed, failed, mean, last = found.one()
     if mean is not None:
         mean = float(mean) - _microseconds_waited(connection, caller, node) / (completed + failed)
@@ -271,6 +271,7 @@ def messages_of(connection: Connection, run_ids: Collection[str]) -> Iterator[tu
 
 
 def _conditions(
+    connection: Connection,
     caller: Caller,
     changed_since: datetime | None = None,
     phrase: str | None = None,
@@ -281,6 +282,10 @@ def _conditions(
     """The conditions for the caller's runs. A filter that is None matches every run."""
     conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
     if phrase is not None:
+        if (session_ids := search.candidate_sessions(connection, caller, phrase)) is not None:
+            in_sessions = select(runs.c.number).where(runs.c.session_id.in_(session_ids)).correlate(None)
+            # Only a completed run's prompt is sure to be in a transcript, and so in the index.
+            conditions.append((runs.c.status != "completed") | runs.c.number.in_(in_sessions))
         conditions.append(_contains(runs.c.prompt, phrase))
     if since is not None:
         conditions.append(runs.c.created_at >= since)

@@ -81,6 +81,13 @@ def find_sessions(
     return Page([found for session in page.items if (found := _verify(connection, session, phrase))], page.next)
 
 
+def candidate_sessions(connection: Connection, caller: Caller, wanted: str) -> set[str] | None:
+    """The ids of the sessions that may hold a phrase, or None if there are too many to list."""
+    phrase = SearchPhrase(wanted)
+    indexed = _indexed_candidates(connection, caller, phrase)
+    return None if indexed is None else indexed.union(_unindexed_matches(connection, caller, phrase))
+
+
 def _unindexed_matches(connection: Connection, caller: Caller, phrase: SearchPhrase) -> Iterator[str]:
     names = select(*sessions.c["id", "workspace", "user", "title", "alias"]).where(text(NOT_INDEXED))
     for row in connection.execute(names):

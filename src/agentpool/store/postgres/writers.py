@@ -319,7 +319,7 @@ class PostgresWriter(ABC):
 
 
 class WaitingWriter(PostgresWriter):
-    """Runs the jobs whose locks were taken, one at a time. It connects at its first job."""
+    """Runs the jobs whose locks were taken, together if they wait for the same one. It connects at its first job."""
 
     lock_timeout = FROZEN_AFTER / 2
 
@@ -341,7 +341,10 @@ class WaitingWriter(PostgresWriter):
         return name in self._waiters
 
     def _accept(self, jobs: list[DatabaseJob]) -> None:
-        self._pending.extend([job] for job in jobs)
+        by_lock: dict[LockName | None, list[DatabaseJob]] = {}
+        for job in jobs:
+            by_lock.setdefault(self._awaited[job], []).append(job)
+        self._pending.extend(by_lock.values())
 
     def _on_away(self, error: Exception) -> None:
         super()._on_away(error)
@@ -354,11 +357,12 @@ class WaitingWriter(PostgresWriter):
 
     def _on_blocked(self, connection: Connection, job: DatabaseJob) -> None:
         # The jobs for other locks go first. Those for this lock keep their order.
-        others = [each for (each,) in self._pending if self._awaited[each] != self._awaited[job]]
-        blocked = [job, *(each for (each,) in self._pending if self._awaited[each] == self._awaited[job])]
+        queued = [job, *(each for batch in self._pending for each in batch)]
+        queued.sort(key=lambda each: self._awaited[each] == self._awaited[job])
         patience = 2 * FROZEN_AFTER if self._closing or not self._context.waits_for_server() else MAX_LOCK_WAIT
-        overdue = {each: each.age > patience and not self._may_wait(each) for each in [*others, *blocked]}
-        self._pending = deque([each] for each, is_overdue in overdue.items() if not is_overdue)
+        overdue = {each: each.age > patience and not self._may_wait(each) for each in queued}
+        self._pending.clear()
+        self._accept([each for each, is_overdue in overdue.items() if not is_overdue])
         self._fail([each for each, is_overdue in overdue.items() if is_overdue], LOCKED)
         if ended := driver_of(connection).execute(_END_FROZEN.encode()).fetchall():
             backends = ", ".join(str(pid) for pid, _ in ended)
