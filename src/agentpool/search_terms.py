@@ -50,6 +50,8 @@ def fold(text: str) -> str:
 
 def words(text: str) -> list[str]:
     """The folded words in order. In a script without spaces each character is a word, so a phrase finds any part."""
+    if text.isascii():
+        return [run[:MAX_WORD_LENGTH] for run in _runs(text)]
     return [word for run in _runs(text) for word in (run if _IS_UNSPACED.match(run) else [run[:MAX_WORD_LENGTH]])]
 
 

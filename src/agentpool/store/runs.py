@@ -22,7 +22,7 @@ from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
-from agentpool.store.statements import PreparedStatement, Row, fetch_page
+from agentpool.store.statements import PreparedStatement, Row, fetch_page, is_among
 
 _IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
@@ -283,7 +283,9 @@ def _conditions(
     conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
     if phrase is not None:
         if (session_ids := search.candidate_sessions(connection, caller, phrase)) is not None:
-            in_sessions = select(runs.c.number).where(runs.c.session_id.in_(session_ids)).correlate(None)
+            in_sessions = (
+                select(runs.c.number).where(is_among(connection, runs.c.session_id, session_ids)).correlate(None)
+            )
             # Only a completed run's prompt is sure to be in a transcript, and so in the index.
             conditions.append((runs.c.status != "completed") | runs.c.number.in_(in_sessions))
         conditions.append(_contains(runs.c.prompt, phrase))

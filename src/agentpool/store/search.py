@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import fields
+from functools import partial
 
 from sqlalchemy import Connection, bindparam, exists, func, select, text, union_all
 
@@ -15,6 +16,7 @@ from agentpool.search_terms import fold, words
 from agentpool.store import sessions as session_rows
 from agentpool.store.schema import NOT_INDEXED, SEARCH_VECTOR, messages, search_entries, sessions
 from agentpool.store.search_index import MAX_TEXT, owner_term, searchable_text, spaced_words
+from agentpool.store.statements import is_among
 
 MAX_ENTRIES = 5000
 """For a phrase with more entries, it is quicker to try the sessions in their order until a page is full."""
@@ -70,15 +72,15 @@ def find_sessions(
     """The matching sessions, most recently used first. A short page need not be the last."""
     phrase = SearchPhrase(wanted)
     unindexed = set(_unindexed_matches(connection, caller, phrase))
+    recent = partial(session_rows.recent, connection, caller, node=node, cwd=None, after=after, limit=limit)
     if (indexed := _indexed_candidates(connection, caller, phrase)) is None:
         entry = search_entries.c.session_id == sessions.c.id, search_entries.c.terms.like(phrase.pattern)
-        where = exists().where(*entry) | sessions.c.id.in_(unindexed) if unindexed else exists().where(*entry)
-    elif ids := indexed | unindexed:
-        where = sessions.c.id.in_(ids)
+        page = recent(where=exists().where(*entry) | is_among(connection, sessions.c.id, unindexed))
     else:
-        return Page([], None)
-    page = session_rows.recent(connection, caller, node=node, cwd=None, after=after, limit=limit, where=where)
-    return Page([found for session in page.items if (found := _verify(connection, session, phrase))], page.next)
+        page = recent(among=indexed | unindexed)
+    likely = _first_candidates(connection, [session.id for session in page.items], phrase)
+    verified = (_verify(connection, session, phrase, likely.get(session.id)) for session in page.items)
+    return Page([found for found in verified if found], page.next)
 
 
 def candidate_sessions(connection: Connection, caller: Caller, wanted: str) -> set[str] | None:
@@ -135,8 +137,22 @@ def _is_common(connection: Connection, phrase: SearchPhrase) -> bool:
     return matches >= SAMPLE_SIZE // 4
 
 
-def _verify(connection: Connection, session: Session, phrase: SearchPhrase) -> FoundSession | None:
-    message = _first_match(connection, session, phrase)
+def _first_candidates(connection: Connection, session_ids: list[str], phrase: SearchPhrase) -> dict[str, Message]:
+    """Each session's first message that has the phrase's words. It is nearly always the hit."""
+    matching = (
+        is_among(connection, search_entries.c.session_id, session_ids),
+        search_entries.c.terms.like(phrase.pattern),
+    )
+    firsts = select(func.min(search_entries.c.message_number)).where(*matching).group_by(search_entries.c.session_id)
+    found = connection.execute(select(*messages.c["session_id", "body"]).where(messages.c.number.in_(firsts)))
+    return {row.session_id: row.body for row in found}
+
+
+def _verify(
+    connection: Connection, session: Session, phrase: SearchPhrase, likely: Message | None
+) -> FoundSession | None:
+    is_hit = likely and not session.rewound_to and phrase.is_in(searchable_text(likely))
+    message = likely if is_hit else _first_match(connection, session, phrase)
     if message is None and not _is_named(phrase, session.title, session.alias):
         return None
     values = {field.name: getattr(session, field.name) for field in fields(Session)}

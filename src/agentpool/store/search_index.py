@@ -10,6 +10,7 @@ import asyncio
 import logging
 import time
 from datetime import timedelta
+from functools import lru_cache
 from itertools import accumulate
 
 from sqlalchemy import Connection, Text, bindparam, func, select, text, type_coerce
@@ -41,6 +42,7 @@ _NEW_NAMES = select(sessions.c.id).where(text(NOT_INDEXED), sessions.c.updated_a
 _IS_BEHIND = select(*(new.offset(bindparam("backlog")).limit(1).exists() for new in (_NEW_MESSAGES, _NEW_NAMES)))
 
 
+@lru_cache(maxsize=1024)
 def owner_term(workspace: str, user: str | None = None) -> str:
     """The term that marks the entries of a workspace, or of one of its users. No word can equal it."""
     return f"§{stable_id(workspace, user)[:10]}"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, bindparam, exists, select, tuple_
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, exists, func, select, tuple_
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.ids import new_id
@@ -16,7 +17,7 @@ from agentpool.requests import Caller
 from agentpool.store import locks
 from agentpool.store.locks import SessionLookup
 from agentpool.store.schema import EPOCH, MICROSECOND, interrupts, messages, notes, runs, search_entries, sessions
-from agentpool.store.statements import PreparedStatement, Row, make_page, parse_marker
+from agentpool.store.statements import PreparedStatement, Row, is_among, make_page, parse_marker
 
 MAX_ALIAS = 256
 SESSIONS_PER_PRUNE = 100
@@ -92,9 +93,14 @@ def recent(
     after: str | None,
     limit: int,
     where: ColumnElement[bool] | None = None,
+    among: Collection[str] | None = None,
 ) -> Page[Session]:
     """A page of the top-level sessions, most recently used first."""
-    query = select(sessions).where(visible_to(caller), sessions.c.parent_id.is_(None))
+    query = select(sessions).where(visible_to(caller))
+    if among is None:
+        query = query.where(sessions.c.parent_id.is_(None))
+    else:  # written so that SQLite looks the ids up, and does not read a whole index of the top-level sessions
+        query = query.where(is_among(connection, sessions.c.id, among), func.coalesce(sessions.c.parent_id, "") == "")
     if where is not None:
         query = query.where(where)
     if node is not None:

@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import Column, Connection, Delete, Dialect, Insert, RowMapping, Select, TextClause, Update
+from sqlalchemy import (
+    ARRAY,
+    Column,
+    ColumnElement,
+    Connection,
+    Delete,
+    Dialect,
+    Insert,
+    RowMapping,
+    Select,
+    Text,
+    TextClause,
+    Update,
+    any_,
+    func,
+    literal,
+    select,
+)
 
 from agentpool.errors import InvalidRequest
 from agentpool.records import Page
@@ -67,6 +85,13 @@ class PreparedStatement:
         selected = self._statement.selected_columns.items() if isinstance(self._statement, Select) else []
         columns = [(name, c.type.dialect_impl(dialect).result_processor(dialect, None)) for name, c in selected]
         return self._compiled.setdefault(keys, _Compiled(compiled.string, parameters, columns))
+
+
+def is_among(connection: Connection, column: ColumnElement[str], values: Collection[str]) -> ColumnElement[bool]:
+    """Like `in_`, but with one parameter, which is much quicker for thousands of values."""
+    if connection.dialect.name == "postgresql":
+        return column == any_(literal(list(values), ARRAY(Text)))
+    return column.in_(select(func.json_each(json.dumps(list(values))).table_valued("value")))
 
 
 def parse_marker(after: str, pattern: str) -> re.Match[str]:
