@@ -9,6 +9,8 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -16,6 +18,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +44,7 @@ SECONDS = 4
 FLEET = 50
 LATENCY_MS = 5
 MIN_SPEEDUP = 3
+FREEZES = 10
 
 
 class Cost(NamedTuple):
@@ -88,6 +92,9 @@ class Gauges:
         """PostgreSQL's CPU time since a reading of `clocks`, without that of these gauges' own queries."""
         own = self._connection.info.backend_pid
         return sum(now - since.get(pid, 0) for pid, now in self.clocks().items() if pid != own)
+
+    def has_open_write(self) -> bool:
+        return self._row("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid IS NOT NULL)")[0]
 
     def connections(self) -> int:
         others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
@@ -274,6 +281,28 @@ def report_scaling(gauges: Gauges, relay: Server, replicas: Sequence[Server], ca
     return speedup
 
 
+def report_freezes(gauges: Gauges, frozen: Server, other: Server) -> None:
+    """Stop a streaming replica inside a write, and time a whole run on the other."""
+    times: list[float] = []
+    with ThreadPoolExecutor() as threads:
+        streaming = threads.submit(runs_per_second, [frozen], 10, PACED, 3 * SECONDS)
+        while len(times) < FREEZES and not wait([streaming], timeout=0.03).done:
+            os.kill(frozen.pid, signal.SIGSTOP)
+            try:
+                time.sleep(0.02)  # a commit that was under way ends
+                if gauges.has_open_write():
+                    began = time.perf_counter()
+                    harness.drive("the other replica", replace(SHORT, requests=1), other)
+                    times.append((time.perf_counter() - began) * 1000)
+            finally:
+                os.kill(frozen.pid, signal.SIGCONT)
+        streaming.result()
+    harness.print_table(
+        ("While a replica is frozen inside a write", "Measured", "Target"),
+        (f"A whole run on another replica, slowest of {len(times)}", f"{max(times):.0f} ms", "1000 ms"),
+    )
+
+
 def measure_costs(agentpool: str, postgres: Postgres) -> None:
     url = postgres.new_database()
     with (
@@ -285,6 +314,7 @@ def measure_costs(agentpool: str, postgres: Postgres) -> None:
         _, idle = gauges.measure_cost(first, callers=0)  # now, before the loads leave work for autovacuum
         report_speed(sqlite, first, second)
         report_cost(gauges, first, idle)
+        report_freezes(gauges, first, second)
 
 
 def measure_scaling(agentpool: str, postgres: Postgres, callers: int, seconds: float) -> float:

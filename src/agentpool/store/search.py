@@ -18,7 +18,7 @@ from agentpool.store.schema import NOT_INDEXED, SEARCH_VECTOR, messages, search_
 from agentpool.store.search_index import MAX_TEXT, owner_term, searchable_text, spaced_words
 from agentpool.store.statements import is_among
 
-MAX_ENTRIES = 5000
+MAX_ENTRIES = 2500
 """For a phrase with more entries, it is quicker to try the sessions in their order until a page is full."""
 SHORT_WORD = 2
 """So many words begin with one this short that the index is slow to list them."""
