@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import psycopg
 import stores
 from connection import BadReply, Connection, fetch
 from harness import HERE, Server, drive, mock, parser_for, print_table, serve_command, serving
@@ -30,7 +31,7 @@ sys.path.append(str(HERE.parent))
 from agentpool.store.location import database_at
 from agentpool.store.postgres.copying import copy_pool
 from agentpool.store.search_index import catch_up
-from tests.support.postgres import Postgres, query
+from tests.support.postgres import Postgres
 
 LIMIT_MS = 100
 EVENTS_LIMIT_KB = 15
@@ -191,7 +192,8 @@ def report_queries(agentpool: str, folder: Path, total: int, on_postgres: bool) 
             url = stack.enter_context(Postgres(shared_buffers="512MB")).new_database()
             target: Any = database_at(url, folder)
             copy_pool(folder / "large.db", target)
-            query(url, "VACUUM")  # as autovacuum soon would
+            with psycopg.connect(url, autocommit=True) as connection:
+                connection.execute("VACUUM")  # as autovacuum soon would
         daemon = stack.enter_context(
             serving([agentpool, "serve", str(folder / "queries.yml"), "--protocol", "rest", "--db", url])
         )

@@ -39,7 +39,9 @@ _MAY_MATCH = union_all(
     ),
     select(messages.c.number).where(messages.c.session_id == bindparam("session"), ~messages.c.is_indexed),
 )
-_CANDIDATES = select(*messages.c["number", "body"]).where(messages.c.number.in_(_MAY_MATCH)).order_by(messages.c.number)
+_CANDIDATES = (
+    select(messages.c.number, messages.c.body).where(messages.c.number.in_(_MAY_MATCH)).order_by(messages.c.number)
+)
 
 
 class SearchPhrase:

@@ -160,7 +160,7 @@ class SqliteDatabase(Database):
 
     def _transact(self, connection: Connection, batch: list[DatabaseJob]) -> list[DatabaseJob]:
         """Give each job its result or its error. Return those that failed because the file takes no writes."""
-        modes = {job.mode for job in batch}
+        modes: set[JobMode] = {job.mode for job in batch}
         if "exclusive" not in modes or len(batch) == 1:
             try:
                 self._run(connection, batch, modes)
