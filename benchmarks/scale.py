@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx2
 import load_client
 import stores
 from compare import WARM_UP
@@ -211,15 +212,25 @@ def sessions(bench: Bench) -> Iterator[Figure]:
 
 def usage(bench: Bench) -> Iterator[Figure]:
     rows, month = 1_000_000, "since=2026-01-01&until=2026-02-01"
-    with bench.daemon("usage.db") as daemon:
-        stores.add_ledger(bench.folder / "usage.db", rows, users=1000)
+    manifest, database, key = bench.folder / "usage.yml", bench.folder / "usage.db", uuid.uuid4().hex
+    auth = {"api_keys": [{"key": key, "user": "admin", "roles": ["admin"]}]}
+    manifest.write_text(json.dumps({"agents": {"bench": {"model": "scripted"}}, "server": {"auth": auth}}))
+    command = serve_command(bench.agentpool, manifest, database, "rest")
+    with serving(command):  # creates the tables
+        pass
+    stores.add_ledger(database, rows, users=1000)
+    with serving(command) as daemon:
 
-        def is_whole(page: Any) -> bool:
-            return sum(item["requests"] for item in page["items"]) == rows
+        def report(group: str) -> float:
+            url = f"http://127.0.0.1:{daemon.port}/api/v1/usage?group_by={group}&{month}"
+            before = cpu_seconds([daemon.pid])
+            page = httpx2.get(url, headers={"authorization": f"Bearer {key}"}, timeout=TIMEOUT).json()
+            if sum(item["requests"] for item in page["items"]) != rows:
+                raise BadReply(page)
+            return cpu_seconds([daemon.pid]) - before
 
         groups = ("user", "key", "agent", "model", "day", "day,model")
-        paths = [f"/api/v1/usage?group_by={group}&{month}" for group in groups]
-        slowest = max(_cost(daemon, path, None, is_whole, 3) / 3 for path in paths)
+        slowest = max(statistics.median(report(group) for _ in range(3)) for group in groups)
     yield Figure("CPU for a month's usage report over a million requests", slowest, 1, "s")
 
 

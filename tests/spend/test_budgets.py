@@ -9,13 +9,15 @@ import pytest
 from agentpool import AgentPool, ManifestError
 from agentpool.budgets import Budget
 from agentpool.errors import BudgetExceeded
-from agentpool.events import RunCompleted
+from agentpool.events import RunCompleted, TextDelta
 from agentpool.messages import now
 from agentpool.requests import Caller
+from tests.adapters.acp_programs.pools import desk, serving
+from tests.automation.pools import FREQUENT, served
 from tests.automation.receiver import receiving
 from tests.spend.pools import ADA, BOB, CENT, manifest, model, usage
 from tests.support.daemon import async_wait_until
-from tests.support.runs import LOCAL, outcome_of, submit
+from tests.support.runs import LOCAL, outcome_of, records_of, submit
 from tests.support.upstream import Call, Hold, script
 
 UNPRICED = {"identifier": "openai:house", "base_url": "${UPSTREAM_URL}"}
@@ -145,3 +147,22 @@ async def test_a_later_keys_budget_refuses_a_model_without_a_price(open_pool, up
     assert upstream.requests_for(prompt) == []
     assert await attempt(pool, ADA) == "completed"
     assert await usage(pool, "user", "cost", "unpriced_requests") == {"ada": (0, 1)}
+
+
+@pytest.mark.soak
+async def test_an_acp_program_is_charged_what_it_reports_even_if_it_is_cancelled(tmp_path, upstream):
+    async with serving(tmp_path, {"desk": desk()}, limits={"budgets": {"per_user": "0.4/day"}}) as pool:
+        run = await submit(pool, script(Call("spend", total=0.25), Hold()))
+        await records_of(pool, run, until=TextDelta)
+        await pool.service.runs.cancel(LOCAL, run.id)
+        endings = await asyncio.gather(*(attempt(pool, LOCAL, script(Call("spend", total=0.25))) for _ in range(3)))
+        assert Counter(endings) == {"completed": 1, "budget_exceeded": 2}
+        assert await usage(pool, "agent", "cost") == {"desk": (0.5,)}
+
+
+async def test_a_trigger_is_charged_and_reports_a_spent_budget_instead_of_firing_late(caplog):
+    trigger = {"type": "time", "name": "often", "schedule": FREQUENT, "prompt": "Check"}
+    config = manifest({"per_workspace": "0.01/day"}, agents={"desk": {"model": model("desk"), "triggers": [trigger]}})
+    async with served(config) as pool:
+        await async_wait_until(lambda: "started no run. This workspace's budget" in caplog.text)
+        assert await usage(pool, "agent", "cost") == {"desk": (CENT,)}

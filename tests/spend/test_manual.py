@@ -1,10 +1,12 @@
 """The manual's budget and its reports, as they are written."""
 
 import httpx2
+import pytest
 
 from tests.manual.examples import examples, sh
 
 
+@pytest.mark.soak
 def test_the_manuals_budget_is_reported(start_daemon, upstream):
     manifest = next(block for block in examples("limits", "yaml") if "budgets" in block)
     daemon = start_daemon(manifest, "--protocol", "rest", env={"MODEL_URL": upstream.url})

@@ -272,7 +272,7 @@ def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, P
     overall = "limits.budgets" if budgets.per_user or budgets.per_workspace else None
     overall = "limits.cost_limit" if manifest.limits.cost_limit is not None else overall
     keys = [key for key in auth.api_keys if key.budget] if auth else []
-    if limit := overall or (keys and "a key's budget"):
+    if limit := overall or ("a key's budget" if keys else None):
         for name, variant in manifest.model_variants.items():  # a client may choose any
             yield from ((limit, found) for found in _provider_models(variant, ("model_variants", name)))
     if overall and manifest.builder.model:

@@ -71,7 +71,7 @@ async def evaluate(
     cases = [pydantic_evals.Case[Case, Attempt, None](name=str(i), inputs=case) for i, case in enumerate(dataset)]
     name = _display_name(cast(object, target))
     suite = pydantic_evals.Dataset[Case, Attempt, None](name=name, cases=cases, evaluators=scorers)
-    with charging_for(target):
+    with charging_for(node):
         report = await suite.evaluate(run_case, task_name=name, max_concurrency=concurrency, progress=progress)
     assert not report.failures, report.failures
     return Report(name, tuple(scorer.name for scorer in scorers), tuple(_case_result(c, redact) for c in report.cases))

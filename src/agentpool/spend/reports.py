@@ -84,18 +84,19 @@ def _statuses(connection: Connection, manifest: Manifest, caller: Caller) -> lis
     spent = cache(partial(balances.spent_by_name, connection, caller.workspace))
     reserved = cache(partial(balances.reserved_by_name, connection, caller.workspace))
     config, moment = manifest.limits.budgets, now()
-    if not caller.is_admin:
-        own = [account for account in balances.accounts_of(config, caller) if account.scope != "workspace"]
-        is_end_user = caller.user.startswith(END_USER_PREFIX)
-        # An end user does not own the key, and so may not see what all its end users have spent.
-        accounts = [account for account in own if account.scope == "user" or not is_end_user]
-    else:
-        named: list[tuple[BudgetScope, str, str | None]] = [("workspace", caller.workspace, config.per_workspace)]
-        named += [("key", key_id, budget) for key_id, budget in _key_budgets(connection, manifest, caller.workspace)]
+    if caller.is_admin:
+        accounts = [*_key_accounts(connection, manifest, caller.workspace)]
+        if config.per_workspace:
+            budget = Budget.parse(config.per_workspace)
+            accounts.append(BudgetAccount(caller.workspace, "workspace", caller.workspace, budget))
         if config.per_user:
-            start, _ = Budget.parse(config.per_user).period_at(moment)
-            named += [("user", user, config.per_user) for user in spent("user", start) or [caller.user]]
-        accounts = [BudgetAccount(caller.workspace, s, name, Budget.parse(text)) for s, name, text in named if text]
+            budget = Budget.parse(config.per_user)
+            users = spent("user", budget.period_at(moment)[0]) or [caller.user]
+            accounts += [BudgetAccount(caller.workspace, "user", user, budget) for user in users]
+    else:
+        # An end user does not own the key, and so may not see what all its end users have spent.
+        scopes = ["user"] if caller.user.startswith(END_USER_PREFIX) else ["user", "key"]
+        accounts = [account for account in balances.accounts_of(config, caller) if account.scope in scopes]
 
     def status(account: BudgetAccount) -> BudgetStatus:
         starts_at, renews_at = account.budget.period_at(moment)
@@ -113,12 +114,13 @@ def _statuses(connection: Connection, manifest: Manifest, caller: Caller) -> lis
     return sorted(map(status, accounts), key=lambda s: (s.scope != "workspace", s.scope, -s.spent, s.name))
 
 
-def _key_budgets(connection: Connection, manifest: Manifest, workspace: str) -> Iterator[tuple[str, str | None]]:
-    for owner in manifest.server.auth.key_callers.values() if manifest.server.auth else ():
-        if owner.workspace == workspace and owner.key_id:
-            yield owner.key_id, owner.budget
-    for key in api_keys.active(connection, workspace):
-        yield key.id, key.budget
+def _key_accounts(connection: Connection, manifest: Manifest, workspace: str) -> Iterator[BudgetAccount]:
+    configured = manifest.server.auth.key_callers.values() if manifest.server.auth else ()
+    budgets = {owner.key_id: owner.budget for owner in configured if owner.workspace == workspace}
+    budgets |= {key.id: key.budget for key in api_keys.active(connection, workspace)}
+    for key_id, text in budgets.items():
+        if key_id and text:
+            yield BudgetAccount(workspace, "key", key_id, Budget.parse(text))
 
 
 def _offset(after: str | None) -> int:

@@ -67,7 +67,9 @@ class CheckedResponseModel(WrapperModel):
         tools = (*parameters.function_tools, *parameters.output_tools)
         response.parts = [restore_call(p, tools) if isinstance(p, ToolCallPart) else p for p in response.parts]
         if response.usage.cost is None and response.state != "incomplete":
-            response.usage = copy(response.usage)  # a stream keeps adding to its own usage
+            # A finished stream keeps the cost, so that it is priced once. Any other may still add to its usage.
+            if response.state != "complete":
+                response.usage = copy(response.usage)
             response.usage.cost = self.pricing.cost(response.usage, response.model_name)
         return response
 
