@@ -43,6 +43,7 @@ RUN = {
     "knowledge json 1 2": "knowledge/test_daemon.py::test_a_base_is_listed_described_and_searched",
     "knowledge sh 1": "knowledge/test_daemon.py::test_the_manuals_commands_index_and_search",
     "knowledge text 1": "knowledge/test_daemon.py::test_the_manuals_commands_index_and_search",
+    "limits sh 1": "spend/test_manual.py::test_the_manuals_budget_is_reported",
     "log-monitor sh 1": COMMANDS + "the_log_monitor_serves_and_investigates",
     "manifest text 1": FILES + "mistakes_read_as_shown",
     "mcp json 1": REQUESTS + "a_clients_settings_start_a_server",
