@@ -3,6 +3,7 @@
 import json
 
 import httpx2
+import pytest
 
 from agentpool_server.app import assemble, create_protocol_routes
 from tests.security.team import JWT_SECRET
@@ -35,6 +36,10 @@ server:
       - {{key: bob-key, user: bob, workspace: shop}}
 """
 REFUND = script(Call("refund", order_id=7), Say("{result}"))
+
+postgres_in_soak = pytest.mark.parametrize(
+    "new_store", ["sqlite", pytest.param("postgres", marks=pytest.mark.soak)], indirect=True
+)
 
 
 def note_of(text):

@@ -10,7 +10,7 @@ from sqlalchemy.exc import IntegrityError
 from agentpool import Caller
 from agentpool.store import audit
 from agentpool_server.shared.csv_export import csv_rows
-from tests.accounts.clients import REFUND, note_of
+from tests.accounts.clients import REFUND, note_of, postgres_in_soak
 from tests.support import shop as tools
 from tests.support.daemon import async_wait_until
 
@@ -20,6 +20,7 @@ async def acts(shop, **filters):
     return [(e["action"], e["actor"], e["target"]) for e in await shop.boss.items("/audit", **filters)][::-1]
 
 
+@postgres_in_soak
 async def test_an_approval_and_its_answer_outlive_the_session(either_shop):
     shop = either_shop
     run = await shop.ann.invoke(REFUND, 202)
@@ -46,6 +47,7 @@ async def test_every_way_that_an_approval_closes_is_recorded(shop):
     assert closed == [("approval.rejected", "clerk"), ("approval.cancelled", None)]
 
 
+@postgres_in_soak
 async def test_an_act_whose_entry_cannot_be_written_does_not_happen(either_shop, store, config):
     shop = either_shop
     run = await shop.ann.invoke(REFUND, 202)
@@ -104,6 +106,7 @@ async def test_stored_agents_deletions_and_reloads_are_recorded(shop):
     ]
 
 
+@postgres_in_soak
 async def test_the_log_is_filtered_and_exported_whole(either_shop):
     shop = either_shop
 
@@ -129,6 +132,7 @@ def test_only_text_that_starts_like_a_formula_is_escaped():
     assert next(csv.reader([csv_rows(list(cells), [cells])])) == ["'+1", "'-1", "'@a", "' =1", "'\ta", "a=1", "-1", ""]
 
 
+@postgres_in_soak
 async def test_the_log_has_a_retention_of_its_own(open_pool, store, config):
     config.write_text(config.read_text() + "storage: {audit_retention: 1d, retention: 1s}\n")
     async with store.open() as database:

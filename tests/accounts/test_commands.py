@@ -10,7 +10,7 @@ from tests.accounts.test_erasure import MARK, files_with_mark
 from tests.manual.examples import examples, serving
 from tests.support.daemon import run_cli, write_manifest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
 
 def succeed(*args):
@@ -32,7 +32,6 @@ def test_the_first_admin_key_is_made_listed_and_revoked(tmp_path):
     assert [(row["action"], row["user"]) for row in rows] == [("key.revoked", "'=ops"), ("key.created", "'=ops")]
 
 
-@pytest.mark.soak
 async def test_a_user_is_exported_and_erased_beside_a_running_pool(shop, config):
     await shop.ann.invoke(f"Grüße {MARK}")
     exported = json.loads(succeed("users", "export", config, "ann", "--workspace", "shop"))
@@ -43,7 +42,6 @@ async def test_a_user_is_exported_and_erased_beside_a_running_pool(shop, config)
     assert await shop.ann.items("/sessions") == []
 
 
-@pytest.mark.soak
 @pytest.mark.parametrize(
     ("args", "named"),
     [
@@ -59,7 +57,6 @@ def test_a_mistake_is_named(config, args, named):
     assert (done.returncode, done.stdout, named in done.stderr) == (2, "", True), done.stderr
 
 
-@pytest.mark.soak
 def test_the_manuals_commands_run(tmp_path):
     write_manifest(tmp_path, examples("accounts", "yaml")[0])
     commands = "".join(examples("accounts", "sh")) + "agentpool sessions agents.yml --json\n"
@@ -69,7 +66,6 @@ def test_the_manuals_commands_run(tmp_path):
     assert json.loads((tmp_path / ".agentpool/ann.json").read_text())["runs"][0]["prompt"] == "Hello"
 
 
-@pytest.mark.soak
 async def test_a_backup_that_agents_could_read_gets_a_warning(shop, config):
     for place, warns in (("backup.db", True), (".agentpool/backup.db", False)):
         done = run_cli("db", "backup", config, config.parent / place)

@@ -9,7 +9,7 @@ import pytest
 
 from agentpool import AgentPool
 from agentpool.store import compaction, schema, user_data
-from tests.accounts.clients import Shop, note_of
+from tests.accounts.clients import Shop, note_of, postgres_in_soak
 from tests.support.daemon import async_wait_until
 from tests.support.postgres import Postgres, query
 from tests.support.upstream import Call, Hold, Say, script
@@ -128,6 +128,7 @@ async def test_an_erasure_that_leaves_text_in_the_file_fails_and_can_be_repeated
     assert files_with_mark(path.parent) == []
 
 
+@postgres_in_soak
 async def test_a_user_exports_their_own_data_and_no_one_elses(either_shop, monkeypatch):
     shop = either_shop
     monkeypatch.setattr("agentpool.accounts.users.ROWS_PER_BATCH", 2)
