@@ -59,6 +59,9 @@ def test_users_list_and_delete_their_own_memories(daemon):
         admin.send("DELETE", f"/memories/{memories[0]['id']}", 404)
         ann.send("DELETE", f"/memories/{memories[0]['id']}", 204)
         assert ann.everything("/memories") == memories[1:]
+        assert memories[1]["created_at"] in admin.http.get("/users/ann/export").text
+        assert admin.http.delete("/users/ann").is_success
+        assert ann.everything("/memories") == []
 
 
 @pytest.mark.slow

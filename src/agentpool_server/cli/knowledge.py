@@ -117,13 +117,13 @@ async def _index(bases: KnowledgeBases, name: str, process_id: str) -> Knowledge
     try:
         while sys.stderr.isatty() and not (await asyncio.wait([indexing], timeout=_PROGRESS_INTERVAL))[0]:
             bar = _progress_bar(await bases.state(name)).ljust(len(bar))
-            sys.stderr.write(f"\r{bar}")
+            sys.stderr.write(f"{bar}\r")  # so that a line of the log covers it
             sys.stderr.flush()
         await indexing
     finally:
         indexing.cancel()
         await asyncio.wait([indexing])
-        sys.stderr.write(bar and f"\r{' ' * len(bar)}\r")
+        sys.stderr.write(bar and f"{' ' * len(bar)}\r")
     return await bases.state(name)
 
 
