@@ -53,7 +53,6 @@ def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
     """All problems, by position. Something that only this machine lacks, such as a module or extra, is a warning."""
     found = [*model_problems(manifest), *_storage_problems(manifest), *_import_problems(manifest)]
     found += _embedder_problems(manifest)
-    found += map(_as_warning, sandbox_problems(manifest))
     for name in manifest.agents:
         found += _agent_problems(manifest, name)
     if manifest.catalogue.tools:
