@@ -1,12 +1,14 @@
 import json
 import subprocess
+from datetime import datetime
+from pathlib import Path
 
 import httpx2
 import pytest
 
-from tests.support.daemon import DEADLINE, child_env
+from tests.support.daemon import DEADLINE, child_env, run_cli
 from tests.support.programs import require
-from tests.support.upstream import HttpError, script
+from tests.support.upstream import Call, HttpError, script
 
 
 def test_agents_are_listed_and_read(api):
@@ -32,6 +34,17 @@ def test_health_follows_the_last_run(api):
     api.invoke("hello", agent="patient")
     health = api.get("/agents/patient/health")
     assert (health["status"], health["recent_runs"]) == ("ok", {"completed": 1, "failed": 1})
+
+
+def test_the_mean_duration_leaves_out_waiting_for_a_person(api):
+    api.post("/agents", 201, name="gated", tools=["refund"])
+    [asked] = api.invoke(script(Call("refund", order_id=1)), 202, agent="gated")["approvals"]
+    api.post(f"/approvals/{asked['id']}/reject")
+    closed, [run] = api.get(f"/approvals/{asked['id']}"), api.get("/agents/gated/executions")["items"]
+    waited = datetime.fromisoformat(closed["answered_at"]) - datetime.fromisoformat(closed["created_at"])
+    mean = api.get("/agents/gated/statistics")["mean_duration"]
+    assert mean == pytest.approx(run["duration"] - waited.total_seconds(), abs=1e-5)
+    api.send("DELETE", "/agents/gated", 204)
 
 
 def test_a_team_and_a_lone_agent_are_drawn_in_mermaid(api):
@@ -72,11 +85,18 @@ def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(s
     snippets = {item["protocol"]: item["text"] for item in get("/agents/desk/snippets", "ann").json()["items"]}
     assert list(snippets) == ["rest", "openai", "agui", "a2a", "mcp", "acp", "opencode"]
     assert json.loads(snippets["mcp"])["mcpServers"]["agentpool"]["url"] == f"{daemon.url}/mcp"
-    for protocol in ("rest", "openai", "agui", "a2a"):
+    for protocol in ("rest", "openai", "agui", "a2a") * 2:
         env = child_env({"AGENTPOOL_KEY": "key-of-ann"})
         done = subprocess.run(snippets[protocol], shell=True, env=env, capture_output=True, text=True, timeout=DEADLINE)
         assert "scripted" in done.stdout, protocol
-    assert [len(get("/sessions?q=hello", user).json()["items"]) for user in ("ann", "bob", "ops")] == [4, 0, 4]
+    assert [len(get("/sessions?q=hello", user).json()["items"]) for user in ("ann", "bob", "ops")] == [8, 0, 8]
+
+    editor = json.loads(get("/agents/remote/snippets", "ann").json()["items"][5]["text"])["agent_servers"]["agentpool"]
+    assert Path(editor["command"]).is_absolute()
+    requests = [("initialize", {"protocolVersion": 1}), ("session/new", {"cwd": str(daemon.folder), "mcpServers": []})]
+    lines = [json.dumps({"jsonrpc": "2.0", "id": n, "method": m, "params": p}) for n, (m, p) in enumerate(requests)]
+    done = run_cli(*(arg.replace("AGENTPOOL_KEY", "key-of-ops") for arg in editor["args"]), input="\n".join(lines))
+    assert '"currentModeId":"remote"' in done.stdout.replace(" ", ""), done.stdout
 
     assert get("/agents/desk/config", "ann").status_code == 403
     assert "The word is [redacted]." in get("/agents/desk/config", "ops").text
