@@ -10,7 +10,7 @@ agents:
   desk:
     description: Answers questions about orders.
     model: house
-    system_prompt: "Never guess.\nBe brief."
+    system_prompt: "Never guess.\\nBe brief."
     tools:
       - {import_path: shop.find_order, category: read_only}
       - {import_path: shop.refund, requires_confirmation: true}

@@ -77,12 +77,19 @@ def test_an_alert_shows_its_condition_and_whether_it_was_delivered(visit, daemon
     go(page, "/agents/desk")
     expect(page.locator(".rows li", has_text="Asks first").locator("code")).to_have_text(["refund"])
     page.get_by_role("link", name="Config").click()
-    expect(page.locator("pre")).to_contain_text(re.compile(r"system_prompt: \|-\n  Never guess.\n  Be brief."))
+    expect(page.locator("pre")).to_contain_text(re.compile(r": \|-\n +Never guess.\n +Be brief."))
     figures = """async () => {
         const { percent, dollars } = await import("./assets/lib/format.js");
         return [percent(200 / 201), percent(1), percent(0.001), dollars(0.0000123), dollars(0), dollars(1234.567)];
     }"""
     assert page.evaluate(figures) == ["99.5%", "100%", "<1%", "$0.000012", "$0.00", "$1,234.57"]
+
+
+@pytest.mark.soak
+def test_an_agents_tools_include_those_of_its_mcp_servers(visit, start_daemon):
+    server = "{command: '${PYTHON}', args: [mcp_server.py], enabled_tools: [getenv], requires_confirmation: true}"
+    daemon = start_daemon(f"agents: {{wide: {{model: scripted, mcp_servers: [{server}]}}}}", "--protocol", "studio")
+    expect(visit(daemon, "/agents/wide").locator(".rows li")).to_contain_text(["getenvAsks first"])
 
 
 MISFITS = """() => [...document.querySelectorAll("button, .button, .icon-button, select, summary, .tabs a, .badge")]

@@ -21,7 +21,7 @@ export function OverviewTab({ agent, health, onChange }) {
       "Last run": html`<${Time} at=${statistics.last_run} />`,
       ...(model && { Model: model }),
     };
-    return html`${health.status === "failing" && html`<${Problem} message="The last run failed: ${health.last_error.message}" />`}
+    return html`${health.status === "failing" && html`<${Problem} message="In its last run: ${health.last_error.message}" />`}
       <${Facts} of=${facts} />
       <${Section} title="Graph"><${GraphView} outline=${outline} name=${agent.name} /><//>
       ${tools.length > 0 && html`<${Section} title="Tools"><ul class="rows">${tools.map(toolRow)}</ul><//>`}
