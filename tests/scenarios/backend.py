@@ -99,6 +99,7 @@ def manifest_of(entries):
         for team, mode in ((backend.sequence, "sequential"), (backend.parallel, "parallel"))
     }
     agents = {backend.agent: entry for backend, entry in entries} | {"porter": PORTER} | HANDING_OVER
+    agents["usher"] = {"model": model("clerk"), "handoffs": [backend.agent for backend, _ in entries]}
     settings = {"server": {"drain_timeout": 0}, **yaml.safe_load(QUICK_RESILIENCE)}
     return {**settings, "agents": {**agents, "clerk": {"model": model("clerk")}}, "teams": teams}
 

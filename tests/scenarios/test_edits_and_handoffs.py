@@ -133,3 +133,32 @@ async def test_a_run_that_was_killed_after_its_edit_and_its_handoff_repeats_neit
     assert (outcome.text, await stage.statuses(session)) == (f"billing says: {question}", ["completed"] * 3)
     assert [request.model for request in upstream.requests_for(prompt)] == ["desk", "billing", "billing"]
     assert [message["replaced"] for message in await stage.messages(session)] == [True] * 2 + [False] * 6
+
+
+async def test_chat_and_agui_clients_are_told_who_speaks(stage):
+    session, prompt = unique(), script(desk=[TO_BILLING], billing=[SKIP, Say("Billing here.")])
+    async with node_client() as client:
+        url = f"{stage.daemon.url}/agui/reception"
+        streamed, reloaded = await Agent(client, url, session).run(prompt), await Agent(client, url, session).run()
+    assert [event["name"] for event in streamed.of("TEXT_MESSAGE_START")] == ["billing"]
+    assert [m["name"] for m in reloaded.messages if m["role"] == "assistant"] == ["reception", "billing"]
+    body = {"model": "reception", "messages": [{"role": "user", "content": "And?"}]}
+    async with httpx2.AsyncClient(timeout=DEADLINE, headers={"X-Session-Id": session}) as http:
+        [choice] = (await http.post(f"{stage.daemon.url}/v1/chat/completions", json=body)).json()["choices"]
+    message = choice["message"]
+    assert (message["name"], message["reasoning_content"]) == ("billing", "[billing] answers for reception")
+
+
+@pytest.mark.soak
+async def test_each_kind_of_node_takes_a_conversation_over_and_follows_an_edit(stage, backend):
+    rest = await stage.driver("rest")
+    prompt = script(clerk=[Call("handoff", agent=backend.agent, reason="Yours.")], desk=[Say("Mine.")] * 2)
+    handed = await rest.send("usher", prompt)
+    assert (handed.status, handed.text) == ("completed", "Mine."), handed
+    await rest.send("usher", mistake := unique(), handed.session)
+    [sent] = [m for m in await stage.messages(handed.session) if m["role"] == "user" and mistake in str(m["parts"])]
+    body = {"input": (edited := unique()), "session_id": handed.session, "replace_from": sent["id"]}
+    async with httpx2.AsyncClient(timeout=DEADLINE) as http:
+        run = (await http.post(f"{stage.daemon.url}/api/v1/agents/usher/invoke", json=body)).json()
+    seen = str(stage.seen_with(edited))
+    assert (run["speaker"], "Mine." in seen, mistake in seen) == (backend.agent, True, False), seen
