@@ -211,6 +211,7 @@ async def test_no_model_sees_a_message_that_middleware_has_not(config, upstream,
     assert not any("secret" in text or "forbidden" in text for text in sent)
 
 
+@pytest.mark.soak
 async def test_every_message_that_races_an_ending_is_refused_or_answered(open_pool):
     pool, other = await open_pool(), await open_pool()
 

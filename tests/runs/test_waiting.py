@@ -156,6 +156,7 @@ async def test_a_summary_that_covers_the_waiting_turn_does_not_lose_its_call(poo
     assert shop.ledger(tmp_path) == ["refund 7"]
 
 
+@pytest.mark.soak
 async def test_the_approval_outlasts_more_messages_than_a_run_starts_with(pool):
     run, approval = await start_waiting(pool)
     for number in range(35):
@@ -166,7 +167,9 @@ async def test_the_approval_outlasts_more_messages_than_a_run_starts_with(pool):
     assert (await ending_of(pool, run)).reply.text == "Done: refunded order 7"
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize(
+    "api", [api if api == "anthropic" else pytest.param(api, marks=pytest.mark.soak) for api in APIS]
+)
 async def test_every_provider_accepts_each_history(tmp_path, api):
     strict = StrictApi(api, tool="refund", answers=[[("call", ['{"order_id": 7}'])]])
     with Provider(strict) as provider:

@@ -213,7 +213,7 @@ async def test_an_a2a_message_to_a_task_that_waits_for_someone_else_starts_anoth
     assert await stage.statuses(task.context_id) == ["waiting", "completed"]
 
 
-@pytest.mark.parametrize("node", ["desk", "relay"])
+@pytest.mark.parametrize("node", ["desk", pytest.param("relay", marks=pytest.mark.soak)])
 async def test_an_editor_gets_no_dialog_and_sees_the_outcome_when_it_comes(stage, daemon, node):
     async with connect_editor(daemon) as editor:
         session = await editor.new_session()
@@ -231,7 +231,7 @@ async def test_an_editor_gets_no_dialog_and_sees_the_outcome_when_it_comes(stage
         assert "failed" not in texts_in(loaded.updates("tool_call_update"))
 
 
-@pytest.mark.parametrize("node", ["desk", "relay"])
+@pytest.mark.parametrize("node", ["desk", pytest.param("relay", marks=pytest.mark.soak)])
 async def test_opencode_gets_no_dialog_and_sees_the_outcome_when_it_comes(stage, daemon, node):
     async with opencode.connect(daemon) as client:
         session = await client.new_session()

@@ -13,10 +13,10 @@ async def test_the_catalogues_offer_the_nodes_the_models_and_the_commands(client
     found = {path: await client.get(path) for path in AT_START.split()}
     assert [agent["name"] for agent in found["/agent"]] == ["desk", "clerk", "office"]
     assert list(found["/provider"]["all"][0]["models"]) == ["own", "house", "aide"]
-    assert [command["name"] for command in found["/command"]] == ["review"]
+    assert [command["name"] for command in found["/command"]] == ["review", "steer"]
     assert [agent["id"] for agent in found["/api/agent"]["data"]] == ["desk", "clerk", "office"]
     assert [model["id"] for model in found["/api/model"]["data"]] == ["own", "house", "aide"]
-    assert [command["name"] for command in found["/api/command"]["data"]] == ["review"]
+    assert [command["name"] for command in found["/api/command"]["data"]] == ["review", "steer"]
 
 
 async def test_the_directory_comes_from_the_request_and_only_an_admin_may_leave_the_roots(client, stranger, tmp_path):
