@@ -210,6 +210,8 @@ async def test_a_replica_that_wakes_after_the_takeover_writes_nothing_more(repli
         for run_id in (first, behind):
             assert (await read_events(http, run_id, [], via=other.url))[-1][1]["type"] == "run_completed"
             assert replicas.owner_of(run_id) is other
+        unindexed = "SELECT FROM messages WHERE NOT is_indexed UNION ALL SELECT FROM sessions WHERE NOT is_indexed"
+        await async_wait_until(lambda: query(replicas.db, f"SELECT EXISTS ({unindexed})") == [(False,)])
         before = written()
     finally:
         os.kill(frozen.pid, signal.SIGCONT)
