@@ -32,7 +32,6 @@ from load_client import Load, Reply
 
 sys.path.append(str(harness.HERE.parent))
 
-from agentpool.store.postgres.writers import RUN_NUMBERS_LOCK
 from tests.support.postgres import Postgres
 
 SHORT = Load(0, tokens=20, requests=10, concurrency=1)
@@ -72,10 +71,8 @@ class Gauges:
         return rate, Cost(*(total / seconds for total in (commits, log / 1024, database * 1000, bystander * 1000)))
 
     def locked_ms(self, replica: Server, callers: int) -> float:
-        """How long a run holds the lock under which PostgreSQL commits a transaction that notifies or numbers runs."""
-        notifying = "locktype = 'object' AND objid = 0"
-        numbering = f"locktype = 'advisory' AND classid::int8 << 32 | objid::int8 = {RUN_NUMBERS_LOCK}"
-        held = f"SELECT EXISTS (SELECT FROM pg_locks WHERE granted AND ({notifying} OR {numbering}))"
+        """How long a run holds the lock under which PostgreSQL queues notifications, which all replicas share."""
+        held = "SELECT EXISTS (SELECT FROM pg_locks WHERE granted AND locktype = 'object' AND objid = 0)"
         rate, share = self.sample(held, 0.005, lambda: runs_per_second([replica], callers))
         return share / rate * 1000
 
@@ -220,13 +217,13 @@ def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
         ("For each run", "1 caller", f"{MANY_CALLERS} callers"),
         cost_row("Commits", commits),
         cost_row("Write-ahead log, KiB", log),
-        cost_row("The commit lock is held, ms", locked),
+        cost_row("The lock for notifications is held, ms", locked),
         cost_row("PostgreSQL's CPU, ms", database),
         cost_row("CPU of each other replica, ms", bystander),
     )
     harness.print_table(
         ("The pool's runs a second that fill", "1 caller", f"{MANY_CALLERS} callers"),
-        saturation_row("The commit lock", locked),
+        saturation_row("The lock for notifications", locked),
         saturation_row("One core of PostgreSQL", database),
         saturation_row("Every replica's core with notifications", bystander),
     )

@@ -366,14 +366,15 @@ class EventBus:
     async def follow_new_runs(self, caller: Caller) -> AsyncGenerator[list[Run]]:
         """Yield a caller's unfinished runs, and then each batch of new runs, whichever process accepts them."""
         with self._subscribe(NEW_RUNS) as changed:
-            number, found = await self._database.read(runs.created_after, caller, None)
-            yield found
+            seen = await self._database.read(runs.last_number)
+            yield await self._database.read(runs.numbered_up_to, caller, seen, None)
             while True:
                 await self._wait(changed)
                 changed.is_set = False
-                number, found = await self._read(runs.created_after, caller, number)
-                if found:
-                    yield found
+                if (last := await self._read(runs.last_number)) > seen:
+                    found, seen = await self._read(runs.numbered_up_to, caller, last, seen), last
+                    if found:
+                        yield found
 
     async def follow_open_interrupts(self, caller: Caller, limit: int) -> AsyncGenerator[Page[Interrupt]]:
         """Yield the oldest open interrupts that a caller may see, and again whenever they change."""

@@ -25,6 +25,8 @@ LOCKS = "agentpool.locks"
 """During a write, PostgreSQL keeps the `TransactionLocks` under this key of `Connection.info`."""
 
 FALLBACK: LockName = ("fallback",)
+RUN_NUMBERS: LockName = ("run numbers",)
+"""Commits share this lock. It is requested together with COMMIT, so a frozen replica never holds it."""
 
 _NAMED = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
 _SESSIONS = select(sessions.c.id).with_for_update()
@@ -97,7 +99,10 @@ class SessionLookup:
         locks = _to_request(connection, name := ("session", *values.values()))
         if locks is None:
             return next(iter(self._plain.fetch(connection, **values)), None)
-        if row := connection.execute(self._locking, values).mappings().first():
+        if not (row := connection.execute(self._locking, values).mappings().first()):
+            lock(connection, *name)  # there is no row to lock, and another transaction may be about to add it
+            row = connection.execute(self._locking, values).mappings().first()
+        if row:
             locks.held.update([name, ("session", row["id"])])
         return row
 
@@ -115,8 +120,15 @@ def own_new_session(connection: Connection, session_id: str) -> None:
         locks.held.add(("session", session_id))
 
 
+def wait_for_numbered_runs(connection: Connection) -> None:
+    """Wait for the commits that have numbered their runs. No run that is stored later gets a lower number."""
+    if connection.dialect.name == "postgresql":
+        key = advisory_key(RUN_NUMBERS)
+        connection.exec_driver_sql(f"SELECT pg_advisory_lock({key}), pg_advisory_unlock({key})")
+
+
 def number_at_commit(connection: Connection, run_id: str) -> None:
-    """Keep run numbers in commit order, so that a follower that has seen one number misses no lower one."""
+    """Have a new run numbered again as it is committed, so that a follower need not wait for a slow transaction."""
     if locks := connection.info.get(LOCKS):
         locks.new_runs.append(run_id)
 

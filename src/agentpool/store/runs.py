@@ -181,13 +181,17 @@ def unfinished_for(connection: Connection, caller: Caller) -> list[Run]:
     return _fetch(connection, _UNFINISHED.join(sessions).where(visible_to(caller)))
 
 
-def created_after(connection: Connection, caller: Caller, after: int | None) -> tuple[int, list[Run]]:
-    """The highest run number, and the caller's runs above `after`. For None, the caller's unfinished runs."""
+def last_number(connection: Connection) -> int:
+    """The highest run number. A read that is submitted after this one sees every run up to it."""
     newest = connection.scalar(select(func.max(runs.c.number))) or 0
-    if after is None:
-        return newest, unfinished_for(connection, caller)
-    query = _SELECT.join(sessions).where(visible_to(caller), runs.c.number > after).order_by(runs.c.number)
-    return max(newest, after), _fetch(connection, query)
+    locks.wait_for_numbered_runs(connection)
+    return newest
+
+
+def numbered_up_to(connection: Connection, caller: Caller, last: int, after: int | None) -> list[Run]:
+    """The caller's runs from above `after` up to `last`. For None, all those up to `last` that are unfinished."""
+    query = _UNFINISHED if after is None else _SELECT.where(runs.c.number > after).order_by(runs.c.number)
+    return _fetch(connection, query.join(sessions).where(visible_to(caller), runs.c.number <= last))
 
 
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:

@@ -23,7 +23,7 @@ from sqlalchemy import Connection, Engine, event
 from agentpool.errors import Unavailable
 from agentpool.store.database import DATABASE_AWAY, TOPICS, announce
 from agentpool.store.jobs import JOB, MAX_OUTAGE, DatabaseJob, JobQueue, take_jobs
-from agentpool.store.locks import FALLBACK, LOCKS, LockName, TransactionLocks, advisory_key
+from agentpool.store.locks import FALLBACK, LOCKS, RUN_NUMBERS, LockName, TransactionLocks, advisory_key
 from agentpool.store.postgres import connections
 from agentpool.store.postgres.connections import (
     ALL_TOPICS,
@@ -63,11 +63,8 @@ _END_FROZEN = f"""
         - interval '1 s' * CASE classid WHEN {_FIRST_TRY} THEN {FROZEN_AFTER} ELSE {IDLE_TIMEOUT} END
 """
 
-RUN_NUMBERS_LOCK = advisory_key(("run numbers",))
-"""It is requested together with COMMIT, so it is never held while the server waits for a replica."""
-
 _NUMBER_RUNS = sql.SQL(f"""
-    SELECT pg_advisory_xact_lock({RUN_NUMBERS_LOCK});
+    SELECT pg_advisory_xact_lock_shared({advisory_key(RUN_NUMBERS)});
     UPDATE runs SET number = final.number FROM (
         SELECT id, nextval(pg_get_serial_sequence('runs', 'number')) AS number
         FROM (SELECT id FROM runs WHERE id IN ({{}}) ORDER BY number) AS inserted
@@ -241,13 +238,17 @@ class PostgresWriter(ABC):
             # These locks are free once the old connection's transaction is over.
             waits = (f"SELECT pg_advisory_xact_lock({each}, {self._number})" for each in (_FIRST_TRY, _REPEATED_TRY))
             send(connection, "; ".join(waits))
-            last = connection.exec_driver_sql(f"SELECT number FROM {_RECEIPTS} WHERE writer = '{self._id}'").scalar()
-            self._in_doubt = False
-            if last == self._commits:
+            if self._resolve_doubt(connection):
                 self._report(self._pending.popleft())
         if self.away_since is not None:
             self._on_back()
         return connection
+
+    def _resolve_doubt(self, connection: Connection) -> bool:
+        """Whether the last commit went through."""
+        last = connection.exec_driver_sql(f"SELECT number FROM {_RECEIPTS} WHERE writer = '{self._id}'").scalar()
+        self._in_doubt = False
+        return last == self._commits
 
     def _fail_pending(self) -> None:
         """Fail the jobs that do not wait for the server. A commit in doubt waits: its caller needs the outcome."""
@@ -282,10 +283,10 @@ class PostgresWriter(ABC):
         except Exception as error:
             if is_lost(connection, error):
                 raise _ConnectionLost from error
-            self._in_doubt = False
             connection.info.pop(LOCKS, None)
             send(connection, "ROLLBACK")
-            return _Rollback(error, job)
+            only_notifying_failed = self._in_doubt and self._resolve_doubt(connection)
+            return None if only_notifying_failed else _Rollback(error, job)
         self._in_doubt = False
         connection.info.pop(LOCKS, None)
         return None
@@ -301,11 +302,11 @@ class PostgresWriter(ABC):
             "SET LOCAL lock_timeout = 0",
             f"INSERT INTO {_RECEIPTS} VALUES ('{self._id}', {self._commits}, now()) "
             "ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at",
-            notify_statement(self._context.sender, topics),
         ]
         if new_runs:
             statements.append(_NUMBER_RUNS.format(sql.SQL(", ").join(map(sql.Literal, new_runs))).as_string())
-        return "; ".join([*statements, "COMMIT"])
+        # Transactions that notify commit one at a time. This one is flushed to disk, so NOTIFY comes after it.
+        return "; ".join([*statements, "COMMIT", notify_statement(self._context.sender, topics)])
 
     def _before_statement(self, connection: Connection, cursor: object, statement: str, *_: Any) -> None:
         if not statement.startswith("SELECT"):
