@@ -13,7 +13,7 @@ def examples(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
-@pytest.mark.parametrize("manifest", examples("yaml"), ids=["teams", "graph", "connections", "delegation"])
+@pytest.mark.parametrize("manifest", examples("yaml"), ids=["teams", "graph", "connections", "delegation", "handoffs"])
 def test_each_manifest_in_the_manual_builds(tmp_path, manifest):
     (tmp_path / "agents.yml").write_text(manifest)
     assert AgentPool(tmp_path / "agents.yml").manifest.warnings == ()
