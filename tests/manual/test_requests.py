@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.manual.examples import assert_shows, examples, outline, sh
-from tests.support.daemon import AGENTPOOL, DEADLINE, child_env, wait_until
+from tests.support.daemon import AGENTPOOL, DEADLINE, child_env, demo_files, wait_until
 from tests.support.programs import NODE, NODE_FOLDER, require
 from tests.test_docs import ROOT
 
@@ -40,7 +40,7 @@ def daemon(start_module_daemon, upstream):
         json.dumps(manifest),
         *(f"--protocol={name}" for name in ("rest", "openai", "opencode", "acp")),
         "--log-format=json",
-        files={"demo_shop.py": (ROOT / "configs/demo_shop.py").read_text(encoding="utf-8")},
+        files=demo_files(),
         env={"ALERT_URL": upstream.url, "AGENTPOOL_LOCAL_ADMIN": "0"},
     )
 

@@ -130,6 +130,13 @@ def write_manifest(folder, text, files=None):
     return folder / "agents.yml"
 
 
+def demo_files():
+    """The `files` that a copy of the demo's manifest needs."""
+    configs = Path(__file__).parents[2] / "configs"
+    paths = configs / "demo_shop.py", *configs.glob("demo_handbook/*")
+    return {str(path.relative_to(configs)): path.read_text(encoding="utf-8") for path in paths}
+
+
 def run_cli(*args, input="", env=None, cwd=None, cold=False):
     """Run `agentpool ARGS` to its end, and return the `CompletedProcess` with text output."""
     with ExitStack() as stack:

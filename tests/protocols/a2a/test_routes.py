@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from tests.protocols.a2a.client import unique
-from tests.support.daemon import DEADLINE, child_env, wait_until
+from tests.support.daemon import DEADLINE, child_env, demo_files, wait_until
 from tests.support.upstream import Call, Say, script
 from tests.test_docs import ROOT, blocks
 
@@ -144,7 +144,7 @@ def test_the_npm_clients_stream_answer_and_read_without_a_warning(daemon, node, 
 
 @pytest.mark.slow
 def test_the_manuals_example_runs(start_daemon):
-    shop = {"demo_shop.py": (ROOT / "configs/demo_shop.py").read_text(encoding="utf-8")}
+    shop = demo_files()
     daemon = start_daemon((ROOT / "configs/demo.yml").read_text(encoding="utf-8"), "--protocol", "a2a", files=shop)
     example = blocks(ROOT / "docs/a2a.md", "python")[0].replace("http://127.0.0.1:8000", daemon.url)
     done = subprocess.run(
