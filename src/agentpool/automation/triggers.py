@@ -278,6 +278,7 @@ def _list_executions(
 
 def _alert_result(check: AlertCheck, message: OutboxMessage | None) -> AlertResult:
     delivery = message.status if message else None if check.state == "ok" else "cooldown"
+    assert delivery != "held"  # only the notice of an approval is held
     return AlertResult(**asdict(check), delivery=delivery, problem=message.problem if message else None)
 
 
