@@ -91,6 +91,8 @@ class Interrupt:
 
     def is_for(self, caller: Caller) -> bool:
         """Whether a caller who can see the interrupt may answer it."""
+        if caller.participant_in and not (self.approver_role or caller.is_admin or self.requested_by == caller.user):
+            return False  # another participant's
         has_role = not self.approver_role or self.approver_role in caller.roles
         return self.kind == "question" or (has_role and caller.can_approve)
 

@@ -34,6 +34,8 @@ class Caller:
     """The id of the API key that the caller used. It is no secret, and is unique within the workspace."""
     budget: str | None = None
     """What that key may spend, such as `5/day`."""
+    participant_in: str | None = None
+    """The id of a session that it shares with others, as in a chat's thread. It may read and write there."""
 
     def __post_init__(self) -> None:
         # Users' code creates callers too, and with a string `"admin" in "not-admin"` would be true.

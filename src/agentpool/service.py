@@ -22,13 +22,14 @@ from agentpool.agents.builtins.toolsets import skill_source
 from agentpool.agents.knowledge_service import KnowledgeService
 from agentpool.automation import budget_notices, drafts
 from agentpool.automation.approval_notices import ApprovalNotifier
+from agentpool.automation.channels import ChannelService
 from agentpool.automation.definitions import allowed_models
 from agentpool.automation.drafts import Draft
 from agentpool.automation.firings import Fired
 from agentpool.automation.outbox import Outbox, WebhookRequest
 from agentpool.automation.stored_agents import SavedAgent, StoredAgentService
 from agentpool.automation.triggers import Execution, Statistics, TriggerService, TriggerState
-from agentpool.automation.webhooks import WebhookChallenge
+from agentpool.automation.webhooks import WebhookChallenge, is_signed_by_slack
 from agentpool.build.registry import build_catalogue
 from agentpool.debugger.checkpoints import Checkpoint
 from agentpool.debugger.debugger import Debugger
@@ -55,6 +56,7 @@ from agentpool.runs.traces import Trace
 from agentpool.spend.reports import BudgetStatus, UsageReports, parse_groups, report_columns
 from agentpool.store.api_keys import ApiKey
 from agentpool.store.audit import AuditEntry, AuditLog, AuditQuery
+from agentpool.store.channel_tasks import ChannelTask
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
 from agentpool.store.grants import Grant
@@ -77,6 +79,8 @@ __all__ = [
     "AuditQuery",
     "BudgetStatus",
     "CatalogueEntry",
+    "ChannelService",
+    "ChannelTask",
     "Checkpoint",
     "CommandResult",
     "Draft",
@@ -119,6 +123,7 @@ __all__ = [
     "VisibleNodes",
     "WebhookChallenge",
     "WebhookRequest",
+    "is_signed_by_slack",
     "parse_groups",
     "report_columns",
 ]
@@ -138,6 +143,7 @@ class PoolService:
         self.outbox = Outbox(database)
         self.approvals = ApprovalService(database)
         self.notifier = ApprovalNotifier(host, runs.bus, self.outbox)
+        self.channels = ChannelService(database, runs)
         self.triggers = TriggerService(database, runs, host, self.outbox)
         self.stored_agents = StoredAgentService(database, host)
         self.usage = UsageReports(database, lambda: host().manifest)

@@ -51,9 +51,7 @@ def verify_signature(trigger: WebhookTriggerConfig, headers: Mapping[str, str], 
         case "github":
             is_valid = _is_equal(headers.get("x-hub-signature-256", ""), f"sha256={signature('')}")
         case "slack":
-            time = headers.get("x-slack-request-timestamp", "")
-            expected = "v0=" + signature(f"v0:{time}:")
-            is_valid = _is_recent(time) and _is_equal(headers.get("x-slack-signature", ""), expected)
+            is_valid = is_signed_by_slack(trigger.secret, headers, body)
         case "stripe":
             items = [item.strip().partition("=") for item in headers.get("stripe-signature", "").split(",")]
             time = next((given for name, _, given in items if name == "t"), "")
@@ -61,6 +59,12 @@ def verify_signature(trigger: WebhookTriggerConfig, headers: Mapping[str, str], 
             is_valid = _is_recent(time) and any(_is_equal(given, expected) for name, _, given in items if name == "v1")
     # These senders sign no delivery id, so only the body identifies a replay.
     return hashlib.sha256(body).hexdigest() if is_valid else None
+
+
+def is_signed_by_slack(secret: str, headers: Mapping[str, str], body: bytes) -> bool:
+    time = headers.get("x-slack-request-timestamp", "")
+    expected = "v0=" + hmac.new(secret.encode(), f"v0:{time}:".encode() + body, hashlib.sha256).hexdigest()
+    return _is_recent(time) and _is_equal(headers.get("x-slack-signature", ""), expected)
 
 
 def parse_delivery(trigger: WebhookTriggerConfig, headers: Mapping[str, str], body: bytes) -> WebhookDelivery:

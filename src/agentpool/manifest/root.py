@@ -12,6 +12,7 @@ from pydantic import Field, PrivateAttr
 
 from agentpool.errors import ManifestProblem
 from agentpool.manifest.approvals import ApprovalsConfig
+from agentpool.manifest.channels import ChatChannelsConfig
 from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
 from agentpool.manifest.knowledge import BaseName, KnowledgeBaseConfig
 from agentpool.manifest.models import ModelConfig, ResilienceConfig
@@ -106,6 +107,7 @@ class Manifest(Config):
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")
+    channels: ChatChannelsConfig = Field(default_factory=ChatChannelsConfig, description="Chat apps, such as Slack.")
     delegation: DelegationConfig = Field(default_factory=DelegationConfig, description="Limits on delegation.")
     limits: LimitsConfig = Field(default_factory=LimitsConfig, description="Caps and budgets for every run.")
     server: ServerConfig = Field(default_factory=ServerConfig, description="Settings for the daemon.")

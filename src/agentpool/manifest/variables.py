@@ -181,6 +181,7 @@ def _secrets_in_document(document: DocumentItem) -> Iterator[str]:
                 yield _basic_auth_token(f"{auth.get(user).text or ''}:{auth.get(password).text}")
         yield from (entry.get("key").text or "" for entry in item.get("api_keys").children())
         yield from (trigger.get("secret").text or "" for trigger in item.get("triggers").children())
+        yield from (item.get("slack").get(key).text or "" for key in ("bot_token", "app_token", "signing_secret"))
         yield item.get("webhook").text or ""
         yield item.get("jwt").get("secret").text or ""
         for name, header in (*item.get("headers").entries.items(), *item.get("extra_headers").entries.items()):

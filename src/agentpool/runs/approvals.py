@@ -20,6 +20,7 @@ from agentpool.messages import File, Message, Part, Text, ToolCall, ToolResult, 
 from agentpool.records import Page, Run
 from agentpool.requests import Caller
 from agentpool.store import audit, grants, interrupts, sessions, transcripts
+from agentpool.store.channel_tasks import ChannelTask
 from agentpool.store.database import Database
 from agentpool.store.grants import Grant
 from agentpool.store.outbox import ApprovalAddress, OutboxAddress, OutboxMessage
@@ -113,6 +114,15 @@ def notices(manifest: Manifest, run: Run, raised: Sequence[Interrupt]) -> Iterat
                     status="pending" if event == "waiting" else "held",
                     expires_at=approval.expires_at + NOTICE_GRACE,
                 )
+
+
+def channel_posts(manifest: Manifest, run: Run, workspace: str, raised: Sequence[Interrupt]) -> Iterator[ChannelTask]:
+    """The tasks to store with new interrupts, which post each approval in a chat app's channel for approvals."""
+    slack = manifest.channels.slack
+    if slack and slack.approvals_channel and slack.workspace == workspace and run.origin != "eval":
+        for approval in (interrupt for interrupt in raised if interrupt.kind == "approval"):
+            state = {"kind": "interrupt", "interrupt_id": approval.id}
+            yield ChannelTask(id=stable_id("slack", approval.id), channel="slack", state=state, run_id=run.id)
 
 
 def _recipients(manifest: Manifest, approval: Interrupt) -> dict[OutboxAddress, bool]:

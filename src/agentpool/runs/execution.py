@@ -28,7 +28,7 @@ from agentpool.runs import approvals, inputs, replacements, resent, steering, tr
 from agentpool.runs.pipeline import TurnPipeline
 from agentpool.runs.replacements import RunInput
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import outbox
+from agentpool.store import channel_tasks, outbox
 from agentpool.store.database import wait_for_database
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
@@ -254,8 +254,11 @@ class RunExecution:
             case Suspended():
                 asked, began = list(self._active.interrupts.values()), now()  # after every message so far
                 changes.interrupts = tuple(replace(i, wait_id=asked[0].id, created_at=began) for i in asked)
-                notices = approvals.notices(self._active.host.manifest, self.run, changes.interrupts)
+                manifest, workspace = self._active.host.manifest, self._active.session.workspace
+                notices = approvals.notices(manifest, self.run, changes.interrupts)
                 changes.writes += [partial(outbox.insert, message=notice) for notice in notices]
+                posts = approvals.channel_posts(manifest, self.run, workspace, changes.interrupts)
+                changes.writes += [partial(channel_tasks.insert, task=task) for task in posts]
                 self._status = changes.run["status"] = "waiting"
                 unseen = self._active.session.unseen_runs
                 if run_id not in unseen and not all(interrupt.is_for(self._active.caller) for interrupt in asked):

@@ -51,6 +51,7 @@ from agentpool.store import (
     sessions,
     steering,
     transcripts,
+    user_data,
 )
 from agentpool.store.database import announce, record_run_end
 from agentpool.store.journal import Journal, JournalKey
@@ -112,6 +113,8 @@ def submit(
         transcript = MessageTail([]) if is_busy else transcripts.tail(connection, session.id, [run.id for run in ahead])
     if request.shared:
         memories.mark_shared(connection, session.id)
+    if request.caller.participant_in == session.id and request.caller.user != session.user:
+        user_data.record_participant(connection, session.id, request.caller.user)
     if queued := is_busy or not capacity.admits(connection, session):
         capacity.check_queue(connection, session, ahead)
     run = Run(

@@ -13,7 +13,7 @@ from agentpool.interrupts import Interrupt, InterruptKind, StatusFilter
 from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.requests import Caller
-from agentpool.store import audit, locks, outbox
+from agentpool.store import audit, channel_tasks, locks, outbox
 from agentpool.store.schema import interrupts, sessions
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, fetch_page
@@ -37,6 +37,7 @@ def close(connection: Connection, closed: Interrupt) -> None:
     ending = {name: getattr(closed, name) for name in ("status", "answer", "answered_by", "answered_at")}
     connection.execute(statement.values(**ending))
     outbox.release(connection, closed.run_id, closed.subject)
+    channel_tasks.release(connection, closed.run_id, closed.id)
     _audit(connection, closed, closed.status, closed.answered_by)
 
 

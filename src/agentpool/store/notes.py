@@ -5,7 +5,7 @@ Notes are deleted with their session.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, and_, bindparam, select
@@ -73,6 +73,11 @@ def update(connection: Connection, session_id: str, kind: str, key: str, change:
     else:
         raise NotFound(f"There is no session {session_id!r}.")
     return new
+
+
+def session_ids(connection: Connection, kind: str, key: str) -> Sequence[str]:
+    """The sessions that have this note."""
+    return connection.scalars(select(notes.c.session_id).where(notes.c.kind == kind, notes.c.key == key)).all()
 
 
 def _find(connection: Connection, conditions: list[ColumnElement[bool]]) -> list[SessionNote]:

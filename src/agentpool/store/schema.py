@@ -42,7 +42,7 @@ from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0009"
+REVISION = "0010"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -383,6 +383,25 @@ outbox = Table(
     Column("expires_at", TimestampColumn, nullable=False),
     Index("outbox_of_run", "run_id"),
     Index("outbox_pending", "number", **_partial("status = 'pending'")),
+)
+
+channel_tasks = Table(
+    "channel_tasks",
+    metadata,
+    _number_column(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("channel", Text, nullable=False),
+    Column("queue", Text),
+    Column("state", JsonColumn()),
+    Column("workspace", TextColumn),
+    Column("user", TextColumn),
+    Column("run_id", Text, ForeignKey("runs.id", ondelete="CASCADE")),
+    Column("status", Text, nullable=False),  # ready, waiting or done
+    Column("interrupt_id", Text),  # what it waits for
+    Column("process_id", Text),
+    Column("created_at", TimestampColumn, nullable=False),
+    Index("channel_tasks_of_run", "run_id"),
+    Index("channel_tasks_ready", "number", **_partial("status = 'ready'")),
 )
 
 shared_timestamps = Table(

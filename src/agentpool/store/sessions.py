@@ -32,9 +32,11 @@ _BY_ALIAS = SessionLookup(
 
 
 def visible_to(caller: Caller) -> ColumnElement[bool]:
-    """The condition for the sessions that a caller may see: their own, or for an admin the workspace's."""
-    workspace = sessions.c.workspace == caller.workspace
-    return workspace if caller.is_admin else and_(workspace, sessions.c.user == caller.user)
+    """The condition for the sessions that a caller may see: their own and the one they take part in, or all."""
+    workspace, own = sessions.c.workspace == caller.workspace, sessions.c.user == caller.user
+    if caller.participant_in:
+        own |= sessions.c.id == caller.participant_in
+    return workspace if caller.is_admin else and_(workspace, own)
 
 
 def new(workspace: str, user: str, **values: Any) -> Session:
@@ -72,7 +74,7 @@ def find(connection: Connection, caller: Caller, name: str) -> Session | None:
     if not name.isprintable():
         return None
     session = by_id(connection, name) if name.startswith("ses_") else None
-    if session and caller.may_see(session.workspace, session.user):
+    if session and caller.may_see(session.workspace, caller.user if name == caller.participant_in else session.user):
         return session
     owned = _BY_ALIAS.fetch(connection, workspace=caller.workspace, user=caller.user, alias=name)
     return _from_row(owned) if owned else None

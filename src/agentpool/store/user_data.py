@@ -12,10 +12,12 @@ from typing import Any, Literal
 
 from sqlalchemy import Column, ColumnElement, Connection, Select, Table, select
 
-from agentpool.store import schema, stored_agents
+from agentpool.store import notes, schema, stored_agents
 from agentpool.store.schema import audit, matching, sessions
 
 SESSIONS_PER_BATCH = 100
+
+_PARTICIPANT_NOTE = "participant"
 
 Condition = ColumnElement[bool]
 Row = dict[str, Any]
@@ -107,6 +109,7 @@ USER_TABLES = (
     UserTable(schema.firings, _unstarted_firings),
     UserTable(schema.search_entries, _by_session),
     UserTable(schema.outbox, _by_session),
+    UserTable(schema.channel_tasks, _by_owner),
     UserTable(schema.api_keys, _by_owner, ("id", "roles", "created_at", "last_used_at", "revoked_at"), "keep"),
     UserTable(audit, _by_owner, ("at", "action", "target", "content"), ("content", "note")),
     UserTable(audit, _as_actor, on_erasure=("note",)),
@@ -145,8 +148,13 @@ def exported_rows(connection: Connection, source: UserTable, keys: Sequence[Any]
     return list(filter(None, map(source.for_export, rows)))
 
 
+def record_participant(connection: Connection, session_id: str, user: str) -> None:
+    """Record that a user writes in a session that another user owns, so that erasure finds it."""
+    notes.update(connection, session_id, _PARTICIPANT_NOTE, user, lambda _: True)
+
+
 def delete_copies(connection: Connection, owner: Owner) -> None:
-    """Delete the forks that others made of the user's sessions, and the forks of those."""
+    """Delete others' sessions that hold the user's text: shared ones, forks, and the forks of those."""
     for session_id in list(_copies(connection, owner)):
         connection.execute(sessions.delete().where(sessions.c.id == session_id))
 
@@ -175,6 +183,8 @@ def _copies(connection: Connection, owner: Owner) -> Iterator[str]:
     sources = (
         sessions.c.forked_from.in_(owner.sessions) | sessions.c.forked_from.in_(logged) | sessions.c.id.in_(logged)
     )
+    joined = select(schema.notes.c.session_id).where(matching(schema.notes, kind=_PARTICIPANT_NOTE, key=owner.user))
+    sources |= sessions.c.id.in_(joined)
     while found := connection.scalars(forks.where(sources)).all():
         yield from found
         sources = sessions.c.forked_from.in_(found)
