@@ -215,7 +215,7 @@ def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
 
     harness.print_table(
         ("For each run", "1 caller", f"{MANY_CALLERS} callers"),
-        cost_row("Commits", commits),
+        cost_row("Transactions", commits),
         cost_row("Write-ahead log, KiB", log),
         cost_row("The lock for notifications is held, ms", locked),
         cost_row("PostgreSQL's CPU, ms", database),
@@ -231,7 +231,7 @@ def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
         ("All the time", "1 replica", f"{FLEET} replicas"),
         fleet_row("Connections", gauges.connections() / 2),
         fleet_row("At rest: PostgreSQL's CPU, % of a core", idle.database_ms / 2 / 10),
-        fleet_row("Streaming: commits a second", streaming.commits - idle.commits),
+        fleet_row("Streaming: transactions a second", streaming.commits - idle.commits),
         fleet_row("Streaming: PostgreSQL's CPU, % of a core", (streaming.database_ms - idle.database_ms) / 10),
         fleet_row("Streaming: each other replica's CPU, %", max(streaming.bystander_ms - idle.bystander_ms, 0) / 10),
     )
