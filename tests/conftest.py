@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from tests.support.programs import NODE_FOLDER, require, run_node
 from tests.support.upstream import Upstream
 
 os.environ.update(QUIET)  # now, since some libraries read it as another conftest imports them
+if "--soak" in sys.argv:  # for code that is imported before the options are parsed, also in workers
+    os.environ["AGENTPOOL_TEST_SOAK"] = "1"
 
 # Here, because one folder's tests may import another's client before that folder's conftest is read.
 pytest.register_assert_rewrite(
     "tests.protocols.a2a.client",
     "tests.protocols.agui.client",
     "tests.protocols.opencode.client",
+    "tests.protocols.vercel.client",
     "tests.properties.streams",
     "tests.scenarios.drivers",
     "tests.scenarios.stage",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -14,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import AgentPoolError, BudgetExceeded, Forbidden, TooManyRequests, Unavailable
@@ -24,11 +25,13 @@ from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
 from agentpool_server.shared.jsonrpc import StandardStreams
 from agentpool_server.shared.web import (
+    NO_RETRY,
     UNEXPECTED_ERROR,
     ClientDisconnected,
     ProtocolRoutes,
     TrailingSlashMiddleware,
     caller_of,
+    is_under,
     status_of,
 )
 
@@ -123,7 +126,7 @@ def assemble(
         error_response=error_response,
     )
     # Open routes come first, so that a request admitted without a credential cannot match a protected route.
-    routes = [*open_routes, *(route for protocol in protocols for route in protocol.routes), _metrics_route(pool)]
+    routes = [*open_routes, *_protected_routes(protocols), _metrics_route(pool)]
     tracing = pool.get_context().observer.tracing
     trace_middleware = [Middleware(_continue_traces, tracing)] if tracing else []
     app = Starlette(
@@ -161,9 +164,12 @@ class StartupApp:
             self._loaded.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (self._loaded.is_set() or _is_under(scope, ("/health", *self._first.prefixes))):
+        if not (self._loaded.is_set() or self._is_served_first(scope)):
             await self._loaded.wait()
         await self._app(scope, receive, send)
+
+    def _is_served_first(self, scope: Scope) -> bool:
+        return is_under(scope, ["/health"]) or (is_under(scope, self._first.prefixes) and self._first.is_own(scope))
 
 
 def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Exception) -> Response:
@@ -172,9 +178,9 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
     match error:
         case ClientDisconnected() | ClientDisconnect():
             return Response(status_code=499)
-        case BudgetExceeded():  # OpenAI's and Anthropic's SDKs would retry a 429 without the second header
+        case BudgetExceeded():
             status, message = status_of(error), str(error)
-            headers = {"retry-after": str(error.retry_after), "x-should-retry": "false"}
+            headers = {"retry-after": str(error.retry_after), **NO_RETRY}
         case TooManyRequests():
             status, message, headers = status_of(error), str(error), {"retry-after": str(error.retry_after)}
         case AgentPoolError():
@@ -185,7 +191,8 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
                 message = f"{message}: {scope.get('method', 'GET')} {scope['path']}"
         case _:  # Starlette re-raises it, and the ASGI server logs it
             status, message = 500, UNEXPECTED_ERROR
-    protocol = next((protocol for protocol in protocols if _is_under(scope, protocol.prefixes)), None)
+    candidates = [protocol for protocol in protocols if is_under(scope, protocol.prefixes)]
+    protocol = max(candidates, key=lambda candidate: candidate.is_own(scope), default=None)
     if isinstance(error, BudgetExceeded) and protocol and protocol.coded_error:
         response = protocol.coded_error(status, message, error.code)
     else:
@@ -198,9 +205,26 @@ def _problem_details(status: int, message: str) -> Response:
     return JSONResponse({"status": status, "detail": message}, status, media_type="application/problem+json")
 
 
-def _is_under(scope: Scope, prefixes: Iterable[str]) -> bool:
-    path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
-    return any(path.startswith(f"{prefix}/") for prefix in prefixes)
+def _protected_routes(protocols: Sequence[ProtocolRoutes]) -> list[BaseRoute]:
+    """The protocols' routes. If several protocols have a path, each request to it goes to the one that owns it."""
+    by_path: defaultdict[str, list[tuple[ProtocolRoutes, Route]]] = defaultdict(list)
+    for protocol in protocols:
+        for route in protocol.routes:
+            if isinstance(route, Route):
+                by_path[route.path].append((protocol, route))
+    shared = [found for found in by_path.values() if found[0][0] is not found[-1][0]]
+    conditional = [_ConditionalRoute(route, protocol.is_own) for found in shared for protocol, route in found]
+    return [*conditional, *(route for protocol in protocols for route in protocol.routes)]
+
+
+class _ConditionalRoute(Route):
+    def __init__(self, route: Route, condition: Callable[[Scope], bool]) -> None:
+        super().__init__(route.path, route.endpoint, methods=route.methods)
+        self._condition = condition
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        found = super().matches(scope)
+        return found if found[0] is Match.NONE or self._condition(scope) else (Match.NONE, {})
 
 
 def _metrics_route(pool: AgentPool) -> Route:

@@ -78,6 +78,7 @@ RUN = {
     "tools markdown 1": FILES + "the_skill_is_read_as_a_resource",
     "tools python 1": FILES + "the_skill_is_read_as_a_resource",
     "tutorial *": "manual/test_tutorial.py::test_the_tutorial_can_be_followed",
+    "vercel jsx 1": "protocols/vercel/test_chats.py::test_the_manuals_page_works",
 }
 
 NOT_RUN = {

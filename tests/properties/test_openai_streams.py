@@ -8,10 +8,11 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from agentpool.service import RunSegment
-from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+from agentpool_server.protocols.openai.chat.converter import StreamedCompletion, WholeCompletion
 from agentpool_server.protocols.openai.responses.converter import ResponseConverter
 from agentpool_server.protocols.openai.responses.request import ResponseRequest
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
+from agentpool_server.shared.chat_converter import WITHDRAWN
 from tests.properties.logs import said
 from tests.properties.streams import ending_of, for_any_log, frames_in, stream
 from tests.support.runs import LOCAL
@@ -49,7 +50,7 @@ async def test_a_chat_stream_has_one_role_and_then_one_finish_reason_or_one_erro
         whole = WholeCompletion(segment, LOCAL, "desk")
         for event in events:
             whole.add(event, run.cursor)
-        content = whole.outcome["choices"][0]["message"]["content"]
+        content = whole.body["choices"][0]["message"]["content"]
         assert content.partition("desk wants")[0].startswith("\n\n".join(said(events).values()))
         if said(events) == said(events, with_void=True):
             assert streamed.content == content

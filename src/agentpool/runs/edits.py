@@ -69,6 +69,10 @@ class _Exchange:
     def client_id(self) -> str | None:
         return self.record.get("id", self.id)
 
+    def has_id(self, message_id: str | None) -> bool:
+        """A client knows a message by the id that it gave, or by the stored one if it has loaded the session."""
+        return message_id in (self.id, self.client_id)
+
     @cached_property
     def text(self) -> str:
         return self.prompt.text if self.prompt else ""
@@ -120,7 +124,7 @@ def has_history(request: RunRequest) -> bool:
 def may_replace_first(request: RunRequest, first: Message) -> bool:
     """Whether a request without history could be another version of the session's first message."""
     sent, held = _Exchange(0, request.messages[0], []), _Exchange(0, first, [])
-    return sent.id == held.client_id or sent.checksum == held.checksum
+    return held.has_id(sent.id) or sent.checksum == held.checksum
 
 
 def with_records(messages: Sequence[Message], match: HistoryMatch, origin: str) -> Iterator[Message]:
@@ -160,7 +164,7 @@ def _match_first_turn(
 ) -> HistoryMatch:
     """A request without history is a new turn, unless it reuses an id or is the session's first turn once more."""
     new, first = sent[-1], held[0].record
-    if replaced := next((each for each in held if each.prompt and each.client_id == new.id), None):
+    if replaced := next((each for each in held if each.prompt and each.has_id(new.id)), None):
         if _is_retry(new, replaced, held, stored):
             return HistoryMatch()
         return HistoryMatch(replaced.record.get("follows"), replaced.id, request.messages[new.start :])
@@ -189,7 +193,7 @@ def _replaced_by(
         return later[0]
     for exchange in later:
         is_sibling = (exchange.record.get("origin"), exchange.record.get("follows")) == (origin, follows)
-        if is_sibling or exchange.client_id == new.id:
+        if is_sibling or exchange.has_id(new.id):
             return exchange
     return None
 
@@ -240,7 +244,7 @@ def _align(sent: Sequence[_Exchange], held: Sequence[_Exchange]) -> dict[int, in
             yield from reversed(positions[key][max(count - _CANDIDATES, 0) : count])
         yield from reversed(range(max(end - _CANDIDATES, 0), end))
 
-    pair_up(lambda one, other: (one.id == other.client_id) + _same_prompt(one, other) + _same_reply(one, other) > 1)
+    pair_up(lambda one, other: other.has_id(one.id) + _same_prompt(one, other) + _same_reply(one, other) > 1)
     pair_up(_same_prompt)
     pair_up(lambda one, other: bool(one.reply and one.reply == other.reply))
     return pairs
@@ -257,7 +261,7 @@ def _was_changed(sent: _Exchange, held: _Exchange) -> bool:
         return False
     if not _same_prompt(sent, held):
         # A history may begin with the reply to an approval or a question, in the middle of a stored exchange.
-        may_be_reply = sent.start == 0 and sent.id != held.client_id and any(m.calls for m in held.responses)
+        may_be_reply = sent.start == 0 and not held.has_id(sent.id) and any(m.calls for m in held.responses)
         was_rewritten = held.checksum != _checksum(held.text)
         return not (may_be_reply or was_rewritten)
     answers = [response for response in held.responses if response.status == "complete" and not response.calls]

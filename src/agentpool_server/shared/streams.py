@@ -21,6 +21,7 @@ from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.web import ClientDisconnected, while_connected
 
 STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+DONE_FRAME = b"data: [DONE]\n\n"
 KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
 Write = Callable[[bytes], Awaitable[None]]

@@ -6,7 +6,7 @@ import asyncio
 import json
 import re
 import shlex
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -36,6 +36,8 @@ Body = TypeVar("Body", bound=BaseModel)
 
 UNEXPECTED_ERROR = "Something went wrong. The server's log has the details."
 END_USER_HEADER = "x-end-user"
+NO_RETRY = {"x-should-retry": "false"}
+"""OpenAI's and Anthropic's SDKs retry a failed POST without an idempotency key, which would run the agent again."""
 
 _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 _ERROR_STATUS = {
@@ -83,6 +85,8 @@ class ProtocolRoutes:
     """Builds an error response from a status and a message, also for any `AgentPoolError` that a route raises."""
     coded_error: Callable[[int, str, str], Response] | None = None
     """Like `error`, with a code such as `budget_exceeded`. For a protocol whose errors have a place for one."""
+    is_own: Callable[[Scope], bool] = lambda scope: True
+    """Decides a request under a prefix or path that another protocol has too. Served alone, a protocol takes all."""
     addresses: Callable[[str], Sequence[ClientAddress]]
     """Takes the daemon's base URL."""
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
@@ -115,6 +119,18 @@ def public_url(service: PoolService, request: Request) -> str:
     if url.hostname in ("0.0.0.0", "::"):  # only a local client can connect to a wildcard address
         url = url.replace(hostname="localhost")
     return (service.manifest.server.public_url or str(url)).rstrip("/")
+
+
+def is_for_anthropic(scope: Scope) -> bool:
+    """Tell a request to Anthropic's API from one to OpenAI's. Both are under `/v1`, and both have `/v1/models`."""
+    return is_under(scope, ["/v1/messages"]) or (
+        is_under(scope, ["/v1/models"]) and any(name == b"anthropic-version" for name, _ in scope["headers"])
+    )
+
+
+def is_under(scope: Scope, prefixes: Iterable[str]) -> bool:
+    path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
+    return any(path.startswith(f"{prefix}/") for prefix in prefixes)
 
 
 def is_served(request: Request, prefix: str) -> bool:

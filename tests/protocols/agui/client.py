@@ -1,13 +1,9 @@
 """The real `HttpAgent` of `@ag-ui/client`, in one long-lived Node process. Any `console.warn` fails the test."""
 
-import asyncio
-import json
 import uuid
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from tests.support.daemon import DEADLINE, child_env
-from tests.support.programs import NODE, NODE_FOLDER, require
+from tests.support.node_client import start_node
 
 
 def unique():
@@ -79,34 +75,5 @@ class Agent:
         await self._client.ask(abort=self._key)
 
 
-class Client:
-    def __init__(self, process):
-        self._process = process
-        self._replies = {}
-
-    async def ask(self, **command):
-        reply = self._replies[key := unique()] = asyncio.get_running_loop().create_future()
-        self._process.stdin.write(json.dumps({"id": key, **command}).encode() + b"\n")
-        answer = await asyncio.wait_for(asyncio.shield(reply), DEADLINE)
-        assert answer.pop("warnings") == []
-        return answer
-
-    async def listen(self):
-        async for line in self._process.stdout:
-            answer = json.loads(line)
-            self._replies.pop(answer.pop("id")).set_result(answer)
-
-
-@asynccontextmanager
-async def node_client():
-    require(NODE_FOLDER / "node_modules" / ".bin" / "conformance", "scripts/test installs the npm clients")
-    pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "limit": 2**26}
-    process = await asyncio.create_subprocess_exec(NODE, NODE_FOLDER / "agui.mjs", env=child_env(), **pipes)
-    client = Client(process)
-    listening = asyncio.create_task(client.listen())
-    try:
-        yield client
-    finally:
-        process.stdin.close()
-        await listening
-        await process.wait()
+def node_client():
+    return start_node("agui.mjs")

@@ -4,7 +4,7 @@ import pytest
 
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, Text, now
-from agentpool_server.protocols.openai.approvals import approvals_shown_in, interrupt_prompt
+from agentpool_server.shared.chat_approvals import approvals_shown_in, interrupt_prompt
 from agentpool_server.shared.text_approvals import TextDecision, read_decision
 from tests.support.runs import LOCAL
 

@@ -1,11 +1,8 @@
-// Keeps real HttpAgents for tests/protocols/agui/client.py. Commands and replies are lines of JSON.
-import { AsyncLocalStorage } from "node:async_hooks";
+// Keeps real HttpAgents for tests/protocols/agui/client.py.
 import { HttpAgent } from "@ag-ui/client";
+import { serve } from "./commands.mjs";
 
 const agents = new Map();
-const warnings = new AsyncLocalStorage();
-const stray = [];
-console.warn = (...words) => (warnings.getStore() ?? stray).push(words.join(" "));
 console.error = () => {}; // it only repeats what runAgent rejects with
 
 async function run({ key, url, threadId, messages, add, state, frames, parameters }) {
@@ -26,16 +23,4 @@ async function run({ key, url, threadId, messages, add, state, frames, parameter
   return { events, error, messages: agent.messages, state: agent.state, interrupts: agent.pendingInterrupts };
 }
 
-async function obey({ id, abort, ...command }) {
-  const warned = [];
-  const reply = abort ? agents.get(abort).abortRun() : await warnings.run(warned, run, command);
-  process.stdout.write(JSON.stringify({ id, warnings: [...warned, ...stray.splice(0)], ...reply }) + "\n");
-}
-
-let rest = "";
-for await (const chunk of process.stdin.setEncoding("utf8")) {
-  const lines = (rest + chunk).split("\n");
-  rest = lines.pop();
-  lines.forEach((line) => obey(JSON.parse(line)));
-}
-process.exit(0);
+await serve(({ abort, ...command }) => (abort ? agents.get(abort).abortRun() : run(command)));

@@ -15,7 +15,14 @@ from agentpool_server.protocols.openai.chat import CompletionEndpoint
 from agentpool_server.protocols.openai.errors import find_model, rejection, with_error_params
 from agentpool_server.protocols.openai.responses import ResponseEndpoints
 from agentpool_server.protocols.openai.responses.conversations import ConversationEndpoints
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl_command, example_node
+from agentpool_server.shared.web import (
+    ClientAddress,
+    ProtocolRoutes,
+    caller_of,
+    curl_command,
+    example_node,
+    is_for_anthropic,
+)
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
@@ -28,7 +35,12 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         *ConversationEndpoints(service).routes(),
     ]
     return ProtocolRoutes(
-        prefixes=("/v1",), routes=routes, error=rejection, coded_error=rejection, addresses=partial(_addresses, service)
+        prefixes=("/v1",),
+        routes=routes,
+        error=rejection,
+        coded_error=rejection,
+        is_own=lambda scope: not is_for_anthropic(scope),
+        addresses=partial(_addresses, service),
     )
 
 

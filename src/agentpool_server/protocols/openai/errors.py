@@ -12,12 +12,10 @@ from starlette.responses import JSONResponse, Response
 from agentpool.errors import Failure, NotFound
 from agentpool.requests import Caller
 from agentpool.service import AnyNode, PoolService
-from agentpool_server.shared.web import InvalidBody, status_of
+from agentpool_server.shared.web import NO_RETRY, InvalidBody, status_of
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-# The SDKs retry a failed POST without an idempotency key, so a retry would run the agent again.
-_NO_RETRY = {"x-should-retry": "false"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {
     400: "invalid_request",
@@ -53,7 +51,7 @@ class OpenAiError:
         return {"error": {"message": self.message, "type": kind, "code": self.code, "param": self.param}}
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return JSONResponse(self.body, self.status, {**_NO_RETRY, **(headers or {})})
+        return JSONResponse(self.body, self.status, {**NO_RETRY, **(headers or {})})
 
 
 def find_model(service: PoolService, caller: Caller, model: str) -> AnyNode:

@@ -1,10 +1,9 @@
-"""The parts that requests to both APIs share: attachments, model settings and the client's own tools."""
+"""The parts that requests to both APIs share: attachments, model settings and tool calls."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, cast
 
@@ -20,17 +19,14 @@ from pydantic import (
 )
 
 from agentpool.messages import UNKNOWN_TYPE, File, Text
-from agentpool.requests import ClientTool
 from agentpool_server.shared.inputs import (
     UNREADABLE_NOTE,
-    ToolSchema,
     decode_base64,
     file_from_url,
     guess_media_type,
     is_data_url,
     parse_tool_arguments,
 )
-from agentpool_server.shared.web import InvalidBody
 
 
 class ContentPart(BaseModel, ABC):
@@ -165,12 +161,6 @@ class OpenAiRequest(SamplingSettings):
     """The end user, if the key may name one. It is ignored otherwise."""
 
 
-class ClientFunction(BaseModel):
-    name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
-    description: str | None = None
-    parameters: ToolSchema | None = None
-
-
 class CalledFunction(BaseModel):
     name: str
     arguments: str = ""
@@ -180,40 +170,6 @@ class CalledFunction(BaseModel):
         return parse_tool_arguments(self.arguments)
 
 
-@dataclass(frozen=True, slots=True)
-class ToolChoice:
-    """A `tool_choice`, in a form common to both APIs."""
-
-    mode: Literal["none", "auto", "required"] = "auto"
-    forced: str | None = None
-    allowed: tuple[str, ...] | None = None
-    """None allows all of the request's tools."""
-
-
 def expand_tool_choice(value: object) -> object:
     """A `tool_choice` may be a string, which is short for an object with that `type`."""
     return {"type": value} if isinstance(value, str) else value
-
-
-def select_tools(
-    functions: Iterable[ClientFunction], choice: ToolChoice | None
-) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
-    """The tools that the model may call, and the names of those among which it must call one.
-
-    Raises:
-        InvalidBody: `tools` and `tool_choice` are inconsistent.
-    """
-    offered: dict[str, ClientTool] = {}
-    for function in functions:
-        if function.name in offered:
-            raise InvalidBody(f"tools: Two tools are named {function.name}.", "tools")
-        parameters = function.parameters or {"type": "object", "properties": {}}
-        offered[function.name] = ClientTool(function.name, function.description, parameters)
-    choice = choice or ToolChoice()
-    allowed = () if choice.mode == "none" else tuple(offered) if choice.allowed is None else choice.allowed
-    required = (choice.forced,) if choice.forced else allowed if choice.mode == "required" else ()
-    if unknown := next((name for name in (*allowed, *required) if name not in offered), None):
-        raise InvalidBody(f"tool_choice: {unknown} is not one of the request's tools.", "tool_choice")
-    if choice.mode == "required" and not required:
-        raise InvalidBody("tool_choice: A call is required, but the request has no tools.", "tool_choice")
-    return tuple(tool for name, tool in offered.items() if name in allowed), required

@@ -6,7 +6,8 @@ from agentpool.events import MessageRetracted, RunCompleted, TextDelta
 from agentpool.messages import ChatMessage, now
 from agentpool.records import Run
 from agentpool.service import RunSegment
-from agentpool_server.protocols.openai.chat.converter import WITHDRAWN, StreamedCompletion, WholeCompletion
+from agentpool_server.protocols.openai.chat.converter import StreamedCompletion, WholeCompletion
+from agentpool_server.shared.chat_converter import WITHDRAWN
 from tests.support.runs import LOCAL
 
 
@@ -24,7 +25,7 @@ def test_a_retracted_message_is_dropped_from_a_reply_and_marked_in_a_stream():
     ):
         whole.add(event, run.cursor)
         streamed.add(event, run.cursor)
-    assert whole.outcome["choices"][0]["message"]["content"] == "Right."
+    assert whole.body["choices"][0]["message"]["content"] == "Right."
     chunks = [json.loads(frame.removeprefix(b"data: ")) for frame in streamed.flush().split(b"\n\n")[:-2]]
     said = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
     assert said == f"Wrong.\n\n{WITHDRAWN}\n\nRight."

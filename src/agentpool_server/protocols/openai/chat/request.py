@@ -12,7 +12,6 @@ from agentpool.messages import File, Message, Text, ToolCall, ToolResult
 from agentpool.requests import RunOptions
 from agentpool_server.protocols.openai.requests import (
     CalledFunction,
-    ClientFunction,
     ContentPart,
     Effort,
     LogitBias,
@@ -20,14 +19,13 @@ from agentpool_server.protocols.openai.requests import (
     Seed,
     Stop,
     TokenLimit,
-    ToolChoice,
     expand_tool_choice,
     files_of,
     note_unreadable_history,
     read_document,
-    select_tools,
     text_of,
 )
+from agentpool_server.shared.client_tools import ClientFunction, ToolChoice, select_tools
 from agentpool_server.shared.inputs import OutputSchema, decode_base64, image_from_url
 
 

@@ -19,13 +19,6 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, Text
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import PoolService, RunSegment
-from agentpool_server.protocols.openai.approvals import (
-    TextReplyReader,
-    interrupt_prompt,
-    late_notice,
-    without_approvals,
-)
-from agentpool_server.protocols.openai.chat import SESSION_HEADER
 from agentpool_server.protocols.openai.errors import OpenAiError, find_model, with_error_params
 from agentpool_server.protocols.openai.responses.converter import ResponseConverter, response_object
 from agentpool_server.protocols.openai.responses.items import (
@@ -54,6 +47,13 @@ from agentpool_server.protocols.openai.responses.stored import (
     resolve_references,
     store_instructions,
 )
+from agentpool_server.shared.chat_approvals import (
+    TextReplyReader,
+    interrupt_prompt,
+    late_notice,
+    without_approvals,
+)
+from agentpool_server.shared.chat_turns import SESSION_HEADER
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
 from agentpool_server.shared.streams import STREAM_HEADERS, EventStream

@@ -16,7 +16,6 @@ from agentpool.messages import Message, Part, ToolCall, ToolResult
 from agentpool.records import Session
 from agentpool.requests import Caller
 from agentpool.service import PoolService
-from agentpool_server.protocols.openai.approvals import without_approvals
 from agentpool_server.protocols.openai.errors import with_error_params
 from agentpool_server.protocols.openai.responses.items import (
     InstructionItem,
@@ -36,6 +35,7 @@ from agentpool_server.protocols.openai.responses.stored import (
     resolve_references,
     store_instructions,
 )
+from agentpool_server.shared.chat_approvals import without_approvals
 from agentpool_server.shared.web import InvalidBody, caller_of, read_body
 
 

@@ -25,8 +25,6 @@ from agentpool.messages import Reply, Usage, now
 from agentpool.records import Cursor
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
-from agentpool_server.protocols.openai.approvals import interrupt_prompt
-from agentpool_server.protocols.openai.chat.converter import WITHDRAWN
 from agentpool_server.protocols.openai.errors import OpenAiError
 from agentpool_server.protocols.openai.responses.items import (
     Item,
@@ -36,6 +34,8 @@ from agentpool_server.protocols.openai.responses.items import (
     output_text,
 )
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
+from agentpool_server.shared.chat_approvals import interrupt_prompt
+from agentpool_server.shared.chat_converter import WITHDRAWN
 from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator, split_by_answerer
 

@@ -13,20 +13,18 @@ from agentpool.messages import File, Message, Text, ToolCall, ToolResult
 from agentpool.requests import RunOptions
 from agentpool_server.protocols.openai.requests import (
     CalledFunction,
-    ClientFunction,
     ContentPart,
     Effort,
     OpenAiRequest,
     Summary,
     TokenLimit,
-    ToolChoice,
     expand_tool_choice,
     files_of,
     note_unreadable_history,
     read_document,
-    select_tools,
     text_of,
 )
+from agentpool_server.shared.client_tools import ClientFunction, ToolChoice, select_tools
 from agentpool_server.shared.inputs import OutputSchema, file_from_url, image_from_url
 
 

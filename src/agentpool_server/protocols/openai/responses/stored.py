@@ -15,9 +15,9 @@ from agentpool.errors import NotFound
 from agentpool.messages import now
 from agentpool.requests import Caller
 from agentpool.service import PoolService, RunOutput, RunSegment, SegmentStart
-from agentpool_server.protocols.openai.approvals import interrupt_prompt
 from agentpool_server.protocols.openai.responses.items import InstructionItem, Item, items_of, message_item, output_text
 from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage, ItemReference
+from agentpool_server.shared.chat_approvals import interrupt_prompt
 
 RESPONSE_NOTE = "responses.response"
 INSTRUCTION_NOTE = "responses.guidance"

@@ -111,10 +111,9 @@ class TextReplyReader:
         """
         if not conversation:
             return None
-        reply = conversation[-1]
-        last = next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None)
-        if reply.role == "user" and not reply.files and (question := await self._open_question(last)):
-            return TextReply([question], read_reply(question, reply.text))
+        if answered := await self.read_question_reply(conversation):
+            return answered
+        reply, last = conversation[-1], _last_response(conversation)
         if (decision := _decision_in(reply)) is None:
             return await self._unclear_reply(last) if reply.role == "user" and may_hold_decision(reply.text) else None
         asked = await (self._approvals_in(last) if last else self._session_interrupts(decision))
@@ -122,6 +121,17 @@ class TextReplyReader:
         if not decision.ids:
             asked = split_by_answerer(asked, self._caller)[0] or asked
         return TextReply(decision.among(asked), decision.answer) if asked else None
+
+    async def read_question_reply(self, conversation: Sequence[Message]) -> TextReply | None:
+        """Like `read`, for a client that answers only questions in text. The conversation must not be empty."""
+        reply = conversation[-1]
+        if (
+            reply.role == "user"
+            and not reply.files
+            and (asked := await self._open_question(_last_response(conversation)))
+        ):
+            return TextReply([asked], read_reply(asked, reply.text))
+        return None
 
     async def _unclear_reply(self, last: Message | None) -> TextReply | None:
         with suppress(NotFound):
@@ -163,6 +173,10 @@ class TextReplyReader:
         if run.interrupts and not (decision and decision.ids):
             return list(run.interrupts)
         return await self._runner.interrupts_of(self._caller, run.id)
+
+
+def _last_response(conversation: Sequence[Message]) -> Message | None:
+    return next((m for m in reversed(conversation) if m.role == "assistant" and m.parts), None)
 
 
 def _listing(approvals: Sequence[Interrupt], last_line: str) -> str:
