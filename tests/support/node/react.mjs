@@ -37,9 +37,9 @@ const button = (label) => until(() => [...document.querySelectorAll("button")].f
 const shown = (words) => until(() => document.body.textContent.includes(words));
 
 async function say(words) {
-  await button("Send");
+  const send = await button("Send");
   document.querySelector("input").value = words;
-  document.querySelector("form").requestSubmit();
+  document.querySelector("form").requestSubmit(send);
 }
 
 open();
