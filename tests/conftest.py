@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
