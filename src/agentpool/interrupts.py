@@ -1,4 +1,4 @@
-"""Interrupts (approvals, questions and breakpoints that pause a run), and their answers."""
+"""Interrupts (approvals, questions, sign-ins and breakpoints that pause a run), and their answers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from agentpool.ids import stable_id
 from agentpool.messages import FileChange, now
 from agentpool.requests import Caller
 
-InterruptKind = Literal["approval", "question", "breakpoint"]
+InterruptKind = Literal["approval", "question", "sign_in", "breakpoint"]
 InterruptStatus = Literal["open", "approved", "rejected", "expired", "cancelled"]
 StatusFilter = Literal[InterruptStatus, "closed", "all"]
 
@@ -37,7 +37,7 @@ class Answer:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Interrupt:
-    """An approval, question or breakpoint that a run waits for. Only a stored answer resumes the run."""
+    """An approval, question, sign-in or breakpoint that a run waits for. Only a stored answer resumes the run."""
 
     id: str
     kind: InterruptKind
@@ -54,7 +54,10 @@ class Interrupt:
     tool: str | None = None
     call_id: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict[str, Any])
-    """The tool call's arguments. For a question: `{question: str, options: [{label, description}], multiple: bool}`."""
+    """The tool call's arguments. For a question: `{question: str, options: [{label, description}], multiple: bool}`.
+
+    A sign-in has those of a question, the `url` to open, and the `server` that it is for.
+    """
     parameters: dict[str, Any] | None = None
     """The JSON Schema that edited arguments must match. None if the tool has none that is known here."""
     preview: tuple[FileChange, ...] = ()
@@ -85,12 +88,19 @@ class Interrupt:
         return self.status == "open" and self.expires_at > now()
 
     @property
+    def takes_reply(self) -> bool:
+        """Whether it is answered with a value, as a question is. The reply to a sign-in is the code from its page."""
+        return self.kind in ("question", "sign_in")
+
+    @property
     def subject(self) -> str:
         """What log lines and notices call it."""
         return f"the {self.kind} {self.id}"
 
     def is_for(self, caller: Caller) -> bool:
         """Whether a caller who can see the interrupt may answer it."""
+        if self.kind == "sign_in":
+            return caller.user == self.requested_by
         if caller.participant_in and not (self.approver_role or caller.is_admin or self.requested_by == caller.user):
             return False  # another participant's
         has_role = not self.approver_role or self.approver_role in caller.roles
@@ -99,6 +109,8 @@ class Interrupt:
     @property
     def approver(self) -> str:
         """Who is being asked, in words for someone who may not answer."""
+        if self.kind == "sign_in":
+            return f"the user {self.requested_by!r}"
         return f"someone with the role {self.approver_role!r}" if self.approver_role else "someone who may approve"
 
 

@@ -6,9 +6,17 @@ import os
 from pathlib import Path
 
 
-def admin_keys_folder() -> Path:
+def _state_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (never raises)
-    return Path(state, "agentpool", "admin-keys")
+    return Path(state, "agentpool")
+
+
+def admin_keys_folder() -> Path:
+    return _state_folder() / "admin-keys"
+
+
+def encryption_folder() -> Path:
+    return _state_folder() / "encryption"
 
 
 def models_folder() -> Path:

@@ -12,20 +12,16 @@ from agentpool.automation.outbox import Outbox, WebhookRequest
 from agentpool.bus import EventBus
 from agentpool.errors import NotFound, Unavailable
 from agentpool.interrupts import Interrupt
-from agentpool.messages import as_json, as_text, now
+from agentpool.messages import as_json, as_text
 from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.runs import approvals
-from agentpool.store import interrupts, shared_timestamps
+from agentpool.store import daemon_address, interrupts
 from agentpool.store.outbox import ApprovalAddress, OutboxMessage
-from agentpool.store.shared_timestamps import TimestampKey
 from agentpool.urls import UrlScreen
 
 MAX_QUOTE_LENGTH = 4000
 FLUSH_TIMEOUT = 5
 """Seconds that a stopping process spends on notices that have not been tried."""
-
-_DAEMON = TimestampKey("daemon")
-_DEFAULT_URL = "http://127.0.0.1:8000"  # where `agentpool serve` will listen, unless it is told otherwise
 
 
 class ApprovalNotifier:
@@ -39,15 +35,12 @@ class ApprovalNotifier:
 
     async def record_daemon(self, url: str) -> None:
         """Store this daemon's address, for the links of every process that shares its database."""
-        await self._hosts().storage.write(shared_timestamps.put, _DAEMON, now(), url)
+        await daemon_address.record(self._hosts().storage, url)
 
     async def link_to(self, approval: Interrupt) -> str:
         """The address that opens an approval in Studio: at `server.public_url`, or at the daemon that started last."""
         host = self._hosts()
-        if not (base := host.manifest.server.public_url):
-            daemon = await host.storage.read(shared_timestamps.get, _DAEMON)
-            base = (daemon and daemon.note) or _DEFAULT_URL
-        return f"{base.rstrip('/')}/studio/inbox/{approval.id}"
+        return f"{await daemon_address.base_url(host.storage, host.manifest)}/studio/inbox/{approval.id}"
 
     @asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:

@@ -35,7 +35,7 @@ from agentpool.manifest.root import AGENT_FILES
 from agentpool.manifest.tools import OpenApiConfig
 from agentpool.manifest.variables import is_distinctive
 from agentpool.requests import Caller
-from agentpool.user_state import admin_keys_folder
+from agentpool.user_state import admin_keys_folder, encryption_folder
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -102,7 +102,7 @@ class SessionFolder:
     ) -> SessionFolder:
         """The session's folder, or else a `root` that the manifest names. Raises as `session_folder` does."""
         folder = real_path(manifest.folder / root) if root else session_folder(manifest, caller, cwd)
-        private = tuple(map(real_path, [*server_files(manifest, database), admin_keys_folder()]))
+        private = tuple(map(real_path, [*server_files(manifest, database), admin_keys_folder(), encryption_folder()]))
         if caller.is_admin:
             return cls(folder, private)
         return cls(folder, private, code=PoolCode(manifest), secrets=tuple(filter(is_distinctive, manifest.secrets)))

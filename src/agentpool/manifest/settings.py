@@ -221,6 +221,11 @@ class StorageConfig(Config):
     )
     retention: Timeout | None = Field(default=None, description="Delete sessions unused for this long. Default: never.")
     audit_retention: Timeout | None = Field(default=None, description="Delete older audit entries. Default: never.")
+    encryption_key: Annotated[str, Field(min_length=32)] | None = Field(
+        default=None,
+        repr=False,
+        description="Encrypts users' OAuth tokens. PostgreSQL needs it. Default: a key in your home's state folder.",
+    )
 
 
 class TracingConfig(Config):

@@ -371,6 +371,26 @@ class StdioMcpServerConfig(_McpServerConfig):
     cwd: Text = Field(default=".", description="The folder that it starts in, from the manifest's folder.")
 
 
+class OAuthConfig(Config):
+    """Each user signs in to the server with their own account."""
+
+    type: Literal["oauth"] = Field(description="The kind of sign-in.")
+    scopes: tuple[Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")], ...] | None = Field(
+        default=None, description="The scopes to ask for. Default: those that the server suggests."
+    )
+    issuer: Url | None = Field(default=None, description="The authorization server. Default: the one that it names.")
+    client_id: Text | None = Field(default=None, description="A client that you registered. Default: register one.")
+    client_secret: Text | None = Field(default=None, repr=False, description="That client's secret, if it has one.")
+
+    @model_validator(mode="after")
+    def _check_client(self) -> Self:
+        if self.client_secret and not self.client_id:
+            raise ValueError("client_secret needs a client_id")
+        if self.client_id and not self.issuer:
+            raise ValueError("client_id needs the issuer that it is registered with, so that no other server gets it")
+        return self
+
+
 class HttpMcpServerConfig(_McpServerConfig):
     """An MCP server that is reached over HTTP."""
 
@@ -378,6 +398,13 @@ class HttpMcpServerConfig(_McpServerConfig):
     url: Url = Field(description="The server's endpoint.")
     headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
     forward_caller: bool = Field(default=False, description="Name the caller in the headers of each tool call.")
+    auth: OAuthConfig | None = Field(default=None, description="Have each user sign in with their own account.")
+
+    @model_validator(mode="after")
+    def _check_auth(self) -> Self:
+        if self.auth and any(name.lower() == "authorization" for name in self.headers):
+            raise ValueError("with auth, each user's token is the Authorization header; remove it from headers")
+        return self
 
 
 McpServerConfig = Annotated[StdioMcpServerConfig | HttpMcpServerConfig, Field(discriminator="type")]

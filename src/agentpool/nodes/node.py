@@ -483,6 +483,7 @@ class Turn:
         preview: tuple[FileChange, ...] = (),
         rule: ToolRule = EXTERNAL_RULE,
         arguments: dict[str, Any] | None = None,
+        interrupt_id: str | None = None,
     ) -> Answer | None:
         """Return the stored answer or, for an approval, the tool policy's verdict under `rule`.
 
@@ -491,7 +492,8 @@ class Turn:
         if answer := self.answer(key):
             return answer
         if call is None or kind != "approval":
-            self._interrupt(key, message, kind, call, preview=preview, arguments=call.arguments if call else arguments)
+            arguments = call.arguments if call else arguments
+            self._interrupt(key, message, kind, call, preview=preview, arguments=arguments, interrupt_id=interrupt_id)
             return None
         if reason := self.run.why_repeated(call):
             return Answer(approved=False, note=reason)
@@ -556,11 +558,12 @@ class Turn:
         call: ToolCall | None,
         *,
         arguments: dict[str, Any] | None,
+        interrupt_id: str | None = None,
         **details: Any,
     ) -> None:
         key = str(JournalKey(self.path, key))
         self.run.interrupts[key] = Interrupt(
-            id=new_id("int"),
+            id=interrupt_id or new_id("int"),
             kind=kind,
             run_id=self.run_id,
             session_id=self.run.session.id,

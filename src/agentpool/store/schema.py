@@ -42,7 +42,7 @@ from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0010"
+REVISION = "0011"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -542,6 +542,31 @@ memories = Table(
     Column("text", TextColumn, nullable=False),
     Column("created_at", TimestampColumn, nullable=False),
     Index("memories_of_user", "workspace", "user", "number"),
+)
+
+connected_accounts = Table(
+    "connected_accounts",
+    metadata,
+    _number_column(),
+    Column("id", Text, nullable=False, unique=True),
+    Column("workspace", TextColumn, nullable=False),
+    Column("user", TextColumn, nullable=False),
+    Column("server_id", Text, nullable=False),
+    Column("server", TextColumn, nullable=False),
+    Column("code_hash", Text),
+    Column("connected_at", TimestampColumn),
+    Column("expires_at", TimestampColumn),  # of an account that is still pending
+    Index("connected_accounts_of_user", "workspace", "user", "server_id"),
+    Index("connected_accounts_by_expiry", "expires_at"),
+)
+
+oauth_records = Table(
+    "oauth_records",
+    metadata,
+    Column("account", Text, ForeignKey("connected_accounts.id", ondelete="CASCADE"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", LargeBinary, nullable=False),  # encrypted
+    Column("expires_at", TimestampColumn),
 )
 
 knowledge_bases = Table(

@@ -65,6 +65,10 @@ def _by_session(connection: Connection, table: Table, owner: Owner) -> Condition
     return table.c.session_id.in_(owner.sessions)
 
 
+def _by_account(connection: Connection, table: Table, owner: Owner) -> Condition:
+    return table.c.account.in_(select(schema.connected_accounts.c.id).where(owner.of(schema.connected_accounts)))
+
+
 def _given_feedback(connection: Connection, table: Table, owner: Owner) -> Condition:
     """Includes what an admin wrote about other users' runs."""
     run_of = schema.runs.c.id == table.c.run_id, sessions.c.workspace == owner.workspace
@@ -106,6 +110,8 @@ USER_TABLES = (
     UserTable(schema.feedback, _given_feedback, ("id", "run_id", "rating", "comment", "correction", "created_at")),
     UserTable(schema.stored_agents, _created_agents, ("name", "definition"), for_export=_without_webhooks),
     UserTable(schema.memories, _by_owner, ("id", "text", "created_at")),
+    UserTable(schema.connected_accounts, _by_owner, ("id", "server", "connected_at")),
+    UserTable(schema.oauth_records, _by_account),
     UserTable(schema.firings, _unstarted_firings),
     UserTable(schema.search_entries, _by_session),
     UserTable(schema.outbox, _by_session),

@@ -166,7 +166,7 @@ class TerminalClient:
         if self._database.location is None:
             console.print_note("The database is in memory, so this cannot be answered later.")
             return
-        if interrupt.kind == "question":
+        if interrupt.takes_reply:
             commands = [["chat", *self._pool_arguments, "--session", interrupt.session_id]]
         else:
             commands = [["approvals", verb, *self._pool_arguments, interrupt.id] for verb in ("approve", "reject")]
@@ -475,7 +475,7 @@ async def _ask_user(keyboard: LineReader, interrupt: Interrupt) -> Answer:
     """Prompt until the user gives a valid answer. Raises `EOFError` if stdin ends first."""
     keyboard.discard_typed()
     console.print_note(describe_interrupt(interrupt))
-    if interrupt.kind == "question":
+    if interrupt.takes_reply:
         return read_reply(interrupt, await keyboard.ask("Your answer, or nothing to dismiss it: "))
     while True:
         match (await keyboard.ask(_APPROVAL_PROMPT)).lower():

@@ -51,7 +51,7 @@ class TextDecision:
 
 def describe_interrupt(interrupt: Interrupt) -> str:
     """An interrupt on one line, with its arguments and the id that an answer needs."""
-    if interrupt.kind == "question":
+    if interrupt.takes_reply:
         return f"{interrupt.node} asks: {_describe_question(interrupt)} (question {interrupt.id})"
     if interrupt.tool is None:
         return f"{interrupt.message} ({interrupt.id})"
@@ -82,7 +82,7 @@ def are_for_others(interrupts: Sequence[Interrupt], caller: Caller) -> bool:
 def who_is_asked(interrupts: Sequence[Interrupt]) -> str:
     """A sentence for a person who may not answer these interrupts."""
     approvers = " and ".join(dict.fromkeys(interrupt.approver for interrupt in interrupts))
-    cause = "" if all(interrupt.approver_role for interrupt in interrupts) else "; this credential may not"
+    cause = "" if all(i.approver_role or i.kind == "sign_in" for i in interrupts) else "; this credential may not"
     return f"{WAITS_FOR} {approvers}{cause}."
 
 

@@ -152,6 +152,8 @@ class AcpLaunchSettings:
 
     def reason_to_withhold(self, server: McpServerConfig) -> str | None:
         """Why the agent must not be given this MCP server, or None if it may be."""
+        if not isinstance(server, StdioMcpServerConfig) and server.auth:
+            return "users sign in to it, and their tokens are not given to other programs"
         if self.config.url:
             if isinstance(server, StdioMcpServerConfig):
                 return "a remote agent cannot start a program here"

@@ -82,7 +82,7 @@ def waiting_status(run: Run, caller: Caller, interrupts: Sequence[Interrupt]) ->
     """
     own, others = split_by_answerer(interrupts, caller)
     lines = [waiting_notice(others)] if others else []
-    if approvals := [interrupt for interrupt in own if interrupt.kind != "question"]:
+    if approvals := [interrupt for interrupt in own if not interrupt.takes_reply]:
         lines += [*map(describe_interrupt, approvals), reply_instructions(len(approvals))]
     else:
         lines += map(describe_interrupt, own[:1])

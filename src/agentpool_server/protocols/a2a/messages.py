@@ -137,7 +137,7 @@ def is_text(message: wire.Message) -> bool:
 
 def is_answer(message: wire.Message, interrupts: Sequence[Interrupt]) -> bool:
     """Whether a text that names no task answers these interrupts: it approves or rejects, or all are questions."""
-    only_questions = all(interrupt.kind == "question" for interrupt in interrupts)
+    only_questions = all(interrupt.takes_reply for interrupt in interrupts)
     return bool(interrupts) and (only_questions or _decision(message) is not None or may_hold_decision(_text(message)))
 
 
@@ -164,7 +164,7 @@ def _text_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dic
     """A text answers the open approvals. If there are none, it answers the first question, whatever it says."""
     if not (text := _text(message)).strip():
         raise InvalidRequest("The answer is empty.")
-    if not (approvals := [interrupt for interrupt in interrupts if interrupt.kind != "question"]):
+    if not (approvals := [interrupt for interrupt in interrupts if not interrupt.takes_reply]):
         return {interrupts[0].id: read_reply(interrupts[0], text)}
     if (decision := _decision(message)) is None and may_hold_decision(text):
         raise InvalidRequest(f"{UNCLEAR_REPLY} {reply_instructions(len(approvals))}")
@@ -185,7 +185,7 @@ def _data_answers(data: Any, interrupts: Sequence[Interrupt]) -> dict[str, Answe
     )
     chosen = TextDecision(answer, () if part.id is None else (part.id,)).among(interrupts)
     if part.approved is not False:  # a value must not approve a call, and an approval does not answer a question
-        chosen = [interrupt for interrupt in chosen if (interrupt.kind == "question") == has_value]
+        chosen = [interrupt for interrupt in chosen if interrupt.takes_reply == has_value]
     if not chosen or (part.approved is None and not has_value):
         raise InvalidRequest(usage)
     if len(chosen) > 1 and (has_value or part.arguments is not None):

@@ -164,7 +164,7 @@ class AcpTurn:
             call = await writer.mark_pending(interrupt)
             if not interrupt.is_for(context.caller):
                 others.append(interrupt)
-            elif interrupt.kind == "question" and not supports_forms(writer.editor):
+            elif interrupt.takes_reply and not supports_forms(writer.editor):
                 text_questions.append(interrupt)
             else:
                 self._dialogs[interrupt.id] = self._dialog_tasks.create_task(self._ask(interrupt, call))
@@ -187,7 +187,7 @@ class AcpTurn:
     async def _ask(self, interrupt: Interrupt, call: schema.ToolCallUpdate) -> None:
         editor, name = self._context.writer.editor, self._context.writer.editor_session_id(interrupt.asking_session_id)
         with suppress(ConnectionError, Conflict):  # the editor left, or another client answered first
-            if interrupt.kind == "question":
+            if interrupt.takes_reply:
                 answer = await ask_by_form(editor, name, interrupt)
             else:
                 answer = await ask_permission(editor, name, interrupt, call)

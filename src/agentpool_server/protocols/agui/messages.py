@@ -33,7 +33,12 @@ from agentpool_server.shared.web import invalid_body
 _MediaPart = ag.ImagePart | ag.AudioPart | ag.VideoPart | ag.DocumentPart
 
 _MEDIA_PARTS = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
-_INTERRUPT_REASONS = {"approval": "tool_call", "question": "input_required", "breakpoint": "confirmation"}
+_INTERRUPT_REASONS = {
+    "approval": "tool_call",
+    "question": "input_required",
+    "sign_in": "input_required",
+    "breakpoint": "confirmation",
+}
 
 
 # Clients are sent the JSON Schemas of these two models, with their docstrings.
@@ -88,7 +93,7 @@ def read_answer(entry: ag.ResumeEntry, interrupt: Interrupt) -> Answer:
     """Raises `InvalidRequest` for a payload that is not a clear answer."""
     if entry.status == "cancelled":
         return Answer(approved=False)
-    if interrupt.kind == "question":
+    if interrupt.takes_reply:
         return _read_reply(as_json(entry.payload), interrupt)
     try:
         payload = ApprovalPayload.model_validate(as_json(entry.payload))
@@ -232,7 +237,7 @@ def write_interrupt(interrupt: Interrupt) -> ag.Interrupt:
         reason=_INTERRUPT_REASONS[interrupt.kind],
         message=interrupt.message,
         tool_call_id=interrupt.call_id,
-        response_schema=_QUESTION_SCHEMA if interrupt.kind == "question" else _APPROVAL_SCHEMA,
+        response_schema=_QUESTION_SCHEMA if interrupt.takes_reply else _APPROVAL_SCHEMA,
         expires_at=interrupt.expires_at.isoformat(timespec="milliseconds"),
         subagent_run_id=None if interrupt.asking_session_id == interrupt.session_id else interrupt.asking_session_id,
         metadata={name: value for name, value in details.items() if value is not None},

@@ -153,7 +153,7 @@ class ProgressReporter:
 
 
 def elicitation_form(interrupt: Interrupt) -> ElicitRequestFormParams:
-    schema = _question_schema(interrupt) if interrupt.kind == "question" else _DECISION_SCHEMA
+    schema = _question_schema(interrupt) if interrupt.takes_reply else _DECISION_SCHEMA
     return ElicitRequestFormParams(mode="form", message=describe_interrupt(interrupt), requested_schema=schema)
 
 
@@ -162,7 +162,7 @@ def read_form(reply: InputResponse, interrupt: Interrupt) -> Answer | None:
     if not isinstance(reply, ElicitResult) or reply.action == "cancel":
         return None
     content = reply.content or {}
-    if interrupt.kind == "question":
+    if interrupt.takes_reply:
         return Answer(approved=False) if reply.action == "decline" else _read_question_form(content, interrupt)
     decision = "reject" if reply.action == "decline" else content.get("decision")
     if decision not in _DECISIONS:
@@ -435,7 +435,7 @@ def _ways_to_answer(interrupt: Interrupt, service: PoolService, client: McpClien
     if client.rest_url and is_approval:
         ways.append(f"Over REST: POST {client.rest_url}/approvals/{interrupt.id}/approve (or /reject)")
     elif client.rest_url:
-        body = '{"value": "THE REPLY"}' if interrupt.kind == "question" else '{"approved": true}'
+        body = '{"value": "THE REPLY"}' if interrupt.takes_reply else '{"approved": true}'
         ways.append(f"Over REST: POST {client.rest_url}/interrupts/{interrupt.id}/answer with {body}")
     if is_approval and manifest and database and client.caller.is_admin:  # only admins may see the server's paths
         arguments = shlex.join([str(manifest.absolute()), interrupt.id, f"--db=sqlite:///{database}"])

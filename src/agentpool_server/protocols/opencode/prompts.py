@@ -314,7 +314,7 @@ async def _await_ending(request: OpenCodeRequest, session: Session, run: Run) ->
 async def _dismiss_unattended(request: OpenCodeRequest, session: Session, event: Event, cursor: Cursor) -> None:
     if not isinstance(event, RunWaiting):
         return
-    questions = [interrupt.id for interrupt in event.interrupts if interrupt.kind == "question"]
+    questions = [interrupt.id for interrupt in event.interrupts if interrupt.takes_reply]
     if questions and (await load_settings(request, session)).get("unattended"):
         with suppress(Conflict):  # another client answered first
             await request.runs.answer(request.caller, dict.fromkeys(questions, _UNATTENDED_ANSWER))

@@ -211,7 +211,7 @@ def _one_line(text: str) -> str:
 
 def dialog_kind(interrupt: Interrupt) -> str:
     """OpenCode has two dialogs. Every interrupt other than a question is a permission request."""
-    return "question" if interrupt.kind == "question" else "permission"
+    return "question" if interrupt.takes_reply else "permission"
 
 
 def request_id(interrupt: Interrupt) -> str:
@@ -222,7 +222,7 @@ def request_view(interrupt: Interrupt, message_id: str | None, directory: str) -
     """Describe an interrupt for its dialog. `message_id` identifies the message with the tool call, if any."""
     tool = {"tool": {"messageID": message_id, "callID": interrupt.call_id}} if message_id else {}
     head = {"id": request_id(interrupt), "sessionID": interrupt.session_id, **tool}
-    if interrupt.kind == "question":
+    if interrupt.takes_reply:
         return {**head, "questions": [{**interrupt.arguments, "header": interrupt.node, "custom": True}]}
     name = display_name(interrupt.tool, interrupt.arguments) if interrupt.tool else interrupt.message
     metadata: Json = {"agent": interrupt.node, "tool": interrupt.tool, "input": interrupt.arguments}
@@ -247,7 +247,7 @@ def request_view(interrupt: Interrupt, message_id: str | None, directory: str) -
 def reply_event(closed: Interrupt) -> OpenCodeEvent:
     ids = {"sessionID": closed.session_id, "requestID": request_id(closed)}
     answer = closed.answer if closed.status == "approved" else None
-    if closed.kind != "question":
+    if not closed.takes_reply:
         reply = "reject" if answer is None else "always" if answer.for_session else "once"
         return "permission.replied", {**ids, "reply": reply}
     match answer and answer.value:
