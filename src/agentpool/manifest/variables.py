@@ -174,6 +174,7 @@ def _secrets_in_document(document: DocumentItem) -> Iterator[str]:
         words = [item.get("command"), *item.get("args").children(), *item.get("mcp_servers").children()]
         yield from _SECRET_OPTION.findall(" ".join(word.text or "" for word in words))
         yield item.get("api_key").text or ""
+        yield item.get("encryption_key").text or ""
         auth = item.get("auth")
         yield from (auth.get(key).text or "" for key in ("token", "password", "key", "client_secret"))
         for user, password in (("username", "password"), ("client_id", "client_secret")):

@@ -42,7 +42,7 @@ def interrupt_prompt(interrupts: Sequence[Interrupt], caller: Caller) -> str:
     own, others = split_by_answerer(interrupts, caller)
     if not own:
         return _listing(others, f"{who_is_asked(others)} {GO_ON}")
-    approvals = [interrupt for interrupt in own if interrupt.kind != "question"]
+    approvals = [interrupt for interrupt in own if not interrupt.takes_reply]
     prompt = _listing(approvals, reply_instructions(len(approvals))) if approvals else describe_interrupt(own[0])
     return f"{_listing(others, who_is_asked(others))}\n\n{prompt}" if others else prompt
 
@@ -117,7 +117,7 @@ class TextReplyReader:
         if (decision := _decision_in(reply)) is None:
             return await self._unclear_reply(last) if reply.role == "user" and may_hold_decision(reply.text) else None
         asked = await (self._approvals_in(last) if last else self._session_interrupts(decision))
-        asked = [interrupt for interrupt in asked if interrupt.kind != "question"]
+        asked = [interrupt for interrupt in asked if not interrupt.takes_reply]
         if not decision.ids:
             asked = split_by_answerer(asked, self._caller)[0] or asked
         return TextReply(decision.among(asked), decision.answer) if asked else None
@@ -136,7 +136,7 @@ class TextReplyReader:
     async def _unclear_reply(self, last: Message | None) -> TextReply | None:
         with suppress(NotFound):
             asked = await (self._approvals_in(last) if last else self._session_interrupts(None))
-            if waiting := [i for i in asked if i.is_open and i.kind != "question" and i.is_for(self._caller)]:
+            if waiting := [i for i in asked if i.is_open and not i.takes_reply and i.is_for(self._caller)]:
                 return TextReply(waiting, None)
         return None
 
@@ -149,7 +149,7 @@ class TextReplyReader:
                 waiting = [shown] if describe_interrupt(shown) in last.text else []
             elif not last and self._session and (runs := await self._runner.unfinished(self._caller, self._session)):
                 waiting = next(filter(None, (split_by_answerer(r.interrupts, self._caller)[0] for r in runs)), ())
-        return waiting[0] if waiting and all(i.kind == "question" and i.is_open for i in waiting) else None
+        return waiting[0] if waiting and all(i.takes_reply and i.is_open for i in waiting) else None
 
     async def _approvals_in(self, message: Message) -> list[Interrupt]:
         shown: list[Interrupt] = []

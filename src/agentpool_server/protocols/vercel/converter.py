@@ -49,7 +49,7 @@ class UiMessageConverter(EventConverter):
         own_id = segment.run.id if segment.is_first else f"{segment.run.id}-{segment.start.wait_id}"
         self._writer.add("start", messageId=(continued and continued.id) or own_id)
         self._response_id: str | None = None
-        self._question_calls = {i.call_id for i in segment.all_interrupts if i.kind == "question"}
+        self._question_calls = {i.call_id for i in segment.all_interrupts if i.takes_reply}
         if segment.late:
             self._writer.write("text", "notice", late_notice(segment.late))
 

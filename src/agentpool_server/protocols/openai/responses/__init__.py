@@ -331,7 +331,7 @@ class ResponseStarter:
 
 
 def _read_answer(interrupt: Interrupt, response: ApprovalResponse) -> Answer:
-    if interrupt.kind != "question" or not response.approve:
+    if not interrupt.takes_reply or not response.approve:
         return Answer(approved=response.approve, note=response.reason)
     answer = read_reply(interrupt, response.reason or "")
     if interrupt.is_open and not answer.approved:
