@@ -88,7 +88,7 @@ def checked(name: str, result: Result) -> Result:
 
 
 def print_table(*rows: Sequence[str]) -> None:
-    """As Markdown, for docs/performance.md. The first row is the header."""
+    """As Markdown, for docs/operating/performance.md. The first row is the header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     for first, *rest in (rows[0], rule, *rows[1:]):

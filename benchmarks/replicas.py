@@ -1,4 +1,4 @@
-"""Measures replicas on PostgreSQL, and works out what limits fifty of them. The tables are those of docs/deploy.md.
+"""Measures replicas on PostgreSQL, and works out what limits fifty of them.
 
 It starts its own server on loopback, with fsync on, and takes about two minutes. Exits 1 if four replicas of a distant
 database complete fewer than three times the runs of one.

@@ -1,4 +1,4 @@
-# Two replicas behind nginx, on http://localhost:8080. See docs/deploy.md.
+# Two replicas behind nginx, on http://localhost:8080. See docs/operating/deploy.md.
 name: agentpool
 
 services:

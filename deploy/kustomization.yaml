@@ -1,4 +1,4 @@
-# kubectl apply --kustomize deploy. See docs/deploy.md.
+# kubectl apply --kustomize deploy. See docs/operating/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -58,7 +58,7 @@ def manifest_page() -> Iterator[str]:
     schema = Manifest.model_json_schema()
     yield "# Manifest reference"
     yield (
-        "Every key of a manifest. [The manifest](../manifest.md) explains files, variables and shorthands. "
+        "Every key of a manifest. [The manifest](../guides/manifest.md) explains files, variables and shorthands. "
         "A duration is a number of seconds, or is written `500ms`, `30s`, `5m`, `2h` or `7d`."
     )
     models = {"Manifest": schema}
@@ -154,7 +154,7 @@ def unsupported_section() -> Iterator[str]:
 
 def cli_page() -> Iterator[str]:
     yield "# Command reference"
-    yield "Every command and option. [The command line](../cli.md) explains how they behave. All take `--help`."
+    yield "Every command and option. [The command line](../start/cli.md) explains how they behave. All take `--help`."
     yield from command_section("agentpool", typer.main.get_command(app))
 
 

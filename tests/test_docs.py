@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -11,7 +13,13 @@ import pytest
 from tests.support.daemon import write_manifest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GENERATED = [ROOT / "docs/reference/cli.md", ROOT / "docs/reference/manifest.md"]
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").rglob("*.md")).difference(GENERATED))]
+
+
+def page_named(stem):
+    (page,) = [page for page in PAGES if page.stem == stem]
+    return page
 
 
 def all_blocks(page):
@@ -25,7 +33,7 @@ def blocks(page, language):
 
 
 async def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
-    page = ROOT / "docs/python.md"
+    page = ROOT / "docs/reference/python.md"
     write_manifest(tmp_path, blocks(page, "yaml")[0])
     monkeypatch.chdir(tmp_path)
     for example in blocks(page, "python"):
@@ -46,14 +54,22 @@ def test_every_link_has_its_target(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], path
 
 
+@pytest.mark.slow
+def test_the_site_builds_with_every_page_and_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert "sandbox" in (tmp_path / "search/search_index.json").read_text(encoding="utf-8")
+
+
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in (ROOT / "docs").rglob("*.md") if f"({page.relative_to(ROOT)}" not in readme] == []
 
 
-def test_the_readme_names_every_extra():
+def test_the_first_page_names_every_extra():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    table = PAGES[0].read_text(encoding="utf-8").partition("| Extra |")[2]
+    table = page_named("index").read_text(encoding="utf-8").partition("| Extra |")[2]
     named = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
     assert sorted(named) == sorted(project["optional-dependencies"])
 

@@ -1,4 +1,4 @@
-# A personal assistant for Google Calendar, Gmail and Tasks. See docs/assistant.md.
+# A personal assistant for Google Calendar, Gmail and Tasks. See docs/guides/assistant.md.
 #
 #   pip install '.[assistant]'
 #   python configs/assistant/sign_in.py client_secret.json

@@ -68,7 +68,7 @@ def test_webhook_urls_and_secrets_are_secrets(tmp_path):
 def test_the_manuals_examples_are_valid(tmp_path, monkeypatch):
     for name in ("ALERT_URL", "SLACK_URL", "HOOK_SECRET"):
         monkeypatch.setenv(name, URL)
-    examples = blocks(ROOT / "docs/automation.md", "yaml")
+    examples = blocks(ROOT / "docs/guides/automation.md", "yaml")
     assert examples
     for example in examples:
         assert all(agent.triggers for agent in parse_manifest(yaml.safe_load(example), tmp_path).agents.values())

@@ -20,7 +20,7 @@ from agentpool_server.rest_api.openapi import document_of
 from agentpool_server.rest_api.table import OPERATIONS
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
-MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/python.md"
 MODULES = ("agentpool", "agentpool.events", "agentpool.evals", "agentpool_server")
 
 
@@ -63,7 +63,7 @@ def class_member(path, owner, entry):
     elif hasattr(owner, name) or any(_sets(base, name) for base in owner.__mro__ if "agentpool" in base.__module__):
         yield f"{path}.{name}"
     else:
-        raise AssertionError(f"docs/python.md names {owner.__name__}.{name}, which does not exist")
+        raise AssertionError(f"docs/reference/python.md names {owner.__name__}.{name}, which does not exist")
 
 
 def _sets(owner, name):
@@ -73,7 +73,9 @@ def _sets(owner, name):
 def signature(path, function, public=frozenset()):
     """Of the optional parameters, those in `public`, or else all."""
     parameters = [part for part in inspect.signature(function).parameters.values() if part.name != "self"]
-    assert public <= {part.name for part in parameters}, f"docs/python.md gives {path} a parameter that it lacks"
+    assert public <= {part.name for part in parameters}, (
+        f"docs/reference/python.md gives {path} a parameter that it lacks"
+    )
     named = [part for part in parameters if part.kind not in (part.VAR_POSITIONAL, part.VAR_KEYWORD)]
     required = ", ".join(part.name for part in named if part.default is part.empty)
     yield f"{path}({required}){' async' if inspect.iscoroutinefunction(function) else ''}"

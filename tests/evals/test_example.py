@@ -1,4 +1,4 @@
-"""`agentpool eval` and `agentpool optimize`, including the example in docs/evals.md."""
+"""`agentpool eval` and `agentpool optimize`, including the example in docs/guides/evals.md."""
 
 import ast
 import csv
@@ -16,7 +16,7 @@ from tests.support.daemon import child_env, run_cli, wait_until, write_manifest
 from tests.support.programs import require
 from tests.support.upstream import Request, Say, text_of
 
-PAGE = (Path(__file__).parents[2] / "docs/evals.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guides/evals.md").read_text(encoding="utf-8")
 TEAMS = {"invoice": "billing", "parcel": "shipping"}
 TICKETS = {f"Ticket {number}: my {thing} is wrong": team for number in range(6) for thing, team in TEAMS.items()}
 

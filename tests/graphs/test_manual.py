@@ -6,7 +6,7 @@ import pytest
 
 from agentpool import AgentPool
 
-PAGE = (Path(__file__).parents[2] / "docs" / "teams.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guides/teams.md").read_text(encoding="utf-8")
 
 
 def examples(language):

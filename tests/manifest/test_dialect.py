@@ -161,7 +161,7 @@ def test_a_plain_manifest_imports_no_heavy_library(tmp_path):
 
 
 def test_the_examples_in_the_reference_load(load):
-    page = (Path(__file__).parents[2] / "docs" / "manifest.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/manifest.md").read_text()
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert examples
     assert all(load(example).warnings == () for example in examples)

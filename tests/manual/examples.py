@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.support.daemon import DEADLINE, child_env, free_port, wait_until
-from tests.test_docs import ROOT, blocks
+from tests.test_docs import blocks, page_named
 
 STRICT = 'set -eo pipefail; curl() { command curl --silent --show-error --fail-with-body "$@" && echo; }'
 
@@ -29,7 +29,7 @@ agentpool() {
 
 
 def examples(page, language):
-    return blocks(ROOT / "docs" / f"{page}.md", language)
+    return blocks(page_named(page), language)
 
 
 def sh(commands, folder, daemon=None, *, typed="", **variables):

@@ -252,6 +252,6 @@ async def test_what_cannot_be_taken_is_refused(pool, upstream):
 
 async def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    [example] = [block for block in blocks(ROOT / "docs/sessions.md", "python") if "pool.steer" in block]
+    [example] = [block for block in blocks(ROOT / "docs/guides/sessions.md", "python") if "pool.steer" in block]
     await eval(compile(example, "sessions.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
     assert capsys.readouterr().out.endswith("You said: I meant order 8.\n")

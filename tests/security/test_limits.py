@@ -272,7 +272,7 @@ async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(
 
 
 def test_the_manuals_table_has_every_limit_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/operating/limits.md").read_text(encoding="utf-8")
     documented = dict(re.findall(r"^\| `([\w.]+)` \| `?([^|`]+)`? \|", page, re.MULTILINE))
     sections = {"limits": LimitsConfig, "server.rate_limits": RateLimitsConfig, "server": ServerConfig}
     assert {f"{name}.{key}" for name in ("limits", "server.rate_limits") for key in sections[name].model_fields} <= set(

@@ -146,7 +146,7 @@ def test_the_npm_clients_stream_answer_and_read_without_a_warning(daemon, node, 
 def test_the_manuals_example_runs(start_daemon):
     shop = demo_files()
     daemon = start_daemon((ROOT / "configs/demo.yml").read_text(encoding="utf-8"), "--protocol", "a2a", files=shop)
-    example = blocks(ROOT / "docs/a2a.md", "python")[0].replace("http://127.0.0.1:8000", daemon.url)
+    example = blocks(ROOT / "docs/clients/a2a.md", "python")[0].replace("http://127.0.0.1:8000", daemon.url)
     done = subprocess.run(
         [sys.executable, "-c", example], env=child_env(), capture_output=True, text=True, timeout=DEADLINE
     )

@@ -224,7 +224,7 @@ async def test_unknown_fields_and_activity_are_ignored(http):
 
 @pytest.mark.slow
 def test_the_manuals_snippet_works(daemon):
-    page = (Path(__file__).parents[3] / "docs/agui.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/clients/agui.md").read_text(encoding="utf-8")
     code = re.findall(r"```js\n(.*?)```", page, re.DOTALL)[0].replace("http://127.0.0.1:8000", daemon.url)
     code = code.replace("Refund order 7", script(Call("refund", order_id=7), Say("{result}")))
     command = [NODE, "--input-type=module", "--eval", code]

@@ -87,7 +87,7 @@ async def test_a_request_state_survives_a_restart_but_a_handshake_session_does_n
 
 @pytest.mark.slow
 def test_the_manuals_example_runs(daemon):
-    page = (Path(__file__).parents[3] / "docs/mcp.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/clients/mcp.md").read_text(encoding="utf-8")
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("http://127.0.0.1:8000", daemon.url)
     done = subprocess.run([sys.executable, "-c", example], capture_output=True, encoding="utf-8", timeout=DEADLINE)
     assert (done.stdout, done.stderr) == ("desk says: Where is order 7?\ndesk says: Refund order 7\n", "")

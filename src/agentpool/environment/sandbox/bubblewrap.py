@@ -15,7 +15,7 @@ from agentpool.manifest.tools import SandboxConfig
 PROGRAM = "bwrap"
 ADVICE = (
     "Install the package bubblewrap, version 0.10 or newer, or your distribution's current one. On Ubuntu, also allow "
-    "it user namespaces in AppArmor. In a container, allow user namespaces. See docs/sandbox.md."
+    "it user namespaces in AppArmor. In a container, allow user namespaces. See docs/guides/sandbox.md."
 )
 
 _ISOLATION = "--unshare-all --die-with-parent --new-session --cap-drop ALL --proc /proc --dev /dev --setenv TMPDIR /tmp"

@@ -14,7 +14,7 @@ from agentpool.environment.sandbox.view import SandboxView
 from agentpool.manifest.tools import SandboxConfig
 
 PROGRAM = "/usr/bin/sandbox-exec"
-ADVICE = "Start agentpool outside any other sandbox, because Seatbelt cannot nest. See docs/sandbox.md."
+ADVICE = "Start agentpool outside any other sandbox, because Seatbelt cannot nest. See docs/guides/sandbox.md."
 
 _BASE_PROFILE = """
 (version 1)

@@ -8,8 +8,8 @@ libraries have no public hook:
 - `json_replies`: servers that answer a streamed request with plain JSON.
 - `clients`: headers from the environment, and the setup of all these on the SDKs' clients.
 
-The others are optimizations, which change nothing that a client, the store or a provider sees. docs/performance.md says
-what each one saves.
+The others are optimizations, which change nothing that a client, the store or a provider sees.
+docs/operating/performance.md says what each one saves.
 
 - `stream_tap`: passes text from the socket to the transcript without going through the SDK for each token.
 - `transport`: an HTTP/1.1 transport that costs less for each chunk than httpx2's.
