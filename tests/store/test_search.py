@@ -84,6 +84,17 @@ async def test_a_result_has_the_first_matching_message_and_a_page_follows_the_la
     assert said.excerpt[0] == said.excerpt[-1] == "…" and said.excerpt.index("teapot") == search.EXCERPT_MARGIN + 1
 
 
+async def test_pages_of_a_common_phrase_go_on_past_the_latest_sessions(searcher, monkeypatch):
+    monkeypatch.setattr(search, "SAMPLE_SIZE", 4)
+    for alias in "abcdefg":
+        await searcher.add(alias, "tea")
+    assert await searcher.find("tea") == ["g f e d c b a"]
+    pages = [await searcher.sessions.search(LOCAL, "tea", limit=2)]
+    while after := pages[-1].next:
+        pages.append(await searcher.sessions.search(LOCAL, "tea", limit=2, after=after))
+    assert ["".join(session.alias for session in page.items) for page in pages] == ["gf", "ed", "cb", "a"]
+
+
 async def test_a_search_finds_only_what_its_caller_may_see(searcher):
     ann, bob, stranger = Caller("ann"), Caller("bob"), Caller("ann", "elsewhere", ("admin",))
     for alias, caller in ("anns", ann), ("bobs", bob), ("strangers", stranger):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
 
-from sqlalchemy import Connection, bindparam, exists, func, select, text, union_all
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select, text, union_all
 
 from agentpool.messages import Message
 from agentpool.records import FoundSession, Page, Session
@@ -75,11 +75,14 @@ def find_sessions(
     phrase = SearchPhrase(wanted)
     unindexed = set(_unindexed_matches(connection, caller, phrase))
     recent = partial(session_rows.recent, connection, caller, node=node, cwd=None, after=after, limit=limit)
-    if (indexed := _indexed_candidates(connection, caller, phrase)) is None:
-        entry = search_entries.c.session_id == sessions.c.id, search_entries.c.terms.like(phrase.pattern)
-        page = recent(where=exists().where(*entry) | is_among(connection, sessions.c.id, unindexed))
-    else:
-        page = recent(among=indexed | unindexed)
+    entry = search_entries.c.session_id == sessions.c.id, search_entries.c.terms.like(phrase.pattern)
+    # Not EXISTS, for which PostgreSQL would read all entries once instead of those of each session.
+    has_entry = select(search_entries.c.number).where(*entry).limit(1).scalar_subquery().is_not(None)
+    matches = has_entry | is_among(connection, sessions.c.id, unindexed)
+    # The index is slowest for the most common phrases, and for those the latest sessions fill a page.
+    if (page := recent(where=matches & _is_among_latest(caller))).next is None:
+        indexed = _indexed_candidates(connection, caller, phrase)
+        page = recent(where=matches) if indexed is None else recent(among=indexed | unindexed)
     likely = _first_candidates(connection, [session.id for session in page.items], phrase)
     verified = (_verify(connection, session, phrase, likely.get(session.id)) for session in page.items)
     return Page([found for found in verified if found], page.next)
@@ -90,6 +93,13 @@ def candidate_sessions(connection: Connection, caller: Caller, wanted: str) -> s
     phrase = SearchPhrase(wanted)
     indexed = _indexed_candidates(connection, caller, phrase)
     return None if indexed is None else indexed.union(_unindexed_matches(connection, caller, phrase))
+
+
+def _is_among_latest(caller: Caller) -> ColumnElement[bool]:
+    """False for every session of a caller who has few."""
+    times = select(sessions.c.updated_at).where(session_rows.visible_to(caller), sessions.c.parent_id.is_(None))
+    cutoff = times.order_by(sessions.c.updated_at.desc()).offset(SAMPLE_SIZE).limit(1).correlate(None)
+    return sessions.c.updated_at > cutoff.scalar_subquery()
 
 
 def _unindexed_matches(connection: Connection, caller: Caller, phrase: SearchPhrase) -> Iterator[str]:
