@@ -25,6 +25,25 @@ async def responses(connection: Connection, load: Load, prompt: str) -> Reply:
     return reply
 
 
+async def anthropic(connection: Connection, load: Load, prompt: str) -> Reply:
+    reply, message = Reply(), {"role": "user", "content": prompt}
+    body = {"model": load.model, "max_tokens": 4096, "messages": [message], "stream": True}
+    async for event in _events(connection, "/v1/messages", body):
+        if event["type"] == "content_block_delta":
+            reply.add_text(event["delta"]["text"])
+        reply.finished = event["type"] == "message_stop"
+    return reply
+
+
+async def vercel(connection: Connection, load: Load, prompt: str) -> Reply:
+    reply, message = Reply(), {"id": "m1", "role": "user", "parts": [{"type": "text", "text": prompt}]}
+    async for event in _events(connection, f"/vercel/{load.model}", {"id": uuid.uuid4().hex, "messages": [message]}):
+        if event["type"] == "text-delta":
+            reply.add_text(event["delta"])
+        reply.finished = event["type"] == "finish"
+    return reply
+
+
 async def agui(connection: Connection, load: Load, prompt: str) -> Reply:
     reply, message = Reply(), {"id": "m1", "role": "user", "content": prompt}
     body = {"threadId": uuid.uuid4().hex, "runId": uuid.uuid4().hex, "messages": [message]}
@@ -146,7 +165,8 @@ async def _events(
 ) -> AsyncGenerator[Any]:
     connection.send(path, body, headers)
     async for data in connection.events():
-        yield json.loads(data)
+        if data != b"[DONE]":
+            yield json.loads(data)
 
 
 def _call(method: str, **params: Any) -> dict[str, Any]:
@@ -156,6 +176,8 @@ def _call(method: str, **params: Any) -> dict[str, Any]:
 CLIENTS: dict[str, Client] = {
     "Chat Completions": stateless(chat),
     "Responses": stateless(responses),
+    "Anthropic Messages": stateless(anthropic),
+    "Vercel AI SDK": stateless(vercel),
     "AG-UI": stateless(agui),
     "A2A": stateless(a2a),
     "MCP": stateless(mcp),

@@ -21,6 +21,7 @@ BUSY = WORKLOADS["busy"]
 BASELINE = "Chat Completions"
 MAX_RATIO = 1.5
 """The most that another protocol may cost, as a multiple of the baseline."""
+STRICTER_RATIOS = {"Anthropic Messages": 1.3, "Vercel AI SDK": 1.3}
 
 PROTOCOLS = {name: replace(BUSY, client=client) for name, client in CLIENTS.items()}
 UPSTREAMS = {
@@ -98,8 +99,9 @@ def main() -> None:
             raise SystemExit("The proxy was not used.")
     rows = ([name, f"{cost:.1f}", f"{cost / costs[BASELINE]:.2f}x"] for name, cost in costs.items())
     print_table(["Route", "CPU ms per request", "Against the first"], *rows)
-    if too_costly := [name for name in PROTOCOLS if costs.get(name, 0) > MAX_RATIO * costs[BASELINE]]:
-        raise SystemExit(f"Over {MAX_RATIO}x: {', '.join(too_costly)}")
+    limits = dict.fromkeys(PROTOCOLS, MAX_RATIO) | STRICTER_RATIOS
+    if over := [f"{name} is over {most}x." for name, most in limits.items() if costs.get(name, 0) > most * costs[BASELINE]]:
+        raise SystemExit(" ".join(over))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ RUN = {
     "accounts sh": "accounts/test_commands.py::test_the_manuals_commands_run",
     "acp json 1 2": REQUESTS + "a_clients_settings_start_a_server",
     "agui js 1": "protocols/agui/test_runs.py::test_the_manuals_snippet_works",
+    "anthropic python 1": "protocols/anthropic/test_messages.py::test_the_manuals_example_runs",
+    "anthropic sh 1": "protocols/anthropic/test_claude_code.py::test_it_runs_its_own_tool",
     "assistant python 1": FILES + "the_assistant_takes_a_service_of_your_own",
     "assistant sh 1": COMMANDS + "the_assistant_signs_in_and_reads_the_tasks",
     "automation sh 1": REQUESTS + "a_trigger_is_tried_and_listed",

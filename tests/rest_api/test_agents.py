@@ -83,9 +83,10 @@ def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(s
         return httpx2.get(f"{daemon.url}/api/v1{path}", headers=headers, timeout=DEADLINE, trust_env=False)
 
     snippets = {item["protocol"]: item["text"] for item in get("/agents/desk/snippets", "ann").json()["items"]}
-    assert list(snippets) == ["rest", "openai", "agui", "a2a", "mcp", "acp", "opencode"]
+    assert list(snippets) == ["rest", "openai", "anthropic", "vercel", "agui", "a2a", "mcp", "acp", "opencode"]
     assert json.loads(snippets["mcp"])["mcpServers"]["agentpool"]["url"] == f"{daemon.url}/mcp"
-    for protocol in ("rest", "openai", "agui", "a2a") * 2:
+    assert f'api: "{daemon.url}/vercel/desk", headers' in snippets["vercel"]
+    for protocol in ("rest", "openai", "anthropic", "agui", "a2a") * 2:
         env = child_env({"AGENTPOOL_KEY": "key-of-ann"})
         done = subprocess.run(snippets[protocol], shell=True, env=env, capture_output=True, text=True, timeout=DEADLINE)
         assert "scripted" in done.stdout, protocol

@@ -142,6 +142,8 @@ REQUESTS = {
     "rest": lambda text: ("/api/v1/agents/desk/invoke", {"input": text}),
     "chat": lambda text: ("/v1/chat/completions", {"model": "desk", "messages": [{"role": "user", "content": text}]}),
     "responses": lambda text: ("/v1/responses", {"model": "desk", "input": text}),
+    "anthropic": lambda text: ("/v1/messages", {"model": "desk", "messages": [{"role": "user", "content": text}]}),
+    "vercel": lambda text: ("/vercel/desk", {"message": {"role": "user", "parts": [{"type": "text", "text": text}]}}),
     "agui": lambda text: (
         "/agui/desk",
         {"threadId": unique(), "runId": "r", "messages": [{"id": "m", "role": "user", "content": text}]},
@@ -158,7 +160,8 @@ async def test_a_customer_is_told_who_is_asked_and_not_to_answer(daemon, rest, p
     path, body = REQUESTS[protocol](script(Call("refund", order_id=1)))
     response = await rest.post(daemon.url + path, json=body, headers={"user-agent": "OpenAI/Python"})
     assert "finance" in response.text
-    assert not any(words in response.text for words in ("`approve`", "mcp_approval_request", '"type":"interrupt"'))
+    prompts = "`approve`", "mcp_approval_request", '"type":"interrupt"', "tool-approval-request"
+    assert not any(words in response.text for words in prompts)
 
 
 async def test_an_mcp_client_is_not_asked_and_gets_the_outcome_with_its_next_result(stage, daemon):

@@ -12,7 +12,7 @@ from tests.support import shop
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Call, Calls, ErrorChunk, Hold, Raw, Say, chunk, script, text_of
 
-SECOND_VARIANTS = {"a2a-rest", "acp", "chat-whole", "mcp-handshake", "responses-whole"}
+SECOND_VARIANTS = {"a2a-rest", "acp", "anthropic-whole", "chat-whole", "mcp-handshake", "responses-whole"}
 
 
 @pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.soak] if n in SECOND_VARIANTS else []) for n in DRIVERS])

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 MCP_2026 = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
 STREAMS = "chat", "responses", "agui", "rest", "a2a-jsonrpc", "a2a-rest", "mcp-handshake", "mcp-2026", "acp", "opencode"
+STREAMS += "anthropic", "vercel"
 
 
 def rpc(method, **params):
@@ -30,6 +31,8 @@ async def open_stream(http, name, prompt):
     path, body = {
         "chat": ("/v1/chat/completions", {"model": "porter", "messages": [said], "stream": True}),
         "responses": ("/v1/responses", {"model": "porter", "input": prompt, "stream": True}),
+        "anthropic": ("/v1/messages", {"model": "porter", "messages": [said], "stream": True}),
+        "vercel": ("/vercel/porter", {"message": {"role": "user", "parts": [{"type": "text", "text": prompt}]}}),
         "agui": ("/agui/porter", {"threadId": unique(), "runId": "r", "messages": [said]}),
         "rest": ("/api/v1/agents/porter/invoke/stream", {"input": prompt}),
         "a2a-jsonrpc": ("/a2a/porter", rpc("SendStreamingMessage", message=message)),

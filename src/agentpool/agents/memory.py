@@ -26,6 +26,7 @@ from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
 from agentpool.models.metering import metered
 from agentpool.models.prices import BYTES_PER_TOKEN, TOKENS_PER_FILE
+from agentpool.requests import RunRequest
 from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow
 from agentpool.nodes.node import MessageNode, Turn
 
@@ -361,6 +362,12 @@ def _as_lines(message: Message) -> list[str]:
     calls = [f"called {call.name} with {as_text(call.arguments)}" for call in message.calls]
     results = [f"{result.name} gave: {omissions.result_text(result)}" for result in message.results]
     return [] if message.status == "failed" else [*texts, *files, *calls, *results]
+
+
+def estimate_input_tokens(request: RunRequest) -> int:
+    """The size of what a request holds: its messages, instructions and tools. The agent's own are not counted."""
+    definitions = [f"{tool.name}{tool.description}{tool.parameters}" for tool in request.options.client_tools]
+    return _estimate_tokens(request.messages) + _text_tokens([request.options.instructions or "", *definitions])
 
 
 def _excess_tokens(messages: Sequence[Message], request: ModelRequestContext) -> int:

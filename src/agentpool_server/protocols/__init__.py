@@ -10,6 +10,7 @@ from agentpool.errors import InvalidRequest
 
 PACKAGES = {
     "openai": "protocols.openai",
+    "anthropic": "protocols.anthropic",
     "vercel": "protocols.vercel",
     "agui": "protocols.agui",
     "acp": "protocols.acp",

@@ -26,7 +26,7 @@ from agentpool.records import Page
 from agentpool.service import Agent, CatalogueEntry, Draft, OutlineEdge, OutlineNode, SavedAgent
 from agentpool_server.rest_api.operations import PREFIX, Paging, RestBody, RestCall, RestQuery
 from agentpool_server.shared.program import program_path
-from agentpool_server.shared.web import invalid_body, is_served, public_url, status_of, while_connected
+from agentpool_server.shared.web import use_chat_call, invalid_body, is_served, public_url, status_of, while_connected
 
 RUNS_FOR_HEALTH = 20
 
@@ -370,6 +370,7 @@ def _snippets(url: str, name: str, *, needs_key: bool) -> dict[str, Snippet]:
         return "ID=$(mktemp -u XXXXXXXXXXXX)\n" * ("$ID" in command) + command.replace("$ID", "'$ID'")
 
     hello = {"role": "user", "content": "Hello"}
+    chat = {"model": name, "messages": [hello]}
     thread = {"threadId": "t-$ID", "runId": "r-$ID", "messages": [{"id": "m-$ID", **hello}]}
     message = {"message": {"messageId": "m-$ID", "role": "ROLE_USER", "parts": [{"text": "Hello"}]}}
     mcp = {"type": "http", "url": f"{url}/mcp"}
@@ -383,7 +384,9 @@ def _snippets(url: str, name: str, *, needs_key: bool) -> dict[str, Snippet]:
     opencode = shlex.join(["opencode", "run", "--attach", f"{url}/opencode", "--agent", name, "Hello"])
     return {
         PREFIX: Snippet("rest", "REST", curl(f"{PREFIX}/agents/{name}/invoke", {"input": "Hello"})),
-        "/v1/": Snippet("openai", "OpenAI", curl("/v1/chat/completions", {"model": name, "messages": [hello]})),
+        "/v1/chat": Snippet("openai", "OpenAI", curl("/v1/chat/completions", chat)),
+        "/v1/messages": Snippet("anthropic", "Anthropic", curl("/v1/messages", chat | {"max_tokens": 1024})),
+        "/vercel": Snippet("vercel", "Vercel AI SDK", use_chat_call(f"{url}/vercel/{name}", needs_key=needs_key)),
         "/agui": Snippet("agui", "AG-UI", curl(f"/agui/{name}", thread)),
         "/a2a": Snippet("a2a", "A2A", curl(f"/a2a/{name}/rest/message:send", message, "A2A-Version: 1.0")),
         "/mcp": Snippet("mcp", "MCP", json.dumps({"mcpServers": {"agentpool": mcp}}, indent=2)),

@@ -113,6 +113,12 @@ def curl_command(url: str, body: object) -> str:
     return f"curl {shlex.quote(url)} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
 
 
+def use_chat_call(url: str, *, needs_key: bool = False) -> str:
+    """The JavaScript that connects the Vercel AI SDK to an agent."""
+    headers = ", headers: { Authorization: `Bearer ${token}` }" * needs_key
+    return f"useChat({{ transport: new DefaultChatTransport({{ api: {json.dumps(url)}{headers} }}) }})"
+
+
 def public_url(service: PoolService, request: Request) -> str:
     """Return the daemon's base URL as seen by this request's client."""
     url = request.url.replace(path=request.scope.get("root_path", ""), query="")

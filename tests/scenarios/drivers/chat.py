@@ -15,6 +15,8 @@ _ASKED = re.compile(r"wants to run (\S+) with (.+) \(approval (\w+)\)$", re.MULT
 
 
 class Chat(Driver):
+    api_error = openai.APIError
+
     def __init__(self, daemon, *, streamed):
         super().__init__(daemon)
         self._streamed = streamed
@@ -30,11 +32,9 @@ class Chat(Driver):
     async def send(self, node, prompt, session=None):
         history, said = self._histories.get(session, []), {"role": "user", "content": prompt}
         try:
-            session_id, choice = await self._complete(node, [*history, said], session)
-        except openai.APIError as error:
+            session_id, text = await self._complete(node, [*history, said], session)
+        except self.api_error as error:
             return Outcome("failed", session, error=error.message)
-        assert choice.finish_reason == "stop"
-        text = choice.message.content or ""
         history += [said, {"role": "assistant", "content": text}]
         self._histories[session or session_id] = self._histories[session_id] = history
         if asked := tuple(Approval(tool, json.loads(given), id) for tool, given, id in _ASKED.findall(text)):
@@ -55,7 +55,8 @@ class Chat(Driver):
         )
         completion = await _assemble(response.parse()) if self._streamed else response.parse()
         [choice] = completion.choices
-        return response.headers["x-session-id"], choice
+        assert choice.finish_reason == "stop"
+        return response.headers["x-session-id"], choice.message.content or ""
 
 
 async def _assemble(chunks):

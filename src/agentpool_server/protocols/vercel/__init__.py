@@ -20,7 +20,7 @@ from agentpool_server.protocols.vercel.request import UiChatRequest
 from agentpool_server.shared.chat_approvals import TextReplyReader
 from agentpool_server.shared.chat_turns import SESSION_HEADER, stream_segment
 from agentpool_server.shared.streams import EventStream, encode_json
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, example_node, read_body
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, example_node, read_body, use_chat_call
 
 PREFIX = "/vercel"
 
@@ -123,6 +123,4 @@ def _error(status: int, message: str, code: str | None = None) -> Response:
 
 def _addresses(service: PoolService, base_url: str) -> list[ClientAddress]:
     url = f"{base_url}{PREFIX}/{example_node(service)}"
-    return [
-        ClientAddress("Vercel AI SDK", url, f'useChat({{ transport: new DefaultChatTransport({{ api: "{url}" }}) }})')
-    ]
+    return [ClientAddress("Vercel AI SDK", url, use_chat_call(url))]
