@@ -46,6 +46,8 @@ nav:
   - Clients:
       - clients/openai.md
       - clients/openai-responses.md
+      - clients/anthropic.md
+      - clients/vercel.md
       - clients/acp.md
       - clients/opencode.md
       - clients/agui.md

@@ -100,7 +100,9 @@ def main() -> None:
     rows = ([name, f"{cost:.1f}", f"{cost / costs[BASELINE]:.2f}x"] for name, cost in costs.items())
     print_table(["Route", "CPU ms per request", "Against the first"], *rows)
     limits = dict.fromkeys(PROTOCOLS, MAX_RATIO) | STRICTER_RATIOS
-    if over := [f"{name} is over {most}x." for name, most in limits.items() if costs.get(name, 0) > most * costs[BASELINE]]:
+    if over := [
+        f"{name} is over {most}x." for name, most in limits.items() if costs.get(name, 0) > most * costs[BASELINE]
+    ]:
         raise SystemExit(" ".join(over))
 
 

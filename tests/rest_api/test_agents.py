@@ -90,7 +90,7 @@ def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(s
         env = child_env({"AGENTPOOL_KEY": "key-of-ann"})
         done = subprocess.run(snippets[protocol], shell=True, env=env, capture_output=True, text=True, timeout=DEADLINE)
         assert "scripted" in done.stdout, protocol
-    assert [len(get("/sessions?q=hello", user).json()["items"]) for user in ("ann", "bob", "ops")] == [8, 0, 8]
+    assert [len(get("/sessions?q=hello", user).json()["items"]) for user in ("ann", "bob", "ops")] == [10, 0, 10]
 
     editor = json.loads(get("/agents/remote/snippets", "ann").json()["items"][5]["text"])["agent_servers"]["agentpool"]
     assert Path(editor["command"]).is_absolute()

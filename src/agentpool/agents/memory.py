@@ -26,9 +26,9 @@ from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
 from agentpool.models.metering import metered
 from agentpool.models.prices import BYTES_PER_TOKEN, TOKENS_PER_FILE
-from agentpool.requests import RunRequest
 from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow
 from agentpool.nodes.node import MessageNode, Turn
+from agentpool.requests import RunRequest
 
 logger = logging.getLogger(__name__)
 

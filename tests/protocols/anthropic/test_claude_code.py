@@ -16,7 +16,12 @@ from tests.support.upstream import Call, ErrorChunk, Say, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.soak]
 
-QUIET = ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER")
+QUIET = (
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "DISABLE_TELEMETRY",
+    "DISABLE_ERROR_REPORTING",
+    "DISABLE_AUTOUPDATER",
+)
 
 
 class ClaudeCode:
@@ -51,13 +56,17 @@ class ClaudeCode:
 
     def statuses(self):
         url, query = f"{self._daemon.url}/api/v1/runs", {"session_id": self.session}
-        return [run["status"] for run in httpx2.get(url, params=query, headers={"x-api-key": KEY}).json()["items"]][::-1]
+        return [run["status"] for run in httpx2.get(url, params=query, headers={"x-api-key": KEY}).json()["items"]][
+            ::-1
+        ]
 
 
 def test_it_runs_its_own_tool_and_answers_an_approval_in_one_session(daemon, upstream, tmp_path):
     claude, order = ClaudeCode(daemon, tmp_path), uuid.uuid4().int % 10**9
     (note := tmp_path / "note.txt").write_text("The kettle is on.")
-    assert "The kettle is on." in claude.say(first := script(Call("Read", file_path=str(note)), Say("{result}")))["result"]
+    assert (
+        "The kettle is on." in claude.say(first := script(Call("Read", file_path=str(note)), Say("{result}")))["result"]
+    )
     assert "Approval needed" in claude.say(script(Call("refund", order_id=order), Say("{result}")))["result"]
     assert claude.say("approve")["result"] == f"refunded order {order}"
     claude.say(last := script(Say("Bye.")))

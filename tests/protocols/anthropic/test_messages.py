@@ -53,7 +53,11 @@ async def test_a_reply_that_is_cut_short_says_so(ask):
 
 
 async def test_instructions_settings_images_and_documents_reach_the_model(ask, upstream):
-    note = {"type": "document", "title": "note.txt", "source": {"type": "text", "media_type": "text/plain", "data": "Tea"}}
+    note = {
+        "type": "document",
+        "title": "note.txt",
+        "source": {"type": "text", "media_type": "text/plain", "data": "Tea"},
+    }
     said = user(prompt := script(), {"type": "image", "source": PIXEL}, note)
     late = {"role": "system", "content": "Be kind."}
     await ask(said, late, system=[{"type": "text", "text": "Be brief."}], stop_sequences=["END"], extra_body={"new": 1})

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from agentpool.errors import InvalidRequest
 from agentpool.messages import now
 from agentpool.requests import RunRequest
-from agentpool.service import AnyNode, PoolService, estimate_input_tokens
+from agentpool.service import AnyNode, PoolService
 from agentpool_server.protocols.anthropic.claude_code import in_claude_codes_session
 from agentpool_server.protocols.anthropic.converter import StreamedAnthropicReply, WholeAnthropicReply
 from agentpool_server.protocols.anthropic.errors import failure_response, rejection
@@ -40,7 +40,6 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         prefixes=("/v1",),
         routes=[
             Route("/v1/messages", messages.create, methods=["POST"]),
-            Route("/v1/messages/count_tokens", messages.count_tokens, methods=["POST"]),
             Route("/v1/models", models.list),
             Route("/v1/models/{name:path}", models.retrieve),
         ],
@@ -67,10 +66,6 @@ class MessagesEndpoints:
         if reply.failure:
             return failure_response(reply.failure, headers)
         return Response(encode_json(reply.body), headers=headers, media_type="application/json")
-
-    async def count_tokens(self, request: Request) -> Response:
-        run_request = self._run_request(request, await read_body(request, MessagesRequest))
-        return JSONResponse({"input_tokens": estimate_input_tokens(run_request)})
 
     def _run_request(self, request: Request, body: MessagesRequest) -> RunRequest:
         caller = caller_of(request, end_user=body.metadata and body.metadata.user_id)

@@ -68,7 +68,10 @@ class StreamedAnthropicReply(StreamedChatConverter):
             self._frames.append(self._start_block({"type": "text", "text": ""}))
         for call in calls:
             started = self._start_block(_tool_use(call, {}))
-            self._frames += started, self._block_delta({"type": "input_json_delta", "partial_json": as_text(call.arguments)})
+            self._frames += (
+                started,
+                self._block_delta({"type": "input_json_delta", "partial_json": as_text(call.arguments)}),
+            )
         delta = {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
         self._frames += self._stop_block(), _event("message_delta", delta=delta, usage=_usage(used)), _MESSAGE_STOP
 
