@@ -23,6 +23,8 @@ from typing import Literal
 
 from agentpool.decoding import repair_fields, well_formed
 
+MAX_MESSAGE_LENGTH = 2**16
+
 FailureCode = Literal[
     "model_unavailable",  # cannot be reached, timed out, or answered with a server error
     "model_rate_limited",
@@ -129,9 +131,18 @@ class Unavailable(AgentPoolError):
     pass
 
 
+def shortened(message: str) -> str:
+    """Cut a message that quotes a huge value. Its last word goes too, since half a secret would escape redaction."""
+    if len(message) <= MAX_MESSAGE_LENGTH:
+        return message
+    kept = message[:MAX_MESSAGE_LENGTH].rpartition(" ")[0]
+    return f"{kept} [{len(message) - len(kept)} more characters are left out]"
+
+
 class RunError(AgentPoolError):
     """A run failed or was cancelled. A node raises it to fail its run with a chosen message."""
 
     def __init__(self, message: str, code: FailureCode = "internal") -> None:
+        message = shortened(message)
         super().__init__(message)
         self.failure = Failure(code, message)

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from agentpool.open_files import is_shortage
+
 logger = logging.getLogger(__name__)
 
 PROXY_NEEDS_CREDENTIALS = (
@@ -36,7 +38,9 @@ def normalize_network_environment() -> None:
 
 def connection_problem(error: BaseException) -> str | None:
     """Explain a request that failed because of TLS, a proxy, a redirect or DNS. The text holds no secret."""
-    for cause in _causes(error):
+    if is_local_shortage(error):
+        return "this server has run out of open files or memory"
+    for cause in causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             reason = (getattr(cause, "verify_message", None) or "not trusted").rstrip(".")
             advice = "; name its authority in SSL_CERT_FILE" if re.search("self.signed|issuer", reason) else ""
@@ -76,11 +80,17 @@ def status_problem(status: int, location: str | None = None) -> str | None:
 
 def is_permanent(error: BaseException) -> bool:
     """Whether retrying is useless, because a certificate was refused or a proxy needs credentials."""
-    refused = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _causes(error))
+    refused = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes(error))
     return refused or connection_problem(error) == PROXY_NEEDS_CREDENTIALS
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def is_local_shortage(error: BaseException) -> bool:
+    """Whether a request failed for a lack in this process, which says nothing about the other server."""
+    return any(map(is_shortage, causes(error)))
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all that led to it."""
     pending, seen = [error], set[int]()
     while pending:
         if id(cause := pending.pop()) in seen:

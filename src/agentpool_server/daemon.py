@@ -8,11 +8,14 @@ import os
 import socket
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
+from agentpool import open_files
 from agentpool.errors import Unavailable
+from agentpool_server.connections import ConnectionLimits, LimitedHttpProtocol
 
 if TYPE_CHECKING:
     from agentpool.pool import AgentPool
@@ -24,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 KEEP_ALIVE = 75
 """Seconds. Longer than clients and proxies keep idle connections, so a close never races with a new request."""
+
+BACKLOG = 4096
 
 CLOSE_TIMEOUT = 5
 """Seconds that responses have to reach their clients after the runs have stopped."""
@@ -69,9 +74,12 @@ async def serve(
     from agentpool_server.app import StartupApp, serving  # slow to import, and would delay `reserve`
 
     app = StartupApp(pool, first, allow_anonymous=allow_anonymous, local_admins=local_admins)
+    limits = _connection_limits(pool)
+    protocol: Any = partial(LimitedHttpProtocol, limits=limits)
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=protocol,
+        backlog=BACKLOG,
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -88,11 +96,12 @@ async def serve(
             reserved.listen(config.backlog)
         server_task = asyncio.create_task(server.serve([reserved]))
         reload_task = asyncio.create_task(reloads.serve())
+        deadlines_task = asyncio.create_task(limits.enforce_deadlines())
         try:
             with suppress(asyncio.CancelledError):
                 others = await asyncio.to_thread(load_others)
-                for protocol in others:
-                    await lifespans.enter_async_context(protocol.lifespan())
+                for routes in others:
+                    await lifespans.enter_async_context(routes.lifespan())
                 on_ready([first, *others])
                 app.complete(others)
                 await asyncio.shield(server_task)
@@ -102,9 +111,19 @@ async def serve(
         finally:
             app.abort()
             reload_task.cancel()
+            deadlines_task.cancel()
             server.should_exit = True
-            await asyncio.wait([reload_task])
+            await asyncio.wait([reload_task, deadlines_task])
             await server_task
+
+
+def _connection_limits(pool: AgentPool) -> ConnectionLimits:
+    """Raise the limit on open files, and leave enough of them for the runs."""
+    files, server, limits = open_files.raise_limit(), pool.manifest.server, pool.manifest.limits
+    if (runs := open_files.max_runs(limits.concurrent_runs, limits.queued_runs)) < limits.concurrent_runs:
+        advice = "Raise it with `ulimit -Hn`, or with LimitNOFILE in systemd."
+        logger.warning("The limit of %d open files allows %d active runs, and more are queued. %s", files, runs, advice)
+    return ConnectionLimits(server.request_timeout, min(server.max_connections, open_files.max_connections(runs)))
 
 
 class _Server(uvicorn.Server):

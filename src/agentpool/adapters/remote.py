@@ -25,6 +25,7 @@ from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, as_json
 from agentpool.network import connection_problem
 from agentpool.nodes.node import Suspended, Turn
+from agentpool.response_limits import limit_response
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([\t -~]*[!-~])?)?")
@@ -48,7 +49,9 @@ class RemoteServer:
                 raise self.error(problem, "misconfigured")
         # Each turn holds a connection for as long as it lasts, and a cancellation must never queue behind them.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
-        self.http = httpx2.AsyncClient(headers=headers, timeout=timeout, limits=limits)
+        self.http = httpx2.AsyncClient(
+            headers=headers, timeout=timeout, limits=limits, event_hooks={"response": [limit_response]}
+        )
 
     def error(self, problem: str, code: FailureCode = "model_misbehaved", detail: str = "") -> RunError:
         """The error `{agent} {problem}: {detail}`. The detail is the server's own text, and is shortened."""

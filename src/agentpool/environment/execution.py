@@ -16,6 +16,7 @@ from typing import Protocol
 from agentpool.decoding import repair_fields
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest, redact
+from agentpool.open_files import with_original_limit
 
 _SECRET_VARIABLE = re.compile(
     r"^AGENTPOOL_|^OTEL_.*_HEADERS$|PASSWORD|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE
@@ -178,7 +179,7 @@ async def _spawn(
     shell = [*prefix.arguments, "/bin/bash"] if prefix else [shutil.which("bash") or "/bin/sh"]
     try:
         return await asyncio.create_subprocess_exec(
-            *(*shell, "-c", command.line),
+            *with_original_limit([*shell, "-c", command.line]),
             pass_fds=prefix.descriptors if prefix else (),
             cwd=command.cwd,
             env=dict(variables),

@@ -98,7 +98,9 @@ class ProviderModelConfig(Config):
     max_tokens: PositiveInt | None = Field(default=None, description="The most tokens in one response.")
     top_p: float | None = Field(default=None, ge=0, le=1, description="Sample from this share of the probability.")
     top_k: PositiveInt | None = Field(default=None, description="Sample from this many tokens.")
-    timeout: Timeout | None = Field(default=None, description="How long to wait for the provider.")
+    timeout: Timeout | None = Field(
+        default=None, description="How long the provider may send nothing but pings. Default: 10m."
+    )
     seed: int | None = Field(default=None, description="Seed for sampling.")
     parallel_tool_calls: bool | None = Field(default=None, description="Allow several tool calls in one response.")
     presence_penalty: float | None = Field(default=None, description="Penalty for a token that has appeared.")

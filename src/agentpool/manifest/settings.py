@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from agentpool.json_limits import JsonMeter
 from agentpool.manifest.tools import FolderPath
 from agentpool.manifest.triggers import ChannelConfig
 from agentpool.manifest.values import (
@@ -25,6 +26,7 @@ from agentpool.manifest.values import (
     validated_by,
 )
 from agentpool.requests import END_USER_PREFIX, Caller
+from agentpool.threads import DEFAULT_THREAD_LIMIT
 
 Algorithm = Literal[
     "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
@@ -206,6 +208,12 @@ class LimitsConfig(RunLimitsConfig):
     run_timeout: Timeout = Field(default=12 * 3600, description="How long a run may work. Waits do not count.")
     tool_timeout: Timeout = Field(default=3600, description="How long a tool call may take. Delegation is exempt.")
     max_tool_output: Size = Field(default=ByteSize(2**20), description="How much of a tool's text is kept.")
+    max_response_size: Size = Field(
+        default=ByteSize(16 * 2**20), description="The text, reasoning and tool arguments of one response."
+    )
+    threads_per_function: PositiveInt = Field(
+        default=DEFAULT_THREAD_LIMIT, description="Calls at a time of one synchronous tool, agent, step or hook."
+    )
 
 
 def _check_database(url: str) -> None:
@@ -268,6 +276,13 @@ class ServerConfig(Config):
     drain_timeout: Duration = Field(default=30, description="How long runs get to finish at shutdown.")
     max_body_size: Size = Field(default=ByteSize(32 * 2**20), description="The largest request body.")
     max_json_depth: PositiveInt = Field(default=128, description="How deeply a request's JSON may be nested.")
+    max_json_values: PositiveInt = Field(default=250_000, description="How many values a request's JSON may hold.")
+    max_messages: PositiveInt = Field(default=10_000, description="How many messages one request may hold.")
+    request_timeout: Timeout = Field(default=60, description="How long a client may take to send a request.")
+    max_connections: PositiveInt = Field(default=50_000, description="Open connections of clients, in one process.")
+
+    def json_meter(self) -> JsonMeter:
+        return JsonMeter(self.max_json_depth, self.max_json_values)
 
     def for_reload(self, running: ServerConfig) -> ServerConfig:
         """The running settings, with the new credentials and rate limits. A reload never removes `auth`."""

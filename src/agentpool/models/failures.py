@@ -9,7 +9,8 @@ from pydantic_ai import exceptions as ai
 from pydantic_ai.messages import ModelResponse
 
 from agentpool.errors import Failure, FailureCode
-from agentpool.network import connection_problem, is_permanent
+from agentpool.network import causes, connection_problem, is_permanent
+from agentpool.response_limits import ResponseTooLarge
 
 TRANSIENT_CODES = ("model_unavailable", "model_rate_limited")
 
@@ -67,7 +68,7 @@ class BreakerOpen(ai.ModelUnavailableError):
 
 def is_transient(error: BaseException) -> bool:
     """Whether a request may succeed later: after a rate limit, a timeout, a lost connection or a server error."""
-    if isinstance(error, ai.ModelConnectionError):
+    if isinstance(error, ai.ModelConnectionError) and not _too_large(error):
         return not is_permanent(error)
     failure = describe_failure(error)
     return failure is not None and failure.code in TRANSIENT_CODES
@@ -91,6 +92,8 @@ def is_overflow(error: BaseException) -> bool:
 def describe_failure(error: BaseException) -> Failure | None:
     """Why a model call failed, or None if `error` did not come from a model or from pydantic-ai."""
     match error:
+        case _ if not isinstance(error, BaseExceptionGroup) and (excess := _too_large(error)):
+            return _failure("limit_exceeded", "The model was stopped", str(excess))
         case ai.FallbackExceptionGroup():
             return _describe_fallback(error)
         case BaseExceptionGroup():
@@ -130,6 +133,10 @@ def check_finish_reason(response: ModelResponse, model_name: str) -> None:
     if response.finish_reason == "error" or is_failed_finish(reason):
         message = f"It ended its answer with the finish reason {reason!r}"
         raise ai.ModelServerError(model_name, message, body=message)
+
+
+def _too_large(error: BaseException) -> ResponseTooLarge | None:
+    return next((cause for cause in causes(error) if isinstance(cause, ResponseTooLarge)), None)
 
 
 def _describe_fallback(group: ai.FallbackExceptionGroup) -> Failure:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic_ai.embeddings import EmbeddingModel, infer_embedding_model
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.models import Model, infer_model, known_model_names
+from pydantic_ai.models import DEFAULT_HTTP_TIMEOUT, Model, infer_model, known_model_names
 from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 
@@ -27,6 +27,7 @@ from agentpool.models.prices import ModelPricing
 from agentpool.models.settings import (
     UnsupportedSettingError,
     adapt_request_settings,
+    inherits_from,
     openai_api,
     provider_settings,
     thinking_profile,
@@ -90,7 +91,10 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
     pricing = ModelPricing(name, model.system, model.base_url, config.price, _reports_cost(kind))
     checked_by_profile = type(bare_model).__name__ == "OpenAIChatModel"  # see `_profile`
     require_ending = config.require_finish_reason and not checked_by_profile
-    return CheckedResponseModel(model, pricing, require_ending=require_ending)
+    # Our transport tells pings from output. Other SDKs take a ping for a sign of life, and would wait without end.
+    on_own_transport = openai_api(model) or inherits_from(type(model), "AnthropicModel")
+    timeout = None if on_own_transport else config.timeout or DEFAULT_HTTP_TIMEOUT
+    return CheckedResponseModel(model, pricing, require_ending=require_ending, first_output_timeout=timeout)
 
 
 def embedding_model(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any]]:

@@ -36,6 +36,7 @@ from agentpool.models.failures import (
 )
 from agentpool.models.lowlevel import request_stream_until_first_event
 from agentpool.models.lowlevel.steps import RelayableModel
+from agentpool.network import is_local_shortage
 
 logger = logging.getLogger(__name__)
 
@@ -239,9 +240,11 @@ class CircuitBreaker:
 
         try:
             yield on_output
-        except RunError:  # a budget refused the request, which says nothing about the model
+        except RunError:  # a budget or a limit stopped the request, which says nothing about the model
             raise
         except Exception as error:
+            if is_local_shortage(error):
+                raise
             if is_transient(error):
                 self._record_failure(request, config)
             else:  # a model that refuses a request is up

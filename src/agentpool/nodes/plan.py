@@ -5,11 +5,11 @@ A plan names nodes and holds none, so it can be drawn and compared without a poo
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, pairwise
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
@@ -19,6 +19,7 @@ from agentpool import manifest
 from agentpool.errors import AgentPoolError, InvalidRequest, RunError
 from agentpool.manifest import END, START, Condition
 from agentpool.messages import Reply, TeamRun
+from agentpool.threads import run_in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -50,19 +51,13 @@ class UserFunction:
             function = self.load()
             if inspect.iscoroutinefunction(function):
                 return await function(value)
-            result = await asyncio.to_thread(self._in_thread, function, value)
+            result = await run_in_thread(self.name, partial(function, value))
             return await result if inspect.isawaitable(result) else result
         except AgentPoolError as error:
             raise error if isinstance(error, RunError) else RunError(str(error)) from None
         except (Exception, SystemExit) as error:
             logger.debug("%s raised", self.name, exc_info=error)
             raise RunError(f"{self.name} raised {type(error).__name__}: {error}") from error
-
-    def _in_thread(self, function: Callable[[Any], Any], value: Any) -> Any:
-        try:
-            return function(value)
-        except StopIteration as error:  # a future cannot carry it, and would never finish
-            raise RunError(f"{self.name} raised StopIteration.") from error
 
 
 def accepts_arguments(function: Any, count: int) -> bool:

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from agentpool.errors import shortened
+
 run_fields: ContextVar[dict[str, str] | None] = ContextVar("run_fields", default=None)
 """Set in the task of a run, and so in the tasks and threads of its members and tools."""
 
@@ -60,7 +62,7 @@ class TextFormatter(logging.Formatter):
         return " ".join([super().formatMessage(record), *fields])
 
     def format(self, record: logging.LogRecord) -> str:
-        return redact_secrets(super().format(record))
+        return redact_secrets(shortened(super().format(record)))
 
 
 class JsonFormatter(logging.Formatter):
@@ -71,14 +73,14 @@ class JsonFormatter(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": redact_secrets(record.getMessage()),
+            "message": redact_secrets(shortened(record.getMessage())),
             **{
                 name: redact_secrets(value) if isinstance(value, str) else value
                 for name, value in _fields(record).items()
             },
         }
         if record.exc_info:
-            line["exception"] = redact_secrets(self.formatException(record.exc_info))
+            line["exception"] = redact_secrets(shortened(self.formatException(record.exc_info)))
         return json.dumps(line)
 
 

@@ -102,7 +102,7 @@ class DbosDispatcher(Dispatcher):
 
     @property
     def _is_full(self) -> bool:
-        return len(self._tasks) >= self.capacity.limits.concurrent_runs
+        return len(self._tasks) >= self.capacity.max_active
 
     async def _offer_to_replicas(self, queued: Sequence[Run]) -> None:
         if self._queue is None or not (self.draining or self._is_full):

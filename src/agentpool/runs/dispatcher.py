@@ -55,7 +55,7 @@ class Dispatcher:
         self._bus = bus
         self._host = host
         self._executions: dict[str, RunExecution] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Future[None]] = set()
         self._pending_failures: dict[str, tuple[Run, Failure]] = {}
         self._pending_releases: dict[str, Run] = {}
         self._changed = asyncio.Event()
@@ -72,8 +72,8 @@ class Dispatcher:
         run = claimed.run
         resources = self.resources.get(run.id) or ConnectionResources()
         execution = self._executions[run.id] = RunExecution(self._host(run), self._bus, claimed, resources)
-        self._tasks.add(execution.task)
-        execution.task.add_done_callback(partial(self._on_finished, execution))
+        self._tasks.add(execution.done)
+        execution.done.add_done_callback(partial(self._on_finished, execution))
 
     def wake(self, session_id: str | None = None) -> None:
         """Report a change in the store to this dispatcher, and to the followers of one session or of all."""
@@ -209,7 +209,7 @@ class Dispatcher:
         if not claiming.exception() and (claimed := claiming.result()):
             self.start(claimed)
 
-    def _on_finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
+    def _on_finished(self, execution: RunExecution, task: asyncio.Future[None]) -> None:
         run = execution.run
         self._tasks.remove(task)
         if self._executions.get(run.id) is execution:

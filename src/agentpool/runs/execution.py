@@ -13,6 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agentpool.agents.agent import AuxiliaryAgent
 from agentpool.bus import EventBus
+from agentpool.cancellation import NODE_GRACE, abandon
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Failure, RunError, Unavailable
 from agentpool.events import Event, RunCancelled, RunCompleted, RunFailed, RunResumed, RunStarted, RunWaiting
@@ -32,6 +33,7 @@ from agentpool.store import channel_tasks, outbox
 from agentpool.store.database import wait_for_database
 from agentpool.store.journal import Journal, JournalKey
 from agentpool.store.logs import RunChanges
+from agentpool.threads import thread_limit
 
 logger = logging.getLogger(__name__)
 
@@ -105,16 +107,21 @@ class RunExecution:
         self._is_cancellable = False
         self._limits = host.manifest.limits
         self._limit_failure: Failure | None = None
-        self.task = asyncio.create_task(self._execute(), name=claim.run.id)
+        self._is_abandoned = False
+        self._grace_timer: asyncio.TimerHandle | None = None
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._execute(), name=claim.run.id)
+        self._task.add_done_callback(self._on_task_done)
 
     def stop(self, reason: StopCause) -> None:
         if self._stop_cause is None:
             self._stop_cause = reason
             if self._is_cancellable:
-                self.task.cancel()
+                self._task.cancel()
+                self._grace_timer = asyncio.get_running_loop().call_later(NODE_GRACE, self._abandon_node)
 
     def set_breakpoints(self, breakpoints: tuple[str, ...]) -> None:
-        if not self.log.closed and not self.task.done():
+        if not self.log.closed and not self.done.done():
             self._active.breakpoints = breakpoints
 
     async def requeue(self) -> None:
@@ -126,13 +133,29 @@ class RunExecution:
 
         await self.log.close(queue_again)
 
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self.done.set_result(None)
+
+    def _abandon_node(self) -> None:
+        """End the run without its node, which has not stopped. Once the log is closed, it can store nothing."""
+        self._is_abandoned = True
+        abandon(self._task, self.run.node)
+        self._task.remove_done_callback(self._on_task_done)
+        if self._turn:
+            self._turn.transcript.finish_message(status="cancelled")
+        with wait_for_database():
+            self._task = asyncio.create_task(self._store(SHUT_DOWN if self._stop_cause == "shutdown" else None))
+        self._task.add_done_callback(self._on_task_done)
+
     async def _execute(self) -> None:
+        thread_limit.set(self._limits.threads_per_function)
         recorded = self._active.journal.root.traceparent
         with wait_for_database(), self._observer.run_span(recorded or self._claim.request.traceparent) as traceparent:
             if traceparent and not recorded:
                 self._active.journal.root.traceparent = traceparent
             await self._run_and_store()
-        del self._active, self._turn  # they refer back to this object, and the cycle would keep the transcript alive
+        if not self._is_abandoned:  # these refer back to this object, and the cycle would keep the transcript alive
+            del self._active, self._turn
 
     async def _run_and_store(self) -> None:
         seconds = self._limits.run_timeout
@@ -142,6 +165,12 @@ class RunExecution:
             outcome = await self._run_root_turn()
         finally:
             timer.cancel()
+            if self._grace_timer:
+                self._grace_timer.cancel()
+        if not self._is_abandoned:
+            await self._store(outcome)
+
+    async def _store(self, outcome: Outcome) -> None:
         outcome = self._limit_failure or outcome
         try:
             await self.log.close(lambda changes: self._record_outcome(changes, outcome))
@@ -167,9 +196,9 @@ class RunExecution:
                     pause_before_run(turn)
                 return await _PIPELINE.run(turn)
         except asyncio.CancelledError:
-            if not (self._stop_cause or self.task.cancelling()):  # something that the node awaited was cancelled
+            if not (self._stop_cause or self._task.cancelling()):  # something that the node awaited was cancelled
                 return self._unexpected_failure()
-            self.task.uncancel()
+            self._task.uncancel()
         except Suspended as suspended:
             if self._stop_cause is None:
                 return suspended if self._active.interrupts else _NOTHING_TO_ASK

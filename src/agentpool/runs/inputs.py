@@ -69,6 +69,14 @@ def with_prompt_version(node: AnyNode, request: RunRequest) -> RunRequest:
     return replace(request, caller=caller, options=replace(request.options, prompt_version=name))
 
 
+def check_size(server: ServerConfig, node: AnyNode, request: RunRequest) -> None:
+    """Raises `InvalidRequest` if there are too many messages, or too many values in text that the node will parse."""
+    if len(request.messages) > server.max_messages:
+        raise InvalidRequest(f"The request has over {server.max_messages} messages, which server.max_messages allows.")
+    if node.contract.request:
+        server.json_meter().check(input_of(request, request.messages).text.lstrip().encode())
+
+
 async def with_screened_files(server: ServerConfig, request: RunRequest) -> RunRequest:
     """Check the request's links, and fetch the new ones. Raises `InvalidRequest`.
 

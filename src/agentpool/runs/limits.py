@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from agentpool import open_files
 from agentpool.errors import ManifestError, TooManyRequests, Unavailable
 from agentpool.extras import install_advice
 from agentpool.manifest import Manifest
@@ -44,9 +45,14 @@ class RunCapacity:
     load: int
     """Upper bound on this process's active runs. Below the limit, the count query is skipped."""
 
+    @property
+    def max_active(self) -> int:
+        """`limits.concurrent_runs`, or fewer if the process may not open enough files."""
+        return open_files.max_runs(self.limits.concurrent_runs, self.limits.queued_runs)
+
     def admits(self, connection: Connection, session: Session) -> bool:
         """Whether one more run of this session's owner may start."""
-        is_full = self.load >= self.limits.concurrent_runs and self._free_slots(connection) <= 0
+        is_full = self.load >= self.max_active and self._free_slots(connection) <= 0
         return not is_full and self._free_user_slots(connection, session) > 0
 
     def startable(self, connection: Connection, queued: Iterable[Run]) -> list[Run]:
@@ -80,7 +86,7 @@ class RunCapacity:
         raise TooManyRequests(f"{whose} queue of runs is full.", RETRY_AFTER)
 
     def _free_slots(self, connection: Connection) -> int:
-        return self.limits.concurrent_runs - runs.count_in_process(connection, self.process_id, "running")
+        return self.max_active - runs.count_in_process(connection, self.process_id, "running")
 
     def _free_user_slots(self, connection: Connection, session: Session) -> int:
         cap = self.limits.concurrent_runs_per_user

@@ -24,6 +24,7 @@ from agentpool.manifest.tools import (
     OpenApiConfig,
 )
 from agentpool.network import connection_problem
+from agentpool.response_limits import limit_response
 
 _RENEW_EARLY = 30  # seconds before a token expires
 # The headers that point to the rest of a result, or say when to retry.
@@ -148,6 +149,7 @@ class _ClientCredentialsAuth(httpx2.Auth):
         for _ in range(2):
             if is_new := time.monotonic() >= self._expiry:
                 response = yield self._token_request(request)
+                await limit_response(response)
                 self._store_token(response.status_code, await response.aread())
             request.headers["Authorization"] = f"Bearer {self._token}"
             if (yield request).status_code != 401 or is_new:

@@ -26,6 +26,11 @@ LogFormat = Literal["text", "json"]
 THREAD_GRACE = 2
 """Seconds that `exit_process` waits for threads."""
 
+SHARED_THREADS = 256
+"""For file tools, and for libraries such as LangChain. Python's default is 4 more than the number of cores."""
+
+_has_stuck_tasks = threading.Event()
+
 
 class _EscapingFormatter(TextFormatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -78,20 +83,32 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a new event loop. Each SIGINT or SIGTERM cancels it."""
     import asyncio
 
+    from agentpool.cancellation import abandoned_tasks, stop_other_tasks
+
     async def run_cancellable() -> T:
-        asyncio.get_running_loop().set_default_executor(_NonBlockingExecutor())
+        asyncio.get_running_loop().set_default_executor(_NonBlockingExecutor(SHARED_THREADS))
         task = asyncio.create_task(work)
         with on_signal(signal.SIGINT, task.cancel), on_signal(signal.SIGTERM, task.cancel):
             try:
                 return await task
             except asyncio.CancelledError:
                 raise RunError("Interrupted.", "cancelled") from None
+            finally:
+                await stop_other_tasks()
 
     if sys.platform == "win32":
-        return asyncio.run(run_cancellable())
-    import uvloop
+        runner = asyncio.Runner()
+    else:
+        import uvloop
 
-    return uvloop.run(run_cancellable())
+        runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    try:
+        return runner.run(run_cancellable())
+    finally:
+        if abandoned_tasks:  # closing the loop would wait for them
+            _has_stuck_tasks.set()
+        else:
+            runner.close()
 
 
 @contextmanager
@@ -120,6 +137,9 @@ def exit_process(status: int) -> NoReturn:
             sys.stdout.flush()
             os._exit(status)
 
+    if _has_stuck_tasks.is_set():  # Python would resume them as it exits
+        sys.stdout.flush()
+        os._exit(status)
     watchdog = threading.Timer(THREAD_GRACE, force_exit)
     watchdog.daemon = True
     watchdog.start()

@@ -8,7 +8,6 @@ every replica and across restarts.
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import hashlib
 import hmac
@@ -19,6 +18,7 @@ import secrets
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
@@ -31,6 +31,7 @@ from agentpool.manifest import Manifest, redact
 from agentpool.manifest.settings import AuthConfig
 from agentpool.requests import END_USER_PREFIX, Caller
 from agentpool.runs.limits import RateMeter, RateQuota
+from agentpool.threads import run_in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +157,7 @@ class Authenticator:
 
     async def _call_custom(self, custom: SignIn, credential: str, connection: HTTPConnection) -> Caller | None:
         try:
-            found = await asyncio.to_thread(custom, credential, connection)
+            found = await run_in_thread("server.auth.custom", partial(custom, credential, connection))
             found = await found if inspect.isawaitable(found) else found
             if found is None or isinstance(found, Caller):
                 return found

@@ -17,6 +17,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from pydantic import AfterValidator
 from pydantic_ai import StructuredDict, UserError
 
+from agentpool.json_limits import check_embedded_json
 from agentpool.messages import UNKNOWN_TYPE, File, as_json
 from agentpool.requests import RunRequest
 
@@ -107,6 +108,7 @@ def _require_data(data: bytes) -> bytes:
 
 def parse_tool_arguments(text: str) -> dict[str, Any]:
     """Parse a tool call's arguments. Anything but a JSON object is wrapped in one, as providers require."""
+    check_embedded_json(text)
     try:
         value = as_json(json.loads(text or "{}"))
     except (ValueError, RecursionError):

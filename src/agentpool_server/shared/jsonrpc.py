@@ -13,6 +13,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from agentpool.errors import InvalidRequest
+from agentpool.manifest import ServerConfig
+
 T = TypeVar("T")
 
 RequestId = int | str | None
@@ -34,9 +37,15 @@ def http_error_body(status: int, message: str) -> dict[str, Any]:
     return error_response(INTERNAL_ERROR if status >= 500 else INVALID_REQUEST, message)
 
 
-def size_error(data: bytes, limit: int) -> str | None:
-    """Return an error message if the data is over the limit."""
-    return f"The message is over {limit} bytes, which server.max_body_size allows." if len(data) > limit else None
+def limit_error(data: bytes, config: ServerConfig) -> str | None:
+    """Return an error message if a message is too large, or its JSON is too deep or has too many values."""
+    if len(data) > config.max_body_size:
+        return f"The message is over {int(config.max_body_size)} bytes, which server.max_body_size allows."
+    try:
+        config.json_meter().check(data)
+    except InvalidRequest as error:
+        return str(error)
+    return None
 
 
 def peek_request_id(data: bytes) -> RequestId:

@@ -35,6 +35,7 @@ from agentpool.manifest import McpServerConfig, StdioMcpServerConfig, redact
 from agentpool.messages import as_text, parse_if_json
 from agentpool.network import connection_problem
 from agentpool.nodes.node import Turn
+from agentpool.open_files import restore_limit
 
 if TYPE_CHECKING:
     from acp._transport import Transport
@@ -117,6 +118,7 @@ class AcpProcessTransport(AcpTransport, asyncio.SubprocessProtocol):
             self._process, _ = await asyncio.get_running_loop().subprocess_exec(
                 lambda: self, *settings.command, cwd=settings.start_folder, env=environment, start_new_session=True
             )
+            restore_limit(self._process.get_pid())
         except (OSError, ValueError) as error:
             self.end(settings.start_problem(error), "misconfigured")
 

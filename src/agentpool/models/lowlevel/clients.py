@@ -16,6 +16,7 @@ from agentpool.models.lowlevel.stream_tap import TappedStream, current_tap
 from agentpool.models.lowlevel.transport import HttpTransport
 from agentpool.models.settings import inherits_from, openai_api
 from agentpool.network import normalize_network_environment
+from agentpool.response_limits import is_event_stream, limit_response
 
 CONNECT_TIMEOUT = 5
 _OPENAI_HOSTS = ("api.openai.com", ".azure.com")
@@ -76,7 +77,10 @@ def http_client() -> httpx2.AsyncClient:
         timeout=httpx2.Timeout(DEFAULT_HTTP_TIMEOUT, connect=CONNECT_TIMEOUT),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
         headers={"User-Agent": get_user_agent()},
-        event_hooks={"request": [ConnectPoolTimeoutCap(connect=CONNECT_TIMEOUT, pool=DEFAULT_HTTP_TIMEOUT)]},
+        event_hooks={
+            "request": [ConnectPoolTimeoutCap(connect=CONNECT_TIMEOUT, pool=DEFAULT_HTTP_TIMEOUT)],
+            "response": [limit_response],
+        },
     )
 
 
@@ -101,12 +105,13 @@ class _TapTransport(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         response = await self._transport.handle_async_request(request)
         tap = current_tap.get()
-        if tap and response.headers.get("content-type", "").startswith("text/event-stream"):
+        if tap and is_event_stream(response):
             stream = TappedStream(response, tap)
         elif response.status_code == 200 and requests_stream(request):
             stream = EventsOnlyStream(response)
         else:
             return response
+        await limit_response(response)
         headers = [pair for pair in response.headers.raw if pair[0].lower() != b"content-encoding"]
         return httpx2.Response(response.status_code, headers=headers, stream=stream, extensions=response.extensions)
 

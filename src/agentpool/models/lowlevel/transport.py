@@ -32,6 +32,9 @@ _HAPPY_EYEBALLS_DELAY = 0.25
 _TIMEOUT_STEPS = 50
 _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
 
+_PINGS = re.compile(rb'(?:\s|:.*|event: ?(?:ping|keepalive)|data: ?\{"type": ?"(?:ping|keepalive)".*)*+')
+"""What servers send to keep a connection open while they have no output."""
+
 _Origin = tuple[str, str, int]
 
 Consumer = Callable[[bytes], bool]
@@ -189,7 +192,7 @@ class _Connection(asyncio.Protocol):
         self._error: Exception | None = None
         self._consumer: Consumer | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._received_at = 0.0
+        self._silent_since = 0.0
         self._paused = False
         self._reset()
 
@@ -233,6 +236,8 @@ class _Connection(asyncio.Protocol):
         self._body: list[bytes] = []
         self._unread = 0
         self._complete = self._keep_alive = False
+        self._has_progressed = True
+        """Whether anything but pings has arrived since the last wait began."""
 
     def _deliver(self) -> bool:
         """Pass the unread body to the consumer, and return whether it takes more."""
@@ -249,8 +254,10 @@ class _Connection(asyncio.Protocol):
         if self._error:
             raise self._error
         self._waiter = self._loop.create_future()
+        if self._has_progressed:
+            self._has_progressed, self._silent_since = False, self._loop.time()
         if seconds is not None:
-            self._timer = self._loop.call_later(seconds, self._time_out, seconds)
+            self._time_out(seconds)
         try:
             await self._waiter
         finally:
@@ -258,7 +265,7 @@ class _Connection(asyncio.Protocol):
                 self._timer.cancel()
 
     def _time_out(self, seconds: float) -> None:
-        if (left := self._received_at + seconds - self._loop.time()) > 0:  # data has arrived since the wait began
+        if (left := self._silent_since + seconds - self._loop.time()) > 0:
             self._timer = self._loop.call_later(left, self._time_out, seconds)
         else:
             self._fail(httpx2.ReadTimeout("The server sent nothing in time."))
@@ -280,7 +287,6 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unread += len(data)
-        self._received_at = self._loop.time()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -321,9 +327,12 @@ class _Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self._keep_alive = status, self._parser.should_keep_alive()
+            self._has_progressed = True
 
     def on_body(self, body: bytes) -> None:
         self._body.append(body)
+        if not _PINGS.fullmatch(body):
+            self._has_progressed, self._silent_since = True, self._loop.time()
 
     def on_message_complete(self) -> None:
         self._complete = bool(self.status)

@@ -34,7 +34,7 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 
 async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one editor over unbuffered streams, until it disconnects."""
-    transport = StdioTransport(reader, writer, service.manifest.server.max_body_size)
+    transport = StdioTransport(reader, writer, service.manifest.server)
     await transport.run(AcpHandler(service, service.local_caller, transport).serve())
 
 

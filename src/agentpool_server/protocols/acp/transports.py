@@ -26,6 +26,7 @@ from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from agentpool.errors import InvalidRequest, NotFound
+from agentpool.manifest import ServerConfig
 from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.protocols.acp.handler import AcpHandler
@@ -36,8 +37,8 @@ from agentpool_server.shared.jsonrpc import (
     RequestId,
     StdioLines,
     error_response,
+    limit_error,
     peek_request_id,
-    size_error,
 )
 from agentpool_server.shared.streams import STREAM_HEADERS
 from agentpool_server.shared.web import caller_of
@@ -58,7 +59,7 @@ class AcpEndpoint:
 
     def __init__(self, service: PoolService) -> None:
         self._service = service
-        self._limit = int(service.manifest.server.max_body_size)
+        self._config = service.manifest.server
         self._connections: dict[str, _HttpConnection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -73,8 +74,8 @@ class AcpEndpoint:
 
     async def websocket(self, websocket: WebSocket) -> None:
         connection_id = CONNECTION_ID_HEADER.lower().encode(), uuid.uuid4().hex.encode()
-        await websocket.accept(headers=[connection_id, (LIMIT_HEADER, b"%d" % self._limit)])
-        validating: Any = _ValidatingSocket(websocket, self._limit)
+        await websocket.accept(headers=[connection_id, (LIMIT_HEADER, b"%d" % self._config.max_body_size)])
+        validating: Any = _ValidatingSocket(websocket, self._config)
         transport, agent = _WebSocketTransport(validating), websocket.query_params.get("agent") or None
         with suppress(ConnectionError):
             await AcpHandler(self._service, caller_of(websocket), transport, agent=agent).serve()
@@ -94,7 +95,7 @@ class AcpEndpoint:
 
     async def _post(self, request: Request) -> Response:
         try:
-            message = _decode_message(await request.body(), self._limit)
+            message = _decode_message(await request.body(), self._config)
         except RequestError as error:
             return JSONResponse(error_response(error.code, str(error)), 400)
         if is_initialize_request(message):
@@ -175,9 +176,9 @@ class _HandlerTask:
 class _ValidatingSocket:
     """Wraps a WebSocket for the SDK's transport, and rejects invalid messages."""
 
-    def __init__(self, websocket: WebSocket, limit: int) -> None:
+    def __init__(self, websocket: WebSocket, config: ServerConfig) -> None:
         self._websocket = websocket
-        self._limit = limit
+        self._config = config
 
     @property
     def client_state(self) -> WebSocketState:
@@ -194,7 +195,7 @@ class _ValidatingSocket:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
             data = event["text"].encode() if event.get("text") is not None else event["bytes"]
             with suppress(ConnectionError):
-                if message := await _validate_or_reject(data, self._limit, self.send_json):
+                if message := await _validate_or_reject(data, self._config, self.send_json):
                     return {"type": event["type"], "text": json.dumps(message)}
         return event
 
@@ -208,8 +209,9 @@ class _ValidatingSocket:
 class StdioTransport:
     """The SDK's `Transport` over stdio. An oversized or invalid line gets an error, and reading continues."""
 
-    def __init__(self, reader: BinaryIO, writer: BinaryIO, max_line: int) -> None:
-        self._lines = StdioLines(reader, writer, max_line)
+    def __init__(self, reader: BinaryIO, writer: BinaryIO, config: ServerConfig) -> None:
+        self._config = config
+        self._lines = StdioLines(reader, writer, config.max_body_size)
         self._unwritten = bytearray()
         self._unanswered: set[RequestId] = set()
         self._writing = False
@@ -235,7 +237,7 @@ class StdioTransport:
     async def receive(self) -> dict[str, Any] | None:
         while line := await self._lines.read():
             if line.strip() and (
-                message := await _validate_or_reject(line.removesuffix(b"\n"), self._lines.limit, self.send)
+                message := await _validate_or_reject(line.removesuffix(b"\n"), self._config, self.send)
             ):
                 if "id" in message and message.get("method") not in (None, "session/prompt"):
                     self._unanswered.add(message["id"])
@@ -270,12 +272,12 @@ class _Envelope(BaseModel):
     error: dict[str, Any] | None = None
 
 
-def _decode_message(data: bytes, limit: int) -> dict[str, Any]:
-    """Parse one JSON-RPC message of at most `limit` bytes, or raise `RequestError`."""
-    if reason := size_error(data, limit):
+def _decode_message(data: bytes, config: ServerConfig) -> dict[str, Any]:
+    """Parse one JSON-RPC message that is within the limits, or raise `RequestError`."""
+    if reason := limit_error(data, config):
         raise RequestError(INVALID_REQUEST, reason)
     try:
-        message = json.loads(data)
+        message = json.loads(data.decode("utf-8-sig"))  # given bytes, it would read UTF-16, which no limit measures
         envelope = _Envelope.model_validate(message)
     except ValidationError:
         raise RequestError.invalid_request() from None
@@ -287,11 +289,11 @@ def _decode_message(data: bytes, limit: int) -> dict[str, Any]:
 
 
 async def _validate_or_reject(
-    data: bytes, limit: int, send: Callable[[dict[str, Any]], Awaitable[None]]
+    data: bytes, config: ServerConfig, send: Callable[[dict[str, Any]], Awaitable[None]]
 ) -> dict[str, Any] | None:
     """Return the message to pass to the SDK, or send an error and return None."""
     try:
-        return _decode_message(data, limit)
+        return _decode_message(data, config)
     except RequestError as error:
         rejection = error_response(error.code, str(error), None if error.code == PARSE_ERROR else peek_request_id(data))
     if _RESULT.match(data[:200]):  # an oversized response, such as a file's text, fails our own request

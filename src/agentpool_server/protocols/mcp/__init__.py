@@ -26,6 +26,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.errors import NotFound
+from agentpool.manifest import ServerConfig
 from agentpool.service import PoolService
 from agentpool_server.protocols.mcp.call import (
     INPUT_SCHEMA,
@@ -40,8 +41,8 @@ from agentpool_server.shared.jsonrpc import (
     StdioLines,
     error_response,
     http_error_body,
+    limit_error,
     peek_request_id,
-    size_error,
 )
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, is_served, public_url
 
@@ -73,10 +74,10 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 
 async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one client over unbuffered streams, until it disconnects."""
-    caller = service.local_caller
+    caller, config = service.local_caller, service.manifest.server
     server = create_server(service, lambda context: McpClient(context, caller))
     with anyio.CancelScope() as serving:
-        streams = _StdioFile(StdioLines(reader, writer, int(service.manifest.server.max_body_size)), serving)
+        streams = _StdioFile(StdioLines(reader, writer, config.max_body_size), config, serving)
         async with stdio_server(streams, streams) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
@@ -108,14 +109,15 @@ def create_server(service: PoolService, client_of: Callable[[RequestContext], Mc
 class _StdioFile(anyio.AsyncFile[str]):
     """Both streams as the file that the SDK expects. The SDK's reader has no size limit, and ignores signals."""
 
-    def __init__(self, lines: StdioLines, serving: anyio.CancelScope) -> None:
+    def __init__(self, lines: StdioLines, config: ServerConfig, serving: anyio.CancelScope) -> None:
         self._lines = lines
+        self._config = config
         self._serving = serving
         self._writing = anyio.Lock()
 
     async def readline(self) -> str:
         """Return the next line. An oversized line gets an error, and is skipped."""
-        while reason := size_error((line := await self._lines.read()).removesuffix(b"\n"), self._lines.limit):
+        while reason := limit_error((line := await self._lines.read()).removesuffix(b"\n"), self._config):
             await self.write(json.dumps(error_response(INVALID_REQUEST, reason, peek_request_id(line))) + "\n")
         return line.decode(errors="replace")
 

@@ -1,0 +1,38 @@
+"""Bounds on the bodies that other servers send: providers, remote agents and the servers behind tools."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import httpx2
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_STREAM_BYTES = 256 * 2**20
+"""More than for other bodies, since a stream wraps each token in an event of some hundred bytes."""
+
+
+class ResponseTooLarge(httpx2.DecodingError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"its response is over {limit >> 20} MiB")
+
+
+def is_event_stream(response: httpx2.Response) -> bool:
+    return response.headers.get("content-type", "").startswith("text/event-stream")
+
+
+async def limit_response(response: httpx2.Response) -> None:
+    """An event hook. Reading the response raises `ResponseTooLarge` past the limit, counted after decompression."""
+    response.__class__ = _LimitedResponse  # a wrapped stream would see only the compressed bytes
+
+
+class _LimitedResponse(httpx2.Response):
+    async def aiter_bytes(self, chunk_size: int | None = None) -> AsyncGenerator[bytes]:
+        limit, size = MAX_STREAM_BYTES if is_event_stream(self) else MAX_BODY_BYTES, 0
+        source: Any = super().aiter_bytes(chunk_size)
+        async with aclosing(source) as pieces:
+            async for piece in pieces:
+                if (size := size + len(piece)) > limit:
+                    raise ResponseTooLarge(limit)
+                yield piece
