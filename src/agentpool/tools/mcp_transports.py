@@ -51,7 +51,12 @@ logging.getLogger(sse_client.__module__).addFilter(_is_not_disconnect)
 
 @asynccontextmanager
 async def open_transport(
-    config: McpServerConfig, folder: Path, *, on_end: Callable[[], None], on_response: _ResponseHook
+    config: McpServerConfig,
+    folder: Path,
+    *,
+    on_end: Callable[[], None],
+    on_response: _ResponseHook,
+    auth: httpx2.Auth | None = None,
 ) -> AsyncGenerator[TransportStreams]:
     """Open the streams for the SDK's client. `on_end` is called when the server closes its side.
 
@@ -67,7 +72,7 @@ async def open_transport(
 
     with sender, receiver:
         async with (
-            _transport(config, folder, on_response) as (incoming, outgoing),
+            _transport(config, folder, on_response, auth) as (incoming, outgoing),
             aclosing(incoming),
             anyio.create_task_group() as tasks,
         ):
@@ -79,7 +84,7 @@ async def open_transport(
 
 
 def _transport(
-    config: McpServerConfig, folder: Path, on_response: _ResponseHook
+    config: McpServerConfig, folder: Path, on_response: _ResponseHook, auth: httpx2.Auth | None
 ) -> AbstractAsyncContextManager[TransportStreams | _StdioStreams]:
     if isinstance(config, HttpMcpServerConfig):
         if config.type == "sse":
@@ -88,10 +93,11 @@ def _transport(
                 config.url,
                 headers=config.headers,
                 timeout=config.timeout,
+                auth=auth,
                 httpx_client_factory=client,
                 max_sse_event_size=_MAX_EVENT_SIZE,
             )
-        return _streamable_http(config, on_response)
+        return _streamable_http(config, on_response, auth)
     folder = folder / config.cwd
     if sys.platform == "win32":  # where the SDK's job object ends a server's children
         return stdio_client(
@@ -124,9 +130,11 @@ async def _add_caller_headers(request: httpx2.Request) -> None:
 
 
 @asynccontextmanager
-async def _streamable_http(config: HttpMcpServerConfig, on_response: _ResponseHook) -> AsyncGenerator[TransportStreams]:
+async def _streamable_http(
+    config: HttpMcpServerConfig, on_response: _ResponseHook, auth: httpx2.Auth | None
+) -> AsyncGenerator[TransportStreams]:
     # No read timeout, since each call has its own deadline.
-    http = _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None))
+    http = _http_client(config, headers=config.headers, timeout=httpx2.Timeout(config.timeout, read=None), auth=auth)
     http.event_hooks["response"] += [on_response, partial(_detect_lost_session, http)]
     async with (
         http,
@@ -146,7 +154,7 @@ async def _detect_lost_session(http: httpx2.AsyncClient, response: httpx2.Respon
     request, status = response.request, response.status_code
     if request.method != "POST" or MCP_SESSION_ID not in request.headers or _PROBE_EXTENSION in request.extensions:
         return
-    if not response.is_client_error or status in (404, 408, 429):
+    if not response.is_client_error or status in (404, 408, 429) or (http.auth and status in (401, 403)):
         return
     headers = {name: value for name, value in request.headers.items() if name != "content-length"}
     probe = {"jsonrpc": "2.0", "id": uuid.uuid4().hex, "method": "tools/list"}
