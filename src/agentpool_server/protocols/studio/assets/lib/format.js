@@ -31,6 +31,8 @@ export const tokens = (usage) => count(usage.input_tokens + usage.output_tokens,
 export const client = (origin) => ORIGINS[origin] ?? humanize(origin.replace(/^openai/, "OpenAI"));
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 export const truncate = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+export const inlineArguments = (values) =>
+  Object.entries(values).map(([name, value]) => `${name}: ${JSON.stringify(value)}`).join(", ");
 export const humanize = (name) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
 
 /** Only all is 100%, and only none is 0%. */

@@ -17,6 +17,8 @@ const PATHS = {
   bad: "M4 13h4V5H4zM8 13l4 7c2 0 2-2 1.500-6H20l-2-9H8",
   edit: "M5 19l1-4L16 5l3 3L9 18z",
   copy: "M9 9h11v11H9zM15 5V4H4v11h1",
+  again: "M19 12a7 7 0 1 1-2.200-5.100L19 9M19 4v5h-5",
+  fork: "M12 20v-7L6 7M12 13l6-6M5 11V6h5M19 11V6h-5",
   close: "M6 6l12 12M18 6L6 18",
   list: "M4 7h16M4 12h16M4 17h10",
   play: "M8 5l11 7-11 7z",

@@ -96,9 +96,9 @@ export function PagedTable({ pages, empty, ...table }) {
 }
 
 /** Its children are rendered only while it is open. */
-export function Disclosure({ summary, children, ...rest }) {
-  const [isOpen, setOpen] = useState(false);
-  return html`<details onToggle=${(event) => setOpen(event.currentTarget.open)} ...${rest}>
+export function Disclosure({ summary, startsOpen = false, children, ...rest }) {
+  const [isOpen, setOpen] = useState(startsOpen);
+  return html`<details open=${startsOpen} onToggle=${(event) => setOpen(event.currentTarget.open)} ...${rest}>
     <summary>${summary}</summary>
     <div class="folded">${isOpen && children}</div>
   </details>`;
