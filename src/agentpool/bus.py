@@ -405,6 +405,10 @@ class EventBus:
         """Return once every event that the run's followers have received is stored."""
         await self._writer.flush(run_id)
 
+    async def flush_all(self) -> None:
+        """Like `flush`, for every run of this process."""
+        await asyncio.gather(*map(self._writer.flush, list(self._writer.live)))
+
     async def events_so_far(self, run_id: str) -> list[Event]:
         """The events of a run up to now."""
         await self.flush(run_id)

@@ -5,14 +5,19 @@ These classes are also the stored format. A field may be added, with a default; 
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import mimetypes
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Discriminator, with_config
+from pydantic import ConfigDict, Discriminator, field_serializer, with_config
 from pydantic_core import to_jsonable_python
 
 from agentpool.decoding import repair_fields, well_formed
@@ -30,6 +35,9 @@ MessageStatus = Literal["complete", "cancelled", "failed"]
 StopReason = Literal["finished", "max_tokens", "refusal", "client_calls"]
 
 UNKNOWN_TYPE = "application/octet-stream"
+
+MAX_FILE_NAME = 200
+_MEDIA_TYPE = re.compile(r"[\w.+-]{1,127}/[\w.+-]{1,127}(; ?charset=[\w-]{1,40})?", re.ASCII)
 
 RECAP_ID = "recap"
 """The id of the message that presents a summary to the model."""
@@ -132,16 +140,60 @@ class Reasoning:
 @with_config(ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
 @dataclass(frozen=True, slots=True)
 class File:
-    """An image, a recording or a document, given by its `data` or by its `url`."""
+    """An image, a recording or a document, given by its `data` or by its `url`.
+
+    A file that a tool or an agent gave has an `id`. Its data is stored once, apart from the messages that hold it.
+    """
 
     media_type: str
     data: bytes | None = None
     url: str | None = None
     name: str | None = None
     type: Literal["file"] = "file"
+    id: str | None = None
+    """Names the stored file, which `GET /files/{id}` serves."""
+    size: int | None = None
+    """Of the stored file, in bytes."""
 
     def __post_init__(self) -> None:
         repair_fields(self, "name")
+        data: object = self.data
+        if isinstance(data, str | bytearray | memoryview):  # pyright: ignore[reportUnnecessaryIsInstance]
+            object.__setattr__(self, "data", well_formed(data).encode() if isinstance(data, str) else bytes(data))
+        if self.id and self.data is not None and self.id != self._content_id():  # an edited copy is another file
+            object.__setattr__(self, "id", None)
+            object.__setattr__(self, "size", None)
+
+    @classmethod
+    def from_path(cls, path: str | PathLike[str]) -> Self:
+        """Read a file. Its extension gives the media type."""
+        path = Path(path)
+        return cls(mimetypes.guess_type(path)[0] or UNKNOWN_TYPE, path.read_bytes(), name=path.name)
+
+    def identified(self) -> File:
+        """The file as it is stored: with an id, a valid media type, and a name that is safe to save it under."""
+        if self.id or self.data is None:
+            return self
+        media_type = self.media_type if _MEDIA_TYPE.fullmatch(self.media_type) else UNKNOWN_TYPE
+        base = re.split(r"[/\\]", self.name or "")[-1]
+        name = "".join(filter(str.isprintable, base))[-MAX_FILE_NAME:].strip(". ")
+        extension = mimetypes.guess_extension(media_type.partition(";")[0]) or ""
+        file = File(media_type, self.data, name=name or f"file{extension}", size=len(self.data))
+        object.__setattr__(file, "id", file._content_id())
+        return file
+
+    def without_data(self) -> File:
+        """A stored file as clients are told of it. Any other file is returned whole."""
+        return replace(self, data=None) if self.id else self
+
+    def _content_id(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.name, self.media_type]).encode())
+        digest.update(self.data or b"")
+        return f"file_{digest.hexdigest()[:32]}"
+
+    @field_serializer("data")
+    def _data_unless_stored(self, data: bytes | None) -> bytes | None:
+        return None if self.id else data
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +259,9 @@ class ToolResult:
     def __post_init__(self) -> None:
         repair_fields(self, "content")
 
+    def map_files(self, change: Callable[[File], File]) -> ToolResult:
+        return replace(self, files=tuple(map(change, self.files))) if self.files else self
+
 
 @dataclass(frozen=True, slots=True)
 class ProviderPart:
@@ -268,6 +323,21 @@ class Message:
         return tuple([part for part in self.parts if isinstance(part, File)])
 
     @property
+    def all_files(self) -> list[File]:
+        """The message's own files, and those of its tools' results."""
+        return [*self.files, *(file for result in self.results for file in result.files)]
+
+    def map_files(self, change: Callable[[File], File]) -> Message:
+        """The message with `change` applied to `all_files`."""
+        if not self.all_files:
+            return self
+        parts = (
+            change(p) if isinstance(p, File) else p.map_files(change) if isinstance(p, ToolResult) else p
+            for p in self.parts
+        )
+        return replace(self, parts=tuple(parts))
+
+    @property
     def calls(self) -> tuple[ToolCall, ...]:
         return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
@@ -321,6 +391,7 @@ class ChatMessage(Generic[T]):
     name: str | None = None
     """The node that answered."""
     files: tuple[File, ...] = ()
+    """In an answer, the files that the node, its tools and its members gave."""
     session_id: str | None = None
     run_id: str | None = None
     usage: Usage = Usage()
@@ -334,12 +405,29 @@ class ChatMessage(Generic[T]):
     def text(self) -> str:
         return as_text(self.content)
 
+    @property
+    def all_files(self) -> list[File]:
+        """The files, with those in the messages of a team's members."""
+        return list(self.files)
+
+    def map_files(self, change: Callable[[File], File]) -> Self:
+        """The message with `change` applied to `all_files`."""
+        return replace(self, files=tuple(map(change, self.files))) if self.files else self
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TeamRun(ChatMessage[Any]):
     """A team's answer, with each member's message in the order in which the members were declared."""
 
     messages: tuple[Reply, ...]
+
+    @property
+    def all_files(self) -> list[File]:
+        return [*self.files, *(file for message in self.messages for file in message.all_files)]
+
+    def map_files(self, change: Callable[[File], File]) -> Self:
+        messages = tuple(message.map_files(change) for message in self.messages)
+        return replace(self, files=tuple(map(change, self.files)), messages=messages)
 
 
 Reply = TeamRun | ChatMessage[Any]

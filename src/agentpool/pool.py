@@ -297,7 +297,7 @@ class AgentPool:
     async def _answer(self, interrupt_id: str, answer: Answer) -> ChatMessage[Any]:
         segment = await self._runner.answer(self._host.python_caller, {interrupt_id: answer})
         run = segment.run
-        reply = await reply_to(self._runner, run, segment.after)
+        reply = await self._runner.files.with_data(await reply_to(self._runner, run, segment.after))
         return self[run.node].restore(reply) if run.node in self else reply
 
 

@@ -138,6 +138,7 @@ class PoolService:
     def __init__(self, database: Database, manifest: Manifest, runs: Runner, host: HostLookup) -> None:
         self.runs = runs
         self.sessions = SessionService(database, manifest)
+        self.files = runs.files
         self.notes = SessionNotes(database)
         self.feedback = FeedbackService(database)
         self.outbox = Outbox(database)

@@ -22,7 +22,7 @@ from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_tex
 from agentpool.models import describe_failure
 from agentpool.models.message_conversion import NO_RESULT
 from agentpool.nodes.node import Suspended, Turn
-from agentpool.nodes.transcript import Transcript
+from agentpool.nodes.transcript import Transcript, readable_files
 from agentpool.records import Cursor
 from agentpool.store.notes import SessionNotes
 
@@ -172,7 +172,7 @@ class UnseenMessages:
 
     @property
     def files(self) -> list[File]:
-        return [file for message in self.messages for file in message.files]
+        return [file for message in self.messages for file in readable_files(message)]
 
 
 def passing_messages(history: Sequence[Message]) -> list[Message]:

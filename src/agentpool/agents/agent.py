@@ -213,7 +213,7 @@ class Agent(MessageNode[Any, TOut]):
                     executor.in_model_request = response.finish_reason == "content_filter" and not response.tool_calls
                     if not executor.in_model_request:
                         memory.record_omissions()
-                    if not structured and _is_empty_after_tools(response, transcript):
+                    if not structured and _ends_without_text(response, transcript):
                         return recorder.finish_empty(response)
                 node = await steps.run(node)
         assert run.result is not None
@@ -279,10 +279,12 @@ def _prepare_retry(error: Exception, executor: ToolExecutor, memory: Conversatio
     return False
 
 
-def _is_empty_after_tools(response: ModelResponse, transcript: Transcript) -> bool:
-    """Whether the model sent nothing after a tool ran. That ends the turn: if asked again, it might repeat the call."""
+def _ends_without_text(response: ModelResponse, transcript: Transcript) -> bool:
+    """Whether the model sent only files, or nothing after a tool ran. If asked again, it might repeat its work."""
     if response.text or response.tool_calls or response.finish_reason not in ("stop", None):
         return False
+    if response.files:
+        return True
     earlier = dropwhile(lambda message: message.role == "assistant" and not message.calls, transcript.messages[::-1])
     results = [result for message in takewhile(lambda m: m.role == "tool", earlier) for result in message.results]
     return any(result.outcome != "failed" for result in results)

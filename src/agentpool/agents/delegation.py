@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 
+from agentpool.messages import ChatMessage
 from agentpool.nodes.contexts import AgentContext
 
 # A call can be repeated after a crash, because the delegate resumes from the journal under its own tools' rules.
@@ -25,7 +26,7 @@ def delegate_tool() -> Tool[Any]:
             agent: The name of the agent or team.
             prompt: The whole task. The agent sees nothing else of this conversation.
         """
-        return (await ctx.deps.delegation.delegate(agent, prompt)).content
+        return _tool_output(await ctx.deps.delegation.delegate(agent, prompt))
 
     async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
         return with_choices(tool, ctx.deps.delegation.available)
@@ -53,7 +54,7 @@ def worker_tool(name: str, *, with_history: bool) -> Tool[Any]:
         Args:
             prompt: The whole task.
         """
-        return (await ctx.deps.delegation.delegate(name, prompt, with_history=with_history)).content
+        return _tool_output(await ctx.deps.delegation.delegate(name, prompt, with_history=with_history))
 
     async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition:
         summary = ctx.deps.delegation.available.get(name) or ""
@@ -70,3 +71,7 @@ def list_agents_tool() -> Tool[Any]:
         return "\n".join(lines) or "There are none."
 
     return Tool(list_agents, metadata={"idempotent": True, "kind": "read", "delegation": True})
+
+
+def _tool_output(reply: ChatMessage[Any]) -> Any:
+    return [*filter(None, [reply.content]), *reply.files] if reply.files else reply.content

@@ -15,6 +15,7 @@ from agentpool.manifest.settings import RunLimitsConfig
 from agentpool.messages import ChatMessage, Message, StopReason, Text
 from agentpool.models import message_conversion
 from agentpool.models.lowlevel.stream_tap import StreamTap
+from agentpool.nodes.files import check_sizes
 from agentpool.nodes.node import Suspended
 from agentpool.requests import RunOptions
 
@@ -66,6 +67,7 @@ class ResponseRecorder:
         usage = message_conversion.stored_usage(response.usage)
         self._turn.count_usage(usage)
         require_known_cost(response, self._turn.run.host.manifest.limits, self._limits)
+        check_sizes((p for p in parts if p.type == "file"), self._turn.run.host.manifest.limits.max_file_size)
         if (reason := STOP_REASONS.get(response.finish_reason)) != self._turn.recall("stop"):
             self._turn.remember("stop", reason)
         native = message_conversion.native_fields(response)

@@ -41,6 +41,7 @@ from agentpool.messages import FileChange, Message, Passage, ToolCall, ToolKind,
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
+from agentpool.nodes.files import size_problem, split_files
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.store.memories import UserMemory
 from agentpool.tools.policy import label_all_asking, tool_caller
@@ -165,6 +166,7 @@ class ToolExecutor(AgentContext):
             output = await self._run_with_timeout(call, run)
             if isinstance(output, ToolDenied):
                 return output
+            output = _with_model_files(output, turn.run.host.manifest.limits.max_file_size)
             return _edit_text(_encodable(output), partial(self._redact_and_clip, call.kind))
         except (Suspended, ApprovalRequired) as pause:
             turn.journal.record_start(call.id, False)  # the tool paused itself, and expects to be called again
@@ -332,6 +334,18 @@ class ConfirmAllCapability(AbstractCapability[ToolExecutor]):
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
         return label_all_asking(toolset, self.labelled)
+
+
+def _with_model_files(output: Any, limit: int) -> Any:
+    """A tool's output with its files as pydantic-ai's, after its values. One that is too large becomes a note."""
+    if isinstance(output, ToolReturn):
+        wrapped = cast("ToolReturn[Any]", output)
+        return replace(wrapped, return_value=_with_model_files(wrapped.return_value, limit))
+    values, files = split_files(output)
+    for file in files:
+        problem = size_problem(file, limit)
+        values.append(f"[{problem} No one gets it.]" if problem else message_conversion.file_content(file))
+    return values if len(values) > 1 else values[0]
 
 
 def _encodable(output: Any) -> Any:

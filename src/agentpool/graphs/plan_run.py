@@ -16,7 +16,7 @@ from urllib.parse import quote
 from agentpool.errors import RunError
 from agentpool.graphs.conditions import ConditionInputs, evaluate_condition
 from agentpool.manifest import END, START
-from agentpool.messages import ChatMessage, Reply, StopReason, as_json, parse_if_json
+from agentpool.messages import ChatMessage, File, Reply, StopReason, as_json, parse_if_json
 from agentpool.nodes.node import AnyNode, Turn, restore_output
 from agentpool.nodes.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
 from agentpool.store.journal import in_round
@@ -133,7 +133,8 @@ class PlanRun:
         """Record a step's output, and return what its edges carry. A failed step passes on its input."""
         replies = [self.replies[job.key] for job in visit.jobs]
         contents = [reply.content for reply in replies]
-        output = ChatMessage(contents, stop_reason=stop_reason_of(replies)) if visit.mapped else replies[0]
+        joined = ChatMessage(contents, files=_files_of(replies), stop_reason=stop_reason_of(replies))
+        output = joined if visit.mapped else replies[0]
         self.outputs[visit.step.id] = output
         if visit.step.action == "run":
             self._message_counts[visit.step.id] += len(replies)
@@ -244,7 +245,12 @@ class PlanRun:
 
 def join_replies(replies: Mapping[str, Reply]) -> Reply:
     contents = {source: reply.content for source, reply in replies.items()}
-    return _JoinedReply(contents, stop_reason=stop_reason_of(replies.values()), parts=replies)
+    parts = replies.values()
+    return _JoinedReply(contents, files=_files_of(parts), stop_reason=stop_reason_of(parts), parts=replies)
+
+
+def _files_of(parts: Iterable[Reply]) -> tuple[File, ...]:
+    return tuple({file.id or file: file for part in parts for file in part.files}.values())
 
 
 def stop_reason_of(parts: Iterable[Reply]) -> StopReason:

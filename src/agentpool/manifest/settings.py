@@ -208,6 +208,7 @@ class LimitsConfig(RunLimitsConfig):
     run_timeout: Timeout = Field(default=12 * 3600, description="How long a run may work. Waits do not count.")
     tool_timeout: Timeout = Field(default=3600, description="How long a tool call may take. Delegation is exempt.")
     max_tool_output: Size = Field(default=ByteSize(2**20), description="How much of a tool's text is kept.")
+    max_file_size: Size = Field(default=ByteSize(20_000_000), description="Each file that a tool or an agent gives.")
     max_response_size: Size = Field(
         default=ByteSize(16 * 2**20), description="The text, reasoning and tool arguments of one response."
     )

@@ -38,6 +38,7 @@ OUTPUT_ACCEPTED = "Final result processed."
 OUTPUT_REJECTED = "The result was not accepted."
 
 _INVALID_NAME_CHARACTER = re.compile(r"[^a-zA-Z0-9_-]")
+_GENERATED_IDENTIFIER = re.compile(r"[0-9a-f]{6}")
 _PART_FIELDS = ("id", "signature", "tool_call_id", "tool_kind", "provider_name", "provider_details")
 _RESPONSE_FIELDS = ("provider_name", "provider_url", "provider_response_id", "canonical_system")
 _MODEL_OUTCOMES: dict[Outcome, Any] = {"success": "success", "failed": "failed", "rejected": "denied"}
@@ -166,19 +167,23 @@ def stored_result(call: ToolCall, part: ai.ToolReturnPart) -> ToolResult:
     outcome = _STORED_OUTCOMES.get(part.outcome, "failed")
     plain = outcome != "failed" and not part.files
     content = as_json(part.content if plain else part.model_response_str(wrap_if_error=False))
-    files = (
-        File(file.media_type, file.data) if isinstance(file, ai.BinaryContent) else File(file.media_type, url=file.url)
-        for file in part.files
-        if isinstance(file, ai.BinaryContent | ai.FileUrl)
-    )
+    files = (stored_file(file) for file in part.files if isinstance(file, ai.BinaryContent | ai.FileUrl))
     return ToolResult(call.id, call.name, content, outcome, tuple(files))
+
+
+def stored_file(file: ai.BinaryContent | ai.FileUrl) -> File:
+    """An `identifier` is the file's name, unless pydantic-ai has made it up."""
+    name = None if _GENERATED_IDENTIFIER.fullmatch(file.identifier) else file.identifier
+    if isinstance(file, ai.BinaryContent):
+        return File(file.media_type, file.data, name=name)
+    return File(file.media_type, url=file.url, name=name)
 
 
 def result_content(result: ToolResult) -> Any:
     if not result.files:
         return result.content
     text = [] if result.content == "" else [result.content]  # Anthropic refuses an empty block
-    return [*text, *map(_file_content, result.files)]
+    return [*text, *map(file_content, result.files)]
 
 
 def provider_id(call: ToolCall) -> str:
@@ -197,7 +202,7 @@ def _convert_parts(response: ai.ModelResponse) -> Iterator[Part]:
             case ai.ToolCallPart():
                 yield ToolCall(new_id("call"), part.tool_name, as_json(part.args_as_dict()), native)
             case ai.FilePart():
-                yield File(part.content.media_type, part.content.data)
+                yield stored_file(part.content)
             case _:
                 yield ProviderPart(_part_adapter().dump_python(part, mode="json"))
 
@@ -281,18 +286,19 @@ def prompt_part(message: Message) -> ai.UserPromptPart:
     if not message.files:
         return ai.UserPromptPart(message.text if message.text.strip() else EMPTY_PROMPT, timestamp=message.created_at)
     parts = (part for part in message.parts if isinstance(part, File) or (isinstance(part, Text) and part.text.strip()))
-    content = [_file_content(part) if isinstance(part, File) else part.text for part in parts]
+    content = [file_content(part) if isinstance(part, File) else part.text for part in parts]
     return ai.UserPromptPart(content, timestamp=message.created_at)
 
 
-def _file_content(file: File) -> ai.UserContent:
+def file_content(file: File) -> ai.UserContent:
     if file.data is not None:
         return ai.BinaryContent.narrow_type(
             ai.BinaryContent(file.data, media_type=file.media_type, identifier=file.name)
         )
     kinds = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl}
     kind, _, subtype = file.media_type.partition("/")
-    return kinds.get(kind, ai.DocumentUrl)(file.url or "", media_type=None if subtype == "*" else file.media_type)
+    media_type = None if subtype == "*" else file.media_type
+    return kinds.get(kind, ai.DocumentUrl)(file.url or "", media_type=media_type, identifier=file.name)
 
 
 def _pick_fields(source: object, names: Sequence[str]) -> Native:

@@ -24,7 +24,7 @@ from agentpool.decoding import well_formed
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import InvalidRequest, RunError, Unavailable
-from agentpool.events import Ending, Event, RunWaiting, StateChanged, reply_of
+from agentpool.events import Ending, Event, RunCompleted, RunWaiting, StateChanged, reply_of
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.messages import (
@@ -63,6 +63,7 @@ from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.spend.meter import UsageMeter
 from agentpool.store import audit, sessions
+from agentpool.store.files import reply_with_data
 from agentpool.store.journal import Journal, JournalKey, TurnJournal
 from agentpool.tools.policy import EXTERNAL_RULE, Allow, Ask, Deny, ToolRule, Verdict, decide
 from agentpool.tools.resources import CombinedResources, ResourceSource
@@ -241,7 +242,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
         host = self.host_context
         request = RunRequest(
             node=self.name,
-            messages=(Message.user(as_text(prompt), *files),),
+            messages=(Message.user(as_text(prompt), *(replace(file, id=None) for file in files)),),
             data=None if isinstance(prompt, str) else as_json(prompt),
             caller=host.python_caller,
             session=session_id,
@@ -254,7 +255,7 @@ class MessageNode(ABC, Generic[TIn, TOut]):
                 async for batch in batches:
                     for _, _, event in batch:
                         stopped = isinstance(event, Ending | RunWaiting)
-                        yield event
+                        yield await _with_file_data(host, event) if isinstance(event, RunCompleted) else event
                         if stopped:
                             return
         finally:
@@ -278,6 +279,10 @@ Member = AnyNode | Callable[[Any], Any]
 """A node, or a sync or async function of one value."""
 
 HostContext = BaseHostContext[AnyNode]
+
+
+async def _with_file_data(host: HostContext, ending: RunCompleted) -> RunCompleted:
+    return replace(ending, reply=await reply_with_data(host.storage, ending.reply)) if ending.reply.files else ending
 
 
 class HostLookup(Protocol):

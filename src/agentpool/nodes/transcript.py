@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, takewhile
 
 from agentpool.bus import RunLog
@@ -20,6 +21,7 @@ from agentpool.events import (
 from agentpool.ids import new_id
 from agentpool.messages import (
     IDEMPOTENT,
+    File,
     Message,
     MessageStatus,
     Native,
@@ -32,6 +34,7 @@ from agentpool.messages import (
     since_summary,
 )
 from agentpool.models.message_conversion import opaque_text
+from agentpool.store import files
 
 
 class Transcript:
@@ -50,6 +53,8 @@ class Transcript:
         self.muted = False
         """Set while text and reasoning must not be streamed, because middleware has yet to see the answer."""
         self.on_result: Callable[[ToolResult], None] | None = None
+        self.member_files: list[File] = []
+        """The files in the answers of the members that the node has called."""
         self._withheld: list[Message] | None = None
         self._log = log
         self._draft_id: str | None = None
@@ -136,6 +141,7 @@ class Transcript:
         message = Message(
             "assistant", tuple(parts), message_id, self._log.run.id, self.node, status, model, usage, native=native
         )
+        message = self._with_stored_files(message)
         self.append(message)
         if self._withheld is not None:
             self._withheld.append(message)
@@ -153,12 +159,52 @@ class Transcript:
     def add_result(self, result: ToolResult, *, idempotent: bool = False) -> None:
         native = {IDEMPOTENT: True} if idempotent else None
         message = Message("tool", (result,), run_id=self._log.run.id, node=self.node, native=native)
-        self.append(message)
-        self._log.emit(ToolCallFinished(self.session_id, message.id, result))
+        self.append(message := self._with_stored_files(message))
+        self._log.emit(ToolCallFinished(self.session_id, message.id, message.results[0].map_files(File.without_data)))
         if self._log.observer:
             self._log.observer.tool_finished(self.node, result)
         if self.on_result:
             self.on_result(result)
+
+    def store_files(self, given: Iterable[File]) -> list[File]:
+        """Store the data of files with the run's next batch, and return them with their ids."""
+        identified = [file.identified() for file in given]
+        if with_data := [file for file in identified if file.data is not None]:
+            self._log.changes.writes.append(partial(files.insert, session_id=self._log.run.session_id, given=with_data))
+        return identified
+
+    def given_files(self) -> list[File]:
+        """The files that the node's model, tools and members have given in this run. What a tool read is not given."""
+        written = [m for m in self.messages if m.run_id == self._log.run.id and m.node]
+        read = {call.id for message in written for call in message.calls if call.kind == "read"}
+        given = [m for m in written if not any(result.call_id in read for result in m.results)]
+        return [*(file for message in given for file in message.all_files), *self.member_files]
+
+    def attach_files(self, given: Sequence[File]) -> None:
+        """Add an answer's stored files to its message, where a client that reads the session finds them."""
+        written = [m for m in self.messages if m.run_id == self._log.run.id and m.node]
+        shown = {file.without_data() for message in written for file in message.files}
+        if not (new := [file for file in map(File.without_data, given) if file not in shown]):
+            return
+        if written and (last := written[-1]).role == "assistant":
+            self.revise(replace(last, parts=(*last.parts, *new)))
+        else:
+            self.finish_message(new)
+
+    def files_to_read(self) -> list[File]:
+        """The files that the node is shown. Those attached to an answer are for clients, unless a model made them."""
+        return [file for message in self.messages if _shows_files(message) for file in message.all_files]
+
+    def fill_files(self, fill: Callable[[File], File]) -> None:
+        """Add their data to `files_to_read`. One that a tool gave is shown only in the tool's result."""
+        from_tools = {file.id for message in self.messages for result in message.results for file in result.files}
+
+        def fill_own(file: File) -> File:
+            return file if file.id in from_tools else fill(file)
+
+        self.messages = [
+            m.map_files(fill_own if m.role == "assistant" else fill) if _shows_files(m) else m for m in self.messages
+        ]
 
     def append(self, message: Message) -> None:
         """Store a message, without an event."""
@@ -187,6 +233,9 @@ class Transcript:
                 self._log.emit(MessageRetracted(self.session_id, self._draft_id))
             self._draft_id, self._draft = None, []
 
+    def _with_stored_files(self, message: Message) -> Message:
+        return message.map_files(lambda file: self.store_files([file])[0])
+
     def _as_stored(self, message: Message) -> Message:
         return _without_text(message) if self._withheld is not None and message.node else message
 
@@ -212,10 +261,19 @@ class Transcript:
 def plain_messages(messages: Sequence[Message]) -> list[Message]:
     """The text and files of the messages since the last summary. Failed messages are left out."""
     return [
-        Message(message.role, (Text(message.text), *message.files), created_at=message.created_at)
+        Message(message.role, (Text(message.text), *readable_files(message)), created_at=message.created_at)
         for message in since_summary(messages)
         if message.text and message.status != "failed"
     ]
+
+
+def readable_files(message: Message) -> list[File]:
+    """A message's files, without those that are only attached for clients."""
+    return [file for file in message.files if file.data is not None or file.url]
+
+
+def _shows_files(message: Message) -> bool:
+    return message.role != "assistant" or message.model is not None
 
 
 def _without_text(message: Message) -> Message:

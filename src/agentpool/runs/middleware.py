@@ -18,6 +18,7 @@ from agentpool.nodes.contexts import MiddlewareContext
 from agentpool.nodes.history import load_history
 from agentpool.nodes.hooks import Hook, Middleware, Refused
 from agentpool.nodes.node import AnyNode, Suspended, Turn
+from agentpool.runs.files import with_data
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
 from agentpool.runs.transitions import default_title
 from agentpool.store import transcripts
@@ -105,7 +106,7 @@ class _MiddlewareStack:
         if not layer.after or reply.client_calls:
             return storable(reply)
         reply = replace(reply, name=self._node.name, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
-        returned = await _call_hook(layer.after, reply, context)
+        returned = await _call_hook(layer.after, await with_data(turn, reply), context)
         return storable(reply) if returned is None else self._validated(layer.after, _rewritten(reply, returned))
 
     async def _apply_before(self, hook: Hook, key: str, context: MiddlewareContext) -> None:

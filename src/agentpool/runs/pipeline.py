@@ -17,12 +17,13 @@ from agentpool.errors import RunError
 from agentpool.events import SpawnSessionEnd, SpawnSessionStart
 from agentpool.graphs.compiler import follow_connections, run_graph
 from agentpool.graphs.outline import stored_outline
-from agentpool.messages import ChatMessage, Message, Reply, Usage, as_json
+from agentpool.messages import ChatMessage, File, Message, Reply, Usage, as_json
 from agentpool.nodes.checkpoints import reporting_status, take_step
 from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow, load_history
 from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
 from agentpool.nodes.transcript import Transcript
 from agentpool.runs import steering
+from agentpool.runs.files import exchange_files, keep_files, with_data
 from agentpool.runs.handoffs import follow_handoffs
 from agentpool.runs.middleware import apply_middleware
 from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
@@ -38,7 +39,8 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
     if "tool_executed" in turn.run.host.listeners:
         transcript.on_result = turn.notify_tool_result
     try:
-        output = await proceed(node, turn)
+        reply = as_reply(await proceed(node, turn))
+        files = reply.files and keep_files(turn, reply.files)  # middleware may have added some
     except Suspended:
         transcript.finish_message()
         raise
@@ -50,13 +52,16 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
         if exception := describe_exception(turn.run.host, error):
             turn.journal.exception = exception
         raise as_run_error(turn.run.host, node, error) from error
-    reply = as_reply(output)
     transcript.finish_message()
     streamed = "".join(message.text for message in transcript.own_messages)
     if not (reply.client_calls or transcript.has_answered or reply.text == streamed):
         transcript.add_text(reply.text)
         transcript.finish_message()
-    return replace(reply, name=transcript.node, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
+    if files:
+        transcript.attach_files(files)
+        reply = replace(reply, files=files)
+    reply = replace(reply, name=transcript.node, session_id=turn.session_id, run_id=turn.run_id, usage=turn.usage)
+    return reply.map_files(File.without_data) if turn.parent is None else reply
 
 
 async def _apply_pool_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
@@ -117,6 +122,7 @@ STAGES = (
     _check_contract,
     follow_handoffs,
     _load_history,
+    exchange_files,
 )
 """In order, from the outermost to the innermost."""
 
@@ -144,7 +150,7 @@ class TurnPipeline:
     ) -> ChatMessage[Any]:
         journal = turn.journal.child(key)
         if (reply := _recorded_reply(turn, key)) is not None:
-            return node.restore(reply)
+            return await _receive(turn, node.restore(reply), call_id)
         recorded_id = journal.session_id
         stored = await turn.run.host.storage.read(transcripts.load, recorded_id) if recorded_id else []
         session_id = recorded_id or _new_child_session(turn, node, call_id)
@@ -168,7 +174,8 @@ class TurnPipeline:
         turn.emit(SpawnSessionStart(turn.session_id, session_id, node.name, call_id, resumed=bool(recorded_id)))
         end = partial(SpawnSessionEnd, turn.session_id, session_id, node.name)
         with reporting_status(lambda status, failure: turn.emit(end(status, failure))):
-            return await self._run_child(child, time_limit)
+            reply = await self._run_child(child, time_limit)
+        return await _receive(turn, reply, call_id)
 
     async def call_inline(self, turn: Turn, node: AnyNode, key: str) -> ChatMessage[Any]:
         if (reply := _recorded_reply(turn, key)) is not None:
@@ -216,6 +223,14 @@ class TurnPipeline:
             raise
         turn.journal.reply = reply
         return turn.node.restore(reply)
+
+
+async def _receive(turn: Turn, reply: ChatMessage[Any], call_id: str | None) -> ChatMessage[Any]:
+    """A member's files join the caller's answer. For a subagent's, the tool that delegated decides."""
+    reply = await with_data(turn, reply)
+    if call_id is None:
+        turn.transcript.member_files += reply.files
+    return reply
 
 
 def _recorded_reply(turn: Turn, key: str) -> Reply | None:

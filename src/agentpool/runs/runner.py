@@ -26,6 +26,7 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.runs import approvals, inputs, replacements, resent, segments, steering, transitions
 from agentpool.runs.dispatcher import Dispatcher, RunMaintenance
 from agentpool.runs.execution import ConnectionResources
+from agentpool.runs.files import FileService
 from agentpool.runs.limits import RateLimiter
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
@@ -44,6 +45,7 @@ class Runner:
 
     def __init__(self, database: Database, host: HostLookup, dispatcher: type[Dispatcher]) -> None:
         self.bus = EventBus(database)
+        self.files = FileService(database, self.bus)
         self._database = database
         self._host = host
         self._dispatcher = dispatcher(database, self.bus, host)

@@ -24,7 +24,7 @@ from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
 from agentpool.records import FoundSession, Page, Run, Session
 from agentpool.requests import Caller
-from agentpool.store import audit, runs, search, search_index, sessions, transcripts
+from agentpool.store import audit, files, runs, search, search_index, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
 
@@ -232,6 +232,7 @@ class SessionService:
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
             transcripts.append(connection, ((created.id, replace(message, run_id=None)) for message in messages))
+            files.copy(connection, messages, created.id)
             audit.record_fork(connection, caller, source, created)
             return created
 
@@ -301,6 +302,7 @@ def commit_rewind(connection: Connection, session: Session) -> None:
     fork = sessions.new(session.workspace, session.user, **copied, forked_from=session.id, forked_at=messages[-1].id)
     sessions.insert(connection, fork)
     transcripts.append(connection, ((fork.id, replace(message, run_id=None)) for message in messages))
+    files.copy(connection, messages, fork.id)
     for message in undone:
         transcripts.revise(connection, session.id, message.id, None)
 

@@ -42,7 +42,7 @@ from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0011"
+REVISION = "0012"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -530,6 +530,20 @@ reservations = Table(
     Column("process_id", Text, nullable=False),
     Column("amount", BigInteger),  # null if the budget does not cover the request
     Index("reservations_by_id", "id"),
+)
+
+files = Table(
+    "files",
+    metadata,
+    _number_column(),
+    _foreign_key("session_id", "sessions"),
+    Column("id", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("media_type", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("files_of_session", "session_id", "id", unique=True),
+    Index("files_by_id", "id"),
 )
 
 memories = Table(

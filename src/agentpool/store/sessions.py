@@ -16,7 +16,17 @@ from agentpool.records import Page, Session
 from agentpool.requests import Caller
 from agentpool.store import locks
 from agentpool.store.locks import SessionLookup
-from agentpool.store.schema import EPOCH, MICROSECOND, interrupts, messages, notes, runs, search_entries, sessions
+from agentpool.store.schema import (
+    EPOCH,
+    MICROSECOND,
+    files,
+    interrupts,
+    messages,
+    notes,
+    runs,
+    search_entries,
+    sessions,
+)
 from agentpool.store.statements import PreparedStatement, Row, is_among, make_page, parse_marker
 
 MAX_ALIAS = 256
@@ -133,7 +143,13 @@ def update(connection: Connection, session_id: str, **values: Any) -> None:
 
 def clear(connection: Connection, session_id: str) -> None:
     """Delete a session's contents. That includes its notes, through which an external agent keeps its history."""
-    for column in (messages.c.session_id, runs.c.session_id, notes.c.session_id, sessions.c.parent_id):
+    for column in (
+        messages.c.session_id,
+        runs.c.session_id,
+        notes.c.session_id,
+        files.c.session_id,
+        sessions.c.parent_id,
+    ):
         connection.execute(column.table.delete().where(column == session_id))
     update(connection, session_id, state=None, rewound_to=None)
 

@@ -107,6 +107,7 @@ USER_TABLES = (
     UserTable(schema.messages, _by_session, ("session_id", "body"), for_export=_unless_hidden),
     UserTable(schema.runs, _by_session, ("id", "session_id", "node", "status", "prompt", "usage", "created_at")),
     UserTable(schema.interrupts, _by_session, ("id", "run_id", "kind", "message", "arguments", "status", "answer")),
+    UserTable(schema.files, _by_session, ("id", "session_id", "name", "media_type", "size")),
     UserTable(schema.feedback, _given_feedback, ("id", "run_id", "rating", "comment", "correction", "created_at")),
     UserTable(schema.stored_agents, _created_agents, ("name", "definition"), for_export=_without_webhooks),
     UserTable(schema.memories, _by_owner, ("id", "text", "created_at")),

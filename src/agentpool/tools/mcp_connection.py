@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import anyio
 import httpx2
@@ -336,7 +336,10 @@ def _block_output(block: types.ContentBlock) -> str | BinaryContent:
             return block.uri
         case types.EmbeddedResource(resource=resource):
             part = _resource_part(resource)
-            return part if isinstance(part, str) else BinaryContent(part.data or b"", media_type=part.media_type)
+            if isinstance(part, str):
+                return part
+            name = unquote(resource.uri.partition("?")[0].rpartition("/")[2])
+            return BinaryContent(part.data or b"", media_type=part.media_type, identifier=name or None)
 
 
 async def _repair_result(message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import inspect
 import json
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -18,9 +20,10 @@ from agentpool.adapters.turns import record_action, record_answer, running_user_
 from agentpool.errors import InvalidRequest
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer, InterruptKind
-from agentpool.messages import ToolCall, as_json, as_text
+from agentpool.messages import ChatMessage, File, ToolCall, as_json, as_text
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
+from agentpool.nodes.files import as_file
 from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import MessageNode, Suspended, Turn
 
@@ -55,6 +58,7 @@ class FunctionContext(PythonAgentContext):
 
     def __init__(self, turn: Turn, agent_folder: AgentFolder) -> None:
         super().__init__(turn, agent_folder)
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self.asked: list[str] = []
         """The keys of the interrupts that this call of the function has reached."""
         self.unanswered: dict[str, ToolCall | None] = {}
@@ -77,10 +81,19 @@ class FunctionContext(PythonAgentContext):
         question = json.dumps([message, call and call.arguments], sort_keys=True)
         key = f"{len(self.asked)}.{hashlib.sha256(question.encode()).hexdigest()[:16]}"
         self.asked.append(key)
-        if answer := self._turn.ask(key, message, kind=kind, call=call):
+        if answer := self._in_event_loop(partial(self._turn.ask, key, message, kind=kind, call=call)):
             return answer
         self.unanswered[key] = call
         raise FunctionPaused
+
+    def _in_event_loop(self, ask: Callable[[], Answer | None]) -> Answer | None:
+        """A synchronous function runs in a thread, from which the run's log cannot be written."""
+
+        async def asked() -> Answer | None:
+            return ask()
+
+        is_in_loop = threading.get_ident() == self._loop_thread
+        return ask() if is_in_loop else asyncio.run_coroutine_threadsafe(asked(), self._loop).result()
 
 
 class FunctionAgent(MessageNode[Any, Any]):
@@ -133,15 +146,19 @@ class FunctionAgent(MessageNode[Any, Any]):
 
     async def _stream(
         self, turn: Turn, context: FunctionContext, chunks: AsyncGenerator[Any, Any], paused_at: str | None
-    ) -> str:
-        """Stream the chunks and return the whole text. A replay skips those before the interrupt `paused_at`."""
+    ) -> ChatMessage[str]:
+        """Stream the chunks, and return them all. A replay skips the text before the interrupt `paused_at`."""
         already_streamed = "".join(message.text for message in turn.transcript.own_messages)
         is_live = self.contract.response is None  # with a response model, the whole text is validated first
         replayed: list[str] = []
         new: list[str] = []
+        files: list[File] = []
         async with aclosing(chunks):
             async for chunk in chunks:
                 if chunk is None:
+                    continue
+                if file := as_file(chunk):
+                    files.append(file)
                     continue
                 if is_live and paused_at and paused_at not in context.asked:
                     replayed.append(as_text(chunk))
@@ -152,7 +169,7 @@ class FunctionAgent(MessageNode[Any, Any]):
         if is_live and paused_at and paused_at not in context.asked:  # the replay never reached that interrupt
             new = ["".join(replayed).removeprefix(already_streamed)]
             turn.transcript.add_text(new[0])
-        return already_streamed + "".join(new)
+        return ChatMessage(already_streamed + "".join(new), files=tuple(files))
 
 
 async def _iterate_in_threads(chunks: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
