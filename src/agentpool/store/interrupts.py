@@ -78,6 +78,12 @@ def open_by_node(connection: Connection, node: str) -> list[Interrupt]:
     return [_from_row(row) for row in connection.execute(_SELECT.where(_OPEN, interrupts.c.node == node)).mappings()]
 
 
+def open_sign_ins(connection: Connection, owner: Caller) -> list[Interrupt]:
+    own = sessions.c.workspace == owner.workspace, interrupts.c.requested_by == owner.user
+    query = _WITH_OWNER.where(_OPEN, interrupts.c.kind == "sign_in", *own)
+    return [_from_row(row) for row in connection.execute(query).mappings()]
+
+
 def list_open(
     connection: Connection,
     caller: Caller,
