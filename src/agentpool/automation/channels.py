@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from agentpool.automation.polling import poll_forever
-from agentpool.errors import AgentPoolError, Conflict, NotFound, Unavailable
+from agentpool.errors import AgentPoolError, NotFound, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.messages import now
 from agentpool.records import Session
@@ -56,9 +56,9 @@ class ChannelService:
         self._wakeup.set()
 
     async def save(self, task: ChannelTask, state: Any) -> None:
-        """Record a task's progress. Raises `Conflict` if the task is no longer this process's."""
+        """Record a task's progress. Raises `Unavailable` if the task is no longer this process's."""
         if not await self._database.write(channel_tasks.update, task, state=state):
-            raise Conflict("It was deleted, or another process has taken it over.")
+            raise Unavailable("It was deleted, or another process has taken it over.")
 
     async def serve(self, channel: str, handler: TaskHandler) -> None:
         """Do a chat app's tasks until cancelled."""
