@@ -5,6 +5,7 @@ import httpx2
 import pytest
 
 from tests.scenarios.backend import discover, manifest_of
+from tests.scenarios.drivers.slack import with_slack
 from tests.scenarios.stage import DRIVERS, Stage, is_on_a_backend, selected
 from tests.support.daemon import DEADLINE, Daemon, write_manifest
 from tests.support.replicas import replicas_for
@@ -36,7 +37,7 @@ def daemon(request, upstream, tmp_path_factory):
     needed = {item.callspec.params["backend"] for item in selected(request.session)}
     with ExitStack() as stack:
         entries = [(BACKENDS[name], stack.enter_context(BACKENDS[name].define(folder))) for name in sorted(needed)]
-        manifest = manifest_of(entries)
+        manifest = with_slack(manifest_of(entries))
         if request.config.option.postgres:
             yield stack.enter_context(replicas_for(folder, manifest, request.getfixturevalue("postgres")))
         else:

@@ -6,6 +6,7 @@ import re
 import httpx2
 import pytest
 
+from tests.scenarios.drivers.slack import with_slack
 from tests.scenarios.stage import Stage
 from tests.spend.pools import manifest
 from tests.support.daemon import DEADLINE
@@ -15,7 +16,7 @@ from tests.support.upstream import script
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon):
     """A daemon of its own, since the budget would stop the other scenarios."""
-    daemon = start_module_daemon(json.dumps(manifest({"per_user": "0.01/month"})))
+    daemon = start_module_daemon(json.dumps(with_slack(manifest({"per_user": "0.01/month"}))))
     run = httpx2.post(f"{daemon.url}/api/v1/agents/desk/invoke", json={"input": "Hello"}, timeout=DEADLINE)
     assert run.json()["status"] == "completed"
     return daemon

@@ -10,6 +10,7 @@ import pytest
 from tests.automation.receiver import receiving
 from tests.scenarios.backend import manifest_of, model
 from tests.scenarios.driver import Approval
+from tests.scenarios.drivers.slack import with_slack
 from tests.scenarios.stage import DRIVERS, Stage
 from tests.support import shop
 from tests.support.daemon import DEADLINE, Daemon, async_wait_until, write_manifest
@@ -40,6 +41,7 @@ def daemon(request, upstream, receiver, tmp_path_factory):
     folder, manifest = tmp_path_factory.mktemp("rules"), manifest_of([])
     manifest["agents"]["till"] = {"model": model("desk"), "tools": [{"import_path": "shop.refund", "approval": RULES}]}
     manifest["approvals"] = {"notify": [{"webhook": f"{receiver.url}/waits"}]}
+    manifest = with_slack(manifest)
     if request.config.option.postgres:
         served = replicas_for(folder, manifest, request.getfixturevalue("postgres"))
     else:

@@ -69,7 +69,12 @@ def shown(message):
 
 
 def buttons(message):
-    return {each["action_id"]: each for block in message["blocks"] if block["type"] == "actions" for each in block["elements"]}
+    return {
+        each["action_id"]: each
+        for block in message["blocks"]
+        if block["type"] == "actions"
+        for each in block["elements"]
+    }
 
 
 def signed(payload, *, secret=SECRET, age=0):
@@ -151,7 +156,9 @@ class Slack:
     def push(self, payload):
         """Send a payload in Socket Mode, and wait until it is acknowledged."""
         kind, envelope = "interactive" if payload["type"] == "block_actions" else "events_api", uuid.uuid4().hex
-        wait_until(lambda: self.sockets)[-1].send(json.dumps({"type": kind, "envelope_id": envelope, "payload": payload}))
+        wait_until(lambda: self.sockets)[-1].send(
+            json.dumps({"type": kind, "envelope_id": envelope, "payload": payload})
+        )
         wait_until(lambda: envelope in self.acknowledged)
         return payload
 

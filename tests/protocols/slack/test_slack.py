@@ -1,10 +1,10 @@
 """Slack, against its stand-in. The scenario suite covers what all protocols share."""
 
 import json
+import os
 import re
 import signal
 import threading
-import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,7 +99,9 @@ def test_only_requests_that_slack_has_just_signed_are_taken(daemon, slack):
         return httpx2.post(daemon.url + path, content=body, headers=headers)
 
     assert post({"type": "url_verification", "challenge": "abc"}).json() == {"challenge": "abc"}
-    assert [post(slack.message("hi"), **wrong).status_code for wrong in ({"secret": "other"}, {"age": 600})] == [401] * 2
+    assert [post(slack.message("hi"), **wrong).status_code for wrong in ({"secret": "other"}, {"age": 600})] == [
+        401
+    ] * 2
     assert post({"type": "event_callback", "event": {"type": "message"}}).status_code == 400
     assert f"Slack: {daemon.url}/slack/events" in daemon.log
 
@@ -222,7 +224,9 @@ def test_a_reply_waits_out_a_rate_limit_and_an_outage(slack, write):
     slack.faults["chat.postMessage"] += [1, "internal_error"]
     sent = write("patience", channel=(channel := new_channel("D")))
     reply_to(slack, sent)
-    limited, failed, _ = [c.at for c in slack.calls if (c.method, c.arguments.get("channel")) == ("chat.postMessage", channel)]
+    limited, failed, _ = [
+        c.at for c in slack.calls if (c.method, c.arguments.get("channel")) == ("chat.postMessage", channel)
+    ]
     assert (failed - limited >= 1, len(slack.thread(sent))) == (True, 1)
 
 
@@ -283,7 +287,11 @@ def test_replicas_run_an_event_once_and_finish_each_others_replies(request, star
 
 @pytest.mark.parametrize(
     ("change", "advice"),
-    [({"signing_secret": None}, "or `app_token`"), ({"approvals_channel": "#ops"}, "not a Slack id"), ({"agent": "dsk"}, "'desk'")],
+    [
+        ({"signing_secret": None}, "or `app_token`"),
+        ({"approvals_channel": "#ops"}, "not a Slack id"),
+        ({"agent": "dsk"}, "'desk'"),
+    ],
 )
 def test_a_mistake_in_the_settings_is_explained(slack, tmp_path, change, advice):
     wrong = manifest(slack)
@@ -295,7 +303,9 @@ def test_a_mistake_in_the_settings_is_explained(slack, tmp_path, change, advice)
 def test_the_manuals_app_manifest_has_the_scopes_of_its_events_and_methods():
     [text] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/slack.md").read_text(encoding="utf-8"), re.DOTALL)
     app = json.loads(text)
-    events = {"app_mention": "app_mentions:read"} | {f"message.{k}": f"{k}:history" for k in ("channels", "groups", "im", "mpim")}
+    events = {"app_mention": "app_mentions:read"} | {
+        f"message.{k}": f"{k}:history" for k in ("channels", "groups", "im", "mpim")
+    }
     assert set(app["settings"]["event_subscriptions"]["bot_events"]) == events.keys()
     assert set(app["oauth_config"]["scopes"]["bot"]) == {*events.values(), "chat:write", "files:read", "files:write"}
     assert app["settings"]["interactivity"]["is_enabled"]

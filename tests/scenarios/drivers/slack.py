@@ -81,7 +81,9 @@ class DirectMessages(Driver):
         """Wait for the messages after `since` that have this label, up to one that says how their run stopped."""
 
         def replies():
-            found = [m for m in self._slack.messages[channel] if m["ts"] > since and slack.labels(m).get(label) == value]
+            found = [
+                m for m in self._slack.messages[channel] if m["ts"] > since and slack.labels(m).get(label) == value
+            ]
             return found if any(slack.labels(message).get("status") in _STOPPED for message in found) else None
 
         messages = await async_wait_until(replies)
