@@ -20,7 +20,7 @@ from tests.support import shop
 from tests.support.daemon import DEADLINE, QUICK_RESILIENCE, wait_until
 from tests.support.slack import BOT, BOT_TOKEN, Slack, buttons, escape, labels, new_channel, shown, signed
 from tests.support.upstream import Call, Hold, Say, script
-from tests.test_docs import ROOT
+from tests.test_docs import blocks, page_named
 
 ANN, OPS, BOB = "U1", "U2", "U3"
 APPROVALS = "CAPPROVALS"
@@ -301,7 +301,7 @@ def test_a_mistake_in_the_settings_is_explained(slack, tmp_path, change, advice)
 
 
 def test_the_manuals_app_manifest_has_the_scopes_of_its_events_and_methods():
-    [text] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/slack.md").read_text(encoding="utf-8"), re.DOTALL)
+    [text] = blocks(page_named("slack"), "json")
     app = json.loads(text)
     events = {"app_mention": "app_mentions:read"} | {
         f"message.{k}": f"{k}:history" for k in ("channels", "groups", "im", "mpim")

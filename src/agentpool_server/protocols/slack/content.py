@@ -92,8 +92,8 @@ def describe(asked: Interrupt) -> str:
 
 def _state(asked: Interrupt) -> str:
     by = f" by {asked.answered_by}" if asked.answered_by else ""
-    if asked.is_open and asked.kind == "question":
-        return "Reply in this thread to answer."
+    if asked.is_open and asked.takes_reply:
+        return f"{asked.requested_by} can answer with a reply in this thread."
     if asked.is_open:
         return f"This waits for {asked.approver}." if asked.approver_role else ""
     if asked.kind == "question" and asked.answer and asked.answer.approved:
@@ -103,17 +103,19 @@ def _state(asked: Interrupt) -> str:
 
 
 def _buttons(asked: Interrupt) -> list[Block]:
-    def button(action: str, label: str, **style: str) -> Block:
+    def button(action: str, label: str, **fields: str) -> Block:
         return {
             "type": "button",
             "action_id": action,
             "value": asked.id,
             "text": _plain(label[:MAX_LABEL] or "…"),
-            **style,
+            **fields,
         }
 
     if asked.kind == "approval":
         return [button(APPROVE, "Approve", style="primary"), button(REJECT, "Reject", style="danger")]
+    if asked.kind == "sign_in":  # a plain text has no links
+        return [button("open", "Sign in", url=asked.arguments["url"])]
     if asked.kind != "question" or asked.arguments.get("multiple"):
         return []
     return [button(f"{OPTION}{index}", label) for index, label in enumerate(option_labels(asked)[:MAX_BUTTONS])]

@@ -169,9 +169,8 @@ def _answer_of(click: ButtonClick, asked: Interrupt) -> Answer | None:
     if asked.kind == "question":
         labels = {f"{content.OPTION}{index}": label for index, label in enumerate(option_labels(asked))}
         return Answer(approved=True, value=labels[click.action]) if click.action in labels else None
-    return (
-        Answer(approved=click.action == content.APPROVE) if click.action in (content.APPROVE, content.REJECT) else None
-    )
+    is_decision = asked.kind == "approval" and click.action in (content.APPROVE, content.REJECT)
+    return Answer(approved=click.action == content.APPROVE) if is_decision else None
 
 
 def _answered_by(text: str, asked: list[Interrupt], caller: Caller) -> list[Interrupt]:
@@ -184,7 +183,7 @@ def _answered_by(text: str, asked: list[Interrupt], caller: Caller) -> list[Inte
         return own
     if not text or _STOP.fullmatch(text):
         return []
-    return [each for each in asked if each.kind == "question" and each.requested_by == caller.user][:1]
+    return [each for each in asked if each.takes_reply and each.requested_by == caller.user][:1]
 
 
 def _leading_options(text: str) -> tuple[dict[str, str], str]:
