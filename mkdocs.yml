@@ -48,6 +48,7 @@ nav:
       - clients/openai-responses.md
       - clients/anthropic.md
       - clients/vercel.md
+      - clients/slack.md
       - clients/acp.md
       - clients/opencode.md
       - clients/agui.md

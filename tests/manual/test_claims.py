@@ -74,6 +74,7 @@ RUN = {
     "scale-out sh 1": COMMANDS + "two_replicas_share_an_approval",
     "security python 1": FILES + "a_folders_models_and_routes_are_served_to_whom_the_function_signs_in",
     "sessions python 1": "runs/test_steering.py::test_the_manuals_example_runs",
+    "slack json 1": "protocols/slack/test_slack.py::test_the_manuals_app_manifest",
     "stored-agents sh 1": REQUESTS + "a_described_agent_is_stored",
     "stored-agents sh 2": COMMANDS + "init_stores_one_described_agent_and_writes_another",
     "teams python 1": "graphs/test_manual.py::test_the_python_example_in_the_manual_runs",

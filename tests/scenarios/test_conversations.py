@@ -16,6 +16,7 @@ from mcp import Client
 from tests.protocols.a2a import client as a2a
 from tests.protocols.opencode import client as opencode
 from tests.scenarios.backend import model
+from tests.scenarios.drivers.slack import with_slack
 from tests.scenarios.stage import DRIVERS, Stage, unique
 from tests.support import shop
 from tests.support.acp_client import connect_editor
@@ -41,7 +42,7 @@ CANNOT_FOLLOW = ("chat", "responses", "agui", "mcp", "anthropic", "vercel")
 
 @pytest.fixture(scope="module")
 def daemon(request, upstream, tmp_path_factory):
-    config = write_manifest(tmp_path_factory.mktemp("conversations"), json.dumps(MANIFEST))
+    config = write_manifest(tmp_path_factory.mktemp("conversations"), json.dumps(with_slack(MANIFEST)))
     env = {"AGENTPOOL_LOCAL_ADMIN": "0"}
     if request.config.option.postgres:
         database = request.getfixturevalue("postgres").new_database()

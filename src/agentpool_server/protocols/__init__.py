@@ -17,6 +17,7 @@ PACKAGES = {
     "opencode": "protocols.opencode",
     "a2a": "protocols.a2a",
     "mcp": "protocols.mcp",
+    "slack": "protocols.slack",
     "rest": "rest_api",
     "studio": "protocols.studio",
 }
