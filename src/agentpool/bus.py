@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncGenerator, Callable, Collection, Generator
 from contextlib import aclosing, contextmanager, suppress
 from functools import partial
@@ -59,6 +60,9 @@ class RunLog:
         self.writing: asyncio.Future[set[str]] | None = None
         """The write in progress."""
         self.observer: RunObserver | None = None
+        self.max_response_size = sys.maxsize
+        self.on_limit: Callable[[Failure], None] | None = None
+        """Stops the run."""
         self._writer = writer
         self._on_lost: Callable[[], object] | None = on_lost
         self._tail: list[EventRecord] = []
@@ -103,7 +107,9 @@ class RunLog:
         if event and self._writer.is_live(self):
             self._publish(event)
         self._writer.remove(self)
-        self._on_lost = None  # breaks a reference cycle, which would keep the whole run until a collection
+        self._on_lost = self.on_limit = (
+            None  # breaks a reference cycle, which would keep the whole run until a collection
+        )
 
     def tail_after(self, position: int) -> list[EventRecord]:
         unread = self.position - position

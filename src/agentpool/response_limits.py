@@ -8,6 +8,8 @@ from typing import Any
 
 import httpx2
 
+from agentpool.errors import RunError
+
 MAX_BODY_BYTES = 64 * 2**20
 MAX_STREAM_BYTES = 256 * 2**20
 """More than for other bodies, since a stream wraps each token in an event of some hundred bytes."""
@@ -16,6 +18,10 @@ MAX_STREAM_BYTES = 256 * 2**20
 class ResponseTooLarge(httpx2.DecodingError):
     def __init__(self, limit: int) -> None:
         super().__init__(f"its response is over {limit >> 20} MiB")
+
+
+def response_too_long(limit: int) -> RunError:
+    return RunError(f"A response passed the {int(limit)} characters of limits.max_response_size.", "limit_exceeded")
 
 
 def is_event_stream(response: httpx2.Response) -> bool:

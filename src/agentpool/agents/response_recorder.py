@@ -46,7 +46,9 @@ class ResponseRecorder:
         self._client_tools = {tool.name for tool in options.client_tools}
         self._structured = structured
         self._last_message: Message | None = None
-        self.tap = StreamTap(None if structured else transcript.add_text, transcript.add_reasoning)
+        self.tap = StreamTap(
+            None if structured else transcript.add_text, transcript.add_reasoning, self._turn.run.log.max_response_size
+        )
 
     def record_event(self, event: ai.AgentStreamEvent) -> None:
         match event:

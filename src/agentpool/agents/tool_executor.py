@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import logging
 import os
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast, get_args
 
 from pydantic_ai import (
+    Agent,
     ApprovalRequired,
-    BinaryContent,
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
@@ -33,17 +33,19 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from agentpool.agents.approvals import CallApprovals
-from agentpool.decoding import well_formed
-from agentpool.errors import AgentPoolError
+from agentpool.agents.tool_outputs import OutputEditor
+from agentpool.cancellation import TOOL_GRACE, Overdue, run_with_deadline
+from agentpool.errors import AgentPoolError, shortened
 from agentpool.ids import new_id
 from agentpool.manifest.approvals import ApprovalRules
-from agentpool.messages import FileChange, Message, Passage, ToolCall, ToolKind, ToolResult, as_json, as_text
+from agentpool.messages import FileChange, Message, Passage, ToolCall, ToolKind, ToolResult, as_text
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
 from agentpool.nodes.files import size_problem, split_files
 from agentpool.nodes.node import Suspended, Turn
 from agentpool.store.memories import UserMemory
+from agentpool.threads import FunctionExecutor
 from agentpool.tools.policy import label_all_asking, tool_caller
 
 logger = logging.getLogger(__name__)
@@ -135,7 +137,7 @@ class ToolExecutor(AgentContext):
         """Write a call's result to the transcript, unless it is there already."""
         if (call := self._calls.get(part.tool_call_id)) and call.id not in self._results:
             if part.outcome != "success" and isinstance(part.content, str):
-                part.content = self._redact_and_clip(None, part.content)  # in place, so the model gets the same text
+                part.content = self._output_editor().edit_text(part.content)  # in place, so the model gets it too
             details = self._result_details.pop(call.id, {})
             self._results[call.id] = replace(message_conversion.stored_result(call, part), **details)
             self._turn.transcript.add_result(self._results[call.id], idempotent=call.id in self._idempotent_ids)
@@ -167,7 +169,7 @@ class ToolExecutor(AgentContext):
             if isinstance(output, ToolDenied):
                 return output
             output = _with_model_files(output, turn.run.host.manifest.limits.max_file_size)
-            return _edit_text(_encodable(output), partial(self._redact_and_clip, call.kind))
+            return self._output_editor(call.kind).edit(output)
         except (Suspended, ApprovalRequired) as pause:
             turn.journal.record_start(call.id, False)  # the tool paused itself, and expects to be called again
             if isinstance(pause, Suspended):
@@ -188,31 +190,28 @@ class ToolExecutor(AgentContext):
         return call if edited is None else self.describe(replace(call, arguments=edited))
 
     async def _run_with_timeout(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
-        seconds = None if call.kind == "delegate" else self._turn.run.host.manifest.limits.tool_timeout
-        deadline = asyncio.timeout(seconds)
-        try:
-            async with deadline:
+        name, seconds = f"{self._turn.node.name}.{call.name}", self._turn.run.host.manifest.limits.tool_timeout
+        with Agent.using_thread_executor(FunctionExecutor(name)):
+            if call.kind == "delegate":
                 return await run()
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+            with suppress(Overdue):
+                return await run_with_deadline(run, name, seconds, TOOL_GRACE)
         raise ToolFailed(f"The call was given up after {seconds:g} s. It may or may not have taken effect.")
 
-    def _redact_and_clip(self, kind: ToolKind | None, text: str) -> str:
+    def _output_editor(self, kind: ToolKind | None = None) -> OutputEditor:
         """A file's text is not redacted, because the model could write the placeholders back into the file."""
         host = self._turn.run.host
-        text, limit = text if kind in ("read", "search") else host.redact(text), host.manifest.limits.max_tool_output
-        if len(data := text.encode(errors="replace")) <= limit:
-            return text
-        return f"{data[:limit].decode(errors='ignore')}\n[Truncated: these are the first {limit} of {len(data)} bytes.]"
+        return OutputEditor(host.manifest.limits.max_tool_output, str if kind in ("read", "search") else host.redact)
 
     def _log_failure(self, call: ToolCall, error: BaseException) -> str:
         """Log a tool's exception, and return the message for the model."""
         text = str(error) if isinstance(error, AgentPoolError) else f"{type(error).__name__}: {error}"
-        text = self._turn.run.host.redact(text)
+        text = self._turn.run.host.redact(shortened(text))
         frame = traceback.extract_tb(error.__traceback__)[-1]
         details = error if logger.isEnabledFor(logging.DEBUG) else None
-        logger.warning("Tool %s failed at %s:%s: %s", call.name, frame.filename, frame.lineno, text, exc_info=details)
+        logger.warning(
+            "Tool %s failed at %s:%s: %.2000s", call.name, frame.filename, frame.lineno, text, exc_info=details
+        )
         return text
 
 
@@ -346,28 +345,3 @@ def _with_model_files(output: Any, limit: int) -> Any:
         problem = size_problem(file, limit)
         values.append(f"[{problem} No one gets it.]" if problem else message_conversion.file_content(file))
     return values if len(values) > 1 else values[0]
-
-
-def _encodable(output: Any) -> Any:
-    """Make a tool's output fit to send. An encoding error would fail the turn after the tool had taken effect."""
-    if isinstance(output, str):
-        return well_formed(output)
-    try:
-        ToolReturnPart("", output).model_response_str()
-    except ValueError:
-        return as_json(output)
-    return output
-
-
-def _edit_text(result: Any, edit: Callable[[str], str]) -> Any:
-    """Apply `edit` to a tool result's text. Data becomes text if the edit changes it. Files are left as they are."""
-    if isinstance(result, ToolReturn):
-        wrapped = cast("ToolReturn[Any]", result)
-        return replace(wrapped, return_value=_edit_text(wrapped.return_value, edit))
-    items = cast("list[Any]", result) if isinstance(result, list) else [result]
-    files = [item for item in items if isinstance(item, BinaryContent)]
-    original = cast(Any, result)
-    text = as_text([item for item in items if not isinstance(item, BinaryContent)] if files else original)
-    if (edited := edit(text)) == text:
-        return original
-    return [edited, *files] if files else edited

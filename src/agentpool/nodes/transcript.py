@@ -34,6 +34,7 @@ from agentpool.messages import (
     since_summary,
 )
 from agentpool.models.message_conversion import opaque_text
+from agentpool.response_limits import response_too_long
 from agentpool.store import files
 
 
@@ -59,6 +60,7 @@ class Transcript:
         self._log = log
         self._draft_id: str | None = None
         self._draft: list[TextDelta | ReasoningDelta] = []
+        self._draft_size = 0
         self._high_surrogate = ""
         """The first half of a surrogate pair, kept until the next delta."""
 
@@ -240,6 +242,7 @@ class Transcript:
         return _without_text(message) if self._withheld is not None and message.node else message
 
     def _begin_draft(self) -> str:
+        self._draft_size = 0
         if self._log.observer:
             self._log.observer.record_first_token()
         return new_id("msg")
@@ -252,10 +255,22 @@ class Transcript:
             text = well_formed(text)
         if text:
             self._draft_id = self._draft_id or self._begin_draft()
+            self._draft_size += len(text)
+            if self._draft_size > self._log.max_response_size:
+                return self._stop_run(is_first=self._draft_size - len(text) <= self._log.max_response_size)
             delta = kind(self.session_id, self._draft_id, text)
             self._draft.append(delta)
             if not self.muted:
                 self._log.emit(delta)
+        return None
+
+    def _stop_run(self, *, is_first: bool) -> None:
+        """Raising is not enough, since an external agent's text may arrive in a task other than the turn's."""
+        if is_first:
+            error = response_too_long(self._log.max_response_size)
+            if self._log.on_limit:
+                self._log.on_limit(error.failure)
+            raise error
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Message]:

@@ -107,6 +107,7 @@ class RunExecution:
         self._is_cancellable = False
         self._limits = host.manifest.limits
         self._limit_failure: Failure | None = None
+        self.log.max_response_size, self.log.on_limit = self._limits.max_response_size, self._stop_at_limit
         self._is_abandoned = False
         self._grace_timer: asyncio.TimerHandle | None = None
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -22,6 +22,7 @@ from agentpool.runs.files import with_data
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
 from agentpool.runs.transitions import default_title
 from agentpool.store import transcripts
+from agentpool.threads import run_in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -170,15 +171,9 @@ class _MiddlewareStack:
 
 async def _call_hook(hook: Hook, value: Any, context: MiddlewareContext) -> Any:
     """Raises `RunError` for any exception. A synchronous hook runs in a thread, so it may block."""
-
-    def call() -> Any:
-        try:
-            return hook(value, context)
-        except StopIteration as error:  # a future cannot hold it, and would never finish
-            raise RuntimeError("The hook raised StopIteration.") from error
-
+    call = partial(hook, value, context)
     try:
-        result = call() if inspect.iscoroutinefunction(hook) else await asyncio.to_thread(call)
+        result = call() if inspect.iscoroutinefunction(hook) else await run_in_thread(_hook_name(hook), call)
         return await result if inspect.isawaitable(result) else result
     except RunError:
         raise

@@ -13,6 +13,7 @@ from functools import partial, reduce
 from typing import Any
 
 from agentpool.agents.agent import Agent
+from agentpool.cancellation import NODE_GRACE, Overdue, run_with_deadline
 from agentpool.errors import RunError
 from agentpool.events import SpawnSessionEnd, SpawnSessionStart
 from agentpool.graphs.compiler import follow_connections, run_graph
@@ -210,12 +211,8 @@ class TurnPipeline:
         """Record the reply or the failure, so that a replay does not run the turn again."""
         turn.usage = turn.journal.usage or Usage()
         try:
-            try:
-                async with asyncio.timeout(time_limit):
-                    with turn.run.host.observer.member_span(turn.node.name, turn.session_id):
-                        reply = await self.run(turn)
-            except TimeoutError:
-                raise RunError(f"{turn.node.name} did not answer within {time_limit:g} s.", "timed_out") from None
+            with turn.run.host.observer.member_span(turn.node.name, turn.session_id):
+                reply = await (self.run(turn) if time_limit is None else self._run_within(turn, time_limit))
         except (RunError, asyncio.CancelledError) as error:
             turn.drop_interrupts()
             if isinstance(error, RunError):
@@ -223,6 +220,12 @@ class TurnPipeline:
             raise
         turn.journal.reply = reply
         return turn.node.restore(reply)
+
+    async def _run_within(self, turn: Turn, seconds: float) -> Reply:
+        try:
+            return await run_with_deadline(partial(self.run, turn), turn.node.name, seconds, NODE_GRACE)
+        except Overdue:
+            raise RunError(f"{turn.node.name} did not answer within {seconds:g} s.", "timed_out") from None
 
 
 async def _receive(turn: Turn, reply: ChatMessage[Any], call_id: str | None) -> ChatMessage[Any]:

@@ -114,6 +114,7 @@ class Runner:
         if request.commands and node is None:
             request, node = inputs.expand_command(host, request)
             named = node or nodes[request.node]
+        inputs.check_size(host.manifest.server, named, request)
         inputs.check_contract(AuxiliaryAgent(named) if request.auxiliary else named, request)
         request = inputs.with_prompt_version(named, request)
         await self._rates.count(host.manifest, request, stored=request.node not in host.registry)
@@ -153,6 +154,7 @@ class Runner:
         if not (message.text.strip() or message.files):
             raise InvalidRequest("The message is empty.")
         request = RunRequest(node=run.node, messages=(message,), caller=caller, origin=run.origin)
+        inputs.check_size(host.manifest.server, node, request)
         inputs.check_contract(node, request)
         await self._rates.count(host.manifest, request, stored=run.node not in host.registry)
         if message.files:

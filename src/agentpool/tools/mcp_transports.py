@@ -27,6 +27,8 @@ from mcp_types import jsonrpc_message_adapter
 
 from agentpool.manifest import HttpMcpServerConfig, McpServerConfig, StdioMcpServerConfig
 from agentpool.observability.logs import redacted_stderr
+from agentpool.open_files import restore_limit
+from agentpool.response_limits import is_event_stream, limit_response
 from agentpool.tools.policy import tool_caller
 
 logger = logging.getLogger(__name__)
@@ -113,7 +115,15 @@ def _http_client(
     auth: httpx2.Auth | None = None,
 ) -> httpx2.AsyncClient:
     hooks = [_add_caller_headers] if config.forward_caller else []
-    return httpx2.AsyncClient(headers=headers, timeout=timeout, auth=auth, event_hooks={"request": hooks})
+    return httpx2.AsyncClient(
+        headers=headers, timeout=timeout, auth=auth, event_hooks={"request": hooks, "response": [_limit_body]}
+    )
+
+
+async def _limit_body(response: httpx2.Response) -> None:
+    """A stream may last as long as the connection, so only its events are limited."""
+    if not is_event_stream(response):
+        await limit_response(response)
 
 
 async def _add_caller_headers(request: httpx2.Request) -> None:
@@ -177,6 +187,7 @@ async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[_
             stderr=stderr,
             start_new_session=True,
         )
+    restore_limit(process.pid)
     try:
         assert process.stdin and process.stdout
         outgoing, to_write = anyio.create_memory_object_stream[SessionMessage]()
@@ -196,7 +207,11 @@ async def _stdio(config: StdioMcpServerConfig, folder: Path) -> AsyncGenerator[_
 async def _read_messages(stdout: ByteReceiveStream) -> AsyncGenerator[SessionMessage]:
     lines = BufferedByteReceiveStream(stdout)
     while True:
-        line = await lines.receive_until(b"\n", sys.maxsize)
+        try:
+            line = await lines.receive_until(b"\n", _MAX_EVENT_SIZE)
+        except anyio.DelimiterNotFound:
+            logger.warning("An MCP server sent a message of over %d MiB, and is stopped", _MAX_EVENT_SIZE >> 20)
+            return
         try:
             message = jsonrpc_message_adapter.validate_json(line, by_name=False)
         except ValueError:

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import anyio.to_thread
 from pydantic import TypeAdapter
 
 from agentpool.adapters.turns import record_action, record_answer, running_user_code
@@ -26,6 +25,7 @@ from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.files import as_file
 from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import MessageNode, Suspended, Turn
+from agentpool.threads import run_in_thread
 
 _PAUSED_AT_KEY = "paused_at"
 _UNANSWERED = TypeAdapter(dict[str, ToolCall | None])
@@ -120,7 +120,7 @@ class FunctionAgent(MessageNode[Any, Any]):
             try:
                 result = await self._call(turn, context)
                 if inspect.isgenerator(result):
-                    result = _iterate_in_threads(result)
+                    result = _iterate_in_threads(self.name, result)
                 if inspect.isasyncgen(result):
                     return await self._stream(turn, context, result, next(iter(paused_at), None))
                 return "" if result is None else result
@@ -141,7 +141,7 @@ class FunctionAgent(MessageNode[Any, Any]):
         if inspect.iscoroutinefunction(self._function) or inspect.isasyncgenfunction(self._function):
             result = call()
         else:
-            result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
+            result = await run_in_thread(self.name, call)
         return await result if inspect.isawaitable(result) else result
 
     async def _stream(
@@ -172,9 +172,9 @@ class FunctionAgent(MessageNode[Any, Any]):
         return ChatMessage(already_streamed + "".join(new), files=tuple(files))
 
 
-async def _iterate_in_threads(chunks: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
+async def _iterate_in_threads(name: str, chunks: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
     try:
-        while (chunk := await anyio.to_thread.run_sync(next, chunks, _DONE, abandon_on_cancel=True)) is not _DONE:
+        while (chunk := await run_in_thread(name, partial(next, chunks, _DONE))) is not _DONE:
             yield chunk
     finally:
         with suppress(ValueError):  # an abandoned thread is still running it, and it is closed when collected

@@ -26,6 +26,7 @@ from pydantic_core import from_json, to_json
 
 from agentpool.models.lowlevel.json_replies import reply_as_events
 from agentpool.models.lowlevel.transport import Consumer, ResponseBody
+from agentpool.response_limits import response_too_long
 
 DeltaKind = Literal["text", "reasoning", "arguments"]
 TextListener = Callable[[str], None]
@@ -54,7 +55,10 @@ current_tap: ContextVar[StreamTap | None] = ContextVar("current_tap", default=No
 class StreamTap:
     """Gives its listeners each piece of a response once and in order, whether or not the piece bypassed the SDK."""
 
-    def __init__(self, on_text: TextListener | None, on_reasoning: TextListener | None) -> None:
+    def __init__(self, on_text: TextListener | None, on_reasoning: TextListener | None, max_size: int) -> None:
+        self.max_size = max_size
+        """The most characters in one response."""
+        self._size = 0
         self.parsed: list[tuple[DeltaKind, str]] | None = None
         """While this is a list, the deltas that pydantic-ai reports are added to it."""
         self._listeners = {"text": on_text, "reasoning": on_reasoning, "arguments": None}
@@ -69,7 +73,7 @@ class StreamTap:
     @contextmanager
     def step(self, *, tapped: bool) -> Generator[None]:
         """Surround one step of a run. If `tapped`, the event streams that it opens may bypass the SDK."""
-        self._ahead = 0
+        self._ahead = self._size = 0
         token = current_tap.set(self if tapped else None)
         try:
             yield
@@ -93,6 +97,9 @@ class StreamTap:
                 kind = "arguments"
             case _:
                 return
+        self._size += len(text)
+        if self._size > self.max_size:
+            raise response_too_long(self.max_size)
         if self.parsed is not None:
             self.parsed.append((kind, text))
         if listener := self._listeners[kind]:
@@ -108,6 +115,8 @@ class TappedStream(httpx2.AsyncByteStream):
         self._response = response
         self._tap = tap
         self._splitter = _EventSplitter()
+        self._size = 0
+        """The characters in all deltas. The tap cannot count those of a call until the call is complete."""
         self._ready: list[bytes] = []
         """Events that the SDK must get now."""
         self._latest: StreamDelta | None = None
@@ -161,17 +170,22 @@ class TappedStream(httpx2.AsyncByteStream):
             text = self._template and self._template.read_text(event)
             if not text or _NEEDS_PARSING.search(text):
                 text = self._parse(event)
+            else:
+                self._size += len(text)
             if text:
                 self._held.append(text)
                 if self._bypass_kind:
                     bypassed.append(text)
+        if self._size > self._tap.max_size:
+            raise response_too_long(self._tap.max_size)
         if kind and bypassed:
             self._tap.on_bypassed(kind, "".join(bypassed))
         return bool(self._ready) or self._must_release()
 
     def _parse(self, event: bytes) -> str | None:
         """Return the text of a plain delta. Any other event is made ready for the SDK."""
-        delta = read_delta(event)
+        if delta := read_delta(event):
+            self._size += len(delta.text)
         if delta and _NEEDS_PARSING.search(delta.text):
             delta = None
         if delta and self._latest and delta.envelope == self._latest.envelope:

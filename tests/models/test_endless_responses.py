@@ -1,0 +1,121 @@
+"""A provider or a remote agent that never finishes, and a process that cannot reach one for lack of files."""
+
+import asyncio
+import errno
+import gzip
+import json
+from contextlib import AsyncExitStack, closing, suppress
+
+import pytest
+
+from agentpool import AgentPool, response_limits
+from agentpool.models.lowlevel import transport
+from tests.support.daemon import write_manifest
+from tests.support.runs import outcome_of, submit
+
+STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n"
+PLAIN = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n"
+CHAT, ANTHROPIC = {"identifier": "openai:desk"}, {"identifier": "anthropic:desk"}
+RESPONSES = CHAT | {"api_type": "responses"}
+
+
+def delta(**fields):
+    chunk = {"id": "1", "created": 1, "model": "desk", "choices": [{"index": 0, "delta": fields}]}
+    return f"data: {json.dumps(chunk)}\n\n".encode()
+
+
+def arguments(text, **call):
+    return delta(tool_calls=[{"index": 0, "function": {"arguments": text, **call}, "id": (call and "call_1") or None}])
+
+
+@pytest.fixture
+async def failure_from(tmp_path):
+    """Runs an agent against a server that sends `opening`, and then `repeated` without end."""
+
+    async def run(opening, repeated, model=CHAT, *, pause=0, agent=None):
+        async def answer(reader, writer):
+            with closing(writer), suppress(ConnectionError):
+                await reader.readuntil(b"\r\n\r\n")
+                writer.write(opening)
+                while True:
+                    writer.write(repeated)
+                    await writer.drain()
+                    await asyncio.sleep(pause)
+
+        server = await stack.enter_async_context(await asyncio.start_server(answer, "127.0.0.1", 0))
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        desk = agent | {"endpoint": url} if agent else {"model": model | {"base_url": url, "api_key": "none"}}
+        limits, resilience = {"max_response_size": "100kB"}, {"retry": {"attempts": 1}}
+        manifest = {"agents": {"desk": desk}, "limits": limits, "resilience": resilience}
+        async with AgentPool(write_manifest(tmp_path, json.dumps(manifest)), db="memory") as pool:
+            return (await outcome_of(pool, await submit(pool, "Hi"))).error
+
+    async with AsyncExitStack() as stack:
+        yield run
+
+
+@pytest.mark.parametrize(
+    ("opening", "repeated"),
+    [
+        (b"", delta(content="word " * 200)),
+        (b"", delta(reasoning_content="word " * 200)),
+        (arguments('{"text": "', name="write"), arguments("word " * 200)),
+        (arguments('{"text": "', name="write"), arguments("<br> " * 200)),
+    ],
+    ids=["text", "reasoning", "arguments", "markup"],
+)
+async def test_endless_output_fails_the_run(failure_from, opening, repeated):
+    failure = await failure_from(STREAM + opening, repeated)
+    assert (failure.code, "limits.max_response_size" in failure.message) == ("limit_exceeded", True)
+
+
+async def test_a_remote_agents_endless_output_fails_the_run(failure_from):
+    event = {"type": "TEXT_MESSAGE_CHUNK", "messageId": "1", "delta": "word " * 200}
+    failure = await failure_from(STREAM, f"data: {json.dumps(event)}\n\n".encode(), agent={"type": "agui"})
+    assert (failure.code, "limits.max_response_size" in failure.message) == ("limit_exceeded", True)
+
+
+@pytest.mark.parametrize(
+    ("opening", "repeated"),
+    [
+        (PLAIN + b'{"id": "', b"x" * 2**16),
+        (PLAIN.replace(b"200 OK", b"500 Error"), b"x" * 2**16),
+        (STREAM, b":" + b"x" * 2**16 + b"\n\n"),
+        (PLAIN[:-2] + b"content-encoding: gzip\r\n\r\n" + gzip.compress(b"{" + b" " * 2**22), b""),
+    ],
+    ids=["json", "error", "comments", "compressed"],
+)
+async def test_an_endless_body_fails_the_run(failure_from, monkeypatch, opening, repeated):
+    monkeypatch.setattr(response_limits, "MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr(response_limits, "MAX_STREAM_BYTES", 2**20)
+    assert "its response is over 1 MiB" in (await failure_from(opening, repeated, pause=0.001)).message
+
+
+@pytest.mark.parametrize(
+    ("model", "opening", "ping"),
+    [
+        (CHAT, STREAM, b": ping\n\n"),
+        (CHAT, STREAM + delta(content="half an"), b": ping\n\n"),
+        (CHAT, PLAIN, b" \n"),
+        (RESPONSES, STREAM, b'event: keepalive\ndata: {"type":"keepalive","sequence_number":1}\n\n'),
+        pytest.param(ANTHROPIC, STREAM, b'event: ping\ndata: {"type": "ping"}\n\n', marks=pytest.mark.soak),
+        pytest.param({"identifier": "groq:desk"}, STREAM, b": ping\n\n", marks=pytest.mark.soak),
+    ],
+    ids=["chat", "midway", "white space", "responses", "anthropic", "another SDK"],
+)
+async def test_pings_do_not_extend_the_timeout(failure_from, model, opening, ping):
+    failure = await failure_from(opening, ping, model | {"timeout": 0.2}, pause=0.02)
+    assert "did not answer in time" in failure.message
+
+
+async def test_a_lack_of_files_is_named_and_does_not_open_the_breaker(tmp_path, monkeypatch):
+    async def refuse(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    resilience = {"retry": {"attempts": 2, "initial_delay": 0}, "circuit_breaker": {"failures": 1}}
+    manifest = {"agents": {"desk": {"model": CHAT | {"base_url": "${UPSTREAM_URL}"}}}, "resilience": resilience}
+    async with AgentPool(write_manifest(tmp_path, json.dumps(manifest)), db="memory") as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(transport, "start_connection", refuse)
+            assert "run out of open files" in (await outcome_of(pool, await submit(pool, "Hi"))).error.message
+        assert (await outcome_of(pool, await submit(pool, "Hi"))).reply.text == "desk says: Hi"
