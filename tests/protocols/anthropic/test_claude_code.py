@@ -35,7 +35,7 @@ class ClaudeCode:
 
     def say(self, prompt):
         launcher = NODE_FOLDER / "node_modules/@anthropic-ai/claude-code/cli-wrapper.cjs"
-        require(launcher, "scripts/test installs the npm clients")
+        require(NODE_FOLDER / "node_modules/.bin/conformance", "scripts/test installs the npm clients")
         [command] = examples("anthropic", "sh")
         command = command.strip().replace("http://127.0.0.1:8000", self._daemon.url).replace("unused", KEY)
         command = command.replace("claude --model", '"$@" --model')

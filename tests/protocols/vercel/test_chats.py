@@ -155,6 +155,14 @@ async def test_the_next_message_answers_a_question(open_chat, http, reloads):
     assert [run["status"] for run in await runs_of(http, chat)] == ["completed"] * 2
 
 
+async def test_a_client_may_send_only_its_last_message(open_chat, http):
+    chat = open_chat()
+    for text in script(Call("question", question="Which colour?"), Say("{result}")), "green", "Thanks":
+        message = {"id": text, "role": "user", "parts": [{"type": "text", "text": text}]}
+        (await http.post("/vercel/desk", json={"id": chat.id, "message": message})).raise_for_status()
+    assert [run["status"] for run in await runs_of(http, chat)] == ["completed"] * 2
+
+
 @pytest.mark.parametrize("reloads", [False, True])
 async def test_the_page_runs_its_own_tools(open_chat, upstream, reloads):
     body = {"system": "Be brief.", "tools": {"locate": {"parameters": {"type": "object"}}}}

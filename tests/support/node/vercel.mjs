@@ -20,7 +20,7 @@ class Chat extends ai.AbstractChat {
       sendMessages: (options) => this.http.sendMessages(options),
       reconnectToStream: (options) => this.http.reconnectToStream(options),
     };
-    // `sendsByItself` reports what `sendAutomaticallyWhen` would do, so that a test can await each request.
+    // Each reply says what `sendAutomaticallyWhen` would do, so that a test can await each request.
     super({ id, state, transport, onToolCall: ({ toolCall }) => void this.clientCalls.push(toolCall) });
   }
 
@@ -43,7 +43,8 @@ class Chat extends ai.AbstractChat {
 await serve(async ({ key, chatId, http, method, args }) => {
   if (!chats.has(key)) chats.set(key, new Chat(chatId));
   const chat = chats.get(key);
-  chat.http = new ai.DefaultChatTransport(http);
+  const canned = http.frames && { fetch: async () => new Response(http.frames) };
+  chat.http = new ai.DefaultChatTransport({ ...http, ...canned });
   chat.clientCalls = [];
   chat.clearError();
   let error = null;

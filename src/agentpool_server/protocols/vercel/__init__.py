@@ -53,7 +53,7 @@ class UiChatEndpoints:
         if continued and continued.answers and not has_results:
             segment = await self._answer(run_request, continued.answers)
         else:
-            segment = await self._start(run_request)
+            segment = await self._start(run_request, may_reply=len(body.messages) > 1 or body.message is not None)
         run, events = segment.run, None
         if segment.after is None and not segment.start.unanswered:  # someone else answered first
             events = segment.replay(await self._service.sessions.messages(caller, run.session_id, run_id=run.id))
@@ -88,9 +88,9 @@ class UiChatEndpoints:
         caller = caller_of(request)
         return caller, self._service.nodes_for(caller)[request.path_params["name"]].name
 
-    async def _start(self, request: RunRequest) -> RunSegment:
+    async def _start(self, request: RunRequest, *, may_reply: bool) -> RunSegment:
         """Answer the question that the message replies to, or submit a new run."""
-        if len(request.messages) > 1:  # a first message replies to nothing, and costs no query
+        if may_reply:  # a chat's first message cannot, and so costs no query
             reader = TextReplyReader(self._service, request.caller, request.session)
             if reply := await reader.read_question_reply(request.messages):
                 return await reply.submit(self._runner, request.caller)
