@@ -292,6 +292,8 @@ class Message:
     """Set on a summary: the id of the last message that it replaces."""
     replaced: bool = False
     """Whether an edit or a regenerate has taken the message out of the conversation."""
+    source_run_id: str | None = None
+    """On a message that a fork copied, the run that it belongs to in the original session."""
 
     @classmethod
     def user(cls, *content: str | File) -> Self:
@@ -302,6 +304,10 @@ class Message:
         # A user's parts are separate blocks; a model's are one text that was streamed in pieces.
         separator = "\n\n" if self.role == "user" else ""
         return separator.join([part.text for part in self.parts if isinstance(part, Text)])
+
+    def forked(self) -> Message:
+        """The copy that a fork gets."""
+        return replace(self, run_id=None, source_run_id=self.run_id or self.source_run_id)
 
     @property
     def is_hidden(self) -> bool:

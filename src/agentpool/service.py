@@ -33,6 +33,7 @@ from agentpool.automation.webhooks import WebhookChallenge, is_signed_by_slack
 from agentpool.build.registry import build_catalogue
 from agentpool.debugger.checkpoints import Checkpoint
 from agentpool.debugger.debugger import Debugger
+from agentpool.debugger.model_requests import ModelExchange
 from agentpool.debugger.timeline import Span
 from agentpool.environment import folders
 from agentpool.environment.execution import CommandResult, EnvironmentUnavailable, ShellCommand
@@ -59,7 +60,7 @@ from agentpool.store.audit import AuditEntry, AuditLog, AuditQuery
 from agentpool.store.channel_tasks import ChannelTask
 from agentpool.store.database import Database
 from agentpool.store.feedback import Feedback, FeedbackQuery, FeedbackService, FeedbackTotals
-from agentpool.store.grants import Grant
+from agentpool.store.grants import Grant, SessionGrant
 from agentpool.store.journal import StepEdit
 from agentpool.store.knowledge import KnowledgeFile
 from agentpool.store.ledger import UsageQuery, UsageTotals
@@ -97,6 +98,7 @@ __all__ = [
     "KnowledgeBaseState",
     "KnowledgeFile",
     "McpServers",
+    "ModelExchange",
     "OutboxMessage",
     "Outline",
     "OutlineEdge",
@@ -109,6 +111,7 @@ __all__ = [
     "SavedAgent",
     "SegmentStart",
     "SessionFolder",
+    "SessionGrant",
     "SessionHistory",
     "SessionNote",
     "ShellCommand",

@@ -43,6 +43,7 @@ from agentpool.manifest.nodes import MemoryConfig
 from agentpool.messages import ChatMessage, Reply, Usage
 from agentpool.models.lowlevel.steps import SoleCapability, StepRunner
 from agentpool.models.message_conversion import prompt_part
+from agentpool.models.request_recorder import current_recorder
 from agentpool.models.resilience import RequestAttempts
 from agentpool.models.variants import leaf_models
 from agentpool.nodes.node import AnyNode, MessageNode, TOut, Turn, with_parts
@@ -156,6 +157,7 @@ class Agent(MessageNode[Any, TOut]):
         prompt = await self.caller_prompts.fill(version.prompt or self.system_prompt, turn.run.caller)
         options = replace(options, instructions="\n\n".join(filter(None, [prompt, options.instructions])) or None)
         memory = ConversationMemory(turn, self._memory, model)
+        self._describe_requests(turn, version)
         while True:
             try:
                 reply = await self._run_steps(executor, memory, model, options, version)
@@ -168,6 +170,15 @@ class Agent(MessageNode[Any, TOut]):
             else:  # a member answers what was sent while it worked; for the run's own node, a follow-up turn does
                 if not (turn.parent and not reply.client_calls and await turn.take_steering()):
                     return reply
+
+    def _describe_requests(self, turn: Turn, version: PromptVersion) -> None:
+        """Tell the recorder the prompt's version, and what the requests hold that is no user's."""
+        if recorder := current_recorder.get():
+            versions = self.prompt_versions
+            recorder.prompt_version = next((name for name, known in versions.by_name.items() if known is version), None)
+            recorder.shared_prompt = None if versions.is_stored else version.prompt or self.system_prompt
+            from_client = turn.run.toolsets or turn.options.client_tools or turn.options.output_schema
+            recorder.shares_tools = not (self.capabilities or from_client)
 
     async def _run_steps(
         self,

@@ -6,18 +6,19 @@ A re-run never copies answers or grants, so it asks for approvals again.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, NotFound
 from agentpool.messages import Message
+from agentpool.models.request_recorder import map_strings
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
-from agentpool.store import audit, runs, sessions, transcripts
+from agentpool.store import audit, files, runs, sessions, transcripts
 from agentpool.store.journal import CheckpointStatus, Journal, StepEdit, StoredCheckpoint
 
 Redact = Callable[[str], str]
@@ -86,7 +87,7 @@ class CheckpointHistory:
         """A value with secrets hidden, or None if middleware withheld the step and the caller is no admin."""
         if step and step.withheld and not self._caller.is_admin:
             return None
-        return _redacted(value, self._redact)
+        return map_strings(value, self._redact)
 
     def exception(self, path: str) -> str | None:
         return self.journal.at(path).exception if self._caller.is_admin else None
@@ -141,14 +142,6 @@ class CheckpointHistory:
         )
 
 
-def _redacted(value: Any, redact: Redact) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(item, redact) for key, item in cast("dict[str, Any]", value).items()}
-    if isinstance(value, list):
-        return [_redacted(item, redact) for item in cast("list[Any]", value)]
-    return redact(value) if isinstance(value, str) else value
-
-
 def fork_before(connection: Connection, caller: Caller, run: Run) -> tuple[Session, list[Message]]:
     """Fork the run's session as it was before the run. Returns the fork, and the run's input messages."""
     source = sessions.get(connection, caller, run.session_id)
@@ -160,7 +153,8 @@ def fork_before(connection: Connection, caller: Caller, run: Run) -> tuple[Sessi
     fork = sessions.create(
         connection, caller, forked_from=source.id, forked_at=earlier[-1].id if earlier else None, **inherited
     )
-    transcripts.append(connection, ((fork.id, replace(message, run_id=None)) for message in earlier))
+    transcripts.append(connection, ((fork.id, message.forked()) for message in earlier))
+    files.copy(connection, earlier, fork.id)
     audit.record_fork(connection, caller, source, fork)
     return fork, sent
 

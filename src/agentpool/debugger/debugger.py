@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from agentpool.agents.agent import Agent
 from agentpool.debugger import checkpoints
 from agentpool.debugger.checkpoints import Checkpoint, CheckpointHistory
+from agentpool.debugger.model_requests import ModelExchange, exchange_of
 from agentpool.debugger.timeline import Span, spans_of
 from agentpool.errors import AgentPoolError, Conflict, Forbidden, InvalidRequest, RunError
 from agentpool.graphs.outline import Outline, outline_of
@@ -48,6 +49,13 @@ class Debugger:
         """A run, its spans, and the graph that it ran, if that is still known."""
         history = await self.history(caller, run_id)
         return history.run, await self._database.read(spans_of, caller, history), self._outline(caller, history)
+
+    async def model_request(self, caller: Caller, run_id: str, request_id: str) -> ModelExchange:
+        """All that a request sent and received. It shows the agent's configuration, so it takes an admin."""
+        history = await self.history(caller, run_id)
+        if not caller.is_admin:
+            raise Forbidden("It takes an admin to read all that a model was sent.")
+        return await self._database.read(exchange_of, history, request_id)
 
     def check_breakpoints(self, caller: Caller, name: str, breakpoints: Sequence[str]) -> None:
         """Raises `InvalidRequest` for an unknown step, and `Forbidden` if the caller may not resume the run."""

@@ -1,8 +1,8 @@
-"""A run's timeline of steps, model calls and tools. It is derived from stored data, and costs a run nothing."""
+"""A run's timeline of steps, model calls and tools. It is derived from stored data when it is read."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
@@ -10,12 +10,14 @@ from typing import Any, Literal
 from sqlalchemy import Connection
 
 from agentpool.debugger.checkpoints import CheckpointHistory
+from agentpool.debugger.model_requests import ItemReader
 from agentpool.errors import Failure
 from agentpool.messages import Message, Reasoning, ToolCall, Usage
 from agentpool.records import Session
 from agentpool.requests import Caller
-from agentpool.store import interrupts, sessions, transcripts
+from agentpool.store import interrupts, model_requests, sessions, transcripts
 from agentpool.store.journal import CheckpointStatus, StoredCheckpoint
+from agentpool.store.model_requests import StoredRequest
 
 SpanStatus = Literal[CheckpointStatus, "rejected"]
 
@@ -33,6 +35,8 @@ class Span:
     """A step's `id` is its checkpoint's path. The `usage` of a step or agent includes all below it.
 
     `session_id` is the child session of a step or agent. `exception` is as for a checkpoint.
+
+    A model's span is one `attempt` at a request, and its `input` is only the new messages. `request_id` gives the rest.
     """
 
     id: str
@@ -50,6 +54,8 @@ class Span:
     started_at: datetime
     ended_at: datetime | None = None
     reused: bool = False
+    request_id: str | None = None
+    attempt: int | None = None
 
 
 def spans_of(connection: Connection, caller: Caller, history: CheckpointHistory) -> list[Span]:
@@ -67,6 +73,7 @@ class _TimelineBuilder:
         self._session_spans: dict[str, str | None] = {}
         """The id of the span that contains each session's work."""
         self._paths = {turn.session_id: turn.path for turn in history.journal.turns()}
+        self._requests = model_requests.of_run(connection, history.run.id)
         self._proposed = {
             i.call_id: i.arguments
             for i in reversed(interrupts.of_run(connection, history.run.id))
@@ -91,10 +98,12 @@ class _TimelineBuilder:
         for child in sessions.children_and_forks(self._connection, self._caller, session_id):
             if child.parent_id and child.metadata.get("run_id") == run.id:
                 used += self._add_child(child, span_id, step)
+        requests = [request for request in self._requests if request.session_id == session_id]
         # A response that holds nothing but a structured answer is stored as that answer, without its usage.
-        if total and total.requests > used.requests and messages and messages[-1].role == "assistant":
+        if not requests and total and total.requests > used.requests and messages and messages[-1].role == "assistant":
             messages[-1] = replace(messages[-1], usage=total - used + (messages[-1].usage or Usage()))
-        for span in self._model_and_tool_spans(messages, node, span_id, began, step):
+        from_messages = self._model_and_tool_spans(messages, node, span_id, began, step)
+        for span in self._with_requests(from_messages, requests, span_id, step):
             self._spans[span.id] = self._under_inline_step(span, session_id)
         return total or used
 
@@ -177,7 +186,7 @@ class _TimelineBuilder:
                     parent_id=parent,
                     kind="model",
                     name=message.model or "model",
-                    agent=node,
+                    agent=message.node or node,
                     status=_STATUSES[message.status],
                     input=visible(new_messages, step),
                     output=visible(output, step),
@@ -194,13 +203,40 @@ class _TimelineBuilder:
                     parent_id=parent,
                     kind="tool",
                     name=call.name,
-                    agent=node,
+                    agent=message.node or node,
                     status=_STATUSES[result.outcome] if result else self._open_status(),
                     input=visible(call.arguments),
                     output=visible(result and result.content),
                     started_at=began,
                     ended_at=ended_at,
                 )
+
+    def _with_requests(
+        self,
+        spans: Iterable[Span],
+        requests: Sequence[StoredRequest],
+        parent: str | None,
+        step: StoredCheckpoint | None,
+    ) -> Iterable[Span]:
+        """Join spans with their requests, and add a span for each request that left no message."""
+        by_id, reader = {span.id: span for span in spans}, ItemReader(self._connection, self._history, ())
+        for request in requests:
+            span = by_id.get(request.message_id or "") or Span(
+                id=request.id,
+                parent_id=parent,
+                kind="model",
+                name=request.model,
+                agent=request.node,
+                status=request.status,
+                # A finished response without a message, such as a summary or a refused output, was not for the caller.
+                output=None if request.status == "completed" else self._history.visible(reader.text(request), step),
+                error=request.error,
+                usage=request.usage,
+                started_at=request.started_at,
+            )
+            times = {"started_at": request.started_at, "ended_at": request.ended_at}
+            by_id[span.id] = replace(span, **times, request_id=request.id, attempt=request.attempt)
+        return by_id.values()
 
     def _under_inline_step(self, span: Span, session_id: str) -> Span:
         """Move a span under a step that shares its owner's session, if only that step was running at its end."""

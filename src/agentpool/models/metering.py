@@ -1,4 +1,4 @@
-"""A model wrapper that reserves the cost of each request before it is sent, and records it afterwards."""
+"""A model wrapper that reserves the cost of each request before it is sent, and records both afterwards."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
 from agentpool.manifest.models import PriceConfig
-from agentpool.messages import Usage
+from agentpool.messages import Usage, now
 from agentpool.models.lowlevel.stream_tap import current_tap
 from agentpool.models.message_conversion import stored_usage
 from agentpool.models.prices import ModelPricing, RequestSize
+from agentpool.models.request_recorder import Attempt, current_recorder
 from agentpool.spend.meter import current_meter, unpriced_error
 
 _FREE = PriceConfig(input=Decimal(0), output=Decimal(0))
@@ -75,12 +76,13 @@ class MeteredModel(WrapperModel):
             return
         max_cost = self._max_cost(messages, settings, parameters) if meter.has_budget else None
         reservation, tap = await meter.reserve(max_cost), current_tap.get()
-        was_accepted = True
+        was_accepted, failure, started_at = True, None, now()
         try:
             yield received
-        except Exception as error:
+        except BaseException as error:
             has_output = any(response.parts or response.usage.total_tokens for response in received)
-            was_accepted = has_output or isinstance(error, ModelTimeoutError)
+            was_accepted = has_output or isinstance(error, ModelTimeoutError) or not isinstance(error, Exception)
+            failure = error
             raise
         finally:
             response = received[0] if received else ModelResponse([], state="incomplete")
@@ -94,6 +96,21 @@ class MeteredModel(WrapperModel):
             if max_cost is not None and (usage.cost or 0) > max_cost:
                 self._highest_overrun = max(self._highest_overrun, usage.cost or 0)
             meter.record(self.model_name, usage, reservation, is_estimate=is_estimate)
+            if recorder := current_recorder.get():
+                attempt = Attempt(
+                    model=self.model_name,
+                    messages=tuple(messages),
+                    settings={**(self.settings or {}), **(settings or {})},
+                    parameters=parameters,
+                    response=response,
+                    error=failure,
+                    usage=usage,
+                    is_estimate=is_estimate,
+                    started_at=started_at,
+                    ended_at=now(),
+                    has_unparsed_text=bool(tap and tap.unparsed),
+                )
+                recorder.add(attempt)
         await meter.until_settled()
         if usage.cost is None and meter.has_budget:
             raise unpriced_error(self.model_name)

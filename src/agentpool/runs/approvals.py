@@ -22,7 +22,7 @@ from agentpool.requests import Caller
 from agentpool.store import audit, grants, interrupts, sessions, transcripts
 from agentpool.store.channel_tasks import ChannelTask
 from agentpool.store.database import Database
-from agentpool.store.grants import Grant
+from agentpool.store.grants import Grant, SessionGrant
 from agentpool.store.outbox import ApprovalAddress, OutboxAddress, OutboxMessage
 from agentpool.tools.arguments import conform
 
@@ -49,13 +49,14 @@ class ApprovalService:
         status: StatusFilter,
         *,
         kind: InterruptKind | None = None,
+        tool: str | None = None,
         session_id: str | None = None,
         after: str | None = None,
         limit: int = 50,
     ) -> Page[Interrupt]:
         """The interrupts with this status, newest first."""
         return await self._database.read(
-            interrupts.recent, caller, status, kind=kind, session_id=session_id, after=after, limit=limit
+            interrupts.recent, caller, status, kind=kind, tool=tool, session_id=session_id, after=after, limit=limit
         )
 
     async def contexts(self, caller: Caller, approvals: Sequence[Interrupt]) -> list[list[Message]]:
@@ -65,6 +66,12 @@ class ApprovalService:
 
     async def grants(self, caller: Caller, session: str) -> list[Grant]:
         return await self._database.read(grants.of_session, caller, session)
+
+    async def all_grants(self, caller: Caller, *, after: str | None, limit: int) -> Page[SessionGrant]:
+        """The grants of `limit` of the sessions that the caller may see."""
+        page = await self._database.read(grants.recent, caller, after=after, limit=limit)
+        await audit.record_listing(self._database, caller, {grant.session_id for grant in page.items})
+        return page
 
     async def revoke_grant(self, caller: Caller, session: str, grant_id: str) -> None:
         """Make the calls that a grant covered ask again, also in a run that is under way."""

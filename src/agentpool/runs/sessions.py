@@ -10,7 +10,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
@@ -231,7 +231,7 @@ class SessionService:
             kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
             origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
             created = sessions.create(connection, caller, alias=alias, **kept, **origin)
-            transcripts.append(connection, ((created.id, replace(message, run_id=None)) for message in messages))
+            transcripts.append(connection, ((created.id, message.forked()) for message in messages))
             files.copy(connection, messages, created.id)
             audit.record_fork(connection, caller, source, created)
             return created
@@ -301,7 +301,7 @@ def commit_rewind(connection: Connection, session: Session) -> None:
     copied = {"node": session.node, "cwd": session.cwd, "title": f"{session.title or 'Session'} (before undo)"}
     fork = sessions.new(session.workspace, session.user, **copied, forked_from=session.id, forked_at=messages[-1].id)
     sessions.insert(connection, fork)
-    transcripts.append(connection, ((fork.id, replace(message, run_id=None)) for message in messages))
+    transcripts.append(connection, ((fork.id, message.forked()) for message in messages))
     files.copy(connection, messages, fork.id)
     for message in undone:
         transcripts.revise(connection, session.id, message.id, None)

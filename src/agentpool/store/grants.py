@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select, text
 
 from agentpool.errors import NotFound
 from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt, parse_grant
+from agentpool.records import Page, Session
 from agentpool.requests import Caller
-from agentpool.store import audit, interrupts, sessions
+from agentpool.store import audit, interrupts, schema, sessions
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +34,15 @@ class Grant:
     granted_at: datetime | None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SessionGrant(Grant):
+    """A grant, with its session and that session's user."""
+
+    session_id: str
+    session_title: str | None
+    user: str
+
+
 def add(connection: Connection, caller: Caller, session_id: str, approvals: Collection[Interrupt]) -> None:
     """Give a session the grants of these approvals."""
     session = sessions.by_id(connection, session_id)
@@ -44,22 +54,35 @@ def add(connection: Connection, caller: Caller, session_id: str, approvals: Coll
 
 
 def of_session(connection: Connection, caller: Caller, name: str) -> list[Grant]:
-    return list(_by_key(connection, caller, name)[1].values())
+    return list(_by_key(connection, sessions.get(connection, caller, name)).values())
+
+
+def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int) -> Page[SessionGrant]:
+    """The grants of a page of the sessions that have any, the most recently used first."""
+    table = schema.sessions
+    ids = connection.scalars(select(table.c.id).where(table.c.workspace == caller.workspace, text(schema.HAS_GRANTS)))
+    page = sessions.recent(connection, caller, node=None, cwd=None, after=after, limit=limit, among=ids.all())
+    found = [
+        SessionGrant(**asdict(grant), session_id=session.id, session_title=session.title, user=session.user)
+        for session in page.items
+        for grant in _by_key(connection, session).values()
+    ]
+    return Page(found, page.next)
 
 
 def revoke(connection: Connection, caller: Caller, name: str, grant_id: str) -> None:
-    session_id, grants = _by_key(connection, caller, name)
+    session = sessions.get(connection, caller, name)
+    session_id, grants = session.id, _by_key(connection, session)
     if not (revoked := next((grant for grant in grants.values() if grant.id == grant_id), None)):
         raise NotFound(f"The session has no grant {grant_id!r}.")
     sessions.update(connection, session_id, grants=tuple(key for key in grants if grants[key] is not revoked))
     _audit(connection, "grant.revoked", caller, session_id, revoked)
 
 
-def _by_key(connection: Connection, caller: Caller, name: str) -> tuple[str, dict[str, Grant]]:
-    """The session's id, and its grants by their stored form."""
-    session = sessions.get(connection, caller, name)
+def _by_key(connection: Connection, session: Session) -> dict[str, Grant]:
+    """A session's grants, by their stored form."""
     given = interrupts.granting(connection, session.id, session.grants) if session.grants else {}
-    return session.id, {key: _describe(key, given.get(key)) for key in session.grants}
+    return {key: _describe(key, given.get(key)) for key in session.grants}
 
 
 def _describe(key: str, approval: Interrupt | None) -> Grant:

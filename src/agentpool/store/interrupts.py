@@ -104,12 +104,15 @@ def recent(
     status: StatusFilter,
     *,
     kind: InterruptKind | None,
+    tool: str | None,
     session_id: str | None,
     after: str | None,
     limit: int,
 ) -> Page[Interrupt]:
     """A page of the interrupts with this status that the caller may see, newest first."""
     query = _filtered(caller, kind, session_id)
+    if tool is not None:
+        query = query.where(interrupts.c.tool == tool)
     if status != "all":
         query = query.where(interrupts.c.status != "open" if status == "closed" else interrupts.c.status == status)
     return fetch_page(connection, query, interrupts.c.number, _from_row, after=after, limit=limit, newest_first=True)

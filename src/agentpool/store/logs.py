@@ -14,11 +14,23 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import Message
 from agentpool.records import EventRecord, Session, epoch_start
 from agentpool.requests import RunOptions
-from agentpool.store import interrupts, ledger, locks, notes, runs, schema, sessions, steering, transcripts
+from agentpool.store import (
+    interrupts,
+    ledger,
+    locks,
+    model_requests,
+    notes,
+    runs,
+    schema,
+    sessions,
+    steering,
+    transcripts,
+)
 from agentpool.store.database import NEW_INTERRUPTS, announce
 from agentpool.store.event_batches import pack, unpack
 from agentpool.store.journal import Journal, is_checkpoint
 from agentpool.store.ledger import LedgerEntry
+from agentpool.store.model_requests import RequestRows
 from agentpool.store.schema import events, journal
 from agentpool.store.statements import PreparedStatement
 
@@ -83,6 +95,7 @@ class RunChanges:
     """The steering messages that the run has taken. They are among `messages`."""
     writes: list[Callable[[Connection], object]] = field(default_factory=_no_items)
     """Further writes for the same transaction, such as entries of the audit log."""
+    model_requests: list[RequestRows] = field(default_factory=_no_items)
     ledger: list[LedgerEntry] = field(default_factory=_no_items)
     """Stored even if the run has moved to another process or was deleted, since the money is spent."""
     run: dict[str, Any] = field(default_factory=_no_keys)
@@ -97,7 +110,7 @@ class RunChanges:
     @property
     def has_other_rows(self) -> bool:
         rows = self.children or self.messages or self.revisions or self.journal or self.interrupts or self.notes
-        return bool(rows or self.replaced_ids or self.writes or self.run or self.session)
+        return bool(rows or self.replaced_ids or self.writes or self.model_requests or self.run or self.session)
 
 
 def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]:
@@ -207,6 +220,8 @@ def _write_other_rows(connection: Connection, owned: Sequence[RunChanges]) -> No
     if children := [child for changes in owned for child in changes.children]:
         sessions.insert(connection, *children)
     transcripts.append(connection, (addition for changes in owned for addition in changes.messages))
+    if requests := [rows for changes in owned for rows in changes.model_requests]:
+        model_requests.append(connection, requests)
     if entries := [{"run_id": c.run_id, "key": key, "value": value} for c in owned for key, value in c.journal.items()]:
         _DELETE_ENTRY.execute(connection, [{"run_id": entry["run_id"], "key": entry["key"]} for entry in entries])
         _INSERT_ENTRY.execute(connection, entries)

@@ -42,7 +42,7 @@ from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0012"
+REVISION = "0013"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -128,6 +128,7 @@ def _partial(condition: str) -> dict[str, Any]:
 
 UNFINISHED = "ended_at IS NULL"
 NOT_INDEXED = "is_indexed = FALSE"
+HAS_GRANTS = "grants <> '[]'"
 SEARCH_VECTOR = "array_to_tsvector(string_to_array(btrim(terms), ' '))"
 
 # The last columns of an index, which let a list be filtered, and totals be summed, without reading the table.
@@ -161,6 +162,7 @@ sessions = Table(
     Index("sessions_recent", "workspace", *_SESSION_FILTERS, **_partial("parent_id IS NULL")),
     Index("sessions_of_user", "workspace", "user", *_SESSION_FILTERS, **_partial("parent_id IS NULL")),
     Index("sessions_to_index", "updated_at", **_partial(NOT_INDEXED)),
+    Index("sessions_with_grants", "workspace", **_partial(HAS_GRANTS)),
     Index("sessions_children", "parent_id", **_partial("parent_id IS NOT NULL")),
     Index("sessions_forks", "forked_from", **_partial("forked_from IS NOT NULL")),
 )
@@ -268,6 +270,25 @@ journal = Table(
     _foreign_key("run_id", "runs", primary_key=True),
     Column("key", TextColumn, primary_key=True),
     Column("value", JsonColumn()),
+)
+
+model_requests = Table(
+    "model_requests",
+    metadata,
+    _number_column(),
+    _foreign_key("run_id", "runs"),
+    Column("body", Text, nullable=False),
+    Index("model_requests_of_run", "run_id"),
+)
+
+request_contents = Table(
+    "request_contents",
+    metadata,
+    Column("scope", Text, primary_key=True),  # the session's id, or empty for all sessions
+    Column("digest", Text, primary_key=True),
+    Column("session_id", Text, ForeignKey("sessions.id", ondelete="CASCADE")),
+    Column("body", Text, nullable=False),
+    Index("request_contents_of_session", "session_id"),
 )
 
 interrupts = Table(

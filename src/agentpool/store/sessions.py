@@ -23,6 +23,7 @@ from agentpool.store.schema import (
     interrupts,
     messages,
     notes,
+    request_contents,
     runs,
     search_entries,
     sessions,
@@ -147,6 +148,7 @@ def clear(connection: Connection, session_id: str) -> None:
         messages.c.session_id,
         runs.c.session_id,
         notes.c.session_id,
+        request_contents.c.session_id,
         files.c.session_id,
         sessions.c.parent_id,
     ):

@@ -130,6 +130,7 @@ WITHOUT_USER_TEXT = (
     schema.knowledge_terms,
     schema.knowledge_vectors,
     schema.processes,
+    schema.request_contents,  # the rows that hold any are deleted with their session
     schema.shared_timestamps,
     schema.daily_usage,
     schema.daily_spend,

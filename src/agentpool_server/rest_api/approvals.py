@@ -7,8 +7,8 @@ from starlette.responses import Response
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.interrupts import Answer, Interrupt, InterruptKind, StatusFilter
 from agentpool.records import Page
-from agentpool.service import Grant
-from agentpool_server.rest_api.operations import Json, JsonObject, RestBody, RestCall, Wait, respond
+from agentpool.service import Grant, SessionGrant
+from agentpool_server.rest_api.operations import Json, JsonObject, Paging, RestBody, RestCall, Wait, respond
 from agentpool_server.rest_api.runs import ApprovalView, InSession, run_response
 from agentpool_server.rest_api.sessions import session_id_for
 
@@ -38,6 +38,8 @@ class InterruptAnswer(Approval):
 class ApprovalFilter(InSession):
     status: StatusFilter = "open"
     """Open ones are listed oldest first, and the others newest first."""
+    tool: str | None = None
+    """Only those about this tool. It needs a `status` other than `open`."""
 
 
 class InterruptFilter(ApprovalFilter):
@@ -70,11 +72,13 @@ async def reject(call: RestCall, approval_id: str, body: Rejection) -> Response:
 
 async def list_interrupts(call: RestCall, query: InterruptFilter) -> Page[Interrupt]:
     """List approvals, questions and breakpoints, by default the open ones."""
-    filters = query.model_dump(exclude={"status"})
+    filters = query.model_dump(exclude={"status", "tool"})
     filters["session_id"] = await session_id_for(call, query.session_id)
     if query.status == "open":
+        if query.tool is not None:
+            raise InvalidRequest("tool: This filter needs a `status` other than open.")
         return await call.service.runs.open_interrupts(call.caller, **filters)
-    return await call.service.approvals.recent(call.caller, query.status, **filters)
+    return await call.service.approvals.recent(call.caller, query.status, tool=query.tool, **filters)
 
 
 async def get_interrupt(call: RestCall, interrupt_id: str) -> Interrupt:
@@ -89,6 +93,11 @@ async def answer_interrupt(call: RestCall, interrupt_id: str, body: InterruptAns
         raise InvalidRequest("approved: An approval needs true or false.")
     answer = Answer(approved=body.approved is not False, **body.model_dump(exclude={"approved", "wait"}))
     return await _answer(call, interrupt, answer, body.wait)
+
+
+async def list_all_grants(call: RestCall, query: Paging) -> Page[SessionGrant]:
+    """List the grants of all sessions, the most recently used session first. `limit` counts sessions."""
+    return await call.service.approvals.all_grants(call.caller, after=query.after, limit=query.limit)
 
 
 async def list_grants(call: RestCall, name: str) -> Page[Grant]:

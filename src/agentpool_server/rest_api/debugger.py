@@ -8,7 +8,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from agentpool.records import Page
-from agentpool.service import Checkpoint, Outline, Span, StepEdit
+from agentpool.service import Checkpoint, ModelExchange, Outline, Span, StepEdit
 from agentpool_server.rest_api.operations import Breakpoints, Json, JsonObject, Paging, RestBody, RestCall, Wait
 from agentpool_server.rest_api.runs import ListedRun, listed_run, run_response
 
@@ -65,6 +65,14 @@ async def get_timeline(call: RestCall, run_id: str) -> Timeline:
     """Get a run's steps, model calls and tools, with their inputs, outputs, usage and times."""
     run, spans, graph = await call.service.debugger.timeline(call.caller, run_id)
     return Timeline(await listed_run(call, run), run.rerun_of, spans, graph)
+
+
+async def get_model_request(call: RestCall, run_id: str, request_id: str) -> ModelExchange:
+    """Get all that one model request sent and received, by the `request_id` of its span.
+
+    It takes an admin.
+    """
+    return await call.service.debugger.model_request(call.caller, run_id, request_id)
 
 
 async def list_checkpoints(call: RestCall, run_id: str, query: Paging) -> Page[Checkpoint]:

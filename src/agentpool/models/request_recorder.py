@@ -1,0 +1,209 @@
+"""`RequestRecorder`, which stores each attempt at a model request with its run's next batch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Protocol, cast
+
+from pydantic_ai import messages as ai
+from pydantic_ai.exceptions import ModelServerError
+from pydantic_ai.models import ModelRequestParameters
+
+from agentpool.bus import RunLog
+from agentpool.decoding import well_formed
+from agentpool.errors import Failure, RunError
+from agentpool.ids import new_id
+from agentpool.manifest.variables import REDACTED, redact
+from agentpool.messages import Message, Part, Usage
+from agentpool.models.failures import check_finish_reason, describe_failure
+from agentpool.models.request_items import DIGEST_LENGTH, Item, digest_of, encoded, sent_items, stored_items
+from agentpool.store.model_requests import ALL_SESSIONS, RequestRows, StoredRequest
+
+BLOCK_LENGTH = 64 * DIGEST_LENGTH
+
+current_recorder: ContextVar[RequestRecorder | None] = ContextVar("current_recorder", default=None)
+
+
+@dataclass(slots=True, kw_only=True)
+class Attempt:
+    """One exchange with a provider. `response` is as much as had arrived."""
+
+    model: str
+    messages: Sequence[ai.ModelMessage]
+    settings: Mapping[str, Any]
+    parameters: ModelRequestParameters
+    response: ai.ModelResponse
+    error: BaseException | None
+    usage: Usage
+    is_estimate: bool
+    started_at: datetime
+    ended_at: datetime
+    has_unparsed_text: bool
+    """Whether the transcript's draft has text that `response` lacks."""
+
+
+class RecordedTranscript(Protocol):
+    session_id: str
+    node: str
+    muted: bool
+
+    @property
+    def draft_parts(self) -> list[Part]: ...
+
+
+class RequestRecorder:
+    """Records the requests that are made inside its block. `stored` gives the messages that need no second copy."""
+
+    def __init__(
+        self,
+        log: RunLog,
+        transcript: RecordedTranscript,
+        stored: Callable[[], Iterable[Message]],
+        secrets: Collection[str],
+    ) -> None:
+        self.prompt_version: str | None = None
+        self.shared_prompt: str | None = None
+        """A system prompt that is the same for all callers."""
+        self.shares_tools = False
+        """Whether the tools are the same for all callers."""
+        self._log = log
+        self._transcript = transcript
+        self._stored = stored
+        self._secrets = secrets
+        self._failures = 0
+        self._answered: Attempt | None = None
+        """Held until it is known which message its response becomes."""
+        self._written: set[tuple[str, str]] = set()
+        self._contents: dict[tuple[str, str], str] = {}
+
+    def __enter__(self) -> None:
+        self._token = current_recorder.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        current_recorder.reset(self._token)
+        self.finish_request(None)
+
+    def add(self, attempt: Attempt) -> None:
+        self.finish_request(None)
+        if attempt.error is None:
+            try:
+                check_finish_reason(attempt.response, attempt.model)
+            except ModelServerError as error:
+                attempt.error = error
+        if attempt.error is None:
+            self._answered = attempt
+        else:
+            self._store(attempt, None)
+
+    def finish_request(self, message: Message | None) -> None:
+        """Store the last successful request, whose response became this message, or none."""
+        attempt, self._answered = self._answered, None
+        if attempt:
+            self._store(attempt, message)
+
+    def _store(self, attempt: Attempt, message: Message | None) -> None:
+        if self._log.closed:
+            return
+        error, parameters = attempt.error, attempt.parameters
+        failure = self._failure(error) if isinstance(error, Exception) else None
+        known = set(stored_items(self._stored()))
+        sent = self._digests(sent_items(attempt.messages), known)
+        in_blocks = len(sent) - len(sent) % BLOCK_LENGTH
+        blocks = (sent[start : start + BLOCK_LENGTH] for start in range(0, in_blocks, BLOCK_LENGTH))
+        received = [*sent_items([attempt.response])]
+        if attempt.has_unparsed_text:
+            received = [*stored_items(Message("assistant", (part,)) for part in self._transcript.draft_parts)]
+        instructions, tools = _instructions(attempt), _tools(parameters)
+        request = StoredRequest(
+            id=new_id("req"),
+            session_id=self._transcript.session_id,
+            node=self._transcript.node,
+            model=attempt.model,
+            attempt=self._failures + 1,
+            status="failed" if failure else "cancelled" if error else "completed",
+            error=failure,
+            finish_reason=attempt.response.finish_reason,
+            usage=attempt.usage,
+            is_estimate=attempt.is_estimate,
+            started_at=attempt.started_at,
+            ended_at=attempt.ended_at,
+            prompt_version=self.prompt_version,
+            settings=json.loads(self._without_secrets(encoded(_settings(attempt)))) if attempt.settings else {},
+            instructions=self._keep(instructions, shared=instructions == self.shared_prompt) if instructions else None,
+            tools=self._keep(tools, shared=self.shares_tools) if tools else None,
+            input_blocks=tuple(map(self._keep, blocks)),
+            input=sent[in_blocks:],
+            # An approver's edit changes a stored call, so the model's own is kept here.
+            output=self._digests(received, {item for item in received if item in known and item[1] != "tool_call"}),
+            message_id=message and message.id,
+        )
+        self._failures = self._failures + 1 if failure else 0
+        contents, self._contents = self._contents, {}
+        self._log.changes.model_requests.append(RequestRows(self._log.run.id, request, contents))
+
+    def _digests(self, items: Iterable[Item], known: Collection[Item]) -> str:
+        """The items' digests. Those that are not `known` are stored, except for text that middleware has yet to see."""
+        digests: list[str] = []
+        for item in items:
+            digests.append(digest := digest_of(*item))
+            is_withheld = self._transcript.muted and item[0] == "assistant" and item[1] in ("text", "reasoning")
+            if item not in known and not is_withheld:
+                role, kind, name, content = item
+                is_json = kind not in ("text", "reasoning")
+                self._keep([role, kind, name, self._without_secrets(content) if is_json else content], digest=digest)
+        return "".join(digests)
+
+    def _keep(self, value: Any, *, shared: bool = False, digest: str | None = None) -> str:
+        """Store a value unless that has been done, and return its digest."""
+        body = encoded(value)
+        key = ALL_SESSIONS if shared else self._log.run.session_id, digest or digest_of(body)
+        if key not in self._written:
+            self._written.add(key)
+            self._contents[key] = self._without_secrets(body)
+        return key[1]
+
+    def _without_secrets(self, body: str) -> str:
+        if not any(encoded(secret)[1:-1] in body for secret in self._secrets):
+            return body
+        return encoded(map_strings(json.loads(body), lambda text: redact(text, self._secrets)))
+
+    def _failure(self, error: Exception) -> Failure:
+        failure = error.failure if isinstance(error, RunError) else describe_failure(error)
+        failure = failure or Failure("model_misbehaved", f"The request ended with {type(error).__name__}.")
+        return Failure(failure.code, well_formed(redact(failure.message, self._secrets, everywhere=True)))
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """JSON data with each string value changed."""
+    if isinstance(value, dict):
+        return {key: map_strings(item, change) for key, item in cast("dict[str, Any]", value).items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in cast("list[Any]", value)]
+    return change(value) if isinstance(value, str) else value
+
+
+def _instructions(attempt: Attempt) -> str:
+    parts = attempt.parameters.instruction_parts or ()
+    return "\n\n".join(part.content for part in parts)
+
+
+def _tools(parameters: ModelRequestParameters) -> list[tuple[str, str | None, Any]]:
+    """The name, description and schema of each tool, and of an answer that has a schema but no tool."""
+    offered = (*parameters.declared_function_tools, *parameters.output_tools)
+    tools: list[tuple[str, str | None, Any]] = [(t.name, t.description, t.parameters_json_schema) for t in offered]
+    tools += [(tool.kind, "The provider runs this tool.", None) for tool in parameters.native_tools]
+    if not parameters.output_tools and (output := parameters.output_object):
+        tools.append((output.name or "answer", "The schema of the answer.", output.json_schema))
+    return tools
+
+
+def _settings(attempt: Attempt) -> dict[str, Any]:
+    """Text in extra headers and in an extra body may be a credential, whatever its name."""
+    return {
+        name: map_strings(json.loads(encoded(value)), lambda _: REDACTED) if name.startswith("extra_") else value
+        for name, value in attempt.settings.items()
+    }
