@@ -5,6 +5,7 @@ import pytest
 
 from tests.scenarios import test_across, test_turns
 from tests.scenarios.backend import discover, manifest_of
+from tests.scenarios.drivers.slack import with_slack
 from tests.scenarios.stage import DRIVERS, Stage
 from tests.support.daemon import DEADLINE, write_manifest
 from tests.support.replicas import replicas_for
@@ -25,7 +26,10 @@ test_a_session_goes_through_every_protocol = (
 @pytest.fixture(scope="module")
 def replicas(postgres, tmp_path_factory):
     folder = write_manifest(tmp_path_factory.mktemp("scenarios"), "").parent
-    with NATIVE.define(folder) as entry, replicas_for(folder, manifest_of([(NATIVE, entry)]), postgres) as replicas:
+    with (
+        NATIVE.define(folder) as entry,
+        replicas_for(folder, with_slack(manifest_of([(NATIVE, entry)])), postgres) as replicas,
+    ):
         yield replicas
 
 

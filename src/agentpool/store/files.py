@@ -14,6 +14,7 @@ from agentpool.messages import File, Message, Reply
 from agentpool.requests import Caller
 from agentpool.store.database import Database
 from agentpool.store.schema import files, sessions
+from agentpool.store.sessions import visible_to
 from agentpool.store.statements import is_among
 
 R = TypeVar("R", bound=Reply)
@@ -40,9 +41,7 @@ def copy(connection: Connection, messages: Iterable[Message], session_id: str) -
 
 def session_with(connection: Connection, caller: Caller, file_id: str) -> str | None:
     """The id of a session that has this file and that the caller may see, preferably one of their own."""
-    query = _in_workspace(select(sessions.c.id, sessions.c.user), caller.workspace).where(files.c.id == file_id)
-    if not caller.is_admin:
-        query = query.where(sessions.c.user == caller.user)
+    query = select(sessions.c.id).select_from(files.join(sessions)).where(visible_to(caller), files.c.id == file_id)
     return connection.scalar(query.order_by(sessions.c.user != caller.user).limit(1))
 
 

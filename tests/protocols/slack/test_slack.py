@@ -27,9 +27,18 @@ APPROVALS = "CAPPROVALS"
 TOOLS = [
     {"import_path": "shop.refund", "approver_role": "finance"},
     {"import_path": "shop.refund", "name": "pay", "requires_confirmation": True},
+    "slack_tools.export",
     {"type": "question"},
     {"type": "user_memory"},
 ]
+FILES = {
+    "slack_tools.py": """
+        from agentpool.messages import File
+
+        def export() -> File:
+            return File("text/csv", b"id\\n7", name="orders.csv")
+    """
+}
 
 
 def manifest(slack, **settings):
@@ -50,7 +59,7 @@ def slack():
 
 @pytest.fixture(scope="module")
 def daemon(start_module_daemon, slack):
-    return start_module_daemon(json.dumps(manifest(slack)), "--protocol", "slack", "--protocol", "rest")
+    return start_module_daemon(json.dumps(manifest(slack)), "--protocol", "slack", "--protocol", "rest", files=FILES)
 
 
 @pytest.fixture(scope="module")
@@ -220,6 +229,26 @@ def test_attachments_are_fetched_from_slack_only(slack, upstream, write):
     assert {token for _, token in slack.downloads} == {f"Bearer {BOT_TOKEN}"}
 
 
+def test_a_participants_file_is_uploaded_to_the_thread_once_or_the_thread_is_told_why_not(slack, write):
+    reply_to(slack, first := write("hello", mention=True))
+    slack.faults["files.completeUploadExternal"].append("internal_error")
+    reply_to(slack, write(script(Call("export"), Say("Here.")), after=first, user=BOB))
+    wait_until(lambda: any("channel" in upload for upload in slack.uploads.values()))
+    [upload] = slack.uploads.values()
+    assert (upload["name"], upload["data"], upload["thread_ts"]) == ("orders.csv", b"id\n7", first["event"]["ts"])
+    slack.faults["files.getUploadURLExternal"].append("missing_scope")
+    told = reply_to(slack, write(script(Call("export"), Say("Here."))), "warning")
+    assert ("orders.csv" in shown(told), "missing_scope" in shown(told)) == (True, True)
+
+
+def test_a_reply_arrives_though_slack_refuses_its_layout_or_its_edit(slack, upstream, write):
+    slack.faults["chat.postMessage"].append("invalid_blocks")
+    reply_to(slack, sent := write(script(hold := Hold("Begun", " and done."))), "running")
+    slack.faults["chat.update"].append("edit_window_closed")
+    upstream.release(hold)
+    assert shown(reply_to(slack, sent)) == "Begun and done."
+
+
 def test_a_reply_waits_out_a_rate_limit_and_an_outage(slack, write):
     slack.faults["chat.postMessage"] += [1, "internal_error"]
     sent = write("patience", channel=(channel := new_channel("D")))
@@ -250,7 +279,7 @@ def test_replies_are_streamed_and_appear_once_across_a_kill(daemon, slack, upstr
 def test_socket_mode_starts_with_a_reload_and_connects_again(start_daemon):
     with Slack() as slack:
         wanted = manifest(slack, socket_mode=True)
-        daemon = start_daemon(json.dumps({**wanted, "channels": {}}), "--protocol", "slack")
+        daemon = start_daemon(json.dumps({**wanted, "channels": {}}), "--protocol", "slack", files=FILES)
         daemon.config.write_text(json.dumps(wanted))
         os.kill(daemon.pid, signal.SIGHUP)
         order, prompt = refund("pay")
@@ -270,7 +299,7 @@ def test_socket_mode_starts_with_a_reload_and_connects_again(start_daemon):
 def test_replicas_run_an_event_once_and_finish_each_others_replies(request, start_daemon, upstream, database):
     options = ["--db", request.getfixturevalue("postgres").new_database()] if database == "postgres" else []
     with Slack() as slack, ThreadPoolExecutor() as threads:
-        one = start_daemon(json.dumps(manifest(slack)), *options)
+        one = start_daemon(json.dumps(manifest(slack)), *options, files=FILES)
         held = slack.deliver(one.url, slack.message(script(hold := Hold("Begun", " and done."))))
         reply_to(slack, held, "running")
         other = start_daemon(one.config, *options)

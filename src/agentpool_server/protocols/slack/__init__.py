@@ -22,6 +22,7 @@ from starlette.routing import Route
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.channels import SlackConfig
+from agentpool.response_limits import limit_response
 from agentpool.service import ChannelTask, PoolService, is_signed_by_slack
 from agentpool_server.protocols.slack import events, inbound, outbound, tasks
 from agentpool_server.protocols.slack.api import TIMEOUT, SlackApi
@@ -96,7 +97,8 @@ class SlackApp:
 
     async def _work_with(self, config: SlackConfig) -> None:
         """Returns once a reload has changed how Slack is reached."""
-        async with httpx2.AsyncClient(timeout=TIMEOUT) as http, asyncio.TaskGroup() as group:
+        http = httpx2.AsyncClient(timeout=TIMEOUT, event_hooks={"response": [limit_response]})
+        async with http, asyncio.TaskGroup() as group:
             api = SlackApi(config, http, self._service.channels)
             workers = [group.create_task(self._service.channels.serve(tasks.CHANNEL, partial(self._handle, api)))]
             if config.app_token:

@@ -93,6 +93,15 @@ class SlackApi:
             raise InvalidRequest(f"Slack could not be reached ({_problem(error)})") from None
         raise InvalidRequest("Slack redirected too often")
 
+    async def upload(self, name: str, data: bytes) -> str:
+        """Upload a file and return its id. No one sees it before `files.completeUploadExternal`."""
+        ticket = await self.call("files.getUploadURLExternal", filename=name, length=len(data))
+        try:
+            (await self._http.post(ticket["upload_url"], content=data)).raise_for_status()  # the address needs no token
+        except httpx2.HTTPError as error:
+            raise Unavailable(f"An upload to Slack failed ({_problem(error)}).") from None
+        return ticket["file_id"]
+
     def _is_slack(self, url: httpx2.URL) -> bool:
         is_configured = (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
         return is_configured or (url.scheme == "https" and f".{url.host}".endswith(".slack.com"))

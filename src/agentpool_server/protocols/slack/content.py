@@ -71,6 +71,12 @@ def plain_message(text: str) -> Content:
     return {"text": _escaped(text), "blocks": _sections(text)}
 
 
+def without_markdown(message: Content) -> Content:
+    """For a message whose Markdown Slack cannot lay out."""
+    blocks = (_sections(block["text"]) if block["type"] == "markdown" else [block] for block in message["blocks"])
+    return {**message, "blocks": [block for group in blocks for block in group]}
+
+
 def interrupt_message(asked: Interrupt, description: str, *, can_answer: bool, link: str) -> Content:
     """An interrupt, with buttons while it is open. `can_answer` is whether a reader might be allowed to."""
     lines = [description, f"Requested by {asked.requested_by}." if asked.kind == "approval" else "", _state(asked)]
@@ -138,7 +144,7 @@ def _plain(text: str) -> Block:
 def _escaped(text: str) -> str:
     """For a message's `text`, which notifications show in place of its blocks."""
     escaped = _without_bare_mentions(text[:MAX_TEXT]).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return escaped[:MAX_TEXT]
+    return escaped.encode()[:MAX_TEXT].decode(errors="ignore")
 
 
 def _without_bare_mentions(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +12,7 @@ from agentpool.errors import Unavailable
 from agentpool.events import Ending, Event, MessageRetracted, RunCancelled, RunFailed, RunWaiting, TextDelta
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.channels import SlackConfig
+from agentpool.messages import File
 from agentpool.records import Cursor, Run
 from agentpool.service import ChannelTask, PoolService
 from agentpool_server.protocols.slack import content
@@ -29,7 +30,7 @@ CLOCK_MARGIN = 300
 
 _UNPARSED = {"parse": "none", "link_names": False}
 _NO_PREVIEWS = {"unfurl_links": False, "unfurl_media": False}  # Slack would fetch any address that a model writes
-_LAYOUT_ERRORS = ("invalid_blocks", "msg_blocks_too_long", "msg_too_long")
+_LAYOUT_ERRORS = ("invalid_blocks", "msg_blocks_too_long")
 
 _channel_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 """They keep a channel's posts in order while those wait for the rate limit."""
@@ -60,11 +61,10 @@ class TaskMessages:
         metadata = {"event_type": "agentpool", "event_payload": {"id": f"{self._task.id}.{name}", **labels}}
         if self._shown.get(name) == (message := {**message, **_UNPARSED, "metadata": metadata}):
             return
-        if ts := await self._ts_of(name):
-            if is_draft and not await self._api.may_edit_draft():
-                return
-            await self._change("chat.update", ts, message)
-        else:
+        ts = await self._ts_of(name)
+        if ts and is_draft and not await self._api.may_edit_draft():
+            return
+        if not (ts and (await self._change("chat.update", ts, message) or is_draft)):
             async with _channel_locks.setdefault(self._channel, asyncio.Lock()):
                 await self._record(name, None)
                 posted = await self._send("chat.postMessage", {**message, **_NO_PREVIEWS, "thread_ts": self._thread_ts})
@@ -109,12 +109,13 @@ class TaskMessages:
             logger.warning("A message may appear twice in Slack. %s", refusal)
             return None
 
-    async def _change(self, method: str, ts: str, message: Content) -> None:
+    async def _change(self, method: str, ts: str, message: Content) -> bool:
+        """Returns False if the message stays as it was, as it does where a workspace limits edits."""
         try:
             await self._send(method, {**message, "ts": ts})
         except SlackRefusal as refusal:
-            if refusal.code != "message_not_found":  # someone has deleted it
-                raise
+            return refusal.code == "message_not_found"  # someone has deleted it
+        return True
 
     async def _send(self, method: str, message: Content) -> dict[str, Any]:
         try:
@@ -122,7 +123,7 @@ class TaskMessages:
         except SlackRefusal as refusal:
             if refusal.code not in _LAYOUT_ERRORS:
                 raise
-            return await self._api.call(method, channel=self._channel, **{**message, "blocks": []})
+            return await self._api.call(method, channel=self._channel, **content.without_markdown(message))
 
 
 class ReplyWriter:
@@ -130,6 +131,7 @@ class ReplyWriter:
 
     def __init__(self, service: PoolService, api: SlackApi, task: ChannelTask, reply: RunReply, run: Run) -> None:
         self._service = service
+        self._api = api
         self._reply = reply
         self._run = run
         self._messages = TaskMessages(service, api, task, reply, reply.thread.channel, reply.thread.ts)
@@ -145,10 +147,14 @@ class ReplyWriter:
             self._service.runs, run, self._on_event, after=Cursor(run.id, reply.position), owns=False
         )
         following = asyncio.create_task(follower.follow())
+        interval = DRAFT_INTERVAL
         try:
-            while not (await asyncio.wait([following], timeout=DRAFT_INTERVAL))[0]:
-                with suppress(Unavailable):  # the next draft, or the final text, makes up for it
+            while not (await asyncio.wait([following], timeout=interval))[0]:
+                try:
                     await self._show("", "running")
+                    interval = DRAFT_INTERVAL
+                except Unavailable:  # a later draft, or the final text, makes up for it
+                    interval *= 2
         finally:
             following.cancel()
             await asyncio.gather(following, return_exceptions=True)
@@ -170,8 +176,34 @@ class ReplyWriter:
             case RunCancelled():
                 await self._show("The run was cancelled.", "cancelled")
             case _:
-                await self._show("" if self._text.strip() else "The run ended without any text.", "completed")
+                await self._complete(last.reply.files)
         return None
+
+    async def _complete(self, files: Sequence[File]) -> None:
+        if links := [file.url for file in files if file.url and not file.id]:
+            self._texts["links"] = ["\n".join(links)]
+        await self._show("" if files or self._text.strip() else "The run ended without any text.", "completed")
+        for file in files:
+            if file.id and self._reply.uploads.get(file.id, "") is not None:
+                await self._upload(file.id, file.name or "file")
+
+    async def _upload(self, file_id: str, name: str) -> None:
+        reply, thread = self._reply, self._reply.thread
+        is_repeat = file_id in reply.uploads
+        try:
+            if not is_repeat:
+                file = await self._service.files.get(reply.caller, file_id)
+                reply.uploads[file_id] = await self._api.upload(name, file.data or b"")
+                await self._messages.save()
+            files, place = [{"id": reply.uploads[file_id]}], {"channel_id": thread.channel, "thread_ts": thread.ts}
+            await self._api.call("files.completeUploadExternal", files=files, **place)
+        except SlackRefusal as refusal:
+            if not is_repeat:  # Slack completes an upload only once
+                text = f"{name} could not be uploaded. {refusal}"
+                notice = ThreadNotice(thread=thread, in_reply_to=reply.in_reply_to, text=text, status="warning")
+                await self._service.channels.add(new_task(notice, thread.key, file_id, run_id=self._run.id))
+        reply.uploads[file_id] = None
+        await self._messages.save()
 
     async def _pause(self, wait: RunWaiting) -> Interrupt:
         reply = self._reply
@@ -194,7 +226,7 @@ class ReplyWriter:
         messages = [content.markdown_message(page, is_draft=is_draft and page is pages[-1]) for page in pages]
         messages += [content.plain_message(closing)] if closing else []
         named = {f"{self._reply.position:x}.{number}": message for number, message in enumerate(messages)}
-        for name in self._reply.posted.keys() - named.keys():  # their text was retracted
+        for name in () if is_draft else self._reply.posted.keys() - named.keys():  # their text was retracted
             await self._messages.remove(name)
         for name, message in named.items():
             labels = _labels(self._run.session_id, self._run.id, self._reply.in_reply_to)

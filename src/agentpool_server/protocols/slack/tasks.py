@@ -72,6 +72,8 @@ class RunReply(Posting):
     caller: Caller
     position: int = 0
     """The place in the run's log up to which everything is posted."""
+    uploads: dict[str, str | None] = {}
+    """For each of the run's files that is uploaded, Slack's id until the file is in the thread, and then None."""
 
 
 class InterruptPost(Posting):
