@@ -18,7 +18,6 @@ nav:
       - start/cli.md
   - Guides:
       - guides/manifest.md
-      - guides/folders.md
       - guides/models.md
       - guides/tools.md
       - guides/sandbox.md
@@ -29,20 +28,16 @@ nav:
       - guides/memory.md
       - guides/knowledge.md
       - guides/teams.md
-      - guides/class-agents.md
       - guides/python-agents.md
-      - guides/acp-agents.md
-      - guides/remote-agents.md
+      - guides/external-agents.md
       - guides/middleware.md
       - guides/automation.md
       - guides/stored-agents.md
-      - guides/catalogue.md
       - guides/debugger.md
       - guides/prompts.md
       - guides/evals.md
       - guides/support.md
-      - guides/log-monitor.md
-      - guides/assistant.md
+      - guides/examples.md
   - Clients:
       - clients/openai.md
       - clients/openai-responses.md

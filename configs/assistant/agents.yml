@@ -1,4 +1,4 @@
-# A personal assistant for Google Calendar, Gmail and Tasks. See docs/guides/assistant.md.
+# A personal assistant for Google Calendar, Gmail and Tasks. See docs/guides/examples.md#a-personal-assistant.
 #
 #   pip install '.[assistant]'
 #   python configs/assistant/sign_in.py client_secret.json

@@ -1,4 +1,4 @@
-# Checks a service's error rate in OpenSearch every five minutes, and alerts above 5%. See docs/guides/log-monitor.md.
+# Checks a service's error rate in OpenSearch every five minutes, and alerts above 5%. See docs/guides/examples.md#a-log-monitor.
 #
 #   pip install '.[log-monitor]'
 #   OPENAI_API_KEY=... OPENSEARCH_URL=... ALERT_URL=... agentpool serve configs/log-monitor/agents.yml

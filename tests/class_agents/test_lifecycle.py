@@ -43,7 +43,7 @@ class Writer(GraphAgent[State]):
 @pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(ROOT / "docs/guides/class-agents.md", "python")), {"__name__": __name__})
+    exec("\n".join(blocks(ROOT / "docs/guides/python-agents.md", "python")[1:]), {"__name__": __name__})
     assert capsys.readouterr().out.splitlines() == ["page", "0.0 1.0", "1.0"]
 
 

@@ -24,11 +24,11 @@ RUN = {
     "agui js 1": "protocols/agui/test_runs.py::test_the_manuals_snippet_works",
     "anthropic python 1": "protocols/anthropic/test_messages.py::test_the_manuals_example_runs",
     "anthropic sh 1": "protocols/anthropic/test_claude_code.py::test_it_runs_its_own_tool",
-    "assistant python 1": FILES + "the_assistant_takes_a_service_of_your_own",
-    "assistant sh 1": COMMANDS + "the_assistant_signs_in_and_reads_the_tasks",
+    "examples python 1": FILES + "the_assistant_takes_a_service_of_your_own",
+    "examples sh 2": COMMANDS + "the_assistant_signs_in_and_reads_the_tasks",
     "automation sh 1": REQUESTS + "a_trigger_is_tried_and_listed",
-    "catalogue json 1": REQUESTS + "the_catalogue_lists_what_is_shown",
-    "class-agents python": "class_agents/test_lifecycle.py::test_the_manuals_examples_run",
+    "stored-agents json 1": REQUESTS + "the_catalogue_lists_what_is_shown",
+    "python-agents python 2 3": "class_agents/test_lifecycle.py::test_the_manuals_examples_run",
     "cli sh 1": FILES + "what_init_writes_is_run_and_served",
     "cli text 1": "cli/test_manifests.py::test_the_demo_works_without_a_key",
     "debugger python 1": FILES + "the_node_with_steps_runs",
@@ -38,16 +38,15 @@ RUN = {
     "evals csv 1": FILES + "the_dataset_loads",
     "evals python 1": "evals/test_example.py::test_the_python_example_runs",
     "evals sh 1 2 3": "evals/test_example.py::test_corrections_become_a_served_version_and_the_test_split_stays_unseen",
-    "folders python 1 2": FILES + "a_folders_models_and_routes_are_served_to_whom_the_function_signs_in",
-    "folders sh 1": FILES + "what_init_writes_is_run_and_served",
-    "folders text 1": FILES + "mistakes_read_as_shown",
+    "manifest python 1 2": FILES + "a_folders_models_and_routes_are_served_to_whom_the_function_signs_in",
+    "manifest sh 1": FILES + "what_init_writes_is_run_and_served",
     "internals sh 1": COMMANDS + "the_compatibility_files_are_written",
     "knowledge json 1 2": "knowledge/test_daemon.py::test_a_base_is_listed_described_and_searched",
     "knowledge sh 1": "knowledge/test_daemon.py::test_the_manuals_commands_index_and_search",
     "knowledge text 1": "knowledge/test_daemon.py::test_the_manuals_commands_index_and_search",
     "limits sh 1": "spend/test_manual.py::test_the_manuals_budget_is_reported",
-    "log-monitor sh 1": COMMANDS + "the_log_monitor_serves_and_investigates",
-    "manifest text 1": FILES + "mistakes_read_as_shown",
+    "examples sh 1": COMMANDS + "the_log_monitor_serves_and_investigates",
+    "manifest text 1 2": FILES + "mistakes_read_as_shown",
     "mcp json 1": REQUESTS + "a_clients_settings_start_a_server",
     "mcp python 1": "protocols/mcp/test_http.py::test_the_manuals_example_runs",
     "middleware python 1": "middleware/test_manual.py::test_the_manuals_middleware_works",
@@ -66,7 +65,7 @@ RUN = {
     "python python": "test_docs.py::test_the_python_examples_run",
     "python-agents python 1": FILES + "the_function_agent_asks_before_it_refunds",
     "README sh 1": COMMANDS + "the_demo_sets_itself_up_in_a_fresh_clone",  # its other line is this test run
-    "remote-agents json 1": EXCHANGES + "an_a2a_agent_asks_for_an_approval_with_the_part_that_is_shown",
+    "external-agents json 1": EXCHANGES + "an_a2a_agent_asks_for_an_approval_with_the_part_that_is_shown",
     **{
         f"rest {kind} 1": REQUESTS + "rest_gives_the_run_and_the_events_that_are_shown"
         for kind in ("sh", "json", "text")
@@ -78,6 +77,8 @@ RUN = {
     "stored-agents sh 1": REQUESTS + "a_described_agent_is_stored",
     "stored-agents sh 2": COMMANDS + "init_stores_one_described_agent_and_writes_another",
     "teams python 1": "graphs/test_manual.py::test_the_python_example_in_the_manual_runs",
+    "support python 1": "examples/test_support.py::test_the_manuals_example_runs",
+    "support sh 1": COMMANDS + "the_support_desk_starts",
     "tools markdown 1": FILES + "the_skill_is_read_as_a_resource",
     "tools python 1": FILES + "the_skill_is_read_as_a_resource",
     "tutorial *": "manual/test_tutorial.py::test_the_tutorial_can_be_followed",
@@ -87,6 +88,7 @@ RUN = {
 NOT_RUN = {
     "architecture mermaid 1": "a diagram",
     "deploy sh 3": "needs Docker and a cluster; the page says what was checked instead",
+    "index sh 1": "installs the project, as the tests of installing do in folders of their own",
     "performance sh": "the benchmarks take minutes on a quiet machine",
 }
 

@@ -128,10 +128,15 @@ def test_init_stores_one_described_agent_and_writes_another(tmp_path, provider):
     assert (trigger.schedule, trigger.timezone) == ("0 11 * * 5", "Europe/Oslo")
 
 
+def test_the_support_desk_starts(clone, provider):
+    with serving(examples("support", "sh")[0], clone, **provider(script(Say("Hello.")))) as daemon:
+        wait_until(lambda: "Serving desk, billing" in daemon.log())
+
+
 def test_the_log_monitor_serves_and_investigates(clone, provider):
     env = provider(script(Call("analyze_logs", service="payments"), Say("Found: {result}")))
     with Site(opensearch.stand_in([])) as search, Site(lambda _: (204, None)) as webhook:
-        commands = re.sub(r"OPENSEARCH_URL=\S+", f"OPENSEARCH_URL={search.url}", examples("log-monitor", "sh")[0])
+        commands = re.sub(r"OPENSEARCH_URL=\S+", f"OPENSEARCH_URL={search.url}", examples("examples", "sh")[0])
         commands = re.sub(r"ALERT_URL=\S+", f"ALERT_URL={webhook.url}", commands)
         with serving(commands, clone, **env, MONITOR_SCHEDULE="0 0 29 2 *") as daemon:
             assert "There are no lines" in daemon.printed
@@ -160,7 +165,7 @@ def test_the_assistant_signs_in_and_reads_the_tasks(clone, provider):
         (clone / "client_secret.json").write_text(
             json.dumps({"installed": client | {"token_uri": f"{site.url}/token"}})
         )
-        printed = sh(examples("assistant", "sh")[0], clone, typed="My tasks?\n", GOOGLE_API_URL=site.url, **env)
+        printed = sh(examples("examples", "sh")[1], clone, typed="My tasks?\n", GOOGLE_API_URL=site.url, **env)
     assert "Pay rent" in printed
     assert stat.S_IMODE((clone / "configs/assistant/.agentpool/google-token.json").stat().st_mode) == 0o600
 

@@ -75,7 +75,7 @@ class Asking(Executor):
 
     async def work(self, context, task):
         if not context.current_task:
-            part = data(json.loads(examples("remote-agents", "json")[0]))
+            part = data(json.loads(examples("external-agents", "json")[0]))
             return await task.requires_input(task.new_agent_message([part]))
         [answer] = [MessageToDict(part.data) for part in context.message.parts if part.HasField("data")]
         await task.add_artifact([data(answer)])

@@ -130,7 +130,7 @@ def test_the_dataset_loads(tmp_path):
 
 
 async def test_a_folders_models_and_routes_are_served_to_whom_the_function_signs_in(tmp_path):
-    schemas, api = examples("folders", "python")
+    schemas, api = examples("manifest", "python")
     accounts = """
 def find_account(credential):
     return type("Account", (), {"name": "ada", "team": "shop"}) if credential == "ada's" else None
@@ -154,26 +154,26 @@ def test_mistakes_read_as_shown(folder):
     (folder / "agents.yml").write_text(mistaken + "responses: {Verdict: {response_schema: {fields: {ok: bool}}}}")
     with pytest.raises(ManifestError) as refused:
         load_manifest("agents.yml")
-    assert [f"{refused.value}\n"] == examples("manifest", "text")
+    assert f"{refused.value}\n" == examples("manifest", "text")[0]
 
     (folder / "agents/billing").mkdir(parents=True)
     (folder / "agents/billing/agent.py").write_text("\n" * 11 + "{}['BILLING_URL']")
     with pytest.raises(ManifestError) as refused:
         AgentPool("agents")
-    assert_shows(examples("folders", "text")[0], str(refused.value))
+    assert_shows(examples("manifest", "text")[1], str(refused.value))
 
 
 async def test_the_assistant_takes_a_service_of_your_own(folder, monkeypatch):
     shutil.copytree(ROOT / "configs/assistant", folder / "configs/assistant", ignore=shutil.ignore_patterns(".*"))
     monkeypatch.setenv("ASSISTANT_TIMEZONE", "Europe/Oslo")
     monkeypatch.setenv("AGENTPOOL_MODEL", "openai:alpha")
-    names = await execute(examples("assistant", "python")[0], MyTasks=SimpleNamespace)
+    names = await execute(examples("examples", "python")[0], MyTasks=SimpleNamespace)
     async with names["pool"] as pool:
         assert (await pool["assistant"].run("Hello")).text.endswith("says: Hello")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "answer"), [("cli", "That makes 5"), ("folders", "Welcome to agentpool, Ada.")])
+@pytest.mark.parametrize(("page", "answer"), [("cli", "That makes 5"), ("manifest", "Welcome to agentpool, Ada.")])
 def test_what_init_writes_is_run_and_served(tmp_path, start_daemon, page, answer):
     [commands] = examples(page, "sh")
     before, _, config = commands.partition("agentpool serve ")

@@ -75,7 +75,7 @@ def test_rest_gives_the_run_and_the_events_that_are_shown(curl, api):
 
 def test_the_catalogue_lists_what_is_shown(api):
     [tool] = api.get("/tools", params={"q": "find_order"}).json()["items"]
-    [shown] = map(json.loads, examples("catalogue", "json"))
+    [shown] = map(json.loads, examples("stored-agents", "json"))
     assert tool.keys() == shown.keys()
     assert all(tool[key] == shown[key] for key in shown.keys() - {"description", "parameters"})
 
