@@ -62,8 +62,7 @@ def stored(pool):
 async def test_the_files_of_tools_come_with_the_answer_and_the_model_sees_what_it_can(pool, upstream):
     prompt = script(Call("sales"), Call("archive"), Call("sales"), Call("chart"))
     reply = await pool["desk"].run(prompt)
-    shown = str(upstream.requests_for(prompt)[-1].messages)
-    assert "März,7" in shown and "You cannot see the file sales.zip" in shown
+    assert "März,7" in str(upstream.requests_for(prompt)[-1].messages)
     assert contents(reply) == [
         ("sales.csv", "text/csv", CSV),
         ("sales.zip", "application/zip", ZIP),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from agentpool.bus import EventBus
 from agentpool.errors import NotFound
-from agentpool.messages import ChatMessage, File, Reply, TeamRun, as_text
+from agentpool.events import Event, RunCompleted, ToolCallFinished
+from agentpool.messages import ChatMessage, File, Message, Reply, TeamRun, as_text
 from agentpool.nodes.files import check_sizes, split_files
 from agentpool.nodes.node import AnyNode, Turn
 from agentpool.requests import Caller
@@ -74,9 +76,30 @@ class FileService:
                 return file
         raise NotFound("There is no such file. It may have been deleted with its session.")
 
-    async def with_data(self, reply: R) -> R:
-        """A run's reply, with the data of its files. The caller has checked access by getting the reply."""
-        return await files.reply_with_data(self._database, reply) if reply.files else reply
+    async def with_data(self, reply: R, up_to: float = math.inf) -> R:
+        """A run's reply, with the data of its files of at most this size. Getting the reply has checked access."""
+        return reply.map_files(await self._fill(reply.session_id or "", reply.all_files, up_to))
+
+    async def messages_with_data(
+        self, session_id: str, messages: Sequence[Message], up_to: float = math.inf
+    ) -> list[Message]:
+        """Like `with_data`, for a session's messages."""
+        fill = await self._fill(session_id, [file for message in messages for file in message.all_files], up_to)
+        return [message.map_files(fill) for message in messages]
+
+    async def event_with_data(self, run_id: str, event: Event, up_to: float) -> Event:
+        """Like `with_data`, for a tool's result or a run's ending. Any other event is returned as it is."""
+        if isinstance(event, RunCompleted) and event.reply.files:
+            return replace(event, reply=await self.with_data(event.reply, up_to))
+        if isinstance(event, ToolCallFinished) and event.result.files:
+            await self._bus.flush(run_id)
+            fill = await self._fill(event.session_id, event.result.files, up_to)
+            return replace(event, result=event.result.map_files(fill))
+        return event
+
+    async def _fill(self, session_id: str, wanted: Sequence[File], up_to: float) -> Callable[[File], File]:
+        small = (file for file in wanted if (file.size or 0) <= up_to)
+        return (await LoadedFiles.read(self._database, session_id, small)).fill
 
     async def _session_with(self, caller: Caller, file_id: str) -> str | None:
         return await self._database.read(files.session_with, caller, file_id) if file_id.isprintable() else None

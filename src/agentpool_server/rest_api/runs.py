@@ -164,7 +164,8 @@ class PendingApproval(ApprovalView):
 class RunView:
     """`output` is text or the agent's structured answer, and null unless the run completed.
 
-    `speaker` is the node that gave it, which after a handoff is not `agent`.
+    `speaker` is the node that gave it, which after a handoff is not `agent`. `files` came with it: download each
+    from `/files/{id}`.
     """
 
     run_id: str
@@ -177,6 +178,7 @@ class RunView:
     approvals: list[PendingApproval]
     prompt_version: str | None
     speaker: str | None
+    files: tuple[File, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -335,6 +337,7 @@ async def _run_fields(
         approvals,
         run.prompt_version,
         speaker,
+        run.reply.files if run.reply else (),
     )
 
 

@@ -22,6 +22,7 @@ from agentpool.records import Cursor
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
 from agentpool_server.shared.chat_approvals import interrupt_prompt
+from agentpool_server.shared.files import with_links
 from agentpool_server.shared.streams import EventConverter
 from agentpool_server.shared.text_approvals import PlainTextNarrator
 
@@ -56,6 +57,9 @@ class ChatConverter(ABC):
                 self._write("text", "question", interrupt_prompt(event.interrupts, self._caller))
                 self._finish("finished", (), event.usage - self._earlier_usage)
             case RunCompleted(reply=reply):
+                if reply.files:  # after a structured answer, the links would make its JSON invalid
+                    channel = "text" if isinstance(reply.content, str) else "reasoning"
+                    self._write(channel, "files", with_links("", reply.files))
                 self._finish(reply.stop_reason, reply.client_calls, reply.usage - self._earlier_usage)
             case RunFailed():
                 self.fail(event.error)

@@ -33,6 +33,8 @@ class ProtocolEventConsumerMixin:
 
     joins_deltas = False
     """Whether to merge the deltas in each batch. Leave it off for clients that resume from a delta's cursor."""
+    inlines_files_up_to: float = 0
+    """The files of events get their data if they have at most this many bytes."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -92,6 +94,8 @@ class ProtocolEventConsumerMixin:
                 async with aclosing(batches):
                     async for batch in batches:
                         for run_id, position, event in join_deltas(batch) if self.joins_deltas else batch:
+                            if self.inlines_files_up_to and not isinstance(event, _DELTAS):
+                                event = await self.runner.files.event_with_data(run_id, event, self.inlines_files_up_to)
                             if isinstance(event, SpawnSessionStart):
                                 await self._on_spawn_session_start(session_id, event, Cursor(run_id, position))
                             else:

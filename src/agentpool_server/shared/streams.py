@@ -106,6 +106,8 @@ class EventConverter(ABC):
 
     joins_deltas = False
     """See `ProtocolEventConsumerMixin.joins_deltas`."""
+    inlines_files_up_to: float = 0
+    """See `ProtocolEventConsumerMixin.inlines_files_up_to`."""
 
     def start(self) -> bytes:
         """Return the frames that precede the first event."""
@@ -140,6 +142,7 @@ class EventStream(StreamedResponse, RunFollower):
         StreamedResponse.__init__(self, headers)
         RunFollower.__init__(self, runner, run, self._convert, after=after, through_waits=through_waits, owns=owns)
         self.joins_deltas = converter.joins_deltas
+        self.inlines_files_up_to = converter.inlines_files_up_to
         self._converter = converter
         self._frames = [converter.start()]
 

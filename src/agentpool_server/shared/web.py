@@ -119,7 +119,7 @@ def use_chat_call(url: str, *, needs_key: bool = False) -> str:
     return f"useChat({{ transport: new DefaultChatTransport({{ api: {json.dumps(url)}{headers} }}) }})"
 
 
-def public_url(service: PoolService, request: Request) -> str:
+def public_url(service: PoolService, request: HTTPConnection) -> str:
     """Return the daemon's base URL as seen by this request's client."""
     url = request.url.replace(path=request.scope.get("root_path", ""), query="")
     if url.hostname in ("0.0.0.0", "::"):  # only a local client can connect to a wildcard address

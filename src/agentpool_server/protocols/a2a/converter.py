@@ -7,10 +7,12 @@ and later text is put into that template directly.
 from __future__ import annotations
 
 import asyncio
+import math
 import secrets
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, cast
 
@@ -20,15 +22,16 @@ from sse_starlette import EventSourceResponse
 from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVariableType]
 
 from agentpool import events as ev
-from agentpool.a2a_parts import data_part
+from agentpool.a2a_parts import data_part, file_part
 from agentpool.events import Ending, Event, RunWaiting
 from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Reply, now
+from agentpool.messages import File, Reply, now
 from agentpool.records import Cursor, Run, RunStatus
 from agentpool.requests import Caller
 from agentpool.service import Runner
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.files import file_url
 from agentpool_server.shared.streams import StreamedResponse, encode_json
 from agentpool_server.shared.text_approvals import (
     describe_interrupt,
@@ -57,6 +60,7 @@ def to_task(run: Run, caller: Caller, status: TaskStatus | None = None, answer: 
     task = Task(id=run.id, context_id=context_id_of(run), status=status or _stored_status(run, caller))
     if answer is not None:
         task.artifacts.append(_answer_artifact(answer))
+    task.artifacts.extend(_file_artifacts(run.reply.files if run.reply else ()))
     return task
 
 
@@ -99,8 +103,8 @@ def waiting_status(run: Run, caller: Caller, interrupts: Sequence[Interrupt]) ->
 class TaskConverter:
     """Collects a run's events as updates of its task.
 
-    The task has one artifact, which holds the node's latest message, so that in the end it holds just the answer. The
-    text of a `structured` node is left out, since its answer is sent as data.
+    The task's first artifact holds the node's latest message, so that in the end it holds just the answer. The text of
+    a `structured` node is left out, since its answer is sent as data. Each file of the answer is a further artifact.
     """
 
     def __init__(self, run: Run, caller: Caller, *, structured: bool) -> None:
@@ -156,14 +160,17 @@ class TaskConverter:
         """The task with everything converted so far. This discards the pending updates."""
         self.take()
         if self._reply is not None:
-            return to_task(self._run, self._caller, self._status, _reply_part(self._reply))
+            return to_task(replace(self._run, reply=self._reply), self._caller, self._status)
         return to_task(self._run, self._caller, self._status, Part(text="".join(self._sent)) if self._sent else None)
 
     def status_update(self) -> TaskStatusUpdateEvent:
         return TaskStatusUpdateEvent(task_id=self._run.id, context_id=context_id_of(self._run), status=self._status)
 
     def artifact_update(self, part: Part, *, append: bool, last: bool = False) -> TaskArtifactUpdateEvent:
-        run, artifact = self._run, _answer_artifact(part)
+        return self._update_of(_answer_artifact(part), append=append, last=last)
+
+    def _update_of(self, artifact: wire.Artifact, *, append: bool, last: bool) -> TaskArtifactUpdateEvent:
+        run = self._run
         return TaskArtifactUpdateEvent(
             task_id=run.id, context_id=context_id_of(run), artifact=artifact, append=append, last_chunk=last
         )
@@ -186,6 +193,7 @@ class TaskConverter:
         was_streamed = bool(self._sent) and reply.content == "".join(self._sent + self._unsent)
         part = Part(text="".join(self._unsent)) if was_streamed else _reply_part(reply)
         self._updates.append(self.artifact_update(part, append=was_streamed, last=True))
+        self._updates += (self._update_of(each, append=False, last=True) for each in _file_artifacts(reply.files))
         self._reply, self._unsent = reply, []
 
     def _convert_progress(self, event: ev.Event) -> None:
@@ -224,6 +232,12 @@ def context_id_of(run: Run) -> str:
 
 def _answer_artifact(part: Part) -> wire.Artifact:
     return wire.Artifact(artifact_id="answer", name="answer", parts=[part])
+
+
+def _file_artifacts(files: Sequence[File]) -> list[wire.Artifact]:
+    """A file whose data was not read is given by its link."""
+    parts = (file_part(replace(file, url=file_url(file)) if file.data is None else file) for file in files)
+    return [wire.Artifact(artifact_id=f"file-{n}", name=part.filename, parts=[part]) for n, part in enumerate(parts, 1)]
 
 
 def _reply_part(reply: Reply) -> Part:
@@ -300,6 +314,8 @@ class A2aFrameWriter(StreamedResponse):
 
 class TaskStream(RunFollower):
     """Follows a run as a task, from the start of its log or `after` a cursor."""
+
+    inlines_files_up_to = math.inf
 
     def __init__(
         self,

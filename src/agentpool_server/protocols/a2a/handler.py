@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC
 from typing import Any
 
@@ -65,7 +66,7 @@ class A2aHandler(RequestHandler):
                 with suppress(Unavailable):  # at shutdown the client gets the unfinished task, and can poll it later
                     await RunFollower(self._runner, run, owns=False).follow()
                 run = await self._runner.get(call.caller, run.id)
-            return await self._with_history(call, run, to_task(run, call.caller), params.configuration)
+            return await self._with_history(call, run, await self._task_with_files(call, run), params.configuration)
 
     async def on_message_send_stream(
         self, params: wire.SendMessageRequest, context: ServerCallContext
@@ -97,7 +98,7 @@ class A2aHandler(RequestHandler):
         with _handling(context) as call:
             validate_history_length(params)
             run = await self._get_run(call, params.id)
-            return await self._with_history(call, run, to_task(run, call.caller), params)
+            return await self._with_history(call, run, await self._task_with_files(call, run), params)
 
     async def on_list_tasks(self, params: wire.ListTasksRequest, context: ServerCallContext) -> wire.ListTasksResponse:
         with _handling(context) as call:
@@ -265,6 +266,9 @@ class A2aHandler(RequestHandler):
 
     async def _find_subscription(self, call: A2aCall, run: Run, config_id: str) -> PushSubscription | None:
         return next((s for s in await self._push.subscriptions(call.caller, run) if s.id == config_id), None)
+
+    async def _task_with_files(self, call: A2aCall, run: Run) -> wire.Task:
+        return to_task(replace(run, reply=run.reply and await self._service.files.with_data(run.reply)), call.caller)
 
     async def _with_history(
         self, call: A2aCall, run: Run, task: wire.Task, request: _HistoryRequest | None = None

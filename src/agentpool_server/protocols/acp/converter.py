@@ -180,6 +180,8 @@ class AcpConverter:
                     yield from (schema.UserMessageChunk(content=content_block(p), message_id=message.id) for p in parts)
                 for event in events.replay(self.name, [message]):
                     yield from self.convert(event)
+                if message.role == "assistant":
+                    yield from _file_updates(message.files)
                 if message.status != "complete" and not failure:
                     yield server_notice("This answer was not finished.")
                 if run_id in unfinished:
@@ -228,7 +230,9 @@ class AcpConverter:
                 yield _plan_update(event.entries)
             case events.InterruptClosed():
                 yield from self._close_interrupt(event.interrupt)
-            case events.RunCompleted() | events.RunFailed() | events.RunCancelled():
+            case events.RunCompleted():
+                yield from (*self.close_calls(), *_file_updates(event.reply.files))
+            case events.RunFailed() | events.RunCancelled():
                 yield from self.close_calls()
             case _:
                 pass
@@ -389,6 +393,10 @@ def failure_notice(failure: Failure) -> SessionUpdate:
 def _delta_update(kind: str, delta: events.TextDelta | events.ReasoningDelta) -> SessionUpdate:
     """Build a plain dict, since the SDK's models would double the CPU cost of a token."""
     return {"sessionUpdate": kind, "content": {"type": "text", "text": delta.text}, "messageId": delta.message_id}
+
+
+def _file_updates(files: Iterable[File]) -> Iterator[SessionUpdate]:
+    return (schema.AgentMessageChunk(content=content_block(file)) for file in files)
 
 
 def _plan_update(entries: Iterable[events.PlanEntry]) -> SessionUpdate:

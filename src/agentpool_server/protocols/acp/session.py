@@ -6,9 +6,10 @@ A turn is one run as the editor sees it. It can outlive the prompt request that 
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -124,7 +125,7 @@ class AcpTurn:
         if not self.is_own:
             await writer.send(writer.converter.prompt_echo(self.run.id, self.run.prompt))
         follower = RunFollower(context.runner, self.run, self._on_event, through_waits=True, owns=False)
-        follower.joins_deltas = True
+        follower.joins_deltas, follower.inlines_files_up_to = True, math.inf
         try:
             async with self._dialog_tasks:
                 last = await follower.follow()
@@ -410,6 +411,7 @@ class AcpSession:
 
     async def _replay(self, unfinished: set[str]) -> None:
         history = await self._service.sessions.history(self._caller, self.id)
+        history = replace(history, messages=await self._service.files.messages_with_data(self.id, history.messages))
         shared = self._writer.converter  # an active turn may be using it
         converter = AcpConverter(shared.name, shared.folder) if self._turns else shared
         await self._writer.send(converter.replay(history, unfinished))

@@ -33,6 +33,7 @@ from agentpool_server.protocols.agui.messages import (
     write_outcome,
     write_state,
 )
+from agentpool_server.shared.files import MAX_INLINE_SIZE
 from agentpool_server.shared.streams import STREAM_HEADERS, EventStream, encode_json
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, curl_command, example_node, read_body
 
@@ -58,7 +59,8 @@ class AguiThread:
         unfinished = await self.service.runs.unfinished(self.caller, self.session.id)
         history = await self.service.sessions.history(self.caller, self.session.id)
         run_ids = {*(message.run_id for message in history.messages), *(run.id for run in unfinished)}
-        stored = await self._merge_children(self.session.id, [(m, None) for m in history.messages], run_ids)
+        own = await self.service.files.messages_with_data(self.session.id, history.messages, MAX_INLINE_SIZE)
+        stored = await self._merge_children(self.session.id, [(m, None) for m in own], run_ids)
         named = any(message.handoffs for message, _ in stored)
         written = [(shown, m.run_id) for m, subagent in stored for shown in write_message(m, subagent, named=named)]
         last_of_run = {run_id: shown for shown, run_id in written if shown.subagent_run_id is None}

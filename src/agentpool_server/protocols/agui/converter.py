@@ -24,6 +24,7 @@ from agentpool_server.protocols.agui.messages import (
     write_result,
     write_state,
 )
+from agentpool_server.shared.files import MAX_INLINE_SIZE, links_after
 from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
 from agentpool_server.shared.text_approvals import split_by_answerer, waiting_notice
 
@@ -34,6 +35,7 @@ class AguiConverter(EventConverter):
     """Writes one AG-UI run, which is a run segment: it ends when the run waits or ends."""
 
     joins_deltas = True
+    inlines_files_up_to = MAX_INLINE_SIZE
 
     def __init__(self, body: ag.RunAgentInput, run: Run, caller: Caller, state: Any) -> None:
         """`state` is the shared state at the start of the segment."""
@@ -104,7 +106,7 @@ class AguiConverter(EventConverter):
     def _convert_stop(self, event: ev.Ending | ev.RunWaiting) -> bytes:
         match event:
             case ev.RunCompleted():
-                return self._steps.close() + self._complete(event.reply)
+                return self._steps.close() + self._write_links(event) + self._complete(event.reply)
             case ev.RunWaiting():
                 return self._wait(event)
             case ev.RunCancelled():
@@ -120,6 +122,13 @@ class AguiConverter(EventConverter):
             notice = ev.TextDelta(event.session_id, f"{others[0].id}-notice", waiting_notice(others))
             written += self._messages.write_delta(notice, None) + self._messages.close_all()
         return written + self._finish(write_outcome(own), usage=self._usage(event.usage))
+
+    def _write_links(self, ending: ev.RunCompleted) -> bytes:
+        """An assistant's message has only text, so links to its files are added to that."""
+        if not (links := links_after(ending.reply)):
+            return b""
+        delta = ev.TextDelta(ending.session_id, self._last_message_id or ending.run_id, links)
+        return self._messages.write_delta(delta, None) + self._messages.close_all()
 
     def _complete(self, reply: Reply) -> bytes:
         calls = [write_call(call.id, call.name, call.arguments) for call in reply.client_calls]

@@ -17,6 +17,7 @@ from agentpool.errors import InvalidRequest
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import File, Message, Reasoning, Text, ToolCall, ToolResult, as_json, as_text
 from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
+from agentpool_server.shared.files import with_links
 from agentpool_server.shared.inputs import (
     UNREADABLE_NOTE,
     as_auxiliary,
@@ -198,11 +199,11 @@ def write_message(message: Message, subagent: str | None, *, named: bool) -> Ite
     elif message.role == "assistant":
         if reasoning := "".join(part.text for part in message.parts if isinstance(part, Reasoning)):
             yield ag.ReasoningMessage(id=reasoning_id(message.id), content=reasoning, subagent_run_id=subagent)
-        if message.text or message.calls:
+        if (text := with_links(message.text, () if subagent else message.files)) or message.calls:
             yield ag.AssistantMessage(
                 id=message.id,
                 name=message.node if named else None,
-                content=message.text or None,
+                content=text or None,
                 tool_calls=[write_call(call.id, call.name, call.arguments) for call in message.calls] or None,
                 subagent_run_id=subagent,
                 metadata=None if message.status == "complete" else {"status": message.status},
@@ -221,10 +222,12 @@ def write_call(call_id: str, name: str, arguments: dict[str, Any]) -> ag.ToolCal
 
 
 def write_result(message_id: str, result: ToolResult, subagent: str | None) -> ag.ToolMessage:
+    """A stored file that is too large to embed is left out: the answer links to it."""
+    files = (file for file in result.files if file.data is not None or file.url)
     return ag.ToolMessage(
         id=message_id,
         tool_call_id=result.call_id,
-        content=_write_content([Text(as_text(result.content)), *result.files]),
+        content=_write_content([Text(as_text(result.content)), *files]),
         subagent_run_id=subagent,
         metadata=None if result.outcome == "success" else {"outcome": result.outcome},
     )

@@ -19,7 +19,7 @@ from mcp.server.auth.provider import AccessToken
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
-from mcp_types import INVALID_PARAMS, CallToolRequestParams, ListToolsResult, PaginatedRequestParams
+from mcp_types import INVALID_PARAMS, CallToolRequestParams, ListResourcesResult, ListResourceTemplatesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResult
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -36,6 +36,7 @@ from agentpool_server.protocols.mcp.call import (
     ToolOutcome,
     tool_for,
 )
+from agentpool_server.protocols.mcp.resources import FILE_TEMPLATE, read_file
 from agentpool_server.shared.jsonrpc import (
     INVALID_REQUEST,
     StdioLines,
@@ -96,6 +97,17 @@ def create_server(service: PoolService, client_of: Callable[[RequestContext], Mc
             raise MCPError(INVALID_PARAMS, str(error)) from None
         return await McpToolCall(service, client, params).serve()
 
+    async def list_resources(context: RequestContext, params: PaginatedRequestParams | None) -> ListResourcesResult:
+        return ListResourcesResult(resources=[])  # a file is found through the result that links to it
+
+    async def list_templates(
+        context: RequestContext, params: PaginatedRequestParams | None
+    ) -> ListResourceTemplatesResult:
+        return ListResourceTemplatesResult(resource_templates=[FILE_TEMPLATE])
+
+    async def read_resource(context: RequestContext, params: ReadResourceRequestParams) -> ReadResourceResult:
+        return await read_file(service, client_of(context).caller, params.uri)
+
     return Server(
         "agentpool",
         version=version("agentpool"),
@@ -103,6 +115,9 @@ def create_server(service: PoolService, client_of: Callable[[RequestContext], Mc
         get_tool_input_schema=lambda _: INPUT_SCHEMA,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_resources=list_resources,
+        on_list_resource_templates=list_templates,
+        on_read_resource=read_resource,
     )
 
 

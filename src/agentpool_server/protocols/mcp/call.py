@@ -36,7 +36,9 @@ from agentpool.messages import Message, as_json
 from agentpool.records import Cursor, Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import AnyNode, PoolService
+from agentpool_server.protocols.mcp.resources import file_block
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.files import MAX_INLINE_SIZE
 from agentpool_server.shared.text_approvals import (
     GO_ON,
     PlainTextNarrator,
@@ -331,7 +333,10 @@ class McpToolCall:
             else:
                 await self._ask_all(run, own)
             run = await self._runner.get(self._client.caller, run.id)
-        return _final_result(run)
+        result = _final_result(run)
+        if run.reply:
+            result.content += map(file_block, (await self._service.files.with_data(run.reply, MAX_INLINE_SIZE)).files)
+        return result
 
     def _own_interrupts(self, run: Run) -> list[Interrupt]:
         return split_by_answerer(run.interrupts, self._client.caller)[0]

@@ -24,6 +24,7 @@ from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent, OpenCodeToolCall, milliseconds
+from agentpool_server.shared.files import file_url, with_links
 from agentpool_server.shared.inputs import data_url
 from agentpool_server.shared.text_approvals import are_for_others, waiting_notice
 
@@ -80,7 +81,8 @@ class OpenCodeTranscript:
             if isinstance(part, Text):
                 self._put_part(entry, f"{index:04}", type="text", text=part.text)
             elif isinstance(part, File):
-                file = views.without_none(mime=part.media_type, url=part.url or data_url(part), filename=part.name)
+                url = file_url(part) if part.data is None else part.url or data_url(part)
+                file = views.without_none(mime=part.media_type, url=url, filename=part.name)
                 self._put_part(entry, f"{index:04}", type="file", **file)
         self._prompt = entry
 
@@ -151,6 +153,12 @@ class OpenCodeTranscript:
         for answer in self._answers:
             if "completed" not in answer.info["time"]:
                 self._update_info(answer, time={**answer.info["time"], "completed": asked_at}, finish="tool-calls")
+
+    def add_links(self, files: Sequence[File], now: int) -> None:
+        """Link to the answer's files. OpenCode shows file parts only in a user's message."""
+        if self._answers:
+            time = {"start": self._answers[-1].info["time"]["created"], "end": now}
+            self._put_part(self._answers[-1], f"{_Slot.TEXT}files", type="text", text=with_links("", files), time=time)
 
     def end(self, now: int, error: Json | None = None, finish: str = "stop", structured: Any = None) -> None:
         """End the turn and record its outcome on the last answer. A turn without an answer gets an empty one."""
@@ -281,6 +289,8 @@ async def stored_messages(service: PoolService, caller: Caller, session: Session
 def end_turn(transcript: OpenCodeTranscript, ending: ev.Ending, now: int) -> Json | None:
     """End a turn with a run's ending. Returns the error, if there is one."""
     if isinstance(ending, ev.RunCompleted):
+        if ending.reply.files:
+            transcript.add_links(ending.reply.files, now)
         content = ending.reply.content
         finish = _FINISH_REASONS.get(ending.reply.stop_reason, "stop")
         transcript.end(now, finish=finish, structured=None if isinstance(content, str) else content)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from agentpool import events as ev
 from agentpool.errors import Failure
 from agentpool.interrupts import Interrupt
-from agentpool.messages import Reply, StopReason, ToolResult, Usage, as_json, as_text
+from agentpool.messages import File, Reply, StopReason, ToolResult, Usage, as_json, as_text
 from agentpool.records import Cursor
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
@@ -23,6 +23,7 @@ from agentpool_server.protocols.vercel.parts import (
 from agentpool_server.protocols.vercel.request import UiMessage
 from agentpool_server.shared.chat_approvals import late_notice
 from agentpool_server.shared.chat_converter import WITHDRAWN, Channel
+from agentpool_server.shared.files import MAX_INLINE_SIZE
 from agentpool_server.shared.streams import DONE_FRAME, EventConverter, encode_json, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator
 
@@ -39,6 +40,7 @@ class UiMessageConverter(EventConverter):
     """Writes a segment as one assistant's message, or adds it to the message that the client `continued`."""
 
     joins_deltas = True
+    inlines_files_up_to = MAX_INLINE_SIZE
 
     def __init__(self, segment: RunSegment, caller: Caller, continued: UiMessage | None = None) -> None:
         self._segment = segment
@@ -133,6 +135,7 @@ class UiMessageConverter(EventConverter):
 
     def _complete(self, reply: Reply) -> None:
         self._writer.leave_answered_step()
+        self._writer.add_files(reply.files)
         for call in reply.client_calls:
             self._writer.start_call(call_fields(call.id, call.name, call.arguments, is_clients=True))
         self._finish(_FINISH_REASONS[reply.stop_reason], reply.usage)
@@ -214,6 +217,10 @@ class UiChunkWriter:
             self.add(f"{self._part[0]}-end", id=str(self._part_count))
             self._part = None
 
+    def add_files(self, files: Sequence[File]) -> None:
+        self.close_part()
+        self._frames += (sse_frame(file_part(file)) for file in files)
+
     def has_call(self, call_id: str) -> bool:
         return call_id in self._calls
 
@@ -233,7 +240,7 @@ class UiChunkWriter:
             self.add("tool-output-denied", toolCallId=call_id)
         else:
             self.add("tool-output-error", toolCallId=call_id, errorText=as_text(result.content))
-        self._frames += map(sse_frame, [*source_parts(result, self._sources), *map(file_part, result.files)])
+        self._frames += map(sse_frame, source_parts(result, self._sources))
 
     def abandon_calls(self) -> None:
         for call_id in sorted(self._unfinished):

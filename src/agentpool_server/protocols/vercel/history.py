@@ -18,6 +18,7 @@ from agentpool_server.protocols.vercel.parts import (
     source_parts,
     split_wait,
 )
+from agentpool_server.shared.files import MAX_INLINE_SIZE
 
 _STEP_START: Fields = {"type": "step-start"}
 
@@ -32,7 +33,8 @@ async def load_messages(service: PoolService, caller: Caller, chat_id: str) -> l
     stored_runs = {message.run_id for message in history.messages}
     unstored = [run for run in (*history.unrecorded_runs, *unfinished) if run.id not in stored_runs]
     prompts = [Message("user", (Text(r.prompt),), f"{r.id}-prompt", r.id) for r in unstored if r.prompt]
-    writer = UiHistoryWriter([*history.messages, *prompts], [*latest, *unfinished], caller)
+    stored = await service.files.messages_with_data(session.id, history.messages, MAX_INLINE_SIZE)
+    writer = UiHistoryWriter([*stored, *prompts], [*latest, *unfinished], caller)
     for run_id, failure in history.failures.items():
         if reply := writer.reply_of(run_id):
             reply["metadata"]["error"] = as_json(failure)
@@ -109,7 +111,6 @@ class UiHistoryWriter:
         if result := self._results.get(call.id):
             yield part | _outcome_fields(result)
             yield from source_parts(result, self._sources)
-            yield from map(file_part, result.files)
         elif not (is_clients or run_id in self._waits):
             yield part | {"state": "output-error", "errorText": UNFINISHED_CALL}
         elif is_clients or all(approval.call_id != call.id for approval in self._waits[run_id][0]):

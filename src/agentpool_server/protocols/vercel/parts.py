@@ -8,6 +8,7 @@ from typing import Any
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, ToolResult
 from agentpool.requests import Caller
+from agentpool_server.shared.files import file_url
 from agentpool_server.shared.inputs import data_url, guess_media_type
 from agentpool_server.shared.text_approvals import describe_interrupt, split_by_answerer, waiting_notice
 
@@ -37,7 +38,7 @@ def asked_call_fields(approval: Interrupt) -> Fields:
 
 
 def file_part(file: File) -> Fields:
-    return {"type": "file", "mediaType": file.media_type, "url": data_url(file) if file.data else file.url or ""}
+    return {"type": "file", "mediaType": file.media_type, "url": file_url(file) if file.data is None else data_url(file)}
 
 
 def source_parts(result: ToolResult, shown: set[str]) -> Iterator[Fields]:

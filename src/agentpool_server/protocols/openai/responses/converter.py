@@ -36,6 +36,7 @@ from agentpool_server.protocols.openai.responses.items import (
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
 from agentpool_server.shared.chat_approvals import interrupt_prompt
 from agentpool_server.shared.chat_converter import WITHDRAWN
+from agentpool_server.shared.files import links_after, with_links
 from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator, split_by_answerer
 
@@ -162,7 +163,17 @@ class ResponseConverter(EventConverter):
             self._output.close("incomplete")
         self._output.discard(message_id)
 
+    def _write_links(self, reply: Reply) -> None:
+        if not isinstance(reply.content, str):  # the links would make its JSON invalid
+            self._output.write("reasoning", "files", with_links("", reply.files))
+        elif (answer := self._output.open_item) and answer.kind == "message":
+            self._output.write("message", answer.source, links_after(reply))
+        else:
+            self._output.write("message", f"msg_{self._stored.key}_0", links_after(reply))
+
     def _finish_reply(self, reply: Reply) -> None:
+        if reply.files:
+            self._write_links(reply)
         if reason := _INCOMPLETE_REASONS.get(reply.stop_reason):
             self._output.close("incomplete")
             self._end("incomplete", "incomplete", incomplete_details={"reason": reason}, usage=self._usage(reply.usage))

@@ -15,6 +15,7 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text, now
 from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage
+from agentpool_server.shared.files import with_links
 from agentpool_server.shared.inputs import data_url
 from agentpool_server.shared.streams import encode_json
 from agentpool_server.shared.web import InvalidBody, read_query
@@ -90,8 +91,8 @@ def items_of(
         if message.role == "user":
             content = [_content(part, with_data) for part in message.parts if isinstance(part, Text | File)]
             yield message.created_at, message_item(message.id, content, status, "user")
-        elif message.text:
-            yield message.created_at, message_item(message.id, [output_text(message.text)], status)
+        elif text := with_links(message.text, message.files):
+            yield message.created_at, message_item(message.id, [output_text(text)], status)
         for call in message.calls:
             result, node = results.get(call.id, (None, message.node))
             if node is None or call.id in client_calls:
