@@ -1,4 +1,4 @@
-"""Builds the ASGI app from a pool and its protocols, and adds `/health`, `/readiness` and `/metrics`."""
+"""Builds the ASGI app from a pool and its protocols, and adds `/files`, `/health`, `/readiness` and `/metrics`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from agentpool.pool import AgentPool
 from agentpool_server.protocols import import_protocol, select_protocols
 from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
+from agentpool_server.shared.files import BROWSER_CHALLENGE, FILES_PREFIX, files_route, remember_base_url
 from agentpool_server.shared.jsonrpc import StandardStreams
 from agentpool_server.shared.web import (
     NO_RETRY,
@@ -126,12 +127,17 @@ def assemble(
         error_response=error_response,
     )
     # Open routes come first, so that a request admitted without a credential cannot match a protected route.
-    routes = [*open_routes, *_protected_routes(protocols), _metrics_route(pool)]
+    routes = [*open_routes, *_protected_routes(protocols), files_route(pool.service), _metrics_route(pool)]
     tracing = pool.get_context().observer.tracing
     trace_middleware = [Middleware(_continue_traces, tracing)] if tracing else []
     app = Starlette(
         routes=routes,
-        middleware=[Middleware(TrailingSlashMiddleware, routes), guard, *trace_middleware],
+        middleware=[
+            Middleware(TrailingSlashMiddleware, routes),
+            guard,
+            Middleware(remember_base_url, pool.service),
+            *trace_middleware,
+        ],
         exception_handlers=dict.fromkeys(
             (AgentPoolError, HTTPException, ClientDisconnected, ClientDisconnect, Exception), on_error
         ),
@@ -198,6 +204,8 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
     else:
         response = (protocol.error if protocol else _problem_details)(status, message)
     response.headers.update(headers)
+    if status == 401 and _is_under(scope, [FILES_PREFIX]):
+        response.headers.append("www-authenticate", BROWSER_CHALLENGE)
     return response
 
 

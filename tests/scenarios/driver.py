@@ -41,6 +41,8 @@ class Outcome:
     """The node's own answer, without reasoning, tool calls or what a team's members said on the way."""
     approvals: tuple[Approval, ...] = ()
     error: str = ""
+    files: tuple[bytes | str, ...] = ()
+    """The data or the URL of each file that came as a part of its own, and not as a link in the text."""
 
 
 class Driver(ABC):

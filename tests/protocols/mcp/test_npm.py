@@ -19,16 +19,16 @@ SOAK_SCENARIOS = [
     ("2026-07-28", "server-sse-multiple-streams"),
     ("2026-07-28", "dns-rebinding-protection"),
     ("2026-07-28", "http-header-validation"),
+    ("2026-07-28", "caching"),
+    *((version, name) for version in ("2025-11-25", "2026-07-28") for name in ("prompts-list", "resources-list")),
 ]
-NOT_APPLICABLE = {
-    "server-stateless": [  # these call the suite's own tools
-        "sep-2575-server-rejects-undeclared-capability",
-        "sep-2575-missing-capability-http-400",
-        "sep-2575-http-server-no-independent-requests-on-stream",
-        "sep-2575-server-no-log-without-loglevel",
-    ],
-    "caching": [f"sep-2549-{kind}-list-caching-hints" for kind in ("prompts", "resources", "resources-templates")],
-}
+# These need a tool that cannot work unless the client offers sampling. An agent has its own model, and never asks.
+NEED_SAMPLING = ["sep-2575-server-rejects-undeclared-capability", "sep-2575-missing-capability-http-400"]
+SUITES_TOOLS = """
+agents:
+  test_streaming_elicitation: {model: scripted}
+  test_logging_tool: {model: scripted}
+"""
 
 
 @pytest.mark.parametrize(
@@ -59,10 +59,10 @@ def test_a_conformance_scenario_passes(daemon, node, version, scenario):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("scenario", NOT_APPLICABLE)
-def test_a_conformance_scenario_passes_as_far_as_it_applies(daemon, node, tmp_path, scenario):
+def test_the_stateless_scenario_passes_as_far_as_it_applies(start_daemon, node, tmp_path):
+    daemon = start_daemon(SUITES_TOOLS, "--protocol", "mcp")
     expected = tmp_path / "expected.yml"
-    expected.write_text(json.dumps({"server": [f"{scenario}:{check}" for check in NOT_APPLICABLE[scenario]]}))
-    chosen = ["--scenario", scenario, "--spec-version", "2026-07-28", "--expected-failures", expected]
+    expected.write_text(json.dumps({"server": [f"server-stateless:{check}" for check in NEED_SAMPLING]}))
+    chosen = ["--scenario", "server-stateless", "--spec-version", "2026-07-28", "--expected-failures", expected]
     done = node(CONFORMANCE, "server", "--url", f"{daemon.url}/mcp", *chosen)
-    assert f" {len(NOT_APPLICABLE[scenario])} failed, 0 warnings" in done.stdout, done.stdout
+    assert "23/25, 2 failed, 0 warnings" in done.stdout, done.stdout

@@ -55,6 +55,8 @@ class A2a(Driver):
 
 
 def _outcome(task):
+    files = tuple(part.raw for artifact in task.artifacts[1:] for part in artifact.parts)
+    del task.artifacts[1:]
     status, said = STATUSES.get(state_of(task), state_of(task)), content_of(task.status.message.parts)
     asked = said[1]["interrupts"] if status == "waiting" else ()
     return Outcome(
@@ -63,6 +65,7 @@ def _outcome(task):
         text=answer_of(task) if status == "completed" else "",
         approvals=tuple(Approval(approval["tool"], approval["arguments"], approval["id"]) for approval in asked),
         error=said[0] if status == "failed" else "",
+        files=files,
     )
 
 

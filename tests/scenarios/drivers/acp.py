@@ -5,6 +5,7 @@ a turn that it found under way.
 """
 
 import asyncio
+import base64
 import itertools
 from contextlib import asynccontextmanager
 from functools import partial
@@ -105,11 +106,14 @@ class Acp(Driver):
         return call
 
     async def _prompt(self, session, prompt, shown):
+        earlier = len(session.updates("agent_message_chunk"))
         try:
             reason = await session.prompt(prompt)
         except acp.RequestError as error:
             return Outcome("failed", session.id, error=str(error))
-        return Outcome(_STATUSES[reason], session.id, session.said()[shown:])
+        blocks = [update["content"] for update in session.updates("agent_message_chunk")[earlier:]]
+        files = tuple(base64.b64decode(block["resource"]["blob"]) for block in blocks if block["type"] == "resource")
+        return Outcome(_STATUSES[reason], session.id, session.said()[shown:], files=files)
 
     async def _watch(self, session, run_id, shown):
         async def ended():

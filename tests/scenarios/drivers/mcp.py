@@ -5,6 +5,7 @@ which REST looks up.
 """
 
 import asyncio
+import base64
 import json
 import re
 from contextlib import asynccontextmanager
@@ -68,10 +69,14 @@ class Mcp(Driver):
                 result = await client.call_tool(node, arguments)
             except MCPError as error:
                 return Outcome("failed", error=str(error))
+            blobs = [block.resource.blob for block in result.content if block.type == "resource"]
+            for link in (block for block in result.content if block.type == "resource_link"):
+                blobs += [contents.blob for contents in (await client.read_resource(link.uri)).contents]
         run, text = result.structured_content or {"status": "failed", "session_id": None}, result.content[0].text
         if run["status"] == "refused":
             return Outcome("failed", error=text)
-        return Outcome(run["status"], run["session_id"], **{"error" if result.is_error else "text": text})
+        files = tuple(map(base64.b64decode, blobs))
+        return Outcome(run["status"], run["session_id"], files=files, **{"error" if result.is_error else "text": text})
 
 
 DRIVERS = {"mcp-handshake": partial(Mcp, mode="legacy"), "mcp-2026": partial(Mcp, mode="auto")}

@@ -40,6 +40,7 @@ def _outcome(response):
         text=body["output"] or "",
         approvals=tuple(Approval(asked["tool"], asked["arguments"], asked["id"]) for asked in body["approvals"]),
         error=body["error"]["message"] if body["error"] else "",
+        files=tuple(str(response.url.join(f"/files/{file['id']}")) for file in body["files"]),
     )
 
 

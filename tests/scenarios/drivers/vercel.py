@@ -1,6 +1,7 @@
 """The Vercel AI SDK's chat, which resends all that it has seen. Version 6 joins version 7 with `--soak`."""
 
 import asyncio
+import base64
 import os
 from contextlib import asynccontextmanager
 from functools import partial
@@ -50,7 +51,9 @@ class Vercel(Driver):
             return Outcome("failed", chat.id, error=shown.error)
         asked = tuple(Approval(part["toolName"], part["input"], part["approval"]["id"]) for part in shown.approvals)
         self._shown[chat.id] = [approval.id for approval in asked]
-        return Outcome("waiting" if asked else "completed", chat.id, shown.text, asked)
+        urls = [part["url"] for part in shown.parts("file")]
+        files = tuple(base64.b64decode(url.partition(",")[2]) if url.startswith("data:") else url for url in urls)
+        return Outcome("waiting" if asked else "completed", chat.id, shown.text, asked, files=files)
 
 
 DRIVERS = {"vercel": partial(Vercel, package="ai")}

@@ -19,7 +19,19 @@ from mcp.server.auth.provider import AccessToken
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
-from mcp_types import INVALID_PARAMS, CallToolRequestParams, ListResourcesResult, ListResourceTemplatesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResult
+from mcp_types import (
+    INVALID_PARAMS,
+    CallToolRequestParams,
+    GetPromptRequestParams,
+    GetPromptResult,
+    ListPromptsResult,
+    ListResourcesResult,
+    ListResourceTemplatesResult,
+    ListToolsResult,
+    PaginatedRequestParams,
+    ReadResourceRequestParams,
+    ReadResourceResult,
+)
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -27,7 +39,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from agentpool.errors import NotFound
 from agentpool.manifest import ServerConfig
-from agentpool.service import PoolService
+from agentpool.service import AnyNode, PoolService
 from agentpool_server.protocols.mcp.call import (
     INPUT_SCHEMA,
     McpClient,
@@ -36,6 +48,7 @@ from agentpool_server.protocols.mcp.call import (
     ToolOutcome,
     tool_for,
 )
+from agentpool_server.protocols.mcp.prompts import prompt_for, render_prompt
 from agentpool_server.protocols.mcp.resources import FILE_TEMPLATE, read_file
 from agentpool_server.shared.jsonrpc import (
     INVALID_REQUEST,
@@ -89,13 +102,21 @@ def create_server(service: PoolService, client_of: Callable[[RequestContext], Mc
     async def list_tools(context: RequestContext, params: PaginatedRequestParams | None) -> ListToolsResult:
         return ListToolsResult(tools=[tool_for(node) for node in service.nodes_for(client_of(context).caller).values()])
 
-    async def call_tool(context: RequestContext, params: CallToolRequestParams) -> ToolOutcome:
-        client = client_of(context)
+    def node_named(context: RequestContext, name: str) -> AnyNode:
         try:
-            _ = service.nodes_for(client.caller)[params.name]
+            return service.nodes_for(client_of(context).caller)[name]
         except NotFound as error:
             raise MCPError(INVALID_PARAMS, str(error)) from None
-        return await McpToolCall(service, client, params).serve()
+
+    async def call_tool(context: RequestContext, params: CallToolRequestParams) -> ToolOutcome:
+        node_named(context, params.name)
+        return await McpToolCall(service, client_of(context), params).serve()
+
+    async def list_prompts(context: RequestContext, params: PaginatedRequestParams | None) -> ListPromptsResult:
+        return ListPromptsResult(prompts=[*map(prompt_for, service.nodes_for(client_of(context).caller).values())])
+
+    async def get_prompt(context: RequestContext, params: GetPromptRequestParams) -> GetPromptResult:
+        return render_prompt(node_named(context, params.name), params.arguments or {})
 
     async def list_resources(context: RequestContext, params: PaginatedRequestParams | None) -> ListResourcesResult:
         return ListResourcesResult(resources=[])  # a file is found through the result that links to it
@@ -115,6 +136,8 @@ def create_server(service: PoolService, client_of: Callable[[RequestContext], Mc
         get_tool_input_schema=lambda _: INPUT_SCHEMA,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_prompts=list_prompts,
+        on_get_prompt=get_prompt,
         on_list_resources=list_resources,
         on_list_resource_templates=list_templates,
         on_read_resource=read_resource,

@@ -38,7 +38,11 @@ def asked_call_fields(approval: Interrupt) -> Fields:
 
 
 def file_part(file: File) -> Fields:
-    return {"type": "file", "mediaType": file.media_type, "url": file_url(file) if file.data is None else data_url(file)}
+    return {
+        "type": "file",
+        "mediaType": file.media_type,
+        "url": file_url(file) if file.data is None else data_url(file),
+    }
 
 
 def source_parts(result: ToolResult, shown: set[str]) -> Iterator[Fields]:
