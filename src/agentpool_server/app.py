@@ -204,7 +204,7 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
     else:
         response = (protocol.error if protocol else _problem_details)(status, message)
     response.headers.update(headers)
-    if status == 401 and _is_under(scope, [FILES_PREFIX]):
+    if status == 401 and is_under(scope, [FILES_PREFIX]):
         response.headers.append("www-authenticate", BROWSER_CHALLENGE)
     return response
 

@@ -7,10 +7,10 @@ import re
 import httpx2
 import pytest
 
-from tests.scenarios.drivers.slack import with_slack
+from tests.scenarios.drivers.slack import DirectMessages, stand_in, with_slack
 from tests.scenarios.stage import Stage
 from tests.support import reports
-from tests.support.daemon import DEADLINE
+from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.upstream import Call, Say, script
 
 MANIFEST = {
@@ -36,9 +36,13 @@ async def stage(daemon, upstream):
     await stage.disconnect()
 
 
-async def received(outcome):
+async def received(driver, outcome):
     """The data of each file, whether it came by itself or behind a link."""
     assert outcome.status == "completed", outcome
+    if isinstance(driver, DirectMessages):  # the upload follows the answer
+        uploads = stand_in().uploads
+        shared = await async_wait_until(lambda: [key for key, upload in uploads.items() if "channel" in upload])
+        return [uploads.pop(key)["data"] for key in shared]
     files = [*outcome.files, *re.findall(r"\[[\w.]+\]\((http\S+)\)", outcome.text)]
     async with httpx2.AsyncClient(timeout=DEADLINE) as http:
         return [file if isinstance(file, bytes) else (await http.get(file)).content for file in files]
@@ -47,17 +51,17 @@ async def received(outcome):
 async def test_a_tools_file_comes_once_with_its_answer(driver):
     first = await driver.send("desk", script(Call("sales"), Say("Here are the sales.")))
     assert first.text.startswith("Here are the sales.")
-    assert await received(first) == [reports.CSV]
+    assert await received(driver, first) == [reports.CSV]
     later = await driver.send("desk", script(Say("Seven.")), first.session)
-    assert (later.text, await received(later)) == ("Seven.", [])
+    assert (later.text, later.files) == ("Seven.", ())
 
 
 @pytest.mark.soak
 async def test_a_members_file_comes_with_the_teams_answer(driver):
-    assert await received(await driver.send("office", "Go")) == [reports.CSV]
+    assert await received(driver, await driver.send("office", "Go")) == [reports.CSV]
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("size", [3, 2**20 + 1])
+@pytest.mark.parametrize("size", [3, 600_000, 2_000_000])
 async def test_an_answer_may_be_a_file_alone(driver, size):
-    assert await received(await driver.send("silent", str(size))) == [b"x" * size]
+    assert await received(driver, await driver.send("silent", str(size))) == [b"x" * size]

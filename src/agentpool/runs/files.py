@@ -77,7 +77,7 @@ class FileService:
         raise NotFound("There is no such file. It may have been deleted with its session.")
 
     async def with_data(self, reply: R, up_to: float = math.inf) -> R:
-        """A run's reply, with the data of its files of at most this size. Getting the reply has checked access."""
+        """A run's reply, with the data of the files that fit in `up_to` bytes. Getting the reply checked access."""
         return reply.map_files(await self._fill(reply.session_id or "", reply.all_files, up_to))
 
     async def messages_with_data(
@@ -98,8 +98,11 @@ class FileService:
         return event
 
     async def _fill(self, session_id: str, wanted: Sequence[File], up_to: float) -> Callable[[File], File]:
-        small = (file for file in wanted if (file.size or 0) <= up_to)
-        return (await LoadedFiles.read(self._database, session_id, small)).fill
+        fitting: dict[str, File] = {}
+        for file in wanted:
+            if file.id and file.id not in fitting and (size := file.size or 0) <= up_to:
+                fitting[file.id], up_to = file, up_to - size
+        return (await LoadedFiles.read(self._database, session_id, fitting.values())).fill
 
     async def _session_with(self, caller: Caller, file_id: str) -> str | None:
         return await self._database.read(files.session_with, caller, file_id) if file_id.isprintable() else None

@@ -34,7 +34,7 @@ class ProtocolEventConsumerMixin:
     joins_deltas = False
     """Whether to merge the deltas in each batch. Leave it off for clients that resume from a delta's cursor."""
     inlines_files_up_to: float = 0
-    """The files of events get their data if they have at most this many bytes."""
+    """How many bytes of its files' data an event gets. A file that does not fit stays without its data."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -21,8 +22,8 @@ FILES_PREFIX = "/files"
 BROWSER_CHALLENGE = 'Basic realm="agentpool files", charset="UTF-8"'
 """Makes a browser that follows a link ask for a password, which is the user's key."""
 
-MAX_INLINE_SIZE = 2**20
-"""The largest file that is sent as data to a client which resends it with each request, or shows it to a model."""
+MAX_INLINE_SIZE = 2**19
+"""The most bytes of files in one message. Many clients refuse an event or a WebSocket message of over 1 MiB."""
 
 _ACTIVE_TYPE = re.compile(r"html|[/+]xml|xsl|script|css|multipart", re.IGNORECASE)
 _MARKDOWN = re.compile(r"[\\`*\[\]<>&|~$]")
@@ -46,11 +47,16 @@ def remember_base_url(app: ASGIApp, service: PoolService) -> ASGIApp:
     """Middleware that lets `file_url` use the address by which the current request's client reaches the daemon."""
 
     async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
+        if scope["type"] != "lifespan":
             _base_url.set(partial(_public_url, service, scope))
         await app(scope, receive, send)
 
     return middleware
+
+
+def inline_limit() -> float:
+    """How many bytes of files to send as data. On stdio there is no route to link to, and so no limit."""
+    return MAX_INLINE_SIZE if _base_url.get()() else math.inf
 
 
 def file_url(file: File) -> str:
@@ -69,7 +75,7 @@ def links_after(reply: Reply) -> str:
 
 
 def _public_url(service: PoolService, scope: Scope) -> str:
-    return public_url(service, HTTPConnection(scope))
+    return re.sub("^ws", "http", public_url(service, HTTPConnection(scope)))
 
 
 def _link(file: File) -> str:

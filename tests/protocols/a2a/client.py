@@ -92,6 +92,7 @@ def assemble(responses):
             assert artifact.artifact_id == update.artifact.artifact_id
             artifact.parts[0].text += "".join(content_of(update.artifact.parts))
         else:
-            del task.artifacts[:]
+            if update.artifact.artifact_id == "answer":
+                del task.artifacts[:]
             task.artifacts.append(update.artifact)
     return task

@@ -113,6 +113,7 @@ class Acp(Driver):
             return Outcome("failed", session.id, error=str(error))
         blocks = [update["content"] for update in session.updates("agent_message_chunk")[earlier:]]
         files = tuple(base64.b64decode(block["resource"]["blob"]) for block in blocks if block["type"] == "resource")
+        files += tuple(block["uri"] for block in blocks if block["type"] == "resource_link")
         return Outcome(_STATUSES[reason], session.id, session.said()[shown:], files=files)
 
     async def _watch(self, session, run_id, shown):

@@ -18,6 +18,7 @@ from mcp_types import ElicitResult
 from tests.scenarios.driver import Approval, Driver, OpenCall, Outcome
 from tests.support.daemon import DEADLINE
 
+_LARGEST_READ = 700_000  # the client refuses a server-sent event of over 1 MiB
 _QUESTION = re.compile(r"wants to run (?P<tool>\S+) with (?P<arguments>.*) \(approval (?P<id>\S+)\)")
 
 
@@ -70,12 +71,13 @@ class Mcp(Driver):
             except MCPError as error:
                 return Outcome("failed", error=str(error))
             blobs = [block.resource.blob for block in result.content if block.type == "resource"]
-            for link in (block for block in result.content if block.type == "resource_link"):
+            links = [block for block in result.content if block.type == "resource_link"]
+            for link in (link for link in links if link.size <= _LARGEST_READ):
                 blobs += [contents.blob for contents in (await client.read_resource(link.uri)).contents]
         run, text = result.structured_content or {"status": "failed", "session_id": None}, result.content[0].text
         if run["status"] == "refused":
             return Outcome("failed", error=text)
-        files = tuple(map(base64.b64decode, blobs))
+        files = (*map(base64.b64decode, blobs), *(x.description.split()[-1] for x in links if x.size > _LARGEST_READ))
         return Outcome(run["status"], run["session_id"], files=files, **{"error" if result.is_error else "text": text})
 
 

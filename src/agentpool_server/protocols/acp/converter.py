@@ -20,6 +20,7 @@ from agentpool.events import Event, ToolCallStarted
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, FileChange, Message, Text, ToolKind, ToolResult, as_text
 from agentpool.service import SessionHistory
+from agentpool_server.shared.files import file_url
 from agentpool_server.shared.inputs import decode_base64
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 from agentpool_server.shared.text_approvals import describe_speaker
@@ -412,7 +413,7 @@ def content_block(part: Text | File) -> ContentBlock:
     if isinstance(part, Text):
         return schema.TextContentBlock(text=part.text)
     if part.data is None:
-        return schema.ResourceContentBlock(name=part.name or "file", uri=part.url or "", mime_type=part.media_type)
+        return schema.ResourceContentBlock(name=part.name or "file", uri=file_url(part), mime_type=part.media_type)
     data = base64.b64encode(part.data).decode()
     if part.media_type.startswith("image/"):
         return schema.ImageContentBlock(data=data, mime_type=part.media_type)

@@ -6,7 +6,6 @@ A turn is one run as the editor sees it. It can outlive the prompt request that 
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -41,6 +40,7 @@ from agentpool_server.protocols.acp.editor import (
     supports_forms,
 )
 from agentpool_server.shared.consumers import OutputTurn, RunFollower
+from agentpool_server.shared.files import inline_limit
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
 from agentpool_server.shared.text_approvals import GO_ON, are_for_others, read_reply, who_is_asked
 
@@ -125,7 +125,7 @@ class AcpTurn:
         if not self.is_own:
             await writer.send(writer.converter.prompt_echo(self.run.id, self.run.prompt))
         follower = RunFollower(context.runner, self.run, self._on_event, through_waits=True, owns=False)
-        follower.joins_deltas, follower.inlines_files_up_to = True, math.inf
+        follower.joins_deltas, follower.inlines_files_up_to = True, inline_limit()
         try:
             async with self._dialog_tasks:
                 last = await follower.follow()
@@ -411,7 +411,8 @@ class AcpSession:
 
     async def _replay(self, unfinished: set[str]) -> None:
         history = await self._service.sessions.history(self._caller, self.id)
-        history = replace(history, messages=await self._service.files.messages_with_data(self.id, history.messages))
+        messages = await self._service.files.messages_with_data(self.id, history.messages, inline_limit())
+        history = replace(history, messages=messages)
         shared = self._writer.converter  # an active turn may be using it
         converter = AcpConverter(shared.name, shared.folder) if self._turns else shared
         await self._writer.send(converter.replay(history, unfinished))

@@ -198,8 +198,9 @@ class _Endpoint:
 def _http_client(service: PoolService, context: RequestContext) -> McpClient:
     request: Request | None = context.request
     assert request is not None
-    rest_url = public_url(service, request) + _REST_PREFIX if is_served(request, _REST_PREFIX) else None
-    return McpClient(context, caller_of(request), rest_url, request.scope[_REQUEST_ENDED])
+    base_url = public_url(service, request)
+    rest_url = base_url + _REST_PREFIX if is_served(request, _REST_PREFIX) else None
+    return McpClient(context, caller_of(request), rest_url, request.scope[_REQUEST_ENDED], base_url)
 
 
 def _error(status: int, message: str) -> Response:

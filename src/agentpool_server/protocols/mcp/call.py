@@ -87,6 +87,8 @@ class McpClient:
     """The REST API's URL as this client sees it, if that API is served."""
     disconnected: anyio.Event = field(default_factory=anyio.Event)
     """Set by transports on which the SDK does not cancel the handler when the connection closes."""
+    base_url: str | None = None
+    """The daemon's URL as this client sees it. None on stdio."""
 
     @property
     def can_elicit(self) -> bool:
@@ -335,7 +337,8 @@ class McpToolCall:
             run = await self._runner.get(self._client.caller, run.id)
         result = _final_result(run)
         if run.reply:
-            result.content += map(file_block, (await self._service.files.with_data(run.reply, MAX_INLINE_SIZE)).files)
+            reply = await self._service.files.with_data(run.reply, MAX_INLINE_SIZE)
+            result.content += (file_block(file, self._client.base_url) for file in reply.files)
         return result
 
     def _own_interrupts(self, run: Run) -> list[Interrupt]:

@@ -22,6 +22,7 @@ from agentpool.errors import NotFound
 from agentpool.messages import File
 from agentpool.requests import Caller
 from agentpool.service import PoolService
+from agentpool_server.shared.files import FILES_PREFIX
 
 FILE_TEMPLATE = ResourceTemplate(
     name="file", uri_template="agentpool://files/{id}/{name}", description="A file that came with an answer."
@@ -32,10 +33,12 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """A client passes an image to its model, and providers refuse other formats."""
 
 
-def file_block(file: File) -> ContentBlock:
+def file_block(file: File, base_url: str | None) -> ContentBlock:
+    """A link also names the file's HTTP address, since some clients cannot read a large resource."""
     if file.data is None:
-        uri = file.url or _uri(file)
-        return ResourceLink(uri=uri, name=file.name or "file", mime_type=file.media_type, size=file.size)
+        uri, name = file.url or _uri(file), file.name or "file"
+        download = f"Download it from {base_url}{FILES_PREFIX}/{file.id}" if base_url and file.id else None
+        return ResourceLink(uri=uri, name=name, description=download, mime_type=file.media_type, size=file.size)
     contents = _contents(file)
     if file.media_type in _IMAGE_TYPES:
         return ImageContent(data=contents.blob, mime_type=file.media_type)
