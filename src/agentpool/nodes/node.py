@@ -552,7 +552,8 @@ class Turn:
             approver_role=question.approver_role,
             reason=reason,
             rule=rule,
-            grant=question.grant(self.node.name, call.name),
+            # In a shared session, a grant would also cover the other participants' calls.
+            grant=None if self.run.caller.participant_in else question.grant(self.node.name, call.name),
         )
 
     def _interrupt(

@@ -191,7 +191,7 @@ def decide(connection: Connection, caller: Caller, answers: Mapping[str, Answer]
         if not asked.is_open:
             status = "expired" if asked.status == "open" else asked.status
             raise Conflict(f"The {asked.kind} {asked.id} is no longer open: it was {status}.")
-        if reason := why_forbidden(caller, asked):
+        if reason := why_forbidden(_as_answerer(connection, caller, asked), asked):
             raise Forbidden(reason)
         if asked.kind == "question" and answer.approved and answer.value in (None, "", []):
             raise InvalidRequest(f"The question {asked.id} needs a value as its answer, unless it is dismissed.")
@@ -271,6 +271,8 @@ def why_forbidden(caller: Caller, asked: Interrupt) -> str | None:
         return None
     if asked.approver_role and asked.approver_role not in caller.roles:
         return f"The {asked.kind} {asked.id} waits for {asked.approver}."
+    if caller.participant_in and caller.can_approve:
+        return f"The {asked.kind} {asked.id} waits for {asked.requested_by}."
     return f"The {asked.kind} {asked.id} waits for someone who may approve; this credential may not."
 
 
@@ -286,6 +288,15 @@ def default_title(prompt: str) -> str | None:
 def ending_values(status: str) -> dict[str, Any]:
     """The values that a run's row gets when the run ends."""
     return {"status": status, "ended_at": now(), "request": None}
+
+
+def _as_answerer(connection: Connection, caller: Caller, asked: Interrupt) -> Caller:
+    """Towards the run of a participant, even the session's owner is only another participant, on any protocol."""
+    if caller.is_admin or caller.user == asked.requested_by:
+        return caller
+    return replace(
+        caller, participant_in=caller.participant_in or runs.request_of(connection, asked.run_id).caller.participant_in
+    )
 
 
 def _reject_waiting_runs(connection: Connection, session: Session, caller: Caller) -> list[Run]:

@@ -12,12 +12,17 @@ import httpx2
 import pytest
 import yaml
 
-from agentpool.errors import ManifestError
+from agentpool import AgentPool
+from agentpool.errors import Forbidden, ManifestError, NotFound
+from agentpool.interrupts import Answer
 from agentpool.manifest import parse_manifest
+from agentpool.messages import Message
+from agentpool.requests import Caller, RunRequest
 from agentpool_server.protocols.slack import content
+from agentpool_server.shared.consumers import RunFollower
 from tests.scenarios.backend import model
 from tests.support import shop
-from tests.support.daemon import DEADLINE, QUICK_RESILIENCE, wait_until
+from tests.support.daemon import DEADLINE, QUICK_RESILIENCE, wait_until, write_manifest
 from tests.support.slack import BOT, BOT_TOKEN, Slack, buttons, escape, labels, new_channel, shown, signed
 from tests.support.upstream import Call, Hold, Say, script
 from tests.test_docs import blocks, page_named
@@ -141,16 +146,30 @@ def test_people_share_a_thread_with_their_own_rights_and_without_their_memories(
 
     reply_to(slack, write("I go on writing", after=first))
     reply_to(slack, write("approve", after=first), "refused")
-    assert "waits for" in refusal_of(slack, daemon, asked, ANN)
+    assert "waits for slack:U3" in refusal_of(slack, daemon, asked, ANN)
     assert times_run(daemon, order) == 0
-    write("approve", after=first, user=BOB)
+    write("approve always", after=first, user=BOB)
     wait_until(lambda: shown(slack.thread(first)[-1]) == f"refunded order {order}")
     wait_until(lambda: "Approved by slack:U3" in shown(asked) and not buttons(asked))
 
     session = f"/sessions/{labels(asked)['session_id']}"
     assert rest.get(session).json()["user"] == "slack:U1"
+    reply_to(slack, write(refund("pay")[1], after=first), "waiting")
     rest.delete("/users/slack:U3").raise_for_status()
     assert rest.get(session).status_code == 404
+
+
+async def test_a_sessions_owner_cannot_answer_for_a_participant_from_another_client(tmp_path):
+    config = write_manifest(tmp_path, json.dumps({"agents": {"desk": {"model": model("desk"), "tools": TOOLS[:2]}}}))
+    async with AgentPool(config, db="memory") as pool:
+        runs, session = pool.service.runs, await pool.service.channels.attach(ann := Caller("ann"), "thread", "thread")
+        bob, messages = Caller("bob", participant_in=session.id), (Message.user(refund("pay")[1]),)
+        run = await runs.submit(RunRequest(node="desk", messages=messages, caller=bob, session=session.id))
+        [asked] = (await RunFollower(runs, run).follow()).interrupts
+        with pytest.raises(Forbidden, match="waits for bob"):
+            await runs.answer(ann, {asked.id: Answer(approved=True, arguments={"order_id": 1})})
+        with pytest.raises(NotFound):
+            await runs.get(Caller("bob", "elsewhere", participant_in=session.id), run.id)
 
 
 def test_a_message_reaches_no_other_agent_and_no_session_of_someone_elses(slack, write):

@@ -25,7 +25,7 @@ from agentpool_server.protocols.slack.tasks import (
     new_task,
 )
 from agentpool_server.shared.inputs import UNREADABLE_NOTE, guess_media_type
-from agentpool_server.shared.text_approvals import option_labels, read_decision, read_reply, waiting_notice
+from agentpool_server.shared.text_approvals import option_labels, read_decision, read_reply
 
 _OPTION = re.compile(r"(agent|session):(\S+)\s*")
 _STOP = re.compile(r"stop[.!]*", re.IGNORECASE)
@@ -112,8 +112,6 @@ class MessageHandler:
             run = await self.service.runs.get(caller, interrupt.run_id)
             await self._reply_with(run, caller, run.position)  # another protocol may have started the run
             answer = decision.answer if decision and interrupt.kind == "approval" else read_reply(interrupt, text)
-            if caller.participant_in:  # a grant would also cover the other participants' calls
-                answer = replace(answer, for_session=False)
             await self.service.runs.answer_open(caller, {interrupt_id: answer})
         return bool(message.answers)
 
@@ -179,7 +177,8 @@ def _answered_by(text: str, asked: list[Interrupt], caller: Caller) -> list[Inte
     if approvals and (decision := read_decision(text)):
         meant = decision.among(approvals)
         if not (own := [approval for approval in meant if approval.is_for(caller)]):
-            raise InvalidRequest(waiting_notice(meant))
+            approvers = dict.fromkeys(each.approver if each.approver_role else str(each.requested_by) for each in meant)
+            raise InvalidRequest(f"That is not yours to answer. It waits for {' and '.join(approvers)}.")
         return own
     if not text or _STOP.fullmatch(text):
         return []
