@@ -95,6 +95,7 @@ class Me:
     workspace: str
     roles: tuple[str, ...]
     can_approve: bool
+    can_name_end_users: bool
     pool: str | None
     default_agent: str | None
 
@@ -220,7 +221,8 @@ async def get_me(call: RestCall) -> Me:
     """Get who the caller is."""
     caller, manifest = call.caller, call.service.manifest
     default = call.nodes.default.name if call.nodes else None
-    return Me(caller.user, caller.workspace, caller.roles, caller.can_approve, manifest.name, default)
+    rights = caller.roles, caller.can_approve, caller.can_name_end_users
+    return Me(caller.user, caller.workspace, *rights, manifest.name, default)
 
 
 async def get_config(call: RestCall, name: str) -> AgentSettings:

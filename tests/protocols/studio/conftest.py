@@ -82,6 +82,12 @@ def visit(browser, window):
     assert found == []
 
 
+def sign_in(page, key):
+    page.get_by_label("API key or token").fill(key)
+    page.keyboard.press("Enter")
+    return page
+
+
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")

@@ -134,3 +134,29 @@ LANGGRAPH_FILES = {
         graph = StateGraph(Count).add_sequence([count, tell]).add_edge(START, "count").compile()
     """,
 }
+
+ACCOUNTS = """
+server:
+  drain_timeout: 0
+  auth:
+    stored_keys: true
+    api_keys:
+      - {key: key-of-ann, user: ann, budget: 1/week}
+      - {key: key-of-bob, user: bob, agents: [clerk]}
+      - {key: key-of-ops, user: ops, roles: [admin, finance], can_name_end_users: true}
+limits:
+  budgets: {per_user: 2/day, per_workspace: 50/month}
+model_variants:
+  large: {identifier: "openai:large", base_url: "${UPSTREAM_URL}", api_key: unused, price: {input: 0, output: 40000}}
+  small: {identifier: "openai:small", base_url: "${UPSTREAM_URL}", api_key: unused, price: {input: 0, output: 20000}}
+knowledge:
+  handbook: {paths: [handbook/], description: Returns and shipping}
+agents:
+  desk: {model: large, tools: [{type: knowledge, bases: [handbook]}, {type: user_memory}]}
+  clerk: {model: small}
+"""
+
+ACCOUNTS_FILES = {
+    "handbook/returns.md": "# Returns\n\nYou may return a teapot within <i>30</i> days.\n",
+    "handbook/torn.pdf": "This is no PDF.",
+}

@@ -4,6 +4,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from tests.protocols.studio.conftest import sign_in
 from tests.support.daemon import DEADLINE
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Hold, Say, script
@@ -35,12 +36,6 @@ def daemon(start_module_daemon):
 def http(daemon):
     with httpx2.Client(base_url=daemon.url, timeout=DEADLINE, trust_env=False) as client:
         yield client
-
-
-def sign_in(page, key):
-    page.get_by_label("API key or token").fill(key)
-    page.keyboard.press("Enter")
-    return page
 
 
 def test_a_browser_signs_in_with_a_key_that_it_does_not_keep_and_signs_out(visit, daemon):

@@ -9,7 +9,8 @@ import { AppContext, html, useAbortable, useErrorBoundary, useLayoutEffect } fro
 import { useMemo, useRef, useUpdates } from "./lib/preact.js";
 import { Problem } from "./lib/states.js";
 import { Button, IconButton } from "./lib/widgets.js";
-import { routeOf, SECTIONS } from "./router.js";
+import { routeOf } from "./router.js";
+import { sectionNamed, useSections } from "./sections.js";
 import { switchTheme } from "./theme.js";
 
 export function Shell({ me }) {
@@ -17,7 +18,8 @@ export function Shell({ me }) {
   const { items, hasMore, isConnected } = useUpdates(app.interrupts);
   useAbortable((signal) => app.interrupts.connect(signal), [app]);
   const { path, query } = useAddress();
-  const { section, title, Page, isFull, props } = routeOf(path);
+  const { section, title, Page, isFull, props } = routeOf(path, me);
+  const sections = useSections(me);
   const pageKey = isFull ? title : `${title} ${props.id}`;
   const waiting = items?.length ? `${items.length}${hasMore ? "+" : ""}` : "";
   const main = useRef(null);
@@ -30,16 +32,21 @@ export function Shell({ me }) {
     main.current.focus({ preventScroll: true });
   }, [pageKey]);
 
-  const link = ([name, label]) =>
-    html`<a href="#/${name}" aria-current=${name === section ? "page" : null}>
+  const link = ({ name, label, isMain }) =>
+    html`<a href="#/${name}" class=${isMain ? null : "minor"} aria-current=${name === section ? "page" : null}>
       <${Icon} name=${name} /><span>${label}</span>${name === "inbox" && html`<span class="counter">${waiting}</span>`}
     </a>`;
   return html`<div class="shell">
     <${Button} kind="skip" onClick=${() => main.current.focus()}>Skip to the page<//>
-    <div class="brand">
+    <header class="brand">
       <img src="assets/icon.svg" alt="" /><strong>${me.pool ?? "agentpool"}</strong><span>Studio</span>
-    </div>
-    <nav class="places" aria-label="Pages">${Object.entries(SECTIONS).map(link)}</nav>
+    </header>
+    <nav class="places" aria-label="Pages">
+      ${sections.map(link)}
+      <a href="#/more" class="more" aria-current=${section && !sectionNamed(section)?.isMain ? "true" : null}>
+        <${Icon} name="more" /><span>More</span>
+      </a>
+    </nav>
     <div class="account">
       <span title="Workspace ${me.workspace}">${me.user}</span>
       <${IconButton} icon="theme" label="Switch theme" onClick=${switchTheme} />

@@ -3,6 +3,7 @@
 import { get, request, url } from "../lib/api.js";
 import { Code } from "../lib/code.js";
 import { useData, usePages } from "../lib/data.js";
+import { saveFile } from "../lib/download.js";
 import { asText, count, NONE, percent, truncate } from "../lib/format.js";
 import { html } from "../lib/preact.js";
 import { Empty, Loaded } from "../lib/states.js";
@@ -64,7 +65,5 @@ function Version({ version, total }) {
 async function download(agent) {
   const dataset = await (await request("GET", "/feedback/export", { query: { agent } })).blob();
   if (!dataset.size) throw new Error(`There is nothing to export yet. ${EXPORTED}`);
-  const href = URL.createObjectURL(dataset);
-  Object.assign(document.createElement("a"), { href, download: `${agent}.jsonl` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  saveFile(`${agent}.jsonl`, dataset);
 }

@@ -47,13 +47,13 @@ export const Check = ({ value, onChange, children, ...rest }) =>
     <span>${children}</span>
   </label>`;
 
-/** Keeps what is typed in the address, as `q`. `phrase` is the value there. */
-export function SearchBox({ label, phrase = "" }) {
+/** Keeps what is typed in the address, under `name`. `phrase` is the value there. */
+export function SearchBox({ label, name = "q", placeholder = "Search", phrase = "" }) {
   const [text, setText] = useState(phrase);
   const settled = useDebounced(text.trim());
-  useEffect(() => void (settled === phrase || changeQuery({ q: settled })), [settled]);
+  useEffect(() => void (settled === phrase || changeQuery({ [name]: settled })), [settled]);
   useEffect(() => void (settled === phrase || setText(phrase)), [phrase]);
-  return html`<${Input} type="search" placeholder="Search" aria-label=${label} maxlength="200" value=${text}
+  return html`<${Input} type="search" placeholder=${placeholder} aria-label=${label} maxlength="200" value=${text}
     onChange=${setText} />`;
 }
 

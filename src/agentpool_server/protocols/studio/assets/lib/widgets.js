@@ -6,10 +6,10 @@ import { html, useState, useUpdates } from "./preact.js";
 import { Loaded, toast, useAction } from "./states.js";
 
 const TONES = {
-  good: ["ok", "completed", "success", "approved", "active", "sent"],
-  bad: ["failing", "failed", "timed_out", "timeout", "rejected"],
+  good: ["ok", "completed", "success", "approved", "active", "sent", "ready", "indexed"],
+  bad: ["failing", "failed", "timed_out", "timeout", "rejected", "stalled"],
   wait: ["waiting", "paused", "pending"],
-  busy: ["running", "queued", "in_progress"],
+  busy: ["running", "queued", "in_progress", "indexing"],
 };
 const HEALTH_LABELS = { ok: "Healthy", failing: "Failing", unknown: "No result yet" };
 

@@ -1,6 +1,6 @@
-import { changeQuery } from "../lib/address.js";
 import { getAll } from "../lib/api.js";
 import { useData, usePages } from "../lib/data.js";
+import { filter, midnight } from "../lib/filters.js";
 import { client, cost, duration, humanize, NONE, number, secondsBetween } from "../lib/format.js";
 import { Field, SearchBox, SelectField, TextField } from "../lib/forms.js";
 import { html } from "../lib/preact.js";
@@ -24,7 +24,6 @@ export function RunsPage({ query: { q, agent, status, from, to } }) {
   const agents = useData(() => getAll("/agents"), []).data ?? [];
   const runs = usePages("/runs", { q, agent, status, since: midnight(from, 0), until: midnight(to, 1) }, { poll: !q });
   const names = new Set([...agents.map(({ name }) => name), ...(agent ? [agent] : [])]);
-  const filter = (name, value) => ({ value, onChange: (value) => changeQuery({ [name]: value }) });
   const empty =
     q || agent || status || from || to
       ? html`<${Empty} title="No run matches"><a class="button" href="#/runs">Clear the filters</a><//>`
@@ -44,11 +43,4 @@ export function RunsPage({ query: { q, agent, status, from, to } }) {
       <${TextField} label="To" type="date" ...${filter("to", to)} />
     </div>
     <${PagedTable} pages=${runs} columns=${COLUMNS} id="run_id" empty=${empty} />`;
-}
-
-/** The start of the day that is `days` after a date, in the browser's time zone. Null for no date. */
-function midnight(date, days) {
-  const time = new Date(`${date}T00:00`);
-  time.setDate(time.getDate() + days);
-  return time.getFullYear() >= 1970 ? time.toJSON() : null;
 }
