@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 
 
@@ -38,9 +39,10 @@ def copy_rows(connection: sqlite3.Connection, table: str, key: tuple[str, str], 
     )
 
 
-def add_ledger(database: Path, rows: int, users: int) -> None:
-    """Add a ledger for January 2026, in which every user asks five agents on every day, with its daily totals."""
-    start, day = 1_767_225_600 * 10**6, 86_400 * 10**6
+def add_ledger(database: Path, rows: int, users: int, first_day: date = date(2026, 1, 1)) -> None:
+    """Add a ledger for 31 days, in which every user asks five agents on every day, with its daily totals."""
+    day = 86_400 * 10**6
+    start = (first_day - date(1970, 1, 1)).days * day
     names = 'workspace, "user", "key", agent, model'
     counts = [
         "requests",

@@ -12,6 +12,13 @@ from tests.support.daemon import DEADLINE, Daemon, write_manifest
 from tests.support.programs import require
 
 OFFLINE = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+MISFITS = """() => [...document.querySelectorAll("button, .button, .icon-button, select, summary, .tabs a, .badge")]
+    .filter(it => it.checkVisibility() && !it.closest(".canvas, .skip"))
+    .filter(it => {
+        const { right, width, height } = it.getBoundingClientRect();
+        return (right > innerWidth && !it.closest(".tabs")) || (!it.matches(".badge") && Math.min(width, height) < 44);
+    })
+    .map(it => it.outerHTML)"""
 
 expect.set_options(timeout=DEADLINE * 1000)
 
@@ -96,6 +103,22 @@ def say(page, text):
 def go(page, path):
     """Go to another page without loading Studio again."""
     page.evaluate("path => { location.hash = path }", path)
+
+
+def open_afresh(page, path):
+    """Like `go`, but it waits until nothing of the last page is left and this one has loaded."""
+    go(page, "/nowhere")
+    expect(page.get_by_text("There is no such page")).to_be_visible()
+    go(page, path)
+    expect(page.get_by_text("There is no such page")).to_be_hidden()
+    expect(page.locator(".loading, .graph:empty")).to_have_count(0)
+    return page
+
+
+def expect_to_fit_a_phone(page):
+    expect(page.locator(".problem")).to_have_count(0)
+    widths = page.evaluate("[...document.querySelectorAll('html, main, .scroller')].map(it => it.scrollWidth)")
+    assert (max(widths) <= page.viewport_size["width"], page.evaluate(MISFITS)) == (True, []), page.url
 
 
 def step(page, name):

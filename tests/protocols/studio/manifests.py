@@ -152,7 +152,12 @@ model_variants:
 knowledge:
   handbook: {paths: [handbook/], description: Returns and shipping}
 agents:
-  desk: {model: large, tools: [{type: knowledge, bases: [handbook]}, {type: user_memory}]}
+  desk:
+    model: large
+    tools:
+      - {type: knowledge, bases: [handbook]}
+      - {type: user_memory}
+      - {import_path: shop.refund, requires_confirmation: true}
   clerk: {model: small}
 """
 

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.automation.receiver import receiving
-from tests.protocols.studio.conftest import go
+from tests.protocols.studio.conftest import expect_to_fit_a_phone, go, open_afresh
 from tests.support.daemon import wait_until
 from tests.support.upstream import Call, HttpError, Output, script
 
@@ -92,15 +92,6 @@ def test_an_agents_tools_include_those_of_its_mcp_servers(visit, start_daemon):
     expect(visit(daemon, "/agents/wide").locator(".rows li")).to_contain_text(["getenvAsks first"])
 
 
-MISFITS = """() => [...document.querySelectorAll("button, .button, .icon-button, select, summary, .tabs a, .badge")]
-    .filter(it => it.checkVisibility() && !it.closest(".canvas, .skip"))
-    .filter(it => {
-        const { right, width, height } = it.getBoundingClientRect();
-        return (right > innerWidth && !it.closest(".tabs")) || (!it.matches(".badge") && Math.min(width, height) < 44);
-    })
-    .map(it => it.outerHTML)"""
-
-
 def test_every_page_fits_a_phone_and_has_targets_of_44_pixels(visit, daemon, api):
     run = api.invoke("w" * 300, agent="nest")
     waiting = api.invoke(script(Call("refund", order_id=10**30)), 202)
@@ -109,13 +100,7 @@ def test_every_page_fits_a_phone_and_has_targets_of_44_pixels(visit, daemon, api
     paths += [f"/agents/nest/{tab}" for tab in ("overview", "prompts", "debug", "connect", "config")]
     page = visit(daemon, "/nowhere", viewport={"width": 360, "height": 740})
     for path in paths:
-        go(page, "/nowhere")
-        expect(page.get_by_text("There is no such page")).to_be_visible()
-        go(page, path)
-        expect(page.get_by_text("There is no such page")).to_be_hidden()
-        expect(page.locator(".loading, .graph:empty, .problem")).to_have_count(0)
-        widths = "[...document.querySelectorAll('html, main, .scroller')].map(it => it.scrollWidth)"
-        assert (max(page.evaluate(widths)) <= 360, page.evaluate(MISFITS)) == (True, []), path
+        expect_to_fit_a_phone(open_afresh(page, path))
     api.post(f"/runs/{waiting['run_id']}/cancel")
 
 
