@@ -15,6 +15,7 @@ from agentpool.manifest.settings import RunLimitsConfig
 from agentpool.messages import ChatMessage, Message, StopReason, Text
 from agentpool.models import message_conversion
 from agentpool.models.lowlevel.stream_tap import StreamTap
+from agentpool.models.request_recorder import current_recorder
 from agentpool.nodes.files import check_sizes
 from agentpool.nodes.node import Suspended
 from agentpool.requests import RunOptions
@@ -76,6 +77,8 @@ class ResponseRecorder:
         self._last_message = self._transcript.finish_message(
             parts, model=response.model_name, usage=usage, native=native
         )
+        if requests := current_recorder.get():
+            requests.finish_request(self._last_message)
         if self._last_message:
             self._executor.begin(self._last_message)
             for call in self._last_message.calls:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
@@ -100,7 +100,7 @@ class _TimelineBuilder:
                 used += self._add_child(child, span_id, step)
         requests = [request for request in self._requests if request.session_id == session_id]
         # A response that holds nothing but a structured answer is stored as that answer, without its usage.
-        if not requests and total and total.requests > used.requests and messages and messages[-1].role == "assistant":
+        if total and total.requests > used.requests and messages and messages[-1].role == "assistant":
             messages[-1] = replace(messages[-1], usage=total - used + (messages[-1].usage or Usage()))
         from_messages = self._model_and_tool_spans(messages, node, span_id, began, step)
         for span in self._with_requests(from_messages, requests, span_id, step):
@@ -220,8 +220,9 @@ class _TimelineBuilder:
     ) -> Iterable[Span]:
         """Join spans with their requests, and add a span for each request that left no message."""
         by_id, reader = {span.id: span for span in spans}, ItemReader(self._connection, self._history, ())
+        span_ids = _span_ids(by_id, requests)
         for request in requests:
-            span = by_id.get(request.message_id or "") or Span(
+            span = by_id.get(span_ids.get(request.id, "")) or Span(
                 id=request.id,
                 parent_id=parent,
                 kind="model",
@@ -231,11 +232,10 @@ class _TimelineBuilder:
                 # A finished response without a message, such as a summary or a refused output, was not for the caller.
                 output=None if request.status == "completed" else self._history.visible(reader.text(request), step),
                 error=request.error,
-                usage=request.usage,
                 started_at=request.started_at,
             )
-            times = {"started_at": request.started_at, "ended_at": request.ended_at}
-            by_id[span.id] = replace(span, **times, request_id=request.id, attempt=request.attempt)
+            measured = {"usage": request.usage, "started_at": request.started_at, "ended_at": request.ended_at}
+            by_id[span.id] = replace(span, **measured, request_id=request.id, attempt=request.attempt)
         return by_id.values()
 
     def _under_inline_step(self, span: Span, session_id: str) -> Span:
@@ -256,3 +256,20 @@ class _TimelineBuilder:
 
     def _as_proposed(self, call: ToolCall) -> dict[str, Any]:
         return {"id": call.id, "name": call.name, "arguments": self._proposed.get(call.id, call.arguments)}
+
+
+def _span_ids(spans: Mapping[str, Span], requests: Sequence[StoredRequest]) -> dict[str, str]:
+    """By request id, the span of the message that the response became.
+
+    A structured answer, or one that middleware checked, is a new message. It belongs to the last response before it.
+    """
+    found = {request.id: request.message_id for request in requests if request.message_id in spans}
+    taken = set(found.values())
+    unmatched = [request for request in requests if request.status == "completed" and request.id not in found]
+    for span in spans.values():
+        if span.kind == "model" and span.ended_at and span.id not in taken:
+            earlier = [request for request in unmatched if request.ended_at <= span.ended_at]
+            if earlier:
+                unmatched.remove(earlier[-1])
+                found[earlier[-1].id] = span.id
+    return {request_id: span_id for request_id, span_id in found.items() if span_id}

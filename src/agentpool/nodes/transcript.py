@@ -74,6 +74,14 @@ class Transcript:
         return list(takewhile(lambda message: message.handoffs is None, reversed(written)))[::-1]
 
     @property
+    def draft_parts(self) -> list[Part]:
+        """The text and reasoning that have been streamed since the last finished message."""
+        return [
+            (Text if kind is TextDelta else Reasoning)("".join(delta.text for delta in deltas))
+            for kind, deltas in groupby(self._draft, type)
+        ]
+
+    @property
     def has_answered(self) -> bool:
         """Whether the node's last message is complete text without a tool call."""
         own = self.own_messages
@@ -132,10 +140,7 @@ class Transcript:
             self._high_surrogate = ""
             self._stream(type(self._draft[-1]) if self._draft else TextDelta, "\N{REPLACEMENT CHARACTER}")
         if parts is None:
-            parts = [
-                (Text if kind is TextDelta else Reasoning)("".join(delta.text for delta in deltas))
-                for kind, deltas in groupby(self._draft, type)
-            ]
+            parts = self.draft_parts
         if not parts and not self._draft:
             return None
         message_id = self._draft_id or new_id("msg")

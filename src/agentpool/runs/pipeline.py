@@ -28,6 +28,7 @@ from agentpool.runs.files import exchange_files, keep_files, with_data
 from agentpool.runs.handoffs import follow_handoffs
 from agentpool.runs.middleware import apply_middleware
 from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
+from agentpool.runs.recording import record_requests
 from agentpool.store import sessions, transcripts
 
 Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
@@ -124,6 +125,7 @@ STAGES = (
     follow_handoffs,
     _load_history,
     exchange_files,
+    record_requests,
 )
 """In order, from the outermost to the innermost."""
 

@@ -1,0 +1,34 @@
+"""The pipeline's stage that records a node's model requests."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any
+
+from agentpool.messages import Message
+from agentpool.models.request_recorder import RequestRecorder
+from agentpool.nodes.node import AnyNode, Turn
+
+
+async def record_requests(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], node: AnyNode, turn: Turn) -> Any:
+    with RequestRecorder(
+        turn.run.log, turn.transcript, partial(_stored_messages, turn), turn.run.host.manifest.secrets
+    ):
+        return await proceed(node, turn)
+
+
+def _stored_messages(turn: Turn) -> Iterator[Message]:
+    """The messages of a turn and of the turns above it, without those that only a model is shown."""
+    if turn.parent:
+        yield from _stored_messages(turn.parent)
+        if turn.transcript is not turn.parent.transcript:  # a member's other messages are copies of its parent's
+            yield from (message for message in turn.transcript.messages if message.run_id)
+        return
+    previous_id = None
+    for message in turn.transcript.messages:
+        is_context = not message.run_id and message.text == turn.options.context
+        is_note = message.id == previous_id or message.replaced_calls  # a note on a waiting run repeats an id
+        if not (is_context or is_note):
+            yield message
+        previous_id = message.id
