@@ -90,6 +90,8 @@ def starts(node, text):
         "rest": (f"/api/v1/agents/{node}/invoke", {"input": text}),
         "chat": ("/v1/chat/completions", {"model": node, "messages": said}),
         "responses": ("/v1/responses", {"model": node, "input": text}),
+        "anthropic": ("/v1/messages", {"model": node, "max_tokens": 100, "messages": said}),
+        "vercel": (f"/vercel/{node}", {"message": {"role": "user", "parts": [{"type": "text", "text": text}]}}),
         "agui": (f"/agui/{node}", {"threadId": unique(), "runId": unique(), "messages": said}),
         "a2a": (f"/a2a/{node}", rpc("SendMessage", message=a2a_message(text))),
         "a2a-stream": (f"/a2a/{node}", rpc("SendStreamingMessage", message=a2a_message(text))),

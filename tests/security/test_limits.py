@@ -110,7 +110,9 @@ async def answer_to(pool, prompt, **fields):
 async def test_a_used_up_rate_is_a_429_on_every_protocol(open_pool):
     pool = await open_pool(rates={"per_user": "1/hour"})
     app = assemble(
-        pool, create_protocol_routes(pool, ["rest", "openai", "agui", "a2a", "opencode"]), allow_anonymous=False
+        pool,
+        create_protocol_routes(pool, ["rest", "openai", "anthropic", "vercel", "agui", "a2a", "opencode"]),
+        allow_anonymous=False,
     )
     async with httpx2.AsyncClient(
         transport=httpx2.ASGITransport(app), base_url="http://localhost", timeout=DEADLINE

@@ -51,7 +51,9 @@ async def open_streams(daemon, credential, stack):
     headers = {"authorization": f"Bearer {credential}"}
     http = await stack.enter_async_context(httpx2.AsyncClient(base_url=daemon.url, headers=headers, timeout=DEADLINE))
     held = script(Hold())
-    posts = {name: starts("desk", held)[name] for name in ("chat", "responses", "agui", "a2a-stream")}
+    posts = {
+        name: starts("desk", held)[name] for name in ("chat", "responses", "anthropic", "vercel", "agui", "a2a-stream")
+    }
     requests = {
         name: http.build_request("POST", path, json=body | {"stream": True} if "model" in body else body)
         for name, (path, body) in posts.items()
@@ -87,7 +89,7 @@ async def assert_all_end(streams):
     _, still_open = await asyncio.wait(streams.values(), timeout=DEADLINE)
     assert [name for name, task in streams.items() if task in still_open] == []
     assert streams["websocket"].result() == 1008
-    for name in ("chat", "responses", "agui", "rest"):
+    for name in ("chat", "responses", "anthropic", "vercel", "agui", "rest"):
         assert b"The credential has expired" in streams[name].result(), name
 
 

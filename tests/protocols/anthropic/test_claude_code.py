@@ -79,3 +79,14 @@ def test_it_reports_a_failed_run_and_does_not_repeat_it(daemon, tmp_path):
     claude = ClaudeCode(daemon, tmp_path)
     assert claude.say(script(Call("find_order", order_id=1), ErrorChunk("half an")))["is_error"]
     assert claude.statuses() == ["failed"]
+
+
+def test_its_subagents_and_its_own_requests_stay_out_of_the_session(daemon, upstream, tmp_path):
+    claude, task = ClaudeCode(daemon, tmp_path), script(Say("Nothing found."))
+    search = Call("Agent", description="Search", prompt=task, subagent_type="general-purpose", run_in_background=False)
+    assert "Nothing found." in claude.say(script(search, Say("{result}")))["result"]
+    assert [message["role"] for message in upstream.requests_for(task)[0].messages] == ["system", "user"]
+    asked = len(upstream.requests)
+    claude.say("/compact")
+    assert [request.tools for request in upstream.requests[asked:]] == [[]]
+    assert claude.statuses() == ["completed"] * 2

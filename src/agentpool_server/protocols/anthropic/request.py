@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
 
-from agentpool.messages import UNKNOWN_TYPE, File, Message, Text, ToolCall, ToolResult, as_json
+from agentpool.messages import UNKNOWN_TYPE, File, Message, Text, ToolCall, ToolResult, as_text
 from agentpool.requests import RunOptions
 from agentpool_server.shared.client_tools import ClientFunction, ToolChoice, ToolName, select_tools
 from agentpool_server.shared.inputs import (
@@ -18,6 +18,7 @@ from agentpool_server.shared.inputs import (
     decode_base64,
     file_from_url,
     image_from_url,
+    parse_tool_arguments,
 )
 from agentpool_server.shared.web import InvalidBody
 
@@ -234,8 +235,7 @@ def _text_in(blocks: Sequence[ContentBlock]) -> str:
 
 
 def _read_call(block: ContentBlock) -> ToolCall:
-    arguments: Any = as_json(block.input)
-    return ToolCall(block.id or "", block.name or "", arguments if type(arguments) is dict else {})
+    return ToolCall(block.id or "", block.name or "", parse_tool_arguments(as_text(block.input or {})))
 
 
 def _read_user_message(blocks: Sequence[ContentBlock], tools: dict[str, str], field: str | None) -> Iterator[Message]:

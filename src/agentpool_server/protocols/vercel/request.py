@@ -9,10 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 from pydantic.alias_generators import to_camel
 
 from agentpool.interrupts import Answer
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_json, as_text
+from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool_server.shared.client_tools import ClientFunction, ToolName, select_tools
-from agentpool_server.shared.inputs import UNREADABLE_NOTE, ToolSchema, file_from_url, image_from_url
+from agentpool_server.shared.inputs import (
+    UNREADABLE_NOTE,
+    ToolSchema,
+    file_from_url,
+    image_from_url,
+    parse_tool_arguments,
+)
 from agentpool_server.shared.web import InvalidBody
 
 
@@ -49,9 +55,8 @@ class UiPart(UiModel):
 
     @property
     def call(self) -> ToolCall:
-        arguments = as_json(self.input)
         name = self.tool_name or self.type.removeprefix("tool-")
-        return ToolCall(self.tool_call_id, name, arguments if type(arguments) is dict else {})
+        return ToolCall(self.tool_call_id, name, parse_tool_arguments(as_text(self.input or {})))
 
     @property
     def result(self) -> ToolResult | None:
