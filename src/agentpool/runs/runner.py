@@ -14,6 +14,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from sqlalchemy import Connection
 
 from agentpool.agents.agent import AuxiliaryAgent
+from agentpool.agents.memory import estimate_input_tokens
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Conflict, Failure, InvalidRequest, NotFound, Unavailable
@@ -89,6 +90,10 @@ class Runner:
     def commands_for(self, caller: Caller) -> list[inputs.SlashCommand]:
         """The slash commands that this caller can use in a request with `commands`."""
         return inputs.available_commands(self._host(), caller)
+
+    def estimate_tokens(self, request: RunRequest) -> int:
+        """The size of a request's own input, without running it."""
+        return estimate_input_tokens(request)
 
     async def submit(
         self,

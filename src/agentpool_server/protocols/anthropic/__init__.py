@@ -40,6 +40,7 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         prefixes=("/v1",),
         routes=[
             Route("/v1/messages", messages.create, methods=["POST"]),
+            Route("/v1/messages/count_tokens", messages.count_tokens, methods=["POST"]),
             Route("/v1/models", models.list),
             Route("/v1/models/{name:path}", models.retrieve),
         ],
@@ -66,6 +67,10 @@ class MessagesEndpoints:
         if reply.failure:
             return failure_response(reply.failure, headers)
         return Response(encode_json(reply.body), headers=headers, media_type="application/json")
+
+    async def count_tokens(self, request: Request) -> Response:
+        run_request = self._run_request(request, await read_body(request, MessagesRequest))
+        return JSONResponse({"input_tokens": self._service.runs.estimate_tokens(run_request)})
 
     def _run_request(self, request: Request, body: MessagesRequest) -> RunRequest:
         caller = caller_of(request, end_user=body.metadata and body.metadata.user_id)
