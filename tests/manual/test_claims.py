@@ -81,6 +81,7 @@ RUN = {
     "support sh 1": COMMANDS + "the_support_desk_starts",
     "tools markdown 1": FILES + "the_skill_is_read_as_a_resource",
     "tools python 1": FILES + "the_skill_is_read_as_a_resource",
+    "tools python 2": "runs/test_files.py::test_the_manuals_example_runs",
     "tutorial *": "manual/test_tutorial.py::test_the_tutorial_can_be_followed",
     "vercel jsx 1": "protocols/vercel/test_chats.py::test_the_manuals_page_works",
 }

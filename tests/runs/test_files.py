@@ -2,6 +2,7 @@
 
 import base64
 import inspect
+import json
 import sqlite3
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
@@ -13,12 +14,16 @@ from pydantic_ai.models.function import FunctionModel
 
 from agentpool import Agent, AgentPool, AnswerNeeded, File, RunError
 from agentpool.errors import NotFound
+from agentpool.manifest import ProviderModelConfig
+from agentpool.models import build_model
 from agentpool.requests import Caller
 from tests.support import pool_fixtures, reports
-from tests.support.daemon import write_manifest
+from tests.support.daemon import run_cli, write_manifest
+from tests.support.provider import Provider, called, refusal, said
 from tests.support.reports import CSV, PNG, ZIP
 from tests.support.runs import LOCAL, events_of, submit
 from tests.support.upstream import Call, Say, script
+from tests.test_docs import blocks, page_named
 
 open_pool, pool = pool_fixtures.open_pool, pool_fixtures.pool
 
@@ -169,3 +174,40 @@ async def test_only_its_owner_and_an_admin_get_a_file_and_it_goes_with_its_sessi
 )
 def test_a_stored_file_has_a_plain_name_and_media_type(given, kept):
     assert (given.identified().name, given.identified().media_type) == kept
+
+
+def test_the_command_line_saves_files_and_overwrites_none(config, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "sales.csv").write_bytes(b"mine")
+    done = run_cli("run", config, "exporter", "Go", "--save-to", folder)
+    assert (done.returncode, done.stdout) == (0, "Here it is.\n"), done.stderr
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == {"sales.csv": b"mine", "sales-2.csv": CSV}
+
+
+def test_the_manuals_example_runs(capsys):
+    [example] = [block for block in blocks(page_named("tools"), "python") if "File(" in block]
+    exec(example, {})
+    assert capsys.readouterr().out == "Here are the sales. [('sales.csv', b'month,total\\nMarch,7\\n')]\n"
+
+
+async def test_a_file_that_the_provider_refuses_still_reaches_the_user(open_pool):
+    with Provider(called("archive", "c1"), refusal(400, "Invalid file data"), said("Packed.")) as provider:
+        model = build_model(ProviderModelConfig(identifier="openai:own", base_url=provider.url))
+        reply = await (await open_pool(Agent("own", model=model, tools=[reports.archive])))["own"].run("Pack")
+    assert (reply.content, contents(reply)) == ("Packed.", [("sales.zip", "application/zip", ZIP)])
+
+
+@pytest.mark.soak
+async def test_an_mcp_tool_and_a_remote_a2a_agent_give_files(start_daemon, config, open_pool, tmp_path_factory):
+    remote = start_daemon(config.read_text().replace("1kB", "5MB"), files={"reports.py": inspect.getsource(reports)})
+    agents = {
+        "partner": {"type": "a2a", "url": f"{remote.url}/a2a/silent"},
+        "desk": {
+            "model": {"identifier": "openai:desk", "base_url": "${UPSTREAM_URL}"},
+            "mcp_servers": [{"type": "streamable-http", "url": f"{remote.url}/mcp"}],
+        },
+    }
+    pool = await open_pool(manifest=write_manifest(tmp_path_factory.mktemp("own"), json.dumps({"agents": agents})))
+    assert contents(await pool["partner"].run("2000000")) == [("note.txt", "text/plain", b"x" * 2_000_000)]
+    reply = await pool["desk"].run(script(Call("exporter", prompt="Go"), Say("Done")))
+    assert contents(reply) == [("sales.csv", "text/csv", CSV)]

@@ -74,14 +74,14 @@ def model_problems(manifest: Manifest) -> list[ManifestProblem]:
 
 def sandbox_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
     """Each shell that this machine cannot confine: an error if its sandbox is required, and a warning if not."""
-    for loc, sandbox in _sandboxes(manifest):
+    for loc, sandbox in sandboxes(manifest):
         if sandbox.mode == "required" and (reason := sandbox_problem()):
             yield manifest.problem((*loc, "sandbox"), f"the sandbox is required, but {reason}")
         elif sandbox.mode == "auto" and (reason := sandbox_problem()):
             yield _as_warning(manifest.problem(loc, f"an admin must approve each command, because {reason}"))
 
 
-def _sandboxes(manifest: Manifest) -> Iterator[tuple[Loc, SandboxConfig]]:
+def sandboxes(manifest: Manifest) -> Iterator[tuple[Loc, SandboxConfig]]:
     owners = {("catalogue",): manifest.catalogue} | {("agents", name): agent for name, agent in manifest.agents.items()}
     for loc, owner in owners.items():
         if isinstance(owner, AcpAgentConfig) and owner.allow_terminal:
@@ -97,12 +97,12 @@ def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:
         yield from _provider_problems(manifest, agent.model, (*loc, "model"))
         yield from _build_problems(manifest, name, agent, loc)
         for index, entry in enumerate(agent.capabilities):
-            if not (_is_import_path(entry.type) or _has_unset_variable(entry)):
+            if not (_is_import_path(entry.type) or has_unset_variable(entry)):
                 try:
                     build_capability(entry, manifest.folder_of(name))
                 except InvalidRequest as error:
                     yield manifest.problem((*loc, "capabilities", index), str(error).splitlines()[0])
-    elif agent.type != "python" and not _has_unset_variable(agent):
+    elif agent.type != "python" and not has_unset_variable(agent):
         try:
             build_adapter(manifest, name)
         except ManifestError as error:
@@ -111,7 +111,7 @@ def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:
 
 def _embedder_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
     for name, base in manifest.knowledge.items():
-        if base.embedder and not _has_unset_variable(base.embedder):
+        if base.embedder and not has_unset_variable(base.embedder):
             try:
                 with suppress(ModelEnvironmentError):
                     build_embedder(base.embedder)
@@ -120,11 +120,11 @@ def _embedder_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
 
 
 def _provider_problems(manifest: Manifest, config: ModelConfig, start: Loc) -> Iterator[ManifestProblem]:
-    for loc, model in _provider_models(config, start):
-        if _has_unset_variable(model.base_url):
+    for loc, model in provider_models(config, start):
+        if has_unset_variable(model.base_url):
             model = model.model_copy(update={"base_url": "http://unset.invalid"})
         try:
-            if not _has_unset_variable(model.identifier):
+            if not has_unset_variable(model.identifier):
                 check_provider_model(model)
         except ModelSetupError as error:
             yield manifest.problem(loc, str(error))
@@ -163,9 +163,9 @@ def _without_dependencies(value: object) -> object:
             return StaticPromptConfig.model_construct(content="")
         case FunctionToolConfig():
             return value.model_copy(update={"enabled": False})
-        case OpenApiConfig() if is_url(value.spec) or _has_unset_variable((value.spec, value.base_url)):
+        case OpenApiConfig() if is_url(value.spec) or has_unset_variable((value.spec, value.base_url)):
             return value.model_copy(update={"enabled": False})
-        case Config() if _has_unset_variable(getattr(value, "path", None)):
+        case Config() if has_unset_variable(getattr(value, "path", None)):
             return StaticPromptConfig.model_construct(content="")
         case Config():
             return value.model_copy(update={key: _without_dependencies(part) for key, part in value})
@@ -178,7 +178,7 @@ def _without_dependencies(value: object) -> object:
 
 
 def _storage_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
-    if (url := manifest.storage.url) and not _has_unset_variable(url):
+    if (url := manifest.storage.url) and not has_unset_variable(url):
         try:
             database_at(url, manifest.folder)
         except InvalidRequest as error:
@@ -201,7 +201,7 @@ def _import_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
             yield _as_warning(manifest.problem(loc, message))
         elif agent in manifest.discovered_agents and import_path.endswith(":agent"):
             continue  # the module's only agent class may stand in
-        elif not _has_unset_variable(import_path) and all(found := [import_mistake(import_path, s) for s in specs]):
+        elif not has_unset_variable(import_path) and all(found := [import_mistake(import_path, s) for s in specs]):
             problem = manifest.problem(loc, str(found[0]))
             yield problem if specs is own else _as_warning(problem)
         elif isinstance(owner, FunctionToolConfig) and owner.approval:
@@ -237,7 +237,7 @@ def _is_import_path(name: str) -> bool:
     return "." in name or ":" in name
 
 
-def _has_unset_variable(value: object) -> bool:
+def has_unset_variable(value: object) -> bool:
     """An unset variable stays in the text as `${NAME}`."""
     return "${" in str(value.model_dump() if isinstance(value, Config) else value)
 
@@ -246,13 +246,13 @@ def _as_warning(problem: ManifestProblem) -> ManifestProblem:
     return replace(problem, severity="warning")
 
 
-def _provider_models(config: ModelConfig, loc: Loc) -> Iterator[tuple[Loc, ProviderModelConfig]]:
+def provider_models(config: ModelConfig, loc: Loc) -> Iterator[tuple[Loc, ProviderModelConfig]]:
     """The model, or the members of a fallback model, each with its location."""
     if isinstance(config, ProviderModelConfig):
         yield loc, config
     elif isinstance(config, FallbackModelConfig):
         for index, model in enumerate(config.models):
-            yield from _provider_models(model, (*loc, "models", index))
+            yield from provider_models(model, (*loc, "models", index))
 
 
 def _unpriced_models(manifest: Manifest) -> Iterator[ManifestProblem]:
@@ -273,9 +273,9 @@ def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, P
     keys = [key for key in auth.api_keys if key.budget] if auth else []
     if limit := overall or ("a key's budget" if keys else None):
         for name, variant in manifest.model_variants.items():  # a client may choose any
-            yield from ((limit, found) for found in _provider_models(variant, ("model_variants", name)))
+            yield from ((limit, found) for found in provider_models(variant, ("model_variants", name)))
     if overall and manifest.builder.model:
-        yield from ((overall, found) for found in _provider_models(manifest.builder.model, ("builder", "model")))
+        yield from ((overall, found) for found in provider_models(manifest.builder.model, ("builder", "model")))
     of_keys = _reachable_nodes(
         manifest, (n for key in keys for n in (manifest.agents if key.agents is None else key.agents))
     )
@@ -293,10 +293,10 @@ def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, P
             limit = "a condition's max_cost"
         else:
             continue
-        yield from ((limit, found) for found in _provider_models(agent.model, ("agents", name, "model")))
+        yield from ((limit, found) for found in provider_models(agent.model, ("agents", name, "model")))
         for version in agent.prompt_versions.versions.values() if agent.prompt_versions else ():
             if version.model and (variant := manifest.model_variants.get(version.model)):
-                yield from ((limit, found) for found in _provider_models(variant, ("model_variants", version.model)))
+                yield from ((limit, found) for found in provider_models(variant, ("model_variants", version.model)))
 
 
 def _nodes_with_cost_conditions(manifest: Manifest) -> Iterator[str]:
@@ -340,7 +340,7 @@ def _unsupported_version_settings(manifest: Manifest) -> Iterator[ManifestProble
             settings = version.settings.model_dump(exclude_none=True, exclude=_SUPPORTED_EVERYWHERE)
             chosen = manifest.model_variants.get(version.model or "", agent.model)
             loc = ("agents", name, "prompt_versions", "versions", version_name, "settings")
-            for _, model in _provider_models(chosen, loc) if settings else ():
+            for _, model in provider_models(chosen, loc) if settings else ():
                 try:
                     check_provider_model(model.model_copy(update=settings))
                 except ModelSetupError as error:

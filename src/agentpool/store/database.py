@@ -93,6 +93,14 @@ class Database(ABC):
     def is_unreachable(self) -> bool:
         return self.outage is not None
 
+    @abstractmethod
+    def inspect(self) -> str | None:
+        """The stored schema's revision, or None if there is none yet. This blocks, and creates and changes nothing.
+
+        Raises:
+            Unavailable: The database could not be opened, or not be written.
+        """
+
     async def check_writable(self) -> None:
         """Raises `Unavailable`, with the reason, unless a write is committed soon. Callers share one write."""
         if outage := self.outage:

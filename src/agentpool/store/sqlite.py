@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import shutil
 import sqlite3
 import time
@@ -52,6 +53,25 @@ class SqliteDatabase(Database):
     @property
     def outage(self) -> str | None:
         return self._outage
+
+    def inspect(self) -> str | None:
+        if self.path is None:
+            return None
+        try:
+            folder = next(parent for parent in self.path.parents if parent.exists())
+            for path in (folder, self.path) if self.path.exists() else (folder,):
+                if not (os.access(path, os.W_OK) and folder.is_dir()):
+                    raise Unavailable(f"{path} cannot be written.")
+            if shutil.disk_usage(folder).free < MIN_FREE_BYTES:
+                raise Unavailable("its disk is full.")
+            if not self.path.exists():
+                return None
+            # Without a write-ahead log no process has it open, and a reader would leave a new log behind.
+            mode = "mode=ro" if Path(f"{self.path}-wal").exists() else "immutable=1"
+            with _open(f"{self.path.as_uri()}?{mode}", uri=True) as connection:
+                return migrations.stored_revision(connection)
+        except (OSError, sqlite3.Error, DBAPIError, Unavailable) as error:
+            raise Unavailable(f"Cannot open the database {self.path}: {_cause_of(error)}") from error
 
     def _connect(self) -> Connection:
         try:

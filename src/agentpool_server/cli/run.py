@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from agentpool.errors import Unavailable
 from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Name, Session, Workspace
 
 if TYPE_CHECKING:
     from agentpool.interrupts import Answer, Interrupt
+    from agentpool.messages import File
     from agentpool.pool import AgentPool
     from agentpool.records import Run
     from agentpool.requests import Caller
@@ -28,6 +32,9 @@ def run(
     name: Name,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask. With -, it is read from stdin.")],
     session: Session = None,
+    save_to: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", file_okay=False, help="Save the answer's files here.")
+    ] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -46,7 +53,10 @@ def run(
         stop = await terminal.follow(started)
         if as_json:
             console.print_json(_run_as_json(await pool.service.runs.get(terminal.caller, started.id)))
-        return terminal.report(stop, with_answer=not as_json)
+        is_answered = terminal.report(stop, with_answer=not as_json)
+        if save_to and stop.type == "run_completed":
+            _save_files((await pool.service.files.with_data(stop.reply)).files, save_to)
+        return is_answered
 
     if not loading.in_pool(config, db, ask):
         raise typer.Exit(1)
@@ -130,6 +140,20 @@ def reject(
     _answer_approval(config, db, approval_id, Answer(approved=False, note=reason))
 
 
+def _save_files(files: Sequence[File], folder: Path) -> None:
+    """A name that is taken gets a number. Raises `Unavailable`."""
+    try:
+        for file in (file for file in files if file.data is not None):
+            folder.mkdir(parents=True, exist_ok=True)
+            wanted = folder / (file.name or "file")
+            paths = chain([wanted], (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2)))
+            with (path := next(path for path in paths if not path.exists())).open("xb") as stream:
+                stream.write(file.data or b"")
+            console.print_note(f"Saved {path}.")
+    except OSError as error:
+        raise Unavailable(f"The files cannot be saved in {folder}: {error.strerror}.") from error
+
+
 def _run_as_json(run: Run) -> object:
     from agentpool.messages import as_json
 
@@ -141,6 +165,7 @@ def _run_as_json(run: Run) -> object:
             "agent": run.node,
             "status": run.status,
             "output": run.reply and run.reply.content,
+            "files": run.reply.files if run.reply else (),
             "stop_reason": run.reply and run.reply.stop_reason,
             "usage": run.usage,
             "error": run.error,

@@ -146,6 +146,8 @@ class TerminalClient:
             case RunCompleted(reply=reply):
                 if with_answer and not self._streams:
                     console.print_result(reply.text)
+                for file in reply.files:
+                    console.print_note(f"[file] {file.url or file.name}")
                 if reply.stop_reason not in _INCOMPLETE_ANSWERS:
                     return True
                 console.print_note(f"Error: {_INCOMPLETE_ANSWERS[reply.stop_reason]}")

@@ -18,22 +18,31 @@ def upgrade(connection: Connection) -> None:
     """Create or migrate the schema, inside the caller's transaction.
 
     Raises:
-        Unavailable: The database belongs to a newer release or to another program. It is left as it was.
+        Unavailable: As `stored_revision` does. The database is left as it was.
+    """
+    if (stored := stored_revision(connection)) is None:
+        schema.metadata.create_all(connection, checkfirst=False)
+        version.create(connection)
+        connection.execute(version.insert().values(version_num=schema.REVISION))
+    elif stored != schema.REVISION:
+        _migrate(connection)
+
+
+def stored_revision(connection: Connection) -> str | None:
+    """The revision of the database's schema, or None if it has no schema yet.
+
+    Raises:
+        Unavailable: The database belongs to a newer release or to another program.
     """
     tables = set(inspect(connection).get_table_names())
     if version.name not in tables:
         if taken := tables & schema.metadata.tables.keys():
             raise Unavailable(f"another program's table `{min(taken)}` is in it. Choose another database.")
-        schema.metadata.create_all(connection, checkfirst=False)
-        version.create(connection)
-        connection.execute(version.insert().values(version_num=schema.REVISION))
-        return
-    stored = connection.scalar(select(version.c.version_num))
-    if stored == schema.REVISION:
-        return
-    if stored is not None and stored > schema.REVISION:
+        return None
+    stored = connection.scalar(select(version.c.version_num)) or ""
+    if stored > schema.REVISION:
         raise Unavailable(f"it has format {stored}, which is newer than this release's. Upgrade agentpool.")
-    _migrate(connection)
+    return stored
 
 
 def _migrate(connection: Connection) -> None:

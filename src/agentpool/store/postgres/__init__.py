@@ -19,7 +19,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.schema import CreateIndex
 
 from agentpool.errors import Unavailable
-from agentpool.store import migrations
+from agentpool.store import migrations, schema
 from agentpool.store.database import DATABASE_AWAY, Database
 from agentpool.store.jobs import DatabaseJob, JobQueue
 from agentpool.store.postgres import connections, writers
@@ -45,6 +45,8 @@ STALLED_AFTER = 7
 
 BEGIN_MIGRATION = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({int.from_bytes(b'agentpoo')})"
 """Processes that start together take turns under this lock. Running replicas never take it."""
+_MAY_CREATE = "SELECT has_schema_privilege(current_schema(), 'CREATE')"
+_MAY_WRITE = "SELECT has_table_privilege('sessions', 'INSERT')"
 
 
 class PostgresDatabase(Database):
@@ -73,6 +75,19 @@ class PostgresDatabase(Database):
             stalled = f"The database has not finished a transaction for {STALLED_AFTER} s. New runs are refused."
             logger.warning(stalled if is_stalled else "The transaction that had stalled is over")
         return DATABASE_AWAY if is_stalled or self._writer.away_since is not None else None
+
+    def inspect(self) -> str | None:
+        try:
+            connections.check_pooler(engine := connections.engine_for(self.url))
+            with engine.connect() as connection:
+                revision = migrations.stored_revision(connection)
+                if revision != schema.REVISION and not connection.exec_driver_sql(_MAY_CREATE).scalar():
+                    raise Unavailable("this user may not create its tables. Grant CREATE on the schema.")
+                if revision is not None and not connection.exec_driver_sql(_MAY_WRITE).scalar():
+                    raise Unavailable("this user may not write to its tables.")
+                return revision
+        except (*FAILURES, StatementError, Unavailable) as error:
+            raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 
     def _connect(self) -> Connection:
         try:
