@@ -36,6 +36,7 @@ from agentpool.models import ModelSetupError, describe_failure
 from agentpool.models.providers import provider_model
 from agentpool.store import schema
 from agentpool.store.location import database_for
+from agentpool.tools.mcp_connection import McpConnection
 
 TIMEOUT = 60
 """Seconds for each check."""
@@ -92,15 +93,7 @@ async def diagnose(manifest: Manifest, db: str | None, unset: Sequence[ManifestP
         *_model_checks(manifest),
         *_mcp_checks(manifest),
         _Check("database", "storage", partial(_check_database, manifest, db), db or manifest.storage.url),
-        *(
-            _Check("knowledge", n, partial(_check_documents, manifest, c), c.paths)
-            for n, c in manifest.knowledge.items()
-        ),
-        *(
-            _Check("embedder", name, partial(_check_embedder, base.embedder), base.embedder)
-            for name, base in manifest.knowledge.items()
-            if base.embedder
-        ),
+        *_knowledge_checks(manifest),
         _Check("sandbox", "shell", partial(_check_sandbox, manifest)),
     ]
     return await asyncio.gather(*(_result_of(check, manifest) for check in checks))
@@ -165,24 +158,24 @@ def _mcp_checks(manifest: Manifest) -> Iterator[_Check]:
     own = (server for name in manifest.agents for server in manifest.mcp_servers_of(name).values())
     servers = {server.model_dump_json(): server for server in (*manifest.mcp_servers, *own) if server.enabled}
     for server in servers.values():
-        from agentpool.tools.mcp_connection import McpConnection  # imports the SDK
+        connection = McpConnection(server, manifest.folder)
+        yield _Check("mcp_server", connection.label, partial(_check_mcp_server, connection, server), server)
 
-        async def check(server: McpServerConfig = server) -> Finding:
-            connection = McpConnection(server, manifest.folder)
-            connection.open()
-            try:
-                await connection.connect(required=True)
-                if connection.is_up:
-                    return Finding("ok", f"It lists {len(connection.tools)} tools.")
-            finally:
-                await connection.close()
-            if connection.challenge is not None and getattr(server, "auth", None):
-                return Finding("ok", "It answers, and asks each user to sign in.")
-            is_local = isinstance(server, StdioMcpServerConfig)
-            advice = "Run its `command` by hand in the manifest's folder, and check its `env`." if is_local else None
-            return Finding("warning" if server.optional else "failed", f"It is down: {connection.problem}", advice)
 
-        yield _Check("mcp_server", McpConnection(server, manifest.folder).label, check, server)
+async def _check_mcp_server(connection: McpConnection, config: McpServerConfig) -> Finding:
+    connection.open()
+    try:
+        await connection.connect(required=True)
+        if connection.is_up:
+            return Finding("ok", f"It answers. Tools: {len(connection.tools)}.")
+    finally:
+        await connection.close()
+    advice = None
+    if isinstance(config, StdioMcpServerConfig):
+        advice = "Run its `command` by hand in the manifest's folder, and check its `env`."
+    elif config.auth and connection.challenge is not None:
+        return Finding("ok", "It answers, and asks each user to sign in.")
+    return Finding("warning" if config.optional else "failed", f"It is down: {connection.problem}", advice)
 
 
 async def _check_database(manifest: Manifest, db: str | None) -> Finding:
@@ -198,11 +191,18 @@ async def _check_database(manifest: Manifest, db: str | None) -> Finding:
     return Finding("ok", f"{database.location} is up to date, and can be written.")
 
 
+def _knowledge_checks(manifest: Manifest) -> Iterator[_Check]:
+    for name, base in manifest.knowledge.items():
+        yield _Check("knowledge", name, partial(_check_documents, manifest, base), base.paths)
+        if base.embedder:
+            yield _Check("embedder", name, partial(_check_embedder, base.embedder), base.embedder)
+
+
 async def _check_documents(manifest: Manifest, base: KnowledgeBaseConfig) -> Finding:
     found = await asyncio.to_thread(DocumentFolders(base, manifest.folder, server_files(manifest, None)).scan)
     problems = [f"{source}: {file.problem}" for source, file in found.items() if file.problem]
     readable = len(found) - len(problems)
-    lines = [f"It has {readable} documents to index.", *problems[:FILES_SHOWN]]
+    lines = [f"Documents to index: {readable}.", *problems[:FILES_SHOWN]]
     lines += [f"{len(problems) - FILES_SHOWN} more cannot be read."] if len(problems) > FILES_SHOWN else []
     if not readable:
         return Finding("failed", "\n".join(lines))
