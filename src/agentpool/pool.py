@@ -40,6 +40,7 @@ from agentpool.store.database import NOT_RUNNING, Database
 from agentpool.store.grants import Grant
 from agentpool.store.location import database_for
 from agentpool.tools.mcp import McpServers
+from agentpool.tools.mcp_accounts import AccountStore
 
 Node = TypeVar("Node", bound=AnyNode)
 
@@ -69,7 +70,7 @@ class AgentPool:
             registry={},
             manifest=manifest,
             models=ModelVariants(manifest.model_variants, manifest.resilience),
-            mcp_servers=McpServers(manifest.folder),
+            mcp_servers=McpServers(manifest.folder, AccountStore(self._database, manifest)),
             knowledge=KnowledgeBases(manifest, self._database),
             storage=self._database,
             runner=self._runner,

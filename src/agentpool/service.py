@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from agentpool.accounts.connected import ConnectedAccount, ConnectedAccountService
 from agentpool.accounts.keys import IssuedKey, KeyRequest, KeyService
 from agentpool.accounts.users import ExportBatch, UserService
 from agentpool.agents.agent import Agent
@@ -69,10 +70,12 @@ from agentpool.store.notes import SessionNote, SessionNotes
 from agentpool.store.outbox import BudgetAddress, OutboxMessage, PushAddress
 from agentpool.tools.catalogue import CatalogueEntry, ToolCatalogue
 from agentpool.tools.mcp import McpServers
+from agentpool.tools.mcp_accounts import SIGN_IN_PATH
 from agentpool.tools.resources import Skill
 
 __all__ = [
     "MAX_QUESTION_LENGTH",
+    "SIGN_IN_PATH",
     "Agent",
     "AnyNode",
     "ApiKey",
@@ -84,6 +87,7 @@ __all__ = [
     "ChannelTask",
     "Checkpoint",
     "CommandResult",
+    "ConnectedAccount",
     "Draft",
     "EnvironmentUnavailable",
     "Execution",
@@ -157,7 +161,8 @@ class PoolService:
         self.memories = MemoryService(database)
         self.debugger = Debugger(runs, host)
         self.keys = KeyService(database)
-        self.users = UserService(database, lambda: self.manifest)
+        self.connected_accounts = ConnectedAccountService(database, runs, host)
+        self.users = UserService(database, lambda: self.manifest, self.connected_accounts)
         self.audit = AuditLog(database)
         self._database = database
         self._host = host

@@ -23,6 +23,7 @@ from agentpool.pool import AgentPool
 from agentpool_server.protocols import import_protocol, select_protocols
 from agentpool_server.security.authentication import Authenticator
 from agentpool_server.security.guard import AccessGuard, LocalAdminPolicy
+from agentpool_server.security.sign_in_pages import sign_in_routes
 from agentpool_server.shared.files import BROWSER_CHALLENGE, FILES_PREFIX, files_route, remember_base_url
 from agentpool_server.shared.jsonrpc import StandardStreams
 from agentpool_server.shared.web import (
@@ -114,7 +115,11 @@ def assemble(
             return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
         return JSONResponse({"status": "ready"})
 
-    open_routes: list[BaseRoute] = [Route("/health", health), Route("/readiness", readiness)]
+    open_routes: list[BaseRoute] = [
+        Route("/health", health),
+        Route("/readiness", readiness),
+        *sign_in_routes(pool.service),
+    ]
     open_routes += [route for protocol in protocols for route in protocol.open_routes]
     guard = Middleware(
         AccessGuard,

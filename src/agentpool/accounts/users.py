@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from agentpool.accounts.connected import ConnectedAccountService
 from agentpool.accounts.keys import MAX_STALENESS
 from agentpool.automation.stored_agents import delete_agent
 from agentpool.errors import Forbidden, NotFound, Unavailable
@@ -30,7 +31,8 @@ class ExportBatch(NamedTuple):
 class UserService:
     """Acts on the users of the caller's workspace. `store.user_data` says what their data is."""
 
-    def __init__(self, database: Database, manifest: Callable[[], Manifest]) -> None:
+    def __init__(self, database: Database, manifest: Callable[[], Manifest], accounts: ConnectedAccountService) -> None:
+        self._accounts = accounts
         self._database = database
         self._manifest = manifest
 
@@ -76,6 +78,7 @@ class UserService:
             await asyncio.sleep(MAX_STALENESS)  # until no process accepts the keys
         while await self._database.write(user_data.delete_some_sessions, owner):
             self._database.on_change()  # stops their runs
+        await self._accounts.disconnect_all(caller, owner.user)
         await self._database.sync(_finish_erasure, caller, owner, self._manifest())
         self._database.on_change()
         try:

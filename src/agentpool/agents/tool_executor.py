@@ -33,6 +33,7 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 from agentpool.agents.approvals import CallApprovals
+from agentpool.agents.dialog import TurnDialog
 from agentpool.agents.tool_outputs import OutputEditor
 from agentpool.cancellation import TOOL_GRACE, Overdue, run_with_deadline
 from agentpool.errors import AgentPoolError, shortened
@@ -76,6 +77,8 @@ class ToolExecutor(AgentContext):
         """The caller's memories as the turn began, or None if this turn may not use them."""
         self.preface: str | None = None
         """Shown to the model before the conversation, as the user's data, and not kept in the session."""
+        self.notes: list[str] = []
+        """Shown after the preface, such as that the user has declined a sign-in."""
         self._metadata = {tool.name: tool.metadata or {} for tool in tools}
         self._calls: dict[str, ToolCall] = {}  # of the current response, by the provider's id
         self._results: dict[str, ToolResult] = {}
@@ -93,6 +96,10 @@ class ToolExecutor(AgentContext):
     def current_call(self) -> ToolCall:
         """The call that the current task is running."""
         return next(call for call in self._calls.values() if call.id == running_call.get()[0])
+
+    def dialog(self, ctx: RunContext[Any]) -> TurnDialog:
+        """The means for an MCP server to ask the user, within the call of `ctx` if it has one."""
+        return TurnDialog(self._turn, self._calls.get(ctx.tool_call_id or ""), self.notes)
 
     def add_result_details(
         self, *, changes: tuple[FileChange, ...] = (), exit_code: int | None = None, sources: tuple[Passage, ...] = ()
@@ -315,8 +322,8 @@ class MemoryCapability(AbstractCapability[ToolExecutor]):
         self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         prepared = await ctx.deps.memory.prepare_model_request(ctx, request_context)
-        if ctx.deps.preface:
-            prepared.messages = [ModelRequest.user_text_prompt(ctx.deps.preface), *prepared.messages]
+        if preface := "\n\n".join(filter(None, [ctx.deps.preface, *ctx.deps.notes])):
+            prepared.messages = [ModelRequest.user_text_prompt(preface), *prepared.messages]
         return prepared
 
     async def on_model_request_error(

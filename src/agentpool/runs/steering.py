@@ -19,7 +19,7 @@ from agentpool.records import Run
 from agentpool.requests import Caller
 from agentpool.runs.limits import RETRY_AFTER
 from agentpool.runs.middleware import apply_before_hooks
-from agentpool.store import runs, steering
+from agentpool.store import connected_accounts, runs, steering
 
 
 def accept(
@@ -44,6 +44,8 @@ def accept(
         raise Conflict("This run carries out a command, and takes no messages. Send the message to its session.")
     if not (caller.is_admin or _has_rights_of(caller, request.caller)):
         raise Forbidden("The run has roles or agents that this credential lacks, so it may not steer the run.")
+    if caller.user != request.caller.user and _may_use_accounts(connection, run, request.caller):
+        raise Forbidden("The run can work in its user's connected accounts, so only that user may steer it.")
     if len(steering.pending(connection, run.id)) >= limit:
         raise TooManyRequests("The run has too many messages that it has not read yet.", RETRY_AFTER)
     steering.add(connection, run.id, message, key, needs_hooks=needs_hooks)
@@ -97,6 +99,12 @@ def _deliver(turn: Turn, message: Message) -> Message:
         transcript.append(message)
         turn.emit(RunSteered(transcript.session_id, turn.run_id, message.id))
     return message
+
+
+def _may_use_accounts(connection: Connection, run: Run, owner: Caller) -> bool:
+    return any(asked.kind == "sign_in" for asked in run.interrupts) or bool(
+        connected_accounts.of_user(connection, owner)
+    )
 
 
 def _has_rights_of(caller: Caller, other: Caller) -> bool:

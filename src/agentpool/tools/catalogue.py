@@ -100,9 +100,10 @@ class _ChosenTools(AbstractToolset[Any]):
         tools = await _list_tools(self._owners, ctx)
         if missing := [name for name in self._names if name not in tools]:
             for toolset in self._mcp:
-                await toolset.require_servers(missing)
+                await toolset.require_servers(ctx, missing)
             tools = await _list_tools(self._owners, ctx)
-        removed = [name for name in missing if name not in tools and not any(t.may_be_down(name) for t in self._mcp)]
+        views = [await toolset.for_user(ctx) for toolset in self._mcp] if missing else []
+        removed = [name for name in missing if name not in tools and not any(t.may_be_down(name) for t in views)]
         if removed:
             raise RunError(f"The catalogue lacks {', '.join(removed)}: it was removed.", "misconfigured")
         return {name: tools[name] for name in self._names if name in tools}
@@ -111,7 +112,8 @@ class _ChosenTools(AbstractToolset[Any]):
         tools = await _list_tools(self._owners, ctx)
         texts: list[str] = []
         for toolset in self._mcp:
-            texts += toolset.instructions([n for n in self._names if n not in tools or tools[n].source is toolset])
+            names = [name for name in self._names if name not in tools or tools[name].source is toolset]
+            texts += (await toolset.for_user(ctx)).instructions(names)
         return list(dict.fromkeys(texts))
 
     async def call_tool(

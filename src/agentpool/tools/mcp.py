@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 from pydantic_ai import RunContext, ToolDefinition
@@ -16,10 +18,13 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from agentpool.errors import RunError
-from agentpool.manifest import McpServerConfig
+from agentpool.manifest import HttpMcpServerConfig, McpServerConfig
 from agentpool.manifest.approvals import unknown_arguments
 from agentpool.manifest.imports import program_sources
 from agentpool.tools.functions import ANY_ARGUMENTS, ToolOrigin, assign_names
+from agentpool.tools.mcp_accounts import AccountStore, SignInImpossible, SignInRefused
+from agentpool.tools.mcp_dialog import InputRound, SignInNeeded, UserDialog, dialog_of
+from agentpool.tools.mcp_questions import call_with_questions
 from agentpool.tools.policy import ConfirmMode, ToolRule
 from agentpool.tools.resources import ResourceSource
 
@@ -27,8 +32,16 @@ if TYPE_CHECKING:
     from mcp_types import Tool
 
     from agentpool.tools.mcp_connection import McpConnection
+    from agentpool.tools.mcp_oauth import OAuthServer
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+START_WAIT = 2.0
+"""Seconds for which a starting pool waits for its servers. After that, only the runs that need a server wait for it."""
+_MAX_USER_TOOLSETS = 256
+_SIGN_IN_METADATA = {"idempotent": True} | ToolRule(category="read").metadata
 
 _TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
 # These keys concern one agent's use of a server. Configs that differ only in them share a connection.
@@ -39,8 +52,11 @@ _AGENT_KEYS = {"name", "enabled", "optional", "timeout", *_RULE_KEYS, *_TOOL_LIS
 class McpServers:
     """Owns the connections to MCP servers while it is entered. It may be entered in one task and exited in another."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, accounts: AccountStore | None = None) -> None:
+        """`accounts` is needed for servers that users sign in to."""
         self._folder = folder
+        self._accounts = accounts
+        self._oauth: dict[McpConnection, OAuthServer] = {}
         self._connections: dict[McpConnection, dict[str, Any]] = {}
         """Each with its identity: the settings and scripts that must be equal for it to be shared."""
         self._inherited: dict[McpConnection, dict[str, Any]] = {}
@@ -50,7 +66,7 @@ class McpServers:
 
     def successor(self, folder: Path) -> McpServers:
         """The servers for a reloaded manifest, which reuse unchanged connections. Enter them before exiting these."""
-        servers = McpServers(folder)
+        servers = McpServers(folder, self._accounts)
         if folder == self._folder:
             servers._inherited, servers._reference_counts = self._connections, self._reference_counts
         return servers
@@ -63,12 +79,15 @@ class McpServers:
         for config in configs:
             if config.enabled:
                 configs_by_connection.setdefault(self._connection_for(config), []).append(config)
-        servers = [_AgentServer(connection, shared) for connection, shared in configs_by_connection.items()]
+        servers = [_AgentServer(each, shared, self._oauth.get(each)) for each, shared in configs_by_connection.items()]
         return McpToolset(servers, confirm, frozenset(taken))
 
     def resources(self, configs: Iterable[McpServerConfig]) -> list[ResourceSource]:
         """One source for each server."""
         return list(dict.fromkeys(self._connection_for(config) for config in configs if config.enabled))
+
+    def oauth_server(self, server_id: str) -> OAuthServer | None:
+        return next((server for server in self._oauth.values() if server.id == server_id), None)
 
     async def reachable(self, configs: Iterable[McpServerConfig]) -> dict[str, bool]:
         """Whether each server is up, by name. A name that several servers share is up only if they all are."""
@@ -77,15 +96,19 @@ class McpServers:
         states: dict[str, bool] = {}
         for name, connection in named:
             name = name or connection.label
-            states[name] = states.get(name, True) and connection.is_up
+            states[name] = states.get(name, True) and not connection.is_down
         return states
 
     async def __aenter__(self) -> Self:
+        if self._accounts and self._oauth:
+            self._accounts.cipher()  # so that a missing key is reported now
         self._entered, self._inherited = True, {}
         for connection in self._connections:
             self._acquire(connection)
         try:
-            await asyncio.gather(*(connection.connect() for connection in self._connections))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(START_WAIT):
+                    await asyncio.gather(*(connection.connect() for connection in self._connections))
         except BaseException:
             await self.__aexit__()
             raise
@@ -118,7 +141,15 @@ class McpServers:
             if known == identity:
                 return connection
         inherited = (connection for connection, known in self._inherited.items() if known == identity)
-        connection = next(inherited, None) or McpConnection(config, self._folder)
+        connection = next(inherited, None)
+        if isinstance(config, HttpMcpServerConfig) and config.auth:
+            from agentpool.tools.mcp_oauth import OAuthServer
+
+            assert self._accounts
+            if not isinstance(connection, OAuthServer):
+                connection = OAuthServer(config, self._folder, self._accounts)
+            self._oauth[connection] = connection
+        connection = connection or McpConnection(config, self._folder)
         self._connections[connection] = identity
         if self._entered:
             self._acquire(connection)
@@ -131,6 +162,38 @@ class _AgentServer:
 
     connection: McpConnection
     configs: Sequence[McpServerConfig]
+    oauth: OAuthServer | None
+    """Set if users sign in to it. `connection` is then one user's, or the one without a token."""
+
+    @property
+    def is_required(self) -> bool:
+        return not all(config.optional for config in self.configs)
+
+    async def connection_for(self, dialog: UserDialog | None) -> McpConnection:
+        return await self.oauth.connection_for(dialog and dialog.caller) if self.oauth else self.connection
+
+    async def sign_in(self, dialog: UserDialog) -> None:
+        """Connect as the user, who is asked to sign in if the server demands that. Raises `SignInRefused`."""
+
+        async def connect() -> None:
+            await (connection := await self.connection_for(dialog)).connect(required=True)
+            if connection.challenge is not None:
+                raise SignInNeeded(connection.challenge)
+
+        await self._signed_in(connect, dialog)
+
+    async def call(self, tool: str, arguments: dict[str, Any], dialog: UserDialog | None) -> Any:
+        """Call a tool as the user, who is asked for any sign-in and answers that it needs."""
+
+        async def send(answered: InputRound | None) -> Any:
+            return await (await self.connection_for(dialog)).call(tool, arguments, self.configs[0].timeout, answered)
+
+        return await self._signed_in(partial(call_with_questions, send, self.name, dialog), dialog)
+
+    async def _signed_in(self, request: Callable[[], Awaitable[T]], dialog: UserDialog | None) -> T:
+        if self.oauth and dialog:
+            return await self.oauth.accounts.signed_in(request, self.oauth.id, self.name, dialog)
+        return await request()
 
     @property
     def name(self) -> str:
@@ -186,18 +249,30 @@ class _Route:
     """The server and the server's tool name behind a tool that the model sees."""
 
     server: _AgentServer
-    tool: str
+    tool: str | None
+    """None for the tool that signs in to the server."""
     definition: ToolDefinition
 
 
+@dataclass(kw_only=True)
+class _RoutedTool(ToolsetTool[Any]):
+    route: _Route
+
+
 class McpToolset(AbstractToolset[Any]):
-    """An agent's MCP tools. A server that is down lists no tools, and fails the run unless it is optional."""
+    """An agent's MCP tools. A server that is down lists no tools, and fails the run unless it is optional.
+
+    A server that lists no tools before a sign-in pauses the run for one. If it is optional, or the user declines, the
+    model gets a tool that asks for the sign-in instead.
+    """
 
     def __init__(self, servers: Sequence[_AgentServer], confirm: ConfirmMode, taken: Collection[str]) -> None:
         self._servers = servers
         self._confirm: ConfirmMode = confirm
         self._taken = taken
-        self._listings: list[Sequence[Tool]] = [() for _ in servers]
+        self._has_oauth = any(server.oauth for server in servers)
+        self._with_connections = lru_cache(_MAX_USER_TOOLSETS)(self._copy_with)
+        self._listings: list[Sequence[Tool] | None] = [() for _ in servers]
         self._routes: dict[str, _Route] = {}
 
     @property
@@ -205,37 +280,72 @@ class McpToolset(AbstractToolset[Any]):
         return None
 
     async def for_run_step(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
-        await self.require_servers()
+        await self.require_servers(ctx)
         return self
 
     async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
-        return self.instructions()
+        return (await self.for_user(ctx)).instructions()
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        if down := self._down_servers():
+        own = await self.for_user(ctx)
+        if down := own._down_servers():
             await asyncio.gather(*(server.connection.connect() for server in down))
-        self._update_routes()
+        own._update_routes()
         return {
-            name: ToolsetTool(
-                toolset=self, tool_def=route.definition, max_retries=ctx.max_retries, args_validator=ANY_ARGUMENTS
+            name: _RoutedTool(
+                route=route,
+                toolset=self,
+                tool_def=route.definition,
+                max_retries=ctx.max_retries,
+                args_validator=ANY_ARGUMENTS,
             )
-            for name, route in self._routes.items()
-            if route.server.connection.is_up
+            for name, route in own._routes.items()
+            if (route.server.connection.is_up if route.tool else dialog_of(ctx))
         }
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        if not (route := self._routes.get(name)):
+        assert isinstance(tool, _RoutedTool)
+        dialog, route = dialog_of(ctx), tool.route
+        if route.tool is None:
+            assert dialog
+            await route.server.sign_in(dialog)
+            return f"The user is signed in to {route.server.name}."
+        if route.server.connection.is_up and route.tool not in (each.name for each in route.server.connection.tools):
             raise ToolFailed(f"The tool {name} is no longer offered, and was not called.")
-        return await route.server.connection.call(route.tool, tool_args, route.server.configs[0].timeout)
+        return await route.server.call(route.tool, tool_args, dialog)
 
-    async def require_servers(self, tools: Collection[str] | None = None) -> None:
-        """Reconnect the required servers, or only those of `tools`. Raises `RunError` if one stays down."""
-        required = [server for server in self._down_servers(tools) if not all(c.optional for c in server.configs)]
-        if required:
-            await asyncio.gather(*(server.connection.connect(required=True) for server in required))
-        if down := [server for server in required if not server.connection.is_up]:
+    async def for_user(self, ctx: RunContext[Any]) -> McpToolset:
+        """The toolset on the connections of the turn's user, with the tools that the servers list for that user."""
+        if not self._has_oauth:
+            return self
+        dialog = dialog_of(ctx)
+        connections = [await server.connection_for(dialog) for server in self._servers]
+        return self if connections == [s.connection for s in self._servers] else self._with_connections(*connections)
+
+    async def require_servers(self, ctx: RunContext[Any], tools: Collection[str] | None = None) -> None:
+        """Reconnect the required servers, or only those of `tools`, and have the user sign in to those that demand it.
+
+        Raises:
+            RunError: One stays down, or needs a sign-in from a caller who cannot give one.
+        """
+        own = await self.for_user(ctx)
+        if not (required := [server for server in own._down_servers(tools) if server.is_required]):
+            return
+        await asyncio.gather(*(server.connection.connect(required=True) for server in required))
+        down: list[_AgentServer] = []
+        for server in required:
+            if server.connection.challenge is not None and (dialog := dialog_of(ctx)):
+                try:
+                    await server.sign_in(dialog)
+                except SignInImpossible as refusal:
+                    raise RunError(refusal.message, "refused") from None
+                except SignInRefused as refusal:
+                    dialog.tell_model(refusal.message)
+                server = replace(server, connection=await server.connection_for(dialog))
+            down += [server] if server.connection.is_down else []
+        if down:
             raise RunError(" ".join(map(_down_message, down)), "misconfigured")
 
     def may_be_down(self, tool: str) -> bool:
@@ -249,6 +359,8 @@ class McpToolset(AbstractToolset[Any]):
         for server in self._servers:
             offered = {name: route for name, route in self._routes.items() if route.server is server}
             names = [name for name in offered if tools is None or name in tools]
+            if server.connection.challenge is not None:
+                continue
             if server in self._down_servers(tools):
                 missing = f"its tools ({', '.join(names)}) are" if names else "its tools are"
                 texts.append(
@@ -261,6 +373,10 @@ class McpToolset(AbstractToolset[Any]):
                 texts.append(f"Instructions from the MCP server {server.name!r}{note}:\n{text}")
         return texts
 
+    def _copy_with(self, *connections: McpConnection) -> McpToolset:
+        servers = [replace(server, connection=each) for server, each in zip(self._servers, connections, strict=True)]
+        return McpToolset(servers, self._confirm, self._taken)
+
     def _down_servers(self, tools: Collection[str] | None = None) -> list[_AgentServer]:
         """With `tools`, only their servers. An unknown tool may belong to any server that was never listed."""
         down = [server for server in self._servers if not server.connection.is_up]
@@ -272,17 +388,17 @@ class McpToolset(AbstractToolset[Any]):
 
     def _update_routes(self) -> None:
         # A server that is down keeps its last listing, so that the other servers' tools keep their names.
-        listings = [server.connection.tools for server in self._servers]
+        listings = [s.connection.tools if s.connection.challenge is None else None for s in self._servers]
         if listings == self._listings:
             return
         for server, old, new in zip(self._servers, self._listings, listings, strict=True):
-            if old != new:
+            if new is not None and old != new and not server.oauth:  # such a server's tools depend on the user
                 server.warn_of_unknown_names()
         self._listings = listings
         offered = [
             (server, tool, ToolOrigin(f"{index} {server.connection.label}", server.configs[0].name, tool.name))
             for index, server in enumerate(self._servers)
-            for tool in server.connection.tools
+            for tool in listings[index] or ()
             if server.offers(tool.name)
         ]
         names = assign_names([origin for _, _, origin in offered], self._taken)
@@ -290,6 +406,12 @@ class McpToolset(AbstractToolset[Any]):
             name: _Route(server, tool.name, server.define(name, tool, self._confirm))
             for name, (server, tool, _) in zip(names, offered, strict=True)
         }
+        locked = [server for server, listing in zip(self._servers, listings, strict=True) if listing is None]
+        origins = [ToolOrigin(f"{i} {s.connection.label}", None, f"sign_in_to_{s.name}") for i, s in enumerate(locked)]
+        for name, server in zip(assign_names(origins, {*self._taken, *names}), locked, strict=True):
+            about = f"Ask the user to sign in to {server.name}. Its tools are offered to you once they have."
+            definition = ToolDefinition(name=name, description=about, metadata=_SIGN_IN_METADATA)
+            self._routes[name] = _Route(server, None, definition)
 
 
 def _down_message(server: _AgentServer) -> str:

@@ -19,6 +19,7 @@ import httpx2
 import mcp_types as types
 from mcp import Client
 from mcp.client import MCPMessage, SendNext
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 from pydantic import TypeAdapter, ValidationError
@@ -29,6 +30,8 @@ from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
 from agentpool.messages import File, as_text, parse_if_json
 from agentpool.network import connection_problem, status_problem
+from agentpool.tools.mcp_calls import HeldCallLost, McpCalls
+from agentpool.tools.mcp_dialog import InputRound, SignInNeeded
 from agentpool.tools.mcp_transports import open_transport
 from agentpool.tools.resources import Resource
 
@@ -39,6 +42,10 @@ _Result = TypeVar("_Result")
 
 COOL_DOWN = 3.0
 """Seconds between a failed attempt to connect and the next."""
+
+MAX_TIMEOUTS = 2
+"""After this many calls in a row have timed out, a server that also ignores a harmless request is restarted."""
+_PROBE_TIMEOUT = 5.0
 
 _HTTP_ERROR = "Server returned an error response"  # the SDK's message for a status with no JSON-RPC error
 _NO_SUCH_RESOURCE = (-32002, types.INVALID_PARAMS)  # before and since protocol 2026-07-28
@@ -51,13 +58,17 @@ class McpConnection:
     Each attempt runs in its own task, because the SDK's client must be exited in the task that entered it.
     """
 
-    def __init__(self, config: McpServerConfig, folder: Path) -> None:
+    def __init__(self, config: McpServerConfig, folder: Path, auth: httpx2.Auth | None = None) -> None:
         self.label = config.name or _default_label(config)
         self.tools: Sequence[types.Tool] = ()
         """The last listing, which is kept while the server is down."""
         self.instructions: str | None = None
         self.network_problem: str | None = None
         """Why the last attempt failed, if the cause was the network or an HTTP status. It holds no secret."""
+        self.challenge: dict[str, str] | None = None
+        """Set if the last attempt was refused for want of a sign-in: the parameters of `WWW-Authenticate`."""
+        self._auth = auth
+        self._open_calls = 0
         self._config = config
         self._folder = folder
         self._is_open = False
@@ -70,6 +81,15 @@ class McpConnection:
     @property
     def is_up(self) -> bool:
         return self._attempt is not None and self._attempt.client is not None
+
+    @property
+    def is_down(self) -> bool:
+        """A server that demands a sign-in is neither up nor down."""
+        return not self.is_up and self.challenge is None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open_calls or (self._attempt and self._attempt.calls.is_holding))
 
     def open(self) -> None:
         """Allow connecting, until `close`."""
@@ -90,32 +110,57 @@ class McpConnection:
         if self._attempt is None and self._is_open and (required or time.monotonic() >= self._retry_at):
             self._attempt = _Attempt()
             # An empty context, or the task would keep the context variables of whichever run started it.
-            task = asyncio.create_task(self._run_attempt(self._attempt), context=contextvars.Context())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._own(asyncio.create_task(self._run_attempt(self._attempt), context=contextvars.Context()))
         # If an optional server timed out last time, turns do not wait for it again.
         if self._attempt and (required or not self._timed_out):
             await self._attempt.connected_or_failed.wait()
 
-    async def call(self, tool: str, arguments: dict[str, Any], seconds: float) -> Any:
+    def _own(self, task: asyncio.Task[None]) -> None:
+        """Have `close` wait for a task."""
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def call(
+        self, tool: str, arguments: dict[str, Any], seconds: float, answered: InputRound | None = None
+    ) -> Any:
         """Call a tool, and repeat the call only if it certainly did not reach the server.
 
         Raises:
             ToolFailed: The tool failed, or its outcome is unknown. The message is for the model.
+            SignInNeeded: The tool did not run.
+            InputNeeded: The call goes on when it is made again with `answered`.
         """
+        self._open_calls += 1
+        try:
+            return await self._call(tool, arguments, seconds, answered)
+        except HeldCallLost:
+            raise ToolFailed(_unknown_outcome("asked a question, and its call ended before the answer came")) from None
+        except AuthorizationRequiredError as error:
+            raise SignInNeeded(_challenge_of(error)) from None
+        except OAuthError as error:
+            logger.warning("OAuth with the MCP server %r failed: %s", self.label, error)
+            raise ToolFailed("The user's sign-in cannot be used just now, so the tool was not called.") from error
+        finally:
+            self._open_calls -= 1
+
+    async def _call(self, tool: str, arguments: dict[str, Any], seconds: float, answered: InputRound | None) -> Any:
+        is_held = bool(answered and answered.held)
         for _ in range(2):
             await self.connect()
             if not (attempt := self._attempt) or not (client := attempt.client):
                 break
             try:
-                return _tool_output(await client.call_tool(tool, arguments, read_timeout_seconds=seconds))
+                result = await attempt.calls.call(client, tool, arguments, seconds, answered)
+                attempt.timeouts = 0
+                return _tool_output(result)
             except SessionNotFoundError:
                 self._disconnect(attempt)
             except ConnectionClosedError as error:
                 if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
                     raise ToolFailed(_unknown_outcome("was lost during the call")) from error
                 self._disconnect(attempt)
-            except RequestTimeoutError as error:
+            except (RequestTimeoutError, TimeoutError) as error:
+                await self._count_timeout(attempt, client, seconds)
                 raise ToolFailed(_unknown_outcome(f"gave no answer in {seconds:g} s")) from error
             except MCPError as error:
                 if not isinstance(self._config, StdioMcpServerConfig):
@@ -125,15 +170,24 @@ class McpConnection:
                 raise ToolFailed(_unknown_outcome("answered with an HTTP error")) from error
             except (RuntimeError, ValueError) as error:  # how the SDK refuses a malformed result
                 raise ToolFailed(_unknown_outcome("sent an answer that cannot be read")) from error
+        if is_held:
+            raise HeldCallLost
+        if self.challenge is not None:
+            raise SignInNeeded(self.challenge)
         raise ToolFailed("The tool's server cannot be reached, so the tool was not called.")
 
-    async def _check_alive(self, attempt: _Attempt, client: Client, seconds: float) -> None:
-        """Disconnect if every request fails: the server is dead behind a proxy, or has forgotten the session."""
+    async def _count_timeout(self, attempt: _Attempt, client: Client, seconds: float) -> None:
+        attempt.timeouts += 1
+        if attempt.timeouts >= MAX_TIMEOUTS:
+            await self._check_alive(attempt, client, min(seconds, _PROBE_TIMEOUT), "has stopped answering")
+
+    async def _check_alive(self, attempt: _Attempt, client: Client, seconds: float, how: str = "went away") -> None:
+        """Disconnect if every request fails: the server hangs, is dead behind a proxy, or has forgotten the session."""
         try:
             async with asyncio.timeout(seconds):
                 await client.list_tools()
-        except (MCPError, TimeoutError, RuntimeError, ValueError):
-            self._on_disconnect(attempt)
+        except (MCPError, OAuthError, TimeoutError, RuntimeError, ValueError):
+            self._on_disconnect(attempt, how)
 
     async def list_resources(self) -> Sequence[Resource]:
         async def list_all(client: Client) -> Sequence[Resource]:
@@ -159,11 +213,12 @@ class McpConnection:
     async def _request(self, request: Callable[[Client], Awaitable[_Result]], *, may_retry: bool = True) -> _Result:
         await self.connect()
         if not (attempt := self._attempt) or not attempt.client:
-            raise Unavailable(f"The MCP server {self.label!r} cannot be reached.")
+            problem = "cannot be reached" if self.challenge is None else "needs a sign-in"
+            raise Unavailable(f"The MCP server {self.label!r} {problem}.")
         try:
             async with asyncio.timeout(self._config.timeout):
                 return await request(attempt.client)
-        except (MCPError, TimeoutError, RuntimeError, ValueError) as error:
+        except (MCPError, OAuthError, TimeoutError, RuntimeError, ValueError) as error:
             if isinstance(error, SessionNotFoundError | ConnectionClosedError):
                 self._disconnect(attempt)
                 if may_retry:
@@ -185,12 +240,17 @@ class McpConnection:
             with attempt.scope:
                 attempt.scope.deadline = anyio.current_time() + self._config.timeout
                 transport = open_transport(
-                    self._config, self._folder, on_end=lambda: self._on_disconnect(attempt), on_response=on_response
+                    self._config,
+                    self._folder,
+                    on_end=lambda: self._on_disconnect(attempt),
+                    on_response=on_response,
+                    auth=self._auth,
                 )
                 async with (
                     Client(
                         transport,
                         message_handler=on_message,
+                        elicitation_callback=attempt.calls.on_elicitation,
                         cache=None,
                         middleware=[_repair_result],
                         validate_tool_results=False,
@@ -202,15 +262,18 @@ class McpConnection:
             if not attempt.connected_or_failed.is_set():
                 self._record_failure(attempt, f"it did not answer in {self._config.timeout:g} s", timed_out=True)
         except Exception as error:  # whatever a server does wrong, the pool goes on
-            self._record_failure(
-                attempt, _error_text(error), timed_out=False, cause=connection_problem(error) or attempt.http_problem
-            )
+            if isinstance(refusal := _first_error(error), AuthorizationRequiredError):
+                self.challenge, self.tools, self._timed_out = _challenge_of(refusal), (), False
+                self._retry_at = time.monotonic() + COOL_DOWN
+            else:
+                cause = connection_problem(error) or attempt.http_problem
+                self._record_failure(attempt, _error_text(error), timed_out=False, cause=cause)
         finally:
             self._disconnect(attempt)
 
     async def _watch_tools(self, attempt: _Attempt, client: Client) -> None:
         self.tools = await _list_tools(client)
-        self.instructions, self.network_problem = client.instructions, None
+        self.instructions, self.network_problem, self.challenge = client.instructions, None, None
         attempt.scope.deadline = math.inf
         attempt.client = client
         attempt.connected_or_failed.set()
@@ -222,9 +285,9 @@ class McpConnection:
             attempt.tools_changed.clear()
             self.tools = await _list_tools(client)
 
-    def _on_disconnect(self, attempt: _Attempt) -> None:
+    def _on_disconnect(self, attempt: _Attempt, how: str = "went away") -> None:
         if attempt.client:
-            logger.warning("MCP server %r went away; it will be reconnected when it is next needed", self.label)
+            logger.warning("MCP server %r %s; it will be reconnected when it is next needed", self.label, how)
             self._disconnect(attempt)
 
     def _record_failure(self, attempt: _Attempt, problem: str, *, timed_out: bool, cause: str | None = None) -> None:
@@ -232,12 +295,13 @@ class McpConnection:
             return
         if problem != self._last_problem:
             logger.warning("MCP server %r is down: %s", self.label, cause or problem)
-        self.network_problem = cause
+        self.network_problem, self.challenge = cause, None
         self._last_problem, self._timed_out = problem, timed_out
         self._retry_at = time.monotonic() + COOL_DOWN
 
     def _disconnect(self, attempt: _Attempt) -> None:
         attempt.client = None
+        attempt.calls.close()
         attempt.scope.cancel()
         attempt.connected_or_failed.set()
         if attempt is self._attempt:
@@ -249,6 +313,9 @@ class _Attempt:
 
     def __init__(self) -> None:
         self.client: Client | None = None
+        self.calls = McpCalls()
+        self.timeouts = 0
+        """How many calls in a row have timed out."""
         self.http_problem: str | None = None
         self.scope = anyio.CancelScope()
         self.connected_or_failed = asyncio.Event()
@@ -299,10 +366,18 @@ def _default_label(config: McpServerConfig) -> str:
     return urlsplit(config.url).netloc.rpartition("@")[2]
 
 
-def _error_text(error: BaseException) -> str:
+def _challenge_of(error: AuthorizationRequiredError) -> dict[str, str]:
+    return dict(error.challenge.params) if error.challenge else {}
+
+
+def _first_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = cast("BaseExceptionGroup[BaseException]", error).exceptions[0]
-    if isinstance(error, httpx2.HTTPStatusError):
+    return error
+
+
+def _error_text(error: BaseException) -> str:
+    if isinstance(error := _first_error(error), httpx2.HTTPStatusError):
         return f"HTTP {error.response.status_code}"
     return " ".join(str(error).split()) or type(error).__name__
 

@@ -165,7 +165,7 @@ class RunView:
     """`output` is text or the agent's structured answer, and null unless the run completed.
 
     `speaker` is the node that gave it, which after a handoff is not `agent`. `files` came with it: download each
-    from `/files/{id}`.
+    from `/files/{id}`. `interrupts` is all that the run waits for: `approvals`, questions, sign-ins and breakpoints.
     """
 
     run_id: str
@@ -179,6 +179,7 @@ class RunView:
     prompt_version: str | None
     speaker: str | None
     files: tuple[File, ...]
+    interrupts: tuple[Interrupt, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -321,7 +322,20 @@ async def listed_run(call: RestCall, run: Run) -> ListedRun:
 
 async def _run_fields(
     call: RestCall, run: Run
-) -> tuple[str, str, str, RunStatus, Any, Usage, Failure | None, list[PendingApproval], str | None, str | None]:
+) -> tuple[
+    str,
+    str,
+    str,
+    RunStatus,
+    Any,
+    Usage,
+    Failure | None,
+    list[PendingApproval],
+    str | None,
+    str | None,
+    tuple[File, ...],
+    tuple[Interrupt, ...],
+]:
     """The fields of `RunView`, in order."""
     approvals = await PendingApproval.of(call, [asked for asked in run.interrupts if asked.kind == "approval"])
     error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
@@ -338,6 +352,7 @@ async def _run_fields(
         run.prompt_version,
         speaker,
         run.reply.files if run.reply else (),
+        run.interrupts,
     )
 
 

@@ -13,6 +13,7 @@ from agentpool.service import (
     BudgetStatus,
     CatalogueEntry,
     Checkpoint,
+    ConnectedAccount,
     Draft,
     Execution,
     Feedback,
@@ -37,6 +38,7 @@ from agentpool_server.rest_api import (
     agents,
     approvals,
     automation,
+    connected_accounts,
     debugger,
     feedback,
     knowledge,
@@ -153,5 +155,9 @@ OPERATIONS = (
     RestOperation("GET", "/knowledge/{name}/search", knowledge.search_knowledge_base, {200: knowledge.FoundPassages}),
     RestOperation("GET", "/memories", memories.list_memories, {200: Page[UserMemory]}),
     RestOperation("DELETE", "/memories/{id}", memories.delete_memory, {204: None}),
+    RestOperation(
+        "GET", "/connected-accounts", connected_accounts.list_connected_accounts, {200: Page[ConnectedAccount]}
+    ),
+    RestOperation("DELETE", "/connected-accounts/{id}", connected_accounts.disconnect_account, {204: None}),
     RestOperation("GET", "/tools", agents.list_tools, {200: Page[CatalogueEntry]}),
 )
