@@ -11,7 +11,7 @@ from agentpool.errors import NotFound
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, Text
 from agentpool.requests import Caller
-from agentpool.service import PoolService, Runner, RunSegment
+from agentpool.service import SIGN_IN_PATH, PoolService, Runner, RunSegment
 from agentpool_server.shared.text_approvals import (
     GO_ON,
     UNCLEAR_REPLY,
@@ -30,6 +30,7 @@ _HEADING = "Approval needed:"
 _APPROVAL_PROMPT = re.compile(rf"\s+```\r?\n(.+)\n```\s+(?:Reply `approve` or `reject`|{WAITS_FOR} )[^\n]*\s*", re.S)
 _ID_AT_END = re.compile(r"(int_[0-9a-f]+)\)$")
 _QUESTION_ID = re.compile(r"\(question (int_[0-9a-f]+)\)\s*$")
+_SIGN_IN_ID = re.compile(rf"{SIGN_IN_PATH}/(int_[0-9a-f]+) [^\n]*\(question \1\)\s*$")
 _TOO_LATE = r"Approval int_[0-9a-f]+ was already \w+, so your reply did not change it\."
 _NOTICE = re.compile(rf"^(?:{_TOO_LATE}|{re.escape(UNCLEAR_REPLY)})\s*", re.MULTILINE)
 
@@ -67,13 +68,15 @@ def without_approvals(messages: Sequence[Message]) -> Iterator[Message]:
 
     The model's own questions stay.
     """
-    after_prompt = False
+    after_prompt, last = False, _last_response(messages)
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         if message.role == "assistant":
             text, lines = _split_prompt(message.text)
             text, after_prompt = _NOTICE.sub("", text), bool(lines)
             # Kept even if empty: it marks the start of the next turn, and the approval's id leads to the run.
             message_id = next(iter(approvals_shown_in(message) if lines else ()), message.id)
+            if message is last and (found := _SIGN_IN_ID.search(text)):  # its run may have gone on after the sign-in
+                message_id = found[1]
             yield replace(message, id=message_id, parts=(Text(text), *message.calls) if text else message.calls)
         elif not (after_prompt and (_decision_in(message) or (following and following.text.startswith(UNCLEAR_REPLY)))):
             yield message
