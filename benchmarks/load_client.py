@@ -167,13 +167,12 @@ async def run(load: Load, pid: int) -> Result:
     async with load.client(load.port) as ask:
         cpu, wall = cpu_seconds(pids), time.perf_counter()
         pending = {asyncio.create_task(worker(ask)) for _ in range(load.concurrency)}
-        while pending and time.perf_counter() - wall < load.timeout:
-            _, pending = await asyncio.wait(pending, timeout=0.1)
+        all_done = asyncio.create_task(asyncio.wait(pending))
+        while not all_done.done() and time.perf_counter() - wall < load.timeout:
+            await asyncio.wait([all_done], timeout=0.1)
             rss.append(rss_mib(pids))
         cpu = cpu_seconds(pids) - cpu
-        for task in pending:
-            task.cancel()
-            errors.append("timed out")
+        errors += ["timed out" for task in pending if task.cancel()]
     return Result(
         failed=load.requests - len(first_text_ms),
         first_error=next(iter(errors), None),

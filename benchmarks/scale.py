@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import sqlite3
 import statistics
 import tempfile
 import uuid
@@ -46,9 +47,9 @@ class Bench:
     upstream: Server
 
     @contextlib.contextmanager
-    def daemon(self, database: str) -> Generator[Server]:
+    def daemon(self, database: str, manifest: str = "scale.yml") -> Generator[Server]:
         """Start a daemon. Each memory figure needs a new one, which has no freed memory to reuse."""
-        command = serve_command(self.agentpool, self.folder / "scale.yml", self.folder / database, "openai", "rest")
+        command = serve_command(self.agentpool, self.folder / manifest, self.folder / database, "openai", "rest")
         with serving(command, {"PYTHONPATH": str(HERE)}) as daemon:
             asyncio.run(fetch(daemon.port, "/readiness"))
             drive("warm-up", WARM_UP, daemon)
@@ -95,6 +96,32 @@ def streams(bench: Bench) -> Iterator[Figure]:
         result = checked("1,000 streams", asyncio.run(all_at_once(daemon)))
     kib_each = (result.rss_mib_peak - result.rss_mib_before) * 1024 / load.requests
     yield Figure("Memory for each of 1,000 open streams", kib_each, 400, "KiB")
+
+
+def crowd(bench: Bench) -> Iterator[Figure]:
+    """A stream takes two files. Under a hard limit of 20,000, the daemon queues the last few hundred runs."""
+    load = Load(0, tokens=20, hold=True, requests=10_000, concurrency=10_000, timeout=3 * TIMEOUT)
+    limits = {"concurrent_runs": load.requests, "queued_runs": 400}
+    (bench.folder / "crowd.yml").write_text(json.dumps(manifest_for(bench.upstream) | {"limits": limits}))
+
+    def count_runs(status: str) -> int:
+        with contextlib.closing(sqlite3.connect(bench.folder / "crowd.db")) as database:
+            return database.execute("SELECT count(*) FROM runs WHERE status = ?", [status]).fetchone()[0]
+
+    async def all_at_once(daemon: Server) -> tuple[load_client.Result, int]:
+        running, queued = asyncio.create_task(load_client.run(replace(load, port=daemon.port), daemon.pid)), 0
+        while not running.done() and await bench.count("held_streams") + queued < load.requests:
+            await asyncio.sleep(1)
+            queued = count_runs("queued")
+        while not running.done():
+            await fetch(bench.upstream.port, "/release", {})
+            await asyncio.wait([running], timeout=1)
+        return await running, queued
+
+    with bench.daemon("crowd.db", "crowd.yml") as daemon:
+        result, queued = asyncio.run(all_at_once(daemon))
+        checked("10,000 streams", result)
+    yield Figure(f"Memory with 10,000 open streams, {queued} of them queued", result.rss_mib_peak, 2048, "MiB")
 
 
 def stalled(bench: Bench) -> Iterator[Figure]:
@@ -246,7 +273,9 @@ def _ratio(small: Callable[[], float], large: Callable[[], float]) -> float:
     return statistics.median(large() / small() for _ in range(5))
 
 
-CHECKS = {check.__name__: check for check in (streams, stalled, endurance, waiting, growth, history, sessions, usage)}
+CHECKS = {
+    check.__name__: check for check in (streams, crowd, stalled, endurance, waiting, growth, history, sessions, usage)
+}
 
 
 def main() -> None:

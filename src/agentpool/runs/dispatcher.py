@@ -19,7 +19,7 @@ from agentpool.nodes.node import HostLookup
 from agentpool.records import Run
 from agentpool.runs import transitions
 from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecution
-from agentpool.runs.limits import RunCapacity
+from agentpool.runs.limits import RunCapacity, StartPacer
 from agentpool.runs.segments import EVENT_RETENTION
 from agentpool.runs.transitions import RunClaim
 from agentpool.store import audit, interrupts, logs, processes, runs, sessions
@@ -59,6 +59,7 @@ class Dispatcher:
         self._pending_failures: dict[str, tuple[Run, Failure]] = {}
         self._pending_releases: dict[str, Run] = {}
         self._changed = asyncio.Event()
+        self._pacer = StartPacer()
         self._scanning = False
         self._stopped = False
 
@@ -71,7 +72,7 @@ class Dispatcher:
     def start(self, claimed: RunClaim) -> None:
         run = claimed.run
         resources = self.resources.get(run.id) or ConnectionResources()
-        execution = self._executions[run.id] = RunExecution(self._host(run), self._bus, claimed, resources)
+        execution = self._executions[run.id] = RunExecution(self._host(run), self._bus, claimed, resources, self._pacer)
         self._tasks.add(execution.done)
         execution.done.add_done_callback(partial(self._on_finished, execution))
 

@@ -26,6 +26,7 @@ from agentpool.nodes.transcript import Transcript
 from agentpool.observability.observer import RunObserver
 from agentpool.records import RunStatus
 from agentpool.runs import approvals, inputs, replacements, resent, steering, transitions
+from agentpool.runs.limits import StartPacer
 from agentpool.runs.pipeline import TurnPipeline
 from agentpool.runs.replacements import RunInput
 from agentpool.runs.transitions import RunClaim
@@ -77,7 +78,9 @@ class ConnectionResources:
 class RunExecution:
     """The task that executes one claim of a run, and stores its outcome."""
 
-    def __init__(self, host: HostContext, bus: EventBus, claim: RunClaim, resources: ConnectionResources) -> None:
+    def __init__(
+        self, host: HostContext, bus: EventBus, claim: RunClaim, resources: ConnectionResources, pacer: StartPacer
+    ) -> None:
         self.run = claim.run
         self.log = bus.open(claim.run, on_lost=lambda: self.stop("lost"))
         self.ended = False
@@ -111,7 +114,7 @@ class RunExecution:
         self._is_abandoned = False
         self._grace_timer: asyncio.TimerHandle | None = None
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._task = asyncio.create_task(self._execute(), name=claim.run.id)
+        self._task = asyncio.create_task(self._execute(pacer), name=claim.run.id)
         self._task.add_done_callback(self._on_task_done)
 
     def stop(self, reason: StopCause) -> None:
@@ -148,7 +151,8 @@ class RunExecution:
             self._task = asyncio.create_task(self._store(SHUT_DOWN if self._stop_cause == "shutdown" else None))
         self._task.add_done_callback(self._on_task_done)
 
-    async def _execute(self) -> None:
+    async def _execute(self, pacer: StartPacer) -> None:
+        await pacer.wait()
         thread_limit.set(self._limits.threads_per_function)
         recorded = self._active.journal.root.traceparent
         with wait_for_database(), self._observer.run_span(recorded or self._claim.request.traceparent) as traceparent:

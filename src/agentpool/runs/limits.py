@@ -5,9 +5,11 @@ The `limits` library is imported only when there is a rate to count.
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 RETRY_AFTER = 5
 """The seconds in `Retry-After` for a full queue. A guess, since no one knows when a run will end."""
 REDIS_TIMEOUT = 5
+STARTS_PER_ITERATION = 32
 EXEMPT_ORIGINS = ("python", "cli", "eval")
 """The origins that do not come through a server."""
 
@@ -91,6 +94,32 @@ class RunCapacity:
     def _free_user_slots(self, connection: Connection, session: Session) -> int:
         cap = self.limits.concurrent_runs_per_user
         return self.limits.concurrent_runs if cap is None else cap - runs.count_of_owner(connection, session, "running")
+
+
+class StartPacer:
+    """Spreads a burst of runs over iterations of the event loop, so that other requests are served in between."""
+
+    def __init__(self) -> None:
+        self._started = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    async def wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._started:
+            loop.call_soon(self._next_iteration)
+        if self._started < STARTS_PER_ITERATION:
+            self._started += 1
+        else:
+            self._waiting.append(admitted := loop.create_future())
+            await admitted
+
+    def _next_iteration(self) -> None:
+        self._started = min(len(self._waiting), STARTS_PER_ITERATION)
+        for _ in range(self._started):
+            if not (admitted := self._waiting.popleft()).cancelled():
+                admitted.set_result(None)
+        if self._started:
+            asyncio.get_running_loop().call_soon(self._next_iteration)
 
 
 class RateQuota(NamedTuple):
