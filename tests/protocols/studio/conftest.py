@@ -107,6 +107,7 @@ def go(page, path):
 
 def open_afresh(page, path):
     """Like `go`, but it waits until nothing of the last page is left and this one has loaded."""
+    expect(page.locator(".shell")).to_be_visible()  # a sign-in loads the document again
     go(page, "/nowhere")
     expect(page.get_by_text("There is no such page")).to_be_visible()
     go(page, path)

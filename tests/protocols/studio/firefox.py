@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from websockets.sync.client import connect
 
@@ -36,6 +36,10 @@ OFFLINE = {
     "toolkit.telemetry.enabled": False,
     "toolkit.telemetry.unified": False,
 }
+
+
+class BidiError(Exception):
+    """Firefox refused a command."""
 
 
 @contextmanager
@@ -81,10 +85,10 @@ class FirefoxTab:
         script = f"{among}.find(it => it.checkVisibility() && it.textContent.includes({json.dumps(text)}))"
 
         def look():
-            reply = self._send(
-                "script.evaluate", expression=script, target={"context": self._context}, awaitPromise=False
-            )
-            return reply.get("result", {}).get("sharedId")
+            with suppress(BidiError):  # the document was replaced meanwhile
+                target = {"context": self._context}
+                reply = self._send("script.evaluate", expression=script, target=target, awaitPromise=False)
+                return reply.get("result", {}).get("sharedId")
 
         return wait_until(look)
 
@@ -107,5 +111,6 @@ class FirefoxTab:
         while (message := json.loads(self._socket.recv(DEADLINE)))["type"] == "event":
             if message["params"]["level"] == "error":
                 self.errors.append(message["params"]["text"])
-        assert message["type"] == "success", message
+        if message["type"] == "error":
+            raise BidiError(message["message"])
         return message["result"]

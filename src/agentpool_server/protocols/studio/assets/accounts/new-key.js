@@ -42,6 +42,7 @@ export function NewKeyDialog({ user, onIssued, onClose }) {
     </div>
     <p class="hint">Left empty, the budget and the last day are those of your own key, if it has any.</p>
     <${Choices} label="Roles" names=${[...new Set([...me.roles, "basic"])]} ...${field("roles")} />
+    <p class="hint">You can give only the roles that you have, and “basic”, which keeps a key to the least risky tools.</p>
     ${me.can_approve && html`<${Check} ...${field("canApprove")}>May approve tool calls<//>`}
     ${me.can_name_end_users && html`<${Check} ...${field("canNameEndUsers")}>May name the end user of a request<//>`}
     <${Check} ...${field("isLimited")}>May use only some agents<//>

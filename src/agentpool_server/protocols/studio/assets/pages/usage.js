@@ -30,9 +30,10 @@ export function UsagePage({ query }) {
 
   const total = days.data && Object.fromEntries(COUNTS.map((name) => [name, sum(days.data, (day) => day[name])]));
   const measureName = Object.hasOwn(MEASURES, query.show) ? query.show : total?.requests && !total.cost ? "tokens" : "spend";
-  const owner = query.key ? ["key", query.key] : query.user || !me.isAdmin ? ["user", query.user ?? me.user] : ["workspace", me.workspace];
-  const ownBudget = budgets.data?.find(({ scope, name }) => scope === owner[0] && name === owner[1]);
-  const dailyBudget = ownBudget?.period === "day" ? ownBudget.limit : null;
+  const owner = ownerOf(query, me);
+  const ownBudget = budgets.data?.find(({ scope, name }) => scope === owner.scope && name === owner.name);
+  const isWholeSpend = narrowed.every((kind) => kind === owner.scope);
+  const dailyBudget = isWholeSpend && ownBudget?.period === "day" ? ownBudget.limit : null;
 
   function showReport(days) {
     if (!days.length) return html`<${NoUsage} range=${range} isNarrowed=${narrowed.length > 0} />`;
@@ -44,7 +45,7 @@ export function UsagePage({ query }) {
   }
 
   function showBudgets(all) {
-    const shown = all.filter((it) => it.scope === "workspace" || owner[0] === "workspace" || !me.isAdmin || it === ownBudget);
+    const shown = all.filter((it) => [it.scope, owner.scope].includes("workspace") || !me.isAdmin || it === ownBudget);
     if (shown.length) return html`<${Budgets} budgets=${shown} labelOf=${labelOf} />`;
     return html`<p class="muted">
       No budget applies. ${me.isAdmin && html`Give one to a new <a href="#/keys">key</a>, or set <code>limits.budgets</code> in the manifest.`}
@@ -71,6 +72,12 @@ export function UsagePage({ query }) {
     <${Section} title="Budgets" hint="Each for its present period, whichever dates are chosen above.">
       <${Loaded} from=${budgets}>${showBudgets}<//>
     <//>`;
+}
+
+/** The key, user or workspace whose spending a report shows. */
+function ownerOf({ key, user }, me) {
+  if (key) return { scope: "key", name: key };
+  return user || !me.isAdmin ? { scope: "user", name: user || me.user } : { scope: "workspace", name: me.workspace };
 }
 
 /** `labelOf(kind, name)`. An id says little, so a stored key is also named after its user. */
