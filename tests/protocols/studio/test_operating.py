@@ -1,7 +1,9 @@
 """The pages for running a pool: usage, keys, users, the audit log, knowledge, and a user's own data."""
 
+import asyncio
 import csv
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,6 +14,7 @@ from playwright.sync_api import expect
 from tests.protocols.studio.conftest import go, sign_in
 from tests.protocols.studio.manifests import ACCOUNTS, ACCOUNTS_FILES
 from tests.rest_api.client import Api
+from tests.support import oauth_server
 from tests.support.daemon import wait_until
 from tests.support.upstream import Call, Say, script
 
@@ -225,3 +228,22 @@ def test_a_phone_lists_under_more_what_the_user_may_use_and_a_failed_read_can_be
     expect(page.get_by_role("alert")).to_contain_text("Away.")
     press(page, "Try again")
     expect(page.locator(".budget h3")).to_have_text(["bob"])
+
+
+@pytest.mark.soak
+def test_a_connected_account_is_listed_and_disconnected(visit, start_daemon):
+    with oauth_server.OAuthMcpServer() as crm:
+        server = {"type": "streamable-http", "name": "crm", "url": crm.url, "auth": {"type": "oauth"}}
+        auth = {"api_keys": [{"key": "key-of-ann", "user": "ann"}]}
+        manifest = {"server": {"auth": auth}, "agents": {"desk": {"model": "scripted", "mcp_servers": [server]}}}
+        daemon = start_daemon(json.dumps(manifest), "--protocol", "studio")
+        with api_of(daemon, "key-of-ann") as ann, ThreadPoolExecutor() as threads:
+            link = ann.invoke("Hello", 202)["interrupts"][0]["arguments"]["url"]
+            # Playwright holds this thread's event loop.
+            threads.submit(asyncio.run, oauth_server.sign_in(link, "ann", authorization="Bearer key-of-ann")).result()
+            page = sign_in(visit(daemon, "/account"), "key-of-ann")
+            expect(rows(page).locator(".strong")).to_have_text(["crm"])
+            press(page, "Disconnect")
+            press(page, "Disconnect")
+            expect(page.get_by_text("No account is connected")).to_be_visible()
+            assert ann.get("/connected-accounts")["items"] == []

@@ -12,6 +12,7 @@ export function AccountPage() {
   return html`<${Heading} title="Your data" about=${about}><${Button} onClick=${() => exportUser(user)}>Export as JSON<//><//>
     <div class="stack loose">
       <${Section} title="Memories" hint="Agents that have a memory see these in each of your sessions."><${Memories} /><//>
+      <${Section} title="Connected accounts" hint="Agents' tools act as you in these services."><${ConnectedAccounts} /><//>
     </div>`;
 }
 
@@ -29,5 +30,22 @@ function Memories() {
     ${forgetting &&
     html`<${Dialog} title="Forget this?" action="Forget" onSubmit=${forget} onClose=${() => setForgetting(null)}>
       <p class="plain" dir="auto">${forgetting.text}</p>
+    <//>`}`;
+}
+
+function ConnectedAccounts() {
+  const accounts = usePages("/connected-accounts");
+  const [leaving, setLeaving] = useState(null);
+  const columns = {
+    Service: ({ server, scopes }) => html`<div class="strong path">${server}</div><div class="hint">${scopes.join(", ")}</div>`,
+    Connected: (account) => html`<${Time} at=${account.connected_at} />`,
+    Actions: (account) => html`<${Button} kind="small danger" onClick=${() => setLeaving(account)}>Disconnect<//>`,
+  };
+  const disconnect = () => send("DELETE", url`/connected-accounts/${leaving.id}`).finally(accounts.reload);
+  const empty = html`<${Empty} title="No account is connected" about="When a tool needs you to sign in, the chat asks you." />`;
+  return html`<${PagedTable} pages=${accounts} columns=${columns} id="id" empty=${empty} />
+    ${leaving &&
+    html`<${Dialog} title="Disconnect ${leaving.server}?" action="Disconnect" onSubmit=${disconnect} onClose=${() => setLeaving(null)}>
+      <p>The next tool that needs this account asks you to sign in again.</p>
     <//>`}`;
 }

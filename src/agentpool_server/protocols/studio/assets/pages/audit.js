@@ -10,7 +10,7 @@ import { Empty } from "../lib/states.js";
 import { Button, Disclosure, Heading, PagedTable } from "../lib/widgets.js";
 
 /** The first words of actions. An entry's link narrows the list to its whole action. */
-const KINDS = ["approval", "tool", "grant", "key", "agent", "manifest", "session", "feedback", "user"];
+const KINDS = ["approval", "tool", "grant", "key", "agent", "manifest", "session", "feedback", "account", "user"];
 const TIME = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
 
 export function AuditPage({ query }) {
