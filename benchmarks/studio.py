@@ -66,9 +66,15 @@ VIEWS = [
 
 
 def fill(path: Path, total: int) -> None:
-    """Each run also gets an entry in the ledger, within the last 31 days, and one in the audit log."""
     queries.fill(path, total)
     asyncio.run(queries.upgrade(f"sqlite:///{path}"))
+    add_history(path, total)
+
+
+def add_history(path: Path, total: int) -> None:
+    """Replace the ledger with one of many users over the last 31 days, and give each row an audit entry."""
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript("DELETE FROM ledger; DELETE FROM daily_usage")
     stores.add_ledger(path, total, USERS, (datetime.now(UTC) - timedelta(days=30)).date())
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute(

@@ -26,7 +26,7 @@ def test_an_admin_signs_in_chats_approves_and_runs_the_pool_in_firefox(start_dae
 
         tab.click(".places a", "Usage")
         tab.find("figcaption", "Whole period$0.40")
-        tab.type(".bars", HOME)
+        tab.type(".plot", HOME)
         tab.find("figcaption", "$0.00")
 
         tab.click(".places a", "Keys")

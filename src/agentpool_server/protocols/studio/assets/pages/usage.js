@@ -53,7 +53,7 @@ export function UsagePage({ query }) {
   }
 
   const chip = (kind) =>
-    html`<${Button} kind="small chip" title="Remove this filter" onClick=${() => changeQuery({ [kind]: null })}>
+    html`<${Button} kind="small filter" title="Remove this filter" onClick=${() => changeQuery({ [kind]: null })}>
       <span class="clipped">${humanize(kind)}: ${labelOf(kind, query[kind])}</span><${Icon} name="close" />
     <//>`;
   const exportCsv = () => download(`usage-${range.from}-${range.to}.csv`, "/usage", { ...filters, group_by: `day,${by}`, format: "csv" });

@@ -32,7 +32,7 @@ export function UsersPage() {
       <${Input} aria-label="User" placeholder="A user's whole name" required pattern=".*\\S.*" value=${name} onChange=${setName} />
       <${Submit}>Open<//>
     </form>
-    <div class="figures"><${PagedTable} pages=${users} columns=${COLUMNS} id="user" empty=${empty} /></div>`;
+    <div class="numeric"><${PagedTable} pages=${users} columns=${COLUMNS} id="user" empty=${empty} /></div>`;
 }
 
 export function UserPage({ id: user }) {

@@ -61,7 +61,7 @@ export function Breakdown({ query, filters, range, by, measureName, days, groups
     "Output tokens": (row) => number(row.output_tokens),
   };
   return html`<div class="chart-frame"><${Loaded} from=${daysOfLargest}>${showChart}<//></div>
-    <div class="figures"><${Table} columns=${columns} rows=${rows.slice(0, shown)} id=${by} /></div>
+    <div class="numeric"><${Table} columns=${columns} rows=${rows.slice(0, shown)} id=${by} /></div>
     ${shown < rows.length
       ? html`<div class="actions"><${Button} onClick=${() => setShown(shown * 4)}>Show more<//></div>`
       : groups.next && html`<p class="hint">These are the ${number(rows.length)} with the highest spend. The export has all.</p>`}`;

@@ -39,7 +39,7 @@ export function Chart({ title, ranges, series, measure, limit }) {
   };
   return html`<figure class="chart">
     <div class="scale" aria-hidden="true">${GRID.map((share) => html`<span>${measure.tick(top * share)}</span>`)}</div>
-    <div class="bars" role="slider" tabindex="0" ...${slider} onKeyDown=${move} onFocus=${() => setPointed(chosen ?? last)}
+    <div class="plot" role="slider" tabindex="0" ...${slider} onKeyDown=${move} onFocus=${() => setPointed(chosen ?? last)}
       onBlur=${() => setPointed(null)} onPointerLeave=${(event) => event.pointerType === "mouse" && setPointed(null)}>
       ${ranges.map(bar)}
       ${limit > 0 && html`<span class="limit" style="bottom: ${height(limit)}">Budget: ${measure.show(limit)} a day</span>`}
