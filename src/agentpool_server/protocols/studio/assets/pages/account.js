@@ -25,7 +25,10 @@ function Memories() {
     Actions: (memory) => html`<${Button} kind="small danger" onClick=${() => setForgetting(memory)}>Forget<//>`,
   };
   const forget = () => send("DELETE", url`/memories/${forgetting.id}`).finally(memories.reload);
-  const empty = html`<${Empty} title="Nothing is remembered" about="Ask an agent that has a memory to remember something, and it appears here." />`;
+  const about = useApp().me.can_name_end_users
+    ? "Your key acts for end users, so agents keep memories for them and none for you."
+    : "Ask an agent that has a memory to remember something, and it appears here.";
+  const empty = html`<${Empty} title="Nothing is remembered" about=${about} />`;
   return html`<${PagedTable} pages=${memories} columns=${columns} id="id" empty=${empty} />
     ${forgetting &&
     html`<${Dialog} title="Forget this?" action="Forget" onSubmit=${forget} onClose=${() => setForgetting(null)}>

@@ -38,7 +38,7 @@ export function KnowledgeBasePage({ id: name, query }) {
     html`<${Heading} title=${html`${name}<${BaseBadge} base=${base} />`} about=${base.description} />
       <div class="stack loose">
         <${Progress} base=${base} />
-        <${Section} title="Try a search" hint="These are the passages that an agent would get, the best first.">
+        <${Section} title="Try a search" hint="It searches as an agent does. The best passage comes first.">
           <${Search} name=${name} question=${query.q} />
         <//>
         ${base.failures.length > 0 && html`<${Failures} files=${base.failures} />`}
