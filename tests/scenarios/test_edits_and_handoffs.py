@@ -2,11 +2,13 @@
 
 import asyncio
 
+import anthropic
 import httpx2
 import openai
 import pytest
 
 from tests.protocols.agui.client import Agent, node_client
+from tests.protocols.vercel import client as vercel
 from tests.scenarios.driver import Approval
 from tests.scenarios.stage import DRIVERS, unique
 from tests.support import shop
@@ -19,14 +21,31 @@ SKIP = Say("Another agent takes this step.")
 TO_BILLING = Call("handoff", agent="billing", reason="It is about money.")
 
 
+async def resent(stage, session, kept, prompt):
+    stored = [(role, text) for role, text in await stage.stored(session) if text] if kept else []
+    return [{"role": role, "content": text} for role, text in [*stored[: 2 * kept], ("user", prompt)]]
+
+
 async def chat_turn(stage, session, kept, prompt):
     """Each `*_turn` sends a prompt after the first `kept` turns of the session, as a client that shows them would."""
-    stored = [(role, text) for role, text in await stage.stored(session) if text] if kept else []
-    messages = [{"role": role, "content": text} for role, text in [*stored[: 2 * kept], ("user", prompt)]]
+    messages = await resent(stage, session, kept, prompt)
     async with openai.AsyncOpenAI(base_url=f"{stage.daemon.url}/v1", api_key="unused", timeout=DEADLINE) as client:
         await client.chat.completions.create(
             model="billing", messages=messages, extra_headers={"X-Session-Id": session}
         )
+
+
+async def anthropic_turn(stage, session, kept, prompt):
+    messages, headers = await resent(stage, session, kept, prompt), {"X-Session-Id": session}
+    async with anthropic.AsyncAnthropic(base_url=stage.daemon.url, api_key="unused", timeout=DEADLINE) as client:
+        await client.messages.create(model="billing", max_tokens=100, messages=messages, extra_headers=headers)
+
+
+async def vercel_turn(stage, session, kept, prompt):
+    async with vercel.node_client() as client:
+        chat = vercel.Chat(client, f"{stage.daemon.url}/vercel/billing", session)
+        replaced = (await chat.load()).messages[2 * kept :]
+        assert (await chat.send(prompt, messageId=replaced[0]["id"] if replaced else None)).error is None
 
 
 async def agui_turn(stage, session, kept, prompt):
@@ -44,7 +63,7 @@ async def rest_turn(stage, session, kept, prompt):
         (await http.post(f"{stage.daemon.url}/api/v1/agents/billing/invoke", json=body)).raise_for_status()
 
 
-EDITORS = {"chat": chat_turn, "agui": agui_turn, "rest": rest_turn}
+EDITORS = {"chat": chat_turn, "anthropic": anthropic_turn, "vercel": vercel_turn, "agui": agui_turn, "rest": rest_turn}
 
 
 async def pay_in_second_turn(stage, turn):

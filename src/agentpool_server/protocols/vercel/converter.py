@@ -105,7 +105,7 @@ class UiMessageConverter(EventConverter):
 
     def _arguments_of(self, result: ToolResult) -> Fields:
         """The arguments of a call that began in another message. They are known if it was asked about."""
-        return next((i.arguments for i in self._segment.all_interrupts if i.call_id == result.call_id), {})
+        return next((i.arguments for i in self._segment.all_interrupts if i.call_id == result.call_id), Fields())
 
     def _begin_response(self, message_id: str) -> None:
         if message_id != self._response_id:
@@ -173,7 +173,8 @@ class UiChunkWriter:
         )
         self._sources: set[str] = set()
         self._has_step = False
-        self._part: tuple[Channel, str] | None = None
+        self._part: tuple[str, str] | None = None
+        """The channel and the passage of the part that is open."""
         self._part_count = 0
         self._delta_head = b""
 
@@ -193,7 +194,7 @@ class UiChunkWriter:
         self._finish_step()
         self.add("start-step")
         self._has_step = True
-        self._step_calls = set()
+        self._step_calls.clear()
 
     def leave_answered_step(self) -> None:
         """Make sure that the message's last step is a new one, or the client would send its answers again."""
@@ -203,7 +204,8 @@ class UiChunkWriter:
     def write(self, channel: Channel, passage: str, text: str) -> None:
         if self._part != (channel, passage):
             self.close_part()
-            self._part, self._part_count = (channel, passage), self._part_count + 1
+            self._part = channel, passage
+            self._part_count += 1
             self.add(f"{channel}-start", id=str(self._part_count))
             self._delta_head = b'data: {"type":"%s-delta","id":"%d","delta":' % (channel.encode(), self._part_count)
             if channel == "text":
