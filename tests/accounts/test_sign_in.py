@@ -7,6 +7,7 @@ import httpx2
 import pytest
 
 from agentpool import AgentPool, ManifestError
+from agentpool.errors import Forbidden
 from tests.support.daemon import DEADLINE, write_manifest
 from tests.support.oauth_server import OAuthMcpServer, browser, code_on, sign_in
 from tests.support.replicas import Replicas
@@ -24,7 +25,7 @@ def manifest(crm, open_crm):
     keys = [{"key": ADMIN, "user": "root", "roles": ["admin"]}]
     keys += [{"key": SITE, "user": "site", "can_name_end_users": True, "can_approve": False}]
     agents = {"desk": agent(crm), "lazy": agent(crm, optional=True), "open": agent(open_crm)}
-    return {"agents": agents, "server": {"auth": {"api_keys": keys}}}
+    return {"model_variants": {"house": MODEL}, "agents": agents, "server": {"auth": {"api_keys": keys}}}
 
 
 @pytest.fixture(scope="module")
@@ -204,6 +205,21 @@ async def test_no_token_is_readable_in_the_daemons_folder(member, daemon, crm):
     stored = b"".join(path.read_bytes() for path in daemon.folder.rglob("*") if path.is_file())
     assert member.name.encode() in stored
     assert [token for token in crm.issuer.issued if token.encode() in stored] == []
+
+
+async def test_the_default_key_is_private_and_hidden_from_tools(tmp_path, monkeypatch, crm, open_crm):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    async with AgentPool(write_manifest(tmp_path, json.dumps(manifest(crm, open_crm)))) as pool:
+        key = tmp_path / "state/agentpool/encryption/key"
+        assert key.stat().st_mode & 0o077 == 0
+        with pytest.raises(Forbidden, match="is private"):
+            (await pool.service.session_folder(pool.service.local_caller, str(tmp_path))).resolve(str(key))
+
+
+async def test_a_stored_agent_uses_its_callers_account(user, daemon):
+    created = await admin_of(daemon).request("POST", "/agents", name="stored", tools=["whoami"])
+    assert created.status_code == 201, created.text
+    assert (await user.finish(await user.ask("stored")))["output"] == f"you are {user.name}"
 
 
 async def test_a_sign_in_survives_a_kill_at_each_step(member, daemon):

@@ -67,8 +67,9 @@ def test_chat_completions_answers_and_asks(curl):
 def test_rest_gives_the_run_and_the_events_that_are_shown(curl, api):
     [request], [shown], [event] = (examples("rest", language) for language in ("sh", "json", "text"))
     [run] = curl(request)
-    [approval], [abridged] = run["approvals"], json.loads(shown)["approvals"]
-    run["approvals"] = [{key: approval[key] for key in abridged}]
+    for field in ("approvals", "interrupts"):
+        [whole], [abridged] = run[field], json.loads(shown)[field]
+        run[field] = [{key: whole[key] for key in abridged}]
     assert (run["status"], outline(run)) == ("waiting", outline(json.loads(shown)))
     assert_shows(event, api.post("/agents/desk/invoke/stream", json={"input": "Where is order 7?"}).text)
 
