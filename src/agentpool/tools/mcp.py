@@ -41,7 +41,7 @@ T = TypeVar("T")
 START_WAIT = 2.0
 """Seconds for which a starting pool waits for its servers. After that, only the runs that need a server wait for it."""
 _MAX_USER_TOOLSETS = 256
-_SIGN_IN_METADATA = {"idempotent": True} | ToolRule(category="read").metadata
+_SIGN_IN_METADATA = {"idempotent": True} | ToolRule(category="read_only").metadata
 
 _TOOL_LISTS = ("enabled_tools", "disabled_tools", "requires_confirmation", "idempotent")
 # These keys concern one agent's use of a server. Configs that differ only in them share a connection.
@@ -170,7 +170,7 @@ class _AgentServer:
         return not all(config.optional for config in self.configs)
 
     async def connection_for(self, dialog: UserDialog | None) -> McpConnection:
-        return await self.oauth.connection_for(dialog and dialog.caller) if self.oauth else self.connection
+        return await self.oauth.connection_for(dialog.caller if dialog else None) if self.oauth else self.connection
 
     async def sign_in(self, dialog: UserDialog) -> None:
         """Connect as the user, who is asked to sign in if the server demands that. Raises `SignInRefused`."""

@@ -31,8 +31,8 @@ async def call_with_questions(
     call: Callable[[InputRound | None], Awaitable[Any]], server: str, dialog: UserDialog | None
 ) -> Any:
     """Make a call, or go on with it after the answers to its server's last questions. Pauses the turn at a new one."""
-    key = f"{dialog and dialog.call_id}.elicitation"
-    stored = dialog and dialog.recall(key)
+    key = f"{dialog.call_id if dialog else None}.elicitation"
+    stored: Json | None = dialog.recall(key) if dialog else None
     number, asked = (stored["number"], InputRound(**stored["asked"])) if stored else (0, None)
     while number <= MAX_ROUNDS:
         if asked and dialog:
