@@ -21,6 +21,7 @@ from tests.support.upstream import Call, HttpError, Say, script
 OPEN = {"/health", "/readiness", "/.well-known/agent-card.json", "/a2a/{name}/.well-known/agent-card.json"}
 OPEN |= {"/studio/inbox/{interrupt_id}"}  # only a redirect
 OPEN |= {"/slack/events", "/slack/actions"}  # they need Slack's signature, and are 404 without a signing secret
+OPEN |= {"/sign-in/{id}", "/sign-in/{issuer}/callback"}  # they connect no account without the user's credential or code
 OPEN |= {"/", "/studio", "/studio/", "/studio/assets/{name:path}"}  # the sign-in page, its redirects and its assets
 POSTS = [*dict.fromkeys(path for path, _ in starts("desk", "").values()), "/mcp", "/acp", "/opencode/session"]
 
