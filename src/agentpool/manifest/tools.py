@@ -371,7 +371,7 @@ class StdioMcpServerConfig(_McpServerConfig):
     cwd: Text = Field(default=".", description="The folder that it starts in, from the manifest's folder.")
 
 
-class OAuthConfig(Config):
+class McpOAuthConfig(Config):
     """Each user signs in to the server with their own account."""
 
     type: Literal["oauth"] = Field(description="The kind of sign-in.")
@@ -398,7 +398,7 @@ class HttpMcpServerConfig(_McpServerConfig):
     url: Url = Field(description="The server's endpoint.")
     headers: dict[str, str] = Field(default={}, repr=False, description="Sent with every request.")
     forward_caller: bool = Field(default=False, description="Name the caller in the headers of each tool call.")
-    auth: OAuthConfig | None = Field(default=None, description="Have each user sign in with their own account.")
+    auth: McpOAuthConfig | None = Field(default=None, description="Have each user sign in with their own account.")
 
     @model_validator(mode="after")
     def _check_auth(self) -> Self:
