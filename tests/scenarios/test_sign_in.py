@@ -8,16 +8,17 @@ import mcp
 import openai
 import pytest
 
+from tests.protocols.opencode import client as opencode
 from tests.scenarios.drivers.mcp import Mcp
 from tests.scenarios.drivers.rest import Rest
-from tests.scenarios.drivers.slack import with_slack
+from tests.scenarios.drivers.slack import stand_in, with_slack
 from tests.scenarios.stage import DRIVERS, Stage, unique
-from tests.support import opencode
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.oauth_server import OAuthMcpServer, code_on, sign_in
 from tests.support.upstream import Call, Say, script
 
 LINK = re.compile(r"http://[\d.:]+/sign-in/int_\w+")
+VARIANTS = ("acp", "a2a-rest", "anthropic-whole", "chat-whole", "mcp-handshake", "responses-whole")
 ELSEWHERE = {"X-Forwarded-For": "192.0.2.7"}  # a browser that is not known to be the local user's
 
 
@@ -54,7 +55,7 @@ def whoami():
 
 
 async def shown_by(name, stage, rest):
-    """What a client is shown of a turn. Three drivers follow only approvals, so their clients are used directly."""
+    """What a client is shown of a turn. Where a driver reports only approvals, its client is used directly."""
     if name == "opencode":
         async with opencode.connect(stage.daemon) as client:
             session, body = await client.new_session(), {"parts": [{"type": "text", "text": whoami()}]}
@@ -66,10 +67,14 @@ async def shown_by(name, stage, rest):
     if isinstance(driver, Mcp):
         async with mcp.Client(f"{stage.daemon.url}/mcp", mode="auto" if name == "mcp-2026" else "legacy") as client:
             return (await client.call_tool("desk", {"prompt": whoami()})).content
-    return await driver.send("desk", whoami())
+    outcome = await driver.send("desk", whoami())
+    if name == "slack":
+        [asked] = (await rest.get("/interrupts", params={"session_id": outcome.session})).json()["items"]
+        return stand_in().about(asked["id"])
+    return outcome
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.soak] * (n == "acp")) for n in DRIVERS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.soak] * (n in VARIANTS)) for n in DRIVERS])
 async def test_the_link_is_shown_and_the_run_goes_on_after_the_sign_in(name, stage, rest, crm):
     link = LINK.search(repr(await shown_by(name, stage, rest)))[0]
     asked = (await rest.get(f"/interrupts/{link.rpartition('/')[2]}")).json()
@@ -80,7 +85,7 @@ async def test_the_link_is_shown_and_the_run_goes_on_after_the_sign_in(name, sta
     assert crm.calls.count(person) == 1
 
 
-@pytest.mark.parametrize("name", ["chat-streamed", "anthropic-whole", "vercel", "a2a-rest", "acp-socket"])
+@pytest.mark.parametrize("name", ["chat-streamed", "anthropic-whole", "vercel", "a2a-rest", "acp-socket", "slack"])
 async def test_the_code_is_sent_as_a_reply(name, stage):
     driver = await stage.driver(name)
     asked = await driver.send("desk", whoami())
