@@ -14,6 +14,7 @@ from pydantic_ai.models.function import FunctionModel
 
 from agentpool import Agent, AgentPool, AnswerNeeded, File, RunError
 from agentpool.errors import NotFound
+from agentpool.interrupts import Answer
 from agentpool.manifest import ProviderModelConfig
 from agentpool.models import build_model
 from agentpool.requests import Caller
@@ -21,7 +22,7 @@ from tests.support import pool_fixtures, reports
 from tests.support.daemon import run_cli, write_manifest
 from tests.support.provider import Provider, called, refusal, said
 from tests.support.reports import CSV, PNG, ZIP
-from tests.support.runs import LOCAL, events_of, submit
+from tests.support.runs import LOCAL, events_of, outcome_of, submit
 from tests.support.upstream import Call, Say, script
 from tests.test_docs import blocks, page_named
 
@@ -34,7 +35,8 @@ limits: {max_file_size: 1kB}
 agents:
   desk:
     model: house
-    tools: [reports.sales, reports.chart, reports.archive, reports.custom]
+    tools: [reports.sales, reports.chart, reports.custom]
+  clerk: {model: house, tools: [{import_path: reports.sales, requires_confirmation: true, approver_role: finance}]}
   boss: {model: house, workers: [exporter]}
   exporter: {type: python, import_path: reports.exporter}
   painter: {type: python, import_path: reports.painter}
@@ -45,6 +47,7 @@ teams:
   chain: {mode: sequential, members: [exporter, reader]}
 """
 ANN, BOB = Caller("ann", "default"), Caller("bob", "default")
+FINANCE = Caller("fay", "default", ("admin", "finance"))
 
 
 @pytest.fixture
@@ -65,17 +68,16 @@ def stored(pool):
 
 
 async def test_the_files_of_tools_come_with_the_answer_and_the_model_sees_what_it_can(pool, upstream):
-    prompt = script(Call("sales"), Call("archive"), Call("sales"), Call("chart"))
+    prompt = script(Call("sales"), Call("sales"), Call("chart"))
     reply = await pool["desk"].run(prompt)
     assert "März,7" in str(upstream.requests_for(prompt)[-1].messages)
     assert contents(reply) == [
         ("sales.csv", "text/csv", CSV),
-        ("sales.zip", "application/zip", ZIP),
         ("file.png", "image/png", PNG),
     ]
     count, rest = stored(pool)
-    assert count == 3
-    assert not any(base64.urlsafe_b64encode(data).decode() in rest for data in (CSV, PNG, ZIP))
+    assert count == 2
+    assert not any(base64.urlsafe_b64encode(data).decode() in rest for data in (CSV, PNG))
 
 
 async def test_a_later_turn_after_a_restart_shows_the_model_each_file_once(config, upstream):
@@ -195,6 +197,40 @@ async def test_a_file_that_the_provider_refuses_still_reaches_the_user(open_pool
         model = build_model(ProviderModelConfig(identifier="openai:own", base_url=provider.url))
         reply = await (await open_pool(Agent("own", model=model, tools=[reports.archive])))["own"].run("Pack")
     assert (reply.content, contents(reply)) == ("Packed.", [("sales.zip", "application/zip", ZIP)])
+
+
+@pytest.mark.parametrize(("media_type", "byte", "refusals"), [("text/csv", b"7", 0), ("application/pdf", b"\0", 1)])
+async def test_a_file_that_is_too_large_for_the_model_reaches_the_user_whole(open_pool, media_type, byte, refusals):
+    def export():
+        return File(media_type, byte * 3_000_000)
+
+    replies = [called("export", "c1"), *[refusal(413, "Too large")] * refusals, said("Done."), said("Welcome.")]
+    with Provider(*replies) as provider:
+        model = build_model(ProviderModelConfig(identifier="openai:own", base_url=provider.url))
+        agent = (await open_pool(Agent("own", model=model, tools=[export]), manifest=None))["own"]
+        reply = await agent.run("Export", session_id="s")
+        await agent.run("Thanks", session_id="s")
+    assert (reply.content, reply.files[0].size) == ("Done.", 3_000_000)
+    assert [len(str(request)) < 1_100_000 for request in provider.requests[-2:]] == [True, True]
+
+
+async def test_a_retry_gives_the_files_of_the_turn_that_failed(open_pool):
+    with Provider(called("sales", "c1"), refusal(401), said("Done.")) as provider:
+        model = build_model(ProviderModelConfig(identifier="openai:own", base_url=provider.url))
+        pool = await open_pool(Agent("own", model=model, tools=[reports.sales]))
+        endings = [await outcome_of(pool, await submit(pool, "Go", "own", session="s", resent=True)) for _ in range(2)]
+    assert (endings[0].type, [file.name for file in endings[1].reply.files]) == ("run_failed", ["sales.csv"])
+
+
+async def test_a_client_that_missed_an_approved_answer_gets_its_file_with_the_next(pool):
+    def ask(prompt):
+        return submit(pool, prompt, "clerk", ANN, session="s", catches_up=True)
+
+    waiting = await outcome_of(pool, await ask(script(Call("sales"), Say("Done"))))
+    segment = await pool.service.runs.answer(FINANCE, {waiting.interrupts[0].id: Answer(approved=True)})
+    await outcome_of(pool, segment.run, segment.after)
+    replies = [(await outcome_of(pool, await ask("Well?"))).reply for _ in range(2)]
+    assert [[file.name for file in reply.files] for reply in replies] == [["sales.csv"], []]
 
 
 @pytest.mark.soak

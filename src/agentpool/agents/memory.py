@@ -134,6 +134,7 @@ class ConversationMemory(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        self._omit_oversized(omissions.oversized_texts)
         shown = self._visible_messages()
         excess = _excess_tokens(shown, request_context)
         if self._may_summarize and (due := self._due_for_summary(shown, request_context.model, excess)):
@@ -168,6 +169,8 @@ class ConversationMemory(AbstractCapability[Any]):
         if not is_overflow(error):
             self._request_error = error
             raise error
+        if self._omit_oversized(omissions.oversized_files):
+            raise RetryModelRequest
         shown = self._visible_messages()
         older = self._beyond_limit(shown, _estimate_tokens, int(_estimate_tokens(shown) * KEEP_SHARE))
         gains_little = _estimate_tokens(older) < _estimate_tokens(shown) * (1 - COMPACT_AT) / 2
@@ -234,6 +237,14 @@ class ConversationMemory(AbstractCapability[Any]):
         # Providers require a conversation to begin with the user.
         kept = list(dropwhile(lambda group: group[0].role != "user" and group[-1].id not in this_turn, reversed(kept)))
         return [message for group in groups[: len(groups) - len(kept)] for message in group]
+
+    def _omit_oversized(self, find: Callable[[Sequence[Message], int], omissions.Omissions]) -> bool:
+        """Omit what tools' files have beyond `limits.max_tool_output`. False if there is nothing more to omit."""
+        found = find(self._turn.transcript.messages, self._turn.run.host.manifest.limits.max_tool_output)
+        new = {key: size for key, size in found.items() if key not in self._omissions | self._pending_omissions}
+        self._pending_omissions |= new
+        self._truncated_ids.update(key.rpartition("/")[0] for key in new)
+        return bool(new)
 
     def _truncate_results(self, new_size: Callable[[int], int]) -> bool:
         """Truncate the latest results to a new total size in bytes, longest first. False if none got shorter."""

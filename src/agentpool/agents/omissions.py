@@ -95,6 +95,25 @@ def candidates(
     yield from (dict.fromkeys(keys, 0) for keys in distinct)
 
 
+def oversized_texts(messages: Sequence[Message], limit: int) -> dict[str, int]:
+    """The omissions that cut the text files of each tool's result to `limit` bytes."""
+    results = ((message.id, result) for message in messages for result in message.results if result.files)
+    large = ((key, result.files) for key, result in results if sum(len(f.data or b"") for f in result.files) > limit)
+    return {result_key(key): limit for key, files in large if any(map(file_text, files))}
+
+
+def oversized_files(messages: Sequence[Message], limit: int) -> dict[str, int]:
+    """The omissions of tools' files that are not text, and have over `limit` bytes."""
+    return {
+        f"{message.id}/file-{index}-{number}": 0
+        for message in messages
+        for index, part in enumerate(message.parts)
+        if isinstance(part, ToolResult)
+        for number, file in enumerate(part.files)
+        if len(file.data or b"") > limit and not file_text(file)
+    }
+
+
 def result_key(message_id: str) -> str:
     return f"{message_id}/result"
 

@@ -54,8 +54,8 @@ class Transcript:
         self.muted = False
         """Set while text and reasoning must not be streamed, because middleware has yet to see the answer."""
         self.on_result: Callable[[ToolResult], None] | None = None
-        self.member_files: list[File] = []
-        """The files in the answers of the members that the node has called."""
+        self.received_files: list[File] = []
+        """Further files for the answer: those of members, and of answers that the client has missed."""
         self._withheld: list[Message] | None = None
         self._log = log
         self._draft_id: str | None = None
@@ -181,11 +181,19 @@ class Transcript:
         return identified
 
     def given_files(self) -> list[File]:
-        """The files that the node's model, tools and members have given in this run. What a tool read is not given."""
-        written = [m for m in self.messages if m.run_id == self._log.run.id and m.node]
+        """The files that the node's model, tools and members have given. What a tool read is not given.
+
+        A run that continues a failed turn also gives the files of that turn's tools.
+        """
+        since_input = list(takewhile(lambda message: message.role != "user", reversed(self.messages)))[::-1]
+        earlier = [m for m in since_input if m.node and m.run_id != self._log.run.id]
+        written = [*earlier, *(m for m in self.messages if m.run_id == self._log.run.id and m.node)]
+        if not (found := [message for message in written if message.all_files]):
+            return self.received_files
         read = {call.id for message in written for call in message.calls if call.kind == "read"}
-        given = [m for m in written if not any(result.call_id in read for result in m.results)]
-        return [*(file for message in given for file in message.all_files), *self.member_files]
+        sent = {file.id or file for message in earlier for file in message.files}
+        given = (file for m in found if read.isdisjoint(r.call_id for r in m.results) for file in m.all_files)
+        return [*(file for file in given if (file.id or file) not in sent), *self.received_files]
 
     def attach_files(self, given: Sequence[File]) -> None:
         """Add an answer's stored files to its message, where a client that reads the session finds them."""

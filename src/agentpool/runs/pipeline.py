@@ -234,7 +234,7 @@ async def _receive(turn: Turn, reply: ChatMessage[Any], call_id: str | None) -> 
     """A member's files join the caller's answer. For a subagent's, the tool that delegated decides."""
     reply = await with_data(turn, reply)
     if call_id is None:
-        turn.transcript.member_files += reply.files
+        turn.transcript.received_files += reply.files
     return reply
 
 

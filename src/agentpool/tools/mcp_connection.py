@@ -79,6 +79,11 @@ class McpConnection:
         self._timed_out = False
 
     @property
+    def problem(self) -> str | None:
+        """Why the last attempt failed. It may quote the server, so it is for the operator alone."""
+        return self.network_problem or self._last_problem
+
+    @property
     def is_up(self) -> bool:
         return self._attempt is not None and self._attempt.client is not None
 

@@ -1,0 +1,105 @@
+"""`agentpool doctor`."""
+
+import json
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+
+from agentpool import AgentPool
+from agentpool.doctor import diagnose
+from agentpool.manifest import load_manifest
+from tests.support.daemon import free_port, run_cli, write_manifest
+from tests.support.postgres import query
+from tests.support.provider import Provider, refusal
+
+SECRET = "very-secret-key-0123456789"
+HEALTHY = f"""
+model_variants:
+  house: {{identifier: "openai:desk", base_url: "${{UPSTREAM_URL}}", api_key: {SECRET}}}
+knowledge:
+  handbook: {{paths: [handbook/]}}
+agents:
+  desk:
+    model: house
+    mcp_servers: [{{name: sums, type: stdio, command: {sys.executable}, args: [mcp_server.py]}}]
+"""
+
+
+async def database_check(folder, db=None):
+    results = await diagnose(load_manifest(write_manifest(folder, "agents: {desk: {model: scripted}}")), db)
+    return next(result for result in results if result.kind == "database")
+
+
+def test_a_healthy_manifest_passes_and_no_database_is_made(tmp_path):
+    done = run_cli("doctor", write_manifest(tmp_path, HEALTHY, {"handbook/returns.md": "Within 30 days."}))
+    assert done.returncode == 0, done.stdout + done.stderr
+    headings = [line.split(None, 1) for line in done.stdout.splitlines()[:-2] if not line.startswith(" ")]
+    names = ["manifest agents.yml", "model house (openai:desk)", "MCP server sums", "database storage"]
+    assert headings == [["ok", name] for name in (*names, "knowledge handbook", "sandbox shell")]
+    assert not (tmp_path / ".agentpool").exists()
+
+
+def test_every_failure_is_reported_with_advice_and_without_secrets(tmp_path):
+    nowhere = f"127.0.0.1:{free_port()}"
+    with Provider(refusal(401, f"Incorrect key: {SECRET}")) as provider:
+        models = {
+            "refusing": {"identifier": "openai:a", "base_url": provider.url, "api_key": SECRET},
+            "away": {"identifier": "openai:b", "base_url": f"http://{nowhere}/v1"},
+            "unset": {"identifier": "openai:c", "base_url": provider.url, "api_key": "${DOCTORS_KEY}"},
+        }
+        servers = [
+            {"name": "missing", "type": "stdio", "command": "./no-such-program"},
+            {"name": "spare", "type": "streamable-http", "url": f"http://{nowhere}/mcp", "optional": True},
+        ]
+        manifest = {
+            "model_variants": models,
+            "storage": {"url": f"postgresql://ann:{SECRET}@{nowhere}/shop"},
+            "knowledge": {"handbook": {"paths": ["handbook/"]}},
+            "agents": {"desk": {"model": "refusing", "mcp_servers": servers}},
+        }
+        done = run_cli("doctor", write_manifest(tmp_path, json.dumps(manifest), {"handbook/a.xlsx": ""}), "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"]) == (1, False)
+    assert SECRET not in done.stdout + done.stderr
+    expected = [
+        ("failed", "DOCTORS_KEY is not set"),
+        ("failed", "did not accept the API key"),
+        ("failed", "cannot be reached"),
+        ("failed", "variable that is not set"),
+        ("failed", "no-such-program"),
+        ("warning", "It is down"),
+        ("failed", "Cannot open the database"),
+        ("failed", "handbook/a.xlsx"),
+        ("ok", "none is needed"),
+    ]
+    for check, (status, words) in zip(report["checks"], expected, strict=True):
+        assert (check["status"], words in check["detail"], bool(check["advice"])) == (status, True, status != "ok"), (
+            check
+        )
+
+
+@pytest.mark.parametrize(
+    ("revision", "status", "words"),
+    [(None, "ok", "up to date"), ("0001", "warning", "will be migrated"), ("9999", "failed", "newer")],
+)
+async def test_a_database_is_judged_and_left_as_it_was(tmp_path, revision, status, words):
+    path = tmp_path / "data" / "a b#.db"
+    async with AgentPool({}, db=f"sqlite:///{path}"):
+        pass
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE agentpool_version SET version_num = coalesce(?, version_num)", [revision])
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    result = await database_check(tmp_path, f"sqlite:///{path}")
+    assert (result.status, words in result.detail) == (status, True), result
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+@pytest.mark.soak
+async def test_postgresql_gets_no_tables(tmp_path, postgres):
+    url = postgres.new_database()
+    assert "will be set up" in (await database_check(tmp_path, url)).detail
+    assert query(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == []
+    async with AgentPool({}, db=url):
+        assert (await database_check(tmp_path, url)).detail.endswith("is up to date, and can be written.")
