@@ -173,9 +173,9 @@ async def _check_mcp_server(connection: McpConnection, config: McpServerConfig) 
     advice = None
     if isinstance(config, StdioMcpServerConfig):
         advice = "Run its `command` by hand in the manifest's folder, and check its `env`."
-    return Finding(
-        "warning" if config.optional else "failed", f"It is down. {connection.network_problem or ''}", advice
-    )
+    elif config.auth and connection.challenge is not None:
+        return Finding("ok", "It answers, and asks each user to sign in.")
+    return Finding("warning" if config.optional else "failed", f"It is down: {connection.problem}", advice)
 
 
 async def _check_database(manifest: Manifest, db: str | None) -> Finding:
