@@ -64,4 +64,6 @@ async def test_a_members_file_comes_with_the_teams_answer(driver):
 @pytest.mark.soak
 @pytest.mark.parametrize("size", [3, 600_000, 2_000_000])
 async def test_an_answer_may_be_a_file_alone(driver, size):
+    if isinstance(driver, DirectMessages):
+        pytest.skip("Slack gets only the upload, and its driver waits for a message")
     assert await received(driver, await driver.send("silent", str(size))) == [b"x" * size]
