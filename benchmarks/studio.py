@@ -11,6 +11,7 @@ import json
 import shutil
 import sqlite3
 import statistics
+import sys
 import tempfile
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -21,10 +22,9 @@ import queries
 import stores
 from harness import Server, parser_for, print_table, serve_command, serving
 from load_client import cpu_seconds
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import CDPSession, Page, sync_playwright
 
 LIMIT_MS = 1000
-REPEATS = 5
 USERS = 1000
 DOCUMENTS = 200
 OFFLINE = "--disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync"
@@ -37,6 +37,14 @@ class View(NamedTuple):
     path: str
     selector: str = "tbody tr"
     """What is there once the page has its data."""
+
+
+class Timing(NamedTuple):
+    """In milliseconds. On a busy machine, only the CPU times mean much."""
+
+    waited: float
+    daemon_cpu: float
+    browser_cpu: float
 
 
 RUN, SESSION = f"run_{2:032x}", f"ses_{2:032x}"
@@ -95,19 +103,24 @@ def write_manifest(folder: Path) -> Path:
     return config
 
 
-def time_view(page: Page, daemon: Server, view: View) -> tuple[float, float]:
-    """The milliseconds until it is shown, and the daemon's CPU time."""
-    waits, cpu_before = list[float](), cpu_seconds([daemon.pid])
-    for _ in range(REPEATS):
-        page.goto("about:blank")
-        page.goto(f"http://127.0.0.1:{daemon.port}/studio/#{view.path}", wait_until="commit")
-        waits.append(page.wait_for_function(SHOWN, arg=view.selector).json_value())
+def time_view(page: Page, daemon: Server, browser: CDPSession, view: View, repeats: int) -> Timing:
+    def cpu_ms() -> tuple[float, float]:
+        processes = browser.send("SystemInfo.getProcessInfo")["processInfo"]
+        return cpu_seconds([daemon.pid]) * 1000, sum(process["cpuTime"] for process in processes) * 1000
+
+    waits, before = list[float](), cpu_ms()
+    page.evaluate("hash => history.replaceState(null, '', hash)", f"#{view.path}")
+    for _ in range(repeats):
+        page.reload(wait_until="commit")
+        waits.append(page.wait_for_function(SHOWN, arg=view.selector, polling=20).json_value())
         if problems := page.locator(".problem").all_inner_texts():
             raise SystemExit(f"{view.name} shows an error: {problems[0]}")
-    return statistics.median(waits), (cpu_seconds([daemon.pid]) - cpu_before) / REPEATS * 1000
+    timing = Timing(statistics.median(waits), *((b - a) / repeats for a, b in zip(before, cpu_ms(), strict=True)))
+    print(f"{view.name}: {timing}", file=sys.stderr)
+    return timing
 
 
-def time_views(daemon: Server, views: list[View]) -> dict[str, tuple[float, float]]:
+def time_views(daemon: Server, views: list[View], repeats: int) -> dict[str, Timing]:
     url, key = f"http://127.0.0.1:{daemon.port}", queries.KEYS["admin"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE.split())
@@ -119,7 +132,8 @@ def time_views(daemon: Server, views: list[View]) -> dict[str, tuple[float, floa
         page.get_by_label("API key or token").fill(key)
         page.keyboard.press("Enter")
         page.get_by_role("heading", name="Agents").wait_for()
-        return {view.name: time_view(page, daemon, view) for view in views}
+        session = browser.new_browser_cdp_session()
+        return {view.name: time_view(page, daemon, session, view, repeats) for view in views}
 
 
 def main() -> None:
@@ -127,6 +141,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=200_000, help="how many runs the database holds; 20,000 or more")
     parser.add_argument("--keep", type=Path, help="a file for the database, which is filled only if it is missing")
     parser.add_argument("--only", default="", help="time only the pages with this in their name")
+    parser.add_argument("--repeats", type=int, default=5, help="how often each page is loaded")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         database = args.keep or Path(scratch, "large.db")
@@ -135,10 +150,10 @@ def main() -> None:
         with serving(
             serve_command(args.agentpool, write_manifest(Path(scratch)), database.absolute(), "studio")
         ) as daemon:
-            times = time_views(daemon, [view for view in VIEWS if args.only in view.name])
-    rows = ((name, f"{waited:.0f}", f"{cpu:.0f}") for name, (waited, cpu) in times.items())
-    print_table((f"With {args.runs:,} runs", "ms", "The daemon's CPU, ms"), *rows)
-    if over := [name for name, (waited, _) in times.items() if waited > LIMIT_MS]:
+            times = time_views(daemon, [view for view in VIEWS if args.only in view.name], args.repeats)
+    rows = ((name, *(f"{figure:.0f}" for figure in timing)) for name, timing in times.items())
+    print_table((f"With {args.runs:,} runs", "ms", "The daemon's CPU, ms", "The browser's CPU, ms"), *rows)
+    if over := [name for name, timing in times.items() if timing.waited > LIMIT_MS]:
         raise SystemExit(f"Over the limit: {'; '.join(over)}")
 
 
