@@ -112,7 +112,7 @@ class DbosDispatcher(Dispatcher):
         if movable := [run for run in unattached if self.draining or run.started_at is None]:
             await self._database.write(self._offer_own, movable)
 
-    def _on_finished(self, execution: RunExecution, task: asyncio.Task[None]) -> None:
+    def _on_finished(self, execution: RunExecution, task: asyncio.Future[None]) -> None:
         was_full = self._is_full
         super()._on_finished(execution, task)
         if was_full:

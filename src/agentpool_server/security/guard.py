@@ -81,6 +81,7 @@ class AccessGuard:
         self._allow_anonymous = allow_anonymous
         self._error_response = error_response
         self._limits = RequestLimits(config)
+        self._poller = _RecheckPoller()
         public = urlsplit(config.public_url or "")
         self._hosts = {"localhost", public.hostname, *map(host_name, config.allowed_hosts)} - {None, ""}
         listed = [origin.lower().rstrip("/") for origin in config.cors_origins]
@@ -114,7 +115,7 @@ class AccessGuard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
-        recheck = CredentialRecheck(self._authenticator, connection, receive, send)
+        recheck = CredentialRecheck(self._authenticator, self._poller, connection, receive, send)
         try:
             if self._authenticator.config is None:
                 scope["agentpool.caller"] = self._caller_by_address(connection)
@@ -158,6 +159,29 @@ class AccessGuard:
         return await self._error_response(scope, error)(scope, receive, send)
 
 
+class _RecheckPoller:
+    """Polls all open streams with one timer. With thousands of streams, a timer for each is costly."""
+
+    def __init__(self) -> None:
+        self.rechecks: set[CredentialRecheck] = set()
+        self._is_scheduled = False
+
+    def add(self, recheck: CredentialRecheck) -> None:
+        self.rechecks.add(recheck)
+        if not self._is_scheduled:
+            self._schedule()
+
+    def _schedule(self) -> None:
+        self._is_scheduled = bool(self.rechecks)
+        if self._is_scheduled:
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
+
+    def _poll(self) -> None:
+        self._schedule()
+        for recheck in self.rechecks:
+            recheck.poll()
+
+
 class CredentialRecheck:
     """Wraps a connection, and closes it when its credential expires or no longer maps to the same caller.
 
@@ -165,7 +189,14 @@ class CredentialRecheck:
     that takes the reason and returns the protocol's error frame, which is sent last.
     """
 
-    def __init__(self, authenticator: Authenticator, connection: HTTPConnection, receive: Receive, send: Send) -> None:
+    def __init__(
+        self,
+        authenticator: Authenticator,
+        poller: _RecheckPoller,
+        connection: HTTPConnection,
+        receive: Receive,
+        send: Send,
+    ) -> None:
         self._authenticator = authenticator
         self._connection = connection
         self._receive = receive
@@ -174,7 +205,9 @@ class CredentialRecheck:
         self._opened_at = time.time()
         self._check_at = math.inf
         self._ended = False
-        self._poller: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._poller = poller
+        self._is_polled = False
+        self._checking: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -185,9 +218,9 @@ class CredentialRecheck:
     async def send(self, message: Message) -> None:
         kind = message["type"]
         is_body, has_more = kind == "http.response.body", message.get("more_body")
-        if has_more and not self._poller:
+        if has_more and not self._is_polled:
             self._start_polling()
-        is_streamed = kind == "websocket.send" or (is_body and self._poller)
+        is_streamed = kind == "websocket.send" or (is_body and self._is_polled)
         if self._ended or (is_streamed and self._is_due() and not await self._still_authorized()):
             return
         self._ended = kind == "websocket.close" or (is_body and not has_more)
@@ -196,28 +229,25 @@ class CredentialRecheck:
             self._start_polling()
 
     def close(self) -> None:
-        if self._poller:
-            self._poller.cancel()
+        self._poller.rechecks.discard(self)
+        if self._checking:
+            self._checking.cancel()
+
+    def poll(self) -> None:
+        """Covers a connection that is silent. Most never need a check, so a task is started only for one that does."""
+        if self._checking is None and self._is_due():
+            self._checking = asyncio.create_task(self._check())
 
     def _start_polling(self) -> None:
-        if self._poller is None:
+        if not self._is_polled:
+            self._is_polled = True
             self._check_at = self._authenticator.next_check_time(self._connection, self._opened_at)
-            self._schedule_poll()
+            self._poller.add(self)
 
-    def _schedule_poll(self) -> None:
-        self._poller = asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
-
-    def _poll(self) -> None:
-        """Covers a connection that is silent. Most never need a check, so a task is started only for one that does."""
-        if self._is_due():
-            self._poller = asyncio.create_task(self._check_and_poll_again())
-        else:
-            self._schedule_poll()
-
-    async def _check_and_poll_again(self) -> None:
+    async def _check(self) -> None:
         with suppress(OSError, RuntimeError):  # raised by ASGI servers on a closed connection
             if await self._still_authorized():
-                self._schedule_poll()
+                self._checking = None
 
     def _is_due(self) -> bool:
         return self._authenticator.config is not self._checked_config or time.time() >= self._check_at
