@@ -99,7 +99,7 @@ async def test_an_endless_body_fails_the_run(failure_from, monkeypatch, opening,
         (CHAT, PLAIN, b" \n"),
         (RESPONSES, STREAM, b'event: keepalive\ndata: {"type":"keepalive","sequence_number":1}\n\n'),
         pytest.param(ANTHROPIC, STREAM, b'event: ping\ndata: {"type": "ping"}\n\n', marks=pytest.mark.soak),
-        pytest.param({"identifier": "groq:desk"}, STREAM, b": ping\n\n", marks=pytest.mark.soak),
+        pytest.param({"identifier": "google:desk"}, STREAM, b"\n", marks=pytest.mark.soak),
     ],
     ids=["chat", "midway", "white space", "responses", "anthropic", "another SDK"],
 )
