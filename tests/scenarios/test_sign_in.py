@@ -86,10 +86,11 @@ async def test_the_link_is_shown_and_the_run_goes_on_after_the_sign_in(name, sta
 
 
 @pytest.mark.parametrize("name", ["chat-streamed", "anthropic-whole", "vercel", "a2a-rest", "acp-socket", "slack"])
-async def test_the_code_is_sent_as_a_reply(name, stage):
+async def test_the_code_is_sent_as_a_reply(name, stage, rest):
     driver = await stage.driver(name)
     asked = await driver.send("desk", whoami())
-    page = await sign_in(LINK.search(repr(asked))[0], person := unique(), **ELSEWHERE)
+    [link] = (await rest.get("/interrupts", params={"session_id": asked.session})).json()["items"]
+    page = await sign_in(link["arguments"]["url"], person := unique(), **ELSEWHERE)
     assert (await driver.send("desk", code_on(page), asked.session)).text.endswith(f"you are {person}")
 
 
