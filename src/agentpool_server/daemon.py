@@ -69,7 +69,7 @@ async def serve(
 ) -> None:
     """Serve until cancelled, then drain the runs with the port still open. A second cancellation stops them at once.
 
-    The port opens for the `first` protocol. The others, whose SDKs take seconds to import, then load in a thread.
+    The port opens for the `first` protocol. The others then load in a thread.
     """
     from agentpool_server.app import StartupApp, serving  # slow to import, and would delay `reserve`
 

@@ -22,8 +22,8 @@ from agentpool.manifest import ServerConfig
 from agentpool.manifest.settings import LimitsConfig, RateLimitsConfig
 from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.protocols.acp.handler import AcpHandler
-from agentpool_server.protocols.mcp import create_server
 from agentpool_server.protocols.mcp.call import McpClient
+from agentpool_server.protocols.mcp.server import create_server
 from tests.security.team import starts
 from tests.support.acp_client import Editor
 from tests.support.daemon import (

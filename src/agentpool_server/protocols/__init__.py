@@ -1,4 +1,4 @@
-"""The registry of protocols. A protocol's package and SDK are imported only when that protocol is served."""
+"""The registry of protocols. A protocol's package is imported only when that protocol is served."""
 
 from __future__ import annotations
 

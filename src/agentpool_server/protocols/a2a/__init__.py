@@ -1,57 +1,43 @@
-"""A2A 1.0 and 0.3, under `/a2a/{name}`. A task is a run, and a context is a session.
-
-This module has the HTTP routes: the agent cards, and the SDK's JSON-RPC and HTTP+JSON routes, shared by all nodes.
-"""
+"""A2A 1.0 and 0.3, under `/a2a/{name}`. A task is a run, and a context is a session."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import json
-import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from datetime import datetime
-from email.utils import format_datetime
-from functools import partial
-from importlib.metadata import version
-from typing import Any
-from urllib.parse import quote
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-from a2a.server.context import ServerCallContext
-from a2a.server.request_handlers.response_helpers import agent_card_to_dict
-from a2a.server.routes import ServerCallContextBuilder, create_jsonrpc_routes, create_rest_routes
-from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
-from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
-from google.protobuf.json_format import MessageToDict
-from sse_starlette import EventSourceResponse
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from agentpool.errors import NotFound
-from agentpool.messages import now
-from agentpool.service import AnyNode, PoolService
-from agentpool_server.protocols.a2a.converter import KEEP_ALIVE_INTERVAL
-from agentpool_server.protocols.a2a.handler import A2aHandler
-from agentpool_server.protocols.a2a.messages import A2aCall, input_modes
-from agentpool_server.protocols.a2a.push import PushNotifications
+from agentpool.errors import NotFound, Unavailable
+from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRequest
+from agentpool_server.protocols.a2a.push_notes import POSITION_NOTE, TAKEOVER_INTERVAL
 from agentpool_server.shared.jsonrpc import http_error_body
-from agentpool_server.shared.streams import STREAM_HEADERS
-from agentpool_server.shared.web import (
-    ClientAddress,
-    ProtocolRoutes,
-    caller_of,
-    example_node,
-    optional_caller_of,
-    public_url,
-)
+from agentpool_server.shared.lazy import LazyEndpoint
+from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, example_node
+
+if TYPE_CHECKING:
+    from agentpool_server.protocols.a2a.server import A2aApp
 
 PREFIX = "/a2a"
 
-_VERSION = version("agentpool")
-_MAX_TRACKED_CARDS = 4096
-_SDK_LOGGERS = "a2a.server.routes", "a2a.compat", "a2a.utils.error_handlers", "a2a.utils.version_validator"
+_CARD_PATH = "/.well-known/agent-card.json"
+_ROUTES = {
+    "": ["POST"],
+    "/": ["POST"],
+    "/rest/message:send": ["POST"],
+    "/rest/message:stream": ["POST"],
+    "/rest/tasks/{id}:cancel": ["POST"],
+    "/rest/tasks/{id}:subscribe": ["GET", "POST"],
+    "/rest/tasks/{id}": ["GET"],
+    "/rest/tasks/{id}/pushNotificationConfigs/{push_id}": ["GET", "DELETE"],
+    "/rest/tasks/{id}/pushNotificationConfigs": ["GET", "POST"],
+    "/rest/tasks": ["GET"],
+    "/rest/extendedAgentCard": ["GET"],
+}
+"""The SDK's routes under a node's address."""
 _STATUS_NAMES = {
     401: "UNAUTHENTICATED",
     403: "PERMISSION_DENIED",
@@ -63,38 +49,52 @@ _STATUS_NAMES = {
     503: "UNAVAILABLE",
 }
 
-_Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]
-
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
+    def prepare() -> AbstractAsyncContextManager[A2aApp]:
+        from agentpool_server.protocols.a2a.server import A2aApp
+
+        return A2aApp(service, PREFIX).serve()
+
+    async def build_push_request(address: PushAddress, message: OutboxMessage) -> WebhookRequest | None:
+        return await (await endpoint.load()).push.build_request(address, message)
+
     def addresses(url: str) -> list[ClientAddress]:
-        card = f"{url}{PREFIX}/{example_node(service)}{AGENT_CARD_WELL_KNOWN_PATH}"
+        card = f"{url}{PREFIX}/{example_node(service)}{_CARD_PATH}"
         return [ClientAddress("A2A", f"{url}{PREFIX}/NAME/", f"curl {card}")]
 
-    # The SDK logs each bad request with a traceback and its content, tokens included. The handler logs real faults.
-    for name in _SDK_LOGGERS:
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    push, base = PushNotifications(service), f"{PREFIX}/{{name}}"
-    handler, contexts, serve_card = A2aHandler(service, push), _ContextBuilder(), AgentCardEndpoint(service).serve
-    sdk_routes = [
-        *create_jsonrpc_routes(handler, base, contexts, enable_v0_3_compat=True),
-        *create_jsonrpc_routes(handler, f"{base}/", contexts, enable_v0_3_compat=True),
-        # Without 0.3, in which the SDK can neither read nor delete a client's webhook.
-        *create_rest_routes(handler, contexts, path_prefix=f"{base}/rest"),
-    ]
+    endpoint, base = LazyEndpoint(prepare), f"{PREFIX}/{{name}}"
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncGenerator[None]:
+        async with endpoint.lifespan():
+            service.outbox.register(PushAddress, build_push_request)
+            watcher = asyncio.create_task(_load_for_subscriptions(service, endpoint))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+                await asyncio.wait([watcher])
+
     return ProtocolRoutes(
         prefixes=(PREFIX,),
-        routes=[
-            Route(route.path, partial(_respond, service, route.endpoint), methods=route.methods)
-            for route in sdk_routes
-            if isinstance(route, Route)  # the rest is a mount for tenants, which would match every path
-        ],
-        open_routes=[Route(f"{prefix}{AGENT_CARD_WELL_KNOWN_PATH}", serve_card) for prefix in ("", base)],
+        routes=[Route(base + path, endpoint, methods=methods) for path, methods in _ROUTES.items()],
+        open_routes=[Route(path + _CARD_PATH, endpoint, methods=["GET"]) for path in ("", base)],
         error=A2aErrorResponse,
         coded_error=A2aErrorResponse,
         addresses=addresses,
-        lifespan=push.lifespan,
+        lifespan=lifespan,
     )
+
+
+async def _load_for_subscriptions(service: PoolService, endpoint: LazyEndpoint[A2aApp]) -> None:
+    """Load the endpoint once any run has a webhook, since this process may have to take over its notifications."""
+    while True:
+        with suppress(NotFound, Unavailable):
+            if await service.notes.find(None, POSITION_NOTE):
+                await endpoint.load()
+                return
+        await asyncio.sleep(TAKEOVER_INTERVAL)
 
 
 class A2aErrorResponse(JSONResponse):
@@ -117,121 +117,3 @@ class A2aErrorResponse(JSONResponse):
             self.body = self.render({"error": {"code": self.status_code, "status": name, **self._error}})
             self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
-
-
-class _ContextBuilder(ServerCallContextBuilder):
-    def build(self, request: Request) -> ServerCallContext:
-        call: A2aCall = request.state.a2a_call
-        # The SDK refuses a 1.0 method without this header, although the method's name implies the version.
-        headers = {"a2a-version": request.headers.get("a2a-version") or ("0.3" if call.legacy else "1.0")}
-        return ServerCallContext(state={"call": call, "headers": headers})
-
-
-async def _respond(service: PoolService, endpoint: _Endpoint, request: Request) -> Response:
-    """Call one of the SDK's endpoints, and keep the connection alive while it takes long."""
-    node = service.nodes_for(caller_of(request))[request.path_params["name"]]
-    await request.body()  # read here, since the SDK would turn a 413 into another error
-    call = request.state.a2a_call = A2aCall(caller_of(request), node, await _is_legacy(request))
-    responding = asyncio.create_task(endpoint(request))
-    try:
-        while not await _finishes_soon(responding):
-            if call.accepted:
-                return StreamingResponse(
-                    _padded_body(responding), headers=STREAM_HEADERS, media_type="application/json"
-                )
-    except asyncio.CancelledError:
-        responding.cancel()
-        raise
-    response = responding.result()
-    if call.rate_limit_error:
-        raise call.rate_limit_error
-    return call.frames.wrap(response) if isinstance(response, EventSourceResponse) else response
-
-
-async def _is_legacy(request: Request) -> bool:
-    """Whether the request has a JSON-RPC method of 0.3, such as `message/send`."""
-    try:
-        return "/" in (await request.json())["method"]
-    except (ValueError, LookupError, TypeError, RecursionError):  # HTTP+JSON, or a mistake that the SDK reports
-        return False
-
-
-async def _finishes_soon(responding: asyncio.Task[Response]) -> bool:
-    await asyncio.wait([responding], timeout=KEEP_ALIVE_INTERVAL)
-    return responding.done()
-
-
-async def _padded_body(responding: asyncio.Task[Response]) -> AsyncGenerator[bytes]:
-    """Send spaces as keep-alives until the body is ready. JSON may start with any amount of white space."""
-    try:
-        yield b" "
-        while not await _finishes_soon(responding):
-            yield b" "
-        yield bytes(responding.result().body)
-    finally:
-        responding.cancel()
-
-
-class AgentCardEndpoint:
-    """Serves a node's agent card, which needs no credential, with HTTP caching."""
-
-    def __init__(self, service: PoolService) -> None:
-        self._service = service
-        self._first_served: dict[str, datetime] = {}
-        """By ETag. Used as the card's `Last-Modified`."""
-
-    async def serve(self, request: Request) -> Response:
-        service, name = self._service, request.path_params.get("name")
-        if name is None or service.is_registered(name):
-            nodes = service.nodes_for(service.local_caller)
-            node, caching = nodes.default if name is None else nodes[name], "max-age=60"
-        elif caller := await optional_caller_of(request):  # a stored agent is visible only in its workspace
-            node, caching = service.nodes_for(caller)[name], "no-store"
-        else:  # an anonymous client gets no list of the other names
-            raise NotFound(f"There is no agent or team {name!r}.")
-        card = _agent_card(node, f"{public_url(service, request)}{PREFIX}/{quote(node.name, safe='')}")
-        if service.manifest.server.auth:
-            _add_security(card)
-        # A client that names no version counts as 0.3, and gets the fields of both versions.
-        requested = request.headers.get("a2a-version") or request.query_params.get("A2A-Version") or "0.3"
-        fields = agent_card_to_dict(card) if requested.startswith("0.") else MessageToDict(card)
-        etag = f'"{hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:32]}"'
-        modified = format_datetime(self._last_modified(etag), usegmt=True)
-        headers = {"cache-control": caching, "vary": "A2A-Version", "etag": etag, "last-modified": modified}
-        if tags := request.headers.get("if-none-match"):
-            unchanged = not {etag, "*"}.isdisjoint(tag.strip().removeprefix("W/") for tag in tags.split(","))
-        else:  # an exact match, since a card may change back to an earlier version
-            unchanged = request.headers.get("if-modified-since") == modified
-        return Response(status_code=304, headers=headers) if unchanged else JSONResponse(fields, headers=headers)
-
-    def _last_modified(self, etag: str) -> datetime:
-        if etag not in self._first_served and len(self._first_served) >= _MAX_TRACKED_CARDS:
-            self._first_served.clear()
-        return self._first_served.setdefault(etag, now())
-
-
-def _agent_card(node: AnyNode, url: str) -> AgentCard:
-    description = node.description or f"The {node.kind} {node.display_name}."
-    return AgentCard(
-        name=node.display_name,
-        description=description,
-        version=_VERSION,
-        supported_interfaces=[
-            AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0"),
-            AgentInterface(url=f"{url}/rest", protocol_binding="HTTP+JSON", protocol_version="1.0"),
-            AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="0.3"),
-        ],
-        capabilities=AgentCapabilities(streaming=True, push_notifications=True),
-        default_input_modes=input_modes(node),
-        default_output_modes=["application/json" if node.output_schema else "text/plain"],
-        skills=[AgentSkill(id=node.name, name=node.display_name, description=description, tags=[node.kind])],
-    )
-
-
-def _add_security(card: AgentCard) -> None:
-    """Declare that requests need a credential, as either a bearer token or an `X-API-Key`."""
-    card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
-    key = card.security_schemes["apiKey"].api_key_security_scheme
-    key.location, key.name = "header", "X-API-Key"
-    for name in ("bearer", "apiKey"):
-        card.security_requirements.add().schemes[name].SetInParent()

@@ -27,18 +27,11 @@ from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRe
 from agentpool.urls import UrlScreen
 from agentpool_server.protocols.a2a.converter import prompt_history, to_task, waiting_status, working_status
 from agentpool_server.protocols.a2a.messages import A2aCall
+from agentpool_server.protocols.a2a.push_notes import POSITION_NOTE, PROCESS_NOTE, SUBSCRIPTION_NOTE, TAKEOVER_INTERVAL
 from agentpool_server.shared.consumers import RunFollower
 
 MAX_PER_TASK = 10
 RETRY_FOR = timedelta(minutes=2)
-TAKEOVER_INTERVAL = 5
-"""Seconds between checks for subscriptions whose process has died."""
-
-_SUBSCRIPTION_NOTE = "a2a.push"
-_POSITION_NOTE = "a2a.push.place"
-"""The position in the run's log up to which notifications are queued. Deleted after the last one."""
-_PROCESS_NOTE = "a2a.push.teller"
-"""The id of the process that follows the run."""
 
 
 class PushSubscription(BaseModel):
@@ -90,7 +83,6 @@ class PushNotifications:
         self._screen = UrlScreen(service.manifest.server.allow_private_urls)
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._outbox = service.outbox
-        self._outbox.register(PushAddress, self._build_request)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncGenerator[None]:
@@ -130,20 +122,20 @@ class PushNotifications:
         if sum(other.id != subscription.id for other in existing) >= MAX_PER_TASK:
             raise InvalidRequest(f"A task can have at most {MAX_PER_TASK} webhooks.")
         session_id, key = run.session_id, subscription.key
-        await self._notes.put(session_id, _PROCESS_NOTE, key, self._runner.process_id)
-        await self._notes.put(session_id, _POSITION_NOTE, key, position)
-        await self._notes.put(session_id, _SUBSCRIPTION_NOTE, key, subscription.model_dump(mode="json"))
+        await self._notes.put(session_id, PROCESS_NOTE, key, self._runner.process_id)
+        await self._notes.put(session_id, POSITION_NOTE, key, position)
+        await self._notes.put(session_id, SUBSCRIPTION_NOTE, key, subscription.model_dump(mode="json"))
         self._start_following(session_id, subscription, position)
         return subscription
 
     async def subscriptions(self, caller: Caller, run: Run) -> list[PushSubscription]:
-        notes = await self._notes.find(caller, _SUBSCRIPTION_NOTE, session_id=run.session_id)
+        notes = await self._notes.find(caller, SUBSCRIPTION_NOTE, session_id=run.session_id)
         in_session = (PushSubscription.model_validate(note.value) for note in notes)
         return [s for s in in_session if (s.task_id, s.owner.user) == (run.id, caller.user)]
 
     async def unsubscribe(self, run: Run, subscription: PushSubscription) -> None:
         self._stop_following(subscription)
-        for kind in (_SUBSCRIPTION_NOTE, _POSITION_NOTE, _PROCESS_NOTE):
+        for kind in (SUBSCRIPTION_NOTE, POSITION_NOTE, PROCESS_NOTE):
             await self._notes.put(run.session_id, kind, subscription.key, None)
 
     async def _take_over_periodically(self) -> None:
@@ -154,10 +146,10 @@ class PushNotifications:
 
     async def _take_over_orphans(self) -> None:
         """Follow the unfinished subscriptions that no living process follows."""
-        unfinished = [note for note in await self._notes.find(None, _POSITION_NOTE) if note.key not in self._followers]
+        unfinished = [note for note in await self._notes.find(None, POSITION_NOTE) if note.key not in self._followers]
         if not unfinished:
             return
-        processes = {note.key: note.value for note in await self._notes.find(None, _PROCESS_NOTE)}
+        processes = {note.key: note.value for note in await self._notes.find(None, PROCESS_NOTE)}
         others = await self._runner.living_processes() - {self._runner.process_id}
         for session_id, key, _ in unfinished:
             if processes.get(key) not in others:
@@ -165,16 +157,16 @@ class PushNotifications:
 
     async def _take_over(self, session_id: str, key: str, dead_process: str | None) -> None:
         me = self._runner.process_id
-        owner = await self._notes.update(session_id, _PROCESS_NOTE, key, lambda old: me if old == dead_process else old)
+        owner = await self._notes.update(session_id, PROCESS_NOTE, key, lambda old: me if old == dead_process else old)
         if owner != me:
             return
         subscription = await self._load(session_id, key)
-        positions = await self._notes.find(None, _POSITION_NOTE, key=key)
+        positions = await self._notes.find(None, POSITION_NOTE, key=key)
         if subscription and positions and key not in self._followers:
             self._start_following(session_id, subscription, positions[0].value)
 
     async def _load(self, session_id: str, key: str) -> PushSubscription | None:
-        notes = await self._notes.find(None, _SUBSCRIPTION_NOTE, session_id=session_id, key=key)
+        notes = await self._notes.find(None, SUBSCRIPTION_NOTE, session_id=session_id, key=key)
         return PushSubscription.model_validate(notes[0].value) if notes else None
 
     def _start_following(self, session_id: str, subscription: PushSubscription, position: int) -> None:
@@ -196,7 +188,7 @@ class PushNotifications:
                 asked = event.interrupts if isinstance(event, RunWaiting) else ()
                 status = waiting_status(run, subscription.owner, asked) if asked else working_status(run)
                 await self._notify(run, subscription, status, cursor.position)
-                await self._notes.put(session_id, _POSITION_NOTE, subscription.key, cursor.position)
+                await self._notes.put(session_id, POSITION_NOTE, subscription.key, cursor.position)
 
         with suppress(NotFound, Unavailable):  # it was deleted, or the next process continues from the stored position
             run = await self._runner.get(subscription.owner, subscription.task_id)
@@ -204,7 +196,7 @@ class PushNotifications:
             await RunFollower(self._runner, run, on_event, after=after, through_waits=True, owns=False).follow()
             ended = await self._runner.get(subscription.owner, run.id)
             await self._notify(ended, subscription)
-            for kind in (_POSITION_NOTE, _PROCESS_NOTE):
+            for kind in (POSITION_NOTE, PROCESS_NOTE):
                 await self._notes.put(session_id, kind, subscription.key, None)
 
     async def _notify(
@@ -224,7 +216,7 @@ class PushNotifications:
         )
         await self._outbox.enqueue(message)
 
-    async def _build_request(self, address: PushAddress, message: OutboxMessage) -> WebhookRequest | None:
+    async def build_request(self, address: PushAddress, message: OutboxMessage) -> WebhookRequest | None:
         """The request for a queued notification, or None if its subscription has been deleted or replaced."""
         subscription = await self._load(address.session_id, address.subscription)
         if subscription is None or subscription.version != address.version:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import BinaryIO
 
 from starlette.responses import JSONResponse
 from starlette.routing import Route, WebSocketRoute
+from starlette.types import ASGIApp
 
 from agentpool.service import PoolService
-from agentpool_server.protocols.acp.handler import AcpHandler
-from agentpool_server.protocols.acp.transports import AcpEndpoint, StdioTransport
+from agentpool_server.shared.lazy import LazyEndpoint
 from agentpool_server.shared.program import program_path
 from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
 
@@ -19,13 +20,15 @@ __all__ = ["create_routes", "serve_stdio"]
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
-    endpoint = AcpEndpoint(service)
+    def prepare() -> AbstractAsyncContextManager[ASGIApp]:
+        from agentpool_server.protocols.acp.transports import AcpEndpoint
+
+        return AcpEndpoint(service).serve()
+
+    endpoint = LazyEndpoint(prepare)
     return ProtocolRoutes(
         prefixes=("/acp",),
-        routes=[
-            Route("/acp", endpoint.http, methods=["GET", "POST", "DELETE"]),
-            WebSocketRoute("/acp", endpoint.websocket),
-        ],
+        routes=[Route("/acp", endpoint, methods=["GET", "POST", "DELETE"]), WebSocketRoute("/acp", endpoint)],
         error=lambda status, message: JSONResponse({"error": message}, status),
         addresses=partial(_addresses, service),
         lifespan=endpoint.lifespan,
@@ -34,6 +37,9 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 
 async def serve_stdio(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
     """Serve one editor over unbuffered streams, until it disconnects."""
+    from agentpool_server.protocols.acp.handler import AcpHandler
+    from agentpool_server.protocols.acp.transports import StdioTransport
+
     transport = StdioTransport(reader, writer, service.manifest.server)
     await transport.run(AcpHandler(service, service.local_caller, transport).serve())
 

@@ -22,7 +22,8 @@ from acp.ws.server import _WebSocketTransport  # pyright: ignore[reportPrivateUs
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Message
+from starlette.routing import request_response, websocket_session
+from starlette.types import ASGIApp, Message
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from agentpool.errors import InvalidRequest, NotFound
@@ -64,9 +65,10 @@ class AcpEndpoint:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def lifespan(self) -> AsyncGenerator[None]:
+    async def serve(self) -> AsyncGenerator[ASGIApp]:
+        http, websocket = request_response(self.http), websocket_session(self.websocket)
         try:
-            yield
+            yield lambda scope, receive, send: (http if scope["type"] == "http" else websocket)(scope, receive, send)
         finally:
             for connection in self._connections.values():
                 connection.closed.set()
