@@ -48,8 +48,12 @@ def site(tmp_path):
 @pytest.fixture
 async def http(request, tmp_path):
     pool = AgentPool(write_manifest(tmp_path, MANIFEST % request.param), db="memory")
-    transport = httpx2.ASGITransport(create_app(pool, protocols=["openai", "agui", "a2a", "rest"]))
-    async with pool, httpx2.AsyncClient(transport=transport, base_url="http://localhost") as http:
+    app = create_app(pool, protocols=["openai", "agui", "a2a", "rest"])
+    transport = httpx2.ASGITransport(app)
+    async with (
+        app.router.lifespan_context(app),
+        httpx2.AsyncClient(transport=transport, base_url="http://localhost") as http,
+    ):
         yield http
 
 

@@ -58,11 +58,13 @@ Wait = Annotated[bool, Field(description="Answer once the run has ended or waits
 
 
 class RestBody(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True, val_json_bytes="base64")
+    model_config = ConfigDict(
+        extra="forbid", strict=True, use_attribute_docstrings=True, val_json_bytes="base64", defer_build=True
+    )
 
 
 class RestQuery(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
 class Paging(RestQuery):

@@ -1,17 +1,33 @@
-"""`LazyEndpoint`: serves a protocol whose SDK is imported at its first request, and not with the daemon."""
+"""Endpoints of the protocols whose SDKs are imported at their first request, and not with the daemon."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentpool.errors import Unavailable
 
 AppT = TypeVar("AppT", bound=ASGIApp)
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+def lazy_handler(load: Callable[[], Handler]) -> Handler:
+    """A handler that first calls `load` for the real one. That runs in a thread, so other requests go on."""
+    handler: Handler | None = None
+
+    async def handle(request: Request) -> Response:
+        nonlocal handler
+        handler = handler or await asyncio.to_thread(load)
+        return await handler(request)
+
+    return handle
 
 
 class LazyEndpoint(Generic[AppT]):
@@ -32,7 +48,7 @@ class LazyEndpoint(Generic[AppT]):
         if self._app is not None:
             return self._app
         if self._waiters is None:
-            raise Unavailable("The server is not running.")
+            raise Unavailable("The app's lifespan has not started, or has ended.")
         self._waiters.put_nowait(waiter := asyncio.get_running_loop().create_future())
         return await waiter
 

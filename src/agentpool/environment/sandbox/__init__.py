@@ -14,8 +14,6 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-import psutil
-
 from agentpool.environment.execution import CommandOutput, CommandResult, ShellCommand, run_command
 from agentpool.environment.folders import SessionFolder
 from agentpool.environment.sandbox import bubblewrap, seatbelt
@@ -97,6 +95,8 @@ async def watch_usage(config: SandboxConfig, pid: int) -> str:
 
 def _usage_below(pid: int) -> tuple[int, int]:
     """The number of threads, and the resident bytes."""
+    import psutil
+
     tasks = memory = 0
     with suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
