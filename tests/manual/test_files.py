@@ -103,6 +103,11 @@ async def test_the_function_agent_asks_before_it_refunds(folder):
     assert reply.text == "I found the order. Order 7 is refunded."
 
 
+async def test_a_session_is_continued_by_its_name(folder, capsys):
+    await execute(examples("sessions", "python")[0])
+    assert capsys.readouterr().out == "You said: And order 8?\n"
+
+
 async def test_the_node_with_steps_runs():
     pool = AgentPool(db="memory")
     pool.register((await execute(examples("debugger", "python")[0]))["Shout"]("shout"))
