@@ -1,8 +1,12 @@
 """Prices, reported costs, and the limits that depend on them."""
 
 import pytest
+from genai_prices import calc_price
+from genai_prices.data_snapshot import get_snapshot
+from pydantic_ai.usage import RequestUsage
 
 from agentpool import AgentPool, ManifestError, RunError
+from agentpool.models.prices import ModelPricing
 from tests.models.stand_ins import answer, desk, with_usage
 from tests.support.provider import Provider
 
@@ -96,3 +100,24 @@ async def test_a_response_that_is_not_streamed_is_priced_too(ask, model_config):
     """As a judge's is."""
     result = await ask("hi", model_config(price=PRICE), stream=False)
     assert float(result.response.usage.cost) == pytest.approx((10 * 2 + 5 * 10) / 1e6)
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "google", "deepseek", "perplexity"])
+def test_a_listed_model_costs_what_the_price_list_calculates(provider):
+    def listed_cost(usage, name):
+        try:
+            return calc_price(usage, name, provider_id=provider).total_price
+        except (LookupError, ValueError):
+            return None
+
+    usages = [
+        RequestUsage(input_tokens=25, output_tokens=7),
+        RequestUsage(input_tokens=900_000, cache_read_tokens=300, cache_write_tokens=50, output_tokens=7),
+        RequestUsage(input_tokens=25, output_tokens=700, output_reasoning_tokens=600),
+        RequestUsage(input_tokens=900, input_audio_tokens=500, output_tokens=7),
+        RequestUsage(input_tokens=900, cache_write_tokens=50, cache_write_1h_tokens=50),
+        RequestUsage(input_tokens=25, cache_read_tokens=300),
+    ]
+    for model in get_snapshot().find_provider("", provider, None).models:
+        pricing = ModelPricing(model.id, provider, None, None)
+        assert [pricing.cost(usage) for usage in usages] == [listed_cost(usage, model.id) for usage in usages], model.id

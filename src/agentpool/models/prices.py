@@ -5,16 +5,32 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
 from genai_prices import calc_price
+from genai_prices.data_snapshot import get_snapshot
 from pydantic_ai.usage import RequestUsage
 
 from agentpool.manifest.models import PriceConfig
 
 _MILLION = 1_000_000
+_LISTED_RATES = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "cached_input": "cache_read_mtok",
+    "cache_write": "cache_write_mtok",
+}
+_SAMPLE = RequestUsage(
+    input_tokens=90_000_049,
+    cache_read_tokens=1_000_003,
+    cache_write_tokens=2_000_029,
+    output_tokens=50_000_017,
+    output_reasoning_tokens=3_000_017,
+)
+"""Has every usual kind of token, and is large enough to pass every tier of a price."""
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_FILE = 1000
@@ -71,19 +87,47 @@ class ModelPricing:
         if price is None:
             names = dict.fromkeys([reported_name or self.name, self.name])
             return next((cost for name in names if (cost := self._listed_cost(usage, name)) is not None), None)
-        read, written = usage.cache_read_tokens, usage.cache_write_tokens
-        return (
-            max(usage.input_tokens - read - written, 0) * price.input
-            + read * (price.input if price.cached_input is None else price.cached_input)
-            + written * (price.input if price.cache_write is None else price.cache_write)
-            + usage.output_tokens * price.output
-        ) / _MILLION
+        return _cost_at(price, usage)
 
     def _listed_cost(self, usage: RequestUsage, name: str) -> Decimal | None:
-        if provider := _listing_provider(name, self.provider, self.base_url):
-            with suppress(ValueError):  # usage that the price list cannot account for
-                return calc_price(usage, name, provider_id=provider).total_price
+        if not (provider := _listing_provider(name, self.provider, self.base_url)):
+            return None
+        if _is_plain(usage) and (price := _flat_price(name, provider, get_snapshot().timestamp)):
+            return _cost_at(price, usage)
+        with suppress(ValueError):  # usage that the price list cannot account for
+            return calc_price(usage, name, provider_id=provider).total_price
         return None
+
+
+def _cost_at(price: PriceConfig, usage: RequestUsage) -> Decimal:
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    return (
+        max(usage.input_tokens - read - written, 0) * price.input
+        + read * (price.input if price.cached_input is None else price.cached_input)
+        + written * (price.input if price.cache_write is None else price.cache_write)
+        + usage.output_tokens * price.output
+    ) / _MILLION
+
+
+def _is_plain(usage: RequestUsage) -> bool:
+    """Whether the usage has only the kinds of tokens that `_SAMPLE` has, in amounts that fit together."""
+    return (
+        all(name in vars(_SAMPLE) for name, amount in vars(usage).items() if amount)
+        and usage.cache_read_tokens + usage.cache_write_tokens <= usage.input_tokens
+        and usage.output_reasoning_tokens <= usage.output_tokens
+    )
+
+
+@lru_cache(maxsize=1024)
+def _flat_price(name: str, provider: str, listed_at: datetime) -> PriceConfig | None:
+    """A listed price as four rates, if those give its cost of plain usage. genai-prices takes ten times as long."""
+    with suppress(ValueError):  # includes a rate that is missing or has tiers
+        listed = calc_price(_SAMPLE, name, provider_id=provider)
+        if listed.model.prices is listed.model_price:  # it does not depend on the time
+            rates = {field: getattr(listed.model_price, key) for field, key in _LISTED_RATES.items()}
+            price = PriceConfig.model_validate(rates)
+            return price if _cost_at(price, _SAMPLE) == listed.total_price else None
+    return None
 
 
 @lru_cache(maxsize=1024)
